@@ -1,0 +1,26 @@
+"""Model files: reading, writing, converting and downloading GGUF. No device code.
+
+Opening a local or cached model imports only NumPy. `gguf`, `safetensors` and `huggingface_hub` are slow to import, so
+the functions that need them import them when called.
+"""
+
+from gguf_io.conversion import OUTTYPES, convert
+from gguf_io.errors import FileError
+from gguf_io.locate import fetch, resolve
+from gguf_io.progress import Progress
+from gguf_io.reader import GGUFFile, TensorInfo, read
+from gguf_io.writer import LazyTensor, write
+
+__all__ = [
+    "OUTTYPES",
+    "FileError",
+    "GGUFFile",
+    "LazyTensor",
+    "Progress",
+    "TensorInfo",
+    "convert",
+    "fetch",
+    "read",
+    "resolve",
+    "write",
+]

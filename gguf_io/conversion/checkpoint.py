@@ -1,0 +1,63 @@
+"""The weights of a checkpoint, in one safetensors file or several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gguf_io.conversion.settings import Settings
+from gguf_io.errors import FileError
+
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+
+    def load(self) -> np.ndarray:
+        # The file is opened for each tensor because a mapping that stayed would keep the whole model resident.
+        with _opened(self.path) as file:
+            return file.get_tensor(self.name)
+
+
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    tensors = {}
+    for path in _shards(folder):
+        with _opened(path) as file:
+            for name in file.keys():  # noqa: SIM118 (the file is not iterable)
+                stored = file.get_slice(name)
+                if stored.get_dtype() not in _FLOAT_TYPES:
+                    raise FileError(f"{path}: tensor {name} is {stored.get_dtype()}; only F32, F16 and BF16 convert")
+                tensors[name] = StoredTensor(path, name, tuple(stored.get_shape()))
+    return tensors
+
+
+def _shards(folder: Path) -> list[Path]:
+    single, index_path = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index_path.exists():
+        raise FileError(f"{folder}: it has neither {single.name} nor {index_path.name}; only safetensors convert")
+    index = Settings.load(index_path)
+    names = index.get("weight_map", dict, {}).values()
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise index.fault("weight_map should give each tensor the name of a file in this folder")
+    return [folder / name for name in sorted(set(names))]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import ml_dtypes  # noqa: F401 (gives NumPy the bfloat16 type, which safetensors asks for by name)
+    import safetensors
+
+    if not path.is_file():
+        raise FileError(f"{path}: no such file")
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            yield file
+    except (OSError, safetensors.SafetensorError) as error:
+        raise FileError(f"{path}: cannot read it as safetensors: {error}") from error

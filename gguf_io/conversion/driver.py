@@ -1,0 +1,159 @@
+"""The steps that every family shares: check all that can be checked, then encode and write one tensor at a time."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gguf_io import hub, layout
+from gguf_io.conversion import llama
+from gguf_io.conversion.checkpoint import StoredTensor, list_tensors
+from gguf_io.conversion.family import Recipe, TensorRule
+from gguf_io.conversion.settings import Settings
+from gguf_io.conversion.vocabulary import vocabulary_metadata
+from gguf_io.errors import FileError
+from gguf_io.progress import Progress
+from gguf_io.writer import LazyTensor, write
+
+OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
+FAMILIES: dict[str, Callable[[Settings], Recipe]] = {"LlamaForCausalLM": llama.recipe}
+
+# Values widened to f32 at a time, so that a large embedding table is never held in f32 whole.
+_SLAB_VALUES = 1 << 20
+
+
+def convert(
+    source: str | os.PathLike[str], output: str | os.PathLike[str], outtype: str, progress: Progress | None = None
+) -> None:
+    """Convert a Hugging Face folder, or the repository of that name, to a GGUF file with matrices of `outtype`."""
+    outtype, output, name = outtype.lower(), Path(output), os.fspath(source)
+    if outtype not in OUTTYPES:
+        raise FileError(f"{output}: cannot write the type {outtype!r}; choose from {', '.join(OUTTYPES)}")
+    if not os.path.isdir(output.parent):
+        raise FileError(f"{output}: cannot write it: there is no folder {output.parent}")
+    if os.path.isdir(name):
+        folder = Path(name)
+        _write_model(folder, *_describe(folder, folder.resolve().name), output, outtype, progress)
+    elif os.path.exists(name):
+        raise FileError(f"{name}: this is a file; give the folder that holds config.json and the safetensors")
+    elif hub.means_repository(source):
+        convert_repository(name, hub.list_files(name), output, outtype, progress)
+    else:
+        raise FileError(f"{name}: no such folder")
+
+
+def convert_repository(repo: str, files: list[str], output: Path, outtype: str, progress: Progress | None) -> None:
+    folder = hub.download_description(repo, files, progress)
+    # A model that cannot be converted is refused before its weights are downloaded.
+    recipe, metadata = _describe(folder, repo.partition("/")[2])
+    hub.download_weights(repo, files, progress)
+    _write_model(folder, recipe, metadata, output, outtype, progress)
+
+
+def _describe(folder: Path, name: str) -> tuple[Recipe, dict[str, Any]]:
+    config = Settings.load(folder / "config.json")
+    architecture = ", ".join(map(str, config.get("architectures", list, []))) or "not given"
+    if architecture not in FAMILIES:
+        raise config.fault(f"the architecture is {architecture}; those that convert are: {', '.join(FAMILIES)}")
+    if config.values.get("quantization_config"):
+        raise config.fault("the checkpoint is already quantized; convert the original one")
+    recipe = FAMILIES[architecture](config)
+    return recipe, {
+        "general.architecture": recipe.architecture,
+        "general.name": name.encode(errors="replace").decode(),
+        **{f"{recipe.architecture}.{key}": value for key, value in recipe.hyperparameters.items()},
+        **vocabulary_metadata(folder, config, recipe.n_vocab),
+    }
+
+
+def _write_model(
+    folder: Path, recipe: Recipe, metadata: dict[str, Any], output: Path, outtype: str, progress: Progress | None
+) -> None:
+    import gguf
+
+    matched = _match_tensors(folder, recipe)
+    if os.path.exists(output):
+        inputs = {stored.path for _, stored in matched} | set(folder.glob("*.json"))
+        if any(path.exists() and output.samefile(path) for path in inputs):
+            raise FileError(f"{output}: this file is part of the model to convert; choose another output")
+
+    tensors = []
+    for rule, stored in matched:
+        tensor_type = _tensor_type(rule.shape, outtype)
+        tensors.append(LazyTensor(rule.name, tensor_type, rule.shape, partial(_encode, rule, stored, tensor_type)))
+    file_type = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
+    versions = {"general.file_type": int(file_type), "general.quantization_version": gguf.GGML_QUANT_VERSION}
+    write(
+        output, metadata | versions, _reporting(tensors, f"Converting to {outtype}", progress) if progress else tensors
+    )
+
+
+def _match_tensors(folder: Path, recipe: Recipe) -> list[tuple[TensorRule, StoredTensor]]:
+    unused = list_tensors(folder)
+    matched = []
+    for rule in recipe.tensors:
+        stored = unused.pop(rule.source, None)
+        if stored is None:
+            if rule.optional:
+                continue
+            raise FileError(f"{folder}: tensor {rule.source} is missing")
+        if stored.shape != rule.shape:
+            raise FileError(f"{stored.path}: {stored.name} has shape {stored.shape}, and config.json says {rule.shape}")
+        matched.append((rule, stored))
+    for stored in unused.values():
+        if not stored.name.endswith(recipe.ignored_suffixes):
+            raise FileError(f"{stored.path}: tensor {stored.name} has no place in the model that config.json describes")
+    return matched
+
+
+def _tensor_type(shape: tuple[int, ...], outtype: str) -> str:
+    """As in llama.cpp, vectors stay f32, and a matrix whose rows are not whole blocks becomes f16."""
+    if len(shape) == 1:
+        return "f32"
+    block_length = layout.TENSOR_TYPES[layout.TENSOR_TYPE_IDS[outtype]].block_length
+    return "f16" if shape[-1] % block_length else outtype
+
+
+def _encode(rule: TensorRule, stored: StoredTensor, tensor_type: str) -> np.ndarray:
+    import gguf
+
+    values = rule.transform(stored.load()) if rule.transform else stored.load()
+    rows = values.reshape(-1, values.shape[-1])
+    type_id = layout.TENSOR_TYPE_IDS[tensor_type]
+    encoded = np.empty((len(rows), layout.TENSOR_TYPES[type_id].nbytes(rows.shape[1:])), np.uint8)
+    slab_rows = max(1, _SLAB_VALUES // rows.shape[1])
+    for first in range(0, len(rows), slab_rows):
+        slab = rows[first : first + slab_rows].astype(np.float32)
+        if not np.isfinite(slab).all():
+            raise FileError(f"{stored.path}: tensor {stored.name} holds infinities or NaNs")
+        # Blocks of tiny values overflow harmlessly inside the quantizer, so overflow is judged by the result.
+        with np.errstate(all="ignore"):
+            blocks = gguf.quants.quantize(slab, gguf.GGMLQuantizationType(type_id))
+            if np.abs(slab).max() > np.finfo(np.float16).max and not _is_finite(blocks, type_id):
+                raise FileError(f"{stored.path}: tensor {stored.name} has values too large for {tensor_type}; use bf16")
+        encoded[first : first + slab_rows] = blocks.view(np.uint8)
+    return encoded
+
+
+def _is_finite(blocks: np.ndarray, type_id: int) -> bool:
+    import gguf
+
+    return bool(np.isfinite(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType(type_id))).all())
+
+
+def _reporting(tensors: list[LazyTensor], what: str, progress: Progress) -> list[LazyTensor]:
+    total = sum(tensor.nbytes for tensor in tensors)
+    done = 0
+
+    def produce(tensor: LazyTensor) -> np.ndarray:
+        nonlocal done
+        data = tensor.produce()
+        done += tensor.nbytes
+        progress(what, done, total)
+        return data
+
+    progress(what, done, total)
+    return [tensor._replace(produce=partial(produce, tensor)) for tensor in tensors]

@@ -1,0 +1,188 @@
+"""From `tokenizer.json` and the files beside it to the `tokenizer.*` keys of a GGUF file."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gguf_io.conversion.settings import Settings, read_text
+from gguf_io.errors import FileError
+from gguf_io.header import MAX_COUNT
+from gguf_io.layout import TokenType
+from gguf_io.pretokenizers import EACH_DIGIT, GPT2_WORDS, PRE_TOKENIZERS
+
+_OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tokenizer_config.json")
+_SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_SPACE_MARK = "▁"
+
+Component = dict[str, Any]
+
+
+def vocabulary_metadata(folder: Path, config: Settings, n_vocab: int) -> dict[str, Any]:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        if any((folder / name).exists() for name in _OTHER_TOKENIZER_FILES):
+            raise FileError(f"{path}: no such file; `transformers` writes it when it saves this model's tokenizer")
+        return {"tokenizer.ggml.model": "none"}
+    if n_vocab > MAX_COUNT:
+        raise config.fault(f"vocab_size is {n_vocab}, and at most {MAX_COUNT} tokens are supported")
+
+    definition = _load_definition(path)
+    if definition["model"]["type"] != "BPE":
+        raise FileError(f"{path}: the tokenizer is {definition['model']['type']}, and only BPE converts")
+    options = Settings.load(folder / "tokenizer_config.json", optional=True)
+    tokens, types = _tokens(path, definition, n_vocab)
+    if definition["model"]["byte_fallback"]:
+        keys = _sentencepiece_keys(path, definition, tokens, types)
+    else:
+        keys = _byte_level_keys(path, definition)
+    keys |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
+    keys |= _special_token_keys(folder, config, options, definition, tokens)
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(folder, options)
+
+
+def _load_definition(path: Path) -> Component:
+    """The file as the `tokenizers` library understands it: validated, in today's spelling, defaults filled in."""
+    import tokenizers
+
+    text = read_text(path)
+    try:
+        return json.loads(tokenizers.Tokenizer.from_str(text).to_str())
+    except Exception as error:  # The library raises no narrower class.
+        raise FileError(f"{path}: not a valid tokenizer: {error}") from error
+
+
+def _steps(component: Component | None, key: str) -> list[Component]:
+    if component is None:
+        return []
+    if component["type"] == "Sequence":
+        return [step for part in component[key] for step in _steps(part, key)]
+    return [component]
+
+
+def _tokens(path: Path, definition: Component, n_vocab: int) -> tuple[list[str], list[TokenType]]:
+    known = {index: (text, TokenType.NORMAL) for text, index in definition["model"]["vocab"].items()}
+    for added in definition["added_tokens"]:
+        text = added["content"]
+        # llama.cpp takes <|...|> for a control token even when the checkpoint forgets to say so.
+        is_control = added["special"] or (text.startswith("<|") and text.endswith("|>"))
+        known[added["id"]] = (text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
+    if max(known, default=0) >= n_vocab:
+        raise FileError(f"{path}: it has a token with id {max(known)}, and the model has only {n_vocab} embeddings")
+    entries = [known.get(index) or (f"[PAD{index}]", TokenType.UNUSED) for index in range(n_vocab)]
+    return [text for text, _ in entries], [token_type for _, token_type in entries]
+
+
+def _byte_level_keys(path: Path, definition: Component) -> dict[str, Any]:
+    model = definition["model"]
+    # GGUF cannot ask for Unicode normalization, so Qwen's NFC is dropped, as llama.cpp drops it.
+    normalizers = {step["type"] for step in _steps(definition["normalizer"], "normalizers")} - {"NFC"}
+    found = (_split_patterns(definition), model["ignore_merges"])
+    name = next((name for name, pre in PRE_TOKENIZERS.items() if (pre.patterns, pre.whole_words) == found), None)
+    if name is None or normalizers or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise FileError(f"{path}: the pre-tokenizer is not one of those that convert: {', '.join(PRE_TOKENIZERS)}")
+    if not model["merges"]:
+        raise FileError(f"{path}: the tokenizer has no merges, and a GGUF file needs them")
+    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}
+
+
+def _split_patterns(definition: Component) -> tuple[str, ...] | None:
+    """The regular expressions that a byte-level pre-tokenizer applies, or None if it does anything else."""
+    patterns = []
+    for step in _steps(definition["pre_tokenizer"], "pretokenizers"):
+        match step:
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(EACH_DIGIT)
+            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+                patterns.append(pattern)
+            case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits_words}:
+                return (*patterns, GPT2_WORDS) if splits_words else tuple(patterns)
+            case _:
+                break
+    return None
+
+
+def _sentencepiece_keys(path: Path, definition: Component, tokens: list[str], types: list[TokenType]) -> dict[str, Any]:
+    model = definition["model"]
+    for index, text in enumerate(tokens):
+        if _BYTE_TOKEN.fullmatch(text):
+            types[index] = TokenType.BYTE
+        elif text == model["unk_token"]:
+            types[index] = TokenType.UNKNOWN
+    # SentencePiece merges the pair whose result scores highest, so an earlier merge becomes a higher score.
+    ranks: dict[str, int] = {}
+    for left, right in model["merges"]:
+        ranks.setdefault(left + right, len(ranks))
+    scores = np.array([-ranks.get(text, len(ranks)) for text in tokens], np.float32)
+    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": _adds_space(path, definition)}
+
+
+def _adds_space(path: Path, definition: Component) -> bool:
+    steps = _steps(definition["normalizer"], "normalizers") + _steps(definition["pre_tokenizer"], "pretokenizers")
+    match steps:
+        case [{"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme}] if mark == _SPACE_MARK:
+            return scheme != "never"
+        case [*prefix, {"type": "Replace", "pattern": {"String": " "}, "content": mark}] if mark == _SPACE_MARK:
+            if prefix in ([], [{"type": "Prepend", "prepend": _SPACE_MARK}]):
+                return bool(prefix)
+    raise FileError(f"{path}: the tokenizer prepares text in a way that a SentencePiece vocabulary cannot describe")
+
+
+def _special_token_keys(
+    folder: Path, config: Settings, options: Settings, definition: Component, tokens: list[str]
+) -> dict[str, Any]:
+    ids = {text: index for index, text in enumerate(tokens)}
+    names = Settings.load(folder / "special_tokens_map.json", optional=True).values | options.values
+    generation = Settings.load(folder / "generation_config.json", optional=True)
+
+    def candidates(role: str) -> list[int]:
+        name = names.get(f"{role}_token")
+        text = name.get("content") if isinstance(name, dict) else name
+        found = [ids.get(text)] if isinstance(text, str) else []
+        for settings in (config, generation):
+            value = settings.values.get(f"{role}_token_id")
+            found += value if isinstance(value, list) else [value]
+        return list(dict.fromkeys(index for index in found if type(index) is int and 0 <= index < len(tokens)))
+
+    keys: dict[str, Any] = {}
+    for role, key in _SPECIAL_ROLES.items():
+        if found := candidates(role):
+            keys[f"{key}_token_id"] = found[0]
+    # A model may stop at several tokens, and GGUF has two more keys for them.
+    keys.update(zip(("eot_token_id", "eom_token_id"), candidates("eos")[1:], strict=False))
+
+    leading = _leading_token(definition)
+    if leading in ids:
+        keys["bos_token_id"] = ids[leading]
+    keys["add_bos_token"] = "bos_token_id" in keys and options.get("add_bos_token", bool, leading in ids)
+    return keys
+
+
+def _leading_token(definition: Component) -> str:
+    """The token that the tokenizer puts before every text, or an empty string."""
+    for step in _steps(definition["post_processor"], "processors"):
+        match step:
+            case {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": text}}, *_]}:
+                return text
+    return ""
+
+
+def _chat_templates(folder: Path, options: Settings) -> dict[str, Any]:
+    path = folder / "chat_template.jinja"
+    templates = read_text(path) if path.exists() else options.values.get("chat_template") or []
+    if not isinstance(templates, list):
+        templates = [{"name": "default", "template": templates}]
+    named = {}
+    for entry in templates:
+        match entry:
+            case {"name": str(name), "template": str(template)}:
+                named[re.sub(r"\W", "_", name, flags=re.ASCII)] = template.encode(errors="replace").decode()
+            case _:
+                raise options.fault("chat_template should be a string, or a list of names and templates")
+    keys: dict[str, Any] = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
+    if named:
+        keys["tokenizer.chat_templates"] = list(named)
+    return keys | {f"tokenizer.chat_template.{name}": template for name, template in named.items()}

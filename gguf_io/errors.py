@@ -1,0 +1,9 @@
+"""The exception for a file or repository that cannot be used."""
+
+
+class FileError(Exception):
+    """Its message is one line that names the file and the fault."""
+
+    def __init__(self, message: str) -> None:
+        # Messages quote names from untrusted files, which may hold line breaks and terminal escapes.
+        super().__init__("".join(char if char.isprintable() else " " for char in message))

@@ -1,0 +1,107 @@
+"""Writing a GGUF file one tensor at a time, so that it appears whole or not at all."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gguf_io import layout
+from gguf_io.errors import FileError
+
+_VALUE_TYPES = {np.dtype(code): value_type for value_type, code in layout.SCALAR_FORMATS.items()}
+
+
+class LazyTensor(NamedTuple):
+    """A tensor to write. `shape` counts values; `produce` returns them already encoded as `type`, in any dtype."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    produce: Callable[[], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return layout.TENSOR_TYPES[layout.TENSOR_TYPE_IDS[self.type]].nbytes(self.shape)
+
+
+def write(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Iterable[LazyTensor]) -> None:
+    """Write a GGUF file, replacing `path` only once all of it is on disk.
+
+    `metadata` must hold `general.architecture`. Values take the types that llama.cpp expects of most keys: an int is
+    a uint32, a float a float32, and a list of ints holds int32. NumPy scalars and arrays keep their own type.
+    """
+    tensors = list(tensors)
+    alignment = int(metadata.get("general.alignment", layout.DEFAULT_ALIGNMENT))
+    with _replacing(Path(path)) as partial:
+        _write_header(partial, metadata, tensors, alignment)
+        with partial.open("ab") as file:
+            for tensor in tensors:
+                file.write(bytes(-file.tell() % alignment))
+                file.write(_encoded(tensor).data)
+            file.write(bytes(-file.tell() % alignment))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    target = Path(os.path.realpath(path))
+    partial = target.parent / f".syclama-{os.urandom(6).hex()}.part"
+    try:
+        if target.exists() and not target.is_file():
+            raise FileError(f"{path}: this is a folder or a device; name a file to write")
+        yield partial
+        partial.replace(target)
+    except OSError as error:
+        raise FileError(f"{path}: cannot write it: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _write_header(path: Path, metadata: Mapping[str, Any], tensors: list[LazyTensor], alignment: int) -> None:
+    import gguf
+
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    writer.data_alignment = alignment
+    for key, value in metadata.items():
+        if key != "general.architecture":
+            plain, *value_types = _typed(value)
+            writer.add_key_value(key, plain, *map(gguf.GGUFValueType, value_types))
+    for tensor in tensors:
+        raw_type = gguf.GGMLQuantizationType(layout.TENSOR_TYPE_IDS[tensor.type])
+        # Any dtype but uint8 tells the library that the shape counts values and not bytes.
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_type)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _typed(value: Any) -> tuple[Any, ...]:
+    """The value in plain Python types, then its GGUF type, then for an array the type of its items."""
+    if isinstance(value, str):
+        return value, layout.STRING
+    if isinstance(value, list | tuple):
+        if isinstance(value[0], str):
+            return value, layout.ARRAY, layout.STRING
+        value = np.array(value, {int: np.int32, float: np.float32}.get(type(value[0])))
+    elif type(value) is int:
+        value = np.int32(value) if value < 0 else np.uint32(value)
+    elif type(value) is float:
+        value = np.float32(value)
+    array = np.asarray(value)
+    value_type = _VALUE_TYPES[array.dtype]
+    return (array.tolist(), layout.ARRAY, value_type) if array.ndim else (array.item(), value_type)
+
+
+def _encoded(tensor: LazyTensor) -> np.ndarray:
+    data = np.ascontiguousarray(tensor.produce())
+    if data.nbytes != tensor.nbytes:
+        raise ValueError(f"{tensor.name} is {data.nbytes} bytes; {tensor.type} {tensor.shape} takes {tensor.nbytes}")
+    return data.reshape(-1).view(np.uint8)
