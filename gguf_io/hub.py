@@ -46,7 +46,7 @@ def list_files(repo: str) -> list[str]:
     import huggingface_hub
 
     with _explained(repo):
-        listing = huggingface_hub.model_info(repo, timeout=LISTING_TIMEOUT_SECONDS)
+        listing = huggingface_hub.HfApi().model_info(repo, timeout=LISTING_TIMEOUT_SECONDS)
     return sorted(sibling.rfilename for sibling in listing.siblings or ())
 
 

@@ -1,0 +1,6 @@
+"""Text to tokens and back, from the vocabulary in a GGUF file. Each kind of vocabulary has its own module."""
+
+from syclama.tokenizer.stream import TextStream
+from syclama.tokenizer.tokenizer import Tokenizer
+
+__all__ = ["TextStream", "Tokenizer"]

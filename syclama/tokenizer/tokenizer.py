@@ -1,0 +1,116 @@
+"""The part of tokenizing that is the same for every vocabulary: special tokens, BOS, and checks on the input."""
+
+import re
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from gguf_io import FileError, GGUFFile
+from gguf_io.layout import TokenType
+from sycl_backend.errors import Error
+from syclama.tokenizer.byte_level import ByteLevelVocabulary
+from syclama.tokenizer.sentencepiece import SentencePieceVocabulary
+from syclama.tokenizer.stream import TextStream
+from syclama.tokenizer.vocabulary import Vocabulary
+
+VOCABULARIES: dict[str, Callable[[GGUFFile], Vocabulary]] = {
+    "gpt2": ByteLevelVocabulary,
+    "llama": SentencePieceVocabulary,
+}
+
+_CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+_VERBATIM_TYPES = frozenset((*_CONTROL_TYPES, TokenType.USER_DEFINED))
+
+
+class Tokenizer:
+    """The tokenizer that a GGUF file describes. A file whose tokenizer model is `none` has no ids and refuses text."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        self._path = file.path
+        self._loaded = vocabulary = _load_vocabulary(file)
+        self.bos_id = vocabulary.bos_id if vocabulary else None
+        self.eos_id = vocabulary.eos_id if vocabulary else None
+        self.end_ids = vocabulary.end_ids if vocabulary else frozenset()
+        self.add_bos = vocabulary is not None and vocabulary.add_bos and self.bos_id is not None
+        self._verbatim_patterns: dict[bool, re.Pattern[str]] = {}
+
+    def encode(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
+        """`special` lets the text of a control token become that token. `bos=None` adds BOS if the file says to."""
+        vocabulary = self._vocabulary
+        _check_text(text)
+        tokens = []
+        if self.add_bos if bos is None else bos:
+            if self.bos_id is None:
+                raise Error(f"{self._path}: the vocabulary has no BOS token to add")
+            tokens.append(self.bos_id)
+        for index, part in enumerate(self._verbatim_pattern(special).split(text)):
+            if index % 2:
+                tokens.append(vocabulary.ids[part])
+            elif part:
+                tokens += vocabulary.encode(part)
+        return tokens
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The inverse of `encode`: control tokens are spelled out, and a leading BOS or space that it adds is not."""
+        vocabulary = self._vocabulary
+        checked = [self._checked(token) for token in tokens]
+        if self.add_bos and checked[:1] == [self.bos_id]:
+            del checked[0]
+        text = b"".join(map(self._piece, checked)).decode(errors="replace")
+        return text.removeprefix(" ") if vocabulary.adds_space else text
+
+    def stream(self) -> TextStream:
+        """A decoder for generated tokens, which continue a text: spaces are kept and control tokens are not shown."""
+        types = self._vocabulary.types
+        return TextStream(lambda token: b"" if types[self._checked(token)] in _CONTROL_TYPES else self._piece(token))
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        if self._loaded is None:
+            raise Error(f"{self._path}: the file has no tokenizer, so the model works on token ids only")
+        return self._loaded
+
+    def _verbatim_pattern(self, special: bool) -> re.Pattern[str]:
+        """Matches the tokens that are cut out of the text before merging, the longest first."""
+        if special not in self._verbatim_patterns:
+            wanted = _VERBATIM_TYPES if special else {TokenType.USER_DEFINED}
+            entries = zip(self._vocabulary.texts, self._vocabulary.types, strict=True)
+            texts = sorted((text for text, kind in entries if kind in wanted and text), key=len, reverse=True)
+            self._verbatim_patterns[special] = re.compile(f"({'|'.join(map(re.escape, texts)) or '(?!)'})")
+        return self._verbatim_patterns[special]
+
+    def _checked(self, token: int) -> int:
+        size = len(self._vocabulary.texts)
+        if not isinstance(token, int | np.integer) or not 0 <= token < size:
+            raise Error(f"{token!r} is not a token: this model's are the integers from 0 to {size - 1}")
+        return int(token)
+
+    def _piece(self, token: int) -> bytes:
+        vocabulary = self._vocabulary
+        if vocabulary.types[token] in _VERBATIM_TYPES:
+            return vocabulary.texts[token].encode()
+        return b"" if vocabulary.types[token] == TokenType.UNUSED else vocabulary.piece(token)
+
+
+def _load_vocabulary(file: GGUFFile) -> Vocabulary | None:
+    try:
+        kind = file.require("tokenizer.ggml.model", str)
+        if kind in ("none", "no_vocab"):
+            return None
+        if kind not in VOCABULARIES:
+            raise Error(f"{file.path}: the tokenizer {kind!r} is not supported; these are: {', '.join(VOCABULARIES)}")
+        return VOCABULARIES[kind](file)
+    except FileError as error:
+        raise Error(str(error)) from error
+
+
+def _check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise Error(f"the text to tokenize is {type(text).__name__}, and should be str")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(
+            f"the text is not valid Unicode: character {error.start} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}; supply it as UTF-8"
+        ) from error
