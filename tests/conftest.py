@@ -1,0 +1,62 @@
+"""Models and oracles that the whole test session shares."""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gguf_io
+from tests.support.models import SMOLLM, save_tiny_llama
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    """SmolLM2-135M-Instruct as Hugging Face publishes it."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def smollm_gguf(smollm_folder, tmp_path_factory):
+    """A function from an output type to SmolLM2 converted to it."""
+    folder = tmp_path_factory.mktemp("smollm")
+
+    @functools.cache
+    def converted(outtype):
+        path = folder / f"smollm-{outtype}.gguf"
+        gguf_io.convert(smollm_folder, path, outtype)
+        return path
+
+    yield converted
+    # pytest keeps the folders of recent runs, and these files are large.
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """A function from the name of a llama.cpp program to its path. Without it a test is skipped, or fails in CI."""
+
+    def find(name):
+        if path := shutil.which(name):
+            return Path(path)
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"llama.cpp's {name} is not on PATH")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A function from `LlamaConfig` overrides to a small random model: its GGUF file and its `transformers` twin."""
+
+    def make(outtype="f32", **overrides):
+        folder = tmp_path_factory.mktemp("tiny-llama")
+        model = save_tiny_llama(folder, **overrides)
+        path = folder / f"tiny-{outtype}.gguf"
+        gguf_io.convert(folder, path, outtype)
+        return path, model
+
+    return make

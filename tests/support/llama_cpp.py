@@ -1,0 +1,35 @@
+"""llama.cpp's programs as oracles. Each function takes the `llama_cpp` fixture first."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+
+def llama_cpp_logits(llama_cpp, model, prompt, *options):
+    """The prompt's tokens and the last one's logits. `options` go to `llama-debug`, such as "-ctk", "q8_0"."""
+    with tempfile.TemporaryDirectory() as folder:
+        saving = ["--save-logits", "--logits-output-dir", folder]
+        # The prompt goes in as an argument because -f drops a final newline.
+        _run(llama_cpp("llama-debug"), "-m", model, "-p", prompt, "--no-escape", "--no-warmup", *saving, *options)
+        stem = Path(folder) / f"llamacpp-{Path(model).stem}"
+        return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
+
+
+def llama_cpp_tokens(llama_cpp, model, text, special=False):
+    options = [] if special else ["--no-parse-special"]
+    result = _run(llama_cpp("llama-tokenize"), "-m", model, "--stdin", "--ids", "--no-escape", *options, stdin=text)
+    return json.loads(result.stdout)
+
+
+def llama_cpp_end_ids(llama_cpp, model):
+    log = _run(llama_cpp("llama-tokenize"), "-m", model, "-p", "a", "--ids").stderr.decode(errors="replace")
+    return {int(line.split("=")[1].split()[0]) for line in log.splitlines() if "print_info: EOG token" in line}
+
+
+def _run(*command, stdin=""):
+    result = subprocess.run(command, input=stdin.encode(), capture_output=True, timeout=300)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
+    return result
