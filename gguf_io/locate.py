@@ -14,7 +14,8 @@ from gguf_io.reader import read
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 CONVERTED_TYPE = "q8_0"
 
-_NOT_A_WHOLE_MODEL = re.compile(r"mmproj|(^|/)imatrix[^/]*$|[._-]imatrix\.gguf$|-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+# Vision projectors, and the parts of a split file.
+_NOT_A_WHOLE_MODEL = re.compile(r"mmproj|-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
 
 
 def cache_folder() -> Path:
@@ -82,4 +83,5 @@ def _choose(files: Iterable[str], prefer: Sequence[str]) -> str | None:
         pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}[.-]", re.IGNORECASE)
         if match := next(filter(pattern.search, models), None):
             return match
-    return next(iter(models), None)
+    # An importance matrix is stored as GGUF too, though a model's name may also mention one.
+    return min(models, key=lambda name: "imatrix" in name.lower(), default=None)

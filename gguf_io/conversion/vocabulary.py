@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from gguf_io.pretokenizers import EACH_DIGIT, GPT2_WORDS, PRE_TOKENIZERS
 _OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tokenizer_config.json")
 _SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-_SPACE_MARK = "▁"
 
 Component = dict[str, Any]
 
@@ -31,8 +31,6 @@ def vocabulary_metadata(folder: Path, config: Settings, n_vocab: int) -> dict[st
         raise config.fault(f"vocab_size is {n_vocab}, and at most {MAX_COUNT} tokens are supported")
 
     definition = _load_definition(path)
-    if definition["model"]["type"] != "BPE":
-        raise FileError(f"{path}: the tokenizer is {definition['model']['type']}, and only BPE converts")
     options = Settings.load(folder / "tokenizer_config.json", optional=True)
     tokens, types = _tokens(path, definition, n_vocab)
     if definition["model"]["byte_fallback"]:
@@ -48,11 +46,28 @@ def _load_definition(path: Path) -> Component:
     """The file as the `tokenizers` library understands it: validated, in today's spelling, defaults filled in."""
     import tokenizers
 
-    text = read_text(path)
+    definition = Settings.load(path)
+    _check_model(definition.section("model"))
     try:
-        return json.loads(tokenizers.Tokenizer.from_str(text).to_str())
+        return json.loads(tokenizers.Tokenizer.from_str(json.dumps(definition.values)).to_str())
     except Exception as error:  # The library raises no narrower class.
         raise FileError(f"{path}: not a valid tokenizer: {error}") from error
+
+
+def _check_model(model: Settings) -> None:
+    if (kind := model.get("type", str, "BPE")) != "BPE":
+        raise model.fault(f"the tokenizer is {kind}, and only BPE converts")
+    if model.get("continuing_subword_prefix", str, "") or model.get("end_of_word_suffix", str, ""):
+        raise model.fault("the tokenizer marks the starts or ends of words, which GGUF cannot describe")
+    # The library panics, rather than raises, on some merges whose result is not a token.
+    vocab = model.get("vocab", dict, {})
+    for merge in model.get("merges", list, []):
+        match merge.split(" ") if isinstance(merge, str) else merge:
+            case [str(left), str(right)] if left + right in vocab:
+                continue
+        raise model.fault(f"not a valid tokenizer: the merge {reprlib.repr(merge)} makes no token")
+    if not model.values.get("merges"):
+        raise model.fault("the tokenizer has no merges, and only BPE converts")
 
 
 def _steps(component: Component | None, key: str) -> list[Component]:
@@ -82,10 +97,8 @@ def _byte_level_keys(path: Path, definition: Component) -> dict[str, Any]:
     normalizers = {step["type"] for step in _steps(definition["normalizer"], "normalizers")} - {"NFC"}
     found = (_split_patterns(definition), model["ignore_merges"])
     name = next((name for name, pre in PRE_TOKENIZERS.items() if (pre.patterns, pre.whole_words) == found), None)
-    if name is None or normalizers or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+    if name is None or normalizers:
         raise FileError(f"{path}: the pre-tokenizer is not one of those that convert: {', '.join(PRE_TOKENIZERS)}")
-    if not model["merges"]:
-        raise FileError(f"{path}: the tokenizer has no merges, and a GGUF file needs them")
     return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}
 
 
@@ -123,10 +136,10 @@ def _sentencepiece_keys(path: Path, definition: Component, tokens: list[str], ty
 def _adds_space(path: Path, definition: Component) -> bool:
     steps = _steps(definition["normalizer"], "normalizers") + _steps(definition["pre_tokenizer"], "pretokenizers")
     match steps:
-        case [{"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme}] if mark == _SPACE_MARK:
+        case [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}]:
             return scheme != "never"
-        case [*prefix, {"type": "Replace", "pattern": {"String": " "}, "content": mark}] if mark == _SPACE_MARK:
-            if prefix in ([], [{"type": "Prepend", "prepend": _SPACE_MARK}]):
+        case [*prefix, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]:
+            if prefix in ([], [{"type": "Prepend", "prepend": "▁"}]):
                 return bool(prefix)
     raise FileError(f"{path}: the tokenizer prepares text in a way that a SentencePiece vocabulary cannot describe")
 
