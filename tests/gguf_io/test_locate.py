@@ -1,0 +1,207 @@
+"""Fetching through the real `huggingface_hub` client, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import huggingface_hub.constants
+import pytest
+
+import gguf_io
+from gguf_io import FileError, convert, fetch, read, resolve
+from tests.support.models import save_tiny_llama
+
+REPO = "owner/model"
+COMMIT = "c" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append(path)
+        name = path.removeprefix(f"/{REPO}/resolve/main/")
+        if path == f"/api/models/{REPO}":
+            siblings = [{"rfilename": name} for name in hub.files]
+            self.reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode())
+        elif name not in hub.files:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif hub.gated:
+            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        else:
+            body = hub.files[name]
+            self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.requests, server.gated = {}, [], False
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "huggingface"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    save_tiny_llama(folder)
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def model(tiny_llama):
+    return tiny_llama("q4_0")[0].read_bytes()
+
+
+def cached_models():
+    return list(Path("cache").rglob("*.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "expected"),
+    [
+        (["m-Q4_0.gguf", "m-Q8_0.gguf", "m.q4_k_m.gguf"], {}, "m.q4_k_m.gguf"),
+        (["m-Q4_0.gguf", "m-Q8_0.gguf", "mmproj-Q4_K_M.gguf"], {}, "m-Q8_0.gguf"),
+        (["m-Q4_0_4_4.gguf", "sub/m-Q4_0.gguf", "m-Q8_0-00001-of-00002.gguf"], {}, "sub/m-Q4_0.gguf"),
+        (["imatrix.gguf", "m-IQ2_S.gguf", "m-Q6_K.gguf"], {}, "m-IQ2_S.gguf"),
+        (["m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf"], {"prefer": ("Q8_0", "f16")}, "m-F16.gguf"),
+    ],
+)
+def test_downloads_the_preferred_file(hub, model, tmp_path, capfd, names, options, expected):
+    hub.files = dict.fromkeys(names, model)
+    reports = []
+    path = resolve(REPO, lambda *report: reports.append(report), **options)
+    assert path == tmp_path / "cache/syclama/models" / REPO / expected
+    assert path.read_bytes() == model
+    assert reports[-1] == (f"Downloading {expected}", len(model), len(model))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_converts_once_and_then_needs_no_network_or_slow_import(hub, checkpoint):
+    hub.files = checkpoint
+    path = fetch(REPO)
+    assert read(path).tensors["token_embd.weight"].type == "q8_0"
+    hub.requests.clear()
+    script = f"""
+import sys, gguf_io
+print(gguf_io.read(gguf_io.resolve("{REPO}")).path)
+print(*{{"gguf", "huggingface_hub", "safetensors", "rich", "tokenizers"}} & set(sys.modules))
+"""
+    root = Path(gguf_io.__file__).parents[1]
+    result = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=True)
+    assert result.stdout == f"{path}\n\n"
+    assert hub.requests == []
+
+
+def test_converts_a_repository_by_name(hub, checkpoint):
+    hub.files = checkpoint
+    convert(REPO, "model.gguf", "bf16")
+    assert read("model.gguf").tensors["token_embd.weight"].type == "bf16"
+
+
+def test_refuses_a_model_before_downloading_its_weights(hub, checkpoint):
+    hub.files = checkpoint | {"config.json": b'{"architectures": ["BertModel"]}'}
+    with pytest.raises(FileError, match="BertModel"):
+        fetch(REPO)
+    assert not any(request.endswith(".safetensors") for request in hub.requests)
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_concurrent_fetches(hub, checkpoint, model, kind):
+    hub.files = {"m.gguf": model} if kind == "gguf" else checkpoint
+    with ThreadPoolExecutor(3) as pool:
+        files = list(pool.map(lambda _: read(fetch(REPO)), range(3)))
+    assert {file.path for file in files} == {path.absolute() for path in cached_models()}
+    assert len(cached_models()) == 1
+
+
+@pytest.mark.parametrize("step", ["Downloading m.gguf", "Converting to q8_0"])
+def test_an_interrupted_fetch_leaves_no_model_and_can_be_repeated(hub, checkpoint, model, step):
+    def interrupt(what, done, total):
+        if what == step and done:
+            raise KeyboardInterrupt
+
+    hub.files = {"m.gguf": model} if "gguf" in step else checkpoint
+    with pytest.raises(KeyboardInterrupt):
+        fetch(REPO, interrupt)
+    assert cached_models() == []
+    assert "output.weight" in read(fetch(REPO)).tensors
+
+
+def test_a_damaged_download_is_not_kept(hub, model):
+    hub.files = {"m.gguf": model[:-100]}
+    with pytest.raises(FileError, match="truncated"):
+        fetch(REPO)
+    assert cached_models() == []
+
+
+def test_paths_never_reach_the_hub(hub):
+    Path("models").mkdir()
+    Path("models/here").touch()
+    assert resolve("models/here") == Path("models/here")
+    for name in ["models/foo.gguf", "absent/foo.GGUF", "models/foo", "foo", "./a/b", "a/b/c", Path(REPO)]:
+        with pytest.raises(FileError, match="no such file"):
+            resolve(name)
+    with pytest.raises(FileError, match="is a folder"):
+        resolve("models")
+    for name in ["", "model", "../model", "owner/..", "owner/model name"]:
+        with pytest.raises(FileError, match="OWNER/MODEL"):
+            fetch(name)
+    assert hub.requests == []
+
+
+def test_failures_are_one_line(hub, model, monkeypatch, capfd):
+    def assert_fails(repo, fault):
+        with pytest.raises(FileError, match=f"^{repo}: .*{fault}"):
+            fetch(repo)
+
+    assert_fails("owner/absent", "no such repository")
+    hub.files = {"README.md": b"hello"}
+    assert_fails(REPO, "neither")
+    hub.files, hub.gated = {"m.gguf": model}, True
+    assert_fails(REPO, "gated")
+    hub.shutdown()
+    hub.server_close()
+    assert_fails(REPO, "cannot download")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_fails(REPO, "HF_HUB_OFFLINE")
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_unusable_cache_is_named(hub, model):
+    hub.files = {"m.gguf": model}
+    Path("cache").touch()
+    with pytest.raises(FileError, match="cannot use the cache"):
+        fetch(REPO)

@@ -1,0 +1,212 @@
+import os
+import random
+import re
+import struct
+import tracemalloc
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from gguf_io import FileError, layout, read
+
+
+def library_file(path, alignment=None):
+    """A file with every kind of value and several tensor types, written by the `gguf` library."""
+    writer = gguf.GGUFWriter(path, "llama")
+    if alignment:
+        writer.add_custom_alignment(alignment)
+    for name in ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64", "float32", "float64"):
+        getattr(writer, f"add_{name}")(name, -7 if name.startswith("int") else 200)
+    writer.add_bool("flag", True)
+    writer.add_string("text", "naïve 🦙")
+    for key, values in {
+        "words": ["a", "", "日本", "x" * 300],
+        "ints": [1, -2],
+        "floats": [0.5],
+        "bools": [True],
+    }.items():
+        writer.add_array(key, values)
+    values = np.random.default_rng(0).standard_normal((2, 3, 64), np.float32)
+    writer.add_tensor("one.f32", values[0, 0, :5])
+    writer.add_tensor("two.f16", values[0].astype(np.float16))
+    q8_0 = gguf.GGMLQuantizationType.Q8_0
+    writer.add_tensor("tri.q80", gguf.quantize(values, q8_0), raw_dtype=q8_0)
+    writer.add_tensor(
+        "end.q4k", np.arange(288).astype(np.uint8).reshape(2, 144), raw_dtype=gguf.GGMLQuantizationType.Q4_K
+    )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return library_file(tmp_path / "sample.gguf")
+
+
+def patch(path, after, skip, replacement):
+    contents = bytearray(path.read_bytes())
+    start = contents.index(after) + len(after) + skip
+    contents[start : start + len(replacement)] = replacement
+    path.write_bytes(contents)
+
+
+def assert_refused(path, fault):
+    with pytest.raises(FileError, match=fault) as raised:
+        read(path)
+    assert str(raised.value).startswith(f"{path}: ") and str(raised.value).isprintable()
+
+
+def test_tables_equal_the_librarys():
+    assert {
+        int(kind): (kind.name.lower(), *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.GGMLQuantizationType
+    } == layout.TENSOR_TYPES
+    assert {kind.name: int(kind) for kind in layout.TokenType} == {kind.name: int(kind) for kind in gguf.TokenType}
+
+
+@pytest.mark.parametrize(("version", "alignment"), [(3, None), (2, None), (3, 8), (3, 4096)])
+def test_agrees_with_the_librarys_reader(tmp_path, version, alignment):
+    path = library_file(tmp_path / "model.gguf", alignment)
+    patch(path, b"GGUF", 0, struct.pack("<I", version))
+    ours, theirs = read(path), gguf.GGUFReader(path)
+
+    expected = {key: field.contents() for key, field in theirs.fields.items() if not key.startswith("GGUF.")}
+    assert {key: ours.require(key, type(value)) for key, value in expected.items()} == expected
+    assert list(ours.metadata) == list(expected)
+    assert ours.metadata["ints"].dtype == np.int32
+    assert list(ours.tensors) == [tensor.name for tensor in theirs.tensors]
+    for tensor in theirs.tensors:
+        info = ours.tensors[tensor.name]
+        assert (info.type, info.shape) == (tensor.tensor_type.name.lower(), tuple(tensor.shape[::-1]))
+        assert info.nbytes == tensor.n_bytes
+        assert info.data.tobytes() == tensor.data.tobytes()
+        assert not info.data.flags.writeable
+
+
+def test_typed_access(sample):
+    file = read(sample)
+    assert file.get("absent", int, None) is None
+    assert type(file.get("uint32", float, 0.0)) is float
+    with pytest.raises(FileError, match=r"sample\.gguf: key absent is missing"):
+        file.require("absent", int)
+    for key, kind in [("flag", int), ("float32", int), ("ints", int), ("text", list), ("uint8", bool), ("words", str)]:
+        with pytest.raises(FileError, match=rf"sample\.gguf: key {key} is an? \w+, and should be"):
+            file.get(key, kind, None)
+
+
+def resident_bytes(path):
+    mapping = Path("/proc/self/smaps").read_text().split(str(path))[1]
+    return int(re.search(r"Rss:\s+(\d+) kB", mapping)[1]) * 1024
+
+
+def test_weights_are_resident_only_between_use_and_release(smollm_gguf, tmp_path):
+    # A name of its own tells this mapping from those that other tests hold.
+    path = tmp_path / "mapped.gguf"
+    path.hardlink_to(smollm_gguf("f16"))
+    tensor = read(path).tensors["token_embd.weight"]
+    assert resident_bytes(path) < tensor.nbytes / 4
+    checksum = tensor.data.sum()
+    assert resident_bytes(path) >= tensor.nbytes
+    tensor.release()
+    assert resident_bytes(path) < tensor.nbytes / 4
+    assert tensor.data.sum() == checksum
+    path.unlink()
+
+
+def test_things_that_are_not_gguf_files(tmp_path):
+    (tmp_path / "empty").touch()
+    (tmp_path / "page").write_text("<!DOCTYPE html>\n")
+    os.mkfifo(tmp_path / "pipe")
+    assert_refused(tmp_path / "absent", "No such file")
+    assert_refused(tmp_path, "folder")
+    assert_refused(tmp_path / "empty", "is empty")
+    assert_refused(tmp_path / "page", "not a GGUF file")
+    assert_refused(tmp_path / "pipe", "not a regular file")
+
+
+def u32(*values):
+    return struct.pack(f"<{len(values)}I", *values)
+
+
+def u64(*values):
+    return struct.pack(f"<{len(values)}Q", *values)
+
+
+@pytest.mark.parametrize(
+    ("after", "skip", "replacement", "fault"),
+    [
+        (b"GGUF", 0, struct.pack(">I", 3), "big-endian"),
+        (b"GGUF", 0, u32(1), "version 1"),
+        (b"GGUF", 4, u64(2**63), "claims 9223372036854775808 tensors"),
+        (b"GGUF", 12, u64(2**40), "claims 1099511627776 keys"),
+        (b"GGUF", 20, u64(2**31), "a name of 2147483648 bytes"),
+        (b"text", 0, u32(13), "key text has the unsupported value type 13"),
+        (b"text", 4, u64(2**64 - 1), "ends inside key text"),
+        (b"words", 4, u32(9), "unsupported value type 9"),
+        (b"words", 8, u64(2**61), "key words claims"),
+        (b"ints", 8, u64(2**20), "ends inside key ints"),
+        (b"float64", -2, b"32", "key float32 appears twice"),
+        (b"two.f16", -7, b"one.f32", "tensor one.f32 appears twice"),
+        (b"two.f16", -7, b"tw\no\x1b16" + u32(0), "0 dimensions"),
+        (b"two.f16", 0, u32(2**31), "2147483648 dimensions"),
+        (b"two.f16", 4, u64(0), "zero dimension"),
+        (b"two.f16", 4, u64(2**40), "ends at byte"),
+        (b"two.f16", 4, u64(2**32, 2**32), "ends at byte"),
+        (b"two.f16", 20, u32(4), "tensor two.f16 has the unknown type 4"),
+        (b"two.f16", 24, u64(33), "not aligned"),
+        (b"two.f16", 24, u64(0), "overlaps"),
+        (b"two.f16", 24, u64(2**64 - 32), "ends at byte"),
+        (b"tri.q80", 4, u64(48), "rows of 48 values, and q8_0 needs a multiple of 32"),
+    ],
+)
+def test_damage_is_named(sample, after, skip, replacement, fault):
+    patch(sample, after, skip, replacement)
+    assert_refused(sample, fault)
+
+
+@pytest.mark.parametrize("value", [u32(4, 0), u32(4, 24), u32(6) + struct.pack("<f", 32)])
+def test_bad_alignment(tmp_path, value):
+    path = library_file(tmp_path / "model.gguf", 64)
+    patch(path, b"general.alignment", 0, value)
+    assert_refused(path, "general.alignment")
+
+
+def test_a_huge_length_in_a_huge_file_allocates_nothing(sample):
+    patch(sample, b"text", 4, u64(2**30))
+    os.truncate(sample, 2**31)
+    tracemalloc.start()
+    try:
+        assert_refused(sample, "key text takes the header past 256 MiB")
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_every_truncation_is_refused(sample):
+    for size in reversed(range(sample.stat().st_size)):
+        os.truncate(sample, size)
+        assert_refused(sample, "truncated|not a GGUF file|empty")
+
+
+def test_random_damage_is_refused_or_harmless(sample):
+    original, rng = sample.read_bytes(), random.Random(0)
+    header_bytes = gguf.GGUFReader(sample).data_offset
+    refused = 0
+    for _ in range(2000):
+        noise = rng.choice([rng.randbytes(1), rng.randbytes(8), b"\xff" * 8, bytes(8)])
+        with sample.open("r+b") as file:
+            file.write(original)
+            file.seek(rng.randrange(header_bytes))
+            file.write(noise)
+        try:
+            tensors = read(sample).tensors.values()
+        except FileError as error:
+            assert str(error).startswith(f"{sample}: ") and str(error).isprintable()
+            refused += 1
+        else:
+            assert all(0 < tensor.nbytes == tensor.data.size for tensor in tensors)
+    assert 500 < refused < 2000

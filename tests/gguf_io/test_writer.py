@@ -1,0 +1,106 @@
+import resource
+import weakref
+
+import gguf
+import numpy as np
+import pytest
+
+from gguf_io import FileError, LazyTensor, write
+
+METADATA = {"general.architecture": "llama"}
+
+
+def ones(name, length=5):
+    return LazyTensor(name, "f32", (length,), lambda: np.ones(length, np.float32))
+
+
+@pytest.fixture
+def existing(tmp_path):
+    """An output that is already there, and must be all that the folder holds after a failure."""
+    path = tmp_path / "model.gguf"
+    path.write_bytes(b"precious")
+    yield path
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == b"precious"
+
+
+@pytest.mark.parametrize("alignment", [32, 256])
+def test_the_library_reads_what_was_written(tmp_path, alignment):
+    cases = {
+        "general.alignment": (alignment, ["UINT32"]),
+        "negative": (-1, ["INT32"]),
+        "number": (0.5, ["FLOAT32"]),
+        "flag": (False, ["BOOL"]),
+        "short": (np.uint16(3), ["UINT16"]),
+        "text": ("é", ["STRING"]),
+        "words": (["a", "b"], ["ARRAY", "STRING"]),
+        "ints": ([1, 2], ["ARRAY", "INT32"]),
+        "scores": (np.array([1.5], np.float32), ["ARRAY", "FLOAT32"]),
+    }
+    values = np.random.default_rng(0).standard_normal((3, 64), np.float32)
+    blocks = gguf.quantize(values, gguf.GGMLQuantizationType.Q4_0)
+    tensors = [
+        ones("vector"),
+        LazyTensor("blocks", "q4_0", (3, 64), lambda: blocks),
+        LazyTensor("strided", "f32", (64, 3), lambda: values.T),
+    ]
+    write(tmp_path / "model.gguf", METADATA | {key: value for key, (value, _) in cases.items()}, tensors)
+
+    reader = gguf.GGUFReader(tmp_path / "model.gguf")
+    for key, (value, types) in cases.items():
+        assert np.array_equal(reader.fields[key].contents(), value)
+        assert [kind.name for kind in reader.fields[key].types] == types
+    for tensor, found in zip(tensors, reader.tensors, strict=True):
+        assert (found.name, found.tensor_type.name.lower(), tuple(found.shape[::-1])) == tensor[:3]
+        np.testing.assert_array_equal(found.data, tensor.produce())
+
+
+def test_holds_one_tensor_at_a_time(tmp_path):
+    produced = []
+
+    def produce():
+        assert all(reference() is None for reference in produced)
+        values = np.ones(8, np.float32)
+        produced.append(weakref.ref(values))
+        return values
+
+    write(tmp_path / "model.gguf", METADATA, (LazyTensor(name, "f32", (8,), produce) for name in "abc"))
+    assert len(produced) == 3
+
+
+def test_interruption_keeps_the_old_file(existing):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write(existing, METADATA, [ones("a"), LazyTensor("b", "f32", (1,), interrupt)])
+
+
+@pytest.mark.parametrize("room", [16, 4096])
+def test_running_out_of_room_keeps_the_old_file(existing, room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(FileError, match=r"model\.gguf: cannot write it: File too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            write(existing, METADATA, [ones("a", 4096)])
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_data_of_the_wrong_size_keeps_the_old_file(existing):
+    with pytest.raises(ValueError, match="a is 40 bytes"):
+        write(existing, METADATA, [LazyTensor("a", "f32", (5,), lambda: np.ones(5))])
+
+
+def test_unwritable_outputs(tmp_path):
+    with pytest.raises(FileError, match="is a folder"):
+        write(tmp_path, METADATA, [])
+    with pytest.raises(FileError, match="cannot write it: No such file"):
+        write(tmp_path / "absent" / "model.gguf", METADATA, [])
+
+
+def test_writes_through_a_link(tmp_path):
+    (tmp_path / "link.gguf").symlink_to("real.gguf")
+    write(tmp_path / "link.gguf", METADATA, [ones("a")])
+    assert (tmp_path / "link.gguf").is_symlink()
+    assert gguf.GGUFReader(tmp_path / "real.gguf").tensors[0].name == "a"

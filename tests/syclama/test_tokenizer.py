@@ -1,0 +1,165 @@
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import tokenizers
+
+import gguf_io
+from sycl_backend.errors import Error
+from syclama.tokenizer import Tokenizer
+from tests.support.llama_cpp import llama_cpp_end_ids, llama_cpp_tokens
+from tests.support.models import save_tiny_llama
+from tests.support.vocabularies import KINDS, SAMPLES, USER_TOKEN, VOCAB_SIZE, save_tokenizer
+
+
+class Case(NamedTuple):
+    path: Path
+    ours: Tokenizer
+    theirs: tokenizers.Tokenizer
+
+
+@pytest.fixture(scope="module")
+def smollm(smollm_folder, smollm_gguf):
+    path = smollm_gguf("f16")
+    return Case(
+        path, Tokenizer(gguf_io.read(path)), tokenizers.Tokenizer.from_file(str(smollm_folder / "tokenizer.json"))
+    )
+
+
+@pytest.fixture(scope="module", params=["smollm", *KINDS])
+def case(request, tmp_path_factory):
+    if request.param == "smollm":
+        return request.getfixturevalue("smollm")
+    folder = tmp_path_factory.mktemp(request.param)
+    save_tiny_llama(folder, vocab_size=VOCAB_SIZE)
+    theirs = save_tokenizer(folder, request.param)
+    gguf_io.convert(folder, folder / "model.gguf", "f16")
+    return Case(folder / "model.gguf", Tokenizer(gguf_io.read(folder / "model.gguf")), theirs)
+
+
+def jumble():
+    parts = [
+        " ",
+        "  ",
+        " " * 9,
+        "\n",
+        "\r\n",
+        "\t",
+        "the",
+        "ll",
+        "e",
+        "'s",
+        "'LL",
+        "1234",
+        "5",
+        ".",
+        "--",
+        "é",
+        "日",
+        "🦙",
+    ]
+    return "".join(random.Random(0).choices(parts, k=3000))
+
+
+def with_control_tokens(case):
+    control = case.theirs.id_to_token(case.ours.eos_id)
+    return f"{control}one {control} two{USER_TOKEN}three{control}{control}"
+
+
+@pytest.mark.parametrize("text", [*SAMPLES.values(), jumble()], ids=[*SAMPLES, "jumble"])
+def test_equals_hugging_face_and_decodes_back(case, text):
+    tokens = case.ours.encode(text)
+    assert tokens == case.theirs.encode(text).ids
+    assert case.ours.decode(tokens) == case.ours.decode(np.array(tokens, np.int32)) == text
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_equals_llama_cpp(llama_cpp, case, special):
+    text = "".join([*SAMPLES.values(), with_control_tokens(case), jumble()])
+    assert case.ours.encode(text, special) == llama_cpp_tokens(llama_cpp, case.path, text, special)
+
+
+def test_end_tokens_equal_llama_cpps(llama_cpp, case):
+    assert case.ours.end_ids == llama_cpp_end_ids(llama_cpp, case.path)
+
+
+def test_control_tokens_are_text_unless_asked_for(case):
+    text = with_control_tokens(case)
+    assert case.ours.eos_id not in case.ours.encode(text)
+    assert case.ours.encode(text, special=True) == case.theirs.encode(text).ids
+
+
+def test_bos(case):
+    plain = case.theirs.encode("one", add_special_tokens=False).ids
+    assert case.ours.encode("one", bos=False) == plain
+    assert case.ours.encode("one", bos=True) == [1, *plain]
+
+
+def test_the_stream_never_splits_a_character(case):
+    text = SAMPLES["emoji"] + SAMPLES["cjk"]
+    stream = case.ours.stream()
+    pieces = [stream.push(token) for token in case.ours.encode(text, bos=False)]
+    assert "" in pieces
+    assert "".join(pieces).removeprefix(" ") == text
+    assert stream.push(case.ours.eos_id) == stream.flush() == ""
+
+
+def test_an_unfinished_character_is_flushed_as_a_replacement(case):
+    stream, tokens = case.ours.stream(), case.ours.encode("a🦙")[:-1]
+    assert "".join(map(stream.push, tokens)).strip() == "a"
+    assert stream.flush() == "\ufffd"
+    assert case.ours.decode(tokens) == "a\ufffd"
+
+
+def test_every_smollm_token_decodes_as_in_hugging_face(smollm):
+    tokens = list(range(smollm.theirs.get_vocab_size()))
+    assert smollm.ours.decode(tokens) == smollm.theirs.decode(tokens, skip_special_tokens=False)
+
+
+def test_the_prose_is_long_enough_for_deep_contexts(smollm):
+    assert len(smollm.ours.encode(SAMPLES["prose"])) >= 2300
+
+
+def test_bad_input(smollm):
+    for token in (-1, 49152, 1.0, "1"):
+        with pytest.raises(Error, match="from 0 to 49151"):
+            smollm.ours.decode([token])
+        with pytest.raises(Error, match="from 0 to 49151"):
+            smollm.ours.stream().push(token)
+    with pytest.raises(Error, match=r"character 2 is the lone surrogate U\+DCFF"):
+        smollm.ours.encode("ab\udcff")
+    with pytest.raises(Error, match="should be str"):
+        smollm.ours.encode(b"bytes")
+
+
+def test_a_file_with_no_tokenizer_loads_and_refuses_text(tiny_llama):
+    tokenizer = Tokenizer(gguf_io.read(tiny_llama()[0]))
+    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.add_bos, tokenizer.end_ids) == (None, None, False, set())
+    for use in (lambda: tokenizer.encode("a"), lambda: tokenizer.decode([1]), tokenizer.stream):
+        with pytest.raises(Error, match="token ids only"):
+            use()
+
+
+@pytest.mark.parametrize(
+    ("changes", "fault"),
+    [
+        ({"model": "bert"}, "'bert' is not supported; these are: gpt2, llama"),
+        ({"pre": "novel"}, "'novel' is not supported; these are: gpt-2"),
+        ({"pre": None}, "tokenizer.ggml.pre is missing"),
+        ({"tokens": [1, 2]}, "tokens should be an array"),
+        ({"token_type": [1]}, "1 entries for 3 tokens"),
+        ({"merges": ["ab ab"]}, "not in the vocabulary"),
+        ({"merges": ["ab"]}, "not in the vocabulary"),
+        ({"eos_token_id": 3}, "eos_token_id is 3"),
+        ({"model": "llama"}, "scores is missing"),
+        ({}, "no BOS token"),
+    ],
+)
+def test_faults_in_the_file_are_named(tmp_path, changes, fault):
+    keys = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "b", "ab"], "merges": ["a b"]} | changes
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}
+    gguf_io.write(tmp_path / "model.gguf", {"general.architecture": "llama", **metadata}, [])
+    with pytest.raises(Error, match=rf"model\.gguf: .*{fault}"):
+        Tokenizer(gguf_io.read(tmp_path / "model.gguf")).encode("ab", bos=True)
