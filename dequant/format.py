@@ -1,0 +1,61 @@
+"""The description of a block format, and its device code."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from sycl_backend import constants, read_cl, scoped
+
+
+@dataclass(frozen=True)
+class Format:
+    """How GGUF stores `block` values in `block_bytes`. Its reader and writer are in formats/<name>.cl.
+
+    A block is read as 32-bit words. If its size is not a multiple of four, the rest is its *head*, at byte `head_at`.
+    A quantized value is `code * scale + bias`; codes have `code_bits`, and `scale_run` of them share scale and bias.
+    """
+
+    name: str
+    block: int
+    block_bytes: int
+    head_at: int = 0
+    code_bits: int = 0  # 0 for floating point
+    signed: bool = False  # codes are signed bytes, and there is no bias
+    scale_run: int = 32
+    writable: bool = True  # the device can quantize to it, so that a cache can hold it
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def quantized(self) -> bool:
+        return self.code_bits > 0
+
+    @property
+    def head_bytes(self) -> int:
+        return self.block_bytes % 4
+
+    def row_bytes(self, values: int) -> int:
+        return values // self.block * self.block_bytes
+
+    def _code(self, access: str, **more: int) -> str:
+        described = constants(
+            more,
+            BLOCK=self.block,
+            BLOCK_BYTES=self.block_bytes,
+            HEAD_AT=self.head_at,
+            HEAD_BYTES=self.head_bytes,
+            CODE_BITS=self.code_bits,
+            SIGNED_CODES=self.signed,
+            SCALE_RUN=self.scale_run,
+        )
+        files = (access, "codes", f"formats/{self.name}", f"{access}_values")
+        return described + "".join(read_cl(__file__, name) for name in files)
+
+    @cache  # noqa: B019 - formats live as long as the process
+    def row_code(self, prefix: str = "") -> str:
+        """Device code for rows of blocks as GGUF lays them out: see rows.cl. Its names start with `prefix`."""
+        return scoped(prefix, self._code("rows", IN_ROWS=1))
+
+    def lane_code(self, vectors: bool) -> str:
+        """Device code for interleaved weights, read a vector of rows or one row at a time: see lanes.cl."""
+        return self._code("lanes", IN_ROWS=0, VECTORS=vectors)

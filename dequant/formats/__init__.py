@@ -1,0 +1,1 @@
+"""One module a block format, each with its FORMAT and a .cl file of the same name."""

@@ -1,0 +1,5 @@
+"""The upper half of a single-precision float."""
+
+from dequant.format import Format
+
+FORMAT = Format("bf16", block=1, block_bytes=2)

@@ -1,0 +1,5 @@
+"""IEEE single precision."""
+
+from dequant.format import Format
+
+FORMAT = Format("f32", block=1, block_bytes=4)

@@ -1,0 +1,5 @@
+"""5-bit codes around 16, with a scale."""
+
+from dequant.format import Format
+
+FORMAT = Format("q5_0", block=32, block_bytes=22, code_bits=5)

@@ -1,0 +1,16 @@
+// A half scale, then 32 signed bytes.
+INLINE code_t codes(block_t block, int run, int word) { return code_word(block, word); }
+INLINE real_t scale(block_t block, int run, int part) { return head_half(block); }
+
+#if IN_ROWS
+INLINE void write_piece(global uchar *row, int index, const float16 *x) {
+    global uchar *block = row + index * BLOCK_BYTES;
+    float step = largest16(LARGER(fabs(x[0]), fabs(x[1]))) / 127, inverse = reciprocal(step);
+    put_half(block, step);
+    // Adding the float just below a half, then truncating, rounds halves away from zero.
+    UNROLL for (int i = 0; i < 2; i++) {
+        int16 rounded = convert_int16(x[i] * inverse + copysign((float16)0x1.fffffep-2f, x[i]));
+        vstore16(convert_char16(rounded), i, (global char *)block + 2);
+    }
+}
+#endif

@@ -1,0 +1,5 @@
+"""Signed 8-bit codes with a scale."""
+
+from dequant.format import Format
+
+FORMAT = Format("q8_0", block=32, block_bytes=34, code_bits=8, signed=True)

@@ -1,0 +1,40 @@
+// How a format's reader reaches blocks that lie one after another, as in a file or a cache page.
+// One call of `codes` gives four words: 16 neighbouring codes. Blocks are only aligned to two bytes.
+typedef global const uchar *block_t;
+typedef uint4 code_t;
+typedef uint field_t;
+typedef float real_t;
+
+INLINE block_t word_address(block_t block, int word) { return block + (HEAD_AT ? 0 : HEAD_BYTES) + 4 * word; }
+INLINE code_t code_word(block_t block, int word) { return as_uint4(vload16(0, word_address(block, word))); }
+INLINE field_t field(block_t block, int word) { return as_uint(vload4(0, word_address(block, word))); }
+INLINE code_t word_number(int word) { return (uint4)(0, 1, 2, 3) + (uint)word; }
+INLINE real_t head_half(block_t block) { return *(global const half *)(block + HEAD_AT); }
+INLINE real_t low_half(field_t bits) { return as_half((ushort)bits); }
+INLINE real_t to_real(field_t integer) { return as_int(integer); }
+
+// What the writers share. A block's 32 values come as two vectors.
+INLINE float reciprocal(float scale) { return scale == 0 ? 0 : 1 / scale; }
+INLINE void put_half(global uchar *at, float value) { vstore_half_rte(value, 0, (global half *)at); }
+INLINE float highest(const float16 *x) { return largest16(LARGER(x[0], x[1])); }
+INLINE float lowest(const float16 *x) { return -largest16(-SMALLER(x[0], x[1])); }
+
+// The value of largest magnitude. If it occurs with both signs, the first one counts.
+INLINE float extreme(const float16 *x) {
+    float high = highest(x), low = lowest(x);
+    if (high != -low) return high > -low ? high : low;
+    ROLLED for (int i = 0; i < 32; i++)
+        if (fabs(((const float *)x)[i]) == high) return ((const float *)x)[i];
+    return high;
+}
+
+INLINE int16 truncate_to(float16 x, int limit) { return min(convert_int16(x), limit); }
+INLINE void put_nibbles(global uchar *at, int16 first, int16 second) {
+    vstore16(convert_uchar16((first & 15) | second << 4), 0, at);
+}
+INLINE void put_fifth_bits(global uchar *at, int16 first, int16 second) {
+    int16 bits = (first >> 4 | (second >> 4) << 16) << COUNT16;
+    int8 eight = bits.lo | bits.hi;
+    int4 four = eight.lo | eight.hi;
+    vstore4(as_uchar4(four.x | four.y | four.z | four.w), 0, at);
+}

@@ -1,0 +1,15 @@
+// `read16` gives values 16 * index onwards of a row. `write_piece` stores PIECE of them, from PIECE * index onwards.
+#define PIECE (CODE_BITS ? 32 : 16)
+
+#if CODE_BITS
+INLINE float16 read16(global const uchar *row, uint index) {
+    block_t block = row + index / (BLOCK / 16) * BLOCK_BYTES;
+    int run = index / 2 % (BLOCK / 32), part = index % 2;
+    code_t words = codes(block, run, 4 * part);
+#if SIGNED_CODES
+    return convert_float16(as_char16(words)) * scale(block, run, part);
+#else
+    return fma(convert_float16(as_uchar16(words)), (float16)scale(block, run, part), (float16)bias(block, run, part));
+#endif
+}
+#endif

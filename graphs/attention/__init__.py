@@ -1,0 +1,14 @@
+"""Attention over the paged cache: a spec describes a call, the planner picks a path, and `attend` records it."""
+
+from graphs.attention.call import Call
+from graphs.attention.planner import MODES, PATHS, Policy, plan, reserve
+from graphs.attention.spec import AttentionSpec, Plan
+from sycl_backend import Recording, Scratch
+
+WORKSPACE = "attention workspace"  # its kind of scratch
+
+__all__ = ["MODES", "WORKSPACE", "AttentionSpec", "Call", "Plan", "Policy", "attend", "plan", "reserve"]
+
+
+def attend(recording: Recording, plan: Plan, call: Call) -> None:
+    PATHS[plan.path].record(recording, plan, call, Scratch(WORKSPACE, plan.workspace_bytes))

@@ -1,0 +1,52 @@
+// What every attention kernel is told, and the rules that all of them share: who sees which key, with what bias.
+typedef struct { int first_row, n_rows, length, pages_at, first_key, bias_origin, bias_row_stride, bias_head_stride; } Segment;
+
+#define CALL_PARAMETERS global const uchar *segments, int n_segments, global const int *pages, global const float *queries, \
+    int n_heads, float score_scale, int causal, int window, float softcap, int has_bias, global const float *biases,      \
+    int has_alibi, global const float *slopes
+typedef struct { int causal, window, has_bias, has_alibi; float softcap; global const float *biases, *slopes; } Rules;
+#define THE_RULES ((Rules){causal, window, has_bias, has_alibi, softcap, biases, slopes})
+#define SEGMENT(index) ((global const Segment *)segments)[index]
+
+// A kernel's result for one range of keys: [split][token][head][HEAD_V], and each row's log-sum-exp.
+#define RESULT_PARAMETERS global float *out, int out_stride, global float *lse, int n_tokens, int n_splits
+#define RESULT_ROW(split, token, head) (out + ((size_t)(split) * n_tokens + (token)) * out_stride + (head) * HEAD_V)
+#define RESULT_LSE(split, token, head) lse[((size_t)(split) * n_tokens + (token)) * n_heads + (head)]
+
+typedef struct { int first, end; } Span;
+
+INLINE int position_of(Segment segment, int query) { return segment.length - segment.n_rows + query; }
+
+INLINE Span visible_keys(Rules rules, Segment segment, int query) {
+    int position = position_of(segment, query);
+    return (Span){rules.window ? max(0, position - rules.window + 1) : 0, rules.causal ? position + 1 : segment.length};
+}
+
+// One split's share of `keys`. Shares meet at multiples of `step`, and may be empty.
+INLINE Span share_of(Span keys, int split, int n_splits, int step) {
+    int origin = keys.first / step * step, size = ROUND_UP((keys.end - origin + n_splits - 1) / n_splits, step);
+    return (Span){max(keys.first, origin + split * size), min(keys.end, origin + (split + 1) * size)};
+}
+
+// A query's bias, indexed by absolute key position.
+INLINE global const float *bias_row(Rules rules, Segment segment, int query, int head) {
+    return rules.biases + ((long)segment.bias_origin + query * segment.bias_row_stride + head * segment.bias_head_stride);
+}
+
+INLINE float score_offset(Rules rules, Segment segment, int query, int head, int key) {
+    float offset = rules.has_bias ? bias_row(rules, segment, query, head)[key] : 0;
+    return rules.has_alibi ? fma(rules.slopes[head], (float)(key - position_of(segment, query)), offset) : offset;
+}
+
+// cap * tanh(score / cap), in whatever unit both share. Near zero the exponential form cancels, so a series takes over.
+#define SOFTCAP(n)                                                                        \
+    INLINE float##n capped##n(float##n score, float cap) {                                \
+        float##n x = score * (2 * LOG2_E / cap), squared = x * x;                         \
+        float##n far = cap - 2 * cap / (1 + exp2_##n(SMALLER(x, (float##n)60)));          \
+        return squared < 0.01f ? fma(score * squared, (float##n)(-LN_2 * LN_2 / 12), score) : far; \
+    }
+SOFTCAP(8)
+SOFTCAP(16)
+
+// The running maximum of a row that has seen no key yet. It is finite, so that differences are never NaN.
+#define NO_SCORE (-FLT_MAX)

@@ -1,0 +1,49 @@
+"""What `tiled` and `split` share: kernels that read the cache directly, over one or more splits of the keys."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from graphs.attention.call import Call, call_code
+from graphs.attention.merge import Parts, merge
+from graphs.attention.spec import AttentionSpec
+from graphs.cache import HeadLayout
+from sycl_backend import Argument, Kernel, Place, Recording, read_cl
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel and how to launch it for one split."""
+
+    kernel: Kernel
+    tasks: int
+    arguments: dict[str, Argument]
+
+
+@cache
+def _plain_kernel(layout: HeadLayout) -> Kernel:
+    return Kernel("attention_plain", call_code(layout), read_cl(__file__, "plain"))
+
+
+def plain_variant(spec: AttentionSpec) -> Variant:
+    return Variant(_plain_kernel(spec.cache.layout), spec.n_rows * spec.n_heads, {})
+
+
+def parts_bytes(spec: AttentionSpec, n_splits: int) -> int:
+    """A single split writes the result itself."""
+    return 4 * n_splits * spec.n_rows * spec.n_heads * (spec.cache.layout.head_dim_v + 1) if n_splits > 1 else 0
+
+
+def record_splits(
+    recording: Recording, spec: AttentionSpec, call: Call, variant: Variant, n_splits: int, workspace: Place
+) -> None:
+    layout, rows = spec.cache.layout, spec.n_rows * spec.n_heads
+    parts = Parts()
+    results: dict[str, Argument] = {"out": call.out.place, "out_stride": call.out.stride, "lse": call.lse}
+    if n_splits > 1:
+        lse = workspace.at(4 * n_splits * rows * layout.head_dim_v)
+        parts = Parts(workspace, lse, n_splits, (rows, spec.n_heads, 1), layout.head_dim_v)
+        results = {"out": workspace, "out_stride": spec.n_heads * layout.head_dim_v, "lse": lse}
+    arguments = call.arguments(spec) | results | variant.arguments | {"n_tokens": spec.n_rows, "n_splits": n_splits}
+    recording.launch(variant.kernel, variant.tasks * n_splits, 0, False, **arguments)
+    if n_splits > 1 or spec.sinks or layout.rotation_v:
+        merge(recording, spec, call, parts, carry=n_splits == 1)

@@ -1,0 +1,26 @@
+// Attention at its plainest, for any device. A task is one query, head and split, and walks its keys one by one.
+TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS) {
+    int head = task % n_heads, token = task / n_heads % n_tokens, split = task / n_heads / n_tokens, index = 0;
+    while (token >= SEGMENT(index).first_row + SEGMENT(index).n_rows) index++;
+    Segment segment = SEGMENT(index);
+    int query = token - segment.first_row;
+    global const float *q = queries + ((size_t)token * n_heads + head) * PADDED_K;
+    Span keys = share_of(visible_keys(THE_RULES, segment, query), split, n_splits, 1);
+
+    float top = NO_SCORE, total = 0;
+    float16 sums[PADDED_V / 16] = {0};
+    for (int key = keys.first; key < keys.end; key++) {
+        KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, head / (n_heads / n_kv_heads), key);
+        float16 products = 0;
+        for (int i = 0; i < PADDED_K / 16; i++) products = fma(vload16(i, q), k_read16(rows.k, i), products);
+        float score = sum16(products) * score_scale;
+        if (softcap != 0) score = softcap * tanh(score / softcap);
+        score += score_offset(THE_RULES, segment, query, head, key);
+        float new_top = LARGER(top, score), fade = exp(top - new_top), weight = exp(score - new_top);
+        for (int i = 0; i < PADDED_V / 16; i++) sums[i] = fma(v_read16(rows.v, i), (float16)weight, sums[i] * fade);
+        top = new_top, total = fma(total, fade, weight);
+    }
+    bool seen = top > NO_SCORE;
+    for (int i = 0; i < PADDED_V / 16; i++) store_within(seen ? sums[i] / total : 0, RESULT_ROW(split, token, head), 16 * i, HEAD_V);
+    RESULT_LSE(split, token, head) = seen ? top + log(total) : -INFINITY;
+}

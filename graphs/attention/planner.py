@@ -1,0 +1,112 @@
+"""Choosing a path. Planning is a pure function of the spec, the device's facts and the policy."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from numbers import Real
+from typing import Protocol
+
+from dequant import F16
+from graphs.attention import chunked, fused, split, tiled
+from graphs.attention.call import Call
+from graphs.attention.onednn_layout import why_not_fused
+from graphs.attention.spec import AttentionSpec, Plan, Proposal, Unsuitable
+from sycl_backend import DeviceFacts, Error, Place, Recording
+
+MODES = ("auto", "onednn", "fused", "chunked", "tiled", "split")
+GATE_QUERIES, GATE_KEYS = 32, 1024
+_ONEDNN_PATHS = ("fused", "chunked")
+
+
+class Path(Protocol):
+    def propose(self, spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal: ...
+    def record(self, recording: Recording, plan: Plan, call: Call, workspace: Place) -> None: ...
+
+
+PATHS: dict[str, Path] = {"fused": fused, "chunked": chunked, "tiled": tiled, "split": split}
+
+
+@dataclass(frozen=True)
+class Policy:
+    mode: str = "auto"
+    budget: int = 256 << 20  # bytes of workspace
+    onednn_allowed: bool = True
+
+    @classmethod
+    def parse(cls, mode: str, workspace_mib: float) -> "Policy":
+        """The policy for a user's settings and environment."""
+        name = str(mode).strip().lower()
+        if name not in MODES:
+            raise Error(f"{mode!r} is not an attention path; use one of {', '.join(MODES)}")
+        if not isinstance(workspace_mib, Real) or not 0 <= workspace_mib < math.inf:
+            raise Error(f"the attention workspace must be 0 MiB or more, not {workspace_mib!r}")
+        return cls(name, int(workspace_mib * (1 << 20)), os.environ.get("GGML_SYCL_FA_ONEDNN", "").strip() != "0")
+
+
+def _why_gate_is_shut(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
+    layout = spec.cache.layout
+    if not policy.onednn_allowed:
+        return "GGML_SYCL_FA_ONEDNN=0 turns oneDNN off"
+    if spec.n_queries < GATE_QUERIES:
+        return f"oneDNN's gate needs {GATE_QUERIES} queries, and this batch has {spec.n_queries}"
+    if policy.mode == "auto" and (obstacle := why_not_fused(spec, facts)):
+        return f"{obstacle}, and ours is faster"
+    if spec.n_keys < GATE_KEYS and not layout.type_k == layout.type_v == F16:
+        return f"oneDNN's gate needs {GATE_KEYS} keys unless K and V are f16, and there are {spec.n_keys}"
+    return None
+
+
+def _shortlist(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> tuple[dict[str, str], dict[str, str]]:
+    """The paths to try in order, each with what speaks for it, and the reasons against the others."""
+    if policy.mode in PATHS and spec.n_queries > 1:
+        return {policy.mode: "it was asked for"}, dict.fromkeys(PATHS, f"{policy.mode} was asked for")
+    if spec.n_queries == 1:
+        return {"split": "a single query is decode"}, dict.fromkeys(PATHS, "it is for batches of queries")
+    few = spec.n_queries < GATE_QUERIES
+    against = {
+        "tiled": f"{spec.n_queries} queries are too few to share out" if few else "oneDNN's gate is open",
+        "split": f"it is for fewer than {GATE_QUERIES} queries",
+        "chunked": "all keys fit the budget at once",
+    }
+    own = {"split": f"the batch has fewer than {GATE_QUERIES} queries"} if few else {"tiled": "oneDNN was passed over"}
+    if shut := _why_gate_is_shut(spec, facts, policy):
+        return own, against | dict.fromkeys(_ONEDNN_PATHS, shut)
+    gate = f"{spec.n_queries} queries and {spec.n_keys} keys pass oneDNN's gate"
+    return {"fused": gate, "chunked": f"{gate}, and fused does not fit", **own}, against
+
+
+@lru_cache(maxsize=256)
+def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
+    candidates, against = _shortlist(spec, facts, policy)
+    budget = min(policy.budget, facts.max_allocation_bytes)
+    for path, reason in candidates.items():
+        try:
+            offer = PATHS[path].propose(spec, facts, budget)
+        except Unsuitable as obstacle:
+            against[path] = str(obstacle)
+            continue
+        reasons = (f"{path}: {reason}", *(f"{other}: {against[other]}" for other in PATHS if other != path))
+        return Plan(path, offer.workspace_bytes, reasons, offer.detail, spec, offer.tiling)
+    remedy = "raise --attn-workspace (workspace_mib in Python), or use " + ("chunked" if path == "fused" else "tiled")
+    raise Error(f"attention path {path} cannot run: {against[path]}; {remedy}")
+
+
+def reserve(largest: AttentionSpec, facts: DeviceFacts, policy: Policy) -> int:
+    """A workspace in which `largest`, and every call with fewer queries or keys, gets the path that `policy` gives it.
+
+    A path takes the largest calls that fit, so planning again with this as the budget only ever shrinks them.
+    """
+    budget = min(policy.budget, facts.max_allocation_bytes)
+    try:
+        top = plan(largest, facts, policy)
+    except Error:
+        if policy.mode != "fused":
+            raise
+        return budget
+    # Short of `largest`, fused runs for as long as it fits, in up to all of the budget.
+    if policy.mode in ("auto", "onednn") and top.path != "fused" and not _why_gate_is_shut(largest, facts, policy):
+        return budget
+    counts = range(1, min(largest.n_queries + 1, GATE_QUERIES))
+    small = (replace(largest, n_queries=count, n_rows=min(count * largest.n_sequences, largest.n_rows)) for count in counts)
+    return max(top.workspace_bytes, *(plan(spec, facts, policy).workspace_bytes for spec in small))

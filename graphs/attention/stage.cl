@@ -1,0 +1,87 @@
+// Makes the dense operands of one oneDNN call: [head][key] rows of K and V, [head][query] rows of Q, and a mask.
+// FP16 cannot hold every value, so each of Q, K and V is scaled by the power of two that brings its peak near 2^14.
+// The graph's own scale undoes that for Q and K, and the merge for V. Rows past the real ones are zeros.
+enum { PEAK_Q, PEAK_K, PEAK_V };
+
+#if HALF_STAGING
+typedef half staged_t;
+#define put16(values, index, row) vstore_half16_rte(values, index, row)
+INLINE int shift_for(uint peak) { return clamp(140 - (int)(peak >> 23), -60, 60); }
+#else
+typedef float staged_t;
+#define put16(values, index, row) vstore16(values, index, row)
+INLINE int shift_for(uint peak) { return 0; }
+#endif
+INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
+
+// Magnitudes order as their bits do. Most tasks find a higher peak already there, and skip the atomic.
+INLINE void raise_peak(global uint *peak, float16 magnitudes) {
+    uint bits = as_uint(largest16(magnitudes));
+    if (bits > *(volatile global uint *)peak) atomic_max(peak, bits);
+}
+
+// A task is one key of one KV head, and after those one row of Q.
+TASK void find_peaks(int task, POOL_PARAMETERS, CALL_PARAMETERS, int sequence, int first_key, int n_keys, global uint *peaks) {
+    Segment segment = SEGMENT(sequence);
+    float16 first = 0, second = 0;
+    if (task >= n_keys * n_kv_heads) {
+        global const float *q = queries + ((size_t)segment.first_row * n_heads + task - n_keys * n_kv_heads) * PADDED_K;
+        ROLLED for (int i = 0; i < PADDED_K / 16; i++) first = LARGER(first, fabs(vload16(i, q) * score_scale));
+        return raise_peak(peaks + PEAK_Q, first);
+    }
+    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, task / n_keys, first_key + task % n_keys);
+    ROLLED for (int i = 0; i < PADDED_K / 16; i++) first = LARGER(first, fabs(k_read16(rows.k, i)));
+    ROLLED for (int i = 0; i < PADDED_V / 16; i++) second = LARGER(second, fabs(v_read16(rows.v, i)));
+    raise_peak(peaks + PEAK_K, first);
+    raise_peak(peaks + PEAK_V, second);
+}
+
+// A task is one key of one KV head.
+TASK void stage_keys(int task, POOL_PARAMETERS, CALL_PARAMETERS, int sequence, int first_key, int n_keys, int padded_keys,
+                     global const uint *peaks, global uchar *k, global uchar *v) {
+    int key = task % padded_keys;
+    KeyRows rows = rows_at(THE_POOL, pages + SEGMENT(sequence).pages_at, task / padded_keys, first_key + min(key, n_keys - 1));
+    float k_gain = power_of_two(shift_for(peaks[PEAK_K])), v_gain = power_of_two(shift_for(peaks[PEAK_V]));
+    _Pragma("unroll 2") for (uint i = 0; i < PADDED_K / 16; i++)
+        put16(key < n_keys ? k_read16(rows.k, i) * k_gain : 0, i, (global staged_t *)k + (size_t)task * PADDED_K);
+    _Pragma("unroll 2") for (uint i = 0; i < PADDED_V / 16; i++)
+        put16(key < n_keys ? v_read16(rows.v, i) * v_gain : 0, i, (global staged_t *)v + (size_t)task * PADDED_V);
+}
+
+#define BLOCK_PARAMETERS int sequence, int first_key, int n_keys, int first_query, int padded_queries, int first_head, \
+    global int *seen
+
+INLINE Span visible_in_chunk(Rules rules, Segment segment, int query, int first_key, int n_keys) {
+    Span keys = visible_keys(rules, segment, query);
+    return (Span){max(keys.first, first_key), query < segment.n_rows ? min(keys.end, first_key + n_keys) : 0};
+}
+
+// A task is one query of one head. It also notes whether that row sees any key; with a bias, `stage_mask` decides.
+TASK void stage_queries(int task, CALL_PARAMETERS, BLOCK_PARAMETERS, global const uint *peaks, global uchar *q,
+                        global float *scale, global float *cap, global float *out_scale) {
+    Segment segment = SEGMENT(sequence);
+    int query = first_query + task % padded_queries, head = first_head + task / padded_queries, shift = shift_for(peaks[PEAK_Q]);
+    global const float *row = queries + ((size_t)(segment.first_row + min(query, segment.n_rows - 1)) * n_heads + head) * PADDED_K;
+    ROLLED for (int i = 0; i < PADDED_K / 16; i++)
+        put16(vload16(i, row) * score_scale * power_of_two(shift), i, (global staged_t *)q + (size_t)task * PADDED_K);
+    Span keys = visible_in_chunk(THE_RULES, segment, query, first_key, n_keys);
+    seen[task] = !has_bias && keys.first < keys.end;
+    if (task == 0) {
+        *scale = power_of_two(-shift - shift_for(peaks[PEAK_K])) / (softcap != 0 ? softcap : 1);
+        *cap = softcap, *out_scale = power_of_two(-shift_for(peaks[PEAK_V]));
+    }
+}
+
+// A task is 16 keys of one query, and of one head if the heads have masks of their own.
+TASK void stage_mask(int task, CALL_PARAMETERS, BLOCK_PARAMETERS, int padded_keys, global uchar *mask) {
+    Segment segment = SEGMENT(sequence);
+    int row = task / (padded_keys / 16), start = first_key + task % (padded_keys / 16) * 16;
+    int query = first_query + row % padded_queries, head = first_head + row / padded_queries;
+    Span keys = visible_in_chunk(THE_RULES, segment, query, first_key, n_keys);
+    float16 values = COUNT16 + start >= keys.first && COUNT16 + start < keys.end ? (float16)0 : (float16)(-INFINITY);
+    if (!has_bias && !has_alibi) return put16(values, task, (global staged_t *)mask);
+    ROLLED for (int key = max(start, keys.first); key < min(start + 16, keys.end); key++)
+        ((float *)&values)[key - start] = score_offset(THE_RULES, segment, query, head, key);
+    vstore16(values, task, (global float *)mask);
+    if (has_bias && largest16(values) > -INFINITY && !seen[row]) atomic_or(seen + row, 1);
+}

@@ -1,0 +1,75 @@
+"""Tells kernels which sequence each row of a batch belongs to, and where that sequence's pages are."""
+
+from array import array
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphs.cache.pages import PageTable
+from sycl_backend import Buffer, Device, Error, Pointer
+
+
+class BiasSpan(NamedTuple):
+    """Where a sequence's bias lies in a shared buffer of floats."""
+
+    origin: int = 0  # the index that head 0, query 0 and absolute position 0 would have
+    row_stride: int = 0
+    head_stride: int = 0
+
+
+class Segment(NamedTuple):
+    """One sequence's rows, which are its newest positions. attention/call.cl has the same fields."""
+
+    first_row: int
+    n_rows: int
+    length: int
+    pages_at: int  # the index that its page 0 would have in the batch's page list
+    first_key: int  # the first that any of its rows sees
+    bias_origin: int
+    bias_row_stride: int
+    bias_head_stride: int
+
+
+_SEGMENT_BYTES = 4 * len(Segment._fields)
+
+
+class BatchIndex:
+    """A buffer of [segments][a slot for each row][page lists], rewritten before each replay."""
+
+    def __init__(self, max_sequences: int, max_rows: int, max_pages: int) -> None:
+        self.buffer = Buffer(max_sequences * _SEGMENT_BYTES + 4 * (max_rows + max_pages))
+        self.segments: list[Segment] = []
+
+    def slots(self, n_sequences: int) -> Pointer:
+        return self.buffer.at(n_sequences * _SEGMENT_BYTES)
+
+    def pages(self, n_sequences: int, n_rows: int) -> Pointer:
+        return self.slots(n_sequences).at(4 * n_rows)
+
+    def write(
+        self,
+        device: Device,
+        table: PageTable,
+        counts: Mapping[Hashable, int],
+        slots: Sequence[int] = (),
+        biases: Sequence[BiasSpan] = (),
+    ) -> None:
+        self.segments, pages, row = [], array("i"), 0
+        for index, (seq, n_rows) in enumerate(counts.items()):
+            sequence = table[seq]
+            first_key = table.first_visible(sequence.length - n_rows)
+            if first_key < table.first_kept(seq):
+                raise Error(
+                    f"the newest {n_rows} queries of sequence {seq!r} see keys from {first_key}, but those before "
+                    f"{table.first_kept(seq)} were evicted; attend from the latest append alone"
+                )
+            bias = biases[index] if biases else BiasSpan()
+            self.segments.append(Segment(row, n_rows, sequence.length, len(pages) - sequence.first_page, first_key, *bias))
+            pages += sequence.pages
+            row += n_rows
+        words = array("i", [word for segment in self.segments for word in segment])
+        words += array("i", slots or [0] * row)
+        words += pages
+        assert 4 * len(words) <= self.buffer.nbytes
+        device.write(self.buffer, np.frombuffer(words, np.int32))

@@ -1,0 +1,157 @@
+"""The cache's bookkeeping: which pages hold which positions of which sequence. No device is involved."""
+
+from array import array
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from sycl_backend import Error, ceil_div
+
+
+@dataclass
+class Sequence:
+    length: int = 0  # the next position; evictions do not change it
+    first_page: int = 0  # the number of leading pages that were evicted
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+
+
+@dataclass(frozen=True)
+class Appended:
+    slots: list[int]  # page * page_size + offset, for each new token
+    copies: list[tuple[int, int]]  # (target, source): shared pages to copy before the tokens are written
+
+
+def pages_for(capacity: int, page_size: int, window: int | None) -> int:
+    """A window slides across page boundaries, so it touches one page more than it fills."""
+    return ceil_div(capacity, page_size) + (window is not None)
+
+
+class PageTable:
+    def __init__(self, capacity: int, page_size: int, window: int | None = None) -> None:
+        self.capacity, self.page_size, self.window = capacity, page_size, window
+        self.n_pages = pages_for(capacity, page_size, window)
+        self.sequences: dict[Hashable, Sequence] = {}
+        self._free = list(reversed(range(self.n_pages)))
+        self._references = [0] * self.n_pages
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def __getitem__(self, seq: Hashable) -> Sequence:
+        try:
+            return self.sequences[seq]
+        except KeyError:
+            raise Error(f"the cache has no sequence {seq!r}; it has {list(self.sequences) or 'none'}") from None
+
+    def first_kept(self, seq: Hashable) -> int:
+        return self[seq].first_page * self.page_size
+
+    def first_visible(self, position: int) -> int:
+        """The first key that a query at `position` sees."""
+        return 0 if self.window is None else max(0, position - self.window + 1)
+
+    def append(self, counts: Mapping[Hashable, int]) -> Appended:
+        """Make room for `counts` new tokens of each sequence: for all of them, or for none."""
+        growing = [(self.sequences.get(seq) or Sequence(), count) for seq, count in counts.items()]
+        self._check_room(growing)
+        for seq, (sequence, count) in zip(counts, growing, strict=True):
+            self.sequences[seq] = sequence
+            if count and (evicted := self._evictable(sequence)):
+                self._release(sequence.pages[:evicted])
+                del sequence.pages[:evicted]
+                sequence.first_page += evicted
+        appended = Appended([], [])
+        for sequence, count in growing:
+            self._extend(sequence, count, appended)
+        return appended
+
+    def _evictable(self, sequence: Sequence) -> int:
+        # The newest token's window stays too, so that it can be attended from again after a rollback.
+        return max(0, self.first_visible(sequence.length - 1) // self.page_size - sequence.first_page)
+
+    def _check_room(self, growing: list[tuple[Sequence, int]]) -> None:
+        dropped: dict[int, int] = {}
+        needed = 0
+        for sequence, count in growing:
+            if self.window is None and sequence.length + count > self.capacity:
+                raise Error(f"the cache is full: it holds {self.capacity} tokens, and {sequence.length} + {count} is more")
+            if not count:
+                continue
+            needed += ceil_div(sequence.length + count, self.page_size) - sequence.first_page - len(sequence.pages)
+            for page in sequence.pages[: self._evictable(sequence)]:
+                dropped[page] = dropped.get(page, 0) + 1
+        available = len(self._free) + sum(self._references[page] == drops for page, drops in dropped.items())
+        for sequence, count in growing:
+            if count and sequence.length % self.page_size:
+                last = sequence.pages[-1]
+                if self._references[last] - dropped.get(last, 0) > 1:
+                    needed += 1
+                    dropped[last] = dropped.get(last, 0) + 1
+        if needed > available:
+            raise Error(
+                f"the cache is full: {sum(count for _, count in growing)} more tokens need {needed} pages of "
+                f"{self.page_size}, and {available} of {self.n_pages} are free; free a sequence, or raise the capacity "
+                f"of {self.capacity}"
+            )
+
+    def _extend(self, sequence: Sequence, count: int, appended: Appended) -> None:
+        end = sequence.length + count
+        while sequence.length < end:
+            offset = sequence.length % self.page_size
+            if offset == 0:
+                sequence.pages.append(self._take())
+            elif self._references[shared := sequence.pages[-1]] > 1:
+                self._references[shared] -= 1
+                sequence.pages[-1] = self._take()
+                appended.copies.append((sequence.pages[-1], shared))
+            first, taken = sequence.pages[-1] * self.page_size + offset, min(self.page_size - offset, end - sequence.length)
+            appended.slots.extend(range(first, first + taken))
+            sequence.length += taken
+
+    def _take(self) -> int:
+        page = self._free.pop()
+        self._references[page] = 1
+        return page
+
+    def _release(self, pages: "array[int]") -> None:
+        for page in reversed(pages):
+            self._references[page] -= 1
+            if not self._references[page]:
+                self._free.append(page)
+
+    def shortest_length(self, seq: Hashable) -> int:
+        """How far `seq` can be rolled back and still be continued, short of emptying it."""
+        first = self.first_kept(seq)
+        return first + self.window - 1 + (self.window == 1) if first and self.window else 0
+
+    def check_truncate(self, seq: Hashable, length: int) -> None:
+        if not 0 <= length <= self[seq].length:
+            raise Error(f"cannot keep {length} positions of a sequence that has {self[seq].length}")
+        if 0 < length < (shortest := self.shortest_length(seq)):
+            raise Error(
+                f"cannot roll back to {length} positions: the window of {self.window} has evicted those before "
+                f"{self.first_kept(seq)}; keep at least {shortest}, or 0 to start again"
+            )
+
+    def truncate(self, seq: Hashable, length: int) -> None:
+        self.check_truncate(seq, length)
+        sequence = self[seq]
+        if not length:
+            sequence.first_page = 0
+        kept = ceil_div(length, self.page_size) - sequence.first_page
+        self._release(sequence.pages[kept:])
+        del sequence.pages[kept:]
+        sequence.length = length
+
+    def fork(self, source: Hashable, target: Hashable) -> None:
+        """Start `target` as a copy of `source` that shares its pages until one of them writes."""
+        original = self[source]
+        if target in self.sequences:
+            raise Error(f"cannot fork into sequence {target!r}, which exists; free it first")
+        for page in original.pages:
+            self._references[page] += 1
+        self.sequences[target] = Sequence(original.length, original.first_page, original.pages[:])
+
+    def free(self, seq: Hashable) -> None:
+        self._release(self[seq].pages)
+        del self.sequences[seq]

@@ -1,0 +1,54 @@
+"""Writing K and V into the cache, and giving Q the same position embedding and rotation as K."""
+
+from functools import cache
+
+from graphs.cache.pool import PagePool
+from graphs.cache.shape import HeadLayout
+from graphs.rope import RopeTable
+from graphs.rows import Rows
+from sycl_backend import Argument, Kernel, Place, Recording, Scratch, constants, read_cl
+
+
+def hadamard_code() -> str:
+    return read_cl(__file__, "hadamard")
+
+
+@cache
+def _kernel(layout: HeadLayout, rope_dims: int, interleaved: bool) -> Kernel:
+    turns = constants(
+        ROPE_DIMS=rope_dims, INTERLEAVED=interleaved, ROTATION_K=layout.rotation_k, ROTATION_V=layout.rotation_v
+    )
+    return Kernel("store", turns, layout.code(), hadamard_code(), read_cl(__file__, "store"))
+
+
+def store(
+    recording: Recording,
+    pool: PagePool,
+    *,
+    q: Rows | None = None,
+    kv: tuple[Rows, Rows] | None = None,
+    slots: Place | None = None,
+    table: RopeTable | None = None,
+) -> Scratch:
+    """Put `kv` in `slots`, and return `q` as attention reads it: dense [token][head][padded head size]."""
+    layout = pool.shape.layout
+    k, v = kv or (None, None)
+    n_tokens = next(rows.count for rows in (q, k) if rows)
+    n_q, n_kv = q.width // layout.head_dim if q else 0, pool.shape.n_kv_heads if kv else 0
+    queries = Scratch(("queries", n_q * layout.padded_k), 4 * n_tokens * n_q * layout.padded_k)
+    inputs: dict[str, Argument] = {}
+    for name, rows in (("q", q), ("k", k), ("v", v), ("table", table.rows if table else None)):
+        inputs |= {name: rows.place if rows else None, f"{name}_stride": rows.stride if rows else 0}
+    recording.launch(
+        _kernel(layout, table.rope.dims, table.rope.interleaved) if table else _kernel(layout, 0, False),
+        n_tokens * (n_q + 2 * n_kv),
+        grain=16,
+        joins=False,
+        slots=slots,
+        n_q=n_q,
+        n_kv=n_kv,
+        queries=queries if q else None,
+        **inputs,
+        **pool.arguments,
+    )
+    return queries

@@ -1,0 +1,25 @@
+"""Picking some tokens' rows."""
+
+from functools import cache
+
+from graphs.rows import Rows
+from sycl_backend import Kernel, Place, Recording, read_cl
+
+
+@cache
+def _kernel() -> Kernel:
+    return Kernel("gather", read_cl(__file__, "gather"))
+
+
+def gather(recording: Recording, x: Rows, indices: Place, out: Rows) -> Rows:
+    recording.launch(
+        _kernel(),
+        out.count * out.stride // 16,
+        grain=512,
+        x=x.place,
+        x_stride=x.stride,
+        indices=indices,
+        out=out.place,
+        stride=out.stride,
+    )
+    return out

@@ -1,0 +1,11 @@
+// A run of 32 input values as a matmul reads it. Runs lie in the order [tile of tokens][run][token of the tile].
+// Integer codes have a scale for each run, in f32, so that activations may pass FP16's range.
+#if OPERAND == FLOATS
+#define WORDS 32
+typedef struct { float words[WORDS]; } Run;
+#else
+// Shorts are ordered 0 2 1 3 in each four, since a word of weights opens into its even and its odd bytes.
+#define WORDS (OPERAND == SHORTS ? 16 : 8)
+// `sum` and `part_sums` are those of the values that the codes stand for: a weight's bias multiplies them.
+typedef struct { int words[WORDS]; float scale, sum, part_sums[2]; } Run;
+#endif

@@ -1,0 +1,92 @@
+"""oneDNN's C API through cffi: the declarations that we use, and handles that free themselves."""
+
+from functools import cache
+from typing import Any
+
+from sycl_backend import system
+from sycl_backend.errors import Error
+
+_DECLARATIONS = """
+typedef struct {
+    size_t id; int ndims; int64_t dims[12]; int data_type; int property; int layout_type; int64_t strides[12];
+} logical_tensor;
+const char *dnnl_status2str(int);
+int dnnl_set_primitive_cache_capacity(int);
+int dnnl_graph_set_compiled_partition_cache_capacity(int);
+int dnnl_sycl_interop_engine_create(void **, void *device, void *context);
+int dnnl_engine_destroy(void *);
+int dnnl_sycl_interop_stream_create(void **, void *engine, void *queue);
+int dnnl_stream_wait(void *);
+int dnnl_stream_destroy(void *);
+int dnnl_graph_logical_tensor_init_with_dims(logical_tensor *, size_t id, int type, int32_t ndims, const int64_t *dims,
+                                             int layout, int property);
+int dnnl_graph_op_create(void **, size_t id, int kind, const char *name);
+int dnnl_graph_op_destroy(void *);
+int dnnl_graph_op_add_input(void *, const logical_tensor *);
+int dnnl_graph_op_add_output(void *, const logical_tensor *);
+int dnnl_graph_op_set_attr_bool(void *, int name, const uint8_t *, size_t);
+int dnnl_graph_op_set_attr_s64(void *, int name, const int64_t *, size_t);
+int dnnl_graph_op_set_attr_str(void *, int name, const char *, size_t);
+int dnnl_graph_graph_create(void **, int engine_kind);
+int dnnl_graph_graph_destroy(void *);
+int dnnl_graph_add_op(void *, void *op);
+int dnnl_graph_graph_finalize(void *);
+int dnnl_graph_graph_filter(void *, int policy);
+int dnnl_graph_graph_get_partition_num(void *, size_t *);
+int dnnl_graph_graph_get_partitions(void *, size_t, void **);
+int dnnl_graph_partition_destroy(void *);
+int dnnl_graph_partition_is_supported(void *, uint8_t *);
+int dnnl_graph_partition_get_input_ports_num(void *, size_t *);
+int dnnl_graph_partition_get_input_ports(void *, size_t, logical_tensor *);
+int dnnl_graph_partition_get_output_ports_num(void *, size_t *);
+int dnnl_graph_partition_get_output_ports(void *, size_t, logical_tensor *);
+int dnnl_graph_compiled_partition_create(void **, void *partition);
+int dnnl_graph_compiled_partition_destroy(void *);
+int dnnl_graph_partition_compile(void *, void *compiled, size_t, const logical_tensor **, size_t, const logical_tensor **,
+                                 void *engine);
+int dnnl_graph_compiled_partition_get_scratchpad_logical_tensor(void *, logical_tensor *);
+int dnnl_graph_tensor_create(void **, const logical_tensor *, void *engine, void *data);
+int dnnl_graph_tensor_destroy(void *);
+int dnnl_graph_sycl_interop_compiled_partition_execute_v2(void *, void *stream, size_t, void **, size_t, void **,
+                                                          void *scratchpad, void *dependencies, void *event);
+"""
+COMPILED_SHAPES = 16  # kept at a time, so that memory stays flat over prompts of any lengths
+
+
+class Library:
+    def __init__(self) -> None:
+        import cffi
+
+        self.ffi = cffi.FFI()
+        self.ffi.cdef(_DECLARATIONS)
+        system.load_onednn_dependencies()
+        self._dnnl = self.ffi.dlopen(system.library_path("onednn"))
+        self.call("graph_set_compiled_partition_cache_capacity", COMPILED_SHAPES)
+        self.call("set_primitive_cache_capacity", 8 * COMPILED_SHAPES)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._dnnl, f"dnnl_{name}")(*arguments):
+            cause = self.ffi.string(self._dnnl.dnnl_status2str(status)).decode()
+            raise Error(f"oneDNN failed in {name} ({cause}); use --attn tiled")
+
+    def get(self, name: str, c_type: str, handle: Any) -> Any:
+        """The answer of a function that takes `handle` and a place to put it."""
+        answer = self.ffi.new(f"{c_type} *")
+        self.call(name, handle, answer)
+        return answer[0]
+
+    def own(self, kind: str, handle: Any) -> Any:
+        return self.ffi.gc(handle, getattr(self._dnnl, f"dnnl_{kind}_destroy"))
+
+    def create(self, kind: str, *arguments: Any) -> Any:
+        handle = self.ffi.new("void **")
+        self.call(f"{kind}_create", handle, *arguments)
+        return self.own(kind.removeprefix("sycl_interop_"), handle[0])
+
+    def pointer(self, address: int) -> Any:
+        return self.ffi.cast("void *", address)
+
+
+@cache
+def library() -> Library:
+    return Library()

@@ -1,0 +1,63 @@
+// Words and small functions that every kernel may use. LANES is the device's vector width.
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+// Quantization must round as ggml does, so a multiply and an add are fused only where the code says fma.
+#pragma OPENCL FP_CONTRACT OFF
+
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline))
+#define TASK INLINE
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("clang loop unroll(disable) vectorize(disable) interleave(disable)")
+#define ALIGNED __attribute__((aligned(64)))
+#define PASTE(a, b) a##b
+#define JOIN(a, b) PASTE(a, b)
+#define ROUND_UP(value, step) (((value) + (step) - 1) / (step) * (step))
+
+// fmax and fmin cost three instructions on x86, for rules about NaN that no kernel needs.
+#define LARGER(a, b) ((a) > (b) ? (a) : (b))
+#define SMALLER(a, b) ((a) < (b) ? (a) : (b))
+
+#define LOG2_E 1.44269504f
+#define LN_2 0.69314718f
+// Adding this leaves a float below 2^22, rounded to the nearest integer, in the low bits of the sum.
+#define ROUNDER 12582912.0f
+#define COUNT16 ((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15))
+
+#define REDUCTION(name, combine)                                                        \
+    INLINE float name##8(float8 x) {                                                    \
+        float4 four = combine(x.lo, x.hi);                                              \
+        float2 two = combine(four.lo, four.hi);                                         \
+        return combine(two.lo, two.hi);                                                 \
+    }                                                                                   \
+    INLINE float name##16(float16 x) { return name##8(combine(x.lo, x.hi)); }
+#define PLUS(a, b) ((a) + (b))
+REDUCTION(sum, PLUS)
+REDUCTION(largest, LARGER)
+
+// 2^x to 2e-7 for x up to 127. Results stop at 2^-100, which keeps slow denormals out of the sums that follow.
+#define EXP2(n)                                                                         \
+    INLINE float##n exp2_##n(float##n x) {                                              \
+        x = LARGER(x, (float##n)(-100.0f));                                             \
+        float##n whole = x + ROUNDER, f = x - (whole - ROUNDER);                        \
+        float##n p = fma((float##n)1.3266971e-3f, f, (float##n)9.6754599e-3f);          \
+        p = fma(fma(p, f, (float##n)5.5507425e-2f), f, (float##n)0.24022122f);          \
+        p = fma(fma(p, f, (float##n)0.69314694f), f, (float##n)1.0000001f);             \
+        return as_float##n(as_int##n(p) + (as_int##n(whole) << 23));                    \
+    }
+EXP2(8)
+EXP2(16)
+
+// Sixteen floats from `index` on, with zeros in place of those at `count` and past it, which are not read.
+INLINE float16 load_within(global const float *row, int index, int count) {
+    if (index + 16 <= count) return vload16(0, row + index);
+    float tail[16] = {0};
+    ROLLED for (int i = 0; index + i < count; i++) tail[i] = row[index + i];
+    return vload16(0, tail);
+}
+
+INLINE void store_within(float16 values, global float *row, int index, int count) {
+    if (index + 16 <= count) return vstore16(values, 0, row + index);
+    float tail[16];
+    vstore16(values, 0, tail);
+    ROLLED for (int i = 0; index + i < count; i++) row[index + i] = tail[i];
+}

@@ -1,0 +1,38 @@
+"""A recording bound to a device and an arena, ready to run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+
+from sycl_backend.arena import Arena
+from sycl_backend.device import Device, Event
+from sycl_backend.launcher import Launcher
+from sycl_backend.memory import Buffer
+from sycl_backend.recording import HostStep, Launch, Recording, bind
+from sycl_backend.tape import Tape
+
+
+class Replay:
+    def __init__(self, device: Device, recording: Recording, arena: Arena | None = None) -> None:
+        """Without an `arena`, it allocates one of its own."""
+        self._device = device
+        self._arena = arena or Arena(recording.demand()).allocate(device)
+        memory: dict[Buffer, Buffer] = {s: self._arena.slots[slot] for s, slot in recording.assign_slots().items()}
+        assert all(scratch.nbytes <= slot.nbytes for scratch, slot in memory.items()), "the arena is too small"
+        steps = [replace(step, arguments=bind(step.arguments, memory)) for step in recording.steps]
+        player = Tape if device.facts.family == "cpu" else Launcher
+        self._stretches: list[Callable[[], Event | None]] = []
+        for on_host, stretch in groupby(steps, lambda step: isinstance(step, HostStep)):
+            if on_host:
+                self._stretches += [partial(s.action, device, dict(s.arguments)) for s in stretch if isinstance(s, HostStep)]
+            else:
+                self._stretches.append(player(device, [s for s in stretch if isinstance(s, Launch)]).submit)
+
+    def run(self) -> None:
+        """Queue the steps. They may still be running when this returns."""
+        with self._arena.lend() as events:
+            for stretch in self._stretches:
+                if (event := stretch()) is not None:
+                    events.append(event)
+                    self._device.retain(event, self)

@@ -1,0 +1,74 @@
+"""Everything that depends on the operating system."""
+
+import ctypes
+import mmap
+import os
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from sycl_backend.errors import Error
+
+GPU_DRIVER_ADVICE = (
+    "install Intel's OpenCL driver (the intel-opencl-icd package on Debian and Ubuntu, intel-compute-runtime on "
+    "Fedora and Arch) and add your user to the render group"
+)
+HUGE_PAGE = 2 << 20
+
+_LIBRARIES = {
+    "cpu_runtime": "libintelocl.so",
+    "onednn": "libdnnl.so",
+    "opencl": "libOpenCL.so.1",
+    "sycl": "libsycl.so.9",
+}
+# The oneDNN wheel has no run path, so the loader finds these only if they are loaded already.
+_ONEDNN_NEEDS = ("libintlc.so.5", "libsvml.so", "libimf.so", "libirng.so", "libtbb.so.12", "libsycl.so.9")
+
+
+@cache
+def _library_folder() -> Path:
+    # The wheels put their libraries in <prefix>/lib, two levels above site-packages, whichever prefix pip used.
+    return Path(str(metadata.distribution("intel-opencl-rt").locate_file("../.."))).resolve()
+
+
+def library_path(name: str) -> str:
+    path = _library_folder() / _LIBRARIES[name]
+    if not path.exists():
+        raise Error(f"{path} is missing; reinstall syclama with its dependencies")
+    return str(path)
+
+
+def load_onednn_dependencies() -> None:
+    for name in _ONEDNN_NEEDS:
+        ctypes.CDLL(str(_library_folder() / name), ctypes.RTLD_GLOBAL)
+
+
+def register_cpu_runtime() -> None:
+    """Make the wheel's CPU device visible beside the system's drivers. Its own .icd file holds a placeholder path."""
+    known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
+    runtime = library_path("cpu_runtime")
+    if runtime not in known:
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([runtime, *known])
+
+
+def _proc_field(file: str, key: str) -> list[str]:
+    with open(f"/proc/{file}") as lines:
+        return next(line.partition(":")[2].split() for line in lines if line.startswith(key))
+
+
+def cpu_flags() -> frozenset[str]:
+    return frozenset(_proc_field("cpuinfo", "flags"))
+
+
+def available_memory() -> int:
+    """Bytes that can be allocated without swapping or passing a container's limit."""
+    available = int(_proc_field("meminfo", "MemAvailable")[0]) << 10
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        return min(available, int(text))
+    return available
+
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    """A hint only: streaming weights through 4 KiB pages costs a TLB miss on each."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)

@@ -1,0 +1,27 @@
+// Plays a whole recording in one launch, with one work-item a core: a launch costs 15 us, and a token has hundreds
+// of steps. The steps are cut into tickets, which workers draw in order. A ticket starts when all tickets that it
+// depends on are done. Those were drawn earlier, by workers that are running, so this cannot deadlock however few
+// threads the runtime gives us.
+typedef struct { int step, first_task, end_task, after; } Ticket;
+// `words` holds, for each step, the number of its kernel and then its arguments.
+// The counters have a cache line each, and are zero between launches.
+enum { DRAWN = 0, DONE = 32, LEFT = 64 };
+
+void pause(void) __asm("llvm.x86.sse2.pause");
+static void dispatch(int number, int first_task, int end_task, global const ulong *arguments);
+
+__attribute__((intel_vec_len_hint(1)))
+kernel void play(ulong counters_at, ulong tickets_at, ulong words_at, int n_tickets) {
+    volatile global int *counters = (volatile global int *)counters_at;
+    global const Ticket *tickets = (global const Ticket *)tickets_at;
+    for (int drawn; (drawn = atomic_inc(counters + DRAWN)) < n_tickets;) {
+        Ticket ticket = tickets[drawn];
+        global const ulong *words = (global const ulong *)words_at + ticket.step;
+        int number = words[0];
+        while (counters[DONE] < ticket.after) pause();
+        __sync_synchronize();
+        dispatch(number, ticket.first_task, ticket.end_task, words + 1);
+        __sync_fetch_and_add(counters + DONE, 1);
+    }
+    if (atomic_inc(counters + LEFT) == get_global_size(0) - 1) counters[DRAWN] = counters[DONE] = counters[LEFT] = 0;
+}

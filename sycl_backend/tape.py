@@ -1,0 +1,56 @@
+"""The cpu family's way to run launches: all of them in one, as tape.cl describes."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from sycl_backend.device import Device, Event
+from sycl_backend.memory import Pointer
+from sycl_backend.recording import Argument, Launch
+from sycl_backend.source import Parameter
+
+_COUNTER_INTS = 96
+
+
+def _word(parameter: Parameter, value: Argument) -> int:
+    if isinstance(value, Pointer):
+        return value.address
+    if parameter.declaration == "float":
+        return int.from_bytes(struct.pack("<f", value), "little")
+    return int(value or 0)  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=1024)
+def cut_tickets(tasks: int, grain: int, workers: int) -> tuple[tuple[int, int], ...]:
+    """Ranges of tasks. Long ones come first, to stream memory; short ones last, so that workers end together."""
+    ranges, first = [], 0
+    while first < tasks:
+        size = max(grain, (tasks - first) // (2 * workers)) if grain else 1
+        ranges.append((first, min(first + size, tasks)))
+        first += size
+    return tuple(ranges)
+
+
+class Tape:
+    def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
+        self._device, self._launches = device, launches
+        self._program = device.programs.containing(launch.kernel for launch in launches)
+        words: list[int] = []
+        tickets: list[tuple[int, int, int, int]] = []
+        after = 0
+        for launch in launches:
+            after = after if launch.joins else len(tickets)
+            ranges = cut_tickets(launch.tasks, launch.grain, device.facts.compute_units)
+            tickets += [(len(words), first, end, after) for first, end in ranges]
+            words.append(self._program.numbers[launch.kernel])
+            words += [_word(p, launch.arguments[p.name]) for p in launch.kernel.parameters]
+        # The CPU device shares this process's address space, so the tape stays in host arrays.
+        self._tables = np.zeros(_COUNTER_INTS, np.int32), np.array(tickets, np.int32), np.array(words, np.int64)
+        self._arguments = [*(ctypes.c_ulong(table.ctypes.data) for table in self._tables), ctypes.c_int(len(tickets))]
+        self._workers = [min(device.facts.compute_units, len(tickets))]
+
+    def submit(self) -> Event:
+        return self._device.queue.submit_async(self._program.entry, self._arguments, self._workers, [1])

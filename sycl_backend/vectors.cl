@@ -1,0 +1,42 @@
+// The cpu family's vectors, and its integer dot products: x86 intrinsics, each with a plain twin.
+// An intrinsic's operand types must be exactly those of the runtime's LLVM, or the compiler aborts the process.
+typedef JOIN(float, LANES) vfloat;
+typedef JOIN(int, LANES) vint;
+typedef JOIN(uint, LANES) vuint;
+typedef short vshort __attribute__((ext_vector_type(2 * LANES)));
+typedef char vchar __attribute__((ext_vector_type(4 * LANES)));
+
+#define AS(type, value) __builtin_astype(value, type)
+#define TO_FLOATS(integers) __builtin_convertvector(integers, vfloat)
+#define exp2_lanes JOIN(exp2_, LANES)
+#define sum_lanes JOIN(sum, LANES)
+#define largest_lane JOIN(largest, LANES)
+#define load_lanes(pointer) JOIN(vload, LANES)(0, pointer)
+#define store_lanes(values, pointer) JOIN(vstore, LANES)(values, 0, pointer)
+#define PREFETCH(address) __builtin_prefetch(address)
+
+// dot_shorts adds two products of signed shorts to each lane. dot_bytes adds four of unsigned by signed bytes.
+#if AVX512_VNNI
+vint vpdpwssd(vint, vshort, vshort) __asm("llvm.x86.avx512.vpdpwssd.512");
+vint vpdpbusd(vint, vchar, vchar) __asm("llvm.x86.avx512.vpdpbusd.512");
+INLINE vint dot_shorts(vint sum, vint a, vint b) { return vpdpwssd(sum, AS(vshort, a), AS(vshort, b)); }
+INLINE vint dot_bytes(vint sum, vint u, vint s) { return vpdpbusd(sum, AS(vchar, u), AS(vchar, s)); }
+#elif AVX2
+vint vpmaddwd(vshort, vshort) __asm("llvm.x86.avx2.pmadd.wd");
+vshort vpmaddubsw(vchar, vchar) __asm("llvm.x86.avx2.pmadd.ub.sw");
+vshort vpaddsw(vshort, vshort) __asm("llvm.sadd.sat.v16i16");
+INLINE vint dot_shorts(vint sum, vint a, vint b) { return sum + vpmaddwd(AS(vshort, a), AS(vshort, b)); }
+// AVX2 has no dot_bytes: it sums pairs of byte products in shorts, and the caller widens them before they overflow.
+INLINE vshort multiply_byte_pairs(vint u, vint s) { return vpmaddubsw(AS(vchar, u), AS(vchar, s)); }
+// Saturation is never reached. It stops the compiler from regrouping the sums, which spills registers.
+INLINE vshort add_byte_pairs(vshort sum, vint u, vint s) { return vpaddsw(sum, multiply_byte_pairs(u, s)); }
+INLINE vint widen_byte_pairs(vshort sum) { return vpmaddwd(sum, (vshort)(short)1); }
+#else
+INLINE vint dot_shorts(vint sum, vint a, vint b) {
+    return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
+INLINE vint dot_bytes(vint sum, vint u, vint s) {
+    UNROLL for (int shift = 0; shift < 32; shift += 8) sum += (u >> shift & 255) * (s << (24 - shift) >> 24);
+    return sum;
+}
+#endif
