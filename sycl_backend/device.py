@@ -119,14 +119,18 @@ class Device:
         elif source.size:
             self.queue.memcpy(self.usm(place, source.size), source, source.size)
 
-    def read(self, place: Place, shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
-        result = np.empty(shape, dtype)
-        target = result.reshape(-1).view(np.uint8)
+    def read_into(self, array: np.ndarray, place: Place) -> None:
+        """Fill the contiguous `array`, after all queued work."""
+        target = array.reshape(-1).view(np.uint8)
         if self.facts.family == "cpu":
             target[:] = self._host_view(place, target.size)
         elif target.size:
             self.queue.memcpy(target, self.usm(place, target.size), target.size)
-        return result
+
+    def read(self, place: Place, shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
+        array = np.empty(shape, dtype)
+        self.read_into(array, place)
+        return array
 
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         pair = self.usm(target, nbytes), self.usm(source, nbytes)

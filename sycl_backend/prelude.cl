@@ -47,6 +47,16 @@ REDUCTION(largest, LARGER)
 EXP2(8)
 EXP2(16)
 
+// cap * tanh(score / cap), in whatever unit both share. Near zero the exponential form cancels, so a series takes over.
+#define SOFTCAP(n)                                                                        \
+    INLINE float##n capped##n(float##n score, float cap) {                                \
+        float##n x = score * (2 * LOG2_E / cap), squared = x * x;                         \
+        float##n far = cap - 2 * cap / (1 + exp2_##n(SMALLER(x, (float##n)60)));          \
+        return squared < 0.01f ? fma(score * squared, (float##n)(-LN_2 * LN_2 / 12), score) : far; \
+    }
+SOFTCAP(8)
+SOFTCAP(16)
+
 // Sixteen floats from `index` on, with zeros in place of those at `count` and past it, which are not read.
 INLINE float16 load_within(global const float *row, int index, int count) {
     if (index + 16 <= count) return vload16(0, row + index);

@@ -25,7 +25,9 @@ class Replay:
         self._stretches: list[Callable[[], Event | None]] = []
         for on_host, stretch in groupby(steps, lambda step: isinstance(step, HostStep)):
             if on_host:
-                self._stretches += [partial(s.action, device, dict(s.arguments)) for s in stretch if isinstance(s, HostStep)]
+                self._stretches += [
+                    partial(s.action, device, dict(s.arguments)) for s in stretch if isinstance(s, HostStep)
+                ]
             else:
                 self._stretches.append(player(device, [s for s in stretch if isinstance(s, Launch)]).submit)
 

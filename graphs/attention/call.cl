@@ -38,15 +38,5 @@ INLINE float score_offset(Rules rules, Segment segment, int query, int head, int
     return rules.has_alibi ? fma(rules.slopes[head], (float)(key - position_of(segment, query)), offset) : offset;
 }
 
-// cap * tanh(score / cap), in whatever unit both share. Near zero the exponential form cancels, so a series takes over.
-#define SOFTCAP(n)                                                                        \
-    INLINE float##n capped##n(float##n score, float cap) {                                \
-        float##n x = score * (2 * LOG2_E / cap), squared = x * x;                         \
-        float##n far = cap - 2 * cap / (1 + exp2_##n(SMALLER(x, (float##n)60)));          \
-        return squared < 0.01f ? fma(score * squared, (float##n)(-LN_2 * LN_2 / 12), score) : far; \
-    }
-SOFTCAP(8)
-SOFTCAP(16)
-
 // The running maximum of a row that has seen no key yet. It is finite, so that differences are never NaN.
 #define NO_SCORE (-FLT_MAX)

@@ -108,7 +108,9 @@ class _Run:
         for name in ("k", "v") if self.widens else ():
             self._convert(name, self._shape(Tiling(n_kv_heads, 1, padded_keys)))
 
-    def _attend_block(self, index: int, segment: Segment, queries: range, keys: range, padded_keys: int, carry: bool) -> None:
+    def _attend_block(
+        self, index: int, segment: Segment, queries: range, keys: range, padded_keys: int, carry: bool
+    ) -> None:
         padded = min(bucket(len(queries)), self.tiling.queries)
         shape = self._shape(Tiling(self.tiling.kv_heads, padded, padded_keys))
         n_heads = shape.n_kv_heads * shape.group

@@ -108,5 +108,7 @@ def reserve(largest: AttentionSpec, facts: DeviceFacts, policy: Policy) -> int:
     if policy.mode in ("auto", "onednn") and top.path != "fused" and not _why_gate_is_shut(largest, facts, policy):
         return budget
     counts = range(1, min(largest.n_queries + 1, GATE_QUERIES))
-    small = (replace(largest, n_queries=count, n_rows=min(count * largest.n_sequences, largest.n_rows)) for count in counts)
+    small = (
+        replace(largest, n_queries=count, n_rows=min(count * largest.n_sequences, largest.n_rows)) for count in counts
+    )
     return max(top.workspace_bytes, *(plan(spec, facts, policy).workspace_bytes for spec in small))

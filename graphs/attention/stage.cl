@@ -1,7 +1,9 @@
 // Makes the dense operands of one oneDNN call: [head][key] rows of K and V, [head][query] rows of Q, and a mask.
 // FP16 cannot hold every value, so each of Q, K and V is scaled by the power of two that brings its peak near 2^14.
 // The graph's own scale undoes that for Q and K, and the merge for V. Rows past the real ones are zeros.
-enum { PEAK_Q, PEAK_K, PEAK_V };
+#define PEAK_Q 0
+#define PEAK_K 1
+#define PEAK_V 2
 
 #if HALF_STAGING
 typedef half staged_t;

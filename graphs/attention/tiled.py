@@ -35,7 +35,9 @@ def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) ->
     block_rows = ceil_div(n_tiles, n_blocks) * tile_rows
     # Each sequence starts a block of its own.
     n_blocks = ceil_div(rows, block_rows) + spec.n_sequences - 1
-    return Variant(_cpu_kernel(layout, facts.lanes), n_blocks * n_kv_heads, {"block_rows": block_rows, "n_blocks": n_blocks})
+    return Variant(
+        _cpu_kernel(layout, facts.lanes), n_blocks * n_kv_heads, {"block_rows": block_rows, "n_blocks": n_blocks}
+    )
 
 
 def arithmetic(spec: AttentionSpec, facts: DeviceFacts) -> str:

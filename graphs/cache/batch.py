@@ -65,7 +65,9 @@ class BatchIndex:
                     f"{table.first_kept(seq)} were evicted; attend from the latest append alone"
                 )
             bias = biases[index] if biases else BiasSpan()
-            self.segments.append(Segment(row, n_rows, sequence.length, len(pages) - sequence.first_page, first_key, *bias))
+            self.segments.append(
+                Segment(row, n_rows, sequence.length, len(pages) - sequence.first_page, first_key, *bias)
+            )
             pages += sequence.pages
             row += n_rows
         words = array("i", [word for segment in self.segments for word in segment])

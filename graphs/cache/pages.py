@@ -74,7 +74,9 @@ class PageTable:
         needed = 0
         for sequence, count in growing:
             if self.window is None and sequence.length + count > self.capacity:
-                raise Error(f"the cache is full: it holds {self.capacity} tokens, and {sequence.length} + {count} is more")
+                raise Error(
+                    f"the cache is full: it holds {self.capacity} tokens, and {sequence.length} + {count} is more"
+                )
             if not count:
                 continue
             needed += ceil_div(sequence.length + count, self.page_size) - sequence.first_page - len(sequence.pages)
@@ -104,7 +106,10 @@ class PageTable:
                 self._references[shared] -= 1
                 sequence.pages[-1] = self._take()
                 appended.copies.append((sequence.pages[-1], shared))
-            first, taken = sequence.pages[-1] * self.page_size + offset, min(self.page_size - offset, end - sequence.length)
+            first, taken = (
+                sequence.pages[-1] * self.page_size + offset,
+                min(self.page_size - offset, end - sequence.length),
+            )
             appended.slots.extend(range(first, first + taken))
             sequence.length += taken
 

@@ -1,6 +1,6 @@
 """Weight matrices on the device: still quantized, with their rows interleaved as dequant/lanes.cl describes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, groupby
@@ -54,8 +54,13 @@ class Matrix:
     def buffers(self) -> list[Buffer]:
         return [slab.buffer for slab in self.slabs]
 
-    def upload(self, device: Device, index: int, data: np.ndarray, staging: Buffer) -> None:
-        """Fill tensor `index` from its bytes in GGUF's layout, a piece at a time through `staging`."""
+    def upload(
+        self, device: Device, index: int, data: np.ndarray, staging: Buffer, release: Callable[[], None] = lambda: None
+    ) -> None:
+        """Fill tensor `index` from its bytes in GGUF's layout, a piece at a time through `staging`.
+
+        `release` is called after each piece, so that a mapped file need not stay resident beside the device's copy.
+        """
         format, n_rows = self.tensors[index]
         rows, origin = data.reshape(n_rows, -1), self.first_rows[index]
         most = staging.nbytes // (rows.shape[1] * ROW_STEP) * ROW_STEP
@@ -64,6 +69,7 @@ class Matrix:
             for start in range(max(origin, slab.first_row), end, most):
                 piece = rows[start - origin : min(start + most, end) - origin]
                 device.write(staging, piece)
+                release()
                 target = slab.buffer.at((start - slab.first_row) * format.row_bytes(self.padded_columns))
                 self._repack(device, format, staging, len(piece), target)
 

@@ -31,13 +31,15 @@ def _plain_kernel(format: Format) -> Kernel:
     return Kernel("matmul_plain", constants(TOKENS=_TOKENS), reader, read_cl(__file__, "portable"))
 
 
-def matmul(recording: Recording, x: Rows | Pending, matrix: Matrix, onto: Rows | None = None) -> list[Rows]:
-    """`x` times each tensor of `matrix`. With `onto`, the product is added to those rows in place."""
+def matmul(
+    recording: Recording, x: Rows | Pending, matrix: Matrix, out: Rows | None = None, accumulate: bool = False
+) -> list[Rows]:
+    """`x` times each tensor of `matrix`. With `accumulate`, the product is added to what `out` holds."""
     facts = recording.facts
     pending = x if isinstance(x, Pending) else Pending(x)
     n_tokens = pending.x.count
     assert pending.x.width == matrix.columns
-    out = onto or Rows.scratch(n_tokens, matrix.padded_rows)
+    out = out or Rows.scratch(n_tokens, matrix.padded_rows)
     tile = _TOKENS if facts.family == "cpu" and n_tokens > 1 else 1
     forms = dict.fromkeys(_operand(facts, slab.format) for slab in matrix.slabs)
     operands = {form: to_operand(recording, pending, form, tile) for form in forms}
@@ -59,6 +61,6 @@ def matmul(recording: Recording, x: Rows | Pending, matrix: Matrix, onto: Rows |
             n_tokens=n_tokens,
             out=out.place.at(4 * slab.first_row),
             out_stride=out.stride,
-            accumulate=onto is not None,
+            accumulate=accumulate,
         )
     return [out.columns(first, rows) for first, (_, rows) in zip(matrix.first_rows, matrix.tensors, strict=True)]

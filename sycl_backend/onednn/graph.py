@@ -78,7 +78,16 @@ def logical_tensors(shape: SdpaShape) -> dict[str, Any]:
     dnnl = library()
     logical = {name: dnnl.ffi.new("logical_tensor *") for name in shape.tensors}
     for number, (name, (kind, dims)) in enumerate(shape.tensors.items()):
-        dnnl.call("graph_logical_tensor_init_with_dims", logical[name], number, _DATA_TYPES[kind], len(dims), dims, _STRIDED, 0)
+        dnnl.call(
+            "graph_logical_tensor_init_with_dims",
+            logical[name],
+            number,
+            _DATA_TYPES[kind],
+            len(dims),
+            dims,
+            _STRIDED,
+            0,
+        )
     return logical
 
 

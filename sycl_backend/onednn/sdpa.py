@@ -28,7 +28,9 @@ class Sdpa:
         partitions = partition(shape, device.facts.kind)
         # oneDNN has no pattern with both a softcap and an additive mask, so that graph runs in several partitions.
         if not all(part.supported for part in partitions) or (len(partitions) > 1 and not shape.softcap):
-            raise Error(f"oneDNN does not take the {shape.type} attention graph on {device.facts.name}; use --attn tiled")
+            raise Error(
+                f"oneDNN does not take the {shape.type} attention graph on {device.facts.name}; use --attn tiled"
+            )
         self._stages = [(part, *self._compile(part)) for part in partitions]
         # The scratch memory holds oneDNN's scratchpad, and then the tensors that pass between partitions.
         self.scratch_bytes = round_up(max(pad.dims[0] if pad.ndims else 0 for _, _, pad in self._stages), ALIGNMENT)
@@ -41,7 +43,9 @@ class Sdpa:
         dnnl = library()
         compiled, scratchpad = dnnl.create("graph_compiled_partition", part.handle), dnnl.ffi.new("logical_tensor *")
         inputs, outputs = ([self._logical[name] for name in names] for names in (part.inputs, part.outputs))
-        dnnl.call("graph_partition_compile", part.handle, compiled, len(inputs), inputs, len(outputs), outputs, self._engine)
+        dnnl.call(
+            "graph_partition_compile", part.handle, compiled, len(inputs), inputs, len(outputs), outputs, self._engine
+        )
         dnnl.call("graph_compiled_partition_get_scratchpad_logical_tensor", compiled, scratchpad)
         return compiled, scratchpad
 
@@ -59,7 +63,9 @@ class Sdpa:
             return dnnl.create("graph_tensor", logical, self._engine, dnnl.pointer(place.at(0).address))
 
         for part, compiled, scratchpad in self._stages:
-            inputs, outputs = ([tensor(self._logical[n], places[n]) for n in names] for names in (part.inputs, part.outputs))
+            inputs, outputs = (
+                [tensor(self._logical[n], places[n]) for n in names] for names in (part.inputs, part.outputs)
+            )
             pad, null = tensor(scratchpad, scratch), dnnl.ffi.NULL
             try:
                 arguments = (compiled, self._stream, len(inputs), inputs, len(outputs), outputs, pad, null, null)

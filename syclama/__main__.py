@@ -1,0 +1,5 @@
+import sys
+
+from syclama.cli import main
+
+sys.exit(main())

@@ -1,0 +1,24 @@
+"""The `syclama` command. Each subcommand is a module with HELP, `add_arguments` and `run`."""
+
+import argparse
+from collections.abc import Sequence
+
+from syclama.cli import convert, devices, plan, run
+from syclama.cli.console import Parser, guarded
+
+_COMMANDS = {"run": run, "plan": plan, "convert": convert, "devices": devices}
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(prog="syclama", description="Run GGUF language models on SYCL devices.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_arguments(command)
+        command.set_defaults(action=module.run)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    return guarded(lambda: arguments.action(arguments))

@@ -1,0 +1,113 @@
+"""How the commands speak: one-line errors and warnings, progress on standard error, and exit codes."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from gguf_io import FileError, Progress
+from sycl_backend import Error
+
+_LOG_EVERY = 5.0  # seconds between progress lines where there is no terminal
+
+
+def say(message: object) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        # Abbreviations would become part of the public flags, and break as flags are added.
+        super().__init__(*arguments, **options | {"allow_abbrev": False})
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}; see '{self.prog} --help'\n")
+
+
+def guarded(command: Callable[[], int | None]) -> int:
+    """Run `command`, and turn what a user can cause into a line and an exit code."""
+    warnings.showwarning = lambda message, *_: say(f"warning: {message}")  # type: ignore[assignment]
+    try:
+        status = command() or 0
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes standard output again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Error, FileError, OSError) as error:
+        say(f"error: {' '.join(str(error).splitlines())}")
+        return 1
+    except MemoryError:
+        say("error: not enough memory on the host")
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Ctrl-C ends the process at once. Python's own handler would wait for the device to finish its batch."""
+    previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """A function of (what, done, total) that draws bars on a terminal, and otherwise writes a line now and then."""
+    if not sys.stderr.isatty():
+        yield _progress_lines()
+        return
+    bars = _Bars()
+    try:
+        yield bars.update
+    finally:
+        bars.close()
+
+
+def _progress_lines() -> Progress:
+    last: dict[str, float] = {}
+
+    def update(what: str, done: int, total: int) -> None:
+        if total and done < total and time.monotonic() - last.get(what, -_LOG_EVERY) >= _LOG_EVERY:
+            last[what] = time.monotonic()
+            say(f"{what}: {100 * done // total}%")
+
+    return update
+
+
+class _Bars:
+    """Starts at the first unfinished update, so that a quick job does not pay for importing rich."""
+
+    def __init__(self) -> None:
+        self._display: Any = None
+        self._tasks: dict[str, Any] = {}
+
+    def update(self, what: str, done: int, total: int) -> None:
+        if self._display is None and done < total:
+            from rich import progress as bars
+            from rich.console import Console
+
+            columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TaskProgressColumn()
+            console = Console(stderr=True)
+            self._display = bars.Progress(
+                *columns, bars.TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
+            )
+            self._display.start()
+            console.show_cursor(True)  # Ctrl-C leaves no time to bring it back
+        if self._display is not None:
+            if what not in self._tasks:
+                self._tasks[what] = self._display.add_task(what)
+            self._display.update(self._tasks[what], completed=done, total=total)
+
+    def close(self) -> None:
+        if self._display is not None:
+            self._display.stop()

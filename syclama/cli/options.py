@@ -1,0 +1,153 @@
+"""The flags that commands share, named as in llama.cpp, and what they open."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from dequant import CACHE_FORMATS
+from graphs.attention import MODES
+from sycl_backend import Device, Error, format_bytes, open_device
+from syclama.cli.console import progress
+from syclama.context import Context
+from syclama.files import open_model_file
+from syclama.models import describe
+from syclama.runtime.engine import SMALLER_CONTEXT
+from syclama.runtime.layout import MAX_BATCH, Layout, Settings
+from syclama.runtime.network import Network
+from syclama.tokenizer import Tokenizer
+
+MAX_TEXT_BYTES = 16 << 20
+
+
+def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.inf) -> Callable[[str], float]:
+    """An argument type for numbers in a range."""
+
+    def number(text: str) -> float:
+        if not lowest <= (value := kind(text)) <= highest or value == math.inf:
+            raise argparse.ArgumentTypeError(
+                f"{text} is not {lowest} {'or more' if highest == math.inf else f'to {highest}'}"
+            )
+        return value
+
+    return number
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, context_default: str) -> None:
+    source = parser.add_argument_group("model").add_mutually_exclusive_group(required=True)
+    source.add_argument("-m", "--model", metavar="FILE", help="a GGUF file, or a Hugging Face repository")
+    source.add_argument(
+        "-hf", "-hfr", "--hf-repo", metavar="OWNER/MODEL", help="a Hugging Face repository, fetched once"
+    )
+
+    add = parser.add_argument_group("context").add_argument
+    add(
+        "-c",
+        "--ctx-size",
+        type=bounded(int, 0),
+        metavar="N",
+        help=f"tokens; 0 is the training length (default: {context_default})",
+    )
+    for side in "kv":
+        about = f"the cache type of {side.upper()}: {', '.join(CACHE_FORMATS)} (default: f16)"
+        add(
+            f"-ct{side}",
+            f"--cache-type-{side}",
+            type=str.lower,
+            choices=CACHE_FORMATS,
+            default="f16",
+            metavar="TYPE",
+            help=about,
+        )
+    add("--no-kv-rotate", action="store_true", help="quantize K and V without the Hadamard rotation")
+    add(
+        "-ub",
+        "--ubatch-size",
+        type=bounded(int, 1, MAX_BATCH),
+        default=512,
+        metavar="N",
+        help="tokens in a forward pass (default: 512)",
+    )
+    add("-b", "--batch-size", type=bounded(int, 1), default=MAX_BATCH, metavar="N", help="an upper limit for -ub")
+    add("--attn", type=str.lower, choices=MODES, default="auto", help="the attention path (default: auto)")
+    add(
+        "--attn-workspace",
+        type=bounded(float, 0),
+        default=256,
+        metavar="MiB",
+        help="the most that attention may use (default: 256)",
+    )
+
+    add = parser.add_argument_group("device").add_argument
+    add("-dev", "--device", help="SYCL0, SYCL1, ..., cpu or gpu (default: the best; see 'syclama devices')")
+    add(
+        "-t", "--threads", type=bounded(int, -1), metavar="N", help="threads of the CPU device's kernels (default: all)"
+    )
+    add(
+        "-ngl",
+        "--gpu-layers",
+        "--n-gpu-layers",
+        type=_layers,
+        metavar="N",
+        help="as in llama.cpp, but only all layers, or 0 for the CPU",
+    )
+    add(
+        "-fa",
+        "--flash-attn",
+        type=str.lower,
+        nargs="?",
+        choices=("on", "auto", "1"),
+        help="accepted: every path is flash attention",
+    )
+
+
+def _layers(text: str) -> int:
+    return -1 if text.lower() in ("all", "auto") else int(text)
+
+
+def open_network(arguments: argparse.Namespace) -> tuple[Network, Device]:
+    """The model and device that the flags name. No weight is read yet."""
+    layers = arguments.gpu_layers
+    device = open_device("cpu" if layers == 0 and arguments.device is None else arguments.device, arguments.threads)
+    with progress() as report:
+        repository = arguments.hf_repo is not None
+        file = open_model_file(arguments.hf_repo if repository else arguments.model, repository, report)
+    network = describe(file, device.facts)
+    if device.facts.kind == "gpu" and layers is not None and 0 <= layers < len(network.states):
+        raise Error(
+            f"-ngl {layers} would leave some of the {len(network.states)} layers off the GPU, which is not supported"
+        )
+    return network, device
+
+
+def plan_context(arguments: argparse.Namespace, network: Network, device: Device, default_n_ctx: int) -> Layout:
+    n_ctx = default_n_ctx if arguments.ctx_size is None else arguments.ctx_size or network.n_ctx_train
+    types, n_ubatch = (arguments.cache_type_k, arguments.cache_type_v), min(arguments.ubatch_size, arguments.batch_size)
+    settings = Settings.parse(
+        n_ctx, *types, n_ubatch, arguments.attn, arguments.attn_workspace, not arguments.no_kv_rotate
+    )
+    return Layout(network, device.facts, settings)
+
+
+def load_context(device: Device, layout: Layout, tokenizer: Tokenizer) -> Context:
+    """Load the weights and allocate the context, if both fit."""
+    weights = layout.network.weights
+    needed = weights.nbytes + layout.kv_bytes + layout.workspace_bytes
+    device.require_memory(needed, f"the model with a context of {layout.settings.n_ctx} tokens", SMALLER_CONTEXT)
+    weights.upload(device)
+    return Context(device, layout, lambda: tokenizer.end_ids)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise Error(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > MAX_TEXT_BYTES:
+        raise Error(f"{path} is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}")
+    if "\0" in text:
+        raise Error(f"{path} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
+    return text

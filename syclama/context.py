@@ -1,0 +1,145 @@
+"""One sequence of tokens, with its cache."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+
+from graphs.attention import Plan
+from sycl_backend import Device, Error
+from syclama.checks import whole_number, whole_numbers
+from syclama.runtime.engine import Batch, Engine
+from syclama.runtime.layout import Layout
+from syclama.sampling import Sampler
+
+_HIGHEST_POSITION = (1 << 31) - 1
+
+
+def check_fits(n_held: int, n_new: int, n_ctx: int) -> None:
+    if n_held + n_new > n_ctx:
+        held = f", of which {n_held} are in use" if n_held else ""
+        raise Error(f"the prompt has {n_new} tokens, and the context holds {n_ctx}{held}; raise -c (n_ctx in Python)")
+
+
+class Context:
+    """`Model.context` makes one."""
+
+    def __init__(self, device: Device, layout: Layout, end_ids: Callable[[], Collection[int]]) -> None:
+        self._engine, self._layout, self._end_ids = Engine(device, layout), layout, end_ids
+        # These may run ahead of the cache: a generated token is evaluated only when something follows it.
+        self._tokens: list[int] = []
+        self._positions: list[int] = []
+        self._on_batch: Callable[[int], None] | None = None  # told the cache's length
+        if self.n_ctx > (trained := layout.network.n_ctx_train):
+            warnings.warn(
+                f"the context of {self.n_ctx} tokens is longer than the {trained} that the model was trained for",
+                stacklevel=3,
+            )
+
+    @property
+    def n_ctx(self) -> int:
+        return self._layout.settings.n_ctx
+
+    @property
+    def tokens(self) -> list[int]:
+        """What the context holds: all that was evaluated or generated, and not truncated."""
+        return list(self._tokens)
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The attention plans that have run: the latest for each path and kind of layer, with the most recent last."""
+        return list(self._engine.plans.values())
+
+    def truncate(self, n: int) -> None:
+        """Keep the first `n` positions."""
+        n = whole_number("the number of positions to keep", n, 0, len(self._tokens))
+        self._engine.truncate(n)
+        del self._tokens[n:], self._positions[n:]
+
+    def eval(
+        self, tokens: Sequence[int], all_logits: bool = False, positions: Sequence[int] | None = None
+    ) -> np.ndarray:
+        """Append `tokens`, and return the last one's logits, or those of all.
+
+        `positions` are what RoPE sees, and change nothing else. By default they count on from the last token's.
+        """
+        new = self._checked(tokens)
+        if not new:
+            raise Error("there are no tokens to evaluate")
+        if positions is not None and len(positions := whole_numbers("position", positions, _HIGHEST_POSITION)) != len(
+            new
+        ):
+            raise Error(f"there are {len(new)} tokens but {len(positions)} positions")
+        logits = self._append(new, positions, len(new) if all_logits else 1)
+        return logits if all_logits else logits[0]
+
+    def generate(
+        self,
+        tokens: Sequence[int],
+        max_tokens: int | None = None,
+        temperature: float = 0.8,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        seed: int | None = None,
+    ) -> Iterator[int]:
+        """Append `tokens`, then yield new ones until `max_tokens`, an end-of-generation token, or a full context.
+
+        A later call continues after the last token yielded, and its `tokens` may be empty.
+        """
+        sampler, new = Sampler(temperature, top_k, top_p, min_p, seed), self._checked(tokens)
+        if not new and not self._tokens:
+            raise Error("there is nothing to continue from: the prompt and the context are both empty")
+        limit = None if max_tokens is None else whole_number("max_tokens", max_tokens, 0)
+        return self._generate(new, limit, sampler)
+
+    def _generate(self, new: list[int], limit: int | None, sampler: Sampler) -> Iterator[int]:
+        end_ids = self._end_ids()
+        logits = self._append(new, None, 1)[0]
+        for count in itertools.count() if limit is None else range(limit):
+            if len(self._tokens) == self.n_ctx:
+                return
+            token = sampler.sample(self._append([], None, 1)[0] if count else logits)
+            if token in end_ids:
+                return
+            self._note([token], None)
+            yield token
+
+    def _checked(self, tokens: Sequence[int]) -> list[int]:
+        new = whole_numbers("token", tokens, self._layout.network.n_vocab - 1)
+        check_fits(len(self._tokens), len(new), self.n_ctx)
+        return new
+
+    def _note(self, tokens: list[int], positions: Sequence[int] | None) -> None:
+        following = self._positions[-1] + 1 if self._positions else 0
+        if positions is None:
+            whole_number("the last position", following + len(tokens), 0, _HIGHEST_POSITION + 1)
+            positions = range(following, following + len(tokens))
+        self._tokens += tokens
+        self._positions += positions
+
+    def _append(self, tokens: list[int], positions: Sequence[int] | None, n_wanted: int) -> np.ndarray:
+        """Bring the cache up to date with `tokens` added, and return the logits of the last `n_wanted`."""
+        engine, n_ubatch, held = self._engine, self._layout.settings.n_ubatch, len(self._tokens)
+        check_fits(held, len(tokens), self.n_ctx)
+        end = held + len(tokens)
+        first_wanted = end - n_wanted
+        engine.truncate(first_wanted)
+        batches = [range(start, min(start + n_ubatch, end)) for start in range(engine.length(), end, n_ubatch)]
+        if len(batches) > 1:
+            self._layout.check_prompt(engine.length(), end)
+        logits = np.empty((n_wanted, self._layout.network.n_vocab), np.float32)
+        self._note(tokens, positions)
+        try:
+            for rows in batches:
+                wanted = range(max(rows.start, first_wanted), rows.stop)
+                part = slice(rows.start, rows.stop)
+                batch = Batch(self._tokens[part], self._positions[part], [row - rows.start for row in wanted])
+                engine.forward(batch, logits[wanted.start - first_wanted :][: len(wanted)])
+                if self._on_batch:
+                    self._on_batch(rows.stop)
+        except BaseException:
+            self.truncate(max(held, engine.length()))
+            raise
+        return logits

@@ -1,0 +1,1 @@
+"""What runs a model: its weights, the memory of a context, and forward passes over batches."""

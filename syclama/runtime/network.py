@@ -1,0 +1,61 @@
+"""What an architecture provides, and the state that its layers declare."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from graphs.rows import Rows
+from syclama.runtime.weights import Weights
+
+if TYPE_CHECKING:
+    from syclama.runtime.forward import Forward
+
+
+@dataclass(frozen=True)
+class AttentionState:
+    """A layer's attention, and the cache that the context allocates for it."""
+
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    head_dim_v: int
+    window: int | None = None
+    scale: float | None = None
+    softcap: float = 0.0
+    sinks: bool = False
+
+
+class Network(ABC):
+    """An architecture's `__init__` declares its weights and sets these attributes. It names operations, never kernels."""
+
+    n_vocab: int
+    width: int
+    n_ctx_train: int
+    states: list[AttentionState]
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.architecture = weights.file.require("general.architecture", str)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """A positive number from the architecture's metadata."""
+        file, key = self.weights.file, f"{self.architecture}.{key}"
+        value = file.require(key, int) if default is None else file.get(key, int, default)
+        if not 0 < value < 1 << 31:
+            raise self.weights.fault(f"{key} is {value}, and must be a positive 32-bit number")
+        return value
+
+    def real(self, key: str, default: float | None = None) -> float:
+        file, key = self.weights.file, f"{self.architecture}.{key}"
+        value = file.require(key, float) if default is None else file.get(key, float, default)
+        if not 0 <= value < 3e38:
+            raise self.weights.fault(f"{key} is {value}, and must be finite and not negative")
+        return value
+
+    @abstractmethod
+    def hidden(self, step: "Forward") -> None:
+        """Record the layers. They end in the rows that `step.wanted` returned."""
+
+    @abstractmethod
+    def logits(self, step: "Forward", hidden: Rows, out: Rows) -> None:
+        """Record the output layer."""
