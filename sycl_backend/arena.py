@@ -11,7 +11,7 @@ Slot = tuple[Hashable, int]  # a kind of scratch, and which of several that are 
 
 class Arena:
     def __init__(self, *demands: Mapping[Slot, int]) -> None:
-        """Slots that are large enough for each of `demands` in turn. They have no memory until `allocate`."""
+        """Slots that are large enough for each of `demands` in turn. The caller allocates their `buffers`."""
         self.slots: dict[Slot, Buffer] = {}
         for demand in demands:
             for slot, nbytes in demand.items():
@@ -23,11 +23,12 @@ class Arena:
     def buffers(self) -> list[Buffer]:
         return list(self.slots.values())
 
-    def holds(self, demand: Mapping[Slot, int]) -> bool:
-        return all(slot in self.slots and self.slots[slot].nbytes >= nbytes for slot, nbytes in demand.items())
-
-    def allocate(self, device: Device) -> "Arena":
-        device.allocate(self.buffers, "the workspace")
+    def grow(self, device: Device, demand: Mapping[Slot, int]) -> "Arena":
+        """Allocate the slots that `demand` lacks or outgrows. Work that is still running keeps its old ones alive."""
+        outgrown = [slot for slot, size in demand.items() if slot not in self.slots or self.slots[slot].nbytes < size]
+        for slot in outgrown:
+            self.slots.pop(slot, None)
+            self.slots[slot] = device.buffer(demand[slot])
         return self
 
     @contextmanager

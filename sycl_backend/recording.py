@@ -30,7 +30,7 @@ class HostStep:
     name: str
     action: Callable[[Device, Any], None]  # gets `arguments` with real memory for each scratch
     arguments: Mapping[str, Argument]
-    kernels: tuple[Kernel, ...]  # those that it will launch
+    kernels: tuple[Kernel, ...] = ()  # those that it will launch
 
 
 Step = Launch | HostStep

@@ -17,10 +17,11 @@ class Replay:
     def __init__(self, device: Device, recording: Recording, arena: Arena | None = None) -> None:
         """Without an `arena`, it allocates one of its own."""
         self._device = device
-        self._arena = arena or Arena(recording.demand()).allocate(device)
+        self._arena = arena or Arena().grow(device, recording.demand())
         memory: dict[Buffer, Buffer] = {s: self._arena.slots[slot] for s, slot in recording.assign_slots().items()}
         assert all(scratch.nbytes <= slot.nbytes for scratch, slot in memory.items()), "the arena is too small"
         steps = [replace(step, arguments=bind(step.arguments, memory)) for step in recording.steps]
+        self._programs = device.programs.prepare(recording.kernels) if recording.kernels else []
         player = Tape if device.facts.family == "cpu" else Launcher
         self._stretches: list[Callable[[], Event | None]] = []
         for on_host, stretch in groupby(steps, lambda step: isinstance(step, HostStep)):

@@ -6,6 +6,7 @@ What this module exports is the public API; everything else may change.
 from graphs.attention import Plan
 from sycl_backend import Error
 from syclama.context import Context
+from syclama.kv import KVCache, attention, plan_attention
 from syclama.model import Model, load
 
-__all__ = ["Context", "Error", "Model", "Plan", "load"]
+__all__ = ["Context", "Error", "KVCache", "Model", "Plan", "attention", "load", "plan_attention"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphs.cache.pages import PageTable
-from sycl_backend import Buffer, Device, Error, Pointer
+from sycl_backend import Buffer, Device, Pointer
 
 
 class BiasSpan(NamedTuple):
@@ -59,11 +59,6 @@ class BatchIndex:
         for index, (seq, n_rows) in enumerate(counts.items()):
             sequence = table[seq]
             first_key = table.first_visible(sequence.length - n_rows)
-            if first_key < table.first_kept(seq):
-                raise Error(
-                    f"the newest {n_rows} queries of sequence {seq!r} see keys from {first_key}, but those before "
-                    f"{table.first_kept(seq)} were evicted; attend from the latest append alone"
-                )
             bias = biases[index] if biases else BiasSpan()
             self.segments.append(
                 Segment(row, n_rows, sequence.length, len(pages) - sequence.first_page, first_key, *bias)

@@ -50,10 +50,22 @@ class PageTable:
         """The first key that a query at `position` sees."""
         return 0 if self.window is None else max(0, position - self.window + 1)
 
+    def visible(self, seq: Hashable, n_queries: int, causal: bool) -> range:
+        """The keys that the newest `n_queries` positions of `seq` see, all of which must be here."""
+        length = self[seq].length
+        if not length or (causal and n_queries > length):
+            raise Error(f"there are {n_queries} queries, and sequence {seq!r} has {length} keys; append K and V first")
+        if (first := self.first_visible(length - n_queries)) < self.first_kept(seq):
+            raise Error(
+                f"the newest {n_queries} queries of sequence {seq!r} see keys from {first}, but those before "
+                f"{self.first_kept(seq)} were evicted; attend from the latest append alone"
+            )
+        return range(first, length)
+
     def append(self, counts: Mapping[Hashable, int]) -> Appended:
         """Make room for `counts` new tokens of each sequence: for all of them, or for none."""
-        growing = [(self.sequences.get(seq) or Sequence(), count) for seq, count in counts.items()]
-        self._check_room(growing)
+        self.check_room(counts)
+        growing = self._growing(counts)
         for seq, (sequence, count) in zip(counts, growing, strict=True):
             self.sequences[seq] = sequence
             if count and (evicted := self._evictable(sequence)):
@@ -69,7 +81,11 @@ class PageTable:
         # The newest token's window stays too, so that it can be attended from again after a rollback.
         return max(0, self.first_visible(sequence.length - 1) // self.page_size - sequence.first_page)
 
-    def _check_room(self, growing: list[tuple[Sequence, int]]) -> None:
+    def _growing(self, counts: Mapping[Hashable, int]) -> list[tuple[Sequence, int]]:
+        return [(self.sequences.get(seq) or Sequence(), count) for seq, count in counts.items()]
+
+    def check_room(self, counts: Mapping[Hashable, int]) -> None:
+        growing = self._growing(counts)
         dropped: dict[int, int] = {}
         needed = 0
         for sequence, count in growing:

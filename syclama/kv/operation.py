@@ -1,0 +1,182 @@
+"""syclama.attention and syclama.plan_attention"""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from graphs.attention import AttentionSpec, Call, Plan, Policy, attend, plan
+from graphs.cache import BiasSpan, store
+from graphs.rows import Rows
+from sycl_backend import Error, Recording, Scratch
+from syclama.kv.arrays import checked_heads, download, real_array, row_counts, upload, upload_rows
+from syclama.kv.cache import KVCache, Sequences
+
+
+@dataclass(frozen=True)
+class _Request:
+    """A call's arguments, checked."""
+
+    plan: Plan
+    counts: dict[Hashable, int]
+    per_head: dict[str, np.ndarray]
+    biases: list[tuple[np.ndarray, int]]  # each sequence's visible columns, and the position of the first
+
+
+def _finite(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value) or abs(float(value)) > 1e30:
+        raise Error(f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def _per_head(name: str, values: ArrayLike, n_heads: int) -> np.ndarray:
+    array = real_array(name, values)
+    if array.shape not in ((n_heads,), (1, n_heads, 1, 1)):
+        raise Error(f"{name} has shape {array.shape}, and {n_heads} heads need ({n_heads},) or (1, {n_heads}, 1, 1)")
+    return array.astype(np.float32)
+
+
+def _visible_bias(bias: ArrayLike, n_heads: int, n_rows: int, keys: range) -> tuple[np.ndarray, int]:
+    array = real_array("bias", bias)
+    if array.ndim != 3 or array.shape[0] not in (1, n_heads) or array.shape[1] != n_rows:
+        raise Error(f"bias has shape {array.shape}, and must be ({n_heads} or 1, {n_rows}, {keys.stop} or more)")
+    if array.shape[2] < keys.stop:
+        raise Error(
+            f"bias covers {array.shape[2]} key positions, and the sequence has {keys.stop}, counting evicted ones"
+        )
+    return array[:, :, keys.start : keys.stop], keys.start
+
+
+def _check(
+    q: np.ndarray,
+    cache: KVCache,
+    seq: Sequences,
+    causal: bool,
+    scale: float | None,
+    sinks: ArrayLike | None,
+    bias: Any,
+    softcap: float | None,
+    alibi: ArrayLike | None,
+    policy: Policy,
+) -> _Request:
+    if not isinstance(cache, KVCache):
+        raise Error(f"cache is a {type(cache).__name__}, and must be a syclama.KVCache")
+    shape = cache._pool.shape
+    n_rows, n_heads, _ = checked_heads("q", q, None, shape.layout.head_dim).shape
+    if not n_rows or not n_heads or n_heads % shape.n_kv_heads:
+        raise Error(
+            f"q has shape {q.shape}, and needs a query or more, with a multiple of the cache's {shape.n_kv_heads} heads"
+        )
+    listed = row_counts(seq, n_rows)
+    counts = {name: count for name, count in listed.items() if count}
+    keys = {name: cache._table.visible(name, count, causal) for name, count in counts.items()}
+
+    biases = []
+    if bias is not None:
+        each = bias if isinstance(seq, Mapping) else [bias]
+        if not isinstance(each, list | tuple) or len(each) != len(listed):
+            raise Error(f"seq names {len(listed)} sequences, so bias must be a list of {len(listed)} arrays")
+        biases = [_visible_bias(b, n_heads, listed[n], keys[n]) for n, b in zip(listed, each, strict=True) if listed[n]]
+        if (total := sum(array.size for array, _ in biases)) >> 30:
+            raise Error(f"the visible part of bias has {total} values, and the limit is {1 << 30}; pass fewer queries")
+    if (cap := 0.0 if softcap is None else _finite("softcap", softcap)) < 0:
+        raise Error(f"softcap must be positive, not {softcap}")
+    given = {"sinks": sinks, "alibi": alibi}
+    per_head = {name: _per_head(name, values, n_heads) for name, values in given.items() if values is not None}
+    spec = AttentionSpec(
+        shape,
+        n_heads,
+        n_queries=max(counts.values()),
+        n_keys=max(map(len, keys.values())),
+        n_rows=n_rows,
+        n_sequences=len(counts),
+        causal=bool(causal),
+        scale=None if scale is None else _finite("scale", scale),
+        softcap=cap,
+        sinks=sinks is not None,
+        bias=bias is not None,
+        alibi=alibi is not None,
+    )
+    return _Request(plan(spec, cache._device.facts, policy), counts, per_head, biases)
+
+
+def _join_biases(biases: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, list[BiasSpan]]:
+    joined, spans, start = np.empty(sum(array.size for array, _ in biases), np.float32), [], 0
+    for array, first_key in biases:
+        with np.errstate(over="ignore"):  # float64's lowest value, used as a mask, becomes minus infinity
+            joined[start : start + array.size].reshape(array.shape)[...] = array
+        spans.append(BiasSpan(start - first_key, array.shape[2], array[0].size if len(array) > 1 else 0))
+        start += array.size
+    return joined, spans
+
+
+def plan_attention(
+    q: np.ndarray,
+    cache: KVCache,
+    seq: Sequences = 0,
+    causal: bool = True,
+    scale: float | None = None,
+    sinks: ArrayLike | None = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    alibi: ArrayLike | None = None,
+    path: str = "auto",
+    workspace_mib: float = 256,
+    return_lse: bool = False,
+) -> Plan:
+    """What `attention` would do with the same arguments: its path, its workspace, and the reasons."""
+    return _check(q, cache, seq, causal, scale, sinks, bias, softcap, alibi, Policy.parse(path, workspace_mib)).plan
+
+
+def attention(
+    q: np.ndarray,
+    cache: KVCache,
+    seq: Sequences = 0,
+    causal: bool = True,
+    scale: float | None = None,
+    sinks: ArrayLike | None = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    alibi: ArrayLike | None = None,
+    path: str = "auto",
+    workspace_mib: float = 256,
+    return_lse: bool = False,
+) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+    """Attend from `q`, [queries, heads, head_dim] at the newest positions of `seq`, to `cache`.
+
+    A score is `softcap * tanh(scale * q.k / softcap) + bias + alibi * (key position - query position)`. The result is
+    float32 [queries, heads, head_dim_v], with each row's natural log-sum-exp, sinks included, if `return_lse`.
+    For several sequences, `seq` maps each to its number of rows in `q`, in order, and `bias` is a list.
+    """
+    request = _check(q, cache, seq, causal, scale, sinks, bias, softcap, alibi, Policy.parse(path, workspace_mib))
+    device, index = cache._device, cache._index_for(request.counts)
+    out = np.empty((*q.shape[:2], cache._pool.shape.layout.head_dim_v), np.float32)
+    lse = np.empty(q.shape[:2], np.float32)
+    joined, spans = _join_biases(request.biases)
+
+    recording = Recording(device.facts)
+    extras = {name: upload(recording, name, array) for name, array in request.per_head.items()}
+    bias_place = upload(recording, "bias", joined) if spans else None
+    queries = store(recording, cache._pool, q=upload_rows(recording, "q", q))
+    rows = Rows(Scratch("out", out.nbytes).at(0), len(q), out[0].size, out[0].size)
+    call = Call(
+        cache._pool,
+        index,
+        queries,
+        rows,
+        Scratch("lse", lse.nbytes),
+        extras.get("sinks"),
+        bias_place,
+        extras.get("alibi"),
+    )
+    attend(recording, request.plan, call)
+    download(recording, rows.place, out)
+    download(recording, call.lse, lse)
+    replay = cache._prepare(recording)
+    index.write(device, cache._table, request.counts, biases=spans)
+    replay.run()
+    return (out, lse) if return_lse else out
