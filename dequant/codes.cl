@@ -12,4 +12,34 @@ INLINE code_t nibbles(block_t block, int first, int word) {
 INLINE code_t fifth_bits(field_t bits, int word) {
     return ((code_t)bits >> 4u * word_number(word) & 15u) * 0x02040810u & 0x10101010u;
 }
+
+// Each byte of `indices`, 0 to 15, picks a byte of `table`.
+INLINE code_t look_up(uint4 table, code_t indices) {
+#if (AVX2 || AVX512_VNNI) && IN_ROWS
+    return as_uint4(look_up16(as_char16(table), as_char16(indices)));
+#elif (AVX2 || AVX512_VNNI) && VECTORS
+    return look_up_lanes(table, indices);
+#else
+    code_t found = 0;
+    UNROLL for (int shift = 0; shift < 32; shift += 8) {
+        code_t index = indices >> shift;
+        code_t low = (index & 4u) != 0 ? (code_t)table.y : (code_t)table.x, high = (index & 4u) != 0 ? (code_t)table.w : (code_t)table.z;
+        found |= (((index & 8u) != 0 ? high : low) >> 8u * (index & 3u) & 255u) << shift;
+    }
+    return found;
+#endif
+}
+
+// Q4_K and Q5_K: from word `first` on, each 32 bytes hold an even run in their low halves and the next in the high.
+INLINE code_t paired_nibbles(block_t block, int first, int run, int word) {
+    return code_word(block, first + (run >> 1) * 8 + word) >> (run & 1) * 4 & 0x0f0f0f0fu;
+}
+
+// Their scale (`which` 0) or minimum (1): a half in word 0 times six bits. Those of runs 0 to 3 are the low bits of
+// word 1 or 2; those of the rest are a nibble of word 3 under the two bits that this leaves.
+INLINE real_t six_bit_factor(block_t block, int run, int which) {
+    field_t own = field(block, 1 + which);
+    field_t four = run < 4 ? own & 0x3f3f3f3fu : (field(block, 3) >> 4 * which & 0x0f0f0f0fu) | (own >> 2 & 0x30303030u);
+    return to_real(four >> 8 * (run & 3) & 255u) * low_half(field(block, 0) >> 16 * which);
+}
 #endif

@@ -79,7 +79,7 @@ def to_operand(recording: Recording, pending: Pending, operand: Operand, tile: i
     return out
 
 
-def evaluate(recording: Recording, pending: Pending) -> Rows:
-    out = Rows.scratch(pending.x.count, pending.x.width)
+def evaluate(recording: Recording, pending: Pending, out: Rows) -> None:
+    """Compute `pending` as plain rows."""
+    assert out.stride == round_up(pending.x.width, ROW_STEP)
     _launch(recording, pending, Operand.FLOATS, 1, out.place)
-    return out

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,10 +18,11 @@ from sycl_backend.discovery import select
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.memory import ALIGNMENT, Buffer, Place, footprint, format_bytes, pack
+from sycl_backend.profile import Profile
 from sycl_backend.program import Programs
 from sycl_backend.runtime import dpctl
 
-Event = dpctl.SyclEvent
+Event: TypeAlias = Any  # a dpctl.SyclEvent
 
 
 def is_complete(event: Event) -> bool:
@@ -36,9 +37,10 @@ class _Allocation:
 class Device:
     guard_bytes = 0  # left free around each buffer, for a subclass that watches them
 
-    def __init__(self, handle: dpctl.SyclDevice, facts: DeviceFacts) -> None:
+    def __init__(self, handle: dpctl.SyclDevice, facts: DeviceFacts, profile: Profile | None = None) -> None:
+        self.profile = profile
         self.handle, self.facts = handle, facts
-        self.queue = dpctl.SyclQueue(handle, property="in_order")
+        self.queue = dpctl.SyclQueue(handle, property=("in_order", "enable_profiling") if profile else "in_order")
         self.programs = Programs(self.queue, facts)
         self.allocated_bytes = 0
         self._running: deque[tuple[Event, object]] = deque()
@@ -97,7 +99,7 @@ class Device:
         """A dpctl object for the memory at `place`, which keeps that memory alive."""
         buffer, offset = place.at(0)
         assert -self.guard_bytes <= offset <= max(buffer.nbytes, ALIGNMENT) + self.guard_bytes
-        interface = {"data": (buffer.address + offset, False), "shape": (nbytes,), "typestr": "|u1"}
+        interface: dict[str, Any] = {"data": (buffer.address + offset, False), "shape": (nbytes,), "typestr": "|u1"}
         interface |= {"strides": None, "version": 1, "syclobj": self.queue}
         return dpctl.memory.MemoryUSMDevice(SimpleNamespace(__sycl_usm_array_interface__=interface, owner=buffer))
 
@@ -109,7 +111,7 @@ class Device:
     def _host_view(self, place: Place, nbytes: int) -> np.ndarray:
         """A CPU device's memory is this process's own. Copying it here saves the queue's 50 us a transfer."""
         self.wait()
-        return np.frombuffer((ctypes.c_char * nbytes).from_address(place.at(0).address), np.uint8)
+        return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(place.at(0).address)), np.uint8)
 
     def write(self, place: Place, array: np.ndarray) -> None:
         """Copy `array` in, after all queued work. It returns when done, so the caller may overwrite the array."""

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 from sycl_backend.device import Device, Event
@@ -17,6 +18,7 @@ class Launcher:
     def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
         self._device = device
         self._calls = [self._prepare(launch) for launch in launches]
+        self._names = [launch.kernel.name for launch in launches]
 
     def _argument(self, parameter: Parameter, value: Argument) -> Any:
         if isinstance(value, Pointer):
@@ -35,7 +37,8 @@ class Launcher:
         return entry, [ctypes.c_int(launch.tasks), *arguments], [work_items], [_TASKS_IN_GROUP]
 
     def submit(self) -> Event:
-        submit = self._device.queue.submit_async
-        for call in self._calls:
-            event = submit(*call)
-        return event
+        events = list(starmap(self._device.queue.submit_async, self._calls))
+        if profile := self._device.profile:
+            for event, name in zip(events, self._names, strict=True):
+                profile.add_event(event, [(name, 1.0)])
+        return events[-1]

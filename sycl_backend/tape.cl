@@ -8,20 +8,27 @@ typedef struct { int step, first_task, end_task, after; } Ticket;
 enum { DRAWN = 0, DONE = 32, LEFT = 64 };
 
 void pause(void) __asm("llvm.x86.sse2.pause");
+ulong rdtsc(void) __asm("llvm.x86.rdtsc");
 static void dispatch(int number, int first_task, int end_task, global const ulong *arguments);
 
 __attribute__((intel_vec_len_hint(1)))
-kernel void play(ulong counters_at, ulong tickets_at, ulong words_at, int n_tickets) {
+kernel void play(ulong counters_at, ulong tickets_at, ulong words_at, ulong cycles_at, int n_tickets) {
     volatile global int *counters = (volatile global int *)counters_at;
     global const Ticket *tickets = (global const Ticket *)tickets_at;
+    ulong start = rdtsc();
+    int last = -1;
     for (int drawn; (drawn = atomic_inc(counters + DRAWN)) < n_tickets;) {
-        Ticket ticket = tickets[drawn];
+        Ticket ticket = tickets[last = drawn];
         global const ulong *words = (global const ulong *)words_at + ticket.step;
         int number = words[0];
         while (counters[DONE] < ticket.after) pause();
         __sync_synchronize();
+        ulong began = cycles_at ? rdtsc() : 0;
         dispatch(number, ticket.first_task, ticket.end_task, words + 1);
+        if (cycles_at) ((global ulong *)cycles_at)[drawn] = rdtsc() - began;
         __sync_fetch_and_add(counters + DONE, 1);
     }
+    // A profile gets each ticket's cycles, and after those the launch's own.
+    if (cycles_at && last == n_tickets - 1) ((global ulong *)cycles_at)[n_tickets] = rdtsc() - start;
     if (atomic_inc(counters + LEFT) == get_global_size(0) - 1) counters[DRAWN] = counters[DONE] = counters[LEFT] = 0;
 }

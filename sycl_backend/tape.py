@@ -40,17 +40,25 @@ class Tape:
         self._program = device.programs.containing(launch.kernel for launch in launches)
         words: list[int] = []
         tickets: list[tuple[int, int, int, int]] = []
-        after = 0
+        after, self._first_tickets = 0, []
         for launch in launches:
             after = after if launch.joins else len(tickets)
+            self._first_tickets.append(len(tickets))
             ranges = cut_tickets(launch.tasks, launch.grain, device.facts.compute_units)
             tickets += [(len(words), first, end, after) for first, end in ranges]
             words.append(self._program.numbers[launch.kernel])
             words += [_word(p, launch.arguments[p.name]) for p in launch.kernel.parameters]
         # The CPU device shares this process's address space, so the tape stays in host arrays.
         self._tables = np.zeros(_COUNTER_INTS, np.int32), np.array(tickets, np.int32), np.array(words, np.int64)
-        self._arguments = [*(ctypes.c_ulong(table.ctypes.data) for table in self._tables), ctypes.c_int(len(tickets))]
-        self._workers = [min(device.facts.compute_units, len(tickets))]
+        self._cycles = np.zeros(len(tickets) + 1, np.int64)
+        addresses = [table.ctypes.data for table in self._tables] + [self._cycles.ctypes.data if device.profile else 0]
+        self._arguments = [*map(ctypes.c_ulong, addresses), ctypes.c_int(len(tickets))]
+        self._workers = min(device.facts.compute_units, len(tickets))
 
     def submit(self) -> Event:
-        return self._device.queue.submit_async(self._program.entry, self._arguments, self._workers, [1])
+        event = self._device.queue.submit_async(self._program.entry, self._arguments, [self._workers], [1])
+        if profile := self._device.profile:
+            event.wait()
+            shares = np.add.reduceat(self._cycles[:-1], self._first_tickets) / (self._cycles[-1] * self._workers)
+            profile.add_event(event, zip((launch.kernel.name for launch in self._launches), shares, strict=True))
+        return event

@@ -15,6 +15,21 @@ typedef char vchar __attribute__((ext_vector_type(4 * LANES)));
 #define store_lanes(values, pointer) JOIN(vstore, LANES)(values, 0, pointer)
 #define PREFETCH(address) __builtin_prefetch(address)
 
+// Byte shuffles, as lookups in a table of 16 bytes. Their plain twin is `look_up` in dequant/codes.cl.
+#if AVX2 || AVX512_VNNI
+char16 look_up16(char16 table, char16 indices) __asm("llvm.x86.ssse3.pshuf.b.128");
+#if AVX2
+vchar vpshufb(vchar, vchar) __asm("llvm.x86.avx2.pshuf.b");
+#define REPEATED(table) (vuint)(table, table)
+#else
+vchar vpshufb(vchar, vchar) __asm("llvm.x86.avx512.pshuf.b.512");
+#define REPEATED(table) (vuint)(table, table, table, table)
+#endif
+INLINE vuint look_up_lanes(uint4 table, vuint indices) {
+    return AS(vuint, vpshufb(AS(vchar, REPEATED(table)), AS(vchar, indices)));
+}
+#endif
+
 // dot_shorts adds two products of signed shorts to each lane. dot_bytes adds four of unsigned by signed bytes.
 #if AVX512_VNNI
 vint vpdpwssd(vint, vshort, vshort) __asm("llvm.x86.avx512.vpdpwssd.512");
@@ -24,12 +39,9 @@ INLINE vint dot_bytes(vint sum, vint u, vint s) { return vpdpbusd(sum, AS(vchar,
 #elif AVX2
 vint vpmaddwd(vshort, vshort) __asm("llvm.x86.avx2.pmadd.wd");
 vshort vpmaddubsw(vchar, vchar) __asm("llvm.x86.avx2.pmadd.ub.sw");
-vshort vpaddsw(vshort, vshort) __asm("llvm.sadd.sat.v16i16");
 INLINE vint dot_shorts(vint sum, vint a, vint b) { return sum + vpmaddwd(AS(vshort, a), AS(vshort, b)); }
 // AVX2 has no dot_bytes: it sums pairs of byte products in shorts, and the caller widens them before they overflow.
 INLINE vshort multiply_byte_pairs(vint u, vint s) { return vpmaddubsw(AS(vchar, u), AS(vchar, s)); }
-// Saturation is never reached. It stops the compiler from regrouping the sums, which spills registers.
-INLINE vshort add_byte_pairs(vshort sum, vint u, vint s) { return vpaddsw(sum, multiply_byte_pairs(u, s)); }
 INLINE vint widen_byte_pairs(vshort sum) { return vpmaddwd(sum, (vshort)(short)1); }
 #else
 INLINE vint dot_shorts(vint sum, vint a, vint b) {

@@ -27,9 +27,9 @@ class Context:
 
     def __init__(self, device: Device, layout: Layout, end_ids: Callable[[], Collection[int]]) -> None:
         self._engine, self._layout, self._end_ids = Engine(device, layout), layout, end_ids
-        # These may run ahead of the cache: a generated token is evaluated only when something follows it.
-        self._tokens: list[int] = []
-        self._positions: list[int] = []
+        # Each token with its position, in one list so that no interrupt can part them. It may run ahead of the cache,
+        # since a generated token is evaluated only when something follows it, but never lags behind.
+        self._history: list[tuple[int, int]] = []
         self._on_batch: Callable[[int], None] | None = None  # told the cache's length
         if self.n_ctx > (trained := layout.network.n_ctx_train):
             warnings.warn(
@@ -44,18 +44,18 @@ class Context:
     @property
     def tokens(self) -> list[int]:
         """What the context holds: all that was evaluated or generated, and not truncated."""
-        return list(self._tokens)
+        return [token for token, _ in self._history]
 
     @property
     def plans(self) -> list[Plan]:
-        """The attention plans that have run: the latest for each path and kind of layer, with the most recent last."""
+        """The attention plans that have run: the latest for each path and kind of layer, the most recent last."""
         return list(self._engine.plans.values())
 
     def truncate(self, n: int) -> None:
         """Keep the first `n` positions."""
-        n = whole_number("the number of positions to keep", n, 0, len(self._tokens))
+        n = whole_number("the number of positions to keep", n, 0, len(self._history))
         self._engine.truncate(n)
-        del self._tokens[n:], self._positions[n:]
+        del self._history[n:]
 
     def eval(
         self, tokens: Sequence[int], all_logits: bool = False, positions: Sequence[int] | None = None
@@ -63,14 +63,15 @@ class Context:
         """Append `tokens`, and return the last one's logits, or those of all.
 
         `positions` are what RoPE sees, and change nothing else. By default they count on from the last token's.
+        If it fails or is interrupted, the batches that were finished stay in the context, as `tokens` shows.
         """
         new = self._checked(tokens)
         if not new:
             raise Error("there are no tokens to evaluate")
-        if positions is not None and len(positions := whole_numbers("position", positions, _HIGHEST_POSITION)) != len(
-            new
-        ):
-            raise Error(f"there are {len(new)} tokens but {len(positions)} positions")
+        if positions is not None:
+            positions = whole_numbers("position", positions, _HIGHEST_POSITION)
+            if len(positions) != len(new):
+                raise Error(f"there are {len(new)} tokens but {len(positions)} positions")
         logits = self._append(new, positions, len(new) if all_logits else 1)
         return logits if all_logits else logits[0]
 
@@ -89,8 +90,6 @@ class Context:
         A later call continues after the last token yielded, and its `tokens` may be empty.
         """
         sampler, new = Sampler(temperature, top_k, top_p, min_p, seed), self._checked(tokens)
-        if not new and not self._tokens:
-            raise Error("there is nothing to continue from: the prompt and the context are both empty")
         limit = None if max_tokens is None else whole_number("max_tokens", max_tokens, 0)
         return self._generate(new, limit, sampler)
 
@@ -98,7 +97,7 @@ class Context:
         end_ids = self._end_ids()
         logits = self._append(new, None, 1)[0]
         for count in itertools.count() if limit is None else range(limit):
-            if len(self._tokens) == self.n_ctx:
+            if len(self._history) == self.n_ctx:
                 return
             token = sampler.sample(self._append([], None, 1)[0] if count else logits)
             if token in end_ids:
@@ -108,21 +107,25 @@ class Context:
 
     def _checked(self, tokens: Sequence[int]) -> list[int]:
         new = whole_numbers("token", tokens, self._layout.network.n_vocab - 1)
-        check_fits(len(self._tokens), len(new), self.n_ctx)
+        self._check_room(len(new))
         return new
 
+    def _check_room(self, n_new: int) -> None:
+        if not n_new and not self._history:
+            raise Error("there is nothing to continue from: the prompt and the context are both empty")
+        check_fits(len(self._history), n_new, self.n_ctx)
+
     def _note(self, tokens: list[int], positions: Sequence[int] | None) -> None:
-        following = self._positions[-1] + 1 if self._positions else 0
+        following = self._history[-1][1] + 1 if self._history else 0
         if positions is None:
-            whole_number("the last position", following + len(tokens), 0, _HIGHEST_POSITION + 1)
+            whole_number("the last position", following + len(tokens) - 1, 0, _HIGHEST_POSITION)
             positions = range(following, following + len(tokens))
-        self._tokens += tokens
-        self._positions += positions
+        self._history += zip(tokens, positions, strict=True)
 
     def _append(self, tokens: list[int], positions: Sequence[int] | None, n_wanted: int) -> np.ndarray:
         """Bring the cache up to date with `tokens` added, and return the logits of the last `n_wanted`."""
-        engine, n_ubatch, held = self._engine, self._layout.settings.n_ubatch, len(self._tokens)
-        check_fits(held, len(tokens), self.n_ctx)
+        engine, n_ubatch, held = self._engine, self._layout.settings.n_ubatch, len(self._history)
+        self._check_room(len(tokens))  # again, as a generator may run long after it was made
         end = held + len(tokens)
         first_wanted = end - n_wanted
         engine.truncate(first_wanted)
@@ -130,12 +133,12 @@ class Context:
         if len(batches) > 1:
             self._layout.check_prompt(engine.length(), end)
         logits = np.empty((n_wanted, self._layout.network.n_vocab), np.float32)
-        self._note(tokens, positions)
         try:
+            self._note(tokens, positions)
             for rows in batches:
                 wanted = range(max(rows.start, first_wanted), rows.stop)
-                part = slice(rows.start, rows.stop)
-                batch = Batch(self._tokens[part], self._positions[part], [row - rows.start for row in wanted])
+                batch_tokens, batch_positions = zip(*self._history[rows.start : rows.stop], strict=True)
+                batch = Batch(batch_tokens, batch_positions, [row - rows.start for row in wanted])
                 engine.forward(batch, logits[wanted.start - first_wanted :][: len(wanted)])
                 if self._on_batch:
                     self._on_batch(rows.stop)

@@ -44,6 +44,11 @@ INLINE void open_run(block_t block, int run, Opened *opened) {
 
 #define EACH_SUM UNROLL for (int t = 0; t < n_tokens; t++) UNROLL for (int g = 0; g < n_groups; g++)
 
+// Unrolled, a tile's sums are regrouped by the compiler into chains that spill AVX2's registers, at half the speed.
+#define EACH_WORD(first, end, statement)                                       \
+    if (n_tokens == 1) UNROLL for (int j = first; j < end; j++) EACH_SUM statement; \
+    else ROLLED for (long j = first; j < end; j++) EACH_SUM statement
+
 // Adds one run's products to `totals`. The two counts are constants at each call.
 INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w, global const Run *x,
                          vfloat totals[][GROUPS]) {
@@ -61,15 +66,14 @@ INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w
         vint sums[TOKENS][GROUPS];
         EACH_SUM sums[t][g] = 0;
 #if OPERAND == SHORTS
-        UNROLL for (int j = first; j < end; j++) EACH_SUM sums[t][g] = dot_shorts(sums[t][g], w[g].words[j], (vint)x[t].words[j]);
+        EACH_WORD(first, end, sums[t][g] = dot_shorts(sums[t][g], w[g].words[j], (vint)x[t].words[j]));
 #elif AVX2
         // As many words as can be summed in shorts: 16 products of a 4-bit code and 127 stay below 2^15.
         const int span = SMALLER(128 >> CODE_BITS, WORDS / PARTS);
         UNROLL for (int at = first; at < end; at += span) {
             vshort pairs[TOKENS][GROUPS];
             EACH_SUM pairs[t][g] = multiply_byte_pairs(w[g].words[at], (vint)x[t].words[at]);
-            UNROLL for (int j = at + 1; j < at + span; j++)
-                EACH_SUM pairs[t][g] = add_byte_pairs(pairs[t][g], w[g].words[j], (vint)x[t].words[j]);
+            EACH_WORD(at + 1, at + span, pairs[t][g] += multiply_byte_pairs(w[g].words[j], (vint)x[t].words[j]));
             EACH_SUM sums[t][g] += widen_byte_pairs(pairs[t][g]);
         }
 #else

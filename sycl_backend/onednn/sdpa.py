@@ -1,5 +1,6 @@
 """Compiling and running the SDPA graph on a device's own queue."""
 
+import time
 from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any
@@ -24,7 +25,7 @@ def _engine_and_stream(device: Device) -> tuple[Any, Any]:
 class Sdpa:
     def __init__(self, device: Device, shape: SdpaShape) -> None:
         self._engine, self._stream = _engine_and_stream(device)
-        self._shape, self._logical = shape, logical_tensors(shape)
+        self._device, self._logical = device, logical_tensors(shape)
         partitions = partition(shape, device.facts.kind)
         # oneDNN has no pattern with both a softcap and an additive mask, so that graph runs in several partitions.
         if not all(part.supported for part in partitions) or (len(partitions) > 1 and not shape.softcap):
@@ -62,6 +63,7 @@ class Sdpa:
         def tensor(logical: Any, place: Place) -> Any:
             return dnnl.create("graph_tensor", logical, self._engine, dnnl.pointer(place.at(0).address))
 
+        began = time.perf_counter()
         for part, compiled, scratchpad in self._stages:
             inputs, outputs = (
                 [tensor(self._logical[n], places[n]) for n in names] for names in (part.inputs, part.outputs)
@@ -72,6 +74,8 @@ class Sdpa:
                 dnnl.call("graph_sycl_interop_compiled_partition_execute_v2", *arguments)
             finally:
                 self._synchronize()
+        if self._device.profile:  # launches are waited for while profiling, so all of this time is oneDNN's
+            self._device.profile.seconds["oneDNN SDPA"] += time.perf_counter() - began
 
     def _synchronize(self) -> None:
         """oneDNN's work has no event of ours, so nothing else keeps its workspace from going back to the arena."""

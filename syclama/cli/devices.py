@@ -19,9 +19,8 @@ def run(arguments: argparse.Namespace) -> None:
         facts = found.facts
         kind = "CPU" if facts.kind == "cpu" else "discrete GPU" if facts.discrete else "integrated GPU"
         print(f"{found.label}: {facts.describe()}, {kind}{', the default' if found.label == default else ''}")
-        print(
-            f"  {format_bytes(facts.memory_bytes)} of memory, at most {format_bytes(facts.max_allocation_bytes)} an allocation"
-        )
+        memory, largest = format_bytes(facts.memory_bytes), format_bytes(facts.max_allocation_bytes)
+        print(f"  {memory} of memory, at most {largest} an allocation")
         print(f"  {facts.compute_units} compute units, driver {facts.driver}")
     if not any(found.facts.kind == "gpu" for found in find_devices()):
         print(f"No Intel GPU was found. If this machine has one, {GPU_DRIVER_ADVICE}.")

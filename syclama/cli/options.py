@@ -24,7 +24,11 @@ def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.
     """An argument type for numbers in a range."""
 
     def number(text: str) -> float:
-        if not lowest <= (value := kind(text)) <= highest or value == math.inf:
+        try:
+            value = kind(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number") from None
+        if not lowest <= value <= highest or value == math.inf:
             raise argparse.ArgumentTypeError(
                 f"{text} is not {lowest} {'or more' if highest == math.inf else f'to {highest}'}"
             )
@@ -101,8 +105,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, context_default: str) -
     )
 
 
-def _layers(text: str) -> int:
-    return -1 if text.lower() in ("all", "auto") else int(text)
+def _layers(text: str) -> float:
+    return -1 if text.lower() in ("all", "auto") else bounded(int, -2)(text)
 
 
 def open_network(arguments: argparse.Namespace) -> tuple[Network, Device]:
@@ -146,7 +150,7 @@ def read_text(path: Path) -> str:
         raise Error(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise Error(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > MAX_TEXT_BYTES:
+    if len(text.encode()) > MAX_TEXT_BYTES:
         raise Error(f"{path} is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}")
     if "\0" in text:
         raise Error(f"{path} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")

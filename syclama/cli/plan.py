@@ -39,7 +39,6 @@ def run(arguments: argparse.Namespace) -> None:
         "total": f"of {format_bytes(device.facts.memory_bytes)} on {device.facts.describe()}",
     }
     for name, size in sizes.items():
-        print(
-            f"{'KV cache' if name == 'kv' else name:<10}{size:>16,} bytes {format_bytes(size):>11}   {notes.get(name, '')}".rstrip()
-        )
+        label = "KV cache" if name == "kv" else name
+        print(f"{label:<10}{size:>16,} bytes {format_bytes(size):>11}   {notes.get(name, '')}".rstrip())
     print("\nAttention with the context full:", *plans, sep="\n")

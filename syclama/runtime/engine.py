@@ -34,16 +34,17 @@ class Engine:
         for pool in layout.pools:
             pool.link(device)
         self._programs = device.programs.prepare(layout.kernels)
-        self._tables = {window: PageTable(size, PAGE_SIZE, window) for window, size in layout.capacities.items()}
+        self.tables = {window: PageTable(size, PAGE_SIZE, window) for window, size in layout.capacities.items()}
         self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
         self.plans: dict[Hashable, Plan] = {}  # the latest of each path and kind of layer
+        self.peak_workspace_bytes = 0  # of any plan that has run
 
     def length(self, seq: Hashable = 0) -> int:
-        table = next(iter(self._tables.values()))
+        table = next(iter(self.tables.values()))
         return table[seq].length if seq in table.sequences else 0
 
     def truncate(self, length: int, seq: Hashable = 0) -> None:
-        tables = [table for table in self._tables.values() if seq in table.sequences and table[seq].length > length]
+        tables = [table for table in self.tables.values() if seq in table.sequences and table[seq].length > length]
         for table in tables:
             table.check_truncate(seq, length)
         for table in tables:
@@ -70,7 +71,7 @@ class Engine:
     def _run_layers(self, batch: Batch, length: int) -> None:
         layout, n_tokens, n_wanted = self.layout, len(batch.tokens), len(batch.wanted)
         plans, counts = layout.plans(n_tokens, length), {batch.seq: n_tokens}
-        for window, table in self._tables.items():
+        for window, table in self.tables.items():
             layout.batches[window].write(self.device, table, counts, table.append(counts).slots)
         self.device.write(layout.inputs, np.array([*batch.tokens, *batch.positions, *batch.wanted], np.int32))
         key = n_tokens, n_wanted, *((plan.path, plan.tiling) for plan in plans.values())
@@ -78,6 +79,7 @@ class Engine:
         for state, plan in plans.items():
             self.plans.pop((plan.path, state), None)
             self.plans[plan.path, state] = plan
+            self.peak_workspace_bytes = max(self.peak_workspace_bytes, plan.workspace_bytes)
 
     def _read_logits(self, logits: np.ndarray) -> None:
         layout = self.layout

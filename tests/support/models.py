@@ -1,6 +1,11 @@
 """Models and text to test with, and what `transformers` makes of them."""
 
+import copy
 from pathlib import Path
+
+import numpy as np
+
+import gguf_io
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = Path(__file__).parents[1] / "data" / "prose.txt"
@@ -40,9 +45,54 @@ def save_tiny_llama(folder, seed=0, **overrides):
     return model
 
 
-def transformers_logits(model, tokens):
+def transformers_logits(model, tokens, positions=None):
     """Float32 logits, [tokens, vocabulary]."""
     import torch
 
+    ids = torch.tensor([[int(token) for token in tokens]])
+    position_ids = None if positions is None else torch.tensor([[int(position) for position in positions]])
     with torch.no_grad():
-        return model(torch.tensor([[int(token) for token in tokens]])).logits[0].float().numpy()
+        # Without a mask, transformers takes a gap in the positions for the start of another sequence.
+        return model(ids, torch.ones_like(ids), position_ids).logits[0].float().numpy()
+
+
+def greedy(model, prompt, count, positions=None):
+    """The `count` tokens that follow `prompt` in transformers."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(transformers_logits(model, tokens, positions and positions[: len(tokens)])[-1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def with_weights_of(path, model):
+    """A copy of `model` with each weight rounded, by the `gguf` library, to the type that it has in the file."""
+    import gguf
+    import torch
+
+    types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    rounded = copy.deepcopy(model)
+    for name, weight in rounded.named_parameters():
+        kind = types[names.get_name(name, [".weight"])]
+        weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+    return rounded
+
+
+def edited_copy(source, target, metadata=(), tensors=()):
+    """Copy a GGUF file. `metadata` maps keys to new values, and `tensors` names to (type, shape, data); None drops."""
+    file = gguf_io.read(source)
+    values = {**file.metadata, **dict(metadata)}
+    contents = {name: (tensor.type, tensor.shape, tensor.data) for name, tensor in file.tensors.items()} | dict(tensors)
+    kept = [gguf_io.LazyTensor(name, *entry[:2], entry[2].copy) for name, entry in contents.items() if entry]
+    gguf_io.write(target, {key: value for key, value in values.items() if value is not None}, kept)
+    return target
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(TINY_LLAMA["vocab_size"], size=count).tolist()
+
+
+def worst_nmse(found, expected):
+    """Of the worst row, since one wrong token would vanish in a mean."""
+    assert found.shape == expected.shape
+    return (np.square(found - expected).sum(-1) / np.square(expected).sum(-1)).max()

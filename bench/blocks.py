@@ -1,0 +1,54 @@
+"""Values in GGUF's block formats, made and read by the `gguf` package rather than by our own code."""
+
+import gguf
+import numpy as np
+
+# For each type: the offsets of a block's halves, with values that give random codes a mean near 0 and a spread near 1.
+_HALVES = {
+    "q4_0": {0: 0.22},
+    "q4_1": {0: 0.22, 2: -1.6},
+    "q5_0": {0: 0.11},
+    "q5_1": {0: 0.11, 2: -1.7},
+    "q8_0": {0: 0.0135},
+    "iq4_nl": {0: 0.015},
+    "q4_k": {0: 0.0039, 2: 0.029},
+    "q5_k": {0: 0.0019, 2: 0.029},
+    "q6_k": {208: 0.00073},
+}
+
+
+def _type(name: str) -> gguf.GGMLQuantizationType:
+    return gguf.GGMLQuantizationType[name.upper()]
+
+
+def quantize(values: np.ndarray, name: str) -> np.ndarray:
+    """Rows of bytes."""
+    return np.ascontiguousarray(gguf.quants.quantize(np.ascontiguousarray(values, np.float32), _type(name))).view(np.uint8)
+
+
+def dequantize(blocks: np.ndarray, name: str) -> np.ndarray:
+    return gguf.quants.dequantize(blocks, _type(name))
+
+
+def random_blocks(rng: np.random.Generator, name: str, n_rows: int, width: int, spread: float = 1.0) -> np.ndarray:
+    """Rows of bytes with every code equally likely. It needs no quantizer, so it serves the K-quants too."""
+    if name not in _HALVES:
+        return quantize(spread * rng.standard_normal((n_rows, width), np.float32), name)
+    block, block_bytes = gguf.GGML_QUANT_SIZES[_type(name)]
+    count = n_rows * width // block
+    blocks = np.frombuffer(bytearray(rng.bytes(count * block_bytes)), np.uint8).reshape(count, block_bytes)
+    gain = spread * (0.5 + rng.random((count, 1), np.float32))
+    if len(_HALVES[name]) == 1:
+        gain *= rng.choice(np.array([-1, 1], np.float32), (count, 1))
+    for offset, value in _HALVES[name].items():
+        blocks[:, offset : offset + 2] = (gain * value).astype(np.float16).view(np.uint8)
+    return blocks.reshape(n_rows, -1)
+
+
+def storable(rng: np.random.Generator, name: str, shape: tuple[int, ...], spread: float = 1.0) -> np.ndarray:
+    """Random values that quantizing to `name` leaves as they are, even after a little rounding."""
+    if name != "iq4_nl":
+        return dequantize(quantize(spread * rng.standard_normal(shape, np.float32), name), name)
+    blocks = random_blocks(rng, name, int(np.prod(shape)) // 32, 32, spread)
+    blocks[:, 2] &= 0xF0  # each block's extreme value has the lowest level, as after quantizing
+    return dequantize(blocks, name).reshape(shape)

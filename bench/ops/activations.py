@@ -1,0 +1,138 @@
+"""RMS_NORM, SWIGLU, ROPE and SET_ROWS: the small operations on rows of activations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from bench import blocks
+from bench.ops import reference
+from bench.ops.case import NMSE, Case, require_close, run
+from bench.ops.weights import read_rows, upload_rows
+from dequant import CACHE_FORMATS, F32, FORMATS, Strided, convert
+from graphs.cache import CacheShape, HeadLayout, PagePool, store
+from graphs.rope import Rope, rope_table
+from graphs.rowwise import Pending, evaluate, rms_norm, swiglu
+from sycl_backend import Device, Recording
+
+_PAGE, _PAGES = 16, 4
+
+
+def _evaluated(device: Device, pending: Pending) -> np.ndarray:
+    recording, out = Recording(device.facts), upload_rows(device, np.zeros((pending.x.count, pending.x.width)))
+    evaluate(recording, pending, out)
+    run(device, recording)
+    return read_rows(device, out)
+
+
+@dataclass(frozen=True)
+class RmsNorm(Case):
+    OP = "RMS_NORM"
+
+    n: int
+    width: int
+    spread: float
+    eps: float
+
+    def check(self, device: Device) -> str:
+        rng = self.rng()
+        x, weight = self.spread * rng.standard_normal((self.n, self.width), np.float32), rng.random(self.width, np.float32)
+        got = _evaluated(device, rms_norm(upload_rows(device, x), device.upload(weight), self.eps))
+        return require_close("the result", got, reference.rms_norm(x, weight, self.eps), NMSE)
+
+
+@dataclass(frozen=True)
+class SwiGlu(Case):
+    OP = "SWIGLU"
+
+    n: int
+    width: int
+    spread: float
+
+    def check(self, device: Device) -> str:
+        gate, up = self.spread * self.rng().standard_normal((2, self.n, self.width), np.float32)
+        got = _evaluated(device, swiglu(upload_rows(device, gate), upload_rows(device, up)))
+        return require_close("the result", got, reference.swiglu(gate, up), NMSE)
+
+
+def _pool(device: Device, n_heads: int, layout: HeadLayout) -> PagePool:
+    pool = PagePool(device.facts, CacheShape(n_heads, layout, page_size=_PAGE), _PAGES)
+    device.allocate(pool.buffers)
+    return pool
+
+
+def _stored(device: Device, pool: PagePool, slots: np.ndarray) -> list[np.ndarray]:
+    """K and V in `slots`, as `gguf` reads their bytes."""
+    layout, n_heads = pool.shape.layout, pool.shape.n_kv_heads
+    pages = device.read(pool.page(0), (_PAGES, n_heads, pool.shape.page_bytes // n_heads), np.uint8)
+    sides = np.split(pages, [_PAGE * layout.type_k.row_bytes(layout.padded_k)], axis=2)
+    rows = (side.reshape(_PAGES, n_heads, _PAGE, -1)[slots // _PAGE, :, slots % _PAGE] for side in sides)
+    formats = (layout.type_k, layout.head_dim), (layout.type_v, layout.head_dim_v)
+    return [blocks.dequantize(data, format.name)[..., :size] for data, (format, size) in zip(rows, formats, strict=True)]
+
+
+@dataclass(frozen=True)
+class RopeCase(Case):
+    OP = "ROPE"
+
+    head: int
+    n_dims: int
+    interleaved: bool
+    last_position: int
+
+    def check(self, device: Device) -> str:
+        rng, recording, n_tokens, n_heads = self.rng(), Recording(device.facts), 19, 3
+        q, k, v = rng.standard_normal((3, n_tokens, n_heads, self.head), np.float32)
+        frequencies = (1e4 ** (-np.arange(0, self.n_dims, 2) / self.n_dims)).astype(np.float32)
+        positions, slots = rng.integers(0, self.last_position, n_tokens, np.int32), np.arange(n_tokens, dtype=np.int32)
+        pool, rope = _pool(device, n_heads, HeadLayout(self.head, self.head, F32, F32)), Rope(device.upload(frequencies), self.n_dims, self.interleaved)
+        table = rope_table(recording, rope, device.upload(positions), n_tokens)
+        q_rows, k_rows, v_rows = (upload_rows(device, x.reshape(n_tokens, -1)) for x in (q, k, v))
+        queries = store(recording, pool, q=q_rows, kv=(k_rows, v_rows), slots=device.upload(slots), table=table)
+        out = device.buffer(q.nbytes)
+        padded = Strided.dense(queries, F32, n_heads, pool.shape.layout.padded_k)
+        convert(recording, padded, Strided.dense(out, F32, n_heads, self.head), q.shape)
+        run(device, recording)
+        angles = positions[:, None].astype(np.float32) * frequencies  # in f32, as models are trained
+        got_k, got_v = _stored(device, pool, slots)
+        require_close("V", got_v, v, 0)
+        require_close("K", got_k, reference.rope(k, angles, self.interleaved), NMSE)
+        return require_close("Q", device.read(out, q.shape), reference.rope(q, angles, self.interleaved), NMSE)
+
+
+@dataclass(frozen=True)
+class SetRows(Case):
+    """The cache holds ggml's quantization of its input, after the rotation if that is on."""
+
+    OP = "SET_ROWS"
+
+    type: str
+    head: int
+    rotate: bool
+
+    def check(self, device: Device) -> str:
+        rng, recording, shape = self.rng(), Recording(device.facts), (23, 2, self.head)
+        pool = _pool(device, shape[1], HeadLayout(self.head, self.head, FORMATS[self.type], FORMATS[self.type], self.rotate))
+        slots = rng.permutation(_PAGE * _PAGES)[: shape[0]].astype(np.int32)
+        if self.rotate or self.type == "iq4_nl":
+            wanted = [blocks.storable(rng, self.type, shape) for _ in "kv"]
+            given = [reference.rotate(x, side, self.type) if self.rotate else x for x, side in zip(wanted, "kv", strict=True)]
+        else:
+            given = list(rng.standard_normal((2, *shape), np.float32))
+            wanted = [blocks.dequantize(blocks.quantize(x, self.type), self.type) for x in given]
+        k, v = (upload_rows(device, x.reshape(shape[0], -1)) for x in given)
+        store(recording, pool, kv=(k, v), slots=device.upload(slots))
+        run(device, recording)
+        return require_close("K and V", np.stack(_stored(device, pool, slots)), np.stack(wanted), NMSE * self.rotate)
+
+
+def cases() -> Iterator[Case]:
+    shapes = ((1, 576), (7, 172), (33, 4096), (2, 5))
+    yield from (RmsNorm(*shape, spread, eps) for shape, (spread, eps) in product(shapes, ((1.0, 1e-5), (1e-3, 1e-6), (1e6, 0.0))))
+    yield from (SwiGlu(*shape, spread) for shape, spread in product(shapes, (1.0, 300.0)))
+    for (head, n_dims), interleaved, last in product(((64, 64), (256, 64), (80, 20), (100, 100)), (True, False), (100, 1 << 20)):
+        yield RopeCase(head, n_dims, interleaved, last)
+    for name, format in CACHE_FORMATS.items():
+        yield SetRows(name, 96 if format.quantized else 72, False)
+        yield from (SetRows(name, head, True) for head in (128, 192) if format.quantized)

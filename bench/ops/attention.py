@@ -1,0 +1,193 @@
+"""FLASH_ATTN_EXT: the cache and the attention operation, through the public API."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import syclama
+from bench import blocks
+from bench.ops import reference
+from bench.ops.case import F32_ATTENTION_NMSE, NARROW_NMSE, Case, Mismatch, Workload, require_close, require_equal
+from dequant import FORMATS
+from graphs.cache import HeadLayout
+from sycl_backend import Device, Error, round_up
+
+_INPUT_TYPES: dict[str, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+_PEAK = 3.0  # the spread of scores. With scores near zero softmax is an average, and hides its errors.
+_HUGE = 1e5  # past FP16
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    k: np.ndarray  # as appended
+    v: np.ndarray
+    kept_k: np.ndarray  # as the cache should hold them, turned back if it rotates
+    kept_v: np.ndarray
+    n_queries: int
+
+
+@dataclass(frozen=True)
+class Attention(Case):
+    OP = "FLASH_ATTN_EXT"
+
+    hsk: int
+    hsv: int
+    nh: int  # KV heads
+    nr: int  # query heads for each
+    kv: int  # keys of the longest sequence
+    nb: int  # its queries
+    type_K: str = "f16"
+    type_V: str = "f16"
+    path: str = "auto"
+    causal: bool = True
+    window: int = 0
+    sinks: bool = False
+    bias: str = "none"  # or shared, heads, or holes: one with minus infinity over whole rows and ranges
+    alibi: bool = False
+    softcap: int = 0
+    page: int = 64
+    rotate: bool = False
+    seqs: int = 1
+    input: str = "f32"
+    permute: bool = False  # inputs are strided views
+    huge: bool = False  # Q and V pass FP16's range
+    stage_f16: bool = False  # also on a CPU
+    budget: int = 100  # percent of the workspace that the path would like
+
+    def why_unsupported(self, device: Device) -> str | None:
+        try:
+            HeadLayout(self.hsk, self.hsv, FORMATS[self.type_K], FORMATS[self.type_V])
+        except Error as error:
+            return str(error)
+        return None
+
+    def _passed(self, array: np.ndarray, narrow: bool = True) -> np.ndarray:
+        array = array.astype(_INPUT_TYPES[self.input] if narrow else np.float32)
+        return np.ascontiguousarray(array.swapaxes(0, 1)).swapaxes(0, 1) if self.permute else array
+
+    def _side(self, rng: np.random.Generator, side: str, n_keys: int) -> tuple[np.ndarray, np.ndarray]:
+        size, name = (self.hsk, self.type_K) if side == "k" else (self.hsv, self.type_V)
+        shape, spread = (n_keys, self.nh, size), _HUGE / 8 if self.huge and side == "v" else 1.0
+        if self.huge and name not in ("f16", "q4_1", "q5_1"):  # these hold a value, or a minimum, as FP16
+            spread *= 8 if side == "v" else 1
+        if self.rotate or name == "iq4_nl":
+            # Rounding in the rotation must not tip a code over, so start from values that the cache holds exactly.
+            kept = blocks.storable(rng, name, shape, spread * 0.75)
+            kept = reference.rotate(kept, side, name) if self.rotate else kept
+            return self._passed(kept, narrow=False), kept
+        values = self._passed(spread * rng.standard_normal(shape, np.float32).clip(-4, 4))
+        return values, blocks.dequantize(blocks.quantize(values, name), name)
+
+    def _sequences(self, rng: np.random.Generator) -> list[_Sequence]:
+        sizes = [(self.kv, self.nb)]
+        for _ in range(self.seqs - 1):
+            n_keys = int(rng.integers(1, self.kv + 1))
+            sizes.insert(0, (n_keys, int(rng.integers(1, min(n_keys, self.nb) + 1))))
+        sides = [(self._side(rng, "k", n_keys), self._side(rng, "v", n_keys), count) for n_keys, count in sizes]
+        return [_Sequence(k, v, kept_k, kept_v, count) for (k, kept_k), (v, kept_v), count in sides]
+
+    def _cache(self, device: Device, capacity: int) -> syclama.KVCache:
+        types = self.type_K, self.type_V
+        return syclama.KVCache(self.nh, self.hsk, capacity, *types, self.hsv, self.window or None, self.page, self.rotate, device)  # type: ignore[arg-type]
+
+    def _filled(self, device: Device, sequences: list[_Sequence]) -> syclama.KVCache:
+        """Sequences grow in turns, so that their pages are scattered, and a windowed cache has room for no more."""
+        step = max(self.nb, -(-self.kv // 3))
+        held = min(self.kv, self.window + step + self.page) if self.window else self.kv
+        cache = self._cache(device, self.seqs * round_up(held, self.page))
+        for turn in reversed(range(-(-self.kv // step))):
+            parts = [np.s_[max(len(s.k) - (turn + 1) * step, 0) : max(len(s.k) - turn * step, 0)] for s in sequences]
+            k, v = ([getattr(s, side)[part] for s, part in zip(sequences, parts, strict=True)] for side in "kv")
+            joined = (pieces[0] if self.seqs == 1 else np.concatenate(pieces) for pieces in (k, v))
+            cache.append(*joined, seq={index: len(piece) for index, piece in enumerate(k)})  # type: ignore[misc]
+        return cache
+
+    def _bias(self, rng: np.random.Generator, sequence: _Sequence) -> np.ndarray | None:
+        if self.bias == "none":
+            return None
+        n_keys = len(sequence.k)
+        bias = 2 * rng.standard_normal((1 if self.bias == "shared" else self.nh * self.nr, sequence.n_queries, n_keys + 3), np.float32)
+        if self.bias == "holes":
+            bias[:, ::2, : n_keys * 3 // 4] = -np.inf
+            bias[rng.random(bias.shape) < 0.2] = -np.inf
+            bias[-1, -1] = -np.inf
+        return bias
+
+    @contextmanager
+    def _staging(self, device: Device) -> Iterator[None]:
+        facts = device.facts
+        device.facts = replace(facts, stage_f16=self.stage_f16)
+        try:
+            yield
+        finally:
+            device.facts = facts
+
+    def _workspace_mib(self, q: np.ndarray, cache: syclama.KVCache, options: dict[str, Any]) -> float:
+        liked = syclama.plan_attention(q, cache, **options).workspace_bytes / 2**20
+        for percent in range(self.budget, 100, 10):
+            try:
+                syclama.plan_attention(q, cache, **options, workspace_mib=liked * percent / 100)
+            except Error:
+                continue
+            return liked * percent / 100
+        return 256
+
+    def check(self, device: Device) -> str:
+        rng, n_heads = self.rng(), self.nh * self.nr
+        sequences = self._sequences(rng)
+        counts = {index: sequence.n_queries for index, sequence in enumerate(sequences)}
+        gain = _HUGE if self.huge else 1.0
+        q = self._passed(_PEAK * gain * rng.standard_normal((sum(counts.values()), n_heads, self.hsk), np.float32))
+        rules: dict[str, Any] = {
+            "causal": self.causal,
+            "scale": self.hsk**-0.5 / gain if self.huge else None,
+            # Sinks stand near the keys' own log-sum-exp, so that they take a real share of each row.
+            "sinks": rng.normal(7, 2, n_heads) if self.sinks else None,
+            "softcap": self.softcap or None,
+            "alibi": 2.0 ** (-8 * np.arange(1, n_heads + 1) / n_heads) if self.alibi else None,
+        }
+        biases = [self._bias(rng, sequence) for sequence in sequences]
+        options = rules | {"seq": counts, "bias": None if self.bias == "none" else biases, "path": self.path}
+        with self._staging(device):
+            cache = self._filled(device, sequences)
+            options["workspace_mib"] = self._workspace_mib(q, cache, options)
+            plan = syclama.plan_attention(q, cache, **options)
+            out, lse = syclama.attention(q, cache, **options, return_lse=True)
+        if self.path in ("fused", "chunked", "tiled") and self.nb > 1 and plan.path != self.path:
+            raise Mismatch(f"{plan.path} ran in place of {self.path}")
+
+        rows = np.split(q, np.cumsum(list(counts.values()))[:-1])
+        results = [
+            reference.attention(queries, s.kept_k, s.kept_v, window=self.window or None, bias=bias, **rules)
+            for queries, s, bias in zip(rows, sequences, biases, strict=True)
+        ]
+        want_out, want_lse = (np.concatenate(part) for part in zip(*results, strict=True))
+        # 16-bit integers are narrower than f32, but are held to its limit all the same.
+        limit = NARROW_NMSE if "f16 staging" in plan.detail else F32_ATTENTION_NMSE
+        blind = np.isinf(want_lse)
+        require_equal("the set of rows that see no key", lse == -np.inf, blind)
+        require_close("the log-sum-exp", lse[~blind], want_lse[~blind], limit)
+        return f"{plan.path}, {require_close('the output', out, want_out, limit)}"
+
+    def random_inputs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        rng = self.rng()
+        shapes = (self.nb, self.nh * self.nr, self.hsk), (self.kv, self.nh, self.hsk), (self.kv, self.nh, self.hsv)
+        q, k, v = (rng.standard_normal(shape, np.float32) for shape in shapes)
+        return _PEAK * q, k, v
+
+    def workload(self, device: Device) -> Workload:
+        """The whole public call, with the copies of Q and of the output. Only visible keys count as work."""
+        (q, k, v), cache = self.random_inputs(), self._cache(device, self.kv)
+        for first in range(0, self.kv, 4096):
+            cache.append(k[first : first + 4096], v[first : first + 4096])
+        sinks = np.ones(q.shape[1]) if self.sinks else None
+        options: dict[str, Any] = {"sinks": sinks, "softcap": self.softcap or None, "path": self.path}
+        if self.path == "fused":
+            options["workspace_mib"] = device.facts.max_allocation_bytes >> 20
+        pairs = self.nb * self.kv - self.nb * (self.nb - 1) // 2
+        flops = 2 * pairs * q.shape[1] * (self.hsk + self.hsv)
+        return Workload(lambda: syclama.attention(q, cache, **options), flops, cache.nbytes)

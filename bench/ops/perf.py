@@ -1,0 +1,64 @@
+"""Timing a case beside the device's limits, and beside PyTorch."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+
+from bench import limits
+from bench.ops.attention import Attention
+from bench.ops.case import Case
+from bench.ops.suite import Result
+from sycl_backend import Device, Error
+
+_SECONDS = 0.5  # of runs at the least, for quick cases
+
+
+def _torch_attention(case: Attention, device: Device) -> Callable[[], object]:
+    """PyTorch's SDPA on dense tensors: f32 on a CPU, its fastest there, and f16 on a GPU."""
+    try:
+        import torch
+    except ImportError:
+        raise Error("--peer torch needs PyTorch: pip install torch") from None
+    on_gpu = device.facts.kind == "gpu"
+    if on_gpu and not torch.xpu.is_available():
+        raise Error("this PyTorch cannot use the GPU; install its XPU build")
+    torch.set_num_threads(device.facts.compute_units)
+    place = {"device": "xpu", "dtype": torch.float16} if on_gpu else {}
+    q, k, v = (torch.from_numpy(x).transpose(0, 1).contiguous()[None].to(**place) for x in case.random_inputs())
+    # It gets its easiest form: a group's heads as more rows of one head, and no mask to read.
+    q = q.reshape(1, case.nh, -1, case.hsk)
+
+    def run() -> None:
+        torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        if on_gpu:
+            torch.xpu.synchronize()
+
+    return run
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    run()
+    return time.perf_counter() - began
+
+
+def measure(case: Case, device: Device, repetitions: int, peer: bool) -> Result:
+    if reason := case.why_unsupported(device):
+        return Result(case, False, False, reason)
+    work = case.workload(device)
+    runs = [work.run, *([_torch_attention(case, device)] if peer and isinstance(case, Attention) else [])]
+    rounds: list[list[float]] = []
+    while len(rounds) <= repetitions or sum(ours for ours, *_ in rounds[1:]) < _SECONDS:
+        rounds.append([_seconds(run) for run in runs])
+    seconds, *others = (median(times) for times in zip(*rounds[1:], strict=True))  # the first round builds kernels
+    flops, rate = work.flops / seconds, work.nbytes / seconds
+    figures = {"time_us": seconds * 1e6, "n_runs": len(rounds) - 1, "flops": flops, "bandwidth_gb_s": rate / 1e9}
+    figures |= {"fma_share": flops / limits.fma_flops(device), "memory_share": rate / limits.memory_bytes_per_second(device)}
+    message = (
+        f"{seconds * 1e3:.2f} ms, {flops / 1e9:.0f} GFLOP/s ({figures['fma_share']:.0%} of the f32 FMA limit), "
+        f"{rate / 1e9:.1f} GB/s ({figures['memory_share']:.0%} of the memory limit)"
+    )
+    for theirs in others:
+        figures |= {"peer_time_us": theirs * 1e6, "peer_ratio": theirs / seconds}
+        message += f", {theirs / seconds:.2f}x PyTorch"
+    return Result(case, True, True, message, figures)

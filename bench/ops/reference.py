@@ -1,0 +1,71 @@
+"""The operations in plain float64 NumPy."""
+
+from functools import cache
+
+import numpy as np
+
+
+def attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+    softcap: float | None = None,
+    alibi: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The output and log-sum-exp of the newest queries, over every key that the sequence ever had."""
+    (n_queries, n_heads, size), (n_keys, n_kv_heads, _) = q.shape, k.shape
+    q, k, v = (array.astype(np.float64).swapaxes(0, 1) for array in (q, k, v))
+    scores = (q.reshape(n_kv_heads, -1, size) @ k.swapaxes(1, 2)).reshape(n_heads, n_queries, n_keys)
+    scores *= size**-0.5 if scale is None else scale
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
+    distance = np.arange(n_keys) - np.arange(n_keys - n_queries, n_keys)[:, None]
+    if bias is not None:
+        scores += bias[:, :, :n_keys]
+    if alibi is not None:
+        scores += alibi[:, None, None] * distance
+    scores[:, (causal & (distance > 0)) | (distance <= -(window or np.inf))] = -np.inf
+    sink = np.full((n_heads, 1, 1), -np.inf) if sinks is None else sinks.reshape(n_heads, 1, 1)
+    top = np.maximum(np.maximum(scores.max(-1, keepdims=True), sink), -1e300)
+    weights = np.exp(scores - top)
+    total = weights.sum(-1, keepdims=True) + np.exp(sink - top)
+    out = (weights.reshape(n_kv_heads, -1, n_keys) @ v).reshape(n_heads, n_queries, -1) / np.maximum(total, 1e-300)
+    with np.errstate(divide="ignore"):
+        return out.swapaxes(0, 1), (top + np.log(total))[..., 0].T
+
+
+@cache
+def _hadamard(order: int) -> np.ndarray:
+    return np.kron([[1, 1], [1, -1]], _hadamard(order // 2)) / np.sqrt(2) if order > 1 else np.ones((1, 1))
+
+
+def rotate(x: np.ndarray, side: str, cache_type: str) -> np.ndarray:
+    """llama.cpp's rotation of a quantized cache: K over the largest power of two that divides it, V in blocks of 64."""
+    size = x.shape[-1]
+    if size % 64 or cache_type in ("f32", "f16", "bf16"):
+        return x
+    order = size & -size if side == "k" else 64
+    return (x.reshape(-1, order) @ _hadamard(order)).reshape(x.shape)
+
+
+def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
+    x = x.astype(np.float64)
+    return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon) * weight
+
+
+def swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    return gate * np.exp(-np.logaddexp(0, -gate.astype(np.float64))) * up
+
+
+def rope(x: np.ndarray, angles: np.ndarray, interleaved: bool) -> np.ndarray:
+    """Turn the leading pairs of `x`, [tokens, heads, size], by `angles`, [tokens, pairs]."""
+    pairs, out = angles.shape[1], x.astype(np.float64)
+    first, second = (np.s_[: 2 * pairs : 2], np.s_[1 : 2 * pairs : 2]) if interleaved else (np.s_[:pairs], np.s_[pairs : 2 * pairs])
+    turned = (out[..., first] + 1j * out[..., second]) * np.exp(1j * angles.astype(np.float64))[:, None]
+    out[..., first], out[..., second] = turned.real, turned.imag
+    return out

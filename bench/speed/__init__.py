@@ -1,0 +1,1 @@
+"""syclama-bench: prompt and generation speeds, with llama-bench's flags and formats."""

@@ -1,0 +1,109 @@
+"""What is timed: a context of ours, or of a peer's, behind the same few steps."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from sycl_backend import Device
+from syclama.runtime.engine import Batch, Engine
+from syclama.runtime.layout import PAGE_SIZE, Layout
+
+# A deep cache is one evaluated block of tokens, repeated: evaluating it all would take longer than the test.
+FILL_BLOCK = 512
+
+
+class Test(NamedTuple):
+    n_prompt: int
+    n_gen: int
+    n_depth: int
+
+    @property
+    def n_tokens(self) -> int:
+        return self.n_prompt + self.n_gen
+
+    @property
+    def n_ctx(self) -> int:
+        return self.n_tokens + self.n_depth
+
+    def __str__(self) -> str:
+        name = "+".join(f"{kind}{count}" for kind, count in (("pp", self.n_prompt), ("tg", self.n_gen)) if count)
+        return f"{name} @ d{self.n_depth}" if self.n_depth else name
+
+
+class Contender(ABC):
+    def __init__(self, test: Test, n_vocab: int) -> None:
+        self.test, self.samples = test, list[float]()
+        self._tokens = np.random.default_rng(0).integers(0, n_vocab, max(test.n_tokens, FILL_BLOCK)).tolist()
+
+    @abstractmethod
+    def evaluate(self, tokens: list[int]) -> None:
+        """Append `tokens`, and bring the last one's logits to the host."""
+
+    @abstractmethod
+    def truncate(self, length: int) -> None: ...
+
+    @abstractmethod
+    def repeat_block(self, copies: int) -> None:
+        """The cache holds FILL_BLOCK tokens; append that many copies of them."""
+
+    def prepare(self, warm_up: bool) -> None:
+        blocks, rest = divmod(self.test.n_depth, FILL_BLOCK)
+        if warm_up and self.test.n_prompt:
+            self.evaluate(self._tokens[: min(self.test.n_prompt, FILL_BLOCK)])
+            self.truncate(0)
+        if blocks:
+            self.evaluate(self._tokens[:FILL_BLOCK])
+            self.repeat_block(blocks - 1)
+        if rest:
+            self.evaluate(self._tokens[:rest])
+        if warm_up or blocks:  # llama.cpp finishes moving the copies at its next step
+            self.evaluate(self._tokens[:1])
+            self.truncate(self.test.n_depth)
+
+    def time_once(self) -> None:
+        n_prompt, began = self.test.n_prompt, time.perf_counter()
+        if n_prompt:
+            self.evaluate(self._tokens[:n_prompt])
+        for token in self._tokens[n_prompt : self.test.n_tokens]:
+            self.evaluate([token])
+        self.samples.append(time.perf_counter() - began)
+        self.truncate(self.test.n_depth)
+
+    @property
+    def speeds(self) -> np.ndarray:
+        return self.test.n_tokens / np.array(self.samples)
+
+
+class Ours(Contender):
+    def __init__(self, test: Test, device: Device, layout: Layout) -> None:
+        super().__init__(test, layout.network.n_vocab)
+        layout.check_prompt(test.n_depth, test.n_depth + test.n_prompt)
+        self.engine = Engine(device, layout)
+
+    def evaluate(self, tokens: list[int]) -> None:
+        layout, start = self.engine.layout, self.engine.length()
+        for first in range(0, len(tokens), layout.settings.n_ubatch):
+            part = tokens[first : first + layout.settings.n_ubatch]
+            wanted = [len(part) - 1] if first + len(part) == len(tokens) else []
+            batch = Batch(part, range(start + first, start + first + len(part)), wanted)
+            self.engine.forward(batch, np.empty((len(wanted), layout.network.n_vocab), np.float32))
+
+    def truncate(self, length: int) -> None:
+        self.engine.truncate(length)
+
+    def repeat_block(self, copies: int) -> None:
+        layout, block_pages = self.engine.layout, FILL_BLOCK // PAGE_SIZE
+        for window, table in self.engine.tables.items():
+            pools = [pool for pool in layout.pools if pool.shape.window == window]
+            for _ in range(copies * block_pages):
+                source = table[0].pages[-min(block_pages, len(table[0].pages))]
+                table.append({0: PAGE_SIZE})
+                for pool in pools if table[0].pages[-1] != source else []:
+                    pool.copy_pages(self.engine.device, [(table[0].pages[-1], source)])
+
+    def prepare(self, warm_up: bool) -> None:
+        super().prepare(warm_up)
+        self.engine.plans.clear()
+        self.engine.peak_workspace_bytes = 0

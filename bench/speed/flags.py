@@ -1,0 +1,125 @@
+"""llama-bench's flags: each takes a list, may be repeated, and if it is a number takes ranges too."""
+
+import argparse
+import re
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from bench.speed import output, synthetic
+from dequant import CACHE_FORMATS
+from graphs.attention import MODES
+from syclama.cli.console import Parser
+from syclama.cli.options import bounded
+
+_LONGEST_RANGE = 1000
+_RANGE = re.compile(r"(-?\d{1,10})(?:-(\d{1,10})(?:([+*])(\d{1,10}))?)?")
+_FLASH_ATTENTION = {"1": "on", "true": "on", "0": "off", "false": "off", "-1": "auto"}
+_DEFAULTS: dict[str, list[Any]] = {
+    "n_depth": [0],
+    "batch_size": [2048],
+    "ubatch_size": [512],
+    "cache_type_k": ["f16"],
+    "cache_type_v": ["f16"],
+    "attn": ["auto"],
+    "flash_attn": ["auto"],
+    "threads": [None],
+    "device": [None],
+    "n_gpu_layers": [-1],
+    "n_prompt": [512],
+    "n_gen": [128],
+}
+
+
+def numbers(lowest: int) -> Callable[[str], list[int]]:
+    """Parses `first`, `first-last`, `first-last+step` and `first-last*factor`, with commas between."""
+
+    def parse(text: str) -> list[int]:
+        values: list[int] = []
+        for part in text.split(","):
+            if not (match := _RANGE.fullmatch(part.strip())):
+                raise argparse.ArgumentTypeError(f"{part!r} is not a number or a range such as 0-8192+2048 or 512-8192*2")
+            value, last, step = int(match[1]), int(match[2] or match[1]), int(match[4] or 1)
+            if not lowest <= value <= last:
+                raise argparse.ArgumentTypeError(f"{part!r} must rise from {lowest} or more")
+            while value <= last:
+                values.append(value)
+                following = value * step if match[3] == "*" else value + step
+                if following <= value or len(values) > _LONGEST_RANGE:
+                    raise argparse.ArgumentTypeError(f"{part!r} does not end within {_LONGEST_RANGE} values")
+                value = following
+        return values
+
+    return parse
+
+
+def _words(choices: Collection[str], synonyms: dict[str, str] | None = None) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        words = [(synonyms or {}).get(word, word) for word in map(str.strip, text.lower().split(","))]
+        if unknown := [word for word in words if word not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return words
+
+    return parse
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _pair(text: str) -> list[tuple[int, ...]]:
+    if len(values := numbers(0)(text)) != 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not two numbers, such as 512,128")
+    return [tuple(values)]
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(prog="syclama-bench", description="Measure prompt and generation speed, as llama-bench does.")
+    axes = parser.add_argument_group("axes", "Every combination runs. Give lists (a,b), or ranges (0-8192+2048, 512-8192*2).")
+
+    def axis(*flags: str, type: Callable[[str], list[Any]], metavar: str, help: str) -> None:
+        action = axes.add_argument(*flags, type=type, action="extend", metavar=metavar, help=help)
+        if default := _DEFAULTS.get(action.dest, [None])[0]:
+            action.help = f"{help} (default: {default})"
+
+    axis("-m", "--model", type=_names, metavar="FILE", help=f"a GGUF file, a repository, or {synthetic.USAGE}")
+    axis("-hf", "-hfr", "--hf-repo", type=_names, metavar="OWNER/MODEL", help="a Hugging Face repository")
+    axis("-p", "--n-prompt", type=numbers(0), metavar="N", help="prompt tokens; 0 for no such test")
+    axis("-n", "--n-gen", type=numbers(0), metavar="N", help="generated tokens; 0 for no such test")
+    axis("-pg", type=_pair, metavar="PP,TG", help="a prompt and then generation, as one test")
+    axis("-d", "--n-depth", type=numbers(0), metavar="N", help="tokens in the cache beforehand")
+    axis("-b", "--batch-size", type=numbers(1), metavar="N", help="an upper limit for -ub")
+    axis("-ub", "--ubatch-size", type=numbers(1), metavar="N", help="tokens in a forward pass")
+    axis("-ctk", "--cache-type-k", type=_words(CACHE_FORMATS), metavar="TYPE", help="K's cache type")
+    axis("-ctv", "--cache-type-v", type=_words(CACHE_FORMATS), metavar="TYPE", help="V's cache type")
+    axis("-ct", "--cache-type", type=_words(CACHE_FORMATS), metavar="TYPE", help="both at once, in place of -ctk and -ctv")
+    axis("--attn", type=_words(MODES), metavar="PATH", help=", ".join(MODES))
+    axis("-fa", "--flash-attn", type=_words(("on", "off", "auto"), _FLASH_ATTENTION), metavar="on|off|auto", help="accepted: every path is flash attention")
+    axis("-t", "--threads", type=numbers(1), metavar="N", help="threads on a CPU (default: all)")
+    axis("-dev", "--device", type=_names, metavar="DEVICE", help="SYCL0, SYCL1, ..., cpu or gpu (default: the best)")
+    axis("-ngl", "--n-gpu-layers", type=numbers(-1), metavar="N", help="all layers, or 0 for the CPU")
+
+    add = parser.add_argument
+    add("--attn-workspace", type=bounded(float, 0), default=256, metavar="MiB", help="(default: 256)")
+    add("--no-kv-rotate", action="store_true", help="quantize K and V without the Hadamard rotation")
+    add("-r", "--repetitions", type=bounded(int, 1), default=5, metavar="N", help="(default: 5)")
+    add("-o", "--output", type=str.lower, choices=output.FORMATS, default="md", help="the format of standard output")
+    add("-oe", "--output-err", type=str.lower, choices=output.FORMATS, help="a format to write to standard error too")
+    add("--delay", type=bounded(float, 0, 3600), default=0, metavar="SECONDS", help="a pause before each test")
+    add("--no-warmup", action="store_true", help="skip the untimed first run")
+    add("--progress", action="store_true", help="say on standard error what is running")
+    add("-v", "--verbose", action="store_true", help="print each attention plan, and let the peer log")
+    add("--peer", type=str.lower, choices=("llama.cpp",), help="also run llama-cpp-python, in turns with syclama")
+    add("--profile", action="store_true", help="print device time by operation, and host time between launches")
+    add("--plot", type=Path, metavar="FILE", help="draw speed against depth, as .png, .svg or .pdf")
+
+    arguments = parser.parse_args(argv)
+    if not arguments.model and not arguments.hf_repo:
+        parser.error("give a model with -m or -hf, such as -m synthetic:llama-3.1-8b")
+    if arguments.cache_type and (arguments.cache_type_k or arguments.cache_type_v):
+        parser.error("-ct sets both cache types, so it cannot stand beside -ctk or -ctv")
+    for name, default in _DEFAULTS.items():
+        setattr(arguments, name, list(dict.fromkeys(getattr(arguments, name) or default)))
+    if not any([*arguments.n_prompt, *arguments.n_gen, *map(sum, arguments.pg or [])]):
+        parser.error("there is nothing to measure: -p and -n are both 0")
+    return arguments

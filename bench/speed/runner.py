@@ -1,0 +1,113 @@
+"""Running every combination of the flags. All that share a test take turns, so that a noisy spell hits them alike."""
+
+import argparse
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from bench.speed import rows, synthetic
+from bench.speed.contender import Contender, Ours, Test
+from bench.speed.peer import Peer, PeerModel, settings_for
+from gguf_io import GGUFFile
+from sycl_backend import Device, Error, open_device
+from sycl_backend.profile import Profile
+from syclama.cli.console import progress, say
+from syclama.files import open_model_file
+from syclama.models import describe
+from syclama.runtime.layout import Layout, Settings
+from syclama.runtime.network import Network
+
+_SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    name: str
+    network: Network
+    device: Device
+    n_gpu_layers: int
+    peer: PeerModel | None
+
+
+def _tests(arguments: argparse.Namespace) -> list[Test]:
+    sizes = [*((n, 0) for n in arguments.n_prompt), *((0, n) for n in arguments.n_gen), *(arguments.pg or [])]
+    return [Test(*size, depth) for depth in arguments.n_depth for size in sizes if any(size)]  # type: ignore[call-arg]
+
+
+def _open(name: str, repository: bool, folder: Path) -> GGUFFile:
+    if name.lower().startswith(synthetic.PREFIX):
+        return open_model_file(synthetic.build(name, folder))
+    with progress() as report:
+        return open_model_file(name, repository, report)
+
+
+def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
+    sources = [*((name, False) for name in arguments.model or []), *((name, True) for name in arguments.hf_repo or [])]
+    with tempfile.TemporaryDirectory(prefix="syclama-bench-") as folder:
+        files = {name: _open(name, repository, Path(folder)) for name, repository in sources}
+        for (name, file), device_name, layers, threads in product(files.items(), arguments.device, arguments.n_gpu_layers, arguments.threads):
+            device = open_device("cpu" if layers == 0 else None if device_name == "auto" else device_name, threads)
+            if arguments.profile:
+                device = Device(device.handle, device.facts, Profile())
+            network = describe(file, device.facts)
+            if device.facts.kind == "gpu" and 0 <= layers < len(network.states):
+                raise Error(f"-ngl {layers} would leave some of {len(network.states)} layers off the GPU, which is not supported")
+            network.weights.upload(device)
+            loaded = _Loaded(name, network, device, layers, PeerModel(file.path, arguments.verbose) if arguments.peer else None)
+            for n_batch, n_ubatch, test in product(arguments.batch_size, arguments.ubatch_size, _tests(arguments)):
+                yield from _measure(arguments, loaded, test, n_batch, n_ubatch)
+
+
+def _measure(arguments: argparse.Namespace, loaded: _Loaded, test: Test, n_batch: int, n_ubatch: int) -> Iterator[rows.Row]:
+    device, network = loaded.device, loaded.network
+    caches = [(name, name) for name in arguments.cache_type or []] or list(product(arguments.cache_type_k, arguments.cache_type_v))
+    ours: dict[Ours, tuple[str, str]] = {}
+    for cache, attn in product(caches, arguments.attn):
+        rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate
+        ours[Ours(test, device, Layout(network, device.facts, Settings.parse(test.n_ctx, *cache, *rest)))] = cache
+    peers = {}
+    if loaded.peer:
+        threads = open_device("cpu", device.facts.compute_units).facts.compute_units
+        settings = dict.fromkeys(setting for cache in (*caches, ("f16", "f16")) for setting in settings_for(*cache))
+        peers = {s: Peer(test, loaded.peer, network.n_vocab, s, threads, n_batch, n_ubatch) for s in settings}
+
+    time.sleep(arguments.delay)
+    profiles = _take_turns(arguments, [*ours, *peers.values()], device, f"{loaded.name}: {test}")
+    for contender, cache in ours.items():
+        row = rows.row(contender, loaded.name, n_batch, n_ubatch, loaded.n_gpu_layers)
+        for role, types in zip(rows.PEER_ROLES, (cache, ("f16", "f16")), strict=True) if peers else ():
+            row |= rows.peer_fields(role, contender, [peers[setting] for setting in settings_for(*types)])
+        yield row
+        if arguments.verbose:
+            say("\n".join(f"attention {plan}" for plan in contender.engine.plans.values()))
+        if arguments.profile:
+            _print_profile(f"{test}, {'/'.join(cache)} cache, --attn {row['attn']}", contender, profiles[contender])
+
+
+def _take_turns(arguments: argparse.Namespace, contenders: list[Contender], device: Device, title: str) -> dict[Contender, Profile]:
+    profiles = {contender: Profile() for contender in contenders}
+    for round_ in range(arguments.repetitions + 1):
+        if arguments.progress:
+            say(f"{title}: " + (f"run {round_} of {arguments.repetitions}" if round_ else "preparing"))
+        for contender in contenders:
+            if not round_:
+                contender.prepare(not arguments.no_warmup)
+                continue
+            if arguments.profile:
+                device.profile = profiles[contender]
+            time.sleep(_SETTLE_SECONDS)
+            contender.time_once()
+    if arguments.profile:
+        device.profile = Profile()
+    return profiles
+
+
+def _print_profile(title: str, contender: Contender, profile: Profile) -> None:
+    total, runs = sum(contender.samples), len(contender.samples)
+    parts = [*Counter(profile.seconds).most_common(), ("host, between launches", total - sum(profile.seconds.values()))]
+    say(f"profile of {title}: {1e3 * total / runs:.1f} ms and {profile.launches // runs} launches a run")
+    say("\n".join(f"  {name:<26}{1e3 * seconds / runs:>10.2f} ms {seconds / total:>6.1%}" for name, seconds in parts))

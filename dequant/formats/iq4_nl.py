@@ -1,0 +1,5 @@
+"""4-bit indices into a table of unevenly spaced levels, with a scale."""
+
+from dequant.format import Format
+
+FORMAT = Format("iq4_nl", block=32, block_bytes=18, code_bits=8, signed=True)

@@ -1,0 +1,5 @@
+"""Eight runs of 5-bit codes, each with a 6-bit scale and minimum."""
+
+from dequant.format import Format
+
+FORMAT = Format("q5_k", block=256, block_bytes=176, code_bits=5, writable=False)

@@ -1,0 +1,50 @@
+"""Small models, and a way to call the command line, for the runtime's tests."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+import gguf_io
+import syclama
+from syclama.cli import main
+from tests.support.models import save_tiny_llama
+from tests.support.vocabularies import VOCAB_SIZE, save_tokenizer
+
+
+class Tiny(NamedTuple):
+    path: Path
+    model: syclama.Model
+    twin: Any  # the same weights in transformers
+    tokenizer: Any  # of the tokenizers library
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small random model with f32 weights and a tokenizer. Its BOS is token 1."""
+    folder = tmp_path_factory.mktemp("tiny")
+    twin, tokenizer = save_tiny_llama(folder, vocab_size=VOCAB_SIZE), save_tokenizer(folder, "llama-bpe")
+    path = folder / "tiny.gguf"
+    gguf_io.convert(folder, path, "f32")
+    return Tiny(path, syclama.load(path), twin, tokenizer)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `syclama ARGUMENTS` in this process, where kernels are built already."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capsys.readouterr())
+
+    return call

@@ -1,0 +1,71 @@
+"""A real model against transformers and llama.cpp. `pytest -s` prints the divergences."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import syclama
+from tests.support.llama_cpp import llama_cpp_logits
+from tests.support.models import PROSE, transformers_logits
+
+N_TOKENS = 1500
+# The split path has one kernel for many rows and another for few, and its last tokens are plain decode.
+SPLIT_PIECES = [31] * 40 + [4] * 50 + [1] * 60
+
+
+@pytest.fixture(scope="module")
+def load(smollm_gguf):
+    return functools.lru_cache(1)(lambda outtype: syclama.load(smollm_gguf(outtype)))
+
+
+@pytest.fixture(scope="module")
+def reference(smollm_folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm_folder)
+    tokens = tokenizer.encode(PROSE.read_text(encoding="utf-8"))[:N_TOKENS]
+    assert len(tokens) == N_TOKENS
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
+    return tokens, transformers_logits(model, tokens)
+
+
+def mean_kl(expected, found):
+    assert expected.shape == found.shape
+    total = 0.0
+    for rows in zip(torch.from_numpy(expected).split(8), torch.from_numpy(found).split(8), strict=True):
+        p, q = (logits.log_softmax(-1, dtype=torch.float64) for logits in rows)
+        total += (p.exp() * (p - q)).sum().item()
+    return total / len(expected)
+
+
+@pytest.mark.parametrize("path", ["tiled", "fused", "chunked", "split"])
+@pytest.mark.parametrize(
+    ("weights", "cache", "bound"), [("f16", "f16", 1e-4), ("f16", "q8_0", 2e-3), ("q8_0", "q8_0", 1e-2)]
+)
+def test_logits_match_transformers(load, reference, weights, cache, bound, path):
+    tokens, expected = reference
+    # A small budget keeps the chunks shorter than the text on any device.
+    budget = 32 if path == "chunked" else 256
+    context = load(weights).context(N_TOKENS, cache, cache, attn=path, workspace_mib=budget)
+    pieces = np.split(tokens, np.cumsum(SPLIT_PIECES)[:-1]) if path == "split" else [tokens]
+    logits = np.concatenate([context.eval(piece, all_logits=True) for piece in pieces])
+
+    (plan,) = context.plans
+    assert (plan.path, plan.spec.n_keys) == (path, N_TOKENS)
+    if path == "chunked":
+        assert plan.tiling.keys < N_TOKENS
+    divergence = mean_kl(expected, logits)
+    print(f"{weights} weights, {cache} cache, {path}: mean KL {divergence:.2e}")
+    assert divergence <= bound
+
+
+@pytest.mark.parametrize(("kind", "bound"), [("q8_0", 1e-2), ("f16", 1e-4)])
+def test_llama_cpp_agrees_on_the_converted_file(llama_cpp, smollm_gguf, load, kind, bound):
+    prompt = PROSE.read_text(encoding="utf-8")[:600]
+    options = "-c", "256", "-ctk", kind, "-ctv", kind, "-fa", "on"
+    tokens, expected = llama_cpp_logits(llama_cpp, smollm_gguf(kind), prompt, *options)
+    assert load(kind).tokenize(prompt) == tokens
+    divergence = mean_kl(expected[None], load(kind).context(256, kind, kind).eval(tokens)[None])
+    print(f"{kind} weights and cache: KL from llama.cpp {divergence:.2e}")
+    assert divergence <= bound
