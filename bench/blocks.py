@@ -23,7 +23,9 @@ def _type(name: str) -> gguf.GGMLQuantizationType:
 
 def quantize(values: np.ndarray, name: str) -> np.ndarray:
     """Rows of bytes."""
-    return np.ascontiguousarray(gguf.quants.quantize(np.ascontiguousarray(values, np.float32), _type(name))).view(np.uint8)
+    return np.ascontiguousarray(gguf.quants.quantize(np.ascontiguousarray(values, np.float32), _type(name))).view(
+        np.uint8
+    )
 
 
 def dequantize(blocks: np.ndarray, name: str) -> np.ndarray:

@@ -36,7 +36,9 @@ def _best_seconds(device: Device, recording: Recording) -> float:
 def fma_flops(device: Device) -> float:
     """FLOP/s of f32 multiply-adds."""
     facts, rounds = device.facts, 20_000
-    lanes, tasks = (facts.lanes, 256 * facts.compute_units) if facts.family == "cpu" else (1, 1024 * facts.compute_units)
+    lanes, tasks = (
+        (facts.lanes, 256 * facts.compute_units) if facts.family == "cpu" else (1, 1024 * facts.compute_units)
+    )
     recording, out = Recording(facts), Scratch("out", 4 * lanes * tasks)
     recording.launch(_kernel("multiply_add", facts.family), tasks, rounds=rounds, factor=0.5, out=out)
     return 2 * lanes * _CHAINS * rounds * tasks / _best_seconds(device, recording)

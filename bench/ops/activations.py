@@ -37,7 +37,10 @@ class RmsNorm(Case):
 
     def check(self, device: Device) -> str:
         rng = self.rng()
-        x, weight = self.spread * rng.standard_normal((self.n, self.width), np.float32), rng.random(self.width, np.float32)
+        x, weight = (
+            self.spread * rng.standard_normal((self.n, self.width), np.float32),
+            rng.random(self.width, np.float32),
+        )
         got = _evaluated(device, rms_norm(upload_rows(device, x), device.upload(weight), self.eps))
         return require_close("the result", got, reference.rms_norm(x, weight, self.eps), NMSE)
 
@@ -69,7 +72,9 @@ def _stored(device: Device, pool: PagePool, slots: np.ndarray) -> list[np.ndarra
     sides = np.split(pages, [_PAGE * layout.type_k.row_bytes(layout.padded_k)], axis=2)
     rows = (side.reshape(_PAGES, n_heads, _PAGE, -1)[slots // _PAGE, :, slots % _PAGE] for side in sides)
     formats = (layout.type_k, layout.head_dim), (layout.type_v, layout.head_dim_v)
-    return [blocks.dequantize(data, format.name)[..., :size] for data, (format, size) in zip(rows, formats, strict=True)]
+    return [
+        blocks.dequantize(data, format.name)[..., :size] for data, (format, size) in zip(rows, formats, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,10 @@ class RopeCase(Case):
         q, k, v = rng.standard_normal((3, n_tokens, n_heads, self.head), np.float32)
         frequencies = (1e4 ** (-np.arange(0, self.n_dims, 2) / self.n_dims)).astype(np.float32)
         positions, slots = rng.integers(0, self.last_position, n_tokens, np.int32), np.arange(n_tokens, dtype=np.int32)
-        pool, rope = _pool(device, n_heads, HeadLayout(self.head, self.head, F32, F32)), Rope(device.upload(frequencies), self.n_dims, self.interleaved)
+        pool, rope = (
+            _pool(device, n_heads, HeadLayout(self.head, self.head, F32, F32)),
+            Rope(device.upload(frequencies), self.n_dims, self.interleaved),
+        )
         table = rope_table(recording, rope, device.upload(positions), n_tokens)
         q_rows, k_rows, v_rows = (upload_rows(device, x.reshape(n_tokens, -1)) for x in (q, k, v))
         queries = store(recording, pool, q=q_rows, kv=(k_rows, v_rows), slots=device.upload(slots), table=table)
@@ -113,11 +121,15 @@ class SetRows(Case):
 
     def check(self, device: Device) -> str:
         rng, recording, shape = self.rng(), Recording(device.facts), (23, 2, self.head)
-        pool = _pool(device, shape[1], HeadLayout(self.head, self.head, FORMATS[self.type], FORMATS[self.type], self.rotate))
+        pool = _pool(
+            device, shape[1], HeadLayout(self.head, self.head, FORMATS[self.type], FORMATS[self.type], self.rotate)
+        )
         slots = rng.permutation(_PAGE * _PAGES)[: shape[0]].astype(np.int32)
         if self.rotate or self.type == "iq4_nl":
             wanted = [blocks.storable(rng, self.type, shape) for _ in "kv"]
-            given = [reference.rotate(x, side, self.type) if self.rotate else x for x, side in zip(wanted, "kv", strict=True)]
+            given = [
+                reference.rotate(x, side, self.type) if self.rotate else x for x, side in zip(wanted, "kv", strict=True)
+            ]
         else:
             given = list(rng.standard_normal((2, *shape), np.float32))
             wanted = [blocks.dequantize(blocks.quantize(x, self.type), self.type) for x in given]
@@ -129,9 +141,14 @@ class SetRows(Case):
 
 def cases() -> Iterator[Case]:
     shapes = ((1, 576), (7, 172), (33, 4096), (2, 5))
-    yield from (RmsNorm(*shape, spread, eps) for shape, (spread, eps) in product(shapes, ((1.0, 1e-5), (1e-3, 1e-6), (1e6, 0.0))))
+    yield from (
+        RmsNorm(*shape, spread, eps)
+        for shape, (spread, eps) in product(shapes, ((1.0, 1e-5), (1e-3, 1e-6), (1e6, 0.0)))
+    )
     yield from (SwiGlu(*shape, spread) for shape, spread in product(shapes, (1.0, 300.0)))
-    for (head, n_dims), interleaved, last in product(((64, 64), (256, 64), (80, 20), (100, 100)), (True, False), (100, 1 << 20)):
+    for (head, n_dims), interleaved, last in product(
+        ((64, 64), (256, 64), (80, 20), (100, 100)), (True, False), (100, 1 << 20)
+    ):
         yield RopeCase(head, n_dims, interleaved, last)
     for name, format in CACHE_FORMATS.items():
         yield SetRows(name, 96 if format.quantized else 72, False)

@@ -1,6 +1,6 @@
 """FLASH_ATTN_EXT: the cache and the attention operation, through the public API."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -92,7 +92,9 @@ class Attention(Case):
 
     def _cache(self, device: Device, capacity: int) -> syclama.KVCache:
         types = self.type_K, self.type_V
-        return syclama.KVCache(self.nh, self.hsk, capacity, *types, self.hsv, self.window or None, self.page, self.rotate, device)  # type: ignore[arg-type]
+        return syclama.KVCache(
+            self.nh, self.hsk, capacity, *types, self.hsv, self.window or None, self.page, self.rotate, device
+        )  # type: ignore[arg-type]
 
     def _filled(self, device: Device, sequences: list[_Sequence]) -> syclama.KVCache:
         """Sequences grow in turns, so that their pages are scattered, and a windowed cache has room for no more."""
@@ -102,15 +104,18 @@ class Attention(Case):
         for turn in reversed(range(-(-self.kv // step))):
             parts = [np.s_[max(len(s.k) - (turn + 1) * step, 0) : max(len(s.k) - turn * step, 0)] for s in sequences]
             k, v = ([getattr(s, side)[part] for s, part in zip(sequences, parts, strict=True)] for side in "kv")
-            joined = (pieces[0] if self.seqs == 1 else np.concatenate(pieces) for pieces in (k, v))
-            cache.append(*joined, seq={index: len(piece) for index, piece in enumerate(k)})  # type: ignore[misc]
+            counts: dict[Hashable, int] = {index: len(piece) for index, piece in enumerate(k)}
+            all_k, all_v = (pieces[0] if self.seqs == 1 else np.concatenate(pieces) for pieces in (k, v))
+            cache.append(all_k, all_v, counts)
         return cache
 
     def _bias(self, rng: np.random.Generator, sequence: _Sequence) -> np.ndarray | None:
         if self.bias == "none":
             return None
         n_keys = len(sequence.k)
-        bias = 2 * rng.standard_normal((1 if self.bias == "shared" else self.nh * self.nr, sequence.n_queries, n_keys + 3), np.float32)
+        bias = 2 * rng.standard_normal(
+            (1 if self.bias == "shared" else self.nh * self.nr, sequence.n_queries, n_keys + 3), np.float32
+        )
         if self.bias == "holes":
             bias[:, ::2, : n_keys * 3 // 4] = -np.inf
             bias[rng.random(bias.shape) < 0.2] = -np.inf
@@ -151,7 +156,11 @@ class Attention(Case):
             "alibi": 2.0 ** (-8 * np.arange(1, n_heads + 1) / n_heads) if self.alibi else None,
         }
         biases = [self._bias(rng, sequence) for sequence in sequences]
-        options = rules | {"seq": counts, "bias": None if self.bias == "none" else biases, "path": self.path}
+        options: dict[str, Any] = rules | {
+            "seq": counts,
+            "bias": None if self.bias == "none" else biases,
+            "path": self.path,
+        }
         with self._staging(device):
             cache = self._filled(device, sequences)
             options["workspace_mib"] = self._workspace_mib(q, cache, options)

@@ -53,15 +53,23 @@ def _layout_cases(hsk: int, hsv: int, type_k: str, type_v: str) -> Iterator[Atte
     variants = [(draw.choice(_GROUPS), draw.choice(PAGE_SIZES)) for _ in range(2)]
     shapes = [(kv, nb, path) for kv, nb in _CORE for path in _PATHS]
     while len(shapes) < _CASES_A_LAYOUT:
-        shapes.append((draw.choice((75, 129, 270, 530, 1030)), draw.choice((2, 8, 17, 31, 33, 64)), draw.choice((*_PATHS, "chunked", "onednn", "auto"))))
+        shapes.append(
+            (
+                draw.choice((75, 129, 270, 530, 1030)),
+                draw.choice((2, 8, 17, 31, 33, 64)),
+                draw.choice((*_PATHS, "chunked", "onednn", "auto")),
+            )
+        )
     for kv, nb, path in shapes:
         group, page = draw.choice(variants)
         n_kv_heads = draw.choice((1, 2, 3, 4)[: max(1, 1024 // (group * hsk))])
-        case = Attention(hsk, hsv, n_kv_heads, group, kv, nb, type_k, type_v, path, page=page, rotate=rotate, stage_f16=stage_f16)
+        case = Attention(
+            hsk, hsv, n_kv_heads, group, kv, nb, type_k, type_v, path, page=page, rotate=rotate, stage_f16=stage_f16
+        )
         yield _draw_features(case, draw)
 
 
-def _hard_cases() -> Iterator[Attention]:
+def hard_cases() -> Iterator[Attention]:
     """Inputs that broke other runtimes."""
     q8 = {"type_K": "q8_0", "type_V": "q8_0"}
     for path, stage_f16 in product(_PATHS, (False, True)):
@@ -77,7 +85,7 @@ def _hard_cases() -> Iterator[Attention]:
 
 
 def cases() -> list[Attention]:
-    return list(dict.fromkeys([*_hard_cases(), *(case for layout in _layouts() for case in _layout_cases(*layout))]))
+    return list(dict.fromkeys([*hard_cases(), *(case for layout in _layouts() for case in _layout_cases(*layout))]))
 
 
 def perf_cases() -> Iterator[Attention]:

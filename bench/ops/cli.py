@@ -31,13 +31,33 @@ def _pattern(text: str) -> re.Pattern[str]:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(prog="syclama-test-ops", description="Check and time every device operation.")
     add = parser.add_argument
-    add("mode", nargs="?", choices=("test", "perf", "support"), default="test", help="compare with float64 (default), time, or list what is supported")
-    add("-o", dest="ops", type=lambda text: text.upper().split(","), default=[], metavar="OP,...", help="only these operations")
+    add(
+        "mode",
+        nargs="?",
+        choices=("test", "perf", "support"),
+        default="test",
+        help="compare with float64 (default), time, or list what is supported",
+    )
+    add(
+        "-o",
+        dest="ops",
+        type=lambda text: text.upper().split(","),
+        default=[],
+        metavar="OP,...",
+        help="only these operations",
+    )
     add("-b", dest="device", metavar="DEVICE", help="SYCL0, SYCL1, ..., cpu or gpu (default: the best)")
     add("-p", dest="pattern", type=_pattern, default="", metavar="REGEX", help="only cases whose parameters match")
     add("--output", type=str.lower, choices=("console", "csv", "json"), default="console")
     add("--peer", type=str.lower, choices=("torch",), help="in perf, also time PyTorch's attention")
-    add("-r", dest="repetitions", type=bounded(int, 1), default=3, metavar="N", help="in perf, the fewest timed runs (default: 3)")
+    add(
+        "-r",
+        dest="repetitions",
+        type=bounded(int, 1),
+        default=3,
+        metavar="N",
+        help="in perf, the fewest timed runs (default: 3)",
+    )
     arguments = parser.parse_args(argv)
     if arguments.peer and arguments.mode != "perf":
         parser.error("--peer is for the perf mode")

@@ -53,7 +53,10 @@ def measure(case: Case, device: Device, repetitions: int, peer: bool) -> Result:
     seconds, *others = (median(times) for times in zip(*rounds[1:], strict=True))  # the first round builds kernels
     flops, rate = work.flops / seconds, work.nbytes / seconds
     figures = {"time_us": seconds * 1e6, "n_runs": len(rounds) - 1, "flops": flops, "bandwidth_gb_s": rate / 1e9}
-    figures |= {"fma_share": flops / limits.fma_flops(device), "memory_share": rate / limits.memory_bytes_per_second(device)}
+    figures |= {
+        "fma_share": flops / limits.fma_flops(device),
+        "memory_share": rate / limits.memory_bytes_per_second(device),
+    }
     message = (
         f"{seconds * 1e3:.2f} ms, {flops / 1e9:.0f} GFLOP/s ({figures['fma_share']:.0%} of the f32 FMA limit), "
         f"{rate / 1e9:.1f} GB/s ({figures['memory_share']:.0%} of the memory limit)"

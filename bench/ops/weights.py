@@ -38,8 +38,6 @@ def upload_matrix(device: Device, columns: int, tensors: list[tuple[str, np.ndar
     return matrix
 
 
-
-
 @dataclass(frozen=True)
 class Copy(Case):
     """Quantizing and dequantizing must equal `gguf`'s, value for value."""
@@ -59,7 +57,12 @@ class Copy(Case):
             return blocks.quantize(blocks.storable(rng, "iq4_nl", (n_rows, self.width)), self.type_src)
         values = rng.standard_normal((n_rows, self.width)) * 10.0 ** rng.integers(-6, 4, (n_rows, 1))
         # Zeros, constants, both signs of the extreme in either order, and values halfway between codes.
-        values[0], values[1], values[2], values[3] = 0, 3, np.resize([2, -2, 1], self.width), np.resize([-2, 2, 1], self.width)
+        values[0], values[1], values[2], values[3] = (
+            0,
+            3,
+            np.resize([2, -2, 1], self.width),
+            np.resize([-2, 2, 1], self.width),
+        )
         values[4:8] = rng.integers(-254, 255, (4, self.width)) / 2
         values[4:8, ::32] = 127
         return blocks.quantize(values, self.type_src)
@@ -78,7 +81,11 @@ class Copy(Case):
         convert(recording, layout, Strided.dense(out, target, n_heads, self.width), (n_tokens, n_heads, self.width))
         run(device, recording)
         got, values = device.read(out, shape, np.uint8), blocks.dequantize(data, self.type_src)
-        want = values if self.type_dst == "iq4_nl" else blocks.dequantize(blocks.quantize(values, self.type_dst), self.type_dst)
+        want = (
+            values
+            if self.type_dst == "iq4_nl"
+            else blocks.dequantize(blocks.quantize(values, self.type_dst), self.type_dst)
+        )
         return require_equal("the result", blocks.dequantize(got, self.type_dst), want)
 
 
@@ -94,8 +101,13 @@ class GetRows(Case):
 
     def check(self, device: Device) -> str:
         rng, recording = self.rng(), Recording(device.facts)
-        data, tokens = blocks.random_blocks(rng, self.type, self.rows, self.width), rng.integers(0, self.rows, 40, np.int32)
-        rows = embed(recording, upload_matrix(device, self.width, [(self.type, data)]), device.upload(tokens), len(tokens))
+        data, tokens = (
+            blocks.random_blocks(rng, self.type, self.rows, self.width),
+            rng.integers(0, self.rows, 40, np.int32),
+        )
+        rows = embed(
+            recording, upload_matrix(device, self.width, [(self.type, data)]), device.upload(tokens), len(tokens)
+        )
         picks = rng.integers(0, len(tokens), 25, np.int32)
         out = gather(recording, rows, device.upload(picks), upload_rows(device, np.zeros((len(picks), self.width))))
         run(device, recording)
@@ -116,7 +128,9 @@ class MulMat(Case):
     def _input(self, device: Device, rng: np.random.Generator) -> tuple[Rows | Pending, np.ndarray]:
         x, other = rng.standard_normal((2, self.n, self.k), np.float32)
         if self.before == "rms_norm":
-            return rms_norm(upload_rows(device, x), device.upload(other[0]), 1e-5), reference.rms_norm(x, other[0], 1e-5)
+            return rms_norm(upload_rows(device, x), device.upload(other[0]), 1e-5), reference.rms_norm(
+                x, other[0], 1e-5
+            )
         if self.before == "swiglu":
             return swiglu(upload_rows(device, x), upload_rows(device, other)), reference.swiglu(x, other)
         if self.before == "worst":
@@ -139,7 +153,9 @@ class MulMat(Case):
         run(device, recording)
         for (name, data), rows, first in zip(tensors, products, matrix.first_rows, strict=True):
             want = exact @ blocks.dequantize(data, name).T + self.accumulate * start[:, first : first + self.m]
-            note = require_close(f"the {name} product", read_rows(device, rows), want, NARROW_NMSE if FORMATS[name].quantized else NMSE)
+            note = require_close(
+                f"the {name} product", read_rows(device, rows), want, NARROW_NMSE if FORMATS[name].quantized else NMSE
+            )
         return note
 
     def workload(self, device: Device) -> Workload:

@@ -38,7 +38,9 @@ def numbers(lowest: int) -> Callable[[str], list[int]]:
         values: list[int] = []
         for part in text.split(","):
             if not (match := _RANGE.fullmatch(part.strip())):
-                raise argparse.ArgumentTypeError(f"{part!r} is not a number or a range such as 0-8192+2048 or 512-8192*2")
+                raise argparse.ArgumentTypeError(
+                    f"{part!r} is not a number or a range such as 0-8192+2048 or 512-8192*2"
+                )
             value, last, step = int(match[1]), int(match[2] or match[1]), int(match[4] or 1)
             if not lowest <= value <= last:
                 raise argparse.ArgumentTypeError(f"{part!r} must rise from {lowest} or more")
@@ -75,7 +77,9 @@ def _pair(text: str) -> list[tuple[int, ...]]:
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(prog="syclama-bench", description="Measure prompt and generation speed, as llama-bench does.")
-    axes = parser.add_argument_group("axes", "Every combination runs. Give lists (a,b), or ranges (0-8192+2048, 512-8192*2).")
+    axes = parser.add_argument_group(
+        "axes", "Every combination runs. Give lists (a,b), or ranges (0-8192+2048, 512-8192*2)."
+    )
 
     def axis(*flags: str, type: Callable[[str], list[Any]], metavar: str, help: str) -> None:
         action = axes.add_argument(*flags, type=type, action="extend", metavar=metavar, help=help)
@@ -92,9 +96,21 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     axis("-ub", "--ubatch-size", type=numbers(1), metavar="N", help="tokens in a forward pass")
     axis("-ctk", "--cache-type-k", type=_words(CACHE_FORMATS), metavar="TYPE", help="K's cache type")
     axis("-ctv", "--cache-type-v", type=_words(CACHE_FORMATS), metavar="TYPE", help="V's cache type")
-    axis("-ct", "--cache-type", type=_words(CACHE_FORMATS), metavar="TYPE", help="both at once, in place of -ctk and -ctv")
+    axis(
+        "-ct",
+        "--cache-type",
+        type=_words(CACHE_FORMATS),
+        metavar="TYPE",
+        help="both at once, in place of -ctk and -ctv",
+    )
     axis("--attn", type=_words(MODES), metavar="PATH", help=", ".join(MODES))
-    axis("-fa", "--flash-attn", type=_words(("on", "off", "auto"), _FLASH_ATTENTION), metavar="on|off|auto", help="accepted: every path is flash attention")
+    axis(
+        "-fa",
+        "--flash-attn",
+        type=_words(("on", "off", "auto"), _FLASH_ATTENTION),
+        metavar="on|off|auto",
+        help="accepted: every path is flash attention",
+    )
     axis("-t", "--threads", type=numbers(1), metavar="N", help="threads on a CPU (default: all)")
     axis("-dev", "--device", type=_names, metavar="DEVICE", help="SYCL0, SYCL1, ..., cpu or gpu (default: the best)")
     axis("-ngl", "--n-gpu-layers", type=numbers(-1), metavar="N", help="all layers, or 0 for the CPU")

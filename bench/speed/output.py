@@ -20,7 +20,11 @@ def _printable(text: str) -> str:
 
 def _scalars(row: Row) -> Row:
     """Flags become 0 and 1, and the lists of samples are left out."""
-    simple = {name: int(value) if isinstance(value, bool) else value for name, value in row.items() if not isinstance(value, list)}
+    simple = {
+        name: int(value) if isinstance(value, bool) else value
+        for name, value in row.items()
+        if not isinstance(value, list)
+    }
     return {name: _printable(value) if isinstance(value, str) else value for name, value in simple.items()}
 
 
@@ -56,7 +60,9 @@ class Csv(Printer):
         if first:
             print(",".join(values), file=self.file)
         # A spreadsheet would run a cell that starts like a formula.
-        cells = (f"'{v}" if isinstance(v, str) and v.lstrip().startswith(_FORMULA_STARTS) else v for v in values.values())
+        cells = (
+            f"'{v}" if isinstance(v, str) and v.lstrip().startswith(_FORMULA_STARTS) else v for v in values.values()
+        )
         csv.writer(self.file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(cells)
 
 
@@ -83,7 +89,15 @@ def _peer_cells(row: Row, role: str, title: str) -> dict[str, str]:
 
 
 class Markdown(Printer):
-    _TITLES = (("n_threads", "threads"), ("n_batch", "n_batch"), ("n_ubatch", "n_ubatch"), ("type_k", "type_k"), ("type_v", "type_v"), ("devices", "dev"), ("attn", "attn"))
+    _TITLES = (
+        ("n_threads", "threads"),
+        ("n_batch", "n_batch"),
+        ("n_ubatch", "n_ubatch"),
+        ("type_k", "type_k"),
+        ("type_v", "type_v"),
+        ("devices", "dev"),
+        ("attn", "attn"),
+    )
     _WIDTHS = (("model", 30), ("size", 10), ("params", 9), ("test", 15), ("t/s", 17), ("path", 13), ("of limit", 15))
 
     def write(self, row: Row, first: bool) -> None:
@@ -109,4 +123,10 @@ class Markdown(Printer):
             print(f"| {' | '.join(padded)} |", file=self.file)
 
 
-FORMATS: dict[str, Callable[[TextIO, Collection[str]], Printer]] = {"md": Markdown, "csv": Csv, "json": Json, "jsonl": Printer, "sql": Sql}
+FORMATS: dict[str, Callable[[TextIO, Collection[str]], Printer]] = {
+    "md": Markdown,
+    "csv": Csv,
+    "json": Json,
+    "jsonl": Printer,
+    "sql": Sql,
+}

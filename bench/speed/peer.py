@@ -47,7 +47,16 @@ class PeerModel:
 
 
 class Peer(Contender):
-    def __init__(self, test: Test, model: PeerModel, n_vocab: int, setting: PeerSetting, threads: int, n_batch: int, n_ubatch: int) -> None:
+    def __init__(
+        self,
+        test: Test,
+        model: PeerModel,
+        n_vocab: int,
+        setting: PeerSetting,
+        threads: int,
+        n_batch: int,
+        n_ubatch: int,
+    ) -> None:
         super().__init__(test, n_vocab)
         self.setting, self._model, self._n_batch, llama = setting, model, n_batch, model.llama
         options = llama.llama_context_default_params()
@@ -59,7 +68,9 @@ class Peer(Contender):
             options.n_seq_max, options.kv_unified = 2, True
         self._context = llama.llama_init_from_model(model.handle, options)
         if not self._context:
-            raise Error(f"llama.cpp cannot make a context with a {setting.type_k}/{setting.type_v} cache; -v shows its log")
+            raise Error(
+                f"llama.cpp cannot make a context with a {setting.type_k}/{setting.type_v} cache; -v shows its log"
+            )
         weakref.finalize(self, llama.llama_free, self._context)
         self._memory = llama.llama_get_memory(self._context)
 

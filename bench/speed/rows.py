@@ -37,7 +37,9 @@ def _limit_share(ours: Ours) -> tuple[str, float]:
     if not test.n_gen:
         return "f32 FMA", work.prompt_flops(engine.layout, test) / seconds / limits.fma_flops(engine.device)
     if not test.n_prompt:
-        return "memory", work.generation_bytes(engine.layout, test) / seconds / limits.memory_bytes_per_second(engine.device)
+        return "memory", work.generation_bytes(engine.layout, test) / seconds / limits.memory_bytes_per_second(
+            engine.device
+        )
     return "", 0.0
 
 

@@ -13,9 +13,10 @@ from bench.speed import rows, synthetic
 from bench.speed.contender import Contender, Ours, Test
 from bench.speed.peer import Peer, PeerModel, settings_for
 from gguf_io import GGUFFile
-from sycl_backend import Device, Error, open_device
+from sycl_backend import Device, open_device
 from sycl_backend.profile import Profile
 from syclama.cli.console import progress, say
+from syclama.cli.options import check_gpu_layers
 from syclama.files import open_model_file
 from syclama.models import describe
 from syclama.runtime.layout import Layout, Settings
@@ -49,22 +50,29 @@ def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
     sources = [*((name, False) for name in arguments.model or []), *((name, True) for name in arguments.hf_repo or [])]
     with tempfile.TemporaryDirectory(prefix="syclama-bench-") as folder:
         files = {name: _open(name, repository, Path(folder)) for name, repository in sources}
-        for (name, file), device_name, layers, threads in product(files.items(), arguments.device, arguments.n_gpu_layers, arguments.threads):
+        for (name, file), device_name, layers, threads in product(
+            files.items(), arguments.device, arguments.n_gpu_layers, arguments.threads
+        ):
             device = open_device("cpu" if layers == 0 else None if device_name == "auto" else device_name, threads)
             if arguments.profile:
                 device = Device(device.handle, device.facts, Profile())
             network = describe(file, device.facts)
-            if device.facts.kind == "gpu" and 0 <= layers < len(network.states):
-                raise Error(f"-ngl {layers} would leave some of {len(network.states)} layers off the GPU, which is not supported")
+            check_gpu_layers(layers, network, device)
             network.weights.upload(device)
-            loaded = _Loaded(name, network, device, layers, PeerModel(file.path, arguments.verbose) if arguments.peer else None)
+            loaded = _Loaded(
+                name, network, device, layers, PeerModel(file.path, arguments.verbose) if arguments.peer else None
+            )
             for n_batch, n_ubatch, test in product(arguments.batch_size, arguments.ubatch_size, _tests(arguments)):
                 yield from _measure(arguments, loaded, test, n_batch, n_ubatch)
 
 
-def _measure(arguments: argparse.Namespace, loaded: _Loaded, test: Test, n_batch: int, n_ubatch: int) -> Iterator[rows.Row]:
+def _measure(
+    arguments: argparse.Namespace, loaded: _Loaded, test: Test, n_batch: int, n_ubatch: int
+) -> Iterator[rows.Row]:
     device, network = loaded.device, loaded.network
-    caches = [(name, name) for name in arguments.cache_type or []] or list(product(arguments.cache_type_k, arguments.cache_type_v))
+    caches = [(name, name) for name in arguments.cache_type or []] or list(
+        product(arguments.cache_type_k, arguments.cache_type_v)
+    )
     ours: dict[Ours, tuple[str, str]] = {}
     for cache, attn in product(caches, arguments.attn):
         rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate
@@ -88,7 +96,9 @@ def _measure(arguments: argparse.Namespace, loaded: _Loaded, test: Test, n_batch
             _print_profile(f"{test}, {'/'.join(cache)} cache, --attn {row['attn']}", contender, profiles[contender])
 
 
-def _take_turns(arguments: argparse.Namespace, contenders: list[Contender], device: Device, title: str) -> dict[Contender, Profile]:
+def _take_turns(
+    arguments: argparse.Namespace, contenders: list[Contender], device: Device, title: str
+) -> dict[Contender, Profile]:
     profiles = {contender: Profile() for contender in contenders}
     for round_ in range(arguments.repetitions + 1):
         if arguments.progress:

@@ -54,7 +54,9 @@ def _tensor_type(mix: str, name: str, layer: int, layers: int, columns: int) -> 
     """The type that llama-quantize would give the tensor."""
     chosen = _MIXES.get(mix, mix)
     favoured = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
-    if (name == "output" and chosen[0] in "qi" and chosen != "q8_0") or (mix in _MIXES and favoured and name in ("attn_v", "ffn_down")):
+    if (name == "output" and chosen[0] in "qi" and chosen != "q8_0") or (
+        mix in _MIXES and favoured and name in ("attn_v", "ffn_down")
+    ):
         chosen = "q6_k"
     return {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}[chosen] if columns % FORMATS[chosen].block else chosen
 
@@ -80,7 +82,13 @@ def build(name: str, folder: Path) -> Path:
         return gguf_io.LazyTensor(f"{label}.weight", "f32", (width,), partial(np.ones, width, np.float32))
 
     tensors = [matrix("token_embd", vocabulary, width), norm("output_norm"), matrix("output", vocabulary, width)]
-    widening = {"attn_q": q_width, "attn_k": kv_width, "attn_v": kv_width, "ffn_gate": shape.ffn_width, "ffn_up": shape.ffn_width}
+    widening = {
+        "attn_q": q_width,
+        "attn_k": kv_width,
+        "attn_v": kv_width,
+        "ffn_gate": shape.ffn_width,
+        "ffn_up": shape.ffn_width,
+    }
     for layer in range(layers):
         tensors += [norm(f"blk.{layer}.attn_norm"), norm(f"blk.{layer}.ffn_norm")]
         tensors += [matrix(label, rows, width, layer) for label, rows in widening.items()]
@@ -98,7 +106,12 @@ def build(name: str, folder: Path) -> Path:
         "rope.freq_base": 5e5,
     }
     file_type = gguf.LlamaFileType["ALL_F32" if mix == "f32" else f"MOSTLY_{mix.upper()}"]
-    metadata = {"general.architecture": "llama", "general.name": name.lower(), "general.file_type": int(file_type), "tokenizer.ggml.model": "none"}
+    metadata = {
+        "general.architecture": "llama",
+        "general.name": name.lower(),
+        "general.file_type": int(file_type),
+        "tokenizer.ggml.model": "none",
+    }
     path = folder / f"{name.lower().replace(':', '-')}.gguf"
     gguf_io.write(path, metadata | {f"llama.{key}": value for key, value in sizes.items()}, tensors)
     return path

@@ -14,9 +14,13 @@ def prompt_flops(layout: Layout, test: Test) -> int:
     """Only the last token needs logits, and so the last layer's work after attention."""
     tensors, last = layout.network.weights.file.tensors, f"blk.{len(layout.network.states) - 1}."
     unneeded = f"{last}ffn", f"{last}attn_output"
-    weights = sum(prod(t.shape) for name, t in tensors.items() if name.startswith("blk.") and not name.startswith(unneeded))
+    weights = sum(
+        prod(t.shape) for name, t in tensors.items() if name.startswith("blk.") and not name.startswith(unneeded)
+    )
     states = layout.network.states
-    attention = sum(s.n_heads * (s.head_dim + s.head_dim_v) * _keys_seen(test.n_depth, test.n_prompt, s.window) for s in states)
+    attention = sum(
+        s.n_heads * (s.head_dim + s.head_dim_v) * _keys_seen(test.n_depth, test.n_prompt, s.window) for s in states
+    )
     return 2 * (weights * test.n_prompt + attention)
 
 

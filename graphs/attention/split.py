@@ -29,7 +29,7 @@ class CpuShape(NamedTuple):
 
 @cache
 def cpu_shape(group: int, head_dim: int, page_size: int) -> CpuShape:
-    """Four rows fill AVX2's registers. A tile of keys lies in one page, and in L1 beside the tile that is fetched next."""
+    """Four rows fill AVX2's registers. A tile of keys lies in one page, and in L1 beside the next tile."""
     rows = ceil_div(group, ceil_div(group, 4))
     return CpuShape(rows, min(page_size, 64 if head_dim <= 128 else 32 if head_dim <= 256 else 16))
 

@@ -42,8 +42,8 @@ int dnnl_graph_partition_get_output_ports_num(void *, size_t *);
 int dnnl_graph_partition_get_output_ports(void *, size_t, logical_tensor *);
 int dnnl_graph_compiled_partition_create(void **, void *partition);
 int dnnl_graph_compiled_partition_destroy(void *);
-int dnnl_graph_partition_compile(void *, void *compiled, size_t, const logical_tensor **, size_t, const logical_tensor **,
-                                 void *engine);
+int dnnl_graph_partition_compile(void *, void *compiled, size_t, const logical_tensor **, size_t,
+                                 const logical_tensor **, void *engine);
 int dnnl_graph_compiled_partition_get_scratchpad_logical_tensor(void *, logical_tensor *);
 int dnnl_graph_tensor_create(void **, const logical_tensor *, void *engine, void *data);
 int dnnl_graph_tensor_destroy(void *);

@@ -54,7 +54,7 @@ class Sdpa:
         """Run the graph to its end."""
         if self.scratch_bytes > scratch_bytes:
             raise Error(
-                f"oneDNN wants {format_bytes(self.scratch_bytes)} of scratch memory where {format_bytes(scratch_bytes)} "
+                f"oneDNN wants {format_bytes(self.scratch_bytes)} of scratch where {format_bytes(scratch_bytes)} "
                 f"was planned, so it has not fused this shape; use --attn tiled"
             )
         dnnl = library()

@@ -117,11 +117,13 @@ def open_network(arguments: argparse.Namespace) -> tuple[Network, Device]:
         repository = arguments.hf_repo is not None
         file = open_model_file(arguments.hf_repo if repository else arguments.model, repository, report)
     network = describe(file, device.facts)
-    if device.facts.kind == "gpu" and layers is not None and 0 <= layers < len(network.states):
-        raise Error(
-            f"-ngl {layers} would leave some of the {len(network.states)} layers off the GPU, which is not supported"
-        )
+    check_gpu_layers(layers, network, device)
     return network, device
+
+
+def check_gpu_layers(layers: int | None, network: Network, device: Device) -> None:
+    if device.facts.kind == "gpu" and layers is not None and 0 <= layers < (count := len(network.states)):
+        raise Error(f"-ngl {layers} would leave some of the {count} layers off the GPU, which is not supported")
 
 
 def plan_context(arguments: argparse.Namespace, network: Network, device: Device, default_n_ctx: int) -> Layout:

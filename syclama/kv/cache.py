@@ -1,6 +1,7 @@
 """syclama.KVCache"""
 
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from sycl_backend import Arena, Error, Recording, Replay, footprint, open_device
 from syclama.checks import whole_number
 from syclama.kv.arrays import checked_heads, row_counts, sequence_name, upload_rows
 
-Sequences = Hashable | Mapping[Hashable, int]
+Sequences = Hashable | Mapping[Any, int]
 _MANY_PAGES = 64
 
 

@@ -59,7 +59,7 @@ class Engine:
         self._replays[key].run()
 
     def forward(self, batch: Batch, logits: np.ndarray) -> None:
-        """Append `batch`, and fill a row of `logits` for each wanted token. If it is interrupted, nothing is appended."""
+        """Append `batch`, and fill a row of `logits` for each wanted token. An interrupt appends nothing."""
         start = self.length(batch.seq)
         try:
             self._run_layers(batch, start + len(batch.tokens))

@@ -89,7 +89,7 @@ class Layout:
         return plans
 
     def check_prompt(self, start: int, end: int) -> None:
-        """Plan the longest batches that take a sequence from `start` to `end`, so that a path refuses before any work."""
+        """Plan the longest batches from `start` to `end`, so that a path refuses before any work."""
         for first in range(start, end, self.settings.n_ubatch)[-2:]:
             last = min(first + self.settings.n_ubatch, end)
             self.plans(last - first, last)

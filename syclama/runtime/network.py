@@ -26,7 +26,7 @@ class AttentionState:
 
 
 class Network(ABC):
-    """An architecture's `__init__` declares its weights and sets these attributes. It names operations, never kernels."""
+    """An architecture. Its `__init__` declares its weights and sets these attributes. It never names a kernel."""
 
     n_vocab: int
     width: int

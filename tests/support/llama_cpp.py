@@ -1,6 +1,7 @@
 """llama.cpp's programs as oracles. Each function takes the `llama_cpp` fixture first."""
 
 import json
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -27,6 +28,16 @@ def llama_cpp_tokens(llama_cpp, model, text, special=False):
 def llama_cpp_end_ids(llama_cpp, model):
     log = _run(llama_cpp("llama-tokenize"), "-m", model, "-p", "a", "--ids").stderr.decode(errors="replace")
     return {int(line.split("=")[1].split()[0]) for line in log.splitlines() if "print_info: EOG token" in line}
+
+
+def llama_cpp_perplexity(llama_cpp, model, text_file, *options):
+    result = _run(llama_cpp("llama-perplexity"), "-m", model, "-f", text_file, "--no-escape", "--no-warmup", *options)
+    return final_estimate((result.stdout + result.stderr).decode(errors="replace"))
+
+
+def final_estimate(output):
+    """The perplexity and its error, in llama-perplexity's words."""
+    return tuple(map(float, re.search(r"Final estimate: PPL = (\S+) \+/- (\S+)", output).groups()))
 
 
 def _run(*command, stdin=""):

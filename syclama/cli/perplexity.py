@@ -1,0 +1,40 @@
+"""syclama perplexity"""
+
+import argparse
+from pathlib import Path
+
+from syclama.cli import options
+from syclama.cli.console import interruptible, say
+from syclama.perplexity import cut_chunks, estimates
+from syclama.tokenizer import Tokenizer
+
+HELP = "measure perplexity on a text as llama-perplexity does, to see what a cache type costs"
+_DEFAULT_CHUNK = 512
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser, f"{_DEFAULT_CHUNK}; it is the size of a chunk")
+    add = parser.add_argument_group("text").add_argument
+    add("-f", "--file", type=Path, required=True, help="a UTF-8 file")
+    add("--chunks", type=options.bounded(int, -1), default=-1, metavar="N", help="the most to score (default: all)")
+    add("--explain", action="store_true", help="print each attention path that ran, why, and its workspace")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    text = options.read_text(arguments.file)
+    network, device = options.open_network(arguments)
+    with interruptible():
+        tokenizer = Tokenizer(network.weights.file)
+        layout = options.plan_context(arguments, network, device, _DEFAULT_CHUNK)
+        settings = layout.settings
+        chunks = cut_chunks(tokenizer.encode(text), settings.n_ctx, tokenizer.bos_id if tokenizer.add_bos else None)
+        chunks = chunks[: arguments.chunks] if arguments.chunks > 0 else chunks
+        layout.check_prompt(settings.n_ctx // 2, settings.n_ctx - 1)
+        context = options.load_context(device, layout, tokenizer)
+        say(f"device: {device.facts.describe()}")
+        for number, estimate in enumerate(estimates(context, chunks, settings.n_ubatch), 1):
+            say(f"chunk {number} of {len(chunks)}: {estimate.value:.4f}")
+    if arguments.explain:
+        say("\n".join(f"attention {plan}" for plan in context.plans))
+    say(f"scored {estimate.n_scored} tokens, with K {settings.type_k} and V {settings.type_v}")
+    print(f"Final estimate: PPL = {estimate.value:.4f} +/- {estimate.error:.5f}")

@@ -1,0 +1,77 @@
+"""A seeded sample of syclama-test-ops' cases, on every kernel variant that this machine runs."""
+
+import random
+from collections import defaultdict
+from functools import cache
+
+import pytest
+
+from bench.ops import attention_grid, suite
+from bench.ops.attention import Attention
+from dequant import CACHE_FORMATS, FORMATS
+from tests.support.devices import VARIANTS, guarded_device
+
+BEST = VARIANTS[0]
+
+
+@cache
+def cases_of(op):
+    return [case for case in suite.test_cases() if op == case.OP and not case.why_unsupported(None)]
+
+
+def assert_pass(cases, variant):
+    results = [suite.check(case, guarded_device(variant)) for case in cases]
+    assert results
+    assert [f"{result.case}: {result.message}" for result in results if not result.passed] == []
+
+
+def sample_of_kinds(cases, kind, n_kinds, each, seed):
+    """Cases of one kind share their kernels, and building those takes most of the time."""
+    kinds, draw = defaultdict(list), random.Random(seed)
+    for case in cases:
+        kinds[kind(case)].append(case)
+    chosen = draw.sample(list(kinds.values()), min(n_kinds, len(kinds)))
+    return [case for members in chosen for case in draw.sample(members, min(each, len(members)))]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantizing_and_dequantizing_equal_gguf(name):
+    assert_pass(
+        [case for case in cases_of("CPY") if name == (case.type_dst if case.type_src == "f32" else case.type_src)], BEST
+    )
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("op", ["CPY", "GET_ROWS", "RMS_NORM", "SWIGLU", "ROPE", "SET_ROWS"])
+def test_small_operations(op, variant):
+    assert_pass(sample_of_kinds(cases_of(op), str, 3, 1, variant), variant)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_matmul_of_each_format(variant):
+    cases = [case for case in cases_of("MUL_MAT") if case.n < 100 or variant == BEST]
+    assert_pass(sample_of_kinds(cases, lambda case: case.type_a, 99, 99 if variant == BEST else 8, variant), variant)
+
+
+@pytest.mark.parametrize("name", CACHE_FORMATS)
+def test_attention_over_each_cache_type(name):
+    cases = [case for case in cases_of("FLASH_ATTN_EXT") if case.type_K == case.type_V == name and case.hsk <= 256]
+    assert_pass(sample_of_kinds(cases, lambda case: (case.hsk, case.hsv, case.rotate), 1, 60, name), BEST)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_attention_on_each_variant(variant):
+    def layout(case):
+        return case.hsk, case.hsv, case.type_K, case.type_V
+
+    assert_pass(sample_of_kinds(cases_of("FLASH_ATTN_EXT"), layout, 3, 20, variant), variant)
+
+
+def test_attention_on_inputs_that_broke_other_runtimes():
+    assert_pass(attention_grid.hard_cases(), BEST)
+
+
+@pytest.mark.parametrize("name", CACHE_FORMATS)
+def test_fp16_staging_of_each_cache_type(name):
+    paths = ("fused", "chunked")
+    assert_pass([Attention(64, 64, 2, 3, 1100, 33, name, name, path, stage_f16=True) for path in paths], BEST)

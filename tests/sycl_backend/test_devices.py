@@ -1,0 +1,89 @@
+"""Choosing a device and its kernels, building programs, and sharing out memory."""
+
+from dataclasses import replace
+
+import pytest
+
+from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device
+from sycl_backend.discovery import gpu_architecture, instruction_sets, preference, select
+from sycl_backend.memory import pack
+from sycl_backend.tape import cut_tickets
+
+AVX2 = frozenset({"avx2", "fma", "f16c"})
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "target", "best"),
+    [
+        (frozenset({"sse4_2"}), "", "plain"),
+        (AVX2, "", "avx2"),
+        (AVX512, "", "avx2"),
+        (AVX512 | {"avx512_vnni"}, "", "avx512-vnni"),
+        (AVX512 | {"avx512_vnni"}, "core-avx2", "avx2"),
+        (AVX512 | {"avx512_vnni"}, "corei7", "plain"),
+    ],
+)
+def test_no_intrinsic_is_chosen_that_the_cpu_or_the_compiler_lacks(flags, target, best):
+    assert instruction_sets(flags, target)[-1] == best
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        ((12, 0), "xe-lp"),
+        ((12, 55), "alchemist"),
+        ((12, 60), "ponte-vecchio"),
+        ((20, 1), "battlemage"),
+        ((9, 0), "unknown"),
+    ],
+)
+def test_gpu_generations(version, name):
+    assert gpu_architecture(*version) == name
+
+
+def test_a_discrete_gpu_comes_before_an_integrated_one_and_the_cpu_last():
+    cpu = select("cpu").facts
+    integrated = replace(cpu, kind="gpu", memory_bytes=64 << 30)
+    small, large = (replace(integrated, discrete=True, memory_bytes=size << 30) for size in (8, 16))
+    assert sorted([cpu, integrated, small, large], key=preference) == [large, small, integrated, cpu]
+
+
+def test_unknown_devices_and_kernels_are_named(monkeypatch):
+    with pytest.raises(Error, match=r"no device 'SYCL99'; this machine has SYCL0"):
+        select("SYCL99")
+    monkeypatch.setenv("SYCLAMA_KERNELS", "neon")
+    with pytest.raises(Error, match="cannot run the 'neon' kernels"):
+        select("cpu")
+
+
+def test_a_kernel_that_does_not_build_gives_the_compilers_reason():
+    with pytest.raises(Error, match=r"could not build.*undeclared_name"):
+        open_device().programs.containing([Kernel("broken", "TASK void broken(int task) { undeclared_name; }\n")])
+
+
+@pytest.mark.parametrize(
+    ("tasks", "grain", "workers"), [(1, 1, 8), (1000, 16, 2), (97, 0, 3), (5, 64, 2), (4096, 1, 64)]
+)
+def test_tickets_cover_each_task_once(tasks, grain, workers):
+    assert [task for first, end in cut_tickets(tasks, grain, workers) for task in range(first, end)] == [*range(tasks)]
+
+
+def test_buffers_are_packed_under_the_allocation_limit():
+    packed = list(pack([Buffer(size) for size in (1000, 3000, 100, 4096, 1)], 4096, 0))
+    assert [(size, [offset for _, offset in members]) for size, members in packed] == [
+        (4096, [0, 1024]),
+        (256, [0]),
+        (4096, [0]),
+        (256, [0]),
+    ]
+
+
+def test_scratches_share_a_slot_only_when_their_lives_do_not_overlap():
+    step = Kernel("step", "TASK void step(int task, global int *source, global int *target) {}\n")
+    recording, (a, b, c, d) = Recording(select("cpu").facts), (Scratch("rows", 4) for _ in range(4))
+    recording.launch(step, 1, source=a, target=b)
+    recording.launch(step, 1, source=b, target=c)
+    recording.launch(step, 1, joins=True, source=c, target=d)
+    slots = recording.assign_slots()
+    assert slots[a] == slots[c] and len({slots[b], slots[c], slots[d]}) == 3

@@ -1,0 +1,73 @@
+"""Memory is reused only after the work that touches it. An in-order queue hides faults, so events are held open."""
+
+import ctypes
+import gc
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from sycl_backend import Arena, Kernel, Recording, Replay, Scratch, open_device, read_cl
+from sycl_backend.onednn import SdpaShape, compiled_sdpa
+
+HOLD = Kernel("hold", read_cl(__file__, "hold"))
+
+
+@pytest.fixture
+def device():
+    return open_device("cpu")
+
+
+@contextmanager
+def held(device, arena):
+    """Starts a kernel in `arena`, and yields the flag that lets it end. Another thread sets that a little later."""
+    flag = device.upload(np.zeros(1, np.int32))
+    released = ctypes.c_int.from_address(flag.address)
+    recording = Recording(device.facts)
+    recording.launch(HOLD, 1, flag=flag, scratch=Scratch("held", 1 << 20))
+    replay = Replay(device, recording, arena.grow(device, recording.demand()))
+    timer = threading.Timer(0.5, setattr, (released, "value", 1))
+    timer.start()
+    replay.run()
+    del replay, recording, arena
+    try:
+        yield released
+    finally:
+        timer.join()
+        device.wait()
+
+
+def test_the_arena_is_not_lent_while_its_last_event_is_open(device):
+    arena = Arena()
+    with held(device, arena) as released, arena.lend():
+        assert released.value
+
+
+def test_memory_is_not_freed_while_an_event_that_uses_it_is_open(device):
+    device.wait()
+    gc.collect()
+    before = device.allocated_bytes
+    with held(device, Arena()) as released:
+        gc.collect()
+        assert device.allocated_bytes >= before + (1 << 20) or released.value
+    gc.collect()
+    assert device.allocated_bytes < before + (1 << 20)
+
+
+def test_a_transfer_waits_for_queued_work(device):
+    target = device.buffer(4)
+    with held(device, Arena()) as released:
+        device.write(target, np.ones(1, np.int32))
+        assert released.value
+
+
+def test_a_onednn_call_has_ended_when_it_returns(device):
+    shape = SdpaShape("f32", 1, 2, 32, 32, 64, 64)
+    sdpa, names = compiled_sdpa(device, shape), ("q", "k", "v", "scale", "cap", "mask", "out", "lse")
+    ports = {name: device.upload(np.full(shape.tensors[name].dims, name == "v", np.float32)) for name in names}
+    scratch = device.buffer(sdpa.scratch_bytes)
+    with held(device, Arena()) as released:
+        sdpa.execute(ports, scratch, sdpa.scratch_bytes)
+        # Read past the queue, as a new owner of the memory would.
+        assert released.value and ctypes.c_float.from_address(ports["out"].address).value == pytest.approx(1)

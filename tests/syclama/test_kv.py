@@ -1,0 +1,108 @@
+"""KVCache and attention: memory, and what they refuse. The operation suite judges their numbers."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import syclama
+from bench import blocks
+from bench.ops import reference
+from bench.ops.guards import GuardedDevice
+from sycl_backend import open_device
+from sycl_backend.discovery import select
+from tests.support.models import worst_nmse
+
+Q, KV = np.ones((3, 4, 64), np.float32), np.ones((20, 2, 64), np.float32)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.fixture
+def cache():
+    cache = syclama.KVCache(2, 64, 32, "q8_0", "q8_0")
+    cache.append(KV, KV)
+    return cache
+
+
+@pytest.mark.parametrize("budget", [8, 64])
+def test_chunked_over_32k_keys_is_right_inside_its_budget(budget):
+    # oneDNN's scratchpad lies in the workspace, and the guards would show it running over.
+    device = GuardedDevice(select(None).handle, select(None).facts)
+    q, k, v = 3 * normal(0, 128, 8, 128), normal(1, 1 << 15, 2, 128), normal(2, 1 << 15, 2, 128)
+    cache = syclama.KVCache(2, 128, len(k), "q8_0", "q8_0", device=device)
+    cache.append(k, v)
+    syclama.attention(q, cache, path="tiled")
+    before, options = device.allocated_bytes, {"path": "chunked", "workspace_mib": budget}
+    out, plan = syclama.attention(q, cache, **options), syclama.plan_attention(q, cache, **options)
+
+    assert device.allocated_bytes - before == plan.workspace_bytes + 2 * device.guard_bytes
+    assert plan.workspace_bytes <= budget << 20
+    device.check_guards()
+    expected, _ = reference.attention(q, *(blocks.dequantize(blocks.quantize(x, "q8_0"), "q8_0") for x in (k, v)))
+    assert worst_nmse(out, expected) <= (5e-4 if "f16 staging" in plan.detail else 1e-5)
+
+
+def test_a_windowed_cache_at_position_100_000_is_as_small_as_at_10_000_and_right():
+    device, window, step = open_device(), 1024, 500
+    cache, used = syclama.KVCache(1, 64, window + step, window=window), {}
+    q, k, v = 3 * normal(0, 2, 2, 64), *(normal(seed, 100_000, 1, 64).astype(np.float16) for seed in (1, 2))
+    bias = normal(3, 1, 2, len(k))
+    for end in range(step, len(k) + 1, step):
+        cache.append(k[end - step : end], v[end - step : end])
+        if end in (10_000, 100_000):
+            expected, _ = reference.attention(q, k[:end], v[:end], window=window, bias=bias)
+            assert worst_nmse(syclama.attention(q, cache, bias=bias), expected) <= 1e-5
+            gc.collect()
+            used[end] = device.allocated_bytes
+    assert used[100_000] <= used[10_000]
+
+
+def test_the_caller_may_overwrite_what_it_passed():
+    q, k, v, cache = normal(0, 40, 2, 64), normal(1, 500, 1, 64), normal(2, 500, 1, 64), syclama.KVCache(1, 64, 500)
+    expected, _ = reference.attention(q, k, v)
+    cache.append(k, v)
+    k[:] = v[:] = np.nan
+    assert worst_nmse(syclama.attention(q, cache), expected) <= 1e-4
+
+
+def test_sinks_in_either_shape(cache):
+    sinks = np.arange(4.0) + 10
+    flat, nested = (syclama.attention(Q, cache, sinks=s) for s in (sinks, sinks.reshape(1, 4, 1, 1)))
+    assert np.array_equal(flat, nested) and flat.max() < 0.8
+
+
+@pytest.mark.parametrize(
+    ("call", "fault"),
+    [
+        (lambda cache: cache.append(KV, KV), r"cache is full: it holds 32 tokens, and 20 \+ 20"),
+        (lambda cache: cache.append(KV[:1], KV[:1], seq="other"), "cache is full"),
+        (lambda cache: cache.append(KV[:2], KV[:3]), "k has 2 tokens and v has 3"),
+        (lambda cache: cache.append(KV[:, :1], KV), r"k has shape \(20, 1, 64\).*\(tokens, 2, 64\)"),
+        (lambda cache: cache.append(KV, KV.astype(np.float64)), "v has type float64"),
+        (lambda cache: cache.append(KV[:3], KV[:3], {0: 1, 1: 1}), "seq lists 2 rows.*have 3"),
+        (lambda cache: cache.truncate(21), "cannot keep 21 positions of a sequence that has 20"),
+        (lambda cache: cache.fork(0, 0), "sequence 0, which exists"),
+        (lambda cache: cache.free("x"), "no sequence 'x'"),
+        (lambda cache: syclama.attention(Q[:, :3], cache), r"\(3, 3, 64\).*multiple of the cache's 2 heads"),
+        (lambda cache: syclama.attention(Q[..., :32], cache), r"\(3, 4, 32\).*64"),
+        (lambda cache: syclama.attention(np.ones((21, 2, 64), "f"), cache), "21 queries.*20 keys"),
+        (lambda cache: syclama.attention(Q, cache, bias=np.ones((1, 3, 19))), "covers 19 key positions.*has 20"),
+        (lambda cache: syclama.attention(Q, cache, bias=np.ones((2, 3, 20))), r"bias has shape \(2, 3, 20\)"),
+        (lambda cache: syclama.attention(Q, cache, sinks=[1, 2]), r"sinks has shape \(2,\), and 4 heads"),
+        (lambda cache: syclama.attention(Q, cache, scale=np.nan), "scale must be a finite number"),
+        (lambda cache: syclama.attention(Q, cache, path="flash"), "'flash' is not an attention path"),
+        (lambda cache: syclama.attention(Q, cache, path="fused", workspace_mib=0), "fused cannot run"),
+        (lambda _: syclama.KVCache(2, 80, 64, "Q8_0"), "q8_0 cache needs a head size divisible by 32.*80"),
+        (lambda _: syclama.KVCache(2, 64, 64, "q4_k"), "'q4_k' is not a cache type"),
+        (lambda _: syclama.KVCache(2, 64, 64, page_size=48), "page_size must be one of.*48"),
+        (lambda _: syclama.KVCache(8, 128, 1 << 30), "not enough memory"),
+    ],
+)
+def test_a_refusal_names_the_values_and_leaves_the_cache_intact(cache, call, fault):
+    with pytest.raises(syclama.Error, match=fault):
+        call(cache)
+    assert cache.length() == 20 and cache.length("other") == 0
+    assert syclama.attention(Q, cache) == pytest.approx(Q, rel=1e-3)
