@@ -91,10 +91,8 @@ class Attention(Case):
         return [_Sequence(k, v, kept_k, kept_v, count) for (k, kept_k), (v, kept_v), count in sides]
 
     def _cache(self, device: Device, capacity: int) -> syclama.KVCache:
-        types = self.type_K, self.type_V
-        return syclama.KVCache(
-            self.nh, self.hsk, capacity, *types, self.hsv, self.window or None, self.page, self.rotate, device
-        )  # type: ignore[arg-type]
+        settings = self.type_K, self.type_V, self.hsv, self.window or None, self.page, self.rotate
+        return syclama.KVCache(self.nh, self.hsk, capacity, *settings, device)
 
     def _filled(self, device: Device, sequences: list[_Sequence]) -> syclama.KVCache:
         """Sequences grow in turns, so that their pages are scattered, and a windowed cache has room for no more."""

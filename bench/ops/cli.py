@@ -108,7 +108,7 @@ def _record(result: Result, label: str, mode: str) -> dict[str, object]:
 def _run(arguments: argparse.Namespace) -> int:
     cases, found, mode = _cases(arguments), select(arguments.device), arguments.mode
     run, results = _runner(arguments), []
-    tell: Callable[[str], None] = print if arguments.output == "console" else say  # type: ignore[assignment]
+    tell: Callable[[str], None] = print if arguments.output == "console" else say
     tell(f"{found.label}: {found.facts.describe()}, driver {found.facts.driver}")
     table = csv.DictWriter(sys.stdout, _FIELDS + _FIGURES * (mode == "perf"), lineterminator="\n")
     if arguments.output == "csv":

@@ -22,7 +22,7 @@ def upload_rows(device: Device, values: np.ndarray) -> Rows:
     """With NaN in the padding, which nothing may use."""
     padded = np.full((len(values), round_up(values.shape[1], ROW_STEP)), np.nan, np.float32)
     padded[:, : values.shape[1]] = values
-    return Rows(device.upload(padded).at(0), *values.shape, padded.shape[1])
+    return Rows(device.upload(padded).at(0), len(values), values.shape[1], padded.shape[1])
 
 
 def read_rows(device: Device, rows: Rows) -> np.ndarray:

@@ -70,9 +70,8 @@ def _measure(
     arguments: argparse.Namespace, loaded: _Loaded, test: Test, n_batch: int, n_ubatch: int
 ) -> Iterator[rows.Row]:
     device, network = loaded.device, loaded.network
-    caches = [(name, name) for name in arguments.cache_type or []] or list(
-        product(arguments.cache_type_k, arguments.cache_type_v)
-    )
+    caches: list[tuple[str, str]] = [(name, name) for name in arguments.cache_type or []]
+    caches = caches or list(product(arguments.cache_type_k, arguments.cache_type_v))
     ours: dict[Ours, tuple[str, str]] = {}
     for cache, attn in product(caches, arguments.attn):
         rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate

@@ -23,7 +23,8 @@ def say(message: object) -> None:
 class Parser(argparse.ArgumentParser):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         # Abbreviations would become part of the public flags, and break as flags are added.
-        super().__init__(*arguments, **options | {"allow_abbrev": False})
+        options["allow_abbrev"] = False
+        super().__init__(*arguments, **options)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}; see '{self.prog} --help'\n")
@@ -31,7 +32,7 @@ class Parser(argparse.ArgumentParser):
 
 def guarded(command: Callable[[], int | None]) -> int:
     """Run `command`, and turn what a user can cause into a line and an exit code."""
-    warnings.showwarning = lambda message, *_: say(f"warning: {message}")  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_: say(f"warning: {message}")
     try:
         status = command() or 0
         sys.stdout.flush()

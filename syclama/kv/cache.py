@@ -8,7 +8,7 @@ import numpy as np
 from dequant import cache_format
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable, store
 from graphs.cache.pages import pages_for
-from sycl_backend import Arena, Error, Recording, Replay, footprint, open_device, round_up
+from sycl_backend import Arena, Device, Error, Recording, Replay, footprint, open_device, round_up
 from syclama.checks import whole_number
 from syclama.kv.arrays import checked_heads, row_counts, sequence_name, upload_rows
 
@@ -39,7 +39,7 @@ class KVCache:
         window: int | None = None,
         page_size: int | None = None,
         rotate: bool = False,
-        device: str | None = None,
+        device: str | Device | None = None,
     ) -> None:
         head_dim, capacity = whole_number("head_dim", head_dim, 1), whole_number("capacity", capacity, 1)
         head_dim_v = head_dim if head_dim_v is None else whole_number("head_dim_v", head_dim_v, 1)
