@@ -21,8 +21,9 @@ _LIBRARIES = {
     "opencl": "libOpenCL.so.1",
     "sycl": "libsycl.so.9",
 }
-# The oneDNN wheel has no run path, so the loader finds these only if they are loaded already.
-_ONEDNN_NEEDS = ("libintlc.so.5", "libsvml.so", "libimf.so", "libirng.so", "libtbb.so.12", "libsycl.so.9")
+# The wheels' libOpenCL and libdnnl have no run path, so they find these only if they are loaded already.
+_OPENCL_NEEDS = ("libintlc.so.5", "libsvml.so", "libimf.so", "libirng.so")
+_ONEDNN_NEEDS = (*_OPENCL_NEEDS, "libtbb.so.12", "libsycl.so.9")
 
 
 @cache
@@ -45,6 +46,8 @@ def load_onednn_dependencies() -> None:
 
 def register_cpu_runtime() -> None:
     """Make the wheel's CPU device visible beside the system's drivers. Its own .icd file holds a placeholder path."""
+    for name in _OPENCL_NEEDS:
+        ctypes.CDLL(str(_library_folder() / name))
     known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
     runtime = library_path("cpu_runtime")
     if runtime not in known:

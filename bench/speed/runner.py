@@ -75,7 +75,8 @@ def _measure(
     ours: dict[Ours, tuple[str, str]] = {}
     for cache, attn in product(caches, arguments.attn):
         rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate
-        ours[Ours(test, device, Layout(network, device.facts, Settings.parse(test.n_ctx, *cache, *rest)))] = cache
+        layout = Layout(network, device.facts, Settings.parse(test.n_ctx, cache[0], cache[1], *rest))
+        ours[Ours(test, device, layout)] = cache
     peers = {}
     if loaded.peer:
         threads = open_device("cpu", device.facts.compute_units).facts.compute_units

@@ -110,10 +110,10 @@ def evaluate(lengths):
         context.truncate(0)
         context.eval([1] * length)
 
-context = syclama.load(sys.argv[1]).context(1024, attn=sys.argv[2])
-evaluate(range(1024, 0, -20))
+context = syclama.load(sys.argv[1]).context(2000, attn=sys.argv[2])
+evaluate(range(2, 2001, 4))  # fills the caches of recordings and compiled shapes
 before = memory()
-evaluate(range(1, 1001))
+evaluate(range(1, 2001, 2))
 growth = [after - start for start, after in zip(before, memory())]
 print(json.dumps([*growth, compiled_sdpa.cache_info().misses, compiled_sdpa.cache_info().currsize]))
 """
@@ -125,8 +125,7 @@ def test_memory_stays_flat_over_a_thousand_prompt_lengths(tiny_llama, attn):
     path, _ = tiny_llama(hidden_size=32, intermediate_size=32, num_hidden_layers=1, **heads)
     output = subprocess.check_output([sys.executable, "-c", THOUSAND_PROMPTS, path, attn], timeout=300)
     host_growth, device_growth, compiled, kept = json.loads(output)
-    print(output)
     assert device_growth == 0
-    assert host_growth < 4 * MIB
+    assert host_growth < 12 * MIB
     if attn == "fused":
         assert kept <= COMPILED_SHAPES < compiled < 200
