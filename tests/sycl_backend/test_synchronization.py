@@ -10,6 +10,7 @@ import pytest
 
 from sycl_backend import Arena, Kernel, Recording, Replay, Scratch, open_device, read_cl
 from sycl_backend.onednn import SdpaShape, compiled_sdpa
+from sycl_backend.onednn.library import library
 
 HOLD = Kernel("hold", read_cl(__file__, "hold"))
 
@@ -62,12 +63,16 @@ def test_a_transfer_waits_for_queued_work(device):
         assert released.value
 
 
-def test_a_onednn_call_has_ended_when_it_returns(device):
+def test_a_onednn_call_has_ended_when_it_returns(device, monkeypatch):
     shape = SdpaShape("f32", 1, 2, 32, 32, 64, 64)
     sdpa, names = compiled_sdpa(device, shape), ("q", "k", "v", "scale", "cap", "mask", "out", "lse")
     ports = {name: device.upload(np.full(shape.tensors[name].dims, name == "v", np.float32)) for name in names}
     scratch = device.buffer(sdpa.scratch_bytes)
+    calls, call = [], library().call
+    monkeypatch.setattr(library(), "call", lambda name, *arguments: (calls.append(name), call(name, *arguments)))
     with held(device, Arena()) as released:
         sdpa.execute(ports, scratch, sdpa.scratch_bytes)
         # Read past the queue, as a new owner of the memory would.
         assert released.value and ctypes.c_float.from_address(ports["out"].address).value == pytest.approx(1)
+    # A CPU engine's call blocks by itself, where a GPU's does not, so only the calls show the wait here.
+    assert calls[-2:] == ["graph_sycl_interop_compiled_partition_execute_v2", "stream_wait"]
