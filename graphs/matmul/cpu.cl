@@ -9,7 +9,7 @@
 #define BIASED (OPERAND == BYTES)
 #define SLAB_BYTES 20480
 #define TOKEN_BLOCK 512
-#define PREFETCH_BYTES 1024
+#define PREFETCH_BYTES 6144  // past the next block, whose scales may lie at its end
 
 #if OPERAND == FLOATS
 typedef struct { vfloat words[WORDS]; } Opened;
@@ -91,12 +91,14 @@ INLINE void put(vfloat total, global float *out, int accumulate) {
     store_lanes(accumulate ? total + load_lanes(out) : total, out);
 }
 
+// A run's share of prefetches goes with each turn of a rolled loop. A whole K-quant block's at once overfill the queue
+// of cache misses, and halve the speed.
 INLINE void multiply_one_token(block_t block, int n_runs, global const Run *x, global float *out, int accumulate) {
+    const int share = BLOCKS_IN_RUN * LANE_BLOCK_BYTES / RUNS_IN_BLOCK;
     ROLLED for (int group = 0; group < GROUPS; group++) {
         vfloat total[1][GROUPS] = {0};
         ROLLED for (int at = 0; at < n_runs; at += RUNS_IN_BLOCK, block = next_block(block, BLOCKS_IN_RUN))
-            UNROLL for (int run = 0; run < RUNS_IN_BLOCK; run++) {
-                const int share = BLOCKS_IN_RUN * LANE_BLOCK_BYTES / RUNS_IN_BLOCK;
+            ROLLED for (int run = 0; run < RUNS_IN_BLOCK; run++) {
                 UNROLL for (int line = 0; line < share; line += 64) PREFETCH(block + PREFETCH_BYTES + run * share + line);
                 Opened opened;
                 open_run(block, run, &opened);
