@@ -58,4 +58,8 @@ class Format:
 
     def lane_code(self, vectors: bool) -> str:
         """Device code for interleaved weights, read a vector of rows or one row at a time: see lanes.cl."""
-        return self._code("lanes", IN_ROWS=0, VECTORS=vectors)
+        return self._code("lanes", IN_ROWS=0, VECTORS=vectors, GATHERED=0)
+
+    def gathered_code(self, prefix: str) -> str:
+        """Device code that reads a quantized cache type's blocks across the lanes, one row to a lane."""
+        return scoped(prefix, self._code("lanes", IN_ROWS=0, VECTORS=1, GATHERED=1)) if self.quantized else ""

@@ -1,17 +1,25 @@
 // How a format's reader reaches weights that were repacked for matmul. LANES rows are interleaved: a block holds word 0
 // of each row, then word 1 of each, and so on, then each row's head. A vector load, or a sub-group, so reads one word of
 // every row from neighbouring bytes. With VECTORS the reader handles all LANES rows at once, and otherwise one.
+// With GATHERED the rows lie apart, as keys do in the cache, and `gather` in lanes_values.cl interleaves a block of each.
 #define LANE_BLOCK_BYTES (LANES * BLOCK_BYTES)
 #define HEADS_AT (LANES * (BLOCK_BYTES - HEAD_BYTES))
 
 #if VECTORS
-typedef global const uchar *block_t;
 typedef vuint code_t;
 typedef vfloat real_t;
 typedef JOIN(ushort, LANES) head_t;
+#if GATHERED
+typedef struct { vuint words[BLOCK_BYTES / 4]; head_t head; } Gathered;
+typedef const Gathered *block_t;
+INLINE code_t field(block_t block, int word) { return block->words[word]; }
+INLINE head_t head_bits(block_t block) { return block->head; }
+#else
+typedef global const uchar *block_t;
 INLINE block_t next_block(block_t block, int count) { return block + count * LANE_BLOCK_BYTES; }
 INLINE code_t field(block_t block, int word) { return load_lanes((global const uint *)block + word * LANES); }
 INLINE head_t head_bits(block_t block) { return load_lanes((global const ushort *)(block + HEADS_AT)); }
+#endif
 INLINE code_t widen_bits(head_t bits) { return __builtin_convertvector(bits, code_t); }
 INLINE real_t from_half(head_t bits) { return __builtin_convertvector(AS(JOIN(half, LANES), bits), vfloat); }
 INLINE real_t low_half(code_t bits) { return from_half(__builtin_convertvector(bits, head_t)); }

@@ -23,3 +23,16 @@ INLINE float16 read16(block_t row, uint index) {
 #endif
 }
 #endif
+
+#if GATHERED
+// One block from each of LANES rows that lie `stride` bytes apart. The compiler drops the words that nobody reads.
+INLINE void gather(global const uchar *block, const int stride, Gathered *gathered) {
+    const int n_words = BLOCK_BYTES / 4;
+    global const uchar *words = block + HEAD_BYTES;
+    UNROLL for (int lane = 0; lane < LANES; lane++) {
+        if (HEAD_BYTES) gathered->head[lane] = *(global const ushort *)(block + lane * stride);
+        UNROLL for (int i = 0; i < n_words % 4; i++) gathered->words[i][lane] = as_uint(vload4(i, words + lane * stride));
+    }
+    UNROLL for (int i = n_words % 4; i < n_words; i += 4) transpose_words(words + 4 * i, stride, gathered->words + i);
+}
+#endif

@@ -93,7 +93,7 @@ class Programs:
             return dpctl.program.create_program_from_source(self._queue, text, self._options).get_sycl_kernel(entry)
         except dpctl.program.SyclProgramCompilationError:
             log = opencl.build_log(self._queue, text, self._options)
-            cause = next((line for line in log.splitlines() if "error" in line.lower()), "it gave no reason")
+            cause, *others = [line for line in log.splitlines() if "error" in line.lower()] or ["it gave no reason"]
             failure = Error(f"the driver of {self._facts.name} could not build the kernel {entry}: {cause}")
-            failure.add_note(log)
+            failure.add_note("\n".join(others))
             raise failure from None

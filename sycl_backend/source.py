@@ -9,7 +9,7 @@ from pathlib import Path
 # Definitions start in the first column: macros, functions, types and tables.
 _DEFINITION = re.compile(
     r"^(?:#define (\w+)|(?:INLINE|OUTLINE|TASK) [^(\n]*?(\w+)\("
-    r"|typedef (?:struct \{.*\} |[^{\n]* )(\w+);|\} (\w+);|constant \w+ (\w+)\[)",
+    r"|typedef (?:struct \{.*\} |[^{\n]*[ *])(\w+);|\} (\w+);|constant \w+ (\w+)\[)",
     re.M,
 )
 _NAME = re.compile(r"\b[A-Za-z_]\w*")

@@ -15,6 +15,37 @@ typedef char vchar __attribute__((ext_vector_type(4 * LANES)));
 #define store_lanes(values, pointer) JOIN(vstore, LANES)(values, 0, pointer)
 #define PREFETCH(address) __builtin_prefetch(address)
 
+// Shuffles that stay inside each 128 bits, as x86's cheap ones do: `pick` lists the sources for the part at `at`.
+#if LANES == 16
+#define COUNT_LANES COUNT16
+#define IN_EACH_PART(a, b, pick, size) __builtin_shufflevector(a, b, pick(0), pick(size), pick(2 * size), pick(3 * size))
+#define PARTS_OF(part) (vuint)(part(0), part(1), part(2), part(3))
+#else
+#define COUNT_LANES COUNT16.lo
+#define IN_EACH_PART(a, b, pick, size) __builtin_shufflevector(a, b, pick(0), pick(size))
+#define PARTS_OF(part) (vuint)(part(0), part(1))
+#endif
+#define LOW_WORDS(at) at, LANES + at, at + 1, LANES + at + 1
+#define HIGH_WORDS(at) LOW_WORDS(at + 2)
+#define SHORT_PAIR(at) at, 2 * LANES + at
+#define LOW_SHORTS(at) SHORT_PAIR(at), SHORT_PAIR(at + 1), SHORT_PAIR(at + 2), SHORT_PAIR(at + 3)
+#define HIGH_SHORTS(at) LOW_SHORTS(at + 4)
+
+// Lane l of words[i] becomes word i of the 16 bytes at `first + l * stride`.
+INLINE void transpose_words(global const uchar *first, const int stride, vuint *words) {
+    vuint rows[4], mixed[4];
+#define ROW_PART(part) as_uint4(vload16(0, first + (4 * part + i) * stride))
+    UNROLL for (int i = 0; i < 4; i++) rows[i] = PARTS_OF(ROW_PART);
+    UNROLL for (int i = 0; i < 2; i++) {
+        mixed[i] = IN_EACH_PART(rows[i], rows[i + 2], LOW_WORDS, 4);
+        mixed[i + 2] = IN_EACH_PART(rows[i], rows[i + 2], HIGH_WORDS, 4);
+    }
+    UNROLL for (int i = 0; i < 4; i += 2) {
+        words[i] = IN_EACH_PART(mixed[i], mixed[i + 1], LOW_WORDS, 4);
+        words[i + 1] = IN_EACH_PART(mixed[i], mixed[i + 1], HIGH_WORDS, 4);
+    }
+}
+
 // Byte shuffles, as lookups in a table of 16 bytes. Their plain twin is `look_up` in dequant/codes.cl.
 #if AVX2 || AVX512_VNNI
 char16 look_up16(char16 table, char16 indices) __asm("llvm.x86.ssse3.pshuf.b.128");

@@ -37,7 +37,9 @@ def cpu_shape(group: int, head_dim: int, page_size: int) -> CpuShape:
 @cache
 def _cpu_kernel(layout: HeadLayout, shape: CpuShape) -> Kernel:
     tile = constants(ROWS=shape.rows, KEYS=shape.keys, MAX_PASSES=ceil_div(_WIDE_ROWS, shape.rows))
-    return Kernel("attention_split", tile, call_code(layout), read_cl(__file__, "split_cpu"))
+    across = layout.type_k.gathered_code("k_lanes_"), layout.type_v.gathered_code("v_lanes_")
+    files = (read_cl(__file__, name) for name in ("split_keys_cpu", "split_values_cpu", "split_cpu"))
+    return Kernel("attention_split", tile, call_code(layout), *across, *files)
 
 
 def _count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> int:
@@ -52,7 +54,7 @@ def _count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> int:
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
     tiling = Tiling(_count_splits(spec, facts, budget), spec.n_queries * spec.group >= _WIDE_ROWS)
-    operands = tiled.arithmetic(spec, facts) if tiling.wide else "f32"
+    operands = tiled.arithmetic(spec, facts)
     return Proposal(tiling, parts_bytes(spec, tiling.n_splits), f"{operands} operands, keys in {tiling.n_splits} parts")
 
 
