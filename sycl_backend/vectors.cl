@@ -14,6 +14,8 @@ typedef char vchar __attribute__((ext_vector_type(4 * LANES)));
 #define load_lanes(pointer) JOIN(vload, LANES)(0, pointer)
 #define store_lanes(values, pointer) JOIN(vstore, LANES)(values, 0, pointer)
 #define PREFETCH(address) __builtin_prefetch(address)
+// Prefetches into L1 are dropped when they come in bursts; these are not.
+#define PREFETCH_L2(address) __builtin_prefetch(address, 0, 2)
 
 // Shuffles that stay inside each 128 bits, as x86's cheap ones do: `pick` lists the sources for the part at `at`.
 #if LANES == 16

@@ -10,8 +10,6 @@ from graphs.attention.spec import AttentionSpec, Plan, Proposal
 from graphs.cache import HeadLayout
 from sycl_backend import DeviceFacts, Kernel, Place, Recording, ceil_div, constants, read_cl
 
-# From this many rows of one KV head on, filling the lanes with rows, as `tiled` does, is faster on a CPU.
-_WIDE_ROWS = 13
 _FEWEST_KEYS = 128  # in a split
 _TASKS_A_UNIT = 8
 _MOST_SPLITS = 128
@@ -27,16 +25,20 @@ class CpuShape(NamedTuple):
     keys: int  # between two steps of softmax
 
 
-@cache
-def cpu_shape(group: int, head_dim: int, page_size: int) -> CpuShape:
-    """Four rows fill AVX2's registers. A tile of keys lies in one page, and in L1 beside the next tile."""
-    rows = ceil_div(group, ceil_div(group, 4))
-    return CpuShape(rows, min(page_size, 64 if head_dim <= 128 else 32 if head_dim <= 256 else 16))
+def _wide_rows(lanes: int) -> int:
+    """From this many rows of one KV head on, filling the lanes with rows, as `tiled` does, is faster on a CPU."""
+    return 5 * lanes // 2
+
+
+def cpu_shape(group: int, page_size: int, lanes: int) -> CpuShape:
+    """Each row has two accumulators, and they may take half the registers. A tile of keys lies in one page."""
+    return CpuShape(ceil_div(group, ceil_div(group, lanes // 2)), min(page_size, 64))
 
 
 @cache
-def _cpu_kernel(layout: HeadLayout, shape: CpuShape) -> Kernel:
-    tile = constants(ROWS=shape.rows, KEYS=shape.keys, MAX_PASSES=ceil_div(_WIDE_ROWS, shape.rows))
+def _cpu_kernel(layout: HeadLayout, shape: CpuShape, lanes: int) -> Kernel:
+    """The variant for a head size, a group size and a page size."""
+    tile = constants(ROWS=shape.rows, KEYS=shape.keys, MAX_PASSES=ceil_div(_wide_rows(lanes), shape.rows))
     across = layout.type_k.gathered_code("k_lanes_"), layout.type_v.gathered_code("v_lanes_")
     files = (read_cl(__file__, name) for name in ("split_keys_cpu", "split_values_cpu", "split_cpu"))
     return Kernel("attention_split", tile, call_code(layout), *across, *files)
@@ -53,7 +55,7 @@ def _count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> int:
 
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
-    tiling = Tiling(_count_splits(spec, facts, budget), spec.n_queries * spec.group >= _WIDE_ROWS)
+    tiling = Tiling(_count_splits(spec, facts, budget), spec.n_queries * spec.group >= _wide_rows(facts.lanes))
     operands = tiled.arithmetic(spec, facts)
     return Proposal(tiling, parts_bytes(spec, tiling.n_splits), f"{operands} operands, keys in {tiling.n_splits} parts")
 
@@ -66,6 +68,6 @@ def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> No
     elif plan.tiling.wide:
         variant = tiled.tiled_variant(spec, facts, plan.tiling.n_splits)
     else:
-        shape = cpu_shape(spec.group, spec.cache.layout.head_dim, spec.cache.page_size)
-        variant = Variant(_cpu_kernel(spec.cache.layout, shape), spec.n_sequences * spec.cache.n_kv_heads, {})
+        kernel = _cpu_kernel(spec.cache.layout, cpu_shape(spec.group, spec.cache.page_size, facts.lanes), facts.lanes)
+        variant = Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, {})
     record_splits(recording, spec, call, variant, plan.tiling.n_splits, workspace)

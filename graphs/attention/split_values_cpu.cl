@@ -66,7 +66,7 @@ OUTLINE void add_values(Sums *sums, global const uchar *values, global const uch
         vint low[ROWS], high[ROWS];
         EACH_ROW low[r] = high[r] = 0;
         ROLLED for (long pair = real.first / 2; pair < (real.end + 1) / 2; pair++) {
-            if (!part) UNROLL for (int line = 0; line < 2 * v_BLOCK_BYTES; line += 64) PREFETCH(next + (block * KEYS + 2 * pair) * v_BLOCK_BYTES + line);
+            if (!part) UNROLL for (int line = 0; line < 2 * v_BLOCK_BYTES; line += 64) PREFETCH_L2(next + (block * KEYS + 2 * pair) * v_BLOCK_BYTES + line);
             global const uchar *at = values + 2 * pair * V_ROW_BYTES + block * v_BLOCK_BYTES;
             vshort one = widened_codes(at, part), other = widened_codes(at + V_ROW_BYTES, part);
             vint lows = AS(vint, IN_EACH_PART(one, other, LOW_SHORTS, 8)), highs = AS(vint, IN_EACH_PART(one, other, HIGH_SHORTS, 8));
@@ -99,7 +99,7 @@ OUTLINE void add_values(Sums *sums, global const uchar *values, global const uch
         float16 totals[ABREAST][ROWS];
         EACH_SUM totals[a][r] = sums->values[i + a][r] * fade[r];
         ROLLED for (long j = real.first; j < real.end; j++) {
-            UNROLL for (int line = 0; line < ABREAST * 16 * v_BLOCK_BYTES; line += 64) PREFETCH(next + (i * KEYS + j * ABREAST) * 16 * v_BLOCK_BYTES + line);
+            UNROLL for (int line = 0; line < ABREAST * 16 * v_BLOCK_BYTES; line += 64) PREFETCH_L2(next + (i * KEYS + j * ABREAST) * 16 * v_BLOCK_BYTES + line);
             EACH_SUM totals[a][r] = fma((float16)weights[r][j], v_read16(values + j * V_ROW_BYTES, i + a), totals[a][r]);
         }
         EACH_SUM sums->values[i + a][r] = totals[a][r];

@@ -77,8 +77,8 @@ OUTLINE void open_keys(Pool pool, global const int *pages, int head, int start, 
     ROLLED for (int j = 0; j < KEYS; j++) {
         int key = clamp(start + j, keys.first, keys.end - 1);
         KeyRows ahead = rows_at(pool, pages, head, min(key + 8, keys.end - 1));
-        UNROLL for (int line = 0; line < K_ROW_BYTES; line += 64) PREFETCH(ahead.k + line);
-        UNROLL for (int line = 0; line < V_ROW_BYTES; line += 64) PREFETCH(ahead.v + line);
+        UNROLL for (int line = 0; line < K_ROW_BYTES; line += 64) PREFETCH_L2(ahead.k + line);
+        UNROLL for (int line = 0; line < V_ROW_BYTES; line += 64) PREFETCH_L2(ahead.v + line);
         open_key(rows_at(pool, pages, head, key), j, opened);
     }
 #if SHORT_V
