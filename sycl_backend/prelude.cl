@@ -47,12 +47,15 @@ REDUCTION(largest, LARGER)
 EXP2(8)
 EXP2(16)
 
-// cap * tanh(score / cap), in whatever unit both share. Near zero the exponential form cancels, so a series takes over.
-#define SOFTCAP(n)                                                                        \
-    INLINE float##n capped##n(float##n score, float cap) {                                \
-        float##n x = score * (2 * LOG2_E / cap), squared = x * x;                         \
-        float##n far = cap - 2 * cap / (1 + exp2_##n(SMALLER(x, (float##n)60)));          \
-        return squared < 0.01f ? fma(score * squared, (float##n)(-LN_2 * LN_2 / 12), score) : far; \
+// cap * tanh(score / cap) to 2e-6, in whatever unit both share: a minimax ratio of cubics in the square, out to 7.
+#define SOFTCAP(n)                                                                                        \
+    INLINE float##n capped##n(float##n score, float cap) {                                                \
+        score = LARGER(score, (float##n)(-7 * cap));                                                      \
+        score = SMALLER(score, (float##n)(7 * cap));                                                      \
+        float##n x = score * (1 / cap), s = x * x;                                                        \
+        float##n above = fma(fma(s, 4.02316394e-6f, 2.29969477e-3f), s, 0.123301293f);                    \
+        float##n below = fma(fma(s, 1.44658167e-4f, 2.11840422e-2f), s, 0.456629387f);                    \
+        return score * fma(above, s, 1.0f) / fma(below, s, 1.0f);                                         \
     }
 SOFTCAP(8)
 SOFTCAP(16)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from statistics import median
 
 from bench import limits
 from bench.ops.attention import Attention
@@ -10,7 +9,7 @@ from bench.ops.case import Case
 from bench.ops.suite import Result
 from sycl_backend import Device, Error
 
-_SECONDS = 0.5  # of runs at the least, for quick cases
+_SECONDS = 1.0  # of runs at the least, for quick cases
 
 
 def _torch_attention(case: Attention, device: Device) -> Callable[[], object]:
@@ -50,7 +49,8 @@ def measure(case: Case, device: Device, repetitions: int, peer: bool) -> Result:
     rounds: list[list[float]] = []
     while len(rounds) <= repetitions or sum(ours for ours, *_ in rounds[1:]) < _SECONDS:
         rounds.append([_seconds(run) for run in runs])
-    seconds, *others = (median(times) for times in zip(*rounds[1:], strict=True))  # the first round builds kernels
+    # The best run counts, as it does for the limits. The first round builds kernels.
+    seconds, *others = (min(times) for times in zip(*rounds[1:], strict=True))
     flops, rate = work.flops / seconds, work.nbytes / seconds
     figures = {"time_us": seconds * 1e6, "n_runs": len(rounds) - 1, "flops": flops, "bandwidth_gb_s": rate / 1e9}
     figures |= {

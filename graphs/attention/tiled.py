@@ -9,13 +9,14 @@ from graphs.cache import HeadLayout
 from sycl_backend import DeviceFacts, Kernel, Place, Recording, ceil_div, constants, read_cl
 
 _VECTORS = 3  # of rows in a register tile
-_BLOCK_BYTES = 320 << 10  # a block's queries and sums stay in L2; more rows would share the cost of opening keys better
+# A block's queries and sums stay in L2, which is twice as large on CPUs with AVX-512. Its rows share each opened key.
+_BLOCK_BYTES_A_LANE = 40 << 10
 _TASKS_A_CORE = 4
 
 
 def _max_tiles(layout: HeadLayout, lanes: int) -> int:
     row_bytes = (2 if layout.type_k.quantized else 4) * layout.padded_k + 4 * layout.padded_v
-    return max(_BLOCK_BYTES // row_bytes, 192) // (_VECTORS * lanes)
+    return max(_BLOCK_BYTES_A_LANE * lanes // row_bytes, 192) // (_VECTORS * lanes)
 
 
 @cache

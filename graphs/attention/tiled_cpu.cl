@@ -92,12 +92,12 @@ INLINE void multiply(const bool shorts, const int count, const vint rows[][VECS]
     if (shorts) {
         vint whole[COLUMNS][VECS];
         EACH_SUM whole[c][r] = 0;
-        _Pragma("unroll 2") for (int n = 0; n < count; n++)
+        _Pragma("unroll 4") for (long n = 0; n < count; n++)
             EACH_SUM whole[c][r] = dot_shorts(whole[c][r], rows[n][r], (vint)columns[c * column_step + n * step]);
         EACH_SUM sums[c][r] = TO_FLOATS(whole[c][r]);
     } else {
         EACH_SUM sums[c][r] = 0;
-        _Pragma("unroll 2") for (int n = 0; n < count; n++)
+        _Pragma("unroll 4") for (long n = 0; n < count; n++)
             EACH_SUM sums[c][r] = fma(AS(vfloat, rows[n][r]), (vfloat)as_float(columns[c * column_step + n * step]), sums[c][r]);
     }
 }
