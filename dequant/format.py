@@ -56,10 +56,10 @@ class Format:
         """Device code for rows of blocks as GGUF lays them out: see rows.cl. Its names start with `prefix`."""
         return scoped(prefix, self._code("rows", IN_ROWS=1))
 
-    def lane_code(self, vectors: bool) -> str:
+    def lane_code(self, vectors: bool = False, gathered: bool = False) -> str:
         """Device code for interleaved weights, read a vector of rows or one row at a time: see lanes.cl."""
-        return self._code("lanes", IN_ROWS=0, VECTORS=vectors, GATHERED=0)
+        return self._code("lanes", IN_ROWS=0, VECTORS=vectors, GATHERED=gathered)
 
     def gathered_code(self, prefix: str) -> str:
         """Device code that reads a quantized cache type's blocks across the lanes, one row to a lane."""
-        return scoped(prefix, self._code("lanes", IN_ROWS=0, VECTORS=1, GATHERED=1)) if self.quantized else ""
+        return scoped(prefix, self.lane_code(vectors=True, gathered=True)) if self.quantized else ""

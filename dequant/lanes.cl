@@ -1,7 +1,7 @@
 // How a format's reader reaches weights that were repacked for matmul. LANES rows are interleaved: a block holds word 0
 // of each row, then word 1 of each, and so on, then each row's head. A vector load, or a sub-group, so reads one word of
 // every row from neighbouring bytes. With VECTORS the reader handles all LANES rows at once, and otherwise one.
-// With GATHERED the rows lie apart, as keys do in the cache, and `gather` in lanes_values.cl interleaves a block of each.
+// With GATHERED it reads a block that is in registers already: lanes_values.cl has the ways to get it there.
 #define LANE_BLOCK_BYTES (LANES * BLOCK_BYTES)
 #define HEADS_AT (LANES * (BLOCK_BYTES - HEAD_BYTES))
 
@@ -9,32 +9,35 @@
 typedef vuint code_t;
 typedef vfloat real_t;
 typedef JOIN(ushort, LANES) head_t;
-#if GATHERED
-typedef struct { vuint words[BLOCK_BYTES / 4]; head_t head; } Gathered;
-typedef const Gathered *block_t;
-INLINE code_t field(block_t block, int word) { return block->words[word]; }
-INLINE head_t head_bits(block_t block) { return block->head; }
-#else
-typedef global const uchar *block_t;
-INLINE block_t next_block(block_t block, int count) { return block + count * LANE_BLOCK_BYTES; }
-INLINE code_t field(block_t block, int word) { return load_lanes((global const uint *)block + word * LANES); }
-INLINE head_t head_bits(block_t block) { return load_lanes((global const ushort *)(block + HEADS_AT)); }
-#endif
 INLINE code_t widen_bits(head_t bits) { return __builtin_convertvector(bits, code_t); }
 INLINE real_t from_half(head_t bits) { return __builtin_convertvector(AS(JOIN(half, LANES), bits), vfloat); }
 INLINE real_t low_half(code_t bits) { return from_half(__builtin_convertvector(bits, head_t)); }
 INLINE real_t to_real(code_t integer) { return TO_FLOATS(AS(vint, integer)); }
 #else
-typedef struct { global const uchar *start; int lane; } block_t;
 typedef uint code_t;
 typedef float real_t;
-INLINE block_t next_block(block_t block, int count) { return (block_t){block.start + count * LANE_BLOCK_BYTES, block.lane}; }
-INLINE code_t field(block_t block, int word) { return ((global const uint *)block.start)[word * LANES + block.lane]; }
-INLINE ushort head_bits(block_t block) { return ((global const ushort *)(block.start + HEADS_AT))[block.lane]; }
-INLINE code_t widen_bits(ushort bits) { return bits; }
-INLINE real_t from_half(ushort bits) { return as_half(bits); }
+typedef ushort head_t;
+INLINE code_t widen_bits(head_t bits) { return bits; }
+INLINE real_t from_half(head_t bits) { return as_half(bits); }
 INLINE real_t low_half(code_t bits) { return from_half(bits); }
 INLINE real_t to_real(code_t integer) { return as_int(integer); }
+#endif
+
+#if GATHERED
+typedef struct { code_t words[LARGER(BLOCK_BYTES / 4, 1)]; head_t head; } Gathered;
+typedef const Gathered *block_t;
+INLINE code_t field(block_t block, int word) { return block->words[word]; }
+INLINE head_t head_bits(block_t block) { return block->head; }
+#elif VECTORS
+typedef global const uchar *block_t;
+INLINE block_t next_block(block_t block, int count) { return block + count * LANE_BLOCK_BYTES; }
+INLINE code_t field(block_t block, int word) { return load_lanes((global const uint *)block + word * LANES); }
+INLINE head_t head_bits(block_t block) { return load_lanes((global const ushort *)(block + HEADS_AT)); }
+#else
+typedef struct { global const uchar *start; int lane; } block_t;
+INLINE block_t next_block(block_t block, int count) { return (block_t){block.start + count * LANE_BLOCK_BYTES, block.lane}; }
+INLINE code_t field(block_t block, int word) { return ((global const uint *)block.start)[word * LANES + block.lane]; }
+INLINE head_t head_bits(block_t block) { return ((global const ushort *)(block.start + HEADS_AT))[block.lane]; }
 #endif
 
 typedef code_t field_t;

@@ -1,5 +1,5 @@
 // Whole values of one interleaved row, for kernels that do not multiply codes directly.
-#if !VECTORS
+#if !VECTORS && !GATHERED
 INLINE block_t row_start(global const uchar *matrix, int row, int columns) {
     return (block_t){matrix + (size_t)(row / LANES) * (columns / BLOCK) * LANE_BLOCK_BYTES, row % LANES};
 }
@@ -24,7 +24,7 @@ INLINE float16 read16(block_t row, uint index) {
 }
 #endif
 
-#if GATHERED
+#if VECTORS && GATHERED
 // One block from each of LANES rows that lie `stride` bytes apart. The compiler drops the words that nobody reads.
 INLINE void gather(global const uchar *block, const int stride, Gathered *gathered) {
     const int n_words = BLOCK_BYTES / 4;
@@ -35,4 +35,32 @@ INLINE void gather(global const uchar *block, const int stride, Gathered *gather
     }
     UNROLL for (int i = n_words % 4; i < n_words; i += 4) transpose_words(words + 4 * i, stride, gathered->words + i);
 }
+#endif
+
+#if !VECTORS && GATHERED
+#if CODE_BITS
+// A sub-group reads one block of LANES interleaved rows, a row to a lane.
+INLINE void load_block(global const uchar *start, Gathered *block) {
+    const int n_words = BLOCK_BYTES / 4;
+    global const uint *words = (global const uint *)start;
+    UNROLL for (int i = 0; i + 4 <= n_words; i += 4) {
+        uint4 four = intel_sub_group_block_read4(words + i * LANES);
+        UNROLL for (int j = 0; j < 4; j++) block->words[i + j] = four[j];
+    }
+    UNROLL for (int i = n_words / 4 * 4; i < n_words; i++) block->words[i] = intel_sub_group_block_read(words + i * LANES);
+    if (HEAD_BYTES) block->head = intel_sub_group_block_read_us((global const ushort *)(start + HEADS_AT));
+}
+#else
+// A sub-group reads eight values of LANES interleaved rows, a row to a lane.
+INLINE float8 load_values(global const uchar *start) {
+    uint8 bits = HEAD_BYTES ? convert_uint8(intel_sub_group_block_read_us8((global const ushort *)start))
+                            : intel_sub_group_block_read8((global const uint *)start);
+    float8 values;
+    UNROLL for (int i = 0; i < 8; i++) {
+        const Gathered one = {{bits[i]}, bits[i]};
+        values[i] = value(&one);
+    }
+    return values;
+}
+#endif
 #endif

@@ -23,9 +23,9 @@ INLINE float lowest(const float16 *x) { return -largest16(-SMALLER(x[0], x[1]));
 INLINE float extreme(const float16 *x) {
     float high = highest(x), low = lowest(x);
     if (high != -low) return high > -low ? high : low;
-    ROLLED for (int i = 0; i < 32; i++)
-        if (fabs(((const float *)x)[i]) == high) return ((const float *)x)[i];
-    return high;
+    float first = high;
+    UNROLL for (int i = 31; i >= 0; i--) first = fabs(x[i / 16][i % 16]) == high ? x[i / 16][i % 16] : first;
+    return first;
 }
 
 INLINE int16 truncate_to(float16 x, int limit) { return min(convert_int16(x), limit); }

@@ -13,3 +13,20 @@ INLINE float16 read16(global const uchar *row, uint index) {
 #endif
 }
 #endif
+
+// No value of the row's `count` is larger than this. For a cache type's blocks, their scales tell.
+INLINE float bound(global const uchar *row, const int count) {
+    float peak = 0;
+#if CODE_BITS
+    _Pragma("unroll 4") for (block_t block = row; block < row + count / BLOCK * BLOCK_BYTES; block += BLOCK_BYTES) {
+#if SIGNED_CODES
+        peak = fmax(peak, 128 * fabs(scale(block, 0, 0)));
+#else
+        peak = fmax(peak, fma(fabs(scale(block, 0, 0)), 1 << CODE_BITS, fabs(bias(block, 0, 0))));
+#endif
+    }
+#else
+    ROLLED for (int i = 0; i < count / 16; i++) peak = fmax(peak, largest16(fabs(read16(row, i))));
+#endif
+    return peak;
+}

@@ -5,7 +5,9 @@ from enum import IntEnum
 from functools import cache
 
 from graphs.rows import ROW_STEP, Rows
-from sycl_backend import Kernel, Place, Recording, Scratch, constants, read_cl, round_up
+from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl, round_up
+
+_ITEMS = 256  # in a GPU's work-group
 
 
 class Function(IntEnum):
@@ -20,10 +22,10 @@ class Operand(IntEnum):
     FLOATS = 0
     SHORTS = 1
     BYTES = 2
+    HALVES = 3
 
-    @property
-    def run_bytes(self) -> int:
-        return (128, 80, 48)[self]
+    def row_bytes(self, width: int) -> int:
+        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64)[self] + 4 * (self == Operand.HALVES)
 
     def code(self) -> str:
         return constants({form.name: form for form in Operand}, OPERAND=self) + read_cl(__file__, "operand")
@@ -49,16 +51,24 @@ def swiglu(gate: Rows, up: Rows) -> Pending:
 
 
 @cache
-def _kernel(operand: Operand) -> Kernel:
-    functions = constants({function.name: function for function in Function})
-    return Kernel("rowwise", functions, operand.code(), read_cl(__file__, "rowwise"))
+def _kernel(operand: Operand, grouped: bool) -> Kernel:
+    name = "rowwise_gpu" if grouped else "rowwise"
+    known = constants({function.name: function for function in Function}, ITEMS=_ITEMS)
+    return Kernel(name, known, operand.code(), read_cl(__file__, name), group_size=_ITEMS if grouped else None)
 
 
-def _launch(recording: Recording, pending: Pending, operand: Operand, tile: int, out: Place) -> None:
-    x = pending.x
+def to_operand(recording: Recording, pending: Pending, operand: Operand, tile: int, out: Place, grouped: bool) -> None:
+    """Compute `pending` in the form that a matmul reads, with the runs of `tile` tokens side by side."""
+    x, n_parts, more = pending.x, 1, {}
+    if grouped:
+        if operand != Operand.HALVES and x.count < recording.facts.compute_units:
+            n_parts = ceil_div(x.width, 4 * _ITEMS)
+        more = {"n_tokens": x.count, "n_parts": n_parts}
     recording.launch(
-        _kernel(operand),
-        x.count,
+        _kernel(operand, grouped),
+        x.count * n_parts,
+        grain=1,
+        joins=False,
         x=x.place,
         x_stride=x.stride,
         width=x.width,
@@ -68,18 +78,11 @@ def _launch(recording: Recording, pending: Pending, operand: Operand, tile: int,
         epsilon=pending.epsilon,
         out=out,
         tile=tile,
+        **more,
     )
-
-
-def to_operand(recording: Recording, pending: Pending, operand: Operand, tile: int) -> Scratch:
-    """Compute `pending` in the form that a matmul reads, with the runs of `tile` tokens side by side."""
-    row_bytes = round_up(pending.x.width, ROW_STEP) // 32 * operand.run_bytes
-    out = Scratch(("operand", row_bytes), round_up(pending.x.count, tile) * row_bytes)
-    _launch(recording, pending, operand, tile, out)
-    return out
 
 
 def evaluate(recording: Recording, pending: Pending, out: Rows) -> None:
     """Compute `pending` as plain rows."""
     assert out.stride == round_up(pending.x.width, ROW_STEP)
-    _launch(recording, pending, Operand.FLOATS, 1, out.place)
+    to_operand(recording, pending, Operand.FLOATS, 1, out.place, grouped=recording.facts.family == "gpu")

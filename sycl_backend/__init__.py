@@ -7,7 +7,7 @@ from sycl_backend.facts import DeviceFacts
 from sycl_backend.memory import Buffer, Place, Pointer, Scratch, ceil_div, footprint, format_bytes, round_up
 from sycl_backend.recording import Argument, HostStep, Recording
 from sycl_backend.replay import Replay
-from sycl_backend.source import Kernel, constants, read_cl, scoped
+from sycl_backend.source import Kernel, constants, read_cl, scoped, xmx_code
 
 __all__ = [
     "Arena",
@@ -31,4 +31,5 @@ __all__ = [
     "read_cl",
     "round_up",
     "scoped",
+    "xmx_code",
 ]

@@ -23,6 +23,7 @@ from sycl_backend.program import Programs
 from sycl_backend.runtime import dpctl
 
 Event: TypeAlias = Any  # a dpctl.SyclEvent
+_REMEMBERED_PLACES = 64  # of one buffer
 
 
 def is_complete(event: Event) -> bool:
@@ -36,6 +37,7 @@ class _Allocation:
 
 class Device:
     guard_bytes = 0  # left free around each buffer, for a subclass that watches them
+    makes_trials = True  # of fast GPU kernels, before their first use
 
     def __init__(self, handle: dpctl.SyclDevice, facts: DeviceFacts, profile: Profile | None = None) -> None:
         self.profile = profile
@@ -43,16 +45,21 @@ class Device:
         self.queue = dpctl.SyclQueue(handle, property=("in_order", "enable_profiling") if profile else "in_order")
         self.programs = Programs(self.queue, facts)
         self.allocated_bytes = 0
+        self.tried: set[str] = set()
         self._running: deque[tuple[Event, object]] = deque()
         atexit.register(self.queue.wait)
 
-    def require_memory(self, nbytes: int, purpose: str, remedy: str = "") -> None:
+    def free_bytes(self) -> int:
         free = self.facts.memory_bytes - self.allocated_bytes
-        if not self.facts.discrete:
-            free = min(free, system.available_memory())
-        if nbytes > free:
-            shortage = f"{purpose} needs {format_bytes(nbytes)}, and {self.facts.name} has {format_bytes(free)} free"
-            raise Error(f"not enough memory: {shortage}{remedy and '; ' + remedy}")
+        return free if self.facts.discrete else min(free, system.available_memory())
+
+    def shortage(self, nbytes: int, free: int, purpose: str, remedy: str = "") -> Error:
+        needs = f"{purpose} needs {format_bytes(nbytes)}, and {self.facts.name} has {format_bytes(free)} free"
+        return Error(f"not enough memory: {needs}{remedy and '; ' + remedy}")
+
+    def require_memory(self, nbytes: int, purpose: str, remedy: str = "") -> None:
+        if nbytes > (free := self.free_bytes()):
+            raise self.shortage(nbytes, free, purpose, remedy)
 
     def allocate(self, buffers: Sequence[Buffer], purpose: str = "this operation") -> None:
         """Back `buffers` with as few allocations as the device's limit allows."""
@@ -101,7 +108,18 @@ class Device:
         assert -self.guard_bytes <= offset <= max(buffer.nbytes, ALIGNMENT) + self.guard_bytes
         interface: dict[str, Any] = {"data": (buffer.address + offset, False), "shape": (nbytes,), "typestr": "|u1"}
         interface |= {"strides": None, "version": 1, "syclobj": self.queue}
-        return dpctl.memory.MemoryUSMDevice(SimpleNamespace(__sycl_usm_array_interface__=interface, owner=buffer))
+        return dpctl.memory.MemoryUSMDevice(
+            SimpleNamespace(__sycl_usm_array_interface__=interface, owner=buffer.allocation)
+        )
+
+    def argument(self, place: Place) -> Any:
+        """`usm`, remembered, since making one costs more than a launch."""
+        buffer, offset = place.at(0)
+        if offset not in buffer.arguments:
+            if len(buffer.arguments) >= _REMEMBERED_PLACES:
+                buffer.arguments.clear()
+            buffer.arguments[offset] = self.usm(place)
+        return buffer.arguments[offset]
 
     @cached_property
     def null_argument(self) -> Any:

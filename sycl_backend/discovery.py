@@ -6,7 +6,8 @@ from functools import cache
 
 from sycl_backend import opencl, system
 from sycl_backend.errors import Error
-from sycl_backend.facts import DeviceFacts, Family, InstructionSet
+from sycl_backend.facts import DeviceFacts, InstructionSet
+from sycl_backend.generations import gpu_architecture, gpu_facts
 from sycl_backend.runtime import dpctl
 
 _AVX2_FLAGS = {"avx2", "fma", "f16c"}
@@ -19,15 +20,6 @@ class Found:
     label: str  # SYCL0, SYCL1, ..., best first
     facts: DeviceFacts
     handle: dpctl.SyclDevice
-
-
-def gpu_architecture(major: int, release: int) -> str:
-    if major == 12:
-        generations = ((55, "xe-lp"), (60, "alchemist"), (70, "ponte-vecchio"))
-        return next((name for limit, name in generations if release < limit), "xe-lpg")
-    if major == 20:
-        return "battlemage" if release < 4 else "xe2"
-    return "xe3" if major >= 30 else "unknown"
 
 
 def instruction_sets(flags: frozenset[str], target: str) -> list[InstructionSet]:
@@ -45,39 +37,38 @@ def host_instruction_sets() -> list[InstructionSet]:
     return instruction_sets(system.cpu_flags(), os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""))
 
 
+def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
+    """What SYCLAMA_KERNELS may name on this device."""
+    gpu, variants = facts, dict[str, DeviceFacts]()
+    if facts.kind == "cpu":
+        for isa in host_instruction_sets():
+            variants["cpu"] = variants[isa] = replace(facts, isa=isa, lanes=16 if isa == "avx512-vnni" else 8)
+        gpu = replace(facts, family="gpu", isa="plain", lanes=16, xmx=True)
+        variants |= {"gpu-16": gpu, "gpu-8": replace(gpu, lanes=8)}
+    no_xmx = replace(variants.get("gpu-8", gpu), xmx=False)
+    return variants | {"gpu": gpu, "gpu-no-xmx": no_xmx, "gpu-plain": replace(gpu, only="")}
+
+
 def with_kernels(facts: DeviceFacts, kernels: str) -> DeviceFacts:
-    """`facts` for another kernel variant of the same device: a family, or a CPU's instruction set."""
-    if kernels == "gpu":
-        return replace(facts, family="gpu", isa="plain", lanes=16)
-    runnable = host_instruction_sets() if facts.kind == "cpu" else []
-    for isa in reversed(runnable):
-        if kernels in ("cpu", isa):
-            return replace(facts, family="cpu", isa=isa, lanes=16 if isa == "avx512-vnni" else 8)
-    choices = ["gpu", *(["cpu", *runnable] if runnable else [])]
-    raise Error(f"{facts.name} cannot run the '{kernels}' kernels; SYCLAMA_KERNELS may be {', '.join(choices)}")
+    if kernels not in (variants := kernel_variants(facts)):
+        raise Error(f"{facts.name} cannot run the '{kernels}' kernels; SYCLAMA_KERNELS may be {', '.join(variants)}")
+    return variants[kernels]
 
 
 def _facts(device: dpctl.SyclDevice) -> DeviceFacts:
-    kind: Family = "gpu" if device.is_gpu else "cpu"
-    facts = DeviceFacts(
-        name=device.name.strip(),
-        kind=kind,
-        family=kind,
-        architecture="x86-64",
-        compute_units=device.max_compute_units,
-        memory_bytes=device.global_mem_size,
-        max_allocation_bytes=device.max_mem_alloc_size,
-        driver=device.driver_version,
-    )
-    if kind == "cpu":
-        return with_kernels(facts, "cpu")
+    name, units, memory = device.name.strip(), device.max_compute_units, device.global_mem_size
+    if device.is_cpu:
+        facts = DeviceFacts(name, "cpu", "cpu", "x86-64", units, memory, device.max_mem_alloc_size)
+        return with_kernels(replace(facts, driver=device.driver_version), "cpu")
+    architecture = gpu_architecture(*opencl.ip_version(device))
+    facts = gpu_facts(name, architecture, units, memory, discrete=not opencl.shares_host_memory(device))
+    # The driver knows better than the generation: Arrow Lake has XMX and Meteor Lake has not.
     return replace(
         facts,
-        architecture=gpu_architecture(*opencl.ip_version(device)),
-        # Some drivers report more, but kernels built with default options address 4 GiB of one allocation.
-        max_allocation_bytes=min(facts.max_allocation_bytes, (4 << 30) - (1 << 20)),
-        discrete=not opencl.shares_host_memory(device),
+        max_allocation_bytes=min(facts.max_allocation_bytes, device.max_mem_alloc_size),
+        driver=device.driver_version,
         xmx="cl_intel_subgroup_matrix_multiply_accumulate" in opencl.extensions(device),
+        lanes=min(device.sub_group_sizes),
     )
 
 

@@ -18,10 +18,17 @@ class DeviceFacts:
     max_allocation_bytes: int
     driver: str = ""
     discrete: bool = False
-    xmx: bool = False
+    xmx: bool = False  # on a CPU, the XMX kernels run with its plain twin
     isa: InstructionSet = "plain"
-    lanes: int = 16  # floats in a vector of the cpu family, and weight rows that are interleaved
+    lanes: int = 16  # floats in a vector, or work-items in a sub-group; also the weight rows that are interleaved
     stage_f16: bool = False  # makes a CPU stage oneDNN's operands in FP16 as a GPU does, for tests
+    flops_a_call: int = 1 << 62  # of attention, that one launch may take without tripping the driver's watchdog
+    unfused_head_sizes: tuple[int, ...] = ()
+    rejected: frozenset[str] = frozenset()  # the fast variants that failed their trial on this device
+    only: str | None = None  # if set, no fast variant but this one runs
+
+    def allows(self, variant: str) -> bool:
+        return variant not in self.rejected and self.only in (None, variant)
 
     @property
     def onednn_type(self) -> str:
@@ -34,5 +41,6 @@ class DeviceFacts:
 
     def describe(self) -> str:
         if self.kind == "cpu":
-            return f"{self.name} ({self.compute_units} threads, {self.isa if self.family == 'cpu' else 'gpu kernels'})"
+            kernels = self.isa if self.family == "cpu" else f"gpu kernels in sub-groups of {self.lanes}"
+            return f"{self.name} ({self.compute_units} threads, {kernels})"
         return f"{self.name} ({self.architecture}, {'XMX' if self.xmx else 'no XMX'})"

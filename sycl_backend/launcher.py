@@ -22,7 +22,7 @@ class Launcher:
 
     def _argument(self, parameter: Parameter, value: Argument) -> Any:
         if isinstance(value, Pointer):
-            return self._device.usm(value)
+            return self._device.argument(value)
         if parameter.is_pointer:
             return self._device.null_argument
         return _SCALARS[parameter.declaration](value)

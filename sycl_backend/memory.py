@@ -28,6 +28,7 @@ class Buffer:
         self.nbytes = nbytes
         self.address = 0
         self.allocation: Any = None  # shared with its neighbours, and freed with the last of them
+        self.arguments: dict[int, Any] = {}  # recent places in it, by offset, as a launch takes them
 
     def at(self, offset: int) -> "Pointer":
         return Pointer(self, offset)

@@ -60,17 +60,23 @@ EXP2(16)
 SOFTCAP(8)
 SOFTCAP(16)
 
+INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
+
 // Sixteen floats from `index` on, with zeros in place of those at `count` and past it, which are not read.
+// A GPU must unroll the tail, since an array with a variable index cannot stay in its registers.
+#if GPU_FAMILY
+#define EACH_OF_TAIL UNROLL for (int i = 0; i < 15; i++) if (index + i < count)
+#else
+#define EACH_OF_TAIL ROLLED for (int i = 0; index + i < count; i++)
+#endif
 INLINE float16 load_within(global const float *row, int index, int count) {
     if (index + 16 <= count) return vload16(0, row + index);
-    float tail[16] = {0};
-    ROLLED for (int i = 0; index + i < count; i++) tail[i] = row[index + i];
-    return vload16(0, tail);
+    float16 tail = 0;
+    EACH_OF_TAIL tail[i] = row[index + i];
+    return tail;
 }
 
 INLINE void store_within(float16 values, global float *row, int index, int count) {
     if (index + 16 <= count) return vstore16(values, 0, row + index);
-    float tail[16];
-    vstore16(values, 0, tail);
-    ROLLED for (int i = 0; index + i < count; i++) row[index + i] = tail[i];
+    EACH_OF_TAIL row[index + i] = values[i];
 }

@@ -17,7 +17,13 @@ _REMEMBERED_PROGRAMS = 64
 
 def _prelude(facts: DeviceFacts) -> str:
     text = constants(LANES=facts.lanes, AVX2=facts.isa == "avx2", AVX512_VNNI=facts.isa == "avx512-vnni")
-    return text + read_cl(__file__, "prelude") + (read_cl(__file__, "vectors") if facts.family == "cpu" else "")
+    text += constants(GPU_FAMILY=facts.family == "gpu", ON_GPU=facts.kind == "gpu") + read_cl(__file__, "prelude")
+    return text + read_cl(__file__, "vectors" if facts.family == "cpu" else "subgroups")
+
+
+def build_options(facts: DeviceFacts, kernel: Kernel | None = None) -> str:
+    large = kernel is not None and kernel.large_registers and facts.kind == "gpu"
+    return "-cl-std=CL1.2 -w" + " -cl-intel-256-GRF-per-thread" * large
 
 
 def _from_word(parameter: Parameter, word: str) -> str:
@@ -68,9 +74,9 @@ class Programs:
         key = next((key for key in reversed(self._recent) if wanted <= key), wanted)
         if key not in self._recent:
             if self._facts.family == "cpu":
-                entry = self._build(tape_text(self._facts, ordered), "play")
+                entry = self._build(tape_text(self._facts, ordered), "play", build_options(self._facts))
             else:
-                entry = self._build(*launch_text(self._facts, *ordered))
+                entry = self._build(*launch_text(self._facts, *ordered), build_options(self._facts, *ordered))
             self._recent[key] = Program(entry, {kernel: number for number, kernel in enumerate(ordered)})
             if len(self._recent) > _REMEMBERED_PROGRAMS:
                 self._recent.popitem(last=False)
@@ -84,15 +90,16 @@ class Programs:
         return [self.containing([kernel]) for kernel in dict.fromkeys(kernels)]
 
     @cached_property
-    def _options(self) -> str:
+    def _rounding(self) -> str:
         exact = self._facts.kind == "cpu" or opencl.divides_exactly(self._queue.sycl_device)
-        return "-cl-std=CL1.2 -w" + " -cl-fp32-correctly-rounded-divide-sqrt" * exact
+        return " -cl-fp32-correctly-rounded-divide-sqrt" * exact
 
-    def _build(self, text: str, entry: str) -> Any:
+    def _build(self, text: str, entry: str, options: str) -> Any:
+        options += self._rounding
         try:
-            return dpctl.program.create_program_from_source(self._queue, text, self._options).get_sycl_kernel(entry)
+            return dpctl.program.create_program_from_source(self._queue, text, options).get_sycl_kernel(entry)
         except dpctl.program.SyclProgramCompilationError:
-            log = opencl.build_log(self._queue, text, self._options)
+            log = opencl.build_log(self._queue, text, options)
             cause, *others = [line for line in log.splitlines() if "error" in line.lower()] or ["it gave no reason"]
             failure = Error(f"the driver of {self._facts.name} could not build the kernel {entry}: {cause}")
             failure.add_note("\n".join(others))

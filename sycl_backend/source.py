@@ -28,6 +28,11 @@ def constants(values: Mapping[str, int | bool | str] = {}, **more: int | bool | 
     return "".join(f"#define {name} {value if isinstance(value, str) else int(value)}\n" for name, value in pairs)
 
 
+def xmx_code(xmx: bool) -> str:
+    """`matrix_mad`: on XMX if `xmx` and the device is a GPU, and otherwise its plain twin."""
+    return constants(XMX=xmx) + read_cl(__file__, "xmx")
+
+
 def scoped(prefix: str, text: str) -> str:
     """`text` with `prefix` before every name that it defines, so that it can stand twice in one program."""
     defined = {name for groups in _DEFINITION.findall(text) for name in groups if name}
@@ -52,8 +57,9 @@ class Kernel:
     A macro whose name ends in _PARAMETERS may stand for parameters that kernels share.
     """
 
-    def __init__(self, name: str, *parts: str, group_size: int | None = None) -> None:
+    def __init__(self, name: str, *parts: str, group_size: int | None = None, large_registers: bool = False) -> None:
         self.name, self.text, self.group_size = name, "".join(parts), group_size
+        self.large_registers = large_registers  # 256 for each thread in place of 128, on a GPU with XMX
         signature = re.search(rf"^(?:TASK|kernel) void {name}\(([^)]*)\)", self.text, re.M)
         assert signature, f"{name} is not defined"
         listing = re.sub(r"\w+_PARAMETERS", lambda macro: self._expand(macro[0]), signature[1])

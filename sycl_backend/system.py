@@ -54,6 +54,11 @@ def register_cpu_runtime() -> None:
         os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([runtime, *known])
 
 
+def cache_folder() -> Path:
+    named = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (named if named.is_absolute() else Path.home() / ".cache") / "syclama"
+
+
 def _proc_field(file: str, key: str) -> list[str]:
     with open(f"/proc/{file}") as lines:
         return next(line.partition(":")[2].split() for line in lines if line.startswith(key))

@@ -11,6 +11,10 @@ import gguf_io
 from tests.support.models import SMOLLM, save_tiny_llama
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-gpu-variants", action="store_true", help="check the GPU kernels for every format, slowly")
+
+
 @pytest.fixture(scope="session")
 def smollm_folder():
     """SmolLM2-135M-Instruct as Hugging Face publishes it."""
@@ -36,16 +40,26 @@ def smollm_gguf(smollm_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def llama_cpp():
-    """A function from the name of a llama.cpp program to its path. Without it a test is skipped, or fails in CI."""
+def program():
+    """A function from the name of a program to its path. Without it a test is skipped, or fails in CI."""
 
     def find(name):
         if path := shutil.which(name):
             return Path(path)
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"llama.cpp's {name} is not on PATH")
+        stop(f"{name} is not on PATH")
 
     return find
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(program):
+    return program
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_trials(monkeypatch, tmp_path):
+    monkeypatch.setattr("sycl_backend.system.cache_folder", lambda: tmp_path)
 
 
 @pytest.fixture(scope="session")

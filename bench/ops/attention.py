@@ -174,7 +174,7 @@ class Attention(Case):
         ]
         want_out, want_lse = (np.concatenate(part) for part in zip(*results, strict=True))
         # 16-bit integers are narrower than f32, but are held to its limit all the same.
-        limit = NARROW_NMSE if "f16 staging" in plan.detail else F32_ATTENTION_NMSE
+        limit = NARROW_NMSE if plan.detail.startswith("f16") else F32_ATTENTION_NMSE
         blind = np.isinf(want_lse)
         require_equal("the set of rows that see no key", lse == -np.inf, blind)
         require_close("the log-sum-exp", lse[~blind], want_lse[~blind], limit)

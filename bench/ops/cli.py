@@ -7,8 +7,9 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from bench.ops import perf, suite
+from bench.ops import perf, report, suite
 from bench.ops.case import Case
 from bench.ops.guards import GuardedDevice
 from bench.ops.suite import Result
@@ -58,7 +59,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="N",
         help="in perf, the fewest timed runs (default: 3)",
     )
+    add(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="also write the device, driver, results and speeds, for a bug report",
+    )
     arguments = parser.parse_args(argv)
+    if arguments.report and arguments.mode == "support":
+        parser.error("--report is for the test and perf modes")
     if arguments.peer and arguments.mode != "perf":
         parser.error("--peer is for the perf mode")
     return arguments
@@ -105,9 +114,9 @@ def _record(result: Result, label: str, mode: str) -> dict[str, object]:
     return {**dict(zip(_FIELDS, values, strict=True)), **result.figures}
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace, results: list[Result]) -> int:
     cases, found, mode = _cases(arguments), select(arguments.device), arguments.mode
-    run, results = _runner(arguments), []
+    run = _runner(arguments)
     tell: Callable[[str], None] = print if arguments.output == "console" else say
     tell(f"{found.label}: {found.facts.describe()}, driver {found.facts.driver}")
     table = csv.DictWriter(sys.stdout, _FIELDS + _FIGURES * (mode == "perf"), lineterminator="\n")
@@ -125,7 +134,7 @@ def _run(arguments: argparse.Namespace) -> int:
     supported = [result for result in results if result.supported]
     if mode != "test":
         tell(f"{len(supported)}/{len(results)} cases supported")
-        return 0
+        return int(mode == "perf" and not all(result.passed for result in supported))
     failed = [result.case for result in supported if not result.passed]
     for case in failed:
         exactly = f"^{case.params.replace('+', '[+]')}$"
@@ -134,6 +143,27 @@ def _run(arguments: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
+def _run_and_report(arguments: argparse.Namespace) -> int:
+    """A run that is stopped, or that loses its device, still leaves what it found."""
+    report.check_path(arguments.report)
+    found, results, speeds, finished = select(arguments.device), list[Result](), list[Result](), False
+    device = open_device(arguments.device)
+    try:
+        status = _run(arguments, results)
+        cases = suite.chosen(report.speed_cases(), arguments.ops, re.compile("")) if arguments.mode == "test" else []
+        for number, case in enumerate(cases, 1):
+            say(f"speed {number} of {len(cases)} for the report")
+            speeds.append(perf.measure(case, device, arguments.repetitions, peer=False))
+        finished = True
+        return status
+    finally:
+        if results:
+            checked = [_record(result, found.label, arguments.mode) for result in results]
+            timed = [_record(result, found.label, "perf") for result in speeds]
+            report.write(arguments.report, device.facts, checked, timed, finished)
+            say(f"wrote {arguments.report}")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
-    return guarded(lambda: _run(arguments))
+    return guarded(lambda: _run_and_report(arguments) if arguments.report else _run(arguments, []))

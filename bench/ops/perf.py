@@ -44,6 +44,13 @@ def _seconds(run: Callable[[], object]) -> float:
 def measure(case: Case, device: Device, repetitions: int, peer: bool) -> Result:
     if reason := case.why_unsupported(device):
         return Result(case, False, False, reason)
+    try:
+        return _measure(case, device, repetitions, peer)
+    except Error as failure:
+        return Result(case, True, False, str(failure))
+
+
+def _measure(case: Case, device: Device, repetitions: int, peer: bool) -> Result:
     work = case.workload(device)
     runs = [work.run, *([_torch_attention(case, device)] if peer and isinstance(case, Attention) else [])]
     rounds: list[list[float]] = []

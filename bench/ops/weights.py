@@ -151,10 +151,14 @@ class MulMat(Case):
         start = rng.standard_normal((self.n, matrix.padded_rows), np.float32) * self.k**0.5
         products = matmul(recording, x, matrix, upload_rows(device, start), self.accumulate)
         run(device, recording)
+        on_xmx = any(kernel.name == "matmul_xmx" for kernel in recording.kernels)
         for (name, data), rows, first in zip(tensors, products, matrix.first_rows, strict=True):
             want = exact @ blocks.dequantize(data, name).T + self.accumulate * start[:, first : first + self.m]
             note = require_close(
-                f"the {name} product", read_rows(device, rows), want, NARROW_NMSE if FORMATS[name].quantized else NMSE
+                f"the {name} product",
+                read_rows(device, rows),
+                want,
+                NARROW_NMSE if FORMATS[name].quantized or on_xmx else NMSE,
             )
         return note
 
@@ -175,7 +179,7 @@ def cases() -> Iterator[Case]:
         yield GetRows(name, 77, 512 if format.quantized else 172)
     for name, format in FORMATS.items():
         odd = 3 * format.block if format.quantized else 172
-        for n, k in product((1, 2, 3, 4, 5, 9, 31, 33), (odd, 2304)):
+        for n, k in product((1, 2, 3, 4, 5, 9, 31, 33, 70, 170), (odd, 2304)):
             yield MulMat(name, 16 if n == 4 else 75, n, k, ("none", "rms_norm", "swiglu")[n % 3], accumulate=n % 2 == 1)
         yield from (MulMat(name, 64, n, 512, "worst") for n in (1, 8))
         yield MulMat(name, 40, 1030, 256)

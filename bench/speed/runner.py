@@ -19,7 +19,8 @@ from syclama.cli.console import progress, say
 from syclama.cli.options import check_gpu_layers
 from syclama.files import open_model_file
 from syclama.models import describe
-from syclama.runtime.layout import Layout, Settings
+from syclama.runtime.fit import layout_for
+from syclama.runtime.layout import Settings
 from syclama.runtime.network import Network
 
 _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
@@ -75,7 +76,7 @@ def _measure(
     ours: dict[Ours, tuple[str, str]] = {}
     for cache, attn in product(caches, arguments.attn):
         rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate
-        layout = Layout(network, device.facts, Settings.parse(test.n_ctx, cache[0], cache[1], *rest))
+        layout = layout_for(device, network, Settings.parse(test.n_ctx, cache[0], cache[1], *rest))
         ours[Ours(test, device, layout)] = cache
     peers = {}
     if loaded.peer:

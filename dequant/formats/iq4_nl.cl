@@ -12,13 +12,14 @@ INLINE void write_piece(global uchar *row, int index, const float16 *x) {
     const float16 levels = convert_float16(LEVELS);
     int16 chosen[2] = {0};
     if (inverse != 0) {
-        ROLLED for (int level = 1; level < 16; level++) {
-            float middle = 0.5f * (((const float *)&levels)[level - 1] + ((const float *)&levels)[level]);
-            UNROLL for (int i = 0; i < 2; i++) chosen[i] -= x[i] * inverse >= middle;
-        }
-        ROLLED for (int i = 0; i < 32; i++) {
-            float value = ((const float *)x)[i], level = ((const float *)&levels)[((const int *)chosen)[i]];
-            products += value * value * level * value, squares += value * value * level * level;
+        UNROLL for (int i = 0; i < 2; i++) {
+            float16 taken = levels[0];
+            UNROLL for (int level = 1; level < 16; level++) {
+                int16 reaches = x[i] * inverse >= 0.5f * (levels[level - 1] + levels[level]);
+                chosen[i] -= reaches, taken = reaches ? levels[level] : taken;
+            }
+            float16 weighted = x[i] * x[i] * taken;
+            UNROLL for (int j = 0; j < 16; j++) products += weighted[j] * x[i][j], squares += weighted[j] * taken[j];
         }
     }
     put_half(block, squares > 0 ? products / squares : 0);

@@ -22,9 +22,27 @@ INLINE Span visible_keys(Rules rules, Segment segment, int query) {
     return (Span){rules.window ? max(0, position - rules.window + 1) : 0, rules.causal ? position + 1 : segment.length};
 }
 
+// Rows that share a KV head are numbered query by query, and cut into blocks. Each sequence starts a new one.
+typedef struct { int segment, first_row, n_rows; } Block;
+
+// Past the last block, it has no rows.
+INLINE Block find_block(global const uchar *segments, int n_segments, int number, int block_rows, int group) {
+    for (int index = 0; index < n_segments; index++) {
+        int n_rows = SEGMENT(index).n_rows * group, first = number * block_rows;
+        if (first < n_rows) return (Block){index, first, min(block_rows, n_rows - first)};
+        number -= (n_rows + block_rows - 1) / block_rows;
+    }
+    return (Block){0, 0, 0};
+}
+
+INLINE Span keys_of_block(Rules rules, Segment segment, Block block, int group) {
+    return (Span){visible_keys(rules, segment, block.first_row / group).first,
+                  visible_keys(rules, segment, (block.first_row + block.n_rows - 1) / group).end};
+}
+
 // One split's share of `keys`. Shares meet at multiples of `step`, and may be empty.
 INLINE Span share_of(Span keys, int split, int n_splits, int step) {
-    int origin = keys.first / step * step, size = ROUND_UP((keys.end - origin + n_splits - 1) / n_splits, step);
+    int origin = keys.first / step * step, size = ROUND_UP((max(keys.end - origin, 0) + n_splits - 1) / n_splits, step);
     return (Span){max(keys.first, origin + split * size), min(keys.end, origin + (split + 1) * size)};
 }
 

@@ -16,7 +16,8 @@ class Variant:
 
     kernel: Kernel
     tasks: int
-    arguments: dict[str, Argument]
+    about: str  # for the plan
+    launches: tuple[dict[str, Argument], ...] = ({},)  # the arguments of each
 
 
 @cache
@@ -25,7 +26,7 @@ def _plain_kernel(layout: HeadLayout) -> Kernel:
 
 
 def plain_variant(spec: AttentionSpec) -> Variant:
-    return Variant(_plain_kernel(spec.cache.layout), spec.n_rows * spec.n_heads, {})
+    return Variant(_plain_kernel(spec.cache.layout), spec.n_rows * spec.n_heads, "f32 operands in the plain kernel")
 
 
 def parts_bytes(spec: AttentionSpec, n_splits: int) -> int:
@@ -43,7 +44,8 @@ def record_splits(
         lse = workspace.at(4 * n_splits * rows * layout.head_dim_v)
         parts = Parts(workspace, lse, n_splits, (rows, spec.n_heads, 1), layout.head_dim_v)
         results = {"out": workspace, "out_stride": spec.n_heads * layout.head_dim_v, "lse": lse}
-    arguments = call.arguments(spec) | results | variant.arguments | {"n_tokens": spec.n_rows, "n_splits": n_splits}
-    recording.launch(variant.kernel, variant.tasks * n_splits, 0, False, **arguments)
+    arguments = call.arguments(spec) | results | {"n_tokens": spec.n_rows, "n_splits": n_splits}
+    for own in variant.launches:
+        recording.launch(variant.kernel, variant.tasks * n_splits, 0, False, **arguments, **own)
     if n_splits > 1 or spec.sinks or layout.rotation_v:
-        merge(recording, spec, call, parts, carry=n_splits == 1)
+        merge(recording, spec, call, parts, carry=n_splits == 1, grouped=variant.kernel.group_size is not None)

@@ -2,12 +2,46 @@
 // decode, or one chunk with the chunks before it (`carry`). A sink is one more part, with its logit as log-sum-exp
 // and no output. The last merge (`finish`) counts the sinks and turns a rotated V back. A task is a token and a head.
 // Row (part, token, head) of the parts is `part * part_rows + token * token_rows + head * head_rows`.
-#define VECTORS_V ((HEAD_V + 15) / 16)
+#define MERGE_PARAMETERS global const uchar *parts, global const float *part_lse, int n_parts, int part_rows, int token_rows,  \
+    int head_rows, int row_pitch, int staged, global const int *seen, global const float *part_scale, int n_part_heads,        \
+    global float *out, int out_stride, global float *lse, int n_heads, int carry, int finish, int has_sinks, global const float *sinks
 
-TASK void merge(int task, global const uchar *parts, global const float *part_lse, int n_parts, int part_rows, int token_rows,
-                int head_rows, int row_pitch, int staged, global const int *seen, global const float *part_scale,
-                int n_part_heads, global float *out, int out_stride, global float *lse, int n_heads, int carry, int finish,
-                int has_sinks, global const float *sinks) {
+// With GROUPED, a task is a work-group, and each of its work-items has every ITEMS-th value.
+#if GROUPED
+#define N_SUMS ((HEAD_V + ITEMS - 1) / ITEMS)
+#define EACH_SUM UNROLL for (int i = 0, at = ITEM; i < N_SUMS; i++, at += ITEMS) if (HEAD_V % ITEMS == 0 || at < HEAD_V)
+typedef float sum_t;
+#define LOAD_SUM(row) (row)[at]
+#define LOAD_HALF(row) vload_half(at, row)
+#define STORE_SUM(value, row) (row)[at] = value
+
+// The Hadamard matrix of order 64 is that of order 8 along each of two axes.
+INLINE float rotated(float x, local float *shared) {
+    UNROLL for (int step = 1; step < 64; step *= 8) {
+        SYNC;
+        shared[ITEM] = x;
+        SYNC;
+        const int own = ITEM / step % 8;
+        x = 0;
+        UNROLL for (int j = 0; j < 8; j++) x += (popcount(own & j) & 1 ? -1 : 1) * shared[ITEM + (j - own) * step];
+    }
+    return x / 8;
+}
+
+IN_GROUPS(ITEMS)
+kernel void merge_gpu(MERGE_PARAMETERS) {
+    local float shared[ITEMS];
+    const int task = get_group_id(0);
+#else
+#define N_SUMS ((HEAD_V + 15) / 16)
+#define EACH_SUM ROLLED for (int i = 0; i < N_SUMS; i++)
+typedef float16 sum_t;
+#define LOAD_SUM(row) load_within(row, 16 * i, HEAD_V)
+#define LOAD_HALF(row) vload_half16(i, row)
+#define STORE_SUM(value, row) store_within(value, row, 16 * i, HEAD_V)
+
+TASK void merge(int task, MERGE_PARAMETERS) {
+#endif
     int token = task / n_part_heads, head = task % n_part_heads, first = token * token_rows + head * head_rows;
     out += (size_t)token * out_stride + head * HEAD_V, lse += (size_t)token * n_heads + head;
     // oneDNN gives a row that saw no key the log-sum-exp 0, where it should be minus infinity.
@@ -16,24 +50,27 @@ TASK void merge(int task, global const uchar *parts, global const float *part_ls
     float top = LARGER(LARGER(carried, sink), -FLT_MAX);
     for (int part = 0; part < n_parts; part++) top = LARGER(top, part_lse[first + part * part_rows]);
 
-    float16 sums[VECTORS_V];
+    sum_t sums[N_SUMS];
     float total = exp(carried - top);
-    ROLLED for (int i = 0; i < VECTORS_V; i++) sums[i] = carry ? load_within(out, 16 * i, HEAD_V) * total : 0;
-    ROLLED for (int part = 0; part < n_parts; part++) {
+    EACH_SUM sums[i] = carry ? LOAD_SUM(out) * total : 0;
+    for (int part = 0; part < n_parts; part++) {
         size_t row = first + part * part_rows;
         float weight = exp(part_lse[row] - top), gain = staged ? weight * *part_scale : weight;
         total += weight;
-        ROLLED for (int i = 0; i < VECTORS_V; i++) {
-#if HALF_PARTS
-            float16 values = vload_half16(i, (global const half *)parts + row * row_pitch);
-#else
-            float16 values = load_within((global const float *)parts + row * row_pitch, 16 * i, HEAD_V);
-#endif
-            sums[i] = fma(values, (float16)gain, sums[i]);
+        EACH_SUM {
+            sum_t values = HALF_PARTS ? LOAD_HALF((global const half *)parts + row * row_pitch)
+                                      : LOAD_SUM((global const float *)parts + row * row_pitch);
+            sums[i] = fma(values, (sum_t)gain, sums[i]);
         }
     }
     total += exp(sink - top);
-    if (finish) rotate_vectors(sums, VECTORS_V, ROTATION_V);
-    ROLLED for (int i = 0; i < VECTORS_V; i++) store_within(total > 0 ? sums[i] * (1 / total) : 0, out, 16 * i, HEAD_V);
+#if GROUPED
+    if (finish && ROTATION_V) UNROLL for (int i = 0; i < N_SUMS; i++) sums[i] = rotated(sums[i], shared);
+    barrier(CLK_GLOBAL_MEM_FENCE);  // all have read `lse`
+    if (ITEM == 0)
+#else
+    if (finish) rotate_vectors(sums, N_SUMS, ROTATION_V);
+#endif
     *lse = total > 0 ? top + log(total) : -INFINITY;
+    EACH_SUM STORE_SUM(total > 0 ? sums[i] * (1 / total) : 0, out);
 }

@@ -9,6 +9,8 @@ from graphs.cache import HeadLayout
 from graphs.cache.store import hadamard_code
 from sycl_backend import Kernel, Place, Recording, constants, read_cl
 
+_ITEMS = 64  # in a GPU's work-group: one for each value of a rotated block of V
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -25,13 +27,14 @@ class Parts:
 
 
 @cache
-def _kernel(head_dim_v: int, rotation: int, half: bool) -> Kernel:
-    sizes = constants(HEAD_V=head_dim_v, ROTATION_V=rotation, HALF_PARTS=half)
-    return Kernel("merge", sizes, hadamard_code(), read_cl(__file__, "merge"))
+def _kernel(head_dim_v: int, rotation: int, half: bool, grouped: bool) -> Kernel:
+    sizes = constants(HEAD_V=head_dim_v, ROTATION_V=rotation, HALF_PARTS=half, GROUPED=grouped, ITEMS=_ITEMS)
+    name, group_size = ("merge_gpu", _ITEMS) if grouped else ("merge", None)
+    return Kernel(name, sizes, hadamard_code(), read_cl(__file__, "merge"), group_size=group_size)
 
 
-def merge_kernel(layout: HeadLayout, half: bool = False) -> Kernel:
-    return _kernel(layout.head_dim_v, layout.rotation_v, half)
+def merge_kernel(layout: HeadLayout, grouped: bool, half: bool = False) -> Kernel:
+    return _kernel(layout.head_dim_v, layout.rotation_v, half, grouped)
 
 
 def merge(
@@ -41,6 +44,7 @@ def merge(
     parts: Parts,
     *,
     carry: bool,
+    grouped: bool,
     finish: bool = True,
     tokens: range | None = None,
     heads: range | None = None,
@@ -49,7 +53,7 @@ def merge(
     layout = spec.cache.layout
     tokens, heads = tokens or range(spec.n_rows), heads or range(spec.n_heads)
     recording.launch(
-        merge_kernel(layout, parts.half),
+        merge_kernel(layout, grouped, parts.half),
         len(tokens) * len(heads),
         grain=16,
         parts=parts.out,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphs.attention.spec import AttentionSpec, Proposal
+from graphs.cache import HeadLayout
 from sycl_backend import DeviceFacts, round_up
 from sycl_backend.memory import ALIGNMENT
 from sycl_backend.onednn import SdpaShape
@@ -26,6 +27,16 @@ def bucket(count: int) -> int:
     return round_up(count, max(32, 1 << max(count.bit_length() - 4, 0)))
 
 
+def variant_name(layout: HeadLayout) -> str:
+    return f"oneDNN's attention over {layout}"
+
+
+def why_not_trusted(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
+    if facts.allows(name := variant_name(spec.cache.layout)):
+        return None
+    return f"{name} failed its trial on this device" if name in facts.rejected else "only plain kernels were asked for"
+
+
 def why_not_fused(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
     """Why oneDNN would run its reference implementation, which holds all scores in memory; None if it would not."""
     layout = spec.cache.layout
@@ -35,6 +46,9 @@ def why_not_fused(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
         "oneDNN's fused kernel has no softcap": spec.softcap != 0,
         "oneDNN's fused kernel needs equal K and V head sizes": layout.head_dim != layout.head_dim_v,
         f"oneDNN's fused kernel takes head sizes up to {_FUSED_HEAD_SIZE}": layout.head_dim > _FUSED_HEAD_SIZE,
+        f"oneDNN's fused kernel is not trusted with heads of {layout.head_dim} on {facts.architecture}": (
+            layout.head_dim in facts.unfused_head_sizes
+        ),
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
 

@@ -4,8 +4,6 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate
 
-import numpy as np
-
 from dequant import F16, F32, Strided, convert
 from dequant.convert import convert_kernel
 from graphs.attention.call import Call, call_code
@@ -21,7 +19,7 @@ _PLACES = ("queries", "lse", "sinks", "bias", "slopes")
 
 @cache
 def _kernels(layout: HeadLayout, half: bool) -> dict[str, Kernel]:
-    names = ("stage_keys", "stage_queries", "stage_mask", *(["find_peaks"] if half else []))
+    names = ("stage_keys", "stage_queries", "stage_mask", *(["clear_peaks", "find_peaks"] if half else []))
     text = constants(HALF_STAGING=half), call_code(layout), read_cl(__file__, "stage")
     return {name: Kernel(name, *text) for name in names}
 
@@ -30,7 +28,8 @@ def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> No
     """How many calls there are depends on the lengths at each replay, so the host directs them."""
     facts, layout = recording.facts, plan.spec.cache.layout
     half = facts.staging_type == "f16"
-    kernels = [*_kernels(layout, half).values(), merge_kernel(layout, half), merge_kernel(layout)]
+    grouped = facts.family == "gpu"
+    kernels = [*_kernels(layout, half).values(), merge_kernel(layout, grouped, half), merge_kernel(layout, grouped)]
     if facts.staging_type != facts.onednn_type:
         kernels += [convert_kernel(F16, F32), convert_kernel(F32, F16)]
     places = {name: getattr(call, name) for name in _PLACES} | {"out": call.out.place, "workspace": workspace}
@@ -47,6 +46,7 @@ class _Run:
         assert isinstance(plan.tiling, Tiling)
         self.device, self.spec, self.call, self.tiling = device, plan.spec, call, plan.tiling
         self.half = device.facts.staging_type == "f16"
+        self.merge = partial(merge, grouped=device.facts.family == "gpu")
         self.widens = device.facts.staging_type != device.facts.onednn_type
         self.kernels = _kernels(self.spec.cache.layout, self.half)
         self.sizes = regions(self.spec, device.facts, self.tiling)
@@ -66,7 +66,7 @@ class _Run:
     def _launch(self, name: str, tasks: int, **given: Argument) -> None:
         known = self.memory | self.call.arguments(self.spec) | given
         kernel = self.kernels[name]
-        self.steps.launch(kernel, tasks, 64, False, **{p.name: known[p.name] for p in kernel.parameters})
+        self.steps.launch(kernel, tasks, 256, False, **{p.name: known[p.name] for p in kernel.parameters})
 
     def _flush(self) -> None:
         Replay(self.device, self.steps).run()
@@ -89,7 +89,7 @@ class _Run:
                         self._attend_block(index, segment, queries, keys, padded_keys, carry=query in started)
                         started.add(query)
         if self.spec.sinks or self.spec.cache.layout.rotation_v:
-            merge(self.steps, self.spec, self.call, Parts(), carry=True)
+            self.merge(self.steps, self.spec, self.call, Parts(), carry=True)
         self._flush()
 
     def _any_visible(self, segment: Segment, queries: range, keys: range) -> bool:
@@ -98,13 +98,14 @@ class _Run:
         return not too_new and (window is None or keys[-1] > origin + queries[0] - window)
 
     def _stage_keys(self, index: int, segment: Segment, keys: range, padded_keys: int) -> None:
-        n_kv_heads = self.spec.cache.n_kv_heads
+        n_kv_heads, layout = self.spec.cache.n_kv_heads, self.spec.cache.layout
         chunk = {"sequence": index, "first_key": keys.start, "n_keys": len(keys)}
         if self.half:
-            self._flush()
-            self.device.write(self.memory["peaks"], np.zeros(3, np.uint32))
-            self._launch("find_peaks", len(keys) * n_kv_heads + segment.n_rows * self.spec.n_heads, **chunk)
-        self._launch("stage_keys", padded_keys * n_kv_heads, padded_keys=padded_keys, **chunk)
+            values = len(keys) * n_kv_heads * (layout.padded_k + layout.padded_v)
+            self._launch("clear_peaks", 3)
+            self._launch("find_peaks", (values + segment.n_rows * self.spec.n_heads * layout.padded_k) // 16, **chunk)
+        pieces = max(layout.padded_k, layout.padded_v) // 16
+        self._launch("stage_keys", padded_keys * n_kv_heads * pieces, padded_keys=padded_keys, **chunk)
         for name in ("k", "v") if self.widens else ():
             self._convert(name, self._shape(Tiling(n_kv_heads, 1, padded_keys)))
 
@@ -118,14 +119,14 @@ class _Run:
         for number, first_head in enumerate(range(0, self.spec.n_heads, n_heads)):
             block = {"sequence": index, "first_key": keys.start, "n_keys": len(keys), "padded_keys": padded_keys}
             block |= {"first_query": queries.start, "padded_queries": padded, "first_head": first_head}
-            self._launch("stage_queries", n_heads * padded, **block)
+            self._launch("stage_queries", n_heads * padded * shape.head_dim // 16, **block)
             if shape.head_masks or number == 0:
                 self._launch("stage_mask", (n_heads if shape.head_masks else 1) * padded * padded_keys // 16, **block)
             self._call_graph(shape, number)
             results = self.memory["out"], self.memory["lse"], 1, (0, 1, padded), shape.head_dim_v, self.half
             parts = Parts(*results, seen=self.memory["seen"], scale=self.memory["out_scale"])
             heads = range(first_head, first_head + n_heads)
-            merge(self.steps, self.spec, self.call, parts, carry=carry, finish=False, tokens=tokens, heads=heads)
+            self.merge(self.steps, self.spec, self.call, parts, carry=carry, finish=False, tokens=tokens, heads=heads)
 
     def _call_graph(self, shape: SdpaShape, head_group: int) -> None:
         ports = {name: self.memory[name] for name in ("q", "k", "v", "scale", "cap", "mask", "out", "lse")}

@@ -10,7 +10,7 @@ from typing import Protocol
 from dequant import F16
 from graphs.attention import chunked, fused, split, tiled
 from graphs.attention.call import Call
-from graphs.attention.onednn_layout import why_not_fused
+from graphs.attention.onednn_layout import why_not_fused, why_not_trusted
 from graphs.attention.spec import AttentionSpec, Plan, Proposal, Unsuitable
 from sycl_backend import DeviceFacts, Error, Place, Recording
 
@@ -43,6 +43,10 @@ class Policy:
             raise Error(f"the attention workspace must be 0 MiB or more, not {workspace_mib!r}")
         return cls(name, int(workspace_mib * (1 << 20)), os.environ.get("GGML_SYCL_FA_ONEDNN", "").strip() != "0")
 
+    def may_use_onednn(self, spec: AttentionSpec, facts: DeviceFacts) -> bool:
+        gated = self.mode == "onednn" or (self.mode == "auto" and not why_not_fused(spec, facts))
+        return self.mode in _ONEDNN_PATHS or (gated and self.onednn_allowed)
+
 
 def _why_gate_is_shut(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
     layout = spec.cache.layout
@@ -50,8 +54,10 @@ def _why_gate_is_shut(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -
         return "GGML_SYCL_FA_ONEDNN=0 turns oneDNN off"
     if spec.n_queries < GATE_QUERIES:
         return f"oneDNN's gate needs {GATE_QUERIES} queries, and this batch has {spec.n_queries}"
+    if distrust := why_not_trusted(spec, facts):
+        return distrust
     if policy.mode == "auto" and (obstacle := why_not_fused(spec, facts)):
-        return f"{obstacle}, and ours is faster"
+        return obstacle
     if spec.n_keys < GATE_KEYS and not layout.type_k == layout.type_v == F16:
         return f"oneDNN's gate needs {GATE_KEYS} keys unless K and V are f16, and there are {spec.n_keys}"
     return None
@@ -81,6 +87,8 @@ def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
     candidates, against = _shortlist(spec, facts, policy)
     budget = min(policy.budget, facts.max_allocation_bytes)
     for path, reason in candidates.items():
+        if path in _ONEDNN_PATHS and (distrust := why_not_trusted(spec, facts)):
+            raise Error(f"attention path {path} cannot run: {distrust}; use tiled")
         try:
             offer = PATHS[path].propose(spec, facts, budget)
         except Unsuitable as obstacle:
@@ -101,7 +109,7 @@ def reserve(largest: AttentionSpec, facts: DeviceFacts, policy: Policy) -> int:
     try:
         top = plan(largest, facts, policy)
     except Error:
-        if policy.mode != "fused":
+        if policy.mode != "fused" or why_not_trusted(largest, facts):
             raise
         return budget
     # Short of `largest`, fused runs for as long as it fits, in up to all of the budget.

@@ -27,6 +27,11 @@ class AttentionSpec:
         """Query heads for each KV head."""
         return self.n_heads // self.cache.n_kv_heads
 
+    def keys_within(self, flops: int) -> int:
+        """How many keys the longest sequence's queries can attend to in that much work."""
+        layout = self.cache.layout
+        return flops // (2 * self.n_queries * self.n_heads * (layout.head_dim + layout.head_dim_v))
+
     @property
     def score_scale(self) -> float:
         return self.cache.layout.head_dim**-0.5 if self.scale is None else self.scale

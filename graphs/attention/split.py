@@ -3,9 +3,9 @@
 from functools import cache
 from typing import NamedTuple
 
-from graphs.attention import tiled
+from graphs.attention import gpu, tiled
 from graphs.attention.call import Call, call_code
-from graphs.attention.direct import Variant, parts_bytes, plain_variant, record_splits
+from graphs.attention.direct import Variant, parts_bytes, record_splits
 from graphs.attention.spec import AttentionSpec, Plan, Proposal
 from graphs.cache import HeadLayout
 from sycl_backend import DeviceFacts, Kernel, Place, Recording, ceil_div, constants, read_cl
@@ -46,28 +46,34 @@ def _cpu_kernel(layout: HeadLayout, shape: CpuShape, lanes: int) -> Kernel:
 
 def _count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> int:
     """Enough tasks to keep every unit busy to the end. A power of two, so that few recordings serve all lengths."""
-    tasks = spec.cache.n_kv_heads * spec.n_sequences
-    wanted = min(ceil_div(_TASKS_A_UNIT * facts.compute_units, tasks), spec.n_keys // _FEWEST_KEYS, _MOST_SPLITS)
+    tasks, enough = spec.cache.n_kv_heads * spec.n_sequences, _TASKS_A_UNIT * facts.compute_units
+    if facts.kind == "gpu":  # there a task is a work-group, and each of its sub-groups takes one of a unit's threads
+        enough = ceil_div(enough * facts.lanes, gpu.SPLIT_ITEMS)
+    wanted = min(ceil_div(enough, tasks), spec.n_keys // _FEWEST_KEYS, _MOST_SPLITS)
     n_splits = 1 << max(wanted.bit_length() - 1, 0)
     while n_splits > 1 and parts_bytes(spec, n_splits) > budget:
         n_splits //= 2
     return n_splits
 
 
+def _variant(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Variant:
+    if tiling.wide:
+        return tiled.tiled_variant(spec, facts, tiling.n_splits)
+    if facts.family == "gpu":
+        return gpu.split_variant(spec, facts)
+    layout = spec.cache.layout
+    kernel = _cpu_kernel(layout, cpu_shape(spec.group, spec.cache.page_size, facts.lanes), facts.lanes)
+    return Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, tiled.cpu_operands(layout))
+
+
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
-    tiling = Tiling(_count_splits(spec, facts, budget), spec.n_queries * spec.group >= _wide_rows(facts.lanes))
-    operands = tiled.arithmetic(spec, facts)
-    return Proposal(tiling, parts_bytes(spec, tiling.n_splits), f"{operands} operands, keys in {tiling.n_splits} parts")
+    wide_rows = _wide_rows(facts.lanes) if facts.family == "cpu" else gpu.SPLIT_ROWS + 1
+    tiling = Tiling(_count_splits(spec, facts, budget), spec.n_queries * spec.group >= wide_rows)
+    about = f"{_variant(spec, facts, tiling).about}, keys in {tiling.n_splits} parts"
+    return Proposal(tiling, parts_bytes(spec, tiling.n_splits), about)
 
 
 def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> None:
-    spec, facts = plan.spec, recording.facts
     assert isinstance(plan.tiling, Tiling)
-    if facts.family == "gpu":
-        variant = plain_variant(spec)
-    elif plan.tiling.wide:
-        variant = tiled.tiled_variant(spec, facts, plan.tiling.n_splits)
-    else:
-        kernel = _cpu_kernel(spec.cache.layout, cpu_shape(spec.group, spec.cache.page_size, facts.lanes), facts.lanes)
-        variant = Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, {})
-    record_splits(recording, spec, call, variant, plan.tiling.n_splits, workspace)
+    variant = _variant(plan.spec, recording.facts, plan.tiling)
+    record_splits(recording, plan.spec, call, variant, plan.tiling.n_splits, workspace)

@@ -14,7 +14,8 @@ typedef float staged_t;
 #define put16(values, index, row) vstore16(values, index, row)
 INLINE int shift_for(uint peak) { return 0; }
 #endif
-INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
+#define PIECES_K (PADDED_K / 16)
+#define PIECES_KV (PIECES_K + PADDED_V / 16)
 
 // Magnitudes order as their bits do. Most tasks find a higher peak already there, and skip the atomic.
 INLINE void raise_peak(global uint *peak, float16 magnitudes) {
@@ -22,32 +23,29 @@ INLINE void raise_peak(global uint *peak, float16 magnitudes) {
     if (bits > *(volatile global uint *)peak) atomic_max(peak, bits);
 }
 
-// A task is one key of one KV head, and after those one row of Q.
+TASK void clear_peaks(int task, global uint *peaks) { peaks[task] = 0; }
+
+// A task is 16 values of a key's K or V, and after those 16 values of Q.
 TASK void find_peaks(int task, POOL_PARAMETERS, CALL_PARAMETERS, int sequence, int first_key, int n_keys, global uint *peaks) {
     Segment segment = SEGMENT(sequence);
-    float16 first = 0, second = 0;
-    if (task >= n_keys * n_kv_heads) {
-        global const float *q = queries + ((size_t)segment.first_row * n_heads + task - n_keys * n_kv_heads) * PADDED_K;
-        ROLLED for (int i = 0; i < PADDED_K / 16; i++) first = LARGER(first, fabs(vload16(i, q) * score_scale));
-        return raise_peak(peaks + PEAK_Q, first);
+    int row = task / PIECES_KV, piece = task % PIECES_KV;
+    if (row >= n_keys * n_kv_heads) {
+        global const float *q = queries + (size_t)segment.first_row * n_heads * PADDED_K;
+        return raise_peak(peaks + PEAK_Q, fabs(vload16(task - n_keys * n_kv_heads * PIECES_KV, q) * score_scale));
     }
-    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, task / n_keys, first_key + task % n_keys);
-    ROLLED for (int i = 0; i < PADDED_K / 16; i++) first = LARGER(first, fabs(k_read16(rows.k, i)));
-    ROLLED for (int i = 0; i < PADDED_V / 16; i++) second = LARGER(second, fabs(v_read16(rows.v, i)));
-    raise_peak(peaks + PEAK_K, first);
-    raise_peak(peaks + PEAK_V, second);
+    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, row / n_keys, first_key + row % n_keys);
+    if (piece < PIECES_K) raise_peak(peaks + PEAK_K, fabs(k_read16(rows.k, piece)));
+    else raise_peak(peaks + PEAK_V, fabs(v_read16(rows.v, piece - PIECES_K)));
 }
 
-// A task is one key of one KV head.
+// A task is 16 values of a key's K, and as many of its V.
 TASK void stage_keys(int task, POOL_PARAMETERS, CALL_PARAMETERS, int sequence, int first_key, int n_keys, int padded_keys,
                      global const uint *peaks, global uchar *k, global uchar *v) {
-    int key = task % padded_keys;
-    KeyRows rows = rows_at(THE_POOL, pages + SEGMENT(sequence).pages_at, task / padded_keys, first_key + min(key, n_keys - 1));
+    const int pieces = LARGER(PADDED_K, PADDED_V) / 16, row = task / pieces, piece = task % pieces, key = row % padded_keys;
+    KeyRows rows = rows_at(THE_POOL, pages + SEGMENT(sequence).pages_at, row / padded_keys, first_key + min(key, n_keys - 1));
     float k_gain = power_of_two(shift_for(peaks[PEAK_K])), v_gain = power_of_two(shift_for(peaks[PEAK_V]));
-    _Pragma("unroll 2") for (uint i = 0; i < PADDED_K / 16; i++)
-        put16(key < n_keys ? k_read16(rows.k, i) * k_gain : 0, i, (global staged_t *)k + (size_t)task * PADDED_K);
-    _Pragma("unroll 2") for (uint i = 0; i < PADDED_V / 16; i++)
-        put16(key < n_keys ? v_read16(rows.v, i) * v_gain : 0, i, (global staged_t *)v + (size_t)task * PADDED_V);
+    if (piece < PADDED_K / 16) put16(key < n_keys ? k_read16(rows.k, piece) * k_gain : 0, piece, (global staged_t *)k + (size_t)row * PADDED_K);
+    if (piece < PADDED_V / 16) put16(key < n_keys ? v_read16(rows.v, piece) * v_gain : 0, piece, (global staged_t *)v + (size_t)row * PADDED_V);
 }
 
 #define BLOCK_PARAMETERS int sequence, int first_key, int n_keys, int first_query, int padded_queries, int first_head, \
@@ -58,16 +56,16 @@ INLINE Span visible_in_chunk(Rules rules, Segment segment, int query, int first_
     return (Span){max(keys.first, first_key), query < segment.n_rows ? min(keys.end, first_key + n_keys) : 0};
 }
 
-// A task is one query of one head. It also notes whether that row sees any key; with a bias, `stage_mask` decides.
+// A task is 16 values of a query and head. It also notes whether that row sees any key; with a bias, `stage_mask` decides.
 TASK void stage_queries(int task, CALL_PARAMETERS, BLOCK_PARAMETERS, global const uint *peaks, global uchar *q,
                         global float *scale, global float *cap, global float *out_scale) {
     Segment segment = SEGMENT(sequence);
-    int query = first_query + task % padded_queries, head = first_head + task / padded_queries, shift = shift_for(peaks[PEAK_Q]);
-    global const float *row = queries + ((size_t)(segment.first_row + min(query, segment.n_rows - 1)) * n_heads + head) * PADDED_K;
-    ROLLED for (int i = 0; i < PADDED_K / 16; i++)
-        put16(vload16(i, row) * score_scale * power_of_two(shift), i, (global staged_t *)q + (size_t)task * PADDED_K);
+    int row = task / PIECES_K, query = first_query + row % padded_queries, head = first_head + row / padded_queries;
+    int shift = shift_for(peaks[PEAK_Q]);
+    global const float *source = queries + ((size_t)(segment.first_row + min(query, segment.n_rows - 1)) * n_heads + head) * PADDED_K;
+    put16(vload16(task % PIECES_K, source) * score_scale * power_of_two(shift), task, (global staged_t *)q);
     Span keys = visible_in_chunk(THE_RULES, segment, query, first_key, n_keys);
-    seen[task] = !has_bias && keys.first < keys.end;
+    if (task % PIECES_K == 0) seen[row] = !has_bias && keys.first < keys.end;
     if (task == 0) {
         *scale = power_of_two(-shift - shift_for(peaks[PEAK_K])) / (softcap != 0 ? softcap : 1);
         *cap = softcap, *out_scale = power_of_two(-shift_for(peaks[PEAK_V]));
@@ -82,8 +80,8 @@ TASK void stage_mask(int task, CALL_PARAMETERS, BLOCK_PARAMETERS, int padded_key
     Span keys = visible_in_chunk(THE_RULES, segment, query, first_key, n_keys);
     float16 values = COUNT16 + start >= keys.first && COUNT16 + start < keys.end ? (float16)0 : (float16)(-INFINITY);
     if (!has_bias && !has_alibi) return put16(values, task, (global staged_t *)mask);
-    ROLLED for (int key = max(start, keys.first); key < min(start + 16, keys.end); key++)
-        ((float *)&values)[key - start] = score_offset(THE_RULES, segment, query, head, key);
+    UNROLL for (int i = 0; i < 16; i++)
+        if (start + i >= keys.first && start + i < keys.end) values[i] = score_offset(THE_RULES, segment, query, head, start + i);
     vstore16(values, task, (global float *)mask);
     if (has_bias && largest16(values) > -INFINITY && !seen[row]) atomic_or(seen + row, 1);
 }

@@ -2,21 +2,24 @@
 
 from functools import cache
 
+from graphs.attention import gpu
 from graphs.attention.call import Call, call_code
-from graphs.attention.direct import Variant, plain_variant, record_splits
+from graphs.attention.direct import Variant, record_splits
 from graphs.attention.spec import AttentionSpec, Plan, Proposal
 from graphs.cache import HeadLayout
-from sycl_backend import DeviceFacts, Kernel, Place, Recording, ceil_div, constants, read_cl
+from sycl_backend import Argument, DeviceFacts, Kernel, Place, Recording, ceil_div, constants, read_cl
 
 _VECTORS = 3  # of rows in a register tile
 # A block's queries and sums stay in L2, which is twice as large on CPUs with AVX-512. Its rows share each opened key.
 _BLOCK_BYTES_A_LANE = 40 << 10
+_STACK_BYTES = 3 << 19
 _TASKS_A_CORE = 4
 
 
 def _max_tiles(layout: HeadLayout, lanes: int) -> int:
     row_bytes = (2 if layout.type_k.quantized else 4) * layout.padded_k + 4 * layout.padded_v
-    return max(_BLOCK_BYTES_A_LANE * lanes // row_bytes, 192) // (_VECTORS * lanes)
+    fewest = min(24 * lanes, _STACK_BYTES // row_bytes)  # with fewer, opening keys costs more than leaving L2
+    return max(_BLOCK_BYTES_A_LANE * lanes // row_bytes, fewest) // (_VECTORS * lanes)
 
 
 @cache
@@ -25,9 +28,14 @@ def _cpu_kernel(layout: HeadLayout, lanes: int) -> Kernel:
     return Kernel("attention_tiled", tile, call_code(layout), read_cl(__file__, "tiled_cpu"))
 
 
-def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) -> Variant:
+def cpu_operands(layout: HeadLayout) -> str:
+    """The narrowest that the kernels multiply."""
+    return "int16 operands" if layout.type_k.quantized or layout.type_v.quantized else "f32 operands"
+
+
+def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1, n_rounds: int = 1) -> Variant:
     if facts.family == "gpu":
-        return plain_variant(spec)
+        return gpu.tiled_variant(spec, facts, n_rounds)
     layout, n_kv_heads, tile_rows = spec.cache.layout, spec.cache.n_kv_heads, _VECTORS * facts.lanes
     rows = spec.n_rows * spec.group
     n_tiles = ceil_div(rows, tile_rows)
@@ -36,20 +44,16 @@ def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) ->
     block_rows = ceil_div(n_tiles, n_blocks) * tile_rows
     # Each sequence starts a block of its own.
     n_blocks = ceil_div(rows, block_rows) + spec.n_sequences - 1
-    return Variant(
-        _cpu_kernel(layout, facts.lanes), n_blocks * n_kv_heads, {"block_rows": block_rows, "n_blocks": n_blocks}
-    )
-
-
-def arithmetic(spec: AttentionSpec, facts: DeviceFacts) -> str:
-    """The narrowest operands that the kernel multiplies."""
-    layout = spec.cache.layout
-    return "int16" if facts.family == "cpu" and (layout.type_k.quantized or layout.type_v.quantized) else "f32"
+    launch: dict[str, Argument] = {"block_rows": block_rows, "n_blocks": n_blocks}
+    return Variant(_cpu_kernel(layout, facts.lanes), n_blocks * n_kv_heads, cpu_operands(layout), (launch,))
 
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
-    return Proposal(None, 0, f"{arithmetic(spec, facts)} operands")
+    n_rounds = gpu.count_rounds(spec, facts)
+    return Proposal(n_rounds, 0, tiled_variant(spec, facts, n_rounds=n_rounds).about)
 
 
 def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> None:
-    record_splits(recording, plan.spec, call, tiled_variant(plan.spec, recording.facts), 1, workspace)
+    assert isinstance(plan.tiling, int)
+    variant = tiled_variant(plan.spec, recording.facts, n_rounds=plan.tiling)
+    record_splits(recording, plan.spec, call, variant, 1, workspace)

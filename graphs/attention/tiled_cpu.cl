@@ -172,17 +172,13 @@ OUTLINE void gather_values(Tile *tile, const Opened *opened, const vint weights[
 
 TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, int block_rows, int n_blocks) {
     // The last blocks see the most keys, so they go first.
-    int split = task % n_splits, kv_head = task / n_splits % n_kv_heads, block = n_blocks - 1 - task / n_splits / n_kv_heads;
-    int group = n_heads / n_kv_heads, index = 0;
-    for (int count; index < n_segments && block >= (count = (SEGMENT(index).n_rows * group + block_rows - 1) / block_rows); index++)
-        block -= count;
-    if (index == n_segments) return;
-    const Segment segment = SEGMENT(index);
+    const int split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
+    const Block block = find_block(segments, n_segments, n_blocks - 1 - task / n_splits / n_kv_heads, block_rows, group);
+    if (!block.n_rows) return;
+    const Segment segment = SEGMENT(block.segment);
     const Rules rules = THE_RULES;
-    int first_row = block * block_rows, n_rows = min(block_rows, segment.n_rows * group - first_row);
-    int n_tiles = (n_rows + TILE_ROWS - 1) / TILE_ROWS;
-    Span keys = {visible_keys(rules, segment, first_row / group).first, visible_keys(rules, segment, (first_row + n_rows - 1) / group).end};
-    keys = share_of(keys, split, n_splits, KEYS);
+    const int first_row = block.first_row, n_rows = block.n_rows, n_tiles = (n_rows + TILE_ROWS - 1) / TILE_ROWS;
+    const Span keys = share_of(keys_of_block(rules, segment, block, group), split, n_splits, KEYS);
 
     Tile tiles[MAX_TILES];
     ROLLED for (int row = 0; row < n_tiles * TILE_ROWS; row++) {

@@ -31,6 +31,9 @@ class HeadLayout:
                     f"use -ctk f16 -ctv f16 (type_k and type_v in Python)"
                 )
 
+    def __str__(self) -> str:
+        return f"{self.type_k}/{self.type_v} heads of {self.head_dim}/{self.head_dim_v}"
+
     @property
     def padded_k(self) -> int:
         """Kernels read 16 values at a time, so a floating-point row ends in zeros up to that."""

@@ -1,44 +1,70 @@
 // All that happens between the projections and attention. Q and K get RoPE and the rotation, V the rotation; Q goes to
-// a dense buffer, and K and V are quantized into their slots. A task is one head of Q, K or V of one token.
+// a dense buffer, and K and V are quantized into their slots. A task is SHARE vectors of one head of Q, K or V of one
+// token: the whole head on a CPU, and on a GPU one block, which fits a work-item's registers.
 #define VECTORS_K (PADDED_K / 16)
 #define VECTORS_V (PADDED_V / 16)
+#define SHARES ((LARGER(VECTORS_K, VECTORS_V) + SHARE - 1) / SHARE)
 
-INLINE void load_turned(float16 *x, global const float *head, global const float *table) {
-    ROLLED for (int i = 0; i < VECTORS_K; i++) x[i] = load_within(head, 16 * i, HEAD_K);
-#if ROPE_DIMS && ROPE_DIMS % (INTERLEAVED ? 16 : 32) == 0
-    ROLLED for (int i = 0; i < ROPE_DIMS / 16; i++) {
-        float16 partner = INTERLEAVED ? x[i].s1032547698badcfe : vload16((i + ROPE_DIMS / 32) % (ROPE_DIMS / 16), head);
-        x[i] = fma(x[i], vload16(i, table), partner * vload16(i, table + ROPE_DIMS));
-    }
-#elif ROPE_DIMS
-    for (int i = 0; i < ROPE_DIMS; i++) {
-        float partner = head[INTERLEAVED ? i ^ 1 : (i + ROPE_DIMS / 2) % ROPE_DIMS];
-        ((float *)x)[i] = fma(head[i], table[i], partner * table[ROPE_DIMS + i]);
-    }
+// `table` is null for V, which does not turn.
+INLINE float16 load_turned(global const float *head, const int size, global const float *table, int i) {
+    float16 x = load_within(head, 16 * i, size);
+#if ROPE_DIMS
+    if (!table || 16 * i >= ROPE_DIMS) return x;
+#if ROPE_DIMS % (INTERLEAVED ? 16 : 32) == 0
+    float16 partner = INTERLEAVED ? x.s1032547698badcfe : vload16((i + ROPE_DIMS / 32) % (ROPE_DIMS / 16), head);
+    x = fma(x, vload16(i, table), partner * vload16(i, table + ROPE_DIMS));
+#else
+    UNROLL for (int lane = 0, at = 16 * i; lane < 16; lane++, at++)
+        if (at < ROPE_DIMS) x[lane] = fma(x[lane], table[at], head[INTERLEAVED ? at ^ 1 : (at + ROPE_DIMS / 2) % ROPE_DIMS] * table[ROPE_DIMS + at]);
 #endif
-    rotate_vectors(x, VECTORS_K, ROTATION_K);
+#endif
+    return x;
 }
+
+#if SHARE == 2
+#define EACH_PIECE(piece, size) UNROLL for (int i = 0; i < 32 / piece; i++) if (16 * first + i * piece < size)
+
+// The Hadamard matrix is a Kronecker product, so one block of the result is the rotation of a signed sum of blocks.
+// Summing them again for each block spares the work-items any exchange.
+INLINE void load_share(float16 *x, global const float *head, const int size, global const float *table, int first, const int order) {
+    const int blocks = LARGER(order / 32, 1), own = first / 2 % blocks;
+    x[0] = x[1] = 0;
+    ROLLED for (int j = 0; j < blocks; j++)
+        UNROLL for (int i = 0; i < 2; i++)
+            x[i] += load_turned(head, size, table, first + 2 * (j - own) + i) * (popcount(own & j) & 1 ? -1.0f : 1.0f);
+    if (!order) return;
+    float16 a = rotate_lanes(x[0], order), b = rotate_lanes(x[1], order);
+    x[0] = a + b, x[1] = a - b;
+}
+#else
+#define EACH_PIECE(piece, size) ROLLED for (int i = 0; i < size / piece; i++)
+
+INLINE void load_share(float16 *x, global const float *head, const int size, global const float *table, int first, const int order) {
+    ROLLED for (int i = 0; i < (size + 15) / 16; i++) x[i] = load_turned(head, size, table, i);
+    rotate_vectors(x, (size + 15) / 16, order);
+}
+#endif
 
 TASK void store(int task, POOL_PARAMETERS, global const int *slots, int n_q, int n_kv, global const float *q, int q_stride,
                 global const float *k, int k_stride, global const float *v, int v_stride, global const float *table,
                 int table_stride, global float *queries) {
-    size_t token = task / (n_q + 2 * n_kv);
-    int head = task % (n_q + 2 * n_kv) - n_q;  // negative for Q
-    float16 x[LARGER(VECTORS_K, VECTORS_V)];
+    const int first = task % SHARES * SHARE, head = task / SHARES % (n_q + 2 * n_kv) - n_q;  // the head is negative for Q
+    const size_t token = task / SHARES / (n_q + 2 * n_kv);
+    if (first >= (head < n_kv ? VECTORS_K : VECTORS_V)) return;
+    float16 x[SHARE];
     if (head < n_kv) {
         global const float *source = head < 0 ? q + token * q_stride + (head + n_q) * HEAD_K : k + token * k_stride + head * HEAD_K;
-        load_turned(x, source, table + token * table_stride);
+        load_share(x, source, HEAD_K, table + token * table_stride, first, ROTATION_K);
     }
     if (head < 0) {
-        ROLLED for (int i = 0; i < VECTORS_K; i++) vstore16(x[i], i, queries + (token * n_q + head + n_q) * PADDED_K);
+        EACH_PIECE(16, PADDED_K) vstore16(x[i], first + i, queries + (token * n_q + head + n_q) * PADDED_K);
         return;
     }
     KeyRows rows = rows_in_page(THE_POOL, slots[token] >> page_shift, head % n_kv, slots[token]);
     if (head < n_kv) {
-        ROLLED for (int i = 0; i < PADDED_K / k_PIECE; i++) k_write_piece(rows.k, i, x + i * k_PIECE / 16);
+        EACH_PIECE(k_PIECE, PADDED_K) k_write_piece(rows.k, 16 * first / k_PIECE + i, x + i * k_PIECE / 16);
         return;
     }
-    ROLLED for (int i = 0; i < VECTORS_V; i++) x[i] = load_within(v + token * v_stride + (head - n_kv) * HEAD_V, 16 * i, HEAD_V);
-    rotate_vectors(x, VECTORS_V, ROTATION_V);
-    ROLLED for (int i = 0; i < PADDED_V / v_PIECE; i++) v_write_piece(rows.v, i, x + i * v_PIECE / 16);
+    load_share(x, v + token * v_stride + (head - n_kv) * HEAD_V, HEAD_V, 0, first, ROTATION_V);
+    EACH_PIECE(v_PIECE, PADDED_V) v_write_piece(rows.v, 16 * first / v_PIECE + i, x + i * v_PIECE / 16);
 }

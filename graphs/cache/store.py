@@ -6,7 +6,7 @@ from graphs.cache.pool import PagePool
 from graphs.cache.shape import HeadLayout
 from graphs.rope import RopeTable
 from graphs.rows import Rows
-from sycl_backend import Argument, Kernel, Place, Recording, Scratch, constants, read_cl
+from sycl_backend import Argument, Kernel, Place, Recording, Scratch, ceil_div, constants, read_cl
 
 
 def hadamard_code() -> str:
@@ -14,11 +14,11 @@ def hadamard_code() -> str:
 
 
 @cache
-def _kernel(layout: HeadLayout, rope_dims: int, interleaved: bool) -> Kernel:
+def _kernel(layout: HeadLayout, share: int, rope_dims: int, interleaved: bool) -> Kernel:
     turns = constants(
         ROPE_DIMS=rope_dims, INTERLEAVED=interleaved, ROTATION_K=layout.rotation_k, ROTATION_V=layout.rotation_v
     )
-    return Kernel("store", turns, layout.code(), hadamard_code(), read_cl(__file__, "store"))
+    return Kernel("store", turns, constants(SHARE=share), layout.code(), hadamard_code(), read_cl(__file__, "store"))
 
 
 def store(
@@ -39,9 +39,11 @@ def store(
     inputs: dict[str, Argument] = {}
     for name, rows in (("q", q), ("k", k), ("v", v), ("table", table.rows if table else None)):
         inputs |= {name: rows.place if rows else None, f"{name}_stride": rows.stride if rows else 0}
+    vectors = max(layout.padded_k, layout.padded_v) // 16
+    share = 2 if recording.facts.family == "gpu" else vectors
     recording.launch(
-        _kernel(layout, table.rope.dims, table.rope.interleaved) if table else _kernel(layout, 0, False),
-        n_tokens * (n_q + 2 * n_kv),
+        _kernel(layout, share, table.rope.dims, table.rope.interleaved) if table else _kernel(layout, share, 0, False),
+        n_tokens * (n_q + 2 * n_kv) * ceil_div(vectors, share),
         grain=16,
         joins=False,
         slots=slots,

@@ -1,22 +1,53 @@
 """Activations times a weight matrix."""
 
+from collections.abc import Hashable
 from functools import cache
+from itertools import accumulate as running_sums
+from typing import NamedTuple
 
-from dequant import Format
-from graphs.matmul.matrix import Matrix
+from dequant import F32, Format
+from graphs.matmul.matrix import Matrix, Slab
 from graphs.rows import Rows
 from graphs.rowwise import Operand, Pending, to_operand
-from sycl_backend import DeviceFacts, Kernel, Recording, ceil_div, constants, read_cl
+from sycl_backend import DeviceFacts, Kernel, Recording, Scratch, ceil_div, constants, read_cl, round_up, xmx_code
 
-_TOKENS, _GROUPS = 4, 2  # the register tile
+_TOKENS, _GROUPS = 4, 2  # a CPU's register tile
 _STREAMED_BYTES = 8192  # the least that is worth giving to a core when one token streams the weights
+_DOT_TOKENS, _DOT_SHARES = 8, 8
+XMX_TOKENS, _XMX_GROUPS, _XMX_TILES, _XMX_ABREAST = 32, 2, 8, 4
+_XMX_TILES_A_UNIT = 2  # with fewer, a vector engine waits on memory, and the dot kernel's many sub-groups are faster
 
 
-def _operand(facts: DeviceFacts, format: Format) -> Operand:
-    if facts.family == "gpu" or not format.quantized:
-        return Operand.FLOATS
-    # AVX2's byte product saturates on 8-bit weights, and its short product is as fast as any way around that.
-    return Operand.SHORTS if facts.isa == "avx2" and format.signed else Operand.BYTES
+class Method(NamedTuple):
+    """A kind of kernel, and the input that it takes."""
+
+    kernel: str  # cpu, xmx, dot or plain
+    operand: Operand
+    tile: int  # tokens whose inputs lie side by side
+
+
+def variant_name(kernel: str, format: Format) -> str:
+    return f"{kernel} matmul of {format} weights"
+
+
+def gpu_kernels(facts: DeviceFacts, format: Format) -> list[str]:
+    """The fast kernels that this device has for `format`. F32 weights would lose precision on XMX."""
+    return ["xmx", "dot"] if facts.xmx and format != F32 else ["dot"]
+
+
+def _method(facts: DeviceFacts, format: Format, n_tokens: int, n_rows: int) -> Method:
+    operand = Operand.BYTES if format.quantized else Operand.FLOATS
+    if facts.family == "cpu":
+        # AVX2's byte product saturates on 8-bit weights, and its short product is as fast as any way around that.
+        operand = Operand.SHORTS if facts.isa == "avx2" and format.signed else operand
+        return Method("cpu", operand, _TOKENS if n_tokens > 1 else 1)
+    allowed = [kernel for kernel in gpu_kernels(facts, format) if facts.allows(variant_name(kernel, format))]
+    tiles = n_tokens // XMX_TOKENS * n_rows // (_XMX_GROUPS * facts.lanes)
+    if "xmx" in allowed and (tiles >= _XMX_TILES_A_UNIT * facts.compute_units or "dot" not in allowed):
+        return Method("xmx", Operand.HALVES, XMX_TOKENS)
+    if "dot" in allowed:
+        return Method("dot", operand, _DOT_TOKENS if n_tokens > 1 else 1)
+    return Method("plain", Operand.FLOATS, 1)
 
 
 @cache
@@ -26,9 +57,37 @@ def _cpu_kernel(format: Format, operand: Operand) -> Kernel:
 
 
 @cache
-def _plain_kernel(format: Format) -> Kernel:
-    reader = format.lane_code(vectors=False)
-    return Kernel("matmul_plain", constants(TOKENS=_TOKENS), reader, read_cl(__file__, "portable"))
+def _gpu_kernel(format: Format, method: Method, lanes: int) -> Kernel:
+    if method.kernel == "plain":
+        return Kernel("matmul_plain", constants(TOKENS=_TOKENS), format.lane_code(), read_cl(__file__, "portable"))
+    if method.kernel == "dot":
+        tile = constants(TOKENS=method.tile, SHARES=_DOT_SHARES)
+        parts = tile, method.operand.code(), format.lane_code(gathered=True), read_cl(__file__, "gpu_dot")
+        return Kernel("matmul_dot", *parts, group_size=_DOT_SHARES * lanes)
+    tile = constants(TOKENS=XMX_TOKENS, GROUPS=_XMX_GROUPS, TILES=_XMX_TILES, ABREAST=_XMX_ABREAST)
+    parts = tile + xmx_code(True), method.operand.code(), format.lane_code(), read_cl(__file__, "gpu_xmx")
+    return Kernel("matmul_xmx", *parts, group_size=_XMX_TILES * lanes)
+
+
+def _count_tasks(method: Method, slab: Slab, n_tokens: int, lanes: int) -> int:
+    if method.kernel == "cpu":
+        return slab.n_rows // (_GROUPS * lanes)
+    if method.kernel == "plain":
+        return slab.n_rows * ceil_div(n_tokens, _TOKENS)
+    token_tiles = ceil_div(n_tokens, method.tile)
+    if method.kernel == "dot":
+        return slab.n_rows // lanes * token_tiles
+    token_tiles = round_up(token_tiles, min(token_tiles, _XMX_ABREAST))
+    return ceil_div(slab.n_rows // (_XMX_GROUPS * lanes) * token_tiles, _XMX_TILES)
+
+
+def _operand_offsets(facts: DeviceFacts, matrix: Matrix, n_tokens: int) -> tuple[dict[Hashable, int], Scratch]:
+    """Room for each form that the input takes at any batch size, so that the largest batch's memory serves all."""
+    sizes = (1, 1 << 30)
+    forms = dict.fromkeys(_method(facts, s.format, n, matrix.padded_rows)[:2] for s in matrix.slabs for n in sizes)
+    rows = round_up(n_tokens, _TOKENS if facts.family == "cpu" else XMX_TOKENS)
+    *offsets, end = running_sums((rows * form.row_bytes(matrix.columns) for _, form in forms), initial=0)
+    return dict(zip(forms, offsets, strict=True)), Scratch(("operands", matrix.padded_columns), end)
 
 
 def matmul(
@@ -40,24 +99,22 @@ def matmul(
     n_tokens = pending.x.count
     assert pending.x.width == matrix.columns
     out = out or Rows.scratch(n_tokens, matrix.padded_rows)
-    tile = _TOKENS if facts.family == "cpu" and n_tokens > 1 else 1
-    forms = dict.fromkeys(_operand(facts, slab.format) for slab in matrix.slabs)
-    operands = {form: to_operand(recording, pending, form, tile) for form in forms}
-    for index, slab in enumerate(matrix.slabs if n_tokens else []):
-        form = _operand(facts, slab.format)
-        if facts.family == "cpu":
-            kernel, tasks = _cpu_kernel(slab.format, form), slab.n_rows // (_GROUPS * facts.lanes)
-        else:
-            kernel, tasks = _plain_kernel(slab.format), slab.n_rows * ceil_div(n_tokens, _TOKENS)
+    methods = {slab: _method(facts, slab.format, n_tokens, matrix.padded_rows) for slab in matrix.slabs if n_tokens}
+    offsets, operands = _operand_offsets(facts, matrix, n_tokens)
+    for method in dict.fromkeys(methods.values()):
+        place = operands.at(offsets[method[:2]])
+        to_operand(recording, pending, method.operand, method.tile, place, grouped=method.kernel in ("xmx", "dot"))
+    for index, (slab, method) in enumerate(methods.items()):
+        on_cpu, tasks = method.kernel == "cpu", _count_tasks(method, slab, n_tokens, facts.lanes)
         recording.launch(
-            kernel,
+            _cpu_kernel(slab.format, method.operand) if on_cpu else _gpu_kernel(slab.format, method, facts.lanes),
             tasks,
             grain=ceil_div(_STREAMED_BYTES * tasks, slab.buffer.nbytes),
             joins=index > 0,
             weights=slab.buffer,
             n_rows=slab.n_rows,
             columns=matrix.padded_columns,
-            operand=operands[form],
+            operand=operands.at(offsets[method[:2]]),
             n_tokens=n_tokens,
             out=out.place.at(4 * slab.first_row),
             out_stride=out.stride,

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dequant import CACHE_FORMATS
+from gguf_io import GGUFFile
 from graphs.attention import MODES
 from sycl_backend import Device, Error, format_bytes, open_device
 from syclama.cli.console import progress
 from syclama.context import Context
 from syclama.files import open_model_file
 from syclama.models import describe
-from syclama.runtime.engine import SMALLER_CONTEXT
+from syclama.runtime.fit import layout_for, require_room
 from syclama.runtime.layout import MAX_BATCH, Layout, Settings
 from syclama.runtime.network import Network
 from syclama.tokenizer import Tokenizer
@@ -109,14 +110,17 @@ def _layers(text: str) -> float:
     return -1 if text.lower() in ("all", "auto") else bounded(int, -2)(text)
 
 
+def open_file(arguments: argparse.Namespace) -> GGUFFile:
+    with progress() as report:
+        repository = arguments.hf_repo is not None
+        return open_model_file(arguments.hf_repo if repository else arguments.model, repository, report)
+
+
 def open_network(arguments: argparse.Namespace) -> tuple[Network, Device]:
     """The model and device that the flags name. No weight is read yet."""
     layers = arguments.gpu_layers
     device = open_device("cpu" if layers == 0 and arguments.device is None else arguments.device, arguments.threads)
-    with progress() as report:
-        repository = arguments.hf_repo is not None
-        file = open_model_file(arguments.hf_repo if repository else arguments.model, repository, report)
-    network = describe(file, device.facts)
+    network = describe(open_file(arguments), device.facts)
     check_gpu_layers(layers, network, device)
     return network, device
 
@@ -126,21 +130,20 @@ def check_gpu_layers(layers: int | None, network: Network, device: Device) -> No
         raise Error(f"-ngl {layers} would leave some of the {count} layers off the GPU, which is not supported")
 
 
-def plan_context(arguments: argparse.Namespace, network: Network, device: Device, default_n_ctx: int) -> Layout:
+def read_settings(arguments: argparse.Namespace, network: Network, default_n_ctx: int) -> Settings:
     n_ctx = default_n_ctx if arguments.ctx_size is None else arguments.ctx_size or network.n_ctx_train
     types, n_ubatch = (arguments.cache_type_k, arguments.cache_type_v), min(arguments.ubatch_size, arguments.batch_size)
-    settings = Settings.parse(
-        n_ctx, *types, n_ubatch, arguments.attn, arguments.attn_workspace, not arguments.no_kv_rotate
-    )
-    return Layout(network, device.facts, settings)
+    return Settings.parse(n_ctx, *types, n_ubatch, arguments.attn, arguments.attn_workspace, not arguments.no_kv_rotate)
+
+
+def plan_context(arguments: argparse.Namespace, network: Network, device: Device, default_n_ctx: int) -> Layout:
+    return layout_for(device, network, read_settings(arguments, network, default_n_ctx))
 
 
 def load_context(device: Device, layout: Layout, tokenizer: Tokenizer) -> Context:
     """Load the weights and allocate the context, if both fit."""
-    weights = layout.network.weights
-    needed = weights.nbytes + layout.kv_bytes + layout.workspace_bytes
-    device.require_memory(needed, f"the model with a context of {layout.settings.n_ctx} tokens", SMALLER_CONTEXT)
-    weights.upload(device)
+    require_room(device, layout, layout.network.weights.nbytes)
+    layout.network.weights.upload(device)
     return Context(device, layout, lambda: tokenizer.end_ids)
 
 

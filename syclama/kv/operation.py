@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from graphs.attention import AttentionSpec, Call, Plan, Policy, attend, plan
 from graphs.cache import BiasSpan, store
 from graphs.rows import Rows
+from graphs.trials import vet_attention
 from sycl_backend import Error, Recording, Scratch
 from syclama.kv.arrays import checked_heads, download, real_array, row_counts, upload, upload_rows
 from syclama.kv.cache import KVCache, Sequences
@@ -101,6 +102,7 @@ def _check(
         bias=bias is not None,
         alibi=alibi is not None,
     )
+    vet_attention(cache._device, spec, policy)
     return _Request(plan(spec, cache._device.facts, policy), counts, per_head, biases)
 
 

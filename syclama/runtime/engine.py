@@ -9,10 +9,10 @@ import numpy as np
 from graphs.attention import Plan
 from graphs.cache import PageTable
 from sycl_backend import Device, Recording, Replay
+from syclama.runtime.fit import require_room
 from syclama.runtime.layout import PAGE_SIZE, Layout
 
 _KEPT_REPLAYS = 32
-SMALLER_CONTEXT = "use a smaller context (-c) or a quantized cache (-ctk q8_0 -ctv q8_0)"
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,8 @@ class Batch:
 class Engine:
     def __init__(self, device: Device, layout: Layout) -> None:
         self.device, self.layout = device, layout
-        purpose = f"a context of {layout.settings.n_ctx} tokens"
-        device.require_memory(layout.kv_bytes + layout.workspace_bytes, purpose, SMALLER_CONTEXT)
-        device.allocate(layout.cache_buffers + layout.workspace_buffers, purpose)
+        require_room(device, layout)
+        device.allocate(layout.cache_buffers + layout.workspace_buffers, f"a context of {layout.settings.n_ctx} tokens")
         for pool in layout.pools:
             pool.link(device)
         self._programs = device.programs.prepare(layout.kernels)

@@ -51,7 +51,7 @@ class Layout:
         self.hidden = _lasting(n_ubatch, network.width)
         self.logits = _lasting(self.logit_rows, network.n_vocab)
 
-        largest = (self._spec(state, n_ubatch, n_ctx) for state in self._shapes)
+        largest = self.specs(n_ubatch, n_ctx).values()
         self.attention_bytes = max(reserve(spec, facts, settings.policy) for spec in largest)
         self._fitted = replace(settings.policy, budget=self.attention_bytes)
         samples = [self.record_layers(n, n, self.plans(n, n)) for n in {n_ubatch, 1}]
@@ -78,11 +78,13 @@ class Layout:
             sinks=state.sinks,
         )
 
+    def specs(self, n_tokens: int, length: int) -> dict[AttentionState, AttentionSpec]:
+        """Each kind of layer's attention for a batch that brings its sequence to `length`."""
+        return {state: self._spec(state, n_tokens, length) for state in self._shapes}
+
     def plans(self, n_tokens: int, length: int) -> dict[AttentionState, Plan]:
-        """Each kind of layer's plan for a batch that brings its sequence to `length`."""
         plans = {}
-        for state in self._shapes:
-            spec = self._spec(state, n_tokens, length)
+        for state, spec in self.specs(n_tokens, length).items():
             plans[state] = plan(spec, self.facts, self.settings.policy)
             if plans[state].workspace_bytes > self.attention_bytes:
                 plans[state] = plan(spec, self.facts, self._fitted)

@@ -69,11 +69,17 @@ class Weights:
         return [buffer for matrix, _ in self._matrices for buffer in matrix.buffers] + [b for b, _ in self._vectors]
 
     @property
+    def formats(self) -> list[Format]:
+        return list(dict.fromkeys(slab.format for matrix, _ in self._matrices for slab in matrix.slabs))
+
+    @property
     def nbytes(self) -> int:
         return footprint(self.buffers)
 
     def upload(self, device: Device) -> None:
-        device.allocate(self.buffers, f"the model {self.file.path.name}")
+        purpose = f"the model {self.file.path.name}"
+        device.require_memory(self.nbytes, purpose, "no context fits; use a smaller quantization of the model")
+        device.allocate(self.buffers, purpose)
         for buffer, source in self._vectors:
             device.write(buffer, source if isinstance(source, np.ndarray) else _floats(source))
         least = max(matrix.staging_bytes() for matrix, _ in self._matrices)

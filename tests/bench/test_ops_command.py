@@ -17,6 +17,7 @@ import pytest
 from bench.ops import attention_grid
 from bench.ops.case import Mismatch, require_close
 from bench.ops.cli import main
+from bench.ops.weights import MulMat
 from tests.support.devices import VARIANTS, guarded_device
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -128,3 +129,12 @@ def test_a_write_beside_a_buffer_is_noticed(offset):
 def test_nan_fails():
     with pytest.raises(Mismatch, match="not finite"):
         require_close("it", np.array([1, np.nan]), np.ones(2), 1.0)
+
+
+def test_a_report_holds_the_device_its_results_and_speeds(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.ops.report.speed_cases", lambda: [MulMat("q8_0", 64, 1, 256)])
+    status, _, _ = command(f"-o MUL_MAT -p q8_0,m=64 --report {tmp_path}/report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert status == 0 and report["finished"] and report["device"]["driver"] and report["packages"]["onednn"]
+    assert [row["passed"] for row in report["results"]] == [1, 1] and report["speeds"][0]["bandwidth_gb_s"] > 0
+    assert command(f"--report {tmp_path}/no/report.json")[:2] == (1, "")

@@ -8,6 +8,7 @@ from dequant import CACHE_FORMATS
 from graphs.attention import AttentionSpec, Policy, plan, reserve
 from graphs.cache import CacheShape, HeadLayout
 from sycl_backend import Error
+from sycl_backend.generations import CARDS
 from tests.support.devices import BATTLEMAGE, CPU, INTEGRATED
 
 MIB = 1 << 20
@@ -86,3 +87,16 @@ def test_what_is_reserved_for_the_largest_call_serves_all_smaller_ones(facts, mo
     assert fitted.budget <= policy.budget
     for smaller in (spec(queries, keys) for queries in (1, 7, 31, 32, 300, 512) for keys in (512, 1024, 5000, 20000)):
         assert plan(smaller, facts, fitted).path == plan(smaller, facts, policy).path
+
+
+def test_alchemist_keeps_heads_of_64_off_onednn():
+    paths = {card: plan(spec(512, 4096, size=64), CARDS[card], Policy()).path for card in ("a770", "b580")}
+    assert paths == {"a770": "tiled", "b580": "fused"}
+
+
+@pytest.mark.parametrize("facts", [*CARDS.values(), INTEGRATED])
+def test_no_call_is_long_enough_to_trip_the_watchdog(facts):
+    long, flops_a_key = spec(512, 1 << 18), 2 * 512 * 32 * 256
+    chunked, tiled = (plan(long, facts, Policy(mode, 4 << 30)) for mode in ("onednn", "tiled"))
+    assert chunked.path == "chunked" and "watchdog" in str(chunked)
+    assert max(chunked.tiling.keys, long.n_keys / tiled.tiling) * flops_a_key <= facts.flops_a_call

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device
-from sycl_backend.discovery import gpu_architecture, instruction_sets, preference, select
+from sycl_backend.discovery import instruction_sets, preference, select
+from sycl_backend.generations import gpu_architecture
 from sycl_backend.memory import pack
 from sycl_backend.tape import cut_tickets
 

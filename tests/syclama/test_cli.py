@@ -133,7 +133,7 @@ def no_allocations(monkeypatch):
     ("arguments", "fault"),
     [
         (["-p", "</s>" * 99, "-c", 64], "the prompt has 100 tokens, and the context holds 64; raise -c"),
-        (["-p", PROMPT, "-c", 10**9], r"not enough memory: .* needs [\d.]+ GiB, and .* free; use a smaller context"),
+        (["-p", PROMPT, "-c", 10**9], r"not enough memory: .* needs [\d.]+ GiB, and .* free; the largest contexts"),
         (["-p", LONG_PROMPT, "--attn", "fused", "--attn-workspace", 0.5], "fused cannot run: .* raise --attn-work"),
         (["-p", PROMPT, "-dev", "SYCL99"], "no device 'SYCL99'; this machine has SYCL0"),
         (["-p", "caf\udce9"], "not valid Unicode"),

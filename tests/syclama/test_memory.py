@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import subprocess
 import sys
 
@@ -129,3 +130,20 @@ def test_memory_stays_flat_over_a_thousand_prompt_lengths(tiny_llama, attn):
     assert host_growth < 12 * MIB
     if attn == "fused":
         assert kept <= COMPILED_SHAPES < compiled < 200
+
+
+@pytest.mark.parametrize(("card", "path"), [("B70", "fused"), ("a770", "tiled")])
+def test_planning_for_a_card_that_is_not_here(cli, tiny, card, path):
+    figures = json.loads(cli("plan", "-m", tiny.path, "--for", card, "-ctk", "q8_0", "-ctv", "q8_0", "--json").out)
+    assert figures["device"].endswith(card.upper()) and figures["fits"]
+    assert [entry["path"] for entry in figures["attention"]] == [path, "split"]
+
+
+def test_the_contexts_that_are_offered_are_the_largest_that_fit(cli, tiny):
+    def figures(flags):
+        return json.loads(cli("plan", "-m", tiny.path, "--for", "b580", "--json", *flags.split()).out)
+
+    offers = re.findall(r"-c (\d+) (-ctk \w+ -ctv \w+)", cli("plan", "-m", tiny.path, "--for", "b580", "-c", 10**8).out)
+    assert [types.split()[1] for _, types in offers] == ["f16", "q8_0", "q4_0"]
+    for size, types in offers:
+        assert figures(f"-c {size} {types}")["fits"] and not figures(f"-c {int(size) + 256} {types}")["fits"]

@@ -1,6 +1,7 @@
 """A real model against transformers and llama.cpp. `pytest -s` prints the divergences."""
 
 import functools
+import warnings
 
 import numpy as np
 import pytest
@@ -58,6 +59,19 @@ def test_logits_match_transformers(load, reference, weights, cache, bound, path)
     divergence = mean_kl(expected, logits)
     print(f"{weights} weights, {cache} cache, {path}: mean KL {divergence:.2e}")
     assert divergence <= bound
+
+
+@pytest.mark.parametrize(
+    ("kernels", "weights", "cache", "bound"), [("gpu-16", "q8_0", "q8_0", 1e-2), ("gpu-8", "f16", "f16", 1e-4)]
+)
+def test_the_gpu_kernels_match_transformers(smollm_gguf, reference, monkeypatch, kernels, weights, cache, bound):
+    """A short sample. With SYCLAMA_KERNELS set, the test above runs them in full."""
+    monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
+    tokens, expected = reference
+    with warnings.catch_warnings(action="error"):
+        context = syclama.load(smollm_gguf(weights), "cpu").context(128, cache, cache)
+    logits = [context.eval(piece, all_logits=True) for piece in np.split(tokens[:70], [64, 68, 69])]
+    assert mean_kl(expected[:70], np.concatenate(logits)) <= bound
 
 
 @pytest.mark.parametrize(("kind", "bound"), [("q8_0", 1e-2), ("f16", 1e-4)])

@@ -1,0 +1,97 @@
+"""The gpu family's attention kernels: their shapes, and which of them a device may use."""
+
+from functools import cache
+from typing import NamedTuple
+
+from dequant import F16
+from graphs.attention.call import call_code
+from graphs.attention.direct import Variant, plain_variant
+from graphs.attention.spec import AttentionSpec
+from graphs.cache import HeadLayout
+from sycl_backend import Argument, DeviceFacts, Kernel, ceil_div, constants, read_cl, xmx_code
+
+SPLIT_ROWS = 8  # of one KV head, at the most; the tiled kernel is faster for more
+SPLIT_ITEMS, _SPLIT_KEYS = 128, 256
+_TILED_ITEMS = 256
+_LOCAL_BYTES = 64 << 10  # what every generation gives a work-group
+_FEWEST_KEYS_A_ROUND = 1024
+
+
+class TiledShape(NamedTuple):
+    xmx: bool
+    slices: int  # sub-groups that share each row
+    items: int
+    keys: int  # in local memory at a time
+
+
+def _tiled_shape(layout: HeadLayout, lanes: int, xmx: bool) -> TiledShape | None:
+    """A slice of 128 values takes 192 of the 256 registers that come with XMX; one of 32 takes 48 of 128."""
+    slices = ceil_div(max(layout.padded_k, layout.padded_v), 128 if xmx else 32)
+    # Sixteen lanes at least, since a sixteen of keys is opened by as many work-items.
+    rows = _TILED_ITEMS // slices // 16 * 16 or 16
+    shape = TiledShape(xmx, slices, rows * slices, 32 if slices == 1 else 16)
+    local_bytes = shape.keys * (
+        2 * (layout.padded_k + layout.padded_v) + 12 + 4 * (shape.items if slices > 1 else lanes)
+    )
+    return shape if local_bytes <= _LOCAL_BYTES else None
+
+
+def tiled_name(layout: HeadLayout, xmx: bool) -> str:
+    return f"tiled attention {'on' if xmx else 'without'} XMX over {layout}"
+
+
+def tiled_shapes(layout: HeadLayout, facts: DeviceFacts) -> list[TiledShape]:
+    """Those that fit the device, best first."""
+    shapes = (_tiled_shape(layout, facts.lanes, xmx) for xmx in ((True, False) if facts.xmx else (False,)))
+    return [shape for shape in shapes if shape]
+
+
+@cache
+def _tiled_kernel(layout: HeadLayout, shape: TiledShape) -> Kernel:
+    sizes = constants(SLICES=shape.slices, ITEMS=shape.items, KEYS=shape.keys)
+    halves = constants(K_IS_HALF=layout.type_k == F16, V_IS_HALF=layout.type_v == F16)
+    parts = sizes, halves, xmx_code(shape.xmx), call_code(layout), read_cl(__file__, "tiled_gpu")
+    return Kernel("attention_tiled_gpu", *parts, group_size=shape.items, large_registers=shape.xmx)
+
+
+def count_rounds(spec: AttentionSpec, facts: DeviceFacts) -> int:
+    """The launches that keep each one under the watchdog. A power of two, so that few recordings serve all lengths."""
+    rounds = ceil_div(spec.n_keys, max(spec.keys_within(facts.flops_a_call), _FEWEST_KEYS_A_ROUND))
+    return 1 << (rounds - 1).bit_length()
+
+
+def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_rounds: int = 1) -> Variant:
+    layout = spec.cache.layout
+    shape = next((shape for shape in tiled_shapes(layout, facts) if facts.allows(tiled_name(layout, shape.xmx))), None)
+    if shape is None:
+        return plain_variant(spec)
+    n_blocks = ceil_div(spec.n_rows * spec.group, shape.items // shape.slices) + spec.n_sequences - 1
+    common: dict[str, Argument] = {"n_blocks": n_blocks, "n_rounds": n_rounds}
+    unit = "without XMX" if not shape.xmx else "on XMX" if facts.kind == "gpu" else "on XMX's plain twin"
+    about = f"f16 operands {unit}" + f", in {n_rounds} launches for the watchdog" * (n_rounds > 1)
+    launches = tuple(common | {"round": number} for number in range(n_rounds))
+    return Variant(_tiled_kernel(layout, shape), n_blocks * spec.cache.n_kv_heads, about, launches)
+
+
+def _split_rows(group: int) -> int:
+    """Four rows of 16 values take half the registers."""
+    return ceil_div(group, ceil_div(group, 4))
+
+
+def split_name(layout: HeadLayout, group: int) -> str:
+    return f"split attention for {_split_rows(group)} rows over {layout}"
+
+
+@cache
+def _split_kernel(layout: HeadLayout, rows: int) -> Kernel:
+    sizes = constants(ROWS=rows, MOST_ROWS=SPLIT_ROWS, ITEMS=SPLIT_ITEMS, KEYS=_SPLIT_KEYS)
+    parts = sizes, call_code(layout), read_cl(__file__, "split_gpu")
+    return Kernel("attention_split_gpu", *parts, group_size=SPLIT_ITEMS)
+
+
+def split_variant(spec: AttentionSpec, facts: DeviceFacts) -> Variant:
+    layout = spec.cache.layout
+    if not facts.allows(split_name(layout, spec.group)):
+        return plain_variant(spec)
+    kernel = _split_kernel(layout, _split_rows(spec.group))
+    return Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, "f32 operands")

@@ -1,0 +1,107 @@
+// Decode attention for GPUs, in f32. A work-group is all rows of one sequence that share a KV head (a row is a query
+// and a head; at most MOST_ROWS), over one split of the keys. A team of TEAM lanes reads one key's row, 16 values
+// each, straight from the cache into registers, where ROWS rows use them.
+// It takes KEYS keys at a time, in three steps with only scores between them, so that Q and the sums of V never need
+// registers at once. Scores are in base 2.
+#define PIECES_K (PADDED_K / 16)
+#define PIECES_V (PADDED_V / 16)
+#define TEAM (LARGER(PIECES_K, PIECES_V) <= 4 ? 4 : 8)
+#define TEAMS (ITEMS / TEAM)
+#define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
+
+typedef struct { Pool pool; global const int *pages; int head, start, count; } Chunk;
+INLINE KeyRows key_rows(Chunk chunk, int j) { return rows_at(chunk.pool, chunk.pages, chunk.head, chunk.start + j); }
+
+INLINE void score(Chunk chunk, global const float *const *rows, local float scores[][KEYS]) {
+    ROLLED for (int first = 0; first < PIECES_K; first += TEAM) {
+        const int piece = min(first + ITEM % TEAM, PIECES_K - 1);
+        float16 q[ROWS];
+        EACH_ROW q[r] = first + ITEM % TEAM < PIECES_K ? vload16(piece, rows[r]) : 0;
+        ROLLED for (int turn = 0; turn < chunk.count; turn += TEAMS) {
+            const int j = turn + ITEM / TEAM;
+            float16 k = k_read16(key_rows(chunk, min(j, chunk.count - 1)).k, piece);
+            EACH_ROW {
+                float sum = 0;
+                UNROLL for (int i = 0; i < 16; i++) sum = fma(q[r][i], k[i], sum);
+                sum = team_sum(sum, TEAM);
+                if (ITEM % TEAM == 0) scores[r][j] = first ? scores[r][j] + sum : sum;
+            }
+        }
+    }
+}
+
+// Each team sums its own keys. The teams' sums then meet in `partial`, where each channel has one work-item.
+INLINE void add_values(Chunk chunk, local const float weights[][KEYS], local const float *fades, local float partial[][16 * TEAM],
+                       local float results[][PADDED_V]) {
+    ROLLED for (int first = 0; first < PIECES_V; first += TEAM) {
+        float16 sums[ROWS];
+        EACH_ROW sums[r] = 0;
+        ROLLED for (int j = ITEM / TEAM; j < chunk.count; j += TEAMS) {
+            float16 v = v_read16(key_rows(chunk, j).v, min(first + ITEM % TEAM, PIECES_V - 1));
+            EACH_ROW sums[r] = fma(v, (float16)weights[r][j], sums[r]);
+        }
+        EACH_ROW {
+            vstore16(sums[r], ITEM % TEAM, partial[ITEM / TEAM]);
+            SYNC;
+            if (ITEM < 16 * min(TEAM, PIECES_V - first)) {
+                float sum = results[r][16 * first + ITEM] * fades[r];
+                _Pragma("unroll 8") for (int team = 0; team < TEAMS; team++) sum += partial[team][ITEM];
+                results[r][16 * first + ITEM] = sum;
+            }
+            SYNC;
+        }
+    }
+}
+
+IN_GROUPS(ITEMS)
+kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS) {
+    local float scores[ROUND_UP(MOST_ROWS, ROWS)][KEYS], results[ROUND_UP(MOST_ROWS, ROWS)][PADDED_V], fades[ROUND_UP(MOST_ROWS, ROWS)];
+    local float partial[TEAMS][16 * TEAM] ALIGNED;
+    const int task = get_group_id(0), split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
+    const Segment segment = SEGMENT(task / n_splits / n_kv_heads);
+    const Span keys = share_of((Span){segment.first_key, segment.length}, split, n_splits, TEAMS);
+    const int n_rows = segment.n_rows * group;
+    // Softmax and the result of row n belong to sub-group n.
+    const int query = SUB_GROUP / group, head = kv_head * group + SUB_GROUP % group;
+    float top = NO_SCORE, total = 0;
+    for (int i = ITEM; i < ROUND_UP(n_rows, ROWS) * PADDED_V; i += ITEMS) results[i / PADDED_V][i % PADDED_V] = 0;
+
+    ROLLED for (int start = keys.first; start < keys.end; start += KEYS) {
+        const Chunk chunk = {THE_POOL, pages + segment.pages_at, kv_head, start, min(KEYS, keys.end - start)};
+        ROLLED for (int first = 0; first < n_rows; first += ROWS) {
+            global const float *rows[ROWS];
+            EACH_ROW {
+                int row = min(first + r, n_rows - 1);  // spare rows repeat the last
+                rows[r] = queries + ((size_t)(segment.first_row + row / group) * n_heads + kv_head * group + row % group) * PADDED_K;
+            }
+            score(chunk, rows, scores + first);
+        }
+        SYNC;
+        if (SUB_GROUP < n_rows) {
+            const Span seen = visible_keys(THE_RULES, segment, query);
+            local float *own = scores[SUB_GROUP];
+            float peak = top;
+            for (int j = LANE; j < chunk.count; j += LANES) {
+                float value = own[j] * score_scale;
+                if (softcap != 0) value = softcap * tanh(value / softcap);
+                bool visible = start + j >= seen.first && start + j < seen.end;
+                own[j] = visible ? (value + score_offset(THE_RULES, segment, query, head, start + j)) * LOG2_E : -INFINITY;
+                peak = fmax(peak, own[j]);
+            }
+            peak = sub_group_reduce_max(peak);
+            const float fade = native_exp2(top - peak);
+            top = peak, total *= fade;
+            if (LANE == 0) fades[SUB_GROUP] = fade;
+            for (int j = LANE; j < chunk.count; j += LANES) total += own[j] = native_exp2(own[j] - top);
+        }
+        SYNC;
+        ROLLED for (int first = 0; first < n_rows; first += ROWS) add_values(chunk, scores + first, fades + first, partial, results + first);
+    }
+
+    SYNC;
+    if (SUB_GROUP >= n_rows) return;
+    total = sub_group_reduce_add(total);
+    global float *result = RESULT_ROW(split, segment.first_row + query, head);
+    for (int i = LANE; i < HEAD_V; i += LANES) result[i] = total > 0 ? results[SUB_GROUP][i] / total : 0;
+    if (LANE == 0) RESULT_LSE(split, segment.first_row + query, head) = total > 0 ? (top + log2(total)) * LN_2 : -INFINITY;
+}

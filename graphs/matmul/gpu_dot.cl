@@ -1,0 +1,50 @@
+// Matmul for a few tokens on a GPU, and for any number where there is no XMX. A lane is a row of weights, so a block
+// arrives in whole cache lines, once, and its codes meet the input's in integer dot products. A work-group is LANES
+// rows for TOKENS tokens. Its sub-groups take turns at the blocks, since rows alone are too few to fill a GPU.
+#define PARTS (32 / SCALE_RUN)
+#define EACH_TOKEN UNROLL for (int t = 0; t < TOKENS; t++)
+
+INLINE void multiply_blocks(global const uchar *rows, int n_runs, global const Run *x, float *totals) {
+#if CODE_BITS
+    ROLLED for (int at = SUB_GROUP; at < n_runs / (BLOCK / 32); at += SHARES) {
+        Gathered block;
+        load_block(rows + (size_t)at * LANE_BLOCK_BYTES, &block);
+        UNROLL for (int run = 0; run < BLOCK / 32; run++) UNROLL for (int part = 0; part < PARTS; part++) EACH_TOKEN {
+            global const Run *input = x + (at * (BLOCK / 32) + run) * TOKENS + t;
+            int sum = 0;
+            UNROLL for (int word = part * 8 / PARTS; word < (part + 1) * 8 / PARTS; word++)
+                sum = dot4(sum, as_char4(codes(&block, run, word)), as_char4(input->words[word]));
+            totals[t] = fma((float)sum, scale(&block, run, part) * input->scale, totals[t]);
+#if !SIGNED_CODES
+            totals[t] = fma(bias(&block, run, part), PARTS == 1 ? input->sum : input->part_sums[part], totals[t]);
+#endif
+        }
+    }
+#else
+    ROLLED for (int at = SUB_GROUP; at < n_runs; at += SHARES) _Pragma("unroll 2") for (int first = 0; first < 32; first += 8) {
+        float8 weights = load_values(rows + (size_t)(32 * at + first) * LANE_BLOCK_BYTES);
+        EACH_TOKEN {
+            float8 input = vload8(0, x[at * TOKENS + t].words + first);
+            UNROLL for (int i = 0; i < 8; i++) totals[t] = fma(weights[i], input[i], totals[t]);
+        }
+    }
+#endif
+}
+
+IN_GROUPS(SHARES * LANES)
+kernel void matmul_dot(global const uchar *weights, int n_rows, int columns, global const uchar *operand, int n_tokens,
+                       global float *out, int out_stride, int accumulate) {
+    local float shares[SHARES][TOKENS][LANES];
+    // Work-groups that read the same rows are neighbours, and meet in the cache.
+    int n_tiles = (n_tokens + TOKENS - 1) / TOKENS, first = get_group_id(0) % n_tiles * TOKENS, group = get_group_id(0) / n_tiles;
+    float totals[TOKENS] = {0};
+    multiply_blocks(weights + (size_t)group * (columns / BLOCK) * LANE_BLOCK_BYTES, columns / 32,
+                    (global const Run *)operand + (size_t)first * (columns / 32), totals);
+    EACH_TOKEN shares[SUB_GROUP][t][LANE] = totals[t];
+    SYNC;
+    if (SUB_GROUP >= min(TOKENS, n_tokens - first)) return;
+    global float *result = out + (size_t)(first + SUB_GROUP) * out_stride + group * LANES + LANE;
+    float total = accumulate ? *result : 0;
+    UNROLL for (int share = 0; share < SHARES; share++) total += shares[share][SUB_GROUP][LANE];
+    *result = total;
+}

@@ -1,0 +1,72 @@
+"""What sets Intel's GPU generations apart, and the cards that can be planned for by name."""
+
+from typing import NamedTuple
+
+from sycl_backend.facts import DeviceFacts
+
+# Some drivers report more, but kernels built with default options address 4 GiB of one allocation.
+MAX_ALLOCATION_BYTES = (4 << 30) - (1 << 20)
+
+
+class Generation(NamedTuple):
+    sub_group: int  # the narrowest, which XMX needs
+    xmx: bool
+    # Drivers reset a GPU whose kernel does not yield for about 0.6 s. At a tenth of a vector engine's peak, this much
+    # attention takes it 0.15 s at the most.
+    flops_a_call_and_unit: int
+    unfused_head_sizes: tuple[int, ...] = ()  # those for which llama.cpp avoids oneDNN's fused kernel
+
+
+GENERATIONS = {
+    "xe-lp": Generation(8, False, 1 << 28),
+    "xe-lpg": Generation(8, False, 1 << 28),
+    "alchemist": Generation(8, True, 1 << 29, (64,)),
+    "ponte-vecchio": Generation(16, True, 1 << 31),
+    "battlemage": Generation(16, True, 1 << 31),
+    "xe2": Generation(16, True, 1 << 31),
+    "xe3": Generation(16, True, 1 << 31),
+    "unknown": Generation(8, False, 1 << 28),
+}
+
+
+def gpu_architecture(major: int, release: int) -> str:
+    """From the numbers of CL_DEVICE_IP_VERSION_INTEL."""
+    if major == 12:
+        generations = ((55, "xe-lp"), (60, "alchemist"), (70, "ponte-vecchio"))
+        return next((name for limit, name in generations if release < limit), "xe-lpg")
+    if major == 20:
+        return "battlemage" if release < 4 else "xe2"
+    return "xe3" if major >= 30 else "unknown"
+
+
+def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: int, discrete: bool) -> DeviceFacts:
+    """A GPU as its generation has it. `compute_units` counts vector engines."""
+    generation = GENERATIONS[architecture]
+    return DeviceFacts(
+        name=name,
+        kind="gpu",
+        family="gpu",
+        architecture=architecture,
+        compute_units=compute_units,
+        memory_bytes=memory_bytes,
+        max_allocation_bytes=MAX_ALLOCATION_BYTES,
+        discrete=discrete,
+        xmx=generation.xmx,
+        lanes=generation.sub_group,
+        flops_a_call=compute_units * generation.flops_a_call_and_unit,
+        unfused_head_sizes=generation.unfused_head_sizes,
+    )
+
+
+def _card(name: str, architecture: str, compute_units: int, gib: int) -> DeviceFacts:
+    # The driver keeps about a twentieth of a card's memory.
+    return gpu_facts(f"Intel Arc {name}", architecture, compute_units, (gib << 30) * 19 // 20, discrete=True)
+
+
+CARDS = {
+    "a770": _card("A770", "alchemist", 512, 16),
+    "b580": _card("B580", "battlemage", 160, 12),
+    "b50": _card("Pro B50", "battlemage", 128, 16),
+    "b60": _card("Pro B60", "battlemage", 160, 24),
+    "b70": _card("Pro B70", "battlemage", 256, 32),
+}

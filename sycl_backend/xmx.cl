@@ -1,0 +1,52 @@
+// matrix_mad adds A (8 x 16) times B (16 x LANES), both FP16, to 8 x LANES sums in f32. The layout is that of
+// cl_intel_subgroup_matrix_multiply_accumulate: a lane holds one column of B and of the sums, and its 16 / LANES
+// neighbouring values of each row of A. In memory an A is 128 halves, row after row, whatever LANES is.
+#if LANES == 16
+typedef short8 a_t;
+typedef ushort a_word_t;
+#define READ_A(at) as_short8(intel_sub_group_block_read_us8(at))
+#else
+typedef int8 a_t;
+typedef uint a_word_t;
+#define READ_A(at) as_int8(intel_sub_group_block_read8(at))
+#endif
+
+INLINE a_t global_a(global const ushort *halves) { return READ_A((global const a_word_t *)halves); }
+INLINE a_t local_a(local const ushort *halves) {
+    local const a_word_t *at = (local const a_word_t *)halves;
+#if ON_GPU && defined(cl_intel_subgroup_local_block_io)
+    return READ_A(at);
+#else
+    at += LANE;
+    return (a_t)(at[0], at[LANES], at[2 * LANES], at[3 * LANES], at[4 * LANES], at[5 * LANES], at[6 * LANES], at[7 * LANES]);
+#endif
+}
+
+#if ON_GPU && XMX
+float8 __attribute__((overloadable)) intel_sub_group_f16_f16_matrix_mad_k16(a_t a, int8 b, float8 sums);
+INLINE float8 matrix_mad(a_t a, int8 b, float8 sums) { return intel_sub_group_f16_f16_matrix_mad_k16(a, b, sums); }
+#else
+// The plain twin. On a GPU, reading a fixed lane is a way of addressing a register, and costs no instruction.
+#define FROM_LANE(x, lane)                                                                                          \
+    (float8)(sub_group_broadcast(x.s0, lane), sub_group_broadcast(x.s1, lane), sub_group_broadcast(x.s2, lane),     \
+             sub_group_broadcast(x.s3, lane), sub_group_broadcast(x.s4, lane), sub_group_broadcast(x.s5, lane),     \
+             sub_group_broadcast(x.s6, lane), sub_group_broadcast(x.s7, lane))
+#if ON_GPU
+INLINE
+#else
+OUTLINE
+#endif
+float8 matrix_mad(a_t a, int8 b, float8 sums) {
+    const float16 column = convert_float16(as_half16(b));
+#if LANES == 16
+    const float8 own = convert_float8(as_half8(a));
+    UNROLL for (int k = 0; k < 16; k++) sums = fma(FROM_LANE(own, k), (float8)column[k], sums);
+#else
+    UNROLL for (int odd = 0; odd < 2; odd++) {
+        const float8 own = convert_float8(odd ? as_half16(a).odd : as_half16(a).even);
+        UNROLL for (int lane = 0; lane < 8; lane++) sums = fma(FROM_LANE(own, lane), (float8)column[2 * lane + odd], sums);
+    }
+#endif
+    return sums;
+}
+#endif

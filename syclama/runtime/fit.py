@@ -1,0 +1,67 @@
+"""Making a context's layout for a device, and saying what would fit when it does not."""
+
+from bisect import bisect_left
+from dataclasses import replace
+
+from dequant import Format, cache_format
+from graphs.trials import vet_attention, vet_matmul
+from sycl_backend import Device, Error, ceil_div, format_bytes
+from syclama.runtime.layout import Layout, Settings
+from syclama.runtime.network import Network
+
+_STEP = 256  # tokens
+_SMALLER_CACHES = ("q8_0", "q4_0")
+
+
+def layout_for(device: Device, network: Network, settings: Settings) -> Layout:
+    """A layout whose kernels have passed their trials on `device`."""
+    layout = Layout(network, device.facts, settings)
+    vet_matmul(device, network.weights.formats)
+    for n_tokens in (1, settings.n_ubatch):
+        for spec in layout.specs(n_tokens, settings.n_ctx).values():
+            vet_attention(device, spec, settings.policy)
+    return layout if layout.facts == device.facts else Layout(network, device.facts, settings)
+
+
+def _largest_context(layout: Layout, types: tuple[Format, Format], room: int) -> int:
+    """Up to the layout's own size, or 0 if these types do not suit the model."""
+
+    def size(steps: int) -> int:
+        return min(steps * _STEP, layout.settings.n_ctx)
+
+    def too_large(steps: int) -> bool:
+        settings = replace(layout.settings, n_ctx=size(steps), n_ubatch=min(layout.settings.n_ubatch, size(steps)))
+        try:
+            other = Layout(layout.network, layout.facts, replace(settings, type_k=types[0], type_v=types[1]))
+        except Error:
+            return True
+        return other.kv_bytes + other.workspace_bytes > room
+
+    return size(bisect_left(range(1, ceil_div(layout.settings.n_ctx, _STEP) + 1), True, key=too_large))
+
+
+def what_would_fit(layout: Layout, room: int) -> str:
+    """Advice for a cache and workspace that may take `room` bytes."""
+    own = layout.settings.type_k, layout.settings.type_v
+    smaller = [
+        format
+        for format in map(cache_format, _SMALLER_CACHES)
+        if 2 * format.row_bytes(32) < sum(f.row_bytes(32) for f in own)
+    ]
+    sizes = {types: _largest_context(layout, types, room) for types in (own, *((format, format) for format in smaller))}
+    if choices := [f"-c {size} -ctk {type_k} -ctv {type_v}" for (type_k, type_v), size in sizes.items() if size]:
+        return (
+            f"the largest contexts that fit are {', '.join(choices)}"
+            if choices[1:]
+            else f"the largest context that fits is {choices[0]}"
+        )
+    weights = format_bytes(layout.network.weights.nbytes)
+    return f"no context fits beside its {weights} of weights; use a smaller quantization of the model"
+
+
+def require_room(device: Device, layout: Layout, weights_bytes: int = 0) -> None:
+    """`weights_bytes` are those that are still to be loaded."""
+    needed, free = weights_bytes + layout.kv_bytes + layout.workspace_bytes, device.free_bytes()
+    if needed > free:
+        purpose = f"{'the model with ' * bool(weights_bytes)}a context of {layout.settings.n_ctx} tokens"
+        raise device.shortage(needed, free, purpose, what_would_fit(layout, free - weights_bytes))

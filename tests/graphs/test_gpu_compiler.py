@@ -1,0 +1,120 @@
+"""Intel's own GPU compiler builds each kernel for real chips. `--all-gpu-variants` crosses formats and head sizes."""
+
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from bench import limits
+from dequant import CACHE_FORMATS, F16, FORMATS
+from dequant.convert import convert_kernel
+from graphs.attention import AttentionSpec, Call, Policy, attend, plan
+from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
+from graphs.gather import gather
+from graphs.matmul import Matrix, embed, matmul
+from graphs.matmul.matrix import repack_kernel
+from graphs.rope import Rope, rope_table
+from graphs.rows import Rows
+from sycl_backend import Buffer, Recording
+from sycl_backend.generations import CARDS, gpu_facts
+from sycl_backend.program import build_options, launch_text
+from tests.support.devices import INTEGRATED
+
+ROOT = Path(__file__).resolve().parents[2]
+CHIPS = {
+    "acm-g10": CARDS["a770"],
+    "pvc": gpu_facts("a Max 1100", "ponte-vecchio", 448, 48 << 30, True),
+    "tgllp": INTEGRATED,
+}
+SOME_WEIGHTS = ["q4_0", "q6_k", "f16"]
+SOME_CACHES = [(64, "f16"), (128, "q8_0"), (256, "q4_0"), (512, "q8_0")]
+COLD = {"matmul_plain", "attention_plain", "repack"}
+ANY = Buffer(1 << 20)
+
+
+def attention_kernels(facts, size, name, calls):
+    recording, layout = Recording(facts), HeadLayout(size, size, FORMATS[name], FORMATS[name], rotate=True)
+    shape = CacheShape(2, layout)
+    pool, table = PagePool(facts, shape, 64), rope_table(recording, Rope(ANY, size, interleaved=size < 256), ANY, 1)
+    for count, path in calls:
+        q, kv = Rows.scratch(count, 8 * size), Rows.scratch(count, 2 * size)
+        queries = store(recording, pool, q=q, kv=(kv, kv), slots=ANY, table=table)
+        chosen = plan(AttentionSpec(shape, 8, count, 2048, count), facts, Policy(path))
+        attend(recording, chosen, Call(pool, BatchIndex(1, count, 64), queries, q, ANY))
+    return recording.kernels
+
+
+def matmul_kernels(facts, name):
+    recording, matrix = Recording(facts), Matrix(facts, 4096, [(FORMATS[name], 4096)])
+    for count in (1, 5, 512):
+        matmul(recording, Rows.scratch(count, 4096), matrix)
+    embed(recording, matrix, ANY, 1)
+    return recording.kernels
+
+
+def labelled_kernels(facts, everything):
+    plain, others = replace(facts, only=""), Recording(facts)
+    gather(others, Rows.scratch(1, 64), ANY, Rows.scratch(1, 64))
+    groups = {name: matmul_kernels(facts, name) for name in (FORMATS if everything else SOME_WEIGHTS)}
+    for size, name in product((64, 96, 128, 192, 256, 512), CACHE_FORMATS) if everything else SOME_CACHES:
+        staged = [(64, "fused")] if size == 128 else []
+        groups[f"{name} {size}"] = attention_kernels(facts, size, name, [(1, "split"), (64, "tiled"), *staged])
+    groups["no XMX"] = attention_kernels(replace(facts, xmx=False), 128, "q8_0", [(64, "tiled")])
+    groups["plain"] = matmul_kernels(plain, "q4_0") + attention_kernels(plain, 64, "f16", [(1, "split")])
+    groups["other"] = [*others.kernels, repack_kernel(), convert_kernel(F16, FORMATS["f32"])]
+    groups["other"] += [limits._kernel(name, "gpu") for name in ("multiply_add", "stream")]
+    return {kernel: label for label, kernels in reversed(groups.items()) for kernel in kernels}
+
+
+def compile_for(ocloc, chip, kernel, folder):
+    """The kernel's assembly."""
+    folder.mkdir()
+    (folder / "kernel.cl").write_text(launch_text(CHIPS[chip], kernel)[0], encoding="utf-8")
+    options = build_options(CHIPS[chip], kernel) + " -cl-fp32-correctly-rounded-divide-sqrt"
+    command = [ocloc, "compile", "-file", "kernel.cl", "-device", chip, "-options", options]
+    environment = os.environ | {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": str(folder)}
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, f"{kernel.name}: {result.stdout[-3000:]}"
+    assembly = max(folder.glob("*.asm"), key=lambda path: path.stat().st_mtime_ns).read_text()
+    shutil.rmtree(folder)
+    return result.stdout + assembly
+
+
+def faults(kernel, label, assembly):
+    if (expected := "#define XMX 1" in kernel.text) != bool(re.search(r"\bdpas", assembly)):
+        yield "has no dpas" if expected else "has dpas"
+    if kernel.name == "matmul_dot" and FORMATS[label].quantized and "dp4a" not in assembly:
+        yield "has no dp4a"
+    if re.search(r":df\b", assembly):
+        yield "uses fp64"
+    if (
+        kernel.name not in COLD
+        and label != "plain"
+        and (spill := re.search(r"spilled around \d+|spill size [1-9]\d*", assembly))
+    ):
+        yield spill[0]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_kernels_compile_to_xmx_without_spills_or_fp64(program, chip, tmp_path, pytestconfig):
+    ocloc, kernels = program("ocloc"), labelled_kernels(CHIPS[chip], pytestconfig.getoption("all_gpu_variants"))
+
+    def check(number, kernel):
+        assembly = compile_for(ocloc, chip, kernel, tmp_path / str(number))
+        return [f"{kernel.name} ({kernels[kernel]}): {fault}" for fault in faults(kernel, kernels[kernel], assembly)]
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        assert [line for lines in pool.map(check, range(len(kernels)), kernels) for line in lines] == []
+
+
+def test_no_gpu_kernel_is_left_out():
+    files = [path for package in ("dequant", "graphs", "bench") for path in (ROOT / package).rglob("*.cl")]
+    texts = (path.read_text(encoding="utf-8") for path in files if not path.stem.endswith("cpu"))
+    written = {name for text in texts for name in re.findall(r"^(?:TASK|kernel) void (\w+)", text, re.MULTILINE)}
+    assert written == {kernel.name for kernel in labelled_kernels(CHIPS["pvc"], False)}

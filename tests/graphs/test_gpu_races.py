@@ -1,0 +1,89 @@
+"""Oclgrind runs each work-group kernel again, on the memory that it had in a real case, and watches every access."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from bench.ops.attention import Attention
+from bench.ops.weights import MulMat
+from sycl_backend import Pointer, read_cl
+from sycl_backend.launcher import Launcher
+from sycl_backend.program import launch_text
+from tests.support.devices import guarded_device
+
+FEATURES = {"sinks": True, "bias": "heads", "alibi": True, "softcap": 5, "rotate": True, "page": 16}
+CASES = [
+    (MulMat("q4_k", 32, 3, 512, "rms_norm", accumulate=True), {"rowwise_gpu", "matmul_dot"}),
+    (MulMat("f16", 32, 1, 1100, "swiglu"), {"rowwise_gpu", "matmul_dot"}),
+    (MulMat("q8_0", 128, 33, 32, "rms_norm"), {"rowwise_gpu", "matmul_xmx"}),
+    (Attention(64, 64, 1, 3, 40, 5, "q8_0", "q4_1", "tiled", **FEATURES), {"attention_tiled_gpu", "merge_gpu"}),
+    (Attention(136, 40, 1, 1, 20, 3, "f16", "bf16", "tiled", window=9), {"attention_tiled_gpu"}),
+    (Attention(160, 64, 1, 3, 270, 2, "q4_0", "q8_0", "split", **FEATURES), {"attention_split_gpu", "merge_gpu"}),
+]
+
+
+def simulation(device, launch):
+    """The launch in Oclgrind's format. Each pointer gets the rest of its buffer, and not a byte more."""
+    kernel = launch.kernel
+    lines = ["kernel.cl", kernel.name, f"{launch.tasks * kernel.group_size} 1 1", f"{kernel.group_size} 1 1"]
+    for parameter in kernel.parameters:
+        value = launch.arguments[parameter.name]
+        if isinstance(value, Pointer):
+            data = device.read(value, value.buffer.nbytes - value.offset, np.uint8)
+            lines.append(f"<size={data.size} uchar> {' '.join(map(str, data.tolist()))}")
+        elif parameter.is_pointer:
+            lines.append("<size=1 uchar fill=0>")
+        else:
+            lines.append(
+                f"<size=4 {parameter.declaration}> {value if parameter.declaration == 'float' else int(value)}"
+            )
+    return "\n".join(lines) + "\n"
+
+
+@pytest.fixture
+def complaints(program, monkeypatch, tmp_path):
+    """Runs a case, and returns what Oclgrind said of each kernel."""
+    oclgrind, said = program("oclgrind-kernel"), {}
+    prepare, submit = Launcher.__init__, Launcher.submit
+
+    def run(case, variant, edit=lambda text: text):
+        def keep_launches(self, device, launches):
+            self.device, self.launches = device, launches
+
+        def watch(self):
+            for launch in self.launches:
+                if launch.kernel.group_size:
+                    text = read_cl(__file__, "without_subgroups") + edit(
+                        launch_text(self.device.facts, launch.kernel)[0]
+                    )
+                    (tmp_path / "kernel.cl").write_text(text, encoding="utf-8")
+                    (tmp_path / "launch.sim").write_text(simulation(self.device, launch), encoding="utf-8")
+                    options = "--data-races", "--uniform-writes", "--max-errors", "3", "--build-options", "-w"
+                    result = subprocess.run(
+                        [oclgrind, *options, "launch.sim"], cwd=tmp_path, capture_output=True, text=True, timeout=600
+                    )
+                    status = f"exit {result.returncode}" if result.returncode else ""
+                    said[launch.kernel.name] = said.get(launch.kernel.name, "") + result.stderr + status
+                prepare(self, self.device, [launch])
+                event = submit(self)
+                event.wait()
+            return event
+
+        monkeypatch.setattr(Launcher, "__init__", keep_launches)
+        monkeypatch.setattr(Launcher, "submit", watch)
+        case.check(guarded_device(variant))
+        return said
+
+    return run
+
+
+@pytest.mark.parametrize("variant", ["gpu-16", "gpu-8"])
+@pytest.mark.parametrize(("case", "kernels"), CASES, ids=range(len(CASES)))
+def test_no_race_and_no_access_out_of_range(complaints, case, kernels, variant):
+    assert complaints(case, variant) == dict.fromkeys(kernels, "")
+
+
+def test_a_missing_barrier_is_noticed(complaints):
+    said = complaints(CASES[0][0], "gpu-8", lambda text: text.replace("SYNC;", ""))
+    assert all("data race" in complaint for complaint in said.values())

@@ -1,0 +1,16 @@
+// Oclgrind has no sub-groups. Block reads keep their addresses here, and a value from another lane becomes the lane's
+// own. Results are then wrong, but no kernel's addresses or barriers depend on such a value.
+#define get_sub_group_local_id() (get_local_id(0) % LANES)
+#define get_sub_group_id() (get_local_id(0) / LANES)
+#define intel_reqd_sub_group_size(size) unused
+#define intel_sub_group_shuffle_xor(x, span) (x)
+#define sub_group_broadcast(x, lane) (x)
+#define sub_group_reduce_add(x) (x)
+#define sub_group_reduce_max(x) (x)
+#define AT(pointer, i) (pointer)[get_sub_group_local_id() + (i) * LANES]
+#define FOUR(pointer, i) AT(pointer, i), AT(pointer, i + 1), AT(pointer, i + 2), AT(pointer, i + 3)
+#define intel_sub_group_block_read(pointer) AT(pointer, 0)
+#define intel_sub_group_block_read_us(pointer) AT(pointer, 0)
+#define intel_sub_group_block_read4(pointer) (uint4)(FOUR(pointer, 0))
+#define intel_sub_group_block_read8(pointer) (uint8)(FOUR(pointer, 0), FOUR(pointer, 4))
+#define intel_sub_group_block_read_us8(pointer) (ushort8)(FOUR(pointer, 0), FOUR(pointer, 4))
