@@ -105,7 +105,7 @@ def vet_attention(device: Device, spec: AttentionSpec, policy: Policy) -> None:
         return
     layout, narrow = spec.cache.layout, spec.n_queries * spec.group <= gpu.SPLIT_ROWS
     if narrow:
-        _vet(device, gpu.split_name(layout, spec.group), partial(_attention_trial, layout, spec.group, "split"))
+        _vet(device, gpu.split_name(spec, device.facts), partial(_attention_trial, layout, spec.group, "split"))
     for shape in gpu.tiled_shapes(layout, device.facts) if spec.n_queries > 1 or not narrow else ():
         _vet(device, name := gpu.tiled_name(layout, shape.xmx), partial(_attention_trial, layout, 2, "tiled"))
         if device.facts.allows(name):

@@ -7,10 +7,10 @@ from typing import Any
 
 from sycl_backend.device import Device, Event
 from sycl_backend.memory import Pointer, round_up
+from sycl_backend.program import TASKS_IN_GROUP
 from sycl_backend.recording import Argument, Launch
 from sycl_backend.source import Parameter
 
-_TASKS_IN_GROUP = 64
 _SCALARS: dict[str, Any] = {"int": ctypes.c_int, "long": ctypes.c_longlong, "float": ctypes.c_float}
 
 
@@ -33,8 +33,8 @@ class Launcher:
         arguments = [self._argument(p, launch.arguments[p.name]) for p in kernel.parameters]
         if kernel.group_size is not None:
             return entry, arguments, [launch.tasks * kernel.group_size], [kernel.group_size]
-        work_items = round_up(launch.tasks, _TASKS_IN_GROUP)
-        return entry, [ctypes.c_int(launch.tasks), *arguments], [work_items], [_TASKS_IN_GROUP]
+        work_items = round_up(launch.tasks, TASKS_IN_GROUP)
+        return entry, [ctypes.c_int(launch.tasks), *arguments], [work_items], [TASKS_IN_GROUP]
 
     def submit(self) -> Event:
         events = list(starmap(self._device.queue.submit_async, self._calls))

@@ -12,6 +12,7 @@ from sycl_backend.facts import DeviceFacts
 from sycl_backend.runtime import dpctl
 from sycl_backend.source import Kernel, Parameter, constants, read_cl, scoped
 
+TASKS_IN_GROUP = 64
 _REMEMBERED_PROGRAMS = 64
 
 
@@ -21,9 +22,14 @@ def _prelude(facts: DeviceFacts) -> str:
     return text + read_cl(__file__, "vectors" if facts.family == "cpu" else "subgroups")
 
 
-def build_options(facts: DeviceFacts, kernel: Kernel | None = None) -> str:
-    large = kernel is not None and kernel.large_registers and facts.kind == "gpu"
-    return "-cl-std=CL1.2 -w" + " -cl-intel-256-GRF-per-thread" * large
+def build_options(facts: DeviceFacts, kernel: Kernel, can_divide_exactly: bool = True) -> str:
+    """Quantizing must divide exactly. That takes a GPU dozens of instructions, and no work-group kernel needs it."""
+    options = {
+        "-cl-std=CL1.2 -w": True,
+        "-cl-fp32-correctly-rounded-divide-sqrt": can_divide_exactly and kernel.group_size is None,
+        "-cl-intel-256-GRF-per-thread": kernel.large_registers and facts.kind == "gpu",
+    }
+    return " ".join(option for option, wanted in options.items() if wanted)
 
 
 def _from_word(parameter: Parameter, word: str) -> str:
@@ -53,7 +59,7 @@ def launch_text(facts: DeviceFacts, kernel: Kernel) -> tuple[str, str]:
     passed = "".join(f", {p.name}" for p in kernel.parameters)
     call = f"if (get_global_id(0) < n_tasks) {kernel.name}(get_global_id(0){passed});"
     entry = f"{kernel.name}_tasks"
-    return f"{_prelude(facts)}{kernel.text}kernel void {entry}(int n_tasks{declared}) {{ {call} }}\n", entry
+    return f"{_prelude(facts)}{kernel.text}IN_GROUPS({TASKS_IN_GROUP}) kernel void {entry}(int n_tasks{declared}) {{ {call} }}\n", entry
 
 
 @dataclass(frozen=True)
@@ -73,10 +79,11 @@ class Programs:
         wanted = frozenset(ordered)
         key = next((key for key in reversed(self._recent) if wanted <= key), wanted)
         if key not in self._recent:
+            options = build_options(self._facts, ordered[0], self._divides_exactly)
             if self._facts.family == "cpu":
-                entry = self._build(tape_text(self._facts, ordered), "play", build_options(self._facts))
+                entry = self._build(tape_text(self._facts, ordered), "play", options)
             else:
-                entry = self._build(*launch_text(self._facts, *ordered), build_options(self._facts, *ordered))
+                entry = self._build(*launch_text(self._facts, *ordered), options)
             self._recent[key] = Program(entry, {kernel: number for number, kernel in enumerate(ordered)})
             if len(self._recent) > _REMEMBERED_PROGRAMS:
                 self._recent.popitem(last=False)
@@ -90,12 +97,10 @@ class Programs:
         return [self.containing([kernel]) for kernel in dict.fromkeys(kernels)]
 
     @cached_property
-    def _rounding(self) -> str:
-        exact = self._facts.kind == "cpu" or opencl.divides_exactly(self._queue.sycl_device)
-        return " -cl-fp32-correctly-rounded-divide-sqrt" * exact
+    def _divides_exactly(self) -> bool:
+        return self._facts.kind == "cpu" or opencl.divides_exactly(self._queue.sycl_device)
 
     def _build(self, text: str, entry: str, options: str) -> Any:
-        options += self._rounding
         try:
             return dpctl.program.create_program_from_source(self._queue, text, options).get_sycl_kernel(entry)
         except dpctl.program.SyclProgramCompilationError:

@@ -5,6 +5,14 @@
 #define ITEM (SUB_GROUP * LANES + LANE)
 #define SYNC barrier(CLK_LOCAL_MEM_FENCE)
 
+// Runs `statement` for i from 0 to `count`, at most 16. Intel's GPU compiler can lose the hint to unroll a long loop,
+// and then keeps the arrays that it indexes in memory.
+#define STEP(i, value, count, statement) { const int i = value; if (i < (count)) { statement; } }
+#define FOUR_STEPS(i, at, count, statement) \
+    STEP(i, at, count, statement) STEP(i, at + 1, count, statement) STEP(i, at + 2, count, statement) STEP(i, at + 3, count, statement)
+#define REPEAT(i, count, statement) \
+    { FOUR_STEPS(i, 0, count, statement) FOUR_STEPS(i, 4, count, statement) FOUR_STEPS(i, 8, count, statement) FOUR_STEPS(i, 12, count, statement) }
+
 // Over each `team` neighbouring lanes, a power of two. All of them get the result.
 INLINE float team_sum(float x, const int team) {
     UNROLL for (int span = 1; span < team; span *= 2) x += intel_sub_group_shuffle_xor(x, span);
@@ -15,8 +23,13 @@ INLINE float team_largest(float x, const int team) {
     return x;
 }
 
-// Four products of signed bytes. Intel's compiler makes one dp4a of this form.
+// Four products of signed bytes. Intel's compiler would not find dp4a in the plain form once codes are masked.
+#if ON_GPU
+int __builtin_IB_dp4a_ss(int sum, int a, int b, bool saturate) __attribute__((const));
+INLINE int dot4(int sum, char4 a, char4 b) { return __builtin_IB_dp4a_ss(sum, as_int(a), as_int(b), false); }
+#else
 INLINE int dot4(int sum, char4 a, char4 b) { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+#endif
 
 // The power of two that brings `peak` to between 2^13 and 2^14, where FP16 holds all that matters beside it.
 INLINE int half_shift(float peak, int lowest, int highest) { return clamp(140 - (int)(as_uint(peak) >> 23), lowest, highest); }

@@ -11,10 +11,15 @@ typedef uint a_word_t;
 #define READ_A(at) as_int8(intel_sub_group_block_read8(at))
 #endif
 
+#if ON_GPU  // cl_intel_subgroup_local_block_io, which older compilers have but do not declare
+uint8 __attribute__((overloadable)) intel_sub_group_block_read8(local const uint *at);
+ushort8 __attribute__((overloadable)) intel_sub_group_block_read_us8(local const ushort *at);
+#endif
+
 INLINE a_t global_a(global const ushort *halves) { return READ_A((global const a_word_t *)halves); }
 INLINE a_t local_a(local const ushort *halves) {
     local const a_word_t *at = (local const a_word_t *)halves;
-#if ON_GPU && defined(cl_intel_subgroup_local_block_io)
+#if ON_GPU
     return READ_A(at);
 #else
     at += LANE;
@@ -27,10 +32,20 @@ float8 __attribute__((overloadable)) intel_sub_group_f16_f16_matrix_mad_k16(a_t 
 INLINE float8 matrix_mad(a_t a, int8 b, float8 sums) { return intel_sub_group_f16_f16_matrix_mad_k16(a, b, sums); }
 #else
 // The plain twin. On a GPU, reading a fixed lane is a way of addressing a register, and costs no instruction.
-#define FROM_LANE(x, lane)                                                                                          \
-    (float8)(sub_group_broadcast(x.s0, lane), sub_group_broadcast(x.s1, lane), sub_group_broadcast(x.s2, lane),     \
-             sub_group_broadcast(x.s3, lane), sub_group_broadcast(x.s4, lane), sub_group_broadcast(x.s5, lane),     \
-             sub_group_broadcast(x.s6, lane), sub_group_broadcast(x.s7, lane))
+#if LANES == 16
+INLINE float row_times(short own, float16 column, float sum) {
+    const float value = as_half(own);
+    REPEAT(k, 16, sum = fma(sub_group_broadcast(value, k), column[k], sum));
+    return sum;
+}
+#else
+INLINE float row_times(int own, float16 column, float sum) {
+    const float2 pair = convert_float2(as_half2(own));
+    REPEAT(k, 16, sum = fma(sub_group_broadcast(pair[k % 2], k / 2), column[k], sum));
+    return sum;
+}
+#endif
+
 #if ON_GPU
 INLINE
 #else
@@ -38,15 +53,7 @@ OUTLINE
 #endif
 float8 matrix_mad(a_t a, int8 b, float8 sums) {
     const float16 column = convert_float16(as_half16(b));
-#if LANES == 16
-    const float8 own = convert_float8(as_half8(a));
-    UNROLL for (int k = 0; k < 16; k++) sums = fma(FROM_LANE(own, k), (float8)column[k], sums);
-#else
-    UNROLL for (int odd = 0; odd < 2; odd++) {
-        const float8 own = convert_float8(odd ? as_half16(a).odd : as_half16(a).even);
-        UNROLL for (int lane = 0; lane < 8; lane++) sums = fma(FROM_LANE(own, lane), (float8)column[2 * lane + odd], sums);
-    }
-#endif
+    REPEAT(m, 8, sums[m % 8] = row_times(a[m % 8], column, sums[m % 8]));
     return sums;
 }
 #endif

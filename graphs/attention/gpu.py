@@ -25,15 +25,13 @@ class TiledShape(NamedTuple):
 
 
 def _tiled_shape(layout: HeadLayout, lanes: int, xmx: bool) -> TiledShape | None:
-    """A slice of 128 values takes 192 of the 256 registers that come with XMX; one of 32 takes 48 of 128."""
-    slices = ceil_div(max(layout.padded_k, layout.padded_v), 128 if xmx else 32)
-    # Sixteen lanes at least, since a sixteen of keys is opened by as many work-items.
+    """A head of 128 takes 192 of the 256 registers that come with XMX, and leaves none to exchange scores with."""
+    size = max(layout.padded_k, layout.padded_v)
+    slices = 1 if xmx and size <= 128 else ceil_div(size, 64 if xmx else 32)
     rows = _TILED_ITEMS // slices // 16 * 16 or 16
-    shape = TiledShape(xmx, slices, rows * slices, 32 if slices == 1 else 16)
-    local_bytes = shape.keys * (
-        2 * (layout.padded_k + layout.padded_v) + 12 + 4 * (shape.items if slices > 1 else lanes)
-    )
-    return shape if local_bytes <= _LOCAL_BYTES else None
+    shape = TiledShape(xmx, slices, rows * slices, 64 if slices == 1 else 16)
+    exchanged = 4 * 16 * (shape.items if slices > 1 else lanes)
+    return shape if shape.keys * (2 * (layout.padded_k + layout.padded_v) + 12) + exchanged <= _LOCAL_BYTES else None
 
 
 def tiled_name(layout: HeadLayout, xmx: bool) -> str:
@@ -47,11 +45,11 @@ def tiled_shapes(layout: HeadLayout, facts: DeviceFacts) -> list[TiledShape]:
 
 
 @cache
-def _tiled_kernel(layout: HeadLayout, shape: TiledShape) -> Kernel:
+def _tiled_kernel(layout: HeadLayout, shape: TiledShape, large_registers: bool) -> Kernel:
     sizes = constants(SLICES=shape.slices, ITEMS=shape.items, KEYS=shape.keys)
     halves = constants(K_IS_HALF=layout.type_k == F16, V_IS_HALF=layout.type_v == F16)
     parts = sizes, halves, xmx_code(shape.xmx), call_code(layout), read_cl(__file__, "tiled_gpu")
-    return Kernel("attention_tiled_gpu", *parts, group_size=shape.items, large_registers=shape.xmx)
+    return Kernel("attention_tiled_gpu", *parts, group_size=shape.items, large_registers=large_registers)
 
 
 def count_rounds(spec: AttentionSpec, facts: DeviceFacts) -> int:
@@ -70,28 +68,27 @@ def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_rounds: int = 1) ->
     unit = "without XMX" if not shape.xmx else "on XMX" if facts.kind == "gpu" else "on XMX's plain twin"
     about = f"f16 operands {unit}" + f", in {n_rounds} launches for the watchdog" * (n_rounds > 1)
     launches = tuple(common | {"round": number} for number in range(n_rounds))
-    return Variant(_tiled_kernel(layout, shape), n_blocks * spec.cache.n_kv_heads, about, launches)
+    return Variant(_tiled_kernel(layout, shape, facts.xmx), n_blocks * spec.cache.n_kv_heads, about, launches)
 
 
-def _split_rows(group: int) -> int:
-    """Four rows of 16 values take half the registers."""
-    return ceil_div(group, ceil_div(group, 4))
+def _split_rows(group: int, facts: DeviceFacts) -> int:
+    """A row takes 16 registers. Four need the large register file that comes with XMX."""
+    return ceil_div(group, ceil_div(group, 4 if facts.xmx else 2))
 
 
-def split_name(layout: HeadLayout, group: int) -> str:
-    return f"split attention for {_split_rows(group)} rows over {layout}"
+def split_name(spec: AttentionSpec, facts: DeviceFacts) -> str:
+    return f"split attention for {_split_rows(spec.group, facts)} rows over {spec.cache.layout}"
 
 
 @cache
 def _split_kernel(layout: HeadLayout, rows: int) -> Kernel:
     sizes = constants(ROWS=rows, MOST_ROWS=SPLIT_ROWS, ITEMS=SPLIT_ITEMS, KEYS=_SPLIT_KEYS)
     parts = sizes, call_code(layout), read_cl(__file__, "split_gpu")
-    return Kernel("attention_split_gpu", *parts, group_size=SPLIT_ITEMS)
+    return Kernel("attention_split_gpu", *parts, group_size=SPLIT_ITEMS, large_registers=rows > 2)
 
 
 def split_variant(spec: AttentionSpec, facts: DeviceFacts) -> Variant:
-    layout = spec.cache.layout
-    if not facts.allows(split_name(layout, spec.group)):
+    if not facts.allows(split_name(spec, facts)):
         return plain_variant(spec)
-    kernel = _split_kernel(layout, _split_rows(spec.group))
+    kernel = _split_kernel(spec.cache.layout, _split_rows(spec.group, facts))
     return Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, "f32 operands")

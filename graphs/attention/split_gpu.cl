@@ -45,7 +45,7 @@ INLINE void add_values(Chunk chunk, local const float weights[][KEYS], local con
             SYNC;
             if (ITEM < 16 * min(TEAM, PIECES_V - first)) {
                 float sum = results[r][16 * first + ITEM] * fades[r];
-                _Pragma("unroll 8") for (int team = 0; team < TEAMS; team++) sum += partial[team][ITEM];
+                for (int team = 0; team < TEAMS; team++) sum += partial[team][ITEM];
                 results[r][16 * first + ITEM] = sum;
             }
             SYNC;

@@ -1,5 +1,5 @@
 // Flash attention for GPUs. A work-group is a block of rows that share one KV head (a row is a query and a head). It
-// dequantizes KEYS keys at a time into local memory as FP16, and each sub-group multiplies them for LANES rows.
+// dequantizes KEYS keys at a time into local memory as FP16, and each sub-group takes them 16 at a time for LANES rows.
 // A lane is a row. K and V are the A operands of matrix_mad, and Q and the weights are B, so scores come out in the
 // lane that needs them next: softmax has no step across lanes, and the weights never leave their registers.
 // Where a head outgrows the registers, SLICES sub-groups share the rows. Each holds a slice of Q and of the output,
@@ -12,11 +12,9 @@
 #define PIECES_V (PADDED_V / 16)
 #define OWN_K ((PIECES_K + SLICES - 1) / SLICES)
 #define OWN_V ((PIECES_V + SLICES - 1) / SLICES)
-#define EACH_EIGHT UNROLL for (int m = 0; m < KEYS / 8; m++)
-#define EACH_OUTPUT UNROLL for (int i = 0; i < 2 * OWN_V; i++)
-// Weights are kept near 2^8, well clear of FP16's denormals. They may grow 2^7 past that before the sums are rescaled.
-#define HEADROOM 8
-#define SLACK 7
+#define EACH_OUTPUT(statement) REPEAT(i, 2 * OWN_V, statement)
+// The largest weight is 2^HEADROOM, which keeps small ones clear of FP16's denormals.
+#define HEADROOM 14
 
 typedef struct {
     ushort k[PIECES_K][KEYS][16] ALIGNED, v[KEYS / 16][PADDED_V][16] ALIGNED;
@@ -25,8 +23,8 @@ typedef struct {
 
 // Neighbouring work-items take neighbouring keys, so that their writes to V's transpose fall side by side.
 // A slot outside `keys` may hold anything, so the nearest real key stands in for it. It is masked either way.
-INLINE void open_keys(Pool pool, global const int *pages, int head, int start, Span keys, local Opened *opened) {
-    const int j = ITEM % KEYS, share = ITEM / KEYS;
+INLINE void open_keys(Pool pool, global const int *pages, int head, int start, Span keys, int item, local Opened *opened) {
+    const int j = item % KEYS, share = item / KEYS;
     KeyRows rows = rows_at(pool, pages, head, clamp(start + j, keys.first, keys.end - 1));
     int k_shift = K_IS_HALF ? 0 : half_shift(k_bound(rows.k, PADDED_K), -60, 60);
     int v_shift = V_IS_HALF ? 0 : half_shift(v_bound(rows.v, PADDED_V), -50, 30);
@@ -44,24 +42,50 @@ INLINE float load_query(global const float *row, int slice, int8 *q) {
     float peak = 0;
     ROLLED for (int i = 0; i < PIECES_K; i++) peak = fmax(peak, largest16(fabs(vload16(i, row))));
     int shift = half_shift(peak, -60, 60);
-    UNROLL for (int i = 0; i < OWN_K; i++) q[i] = to_halves(vload16(min(slice * OWN_K + i, PIECES_K - 1), row) * power_of_two(shift));
+    REPEAT(i, OWN_K, q[i] = to_halves(vload16(min(slice * OWN_K + i, PIECES_K - 1), row) * power_of_two(shift)));
     return power_of_two(-shift);
 }
 
 INLINE float8 apply_rules(Rules rules, Segment segment, int query, int head, int first_key, Span seen, float8 scores) {
     if (rules.softcap != 0) scores = capped8(scores, rules.softcap * LOG2_E);
     if (rules.has_bias || rules.has_alibi)
-        UNROLL for (int i = 0; i < 8; i++)
-            if (first_key + i >= seen.first && first_key + i < seen.end) scores[i] += LOG2_E * score_offset(rules, segment, query, head, first_key + i);
+        REPEAT(i, 8, if (first_key + i >= seen.first && first_key + i < seen.end)
+                         scores[i % 8] += LOG2_E * score_offset(rules, segment, query, head, first_key + i));
     if (first_key >= seen.first && first_key + 8 <= seen.end) return scores;
     return COUNT16.lo + first_key >= seen.first && COUNT16.lo + first_key < seen.end ? scores : -INFINITY;
 }
 
-// Long ranges of keys take `n_rounds` launches, to stay under the driver's watchdog. Each resumes the last one's result.
+// Eight output channels from `first` on, of which only those below HEAD_V exist.
+INLINE float8 load_channels(global const float *row, int first) {
+    float8 values = 0;
+    if (first + 8 <= HEAD_V) values = vload8(0, row + first);
+    else if (first < HEAD_V) REPEAT(c, HEAD_V % 8, values[c % 8] = row[first + c]);
+    return values;
+}
+
+INLINE void store_channels(float8 values, global float *row, int first) {
+    if (first + 8 <= HEAD_V) vstore8(values, 0, row + first);
+    else if (first < HEAD_V) REPEAT(c, HEAD_V % 8, row[first + c] = values[c % 8]);
+}
+
+INLINE float16 score(local const Opened *opened, int first, const int8 *q, int zero, int slice) {
+    float8 low = 0, high = 0;
+#define ADD_PIECE(sums, key) sums = matrix_mad(local_a(opened->k[slice * OWN_K + i][key]), q[i] | zero, sums)
+    REPEAT(i, OWN_K, if (PIECES_K % SLICES == 0 || slice * OWN_K + i < PIECES_K) { ADD_PIECE(low, first); ADD_PIECE(high, first + 8); });
+    return (float16)(low, high);
+}
+
+// Fading each sum right where XMX takes it keeps the compiler from holding two copies of them all. For the same reason
+// a slice past the head's end is multiplied too.
+INLINE void add_values(local const Opened *opened, int first, int8 weights, float fade, int slice, float8 *sums) {
+    EACH_OUTPUT(sums[i] = matrix_mad(local_a(opened->v[first / 16][min(16 * slice * OWN_V + 8 * i, PADDED_V - 8)]), weights, sums[i] * fade));
+}
+
+// Long ranges of keys take `n_rounds` launches, to stay under the driver's watchdog. Each adds to the last one's result.
 IN_GROUPS(ITEMS)
 kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, int n_blocks, int round, int n_rounds) {
     local Opened opened;
-    local float partial[SLICES > 1 ? ITEMS / LANES : 1][KEYS][LANES];
+    local float4 partial[4][SLICES > 1 ? ITEMS : 1];
     const int task = get_group_id(0), split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
     const Block block = find_block(segments, n_segments, n_blocks - 1 - task / n_splits / n_kv_heads, BLOCK_ROWS, group);
     if (!block.n_rows) return;
@@ -77,64 +101,50 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     seen = (Span){max(seen.first, keys.first), min(seen.end, keys.end)};
     int8 q[OWN_K];
     const float q_factor = load_query(queries + ((size_t)token * n_heads + head) * PADDED_K, slice, q) * score_scale * LOG2_E;
-    global float *result = RESULT_ROW(split, token, head);
 
     float8 sums[2 * OWN_V];
-    const bool resumes = round && real;
-    float top = resumes ? fmax(RESULT_LSE(split, token, head) * LOG2_E, NO_SCORE) : NO_SCORE, total = top > NO_SCORE ? 1 << HEADROOM : 0;
-    EACH_OUTPUT sums[i] = 0;
-    if (resumes) EACH_OUTPUT UNROLL for (int c = 0; c < 8; c++) {
-        int channel = 16 * slice * OWN_V + 8 * i + c;
-        if (channel < HEAD_V) sums[i][c] = result[channel] * total;
-    }
-    if (round) barrier(CLK_GLOBAL_MEM_FENCE);
+    EACH_OUTPUT(sums[i] = 0);
+    float top = NO_SCORE, total = 0;
 
     ROLLED for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
+        // The compiler cannot tell that this is 0, and so does not hoist what depends on it into registers that are short.
+        const int zero = XMX ? 0 : (start - keys.first + KEYS) >> 30;
         SYNC;
-        open_keys(THE_POOL, pages + segment.pages_at, kv_head, start, keys, &opened);
+        open_keys(THE_POOL, pages + segment.pages_at, kv_head, start, keys, ITEM + zero, &opened);
         SYNC;
-        float8 scores[KEYS / 8];
-        EACH_EIGHT scores[m] = 0;
-        UNROLL for (int i = 0; i < OWN_K; i++)
-            if (working && (PIECES_K % SLICES == 0 || slice * OWN_K + i < PIECES_K))
-                EACH_EIGHT scores[m] = matrix_mad(local_a(opened.k[slice * OWN_K + i][8 * m]), q[i], scores[m]);
 #if SLICES > 1
-        UNROLL for (int j = 0; j < KEYS; j++) partial[SUB_GROUP][j][LANE] = scores[j / 8][j % 8];
+        const int first = 0;  // KEYS is 16
+        float16 scores = working ? score(&opened, first, q, zero, slice) : 0;
+        partial[0][ITEM] = scores.s0123, partial[1][ITEM] = scores.s4567, partial[2][ITEM] = scores.s89ab, partial[3][ITEM] = scores.scdef;
         SYNC;
-        EACH_EIGHT scores[m] = 0;
-        ROLLED for (int other = SUB_GROUP - slice; other < SUB_GROUP - slice + SLICES; other++)
-            UNROLL for (int j = 0; j < KEYS; j++) scores[j / 8][j % 8] += partial[other][j][LANE];
+        scores = 0;
+        // A bound that the compiler cannot see keeps this rolled, and its addresses out of the registers.
+        for (int other = ITEM - slice * LANES, end = min(other + SLICES * LANES, ITEMS); other < end; other += LANES)
+            scores += (float16)(partial[0][other], partial[1][other], partial[2][other], partial[3][other]);
+        if (working) {
+#else
+        ROLLED for (int first = 0; working && first < min(KEYS, keys.end - start); first += 16) {
+            float16 scores = score(&opened, first, q, zero, slice);
 #endif
-        if (!working) continue;
-
-        float peak = NO_SCORE;
-        EACH_EIGHT {
-            scores[m] *= K_IS_HALF ? (float8)q_factor : vload8(m, opened.k_factor) * q_factor;
-            scores[m] = apply_rules(rules, segment, query, head, start + 8 * m, seen, scores[m]);
-            if (!V_IS_HALF) scores[m] -= vload8(m, opened.v_shift);
-            peak = fmax(peak, largest8(scores[m]));
-        }
-        if (peak > top + SLACK) {
-            float fade = native_exp2(top - peak);
-            top = peak, total *= fade;
-            EACH_OUTPUT sums[i] *= fade;
-        }
-        UNROLL for (int sixteen = 0; sixteen < KEYS / 16; sixteen++) {
-            float16 weights = native_exp2((float16)(scores[2 * sixteen], scores[2 * sixteen + 1]) - top + HEADROOM);
-            total += sum16(V_IS_HALF ? weights : weights * vload16(sixteen, opened.v_gain));
-            int8 b = to_halves(weights);
-            EACH_OUTPUT
-                if (PIECES_V % SLICES == 0 || slice * OWN_V + i / 2 < PIECES_V)
-                    sums[i] = matrix_mad(local_a(opened.v[sixteen][16 * slice * OWN_V + 8 * i]), b, sums[i]);
+            scores *= K_IS_HALF ? (float16)q_factor : vload16(0, opened.k_factor + first) * q_factor;
+            scores.lo = apply_rules(rules, segment, query, head, start + first, seen, scores.lo);
+            scores.hi = apply_rules(rules, segment, query, head, start + first + 8, seen, scores.hi);
+            if (!V_IS_HALF) scores -= vload16(0, opened.v_shift + first);
+            const float peak = fmax(top, largest16(scores)), fade = native_exp2(top - peak);
+            const float16 weights = native_exp2(scores - peak + HEADROOM);
+            top = peak, total = fma(total, fade, sum16(V_IS_HALF ? weights : weights * vload16(0, opened.v_gain + first)));
+            add_values(&opened, first, to_halves(weights), fade, slice, sums);
         }
     }
 
+    const float own = total > 0 ? top - HEADROOM + log2(total) : -INFINITY;
+    const float earlier = round && real ? RESULT_LSE(split, token, head) * LOG2_E : -INFINITY;
+    if (round) barrier(CLK_GLOBAL_MEM_FENCE);  // all slices have read it
     if (!real) return;
-    const float gain = total > 0 ? 1 / total : 0;
-    EACH_OUTPUT {
-        int first = 16 * slice * OWN_V + 8 * i;
-        if (first + 8 <= HEAD_V) vstore8(sums[i] * gain, 0, result + first);
-        else if (HEAD_V % 8) UNROLL for (int c = 0; c < HEAD_V % 8; c++) if (first < HEAD_V) result[first + c] = sums[i][c] * gain;
-    }
-    if (slice == 0) RESULT_LSE(split, token, head) = total > 0 ? (top - HEADROOM + log2(total)) * LN_2 : -INFINITY;
+    const float highest = fmax(fmax(own, earlier), NO_SCORE), both = exp2(own - highest) + exp2(earlier - highest);
+    const float gain = total > 0 ? exp2(own - highest) / both / total : 0, kept = both > 0 ? exp2(earlier - highest) / both : 0;
+    global float *result = RESULT_ROW(split, token, head);
+#define CHANNEL (16 * slice * OWN_V + 8 * i)
+    EACH_OUTPUT(store_channels(sums[i] * gain + (round ? load_channels(result, CHANNEL) * kept : 0), result, CHANNEL));
+    if (slice == 0) RESULT_LSE(split, token, head) = (highest + log2(both)) * LN_2;
 }

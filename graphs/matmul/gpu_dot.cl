@@ -4,21 +4,28 @@
 #define PARTS (32 / SCALE_RUN)
 #define EACH_TOKEN UNROLL for (int t = 0; t < TOKENS; t++)
 
+#if CODE_BITS
+INLINE void multiply_part(block_t block, const int run, const int part, global const Run *x, float *totals) {
+    const float weight_scale = scale(block, run, part);
+    uint words[8 / PARTS];
+    UNROLL for (int i = 0; i < 8 / PARTS; i++) words[i] = codes(block, run, part * 8 / PARTS + i);
+    EACH_TOKEN {
+        int sum = 0;
+        UNROLL for (int i = 0; i < 8 / PARTS; i++) sum = dot4(sum, as_char4(words[i]), as_char4(x[t].words[part * 8 / PARTS + i]));
+        totals[t] = fma((float)sum, weight_scale * x[t].scale, totals[t]);
+#if !SIGNED_CODES
+        totals[t] = fma(bias(block, run, part), PARTS == 1 ? x[t].sum : x[t].part_sums[part], totals[t]);
+#endif
+    }
+}
+#endif
+
 INLINE void multiply_blocks(global const uchar *rows, int n_runs, global const Run *x, float *totals) {
 #if CODE_BITS
     ROLLED for (int at = SUB_GROUP; at < n_runs / (BLOCK / 32); at += SHARES) {
         Gathered block;
         load_block(rows + (size_t)at * LANE_BLOCK_BYTES, &block);
-        UNROLL for (int run = 0; run < BLOCK / 32; run++) UNROLL for (int part = 0; part < PARTS; part++) EACH_TOKEN {
-            global const Run *input = x + (at * (BLOCK / 32) + run) * TOKENS + t;
-            int sum = 0;
-            UNROLL for (int word = part * 8 / PARTS; word < (part + 1) * 8 / PARTS; word++)
-                sum = dot4(sum, as_char4(codes(&block, run, word)), as_char4(input->words[word]));
-            totals[t] = fma((float)sum, scale(&block, run, part) * input->scale, totals[t]);
-#if !SIGNED_CODES
-            totals[t] = fma(bias(&block, run, part), PARTS == 1 ? input->sum : input->part_sums[part], totals[t]);
-#endif
-        }
+        REPEAT(i, BLOCK / SCALE_RUN, multiply_part(&block, i / PARTS, i % PARTS, x + (at * (BLOCK / 32) + i / PARTS) * TOKENS, totals));
     }
 #else
     ROLLED for (int at = SUB_GROUP; at < n_runs; at += SHARES) _Pragma("unroll 2") for (int first = 0; first < 32; first += 8) {

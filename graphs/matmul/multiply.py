@@ -14,8 +14,7 @@ from sycl_backend import DeviceFacts, Kernel, Recording, Scratch, ceil_div, cons
 _TOKENS, _GROUPS = 4, 2  # a CPU's register tile
 _STREAMED_BYTES = 8192  # the least that is worth giving to a core when one token streams the weights
 _DOT_TOKENS, _DOT_SHARES = 8, 8
-XMX_TOKENS, _XMX_GROUPS, _XMX_TILES, _XMX_ABREAST = 32, 2, 8, 4
-_XMX_TILES_A_UNIT = 2  # with fewer, a vector engine waits on memory, and the dot kernel's many sub-groups are faster
+XMX_TOKENS, _XMX_GROUPS, _XMX_TILES, _XMX_ABREAST = 64, 2, 8, 4
 
 
 class Method(NamedTuple):
@@ -43,7 +42,8 @@ def _method(facts: DeviceFacts, format: Format, n_tokens: int, n_rows: int) -> M
         return Method("cpu", operand, _TOKENS if n_tokens > 1 else 1)
     allowed = [kernel for kernel in gpu_kernels(facts, format) if facts.allows(variant_name(kernel, format))]
     tiles = n_tokens // XMX_TOKENS * n_rows // (_XMX_GROUPS * facts.lanes)
-    if "xmx" in allowed and (tiles >= _XMX_TILES_A_UNIT * facts.compute_units or "dot" not in allowed):
+    # With fewer tiles than vector engines, the dot kernel's many sub-groups are faster.
+    if "xmx" in allowed and (tiles >= facts.compute_units or "dot" not in allowed):
         return Method("xmx", Operand.HALVES, XMX_TOKENS)
     if "dot" in allowed:
         return Method("dot", operand, _DOT_TOKENS if n_tokens > 1 else 1)
@@ -66,7 +66,7 @@ def _gpu_kernel(format: Format, method: Method, lanes: int) -> Kernel:
         return Kernel("matmul_dot", *parts, group_size=_DOT_SHARES * lanes)
     tile = constants(TOKENS=XMX_TOKENS, GROUPS=_XMX_GROUPS, TILES=_XMX_TILES, ABREAST=_XMX_ABREAST)
     parts = tile + xmx_code(True), method.operand.code(), format.lane_code(), read_cl(__file__, "gpu_xmx")
-    return Kernel("matmul_xmx", *parts, group_size=_XMX_TILES * lanes)
+    return Kernel("matmul_xmx", *parts, group_size=_XMX_TILES * lanes, large_registers=True)
 
 
 def _count_tasks(method: Method, slab: Slab, n_tokens: int, lanes: int) -> int:

@@ -15,6 +15,7 @@ from bench import limits
 from dequant import CACHE_FORMATS, F16, FORMATS
 from dequant.convert import convert_kernel
 from graphs.attention import AttentionSpec, Call, Policy, attend, plan
+from graphs.attention.gpu import tiled_name
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
@@ -65,7 +66,8 @@ def labelled_kernels(facts, everything):
     for size, name in product((64, 96, 128, 192, 256, 512), CACHE_FORMATS) if everything else SOME_CACHES:
         staged = [(64, "fused")] if size == 128 else []
         groups[f"{name} {size}"] = attention_kernels(facts, size, name, [(1, "split"), (64, "tiled"), *staged])
-    groups["no XMX"] = attention_kernels(replace(facts, xmx=False), 128, "q8_0", [(64, "tiled")])
+    spare = replace(facts, only=tiled_name(HeadLayout(128, 128, FORMATS["q8_0"], FORMATS["q8_0"]), xmx=False))
+    groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])
     groups["plain"] = matmul_kernels(plain, "q4_0") + attention_kernels(plain, 64, "f16", [(1, "split")])
     groups["other"] = [*others.kernels, repack_kernel(), convert_kernel(F16, FORMATS["f32"])]
     groups["other"] += [limits._kernel(name, "gpu") for name in ("multiply_add", "stream")]
@@ -73,17 +75,18 @@ def labelled_kernels(facts, everything):
 
 
 def compile_for(ocloc, chip, kernel, folder):
-    """The kernel's assembly."""
+    """The compiler's log, its intermediate code and private memory, and the assembly."""
     folder.mkdir()
     (folder / "kernel.cl").write_text(launch_text(CHIPS[chip], kernel)[0], encoding="utf-8")
-    options = build_options(CHIPS[chip], kernel) + " -cl-fp32-correctly-rounded-divide-sqrt"
+    options = build_options(CHIPS[chip], kernel)
     command = [ocloc, "compile", "-file", "kernel.cl", "-device", chip, "-options", options]
     environment = os.environ | {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": str(folder)}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, f"{kernel.name}: {result.stdout[-3000:]}"
     assembly = max(folder.glob("*.asm"), key=lambda path: path.stat().st_mtime_ns).read_text()
+    first, last = (max(folder.glob(f"*_{stage}.ll")).read_text() for stage in ("beforeUnification", "codegen"))
     shutil.rmtree(folder)
-    return result.stdout + assembly
+    return result.stdout + first + "".join(re.findall(r".*privateMemoryPerWI.*\n", last)) + assembly
 
 
 def faults(kernel, label, assembly):
@@ -91,13 +94,12 @@ def faults(kernel, label, assembly):
         yield "has no dpas" if expected else "has dpas"
     if kernel.name == "matmul_dot" and FORMATS[label].quantized and "dp4a" not in assembly:
         yield "has no dp4a"
-    if re.search(r":df\b", assembly):
+    # Where a chip has fp64, its compiler uses it to divide integers, so its input is what tells.
+    if re.search(r"\bdouble\b", assembly):
         yield "uses fp64"
-    if (
-        kernel.name not in COLD
-        and label != "plain"
-        and (spill := re.search(r"spilled around \d+|spill size [1-9]\d*", assembly))
-    ):
+    # An array that the compiler leaves in private memory costs as much as a spill, and is not reported as one.
+    spill = re.search(r"spilled around \d+|spill size [1-9]\d*|privateMemoryPerWI\W+i32 [1-9]\d*", assembly)
+    if spill and kernel.name not in COLD and label != "plain":
         yield spill[0]
 
 

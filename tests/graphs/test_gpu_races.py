@@ -16,7 +16,7 @@ FEATURES = {"sinks": True, "bias": "heads", "alibi": True, "softcap": 5, "rotate
 CASES = [
     (MulMat("q4_k", 32, 3, 512, "rms_norm", accumulate=True), {"rowwise_gpu", "matmul_dot"}),
     (MulMat("f16", 32, 1, 1100, "swiglu"), {"rowwise_gpu", "matmul_dot"}),
-    (MulMat("q8_0", 128, 33, 32, "rms_norm"), {"rowwise_gpu", "matmul_xmx"}),
+    (MulMat("q8_0", 64, 66, 32, "rms_norm"), {"rowwise_gpu", "matmul_xmx"}),
     (Attention(64, 64, 1, 3, 40, 5, "q8_0", "q4_1", "tiled", **FEATURES), {"attention_tiled_gpu", "merge_gpu"}),
     (Attention(136, 40, 1, 1, 20, 3, "f16", "bf16", "tiled", window=9), {"attention_tiled_gpu"}),
     (Attention(160, 64, 1, 3, 270, 2, "q4_0", "q8_0", "split", **FEATURES), {"attention_split_gpu", "merge_gpu"}),

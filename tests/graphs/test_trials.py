@@ -64,7 +64,7 @@ def test_a_faulty_kernel_gives_way_to_the_plain_one(plant, faulty, reason):
 
 def test_a_model_is_right_on_a_device_whose_xmx_is_not(plant, tiny_llama):
     path, twin = tiny_llama("f16")
-    plant("FROM_LANE(own, k)", "FROM_LANE(own, k ^ 1)")
+    plant("sub_group_broadcast(value, k)", "sub_group_broadcast(value, k ^ 1)")
     model, tokens = syclama.load(path, fresh_device()), random_tokens(70)
     with pytest.warns(UserWarning) as caught:
         context = model.context(128)
