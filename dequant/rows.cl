@@ -9,7 +9,7 @@ INLINE block_t word_address(block_t block, int word) { return block + (HEAD_AT ?
 INLINE code_t code_word(block_t block, int word) { return as_uint4(vload16(0, word_address(block, word))); }
 INLINE field_t field(block_t block, int word) { return as_uint(vload4(0, word_address(block, word))); }
 INLINE code_t word_number(int word) { return (uint4)(0, 1, 2, 3) + (uint)word; }
-INLINE real_t head_half(block_t block) { return *(global const half *)(block + HEAD_AT); }
+INLINE real_t head_half(block_t block) { return as_half(*(global const ushort *)(block + HEAD_AT)); }
 INLINE real_t low_half(field_t bits) { return as_half((ushort)bits); }
 INLINE real_t to_real(field_t integer) { return as_int(integer); }
 

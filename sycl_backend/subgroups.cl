@@ -13,6 +13,10 @@
 #define REPEAT(i, count, statement) \
     { FOUR_STEPS(i, 0, count, statement) FOUR_STEPS(i, 4, count, statement) FOUR_STEPS(i, 8, count, statement) FOUR_STEPS(i, 12, count, statement) }
 
+// It can lose the hint to keep a loop rolled too, and it hoists all it can out of one, until registers spill. It does
+// neither with what depends on this 0, made of any number from 0 to 2^30 that it cannot bound.
+#define HIDDEN_ZERO(small) ((small) >> 30)
+
 // Over each `team` neighbouring lanes, a power of two. All of them get the result.
 INLINE float team_sum(float x, const int team) {
     UNROLL for (int span = 1; span < team; span *= 2) x += intel_sub_group_shuffle_xor(x, span);
@@ -26,9 +30,13 @@ INLINE float team_largest(float x, const int team) {
 // Four products of signed bytes. Intel's compiler would not find dp4a in the plain form once codes are masked.
 #if ON_GPU
 int __builtin_IB_dp4a_ss(int sum, int a, int b, bool saturate) __attribute__((const));
-INLINE int dot4(int sum, char4 a, char4 b) { return __builtin_IB_dp4a_ss(sum, as_int(a), as_int(b), false); }
+INLINE int dot4(int sum, int a, int b) { return __builtin_IB_dp4a_ss(sum, a, b, false); }
 #else
-INLINE int dot4(int sum, char4 a, char4 b) { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+// Inlined hundreds of times, it would keep the CPU's compiler busy for minutes.
+OUTLINE int dot4(int sum, int a, int b) {
+    UNROLL for (int shift = 0; shift < 32; shift += 8) sum += (a << shift >> 24) * (b << shift >> 24);
+    return sum;
+}
 #endif
 
 // The power of two that brings `peak` to between 2^13 and 2^14, where FP16 holds all that matters beside it.

@@ -4,25 +4,32 @@ INLINE code_t codes(block_t block, int run, int word) { return look_up(as_uint4(
 INLINE real_t scale(block_t block, int run, int part) { return head_half(block); }
 
 #if IN_ROWS
-// Each value takes its nearest level, with the extreme one at the lowest. The scale is then the least-squares fit,
-// weighted by the values' squares, summed in ggml's order.
+// Each value's nearest level. `sums` gathers the two sums of the fit, in ggml's order.
+INLINE uchar8 choose_levels(float8 x, float inverse, float2 *sums) {
+    const float16 levels = convert_float16(LEVELS);
+    float8 taken = levels[0];
+    int8 chosen = 0;
+    UNROLL for (int level = 1; level < 16; level++) {
+        int8 reaches = x * inverse >= 0.5f * (levels[level - 1] + levels[level]);
+        chosen = reaches ? level : chosen, taken = reaches ? levels[level] : taken;
+    }
+    UNROLL for (int i = 0; i < 8; i++) *sums += x[i] * x[i] * taken[i] * (float2)(x[i], taken[i]);
+    return convert_uchar8(chosen);
+}
+
+// The extreme value takes the lowest level. The scale is then the least-squares fit, weighted by the values' squares.
 INLINE void write_piece(global uchar *row, int index, const float16 *x) {
     global uchar *block = row + index * BLOCK_BYTES;
-    float peak = extreme(x), inverse = fabs(peak) < 1e-15f ? 0 : 1 / (peak / -127), products = 0, squares = 0;
-    const float16 levels = convert_float16(LEVELS);
-    int16 chosen[2] = {0};
+    float peak = extreme(x), inverse = fabs(peak) < 1e-15f ? 0 : 1 / (peak / -127);
+    float2 sums = 0;
+    uchar16 packed = 0;
     if (inverse != 0) {
-        UNROLL for (int i = 0; i < 2; i++) {
-            float16 taken = levels[0];
-            UNROLL for (int level = 1; level < 16; level++) {
-                int16 reaches = x[i] * inverse >= 0.5f * (levels[level - 1] + levels[level]);
-                chosen[i] -= reaches, taken = reaches ? levels[level] : taken;
-            }
-            float16 weighted = x[i] * x[i] * taken;
-            UNROLL for (int j = 0; j < 16; j++) products += weighted[j] * x[i][j], squares += weighted[j] * taken[j];
-        }
+        packed.lo = choose_levels(x[0].lo, inverse, &sums);
+        packed.hi = choose_levels(x[0].hi, inverse, &sums);
+        packed.lo |= choose_levels(x[1].lo, inverse, &sums) << (uchar)4;
+        packed.hi |= choose_levels(x[1].hi, inverse, &sums) << (uchar)4;
     }
-    put_half(block, squares > 0 ? products / squares : 0);
-    put_nibbles(block + 2, chosen[0], chosen[1]);
+    put_half(block, sums.y > 0 ? sums.x / sums.y : 0);
+    vstore16(packed, 0, block + 2);
 }
 #endif

@@ -25,9 +25,11 @@ class TiledShape(NamedTuple):
 
 
 def _tiled_shape(layout: HeadLayout, lanes: int, xmx: bool) -> TiledShape | None:
-    """A head of 128 takes 192 of the 256 registers that come with XMX, and leaves none to exchange scores with."""
+    """A head of 128 takes 192 of the 256 registers that come with XMX, and leaves none to exchange scores with,
+    or to find the peak of an f32 or bf16 row."""
+    lean = all(format.quantized or format == F16 for format in (layout.type_k, layout.type_v))
     size = max(layout.padded_k, layout.padded_v)
-    slices = 1 if xmx and size <= 128 else ceil_div(size, 64 if xmx else 32)
+    slices = 1 if xmx and lean and size <= 128 else ceil_div(size, 64 if xmx else 32)
     rows = _TILED_ITEMS // slices // 16 * 16 or 16
     shape = TiledShape(xmx, slices, rows * slices, 64 if slices == 1 else 16)
     exchanged = 4 * 16 * (shape.items if slices > 1 else lanes)

@@ -7,13 +7,14 @@
 #define PIECES_V (PADDED_V / 16)
 #define TEAM (LARGER(PIECES_K, PIECES_V) <= 4 ? 4 : 8)
 #define TEAMS (ITEMS / TEAM)
+#define FIRST_PIECE(count) (count > 2 * TEAM ? HIDDEN_ZERO(chunk.pool.page_shift) : 0)
 #define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
 
 typedef struct { Pool pool; global const int *pages; int head, start, count; } Chunk;
 INLINE KeyRows key_rows(Chunk chunk, int j) { return rows_at(chunk.pool, chunk.pages, chunk.head, chunk.start + j); }
 
 INLINE void score(Chunk chunk, global const float *const *rows, local float scores[][KEYS]) {
-    ROLLED for (int first = 0; first < PIECES_K; first += TEAM) {
+    ROLLED for (int first = FIRST_PIECE(PIECES_K); first < PIECES_K; first += TEAM) {
         const int piece = min(first + ITEM % TEAM, PIECES_K - 1);
         float16 q[ROWS];
         EACH_ROW q[r] = first + ITEM % TEAM < PIECES_K ? vload16(piece, rows[r]) : 0;
@@ -33,7 +34,7 @@ INLINE void score(Chunk chunk, global const float *const *rows, local float scor
 // Each team sums its own keys. The teams' sums then meet in `partial`, where each channel has one work-item.
 INLINE void add_values(Chunk chunk, local const float weights[][KEYS], local const float *fades, local float partial[][16 * TEAM],
                        local float results[][PADDED_V]) {
-    ROLLED for (int first = 0; first < PIECES_V; first += TEAM) {
+    ROLLED for (int first = FIRST_PIECE(PIECES_V); first < PIECES_V; first += TEAM) {
         float16 sums[ROWS];
         EACH_ROW sums[r] = 0;
         ROLLED for (int j = ITEM / TEAM; j < chunk.count; j += TEAMS) {

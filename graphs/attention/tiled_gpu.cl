@@ -26,8 +26,8 @@ typedef struct {
 INLINE void open_keys(Pool pool, global const int *pages, int head, int start, Span keys, int item, local Opened *opened) {
     const int j = item % KEYS, share = item / KEYS;
     KeyRows rows = rows_at(pool, pages, head, clamp(start + j, keys.first, keys.end - 1));
-    int k_shift = K_IS_HALF ? 0 : half_shift(k_bound(rows.k, PADDED_K), -60, 60);
-    int v_shift = V_IS_HALF ? 0 : half_shift(v_bound(rows.v, PADDED_V), -50, 30);
+    int k_shift = K_IS_HALF ? 0 : half_shift(k_bound(rows.k, PADDED_K + (k_CODE_BITS ? 0 : HIDDEN_ZERO(pool.page_shift))), -60, 60);
+    int v_shift = V_IS_HALF ? 0 : half_shift(v_bound(rows.v, PADDED_V + (v_CODE_BITS ? 0 : HIDDEN_ZERO(pool.page_shift))), -50, 30);
     if (share == 0) opened->k_factor[j] = power_of_two(-k_shift), opened->v_shift[j] = v_shift, opened->v_gain[j] = power_of_two(v_shift);
     ROLLED for (int piece = share; piece < PIECES_K; piece += ITEMS / KEYS)
         *(local int8 *)opened->k[piece][j] = to_halves(k_read16(rows.k, piece) * power_of_two(k_shift));
@@ -107,8 +107,7 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     float top = NO_SCORE, total = 0;
 
     ROLLED for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
-        // The compiler cannot tell that this is 0, and so does not hoist what depends on it into registers that are short.
-        const int zero = XMX ? 0 : (start - keys.first + KEYS) >> 30;
+        const int zero = XMX ? 0 : HIDDEN_ZERO(start - keys.first + KEYS);
         SYNC;
         open_keys(THE_POOL, pages + segment.pages_at, kv_head, start, keys, ITEM + zero, &opened);
         SYNC;
@@ -118,8 +117,7 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
         partial[0][ITEM] = scores.s0123, partial[1][ITEM] = scores.s4567, partial[2][ITEM] = scores.s89ab, partial[3][ITEM] = scores.scdef;
         SYNC;
         scores = 0;
-        // A bound that the compiler cannot see keeps this rolled, and its addresses out of the registers.
-        for (int other = ITEM - slice * LANES, end = min(other + SLICES * LANES, ITEMS); other < end; other += LANES)
+        for (int i = HIDDEN_ZERO(page_shift), other = ITEM - slice * LANES; i < SLICES; i++, other += LANES)
             scores += (float16)(partial[0][other], partial[1][other], partial[2][other], partial[3][other]);
         if (working) {
 #else

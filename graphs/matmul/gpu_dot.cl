@@ -11,7 +11,7 @@ INLINE void multiply_part(block_t block, const int run, const int part, global c
     UNROLL for (int i = 0; i < 8 / PARTS; i++) words[i] = codes(block, run, part * 8 / PARTS + i);
     EACH_TOKEN {
         int sum = 0;
-        UNROLL for (int i = 0; i < 8 / PARTS; i++) sum = dot4(sum, as_char4(words[i]), as_char4(x[t].words[part * 8 / PARTS + i]));
+        UNROLL for (int i = 0; i < 8 / PARTS; i++) sum = dot4(sum, words[i], x[t].words[part * 8 / PARTS + i]);
         totals[t] = fma((float)sum, weight_scale * x[t].scale, totals[t]);
 #if !SIGNED_CODES
         totals[t] = fma(bias(block, run, part), PARTS == 1 ? x[t].sum : x[t].part_sums[part], totals[t]);

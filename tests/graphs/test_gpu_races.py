@@ -1,5 +1,6 @@
 """Oclgrind runs each work-group kernel again, on the memory that it had in a real case, and watches every access."""
 
+import re
 import subprocess
 
 import numpy as np
@@ -54,9 +55,7 @@ def complaints(program, monkeypatch, tmp_path):
         def watch(self):
             for launch in self.launches:
                 if launch.kernel.group_size:
-                    text = read_cl(__file__, "without_subgroups") + edit(
-                        launch_text(self.device.facts, launch.kernel)[0]
-                    )
+                    text = read_cl(__file__, "for_oclgrind") + edit(launch_text(self.device.facts, launch.kernel)[0])
                     (tmp_path / "kernel.cl").write_text(text, encoding="utf-8")
                     (tmp_path / "launch.sim").write_text(simulation(self.device, launch), encoding="utf-8")
                     options = "--data-races", "--uniform-writes", "--max-errors", "3", "--build-options", "-w"
@@ -64,7 +63,11 @@ def complaints(program, monkeypatch, tmp_path):
                         [oclgrind, *options, "launch.sim"], cwd=tmp_path, capture_output=True, text=True, timeout=600
                     )
                     status = f"exit {result.returncode}" if result.returncode else ""
-                    said[launch.kernel.name] = said.get(launch.kernel.name, "") + result.stderr + status
+                    said[launch.kernel.name] = (
+                        said.get(launch.kernel.name, "")
+                        + re.sub(r"\d+ warnings? generated.\n", "", result.stderr)
+                        + status
+                    )
                 prepare(self, self.device, [launch])
                 event = submit(self)
                 event.wait()

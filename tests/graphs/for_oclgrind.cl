@@ -14,3 +14,17 @@
 #define intel_sub_group_block_read4(pointer) (uint4)(FOUR(pointer, 0))
 #define intel_sub_group_block_read8(pointer) (uint8)(FOUR(pointer, 0), FOUR(pointer, 4))
 #define intel_sub_group_block_read_us8(pointer) (ushort8)(FOUR(pointer, 0), FOUR(pointer, 4))
+
+// It cannot compute with halves either, but it loads and stores them.
+#undef as_half
+#undef as_half2
+#undef as_half16
+float as_half(ushort bits) { return vload_half(0, (const half *)&bits); }
+float2 as_half2(int bits) { return vload_half2(0, (const half *)&bits); }
+float16 as_half16(int8 bits) { return vload_half16(0, (const half *)&bits); }
+#define convert_half16 half_bits
+ushort16 half_bits(float16 x) {
+    ushort16 bits;
+    vstore_half16(x, 0, (half *)&bits);
+    return bits;
+}
