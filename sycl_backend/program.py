@@ -59,10 +59,8 @@ def launch_text(facts: DeviceFacts, kernel: Kernel) -> tuple[str, str]:
     passed = "".join(f", {p.name}" for p in kernel.parameters)
     call = f"if (get_global_id(0) < n_tasks) {kernel.name}(get_global_id(0){passed});"
     entry = f"{kernel.name}_tasks"
-    return (
-        f"{_prelude(facts)}{kernel.text}IN_GROUPS({TASKS_IN_GROUP}) kernel void {entry}(int n_tasks{declared}) {{ {call} }}\n",
-        entry,
-    )
+    wrapper = f"IN_GROUPS({TASKS_IN_GROUP}) kernel void {entry}(int n_tasks{declared}) {{ {call} }}\n"
+    return _prelude(facts) + kernel.text + wrapper, entry
 
 
 @dataclass(frozen=True)

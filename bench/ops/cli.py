@@ -87,6 +87,8 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
 def _runner(arguments: argparse.Namespace) -> Callable[[Case], Result]:
     if arguments.mode == "perf":
         plain = open_device(arguments.device)
+        if arguments.peer:
+            perf.import_torch(plain)
         return lambda case: perf.measure(case, plain, arguments.repetitions, arguments.peer is not None)
     found = select(arguments.device)
     device = GuardedDevice(found.handle, found.facts)

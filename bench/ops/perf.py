@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from bench import limits
 from bench.ops.attention import Attention
@@ -12,15 +13,19 @@ from sycl_backend import Device, Error
 _SECONDS = 1.0  # of runs at the least, for quick cases
 
 
-def _torch_attention(case: Attention, device: Device) -> Callable[[], object]:
-    """PyTorch's SDPA on dense tensors: f32 on a CPU, its fastest there, and f16 on a GPU."""
+def import_torch(device: Device) -> Any:
     try:
         import torch
     except ImportError:
         raise Error("--peer torch needs PyTorch: pip install torch") from None
-    on_gpu = device.facts.kind == "gpu"
-    if on_gpu and not torch.xpu.is_available():
+    if device.facts.kind == "gpu" and not torch.xpu.is_available():
         raise Error("this PyTorch cannot use the GPU; install its XPU build")
+    return torch
+
+
+def _torch_attention(case: Attention, device: Device) -> Callable[[], object]:
+    """PyTorch's SDPA on dense tensors: f32 on a CPU, as our operands are there, and f16 on a GPU."""
+    torch, on_gpu = import_torch(device), device.facts.kind == "gpu"
     torch.set_num_threads(device.facts.compute_units)
     place = {"device": "xpu", "dtype": torch.float16} if on_gpu else {}
     q, k, v = (torch.from_numpy(x).transpose(0, 1).contiguous()[None].to(**place) for x in case.random_inputs())
