@@ -16,13 +16,14 @@ from graphs.rowwise import rms_norm
 from sycl_backend import Buffer, Device, DeviceFacts, Error, Recording, Replay
 from sycl_backend.verdicts import judge
 
-_LIMIT = 5e-4  # of the normalized mean squared error
+_LIMIT, _LSE_LIMIT = 5e-4, 1e-6  # of the normalized mean squared error
 _ROWS, _COLUMNS = 96, 2304
 _KV_HEADS, _KEYS = 2, 300
-Trial = Callable[[Device, Recording], list[Buffer]]  # records a case, and returns the floats that it will write
+Outputs = dict[Buffer, float]  # the floats that a case will write, and the limit for each
+Trial = Callable[[Device, Recording], Outputs]
 
 
-def _results(device: Device, recording: Recording, outputs: list[Buffer]) -> list[np.ndarray]:
+def _results(device: Device, recording: Recording, outputs: Outputs) -> list[np.ndarray]:
     Replay(device, recording).run()
     return [device.read(buffer, buffer.nbytes // 4).astype(np.float64) for buffer in outputs]
 
@@ -40,8 +41,10 @@ def _vet(device: Device, variant: str, trial: Trial) -> None:
             found = _results(device, fast, outputs)
         except Error as failure:
             return str(failure)
-        errors = [np.square(a - b).sum() / np.square(b).sum() for a, b in zip(found, expected, strict=True)]
-        return None if np.max(errors) <= _LIMIT else f"its results are wrong, with an NMSE of {np.max(errors):.1e}"
+        for ours, right, limit in zip(found, expected, outputs.values(), strict=True):
+            if not (nmse := np.square(ours - right).sum() / np.square(right).sum()) <= limit:
+                return f"its results are wrong, with an NMSE of {nmse:.1e}"
+        return None
 
     judge(device, variant, fast.kernels, find_fault)
     device.tried.add(variant)
@@ -52,7 +55,7 @@ def _normal_rows(device: Device, seed: int, count: int, width: int, spread: floa
     return Rows(device.upload(values).at(0), count, width, width)
 
 
-def _matmul_trial(format: Format, counts: tuple[int, ...], device: Device, recording: Recording) -> list[Buffer]:
+def _matmul_trial(format: Format, counts: tuple[int, ...], device: Device, recording: Recording) -> Outputs:
     data = np.random.default_rng(0).integers(0, 256, (_ROWS, format.row_bytes(_COLUMNS)), np.uint8)
     # Every exponent lies in an odd byte. This keeps them all moderate, whatever the format.
     data[:, 1::2] = data[:, 1::2] & 0x8F | 0x20 if format.quantized else data[:, 1::2] & 0x81 | 0x3E
@@ -63,7 +66,7 @@ def _matmul_trial(format: Format, counts: tuple[int, ...], device: Device, recor
     for out in outputs:
         x, weight = _normal_rows(device, 2, out.count, _COLUMNS), _normal_rows(device, 3, 1, _COLUMNS)
         matmul(recording, rms_norm(x, weight.place, 1e-5), matrix, out, accumulate=True)
-    return [out.place.buffer for out in outputs]
+    return {out.place.buffer: _LIMIT for out in outputs}
 
 
 def vet_matmul(device: Device, formats: Iterable[Format]) -> None:
@@ -76,7 +79,7 @@ def vet_matmul(device: Device, formats: Iterable[Format]) -> None:
             )
 
 
-def _attention_trial(layout: HeadLayout, group: int, path: str, device: Device, recording: Recording) -> list[Buffer]:
+def _attention_trial(layout: HeadLayout, group: int, path: str, device: Device, recording: Recording) -> Outputs:
     n_queries, n_heads, shape = 1 if path == "split" else 40, _KV_HEADS * group, CacheShape(_KV_HEADS, layout)
     table = PageTable(_KEYS, shape.page_size)
     pool, batch = PagePool(device.facts, shape, table.n_pages), BatchIndex(1, n_queries, table.n_pages)
@@ -96,7 +99,7 @@ def _attention_trial(layout: HeadLayout, group: int, path: str, device: Device, 
         Policy(path if recording.facts.only else "tiled"),
     )
     attend(recording, plan(spec, recording.facts, policy), Call(pool, batch, queries, out, lse))
-    return [out.place.buffer, lse]
+    return {out.place.buffer: _LIMIT, lse: _LSE_LIMIT}
 
 
 def vet_attention(device: Device, spec: AttentionSpec, policy: Policy) -> None:

@@ -93,10 +93,11 @@ def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
             offer = PATHS[path].propose(spec, facts, budget)
         except Unsuitable as obstacle:
             against[path] = str(obstacle)
+            remedy = "raise --attn-workspace (workspace_mib in Python), or " * obstacle.budget_helps
             continue
         reasons = (f"{path}: {reason}", *(f"{other}: {against[other]}" for other in PATHS if other != path))
         return Plan(path, offer.workspace_bytes, reasons, offer.detail, spec, offer.tiling)
-    remedy = "raise --attn-workspace (workspace_mib in Python), or use " + ("chunked" if path == "fused" else "tiled")
+    remedy += "use chunked" if path == "fused" else "use tiled"
     raise Error(f"attention path {path} cannot run: {against[path]}; {remedy}")
 
 

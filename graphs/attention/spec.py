@@ -49,6 +49,10 @@ class Proposal:
 class Unsuitable(Exception):
     """A path cannot run a spec. The message says why."""
 
+    def __init__(self, reason: str, budget_helps: bool = True) -> None:
+        super().__init__(reason)
+        self.budget_helps = budget_helps
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -46,7 +46,7 @@ def test_auto_passes_onednn_over_where_it_would_not_fuse(facts, features, reason
     assert sorted(line.partition(":")[0] for line in chosen.reasons) == ["chunked", "fused", "split", "tiled"]
 
 
-@pytest.mark.parametrize("facts", [CPU, BATTLEMAGE])
+@pytest.mark.parametrize("facts", [CPU, replace(BATTLEMAGE, flops_a_call=1 << 60)])
 @pytest.mark.parametrize("budget", [8 * MIB, 64 * MIB, 256 * MIB])
 def test_past_the_budget_chunked_takes_over_in_a_workspace_that_does_not_grow(facts, budget):
     plans = [plan(spec(512, keys), facts, Policy("onednn", budget)) for keys in (1 << 16, 1 << 17, 1 << 20)]
@@ -63,7 +63,7 @@ def test_a_path_that_is_asked_for_runs_for_two_queries_or_more(mode):
 @pytest.mark.parametrize(("mode", "budget"), [("fused", 64 * MIB), ("chunked", 1024)])
 def test_or_says_why_it_cannot(mode, budget):
     with pytest.raises(Error, match=f"{mode} cannot run: .* needs .* over the budget of .*; raise --attn-workspace"):
-        plan(spec(512, 1 << 17), BATTLEMAGE, Policy(mode, budget))
+        plan(spec(512, 1 << 15), BATTLEMAGE, Policy(mode, budget))
 
 
 def test_an_environment_variable_keeps_auto_and_onednn_off_onednn(monkeypatch):
@@ -99,4 +99,6 @@ def test_no_call_is_long_enough_to_trip_the_watchdog(facts):
     long, flops_a_key = spec(512, 1 << 18), 2 * 512 * 32 * 256
     chunked, tiled = (plan(long, facts, Policy(mode, 4 << 30)) for mode in ("onednn", "tiled"))
     assert chunked.path == "chunked" and "watchdog" in str(chunked)
+    with pytest.raises(Error, match=r"watchdog, and there are \d+; use chunked"):
+        plan(long, facts, Policy("fused", 4 << 30))
     assert max(chunked.tiling.keys, long.n_keys / tiled.tiling) * flops_a_key <= facts.flops_a_call
