@@ -32,9 +32,8 @@ def variant_name(layout: HeadLayout) -> str:
 
 
 def why_not_trusted(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
-    if facts.allows(name := variant_name(spec.cache.layout)):
-        return None
-    return f"{name} failed its trial on this device" if name in facts.rejected else "only plain kernels were asked for"
+    name = variant_name(spec.cache.layout)
+    return f"{name} failed its trial on this device" if name in facts.rejected else None
 
 
 def why_not_fused(spec: AttentionSpec, facts: DeviceFacts) -> str | None:

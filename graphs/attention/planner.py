@@ -56,6 +56,8 @@ def _why_gate_is_shut(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -
         return f"oneDNN's gate needs {GATE_QUERIES} queries, and this batch has {spec.n_queries}"
     if distrust := why_not_trusted(spec, facts):
         return distrust
+    if policy.mode == "auto" and facts.only == "":
+        return "only plain kernels were asked for"
     if policy.mode == "auto" and (obstacle := why_not_fused(spec, facts)):
         return obstacle
     if spec.n_keys < GATE_KEYS and not layout.type_k == layout.type_v == F16:

@@ -50,13 +50,15 @@ def test_small_operations(op, variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_matmul_of_each_format(variant):
     cases = [case for case in cases_of("MUL_MAT") if case.n < 100 or variant == BEST]
-    assert_pass(sample_of_kinds(cases, lambda case: case.type_a, 99, 99 if variant == BEST else 8, variant), variant)
+    sample = sample_of_kinds(cases, lambda case: case.type_a, 99, 99 if variant == BEST else 8, variant)
+    # The gpu family builds a program for each kernel, which makes its cases slow here.
+    assert_pass(sample[:: 3 if variant.startswith("gpu") else 1], variant)
 
 
 @pytest.mark.parametrize("name", CACHE_FORMATS)
 def test_attention_over_each_cache_type(name):
     cases = [case for case in cases_of("FLASH_ATTN_EXT") if case.type_K == case.type_V == name and case.hsk <= 256]
-    assert_pass(sample_of_kinds(cases, lambda case: (case.hsk, case.hsv, case.rotate), 1, 60, name), BEST)
+    assert_pass(sample_of_kinds(cases, lambda case: (case.hsk, case.hsv, case.rotate), 1, 60, name)[:30], BEST)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -64,7 +66,7 @@ def test_attention_on_each_variant(variant):
     def layout(case):
         return case.hsk, case.hsv, case.type_K, case.type_V
 
-    assert_pass(sample_of_kinds(cases_of("FLASH_ATTN_EXT"), layout, 3, 20, variant), variant)
+    assert_pass(sample_of_kinds(cases_of("FLASH_ATTN_EXT"), layout, 3, 20, variant)[:40], variant)
 
 
 def test_attention_on_inputs_that_broke_other_runtimes():

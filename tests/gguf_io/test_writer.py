@@ -1,4 +1,5 @@
 import resource
+import signal
 import weakref
 
 import gguf
@@ -78,6 +79,8 @@ def test_interruption_keeps_the_old_file(existing):
 
 @pytest.mark.parametrize("room", [16, 4096])
 def test_running_out_of_room_keeps_the_old_file(existing, room):
+    # Python ignores this signal, but the kernel compiler, once it has run, reports it as a crash.
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(FileError, match=r"model\.gguf: cannot write it: File too large"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
