@@ -61,6 +61,8 @@ SOFTCAP(8)
 SOFTCAP(16)
 
 INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
+// The power of two that brings `peak` to between 2^13 and 2^14, where FP16 holds all that matters beside it.
+INLINE int half_shift(float peak, int lowest, int highest) { return clamp(140 - (int)(as_uint(peak) >> 23), lowest, highest); }
 
 // Sixteen floats from `index` on, with zeros in place of those at `count` and past it, which are not read.
 // A GPU must unroll the tail, since an array with a variable index cannot stay in its registers.

@@ -39,6 +39,4 @@ OUTLINE int dot4(int sum, int a, int b) {
 }
 #endif
 
-// The power of two that brings `peak` to between 2^13 and 2^14, where FP16 holds all that matters beside it.
-INLINE int half_shift(float peak, int lowest, int highest) { return clamp(140 - (int)(as_uint(peak) >> 23), lowest, highest); }
 INLINE int8 to_halves(float16 x) { return as_int8(convert_half16(x)); }

@@ -15,7 +15,7 @@ from bench.speed.peer import Peer, PeerModel, settings_for
 from gguf_io import GGUFFile
 from sycl_backend import Device, open_device
 from sycl_backend.profile import Profile
-from syclama.cli.console import progress, say
+from syclama.cli.console import explain, progress, say
 from syclama.cli.options import check_gpu_layers
 from syclama.files import open_model_file
 from syclama.models import describe
@@ -92,7 +92,7 @@ def _measure(
             row |= rows.peer_fields(role, contender, [peers[setting] for setting in settings_for(*types)])
         yield row
         if arguments.verbose:
-            say("\n".join(f"attention {plan}" for plan in contender.engine.plans.values()))
+            explain(contender.engine.plans.values())
         if arguments.profile:
             _print_profile(f"{test}, {'/'.join(cache)} cache, --attn {row['attn']}", contender, profiles[contender])
 

@@ -8,7 +8,7 @@
 #if HALF_STAGING
 typedef half staged_t;
 #define put16(values, index, row) vstore_half16_rte(values, index, row)
-INLINE int shift_for(uint peak) { return clamp(140 - (int)(peak >> 23), -60, 60); }
+INLINE int shift_for(uint peak) { return half_shift(as_float(peak), -60, 60); }
 #else
 typedef float staged_t;
 #define put16(values, index, row) vstore16(values, index, row)

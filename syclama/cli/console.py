@@ -6,11 +6,12 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from gguf_io import FileError, Progress
+from graphs.attention import Plan
 from sycl_backend import Error
 
 _LOG_EVERY = 5.0  # seconds between progress lines where there is no terminal
@@ -18,6 +19,10 @@ _LOG_EVERY = 5.0  # seconds between progress lines where there is no terminal
 
 def say(message: object) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def explain(plans: Iterable[Plan]) -> None:
+    say("\n".join(f"attention {plan}" for plan in plans))
 
 
 class Parser(argparse.ArgumentParser):

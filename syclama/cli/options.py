@@ -106,6 +106,10 @@ def add_model_arguments(parser: argparse.ArgumentParser, context_default: str) -
     )
 
 
+def add_explain(add: Callable[..., object]) -> None:
+    add("--explain", action="store_true", help="print each attention path that ran, why, and its workspace")
+
+
 def _layers(text: str) -> float:
     return -1 if text.lower() in ("all", "auto") else bounded(int, -2)(text)
 

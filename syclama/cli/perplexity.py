@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from syclama.cli import options
-from syclama.cli.console import interruptible, say
+from syclama.cli.console import explain, interruptible, say
 from syclama.perplexity import cut_chunks, estimates
 from syclama.tokenizer import Tokenizer
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("text").add_argument
     add("-f", "--file", type=Path, required=True, help="a UTF-8 file")
     add("--chunks", type=options.bounded(int, -1), default=-1, metavar="N", help="the most to score (default: all)")
-    add("--explain", action="store_true", help="print each attention path that ran, why, and its workspace")
+    options.add_explain(add)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -35,6 +35,6 @@ def run(arguments: argparse.Namespace) -> None:
         for number, estimate in enumerate(estimates(context, chunks, settings.n_ubatch), 1):
             say(f"chunk {number} of {len(chunks)}: {estimate.value:.4f}")
     if arguments.explain:
-        say("\n".join(f"attention {plan}" for plan in context.plans))
+        explain(context.plans)
     say(f"scored {estimate.n_scored} tokens, with K {settings.type_k} and V {settings.type_v}")
     print(f"Final estimate: PPL = {estimate.value:.4f} +/- {estimate.error:.5f}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sycl_backend import Error
 from syclama.cli import options
-from syclama.cli.console import interruptible, progress, say
+from syclama.cli.console import explain, interruptible, progress, say
 from syclama.cli.options import bounded
 from syclama.context import Context, check_fits
 from syclama.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=bounded(float, 0, 1), default=0.95, metavar="P", help="1 is off (default: 0.95)")
     add("--min-p", type=bounded(float, 0, 1), default=0.05, metavar="P", help="0 is off (default: 0.05)")
     add("-s", "--seed", type=bounded(int, -1), default=-1, metavar="N", help="(default: -1, random)")
-    add("--explain", action="store_true", help="print each attention path that ran, why, and its workspace")
+    options.add_explain(add)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -86,7 +86,7 @@ def _generate(
     if count != limit and len(prompt) + count == context.n_ctx:
         say(f"warning: generation stopped because the context of {context.n_ctx} tokens is full; raise -c")
     if arguments.explain:
-        say("\n".join(f"attention {plan}" for plan in context.plans))
+        explain(context.plans)
     say(_speed("prompt", len(prompt), len(prompt), times[1] - times[0]))
     say(_speed("generation", count, len(times) - 2, times[-1] - times[1]))
 
