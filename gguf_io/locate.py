@@ -2,20 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+import uuid
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from gguf_io import hub
-from gguf_io.conversion import convert_repository
+from gguf_io import choice, hub
+from gguf_io.conversion import OUTTYPES, convert_repository
 from gguf_io.errors import FileError
+from gguf_io.parts import part_names
 from gguf_io.progress import Progress
 from gguf_io.reader import read
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 CONVERTED_TYPE = "q8_0"
 
-# Vision projectors, and the parts of a split file.
-_NOT_A_WHOLE_MODEL = re.compile(r"mmproj|-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+_QUANT_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+# The repository's file names are kept, so that which model a name means does not depend on what else is cached.
+_LISTING = ".listing"
 
 
 def cache_folder() -> Path:
@@ -36,52 +39,95 @@ def resolve(
         raise FileError(f"{name}: this is a folder, not a GGUF file; `syclama convert` makes one from safetensors")
     if os.path.exists(path):
         return path
-    if hub.means_repository(name_or_path):
+    repo = name.partition(":")[0]
+    if isinstance(name_or_path, str) and not name.lower().endswith(".gguf") and hub.means_repository(repo):
         return fetch(name, progress, prefer)
     raise FileError(f"{name}: no such file")
 
 
 def fetch(repo: str, progress: Progress | None = None, prefer: Sequence[str] = PREFERRED_QUANTS) -> Path:
-    """A repository's model: from the cache, or else its GGUF file downloaded, or else its safetensors converted.
+    """A repository's model: from the cache, or else its GGUF files downloaded, or else its safetensors converted.
 
-    Among GGUF files, the first quantization in `prefer` that is there wins, and failing that the first file.
+    `OWNER/MODEL:QUANT` gets that quantization or an error. With none named, the first in `prefer` that is there wins,
+    and failing that the first model.
     """
-    if not hub.is_repository_name(repo):
-        raise FileError(f"{repo!r} is not the name of a Hugging Face repository, which looks like OWNER/MODEL")
-    folder = cache_folder() / "models" / repo
+    name, colon, quant = repo.partition(":")
+    if not hub.is_repository_name(name) or (colon and not _QUANT_NAME.fullmatch(quant)):
+        raise FileError(
+            f"{repo!r} is not the name of a Hugging Face repository, which looks like OWNER/MODEL or OWNER/MODEL:QUANT"
+        )
+    folder = cache_folder() / "models" / name
     try:
-        # A file gets its name only when it is complete, so that no lock is needed to trust it.
-        cached = _choose((path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")), prefer)
-        return folder / cached if cached else _download(repo, folder, progress, prefer)
+        return _cached(folder, quant, prefer) or _download(name, folder, quant, prefer, progress)
     except OSError as error:
         raise FileError(f"{folder}: cannot use the cache: {error.strerror}; XDG_CACHE_HOME moves it") from error
 
 
-def _download(repo: str, folder: Path, progress: Progress | None, prefer: Sequence[str]) -> Path:
+def _cached(folder: Path, quant: str, prefer: Sequence[str]) -> Path | None:
+    # A file gets its name only when it is complete, so that no lock is needed to trust it.
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")}
+    if (folder / _LISTING).exists():
+        files = set((folder / _LISTING).read_text(encoding="utf-8", errors="replace").splitlines())
+    else:
+        # Folders that were filled by hand, or before listings were kept.
+        files = {name for name in present if not quant or choice.quant_of(name).lower() == quant.lower()}
+    model = _choose(files, quant, prefer) or _converted_name(folder, files, quant)
+    return folder / model if model and not choice.missing_parts(model, present) else None
+
+
+def _download(repo: str, folder: Path, quant: str, prefer: Sequence[str], progress: Progress | None) -> Path:
     files = hub.list_files(repo)
-    name = _choose(files, prefer)
-    if name is None and "config.json" not in files:
-        raise FileError(f"{repo}: the repository has neither a model in a single GGUF file nor safetensors to convert")
+    if model := _choose(files, quant, prefer):
+        if missing := choice.missing_parts(model, files):
+            raise FileError(f"{repo}: the repository lacks {missing[0]}, a part of its {quant} model")
+        _keep_listing(folder, files)
+        return _download_parts(repo, model, folder, progress)
+    if converted := _converted_name(folder, files, quant):
+        _keep_listing(folder, files)
+        if not (folder / converted).exists():
+            convert_repository(repo, files, folder / converted, quant.lower() or CONVERTED_TYPE, progress)
+        return folder / converted
+    raise FileError(f"{repo}: {_why_not(files, quant)}")
+
+
+def _choose(files: Collection[str], quant: str, prefer: Sequence[str]) -> str | None:
+    return choice.choose_named(files, quant) if quant else choice.choose_preferred(files, prefer)
+
+
+def _converted_name(folder: Path, files: Collection[str], quant: str) -> str | None:
+    """What the conversion is called, if the repository has only a checkpoint and the type can be written."""
+    outtype = quant.lower() or CONVERTED_TYPE
+    if outtype not in OUTTYPES or "config.json" not in files or choice.choose_preferred(files, ()):
+        return None
+    return f"{folder.name}-{outtype}.gguf"
+
+
+def _why_not(files: Collection[str], quant: str) -> str:
+    if choice.choose_preferred(files, ()):
+        whole = [model for model in choice.list_models(files) if not choice.missing_parts(model, files)]
+        offered = ", ".join(sorted(set(map(choice.quant_of, whole))))
+        return f"the repository has no {quant} model; it has: {offered}"
+    if "config.json" in files:
+        return f"the repository has no {quant} model; its safetensors convert to: {', '.join(OUTTYPES).upper()}"
+    return "the repository has neither a whole GGUF model nor safetensors to convert"
+
+
+def _keep_listing(folder: Path, files: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    if name is None:
-        path = folder / f"{folder.name}-{CONVERTED_TYPE}.gguf"
-        convert_repository(repo, files, path, CONVERTED_TYPE, progress)
-        return path
-    path = hub.download(repo, name, progress, folder)
+    draft = folder / f"{_LISTING}.{uuid.uuid4().hex}"
     try:
-        read(path)
+        draft.write_text("\n".join(files), encoding="utf-8", errors="replace")
+        draft.replace(folder / _LISTING)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _download_parts(repo: str, model: str, folder: Path, progress: Progress | None) -> Path:
+    paths = [hub.download(repo, name, progress, folder) for name in part_names(model)]
+    try:
+        read(paths[0])
     except FileError:
-        path.unlink(missing_ok=True)
+        for path in paths:
+            path.unlink(missing_ok=True)
         raise
-    return path
-
-
-def _choose(files: Iterable[str], prefer: Sequence[str]) -> str | None:
-    models = sorted(name for name in files if name.endswith(".gguf") and not _NOT_A_WHOLE_MODEL.search(name))
-    for quant in prefer:
-        # Whole names only: Q4_0 is not Q4_0_4_4, and F16 is not BF16.
-        pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}[.-]", re.IGNORECASE)
-        if match := next(filter(pattern.search, models), None):
-            return match
-    # An importance matrix is stored as GGUF too, though a model's name may also mention one.
-    return min(models, key=lambda name: "imatrix" in name.lower(), default=None)
+    return paths[0]

@@ -11,6 +11,7 @@ import numpy as np
 
 from gguf_io.errors import FileError
 from gguf_io.header import HeaderParser, TensorEntry
+from gguf_io.parts import part_ending, part_names
 
 Kind = TypeVar("Kind")
 Default = TypeVar("Default")
@@ -64,11 +65,52 @@ class GGUFFile:
 
 
 def read(path: str | os.PathLike[str]) -> GGUFFile:
-    """Open and validate a GGUF file. The mapping lasts as long as any of its tensors or their views."""
-    path = Path(path)
+    """Open and validate a GGUF file, or all parts of a split one given the first.
+
+    A mapping lasts as long as any of its tensors or their views.
+    """
+    file = _read_one(Path(path))
+    # A file that was merged from parts keeps the key, with a count of 0.
+    count = file.get("split.count", int, 0)
+    return _join_parts(file, count) if count > 1 else file
+
+
+def _read_one(path: Path) -> GGUFFile:
     contents = _map(path)
     metadata, entries = HeaderParser(path, contents).parse()
     return GGUFFile(path, metadata, {name: TensorInfo(name, entry, contents) for name, entry in entries.items()})
+
+
+def _join_parts(first: GGUFFile, count: int) -> GGUFFile:
+    paths = _part_paths(first, count)
+    n_tensors = first.require("split.tensors.count", int)
+    tensors = dict(first.tensors)
+    for index, path in enumerate(paths[1:], 1):
+        if not os.path.exists(path):
+            raise FileError(f"{path}: part {index + 1} of {count} is missing; put all parts in one folder")
+        part = _read_one(path)
+        place = [part.get(f"split.{key}", int, None) for key in ("no", "count", "tensors.count")]
+        if place != [index, count, n_tensors]:
+            raise FileError(f"{path}: this is not part {index + 1} of the model that {first.path.name} starts")
+        if repeated := next((name for name in part.tensors if name in tensors), None):
+            raise FileError(f"{path}: tensor {repeated} is also in an earlier part; the parts do not belong together")
+        tensors |= part.tensors
+    if len(tensors) != n_tensors:
+        raise FileError(
+            f"{first.path}: the {count} parts hold {len(tensors)} tensors, and the model has {n_tensors}; "
+            "the parts do not belong together"
+        )
+    return GGUFFile(first.path, first.metadata, tensors)
+
+
+def _part_paths(first: GGUFFile, count: int) -> list[Path]:
+    path, ending = first.path, part_ending(1, count)
+    if index := first.require("split.no", int):
+        raise FileError(f"{path}: this is part {index + 1} of {count}; give the first, whose name ends in {ending}")
+    names = part_names(path.name)
+    if len(names) != count or names[0] != path.name:
+        raise FileError(f"{path}: this is the first of {count} parts, so its name must end in {ending}")
+    return [path.with_name(name) for name in names]
 
 
 def _map(path: Path) -> mmap.mmap:

@@ -25,7 +25,7 @@ def file_errors() -> Iterator[None]:
 def open_model_file(
     name: str | os.PathLike[str], repository: bool = False, progress: gguf_io.Progress | None = None
 ) -> gguf_io.GGUFFile:
-    """`name` is a file or else a Hugging Face repository; with `repository`, never a file."""
+    """`name` is a file or else a Hugging Face `OWNER/MODEL[:QUANT]`; with `repository`, never a file."""
     prefer = tuple(label for label, needs in _QUANTIZATIONS.items() if needs in FORMATS)
     locate = gguf_io.fetch if repository else gguf_io.resolve
     return gguf_io.read(locate(os.fspath(name), progress, prefer))

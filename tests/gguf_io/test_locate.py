@@ -10,10 +10,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import huggingface_hub.constants
+import numpy as np
 import pytest
 
 import gguf_io
-from gguf_io import FileError, convert, fetch, read, resolve
+from gguf_io import FileError, LazyTensor, convert, fetch, read, resolve, write
 from tests.support.models import save_tiny_llama
 
 REPO = "owner/model"
@@ -109,6 +110,106 @@ def test_downloads_the_preferred_file(hub, model, tmp_path, capfd, names, option
     assert capfd.readouterr() == ("", "")
 
 
+QUANTS = [
+    "m-BF16.gguf",
+    "m-IQ4_XS.gguf",
+    "m-Q4_0_4_4.gguf",
+    "m-Q4_K_M.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "m.q8_0.gguf",
+    "mmproj-F16.gguf",
+    "mtp-m-Q4_0.gguf",
+]
+
+
+def test_each_name_gets_its_own_file_whatever_is_cached(hub, model):
+    hub.files = dict.fromkeys(QUANTS, model)
+    expected = {
+        ":ud-q4_k_m": "m-UD-Q4_K_M.gguf",
+        ":Q8_0": "m.q8_0.gguf",
+        "": "m-Q4_K_M.gguf",
+        ":q4_K_m": "m-Q4_K_M.gguf",
+        ":Q4_K_XL": "m-UD-Q4_K_XL.gguf",
+    }
+    assert {quant: resolve(REPO + quant).name for quant in expected} == expected
+    hub.requests.clear()
+    assert {quant: fetch(REPO + quant).name for quant in expected} == expected
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("quant", ["Q4_0", "F16", "Q4_K", "K_M", "Q4_XS", "gguf"])
+def test_an_absent_quantization_lists_those_that_are_there(hub, model, checkpoint, quant):
+    hub.files = dict.fromkeys(QUANTS, model) | checkpoint
+    fetch(REPO)
+    offered = "BF16, IQ4_XS, Q4_0_4_4, Q4_K_M, UD-Q4_K_M, UD-Q4_K_XL, q8_0"
+    with pytest.raises(FileError, match=f"no {quant} model; it has: {offered}$"):
+        fetch(f"{REPO}:{quant}")
+
+
+def test_a_quantization_that_was_published_later_is_found(hub, model):
+    hub.files = {"m-Q4_K_M.gguf": model}
+    fetch(REPO)
+    hub.files["m-Q6_K.gguf"] = model
+    assert fetch(f"{REPO}:Q6_K").name == "m-Q6_K.gguf"
+
+
+def test_a_cache_with_no_listing_is_used(hub, model):
+    path = Path("cache/syclama/models", REPO, "m-Q6_K.gguf").absolute()
+    path.parent.mkdir(parents=True)
+    path.write_bytes(model)
+    assert fetch(REPO) == fetch(f"{REPO}:q6_k") == path
+    assert hub.requests == []
+
+
+def test_a_checkpoint_converts_to_the_named_type(hub, checkpoint):
+    hub.files = checkpoint
+    for quant, outtype in [(":BF16", "bf16"), (":f16", "f16"), ("", "q8_0"), (":Q8_0", "q8_0")]:
+        assert read(fetch(REPO + quant)).tensors["token_embd.weight"].type == outtype
+    hub.requests.clear()
+    assert fetch(f"{REPO}:F16").name == "model-f16.gguf"
+    assert hub.requests == []
+    with pytest.raises(FileError, match=r"no Q4_K_M model; its safetensors convert to: .*Q8_0"):
+        fetch(f"{REPO}:Q4_K_M")
+
+
+@pytest.fixture
+def parts(tmp_path):
+    files = {}
+    for index in range(3):
+        keys = {"general.architecture": "llama", "split.no": index, "split.count": 3, "split.tensors.count": 3}
+        write(tmp_path / "part", keys, [LazyTensor(f"t{index}", "f32", (8,), lambda: np.zeros(8, np.float32))])
+        files[f"Q8_0/m-Q8_0-0000{index + 1}-of-00003.gguf"] = (tmp_path / "part").read_bytes()
+    return files
+
+
+@pytest.mark.parametrize("name", [REPO, f"{REPO}:q8_0"])
+def test_a_split_model_is_cached_only_when_it_is_whole(hub, model, parts, name):
+    def interrupt(what, done, total):
+        if "00003-of" in what:
+            raise KeyboardInterrupt
+
+    hub.files = parts | {"m-Q2_K.gguf": model}
+    with pytest.raises(KeyboardInterrupt):
+        fetch(name, interrupt)
+    assert len(cached_models()) == 2
+    assert list(read(fetch(name)).tensors) == ["t0", "t1", "t2"]
+    hub.requests.clear()
+    assert fetch(name).name == "m-Q8_0-00001-of-00003.gguf"
+    assert hub.requests == []
+
+
+def test_a_split_model_with_a_bad_or_absent_part(hub, model, parts):
+    second = list(parts)[1]
+    hub.files = parts | {second: model}
+    with pytest.raises(FileError, match="not part 2"):
+        fetch(REPO)
+    assert cached_models() == []
+    del hub.files[second]
+    with pytest.raises(FileError, match=f"lacks {second}"):
+        fetch(f"{REPO}:Q8_0")
+
+
 def test_converts_once_and_then_needs_no_network_or_slow_import(hub, checkpoint):
     hub.files = checkpoint
     path = fetch(REPO)
@@ -171,12 +272,22 @@ def test_paths_never_reach_the_hub(hub):
     Path("models").mkdir()
     Path("models/here").touch()
     assert resolve("models/here") == Path("models/here")
-    for name in ["models/foo.gguf", "absent/foo.GGUF", "models/foo", "foo", "./a/b", "a/b/c", Path(REPO)]:
+    for name in [
+        "models/foo.gguf",
+        "absent/foo.GGUF",
+        "models/foo",
+        "foo",
+        "./a/b",
+        "a/b/c",
+        "models/foo:Q4_0",
+        "a/b:c.gguf",
+        Path(REPO),
+    ]:
         with pytest.raises(FileError, match="no such file"):
             resolve(name)
     with pytest.raises(FileError, match="is a folder"):
         resolve("models")
-    for name in ["", "model", "../model", "owner/..", "owner/model name"]:
+    for name in ["", "model", "../model", "owner/..", "owner/model name", f"{REPO}:", f"{REPO}:../x", ":Q4_0"]:
         with pytest.raises(FileError, match="OWNER/MODEL"):
             fetch(name)
     assert hub.requests == []

@@ -2,6 +2,7 @@ import os
 import random
 import re
 import struct
+import subprocess
 import tracemalloc
 from pathlib import Path
 
@@ -68,7 +69,7 @@ def test_tables_equal_the_librarys():
     assert {kind.name: int(kind) for kind in layout.TokenType} == {kind.name: int(kind) for kind in gguf.TokenType}
 
 
-@pytest.mark.parametrize(("version", "alignment"), [(3, None), (2, None), (3, 8), (3, 4096)])
+@pytest.mark.parametrize(("version", "alignment"), [(3, None), (2, None), (2, 256), (3, 8), (3, 4096)])
 def test_agrees_with_the_librarys_reader(tmp_path, version, alignment):
     path = library_file(tmp_path / "model.gguf", alignment)
     patch(path, b"GGUF", 0, struct.pack("<I", version))
@@ -210,3 +211,66 @@ def test_random_damage_is_refused_or_harmless(sample):
         else:
             assert all(0 < tensor.nbytes == tensor.data.size for tensor in tensors)
     assert 500 < refused < 2000
+
+
+@pytest.fixture
+def split(llama_cpp, sample):
+    def run(*options):
+        command = [llama_cpp("llama-gguf-split"), *options, sample, sample.with_name("part")]
+        subprocess.run(command, check=True, capture_output=True)
+        return sorted(sample.parent.glob("part-*"))
+
+    return run
+
+
+def contents_of(file):
+    return [(name, tensor.type, tensor.shape, tensor.data.tobytes()) for name, tensor in file.tensors.items()]
+
+
+@pytest.mark.parametrize(
+    ("options", "count"), [(["1"], 4), (["3"], 2), (["2", "--no-tensor-first-split"], 3), (["100"], 1)]
+)
+def test_the_first_part_gives_the_whole_model(sample, split, options, count):
+    parts = split("--split-max-tensors", *options)
+    file = read(parts[0])
+    assert (len(parts), file.path, file.metadata["text"]) == (count, parts[0], "naïve 🦙")
+    assert contents_of(file) == contents_of(read(sample))
+
+
+def test_parts_that_were_merged_again(llama_cpp, sample, split):
+    first, merged = split("--split-max-tensors", "2")[0], sample.with_name("merged.gguf")
+    subprocess.run([llama_cpp("llama-gguf-split"), "--merge", first, merged], check=True, capture_output=True)
+    assert contents_of(read(merged)) == contents_of(read(sample))
+
+
+def test_faults_among_parts_are_named(sample, split):
+    first, second, third, _ = split("--split-max-tensors", "1")
+
+    def assert_third_refused(fault):
+        with pytest.raises(FileError, match=rf"^{re.escape(str(third))}: .*{fault}"):
+            read(first)
+
+    assert_refused(second, "part 2 of 4; give the first, whose name ends in -00001-of-00004.gguf")
+    for name in ("renamed.gguf", "renamed-00001-of-00003.gguf", "renamed-00002-of-00004.gguf"):
+        first.with_name(name).hardlink_to(first)
+        assert_refused(first.with_name(name), "its name must end in -00001-of-00004.gguf")
+    patch(first, b"split.tensors.count", 4, u32(5))
+    with pytest.raises(FileError, match="not part 2"):
+        read(first)
+    patch(first, b"split.tensors.count", 4, u32(4))
+    patch(third, b"tri.q80", -7, b"one.f32")
+    assert_third_refused("tensor one.f32 is also in an earlier part")
+    os.truncate(third, 200)
+    assert_third_refused("truncated")
+    for foreign in (second, sample):
+        third.write_bytes(foreign.read_bytes())
+        assert_third_refused("not part 3")
+    third.unlink()
+    assert_third_refused("part 3 of 4 is missing")
+
+
+def test_parts_that_hold_too_few_tensors(split):
+    parts = split("--split-max-tensors", "2")
+    for part in parts:
+        patch(part, b"split.tensors.count", 4, u32(5))
+    assert_refused(parts[0], "hold 4 tensors, and the model has 5")
