@@ -17,6 +17,12 @@ from gguf_io.pretokenizers import EACH_DIGIT, GPT2_WORDS, PRE_TOKENIZERS
 _OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tokenizer_config.json")
 _SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# llama.cpp takes these for control tokens even when the checkpoint does not say so.
+_LOOKS_LIKE_CONTROL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+# Gemma 4 frames reasoning and tool calls with these, so generated text has to show them.
+_GEMMA4_SHOWN_TOKENS = frozenset(
+    ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
+)
 
 Component = dict[str, Any]
 
@@ -32,13 +38,17 @@ def vocabulary_metadata(folder: Path, config: Settings, n_vocab: int) -> dict[st
 
     definition = _load_definition(path)
     options = Settings.load(folder / "tokenizer_config.json", optional=True)
-    tokens, types = _tokens(path, definition, n_vocab)
-    if definition["model"]["byte_fallback"]:
-        keys = _sentencepiece_keys(path, definition, tokens, types)
-    else:
+    tokens, types = _tokens(path, definition, options, n_vocab)
+    special = _special_token_keys(folder, config, options, definition, tokens)
+    if not definition["model"]["byte_fallback"]:
         keys = _byte_level_keys(path, definition)
-    keys |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
-    keys |= _special_token_keys(folder, config, options, definition, tokens)
+    # Gemma 4's tokenizer.json is laid out as Gemma 3's is, so only the model tells them apart.
+    elif config.get("model_type", str, "").startswith("gemma4"):
+        keys = _gemma4_keys(path, definition, tokens, types)
+        special["add_bos_token"] = "bos_token_id" in special
+    else:
+        keys = _sentencepiece_keys(path, definition, tokens, types)
+    keys |= {"tokens": tokens, "token_type": np.array(types, np.int32), **special}
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(folder, options)
 
 
@@ -78,25 +88,43 @@ def _steps(component: Component | None, key: str) -> list[Component]:
     return [component]
 
 
-def _tokens(path: Path, definition: Component, n_vocab: int) -> tuple[list[str], list[TokenType]]:
+def _tokens(path: Path, definition: Component, options: Settings, n_vocab: int) -> tuple[list[str], list[TokenType]]:
     known = {index: (text, TokenType.NORMAL) for text, index in definition["model"]["vocab"].items()}
-    for added in definition["added_tokens"]:
-        text = added["content"]
-        # llama.cpp takes <|...|> for a control token even when the checkpoint forgets to say so.
-        is_control = added["special"] or (text.startswith("<|") and text.endswith("|>"))
-        known[added["id"]] = (text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
+    for index, text, is_special in _added_tokens(definition, options):
+        # Gemma 3's text-only models keep the image token in their tokenizer, and have no embedding for it.
+        if index < n_vocab or not is_special:
+            is_control = is_special or _LOOKS_LIKE_CONTROL.fullmatch(text)
+            known[index] = (text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
     if max(known, default=0) >= n_vocab:
         raise FileError(f"{path}: it has a token with id {max(known)}, and the model has only {n_vocab} embeddings")
     entries = [known.get(index) or (f"[PAD{index}]", TokenType.UNUSED) for index in range(n_vocab)]
     return [text for text, _ in entries], [token_type for _, token_type in entries]
 
 
+def _added_tokens(definition: Component, options: Settings) -> list[tuple[int, str, bool]]:
+    """Each one's id and text, and whether it is special. `transformers` also adds those that only the options list."""
+    added = [(token["id"], token["content"], token["special"]) for token in definition["added_tokens"]]
+    taken = definition["model"]["vocab"] | {text: index for index, text, _ in added}
+    taken_ids = set(taken.values())
+    for key, token in options.get("added_tokens_decoder", dict, {}).items():
+        match token:
+            case {"content": str(text)} if re.fullmatch(r"[0-9]{1,9}", key):
+                if text not in taken and int(key) not in taken_ids:
+                    added.append((int(key), text.encode(errors="replace").decode(), token.get("special") is True))
+            case _:
+                raise options.fault("added_tokens_decoder should map ids to tokens")
+    return added
+
+
 def _byte_level_keys(path: Path, definition: Component) -> dict[str, Any]:
     model = definition["model"]
     # GGUF cannot ask for Unicode normalization, so Qwen's NFC is dropped, as llama.cpp drops it.
     normalizers = {step["type"] for step in _steps(definition["normalizer"], "normalizers")} - {"NFC"}
-    found = (_split_patterns(definition), model["ignore_merges"])
-    name = next((name for name, pre in PRE_TOKENIZERS.items() if (pre.patterns, pre.whole_words) == found), None)
+    patterns = _split_patterns(definition)
+    name = next((name for name, pre in PRE_TOKENIZERS.items() if pre.patterns == patterns), None)
+    # gpt-oss asks for whole words and others with its pattern do not; GGUF has one name for both.
+    if name and name != "gpt-4o" and PRE_TOKENIZERS[name].whole_words != model["ignore_merges"]:
+        name = None
     if name is None or normalizers:
         raise FileError(f"{path}: the pre-tokenizer is not one of those that convert: {', '.join(PRE_TOKENIZERS)}")
     return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}
@@ -125,6 +153,9 @@ def _sentencepiece_keys(path: Path, definition: Component, tokens: list[str], ty
             types[index] = TokenType.BYTE
         elif text == model["unk_token"]:
             types[index] = TokenType.UNKNOWN
+        elif types[index] == TokenType.USER_DEFINED:
+            # These are looked for before spaces are marked. Gemma's runs of spaces are among them.
+            tokens[index] = text.replace("▁", " ")
     # SentencePiece merges the pair whose result scores highest, so an earlier merge becomes a higher score.
     ranks: dict[str, int] = {}
     for left, right in model["merges"]:
@@ -133,8 +164,24 @@ def _sentencepiece_keys(path: Path, definition: Component, tokens: list[str], ty
     return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": _adds_space(path, definition)}
 
 
+def _gemma4_keys(path: Path, definition: Component, tokens: list[str], types: list[TokenType]) -> dict[str, Any]:
+    if _adds_space(path, definition):
+        raise FileError(f"{path}: the tokenizer puts a space before the text, which a Gemma 4 vocabulary cannot")
+    for index, text in enumerate(tokens):
+        if _BYTE_TOKEN.fullmatch(text):
+            types[index] = TokenType.BYTE
+        elif text in _GEMMA4_SHOWN_TOKENS:
+            types[index] = TokenType.USER_DEFINED
+    merges = [" ".join(pair) for pair in definition["model"]["merges"]]
+    return {"model": "gemma4", "merges": merges, "add_space_prefix": False}
+
+
 def _adds_space(path: Path, definition: Component) -> bool:
     steps = _steps(definition["normalizer"], "normalizers") + _steps(definition["pre_tokenizer"], "pretokenizers")
+    match steps:
+        # Gemma splits at spaces after it has replaced them all, which does nothing.
+        case [*earlier, {"type": "Split", "pattern": {"String": " "}, "invert": False}]:
+            steps = earlier
     match steps:
         case [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}]:
             return scheme != "never"

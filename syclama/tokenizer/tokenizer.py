@@ -1,6 +1,7 @@
 """The part of tokenizing that is the same for every vocabulary: special tokens, BOS, and checks on the input."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -9,6 +10,7 @@ from gguf_io import FileError, GGUFFile
 from gguf_io.layout import TokenType
 from sycl_backend.errors import Error
 from syclama.tokenizer.byte_level import ByteLevelVocabulary
+from syclama.tokenizer.gemma4 import Gemma4Vocabulary
 from syclama.tokenizer.sentencepiece import SentencePieceVocabulary
 from syclama.tokenizer.stream import TextStream
 from syclama.tokenizer.vocabulary import Vocabulary
@@ -16,6 +18,7 @@ from syclama.tokenizer.vocabulary import Vocabulary
 VOCABULARIES: dict[str, Callable[[GGUFFile], Vocabulary]] = {
     "gpt2": ByteLevelVocabulary,
     "llama": SentencePieceVocabulary,
+    "gemma4": Gemma4Vocabulary,
 }
 
 _CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -75,8 +78,8 @@ class Tokenizer:
         if special not in self._verbatim_patterns:
             wanted = _VERBATIM_TYPES if special else {TokenType.USER_DEFINED}
             entries = zip(self._vocabulary.texts, self._vocabulary.types, strict=True)
-            texts = sorted((text for text, kind in entries if kind in wanted and text), key=len, reverse=True)
-            self._verbatim_patterns[special] = re.compile(f"({'|'.join(map(re.escape, texts)) or '(?!)'})")
+            texts = [text for text, kind in entries if kind in wanted and text]
+            self._verbatim_patterns[special] = re.compile(f"({_longest_of(texts)})")
         return self._verbatim_patterns[special]
 
     def _checked(self, token: int) -> int:
@@ -102,6 +105,14 @@ def _load_vocabulary(file: GGUFFile) -> Vocabulary | None:
         return VOCABULARIES[kind](file)
     except FileError as error:
         raise Error(str(error)) from error
+
+
+def _longest_of(texts: list[str]) -> str:
+    # Gemma 3 has thousands of these tokens, and grouping them saves trying each at every space.
+    tails = defaultdict(list)
+    for text in sorted(texts, key=len, reverse=True):
+        tails[text[0]].append(re.escape(text[1:]))
+    return "|".join(f"{re.escape(head)}(?:{'|'.join(group)})" for head, group in tails.items()) or "(?!)"
 
 
 def _check_text(text: str) -> None:

@@ -6,32 +6,7 @@ from typing import Any
 from gguf_io import GGUFFile
 from gguf_io.layout import TokenType
 from sycl_backend.errors import Error
-
-# Files name one end token at most, so llama.cpp knows the others by their text.
-_END_TEXTS = (
-    "</s>",
-    "<EOT>",
-    "<end_of_turn>",
-    "<end_of_utterance>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<｜end▁of▁sentence｜>",
-    "[EOS]",
-    "[EOT]",
-    "_<EOT>",
-)
-# Code models also stop where padding, another repository or another file would begin.
-_END_KEYS_AND_FALLBACK_TEXTS = {
-    "eot": (),
-    "eom": (),
-    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
-    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
-    "fim_sep": ("<|file_sep|>",),
-}
+from syclama.tokenizer import roles
 
 
 class Vocabulary(ABC):
@@ -47,10 +22,8 @@ class Vocabulary(ABC):
         self.types = self.per_token("token_type", int) if has_types else [TokenType.NORMAL] * len(self.texts)
         self.bos_id = self.special_id("bos", default_bos)
         self.eos_id = self.special_id("eos", default_eos)
-        self.end_ids = self._find_end_ids()
-        for token in self.end_ids:
-            if self.types[token] == TokenType.USER_DEFINED or self.texts[token] in _END_TEXTS:
-                self.types[token] = TokenType.CONTROL
+        self.end_ids = roles.end_ids(self.ids, self.special_id, self.eos_id)
+        roles.correct_types(self.ids, self.types, self.end_ids)
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -84,10 +57,3 @@ class Vocabulary(ABC):
         if not 0 <= token < len(self.texts):
             raise self.fault(f"key {key} is {token}, and there are {len(self.texts)} tokens")
         return token
-
-    def _find_end_ids(self) -> frozenset[int]:
-        found = [self.eos_id, *map(self.ids.get, _END_TEXTS)]
-        for role, texts in _END_KEYS_AND_FALLBACK_TEXTS.items():
-            fallback = next((self.ids[text] for text in texts if text in self.ids), None)
-            found.append(self.special_id(role, fallback))
-        return frozenset(token for token in found if token is not None)

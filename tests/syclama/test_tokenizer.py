@@ -1,3 +1,5 @@
+import functools
+import json
 import random
 from pathlib import Path
 from typing import NamedTuple
@@ -7,11 +9,20 @@ import pytest
 import tokenizers
 
 import gguf_io
+from gguf_io.conversion.settings import Settings
+from gguf_io.conversion.vocabulary import vocabulary_metadata
 from sycl_backend.errors import Error
 from syclama.tokenizer import Tokenizer
 from tests.support.llama_cpp import llama_cpp_end_ids, llama_cpp_tokens
-from tests.support.models import save_tiny_llama
-from tests.support.vocabularies import KINDS, SAMPLES, USER_TOKEN, VOCAB_SIZE, save_tokenizer
+from tests.support.vocabularies import (
+    FAMILY_TOKENS,
+    KINDS,
+    SAMPLES,
+    USER_TOKEN,
+    VOCAB_SIZE,
+    WORD_SHAPES,
+    save_tokenizer,
+)
 
 
 class Case(NamedTuple):
@@ -28,15 +39,29 @@ def smollm(smollm_folder, smollm_gguf):
     )
 
 
+def converted_keys(folder, kind, n_vocab=VOCAB_SIZE):
+    return vocabulary_metadata(folder, Settings(folder / "config.json", {"model_type": f"{kind}_text"}), n_vocab)
+
+
+def opened(path, keys):
+    gguf_io.write(path, {"general.architecture": "llama", **keys}, [])
+    return Tokenizer(gguf_io.read(path))
+
+
+@pytest.fixture(scope="module")
+def case_of(tmp_path_factory):
+    @functools.cache
+    def make(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        theirs = save_tokenizer(folder, kind)
+        return Case(folder / "model.gguf", opened(folder / "model.gguf", converted_keys(folder, kind)), theirs)
+
+    return make
+
+
 @pytest.fixture(scope="module", params=["smollm", *KINDS])
-def case(request, tmp_path_factory):
-    if request.param == "smollm":
-        return request.getfixturevalue("smollm")
-    folder = tmp_path_factory.mktemp(request.param)
-    save_tiny_llama(folder, vocab_size=VOCAB_SIZE)
-    theirs = save_tokenizer(folder, request.param)
-    gguf_io.convert(folder, folder / "model.gguf", "f16")
-    return Case(folder / "model.gguf", Tokenizer(gguf_io.read(folder / "model.gguf")), theirs)
+def case(request, case_of):
+    return request.getfixturevalue("smollm") if request.param == "smollm" else case_of(request.param)
 
 
 def jumble():
@@ -68,7 +93,7 @@ def with_control_tokens(case):
     return f"{control}one {control} two{USER_TOKEN}three{control}{control}"
 
 
-@pytest.mark.parametrize("text", [*SAMPLES.values(), jumble()], ids=[*SAMPLES, "jumble"])
+@pytest.mark.parametrize("text", [*SAMPLES.values(), WORD_SHAPES, jumble()], ids=[*SAMPLES, "shapes", "jumble"])
 def test_equals_hugging_face_and_decodes_back(case, text):
     tokens = case.ours.encode(text)
     assert tokens == case.theirs.encode(text).ids
@@ -77,12 +102,67 @@ def test_equals_hugging_face_and_decodes_back(case, text):
 
 @pytest.mark.parametrize("special", [False, True])
 def test_equals_llama_cpp(llama_cpp, case, special):
-    text = "".join([*SAMPLES.values(), with_control_tokens(case), jumble()])
+    family_tokens = " a".join(text for texts in FAMILY_TOKENS.values() for text in texts)
+    # Builds of llama.cpp differ on whether gpt-4o and tekken keep combining marks in a word.
+    shapes = WORD_SHAPES.encode("ascii", "ignore").decode()
+    text = "".join([*SAMPLES.values(), shapes, with_control_tokens(case), family_tokens, "</s>", jumble()])
     assert case.ours.encode(text, special) == llama_cpp_tokens(llama_cpp, case.path, text, special)
 
 
 def test_end_tokens_equal_llama_cpps(llama_cpp, case):
     assert case.ours.end_ids == llama_cpp_end_ids(llama_cpp, case.path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ends", "shown"),
+    [
+        ("gpt-4o", {"</s>", "<|return|>", "<|call|>"}, "<|start|><|channel|><|message|><|end|>"),
+        ("gemma3", {"<eos>", "<end_of_turn>", "</s>"}, ""),
+        ("gemma4", {"<eos>", "<turn|>", "<|tool_response>"}, "<|channel><channel|></s>"),
+    ],
+)
+def test_which_of_a_familys_tokens_end_generation_and_which_are_shown(case_of, kind, ends, shown):
+    _, ours, theirs = case_of(kind)
+    assert set(map(theirs.id_to_token, ours.end_ids)) == ends
+    assert "".join(map(ours.stream().push, map(theirs.token_to_id, [*FAMILY_TOKENS[kind], "</s>"]))) == shown
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_converter_names_the_kind_as_llama_cpps_does(case_of, kind):
+    metadata = gguf_io.read(case_of(kind).path).metadata
+    others = {"sentencepiece": ("llama", "default"), "gemma3": ("llama", "default"), "gemma4": ("gemma4", None)}
+    assert (metadata["tokenizer.ggml.model"], metadata.get("tokenizer.ggml.pre")) == others.get(kind, ("gpt2", kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama-bpe", {"tokenizer.ggml.pre": "llama3"}),
+        ("llama-bpe", {"tokenizer.ggml.pre": "llama-v3"}),
+        ("qwen2", {"tokenizer.ggml.pre": "deepseek-r1-qwen"}),
+        ("gemma4", {"tokenizer.ggml.add_bos_token": False}),
+    ],
+)
+def test_other_spellings_of_the_same_tokenizer(case_of, tmp_path, kind, changes):
+    path, _, theirs = case_of(kind)
+    ours = opened(tmp_path / "model.gguf", converted_keys(path.parent, kind) | changes)
+    assert ours.encode(SAMPLES["code"]) == theirs.encode(SAMPLES["code"]).ids
+
+
+def test_a_special_token_with_no_embedding_is_left_out(case_of):
+    path, _, theirs = case_of("gemma3")
+    tokens = converted_keys(path.parent, "gemma3", theirs.get_vocab_size() - 1)["tokenizer.ggml.tokens"]
+    assert tokens[-1] == "<start_of_turn>"
+
+
+def test_tokens_that_only_the_options_list_are_converted(tmp_path):
+    index = save_tokenizer(tmp_path, "qwen2").get_vocab_size()
+    options = tmp_path / "tokenizer_config.json"
+    options.write_text(json.dumps({"added_tokens_decoder": {index: {"content": "<tts_pad>", "special": True}}}))
+    assert opened(tmp_path / "model.gguf", converted_keys(tmp_path, "qwen2")).encode("<tts_pad>", True) == [index]
+    options.write_text(json.dumps({"added_tokens_decoder": {"first": {"content": "<tts_pad>"}}}))
+    with pytest.raises(gguf_io.FileError, match="should map ids to tokens"):
+        converted_keys(tmp_path, "qwen2")
 
 
 def test_control_tokens_are_text_unless_asked_for(case):
@@ -154,6 +234,8 @@ def test_a_file_with_no_tokenizer_loads_and_refuses_text(tiny_llama):
         ({"merges": ["ab"]}, "not in the vocabulary"),
         ({"eos_token_id": 3}, "eos_token_id is 3"),
         ({"model": "llama"}, "scores is missing"),
+        ({"model": "gemma4", "merges": None}, "merges is missing"),
+        ({"model": "gemma4", "tokens": ["a", "b"], "bos_token_id": 0}, "a merge makes 'ab'"),
         ({}, "no BOS token"),
     ],
 )
