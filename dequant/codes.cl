@@ -3,6 +3,25 @@
 //   scale(block, run, part)  and, unless its codes are signed, bias(...): `part` is 0 for the first 16 values, else 1
 // The same reader serves rows and interleaved lanes, since it reaches the block only through rows.cl or lanes.cl.
 #if CODE_BITS
+#define IQ4_LEVELS ((char16)(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+
+// `codes` from a function of (block, run, word) that gives one word, for formats whose words have little in common.
+#if IN_ROWS
+#define BY_WORDS(one) (code_t)(one(block, run, word), one(block, run, word + 1), one(block, run, word + 2), one(block, run, word + 3))
+#else
+#define BY_WORDS(one) one(block, run, word)
+#endif
+
+// `count` bits that lie `at` bits past the start of word `first`, and within one word.
+INLINE field_t bits_at(block_t block, int first, int at, const int count) {
+    return field(block, first + (at >> 5)) >> (at & 31) & (1u << count) - 1;
+}
+
+// From word `first` on, each 32 bytes hold four runs, two bits a code.
+INLINE code_t bit_pairs(block_t block, int first, int run, int word) {
+    return code_word(block, first + (run >> 2) * 8 + word) >> (run & 3) * 2 & 0x03030303u;
+}
+
 // Sixteen bytes from word `first` on hold codes 0 to 15 in their low halves and 16 to 31 in their high halves.
 INLINE code_t nibbles(block_t block, int first, int word) {
     return code_word(block, first + (word & 3)) >> (word & 4) & 0x0f0f0f0fu;
@@ -28,6 +47,12 @@ INLINE code_t look_up(uint4 table, code_t indices) {
     }
     return found;
 #endif
+}
+
+// Twice the value of each E2M1 float, plus FP4_ZERO, since unsigned codes multiply faster.
+#define FP4_ZERO 12
+INLINE code_t fp4_codes(code_t floats) {
+    return look_up(as_uint4((char16)(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12) + (char)FP4_ZERO), floats);
 }
 
 // Q4_K and Q5_K: from word `first` on, each 32 bytes hold an even run in their low halves and the next in the high.

@@ -21,6 +21,7 @@ class Format:
     code_bits: int = 0  # 0 for floating point
     signed: bool = False  # codes are signed bytes, and there is no bias
     scale_run: int = 32
+    grid: bool = False  # codes are points of a grid: see grids.cl
     writable: bool = True  # the device can quantize to it, so that a cache can hold it
 
     def __str__(self) -> str:
@@ -48,8 +49,17 @@ class Format:
             SIGNED_CODES=self.signed,
             SCALE_RUN=self.scale_run,
         )
-        files = (access, "codes", f"formats/{self.name}", f"{access}_values")
-        return described + "".join(read_cl(__file__, name) for name in files)
+        shared = read_cl(__file__, access) + read_cl(__file__, "codes") + (self._grid_code() if self.grid else "")
+        return described + shared + read_cl(__file__, f"formats/{self.name}") + read_cl(__file__, f"{access}_values")
+
+    def _grid_code(self) -> str:
+        """The grids are part of GGUF's definition, and the `gguf` package has them. It is slow to import."""
+        import gguf
+
+        definition = getattr(gguf.quants, self.name.upper())
+        definition.init_grid()
+        words = definition.grid.astype("int8").reshape(-1).view("uint32").tolist()
+        return f"constant uint GRID[] = {{{', '.join(f'{word}u' for word in words)}}};\n" + read_cl(__file__, "grids")
 
     @cache  # noqa: B019 - formats live as long as the process
     def row_code(self, prefix: str = "") -> str:

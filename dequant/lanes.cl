@@ -4,21 +4,27 @@
 // With GATHERED it reads a block that is in registers already: lanes_values.cl has the ways to get it there.
 #define LANE_BLOCK_BYTES (LANES * BLOCK_BYTES)
 #define HEADS_AT (LANES * (BLOCK_BYTES - HEAD_BYTES))
+#if HEAD_BYTES == 1
+#define HEAD_TYPE uchar
+#else
+#define HEAD_TYPE ushort
+#endif
 
 #if VECTORS
 typedef vuint code_t;
 typedef vfloat real_t;
-typedef JOIN(ushort, LANES) head_t;
+typedef JOIN(ushort, LANES) halves_t;
+typedef JOIN(HEAD_TYPE, LANES) head_t;
 INLINE code_t widen_bits(head_t bits) { return __builtin_convertvector(bits, code_t); }
-INLINE real_t from_half(head_t bits) { return __builtin_convertvector(AS(JOIN(half, LANES), bits), vfloat); }
-INLINE real_t low_half(code_t bits) { return from_half(__builtin_convertvector(bits, head_t)); }
+INLINE real_t from_half(halves_t bits) { return __builtin_convertvector(AS(JOIN(half, LANES), bits), vfloat); }
+INLINE real_t low_half(code_t bits) { return from_half(__builtin_convertvector(bits, halves_t)); }
 INLINE real_t to_real(code_t integer) { return TO_FLOATS(AS(vint, integer)); }
 #else
 typedef uint code_t;
 typedef float real_t;
-typedef ushort head_t;
+typedef HEAD_TYPE head_t;
 INLINE code_t widen_bits(head_t bits) { return bits; }
-INLINE real_t from_half(head_t bits) { return as_half(bits); }
+INLINE real_t from_half(ushort bits) { return as_half(bits); }
 INLINE real_t low_half(code_t bits) { return from_half(bits); }
 INLINE real_t to_real(code_t integer) { return as_int(integer); }
 #endif
@@ -32,16 +38,18 @@ INLINE head_t head_bits(block_t block) { return block->head; }
 typedef global const uchar *block_t;
 INLINE block_t next_block(block_t block, int count) { return block + count * LANE_BLOCK_BYTES; }
 INLINE code_t field(block_t block, int word) { return load_lanes((global const uint *)block + word * LANES); }
-INLINE head_t head_bits(block_t block) { return load_lanes((global const ushort *)(block + HEADS_AT)); }
+INLINE head_t head_bits(block_t block) { return load_lanes((global const HEAD_TYPE *)(block + HEADS_AT)); }
 #else
 typedef struct { global const uchar *start; int lane; } block_t;
 INLINE block_t next_block(block_t block, int count) { return (block_t){block.start + count * LANE_BLOCK_BYTES, block.lane}; }
 INLINE code_t field(block_t block, int word) { return ((global const uint *)block.start)[word * LANES + block.lane]; }
-INLINE head_t head_bits(block_t block) { return ((global const ushort *)(block.start + HEADS_AT))[block.lane]; }
+INLINE head_t head_bits(block_t block) { return ((global const HEAD_TYPE *)(block.start + HEADS_AT))[block.lane]; }
 #endif
 
 typedef code_t field_t;
 INLINE code_t code_word(block_t block, int word) { return field(block, word); }
 INLINE code_t word_number(int word) { return (code_t)(uint)word; }
+#if HEAD_BYTES == 2
 INLINE real_t head_half(block_t block) { return from_half(head_bits(block)); }
+#endif
 INLINE real_t from_bits(code_t bits) { return __builtin_astype(bits, real_t); }

@@ -48,7 +48,8 @@ INLINE void load_block(global const uchar *start, Gathered *block) {
         UNROLL for (int j = 0; j < 4; j++) block->words[i + j] = four[j];
     }
     UNROLL for (int i = n_words / 4 * 4; i < n_words; i++) block->words[i] = intel_sub_group_block_read(words + i * LANES);
-    if (HEAD_BYTES) block->head = intel_sub_group_block_read_us((global const ushort *)(start + HEADS_AT));
+    if (HEAD_BYTES == 1) block->head = start[HEADS_AT + LANE];
+    if (HEAD_BYTES == 2) block->head = intel_sub_group_block_read_us((global const ushort *)(start + HEADS_AT));
 }
 #else
 // A sub-group reads eight values of LANES interleaved rows, a row to a lane.

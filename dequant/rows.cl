@@ -10,6 +10,9 @@ INLINE code_t code_word(block_t block, int word) { return as_uint4(vload16(0, wo
 INLINE field_t field(block_t block, int word) { return as_uint(vload4(0, word_address(block, word))); }
 INLINE code_t word_number(int word) { return (uint4)(0, 1, 2, 3) + (uint)word; }
 INLINE real_t head_half(block_t block) { return as_half(*(global const ushort *)(block + HEAD_AT)); }
+INLINE uchar head_bits(block_t block) { return block[HEAD_AT]; }  // of a head of one byte
+INLINE field_t widen_bits(uchar bits) { return bits; }
+INLINE real_t from_bits(field_t bits) { return as_float(bits); }
 INLINE real_t low_half(field_t bits) { return as_half((ushort)bits); }
 INLINE real_t to_real(field_t integer) { return as_int(integer); }
 

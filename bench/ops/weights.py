@@ -18,6 +18,10 @@ from graphs.rowwise import Pending, rms_norm, swiglu
 from sycl_backend import Device, Recording, Replay, round_up
 
 
+_CODE_BYTES = {"q6_k": np.s_[:192], "q2_k": np.s_[:80], "q3_k": np.s_[:96]}
+_CODE_BYTES |= dict.fromkeys(("tq1_0", "tq2_0", "iq1_m"), np.s_[:48])
+
+
 def upload_rows(device: Device, values: np.ndarray) -> Rows:
     """With NaN in the padding, which nothing may use."""
     padded = np.full((len(values), round_up(values.shape[1], ROW_STEP)), np.nan, np.float32)
@@ -140,7 +144,7 @@ class MulMat(Case):
     def _weights(self, rng: np.random.Generator, name: str) -> np.ndarray:
         data = blocks.random_blocks(rng, name, self.m, self.k)
         if self.before == "worst" and (format := FORMATS[name]).quantized:
-            codes = np.s_[:192] if name == "q6_k" else np.s_[4:]
+            codes = _CODE_BYTES.get(name, np.s_[4:])
             data.reshape(-1, format.block_bytes)[:, codes] = 0x7F if name == "q8_0" else 0xFF
         return data
 

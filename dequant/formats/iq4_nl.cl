@@ -1,12 +1,11 @@
-// A half scale, then 16 bytes of nibbles that index LEVELS.
-#define LEVELS ((char16)(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
-INLINE code_t codes(block_t block, int run, int word) { return look_up(as_uint4(LEVELS), nibbles(block, 0, word)); }
+// A half scale, then 16 bytes of nibbles that index IQ4_LEVELS.
+INLINE code_t codes(block_t block, int run, int word) { return look_up(as_uint4(IQ4_LEVELS), nibbles(block, 0, word)); }
 INLINE real_t scale(block_t block, int run, int part) { return head_half(block); }
 
 #if IN_ROWS
 // Each value's nearest level. `sums` gathers the two sums of the fit, in ggml's order.
 INLINE uchar8 choose_levels(float8 x, float inverse, float2 *sums) {
-    const float16 levels = convert_float16(LEVELS);
+    const float16 levels = convert_float16(IQ4_LEVELS);
     float8 taken = levels[0];
     int8 chosen = 0;
     UNROLL for (int level = 1; level < 16; level++) {

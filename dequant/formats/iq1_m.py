@@ -1,0 +1,5 @@
+"""IQ1_S's grid, with a shift for each point and a scale for each two."""
+
+from dequant.format import Format
+
+FORMAT = Format("iq1_m", block=256, block_bytes=56, scale_run=16, code_bits=8, signed=True, grid=True, writable=False)

@@ -1,0 +1,5 @@
+"""Signed points of a grid of 256, eight values each."""
+
+from dequant.format import Format
+
+FORMAT = Format("iq2_xxs", block=256, block_bytes=66, code_bits=8, signed=True, grid=True, writable=False)
