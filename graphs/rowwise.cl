@@ -1,5 +1,7 @@
 // Applies `function` to a row and writes it as a matmul's operand. A task is one token.
-// `other` is the norm's weight, or the row that SwiGLU's gate multiplies.
+// `other` is the norm's weight, or the row that a gate multiplies.
+GATED(float16, sigmoid16)
+
 INLINE void put_run(global Run *run, const float16 *x) {
 #if OPERAND == FLOATS
     UNROLL for (int i = 0; i < 2; i++) vstore16(x[i], i, run->words);
@@ -20,10 +22,10 @@ INLINE void put_run(global Run *run, const float16 *x) {
 #endif
 }
 
-TASK void rowwise(int token, global const float *x, int x_stride, int width, int function, global const float *other,
-                  int other_stride, float epsilon, global uchar *out, int tile) {
-    x += (size_t)token * x_stride, other += (size_t)token * other_stride;
-    int runs = (width + 31) / 32;
+TASK void rowwise(int task, global const float *x, int x_stride, int width, int function, global const float *other,
+                  int other_stride, float epsilon, global uchar *out, int tile, PLACING_PARAMETERS) {
+    x += (size_t)(task / repeats) * x_stride, other += (size_t)(task / repeats) * other_stride;
+    const int runs = (width + 31) / 32, token = PLACE_OF(task);
     global Run *run = (global Run *)out + (size_t)(token / tile) * runs * tile + token % tile;
     float factor = 1;
     if (function == RMS_NORM) {
@@ -38,8 +40,9 @@ TASK void rowwise(int token, global const float *x, int x_stride, int width, int
         float16 values[2];
         UNROLL for (int i = 0; i < 2; i++) {
             float16 value = load_within(x, at + 16 * i, width);
-            if (function == SWIGLU) value /= 1 + exp2_16(SMALLER(-LOG2_E * value, (float16)126));
-            values[i] = function == IDENTITY ? value : value * factor * load_within(other, at + 16 * i, width);
+            if (function == RMS_NORM) value *= factor * load_within(other, at + 16 * i, width);
+            else if (function != IDENTITY) value = gated(function, value, load_within(other, at + 16 * i, width));
+            values[i] = value;
         }
         put_run(run, values);
     }

@@ -1,9 +1,10 @@
-"""RMS norm and SwiGLU. Each is computed by the step that prepares a matmul's input, and so costs no pass of its own."""
+"""RMS norm and gated activations. The step that prepares a matmul's input computes them, in no pass of their own."""
 
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 
+from graphs.routing import Routes
 from graphs.rows import ROW_STEP, Rows
 from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl, round_up
 
@@ -14,6 +15,8 @@ class Function(IntEnum):
     IDENTITY = 0
     RMS_NORM = 1
     SWIGLU = 2
+    GEGLU = 3
+    CLAMPED_SWIGLU = 4
 
 
 class Operand(IntEnum):
@@ -46,27 +49,40 @@ def rms_norm(x: Rows, weight: Place, epsilon: float) -> Pending:
     return Pending(x, Function.RMS_NORM, weight, epsilon=epsilon)
 
 
-def swiglu(gate: Rows, up: Rows) -> Pending:
-    return Pending(gate, Function.SWIGLU, up.place, up.stride)
+def gated(function: Function, gate: Rows, up: Rows) -> Pending:
+    return Pending(gate, function, up.place, up.stride)
 
 
 @cache
 def _kernel(operand: Operand, grouped: bool) -> Kernel:
     name = "rowwise_gpu" if grouped else "rowwise"
     known = constants({function.name: function for function in Function}, ITEMS=_ITEMS)
-    return Kernel(name, known, operand.code(), read_cl(__file__, name), group_size=_ITEMS if grouped else None)
+    parts = known, operand.code(), read_cl(__file__, "gates"), read_cl(__file__, name)
+    return Kernel(name, *parts, group_size=_ITEMS if grouped else None)
 
 
-def to_operand(recording: Recording, pending: Pending, operand: Operand, tile: int, out: Place, grouped: bool) -> None:
-    """Compute `pending` in the form that a matmul reads, with the runs of `tile` tokens side by side."""
+def to_operand(
+    recording: Recording,
+    pending: Pending,
+    operand: Operand,
+    tile: int,
+    out: Place,
+    grouped: bool,
+    routes: Routes | None = None,
+) -> None:
+    """Compute `pending` in the form that a matmul reads, with the runs of `tile` tokens side by side.
+
+    With `routes`, it has a row for each token or for each choice, and each choice goes to its place.
+    """
     x, n_parts, more = pending.x, 1, {}
+    count = routes.n_choices if routes else x.count
     if grouped:
-        if operand != Operand.HALVES and x.count < recording.facts.compute_units:
+        if operand != Operand.HALVES and count < recording.facts.compute_units:
             n_parts = ceil_div(x.width, 4 * _ITEMS)
-        more = {"n_tokens": x.count, "n_parts": n_parts}
+        more = {"n_tokens": routes.n_places if routes else count, "n_parts": n_parts}
     recording.launch(
         _kernel(operand, grouped),
-        x.count * n_parts,
+        count * n_parts,
         grain=1,
         joins=False,
         x=x.place,
@@ -78,6 +94,9 @@ def to_operand(recording: Recording, pending: Pending, operand: Operand, tile: i
         epsilon=pending.epsilon,
         out=out,
         tile=tile,
+        repeats=count // (x.count or 1),
+        routed=routes is not None,
+        places=routes and routes.places,
         **more,
     )
 

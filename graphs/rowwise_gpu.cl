@@ -5,21 +5,24 @@ INLINE float4 load4(global const float *row, int at, int width) {
     return (float4)(at < width ? row[at] : 0, at + 1 < width ? row[at + 1] : 0, at + 2 < width ? row[at + 2] : 0, 0);
 }
 
+INLINE float4 sigmoid4(float4 x) { return 1 / (1 + native_exp2(fmin(-LOG2_E * x, 126))); }
+GATED(float4, sigmoid4)
+
 // All but the norm's factor.
 INLINE float4 applied(int function, global const float *x, global const float *other, int at, int width) {
     float4 value = load4(x, at, width);
-    if (function == SWIGLU) value /= 1 + native_exp2(fmin(-LOG2_E * value, 126));
-    return function == IDENTITY ? value : value * load4(other, at, width);
+    if (function == IDENTITY) return value;
+    return function == RMS_NORM ? value * load4(other, at, width) : gated(function, value, load4(other, at, width));
 }
 
 INLINE float largest4(float4 x) { return fmax(fmax(fabs(x.x), fabs(x.y)), fmax(fabs(x.z), fabs(x.w))); }
 
 IN_GROUPS(ITEMS)
 kernel void rowwise_gpu(global const float *x, int x_stride, int width, int function, global const float *other,
-                        int other_stride, float epsilon, global uchar *out, int tile, int n_tokens, int n_parts) {
+                        int other_stride, float epsilon, global uchar *out, int tile, PLACING_PARAMETERS, int n_tokens, int n_parts) {
     local float2 shared[ITEMS / LANES];
-    const int token = get_group_id(0) / n_parts, runs = (width + 31) / 32;
-    x += (size_t)token * x_stride, other += (size_t)token * other_stride;
+    const int task = get_group_id(0) / n_parts, runs = (width + 31) / 32, token = PLACE_OF(task);
+    x += (size_t)(task / repeats) * x_stride, other += (size_t)(task / repeats) * other_stride;
     float squares = 0, peak = 0;
     if (function == RMS_NORM || OPERAND == HALVES) {
         for (int at = 4 * ITEM; at < width; at += 4 * ITEMS) {

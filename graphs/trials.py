@@ -10,14 +10,16 @@ from dequant import Format
 from graphs.attention import AttentionSpec, Call, Policy, attend, gpu, onednn_layout, plan
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable, store
 from graphs.matmul import Matrix, matmul
-from graphs.matmul.multiply import gpu_kernels, variant_name
+from graphs.matmul.methods import gpu_kernels, variant_name
+from graphs.recurrent import DeltaShape, DeltaWeights, Move, StatePool, delta_rule
+from graphs.routing import route
 from graphs.rows import Rows
 from graphs.rowwise import rms_norm
 from sycl_backend import Buffer, Device, DeviceFacts, Error, Recording, Replay
 from sycl_backend.verdicts import judge
 
-_LIMIT, _LSE_LIMIT = 5e-4, 1e-6  # of the normalized mean squared error
-_ROWS, _COLUMNS = 96, 2304
+_LIMIT, _F32_LIMIT = 5e-4, 1e-6  # of the normalized mean squared error
+_ROWS, _COLUMNS, _EXPERTS = 96, 2304, 3
 _KV_HEADS, _KEYS = 2, 300
 Outputs = dict[Buffer, float]  # the floats that a case will write, and the limit for each
 Trial = Callable[[Device, Recording], Outputs]
@@ -55,28 +57,56 @@ def _normal_rows(device: Device, seed: int, count: int, width: int, spread: floa
     return Rows(device.upload(values).at(0), count, width, width)
 
 
-def _matmul_trial(format: Format, counts: tuple[int, ...], device: Device, recording: Recording) -> Outputs:
-    data = np.random.default_rng(0).integers(0, 256, (_ROWS, format.row_bytes(_COLUMNS)), np.uint8)
-    # Every exponent lies in an odd byte. This keeps them all moderate, whatever the format.
-    data[:, 1::2] = data[:, 1::2] & 0x8F | 0x20 if format.quantized else data[:, 1::2] & 0x81 | 0x3E
-    matrix = Matrix(device.facts, _COLUMNS, [(format, _ROWS)])
+def _random_matrix(device: Device, format: Format, n_rows: int) -> Matrix:
+    data = np.random.default_rng(0).integers(0, 256, (n_rows, format.row_bytes(_COLUMNS)), np.uint8)
+    # This keeps every exponent moderate. Unless a block's size is odd, each lies in an odd byte.
+    if format.block_bytes % 2:
+        data[:, :: format.block_bytes] = data[:, :: format.block_bytes] % 4 + 120
+    else:
+        data[:, 1::2] = data[:, 1::2] & 0x8F | 0x20 if format.quantized else data[:, 1::2] & 0x81 | 0x3E
+    matrix = Matrix(device.facts, _COLUMNS, [(format, n_rows)])
     device.allocate(matrix.buffers)
     matrix.upload(device, 0, data, device.buffer(data.nbytes))
-    outputs = [_normal_rows(device, 1, count, _ROWS) for count in counts]
-    for out in outputs:
-        x, weight = _normal_rows(device, 2, out.count, _COLUMNS), _normal_rows(device, 3, 1, _COLUMNS)
-        matmul(recording, rms_norm(x, weight.place, 1e-5), matrix, out, accumulate=True)
-    return {out.place.buffer: _LIMIT for out in outputs}
+    return matrix
 
 
-def vet_matmul(device: Device, formats: Iterable[Format]) -> None:
-    for format in formats:
+def _matmul_trial(
+    format: Format, routed: bool, counts: tuple[int, ...], device: Device, recording: Recording
+) -> Outputs:
+    matrix, outputs = _random_matrix(device, format, _ROWS), {}
+    for count in counts:
+        routes = route(recording, _normal_rows(device, 4, count, _EXPERTS), 2) if routed else None
+        out = _normal_rows(device, 1, *((routes.n_choices, _ROWS // _EXPERTS) if routes else (count, _ROWS)))
+        x, weight = _normal_rows(device, 2, count, _COLUMNS), _normal_rows(device, 3, 1, _COLUMNS)
+        matmul(recording, rms_norm(x, weight.place, 1e-5), matrix, out, accumulate=True, routes=routes)
+        outputs[out.place.buffer] = _LIMIT
+    return outputs
+
+
+def vet_matmul(device: Device, multiplied: Iterable[tuple[Format, bool]]) -> None:
+    """`multiplied` has each format, and whether its weights are experts."""
+    for format, routed in multiplied:
         for kernel in gpu_kernels(device.facts, format):
-            _vet(
-                device,
-                variant_name(kernel, format),
-                partial(_matmul_trial, format, (40,) if kernel == "xmx" else (1, 5)),
-            )
+            counts = (40,) if kernel == "xmx" else (1, 5)
+            _vet(device, variant_name(kernel, format, routed), partial(_matmul_trial, format, routed, counts))
+
+
+def _delta_trial(shape: DeltaShape, device: Device, recording: Recording) -> Outputs:
+    pool, n_tokens = StatePool(shape, 2), 7
+    device.allocate([pool.buffer])
+    decays = device.upload(np.full(shape.value_heads, -0.1, np.float32))
+    weights = DeltaWeights(_normal_rows(device, 0, shape.taps, shape.channels).place, decays, decays)
+    widths = shape.channels, shape.value_heads, shape.value_heads, shape.values
+    rows = [_normal_rows(device, seed, n_tokens, width) for seed, width in enumerate(widths, 1)]
+    for slot in range(2):
+        delta_rule(
+            recording, pool, device.upload(np.array(Move(0, n_tokens, slot - 1, slot), np.int32)), 1, weights, *rows
+        )
+    return dict.fromkeys((rows[-1].place.buffer, pool.buffer), _F32_LIMIT)
+
+
+def vet_delta_rule(device: Device, shape: DeltaShape) -> None:
+    _vet(device, shape.variant, partial(_delta_trial, shape))
 
 
 def _attention_trial(layout: HeadLayout, group: int, path: str, device: Device, recording: Recording) -> Outputs:
@@ -99,7 +129,7 @@ def _attention_trial(layout: HeadLayout, group: int, path: str, device: Device, 
         Policy(path if recording.facts.only else "tiled"),
     )
     attend(recording, plan(spec, recording.facts, policy), Call(pool, batch, queries, out, lse))
-    return {out.place.buffer: _LIMIT, lse: _LSE_LIMIT}
+    return {out.place.buffer: _LIMIT, lse: _F32_LIMIT}
 
 
 def vet_attention(device: Device, spec: AttentionSpec, policy: Policy) -> None:

@@ -31,6 +31,11 @@ class DeviceFacts:
         return variant not in self.rejected and self.only in (None, variant)
 
     @property
+    def crew(self) -> int:
+        """The tasks that share a row: see subgroups.cl."""
+        return self.lanes if self.family == "gpu" else 1
+
+    @property
     def onednn_type(self) -> str:
         """The type of oneDNN's graph. Most CPU engines do not keep an f16 graph in one partition."""
         return "f16" if self.kind == "gpu" else "f32"

@@ -47,6 +47,8 @@ REDUCTION(largest, LARGER)
 EXP2(8)
 EXP2(16)
 
+INLINE float16 sigmoid16(float16 x) { return 1 / (1 + exp2_16(SMALLER(-LOG2_E * x, (float16)126))); }
+
 // cap * tanh(score / cap) to 2e-6, in whatever unit both share: a minimax ratio of cubics in the square, out to 7.
 #define SOFTCAP(n)                                                                                        \
     INLINE float##n capped##n(float##n score, float cap) {                                                \

@@ -5,6 +5,12 @@
 #define ITEM (SUB_GROUP * LANES + LANE)
 #define SYNC barrier(CLK_LOCAL_MEM_FENCE)
 
+// A crew is CREW neighbouring tasks of a TASK kernel that share one row: a sub-group.
+#define CREW LANES
+#define CREW_MEMBER LANE
+#define crew_sum sub_group_reduce_add
+#define crew_largest sub_group_reduce_max
+
 // Runs `statement` for i from 0 to `count`, at most 16. Intel's GPU compiler can lose the hint to unroll a long loop,
 // and then keeps the arrays that it indexes in memory.
 #define STEP(i, value, count, statement) { const int i = value; if (i < (count)) { statement; } }

@@ -17,6 +17,12 @@ typedef char vchar __attribute__((ext_vector_type(4 * LANES)));
 // Prefetches into L1 are dropped when they come in bursts; these are not.
 #define PREFETCH_L2(address) __builtin_prefetch(address, 0, 2)
 
+// A crew shares one row of a TASK kernel. On a CPU it is a single task: see subgroups.cl.
+#define CREW 1
+#define CREW_MEMBER 0
+#define crew_sum(x) (x)
+#define crew_largest(x) (x)
+
 // Shuffles that stay inside each 128 bits, as x86's cheap ones do: `pick` lists the sources for the part at `at`.
 #if LANES == 16
 #define COUNT_LANES COUNT16

@@ -52,7 +52,7 @@ class Context:
         return list(self._engine.plans.values())
 
     def truncate(self, n: int) -> None:
-        """Keep the first `n` positions."""
+        """Keep the first `n` positions. What a window or a recurrent state has lost is evaluated again later."""
         n = whole_number("the number of positions to keep", n, 0, len(self._history))
         self._engine.truncate(n)
         del self._history[n:]
@@ -138,8 +138,8 @@ class Context:
             for rows in batches:
                 wanted = range(max(rows.start, first_wanted), rows.stop)
                 batch_tokens, batch_positions = zip(*self._history[rows.start : rows.stop], strict=True)
-                batch = Batch(batch_tokens, batch_positions, [row - rows.start for row in wanted])
-                engine.forward(batch, logits[wanted.start - first_wanted :][: len(wanted)])
+                batch = Batch(batch_tokens, batch_positions, len(wanted))
+                engine.forward([batch], logits[wanted.start - first_wanted :][: len(wanted)])
                 if self._on_batch:
                     self._on_batch(rows.stop)
         except BaseException:

@@ -57,6 +57,6 @@ class Model:
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> Model:
-    """Load a GGUF file or a Hugging Face repository onto `device`, or onto the best one."""
+    """Load a GGUF file or a Hugging Face repository (OWNER/MODEL[:QUANT]) onto `device`, or onto the best one."""
     opened = open_device(device)
     return Model(describe(open_model_file(path), opened.facts), opened)

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 
 import gguf_io
+from tests.support.families import save_family
 from tests.support.models import SMOLLM, save_tiny_llama
 
 
 def pytest_addoption(parser):
     parser.addoption("--all-gpu-variants", action="store_true", help="check the GPU kernels for every format, slowly")
+    parser.addoption("--all-weight-types", action="store_true", help="quantize every model to every type, slowly")
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +62,21 @@ def llama_cpp(program):
 @pytest.fixture(autouse=True)
 def no_remembered_trials(monkeypatch, tmp_path):
     monkeypatch.setattr("sycl_backend.system.cache_folder", lambda: tmp_path)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """A function from a name in `FAMILIES` to that small model: its GGUF file in f32, and its `transformers` twin."""
+    root = tmp_path_factory.mktemp("families")
+
+    @functools.cache
+    def make(name):
+        model = save_family(root / name, name)
+        gguf_io.convert(root / name, root / f"{name}.gguf", "f32")
+        return root / f"{name}.gguf", model
+
+    yield make
+    shutil.rmtree(root)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,9 @@
-"""RMS_NORM, SWIGLU, ROPE and SET_ROWS: the small operations on rows of activations."""
+"""RMS_NORM, the gated activations, BLEND, ROPE and SET_ROWS: the small operations on rows of activations."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import product
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from bench.ops import reference
 from bench.ops.case import NMSE, Case, require_close, run
 from bench.ops.weights import read_rows, upload_rows
 from dequant import CACHE_FORMATS, F32, FORMATS, Strided, convert
+from graphs.blend import Gating, Norm, Pieces, blend
 from graphs.cache import CacheShape, HeadLayout, PagePool, store
 from graphs.rope import Rope, rope_table
-from graphs.rowwise import Pending, evaluate, rms_norm, swiglu
+from graphs.rowwise import Function, Pending, evaluate, gated, rms_norm
 from sycl_backend import Device, Recording
 
 _PAGE, _PAGES = 16, 4
@@ -48,6 +50,7 @@ class RmsNorm(Case):
 @dataclass(frozen=True)
 class SwiGlu(Case):
     OP = "SWIGLU"
+    FUNCTION: ClassVar[Function] = Function.SWIGLU
 
     n: int
     width: int
@@ -55,8 +58,51 @@ class SwiGlu(Case):
 
     def check(self, device: Device) -> str:
         gate, up = self.spread * self.rng().standard_normal((2, self.n, self.width), np.float32)
-        got = _evaluated(device, swiglu(upload_rows(device, gate), upload_rows(device, up)))
-        return require_close("the result", got, reference.swiglu(gate, up), NMSE)
+        got = _evaluated(device, gated(self.FUNCTION, upload_rows(device, gate), upload_rows(device, up)))
+        return require_close("the result", got, getattr(reference, self.FUNCTION.name.lower())(gate, up), NMSE)
+
+
+class GeGlu(SwiGlu):
+    OP, FUNCTION = "GEGLU", Function.GEGLU
+
+
+class ClampedSwiGlu(SwiGlu):
+    OP, FUNCTION = "SWIGLU_OAI", Function.CLAMPED_SWIGLU
+
+
+@dataclass(frozen=True)
+class Blend(Case):
+    """A norm of each piece of a row, with a gate, a residual and a factor."""
+
+    OP = "BLEND"
+
+    n: int
+    pieces: int
+    size: int
+    steps: str  # joined by +: norm, weight, silu or sigmoid, base
+
+    def check(self, device: Device) -> str:
+        recording, steps, (n, pieces, size) = Recording(device.facts), self.steps.split("+"), astuple(self)[:3]
+        x, gate, base = 3 * self.rng().standard_normal((3, n, pieces, size), np.float32)
+        weight, want = base[0, 0] if "weight" in steps else np.ones(size), x.astype(np.float64)
+        both = upload_rows(device, np.concatenate([x, gate], axis=2).reshape(n, -1))
+        own, gates = (Pieces(both.columns(first, both.width - first), pieces, size, 2 * size) for first in (0, size))
+        gating = next((kind for kind in Gating if kind.name.lower() in steps), None)
+        out = blend(
+            recording,
+            own,
+            Norm(device.upload(weight) if "weight" in steps else None, 1e-2) if "norm" in steps else None,
+            gate=gating and (gating, gates),
+            base=upload_rows(device, base.reshape(n, -1)) if "base" in steps else None,
+            factor=0.7,
+            out=upload_rows(device, np.zeros((n, pieces * size))),
+        )
+        run(device, recording)
+        want = reference.rms_norm(x, weight, 1e-2) if "norm" in steps else want
+        want *= reference.sigmoid(gate) * (gate if gating == Gating.SILU else 1) if gating else 1
+        return require_close(
+            "the result", read_rows(device, out), 0.7 * (want + base * ("base" in steps)).reshape(n, -1), NMSE
+        )
 
 
 def _pool(device: Device, n_heads: int, layout: HeadLayout) -> PagePool:
@@ -145,7 +191,12 @@ def cases() -> Iterator[Case]:
         RmsNorm(*shape, spread, eps)
         for shape, (spread, eps) in product(shapes, ((1.0, 1e-5), (1e-3, 1e-6), (1e6, 0.0)))
     )
-    yield from (SwiGlu(*shape, spread) for shape, spread in product(shapes, (1.0, 300.0)))
+    for kind, shape, spread in product((SwiGlu, GeGlu, ClampedSwiGlu), shapes, (1.0, 4.0, 300.0)):
+        yield kind(*shape, spread)
+    for sizes, steps in product(
+        ((1, 1, 2816), (7, 5, 128), (3, 2, 41)), ("norm", "norm+weight+base", "norm+weight+silu", "sigmoid")
+    ):
+        yield Blend(*sizes, steps)
     for (head, n_dims), interleaved, last in product(
         ((64, 64), (256, 64), (80, 20), (100, 100)), (True, False), (100, 1 << 20)
     ):

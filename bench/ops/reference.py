@@ -58,8 +58,41 @@ def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
     return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon) * weight
 
 
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x.astype(np.float64)))
+
+
 def swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
-    return gate * np.exp(-np.logaddexp(0, -gate.astype(np.float64))) * up
+    return gate * sigmoid(gate) * up
+
+
+def geglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    gate = gate.astype(np.float64)
+    return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+
+
+def clamped_swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    gate = np.minimum(gate, 7)
+    return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
+
+
+def delta_net(
+    x: np.ndarray, taps: np.ndarray, decays: np.ndarray, rates: np.ndarray, keys: tuple[int, int]
+) -> np.ndarray:
+    """A whole sequence from an empty state. `keys` is the number of key heads and their size."""
+    (n_tokens, n_heads), padded = decays.shape, np.pad(x.astype(np.float64), ((len(taps) - 1, 0), (0, 0)))
+    mixed = sum(padded[i : i + n_tokens] * weights for i, weights in enumerate(taps))
+    q, k, v = np.split(swiglu(mixed, np.ones(1)), np.array([1, 2]) * keys[0] * keys[1], axis=1)
+    q, k = (np.tile(side.reshape(n_tokens, *keys), (1, n_heads // keys[0], 1)) for side in (q, k))
+    q, k = (side / np.sqrt(np.square(side).sum(-1, keepdims=True) + 1e-6) for side in (q, k))
+    v = v.reshape(n_tokens, n_heads, -1)
+    state, out = np.zeros((n_heads, keys[1], v.shape[2])), np.empty_like(v)
+    for t in range(n_tokens):
+        state *= decays[t, :, None, None]
+        surprise = v[t] - np.einsum("hk,hkv->hv", k[t], state)
+        state += np.einsum("h,hk,hv->hkv", rates[t], k[t], surprise)
+        out[t] = np.einsum("hk,hkv->hv", q[t], state) / np.sqrt(keys[1])
+    return out.reshape(n_tokens, -1)
 
 
 def rope(x: np.ndarray, angles: np.ndarray, interleaved: bool) -> np.ndarray:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from bench.ops import activations, attention_grid, weights
+from bench.ops import activations, attention_grid, experts, recurrent, weights
 from bench.ops.case import Case, Mismatch
 from bench.ops.guards import GuardedDevice
 from sycl_backend import Error
@@ -20,11 +20,12 @@ class Result:
 
 
 def test_cases() -> list[Case]:
-    return list(dict.fromkeys([*weights.cases(), *activations.cases(), *attention_grid.cases()]))
+    groups = weights, experts, activations, recurrent, attention_grid
+    return list(dict.fromkeys(case for group in groups for case in group.cases()))
 
 
 def perf_cases() -> list[Case]:
-    return [*weights.perf_cases(), *attention_grid.perf_cases()]
+    return [case for group in (weights, experts, recurrent, attention_grid) for case in group.perf_cases()]
 
 
 def chosen(cases: list[Case], ops: Collection[str], pattern: re.Pattern[str]) -> list[Case]:

@@ -14,9 +14,8 @@ from dequant import CACHE_FORMATS, FORMATS, Strided, convert
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
 from graphs.rows import ROW_STEP, Rows
-from graphs.rowwise import Pending, rms_norm, swiglu
-from sycl_backend import Device, Recording, Replay, round_up
-
+from graphs.rowwise import Function, Pending, gated, rms_norm
+from sycl_backend import Device, DeviceFacts, Recording, Replay, round_up
 
 _CODE_BYTES = {"q6_k": np.s_[:192], "q2_k": np.s_[:80], "q3_k": np.s_[:96]}
 _CODE_BYTES |= dict.fromkeys(("tq1_0", "tq2_0", "iq1_m"), np.s_[:48])
@@ -33,8 +32,14 @@ def read_rows(device: Device, rows: Rows) -> np.ndarray:
     return np.stack([device.read(rows.part(index, 1).place, rows.width) for index in range(rows.count)])
 
 
-def upload_matrix(device: Device, columns: int, tensors: list[tuple[str, np.ndarray]]) -> Matrix:
-    matrix = Matrix(device.facts, columns, [(FORMATS[name], len(data)) for name, data in tensors])
+def upload_matrix(
+    device: Device,
+    columns: int,
+    tensors: list[tuple[str, np.ndarray]],
+    affine: bool = False,
+    facts: DeviceFacts | None = None,
+) -> Matrix:
+    matrix = Matrix(facts or device.facts, columns, [(FORMATS[name], len(data)) for name, data in tensors], affine)
     device.allocate(matrix.buffers)
     staging = device.buffer(2 * matrix.staging_bytes())
     for index, (_, data) in enumerate(tensors):
@@ -136,7 +141,9 @@ class MulMat(Case):
                 x, other[0], 1e-5
             )
         if self.before == "swiglu":
-            return swiglu(upload_rows(device, x), upload_rows(device, other)), reference.swiglu(x, other)
+            return gated(Function.SWIGLU, upload_rows(device, x), upload_rows(device, other)), reference.swiglu(
+                x, other
+            )
         if self.before == "worst":
             x = np.sign(x[:, :1]) * np.full_like(x, 1e7)
         return upload_rows(device, x), x.astype(np.float64)

@@ -48,17 +48,21 @@ class Contender(ABC):
     def repeat_block(self, copies: int) -> None:
         """The cache holds FILL_BLOCK tokens; append that many copies of them."""
 
-    def prepare(self, warm_up: bool) -> None:
+    def fill(self) -> None:
+        """Bring an empty cache to the test's depth."""
         blocks, rest = divmod(self.test.n_depth, FILL_BLOCK)
-        if warm_up and self.test.n_prompt:
-            self.evaluate(self._tokens[: min(self.test.n_prompt, FILL_BLOCK)])
-            self.truncate(0)
         if blocks:
             self.evaluate(self._tokens[:FILL_BLOCK])
             self.repeat_block(blocks - 1)
         if rest:
             self.evaluate(self._tokens[:rest])
-        if warm_up or blocks:  # llama.cpp finishes moving the copies at its next step
+
+    def prepare(self, warm_up: bool) -> None:
+        if warm_up and self.test.n_prompt:
+            self.evaluate(self._tokens[: min(self.test.n_prompt, FILL_BLOCK)])
+            self.truncate(0)
+        self.fill()
+        if warm_up or self.test.n_depth >= FILL_BLOCK:  # llama.cpp finishes moving the copies at its next step
             self.evaluate(self._tokens[:1])
             self.truncate(self.test.n_depth)
 
@@ -86,22 +90,28 @@ class Ours(Contender):
         layout, start = self.engine.layout, self.engine.length()
         for first in range(0, len(tokens), layout.settings.n_ubatch):
             part = tokens[first : first + layout.settings.n_ubatch]
-            wanted = [len(part) - 1] if first + len(part) == len(tokens) else []
+            wanted = int(first + len(part) == len(tokens))
             batch = Batch(part, range(start + first, start + first + len(part)), wanted)
-            self.engine.forward(batch, np.empty((len(wanted), layout.network.n_vocab), np.float32))
+            self.engine.forward([batch], np.empty((wanted, layout.network.n_vocab), np.float32))
 
     def truncate(self, length: int) -> None:
         self.engine.truncate(length)
+        if self.engine.length() != length:  # a window or a recurrent state could not go back that far
+            self.engine.truncate(0)
+            self.fill()
 
     def repeat_block(self, copies: int) -> None:
         layout, block_pages = self.engine.layout, FILL_BLOCK // PAGE_SIZE
         for window, table in self.engine.tables.items():
-            pools = [pool for pool in layout.pools if pool.shape.window == window]
+            pools = [pool for pool in layout.pools.values() if pool.shape.window == window]
             for _ in range(copies * block_pages):
                 source = table[0].pages[-min(block_pages, len(table[0].pages))]
                 table.append({0: PAGE_SIZE})
                 for pool in pools if table[0].pages[-1] != source else []:
                     pool.copy_pages(self.engine.device, [(table[0].pages[-1], source)])
+        if self.engine.checkpoints and copies:  # a state's values do not change its cost
+            points = self.engine.checkpoints.sequences[0]
+            points[-1] = points[-1]._replace(length=(1 + copies) * FILL_BLOCK)
 
     def prepare(self, warm_up: bool) -> None:
         super().prepare(warm_up)

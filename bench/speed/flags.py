@@ -87,7 +87,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             action.help = f"{help} (default: {default})"
 
     axis("-m", "--model", type=_names, metavar="FILE", help=f"a GGUF file, a repository, or {synthetic.USAGE}")
-    axis("-hf", "-hfr", "--hf-repo", type=_names, metavar="OWNER/MODEL", help="a Hugging Face repository")
+    axis("-hf", "-hfr", "--hf-repo", type=_names, metavar="OWNER/MODEL[:QUANT]", help="a Hugging Face repository")
     axis("-p", "--n-prompt", type=numbers(0), metavar="N", help="prompt tokens; 0 for no such test")
     axis("-n", "--n-gen", type=numbers(0), metavar="N", help="generated tokens; 0 for no such test")
     axis("-pg", type=_pair, metavar="PP,TG", help="a prompt and then generation, as one test")

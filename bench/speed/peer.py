@@ -38,8 +38,11 @@ def settings_for(type_k: str, type_v: str) -> list[PeerSetting]:
 
 
 class PeerModel:
-    def __init__(self, path: Path, verbose: bool) -> None:
-        self.llama = library(verbose)
+    def __init__(self, path: Path, rewinds: bool, verbose: bool) -> None:
+        """A model with windows or recurrent states neither `rewinds` nor takes copies of a block. Its deep caches are
+        evaluated in full, once, and restored."""
+        self.llama, self.rewinds = library(verbose), rewinds
+        self.filled: dict[tuple[PeerSetting, int], Any] = {}
         self.handle = self.llama.llama_model_load_from_file(bytes(path), self.llama.llama_model_default_params())
         if not self.handle:
             raise Error(f"llama.cpp cannot load {path}; -v shows its log")
@@ -64,7 +67,8 @@ class Peer(Contender):
         options.n_threads = options.n_threads_batch = threads
         options.type_k, options.type_v = (gguf.GGMLQuantizationType[name.upper()] for name in setting[:2])
         options.flash_attn_type = int(setting.flash)
-        if test.n_depth >= 2 * FILL_BLOCK:  # copies pass through a second sequence
+        options.swa_full = False  # as in llama-bench
+        if model.rewinds and test.n_depth >= 2 * FILL_BLOCK:  # copies pass through a second sequence
             options.n_seq_max, options.kv_unified = 2, True
         self._context = llama.llama_init_from_model(model.handle, options)
         if not self._context:
@@ -85,17 +89,35 @@ class Peer(Contender):
 
     def truncate(self, length: int) -> None:
         llama = self._model.llama
-        llama.llama_memory_seq_rm(self._memory, 0, length, -1)
+        llama.llama_memory_seq_rm(self._memory, 0, length if self._model.rewinds else -1, -1)
+        if length and not self._model.rewinds:
+            self._restore(self._model.filled[self.setting, length], 0)
         if (held := llama.llama_memory_seq_pos_max(self._memory, 0) + 1) != length:
             raise Error(f"llama.cpp's cache holds {held} positions, where the test needs {length}")
 
-    def repeat_block(self, copies: int) -> None:
+    def _save(self) -> Any:
         llama = self._model.llama
         state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
         llama.llama_state_seq_get_data(self._context, state, len(state), 0)
+        return state
+
+    def _restore(self, state: Any, seq: int) -> None:
+        if not self._model.llama.llama_state_seq_set_data(self._context, state, len(state), seq):
+            raise Error("llama.cpp could not copy its cache; -v shows its log")
+
+    def fill(self) -> None:
+        model, depth = self._model, self.test.n_depth
+        if model.rewinds or not depth:
+            return super().fill()
+        if (self.setting, depth) not in model.filled:
+            self.evaluate([self._tokens[index % FILL_BLOCK] for index in range(depth)])
+            model.filled[self.setting, depth] = self._save()
+        self.truncate(depth)
+
+    def repeat_block(self, copies: int) -> None:
+        llama, state = self._model.llama, self._save()
         for copy in range(1, copies + 1):
-            if not llama.llama_state_seq_set_data(self._context, state, len(state), 1):
-                raise Error("llama.cpp could not copy its cache; -v shows its log")
+            self._restore(state, 1)
             llama.llama_memory_seq_add(self._memory, 1, -1, -1, copy * FILL_BLOCK)
             llama.llama_memory_seq_cp(self._memory, 1, 0, -1, -1)
             llama.llama_memory_seq_rm(self._memory, 1, -1, -1)

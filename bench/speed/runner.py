@@ -21,7 +21,7 @@ from syclama.files import open_model_file
 from syclama.models import describe
 from syclama.runtime.fit import layout_for
 from syclama.runtime.layout import Settings
-from syclama.runtime.network import Network
+from syclama.runtime.network import AttentionState, Network
 
 _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
 
@@ -60,9 +60,9 @@ def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
             network = describe(file, device.facts)
             check_gpu_layers(layers, network, device)
             network.weights.upload(device)
-            loaded = _Loaded(
-                name, network, device, layers, PeerModel(file.path, arguments.verbose) if arguments.peer else None
-            )
+            rewinds = all(isinstance(state, AttentionState) and not state.window for state in network.states)
+            peer = PeerModel(file.path, rewinds, arguments.verbose) if arguments.peer else None
+            loaded = _Loaded(name, network, device, layers, peer)
             for n_batch, n_ubatch, test in product(arguments.batch_size, arguments.ubatch_size, _tests(arguments)):
                 yield from _measure(arguments, loaded, test, n_batch, n_ubatch)
 

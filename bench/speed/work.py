@@ -1,34 +1,48 @@
 """The arithmetic and the memory traffic that a test needs at the least, to set its speed beside the device's limits."""
 
+import re
 from math import prod
 
 from bench.speed.contender import Test
+from gguf_io import TensorInfo
 from syclama.runtime.layout import Layout
+from syclama.runtime.network import AttentionState, Network
 
 
 def _keys_seen(first: int, count: int, window: int | None) -> int:
     return sum(min(position + 1, window or position + 1) for position in range(first, first + count))
 
 
-def prompt_flops(layout: Layout, test: Test) -> int:
-    """Only the last token needs logits, and so the last layer's work after attention."""
-    tensors, last = layout.network.weights.file.tensors, f"blk.{len(layout.network.states) - 1}."
-    unneeded = f"{last}ffn", f"{last}attn_output"
-    weights = sum(
-        prod(t.shape) for name, t in tensors.items() if name.startswith("blk.") and not name.startswith(unneeded)
-    )
-    states = layout.network.states
+def _share_read(network: Network, tensor: TensorInfo) -> float:
+    """Of a stack of experts, a token reads those that it chose."""
+    return network.count("expert_used_count") / tensor.shape[0] if len(tensor.shape) == 3 else 1
+
+
+def prompt_flops(layout: Layout, test: Test) -> float:
+    """Only the last token needs logits, and so all that follows the last layer with a state of its own."""
+    network, last = layout.network, max([*layout.pools, *layout.state_pools])
+    weights = 0.0
+    for tensor in network.weights.used:
+        layer = re.match(r"blk\.(\d+)\.(attn_[qkv])?", tensor.name)
+        if layer and int(layer[1]) < last + bool(layer[2]):
+            weights += prod(tensor.shape) * _share_read(network, tensor)
+    states = (s for s in network.states if isinstance(s, AttentionState) and s.source is None)
     attention = sum(
         s.n_heads * (s.head_dim + s.head_dim_v) * _keys_seen(test.n_depth, test.n_prompt, s.window) for s in states
     )
     return 2 * (weights * test.n_prompt + attention)
 
 
-def generation_bytes(layout: Layout, test: Test) -> int:
-    """A token reads every weight but the embeddings, and all of the cache that it sees."""
-    tensors = layout.network.weights.file.tensors
-    looked_up = "token_embd.weight" if "output.weight" in tensors else None
-    weights = sum(tensor.nbytes for name, tensor in tensors.items() if name != looked_up)
-    shapes = (pool.shape for pool in layout.pools)
+def generation_bytes(layout: Layout, test: Test) -> float:
+    """A token reads every matrix but the embeddings, each recurrent state, and all of the cache that it sees."""
+    network = layout.network
+    tied = () if "output.weight" in network.weights else ("token_embd.weight",)
+    read = (tensor for tensor in network.weights.used if "token_embd" not in tensor.name or tensor.name in tied)
+    weights = sum(tensor.nbytes * _share_read(network, tensor) for tensor in read)
+    states = sum(pool.shape.state_bytes for pool in layout.state_pools.values())
+    owners = (
+        i if s.source is None else s.source for i, s in enumerate(network.states) if isinstance(s, AttentionState)
+    )
+    shapes = (layout.pools[index].shape for index in owners)
     cache = sum(s.n_kv_heads * s.layout.token_bytes * _keys_seen(test.n_depth, test.n_gen, s.window) for s in shapes)
-    return weights * test.n_gen + cache
+    return (weights + states) * test.n_gen + cache

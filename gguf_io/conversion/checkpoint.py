@@ -1,5 +1,6 @@
 """The weights of a checkpoint, in one safetensors file or several."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,13 +11,18 @@ import numpy as np
 from gguf_io.conversion.settings import Settings
 from gguf_io.errors import FileError
 
-_FLOAT_TYPES = ("F32", "F16", "BF16")
+# A model that also sees or hears keeps its language model under one of these, and the rest is left out.
+_LANGUAGE_MODEL = re.compile(r"^(?:model\.language_model\.|language_model\.model\.)")
+_OTHER_SENSES = re.compile(
+    r"(?:model\.)?(?:visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\."
+)
 
 
 class StoredTensor(NamedTuple):
     path: Path
     name: str
     shape: tuple[int, ...]
+    type: str
 
     def load(self) -> np.ndarray:
         # The file is opened for each tensor because a mapping that stayed would keep the whole model resident.
@@ -25,14 +31,15 @@ class StoredTensor(NamedTuple):
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """The language model's, under the names that they would have in a model for text alone."""
     tensors = {}
     for path in _shards(folder):
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118 (the file is not iterable)
-                stored = file.get_slice(name)
-                if stored.get_dtype() not in _FLOAT_TYPES:
-                    raise FileError(f"{path}: tensor {name} is {stored.get_dtype()}; only F32, F16 and BF16 convert")
-                tensors[name] = StoredTensor(path, name, tuple(stored.get_shape()))
+                if not _OTHER_SENSES.match(name):
+                    stored, plain = file.get_slice(name), _LANGUAGE_MODEL.sub("model.", name)
+                    tensor = StoredTensor(path, name, tuple(stored.get_shape()), stored.get_dtype())
+                    tensors[plain.removeprefix("language_model.")] = tensor
     return tensors
 
 

@@ -1,7 +1,7 @@
 """The steps that every family shares: check all that can be checked, then encode and write one tensor at a time."""
 
 import os
-from collections.abc import Callable
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gguf_io import hub, layout
-from gguf_io.conversion import llama
+from gguf_io.conversion import gemma, gemma4, gpt_oss, llama, qwen, qwen35
 from gguf_io.conversion.checkpoint import StoredTensor, list_tensors
-from gguf_io.conversion.family import Recipe, TensorRule
+from gguf_io.conversion.family import Family, TensorRule
 from gguf_io.conversion.settings import Settings
 from gguf_io.conversion.vocabulary import vocabulary_metadata
 from gguf_io.errors import FileError
@@ -19,7 +19,26 @@ from gguf_io.progress import Progress
 from gguf_io.writer import LazyTensor, write
 
 OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
-FAMILIES: dict[str, Callable[[Settings], Recipe]] = {"LlamaForCausalLM": llama.recipe}
+_TEXT_ONLY: dict[str, type[Family]] = {
+    "Llama": llama.Llama,
+    "Mistral": llama.Mistral,
+    "Mixtral": llama.Mixtral,
+    "Qwen2": qwen.Qwen2,
+    "Qwen3": qwen.Qwen3,
+    "Qwen3Moe": qwen.Qwen3Moe,
+    "Gemma2": gemma.Gemma2,
+    "GptOss": gpt_oss.GptOss,
+}
+_MULTIMODAL: dict[str, type[Family]] = {
+    "Qwen3_5": qwen35.Qwen35,
+    "Qwen3_5Moe": qwen35.Qwen35Moe,
+    "Gemma3": gemma.Gemma3,
+    "Gemma4": gemma4.Gemma4,
+    "Gemma4Unified": gemma4.Gemma4,
+}
+FAMILIES = {f"{name}ForCausalLM": family for name, family in (_TEXT_ONLY | _MULTIMODAL).items()}
+FAMILIES |= {f"{name}ForConditionalGeneration": family for name, family in _MULTIMODAL.items()}
+_FLOAT_TYPES = ("F32", "F16", "BF16")
 
 # Values widened to f32 at a time, so that a large embedding table is never held in f32 whole.
 _SLAB_VALUES = 1 << 20
@@ -48,42 +67,44 @@ def convert(
 def convert_repository(repo: str, files: list[str], output: Path, outtype: str, progress: Progress | None) -> None:
     folder = hub.download_description(repo, files, progress)
     # A model that cannot be converted is refused before its weights are downloaded.
-    recipe, metadata = _describe(folder, repo.partition("/")[2])
+    family, metadata = _describe(folder, repo.partition("/")[2])
     hub.download_weights(repo, files, progress)
-    _write_model(folder, recipe, metadata, output, outtype, progress)
+    _write_model(folder, family, metadata, output, outtype, progress)
 
 
-def _describe(folder: Path, name: str) -> tuple[Recipe, dict[str, Any]]:
+def _describe(folder: Path, name: str) -> tuple[Family, dict[str, Any]]:
     config = Settings.load(folder / "config.json")
     architecture = ", ".join(map(str, config.get("architectures", list, []))) or "not given"
     if architecture not in FAMILIES:
         raise config.fault(f"the architecture is {architecture}; those that convert are: {', '.join(FAMILIES)}")
-    if config.values.get("quantization_config"):
+    quantization = config.section("quantization_config")
+    if quantization.values and quantization.get("quant_method", str, "") != FAMILIES[architecture].quantization:
         raise config.fault("the checkpoint is already quantized; convert the original one")
-    recipe = FAMILIES[architecture](config)
-    return recipe, {
-        "general.architecture": recipe.architecture,
+    family = FAMILIES[architecture](Settings(config.path, config.values | config.section("text_config").values))
+    return family, {
+        "general.architecture": family.architecture,
         "general.name": name.encode(errors="replace").decode(),
-        **{f"{recipe.architecture}.{key}": value for key, value in recipe.hyperparameters.items()},
-        **vocabulary_metadata(folder, config, recipe.n_vocab),
+        **{f"{family.architecture}.{key}": value for key, value in family.hyperparameters().items()},
+        **vocabulary_metadata(folder, family.config, family.n_vocab),
     }
 
 
 def _write_model(
-    folder: Path, recipe: Recipe, metadata: dict[str, Any], output: Path, outtype: str, progress: Progress | None
+    folder: Path, family: Family, metadata: dict[str, Any], output: Path, outtype: str, progress: Progress | None
 ) -> None:
     import gguf
 
-    matched = _match_tensors(folder, recipe)
+    matched = _match_tensors(folder, family)
     if os.path.exists(output):
-        inputs = {stored.path for _, stored in matched} | set(folder.glob("*.json"))
+        inputs = {stored.path for _, sources in matched for stored in sources} | set(folder.glob("*.json"))
         if any(path.exists() and output.samefile(path) for path in inputs):
             raise FileError(f"{output}: this file is part of the model to convert; choose another output")
 
     tensors = []
-    for rule, stored in matched:
-        tensor_type = _tensor_type(rule.shape, outtype)
-        tensors.append(LazyTensor(rule.name, tensor_type, rule.shape, partial(_encode, rule, stored, tensor_type)))
+    for rule, sources in matched:
+        kind = rule.type or _tensor_type(rule.shape, outtype)
+        origin = f"{sources[0].path}: tensor {sources[0].name}" if sources else f"{folder}: {rule.name}"
+        tensors.append(LazyTensor(rule.name, kind, rule.shape, partial(_encode, rule, sources, kind, origin)))
     file_type = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
     versions = {"general.file_type": int(file_type), "general.quantization_version": gguf.GGML_QUANT_VERSION}
     write(
@@ -91,20 +112,22 @@ def _write_model(
     )
 
 
-def _match_tensors(folder: Path, recipe: Recipe) -> list[tuple[TensorRule, StoredTensor]]:
-    unused = list_tensors(folder)
-    matched = []
-    for rule in recipe.tensors:
-        stored = unused.pop(rule.source, None)
-        if stored is None:
-            if rule.optional:
-                continue
-            raise FileError(f"{folder}: tensor {rule.source} is missing")
-        if stored.shape != rule.shape:
-            raise FileError(f"{stored.path}: {stored.name} has shape {stored.shape}, and config.json says {rule.shape}")
-        matched.append((rule, stored))
-    for stored in unused.values():
-        if not stored.name.endswith(recipe.ignored_suffixes):
+def _match_tensors(folder: Path, family: Family) -> list[tuple[TensorRule, list[StoredTensor]]]:
+    family.stored = tensors = list_tensors(folder)
+    unused, matched = dict(tensors), []
+    for rule in family.tensors():
+        accepted = _FLOAT_TYPES if rule.type in (None, "f32") else ("U8",)
+        for source, shape in rule.sources.items():
+            if (stored := tensors.get(source)) is None:
+                raise FileError(f"{folder}: tensor {source} is missing")
+            if stored.shape != shape:
+                raise FileError(f"{stored.path}: {stored.name} has shape {stored.shape}, and config.json says {shape}")
+            if stored.type not in accepted:
+                raise FileError(f"{stored.path}: tensor {stored.name} is {stored.type}, not {' or '.join(accepted)}")
+            unused.pop(source, None)
+        matched.append((rule, [tensors[source] for source in rule.sources]))
+    for name, stored in unused.items():
+        if not re.fullmatch(family.ignored, name):
             raise FileError(f"{stored.path}: tensor {stored.name} has no place in the model that config.json describes")
     return matched
 
@@ -117,10 +140,12 @@ def _tensor_type(shape: tuple[int, ...], outtype: str) -> str:
     return "f16" if shape[-1] % block_length else outtype
 
 
-def _encode(rule: TensorRule, stored: StoredTensor, tensor_type: str) -> np.ndarray:
+def _encode(rule: TensorRule, sources: list[StoredTensor], tensor_type: str, origin: str) -> np.ndarray:
     import gguf
 
-    values = rule.transform(stored.load()) if rule.transform else stored.load()
+    values = rule.make(*(stored.load() for stored in sources))
+    if values.dtype == np.uint8:
+        return values
     rows = values.reshape(-1, values.shape[-1])
     type_id = layout.TENSOR_TYPE_IDS[tensor_type]
     encoded = np.empty((len(rows), layout.TENSOR_TYPES[type_id].nbytes(rows.shape[1:])), np.uint8)
@@ -128,12 +153,12 @@ def _encode(rule: TensorRule, stored: StoredTensor, tensor_type: str) -> np.ndar
     for first in range(0, len(rows), slab_rows):
         slab = rows[first : first + slab_rows].astype(np.float32)
         if not np.isfinite(slab).all():
-            raise FileError(f"{stored.path}: tensor {stored.name} holds infinities or NaNs")
+            raise FileError(f"{origin} holds infinities or NaNs")
         # Blocks of tiny values overflow harmlessly inside the quantizer, so overflow is judged by the result.
         with np.errstate(all="ignore"):
             blocks = gguf.quants.quantize(slab, gguf.GGMLQuantizationType(type_id))
             if np.abs(slab).max() > np.finfo(np.float16).max and not _is_finite(blocks, type_id):
-                raise FileError(f"{stored.path}: tensor {stored.name} has values too large for {tensor_type}; use bf16")
+                raise FileError(f"{origin} has values too large for {tensor_type}; use bf16")
         encoded[first : first + slab_rows] = blocks.view(np.uint8)
     return encoded
 

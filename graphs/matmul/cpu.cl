@@ -1,5 +1,5 @@
 // Matmul for CPUs, for every weight format. Weight rows lie across the lanes and inputs are broadcast, so there is no
-// horizontal sum. A task is a tile of GROUPS * LANES rows, for all tokens.
+// horizontal sum. A task is a tile of GROUPS * LANES rows, for all tokens, or for all that chose one expert.
 // One token streams the weights straight from memory. More tokens open a slab of the tile into L1 once, and run over
 // it TOKENS at a time: GROUPS * TOKENS accumulators, which is what AVX2's 16 registers leave room for.
 #define PARTS (32 / SCALE_RUN)
@@ -87,13 +87,16 @@ INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w
 #endif
 }
 
-INLINE void put(vfloat total, global float *out, int accumulate) {
-    store_lanes(accumulate ? total + load_lanes(out) : total, out);
+INLINE void put(Target target, int token, int group, vfloat total) {
+    global float *out = result_of(target, token) + group * LANES;
+    global const float *factors = target.affine + group * LANES;
+    if (target.affine_stride) total = fma(total, load_lanes(factors), load_lanes(factors + target.affine_stride));
+    store_lanes(target.accumulate ? total + load_lanes(out) : total, out);
 }
 
 // A run's share of prefetches goes with each turn of a rolled loop. A whole K-quant block's at once overfill the queue
 // of cache misses, and halve the speed.
-INLINE void multiply_one_token(block_t block, int n_runs, global const Run *x, global float *out, int accumulate) {
+INLINE void multiply_one_token(block_t block, int n_runs, global const Run *x, int x_step, Target target) {
     const int share = BLOCKS_IN_RUN * LANE_BLOCK_BYTES / RUNS_IN_BLOCK;
     ROLLED for (int group = 0; group < GROUPS; group++) {
         vfloat total[1][GROUPS] = {0};
@@ -102,14 +105,13 @@ INLINE void multiply_one_token(block_t block, int n_runs, global const Run *x, g
                 UNROLL for (int line = 0; line < share; line += 64) PREFETCH(block + PREFETCH_BYTES + run * share + line);
                 Opened opened;
                 open_run(block, run, &opened);
-                multiply_run(1, 1, &opened, x + at + run, total);
+                multiply_run(1, 1, &opened, x + (at + run) * x_step, total);
             }
-        put(total[0][0], out + group * LANES, accumulate);
+        put(target, 0, group, total[0][0]);
     }
 }
 
-INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n_tokens, global float *out, int out_stride,
-                            int accumulate) {
+INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n_tokens, Target target) {
     Opened slab[SLAB_RUNS][GROUPS];
     vfloat kept[TOKEN_BLOCK][GROUPS];
     int group_blocks = n_runs * BLOCKS_IN_RUN / RUNS_IN_BLOCK;
@@ -130,17 +132,18 @@ INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n
         }
     }
     ROLLED for (int token = 0; token < n_tokens; token++)
-        UNROLL for (int g = 0; g < GROUPS; g++) put(kept[token][g], out + (size_t)token * out_stride + g * LANES, accumulate);
+        UNROLL for (int g = 0; g < GROUPS; g++) put(target, token, g, kept[token][g]);
 }
 
-TASK void matmul(int tile, global const uchar *weights, int n_rows, int columns, global const uchar *operand, int n_tokens,
-                 global float *out, int out_stride, int accumulate) {
-    int n_runs = columns / 32;
-    block_t start = weights + (size_t)tile * GROUPS * (columns / BLOCK) * LANE_BLOCK_BYTES;
-    global const Run *x = (global const Run *)operand;
-    out += tile * GROUPS * LANES;
-    if (n_tokens == 1) return multiply_one_token(start, n_runs, x, out, accumulate);
-    ROLLED for (int first = 0; first < n_tokens; first += TOKEN_BLOCK)
-        multiply_tokens(start, n_runs, x + (size_t)first * n_runs, min(TOKEN_BLOCK, n_tokens - first),
-                        out + (size_t)first * out_stride, out_stride, accumulate);
+TASK void matmul(int task, PRODUCT_PARAMETERS, int tile) {
+    const int n_runs = columns / 32, row_tiles = TASK_ROWS / (GROUPS * LANES), row = task % row_tiles * GROUPS * LANES;
+    const int start = ROUTED ? spans[task / row_tiles * 2] : 0, count = ROUTED ? spans[task / row_tiles * 2 + 1] : n_tokens;
+    if (!count) return;
+    const int slab_row = SLAB_ROW(row, start);
+    if (!IN_SLAB(slab_row)) return;
+    block_t rows = weights + (size_t)(slab_row / LANES) * (columns / BLOCK) * LANE_BLOCK_BYTES;
+    global const Run *x = (global const Run *)operand + (size_t)start * n_runs;
+    if (count == 1) return multiply_one_token(rows, n_runs, x, ROUTED ? tile : 1, TARGET(row, slab_row, start));
+    ROLLED for (int first = 0; first < count; first += TOKEN_BLOCK)
+        multiply_tokens(rows, n_runs, x + (size_t)first * n_runs, min(TOKEN_BLOCK, count - first), TARGET(row, slab_row, start + first));
 }

@@ -13,7 +13,7 @@ def _kernel(format: Format) -> Kernel:
     return Kernel("embed", format.lane_code(), read_cl(__file__, "embed"))
 
 
-def embed(recording: Recording, matrix: Matrix, tokens: Place, n_tokens: int) -> Rows:
+def embed(recording: Recording, matrix: Matrix, tokens: Place, n_tokens: int, factor: float = 1.0) -> Rows:
     out = Rows.scratch(n_tokens, matrix.columns)
     for slab in matrix.slabs:
         recording.launch(
@@ -25,6 +25,7 @@ def embed(recording: Recording, matrix: Matrix, tokens: Place, n_tokens: int) ->
             n_rows=slab.n_rows,
             columns=out.stride,
             tokens=tokens,
+            factor=factor,
             out=out.place,
         )
     return out

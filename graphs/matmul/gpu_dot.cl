@@ -39,19 +39,20 @@ INLINE void multiply_blocks(global const uchar *rows, int n_runs, global const R
 }
 
 IN_GROUPS(SHARES * LANES)
-kernel void matmul_dot(global const uchar *weights, int n_rows, int columns, global const uchar *operand, int n_tokens,
-                       global float *out, int out_stride, int accumulate) {
+kernel void matmul_dot(PRODUCT_PARAMETERS) {
     local float shares[SHARES][TOKENS][LANES];
     // Work-groups that read the same rows are neighbours, and meet in the cache.
-    int n_tiles = (n_tokens + TOKENS - 1) / TOKENS, first = get_group_id(0) % n_tiles * TOKENS, group = get_group_id(0) / n_tiles;
+    const int n_tiles = (n_tokens + TOKENS - 1) / TOKENS, first = get_group_id(0) % n_tiles * TOKENS, row = get_group_id(0) / n_tiles * LANES;
+    if (ROUTED && !IS_TOKEN(first)) return;
+    const int slab_row = SLAB_ROW(row, first);
+    if (!IN_SLAB(slab_row)) return;
     float totals[TOKENS] = {0};
-    multiply_blocks(weights + (size_t)group * (columns / BLOCK) * LANE_BLOCK_BYTES, columns / 32,
+    multiply_blocks(weights + (size_t)((uint)slab_row / LANES) * (columns / BLOCK) * LANE_BLOCK_BYTES, columns / 32,
                     (global const Run *)operand + (size_t)first * (columns / 32), totals);
     EACH_TOKEN shares[SUB_GROUP][t][LANE] = totals[t];
     SYNC;
-    if (SUB_GROUP >= min(TOKENS, n_tokens - first)) return;
-    global float *result = out + (size_t)(first + SUB_GROUP) * out_stride + group * LANES + LANE;
-    float total = accumulate ? *result : 0;
+    if (SUB_GROUP >= TOKENS || !IS_TOKEN(first + SUB_GROUP)) return;
+    float total = 0;
     UNROLL for (int share = 0; share < SHARES; share++) total += shares[share][SUB_GROUP][LANE];
-    *result = total;
+    put_sum(TARGET(row, slab_row, first), SUB_GROUP, LANE, total);
 }

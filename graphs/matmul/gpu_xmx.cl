@@ -14,28 +14,28 @@ INLINE void multiply_piece(global const uchar *weights, int row, int columns, ui
     REPEAT(m, TOKENS / 8, multiply_eight(x + (piece * TOKENS + 8 * m) * 16, b, sums[m]));
 }
 
-INLINE void put_token(const float8 *sums, const int i, float factor, global float *result, int accumulate) {
-    EACH_GROUP result[g * LANES] = fma(sums[g][i], factor, accumulate ? result[g * LANES] : 0);
+INLINE void put_token(const float8 *sums, const int i, float factor, Target target, int token) {
+    EACH_GROUP put_sum(target, token, g * LANES, sums[g][i] * factor);
 }
 
-INLINE void put_eight(const float8 *sums, int count, global const float *factors, global float *out, int out_stride, int accumulate) {
-    REPEAT(i, 8, if (i < count) put_token(sums, i, factors[i], out + i * out_stride, accumulate));
+INLINE void put_eight(const float8 *sums, int first, int count, global const float *factors, Target target) {
+    REPEAT(i, 8, if (ROUTED ? target.owners[first + i] >= 0 : first + i < count) put_token(sums, i, factors[first + i], target, first + i));
 }
 
 IN_GROUPS(TILES * LANES)
-kernel void matmul_xmx(global const uchar *weights, int n_rows, int columns, global const uchar *operand, int n_tokens,
-                       global float *out, int out_stride, int accumulate) {
+kernel void matmul_xmx(PRODUCT_PARAMETERS) {
     // Neighbours take the same rows for up to ABREAST tiles of tokens, and so share both operands in L1.
-    int tile = get_group_id(0) * TILES + SUB_GROUP, row_tiles = n_rows / (GROUPS * LANES);
+    int tile = get_group_id(0) * TILES + SUB_GROUP, row_tiles = TASK_ROWS / (GROUPS * LANES);
     int abreast = min(ABREAST, (n_tokens + TOKENS - 1) / TOKENS);
     int row = tile / abreast % row_tiles * GROUPS * LANES + LANE, first = (tile / abreast / row_tiles * abreast + tile % abreast) * TOKENS;
-    if (first >= n_tokens) return;
+    if (first >= n_tokens || !IS_TOKEN(first)) return;
+    const int slab_row = SLAB_ROW(row, first);
+    if (!IN_SLAB(slab_row)) return;
     global const ushort *x = (global const ushort *)(operand + HALVES_AT(n_tokens)) + (size_t)first * columns;
 
     float8 sums[TOKENS / 8][GROUPS];
     REPEAT(m, TOKENS / 8, EACH_GROUP sums[m][g] = 0);
-    ROLLED for (uint run = 0; run < columns / 32; run++) REPEAT(i, 2, multiply_piece(weights, row, columns, 2 * run + i, x, sums));
-    global const float *factors = (global const float *)operand + first;
-    out += (size_t)first * out_stride + row;
-    REPEAT(m, TOKENS / 8, put_eight(sums[m], n_tokens - first - 8 * m, factors + 8 * m, out + 8 * m * out_stride, out_stride, accumulate));
+    ROLLED for (uint run = 0; run < columns / 32; run++) REPEAT(i, 2, multiply_piece(weights, slab_row, columns, 2 * run + i, x, sums));
+    const Target target = TARGET(row, slab_row, first);
+    REPEAT(m, TOKENS / 8, put_eight(sums[m], 8 * m, n_tokens - first, (global const float *)operand + first, target));
 }

@@ -32,12 +32,15 @@ def repack_kernel() -> Kernel:
 class Matrix:
     """One or more tensors that multiply the same input, such as Q, K and V, stacked so that one matmul serves all."""
 
-    def __init__(self, facts: DeviceFacts, columns: int, tensors: Sequence[tuple[Format, int]]) -> None:
-        """`tensors` gives each one's format and number of rows."""
+    def __init__(
+        self, facts: DeviceFacts, columns: int, tensors: Sequence[tuple[Format, int]], affine: bool = False
+    ) -> None:
+        """`tensors` gives each one's format and number of rows. With `affine`, each row has a factor and an offset."""
         self.columns, self.tensors = columns, tensors
         self.padded_columns = round_up(columns, ROW_STEP)
         *self.first_rows, self.padded_rows = accumulate((round_up(rows, ROW_STEP) for _, rows in tensors), initial=0)
         self.slabs = list(self._cut_slabs(facts.max_allocation_bytes))
+        self.affine = Buffer(2 * 4 * self.padded_rows) if affine else None
 
     def _cut_slabs(self, limit: int) -> Iterator[Slab]:
         first = 0
@@ -52,7 +55,14 @@ class Matrix:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [slab.buffer for slab in self.slabs]
+        return [slab.buffer for slab in self.slabs] + ([self.affine] if self.affine else [])
+
+    def write_affine(self, device: Device, index: int, factors: np.ndarray, offsets: np.ndarray) -> None:
+        """What each row of tensor `index` is multiplied by, and what is then added."""
+        assert self.affine
+        for first, values in ((0, factors), (self.padded_rows, offsets)):
+            padded = np.pad(values.astype(np.float32), (0, -len(values) % ROW_STEP))
+            device.write(self.affine.at(4 * (first + self.first_rows[index])), padded)
 
     def upload(
         self, device: Device, index: int, data: np.ndarray, staging: Buffer, release: Callable[[], None] = lambda: None

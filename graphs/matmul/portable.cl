@@ -1,8 +1,10 @@
 // The plain matmul, in f32. A task is one row of weights for up to TOKENS tokens; neighbours take neighbouring rows.
-TASK void matmul_plain(int task, global const uchar *weights, int n_rows, int columns, global const uchar *operand,
-                       int n_tokens, global float *out, int out_stride, int accumulate) {
-    int row = task % n_rows, first = task / n_rows * TOKENS;
-    block_t start = row_start(weights, row, columns);
+TASK void matmul_plain(int task, PRODUCT_PARAMETERS) {
+    const int row = task % TASK_ROWS, first = task / TASK_ROWS * TOKENS;
+    if (!IS_TOKEN(first)) return;
+    const int slab_row = SLAB_ROW(row, first);
+    if (!IN_SLAB(slab_row)) return;
+    block_t start = row_start(weights, slab_row, columns);
     global const float *x = (global const float *)operand + (size_t)first * columns;
     float totals[TOKENS] = {0};
     for (int piece = 0; piece < columns / 16; piece++) {
@@ -10,8 +12,6 @@ TASK void matmul_plain(int task, global const uchar *weights, int n_rows, int co
         UNROLL for (int t = 0; t < TOKENS; t++)
             if (first + t < n_tokens) totals[t] += sum16(w * vload16(piece, x + t * columns));
     }
-    UNROLL for (int t = 0; t < TOKENS; t++) {
-        global float *result = out + (size_t)(first + t) * out_stride + row;
-        if (first + t < n_tokens) *result = totals[t] + (accumulate ? *result : 0);
-    }
+    UNROLL for (int t = 0; t < TOKENS; t++)
+        if (first + t < n_tokens) put_sum(TARGET(row, slab_row, first), t, 0, totals[t]);
 }

@@ -42,7 +42,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, context_default: str) -
     source = parser.add_argument_group("model").add_mutually_exclusive_group(required=True)
     source.add_argument("-m", "--model", metavar="FILE", help="a GGUF file, or a Hugging Face repository")
     source.add_argument(
-        "-hf", "-hfr", "--hf-repo", metavar="OWNER/MODEL", help="a Hugging Face repository, fetched once"
+        "-hf", "-hfr", "--hf-repo", metavar="OWNER/MODEL[:QUANT]", help="a Hugging Face repository, fetched once"
     )
 
     add = parser.add_argument_group("context").add_argument

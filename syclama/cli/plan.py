@@ -2,13 +2,14 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 
-from sycl_backend import format_bytes
+from sycl_backend import footprint, format_bytes
 from sycl_backend.generations import CARDS
 from syclama.cli import options
 from syclama.models import describe
 from syclama.runtime.fit import what_would_fit
-from syclama.runtime.layout import Layout
+from syclama.runtime.layout import Layout, Span
 
 HELP = "print the memory that a model and context will take, without loading weights"
 _DEFAULT_CONTEXT = 4096
@@ -29,12 +30,23 @@ def _layout(arguments: argparse.Namespace) -> Layout:
     return Layout(network, CARDS[arguments.card], options.read_settings(arguments, network, _DEFAULT_CONTEXT))
 
 
+def _layer_notes(layout: Layout) -> Iterator[str]:
+    n_layers = len(layout.network.states)
+    if windows := [pool.shape.window for pool in layout.pools.values() if pool.shape.window]:
+        saving = format_bytes(layout.window_saving_bytes)
+        yield f"{len(windows)} of {n_layers} layers keep a window of {windows[0]} tokens, which saves {saving}."
+    if layout.state_pools:
+        size = format_bytes(footprint(layout.state_buffers))
+        yield f"{len(layout.state_pools)} of {n_layers} layers are recurrent: {size} of the cache, at any length."
+    if borrowing := n_layers - len(layout.pools) - len(layout.state_pools):
+        yield f"{borrowing} of {n_layers} layers read an earlier layer's cache."
+
+
 def run(arguments: argparse.Namespace) -> None:
     layout = _layout(arguments)
     network, facts, settings = layout.network, layout.facts, layout.settings
-    plans = [
-        plan for size in dict.fromkeys((settings.n_ubatch, 1)) for plan in layout.plans(size, settings.n_ctx).values()
-    ]
+    batches = ([Span(size, settings.n_ctx, 1)] for size in (settings.n_ubatch, 1))
+    plans = list(dict.fromkeys(plan for batch in batches for plan in layout.plans(batch).values()))
     sizes = {"weights": network.weights.nbytes, "kv": layout.kv_bytes, "workspace": layout.workspace_bytes}
     sizes["total"] = sum(sizes.values())
     if arguments.json:
@@ -42,6 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
         paths = [{"path": p.path, "workspace_bytes": p.workspace_bytes, "reasons": p.reasons} for p in plans]
         rest = {
             "attention_workspace_bytes": layout.attention_bytes,
+            "window_saving_bytes": layout.window_saving_bytes,
+            "recurrent_bytes": footprint(layout.state_buffers),
             "n_ctx": settings.n_ctx,
             "device": facts.name,
             "fits": sizes["total"] <= facts.memory_bytes,
@@ -56,6 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
     for name, size in sizes.items():
         label = "KV cache" if name == "kv" else name
         print(f"{label:<10}{size:>16,} bytes {format_bytes(size):>11}   {notes.get(name, '')}".rstrip())
+    for line in _layer_notes(layout):
+        print(f"\n{line}")
     if sizes["total"] > facts.memory_bytes:
         print(f"\nIt does not fit: {what_would_fit(layout, facts.memory_bytes - sizes['weights'])}")
     print("\nAttention with the context full:", *plans, sep="\n")

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from dequant import Format, cache_format
-from graphs.trials import vet_attention, vet_matmul
+from graphs.trials import vet_attention, vet_delta_rule, vet_matmul
 from sycl_backend import Device, Error, ceil_div, format_bytes
-from syclama.runtime.layout import Layout, Settings
+from syclama.runtime.layout import Layout, Settings, Span
 from syclama.runtime.network import Network
 
 _STEP = 256  # tokens
@@ -16,9 +16,11 @@ _SMALLER_CACHES = ("q8_0", "q4_0")
 def layout_for(device: Device, network: Network, settings: Settings) -> Layout:
     """A layout whose kernels have passed their trials on `device`."""
     layout = Layout(network, device.facts, settings)
-    vet_matmul(device, network.weights.formats)
+    vet_matmul(device, network.weights.multiplied)
+    for pool in layout.state_pools.values():
+        vet_delta_rule(device, pool.shape)
     for n_tokens in (1, settings.n_ubatch):
-        for spec in layout.specs(n_tokens, settings.n_ctx).values():
+        for spec in layout.specs([Span(n_tokens, settings.n_ctx, n_tokens)]).values():
             vet_attention(device, spec, settings.policy)
     return layout if layout.facts == device.facts else Layout(network, device.facts, settings)
 

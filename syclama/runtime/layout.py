@@ -1,20 +1,24 @@
 """All memory of a context, described without a device. `syclama plan` prints it, and an engine allocates it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dequant import Format, cache_format
 from graphs.attention import WORKSPACE, AttentionSpec, Plan, Policy, plan, reserve
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool
 from graphs.cache.pages import pages_for
+from graphs.recurrent import DeltaShape, Move, StatePool
 from graphs.rows import Rows
 from sycl_backend import Arena, Buffer, DeviceFacts, Recording, footprint
 from syclama.checks import whole_number
-from syclama.runtime.forward import Forward
+from syclama.runtime.forward import Forward, Sizes
 from syclama.runtime.network import AttentionState, Network
 
 PAGE_SIZE = 64
 LOGIT_ROWS = 32  # computed at a time; a whole batch of logits would take hundreds of MiB
 MAX_BATCH = 1 << 15
+CHECKPOINTS = 4  # earlier recurrent states that a context can go back to
 
 
 @dataclass(frozen=True)
@@ -36,25 +40,48 @@ class Settings:
         return cls(n_ctx, cache_format(type_k), cache_format(type_v), n_ubatch, policy, bool(rotate_kv))
 
 
+class Span(NamedTuple):
+    """One sequence's part of a batch."""
+
+    n_rows: int
+    length: int  # of the sequence, with these rows
+    n_wanted: int  # the last ones, which want logits
+
+
 class Layout:
     def __init__(self, network: Network, facts: DeviceFacts, settings: Settings) -> None:
         self.network, self.facts, self.settings = network, facts, settings
         n_ctx, n_ubatch = settings.n_ctx, settings.n_ubatch
-        self._shapes = {state: self._shape(state) for state in network.states}
+        attending = {index: s for index, s in enumerate(network.states) if isinstance(s, AttentionState)}
+        self._shapes = {state: self._shape(state) for state in attending.values()}
         # Layers with the same window keep the same positions, so they share one page table.
-        self.capacities = {s.window: min(n_ctx, s.window + n_ubatch) if s.window else n_ctx for s in network.states}
+        self.capacities = {s.window: min(n_ctx, s.window + n_ubatch) if s.window else n_ctx for s in self._shapes}
         n_pages = {window: pages_for(capacity, PAGE_SIZE, window) for window, capacity in self.capacities.items()}
-        self.pools = [PagePool(facts, self._shapes[state], n_pages[state.window]) for state in network.states]
-        self.batches = {window: BatchIndex(1, n_ubatch, count) for window, count in n_pages.items()}
+        self.pools = {
+            index: PagePool(facts, self._shapes[s], n_pages[s.window])
+            for index, s in attending.items()
+            if s.source is None
+        }
+        # The second key says whether it is for the wanted rows alone.
+        self.batches = {
+            (s.window, s.source is not None): BatchIndex(1, n_ubatch, n_pages[s.window]) for s in self._shapes
+        }
+        self.n_state_slots = 1 + CHECKPOINTS
+        self.state_pools = {
+            index: StatePool(s, self.n_state_slots)
+            for index, s in enumerate(network.states)
+            if isinstance(s, DeltaShape)
+        }
+        self.moves = Buffer(4 * len(Move._fields) if self.state_pools else 0)
         self.inputs = Buffer(3 * 4 * n_ubatch)  # tokens, positions, and the rows that want logits
         self.logit_rows = min(LOGIT_ROWS, n_ubatch)
         self.hidden = _lasting(n_ubatch, network.width)
         self.logits = _lasting(self.logit_rows, network.n_vocab)
 
-        largest = self.specs(n_ubatch, n_ctx).values()
-        self.attention_bytes = max(reserve(spec, facts, settings.policy) for spec in largest)
+        largest = self.specs([Span(n_ubatch, n_ctx, n_ubatch)]).values()
+        self.attention_bytes = max((reserve(spec, facts, settings.policy) for spec in largest), default=0)
         self._fitted = replace(settings.policy, budget=self.attention_bytes)
-        samples = [self.record_layers(n, n, self.plans(n, n)) for n in {n_ubatch, 1}]
+        samples = [self.record_layers(Sizes(n, n), self.plans([Span(n, n, n)])) for n in {n_ubatch, 1}]
         samples.append(self.record_logits(0, self.logit_rows))
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
         self.arena = Arena(*(sample.demand() for sample in samples), {(WORKSPACE, 0): self.attention_bytes})
@@ -64,27 +91,20 @@ class Layout:
         heads = HeadLayout(state.head_dim, state.head_dim_v, settings.type_k, settings.type_v, settings.rotate_kv)
         return CacheShape(state.n_kv_heads, heads, state.window, PAGE_SIZE)
 
-    def _spec(self, state: AttentionState, n_tokens: int, length: int) -> AttentionSpec:
-        n_keys = min(length, state.window + n_tokens - 1) if state.window else length
-        shape = self._shapes[state]
-        return AttentionSpec(
-            shape,
-            state.n_heads,
-            n_tokens,
-            n_keys,
-            n_tokens,
-            scale=state.scale,
-            softcap=state.softcap,
-            sinks=state.sinks,
-        )
+    def specs(self, spans: Sequence[Span]) -> dict[AttentionState, AttentionSpec]:
+        """The attention of each kind of layer that has any rows in this batch."""
+        specs = {}
+        for state, shape in self._shapes.items():
+            rows = [(span.n_rows if state.source is None else span.n_wanted, span.length) for span in spans]
+            if counts := [count for count, _ in rows if count]:
+                n_keys = max(min(length, (state.window or length) + count - 1) for count, length in rows if count)
+                sizes = state.n_heads, max(counts), n_keys, sum(counts), len(counts)
+                specs[state] = AttentionSpec(shape, *sizes, scale=state.scale, softcap=state.softcap, sinks=state.sinks)
+        return specs
 
-    def specs(self, n_tokens: int, length: int) -> dict[AttentionState, AttentionSpec]:
-        """Each kind of layer's attention for a batch that brings its sequence to `length`."""
-        return {state: self._spec(state, n_tokens, length) for state in self._shapes}
-
-    def plans(self, n_tokens: int, length: int) -> dict[AttentionState, Plan]:
+    def plans(self, spans: Sequence[Span]) -> dict[AttentionState, Plan]:
         plans = {}
-        for state, spec in self.specs(n_tokens, length).items():
+        for state, spec in self.specs(spans).items():
             plans[state] = plan(spec, self.facts, self.settings.policy)
             if plans[state].workspace_bytes > self.attention_bytes:
                 plans[state] = plan(spec, self.facts, self._fitted)
@@ -94,25 +114,36 @@ class Layout:
         """Plan the longest batches from `start` to `end`, so that a path refuses before any work."""
         for first in range(start, end, self.settings.n_ubatch)[-2:]:
             last = min(first + self.settings.n_ubatch, end)
-            self.plans(last - first, last)
+            self.plans([Span(last - first, last, 0)])
 
-    def record_layers(self, n_tokens: int, n_wanted: int, plans: dict[AttentionState, Plan]) -> Recording:
-        step = Forward(self, n_tokens, n_wanted, plans)
+    def record_layers(self, sizes: Sizes, plans: dict[AttentionState, Plan]) -> Recording:
+        step = Forward(self, sizes, plans)
         self.network.hidden(step)
         return step.recording
 
     def record_logits(self, first: int, count: int) -> Recording:
-        step = Forward(self, count, count, {})
+        step = Forward(self, Sizes(count, count), {})
         self.network.logits(step, self.hidden.part(first, count), self.logits.part(0, count))
         return step.recording
 
     @property
+    def state_buffers(self) -> list[Buffer]:
+        return [pool.buffer for pool in self.state_pools.values()]
+
+    @property
     def cache_buffers(self) -> list[Buffer]:
-        return [buffer for pool in self.pools for buffer in pool.buffers]
+        return [buffer for pool in self.pools.values() for buffer in pool.buffers] + self.state_buffers
+
+    @property
+    def window_saving_bytes(self) -> int:
+        """How much more the windowed layers would take if they kept every position."""
+        whole = pages_for(self.settings.n_ctx, PAGE_SIZE, None)
+        windowed = [pool for pool in self.pools.values() if pool.shape.window]
+        return max(0, sum(whole * pool.shape.page_bytes - footprint(pool.buffers) for pool in windowed))
 
     @property
     def workspace_buffers(self) -> list[Buffer]:
-        lasting = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer]
+        lasting = [self.inputs, self.moves, self.hidden.place.buffer, self.logits.place.buffer]
         return lasting + [batch.buffer for batch in self.batches.values()] + self.arena.buffers
 
     @property

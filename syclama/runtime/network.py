@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from graphs.recurrent import DeltaShape
 from graphs.rows import Rows
 from syclama.runtime.weights import Weights
 
@@ -23,6 +24,10 @@ class AttentionState:
     scale: float | None = None
     softcap: float = 0.0
     sinks: bool = False
+    source: int | None = None  # the layer whose cache it reads, if it has none. It then runs for wanted rows alone
+
+
+State = AttentionState | DeltaShape
 
 
 class Network(ABC):
@@ -31,7 +36,7 @@ class Network(ABC):
     n_vocab: int
     width: int
     n_ctx_train: int
-    states: list[AttentionState]
+    states: list[State]
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -44,6 +49,20 @@ class Network(ABC):
         if not 0 < value < 1 << 31:
             raise self.weights.fault(f"{key} is {value}, and must be a positive 32-bit number")
         return value
+
+    def count(self, key: str) -> int:
+        """Like `size`, but it may be 0, as it is when it is missing."""
+        return self.weights.file.get(f"{self.architecture}.{key}", int, 0) and self.size(key)
+
+    def each_layer(self, key: str, n_layers: int) -> list[int] | None:
+        """The numbers or flags under `key`, if it is an array."""
+        file, key = self.weights.file, f"{self.architecture}.{key}"
+        if isinstance(file.metadata.get(key, 0), int | float | str):
+            return None
+        values = file.require(key, list)
+        if len(values) < n_layers or not all(isinstance(value, int) and 0 <= value < 1 << 31 for value in values):
+            raise self.weights.fault(f"{key} should hold a whole number for each of the {n_layers} layers")
+        return values[:n_layers]
 
     def real(self, key: str, default: float | None = None) -> float:
         file, key = self.weights.file, f"{self.architecture}.{key}"

@@ -1,0 +1,94 @@
+"""Qwen 3.5 and 3.6, dense and mixture. The block that predicts further tokens is left out."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gguf_io.conversion.experts import Experts
+from gguf_io.conversion.family import Family, TensorRule, copied, plus_one
+
+_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+
+
+class Qwen35(Family):
+    architecture = "qwen35"
+    defaults: ClassVar[dict[str, Any]] = {"head_dim": 256, "partial_rotary_factor": 0.25}
+    norms: ClassVar[dict[str, str]] = {
+        "attn_norm": "input_layernorm",
+        "post_attention_norm": "post_attention_layernorm",
+    }
+    norm_change = staticmethod(plus_one)
+    head_norms = True
+    ignored = rf"{Family.ignored}|(model\.)?mtp\..*"
+
+    @cached_property
+    def _recurrent(self) -> list[bool]:
+        return self.layer_kinds("linear_attention", self.config.size("full_attention_interval", 4))
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        sizes = [self.config.size(f"linear_{key}") for key in _SIZES]
+        if sizes[1] % sizes[0]:
+            raise self.config.fault(f"{sizes[1]} value heads do not divide among {sizes[0]} key heads")
+        return sizes
+
+    def hyperparameters(self) -> dict[str, Any]:
+        key_heads, value_heads, key_size, value_size, taps = self._sizes
+        sections = self.config.section("rope_parameters").get("mrope_section", list, [11, 11, 10])
+        if len(sections) != 3 or not all(type(size) is int and 0 <= size < 1 << 16 for size in sections):
+            raise self.config.fault("mrope_section should be three whole numbers")
+        return super().hyperparameters() | {
+            "rope.dimension_sections": [*sections, 0],
+            "attention.recurrent_layers": self._recurrent,
+            "full_attention_interval": [*self._recurrent, False].index(False) + 1,
+            "ssm.group_count": key_heads,
+            "ssm.time_step_rank": value_heads,
+            "ssm.state_size": key_size,
+            "ssm.inner_size": value_heads * value_size,
+            "ssm.conv_kernel": taps,
+        }
+
+    def attention(self, index: int) -> Iterator[TensorRule]:
+        return self._delta_net() if self._recurrent[index] else self.projections(index, queries_a_head=2)
+
+    def _delta_net(self) -> Iterator[TensorRule]:
+        key_heads, heads, key_size, value_size, taps = self._sizes
+        values, keys, width = heads * value_size, 2 * key_heads * key_size, self.width
+
+        def dealt(tensor: np.ndarray, first: int = 0, axis: int = 0) -> np.ndarray:
+            """A checkpoint has each key head's value heads side by side, and GGUF deals them out in turn."""
+            order = np.arange(tensor.shape[axis])
+            order[first:] = order[first:].reshape(key_heads, heads // key_heads, -1).swapaxes(0, 1).ravel()
+            return tensor.take(order, axis)
+
+        for name, source, shape, change in (
+            ("attn_qkv.weight", "in_proj_qkv.weight", (keys + values, width), partial(dealt, first=keys)),
+            ("attn_gate.weight", "in_proj_z.weight", (values, width), dealt),
+            ("ssm_beta.weight", "in_proj_b.weight", (heads, width), dealt),
+            ("ssm_alpha.weight", "in_proj_a.weight", (heads, width), dealt),
+            ("ssm_dt.bias", "dt_bias", (heads,), dealt),
+            ("ssm_a", "A_log", (heads,), lambda logs: -np.exp(dealt(logs).astype(np.float32))),
+            ("ssm_norm.weight", "norm.weight", (value_size,), np.asarray),
+            ("ssm_out.weight", "out_proj.weight", (width, values), partial(dealt, axis=1)),
+        ):
+            yield copied(name, f"linear_attn.{source}", shape, change)
+        stored = {"linear_attn.conv1d.weight": (keys + values, 1, taps)}
+        yield TensorRule("ssm_conv1d.weight", (keys + values, taps), stored, partial(dealt, first=keys), "f32")
+
+
+class Qwen35Moe(Qwen35):
+    architecture = "qwen35moe"
+    defaults: ClassVar[dict[str, Any]] = Qwen35.defaults | {"intermediate_size": 512}
+
+    def hyperparameters(self) -> dict[str, Any]:
+        shared = {"expert_shared_feed_forward_length": self.config.size("shared_expert_intermediate_size")}
+        return super().hyperparameters() | Experts.read(self).keys | shared
+
+    def feed_forward(self, index: int) -> Iterator[TensorRule]:
+        yield from Experts.read(self).router(self, index, "mlp.gate")
+        yield from Experts.read(self).tensors(self, index, "mlp.experts")
+        yield from self.dense(index, self.config.size("shared_expert_intermediate_size"), "mlp.shared_expert", "_shexp")
+        gate = {"mlp.shared_expert_gate.weight": (1, self.width)}
+        yield TensorRule("ffn_gate_inp_shexp.weight", (self.width,), gate, np.ravel)

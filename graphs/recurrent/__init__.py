@@ -1,0 +1,6 @@
+"""Recurrent layers: the gated delta rule, and the checkpoints that let its state be rolled back."""
+
+from graphs.recurrent.checkpoints import Checkpoints, Move
+from graphs.recurrent.delta import DeltaShape, DeltaWeights, StatePool, delta_rule
+
+__all__ = ["Checkpoints", "DeltaShape", "DeltaWeights", "Move", "StatePool", "delta_rule"]

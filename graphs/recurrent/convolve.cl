@@ -1,0 +1,46 @@
+// All that comes before the delta rule and can be done for all tokens at once.
+
+// Sixteen channels of the sequence's input `row`. Those before row 0 are in its state.
+INLINE float16 input_at(global const float *slots, Move move, global const float *x, int x_stride, int row, int channel) {
+    if (row >= 0) return vload16(0, x + (size_t)(move.first_row + row) * x_stride + channel);
+    return move.source < 0 ? 0 : vload16(0, SLOT(move.source) + (TAPS - 1 + row) * CHANNELS + channel);
+}
+
+// A causal convolution of each channel, and SiLU. Queries and keys then get length 1, and queries attention's usual
+// scale. A task is one head of one token. `taps` is [TAPS][CHANNELS].
+TASK void convolve(int task, STATE_PARAMETERS, global const float *x, int x_stride, global const float *taps,
+                   global const float *betas, global const float *alphas, int rate_stride, global const float *decays,
+                   global const float *step_biases, global float *prepared, int stride) {
+    const int token = task / (2 * KEY_HEADS + VALUE_HEADS), head = task % (2 * KEY_HEADS + VALUE_HEADS) - 2 * KEY_HEADS;
+    const int first = VALUES_AT + head * (head < 0 ? KEY : VALUE), end = first + (head < 0 ? KEY : VALUE);
+    int index = 0;
+    while (token >= MOVE(index).first_row + MOVE(index).n_rows) index++;
+    const Move move = MOVE(index);
+    prepared += (size_t)token * stride;
+    float16 squares = 0;
+    ROLLED for (int channel = first; channel < end; channel += 16) {
+        float16 sum = 0;
+        ROLLED for (int tap = 0; tap < TAPS; tap++)
+            sum = fma(input_at(slots, move, x, x_stride, token - move.first_row + tap - (TAPS - 1), channel), vload16(0, taps + tap * CHANNELS + channel), sum);
+        sum *= sigmoid16(sum);
+        squares = fma(sum, sum, squares);
+        vstore16(sum, 0, prepared + channel);
+    }
+    if (head < 0) {
+        const float factor = 1 / sqrt((sum16(squares) + 1e-6f) * (head < -KEY_HEADS ? KEY : 1));
+        ROLLED for (int channel = first; channel < end; channel += 16) vstore16(vload16(0, prepared + channel) * factor, 0, prepared + channel);
+        return;
+    }
+    const float step = alphas[(size_t)token * rate_stride + head] + step_biases[head];
+    // A state that decays to denormal numbers is as good as forgotten, and slow.
+    prepared[RATES_AT(head)] = exp(fmax(decays[head] * (step > 20 ? step : log1p(exp(step))), -40.0f));
+    prepared[RATES_AT(head) + 1] = 1 / (1 + exp(-betas[(size_t)token * rate_stride + head]));
+}
+
+// Keeps each sequence's last inputs. A task is 16 channels; it reads a row before it writes over it.
+TASK void keep_inputs(int task, STATE_PARAMETERS, global const float *x, int x_stride) {
+    const Move move = MOVE(task / (CHANNELS / 16));
+    const int channel = task % (CHANNELS / 16) * 16;
+    ROLLED for (int i = 0; i < TAPS - 1; i++)
+        vstore16(input_at(slots, move, x, x_stride, move.n_rows - (TAPS - 1) + i, channel), 0, SLOT(move.target) + i * CHANNELS + channel);
+}

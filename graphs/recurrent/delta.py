@@ -1,0 +1,93 @@
+"""The gated delta rule, with the short convolution before it: a linear attention whose memory does not grow."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from graphs.rows import Rows
+from sycl_backend import Argument, Buffer, Kernel, Place, Pointer, Recording, constants, read_cl
+
+HEAD_STEP = 16  # head sizes are multiples of this
+LARGEST_KEY = 256  # for which a state fits a GPU's registers
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.values
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * ((self.taps - 1) * self.channels + self.values * self.key_size)
+
+    @property
+    def variant(self) -> str:
+        """The name of its fast GPU kernel."""
+        return f"delta rule with {self.key_heads}/{self.value_heads} heads of {self.key_size}/{self.value_size}"
+
+
+class DeltaWeights(NamedTuple):
+    taps: Place  # [taps][channels]
+    decays: Place  # for each value head: the logarithm of its decay in a step of 1
+    step_biases: Place
+
+
+class StatePool:
+    """One layer's states on the device: see state.cl."""
+
+    def __init__(self, shape: DeltaShape, n_slots: int) -> None:
+        self.shape, self.buffer = shape, Buffer(n_slots * shape.state_bytes)
+
+    def slot(self, index: int) -> Pointer:
+        return self.buffer.at(index * self.shape.state_bytes)
+
+
+@cache
+def _kernel(name: str, file: str, shape: DeltaShape, group_size: int | None = None) -> Kernel:
+    heads = constants(KEY_HEADS=shape.key_heads, VALUE_HEADS=shape.value_heads, KEY=shape.key_size)
+    sizes = heads + constants(VALUE=shape.value_size, TAPS=shape.taps)
+    return Kernel(name, sizes, read_cl(__file__, "state"), read_cl(__file__, file), group_size=group_size)
+
+
+def delta_rule(
+    recording: Recording,
+    pool: StatePool,
+    moves: Place,
+    n_moves: int,
+    weights: DeltaWeights,
+    x: Rows,
+    betas: Rows,
+    alphas: Rows,
+    out: Rows | None = None,
+) -> Rows:
+    """Take the states through the rows of `x`, as `moves` says, and return what each token's query finds."""
+    facts, shape = recording.facts, pool.shape
+    assert betas.stride == alphas.stride
+    state: dict[str, Argument] = {"slots": pool.buffer, "moves": moves}
+    inputs = state | {"x": x.place, "x_stride": x.stride}
+    rows = Rows.scratch(x.count, shape.channels + 2 * shape.value_heads)
+    prepared: dict[str, Argument] = {"prepared": rows.place, "stride": rows.stride}
+    rates: dict[str, Argument] = {"betas": betas.place, "alphas": alphas.place, "rate_stride": betas.stride}
+    n_heads = 2 * shape.key_heads + shape.value_heads
+    convolve, keep = (_kernel(name, "convolve", shape) for name in ("convolve", "keep_inputs"))
+    recording.launch(convolve, x.count * n_heads, 16, False, **inputs, **rates, **weights._asdict(), **prepared)
+    recording.launch(keep, n_moves * shape.channels // 16, 256, False, **inputs)
+
+    fast = facts.family == "gpu" and facts.allows(shape.variant)
+    kernel = _kernel("delta_gpu", "delta_gpu", shape, 4 * facts.lanes) if fast else _kernel("delta", "delta", shape)
+    out = out or Rows.scratch(x.count, shape.values)
+    recording.launch(
+        kernel, n_moves * shape.values // 16, 2, True, **state, **prepared, out=out.place, out_stride=out.stride
+    )
+    return out

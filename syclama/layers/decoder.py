@@ -1,0 +1,137 @@
+"""What every architecture here has: embeddings, a stack of residual blocks, and an output layer."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Protocol
+
+from graphs.blend import Norm
+from graphs.rows import Rows
+from graphs.rowwise import Pending, rms_norm
+from sycl_backend import Buffer
+from syclama.runtime.forward import Forward
+from syclama.runtime.network import AttentionState, Network, State
+from syclama.runtime.weights import Projection, Weights
+
+
+class Mixer(Protocol):
+    """The part of a block in which tokens meet. `out` projects its result."""
+
+    out: Projection
+
+    @property
+    def state(self) -> State: ...
+    def __call__(self, step: Forward, x: Pending) -> Rows: ...
+
+
+class Feed(Protocol):
+    def __call__(self, step: Forward, x: Pending, onto: Rows | None = None) -> Rows:
+        """The result, added `onto` those rows if there are any."""
+
+
+@dataclass
+class Block:
+    """x += mixer(norm(x)), and then x += feed(norm(x))."""
+
+    mixer_norm: Buffer
+    mixer: Mixer
+    feed_norm: Buffer
+    feed: Feed
+    epsilon: float
+
+    def mix(self, step: Forward, x: Rows) -> Rows:
+        return self.mixer(step, rms_norm(x, self.mixer_norm, self.epsilon))
+
+    def finish(self, step: Forward, x: Rows, mixed: Rows) -> None:
+        """All that follows the mixer, in which each token is on its own."""
+        step.add_matmul(x, mixed, self.mixer.out)
+        self.feed(step, rms_norm(x, self.feed_norm, self.epsilon), onto=x)
+
+
+class Decoder(Network):
+    embedding_factor = 1.0
+    logit_cap = 0.0
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        self.width, self.n_ctx_train = self.size("embedding_length"), self.size("context_length")
+        self.epsilon = self.real("attention.layer_norm_rms_epsilon")
+        self.n_vocab = weights.tensor("token_embd.weight").shape[0]
+        self.embeddings = weights.table("token_embd", self.n_vocab, self.width)
+        self.n_layers = self._count_layers()
+        self.prepare()
+        self.blocks = [self.block(index) for index in range(self.n_layers)]
+        self.states = [block.mixer.state for block in self.blocks]
+        self.output_norm = weights.vector("output_norm.weight", self.width)
+        if "output.weight" in weights:
+            self.output = weights.projection("", self.width, {"output": self.n_vocab})
+        else:
+            self.output = weights.tied(self.embeddings)
+
+    def _count_layers(self) -> int:
+        """Without the last blocks, if they only guess further tokens."""
+        n_blocks, n_guessing = self.size("block_count"), self.count("nextn_predict_layers")
+        if n_guessing >= n_blocks or n_guessing > len(self.weights.file.tensors):
+            raise self.weights.fault(f"{n_guessing} of its {n_blocks} blocks only predict further tokens")
+        self.weights.ignore(*(f"blk.{index}." for index in range(n_blocks - n_guessing, n_blocks)))
+        for index in range(n_blocks - n_guessing):
+            self.weights.tensor(f"blk.{index}.attn_norm.weight")
+        return n_blocks - n_guessing
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Read what the blocks share."""
+
+    @abstractmethod
+    def block(self, index: int) -> Block: ...
+
+    def layer_size(self, key: str, index: int, default: int | None = None) -> int:
+        """A size that may differ between layers."""
+        if (sizes := self.each_layer(key, self.n_layers)) is None:
+            return self.size(key, default)
+        if not sizes[index]:
+            raise self.weights.fault(f"{self.architecture}.{key} is 0 for layer {index}")
+        return sizes[index]
+
+    def window(self, index: int, period: int) -> int | None:
+        """Unless the file says otherwise, every `period`-th layer sees all positions."""
+        flags = self.each_layer("attention.sliding_window_pattern", self.n_layers)
+        windowed = flags[index] if flags else (index + 1) % self.size("attention.sliding_window_pattern", period)
+        return self.count("attention.sliding_window") or None if windowed else None
+
+    def vector(self, index: int, name: str, size: int | None = None) -> Buffer:
+        return self.weights.vector(f"blk.{index}.{name}.weight", size or self.width)
+
+    def norm(self, index: int, name: str, size: int | None = None) -> Norm:
+        return Norm(self.vector(index, name, size), self.epsilon)
+
+    def projection(self, index: int, columns: int, n_experts: int = 0, /, **rows: int) -> Projection:
+        return self.weights.projection(f"blk.{index}.", columns, rows, n_experts)
+
+    def plain_block(self, index: int, mixer: Mixer, feed: Feed, feed_norm: str = "ffn_norm") -> Block:
+        return Block(self.vector(index, "attn_norm"), mixer, self.vector(index, feed_norm), feed, self.epsilon)
+
+    def side_input(self, step: Forward, x: Rows) -> Rows | None:
+        """Rows that `after_block` needs for each token."""
+        return None
+
+    def after_block(self, step: Forward, index: int, x: Rows, side: Rows | None) -> None:
+        return
+
+    def hidden(self, step: Forward) -> None:
+        x = step.embed(self.embeddings, self.embedding_factor)
+        side = self.side_input(step, x)
+        # Past the last mixer that keeps anything, only the tokens that want logits matter.
+        last = max(i for i, s in enumerate(self.states) if not isinstance(s, AttentionState) or s.source is None)
+        for index, block in enumerate(self.blocks):
+            mixed = block.mix(step, x)
+            if index == last:
+                x, mixed, side = step.wanted(x, final=True), step.wanted(mixed), side and step.wanted(side)
+                if not x.count:
+                    return
+            block.finish(step, x, mixed)
+            self.after_block(step, index, x, side)
+
+    def logits(self, step: Forward, hidden: Rows, out: Rows) -> None:
+        step.matmul(rms_norm(hidden, self.output_norm, self.epsilon), self.output, out)
+        if self.logit_cap:
+            step.softcap(out, self.logit_cap)

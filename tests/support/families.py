@@ -1,0 +1,128 @@
+"""A small random model of each architecture, made by `transformers`. Rows are 256 long, so that K-quants apply."""
+
+from tests.support.vocabularies import VOCAB_SIZE, save_tokenizer
+
+WINDOW = 24
+_SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 1024,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_STRETCH = {"factor": 8.0, "original_max_position_embeddings": 128}
+_LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e3, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_STRETCH}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, **_STRETCH}
+_LINEAR = {"rope_type": "linear", "rope_theta": 1e5, "factor": 4.0}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+_GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 64}
+_ALTERNATING = ["sliding_attention", "full_attention"]
+_GEMMA3 = _GEMMA | {
+    "num_hidden_layers": 6,
+    "rope_parameters": {"full_attention": _LINEAR, "sliding_attention": {"rope_type": "default", "rope_theta": 500.0}},
+}
+_GEMMA4 = {
+    "sliding_window": WINDOW,
+    "layer_types": _ALTERNATING,
+    "global_head_dim": 128,
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+}
+_QWEN35 = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "rope_parameters": {"rope_theta": 1e3, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
+}
+# Each has its class in `transformers`, and its settings.
+FAMILIES = {
+    "llama3": ("Llama", {"rope_parameters": _LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("Mistral", {"rope_parameters": _LINEAR, "sliding_window": None}),
+    "mixtral": ("Mixtral", {"rope_parameters": _YARN, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2": ("Qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("Qwen3", {"head_dim": 128, "rope_parameters": _YARN}),
+    "qwen3moe": ("Qwen3Moe", _EXPERTS | {"norm_topk_prob": True}),
+    "gemma2": ("Gemma2", _GEMMA | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("Gemma3", _GEMMA3),
+    "gpt-oss": ("GptOss", {"sliding_window": WINDOW, "num_local_experts": 6, "rope_parameters": _YARN}),
+    "qwen35": ("Qwen3_5", _QWEN35),
+    "qwen35moe": ("Qwen3_5Moe", _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 256}),
+    "gemma4": (
+        "Gemma4",
+        _GEMMA4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": _ALTERNATING * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 64,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+        },
+    ),
+    "gemma4moe": (
+        "Gemma4",
+        _GEMMA4
+        | _EXPERTS
+        | {"enable_moe_block": True, "top_k_experts": 3, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+}
+# Here llama.cpp does not follow `transformers`: docs/models.md lists how.
+DISPUTED = {
+    "mistral-window": ("Mistral", {"sliding_window": WINDOW}),
+    "gemma3-scale": ("Gemma3", _GEMMA3 | {"query_pre_attn_scalar": 40}),
+    "gpt-oss-ramp": ("GptOss", FAMILIES["gpt-oss"][1] | {"rope_parameters": _YARN | {"truncate": False}}),
+}
+
+
+def randomize(model, seed=0):
+    """With the usual small weights attention is almost uniform, and a wrong RoPE, window or sink goes unseen."""
+    import torch
+
+    generator, kind = torch.Generator().manual_seed(seed), model.config.model_type
+    unscaled, offset = kind.startswith("gemma4"), kind.startswith(("gemma2", "gemma3", "qwen3_5"))
+    for name, weight in model.requires_grad_(False).state_dict().items():
+        if name.endswith("sinks"):
+            weight.uniform_(3, 8, generator=generator)
+        elif name.endswith("A_log"):
+            weight.uniform_(-4, 0, generator=generator)
+        elif name.endswith("bias"):
+            weight.normal_(0, 0.3, generator=generator)
+        elif weight.ndim == 1:
+            gain = (0.55 if unscaled else 1.7) if name.endswith(("q_norm.weight", "k_norm.weight")) else 1.0
+            weight.uniform_(0.7 * gain, 1.3 * gain, generator=generator)
+            weight -= float(offset and not name.endswith("linear_attn.norm.weight"))
+            weight *= 16 if name.endswith("router.scale") else 1
+        else:
+            gain = 1.7 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1.0
+            # gpt-oss clamps its experts' activations at 7.
+            gain = 3.0 if kind == "gpt_oss" and name.endswith("gate_up_proj") else gain
+            gain = 0.1 if kind == "gpt_oss" and name.endswith("down_proj") else gain
+            fan_in = weight.shape[1 if kind == "gpt_oss" else -1]
+            weight.normal_(0, gain * fan_in**-0.5, generator=generator)
+    return model.eval()
+
+
+def make_family(name, **overrides):
+    import transformers
+
+    kind, settings = (FAMILIES | DISPUTED)[name]
+    architecture = getattr(transformers, f"{kind}ForCausalLM")
+    # The other implementations of attention leave out softcaps.
+    config = architecture.config_class(**_SIZES | settings | overrides, attn_implementation="eager")
+    return randomize(architecture(config))
+
+
+def save_family(folder, name, **overrides):
+    model = make_family(name, **overrides)
+    model.save_pretrained(folder)
+    save_tokenizer(folder, "gemma4" if name.startswith("gemma4") else "llama-bpe")
+    return model

@@ -1,0 +1,52 @@
+"""Each architecture against transformers and llama.cpp. `pytest -s` prints the errors."""
+
+import numpy as np
+import pytest
+
+import syclama
+from syclama.models import ARCHITECTURES
+from tests.support.families import DISPUTED, FAMILIES, WINDOW, make_family
+from tests.support.llama_cpp import llama_cpp_logits
+from tests.support.models import PROSE, random_tokens, transformers_logits, worst_nmse
+
+TOKENS = random_tokens(160)  # far enough past the window for a page to be evicted
+
+
+@pytest.mark.parametrize("name", FAMILIES | DISPUTED)
+def test_logits_match_transformers_and_llama_cpp(family, llama_cpp, name):
+    path, twin = family(name)
+    model, expected = syclama.load(path), transformers_logits(twin, TOKENS)
+    context = model.context(len(TOKENS), "f32", "f32")
+    at_once = worst_nmse(context.eval(TOKENS, all_logits=True), expected)
+    context.truncate(0)
+    one_by_one = worst_nmse(np.stack([context.eval([token]) for token in TOKENS]), expected)
+    print(f"{name}: NMSE {at_once:.0e} in one batch, {one_by_one:.0e} token by token")
+    assert max(at_once, one_by_one) <= 1e-5
+
+    tokens, theirs = llama_cpp_logits(
+        llama_cpp, path, PROSE.read_text(encoding="utf-8")[:300], "-c", "256", "-fa", "off"
+    )
+    assert len(tokens) > 2 * WINDOW
+    # Batches that want no logits, and one that wants its last.
+    ours = model.context(256, "f32", "f32", n_ubatch=40).eval(tokens)
+    assert worst_nmse(ours, transformers_logits(twin, tokens)[-1]) <= 1e-5
+    print(f"{name}: NMSE {worst_nmse(ours, theirs):.0e} from llama.cpp")
+    assert (worst_nmse(ours, theirs) <= 1e-3) == (name in FAMILIES)
+
+
+def test_no_architecture_is_left_out():
+    assert set(ARCHITECTURES) - {"llama"} <= set(FAMILIES)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_models_show_a_wrong_rope_window_or_sink(family, name):
+    twin = family(name)[1]
+    right = transformers_logits(twin, TOKENS)
+    wrong = [transformers_logits(twin, TOKENS, [position + position // 50 for position in range(len(TOKENS))])]
+    if getattr(twin.config, "sliding_window", None):
+        wrong.append(transformers_logits(make_family(name, sliding_window=WINDOW + 1), TOKENS))
+    if name == "gpt-oss":
+        other = make_family(name)
+        other.model.layers[1].self_attn.sinks -= 0.5
+        wrong.append(transformers_logits(other, TOKENS))
+    assert min(worst_nmse(logits, right) for logits in wrong) > 1e-3
