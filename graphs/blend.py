@@ -11,10 +11,10 @@ _SHARED_VALUES = 4096  # the fewest that are worth handing to another core
 
 
 class Pieces(NamedTuple):
-    """`count` pieces of each row, such as heads, that start `pitch` apart."""
+    """Pieces of each row, such as heads, that start `pitch` apart."""
 
     rows: Rows
-    count: int
+    n_pieces: int
     size: int
     pitch: int
 
@@ -70,7 +70,7 @@ def blend(
         gate_stride=gate[1].rows.stride if gate else 0,
         gate_pitch=gate[1].pitch if gate else 0,
         has_base=base is not None,
-        base=base and base.place,
+        base=base.place if base else None,
         base_stride=base.stride if base else 0,
         factor=factor,
         out=out.place,

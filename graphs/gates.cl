@@ -1,16 +1,23 @@
-// The gated activations. Each is `gate`, times a sigmoid of something like it, times `up`.
-// GELU's usual form, with tanh, is one too. gpt-oss clamps both sides, and adds 1 to `up`.
-#define GATED(type, sigmoid)                                                                               \
-    INLINE type gated(int function, type gate, type up) {                                                  \
-        type steep = gate;                                                                                 \
-        if (function == GEGLU) steep = gate * fma(gate * gate, (type)0.0713548163f, (type)1.59576912f);    \
-        if (function == CLAMPED_SWIGLU) {                                                                  \
-            gate = SMALLER(gate, (type)7);                                                                 \
-            up = LARGER(up, (type)-7);                                                                     \
-            steep = 1.702f * gate, up = SMALLER(up, (type)7) + 1;                                          \
-        }                                                                                                  \
-        return gate * sigmoid(steep) * up;                                                                 \
+// What rowwise.cl and rowwise_gpu.cl share.
+#if GROUPED
+typedef float4 values_t;
+INLINE float4 sigmoid_of(float4 x) { return 1 / (1 + native_exp2(fmin(-LOG2_E * x, 126))); }
+#else
+typedef float16 values_t;
+INLINE float16 sigmoid_of(float16 x) { return sigmoid16(x); }
+#endif
+
+// Each gated activation is `gate`, times a sigmoid of something like it, times `up`. GELU's usual form, with tanh, is
+// one too. gpt-oss clamps both sides, and adds 1 to `up`.
+INLINE values_t gated(int function, values_t gate, values_t up) {
+    values_t steep = gate;
+    if (function == GEGLU) steep = gate * fma(gate * gate, (values_t)0.0713548163f, (values_t)1.59576912f);
+    if (function == CLAMPED_SWIGLU) {
+        gate = SMALLER(gate, (values_t)7), up = LARGER(up, (values_t)-7);
+        steep = 1.702f * gate, up = SMALLER(up, (values_t)7) + 1;
     }
+    return gate * sigmoid_of(steep) * up;
+}
 
 // Row `task / repeats` of the input becomes row `task` of the operand, or for experts the row that `places` names.
 #define PLACING_PARAMETERS int repeats, int routed, global const int *places

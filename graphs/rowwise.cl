@@ -1,7 +1,5 @@
 // Applies `function` to a row and writes it as a matmul's operand. A task is one token.
 // `other` is the norm's weight, or the row that a gate multiplies.
-GATED(float16, sigmoid16)
-
 INLINE void put_run(global Run *run, const float16 *x) {
 #if OPERAND == FLOATS
     UNROLL for (int i = 0; i < 2; i++) vstore16(x[i], i, run->words);

@@ -56,7 +56,7 @@ def gated(function: Function, gate: Rows, up: Rows) -> Pending:
 @cache
 def _kernel(operand: Operand, grouped: bool) -> Kernel:
     name = "rowwise_gpu" if grouped else "rowwise"
-    known = constants({function.name: function for function in Function}, ITEMS=_ITEMS)
+    known = constants({function.name: function for function in Function}, ITEMS=_ITEMS, GROUPED=grouped)
     parts = known, operand.code(), read_cl(__file__, "gates"), read_cl(__file__, name)
     return Kernel(name, *parts, group_size=_ITEMS if grouped else None)
 
@@ -96,7 +96,7 @@ def to_operand(
         tile=tile,
         repeats=count // (x.count or 1),
         routed=routes is not None,
-        places=routes and routes.places,
+        places=routes.places if routes else None,
         **more,
     )
 

@@ -5,9 +5,6 @@ INLINE float4 load4(global const float *row, int at, int width) {
     return (float4)(at < width ? row[at] : 0, at + 1 < width ? row[at + 1] : 0, at + 2 < width ? row[at + 2] : 0, 0);
 }
 
-INLINE float4 sigmoid4(float4 x) { return 1 / (1 + native_exp2(fmin(-LOG2_E * x, 126))); }
-GATED(float4, sigmoid4)
-
 // All but the norm's factor.
 INLINE float4 applied(int function, global const float *x, global const float *other, int at, int width) {
     float4 value = load4(x, at, width);

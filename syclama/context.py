@@ -99,7 +99,9 @@ class Context:
         for count in itertools.count() if limit is None else range(limit):
             if len(self._history) == self.n_ctx:
                 return
-            token = sampler.sample(self._append([], None, 1)[0] if count else logits)
+            logits = self._append([], None, 1)[0] if count else logits
+            logits[self._layout.network.suppressed] = -np.inf
+            token = sampler.sample(logits)
             if token in end_ids:
                 return
             self._note([token], None)

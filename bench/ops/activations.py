@@ -92,7 +92,7 @@ class Blend(Case):
             recording,
             own,
             Norm(device.upload(weight) if "weight" in steps else None, 1e-2) if "norm" in steps else None,
-            gate=gating and (gating, gates),
+            gate=(gating, gates) if gating else None,
             base=upload_rows(device, base.reshape(n, -1)) if "base" in steps else None,
             factor=0.7,
             out=upload_rows(device, np.zeros((n, pieces * size))),

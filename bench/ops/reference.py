@@ -81,7 +81,7 @@ def delta_net(
 ) -> np.ndarray:
     """A whole sequence from an empty state. `keys` is the number of key heads and their size."""
     (n_tokens, n_heads), padded = decays.shape, np.pad(x.astype(np.float64), ((len(taps) - 1, 0), (0, 0)))
-    mixed = sum(padded[i : i + n_tokens] * weights for i, weights in enumerate(taps))
+    mixed = np.sum([padded[i : i + n_tokens] * weights for i, weights in enumerate(taps)], axis=0)
     q, k, v = np.split(swiglu(mixed, np.ones(1)), np.array([1, 2]) * keys[0] * keys[1], axis=1)
     q, k = (np.tile(side.reshape(n_tokens, *keys), (1, n_heads // keys[0], 1)) for side in (q, k))
     q, k = (side / np.sqrt(np.square(side).sum(-1, keepdims=True) + 1e-6) for side in (q, k))

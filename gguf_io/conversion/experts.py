@@ -11,7 +11,7 @@ _MOST_EXPERTS = 1 << 12
 
 
 class Experts(NamedTuple):
-    count: int
+    total: int
     used: int
     width: int
 
@@ -26,22 +26,22 @@ class Experts(NamedTuple):
 
     @property
     def keys(self) -> dict[str, Any]:
-        return {"expert_count": self.count, "expert_used_count": self.used, "expert_feed_forward_length": self.width}
+        return {"expert_count": self.total, "expert_used_count": self.used, "expert_feed_forward_length": self.width}
 
     def router(self, family: Family, index: int, source: str) -> Iterator[TensorRule]:
         # As in llama.cpp, it stays exact: a small error here sends a token to another expert.
-        return family.linear(index, "ffn_gate_inp", source, (self.count, family.width), type="f32")
+        return family.linear(index, "ffn_gate_inp", source, (self.total, family.width), type="f32")
 
     def tensors(
         self, family: Family, index: int, source: str, parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     ) -> Iterator[TensorRule]:
-        up, down = (self.count, self.width, family.width), (self.count, family.width, self.width)
+        up, down = (self.total, self.width, family.width), (self.total, family.width, self.width)
         if family.has(index, f"{source}.gate_up_proj"):
-            both = {f"{source}.gate_up_proj": (self.count, 2 * self.width, family.width)}
+            both = {f"{source}.gate_up_proj": (self.total, 2 * self.width, family.width)}
             yield TensorRule("ffn_gate_exps.weight", up, both, lambda stacked: stacked[:, : self.width])
             yield TensorRule("ffn_up_exps.weight", up, both, lambda stacked: stacked[:, self.width :])
             yield copied("ffn_down_exps.weight", f"{source}.down_proj", down)
             return
         for name, part, shape in zip(("gate", "up", "down"), parts, (up, up, down), strict=True):
-            each = {f"{source}.{expert}.{part}.weight": shape[1:] for expert in range(self.count)}
+            each = {f"{source}.{expert}.{part}.weight": shape[1:] for expert in range(self.total)}
             yield TensorRule(f"ffn_{name}_exps.weight", shape, each, lambda *matrices: np.stack(matrices))

@@ -95,5 +95,5 @@ class Gemma4(Gemma):
             yield from self._experts.router(self, index, "router.proj")
             yield from self._experts.tensors(self, index, "experts")
             yield copied("ffn_gate_inp.scale", "router.scale", (self.width,))
-            yield copied("ffn_down_exps.scale", "router.per_expert_scale", (self._experts.count,))
+            yield copied("ffn_down_exps.scale", "router.per_expert_scale", (self._experts.total,))
             yield from (self.norm(name, source) for name, source in _MIXTURE_NORMS.items())

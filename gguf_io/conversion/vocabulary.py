@@ -211,6 +211,8 @@ def _special_token_keys(
     for role, key in _SPECIAL_ROLES.items():
         if found := candidates(role):
             keys[f"{key}_token_id"] = found[0]
+    if suppressed := [token for token in generation.get("suppress_tokens", list, []) if token in range(len(tokens))]:
+        keys["suppress_tokens"] = np.array(suppressed, np.int32)
     # A model may stop at several tokens, and GGUF has two more keys for them.
     keys.update(zip(("eot_token_id", "eom_token_id"), candidates("eos")[1:], strict=False))
 

@@ -43,15 +43,14 @@ kernel void matmul_dot(PRODUCT_PARAMETERS) {
     local float shares[SHARES][TOKENS][LANES];
     // Work-groups that read the same rows are neighbours, and meet in the cache.
     const int n_tiles = (n_tokens + TOKENS - 1) / TOKENS, first = get_group_id(0) % n_tiles * TOKENS, row = get_group_id(0) / n_tiles * LANES;
-    if (ROUTED && !IS_TOKEN(first)) return;
-    const int slab_row = SLAB_ROW(row, first);
-    if (!IN_SLAB(slab_row)) return;
+    // An idle work-group goes through the barrier too: the CPU's compiler mishandles a return before it.
+    const int slab_row = !ROUTED || IS_TOKEN(first) ? SLAB_ROW(row, first) : -1, n_runs = IN_SLAB(slab_row) ? columns / 32 : 0;
     float totals[TOKENS] = {0};
-    multiply_blocks(weights + (size_t)((uint)slab_row / LANES) * (columns / BLOCK) * LANE_BLOCK_BYTES, columns / 32,
+    multiply_blocks(weights + (size_t)((uint)slab_row / LANES) * (columns / BLOCK) * LANE_BLOCK_BYTES, n_runs,
                     (global const Run *)operand + (size_t)first * (columns / 32), totals);
     EACH_TOKEN shares[SUB_GROUP][t][LANE] = totals[t];
     SYNC;
-    if (SUB_GROUP >= TOKENS || !IS_TOKEN(first + SUB_GROUP)) return;
+    if (!n_runs || SUB_GROUP >= TOKENS || !IS_TOKEN(first + SUB_GROUP)) return;
     float total = 0;
     UNROLL for (int share = 0; share < SHARES; share++) total += shares[share][SUB_GROUP][LANE];
     put_sum(TARGET(row, slab_row, first), SUB_GROUP, LANE, total);

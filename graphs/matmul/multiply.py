@@ -94,9 +94,9 @@ def matmul(
             affine_stride=matrix.padded_rows if matrix.affine else 0,
             expert_rows=piece.n_rows,
             first_row=piece.first_row,
-            chosen=routes and routes.chosen,
-            owners=routes and routes.owners,
-            spans=routes and routes.spans,
+            chosen=routes.chosen if routes else None,
+            owners=routes.owners if routes else None,
+            spans=routes.spans if routes else None,
             **({"tile": method.tile} if method.kernel == "cpu" else {}),
         )
     tensors = zip(matrix.first_rows, matrix.tensors, strict=True)

@@ -75,7 +75,7 @@ def delta_rule(
     facts, shape = recording.facts, pool.shape
     assert betas.stride == alphas.stride
     state: dict[str, Argument] = {"slots": pool.buffer, "moves": moves}
-    inputs = state | {"x": x.place, "x_stride": x.stride}
+    inputs: dict[str, Argument] = state | {"x": x.place, "x_stride": x.stride}
     rows = Rows.scratch(x.count, shape.channels + 2 * shape.value_heads)
     prepared: dict[str, Argument] = {"prepared": rows.place, "stride": rows.stride}
     rates: dict[str, Argument] = {"betas": betas.place, "alphas": alphas.place, "rate_stride": betas.stride}

@@ -57,6 +57,8 @@ class Decoder(Network):
         self.epsilon = self.real("attention.layer_norm_rms_epsilon")
         self.n_vocab = weights.tensor("token_embd.weight").shape[0]
         self.embeddings = weights.table("token_embd", self.n_vocab, self.width)
+        named = weights.file.get("tokenizer.ggml.suppress_tokens", list, [])
+        self.suppressed = [token for token in named if isinstance(token, int) and 0 <= token < self.n_vocab]
         self.n_layers = self._count_layers()
         self.prepare()
         self.blocks = [self.block(index) for index in range(self.n_layers)]

@@ -37,6 +37,7 @@ class Network(ABC):
     width: int
     n_ctx_train: int
     states: list[State]
+    suppressed: list[int]  # tokens that are never generated, such as those that stand for an image
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights

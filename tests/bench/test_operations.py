@@ -42,17 +42,39 @@ def test_quantizing_and_dequantizing_equal_gguf(name):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("op", ["CPY", "GET_ROWS", "RMS_NORM", "SWIGLU", "ROPE", "SET_ROWS"])
+@pytest.mark.parametrize("op", ["CPY", "GET_ROWS", "ROPE", "SET_ROWS"])
 def test_small_operations(op, variant):
     assert_pass(sample_of_kinds(cases_of(op), str, 3, 1, variant), variant)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+def test_norms_and_gates(variant):
+    assert_pass(
+        [case for op in ("RMS_NORM", "SWIGLU", "GEGLU", "SWIGLU_OAI", "BLEND") for case in cases_of(op)], variant
+    )
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_matmul_of_each_format(variant):
     cases = [case for case in cases_of("MUL_MAT") if case.n < 100 or variant == BEST]
-    sample = sample_of_kinds(cases, lambda case: case.type_a, 99, 99 if variant == BEST else 8, variant)
-    # The gpu family builds a program for each kernel, which makes its cases slow here.
-    assert_pass(sample[:: 3 if variant.startswith("gpu") else 1], variant)
+    # The gpu family builds a program for each kernel, which makes its cases slow here. Its variants share the formats.
+    if variant.startswith("gpu"):
+        formats = list(FORMATS)[VARIANTS.index(variant) % 2 :: 2]
+        cases = sample_of_kinds([c for c in cases if c.type_a in formats], lambda case: case.type_a, 99, 2, variant)
+    assert_pass(sample_of_kinds(cases, lambda case: case.type_a, 99, 99 if variant == BEST else 8, variant), variant)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_experts(variant):
+    cases = cases_of("MUL_MAT_ID")
+    sample = sample_of_kinds(cases, lambda case: case.type_a, 6 if variant == BEST else 1, 4, variant)
+    assert_pass(sample + [case for case in cases if case.type_a == "q4_0" and case.scores != "random"], variant)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_gated_delta_net(variant):
+    cases = cases_of("GATED_DELTA_NET")
+    assert_pass(sample_of_kinds(cases, lambda case: case.key_size, 3 if variant == BEST else 1, 4, variant), variant)
 
 
 @pytest.mark.parametrize("name", CACHE_FORMATS)

@@ -16,11 +16,14 @@ from dequant import CACHE_FORMATS, F16, FORMATS
 from dequant.convert import convert_kernel
 from graphs.attention import AttentionSpec, Call, Policy, attend, plan
 from graphs.attention.gpu import tiled_name
+from graphs.blend import blend, softcap
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
 from graphs.matmul.matrix import repack_kernel
+from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rope import Rope, rope_table
+from graphs.routing import combine, route
 from graphs.rows import Rows
 from sycl_backend import Buffer, Recording
 from sycl_backend.generations import CARDS, gpu_facts
@@ -34,6 +37,7 @@ CHIPS = {
     "tgllp": INTEGRATED,
 }
 SOME_WEIGHTS = ["q4_0", "q6_k", "f16"]
+SOME_EXPERTS = ["mxfp4"]
 SOME_CACHES = [(64, "f16"), (128, "q8_0"), (256, "q4_0"), (512, "q8_0")]
 COLD = {"matmul_plain", "attention_plain", "repack"}
 ANY = Buffer(1 << 20)
@@ -59,16 +63,35 @@ def matmul_kernels(facts, name):
     return recording.kernels
 
 
+def expert_kernels(facts, name):
+    recording, matrix = Recording(facts), Matrix(facts, 2048, [(FORMATS[name], 32 * 512)])
+    for count in (1, 16, 512):
+        routes, x = route(recording, Rows.scratch(count, 32), 4), Rows.scratch(count, 2048)
+        (results,) = matmul(recording, x, matrix, routes=routes)
+    combine(recording, routes, results, Rows.scratch(count, 512), False)
+    return recording.kernels
+
+
+def delta_kernels(facts):
+    recording, x, pool = Recording(facts), Rows.scratch(1, 64), StatePool(DeltaShape(16, 32, 128, 128, 4), 1)
+    delta_rule(recording, pool, ANY, 1, DeltaWeights(ANY, ANY, ANY), x, x, x)
+    return recording.kernels
+
+
 def labelled_kernels(facts, everything):
-    plain, others = replace(facts, only=""), Recording(facts)
-    gather(others, Rows.scratch(1, 64), ANY, Rows.scratch(1, 64))
+    plain, others, row = replace(facts, only=""), Recording(facts), Rows.scratch(1, 64)
+    softcap(others, blend(others, gather(others, row, ANY, row)), 30)
     groups = {name: matmul_kernels(facts, name) for name in (FORMATS if everything else SOME_WEIGHTS)}
+    for name in FORMATS if everything else SOME_EXPERTS:
+        groups[name] = groups.get(name, []) + expert_kernels(facts, name)
+    groups["recurrent"] = delta_kernels(facts)
     for size, name in product((64, 96, 128, 192, 256, 512), CACHE_FORMATS) if everything else SOME_CACHES:
         staged = [(64, "fused")] if size == 128 else []
         groups[f"{name} {size}"] = attention_kernels(facts, size, name, [(1, "split"), (64, "tiled"), *staged])
     spare = replace(facts, only=tiled_name(HeadLayout(128, 128, FORMATS["q8_0"], FORMATS["q8_0"]), xmx=False))
     groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])
     groups["plain"] = matmul_kernels(plain, "q4_0") + attention_kernels(plain, 64, "f16", [(1, "split")])
+    groups["plain"] += delta_kernels(plain)
     groups["other"] = [*others.kernels, repack_kernel(), convert_kernel(F16, FORMATS["f32"])]
     groups["other"] += [limits._kernel(name, "gpu") for name in ("multiply_add", "stream")]
     return {kernel: label for label, kernels in reversed(groups.items()) for kernel in kernels}

@@ -1,4 +1,4 @@
-"""Oclgrind runs each work-group kernel again, on the memory that it had in a real case, and watches every access."""
+"""Oclgrind runs kernels again, on the memory that they had in a real case, and watches every access."""
 
 import re
 import subprocess
@@ -7,17 +7,24 @@ import numpy as np
 import pytest
 
 from bench.ops.attention import Attention
+from bench.ops.experts import MulMatId
+from bench.ops.recurrent import GatedDeltaNet
 from bench.ops.weights import MulMat
-from sycl_backend import Pointer, read_cl
+from sycl_backend import Pointer, read_cl, round_up
 from sycl_backend.launcher import Launcher
-from sycl_backend.program import launch_text
+from sycl_backend.program import TASKS_IN_GROUP, launch_text
 from tests.support.devices import guarded_device
 
 FEATURES = {"sinks": True, "bias": "heads", "alibi": True, "softcap": 5, "rotate": True, "page": 16}
+ROUTING = {"choose", "count_choices", "place_choices", "combine"}
+WATCHED_TASKS = {*ROUTING, "convolve", "keep_inputs"}
 CASES = [
     (MulMat("q4_k", 32, 3, 512, "rms_norm", accumulate=True), {"rowwise_gpu", "matmul_dot"}),
     (MulMat("f16", 32, 1, 1100, "swiglu"), {"rowwise_gpu", "matmul_dot"}),
     (MulMat("q8_0", 64, 66, 32, "rms_norm"), {"rowwise_gpu", "matmul_xmx"}),
+    (MulMatId("mxfp4", 3, 2, 32, 4, 64, extras=True), {*ROUTING, "rowwise_gpu", "matmul_dot"}),
+    (MulMatId("q4_0", 2, 1, 32, 25, 32), {*ROUTING, "rowwise_gpu", "matmul_xmx"}),
+    (GatedDeltaNet(1, 2, 32, 16, 4, "2+1", 2), {"convolve", "keep_inputs", "delta_gpu"}),
     (Attention(64, 64, 1, 3, 40, 5, "q8_0", "q4_1", "tiled", **FEATURES), {"attention_tiled_gpu", "merge_gpu"}),
     (Attention(136, 40, 1, 1, 20, 3, "f16", "bf16", "tiled", window=9), {"attention_tiled_gpu"}),
     (Attention(160, 64, 1, 3, 270, 2, "q4_0", "q8_0", "split", **FEATURES), {"attention_split_gpu", "merge_gpu"}),
@@ -27,7 +34,10 @@ CASES = [
 def simulation(device, launch):
     """The launch in Oclgrind's format. Each pointer gets the rest of its buffer, and not a byte more."""
     kernel = launch.kernel
-    lines = ["kernel.cl", kernel.name, f"{launch.tasks * kernel.group_size} 1 1", f"{kernel.group_size} 1 1"]
+    size = kernel.group_size or TASKS_IN_GROUP
+    items = launch.tasks * size if kernel.group_size else round_up(launch.tasks, size)
+    lines = ["kernel.cl", launch_text(device.facts, kernel)[1], f"{items} 1 1", f"{size} 1 1"]
+    lines += [] if kernel.group_size else [f"<size=4 int> {launch.tasks}"]
     for parameter in kernel.parameters:
         value = launch.arguments[parameter.name]
         if isinstance(value, Pointer):
@@ -54,7 +64,7 @@ def complaints(program, monkeypatch, tmp_path):
 
         def watch(self):
             for launch in self.launches:
-                if launch.kernel.group_size:
+                if launch.kernel.group_size or launch.kernel.name in WATCHED_TASKS:
                     text = read_cl(__file__, "for_oclgrind") + edit(launch_text(self.device.facts, launch.kernel)[0])
                     (tmp_path / "kernel.cl").write_text(text, encoding="utf-8")
                     (tmp_path / "launch.sim").write_text(simulation(self.device, launch), encoding="utf-8")

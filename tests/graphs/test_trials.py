@@ -62,6 +62,17 @@ def test_a_faulty_kernel_gives_way_to_the_plain_one(plant, faulty, reason):
         assert "plain kernel" in attend(fresh_device(), Q[-1:]).detail
 
 
+def test_a_model_is_right_on_a_device_whose_delta_rule_and_experts_are_not(plant, family):
+    plant("state[i] * rates.x", "state[i]")
+    plant("? SLAB_ROW(row, first) : -1", "? row : -1")
+    path, twin = family("qwen35moe")
+    with pytest.warns(UserWarning) as caught:
+        context = syclama.load(path, fresh_device()).context(16, "f32", "f32")
+    replaced = [str(warning.message).split(", ")[1][:25] for warning in caught]
+    assert replaced == ["dot matmul of f32 experts", "delta rule with 2/4 heads"]
+    assert worst_nmse(context.eval(range(5), all_logits=True), transformers_logits(twin, range(5))) < 1e-3
+
+
 def test_a_model_is_right_on_a_device_whose_xmx_is_not(plant, tiny_llama):
     path, twin = tiny_llama("f16")
     plant("sub_group_broadcast(value, k)", "sub_group_broadcast(value, k ^ 1)")

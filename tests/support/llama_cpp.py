@@ -35,6 +35,29 @@ def llama_cpp_perplexity(llama_cpp, model, text_file, *options):
     return final_estimate((result.stdout + result.stderr).decode(errors="replace"))
 
 
+def llama_cpp_log_probabilities(llama_cpp, model, text_file, n_ctx, n_chunks):
+    """The chunks' tokens, and what follows each token of their second halves, down to 16 below the likeliest."""
+    with tempfile.NamedTemporaryFile() as saved:
+        sizes = "-c", str(n_ctx), "-b", str(n_ctx), "--chunks", str(n_chunks), "-fa", "off"
+        llama_cpp_perplexity(llama_cpp, model, text_file, *sizes, "--kl-divergence-base", saved.name)
+        contents = Path(saved.name).read_bytes()
+    _, n_vocab, n_chunks = np.frombuffer(contents, np.int32, 3, 8)
+    tokens = np.frombuffer(contents, np.int32, n_chunks * n_ctx, 20).reshape(n_chunks, n_ctx)
+    rows = np.frombuffer(contents, np.uint16, offset=20 + tokens.nbytes).reshape(-1, 4 + n_vocab + n_vocab % 2)
+    return tokens, rows[:, :2].copy().view(np.float32) * rows[:, 4 : 4 + n_vocab]
+
+
+def llama_cpp_importance(llama_cpp, model, text_file, output):
+    """The importance matrix without which the smallest types cannot be made."""
+    _run(llama_cpp("llama-imatrix"), "-m", model, "-f", text_file, "-c", "256", "--chunks", "2", "-o", output)
+    return output
+
+
+def llama_cpp_quantize(llama_cpp, model, output, kind, *options):
+    _run(llama_cpp("llama-quantize"), *options, model, output, kind)
+    return output
+
+
 def final_estimate(output):
     """The perplexity and its error, in llama-perplexity's words."""
     return tuple(map(float, re.search(r"Final estimate: PPL = (\S+) \+/- (\S+)", output).groups()))
