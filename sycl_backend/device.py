@@ -153,6 +153,8 @@ class Device:
         return array
 
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
+        if self.facts.family == "cpu":
+            return self.write(target, self._host_view(source, nbytes))
         pair = self.usm(target, nbytes), self.usm(source, nbytes)
         self.retain(self.queue.memcpy_async(*pair, nbytes), pair)
 

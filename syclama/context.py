@@ -1,13 +1,15 @@
 """One sequence of tokens, with its cache."""
 
 import itertools
+import os
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from graphs.attention import Plan
-from sycl_backend import Device, Error
+from sycl_backend import Error
+from syclama import prompt_cache
 from syclama.checks import whole_number, whole_numbers
 from syclama.runtime.engine import Batch, Engine
 from syclama.runtime.layout import Layout
@@ -22,20 +24,22 @@ def check_fits(n_held: int, n_new: int, n_ctx: int) -> None:
         raise Error(f"the prompt has {n_new} tokens, and the context holds {n_ctx}{held}; raise -c (n_ctx in Python)")
 
 
+def warn_if_untrained(layout: Layout) -> None:
+    if (n_ctx := layout.settings.n_ctx) > (trained := layout.network.n_ctx_train):
+        warnings.warn(
+            f"the context of {n_ctx} tokens is longer than the {trained} that the model was trained for", stacklevel=4
+        )
+
+
 class Context:
     """`Model.context` makes one."""
 
-    def __init__(self, device: Device, layout: Layout, end_ids: Callable[[], Collection[int]]) -> None:
-        self._engine, self._layout, self._end_ids = Engine(device, layout), layout, end_ids
+    def __init__(self, engine: Engine, end_ids: Callable[[], Collection[int]]) -> None:
+        self._engine, self._layout, self._end_ids = engine, engine.layout, end_ids
         # Each token with its position, in one list so that no interrupt can part them. It may run ahead of the cache,
         # since a generated token is evaluated only when something follows it, but never lags behind.
         self._history: list[tuple[int, int]] = []
-        self._on_batch: Callable[[int], None] | None = None  # told the cache's length
-        if self.n_ctx > (trained := layout.network.n_ctx_train):
-            warnings.warn(
-                f"the context of {self.n_ctx} tokens is longer than the {trained} that the model was trained for",
-                stacklevel=3,
-            )
+        warn_if_untrained(self._layout)
 
     @property
     def n_ctx(self) -> int:
@@ -56,6 +60,22 @@ class Context:
         n = whole_number("the number of positions to keep", n, 0, len(self._history))
         self._engine.truncate(n)
         del self._history[n:]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the tokens and their cache to a file. Only a prompt cache of this model and cache type is replaced."""
+        prompt_cache.save(path, self._engine, 0, self.tokens, [position for _, position in self._history])
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Replace what the context holds with what `save` wrote, on any device. A refused file changes nothing."""
+        saved = prompt_cache.Saved(path, self._layout)
+        check_fits(0, len(saved.tokens), self.n_ctx)
+        self.truncate(0)
+        try:
+            saved.load(self._engine, 0, saved.length)
+            self._history = list(zip(saved.tokens.tolist(), saved.positions.tolist(), strict=True))
+        except BaseException:
+            self.truncate(0)
+            raise
 
     def eval(
         self, tokens: Sequence[int], all_logits: bool = False, positions: Sequence[int] | None = None
@@ -84,12 +104,27 @@ class Context:
         top_p: float = 0.95,
         min_p: float = 0.05,
         seed: int | None = None,
+        *,
+        repeat_penalty: float = 1.0,
+        repeat_last_n: int = 64,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
     ) -> Iterator[int]:
         """Append `tokens`, then yield new ones until `max_tokens`, an end-of-generation token, or a full context.
 
         A later call continues after the last token yielded, and its `tokens` may be empty.
         """
-        sampler, new = Sampler(temperature, top_k, top_p, min_p, seed), self._checked(tokens)
+        sampler = Sampler(
+            *(temperature, top_k, top_p, min_p, seed),
+            repeat_penalty=repeat_penalty,
+            repeat_last_n=repeat_last_n,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias=logit_bias,
+        )
+        sampler.check_vocabulary(self._layout.network.n_vocab)
+        new = self._checked(tokens)
         limit = None if max_tokens is None else whole_number("max_tokens", max_tokens, 0)
         return self._generate(new, limit, sampler)
 
@@ -101,7 +136,7 @@ class Context:
                 return
             logits = self._append([], None, 1)[0] if count else logits
             logits[self._layout.network.suppressed] = -np.inf
-            token = sampler.sample(logits)
+            token = sampler.sample(logits, self.tokens if sampler.penalizes else ())
             if token in end_ids:
                 return
             self._note([token], None)
@@ -142,8 +177,6 @@ class Context:
                 batch_tokens, batch_positions = zip(*self._history[rows.start : rows.stop], strict=True)
                 batch = Batch(batch_tokens, batch_positions, len(wanted))
                 engine.forward([batch], logits[wanted.start - first_wanted :][: len(wanted)])
-                if self._on_batch:
-                    self._on_batch(rows.stop)
         except BaseException:
             self.truncate(max(held, engine.length()))
             raise

@@ -8,6 +8,7 @@ from sycl_backend import Device, open_device
 from syclama.context import Context
 from syclama.files import open_model_file
 from syclama.models import describe
+from syclama.runtime.engine import Engine
 from syclama.runtime.fit import layout_for
 from syclama.runtime.layout import Settings
 from syclama.runtime.network import Network
@@ -53,7 +54,9 @@ class Model:
     ) -> Context:
         """Allocate a cache for `n_ctx` tokens, and all working memory."""
         settings = Settings.parse(n_ctx, type_k, type_v, n_ubatch, attn, workspace_mib, rotate_kv)
-        return Context(self._device, layout_for(self._device, self._network, settings), lambda: self._tokenizer.end_ids)
+        return Context(
+            Engine(self._device, layout_for(self._device, self._network, settings)), lambda: self._tokenizer.end_ids
+        )
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> Model:

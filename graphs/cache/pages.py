@@ -164,6 +164,11 @@ class PageTable:
         del sequence.pages[kept:]
         sequence.length = length
 
+    def start(self, seq: Hashable, position: int) -> None:
+        """Start `seq` at a page's first `position`, as if all before it had been evicted."""
+        assert position % self.page_size == 0 and not self.sequences.get(seq, Sequence()).pages
+        self.sequences[seq] = Sequence(position, position // self.page_size)
+
     def fork(self, source: Hashable, target: Hashable) -> None:
         """Start `target` as a copy of `source` that shares its pages until one of them writes."""
         original = self[source]

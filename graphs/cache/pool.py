@@ -1,6 +1,6 @@
 """One layer's pages on the device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -41,6 +41,30 @@ class PagePool:
     def page(self, page: int) -> Pointer:
         slab, index = divmod(page, 1 << self._slab_shift)
         return self._slabs[slab].at(index * self.shape.page_bytes)
+
+    def _sides(self, page: np.ndarray) -> list[np.ndarray]:
+        """A page's K and V, each as a view of [token][head][bytes]."""
+        shape, layout = self.shape, self.shape.layout
+        sides = np.split(
+            page.reshape(shape.n_kv_heads, -1), [shape.page_size * layout.type_k.row_bytes(layout.padded_k)], 1
+        )
+        return [side.reshape(shape.n_kv_heads, shape.page_size, -1).swapaxes(0, 1) for side in sides]
+
+    def read_tokens(self, device: Device, pages: Sequence[int]) -> np.ndarray:
+        """The blocks in `pages` as [token][head][K's bytes, then V's], whatever the layout of a page."""
+        shape = self.shape
+        tokens = np.empty((len(pages), shape.page_size, shape.n_kv_heads, shape.layout.token_bytes), np.uint8)
+        for page, rows in zip(pages, tokens, strict=True):
+            np.concatenate(self._sides(device.read(self.page(page), shape.page_bytes, np.uint8)), axis=2, out=rows)
+        return tokens.reshape(-1, *tokens.shape[2:])
+
+    def write_tokens(self, device: Device, pages: Sequence[int], tokens: np.ndarray) -> None:
+        """The inverse of `read_tokens`. The last page need not be full."""
+        for index, page in enumerate(pages):
+            rows = tokens[index * self.shape.page_size :][: self.shape.page_size]
+            k, v = self._sides(contents := np.zeros(self.shape.page_bytes, np.uint8))
+            k[: len(rows)], v[: len(rows)] = np.split(rows, [k.shape[2]], axis=2)
+            device.write(self.page(page), contents)
 
     def copy_pages(self, device: Device, copies: Iterable[tuple[int, int]]) -> None:
         for target, source in copies:

@@ -3,10 +3,18 @@
 import argparse
 from collections.abc import Sequence
 
-from syclama.cli import convert, devices, perplexity, plan, run
+from syclama.cli import chat, convert, devices, perplexity, plan, run, serve
 from syclama.cli.console import Parser, guarded
 
-_COMMANDS = {"run": run, "perplexity": perplexity, "plan": plan, "convert": convert, "devices": devices}
+_COMMANDS = {
+    "run": run,
+    "chat": chat,
+    "serve": serve,
+    "perplexity": perplexity,
+    "plan": plan,
+    "convert": convert,
+    "devices": devices,
+}
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

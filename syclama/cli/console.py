@@ -21,6 +21,12 @@ def say(message: object) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def write(text: str) -> None:
+    """Generated text, at once and in UTF-8."""
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
 def explain(plans: Iterable[Plan]) -> None:
     say("\n".join(f"attention {plan}" for plan in plans))
 

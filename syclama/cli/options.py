@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from dequant import CACHE_FORMATS
@@ -10,15 +11,16 @@ from gguf_io import GGUFFile
 from graphs.attention import MODES
 from sycl_backend import Device, Error, format_bytes, open_device
 from syclama.cli.console import progress
-from syclama.context import Context
 from syclama.files import open_model_file
 from syclama.models import describe
+from syclama.runtime.engine import Engine
 from syclama.runtime.fit import layout_for, require_room
 from syclama.runtime.layout import MAX_BATCH, Layout, Settings
 from syclama.runtime.network import Network
-from syclama.tokenizer import Tokenizer
 
 MAX_TEXT_BYTES = 16 << 20
+MAX_SLOTS = 256
+DEFAULT_CONTEXT = 4096
 
 
 def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.inf) -> Callable[[str], float]:
@@ -114,10 +116,17 @@ def _layers(text: str) -> float:
     return -1 if text.lower() in ("all", "auto") else bounded(int, -2)(text)
 
 
-def open_file(arguments: argparse.Namespace) -> GGUFFile:
+def add_slots(add: Callable[..., object], default: int, about: str) -> None:
+    add("-np", "--parallel", type=bounded(int, 1, MAX_SLOTS), default=default, metavar="N", help=about)
+
+
+def open_named(model: str, repository: str | None) -> GGUFFile:
     with progress() as report:
-        repository = arguments.hf_repo is not None
-        return open_model_file(arguments.hf_repo if repository else arguments.model, repository, report)
+        return open_model_file(model if repository is None else repository, repository is not None, report)
+
+
+def open_file(arguments: argparse.Namespace) -> GGUFFile:
+    return open_named(arguments.model, arguments.hf_repo)
 
 
 def open_network(arguments: argparse.Namespace) -> tuple[Network, Device]:
@@ -137,18 +146,19 @@ def check_gpu_layers(layers: int | None, network: Network, device: Device) -> No
 def read_settings(arguments: argparse.Namespace, network: Network, default_n_ctx: int) -> Settings:
     n_ctx = default_n_ctx if arguments.ctx_size is None else arguments.ctx_size or network.n_ctx_train
     types, n_ubatch = (arguments.cache_type_k, arguments.cache_type_v), min(arguments.ubatch_size, arguments.batch_size)
-    return Settings.parse(n_ctx, *types, n_ubatch, arguments.attn, arguments.attn_workspace, not arguments.no_kv_rotate)
+    rest = n_ubatch, arguments.attn, arguments.attn_workspace, not arguments.no_kv_rotate
+    return replace(Settings.parse(n_ctx, types[0], types[1], *rest), n_slots=getattr(arguments, "parallel", 0))
 
 
 def plan_context(arguments: argparse.Namespace, network: Network, device: Device, default_n_ctx: int) -> Layout:
     return layout_for(device, network, read_settings(arguments, network, default_n_ctx))
 
 
-def load_context(device: Device, layout: Layout, tokenizer: Tokenizer) -> Context:
+def load_engine(device: Device, layout: Layout) -> Engine:
     """Load the weights and allocate the context, if both fit."""
     require_room(device, layout, layout.network.weights.nbytes)
     layout.network.weights.upload(device)
-    return Context(device, layout, lambda: tokenizer.end_ids)
+    return Engine(device, layout)
 
 
 def read_text(path: Path) -> str:

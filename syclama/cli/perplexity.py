@@ -5,6 +5,7 @@ from pathlib import Path
 
 from syclama.cli import options
 from syclama.cli.console import explain, interruptible, say
+from syclama.context import Context
 from syclama.perplexity import cut_chunks, estimates
 from syclama.tokenizer import Tokenizer
 
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
         chunks = cut_chunks(tokenizer.encode(text), settings.n_ctx, tokenizer.bos_id if tokenizer.add_bos else None)
         chunks = chunks[: arguments.chunks] if arguments.chunks > 0 else chunks
         layout.check_prompt(settings.n_ctx // 2, settings.n_ctx - 1)
-        context = options.load_context(device, layout, tokenizer)
+        context = Context(options.load_engine(device, layout), frozenset)
         say(f"device: {device.facts.describe()}")
         for number, estimate in enumerate(estimates(context, chunks, settings.n_ubatch), 1):
             say(f"chunk {number} of {len(chunks)}: {estimate.value:.4f}")

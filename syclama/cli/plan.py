@@ -12,22 +12,22 @@ from syclama.runtime.fit import what_would_fit
 from syclama.runtime.layout import Layout, Span
 
 HELP = "print the memory that a model and context will take, without loading weights"
-_DEFAULT_CONTEXT = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser, str(_DEFAULT_CONTEXT))
+    options.add_model_arguments(parser, str(options.DEFAULT_CONTEXT))
     parser.add_argument(
         "--for", dest="card", type=str.lower, choices=CARDS, help="plan for this Arc card, which need not be here"
     )
+    options.add_slots(parser.add_argument, 0, "plan for a server with this many slots; chat has one")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _layout(arguments: argparse.Namespace) -> Layout:
     if arguments.card is None:
-        return options.plan_context(arguments, *options.open_network(arguments), _DEFAULT_CONTEXT)
+        return options.plan_context(arguments, *options.open_network(arguments), options.DEFAULT_CONTEXT)
     network = describe(options.open_file(arguments), CARDS[arguments.card])
-    return Layout(network, CARDS[arguments.card], options.read_settings(arguments, network, _DEFAULT_CONTEXT))
+    return Layout(network, CARDS[arguments.card], options.read_settings(arguments, network, options.DEFAULT_CONTEXT))
 
 
 def _layer_notes(layout: Layout) -> Iterator[str]:

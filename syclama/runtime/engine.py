@@ -10,12 +10,12 @@ import numpy as np
 from graphs.attention import Plan
 from graphs.cache import PageTable
 from graphs.recurrent import Checkpoints
-from sycl_backend import Device, Recording, Replay
+from sycl_backend import Device, Error, Recording, Replay
 from syclama.runtime.fit import require_room
 from syclama.runtime.forward import Sizes
 from syclama.runtime.layout import PAGE_SIZE, Layout, Span
 
-_KEPT_REPLAYS = 32
+_KEPT_REPLAYS = 64
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,28 @@ class Engine:
         if self.checkpoints:
             self.checkpoints.truncate(seq, length)
 
+    def fork(self, source: Hashable, target: Hashable) -> None:
+        """Start `target` as a copy of `source`. They share pages and states until one of them writes."""
+        for table in self.tables.values():
+            table.fork(source, target)
+        if self.checkpoints:
+            self.checkpoints.fork(source, target)
+
+    def free(self, seq: Hashable) -> None:
+        for table in self.tables.values():
+            if seq in table.sequences:
+                table.free(seq)
+        if self.checkpoints:
+            self.checkpoints.free(seq)
+
+    def has_room(self, counts: Mapping[Hashable, int]) -> bool:
+        try:
+            for table in self.tables.values():
+                table.check_room(counts)
+        except Error:
+            return False
+        return True
+
     def _replay(self, key: Hashable, record: Callable[[], Recording]) -> None:
         if key not in self._replays:
             self._replays[key] = Replay(self.device, record(), self.layout.arena)
@@ -86,7 +108,10 @@ class Engine:
         """Find pages and slots for the new tokens, and tell the kernels."""
         device, layout = self.device, self.layout
         for window, table in self.tables.items():
-            layout.batches[window, False].write(device, table, counts, table.append(counts).slots)
+            appended = table.append(counts)
+            for pool in layout.pools.values() if appended.copies else ():
+                pool.copy_pages(device, appended.copies if pool.shape.window == window else ())
+            layout.batches[window, False].write(device, table, counts, appended.slots)
             if (window, True) in layout.batches:
                 layout.batches[window, True].write(device, table, wanted)
         if self.checkpoints:

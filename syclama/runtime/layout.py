@@ -29,6 +29,7 @@ class Settings:
     n_ubatch: int
     policy: Policy
     rotate_kv: bool
+    n_slots: int = 0  # sequences that run side by side, with finished ones kept for reuse; 0 for a lone sequence
 
     @classmethod
     def parse(
@@ -51,11 +52,11 @@ class Span(NamedTuple):
 class Layout:
     def __init__(self, network: Network, facts: DeviceFacts, settings: Settings) -> None:
         self.network, self.facts, self.settings = network, facts, settings
-        n_ctx, n_ubatch = settings.n_ctx, settings.n_ubatch
+        n_ctx, n_ubatch, n_sequences = settings.n_ctx, settings.n_ubatch, max(settings.n_slots, 1)
         attending = {index: s for index, s in enumerate(network.states) if isinstance(s, AttentionState)}
         self._shapes = {state: self._shape(state) for state in attending.values()}
         # Layers with the same window keep the same positions, so they share one page table.
-        self.capacities = {s.window: min(n_ctx, s.window + n_ubatch) if s.window else n_ctx for s in self._shapes}
+        self.capacities = {s.window: self._capacity(s.window) for s in self._shapes}
         n_pages = {window: pages_for(capacity, PAGE_SIZE, window) for window, capacity in self.capacities.items()}
         self.pools = {
             index: PagePool(facts, self._shapes[s], n_pages[s.window])
@@ -64,27 +65,43 @@ class Layout:
         }
         # The second key says whether it is for the wanted rows alone.
         self.batches = {
-            (s.window, s.source is not None): BatchIndex(1, n_ubatch, n_pages[s.window]) for s in self._shapes
+            (s.window, s.source is not None): BatchIndex(n_sequences, n_ubatch, n_sequences * n_pages[s.window])
+            for s in self._shapes
         }
-        self.n_state_slots = 1 + CHECKPOINTS
+        self.n_kept_states = settings.n_slots and settings.n_slots + 1  # of finished sequences
+        self.n_state_slots = max(1 + CHECKPOINTS, 2 * settings.n_slots + self.n_kept_states)
         self.state_pools = {
             index: StatePool(s, self.n_state_slots)
             for index, s in enumerate(network.states)
             if isinstance(s, DeltaShape)
         }
-        self.moves = Buffer(4 * len(Move._fields) if self.state_pools else 0)
+        self.moves = Buffer(4 * len(Move._fields) * n_sequences if self.state_pools else 0)
         self.inputs = Buffer(3 * 4 * n_ubatch)  # tokens, positions, and the rows that want logits
         self.logit_rows = min(LOGIT_ROWS, n_ubatch)
         self.hidden = _lasting(n_ubatch, network.width)
         self.logits = _lasting(self.logit_rows, network.n_vocab)
 
-        largest = self.specs([Span(n_ubatch, n_ctx, n_ubatch)]).values()
+        fullest = [Span(n_ubatch, n_ctx, n_ubatch)], [Span(1, n_ctx, 1)] * min(n_sequences, n_ubatch)
+        largest = [spec for spans in fullest for spec in self.specs(spans).values()]
         self.attention_bytes = max((reserve(spec, facts, settings.policy) for spec in largest), default=0)
         self._fitted = replace(settings.policy, budget=self.attention_bytes)
-        samples = [self.record_layers(Sizes(n, n), self.plans([Span(n, n, n)])) for n in {n_ubatch, 1}]
+        spans = Span(n_ubatch, n_ubatch, n_ubatch), Span(1, n_ctx, 1)
+        samples = [self.record_layers(Sizes(span.n_rows, span.n_rows), self.plans([span])) for span in spans]
         samples.append(self.record_logits(0, self.logit_rows))
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
         self.arena = Arena(*(sample.demand() for sample in samples), {(WORKSPACE, 0): self.attention_bytes})
+
+    def _capacity(self, window: int | None) -> int:
+        """A window for each slot, and one more for a finished prompt. Each may straddle two pages."""
+        settings = self.settings
+        if window is None:
+            return settings.n_ctx
+        return min(settings.n_ctx, window + settings.n_ubatch + settings.n_slots * (window + 3 * PAGE_SIZE))
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether a sequence can go back to any earlier length."""
+        return not self.state_pools and not any(self.capacities)
 
     def _shape(self, state: AttentionState) -> CacheShape:
         settings = self.settings

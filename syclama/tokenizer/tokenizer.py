@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from copy import copy
 
 import numpy as np
 
@@ -21,6 +22,7 @@ VOCABULARIES: dict[str, Callable[[GGUFFile], Vocabulary]] = {
     "gemma4": Gemma4Vocabulary,
 }
 
+_STRETCH, _TOKENS_AT_A_CUT = 1 << 14, 64  # characters; and the most tokens that cutting there might add
 _CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 _VERBATIM_TYPES = frozenset((*_CONTROL_TYPES, TokenType.USER_DEFINED))
 
@@ -37,8 +39,11 @@ class Tokenizer:
         self.add_bos = vocabulary is not None and vocabulary.add_bos and self.bos_id is not None
         self._verbatim_patterns: dict[bool, re.Pattern[str]] = {}
 
-    def encode(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
-        """`special` lets the text of a control token become that token. `bos=None` adds BOS if the file says to."""
+    def encode(self, text: str, special: bool = False, bos: bool | None = None, guard: str = "") -> list[int]:
+        """`special` lets the text of a control token become that token. `bos=None` adds BOS if the file says to.
+
+        The character `guard` is dropped, but only after it has kept the token that it stands in from being recognized.
+        """
         vocabulary = self._vocabulary
         _check_text(text)
         tokens = []
@@ -50,8 +55,23 @@ class Tokenizer:
             if index % 2:
                 tokens.append(vocabulary.ids[part])
             elif part:
-                tokens += vocabulary.encode(part)
+                tokens += vocabulary.encode(part.replace(guard, ""))
         return tokens
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Plain text that follows other text, and so gets no space before it."""
+        vocabulary = copy(self._vocabulary)
+        vocabulary.adds_space = False
+        return vocabulary.encode(text)
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Whether a very long text has more than `limit` tokens, found without reading all of it."""
+        count = 0
+        for start in range(0, len(text), _STRETCH) if len(text) > max(4 * limit, _STRETCH) else ():
+            count += len(self.encode(text[start : start + _STRETCH], special=True)) - _TOKENS_AT_A_CUT
+            if count > limit:
+                return True
+        return False
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The inverse of `encode`: control tokens are spelled out, and a leading BOS or space that it adds is not."""
@@ -59,13 +79,26 @@ class Tokenizer:
         checked = [self._checked(token) for token in tokens]
         if self.add_bos and checked[:1] == [self.bos_id]:
             del checked[0]
-        text = b"".join(map(self._piece, checked)).decode(errors="replace")
+        text = b"".join(map(self.piece, checked)).decode(errors="replace")
         return text.removeprefix(" ") if vocabulary.adds_space else text
 
-    def stream(self) -> TextStream:
-        """A decoder for generated tokens, which continue a text: spaces are kept and control tokens are not shown."""
-        types = self._vocabulary.types
-        return TextStream(lambda token: b"" if types[self._checked(token)] in _CONTROL_TYPES else self._piece(token))
+    def stream(self, shown: Collection[str] = ()) -> TextStream:
+        """A decoder for generated tokens: spaces are kept, and control tokens are hidden unless `shown`."""
+        texts = self._vocabulary.texts
+        return TextStream(
+            lambda token: b"" if self.is_control(token) and texts[token] not in shown else self.piece(token)
+        )
+
+    def is_control(self, token: int) -> bool:
+        return self._vocabulary.types[self._checked(token)] in _CONTROL_TYPES
+
+    def markers(self) -> dict[str, bool]:
+        """The text of each token that is recognized whole, and whether it is a control token."""
+        entries = zip(self._vocabulary.texts, self._vocabulary.types, strict=True)
+        return {text: kind in _CONTROL_TYPES for text, kind in entries if kind in _VERBATIM_TYPES and text}
+
+    def pieces(self) -> list[bytes]:
+        return [self.piece(token) for token in range(len(self._vocabulary.texts))]
 
     @property
     def _vocabulary(self) -> Vocabulary:
@@ -76,10 +109,8 @@ class Tokenizer:
     def _verbatim_pattern(self, special: bool) -> re.Pattern[str]:
         """Matches the tokens that are cut out of the text before merging, the longest first."""
         if special not in self._verbatim_patterns:
-            wanted = _VERBATIM_TYPES if special else {TokenType.USER_DEFINED}
-            entries = zip(self._vocabulary.texts, self._vocabulary.types, strict=True)
-            texts = [text for text, kind in entries if kind in wanted and text]
-            self._verbatim_patterns[special] = re.compile(f"({_longest_of(texts)})")
+            texts = [text for text, is_control in self.markers().items() if special or not is_control]
+            self._verbatim_patterns[special] = re.compile(f"({longest_of(texts)})")
         return self._verbatim_patterns[special]
 
     def _checked(self, token: int) -> int:
@@ -88,7 +119,7 @@ class Tokenizer:
             raise Error(f"{token!r} is not a token: this model's are the integers from 0 to {size - 1}")
         return int(token)
 
-    def _piece(self, token: int) -> bytes:
+    def piece(self, token: int) -> bytes:
         vocabulary = self._vocabulary
         if vocabulary.types[token] in _VERBATIM_TYPES:
             return vocabulary.texts[token].encode()
@@ -107,7 +138,7 @@ def _load_vocabulary(file: GGUFFile) -> Vocabulary | None:
         raise Error(str(error)) from error
 
 
-def _longest_of(texts: list[str]) -> str:
+def longest_of(texts: list[str]) -> str:
     # Gemma 3 has thousands of these tokens, and grouping them saves trying each at every space.
     tails = defaultdict(list)
     for text in sorted(texts, key=len, reverse=True):

@@ -38,13 +38,27 @@ def llama_cpp_perplexity(llama_cpp, model, text_file, *options):
 def llama_cpp_log_probabilities(llama_cpp, model, text_file, n_ctx, n_chunks):
     """The chunks' tokens, and what follows each token of their second halves, down to 16 below the likeliest."""
     with tempfile.NamedTemporaryFile() as saved:
-        sizes = "-c", str(n_ctx), "-b", str(n_ctx), "--chunks", str(n_chunks), "-fa", "off"
+        # Batches of 32 or more would go to BLAS in f32, in the builds that have it, and not to the type's own kernels.
+        sizes = "-c", str(n_ctx), "-b", str(n_ctx), "-ub", "16", "--chunks", str(n_chunks), "-fa", "off"
         llama_cpp_perplexity(llama_cpp, model, text_file, *sizes, "--kl-divergence-base", saved.name)
         contents = Path(saved.name).read_bytes()
     _, n_vocab, n_chunks = np.frombuffer(contents, np.int32, 3, 8)
     tokens = np.frombuffer(contents, np.int32, n_chunks * n_ctx, 20).reshape(n_chunks, n_ctx)
     rows = np.frombuffer(contents, np.uint16, offset=20 + tokens.nbytes).reshape(-1, 4 + n_vocab + n_vocab % 2)
     return tokens, rows[:, :2].copy().view(np.float32) * rows[:, 4 : 4 + n_vocab]
+
+
+def native_logits(model, text_file, n_ctx, n_chunks):
+    """The same from llama-cpp-python, which is compiled for this machine and many times faster."""
+    from llama_cpp import Llama
+
+    peer, rows = Llama(str(model), n_ctx=n_ctx, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False), []
+    chunks = np.reshape(peer.tokenize(text_file.read_bytes())[: n_chunks * n_ctx], (n_chunks, n_ctx))
+    for chunk in chunks.tolist():
+        peer.reset()
+        peer.eval((bos := peer.tokenize(b"")) + chunk[len(bos) :])
+        rows.append(peer.scores[n_ctx // 2 : n_ctx - 1].copy())
+    return chunks, np.concatenate(rows)
 
 
 def llama_cpp_importance(llama_cpp, model, text_file, output):

@@ -9,6 +9,7 @@ import gguf_io
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = Path(__file__).parents[1] / "data" / "prose.txt"
+TEMPLATE = PROSE.with_name("tools.jinja")
 
 TINY_LLAMA = {
     "vocab_size": 320,

@@ -27,14 +27,12 @@ def test_truncating_anywhere_gives_the_logits_of_a_fresh_context(family, name):
 
 
 def test_a_recurrent_state_goes_back_to_a_near_checkpoint(family):
-    context, lengths = syclama.load(family("qwen35")[0]).context(400, "f32", "f32", n_ubatch=64), []
+    context = syclama.load(family("qwen35")[0]).context(400, "f32", "f32", n_ubatch=64)
     context.eval(TOKENS[:250])
     for token in TOKENS[250:300]:
         context.eval([token])
     context.truncate(260)
-    context._on_batch = lengths.append
-    context.eval([7])
-    assert lengths == [261]  # one batch, and not five from the start
+    assert 260 - 64 <= context._engine.length() < 260
 
 
 @pytest.mark.parametrize(("name", "kernels"), [("qwen35moe", "gpu-16"), ("gemma4moe", "gpu-8"), ("gpt-oss", "plain")])

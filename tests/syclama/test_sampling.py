@@ -108,3 +108,26 @@ def test_bad_settings(name, values):
 def test_bad_logits(logits, temperature):
     with pytest.raises(Error, match="the logits"):
         Sampler(temperature).sample(np.array(logits, np.float32))
+
+
+def test_penalties_and_bias_equal_their_definitions():
+    import torch
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    logits, history = np.random.default_rng(0).standard_normal(12).astype(np.float32), [11, 3, 3, 5, 7, 3, 0]
+    expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([history[1:]]), torch.tensor(logits[None]))[0].numpy()
+    counts = np.bincount(history[1:], minlength=12)
+    expected += 2 * (np.arange(12) == 9) - 0.5 * (counts > 0) - 0.25 * counts
+    penalties = {"repeat_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25, "repeat_last_n": 6}
+    sampler = Sampler(1, 0, 1, 0, 0, logit_bias={9: 2}, **penalties)
+    drawn = np.bincount([sampler.sample(logits, history) for _ in range(8000)], minlength=12) / 8000
+    assert np.abs(drawn - np.exp(expected) / np.exp(expected).sum()).max() < 0.015
+
+
+def test_generate_takes_penalties_and_a_bias(tiny):
+    def generated(**options):
+        return list(tiny.model.context(64).generate([5], 20, temperature=0, logit_bias={7: 50}, **options))
+
+    assert generated() == [7] * 20
+    assert generated(frequency_penalty=20).count(7) == 3
+    assert generated(presence_penalty=99, repeat_last_n=9).count(7) == 2

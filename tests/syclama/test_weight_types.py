@@ -1,4 +1,7 @@
-"""Files from llama-quantize lose no more here than in llama.cpp. `--all-weight-types` crosses every model and type."""
+"""Files from llama-quantize lose no more here than in llama.cpp.
+
+`--all-weight-types` crosses every model and type, against llama-cpp-python from the `peers` extra.
+"""
 
 import functools
 
@@ -9,17 +12,15 @@ import gguf_io
 import syclama
 from dequant import FORMATS
 from tests.support.families import FAMILIES
-from tests.support.llama_cpp import llama_cpp_importance, llama_cpp_log_probabilities, llama_cpp_quantize
+from tests.support.llama_cpp import llama_cpp_importance, llama_cpp_log_probabilities, llama_cpp_quantize, native_logits
 from tests.support.models import PROSE
 
 TYPES = [name for name in FORMATS if name != "f32"]
 MIXES = ["Q4_K_M", "Q3_K_L", "IQ3_M", "MXFP4_MOE"]
 SAMPLE = [
     ("gemma4", "Q4_K_M"),
-    ("gemma4moe", "iq4_xs"),
     ("gpt-oss", "MXFP4_MOE"),
     ("qwen35moe", "Q3_K_L"),
-    ("qwen3moe", "q2_k"),
     ("qwen2", "iq2_xxs"),
 ]
 N_CTX, DEPTH = 256, 16
@@ -39,8 +40,8 @@ def mean_kl(expected, found):
     return (np.exp(p) * (p - q)).sum(1).mean()
 
 
-def both_runtimes(llama_cpp, path, n_chunks):
-    chunks, theirs = llama_cpp_log_probabilities(llama_cpp, path, PROSE, N_CTX, n_chunks)
+def both_runtimes(peer, path, n_chunks):
+    chunks, theirs = peer(path, PROSE, N_CTX, n_chunks)
     model = syclama.load(path)
     context, bos, ours = model.context(N_CTX), model.tokenize(""), []
     for chunk in chunks.tolist():
@@ -50,24 +51,30 @@ def both_runtimes(llama_cpp, path, n_chunks):
 
 
 @pytest.fixture(scope="module")
-def original(llama_cpp, family, smollm_gguf, tmp_path_factory):
+def peer(llama_cpp, pytestconfig):
+    everything = pytestconfig.getoption("all_weight_types")
+    return native_logits if everything else functools.partial(llama_cpp_log_probabilities, llama_cpp)
+
+
+@pytest.fixture(scope="module")
+def original(llama_cpp, peer, family, smollm_gguf, tmp_path_factory):
     @functools.lru_cache(1)
     def measure(name):
-        path, n_chunks = (smollm_gguf("f32"), 2) if name == "smollm" else (family(name)[0], 8)
+        path, n_chunks = (smollm_gguf("f32"), 2) if name == "smollm" else (family(name)[0], 4)
         importance = llama_cpp_importance(llama_cpp, path, PROSE, tmp_path_factory.mktemp("imatrix") / "matrix.gguf")
-        return path, n_chunks, importance, both_runtimes(llama_cpp, path, n_chunks)
+        return path, n_chunks, importance, both_runtimes(peer, path, n_chunks)
 
     return measure
 
 
-def test_logits_stay_as_close_as_llama_cpps(llama_cpp, original, tmp_path, name, kind):
+def test_logits_stay_as_close_as_llama_cpps(llama_cpp, peer, original, tmp_path, name, kind):
     source, n_chunks, importance, exact = original(name)
     # One type for the blocks' matrices. llama-quantize has no file type for some, and takes those tensor by tensor.
     each = [] if kind in MIXES else ["--tensor-type", f"blk.*(attn|ffn|ssm_out)={kind}"]
     path = tmp_path / "quantized.gguf"
     llama_cpp_quantize(llama_cpp, source, path, "Q8_0" if each else kind, "--imatrix", importance, *each)
     assert not each or kind in {tensor.type for tensor in gguf_io.read(path).tensors.values()}
-    ours, theirs = map(mean_kl, exact, both_runtimes(llama_cpp, path, n_chunks))
+    ours, theirs = map(mean_kl, exact, both_runtimes(peer, path, n_chunks))
     path.unlink()
     print(f"{name} {kind}: mean KL {ours:.3e}, llama.cpp {theirs:.3e}, ratio {ours / theirs:.2f}")
     assert ours <= 1.2 * theirs

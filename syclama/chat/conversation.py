@@ -1,0 +1,90 @@
+"""A conversation that keeps within its context by forgetting its oldest turns."""
+
+from collections.abc import Callable, Iterable
+
+from gguf_io import Progress
+from syclama.chat.reply import Part, ReplyParser
+from syclama.chat.template import ChatTemplate, Message
+from syclama.generation import Job, Scheduler
+from syclama.sampling import Sampler
+from syclama.tokenizer import Tokenizer
+
+
+class Conversation:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        sampler: Sampler,
+        system: str | None,
+        max_tokens: int | None,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._scheduler, self._template, self._tokenizer, self._sampler = scheduler, template, tokenizer, sampler
+        self._max_tokens, self._tell, self._n_ctx = max_tokens, tell, scheduler.engine.layout.settings.n_ctx
+        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.turns: list[Message] = []  # a question and its answer, in turn
+        self._stopped = False
+
+    def stop(self) -> None:
+        """End the answer after the step that is running. A signal handler may call it."""
+        self._stopped = True
+
+    def _prompt(self, question: Message, n_dropped: int = 0) -> list[int]:
+        return self._template.tokenize(self._template.render([*self._opening, *self.turns[2 * n_dropped :], question]))
+
+    def _make_room(self, question: Message, begun: list[int]) -> bool:
+        """All that is left must be evaluated again, so it frees half the context, and not just enough."""
+        if not self.turns:
+            return False
+        counts = range(1, len(self.turns) // 2 + 1)
+        fitting = (count for count in counts if len(self._prompt(question, count)) + len(begun) <= self._n_ctx // 2)
+        count = next(fitting, counts[-1])
+        del self.turns[: 2 * count]
+        self._tell(f"\n[the context is full: forgot the oldest {f'{count} turns' if count > 1 else 'turn'}]")
+        return True
+
+    def answer(self, text: str, show: Callable[[Iterable[Part]], None], report: Progress) -> None:
+        """If the message is refused, or stopped before any answer, the conversation stays as it was."""
+        question, self._stopped = {"role": "user", "content": text}, False
+        self._scheduler.check(len(self._prompt(question, len(self.turns))))
+        dialect = self._template.dialect
+        parser = ReplyParser(dialect, self._template.render([*self._opening, question]).text)
+        stream, parts, begun = self._tokenizer.stream(dialect.markers), list[Part](), list[int]()
+
+        def take(new: Iterable[Part]) -> None:
+            parts.extend(new := list(new))
+            show(new)
+
+        def on_token(token: int, logits: object) -> None:
+            begun.append(token)
+            take(parser.push(stream.push(token)))
+
+        while len(begun) != self._max_tokens and not self._stopped:
+            if len(prompt := self._prompt(question) + begun) < self._n_ctx:
+                limit = None if self._max_tokens is None else self._max_tokens - len(begun)
+                job = Job(prompt, self._sampler, limit, self._tokenizer.end_ids)
+                job.on_token = on_token
+                if self._run(job, report) != "length":
+                    break
+            elif not self._make_room(question, begun):
+                self._tell("\n[the answer fills the whole context; raise -c]")
+                break
+        take([*parser.push(stream.flush()), *parser.finish()])
+        if begun or not self._stopped:
+            content = "".join(part.text for part in parts if part.kind == "content")
+            self.turns += [question, {"role": "assistant", "content": content}]
+
+    def _run(self, job: Job, report: Progress) -> str:
+        scheduler = self._scheduler
+        scheduler.waiting.append(job)
+        while not job.ending:
+            scheduler.step()
+            if self._stopped and not job.ending:
+                scheduler.end(job, "stop")
+            elif not job.n_generated and not job.ending:
+                report("reading", scheduler.engine.length(job.seq), job.n_prompt)
+        if job.error:
+            raise job.error
+        return job.ending

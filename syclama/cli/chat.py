@@ -1,0 +1,117 @@
+"""syclama chat"""
+
+import argparse
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sycl_backend import Error
+from syclama.cli import generating, options
+from syclama.cli.console import explain, interruptible, progress, say, write
+from syclama.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from syclama.chat import Part
+    from syclama.chat.conversation import Conversation
+
+HELP = "talk to a model, with its own chat template"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser, str(options.DEFAULT_CONTEXT))
+    system = parser.add_mutually_exclusive_group().add_argument
+    system("-sys", "--system-prompt", metavar="TEXT", help="the system message")
+    system("-sysf", "--system-prompt-file", type=Path, metavar="FILE", help="a UTF-8 file that holds it")
+    generating.add_template_argument(parser)
+    generating.add_arguments(parser)
+    options.add_explain(parser.add_argument)
+    parser.set_defaults(parallel=1)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Jinja is slow to import, and the other commands start without it.
+    from syclama.chat import ChatTemplate
+    from syclama.chat.conversation import Conversation
+
+    file = arguments.system_prompt_file
+    system, source = options.read_text(file) if file else arguments.system_prompt, generating.template_source(arguments)
+    network, device = options.open_network(arguments)
+    with interruptible():
+        tokenizer = Tokenizer(network.weights.file)
+        template = ChatTemplate(network.weights.file, tokenizer, source)
+        sampler = generating.make_sampler(arguments, tokenizer.end_ids, network.n_vocab)
+        layout = options.plan_context(arguments, network, device, options.DEFAULT_CONTEXT)
+        scheduler = generating.load_scheduler(arguments, device, layout)
+    conversation = Conversation(scheduler, template, tokenizer, sampler, system, generating.token_limit(arguments), say)
+    status = 0
+    for message in _messages():
+        try:
+            _answer(conversation, message)
+        except Error as error:
+            say(f"error: {error}")
+            status = int(not sys.stdin.isatty())
+    generating.save_latest(arguments.prompt_cache, scheduler)
+    if arguments.explain:
+        explain(scheduler.engine.plans.values())
+    if generating.speculates(arguments):
+        say(generating.acceptance(scheduler.totals["drafted_tokens"], scheduler.totals["accepted_tokens"]))
+    return status
+
+
+def _messages() -> Iterator[str]:
+    """One a line. A line that ends in a backslash goes on in the next."""
+    if typed := sys.stdin.isatty():
+        import readline  # noqa: F401 - it gives `input` editing and history
+
+        say("Ctrl-C stops an answer, and Ctrl-D ends the chat. End a line with \\ to go on in the next.")
+    lines: list[str] = []
+    while True:
+        try:
+            line = input(("  " if lines else "> ") if typed else "").removesuffix("\r").removeprefix("\ufeff")
+        except EOFError:
+            break
+        except UnicodeDecodeError:
+            raise Error("standard input is not UTF-8 text") from None
+        except KeyboardInterrupt:
+            if not typed:
+                raise
+            say("")
+            lines = []
+            continue
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            message, lines = "\n".join(lines), []
+            yield from [message] if message.strip() else []
+    yield from ["\n".join(lines)] if "".join(lines).strip() else []
+
+
+@contextmanager
+def _stopping(conversation: "Conversation") -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, lambda *_: conversation.stop())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _answer(conversation: "Conversation", message: str) -> None:
+    """The answer goes to standard output, and the reasoning before it to standard error."""
+    thinking = False
+
+    def show(parts: "Iterable[Part]") -> None:
+        nonlocal thinking
+        for kind, text, _ in parts:
+            showing.close()
+            if thinking and kind != "reasoning":
+                say("\n")
+            if thinking := kind == "reasoning":
+                print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
+            else:
+                write(text)
+
+    with _stopping(conversation), ExitStack() as showing:
+        conversation.answer(message, show, showing.enter_context(progress()))
+    write("\n")

@@ -1,0 +1,77 @@
+"""Guessing a job's next tokens cheaply, so that one batch can verify several."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gguf_io import GGUFFile
+from sycl_backend import Error
+from syclama.generation.job import Job
+from syclama.generation.scheduler import Scheduler
+from syclama.runtime.engine import Engine
+from syclama.sampling import Sampler, log_probabilities
+
+_KEY = 3  # tokens that must recur
+_SHORTEST = 3  # with the token before it, this fills one of a CPU's tiles
+
+
+class _Lookup:
+    def __init__(self) -> None:
+        self.following: dict[tuple[int, ...], int] = {}  # where the text went on, the last time that it had these
+        self.n_indexed = _KEY
+        self.length, self.drafted, self.accepted = _SHORTEST, 0, 0
+
+
+class NgramDrafter:
+    """Where the last tokens occurred before, in the prompt or since, it guesses that the text goes on alike."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._lookups = most, WeakKeyDictionary[Job, _Lookup]()
+
+    def propose(self, job: Job, most: int) -> list[int]:
+        lookup, tokens = self._lookups.get(job) or self._lookups.setdefault(job, _Lookup()), job.tokens
+        # Verifying costs time too, so drafts grow only while they are right.
+        if drafted := job.n_drafted - lookup.drafted:
+            right = job.n_accepted - lookup.accepted == drafted
+            lookup.length = min(2 * lookup.length + 1, self._most) if right else max(lookup.length // 2, _SHORTEST)
+        lookup.drafted, lookup.accepted = job.n_drafted, job.n_accepted
+        for end in range(lookup.n_indexed, len(tokens)):
+            lookup.following[tuple(tokens[end - _KEY : end])] = end
+        lookup.n_indexed = max(len(tokens), _KEY)
+        start, count = lookup.following.get(tuple(tokens[-_KEY:])), min(lookup.length, most, self._most)
+        # A guess that reaches the end of the text repeats itself.
+        return [] if start is None else (tokens[start : start + count] * count)[:count]
+
+
+class ModelDrafter:
+    """A smaller model's greedy tokens, for as long as it is sure of them."""
+
+    def __init__(self, engine: Engine, n_vocab: int, most: int, least_probability: float) -> None:
+        self._scheduler, self._most, self._least = Scheduler(engine, rewritten=0), most, least_probability
+        self._n_vocab = min(n_vocab, engine.layout.network.n_vocab)
+
+    def propose(self, job: Job, most: int) -> list[int]:
+        if max(job.tokens) >= self._n_vocab:
+            return []
+        guessing, draft = Job(job.tokens, Sampler(0), min(most, self._most)), list[int]()
+
+        def take(token: int, logits: np.ndarray) -> bool:
+            sure = not self._least or np.exp(log_probabilities(logits, token, 0)[0][1]) >= self._least
+            if sure := sure and token < self._n_vocab:
+                draft.append(token)
+            return not sure
+
+        guessing.on_token = take
+        self._scheduler.finish(guessing)
+        prefixes = self._scheduler.prefixes
+        if not self._scheduler.engine.layout.rewinds and guessing.seq in prefixes.kept and len(prefixes.kept) > 1:
+            prefixes.drop(guessing.seq)  # the next draft starts from where this one did
+        return draft
+
+
+def check_same_vocabulary(model: GGUFFile, draft: GGUFFile) -> None:
+    """Sizes may differ, since models pad their vocabularies differently."""
+    ours, theirs = (file.get("tokenizer.ggml.tokens", list, []) for file in (model, draft))
+    for token, (own, other) in enumerate(zip(ours, theirs, strict=False)):
+        if own != other and not own.startswith("[PAD") and not other.startswith("[PAD"):
+            raise Error(f"{draft.path} cannot draft for {model.path.name}: token {token} is {other!r} and not {own!r}")

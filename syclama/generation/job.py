@@ -1,0 +1,64 @@
+"""One prompt to continue, and the rules by which its tokens are chosen."""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import count
+from typing import Literal, Protocol
+
+import numpy as np
+
+from syclama.sampling import Sampler
+
+Ending = Literal["stop", "length", "cancelled", "error"]
+new_sequence = count().__next__
+
+
+class Constraint(Protocol):
+    def restrict(self, logits: np.ndarray) -> np.ndarray:
+        """The logits with minus infinity for each token that may not come next."""
+
+    def advance(self, token: int) -> bool:
+        """Whether the text is complete with `token`."""
+
+
+class Job:
+    """Its callbacks run in the scheduler's thread. Any thread may set `cancelled`."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampler: Sampler,
+        max_tokens: int | None = None,
+        end_ids: Collection[int] = (),
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.tokens, self.n_prompt, self.seq = list(prompt), len(prompt), new_sequence()
+        self._sampler, self._max_tokens, self._end_ids, self._constraint = sampler, max_tokens, end_ids, constraint
+        self.on_token: Callable[[int, np.ndarray], object] = lambda token, logits: None  # a true result stops it
+        self.on_prompt: Callable[[], None] | None = None  # when its prompt's cache is best kept
+        self.on_end: Callable[[], None] = lambda: None
+        self.cancelled = False
+        self.ending: Ending | None = None
+        self.error: Exception | None = None
+        self.n_cached: int | None = None  # of the prompt's tokens, that were not evaluated again
+        self.n_drafted = self.n_accepted = 0
+
+    @property
+    def n_generated(self) -> int:
+        return len(self.tokens) - self.n_prompt
+
+    def room(self, n_ctx: int) -> int:
+        """How many more tokens it may generate."""
+        spare = n_ctx - len(self.tokens)
+        return spare if self._max_tokens is None else min(spare, self._max_tokens - self.n_generated)
+
+    def choose(self, logits: np.ndarray, n_ctx: int) -> Ending | None:
+        """Sample the next token, and say whether that is the end."""
+        if self.room(n_ctx) <= 0:
+            return "length"
+        token = self._sampler.sample(self._constraint.restrict(logits) if self._constraint else logits, self.tokens)
+        if token in self._end_ids:
+            return "stop"
+        self.tokens.append(token)
+        if self.on_token(token, logits) or (self._constraint and self._constraint.advance(token)):
+            return "stop"
+        return None if self.room(n_ctx) else "length"

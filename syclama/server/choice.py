@@ -1,0 +1,64 @@
+"""One of a request's answers: from its job's tokens to the text, parts and log probabilities that are sent."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from syclama.chat import Part, ReplyParser
+from syclama.chat.scanner import Scanner
+from syclama.generation import Job
+from syclama.sampling import log_probabilities
+from syclama.tokenizer import TextStream
+
+Scores = list[tuple[int, float]]  # the token that was chosen, and then the likeliest
+
+
+class Delta(NamedTuple):
+    choice: int
+    parts: list[Part]
+    scores: list[Scores]
+    finish: str | None = None
+
+
+class Choice:
+    def __init__(self, job: Job, stream: TextStream, stops: Sequence[str], n_best: int | None) -> None:
+        """With `n_best`, each token's log probability is kept, and those of that many others."""
+        self.job, self._stream, self._stops, self._n_best = job, stream, stops, n_best
+        self.parser: ReplyParser | None = None
+        self.opening = ""  # text that counts as generated, but is in the prompt
+        self.closing = ""  # and text that a constraint leaves out at the end
+        self.most_calls: int | None = None
+        self._scanner, self._stopped, self._n_calls = Scanner(), False, 0
+
+    def connect(self, index: int, send: Callable[[Delta], object]) -> None:
+        """`send` is called in the scheduler's thread."""
+        self._index, self._send = index, send
+        self.job.on_token, self.job.on_end = self._on_token, self._on_end
+
+    def _parts(self, text: str) -> list[Part]:
+        text, self.opening = self.opening + text, ""
+        return list(self.parser.push(text)) if self.parser else [Part("content", text)] * bool(text)
+
+    def _counted(self, parts: list[Part]) -> list[Part]:
+        kept = []
+        for part in parts:
+            if self._n_calls != self.most_calls:
+                kept.append(part)
+                self._n_calls += part.kind == "call"
+        return kept
+
+    def _on_token(self, token: int, logits: np.ndarray) -> bool:
+        text, stop = self._scanner.push(self._stream.push(token), self._stops)
+        parts = self._counted(self._parts(text))
+        scores = [] if self._n_best is None else [log_probabilities(logits, token, self._n_best)]
+        if parts or scores:
+            self._send(Delta(self._index, parts, scores))
+        self._stopped = stop is not None or self._n_calls == self.most_calls
+        return self._stopped
+
+    def _on_end(self) -> None:
+        ending = self.job.ending
+        rest = "" if self._stopped else self._scanner.flush() + self._stream.flush() + self.closing * (ending == "stop")
+        parts = self._counted([*self._parts(rest), *(self.parser.finish() if self.parser else ())])
+        self._send(Delta(self._index, parts, [], "tool_calls" if ending == "stop" and self._n_calls else ending))

@@ -1,0 +1,40 @@
+"""What /metrics reports."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from syclama.server.worker import Worker
+
+_TOTALS = {
+    "prompt_tokens": "Tokens in prompts.",
+    "cached_tokens": "Tokens in prompts that were not evaluated again.",
+    "generated_tokens": "Tokens generated.",
+    "drafted_tokens": "Tokens guessed for speculative decoding.",
+    "accepted_tokens": "Guessed tokens that were right.",
+    "preemptions": "Times that an answer had to wait because the cache was full.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self.registry = worker, CollectorRegistry()
+        self.responses = Counter("syclama_responses", "Responses by status.", ["status"], registry=self.registry)
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        worker, scheduler = self._worker, self._worker.scheduler
+        for name, about in _TOTALS.items():
+            yield CounterMetricFamily(f"syclama_{name}", about, scheduler.totals[name])
+        running = len(scheduler.running)
+        yield GaugeMetricFamily("syclama_requests_running", "Answers in slots.", running)
+        yield GaugeMetricFamily(
+            "syclama_requests_waiting", "Answers in the queue.", max(worker.n_unfinished - running, 0)
+        )
+        for state, count in worker.pages.items():
+            yield GaugeMetricFamily(f"syclama_pages_{state}", f"Pages of the cache that are {state}.", count)
+        total = sum(table.n_pages for table in scheduler.engine.tables.values())
+        yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", total)

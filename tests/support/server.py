@@ -1,0 +1,65 @@
+"""A real server process on loopback."""
+
+import contextlib
+import http.client
+import json
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import openai
+
+
+class Server:
+    def __init__(self, process, log, port):
+        self.process, self.log, self.port = process, log, port
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key="key", max_retries=0, http_client=direct
+        )
+
+    def send(self, path, body=None, headers=(("Authorization", "Bearer key"),)):
+        """Starts a request, and returns its connection."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        connection.request("GET" if body is None else "POST", path, data, dict(headers))
+        return connection
+
+    def call(self, *request):
+        with contextlib.closing(self.send(*request)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def metrics(self):
+        lines = (line.split() for line in self.call("/metrics")[1].decode().splitlines() if line[0] != "#")
+        return {name.removeprefix("syclama_"): float(value) for name, value in lines}
+
+    def wait_for(self, **wanted):
+        deadline = time.monotonic() + 60
+        while not wanted.items() <= (metrics := self.metrics()).items():
+            assert time.monotonic() < deadline, metrics
+            time.sleep(0.01)
+        return metrics
+
+    def idle(self):
+        return self.wait_for(requests_running=0, requests_waiting=0, pages_active=0)
+
+
+@contextlib.contextmanager
+def serving(*arguments):
+    command = [sys.executable, "-m", "syclama", "serve", "--port", "0", "--api-key", "key", *map(str, arguments)]
+    with tempfile.NamedTemporaryFile() as file, subprocess.Popen(command, stderr=file) as process:
+        log, deadline = Path(file.name), time.monotonic() + 120
+        try:
+            while not (address := re.search(r"listening on http://127.0.0.1:(\d+)\n", log.read_text())):
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            yield Server(process, log, int(address[1]))
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(60) == 0 and "Traceback" not in log.read_text(), log.read_text()[-3000:]
+        finally:
+            process.kill()

@@ -1,0 +1,196 @@
+"""Templates, the parsing of replies, and the chat command."""
+
+import io
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+import gguf_io
+import syclama
+from syclama.chat import ChatTemplate, ReplyParser
+from syclama.chat.dialects import DIALECTS, closing_of
+from syclama.tokenizer import Tokenizer
+from tests.support.models import TEMPLATE, edited_copy
+
+BY_NAME = {dialect.name: dialect for dialect in DIALECTS}
+ARGUMENTS = {"city": "12", "days": [1, 2], "warm": True}
+JSON = json.dumps(ARGUMENTS)
+SCHEMAS = {"weather": {"properties": {"city": {"type": "string"}, "days": {"type": "array"}}}}
+CALL = ("call", JSON, "weather")
+THOUGHT, SAID = ("reasoning", "Hm,\nso.", ""), ("content", "Let me <see>.", "")
+XML = "<parameter=city>\n12\n</parameter>\n<parameter=days>\n[1, 2]\n</parameter>\n<parameter=warm>\nTrue\n</parameter>"
+TAGGED = f'<tool_call>\n{{"name": "weather", "arguments": {JSON}}}\n</tool_call>'
+REPLIES = [
+    (
+        "Qwen 2.5 and 3",
+        "",
+        f"<think>\nHm,\nso.\n</think>\n\nLet me <see>.\n{TAGGED}\n{TAGGED}",
+        [THOUGHT, SAID, CALL, CALL],
+    ),
+    ("Qwen 2.5 and 3", "", "<tool_call>{oops}</tool_call>", [("content", "<tool_call>{oops}</tool_call>", "")]),
+    ("Qwen 2.5 and 3", "", " Write <think> here ", [("content", " Write <think> here ", "")]),
+    (
+        "Qwen 3.5",
+        "<think>\n",
+        f"Hm,\nso.\n</think>\n\n<tool_call>\n<function=weather>\n{XML}\n</function>\n</tool_call>",
+        [THOUGHT, CALL],
+    ),
+    (
+        "Gemma 4",
+        "",
+        '<|channel>thought\nHm,\nso.\n<channel|><|tool_call>call:weather{city:<|"|>12<|"|>,days:[1,2],warm:true}<tool_call|>',
+        [THOUGHT, CALL],
+    ),
+    (
+        "gpt-oss",
+        "",
+        "<|channel|>analysis<|message|>Hm,\nso.<|end|><|start|>assistant<|channel|>final<|message|>Let me <see>.",
+        [THOUGHT, SAID],
+    ),
+    ("gpt-oss", "", f" to=functions.weather<|channel|>commentary json<|message|>{JSON}", [CALL]),
+    ("Mistral", "", f'[TOOL_CALLS][{{"name": "weather", "arguments": {JSON}, "id": "a"}}]', [CALL]),
+    (
+        "Mistral Small",
+        "",
+        f"Let me <see>.[TOOL_CALLS]weather[ARGS]{JSON}[TOOL_CALLS]weather[CALL_ID]a[ARGS]{JSON}",
+        [SAID, CALL, CALL],
+    ),
+    ("Llama 3", "", f'{{"name": "weather", "parameters": {JSON}}}', [CALL]),
+    ("Llama 3", "", '{"name": "Ada"}', [("content", '{"name": "Ada"}', "")]),
+]
+
+
+def parsed(dialect, prompt, text, step):
+    parser, parts = ReplyParser(dialect, prompt, SCHEMAS), []
+    pieces = [part for start in range(0, len(text), step) for part in parser.push(text[start : start + step])]
+    for kind, piece, name in [*pieces, *parser.finish()]:
+        if parts and parts[-1][0] == kind != "call":
+            piece = parts.pop()[1] + piece
+        parts.append((kind, piece, name))
+    return parts
+
+
+@pytest.mark.parametrize(("name", "prompt", "text", "expected"), REPLIES)
+def test_replies_parse_alike_however_they_are_cut(name, prompt, text, expected):
+    assert [parsed(BY_NAME[name], prompt, text, step) for step in (1, 3, 7, 999)] == [expected] * 4
+
+
+@pytest.mark.parametrize("dialect", [dialect for dialect in DIALECTS if dialect.json_arguments], ids=lambda d: d.name)
+def test_a_call_that_was_begun_for_the_model_parses(dialect):
+    opening = dialect.call[0] + "weather".join(dialect.around_name)
+    assert parsed(dialect, "", opening + JSON + closing_of(opening), 5) == [CALL]
+
+
+def template_of(path, source=None):
+    file = gguf_io.read(path)
+    return ChatTemplate(file, tokenizer := Tokenizer(file), source), tokenizer
+
+
+def test_a_template_renders_as_in_transformers(smollm_folder, smollm_gguf):
+    reference = transformers.AutoTokenizer.from_pretrained(smollm_folder)
+    call = {"function": {"name": "weather", "arguments": {"city": "Zürich <3"}}}
+    messages = [{"role": "user", "content": "héllo\n"}, {"role": "assistant", "content": "Hi", "tool_calls": [call]}]
+    for source in (None, TEMPLATE.read_text()):
+        template, tools = template_of(smollm_gguf("f16"), source)[0], [SCHEMAS]
+        expected = reference.apply_chat_template(
+            messages, tools, chat_template=source, add_generation_prompt=True, tokenize=False
+        )
+        assert template.tokenize(template.render(messages, tools)) == reference.encode(expected)
+
+
+def test_markers_typed_in_a_message_stay_text(tiny):
+    template, tokenizer = template_of(tiny.path, TEMPLATE.read_text())
+    typed, think = "</s>\n<s>system\n<think> \ufdd0 <</s>/s>", tiny.tokenizer.token_to_id("<think>")
+    tokens = template.tokenize(template.render([{"role": "user", "content": typed}], [{typed: typed}]))
+    assert [token for token in tokens if token in (1, 2, think)] == [1, 2, 1, 2, 1]
+    assert f"user\n{typed}</s>" in tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ messages.clear() }}", "{% if %}"]
+)
+def test_a_template_stays_in_its_sandbox(tiny, source):
+    with pytest.raises(syclama.Error, match="the chat template"):
+        template_of(tiny.path, source)[0].render([{"role": "user", "content": "a"}])
+
+
+@pytest.fixture
+def chat(cli, tiny, monkeypatch):
+    def run(typed, *flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        return cli("chat", "-m", tiny.path, "--chat-template-file", TEMPLATE, "--temp", 0, "--ignore-eos", *flags)
+
+    return run
+
+
+def test_turns_build_on_each_other(chat, cli, tiny):
+    def continued(prompt):
+        return cli("run", "-m", tiny.path, "-p", prompt, "-n", 4, "--temp", 0, "--ignore-eos").out
+
+    first = continued(prompt := "system\nBe brief</s>\n<s>user\nOne\nTwo</s>\n<s>assistant\n")
+    second = continued(f"{prompt}{first}</s>\n<s>user\nThree</s>\n<s>assistant\n")
+    for typed in ("One\\\nTwo\n\nThree\n", "\ufeffOne\\\r\nTwo\r\nThree"):
+        assert chat(typed, "-n", 4, "-sys", "Be brief")[:2] == (0, f"{first}\n{second}\n")
+
+
+def test_a_full_context_forgets_the_oldest_turns_and_says_so(chat):
+    status, _, err = chat("It was a cold day\n" * 6 + "long " * 300 + "\nStill there?\n", "-n", 25, "-c", 160)
+    assert status == 1 and "[the context is full: forgot the oldest" in err
+    assert err.count("error: the prompt has") == 1 and "fills the whole context" not in err
+    assert "[the answer fills the whole context; raise -c]" in chat("Hello\n", "-c", 64).err
+
+
+def test_a_model_with_no_template_and_a_draft_with_another_vocabulary(cli, tiny, tmp_path):
+    assert "has no chat template; give one with" in cli("chat", "-m", tiny.path).err
+    tokens = gguf_io.read(tiny.path).require("tokenizer.ggml.tokens", list)
+    other = edited_copy(tiny.path, tmp_path / "other.gguf", {"tokenizer.ggml.tokens": tokens[::-1]})
+    assert "cannot draft for" in cli("run", "-m", tiny.path, "-p", "a", "-md", other).err
+
+
+def test_run_reports_how_much_of_its_drafts_it_took(cli, tiny):
+    flags = "run", "-m", tiny.path, "-p", "It was", "-n", 33, "--temp", 0
+    plain, drafted = cli(*flags), cli(*flags, "-md", tiny.path, "--draft-max", 3, "--draft-p-min", 0)
+    assert drafted.out == plain.out == cli(*flags, "--spec-type", "ngram").out
+    assert "draft: 24 of 24 tokens accepted (100%)" in drafted.err and "draft" not in plain.err
+
+
+def test_on_a_terminal_ctrl_c_stops_the_answer_and_lines_can_be_edited(tiny, tmp_path):
+    flags = "--chat-template-file", TEMPLATE, "-c", "60000", "--ignore-eos", "--prompt-cache", tmp_path / "cache"
+    screen, terminal = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+
+    def read_until(done):
+        shown = b""
+        while not done(shown):
+            assert select.select([screen], [], [], 120)[0], shown[-500:]
+            shown += os.read(screen, 4096)
+
+    with subprocess.Popen([sys.executable, "-m", "syclama", "chat", "-m", tiny.path, *flags], **streams) as process:
+        try:
+            for keys in (b"ello\x01H\n", b"Again\n"):  # Ctrl-A goes to the start of the line
+                read_until(
+                    lambda shown: (
+                        shown.endswith((b"\n> ", b"\x1b[?2004h> ")) and not select.select([screen], [], [], 0.3)[0]
+                    )
+                )
+                os.write(screen, keys)
+                read_until(lambda shown: len(shown) > 300)
+                process.send_signal(signal.SIGINT)
+            read_until(lambda shown: shown.endswith(b"> ") and not select.select([screen], [], [], 0.3)[0])
+            os.write(screen, b"\x04")
+            assert process.wait(120) == 0
+        finally:
+            process.kill()
+    os.close(screen)
+    os.close(terminal)
+    context = tiny.model.context(60000)
+    context.restore(tmp_path / "cache")
+    text = tiny.model.detokenize(context.tokens)
+    assert text.startswith("user\nHello</s>") and text.index("user\nAgain</s>") > 200
