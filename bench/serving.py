@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from syclama.cli.console import Parser, guarded
-from syclama.cli.options import bounded, read_text
+from syclama.cli.console import Parser, bounded, guarded
+from syclama.cli.options import read_text
 
 _TURNS = 6
 

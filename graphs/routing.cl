@@ -75,6 +75,7 @@ TASK void combine(int task, global const float *results, global const float *sha
     float16 total = accumulate ? vload16(task, out) : 0;
     ROLLED for (size_t choice = token * n_used; choice < (token + 1) * n_used; choice++)
         total = fma(vload16(piece, results + choice * stride), (float16)shares[choice], total);
+    if (!n_used) total += vload16(task, results);
     if (has_shared) total = fma(vload16(task, shared), sigmoid16(gates[token * gate_stride]), total);
     vstore16(total, task, out);
 }

@@ -74,21 +74,24 @@ def route(recording: Recording, scores: Rows, n_used: int) -> Routes:
 
 def combine(
     recording: Recording,
-    routes: Routes,
+    routes: Routes | None,
     results: Rows,
     out: Rows,
     accumulate: bool,
     shared: tuple[Rows, Rows] | None = None,
 ) -> None:
-    """`results` has a row for each choice. `shared` is a shared expert's result, and the score of its gate."""
+    """`results` has a row for each choice, or with no `routes` each token's sum already.
+
+    `shared` is a shared expert's result, and the score of its gate.
+    """
     assert results.stride == out.stride
     recording.launch(
         _kernel("combine"),
         out.count * out.stride // 16,
         grain=256,
         results=results.place,
-        shares=routes.shares,
-        n_used=routes.n_used,
+        shares=routes.shares if routes else None,
+        n_used=routes.n_used if routes else 0,
         stride=out.stride,
         has_shared=shared is not None,
         shared=shared[0].place if shared else None,

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sycl_backend import system
-from sycl_backend.discovery import select
+from sycl_backend.discovery import select, with_kernels
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.memory import ALIGNMENT, Buffer, Place, footprint, format_bytes, pack
@@ -39,11 +39,19 @@ class Device:
     guard_bytes = 0  # left free around each buffer, for a subclass that watches them
     makes_trials = True  # of fast GPU kernels, before their first use
 
-    def __init__(self, handle: dpctl.SyclDevice, facts: DeviceFacts, profile: Profile | None = None) -> None:
-        self.profile = profile
+    def __init__(
+        self,
+        handle: dpctl.SyclDevice,
+        facts: DeviceFacts,
+        profile: Profile | None = None,
+        context: dpctl.SyclContext | None = None,
+        chip: str | None = None,
+    ) -> None:
+        """The `context` is the device's default one unless given. With a `chip`, kernels come as SPIR-V made for it."""
+        self.profile, properties = profile, ("in_order", "enable_profiling") if profile else "in_order"
         self.handle, self.facts = handle, facts
-        self.queue = dpctl.SyclQueue(handle, property=("in_order", "enable_profiling") if profile else "in_order")
-        self.programs = Programs(self.queue, facts)
+        self.queue = dpctl.SyclQueue(*([context] if context else []), handle, property=properties)
+        self.programs = Programs(self.queue, facts, chip)
         self.allocated_bytes = 0
         self.tried: set[str] = set()
         self._running: deque[tuple[Event, object]] = deque()
@@ -108,9 +116,10 @@ class Device:
         assert -self.guard_bytes <= offset <= max(buffer.nbytes, ALIGNMENT) + self.guard_bytes
         interface: dict[str, Any] = {"data": (buffer.address + offset, False), "shape": (nbytes,), "typestr": "|u1"}
         interface |= {"strides": None, "version": 1, "syclobj": self.queue}
-        return dpctl.memory.MemoryUSMDevice(
-            SimpleNamespace(__sycl_usm_array_interface__=interface, owner=buffer.allocation)
-        )
+        described = SimpleNamespace(__sycl_usm_array_interface__=interface, owner=buffer.allocation)
+        # A caller's array may be shared or host memory.
+        own = isinstance(buffer.allocation, _Allocation)
+        return dpctl.memory.MemoryUSMDevice(described) if own else dpctl.memory.as_usm_memory(described)
 
     def argument(self, place: Place) -> Any:
         """`usm`, remembered, since making one costs more than a launch."""
@@ -175,12 +184,25 @@ def _open(handle: dpctl.SyclDevice, facts: DeviceFacts) -> Device:
     return Device(handle, facts)
 
 
+@cache
+def host_device(facts: DeviceFacts) -> Device:
+    """The CPU, for what a card has no room for. Its context is its own, so that no pointer crosses by accident."""
+    handle = select("cpu").handle
+    return Device(handle, facts, context=dpctl.SyclContext([handle]))  # with no list it is the default one
+
+
+def host_facts(threads: int | None = None) -> DeviceFacts:
+    return _limited(with_kernels(select("cpu").facts, "cpu"), threads)
+
+
+def _limited(facts: DeviceFacts, threads: int | None) -> DeviceFacts:
+    limits = threads is not None and threads > 0 and facts.kind == "cpu"
+    return replace(facts, compute_units=min(threads or 0, facts.compute_units)) if limits else facts
+
+
 def open_device(name: "str | Device | None" = None, threads: int | None = None) -> Device:
     """The device called `name`, or the best one, opened once a process. `threads` limits a CPU's kernels."""
     if isinstance(name, Device):
         return name
     found = select(name)
-    facts = found.facts
-    if threads is not None and threads > 0 and facts.kind == "cpu":
-        facts = replace(facts, compute_units=min(threads, facts.compute_units))
-    return _open(found.handle, facts)
+    return _open(found.handle, _limited(found.facts, threads))

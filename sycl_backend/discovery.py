@@ -41,8 +41,9 @@ def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
     """What SYCLAMA_KERNELS may name on this device."""
     gpu, variants = facts, dict[str, DeviceFacts]()
     if facts.kind == "cpu":
+        own = replace(facts, family="cpu", xmx=False, only=None)
         for isa in host_instruction_sets():
-            variants["cpu"] = variants[isa] = replace(facts, isa=isa, lanes=16 if isa == "avx512-vnni" else 8)
+            variants["cpu"] = variants[isa] = replace(own, isa=isa, lanes=16 if isa == "avx512-vnni" else 8)
         gpu = replace(facts, family="gpu", isa="plain", lanes=16, xmx=True)
         variants |= {"gpu-16": gpu, "gpu-8": replace(gpu, lanes=8)}
     no_xmx = replace(variants.get("gpu-8", gpu), xmx=False)

@@ -11,6 +11,7 @@ from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.runtime import dpctl
 from sycl_backend.source import Kernel, Parameter, constants, read_cl, scoped
+from sycl_backend.spirv import compile_to_spirv
 
 TASKS_IN_GROUP = 64
 _REMEMBERED_PROGRAMS = 64
@@ -70,8 +71,9 @@ class Program:
 
 
 class Programs:
-    def __init__(self, queue: dpctl.SyclQueue, facts: DeviceFacts) -> None:
-        self._queue, self._facts = queue, facts
+    def __init__(self, queue: dpctl.SyclQueue, facts: DeviceFacts, chip: str | None = None) -> None:
+        """With a `chip`, kernels are compiled for it by ocloc, and not by the queue's driver."""
+        self._queue, self._facts, self._chip = queue, facts, chip
         self._recent: OrderedDict[frozenset[Kernel], Program] = OrderedDict()
 
     def containing(self, kernels: Iterable[Kernel]) -> Program:
@@ -99,13 +101,16 @@ class Programs:
 
     @cached_property
     def _divides_exactly(self) -> bool:
-        return self._facts.kind == "cpu" or opencl.divides_exactly(self._queue.sycl_device)
+        return self._facts.kind == "cpu" or bool(self._chip) or opencl.divides_exactly(self._queue.sycl_device)
 
     def _build(self, text: str, entry: str, options: str) -> Any:
         try:
+            if self._chip:
+                code = compile_to_spirv(text, options, self._chip)
+                return dpctl.program.create_program_from_spirv(self._queue, code, options).get_sycl_kernel(entry)
             return dpctl.program.create_program_from_source(self._queue, text, options).get_sycl_kernel(entry)
         except dpctl.program.SyclProgramCompilationError:
-            log = opencl.build_log(self._queue, text, options)
+            log = "" if self._chip else opencl.build_log(self._queue, text, options)
             cause, *others = [line for line in log.splitlines() if "error" in line.lower()] or ["it gave no reason"]
             failure = Error(f"the driver of {self._facts.name} could not build the kernel {entry}: {cause}")
             failure.add_note("\n".join(others))

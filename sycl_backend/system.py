@@ -17,6 +17,7 @@ HUGE_PAGE = 2 << 20
 
 _LIBRARIES = {
     "cpu_runtime": "libintelocl.so",
+    "oneccl": "libccl.so.2",
     "onednn": "libdnnl.so",
     "opencl": "libOpenCL.so.1",
     "sycl": "libsycl.so.9",
@@ -24,6 +25,7 @@ _LIBRARIES = {
 # The wheels' libOpenCL and libdnnl have no run path, so they find these only if they are loaded already.
 _OPENCL_NEEDS = ("libintlc.so.5", "libsvml.so", "libimf.so", "libirng.so")
 _ONEDNN_NEEDS = (*_OPENCL_NEEDS, "libtbb.so.12", "libsycl.so.9")
+_ONECCL_NEEDS = (*_OPENCL_NEEDS, "libsycl.so.9", "libfabric.so.1", "libccl.so.2", "libccl.so.1", "libccl_legacy_cpu.so")
 
 
 @cache
@@ -42,6 +44,21 @@ def library_path(name: str) -> str:
 def load_onednn_dependencies() -> None:
     for name in _ONEDNN_NEEDS:
         ctypes.CDLL(str(_library_folder() / name), ctypes.RTLD_GLOBAL)
+
+
+def load_oneccl() -> str:
+    """Returns the path of its C API. Without MPI it talks through libfabric, which comes in the same folder."""
+    folder = _library_folder()
+    if not (folder / _LIBRARIES["oneccl"]).exists():
+        raise Error('several ranks need oneCCL: pip install ".[multi]" in the clone')
+    os.environ.setdefault("FI_PROVIDER_PATH", str(folder / "libfabric"))
+    for name in _ONECCL_NEEDS:
+        ctypes.CDLL(str(folder / name), ctypes.RTLD_GLOBAL)
+    return library_path("oneccl")
+
+
+def mpi_library() -> str:
+    return str(_library_folder() / "libmpi.so.12")
 
 
 def register_cpu_runtime() -> None:

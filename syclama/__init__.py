@@ -1,6 +1,6 @@
 """Run GGUF language models on SYCL devices, with fast attention over a quantized KV cache.
 
-What this module exports is the public API; everything else may change.
+What this module and `syclama.transformers` export is the public API; everything else may change.
 """
 
 from graphs.attention import Plan

@@ -48,22 +48,20 @@ def _first_saved(window: int | None, length: int) -> int:
 
 
 def _shapes(layout: Layout, length: int) -> Iterator[tuple[str, tuple[int, ...]]]:
-    for index, pool in layout.pools.items() if length else ():
+    for index, pool in (item for site in layout.sites for item in site.pools.items()) if length else ():
         count = length - _first_saved(pool.shape.window, length)
         yield f"blk.{index}.kv", (count, pool.shape.n_kv_heads, pool.shape.layout.token_bytes)
-    for index, states in layout.state_pools.items() if length else ():
+    for index, states in (item for site in layout.sites for item in site.state_pools.items()) if length else ():
         yield f"blk.{index}.state", (states.shape.state_bytes,)
 
 
 def _read_layer(engine: Engine, seq: Hashable, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    index, layout = int(name.split(".")[1]), engine.layout
-    if engine.checkpoints and index in layout.state_pools:
-        return engine.device.read(
-            layout.state_pools[index].slot(engine.checkpoints.sequences[seq][-1].slot), shape, np.uint8
-        )
-    pool = layout.pools[index]
+    site = engine.site_of(index := int(name.split(".")[1]))
+    if engine.checkpoints and (states := site.layout.state_pools.get(index)):
+        return site.device.read(states.slot(engine.checkpoints.sequences[seq][-1].slot), shape, np.uint8)
+    pool = site.layout.pools[index]
     pages = engine.tables[pool.shape.window][seq].pages[-ceil_div(shape[0], PAGE_SIZE) :]
-    return pool.read_tokens(engine.device, pages)[: shape[0]]
+    return pool.read_tokens(site.device, pages)[: shape[0]]
 
 
 @file_errors()
@@ -135,7 +133,7 @@ class Saved:
 
     def load(self, engine: Engine, seq: Hashable, length: int) -> None:
         """Give the empty `seq` the first `length` positions, or none if a window or a state cannot go back there."""
-        layout, device, length = engine.layout, engine.device, min(length, self.length)
+        length = min(length, self.length)
         lost = any(_first_saved(window, length) < _first_saved(window, self.length) for window in engine.tables)
         if not length or lost or (engine.checkpoints and length < self.length):
             return
@@ -143,8 +141,9 @@ class Saved:
             table.start(seq, _first_saved(window, length))
             table.append({seq: length - table[seq].length})
         slot = engine.checkpoints.append({seq: length})[0].target if engine.checkpoints else 0
-        for name, shape in _shapes(layout, self.length):
-            index, tensor = int(name.split(".")[1]), self._file.tensors[name]
+        for name, shape in _shapes(engine.layout, self.length):
+            site, tensor = engine.site_of(index := int(name.split(".")[1])), self._file.tensors[name]
+            layout, device = site.layout, site.device
             if pool := layout.pools.get(index):
                 pool.write_tokens(device, engine.tables[pool.shape.window][seq].pages, tensor.data.reshape(shape))
             else:

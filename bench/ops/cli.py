@@ -12,11 +12,11 @@ from pathlib import Path
 from bench.ops import perf, report, suite
 from bench.ops.case import Case
 from bench.ops.guards import GuardedDevice
+from bench.ops.peers import PEERS, import_peer
 from bench.ops.suite import Result
 from sycl_backend import Error, open_device
 from sycl_backend.discovery import select
-from syclama.cli.console import Parser, guarded, say
-from syclama.cli.options import bounded
+from syclama.cli.console import Parser, bounded, guarded, say
 
 _FIELDS = ("backend_name", "op_name", "op_params", "test_mode", "supported", "passed", "error_message", "note")
 _FIGURES = ("time_us", "n_runs", "flops", "bandwidth_gb_s", "fma_share", "memory_share", "peer_time_us", "peer_ratio")
@@ -50,7 +50,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("-b", dest="device", metavar="DEVICE", help="SYCL0, SYCL1, ..., cpu or gpu (default: the best)")
     add("-p", dest="pattern", type=_pattern, default="", metavar="REGEX", help="only cases whose parameters match")
     add("--output", type=str.lower, choices=("console", "csv", "json"), default="console")
-    add("--peer", type=str.lower, choices=("torch",), help="in perf, also time PyTorch's attention")
+    add(
+        "--peer", type=str.lower, choices=PEERS, help="in perf, also time PyTorch's attention, or its Intel extension's"
+    )
     add(
         "-r",
         dest="repetitions",
@@ -88,8 +90,8 @@ def _runner(arguments: argparse.Namespace) -> Callable[[Case], Result]:
     if arguments.mode == "perf":
         plain = open_device(arguments.device)
         if arguments.peer:
-            perf.import_torch(plain)
-        return lambda case: perf.measure(case, plain, arguments.repetitions, arguments.peer is not None)
+            import_peer(arguments.peer, plain)
+        return lambda case: perf.measure(case, plain, arguments.repetitions, arguments.peer)
     found = select(arguments.device)
     device = GuardedDevice(found.handle, found.facts)
     if arguments.mode == "test":
@@ -155,7 +157,7 @@ def _run_and_report(arguments: argparse.Namespace) -> int:
         cases = suite.chosen(report.speed_cases(), arguments.ops, re.compile("")) if arguments.mode == "test" else []
         for number, case in enumerate(cases, 1):
             say(f"speed {number} of {len(cases)} for the report")
-            speeds.append(perf.measure(case, device, arguments.repetitions, peer=False))
+            speeds.append(perf.measure(case, device, arguments.repetitions, peer=None))
         finished = True
         return status
     finally:

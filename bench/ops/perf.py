@@ -2,42 +2,15 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from bench import limits
 from bench.ops.attention import Attention
 from bench.ops.case import Case
+from bench.ops.peers import PEERS, peer_attention
 from bench.ops.suite import Result
 from sycl_backend import Device, Error
 
 _SECONDS = 1.0  # of runs at the least, for quick cases
-
-
-def import_torch(device: Device) -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise Error("--peer torch needs PyTorch: pip install torch") from None
-    if device.facts.kind == "gpu" and not torch.xpu.is_available():
-        raise Error("this PyTorch cannot use the GPU; install its XPU build")
-    return torch
-
-
-def _torch_attention(case: Attention, device: Device) -> Callable[[], object]:
-    """PyTorch's SDPA on dense tensors: f32 on a CPU, as our operands are there, and f16 on a GPU."""
-    torch, on_gpu = import_torch(device), device.facts.kind == "gpu"
-    torch.set_num_threads(device.facts.compute_units)
-    place = {"device": "xpu", "dtype": torch.float16} if on_gpu else {}
-    q, k, v = (torch.from_numpy(x).transpose(0, 1).contiguous()[None].to(**place) for x in case.random_inputs())
-    # It gets its easiest form: a group's heads as more rows of one head, and no mask to read.
-    q = q.reshape(1, case.nh, -1, case.hsk)
-
-    def run() -> None:
-        torch.nn.functional.scaled_dot_product_attention(q, k, v)
-        if on_gpu:
-            torch.xpu.synchronize()
-
-    return run
 
 
 def _seconds(run: Callable[[], object]) -> float:
@@ -46,7 +19,7 @@ def _seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def measure(case: Case, device: Device, repetitions: int, peer: bool) -> Result:
+def measure(case: Case, device: Device, repetitions: int, peer: str | None) -> Result:
     if reason := case.why_unsupported(device):
         return Result(case, False, False, reason)
     try:
@@ -55,9 +28,9 @@ def measure(case: Case, device: Device, repetitions: int, peer: bool) -> Result:
         return Result(case, True, False, str(failure))
 
 
-def _measure(case: Case, device: Device, repetitions: int, peer: bool) -> Result:
+def _measure(case: Case, device: Device, repetitions: int, peer: str | None) -> Result:
     work = case.workload(device)
-    runs = [work.run, *([_torch_attention(case, device)] if peer and isinstance(case, Attention) else [])]
+    runs = [work.run, *([peer_attention(peer, case, device)] if peer and isinstance(case, Attention) else [])]
     rounds: list[list[float]] = []
     while len(rounds) <= repetitions or sum(ours for ours, *_ in rounds[1:]) < _SECONDS:
         rounds.append([_seconds(run) for run in runs])
@@ -75,5 +48,5 @@ def _measure(case: Case, device: Device, repetitions: int, peer: bool) -> Result
     )
     for theirs in others:
         figures |= {"peer_time_us": theirs * 1e6, "peer_ratio": theirs / seconds}
-        message += f", {theirs / seconds:.2f}x PyTorch"
+        message += f", {theirs / seconds:.2f}x {PEERS[peer or '']}"
     return Result(case, True, True, message, figures)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sycl_backend import Device
 from syclama.runtime.engine import Batch, Engine
-from syclama.runtime.layout import PAGE_SIZE, Layout
+from syclama.runtime.layout import PAGE_SIZE
+from syclama.runtime.part import Part
 
 # A deep cache is one evaluated block of tokens, repeated: evaluating it all would take longer than the test.
 FILL_BLOCK = 512
@@ -81,10 +81,10 @@ class Contender(ABC):
 
 
 class Ours(Contender):
-    def __init__(self, test: Test, device: Device, layout: Layout) -> None:
-        super().__init__(test, layout.network.n_vocab)
-        layout.check_prompt(test.n_depth, test.n_depth + test.n_prompt)
-        self.engine = Engine(device, layout)
+    def __init__(self, test: Test, engine: Engine) -> None:
+        super().__init__(test, engine.layout.network.n_vocab)
+        engine.layout.check_prompt(test.n_depth, test.n_depth + test.n_prompt)
+        self.engine = engine
 
     def evaluate(self, tokens: list[int]) -> None:
         layout, start = self.engine.layout, self.engine.length()
@@ -102,6 +102,8 @@ class Ours(Contender):
 
     def repeat_block(self, copies: int) -> None:
         layout, block_pages = self.engine.layout, FILL_BLOCK // PAGE_SIZE
+        if layout.part != Part():  # only this device's pages are at hand
+            return self.evaluate(self._tokens[:FILL_BLOCK] * copies)
         for window, table in self.engine.tables.items():
             pools = [pool for pool in layout.pools.values() if pool.shape.window == window]
             for _ in range(copies * block_pages):

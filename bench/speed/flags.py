@@ -9,8 +9,8 @@ from typing import Any
 from bench.speed import output, synthetic
 from dequant import CACHE_FORMATS
 from graphs.attention import MODES
-from syclama.cli.console import Parser
-from syclama.cli.options import bounded
+from syclama.cli.console import Parser, bounded
+from syclama.cli.placing import add_split_arguments
 
 _LONGEST_RANGE = 1000
 _RANGE = re.compile(r"(-?\d{1,10})(?:-(\d{1,10})(?:([+*])(\d{1,10}))?)?")
@@ -113,7 +113,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     axis("-t", "--threads", type=numbers(1), metavar="N", help="threads on a CPU (default: all)")
     axis("-dev", "--device", type=_names, metavar="DEVICE", help="SYCL0, SYCL1, ..., cpu or gpu (default: the best)")
-    axis("-ngl", "--n-gpu-layers", type=numbers(-1), metavar="N", help="all layers, or 0 for the CPU")
+    axis(
+        "-ngl", "--n-gpu-layers", type=numbers(-1), metavar="N", help="layers on the device; the others run on the CPU"
+    )
+    add_split_arguments(parser.add_argument)
 
     add = parser.add_argument
     add("--attn-workspace", type=bounded(float, 0), default=256, metavar="MiB", help="(default: 256)")
@@ -134,8 +137,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("give a model with -m or -hf, such as -m synthetic:llama-3.1-8b")
     if arguments.cache_type and (arguments.cache_type_k or arguments.cache_type_v):
         parser.error("-ct sets both cache types, so it cannot stand beside -ctk or -ctv")
+    named = arguments.device
     for name, default in _DEFAULTS.items():
         setattr(arguments, name, list(dict.fromkeys(getattr(arguments, name) or default)))
+    if arguments.split_mode in ("tensor", "context") and arguments.device != [None]:
+        arguments.device = [",".join(named)]  # they work together, and are no axis
+    if (arguments.ranks or arguments.split_mode in ("tensor", "context")) and any(
+        len(axis) > 1 for axis in (arguments.device, arguments.threads, arguments.n_gpu_layers)
+    ):
+        parser.error("with several ranks, -dev, -t and -ngl take one setting each")
     if not any([*arguments.n_prompt, *arguments.n_gen, *map(sum, arguments.pg or [])]):
         parser.error("there is nothing to measure: -p and -n are both 0")
     return arguments

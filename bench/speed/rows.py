@@ -14,7 +14,9 @@ from bench.speed import work
 from bench.speed.contender import Ours
 from bench.speed.peer import Peer
 from gguf_io import GGUFFile
-from sycl_backend.discovery import find_devices
+from sycl_backend.discovery import find_devices, select
+from syclama.placement import Placement
+from syclama.runtime.part import Part
 
 Row = dict[str, Any]
 PEER_ROLES = ("peer", "peer_f16")  # with our cache type, and with f16
@@ -34,6 +36,8 @@ def _model_type(file: GGUFFile) -> str:
 def _limit_share(ours: Ours) -> tuple[str, float]:
     """A test that has both a prompt and generation has no one limit."""
     engine, test, seconds = ours.engine, ours.test, float(np.mean(ours.samples))
+    if engine.layout.part != Part():  # several devices have no one limit either
+        return "", 0.0
     if not test.n_gen:
         return "f32 FMA", work.prompt_flops(engine.layout, test) / seconds / limits.fma_flops(engine.device)
     if not test.n_prompt:
@@ -43,9 +47,10 @@ def _limit_share(ours: Ours) -> tuple[str, float]:
     return "", 0.0
 
 
-def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, n_gpu_layers: int) -> Row:
+def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Placement) -> Row:
     layout, facts, plans = ours.engine.layout, ours.engine.device.facts, ours.engine.plans.values()
     file, nanoseconds, (limit, share) = layout.network.weights.file, 1e9 * np.array(ours.samples), _limit_share(ours)
+    labels = [select(name).label for name in placement.names or [None]]
     return {
         "build_commit": f"syclama {metadata.version('syclama')}",
         "build_number": 0,
@@ -64,13 +69,13 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, n_gpu_layers: 
         "poll": 0,
         "type_k": layout.settings.type_k.name,
         "type_v": layout.settings.type_v.name,
-        "n_gpu_layers": n_gpu_layers,
-        "n_cpu_moe": 0,
-        "split_mode": "none",
+        "n_gpu_layers": placement.gpu_layers,
+        "n_cpu_moe": layout.part.offload.n_mixtures,
+        "split_mode": placement.split,
         "main_gpu": 0,
         "no_kv_offload": False,
         "flash_attn": 1,
-        "devices": next(found.label for found in find_devices() if found.handle == ours.engine.device.handle),
+        "devices": "/".join(labels * (placement.n_ranks // len(labels))),
         "tensor_split": "0.00",
         "tensor_buft_overrides": "none",
         "embeddings": False,

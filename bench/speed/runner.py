@@ -16,9 +16,9 @@ from gguf_io import GGUFFile
 from sycl_backend import Device, open_device
 from sycl_backend.profile import Profile
 from syclama.cli.console import explain, progress, say
-from syclama.cli.options import check_gpu_layers
+from syclama.cli.placing import placement
 from syclama.files import open_model_file
-from syclama.models import describe
+from syclama.placement import Devices
 from syclama.runtime.fit import layout_for
 from syclama.runtime.layout import Settings
 from syclama.runtime.network import AttentionState, Network
@@ -30,8 +30,7 @@ _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
 class _Loaded:
     name: str
     network: Network
-    device: Device
-    n_gpu_layers: int
+    devices: Devices
     peer: PeerModel | None
 
 
@@ -50,19 +49,17 @@ def _open(name: str, repository: bool, folder: Path) -> GGUFFile:
 def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
     sources = [*((name, False) for name in arguments.model or []), *((name, True) for name in arguments.hf_repo or [])]
     with tempfile.TemporaryDirectory(prefix="syclama-bench-") as folder:
+        axes = product(arguments.device, arguments.threads, arguments.n_gpu_layers)
+        # Under mpiexec, only rank 0 gets past this.
+        opened = [Devices(placement(arguments, None if name == "auto" else name, *rest)) for name, *rest in axes]
         files = {name: _open(name, repository, Path(folder)) for name, repository in sources}
-        for (name, file), device_name, layers, threads in product(
-            files.items(), arguments.device, arguments.n_gpu_layers, arguments.threads
-        ):
-            device = open_device("cpu" if layers == 0 else None if device_name == "auto" else device_name, threads)
+        for (name, file), devices in product(files.items(), opened):
             if arguments.profile:
-                device = Device(device.handle, device.facts, Profile())
-            network = describe(file, device.facts)
-            check_gpu_layers(layers, network, device)
-            network.weights.upload(device)
+                devices.device = Device(devices.device.handle, devices.device.facts, Profile())
+            devices.upload(network := devices.describe(file))
             rewinds = all(isinstance(state, AttentionState) and not state.window for state in network.states)
             peer = PeerModel(file.path, rewinds, arguments.verbose) if arguments.peer else None
-            loaded = _Loaded(name, network, device, layers, peer)
+            loaded = _Loaded(name, network, devices, peer)
             for n_batch, n_ubatch, test in product(arguments.batch_size, arguments.ubatch_size, _tests(arguments)):
                 yield from _measure(arguments, loaded, test, n_batch, n_ubatch)
 
@@ -70,14 +67,14 @@ def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
 def _measure(
     arguments: argparse.Namespace, loaded: _Loaded, test: Test, n_batch: int, n_ubatch: int
 ) -> Iterator[rows.Row]:
-    device, network = loaded.device, loaded.network
+    device, network = loaded.devices.device, loaded.network
     caches: list[tuple[str, str]] = [(name, name) for name in arguments.cache_type or []]
     caches = caches or list(product(arguments.cache_type_k, arguments.cache_type_v))
     ours: dict[Ours, tuple[str, str]] = {}
     for cache, attn in product(caches, arguments.attn):
         rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate
         layout = layout_for(device, network, Settings.parse(test.n_ctx, cache[0], cache[1], *rest))
-        ours[Ours(test, device, layout)] = cache
+        ours[Ours(test, loaded.devices.engine(layout))] = cache
     peers = {}
     if loaded.peer:
         threads = open_device("cpu", device.facts.compute_units).facts.compute_units
@@ -87,7 +84,7 @@ def _measure(
     time.sleep(arguments.delay)
     profiles = _take_turns(arguments, [*ours, *peers.values()], device, f"{loaded.name}: {test}")
     for contender, cache in ours.items():
-        row = rows.row(contender, loaded.name, n_batch, n_ubatch, loaded.n_gpu_layers)
+        row = rows.row(contender, loaded.name, n_batch, n_ubatch, loaded.devices.placement)
         for role, types in zip(rows.PEER_ROLES, (cache, ("f16", "f16")), strict=True) if peers else ():
             row |= rows.peer_fields(role, contender, [peers[setting] for setting in settings_for(*types)])
         yield row

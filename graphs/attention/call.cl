@@ -1,5 +1,5 @@
 // What every attention kernel is told, and the rules that all of them share: who sees which key, with what bias.
-typedef struct { int first_row, n_rows, length, pages_at, first_key, bias_origin, bias_row_stride, bias_head_stride; } Segment;
+typedef struct { int first_row, n_rows, length, pages_at, first_key, position, period, bias_origin, bias_row_stride, bias_head_stride; } Segment;
 
 #define CALL_PARAMETERS global const uchar *segments, int n_segments, global const int *pages, global const float *queries, \
     int n_heads, float score_scale, int causal, int window, float softcap, int has_bias, global const float *biases,      \
@@ -15,11 +15,17 @@ typedef struct { int causal, window, has_bias, has_alibi; float softcap; global 
 
 typedef struct { int first, end; } Span;
 
-INLINE int position_of(Segment segment, int query) { return segment.length - segment.n_rows + query; }
+INLINE int position_of(Segment segment, int query) { return segment.position + query; }
+
+// Key j lies at position j * period. The period is 1, unless a cache's positions are dealt out among several devices.
+INLINE int keys_up_to(Segment segment, int position) {
+    const uint past = max(0, position + segment.period);
+    return segment.period == 1 ? past : past / segment.period;
+}
 
 INLINE Span visible_keys(Rules rules, Segment segment, int query) {
     int position = position_of(segment, query);
-    return (Span){rules.window ? max(0, position - rules.window + 1) : 0, rules.causal ? position + 1 : segment.length};
+    return (Span){rules.window ? keys_up_to(segment, position - rules.window) : 0, rules.causal ? keys_up_to(segment, position) : segment.length};
 }
 
 // Rows that share a KV head are numbered query by query, and cut into blocks. Each sequence starts a new one.

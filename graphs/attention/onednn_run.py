@@ -88,14 +88,19 @@ class _Run:
                     if self._any_visible(segment, queries, keys):
                         self._attend_block(index, segment, queries, keys, padded_keys, carry=query in started)
                         started.add(query)
+            for query in set(range(0, segment.n_rows, self.tiling.queries)) - started:  # their keys are all elsewhere
+                rows = range(
+                    segment.first_row + query, segment.first_row + min(query + self.tiling.queries, segment.n_rows)
+                )
+                self.merge(self.steps, self.spec, self.call, Parts(), carry=False, finish=False, tokens=rows)
         if self.spec.sinks or self.spec.cache.layout.rotation_v:
             self.merge(self.steps, self.spec, self.call, Parts(), carry=True)
         self._flush()
 
     def _any_visible(self, segment: Segment, queries: range, keys: range) -> bool:
-        origin, window = segment.length - segment.n_rows, self.spec.cache.window
-        too_new = self.spec.causal and keys[0] > origin + queries[-1]
-        return not too_new and (window is None or keys[-1] > origin + queries[0] - window)
+        origin, window = segment.position, self.spec.cache.window
+        too_new = self.spec.causal and keys[0] >= segment.keys_up_to(origin + queries[-1])
+        return not too_new and (window is None or keys[-1] >= segment.keys_up_to(origin + queries[0] - window))
 
     def _stage_keys(self, index: int, segment: Segment, keys: range, padded_keys: int) -> None:
         n_kv_heads, layout = self.spec.cache.n_kv_heads, self.spec.cache.layout

@@ -26,9 +26,14 @@ class Segment(NamedTuple):
     length: int
     pages_at: int  # the index that its page 0 would have in the batch's page list
     first_key: int  # the first that any of its rows sees
+    position: int  # of its first row, counted from that of key 0
+    period: int  # between the positions of its keys
     bias_origin: int
     bias_row_stride: int
     bias_head_stride: int
+
+    def keys_up_to(self, position: int) -> int:
+        return max(0, position + self.period) // self.period
 
 
 _SEGMENT_BYTES = 4 * len(Segment._fields)
@@ -37,7 +42,9 @@ _SEGMENT_BYTES = 4 * len(Segment._fields)
 class BatchIndex:
     """A buffer of [segments][a slot for each row][page lists], rewritten before each replay."""
 
-    def __init__(self, max_sequences: int, max_rows: int, max_pages: int) -> None:
+    def __init__(self, max_sequences: int, max_rows: int, max_pages: int, phase: int = 0, period: int = 1) -> None:
+        """The pool holds every `period`-th position from `phase` on, in pages that much shorter than the table's."""
+        self._phase, self._period = phase, period
         self.buffer = Buffer(max_sequences * _SEGMENT_BYTES + 4 * (max_rows + max_pages))
         self.segments: list[Segment] = []
 
@@ -46,6 +53,10 @@ class BatchIndex:
 
     def pages(self, n_sequences: int, n_rows: int) -> Pointer:
         return self.slots(n_sequences).at(4 * n_rows)
+
+    def _held(self, length: int) -> int:
+        """How many of the first `length` positions are in this pool."""
+        return (length - self._phase + self._period - 1) // self._period
 
     def write(
         self,
@@ -58,14 +69,14 @@ class BatchIndex:
         self.segments, pages, row = [], array("i"), 0
         for index, (seq, n_rows) in enumerate(counts.items()):
             sequence = table[seq]
-            first_key = table.first_visible(sequence.length - n_rows)
-            bias = biases[index] if biases else BiasSpan()
-            self.segments.append(
-                Segment(row, n_rows, sequence.length, len(pages) - sequence.first_page, first_key, *bias)
-            )
+            start, bias = sequence.length - n_rows, biases[index] if biases else BiasSpan()
+            keys = self._held(sequence.length), len(pages) - sequence.first_page, self._held(table.first_visible(start))
+            self.segments.append(Segment(row, n_rows, *keys, start - self._phase, self._period, *bias))
             pages += sequence.pages
             row += n_rows
         words = array("i", [word for segment in self.segments for word in segment])
+        if self._period > 1:
+            slots = [slot // self._period if slot % self._period == self._phase else -1 for slot in slots]
         words += array("i", slots or [0] * row)
         words += pages
         assert 4 * len(words) <= self.buffer.nbytes

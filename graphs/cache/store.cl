@@ -51,6 +51,7 @@ TASK void store(int task, POOL_PARAMETERS, global const int *slots, int n_q, int
     const int first = task % SHARES * SHARE, head = task / SHARES % (n_q + 2 * n_kv) - n_q;  // the head is negative for Q
     const size_t token = task / SHARES / (n_q + 2 * n_kv);
     if (first >= (head < n_kv ? VECTORS_K : VECTORS_V)) return;
+    if (head >= 0 && slots[token] < 0) return;  // another device keeps this position
     float16 x[SHARE];
     if (head < n_kv) {
         global const float *source = head < 0 ? q + token * q_stride + (head + n_q) * HEAD_K : k + token * k_stride + head * HEAD_K;

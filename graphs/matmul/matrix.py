@@ -1,6 +1,6 @@
 """Weight matrices on the device: still quantized, with their rows interleaved as dequant/lanes.cl describes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, groupby
@@ -64,22 +64,17 @@ class Matrix:
             padded = np.pad(values.astype(np.float32), (0, -len(values) % ROW_STEP))
             device.write(self.affine.at(4 * (first + self.first_rows[index])), padded)
 
-    def upload(
-        self, device: Device, index: int, data: np.ndarray, staging: Buffer, release: Callable[[], None] = lambda: None
-    ) -> None:
-        """Fill tensor `index` from its bytes in GGUF's layout, a piece at a time through `staging`.
+    def rows_within(self, index: int, staging: Buffer) -> int:
+        return staging.nbytes // (self.tensors[index][0].row_bytes(self.columns) * ROW_STEP) * ROW_STEP
 
-        `release` is called after each piece, so that a mapped file need not stay resident beside the device's copy.
-        """
-        format, n_rows = self.tensors[index]
-        rows, origin = data.reshape(n_rows, -1), self.first_rows[index]
-        most = staging.nbytes // (rows.shape[1] * ROW_STEP) * ROW_STEP
+    def upload(self, device: Device, index: int, rows: np.ndarray, staging: Buffer, first: int = 0) -> None:
+        """Fill tensor `index` from row `first` on with `rows` in GGUF's layout, a piece at a time through `staging`."""
+        format, origin, most = self.tensors[index][0], self.first_rows[index] + first, self.rows_within(index, staging)
         for slab in self.slabs:
-            end = min(origin + n_rows, slab.first_row + slab.n_rows)
+            end = min(origin + len(rows), slab.first_row + slab.n_rows)
             for start in range(max(origin, slab.first_row), end, most):
                 piece = rows[start - origin : min(start + most, end) - origin]
                 device.write(staging, piece)
-                release()
                 target = slab.buffer.at((start - slab.first_row) * format.row_bytes(self.padded_columns))
                 self._repack(device, format, staging, len(piece), target)
 

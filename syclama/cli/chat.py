@@ -38,13 +38,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     file = arguments.system_prompt_file
     system, source = options.read_text(file) if file else arguments.system_prompt, generating.template_source(arguments)
-    network, device = options.open_network(arguments)
+    network, devices = options.open_network(arguments)
     with interruptible():
         tokenizer = Tokenizer(network.weights.file)
         template = ChatTemplate(network.weights.file, tokenizer, source)
         sampler = generating.make_sampler(arguments, tokenizer.end_ids, network.n_vocab)
-        layout = options.plan_context(arguments, network, device, options.DEFAULT_CONTEXT)
-        scheduler = generating.load_scheduler(arguments, device, layout)
+        layout = options.plan_context(arguments, network, devices, options.DEFAULT_CONTEXT)
+        scheduler = generating.load_scheduler(arguments, devices, layout)
     conversation = Conversation(scheduler, template, tokenizer, sampler, system, generating.token_limit(arguments), say)
     status = 0
     for message in _messages():

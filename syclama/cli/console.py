@@ -1,6 +1,7 @@
 """How the commands speak: one-line errors and warnings, progress on standard error, and exit codes."""
 
 import argparse
+import math
 import os
 import signal
 import sys
@@ -29,6 +30,23 @@ def write(text: str) -> None:
 
 def explain(plans: Iterable[Plan]) -> None:
     say("\n".join(f"attention {plan}" for plan in plans))
+
+
+def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.inf) -> Callable[[str], float]:
+    """An argument type for numbers in a range."""
+
+    def number(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number") from None
+        if not lowest <= value <= highest or value == math.inf:
+            raise argparse.ArgumentTypeError(
+                f"{text} is not {lowest} {'or more' if highest == math.inf else f'to {highest}'}"
+            )
+        return value
+
+    return number
 
 
 class Parser(argparse.ArgumentParser):

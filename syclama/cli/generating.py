@@ -13,8 +13,7 @@ import numpy as np
 from sycl_backend import Device, Error
 from syclama import prompt_cache
 from syclama.cli import options
-from syclama.cli.console import say
-from syclama.cli.options import bounded
+from syclama.cli.console import bounded, say
 from syclama.context import warn_if_untrained
 from syclama.generation import Job, Scheduler
 from syclama.generation.drafts import ModelDrafter, NgramDrafter, check_same_vocabulary
@@ -22,6 +21,7 @@ from syclama.generation.job import new_sequence
 from syclama.generation.prefixes import common_length
 from syclama.generation.scheduler import Drafter
 from syclama.models import describe
+from syclama.placement import Devices
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import layout_for
 from syclama.runtime.layout import Layout
@@ -102,25 +102,29 @@ def token_limit(arguments: argparse.Namespace) -> int | None:
 
 
 def _drafter(arguments: argparse.Namespace, device: Device, layout: Layout) -> Drafter | None:
+    """A draft model runs whole on rank 0's device."""
     if arguments.model_draft is None and arguments.hf_repo_draft is None:
         return NgramDrafter(arguments.draft_max) if arguments.spec_type == "ngram" and arguments.draft_max else None
     network = describe(options.open_named(arguments.model_draft, arguments.hf_repo_draft), device.facts)
     check_same_vocabulary(layout.network.weights.file, network.weights.file)
     own = layout_for(device, network, replace(layout.settings, n_slots=max(layout.settings.n_slots, 1)))
-    return ModelDrafter(
-        options.load_engine(device, own), layout.network.n_vocab, arguments.draft_max, arguments.draft_p_min
-    )
+    network.weights.upload(device)
+    return ModelDrafter(Engine(device, own), layout.network.n_vocab, arguments.draft_max, arguments.draft_p_min)
 
 
-def load_scheduler(arguments: argparse.Namespace, device: Device, layout: Layout, job: Job | None = None) -> Scheduler:
+def load_scheduler(
+    arguments: argparse.Namespace, devices: Devices, layout: Layout, job: Job | None = None
+) -> Scheduler:
     """With what the prompt cache holds, or as much of it as `job` can use. A bad file is refused before loading."""
     path, saved = arguments.prompt_cache, None
+    if path and layout.part.size > 1:
+        raise Error("--prompt-cache cannot be combined with several ranks")
     if path and path.exists():
         saved = prompt_cache.Saved(path, layout)
     elif path and not path.parent.is_dir():
         raise Error(f"{path}: cannot write it: there is no folder {path.parent}")
-    drafter = _drafter(arguments, device, layout)
-    scheduler = Scheduler(options.load_engine(device, layout), drafter)
+    drafter = _drafter(arguments, devices.device, layout)
+    scheduler = Scheduler(devices.load(layout), drafter)
     warn_if_untrained(layout)
     if saved:
         length = min(common_length(saved.positions, np.arange(saved.length)), layout.settings.n_ctx)
@@ -129,7 +133,7 @@ def load_scheduler(arguments: argparse.Namespace, device: Device, layout: Layout
         say(f"prompt cache: {scheduler.engine.length(seq)} of its {saved.length} tokens restored from {path}")
         if not job:
             scheduler.prefixes.keep(seq, saved.tokens.tolist())
-    say(f"device: {device.facts.describe()}")
+    say(f"device: {devices}")
     return scheduler
 
 

@@ -1,7 +1,6 @@
 """The flags that commands share, named as in llama.cpp, and what they open."""
 
 import argparse
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,35 +8,18 @@ from pathlib import Path
 from dequant import CACHE_FORMATS
 from gguf_io import GGUFFile
 from graphs.attention import MODES
-from sycl_backend import Device, Error, format_bytes, open_device
-from syclama.cli.console import progress
+from sycl_backend import Error, format_bytes
+from syclama.cli import placing
+from syclama.cli.console import bounded, progress
 from syclama.files import open_model_file
-from syclama.models import describe
-from syclama.runtime.engine import Engine
-from syclama.runtime.fit import layout_for, require_room
+from syclama.placement import Devices, Placement
+from syclama.runtime.fit import layout_for
 from syclama.runtime.layout import MAX_BATCH, Layout, Settings
 from syclama.runtime.network import Network
 
 MAX_TEXT_BYTES = 16 << 20
 MAX_SLOTS = 256
 DEFAULT_CONTEXT = 4096
-
-
-def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.inf) -> Callable[[str], float]:
-    """An argument type for numbers in a range."""
-
-    def number(text: str) -> float:
-        try:
-            value = kind(text)
-        except ValueError:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number") from None
-        if not lowest <= value <= highest or value == math.inf:
-            raise argparse.ArgumentTypeError(
-                f"{text} is not {lowest} {'or more' if highest == math.inf else f'to {highest}'}"
-            )
-        return value
-
-    return number
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, context_default: str) -> None:
@@ -86,7 +68,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, context_default: str) -
     )
 
     add = parser.add_argument_group("device").add_argument
-    add("-dev", "--device", help="SYCL0, SYCL1, ..., cpu or gpu (default: the best; see 'syclama devices')")
+    add("-dev", "--device", help="SYCL0, SYCL1, ..., cpu or gpu, or several with -sm (default: the best)")
     add(
         "-t", "--threads", type=bounded(int, -1), metavar="N", help="threads of the CPU device's kernels (default: all)"
     )
@@ -96,8 +78,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, context_default: str) -
         "--n-gpu-layers",
         type=_layers,
         metavar="N",
-        help="as in llama.cpp, but only all layers, or 0 for the CPU",
+        help="the last N layers run on the device, and the others on the CPU (default: all)",
     )
+    placing.add_split_arguments(add)
     add(
         "-fa",
         "--flash-attn",
@@ -129,18 +112,14 @@ def open_file(arguments: argparse.Namespace) -> GGUFFile:
     return open_named(arguments.model, arguments.hf_repo)
 
 
-def open_network(arguments: argparse.Namespace) -> tuple[Network, Device]:
-    """The model and device that the flags name. No weight is read yet."""
-    layers = arguments.gpu_layers
-    device = open_device("cpu" if layers == 0 and arguments.device is None else arguments.device, arguments.threads)
-    network = describe(open_file(arguments), device.facts)
-    check_gpu_layers(layers, network, device)
-    return network, device
+def read_placement(arguments: argparse.Namespace) -> Placement:
+    return placing.placement(arguments, arguments.device, arguments.threads, arguments.gpu_layers)
 
 
-def check_gpu_layers(layers: int | None, network: Network, device: Device) -> None:
-    if device.facts.kind == "gpu" and layers is not None and 0 <= layers < (count := len(network.states)):
-        raise Error(f"-ngl {layers} would leave some of the {count} layers off the GPU, which is not supported")
+def open_network(arguments: argparse.Namespace) -> tuple[Network, Devices]:
+    """The model and devices that the flags name. No weight is read yet."""
+    devices = Devices(read_placement(arguments))
+    return devices.describe(open_file(arguments)), devices
 
 
 def read_settings(arguments: argparse.Namespace, network: Network, default_n_ctx: int) -> Settings:
@@ -150,15 +129,8 @@ def read_settings(arguments: argparse.Namespace, network: Network, default_n_ctx
     return replace(Settings.parse(n_ctx, types[0], types[1], *rest), n_slots=getattr(arguments, "parallel", 0))
 
 
-def plan_context(arguments: argparse.Namespace, network: Network, device: Device, default_n_ctx: int) -> Layout:
-    return layout_for(device, network, read_settings(arguments, network, default_n_ctx))
-
-
-def load_engine(device: Device, layout: Layout) -> Engine:
-    """Load the weights and allocate the context, if both fit."""
-    require_room(device, layout, layout.network.weights.nbytes)
-    layout.network.weights.upload(device)
-    return Engine(device, layout)
+def plan_context(arguments: argparse.Namespace, network: Network, devices: Devices, default_n_ctx: int) -> Layout:
+    return layout_for(devices.device, network, read_settings(arguments, network, default_n_ctx))
 
 
 def read_text(path: Path) -> str:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from syclama.cli import options
-from syclama.cli.console import explain, interruptible, say
+from syclama.cli.console import bounded, explain, interruptible, say
 from syclama.context import Context
 from syclama.perplexity import cut_chunks, estimates
 from syclama.tokenizer import Tokenizer
@@ -17,22 +17,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser, f"{_DEFAULT_CHUNK}; it is the size of a chunk")
     add = parser.add_argument_group("text").add_argument
     add("-f", "--file", type=Path, required=True, help="a UTF-8 file")
-    add("--chunks", type=options.bounded(int, -1), default=-1, metavar="N", help="the most to score (default: all)")
+    add("--chunks", type=bounded(int, -1), default=-1, metavar="N", help="the most to score (default: all)")
     options.add_explain(add)
 
 
 def run(arguments: argparse.Namespace) -> None:
     text = options.read_text(arguments.file)
-    network, device = options.open_network(arguments)
+    network, devices = options.open_network(arguments)
     with interruptible():
         tokenizer = Tokenizer(network.weights.file)
-        layout = options.plan_context(arguments, network, device, _DEFAULT_CHUNK)
+        layout = options.plan_context(arguments, network, devices, _DEFAULT_CHUNK)
         settings = layout.settings
         chunks = cut_chunks(tokenizer.encode(text), settings.n_ctx, tokenizer.bos_id if tokenizer.add_bos else None)
         chunks = chunks[: arguments.chunks] if arguments.chunks > 0 else chunks
         layout.check_prompt(settings.n_ctx // 2, settings.n_ctx - 1)
-        context = Context(options.load_engine(device, layout), frozenset)
-        say(f"device: {device.facts.describe()}")
+        context = Context(devices.load(layout), frozenset)
+        say(f"device: {devices}")
         for number, estimate in enumerate(estimates(context, chunks, settings.n_ubatch), 1):
             say(f"chunk {number} of {len(chunks)}: {estimate.value:.4f}")
     if arguments.explain:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     text = arguments.prompt if arguments.file is None else options.read_text(arguments.file)
-    network, device = options.open_network(arguments)
+    network, devices = options.open_network(arguments)
     with interruptible():
         tokenizer = Tokenizer(network.weights.file)
         prompt = tokenizer.encode(text, special=True)
@@ -40,10 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
         # Unasked, the context stays within the training length, unless the prompt is past it already.
         spare = network.n_ctx_train - len(prompt)
         room = limit if limit is not None else min(spare, _DEFAULT_ROOM) if spare > 0 else _DEFAULT_ROOM
-        layout = options.plan_context(arguments, network, device, len(prompt) + room)
+        layout = options.plan_context(arguments, network, devices, len(prompt) + room)
         check_fits(0, len(prompt), layout.settings.n_ctx)
         layout.check_prompt(0, len(prompt))
-        _generate(arguments, generating.load_scheduler(arguments, device, layout, job), tokenizer, job)
+        _generate(arguments, generating.load_scheduler(arguments, devices, layout, job), tokenizer, job)
 
 
 def _generate(arguments: argparse.Namespace, scheduler: Scheduler, tokenizer: Tokenizer, job: Job) -> None:

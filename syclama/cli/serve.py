@@ -6,8 +6,7 @@ from importlib.util import find_spec
 
 from sycl_backend import Error
 from syclama.cli import generating, options
-from syclama.cli.console import explain, interruptible, say
-from syclama.cli.options import bounded
+from syclama.cli.console import bounded, explain, interruptible, say
 from syclama.tokenizer import Tokenizer
 
 HELP = "serve a model over OpenAI's API"
@@ -47,14 +46,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     source = generating.template_source(arguments)
     with _listen(arguments.host, arguments.port) as listener:
-        network, device = options.open_network(arguments)
+        network, devices = options.open_network(arguments)
         with interruptible():
             file = network.weights.file
             tokenizer = Tokenizer(file)
             tokenizer.encode("")  # a file with no tokenizer is refused here
             generating.make_sampler(arguments, tokenizer.end_ids, network.n_vocab)
-            layout = options.plan_context(arguments, network, device, options.DEFAULT_CONTEXT)
-            scheduler = generating.load_scheduler(arguments, device, layout)
+            layout = options.plan_context(arguments, network, devices, options.DEFAULT_CONTEXT)
+            scheduler = generating.load_scheduler(arguments, devices, layout)
             defaults = generating.sampling(arguments, tokenizer.end_ids), generating.token_limit(arguments)
             service = Service(scheduler, tokenizer, source, arguments.alias or file.path.name, *defaults)
         host, port = listener.getsockname()[:2]

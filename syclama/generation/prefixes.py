@@ -18,7 +18,7 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 class Prefixes:
     def __init__(self, engine: Engine) -> None:
         self._engine, layout = engine, engine.layout
-        self._limit = layout.n_kept_states if layout.state_pools or not layout.settings.n_slots else _MOST_KEPT
+        self._limit = layout.n_kept_states if layout.is_recurrent or not layout.settings.n_slots else _MOST_KEPT
         self.kept: dict[Hashable, np.ndarray] = {}  # each one's tokens, the least recently used first
 
     def keep(self, seq: Hashable, tokens: Sequence[int], beside: Hashable = None) -> None:

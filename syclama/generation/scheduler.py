@@ -143,7 +143,7 @@ class Scheduler:
         if table is None:
             return True
         held = {page for job in jobs if job.seq in table.sequences for page in table[job.seq].pages}
-        return len(held) + sum(ceil_div(self._pending(job), PAGE_SIZE) + 1 for job in jobs) <= table.n_pages
+        return len(held) + sum(ceil_div(self._pending(job), table.page_size) + 1 for job in jobs) <= table.n_pages
 
     def _make_room(self, work: dict[Job, _Work]) -> None:
         """Finished sequences go first. Then the newest job waits, and is evaluated again when there is room."""

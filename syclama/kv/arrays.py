@@ -1,32 +1,34 @@
 """Callers' arrays: checking them, and the recorded steps that carry them to and from the device."""
 
 from collections.abc import Hashable, Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from dequant import F32, FORMATS, Strided, convert
 from graphs.rows import Rows
-from sycl_backend import Error, HostStep, Place, Recording, Scratch
+from sycl_backend import Device, Error, HostStep, Pointer, Recording, Scratch
+from sycl_backend.foreign import borrowed, shares_context
 from syclama.checks import whole_number
+from syclama.kv.kinds import Given, given, is_foreign
 
 _INPUT_FORMATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
-def checked_heads(name: str, array: Any, n_heads: int | None, size: int) -> np.ndarray:
+def checked_heads(name: str, array: Any, n_heads: int | None, size: int) -> Given:
     """`array`, if it is [tokens, heads, size] of a type that the device reads."""
-    if not isinstance(array, np.ndarray):
-        raise Error(f"{name} is a {type(array).__name__}, and must be a NumPy array")
-    if array.dtype.name not in _INPUT_FORMATS or not array.dtype.isnative:
-        raise Error(f"{name} has type {array.dtype}, and must be {', '.join(_INPUT_FORMATS)}")
-    if array.ndim != 3 or array.shape[2] != size or n_heads not in (None, array.shape[1]):
-        raise Error(f"{name} has shape {array.shape}, and this cache needs (tokens, {n_heads or 'heads'}, {size})")
-    return array
+    found = given(name, array)
+    if found.type not in _INPUT_FORMATS:
+        raise Error(f"{name} has type {found.type}, and must be {', '.join(_INPUT_FORMATS)}")
+    if len(shape := found.shape) != 3 or shape[2] != size or n_heads not in (None, shape[1]):
+        raise Error(f"{name} has shape {shape}, and this cache needs (tokens, {n_heads or 'heads'}, {size})")
+    return found
 
 
 def real_array(name: str, values: Any) -> np.ndarray:
     try:
-        array = np.asarray(values)
+        array = given(name, values).on_host() if is_foreign(values) else np.asarray(values)
     except (TypeError, ValueError) as error:
         raise Error(f"{name} is not an array: {error}") from None
     if array.dtype.kind not in "fiu" and array.dtype.name not in _INPUT_FORMATS:
@@ -56,16 +58,51 @@ def upload(recording: Recording, name: str, array: np.ndarray) -> Scratch:
     return place
 
 
-def download(recording: Recording, place: Place, array: np.ndarray) -> None:
-    recording.steps.append(HostStep("download", lambda device, at: device.read_into(array, at["at"]), {"at": place}))
+def reaches(device: Device, array: Given) -> bool:
+    """Whether the device's kernels can work on the array where it is."""
+    if array.queue:
+        return shares_context(device, array.queue)
+    return device.facts.family == "cpu" and not array.is_numpy
 
 
-def upload_rows(recording: Recording, name: str, array: np.ndarray) -> Rows:
-    """[tokens, heads, size] as f32 rows. Narrower types travel as they are, and widen on the device."""
-    place, format = upload(recording, name, array), FORMATS[_INPUT_FORMATS[array.dtype.name]]
-    n_tokens, n_heads, size = array.shape
-    if format != F32:
-        narrow, place = place, Scratch(f"wide {name}", 4 * array.size)
-        layouts = Strided.dense(narrow, format, n_heads, size), Strided.dense(place, F32, n_heads, size)
-        convert(recording, *layouts, (n_tokens, n_heads, size))
-    return Rows(place.at(0), n_tokens, n_heads * size, n_heads * size)
+def _in_place(view: Any) -> tuple[Pointer, tuple[int, ...]]:
+    """The address of a view's first value, and its strides in bytes."""
+    if isinstance(view, np.ndarray):
+        return borrowed(view.ctypes.data, view.nbytes, view).at(0), view.strides
+    described = view.__sycl_usm_array_interface__
+    steps = described["strides"] or [prod(view.shape[axis + 1 :]) for axis in range(view.ndim)]
+    address = described["data"][0] + described.get("offset", 0) * view.itemsize
+    return borrowed(address, view.nbytes, view).at(0), tuple(step * view.itemsize for step in steps)
+
+
+def input_rows(recording: Recording, device: Device, name: str, array: Given) -> Rows:
+    """[tokens, heads, size] as f32 rows. Other types and orders of heads are changed on the device."""
+    format, (n_tokens, n_heads, size) = FORMATS[_INPUT_FORMATS[array.type]], array.shape
+    source = None
+    if n_tokens and reaches(device, array):
+        place, strides = _in_place(array.view)
+        if strides[2] != format.block_bytes:
+            place, strides = _in_place(given(name, array.view.copy(order="C")).view)
+        source = Strided(place, format, strides[0], strides[1])
+    source = source or Strided.dense(upload(recording, name, array.on_host()), format, n_heads, size)
+    if format != F32 or source.inner_stride != 4 * size or not 0 <= source.outer_stride < 1 << 32:
+        wide = Strided.dense(Scratch(f"wide {name}", 4 * n_tokens * n_heads * size), F32, n_heads, size)
+        convert(recording, source, source := wide, (n_tokens, n_heads, size))
+    return Rows(source.place.at(0), n_tokens, n_heads * size, source.outer_stride // 4)
+
+
+def output_place(device: Device, name: str, array: Given) -> Pointer:
+    """Where kernels write `array`, which is new and dense. `deliver` follows them."""
+    return _in_place(array.view)[0] if reaches(device, array) else Scratch(name, array.view.nbytes).at(0)
+
+
+def deliver(recording: Recording, place: Pointer, array: Given) -> None:
+    def copy(device: Device, at: Any) -> None:
+        if array.queue:
+            array.view[...] = device.read(at["at"], array.shape)
+            array.queue.wait()
+        else:
+            device.read_into(array.view, at["at"])
+
+    if isinstance(place.buffer, Scratch):
+        recording.steps.append(HostStep("download", copy, {"at": place}))

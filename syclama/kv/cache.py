@@ -1,16 +1,17 @@
 """syclama.KVCache"""
 
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
-
-import numpy as np
 
 from dequant import cache_format
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable, store
 from graphs.cache.pages import pages_for
 from sycl_backend import Arena, Device, Error, Recording, Replay, footprint, open_device, round_up
+from sycl_backend.foreign import device_beside, is_queue
 from syclama.checks import whole_number
-from syclama.kv.arrays import checked_heads, row_counts, sequence_name, upload_rows
+from syclama.kv.arrays import checked_heads, input_rows, reaches, row_counts, sequence_name
+from syclama.kv.kinds import Given
 
 Sequences = Hashable | Mapping[Any, int]
 _MANY_PAGES = 64
@@ -25,7 +26,8 @@ class KVCache:
     """The keys and values of one layer, for any number of sequences, in pages of GGUF blocks on a device.
 
     `capacity` counts the tokens of all sequences, each rounded up to whole pages. With a `window`, old pages are
-    evicted, and a sequence needs only the window plus its longest append.
+    evicted, and a sequence needs only the window plus its longest append. `device` may be a `dpctl` queue. With none,
+    the cache moves to the context of the first arrays that are appended, if those are on a SYCL device.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class KVCache:
         window: int | None = None,
         page_size: int | None = None,
         rotate: bool = False,
-        device: str | Device | None = None,
+        device: Any = None,
     ) -> None:
         head_dim, capacity = whole_number("head_dim", head_dim, 1), whole_number("capacity", capacity, 1)
         head_dim_v = head_dim if head_dim_v is None else whole_number("head_dim_v", head_dim_v, 1)
@@ -47,14 +49,32 @@ class KVCache:
         page_size = _default_page_size(capacity) if page_size is None else whole_number("page_size", page_size, 1)
         layout = HeadLayout(head_dim, head_dim_v, cache_format(type_k), cache_format(type_v), bool(rotate))
         shape = CacheShape(whole_number("n_kv_heads", n_kv_heads, 1, 1 << 16), layout, window, page_size)
-        self._device = open_device(device)
-        n_pages, purpose = pages_for(capacity, page_size, window), f"a cache of {capacity} tokens"
-        self._device.require_memory(n_pages * shape.page_bytes, purpose)
-        self._pool = PagePool(self._device.facts, shape, n_pages)
-        self._device.allocate(self._pool.buffers, purpose)
-        self._pool.link(self._device)
+        self._allocate(device_beside(device) if is_queue(device) else open_device(device), shape, capacity)
         self._table = PageTable(capacity, page_size, window)
-        self._arena, self._index = Arena(), BatchIndex(0, 0, 0)
+        self._may_move, self._warned = device is None, False
+
+    def _allocate(self, device: Device, shape: CacheShape, capacity: int) -> None:
+        n_pages, purpose = pages_for(capacity, shape.page_size, shape.window), f"a cache of {capacity} tokens"
+        device.require_memory(n_pages * shape.page_bytes, purpose)
+        pool = PagePool(device.facts, shape, n_pages)
+        device.allocate(pool.buffers, purpose)
+        pool.link(device)
+        self._device, self._pool, self._arena, self._index = device, pool, Arena(), BatchIndex(0, 0, 0)
+
+    def _meet(self, *arrays: Given) -> None:
+        """Move to where `arrays` are if it is not too late, and otherwise say once that they are copied."""
+        obstacle, queue = "", arrays[0].queue
+        if self._may_move and queue and not reaches(self._device, arrays[0]):
+            try:
+                self._allocate(device_beside(queue), self._pool.shape, self._table.capacity)
+            except Error as error:
+                obstacle = f": {error}"
+        self._may_move = False
+        if not self._warned and not all(array.is_numpy or reaches(self._device, array) for array in arrays):
+            self._warned = True
+            warnings.warn(
+                f"arrays outside this cache's SYCL context are copied through the host{obstacle}", stacklevel=3
+            )
 
     @property
     def nbytes(self) -> int:
@@ -65,23 +85,26 @@ class KVCache:
         """The positions that `seq` has had, evicted ones included; 0 if there is no such sequence."""
         return self._table[seq].length if sequence_name(seq) in self._table.sequences else 0
 
-    def append(self, k: np.ndarray, v: np.ndarray, seq: Sequences = 0) -> None:
+    def append(self, k: Any, v: Any, seq: Sequences = 0) -> None:
         """Add [tokens, kv_heads, head_dim] to `seq`, which starts here if it is new. A full cache stays as it was."""
         shape = self._pool.shape
         k = checked_heads("k", k, shape.n_kv_heads, shape.layout.head_dim)
         v = checked_heads("v", v, shape.n_kv_heads, shape.layout.head_dim_v)
-        if len(k) != len(v):
-            raise Error(f"k has {len(k)} tokens and v has {len(v)}")
-        counts = row_counts(seq, len(k))
+        if k.shape[0] != v.shape[0]:
+            raise Error(f"k has {k.shape[0]} tokens and v has {v.shape[0]}")
+        counts = row_counts(seq, k.shape[0])
         self._table.check_room(counts)
+        self._meet(k, v)
         recording, index = Recording(self._device.facts), self._index_for(counts)
-        rows = upload_rows(recording, "k", k), upload_rows(recording, "v", v)
+        rows = input_rows(recording, self._device, "k", k), input_rows(recording, self._device, "v", v)
         store(recording, self._pool, kv=rows, slots=index.slots(0))
         replay = self._prepare(recording)
         appended = self._table.append(counts)
         self._pool.copy_pages(self._device, appended.copies)
         index.write(self._device, self._table, {}, appended.slots)
         replay.run()
+        if not (k.is_numpy and v.is_numpy):  # the kernels may be reading the caller's own memory
+            self._device.wait()
 
     def truncate(self, n: int, seq: Hashable = 0) -> None:
         """Keep the first `n` positions. A windowed cache can always go back to before its latest append, or to 0."""

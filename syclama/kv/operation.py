@@ -13,9 +13,10 @@ from graphs.attention import AttentionSpec, Call, Plan, Policy, attend, plan
 from graphs.cache import BiasSpan, store
 from graphs.rows import Rows
 from graphs.trials import vet_attention
-from sycl_backend import Error, Recording, Scratch
-from syclama.kv.arrays import checked_heads, download, real_array, row_counts, upload, upload_rows
+from sycl_backend import Error, Recording
+from syclama.kv.arrays import checked_heads, deliver, input_rows, output_place, real_array, row_counts, upload
 from syclama.kv.cache import KVCache, Sequences
+from syclama.kv.kinds import Given
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class _Request:
     """A call's arguments, checked."""
 
     plan: Plan
+    q: Given
     counts: dict[Hashable, int]
     per_head: dict[str, np.ndarray]
     biases: list[tuple[np.ndarray, int]]  # each sequence's visible columns, and the position of the first
@@ -53,7 +55,7 @@ def _visible_bias(bias: ArrayLike, n_heads: int, n_rows: int, keys: range) -> tu
 
 
 def _check(
-    q: np.ndarray,
+    q: Any,
     cache: KVCache,
     seq: Sequences,
     causal: bool,
@@ -67,7 +69,8 @@ def _check(
     if not isinstance(cache, KVCache):
         raise Error(f"cache is a {type(cache).__name__}, and must be a syclama.KVCache")
     shape = cache._pool.shape
-    n_rows, n_heads, _ = checked_heads("q", q, None, shape.layout.head_dim).shape
+    q = checked_heads("q", q, None, shape.layout.head_dim)
+    n_rows, n_heads, _ = q.shape
     if not n_rows or not n_heads or n_heads % shape.n_kv_heads:
         raise Error(
             f"q has shape {q.shape}, and needs a query or more, with a multiple of the cache's {shape.n_kv_heads} heads"
@@ -103,7 +106,7 @@ def _check(
         alibi=alibi is not None,
     )
     vet_attention(cache._device, spec, policy)
-    return _Request(plan(spec, cache._device.facts, policy), counts, per_head, biases)
+    return _Request(plan(spec, cache._device.facts, policy), q, counts, per_head, biases)
 
 
 def _join_biases(biases: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, list[BiasSpan]]:
@@ -117,7 +120,7 @@ def _join_biases(biases: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, list
 
 
 def plan_attention(
-    q: np.ndarray,
+    q: Any,
     cache: KVCache,
     seq: Sequences = 0,
     causal: bool = True,
@@ -135,7 +138,7 @@ def plan_attention(
 
 
 def attention(
-    q: np.ndarray,
+    q: Any,
     cache: KVCache,
     seq: Sequences = 0,
     causal: bool = True,
@@ -147,38 +150,41 @@ def attention(
     path: str = "auto",
     workspace_mib: float = 256,
     return_lse: bool = False,
-) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+) -> Any:
     """Attend from `q`, [queries, heads, head_dim] at the newest positions of `seq`, to `cache`.
 
     A score is `softcap * tanh(scale * q.k / softcap) + bias + alibi * (key position - query position)`. The result is
     float32 [queries, heads, head_dim_v], with each row's natural log-sum-exp, sinks included, if `return_lse`.
+    It is an array of `q`'s kind: NumPy, dpnp or PyTorch.
     For several sequences, `seq` maps each to its number of rows in `q`, in order, and `bias` is a list.
     """
     request = _check(q, cache, seq, causal, scale, sinks, bias, softcap, alibi, Policy.parse(path, workspace_mib))
-    device, index = cache._device, cache._index_for(request.counts)
-    out = np.empty((*q.shape[:2], cache._pool.shape.layout.head_dim_v), np.float32)
-    lse = np.empty(q.shape[:2], np.float32)
+    cache._meet(q := request.q)
+    device, index, (n_rows, n_heads, _) = cache._device, cache._index_for(request.counts), q.shape
+    size = cache._pool.shape.layout.head_dim_v
+    out, lse = q.empty_like((n_rows, n_heads, size)), q.empty_like((n_rows, n_heads))
     joined, spans = _join_biases(request.biases)
 
     recording = Recording(device.facts)
     extras = {name: upload(recording, name, array) for name, array in request.per_head.items()}
     bias_place = upload(recording, "bias", joined) if spans else None
-    queries = store(recording, cache._pool, q=upload_rows(recording, "q", q))
-    rows = Rows(Scratch("out", out.nbytes).at(0), len(q), out[0].size, out[0].size)
+    queries = store(recording, cache._pool, q=input_rows(recording, device, "q", q))
+    rows = Rows(output_place(device, "out", out), n_rows, n_heads * size, n_heads * size)
     call = Call(
         cache._pool,
         index,
         queries,
         rows,
-        Scratch("lse", lse.nbytes),
+        output_place(device, "lse", lse),
         extras.get("sinks"),
         bias_place,
         extras.get("alibi"),
     )
     attend(recording, request.plan, call)
-    download(recording, rows.place, out)
-    download(recording, call.lse, lse)
+    deliver(recording, rows.place, out)
+    deliver(recording, call.lse.at(0), lse)
     replay = cache._prepare(recording)
     index.write(device, cache._table, request.counts, biases=spans)
     replay.run()
-    return (out, lse) if return_lse else out
+    device.wait()
+    return (out.result(), lse.result()) if return_lse else out.result()

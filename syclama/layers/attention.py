@@ -30,12 +30,15 @@ class Attention:
     ) -> None:
         """`state` overrides what the metadata says of the `AttentionState`."""
         self._index, self._rope, self._gated = index, rope, gated
-        self.state = s = replace(_read_state(model, index), **state)
+        s, part = replace(_read_state(model, index), **state), model.weights.part
+        kv_heads, heads = part.even_share(s.n_kv_heads, "KV heads"), part.even_share(s.n_heads, "heads")
+        self.n_kv_heads = s.n_kv_heads  # of all ranks
+        self.state = replace(s, n_heads=heads.n_taken, n_kv_heads=kv_heads.n_taken)
         if rope.dims > s.head_dim:
             raise model.weights.fault(f"RoPE cannot turn {rope.dims} of a head's {s.head_dim} values")
-        rows = {"attn_q": s.n_heads * s.head_dim * (1 + gated)}
+        rows = {"attn_q": heads.times(s.head_dim * (1 + gated))}
         if s.source is None:
-            rows |= {"attn_k": s.n_kv_heads * s.head_dim, "attn_v": s.n_kv_heads * s.head_dim_v}
+            rows |= {"attn_k": kv_heads.times(s.head_dim), "attn_v": kv_heads.times(s.head_dim_v)}
             if value_norm and not any(f"blk.{index}.{name}.weight" in model.weights for name in ("attn_v", "attn_qkv")):
                 del rows["attn_v"]
         else:
@@ -44,8 +47,8 @@ class Attention:
         self._q_norm = model.norm(index, "attn_q_norm", s.head_dim) if head_norms else None
         self._k_norm = model.norm(index, "attn_k_norm", s.head_dim) if head_norms and s.source is None else None
         self._v_norm = Norm(None, model.epsilon) if value_norm else None
-        self._sinks = model.vector(index, "attn_sinks", s.n_heads) if s.sinks else None
-        self.out = model.projection(index, s.n_heads * s.head_dim_v, attn_output=model.width)
+        self._sinks = model.vector(index, "attn_sinks", heads) if s.sinks else None
+        self.out = model.projection(index, heads.times(s.head_dim_v), attn_output=model.width)
 
     def __call__(self, step: Forward, x: Pending) -> Rows:
         state = self.state

@@ -1,6 +1,7 @@
 """What every architecture here has: embeddings, a stack of residual blocks, and an output layer."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from graphs.rowwise import Pending, rms_norm
 from sycl_backend import Buffer
 from syclama.runtime.forward import Forward
 from syclama.runtime.network import AttentionState, Network, State
+from syclama.runtime.part import Extent
 from syclama.runtime.weights import Projection, Weights
 
 
@@ -43,13 +45,14 @@ class Block:
 
     def finish(self, step: Forward, x: Rows, mixed: Rows) -> None:
         """All that follows the mixer, in which each token is on its own."""
-        step.add_matmul(x, mixed, self.mixer.out)
+        step.project(mixed, self.mixer.out, onto=x)
         self.feed(step, rms_norm(x, self.feed_norm, self.epsilon), onto=x)
 
 
 class Decoder(Network):
     embedding_factor = 1.0
     logit_cap = 0.0
+    side_width = 0  # of `side_input`
 
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
@@ -60,6 +63,7 @@ class Decoder(Network):
         named = weights.file.get("tokenizer.ggml.suppress_tokens", list, [])
         self.suppressed = [token for token in named if isinstance(token, int) and 0 <= token < self.n_vocab]
         self.n_layers = self._count_layers()
+        self.mixtures: dict[int, Callable[[Forward], None]] = {}  # by layer: what `experts` records
         self.prepare()
         self.blocks = [self.block(index) for index in range(self.n_layers)]
         self.states = [block.mixer.state for block in self.blocks]
@@ -100,13 +104,13 @@ class Decoder(Network):
         windowed = flags[index] if flags else (index + 1) % self.size("attention.sliding_window_pattern", period)
         return self.count("attention.sliding_window") or None if windowed else None
 
-    def vector(self, index: int, name: str, size: int | None = None) -> Buffer:
+    def vector(self, index: int, name: str, size: Extent | None = None) -> Buffer:
         return self.weights.vector(f"blk.{index}.{name}.weight", size or self.width)
 
     def norm(self, index: int, name: str, size: int | None = None) -> Norm:
         return Norm(self.vector(index, name, size), self.epsilon)
 
-    def projection(self, index: int, columns: int, n_experts: int = 0, /, **rows: int) -> Projection:
+    def projection(self, index: int, columns: Extent, n_experts: int = 0, /, **rows: Extent) -> Projection:
         return self.weights.projection(f"blk.{index}.", columns, rows, n_experts)
 
     def plain_block(self, index: int, mixer: Mixer, feed: Feed, feed_norm: str = "ffn_norm") -> Block:
@@ -120,11 +124,17 @@ class Decoder(Network):
         return
 
     def hidden(self, step: Forward) -> None:
-        x = step.embed(self.embeddings, self.embedding_factor)
-        side = self.side_input(step, x)
+        part = self.weights.part
+        if part.runs(0):
+            x = step.embed(self.embeddings, self.embedding_factor)
+            side = self.side_input(step, x)
+        else:
+            x, side = step.receive("x", self.width), step.receive("side", self.side_width) if self.side_width else None
         # Past the last mixer that keeps anything, only the tokens that want logits matter.
         last = max(i for i, s in enumerate(self.states) if not isinstance(s, AttentionState) or s.source is None)
         for index, block in enumerate(self.blocks):
+            if not part.runs(index):
+                continue
             mixed = block.mix(step, x)
             if index == last:
                 x, mixed, side = step.wanted(x, final=True), step.wanted(mixed), side and step.wanted(side)
@@ -132,6 +142,12 @@ class Decoder(Network):
                     return
             block.finish(step, x, mixed)
             self.after_block(step, index, x, side)
+        if part.is_host:
+            step.send(x=x, **({"side": side} if side else {}))
+
+    def experts(self, step: Forward, layer: int) -> None:
+        if layer in self.mixtures:
+            self.mixtures[layer](step)
 
     def logits(self, step: Forward, hidden: Rows, out: Rows) -> None:
         step.matmul(rms_norm(hidden, self.output_norm, self.epsilon), self.output, out)

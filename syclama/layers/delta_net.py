@@ -1,5 +1,7 @@
 """A gated delta-net: linear attention with a state of fixed size."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from graphs.blend import Gating, Pieces
@@ -9,26 +11,41 @@ from graphs.rows import Rows
 from graphs.rowwise import Pending
 from syclama.layers.decoder import Decoder
 from syclama.runtime.forward import Forward
+from syclama.runtime.part import Taken, scaled
 
 
 class DeltaNet:
     def __init__(self, model: Decoder, index: int) -> None:
-        self._index, self.state = index, _read_shape(model)
-        shape, heads, weights, prefix = self.state, self.state.value_heads, model.weights, f"blk.{index}."
-        rows = {"attn_qkv": shape.channels, "attn_gate": shape.values, "ssm_beta": heads, "ssm_alpha": heads}
+        shape, weights, prefix = _read_shape(model), model.weights, f"blk.{index}."
+        key_heads = weights.part.even_share(shape.key_heads, "key heads of the delta-net")
+        heads, channels = _taken_with(key_heads, shape)
+        self._index, self.state = index, replace(shape, key_heads=key_heads.n_taken, value_heads=heads.n_taken)
+        values = heads.times(shape.value_size)
+        rows = {"attn_qkv": channels, "attn_gate": values, "ssm_beta": heads, "ssm_alpha": heads}
         self._in = model.projection(index, model.width, **rows)
         self._weights = DeltaWeights(
-            weights.vector(f"{prefix}ssm_conv1d.weight", shape.channels, shape.taps, change=np.transpose),
+            weights.vector(f"{prefix}ssm_conv1d.weight", channels, shape.taps, change=np.transpose),
             weights.vector(f"{prefix}ssm_a", heads),
             weights.vector(f"{prefix}ssm_dt.bias", heads),
         )
         self._norm = model.norm(index, "ssm_norm", shape.value_size)
-        self.out = model.projection(index, shape.values, ssm_out=model.width)
+        self.out = model.projection(index, values, ssm_out=model.width)
 
     def __call__(self, step: Forward, x: Pending) -> Rows:
         qkv, gates, betas, alphas = step.matmul(x, self._in)
         found, size = step.delta_rule(self._index, self._weights, qkv, betas, alphas), self.state.value_size
         return step.blend(Pieces.of(found, size), self._norm, gate=(Gating.SILU, Pieces.of(gates, size)), out=found)
+
+
+def _taken_with(key_heads: Taken, shape: DeltaShape) -> tuple[Taken, Taken]:
+    """The value heads that go with some key heads, and the channels of both."""
+    (own,), keys = key_heads.cut, shape.key_heads * shape.key_size
+    if len(own) == shape.key_heads:
+        return Taken(shape.value_heads, (range(shape.value_heads),)), Taken(shape.channels, (range(shape.channels),))
+    heads = tuple(scaled(own, 1, first) for first in range(0, shape.value_heads, shape.key_heads))
+    channels = [scaled(own, shape.key_size, first) for first in (0, keys)]
+    channels += [scaled(stretch, shape.value_size, 2 * keys) for stretch in heads]
+    return Taken(shape.value_heads, heads), Taken(shape.channels, tuple(channels))
 
 
 def _read_shape(model: Decoder) -> DeltaShape:

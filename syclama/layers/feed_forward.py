@@ -6,47 +6,75 @@ from syclama.layers.decoder import Decoder
 from syclama.runtime.forward import Forward
 
 
-class FeedForward:
+class _Gated:
+    """Ranks divide the inner width, in whole blocks of the matrix that reads it."""
+
     def __init__(
-        self, model: Decoder, index: int, function: Function = Function.SWIGLU, width: int = 0, suffix: str = ""
+        self, model: Decoder, index: int, function: Function, width: int, suffix: str, n_experts: int = 0
     ) -> None:
-        self._function, width = function, width or model.layer_size("feed_forward_length", index)
-        self._gate_up = model.projection(index, model.width, **{f"ffn_gate{suffix}": width, f"ffn_up{suffix}": width})
-        self._down = model.projection(index, width, **{f"ffn_down{suffix}": model.width})
+        step = model.weights.block_size(f"blk.{index}.ffn_down{suffix}")
+        inner, self.function = model.weights.part.share(width, step, index, "feed-forward columns"), function
+        self.gate_up = model.projection(
+            index, model.width, n_experts, **{f"ffn_{n}{suffix}": inner for n in ("gate", "up")}
+        )
+        self.down = model.projection(index, inner, n_experts, **{f"ffn_down{suffix}": model.width})
+
+
+class FeedForward(_Gated):
+    def __init__(self, model: Decoder, index: int, function: Function = Function.SWIGLU) -> None:
+        super().__init__(model, index, function, model.layer_size("feed_forward_length", index), "")
 
     def __call__(self, step: Forward, x: Pending, onto: Rows | None = None) -> Rows:
-        inner = gated(self._function, *step.matmul(x, self._gate_up))
-        if onto is None:
-            return step.matmul(inner, self._down)[0]
-        step.add_matmul(onto, inner, self._down)
-        return onto
+        return step.project(gated(self.function, *step.matmul(x, self.gate_up)), self.down, onto)
 
 
 class Mixture:
     """Each token goes to its best experts, and to a `shared` one behind a gate if there is one."""
 
     def __init__(self, model: Decoder, index: int, function: Function = Function.SWIGLU, shared: bool = False) -> None:
-        n_experts, self._n_used, self._function = model.size("expert_count"), model.size("expert_used_count"), function
-        if self._n_used > n_experts:
-            raise model.weights.fault(f"a token cannot go to {self._n_used} of {n_experts} experts")
-        width = model.weights.tensor(f"blk.{index}.ffn_down_exps.weight").shape[-1]
-        scores = {"ffn_gate_inp": n_experts} | ({"ffn_gate_inp_shexp": 1} if shared else {})
+        self._n_experts, self._n_used = model.size("expert_count"), model.size("expert_used_count")
+        if self._n_used > self._n_experts:
+            raise model.weights.fault(f"a token cannot go to {self._n_used} of {self._n_experts} experts")
+
+        def block(suffix: str, n_experts: int) -> _Gated:
+            width = model.weights.tensor(f"blk.{index}.ffn_down{suffix}.weight").shape[-1]
+            return _Gated(model, index, function, width, suffix, n_experts)
+
+        scores = {"ffn_gate_inp": self._n_experts} | ({"ffn_gate_inp_shexp": 1} if shared else {})
         self._router = model.projection(index, model.width, **scores)
-        self._gate_up = model.projection(index, model.width, n_experts, ffn_gate_exps=width, ffn_up_exps=width)
-        self._down = model.projection(index, width, n_experts, ffn_down_exps=model.width)
-        self._shared = None
-        if shared:
-            width = model.weights.tensor(f"blk.{index}.ffn_down_shexp.weight").shape[-1]
-            self._shared = FeedForward(model, index, function, width, "_shexp")
+        self._experts, self._shared = block("_exps", self._n_experts), block("_shexp", 0) if shared else None
+        self._index, self._width, self._on_host = index, model.width, model.weights.part.sends_experts(index)
+        model.mixtures[index] = self._for_card
 
     def __call__(
         self, step: Forward, x: Pending, onto: Rows | None = None, router_input: Pending | None = None
     ) -> Rows:
         scores, *gate = step.matmul(router_input or x, self._router)
-        routes = step.route(scores, self._n_used)
-        inner = gated(self._function, *step.matmul(x, self._gate_up, routes=routes))
-        (results,) = step.matmul(inner, self._down, routes=routes)
-        shared = (self._shared(step, x), gate[0]) if self._shared else None
-        out = onto or Rows.scratch(x.x.count, results.width)
-        step.combine(routes, results, out, onto is not None, shared)
-        return out
+        shared = None
+        if self._shared:
+            inner = gated(self._shared.function, *step.matmul(x, self._shared.gate_up))
+            shared = step.matmul(inner, self._shared.down)[0], gate[0]
+        out, partial = onto or Rows.scratch(x.x.count, self._width), self._experts.down.partial
+        if self._on_host:
+            step.combine(None, step.host_experts(self._index, x, scores), out, onto is not None, shared)
+        else:
+            self._route(step, x, scores, out, onto is not None and step.adds_base(partial), shared)
+        return step.summed(out) if partial else out
+
+    def _route(
+        self,
+        step: Forward,
+        x: Rows | Pending,
+        scores: Rows,
+        out: Rows,
+        accumulate: bool,
+        shared: tuple[Rows, Rows] | None,
+    ) -> None:
+        routes, experts = step.route(scores, self._n_used), self._experts
+        inner = gated(experts.function, *step.matmul(x, experts.gate_up, routes=routes))
+        step.combine(routes, step.matmul(inner, experts.down, routes=routes)[0], out, accumulate, shared)
+
+    def _for_card(self, step: Forward) -> None:
+        x, scores = step.receive("x", self._width), step.receive("scores", self._n_experts)
+        self._route(step, x, scores, out := Rows.scratch(x.count, self._width), False, None)
+        step.send(routed=out)

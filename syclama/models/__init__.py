@@ -12,6 +12,7 @@ from syclama.models.qwen2 import Qwen2
 from syclama.models.qwen3 import Qwen3
 from syclama.models.qwen35 import Qwen35
 from syclama.runtime.network import Network
+from syclama.runtime.part import Part
 from syclama.runtime.weights import Weights
 
 ARCHITECTURES: dict[str, type[Network]] = {
@@ -29,9 +30,9 @@ ARCHITECTURES: dict[str, type[Network]] = {
 
 
 @file_errors()
-def describe(file: GGUFFile, facts: DeviceFacts) -> Network:
-    """The file's network, checked and sized, with no weight read yet."""
-    weights = Weights(file, facts)
+def describe(file: GGUFFile, facts: DeviceFacts, part: Part | None = None) -> Network:
+    """The file's network, or a device's `part` of it, checked and sized, with no weight read yet."""
+    weights = Weights(file, facts, part or Part())
     name = file.require("general.architecture", str)
     if name not in ARCHITECTURES:
         raise weights.fault(f"the architecture {name!r} is not supported; supported are {', '.join(ARCHITECTURES)}")

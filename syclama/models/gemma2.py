@@ -17,7 +17,7 @@ class GemmaBlock(Block):
     factor: float  # of the block's result
 
     def finish(self, step: Forward, x: Rows, mixed: Rows) -> None:
-        step.blend(step.matmul(mixed, self.mixer.out)[0], self.after_mixer, base=x, out=x)
+        step.blend(step.project(mixed, self.mixer.out), self.after_mixer, base=x, out=x)
         fed = self.feed(step, rms_norm(x, self.feed_norm, self.epsilon))
         step.blend(fed, self.after_feed, base=x, factor=self.factor, out=x)
 

@@ -64,6 +64,7 @@ class Gemma4(Gemma3):
         super().prepare()
         size = self.count("embedding_length_per_layer_input")
         self.layer_inputs = LayerInputs(self, size) if size else None
+        self.side_width = self.n_layers * size
         names = (f"blk.{index}.layer_output_scale.weight" for index in range(self.n_layers))
         self.factors = [float(self.weights.values(name, 1)[0]) if name in self.weights else 1.0 for name in names]
         self._latest: dict[int | None, tuple[int, int]] = {}  # by window: the last layer with a cache, and its KV heads
@@ -79,7 +80,7 @@ class Gemma4(Gemma3):
         rope = self.window_rope if window else self.rope
         attention = Attention(self, index, rope, head_norms=True, value_norm=True, gated=False, **state)
         if not borrows:
-            self._latest[window] = index, attention.state.n_kv_heads
+            self._latest[window] = index, attention.n_kv_heads
         return attention
 
     def block(self, index: int) -> Block:

@@ -1,7 +1,7 @@
-"""A context's memory on its device, and the forward passes that run in it."""
+"""A context's sequences, and the forward passes that extend them."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,12 +10,11 @@ import numpy as np
 from graphs.attention import Plan
 from graphs.cache import PageTable
 from graphs.recurrent import Checkpoints
-from sycl_backend import Device, Error, Recording, Replay
-from syclama.runtime.fit import require_room
+from sycl_backend import Device, Error
+from sycl_backend.device import host_device
 from syclama.runtime.forward import Sizes
-from syclama.runtime.layout import PAGE_SIZE, Layout, Span
-
-_KEPT_REPLAYS = 64
+from syclama.runtime.layout import Layout, Span
+from syclama.runtime.site import Site
 
 
 @dataclass(frozen=True)
@@ -31,14 +30,11 @@ class Batch:
 class Engine:
     def __init__(self, device: Device, layout: Layout) -> None:
         self.device, self.layout = device, layout
-        require_room(device, layout)
-        device.allocate(layout.cache_buffers + layout.workspace_buffers, f"a context of {layout.settings.n_ctx} tokens")
-        for pool in layout.pools.values():
-            pool.link(device)
-        self._programs = device.programs.prepare(layout.kernels)
-        self.tables = {window: PageTable(size, PAGE_SIZE, window) for window, size in layout.capacities.items()}
-        self.checkpoints = Checkpoints(layout.n_state_slots) if layout.state_pools else None
-        self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
+        self.sites = [Site(device if part is layout else host_device(part.facts), part) for part in layout.sites]
+        if layout.host:
+            layout.links.host = weakref.proxy(self.sites[0])  # a cycle would keep the memory after the engine is gone
+        self.tables = {window: PageTable(size, layout.page_span, window) for window, size in layout.capacities.items()}
+        self.checkpoints = Checkpoints(layout.n_state_slots) if layout.is_recurrent else None
         self.plans: dict[Hashable, Plan] = {}  # the latest of each path and kind of layer
         self.peak_workspace_bytes = 0  # of any plan that has run
 
@@ -85,20 +81,15 @@ class Engine:
             return False
         return True
 
-    def _replay(self, key: Hashable, record: Callable[[], Recording]) -> None:
-        if key not in self._replays:
-            self._replays[key] = Replay(self.device, record(), self.layout.arena)
-            if len(self._replays) > _KEPT_REPLAYS:
-                self._replays.popitem(last=False)
-        self._replays.move_to_end(key)
-        self._replays[key].run()
+    def site_of(self, layer: int) -> Site:
+        return next(site for site in self.sites if site.layout.part.runs(layer))
 
     def forward(self, batches: Sequence[Batch], logits: np.ndarray) -> None:
         """Append `batches`, and fill a row of `logits` for each wanted token. An interrupt appends nothing."""
         starts = {batch.seq: self.length(batch.seq) for batch in batches}
         try:
             self._run_layers(batches, [Span(len(b.tokens), starts[b.seq] + len(b.tokens), b.n_wanted) for b in batches])
-            self._read_logits(logits)
+            self.sites[-1].read_logits(logits)
         except BaseException:
             for seq, start in starts.items():
                 self.truncate(start, seq)
@@ -106,37 +97,32 @@ class Engine:
 
     def _make_room(self, counts: Mapping[Hashable, int], wanted: Mapping[Hashable, int]) -> None:
         """Find pages and slots for the new tokens, and tell the kernels."""
-        device, layout = self.device, self.layout
-        for window, table in self.tables.items():
-            appended = table.append(counts)
-            for pool in layout.pools.values() if appended.copies else ():
-                pool.copy_pages(device, appended.copies if pool.shape.window == window else ())
-            layout.batches[window, False].write(device, table, counts, appended.slots)
-            if (window, True) in layout.batches:
-                layout.batches[window, True].write(device, table, wanted)
-        if self.checkpoints:
-            device.write(layout.moves, np.array(self.checkpoints.append(counts), np.int32))
+        appended = {window: table.append(counts) for window, table in self.tables.items()}
+        moves = np.array(self.checkpoints.append(counts), np.int32) if self.checkpoints else None
+        for device, layout in ((site.device, site.layout) for site in self.sites):
+            for pool in layout.pools.values():
+                if copies := appended[pool.shape.window].copies:
+                    pool.copy_pages(device, copies)
+            for (window, wanted_only), index in layout.batches.items():
+                slots = () if wanted_only else appended[window].slots
+                index.write(device, self.tables[window], wanted if wanted_only else counts, slots)
+            if moves is not None and layout.state_pools:
+                device.write(layout.moves, moves)
+
+    def _announce(self, batches: Sequence[Batch]) -> None:
+        """These have been planned, and are about to run."""
 
     def _run_layers(self, batches: Sequence[Batch], spans: list[Span]) -> None:
-        layout, plans = self.layout, self.layout.plans(spans)
+        planned = [(site, site.layout.plans(spans)) for site in self.sites]
+        self._announce(batches)
         self._make_room({b.seq: len(b.tokens) for b in batches}, {b.seq: b.n_wanted for b in batches if b.n_wanted})
         tokens, positions = [t for b in batches for t in b.tokens], [p for b in batches for p in b.positions]
         ends = accumulate(span.n_rows for span in spans)
         wanted = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.n_wanted, end)]
-        self.device.write(layout.inputs, np.array(tokens + positions + wanted, np.int32))
-        sizes = Sizes(len(tokens), len(wanted), len(batches))
-        key = sizes, *((p.path, p.tiling, p.spec.n_queries, p.spec.n_sequences) for p in plans.values())
-        self._replay(key, lambda: layout.record_layers(sizes, plans))
-        for state, plan in plans.items():
-            self.plans.pop((plan.path, state), None)
-            self.plans[plan.path, state] = plan
-            self.peak_workspace_bytes = max(self.peak_workspace_bytes, plan.workspace_bytes)
-
-    def _read_logits(self, logits: np.ndarray) -> None:
-        layout = self.layout
-        for first in range(0, len(logits), layout.logit_rows):
-            count = min(layout.logit_rows, len(logits) - first)
-            self._replay(("logits", first, count), lambda: layout.record_logits(first, count))  # noqa: B023 - called at once
-            for row in range(count):
-                self.device.read_into(logits[first + row], layout.logits.part(row, 1).place)
-        self.device.wait()
+        inputs, sizes = np.array(tokens + positions + wanted, np.int32), Sizes(len(tokens), len(wanted), len(batches))
+        for site, plans in planned:
+            site.run_layers(inputs, sizes, plans)
+            for state, plan in plans.items():
+                self.plans.pop((plan.path, state, site.layout.part.is_host), None)
+                self.plans[plan.path, state, site.layout.part.is_host] = plan
+                self.peak_workspace_bytes = max(self.peak_workspace_bytes, plan.workspace_bytes)

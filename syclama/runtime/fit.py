@@ -58,7 +58,8 @@ def what_would_fit(layout: Layout, room: int) -> str:
             else f"the largest context that fits is {choices[0]}"
         )
     weights = format_bytes(layout.network.weights.nbytes)
-    return f"no context fits beside its {weights} of weights; use a smaller quantization of the model"
+    remedy = "use a smaller quantization of the model" + ", -ngl or --cpu-moe" * (layout.facts.kind == "gpu")
+    return f"no context fits beside its {weights} of weights; {remedy}"
 
 
 def require_room(device: Device, layout: Layout, weights_bytes: int = 0) -> None:

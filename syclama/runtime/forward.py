@@ -15,7 +15,7 @@ from graphs.recurrent import DeltaWeights, delta_rule
 from graphs.rope import Rope, RopeTable, rope_table
 from graphs.routing import Routes, combine, route
 from graphs.rows import Rows
-from graphs.rowwise import Pending
+from graphs.rowwise import Pending, evaluate
 from sycl_backend import Place, Recording, Scratch
 from syclama.runtime.network import AttentionState
 from syclama.runtime.weights import Projection
@@ -38,6 +38,7 @@ class Forward:
     def __init__(self, layout: "Layout", sizes: Sizes, plans: Mapping[AttentionState, Plan]) -> None:
         self.recording = recording = Recording(layout.facts)
         self._layout, self._sizes, self._plans = layout, sizes, plans
+        self._part, self._links = layout.network.weights.part, layout.links
         self._tables: dict[tuple[Rope, bool], RopeTable] = {}
         self.blend, self.softcap = partial(blend, recording), partial(softcap, recording)
         self.route, self.combine = partial(route, recording), partial(combine, recording)
@@ -73,8 +74,34 @@ class Forward:
             for first, width in zip(accumulate(widths, initial=0), widths, strict=False)
         ]
 
-    def add_matmul(self, onto: Rows, x: Rows | Pending, projection: Projection) -> None:
-        matmul(self.recording, x, projection.matrix, onto, accumulate=True)
+    def project(self, x: Rows | Pending, projection: Projection, onto: Rows | None = None) -> Rows:
+        """The whole product, whatever part of it this rank has, added `onto` those rows if there are any."""
+        accumulate = onto is not None and self.adds_base(projection.partial)
+        (product,) = matmul(self.recording, x, projection.matrix, onto, accumulate)
+        return self.summed(product) if projection.partial else product
+
+    def adds_base(self, partial: bool) -> bool:
+        """Of the ranks whose results will be summed, one adds what was there before."""
+        return not partial or not self._part.rank
+
+    def summed(self, rows: Rows) -> Rows:
+        self._links.all_reduce(self.recording, rows)
+        return rows
+
+    def send(self, **named: Rows) -> None:
+        """From a card to the CPU that helps it, or back."""
+        for name, rows in named.items():
+            self._links.send(self.recording, name, rows)
+
+    def receive(self, name: str, width: int, count: int | None = None) -> Rows:
+        return self._links.receive(self.recording, name, Rows.scratch(count or self._sizes.n_tokens, width))
+
+    def host_experts(self, layer: int, x: Pending, scores: Rows) -> Rows:
+        """Each token's sum over its experts, from the CPU."""
+        evaluate(self.recording, x, normed := Rows.scratch(x.x.count, x.x.width))
+        self.send(x=normed, scores=scores)
+        self._links.visit_experts(self.recording, layer, normed.count)
+        return self.receive("routed", normed.width, normed.count)
 
     def attention(self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope, sinks: Place | None) -> Rows:
         """Append K and V to the layer's cache, and attend to it. A layer that reads another's cache has no `kv`."""
@@ -87,7 +114,12 @@ class Forward:
         queries = store(self.recording, pool, q=q, kv=kv, slots=slots, table=table)
         out = Rows.scratch(q.count, state.n_heads * state.head_dim_v)
         lse = Scratch(("lse", state.n_heads), 4 * q.count * state.n_heads)
-        attend(self.recording, plan, Call(pool, batch, queries, out, lse, sinks))
+        if self._part.period == 1:
+            attend(self.recording, plan, Call(pool, batch, queries, out, lse, sinks))
+            return out
+        out = replace(out, stride=out.width)
+        attend(self.recording, plan, call := Call(pool, batch, queries, out, lse, sinks))
+        self._links.join_attention(self.recording, plan.spec, call, self._part.size)
         return out
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:

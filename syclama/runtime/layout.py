@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dequant import Format, cache_format
 from graphs.attention import WORKSPACE, AttentionSpec, Plan, Policy, plan, reserve
@@ -10,9 +10,10 @@ from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool
 from graphs.cache.pages import pages_for
 from graphs.recurrent import DeltaShape, Move, StatePool
 from graphs.rows import Rows
-from sycl_backend import Arena, Buffer, DeviceFacts, Recording, footprint
+from sycl_backend import Arena, Buffer, DeviceFacts, Recording, ceil_div, footprint
 from syclama.checks import whole_number
 from syclama.runtime.forward import Forward, Sizes
+from syclama.runtime.links import Links
 from syclama.runtime.network import AttentionState, Network
 
 PAGE_SIZE = 64
@@ -40,6 +41,15 @@ class Settings:
         policy = Policy.parse(attn, workspace_mib)
         return cls(n_ctx, cache_format(type_k), cache_format(type_v), n_ubatch, policy, bool(rotate_kv))
 
+    def as_plain(self) -> dict[str, Any]:
+        """For another process."""
+        return vars(self) | {"type_k": self.type_k.name, "type_v": self.type_v.name, "policy": vars(self.policy)}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Settings":
+        types: dict[str, Any] = {side: cache_format(plain[side]) for side in ("type_k", "type_v")}
+        return replace(cls(**plain | types), policy=Policy(**plain["policy"]))
+
 
 class Span(NamedTuple):
     """One sequence's part of a batch."""
@@ -50,35 +60,43 @@ class Span(NamedTuple):
 
 
 class Layout:
-    def __init__(self, network: Network, facts: DeviceFacts, settings: Settings) -> None:
-        self.network, self.facts, self.settings = network, facts, settings
+    """One device's. A card's has the layout of the CPU that helps it as its `host`."""
+
+    def __init__(self, network: Network, facts: DeviceFacts, settings: Settings, links: Links | None = None) -> None:
+        self.network, self.facts, self.settings, self.links = network, facts, settings, links or Links()
+        self.host = Layout(network.host, network.host.weights.facts, settings, self.links) if network.host else None
         n_ctx, n_ubatch, n_sequences = settings.n_ctx, settings.n_ubatch, max(settings.n_slots, 1)
-        attending = {index: s for index, s in enumerate(network.states) if isinstance(s, AttentionState)}
+        self.part = part = network.weights.part
+        own = {index: state for index, state in enumerate(network.states) if part.runs(index)}
+        attending = {index: state for index, state in own.items() if isinstance(state, AttentionState)}
         self._shapes = {state: self._shape(state) for state in attending.values()}
-        # Layers with the same window keep the same positions, so they share one page table.
-        self.capacities = {s.window: self._capacity(s.window) for s in self._shapes}
-        n_pages = {window: pages_for(capacity, PAGE_SIZE, window) for window, capacity in self.capacities.items()}
+        # Layers with the same window keep the same positions, so they share one page table, whichever device has them.
+        self.capacities = {s.window: self._capacity(s.window) for s in network.states if isinstance(s, AttentionState)}
+        self.page_span = PAGE_SIZE * part.period  # the positions that a page of the table covers
+        n_pages = {window: pages_for(capacity, self.page_span, window) for window, capacity in self.capacities.items()}
         self.pools = {
             index: PagePool(facts, self._shapes[s], n_pages[s.window])
             for index, s in attending.items()
             if s.source is None
         }
+        dealing = part.rank % part.period, part.period
         # The second key says whether it is for the wanted rows alone.
         self.batches = {
-            (s.window, s.source is not None): BatchIndex(n_sequences, n_ubatch, n_sequences * n_pages[s.window])
+            (s.window, s.source is not None): BatchIndex(
+                n_sequences, n_ubatch, n_sequences * n_pages[s.window], *dealing
+            )
             for s in self._shapes
         }
+        self.is_recurrent = any(isinstance(state, DeltaShape) for state in network.states)
         self.n_kept_states = settings.n_slots and settings.n_slots + 1  # of finished sequences
         self.n_state_slots = max(1 + CHECKPOINTS, 2 * settings.n_slots + self.n_kept_states)
         self.state_pools = {
-            index: StatePool(s, self.n_state_slots)
-            for index, s in enumerate(network.states)
-            if isinstance(s, DeltaShape)
+            index: StatePool(s, self.n_state_slots) for index, s in own.items() if isinstance(s, DeltaShape)
         }
         self.moves = Buffer(4 * len(Move._fields) * n_sequences if self.state_pools else 0)
         self.inputs = Buffer(3 * 4 * n_ubatch)  # tokens, positions, and the rows that want logits
-        self.logit_rows = min(LOGIT_ROWS, n_ubatch)
-        self.hidden = _lasting(n_ubatch, network.width)
+        self.logit_rows = min(LOGIT_ROWS, n_ubatch) if part.holds("output.weight") else 0
+        self.hidden = _lasting(0 if part.is_host else n_ubatch, network.width)
         self.logits = _lasting(self.logit_rows, network.n_vocab)
 
         fullest = [Span(n_ubatch, n_ctx, n_ubatch)], [Span(1, n_ctx, 1)] * min(n_sequences, n_ubatch)
@@ -86,8 +104,10 @@ class Layout:
         self.attention_bytes = max((reserve(spec, facts, settings.policy) for spec in largest), default=0)
         self._fitted = replace(settings.policy, budget=self.attention_bytes)
         spans = Span(n_ubatch, n_ubatch, n_ubatch), Span(1, n_ctx, 1)
-        samples = [self.record_layers(Sizes(span.n_rows, span.n_rows), self.plans([span])) for span in spans]
-        samples.append(self.record_logits(0, self.logit_rows))
+        samples = [self.record_layers(Sizes(span.n_rows, span.n_rows), self.plans([span])) for span in spans if own]
+        samples += [self.record_logits(0, self.logit_rows)] if self.logit_rows else []
+        for layer in filter(part.sends_experts, range(len(network.states) if part.is_host else 0)):
+            samples += [self.record_experts(layer, span.n_rows) for span in spans]
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
         self.arena = Arena(*(sample.demand() for sample in samples), {(WORKSPACE, 0): self.attention_bytes})
 
@@ -96,12 +116,14 @@ class Layout:
         settings = self.settings
         if window is None:
             return settings.n_ctx
-        return min(settings.n_ctx, window + settings.n_ubatch + settings.n_slots * (window + 3 * PAGE_SIZE))
+        return min(
+            settings.n_ctx, window + settings.n_ubatch + settings.n_slots * (window + 3 * PAGE_SIZE * self.part.period)
+        )
 
     @property
     def rewinds(self) -> bool:
         """Whether a sequence can go back to any earlier length."""
-        return not self.state_pools and not any(self.capacities)
+        return not self.is_recurrent and not any(self.capacities)
 
     def _shape(self, state: AttentionState) -> CacheShape:
         settings = self.settings
@@ -115,8 +137,9 @@ class Layout:
             rows = [(span.n_rows if state.source is None else span.n_wanted, span.length) for span in spans]
             if counts := [count for count, _ in rows if count]:
                 n_keys = max(min(length, (state.window or length) + count - 1) for count, length in rows if count)
-                sizes = state.n_heads, max(counts), n_keys, sum(counts), len(counts)
-                specs[state] = AttentionSpec(shape, *sizes, scale=state.scale, softcap=state.softcap, sinks=state.sinks)
+                sizes = state.n_heads, max(counts), ceil_div(n_keys, self.part.period), sum(counts), len(counts)
+                sinks = state.sinks and not self.part.rank % self.part.period  # they count once
+                specs[state] = AttentionSpec(shape, *sizes, scale=state.scale, softcap=state.softcap, sinks=sinks)
         return specs
 
     def plans(self, spans: Sequence[Span]) -> dict[AttentionState, Plan]:
@@ -132,16 +155,28 @@ class Layout:
         for first in range(start, end, self.settings.n_ubatch)[-2:]:
             last = min(first + self.settings.n_ubatch, end)
             self.plans([Span(last - first, last, 0)])
+        if self.host:
+            self.host.check_prompt(start, end)
 
     def record_layers(self, sizes: Sizes, plans: dict[AttentionState, Plan]) -> Recording:
         step = Forward(self, sizes, plans)
         self.network.hidden(step)
         return step.recording
 
+    def record_experts(self, layer: int, n_tokens: int) -> Recording:
+        step = Forward(self, Sizes(n_tokens, 0), {})
+        self.network.experts(step, layer)
+        return step.recording
+
     def record_logits(self, first: int, count: int) -> Recording:
         step = Forward(self, Sizes(count, count), {})
         self.network.logits(step, self.hidden.part(first, count), self.logits.part(0, count))
         return step.recording
+
+    @property
+    def sites(self) -> list["Layout"]:
+        """In the order in which they run."""
+        return [self.host, self] if self.host else [self]
 
     @property
     def state_buffers(self) -> list[Buffer]:
@@ -154,7 +189,7 @@ class Layout:
     @property
     def window_saving_bytes(self) -> int:
         """How much more the windowed layers would take if they kept every position."""
-        whole = pages_for(self.settings.n_ctx, PAGE_SIZE, None)
+        whole = pages_for(self.settings.n_ctx, self.page_span, None)
         windowed = [pool for pool in self.pools.values() if pool.shape.window]
         return max(0, sum(whole * pool.shape.page_bytes - footprint(pool.buffers) for pool in windowed))
 

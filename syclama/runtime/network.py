@@ -37,6 +37,7 @@ class Network(ABC):
     width: int
     n_ctx_train: int
     states: list[State]
+    host: "Network | None" = None  # the same model, as the CPU holds its part of it
     suppressed: list[int]  # tokens that are never generated, such as those that stand for an image
 
     def __init__(self, weights: Weights) -> None:
@@ -75,6 +76,10 @@ class Network(ABC):
     @abstractmethod
     def hidden(self, step: "Forward") -> None:
         """Record the layers. They end in the rows that `step.wanted` returned."""
+
+    @abstractmethod
+    def experts(self, step: "Forward", layer: int) -> None:
+        """Record the work of a layer's experts, if it has any, for the card that runs the rest of the layer."""
 
     @abstractmethod
     def logits(self, step: "Forward", hidden: Rows, out: Rows) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
+from math import prod
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from graphs.matmul import Matrix
 from graphs.matmul.matrix import STAGING_BYTES
 from graphs.rows import ROW_STEP
 from sycl_backend import Buffer, Device, DeviceFacts, Error, footprint
+from syclama.runtime.part import Extent, Indivisible, Part, Taken, length, scaled
+from syclama.runtime.source import VECTOR_TYPES, Source, indices, values_of
 
-_VECTOR_TYPES = {"f32": np.float32, "f16": np.float16}
 # Tensors that a file may hold as one, with their rows one after another.
 _FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -23,24 +25,21 @@ _FUSED = {
 }
 
 
-class _Source(NamedTuple):
-    weight: TensorInfo
-    scale: TensorInfo | None = None  # one for the tensor, or one for each expert
-    bias: TensorInfo | None = None
-
-
 @dataclass(frozen=True)
 class Projection:
     """A matrix, and the widths of the results that each of its tensors gives."""
 
     matrix: Matrix
     widths: list[list[int]]
+    partial: bool = False  # it has some of the columns, so the result is the sum of all ranks'
 
 
 class Weights:
-    def __init__(self, file: GGUFFile, facts: DeviceFacts) -> None:
-        self.file, self._facts = file, facts
-        self._matrices: list[tuple[Matrix, list[_Source]]] = []
+    def __init__(self, file: GGUFFile, facts: DeviceFacts, part: Part) -> None:
+        """Every tensor is declared and checked. Only those that `part` holds are loaded."""
+        self.file, self.facts, self.part = file, facts, part
+        self._matrices: dict[Matrix, list[Source]] = {}
+        self._absent: dict[Matrix, list[Source]] = {}
         self._vectors: list[tuple[Buffer, Callable[[], np.ndarray]]] = []
         self._unused = dict.fromkeys(file.tensors)
         self.multiplied: dict[tuple[Format, bool], None] = {}  # each format that a matmul reads, and whether as experts
@@ -69,54 +68,79 @@ class Weights:
             raise self.fault(f"the tensor {tensor.name} has type {tensor.type}; supported are {', '.join(FORMATS)}")
         return FORMATS[tensor.type]
 
-    def _matrix(self, columns: int, sources: list[_Source]) -> Matrix:
-        formats = [self._format(source.weight) for source in sources]
-        rows = [source.weight.nbytes // f.row_bytes(columns) for source, f in zip(sources, formats, strict=True)]
-        affine = any(source.scale or source.bias for source in sources)
-        self._matrices.append((Matrix(self._facts, columns, list(zip(formats, rows, strict=True)), affine), sources))
-        return self._matrices[-1][0]
+    def block_size(self, name: str) -> int:
+        """The step in which the columns of `name` can be cut."""
+        return max(self._format(self.tensor(f"{name}.weight")).block, ROW_STEP)
+
+    def _matrix(self, sources: list[Source]) -> Matrix:
+        tensors, affine = [(s.format, s.n_rows) for s in sources], any(s.scale or s.bias for s in sources)
+        matrix = Matrix(self.facts, length(sources[0].columns), tensors, affine)
+        (self._matrices if self.part.holds(sources[0].weight.name) else self._absent)[matrix] = sources
+        return matrix
 
     def table(self, name: str, rows: int, columns: int) -> Matrix:
         """Embeddings, to look rows up in."""
-        return self._matrix(columns, [_Source(self.tensor(f"{name}.weight", (rows, columns)))])
+        tensor = self.tensor(f"{name}.weight", (rows, columns))
+        return self._matrix([Source(tensor, self._format(tensor), 1, (range(rows),), (range(columns),))])
 
     def tied(self, table: Matrix) -> Projection:
+        if table in self._absent and self.part.holds("output.weight"):
+            self._matrices[table] = self._absent.pop(table)
         return self._projection(table, [[table.tensors[0][1]]], routed=False)
 
-    def _projection(self, matrix: Matrix, widths: list[list[int]], routed: bool) -> Projection:
-        self.multiplied |= dict.fromkeys((format, routed) for format, _ in matrix.tensors)
-        return Projection(matrix, widths)
+    def _projection(self, matrix: Matrix, widths: list[list[int]], routed: bool, partial: bool = False) -> Projection:
+        self.multiplied |= dict.fromkeys((format, routed) for format, _ in matrix.tensors if matrix in self._matrices)
+        return Projection(matrix, widths, partial)
 
-    def projection(self, prefix: str, columns: int, rows: Mapping[str, int], n_experts: int = 0) -> Projection:
+    def projection(self, prefix: str, columns: Extent, rows: Mapping[str, Extent], n_experts: int = 0) -> Projection:
         """The tensors named in `rows`, which all multiply the same input, with the scales and biases that they have."""
-        widths: dict[str, list[int]] = {}
-        for name, count in rows.items():
+        stored: dict[str, list[Taken]] = {}
+        for name, extent in rows.items():
             fused = (f for f, parts in _FUSED.items() if name in parts and f"{prefix}{f}.weight" in self)
-            widths.setdefault(next(fused, name), []).append(count)
-        sources, experts = [], (n_experts,) if n_experts else ()
-        for name, count in ((prefix + name, sum(parts)) for name, parts in widths.items()):
-            weight = self.tensor(f"{name}.weight", (*experts, count, columns))
-            if n_experts and count % ROW_STEP:
-                raise self.fault(f"the experts of {weight.name} have {count} rows, and need a multiple of {ROW_STEP}")
-            extras = (f"{name}.scale", experts or (1,)), (f"{name}.bias", (*experts, count))
-            sources.append(_Source(weight, *(self._floats(*e) if e[0] in self._unused else None for e in extras)))
-            self._unused.pop(f"{name}.input_scale", None)  # for runtimes that round the input to 4-bit floats too
-        return self._projection(self._matrix(columns, sources), list(widths.values()), bool(n_experts))
+            stored.setdefault(next(fused, name), []).append(_taken(extent))
+        columns = _taken(columns)
+        partial = length(columns.cut) < columns.total
+        sources = [self._source(prefix + name, parts, columns, n_experts) for name, parts in stored.items()]
+        if partial and self.part.rank:  # a bias is added once
+            sources = [source._replace(bias=None) for source in sources]
+        widths = [[length(part.cut) for part in parts] for parts in stored.values()]
+        return self._projection(self._matrix(sources), widths, bool(n_experts), partial)
+
+    def _source(self, name: str, parts: list[Taken], columns: Taken, n_experts: int) -> Source:
+        *origins, count = accumulate((part.total for part in parts), initial=0)
+        rows = tuple(
+            scaled(stretch, 1, origin) for part, origin in zip(parts, origins, strict=True) for stretch in part.cut
+        )
+        experts = (n_experts,) if n_experts else ()
+        weight = self.tensor(f"{name}.weight", (*experts, count, columns.total))
+        format = self._format(weight)
+        if n_experts and count % ROW_STEP:
+            raise self.fault(f"the experts of {weight.name} have {count} rows, and need a multiple of {ROW_STEP}")
+        if any(end % format.block for stretch in columns.cut for end in (stretch.start, stretch.stop)):
+            raise Indivisible(f"{self.part.size} ranks would cut through the {format} blocks of {weight.name}")
+        self._unused.pop(f"{name}.input_scale", None)  # for runtimes that round the input to 4-bit floats too
+        extras = (f"{name}.scale", experts or (1,)), (f"{name}.bias", (*experts, count))
+        scale, bias = (self._floats(*extra) if extra[0] in self._unused else None for extra in extras)
+        return Source(weight, format, n_experts or 1, rows, columns.cut, scale, bias)
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
-        if (tensor := self.tensor(name, shape)).type not in _VECTOR_TYPES:
+        if (tensor := self.tensor(name, shape)).type not in VECTOR_TYPES:
             raise self.fault(f"the tensor {name} has type {tensor.type}, and must be f32 or f16")
         return tensor
 
-    def vector(self, name: str, *shape: int, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Buffer:
-        """A small tensor in f32, after a `change` that keeps its size."""
-        tensor = self._floats(name, shape)
-        self._vectors.append((Buffer(4 * int(np.prod(shape))), lambda: change(_values(tensor).reshape(shape))))
-        return self._vectors[-1][0]
+    def vector(
+        self, name: str, size: Extent, *more: int, change: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> Buffer:
+        """A small tensor in f32, after a `change` that keeps its size. `more` are its further dimensions."""
+        total, cut = _taken(size)
+        tensor, buffer = self._floats(name, (total, *more)), Buffer(4 * length(cut) * prod(more))
+        if self.part.holds(name):
+            self._vectors.append((buffer, lambda: change(values_of(tensor).reshape(total, *more)[indices(cut)])))
+        return buffer
 
     def values(self, name: str, size: int) -> np.ndarray:
         """A small tensor that the host needs."""
-        return _values(self._floats(name, (size,)))
+        return values_of(self._floats(name, (size,)))
 
     def constant(self, values: np.ndarray) -> Buffer:
         self._vectors.append((Buffer(4 * values.size), lambda: values))
@@ -130,11 +154,11 @@ class Weights:
     @property
     def used(self) -> list[TensorInfo]:
         """The tensors of the matrices."""
-        return [source.weight for _, sources in self._matrices for source in sources]
+        return [source.weight for sources in self._matrices.values() for source in sources]
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [buffer for matrix, _ in self._matrices for buffer in matrix.buffers] + [b for b, _ in self._vectors]
+        return [buffer for matrix in self._matrices for buffer in matrix.buffers] + [b for b, _ in self._vectors]
 
     @property
     def nbytes(self) -> int:
@@ -146,22 +170,21 @@ class Weights:
         device.allocate(self.buffers, purpose)
         for buffer, make in self._vectors:
             device.write(buffer, make().astype(np.float32))
-        least = max(matrix.staging_bytes() for matrix, _ in self._matrices)
+        least = max((matrix.staging_bytes() for matrix in self._matrices), default=0)
         staging = device.buffer(max(least, min(STAGING_BYTES, device.facts.max_allocation_bytes)))
-        for matrix, sources in self._matrices:
-            for index, (weight, scale, bias) in enumerate(sources):
-                matrix.upload(device, index, weight.data, staging, weight.release)
+        for matrix, sources in self._matrices.items():
+            for index, source in enumerate(sources):
+                for first, rows in source.pieces(matrix.rows_within(index, staging)):
+                    matrix.upload(device, index, rows, staging, first)
                 if matrix.affine:
-                    n_rows, factors = matrix.tensors[index][1], _values(scale) if scale else np.ones(1)
-                    offsets = _values(bias) if bias else np.zeros(n_rows)
-                    matrix.write_affine(device, index, factors.repeat(n_rows // len(factors)), offsets)
+                    matrix.write_affine(device, index, *source.affine())
         device.wait()
+
+
+def _taken(extent: Extent) -> Taken:
+    return extent if isinstance(extent, Taken) else Taken(extent, (range(extent),))
 
 
 def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
     """llama.cpp's tools drop leading dimensions of 1."""
     return _trimmed(shape[1:]) if len(shape) > 1 and shape[0] == 1 else tuple(shape)
-
-
-def _values(tensor: TensorInfo) -> np.ndarray:
-    return tensor.data.view(_VECTOR_TYPES[tensor.type]).astype(np.float32)

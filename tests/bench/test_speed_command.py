@@ -107,7 +107,7 @@ def test_what_cannot_be_done_is_said_before_measuring(bench, monkeypatch):
 
 def test_a_deep_cache_is_really_filled(model):
     context = syclama.load(model).context(2000)
-    ours = Ours(Sizes(0, 1, 3 * FILL_BLOCK + 5), context._engine.device, context._layout)
+    ours = Ours(Sizes(0, 1, 3 * FILL_BLOCK + 5), context._engine)
     ours.prepare(warm_up=True)
     pool, pages, device = context._layout.pools[0], ours.engine.tables[None][0].pages, ours.engine.device
     first, copied = (device.read(pool.page(pages[index]), pool.shape.page_bytes, np.uint8) for index in (1, 17))

@@ -1,0 +1,133 @@
+"""Laying a model out over devices: on one, on a card with the CPU's help, or across ranks."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from gguf_io import GGUFFile
+from sycl_backend import Device, DeviceFacts, Error
+from sycl_backend.device import host_device, host_facts
+from syclama.models import describe
+from syclama.ranks import launch
+from syclama.ranks.devices import device_for
+from syclama.ranks.follower import follow
+from syclama.ranks.group import Group, LeadingEngine
+from syclama.ranks.wire import Seat
+from syclama.runtime.engine import Engine
+from syclama.runtime.fit import require_room
+from syclama.runtime.layout import Layout
+from syclama.runtime.network import AttentionState, Network
+from syclama.runtime.part import Indivisible, Offload, Part
+
+MAX_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What the flags ask for."""
+
+    devices: tuple[str, ...] = ()
+    threads: int | None = None
+    split: Literal["none", "tensor", "context"] = "none"
+    n_ranks: int = 1
+    gpu_layers: int | None = None
+    cpu_mixtures: int = 0
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.devices or (("cpu",) if self.gpu_layers == 0 else ())
+
+    def device_at(self, seat: Seat) -> Device:
+        return device_for(seat, self.names, self.threads)
+
+    def part_for(self, file: GGUFFile, facts: DeviceFacts, rank: int = 0) -> Network:
+        """The part of the model that `rank` holds on a device like `facts`."""
+        whole = describe(file, facts)
+        offload = self._offload(whole)
+        if self.n_ranks > 1:
+            if any(offload):
+                raise Error("-ngl and --cpu-moe cannot be combined with several ranks")
+            return self._divided(file, facts, rank)
+        if not any(offload):
+            return whole
+        network = describe(file, facts, Part(offload=offload))
+        network.host = describe(file, host_facts(self.threads), Part(offload=offload, is_host=True))
+        return network
+
+    def _offload(self, whole: Network) -> Offload:
+        total, asked = len(whole.states), self.gpu_layers
+        n_layers = total - asked if asked and 0 < asked < total else 0
+        lenders = [s.source for s in whole.states if isinstance(s, AttentionState) and s.source is not None]
+        if n_layers > min(lenders, default=total):
+            raise Error(f"-ngl {asked} would part layers that share a cache; use -ngl {total - min(lenders)} or more")
+        has_experts = any("_exps." in name for name in whole.weights.file.tensors)
+        return Offload(n_layers, min(self.cpu_mixtures, total) if has_experts else 0)
+
+    def _divided(self, file: GGUFFile, facts: DeviceFacts, rank: int) -> Network:
+        def divides(size: int) -> bool:
+            try:
+                return bool(describe(file, facts, Part(self.split, 0, size)))
+            except Indivisible:
+                return False
+
+        try:
+            return describe(file, facts, Part(self.split, rank, self.n_ranks))
+        except Indivisible as obstacle:
+            counts = ", ".join(str(size) for size in range(2, MAX_RANKS + 1) if divides(size))
+            advice = f"the rank counts that work are {counts}" if counts else "no count of ranks above 1 works"
+            raise Error(f"{file.path}: {obstacle}; {advice}, and -sm context takes any") from None
+
+
+class Devices:
+    """The opened devices of a placement. Under `mpiexec`, only rank 0 returns from making it."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._connections = None
+        self.seat = Seat(0, placement.n_ranks, 0, placement.n_ranks)
+        if placement.split != "none" and launch.mpi_size() > 1:
+            self.seat, self._connections = launch.meet_through_mpi()
+            if self.seat.rank:
+                follow(self.seat, *self._connections)
+            placement = replace(placement, n_ranks=self.seat.size)
+            self.group  # noqa: B018 - from here on, the others must be dismissed when this process ends
+        self.placement = placement
+        self.device = placement.device_at(self.seat)
+        self.descriptions = [self.device.facts.describe()]
+        self._models: dict[int, int] = {}
+
+    @cached_property
+    def group(self) -> Group:
+        if self._connections is not None:
+            return Group(self.seat, self._connections)
+        connections, children = zip(*launch.start_followers(self.seat.size), strict=True)
+        return Group(self.seat, list(connections), children)
+
+    def describe(self, file: GGUFFile) -> Network:
+        return self.placement.part_for(file, self.device.facts)
+
+    def upload(self, network: Network) -> None:
+        """Each rank and device loads its own part."""
+        if self.seat.size > 1:
+            self._models[id(network)] = number = self.group.number_for(network)
+            path = str(network.weights.file.path.absolute())
+            self.group.tell("model", number, path, self.placement.split, self.placement.names, self.placement.threads)
+        network.weights.upload(self.device)
+        if network.host:
+            network.host.weights.upload(host_device(network.host.weights.facts))
+            self.descriptions[1:] = [f"with {network.host.weights.facts.describe()}"]
+        if self.seat.size > 1:
+            self.descriptions[1:] = self.group.answers()
+
+    def engine(self, layout: Layout) -> Engine:
+        if self.seat.size == 1:
+            return Engine(self.device, layout)
+        return LeadingEngine(self.device, layout, self.group, self._models[id(layout.network)])
+
+    def load(self, layout: Layout) -> Engine:
+        """Load the weights and allocate the context, if both fit."""
+        require_room(self.device, layout, layout.network.weights.nbytes)
+        self.upload(layout.network)
+        return self.engine(layout)
+
+    def __str__(self) -> str:
+        return ", ".join(self.descriptions) + (f", split by {self.placement.split}" if self.seat.size > 1 else "")

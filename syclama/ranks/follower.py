@@ -1,0 +1,90 @@
+"""A rank other than 0: it does as it is told until it is dismissed, or rank 0 is gone."""
+
+import os
+import queue
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import numpy as np
+
+from sycl_backend import Error
+from sycl_backend.oneccl import CollectiveError, Communicator
+from syclama.files import open_model_file
+from syclama.models import describe
+from syclama.ranks.devices import device_for
+from syclama.ranks.wire import Seat, receive, send
+from syclama.runtime.engine import Batch, Engine
+from syclama.runtime.fit import layout_for
+from syclama.runtime.layout import Settings
+from syclama.runtime.part import Part
+
+_VERDICT_SECONDS = 3  # for rank 0 to find out who has died
+
+
+class Follower:
+    def __init__(self, seat: Seat, leader: Connection) -> None:
+        self._seat, self._leader = seat, leader
+        self._kept: dict[int, Any] = {}  # models and engines
+
+    def join(self, invitation: str) -> None:
+        self._communicator = Communicator(*self._seat)
+        self._communicator.join(bytes.fromhex(invitation))
+
+    def model(self, number: int, path: str, split: Any, devices: list[str], threads: int | None) -> None:
+        device = device_for(self._seat, devices, threads)
+        network = describe(open_model_file(path), device.facts, Part(split, self._seat.rank, self._seat.size))
+        network.weights.upload(device)
+        self._kept[number] = network, device
+        send(self._leader, "answer", device.facts.describe())
+
+    def engine(self, number: int, model: int, settings: dict[str, Any]) -> None:
+        network, device = self._kept[model]
+        layout = layout_for(device, network, Settings.from_plain(settings))
+        layout.links.communicator = self._communicator
+        self._kept[number] = Engine(device, layout)
+        send(self._leader, "answer", device.allocated_bytes)
+
+    def obey(self, order: str, *arguments: Any) -> None:
+        if order in ("join", "model", "engine"):
+            getattr(self, order)(*arguments)
+        elif order == "drop":
+            self._kept.pop(arguments[0], None)
+        elif order == "forward":
+            self._kept[arguments[0]].forward([Batch(*batch) for batch in arguments[1]], np.empty((0, 0), np.float32))
+        elif order in ("truncate", "fork", "free"):
+            getattr(self._kept[arguments[0]], order)(*arguments[1:])
+
+
+def follow(seat: Seat, leader: Connection) -> NoReturn:
+    orders = queue.SimpleQueue[list[Any]]()
+
+    def listen() -> None:
+        """It ends the process itself, since the main thread may be inside a collective."""
+        while (order := receive(leader)) and order != ["stop"]:
+            orders.put(order)
+        if not order and seat.rank == 1:
+            print("\nerror: rank 0 has died, so the other ranks have stopped", file=sys.stderr, flush=True)
+        os._exit(int(not order))
+
+    threading.Thread(target=listen, daemon=True).start()
+    follower = Follower(seat, leader)
+    try:
+        while True:
+            follower.obey(*orders.get())
+    except Exception as error:
+        if isinstance(error, CollectiveError):
+            time.sleep(_VERDICT_SECONDS)
+        elif not isinstance(error, Error):
+            traceback.print_exc()
+        send(leader, "error", str(error))
+    while True:
+        time.sleep(60)
+
+
+if __name__ == "__main__":
+    descriptor, rank, size = map(int, sys.argv[1:])
+    follow(Seat(rank, size, rank, size), Connection(descriptor))

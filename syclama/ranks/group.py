@@ -1,0 +1,128 @@
+"""Rank 0's hold on the other ranks."""
+
+import atexit
+import os
+import queue
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from itertools import count
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn
+
+from sycl_backend import Device, Error
+from sycl_backend.oneccl import CollectiveError, Communicator
+from syclama.ranks.wire import Seat, receive, send
+from syclama.runtime.engine import Batch, Engine
+from syclama.runtime.layout import Layout
+
+_PATIENCE_SECONDS = 5
+
+
+class Group:
+    def __init__(
+        self, seat: Seat, connections: list[Connection], children: Sequence[subprocess.Popen[bytes]] = ()
+    ) -> None:
+        self.seat, self._connections, self._children = seat, connections, children
+        self._answers, self._closing = queue.SimpleQueue[tuple[int, Any]](), threading.Lock()
+        self.numbers = count()  # for models and engines
+        self.dropped: list[int] = []  # of those, the ones that the others have yet to drop
+        atexit.register(self.close)
+        threading.Thread(target=self._watch, name="ranks", daemon=True).start()
+        self.communicator = Communicator(*seat)
+        invitation = self.communicator.invitation()
+        self.tell("join", invitation.hex())
+        self.communicator.join(invitation)
+
+    def _watch(self) -> None:
+        """The main thread may be inside a collective that will never end, so a rank's death ends the process here."""
+        while True:
+            index = self._connections.index(wait(self._connections)[0])  # type: ignore[arg-type]
+            match receive(self._connections[index]):
+                case ["answer", answer]:
+                    self._answers.put((index, answer))
+                case ["error", message]:
+                    return self._abort(f"rank {index + 1}: {message}")
+                case _:
+                    return self._abort(f"rank {index + 1} has died, so the other ranks have stopped")
+
+    def _abort(self, message: str) -> None:
+        if self._closing.acquire(blocking=False):
+            self._dismiss()
+            print(f"\nerror: {message}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def _dismiss(self) -> None:
+        for connection in self._connections:
+            with suppress(OSError):
+                send(connection, "stop")
+        for child in self._children:
+            try:
+                child.wait(_PATIENCE_SECONDS)
+            except subprocess.TimeoutExpired:
+                child.kill()
+                child.wait()
+
+    def close(self) -> None:
+        if self._closing.acquire(blocking=False):
+            self._dismiss()
+
+    def await_verdict(self, error: Exception) -> NoReturn:
+        """A broken connection or collective is how a rank's death first shows. The watcher will say which."""
+        threading.Event().wait(_PATIENCE_SECONDS)
+        self._abort(str(error))
+        raise Error(str(error))
+
+    def tell(self, *order: Any) -> None:
+        orders = [("drop", self.dropped.pop()) for _ in range(len(self.dropped))] + [order]
+        try:
+            for connection in self._connections:
+                for each in orders:
+                    send(connection, *each)
+        except OSError as error:
+            self.await_verdict(error)
+
+    def answers(self) -> list[Any]:
+        """One from each other rank, in order."""
+        return [answer for _, answer in sorted(self._answers.get() for _ in self._connections)]
+
+    def number_for(self, owner: object) -> int:
+        """The others keep their counterpart of `owner` under this number, for as long as it lives here."""
+        number = next(self.numbers)
+        weakref.finalize(owner, self.dropped.append, number).atexit = False
+        return number
+
+
+class LeadingEngine(Engine):
+    def __init__(self, device: Device, layout: Layout, group: Group, model: int) -> None:
+        self._group, self._number = group, group.number_for(self)
+        group.tell("engine", self._number, model, layout.settings.as_plain())
+        super().__init__(device, layout)
+        layout.links.communicator = group.communicator
+        group.answers()
+
+    def _announce(self, batches: Sequence[Batch]) -> None:
+        self._group.tell(
+            "forward", self._number, [(list(b.tokens), list(b.positions), b.n_wanted, b.seq) for b in batches]
+        )
+
+    def forward(self, batches: Sequence[Batch], logits: Any) -> None:
+        try:
+            super().forward(batches, logits)
+        except CollectiveError as error:
+            self._group.await_verdict(error)
+
+    def truncate(self, length: int, seq: Hashable = 0) -> None:
+        self._group.tell("truncate", self._number, length, seq)
+        super().truncate(length, seq)
+
+    def fork(self, source: Hashable, target: Hashable) -> None:
+        self._group.tell("fork", self._number, source, target)
+        super().fork(source, target)
+
+    def free(self, seq: Hashable) -> None:
+        self._group.tell("free", self._number, seq)
+        super().free(seq)

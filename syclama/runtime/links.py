@@ -1,0 +1,62 @@
+"""How a recording reaches past its own device: to the other ranks, or between a card and the CPU."""
+
+from typing import Any
+
+import numpy as np
+
+from graphs.attention import AttentionSpec, Call
+from graphs.attention.merge import Parts, merge
+from graphs.rows import Rows
+from sycl_backend import Device, HostStep, Recording, Scratch
+from sycl_backend.oneccl import Communicator
+
+
+class Links:
+    """A layout records with these, and its engine then fills in what they lead to."""
+
+    communicator: Communicator
+    host: Any  # the CPU's site
+
+    def __init__(self) -> None:
+        self._mail: dict[str, np.ndarray] = {}
+
+    def all_reduce(self, recording: Recording, rows: Rows) -> None:
+        def run(device: Device, places: Any) -> None:
+            self.communicator.all_reduce(device, places["rows"], rows.count * rows.stride)
+
+        recording.steps.append(HostStep("all-reduce", run, {"rows": rows.place}))
+
+    def join_attention(self, recording: Recording, spec: AttentionSpec, call: Call, n_ranks: int) -> None:
+        """Each rank has attended to its own keys. All of them merge all results, by their log-sum-exp."""
+        n_rows, size = spec.n_rows * spec.n_heads, spec.cache.layout.head_dim_v
+        assert call.out.stride == spec.n_heads * size
+        outs, sums = (Scratch(("gathered", name), 4 * n_ranks * n_rows * w) for name, w in (("out", size), ("lse", 1)))
+
+        def run(device: Device, places: Any) -> None:
+            self.communicator.all_gather(device, places["out"], n_rows * size, places["outs"])
+            self.communicator.all_gather(device, places["lse"], n_rows, places["sums"])
+
+        places = {"out": call.out.place, "lse": call.lse.at(0), "outs": outs.at(0), "sums": sums.at(0)}
+        recording.steps.append(HostStep("all-gather", run, places))
+        parts = Parts(outs, sums, n_ranks, (n_rows, spec.n_heads, 1), size)
+        merge(recording, spec, call, parts, carry=False, finish=False, grouped=False)
+
+    def send(self, recording: Recording, name: str, rows: Rows) -> None:
+        def run(device: Device, places: Any) -> None:
+            flat = np.empty((rows.count, rows.stride), np.float32)
+            device.read_into(flat.reshape(-1)[: (rows.count - 1) * rows.stride + rows.width], places["rows"])
+            self._mail[name] = flat[:, : rows.width]
+
+        recording.steps.append(HostStep("send", run, {"rows": rows.place}))
+
+    def receive(self, recording: Recording, name: str, rows: Rows) -> Rows:
+        def run(device: Device, places: Any) -> None:
+            padded = np.zeros((rows.count, rows.stride), np.float32)
+            padded[:, : rows.width] = self._mail.pop(name)
+            device.write(places["rows"], padded)
+
+        recording.steps.append(HostStep("receive", run, {"rows": rows.place}))
+        return rows
+
+    def visit_experts(self, recording: Recording, layer: int, n_tokens: int) -> None:
+        recording.steps.append(HostStep("experts", lambda device, places: self.host.run_experts(layer, n_tokens), {}))

@@ -1,0 +1,32 @@
+"""Rank 0 of a real group, as a program: it runs each model of a JSON list in pieces, and saves the logits."""
+
+import json
+import sys
+from dataclasses import replace
+
+import numpy as np
+
+import gguf_io
+from syclama.context import Context
+from syclama.placement import Devices, Placement
+from syclama.runtime.fit import layout_for
+from syclama.runtime.layout import Settings
+
+# One token leaves a rank with no key. Then a prompt, a short batch, and decode.
+CUTS = [1, 2, 290, 295, 296, 297]
+
+
+def logits_in_pieces(context, tokens):
+    context.eval(tokens[:9])
+    context.truncate(0)
+    return np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(tokens, CUTS)])
+
+
+if __name__ == "__main__":
+    size, tokens, cases = json.loads(sys.argv[1])
+    devices = Devices(Placement(("cpu",), split="tensor", n_ranks=size))
+    for path, split, cache, attn, output in cases:
+        devices.placement = replace(devices.placement, split=split)
+        network = devices.describe(gguf_io.read(path))
+        layout = layout_for(devices.device, network, Settings.parse(len(tokens), cache, cache, 128, attn, 256, True))
+        np.save(output, logits_in_pieces(Context(devices.load(layout), frozenset), tokens))

@@ -1,0 +1,72 @@
+"""-ngl and --cpu-moe, with two contexts on the CPU device in place of a card and the CPU."""
+
+import json
+
+import numpy as np
+import pytest
+
+import gguf_io
+from syclama.context import Context
+from syclama.placement import Devices, Placement
+from syclama.runtime.fit import layout_for
+from syclama.runtime.layout import Settings
+from tests.support.families import make_family
+from tests.support.models import random_tokens, transformers_logits, worst_nmse
+
+TOKENS = random_tokens(100)
+
+
+def context_for(path, **placement):
+    devices = Devices(Placement(("cpu",), **placement))
+    network = devices.describe(gguf_io.read(path))
+    layout = layout_for(devices.device, network, Settings.parse(128, "f32", "f32", 40, "auto", 256, True))
+    return Context(devices.load(layout), frozenset)
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "mixtures"), [("gemma3", 1, 0), ("gpt-oss", None, 99), ("qwen35moe", 2, 2), ("gemma4moe", 1, 99)]
+)
+def test_a_model_on_two_devices_gives_transformers_logits(family, tmp_path, name, layers, mixtures):
+    path, twin = family(name)
+    context, expected = context_for(path, gpu_layers=layers, cpu_mixtures=mixtures), transformers_logits(twin, TOKENS)
+    host, card = (site.device for site in context._engine.sites)
+    assert host.queue.sycl_context != card.queue.sycl_context
+    assert worst_nmse(context.eval(TOKENS[:90]), expected[89]) <= 1e-5
+    context.save(tmp_path / "cache")
+    for each in (context, context_for(path)):
+        each.restore(tmp_path / "cache")
+        logits = np.concatenate([each.eval(piece, all_logits=True) for piece in np.split(TOKENS[90:], [8, 9])])
+        assert worst_nmse(logits, expected[90:]) <= 1e-5
+
+
+def test_per_layer_embeddings_cross_to_a_card_with_other_kernels(tmp_path, monkeypatch):
+    twin = make_family("gemma4", num_kv_shared_layers=0, num_hidden_layers=2, layer_types=["full_attention"] * 2)
+    twin.save_pretrained(tmp_path)
+    gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
+    monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-plain")
+    context = context_for(tmp_path / "model.gguf", gpu_layers=1)
+    assert [site.device.facts.family for site in context._engine.sites] == ["cpu", "gpu"]
+    assert worst_nmse(context.eval(TOKENS[:5], all_logits=True), transformers_logits(twin, TOKENS[:5])) <= 1e-5
+
+
+def test_each_device_holds_only_its_own(cli, family):
+    path = family("qwen3moe")[0]
+    tensors = gguf_io.read(path).tensors
+
+    def planned(*flags):
+        return json.loads(cli("plan", "-m", path, "--for", "b580", "--json", *flags).out)["parts"]
+
+    (whole,), experts = planned(), sum(tensor.nbytes for name, tensor in tensors.items() if "_exps" in name)
+    card, host = planned("--cpu-moe")
+    assert (card["weights_bytes"], host["kv_bytes"]) == (whole["weights_bytes"] - experts, 0)
+    assert host["weights_bytes"] == pytest.approx(experts, abs=1024)
+    card, host = planned("-ngl", 1)
+    assert card["kv_bytes"] == host["kv_bytes"] == whole["kv_bytes"] / 2
+    assert card["weights_bytes"] == pytest.approx(whole["weights_bytes"] / 2, rel=0.01)
+    assert "use -ngl 4 or more" in cli("plan", "-m", family("gemma4")[0], "-ngl", 3).err
+
+
+def test_run_says_that_the_cpu_helps(cli, family):
+    flags = "run", "-m", family("qwen3moe")[0], "-p", "It was", "-n", 8, "--temp", 0, "-ctk", "f32", "-ctv", "f32"
+    helped = cli(*flags, "-ngl", 1, "-cmoe")
+    assert helped.out == cli(*flags).out and "), with " in helped.err

@@ -1,0 +1,68 @@
+"""Unchanged Hugging Face models, with our attention and cache."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import syclama
+from syclama.transformers import PagedCache
+from tests.support.families import make_family
+from tests.support.models import PROSE, random_tokens, transformers_logits, worst_nmse
+
+
+def ours(model):
+    other = copy.deepcopy(model)
+    other.set_attn_implementation("syclama")
+    return other
+
+
+def test_smollm_says_the_same_and_q8_0_takes_half_the_memory(smollm_folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm_folder)
+    options = {
+        **tokenizer(PROSE.read_text(encoding="utf-8").partition("\n")[0], return_tensors="pt"),
+        "max_new_tokens": 32,
+        "do_sample": False,
+    }
+
+    def load(**more):
+        return transformers.AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32, **more)
+
+    expected, model = load().generate(**options), load(attn_implementation="syclama")
+    full, small = PagedCache(512), PagedCache(512, "q8_0", "q8_0")
+    assert torch.equal(model.generate(**options, cache=full), expected)
+    assert torch.equal(model.generate(**options, cache=small)[:, :-28], expected[:, :-28])
+    assert small.nbytes / full.nbytes == 34 / 64
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt-oss", "gemma4"])
+def test_windows_softcaps_sinks_shared_caches_and_padding(name):
+    model, tokens = make_family(name), torch.tensor([random_tokens(60, seed) for seed in range(2)])
+    mask = (torch.arange(60) >= torch.tensor([[0], [17]])).long()
+    options = {"attention_mask": mask, "max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    expected, found = (
+        model.generate(tokens, **options),
+        ours(model).generate(tokens, **options, cache=PagedCache(80, "f32", "f32")),
+    )
+    assert worst_nmse(torch.stack(found.logits).numpy(), torch.stack(expected.logits).numpy()) < 1e-7
+    assert worst_nmse(transformers_logits(ours(model), tokens[0]), transformers_logits(model, tokens[0])) < 1e-7
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 4}])
+def test_beams_and_rolling_back(options):
+    model, tokens = make_family("qwen2"), torch.tensor([random_tokens(9) * 4])
+    options = options | {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+    found = ours(model).generate(tokens, **options, cache=PagedCache(64, "f32", "f32"))
+    assert torch.equal(found, model.generate(tokens, **options))
+
+
+def test_what_would_be_wrong_is_refused():
+    model, tokens = make_family("qwen2"), torch.tensor([random_tokens(9)])
+    with pytest.raises(syclama.Error, match='attn_implementation="syclama"'):
+        model.generate(tokens, max_new_tokens=3, cache=PagedCache())
+    with pytest.raises(syclama.Error, match="a mask of padding alone"):
+        ours(model)(tokens, torch.zeros(1, 1, 9, 9))
+    with pytest.raises(syclama.Error, match="another mask"):
+        ours(model)(tokens, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]]), use_cache=False)
