@@ -64,6 +64,7 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     const int n_rows = segment.n_rows * group;
     // Softmax and the result of row n belong to sub-group n.
     const int query = SUB_GROUP / group, head = kv_head * group + SUB_GROUP % group;
+    const Span seen = visible_keys(THE_RULES, segment, query);
     float top = NO_SCORE, total = 0;
     for (int i = ITEM; i < ROUND_UP(n_rows, ROWS) * PADDED_V; i += ITEMS) results[i / PADDED_V][i % PADDED_V] = 0;
 
@@ -79,7 +80,6 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
         }
         SYNC;
         if (SUB_GROUP < n_rows) {
-            const Span seen = visible_keys(THE_RULES, segment, query);
             local float *own = scores[SUB_GROUP];
             float peak = top;
             for (int j = LANE; j < chunk.count; j += LANES) {
