@@ -8,13 +8,27 @@ from pathlib import Path
 import pytest
 
 import gguf_io
+from tests.support import building
 from tests.support.families import save_family
 from tests.support.models import SMOLLM, save_tiny_llama
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-gpu-variants", action="store_true", help="check the GPU kernels for every format, slowly")
-    parser.addoption("--all-weight-types", action="store_true", help="quantize every model to every type, slowly")
+    parser.addoption("--exhaustive", action="store_true", help="cross every format, model and path, not a sample")
+
+
+def pytest_configure(config):
+    # Two workers share the cores, and the oracles' threads would spin against each other.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LLAMA_ARG_THREADS"):
+        os.environ.setdefault(name, "1")
+    if not config.getoption("exhaustive"):
+        building.build_quickly()
+
+
+@pytest.fixture
+def optimized(monkeypatch):
+    """Kernels are built as they are for users, on devices that have not built them yet."""
+    monkeypatch.setattr("sycl_backend.program.build_options", building.usual_options)
 
 
 @pytest.fixture(scope="session")

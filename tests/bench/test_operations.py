@@ -80,7 +80,7 @@ def test_gated_delta_net(variant):
 @pytest.mark.parametrize("name", CACHE_FORMATS)
 def test_attention_over_each_cache_type(name):
     cases = [case for case in cases_of("FLASH_ATTN_EXT") if case.type_K == case.type_V == name and case.hsk <= 256]
-    assert_pass(sample_of_kinds(cases, lambda case: (case.hsk, case.hsv, case.rotate), 1, 60, name)[:30], BEST)
+    assert_pass(sample_of_kinds(cases, lambda case: (case.hsk, case.hsv, case.rotate), 1, 16, name), BEST)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -88,7 +88,9 @@ def test_attention_on_each_variant(variant):
     def layout(case):
         return case.hsk, case.hsv, case.type_K, case.type_V
 
-    assert_pass(sample_of_kinds(cases_of("FLASH_ATTN_EXT"), layout, 3, 20, variant)[:40], variant)
+    # The gpu family is slow on a CPU, and its variants take different layouts.
+    n_layouts, cases = 1 if variant.startswith("gpu") else 2, cases_of("FLASH_ATTN_EXT")
+    assert_pass(sample_of_kinds(cases, layout, n_layouts, 14, variant), variant)
 
 
 def test_attention_on_inputs_that_broke_other_runtimes():

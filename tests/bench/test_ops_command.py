@@ -25,8 +25,8 @@ ROOT = Path(__file__).resolve().parents[2]
 FAULTS = {
     "a window off by one": (
         "graphs/attention/call.cl",
-        "position - rules.window + 1",
-        "position - rules.window + 2",
+        "position - rules.window)",
+        "position - rules.window + 1)",
         "path=tiled.*window=40",
     ),
     "a sink counted once per chunk": (

@@ -1,4 +1,4 @@
-"""Intel's own GPU compiler builds each kernel for real chips. `--all-gpu-variants` crosses formats and head sizes."""
+"""Intel's own GPU compiler builds each kernel for real chips. `--exhaustive` crosses formats and head sizes."""
 
 import os
 import re
@@ -128,7 +128,7 @@ def faults(kernel, label, assembly):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_compile_to_xmx_without_spills_or_fp64(program, chip, tmp_path, pytestconfig):
-    ocloc, kernels = program("ocloc"), labelled_kernels(CHIPS[chip], pytestconfig.getoption("all_gpu_variants"))
+    ocloc, kernels = program("ocloc"), labelled_kernels(CHIPS[chip], pytestconfig.getoption("exhaustive"))
 
     def check(number, kernel):
         assembly = compile_for(ocloc, chip, kernel, tmp_path / str(number))

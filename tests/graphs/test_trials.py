@@ -1,25 +1,18 @@
 """The guard for untried hardware, on a CPU that runs the gpu family with faults planted in it."""
 
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import syclama
 from bench.ops import reference
-from sycl_backend import Device, program
-from sycl_backend.discovery import select, with_kernels
+from sycl_backend import program
 from sycl_backend.onednn.sdpa import Sdpa
+from tests.support.devices import fresh_device
 from tests.support.models import random_tokens, transformers_logits, worst_nmse
 
 Q, K, V = (np.random.default_rng(seed).standard_normal((40, 2, 32), np.float32) for seed in range(3))
-
-
-def fresh_device(**changes):
-    """As a new process would open it."""
-    found = select("cpu")
-    return Device(found.handle, replace(with_kernels(found.facts, "gpu-16"), **changes))
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from bench.ops.guards import GuardedDevice
-from sycl_backend import DeviceFacts
+from sycl_backend import Device, DeviceFacts
 from sycl_backend.discovery import host_instruction_sets, select, with_kernels
 from sycl_backend.generations import CARDS, gpu_facts
 
@@ -14,6 +14,12 @@ VARIANTS = [*reversed(host_instruction_sets()), "plain-16", "gpu-16", "gpu-8", "
 CPU = DeviceFacts("a CPU", "cpu", "cpu", "x86-64", 8, 32 << 30, 16 << 30, isa="avx2", lanes=8)
 BATTLEMAGE = CARDS["b580"]
 INTEGRATED = gpu_facts("an Iris Xe", "xe-lp", 96, 12 << 30, discrete=False)
+
+
+def fresh_device(variant="gpu-16", **changes):
+    """As a new process would open it."""
+    found = select("cpu")
+    return Device(found.handle, replace(with_kernels(found.facts, variant), **changes))
 
 
 @cache

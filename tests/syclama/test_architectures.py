@@ -1,4 +1,4 @@
-"""Each architecture against transformers and llama.cpp. `pytest -s` prints the errors."""
+"""Each architecture against transformers and llama.cpp. `pytest -rP` prints the errors."""
 
 import numpy as np
 import pytest

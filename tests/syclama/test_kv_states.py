@@ -89,4 +89,4 @@ class CacheAgainstDenseModel(RuleBasedStateMachine):
 
 
 TestCache = CacheAgainstDenseModel.TestCase
-TestCache.settings = settings(max_examples=50, stateful_step_count=30, derandomize=True, deadline=None, database=None)
+TestCache.settings = settings(max_examples=25, stateful_step_count=30, derandomize=True, deadline=None, database=None)

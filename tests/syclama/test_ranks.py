@@ -51,9 +51,9 @@ def test_three_ranks_share_a_quantized_cache(family, tmp_path):
     assert_ranks_agree(3, [(family("gemma2")[0], "context", "q8_0", "auto")], tmp_path, 1e-3)
 
 
-def test_the_gpu_kernels_and_their_way_to_the_collectives(family, tmp_path):
+def test_the_gpu_familys_way_to_the_collectives(family, tmp_path):
     cases = [(family("mistral-window")[0], split, "f32", "auto") for split in MODES]
-    assert_ranks_agree(2, cases, tmp_path, 1e-4, SYCLAMA_KERNELS="gpu-16")
+    assert_ranks_agree(2, cases, tmp_path, 1e-4, SYCLAMA_KERNELS="gpu-plain")
 
 
 @pytest.mark.parametrize("name", MODELS)

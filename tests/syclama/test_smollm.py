@@ -1,7 +1,8 @@
-"""A real model against transformers and llama.cpp. `pytest -s` prints the divergences."""
+"""A real model against transformers and llama.cpp. `pytest -rP` prints the divergences."""
 
 import functools
 import warnings
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,12 +10,27 @@ import torch
 import transformers
 
 import syclama
+from tests.support.devices import fresh_device
 from tests.support.llama_cpp import llama_cpp_logits
 from tests.support.models import PROSE, transformers_logits
 
 N_TOKENS = 1500
 # The split path has one kernel for many rows and another for few, and its last tokens are plain decode.
 SPLIT_PIECES = [31] * 40 + [4] * 50 + [1] * 60
+BOUNDS = {("f16", "f16"): 1e-4, ("f16", "q8_0"): 2e-3, ("q8_0", "q8_0"): 1e-2}  # by the types of weights and cache
+PATHS = ["tiled", "fused", "chunked", "split"]
+SAMPLE = [
+    (("f16", "f16"), "tiled"),
+    (("f16", "q8_0"), "chunked"),
+    (("f16", "q8_0"), "split"),
+    (("q8_0", "q8_0"), "fused"),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "path" in metafunc.fixturenames:
+        chosen = product(BOUNDS, PATHS) if metafunc.config.getoption("exhaustive") else SAMPLE
+        metafunc.parametrize(("weights", "cache", "path"), [(*types, path) for types, path in chosen])
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +56,7 @@ def mean_kl(expected, found):
     return total / len(expected)
 
 
-@pytest.mark.parametrize("path", ["tiled", "fused", "chunked", "split"])
-@pytest.mark.parametrize(
-    ("weights", "cache", "bound"), [("f16", "f16", 1e-4), ("f16", "q8_0", 2e-3), ("q8_0", "q8_0", 1e-2)]
-)
-def test_logits_match_transformers(load, reference, weights, cache, bound, path):
+def test_logits_match_transformers(load, reference, weights, cache, path):
     tokens, expected = reference
     # A small budget keeps the chunks shorter than the text on any device.
     budget = 32 if path == "chunked" else 256
@@ -58,20 +70,16 @@ def test_logits_match_transformers(load, reference, weights, cache, bound, path)
         assert plan.tiling.keys < N_TOKENS
     divergence = mean_kl(expected, logits)
     print(f"{weights} weights, {cache} cache, {path}: mean KL {divergence:.2e}")
-    assert divergence <= bound
+    assert divergence <= BOUNDS[weights, cache]
 
 
-@pytest.mark.parametrize(
-    ("kernels", "weights", "cache", "bound"), [("gpu-16", "q8_0", "q8_0", 1e-2), ("gpu-8", "f16", "f16", 1e-4)]
-)
-def test_the_gpu_kernels_match_transformers(smollm_gguf, reference, monkeypatch, kernels, weights, cache, bound):
+def test_the_gpu_kernels_match_transformers(smollm_gguf, reference, optimized):
     """A short sample. With SYCLAMA_KERNELS set, the test above runs them in full."""
-    monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     tokens, expected = reference
     with warnings.catch_warnings(action="error"):
-        context = syclama.load(smollm_gguf(weights), "cpu").context(128, cache, cache)
+        context = syclama.load(smollm_gguf("q8_0"), fresh_device()).context(128, "q8_0", "q8_0")
     logits = [context.eval(piece, all_logits=True) for piece in np.split(tokens[:70], [64, 68, 69])]
-    assert mean_kl(expected[:70], np.concatenate(logits)) <= bound
+    assert mean_kl(expected[:70], np.concatenate(logits)) <= BOUNDS["q8_0", "q8_0"]
 
 
 @pytest.mark.parametrize(("kind", "bound"), [("q8_0", 1e-2), ("f16", 1e-4)])

@@ -1,6 +1,6 @@
 """Files from llama-quantize lose no more here than in llama.cpp.
 
-`--all-weight-types` crosses every model and type, against llama-cpp-python from the `peers` extra.
+`--exhaustive` crosses every model and type, against llama-cpp-python from the `peers` extra.
 """
 
 import functools
@@ -28,7 +28,7 @@ N_CTX, DEPTH = 256, 16
 
 def pytest_generate_tests(metafunc):
     everything = [(name, kind) for name in [*FAMILIES, "smollm"] for kind in TYPES + MIXES]
-    metafunc.parametrize(("name", "kind"), everything if metafunc.config.getoption("all_weight_types") else SAMPLE)
+    metafunc.parametrize(("name", "kind"), everything if metafunc.config.getoption("exhaustive") else SAMPLE)
 
 
 def mean_kl(expected, found):
@@ -52,7 +52,7 @@ def both_runtimes(peer, path, n_chunks):
 
 @pytest.fixture(scope="module")
 def peer(llama_cpp, pytestconfig):
-    everything = pytestconfig.getoption("all_weight_types")
+    everything = pytestconfig.getoption("exhaustive")
     return native_logits if everything else functools.partial(llama_cpp_log_probabilities, llama_cpp)
 
 
