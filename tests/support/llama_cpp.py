@@ -31,8 +31,11 @@ def llama_cpp_end_ids(llama_cpp, model):
 
 
 def llama_cpp_perplexity(llama_cpp, model, text_file, *options):
-    result = _run(llama_cpp("llama-perplexity"), "-m", model, "-f", text_file, "--no-escape", "--no-warmup", *options)
-    return final_estimate((result.stdout + result.stderr).decode(errors="replace"))
+    # It logs from a thread that it does not wait for at exit, so on a busy machine the last line can be lost.
+    for _ in range(5):
+        if "Final estimate" in (output := _score(llama_cpp, model, text_file, *options)):
+            break
+    return final_estimate(output)
 
 
 def llama_cpp_log_probabilities(llama_cpp, model, text_file, n_ctx, n_chunks):
@@ -40,7 +43,7 @@ def llama_cpp_log_probabilities(llama_cpp, model, text_file, n_ctx, n_chunks):
     with tempfile.NamedTemporaryFile() as saved:
         # Batches of 32 or more would go to BLAS in f32, in the builds that have it, and not to the type's own kernels.
         sizes = "-c", str(n_ctx), "-b", str(n_ctx), "-ub", "16", "--chunks", str(n_chunks), "-fa", "off"
-        llama_cpp_perplexity(llama_cpp, model, text_file, *sizes, "--kl-divergence-base", saved.name)
+        _score(llama_cpp, model, text_file, *sizes, "--kl-divergence-base", saved.name)
         contents = Path(saved.name).read_bytes()
     _, n_vocab, n_chunks = np.frombuffer(contents, np.int32, 3, 8)
     tokens = np.frombuffer(contents, np.int32, n_chunks * n_ctx, 20).reshape(n_chunks, n_ctx)
@@ -75,6 +78,11 @@ def llama_cpp_quantize(llama_cpp, model, output, kind, *options):
 def final_estimate(output):
     """The perplexity and its error, in llama-perplexity's words."""
     return tuple(map(float, re.search(r"Final estimate: PPL = (\S+) \+/- (\S+)", output).groups()))
+
+
+def _score(llama_cpp, model, text_file, *options):
+    result = _run(llama_cpp("llama-perplexity"), "-m", model, "-f", text_file, "--no-escape", "--no-warmup", *options)
+    return (result.stdout + result.stderr).decode(errors="replace")
 
 
 def _run(*command, stdin=""):
