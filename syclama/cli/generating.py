@@ -81,7 +81,11 @@ def add_template_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def template_source(arguments: argparse.Namespace) -> str | None:
-    return options.read_text(arguments.chat_template_file) if arguments.chat_template_file else None
+    if not (path := arguments.chat_template_file):
+        return None
+    if not (source := options.read_text(path)).strip():
+        raise Error(f"the chat template {path} is empty")
+    return source
 
 
 def sampling(arguments: argparse.Namespace, end_ids: frozenset[int]) -> dict[str, Any]:

@@ -147,6 +147,11 @@ def test_a_full_context_forgets_the_oldest_turns_and_says_so(chat):
     assert "[the answer fills the whole context; raise -c]" in chat("Hello\n", "-c", 64).err
 
 
+def test_an_empty_template_file_is_named(chat, tmp_path):
+    (path := tmp_path / "empty.jinja").touch()
+    assert chat("Hello\n", "--chat-template-file", path) == (1, "", f"error: the chat template {path} is empty\n")
+
+
 def test_a_model_with_no_template_and_a_draft_with_another_vocabulary(cli, tiny, tmp_path):
     assert "has no chat template; give one with" in cli("chat", "-m", tiny.path).err
     tokens = gguf_io.read(tiny.path).require("tokenizer.ggml.tokens", list)
