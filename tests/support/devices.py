@@ -16,10 +16,10 @@ BATTLEMAGE = CARDS["b580"]
 INTEGRATED = gpu_facts("an Iris Xe", "xe-lp", 96, 12 << 30, discrete=False)
 
 
-def fresh_device(variant="gpu-16", **changes):
-    """As a new process would open it."""
+def fresh_device(**changes):
+    """The CPU with the gpu family, as a new process would open it."""
     found = select("cpu")
-    return Device(found.handle, replace(with_kernels(found.facts, variant), **changes))
+    return Device(found.handle, replace(with_kernels(found.facts, "gpu-16"), **changes))
 
 
 @cache
