@@ -41,11 +41,11 @@ def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
     """What SYCLAMA_KERNELS may name on this device."""
     gpu, variants = facts, dict[str, DeviceFacts]()
     if facts.kind == "cpu":
-        own = replace(facts, family="cpu", xmx=False, only=None)
+        own = replace(facts, family="cpu", xmx=False, block_2d=False, only=None)
         for isa in host_instruction_sets():
             variants["cpu"] = variants[isa] = replace(own, isa=isa, lanes=16 if isa == "avx512-vnni" else 8)
-        gpu = replace(facts, family="gpu", isa="plain", lanes=16, xmx=True)
-        variants |= {"gpu-16": gpu, "gpu-8": replace(gpu, lanes=8)}
+        gpu = replace(facts, family="gpu", isa="plain", lanes=16, xmx=True, block_2d=True)
+        variants |= {"gpu-16": gpu, "gpu-8": replace(gpu, lanes=8, block_2d=False)}
     no_xmx = replace(variants.get("gpu-8", gpu), xmx=False)
     return variants | {"gpu": gpu, "gpu-no-xmx": no_xmx, "gpu-plain": replace(gpu, only="")}
 
@@ -69,6 +69,7 @@ def _facts(device: dpctl.SyclDevice) -> DeviceFacts:
         max_allocation_bytes=min(facts.max_allocation_bytes, device.max_mem_alloc_size),
         driver=device.driver_version,
         xmx="cl_intel_subgroup_matrix_multiply_accumulate" in opencl.extensions(device),
+        block_2d="cl_intel_subgroup_2d_block_io" in opencl.extensions(device),
         lanes=min(device.sub_group_sizes),
     )
 

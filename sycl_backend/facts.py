@@ -1,5 +1,6 @@
 """What planning needs to know of a device. Plain data, so that any device can be planned for on any machine."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,16 +20,24 @@ class DeviceFacts:
     driver: str = ""
     discrete: bool = False
     xmx: bool = False  # on a CPU, the XMX kernels run with its plain twin
+    block_2d: bool = False  # it has 2D block loads and prefetch; on a CPU, their plain twins run
     isa: InstructionSet = "plain"
     lanes: int = 16  # floats in a vector, or work-items in a sub-group; also the weight rows that are interleaved
     stage_f16: bool = False  # makes a CPU stage oneDNN's operands in FP16 as a GPU does, for tests
     flops_a_call: int = 1 << 62  # of attention, that one launch may take without tripping the driver's watchdog
     unfused_head_sizes: tuple[int, ...] = ()
     rejected: frozenset[str] = frozenset()  # the fast variants that failed their trial on this device
+    fastest: frozenset[tuple[str, str]] = frozenset()  # each job that was timed here, and the variant that won
+    matmul: str | None = None  # "onednn" or "own", if prompts may use no other
     only: str | None = None  # if set, no fast variant but this one runs
 
     def allows(self, variant: str) -> bool:
         return variant not in self.rejected and self.only in (None, variant)
+
+    def pick(self, job: str, variants: Iterable[str]) -> str | None:
+        """The variant that was fastest at `job` here, or else the first that is allowed."""
+        allowed = [variant for variant in variants if self.allows(variant)]
+        return next((variant for variant in allowed if (job, variant) in self.fastest), allowed[0] if allowed else None)
 
     @property
     def crew(self) -> int:

@@ -52,6 +52,7 @@ def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: in
         max_allocation_bytes=MAX_ALLOCATION_BYTES,
         discrete=discrete,
         xmx=generation.xmx,
+        block_2d=generation.sub_group == 16,
         lanes=generation.sub_group,
         flops_a_call=compute_units * generation.flops_a_call_and_unit,
         unfused_head_sizes=generation.unfused_head_sizes,

@@ -1,51 +1,52 @@
 """Activations times a weight matrix, or times the experts that each token chose."""
 
-from collections.abc import Hashable, Iterator
-from itertools import accumulate as running_sums
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Protocol
 
-from graphs.matmul.matrix import Matrix, Slab
-from graphs.matmul.methods import XMX_TOKENS, choose_method, count_tasks, kernel_for
-from graphs.routing import CPU_TILE, Routes
+from dequant import Format
+from graphs.matmul import onednn, own
+from graphs.matmul.matrix import Matrix
+from graphs.matmul.methods import variant_name
+from graphs.matmul.product import Piece, Product
+from graphs.routing import Routes
 from graphs.rows import Rows
-from graphs.rowwise import Pending, to_operand
-from sycl_backend import DeviceFacts, Recording, Scratch, ceil_div, round_up
-
-_STREAMED_BYTES = 8192  # the least that is worth giving to a core when one token streams the weights
+from graphs.rowwise import Pending
+from sycl_backend import DeviceFacts, Recording
 
 
-class _Piece(NamedTuple):
-    """What one launch multiplies by."""
+class Multiplier(Protocol):
+    def candidates(self, facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
+        """Its ways to multiply a prompt, the likeliest to be fastest first."""
 
-    slab: Slab
-    n_rows: int  # of the result
-    first_column: int  # of the result
-    first_row: int  # of its tensor, at which the slab starts
-
-
-def _pieces(matrix: Matrix, routes: Routes | None) -> Iterator[_Piece]:
-    for slab in matrix.slabs:
-        if not routes:
-            yield _Piece(slab, slab.n_rows, slab.first_row, 0)
-            continue
-        for origin, (_, rows) in zip(matrix.first_rows, matrix.tensors, strict=True):
-            if origin < slab.first_row + slab.n_rows and slab.first_row < origin + rows:
-                yield _Piece(slab, rows // routes.n_experts, origin // routes.n_experts, slab.first_row - origin)
+    def record(self, recording: Recording, product: Product, pieces: Mapping[Piece, str | None]) -> None:
+        """Each piece has its candidate, or None if there was no choice or none is allowed."""
 
 
-def _operand_offsets(
-    facts: DeviceFacts, matrix: Matrix, n_tokens: int, routes: Routes | None
-) -> tuple[dict[Hashable, int], Scratch]:
-    """Room for each form that the input takes at any batch size, so that the largest batch's memory serves all."""
-    forms = dict.fromkeys(
-        choose_method(facts, slab.format, size, matrix.padded_rows, bool(routes))[:2]
-        for slab in matrix.slabs
-        for size in (1, 1 << 30)
-    )
-    rows = routes.most_places if routes else round_up(n_tokens, CPU_TILE if facts.family == "cpu" else XMX_TOKENS)
-    *offsets, end = running_sums((rows * form.row_bytes(matrix.columns) for _, form in forms), initial=0)
-    kind = "experts' operands" if routes else ("operands", matrix.padded_columns)
-    return dict(zip(forms, offsets, strict=True)), Scratch(kind, end)
+MULTIPLIERS: dict[str, Multiplier] = {"own": own, "onednn": onednn}
+
+
+def prompt_variants(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, tuple[str, str]]:
+    """The multiplier and candidate that each variant's name stands for."""
+    return {
+        variant_name(candidate, format, routed): (name, candidate)
+        for name, multiplier in MULTIPLIERS.items()
+        if facts.matmul in (None, name)
+        for candidate in multiplier.candidates(facts, format, routed)
+    }
+
+
+def job_name(format: Format, n_rows: int, columns: int, n_experts: int) -> str:
+    return f"prompt matmul of {f'{n_experts} experts of ' if n_experts else ''}{n_rows} x {columns} in {format}"
+
+
+def _choose(facts: DeviceFacts, product: Product, piece: Piece) -> tuple[str, str | None]:
+    if not product.is_prompt:
+        return "own", None
+    format, n_experts = piece.slab.format, product.routes.n_experts if product.routes else 0
+    variants = prompt_variants(facts, format, bool(n_experts))
+    variant = facts.pick(job_name(format, piece.n_rows, product.matrix.columns, n_experts), variants)
+    return variants[variant] if variant else ("own", None)
 
 
 def matmul(
@@ -61,43 +62,14 @@ def matmul(
     With `routes`, each tensor is a stack of experts. `x` has a row for each token or choice, and the products have
     one for each choice.
     """
-    facts, pending = recording.facts, x if isinstance(x, Pending) else Pending(x)
+    pending, n_experts = x if isinstance(x, Pending) else Pending(x), routes.n_experts if routes else 1
     assert pending.x.width == matrix.columns
-    n_tokens, n_experts = (routes.n_places, routes.n_experts) if routes else (pending.x.count, 1)
-    out = out or Rows.scratch(routes.n_choices if routes else n_tokens, matrix.padded_rows // n_experts)
-    size, n_spans = (routes.tile, routes.n_spans) if routes else (n_tokens, 1)
-    methods = {
-        piece: choose_method(facts, piece.slab.format, size, matrix.padded_rows, bool(routes))
-        for piece in _pieces(matrix, routes)
-        if n_tokens
-    }
-    offsets, operands = _operand_offsets(facts, matrix, n_tokens, routes)
-    for method in dict.fromkeys(methods.values()):
-        place, grouped = operands.at(offsets[method[:2]]), method.kernel in ("xmx", "dot")
-        to_operand(recording, pending, method.operand, method.tile, place, grouped, routes)
-    for index, (piece, method) in enumerate(methods.items()):
-        slab, tasks = piece.slab, count_tasks(method, piece.n_rows, n_tokens, n_spans, facts.lanes)
-        recording.launch(
-            kernel_for(slab.format, method, facts.lanes),
-            tasks,
-            ceil_div(_STREAMED_BYTES * tasks, n_spans * piece.n_rows * slab.format.row_bytes(matrix.padded_columns)),
-            index > 0,
-            weights=slab.buffer,
-            n_rows=slab.n_rows,
-            columns=matrix.padded_columns,
-            operand=operands.at(offsets[method[:2]]),
-            n_tokens=n_tokens,
-            out=out.place.at(4 * piece.first_column),
-            out_stride=out.stride,
-            accumulate=accumulate,
-            affine=matrix.affine and matrix.affine.at(4 * slab.first_row),
-            affine_stride=matrix.padded_rows if matrix.affine else 0,
-            expert_rows=piece.n_rows,
-            first_row=piece.first_row,
-            chosen=routes.chosen if routes else None,
-            owners=routes.owners if routes else None,
-            spans=routes.spans if routes else None,
-            **({"tile": method.tile} if method.kernel == "cpu" else {}),
-        )
+    out = out or Rows.scratch(routes.n_choices if routes else pending.x.count, matrix.padded_rows // n_experts)
+    product, shares = Product(pending, matrix, out, accumulate, routes), defaultdict[str, dict[Piece, str | None]](dict)
+    for piece in product.pieces() if out.count else ():
+        name, candidate = _choose(recording.facts, product, piece)
+        shares[name][piece] = candidate
+    for name, pieces in shares.items():
+        MULTIPLIERS[name].record(recording, product, pieces)
     tensors = zip(matrix.first_rows, matrix.tensors, strict=True)
     return [out.columns(first // n_experts, rows // n_experts) for first, (_, rows) in tensors]

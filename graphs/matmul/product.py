@@ -1,0 +1,43 @@
+"""One matmul, and the pieces of it that a launch or a call takes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphs.matmul.matrix import Matrix, Slab
+from graphs.routing import XMX_TILE, Routes
+from graphs.rows import Rows
+from graphs.rowwise import Pending
+
+PROMPT_TOKENS = 64
+
+
+class Piece(NamedTuple):
+    slab: Slab
+    n_rows: int  # of the result
+    first_column: int  # of the result
+    first_row: int  # of its tensor, at which the slab starts
+
+
+@dataclass(frozen=True)
+class Product:
+    x: Pending
+    matrix: Matrix
+    out: Rows
+    accumulate: bool
+    routes: Routes | None
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether arithmetic limits it, and not memory. Only then is there a choice of candidates."""
+        return self.routes.tile >= XMX_TILE if self.routes else self.x.x.count >= PROMPT_TOKENS
+
+    def pieces(self) -> Iterator[Piece]:
+        matrix, routes = self.matrix, self.routes
+        for slab in matrix.slabs:
+            if not routes:
+                yield Piece(slab, slab.n_rows, slab.first_row, 0)
+                continue
+            for origin, (_, rows) in zip(matrix.first_rows, matrix.tensors, strict=True):
+                if origin < slab.first_row + slab.n_rows and slab.first_row < origin + rows:
+                    yield Piece(slab, rows // routes.n_experts, origin // routes.n_experts, slab.first_row - origin)
