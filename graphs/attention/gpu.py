@@ -46,6 +46,19 @@ def tiled_shapes(layout: HeadLayout, facts: DeviceFacts) -> list[TiledShape]:
     return [shape for shape in shapes if shape]
 
 
+def tiled_job(spec: AttentionSpec) -> str:
+    return f"tiled attention over {spec.cache.layout}"
+
+
+def _named_shapes(spec: AttentionSpec, facts: DeviceFacts) -> dict[str, TiledShape]:
+    return {tiled_name(spec.cache.layout, shape.xmx): shape for shape in tiled_shapes(spec.cache.layout, facts)}
+
+
+def tiled_candidates(spec: AttentionSpec, facts: DeviceFacts) -> list[str]:
+    """The variants that fit the device, likeliest to be fastest first."""
+    return list(_named_shapes(spec, facts))
+
+
 @cache
 def _tiled_kernel(layout: HeadLayout, shape: TiledShape, large_registers: bool) -> Kernel:
     sizes = constants(SLICES=shape.slices, ITEMS=shape.items, KEYS=shape.keys)
@@ -62,9 +75,10 @@ def count_rounds(spec: AttentionSpec, facts: DeviceFacts) -> int:
 
 def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_rounds: int = 1) -> Variant:
     layout = spec.cache.layout
-    shape = next((shape for shape in tiled_shapes(layout, facts) if facts.allows(tiled_name(layout, shape.xmx))), None)
-    if shape is None:
+    name = facts.pick(tiled_job(spec), shapes := _named_shapes(spec, facts))
+    if name is None:
         return plain_variant(spec)
+    shape = shapes[name]
     n_blocks = ceil_div(spec.n_rows * spec.group, shape.items // shape.slices) + spec.n_sequences - 1
     common: dict[str, Argument] = {"n_blocks": n_blocks, "n_rounds": n_rounds}
     unit = "without XMX" if not shape.xmx else "on XMX" if facts.kind == "gpu" else "on XMX's plain twin"
@@ -82,6 +96,15 @@ def split_name(spec: AttentionSpec, facts: DeviceFacts) -> str:
     return f"split attention for {_split_rows(spec.group, facts)} rows over {spec.cache.layout}"
 
 
+def split_job(spec: AttentionSpec) -> str:
+    return f"split attention in groups of {spec.group} over {spec.cache.layout}"
+
+
+def split_candidates(spec: AttentionSpec, facts: DeviceFacts) -> list[str]:
+    """None if the batch has so many rows that the `split` path takes the tiled kernel."""
+    return [split_name(spec, facts)] if spec.n_queries * spec.group <= SPLIT_ROWS else []
+
+
 @cache
 def _split_kernel(layout: HeadLayout, rows: int) -> Kernel:
     sizes = constants(ROWS=rows, MOST_ROWS=SPLIT_ROWS, ITEMS=SPLIT_ITEMS, KEYS=_SPLIT_KEYS)
@@ -90,7 +113,7 @@ def _split_kernel(layout: HeadLayout, rows: int) -> Kernel:
 
 
 def split_variant(spec: AttentionSpec, facts: DeviceFacts) -> Variant:
-    if not facts.allows(split_name(spec, facts)):
+    if facts.pick(split_job(spec), split_candidates(spec, facts)) is None:
         return plain_variant(spec)
     kernel = _split_kernel(spec.cache.layout, _split_rows(spec.group, facts))
     return Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, "f32 operands")
