@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from bench.budget import report as budget
 from bench.ops import perf, report, suite
 from bench.ops.case import Case
 from bench.ops.guards import GuardedDevice
@@ -16,6 +17,7 @@ from bench.ops.peers import PEERS, import_peer
 from bench.ops.suite import Result
 from sycl_backend import Error, open_device
 from sycl_backend.discovery import select
+from sycl_backend.generations import CARDS
 from syclama.cli.console import Parser, bounded, guarded, say
 
 _FIELDS = ("backend_name", "op_name", "op_params", "test_mode", "supported", "passed", "error_message", "note")
@@ -35,9 +37,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "mode",
         nargs="?",
-        choices=("test", "perf", "support"),
+        choices=("test", "perf", "support", "budget"),
         default="test",
-        help="compare with float64 (default), time, or list what is supported",
+        help="compare with float64 (default), time, list what is supported, or count hot kernels' instructions",
     )
     add(
         "-o",
@@ -49,6 +51,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("-b", dest="device", metavar="DEVICE", help="SYCL0, SYCL1, ..., cpu or gpu (default: the best)")
     add("-p", dest="pattern", type=_pattern, default="", metavar="REGEX", help="only cases whose parameters match")
+    add("--for", dest="card", type=str.lower, choices=CARDS, help="in budget, the card to compile for")
     add("--output", type=str.lower, choices=("console", "csv", "json"), default="console")
     add(
         "--peer", type=str.lower, choices=PEERS, help="in perf, also time PyTorch's attention, or its Intel extension's"
@@ -68,10 +71,14 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="also write the device, driver, results and speeds, for a bug report",
     )
     arguments = parser.parse_args(argv)
-    if arguments.report and arguments.mode == "support":
+    if arguments.report and arguments.mode not in ("test", "perf"):
         parser.error("--report is for the test and perf modes")
     if arguments.peer and arguments.mode != "perf":
         parser.error("--peer is for the perf mode")
+    if (arguments.mode == "budget") != bool(arguments.card):
+        parser.error("the budget mode needs --for CARD, and no other mode takes it")
+    if arguments.mode == "budget" and (arguments.ops or arguments.device):
+        parser.error("the budget mode takes no -o or -b; choose its rows with -p")
     return arguments
 
 
@@ -170,4 +177,6 @@ def _run_and_report(arguments: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
+    if arguments.mode == "budget":
+        return guarded(lambda: budget.run(arguments.card, arguments.pattern, arguments.output))
     return guarded(lambda: _run_and_report(arguments) if arguments.report else _run(arguments, []))

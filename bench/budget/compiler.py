@@ -1,0 +1,55 @@
+"""Compiling a kernel for a chip with ocloc, and collecting its assembly."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from shutil import which
+
+from bench.budget.assembly import Assembly, read_assembly
+from bench.driver import find_driver
+from sycl_backend import DeviceFacts, Error, Kernel
+from sycl_backend.program import build_options, launch_text
+
+
+def find_ocloc(chip: str) -> list[str]:
+    """The command of the unpacked driver's, or else of one on PATH that knows `chip`."""
+    try:
+        return find_driver().ocloc
+    except Error:
+        if (path := which("ocloc")) and not subprocess.run([path, "ids", chip], capture_output=True).returncode:
+            return [path]
+        raise
+
+
+def _number(pattern: str, path: Path) -> int:
+    return max(map(int, re.findall(pattern, path.read_text())), default=0)
+
+
+def _kept_assembly(folder: Path, entry: str) -> Assembly:
+    """The compiler tries again after a spill, and dumps each attempt. The binary's notes tell which one it kept."""
+    newest_first = sorted(folder.glob("*.asm"), key=lambda path: -path.stat().st_mtime_ns)
+    texts = (path.read_text() for path in newest_first)
+    attempts = [read_assembly(text) for text in texts if f"//.kernel {entry}\n" in text]
+    spilled = max((_number(r"spill_size:\s+(\d+)", path) for path in folder.glob("*.zeinfo")), default=None)
+    return next((attempt for attempt in attempts if attempt.spilled_bytes == spilled), attempts[0])
+
+
+def compile_kernel(ocloc: Sequence[str], chip: str, facts: DeviceFacts, kernel: Kernel) -> Assembly:
+    with tempfile.TemporaryDirectory(prefix="syclama-") as name:
+        folder, (text, entry) = Path(name), launch_text(facts, kernel)
+        (folder / "kernel.cl").write_text(text, encoding="utf-8")
+        command = [*ocloc, "compile", "-file", "kernel.cl", "-device", chip, "-options", build_options(facts, kernel)]
+        environment = os.environ | {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": name}
+        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+        if result.returncode or not any(folder.glob("*.asm")):
+            lines = (result.stdout + result.stderr).splitlines()
+            cause = next((line for line in lines if "error" in line.lower()), "it left no assembly")
+            raise Error(f"ocloc could not compile {kernel.name} for {chip}: {cause}")
+        assembly = _kept_assembly(folder, entry)
+        # An array that stays in private memory costs as much as a spill, and is not reported as one.
+        private = _number(r"privateMemoryPerWI\W+i32 (\d+)", max(folder.glob("*_codegen.ll")))
+    return replace(assembly, spilled_bytes=assembly.spilled_bytes + private * facts.lanes)
