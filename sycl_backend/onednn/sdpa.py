@@ -2,29 +2,22 @@
 
 import time
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from sycl_backend.device import Device
 from sycl_backend.errors import Error
 from sycl_backend.memory import ALIGNMENT, Place, format_bytes, round_up
+from sycl_backend.onednn.engine import engine_and_stream
 from sycl_backend.onednn.graph import Partition, SdpaShape, logical_tensors, partition
 from sycl_backend.onednn.library import COMPILED_SHAPES, library
 
 _PORTS = ("q", "k", "v", "scale", "cap", "mask", "out", "lse")
 
 
-@cache
-def _engine_and_stream(device: Device) -> tuple[Any, Any]:
-    dnnl, queue = library(), device.queue
-    sycl_device, context = queue.sycl_device, queue.sycl_context
-    engine = dnnl.create("sycl_interop_engine", *(dnnl.pointer(x.addressof_ref()) for x in (sycl_device, context)))
-    return engine, dnnl.create("sycl_interop_stream", engine, dnnl.pointer(queue.addressof_ref()))
-
-
 class Sdpa:
     def __init__(self, device: Device, shape: SdpaShape) -> None:
-        self._engine, self._stream = _engine_and_stream(device)
+        self._engine, self._stream = engine_and_stream(device)
         self._device, self._logical = device, logical_tensors(shape)
         partitions = partition(shape, device.facts.kind)
         # oneDNN has no pattern with both a softcap and an additive mask, so that graph runs in several partitions.
