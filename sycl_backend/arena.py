@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from sycl_backend.device import Device, Event
+from sycl_backend.commands import Event
+from sycl_backend.device import Device
 from sycl_backend.memory import Buffer
 
 Slot = tuple[Hashable, int]  # a kind of scratch, and which of several that are in use at once

@@ -2,32 +2,29 @@
 
 import atexit
 import ctypes
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache, cached_property
-from types import SimpleNamespace
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sycl_backend import system
-from sycl_backend.discovery import select, with_kernels
-from sycl_backend.errors import Error
+from sycl_backend import cards, system
+from sycl_backend.commands import Commands, Event
+from sycl_backend.compiler import Programs
+from sycl_backend.errors import Error, Shortage
 from sycl_backend.facts import DeviceFacts
-from sycl_backend.memory import ALIGNMENT, Buffer, Place, footprint, format_bytes, pack
+from sycl_backend.memory import Buffer, Place, borrowed, footprint, format_bytes, pack
+from sycl_backend.opencl_commands import OpenClCommands
 from sycl_backend.profile import Profile
-from sycl_backend.program import Programs
-from sycl_backend.runtime import dpctl
 
-Event: TypeAlias = Any  # a dpctl.SyclEvent
-_REMEMBERED_PLACES = 64  # of one buffer
+if TYPE_CHECKING:
+    from sycl_backend.backend import Backend
 
-
-def is_complete(event: Event) -> bool:
-    return bool(event.execution_status == dpctl.event_status_type.complete)
+TRANSFER_BYTES = 8 << 20
 
 
 class _Allocation:
@@ -35,35 +32,59 @@ class _Allocation:
         self.memory = memory
 
 
+def _bytes_at(address: int, nbytes: int) -> np.ndarray:
+    return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
+
+
 class Device:
     guard_bytes = 0  # left free around each buffer, for a subclass that watches them
-    makes_trials = True  # of fast GPU kernels, before their first use
+    makes_trials = True  # and heeds those that were made before
 
     def __init__(
         self,
-        handle: dpctl.SyclDevice,
+        handle: Any,
         facts: DeviceFacts,
+        backend: "Backend | None" = None,
         profile: Profile | None = None,
-        context: dpctl.SyclContext | None = None,
+        context: Any = None,
         chip: str | None = None,
     ) -> None:
-        """The `context` is the device's default one unless given. With a `chip`, kernels come as SPIR-V made for it."""
-        self.profile, properties = profile, ("in_order", "enable_profiling") if profile else "in_order"
-        self.handle, self.facts = handle, facts
-        self.queue = dpctl.SyclQueue(*([context] if context else []), handle, property=properties)
-        self.programs = Programs(self.queue, facts, chip)
+        """`handle` and `context` are dpctl's. With a `chip`, kernels come as SPIR-V made for it."""
+        from sycl_backend.backend import default_backend
+        from sycl_backend.runtime import dpctl
+        from sycl_backend.sycl_commands import SyclCommands
+
+        self.handle, self.facts, self.profile, self.backend = handle, facts, profile, backend or default_backend()
+        properties = ("in_order", "enable_profiling") if profile else "in_order"
+        try:
+            self.queue = dpctl.SyclQueue(context or self.backend.context_for(handle), handle, property=properties)
+        except (dpctl.SyclQueueCreationError, dpctl.SyclContextCreationError):
+            raise Error(f"the driver could not open {facts.name}; restart it, or use -dev cpu") from None
+        self.commands: Commands = (
+            SyclCommands(self.queue, facts.name, chip) if chip else OpenClCommands(self.queue, facts.name)
+        )
+        self.programs = Programs(self.backend.compiler, self.commands, facts)
         self.allocated_bytes = 0
         self.tried: set[str] = set()
+        self.setbacks: dict[str, str] = {}  # variants that failed in use, each with its cause
         self._running: deque[tuple[Event, object]] = deque()
         atexit.register(self.queue.wait)
 
+    def give_up(self, variant: str, cause: str) -> None:
+        """For the rest of this process."""
+        if variant not in self.setbacks:
+            self.setbacks[variant] = cause
+            warnings.warn(f"on {self.facts.name}, {variant} gives way to our own kernel: {cause}", stacklevel=2)
+
     def free_bytes(self) -> int:
         free = self.facts.memory_bytes - self.allocated_bytes
-        return free if self.facts.discrete else min(free, system.available_memory())
+        if self.facts.discrete:
+            return max(0, free - cards.bytes_held_by_others(self.facts.pci_address))
+        return min(free, system.available_memory())
 
-    def shortage(self, nbytes: int, free: int, purpose: str, remedy: str = "") -> Error:
+    def shortage(self, nbytes: int, free: int, purpose: str, remedy: str = "") -> Shortage:
         needs = f"{purpose} needs {format_bytes(nbytes)}, and {self.facts.name} has {format_bytes(free)} free"
-        return Error(f"not enough memory: {needs}{remedy and '; ' + remedy}")
+        return Shortage(f"not enough memory: {needs}{remedy and '; ' + remedy}")
 
     def require_memory(self, nbytes: int, purpose: str, remedy: str = "") -> None:
         if nbytes > (free := self.free_bytes()):
@@ -85,10 +106,12 @@ class Device:
                 buffer.allocation, buffer.address = allocation, allocation.memory._pointer + offset
 
     def _allocate(self, size: int, purpose: str) -> _Allocation:
+        from sycl_backend.runtime import dpctl
+
         try:
             memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=128)
         except dpctl.memory.USMAllocationError:
-            raise Error(f"not enough memory: {self.facts.name} refused {format_bytes(size)} for {purpose}") from None
+            raise Shortage(f"not enough memory: {self.facts.name} refused {format_bytes(size)} for {purpose}") from None
         if self.facts.kind == "cpu" and size >= 2 * system.HUGE_PAGE:
             lead = -memory._pointer % system.HUGE_PAGE
             system.advise_huge_pages(memory._pointer + lead, size - lead)
@@ -110,51 +133,53 @@ class Device:
         self.write(buffer, array)
         return buffer
 
-    def usm(self, place: Place, nbytes: int = 1) -> Any:
-        """A dpctl object for the memory at `place`, which keeps that memory alive."""
-        buffer, offset = place.at(0)
-        assert -self.guard_bytes <= offset <= max(buffer.nbytes, ALIGNMENT) + self.guard_bytes
-        interface: dict[str, Any] = {"data": (buffer.address + offset, False), "shape": (nbytes,), "typestr": "|u1"}
-        interface |= {"strides": None, "version": 1, "syclobj": self.queue}
-        described = SimpleNamespace(__sycl_usm_array_interface__=interface, owner=buffer.allocation)
-        # A caller's array may be shared or host memory.
-        own = isinstance(buffer.allocation, _Allocation)
-        return dpctl.memory.MemoryUSMDevice(described) if own else dpctl.memory.as_usm_memory(described)
-
-    def argument(self, place: Place) -> Any:
-        """`usm`, remembered, since making one costs more than a launch."""
-        buffer, offset = place.at(0)
-        if offset not in buffer.arguments:
-            if len(buffer.arguments) >= _REMEMBERED_PLACES:
-                buffer.arguments.clear()
-            buffer.arguments[offset] = self.usm(place)
-        return buffer.arguments[offset]
-
-    @cached_property
-    def null_argument(self) -> Any:
-        """Stands in for a pointer that a kernel will not follow."""
-        return dpctl.memory.MemoryUSMDevice(1, queue=self.queue)
-
     def _host_view(self, place: Place, nbytes: int) -> np.ndarray:
         """A CPU device's memory is this process's own. Copying it here saves the queue's 50 us a transfer."""
         self.wait()
-        return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(place.at(0).address)), np.uint8)
+        return _bytes_at(place.at(0).address, nbytes)
+
+    @cached_property
+    def _transit(self) -> Buffer:
+        """Host memory that the driver knows. It would have to pin any other, such as a mapped file, for each copy."""
+        from sycl_backend.runtime import dpctl
+
+        try:
+            memory = dpctl.memory.MemoryUSMHost(TRANSFER_BYTES, queue=self.queue)
+        except dpctl.memory.USMAllocationError:
+            raise Shortage(f"not enough memory on the host for transfers to {self.facts.name}") from None
+        return borrowed(memory._pointer, TRANSFER_BYTES, memory)
+
+    def _pieces(self, array: np.ndarray, place: Place) -> Iterator[tuple[np.ndarray, np.ndarray, Place]]:
+        """Each piece of `array`, the transit memory of its size, and its place on the device."""
+        for first in range(0, array.size, TRANSFER_BYTES):
+            piece = array[first : first + TRANSFER_BYTES]
+            yield piece, _bytes_at(self._transit.address, piece.size), place.at(first)
 
     def write(self, place: Place, array: np.ndarray) -> None:
         """Copy `array` in, after all queued work. It returns when done, so the caller may overwrite the array."""
         source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         if self.facts.family == "cpu":
             self._host_view(place, source.size)[:] = source
-        elif source.size:
-            self.queue.memcpy(self.usm(place, source.size), source, source.size)
+            return
+        for piece, transit, target in self._pieces(source, place):
+            transit[:] = piece
+            self._transfer(target, self._transit, piece.size)
 
     def read_into(self, array: np.ndarray, place: Place) -> None:
         """Fill the contiguous `array`, after all queued work."""
         target = array.reshape(-1).view(np.uint8)
         if self.facts.family == "cpu":
             target[:] = self._host_view(place, target.size)
-        elif target.size:
-            self.queue.memcpy(target, self.usm(place, target.size), target.size)
+            return
+        for piece, transit, source in self._pieces(target, place):
+            self._transfer(self._transit, source, piece.size)
+            piece[:] = transit
+
+    def _transfer(self, target: Place, source: Place, nbytes: int) -> None:
+        try:
+            self.copy(target, source, nbytes)
+        finally:  # even when interrupted, since the next transfer writes over the transit memory
+            self.wait()
 
     def read(self, place: Place, shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
         array = np.empty(shape, dtype)
@@ -164,45 +189,16 @@ class Device:
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         if self.facts.family == "cpu":
             return self.write(target, self._host_view(source, nbytes))
-        pair = self.usm(target, nbytes), self.usm(source, nbytes)
-        self.retain(self.queue.memcpy_async(*pair, nbytes), pair)
+        self.retain(self.commands.copy(target.at(0), source.at(0), nbytes), (target, source))
 
     def retain(self, event: Event, owner: object) -> None:
         """Keep `owner`, and so all memory that it refers to, until `event` is complete."""
-        while self._running and is_complete(self._running[0][0]):
-            self._running.popleft()
         self._running.append((event, owner))
+        while len(self._running) > 1 and self._running[0][0].is_complete():
+            self._running.popleft()
 
     def wait(self) -> None:
         if self._running:
-            self._running[-1][0].wait()
-            self._running.clear()
-
-
-@cache
-def _open(handle: dpctl.SyclDevice, facts: DeviceFacts) -> Device:
-    return Device(handle, facts)
-
-
-@cache
-def host_device(facts: DeviceFacts) -> Device:
-    """The CPU, for what a card has no room for. Its context is its own, so that no pointer crosses by accident."""
-    handle = select("cpu").handle
-    return Device(handle, facts, context=dpctl.SyclContext([handle]))  # with no list it is the default one
-
-
-def host_facts(threads: int | None = None) -> DeviceFacts:
-    return _limited(with_kernels(select("cpu").facts, "cpu"), threads)
-
-
-def _limited(facts: DeviceFacts, threads: int | None) -> DeviceFacts:
-    limits = threads is not None and threads > 0 and facts.kind == "cpu"
-    return replace(facts, compute_units=min(threads or 0, facts.compute_units)) if limits else facts
-
-
-def open_device(name: "str | Device | None" = None, threads: int | None = None) -> Device:
-    """The device called `name`, or the best one, opened once a process. `threads` limits a CPU's kernels."""
-    if isinstance(name, Device):
-        return name
-    found = select(name)
-    return _open(found.handle, _limited(found.facts, threads))
+            self.commands.finish()
+            while self._running:
+                self._running.popleft()[0].wait()  # it has ended, but may have failed

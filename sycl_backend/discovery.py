@@ -1,15 +1,15 @@
-"""Finding devices, reading their facts, and choosing one."""
+"""A device's facts, the kernels that it can run, and its rank among the others."""
 
 import os
 from dataclasses import dataclass, replace
-from functools import cache
+from typing import Any
 
 from sycl_backend import opencl, system
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts, InstructionSet
-from sycl_backend.generations import gpu_architecture, gpu_facts
-from sycl_backend.runtime import dpctl
+from sycl_backend.generations import decode_version, gpu_architecture, gpu_facts
 
+_WORTHWHILE_ENGINES = 80  # an integrated GPU with fewer, and no XMX, has less arithmetic than the CPU beside it
 _AVX2_FLAGS = {"avx2", "fma", "f16c"}
 _AVX512_FLAGS = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
 _AVX512_VNNI_TARGETS = {"cascadelake", "icelake-client", "icelake-server", "sapphirerapids", "graniterapids"}
@@ -19,7 +19,7 @@ _AVX512_VNNI_TARGETS = {"cascadelake", "icelake-client", "icelake-server", "sapp
 class Found:
     label: str  # SYCL0, SYCL1, ..., best first
     facts: DeviceFacts
-    handle: dpctl.SyclDevice
+    handle: Any  # a dpctl device
 
 
 def instruction_sets(flags: frozenset[str], target: str) -> list[InstructionSet]:
@@ -56,47 +56,37 @@ def with_kernels(facts: DeviceFacts, kernels: str) -> DeviceFacts:
     return variants[kernels]
 
 
-def _facts(device: dpctl.SyclDevice) -> DeviceFacts:
+def read_facts(device: Any) -> DeviceFacts:
     name, units, memory = device.name.strip(), device.max_compute_units, device.global_mem_size
     if device.is_cpu:
         facts = DeviceFacts(name, "cpu", "cpu", "x86-64", units, memory, device.max_mem_alloc_size)
         return with_kernels(replace(facts, driver=device.driver_version), "cpu")
-    architecture = gpu_architecture(*opencl.ip_version(device))
+    architecture = gpu_architecture(*decode_version(opencl.ip_version(device)))
     facts = gpu_facts(name, architecture, units, memory, discrete=not opencl.shares_host_memory(device))
     # The driver knows better than the generation: Arrow Lake has XMX and Meteor Lake has not.
     return replace(
         facts,
         max_allocation_bytes=min(facts.max_allocation_bytes, device.max_mem_alloc_size),
         driver=device.driver_version,
+        pci_address=opencl.pci_address(device),
         xmx="cl_intel_subgroup_matrix_multiply_accumulate" in opencl.extensions(device),
         block_2d="cl_intel_subgroup_2d_block_io" in opencl.extensions(device),
         lanes=min(device.sub_group_sizes),
     )
 
 
-def preference(facts: DeviceFacts) -> tuple[bool, bool, int]:
-    return facts.kind != "gpu", not facts.discrete, -facts.memory_bytes if facts.kind == "gpu" else 0
+def as_asked(facts: DeviceFacts) -> DeviceFacts:
+    """With the kernels that the environment names."""
+    kernels, matmul = (os.environ.get(f"SYCLAMA_{name}", "").strip().lower() for name in ("KERNELS", "MATMUL"))
+    if matmul not in ("", "auto", "onednn", "own"):
+        raise Error(f"SYCLAMA_MATMUL is {matmul!r}, and may be auto, onednn or own")
+    facts = with_kernels(facts, kernels) if kernels else facts
+    return facts if matmul in ("", "auto") else replace(facts, matmul=matmul)
 
 
-@cache
-def find_devices() -> tuple[Found, ...]:
-    """The usable devices, best first. They are OpenCL's, since only that backend builds kernels from source."""
-    handles = [d for d in dpctl.get_devices(backend="opencl") if d.is_cpu or (d.is_gpu and "Intel" in d.vendor)]
-    ranked = sorted(((_facts(handle), handle) for handle in handles), key=lambda pair: preference(pair[0]))
-    return tuple(Found(f"SYCL{index}", facts, handle) for index, (facts, handle) in enumerate(ranked))
-
-
-def select(name: str | None) -> Found:
-    """The device called `name`: SYCL0, 0, cpu or gpu in any letter case. `none` is llama.cpp's word for the CPU."""
-    devices = find_devices()
-    if not devices:
-        raise Error("no SYCL device was found; unset ONEAPI_DEVICE_SELECTOR, and import syclama before dpctl or dpnp")
-    wanted = "0" if name is None else str(name).strip().lower().removeprefix("opencl:").replace("none", "cpu")
-    for index, found in enumerate(devices):
-        if wanted in (str(index), found.label.lower(), found.facts.kind):
-            kernels = os.environ.get("SYCLAMA_KERNELS", "").strip().lower()
-            return replace(found, facts=with_kernels(found.facts, kernels)) if kernels else found
-    if wanted == "gpu":
-        raise Error(f"no Intel GPU was found; {system.GPU_DRIVER_ADVICE}")
-    listing = ", ".join(f"{found.label} ({found.facts.kind})" for found in devices)
-    raise Error(f"there is no device {name!r}; this machine has {listing}")
+def preference(facts: DeviceFacts) -> tuple[int, int]:
+    """Cards come first, the largest before the others, and a weak integrated GPU last."""
+    if facts.kind == "cpu":
+        return 2, 0
+    strong = facts.xmx or (facts.architecture != "unknown" and facts.compute_units >= _WORTHWHILE_ENGINES)
+    return 0 if facts.discrete else 1 if strong else 3, -facts.memory_bytes

@@ -18,6 +18,7 @@ class DeviceFacts:
     memory_bytes: int
     max_allocation_bytes: int
     driver: str = ""
+    pci_address: str = ""
     discrete: bool = False
     xmx: bool = False  # on a CPU, the XMX kernels run with its plain twin
     block_2d: bool = False  # it has 2D block loads and prefetch; on a CPU, their plain twins run

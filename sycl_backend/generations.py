@@ -29,8 +29,16 @@ GENERATIONS = {
 }
 
 
+def decode_version(version: int) -> tuple[int, int]:
+    """The architecture and release in CL_DEVICE_IP_VERSION_INTEL, such as (20, 1) for the B580."""
+    if version >> 22:
+        return version >> 22, version >> 14 & 0xFF
+    # Drivers up to 2022 give a byte each to the generation, a family of its own numbering, and "discrete".
+    major, family, discrete = version >> 16, version >> 8 & 0xFF, version & 0xFF
+    return major, {7: 55 if discrete else 70, 8: 60}.get(family, 0)
+
+
 def gpu_architecture(major: int, release: int) -> str:
-    """From the numbers of CL_DEVICE_IP_VERSION_INTEL."""
     if major == 12:
         generations = ((55, "xe-lp"), (60, "alchemist"), (70, "ponte-vecchio"))
         return next((name for limit, name in generations if release < limit), "xe-lpg")

@@ -1,44 +1,39 @@
-"""The gpu family's way to run launches: one after another, with their arguments made ready once."""
+"""The gpu family's way to run launches: one after another, with their arguments set once."""
 
 import ctypes
 from collections.abc import Sequence
-from itertools import starmap
 from typing import Any
 
-from sycl_backend.device import Device, Event
-from sycl_backend.memory import Pointer, round_up
+from sycl_backend.commands import Event, Invocation
+from sycl_backend.device import Device
+from sycl_backend.memory import round_up
 from sycl_backend.program import TASKS_IN_GROUP
-from sycl_backend.recording import Argument, Launch
-from sycl_backend.source import Parameter
+from sycl_backend.recording import Launch
 
-_SCALARS: dict[str, Any] = {"int": ctypes.c_int, "long": ctypes.c_longlong, "float": ctypes.c_float}
+_SCALARS: dict[str, Any] = {"int": ctypes.c_int32, "long": ctypes.c_int64, "float": ctypes.c_float}
+
+
+def _invocation(device: Device, launch: Launch) -> Invocation:
+    kernel, given = launch.kernel, launch.arguments
+    built, entry, _ = device.programs.containing([kernel])
+    values = [given[p.name] if p.is_pointer else _SCALARS[p.declaration](given[p.name]) for p in kernel.parameters]
+    if kernel.group_size is not None:
+        return Invocation(built, entry, values, launch.tasks * kernel.group_size, kernel.group_size)
+    work_items = round_up(launch.tasks, TASKS_IN_GROUP)
+    return Invocation(built, entry, [ctypes.c_int32(launch.tasks), *values], work_items, TASKS_IN_GROUP)
 
 
 class Launcher:
     def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
         self._device = device
-        self._calls = [self._prepare(launch) for launch in launches]
+        self._calls = [device.commands.bind(_invocation(device, launch)) for launch in launches]
         self._names = [launch.kernel.name for launch in launches]
 
-    def _argument(self, parameter: Parameter, value: Argument) -> Any:
-        if isinstance(value, Pointer):
-            return self._device.argument(value)
-        if parameter.is_pointer:
-            return self._device.null_argument
-        return _SCALARS[parameter.declaration](value)
-
-    def _prepare(self, launch: Launch) -> tuple[Any, list[Any], list[int], list[int]]:
-        kernel = launch.kernel
-        entry = self._device.programs.containing([kernel]).entry
-        arguments = [self._argument(p, launch.arguments[p.name]) for p in kernel.parameters]
-        if kernel.group_size is not None:
-            return entry, arguments, [launch.tasks * kernel.group_size], [kernel.group_size]
-        work_items = round_up(launch.tasks, TASKS_IN_GROUP)
-        return entry, [ctypes.c_int(launch.tasks), *arguments], [work_items], [TASKS_IN_GROUP]
-
     def submit(self) -> Event:
-        events = list(starmap(self._device.queue.submit_async, self._calls))
-        if profile := self._device.profile:
-            for event, name in zip(events, self._names, strict=True):
-                profile.add_event(event, [(name, 1.0)])
+        commands = self._device.commands
+        if not (profile := self._device.profile):
+            return commands.submit(self._calls)
+        events = [commands.submit([call]) for call in self._calls]
+        for event, name in zip(events, self._names, strict=True):
+            profile.add_event(event, [(name, 1.0)])
         return events[-1]

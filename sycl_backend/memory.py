@@ -24,11 +24,11 @@ def format_bytes(count: int) -> str:
 class Buffer:
     """`nbytes` of device memory, with an address once `Device.allocate` has backed it."""
 
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
+    def __init__(self, nbytes: int, holds_addresses: bool = False) -> None:
+        """A kernel that gets a buffer that `holds_addresses` may reach any of the device's memory through it."""
+        self.nbytes, self.holds_addresses = nbytes, holds_addresses
         self.address = 0
         self.allocation: Any = None  # shared with its neighbours, and freed with the last of them
-        self.arguments: dict[int, Any] = {}  # recent places in it, by offset, as a launch takes them
 
     def at(self, offset: int) -> "Pointer":
         return Pointer(self, offset)
@@ -56,6 +56,12 @@ class Pointer(NamedTuple):
 
 
 Place = Buffer | Pointer
+
+
+def borrowed(address: int, nbytes: int, owner: object) -> Buffer:
+    buffer = Buffer(nbytes)
+    buffer.address, buffer.allocation = address, owner
+    return buffer
 
 
 def footprint(buffers: Iterable[Buffer]) -> int:

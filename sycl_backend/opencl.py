@@ -1,79 +1,103 @@
-"""The few OpenCL queries that dpctl does not pass on: a device's extensions and version, and a compiler's log."""
+"""OpenCL's C API, on the objects that lie under dpctl's. Unlike dpctl it reports every fault, and gives binaries."""
 
+import ctypes
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
-from sycl_backend.runtime import dpctl
 from sycl_backend.system import library_path
 
-_DECLARATIONS = """
-void *_ZNK4sycl3_V16device9getNativeEv(void *);
-void *_ZNK4sycl3_V17context9getNativeEv(void *);
-int clGetDeviceInfo(void *, unsigned, size_t, void *, size_t *);
-void *clCreateProgramWithSource(void *, unsigned, const char **, const size_t *, int *);
-int clBuildProgram(void *, unsigned, void **, const char *, void *, void *);
-int clGetProgramBuildInfo(void *, void *, unsigned, size_t, void *, size_t *);
-int clReleaseProgram(void *);
-"""
-_SINGLE_FP_CONFIG, _EXTENSIONS, _HOST_UNIFIED_MEMORY, _BUILD_LOG = 0x101B, 0x1030, 0x1035, 0x1183
-_IP_VERSION_INTEL = 0x4250
+_TYPES = {"p": c_void_p, "i": c_int, "u": c_uint, "z": c_size_t, "s": c_char_p}
+# The result's type, and then the parameters'.
+_FUNCTIONS = {
+    "BuildProgram": "ipupspp",
+    "CreateKernel": "ppsp",
+    "CreateProgramWithBinary": "ppuppppp",
+    "CreateProgramWithSource": "ppuppp",
+    "EnqueueMarkerWithWaitList": "ipupp",
+    "EnqueueNDRangeKernel": "ippupppupp",
+    "Finish": "ip",
+    "Flush": "ip",
+    "GetDeviceInfo": "ipuzpp",
+    "GetEventInfo": "ipuzpp",
+    "GetEventProfilingInfo": "ipuzpp",
+    "GetExtensionFunctionAddressForPlatform": "pps",
+    "GetProgramBuildInfo": "ippuzpp",
+    "GetProgramInfo": "ipuzpp",
+    "ReleaseEvent": "ip",
+    "ReleaseKernel": "ip",
+    "ReleaseProgram": "ip",
+    "SetKernelArg": "ipuzp",
+    "SetKernelExecInfo": "ipuzp",
+    "WaitForEvents": "iup",
+}
+_EXTENSION_FUNCTIONS = {"EnqueueMemcpyINTEL": "ipuppzupp", "SetKernelArgMemPointerINTEL": "ipup"}
+_SINGLE_FP_CONFIG, _EXTENSIONS, _PLATFORM, _HOST_UNIFIED_MEMORY = 0x101B, 0x1030, 0x1031, 0x1035
+_PCI_BUS_INFO, _IP_VERSION_INTEL = 0x410F, 0x4250
 _CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 7
 
 
+def _declared(signatures: dict[str, str], find: Callable[[str], Any]) -> SimpleNamespace:
+    kinds = {name: ctypes.CFUNCTYPE(*map(_TYPES.__getitem__, letters)) for name, letters in signatures.items()}
+    return SimpleNamespace(**{name: kind(find(f"cl{name}")) for name, kind in kinds.items()})
+
+
 @cache
-def _libraries() -> tuple[Any, Any, Any]:
-    import cffi
-
-    ffi = cffi.FFI()
-    ffi.cdef(_DECLARATIONS)
-    return ffi, ffi.dlopen(library_path("sycl")), ffi.dlopen(library_path("opencl"))
+def api() -> SimpleNamespace:
+    loader = ctypes.CDLL(library_path("opencl"))
+    return _declared(_FUNCTIONS, lambda name: (name, loader))
 
 
-def _native_device(device: dpctl.SyclDevice) -> Any:
-    ffi, sycl, _ = _libraries()
-    return sycl._ZNK4sycl3_V16device9getNativeEv(ffi.cast("void *", device.addressof_ref()))
+def usm_api(device: Any) -> SimpleNamespace:
+    platform, find = _number(device, _PLATFORM), api().GetExtensionFunctionAddressForPlatform
+    return _declared(_EXTENSION_FUNCTIONS, lambda name: find(platform, name.encode()))
 
 
-def _query(function: Any, *arguments: Any) -> bytes:
+def native(sycl_object: Any) -> int:
+    """The OpenCL handle under a dpctl device, context or queue."""
+    kind = type(sycl_object).__name__.removeprefix("Sycl").lower()
+    symbol = f"_ZNK4sycl3_V1{len(kind)}{kind}9getNativeE{'Ri' if kind == 'queue' else 'v'}"
+    function = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)((symbol, ctypes.CDLL(library_path("sycl"))))
+    return int(function(sycl_object.addressof_ref(), byref(c_int())))
+
+
+def query(function: Any, *arguments: Any) -> bytes:
     """The answer to a clGet...Info call; empty where the driver does not know the question."""
-    ffi = _libraries()[0]
-    size = ffi.new("size_t *")
-    if function(*arguments, 0, ffi.NULL, size):
+    size = c_size_t()
+    if function(*arguments, 0, None, byref(size)):
         return b""
-    answer = ffi.new("char[]", size[0])
-    function(*arguments, size[0], answer, ffi.NULL)
-    return bytes(ffi.buffer(answer))
+    answer = ctypes.create_string_buffer(size.value)
+    function(*arguments, size.value, answer, None)
+    return answer.raw
 
 
-def _device_info(device: dpctl.SyclDevice, key: int) -> bytes:
-    return _query(_libraries()[2].clGetDeviceInfo, _native_device(device), key)
+def _info(device: Any, key: int) -> bytes:
+    return query(api().GetDeviceInfo, native(device), key)
 
 
-def extensions(device: dpctl.SyclDevice) -> frozenset[str]:
-    return frozenset(_device_info(device, _EXTENSIONS).rstrip(b"\0").decode().split())
+def _number(device: Any, key: int) -> int:
+    return int.from_bytes(_info(device, key), "little")
 
 
-def shares_host_memory(device: dpctl.SyclDevice) -> bool:
-    return any(_device_info(device, _HOST_UNIFIED_MEMORY))
+def extensions(device: Any) -> frozenset[str]:
+    return frozenset(_info(device, _EXTENSIONS).rstrip(b"\0").decode().split())
 
 
-def divides_exactly(device: dpctl.SyclDevice) -> bool:
-    return bool(int.from_bytes(_device_info(device, _SINGLE_FP_CONFIG), "little") & _CORRECTLY_ROUNDED_DIVIDE_SQRT)
+def shares_host_memory(device: Any) -> bool:
+    return bool(_number(device, _HOST_UNIFIED_MEMORY))
 
 
-def ip_version(device: dpctl.SyclDevice) -> tuple[int, int]:
-    """An Intel GPU's architecture and release numbers, such as (20, 1) for the B580."""
-    version = int.from_bytes(_device_info(device, _IP_VERSION_INTEL), "little")
-    return version >> 22, version >> 14 & 0xFF
+def divides_exactly(device: Any) -> bool:
+    return bool(_number(device, _SINGLE_FP_CONFIG) & _CORRECTLY_ROUNDED_DIVIDE_SQRT)
 
 
-def build_log(queue: dpctl.SyclQueue, text: str, options: str) -> str:
-    """Build `text` again to learn why it failed."""
-    ffi, sycl, opencl = _libraries()
-    device = _native_device(queue.sycl_device)
-    context = sycl._ZNK4sycl3_V17context9getNativeEv(ffi.cast("void *", queue.sycl_context.addressof_ref()))
-    program = opencl.clCreateProgramWithSource(context, 1, [ffi.new("char[]", text.encode())], ffi.NULL, ffi.NULL)
-    opencl.clBuildProgram(program, 1, [device], options.encode(), ffi.NULL, ffi.NULL)
-    log = _query(opencl.clGetProgramBuildInfo, program, device, _BUILD_LOG)
-    opencl.clReleaseProgram(program)
-    return log.rstrip(b"\0").decode(errors="replace")
+def ip_version(device: Any) -> int:
+    return _number(device, _IP_VERSION_INTEL)
+
+
+def pci_address(device: Any) -> str:
+    """Such as 0000:03:00.0, or empty."""
+    numbers = memoryview(_info(device, _PCI_BUS_INFO)).cast("I")
+    return "{:04x}:{:02x}:{:02x}.{:x}".format(*numbers) if numbers else ""

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+
+from sycl_backend.commands import Event
 
 WAITING = "waiting inside a launch"
 
@@ -12,10 +13,9 @@ class Profile:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.launches = 0
 
-    def add_event(self, event: Any, shares: Iterable[tuple[str, float]]) -> None:
+    def add_event(self, event: Event, shares: Iterable[tuple[str, float]]) -> None:
         """Divide a launch's time among operations. What they leave, workers spent waiting for each other."""
-        event.wait()
-        whole = left = (event.profiling_info_end - event.profiling_info_start) / 1e9
+        whole = left = event.seconds()
         for name, share in shares:
             self.seconds[name] += whole * share
             left -= whole * share

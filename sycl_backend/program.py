@@ -1,20 +1,11 @@
-"""Building kernels into programs, and remembering the recent ones."""
+"""The text and options of the programs that kernels are built into."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
 
-from sycl_backend import opencl
-from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
-from sycl_backend.runtime import dpctl
 from sycl_backend.source import Kernel, Parameter, constants, read_cl, scoped
-from sycl_backend.spirv import compile_to_spirv
 
 TASKS_IN_GROUP = 64
-_REMEMBERED_PROGRAMS = 64
 
 
 def _prelude(facts: DeviceFacts) -> str:
@@ -62,56 +53,3 @@ def launch_text(facts: DeviceFacts, kernel: Kernel) -> tuple[str, str]:
     entry = f"{kernel.name}_tasks"
     wrapper = f"IN_GROUPS({TASKS_IN_GROUP}) kernel void {entry}(int n_tasks{declared}) {{ {call} }}\n"
     return _prelude(facts) + kernel.text + wrapper, entry
-
-
-@dataclass(frozen=True)
-class Program:
-    entry: Any  # a dpctl kernel
-    numbers: dict[Kernel, int]
-
-
-class Programs:
-    def __init__(self, queue: dpctl.SyclQueue, facts: DeviceFacts, chip: str | None = None) -> None:
-        """With a `chip`, kernels are compiled for it by ocloc, and not by the queue's driver."""
-        self._queue, self._facts, self._chip = queue, facts, chip
-        self._recent: OrderedDict[frozenset[Kernel], Program] = OrderedDict()
-
-    def containing(self, kernels: Iterable[Kernel]) -> Program:
-        """A program with all of `kernels`: any number of them in the cpu family, one in the gpu family."""
-        ordered = list(dict.fromkeys(kernels))
-        wanted = frozenset(ordered)
-        key = next((key for key in reversed(self._recent) if wanted <= key), wanted)
-        if key not in self._recent:
-            options = build_options(self._facts, ordered[0], self._divides_exactly)
-            if self._facts.family == "cpu":
-                entry = self._build(tape_text(self._facts, ordered), "play", options)
-            else:
-                entry = self._build(*launch_text(self._facts, *ordered), options)
-            self._recent[key] = Program(entry, {kernel: number for number, kernel in enumerate(ordered)})
-            if len(self._recent) > _REMEMBERED_PROGRAMS:
-                self._recent.popitem(last=False)
-        self._recent.move_to_end(key)
-        return self._recent[key]
-
-    def prepare(self, kernels: Iterable[Kernel]) -> list[Program]:
-        """Build what `kernels` need now, so that the recordings that use some of them share one program."""
-        if self._facts.family == "cpu":
-            return [self.containing(kernels)]
-        return [self.containing([kernel]) for kernel in dict.fromkeys(kernels)]
-
-    @cached_property
-    def _divides_exactly(self) -> bool:
-        return self._facts.kind == "cpu" or bool(self._chip) or opencl.divides_exactly(self._queue.sycl_device)
-
-    def _build(self, text: str, entry: str, options: str) -> Any:
-        try:
-            if self._chip:
-                code = compile_to_spirv(text, options, self._chip)
-                return dpctl.program.create_program_from_spirv(self._queue, code, options).get_sycl_kernel(entry)
-            return dpctl.program.create_program_from_source(self._queue, text, options).get_sycl_kernel(entry)
-        except dpctl.program.SyclProgramCompilationError:
-            log = "" if self._chip else opencl.build_log(self._queue, text, options)
-            cause, *others = [line for line in log.splitlines() if "error" in line.lower()] or ["it gave no reason"]
-            failure = Error(f"the driver of {self._facts.name} could not build the kernel {entry}: {cause}")
-            failure.add_note("\n".join(others))
-            raise failure from None

@@ -6,11 +6,18 @@ from functools import partial
 from itertools import groupby
 
 from sycl_backend.arena import Arena
-from sycl_backend.device import Device, Event
+from sycl_backend.commands import Event
+from sycl_backend.device import Device
 from sycl_backend.launcher import Launcher
 from sycl_backend.memory import Buffer
 from sycl_backend.recording import HostStep, Launch, Recording, bind
 from sycl_backend.tape import Tape
+
+
+def _on_host(device: Device, step: HostStep) -> None:
+    if device.facts.kind == "cpu":  # there oneDNN runs on the host, which queued launches do not hold back
+        device.wait()
+    step.action(device, dict(step.arguments))
 
 
 class Replay:
@@ -26,16 +33,21 @@ class Replay:
         self._stretches: list[Callable[[], Event | None]] = []
         for on_host, stretch in groupby(steps, lambda step: isinstance(step, HostStep)):
             if on_host:
-                self._stretches += [
-                    partial(s.action, device, dict(s.arguments)) for s in stretch if isinstance(s, HostStep)
-                ]
+                self._stretches += [partial(_on_host, device, s) for s in stretch if isinstance(s, HostStep)]
             else:
                 self._stretches.append(player(device, [s for s in stretch if isinstance(s, Launch)]).submit)
 
     def run(self) -> None:
         """Queue the steps. They may still be running when this returns."""
+        device, event = self._device, None
         with self._arena.lend() as events:
-            for stretch in self._stretches:
-                if (event := stretch()) is not None:
-                    events.append(event)
-                    self._device.retain(event, self)
+            try:
+                for stretch in self._stretches:
+                    event = None
+                    if event := stretch():
+                        device.retain(event, self)
+            finally:
+                # What a host step queued has no event, and nor has a stretch that was cut short.
+                if event is None:
+                    device.retain(event := device.commands.mark(), self)
+                events.append(event)

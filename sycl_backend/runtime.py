@@ -1,11 +1,7 @@
-"""dpctl, imported after the CPU runtime is registered: the OpenCL loader reads its driver list only once."""
+"""dpctl. Importing it starts the SYCL runtime, so this module is imported only where a device is needed."""
 
-from sycl_backend.system import register_cpu_runtime
-
-register_cpu_runtime()
-
-import dpctl  # noqa: E402
-import dpctl.memory  # noqa: E402
-import dpctl.program  # noqa: E402
+import dpctl
+import dpctl.memory
+import dpctl.program
 
 __all__ = ["dpctl"]

@@ -63,12 +63,19 @@ def mpi_library() -> str:
 
 def register_cpu_runtime() -> None:
     """Make the wheel's CPU device visible beside the system's drivers. Its own .icd file holds a placeholder path."""
-    for name in _OPENCL_NEEDS:
+    # The system's loader, which LD_LIBRARY_PATH can put first, ignores OCL_ICD_FILENAMES. The first one loaded stays.
+    for name in (*_OPENCL_NEEDS, _LIBRARIES["opencl"]):
         ctypes.CDLL(str(_library_folder() / name))
     known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
     runtime = library_path("cpu_runtime")
     if runtime not in known:
         os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([runtime, *known])
+
+
+def foreign_opencl_loader() -> str | None:
+    """The path of another OpenCL loader that this process has loaded."""
+    mapped = (Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines())
+    return next((str(p) for p in mapped if p.name.startswith("libOpenCL.") and p.parent != _library_folder()), None)
 
 
 def cache_folder() -> Path:

@@ -7,7 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from sycl_backend.device import Device, Event
+from sycl_backend.commands import Event, Invocation
+from sycl_backend.device import Device
 from sycl_backend.memory import Pointer
 from sycl_backend.recording import Argument, Launch
 from sycl_backend.source import Parameter
@@ -52,11 +53,14 @@ class Tape:
         self._tables = np.zeros(_COUNTER_INTS, np.int32), np.array(tickets, np.int32), np.array(words, np.int64)
         self._cycles = np.zeros(len(tickets) + 1, np.int64)
         addresses = [table.ctypes.data for table in self._tables] + [self._cycles.ctypes.data if device.profile else 0]
-        self._arguments = [*map(ctypes.c_ulong, addresses), ctypes.c_int(len(tickets))]
+        values = [*map(ctypes.c_uint64, addresses), ctypes.c_int(len(tickets))]
         self._workers = min(device.facts.compute_units, len(tickets))
+        self._calls = [
+            device.commands.bind(Invocation(self._program.built, self._program.entry, values, self._workers, 1))
+        ]
 
     def submit(self) -> Event:
-        event = self._device.queue.submit_async(self._program.entry, self._arguments, [self._workers], [1])
+        event = self._device.commands.submit(self._calls)
         if profile := self._device.profile:
             event.wait()
             shares = np.add.reduceat(self._cycles[:-1], self._first_tickets) / (self._cycles[-1] * self._workers)

@@ -1,12 +1,11 @@
 """Laying a model out over devices: on one, on a card with the CPU's help, or across ranks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from gguf_io import GGUFFile
-from sycl_backend import Device, DeviceFacts, Error
-from sycl_backend.device import host_device, host_facts
+from sycl_backend import Backend, Device, DeviceFacts, Error, default_backend
 from syclama.models import describe
 from syclama.ranks import launch
 from syclama.ranks.devices import device_for
@@ -32,13 +31,14 @@ class Placement:
     n_ranks: int = 1
     gpu_layers: int | None = None
     cpu_mixtures: int = 0
+    backend: Backend = field(default_factory=default_backend)
 
     @property
     def names(self) -> tuple[str, ...]:
         return self.devices or (("cpu",) if self.gpu_layers == 0 else ())
 
     def device_at(self, seat: Seat) -> Device:
-        return device_for(seat, self.names, self.threads)
+        return device_for(self.backend, seat, self.names, self.threads)
 
     def part_for(self, file: GGUFFile, facts: DeviceFacts, rank: int = 0) -> Network:
         """The part of the model that `rank` holds on a device like `facts`."""
@@ -51,7 +51,7 @@ class Placement:
         if not any(offload):
             return whole
         network = describe(file, facts, Part(offload=offload))
-        network.host = describe(file, host_facts(self.threads), Part(offload=offload, is_host=True))
+        network.host = describe(file, self.backend.host_facts(self.threads), Part(offload=offload, is_host=True))
         return network
 
     def _offload(self, whole: Network) -> Offload:
@@ -113,7 +113,7 @@ class Devices:
             self.group.tell("model", number, path, self.placement.split, self.placement.names, self.placement.threads)
         network.weights.upload(self.device)
         if network.host:
-            network.host.weights.upload(host_device(network.host.weights.facts))
+            network.host.weights.upload(self.device.backend.host(network.host.weights.facts))
             self.descriptions[1:] = [f"with {network.host.weights.facts.describe()}"]
         if self.seat.size > 1:
             self.descriptions[1:] = self.group.answers()

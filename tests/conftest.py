@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 import gguf_io
-from tests.support import building
+from sycl_backend import Backend, default_backend, system
+from sycl_backend.backend import use_backend
+from sycl_backend.compiler import Compiler
+from tests.support.building import QuickCompiler
 from tests.support.families import save_family
 from tests.support.models import SMOLLM, save_tiny_llama
 
@@ -21,14 +24,23 @@ def pytest_configure(config):
     # Two workers share the cores, and the oracles' threads would spin against each other.
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LLAMA_ARG_THREADS"):
         os.environ.setdefault(name, "1")
-    if not config.getoption("exhaustive"):
-        building.build_quickly()
+    os.environ.setdefault("SYCLAMA_ARC_DRIVER", str(system.cache_folder() / "arc-driver"))
+    compiler = Compiler if config.getoption("exhaustive") else QuickCompiler
+    use_backend(Backend(compiler(config.cache.mkdir("kernels"))))
+
+
+@pytest.fixture(scope="session")
+def kernel_folder(pytestconfig):
+    return pytestconfig.cache.mkdir("kernels")
 
 
 @pytest.fixture
-def optimized(monkeypatch):
-    """Kernels are built as they are for users, on devices that have not built them yet."""
-    monkeypatch.setattr("sycl_backend.program.build_options", building.usual_options)
+def optimized(kernel_folder):
+    """Kernels are built as they are for users."""
+    usual = default_backend()
+    use_backend(Backend(Compiler(kernel_folder)))
+    yield
+    use_backend(usual)
 
 
 @pytest.fixture(scope="session")

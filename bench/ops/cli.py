@@ -15,8 +15,7 @@ from bench.ops.case import Case
 from bench.ops.guards import GuardedDevice
 from bench.ops.peers import PEERS, import_peer
 from bench.ops.suite import Result
-from sycl_backend import Error, open_device
-from sycl_backend.discovery import select
+from sycl_backend import Error, default_backend, open_device
 from sycl_backend.generations import CARDS
 from syclama.cli.console import Parser, bounded, guarded, say
 
@@ -99,7 +98,7 @@ def _runner(arguments: argparse.Namespace) -> Callable[[Case], Result]:
         if arguments.peer:
             import_peer(arguments.peer, plain)
         return lambda case: perf.measure(case, plain, arguments.repetitions, arguments.peer)
-    found = select(arguments.device)
+    found = default_backend().select(arguments.device)
     device = GuardedDevice(found.handle, found.facts)
     if arguments.mode == "test":
         return lambda case: suite.check(case, device)
@@ -126,7 +125,7 @@ def _record(result: Result, label: str, mode: str) -> dict[str, object]:
 
 
 def _run(arguments: argparse.Namespace, results: list[Result]) -> int:
-    cases, found, mode = _cases(arguments), select(arguments.device), arguments.mode
+    cases, found, mode = _cases(arguments), default_backend().select(arguments.device), arguments.mode
     run = _runner(arguments)
     tell: Callable[[str], None] = print if arguments.output == "console" else say
     tell(f"{found.label}: {found.facts.describe()}, driver {found.facts.driver}")
@@ -157,7 +156,7 @@ def _run(arguments: argparse.Namespace, results: list[Result]) -> int:
 def _run_and_report(arguments: argparse.Namespace) -> int:
     """A run that is stopped, or that loses its device, still leaves what it found."""
     report.check_path(arguments.report)
-    found, results, speeds, finished = select(arguments.device), list[Result](), list[Result](), False
+    found, results, speeds, finished = default_backend().select(arguments.device), list[Result](), list[Result](), False
     device = open_device(arguments.device)
     try:
         status = _run(arguments, results)

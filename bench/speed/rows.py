@@ -14,7 +14,6 @@ from bench.speed import work
 from bench.speed.contender import Ours
 from bench.speed.peer import Peer
 from gguf_io import GGUFFile
-from sycl_backend.discovery import find_devices, select
 from syclama.placement import Placement
 from syclama.runtime.part import Part
 
@@ -50,11 +49,12 @@ def _limit_share(ours: Ours) -> tuple[str, float]:
 def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Placement) -> Row:
     layout, facts, plans = ours.engine.layout, ours.engine.device.facts, ours.engine.plans.values()
     file, nanoseconds, (limit, share) = layout.network.weights.file, 1e9 * np.array(ours.samples), _limit_share(ours)
-    labels = [select(name).label for name in placement.names or [None]]
+    backend = ours.engine.device.backend
+    labels = [backend.select(name).label for name in placement.names or [None]]
     return {
         "build_commit": f"syclama {metadata.version('syclama')}",
         "build_number": 0,
-        "cpu_info": ", ".join(found.facts.name for found in find_devices() if found.facts.kind == "cpu"),
+        "cpu_info": ", ".join(found.facts.name for found in backend.devices if found.facts.kind == "cpu"),
         "gpu_info": facts.name if facts.kind == "gpu" else "",
         "backends": "SYCL",
         "model_filename": model_name,

@@ -55,7 +55,7 @@ def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
         files = {name: _open(name, repository, Path(folder)) for name, repository in sources}
         for (name, file), devices in product(files.items(), opened):
             if arguments.profile:
-                devices.device = Device(devices.device.handle, devices.device.facts, Profile())
+                devices.device = Device(devices.device.handle, devices.device.facts, profile=Profile())
             devices.upload(network := devices.describe(file))
             rewinds = all(isinstance(state, AttentionState) and not state.window for state in network.states)
             peer = PeerModel(file.path, rewinds, arguments.verbose) if arguments.peer else None

@@ -16,7 +16,7 @@ class PagePool:
         self._slab_shift = 30 if n_pages <= fitting else max(fitting.bit_length() - 1, 0)
         step = 1 << self._slab_shift
         self._slabs = [Buffer(min(step, n_pages - first) * shape.page_bytes) for first in range(0, n_pages, step)]
-        self._addresses = Buffer(8 * len(self._slabs)) if len(self._slabs) > 1 else None
+        self._addresses = Buffer(8 * len(self._slabs), holds_addresses=True) if len(self._slabs) > 1 else None
 
     @property
     def buffers(self) -> list[Buffer]:

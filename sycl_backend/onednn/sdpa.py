@@ -56,6 +56,8 @@ class Sdpa:
         def tensor(logical: Any, place: Place) -> Any:
             return dnnl.create("graph_tensor", logical, self._engine, dnnl.pointer(place.at(0).address))
 
+        if self._device.facts.kind == "cpu":  # there oneDNN runs on the host, which our launches do not hold back
+            self._device.wait()
         began = time.perf_counter()
         for part, compiled, scratchpad in self._stages:
             inputs, outputs = (

@@ -2,8 +2,8 @@
 
 import argparse
 
-from sycl_backend import format_bytes
-from sycl_backend.discovery import find_devices, select
+from sycl_backend import default_backend, format_bytes
+from sycl_backend.cards import bytes_held_by_others
 from sycl_backend.system import GPU_DRIVER_ADVICE
 
 HELP = "list the devices, best first"
@@ -14,13 +14,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    default = select(None).label
-    for found in find_devices():
+    backend = default_backend()
+    default = backend.select("0").label
+    for found in backend.devices:
         facts = found.facts
         kind = "CPU" if facts.kind == "cpu" else "discrete GPU" if facts.discrete else "integrated GPU"
         print(f"{found.label}: {facts.describe()}, {kind}{', the default' if found.label == default else ''}")
         memory, largest = format_bytes(facts.memory_bytes), format_bytes(facts.max_allocation_bytes)
-        print(f"  {memory} of memory, at most {largest} an allocation")
+        held = bytes_held_by_others(facts.pci_address) if facts.discrete else 0
+        others = f", of which other programs hold {format_bytes(held)}" if held else ""
+        print(f"  {memory} of memory{others}, at most {largest} an allocation")
         print(f"  {facts.compute_units} compute units, driver {facts.driver}")
-    if not any(found.facts.kind == "gpu" for found in find_devices()):
+    for problem in backend.problems:
+        print(f"{problem[0].upper()}{problem[1:]}.")
+    if not backend.problems and not any(found.facts.kind == "gpu" for found in backend.devices):
         print(f"No Intel GPU was found. If this machine has one, {GPU_DRIVER_ADVICE}.")

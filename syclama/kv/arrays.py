@@ -9,7 +9,8 @@ import numpy as np
 from dequant import F32, FORMATS, Strided, convert
 from graphs.rows import Rows
 from sycl_backend import Device, Error, HostStep, Pointer, Recording, Scratch
-from sycl_backend.foreign import borrowed, shares_context
+from sycl_backend.foreign import shares_context
+from sycl_backend.memory import borrowed
 from syclama.checks import whole_number
 from syclama.kv.kinds import Given, given, is_foreign
 

@@ -7,7 +7,7 @@ from typing import Any
 from dequant import cache_format
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable, store
 from graphs.cache.pages import pages_for
-from sycl_backend import Arena, Device, Error, Recording, Replay, footprint, open_device, round_up
+from sycl_backend import Arena, Device, Error, Recording, Replay, default_backend, footprint, open_device, round_up
 from sycl_backend.foreign import device_beside, is_queue
 from syclama.checks import whole_number
 from syclama.kv.arrays import checked_heads, input_rows, reaches, row_counts, sequence_name
@@ -49,7 +49,9 @@ class KVCache:
         page_size = _default_page_size(capacity) if page_size is None else whole_number("page_size", page_size, 1)
         layout = HeadLayout(head_dim, head_dim_v, cache_format(type_k), cache_format(type_v), bool(rotate))
         shape = CacheShape(whole_number("n_kv_heads", n_kv_heads, 1, 1 << 16), layout, window, page_size)
-        self._allocate(device_beside(device) if is_queue(device) else open_device(device), shape, capacity)
+        self._allocate(
+            device_beside(default_backend(), device) if is_queue(device) else open_device(device), shape, capacity
+        )
         self._table = PageTable(capacity, page_size, window)
         self._may_move, self._warned = device is None, False
 
@@ -66,7 +68,7 @@ class KVCache:
         obstacle, queue = "", arrays[0].queue
         if self._may_move and queue and not reaches(self._device, arrays[0]):
             try:
-                self._allocate(device_beside(queue), self._pool.shape, self._table.capacity)
+                self._allocate(device_beside(self._device.backend, queue), self._pool.shape, self._table.capacity)
             except Error as error:
                 obstacle = f": {error}"
         self._may_move = False

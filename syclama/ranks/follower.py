@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from sycl_backend import Error
+from sycl_backend import Error, default_backend
 from sycl_backend.oneccl import CollectiveError, Communicator
 from syclama.files import open_model_file
 from syclama.models import describe
@@ -35,7 +35,7 @@ class Follower:
         self._communicator.join(bytes.fromhex(invitation))
 
     def model(self, number: int, path: str, split: Any, devices: list[str], threads: int | None) -> None:
-        device = device_for(self._seat, devices, threads)
+        device = device_for(default_backend(), self._seat, devices, threads)
         network = describe(open_model_file(path), device.facts, Part(split, self._seat.rank, self._seat.size))
         network.weights.upload(device)
         self._kept[number] = network, device

@@ -11,7 +11,6 @@ from graphs.attention import Plan
 from graphs.cache import PageTable
 from graphs.recurrent import Checkpoints
 from sycl_backend import Device, Error
-from sycl_backend.device import host_device
 from syclama.runtime.forward import Sizes
 from syclama.runtime.layout import Layout, Span
 from syclama.runtime.site import Site
@@ -30,7 +29,9 @@ class Batch:
 class Engine:
     def __init__(self, device: Device, layout: Layout) -> None:
         self.device, self.layout = device, layout
-        self.sites = [Site(device if part is layout else host_device(part.facts), part) for part in layout.sites]
+        self.sites = [
+            Site(device if part is layout else device.backend.host(part.facts), part) for part in layout.sites
+        ]
         if layout.host:
             layout.links.host = weakref.proxy(self.sites[0])  # a cycle would keep the memory after the engine is gone
         self.tables = {window: PageTable(size, layout.page_span, window) for window, size in layout.capacities.items()}

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import cache
 
 from bench.ops.guards import GuardedDevice
-from sycl_backend import Device, DeviceFacts
-from sycl_backend.discovery import host_instruction_sets, select, with_kernels
+from sycl_backend import Device, DeviceFacts, default_backend
+from sycl_backend.discovery import host_instruction_sets, with_kernels
 from sycl_backend.generations import CARDS, gpu_facts
 
 # Best first. The plain kernels also run at AVX-512's width, so that machines without it test that shape.
@@ -16,14 +16,14 @@ BATTLEMAGE = CARDS["b580"]
 INTEGRATED = gpu_facts("an Iris Xe", "xe-lp", 96, 12 << 30, discrete=False)
 
 
-def fresh_device(**changes):
+def fresh_device(backend=None, **changes):
     """The CPU with the gpu family, as a new process would open it."""
-    found = select("cpu")
-    return Device(found.handle, replace(with_kernels(found.facts, "gpu-16"), **changes))
+    found = default_backend().select("cpu")
+    return Device(found.handle, replace(with_kernels(found.facts, "gpu-16"), **changes), backend)
 
 
 @cache
 def guarded_device(variant):
-    found = select("cpu")
+    found = default_backend().select("cpu")
     facts = with_kernels(found.facts, variant.replace("plain-16", "plain"))
     return GuardedDevice(found.handle, replace(facts, lanes=16) if variant == "plain-16" else facts)

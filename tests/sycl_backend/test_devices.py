@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device
-from sycl_backend.discovery import instruction_sets, preference, select
+from sycl_backend.discovery import instruction_sets, preference
 from sycl_backend.generations import gpu_architecture
 from sycl_backend.memory import pack
 from sycl_backend.tape import cut_tickets
@@ -44,18 +44,18 @@ def test_gpu_generations(version, name):
 
 
 def test_a_discrete_gpu_comes_before_an_integrated_one_and_the_cpu_last():
-    cpu = select("cpu").facts
-    integrated = replace(cpu, kind="gpu", memory_bytes=64 << 30)
+    cpu = open_device("cpu").facts
+    integrated = replace(cpu, kind="gpu", memory_bytes=64 << 30, compute_units=96)
     small, large = (replace(integrated, discrete=True, memory_bytes=size << 30) for size in (8, 16))
     assert sorted([cpu, integrated, small, large], key=preference) == [large, small, integrated, cpu]
 
 
 def test_unknown_devices_and_kernels_are_named(monkeypatch):
     with pytest.raises(Error, match=r"no device 'SYCL99'; this machine has SYCL0"):
-        select("SYCL99")
+        open_device("SYCL99")
     monkeypatch.setenv("SYCLAMA_KERNELS", "neon")
     with pytest.raises(Error, match="cannot run the 'neon' kernels"):
-        select("cpu")
+        open_device("cpu")
 
 
 def test_a_kernel_that_does_not_build_gives_the_compilers_reason():
@@ -82,7 +82,7 @@ def test_buffers_are_packed_under_the_allocation_limit():
 
 def test_scratches_share_a_slot_only_when_their_lives_do_not_overlap():
     step = Kernel("step", "TASK void step(int task, global int *source, global int *target) {}\n")
-    recording, (a, b, c, d) = Recording(select("cpu").facts), (Scratch("rows", 4) for _ in range(4))
+    recording, (a, b, c, d) = Recording(open_device("cpu").facts), (Scratch("rows", 4) for _ in range(4))
     recording.launch(step, 1, source=a, target=b)
     recording.launch(step, 1, source=b, target=c)
     recording.launch(step, 1, joins=True, source=c, target=d)

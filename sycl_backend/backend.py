@@ -1,0 +1,141 @@
+"""The machine's devices, with the compiler that builds for them and the folder that keeps what they found."""
+
+import os
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sycl_backend import cards, system
+from sycl_backend.compiler import Compiler
+from sycl_backend.device import Device
+from sycl_backend.discovery import Found, as_asked, preference, read_facts, with_kernels
+from sycl_backend.errors import Error
+from sycl_backend.facts import DeviceFacts
+
+
+def _limited(facts: DeviceFacts, threads: int | None) -> DeviceFacts:
+    limits = threads is not None and threads > 0 and facts.kind == "cpu"
+    return replace(facts, compute_units=min(threads or 0, facts.compute_units)) if limits else facts
+
+
+def _why_no_cpu() -> str:
+    if selector := os.environ.get("ONEAPI_DEVICE_SELECTOR"):
+        return f"unset ONEAPI_DEVICE_SELECTOR, which is {selector!r}"
+    if loader := system.foreign_opencl_loader():
+        return f"{loader} was loaded before our own OpenCL loader, and hides the CPU; import syclama first"
+    return "import syclama before dpctl or dpnp"
+
+
+class Backend:
+    """Making one starts nothing. The runtime starts when its devices are first asked for."""
+
+    def __init__(
+        self,
+        compiler: Compiler | None = None,
+        folder: Path | None = None,
+        read_facts: Callable[[Any], DeviceFacts] = read_facts,
+    ) -> None:
+        self._folder, self._read_facts = folder, read_facts
+        self.compiler = compiler or Compiler(self.folder / "kernels")
+        self._opened: dict[Hashable, Device] = {}
+
+    @property
+    def folder(self) -> Path:
+        return self._folder or system.cache_folder()
+
+    @cached_property
+    def _survey(self) -> tuple[tuple[Found, ...], list[str]]:
+        from sycl_backend.runtime import dpctl
+
+        usable, problems = [], []
+        for handle in dpctl.get_devices(backend="opencl"):
+            try:
+                if handle.is_cpu or (handle.is_gpu and "Intel" in handle.vendor):
+                    usable.append((self._read_facts(handle), handle))
+            except Exception as failure:  # whatever one driver does, the other devices work
+                problems.append(f"a device is left out, since its driver does not describe it ({failure!r})")
+        usable.sort(key=lambda pair: preference(pair[0]))
+        addresses = [facts.pci_address for facts, _ in usable if facts.discrete]
+        if all(addresses) and "ONEAPI_DEVICE_SELECTOR" not in os.environ:
+            problems += cards.missing_cards(addresses)
+        return tuple(Found(f"SYCL{index}", *pair) for index, pair in enumerate(usable)), problems
+
+    @property
+    def devices(self) -> tuple[Found, ...]:
+        """The usable ones, best first. They are OpenCL's, since only that builds kernels from source."""
+        return self._survey[0]
+
+    @property
+    def problems(self) -> list[str]:
+        """Why other devices are not among them."""
+        return self._survey[1]
+
+    def _find(self, name: str | None) -> Found:
+        wanted = "0" if name is None else str(name).strip().lower().removeprefix("opencl:").replace("none", "cpu")
+        for index, found in enumerate(self.devices):
+            if wanted in (str(index), found.label.lower(), found.facts.kind):
+                return found
+        if wanted == "gpu":
+            raise Error(f"no Intel GPU was found; {'; '.join(self.problems) or system.GPU_DRIVER_ADVICE}")
+        if wanted == "cpu" or not self.devices:
+            raise Error(f"no SYCL device was found for the CPU; {'; '.join([_why_no_cpu(), *self.problems])}")
+        listing = ", ".join(f"{found.label} ({found.facts.kind})" for found in self.devices)
+        raise Error(f"there is no device {name!r}; this machine has {listing}")
+
+    def select(self, name: str | None) -> Found:
+        """The device called `name`: SYCL0, 0, cpu or gpu in any letter case. `none` is llama.cpp's word for the CPU."""
+        found = self._find(name)
+        for problem in self.problems if name is None and not found.facts.discrete else ():
+            warnings.warn(f"{found.facts.name} is used, as {problem}", stacklevel=1)
+        return replace(found, facts=as_asked(found.facts))
+
+    def context_for(self, handle: Any) -> Any:
+        """The default one, in which dpnp's arrays live, unless another card shares it: oneDNN builds for them all."""
+        from sycl_backend.runtime import dpctl
+
+        usual = handle.sycl_platform.default_context
+        return usual if usual.device_count == 1 else dpctl.SyclContext([handle])
+
+    def opened(self, handle: Any, facts: DeviceFacts, context: Any = None, chip: str | None = None) -> Device:
+        if (key := (handle, facts, context)) not in self._opened:
+            self._opened[key] = Device(handle, facts, self, context=context, chip=chip)
+        return self._opened[key]
+
+    def open(self, name: str | None = None, threads: int | None = None) -> Device:
+        """The device called `name`, or the best one, opened once. `threads` limits a CPU's kernels."""
+        found = self.select(name)
+        return self.opened(found.handle, _limited(found.facts, threads))
+
+    def host_facts(self, threads: int | None = None) -> DeviceFacts:
+        return _limited(with_kernels(self._find("cpu").facts, "cpu"), threads)
+
+    @cached_property
+    def _host_context(self) -> Any:
+        from sycl_backend.runtime import dpctl
+
+        return dpctl.SyclContext([self._find("cpu").handle])  # with no list it is the default one
+
+    def host(self, facts: DeviceFacts) -> Device:
+        """The CPU, for what a card has no room for. Its context is its own, so that no pointer crosses by accident."""
+        return self.opened(self._find("cpu").handle, facts, self._host_context)
+
+
+_default: Backend | None = None
+
+
+def default_backend() -> Backend:
+    """The one behind a device's name, where no opened device is handed in."""
+    return _default or use_backend(Backend())
+
+
+def use_backend(backend: Backend) -> Backend:
+    global _default
+    _default = backend
+    return backend
+
+
+def open_device(name: str | Device | None = None, threads: int | None = None) -> Device:
+    return name if isinstance(name, Device) else default_backend().open(name, threads)
