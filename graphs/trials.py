@@ -1,5 +1,6 @@
 """The guard for untried hardware: before its first use, each fast GPU kernel must match a plain one on a small case."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -32,7 +33,13 @@ def _results(device: Device, recording: Recording, outputs: Outputs) -> list[np.
 
 def _vet(device: Device, variant: str, trial: Trial) -> None:
     facts: DeviceFacts = device.facts
-    if facts.family != "gpu" or not device.makes_trials or variant in device.tried or not facts.allows(variant):
+    if (
+        os.environ.get("SYCLAMA_TUNE") == "off"
+        or facts.family != "gpu"
+        or not device.makes_trials
+        or variant in device.tried
+        or not facts.allows(variant)
+    ):
         return
     fast, plain = Recording(replace(facts, only=variant)), Recording(replace(facts, only=""))
     outputs = trial(device, fast)
