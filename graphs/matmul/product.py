@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphs.matmul.matrix import Matrix, Slab
-from graphs.routing import XMX_TILE, Routes
+from graphs.routing import Routes
 from graphs.rows import Rows
 from graphs.rowwise import Pending
 
 PROMPT_TOKENS = 64
+PROMPT_CHOICES = 12  # for each expert
 
 
 class Piece(NamedTuple):
@@ -30,7 +31,9 @@ class Product:
     @property
     def is_prompt(self) -> bool:
         """Whether arithmetic limits it, and not memory. Only then is there a choice of candidates."""
-        return self.routes.tile >= XMX_TILE if self.routes else self.x.x.count >= PROMPT_TOKENS
+        if self.routes:
+            return self.routes.n_choices >= PROMPT_CHOICES * self.routes.n_experts
+        return self.x.x.count >= PROMPT_TOKENS
 
     def pieces(self) -> Iterator[Piece]:
         matrix, routes = self.matrix, self.routes

@@ -1,6 +1,7 @@
-"""oneDNN's fused attention graph, through its Graph API. The library loads on first use."""
+"""oneDNN's fused attention graph and its matmul primitive. The library loads on first use."""
 
 from sycl_backend.onednn.graph import SdpaShape, partition
+from sycl_backend.onednn.matmul import TYPE_BITS, MatmulCall, MatmulShape
 from sycl_backend.onednn.sdpa import compiled_sdpa
 
-__all__ = ["SdpaShape", "compiled_sdpa", "partition"]
+__all__ = ["TYPE_BITS", "MatmulCall", "MatmulShape", "SdpaShape", "compiled_sdpa", "partition"]

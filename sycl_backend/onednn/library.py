@@ -1,5 +1,6 @@
 """oneDNN's C API through cffi: the declarations that we use, and handles that free themselves."""
 
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,7 @@ _DECLARATIONS = """
 typedef struct {
     size_t id; int ndims; int64_t dims[12]; int data_type; int property; int layout_type; int64_t strides[12];
 } logical_tensor;
+typedef struct { int arg; void *memory; } exec_arg;
 const char *dnnl_status2str(int);
 int dnnl_set_primitive_cache_capacity(int);
 int dnnl_graph_set_compiled_partition_cache_capacity(int);
@@ -18,6 +20,30 @@ int dnnl_engine_destroy(void *);
 int dnnl_sycl_interop_stream_create(void **, void *engine, void *queue);
 int dnnl_stream_wait(void *);
 int dnnl_stream_destroy(void *);
+int dnnl_memory_desc_create_with_strides(void **, int ndims, const int64_t *dims, int type, const int64_t *strides);
+int dnnl_memory_desc_destroy(void *);
+size_t dnnl_memory_desc_get_size(void *);
+int dnnl_memory_create(void **, void *description, void *engine, void *data);
+int dnnl_memory_destroy(void *);
+int dnnl_post_ops_create(void **);
+int dnnl_post_ops_destroy(void *);
+int dnnl_post_ops_append_binary(void *, int algorithm, void *description);
+int dnnl_post_ops_append_sum(void *, float scale, int32_t zero_point, int type);
+int dnnl_primitive_attr_create(void **);
+int dnnl_primitive_attr_destroy(void *);
+int dnnl_primitive_attr_set_deterministic(void *, int);
+int dnnl_primitive_attr_set_fpmath_mode_v2(void *, int mode, int apply_to_int);
+int dnnl_primitive_attr_set_post_ops(void *, void *post_ops);
+int dnnl_primitive_attr_set_scales(void *, int arg, int mask, int ndims, const int64_t *groups, int type);
+int dnnl_primitive_attr_set_scratchpad_mode(void *, int mode);
+int dnnl_matmul_primitive_desc_create(void **, void *engine, void *source, void *weights, void *bias, void *result,
+                                      void *attributes);
+int dnnl_primitive_desc_destroy(void *);
+int dnnl_primitive_desc_query(void *, int what, int index, void *answer);
+void *dnnl_primitive_desc_query_md(void *, int what, int index);
+int dnnl_primitive_create(void **, void *description);
+int dnnl_primitive_destroy(void *);
+int dnnl_primitive_execute(void *, void *stream, int count, const exec_arg *);
 int dnnl_graph_logical_tensor_init_with_dims(logical_tensor *, size_t id, int type, int32_t ndims, const int64_t *dims,
                                              int layout, int property);
 int dnnl_graph_op_create(void **, size_t id, int kind, const char *name);
@@ -54,6 +80,8 @@ COMPILED_SHAPES = 16  # kept at a time, so that memory stays flat over prompts o
 
 
 class Library:
+    _remedy = "use --attn tiled"
+
     def __init__(self) -> None:
         import cffi
 
@@ -67,7 +95,17 @@ class Library:
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._dnnl, f"dnnl_{name}")(*arguments):
             cause = self.ffi.string(self._dnnl.dnnl_status2str(status)).decode()
-            raise Error(f"oneDNN failed in {name} ({cause}); use --attn tiled")
+            raise Error(f"oneDNN failed in {name} ({cause}); {self._remedy}")
+
+    def ask(self, name: str, *arguments: Any) -> Any:
+        """The result of a function that returns no status."""
+        return getattr(self._dnnl, f"dnnl_{name}")(*arguments)
+
+    def advising(self, remedy: str) -> "Library":
+        """The same library, whose errors end with `remedy`."""
+        twin = copy(self)
+        twin._remedy = remedy
+        return twin
 
     def get(self, name: str, c_type: str, handle: Any) -> Any:
         """The answer of a function that takes `handle` and a place to put it."""
@@ -78,10 +116,10 @@ class Library:
     def own(self, kind: str, handle: Any) -> Any:
         return self.ffi.gc(handle, getattr(self._dnnl, f"dnnl_{kind}_destroy"))
 
-    def create(self, kind: str, *arguments: Any) -> Any:
+    def create(self, kind: str, *arguments: Any, how: str = "") -> Any:
         handle = self.ffi.new("void **")
-        self.call(f"{kind}_create", handle, *arguments)
-        return self.own(kind.removeprefix("sycl_interop_"), handle[0])
+        self.call(f"{kind}_create{how}", handle, *arguments)
+        return self.own(kind.removeprefix("sycl_interop_").removeprefix("matmul_"), handle[0])
 
     def pointer(self, address: int) -> Any:
         return self.ffi.cast("void *", address)

@@ -1,0 +1,193 @@
+"""The operands that oneDNN's matmul gets, checked by value: its CPU engine multiplies what a GPU would be given."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bench import blocks
+from bench.ops import reference
+from bench.ops.case import NARROW_NMSE, require_close, run
+from bench.ops.weights import read_rows, upload_matrix, upload_rows
+from dequant import F32, FORMATS
+from graphs.matmul import Matrix, matmul, onednn
+from graphs.matmul.methods import variant_name
+from graphs.matmul.onednn_forms import BYTES, COMPRESSED, HALVES
+from graphs.routing import route
+from graphs.rows import Rows
+from graphs.rowwise import Function, gated, rms_norm
+from sycl_backend import Arena, Error, Recording, Replay
+from sycl_backend.generations import CARDS
+from sycl_backend.onednn import MatmulCall, MatmulShape
+from tests.support.devices import INTEGRATED, VARIANTS, guarded_device
+
+CPU_FAMILY = VARIANTS[0]
+# FP16 rounds a value by 2^-11 at the most, on each side.
+LIMITS = {COMPRESSED: 1e-6, HALVES: 1e-6, BYTES: NARROW_NMSE}
+
+
+@pytest.fixture
+def device(request):
+    device = guarded_device(getattr(request, "param", "gpu-16"))
+    yield device
+    device.check_guards()
+
+
+def recording_for(device, name=None, candidate=None, routed=False, stage_f16=True):
+    only = candidate and variant_name(candidate, FORMATS[name], routed)
+    return Recording(replace(device.facts, matmul="onednn", stage_f16=stage_f16, only=only))
+
+
+def run_through_onednn(device, recording):
+    assert onednn.calls_in(recording) and not any(kernel.name.startswith("matmul") for kernel in recording.kernels)
+    run(device, recording)
+
+
+def weights_of(data, name):
+    return blocks.dequantize(data, name).astype(np.float64)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name] != F32])
+def test_every_candidate_gets_the_weights_that_gguf_reads(device, name):
+    rng, columns = np.random.default_rng(0), 512 if FORMATS[name].quantized else 172
+    data = blocks.random_blocks(rng, name, 20, columns)
+    matrix, weights = upload_matrix(device, columns, [(name, data)]), weights_of(data, name)
+    # FP16 holds these and their sums, so that only the weights can be at fault. They are past its range.
+    x = rng.integers(-8, 9, (64, columns)) * 2.0 ** rng.integers(-30, 30, (64, 1))
+    sizes = np.abs(x).max(1, keepdims=True)
+    for candidate in onednn.candidates(recording_for(device).facts, FORMATS[name], False):
+        recording = recording_for(device, name, candidate)
+        (result,) = matmul(recording, upload_rows(device, x), matrix, upload_rows(device, np.zeros((64, 32))))
+        run_through_onednn(device, recording)
+        limit = 1e-11 if candidate == COMPRESSED else LIMITS[candidate]
+        require_close(candidate, read_rows(device, result) / sizes, x @ weights.T / sizes, limit)
+
+
+@pytest.mark.parametrize("candidate", LIMITS)
+def test_the_largest_codes_times_inputs_past_fp16(device, candidate):
+    data, x = blocks.random_blocks(np.random.default_rng(1), "q4_k", 32, 512), np.full((64, 512), 2.0**24 - 1)
+    data.reshape(-1, 144)[:, 4:], x[::2] = 0xFF, -1e7
+    recording, out = recording_for(device, "q4_k", candidate), upload_rows(device, np.zeros((64, 32)))
+    matmul(recording, upload_rows(device, x), upload_matrix(device, 512, [("q4_k", data)]), out)
+    run_through_onednn(device, recording)
+    require_close("the product", read_rows(device, out), x @ weights_of(data, "q4_k").T, LIMITS[candidate])
+
+
+@pytest.mark.parametrize(
+    ("device", "n_tokens", "affine", "stage_f16"),
+    [
+        ("gpu-16", 64, False, True),
+        ("gpu-8", 70, False, True),
+        ("gpu-16", 64, True, True),
+        (CPU_FAMILY, 70, True, False),
+    ],
+    indirect=["device"],
+)
+def test_stacked_tensors_in_several_slabs_add_to_their_result(device, n_tokens, affine, stage_f16):
+    rng, recording = np.random.default_rng(2), recording_for(device, stage_f16=stage_f16)
+    tensors = [(name, blocks.random_blocks(rng, name, 75, 256)) for name in ("q4_k", "q6_k", "f16")]
+    matrix = upload_matrix(device, 256, tensors, affine, replace(device.facts, max_allocation_bytes=64 * 210))
+    assert len(matrix.slabs) > len(tensors)
+    factors, offsets = rng.standard_normal((2, 3, 75)) if affine else (np.ones((3, 75)), np.zeros((3, 75)))
+    for index in range(3 * affine):
+        matrix.write_affine(device, index, factors[index], 16 * offsets[index])
+    x, norm = rng.standard_normal((n_tokens, 256), np.float32), rng.standard_normal(256, np.float32)
+    start = 16 * rng.standard_normal((n_tokens, matrix.padded_rows), np.float32)
+    normed = rms_norm(upload_rows(device, x), device.upload(norm), 1e-5)
+    results = matmul(recording, normed, matrix, upload_rows(device, start), accumulate=True)
+    run_through_onednn(device, recording)
+    for index, ((name, data), first) in enumerate(zip(tensors, matrix.first_rows, strict=True)):
+        want = reference.rms_norm(x, norm, 1e-5) @ weights_of(data, name).T * factors[index] + 16 * offsets[index]
+        require_close(name, read_rows(device, results[index]), want + start[:, first : first + 75], 1e-6)
+
+
+@pytest.mark.parametrize(("n_tokens", "n_rows", "stage_f16"), [(1100, 32, True), (64, 4128, True), (1100, 4128, False)])
+def test_more_tokens_or_rows_than_a_call_takes(device, n_tokens, n_rows, stage_f16):
+    rng, recording = np.random.default_rng(3), recording_for(device, stage_f16=stage_f16)
+    data, (gate, up) = blocks.random_blocks(rng, "q4_1", n_rows, 32), rng.standard_normal((2, n_tokens, 32), np.float32)
+    out = upload_rows(device, np.zeros((n_tokens, n_rows)))
+    x = gated(Function.SWIGLU, upload_rows(device, gate), upload_rows(device, up))
+    matmul(recording, x, upload_matrix(device, 32, [("q4_1", data)]), out)
+    run_through_onednn(device, recording)
+    want = reference.swiglu(gate, up) @ weights_of(data, "q4_1").T
+    require_close("the product", device.read(out.place, want.shape), want, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("device", "candidate", "skew", "for_each_choice"),
+    [
+        ("gpu-16", COMPRESSED, 0, False),
+        ("gpu-16", BYTES, 4, True),
+        ("gpu-8", HALVES, 4, False),
+        (CPU_FAMILY, COMPRESSED, 40, True),
+    ],
+    indirect=["device"],
+)
+def test_experts(device, candidate, skew, for_each_choice):
+    """Two stacked tensors, cut across allocations inside an expert. A skew leaves some experts with no token."""
+    rng, recording = np.random.default_rng(4), recording_for(device, "q4_1", candidate, routed=True)
+    n_tokens, n_experts, n_used, n_rows = 300, 40, 2, 64
+    tensors = [("q4_1", blocks.random_blocks(rng, "q4_1", n_experts * n_rows, 64)) for _ in range(2)]
+    matrix = upload_matrix(device, 64, tensors, True, replace(device.facts, max_allocation_bytes=101 * 32 * 40))
+    factors, offsets = rng.standard_normal((2, 2, n_experts * n_rows))
+    for index in range(2):
+        matrix.write_affine(device, index, factors[index], offsets[index])
+    scores = (rng.standard_normal((n_tokens, n_experts)) + skew * rng.standard_normal(n_experts)).astype(np.float32)
+    x = rng.standard_normal((n_tokens * n_used if for_each_choice else n_tokens, 64), np.float32)
+    start = rng.standard_normal((n_tokens * n_used, 2 * n_rows), np.float32)
+    routes, out = route(recording, upload_rows(device, scores), n_used), upload_rows(device, start)
+    matmul(recording, upload_rows(device, x), matrix, out, True, routes)
+    run_through_onednn(device, recording)
+
+    chosen, inputs = np.argsort(-scores)[:, :n_used].ravel(), x if for_each_choice else x.repeat(n_used, 0)
+    products = [inputs @ weights_of(data, name).T * factors[i] + offsets[i] for i, (name, data) in enumerate(tensors)]
+    want = np.hstack([p.reshape(-1, n_experts, n_rows)[np.arange(len(chosen)), chosen] for p in products]) + start
+    require_close("the products", device.read(out.place, want.shape), want, LIMITS[candidate])
+
+
+def test_a_recording_follows_its_inputs_and_its_arena(device):
+    rng, recording = np.random.default_rng(5), recording_for(device)
+    data, (x, out) = blocks.random_blocks(rng, "q4_1", 32, 32), (upload_rows(device, np.zeros((64, 32))) for _ in "xo")
+    matmul(recording, x, upload_matrix(device, 32, [("q4_1", data)]), out)
+    first, second = Replay(device, recording), Replay(device, recording)
+    for replay in (first, first, second, first):
+        device.write(x.place, values := rng.standard_normal((64, 32), np.float32))
+        replay.run()
+        require_close("the product", read_rows(device, out), values @ weights_of(data, "q4_1").T, 1e-6)
+
+
+def record_layer(facts, n_tokens):
+    recording, formats = Recording(facts), [FORMATS["q4_k"], FORMATS["q6_k"]]
+    matmul(recording, Rows.scratch(n_tokens, 2048), Matrix(facts, 2048, [(format, 9216) for format in formats]))
+    routes, experts = route(recording, Rows.scratch(n_tokens, 128), 8), Matrix(facts, 2048, [(formats[0], 128 * 768)])
+    matmul(recording, Rows.scratch(n_tokens, 2048), experts, routes=routes)
+    return recording
+
+
+@pytest.mark.parametrize("largest", [200, 512, 2048])
+@pytest.mark.parametrize("kind", ["gpu", "cpu"])
+def test_the_largest_batch_leaves_room_for_all_others_and_shapes_are_few(kind, largest):
+    facts = replace(CARDS["b70"] if kind == "gpu" else guarded_device(CPU_FAMILY).facts, matmul="onednn")
+    slots, shapes = Arena(*(record_layer(facts, n).demand() for n in (largest, 63, 1))).slots, set()
+    for n_tokens in range(64, largest, largest // 25):
+        recording = record_layer(facts, n_tokens)
+        assert all(slot in slots and nbytes <= slots[slot].nbytes for slot, nbytes in recording.demand().items())
+        shapes |= {call.shape.n_tokens for call in onednn.calls_in(recording)}
+    assert shapes <= {32, 64, 128, 256, 512, 768, 1024}
+
+
+def test_staged_weights_fit_a_cards_l2():
+    demand = record_layer(replace(CARDS["a770"], matmul="onednn"), 512).demand()
+    staged = [demand[("oneDNN matmul", name), 0] for name in ("weights", "weight_scales", "minimums")]
+    assert sum(staged) <= 16 << 20
+
+
+def test_a_cpu_keeps_our_kernels_unless_asked_and_an_old_gpu_gets_no_candidate():
+    assert not onednn.calls_in(record_layer(guarded_device(CPU_FAMILY).facts, 512))
+    assert not onednn.candidates(INTEGRATED, FORMATS["q4_0"], False)
+
+
+def test_a_shape_that_onednn_refuses_is_one_line_with_a_remedy(device):
+    shape = MatmulShape(1, 64, 32, 48, 32, "f32", "s8", 32, "f32")
+    with pytest.raises(Error, match=r"^oneDNN failed in .*; set SYCLAMA_MATMUL=own$"):
+        MatmulCall(shape, 1 << 20).primitive(device)
