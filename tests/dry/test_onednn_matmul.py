@@ -1,0 +1,114 @@
+"""On Intel's driver, oneDNN takes an optimized matmul for all that we give it. `--exhaustive` crosses everything."""
+
+import random
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+from bench.budget.cards import LIMITS
+from bench.budget.compiler import compile_kernel, find_ocloc
+from dequant import FORMATS
+from graphs.matmul import Matrix, matmul, onednn
+from graphs.matmul.methods import variant_name
+from graphs.matmul.onednn_forms import form_of
+from graphs.routing import route
+from graphs.rows import Rows
+from sycl_backend import Error, Recording, Replay, open_device
+from sycl_backend.generations import CARDS
+from sycl_backend.onednn import MatmulCall, MatmulShape
+from tests.support.cards import dry_call, presenting
+
+SOME_CARDS = ["b70", "a770", "meteor-lake"]
+OTHER_CARDS = ["b580", "lunar-lake", "panther-lake", "a770-debian-12"]
+# Tokens, rows, columns, experts, and whether the result is added. One column stands for one block.
+SHAPES = [
+    (512, 6144, 4096, 0, False),
+    (512, 4096, 14336, 0, True),
+    (1100, 5120, 17408, 0, True),
+    (100, 2 * 17408, 5120, 0, False),
+    (768, 96, 2816, 0, False),
+    (256, 32, 1, 0, True),
+    (512, 1536, 2048, 128, False),
+    (512, 2816, 2816, 32, False),
+    (2048, 4096, 14336, 8, False),
+    (512, 2048, 512, 256, True),
+]
+SMALL_SHAPES = [(64, 256, 256, 0, True), (70, 256, 256, 0, False), (64, 64, 256, 8, False)]
+
+
+def record(facts, name, candidate, shape):
+    format, (n_tokens, n_rows, columns, n_experts, accumulate) = FORMATS[name], shape
+    recording = Recording(replace(facts, only=variant_name(candidate, format, n_experts > 0)))
+    matrix = Matrix(facts, max(columns, format.block), [(format, n_rows * (n_experts or 1))])
+    routes = route(recording, Rows.scratch(n_tokens, n_experts), min(8, n_experts // 4)) if n_experts else None
+    matmul(recording, Rows.scratch(n_tokens, matrix.columns), matrix, accumulate=accumulate, routes=routes)
+    return recording, matrix
+
+
+def offers(facts):
+    return [(name, way) for name, format in FORMATS.items() for way in onednn.candidates(facts, format, False)]
+
+
+def implementations(everything):
+    """Each primitive's, or why it was refused. A sample has each kind of operands once or twice."""
+    device, found, chance = open_device("gpu"), {}, random.Random(0)
+    forms = {
+        form_of(device.facts, FORMATS[name], way)._replace(zero_code=0): (name, way)
+        for name, way in offers(device.facts)
+    }
+    if everything:
+        cases = list(product(offers(device.facts), SHAPES))
+    else:
+        cases = [(offer, shape) for offer in forms.values() for shape in chance.sample(SHAPES, 1 + device.facts.xmx)]
+    for (name, candidate), shape in cases:
+        calls = onednn.calls_in(record(device.facts, name, candidate, shape)[0])
+        assert calls, f"{candidate} did not take {name} in {shape}"
+        for call in (call for call in calls if repr(call.shape) not in found):
+            try:
+                found[repr(call.shape)] = call.primitive(device).implementation
+            except Error as error:
+                found[repr(call.shape)] = str(error)
+    return found
+
+
+@pytest.mark.parametrize("card", SOME_CARDS + OTHER_CARDS)
+def test_every_matmul_is_optimized_and_fits_its_scratchpad(card, pytestconfig):
+    everything = pytestconfig.getoption("exhaustive")
+    if card not in SOME_CARDS and not everything:
+        pytest.skip("only with --exhaustive")
+    found, _ = dry_call(card, implementations, everything)
+    assert len(found) > 10
+    assert {shape: name for shape, name in found.items() if not name.startswith("jit:")} == {}
+
+
+def run_and_refuse():
+    """Runs each candidate, and returns the answer to a product that oneDNN has only its reference for."""
+    device = open_device("gpu")
+    for candidate, shape in product(onednn.candidates(device.facts, FORMATS["q4_k"], False), SMALL_SHAPES):
+        recording, matrix = record(device.facts, "q4_k", candidate, shape)
+        device.allocate(matrix.buffers)
+        Replay(device, recording).run()
+        device.wait()
+    with pytest.raises(Error) as refusal:
+        MatmulCall(MatmulShape(1, 64, 256, 256, 256, "s8", "s8", 16, "f32"), 0).primitive(device)
+    return str(refusal.value)
+
+
+def test_the_driver_accepts_the_calls_and_the_reference_is_refused():
+    refusal, printed = dry_call("b70", run_and_refuse, ONEDNN_VERBOSE="profile_exec")
+    executed = [line for line in printed.splitlines() if ",exec,gpu" in line and ",matmul," in line]
+    assert len(executed) >= 3 * len(SMALL_SHAPES) and all(",jit:" in line for line in executed)
+    assert "oneDNN has only ocl:ref" in refusal and "\n" not in refusal
+
+
+@pytest.mark.parametrize("card", ["b70", "a770"])
+def test_staging_kernels_do_not_spill(card, pytestconfig):
+    presenting(card)
+    facts, chip, everything = CARDS[card], LIMITS[card].chip, pytestconfig.getoption("exhaustive")
+    chosen = [offer for offer in offers(facts) if everything or offer[0] == ("q4_k" if card == "b70" else "q6_k")]
+    kernels = {kernel: offer for offer in chosen for kernel in record(facts, *offer, SMALL_SHAPES[-1])[0].kernels}
+    spills = {
+        (k.name, *offer): compile_kernel(find_ocloc(chip), chip, facts, k).spilled_bytes for k, offer in kernels.items()
+    }
+    assert {kernel: nbytes for kernel, nbytes in spills.items() if nbytes} == {}
