@@ -52,7 +52,14 @@ INLINE code_t look_up(uint4 table, code_t indices) {
 // Twice the value of each E2M1 float, plus FP4_ZERO, since unsigned codes multiply faster.
 #define FP4_ZERO 12
 INLINE code_t fp4_codes(code_t floats) {
+#if GPU_FAMILY
+    // The magnitudes count 0 to 4, and then go on 6, 8, 12. Arithmetic takes half the instructions of a table.
+    const code_t past_four = floats & (floats >> 2 & 0x01010101u) * 3u, negative = (floats >> 3 & 0x01010101u) * 15u;
+    const code_t magnitudes = (floats & 0x07070707u) + past_four + (past_four & past_four << 1 & 0x02020202u);
+    return (magnitudes ^ negative) + FP4_ZERO * 0x01010101u - negative;
+#else
     return look_up(as_uint4((char16)(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12) + (char)FP4_ZERO), floats);
+#endif
 }
 
 // Q4_K and Q5_K: from word `first` on, each 32 bytes hold an even run in their low halves and the next in the high.

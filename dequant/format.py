@@ -70,6 +70,10 @@ class Format:
         """Device code for interleaved weights, read a vector of rows or one row at a time: see lanes.cl."""
         return self._code("lanes", IN_ROWS=0, VECTORS=vectors, GATHERED=gathered)
 
+    def pair_code(self) -> str:
+        """`lane_code` for gathered blocks, with the way to open them for XMX: see pairs.cl."""
+        return self.lane_code(gathered=True) + read_cl(__file__, "pairs")
+
     def gathered_code(self, prefix: str) -> str:
         """Device code that reads a quantized cache type's blocks across the lanes, one row to a lane."""
         return scoped(prefix, self.lane_code(vectors=True, gathered=True)) if self.quantized else ""

@@ -1,4 +1,4 @@
-// What rowwise.cl and rowwise_gpu.cl share.
+// What rowwise.cl, rowwise_gpu.cl and the decode matmul share.
 #if GROUPED
 typedef float4 values_t;
 INLINE float4 sigmoid_of(float4 x) { return 1 / (1 + native_exp2(fmin(-LOG2_E * x, 126))); }

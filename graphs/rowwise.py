@@ -26,12 +26,18 @@ class Operand(IntEnum):
     SHORTS = 1
     BYTES = 2
     HALVES = 3
+    PAIRS = 4
+
+    @property
+    def is_half(self) -> bool:
+        return self in (Operand.HALVES, Operand.PAIRS)
 
     def row_bytes(self, width: int) -> int:
-        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64)[self] + 4 * (self == Operand.HALVES)
+        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64, 64)[self] + 4 * self.is_half
 
     def code(self) -> str:
-        return constants({form.name: form for form in Operand}, OPERAND=self) + read_cl(__file__, "operand")
+        known = constants({form.name: form for form in Operand}, OPERAND=self, IN_HALVES=self.is_half)
+        return known + read_cl(__file__, "operand")
 
 
 @dataclass(frozen=True)
@@ -53,11 +59,14 @@ def gated(function: Function, gate: Rows, up: Rows) -> Pending:
     return Pending(gate, function, up.place, up.stride)
 
 
+def gates_code(grouped: bool) -> str:
+    return constants({function.name: function for function in Function}, GROUPED=grouped) + read_cl(__file__, "gates")
+
+
 @cache
 def _kernel(operand: Operand, grouped: bool) -> Kernel:
     name = "rowwise_gpu" if grouped else "rowwise"
-    known = constants({function.name: function for function in Function}, ITEMS=_ITEMS, GROUPED=grouped)
-    parts = known, operand.code(), read_cl(__file__, "gates"), read_cl(__file__, name)
+    parts = constants(ITEMS=_ITEMS), operand.code(), gates_code(grouped), read_cl(__file__, name)
     return Kernel(name, *parts, group_size=_ITEMS if grouped else None)
 
 
@@ -77,7 +86,7 @@ def to_operand(
     x, n_parts, more = pending.x, 1, {}
     count = routes.n_choices if routes else x.count
     if grouped:
-        if operand != Operand.HALVES and count < recording.facts.compute_units:
+        if not operand.is_half and count < recording.facts.compute_units:
             n_parts = ceil_div(x.width, 4 * _ITEMS)
         more = {"n_tokens": routes.n_places if routes else count, "n_parts": n_parts}
     recording.launch(

@@ -19,6 +19,13 @@
 #define REPEAT(i, count, statement) \
     { FOUR_STEPS(i, 0, count, statement) FOUR_STEPS(i, 4, count, statement) FOUR_STEPS(i, 8, count, statement) FOUR_STEPS(i, 12, count, statement) }
 
+// The same on a GPU, and a loop on the CPU, whose compiler would take minutes over so much code.
+#if ON_GPU
+#define ON_GPU_REPEAT REPEAT
+#else
+#define ON_GPU_REPEAT(i, count, statement) { ROLLED for (int i = 0; i < (count); i++) { statement; } }
+#endif
+
 // It can lose the hint to keep a loop rolled too, and it hoists all it can out of one, until registers spill. It does
 // neither with what depends on this 0, made of any number from 0 to 2^30 that it cannot bound.
 #define HIDDEN_ZERO(small) ((small) >> 30)

@@ -9,7 +9,7 @@ from bench import blocks
 from bench.limits import timed
 from bench.ops import reference
 from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, run
-from bench.ops.weights import read_rows, upload_matrix, upload_rows
+from bench.ops.weights import passing_over, read_rows, upload_matrix, upload_rows
 from dequant import FORMATS
 from graphs.matmul import matmul
 from graphs.routing import combine, route
@@ -29,6 +29,10 @@ class MulMatId(Case):
     k: int
     scores: str = "random"  # or skewed: most tokens choose alike; or tied: many scores are equal
     extras: bool = False  # scales, biases, a shared expert, and weights cut across allocations inside an expert
+    candidate: int = 0  # of the gpu family's, for a prompt
+
+    def _recording(self, device: Device) -> Recording:
+        return Recording(passing_over(device.facts, self.candidate, self.type_a, routed=True))
 
     def _scores(self, rng: np.random.Generator) -> np.ndarray:
         scores = rng.standard_normal((self.n, self.n_mats), np.float32)
@@ -37,7 +41,7 @@ class MulMatId(Case):
         return np.rint(scores) if self.scores == "tied" else scores
 
     def check(self, device: Device) -> str:
-        rng, recording, n_rows = self.rng(), Recording(device.facts), self.n_mats * self.m
+        rng, recording, n_rows = self.rng(), self._recording(device), self.n_mats * self.m
         data, scores = blocks.random_blocks(rng, self.type_a, n_rows, self.k, self.k**-0.5), self._scores(rng)
         x, (start, shared) = rng.standard_normal((self.n, self.k)), rng.standard_normal((2, self.n, self.m))
         factors, offsets = rng.standard_normal((2, n_rows)) if self.extras else (np.ones(n_rows), np.zeros(n_rows))
@@ -63,7 +67,7 @@ class MulMatId(Case):
         return require_close("the result", read_rows(device, out), want, NARROW_NMSE if narrow else NMSE)
 
     def workload(self, device: Device) -> Workload:
-        rng, recording = self.rng(), Recording(device.facts)
+        rng, recording = self.rng(), self._recording(device)
         data = np.tile(blocks.random_blocks(rng, self.type_a, self.m, self.k), (self.n_mats, 1))
         routes = route(recording, upload_rows(device, self._scores(rng)), self.n_used)
         x = upload_rows(device, rng.standard_normal((self.n, self.k)))
@@ -76,10 +80,12 @@ def cases() -> Iterator[Case]:
     for name in FORMATS:
         for n in (1, 2, 9, 70):
             yield MulMatId(name, 7, 3, 64, n, 512, "skewed" if n > 9 else "random", extras=n != 9)
+        yield from (MulMatId(name, 3, 2, 96, 40, 256, extras=True, candidate=n) for n in (1, 2))
     for name in ("q4_0", "f16"):
         for n in (1, 5, 40, 130):
             yield from (MulMatId(name, 300, 8, 32, n, 64, scores) for scores in ("random", "skewed", "tied"))
         yield from (MulMatId(name, 2, used, 32, 600, 64, "skewed") for used in (1, 2))
+        yield MulMatId(name, 2, 1, 288, 40, 64)
 
 
 def perf_cases() -> Iterator[Case]:

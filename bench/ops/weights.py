@@ -1,7 +1,7 @@
 """CPY, GET_ROWS and MUL_MAT: the operations that read and write block formats."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -13,6 +13,7 @@ from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, req
 from dequant import CACHE_FORMATS, FORMATS, Strided, convert
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
+from graphs.matmul.methods import gpu_kernels, variant_name
 from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import Function, Pending, gated, rms_norm
 from sycl_backend import Device, DeviceFacts, Recording, Replay, round_up
@@ -45,6 +46,13 @@ def upload_matrix(
     for index, (_, data) in enumerate(tensors):
         matrix.upload(device, index, data, staging)
     return matrix
+
+
+def passing_over(facts: DeviceFacts, count: int, names: str, routed: bool) -> DeviceFacts:
+    """`facts` with which a prompt passes over our first `count` candidates, or takes the last if there are no more."""
+    formats = [FORMATS[name] for name in names.split("+")]
+    passed = {variant_name(k, f, routed) for f in formats for k in gpu_kernels(facts, f, routed)[:-1][:count]}
+    return replace(facts, rejected=facts.rejected | passed)
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,11 @@ class MulMat(Case):
     k: int
     before: str = "none"  # or rms_norm, swiglu; or worst: the largest codes times the largest inputs, past FP16
     accumulate: bool = False
+    candidate: int = 0  # of the gpu family's, for a prompt
+    in_place: bool = False  # the result takes the place of the input
+
+    def _recording(self, device: Device) -> Recording:
+        return Recording(passing_over(device.facts, self.candidate, self.type_a, routed=False))
 
     def _input(self, device: Device, rng: np.random.Generator) -> tuple[Rows | Pending, np.ndarray]:
         x, other = rng.standard_normal((2, self.n, self.k), np.float32)
@@ -156,11 +169,15 @@ class MulMat(Case):
         return data
 
     def check(self, device: Device) -> str:
-        rng, recording = self.rng(), Recording(device.facts)
+        rng, recording = self.rng(), self._recording(device)
         tensors = [(name, self._weights(rng, name)) for name in self.type_a.split("+")]
         matrix, (x, exact) = upload_matrix(device, self.k, tensors), self._input(device, rng)
         start = rng.standard_normal((self.n, matrix.padded_rows), np.float32) * self.k**0.5
-        products = matmul(recording, x, matrix, upload_rows(device, start), self.accumulate)
+        out = upload_rows(device, start)
+        if self.in_place:
+            out = x.x if isinstance(x, Pending) else x
+            start = read_rows(device, out)
+        products = matmul(recording, x, matrix, out, self.accumulate)
         run(device, recording)
         on_xmx = any(kernel.name == "matmul_xmx" for kernel in recording.kernels)
         for (name, data), rows, first in zip(tensors, products, matrix.first_rows, strict=True):
@@ -174,7 +191,7 @@ class MulMat(Case):
         return note
 
     def workload(self, device: Device) -> Workload:
-        rng, recording = self.rng(), Recording(device.facts)
+        rng, recording = self.rng(), self._recording(device)
         data = np.tile(blocks.random_blocks(rng, self.type_a, 64, self.k), (self.m // 64, 1))
         matmul(recording, self._input(device, rng)[0], upload_matrix(device, self.k, [(self.type_a, data)]))
         replay = Replay(device, recording)
@@ -194,7 +211,13 @@ def cases() -> Iterator[Case]:
             yield MulMat(name, 16 if n == 4 else 75, n, k, ("none", "rms_norm", "swiglu")[n % 3], accumulate=n % 2 == 1)
         yield from (MulMat(name, 64, n, 512, "worst") for n in (1, 8))
         yield MulMat(name, 40, 1030, 256)
-    yield from (MulMat("q4_k+q4_k+q6_k+q8_0+f16", 50, n, 512, "rms_norm") for n in (1, 7))
+        yield from (MulMat(name, 75, 1, odd, before) for before in ("none", "swiglu"))
+        yield from (MulMat(name, 75, 70, odd, accumulate=n == 2, candidate=n) for n in (1, 2, 3))
+    for name, candidate in product(("q4_0", "f16"), range(3)):  # several work-groups each way, and whole tiles
+        yield from (MulMat(name, 300, n, 64, accumulate=True, candidate=candidate) for n in (64, 128, 257))
+    for name, n in product(("q4_0", "f16"), (1, 3, 64)):
+        yield MulMat(name, 256, n, 256, "rms_norm", accumulate=True, in_place=True)
+    yield from (MulMat("q4_k+q4_k+q6_k+q8_0+f16", 50, n, 512, "rms_norm") for n in (1, 7, 65))
 
 
 def perf_cases() -> Iterator[Case]:

@@ -25,7 +25,7 @@ INLINE void multiply_blocks(global const uchar *rows, int n_runs, global const R
     ROLLED for (int at = SUB_GROUP; at < n_runs / (BLOCK / 32); at += SHARES) {
         Gathered block;
         load_block(rows + (size_t)at * LANE_BLOCK_BYTES, &block);
-        REPEAT(i, BLOCK / SCALE_RUN, multiply_part(&block, i / PARTS, i % PARTS, x + (at * (BLOCK / 32) + i / PARTS) * TOKENS, totals));
+        ON_GPU_REPEAT(i, BLOCK / SCALE_RUN, multiply_part(&block, i / PARTS, i % PARTS, x + (at * (BLOCK / 32) + i / PARTS) * TOKENS, totals));
     }
 #else
     ROLLED for (int at = SUB_GROUP; at < n_runs; at += SHARES) _Pragma("unroll 2") for (int first = 0; first < 32; first += 8) {

@@ -1,41 +1,101 @@
-// Prefill matmul on XMX. A lane is a row of weights, which is how XMX wants its B operand, so a block goes from memory
-// to FP16 in registers and no copy of it is ever stored. A sub-group is GROUPS * LANES rows for TOKENS tokens: 128 of
-// 256 registers hold sums. Fewer tokens would leave XMX waiting for the dequantization.
+// Prompt matmul on XMX. A lane is a row of weights, which is how XMX wants its B operand, so a block goes from memory
+// to FP16 in registers and no copy of it is ever stored. A sub-group is GROUPS * LANES rows for TOKENS tokens, whose
+// sums fill up to half of its 256 registers. A work-group is DOWN of those for each of ABREAST tiles of tokens: they
+// share both operands in L1. The operand has PAIRS, in tiles of TILE tokens; a piece is 16 columns of one.
 #define EACH_GROUP UNROLL for (int g = 0; g < GROUPS; g++)
+#define TILES (TOKENS / TILE)
+#define PIECE_LINES (TILE / 2)
+// The columns of a trip of the main loop, and of a step, whose weights are loaded together and must fit the registers.
+#define TRIP LARGER(BLOCK, 32)
+#define TRIP_BYTES (TRIP / BLOCK * LANE_BLOCK_BYTES)
+#define STEP_COLUMNS SMALLER(TRIP, GROUPS > 2 ? 32 : 64)
+// Prefetching leads by these columns. That is thousands of cycles, and more would crowd L1.
+#define AHEAD 64
 
-INLINE void multiply_eight(global const ushort *x, const int8 *b, float8 *sums) {
-    a_t a = global_a(x);
-    EACH_GROUP sums[g] = matrix_mad(a, b[g], sums[g]);
+typedef struct { Lines lines; int n_pieces, share; } Input;
+typedef struct { global const uchar *start; uint group_bytes; } Weights;
+
+// A line holds two tokens' piece, and a 2D load parts them: a tile's even tokens come first, and then its odd ones.
+INLINE int token_of(int sum) { return BLOCK_2D ? sum / TILE * TILE + sum % (TILE / 2) * 2 + sum % TILE / (TILE / 2) : sum; }
+INLINE int line_of(Input x, int tile, int column) { return (tile * x.n_pieces + (uint)column / 16) * PIECE_LINES; }
+
+// Each of the sub-groups that take the same tokens prefetches a share of them.
+INLINE void prefetch_step(Weights weights, Input x, int trip, int at) {
+    const int n_lines = STEP_COLUMNS / 16 * PIECE_LINES / DOWN;
+    UNROLL for (int tile = 0; tile < TILES; tile++) prefetch_lines(x.lines, line_of(x, tile, trip * TRIP + at) + x.share * n_lines, n_lines);
+    if (at % TRIP == 0) EACH_GROUP prefetch_lines(lines_of(weights.start, GROUPS * weights.group_bytes),
+                                                  (g * weights.group_bytes + (trip + at / TRIP) * TRIP_BYTES) / LINE, LINES_FOR(TRIP_BYTES));
 }
 
-INLINE void multiply_piece(global const uchar *weights, int row, int columns, uint piece, global const ushort *x, float8 sums[][GROUPS]) {
+#if CODE_BITS
+#define OPEN(start, block, at) open_part(block, (at) / 32, (at) / 16 % 2)
+#else
+#define OPEN(start, block, at) open_values(start + (at) * LANE_BLOCK_BYTES)
+#endif
+
+// The piece at column `at` of the trip whose weights start at `weights`.
+INLINE void multiply_piece(Weights weights, const Gathered *blocks, Input x, int trip, int at, float8 sums[][GROUPS]) {
+    a_t a[TOKENS / 8];
     int8 b[GROUPS];
-    EACH_GROUP b[g] = to_halves(read16(row_start(weights, row + g * LANES, columns), piece));
-    REPEAT(m, TOKENS / 8, multiply_eight(x + (piece * TOKENS + 8 * m) * 16, b, sums[m]));
+#if BLOCK_2D
+    UNROLL for (int tile = 0; tile < TILES; tile++) load_lines(x.lines, line_of(x, tile, trip * TRIP + at), PIECE_LINES, (ushort *)a + tile * TILE);
+    ON_GPU_REPEAT(g, GROUPS, b[g] = OPEN(weights.start + g * weights.group_bytes, blocks + g, at));
+    ON_GPU_REPEAT(g, GROUPS, ON_GPU_REPEAT(m, TOKENS / 8, sums[m][g] = matrix_mad(a[m], b[g], sums[m][g])));
+#else
+    ON_GPU_REPEAT(g, GROUPS, b[g] = OPEN(weights.start + g * weights.group_bytes, blocks + g, at));
+    ON_GPU_REPEAT(m, TOKENS / 8,
+        a[m] = global_a((global const ushort *)(x.lines.start + (uint)line_of(x, m / (TILE / 8), trip * TRIP + at) * LINE) + m % (TILE / 8) * 128);
+        EACH_GROUP sums[m][g] = matrix_mad(a[m], b[g], sums[m][g]));
+#endif
 }
 
-INLINE void put_token(const float8 *sums, const int i, float factor, Target target, int token) {
-    EACH_GROUP put_sum(target, token, g * LANES, sums[g][i] * factor);
+INLINE void multiply_step(Weights weights, Input x, int trip, int at, float8 sums[][GROUPS]) {
+    prefetch_step(weights, x, trip, at + AHEAD);
+    weights.start += (uint)trip * TRIP_BYTES;
+    Gathered blocks[GROUPS];
+#if CODE_BITS
+    // The compiler drops the loads of the words that this step does not need.
+    ON_GPU_REPEAT(g, GROUPS, load_block(weights.start + g * weights.group_bytes, blocks + g));
+#endif
+    ON_GPU_REPEAT(i, STEP_COLUMNS / 16, multiply_piece(weights, blocks, x, trip, at + 16 * i, sums));
 }
 
-INLINE void put_eight(const float8 *sums, int first, int count, global const float *factors, Target target) {
-    REPEAT(i, 8, if (ROUTED ? target.owners[first + i] >= 0 : first + i < count) put_token(sums, i, factors[first + i], target, first + i));
+// Sums 8 * m onwards. All that they are added to is loaded before the first is stored, so that the loads overlap.
+INLINE void put_eight(const float8 *sums, int m, int count, global const float *factors, Target target) {
+    float8 values[GROUPS];
+    int8 owners;
+    UNROLL for (int i = 0; i < 8; i++) {
+        const int token = token_of(8 * m + i);
+        owners[i] = ROUTED ? target.owners[token] : token < count ? token : -1;
+        EACH_GROUP values[g][i] = sums[g][i] * factors[token];
+    }
+    if (target.affine_stride) EACH_GROUP values[g] = fma(values[g], target.affine[g * LANES], target.affine[target.affine_stride + g * LANES]);
+#define EACH_RESULT UNROLL for (int i = 0; i < 8; i++) if (owners[i] >= 0) EACH_GROUP
+#define RESULT target.out[(size_t)owners[i] * target.stride + g * LANES]
+    if (target.accumulate) {
+        float8 before[GROUPS] = {0};
+        EACH_RESULT before[g][i] = RESULT;
+        EACH_GROUP values[g] += before[g];
+    }
+    EACH_RESULT RESULT = values[g][i];
 }
 
-IN_GROUPS(TILES * LANES)
+IN_GROUPS(DOWN * ABREAST * LANES)
 kernel void matmul_xmx(PRODUCT_PARAMETERS) {
-    // Neighbours take the same rows for up to ABREAST tiles of tokens, and so share both operands in L1.
-    int tile = get_group_id(0) * TILES + SUB_GROUP, row_tiles = TASK_ROWS / (GROUPS * LANES);
-    int abreast = min(ABREAST, (n_tokens + TOKENS - 1) / TOKENS);
-    int row = tile / abreast % row_tiles * GROUPS * LANES + LANE, first = (tile / abreast / row_tiles * abreast + tile % abreast) * TOKENS;
-    if (first >= n_tokens || !IS_TOKEN(first)) return;
+    // Work-groups that read the same rows are neighbours, and meet in L2.
+    const int n_across = (n_tokens + ABREAST * TOKENS - 1) / (ABREAST * TOKENS), down = SUB_GROUP % DOWN, abreast = SUB_GROUP / DOWN;
+    const int row = (get_group_id(0) / n_across * DOWN + down) * GROUPS * LANES, first = (get_group_id(0) % n_across * ABREAST + abreast) * TOKENS;
+    if (row >= TASK_ROWS || first >= n_tokens || !IS_TOKEN(first)) return;
     const int slab_row = SLAB_ROW(row, first);
     if (!IN_SLAB(slab_row)) return;
-    global const ushort *x = (global const ushort *)(operand + HALVES_AT(n_tokens)) + (size_t)first * columns;
+    const uint group_bytes = columns / TRIP * TRIP_BYTES;
+    const Weights own = {weights + (size_t)(slab_row / LANES) * group_bytes, group_bytes};
+    global uchar *halves = (global uchar *)operand + HALVES_AT(n_tokens) + (size_t)first * columns * 2;
+    const Input x = {{halves, TILES * columns / 16 * PIECE_LINES}, columns / 16, down};
 
     float8 sums[TOKENS / 8][GROUPS];
-    REPEAT(m, TOKENS / 8, EACH_GROUP sums[m][g] = 0);
-    ROLLED for (uint run = 0; run < columns / 32; run++) REPEAT(i, 2, multiply_piece(weights, slab_row, columns, 2 * run + i, x, sums));
-    const Target target = TARGET(row, slab_row, first);
-    REPEAT(m, TOKENS / 8, put_eight(sums[m], 8 * m, n_tokens - first, (global const float *)operand + first, target));
+    ON_GPU_REPEAT(m, TOKENS / 8, EACH_GROUP sums[m][g] = 0);
+    ROLLED for (int trip = 0; trip < columns / TRIP; trip++) ON_GPU_REPEAT(step, TRIP / STEP_COLUMNS, multiply_step(own, x, trip, step * STEP_COLUMNS, sums));
+    const Target target = TARGET(row + LANE, slab_row + LANE, first);
+    ON_GPU_REPEAT(m, TOKENS / 8, put_eight(sums[m], m, n_tokens - first, (global const float *)operand + first, target));
 }

@@ -1,64 +1,93 @@
 """Matmul by our own kernels."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import accumulate as running_sums
 
 from dequant import Format
-from graphs.matmul.matrix import Matrix
-from graphs.matmul.methods import XMX_TOKENS, choose_method, count_tasks, gpu_kernels, kernel_for
+from graphs.matmul.methods import MOST_TOKENS, Method, choose_method, count_tasks, gpu_kernels, kernel_for
 from graphs.matmul.product import Piece, Product
-from graphs.routing import CPU_TILE, Routes
-from graphs.rowwise import to_operand
-from sycl_backend import DeviceFacts, Recording, Scratch, ceil_div, round_up
+from graphs.routing import CPU_TILE
+from graphs.rowwise import Operand, Pending, evaluate, to_operand
+from sycl_backend import Argument, DeviceFacts, Pointer, Recording, Scratch, ceil_div, round_up
 
 _STREAMED_BYTES = 8192  # the least that is worth giving to a core when one token streams the weights
 
 
 def candidates(facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
-    return gpu_kernels(facts, format) if facts.family == "gpu" else ["cpu"]
+    return gpu_kernels(facts, format, routed) if facts.family == "gpu" else ["cpu"]
 
 
-def _operand_offsets(
-    facts: DeviceFacts, matrix: Matrix, n_tokens: int, routes: Routes | None
-) -> tuple[dict[Hashable, int], Scratch]:
+def _operand_places(facts: DeviceFacts, product: Product) -> dict[tuple[str, Operand], Pointer]:
     """Room for each form that the input takes at any batch size, so that the largest batch's memory serves all."""
+    matrix, routes = product.matrix, product.routes
     forms = dict.fromkeys(
-        choose_method(facts, slab.format, size, matrix.padded_rows, bool(routes))[:2]
+        choose_method(facts, slab.format, size, bool(routes), candidate)[:2]
         for slab in matrix.slabs
-        for size in (1, 1 << 30)
+        for size, candidate in ((1, None), (2, None), (2, candidates(facts, slab.format, bool(routes))[0]))
     )
-    rows = routes.most_places if routes else round_up(n_tokens, CPU_TILE if facts.family == "cpu" else XMX_TOKENS)
-    *offsets, end = running_sums((rows * form.row_bytes(matrix.columns) for _, form in forms), initial=0)
-    kind = "experts' operands" if routes else ("operands", matrix.padded_columns)
-    return dict(zip(forms, offsets, strict=True)), Scratch(kind, end)
+    step = CPU_TILE if facts.family == "cpu" else MOST_TOKENS
+    many, few = (routes.most_places, routes.n_spans) if routes else (round_up(product.x.x.count, step), 1)
+    sizes = ((few if kernel == "decode" else many) * form.row_bytes(matrix.columns) for kernel, form in forms)
+    *offsets, end = running_sums(sizes, initial=0)
+    operands = Scratch("experts' operands" if routes else ("operands", matrix.padded_columns), end)
+    return {form: operands.at(offset) for form, offset in zip(forms, offsets, strict=True)}
+
+
+def _may_overwrite_input(product: Product) -> bool:
+    """Whether the result is in the input's memory, or may get its slot in an arena that larger batches have sized."""
+    pending, out = product.x, product.out.place.buffer
+    inputs = [place.at(0).buffer for place in (pending.x.place, pending.other) if place]
+    kinds = [buffer.kind for buffer in inputs if isinstance(buffer, Scratch)]
+    return out in inputs or (not product.accumulate and isinstance(out, Scratch) and out.kind in kinds)
+
+
+def _prepare_input(recording: Recording, product: Product, method: Method, place: Pointer) -> dict[str, Argument]:
+    """Record what must precede the kernel, and return the arguments that tell it of its input."""
+    pending, routes = product.x, product.routes
+    if method.kernel != "decode":
+        to_operand(recording, pending, method.operand, method.tile, place, method.kernel in ("xmx", "dot"), routes)
+        return {"operand": place} | ({"tile": method.tile} if method.kernel == "cpu" else {})
+    if _may_overwrite_input(product):
+        copy = replace(pending.x, place=place, stride=product.matrix.padded_columns)
+        evaluate(recording, pending, copy)
+        pending = Pending(copy)
+    return {
+        "operand": pending.x.place,
+        "x_stride": pending.x.stride,
+        "width": pending.x.width,
+        "function": pending.function,
+        "other": pending.other,
+        "other_stride": pending.other_stride,
+        "epsilon": pending.epsilon,
+        "repeats": routes.n_choices // pending.x.count if routes else 1,
+    }
 
 
 def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | None]) -> None:
-    facts, pending, matrix, routes = recording.facts, product.x, product.matrix, product.routes
-    out, accumulate, n_tokens = product.out, product.accumulate, routes.n_places if routes else pending.x.count
+    facts, matrix, routes, out = recording.facts, product.matrix, product.routes, product.out
+    n_tokens = routes.n_places if routes else product.x.x.count
     size, n_spans = (routes.tile, routes.n_spans) if routes else (n_tokens, 1)
     methods = {
-        piece: choose_method(facts, piece.slab.format, size, matrix.padded_rows, bool(routes)) for piece in pieces
+        piece: choose_method(facts, piece.slab.format, size, bool(routes), candidate)
+        for piece, candidate in pieces.items()
     }
-    offsets, operands = _operand_offsets(facts, matrix, n_tokens, routes)
-    for method in dict.fromkeys(methods.values()):
-        place, grouped = operands.at(offsets[method[:2]]), method.kernel in ("xmx", "dot")
-        to_operand(recording, pending, method.operand, method.tile, place, grouped, routes)
+    places, forms = _operand_places(facts, product), {method[:2]: method for method in methods.values()}
+    inputs = {form: _prepare_input(recording, product, method, places[form]) for form, method in forms.items()}
     for index, (piece, method) in enumerate(methods.items()):
         slab, tasks = piece.slab, count_tasks(method, piece.n_rows, n_tokens, n_spans, facts.lanes)
         recording.launch(
-            kernel_for(slab.format, method, facts.lanes),
+            kernel_for(slab.format, method, facts),
             tasks,
             ceil_div(_STREAMED_BYTES * tasks, n_spans * piece.n_rows * slab.format.row_bytes(matrix.padded_columns)),
             index > 0,
             weights=slab.buffer,
             n_rows=slab.n_rows,
             columns=matrix.padded_columns,
-            operand=operands.at(offsets[method[:2]]),
             n_tokens=n_tokens,
             out=out.place.at(4 * piece.first_column),
             out_stride=out.stride,
-            accumulate=accumulate,
+            accumulate=product.accumulate,
             affine=matrix.affine and matrix.affine.at(4 * slab.first_row),
             affine_stride=matrix.padded_rows if matrix.affine else 0,
             expert_rows=piece.n_rows,
@@ -66,5 +95,5 @@ def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | 
             chosen=routes.chosen if routes else None,
             owners=routes.owners if routes else None,
             spans=routes.spans if routes else None,
-            **({"tile": method.tile} if method.kernel == "cpu" else {}),
+            **inputs[method[:2]],
         )

@@ -22,6 +22,12 @@
 float as_half(ushort bits) { return vload_half(0, (const half *)&bits); }
 float2 as_half2(int bits) { return vload_half2(0, (const half *)&bits); }
 float16 as_half16(int8 bits) { return vload_half16(0, (const half *)&bits); }
+#define convert_half2 two_half_bits
+ushort2 two_half_bits(float2 x) {
+    ushort2 bits;
+    vstore_half2(x, 0, (half *)&bits);
+    return bits;
+}
 #define convert_half16 half_bits
 ushort16 half_bits(float16 x) {
     ushort16 bits;
