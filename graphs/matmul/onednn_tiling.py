@@ -8,7 +8,7 @@ from graphs.matmul.product import Product
 from graphs.rows import ROW_STEP
 from sycl_backend import DeviceFacts, ceil_div, round_up
 
-MOST_PLACES = 1024  # in one call
+MOST_PLACES = 1024  # in one call; with more, oneDNN may want room to copy both operands on Alchemist
 _MOST_ROWS = 4096
 _FEWEST_IN_TILE, _TILE_STEP = 32, 256
 _SLAB_BYTES, _SHARED_SLAB_BYTES = 12 << 20, 4 << 20  # a card's L2 has 16 MiB or more, and an integrated GPU's 4 or 8
