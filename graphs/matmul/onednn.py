@@ -32,7 +32,7 @@ def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | 
     }
     assert len(forms) == len(pieces)
     recorder = _Recorder(recording, product)
-    if product.routes:
+    if product.routes or recording.facts.family == "cpu":
         _leave_room_for_own_kernels(recording, product, pieces)
     # All of the input is read before any result is written, since the two may share memory.
     wanted = dict.fromkeys(form.inputs for form in forms.values())
@@ -42,7 +42,7 @@ def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | 
 
 
 def _leave_room_for_own_kernels(recording: Recording, product: Product, pieces: Mapping[Piece, str | None]) -> None:
-    """Among many experts, even hundreds of tokens are no prompt, and the largest batch's memory must serve those."""
+    """The largest batch's memory must serve those that are no prompt: among many experts, even hundreds of tokens."""
     unplayed = Recording(recording.facts)
     own.record(unplayed, product, dict.fromkeys(pieces))
     given = [place.at(0).buffer for place in (product.x.x.place, product.x.other, product.out.place) if place]

@@ -168,8 +168,9 @@ def record_layer(facts, n_tokens):
 @pytest.mark.parametrize("kind", ["gpu", "cpu"])
 def test_the_largest_batch_leaves_room_for_all_others_and_shapes_are_few(kind, largest):
     facts = replace(CARDS["b70"] if kind == "gpu" else guarded_device(CPU_FAMILY).facts, matmul="onednn")
-    slots, shapes = Arena(*(record_layer(facts, n).demand() for n in (largest, 63, 1))).slots, set()
-    for n_tokens in range(64, largest, largest // 25):
+    samples = (largest, 63, 1) if kind == "gpu" else (largest, 1)
+    slots, shapes = Arena(*(record_layer(facts, n).demand() for n in samples)).slots, set()
+    for n_tokens in range(2, largest, largest // 25):
         recording = record_layer(facts, n_tokens)
         assert all(slot in slots and nbytes <= slots[slot].nbytes for slot, nbytes in recording.demand().items())
         shapes |= {call.shape.n_tokens for call in onednn.calls_in(recording)}
