@@ -65,7 +65,6 @@ class Device:
         )
         self.programs = Programs(self.backend.compiler, self.commands, facts)
         self.allocated_bytes = 0
-        self.tried: set[str] = set()
         self.setbacks: dict[str, str] = {}  # variants that failed in use, each with its cause
         self._running: deque[tuple[Event, object]] = deque()
         atexit.register(self.queue.wait)
@@ -94,7 +93,7 @@ class Device:
         """Back `buffers` with as few allocations as the device's limit allows."""
         limit = self.facts.max_allocation_bytes
         if (largest := max((footprint([buffer]) for buffer in buffers), default=0)) > limit:
-            raise Error(
+            raise Shortage(
                 f"{purpose} needs {format_bytes(largest)} in one piece, and {self.facts.name} allocates at most "
                 f"{format_bytes(limit)}; use a smaller batch or workspace"
             )
@@ -172,6 +171,7 @@ class Device:
             target[:] = self._host_view(place, target.size)
             return
         for piece, transit, source in self._pieces(target, place):
+            transit[:] = 0  # a driver that executes nothing then gives zeros, and not the last upload
             self._transfer(self._transit, source, piece.size)
             piece[:] = transit
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sycl_backend.arena import Slot, demand_of
 from sycl_backend.device import Device
@@ -36,10 +36,19 @@ class HostStep:
 Step = Launch | HostStep
 
 
+class Risk(NamedTuple):
+    """Something that may fail on a device, and can be tried before any step runs."""
+
+    variants: tuple[str, ...]  # that depend on it, and that others could stand in for
+    attempt: Callable[[Device], object]
+
+
 class Recording:
     def __init__(self, facts: DeviceFacts) -> None:
         self.facts = facts
         self.steps: list[Step] = []
+        self.tunable: dict[Hashable, None] = {}  # what operations note for the tuner
+        self.risks: list[Risk] = []
 
     def launch(self, kernel: Kernel, tasks: int, /, grain: int = 1, joins: bool = False, **arguments: Argument) -> None:
         assert len(arguments) == len(kernel.parameters), f"{kernel.name} takes {[p.name for p in kernel.parameters]}"

@@ -17,7 +17,7 @@ from sycl_backend.tape import Tape
 def _on_host(device: Device, step: HostStep) -> None:
     if device.facts.kind == "cpu":  # there oneDNN runs on the host, which queued launches do not hold back
         device.wait()
-    step.action(device, dict(step.arguments))
+    step.action(device, step.arguments)
 
 
 class Replay:

@@ -31,6 +31,13 @@ class Shelf:
             os.utime(self.folder / key)
         return stored[_DIGEST_BYTES:] if stored == self._sealed(key, stored[_DIGEST_BYTES:]) else None
 
+    def starting_with(self, prefix: str) -> list[bytes]:
+        try:
+            keys = sorted(key for key in os.listdir(self.folder) if key.startswith(prefix))
+        except OSError:
+            return []
+        return [data for data in map(self.get, keys) if data]
+
     def put(self, key: str, data: bytes, durable: bool = False) -> None:
         """A `durable` file outlasts a crash of the machine. Without a folder to write in, nothing is kept."""
         partial = self.folder / f"{key}.{secrets.token_hex(8)}"

@@ -1,8 +1,11 @@
 """Everything that depends on the operating system."""
 
+import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
+from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -81,6 +84,16 @@ def foreign_opencl_loader() -> str | None:
 def cache_folder() -> Path:
     named = Path(os.environ.get("XDG_CACHE_HOME", ""))
     return (named if named.is_absolute() else Path.home() / ".cache") / "syclama"
+
+
+@contextlib.contextmanager
+def sole_use(path: Path) -> Iterator[None]:
+    """Wait until no other process holds the lock `path`. One that dies lets go. Without a folder there is no lock."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(held.enter_context(path.open("w")), fcntl.LOCK_EX)
+        yield
 
 
 def _proc_field(file: str, key: str) -> list[str]:

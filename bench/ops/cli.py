@@ -170,7 +170,7 @@ def _run_and_report(arguments: argparse.Namespace) -> int:
         if results:
             checked = [_record(result, found.label, arguments.mode) for result in results]
             timed = [_record(result, found.label, "perf") for result in speeds]
-            report.write(arguments.report, device.facts, checked, timed, finished)
+            report.write(arguments.report, device, checked, timed, finished)
             say(f"wrote {arguments.report}")
 
 

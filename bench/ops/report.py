@@ -10,7 +10,8 @@ from pathlib import Path
 from bench.ops.attention import Attention
 from bench.ops.case import Case
 from bench.ops.weights import MulMat
-from sycl_backend import DeviceFacts, Error
+from graphs.tuning import tuner_of
+from sycl_backend import Device, Error
 
 _PACKAGES = ("syclama", "dpctl", "onednn", "intel-opencl-rt", "numpy")
 
@@ -30,9 +31,12 @@ def check_path(path: Path) -> None:
         raise Error(f"--report cannot write {path}: it must be a file in a folder that exists")
 
 
-def write(path: Path, facts: DeviceFacts, results: Iterable[object], speeds: Iterable[object], finished: bool) -> None:
+def write(path: Path, device: Device, results: Iterable[object], speeds: Iterable[object], finished: bool) -> None:
+    facts, findings = tuner_of(device).facts(), tuner_of(device).findings()
+    timings = {job: {name: speed._asdict() for name, speed in each.items()} for job, each in findings.speeds.items()}
     report = {
-        "device": asdict(facts) | {"rejected": sorted(facts.rejected)},
+        "device": asdict(facts) | {"rejected": sorted(facts.rejected), "fastest": dict(sorted(facts.fastest))},
+        "tuning": {"faults": findings.faults, "timings": timings},
         "system": {"platform": platform.platform(), "python": platform.python_version()},
         "packages": {name: metadata.version(name) for name in _PACKAGES},
         "finished": finished,

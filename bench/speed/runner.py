@@ -73,7 +73,8 @@ def _measure(
     ours: dict[Ours, tuple[str, str]] = {}
     for cache, attn in product(caches, arguments.attn):
         rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate
-        layout = layout_for(device, network, Settings.parse(test.n_ctx, cache[0], cache[1], *rest))
+        with progress() as report:
+            layout = layout_for(device, network, Settings.parse(test.n_ctx, cache[0], cache[1], *rest), report)
         ours[Ours(test, loaded.devices.engine(layout))] = cache
     peers = {}
     if loaded.peer:
@@ -89,7 +90,7 @@ def _measure(
             row |= rows.peer_fields(role, contender, [peers[setting] for setting in settings_for(*types)])
         yield row
         if arguments.verbose:
-            explain(contender.engine.plans.values())
+            explain(contender.engine)
         if arguments.profile:
             _print_profile(f"{test}, {'/'.join(cache)} cache, --attn {row['attn']}", contender, profiles[contender])
 

@@ -52,6 +52,9 @@ SHAPES = {
         "Qwen3Moe", (48, 2048, 6144, 32, 4, 128), 151936, _experts(128, 8, 768) | {"norm_topk_prob": True}
     ),
     "qwen3.5-9b": Shape("Qwen3_5", (32, 4096, 12288, 16, 4, 256), 248320, _DELTA_NET, 4),
+    "qwen3.6-27b": Shape(
+        "Qwen3_5", (64, 5120, 17408, 24, 4, 256), 248320, _DELTA_NET | {"linear_num_value_heads": 48}, 4
+    ),
     "qwen3.5-35b-a3b": Shape("Qwen3_5Moe", (40, 2048, 512, 16, 2, 256), 248320, _QWEN35_35B, 4),
     "gemma-3-4b": Shape("Gemma3", (34, 2560, 10240, 8, 4, 256), 262208, {"sliding_window": 1024}, 6),
     "gemma-4-e4b": Shape("Gemma4", (42, 2560, 10240, 8, 2, 256), 262144, _GEMMA4_E4B, 6),

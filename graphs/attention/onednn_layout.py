@@ -20,6 +20,7 @@ class Tiling(NamedTuple):
     kv_heads: int
     queries: int
     keys: int
+    optional: bool = False  # oneDNN was our choice and not the caller's, so `tiled` steps in if it fails
 
 
 def bucket(count: int) -> int:
@@ -33,7 +34,7 @@ def variant_name(layout: HeadLayout) -> str:
 
 def why_not_trusted(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
     name = variant_name(spec.cache.layout)
-    return f"{name} failed its trial on this device" if name in facts.rejected else None
+    return f"{name} failed its trial or a call on this device" if name in facts.rejected else None
 
 
 def why_not_fused(spec: AttentionSpec, facts: DeviceFacts) -> str | None:

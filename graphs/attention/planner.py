@@ -10,13 +10,14 @@ from typing import Protocol
 from dequant import F16
 from graphs.attention import chunked, fused, split, tiled
 from graphs.attention.call import Call
-from graphs.attention.onednn_layout import why_not_fused, why_not_trusted
+from graphs.attention.onednn_layout import Tiling, why_not_fused, why_not_trusted
 from graphs.attention.spec import AttentionSpec, Plan, Proposal, Unsuitable
 from sycl_backend import DeviceFacts, Error, Place, Recording
 
 MODES = ("auto", "onednn", "fused", "chunked", "tiled", "split")
 GATE_QUERIES, GATE_KEYS = 32, 1024
 _ONEDNN_PATHS = ("fused", "chunked")
+TIMED_QUERIES = (32, 128, 512)  # the tuner races the paths at each, and a batch follows the nearest
 
 
 class Path(Protocol):
@@ -43,13 +44,24 @@ class Policy:
             raise Error(f"the attention workspace must be 0 MiB or more, not {workspace_mib!r}")
         return cls(name, int(workspace_mib * (1 << 20)), os.environ.get("GGML_SYCL_FA_ONEDNN", "").strip() != "0")
 
-    def may_use_onednn(self, spec: AttentionSpec, facts: DeviceFacts) -> bool:
-        gated = self.mode == "onednn" or (self.mode == "auto" and not why_not_fused(spec, facts))
-        return self.mode in _ONEDNN_PATHS or (gated and self.onednn_allowed)
+
+def crossing_job(spec: AttentionSpec) -> str:
+    n_queries = next((count for count in TIMED_QUERIES if spec.n_queries < 2 * count), TIMED_QUERIES[-1])
+    window = f" in a window of {spec.cache.window}" if spec.cache.window else ""
+    heads = f"{spec.n_heads} heads over {spec.cache.n_kv_heads} {spec.cache.layout}"
+    return f"attention of {n_queries} queries, {heads}{window}"
+
+
+def _measured_winner(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
+    """Which of tiled, split and onednn was fastest here."""
+    if policy.mode != "auto" or spec.n_queries < GATE_QUERIES or not facts.fastest:
+        return None
+    job = crossing_job(spec)
+    return next((path for path in ("tiled", "split", "onednn") if (job, path) in facts.fastest), None)
 
 
 def _why_gate_is_shut(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
-    layout = spec.cache.layout
+    layout, winner = spec.cache.layout, _measured_winner(spec, facts, policy)
     if not policy.onednn_allowed:
         return "GGML_SYCL_FA_ONEDNN=0 turns oneDNN off"
     if spec.n_queries < GATE_QUERIES:
@@ -58,11 +70,19 @@ def _why_gate_is_shut(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -
         return distrust
     if policy.mode == "auto" and facts.only == "":
         return "only plain kernels were asked for"
-    if policy.mode == "auto" and (obstacle := why_not_fused(spec, facts)):
+    if policy.mode == "auto" and winner != "onednn" and (obstacle := why_not_fused(spec, facts)):
         return obstacle
+    if winner not in (None, "onednn"):
+        return f"{winner} measured faster on this device"
     if spec.n_keys < GATE_KEYS and not layout.type_k == layout.type_v == F16:
         return f"oneDNN's gate needs {GATE_KEYS} keys unless K and V are f16, and there are {spec.n_keys}"
     return None
+
+
+def may_use_onednn(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> bool:
+    if policy.mode in PATHS:
+        return policy.mode in _ONEDNN_PATHS and spec.n_queries > 1
+    return not _why_gate_is_shut(spec, facts, policy)
 
 
 def _shortlist(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> tuple[dict[str, str], dict[str, str]]:
@@ -78,9 +98,13 @@ def _shortlist(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> tuple
         "chunked": "all keys fit the budget at once",
     }
     own = {"split": f"the batch has fewer than {GATE_QUERIES} queries"} if few else {"tiled": "oneDNN was passed over"}
+    if (winner := _measured_winner(spec, facts, policy)) in ("tiled", "split"):
+        own = {winner: "it measured fastest on this device"}
+        against |= dict.fromkeys(("tiled", "split"), f"{winner} measured faster on this device")
     if shut := _why_gate_is_shut(spec, facts, policy):
         return own, against | dict.fromkeys(_ONEDNN_PATHS, shut)
     gate = f"{spec.n_queries} queries and {spec.n_keys} keys pass oneDNN's gate"
+    gate += ", where it measured fastest on this device" if winner else ""
     return {"fused": gate, "chunked": f"{gate}, and fused does not fit", **own}, against
 
 
@@ -98,7 +122,10 @@ def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
             remedy = "raise --attn-workspace (workspace_mib in Python), or " * obstacle.budget_helps
             continue
         reasons = (f"{path}: {reason}", *(f"{other}: {against[other]}" for other in PATHS if other != path))
-        return Plan(path, offer.workspace_bytes, reasons, offer.detail, spec, offer.tiling)
+        tiling = offer.tiling
+        if isinstance(tiling, Tiling) and policy.mode != path:
+            tiling = tiling._replace(optional=True)
+        return Plan(path, offer.workspace_bytes, reasons, offer.detail, spec, tiling)
     remedy += "use chunked" if path == "fused" else "use tiled"
     raise Error(f"attention path {path} cannot run: {against[path]}; {remedy}")
 
@@ -108,6 +135,8 @@ def reserve(largest: AttentionSpec, facts: DeviceFacts, policy: Policy) -> int:
 
     A path takes the largest calls that fit, so planning again with this as the budget only ever shrinks them.
     """
+    if facts.kind == "gpu":  # a card's memory is planned before anything is measured on it
+        facts = replace(facts, fastest=frozenset())
     budget = min(policy.budget, facts.max_allocation_bytes)
     try:
         top = plan(largest, facts, policy)
@@ -118,7 +147,7 @@ def reserve(largest: AttentionSpec, facts: DeviceFacts, policy: Policy) -> int:
     # Short of `largest`, fused runs for as long as it fits, in up to all of the budget.
     if policy.mode in ("auto", "onednn") and top.path != "fused" and not _why_gate_is_shut(largest, facts, policy):
         return budget
-    counts = range(1, min(largest.n_queries + 1, GATE_QUERIES))
+    counts = [count for count in (*range(1, GATE_QUERIES), *TIMED_QUERIES) if count <= largest.n_queries]
     small = (
         replace(largest, n_queries=count, n_rows=min(count * largest.n_sequences, largest.n_rows)) for count in counts
     )

@@ -25,31 +25,38 @@ INLINE void raise_peak(global uint *peak, float16 magnitudes) {
 
 TASK void clear_peaks(int task, global uint *peaks) { peaks[task] = 0; }
 
+// A chunk starts `skipped` keys past the first that its sequence sees. Its length comes from device memory, so that
+// one launch serves every length that is padded alike.
+#define CHUNK_PARAMETERS int sequence, int skipped, int padded_keys
+#define FIND_CHUNK                             \
+    const Segment segment = SEGMENT(sequence); \
+    const int first_key = segment.first_key + skipped, n_keys = min(padded_keys, segment.length - first_key)
+
 // A task is 16 values of a key's K or V, and after those 16 values of Q.
-TASK void find_peaks(int task, POOL_PARAMETERS, CALL_PARAMETERS, int sequence, int first_key, int n_keys, global uint *peaks) {
-    Segment segment = SEGMENT(sequence);
+TASK void find_peaks(int task, POOL_PARAMETERS, CALL_PARAMETERS, CHUNK_PARAMETERS, global uint *peaks) {
+    FIND_CHUNK;
     int row = task / PIECES_KV, piece = task % PIECES_KV;
-    if (row >= n_keys * n_kv_heads) {
+    if (row >= padded_keys * n_kv_heads) {
         global const float *q = queries + (size_t)segment.first_row * n_heads * PADDED_K;
-        return raise_peak(peaks + PEAK_Q, fabs(vload16(task - n_keys * n_kv_heads * PIECES_KV, q) * score_scale));
+        return raise_peak(peaks + PEAK_Q, fabs(vload16(task - padded_keys * n_kv_heads * PIECES_KV, q) * score_scale));
     }
-    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, row / n_keys, first_key + row % n_keys);
+    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, row / padded_keys, first_key + min(row % padded_keys, n_keys - 1));
     if (piece < PIECES_K) raise_peak(peaks + PEAK_K, fabs(k_read16(rows.k, piece)));
     else raise_peak(peaks + PEAK_V, fabs(v_read16(rows.v, piece - PIECES_K)));
 }
 
 // A task is 16 values of a key's K, and as many of its V.
-TASK void stage_keys(int task, POOL_PARAMETERS, CALL_PARAMETERS, int sequence, int first_key, int n_keys, int padded_keys,
-                     global const uint *peaks, global uchar *k, global uchar *v) {
+TASK void stage_keys(int task, POOL_PARAMETERS, CALL_PARAMETERS, CHUNK_PARAMETERS, global const uint *peaks, global uchar *k,
+                     global uchar *v) {
+    FIND_CHUNK;
     const int pieces = LARGER(PADDED_K, PADDED_V) / 16, row = task / pieces, piece = task % pieces, key = row % padded_keys;
-    KeyRows rows = rows_at(THE_POOL, pages + SEGMENT(sequence).pages_at, row / padded_keys, first_key + min(key, n_keys - 1));
+    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, row / padded_keys, first_key + min(key, n_keys - 1));
     float k_gain = power_of_two(shift_for(peaks[PEAK_K])), v_gain = power_of_two(shift_for(peaks[PEAK_V]));
     if (piece < PADDED_K / 16) put16(key < n_keys ? k_read16(rows.k, piece) * k_gain : 0, piece, (global staged_t *)k + (size_t)row * PADDED_K);
     if (piece < PADDED_V / 16) put16(key < n_keys ? v_read16(rows.v, piece) * v_gain : 0, piece, (global staged_t *)v + (size_t)row * PADDED_V);
 }
 
-#define BLOCK_PARAMETERS int sequence, int first_key, int n_keys, int first_query, int padded_queries, int first_head, \
-    global int *seen
+#define BLOCK_PARAMETERS int first_query, int padded_queries, int first_head, global int *seen
 
 INLINE Span visible_in_chunk(Rules rules, Segment segment, int query, int first_key, int n_keys) {
     Span keys = visible_keys(rules, segment, query);
@@ -57,9 +64,9 @@ INLINE Span visible_in_chunk(Rules rules, Segment segment, int query, int first_
 }
 
 // A task is 16 values of a query and head. It also notes whether that row sees any key; with a bias, `stage_mask` decides.
-TASK void stage_queries(int task, CALL_PARAMETERS, BLOCK_PARAMETERS, global const uint *peaks, global uchar *q,
+TASK void stage_queries(int task, CALL_PARAMETERS, CHUNK_PARAMETERS, BLOCK_PARAMETERS, global const uint *peaks, global uchar *q,
                         global float *scale, global float *cap, global float *out_scale) {
-    Segment segment = SEGMENT(sequence);
+    FIND_CHUNK;
     int row = task / PIECES_K, query = first_query + row % padded_queries, head = first_head + row / padded_queries;
     int shift = shift_for(peaks[PEAK_Q]);
     global const float *source = queries + ((size_t)(segment.first_row + min(query, segment.n_rows - 1)) * n_heads + head) * PADDED_K;
@@ -73,8 +80,8 @@ TASK void stage_queries(int task, CALL_PARAMETERS, BLOCK_PARAMETERS, global cons
 }
 
 // A task is 16 keys of one query, and of one head if the heads have masks of their own.
-TASK void stage_mask(int task, CALL_PARAMETERS, BLOCK_PARAMETERS, int padded_keys, global uchar *mask) {
-    Segment segment = SEGMENT(sequence);
+TASK void stage_mask(int task, CALL_PARAMETERS, CHUNK_PARAMETERS, BLOCK_PARAMETERS, global uchar *mask) {
+    FIND_CHUNK;
     int row = task / (padded_keys / 16), start = first_key + task % (padded_keys / 16) * 16;
     int query = first_query + row % padded_queries, head = first_head + row / padded_queries;
     Span keys = visible_in_chunk(THE_RULES, segment, query, first_key, n_keys);

@@ -1,18 +1,20 @@
 """Activations times a weight matrix, or times the experts that each token chose."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from dequant import Format
+from dequant import F32, Format
 from graphs.matmul import onednn, own
 from graphs.matmul.matrix import Matrix
 from graphs.matmul.methods import variant_name
 from graphs.matmul.product import Piece, Product
 from graphs.routing import Routes
 from graphs.rows import Rows
-from graphs.rowwise import Pending
-from sycl_backend import DeviceFacts, Recording
+from graphs.rowwise import Function, Pending
+from sycl_backend import DeviceFacts, Error, Recording
+from sycl_backend.recording import Risk
 
 
 class Multiplier(Protocol):
@@ -31,22 +33,52 @@ def prompt_variants(facts: DeviceFacts, format: Format, routed: bool) -> dict[st
     return {
         variant_name(candidate, format, routed): (name, candidate)
         for name, multiplier in MULTIPLIERS.items()
-        if facts.matmul in (None, name)
+        if facts.matmul in (None, name) or format == F32
         for candidate in multiplier.candidates(facts, format, routed)
     }
 
 
-def job_name(format: Format, n_rows: int, columns: int, n_experts: int) -> str:
-    return f"prompt matmul of {f'{n_experts} experts of ' if n_experts else ''}{n_rows} x {columns} in {format}"
+class MatmulCase(NamedTuple):
+    """All of a piece that the choice of a kernel, or its code, may depend on."""
+
+    format: Format
+    n_rows: int  # of one expert
+    columns: int
+    n_experts: int  # 0 for a plain matrix
+    n_used: int
+    is_prompt: bool
+    function: Function
+    accumulate: bool
+    affine: bool
+
+    @property
+    def job(self) -> str:
+        experts = f"{self.n_experts} experts of " if self.n_experts else ""
+        kind = "prompt" if self.is_prompt else "decode"
+        return f"{kind} matmul of {experts}{self.n_rows} x {self.columns} in {self.format}"
 
 
-def _choose(facts: DeviceFacts, product: Product, piece: Piece) -> tuple[str, str | None]:
-    if not product.is_prompt:
+def _case_of(product: Product, piece: Piece) -> MatmulCase:
+    matrix, routes = product.matrix, product.routes
+    n_experts, n_used = (routes.n_experts, routes.n_used) if routes else (0, 0)
+    features = product.is_prompt, product.x.function, product.accumulate, matrix.affine is not None
+    return MatmulCase(piece.slab.format, piece.n_rows, matrix.columns, n_experts, n_used, *features)
+
+
+def _choose(facts: DeviceFacts, case: MatmulCase) -> tuple[str, str | None]:
+    if not case.is_prompt:
         return "own", None
-    format, n_experts = piece.slab.format, product.routes.n_experts if product.routes else 0
-    variants = prompt_variants(facts, format, bool(n_experts))
-    variant = facts.pick(job_name(format, piece.n_rows, product.matrix.columns, n_experts), variants)
-    return variants[variant] if variant else ("own", None)
+    if facts.matmul == "onednn" and case.format == F32:
+        warnings.warn(
+            "SYCLAMA_MATMUL=onednn leaves f32 weights to our own kernel, which keeps them exact", stacklevel=1
+        )
+    variants = prompt_variants(facts, case.format, bool(case.n_experts))
+    if variant := facts.pick(case.job, variants):
+        return variants[variant]
+    if facts.matmul == "onednn" and case.format != F32:
+        obstacle = "failed" if variants else "has no optimized kernel"
+        raise Error(f"oneDNN {obstacle} on {facts.name} for the {case.job}; unset SYCLAMA_MATMUL")
+    return "own", None
 
 
 def matmul(
@@ -67,9 +99,15 @@ def matmul(
     out = out or Rows.scratch(routes.n_choices if routes else pending.x.count, matrix.padded_rows // n_experts)
     product, shares = Product(pending, matrix, out, accumulate, routes), defaultdict[str, dict[Piece, str | None]](dict)
     for piece in product.pieces() if out.count else ():
-        name, candidate = _choose(recording.facts, product, piece)
+        recording.tunable[case := _case_of(product, piece)] = None
+        name, candidate = _choose(recording.facts, case)
         shares[name][piece] = candidate
     for name, pieces in shares.items():
+        first = len(recording.steps)
         MULTIPLIERS[name].record(recording, product, pieces)
+        if name == "onednn" and not recording.facts.matmul:
+            variants = tuple(variant_name(c or "", piece.slab.format, bool(routes)) for piece, c in pieces.items())
+            (added := Recording(recording.facts)).steps = recording.steps[first:]
+            recording.risks += [Risk(variants, call.primitive) for call in onednn.calls_in(added)]
     tensors = zip(matrix.first_rows, matrix.tensors, strict=True)
     return [out.columns(first // n_experts, rows // n_experts) for first, (_, rows) in tensors]

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from syclama.cli import chat, convert, devices, perplexity, plan, run, serve
+from syclama.cli import chat, convert, devices, perplexity, plan, run, serve, tune
 from syclama.cli.console import Parser, guarded
 
 _COMMANDS = {
@@ -12,6 +12,7 @@ _COMMANDS = {
     "serve": serve,
     "perplexity": perplexity,
     "plan": plan,
+    "tune": tune,
     "convert": convert,
     "devices": devices,
 }

@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
             status = int(not sys.stdin.isatty())
     generating.save_latest(arguments.prompt_cache, scheduler)
     if arguments.explain:
-        explain(scheduler.engine.plans.values())
+        explain(scheduler.engine)
     if generating.speculates(arguments):
         say(generating.acceptance(scheduler.totals["drafted_tokens"], scheduler.totals["accepted_tokens"]))
     return status

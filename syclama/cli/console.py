@@ -7,13 +7,14 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from gguf_io import FileError, Progress
-from graphs.attention import Plan
 from sycl_backend import Error
+from syclama.runtime.engine import Engine
+from syclama.runtime.fit import choices
 
 _LOG_EVERY = 5.0  # seconds between progress lines where there is no terminal
 
@@ -28,8 +29,8 @@ def write(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def explain(plans: Iterable[Plan]) -> None:
-    say("\n".join(f"attention {plan}" for plan in plans))
+def explain(engine: Engine) -> None:
+    say("\n".join([*choices(engine.device, engine.layout), *(f"attention {plan}" for plan in engine.plans.values())]))
 
 
 def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.inf) -> Callable[[str], float]:

@@ -92,7 +92,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, context_default: str) -
 
 
 def add_explain(add: Callable[..., object]) -> None:
-    add("--explain", action="store_true", help="print each attention path that ran, why, and its workspace")
+    add("--explain", action="store_true", help="print the kernels and attention paths that ran, and why")
 
 
 def _layers(text: str) -> float:
@@ -130,7 +130,8 @@ def read_settings(arguments: argparse.Namespace, network: Network, default_n_ctx
 
 
 def plan_context(arguments: argparse.Namespace, network: Network, devices: Devices, default_n_ctx: int) -> Layout:
-    return layout_for(devices.device, network, read_settings(arguments, network, default_n_ctx))
+    with progress() as report:
+        return layout_for(devices.device, network, read_settings(arguments, network, default_n_ctx), report)
 
 
 def read_text(path: Path) -> str:

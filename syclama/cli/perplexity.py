@@ -31,11 +31,11 @@ def run(arguments: argparse.Namespace) -> None:
         chunks = cut_chunks(tokenizer.encode(text), settings.n_ctx, tokenizer.bos_id if tokenizer.add_bos else None)
         chunks = chunks[: arguments.chunks] if arguments.chunks > 0 else chunks
         layout.check_prompt(settings.n_ctx // 2, settings.n_ctx - 1)
-        context = Context(devices.load(layout), frozenset)
+        context = Context(engine := devices.load(layout), frozenset)
         say(f"device: {devices}")
         for number, estimate in enumerate(estimates(context, chunks, settings.n_ubatch), 1):
             say(f"chunk {number} of {len(chunks)}: {estimate.value:.4f}")
     if arguments.explain:
-        explain(context.plans)
+        explain(engine)
     say(f"scored {estimate.n_scored} tokens, with K {settings.type_k} and V {settings.type_v}")
     print(f"Final estimate: PPL = {estimate.value:.4f} +/- {estimate.error:.5f}")

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphs.attention import Plan
+from graphs.tuning import tuner_of
 from sycl_backend import footprint, format_bytes
 from sycl_backend.generations import CARDS
 from syclama.cli import options
 from syclama.ranks.wire import Seat
-from syclama.runtime.fit import layout_for, what_would_fit
+from syclama.runtime.fit import what_would_fit
 from syclama.runtime.layout import Layout, Span
 
 HELP = "print the memory that a model and context will take, without loading weights"
@@ -33,7 +34,7 @@ def _layouts(arguments: argparse.Namespace) -> dict[str, Layout]:
         device = None if arguments.card else placement.device_at(Seat(rank, size, rank, size))
         network = placement.part_for(file, device.facts if device else CARDS[arguments.card], rank)
         settings = options.read_settings(arguments, network, options.DEFAULT_CONTEXT)
-        layout = layout_for(device, network, settings) if device else Layout(network, network.weights.facts, settings)
+        layout = Layout(network, tuner_of(device).facts() if device else network.weights.facts, settings)
         layouts |= {"device": layout, "CPU": layout.host} if layout.host else {f"rank {rank}": layout}
     return layouts
 

@@ -81,7 +81,7 @@ def _generate(arguments: argparse.Namespace, scheduler: Scheduler, tokenizer: To
     if job.ending == "length" and job.n_generated != generating.token_limit(arguments):
         say(f"warning: generation stopped because the context of {len(job.tokens)} tokens is full; raise -c")
     if arguments.explain:
-        explain(engine.plans.values())
+        explain(engine)
     if generating.speculates(arguments):
         say(generating.acceptance(job.n_drafted, job.n_accepted))
     say(_speed("prompt", job.n_prompt - restored, job.n_prompt - restored, first_token - began - saving_seconds))

@@ -61,4 +61,4 @@ def run(arguments: argparse.Namespace) -> None:
         serve(service, listener, arguments.max_queue, arguments.api_key, lambda: say(f"listening on {address}"))
     generating.save_latest(arguments.prompt_cache, scheduler)
     if arguments.explain:
-        explain(scheduler.engine.plans.values())
+        explain(scheduler.engine)

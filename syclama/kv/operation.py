@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from graphs.attention import AttentionSpec, Call, Plan, Policy, attend, plan
 from graphs.cache import BiasSpan, store
 from graphs.rows import Rows
-from graphs.trials import vet_attention
-from sycl_backend import Error, Recording
+from graphs.tuning import attention_jobs, tuner_of
+from sycl_backend import DeviceFacts, Error, Recording
 from syclama.kv.arrays import checked_heads, deliver, input_rows, output_place, real_array, row_counts, upload
 from syclama.kv.cache import KVCache, Sequences
 from syclama.kv.kinds import Given
@@ -24,6 +24,7 @@ class _Request:
     """A call's arguments, checked."""
 
     plan: Plan
+    facts: DeviceFacts
     q: Given
     counts: dict[Hashable, int]
     per_head: dict[str, np.ndarray]
@@ -105,8 +106,9 @@ def _check(
         bias=bias is not None,
         alibi=alibi is not None,
     )
-    vet_attention(cache._device, spec, policy)
-    return _Request(plan(spec, cache._device.facts, policy), q, counts, per_head, biases)
+    if (tuner := tuner_of(cache._device)).is_active:
+        tuner.settle(attention_jobs(spec, tuner.facts(), policy), timing=False)
+    return _Request(plan(spec, facts := tuner.facts(), policy), facts, q, counts, per_head, biases)
 
 
 def _join_biases(biases: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, list[BiasSpan]]:
@@ -165,7 +167,7 @@ def attention(
     out, lse = q.empty_like((n_rows, n_heads, size)), q.empty_like((n_rows, n_heads))
     joined, spans = _join_biases(request.biases)
 
-    recording = Recording(device.facts)
+    recording = Recording(request.facts)
     extras = {name: upload(recording, name, array) for name, array in request.per_head.items()}
     bias_place = upload(recording, "bias", joined) if spans else None
     queries = store(recording, cache._pool, q=input_rows(recording, device, "q", q))

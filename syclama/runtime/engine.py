@@ -123,7 +123,7 @@ class Engine:
         inputs, sizes = np.array(tokens + positions + wanted, np.int32), Sizes(len(tokens), len(wanted), len(batches))
         for site, plans in planned:
             site.run_layers(inputs, sizes, plans)
-            for state, plan in plans.items():
+            for state, plan in (site.layout.plans(spans) if site.heed_setbacks() else plans).items():
                 self.plans.pop((plan.path, state, site.layout.part.is_host), None)
                 self.plans[plan.path, state, site.layout.part.is_host] = plan
                 self.peak_workspace_bytes = max(self.peak_workspace_bytes, plan.workspace_bytes)

@@ -1,10 +1,11 @@
 """Making a context's layout for a device, and saying what would fit when it does not."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import replace
 
 from dequant import Format, cache_format
-from graphs.trials import vet_attention, vet_delta_rule, vet_matmul
+from graphs.tuning import DeltaJob, Job, MatmulJob, Progress, attention_jobs, tuner_of
 from sycl_backend import Device, Error, ceil_div, format_bytes
 from syclama.runtime.layout import Layout, Settings, Span
 from syclama.runtime.network import Network
@@ -13,16 +14,27 @@ _STEP = 256  # tokens
 _SMALLER_CACHES = ("q8_0", "q4_0")
 
 
-def layout_for(device: Device, network: Network, settings: Settings) -> Layout:
-    """A layout whose kernels have passed their trials on `device`."""
-    layout = Layout(network, device.facts, settings)
-    vet_matmul(device, network.weights.multiplied)
-    for pool in layout.state_pools.values():
-        vet_delta_rule(device, pool.shape)
+def jobs_of(layout: Layout) -> list[Job]:
+    """All that a context leaves to the tuner."""
+    settings, jobs = layout.settings, list[Job]()
     for n_tokens in (1, settings.n_ubatch):
         for spec in layout.specs([Span(n_tokens, settings.n_ctx, n_tokens)]).values():
-            vet_attention(device, spec, settings.policy)
-    return layout if layout.facts == device.facts else Layout(network, device.facts, settings)
+            jobs += attention_jobs(spec, layout.facts, settings.policy, smaller_too=True)
+    deltas = (DeltaJob(pool.shape) for pool in layout.state_pools.values())
+    return list(dict.fromkeys([*map(MatmulJob, layout.matmuls), *deltas, *jobs]))
+
+
+def layout_for(device: Device, network: Network, settings: Settings, progress: Progress | None = None) -> Layout:
+    """A layout with the kernels that were found right and fastest on `device`."""
+    tuner = tuner_of(device)
+    layout = Layout(network, tuner.facts(), settings)
+    facts = tuner.settle(jobs_of(layout), progress).applied(device.facts) if tuner.is_active else layout.facts
+    return layout if facts == layout.facts else Layout(network, facts, settings)
+
+
+def choices(device: Device, layout: Layout) -> Iterator[str]:
+    """A line for each job that had several candidates: which one runs, and why."""
+    return tuner_of(device).findings().explain(jobs_of(layout), layout.facts)
 
 
 def _largest_context(layout: Layout, types: tuple[Format, Format], room: int) -> int:

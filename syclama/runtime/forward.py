@@ -16,7 +16,7 @@ from graphs.rope import Rope, RopeTable, rope_table
 from graphs.routing import Routes, combine, route
 from graphs.rows import Rows
 from graphs.rowwise import Pending, evaluate
-from sycl_backend import Place, Recording, Scratch
+from sycl_backend import DeviceFacts, Place, Recording, Scratch
 from syclama.runtime.network import AttentionState
 from syclama.runtime.weights import Projection
 
@@ -35,8 +35,10 @@ class Sizes(NamedTuple):
 class Forward:
     """Records one pass over a batch."""
 
-    def __init__(self, layout: "Layout", sizes: Sizes, plans: Mapping[AttentionState, Plan]) -> None:
-        self.recording = recording = Recording(layout.facts)
+    def __init__(
+        self, layout: "Layout", sizes: Sizes, plans: Mapping[AttentionState, Plan], facts: DeviceFacts | None = None
+    ) -> None:
+        self.recording = recording = Recording(facts or layout.facts)
         self._layout, self._sizes, self._plans = layout, sizes, plans
         self._part, self._links = layout.network.weights.part, layout.links
         self._tables: dict[tuple[Rope, bool], RopeTable] = {}

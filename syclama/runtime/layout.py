@@ -1,6 +1,6 @@
 """All memory of a context, described without a device. `syclama plan` prints it, and an engine allocates it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +8,8 @@ from dequant import Format, cache_format
 from graphs.attention import WORKSPACE, AttentionSpec, Plan, Policy, plan, reserve
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool
 from graphs.cache.pages import pages_for
+from graphs.matmul.multiply import MatmulCase, prompt_variants
+from graphs.matmul.product import PROMPT_TOKENS
 from graphs.recurrent import DeltaShape, Move, StatePool
 from graphs.rows import Rows
 from sycl_backend import Arena, Buffer, DeviceFacts, Recording, ceil_div, footprint
@@ -103,13 +105,33 @@ class Layout:
         largest = [spec for spans in fullest for spec in self.specs(spans).values()]
         self.attention_bytes = max((reserve(spec, facts, settings.policy) for spec in largest), default=0)
         self._fitted = replace(settings.policy, budget=self.attention_bytes)
-        spans = Span(n_ubatch, n_ubatch, n_ubatch), Span(1, n_ctx, 1)
-        samples = [self.record_layers(Sizes(span.n_rows, span.n_rows), self.plans([span])) for span in spans if own]
+        samples = [*self._samples(n_ubatch, facts), *self._samples(1, facts)]
         samples += [self.record_logits(0, self.logit_rows)] if self.logit_rows else []
-        for layer in filter(part.sends_experts, range(len(network.states) if part.is_host else 0)):
-            samples += [self.record_experts(layer, span.n_rows) for span in spans]
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
+        if facts.family == "gpu" and n_ubatch >= PROMPT_TOKENS:
+            samples += self._samples(PROMPT_TOKENS - 1, facts)
+        noted = (note for sample in samples for note in sample.tunable)
+        self.matmuls = list(dict.fromkeys(note for note in noted if isinstance(note, MatmulCase)))
+        samples += [sample for other in self._other_choices() for sample in self._samples(n_ubatch, other)]
         self.arena = Arena(*(sample.demand() for sample in samples), {(WORKSPACE, 0): self.attention_bytes})
+
+    def _samples(self, n_tokens: int, facts: DeviceFacts) -> Iterator[Recording]:
+        """What runs here for a batch of that size."""
+        part, layers = self.part, range(len(self.network.states))
+        if any(map(part.runs, layers)):
+            span = Span(n_tokens, self.settings.n_ctx if n_tokens == 1 else n_tokens, n_tokens)
+            yield self.record_layers(Sizes(n_tokens, n_tokens), self.plans([span]), facts)
+        for layer in filter(part.sends_experts, layers if part.is_host else ()):
+            yield self.record_experts(layer, n_tokens)
+
+    def _other_choices(self) -> Iterator[DeviceFacts]:
+        """Each candidate of each matmul wins in one of these, so that memory does not depend on what is measured."""
+        facts = replace(self.facts, matmul=None, rejected=frozenset())
+        if facts.kind == "gpu" or self.facts.matmul or facts.fastest:
+            prompts = (case for case in self.matmuls if case.is_prompt)
+            choices = [[(c.job, name) for name in prompt_variants(facts, c.format, bool(c.n_experts))] for c in prompts]
+            for turn in range(max(map(len, choices), default=0)):
+                yield replace(facts, fastest=frozenset(pair for pairs in choices for pair in pairs[turn : turn + 1]))
 
     def _capacity(self, window: int | None) -> int:
         """A window for each slot, and one more for a finished prompt. Each may straddle two pages."""
@@ -158,8 +180,10 @@ class Layout:
         if self.host:
             self.host.check_prompt(start, end)
 
-    def record_layers(self, sizes: Sizes, plans: dict[AttentionState, Plan]) -> Recording:
-        step = Forward(self, sizes, plans)
+    def record_layers(
+        self, sizes: Sizes, plans: dict[AttentionState, Plan], facts: DeviceFacts | None = None
+    ) -> Recording:
+        step = Forward(self, sizes, plans, facts)
         self.network.hidden(step)
         return step.recording
 

@@ -2,11 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import numpy as np
 
 from graphs.attention import Plan
-from sycl_backend import Device, Recording, Replay
+from sycl_backend import Device, Error, Recording, Replay
+from sycl_backend.errors import DeviceFault
 from syclama.runtime.fit import require_room
 from syclama.runtime.forward import Sizes
 from syclama.runtime.layout import Layout
@@ -27,9 +29,31 @@ class Site:
         # Each layer's experts have recordings of their own.
         self._most_replays = _KEPT_REPLAYS + 8 * layout.part.is_host * layout.part.offload.n_mixtures
 
+    def heed_setbacks(self) -> bool:
+        """Plan without the variants that have failed in use. Returns whether any is new."""
+        facts = self.layout.facts
+        if news := not facts.rejected.issuperset(self.device.setbacks):
+            self.layout.facts = replace(facts, rejected=facts.rejected.union(self.device.setbacks))
+            self._replays.clear()
+        return news
+
+    def _survives(self, recording: Recording) -> bool:
+        for variants, attempt in recording.risks:
+            try:
+                attempt(self.device)
+            except DeviceFault:
+                raise
+            except Error as failure:
+                for variant in variants:
+                    self.device.give_up(variant, str(failure))
+                return False
+        return True
+
     def _replay(self, key: Hashable, record: Callable[[], Recording]) -> None:
         if key not in self._replays:
-            self._replays[key] = Replay(self.device, record(), self.layout.arena)
+            while not self._survives(recording := record()):
+                self.heed_setbacks()
+            self._replays[key] = Replay(self.device, recording, self.layout.arena)
             if len(self._replays) > self._most_replays:
                 self._replays.popitem(last=False)
         self._replays.move_to_end(key)

@@ -42,7 +42,6 @@ class Weights:
         self._absent: dict[Matrix, list[Source]] = {}
         self._vectors: list[tuple[Buffer, Callable[[], np.ndarray]]] = []
         self._unused = dict.fromkeys(file.tensors)
-        self.multiplied: dict[tuple[Format, bool], None] = {}  # each format that a matmul reads, and whether as experts
 
     def fault(self, message: str) -> Error:
         return Error(f"{self.file.path}: {message}")
@@ -86,11 +85,7 @@ class Weights:
     def tied(self, table: Matrix) -> Projection:
         if table in self._absent and self.part.holds("output.weight"):
             self._matrices[table] = self._absent.pop(table)
-        return self._projection(table, [[table.tensors[0][1]]], routed=False)
-
-    def _projection(self, matrix: Matrix, widths: list[list[int]], routed: bool, partial: bool = False) -> Projection:
-        self.multiplied |= dict.fromkeys((format, routed) for format, _ in matrix.tensors if matrix in self._matrices)
-        return Projection(matrix, widths, partial)
+        return Projection(table, [[table.tensors[0][1]]])
 
     def projection(self, prefix: str, columns: Extent, rows: Mapping[str, Extent], n_experts: int = 0) -> Projection:
         """The tensors named in `rows`, which all multiply the same input, with the scales and biases that they have."""
@@ -104,7 +99,7 @@ class Weights:
         if partial and self.part.rank:  # a bias is added once
             sources = [source._replace(bias=None) for source in sources]
         widths = [[length(part.cut) for part in parts] for parts in stored.values()]
-        return self._projection(self._matrix(sources), widths, bool(n_experts), partial)
+        return Projection(self._matrix(sources), widths, partial)
 
     def _source(self, name: str, parts: list[Taken], columns: Taken, n_experts: int) -> Source:
         *origins, count = accumulate((part.total for part in parts), initial=0)

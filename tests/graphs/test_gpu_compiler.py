@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from bench import limits
 from dequant import CACHE_FORMATS, F16, FORMATS
 from dequant.convert import convert_kernel
 from graphs.attention import AttentionSpec, Call, Policy, attend, plan
@@ -25,6 +24,7 @@ from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rope import Rope, rope_table
 from graphs.routing import combine, route
 from graphs.rows import Rows
+from graphs.tuning import limits
 from sycl_backend import Buffer, Recording
 from sycl_backend.generations import CARDS, gpu_facts
 from sycl_backend.program import build_options, launch_text

@@ -6,6 +6,7 @@ import pytest
 
 from dequant import CACHE_FORMATS
 from graphs.attention import AttentionSpec, Policy, plan, reserve
+from graphs.attention.planner import crossing_job
 from graphs.cache import CacheShape, HeadLayout
 from sycl_backend import Error
 from sycl_backend.generations import CARDS
@@ -102,3 +103,14 @@ def test_no_call_is_long_enough_to_trip_the_watchdog(facts):
     with pytest.raises(Error, match=r"watchdog, and there are \d+; use chunked"):
         plan(long, facts, Policy("fused", 4 << 30))
     assert max(chunked.tiling.keys, long.n_keys / tiled.tiling) * flops_a_key <= facts.flops_a_call
+
+
+def test_auto_follows_what_was_measured_and_onednn_keeps_its_gate():
+    winners = {32: "split", 128: "tiled", 512: "onednn"}
+    tuned = replace(BATTLEMAGE, fastest=frozenset((crossing_job(spec(n, 1)), path) for n, path in winners.items()))
+    counts = 31, 32, 63, 64, 255, 256, 2048
+    plans = [plan(spec(count, 4096), tuned, Policy()) for count in counts]
+    assert [p.path for p in plans] == ["split"] * 3 + ["tiled"] * 2 + ["fused"] * 2
+    assert all("measured fastest on this device" in p.reasons[0] for p in plans[1:])
+    assert [plan(spec(count, 4096), tuned, Policy("onednn")).path for count in counts[1:]] == ["fused"] * 6
+    assert reserve(spec(128, 4096), tuned, Policy()) == reserve(spec(128, 4096), BATTLEMAGE, Policy())

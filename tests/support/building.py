@@ -1,5 +1,8 @@
 """Compilers for tests."""
 
+import copy
+import re
+
 from sycl_backend.compiler import Compiler
 
 # Unoptimized, sub-groups are emulated, and these would then run for longer than they take to optimize.
@@ -16,14 +19,18 @@ class QuickCompiler(Compiler):
 
 
 class PlantingCompiler(QuickCompiler):
-    """Replaces each key of `faults` by its value."""
+    """`faults` maps a regular expression for a kernel's text to a statement that such a kernel starts with."""
 
     def __init__(self, folder, faults):
         super().__init__(folder)
         self.faults = faults
 
     def source(self, facts, kernels, divides_exactly):
-        source = super().source(facts, kernels, divides_exactly)
-        for sound, faulty in self.faults.items():
-            source = source._replace(text=source.text.replace(sound, faulty))
-        return source
+        return super().source(facts, [self._planted(kernel) for kernel in kernels], divides_exactly)
+
+    def _planted(self, kernel):
+        planted = copy.copy(kernel)
+        for pattern, statement in self.faults.items():
+            if re.search(pattern, kernel.text, re.DOTALL):
+                planted.text = re.sub(rf"(void {kernel.name}\([^)]*\) \{{)", rf"\1 {statement}", planted.text)
+        return planted

@@ -1,4 +1,4 @@
-// The device's two physical limits. Each task writes what it computed, so that none of it can be optimized away.
+// The device's physical limits. Each task writes what it computed, so that none of it can be optimized away.
 #if CPU_FAMILY
 typedef vfloat chain_t;
 #else
@@ -28,3 +28,15 @@ TASK void stream(int task, int n_tasks_in_all, int count, global const uint *dat
     }
     vstore16(total, task, out);
 }
+
+#if WITH_XMX
+// The same for the matrix unit. The tasks of a sub-group work together.
+TASK void multiply_matrices(int task, int rounds, global float *out) {
+    float8 chains[CHAINS];
+    UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = task + c;
+    ROLLED for (int round = 0; round < rounds; round++)
+        UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = matrix_mad((a_t)(a_word_t)task, (int8)task, chains[c]);
+    UNROLL for (int c = 1; c < CHAINS; c++) chains[0] += chains[c];
+    out[task] = sum8(chains[0]);
+}
+#endif

@@ -1,0 +1,68 @@
+"""Measuring a device's arithmetic and memory limits, which every speed is shown beside."""
+
+import time
+from functools import cache
+
+import numpy as np
+
+from sycl_backend import Device, Kernel, Recording, Replay, Scratch, constants, read_cl, xmx_code
+
+_CHAINS = 12
+_STREAMED_BYTES = 512 << 20  # well past any cache
+_SECONDS = 1.0  # a limit is the best of as many runs as fit
+
+
+@cache
+def _kernel(name: str, family: str) -> Kernel:
+    with_xmx = name == "multiply_matrices"
+    sizes = constants(CPU_FAMILY=family == "cpu", CHAINS=_CHAINS, WITH_XMX=with_xmx)
+    return Kernel(name, sizes, xmx_code(True) * with_xmx, read_cl(__file__, "limits"))
+
+
+def timed(device: Device, replay: Replay) -> float:
+    began = time.perf_counter()
+    replay.run()
+    device.wait()
+    return time.perf_counter() - began
+
+
+def _best_seconds(device: Device, recording: Recording) -> float:
+    replay = Replay(device, recording)
+    times = [timed(device, replay)]
+    while len(times) < 3 or sum(times) < _SECONDS:
+        times.append(timed(device, replay))
+    return min(times)
+
+
+@cache
+def fma_flops(device: Device) -> float:
+    """FLOP/s of f32 multiply-adds."""
+    facts, rounds = device.facts, 20_000
+    lanes, tasks = (
+        (facts.lanes, 256 * facts.compute_units) if facts.family == "cpu" else (1, 1024 * facts.compute_units)
+    )
+    recording, out = Recording(facts), Scratch("out", 4 * lanes * tasks)
+    recording.launch(_kernel("multiply_add", facts.family), tasks, rounds=rounds, factor=0.5, out=out)
+    return 2 * lanes * _CHAINS * rounds * tasks / _best_seconds(device, recording)
+
+
+@cache
+def xmx_flops(device: Device) -> float:
+    """FLOP/s of FP16 products on a GPU's matrix units."""
+    tasks, rounds = 1024 * device.facts.compute_units, 2000
+    recording = Recording(device.facts)
+    recording.launch(_kernel("multiply_matrices", "gpu"), tasks, rounds=rounds, out=Scratch("out", 4 * tasks))
+    return 2 * 8 * 16 * _CHAINS * rounds * tasks / _best_seconds(device, recording)
+
+
+@cache
+def memory_bytes_per_second(device: Device) -> float:
+    facts = device.facts
+    nbytes = min(_STREAMED_BYTES, 1 << facts.max_allocation_bytes.bit_length() - 1)
+    count = 4096 if facts.kind == "cpu" else 64
+    tasks, data, piece = nbytes // (64 * count), device.buffer(nbytes), np.ones(1 << 20, np.uint8)
+    for offset in range(0, nbytes, piece.size):  # untouched pages would all be one page of zeros
+        device.write(data.at(offset), piece)
+    recording, out = Recording(facts), Scratch("out", 64 * tasks)
+    recording.launch(_kernel("stream", facts.family), tasks, n_tasks_in_all=tasks, count=count, data=data, out=out)
+    return nbytes / _best_seconds(device, recording)

@@ -1,0 +1,211 @@
+"""Checking candidates against the host, timing the right ones, and doing neither twice."""
+
+import contextlib
+import os
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+
+import numpy as np
+
+from graphs.attention import MODES
+from graphs.tuning.findings import Findings, Speed
+from graphs.tuning.job import PLAIN, Job, Workload
+from graphs.tuning.journal import Entry, Journal, Key
+from sycl_backend import Device, DeviceFacts, Error, Recording, Replay
+from sycl_backend.errors import DeviceFault, Shortage
+
+Progress = Callable[[str, int, int], None]  # what, done, total
+SECONDS = 60.0  # for one model. Only the trials of kernels that will be used can outlast it
+_TIMING_SECONDS, _MOST_RUNS = 0.05, 10
+_KILLED = "an earlier process hung or died while trying it"
+
+
+def _mode() -> str:
+    mode = os.environ.get("SYCLAMA_TUNE", "").strip().lower() or "auto"
+    if mode not in ("auto", "on", "off"):
+        raise Error(f"SYCLAMA_TUNE is {mode!r}, and may be auto, on or off")
+    return mode
+
+
+def _trial_key(job: Job, variant: str) -> Key:
+    return "trial", repr(job), variant
+
+
+class Tuner:
+    def __init__(self, device: Device, seconds: float = SECONDS) -> None:
+        self._device, self._seconds = device, seconds
+        self._settled: set[tuple[Job, bool]] = set()
+        self._warned: set[str] = set()
+        self._known: tuple[int, DeviceFacts] | None = None  # with the number of setbacks that they include
+
+    @cached_property
+    def _journal(self) -> Journal:
+        return Journal(self._device)
+
+    @property
+    def _remembers(self) -> bool:
+        return self._device.makes_trials and _mode() != "off"
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it works unasked."""
+        return self._remembers and (self._device.facts.kind == "gpu" or _mode() == "on")
+
+    def findings(self) -> Findings:
+        faults, speeds = dict(self._device.setbacks), defaultdict[str, dict[str, Speed]](dict)
+        for (_, job, variant), entry in self._journal.entries.items() if self._remembers else ():
+            if "fault" in entry:
+                # A path's name is the same for every job, so its fault only keeps it from winning this one.
+                faults |= {variant: entry["fault"]} if variant not in MODES else {}
+            elif "speed" in entry:
+                speeds[job][variant] = Speed(*entry["speed"])
+        return Findings(faults, dict(speeds))
+
+    def facts(self) -> DeviceFacts:
+        """The device's, with all that has been found."""
+        if not self._device.setbacks and not (self._remembers and self._journal.entries):
+            return self._device.facts
+        if not self._known or self._known[0] != len(self._device.setbacks):
+            self._known = len(self._device.setbacks), self.findings().applied(self._device.facts)
+        return self._known[1]
+
+    def settle(self, jobs: Sequence[Job], progress: Progress | None = None, timing: bool = True) -> Findings:
+        """Check the variants that `jobs` will use, and with `timing` race all candidates, unless that was done."""
+        if new := [job for job in jobs if (job, timing) not in self._settled]:
+            if any(self._to_check(job) or (timing and self._to_time(job)) for job in new):
+                with self._journal.alone():
+                    self._work(new, progress, timing)
+            self._warn(new)
+            self._settled.update((job, timing) for job in new)
+        return self.findings()
+
+    def redo(self, jobs: Sequence[Job], progress: Progress | None = None) -> Findings:
+        """Forget what was found for `jobs`, and time even those that have no choice."""
+        if not self._remembers:
+            raise Error("SYCLAMA_TUNE=off forbids tuning; unset it")
+        with self._journal.alone():
+            names, variants = {job.name for job in jobs}, {v for job in jobs for v in job.variants(self._device.facts)}
+            for key, entry in list(self._journal.entries.items()):
+                stale = key[1] in names if key[0] == "timing" else key[2] in variants
+                if "begun" not in entry and (stale or (key[2] in variants and "fault" in entry)):
+                    self._journal.erase(key)
+            self._work(jobs, progress, timing=True, lone_too=True)
+        return self.findings()
+
+    def _done(self, key: Key) -> bool:
+        return "begun" not in self._journal.entries.get(key, {"begun": True})
+
+    def _to_check(self, job: Job) -> str | None:
+        """The variant that `job` would use, if it has had no trial."""
+        facts = self.facts()
+        if not job.is_choice_of_kernels or not (variants := job.variants(facts)):
+            return None
+        variant = facts.pick(job.name, variants) or (PLAIN if job.has_plain_kernel(facts) else None)
+        return variant if variant and not self._done(_trial_key(job, variant)) else None
+
+    def _to_time(self, job: Job, lone_too: bool = False) -> list[str]:
+        facts = self.facts()
+        allowed = list(filter(facts.allows, job.variants(facts)))
+        return [v for v in allowed if not self._done(("timing", job.name, v))] if allowed[1:] or lone_too else []
+
+    def _work(self, jobs: Sequence[Job], progress: Progress | None, timing: bool, lone_too: bool = False) -> None:
+        began, total = time.monotonic(), len(jobs) * (1 + timing)
+        report = partial(progress or (lambda *_: None), f"tuning for {self._device.facts.name}")
+        for key in [key for key, entry in self._journal.entries.items() if "begun" in entry]:
+            self._journal.write(key, {"fault": _KILLED})
+        self._known = None
+        for number, job in enumerate(jobs):
+            report(number, total)
+            self._check_choice(job)
+        longest = 0.0
+        for number, job in enumerate(jobs if timing else (), len(jobs)):
+            report(number, total)
+            workload = cache(partial(job.workload, self._device))
+            for variant in self._to_time(job, lone_too):
+                # A step builds kernels, which cannot be cut short, and each winner may need further trials.
+                if (start := time.monotonic()) + 3 * longest >= began + 0.9 * self._seconds:
+                    self._journal.write(("timing", job.name, variant), {})
+                    continue
+                with contextlib.suppress(Shortage):  # it is timed when there is room
+                    if self._passes(job, variant):
+                        self._attempt(("timing", job.name, variant), partial(self._time, job, variant, workload))
+                longest = max(longest, time.monotonic() - start)
+            for sibling in (other for other in jobs if other.name == job.name):
+                self._check_choice(sibling)
+        report(total, total)
+
+    def _check_choice(self, job: Job) -> None:
+        while variant := self._to_check(job):
+            if not self._passes(job, variant) and variant == PLAIN:
+                fault = self._journal.entries[_trial_key(job, PLAIN)]["fault"]
+                for innocent in (*job.variants(self._device.facts), PLAIN):  # the fault lies with the device
+                    self._journal.erase(_trial_key(job, innocent))
+                self._known = None
+                raise Error(f"no kernel for the {job.name} works on {self._device.facts.name}: {fault}; use -dev cpu")
+
+    def _passes(self, job: Job, variant: str) -> bool:
+        if not job.is_choice_of_kernels:
+            return True
+        if not self._done(key := _trial_key(job, variant)):
+            self._attempt(key, partial(self._check, job, variant))
+        return "fault" not in self._journal.entries[key]
+
+    def _attempt(self, key: Key, action: Callable[[], Entry]) -> None:
+        try:
+            with self._journal.attempting(key):
+                try:
+                    self._journal.write(key, action())
+                except Shortage:
+                    raise
+                except Error as failure:
+                    self._journal.write(key, {"fault": str(failure)})
+                    if isinstance(failure, DeviceFault):
+                        raise DeviceFault(f"{failure}. The next start leaves out {key[2]}") from None
+        finally:
+            self._known = None
+
+    def _check(self, job: Job, variant: str) -> Entry:
+        recording = Recording(job.forcing(self._device.facts, variant))
+        expected = job.trial(self._device, recording)
+        Replay(self._device, recording).run()
+        for rows, right, limit in expected:
+            found = self._device.read(rows.place, (rows.count, rows.stride))[:, : rows.width].astype(np.float64)
+            with np.errstate(all="ignore"):
+                nmse = np.square(found - right).sum() / np.square(right).sum()
+            if not nmse <= limit:
+                return {"fault": f"its results are wrong, with an NMSE of {nmse:.1e}"}
+        return {}
+
+    def _time(self, job: Job, variant: str, make_workload: Callable[[], Workload | None]) -> Entry:
+        if not (workload := make_workload()):
+            return {}
+        recording = Recording(job.forcing(self.facts(), variant))
+        workload.record(recording, variant)
+        replay, times = Replay(self._device, recording), list[float]()
+        # The first run also builds oneDNN's kernels and wakes the device.
+        while len(times) < 2 or (len(times) < _MOST_RUNS and sum(times[1:]) < _TIMING_SECONDS):
+            self._device.wait()
+            began = time.perf_counter()
+            replay.run()
+            self._device.wait()
+            times.append(time.perf_counter() - began)
+        return {"speed": [min(times), workload.flops, workload.nbytes]}
+
+    def _warn(self, jobs: Sequence[Job]) -> None:
+        faults, facts = self.findings().faults, self._device.facts
+        for variant in dict.fromkeys(v for job in jobs for v in job.variants(facts) if v in faults):
+            if variant not in self._warned and variant not in self._device.setbacks:
+                self._warned.add(variant)
+                warnings.warn(
+                    f"on {facts.name}, {variant} is passed over: {faults[variant]}. Please report this with the file "
+                    f"from 'syclama-test-ops --report FILE'. 'syclama tune' tries it again",
+                    stacklevel=2,
+                )
+
+
+@cache
+def tuner_of(device: Device) -> Tuner:
+    return Tuner(device)

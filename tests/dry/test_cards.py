@@ -1,0 +1,104 @@
+"""Whole models through Intel's driver, and what we believe of each card against what it and oneDNN say."""
+
+import json
+import re
+from dataclasses import asdict, replace
+from functools import cache
+
+import pytest
+
+import gguf_io
+from bench.speed import synthetic
+from dequant import FORMATS
+from graphs.attention import AttentionSpec
+from graphs.attention.onednn_layout import Tiling, regions, sdpa_shape, why_not_fused
+from graphs.cache import CacheShape, HeadLayout
+from sycl_backend.generations import CARDS, gpu_facts
+from tests.support import on_a_card
+from tests.support.cards import CHIPS, dry_call, dry_python
+
+BELIEVED = {
+    "a770": CARDS["a770"],
+    "b580": CARDS["b580"],
+    "b70": CARDS["b70"],
+    "lunar-lake": gpu_facts("", "xe2", 64, 0, False),
+    "panther-lake": gpu_facts("", "xe3", 96, 0, False),
+    "meteor-lake": gpu_facts("", "xe-lpg", 128, 0, False),
+    "two-b580": CARDS["b580"],
+    "a770-debian-12": CARDS["a770"],
+}
+MODELS = ["llama3", "qwen3moe", "qwen35"]  # dense, a mixture, and recurrent
+# Head sizes of K and V, the group, and further features. CI takes the first few.
+GRAPHS = [(128, 128, 4, {}), (192, 128, 1, {}), (64, 64, 3, {}), (256, 256, 6, {}), (128, 128, 2, {"softcap": 30.0})]
+GRAPHS += [(512, 512, 8, {}), (576, 576, 2, {}), (128, 128, 4, {"bias": True}), (96, 96, 1, {}), (40, 40, 2, {})]
+
+
+@pytest.fixture(scope="module")
+def quantized(family):
+    @cache
+    def convert(name):
+        folder = family(name)[0].with_suffix("")
+        gguf_io.convert(folder, path := folder.with_suffix(".q8_0.gguf"), "q8_0")
+        return path
+
+    return convert
+
+
+def as_planned(facts, shown):
+    """The driver makes up a size for the memory of a card that is not there."""
+    free = "name", "memory_bytes", "driver", "pci_address", "rejected", "fastest"
+    return json.loads(json.dumps({key: value for key, value in shown.items() if key not in free})) == json.loads(
+        json.dumps({key: value for key, value in asdict(facts).items() if key not in free})
+    )
+
+
+@pytest.mark.parametrize("card", CHIPS)
+def test_a_card_is_detected_and_runs_every_path(card, quantized, pytestconfig):
+    everything = pytestconfig.getoption("exhaustive") or card == "b70"
+    names = MODELS if everything else [MODELS[list(CHIPS).index(card) % 3]]
+    ((*gpus, cpu), ran), _ = dry_call(card, on_a_card.run_models, [quantized(name) for name in names])
+
+    assert (len(gpus), cpu["kind"]) == (1 + (card == "two-b580"), "cpu")
+    assert all(as_planned(BELIEVED[card], gpu) for gpu in gpus), gpus
+    fuses = BELIEVED[card].xmx and 64 not in BELIEVED[card].unfused_head_sizes
+    asked = {path: path for path in ("tiled", "split", "fused", "chunked")}
+    expected = asked | {"onednn": "fused", "auto": "fused" if fuses else "tiled", "decode": "split"}
+    assert ran == [expected] * len(gpus) * len(names)
+
+
+@pytest.mark.parametrize("card", [card for card in CHIPS if card != "two-b580"])
+def test_onednn_takes_its_fused_kernel_exactly_where_we_plan_on_it(card, pytestconfig):
+    count = len(GRAPHS) if pytestconfig.getoption("exhaustive") else 5 if card == "b70" else 2
+    f16, tiling, facts = FORMATS["f16"], Tiling(2, 512, 2048), replace(BELIEVED[card], unfused_head_sizes=())
+    specs = [
+        AttentionSpec(CacheShape(2, HeadLayout(k, v, f16, f16)), 2 * group, 512, 2048, 512, **features)
+        for k, v, group, features in GRAPHS[:count]
+    ]
+    shapes = [asdict(sdpa_shape(spec, "f16", tiling)) for spec in specs]
+    _, printed = dry_call(card, on_a_card.compile_graphs, shapes, ONEDNN_VERBOSE="profile_create")
+    said = printed.split("shape\n")[1:]
+
+    assert [",sdpa,ocl:micro" in each for each in said] == [why_not_fused(spec, facts) is None for spec in specs]
+    for spec, each in zip(specs, said, strict=True):
+        assert int(re.search(r"^scratch (\d+)", each, re.MULTILINE)[1]) <= regions(spec, facts, tiling)["scratch"]
+
+
+def test_a_32k_prompt_on_a_b70_stays_within_its_plan(tmp_path):
+    path = synthetic.build("synthetic:qwen3.6-27b:q4_k_m:8", tmp_path)
+    flags = "-m", "syclama", "plan", "-m", path, "-c", 32768 + 8, "-ctk", "q8_0", "-ctv", "q8_0", "--json"
+    here, named = (json.loads(dry_python("b70", *flags, *more).stdout) for more in ((), ("--for", "b70")))
+    (paths, allocated, peak), _ = dry_call("b70", on_a_card.long_prompt, path, 32768)
+    path.unlink()
+    assert allocated == peak == here["total_bytes"] == named["total_bytes"]
+    assert here["attention"] == named["attention"] and {"fused", "split"} <= set(paths)
+
+
+def test_trials_notice_a_card_that_computes_nothing(quantized):
+    said, _ = dry_call("b70", on_a_card.first_context, quantized("llama3"))
+    assert re.match("no kernel for .* works .* results are wrong", said)
+
+
+def test_the_main_job_goes_through(quantized):
+    flags = "-p", "It was", "-n", "4", "-c", "256", "-ctk", "q8_0", "-ctv", "q8_0", "--ignore-eos", "--explain"
+    said = dry_python("b70", "-m", "syclama", "run", "-m", quantized("llama3"), *flags).stderr
+    assert "battlemage, XMX" in said and "the first candidate, untimed" in said and "generation: 4 tokens" in said

@@ -1,0 +1,197 @@
+"""Faults that a card's owner would meet first. Those that need the GPU driver are in tests/dry."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import syclama
+from sycl_backend import Backend, Device, Error, Replay, cards, default_backend, opencl, system
+from sycl_backend.discovery import preference, read_facts
+from sycl_backend.generations import CARDS, decode_version, gpu_architecture, gpu_facts
+from sycl_backend.opencl_commands import OpenClEvent
+from sycl_backend.runtime import dpctl
+from sycl_backend.sycl_commands import SyclCommands
+from tests.support.devices import CPU, INTEGRATED, fresh_device
+
+SYSTEM_LOADER = Path("/usr/lib/x86_64-linux-gnu/libOpenCL.so.1")
+ADDRESS = "0000:03:00.0"
+KV = np.ones((3000, 1, 32), np.float32)
+
+
+def python(program, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "OCL_ICD_FILENAMES"} | variables
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120
+    )
+    return result.stdout + result.stderr
+
+
+def test_importing_starts_no_runtime_and_leaves_the_cpu_to_dpnp():
+    started = "any(name in open('/proc/self/maps').read() for name in ('libsycl', 'libintelocl', 'libdnnl'))"
+    program = f"import syclama\nprint({started})\nimport dpnp\nprint(float(dpnp.ones(3, device='cpu').sum()))"
+    assert python(program).split() == ["False", "3.0"]
+
+
+@pytest.mark.skipif(not SYSTEM_LOADER.exists() and not os.environ.get("CI"), reason="the system has no OpenCL loader")
+def test_the_systems_opencl_loader_does_not_hide_the_cpu_or_is_named():
+    program = "import sycl_backend\nprint(sycl_backend.open_device('cpu').facts.kind)"
+    assert python(program, LD_LIBRARY_PATH=str(SYSTEM_LOADER.parent)) == "cpu\n"
+    said = python(f"import ctypes\nctypes.CDLL('{SYSTEM_LOADER}')\n{program}")
+    assert f"{SYSTEM_LOADER.resolve()} was loaded before our own OpenCL loader" in said
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        (0xC0701, "alchemist"),
+        (0xC0700, "xe-lpg"),
+        (0xC0801, "ponte-vecchio"),
+        (0xC0001, "xe-lp"),
+        (0x90000, "unknown"),
+        (0x30DC008, "alchemist"),
+        (0x5008000, "battlemage"),
+        (0, "unknown"),
+    ],
+)
+def test_versions_in_the_old_encoding_and_the_new(version, name):
+    assert gpu_architecture(*decode_version(version)) == name
+
+
+def test_a_weak_integrated_gpu_comes_after_the_cpu():
+    weak, old = gpu_facts("a UHD 730", "xe-lp", 24, 8 << 30, False), gpu_facts("an Iris Pro", "unknown", 96, 1, False)
+    lunar_lake = gpu_facts("an Arc 140V", "xe2", 64, 16 << 30, False)
+    best_first = [CARDS["b580"], lunar_lake, INTEGRATED, CPU, weak, old]
+    assert sorted(best_first[::-1], key=preference) == best_first
+
+
+def test_a_device_that_cannot_be_described_leaves_the_others_working(monkeypatch):
+    (cpu,), calls = dpctl.get_devices(backend="opencl", device_type="cpu"), []
+    monkeypatch.setattr(dpctl, "get_devices", lambda backend: [cpu, cpu])
+
+    def first_fails(handle):
+        calls.append(handle)
+        return read_facts(handle) if calls[1:] else min(())
+
+    backend = Backend(default_backend().compiler, read_facts=first_fails)
+    assert backend.open("cpu").facts.kind == "cpu"
+    with pytest.raises(Error, match="a device is left out"):
+        backend.open("gpu")
+
+
+def test_a_failed_command_is_an_error_then_and_ever_after():
+    device, loader = fresh_device(), ctypes.CDLL(system.library_path("opencl"))
+    cache = syclama.KVCache(1, 32, 3000, device=device)
+    loader.clCreateUserEvent.restype = ctypes.c_void_p
+    failed = loader.clCreateUserEvent(ctypes.c_void_p(device.commands.context), None)
+    assert loader.clSetUserEventStatus(ctypes.c_void_p(failed), -5) == 0
+    device.retain(OpenClEvent(device.commands, failed), None)
+    for _ in range(2):
+        with pytest.raises(syclama.Error, match="was reset, lost or out of resources"):
+            cache.append(KV[:4], KV[:4])
+
+
+@pytest.mark.parametrize("call", ["EnqueueNDRangeKernel", "Finish", "CreateKernel", "Flush"])
+@pytest.mark.parametrize(("status", "said"), [(-5, "was reset"), (-6, "memory|resources"), (-54, "refused|resources")])
+def test_any_call_that_a_driver_refuses_is_one_line(monkeypatch, call, status, said):
+    def refuse(*arguments):
+        if call != "CreateKernel":
+            return status
+        arguments[-1]._obj.value = status
+
+    cache = syclama.KVCache(1, 32, 3000, device=fresh_device(only=""))
+    monkeypatch.setattr(opencl.api(), call, refuse)
+    with pytest.raises(syclama.Error, match=f"({said}).*OpenCL error {status}"):
+        cache.append(KV[:4], KV[:4])
+
+
+@pytest.mark.parametrize("fault", [dpctl.SyclKernelSubmitError, RuntimeError, None])
+def test_faults_are_errors_in_a_level_zero_context_too(fault):
+    class Lost:
+        def memcpy(self, *arguments):
+            if fault:
+                raise fault("lost")
+
+    commands = SyclCommands(fresh_device().queue, "a card", "pvc")
+    commands.finish()
+    commands._queue = Lost()
+    with pytest.raises(Error, match="a card was reset or lost"):
+        commands.finish()
+
+
+def test_the_driver_is_given_no_memory_that_it_would_have_to_pin(monkeypatch, tmp_path):
+    device, sides = fresh_device(), set()
+    np.arange(5 << 20, dtype=np.int32).tofile(tmp_path / "weights")
+    mapped, copy = np.memmap(tmp_path / "weights", np.int32, "r"), device.commands.copy
+    monkeypatch.setattr(device.commands, "copy", lambda *given: sides.update(given[:2]) or copy(*given))
+    buffer = device.upload(mapped)
+    assert np.array_equal(device.read(buffer, len(mapped), np.int32), mapped)
+    (host,) = {side.buffer for side in sides} - {buffer}
+    assert host.allocation.get_usm_type() == "host"
+
+
+def test_onednns_path_builds_only_the_chunks_that_are_new(tiny_llama, monkeypatch):
+    context, built = syclama.load(tiny_llama()[0], "cpu").context(4096, attn="chunked", n_ubatch=64), []
+    context.eval([1] * 1984), context.eval([1] * 64), context.eval([1] * 64)
+    assert context.plans[0].tiling.keys == 1024
+    make = Replay.__init__
+    monkeypatch.setattr(Replay, "__init__", lambda *given: built.append(given) or make(*given))
+    context.truncate(2048), context.eval([1] * 64)
+    assert not built
+    context.eval([1] * 64)
+    assert len(built) == 2 * 2  # before and after the last chunk's call, in each of two layers
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """A function that writes a file of /proc or /sys."""
+    monkeypatch.setattr(cards, "ROOT", tmp_path)
+
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    return write
+
+
+def test_what_other_programs_hold_of_a_card_is_not_free(machine, tmp_path):
+    clients = [(11, 1, ADDRESS, "vram0:\t3145728 KiB"), (12, 1, ADDRESS, "vram0:\t3145728 KiB")]
+    clients += [
+        (13, 2, ADDRESS, "local0:\t1024 MiB"),
+        (14, 3, ADDRESS, "system:\t9 MiB"),
+        (15, 4, ADDRESS, "vram0:\t0"),
+    ]
+    clients += [(16, 5, "0000:09:00.0", "vram0:\t9 MiB"), (os.getpid(), 6, ADDRESS, "vram0:\t9 MiB")]
+    for process, client, address, resident in clients:
+        machine(
+            f"proc/{process}/fdinfo/7", f"drm-client-id:\t{client}\ndrm-pdev:\t{address}\ndrm-resident-{resident}\n"
+        )
+        (tmp_path / f"proc/{process}/fd").mkdir()
+        (tmp_path / f"proc/{process}/fd/7").symlink_to("/dev/dri/renderD128")
+    machine("sys/bus/pci/devices/0000:05:00.0/drm/card1/card1-DP-1/enabled", "enabled\n")
+    handle, card = fresh_device().handle, replace(CARDS["b580"], kind="cpu", pci_address=ADDRESS)
+    assert Device(handle, card).free_bytes() == card.memory_bytes - (4 << 30)
+    with_display = Device(handle, replace(card, pci_address="0000:05:00.0"))
+    assert with_display.free_bytes() == card.memory_bytes - cards.DESKTOP_BYTES
+
+
+@pytest.mark.parametrize(("bar", "advice"), [(256 << 20, "needs Resizable BAR"), (16 << 30, "render group")])
+def test_a_card_that_the_driver_does_not_offer_is_named(machine, bar, advice):
+    for address, vendor, kind in ((ADDRESS, 0x8086, 3), ("0000:00:02.0", 0x8086, 3), ("0000:04:00.0", 0x8086, 4)):
+        windows = [(0xA000_0000, 0xA0FF_FFFF), (0, 0), (1 << 38, (1 << 38) + bar - 1)]
+        machine(f"sys/bus/pci/devices/{address}/resource", "".join(f"{a:#x} {b:#x} 0x0\n" for a, b in windows))
+        machine(f"sys/bus/pci/devices/{address}/vendor", f"{vendor:#x}\n")
+        machine(f"sys/bus/pci/devices/{address}/class", f"{kind << 16:#08x}\n")
+    assert cards.missing_cards([ADDRESS]) == []
+    backend = Backend(default_backend().compiler)
+    (problem,) = backend.problems
+    assert ADDRESS in problem and advice in problem
+    with pytest.warns(UserWarning, match=advice):
+        backend.select(None)
+    with pytest.raises(Error, match=advice):
+        backend.select("gpu")
