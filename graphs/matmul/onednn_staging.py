@@ -4,7 +4,7 @@ from functools import cache
 
 from dequant import Format
 from graphs.matmul.onednn_forms import Form, InputForm
-from graphs.rowwise import Function
+from graphs.rowwise import gates_code
 from sycl_backend import Kernel, constants, read_cl
 from sycl_backend.onednn import TYPE_BITS
 
@@ -15,8 +15,7 @@ SPAN = 8  # runs of 32 weights in a task
 @cache
 def input_kernel(name: str, form: InputForm = InputForm("f16", 0)) -> Kernel:  # noqa: B008 - it is immutable
     known = constants(SHARES=SHARES, IN_BYTES=form.type == "s8", SUM_RUN=form.sum_run)
-    known += constants({function.name: function for function in Function}, GROUPED=False)
-    return Kernel(name, known, read_cl(__file__, "../gates"), read_cl(__file__, "onednn_inputs"))
+    return Kernel(name, known, gates_code(grouped=False), read_cl(__file__, "onednn_inputs"))
 
 
 @cache
