@@ -7,7 +7,7 @@ from typing import Any
 from sycl_backend import opencl, system
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts, InstructionSet
-from sycl_backend.generations import decode_version, gpu_architecture, gpu_facts
+from sycl_backend.generations import decode_version, fused_head_size, gpu_architecture, gpu_facts
 
 _WORTHWHILE_ENGINES = 80  # an integrated GPU with fewer, and no XMX, has less arithmetic than the CPU beside it
 _AVX2_FLAGS = {"avx2", "fma", "f16c"}
@@ -64,12 +64,14 @@ def read_facts(device: Any) -> DeviceFacts:
     architecture = gpu_architecture(*decode_version(opencl.ip_version(device)))
     facts = gpu_facts(name, architecture, units, memory, discrete=not opencl.shares_host_memory(device))
     # The driver knows better than the generation: Arrow Lake has XMX and Meteor Lake has not.
+    xmx = "cl_intel_subgroup_matrix_multiply_accumulate" in opencl.extensions(device)
     return replace(
         facts,
         max_allocation_bytes=min(facts.max_allocation_bytes, device.max_mem_alloc_size),
         driver=device.driver_version,
         pci_address=opencl.pci_address(device),
-        xmx="cl_intel_subgroup_matrix_multiply_accumulate" in opencl.extensions(device),
+        xmx=xmx,
+        fused_head_size=fused_head_size(architecture, xmx, device.driver_version),
         block_2d="cl_intel_subgroup_2d_block_io" in opencl.extensions(device),
         lanes=min(device.sub_group_sizes),
     )

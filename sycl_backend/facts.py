@@ -26,6 +26,7 @@ class DeviceFacts:
     lanes: int = 16  # floats in a vector, or work-items in a sub-group; also the weight rows that are interleaved
     stage_f16: bool = False  # makes a CPU stage oneDNN's operands in FP16 as a GPU does, for tests
     flops_a_call: int = 1 << 62  # of attention, that one launch may take without tripping the driver's watchdog
+    fused_head_size: int = 0  # the largest for which oneDNN has a fused attention kernel here
     unfused_head_sizes: tuple[int, ...] = ()
     rejected: frozenset[str] = frozenset()  # the fast variants that failed their trial on this device
     fastest: frozenset[tuple[str, str]] = frozenset()  # each job that was timed here, and the variant that won

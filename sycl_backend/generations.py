@@ -1,5 +1,6 @@
 """What sets Intel's GPU generations apart, and the cards that can be planned for by name."""
 
+import re
 from typing import NamedTuple
 
 from sycl_backend.facts import DeviceFacts
@@ -47,6 +48,16 @@ def gpu_architecture(major: int, release: int) -> str:
     return "xe3" if major >= 30 else "unknown"
 
 
+def fused_head_size(architecture: str, xmx: bool, driver: str = "") -> int:
+    """oneDNN's fused attention is made of micro-kernels, which drivers are only sure to take from 24.22 on."""
+    release = re.match(r"(\d\d)\.(\d+)\.\d+$", driver)
+    if release and (int(release[1]), int(release[2])) < (24, 22):
+        return 0
+    if not xmx:
+        return 256 if architecture == "xe-lpg" else 0
+    return 576 if GENERATIONS[architecture].sub_group == 16 else 512
+
+
 def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: int, discrete: bool) -> DeviceFacts:
     """A GPU as its generation has it. `compute_units` counts vector engines."""
     generation = GENERATIONS[architecture]
@@ -63,6 +74,7 @@ def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: in
         block_2d=generation.sub_group == 16,
         lanes=generation.sub_group,
         flops_a_call=compute_units * generation.flops_a_call_and_unit,
+        fused_head_size=fused_head_size(architecture, generation.xmx),
         unfused_head_sizes=generation.unfused_head_sizes,
     )
 

@@ -10,7 +10,6 @@ from sycl_backend.memory import ALIGNMENT
 from sycl_backend.onednn import SdpaShape
 
 _MOST_QUERIES = 1024  # in a call
-_FUSED_HEAD_SIZE = 512
 _FUSED_SCRATCH = 64 << 10
 
 
@@ -42,10 +41,12 @@ def why_not_fused(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
     layout = spec.cache.layout
     obstacles = {
         "oneDNN's SDPA is a reference implementation on a CPU": facts.kind == "cpu",
-        "oneDNN's fused kernel needs XMX, which this GPU lacks": not facts.xmx,
+        "oneDNN's fused kernel needs XMX, which this GPU lacks": not facts.xmx and not facts.fused_head_size,
+        f"oneDNN's fused kernel needs driver 24.22 or later, and this is {facts.driver}": not facts.fused_head_size,
         "oneDNN's fused kernel has no softcap": spec.softcap != 0,
         "oneDNN's fused kernel needs equal K and V head sizes": layout.head_dim != layout.head_dim_v,
-        f"oneDNN's fused kernel takes head sizes up to {_FUSED_HEAD_SIZE}": layout.head_dim > _FUSED_HEAD_SIZE,
+        f"oneDNN's fused kernel takes head sizes up to {facts.fused_head_size}": layout.head_dim
+        > facts.fused_head_size,
         f"oneDNN's fused kernel is not trusted with heads of {layout.head_dim} on {facts.architecture}": (
             layout.head_dim in facts.unfused_head_sizes
         ),

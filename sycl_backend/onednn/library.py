@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from sycl_backend import system
-from sycl_backend.errors import Error
+from sycl_backend.errors import Error, Shortage
 
 _DECLARATIONS = """
 typedef struct {
@@ -76,6 +76,7 @@ int dnnl_graph_tensor_destroy(void *);
 int dnnl_graph_sycl_interop_compiled_partition_execute_v2(void *, void *stream, size_t, void **, size_t, void **,
                                                           void *scratchpad, void *dependencies, void *event);
 """
+_OUT_OF_MEMORY = 1
 COMPILED_SHAPES = 16  # kept at a time, so that memory stays flat over prompts of any lengths
 
 
@@ -95,7 +96,9 @@ class Library:
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._dnnl, f"dnnl_{name}")(*arguments):
             cause = self.ffi.string(self._dnnl.dnnl_status2str(status)).decode()
-            raise Error(f"oneDNN failed in {name} ({cause}); {self._remedy}")
+            raise (Shortage if status == _OUT_OF_MEMORY else Error)(
+                f"oneDNN failed in {name} ({cause}); {self._remedy}"
+            )
 
     def ask(self, name: str, *arguments: Any) -> Any:
         """The result of a function that returns no status."""

@@ -25,12 +25,13 @@ BELIEVED = {
     "panther-lake": gpu_facts("", "xe3", 96, 0, False),
     "meteor-lake": gpu_facts("", "xe-lpg", 128, 0, False),
     "two-b580": CARDS["b580"],
-    "a770-debian-12": CARDS["a770"],
+    "a770-debian-12": replace(CARDS["a770"], fused_head_size=0),
 }
-MODELS = ["llama3", "qwen3moe", "qwen35"]  # dense, a mixture, and recurrent
+MODELS = {"qwen3": 128, "qwen3moe": 64, "qwen35": 64}  # dense, a mixture and recurrent, with their head sizes
 # Head sizes of K and V, the group, and further features. CI takes the first few.
 GRAPHS = [(128, 128, 4, {}), (192, 128, 1, {}), (64, 64, 3, {}), (256, 256, 6, {}), (128, 128, 2, {"softcap": 30.0})]
 GRAPHS += [(512, 512, 8, {}), (576, 576, 2, {}), (128, 128, 4, {"bias": True}), (96, 96, 1, {}), (40, 40, 2, {})]
+GRAPHS += [(640, 640, 1, {})]
 
 
 @pytest.fixture(scope="module")
@@ -55,15 +56,15 @@ def as_planned(facts, shown):
 @pytest.mark.parametrize("card", CHIPS)
 def test_a_card_is_detected_and_runs_every_path(card, quantized, pytestconfig):
     everything = pytestconfig.getoption("exhaustive") or card == "b70"
-    names = MODELS if everything else [MODELS[list(CHIPS).index(card) % 3]]
+    names = list(MODELS) if everything else [list(MODELS)[list(CHIPS).index(card) % 3]]
     ((*gpus, cpu), ran), _ = dry_call(card, on_a_card.run_models, [quantized(name) for name in names])
 
     assert (len(gpus), cpu["kind"]) == (1 + (card == "two-b580"), "cpu")
     assert all(as_planned(BELIEVED[card], gpu) for gpu in gpus), gpus
-    fuses = BELIEVED[card].xmx and 64 not in BELIEVED[card].unfused_head_sizes
+    fuses = [BELIEVED[card].fused_head_size and MODELS[name] not in BELIEVED[card].unfused_head_sizes for name in names]
     asked = {path: path for path in ("tiled", "split", "fused", "chunked")}
-    expected = asked | {"onednn": "fused", "auto": "fused" if fuses else "tiled", "decode": "split"}
-    assert ran == [expected] * len(gpus) * len(names)
+    expected = [asked | {"onednn": "fused", "auto": "fused" if each else "tiled", "decode": "split"} for each in fuses]
+    assert ran == expected * len(gpus)
 
 
 @pytest.mark.parametrize("card", [card for card in CHIPS if card != "two-b580"])
@@ -94,11 +95,11 @@ def test_a_32k_prompt_on_a_b70_stays_within_its_plan(tmp_path):
 
 
 def test_trials_notice_a_card_that_computes_nothing(quantized):
-    said, _ = dry_call("b70", on_a_card.first_context, quantized("llama3"))
+    said, _ = dry_call("b70", on_a_card.first_context, quantized("qwen3"))
     assert re.match("no kernel for .* works .* results are wrong", said)
 
 
 def test_the_main_job_goes_through(quantized):
     flags = "-p", "It was", "-n", "4", "-c", "256", "-ctk", "q8_0", "-ctv", "q8_0", "--ignore-eos", "--explain"
-    said = dry_python("b70", "-m", "syclama", "run", "-m", quantized("llama3"), *flags).stderr
+    said = dry_python("b70", "-m", "syclama", "run", "-m", quantized("qwen3"), *flags).stderr
     assert "battlemage, XMX" in said and "the first candidate, untimed" in said and "generation: 4 tokens" in said

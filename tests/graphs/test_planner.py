@@ -38,7 +38,9 @@ def test_the_gate_flips_at_32_queries_and_1024_keys(facts, mode, types):
         (INTEGRATED, {}, "needs XMX"),
         (BATTLEMAGE, {"softcap": 30.0}, "no softcap"),
         (BATTLEMAGE, {"size": 192, "size_v": 128}, "equal K and V head sizes"),
-        (BATTLEMAGE, {"size": 576}, "up to 512"),
+        (BATTLEMAGE, {"size": 640}, "up to 576"),
+        (CARDS["a770"], {"size": 576}, "up to 512"),
+        (replace(CARDS["a770"], fused_head_size=0), {}, "needs driver 24.22"),
     ],
 )
 def test_auto_passes_onednn_over_where_it_would_not_fuse(facts, features, reason):

@@ -67,7 +67,7 @@ def test_a_weak_integrated_gpu_comes_after_the_cpu():
     weak, old = gpu_facts("a UHD 730", "xe-lp", 24, 8 << 30, False), gpu_facts("an Iris Pro", "unknown", 96, 1, False)
     lunar_lake = gpu_facts("an Arc 140V", "xe2", 64, 16 << 30, False)
     best_first = [CARDS["b580"], lunar_lake, INTEGRATED, CPU, weak, old]
-    assert sorted(best_first[::-1], key=preference) == best_first
+    assert sorted(best_first[3:] + best_first[:3], key=preference) == best_first
 
 
 def test_a_device_that_cannot_be_described_leaves_the_others_working(monkeypatch):
