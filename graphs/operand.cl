@@ -1,8 +1,8 @@
 // A run of 32 input values as a matmul reads it. Runs lie in the order [tile of tokens][run][token of the tile].
 // Integer codes have a scale for each run, in f32, so that activations may pass FP16's range.
-#if IN_HALVES
+#if OPERAND == HALVES
 // XMX takes no runs: first comes each token's factor, and then FP16 values in the order [tile][16 values][token].
-// PAIRS are ordered 0 2 1 3 in each four, since a word of weights opens into its even and its odd bytes.
+// They are ordered 0 2 1 3 in each four, since a word of weights opens into its even and its odd bytes.
 #define HALVES_AT(n_tokens) (4 * ROUND_UP(n_tokens, 32))
 #elif OPERAND == FLOATS
 #define WORDS 32

@@ -26,18 +26,12 @@ class Operand(IntEnum):
     SHORTS = 1
     BYTES = 2
     HALVES = 3
-    PAIRS = 4
-
-    @property
-    def is_half(self) -> bool:
-        return self in (Operand.HALVES, Operand.PAIRS)
 
     def row_bytes(self, width: int) -> int:
-        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64, 64)[self] + 4 * self.is_half
+        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64)[self] + 4 * (self == Operand.HALVES)
 
     def code(self) -> str:
-        known = constants({form.name: form for form in Operand}, OPERAND=self, IN_HALVES=self.is_half)
-        return known + read_cl(__file__, "operand")
+        return constants({form.name: form for form in Operand}, OPERAND=self) + read_cl(__file__, "operand")
 
 
 @dataclass(frozen=True)
@@ -86,7 +80,7 @@ def to_operand(
     x, n_parts, more = pending.x, 1, {}
     count = routes.n_choices if routes else x.count
     if grouped:
-        if not operand.is_half and count < recording.facts.compute_units:
+        if operand != Operand.HALVES and count < recording.facts.compute_units:
             n_parts = ceil_div(x.width, 4 * _ITEMS)
         more = {"n_tokens": routes.n_places if routes else count, "n_parts": n_parts}
     recording.launch(

@@ -21,10 +21,10 @@ kernel void rowwise_gpu(global const float *x, int x_stride, int width, int func
     const int task = get_group_id(0) / n_parts, runs = (width + 31) / 32, token = PLACE_OF(task);
     x += (size_t)(task / repeats) * x_stride, other += (size_t)(task / repeats) * other_stride;
     float squares = 0, peak = 0;
-    if (function == RMS_NORM || IN_HALVES) {
+    if (function == RMS_NORM || OPERAND == HALVES) {
         for (int at = 4 * ITEM; at < width; at += 4 * ITEMS) {
             if (function == RMS_NORM) squares += dot(load4(x, at, width), load4(x, at, width));
-            if (IN_HALVES) peak = fmax(peak, largest4(applied(function, x, other, at, width)));
+            if (OPERAND == HALVES) peak = fmax(peak, largest4(applied(function, x, other, at, width)));
         }
         float2 own = (float2)(sub_group_reduce_add(squares), sub_group_reduce_max(peak));
         if (LANE == 0) shared[SUB_GROUP] = own;
@@ -33,14 +33,12 @@ kernel void rowwise_gpu(global const float *x, int x_stride, int width, int func
         for (int i = 0; i < ITEMS / LANES; i++) squares += shared[i].x, peak = fmax(peak, shared[i].y);
     }
     const float factor = function == RMS_NORM ? rsqrt(squares / width + epsilon) : 1;
-#if IN_HALVES
+#if OPERAND == HALVES
     const int shift = half_shift(peak, -120, 120);
     if (ITEM == 0) ((global float *)out)[token] = factor * power_of_two(-shift);
     global half *halves = (global half *)(out + HALVES_AT(n_tokens)) + ((size_t)(token / tile) * 2 * runs * tile + token % tile) * 16;
-    for (int at = 4 * ITEM; at < 32 * runs; at += 4 * ITEMS) {
-        const float4 values = applied(function, x, other, at, width) * power_of_two(shift);
-        vstore_half4_rte(OPERAND == PAIRS ? values.xzyw : values, 0, halves + at / 16 * tile * 16 + at % 16);
-    }
+    for (int at = 4 * ITEM; at < 32 * runs; at += 4 * ITEMS)
+        vstore_half4_rte(applied(function, x, other, at, width).xzyw * power_of_two(shift), 0, halves + at / 16 * tile * 16 + at % 16);
 #else
     for (int start = get_group_id(0) % n_parts * 4 * ITEMS; start < width; start += n_parts * 4 * ITEMS) {
         const int at = start + 4 * ITEM, word = ITEM % 8;

@@ -30,9 +30,11 @@ INLINE void load_lines(Lines lines, int first, const int count, ushort *halves) 
     if (count == 16) intel_sub_group_2d_block_read_16b_16r16x2c(lines.start, LINE, lines.n_lines, LINE, (int2)(0, first), halves);
     if (count == 32) intel_sub_group_2d_block_read_16b_32r16x2c(lines.start, LINE, lines.n_lines, LINE, (int2)(0, first), halves);
 #else
+    // A start that is not aligned must give wrong results here too.
+    global const ushort *start = (global const ushort *)lines_of(lines.start, 0).start;
     ROLLED for (int i = 0; i < 2 * count; i++) {
         const int line = first + i % count;
-        halves[i] = line < lines.n_lines ? ((global const ushort *)lines.start)[32 * line + i / count * 16 + LANE] : 0;
+        halves[i] = line < lines.n_lines ? start[32 * line + i / count * 16 + LANE] : 0;
     }
 #endif
 }

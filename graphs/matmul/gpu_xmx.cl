@@ -1,7 +1,7 @@
 // Prompt matmul on XMX. A lane is a row of weights, which is how XMX wants its B operand, so a block goes from memory
 // to FP16 in registers and no copy of it is ever stored. A sub-group is GROUPS * LANES rows for TOKENS tokens, whose
 // sums fill up to half of its 256 registers. A work-group is DOWN of those for each of ABREAST tiles of tokens: they
-// share both operands in L1. The operand has PAIRS, in tiles of TILE tokens; a piece is 16 columns of one.
+// share both operands in L1. The operand has HALVES, in tiles of TILE tokens; a piece is 16 columns of one.
 #define EACH_GROUP UNROLL for (int g = 0; g < GROUPS; g++)
 #define TILES (TOKENS / TILE)
 #define PIECE_LINES (TILE / 2)

@@ -53,7 +53,9 @@ def variant_name(kernel: str, format: Format, routed: bool) -> str:
 def xmx_shapes(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, Shape]:
     """By their rows and tokens. F32 weights would lose precision on XMX."""
     shapes = (_EXPERT_SHAPES if routed else _DENSE_SHAPES)[facts.lanes] if facts.xmx and format != F32 else ()
-    return {f"xmx {shape.groups * facts.lanes}x{shape.tokens}": shape for shape in shapes}
+    # Four groups of large blocks with wide codes take longer to open than to multiply, and seconds to compile.
+    most = GROUPS if format.block > 32 and format.code_bits > 4 else 4
+    return {f"xmx {shape.groups * facts.lanes}x{shape.tokens}": shape for shape in shapes if shape.groups <= most}
 
 
 def gpu_kernels(facts: DeviceFacts, format: Format, routed: bool = False) -> list[str]:
@@ -71,7 +73,7 @@ def choose_method(facts: DeviceFacts, format: Format, n_tokens: int, routed: boo
     if candidate not in (None, "dot"):
         shape = xmx_shapes(facts, format, routed)[candidate]
         tile = XMX_TILE if routed else min(other.tokens for other in _DENSE_SHAPES[facts.lanes])
-        return Method("xmx", Operand.PAIRS, tile, routed, shape)
+        return Method("xmx", Operand.HALVES, tile, routed, shape)
     if not facts.allows(variant_name("dot", format, routed)):
         return Method("plain", Operand.FLOATS, 1, routed)
     return Method("dot", operand, DOT_TILE, routed) if n_tokens > 1 else Method("decode", Operand.FLOATS, 1, routed)

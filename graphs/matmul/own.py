@@ -1,6 +1,6 @@
 """Matmul by our own kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import accumulate as running_sums
 
@@ -12,26 +12,30 @@ from graphs.rowwise import Operand, Pending, evaluate, to_operand
 from sycl_backend import Argument, DeviceFacts, Pointer, Recording, Scratch, ceil_div, round_up
 
 _STREAMED_BYTES = 8192  # the least that is worth giving to a core when one token streams the weights
+_Form = tuple[str, Operand]  # a kind of kernel, and what it reads
 
 
 def candidates(facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
     return gpu_kernels(facts, format, routed) if facts.family == "gpu" else ["cpu"]
 
 
-def _operand_places(facts: DeviceFacts, product: Product) -> dict[tuple[str, Operand], Pointer]:
-    """Room for each form that the input takes at any batch size, so that the largest batch's memory serves all."""
+def _operand_places(facts: DeviceFacts, product: Product, forms: Collection[_Form]) -> dict[_Form, Pointer]:
+    """The scratch has room for whatever forms the pieces could take, so that the largest batch's memory serves all."""
     matrix, routes = product.matrix, product.routes
-    forms = dict.fromkeys(
-        choose_method(facts, slab.format, size, bool(routes), candidate)[:2]
-        for slab in matrix.slabs
-        for size, candidate in ((1, None), (2, None), (2, candidates(facts, slab.format, bool(routes))[0]))
-    )
     step = CPU_TILE if facts.family == "cpu" else MOST_TOKENS
-    many, few = (routes.most_places, routes.n_spans) if routes else (round_up(product.x.x.count, step), 1)
-    sizes = ((few if kernel == "decode" else many) * form.row_bytes(matrix.columns) for kernel, form in forms)
-    *offsets, end = running_sums(sizes, initial=0)
-    operands = Scratch("experts' operands" if routes else ("operands", matrix.padded_columns), end)
-    return {form: operands.at(offset) for form, offset in zip(forms, offsets, strict=True)}
+    rows = routes.most_places if routes else round_up(product.x.x.count, step)
+    untried = replace(facts, rejected=frozenset(), only=None)
+    possible = {
+        choose_method(untried, slab.format, 2, bool(routes), candidate)[:2]
+        for slab in matrix.slabs
+        for candidate in candidates(facts, slab.format, bool(routes))
+    } | ({("plain", Operand.FLOATS)} if facts.family == "gpu" else set())
+    # Pieces of one format and size take the same form. Decode has so few rows that its copy fits any form's room.
+    n_kinds = len({(piece.slab.format, piece.n_rows) for piece in product.pieces()})
+    largest = sorted((operand.row_bytes(matrix.columns) for _, operand in possible), reverse=True)[:n_kinds]
+    operands = Scratch("experts' operands" if routes else ("operands", matrix.padded_columns), rows * sum(largest))
+    sizes = (rows * operand.row_bytes(matrix.columns) for _, operand in forms)
+    return {form: operands.at(offset) for form, offset in zip(forms, running_sums(sizes, initial=0), strict=False)}
 
 
 def _may_overwrite_input(product: Product) -> bool:
@@ -72,7 +76,8 @@ def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | 
         piece: choose_method(facts, piece.slab.format, size, bool(routes), candidate)
         for piece, candidate in pieces.items()
     }
-    places, forms = _operand_places(facts, product), {method[:2]: method for method in methods.values()}
+    forms = {method[:2]: method for method in methods.values()}
+    places = _operand_places(facts, product, forms)
     inputs = {form: _prepare_input(recording, product, method, places[form]) for form, method in forms.items()}
     for index, (piece, method) in enumerate(methods.items()):
         slab, tasks = piece.slab, count_tasks(method, piece.n_rows, n_tokens, n_spans, facts.lanes)
