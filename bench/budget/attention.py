@@ -4,53 +4,52 @@ from collections.abc import Iterator
 from itertools import product
 
 from bench.budget.rows import Pass, Row, Trips, recorded
-from dequant import FORMATS, Format
-from graphs.attention import AttentionSpec, Call, Policy, attend, plan
+from dequant import FORMATS
+from graphs.attention import AttentionSpec, Call, Policy, attend, gpu, plan
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
-from sycl_backend import Buffer, DeviceFacts, Recording
+from sycl_backend import Buffer, DeviceFacts, Recording, ceil_div
 
 _FORMATS, _HEAD_SIZES = ("q8_0", "q4_0", "f16"), (64, 128, 256, 512)
 _HEADS, _KV_HEADS, _KEYS, _PAGES = 32, 8, 8192, 256
 
 
-def _record(facts: DeviceFacts, layout: HeadLayout, size: int, n_tokens: int, policy: Policy) -> Recording:
-    recording, shape, anything = Recording(facts), CacheShape(_KV_HEADS, layout), Buffer(1 << 20)
+def _record(facts: DeviceFacts, spec: AttentionSpec, path: str) -> Recording:
+    recording, shape, anything = Recording(facts), spec.cache, Buffer(1 << 20)
+    size, n_tokens = shape.layout.head_dim, spec.n_rows
     pool, table = PagePool(facts, shape, _PAGES), rope_table(recording, Rope(anything, size, False), anything, 1)
     q, kv = Rows.scratch(n_tokens, _HEADS * size), Rows.scratch(n_tokens, _KV_HEADS * size)
     queries = store(recording, pool, q=q, kv=(kv, kv), slots=anything, table=table)
-    chosen = plan(AttentionSpec(shape, _HEADS, n_tokens, _KEYS, n_tokens), facts, policy)
+    chosen = plan(spec, facts, Policy(path))
     attend(recording, chosen, Call(pool, BatchIndex(1, n_tokens, _PAGES), queries, q, anything))
     return recording
 
 
-def _tiled_pass(format: Format, size: int) -> Pass:
-    """Opening K and V and then sixteen keys at a time; or for a sliced head, bounds, opening, and adding up scores."""
-    if size <= 128:
-        return Pass([Trips(2), Trips(2)] * (size == 128) + [Trips(4)], dpas=size)
-    bounds = [Trips(size // 32)] * 2 * format.quantized
-    return Pass(bounds + [Trips(2), Trips(2)] * (size == 512) + [Trips(size // 64)], dpas=16)
+def _tiled_pass(shape: gpu.TiledShape, size: int) -> Pass:
+    """Opening the keys, and then sixteen at a time for a slice of K and of V."""
+    steps = shape.keys // 16
+    return Pass([Trips(steps)], dpas=steps * size / shape.slices / 4)
 
 
-def _split_pass(format: Format, size: int, lanes: int) -> Pass:
-    """256 keys among 128 work-items: scores, two loops of softmax, and values."""
-    keys = Trips(8 if size == 64 else 16)
-    rows = Trips(1, Trips(size // 128, keys) if size > 128 else keys)
-    softmax = Trips(256 // lanes)
-    return Pass([rows, softmax, softmax, rows], nbytes=256 * 2 * format.row_bytes(size) * lanes / 128)
+def _split_pass(shape: gpu.SplitShape, layout: HeadLayout, lanes: int) -> Pass:
+    """Scores, four runs of K at a time, and then values. The kernel is the same for any group of up to eight heads."""
+    runs, sub_groups = layout.head_dim // 32, shape.items // lanes
+    scores, values = shape.keys // shape.items * ceil_div(runs, 4), shape.keys // 16 * runs // sub_groups
+    return Pass([Trips(scores), Trips(values)], nbytes=shape.keys * layout.token_bytes / sub_groups)
 
 
 def rows(facts: DeviceFacts) -> Iterator[Row]:
+    """Each kernel is the first candidate for its job."""
     for name, size in product(_FORMATS, _HEAD_SIZES):
         format = FORMATS[name]
         layout = HeadLayout(size, size, format, format, rotate=format.quantized)
-        prompt, decode = (
-            _record(facts, layout, size, 512, Policy("tiled")),
-            _record(facts, layout, size, 1, Policy("split")),
-        )
-        yield Row(f"tiled {name} {size}", recorded(prompt, "attention_tiled"), _tiled_pass(format, size))
-        yield Row(f"split {name} {size}", recorded(decode, "attention_split"), _split_pass(format, size, facts.lanes))
-        yield Row(f"store {name} {size}", recorded(decode, "store"))
+        prompt, decode = (AttentionSpec(CacheShape(_KV_HEADS, layout), _HEADS, n, _KEYS, n) for n in (512, 1))
+        tiled, split = gpu.chosen_tiled_shape(prompt, facts), gpu.chosen_split_shape(decode, facts)
+        assert tiled and split
+        tiles, step = _record(facts, prompt, "tiled"), _record(facts, decode, "split")
+        yield Row(f"tiled {name} {size}", recorded(tiles, "attention_tiled"), _tiled_pass(tiled, size))
+        yield Row(f"split {name} {size}", recorded(step, "attention_split"), _split_pass(split, layout, facts.lanes))
+        yield Row(f"store {name} {size}", recorded(step, "store"))
         if name == _FORMATS[0]:
-            yield Row(f"merge {size}", recorded(decode, "merge"))
+            yield Row(f"merge {size}", recorded(step, "merge"))

@@ -64,3 +64,18 @@ INLINE float score_offset(Rules rules, Segment segment, int query, int head, int
 
 // The running maximum of a row that has seen no key yet. It is finite, so that differences are never NaN.
 #define NO_SCORE (-FLT_MAX)
+
+// A GPU takes a long range of keys in `n_rounds` launches, to stay under its driver's watchdog.
+#define ROUND_PARAMETERS int round, int n_rounds
+#define OWN_SHARE(keys, step) share_of(share_of(keys, round, n_rounds, step), split, n_splits, step)
+#define EARLIER_LSE(token, head) (round ? RESULT_LSE(split, token, head) : -INFINITY)
+
+// A row's result is its sums times `gain`, plus the earlier rounds' result times `kept`.
+typedef struct { float gain, kept, lse; } Joined;
+
+// This round's weights add up to `total` times 2^top.
+INLINE Joined join_rounds(float top, float total, float earlier_lse) {
+    const float own = total != 0 ? top + log2(total) : -INFINITY, earlier = earlier_lse * LOG2_E;
+    const float highest = fmax(fmax(own, earlier), NO_SCORE), both = exp2(own - highest) + exp2(earlier - highest);
+    return (Joined){total != 0 ? exp2(own - highest) / both / total : 0, both != 0 ? exp2(earlier - highest) / both : 0, (highest + log2(both)) * LN_2};
+}

@@ -1,13 +1,11 @@
 """What `tiled` and `split` share: kernels that read the cache directly, over one or more splits of the keys."""
 
 from dataclasses import dataclass
-from functools import cache
 
-from graphs.attention.call import Call, call_code
+from graphs.attention.call import Call
 from graphs.attention.merge import Parts, merge
 from graphs.attention.spec import AttentionSpec
-from graphs.cache import HeadLayout
-from sycl_backend import Argument, Kernel, Place, Recording, read_cl
+from sycl_backend import Argument, Kernel, Place, Recording
 
 
 @dataclass(frozen=True)
@@ -18,15 +16,6 @@ class Variant:
     tasks: int
     about: str  # for the plan
     launches: tuple[dict[str, Argument], ...] = ({},)  # the arguments of each
-
-
-@cache
-def _plain_kernel(layout: HeadLayout) -> Kernel:
-    return Kernel("attention_plain", call_code(layout), read_cl(__file__, "plain"))
-
-
-def plain_variant(spec: AttentionSpec) -> Variant:
-    return Variant(_plain_kernel(spec.cache.layout), spec.n_rows * spec.n_heads, "f32 operands in the plain kernel")
 
 
 def parts_bytes(spec: AttentionSpec, n_splits: int) -> int:

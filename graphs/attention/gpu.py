@@ -5,16 +5,32 @@ from typing import NamedTuple
 
 from dequant import F16
 from graphs.attention.call import call_code
-from graphs.attention.direct import Variant, plain_variant
+from graphs.attention.direct import Variant
 from graphs.attention.spec import AttentionSpec
+from graphs.attention.watchdog import PLAIN_COST, VECTOR_COST, Load, in_rounds
 from graphs.cache import HeadLayout
-from sycl_backend import Argument, DeviceFacts, Kernel, ceil_div, constants, read_cl, xmx_code
+from sycl_backend import DeviceFacts, Kernel, ceil_div, constants, read_cl, xmx_code
 
 SPLIT_ROWS = 8  # of one KV head, at the most; the tiled kernel is faster for more
 SPLIT_ITEMS, _SPLIT_KEYS = 128, 256
-_TILED_ITEMS = 256
-_LOCAL_BYTES = 64 << 10  # what every generation gives a work-group
-_FEWEST_KEYS_A_ROUND = 1024
+_TILED_ITEMS = (256, 512)  # a core holds two work-groups of the one, or one of the other
+_ENOUGH_ROWS = 128  # in a block, for opening its keys to cost less than multiplying them
+_MOST_TILED_KEYS = 128
+_STRIP, _RUN = 16, 32  # keys and values: see cache/strips.cl
+
+
+class Features(NamedTuple):
+    """The rules that a kernel has code for. The layers of one model agree on them."""
+
+    softcap: bool
+    offsets: bool
+
+    @classmethod
+    def of(cls, spec: AttentionSpec) -> "Features":
+        return cls(spec.softcap != 0, spec.bias or spec.alibi)
+
+    def __str__(self) -> str:
+        return " with softcap" * self.softcap + " with biases" * self.offsets
 
 
 class TiledShape(NamedTuple):
@@ -22,98 +38,181 @@ class TiledShape(NamedTuple):
     slices: int  # sub-groups that share each row
     items: int
     keys: int  # in local memory at a time
+    block_2d: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.items // self.slices
+
+    def __str__(self) -> str:
+        unit = "on XMX" if self.xmx else "without XMX"
+        return f"{unit} for {self.rows} rows and {self.keys} keys" + " with 2D loads" * self.block_2d
 
 
-def _tiled_shape(layout: HeadLayout, lanes: int, xmx: bool) -> TiledShape | None:
-    """A head of 128 takes 192 of the 256 registers that come with XMX, and leaves none to exchange scores with,
-    or to find the peak of an f32 or bf16 row."""
-    lean = all(format.quantized or format == F16 for format in (layout.type_k, layout.type_v))
+class SplitShape(NamedTuple):
+    xmx: bool
+    rows: int  # that use each key once it is in registers
+    items: int
+    keys: int  # between two steps of softmax
+    block_2d: bool = False
+
+    def __str__(self) -> str:
+        return ("on XMX" if self.xmx else f"for {self.rows} rows") + " with 2D loads" * self.block_2d
+
+
+def _rules_code(layout: HeadLayout, features: Features) -> str:
+    return constants(SOFTCAP_USED=features.softcap, OFFSETS_USED=features.offsets) + call_code(layout)
+
+
+def _matrix_code(layout: HeadLayout, xmx: bool, block_2d: bool) -> str:
+    halves = constants(K_IS_HALF=layout.type_k == F16, V_IS_HALF=layout.type_v == F16)
+    return halves + layout.strip_code(block_2d) + xmx_code(xmx) + read_cl(__file__, "xmx_gpu")
+
+
+def _on_xmx(facts: DeviceFacts) -> str:
+    return "on XMX" if facts.kind == "gpu" else "on XMX's plain twin"
+
+
+@cache
+def _plain_kernel(layout: HeadLayout) -> Kernel:
+    return Kernel("attention_plain", call_code(layout), read_cl(__file__, "plain"))
+
+
+def _plain_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Variant:
+    variant = Variant(_plain_kernel(spec.cache.layout), spec.n_rows * spec.n_heads, "f32 operands in the plain kernel")
+    return in_rounds(variant, spec, facts, n_splits, Load(1, PLAIN_COST, 1))
+
+
+def _tiled_local_bytes(layout: HeadLayout, shape: TiledShape) -> int:
+    runs = ceil_div(layout.padded_k, _RUN) + ceil_div(layout.padded_v, _RUN)
+    return shape.keys * (runs * (2 * _RUN + 4) + 12) + 4 * _STRIP * (shape.items + shape.rows) * (shape.slices > 1)
+
+
+def _tiled_shape(layout: HeadLayout, facts: DeviceFacts, xmx: bool, items: int) -> TiledShape | None:
+    """Q and the sums of a slice of 128 take 192 of the 256 registers that come with XMX, and narrow registers leave
+    too little room beside that. If local memory allows, each sub-group has one run of K and one of V to open."""
     size = max(layout.padded_k, layout.padded_v)
-    slices = 1 if xmx and lean and size <= 128 else ceil_div(size, 64 if xmx else 32)
-    rows = _TILED_ITEMS // slices // 16 * 16 or 16
-    shape = TiledShape(xmx, slices, rows * slices, 64 if slices == 1 else 16)
-    exchanged = 4 * 16 * (shape.items if slices > 1 else lanes)
-    return shape if shape.keys * (2 * (layout.padded_k + layout.padded_v) + 12) + exchanged <= _LOCAL_BYTES else None
-
-
-def tiled_name(layout: HeadLayout, xmx: bool) -> str:
-    return f"tiled attention {'on' if xmx else 'without'} XMX over {layout}"
+    slices = ceil_div(size, 128 if xmx else 32)
+    items = (items // slices // 16 * 16 or 16) * slices
+    local_bytes = (128 if facts.lanes == 16 and items > _TILED_ITEMS[0] else 64) << 10  # all of a core's, or half
+    keys = _MOST_TILED_KEYS
+    while keys >= _STRIP:
+        shape = TiledShape(xmx, slices, items, keys, xmx and facts.block_2d)
+        if (keys == _STRIP or keys * (size // _RUN) <= items) and _tiled_local_bytes(layout, shape) <= local_bytes:
+            return shape
+        keys //= 2
+    return None
 
 
 def tiled_shapes(layout: HeadLayout, facts: DeviceFacts) -> list[TiledShape]:
-    """Those that fit the device, best first."""
-    shapes = (_tiled_shape(layout, facts.lanes, xmx) for xmx in ((True, False) if facts.xmx else (False,)))
-    return [shape for shape in shapes if shape]
+    """Those that fit the device, likeliest to be fastest first."""
+    shapes = [shape for items in _TILED_ITEMS if facts.xmx and (shape := _tiled_shape(layout, facts, True, items))]
+    if shapes and shapes[0].rows < _ENOUGH_ROWS:
+        shapes.reverse()
+    shapes += [shape._replace(block_2d=False) for shape in shapes[:1] if shape.block_2d]
+    return shapes + [shape for shape in [_tiled_shape(layout, facts, False, _TILED_ITEMS[0])] if shape]
+
+
+def _named_tiled_shapes(spec: AttentionSpec, facts: DeviceFacts) -> dict[str, TiledShape]:
+    layout, features = spec.cache.layout, Features.of(spec)
+    shapes = tiled_shapes(layout, facts)
+    named = {f"tiled attention {shape} over {layout}{features}": shape for shape in shapes}
+    if any(features):
+        return named
+    first = {shape.xmx: shape for shape in reversed(shapes)}.values()
+    return {tiled_name(layout, shape.xmx) if shape in first else name: shape for name, shape in named.items()}
+
+
+def tiled_name(layout: HeadLayout, xmx: bool) -> str:
+    """That of the first shape, with no features."""
+    return f"tiled attention {'on' if xmx else 'without'} XMX over {layout}"
 
 
 def tiled_job(spec: AttentionSpec) -> str:
-    return f"tiled attention over {spec.cache.layout}"
-
-
-def _named_shapes(spec: AttentionSpec, facts: DeviceFacts) -> dict[str, TiledShape]:
-    return {tiled_name(spec.cache.layout, shape.xmx): shape for shape in tiled_shapes(spec.cache.layout, facts)}
+    return f"tiled attention over {spec.cache.layout}{Features.of(spec)}"
 
 
 def tiled_candidates(spec: AttentionSpec, facts: DeviceFacts) -> list[str]:
     """The variants that fit the device, likeliest to be fastest first."""
-    return list(_named_shapes(spec, facts))
+    return list(_named_tiled_shapes(spec, facts))
+
+
+def chosen_tiled_shape(spec: AttentionSpec, facts: DeviceFacts) -> TiledShape | None:
+    name = facts.pick(tiled_job(spec), shapes := _named_tiled_shapes(spec, facts))
+    return shapes[name] if name else None
 
 
 @cache
-def _tiled_kernel(layout: HeadLayout, shape: TiledShape, large_registers: bool) -> Kernel:
+def _tiled_kernel(layout: HeadLayout, features: Features, shape: TiledShape, large_registers: bool) -> Kernel:
     sizes = constants(SLICES=shape.slices, ITEMS=shape.items, KEYS=shape.keys)
-    halves = constants(K_IS_HALF=layout.type_k == F16, V_IS_HALF=layout.type_v == F16)
-    parts = sizes, halves, xmx_code(shape.xmx), call_code(layout), read_cl(__file__, "tiled_gpu")
+    shared = _rules_code(layout, features), _matrix_code(layout, shape.xmx, shape.block_2d)
+    parts = sizes, *shared, read_cl(__file__, "tiled_gpu")
     return Kernel("attention_tiled_gpu", *parts, group_size=shape.items, large_registers=large_registers)
 
 
-def count_rounds(spec: AttentionSpec, facts: DeviceFacts) -> int:
-    """The launches that keep each one under the watchdog. A power of two, so that few recordings serve all lengths."""
-    rounds = ceil_div(spec.n_keys, max(spec.keys_within(facts.flops_a_call), _FEWEST_KEYS_A_ROUND))
-    return 1 << (rounds - 1).bit_length()
+def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Variant:
+    if not (shape := chosen_tiled_shape(spec, facts)):
+        return _plain_variant(spec, facts, n_splits)
+    kernel = _tiled_kernel(spec.cache.layout, Features.of(spec), shape, facts.xmx)
+    n_blocks = ceil_div(spec.n_rows * spec.group, shape.rows) + spec.n_sequences - 1
+    about = f"f16 operands {_on_xmx(facts) if shape.xmx else 'without XMX'}"
+    variant = Variant(kernel, n_blocks * spec.cache.n_kv_heads, about, ({"n_blocks": n_blocks},))
+    cost = VECTOR_COST if facts.xmx and not shape.xmx else 1
+    return in_rounds(variant, spec, facts, n_splits, Load(shape.rows, cost, _STRIP))
 
 
-def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_rounds: int = 1) -> Variant:
-    layout = spec.cache.layout
-    name = facts.pick(tiled_job(spec), shapes := _named_shapes(spec, facts))
-    if name is None:
-        return plain_variant(spec)
-    shape = shapes[name]
-    n_blocks = ceil_div(spec.n_rows * spec.group, shape.items // shape.slices) + spec.n_sequences - 1
-    common: dict[str, Argument] = {"n_blocks": n_blocks, "n_rounds": n_rounds}
-    unit = "without XMX" if not shape.xmx else "on XMX" if facts.kind == "gpu" else "on XMX's plain twin"
-    about = f"f16 operands {unit}" + f", in {n_rounds} launches for the watchdog" * (n_rounds > 1)
-    launches = tuple(common | {"round": number} for number in range(n_rounds))
-    return Variant(_tiled_kernel(layout, shape, facts.xmx), n_blocks * spec.cache.n_kv_heads, about, launches)
+def _split_shapes(spec: AttentionSpec, facts: DeviceFacts) -> list[SplitShape]:
+    layout, shapes = spec.cache.layout, list[SplitShape]()
+    if facts.xmx and all(format.quantized or format == F16 for format in (layout.type_k, layout.type_v)):
+        # A sub-group for each run of V. Large heads take fewer keys, to leave local memory for more work-groups.
+        items = max(SPLIT_ITEMS, facts.lanes << (ceil_div(layout.padded_v, _RUN) - 1).bit_length())
+        keys = max(items, _SPLIT_KEYS if max(layout.padded_k, layout.padded_v) <= 128 else _SPLIT_KEYS // 2)
+        loads = (True, False) if facts.block_2d else (False,)
+        shapes += [SplitShape(True, SPLIT_ROWS, items, keys, block_2d) for block_2d in loads]
+    # In f32 a row takes 16 registers. Four need the large register file that comes with XMX.
+    rows = ceil_div(spec.group, ceil_div(spec.group, 4 if facts.xmx else 2))
+    return [*shapes, SplitShape(False, rows, SPLIT_ITEMS, _SPLIT_KEYS)]
 
 
-def _split_rows(group: int, facts: DeviceFacts) -> int:
-    """A row takes 16 registers. Four need the large register file that comes with XMX."""
-    return ceil_div(group, ceil_div(group, 4 if facts.xmx else 2))
+def _named_split_shapes(spec: AttentionSpec, facts: DeviceFacts) -> dict[str, SplitShape]:
+    layout, features = spec.cache.layout, Features.of(spec)
+    return {f"split attention {shape} over {layout}{features}": shape for shape in _split_shapes(spec, facts)}
 
 
 def split_name(spec: AttentionSpec, facts: DeviceFacts) -> str:
-    return f"split attention for {_split_rows(spec.group, facts)} rows over {spec.cache.layout}"
+    return next(iter(_named_split_shapes(spec, facts)))
 
 
 def split_job(spec: AttentionSpec) -> str:
-    return f"split attention in groups of {spec.group} over {spec.cache.layout}"
+    return f"split attention in groups of {spec.group} over {spec.cache.layout}{Features.of(spec)}"
 
 
 def split_candidates(spec: AttentionSpec, facts: DeviceFacts) -> list[str]:
-    """None if the batch has so many rows that the `split` path takes the tiled kernel."""
-    return [split_name(spec, facts)] if spec.n_queries * spec.group <= SPLIT_ROWS else []
+    """There are none if the batch has so many rows that the `split` path takes the tiled kernel."""
+    return list(_named_split_shapes(spec, facts)) if spec.n_queries * spec.group <= SPLIT_ROWS else []
+
+
+def chosen_split_shape(spec: AttentionSpec, facts: DeviceFacts) -> SplitShape | None:
+    name = facts.pick(split_job(spec), shapes := _named_split_shapes(spec, facts))
+    return shapes[name] if name else None
 
 
 @cache
-def _split_kernel(layout: HeadLayout, rows: int) -> Kernel:
-    sizes = constants(ROWS=rows, MOST_ROWS=SPLIT_ROWS, ITEMS=SPLIT_ITEMS, KEYS=_SPLIT_KEYS)
-    parts = sizes, call_code(layout), read_cl(__file__, "split_gpu")
-    return Kernel("attention_split_gpu", *parts, group_size=SPLIT_ITEMS, large_registers=rows > 2)
+def _split_kernel(layout: HeadLayout, features: Features, shape: SplitShape) -> Kernel:
+    shared = constants(ITEMS=shape.items, KEYS=shape.keys), _rules_code(layout, features)
+    if shape.xmx:
+        parts = *shared, _matrix_code(layout, True, shape.block_2d), read_cl(__file__, "split_xmx")
+        return Kernel("attention_split_xmx", *parts, group_size=shape.items)
+    parts = *shared, constants(ROWS=shape.rows, MOST_ROWS=SPLIT_ROWS), read_cl(__file__, "split_gpu")
+    return Kernel("attention_split_gpu", *parts, group_size=shape.items, large_registers=shape.rows > 2)
 
 
-def split_variant(spec: AttentionSpec, facts: DeviceFacts) -> Variant:
-    if facts.pick(split_job(spec), split_candidates(spec, facts)) is None:
-        return plain_variant(spec)
-    kernel = _split_kernel(spec.cache.layout, _split_rows(spec.group, facts))
-    return Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, "f32 operands")
+def split_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Variant:
+    if not (shape := chosen_split_shape(spec, facts)):
+        return _plain_variant(spec, facts, n_splits)
+    layout = spec.cache.layout
+    queries = "int16 queries" if layout.type_k.quantized else "queries in two halves"
+    about = f"{queries} and f16 values {_on_xmx(facts)}" if shape.xmx else "f32 operands"
+    variant = Variant(_split_kernel(layout, Features.of(spec), shape), spec.n_sequences * spec.cache.n_kv_heads, about)
+    # So few rows leave it waiting for memory, on XMX too.
+    return in_rounds(variant, spec, facts, n_splits, Load(SPLIT_ROWS, VECTOR_COST, _STRIP))

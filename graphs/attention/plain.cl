@@ -1,11 +1,11 @@
 // Attention at its plainest, for any device. A task is one query, head and split, and walks its keys one by one.
-TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS) {
+TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS) {
     int head = task % n_heads, token = task / n_heads % n_tokens, split = task / n_heads / n_tokens, index = 0;
     while (token >= SEGMENT(index).first_row + SEGMENT(index).n_rows) index++;
     Segment segment = SEGMENT(index);
     int query = token - segment.first_row;
     global const float *q = queries + ((size_t)token * n_heads + head) * PADDED_K;
-    Span keys = share_of(visible_keys(THE_RULES, segment, query), split, n_splits, 1);
+    Span keys = OWN_SHARE(visible_keys(THE_RULES, segment, query), 1);
 
     float top = NO_SCORE, total = 0;
     float16 sums[PADDED_V / 16] = {0};
@@ -20,7 +20,9 @@ TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
         for (int i = 0; i < PADDED_V / 16; i++) sums[i] = fma(v_read16(rows.v, i), (float16)weight, sums[i] * fade);
         top = new_top, total = fma(total, fade, weight);
     }
-    bool seen = top > NO_SCORE;
-    for (int i = 0; i < PADDED_V / 16; i++) store_within(seen ? sums[i] / total : 0, RESULT_ROW(split, token, head), 16 * i, HEAD_V);
-    RESULT_LSE(split, token, head) = seen ? top + log(total) : -INFINITY;
+    const Joined joined = join_rounds(top * LOG2_E, total, EARLIER_LSE(token, head));
+    global float *result = RESULT_ROW(split, token, head);
+    for (int i = 0; i < PADDED_V / 16; i++)
+        store_within(sums[i] * joined.gain + (round ? load_within(result, 16 * i, HEAD_V) * joined.kept : 0), result, 16 * i, HEAD_V);
+    RESULT_LSE(split, token, head) = joined.lse;
 }

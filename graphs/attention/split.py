@@ -18,6 +18,7 @@ _MOST_SPLITS = 128
 class Tiling(NamedTuple):
     n_splits: int
     wide: bool
+    n_launches: int = 1  # for the watchdog
 
 
 class CpuShape(NamedTuple):
@@ -60,7 +61,7 @@ def _variant(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Variant
     if tiling.wide:
         return tiled.tiled_variant(spec, facts, tiling.n_splits)
     if facts.family == "gpu":
-        return gpu.split_variant(spec, facts)
+        return gpu.split_variant(spec, facts, tiling.n_splits)
     layout = spec.cache.layout
     kernel = _cpu_kernel(layout, cpu_shape(spec.group, spec.cache.page_size, facts.lanes), facts.lanes)
     return Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, tiled.cpu_operands(layout))
@@ -69,8 +70,9 @@ def _variant(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Variant
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
     wide_rows = _wide_rows(facts.lanes) if facts.family == "cpu" else gpu.SPLIT_ROWS + 1
     tiling = Tiling(_count_splits(spec, facts, budget), spec.n_queries * spec.group >= wide_rows)
-    about = f"{_variant(spec, facts, tiling).about}, keys in {tiling.n_splits} parts"
-    return Proposal(tiling, parts_bytes(spec, tiling.n_splits), about)
+    variant = _variant(spec, facts, tiling)
+    about = f"{variant.about}, keys in {tiling.n_splits} parts"
+    return Proposal(tiling._replace(n_launches=len(variant.launches)), parts_bytes(spec, tiling.n_splits), about)
 
 
 def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> None:

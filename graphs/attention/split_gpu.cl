@@ -1,6 +1,6 @@
-// Decode attention for GPUs, in f32. A work-group is all rows of one sequence that share a KV head (a row is a query
-// and a head; at most MOST_ROWS), over one split of the keys. A team of TEAM lanes reads one key's row, 16 values
-// each, straight from the cache into registers, where ROWS rows use them.
+// Decode attention in f32, for GPUs without XMX and for f32 and bf16 caches. A work-group is all rows of one sequence
+// that share a KV head (a row is a query and a head; at most MOST_ROWS), over one split of the keys. A team of TEAM
+// lanes reads one key's row, 16 values each, straight from the cache into registers, where ROWS rows use them.
 // It takes KEYS keys at a time, in three steps with only scores between them, so that Q and the sums of V never need
 // registers at once. Scores are in base 2.
 #define PIECES_K (PADDED_K / 16)
@@ -55,12 +55,12 @@ INLINE void add_values(Chunk chunk, local const float weights[][KEYS], local con
 }
 
 IN_GROUPS(ITEMS)
-kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS) {
+kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS) {
     local float scores[ROUND_UP(MOST_ROWS, ROWS)][KEYS], results[ROUND_UP(MOST_ROWS, ROWS)][PADDED_V], fades[ROUND_UP(MOST_ROWS, ROWS)];
     local float partial[TEAMS][16 * TEAM] ALIGNED;
     const int task = get_group_id(0), split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
     const Segment segment = SEGMENT(task / n_splits / n_kv_heads);
-    const Span keys = share_of((Span){segment.first_key, segment.length}, split, n_splits, TEAMS);
+    const Span keys = OWN_SHARE(((Span){segment.first_key, segment.length}), TEAMS);
     const int n_rows = segment.n_rows * group;
     // Softmax and the result of row n belong to sub-group n.
     const int query = SUB_GROUP / group, head = kv_head * group + SUB_GROUP % group;
@@ -84,9 +84,9 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             float peak = top;
             for (int j = LANE; j < chunk.count; j += LANES) {
                 float value = own[j] * score_scale;
-                if (softcap != 0) value = softcap * tanh(value / softcap);
+                if (SOFTCAP_USED) value = softcap * tanh(value / softcap);
                 bool visible = start + j >= seen.first && start + j < seen.end;
-                own[j] = visible ? (value + score_offset(THE_RULES, segment, query, head, start + j)) * LOG2_E : -INFINITY;
+                own[j] = visible ? (value + (OFFSETS_USED ? score_offset(THE_RULES, segment, query, head, start + j) : 0)) * LOG2_E : -INFINITY;
                 peak = fmax(peak, own[j]);
             }
             peak = sub_group_reduce_max(peak);
@@ -99,10 +99,11 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
         ROLLED for (int first = 0; first < n_rows; first += ROWS) add_values(chunk, scores + first, fades + first, partial, results + first);
     }
 
-    SYNC;
+    const int token = segment.first_row + query;
+    const Joined joined = join_rounds(top, sub_group_reduce_add(total), SUB_GROUP < n_rows ? EARLIER_LSE(token, head) : 0);
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     if (SUB_GROUP >= n_rows) return;
-    total = sub_group_reduce_add(total);
-    global float *result = RESULT_ROW(split, segment.first_row + query, head);
-    for (int i = LANE; i < HEAD_V; i += LANES) result[i] = total > 0 ? results[SUB_GROUP][i] / total : 0;
-    if (LANE == 0) RESULT_LSE(split, segment.first_row + query, head) = total > 0 ? (top + log2(total)) * LN_2 : -INFINITY;
+    global float *result = RESULT_ROW(split, token, head);
+    for (int i = LANE; i < HEAD_V; i += LANES) result[i] = results[SUB_GROUP][i] * joined.gain + (round ? result[i] * joined.kept : 0);
+    if (LANE == 0) RESULT_LSE(split, token, head) = joined.lse;
 }

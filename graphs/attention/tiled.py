@@ -33,9 +33,9 @@ def cpu_operands(layout: HeadLayout) -> str:
     return "int16 operands" if layout.type_k.quantized or layout.type_v.quantized else "f32 operands"
 
 
-def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1, n_rounds: int = 1) -> Variant:
+def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) -> Variant:
     if facts.family == "gpu":
-        return gpu.tiled_variant(spec, facts, n_rounds)
+        return gpu.tiled_variant(spec, facts, n_splits)
     layout, n_kv_heads, tile_rows = spec.cache.layout, spec.cache.n_kv_heads, _VECTORS * facts.lanes
     rows = spec.n_rows * spec.group
     n_tiles = ceil_div(rows, tile_rows)
@@ -49,11 +49,9 @@ def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1, n_
 
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
-    n_rounds = gpu.count_rounds(spec, facts)
-    return Proposal(n_rounds, 0, tiled_variant(spec, facts, n_rounds=n_rounds).about)
+    variant = tiled_variant(spec, facts)
+    return Proposal(len(variant.launches), 0, variant.about)
 
 
 def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> None:
-    assert isinstance(plan.tiling, int)
-    variant = tiled_variant(plan.spec, recording.facts, n_rounds=plan.tiling)
-    record_splits(recording, plan.spec, call, variant, 1, workspace)
+    record_splits(recording, plan.spec, call, tiled_variant(plan.spec, recording.facts), 1, workspace)

@@ -1,9 +1,9 @@
 // Flash attention for GPUs. A work-group is a block of rows that share one KV head (a row is a query and a head). It
-// dequantizes KEYS keys at a time into local memory as FP16, and each sub-group takes them 16 at a time for LANES rows.
+// opens KEYS keys at a time into local memory as FP16, and each sub-group takes them 16 at a time for LANES rows.
 // A lane is a row. K and V are the A operands of matrix_mad, and Q and the weights are B, so scores come out in the
 // lane that needs them next: softmax has no step across lanes, and the weights never leave their registers.
 // Where a head outgrows the registers, SLICES sub-groups share the rows. Each holds a slice of Q and of the output,
-// and they add up their scores in local memory.
+// and their products meet in local memory, where they share out the keys to turn the sums into scores.
 //
 // FP16 cannot hold every value, so each row of Q, K and V is scaled by a power of two. V's exponent joins its key's
 // score, so that one large row costs the others no precision. Scores are in base 2.
@@ -12,47 +12,92 @@
 #define PIECES_V (PADDED_V / 16)
 #define OWN_K ((PIECES_K + SLICES - 1) / SLICES)
 #define OWN_V ((PIECES_V + SLICES - 1) / SLICES)
-#define EACH_OUTPUT(statement) REPEAT(i, 2 * OWN_V, statement)
-// The largest weight is 2^HEADROOM, which keeps small ones clear of FP16's denormals.
-#define HEADROOM 14
+// Over Q or the sums. Unrolled, they stay in a GPU's registers, and keep the CPU's compiler busy for far longer.
+#if ON_GPU
+#define OVER_ARRAY REPEAT
+#else
+#define OVER_ARRAY(i, count, statement) ROLLED for (int i = 0; i < count; i++) { statement; }
+#endif
+#define EACH_OUTPUT(statement) OVER_ARRAY(i, 2 * OWN_V, statement)
+// Wide registers leave room to keep addresses and to load ahead, but not with compilers from before 2D loads.
+#if LANES == 16 && (!ON_GPU || defined(cl_intel_subgroup_2d_block_io))
+#define ROOMY 1
+#else
+#define ROOMY 0
+#endif
 
 typedef struct {
-    ushort k[PIECES_K][KEYS][16] ALIGNED, v[KEYS / 16][PADDED_V][16] ALIGNED;
-    float k_factor[KEYS], v_shift[KEYS], v_gain[KEYS];
+    ushort k[2 * k_strip_RUNS][KEYS][16] ALIGNED, v[KEYS / 16][32 * v_strip_RUNS][16] ALIGNED;
+    float k_factor[KEYS] ALIGNED, v_shift[KEYS], v_gain[KEYS];
+    float k_bounds[KEYS][k_strip_RUNS] ALIGNED, v_bounds[KEYS][v_strip_RUNS] ALIGNED;
 } Opened;
 
-// Neighbouring work-items take neighbouring keys, so that their writes to V's transpose fall side by side.
-// A slot outside `keys` may hold anything, so the nearest real key stands in for it. It is masked either way.
-INLINE void open_keys(Pool pool, global const int *pages, int head, int start, Span keys, int item, local Opened *opened) {
-    const int j = item % KEYS, share = item / KEYS;
-    KeyRows rows = rows_at(pool, pages, head, clamp(start + j, keys.first, keys.end - 1));
-    int k_shift = K_IS_HALF ? 0 : half_shift(k_bound(rows.k, PADDED_K + (k_CODE_BITS ? 0 : HIDDEN_ZERO(pool.page_shift))), -60, 60);
-    int v_shift = V_IS_HALF ? 0 : half_shift(v_bound(rows.v, PADDED_V + (v_CODE_BITS ? 0 : HIDDEN_ZERO(pool.page_shift))), -50, 30);
-    if (share == 0) opened->k_factor[j] = power_of_two(-k_shift), opened->v_shift[j] = v_shift, opened->v_gain[j] = power_of_two(v_shift);
-    ROLLED for (int piece = share; piece < PIECES_K; piece += ITEMS / KEYS)
-        *(local int8 *)opened->k[piece][j] = to_halves(k_read16(rows.k, piece) * power_of_two(k_shift));
-    ROLLED for (int piece = share; piece < PIECES_V; piece += ITEMS / KEYS) {
-        ushort16 halves = as_ushort16(to_halves(v_read16(rows.v, piece) * power_of_two(v_shift)));
-        UNROLL for (int i = 0; i < 16; i++) opened->v[j / 16][16 * piece + i][j % 16] = halves[i];
-    }
+// To open keys, a lane is key `j`, and SHARES sub-groups deal out the runs of its rows. Each run is opened once.
+#define SHARES (ITEMS / KEYS)
+#define EACH_RUN(count) ROLLED for (int run = share; run < count; run += SHARES)
+#define OWN_RUNS(count, statement) { if (count <= SHARES) { const int run = share; if (count == SHARES || run < count) { statement; } } else EACH_RUN(count) { statement; } }
+
+INLINE void bound_runs(Strip strip, int j, int share, local Opened *opened) {
+    if (!K_IS_HALF) OWN_RUNS(k_strip_RUNS, opened->k_bounds[j][run] = k_strip_run_bound(k_strip_read_run(strip.rows.k, strip.key, run, false)));
+    if (!V_IS_HALF) OWN_RUNS(v_strip_RUNS, opened->v_bounds[j][run] = v_strip_run_bound(v_strip_read_run(strip.rows.v, strip.key, run, false)));
 }
 
-// Returns the factor that its scores need.
-INLINE float load_query(global const float *row, int slice, int8 *q) {
+INLINE float row_bound(local const float *bounds, const int n_runs) {
+    float bound = bounds[0];
+    REPEAT(i, n_runs - 1, bound = fmax(bound, bounds[i + 1]));
+    REPEAT(i, n_runs - 17, bound = fmax(bound, bounds[i + 17]));
+    return bound;
+}
+
+INLINE void open_k(k_strip_Run run, float factor, local ushort pieces[][KEYS][16], int j) {
+    REPEAT(part, 2, *(local int8 *)pieces[part][j] = to_halves(k_strip_run_values(run, part, factor)));
+}
+
+INLINE void open_v(v_strip_Run run, float factor, local ushort channels[][16], int j) {
+    REPEAT(part, 2, const ushort16 halves = as_ushort16(convert_half16(v_strip_run_values(run, part, factor)));
+           write_column(channels[16 * part], j % 16, halves.lo); write_column(channels[16 * part + 8], j % 16, halves.hi));
+}
+
+INLINE void open_runs(Strip strip, int j, int step, int share, local Opened *opened) {
+    const int k_shift = K_IS_HALF ? 0 : half_shift(row_bound(opened->k_bounds[j], k_strip_RUNS), -60, 60);
+    const int v_shift = V_IS_HALF ? 0 : half_shift(row_bound(opened->v_bounds[j], v_strip_RUNS), -50, 30);
+    if (share == 0) opened->k_factor[j] = power_of_two(-k_shift), opened->v_shift[j] = v_shift, opened->v_gain[j] = power_of_two(v_shift);
+    OWN_RUNS(k_strip_RUNS, open_k(k_strip_read_run(strip.rows.k, strip.key, run, true), power_of_two(k_shift), opened->k + 2 * run, j));
+    OWN_RUNS(v_strip_RUNS, open_v(v_strip_read_run(strip.rows.v, strip.key, run, true), power_of_two(v_shift), opened->v[step] + 32 * run, j));
+}
+
+// Returns the positive factor that its scores need. Without `zero`, the compiler would keep halves, and pack them for each use.
+INLINE float load_query(global const float *row, float scale, int slice, int zero, int8 *q) {
     float peak = 0;
     ROLLED for (int i = 0; i < PIECES_K; i++) peak = fmax(peak, largest16(fabs(vload16(i, row))));
     int shift = half_shift(peak, -60, 60);
-    REPEAT(i, OWN_K, q[i] = to_halves(vload16(min(slice * OWN_K + i, PIECES_K - 1), row) * power_of_two(shift)));
-    return power_of_two(-shift);
+    OVER_ARRAY(i, OWN_K, q[i] = to_halves(vload16(min(slice * OWN_K + i, PIECES_K - 1), row) * copysign(power_of_two(shift), scale)) | zero);
+    return LARGER(FLT_MIN, power_of_two(-shift) * fabs(scale));
 }
 
-INLINE float8 apply_rules(Rules rules, Segment segment, int query, int head, int first_key, Span seen, float8 scores) {
-    if (rules.softcap != 0) scores = capped8(scores, rules.softcap * LOG2_E);
-    if (rules.has_bias || rules.has_alibi)
-        REPEAT(i, 8, if (first_key + i >= seen.first && first_key + i < seen.end)
-                         scores[i % 8] += LOG2_E * score_offset(rules, segment, query, head, first_key + i));
-    if (first_key >= seen.first && first_key + 8 <= seen.end) return scores;
-    return COUNT16.lo + first_key >= seen.first && COUNT16.lo + first_key < seen.end ? scores : -INFINITY;
+typedef struct { int query, head; float factor; Span seen, seen_by_all; } Row;
+
+INLINE float16 mask(float16 x, const int count, int key, Row row) {
+    float8 low = x.lo, high = x.hi;
+    if (key < row.seen_by_all.first || key + count > row.seen_by_all.end) {
+        const uint below = (1u << clamp(row.seen.first - key, 0, 16)) - 1, visible = (1u << clamp(row.seen.end - key, 0, 16)) - 1 & ~below;
+        REPEAT(i, 8, low[i % 8] = visible & 1u << i ? low[i % 8] : -INFINITY; high[i % 8] = visible & 256u << i ? high[i % 8] : -INFINITY);
+    }
+    return (float16)(low, high);
+}
+
+// From the products of `count` keys, the first of which is number `first` of those opened at `start`, to their scores.
+// Masking costs least before the row's factor, which is positive, but a softcap would undo it.
+INLINE float16 apply_rules(float16 x, const int count, int start, int first, local const Opened *opened, Rules rules, Segment segment, Row row) {
+    const int key = start + first;
+#define OF_KEYS(values) (count == 16 ? vload16(0, values + first) : count == 8 ? vload8(0, values + first).s0123456701234567 : vload4(0, values + first).s0123012301230123)
+    if (!K_IS_HALF) x *= OF_KEYS(opened->k_factor);
+    if (!SOFTCAP_USED) x = mask(x, count, key, row);
+    const float16 v_shift = V_IS_HALF ? 0 : OF_KEYS(opened->v_shift);
+    x = SOFTCAP_USED ? mask(capped16(x * row.factor, rules.softcap * LOG2_E) - v_shift, count, key, row) : fma(x, row.factor, -v_shift);
+    if (OFFSETS_USED)
+        REPEAT(i, count, if (key + i >= row.seen.first && key + i < row.seen.end) x[i] += LOG2_E * score_offset(rules, segment, row.query, row.head, key + i));
+    return x;
 }
 
 // Eight output channels from `first` on, of which only those below HEAD_V exist.
@@ -68,81 +113,126 @@ INLINE void store_channels(float8 values, global float *row, int first) {
     else if (first < HEAD_V) REPEAT(c, HEAD_V % 8, row[first + c] = values[c % 8]);
 }
 
-INLINE float16 score(local const Opened *opened, int first, const int8 *q, int zero, int slice) {
-    float8 low = 0, high = 0;
-#define ADD_PIECE(sums, key) sums = matrix_mad(local_a(opened->k[slice * OWN_K + i][key]), q[i] | zero, sums)
-    REPEAT(i, OWN_K, if (PIECES_K % SLICES == 0 || slice * OWN_K + i < PIECES_K) { ADD_PIECE(low, first); ADD_PIECE(high, first + 8); });
-    return (float16)(low, high);
+// The compiler keeps loads in the order in which they are written, so AT_ONCE A operands are asked for before their use.
+#define AT_ONCE (XMX && ROOMY ? 4 : 1)
+#define EACH_AT_ONCE(count, statement) FOUR_STEPS(i, AT_ONCE * batch, SMALLER(count, AT_ONCE * (batch + 1)), statement)
+INLINE float16 multiply_keys(local const Opened *opened, int first, const int8 *q, int zero, int slice) {
+    float8 sums[2] = {0, 0};
+    local const ushort *own = opened->k[slice * OWN_K][first];
+#define EACH_OF_K(statement) EACH_AT_ONCE(2 * OWN_K, if (PIECES_K % SLICES == 0 || slice * OWN_K + i / 2 < PIECES_K) statement)
+    OVER_ARRAY(batch, (2 * OWN_K + AT_ONCE - 1) / AT_ONCE, a_t k[4]; EACH_OF_K(k[i % 4] = local_a(own + 16 * KEYS * (i / 2) + 128 * (i % 2)))
+           EACH_OF_K(sums[i % 2] = matrix_mad(k[i % 4], q[i / 2] | zero, sums[i % 2])));
+    return (float16)(sums[0], sums[1]);
 }
 
-// Fading each sum right where XMX takes it keeps the compiler from holding two copies of them all. For the same reason
-// a slice past the head's end is multiplied too.
-INLINE void add_values(local const Opened *opened, int first, int8 weights, float fade, int slice, float8 *sums) {
-    EACH_OUTPUT(sums[i] = matrix_mad(local_a(opened->v[first / 16][min(16 * slice * OWN_V + 8 * i, PADDED_V - 8)]), weights, sums[i] * fade));
+// The slices' products of SHARED_KEYS keys from `first` on, added up.
+#define SHARED_KEYS (SLICES < 4 ? 8 : 4)
+INLINE float16 add_slices(local const uint partial[][16][LANES], int first, int zero) {
+    float8 sums = read_floats(partial[0][first], SHARED_KEYS);
+    if (SLICES <= 4) REPEAT(i, SLICES - 1, sums += read_floats(partial[i + 1][first], SHARED_KEYS))
+    else ROLLED for (int i = 1 + zero; i < SLICES; i++) sums += read_floats(partial[i][first], SHARED_KEYS);
+    return (float16)(sums, sums);
 }
 
-// Long ranges of keys take `n_rounds` launches, to stay under the driver's watchdog. Each adds to the last one's result.
+// A slice past the head's end is multiplied too: a branch would make the compiler hold two copies of the sums.
+INLINE void add_values(local const Opened *opened, int first, int8 weights, int slice, float8 *sums) {
+    local const ushort *own = opened->v[first / 16][16 * slice * OWN_V];
+#define EACH_OF_V(statement) EACH_AT_ONCE(2 * OWN_V, statement)
+    OVER_ARRAY(batch, (2 * OWN_V + AT_ONCE - 1) / AT_ONCE, a_t v[4];
+           EACH_OF_V(v[i % 4] = local_a(own + 128 * (PIECES_V % SLICES ? min(i, 2 * (PIECES_V - slice * OWN_V) - 1) : i)))
+           EACH_OF_V(sums[i] = matrix_mad(v[i % 4], weights, sums[i])));
+}
+
 IN_GROUPS(ITEMS)
-kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, int n_blocks, int round, int n_rounds) {
+kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS, int n_blocks) {
     local Opened opened;
-    local float4 partial[4][SLICES > 1 ? ITEMS : 1];
+#if SLICES > 1
+    local uint partial[ITEMS / LANES][16][LANES] ALIGNED, shared_scores[BLOCK_ROWS / LANES][16][LANES] ALIGNED;
+#define WHOLE shared_scores[SUB_GROUP / SLICES]
+#endif
     const int task = get_group_id(0), split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
     const Block block = find_block(segments, n_segments, n_blocks - 1 - task / n_splits / n_kv_heads, BLOCK_ROWS, group);
     if (!block.n_rows) return;
     const Segment segment = SEGMENT(block.segment);
     const Rules rules = THE_RULES;
-    const Span keys = share_of(share_of(keys_of_block(rules, segment, block, group), round, n_rounds, KEYS), split, n_splits, KEYS);
+    const Span keys = OWN_SHARE(keys_of_block(rules, segment, block, group), 16);
 
     // Spare lanes repeat the last row. Spare sub-groups only help to open keys.
-    const int slice = SUB_GROUP % SLICES, first_own = SUB_GROUP / SLICES * LANES, row = block.first_row + min(first_own + LANE, block.n_rows - 1);
-    const int query = row / group, head = kv_head * group + row % group, token = segment.first_row + query;
-    const bool working = first_own < block.n_rows, real = first_own + LANE < block.n_rows;
+    const int slice = SUB_GROUP % SLICES, first_own = SUB_GROUP / SLICES * LANES;
+#define ROW_NUMBER(lane) (block.first_row + min(first_own + (lane), block.n_rows - 1))
+    const int query = ROW_NUMBER(LANE) / group, head = kv_head * group + ROW_NUMBER(LANE) % group;
+    const bool working = first_own < block.n_rows;
     Span seen = visible_keys(rules, segment, query);
     seen = (Span){max(seen.first, keys.first), min(seen.end, keys.end)};
+    const Span seen_by_all = {sub_group_reduce_max(seen.first), -sub_group_reduce_max(-seen.end)};
     int8 q[OWN_K];
-    const float q_factor = load_query(queries + ((size_t)token * n_heads + head) * PADDED_K, slice, q) * score_scale * LOG2_E;
+    const float q_factor = load_query(queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K, score_scale * LOG2_E, slice, HIDDEN_ZERO(page_shift), q);
+    const Row row = {query, head, q_factor, seen, seen_by_all};
 
     float8 sums[2 * OWN_V];
     EACH_OUTPUT(sums[i] = 0);
     float top = NO_SCORE, total = 0;
+#define STRIP_FROM(start, first_j) find_strip(THE_POOL, pages + segment.pages_at, kv_head, (start) + (first_j & ~15), (first_j & 15) + LANE, keys.first, keys.end)
+    int start = keys.first & ~15;
+    Strip strip;  // where it can be prefetched, it is found a pass ahead
+    if (BLOCK_2D && keys.first < keys.end) strip = STRIP_FROM(start, get_sub_group_id() * LANES % KEYS);
 
-    ROLLED for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
-        const int zero = XMX ? 0 : HIDDEN_ZERO(start - keys.first + KEYS);
+    ROLLED for (; start < keys.end && keys.first < keys.end; start += KEYS) {
+        const uint zero = HIDDEN_ZERO(start), first_item = (get_sub_group_id() + (ROOMY ? 0 : zero)) * LANES;
+        const int share = first_item / KEYS, first_j = first_item % KEYS, j = first_j + LANE + zero, step = first_j / 16;
+        const bool opens = ITEMS % KEYS == 0 || share < SHARES;
+        if (!BLOCK_2D) strip = STRIP_FROM(start, first_j);
+        if (opens) bound_runs(strip, j, share, &opened);
         SYNC;
-        open_keys(THE_POOL, pages + segment.pages_at, kv_head, start, keys, ITEM + zero, &opened);
+        if (opens) open_runs(strip, j, step, share, &opened);
+        if (BLOCK_2D) strip = STRIP_FROM(start + KEYS, first_j);
+        prefetch_rows(strip.rows.k, K_ROW_BYTES, share, SHARES), prefetch_rows(strip.rows.v, V_ROW_BYTES, share, SHARES);
         SYNC;
+
+        if (SLICES == 1 && !working) continue;
+        ROLLED for (int first = 0; first < min(KEYS, keys.end - start); first += 16) {
+#define PRODUCTS multiply_keys(&opened, first, q, XMX ? 0 : HIDDEN_ZERO(first + start), slice)
 #if SLICES > 1
-        const int first = 0;  // KEYS is 16
-        float16 scores = working ? score(&opened, first, q, zero, slice) : 0;
-        partial[0][ITEM] = scores.s0123, partial[1][ITEM] = scores.s4567, partial[2][ITEM] = scores.s89ab, partial[3][ITEM] = scores.scdef;
-        SYNC;
-        scores = 0;
-        for (int i = HIDDEN_ZERO(page_shift), other = ITEM - slice * LANES; i < SLICES; i++, other += LANES)
-            scores += (float16)(partial[0][other], partial[1][other], partial[2][other], partial[3][other]);
-        if (working) {
+            if (working) {
+                const float16 products = PRODUCTS;
+                write_floats(partial[SUB_GROUP][0], products.lo, 8), write_floats(partial[SUB_GROUP][8], products.hi, 8);
+            }
+            SYNC;
+            const int own = SHARED_KEYS * slice;
+            if (working && (SHARED_KEYS * SLICES == 16 || own < 16)) {
+                const float16 products = add_slices(partial + SUB_GROUP - slice, own, zero);
+                write_floats(WHOLE[own], apply_rules(products, SHARED_KEYS, start, first + own, &opened, rules, segment, row).lo, SHARED_KEYS);
+            }
+            SYNC;
+            if (!working) continue;
+            const float16 scores = (float16)(read_floats(WHOLE[0], 8), read_floats(WHOLE[8], 8));
 #else
-        ROLLED for (int first = 0; working && first < min(KEYS, keys.end - start); first += 16) {
-            float16 scores = score(&opened, first, q, zero, slice);
+            const float16 scores = apply_rules(PRODUCTS, 16, start, first, &opened, rules, segment, row);
 #endif
-            scores *= K_IS_HALF ? (float16)q_factor : vload16(0, opened.k_factor + first) * q_factor;
-            scores.lo = apply_rules(rules, segment, query, head, start + first, seen, scores.lo);
-            scores.hi = apply_rules(rules, segment, query, head, start + first + 8, seen, scores.hi);
-            if (!V_IS_HALF) scores -= vload16(0, opened.v_shift + first);
-            const float peak = fmax(top, largest16(scores)), fade = native_exp2(top - peak);
-            const float16 weights = native_exp2(scores - peak + HEADROOM);
-            top = peak, total = fma(total, fade, sum16(V_IS_HALF ? weights : weights * vload16(0, opened.v_gain + first)));
-            add_values(&opened, first, to_halves(weights), fade, slice, sums);
+            // Far into a row its maximum seldom grows.
+            float peak = scores[0];
+            REPEAT(i, 15, peak = fmax(peak, scores[(i + 1) % 16]));
+            peak = weight_base(peak);
+            if (peak > top) {
+                const float fade = native_exp2(top - peak);
+                top = peak, total *= fade;
+                EACH_OUTPUT(sums[i] *= fade);
+            }
+            // For a plain subtraction the compiler would first copy the scores side by side.
+            const float16 weights = native_exp2(fma(scores, as_float(as_uint(1.0f) + zero), -top));
+            const float16 gains = V_IS_HALF ? 1 : vload16(0, opened.v_gain + first);
+            REPEAT(i, 16, total = fma(weights[i], gains[i], total));
+            add_values(&opened, first, to_halves(weights), slice, sums);
         }
     }
 
-    const float own = total > 0 ? top - HEADROOM + log2(total) : -INFINITY;
-    const float earlier = round && real ? RESULT_LSE(split, token, head) * LOG2_E : -INFINITY;
-    if (round) barrier(CLK_GLOBAL_MEM_FENCE);  // all slices have read it
-    if (!real) return;
-    const float highest = fmax(fmax(own, earlier), NO_SCORE), both = exp2(own - highest) + exp2(earlier - highest);
-    const float gain = total > 0 ? exp2(own - highest) / both / total : 0, kept = both > 0 ? exp2(earlier - highest) / both : 0;
-    global float *result = RESULT_ROW(split, token, head);
+    // Finding the row again saves the loop some registers.
+    const int lane = LANE + HIDDEN_ZERO(start), token = segment.first_row + ROW_NUMBER(lane) / group, out_head = kv_head * group + ROW_NUMBER(lane) % group;
+    const Joined joined = join_rounds(top, total, EARLIER_LSE(token, out_head));
+    if (round) barrier(CLK_GLOBAL_MEM_FENCE);  // all slices and spare lanes have read it
+    if (first_own + lane >= block.n_rows) return;
+    global float *result = RESULT_ROW(split, token, out_head);
 #define CHANNEL (16 * slice * OWN_V + 8 * i)
-    EACH_OUTPUT(store_channels(sums[i] * gain + (round ? load_channels(result, CHANNEL) * kept : 0), result, CHANNEL));
-    if (slice == 0) RESULT_LSE(split, token, head) = (highest + log2(both)) * LN_2;
+    EACH_OUTPUT(store_channels(sums[i] * joined.gain + (round ? load_channels(result, CHANNEL) * joined.kept : 0), result, CHANNEL));
+    if (slice == 0) RESULT_LSE(split, token, out_head) = joined.lse;
 }

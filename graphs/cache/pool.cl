@@ -8,9 +8,9 @@ typedef struct { global uchar *k, *v; } KeyRows;
 // The rows of the token at `position`, which lies in `page`. The rest of that page's tokens follow them.
 INLINE KeyRows rows_in_page(Pool pool, int page, int head, int position) {
     int slab = page >> pool.slab_shift, offset = position & ((1 << pool.page_shift) - 1);
-    size_t strip = (size_t)(page - (slab << pool.slab_shift)) * pool.n_kv_heads + head;
+    uint index = (page - (slab << pool.slab_shift)) * pool.n_kv_heads + head;
     global uchar *start = slab ? (global uchar *)pool.slabs[slab] : pool.first_slab;
-    start += (strip << pool.page_shift) * (K_ROW_BYTES + V_ROW_BYTES);
+    start += (size_t)index * (uint)((K_ROW_BYTES + V_ROW_BYTES) << pool.page_shift);
     return (KeyRows){start + offset * K_ROW_BYTES, start + (K_ROW_BYTES << pool.page_shift) + offset * V_ROW_BYTES};
 }
 

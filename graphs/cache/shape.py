@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from dequant import Format
-from sycl_backend import Error, constants, read_cl, round_up
+from sycl_backend import Error, constants, read_cl, round_up, scoped
 
 PAGE_SIZES = (16, 32, 64, 128, 256)
 MAX_HEAD_SIZE = 1024
@@ -71,6 +71,15 @@ class HeadLayout:
             V_ROW_BYTES=self.type_v.row_bytes(self.padded_v),
         )
         return sizes + self.type_k.row_code("k_") + self.type_v.row_code("v_") + read_cl(__file__, "pool")
+
+    @cache  # noqa: B019
+    def strip_code(self, block_2d: bool) -> str:
+        """Device code, to follow `code`, with which a sub-group reads a key to a lane: see strips.cl."""
+        text = constants(BLOCK_2D=block_2d) + read_cl(__file__, "strips")
+        for side, format, size in (("k", self.type_k, self.padded_k), ("v", self.type_v, self.padded_v)):
+            sizes = constants(ROW_VALUES=size, ROW_BYTES=format.row_bytes(size))
+            text += scoped(f"{side}_strip_", sizes + format.lane_code(gathered=True) + read_cl(__file__, "runs"))
+        return text
 
 
 @dataclass(frozen=True)

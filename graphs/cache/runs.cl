@@ -1,0 +1,72 @@
+// Run `index` of the lane's key in a strip: see strips.cl. This is all that the GPU's fast kernels know of a format.
+//   read_run    `whole` is false if only the bound is wanted
+//   run_bound   no value is larger
+//   run_values  16 of them, from 16 * part on, times `factor`
+#define RUNS ((ROW_VALUES + 31) / 32)
+
+#if CODE_BITS
+// A value is its code, a signed byte, times `step` plus `offset`.
+typedef struct { uint8 bytes; float step, offset; } Run;
+#define RUN_WORDS ((BLOCK_BYTES + 3) / 4)
+
+// A block with a head starts in the middle of a word every other time. Whole words load fastest, so this takes the
+// words around it, which lie within the strip, and shifts them.
+INLINE Run read_run(global uchar *rows, int key, int index, const bool whole) {
+    const uint in_row = index * BLOCK_BYTES, at = key * ROW_BYTES + in_row;
+    const bool late = HEAD_BYTES && (ROW_BYTES % 4 ? at : in_row) & 2, transposed = whole && SUITS_2D(ROW_BYTES);
+    global const uint *own = (global const uint *)(rows + (at & ~3u));
+    uint8 eight = 0;
+    if (transposed) eight = read_transposed(rows, ROW_BYTES, in_row / 4);
+    uint loaded[RUN_WORDS + 1] = {0};
+    REPEAT(i, RUN_WORDS, loaded[min(i, RUN_WORDS)] = transposed && i < 8 ? eight[i % 8] : own[i]);
+
+    Gathered block;
+    block.head = late ? loaded[0] >> 16 : loaded[0];
+    UNROLL for (int i = 0; i < BLOCK_BYTES / 4; i++)
+        block.words[i] = !HEAD_BYTES ? loaded[i] : late ? loaded[i + 1] : as_uint((ushort2)(as_ushort2(loaded[i]).y, as_ushort2(loaded[i + 1]).x));
+    Run run = {0, scale(&block, 0, 0), 0};
+    REPEAT(i, 8, run.bytes[i % 8] = codes(&block, 0, i % 8));
+#if !SIGNED_CODES
+    run.offset = bias(&block, 0, 0);
+#endif
+    if (transposed && key != LANE) run.step = run.offset = 0;  // it has read the lane's own slot, which holds no key
+    return run;
+}
+
+INLINE float run_bound(Run run) { return fma(fabs(run.step), SIGNED_CODES ? 128 : 1 << CODE_BITS, fabs(run.offset)); }
+
+// Bytes are converted where they lie, and `steps` makes up for that.
+INLINE float4 four_values(uint bytes, float4 steps, float offset) {
+    if (SIGNED_CODES) bytes ^= 0x80808080u;
+    return fma(convert_float4(bytes & (uint4)(0xff, 0xff00, 0xff0000, 0xff000000)), steps, offset);
+}
+
+INLINE float16 run_values(Run run, const int part, float factor) {
+    const uint4 bytes = part ? run.bytes.hi : run.bytes.lo;
+    const float step = run.step * factor, offset = SIGNED_CODES ? -128 * step : run.offset * factor;
+    const float4 steps = step * (float4)(1, 0x1p-8f, 0x1p-16f, 0x1p-24f);
+    return (float16)(four_values(bytes.x, steps, offset), four_values(bytes.y, steps, offset), four_values(bytes.z, steps, offset),
+                     four_values(bytes.w, steps, offset));
+}
+#else
+typedef struct { global const uint *words; bool short_run; } Run;
+
+INLINE Run read_run(global uchar *rows, int key, int index, const bool whole) {
+    return (Run){(global const uint *)(rows + (uint)(key * ROW_BYTES + index * 32 * BLOCK_BYTES)), ROW_VALUES % 32 && index == RUNS - 1};
+}
+
+// If a row ends in the middle of a run, the first part stands for the second too.
+INLINE global const uint *run_words(Run run, const int part) { return run.words + (run.short_run ? 0 : part * 4 * BLOCK_BYTES); }
+
+INLINE float16 run_values(Run run, const int part, float factor) {
+    const uint16 bits = HEAD_BYTES ? convert_uint16(as_ushort16(vload8(0, run_words(run, part)))) : vload16(0, run_words(run, part));
+    float16 values;
+    UNROLL for (int i = 0; i < 16; i++) {
+        const Gathered one = {{bits[i]}, bits[i]};
+        values[i] = value(&one);
+    }
+    return values * factor;
+}
+
+INLINE float run_bound(Run run) { return fmax(largest16(fabs(run_values(run, 0, 1))), largest16(fabs(run_values(run, 1, 1)))); }
+#endif
