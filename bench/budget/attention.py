@@ -33,10 +33,13 @@ def _tiled_pass(shape: gpu.TiledShape, size: int) -> Pass:
 
 
 def _split_pass(shape: gpu.SplitShape, layout: HeadLayout, lanes: int) -> Pass:
-    """Scores, four runs of K at a time, and then values. The kernel is the same for any group of up to eight heads."""
+    """Scores, a few runs of K at a time, and then values. The kernel is the same for any group of up to eight heads."""
     runs, sub_groups = layout.head_dim // 32, shape.items // lanes
-    scores, values = shape.keys // shape.items * ceil_div(runs, 4), shape.keys // 16 * runs // sub_groups
-    return Pass([Trips(scores), Trips(values)], nbytes=shape.keys * layout.token_bytes / sub_groups)
+    strips, turns = shape.keys // shape.items, ceil_div(runs, lanes // 4)
+    scores = Trips(strips, Trips(turns)) if min(strips, turns) > 1 else Trips(strips * turns)
+    return Pass(
+        [scores, Trips(shape.keys // 16 * runs // sub_groups)], nbytes=shape.keys * layout.token_bytes / sub_groups
+    )
 
 
 def rows(facts: DeviceFacts) -> Iterator[Row]:

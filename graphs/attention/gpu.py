@@ -38,7 +38,7 @@ class TiledShape(NamedTuple):
     slices: int  # sub-groups that share each row
     items: int
     keys: int  # in local memory at a time
-    block_2d: bool = False
+    block_2d: bool = False  # prefetch, and 2D loads of rows that suit them
 
     @property
     def rows(self) -> int:
@@ -46,7 +46,7 @@ class TiledShape(NamedTuple):
 
     def __str__(self) -> str:
         unit = "on XMX" if self.xmx else "without XMX"
-        return f"{unit} for {self.rows} rows and {self.keys} keys" + " with 2D loads" * self.block_2d
+        return f"{unit} for {self.rows} rows and {self.keys} keys" + " with prefetch" * self.block_2d
 
 
 class SplitShape(NamedTuple):
@@ -57,7 +57,7 @@ class SplitShape(NamedTuple):
     block_2d: bool = False
 
     def __str__(self) -> str:
-        return ("on XMX" if self.xmx else f"for {self.rows} rows") + " with 2D loads" * self.block_2d
+        return ("on XMX" if self.xmx else f"for {self.rows} rows") + " with prefetch" * self.block_2d
 
 
 def _rules_code(layout: HeadLayout, features: Features) -> str:
@@ -67,6 +67,10 @@ def _rules_code(layout: HeadLayout, features: Features) -> str:
 def _matrix_code(layout: HeadLayout, xmx: bool, block_2d: bool) -> str:
     halves = constants(K_IS_HALF=layout.type_k == F16, V_IS_HALF=layout.type_v == F16)
     return halves + layout.strip_code(block_2d) + xmx_code(xmx) + read_cl(__file__, "xmx_gpu")
+
+
+def _holds_blocks_or_halves(layout: HeadLayout) -> bool:
+    return all(format.quantized or format == F16 for format in (layout.type_k, layout.type_v))
 
 
 def _on_xmx(facts: DeviceFacts) -> str:
@@ -88,11 +92,13 @@ def _tiled_local_bytes(layout: HeadLayout, shape: TiledShape) -> int:
     return shape.keys * (runs * (2 * _RUN + 4) + 12) + 4 * _STRIP * (shape.items + shape.rows) * (shape.slices > 1)
 
 
-def _tiled_shape(layout: HeadLayout, facts: DeviceFacts, xmx: bool, items: int) -> TiledShape | None:
-    """Q and the sums of a slice of 128 take 192 of the 256 registers that come with XMX, and narrow registers leave
-    too little room beside that. If local memory allows, each sub-group has one run of K and one of V to open."""
+def _tiled_shape(spec: AttentionSpec, facts: DeviceFacts, xmx: bool, items: int) -> TiledShape | None:
+    """Q and the sums of a slice of 128 take 192 of the 256 registers that come with XMX. That leaves too few to open
+    f32 or bf16 rows, or narrow ones for biases. If local memory allows, a sub-group opens one run of K and one of V."""
+    layout = spec.cache.layout
     size = max(layout.padded_k, layout.padded_v)
-    slices = ceil_div(size, 128 if xmx else 32)
+    lean = _holds_blocks_or_halves(layout) and (facts.lanes == 16 or not Features.of(spec).offsets)
+    slices = ceil_div(size, 32 if not xmx else 128 if lean else 64)
     items = (items // slices // 16 * 16 or 16) * slices
     local_bytes = (128 if facts.lanes == 16 and items > _TILED_ITEMS[0] else 64) << 10  # all of a core's, or half
     keys = _MOST_TILED_KEYS
@@ -104,28 +110,18 @@ def _tiled_shape(layout: HeadLayout, facts: DeviceFacts, xmx: bool, items: int) 
     return None
 
 
-def tiled_shapes(layout: HeadLayout, facts: DeviceFacts) -> list[TiledShape]:
+def _tiled_shapes(spec: AttentionSpec, facts: DeviceFacts) -> list[TiledShape]:
     """Those that fit the device, likeliest to be fastest first."""
-    shapes = [shape for items in _TILED_ITEMS if facts.xmx and (shape := _tiled_shape(layout, facts, True, items))]
+    shapes = [shape for items in _TILED_ITEMS if facts.xmx and (shape := _tiled_shape(spec, facts, True, items))]
     if shapes and shapes[0].rows < _ENOUGH_ROWS:
         shapes.reverse()
     shapes += [shape._replace(block_2d=False) for shape in shapes[:1] if shape.block_2d]
-    return shapes + [shape for shape in [_tiled_shape(layout, facts, False, _TILED_ITEMS[0])] if shape]
+    return shapes + [shape for shape in [_tiled_shape(spec, facts, False, _TILED_ITEMS[0])] if shape]
 
 
 def _named_tiled_shapes(spec: AttentionSpec, facts: DeviceFacts) -> dict[str, TiledShape]:
     layout, features = spec.cache.layout, Features.of(spec)
-    shapes = tiled_shapes(layout, facts)
-    named = {f"tiled attention {shape} over {layout}{features}": shape for shape in shapes}
-    if any(features):
-        return named
-    first = {shape.xmx: shape for shape in reversed(shapes)}.values()
-    return {tiled_name(layout, shape.xmx) if shape in first else name: shape for name, shape in named.items()}
-
-
-def tiled_name(layout: HeadLayout, xmx: bool) -> str:
-    """That of the first shape, with no features."""
-    return f"tiled attention {'on' if xmx else 'without'} XMX over {layout}"
+    return {f"tiled attention {shape} over {layout}{features}": shape for shape in _tiled_shapes(spec, facts)}
 
 
 def tiled_job(spec: AttentionSpec) -> str:
@@ -163,7 +159,7 @@ def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Var
 
 def _split_shapes(spec: AttentionSpec, facts: DeviceFacts) -> list[SplitShape]:
     layout, shapes = spec.cache.layout, list[SplitShape]()
-    if facts.xmx and all(format.quantized or format == F16 for format in (layout.type_k, layout.type_v)):
+    if facts.xmx and _holds_blocks_or_halves(layout):
         # A sub-group for each run of V. Large heads take fewer keys, to leave local memory for more work-groups.
         items = max(SPLIT_ITEMS, facts.lanes << (ceil_div(layout.padded_v, _RUN) - 1).bit_length())
         keys = max(items, _SPLIT_KEYS if max(layout.padded_k, layout.padded_v) <= 128 else _SPLIT_KEYS // 2)
@@ -177,10 +173,6 @@ def _split_shapes(spec: AttentionSpec, facts: DeviceFacts) -> list[SplitShape]:
 def _named_split_shapes(spec: AttentionSpec, facts: DeviceFacts) -> dict[str, SplitShape]:
     layout, features = spec.cache.layout, Features.of(spec)
     return {f"split attention {shape} over {layout}{features}": shape for shape in _split_shapes(spec, facts)}
-
-
-def split_name(spec: AttentionSpec, facts: DeviceFacts) -> str:
-    return next(iter(_named_split_shapes(spec, facts)))
 
 
 def split_job(spec: AttentionSpec) -> str:

@@ -71,6 +71,6 @@ TASK void merge(int task, MERGE_PARAMETERS) {
 #else
     if (finish) rotate_vectors(sums, N_SUMS, ROTATION_V);
 #endif
-    *lse = total > 0 ? top + log(total) : -INFINITY;
-    EACH_SUM STORE_SUM(total > 0 ? sums[i] * (1 / total) : 0, out);
+    *lse = total != 0 ? top + log(total) : -INFINITY;
+    EACH_SUM STORE_SUM(total != 0 ? sums[i] * (1 / total) : 0, out);
 }

@@ -8,9 +8,10 @@
 #define ROWS 8
 #define SUB_GROUPS (ITEMS / LANES)
 #define V_SHARES (SUB_GROUPS / v_strip_RUNS)  // sub-groups that have the same run, and share out the keys
+#define PADDED_RUNS (32 * v_strip_RUNS)
 #define KEYS_A_LANE (16 / LANES)            // of an A operand
 #define WEIGHTS_PITCH (KEYS + 16)           // so that rows start in different banks
-#define RUNS_AT_ONCE 4                      // of K, so that their loads wait together
+#define RUNS_AT_ONCE (LANES / 4)            // of K, so that their loads wait together
 #define LARGEST_Q 32639                     // that two signed bytes hold
 
 // In softmax a lane has COLUMNS times eight keys. Those of lane 0 are KEY(column, i).
@@ -79,9 +80,9 @@ typedef struct { float8 sums[4]; int shift; } Values;
 
 INLINE void add_values(const v_strip_Run *runs, int8 weights, Values *values) {
     if (!V_IS_HALF) {
-        const int needed = half_shift(fmax(v_strip_run_bound(runs[0]), v_strip_run_bound(runs[KEYS_A_LANE - 1])), -40, FIRST_SHIFT);
-        if (sub_group_any(needed < values->shift)) {
-            const int shift = -sub_group_reduce_max(-needed);
+        const float bound = fmax(v_strip_run_bound(runs[0]), v_strip_run_bound(runs[KEYS_A_LANE - 1]));
+        const int shift = half_shift(sub_group_reduce_max(bound), -40, FIRST_SHIFT);
+        if (shift < values->shift) {
             REPEAT(i, 4, values->sums[i % 4] *= power_of_two(shift - values->shift));
             values->shift = shift;
         }
@@ -104,7 +105,9 @@ INLINE void add_values(const v_strip_Run *runs, int8 weights, Values *values) {
 IN_GROUPS(ITEMS)
 kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS) {
     local Queries q;
-    local union { float scores[ROWS][KEYS], results[V_SHARES][ROWS][32 * v_strip_RUNS]; } shared ALIGNED;
+    local float shared[ROWS * LARGER(KEYS, V_SHARES * PADDED_RUNS)] ALIGNED;  // scores, and at the end the sums of V
+#define SCORES(row) (shared + KEYS * (row))
+#define SUMS(share, row) (shared + PADDED_RUNS * (ROWS * (share) + (row)))
     local ushort weights[ROWS][WEIGHTS_PITCH] ALIGNED;
     local float fades[ROWS];
     const int task = get_group_id(0), split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
@@ -130,13 +133,13 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             const Strip strip = STRIP(start + (first & ~15), first % 16 + LANE);
             prefetch_rows(strip.rows.v, V_ROW_BYTES, 0, 1);
             const float8 scores = score(strip, &q, zero);
-            REPEAT(i, ROWS, shared.scores[i % ROWS][first + LANE + zero] = scores[i % ROWS]);
+            REPEAT(i, ROWS, SCORES(i)[first + LANE + zero] = scores[i % ROWS]);
         }
         SYNC;
 
         if (SUB_GROUP < n_rows) {
             const int lane = LANE + zero;
-            local const float *own = shared.scores[row] + lane;
+            local const float *own = SCORES(row) + lane;
             const uint n_seen = max(seen.end - seen.first, 0), past_first = start + lane - seen.first;
             float8 scores[COLUMNS];
             float peak = -INFINITY;
@@ -172,14 +175,14 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     }
 
     if (LANE < n_rows && v_share < V_SHARES)
-        REPEAT(i, 4, vstore8(values.sums[i % 4] * power_of_two(-values.shift), i, shared.results[v_share][LANE] + 32 * v_run));
+        REPEAT(i, 4, vstore8(values.sums[i % 4] * power_of_two(-values.shift), i, SUMS(v_share, LANE) + 32 * v_run));
     const Joined joined = join_rounds(top, sub_group_reduce_add(total), EARLIER_LSE(token, head));
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     if (SUB_GROUP >= n_rows) return;
     global float *result = RESULT_ROW(split, token, head);
     for (int i = LANE; i < HEAD_V; i += LANES) {
         float sum = 0;
-        for (int share = 0; share < V_SHARES; share++) sum += shared.results[share][row][i];
+        for (int share = 0; share < V_SHARES; share++) sum += SUMS(share, row)[i];
         result[i] = sum * joined.gain + (round ? result[i] * joined.kept : 0);
     }
     if (LANE == 0) RESULT_LSE(split, token, head) = joined.lse;

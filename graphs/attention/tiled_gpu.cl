@@ -27,10 +27,13 @@
 #endif
 
 typedef struct {
-    ushort k[2 * k_strip_RUNS][KEYS][16] ALIGNED, v[KEYS / 16][32 * v_strip_RUNS][16] ALIGNED;
+    ushort k[KEYS * 32 * k_strip_RUNS] ALIGNED;  // [piece of 16 values][key][value]
+    ushort v[KEYS * 32 * v_strip_RUNS] ALIGNED;  // [step of 16 keys][channel][key]
     float k_factor[KEYS] ALIGNED, v_shift[KEYS], v_gain[KEYS];
     float k_bounds[KEYS][k_strip_RUNS] ALIGNED, v_bounds[KEYS][v_strip_RUNS] ALIGNED;
 } Opened;
+#define K_AT(piece, key) (opened->k + 16 * (KEYS * (piece) + (key)))
+#define V_AT(step, channel) (opened->v + 16 * (32 * v_strip_RUNS * (step) + (channel)))
 
 // To open keys, a lane is key `j`, and SHARES sub-groups deal out the runs of its rows. Each run is opened once.
 #define SHARES (ITEMS / KEYS)
@@ -49,21 +52,21 @@ INLINE float row_bound(local const float *bounds, const int n_runs) {
     return bound;
 }
 
-INLINE void open_k(k_strip_Run run, float factor, local ushort pieces[][KEYS][16], int j) {
-    REPEAT(part, 2, *(local int8 *)pieces[part][j] = to_halves(k_strip_run_values(run, part, factor)));
+INLINE void open_k(k_strip_Run run, float factor, local ushort *own) {
+    REPEAT(part, 2, *(local int8 *)(own + 16 * KEYS * part) = to_halves(k_strip_run_values(run, part, factor)));
 }
 
-INLINE void open_v(v_strip_Run run, float factor, local ushort channels[][16], int j) {
+INLINE void open_v(v_strip_Run run, float factor, local ushort *channels, int j) {
     REPEAT(part, 2, const ushort16 halves = as_ushort16(convert_half16(v_strip_run_values(run, part, factor)));
-           write_column(channels[16 * part], j % 16, halves.lo); write_column(channels[16 * part + 8], j % 16, halves.hi));
+           write_column(channels + 256 * part, j % 16, halves.lo); write_column(channels + 256 * part + 128, j % 16, halves.hi));
 }
 
 INLINE void open_runs(Strip strip, int j, int step, int share, local Opened *opened) {
     const int k_shift = K_IS_HALF ? 0 : half_shift(row_bound(opened->k_bounds[j], k_strip_RUNS), -60, 60);
     const int v_shift = V_IS_HALF ? 0 : half_shift(row_bound(opened->v_bounds[j], v_strip_RUNS), -50, 30);
     if (share == 0) opened->k_factor[j] = power_of_two(-k_shift), opened->v_shift[j] = v_shift, opened->v_gain[j] = power_of_two(v_shift);
-    OWN_RUNS(k_strip_RUNS, open_k(k_strip_read_run(strip.rows.k, strip.key, run, true), power_of_two(k_shift), opened->k + 2 * run, j));
-    OWN_RUNS(v_strip_RUNS, open_v(v_strip_read_run(strip.rows.v, strip.key, run, true), power_of_two(v_shift), opened->v[step] + 32 * run, j));
+    OWN_RUNS(k_strip_RUNS, open_k(k_strip_read_run(strip.rows.k, strip.key, run, true), power_of_two(k_shift), K_AT(2 * run, j)));
+    OWN_RUNS(v_strip_RUNS, open_v(v_strip_read_run(strip.rows.v, strip.key, run, true), power_of_two(v_shift), V_AT(step, 32 * run), j));
 }
 
 // Returns the positive factor that its scores need. Without `zero`, the compiler would keep halves, and pack them for each use.
@@ -118,25 +121,28 @@ INLINE void store_channels(float8 values, global float *row, int first) {
 #define EACH_AT_ONCE(count, statement) FOUR_STEPS(i, AT_ONCE * batch, SMALLER(count, AT_ONCE * (batch + 1)), statement)
 INLINE float16 multiply_keys(local const Opened *opened, int first, const int8 *q, int zero, int slice) {
     float8 sums[2] = {0, 0};
-    local const ushort *own = opened->k[slice * OWN_K][first];
-#define EACH_OF_K(statement) EACH_AT_ONCE(2 * OWN_K, if (PIECES_K % SLICES == 0 || slice * OWN_K + i / 2 < PIECES_K) statement)
-    OVER_ARRAY(batch, (2 * OWN_K + AT_ONCE - 1) / AT_ONCE, a_t k[4]; EACH_OF_K(k[i % 4] = local_a(own + 16 * KEYS * (i / 2) + 128 * (i % 2)))
-           EACH_OF_K(sums[i % 2] = matrix_mad(k[i % 4], q[i / 2] | zero, sums[i % 2])));
+    local const ushort *own = K_AT(slice * OWN_K, first);
+    // For Alchemist the compiler adds an idle product to each series that shares its B, so the two eights take turns only elsewhere.
+#define PIECE_OF_I (LANES == 8 ? i % OWN_K : i / 2)
+#define EIGHT_OF_I (LANES == 8 ? i / OWN_K % 2 : i % 2)
+#define EACH_OF_K(statement) EACH_AT_ONCE(2 * OWN_K, if (PIECES_K % SLICES == 0 || slice * OWN_K + PIECE_OF_I < PIECES_K) statement)
+    OVER_ARRAY(batch, (2 * OWN_K + AT_ONCE - 1) / AT_ONCE, a_t k[4]; EACH_OF_K(k[i % 4] = local_a(own + 16 * KEYS * PIECE_OF_I + 128 * EIGHT_OF_I))
+           EACH_OF_K(sums[EIGHT_OF_I] = matrix_mad(k[i % 4], q[PIECE_OF_I] | zero, sums[EIGHT_OF_I])));
     return (float16)(sums[0], sums[1]);
 }
 
 // The slices' products of SHARED_KEYS keys from `first` on, added up.
 #define SHARED_KEYS (SLICES < 4 ? 8 : 4)
-INLINE float16 add_slices(local const uint partial[][16][LANES], int first, int zero) {
-    float8 sums = read_floats(partial[0][first], SHARED_KEYS);
-    if (SLICES <= 4) REPEAT(i, SLICES - 1, sums += read_floats(partial[i + 1][first], SHARED_KEYS))
-    else ROLLED for (int i = 1 + zero; i < SLICES; i++) sums += read_floats(partial[i][first], SHARED_KEYS);
+INLINE float16 add_slices(local const uint *first, int zero) {
+    float8 sums = read_floats(first, SHARED_KEYS);
+    if (SLICES <= 4) REPEAT(i, SLICES - 1, sums += read_floats(first + (i + 1) * 16 * LANES, SHARED_KEYS))
+    else ROLLED for (int i = 1 + zero; i < SLICES; i++) sums += read_floats(first + i * 16 * LANES, SHARED_KEYS);
     return (float16)(sums, sums);
 }
 
 // A slice past the head's end is multiplied too: a branch would make the compiler hold two copies of the sums.
 INLINE void add_values(local const Opened *opened, int first, int8 weights, int slice, float8 *sums) {
-    local const ushort *own = opened->v[first / 16][16 * slice * OWN_V];
+    local const ushort *own = V_AT(first / 16, 16 * slice * OWN_V);
 #define EACH_OF_V(statement) EACH_AT_ONCE(2 * OWN_V, statement)
     OVER_ARRAY(batch, (2 * OWN_V + AT_ONCE - 1) / AT_ONCE, a_t v[4];
            EACH_OF_V(v[i % 4] = local_a(own + 128 * (PIECES_V % SLICES ? min(i, 2 * (PIECES_V - slice * OWN_V) - 1) : i)))
@@ -147,8 +153,9 @@ IN_GROUPS(ITEMS)
 kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS, int n_blocks) {
     local Opened opened;
 #if SLICES > 1
-    local uint partial[ITEMS / LANES][16][LANES] ALIGNED, shared_scores[BLOCK_ROWS / LANES][16][LANES] ALIGNED;
-#define WHOLE shared_scores[SUB_GROUP / SLICES]
+    local uint partial[16 * ITEMS] ALIGNED, whole[16 * BLOCK_ROWS] ALIGNED;  // [sub-group, or its slices together][key][lane]
+#define PARTIAL(sub_group, key) (partial + LANES * (16 * (sub_group) + (key)))
+#define WHOLE(key) (whole + LANES * (16 * (SUB_GROUP / SLICES) + (key)))
 #endif
     const int task = get_group_id(0), split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
     const Block block = find_block(segments, n_segments, n_blocks - 1 - task / n_splits / n_kv_heads, BLOCK_ROWS, group);
@@ -195,17 +202,17 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 #if SLICES > 1
             if (working) {
                 const float16 products = PRODUCTS;
-                write_floats(partial[SUB_GROUP][0], products.lo, 8), write_floats(partial[SUB_GROUP][8], products.hi, 8);
+                write_floats(PARTIAL(SUB_GROUP, 0), products.lo, 8), write_floats(PARTIAL(SUB_GROUP, 8), products.hi, 8);
             }
             SYNC;
             const int own = SHARED_KEYS * slice;
             if (working && (SHARED_KEYS * SLICES == 16 || own < 16)) {
-                const float16 products = add_slices(partial + SUB_GROUP - slice, own, zero);
-                write_floats(WHOLE[own], apply_rules(products, SHARED_KEYS, start, first + own, &opened, rules, segment, row).lo, SHARED_KEYS);
+                const float16 products = add_slices(PARTIAL(SUB_GROUP - slice, own), zero);
+                write_floats(WHOLE(own), apply_rules(products, SHARED_KEYS, start, first + own, &opened, rules, segment, row).lo, SHARED_KEYS);
             }
             SYNC;
             if (!working) continue;
-            const float16 scores = (float16)(read_floats(WHOLE[0], 8), read_floats(WHOLE[8], 8));
+            const float16 scores = (float16)(read_floats(WHOLE(0), 8), read_floats(WHOLE(8), 8));
 #else
             const float16 scores = apply_rules(PRODUCTS, 16, start, first, &opened, rules, segment, row);
 #endif
