@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from bench import blocks
 from bench.ops import reference
 from bench.ops.case import NMSE, Case, require_close, run
 from bench.ops.weights import read_rows, upload_rows
@@ -16,6 +15,7 @@ from graphs.blend import Gating, Norm, Pieces, blend
 from graphs.cache import CacheShape, HeadLayout, PagePool, store
 from graphs.rope import Rope, rope_table
 from graphs.rowwise import Function, Pending, evaluate, gated, rms_norm
+from graphs.tuning import blocks
 from sycl_backend import Device, Recording
 
 _PAGE, _PAGES = 16, 4

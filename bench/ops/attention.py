@@ -9,11 +9,11 @@ import ml_dtypes
 import numpy as np
 
 import syclama
-from bench import blocks
 from bench.ops import reference
 from bench.ops.case import F32_ATTENTION_NMSE, NARROW_NMSE, Case, Mismatch, Workload, require_close, require_equal
 from dequant import FORMATS
 from graphs.cache import HeadLayout
+from graphs.tuning import blocks
 from sycl_backend import Device, Error, round_up
 
 _INPUT_TYPES: dict[str, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bench import blocks
-from bench.limits import timed
 from bench.ops import reference
 from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, run
 from bench.ops.weights import passing_over, read_rows, upload_matrix, upload_rows
@@ -14,6 +12,8 @@ from dequant import FORMATS
 from graphs.matmul import matmul
 from graphs.routing import combine, route
 from graphs.rows import ROW_STEP
+from graphs.tuning import blocks
+from graphs.tuning.limits import timed
 from sycl_backend import Device, Recording, Replay
 
 

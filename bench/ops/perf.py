@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 
-from bench import limits
 from bench.ops.attention import Attention
 from bench.ops.case import Case
 from bench.ops.peers import PEERS, peer_attention
 from bench.ops.suite import Result
+from graphs.tuning import limits
 from sycl_backend import Device, Error
 
 _SECONDS = 1.0  # of runs at the least, for quick cases

@@ -6,12 +6,12 @@ from itertools import product
 
 import numpy as np
 
-from bench.limits import timed
 from bench.ops import reference
 from bench.ops.case import NMSE, Case, Workload, require_close, run
 from bench.ops.weights import read_rows, upload_rows
 from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rows import Rows
+from graphs.tuning.limits import timed
 from sycl_backend import Device, Recording, Replay
 
 

@@ -6,8 +6,6 @@ from itertools import product
 
 import numpy as np
 
-from bench import blocks
-from bench.limits import timed
 from bench.ops import reference
 from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, require_equal, run
 from dequant import CACHE_FORMATS, FORMATS, Strided, convert
@@ -16,6 +14,8 @@ from graphs.matmul import Matrix, embed, matmul
 from graphs.matmul.methods import gpu_kernels, variant_name
 from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import Function, Pending, gated, rms_norm
+from graphs.tuning import blocks
+from graphs.tuning.limits import timed
 from sycl_backend import Device, DeviceFacts, Recording, Replay, round_up
 
 _CODE_BYTES = {"q6_k": np.s_[:192], "q2_k": np.s_[:80], "q3_k": np.s_[:96]}

@@ -9,11 +9,11 @@ from typing import Any
 import gguf
 import numpy as np
 
-from bench import limits
 from bench.speed import work
 from bench.speed.contender import Ours
 from bench.speed.peer import Peer
 from gguf_io import GGUFFile
+from graphs.tuning import limits
 from syclama.placement import Placement
 from syclama.runtime.part import Part
 

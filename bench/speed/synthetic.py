@@ -10,12 +10,12 @@ import gguf
 import numpy as np
 
 import gguf_io
-from bench.blocks import random_blocks
 from bench.speed.shapes import SHAPES, Shape
 from dequant import FORMATS
 from gguf_io.conversion.driver import FAMILIES
 from gguf_io.conversion.family import TensorRule
 from gguf_io.conversion.settings import Settings
+from graphs.tuning.blocks import random_blocks
 from sycl_backend import Error, round_up
 
 PREFIX = "synthetic:"

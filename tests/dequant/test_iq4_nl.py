@@ -4,9 +4,9 @@ import ctypes
 
 import numpy as np
 
-from bench import blocks
 from bench.ops.case import run
 from dequant import F32, FORMATS, Strided, convert
+from graphs.tuning import blocks
 from sycl_backend import Recording, open_device
 
 

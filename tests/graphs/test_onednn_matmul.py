@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench import blocks
 from bench.ops import reference
 from bench.ops.case import NARROW_NMSE, require_close, run
 from bench.ops.weights import read_rows, upload_matrix, upload_rows
@@ -16,6 +15,7 @@ from graphs.matmul.onednn_forms import BYTES, COMPRESSED, HALVES
 from graphs.routing import route
 from graphs.rows import Rows
 from graphs.rowwise import Function, gated, rms_norm
+from graphs.tuning import blocks
 from sycl_backend import Arena, Error, Recording, Replay
 from sycl_backend.generations import CARDS
 from sycl_backend.onednn import MatmulCall, MatmulShape

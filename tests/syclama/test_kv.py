@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import syclama
-from bench import blocks
 from bench.ops import reference
 from bench.ops.guards import GuardedDevice
+from graphs.tuning import blocks
 from sycl_backend import open_device
 from tests.support.models import worst_nmse
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import syclama
-from bench import blocks
 from bench.ops import reference
+from graphs.tuning import blocks
 from tests.support.models import worst_nmse
 
 NAMES, PAGE, SIZE = st.sampled_from("abc"), 16, 32
