@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.ops import reference
 from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, run
-from bench.ops.weights import passing_over, read_rows, upload_matrix, upload_rows
+from bench.ops.weights import multiplies_halves, passing_over, read_rows, upload_matrix, upload_rows
 from dequant import FORMATS
 from graphs.matmul import matmul
 from graphs.routing import combine, route
@@ -63,7 +63,7 @@ class MulMatId(Case):
             "tc,tcm->tm", shares / shares.sum(1, keepdims=True), products[np.arange(self.n)[:, None], chosen]
         )
         want += self.extras * (start + shared * reference.sigmoid(x[:, :1]))
-        narrow = FORMATS[self.type_a].quantized or any(kernel.name == "matmul_xmx" for kernel in recording.kernels)
+        narrow = FORMATS[self.type_a].quantized or multiplies_halves(recording)
         return require_close("the result", read_rows(device, out), want, NARROW_NMSE if narrow else NMSE)
 
     def workload(self, device: Device) -> Workload:

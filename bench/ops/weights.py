@@ -12,6 +12,7 @@ from dequant import CACHE_FORMATS, FORMATS, Strided, convert
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
 from graphs.matmul.methods import gpu_kernels, variant_name
+from graphs.matmul.onednn import calls_in
 from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import Function, Pending, gated, rms_norm
 from graphs.tuning import blocks
@@ -46,6 +47,10 @@ def upload_matrix(
     for index, (_, data) in enumerate(tensors):
         matrix.upload(device, index, data, staging)
     return matrix
+
+
+def multiplies_halves(recording: Recording) -> bool:
+    return bool(calls_in(recording)) or any(kernel.name == "matmul_xmx" for kernel in recording.kernels)
 
 
 def passing_over(facts: DeviceFacts, count: int, names: str, routed: bool) -> DeviceFacts:
@@ -179,14 +184,13 @@ class MulMat(Case):
             start = read_rows(device, out)
         products = matmul(recording, x, matrix, out, self.accumulate)
         run(device, recording)
-        on_xmx = any(kernel.name == "matmul_xmx" for kernel in recording.kernels)
         for (name, data), rows, first in zip(tensors, products, matrix.first_rows, strict=True):
             want = exact @ blocks.dequantize(data, name).T + self.accumulate * start[:, first : first + self.m]
             note = require_close(
                 f"the {name} product",
                 read_rows(device, rows),
                 want,
-                NARROW_NMSE if FORMATS[name].quantized or on_xmx else NMSE,
+                NARROW_NMSE if FORMATS[name].quantized or multiplies_halves(recording) else NMSE,
             )
         return note
 
