@@ -14,7 +14,7 @@ import pytest
 from dequant import CACHE_FORMATS, F16, FORMATS
 from dequant.convert import convert_kernel
 from graphs.attention import AttentionSpec, Call, Policy, attend, plan
-from graphs.attention.gpu import tiled_name
+from graphs.attention.gpu import tiled_candidates
 from graphs.blend import blend, softcap
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
 from graphs.gather import gather
@@ -33,12 +33,13 @@ from tests.support.devices import INTEGRATED
 ROOT = Path(__file__).resolve().parents[2]
 CHIPS = {
     "acm-g10": CARDS["a770"],
-    "pvc": gpu_facts("a Max 1100", "ponte-vecchio", 448, 48 << 30, True),
+    # Debian 12's compiler predates the extension for 2D loads, which tests/dry compiles.
+    "pvc": replace(gpu_facts("a Max 1100", "ponte-vecchio", 448, 48 << 30, True), block_2d=False),
     "tgllp": INTEGRATED,
 }
 SOME_WEIGHTS = ["q4_0", "q6_k", "f16"]
 SOME_EXPERTS = ["mxfp4"]
-SOME_CACHES = [(64, "f16"), (128, "q8_0"), (256, "q4_0"), (512, "q8_0")]
+SOME_CACHES = [(64, "f16"), (128, "q8_0"), (256, "q4_0"), (512, "q8_0"), (96, "bf16")]
 COLD = {"matmul_plain", "attention_plain", "repack"}
 ANY = Buffer(1 << 20)
 
@@ -84,16 +85,20 @@ def labelled_kernels(facts, everything):
     groups = {name: matmul_kernels(facts, name) for name in (FORMATS if everything else SOME_WEIGHTS)}
     for name in FORMATS if everything else SOME_EXPERTS:
         groups[name] = groups.get(name, []) + expert_kernels(facts, name)
+    # A chip that is offered none of oneDNN's forms still compiles the kernels that make them.
+    groups["oneDNN"] = expert_kernels(replace(facts, matmul="onednn", architecture="alchemist"), "q4_0")
     groups["recurrent"] = delta_kernels(facts)
     for size, name in product((64, 96, 128, 192, 256, 512), CACHE_FORMATS) if everything else SOME_CACHES:
         staged = [(64, "fused")] if size == 128 else []
         groups[f"{name} {size}"] = attention_kernels(facts, size, name, [(1, "split"), (64, "tiled"), *staged])
-    spare = replace(facts, only=tiled_name(HeadLayout(128, 128, FORMATS["q8_0"], FORMATS["q8_0"]), xmx=False))
+    q8 = CacheShape(2, HeadLayout(128, 128, FORMATS["q8_0"], FORMATS["q8_0"]))
+    spare = replace(facts, only=tiled_candidates(AttentionSpec(q8, 8, 64, 2048, 64), facts)[-1])
     groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])
     groups["plain"] = matmul_kernels(plain, "q4_0") + attention_kernels(plain, 64, "f16", [(1, "split")])
     groups["plain"] += delta_kernels(plain)
     groups["other"] = [*others.kernels, repack_kernel(), convert_kernel(F16, FORMATS["f32"])]
     groups["other"] += [limits._kernel(name, "gpu") for name in ("multiply_add", "stream")]
+    groups["other"] += [limits._kernel("multiply_matrices", "gpu")] * facts.xmx
     return {kernel: label for label, kernels in reversed(groups.items()) for kernel in kernels}
 
 
@@ -115,7 +120,7 @@ def compile_for(ocloc, chip, kernel, folder):
 def faults(kernel, label, assembly):
     if (expected := "#define XMX 1" in kernel.text) != bool(re.search(r"\bdpas", assembly)):
         yield "has no dpas" if expected else "has dpas"
-    if kernel.name == "matmul_dot" and FORMATS[label].quantized and "dp4a" not in assembly:
+    if kernel.name in ("matmul_dot", "matmul_decode") and FORMATS[label].quantized and "dp4a" not in assembly:
         yield "has no dp4a"
     # Where a chip has fp64, its compiler uses it to divide integers, so its input is what tells.
     if re.search(r"\bdouble\b", assembly):
