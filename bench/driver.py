@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from host_os import cache_folder
 from sycl_backend import Error
-from sycl_backend.system import cache_folder
 
 _LIBRARIES = "usr/lib/x86_64-linux-gnu"
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from gguf_io.errors import FileError
 from gguf_io.progress import Progress
+from host_os import remove_abandoned
 
 LISTING_TIMEOUT_SECONDS = 20
 
@@ -54,6 +55,9 @@ def download(repo: str, name: str, progress: Progress | None, folder: Path | Non
     """Download one file into `folder`, or else Hugging Face's own cache. The library locks it and moves it in whole."""
     import huggingface_hub
 
+    # The library starts a new partial file at each try, and one that was killed leaves its own behind.
+    blobs = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "blobs")
+    remove_abandoned((folder or blobs).rglob("*.incomplete"))
     with _explained(repo):
         bar = _progress_bar(f"Downloading {name}", progress)
         return Path(huggingface_hub.hf_hub_download(repo, name, local_dir=folder, tqdm_class=bar))

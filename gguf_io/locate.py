@@ -12,6 +12,7 @@ from gguf_io.errors import FileError
 from gguf_io.parts import part_names
 from gguf_io.progress import Progress
 from gguf_io.reader import read
+from host_os import cache_folder
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 CONVERTED_TYPE = "q8_0"
@@ -19,12 +20,6 @@ CONVERTED_TYPE = "q8_0"
 _QUANT_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 # The repository's file names are kept, so that which model a name means does not depend on what else is cached.
 _LISTING = ".listing"
-
-
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    # The XDG specification says to ignore a relative path.
-    return (Path(base) if os.path.isabs(base) else Path.home() / ".cache") / "syclama"
 
 
 def resolve(

@@ -3,6 +3,7 @@
 import mmap
 import os
 import stat
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,25 +20,68 @@ Default = TypeVar("Default")
 _KIND_NAMES = {int: "an integer", float: "a number", str: "a string", bool: "a boolean", list: "an array"}
 
 
+class _OpenFile:
+    """It stays the file that was opened, whatever takes its name later."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            status = path.stat()
+            if stat.S_ISDIR(status.st_mode):
+                raise FileError(f"{path}: this is a folder, not a GGUF file")
+            if not stat.S_ISREG(status.st_mode):
+                raise FileError(f"{path}: this is not a regular file, so it cannot be mapped")
+            if status.st_size == 0:
+                raise FileError(f"{path}: the file is empty")
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._status = os.fstat(self._descriptor)
+            self.contents = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise FileError(f"{path}: {error.strerror}") from error
+
+    def read(self, start: int, nbytes: int) -> np.ndarray:
+        data, done = np.empty(nbytes, np.uint8), 0
+        try:
+            while done < nbytes and (count := os.preadv(self._descriptor, [data[done:].data], start + done)):
+                done += count
+        except OSError as error:
+            raise FileError(f"{self.path}: {error.strerror}") from error
+        if done < nbytes:
+            raise FileError(f"{self.path}: the file has been cut short since it was opened")
+        return data
+
+    def check_unchanged(self) -> None:
+        then, now = self._status, os.fstat(self._descriptor)
+        # A writer can set the time of modification back, but not that of change, which losing its name moves too.
+        touched = now.st_ctime_ns != then.st_ctime_ns and now.st_nlink == then.st_nlink
+        if touched or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise FileError(f"{self.path}: the file has changed since it was opened")
+
+
 class TensorInfo:
     """One tensor. `shape` is in NumPy's order, row length last; `data` is a read-only flat view of its bytes."""
 
-    def __init__(self, name: str, entry: TensorEntry, contents: mmap.mmap) -> None:
+    def __init__(self, name: str, entry: TensorEntry, file: _OpenFile) -> None:
         self.name = name
         self.type = entry.type
         self.shape = entry.shape
         self.nbytes = entry.nbytes
-        self.data = np.frombuffer(contents, np.uint8, entry.nbytes, entry.start)
+        self.data = np.frombuffer(file.contents, np.uint8, entry.nbytes, entry.start)
         self._start = entry.start
-        self._contents = contents
+        self._file, self.path = file, file.path
 
     def __repr__(self) -> str:
         return f"TensorInfo({self.name!r}, {self.type}, {self.shape})"
 
+    def read(self, first: int = 0, nbytes: int | None = None) -> np.ndarray:
+        """A copy of some of its bytes. If the file was cut short this is an error, where touching `data` crashes."""
+        return self._file.read(self._start + first, self.nbytes - first if nbytes is None else nbytes)
+
     def release(self) -> None:
         """Take the tensor's pages out of this process's memory. `data` stays valid, and reads them again if used."""
         lead = self._start % mmap.PAGESIZE
-        self._contents.madvise(mmap.MADV_DONTNEED, self._start - lead, lead + self.nbytes)
+        self._file.contents.madvise(mmap.MADV_DONTNEED, self._start - lead, lead + self.nbytes)
 
 
 class GGUFFile:
@@ -45,6 +89,10 @@ class GGUFFile:
         self.path = path
         self.metadata = metadata
         self.tensors = tensors
+
+    def check_unchanged(self) -> None:
+        for file in {tensor._file for tensor in self.tensors.values()}:
+            file.check_unchanged()
 
     def require(self, key: str, kind: type[Kind]) -> Kind:
         """The value of `key` as an int, float, str, bool or list."""
@@ -76,9 +124,9 @@ def read(path: str | os.PathLike[str]) -> GGUFFile:
 
 
 def _read_one(path: Path) -> GGUFFile:
-    contents = _map(path)
-    metadata, entries = HeaderParser(path, contents).parse()
-    return GGUFFile(path, metadata, {name: TensorInfo(name, entry, contents) for name, entry in entries.items()})
+    file = _OpenFile(path)
+    metadata, entries = HeaderParser(path, file.contents).parse()
+    return GGUFFile(path, metadata, {name: TensorInfo(name, entry, file) for name, entry in entries.items()})
 
 
 def _join_parts(first: GGUFFile, count: int) -> GGUFFile:
@@ -111,18 +159,3 @@ def _part_paths(first: GGUFFile, count: int) -> list[Path]:
     if len(names) != count or names[0] != path.name:
         raise FileError(f"{path}: this is the first of {count} parts, so its name must end in {ending}")
     return [path.with_name(name) for name in names]
-
-
-def _map(path: Path) -> mmap.mmap:
-    try:
-        status = path.stat()
-        if stat.S_ISDIR(status.st_mode):
-            raise FileError(f"{path}: this is a folder, not a GGUF file")
-        if not stat.S_ISREG(status.st_mode):
-            raise FileError(f"{path}: this is not a regular file, so it cannot be mapped")
-        if status.st_size == 0:
-            raise FileError(f"{path}: the file is empty")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise FileError(f"{path}: {error.strerror}") from error

@@ -10,6 +10,7 @@ import numpy as np
 
 from gguf_io import layout
 from gguf_io.errors import FileError
+from host_os import remove_abandoned
 
 _VALUE_TYPES = {np.dtype(code): value_type for value_type, code in layout.SCALAR_FORMATS.items()}
 
@@ -53,8 +54,10 @@ def _replacing(path: Path) -> Iterator[Path]:
     try:
         if target.exists() and not target.is_file():
             raise FileError(f"{path}: this is a folder or a device; name a file to write")
-        yield partial
-        partial.replace(target)
+        remove_abandoned(target.parent.glob(".syclama-*.part"))
+        with partial.open("wb"):  # while it is open, no other process takes it for abandoned
+            yield partial
+            partial.replace(target)
     except OSError as error:
         raise FileError(f"{path}: cannot write it: {error.strerror}") from error
     finally:

@@ -11,9 +11,11 @@ INLINE float16 still_open(global const float *scores, int at, int n_experts, flo
 }
 
 // A crew takes a token's best experts, and their shares: a softmax over those alone. Ungrouped, a choice is a stretch.
-TASK void choose(int task, global const float *scores, int stride, int n_experts, int n_used, int grouped, ROUTES_PARAMETERS) {
+TASK void choose(int task, global const float *scores, int stride, int n_experts, int n_used, int grouped, ROUTES_PARAMETERS,
+                 int is_padded, global const int *real_count) {
     const int first = task / CREW * n_used;
-    scores += (size_t)(task / CREW) * stride;
+    // Padding goes to the experts of the last real token, whose weights are read anyway.
+    scores += (size_t)(is_padded ? min(task / CREW, *real_count - 1) : task / CREW) * stride;
     float last_score = INFINITY, top = 0, total = 0;
     int last = -1;
     ROLLED for (int choice = first; choice < first + n_used; choice++) {

@@ -3,7 +3,7 @@
 from functools import cache
 from itertools import accumulate as running_sums
 
-from graphs.rows import Rows
+from graphs.rows import Rows, real_count
 from sycl_backend import Argument, DeviceFacts, Kernel, Recording, Scratch, read_cl, round_up
 
 CPU_TILE, DOT_TILE, XMX_TILE = 4, 8, 32  # choices that each kind of matmul takes at a time
@@ -58,6 +58,7 @@ def route(recording: Recording, scores: Rows, n_used: int) -> Routes:
         n_experts=n_experts,
         n_used=n_used,
         grouped=routes.tile > 1,
+        **real_count(scores.count),
         **routes.arguments,
     )
     if routes.tile > 1:

@@ -2,9 +2,26 @@
 
 from dataclasses import dataclass, replace
 
-from sycl_backend import Pointer, Scratch, round_up
+from sycl_backend import Argument, Pointer, Scratch, round_up
 
 ROW_STEP = 32  # rows, and the matrices that make them, are padded to this, so that matmul has no edge cases
+
+
+class RoundedCount(int):
+    """A count of rows of which the last few are padding. The int at `real_at` says how many are not, at each replay."""
+
+    real_at: Pointer
+
+    def __new__(cls, count: int, real_at: Pointer) -> "RoundedCount":
+        self = super().__new__(cls, count)
+        self.real_at = real_at
+        return self
+
+
+def real_count(count: int) -> dict[str, Argument]:
+    """The arguments of a kernel that spares itself the work on padding."""
+    real = count.real_at if isinstance(count, RoundedCount) else None
+    return {"is_padded": real is not None, "real_count": real}
 
 
 @dataclass(frozen=True)

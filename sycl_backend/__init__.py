@@ -1,15 +1,20 @@
 """The device: discovery, memory, building and launching kernels, and the oneDNN binding."""
 
-from sycl_backend.arena import Arena
-from sycl_backend.backend import Backend, default_backend, open_device
-from sycl_backend.device import Device
-from sycl_backend.errors import Error
-from sycl_backend.facts import DeviceFacts
-from sycl_backend.memory import Buffer, Place, Pointer, Scratch, ceil_div, footprint, format_bytes, round_up
-from sycl_backend.recording import Argument, HostStep, Recording
-from sycl_backend.replay import Replay
-from sycl_backend.source import Kernel, constants, read_cl, scoped, xmx_code
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from sycl_backend.system import register_cpu_runtime
+
+if TYPE_CHECKING:
+    from sycl_backend.arena import Arena
+    from sycl_backend.backend import Backend, default_backend, open_device
+    from sycl_backend.device import Device
+    from sycl_backend.errors import Error
+    from sycl_backend.facts import DeviceFacts
+    from sycl_backend.memory import Buffer, Place, Pointer, Scratch, ceil_div, footprint, format_bytes, round_up
+    from sycl_backend.recording import Argument, HostStep, Recording
+    from sycl_backend.replay import Replay
+    from sycl_backend.source import Kernel, constants, read_cl, scoped, xmx_code
 
 __all__ = [
     "Arena",
@@ -37,6 +42,29 @@ __all__ = [
     "scoped",
     "xmx_code",
 ]
+
+# Each loads on first use, since `import syclama` needs none of them.
+_NAMES_BY_MODULE = {
+    "arena": "Arena",
+    "backend": "Backend default_backend open_device",
+    "device": "Device",
+    "errors": "Error",
+    "facts": "DeviceFacts",
+    "memory": "Buffer Place Pointer Scratch ceil_div footprint format_bytes round_up",
+    "recording": "Argument HostStep Recording",
+    "replay": "Replay",
+    "source": "Kernel constants read_cl scoped xmx_code",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names.split():
+                globals()[name] = getattr(import_module(f"sycl_backend.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'sycl_backend' has no attribute {name!r}")
+
 
 # No runtime starts here. But whoever starts one, dpnp perhaps, makes the OpenCL loader read its drivers for good.
 register_cpu_runtime()

@@ -1,6 +1,7 @@
 """The machine's devices, with the compiler that builds for them and the folder that keeps what they found."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -8,12 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import host_os
 from sycl_backend import cards, system
 from sycl_backend.compiler import Compiler
 from sycl_backend.device import Device
 from sycl_backend.discovery import Found, as_asked, preference, read_facts, with_kernels
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
+from sycl_backend.locking import in_turn
 
 
 def _limited(facts: DeviceFacts, threads: int | None) -> DeviceFacts:
@@ -41,10 +44,11 @@ class Backend:
         self._folder, self._read_facts = folder, read_facts
         self.compiler = compiler or Compiler(self.folder / "kernels")
         self._opened: dict[Hashable, Device] = {}
+        self._lock = threading.RLock()
 
     @property
     def folder(self) -> Path:
-        return self._folder or system.cache_folder()
+        return self._folder or host_os.cache_folder()
 
     @cached_property
     def _survey(self) -> tuple[tuple[Found, ...], list[str]]:
@@ -99,6 +103,7 @@ class Backend:
         usual = handle.sycl_platform.default_context
         return usual if usual.device_count == 1 else dpctl.SyclContext([handle])
 
+    @in_turn
     def opened(self, handle: Any, facts: DeviceFacts, context: Any = None, chip: str | None = None) -> Device:
         if (key := (handle, facts, context)) not in self._opened:
             self._opened[key] = Device(handle, facts, self, context=context, chip=chip)
@@ -124,11 +129,13 @@ class Backend:
 
 
 _default: Backend | None = None
+_making_default = threading.Lock()
 
 
 def default_backend() -> Backend:
     """The one behind a device's name, where no opened device is handed in."""
-    return _default or use_backend(Backend())
+    with _making_default:
+        return _default or use_backend(Backend())
 
 
 def use_backend(backend: Backend) -> Backend:

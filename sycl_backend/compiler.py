@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from sycl_backend import program, system
 from sycl_backend.commands import BuildFailure, Commands
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
+from sycl_backend.locking import in_turn
 from sycl_backend.source import Kernel
 from sycl_backend.storage import Shelf, digest
 
@@ -76,6 +78,7 @@ class Programs:
     def __init__(self, compiler: Compiler, commands: Commands, facts: DeviceFacts) -> None:
         self._compiler, self._commands, self._facts = compiler, commands, facts
         self._recent: OrderedDict[frozenset[Kernel], Program] = OrderedDict()
+        self._lock = threading.RLock()
 
     def _build(self, kernels: Sequence[Kernel]) -> Program:
         return self._compiler.build(self._commands, self._facts, kernels)
@@ -87,6 +90,7 @@ class Programs:
             self._recent.popitem(last=False)
         return built
 
+    @in_turn
     def containing(self, kernels: Iterable[Kernel]) -> Program:
         """A program with all of `kernels`: any number of them in the cpu family, one in the gpu family."""
         ordered = list(dict.fromkeys(kernels))
@@ -95,6 +99,7 @@ class Programs:
             key = next((key for key in reversed(self._recent) if wanted <= key), wanted)
         return self._keep(self._recent.get(key) or self._build(ordered))
 
+    @in_turn
     def prepare(self, kernels: Iterable[Kernel]) -> list[Program]:
         """Build what `kernels` need now, so that the recordings that use some of them share one program."""
         if self._facts.family == "cpu":

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import threading
 import warnings
 import weakref
 from collections import deque
@@ -17,6 +18,7 @@ from sycl_backend.commands import Commands, Event
 from sycl_backend.compiler import Programs
 from sycl_backend.errors import Error, Shortage
 from sycl_backend.facts import DeviceFacts
+from sycl_backend.locking import in_turn
 from sycl_backend.memory import Buffer, Place, borrowed, footprint, format_bytes, pack
 from sycl_backend.opencl_commands import OpenClCommands
 from sycl_backend.profile import Profile
@@ -64,6 +66,7 @@ class Device:
             SyclCommands(self.queue, facts.name, chip) if chip else OpenClCommands(self.queue, facts.name)
         )
         self.programs = Programs(self.backend.compiler, self.commands, facts)
+        self.lock = self._lock = threading.RLock()  # for each use of the queue, so that threads may share it
         self.allocated_bytes = 0
         self.setbacks: dict[str, str] = {}  # variants that failed in use, each with its cause
         self._running: deque[tuple[Event, object]] = deque()
@@ -89,6 +92,7 @@ class Device:
         if nbytes > (free := self.free_bytes()):
             raise self.shortage(nbytes, free, purpose, remedy)
 
+    @in_turn
     def allocate(self, buffers: Sequence[Buffer], purpose: str = "this operation") -> None:
         """Back `buffers` with as few allocations as the device's limit allows."""
         limit = self.facts.max_allocation_bytes
@@ -154,6 +158,7 @@ class Device:
             piece = array[first : first + TRANSFER_BYTES]
             yield piece, _bytes_at(self._transit.address, piece.size), place.at(first)
 
+    @in_turn
     def write(self, place: Place, array: np.ndarray) -> None:
         """Copy `array` in, after all queued work. It returns when done, so the caller may overwrite the array."""
         source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -164,6 +169,7 @@ class Device:
             transit[:] = piece
             self._transfer(target, self._transit, piece.size)
 
+    @in_turn
     def read_into(self, array: np.ndarray, place: Place) -> None:
         """Fill the contiguous `array`, after all queued work."""
         target = array.reshape(-1).view(np.uint8)
@@ -186,17 +192,20 @@ class Device:
         self.read_into(array, place)
         return array
 
+    @in_turn
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         if self.facts.family == "cpu":
             return self.write(target, self._host_view(source, nbytes))
         self.retain(self.commands.copy(target.at(0), source.at(0), nbytes), (target, source))
 
+    @in_turn
     def retain(self, event: Event, owner: object) -> None:
         """Keep `owner`, and so all memory that it refers to, until `event` is complete."""
         self._running.append((event, owner))
         while len(self._running) > 1 and self._running[0][0].is_complete():
             self._running.popleft()
 
+    @in_turn
     def wait(self) -> None:
         if self._running:
             self.commands.finish()

@@ -40,7 +40,7 @@ class Replay:
     def run(self) -> None:
         """Queue the steps. They may still be running when this returns."""
         device, event = self._device, None
-        with self._arena.lend() as events:
+        with device.lock, self._arena.lend() as events:
             try:
                 for stretch in self._stretches:
                     event = None

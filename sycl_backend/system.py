@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 from collections.abc import Iterator
@@ -17,6 +16,9 @@ GPU_DRIVER_ADVICE = (
     "Fedora and Arch) and add your user to the render group"
 )
 HUGE_PAGE = 2 << 20
+# Where it is mounted, the files of its limit and its use, and what starts the keys of its page cache.
+_CGROUP_V1 = "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+_CGROUP_V2 = "sys/fs/cgroup", "memory.max", "memory.current", ""
 
 _LIBRARIES = {
     "cpu_runtime": "libintelocl.so",
@@ -81,21 +83,6 @@ def foreign_opencl_loader() -> str | None:
     return next((str(p) for p in mapped if p.name.startswith("libOpenCL.") and p.parent != _library_folder()), None)
 
 
-def cache_folder() -> Path:
-    named = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (named if named.is_absolute() else Path.home() / ".cache") / "syclama"
-
-
-@contextlib.contextmanager
-def sole_use(path: Path) -> Iterator[None]:
-    """Wait until no other process holds the lock `path`. One that dies lets go. Without a folder there is no lock."""
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(held.enter_context(path.open("w")), fcntl.LOCK_EX)
-        yield
-
-
 def _proc_field(file: str, key: str) -> list[str]:
     with open(f"/proc/{file}") as lines:
         return next(line.partition(":")[2].split() for line in lines if line.startswith(key))
@@ -105,13 +92,26 @@ def cpu_flags() -> frozenset[str]:
     return frozenset(_proc_field("cpuinfo", "flags"))
 
 
-def available_memory() -> int:
+def _container_room(root: Path) -> Iterator[int]:
+    """What is left under the limit of this process's control group, and of each one above it."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit, used, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+        # Inside a container the mount is the group itself, and the longer paths do not exist.
+        for ancestor in (own := Path(group.lstrip("/")), *own.parents):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no such group, or no limit
+                folder = root / mount / ancestor
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                droppable = sum(int(counts[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
+                yield max(0, int((folder / limit).read_text()) - int((folder / used).read_text()) + droppable)
+
+
+def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be allocated without swapping or passing a container's limit."""
     available = int(_proc_field("meminfo", "MemAvailable")[0]) << 10
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        return min(available, int(text))
-    return available
+    return min([available, *_container_room(root)]) if (root / "proc/self/cgroup").exists() else available
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:

@@ -1,12 +1,15 @@
-"""The runtime's way into gguf_io."""
+"""The runtime's way to files: models through gguf_io, and text."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import gguf_io
 from dequant import FORMATS
-from sycl_backend import Error
+from sycl_backend import Error, format_bytes
+
+MAX_TEXT_BYTES = 16 << 20
 
 # A repository's files, best first, each with the weight type that it needs.
 _QUANTIZATIONS = {"Q4_K_M": "q4_k", "Q8_0": "q8_0", "Q4_0": "q4_0", "F16": "f16", "BF16": "bf16"}
@@ -29,3 +32,18 @@ def open_model_file(
     prefer = tuple(label for label, needs in _QUANTIZATIONS.items() if needs in FORMATS)
     locate = gguf_io.fetch if repository else gguf_io.resolve
     return gguf_io.read(locate(os.fspath(name), progress, prefer))
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise Error(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text.encode()) > MAX_TEXT_BYTES:
+        raise Error(f"{path} is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}")
+    if "\0" in text:
+        raise Error(f"{path} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
+    return text

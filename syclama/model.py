@@ -1,26 +1,27 @@
-"""A loaded model."""
+"""A model on its devices, and the one way to get it there."""
 
 import os
 from collections.abc import Sequence
 from functools import cached_property
 
-from sycl_backend import Device, open_device
+from gguf_io import Progress
 from syclama.context import Context
 from syclama.files import open_model_file
-from syclama.models import describe
+from syclama.layers.network import Network
+from syclama.options import default
+from syclama.placement import Devices, Placement
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import layout_for
-from syclama.runtime.layout import Settings
-from syclama.runtime.network import Network
+from syclama.runtime.layout import Layout
+from syclama.runtime.settings import Settings
 from syclama.tokenizer import Tokenizer
 
 
 class Model:
     """Weights on a device, which all of its contexts share. `syclama.load` makes one."""
 
-    def __init__(self, network: Network, device: Device) -> None:
-        network.weights.upload(device)
-        self._network, self._device = network, device
+    def __init__(self, network: Network, devices: Devices) -> None:
+        self._network, self._devices, self._device = network, devices, devices.device
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -42,24 +43,38 @@ class Model:
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
 
+    def _layout(self, settings: Settings, progress: Progress | None = None) -> Layout:
+        return layout_for(self._device, self._network, settings, progress)
+
+    def _engine(self, layout: Layout) -> Engine:
+        """Allocate a context, and load the weights if that is still to do, once both are known to fit."""
+        return self._devices.load(layout)
+
     def context(
         self,
-        n_ctx: int = 4096,
-        type_k: str = "f16",
-        type_v: str = "f16",
-        n_ubatch: int = 512,
-        attn: str = "auto",
-        workspace_mib: float = 256,
-        rotate_kv: bool = True,
+        n_ctx: int = default("n_ctx"),
+        type_k: str = default("type_k"),
+        type_v: str = default("type_v"),
+        n_ubatch: int = default("n_ubatch"),
+        attn: str = default("attn"),
+        workspace_mib: float = default("workspace_mib"),
+        rotate_kv: bool = default("rotate_kv"),
     ) -> Context:
         """Allocate a cache for `n_ctx` tokens, and all working memory."""
         settings = Settings.parse(n_ctx, type_k, type_v, n_ubatch, attn, workspace_mib, rotate_kv)
-        return Context(
-            Engine(self._device, layout_for(self._device, self._network, settings)), lambda: self._tokenizer.end_ids
-        )
+        return Context(self._engine(self._layout(settings)), lambda: self._tokenizer.end_ids)
+
+
+def open_model(
+    name: str | os.PathLike[str], placement: Placement, repository: bool = False, progress: Progress | None = None
+) -> Model:
+    """Checked and sized, with no weight read yet."""
+    devices = Devices(placement)
+    return Model(devices.describe(open_model_file(name, repository, progress)), devices)
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> Model:
     """Load a GGUF file or a Hugging Face repository (OWNER/MODEL[:QUANT]) onto `device`, or onto the best one."""
-    opened = open_device(device)
-    return Model(describe(open_model_file(path), opened.facts), opened)
+    model = open_model(path, Placement.of({"device": device}))
+    model._devices.upload(model._network)
+    return model

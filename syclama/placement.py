@@ -1,31 +1,33 @@
 """Laying a model out over devices: on one, on a card with the CPU's help, or across ranks."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from gguf_io import GGUFFile
 from sycl_backend import Backend, Device, DeviceFacts, Error, default_backend
+from syclama import options
+from syclama.layers.network import AttentionState, Network
 from syclama.models import describe
+from syclama.options import ALL_LAYERS, MAX_RANKS
 from syclama.ranks import launch
 from syclama.ranks.devices import device_for
 from syclama.ranks.follower import follow
 from syclama.ranks.group import Group, LeadingEngine
-from syclama.ranks.wire import Seat
+from syclama.ranks.wire import RankId
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import require_room
 from syclama.runtime.layout import Layout
-from syclama.runtime.network import AttentionState, Network
-from syclama.runtime.part import Indivisible, Offload, Part
-
-MAX_RANKS = 64
+from syclama.weights.share import Indivisible, Offload, Share
 
 
 @dataclass(frozen=True)
 class Placement:
-    """What the flags ask for."""
+    """What `PlacementOptions` ask for."""
 
-    devices: tuple[str, ...] = ()
+    devices: tuple[str | Device, ...] = ()
     threads: int | None = None
     split: Literal["none", "tensor", "context"] = "none"
     n_ranks: int = 1
@@ -33,15 +35,31 @@ class Placement:
     cpu_mixtures: int = 0
     backend: Backend = field(default_factory=default_backend)
 
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Placement":
+        asked = options.checked(options.PlacementOptions, given)
+        device, ranks = asked["device"], asked["ranks"]
+        devices = () if device is None else (device,) if isinstance(device, Device) else re.split("[,/]", str(device))
+        split = asked["split_mode"] or ("tensor" if ranks else "none")
+        n_ranks = ranks or max(len(devices), 1)
+        if len(devices) > 1 and n_ranks != len(devices):
+            raise Error(f"--ranks {n_ranks} does not suit the {len(devices)} devices of -dev")
+        if n_ranks > 1 and split == "none":
+            raise Error(f"{n_ranks} devices or ranks need -sm tensor or -sm context")
+        if split != "none" and n_ranks == 1 and not ranks and launch.mpi_size() == 1:
+            raise Error(f"-sm {split} needs several ranks: name devices with -dev A,B, or use --ranks N or mpiexec")
+        cpu_mixtures = ALL_LAYERS if asked["cpu_moe"] else asked["n_cpu_moe"]
+        return cls(tuple(devices), asked["threads"], split, n_ranks, asked["n_gpu_layers"], cpu_mixtures)  # type: ignore[arg-type]
+
     @property
-    def names(self) -> tuple[str, ...]:
+    def names(self) -> tuple[str | Device, ...]:
         return self.devices or (("cpu",) if self.gpu_layers == 0 else ())
 
-    def device_at(self, seat: Seat) -> Device:
-        return device_for(self.backend, seat, self.names, self.threads)
+    def device_at(self, rank_id: RankId) -> Device:
+        return device_for(self.backend, rank_id, self.names, self.threads)
 
-    def part_for(self, file: GGUFFile, facts: DeviceFacts, rank: int = 0) -> Network:
-        """The part of the model that `rank` holds on a device like `facts`."""
+    def share_for(self, file: GGUFFile, facts: DeviceFacts, rank: int = 0) -> Network:
+        """The share of the model that `rank` holds on a device like `facts`."""
         whole = describe(file, facts)
         offload = self._offload(whole)
         if self.n_ranks > 1:
@@ -50,8 +68,8 @@ class Placement:
             return self._divided(file, facts, rank)
         if not any(offload):
             return whole
-        network = describe(file, facts, Part(offload=offload))
-        network.host = describe(file, self.backend.host_facts(self.threads), Part(offload=offload, is_host=True))
+        network = describe(file, facts, Share(offload=offload))
+        network.host = describe(file, self.backend.host_facts(self.threads), Share(offload=offload, is_host=True))
         return network
 
     def _offload(self, whole: Network) -> Offload:
@@ -66,12 +84,12 @@ class Placement:
     def _divided(self, file: GGUFFile, facts: DeviceFacts, rank: int) -> Network:
         def divides(size: int) -> bool:
             try:
-                return bool(describe(file, facts, Part(self.split, 0, size)))
+                return bool(describe(file, facts, Share(self.split, 0, size)))
             except Indivisible:
                 return False
 
         try:
-            return describe(file, facts, Part(self.split, rank, self.n_ranks))
+            return describe(file, facts, Share(self.split, rank, self.n_ranks))
         except Indivisible as obstacle:
             counts = ", ".join(str(size) for size in range(2, MAX_RANKS + 1) if divides(size))
             advice = f"the rank counts that work are {counts}" if counts else "no count of ranks above 1 works"
@@ -83,31 +101,33 @@ class Devices:
 
     def __init__(self, placement: Placement) -> None:
         self._connections = None
-        self.seat = Seat(0, placement.n_ranks, 0, placement.n_ranks)
+        self.rank_id = RankId(0, placement.n_ranks, 0, placement.n_ranks)
         if placement.split != "none" and launch.mpi_size() > 1:
-            self.seat, self._connections = launch.meet_through_mpi()
-            if self.seat.rank:
-                follow(self.seat, *self._connections)
-            placement = replace(placement, n_ranks=self.seat.size)
+            self.rank_id, self._connections = launch.meet_through_mpi()
+            if self.rank_id.rank:
+                follow(self.rank_id, *self._connections)
+            placement = replace(placement, n_ranks=self.rank_id.size)
             self.group  # noqa: B018 - from here on, the others must be dismissed when this process ends
         self.placement = placement
-        self.device = placement.device_at(self.seat)
+        self.device = placement.device_at(self.rank_id)
         self.descriptions = [self.device.facts.describe()]
         self._models: dict[int, int] = {}
 
     @cached_property
     def group(self) -> Group:
         if self._connections is not None:
-            return Group(self.seat, self._connections)
-        connections, children = zip(*launch.start_followers(self.seat.size), strict=True)
-        return Group(self.seat, list(connections), children)
+            return Group(self.rank_id, self._connections)
+        connections, children = zip(*launch.start_followers(self.rank_id.size), strict=True)
+        return Group(self.rank_id, list(connections), children)
 
     def describe(self, file: GGUFFile) -> Network:
-        return self.placement.part_for(file, self.device.facts)
+        return self.placement.share_for(file, self.device.facts)
 
     def upload(self, network: Network) -> None:
-        """Each rank and device loads its own part."""
-        if self.seat.size > 1:
+        """Each rank and device loads its own share, once."""
+        if network.weights.is_loaded:
+            return
+        if self.rank_id.size > 1:
             self._models[id(network)] = number = self.group.number_for(network)
             path = str(network.weights.file.path.absolute())
             self.group.tell("model", number, path, self.placement.split, self.placement.names, self.placement.threads)
@@ -115,19 +135,24 @@ class Devices:
         if network.host:
             network.host.weights.upload(self.device.backend.host(network.host.weights.facts))
             self.descriptions[1:] = [f"with {network.host.weights.facts.describe()}"]
-        if self.seat.size > 1:
+        if self.rank_id.size > 1:
             self.descriptions[1:] = self.group.answers()
 
     def engine(self, layout: Layout) -> Engine:
-        if self.seat.size == 1:
+        if self.rank_id.size == 1:
             return Engine(self.device, layout)
         return LeadingEngine(self.device, layout, self.group, self._models[id(layout.network)])
 
     def load(self, layout: Layout) -> Engine:
         """Load the weights and allocate the context, if both fit."""
-        require_room(self.device, layout, layout.network.weights.nbytes)
+        require_room(self.device, layout, 0 if layout.network.weights.is_loaded else layout.network.weights.nbytes)
         self.upload(layout.network)
         return self.engine(layout)
 
+    def close(self) -> None:
+        """Dismiss the other ranks."""
+        if "group" in vars(self):
+            self.group.close()
+
     def __str__(self) -> str:
-        return ", ".join(self.descriptions) + (f", split by {self.placement.split}" if self.seat.size > 1 else "")
+        return ", ".join(self.descriptions) + (f", split by {self.placement.split}" if self.rank_id.size > 1 else "")

@@ -1,19 +1,17 @@
 """Choosing the next token from logits, with llama.cpp's samplers in llama.cpp's order."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
 from sycl_backend.errors import Error
-from syclama.checks import whole_number, whole_numbers
+from syclama.checks import whole_numbers
+from syclama.options import SamplingOptions, checked
 
 # Logits are dealt into this many groups, whose maxima bound the k-th largest logit from below.
 _GROUPS = 1024
-_LARGEST = 1e6  # penalty or bias, with which logits stay finite
-
-_INTEGER = (int, np.integer)
-_NUMBER = (*_INTEGER, float, np.floating)
 
 
 class Sampler:
@@ -23,52 +21,33 @@ class Sampler:
     a random one. Before all that, `logit_bias` is added, and the last `repeat_last_n` tokens (-1: all) are penalized.
     """
 
-    def __init__(
-        self,
-        temperature: float = 0.8,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
-        seed: int | None = None,
-        *,
-        repeat_penalty: float = 1.0,
-        repeat_last_n: int = 64,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
-        logit_bias: Mapping[int, float] | None = None,
-    ) -> None:
-        if not isinstance(temperature, _NUMBER) or not 0 <= temperature < math.inf:
-            raise Error(f"the temperature is {temperature!r}, and should be 0 (greedy) or more")
-        if not isinstance(top_k, _INTEGER) or top_k < 0:
-            raise Error(f"top-k is {top_k!r}, and should be a whole number, 0 (off) or more")
-        for name, value in (("top-p", top_p), ("min-p", min_p)):
-            if not isinstance(value, _NUMBER) or not 0 <= value <= 1:
-                raise Error(f"{name} is {value!r}, and should be between 0 and 1")
-        if seed is not None and (not isinstance(seed, _INTEGER) or seed < -1):
-            raise Error(f"the seed is {seed!r}, and should be a whole number, 0 or more, or -1 for a random one")
-        if not isinstance(repeat_penalty, _NUMBER) or not 1 / _LARGEST <= repeat_penalty <= _LARGEST:
-            raise Error(f"the repeat penalty is {repeat_penalty!r}, and should be above 0, with 1 for none")
-        for name, value in (("presence", presence_penalty), ("frequency", frequency_penalty)):
-            if not isinstance(value, _NUMBER) or not abs(value) <= _LARGEST:
-                raise Error(f"the {name} penalty is {value!r}, and should be a moderate number, with 0 for none")
-        self._penalties = repeat_penalty, presence_penalty, frequency_penalty
-        self._repeat_last_n = whole_number("the number of tokens to penalize", repeat_last_n, -1)
-        self.penalizes = self._penalties != (1, 0, 0) and repeat_last_n != 0
-        if not isinstance(logit_bias := logit_bias or {}, Mapping):
-            raise Error(f"the logit bias is {type(logit_bias).__name__}, and should map tokens to numbers")
-        for token, bias in logit_bias.items():
-            if not isinstance(bias, _NUMBER) or not (bias == -math.inf or abs(bias) <= _LARGEST):
-                raise Error(f"the bias of token {token} is {bias!r}, and should be a moderate number or minus infinity")
-        self._biased = np.array(whole_numbers("biased token", logit_bias, 1 << 30), np.int64)
-        self._biases = np.array(list(logit_bias.values()), np.float32)
-        self.temperature = temperature
-        self.top_k = top_k
-        self.top_p = top_p
-        self.min_p = min_p
-        self._random = np.random.default_rng(None if seed == -1 else seed)
+    def __init__(self, *leading: Any, **given: Unpack[SamplingOptions]) -> None:
+        """The first few of the options may come by position."""
+        asked = checked(SamplingOptions, given, leading)
+        self.temperature, self.top_k, self.top_p, self.min_p = (
+            asked[n] for n in ("temperature", "top_k", "top_p", "min_p")
+        )
+        self._penalties = asked["repeat_penalty"], asked["presence_penalty"], asked["frequency_penalty"]
+        self._repeat_last_n = asked["repeat_last_n"]
+        self.penalizes = self._penalties != (1, 0, 0) and self._repeat_last_n != 0
+        biases = asked["logit_bias"] or {}
+        self._biased, self._biases = np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32)
+        self._random = np.random.default_rng(None if asked["seed"] == -1 else asked["seed"])
+        self._history: Sequence[int] = ()
+        self._counted, self._counts = range(0), np.zeros(0, np.int32)  # a stretch of the history, and its tokens
 
     def check_vocabulary(self, n_vocab: int) -> None:
         whole_numbers("biased token", self._biased, n_vocab - 1)
+
+    def _recent(self, history: Sequence[int], n_vocab: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens to penalize, and how often each came. Only what changed since the last call is counted."""
+        start = 0 if self._repeat_last_n < 0 else max(0, len(history) - self._repeat_last_n)
+        if history is not self._history or not start <= self._counted.stop <= len(history):
+            self._history, self._counted, self._counts = history, range(start, start), np.zeros(n_vocab, np.int32)
+        np.add.at(self._counts, np.array(history[self._counted.stop :], np.int64), 1)
+        np.subtract.at(self._counts, np.array(history[self._counted.start : start], np.int64), 1)
+        self._counted, tokens = range(start, len(history)), np.flatnonzero(self._counts != 0)
+        return tokens, self._counts[tokens]
 
     def _adjusted(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
         penalizes = self.penalizes and len(history)
@@ -78,13 +57,16 @@ class Sampler:
         logits[self._biased] += self._biases
         if penalizes:
             repeat, presence, frequency = self._penalties
-            tokens, counts = np.unique(history[-max(self._repeat_last_n, 0) :], return_counts=True)
+            tokens, counts = self._recent(history, len(logits))
             own = logits[tokens]
             logits[tokens] = np.where(own > 0, own / repeat, own * repeat) - presence - frequency * counts
         return logits
 
     def sample(self, logits: np.ndarray, history: Sequence[int] = ()) -> int:
-        """The token after `history`, from logits that are left unchanged. A logit of minus infinity is never chosen."""
+        """The token after `history`, from logits that are left unchanged. A logit of minus infinity is never chosen.
+
+        A list that was the last call's `history` may only have grown since.
+        """
         if logits.ndim != 1 or logits.size == 0:
             raise Error(f"the logits have shape {logits.shape}, and should be one row")
         logits = self._adjusted(logits, history)

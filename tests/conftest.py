@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import gguf_io
-from sycl_backend import Backend, default_backend, system
+import host_os
+from sycl_backend import Backend, default_backend
 from sycl_backend.backend import use_backend
 from sycl_backend.compiler import Compiler
 from tests.support.building import QuickCompiler
@@ -24,7 +25,7 @@ def pytest_configure(config):
     # Two workers share the cores, and the oracles' threads would spin against each other.
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LLAMA_ARG_THREADS"):
         os.environ.setdefault(name, "1")
-    os.environ.setdefault("SYCLAMA_ARC_DRIVER", str(system.cache_folder() / "arc-driver"))
+    os.environ.setdefault("SYCLAMA_ARC_DRIVER", str(host_os.cache_folder() / "arc-driver"))
     compiler = Compiler if config.getoption("exhaustive") else QuickCompiler
     use_backend(Backend(compiler(config.cache.mkdir("kernels"))))
 
@@ -87,7 +88,7 @@ def llama_cpp(program):
 
 @pytest.fixture(autouse=True)
 def no_remembered_trials(monkeypatch, tmp_path):
-    monkeypatch.setattr("sycl_backend.system.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("host_os.cache_folder", lambda: tmp_path)
 
 
 @pytest.fixture(scope="session")

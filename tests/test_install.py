@@ -1,20 +1,28 @@
-"""An installed copy runs the main job. It borrows this environment's dependencies, which take minutes to install."""
+"""An installed copy runs the main job with the declared dependencies alone."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tomllib
+import venv
+from importlib import metadata
 from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.models import PROSE, SMOLLM
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ("sycl_backend", "dequant", "graphs", "gguf_io", "syclama")
+PACKAGES = ("host_os", "sycl_backend", "dequant", "graphs", "gguf_io", "syclama")
 COMMAND = f"run -hf {SMOLLM} -f long-prompt.txt -c 8192 -ctk q8_0 -ctv q8_0 -n 64"
+CHAT = f"""import syclama
+print(syclama.LLM({SMOLLM!r}).chat("Is snow white?", schema={{"type": "boolean"}}, temperature=0).text)"""
 DEVICE_VARIABLE = re.compile(r"SYCL|OPENCL|ONEAPI|DNNL|^O?CL_|^LD_LIBRARY_PATH$")
 
 
@@ -32,6 +40,31 @@ def checked(*command, **options):
     return result
 
 
+def needed(requirements, extras=frozenset(), seen=None):
+    seen = {} if seen is None else seen
+    for requirement in map(Requirement, requirements):
+        applies = not requirement.marker or any(requirement.marker.evaluate({"extra": e}) for e in {"", *extras})
+        if applies and (key := (requirement.name, *requirement.extras)) not in seen:
+            seen[key] = metadata.distribution(requirement.name)
+            needed(seen[key].requires or (), requirement.extras, seen)
+    return seen.values()
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Of a new environment, with links to this one's copies of the dependencies, which take minutes to install."""
+    prefix, packages = tmp_path_factory.mktemp("environment"), Path(sysconfig.get_path("purelib"))
+    venv.create(prefix, symlinks=True)
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
+    names = {file if file.parts[0] == ".." else file.parts[0] for each in needed(declared) for file in each.files}
+    for original in {Path(os.path.normpath(packages / name)) for name in names}:
+        link = prefix / original.relative_to(sys.prefix)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(original)
+    assert subprocess.run([prefix / "bin/python", "-I", "-c", "import pytest"], capture_output=True).returncode
+    return prefix / "bin/python"
+
+
 def wheel(folder):
     checked(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT, cwd=folder)
     (built,) = folder.glob("*.whl")
@@ -43,7 +76,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_runs_from_anywhere(source, tmp_path, user_cache):
+def test_an_installed_copy_runs_from_anywhere(source, python, tmp_path, user_cache):
     installed, elsewhere = tmp_path / "installed", tmp_path / "elsewhere"
     checked(sys.executable, "-m", "pip", "install", "--no-deps", "--target", installed, source(tmp_path))
     elsewhere.mkdir()
@@ -57,12 +90,15 @@ def test_an_installed_copy_runs_from_anywhere(source, tmp_path, user_cache):
         "HF_HOME": huggingface_hub.constants.HF_HOME,
     }
 
-    result = checked(installed / "bin" / "syclama", *COMMAND.split(), cwd=elsewhere, env=environment)
+    result = checked(python, installed / "bin" / "syclama", *COMMAND.split(), cwd=elsewhere, env=environment)
 
     assert re.match(r"\W*\w", result.stdout)
     assert int(re.search(r"^prompt: (\d+) tokens", result.stderr, re.MULTILINE)[1]) > 1024
     assert 1 <= int(re.search(r"^generation: (\d+) tokens", result.stderr, re.MULTILINE)[1]) <= 64
     assert len(list(user_cache.rglob("*.gguf"))) == 1
+    assert (installed / "syclama/py.typed").exists()
+    answer = checked(python, "-c", CHAT, cwd=elsewhere, env=environment).stdout
+    assert json.loads(answer) in (True, False)
     for package in PACKAGES:
         assert f"{installed / package}/__init__.py" in result.stderr
         assert not re.search(rf"{re.escape(str(ROOT / package))}/\S+\.py", result.stderr)

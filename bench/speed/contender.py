@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syclama.runtime.engine import Batch, Engine
-from syclama.runtime.layout import PAGE_SIZE
-from syclama.runtime.part import Part
+from syclama.runtime.batch import Input
+from syclama.runtime.engine import Engine
+from syclama.weights.share import Share
 
 # A deep cache is one evaluated block of tokens, repeated: evaluating it all would take longer than the test.
 FILL_BLOCK = 512
@@ -91,7 +91,7 @@ class Ours(Contender):
         for first in range(0, len(tokens), layout.settings.n_ubatch):
             part = tokens[first : first + layout.settings.n_ubatch]
             wanted = int(first + len(part) == len(tokens))
-            batch = Batch(part, range(start + first, start + first + len(part)), wanted)
+            batch = Input(part, range(start + first, start + first + len(part)), wanted)
             self.engine.forward([batch], np.empty((wanted, layout.network.n_vocab), np.float32))
 
     def truncate(self, length: int) -> None:
@@ -101,19 +101,10 @@ class Ours(Contender):
             self.fill()
 
     def repeat_block(self, copies: int) -> None:
-        layout, block_pages = self.engine.layout, FILL_BLOCK // PAGE_SIZE
-        if layout.part != Part():  # only this device's pages are at hand
+        if self.engine.layout.share != Share():  # only this device's pages are at hand
             return self.evaluate(self._tokens[:FILL_BLOCK] * copies)
-        for window, table in self.engine.tables.items():
-            pools = [pool for pool in layout.pools.values() if pool.shape.window == window]
-            for _ in range(copies * block_pages):
-                source = table[0].pages[-min(block_pages, len(table[0].pages))]
-                table.append({0: PAGE_SIZE})
-                for pool in pools if table[0].pages[-1] != source else []:
-                    pool.copy_pages(self.engine.device, [(table[0].pages[-1], source)])
-        if self.engine.checkpoints and copies:  # a state's values do not change its cost
-            points = self.engine.checkpoints.sequences[0]
-            points[-1] = points[-1]._replace(length=(1 + copies) * FILL_BLOCK)
+        for state in self.engine.states:
+            state.repeat_end(0, FILL_BLOCK, copies)
 
     def prepare(self, warm_up: bool) -> None:
         super().prepare(warm_up)

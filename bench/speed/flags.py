@@ -10,7 +10,7 @@ from bench.speed import output, synthetic
 from dequant import CACHE_FORMATS
 from graphs.attention import MODES
 from syclama.cli.console import Parser, bounded
-from syclama.cli.placing import add_split_arguments
+from syclama.cli.options import add_options
 
 _LONGEST_RANGE = 1000
 _RANGE = re.compile(r"(-?\d{1,10})(?:-(\d{1,10})(?:([+*])(\d{1,10}))?)?")
@@ -116,7 +116,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     axis(
         "-ngl", "--n-gpu-layers", type=numbers(-1), metavar="N", help="layers on the device; the others run on the CPU"
     )
-    add_split_arguments(parser.add_argument)
+    add_options(parser.add_argument, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe"))
+    parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0)
 
     add = parser.add_argument
     add("--attn-workspace", type=bounded(float, 0), default=256, metavar="MiB", help="(default: 256)")

@@ -15,7 +15,7 @@ from bench.speed.peer import Peer
 from gguf_io import GGUFFile
 from graphs.tuning import limits
 from syclama.placement import Placement
-from syclama.runtime.part import Part
+from syclama.weights.share import Share
 
 Row = dict[str, Any]
 PEER_ROLES = ("peer", "peer_f16")  # with our cache type, and with f16
@@ -35,7 +35,7 @@ def _model_type(file: GGUFFile) -> str:
 def _limit_share(ours: Ours) -> tuple[str, float]:
     """A test that has both a prompt and generation has no one limit."""
     engine, test, seconds = ours.engine, ours.test, float(np.mean(ours.samples))
-    if engine.layout.part != Part():  # several devices have no one limit either
+    if engine.layout.share != Share():  # several devices have no one limit either
         return "", 0.0
     if not test.n_gen:
         return "f32 FMA", work.prompt_flops(engine.layout, test) / seconds / limits.fma_flops(engine.device)
@@ -50,7 +50,7 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Pla
     layout, facts, plans = ours.engine.layout, ours.engine.device.facts, ours.engine.plans.values()
     file, nanoseconds, (limit, share) = layout.network.weights.file, 1e9 * np.array(ours.samples), _limit_share(ours)
     backend = ours.engine.device.backend
-    labels = [backend.select(name).label for name in placement.names or [None]]
+    labels = [backend.select(str(name)).label for name in placement.names or ["0"]]
     return {
         "build_commit": f"syclama {metadata.version('syclama')}",
         "build_number": 0,
@@ -70,7 +70,7 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Pla
         "type_k": layout.settings.type_k.name,
         "type_v": layout.settings.type_v.name,
         "n_gpu_layers": placement.gpu_layers,
-        "n_cpu_moe": layout.part.offload.n_mixtures,
+        "n_cpu_moe": layout.share.offload.n_mixtures,
         "split_mode": placement.split,
         "main_gpu": 0,
         "no_kv_offload": False,

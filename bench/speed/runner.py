@@ -16,12 +16,12 @@ from gguf_io import GGUFFile
 from sycl_backend import Device, open_device
 from sycl_backend.profile import Profile
 from syclama.cli.console import explain, progress, say
-from syclama.cli.placing import placement
 from syclama.files import open_model_file
-from syclama.placement import Devices
+from syclama.layers.network import AttentionState, Network
+from syclama.options import PlacementOptions, within
+from syclama.placement import Devices, Placement
 from syclama.runtime.fit import layout_for
-from syclama.runtime.layout import Settings
-from syclama.runtime.network import AttentionState, Network
+from syclama.runtime.settings import Settings
 
 _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
 
@@ -46,12 +46,17 @@ def _open(name: str, repository: bool, folder: Path) -> GGUFFile:
         return open_model_file(name, repository, report)
 
 
+def _placement(arguments: argparse.Namespace, device: str | None, threads: int | None, layers: int | None) -> Placement:
+    swept = {"device": None if device == "auto" else device, "threads": threads, "n_gpu_layers": layers}
+    return Placement.of(within(PlacementOptions, vars(arguments)) | swept)
+
+
 def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
     sources = [*((name, False) for name in arguments.model or []), *((name, True) for name in arguments.hf_repo or [])]
     with tempfile.TemporaryDirectory(prefix="syclama-bench-") as folder:
         axes = product(arguments.device, arguments.threads, arguments.n_gpu_layers)
         # Under mpiexec, only rank 0 gets past this.
-        opened = [Devices(placement(arguments, None if name == "auto" else name, *rest)) for name, *rest in axes]
+        opened = [Devices(_placement(arguments, *axis)) for axis in axes]
         files = {name: _open(name, repository, Path(folder)) for name, repository in sources}
         for (name, file), devices in product(files.items(), opened):
             if arguments.profile:
@@ -74,7 +79,7 @@ def _measure(
     for cache, attn in product(caches, arguments.attn):
         rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate
         with progress() as report:
-            layout = layout_for(device, network, Settings.parse(test.n_ctx, cache[0], cache[1], *rest), report)
+            layout = layout_for(device, network, Settings.parse(test.n_ctx, *cache, *rest), report)
         ours[Ours(test, loaded.devices.engine(layout))] = cache
     peers = {}
     if loaded.peer:

@@ -5,8 +5,8 @@ from math import prod
 
 from bench.speed.contender import Test
 from gguf_io import TensorInfo
+from syclama.layers.network import AttentionState, Network
 from syclama.runtime.layout import Layout
-from syclama.runtime.network import AttentionState, Network
 
 
 def _keys_seen(first: int, count: int, window: int | None) -> int:
@@ -20,7 +20,7 @@ def _share_read(network: Network, tensor: TensorInfo) -> float:
 
 def prompt_flops(layout: Layout, test: Test) -> float:
     """Only the last token needs logits, and so all that follows the last layer with a state of its own."""
-    network, last = layout.network, max([*layout.pools, *layout.state_pools])
+    network, last = layout.network, layout.network.last_keeping_layer
     weights = 0.0
     for tensor in network.weights.used:
         layer = re.match(r"blk\.(\d+)\.(attn_[qkv])?", tensor.name)
@@ -39,10 +39,4 @@ def generation_bytes(layout: Layout, test: Test) -> float:
     tied = () if "output.weight" in network.weights else ("token_embd.weight",)
     read = (tensor for tensor in network.weights.used if "token_embd" not in tensor.name or tensor.name in tied)
     weights = sum(tensor.nbytes * _share_read(network, tensor) for tensor in read)
-    states = sum(pool.shape.state_bytes for pool in layout.state_pools.values())
-    owners = (
-        i if s.source is None else s.source for i, s in enumerate(network.states) if isinstance(s, AttentionState)
-    )
-    shapes = (layout.pools[index].shape for index in owners)
-    cache = sum(s.n_kv_heads * s.layout.token_bytes * _keys_seen(test.n_depth, test.n_gen, s.window) for s in shapes)
-    return (weights + states) * test.n_gen + cache
+    return weights * test.n_gen + sum(state.traffic(test.n_depth, test.n_gen) for state in layout.states)

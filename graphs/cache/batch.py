@@ -65,7 +65,9 @@ class BatchIndex:
         counts: Mapping[Hashable, int],
         slots: Sequence[int] = (),
         biases: Sequence[BiasSpan] = (),
+        fillers: Sequence[int] = (),
     ) -> None:
+        """Each of `fillers` is the rows of a further sequence, which has no keys and stores none."""
         self.segments, pages, row = [], array("i"), 0
         for index, (seq, n_rows) in enumerate(counts.items()):
             sequence = table[seq]
@@ -74,10 +76,14 @@ class BatchIndex:
             self.segments.append(Segment(row, n_rows, *keys, start - self._phase, self._period, *bias))
             pages += sequence.pages
             row += n_rows
+        slots = [*(slots or [0] * row)]
+        for n_rows in fillers:
+            self.segments.append(Segment(row, n_rows, 0, 0, 0, -n_rows - self._period, self._period, *BiasSpan()))
+            row += n_rows
         words = array("i", [word for segment in self.segments for word in segment])
         if self._period > 1:
             slots = [slot // self._period if slot % self._period == self._phase else -1 for slot in slots]
-        words += array("i", slots or [0] * row)
+        words += array("i", [*slots, *[-1] * sum(fillers)])
         words += pages
         assert 4 * len(words) <= self.buffer.nbytes
         device.write(self.buffer, np.frombuffer(words, np.int32))

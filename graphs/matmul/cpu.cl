@@ -135,7 +135,8 @@ INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n
         UNROLL for (int g = 0; g < GROUPS; g++) put(target, token, g, kept[token][g]);
 }
 
-TASK void matmul(int task, PRODUCT_PARAMETERS, int tile) {
+TASK void matmul(int task, PRODUCT_PARAMETERS, int tile, int is_padded, global const int *real_count) {
+    n_tokens = is_padded ? *real_count : n_tokens;
     const int n_runs = columns / 32, row_tiles = TASK_ROWS / (GROUPS * LANES), row = task % row_tiles * GROUPS * LANES;
     const int start = ROUTED ? spans[task / row_tiles * 2] : 0, count = ROUTED ? spans[task / row_tiles * 2 + 1] : n_tokens;
     if (!count) return;
@@ -143,7 +144,7 @@ TASK void matmul(int task, PRODUCT_PARAMETERS, int tile) {
     if (!IN_SLAB(slab_row)) return;
     block_t rows = weights + (size_t)(slab_row / LANES) * (columns / BLOCK) * LANE_BLOCK_BYTES;
     global const Run *x = (global const Run *)operand + (size_t)start * n_runs;
-    if (count == 1) return multiply_one_token(rows, n_runs, x, ROUTED ? tile : 1, TARGET(row, slab_row, start));
+    if (count == 1) return multiply_one_token(rows, n_runs, x, tile, TARGET(row, slab_row, start));
     ROLLED for (int first = 0; first < count; first += TOKEN_BLOCK)
         multiply_tokens(rows, n_runs, x + (size_t)first * n_runs, min(TOKEN_BLOCK, count - first), TARGET(row, slab_row, start + first));
 }

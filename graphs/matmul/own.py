@@ -8,6 +8,7 @@ from dequant import Format
 from graphs.matmul.methods import MOST_TOKENS, Method, choose_method, count_tasks, gpu_kernels, kernel_for
 from graphs.matmul.product import Piece, Product
 from graphs.routing import CPU_TILE
+from graphs.rows import real_count
 from graphs.rowwise import Operand, Pending, evaluate, to_operand
 from sycl_backend import Argument, DeviceFacts, Pointer, Recording, Scratch, ceil_div, round_up
 
@@ -51,7 +52,9 @@ def _prepare_input(recording: Recording, product: Product, method: Method, place
     pending, routes = product.x, product.routes
     if method.kernel != "decode":
         to_operand(recording, pending, method.operand, method.tile, place, method.kernel in ("xmx", "dot"), routes)
-        return {"operand": place} | ({"tile": method.tile} if method.kernel == "cpu" else {})
+        return {"operand": place} | (
+            {"tile": method.tile} | real_count(pending.x.count) if method.kernel == "cpu" else {}
+        )
     if _may_overwrite_input(product):
         copy = replace(pending.x, place=place, stride=product.matrix.padded_columns)
         evaluate(recording, pending, copy)

@@ -16,6 +16,7 @@ TASK void convolve(int task, STATE_PARAMETERS, global const float *x, int x_stri
     int index = 0;
     while (token >= MOVE(index).first_row + MOVE(index).n_rows) index++;
     const Move move = MOVE(index);
+    if (move.target < 0) return;
     prepared += (size_t)token * stride;
     float16 squares = 0;
     ROLLED for (int channel = first; channel < end; channel += 16) {
@@ -40,6 +41,7 @@ TASK void convolve(int task, STATE_PARAMETERS, global const float *x, int x_stri
 // Keeps each sequence's last inputs. A task is 16 channels; it reads a row before it writes over it.
 TASK void keep_inputs(int task, STATE_PARAMETERS, global const float *x, int x_stride) {
     const Move move = MOVE(task / (CHANNELS / 16));
+    if (move.target < 0) return;
     const int channel = task % (CHANNELS / 16) * 16;
     ROLLED for (int i = 0; i < TAPS - 1; i++)
         vstore16(input_at(slots, move, x, x_stride, move.n_rows - (TAPS - 1) + i, channel), 0, SLOT(move.target) + i * CHANNELS + channel);

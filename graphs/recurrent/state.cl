@@ -6,7 +6,7 @@
 #define SLOT_FLOATS (TAIL_FLOATS + STRIPS * KEY * 16)
 
 // One sequence's rows take its state from slot `source`, or from zeros if that is -1, to slot `target`, which may be
-// the same. checkpoints.py has the same fields.
+// the same. A target of -1 marks padding. checkpoints.py has the same fields.
 typedef struct { int first_row, n_rows, source, target; } Move;
 #define STATE_PARAMETERS global float *slots, global const uchar *moves
 #define MOVE(index) ((global const Move *)moves)[index]

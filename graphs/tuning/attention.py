@@ -9,7 +9,7 @@ from graphs.attention import AttentionSpec, Call, Policy, attend, gpu, onednn_la
 from graphs.attention.planner import GATE_QUERIES, TIMED_QUERIES, crossing_job, may_use_onednn
 from graphs.cache import BatchIndex, BiasSpan, PagePool, PageTable, store
 from graphs.tuning import blocks, reference
-from graphs.tuning.job import NARROW_NMSE, Expected, Job, Workload, normal, repeat_start, upload_rows
+from graphs.tuning.contest import NARROW_NMSE, Contest, Expected, Workload, normal, repeat_start, upload_rows
 from sycl_backend import Device, DeviceFacts, Recording
 
 _KV_HEADS, _QUERIES, _KEYS, _WINDOW = 2, 40, 300, 200  # of a trial
@@ -94,7 +94,7 @@ def _workload(device: Device, spec: AttentionSpec, n_queries: int, path: str | N
 
 
 @dataclass(frozen=True)
-class _KernelJob(Job):
+class _KernelContest(Contest):
     path: str  # tiled, split, or fused for oneDNN
     spec: AttentionSpec
 
@@ -126,7 +126,7 @@ class _KernelJob(Job):
 
 
 @dataclass(frozen=True)
-class _PathRace(Job):
+class _PathRace(Contest):
     is_choice_of_kernels = False
 
     spec: AttentionSpec
@@ -147,19 +147,21 @@ class _PathRace(Job):
         return _workload(device, self.spec, self.spec.n_queries, None)
 
 
-def attention_jobs(spec: AttentionSpec, facts: DeviceFacts, policy: Policy, smaller_too: bool = False) -> list[Job]:
+def attention_contests(
+    spec: AttentionSpec, facts: DeviceFacts, policy: Policy, smaller_too: bool = False
+) -> list[Contest]:
     """What a plan for `spec` may take, and with `smaller_too` what those for fewer queries may."""
     unmeasured, small = replace(facts, fastest=frozenset(), rejected=frozenset()), _sized(spec, _QUERIES, _KEYS)
     counts = range(1, min(spec.n_queries, GATE_QUERIES) + 1) if smaller_too else [spec.n_queries]
     # One trial for each kernel, with the most queries that it takes.
     decoding = {tuple(gpu.split_candidates(s := _sized(spec, count, _KEYS), facts)): s for count in counts}
-    jobs: list[Job] = [_KernelJob("split", each) for variants, each in decoding.items() if variants]
-    if spec.n_queries > 1 or not jobs:
-        jobs.append(_KernelJob("tiled", small))
+    contests: list[Contest] = [_KernelContest("split", each) for variants, each in decoding.items() if variants]
+    if spec.n_queries > 1 or not contests:
+        contests.append(_KernelContest("tiled", small))
     races = smaller_too and policy.mode == "auto" and spec.n_queries >= GATE_QUERIES and facts.only is None
     # A CPU is tuned only when that is asked for, and oneDNN's reference implementation then has its chance.
     entrant = policy.onednn_allowed and (facts.kind == "cpu" or not onednn_layout.why_not_fused(spec, facts))
     if may_use_onednn(spec, unmeasured, policy) or (races and entrant):
-        jobs.append(_KernelJob("fused", small))
+        contests.append(_KernelContest("fused", small))
     timed = [count for count in TIMED_QUERIES if races and count // 2 <= spec.n_queries]
-    return jobs + [_PathRace(_sized(spec, count, _KEYS), entrant) for count in timed]
+    return contests + [_PathRace(_sized(spec, count, _KEYS), entrant) for count in timed]

@@ -6,14 +6,14 @@ import numpy as np
 
 from graphs.recurrent import DeltaShape, DeltaWeights, Move, StatePool, delta_rule
 from graphs.tuning import reference
-from graphs.tuning.job import F32_NMSE, Expected, Job, normal, upload_rows
+from graphs.tuning.contest import F32_NMSE, Contest, Expected, normal, upload_rows
 from sycl_backend import Device, DeviceFacts, Recording
 
 _TOKENS, _DECAY = 7, -0.1
 
 
 @dataclass(frozen=True)
-class DeltaJob(Job):
+class DeltaContest(Contest):
     shape: DeltaShape
 
     @property

@@ -9,7 +9,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from sycl_backend import Device, system
+from host_os import sole_use
+from sycl_backend import Device
 from sycl_backend.compiler import target_of
 from sycl_backend.storage import Shelf, digest
 
@@ -73,7 +74,7 @@ class Journal:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Processes take turns, for the timings' sake. So an entry that is only begun is that of a dead one."""
-        with system.sole_use(self._folder / "tuning.lock"):
+        with sole_use(self._folder / "tuning.lock"):
             self.entries = {key: entry for key, entry in self.entries.items() if "begun" not in entry}
             self._read()
             yield

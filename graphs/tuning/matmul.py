@@ -11,7 +11,7 @@ from graphs.routing import route
 from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import Function, Pending, gated, rms_norm
 from graphs.tuning import blocks, reference
-from graphs.tuning.job import NARROW_NMSE, Expected, Job, Workload, normal, repeat_start, upload_rows
+from graphs.tuning.contest import NARROW_NMSE, Contest, Expected, Workload, normal, repeat_start, upload_rows
 from sycl_backend import Device, DeviceFacts, Recording, ceil_div
 
 _ROWS, _EXPERTS, _USED = 96, 3, 2  # of a trial
@@ -32,7 +32,7 @@ def _pending(device: Device, function: Function, x: np.ndarray) -> tuple[Pending
 
 
 @dataclass(frozen=True)
-class MatmulJob(Job):
+class MatmulContest(Contest):
     case: MatmulCase
 
     @property

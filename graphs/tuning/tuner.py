@@ -11,11 +11,12 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from graphs.attention import MODES
+from graphs.tuning.contest import PLAIN, Contest, Workload
 from graphs.tuning.findings import Findings, Speed
-from graphs.tuning.job import PLAIN, Job, Workload
 from graphs.tuning.journal import Entry, Journal, Key
 from sycl_backend import Device, DeviceFacts, Error, Recording, Replay
 from sycl_backend.errors import DeviceFault, Shortage
+from sycl_backend.locking import in_turn
 
 Progress = Callable[[str, int, int], None]  # what, done, total
 SECONDS = 60.0  # for one model. Only the trials of kernels that will be used can outlast it
@@ -30,14 +31,14 @@ def _mode() -> str:
     return mode
 
 
-def _trial_key(job: Job, variant: str) -> Key:
-    return "trial", repr(job), variant
+def _trial_key(contest: Contest, variant: str) -> Key:
+    return "trial", repr(contest), variant
 
 
 class Tuner:
     def __init__(self, device: Device, seconds: float = SECONDS) -> None:
-        self._device, self._seconds = device, seconds
-        self._settled: set[tuple[Job, bool]] = set()
+        self._device, self._seconds, self._lock = device, seconds, device.lock
+        self._settled: set[tuple[Contest, bool]] = set()
         self._warned: set[str] = set()
         self._known: tuple[int, DeviceFacts] | None = None  # with the number of setbacks that they include
 
@@ -54,14 +55,15 @@ class Tuner:
         """Whether it works unasked."""
         return self._remembers and (self._device.facts.kind == "gpu" or _mode() == "on")
 
+    @in_turn
     def findings(self) -> Findings:
         faults, speeds = dict(self._device.setbacks), defaultdict[str, dict[str, Speed]](dict)
-        for (_, job, variant), entry in self._journal.entries.items() if self._remembers else ():
+        for (_, name, variant), entry in self._journal.entries.items() if self._remembers else ():
             if "fault" in entry:
-                # A path's name is the same for every job, so its fault only keeps it from winning this one.
+                # A path's name is the same for every contest, so its fault only keeps it from winning this one.
                 faults |= {variant: entry["fault"]} if variant not in MODES else {}
             elif "speed" in entry:
-                speeds[job][variant] = Speed(*entry["speed"])
+                speeds[name][variant] = Speed(*entry["speed"])
         return Findings(faults, dict(speeds))
 
     def facts(self) -> DeviceFacts:
@@ -72,85 +74,95 @@ class Tuner:
             self._known = len(self._device.setbacks), self.findings().applied(self._device.facts)
         return self._known[1]
 
-    def settle(self, jobs: Sequence[Job], progress: Progress | None = None, timing: bool = True) -> Findings:
-        """Check the variants that `jobs` will use, and with `timing` race all candidates, unless that was done."""
-        if new := [job for job in jobs if (job, timing) not in self._settled]:
-            if any(self._to_check(job) or (timing and self._to_time(job)) for job in new):
+    @in_turn
+    def settle(self, contests: Sequence[Contest], progress: Progress | None = None, timing: bool = True) -> Findings:
+        """Check the variants that `contests` will use, and with `timing` race all candidates, unless that was done."""
+        if new := [contest for contest in contests if (contest, timing) not in self._settled]:
+            if any(self._to_check(contest) or (timing and self._to_time(contest)) for contest in new):
                 with self._journal.alone():
                     self._work(new, progress, timing)
             self._warn(new)
-            self._settled.update((job, timing) for job in new)
+            self._settled.update((contest, timing) for contest in new)
         return self.findings()
 
-    def redo(self, jobs: Sequence[Job], progress: Progress | None = None) -> Findings:
-        """Forget what was found for `jobs`, and time even those that have no choice."""
+    def redo(self, contests: Sequence[Contest], progress: Progress | None = None) -> Findings:
+        """Forget what was found for `contests`, and time even those that have no choice."""
         if not self._remembers:
             raise Error("SYCLAMA_TUNE=off forbids tuning; unset it")
         with self._journal.alone():
-            names, variants = {job.name for job in jobs}, {v for job in jobs for v in job.variants(self._device.facts)}
+            names, variants = (
+                {contest.name for contest in contests},
+                {v for contest in contests for v in contest.variants(self._device.facts)},
+            )
             for key, entry in list(self._journal.entries.items()):
                 stale = key[1] in names if key[0] == "timing" else key[2] in variants
                 if "begun" not in entry and (stale or (key[2] in variants and "fault" in entry)):
                     self._journal.erase(key)
-            self._work(jobs, progress, timing=True, lone_too=True)
+            self._work(contests, progress, timing=True, lone_too=True)
         return self.findings()
 
     def _done(self, key: Key) -> bool:
         return "begun" not in self._journal.entries.get(key, {"begun": True})
 
-    def _to_check(self, job: Job) -> str | None:
+    def _to_check(self, contest: Contest) -> str | None:
         """The variant that `job` would use, if it has had no trial."""
         facts = self.facts()
-        if not job.is_choice_of_kernels or not (variants := job.variants(facts)):
+        if not contest.is_choice_of_kernels or not (variants := contest.variants(facts)):
             return None
-        variant = facts.pick(job.name, variants) or (PLAIN if job.has_plain_kernel(facts) else None)
-        return variant if variant and not self._done(_trial_key(job, variant)) else None
+        variant = facts.pick(contest.name, variants) or (PLAIN if contest.has_plain_kernel(facts) else None)
+        return variant if variant and not self._done(_trial_key(contest, variant)) else None
 
-    def _to_time(self, job: Job, lone_too: bool = False) -> list[str]:
+    def _to_time(self, contest: Contest, lone_too: bool = False) -> list[str]:
         facts = self.facts()
-        allowed = list(filter(facts.allows, job.variants(facts)))
-        return [v for v in allowed if not self._done(("timing", job.name, v))] if allowed[1:] or lone_too else []
+        allowed = list(filter(facts.allows, contest.variants(facts)))
+        return [v for v in allowed if not self._done(("timing", contest.name, v))] if allowed[1:] or lone_too else []
 
-    def _work(self, jobs: Sequence[Job], progress: Progress | None, timing: bool, lone_too: bool = False) -> None:
-        began, total = time.monotonic(), len(jobs) * (1 + timing)
+    def _work(
+        self, contests: Sequence[Contest], progress: Progress | None, timing: bool, lone_too: bool = False
+    ) -> None:
+        began, total = time.monotonic(), len(contests) * (1 + timing)
         report = partial(progress or (lambda *_: None), f"tuning for {self._device.facts.name}")
         for key in [key for key, entry in self._journal.entries.items() if "begun" in entry]:
             self._journal.write(key, {"fault": _KILLED})
         self._known = None
-        for number, job in enumerate(jobs):
+        for number, contest in enumerate(contests):
             report(number, total)
-            self._check_choice(job)
+            self._check_choice(contest)
         longest = 0.0
-        for number, job in enumerate(jobs if timing else (), len(jobs)):
+        for number, contest in enumerate(contests if timing else (), len(contests)):
             report(number, total)
-            workload = cache(partial(job.workload, self._device))
-            for variant in self._to_time(job, lone_too):
+            workload = cache(partial(contest.workload, self._device))
+            for variant in self._to_time(contest, lone_too):
                 # A step builds kernels, which cannot be cut short, and each winner may need further trials.
                 if (start := time.monotonic()) + 3 * longest >= began + 0.9 * self._seconds:
-                    self._journal.write(("timing", job.name, variant), {})
+                    self._journal.write(("timing", contest.name, variant), {})
                     continue
                 with contextlib.suppress(Shortage):  # it is timed when there is room
-                    if self._passes(job, variant):
-                        self._attempt(("timing", job.name, variant), partial(self._time, job, variant, workload))
+                    if self._passes(contest, variant):
+                        self._attempt(
+                            ("timing", contest.name, variant), partial(self._time, contest, variant, workload)
+                        )
                 longest = max(longest, time.monotonic() - start)
-            for sibling in (other for other in jobs if other.name == job.name):
+            for sibling in (other for other in contests if other.name == contest.name):
                 self._check_choice(sibling)
         report(total, total)
 
-    def _check_choice(self, job: Job) -> None:
-        while variant := self._to_check(job):
-            if not self._passes(job, variant) and variant == PLAIN:
-                fault = self._journal.entries[_trial_key(job, PLAIN)]["fault"]
-                for innocent in (*job.variants(self._device.facts), PLAIN):  # the fault lies with the device
-                    self._journal.erase(_trial_key(job, innocent))
+    def _check_choice(self, contest: Contest) -> None:
+        while variant := self._to_check(contest):
+            if not self._passes(contest, variant) and variant == PLAIN:
+                fault = self._journal.entries[_trial_key(contest, PLAIN)]["fault"]
+                for innocent in (*contest.variants(self._device.facts), PLAIN):  # the fault lies with the device
+                    self._journal.erase(_trial_key(contest, innocent))
                 self._known = None
-                raise Error(f"no kernel for the {job.name} works on {self._device.facts.name}: {fault}; use -dev cpu")
+                raise Error(
+                    f"no kernel for the {contest.name} works on {self._device.facts.name}: {fault}; use -dev cpu"
+                )
 
-    def _passes(self, job: Job, variant: str) -> bool:
-        if not job.is_choice_of_kernels:
+    def _passes(self, contest: Contest, variant: str) -> bool:
+        if not contest.is_choice_of_kernels:
             return True
-        if not self._done(key := _trial_key(job, variant)):
-            self._attempt(key, partial(self._check, job, variant))
+        if not self._done(key := _trial_key(contest, variant)):
+            self._attempt(key, partial(self._check, contest, variant))
         return "fault" not in self._journal.entries[key]
 
     def _attempt(self, key: Key, action: Callable[[], Entry]) -> None:
@@ -167,9 +179,9 @@ class Tuner:
         finally:
             self._known = None
 
-    def _check(self, job: Job, variant: str) -> Entry:
-        recording = Recording(job.forcing(self._device.facts, variant))
-        expected = job.trial(self._device, recording)
+    def _check(self, contest: Contest, variant: str) -> Entry:
+        recording = Recording(contest.forcing(self._device.facts, variant))
+        expected = contest.trial(self._device, recording)
         Replay(self._device, recording).run()
         for rows, right, limit in expected:
             found = self._device.read(rows.place, (rows.count, rows.stride))[:, : rows.width].astype(np.float64)
@@ -179,10 +191,10 @@ class Tuner:
                 return {"fault": f"its results are wrong, with an NMSE of {nmse:.1e}"}
         return {}
 
-    def _time(self, job: Job, variant: str, make_workload: Callable[[], Workload | None]) -> Entry:
+    def _time(self, contest: Contest, variant: str, make_workload: Callable[[], Workload | None]) -> Entry:
         if not (workload := make_workload()):
             return {}
-        recording = Recording(job.forcing(self.facts(), variant))
+        recording = Recording(contest.forcing(self.facts(), variant))
         workload.record(recording, variant)
         replay, times = Replay(self._device, recording), list[float]()
         # The first run also builds oneDNN's kernels and wakes the device.
@@ -194,9 +206,9 @@ class Tuner:
             times.append(time.perf_counter() - began)
         return {"speed": [min(times), workload.flops, workload.nbytes]}
 
-    def _warn(self, jobs: Sequence[Job]) -> None:
+    def _warn(self, contests: Sequence[Contest]) -> None:
         faults, facts = self.findings().faults, self._device.facts
-        for variant in dict.fromkeys(v for job in jobs for v in job.variants(facts) if v in faults):
+        for variant in dict.fromkeys(v for contest in contests for v in contest.variants(facts) if v in faults):
             if variant not in self._warned and variant not in self._device.setbacks:
                 self._warned.add(variant)
                 warnings.warn(

@@ -6,9 +6,6 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
 from gguf_io import GGUFFile
 from sycl_backend import Error
 from syclama.chat.dialects import dialect_of
@@ -48,7 +45,10 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: list[Any] | None = None, options: Mapping[str, Any] | None = None
     ) -> Prompt:
         """The prompt for the assistant's next turn. `options` are further variables, such as enable_thinking."""
-        given = json.dumps([messages, tools, options], ensure_ascii=False)
+        try:
+            given = json.dumps([messages, tools, options], ensure_ascii=False)
+        except (TypeError, ValueError) as error:
+            raise Error(f"messages and tools may hold only what JSON can: {error}") from None
         if (guard := next((each for each in _GUARDS if each not in given), None)) is None:
             raise Error("the messages hold all of the noncharacters U+FDD0 to U+FDEF; remove one")
         safe = [
@@ -78,10 +78,14 @@ def _guarded(value: Any, markers: re.Pattern[str], guard: str) -> Any:
 
 
 def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise ValueError(message)
 
 
 def _compile(source: str) -> Any:
+    # Jinja is slow to import, and a run with no template starts without it.
+    from jinja2 import TemplateError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     # Jinja's own filter escapes for HTML.
     jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})

@@ -24,10 +24,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         module.add_arguments(command)
-        command.set_defaults(action=module.run)
+        command.set_defaults(action=module.run, has_output=module not in (serve, convert))
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
-    return guarded(lambda: arguments.action(arguments))
+    return guarded(lambda: arguments.action(arguments), arguments.has_output)

@@ -6,58 +6,39 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sycl_backend import Error
-from syclama.cli import generating, options
-from syclama.cli.console import explain, interruptible, progress, say, write
-from syclama.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from syclama.chat import Part
-    from syclama.chat.conversation import Conversation
+from syclama.chat import Part
+from syclama.cli import options
+from syclama.cli.console import interruptible, progress, say, sum_up, write
+from syclama.llm.conversation import Conversation
+from syclama.llm.host import Command
 
 HELP = "talk to a model, with its own chat template"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser, str(options.DEFAULT_CONTEXT))
+    options.add_model_arguments(parser)
     system = parser.add_mutually_exclusive_group().add_argument
     system("-sys", "--system-prompt", metavar="TEXT", help="the system message")
     system("-sysf", "--system-prompt-file", type=Path, metavar="FILE", help="a UTF-8 file that holds it")
-    generating.add_template_argument(parser)
-    generating.add_arguments(parser)
-    options.add_explain(parser.add_argument)
-    parser.set_defaults(parallel=1)
+    options.add_generating_arguments(parser, chats=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Jinja is slow to import, and the other commands start without it.
-    from syclama.chat import ChatTemplate
-    from syclama.chat.conversation import Conversation
-
     file = arguments.system_prompt_file
-    system, source = options.read_text(file) if file else arguments.system_prompt, generating.template_source(arguments)
-    network, devices = options.open_network(arguments)
+    system, model = options.read_text(file) if file else arguments.system_prompt, options.read_model(arguments)
     with interruptible():
-        tokenizer = Tokenizer(network.weights.file)
-        template = ChatTemplate(network.weights.file, tokenizer, source)
-        sampler = generating.make_sampler(arguments, tokenizer.end_ids, network.n_vocab)
-        layout = options.plan_context(arguments, network, devices, options.DEFAULT_CONTEXT)
-        scheduler = generating.load_scheduler(arguments, devices, layout)
-    conversation = Conversation(scheduler, template, tokenizer, sampler, system, generating.token_limit(arguments), say)
-    status = 0
-    for message in _messages():
-        try:
-            _answer(conversation, message)
-        except Error as error:
-            say(f"error: {error}")
-            status = int(not sys.stdin.isatty())
-    generating.save_latest(arguments.prompt_cache, scheduler)
-    if arguments.explain:
-        explain(scheduler.engine)
-    if generating.speculates(arguments):
-        say(generating.acceptance(scheduler.totals["drafted_tokens"], scheduler.totals["accepted_tokens"]))
+        llm = options.read_llm(arguments, model, Command(vet=lambda responder: responder.template), n_parallel=1)
+    conversation, status = Conversation(llm, system), 0
+    with llm:
+        for message in _messages():
+            try:
+                _answer(conversation, message)
+            except Error as error:
+                say(f"error: {error}")
+                status = int(not sys.stdin.isatty())
+        sum_up(llm, arguments.explain)
     return status
 
 
@@ -89,7 +70,7 @@ def _messages() -> Iterator[str]:
 
 
 @contextmanager
-def _stopping(conversation: "Conversation") -> Iterator[None]:
+def _stopping(conversation: Conversation) -> Iterator[None]:
     previous = signal.signal(signal.SIGINT, lambda *_: conversation.stop())
     try:
         yield
@@ -97,11 +78,11 @@ def _stopping(conversation: "Conversation") -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _answer(conversation: "Conversation", message: str) -> None:
+def _answer(conversation: Conversation, message: str) -> None:
     """The answer goes to standard output, and the reasoning before it to standard error."""
     thinking = False
 
-    def show(parts: "Iterable[Part]") -> None:
+    def show(parts: Iterable[Part]) -> None:
         nonlocal thinking
         for kind, text, _ in parts:
             showing.close()

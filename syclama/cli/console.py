@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 
 from gguf_io import FileError, Progress
 from sycl_backend import Error
+from syclama.llm import LLM
+from syclama.options import Range
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import choices
 
@@ -33,6 +35,15 @@ def explain(engine: Engine) -> None:
     say("\n".join([*choices(engine.device, engine.layout), *(f"attention {plan}" for plan in engine.plans.values())]))
 
 
+def sum_up(llm: LLM, explains: bool) -> None:
+    scheduler = llm._host.loop.scheduler
+    if explains:
+        explain(scheduler.engine)
+    if scheduler.drafter:
+        drafted, accepted = scheduler.totals["drafted_tokens"], scheduler.totals["accepted_tokens"]
+        say(f"draft: {accepted} of {drafted} tokens accepted" + (f" ({accepted / drafted:.0%})" if drafted else ""))
+
+
 def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.inf) -> Callable[[str], float]:
     """An argument type for numbers in a range."""
 
@@ -41,10 +52,8 @@ def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.
             value = kind(text)
         except ValueError:
             raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number") from None
-        if not lowest <= value <= highest or value == math.inf:
-            raise argparse.ArgumentTypeError(
-                f"{text} is not {lowest} {'or more' if highest == math.inf else f'to {highest}'}"
-            )
+        if value not in (allowed := Range(kind, lowest, highest)):
+            raise argparse.ArgumentTypeError(f"{text} is not {allowed}")
         return value
 
     return number
@@ -60,10 +69,20 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}; see '{self.prog} --help'\n")
 
 
-def guarded(command: Callable[[], int | None]) -> int:
+def _reopen_closed_streams() -> list[str]:
+    """Returns their names. The next file to be opened would otherwise take a stream's number, and its writes."""
+    closed = [name for name in ("stdin", "stdout", "stderr") if getattr(sys, name) is None]
+    for name in closed:
+        setattr(sys, name, open(os.devnull, "r" if name == "stdin" else "w"))  # noqa: SIM115 - for good
+    return closed
+
+
+def guarded(command: Callable[[], int | None], has_output: bool = True) -> int:
     """Run `command`, and turn what a user can cause into a line and an exit code."""
     warnings.showwarning = lambda message, *_: say(f"warning: {message}")
     try:
+        if "stdout" in _reopen_closed_streams() and has_output:
+            raise Error("standard output is closed, so the result has nowhere to go")
         status = command() or 0
         sys.stdout.flush()
     except BrokenPipeError:

@@ -1,149 +1,130 @@
-"""The flags that commands share, named as in llama.cpp, and what they open."""
+"""Flags from the table of options, and back. Only what a command line spells in its own way is here."""
 
 import argparse
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
-from dequant import CACHE_FORMATS
 from gguf_io import GGUFFile
-from graphs.attention import MODES
-from sycl_backend import Error, format_bytes
-from syclama.cli import placing
-from syclama.cli.console import bounded, progress
-from syclama.files import open_model_file
-from syclama.placement import Devices, Placement
-from syclama.runtime.fit import layout_for
-from syclama.runtime.layout import MAX_BATCH, Layout, Settings
-from syclama.runtime.network import Network
+from syclama import options
+from syclama.cli.console import bounded, progress, say
+from syclama.files import MAX_TEXT_BYTES, open_model_file, read_text
+from syclama.layers.network import Network
+from syclama.llm import LLM
+from syclama.llm.host import Command
+from syclama.model import Model, open_model
+from syclama.options import ContextOptions, DraftOptions, GenerationOptions, LLMOptions, PlacementOptions
+from syclama.placement import Placement
+from syclama.runtime.settings import Settings
 
-MAX_TEXT_BYTES = 16 << 20
-MAX_SLOTS = 256
-DEFAULT_CONTEXT = 4096
-
-
-def add_model_arguments(parser: argparse.ArgumentParser, context_default: str) -> None:
-    source = parser.add_argument_group("model").add_mutually_exclusive_group(required=True)
-    source.add_argument("-m", "--model", metavar="FILE", help="a GGUF file, or a Hugging Face repository")
-    source.add_argument(
-        "-hf", "-hfr", "--hf-repo", metavar="OWNER/MODEL[:QUANT]", help="a Hugging Face repository, fetched once"
-    )
-
-    add = parser.add_argument_group("context").add_argument
-    add(
-        "-c",
-        "--ctx-size",
-        type=bounded(int, 0),
-        metavar="N",
-        help=f"tokens; 0 is the training length (default: {context_default})",
-    )
-    for side in "kv":
-        about = f"the cache type of {side.upper()}: {', '.join(CACHE_FORMATS)} (default: f16)"
-        add(
-            f"-ct{side}",
-            f"--cache-type-{side}",
-            type=str.lower,
-            choices=CACHE_FORMATS,
-            default="f16",
-            metavar="TYPE",
-            help=about,
-        )
-    add("--no-kv-rotate", action="store_true", help="quantize K and V without the Hadamard rotation")
-    add(
-        "-ub",
-        "--ubatch-size",
-        type=bounded(int, 1, MAX_BATCH),
-        default=512,
-        metavar="N",
-        help="tokens in a forward pass (default: 512)",
-    )
-    add("-b", "--batch-size", type=bounded(int, 1), default=MAX_BATCH, metavar="N", help="an upper limit for -ub")
-    add("--attn", type=str.lower, choices=MODES, default="auto", help="the attention path (default: auto)")
-    add(
-        "--attn-workspace",
-        type=bounded(float, 0),
-        default=256,
-        metavar="MiB",
-        help="the most that attention may use (default: 256)",
-    )
-
-    add = parser.add_argument_group("device").add_argument
-    add("-dev", "--device", help="SYCL0, SYCL1, ..., cpu or gpu, or several with -sm (default: the best)")
-    add(
-        "-t", "--threads", type=bounded(int, -1), metavar="N", help="threads of the CPU device's kernels (default: all)"
-    )
-    add(
-        "-ngl",
-        "--gpu-layers",
-        "--n-gpu-layers",
-        type=_layers,
-        metavar="N",
-        help="the last N layers run on the device, and the others on the CPU (default: all)",
-    )
-    placing.add_split_arguments(add)
-    add(
-        "-fa",
-        "--flash-attn",
-        type=str.lower,
-        nargs="?",
-        choices=("on", "auto", "1"),
-        help="accepted: every path is flash attention",
-    )
+__all__ = ["MAX_TEXT_BYTES", "read_text"]
 
 
-def add_explain(add: Callable[..., object]) -> None:
-    add("--explain", action="store_true", help="print the kernels and attention paths that ran, and why")
+def _bias(text: str) -> tuple[int, float]:
+    if not (parts := re.fullmatch(r"(\d{1,9})([+-](?:\d+\.?\d*|\.\d+)|-inf)", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a token and its bias, such as 15043+1 or 15043-inf")
+    return int(parts[1]), float(parts[2])
 
 
 def _layers(text: str) -> float:
     return -1 if text.lower() in ("all", "auto") else bounded(int, -2)(text)
 
 
-def add_slots(add: Callable[..., object], default: int, about: str) -> None:
-    add("-np", "--parallel", type=bounded(int, 1, MAX_SLOTS), default=default, metavar="N", help=about)
+def _token_limit(text: str) -> float | None:
+    return limit if (limit := bounded(int, -2)(text)) >= 0 else None
 
 
-def open_named(model: str, repository: str | None) -> GGUFFile:
-    with progress() as report:
-        return open_model_file(model if repository is None else repository, repository is not None, report)
+_SPELLINGS: dict[str, dict[str, Any]] = {
+    "n_ctx": {"type": bounded(int, 0)},
+    "n_gpu_layers": {"type": _layers},
+    "max_tokens": {"type": _token_limit},
+    "logit_bias": {"type": _bias, "action": "append", "metavar": "TOKEN+BIAS"},
+    "device": {"metavar": "DEVICE"},
+}
+
+
+def add_options(add: Callable[..., object], names: Iterable[str], **defaults: str) -> None:
+    """A flag that is not given leaves no value. `defaults` describe those that a command sets in its own way."""
+    for name in names:
+        option, how = options.table()[name], dict[str, Any]()
+        match option.check:
+            case options.Range(kind, lowest, highest):
+                how = {"type": bounded(kind, lowest, highest), "metavar": "N"}
+            case options.OneOf(choices):
+                how = {"type": str.lower, "choices": choices, "metavar": option.what.split()[-1].upper()}
+            case options.switch:
+                how = {"action": "store_const", "const": not option.default}
+            case options.path:
+                how = {"metavar": "FILE"}
+        shown = defaults.get(name, None if option.check is options.switch else option.default)
+        about = option.help + ("" if shown is None else f" (default: {shown})")
+        add(*option.flags, dest=name, default=argparse.SUPPRESS, help=about, **how | _SPELLINGS.get(name, {}))
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, **defaults: str) -> None:
+    source = parser.add_argument_group("model").add_mutually_exclusive_group(required=True)
+    source.add_argument("-m", "--model", metavar="FILE", help="a GGUF file, or a Hugging Face repository")
+    source.add_argument(
+        "-hf", "-hfr", "--hf-repo", metavar="OWNER/MODEL[:QUANT]", help="a Hugging Face repository, fetched once"
+    )
+    add_options(parser.add_argument_group("context").add_argument, options.table(ContextOptions), **defaults)
+    add_options(add := parser.add_argument_group("device").add_argument, options.table(PlacementOptions))
+    about = "accepted: every path is flash attention"
+    add("-fa", "--flash-attn", type=str.lower, nargs="?", choices=("on", "auto", "1"), help=about)
+
+
+def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = False) -> None:
+    add = parser.add_argument_group("generation").add_argument
+    add_options(add, [*options.table(GenerationOptions), "prompt_cache", *["chat_template_file"] * chats])
+    if chats:
+        add("--jinja", action="store_true", help="accepted: templates are always Jinja")
+    add_explain(add)
+    group, sources = parser.add_argument_group("speculative decoding"), ("model_draft", "spec_type")
+    add_options(source := group.add_mutually_exclusive_group().add_argument, sources)
+    source("-hfd", "--hf-repo-draft", metavar="OWNER/MODEL[:QUANT]", help="a draft model from Hugging Face")
+    add_options(group.add_argument, (name for name in options.table(DraftOptions) if name not in sources))
+
+
+def add_explain(add: Callable[..., object]) -> None:
+    add("--explain", action="store_true", help="print the kernels and attention paths that ran, and why")
+
+
+def _named(arguments: argparse.Namespace) -> tuple[str, bool]:
+    return (arguments.model, False) if arguments.hf_repo is None else (arguments.hf_repo, True)
 
 
 def open_file(arguments: argparse.Namespace) -> GGUFFile:
-    return open_named(arguments.model, arguments.hf_repo)
+    with progress() as report:
+        return open_model_file(*_named(arguments), report)
 
 
 def read_placement(arguments: argparse.Namespace) -> Placement:
-    return placing.placement(arguments, arguments.device, arguments.threads, arguments.gpu_layers)
+    return Placement.of(options.within(PlacementOptions, vars(arguments)))
 
 
-def open_network(arguments: argparse.Namespace) -> tuple[Network, Devices]:
-    """The model and devices that the flags name. No weight is read yet."""
-    devices = Devices(read_placement(arguments))
-    return devices.describe(open_file(arguments)), devices
-
-
-def read_settings(arguments: argparse.Namespace, network: Network, default_n_ctx: int) -> Settings:
-    n_ctx = default_n_ctx if arguments.ctx_size is None else arguments.ctx_size or network.n_ctx_train
-    types, n_ubatch = (arguments.cache_type_k, arguments.cache_type_v), min(arguments.ubatch_size, arguments.batch_size)
-    rest = n_ubatch, arguments.attn, arguments.attn_workspace, not arguments.no_kv_rotate
-    return replace(Settings.parse(n_ctx, types[0], types[1], *rest), n_slots=getattr(arguments, "parallel", 0))
-
-
-def plan_context(arguments: argparse.Namespace, network: Network, devices: Devices, default_n_ctx: int) -> Layout:
+def read_model(arguments: argparse.Namespace) -> Model:
+    """No weight is read yet."""
+    name, repository = _named(arguments)
     with progress() as report:
-        return layout_for(devices.device, network, read_settings(arguments, network, default_n_ctx), report)
+        return open_model(name, read_placement(arguments), repository, report)
 
 
-def read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise Error(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise Error(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    if len(text.encode()) > MAX_TEXT_BYTES:
-        raise Error(f"{path} is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}")
-    if "\0" in text:
-        raise Error(f"{path} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
-    return text
+def _given(arguments: argparse.Namespace, network: Network, defaults: dict[str, Any]) -> dict[str, Any]:
+    given = defaults | options.within(LLMOptions, vars(arguments))
+    return given | ({"n_ctx": network.n_ctx_train} if given.get("n_ctx") == 0 else {})
+
+
+def read_settings(arguments: argparse.Namespace, network: Network, **defaults: Any) -> Settings:
+    given = _given(arguments, network, defaults)
+    return Settings.parse(n_slots=given.get("n_parallel", 0), **options.within(ContextOptions, given))
+
+
+def read_llm(arguments: argparse.Namespace, model: Model, command: Command, **defaults: Any) -> LLM:
+    given = _given(arguments, model._network, defaults)
+    given = {name: value for name, value in given.items() if name not in options.table(PlacementOptions)}
+    given["logit_bias"] = dict(given.get("logit_bias", ()))
+    if arguments.hf_repo_draft is not None:
+        with progress() as report:
+            given["model_draft"] = open_model_file(arguments.hf_repo_draft, True, report).path
+    return LLM(model, _command=replace(command, tell=say, progress=progress), **given)

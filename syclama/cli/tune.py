@@ -3,19 +3,19 @@
 import argparse
 from collections.abc import Callable
 
-from graphs.tuning import Findings, Job, limits, tuner_of
+from graphs.tuning import Contest, Findings, limits, tuner_of
 from graphs.tuning.findings import Speed
 from sycl_backend import Device, DeviceFacts
 from syclama.cli import options
 from syclama.cli.console import progress
-from syclama.runtime.fit import jobs_of
+from syclama.runtime.fit import contests_of
 from syclama.runtime.layout import Layout
 
 HELP = "check and time the kernels that a model may use on this device, and remember the fastest"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser, str(options.DEFAULT_CONTEXT))
+    options.add_model_arguments(parser)
 
 
 def _measure_limits(device: Device) -> Callable[[Speed], str]:
@@ -34,10 +34,10 @@ def _measure_limits(device: Device) -> Callable[[Speed], str]:
     return beside
 
 
-def _print(job: Job, facts: DeviceFacts, findings: Findings, beside: Callable[[Speed], str]) -> None:
-    variants, speeds = job.variants(facts), findings.speeds.get(job.name, {})
-    chosen = findings.applied(facts).pick(job.name, variants)
-    print(f"\n{job.name}")
+def _print(contest: Contest, facts: DeviceFacts, findings: Findings, beside: Callable[[Speed], str]) -> None:
+    variants, speeds = contest.variants(facts), findings.speeds.get(contest.name, {})
+    chosen = findings.applied(facts).pick(contest.name, variants)
+    print(f"\n{contest.name}")
     for variant in variants:
         if variant in findings.faults:
             outcome = f"passed over: {findings.faults[variant]}"
@@ -49,12 +49,14 @@ def _print(job: Job, facts: DeviceFacts, findings: Findings, beside: Callable[[S
 
 
 def run(arguments: argparse.Namespace) -> None:
-    network, devices = options.open_network(arguments)
-    device, settings = devices.device, options.read_settings(arguments, network, options.DEFAULT_CONTEXT)
-    jobs = [job for job in jobs_of(Layout(network, device.facts, settings)) if job.variants(device.facts)]
+    model = options.read_model(arguments)
+    network, device, settings = model._network, model._device, options.read_settings(arguments, model._network)
+    contests = [
+        contest for contest in contests_of(Layout(network, device.facts, settings)) if contest.variants(device.facts)
+    ]
     with progress() as report:
-        findings = tuner_of(device).redo(jobs, report)
+        findings = tuner_of(device).redo(contests, report)
     print(f"{device.facts.describe()}, driver {device.facts.driver}; * marks what will be used")
     beside = _measure_limits(device)
-    for job in {job.name: job for job in jobs}.values():
-        _print(job, device.facts, findings, beside)
+    for contest in {contest.name: contest for contest in contests}.values():
+        _print(contest, device.facts, findings, beside)

@@ -1,6 +1,7 @@
-"""Generating for the commands: several sequences in one batch, shared prefixes, and drafts to verify."""
+"""Generating: several sequences in one batch, shared prefixes, and drafts to verify."""
 
 from syclama.generation.job import Job
+from syclama.generation.loop import Loop
 from syclama.generation.scheduler import Scheduler
 
-__all__ = ["Job", "Scheduler"]
+__all__ = ["Job", "Loop", "Scheduler"]

@@ -64,7 +64,7 @@ class ModelDrafter:
         guessing.on_token = take
         self._scheduler.finish(guessing)
         prefixes = self._scheduler.prefixes
-        if not self._scheduler.engine.layout.rewinds and guessing.seq in prefixes.kept and len(prefixes.kept) > 1:
+        if not self._scheduler.engine.rewinds and guessing.seq in prefixes.kept and len(prefixes.kept) > 1:
             prefixes.drop(guessing.seq)  # the next draft starts from where this one did
         return draft
 

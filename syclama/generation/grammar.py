@@ -1,6 +1,6 @@
 """Holding generated text to a JSON schema, through llguidance."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,10 +29,10 @@ class Grammars:
         vars(spelling).update(eos_token_id=ends[0], bos_token_id=None, encode=tokenizer.encode_continuation)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling), n_vocab, ends)
 
-    def json(self, schema: dict[str, Any], after: Sequence[int] = ()) -> "JsonConstraint":
+    def json(self, schema: Mapping[str, Any], after: Sequence[int] = ()) -> "JsonConstraint":
         try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)
-        except ValueError as error:
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), defaults=_SPACING)
+        except (TypeError, ValueError) as error:
             raise Error(f"the JSON schema cannot be used: {error}") from None
         return JsonConstraint(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0), after)
 

@@ -1,6 +1,6 @@
 """One prompt to continue, and the rules by which its tokens are chosen."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import count
 from typing import Literal, Protocol
 
@@ -21,7 +21,7 @@ class Constraint(Protocol):
 
 
 class Job:
-    """Its callbacks run in the scheduler's thread. Any thread may set `cancelled`."""
+    """Its callbacks run in the scheduler's thread. Any thread may set `asked_to_end`."""
 
     def __init__(
         self,
@@ -31,16 +31,25 @@ class Job:
         end_ids: Collection[int] = (),
         constraint: Constraint | None = None,
     ) -> None:
-        self.tokens, self.n_prompt, self.seq = list(prompt), len(prompt), new_sequence()
+        self.tokens, self.n_prompt = list(prompt), len(prompt)
+        self.seq: Hashable = new_sequence()
+        # A context lends a job its own sequence: the scheduler then neither looks for a prefix, nor keeps or frees it.
+        self.is_lent = False
+        self.positions: Callable[[int, int], Sequence[int]] = range  # RoPE's, of its tokens from one index to another
+        self.n_evaluated = 0
         self._sampler, self._max_tokens, self._end_ids, self._constraint = sampler, max_tokens, end_ids, constraint
         self.on_token: Callable[[int, np.ndarray], object] = lambda token, logits: None  # a true result stops it
         self.on_prompt: Callable[[], None] | None = None  # when its prompt's cache is best kept
         self.on_end: Callable[[], None] = lambda: None
-        self.cancelled = False
+        self.asked_to_end: Ending | None = None
         self.ending: Ending | None = None
         self.error: Exception | None = None
         self.n_cached: int | None = None  # of the prompt's tokens, that were not evaluated again
         self.n_drafted = self.n_accepted = 0
+
+    def borrow(self, seq: Hashable, tokens: list[int], positions: Callable[[int, int], Sequence[int]]) -> None:
+        """Continue a sequence of the caller's, and add to that very list of its tokens."""
+        self.seq, self.tokens, self.n_prompt, self.positions, self.is_lent = seq, tokens, len(tokens), positions, True
 
     @property
     def n_generated(self) -> int:

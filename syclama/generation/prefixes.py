@@ -6,8 +6,6 @@ import numpy as np
 
 from syclama.runtime.engine import Engine
 
-_MOST_KEPT = 64
-
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
     size = min(len(first), len(second))
@@ -17,8 +15,8 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 
 class Prefixes:
     def __init__(self, engine: Engine) -> None:
-        self._engine, layout = engine, engine.layout
-        self._limit = layout.n_kept_states if layout.is_recurrent or not layout.settings.n_slots else _MOST_KEPT
+        self._engine = engine
+        self._limit = min(state.most_kept for state in engine.states) if engine.layout.settings.n_slots else 0
         self.kept: dict[Hashable, np.ndarray] = {}  # each one's tokens, the least recently used first
 
     def keep(self, seq: Hashable, tokens: Sequence[int], beside: Hashable = None) -> None:
@@ -49,7 +47,7 @@ class Prefixes:
         """The most of `tokens` that a kept or running sequence can provide, and which. The last is always left out,
         since its logits are needed."""
         offers = (
-            (self._engine.restart(common_length(tokens[:-1], theirs), seq), seq)
+            (self._engine.keepable(common_length(tokens[:-1], theirs), seq), seq)
             for seq, theirs in (*reversed(self.kept.items()), *running)
         )
         return max(offers, key=lambda offer: offer[0], default=(0, None))

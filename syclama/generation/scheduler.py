@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sycl_backend import Error, ceil_div
-from syclama.context import check_fits
 from syclama.generation.job import Ending, Job, new_sequence
 from syclama.generation.prefixes import Prefixes, common_length
-from syclama.runtime.engine import Batch, Engine
-from syclama.runtime.layout import PAGE_SIZE
+from syclama.runtime.batch import Input
+from syclama.runtime.engine import Engine
+from syclama.runtime.states import PAGE_SIZE
 
 # A chat template often rewrites the last few tokens of a prompt when it renders the next turn.
 _REWRITTEN_TOKENS = 8
@@ -23,13 +23,13 @@ class Drafter(Protocol):
 
 
 class _Work(NamedTuple):
-    batch: Batch
+    batch: Input
     draft: list[int]
 
 
 class Scheduler:
     def __init__(self, engine: Engine, drafter: Drafter | None = None, rewritten: int = _REWRITTEN_TOKENS) -> None:
-        self.engine, self._drafter, self._rewritten = engine, drafter, rewritten
+        self.engine, self.drafter, self._rewritten = engine, drafter, rewritten
         self._layout, self._settings = engine.layout, engine.layout.settings
         self.prefixes = Prefixes(engine)
         self.waiting: deque[Job] = deque()
@@ -42,24 +42,33 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.running or self.waiting)
 
-    def check(self, n_prompt: int) -> None:
-        """Refuse a prompt that could never run. Any thread may ask."""
-        if not n_prompt:
-            raise Error("the prompt is empty")
-        check_fits(0, n_prompt, self._settings.n_ctx)
-        self._layout.check_prompt(0, n_prompt)
-
     def finish(self, job: Job) -> None:
         """Run `job` to its end, and raise what it failed with."""
         self.waiting.append(job)
-        while not job.ending:
-            self.step()
+        try:
+            while not job.ending:
+                self.step()
+        finally:
+            if job in (*self.running, *self.waiting):
+                self.end(job, "cancelled")
         if job.error:
             raise job.error
 
+    def end_those_asked(self) -> None:
+        for job in (*self.running, *self.waiting):
+            if job.asked_to_end:
+                self.end(job, job.asked_to_end)
+
     def step(self) -> None:
-        for job in [job for job in (*self.running, *self.waiting) if job.cancelled]:
-            self.end(job, "cancelled")
+        try:
+            self._step()
+        except BaseException:  # an interrupt must leave every job a token to go on from
+            for job in self.running:
+                self.engine.truncate(len(job.tokens) - (not job.is_lent), job.seq)
+            raise
+
+    def _step(self) -> None:
+        self.end_those_asked()
         work = self._gather()
         while work and not self.engine.has_room({job.seq: len(part.batch.tokens) for job, part in work.items()}):
             self._make_room(work)
@@ -75,6 +84,7 @@ class Scheduler:
             return self.fail([*work][-1], error)  # the newest prompt is what a path may refuse
         logits[:, self._layout.network.suppressed] = -np.inf
         for job, (batch, draft) in work.items():
+            job.n_evaluated = self.engine.length(job.seq)
             try:
                 self._advance(job, logits[: batch.n_wanted], draft)
             except Error as error:
@@ -86,7 +96,7 @@ class Scheduler:
         generating = [job for job in self.running if job.n_generated and self._pending(job) == 1][:budget]
         for job in generating:
             most = min(budget // len(generating), job.room(self._settings.n_ctx)) - 1
-            draft = self._drafter.propose(job, most) if self._drafter and most > 0 else []
+            draft = self.drafter.propose(job, most) if self.drafter and most > 0 else []
             work[job] = self._work(job, 1, draft)
         if generating:
             budget = min(budget - sum(len(part.batch.tokens) for part in work.values()), ceil_div(budget, _PIECES))
@@ -103,17 +113,22 @@ class Scheduler:
     def _work(self, job: Job, count: int, draft: list[int]) -> _Work:
         start = self.engine.length(job.seq)
         tokens, reaches_end = job.tokens[start : start + count] + draft, start + count == len(job.tokens)
-        return _Work(Batch(tokens, range(start, start + len(tokens)), reaches_end * (1 + len(draft)), job.seq), draft)
+        return _Work(
+            Input(tokens, job.positions(start, start + len(tokens)), reaches_end * (1 + len(draft)), job.seq), draft
+        )
 
     def _pause(self, job: Job) -> int:
         """The length at which the prompt's cache is kept. A sequence that cannot go back is kept a little early."""
         worth_it = job.on_prompt or (self._settings.n_slots and job.n_prompt > PAGE_SIZE)
-        return max(job.n_prompt - self._rewritten, 1) if worth_it and not self._layout.rewinds else job.n_prompt
+        return max(job.n_prompt - self._rewritten, 1) if worth_it and not self.engine.rewinds else job.n_prompt
 
     def _admit(self) -> Job | None:
         if not self.waiting or len(self.running) >= max(self._settings.n_slots, 1):
             return None
         job, engine = self.waiting[0], self.engine
+        if job.is_lent:
+            self.running.append(self.waiting.popleft())
+            return job
         tokens = np.array(job.tokens, np.int32)
         running = {other: np.array(other.tokens, np.int32) for other in self.running}
         length, source = self.prefixes.best(tokens, ((other.seq, theirs) for other, theirs in running.items()))
@@ -125,25 +140,17 @@ class Scheduler:
             engine.free(job.seq)
             engine.fork(source, job.seq)
             engine.truncate(length, job.seq)
-        if self.running and not self._prompts_fit([*self.running, job]):
+        if self.running and not engine.could_hold({each.seq: self._pending(each) for each in (*self.running, job)}):
             engine.free(job.seq)
             return None
         self.prefixes.touch(source if length else None)
-        if length >= self._pause(job) and not self._layout.rewinds:
+        if length >= self._pause(job) and not self.engine.rewinds:
             self._snapshots[job] = source
         if job.n_cached is None:
             job.n_cached = engine.length(job.seq)
             self.totals.update(prompt_tokens=job.n_prompt, cached_tokens=job.n_cached)
         self.running.append(self.waiting.popleft())
         return job
-
-    def _prompts_fit(self, jobs: list[Job]) -> bool:
-        """With a page to spare for each, if no finished sequence is kept."""
-        table = self.engine.tables.get(None)
-        if table is None:
-            return True
-        held = {page for job in jobs if job.seq in table.sequences for page in table[job.seq].pages}
-        return len(held) + sum(ceil_div(self._pending(job), table.page_size) + 1 for job in jobs) <= table.n_pages
 
     def _make_room(self, work: dict[Job, _Work]) -> None:
         """Finished sequences go first. Then the newest job waits, and is evaluated again when there is room."""
@@ -177,7 +184,7 @@ class Scheduler:
     def _keep_prompt(self, job: Job) -> None:
         if job.on_prompt:
             job.on_prompt()
-        if self._settings.n_slots and not self._layout.rewinds:
+        if self._settings.n_slots and not self.engine.rewinds:
             self._snapshots[job] = seq = new_sequence()
             self.engine.fork(job.seq, seq)
             self.prefixes.keep(seq, job.tokens)
@@ -189,9 +196,9 @@ class Scheduler:
     def end(self, job: Job, ending: Ending) -> None:
         (self.running if job in self.running else self.waiting).remove(job)
         snapshot = self._snapshots.pop(job, None)
-        if ending in ("stop", "length"):
+        if ending in ("stop", "length") and not job.is_lent:
             self.prefixes.keep(job.seq, job.tokens, beside=snapshot)
-        else:
+        elif not job.is_lent:
             self.engine.free(job.seq)
         job.ending = ending
         job.on_end()

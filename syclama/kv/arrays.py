@@ -1,12 +1,14 @@
 """Callers' arrays: checking them, and the recorded steps that carry them to and from the device."""
 
 from collections.abc import Hashable, Mapping
+from itertools import compress
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from dequant import F32, FORMATS, Strided, convert
+from graphs.finite import check_rows
 from graphs.rows import Rows
 from sycl_backend import Device, Error, HostStep, Pointer, Recording, Scratch
 from sycl_backend.foreign import shares_context
@@ -90,6 +92,20 @@ def input_rows(recording: Recording, device: Device, name: str, array: Given) ->
         wide = Strided.dense(Scratch(f"wide {name}", 4 * n_tokens * n_heads * size), F32, n_heads, size)
         convert(recording, source, source := wide, (n_tokens, n_heads, size))
     return Rows(source.place.at(0), n_tokens, n_heads * size, source.outer_stride // 4)
+
+
+def check_finite(recording: Recording, **named: Rows) -> list[Error]:
+    """Once the recording has run, the list holds an error for each that is not. Quantizing would hide a NaN."""
+    faults, found = list[Error](), upload(recording, "found", np.zeros(len(named), np.int32))
+    for index, rows in enumerate(named.values()):
+        check_rows(recording, rows, found.at(4 * index))
+
+    def judge(device: Device, at: Any) -> None:
+        flags = device.read(at["found"], len(named), np.int32)
+        faults.extend(Error(f"{name} holds NaN or infinity") for name in compress(named, flags))
+
+    recording.steps.append(HostStep("download", judge, {"found": found}))
+    return faults
 
 
 def output_place(device: Device, name: str, array: Given) -> Pointer:

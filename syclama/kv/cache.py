@@ -1,5 +1,6 @@
 """syclama.KVCache"""
 
+import threading
 import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -9,8 +10,9 @@ from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable
 from graphs.cache.pages import pages_for
 from sycl_backend import Arena, Device, Error, Recording, Replay, default_backend, footprint, open_device, round_up
 from sycl_backend.foreign import device_beside, is_queue
+from sycl_backend.locking import in_turn
 from syclama.checks import whole_number
-from syclama.kv.arrays import checked_heads, input_rows, reaches, row_counts, sequence_name
+from syclama.kv.arrays import check_finite, checked_heads, input_rows, reaches, row_counts, sequence_name
 from syclama.kv.kinds import Given
 
 Sequences = Hashable | Mapping[Any, int]
@@ -53,7 +55,7 @@ class KVCache:
             device_beside(default_backend(), device) if is_queue(device) else open_device(device), shape, capacity
         )
         self._table = PageTable(capacity, page_size, window)
-        self._may_move, self._warned = device is None, False
+        self._may_move, self._warned, self._lock = device is None, False, threading.RLock()
 
     def _allocate(self, device: Device, shape: CacheShape, capacity: int) -> None:
         n_pages, purpose = pages_for(capacity, shape.page_size, shape.window), f"a cache of {capacity} tokens"
@@ -75,7 +77,7 @@ class KVCache:
         if not self._warned and not all(array.is_numpy or reaches(self._device, array) for array in arrays):
             self._warned = True
             warnings.warn(
-                f"arrays outside this cache's SYCL context are copied through the host{obstacle}", stacklevel=3
+                f"arrays outside this cache's SYCL context are copied through the host{obstacle}", stacklevel=4
             )
 
     @property
@@ -87,6 +89,7 @@ class KVCache:
         """The positions that `seq` has had, evicted ones included; 0 if there is no such sequence."""
         return self._table[seq].length if sequence_name(seq) in self._table.sequences else 0
 
+    @in_turn
     def append(self, k: Any, v: Any, seq: Sequences = 0) -> None:
         """Add [tokens, kv_heads, head_dim] to `seq`, which starts here if it is new. A full cache stays as it was."""
         shape = self._pool.shape
@@ -100,22 +103,30 @@ class KVCache:
         recording, index = Recording(self._device.facts), self._index_for(counts)
         rows = input_rows(recording, self._device, "k", k), input_rows(recording, self._device, "v", v)
         store(recording, self._pool, kv=rows, slots=index.slots(0))
+        faults = check_finite(recording, k=rows[0], v=rows[1])
         replay = self._prepare(recording)
+        before = {name: self.length(name) if name in self._table.sequences else None for name in counts}
         appended = self._table.append(counts)
         self._pool.copy_pages(self._device, appended.copies)
         index.write(self._device, self._table, {}, appended.slots)
         replay.run()
-        if not (k.is_numpy and v.is_numpy):  # the kernels may be reading the caller's own memory
-            self._device.wait()
+        self._device.wait()  # the kernels may be reading the caller's own memory
+        if faults:
+            for name, length in before.items():
+                self._table.free(name) if length is None else self._table.truncate(name, length)
+            raise faults[0]
 
+    @in_turn
     def truncate(self, n: int, seq: Hashable = 0) -> None:
         """Keep the first `n` positions. A windowed cache can always go back to before its latest append, or to 0."""
         self._table.truncate(sequence_name(seq), whole_number("the number of positions to keep", n, 0))
 
+    @in_turn
     def fork(self, source: Hashable, target: Hashable) -> None:
         """Start the new sequence `target` as a copy of `source`. They share pages until one of them writes."""
         self._table.fork(sequence_name(source), sequence_name(target))
 
+    @in_turn
     def free(self, seq: Hashable) -> None:
         self._table.free(sequence_name(seq))
 

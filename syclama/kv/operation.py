@@ -12,9 +12,18 @@ from numpy.typing import ArrayLike
 from graphs.attention import AttentionSpec, Call, Plan, Policy, attend, plan
 from graphs.cache import BiasSpan, store
 from graphs.rows import Rows
-from graphs.tuning import attention_jobs, tuner_of
+from graphs.tuning import attention_contests, tuner_of
 from sycl_backend import DeviceFacts, Error, Recording
-from syclama.kv.arrays import checked_heads, deliver, input_rows, output_place, real_array, row_counts, upload
+from syclama.kv.arrays import (
+    check_finite,
+    checked_heads,
+    deliver,
+    input_rows,
+    output_place,
+    real_array,
+    row_counts,
+    upload,
+)
 from syclama.kv.cache import KVCache, Sequences
 from syclama.kv.kinds import Given
 
@@ -41,6 +50,8 @@ def _per_head(name: str, values: ArrayLike, n_heads: int) -> np.ndarray:
     array = real_array(name, values)
     if array.shape not in ((n_heads,), (1, n_heads, 1, 1)):
         raise Error(f"{name} has shape {array.shape}, and {n_heads} heads need ({n_heads},) or (1, {n_heads}, 1, 1)")
+    if np.isnan(array).any():
+        raise Error(f"{name} holds NaN")
     return array.astype(np.float32)
 
 
@@ -55,6 +66,12 @@ def _visible_bias(bias: ArrayLike, n_heads: int, n_rows: int, keys: range) -> tu
     return array[:, :, keys.start : keys.stop], keys.start
 
 
+def _turn_at(cache: KVCache) -> Any:
+    if not isinstance(cache, KVCache):
+        raise Error(f"cache is a {type(cache).__name__}, and must be a syclama.KVCache")
+    return cache._lock
+
+
 def _check(
     q: Any,
     cache: KVCache,
@@ -67,8 +84,6 @@ def _check(
     alibi: ArrayLike | None,
     policy: Policy,
 ) -> _Request:
-    if not isinstance(cache, KVCache):
-        raise Error(f"cache is a {type(cache).__name__}, and must be a syclama.KVCache")
     shape = cache._pool.shape
     q = checked_heads("q", q, None, shape.layout.head_dim)
     n_rows, n_heads, _ = q.shape
@@ -107,7 +122,7 @@ def _check(
         alibi=alibi is not None,
     )
     if (tuner := tuner_of(cache._device)).is_active:
-        tuner.settle(attention_jobs(spec, tuner.facts(), policy), timing=False)
+        tuner.settle(attention_contests(spec, tuner.facts(), policy), timing=False)
     return _Request(plan(spec, facts := tuner.facts(), policy), facts, q, counts, per_head, biases)
 
 
@@ -118,6 +133,8 @@ def _join_biases(biases: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, list
             joined[start : start + array.size].reshape(array.shape)[...] = array
         spans.append(BiasSpan(start - first_key, array.shape[2], array[0].size if len(array) > 1 else 0))
         start += array.size
+    if np.isnan(joined.max(initial=0)):
+        raise Error("bias holds NaN")
     return joined, spans
 
 
@@ -136,7 +153,8 @@ def plan_attention(
     return_lse: bool = False,
 ) -> Plan:
     """What `attention` would do with the same arguments: its path, its workspace, and the reasons."""
-    return _check(q, cache, seq, causal, scale, sinks, bias, softcap, alibi, Policy.parse(path, workspace_mib)).plan
+    with _turn_at(cache):
+        return _check(q, cache, seq, causal, scale, sinks, bias, softcap, alibi, Policy.parse(path, workspace_mib)).plan
 
 
 def attention(
@@ -160,7 +178,12 @@ def attention(
     It is an array of `q`'s kind: NumPy, dpnp or PyTorch.
     For several sequences, `seq` maps each to its number of rows in `q`, in order, and `bias` is a list.
     """
-    request = _check(q, cache, seq, causal, scale, sinks, bias, softcap, alibi, Policy.parse(path, workspace_mib))
+    with _turn_at(cache):
+        request = _check(q, cache, seq, causal, scale, sinks, bias, softcap, alibi, Policy.parse(path, workspace_mib))
+        return _attend(cache, request, return_lse)
+
+
+def _attend(cache: KVCache, request: _Request, return_lse: bool) -> Any:
     cache._meet(q := request.q)
     device, index, (n_rows, n_heads, _) = cache._device, cache._index_for(request.counts), q.shape
     size = cache._pool.shape.layout.head_dim_v
@@ -170,7 +193,8 @@ def attention(
     recording = Recording(request.facts)
     extras = {name: upload(recording, name, array) for name, array in request.per_head.items()}
     bias_place = upload(recording, "bias", joined) if spans else None
-    queries = store(recording, cache._pool, q=input_rows(recording, device, "q", q))
+    queries = store(recording, cache._pool, q=(given := input_rows(recording, device, "q", q)))
+    faults = check_finite(recording, q=given)
     rows = Rows(output_place(device, "out", out), n_rows, n_heads * size, n_heads * size)
     call = Call(
         cache._pool,
@@ -189,4 +213,6 @@ def attention(
     index.write(device, cache._table, request.counts, biases=spans)
     replay.run()
     device.wait()
+    if faults:
+        raise faults[0]
     return (out.result(), lse.result()) if return_lse else out.result()

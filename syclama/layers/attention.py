@@ -8,8 +8,8 @@ from graphs.rope import Rope
 from graphs.rows import Rows
 from graphs.rowwise import Pending
 from syclama.layers.decoder import Decoder
-from syclama.runtime.forward import Forward
-from syclama.runtime.network import AttentionState
+from syclama.layers.network import AttentionState
+from syclama.layers.step import Step
 
 
 def head_size(model: Decoder, key: str = "key_length") -> int:
@@ -30,10 +30,10 @@ class Attention:
     ) -> None:
         """`state` overrides what the metadata says of the `AttentionState`."""
         self._index, self._rope, self._gated = index, rope, gated
-        s, part = replace(_read_state(model, index), **state), model.weights.part
-        kv_heads, heads = part.even_share(s.n_kv_heads, "KV heads"), part.even_share(s.n_heads, "heads")
-        self.n_kv_heads = s.n_kv_heads  # of all ranks
-        self.state = replace(s, n_heads=heads.n_taken, n_kv_heads=kv_heads.n_taken)
+        s, divisible = replace(_read_state(model, index), **state), model.weights.divisible_heads
+        kv_heads, heads = divisible(s.n_kv_heads, "KV heads"), divisible(s.n_heads, "heads")
+        self.n_kv_heads = s.n_kv_heads  # undivided
+        self.state = replace(s, n_heads=heads.n_chosen, n_kv_heads=kv_heads.n_chosen)
         if rope.dims > s.head_dim:
             raise model.weights.fault(f"RoPE cannot turn {rope.dims} of a head's {s.head_dim} values")
         rows = {"attn_q": heads.times(s.head_dim * (1 + gated))}
@@ -50,7 +50,7 @@ class Attention:
         self._sinks = model.vector(index, "attn_sinks", heads) if s.sinks else None
         self.out = model.projection(index, heads.times(s.head_dim_v), attn_output=model.width)
 
-    def __call__(self, step: Forward, x: Pending) -> Rows:
+    def __call__(self, step: Step, x: Pending) -> Rows:
         state = self.state
 
         def normed(rows: Rows, size: int, norm: Norm | None) -> Rows:

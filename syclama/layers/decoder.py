@@ -1,7 +1,6 @@
 """What every architecture here has: embeddings, a stack of residual blocks, and an output layer."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,10 +8,9 @@ from graphs.blend import Norm
 from graphs.rows import Rows
 from graphs.rowwise import Pending, rms_norm
 from sycl_backend import Buffer
-from syclama.runtime.forward import Forward
-from syclama.runtime.network import AttentionState, Network, State
-from syclama.runtime.part import Extent
-from syclama.runtime.weights import Projection, Weights
+from syclama.layers.network import DeclaredState, Network
+from syclama.layers.step import Step
+from syclama.weights import Extent, Projection, Weights
 
 
 class Mixer(Protocol):
@@ -21,12 +19,12 @@ class Mixer(Protocol):
     out: Projection
 
     @property
-    def state(self) -> State: ...
-    def __call__(self, step: Forward, x: Pending) -> Rows: ...
+    def state(self) -> DeclaredState: ...
+    def __call__(self, step: Step, x: Pending) -> Rows: ...
 
 
 class Feed(Protocol):
-    def __call__(self, step: Forward, x: Pending, onto: Rows | None = None) -> Rows:
+    def __call__(self, step: Step, x: Pending, onto: Rows | None = None) -> Rows:
         """The result, added `onto` those rows if there are any."""
 
 
@@ -40,19 +38,17 @@ class Block:
     feed: Feed
     epsilon: float
 
-    def mix(self, step: Forward, x: Rows) -> Rows:
+    def mix(self, step: Step, x: Rows) -> Rows:
         return self.mixer(step, rms_norm(x, self.mixer_norm, self.epsilon))
 
-    def finish(self, step: Forward, x: Rows, mixed: Rows) -> None:
+    def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
         """All that follows the mixer, in which each token is on its own."""
         step.project(mixed, self.mixer.out, onto=x)
         self.feed(step, rms_norm(x, self.feed_norm, self.epsilon), onto=x)
 
 
 class Decoder(Network):
-    embedding_factor = 1.0
     logit_cap = 0.0
-    side_width = 0  # of `side_input`
 
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
@@ -63,11 +59,10 @@ class Decoder(Network):
         named = weights.file.get("tokenizer.ggml.suppress_tokens", list, [])
         self.suppressed = [token for token in named if isinstance(token, int) and 0 <= token < self.n_vocab]
         self.n_layers = self._count_layers()
-        self.mixtures: dict[int, Callable[[Forward], None]] = {}  # by layer: what `experts` records
         self.prepare()
         self.blocks = [self.block(index) for index in range(self.n_layers)]
         self.states = [block.mixer.state for block in self.blocks]
-        self.output_norm = weights.vector("output_norm.weight", self.width)
+        self.output_norm = Norm(weights.vector("output_norm.weight", self.width), self.epsilon)
         if "output.weight" in weights:
             self.output = weights.projection("", self.width, {"output": self.n_vocab})
         else:
@@ -116,40 +111,13 @@ class Decoder(Network):
     def plain_block(self, index: int, mixer: Mixer, feed: Feed, feed_norm: str = "ffn_norm") -> Block:
         return Block(self.vector(index, "attn_norm"), mixer, self.vector(index, feed_norm), feed, self.epsilon)
 
-    def side_input(self, step: Forward, x: Rows) -> Rows | None:
-        """Rows that `after_block` needs for each token."""
-        return None
+    def mix(self, step: Step, layer: int, x: Rows) -> Rows:
+        return self.blocks[layer].mix(step, x)
 
-    def after_block(self, step: Forward, index: int, x: Rows, side: Rows | None) -> None:
-        return
+    def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, side: Rows | None) -> None:
+        self.blocks[layer].finish(step, x, mixed)
 
-    def hidden(self, step: Forward) -> None:
-        part = self.weights.part
-        if part.runs(0):
-            x = step.embed(self.embeddings, self.embedding_factor)
-            side = self.side_input(step, x)
-        else:
-            x, side = step.receive("x", self.width), step.receive("side", self.side_width) if self.side_width else None
-        # Past the last mixer that keeps anything, only the tokens that want logits matter.
-        last = max(i for i, s in enumerate(self.states) if not isinstance(s, AttentionState) or s.source is None)
-        for index, block in enumerate(self.blocks):
-            if not part.runs(index):
-                continue
-            mixed = block.mix(step, x)
-            if index == last:
-                x, mixed, side = step.wanted(x, final=True), step.wanted(mixed), side and step.wanted(side)
-                if not x.count:
-                    return
-            block.finish(step, x, mixed)
-            self.after_block(step, index, x, side)
-        if part.is_host:
-            step.send(x=x, **({"side": side} if side else {}))
-
-    def experts(self, step: Forward, layer: int) -> None:
-        if layer in self.mixtures:
-            self.mixtures[layer](step)
-
-    def logits(self, step: Forward, hidden: Rows, out: Rows) -> None:
-        step.matmul(rms_norm(hidden, self.output_norm, self.epsilon), self.output, out)
+    def logits(self, step: Step, hidden: Pending, out: Rows) -> None:
+        step.matmul(hidden, self.output, out)
         if self.logit_cap:
             step.softcap(out, self.logit_cap)

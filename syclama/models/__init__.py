@@ -3,6 +3,7 @@
 from gguf_io import GGUFFile
 from sycl_backend import DeviceFacts
 from syclama.files import file_errors
+from syclama.layers.network import Network
 from syclama.models.gemma2 import Gemma2
 from syclama.models.gemma3 import Gemma3
 from syclama.models.gemma4 import Gemma4
@@ -11,9 +12,7 @@ from syclama.models.llama import Llama
 from syclama.models.qwen2 import Qwen2
 from syclama.models.qwen3 import Qwen3
 from syclama.models.qwen35 import Qwen35
-from syclama.runtime.network import Network
-from syclama.runtime.part import Part
-from syclama.runtime.weights import Weights
+from syclama.weights import Share, Weights
 
 ARCHITECTURES: dict[str, type[Network]] = {
     "gemma2": Gemma2,
@@ -30,9 +29,9 @@ ARCHITECTURES: dict[str, type[Network]] = {
 
 
 @file_errors()
-def describe(file: GGUFFile, facts: DeviceFacts, part: Part | None = None) -> Network:
-    """The file's network, or a device's `part` of it, checked and sized, with no weight read yet."""
-    weights = Weights(file, facts, part or Part())
+def describe(file: GGUFFile, facts: DeviceFacts, share: Share | None = None) -> Network:
+    """The file's network, or a device's `share` of it, checked and sized, with no weight read yet."""
+    weights = Weights(file, facts, share or Share())
     name = file.require("general.architecture", str)
     if name not in ARCHITECTURES:
         raise weights.fault(f"the architecture {name!r} is not supported; supported are {', '.join(ARCHITECTURES)}")

@@ -7,7 +7,7 @@ from graphs.rows import Rows
 from graphs.rowwise import Function, rms_norm
 from syclama.layers import Attention, Block, Decoder, FeedForward, read_rope
 from syclama.layers.decoder import Feed
-from syclama.runtime.forward import Forward
+from syclama.layers.step import Step
 
 
 @dataclass
@@ -16,7 +16,7 @@ class GemmaBlock(Block):
     after_feed: Norm
     factor: float  # of the block's result
 
-    def finish(self, step: Forward, x: Rows, mixed: Rows) -> None:
+    def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
         step.blend(step.project(mixed, self.mixer.out), self.after_mixer, base=x, out=x)
         fed = self.feed(step, rms_norm(x, self.feed_norm, self.epsilon))
         step.blend(fed, self.after_feed, base=x, factor=self.factor, out=x)

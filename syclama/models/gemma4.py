@@ -11,8 +11,8 @@ from graphs.rows import Rows
 from graphs.rowwise import Function, Pending, gated
 from syclama.layers import Attention, Block, Decoder, FeedForward, Mixture
 from syclama.layers.attention import head_size
+from syclama.layers.step import Step
 from syclama.models.gemma3 import Gemma3
-from syclama.runtime.forward import Forward
 
 
 class DenseAndExperts:
@@ -23,7 +23,7 @@ class DenseAndExperts:
         self._dense, self._experts = FeedForward(model, index, Function.GEGLU), Mixture(model, index, Function.GEGLU)
         self._after_dense, self._after_experts = (model.norm(index, f"post_ffw_norm_{n}") for n in (1, 2))
 
-    def __call__(self, step: Forward, x: Pending, onto: Rows | None = None) -> Rows:
+    def __call__(self, step: Step, x: Pending, onto: Rows | None = None) -> Rows:
         dense = step.blend(self._dense(step, x), self._after_dense, base=onto, out=onto)
         routed = self._experts(
             step, replace(x, other=self._experts_norm), router_input=replace(x, other=self._router_norm)
@@ -49,11 +49,11 @@ class LayerInputs:
             for i in layers
         ]
 
-    def make(self, step: Forward, x: Rows) -> Rows:
-        looked_up, (projected,) = step.embed(self._table, self._size**0.5), step.matmul(x, self._projection)
+    def make(self, step: Step, x: Rows) -> Rows:
+        looked_up, (projected,) = step.look_up(self._table, self._size**0.5), step.matmul(x, self._projection)
         return step.blend(Pieces.of(projected, self._size), self._norm, base=looked_up, factor=0.5**0.5, out=looked_up)
 
-    def add(self, step: Forward, index: int, x: Rows, inputs: Rows, factor: float) -> None:
+    def add(self, step: Step, index: int, x: Rows, inputs: Rows, factor: float) -> None:
         gate, projection, norm = self._blocks[index]
         opened = gated(Function.GEGLU, step.matmul(x, gate)[0], inputs.columns(index * self._size, self._size))
         step.blend(step.matmul(opened, projection)[0], norm, base=x, factor=factor, out=x)
@@ -87,9 +87,10 @@ class Gemma4(Gemma3):
         feed = DenseAndExperts(self, index) if f"blk.{index}.ffn_gate_inp.weight" in self.weights else None
         return self.gemma_block(index, self._attention(index), feed, 1.0 if self.layer_inputs else self.factors[index])
 
-    def side_input(self, step: Forward, x: Rows) -> Rows | None:
+    def side_input(self, step: Step, x: Rows) -> Rows | None:
         return self.layer_inputs.make(step, x) if self.layer_inputs else None
 
-    def after_block(self, step: Forward, index: int, x: Rows, side: Rows | None) -> None:
+    def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, side: Rows | None) -> None:
+        super().finish(step, layer, x, mixed, side)
         if self.layer_inputs and side:
-            self.layer_inputs.add(step, index, x, side, self.factors[index])
+            self.layer_inputs.add(step, layer, x, side, self.factors[layer])

@@ -16,27 +16,28 @@ from sycl_backend.oneccl import CollectiveError, Communicator
 from syclama.files import open_model_file
 from syclama.models import describe
 from syclama.ranks.devices import device_for
-from syclama.ranks.wire import Seat, receive, send
-from syclama.runtime.engine import Batch, Engine
+from syclama.ranks.wire import RankId, receive, send
+from syclama.runtime.batch import Input
+from syclama.runtime.engine import Engine
 from syclama.runtime.fit import layout_for
-from syclama.runtime.layout import Settings
-from syclama.runtime.part import Part
+from syclama.runtime.settings import Settings
+from syclama.weights.share import Share
 
 _VERDICT_SECONDS = 3  # for rank 0 to find out who has died
 
 
 class Follower:
-    def __init__(self, seat: Seat, leader: Connection) -> None:
-        self._seat, self._leader = seat, leader
+    def __init__(self, rank_id: RankId, leader: Connection) -> None:
+        self._rank_id, self._leader = rank_id, leader
         self._kept: dict[int, Any] = {}  # models and engines
 
     def join(self, invitation: str) -> None:
-        self._communicator = Communicator(*self._seat)
+        self._communicator = Communicator(*self._rank_id)
         self._communicator.join(bytes.fromhex(invitation))
 
     def model(self, number: int, path: str, split: Any, devices: list[str], threads: int | None) -> None:
-        device = device_for(default_backend(), self._seat, devices, threads)
-        network = describe(open_model_file(path), device.facts, Part(split, self._seat.rank, self._seat.size))
+        device = device_for(default_backend(), self._rank_id, devices, threads)
+        network = describe(open_model_file(path), device.facts, Share(split, self._rank_id.rank, self._rank_id.size))
         network.weights.upload(device)
         self._kept[number] = network, device
         send(self._leader, "answer", device.facts.describe())
@@ -44,7 +45,7 @@ class Follower:
     def engine(self, number: int, model: int, settings: dict[str, Any]) -> None:
         network, device = self._kept[model]
         layout = layout_for(device, network, Settings.from_plain(settings))
-        layout.links.communicator = self._communicator
+        layout.transfers.communicator = self._communicator
         self._kept[number] = Engine(device, layout)
         send(self._leader, "answer", device.allocated_bytes)
 
@@ -54,24 +55,24 @@ class Follower:
         elif order == "drop":
             self._kept.pop(arguments[0], None)
         elif order == "forward":
-            self._kept[arguments[0]].forward([Batch(*batch) for batch in arguments[1]], np.empty((0, 0), np.float32))
+            self._kept[arguments[0]].forward([Input(np.array(given), *rest) for given, *rest in arguments[1]])
         elif order in ("truncate", "fork", "free"):
             getattr(self._kept[arguments[0]], order)(*arguments[1:])
 
 
-def follow(seat: Seat, leader: Connection) -> NoReturn:
+def follow(rank_id: RankId, leader: Connection) -> NoReturn:
     orders = queue.SimpleQueue[list[Any]]()
 
     def listen() -> None:
         """It ends the process itself, since the main thread may be inside a collective."""
         while (order := receive(leader)) and order != ["stop"]:
             orders.put(order)
-        if not order and seat.rank == 1:
+        if not order and rank_id.rank == 1:
             print("\nerror: rank 0 has died, so the other ranks have stopped", file=sys.stderr, flush=True)
         os._exit(int(not order))
 
     threading.Thread(target=listen, daemon=True).start()
-    follower = Follower(seat, leader)
+    follower = Follower(rank_id, leader)
     try:
         while True:
             follower.obey(*orders.get())
@@ -87,4 +88,4 @@ def follow(seat: Seat, leader: Connection) -> NoReturn:
 
 if __name__ == "__main__":
     descriptor, rank, size = map(int, sys.argv[1:])
-    follow(Seat(rank, size, rank, size), Connection(descriptor))
+    follow(RankId(rank, size, rank, size), Connection(descriptor))

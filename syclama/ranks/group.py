@@ -13,10 +13,13 @@ from itertools import count
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
+import numpy as np
+
 from sycl_backend import Device, Error
 from sycl_backend.oneccl import CollectiveError, Communicator
-from syclama.ranks.wire import Seat, receive, send
-from syclama.runtime.engine import Batch, Engine
+from syclama.ranks.wire import RankId, receive, send
+from syclama.runtime.batch import Input
+from syclama.runtime.engine import Engine
 from syclama.runtime.layout import Layout
 
 _PATIENCE_SECONDS = 5
@@ -24,15 +27,15 @@ _PATIENCE_SECONDS = 5
 
 class Group:
     def __init__(
-        self, seat: Seat, connections: list[Connection], children: Sequence[subprocess.Popen[bytes]] = ()
+        self, rank_id: RankId, connections: list[Connection], children: Sequence[subprocess.Popen[bytes]] = ()
     ) -> None:
-        self.seat, self._connections, self._children = seat, connections, children
+        self.rank_id, self._connections, self._children = rank_id, connections, children
         self._answers, self._closing = queue.SimpleQueue[tuple[int, Any]](), threading.Lock()
         self.numbers = count()  # for models and engines
         self.dropped: list[int] = []  # of those, the ones that the others have yet to drop
         atexit.register(self.close)
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
-        self.communicator = Communicator(*seat)
+        self.communicator = Communicator(*rank_id)
         invitation = self.communicator.invitation()
         self.tell("join", invitation.hex())
         self.communicator.join(invitation)
@@ -101,17 +104,16 @@ class LeadingEngine(Engine):
         self._group, self._number = group, group.number_for(self)
         group.tell("engine", self._number, model, layout.settings.as_plain())
         super().__init__(device, layout)
-        layout.links.communicator = group.communicator
+        layout.transfers.communicator = group.communicator
         group.answers()
 
-    def _announce(self, batches: Sequence[Batch]) -> None:
-        self._group.tell(
-            "forward", self._number, [(list(b.tokens), list(b.positions), b.n_wanted, b.seq) for b in batches]
-        )
+    def _announce(self, batch: Sequence[Input]) -> None:
+        plain = [(np.asarray(each.tokens).tolist(), list(each.positions), each.n_wanted, each.seq) for each in batch]
+        self._group.tell("forward", self._number, plain)
 
-    def forward(self, batches: Sequence[Batch], logits: Any) -> None:
+    def forward(self, batch: Sequence[Input], logits: Any = None, hidden: Any = None) -> None:
         try:
-            super().forward(batches, logits)
+            super().forward(batch, logits, hidden)
         except CollectiveError as error:
             self._group.await_verdict(error)
 

@@ -11,7 +11,7 @@ from multiprocessing import AuthenticationError, Pipe
 from multiprocessing.connection import Client, Connection, Listener
 
 from sycl_backend import Error, system
-from syclama.ranks.wire import Seat, receive, send
+from syclama.ranks.wire import RankId, receive, send
 
 _SILENCE_SECONDS = 5  # after which a host that has vanished counts as dead
 
@@ -41,7 +41,7 @@ def _tuned(connection: Connection) -> Connection:
     return connection
 
 
-def meet_through_mpi() -> tuple[Seat, list[Connection]]:
+def meet_through_mpi() -> tuple[RankId, list[Connection]]:
     """Rank 0 gets a connection to each other rank, and they one to it. MPI only carries the address and a secret."""
     if "PMI_SIZE" in os.environ:
         os.environ.setdefault("MPI4PY_LIBMPI", system.mpi_library())
@@ -51,18 +51,18 @@ def meet_through_mpi() -> tuple[Seat, list[Connection]]:
         raise Error(f'running under mpiexec needs mpi4py and its MPI: pip install ".[multi]" ({error})') from None
     world, host = MPI.COMM_WORLD, socket.gethostname()
     rank, hosts = world.rank, world.allgather(host)
-    seat = Seat(rank, len(hosts), hosts[:rank].count(host), hosts.count(host))
-    name, secret = "127.0.0.1" if seat.local_size == seat.size else host, secrets.token_bytes(32)
-    listener = None if rank else Listener((name if name != host else "", 0), backlog=seat.size, authkey=secret)
+    rank_id = RankId(rank, len(hosts), hosts[:rank].count(host), hosts.count(host))
+    name, secret = "127.0.0.1" if rank_id.local_size == rank_id.size else host, secrets.token_bytes(32)
+    listener = None if rank else Listener((name if name != host else "", 0), backlog=rank_id.size, authkey=secret)
     address, secret = world.bcast(listener and ((name, listener.address[1]), secret))
     MPI.Finalize()
     if listener is None:
         send(connection := _tuned(Client(address, authkey=secret)), rank)
-        return seat, [connection]
+        return rank_id, [connection]
     arrived: dict[int, Connection] = {}
     with listener:
-        while len(arrived) < seat.size - 1:
+        while len(arrived) < rank_id.size - 1:
             with suppress(AuthenticationError, EOFError, ConnectionError):
                 if greeting := receive(connection := _tuned(listener.accept())):
                     arrived[greeting[0]] = connection
-    return seat, [arrived[rank] for rank in sorted(arrived)]
+    return rank_id, [arrived[rank] for rank in sorted(arrived)]

@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 
-class Seat(NamedTuple):
+class RankId(NamedTuple):
     """A rank's place among all, and among those on its host."""
 
     rank: int

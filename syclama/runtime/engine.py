@@ -1,129 +1,98 @@
 """A context's sequences, and the forward passes that extend them."""
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from graphs.attention import Plan
-from graphs.cache import PageTable
-from graphs.recurrent import Checkpoints
-from sycl_backend import Device, Error
-from syclama.runtime.forward import Sizes
-from syclama.runtime.layout import Layout, Span
-from syclama.runtime.site import Site
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The next tokens of one sequence."""
-
-    tokens: Sequence[int]
-    positions: Sequence[int]  # for RoPE alone; the cache counts its own
-    n_wanted: int  # the last ones, which want logits
-    seq: Hashable = 0
+from sycl_backend import Device
+from syclama.runtime.batch import BatchShape, Input, RowCounts
+from syclama.runtime.layout import Layout
+from syclama.runtime.runner import Runner
 
 
 class Engine:
     def __init__(self, device: Device, layout: Layout) -> None:
         self.device, self.layout = device, layout
-        self.sites = [
-            Site(device if part is layout else device.backend.host(part.facts), part) for part in layout.sites
+        self.runners = [
+            Runner(device if own is layout else device.backend.host(own.facts), own) for own in layout.in_order
         ]
-        if layout.host:
-            layout.links.host = weakref.proxy(self.sites[0])  # a cycle would keep the memory after the engine is gone
-        self.tables = {window: PageTable(size, layout.page_span, window) for window, size in layout.capacities.items()}
-        self.checkpoints = Checkpoints(layout.n_state_slots) if layout.is_recurrent else None
+        if layout.host:  # a cycle would keep the memory after the engine is gone
+            layout.transfers.host = weakref.proxy(self.runners[0])
+        self.states = [state for own in layout.in_order for state in own.states]
+        self.rewinds = all(state.rewinds for state in self.states)  # a sequence can go back to any earlier length
         self.plans: dict[Hashable, Plan] = {}  # the latest of each path and kind of layer
         self.peak_workspace_bytes = 0  # of any plan that has run
 
     def length(self, seq: Hashable = 0) -> int:
-        return self.restart(1 << 62, seq)
+        return self.keepable(1 << 62, seq)
 
-    def restart(self, length: int, seq: Hashable = 0) -> int:
-        """How much of the first `length` positions can be kept: a recurrent state goes back only to a checkpoint, and
-        a window cannot bring back what it has evicted."""
-        for table in self.tables.values():
-            length = min(length, table[seq].length if seq in table.sequences else 0)
-        if self.checkpoints:
-            length = self.checkpoints.restart(seq, length)
-        return length if length and all(table.shortest_length(seq) <= length for table in self.tables.values()) else 0
+    def keepable(self, length: int, seq: Hashable = 0) -> int:
+        """How much of the first `length` positions every state can go back to."""
+        while (kept := min(state.keepable(seq, length) for state in self.states)) < length and self.states[1:]:
+            length = kept
+        return kept
 
     def truncate(self, length: int, seq: Hashable = 0) -> None:
-        """Keep `restart(length)` positions. The caller evaluates the others again."""
-        length = self.restart(length, seq)
-        for table in self.tables.values():
-            if seq in table.sequences:
-                table.truncate(seq, length)
-        if self.checkpoints:
-            self.checkpoints.truncate(seq, length)
+        """Keep `keepable(length)` positions. The caller evaluates the others again."""
+        length = self.keepable(length, seq)
+        for state in self.states:
+            state.go_back(seq, length)
 
     def fork(self, source: Hashable, target: Hashable) -> None:
-        """Start `target` as a copy of `source`. They share pages and states until one of them writes."""
-        for table in self.tables.values():
-            table.fork(source, target)
-        if self.checkpoints:
-            self.checkpoints.fork(source, target)
+        for state in self.states:
+            state.fork(source, target)
 
     def free(self, seq: Hashable) -> None:
-        for table in self.tables.values():
-            if seq in table.sequences:
-                table.free(seq)
-        if self.checkpoints:
-            self.checkpoints.free(seq)
+        for state in self.states:
+            state.free(seq)
 
     def has_room(self, counts: Mapping[Hashable, int]) -> bool:
-        try:
-            for table in self.tables.values():
-                table.check_room(counts)
-        except Error:
-            return False
-        return True
+        return all(state.has_room(counts) for state in self.states)
 
-    def site_of(self, layer: int) -> Site:
-        return next(site for site in self.sites if site.layout.part.runs(layer))
+    def could_hold(self, counts: Mapping[Hashable, int]) -> bool:
+        return all(state.could_hold(counts) for state in self.states)
 
-    def forward(self, batches: Sequence[Batch], logits: np.ndarray) -> None:
-        """Append `batches`, and fill a row of `logits` for each wanted token. An interrupt appends nothing."""
-        starts = {batch.seq: self.length(batch.seq) for batch in batches}
+    def pages(self, sequences: Collection[Hashable] = ()) -> Counter[str]:
+        return sum((state.pages(sequences) for state in self.states), Counter[str]())
+
+    def forward(
+        self, batch: Sequence[Input], logits: np.ndarray | None = None, hidden: np.ndarray | None = None
+    ) -> None:
+        """Append `batch`. Each wanted position fills a row of `logits`, and of `hidden` with what the output layer
+        reads. An interrupt appends nothing."""
+        starts = {each.seq: self.length(each.seq) for each in batch}
         try:
-            self._run_layers(batches, [Span(len(b.tokens), starts[b.seq] + len(b.tokens), b.n_wanted) for b in batches])
-            self.sites[-1].read_logits(logits)
+            self._run_layers(batch, self._shape(batch, starts))
+            self.runners[-1].read_results(logits, hidden)
         except BaseException:
             for seq, start in starts.items():
                 self.truncate(start, seq)
             raise
 
-    def _make_room(self, counts: Mapping[Hashable, int], wanted: Mapping[Hashable, int]) -> None:
-        """Find pages and slots for the new tokens, and tell the kernels."""
-        appended = {window: table.append(counts) for window, table in self.tables.items()}
-        moves = np.array(self.checkpoints.append(counts), np.int32) if self.checkpoints else None
-        for device, layout in ((site.device, site.layout) for site in self.sites):
-            for pool in layout.pools.values():
-                if copies := appended[pool.shape.window].copies:
-                    pool.copy_pages(device, copies)
-            for (window, wanted_only), index in layout.batches.items():
-                slots = () if wanted_only else appended[window].slots
-                index.write(device, self.tables[window], wanted if wanted_only else counts, slots)
-            if moves is not None and layout.state_pools:
-                device.write(layout.moves, moves)
+    def _shape(self, batch: Sequence[Input], starts: Mapping[Hashable, int]) -> BatchShape:
+        counts = {each.seq: len(each.tokens) for each in batch}
+        # A helping CPU would compute the fillers' experts in full.
+        count = (
+            RowCounts.exact if self.layout.host else partial(RowCounts.padded, most_rows=self.layout.settings.n_ubatch)
+        )
+        wanted = count({each.seq: each.n_wanted for each in batch if each.n_wanted})
+        return BatchShape(count(counts), wanted, {seq: starts[seq] + counts[seq] for seq in counts})
 
-    def _announce(self, batches: Sequence[Batch]) -> None:
-        """These have been planned, and are about to run."""
+    def _announce(self, batch: Sequence[Input]) -> None:
+        """It has been planned, and is about to run."""
 
-    def _run_layers(self, batches: Sequence[Batch], spans: list[Span]) -> None:
-        planned = [(site, site.layout.plans(spans)) for site in self.sites]
-        self._announce(batches)
-        self._make_room({b.seq: len(b.tokens) for b in batches}, {b.seq: b.n_wanted for b in batches if b.n_wanted})
-        tokens, positions = [t for b in batches for t in b.tokens], [p for b in batches for p in b.positions]
-        ends = accumulate(span.n_rows for span in spans)
-        wanted = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.n_wanted, end)]
-        inputs, sizes = np.array(tokens + positions + wanted, np.int32), Sizes(len(tokens), len(wanted), len(batches))
-        for site, plans in planned:
-            site.run_layers(inputs, sizes, plans)
-            for state, plan in (site.layout.plans(spans) if site.heed_setbacks() else plans).items():
-                self.plans.pop((plan.path, state, site.layout.part.is_host), None)
-                self.plans[plan.path, state, site.layout.part.is_host] = plan
+    def _run_layers(self, batch: Sequence[Input], shape: BatchShape) -> None:
+        planned = [(runner, runner.layout.attention.plans(shape)) for runner in self.runners]
+        self._announce(batch)
+        for state in self.states:
+            state.append(shape)
+        for runner, plans in planned:
+            runner.run_layers(batch, shape, plans)
+            for kind, plan in (runner.layout.attention.plans(shape) if runner.heed_setbacks() else plans).items():
+                self.plans.pop(key := (plan.path, kind, runner.layout.share.is_host), None)
+                self.plans[key] = plan
                 self.peak_workspace_bytes = max(self.peak_workspace_bytes, plan.workspace_bytes)

@@ -1,40 +1,44 @@
 """Making a context's layout for a device, and saying what would fit when it does not."""
 
+import warnings
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
 from dequant import Format, cache_format
-from graphs.tuning import DeltaJob, Job, MatmulJob, Progress, attention_jobs, tuner_of
+from graphs.recurrent import DeltaShape
+from graphs.tuning import Contest, DeltaContest, MatmulContest, Progress, attention_contests, tuner_of
 from sycl_backend import Device, Error, ceil_div, format_bytes
-from syclama.runtime.layout import Layout, Settings, Span
-from syclama.runtime.network import Network
+from syclama.layers.network import Network
+from syclama.runtime.batch import BatchShape
+from syclama.runtime.layout import Layout
+from syclama.runtime.settings import Settings
 
 _STEP = 256  # tokens
 _SMALLER_CACHES = ("q8_0", "q4_0")
 
 
-def jobs_of(layout: Layout) -> list[Job]:
+def contests_of(layout: Layout) -> list[Contest]:
     """All that a context leaves to the tuner."""
-    settings, jobs = layout.settings, list[Job]()
+    settings, contests = layout.settings, list[Contest]()
     for n_tokens in (1, settings.n_ubatch):
-        for spec in layout.specs([Span(n_tokens, settings.n_ctx, n_tokens)]).values():
-            jobs += attention_jobs(spec, layout.facts, settings.policy, smaller_too=True)
-    deltas = (DeltaJob(pool.shape) for pool in layout.state_pools.values())
-    return list(dict.fromkeys([*map(MatmulJob, layout.matmuls), *deltas, *jobs]))
+        for spec in layout.attention.specs(BatchShape.of((n_tokens, settings.n_ctx, n_tokens))).values():
+            contests += attention_contests(spec, layout.facts, settings.policy, smaller_too=True)
+    deltas = (DeltaContest(state) for state in layout.network.states if isinstance(state, DeltaShape))
+    return list(dict.fromkeys([*map(MatmulContest, layout.matmuls), *deltas, *contests]))
 
 
 def layout_for(device: Device, network: Network, settings: Settings, progress: Progress | None = None) -> Layout:
     """A layout with the kernels that were found right and fastest on `device`."""
     tuner = tuner_of(device)
     layout = Layout(network, tuner.facts(), settings)
-    facts = tuner.settle(jobs_of(layout), progress).applied(device.facts) if tuner.is_active else layout.facts
+    facts = tuner.settle(contests_of(layout), progress).applied(device.facts) if tuner.is_active else layout.facts
     return layout if facts == layout.facts else Layout(network, facts, settings)
 
 
 def choices(device: Device, layout: Layout) -> Iterator[str]:
     """A line for each job that had several candidates: which one runs, and why."""
-    return tuner_of(device).findings().explain(jobs_of(layout), layout.facts)
+    return tuner_of(device).findings().explain(contests_of(layout), layout.facts)
 
 
 def _largest_context(layout: Layout, types: tuple[Format, Format], room: int) -> int:
@@ -80,3 +84,17 @@ def require_room(device: Device, layout: Layout, weights_bytes: int = 0) -> None
     if needed > free:
         purpose = f"{'the model with ' * bool(weights_bytes)}a context of {layout.settings.n_ctx} tokens"
         raise device.shortage(needed, free, purpose, what_would_fit(layout, free - weights_bytes))
+
+
+def check_fits(n_held: int, n_new: int, n_ctx: int) -> None:
+    if n_held + n_new > n_ctx:
+        held = f", of which {n_held} are in use" if n_held else ""
+        raise Error(f"the prompt has {n_new} tokens, and the context holds {n_ctx}{held}; raise -c (n_ctx in Python)")
+
+
+def warn_if_untrained(layout: Layout, stacklevel: int) -> None:
+    if (n_ctx := layout.settings.n_ctx) > (trained := layout.network.n_ctx_train):
+        warnings.warn(
+            f"the context of {n_ctx} tokens is longer than the {trained} that the model was trained for",
+            stacklevel=stacklevel,
+        )

@@ -1,129 +1,181 @@
-"""The operations that an architecture's forward pass is written in."""
+"""Recording a pass on one device: the layers that it runs, and what it exchanges with the other devices."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, cast
 
-from graphs.attention import Call, Plan, attend
-from graphs.blend import blend, softcap
+from graphs.attention import Call, attend
 from graphs.cache import store
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
 from graphs.recurrent import DeltaWeights, delta_rule
 from graphs.rope import Rope, RopeTable, rope_table
-from graphs.routing import Routes, combine, route
-from graphs.rows import Rows
+from graphs.rows import RoundedCount, Rows
 from graphs.rowwise import Pending, evaluate
-from sycl_backend import DeviceFacts, Place, Recording, Scratch
-from syclama.runtime.network import AttentionState
-from syclama.runtime.weights import Projection
+from sycl_backend import Buffer, DeviceFacts, Place, Pointer, Recording, Scratch
+from syclama.layers.network import AttentionState, Network
+from syclama.layers.step import Shared, Step
+from syclama.runtime.attention import Plans
+from syclama.runtime.states import PagedState, RecurrentState, State
+from syclama.runtime.transfers import Transfers
+from syclama.weights import Projection
 
-if TYPE_CHECKING:
-    from syclama.runtime.layout import Layout
+LOGIT_ROWS = 32  # computed at a time; a whole batch of logits would take hundreds of MiB
 
 
-class Sizes(NamedTuple):
-    """All of a batch that its recording depends on, beside the attention plans."""
+class PassSizes(NamedTuple):
+    """All of a batch that its recording depends on, beside the attention plans. Fillers count."""
 
-    n_tokens: int
-    n_wanted: int  # of those, that want logits
+    n_rows: int
+    n_wanted: int
     n_sequences: int = 1
+    has_embeddings: bool = False
 
 
-class Forward:
-    """Records one pass over a batch."""
+def _lasting(count: int, width: int) -> Rows:
+    rows = Rows.scratch(count, width)
+    return replace(rows, place=Buffer(rows.place.buffer.nbytes).at(0))
 
-    def __init__(
-        self, layout: "Layout", sizes: Sizes, plans: Mapping[AttentionState, Plan], facts: DeviceFacts | None = None
-    ) -> None:
-        self.recording = recording = Recording(facts or layout.facts)
-        self._layout, self._sizes, self._plans = layout, sizes, plans
-        self._part, self._links = layout.network.weights.part, layout.links
+
+class Passes:
+    """The memory through which batches come and go, and the recordings that use it."""
+
+    def __init__(self, network: Network, states: Sequence[State], transfers: Transfers, n_ubatch: int) -> None:
+        self.network, self.transfers, share = network, transfers, network.weights.share
+        self.state_of = {layer: state for state in states for layer in state.layers}
+        # How many rows and wanted rows are real. Then for each row its token, its position, and itself if it is given
+        # as an embedding or else -1. Then the rows that are wanted.
+        self.inputs = Buffer(4 * (2 + 4 * n_ubatch))
+        self.logit_rows = min(LOGIT_ROWS, n_ubatch) if share.holds("output.weight") else 0
+        # Embeddings arrive here, and the last layer leaves the wanted rows here.
+        self.hidden = _lasting(n_ubatch if share.runs(0) or not share.is_host else 0, network.width)
+        self.logits = _lasting(self.logit_rows, network.n_vocab)
+        self.buffers = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer]
+
+    def layers(self, facts: DeviceFacts, sizes: PassSizes, plans: Plans) -> Recording:
+        step, network, share = _Forward(self, facts, sizes, plans), self.network, self.network.weights.share
+        if share.runs(0):
+            x = step.input_rows()
+            side = network.side_input(step, x)
+        else:
+            x, side = step.receive("x", network.width), None
+            side = step.receive("side", network.side_width) if network.side_width else None
+        for layer in filter(share.runs, range(len(network.states))):
+            mixed = network.mix(step, layer, x)
+            # Past the last layer that keeps anything, only the wanted rows matter.
+            if layer == network.last_keeping_layer:
+                x, mixed, side = step.wanted(x, final=True), step.wanted(mixed), side and step.wanted(side)
+                if not x.count:
+                    break
+            network.finish(step, layer, x, mixed, side)
+        if share.is_host:
+            step.send(x=x, **({"side": side} if side else {}))
+        return step.recording
+
+    def experts(self, facts: DeviceFacts, layer: int, n_rows: int) -> Recording:
+        """The work of a layer's experts, if it has any, for the card that runs the rest of the layer."""
+        step, width = _Forward(self, facts, PassSizes(n_rows, 0), {}), self.network.width
+        if experts := self.network.experts.get(layer):
+            x, scores = step.receive("x", width, n_rows), step.receive("scores", experts.n_experts, n_rows)
+            experts(step, x, scores, out := Rows.scratch(n_rows, width), False, None)
+            step.send(routed=out)
+        return step.recording
+
+    def output(self, facts: DeviceFacts, first: int, count: int) -> Recording:
+        step = _Forward(self, facts, PassSizes(count, count), {})
+        self.network.logits(step, self.network.final_norm(self.hidden.part(first, count)), self.logits.part(0, count))
+        return step.recording
+
+    def final_norm(self, facts: DeviceFacts, count: int) -> Recording:
+        """In place, and so after the logits."""
+        step, rows = _Forward(self, facts, PassSizes(count, count), {}), self.hidden.part(0, count)
+        step.blend(rows, self.network.output_norm, out=rows)
+        return step.recording
+
+
+class _Forward(Step):
+    def __init__(self, passes: Passes, facts: DeviceFacts, sizes: PassSizes, plans: Plans) -> None:
+        super().__init__(Recording(facts))
+        self._passes, self._sizes, self._plans = passes, sizes, plans
+        self._network, self._share, self._transfers = passes.network, passes.network.weights.share, passes.transfers
+        self._n_rows = RoundedCount(sizes.n_rows, passes.inputs.at(0))
+        self._n_wanted = RoundedCount(sizes.n_wanted, passes.inputs.at(4))
         self._tables: dict[tuple[Rope, bool], RopeTable] = {}
-        self.blend, self.softcap = partial(blend, recording), partial(softcap, recording)
-        self.route, self.combine = partial(route, recording), partial(combine, recording)
 
-    def _input(self, index: int) -> Place:
-        return self._layout.inputs.at(4 * index * self._sizes.n_tokens)
+    def _input(self, index: int) -> Pointer:
+        return self._passes.inputs.at(4 * (2 + index * self._n_rows))
 
-    def embed(self, matrix: Matrix, factor: float = 1.0) -> Rows:
-        return embed(self.recording, matrix, self._input(0), self._sizes.n_tokens, factor)
+    def look_up(self, table: Matrix, factor: float = 1.0) -> Rows:
+        return embed(self.recording, table, self._input(0), self._n_rows, factor)
+
+    def input_rows(self) -> Rows:
+        x = self.look_up(self._network.embeddings, self._network.embedding_factor)
+        return gather(self.recording, self._passes.hidden, self._input(2), x) if self._sizes.has_embeddings else x
+
+    def wanted(self, rows: Rows, final: bool = False) -> Rows:
+        """The `final` ones are those that the output layer will read."""
+        out = self._passes.hidden.part(0, self._n_wanted) if final else Rows.scratch(self._n_wanted, rows.width)
+        return gather(self.recording, rows, self._input(3), out)
+
+    def send(self, **named: Rows) -> None:
+        """From a card to the CPU that helps it, or back."""
+        for name, rows in named.items():
+            self._transfers.send(self.recording, name, rows)
+
+    def receive(self, name: str, width: int, count: int | None = None) -> Rows:
+        return self._transfers.receive(self.recording, name, Rows.scratch(count or self._n_rows, width))
+
+    def _adds_base(self, projection: Projection, onto: Rows | None) -> bool:
+        """Of the ranks whose results will be summed, one adds what was there before."""
+        return onto is not None and not (projection.partial and self._share.rank)
+
+    def _summed(self, projection: Projection, rows: Rows) -> Rows:
+        if projection.partial:
+            self._transfers.all_reduce(self.recording, rows)
+        return rows
+
+    def project(self, x: Rows | Pending, projection: Projection, onto: Rows | None = None) -> Rows:
+        (product,) = matmul(self.recording, x, projection.matrix, onto, self._adds_base(projection, onto))
+        return self._summed(projection, product)
+
+    def mixture(self, layer: int, x: Pending, scores: Rows, onto: Rows | None, shared: Shared) -> Rows:
+        experts, (count, width) = self._network.experts[layer], (x.x.count, x.x.width)
+        out = onto or Rows.scratch(count, width)
+        if not self._share.sends_experts(layer):
+            experts(self, x, scores, out, self._adds_base(experts.down, onto), shared)
+            return self._summed(experts.down, out)
+        evaluate(self.recording, x, normed := Rows.scratch(count, width))
+        self.send(x=normed, scores=scores)
+        self._transfers.visit_experts(self.recording, layer, int(count))
+        self.combine(None, self.receive("routed", width, count), out, onto is not None, shared)
+        return out
 
     def _table(self, rope: Rope, wanted_only: bool) -> RopeTable:
         if (rope, wanted_only) not in self._tables:
             self._tables[rope, wanted_only] = (
                 replace(whole := self._table(rope, False), rows=self.wanted(whole.rows))
                 if wanted_only
-                else rope_table(self.recording, rope, self._input(1), self._sizes.n_tokens)
+                else rope_table(self.recording, rope, self._input(1), self._n_rows)
             )
         return self._tables[rope, wanted_only]
 
-    def wanted(self, rows: Rows, final: bool = False) -> Rows:
-        """The rows of the tokens that want logits. The `final` ones are those that the output layer will read."""
-        count = self._sizes.n_wanted
-        out = self._layout.hidden.part(0, count) if final else Rows.scratch(count, rows.width)
-        return gather(self.recording, rows, self._input(2), out)
-
-    def matmul(
-        self, x: Rows | Pending, projection: Projection, out: Rows | None = None, routes: Routes | None = None
-    ) -> list[Rows]:
-        products = matmul(self.recording, x, projection.matrix, out, routes=routes)
-        return [
-            product.columns(first, width)
-            for product, widths in zip(products, projection.widths, strict=True)
-            for first, width in zip(accumulate(widths, initial=0), widths, strict=False)
-        ]
-
-    def project(self, x: Rows | Pending, projection: Projection, onto: Rows | None = None) -> Rows:
-        """The whole product, whatever part of it this rank has, added `onto` those rows if there are any."""
-        accumulate = onto is not None and self.adds_base(projection.partial)
-        (product,) = matmul(self.recording, x, projection.matrix, onto, accumulate)
-        return self.summed(product) if projection.partial else product
-
-    def adds_base(self, partial: bool) -> bool:
-        """Of the ranks whose results will be summed, one adds what was there before."""
-        return not partial or not self._part.rank
-
-    def summed(self, rows: Rows) -> Rows:
-        self._links.all_reduce(self.recording, rows)
-        return rows
-
-    def send(self, **named: Rows) -> None:
-        """From a card to the CPU that helps it, or back."""
-        for name, rows in named.items():
-            self._links.send(self.recording, name, rows)
-
-    def receive(self, name: str, width: int, count: int | None = None) -> Rows:
-        return self._links.receive(self.recording, name, Rows.scratch(count or self._sizes.n_tokens, width))
-
-    def host_experts(self, layer: int, x: Pending, scores: Rows) -> Rows:
-        """Each token's sum over its experts, from the CPU."""
-        evaluate(self.recording, x, normed := Rows.scratch(x.x.count, x.x.width))
-        self.send(x=normed, scores=scores)
-        self._links.visit_experts(self.recording, layer, normed.count)
-        return self.receive("routed", normed.width, normed.count)
-
     def attention(self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope, sinks: Place | None) -> Rows:
-        """Append K and V to the layer's cache, and attend to it. A layer that reads another's cache has no `kv`."""
-        state = self._layout.network.states[layer]
-        assert isinstance(state, AttentionState)
-        borrows = state.source is not None
-        pool = self._layout.pools[layer if state.source is None else state.source]
-        plan, batch = self._plans[state], self._layout.batches[state.window, borrows]
-        slots, table = batch.slots(plan.spec.n_sequences), self._table(rope, borrows)
+        declared, state = (
+            cast(AttentionState, self._network.states[layer]),
+            cast(PagedState, self._passes.state_of[layer]),
+        )
+        pool, index, plan = state.pools[layer], state.indexes[kv is None], self._plans[declared]
+        slots, table = index.slots(plan.spec.n_sequences), self._table(rope, kv is None)
         queries = store(self.recording, pool, q=q, kv=kv, slots=slots, table=table)
-        out = Rows.scratch(q.count, state.n_heads * state.head_dim_v)
-        lse = Scratch(("lse", state.n_heads), 4 * q.count * state.n_heads)
-        if self._part.period == 1:
-            attend(self.recording, plan, Call(pool, batch, queries, out, lse, sinks))
-            return out
-        out = replace(out, stride=out.width)
-        attend(self.recording, plan, call := Call(pool, batch, queries, out, lse, sinks))
-        self._links.join_attention(self.recording, plan.spec, call, self._part.size)
+        out = Rows.scratch(q.count, declared.n_heads * declared.head_dim_v)
+        out = replace(out, stride=out.width) if self._share.period > 1 else out
+        lse = Scratch(("lse", declared.n_heads), 4 * q.count * declared.n_heads)
+        attend(self.recording, plan, call := Call(pool, index, queries, out, lse, sinks))
+        if self._share.period > 1:
+            self._transfers.join_attention(self.recording, plan.spec, call, self._share.size)
         return out
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
-        pool, moves = self._layout.state_pools[layer], self._layout.moves
-        return delta_rule(self.recording, pool, moves, self._sizes.n_sequences, weights, x, betas, alphas)
+        state = cast(RecurrentState, self._passes.state_of[layer])
+        moves = state.moves, self._sizes.n_sequences
+        return delta_rule(self.recording, state.pools[layer], *moves, weights, x, betas, alphas)

@@ -22,8 +22,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from sycl_backend import Error, format_bytes
+from syclama.llm.answer import Answer, Delta
+from syclama.llm.request import BadRequest
 from syclama.server import requests
-from syclama.server.choice import Choice, Delta
 from syclama.server.errors import Refusal
 from syclama.server.exchange import Exchange, Mailbox
 from syclama.server.metrics import Metrics
@@ -93,7 +94,8 @@ class Routes:
                 response = await handler(request)
             except (Refusal, Error, RecursionError) as error:
                 message = "the body is nested too deeply" if isinstance(error, RecursionError) else str(error)
-                refusal = error if isinstance(error, Refusal) else Refusal(400, message)
+                blame = (error.field, error.code) if isinstance(error, BadRequest) else ()
+                refusal = error if isinstance(error, Refusal) else Refusal(400, message, *blame)
                 response = _json(refusal.body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else None)
             self._metrics.responses.labels(response.status_code).inc()
             return response
@@ -116,7 +118,7 @@ class Routes:
 
     def _card(self) -> dict[str, Any]:
         card = {"id": self._service.name, "object": "model", "created": self._created, "owned_by": "syclama"}
-        return card | {"max_model_len": self._service.layout.settings.n_ctx}
+        return card | {"max_model_len": self._service.n_ctx}
 
     async def models(self, request: Request) -> Response:
         return _json({"object": "list", "data": [self._card()]})
@@ -148,7 +150,7 @@ class Routes:
         return await self._answer(request, body, partial(self._service.chat, body), shapes)
 
     async def _answer(
-        self, request: Request, body: requests.Generating, prepare: Callable[[], list[Choice]], shapes: TextShapes
+        self, request: Request, body: requests.Generating, prepare: Callable[[], list[Answer]], shapes: TextShapes
     ) -> Response:
         self._worker.check_room()
         exchange = Exchange(self._mailbox, await run_in_threadpool(prepare), request.receive)
@@ -177,7 +179,7 @@ def serve(
     service: Service, listener: socket.socket, max_queue: int, api_key: str | None, on_start: Callable[[], None]
 ) -> None:
     """Returns after SIGINT or SIGTERM, once every unfinished request has been told."""
-    worker = Worker(service.scheduler, max_queue)
+    worker = Worker(service.loop, max_queue)
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:

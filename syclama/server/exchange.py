@@ -8,7 +8,7 @@ from functools import partial
 from starlette.types import Receive
 
 from sycl_backend import Error
-from syclama.server.choice import Choice, Delta
+from syclama.llm.answer import Answer, Delta
 from syclama.server.errors import Refusal
 from syclama.server.worker import Worker
 
@@ -22,7 +22,8 @@ class Mailbox:
         worker.after_step = lambda: self._letters and self._loop.call_soon_threadsafe(self._deliver)
 
     def post(self, queue: asyncio.Queue[Delta], delta: Delta) -> None:
-        self._letters.append((queue, delta))
+        if delta.parts or delta.scores or delta.finish:
+            self._letters.append((queue, delta))
 
     def _deliver(self) -> None:
         while self._letters:
@@ -32,10 +33,10 @@ class Mailbox:
 
 
 class Exchange:
-    def __init__(self, mailbox: Mailbox, choices: Sequence[Choice], receive: Receive) -> None:
-        self.jobs, self._queue = [choice.job for choice in choices], asyncio.Queue[Delta]()
-        for index, choice in enumerate(choices):
-            choice.connect(index, partial(mailbox.post, self._queue))
+    def __init__(self, mailbox: Mailbox, answers: Sequence[Answer], receive: Receive) -> None:
+        self.jobs, self._queue = [answer.job for answer in answers], asyncio.Queue[Delta]()
+        for index, answer in enumerate(answers):
+            answer.connect(index, partial(mailbox.post, self._queue))
         mailbox.worker.submit(self.jobs)
         self._watcher = asyncio.create_task(self._watch(receive))
 
@@ -46,7 +47,7 @@ class Exchange:
                 pass
         finally:
             for job in self.jobs:
-                job.cancelled = True
+                job.asked_to_end = "cancelled"
 
     async def deltas(self) -> AsyncIterator[Delta]:
         unfinished = len(self.jobs)

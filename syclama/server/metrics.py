@@ -36,5 +36,4 @@ class Metrics(Collector):
         )
         for state, count in worker.pages.items():
             yield GaugeMetricFamily(f"syclama_pages_{state}", f"Pages of the cache that are {state}.", count)
-        total = sum(table.n_pages for table in scheduler.engine.tables.values())
-        yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", total)
+        yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", scheduler.engine.pages()["all"])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from syclama.generation import Job
-from syclama.server.choice import Delta, Scores
+from syclama.llm.answer import Delta, Scores
 from syclama.tokenizer import Tokenizer
 
 Json = dict[str, Any]

@@ -109,7 +109,8 @@ def test_a_deep_cache_is_really_filled(model):
     context = syclama.load(model).context(2000)
     ours = Ours(Sizes(0, 1, 3 * FILL_BLOCK + 5), context._engine)
     ours.prepare(warm_up=True)
-    pool, pages, device = context._layout.pools[0], ours.engine.tables[None][0].pages, ours.engine.device
+    (state,), device = ours.engine.states, ours.engine.device
+    pool, pages = state.pools[0], state.table[0].pages
     first, copied = (device.read(pool.page(pages[index]), pool.shape.page_bytes, np.uint8) for index in (1, 17))
     assert ours.engine.length() == 3 * FILL_BLOCK + 5 and first.any() and np.array_equal(first, copied)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -316,3 +317,15 @@ def test_an_unusable_cache_is_named(hub, model):
     Path("cache").touch()
     with pytest.raises(FileError, match="cannot use the cache"):
         fetch(REPO)
+
+
+def test_what_a_killed_download_left_is_removed_at_the_next_try(hub, model, checkpoint, tmp_path):
+    folders = "cache/syclama/models/owner/model/.cache/huggingface/download", "huggingface/models--owner--model/blobs"
+    for files, folder in zip(({"m-Q4_0.gguf": model}, checkpoint), folders, strict=True):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "abc.0123abcd.incomplete").write_bytes(b"half")
+        hub.files = files
+        with (tmp_path / folder / "under-way.incomplete").open("wb"):
+            resolve(REPO)
+        assert [path.name for path in (tmp_path / folder).glob("*.incomplete")] == ["under-way.incomplete"]

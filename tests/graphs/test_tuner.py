@@ -22,7 +22,7 @@ from sycl_backend.errors import DeviceFault, Shortage
 from sycl_backend.onednn import MatmulCall
 from sycl_backend.onednn.sdpa import Sdpa
 from syclama.cli import main
-from syclama.runtime.fit import choices, jobs_of
+from syclama.runtime.fit import choices, contests_of
 from tests.support.building import PlantingCompiler
 from tests.support.devices import fresh_device
 from tests.support.models import random_tokens, transformers_logits, with_weights_of, worst_nmse
@@ -136,7 +136,7 @@ def test_a_candidate_that_a_process_died_in_is_left_out(backend, model, kernel_f
 
 def test_timing_stops_when_its_time_is_up_and_is_not_taken_up_at_the_next_start(backend, model, monkeypatch):
     monkeypatch.setenv("SYCLAMA_TUNE", "off")
-    jobs = jobs_of(right_context(model, backend().open("cpu"))._layout)
+    jobs = contests_of(right_context(model, backend().open("cpu"))._layout)
     monkeypatch.setenv("SYCLAMA_TUNE", "on")
     steps = []
     assert not Tuner(backend().open("cpu"), seconds=0).settle(jobs, lambda *step: steps.append(step[1:])).speeds

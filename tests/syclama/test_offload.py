@@ -29,7 +29,7 @@ def context_for(path, **placement):
 def test_a_model_on_two_devices_gives_transformers_logits(family, tmp_path, name, layers, mixtures):
     path, twin = family(name)
     context, expected = context_for(path, gpu_layers=layers, cpu_mixtures=mixtures), transformers_logits(twin, TOKENS)
-    host, card = (site.device for site in context._engine.sites)
+    host, card = (runner.device for runner in context._engine.runners)
     assert host.queue.sycl_context != card.queue.sycl_context
     assert worst_nmse(context.eval(TOKENS[:90]), expected[89]) <= 1e-5
     context.save(tmp_path / "cache")
@@ -45,7 +45,7 @@ def test_per_layer_embeddings_cross_to_a_card_with_other_kernels(tmp_path, monke
     gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-plain")
     context = context_for(tmp_path / "model.gguf", gpu_layers=1)
-    assert [site.device.facts.family for site in context._engine.sites] == ["cpu", "gpu"]
+    assert [runner.device.facts.family for runner in context._engine.runners] == ["cpu", "gpu"]
     assert worst_nmse(context.eval(TOKENS[:5], all_logits=True), transformers_logits(twin, TOKENS[:5])) <= 1e-5
 
 

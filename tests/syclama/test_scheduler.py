@@ -53,8 +53,9 @@ def assert_right(twin, jobs):
 def assert_nothing_held(scheduler):
     while scheduler.prefixes.kept:
         scheduler.prefixes.drop_oldest()
-    assert all(table.free_pages == table.n_pages and not table.sequences for table in scheduler.engine.tables.values())
-    assert not scheduler.engine.checkpoints or not scheduler.engine.checkpoints.sequences
+    assert scheduler.engine.pages()["free"] == scheduler.engine.pages()["all"]
+    assert not any(getattr(state, "table", None) and state.table.sequences for state in scheduler.engine.states)
+    assert not any(hasattr(state, "checkpoints") and state.checkpoints.sequences for state in scheduler.engine.states)
 
 
 @pytest.mark.parametrize(("name", "attn"), [*((name, "auto") for name in KINDS), ("gemma4", "chunked")])

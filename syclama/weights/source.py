@@ -1,27 +1,40 @@
 """A matrix's tensor in the file, and the rows and columns of it that this device takes."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from dequant import Format
 from gguf_io import TensorInfo
-from sycl_backend import ceil_div
-from syclama.runtime.part import Cut, length
+from sycl_backend import Error, ceil_div
+from syclama.weights.share import Cut, length
 
 VECTOR_TYPES = {"f32": np.float32, "f16": np.float16}
 
 
+def not_finite(path: Path, name: str) -> Error:
+    return Error(f"{path}: the tensor {name} holds NaN or infinity; the model file may be damaged")
+
+
 def values_of(tensor: TensorInfo) -> np.ndarray:
-    return tensor.data.view(VECTOR_TYPES[tensor.type]).astype(np.float32)
+    values = tensor.read().view(VECTOR_TYPES[tensor.type]).astype(np.float32)
+    # A sink of minus infinity is one that is turned off.
+    if not (np.isfinite(values) | ((values == -np.inf) & ("attn_sinks" in tensor.name))).all():
+        raise not_finite(tensor.path, tensor.name)
+    return values
 
 
 def indices(cut: Cut) -> np.ndarray:
     return np.concatenate([np.arange(stretch.start, stretch.stop) for stretch in cut])
 
 
-class Source(NamedTuple):
+def _joined(arrays: list[np.ndarray], axis: int) -> np.ndarray:
+    return np.concatenate(arrays, axis) if arrays[1:] else arrays[0]
+
+
+class MatrixSource(NamedTuple):
     weight: TensorInfo
     format: Format
     n_experts: int  # 1 for a plain matrix
@@ -39,18 +52,14 @@ class Source(NamedTuple):
         return (np.arange(self.n_experts)[:, None] * whole + indices(self.rows)).ravel()
 
     def pieces(self, n_rows: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Each `n_rows` of its rows in GGUF's layout, after the number of the first. Only those bytes are read."""
-        stored, numbers = (
-            self.weight.data.reshape(-1, self.format.row_bytes(self.weight.shape[-1])),
-            self._row_numbers(),
-        )
+        """Each `n_rows` of its rows in GGUF's layout, after the number of the first. Only those rows are read."""
+        row_bytes, numbers = self.format.row_bytes(self.weight.shape[-1]), self._row_numbers()
         spans = [slice(*map(self.format.row_bytes, (stretch.start, stretch.stop))) for stretch in self.columns]
         for index in range(ceil_div(len(numbers), n_rows)):
             wanted = numbers[index * n_rows :][:n_rows]
-            picked = slice(wanted[0], wanted[-1] + 1) if wanted[-1] - wanted[0] + 1 == len(wanted) else wanted
-            parts = [stored[picked, span] for span in spans]
-            yield index * n_rows, np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
-            self.weight.release()  # so that the file does not stay resident beside the device's copy
+            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+            stored = _joined([self.weight.read(int(run[0]) * row_bytes, len(run) * row_bytes) for run in runs], 0)
+            yield index * n_rows, _joined([stored.reshape(-1, row_bytes)[:, span] for span in spans], 1)
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's factor and offset."""

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress
 from math import prod
 
 import numpy as np
 
 from dequant import FORMATS, Format
 from gguf_io import GGUFFile, TensorInfo
+from graphs.finite import check_weights
 from graphs.matmul import Matrix
 from graphs.matmul.matrix import STAGING_BYTES
 from graphs.rows import ROW_STEP
-from sycl_backend import Buffer, Device, DeviceFacts, Error, footprint
-from syclama.runtime.part import Extent, Indivisible, Part, Taken, length, scaled
-from syclama.runtime.source import VECTOR_TYPES, Source, indices, values_of
+from sycl_backend import Buffer, Device, DeviceFacts, Error, Recording, Replay, footprint
+from syclama.files import file_errors
+from syclama.weights.share import Extent, Indivisible, Selection, Share, length, scaled
+from syclama.weights.source import VECTOR_TYPES, MatrixSource, indices, not_finite, values_of
 
 # Tensors that a file may hold as one, with their rows one after another.
 _FUSED = {
@@ -35,13 +37,15 @@ class Projection:
 
 
 class Weights:
-    def __init__(self, file: GGUFFile, facts: DeviceFacts, part: Part) -> None:
-        """Every tensor is declared and checked. Only those that `part` holds are loaded."""
-        self.file, self.facts, self.part = file, facts, part
-        self._matrices: dict[Matrix, list[Source]] = {}
-        self._absent: dict[Matrix, list[Source]] = {}
+    def __init__(self, file: GGUFFile, facts: DeviceFacts, share: Share) -> None:
+        """Every tensor is declared and checked. Only those that `share` holds are loaded."""
+        self.file, self.facts, self.share = file, facts, share
+        # A layer says what could be divided among ranks, and gets what this device has of it.
+        self.divisible_heads, self.divisible_columns = share.heads, share.columns
+        self._matrices: dict[Matrix, list[MatrixSource]] = {}
+        self._absent: dict[Matrix, list[MatrixSource]] = {}
         self._vectors: list[tuple[Buffer, Callable[[], np.ndarray]]] = []
-        self._unused = dict.fromkeys(file.tensors)
+        self._unused, self.is_loaded = dict.fromkeys(file.tensors), False
 
     def fault(self, message: str) -> Error:
         return Error(f"{self.file.path}: {message}")
@@ -71,37 +75,37 @@ class Weights:
         """The step in which the columns of `name` can be cut."""
         return max(self._format(self.tensor(f"{name}.weight")).block, ROW_STEP)
 
-    def _matrix(self, sources: list[Source]) -> Matrix:
+    def _matrix(self, sources: list[MatrixSource]) -> Matrix:
         tensors, affine = [(s.format, s.n_rows) for s in sources], any(s.scale or s.bias for s in sources)
         matrix = Matrix(self.facts, length(sources[0].columns), tensors, affine)
-        (self._matrices if self.part.holds(sources[0].weight.name) else self._absent)[matrix] = sources
+        (self._matrices if self.share.holds(sources[0].weight.name) else self._absent)[matrix] = sources
         return matrix
 
     def table(self, name: str, rows: int, columns: int) -> Matrix:
         """Embeddings, to look rows up in."""
         tensor = self.tensor(f"{name}.weight", (rows, columns))
-        return self._matrix([Source(tensor, self._format(tensor), 1, (range(rows),), (range(columns),))])
+        return self._matrix([MatrixSource(tensor, self._format(tensor), 1, (range(rows),), (range(columns),))])
 
     def tied(self, table: Matrix) -> Projection:
-        if table in self._absent and self.part.holds("output.weight"):
+        if table in self._absent and self.share.holds("output.weight"):
             self._matrices[table] = self._absent.pop(table)
         return Projection(table, [[table.tensors[0][1]]])
 
     def projection(self, prefix: str, columns: Extent, rows: Mapping[str, Extent], n_experts: int = 0) -> Projection:
         """The tensors named in `rows`, which all multiply the same input, with the scales and biases that they have."""
-        stored: dict[str, list[Taken]] = {}
+        stored: dict[str, list[Selection]] = {}
         for name, extent in rows.items():
             fused = (f for f, parts in _FUSED.items() if name in parts and f"{prefix}{f}.weight" in self)
-            stored.setdefault(next(fused, name), []).append(_taken(extent))
-        columns = _taken(columns)
+            stored.setdefault(next(fused, name), []).append(_selected(extent))
+        columns = _selected(columns)
         partial = length(columns.cut) < columns.total
         sources = [self._source(prefix + name, parts, columns, n_experts) for name, parts in stored.items()]
-        if partial and self.part.rank:  # a bias is added once
+        if partial and self.share.rank:  # a bias is added once
             sources = [source._replace(bias=None) for source in sources]
         widths = [[length(part.cut) for part in parts] for parts in stored.values()]
         return Projection(self._matrix(sources), widths, partial)
 
-    def _source(self, name: str, parts: list[Taken], columns: Taken, n_experts: int) -> Source:
+    def _source(self, name: str, parts: list[Selection], columns: Selection, n_experts: int) -> MatrixSource:
         *origins, count = accumulate((part.total for part in parts), initial=0)
         rows = tuple(
             scaled(stretch, 1, origin) for part, origin in zip(parts, origins, strict=True) for stretch in part.cut
@@ -112,11 +116,11 @@ class Weights:
         if n_experts and count % ROW_STEP:
             raise self.fault(f"the experts of {weight.name} have {count} rows, and need a multiple of {ROW_STEP}")
         if any(end % format.block for stretch in columns.cut for end in (stretch.start, stretch.stop)):
-            raise Indivisible(f"{self.part.size} ranks would cut through the {format} blocks of {weight.name}")
+            raise Indivisible(f"{self.share.size} ranks would cut through the {format} blocks of {weight.name}")
         self._unused.pop(f"{name}.input_scale", None)  # for runtimes that round the input to 4-bit floats too
         extras = (f"{name}.scale", experts or (1,)), (f"{name}.bias", (*experts, count))
         scale, bias = (self._floats(*extra) if extra[0] in self._unused else None for extra in extras)
-        return Source(weight, format, n_experts or 1, rows, columns.cut, scale, bias)
+        return MatrixSource(weight, format, n_experts or 1, rows, columns.cut, scale, bias)
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
         if (tensor := self.tensor(name, shape)).type not in VECTOR_TYPES:
@@ -127,9 +131,9 @@ class Weights:
         self, name: str, size: Extent, *more: int, change: Callable[[np.ndarray], np.ndarray] = np.asarray
     ) -> Buffer:
         """A small tensor in f32, after a `change` that keeps its size. `more` are its further dimensions."""
-        total, cut = _taken(size)
+        total, cut = _selected(size)
         tensor, buffer = self._floats(name, (total, *more)), Buffer(4 * length(cut) * prod(more))
-        if self.part.holds(name):
+        if self.share.holds(name):
             self._vectors.append((buffer, lambda: change(values_of(tensor).reshape(total, *more)[indices(cut)])))
         return buffer
 
@@ -159,6 +163,7 @@ class Weights:
     def nbytes(self) -> int:
         return footprint(self.buffers)
 
+    @file_errors()
     def upload(self, device: Device) -> None:
         purpose = f"the model {self.file.path.name}"
         device.require_memory(self.nbytes, purpose, "no context fits; use a smaller quantization of the model")
@@ -173,11 +178,25 @@ class Weights:
                     matrix.upload(device, index, rows, staging, first)
                 if matrix.affine:
                     matrix.write_affine(device, index, *source.affine())
-        device.wait()
+        self.file.check_unchanged()
+        self._check_finite(device, staging)
+        self.is_loaded = True
+
+    def _check_finite(self, device: Device, spare: Buffer) -> None:
+        """Quantizing and clamping would hide a NaN from the logits."""
+        recording, damaged = Recording(device.facts), np.zeros(len(self._matrices), np.int32)
+        device.write(spare, damaged)
+        for index, matrix in enumerate(self._matrices):
+            for slab in matrix.slabs:
+                check_weights(recording, slab, spare.at(4 * index))
+        Replay(device, recording).run()
+        device.read_into(damaged, spare)
+        for sources in compress(self._matrices.values(), damaged):
+            raise not_finite(self.file.path, " or ".join(source.weight.name for source in sources))
 
 
-def _taken(extent: Extent) -> Taken:
-    return extent if isinstance(extent, Taken) else Taken(extent, (range(extent),))
+def _selected(extent: Extent) -> Selection:
+    return extent if isinstance(extent, Selection) else Selection(extent, (range(extent),))
 
 
 def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The part of a model that one device holds, and how tensors are cut for it."""
+"""The share of a model that one device holds, and how tensors are cut for it."""
 
 import re
 from dataclasses import dataclass
@@ -14,21 +14,21 @@ class Indivisible(Error):
     """The model cannot be cut for this many ranks."""
 
 
-class Taken(NamedTuple):
+class Selection(NamedTuple):
     """Some of a tensor's `total` rows or columns."""
 
     total: int
     cut: Cut
 
-    def times(self, factor: int) -> "Taken":
-        return Taken(self.total * factor, tuple(scaled(stretch, factor) for stretch in self.cut))
+    def times(self, factor: int) -> "Selection":
+        return Selection(self.total * factor, tuple(scaled(stretch, factor) for stretch in self.cut))
 
     @property
-    def n_taken(self) -> int:
+    def n_chosen(self) -> int:
         return length(self.cut)
 
 
-Extent = int | Taken  # all of so many, or some
+Extent = int | Selection  # all of so many, or some
 
 
 class Offload(NamedTuple):
@@ -39,7 +39,7 @@ class Offload(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class Share:
     split: Literal["none", "tensor", "context"] = "none"
     rank: int = 0
     size: int = 1
@@ -70,14 +70,14 @@ class Part:
             return not self.is_host and not self.rank
         return self.runs(0)
 
-    def even_share(self, count: int, what: str) -> Taken:
+    def heads(self, count: int, what: str) -> Selection:
         if not self.cuts:
-            return Taken(count, (range(count),))
+            return Selection(count, (range(count),))
         if count % self.size:
             raise Indivisible(f"its {count} {what} do not divide among {self.size} ranks")
-        return Taken(count, (scaled(range(self.rank, self.rank + 1), count // self.size),))
+        return Selection(count, (scaled(range(self.rank, self.rank + 1), count // self.size),))
 
-    def share(self, count: int, step: int, turn: int, what: str) -> Extent:
+    def columns(self, count: int, step: int, turn: int, what: str) -> Extent:
         """In whole steps. Ranks take turns at what is left over, so that over the layers they get the same."""
         if not self.cuts:
             return count
@@ -85,7 +85,7 @@ class Part:
             raise Indivisible(f"its {count} {what} make {n_steps} blocks, too few for {self.size} ranks")
         place = (self.rank + turn) % self.size
         first, end = (min(n_steps * edge // self.size * step, count) for edge in (place, place + 1))
-        return Taken(count, (range(first, end),))
+        return Selection(count, (range(first, end),))
 
 
 def scaled(stretch: range, factor: int, offset: int = 0) -> range:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any
@@ -12,18 +12,22 @@ import numpy as np
 
 import gguf_io
 from gguf_io import GGUFFile, LazyTensor, TensorInfo
-from sycl_backend import Error, ceil_div
+from sycl_backend import Error
 from syclama.files import file_errors
 from syclama.runtime.engine import Engine
-from syclama.runtime.layout import PAGE_SIZE, Layout
+from syclama.runtime.layout import Layout
+from syclama.runtime.states import State
+from syclama.runtime.states.state import Saved
 
 _KIND, _VERSION = "syclama-prompt-cache", 1
+_PIECE_BYTES = 8 << 20
 
 
 def _digest(tensor: TensorInfo) -> bytes:
-    digest = hashlib.sha256(tensor.data.data).digest()
-    tensor.release()
-    return f"{tensor.name} {tensor.type} {tensor.shape}".encode() + digest
+    digest = hashlib.sha256()
+    for first in range(0, tensor.nbytes, _PIECE_BYTES):
+        digest.update(tensor.read(first, min(_PIECE_BYTES, tensor.nbytes - first)).data)
+    return f"{tensor.name} {tensor.type} {tensor.shape}".encode() + digest.digest()
 
 
 @lru_cache(maxsize=2)
@@ -33,8 +37,12 @@ def _fingerprint(model: GGUFFile) -> str:
     keys = sorted(
         f"{key}={np.asarray(value).tolist()}" for key, value in model.metadata.items() if key.startswith(prefix)
     )
-    with ThreadPoolExecutor() as pool:
-        digests = sorted(pool.map(_digest, model.tensors.values()))
+    try:
+        with ThreadPoolExecutor() as pool:
+            digests = sorted(pool.map(_digest, model.tensors.values()))
+        model.check_unchanged()
+    except gguf_io.FileError as error:
+        raise Error(f"{error}, so no prompt cache can be matched to the loaded weights; load it again") from None
     return hashlib.sha256("\n".join(keys).encode() + b"".join(digests)).hexdigest()
 
 
@@ -43,25 +51,13 @@ def _flags(layout: Layout) -> str:
     return f"-ctk {settings.type_k} -ctv {settings.type_v}" + " --no-kv-rotate" * (not settings.rotate_kv)
 
 
-def _first_saved(window: int | None, length: int) -> int:
-    return max(0, length - (window or length)) // PAGE_SIZE * PAGE_SIZE
-
-
-def _shapes(layout: Layout, length: int) -> Iterator[tuple[str, tuple[int, ...]]]:
-    for index, pool in (item for site in layout.sites for item in site.pools.items()) if length else ():
-        count = length - _first_saved(pool.shape.window, length)
-        yield f"blk.{index}.kv", (count, pool.shape.n_kv_heads, pool.shape.layout.token_bytes)
-    for index, states in (item for site in layout.sites for item in site.state_pools.items()) if length else ():
-        yield f"blk.{index}.state", (states.shape.state_bytes,)
-
-
-def _read_layer(engine: Engine, seq: Hashable, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    site = engine.site_of(index := int(name.split(".")[1]))
-    if engine.checkpoints and (states := site.layout.state_pools.get(index)):
-        return site.device.read(states.slot(engine.checkpoints.sequences[seq][-1].slot), shape, np.uint8)
-    pool = site.layout.pools[index]
-    pages = engine.tables[pool.shape.window][seq].pages[-ceil_div(shape[0], PAGE_SIZE) :]
-    return pool.read_tokens(site.device, pages)[: shape[0]]
+def _tensors(layout: Layout, length: int) -> dict[str, tuple[State, Saved]]:
+    """In the file's order: all caches, and then all recurrent states."""
+    states = (state for own in layout.in_order for state in own.states) if length else ()
+    pairs = sorted(
+        ((state, saved) for state in states for saved in state.saved(length)), key=lambda p: (p[1].name, p[1].layer)
+    )
+    return {f"blk.{saved.layer}.{saved.name}": (state, saved) for state, saved in pairs}
 
 
 @file_errors()
@@ -85,14 +81,15 @@ def save(
     tensors = [
         LazyTensor("tokens", "i32", (2, len(tokens)), partial(summed, lambda: np.array([tokens, positions], np.int32)))
     ]
-    for name, shape in _shapes(layout, length):
-        tensors.append(LazyTensor(name, "i8", shape, partial(summed, partial(_read_layer, engine, seq, name, shape))))
+    for name, (state, saved) in _tensors(layout, length).items():
+        tensors.append(LazyTensor(name, "i8", saved.shape, partial(summed, partial(state.save, seq, saved))))
     tensors.append(LazyTensor("checksum", "i32", (1,), lambda: np.array([checksum], np.uint32)))
     facts: dict[str, Any] = {"version": _VERSION, "length": length, "flags": _flags(layout)}
     facts["model"] = _fingerprint(layout.network.weights.file)
     gguf_io.write(path, {"general.architecture": _KIND} | {f"{_KIND}.{key}": v for key, v in facts.items()}, tensors)
 
 
+@file_errors()
 def _open(path: str | os.PathLike[str], layout: Layout) -> GGUFFile:
     def refuse(why: str) -> Error:
         return Error(f"{path}: {why}; it was left alone, so delete it or name another file")
@@ -111,41 +108,34 @@ def _open(path: str | os.PathLike[str], layout: Layout) -> GGUFFile:
     except gguf_io.FileError as error:
         raise refuse(f"this is not a whole prompt cache ({str(error).removeprefix(f'{path}: ')})") from None
     n_tokens = file.tensors["tokens"].shape[-1] if "tokens" in file.tensors else -1
-    expected = [("tokens", "i32", (2, n_tokens)), *((name, "i8", shape) for name, shape in _shapes(layout, length))]
+    expected: list[tuple[str, str, tuple[int, ...]]] = [("tokens", "i32", (2, n_tokens))]
+    expected += [(name, "i8", saved.shape) for name, (_, saved) in _tensors(layout, length).items()]
     found = [(tensor.name, tensor.type, tuple(tensor.shape)) for tensor in file.tensors.values()]
     if found != [*expected, ("checksum", "i32", (1,))] or not 0 <= length <= n_tokens:
         raise refuse("this prompt cache is damaged: its tensors do not suit the model")
     for name, _, _ in expected:
-        checksum = zlib.crc32(file.tensors[name].data.data, checksum)
-        file.tensors[name].release()
-    if checksum != file.tensors["checksum"].data.view(np.uint32)[0]:
+        checksum = zlib.crc32(file.tensors[name].read().data, checksum)
+    if checksum != file.tensors["checksum"].read().view(np.uint32)[0]:
         raise refuse("this prompt cache is damaged: its checksum is wrong")
     return file
 
 
-class Saved:
+class PromptCache:
     """A prompt cache that has been checked against a model and its cache settings."""
 
     def __init__(self, path: str | os.PathLike[str], layout: Layout) -> None:
         self._file = _open(path, layout)
-        self.tokens, self.positions = self._file.tensors["tokens"].data.view(np.int32).reshape(2, -1).copy()
+        self.tokens, self.positions = self._file.tensors["tokens"].read().view(np.int32).reshape(2, -1)
         self.length = self._file.require(f"{_KIND}.length", int)  # of those tokens, that the cache holds
 
+    @file_errors()
     def load(self, engine: Engine, seq: Hashable, length: int) -> None:
         """Give the empty `seq` the first `length` positions, or none if a window or a state cannot go back there."""
         length = min(length, self.length)
-        lost = any(_first_saved(window, length) < _first_saved(window, self.length) for window in engine.tables)
-        if not length or lost or (engine.checkpoints and length < self.length):
+        if not length or not all(state.can_restore(self.length, length) for state in engine.states):
             return
-        for window, table in engine.tables.items():
-            table.start(seq, _first_saved(window, length))
-            table.append({seq: length - table[seq].length})
-        slot = engine.checkpoints.append({seq: length})[0].target if engine.checkpoints else 0
-        for name, shape in _shapes(engine.layout, self.length):
-            site, tensor = engine.site_of(index := int(name.split(".")[1])), self._file.tensors[name]
-            layout, device = site.layout, site.device
-            if pool := layout.pools.get(index):
-                pool.write_tokens(device, engine.tables[pool.shape.window][seq].pages, tensor.data.reshape(shape))
-            else:
-                device.write(layout.state_pools[index].slot(slot), tensor.data)
-            tensor.release()
+        for state in engine.states:
+            state.start_at(seq, length)
+        for name, (state, saved) in _tensors(engine.layout, self.length).items():
+            state.restore(seq, saved, self._file.tensors[name].read())
+        self._file.check_unchanged()

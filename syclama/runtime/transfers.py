@@ -11,11 +11,11 @@ from sycl_backend import Device, HostStep, Recording, Scratch
 from sycl_backend.oneccl import Communicator
 
 
-class Links:
+class Transfers:
     """A layout records with these, and its engine then fills in what they lead to."""
 
     communicator: Communicator
-    host: Any  # the CPU's site
+    host: Any  # the CPU's runner
 
     def __init__(self) -> None:
         self._mail: dict[str, np.ndarray] = {}

@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cached_property
 
+from graphs.blend import Norm
+from graphs.matmul import Matrix
 from graphs.recurrent import DeltaShape
 from graphs.rows import Rows
-from syclama.runtime.weights import Weights
-
-if TYPE_CHECKING:
-    from syclama.runtime.forward import Forward
+from graphs.rowwise import Pending, rms_norm
+from syclama.layers.step import Experts, Step
+from syclama.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class AttentionState:
     source: int | None = None  # the layer whose cache it reads, if it has none. It then runs for wanted rows alone
 
 
-State = AttentionState | DeltaShape
+DeclaredState = AttentionState | DeltaShape
 
 
 class Network(ABC):
@@ -36,12 +37,17 @@ class Network(ABC):
     n_vocab: int
     width: int
     n_ctx_train: int
-    states: list[State]
+    states: list[DeclaredState]
+    embeddings: Matrix
+    embedding_factor = 1.0
+    output_norm: Norm
+    side_width = 0  # of `side_input`
     host: "Network | None" = None  # the same model, as the CPU holds its part of it
     suppressed: list[int]  # tokens that are never generated, such as those that stand for an image
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
+        self.experts: dict[int, Experts] = {}  # by layer
         self.architecture = weights.file.require("general.architecture", str)
 
     def size(self, key: str, default: int | None = None) -> int:
@@ -73,14 +79,26 @@ class Network(ABC):
             raise self.weights.fault(f"{key} is {value}, and must be finite and not negative")
         return value
 
-    @abstractmethod
-    def hidden(self, step: "Forward") -> None:
-        """Record the layers. They end in the rows that `step.wanted` returned."""
+    @cached_property
+    def last_keeping_layer(self) -> int:
+        """The last with a state of its own."""
+        return max(i for i, s in enumerate(self.states) if not isinstance(s, AttentionState) or s.source is None)
+
+    def side_input(self, step: Step, x: Rows) -> Rows | None:
+        """Rows that `finish` needs for each token, from its embedding."""
+        return None
 
     @abstractmethod
-    def experts(self, step: "Forward", layer: int) -> None:
-        """Record the work of a layer's experts, if it has any, for the card that runs the rest of the layer."""
+    def mix(self, step: Step, layer: int, x: Rows) -> Rows:
+        """The part of a layer in which tokens meet."""
 
     @abstractmethod
-    def logits(self, step: "Forward", hidden: Rows, out: Rows) -> None:
-        """Record the output layer."""
+    def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, side: Rows | None) -> None:
+        """The rest of it, in which each token is on its own. It changes `x`."""
+
+    def final_norm(self, x: Rows) -> Pending:
+        assert self.output_norm.weight
+        return rms_norm(x, self.output_norm.weight, self.output_norm.epsilon)
+
+    @abstractmethod
+    def logits(self, step: Step, hidden: Pending, out: Rows) -> None: ...

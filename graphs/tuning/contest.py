@@ -26,10 +26,10 @@ class Workload(NamedTuple):
     nbytes: float  # that it must read
 
 
-class Job(ABC):
-    """Equal jobs share their trials, and jobs of one name their timings."""
+class Contest(ABC):
+    """Equal contests share their trials, and contests of one name their timings."""
 
-    is_choice_of_kernels = True  # and not of paths, whose kernels have jobs of their own
+    is_choice_of_kernels = True  # and not of paths, whose kernels have contests of their own
 
     @property
     @abstractmethod

@@ -3,26 +3,23 @@
 from collections.abc import Callable, Iterable
 
 from gguf_io import Progress
-from syclama.chat.reply import Part, ReplyParser
-from syclama.chat.template import ChatTemplate, Message
-from syclama.generation import Job, Scheduler
-from syclama.sampling import Sampler
-from syclama.tokenizer import Tokenizer
+from syclama.chat import Message, Part, ReplyParser
+from syclama.generation import Job
+from syclama.llm.llm import LLM
 
 
 class Conversation:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        template: ChatTemplate,
-        tokenizer: Tokenizer,
-        sampler: Sampler,
-        system: str | None,
-        max_tokens: int | None,
-        tell: Callable[[str], None],
-    ) -> None:
-        self._scheduler, self._template, self._tokenizer, self._sampler = scheduler, template, tokenizer, sampler
-        self._max_tokens, self._tell, self._n_ctx = max_tokens, tell, scheduler.engine.layout.settings.n_ctx
+    def __init__(self, llm: LLM, system: str | None) -> None:
+        self._loop, self._responder, self._tell = llm._host.loop, llm._host.responder, llm._host.command.tell
+        self._template, self._tokenizer, self._n_ctx = (
+            self._responder.template,
+            self._responder.tokenizer,
+            self._responder.n_ctx,
+        )
+        self._sampler, self._max_tokens = (
+            self._responder.sampler(self._responder.defaults),
+            self._responder.defaults["max_tokens"],
+        )
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.turns: list[Message] = []  # a question and its answer, in turn
         self._stopped = False
@@ -48,7 +45,8 @@ class Conversation:
     def answer(self, text: str, show: Callable[[Iterable[Part]], None], report: Progress) -> None:
         """If the message is refused, or stopped before any answer, the conversation stays as it was."""
         question, self._stopped = {"role": "user", "content": text}, False
-        self._scheduler.check(len(self._prompt(question, len(self.turns))))
+        self._responder.refuse_if_huge("\n".join(message["content"] for message in (*self._opening, question)))
+        self._responder.check(len(self._prompt(question, len(self.turns))), needs_room=False)
         dialect = self._template.dialect
         parser = ReplyParser(dialect, self._template.render([*self._opening, question]).text)
         stream, parts, begun = self._tokenizer.stream(dialect.markers), list[Part](), list[int]()
@@ -76,15 +74,13 @@ class Conversation:
             content = "".join(part.text for part in parts if part.kind == "content")
             self.turns += [question, {"role": "assistant", "content": content}]
 
-    def _run(self, job: Job, report: Progress) -> str:
-        scheduler = self._scheduler
-        scheduler.waiting.append(job)
-        while not job.ending:
-            scheduler.step()
-            if self._stopped and not job.ending:
-                scheduler.end(job, "stop")
+    def _run(self, job: Job, report: Progress) -> str | None:
+        self._loop.submit([job])
+        while self._loop.step_unless(lambda: job.ending):
+            if self._stopped:
+                self._loop.cancel([job], "stop")
             elif not job.n_generated and not job.ending:
-                report("reading", scheduler.engine.length(job.seq), job.n_prompt)
+                report("reading", job.n_evaluated, job.n_prompt)
         if job.error:
             raise job.error
         return job.ending

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syclama.chat import Part, ReplyParser
+from syclama.chat.reply import Part, ReplyParser
 from syclama.chat.scanner import Scanner
 from syclama.generation import Job
 from syclama.sampling import log_probabilities
@@ -19,9 +19,10 @@ class Delta(NamedTuple):
     parts: list[Part]
     scores: list[Scores]
     finish: str | None = None
+    tokens: Sequence[int] = ()
 
 
-class Choice:
+class Answer:
     def __init__(self, job: Job, stream: TextStream, stops: Sequence[str], n_best: int | None) -> None:
         """With `n_best`, each token's log probability is kept, and those of that many others."""
         self.job, self._stream, self._stops, self._n_best = job, stream, stops, n_best
@@ -52,8 +53,7 @@ class Choice:
         text, stop = self._scanner.push(self._stream.push(token), self._stops)
         parts = self._counted(self._parts(text))
         scores = [] if self._n_best is None else [log_probabilities(logits, token, self._n_best)]
-        if parts or scores:
-            self._send(Delta(self._index, parts, scores))
+        self._send(Delta(self._index, parts, scores, tokens=[token]))
         self._stopped = stop is not None or self._n_calls == self.most_calls
         return self._stopped
 

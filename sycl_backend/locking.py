@@ -1,0 +1,18 @@
+"""Letting threads share an object."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def in_turn(method: Function) -> Function:
+    """The method holds its object's `_lock` while it runs."""
+
+    @wraps(method)
+    def locked(self: Any, *arguments: Any, **options: Any) -> Any:
+        with self._lock:
+            return method(self, *arguments, **options)
+
+    return cast(Function, locked)

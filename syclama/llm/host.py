@@ -1,0 +1,116 @@
+"""A model that is ready to generate: its cache, its drafts and its prompt cache, under one loop."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from gguf_io import Progress
+from sycl_backend import Error
+from syclama import options
+from syclama.files import open_model_file
+from syclama.generation import Job, Loop, Scheduler
+from syclama.generation.drafts import ModelDrafter, NgramDrafter, check_same_vocabulary
+from syclama.generation.job import new_sequence
+from syclama.generation.prefixes import common_length
+from syclama.generation.scheduler import Drafter
+from syclama.llm.responder import Responder
+from syclama.model import Model
+from syclama.placement import Devices, Placement
+from syclama.runtime import prompt_cache
+from syclama.runtime.fit import warn_if_untrained
+from syclama.runtime.settings import Settings
+
+
+@dataclass(frozen=True)
+class Command:
+    """What a command adds to its use of an `LLM`."""
+
+    tell: Callable[[str], None] = lambda line: None
+    progress: Callable[[], AbstractContextManager[Progress]] = lambda: nullcontext(lambda what, done, total: None)
+    vet: Callable[[Responder], object] = lambda responder: None  # may refuse before any weight is read
+    # The one prompt that will come. No memory is then set aside for others, and the prompt cache is for it alone.
+    only_prompt: Sequence[int] | None = None
+
+
+class Host:
+    def __init__(self, model: Model, asked: Mapping[str, Any], command: Command) -> None:
+        self.model, self.command, self.saving_seconds = model, command, 0.0
+        n_slots = asked["n_parallel"] if command.only_prompt is None else 0
+        settings = Settings.parse(n_slots=n_slots, **options.within(options.ContextOptions, asked))
+        with command.progress() as report:
+            layout = model._layout(settings, report)
+        self.responder = Responder(layout, model._tokenizer, asked)
+        if command.only_prompt is not None:
+            self.responder.check(len(command.only_prompt), needs_room=False)
+        command.vet(self.responder)
+        self._cache_file = Path(asked["prompt_cache"]) if asked["prompt_cache"] else None
+        saved, drafter = self._open_prompt_cache(), self._drafter(asked, settings)
+        self.engine = model._engine(layout)
+        self.loop, self._restored = Loop(Scheduler(self.engine, drafter)), new_sequence()
+        warn_if_untrained(layout, stacklevel=4)
+        if saved:
+            self._restore(saved)
+        command.tell(f"device: {model._devices}")
+
+    def _drafter(self, asked: Mapping[str, Any], settings: Settings) -> Drafter | None:
+        """A draft model runs whole on rank 0's device."""
+        if asked["model_draft"] is None:
+            return NgramDrafter(asked["draft_max"]) if asked["spec_type"] == "ngram" and asked["draft_max"] else None
+        if asked["spec_type"]:
+            raise Error("model_draft and spec_type are two sources of drafts; give one")
+        devices = Devices(Placement((self.model._device,)))
+        with self.command.progress() as report:
+            draft = Model(devices.describe(open_model_file(asked["model_draft"], progress=report)), devices)
+            check_same_vocabulary(self.model._network.weights.file, draft._network.weights.file)
+            layout = draft._layout(replace(settings, n_slots=settings.n_sequences), report)
+        return ModelDrafter(draft._engine(layout), self.model.n_vocab, asked["draft_max"], asked["draft_p_min"])
+
+    def _open_prompt_cache(self) -> prompt_cache.PromptCache | None:
+        path, layout = self._cache_file, self.responder.layout
+        if path and layout.share.size > 1:
+            raise Error("--prompt-cache cannot be combined with several ranks")
+        if path and not path.exists() and not path.parent.is_dir():
+            raise Error(f"{path}: cannot write it: there is no folder {path.parent}")
+        return prompt_cache.PromptCache(path, layout) if path and path.exists() else None
+
+    def _restore(self, saved: prompt_cache.PromptCache) -> None:
+        seq, only_prompt = self._restored, self.command.only_prompt
+        length = min(common_length(saved.positions, np.arange(saved.length)), self.responder.n_ctx)
+        if only_prompt is not None:
+            length = min(length, common_length(saved.tokens, np.array(only_prompt[:-1])))
+        saved.load(self.engine, seq, length)
+        count = self.engine.length(seq)
+        self.command.tell(f"prompt cache: {count} of its {saved.length} tokens restored from {self._cache_file}")
+        if only_prompt is None:
+            self.loop.scheduler.prefixes.keep(seq, saved.tokens.tolist())
+
+    def _save(self, seq: Hashable, tokens: Sequence[int]) -> None:
+        assert self._cache_file
+        began, length = perf_counter(), self.engine.length(seq)
+        prompt_cache.save(self._cache_file, self.engine, seq, tokens[:length], range(length))
+        self.command.tell(f"prompt cache: {length} tokens saved to {self._cache_file}")
+        self.saving_seconds += perf_counter() - began
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        if self.command.only_prompt is not None:
+            (job,) = jobs
+            job.seq = self._restored
+            if self._cache_file and self.engine.length(job.seq) < job.n_prompt - 1:
+                job.on_prompt = lambda: self._save(job.seq, job.tokens)
+        self.loop.submit(jobs)
+
+    def _save_latest(self) -> None:
+        if self._cache_file and (kept := self.loop.scheduler.prefixes.kept):
+            seq, tokens = list(kept.items())[-1]
+            self._save(seq, tokens.tolist())
+
+    def close(self, error: Exception) -> None:
+        """Unfinished and later jobs fail with `error`."""
+        self.loop.close(error, self._save_latest)
+        for runner in self.engine.runners:
+            runner.device.wait()

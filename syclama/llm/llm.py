@@ -1,0 +1,172 @@
+"""syclama.LLM"""
+
+import os
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import closing
+from typing import Any, Literal, Self, Unpack, overload
+
+from graphs.attention import Plan
+from sycl_backend import Error
+from syclama import options
+from syclama.llm.answer import Answer, Delta
+from syclama.llm.host import Command, Host
+from syclama.llm.reply import Reply, reply_of
+from syclama.llm.request import BadRequest, Chat, Completion, Prompt
+from syclama.model import Model, open_model
+from syclama.options import GenerationOptions, LLMOptions
+from syclama.placement import Placement
+
+Messages = str | Sequence[Mapping[str, Any]]
+Schema = Mapping[str, Any] | type  # a JSON schema, or a pydantic class
+_CLOSED = "this LLM is closed"
+
+
+class AnswerOptions(GenerationOptions, total=False):
+    stop: str | Sequence[str] | None
+    schema: Schema | None
+
+
+class ChatOptions(AnswerOptions, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+def _declared_fields(schema: dict[str, Any]) -> dict[str, Any]:
+    """pydantic's schemas allow fields that the class would drop, and a model can invent those without end."""
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    return schema
+
+
+def _common(given: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `Request`."""
+    schema, stop = given.pop("schema", None), given.pop("stop", None)
+    schema = _declared_fields(schema.model_json_schema()) if hasattr(schema, "model_json_schema") else schema
+    if not isinstance(schema, Mapping | None):
+        raise BadRequest(f"schema must be a JSON schema as a dict, or a pydantic class, not {schema!r}", "schema")
+    return {"schema": schema, "stop": stop, "generation": given}
+
+
+class LLM:
+    """A model with a cache, that completes and chats. Any thread may call it, and calls run side by side."""
+
+    def __init__(
+        self, model: str | os.PathLike[str] | Model, *, _command: Command | None = None, **given: Unpack[LLMOptions]
+    ) -> None:
+        """`model` is a GGUF file, a Hugging Face repository, or a loaded model to share weights with."""
+        asked, placing = options.checked(LLMOptions, given), options.within(options.PlacementOptions, given)
+        self._owns_model = not isinstance(model, Model)
+        if isinstance(model, Model) and placing:
+            raise Error(f"a loaded model has its devices already, so it cannot take {', '.join(placing)}")
+        model = model if isinstance(model, Model) else open_model(model, Placement.of(placing))
+        self._open_host: Host | None = Host(model, asked, _command or Command())
+
+    @property
+    def _host(self) -> Host:
+        if (host := self._open_host) is None:
+            raise Error(_CLOSED)
+        return host
+
+    @property
+    def model(self) -> Model:
+        """For tokenizing, and for contexts of one's own."""
+        return self._host.model
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The attention plans that have run: the latest for each path and kind of layer, the most recent last."""
+        return list(self._host.engine.plans.values())
+
+    def close(self) -> None:
+        """Save the prompt cache, if there is one, and give back the memory. Unfinished calls fail."""
+        host, self._open_host = self._open_host, None
+        if host:
+            try:
+                host.close(Error(_CLOSED))
+            finally:
+                if self._owns_model:
+                    host.model._devices.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @overload
+    def complete(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, *, stream: Literal[False] = False, **given: Unpack[AnswerOptions]
+    ) -> Reply: ...
+    @overload
+    def complete(
+        self, prompt: Sequence[Prompt], *, stream: Literal[False] = False, **given: Unpack[AnswerOptions]
+    ) -> list[Reply]: ...
+    @overload
+    def complete(
+        self, prompt: Prompt | Sequence[Prompt], *, stream: Literal[True], **given: Unpack[AnswerOptions]
+    ) -> Iterator[Reply]: ...
+    def complete(self, prompt: Any, *, stream: bool = False, **given: Any) -> Reply | list[Reply] | Iterator[Reply]:
+        """Continue text or tokens as they are. A list of prompts gives a list of replies, generated side by side."""
+        many = isinstance(prompt, list | tuple) and all(isinstance(each, Sized) for each in prompt[:1])
+        request = Completion(prompts=prompt if many else [prompt], needs_room=False, **_common(given))
+        answers = self._host.responder.complete(request)
+        if stream:
+            return self._stream(answers)
+        return self._whole(answers) if many else self._whole(answers)[0]
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **given: Unpack[ChatOptions]) -> Reply: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **given: Unpack[ChatOptions]) -> Iterator[Reply]: ...
+    def chat(self, messages: Any, *, stream: bool = False, **given: Any) -> Reply | Iterator[Reply]:
+        """Answer messages in OpenAI's shape, or a string from the user, through the model's own template."""
+        request = Chat(
+            messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
+            tools=given.pop("tools", None) or (),
+            tool_choice=given.pop("tool_choice", "auto"),
+            parallel_tool_calls=given.pop("parallel_tool_calls", True),
+            template_variables=given.pop("chat_template_kwargs", None) or {},
+            **_common(given),
+        )
+        answers = self._host.responder.chat(request)
+        return self._stream(answers) if stream else self._whole(answers)[0]
+
+    def _deltas(self, answers: Sequence[Answer]) -> Iterator[Delta]:
+        host, arrived, jobs = self._host, deque[Delta](), [answer.job for answer in answers]
+        for index, answer in enumerate(answers):
+            answer.connect(index, arrived.append)
+        unfinished = len(jobs)
+        try:
+            host.submit(jobs)
+            if jobs:
+                with host.command.progress() as report:
+                    while host.loop.step_unless(lambda: arrived):
+                        report(f"prompt of {jobs[0].n_prompt} tokens", jobs[0].n_evaluated, jobs[0].n_prompt)
+            while unfinished:
+                while host.loop.step_unless(lambda: arrived):
+                    pass
+                delta = arrived.popleft()
+                if delta.finish == "error" and (error := jobs[delta.choice].error):
+                    raise error
+                unfinished -= delta.finish is not None
+                yield delta
+        finally:
+            if unfinished:
+                host.loop.cancel(jobs)
+
+    def _stream(self, answers: Sequence[Answer]) -> Iterator[Reply]:
+        counts = Counter[int]()
+        with closing(self._deltas(answers)) as deltas:  # type: ignore[type-var]
+            for delta in deltas:
+                counts[delta.choice] += len(delta.tokens)
+                yield reply_of([delta], answers[delta.choice].job, counts[delta.choice])
+
+    def _whole(self, answers: Sequence[Answer]) -> list[Reply]:
+        gathered: list[list[Delta]] = [[] for _ in answers]
+        for delta in self._deltas(answers):
+            gathered[delta.choice].append(delta)
+        return [reply_of(deltas, a.job, a.job.n_generated) for deltas, a in zip(gathered, answers, strict=True)]

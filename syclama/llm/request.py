@@ -1,0 +1,44 @@
+"""What can be asked of a model. Python's calls and the server's bodies both become this."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sycl_backend import Error
+
+Prompt = str | Sequence[int]
+
+
+class BadRequest(Error):
+    """It names the field at fault, or a kind of fault, for protocols that pass those on."""
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field, self.code = field, code
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    generation: Mapping[str, Any] = field(default_factory=dict)  # the `GenerationOptions` that it sets itself
+    stop: str | Sequence[str] | None = None
+    schema: Mapping[str, Any] | None = None
+    n: int = 1  # answers for each prompt
+    n_best: int | None = None  # each token's log probability is kept, and those of this many others
+    needs_room: bool = True  # a prompt that leaves none for an answer is refused
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion(Request):
+    prompts: Sequence[Prompt]
+    echo: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat(Request):
+    """Messages, tools and the choice among them are in OpenAI's shapes."""
+
+    messages: Sequence[Any]
+    tools: Sequence[Any] = ()
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    template_variables: Mapping[str, Any] = field(default_factory=dict)

@@ -1,0 +1,199 @@
+"""Every option that Python and the commands share: its name, default, check, help and flags."""
+
+import difflib
+import math
+import operator
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from numbers import Real
+from typing import Annotated, Any, TypedDict, get_type_hints
+
+from dequant import CACHE_FORMATS
+from graphs.attention import MODES
+from sycl_backend import Error
+
+MAX_BATCH, MAX_PARALLEL, MAX_RANKS = 1 << 15, 256, 64
+ALL_LAYERS = 1 << 30
+_LARGEST = 1e6  # penalty or bias, with which logits stay finite
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Range:
+    kind: type[int] | type[float]
+    lowest: float
+    highest: float = math.inf
+
+    def __str__(self) -> str:
+        return f"{self.lowest} {'or more' if self.highest == math.inf else f'to {self.highest}'}"
+
+    def __contains__(self, number: float) -> bool:
+        return self.lowest <= number <= self.highest and number != math.inf
+
+    def __call__(self, what: str, value: Any) -> float:
+        if not (hasattr(value, "__index__") if self.kind is int else isinstance(value, Real)):
+            raise Error(f"{what} must be a {'whole ' * (self.kind is int)}number, not {value!r}")
+        if (number := operator.index(value) if self.kind is int else value) not in self:
+            raise Error(f"{what} must be {self}, not {number}")
+        return number
+
+
+@dataclass(frozen=True)
+class OneOf:
+    names: Collection[str]
+
+    def __call__(self, what: str, value: Any) -> str:
+        if (name := str(value).strip().lower()) not in self.names:
+            raise Error(f"{value!r} is not {what}; use one of {', '.join(self.names)}")
+        return name
+
+
+def switch(what: str, value: Any) -> bool:
+    return bool(value)
+
+
+def path(what: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise Error(f"{what} must be a path, not {type(value).__name__}")
+    return value
+
+
+def anything(what: str, value: Any) -> Any:
+    return value
+
+
+def biases(what: str, value: Any) -> dict[int, float]:
+    if not isinstance(value := value or {}, Mapping):
+        raise Error(f"{what} is {type(value).__name__}, and should map tokens to numbers")
+    token, bias = Range(int, 0, 1 << 30), Range(float, -_LARGEST, _LARGEST)
+    return {
+        int(token("a biased token", key)): each if each == -math.inf else bias(f"the bias of token {key}", each)
+        for key, each in value.items()
+    }
+
+
+class Option:
+    """An option whose default is None also takes None."""
+
+    def __init__(self, default: Any, what: str, check: Callable[[str, Any], Any], flags: str, help: str) -> None:
+        self.default, self.what, self.check, self.flags, self.help = default, what, check, flags.split(), help
+
+    def checked(self, value: Any) -> Any:
+        return None if value is None and self.default is None else self.check(self.what, value)
+
+
+_FRACTION, _PENALTY, _TYPE = Range(float, 0, 1), Range(float, -_LARGEST, _LARGEST), OneOf(CACHE_FORMATS)
+_TYPES = ", ".join(CACHE_FORMATS)
+
+
+# fmt: off
+class PlacementOptions(TypedDict, total=False):
+    device: Annotated[str | None, Option(
+        None, "the device", anything, "-dev --device",
+        "SYCL0, SYCL1, ..., cpu or gpu, or several with -sm (default: the best)")]
+    threads: Annotated[int | None, Option(
+        None, "the number of threads", Range(int, -1), "-t --threads",
+        "threads of the CPU device's kernels (default: all)")]
+    n_gpu_layers: Annotated[int | None, Option(
+        None, "the number of layers", Range(int, -2), "-ngl --gpu-layers --n-gpu-layers",
+        "the last N layers run on the device, and the others on the CPU (default: all)")]
+    cpu_moe: Annotated[bool, Option(False, "cpu_moe", switch, "-cmoe --cpu-moe", "keep the experts on the CPU")]
+    n_cpu_moe: Annotated[int, Option(
+        0, "the number of layers", Range(int, 0), "-ncmoe --n-cpu-moe", "those of the first N layers")]
+    split_mode: Annotated[str | None, Option(
+        None, "a split mode", OneOf(("none", "tensor", "context")), "-sm --split-mode",
+        "divide among ranks the heads and feed-forward columns, or the cache's positions")]
+    ranks: Annotated[int | None, Option(
+        None, "the number of ranks", Range(int, 1, MAX_RANKS), "--ranks", "start this many ranks on one device")]
+
+
+class ContextOptions(TypedDict, total=False):
+    n_ctx: Annotated[int, Option(
+        4096, "the context size", Range(int, 1, 1 << 30), "-c --ctx-size", "tokens; 0 is the training length")]
+    type_k: Annotated[str, Option("f16", "a cache type", _TYPE, "-ctk --cache-type-k", f"K's cache type: {_TYPES}")]
+    type_v: Annotated[str, Option("f16", "a cache type", _TYPE, "-ctv --cache-type-v", f"V's cache type: {_TYPES}")]
+    n_ubatch: Annotated[int, Option(
+        512, "the batch size", Range(int, 1, MAX_BATCH), "-ub --ubatch-size", "tokens in a forward pass")]
+    attn: Annotated[str, Option(
+        "auto", "an attention path", OneOf(MODES), "--attn", f"the attention path: {', '.join(MODES)}")]
+    workspace_mib: Annotated[float, Option(
+        256, "the attention workspace", Range(float, 0), "--attn-workspace", "the most MiB that attention may use")]
+    rotate_kv: Annotated[bool, Option(
+        True, "rotate_kv", switch, "--no-kv-rotate", "quantize K and V without the Hadamard rotation")]
+    n_batch: Annotated[int | None, Option(
+        None, "the batch size", Range(int, 1), "-b --batch-size", "an upper limit for -ub")]
+
+
+class SamplingOptions(TypedDict, total=False):
+    temperature: Annotated[float, Option(
+        0.8, "the temperature", Range(float, 0), "--temp --temperature", "0 is greedy")]
+    top_k: Annotated[int, Option(40, "top-k", Range(int, 0), "--top-k", "0 is off")]
+    top_p: Annotated[float, Option(0.95, "top-p", _FRACTION, "--top-p", "1 is off")]
+    min_p: Annotated[float, Option(0.05, "min-p", _FRACTION, "--min-p", "0 is off")]
+    seed: Annotated[int | None, Option(None, "the seed", Range(int, -1), "-s --seed", "-1, the default, is random")]
+    repeat_penalty: Annotated[float, Option(
+        1.0, "the repeat penalty", Range(float, 1 / _LARGEST, _LARGEST), "--repeat-penalty",
+        "divides the logits of recent tokens")]
+    presence_penalty: Annotated[float, Option(
+        0.0, "the presence penalty", _PENALTY, "--presence-penalty", "is taken from them")]
+    frequency_penalty: Annotated[float, Option(
+        0.0, "the frequency penalty", _PENALTY, "--frequency-penalty", "is taken once for each occurrence")]
+    repeat_last_n: Annotated[int, Option(
+        64, "the number of tokens to penalize", Range(int, -1, 1 << 30), "--repeat-last-n",
+        "how many tokens are recent; -1 is all")]
+    logit_bias: Annotated[Mapping[int, float] | None, Option(
+        None, "the logit bias", biases, "-l --logit-bias", "or TOKEN-BIAS, TOKEN-inf")]
+
+
+class GenerationOptions(SamplingOptions, total=False):
+    max_tokens: Annotated[int | None, Option(
+        None, "max_tokens", Range(int, 0), "-n --predict --n-predict",
+        "tokens to generate; -1, the default, is to the end")]
+    ignore_eos: Annotated[bool, Option(False, "ignore_eos", switch, "--ignore-eos", "never generate an end token")]
+
+
+class DraftOptions(TypedDict, total=False):
+    model_draft: Annotated[Path | None, Option(
+        None, "the draft model", path, "-md --model-draft", "a smaller model with the same vocabulary, to guess ahead")]
+    spec_type: Annotated[str | None, Option(
+        None, "a kind of draft", OneOf(("none", "ngram")), "--spec-type", "ngram guesses from the text so far")]
+    draft_max: Annotated[int, Option(
+        15, "the draft's length", Range(int, 0, 255), "--draft-max --draft --draft-n", "the most tokens to guess")]
+    draft_p_min: Annotated[float, Option(
+        0.5, "draft_p_min", _FRACTION, "--draft-p-min", "how sure a draft model must be to go on")]
+
+
+class LLMOptions(PlacementOptions, ContextOptions, GenerationOptions, DraftOptions, total=False):
+    n_parallel: Annotated[int, Option(
+        4, "n_parallel", Range(int, 1, MAX_PARALLEL), "-np --parallel", "sequences that run side by side")]
+    prompt_cache: Annotated[Path | None, Option(
+        None, "the prompt cache", path, "--prompt-cache",
+        "reuse the prompt that this file holds, and save the new one")]
+    chat_template_file: Annotated[Path | None, Option(
+        None, "the chat template", path, "--chat-template-file", "a Jinja template in place of the model's")]
+# fmt: on
+
+
+@cache
+def table(group: Any = LLMOptions) -> dict[str, Option]:
+    return {name: hint.__metadata__[0] for name, hint in get_type_hints(group, include_extras=True).items()}
+
+
+def default(name: str) -> Any:
+    return table()[name].default
+
+
+def checked(group: Any, given: Mapping[str, Any], leading: Sequence[Any] = ()) -> dict[str, Any]:
+    """All options of `group`, with the defaults of those that are neither `given` nor among the `leading` ones."""
+    known = table(group)
+    given = dict(zip(known, leading, strict=False)) | dict(given)
+    for name in given.keys() - known.keys():
+        close = difflib.get_close_matches(name, known, 1)
+        raise Error(f"there is no option {name!r}; {f'did you mean {close[0]}?' if close else 'see docs/python.md'}")
+    return {name: option.checked(given[name]) if name in given else option.default for name, option in known.items()}
+
+
+def within(group: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in table(group)}

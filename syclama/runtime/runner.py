@@ -1,0 +1,111 @@
+"""A layout's memory on its device, and the recordings that run there."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from sycl_backend import Device, Error, Recording, Replay
+from sycl_backend.errors import DeviceFault
+from syclama.runtime.attention import Plans
+from syclama.runtime.batch import BatchShape, Input
+from syclama.runtime.fit import require_room
+from syclama.runtime.forward import PassSizes
+from syclama.runtime.layout import Layout
+
+_KEPT_REPLAYS = 128
+
+
+def _inputs(batch: Sequence[Input], shape: BatchShape) -> np.ndarray:
+    """As `Passes.inputs` holds them."""
+    tokens, positions, given, wanted = list[int](), list[int](), list[int](), list[int]()
+    for each in batch:
+        rows = range(len(tokens), len(tokens) + len(each.tokens))
+        tokens.extend(each.tokens if each.embeddings is None else [0] * len(rows))
+        given.extend([-1] * len(rows) if each.embeddings is None else rows)
+        positions.extend(each.positions)
+        wanted.extend(rows[len(rows) - each.n_wanted :])
+    spare, spare_wanted = [0] * sum(shape.rows.fillers), [0] * sum(shape.wanted.fillers)
+    lists = tokens + spare + positions + spare + given + spare + wanted + spare_wanted
+    return np.array([len(tokens), len(wanted), *lists], np.int32)
+
+
+class Runner:
+    def __init__(self, device: Device, layout: Layout) -> None:
+        self.device, self.layout, self._passes = device, layout, layout.passes
+        require_room(device, layout)
+        device.allocate(layout.cache_buffers + layout.workspace_buffers, f"a context of {layout.settings.n_ctx} tokens")
+        for state in layout.states:
+            state.attach(device)
+        self._programs = device.programs.prepare(layout.kernels) if layout.kernels else []
+        self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
+        # Each layer's experts have recordings of their own.
+        self._most_replays = _KEPT_REPLAYS + 8 * layout.share.is_host * layout.share.offload.n_mixtures
+
+    def heed_setbacks(self) -> bool:
+        """Plan without the variants that have failed in use. Returns whether any is new."""
+        facts = self.layout.facts
+        if news := not facts.rejected.issuperset(self.device.setbacks):
+            self.layout.attention.facts = replace(facts, rejected=facts.rejected.union(self.device.setbacks))
+            self._replays.clear()
+        return news
+
+    def _survives(self, recording: Recording) -> bool:
+        for variants, attempt in recording.risks:
+            try:
+                attempt(self.device)
+            except DeviceFault:
+                raise
+            except Error as failure:
+                for variant in variants:
+                    self.device.give_up(variant, str(failure))
+                return False
+        return True
+
+    def _replay(self, key: Hashable, record: Callable[[], Recording]) -> None:
+        if key not in self._replays:
+            while not self._survives(recording := record()):
+                self.heed_setbacks()
+            self._replays[key] = Replay(self.device, recording, self.layout.arena)
+            if len(self._replays) > self._most_replays:
+                self._replays.popitem(last=False)
+        self._replays.move_to_end(key)
+        self._replays[key].run()
+
+    def _write_embeddings(self, batch: Sequence[Input]) -> None:
+        hidden, row = self._passes.hidden, 0
+        for each in batch:
+            if each.embeddings is not None:
+                padding = (0, 0), (0, hidden.stride - hidden.width)
+                self.device.write(hidden.part(row, 1).place, np.pad(each.embeddings.astype(np.float32), padding))
+            row += len(each.tokens)
+
+    def run_layers(self, batch: Sequence[Input], shape: BatchShape, plans: Plans) -> None:
+        layout, rows = self.layout, shape.rows.sizes
+        if layout.share.is_host and not layout.share.offload.n_layers:
+            return
+        self.device.write(self._passes.inputs, _inputs(batch, shape))
+        if has_embeddings := layout.share.runs(0) and any(each.embeddings is not None for each in batch):
+            self._write_embeddings(batch)
+        sizes = PassSizes(rows.n_rows, shape.wanted.sizes.n_rows, rows.n_sequences, has_embeddings)
+        plans = layout.attention.with_fillers(plans, shape)
+        key = sizes, *((p.path, p.tiling, p.spec.n_queries, p.spec.n_sequences) for p in plans.values())
+        self._replay(key, lambda: self._passes.layers(layout.facts, sizes, plans))
+
+    def run_experts(self, layer: int, n_rows: int) -> None:
+        self._replay(("experts", layer, n_rows), lambda: self._passes.experts(self.layout.facts, layer, n_rows))
+
+    def read_results(self, logits: np.ndarray | None, hidden: np.ndarray | None) -> None:
+        passes, facts = self._passes, self.layout.facts
+        logits = np.empty((0, 0), np.float32) if logits is None else logits
+        for first in range(0, len(logits), passes.logit_rows or 1):
+            count = min(passes.logit_rows, len(logits) - first)
+            self._replay(("logits", first, count), partial(passes.output, facts, first, count))
+            for row in range(count):
+                self.device.read_into(logits[first + row], passes.logits.part(row, 1).place)
+        if hidden is not None and len(hidden):
+            self._replay(("hidden", len(hidden)), partial(passes.final_norm, facts, len(hidden)))
+            hidden[:] = self.device.read(passes.hidden.place, (len(hidden), passes.hidden.stride))[:, : hidden.shape[1]]
+        self.device.wait()

@@ -1,0 +1,140 @@
+"""The caches of the attention layers that have one window, or none. They keep the same positions in the same pages."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Mapping
+
+import numpy as np
+
+from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable
+from graphs.cache.pages import pages_for
+from sycl_backend import Device, DeviceFacts, Error, ceil_div, footprint
+from syclama.layers.network import AttentionState
+from syclama.runtime.batch import BatchShape, most_sequences
+from syclama.runtime.settings import Settings
+from syclama.runtime.states.state import Saved, State
+from syclama.weights import Share
+
+PAGE_SIZE = 64
+
+
+def cache_shape(state: AttentionState, settings: Settings) -> CacheShape:
+    heads = HeadLayout(state.head_dim, state.head_dim_v, settings.type_k, settings.type_v, settings.rotate_kv)
+    return CacheShape(state.n_kv_heads, heads, state.window, PAGE_SIZE)
+
+
+class PagedState(State):
+    def __init__(
+        self, declared: Mapping[int, AttentionState], facts: DeviceFacts, settings: Settings, share: Share
+    ) -> None:
+        self.layers, self.window = declared.keys(), next(iter(declared.values())).window
+        self.rewinds, self._n_ctx = self.window is None, settings.n_ctx
+        self._page_span = PAGE_SIZE * share.period  # the positions that a page covers, on all devices together
+        self._capacity = settings.n_ctx
+        if self.window:  # one for each slot, and one more for a finished prompt. Each may straddle two pages
+            for_slots = settings.n_slots * (self.window + 3 * self._page_span)
+            self._capacity = min(settings.n_ctx, self.window + settings.n_ubatch + for_slots)
+        n_pages = pages_for(self._capacity, self._page_span, self.window)
+        self._own = {
+            layer: PagePool(facts, cache_shape(state, settings), n_pages)
+            for layer, state in declared.items()
+            if state.source is None
+        }
+        self.pools = {layer: self._own[layer if s.source is None else s.source] for layer, s in declared.items()}
+        sizes = most_sequences(settings.n_sequences), settings.n_ubatch, settings.n_sequences * n_pages
+        # A layer that reads another's cache has the wanted rows alone.
+        self.indexes = {
+            borrows: BatchIndex(*sizes, share.rank % share.period, share.period)
+            for borrows in dict.fromkeys(state.source is not None for state in declared.values())
+        }
+        self.buffers = [buffer for pool in self._own.values() for buffer in pool.buffers]
+        self.index_buffers = [index.buffer for index in self.indexes.values()]
+
+    def attach(self, device: Device) -> None:
+        self._device, self.table = device, PageTable(self._capacity, self._page_span, self.window)
+        for pool in self._own.values():
+            pool.link(device)
+
+    def has_room(self, counts: Mapping[Hashable, int]) -> bool:
+        try:
+            self.table.check_room(counts)
+        except Error:
+            return False
+        return True
+
+    def could_hold(self, counts: Mapping[Hashable, int]) -> bool:
+        coming = sum(ceil_div(count, self._page_span) + 1 for count in counts.values())
+        return bool(self.window) or self.pages(counts)["held"] + coming <= self.table.n_pages
+
+    def append(self, batch: BatchShape) -> None:
+        appended = self.table.append(batch.rows.counts)
+        for pool in self._own.values() if appended.copies else ():
+            pool.copy_pages(self._device, appended.copies)
+        for borrows, index in self.indexes.items():
+            rows, slots = (batch.wanted, ()) if borrows else (batch.rows, appended.slots)
+            index.write(self._device, self.table, rows.counts, slots, fillers=rows.fillers)
+
+    def keepable(self, seq: Hashable, length: int) -> int:
+        if seq not in self.table.sequences:
+            return 0
+        length = min(length, self.table[seq].length)
+        return length if length >= self.table.shortest_length(seq) else 0
+
+    def go_back(self, seq: Hashable, length: int) -> None:
+        if seq in self.table.sequences:
+            self.table.truncate(seq, length)
+
+    def fork(self, source: Hashable, target: Hashable) -> None:
+        self.table.fork(source, target)
+
+    def free(self, seq: Hashable) -> None:
+        if seq in self.table.sequences:
+            self.table.free(seq)
+
+    def _first_saved(self, length: int) -> int:
+        return max(0, length - (self.window or length)) // PAGE_SIZE * PAGE_SIZE
+
+    def saved(self, length: int) -> Iterator[Saved]:
+        for layer, pool in self._own.items():
+            shape = length - self._first_saved(length), pool.shape.n_kv_heads, pool.shape.layout.token_bytes
+            yield Saved(layer, "kv", shape)
+
+    def save(self, seq: Hashable, tensor: Saved) -> np.ndarray:
+        pages = self.table[seq].pages[-ceil_div(tensor.shape[0], PAGE_SIZE) :]
+        return self._own[tensor.layer].read_tokens(self._device, pages)[: tensor.shape[0]]
+
+    def can_restore(self, saved_length: int, length: int) -> bool:
+        return self._first_saved(length) >= self._first_saved(saved_length)
+
+    def start_at(self, seq: Hashable, length: int) -> None:
+        self.table.start(seq, first := self._first_saved(length))
+        self.table.append({seq: length - first})
+
+    def restore(self, seq: Hashable, tensor: Saved, data: np.ndarray) -> None:
+        self._own[tensor.layer].write_tokens(self._device, self.table[seq].pages, data.reshape(tensor.shape))
+
+    def repeat_end(self, seq: Hashable, count: int, copies: int) -> None:
+        pages, n_pages = self.table[seq].pages, count // PAGE_SIZE
+        for _ in range(copies * n_pages):
+            source = pages[-min(n_pages, len(pages))]
+            self.table.append({seq: PAGE_SIZE})
+            for pool in self._own.values() if pages[-1] != source else ():
+                pool.copy_pages(self._device, [(pages[-1], source)])
+
+    def pages(self, sequences: Collection[Hashable] = ()) -> Counter[str]:
+        table = self.table
+        held = {page for seq in sequences if seq in table.sequences for page in table[seq].pages}
+        return Counter(all=table.n_pages, free=table.free_pages, held=len(held))
+
+    def traffic(self, first: int, count: int) -> int:
+        n_keys = sum(min(length, self.window or length) for length in range(first + 1, first + count + 1))
+        return n_keys * sum(pool.shape.page_bytes // PAGE_SIZE for pool in self.pools.values())
+
+    def figures(self) -> Counter[str]:
+        figures = Counter(borrowing_layers=len(self.pools) - len(self._own))
+        if self.window:
+            unwindowed = pages_for(self._n_ctx, self._page_span, None) * sum(
+                p.shape.page_bytes for p in self._own.values()
+            )
+            saving = max(0, unwindowed - footprint(self.buffers))
+            figures.update(windowed_layers=len(self._own), window=self.window, window_saving_bytes=saving)
+        return figures

@@ -1,0 +1,78 @@
+"""The states of the recurrent layers, with a few earlier ones to go back to."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from itertools import accumulate
+
+import numpy as np
+
+from graphs.recurrent import Checkpoints, DeltaShape, Move, StatePool
+from sycl_backend import Buffer, Device, footprint
+from syclama.runtime.batch import BatchShape, most_sequences
+from syclama.runtime.settings import Settings
+from syclama.runtime.states.state import Saved, State
+
+CHECKPOINTS = 4  # earlier states that a lone sequence can go back to
+
+
+class RecurrentState(State):
+    def __init__(self, declared: Mapping[int, DeltaShape], settings: Settings) -> None:
+        self.layers, self.most_kept = declared.keys(), settings.n_slots + 1
+        n_slots = max(1 + CHECKPOINTS, 2 * settings.n_slots + self.most_kept)
+        self.checkpoints = Checkpoints(n_slots)
+        self.pools = {layer: StatePool(shape, n_slots) for layer, shape in declared.items()}
+        self.moves = Buffer(4 * len(Move._fields) * most_sequences(settings.n_sequences))
+        self.buffers, self.index_buffers = [pool.buffer for pool in self.pools.values()], [self.moves]
+
+    def attach(self, device: Device) -> None:
+        self._device = device
+
+    def has_room(self, counts: Mapping[Hashable, int]) -> bool:
+        return True
+
+    def append(self, batch: BatchShape) -> None:
+        counts, fillers, _ = batch.rows
+        firsts = accumulate(fillers, initial=sum(counts.values()))
+        idle = [Move(first, n_rows, -1, -1) for first, n_rows in zip(firsts, fillers, strict=False)]
+        self._device.write(self.moves, np.array(self.checkpoints.append(counts) + idle, np.int32))
+
+    def keepable(self, seq: Hashable, length: int) -> int:
+        return self.checkpoints.restart(seq, length)
+
+    def go_back(self, seq: Hashable, length: int) -> None:
+        self.checkpoints.truncate(seq, length)
+
+    def fork(self, source: Hashable, target: Hashable) -> None:
+        self.checkpoints.fork(source, target)
+
+    def free(self, seq: Hashable) -> None:
+        self.checkpoints.free(seq)
+
+    def saved(self, length: int) -> Iterator[Saved]:
+        return (Saved(layer, "state", (pool.shape.state_bytes,)) for layer, pool in self.pools.items())
+
+    def _slot(self, seq: Hashable) -> int:
+        return self.checkpoints.sequences[seq][-1].slot
+
+    def save(self, seq: Hashable, tensor: Saved) -> np.ndarray:
+        return self._device.read(self.pools[tensor.layer].slot(self._slot(seq)), tensor.shape, np.uint8)
+
+    def can_restore(self, saved_length: int, length: int) -> bool:
+        return length == saved_length
+
+    def start_at(self, seq: Hashable, length: int) -> None:
+        self.checkpoints.append({seq: length})
+
+    def restore(self, seq: Hashable, tensor: Saved, data: np.ndarray) -> None:
+        self._device.write(self.pools[tensor.layer].slot(self._slot(seq)), data)
+
+    def repeat_end(self, seq: Hashable, count: int, copies: int) -> None:
+        """A state's values do not change its cost."""
+        points = self.checkpoints.sequences[seq]
+        points[-1] = points[-1]._replace(length=points[-1].length + copies * count)
+
+    def traffic(self, first: int, count: int) -> int:
+        return count * sum(pool.shape.state_bytes for pool in self.pools.values())
+
+    def figures(self) -> Counter[str]:
+        return Counter(recurrent_layers=len(self.pools), recurrent_bytes=footprint(self.buffers))

@@ -1,0 +1,95 @@
+"""The calls that every kind of state answers."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from sycl_backend import Buffer, Device
+from syclama.runtime.batch import BatchShape
+
+MOST_KEPT = 64
+
+
+class Saved(NamedTuple):
+    """One layer's tensor in a prompt cache."""
+
+    layer: int
+    name: str
+    shape: tuple[int, ...]
+
+
+class State(ABC):
+    """That of all layers of one kind on one device. It is sized without the device, and used once `attach`ed."""
+
+    layers: Collection[int]
+    buffers: list[Buffer]  # what the layers keep
+    index_buffers: list[Buffer]  # what tells the kernels of a batch
+    rewinds = False  # a sequence can go back to any earlier length
+    most_kept = MOST_KEPT  # finished sequences that there is room for
+
+    @abstractmethod
+    def attach(self, device: Device) -> None:
+        """Call once the buffers are allocated."""
+
+    @abstractmethod
+    def has_room(self, counts: Mapping[Hashable, int]) -> bool:
+        """For that many more positions of each sequence."""
+
+    def could_hold(self, counts: Mapping[Hashable, int]) -> bool:
+        """Whether those sequences could grow by so much, and go on a little, if no other were kept."""
+        return True
+
+    @abstractmethod
+    def append(self, batch: BatchShape) -> None:
+        """Make room for the batch's rows, and tell the kernels where."""
+
+    @abstractmethod
+    def keepable(self, seq: Hashable, length: int) -> int:
+        """The most of the first `length` positions that `seq` can go back to and continue from."""
+
+    @abstractmethod
+    def go_back(self, seq: Hashable, length: int) -> None:
+        """To a length that is `keepable`."""
+
+    @abstractmethod
+    def fork(self, source: Hashable, target: Hashable) -> None:
+        """They share memory until one of them writes."""
+
+    @abstractmethod
+    def free(self, seq: Hashable) -> None: ...
+
+    @abstractmethod
+    def saved(self, length: int) -> Iterator[Saved]:
+        """The tensors that a sequence of that length is saved as."""
+
+    @abstractmethod
+    def save(self, seq: Hashable, tensor: Saved) -> np.ndarray: ...
+
+    @abstractmethod
+    def can_restore(self, saved_length: int, length: int) -> bool: ...
+
+    @abstractmethod
+    def start_at(self, seq: Hashable, length: int) -> None:
+        """Give the empty `seq` that length, for `restore` to fill."""
+
+    @abstractmethod
+    def restore(self, seq: Hashable, tensor: Saved, data: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def repeat_end(self, seq: Hashable, count: int, copies: int) -> None:
+        """Append copies of the last `count` positions, a multiple of any page: a deep context for a benchmark."""
+
+    def pages(self, sequences: Collection[Hashable] = ()) -> Counter[str]:
+        """How many it has in all, how many are free, and how many `sequences` hold."""
+        return Counter()
+
+    @abstractmethod
+    def traffic(self, first: int, count: int) -> int:
+        """The bytes of it that `count` tokens read, one at a time from position `first` on."""
+
+    @abstractmethod
+    def figures(self) -> Counter[str]:
+        """For `syclama plan`."""

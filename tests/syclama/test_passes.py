@@ -1,0 +1,96 @@
+"""What a forward pass takes and gives, and how few recordings serve all sizes."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import syclama
+from syclama.model import open_model
+from syclama.placement import Placement
+from syclama.runtime.batch import Input, RowCounts, most_sequences
+from syclama.runtime.forward import Passes
+from syclama.runtime.settings import Settings
+from tests.support.models import random_tokens, transformers_logits, worst_nmse
+
+
+def engine_of(path, n_ubatch=64, attn="auto", **placement):
+    model = open_model(path, Placement.of(placement))
+    return model._engine(model._layout(Settings.parse(2048, "f32", "f32", n_ubatch, attn, n_slots=8)))
+
+
+@pytest.mark.parametrize(("name", "layers"), [("qwen35", None), ("gemma3", None), ("gemma3", 2)])
+def test_embeddings_in_and_hidden_states_out(family, name, layers):
+    path, twin = family(name)
+    engine, tokens = engine_of(path, n_gpu_layers=layers), random_tokens(20)
+    embeddings = np.random.default_rng(0).standard_normal((17, 256), np.float32)
+    with torch.no_grad():
+        given = {"input_ids": torch.tensor([tokens])}, {"inputs_embeds": torch.from_numpy(embeddings)[None]}
+        results = [twin(**each, output_hidden_states=True) for each in given]
+    expected_logits = np.concatenate([result.logits[0, -3:] for result in results])
+    expected_hidden = np.concatenate([result.hidden_states[-1][0, -3:] for result in results])
+
+    for number, (wants_logits, wants_hidden) in enumerate([(True, True), (False, True), (True, False)]):
+        logits, hidden = np.empty((6, 1280), np.float32), np.empty((6, 256), np.float32)
+        batch = [Input(tokens, range(20), 3, ("tokens", number)), Input(embeddings, range(17), 3, ("rows", number))]
+        engine.forward(batch, logits if wants_logits else None, hidden if wants_hidden else None)
+        assert not wants_logits or worst_nmse(logits, expected_logits) < 1e-8
+        assert not wants_hidden or worst_nmse(hidden, expected_hidden) < 1e-8
+
+
+def test_fillers_bring_any_batch_to_round_sizes_that_fit():
+    draw = random.Random(0)
+    for _ in range(3000):
+        counts = {
+            seq: draw.choice((1, 1, 1, draw.randint(1, 9), draw.randint(1, 90))) for seq in range(draw.randint(1, 40))
+        }
+        counts = dict.fromkeys(counts, 1) if draw.random() < 0.2 else counts
+        most = sum(counts.values()) + draw.choice((0, 1, 5, 500))
+        _, fillers, (n_rows, n_sequences, longest) = RowCounts.padded(counts, most)
+        rows = [*counts.values(), *fillers]
+        assert (sum(rows), len(rows)) == (n_rows, n_sequences) and max(rows) <= longest <= n_rows <= most
+        assert n_sequences <= most_sequences(len(counts)) and sum(fillers) <= max(3, n_rows // 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels", "attn"),
+    [
+        ("qwen35moe", "cpu", "auto"),
+        ("gemma4", "cpu", "auto"),
+        ("gpt-oss", "cpu", "chunked"),
+        ("qwen35moe", "gpu-16", "auto"),
+        ("gemma4", "gpu-plain", "auto"),
+    ],
+)
+def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, name, kernels, attn):
+    monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
+    path, twin = family(name)
+    engine, texts, errors = engine_of(path, attn=attn, device="cpu"), [random_tokens(60, seed) for seed in range(5)], []
+    expected = [transformers_logits(twin, text) for text in texts]
+    for counts in ((35,), (1, 2, 3), (1, 1, 1, 1, 1), (2, 33, 1, 1)):
+        spans = [range(engine.length(seq), engine.length(seq) + count) for seq, count in enumerate(counts)]
+        batch = [
+            Input(texts[seq][span.start : span.stop], span, min(len(span), 2), seq) for seq, span in enumerate(spans)
+        ]
+        engine.forward(batch, logits := np.empty((sum(each.n_wanted for each in batch), 1280), np.float32))
+        right = np.concatenate([expected[seq][span[-2:]] for seq, span in enumerate(spans)])
+        errors += map(worst_nmse, logits, right)
+    # A GPU multiplies attention in FP16, which may tip a token that has a near tie to another expert.
+    assert sorted(errors)[-2] <= 1e-3 if kernels == "gpu-16" else max(errors) <= 1e-5
+
+
+def test_a_busy_server_soon_needs_no_new_recordings(tiny, monkeypatch):
+    recorded, passes, record = [], [], Passes.layers
+    with syclama.LLM(tiny.model, n_parallel=8, temperature=0, ignore_eos=True) as llm:
+        monkeypatch.setattr(Passes, "layers", lambda *given: recorded.append(len(passes)) or record(*given))
+        draw, streams, engine = random.Random(0), [], llm._host.engine
+        forward = engine.forward
+        engine.forward = lambda batch, logits: (passes.append([len(e.tokens) for e in batch]), forward(batch, logits))
+        while len(passes) < 1500:
+            if len(streams) < draw.randint(1, 8):
+                prompt = random_tokens(draw.randint(1, 100), len(passes))
+                streams.append(llm.complete(prompt, stream=True, max_tokens=draw.randint(2, 20)))
+            streams = [stream for stream in streams if next(stream).finish_reason is None]
+    new_mixes = set(map(tuple, passes[750:])) - set(map(tuple, passes[:750]))
+    assert 4 * sum(at > 750 for at in recorded) < len(new_mixes)
