@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import syclama
-from bench import blocks
+from graphs.tuning import blocks
 from bench.ops import reference
 from bench.ops.attention import Attention
 from bench.ops.case import F32_ATTENTION_NMSE, require_close

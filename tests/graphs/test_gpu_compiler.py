@@ -17,6 +17,7 @@ from graphs.attention import AttentionSpec, Call, Policy, attend, plan
 from graphs.attention.gpu import tiled_candidates
 from graphs.blend import blend, softcap
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
+from graphs.finite import check_rows, check_weights
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
 from graphs.matmul.matrix import repack_kernel
@@ -82,6 +83,8 @@ def delta_kernels(facts):
 def labelled_kernels(facts, everything):
     plain, others, row = replace(facts, only=""), Recording(facts), Rows.scratch(1, 64)
     softcap(others, blend(others, gather(others, row, ANY, row)), 30)
+    check_rows(others, row, ANY)
+    check_weights(others, Matrix(facts, 4096, [(FORMATS["q4_k"], 4096)]).slabs[0], ANY)
     groups = {name: matmul_kernels(facts, name) for name in (FORMATS if everything else SOME_WEIGHTS)}
     for name in FORMATS if everything else SOME_EXPERTS:
         groups[name] = groups.get(name, []) + expert_kernels(facts, name)
@@ -120,7 +123,8 @@ def compile_for(ocloc, chip, kernel, folder):
 def faults(kernel, label, assembly):
     if (expected := "#define XMX 1" in kernel.text) != bool(re.search(r"\bdpas", assembly)):
         yield "has no dpas" if expected else "has dpas"
-    if kernel.name in ("matmul_dot", "matmul_decode") and FORMATS[label].quantized and "dp4a" not in assembly:
+    quantized = label in FORMATS and FORMATS[label].quantized
+    if kernel.name in ("matmul_dot", "matmul_decode") and quantized and "dp4a" not in assembly:
         yield "has no dp4a"
     # Where a chip has fp64, its compiler uses it to divide integers, so its input is what tells.
     if re.search(r"\bdouble\b", assembly):
