@@ -2,6 +2,6 @@
 
 from dequant.convert import Strided, convert
 from dequant.format import Format
-from dequant.registry import CACHE_FORMATS, F16, F32, FORMATS, cache_format
+from dequant.registry import CACHE_FORMATS, F16, F32, FORMATS, WRITABLE_FORMATS, cache_format
 
-__all__ = ["CACHE_FORMATS", "F16", "F32", "FORMATS", "Format", "Strided", "cache_format", "convert"]
+__all__ = ["CACHE_FORMATS", "F16", "F32", "FORMATS", "WRITABLE_FORMATS", "Format", "Strided", "cache_format", "convert"]

@@ -21,6 +21,8 @@ class Format:
     code_bits: int = 0  # 0 for floating point
     signed: bool = False  # codes are signed bytes, and there is no bias
     scale_run: int = 32
+    middle: float = 0  # the code that stands for zero, where the bias follows from the scale
+    centred: bool = False  # a cache type of our own: see centred.cl
     grid: bool = False  # codes are points of a grid: see grids.cl
     writable: bool = True  # the device can quantize to it, so that a cache can hold it
 
@@ -30,6 +32,11 @@ class Format:
     @property
     def quantized(self) -> bool:
         return self.code_bits > 0
+
+    @property
+    def bits(self) -> float:
+        """Of a value, without a centred type's steps and centres."""
+        return 8 * self.block_bytes / self.block
 
     @property
     def head_bytes(self) -> int:
@@ -48,9 +55,12 @@ class Format:
             CODE_BITS=self.code_bits,
             SIGNED_CODES=self.signed,
             SCALE_RUN=self.scale_run,
+            TWICE_MIDDLE=int(2 * self.middle),
+            CENTRED=self.centred,
         )
         shared = read_cl(__file__, access) + read_cl(__file__, "codes") + (self._grid_code() if self.grid else "")
-        return described + shared + read_cl(__file__, f"formats/{self.name}") + read_cl(__file__, f"{access}_values")
+        own = read_cl(__file__, "centred" if self.centred else f"formats/{self.name}")
+        return described + shared + own + read_cl(__file__, f"{access}_values")
 
     def _grid_code(self) -> str:
         """The grids are part of GGUF's definition, and the `gguf` package has them. It is slow to import."""

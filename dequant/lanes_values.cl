@@ -29,6 +29,12 @@ INLINE float16 read16(block_t row, uint index) {
 INLINE void gather(global const uchar *block, const int stride, Gathered *gathered) {
     const int n_words = BLOCK_BYTES / 4;
     global const uchar *words = block + HEAD_BYTES;
+    if (CENTRED) {  // reading past a short block is faster, and stays in its page
+        vuint four[4];
+        transpose_words(words, stride, four);
+        UNROLL for (int i = 0; i < SMALLER(n_words, 4); i++) gathered->words[i] = four[i];
+        return;
+    }
     UNROLL for (int lane = 0; lane < LANES; lane++) {
         if (HEAD_BYTES) gathered->head[lane] = *(global const ushort *)(block + lane * stride);
         UNROLL for (int i = 0; i < n_words % 4; i++) gathered->words[i][lane] = as_uint(vload4(i, words + lane * stride));

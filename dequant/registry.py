@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 
 from dequant import formats
+from dequant.centred import CENTRED_FORMATS
 from dequant.format import Format
 from sycl_backend import Error
 
@@ -11,7 +12,8 @@ FORMATS: dict[str, Format] = {
     module.name: importlib.import_module(f"{formats.__name__}.{module.name}").FORMAT
     for module in pkgutil.iter_modules(formats.__path__)
 }
-CACHE_FORMATS = {name: format for name, format in FORMATS.items() if format.writable}
+WRITABLE_FORMATS = {name: format for name, format in FORMATS.items() if format.writable}
+CACHE_FORMATS = WRITABLE_FORMATS | CENTRED_FORMATS
 F32, F16 = FORMATS["f32"], FORMATS["f16"]
 
 

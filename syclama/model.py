@@ -59,9 +59,10 @@ class Model:
         attn: str = default("attn"),
         workspace_mib: float = default("workspace_mib"),
         rotate_kv: bool = default("rotate_kv"),
+        kv_exact: int = default("kv_exact"),
     ) -> Context:
         """Allocate a cache for `n_ctx` tokens, and all working memory."""
-        settings = Settings.parse(n_ctx, type_k, type_v, n_ubatch, attn, workspace_mib, rotate_kv)
+        settings = Settings.parse(n_ctx, type_k, type_v, n_ubatch, attn, workspace_mib, rotate_kv, kv_exact)
         return Context(self._engine(self._layout(settings)), lambda: self._tokenizer.end_ids)
 
 

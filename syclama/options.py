@@ -81,7 +81,11 @@ class Option:
         self.default, self.what, self.check, self.flags, self.help = default, what, check, flags.split(), help
 
     def checked(self, value: Any) -> Any:
-        return None if value is None and self.default is None else self.check(self.what, value)
+        return value if value is self.default else self.check(self.what, value)
+
+
+class Preferred(int):
+    """A default that gives way where it costs too much. The same number, asked for, does not."""
 
 
 _FRACTION, _PENALTY, _TYPE = Range(float, 0, 1), Range(float, -_LARGEST, _LARGEST), OneOf(CACHE_FORMATS)
@@ -122,6 +126,9 @@ class ContextOptions(TypedDict, total=False):
         256, "the attention workspace", Range(float, 0), "--attn-workspace", "the most MiB that attention may use")]
     rotate_kv: Annotated[bool, Option(
         True, "rotate_kv", switch, "--no-kv-rotate", "quantize K and V without the Hadamard rotation")]
+    kv_exact: Annotated[int, Option(
+        Preferred(128), "the number of exact positions", Range(int, 0, 1 << 30), "--kv-exact",
+        "a quantized cache keeps its first 4 and last N or more positions in FP16; 0 is off")]
     n_batch: Annotated[int | None, Option(
         None, "the batch size", Range(int, 1), "-b --batch-size", "an upper limit for -ub")]
 

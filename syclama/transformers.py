@@ -105,9 +105,15 @@ class PagedCache(Cache):
     """Room for `capacity` tokens in each row of a batch. The other arguments are those of `syclama.KVCache`."""
 
     def __init__(
-        self, capacity: int = 4096, type_k: str = "f16", type_v: str = "f16", rotate: bool = True, device: Any = None
+        self,
+        capacity: int = 4096,
+        type_k: str = "f16",
+        type_v: str = "f16",
+        rotate: bool = True,
+        device: Any = None,
+        kv_exact: int = 0,
     ) -> None:
-        options = {"type_k": type_k, "type_v": type_v, "rotate": rotate, "device": device}
+        options = {"type_k": type_k, "type_v": type_v, "rotate": rotate, "device": device, "kv_exact": kv_exact}
         super().__init__(layer_class_to_replicate=partial(_Layer, whole_number("capacity", capacity, 1), **options))
 
     @property

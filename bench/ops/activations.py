@@ -10,7 +10,7 @@ import numpy as np
 from bench.ops import reference
 from bench.ops.case import NMSE, Case, require_close, run
 from bench.ops.weights import read_rows, upload_rows
-from dequant import CACHE_FORMATS, F32, FORMATS, Strided, convert
+from dequant import F32, FORMATS, WRITABLE_FORMATS, Strided, convert
 from graphs.blend import Gating, Norm, Pieces, blend
 from graphs.cache import CacheShape, HeadLayout, PagePool, store
 from graphs.rope import Rope, rope_table
@@ -201,6 +201,6 @@ def cases() -> Iterator[Case]:
         ((64, 64), (256, 64), (80, 20), (100, 100)), (True, False), (100, 1 << 20)
     ):
         yield RopeCase(head, n_dims, interleaved, last)
-    for name, format in CACHE_FORMATS.items():
+    for name, format in WRITABLE_FORMATS.items():
         yield SetRows(name, 96 if format.quantized else 72, False)
         yield from (SetRows(name, head, True) for head in (128, 192) if format.quantized)

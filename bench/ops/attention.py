@@ -11,14 +11,26 @@ import numpy as np
 import syclama
 from bench.ops import reference
 from bench.ops.case import F32_ATTENTION_NMSE, NARROW_NMSE, Case, Mismatch, Workload, require_close, require_equal
-from dequant import FORMATS
+from dequant import CACHE_FORMATS
 from graphs.cache import HeadLayout
-from graphs.tuning import blocks
+from graphs.tuning import blocks, centred
 from sycl_backend import Device, Error, round_up
 
 _INPUT_TYPES: dict[str, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 _PEAK = 3.0  # the spread of scores. With scores near zero softmax is an average, and hides its errors.
 _HUGE = 1e5  # past FP16
+
+
+def _centred_side(rng: np.random.Generator, bits: int, shape: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """Rotated values, and what the cache should make of them. They lie near enough to levels that rounding cannot tip
+    a code over: each group is some levels and their opposites, with a centre and a little noise."""
+    groups = -(-shape[0] // centred.GROUP), centred.GROUP // 2, *shape[1:]
+    drawn = rng.standard_normal(groups) * rng.uniform(0.5, 1.1, (*groups[:3], 1))
+    codes, steps, centres = centred.quantize(np.concatenate([drawn, -drawn], 1), bits)
+    values = centred.values_of(codes, steps, centres + rng.normal(0, 0.6, centres.shape), bits)
+    values = (values + steps * rng.uniform(-0.08, 0.08, codes.shape)).astype(np.float16)
+    kept = centred.values_of(*centred.quantize(values.astype(np.float64), bits), bits)
+    return values.astype(np.float64).reshape(-1, *shape[1:])[: shape[0]], kept.reshape(-1, *shape[1:])[: shape[0]]
 
 
 @dataclass(frozen=True)
@@ -57,10 +69,15 @@ class Attention(Case):
     huge: bool = False  # Q and V pass FP16's range
     stage_f16: bool = False  # also on a CPU
     budget: int = 100  # percent of the workspace that the path would like
+    exact: int = 0  # kv_exact
+
+    @property
+    def is_centred(self) -> bool:
+        return CACHE_FORMATS[self.type_K].centred or CACHE_FORMATS[self.type_V].centred
 
     def why_unsupported(self, device: Device) -> str | None:
         try:
-            HeadLayout(self.hsk, self.hsv, FORMATS[self.type_K], FORMATS[self.type_V])
+            HeadLayout(self.hsk, self.hsv, CACHE_FORMATS[self.type_K], CACHE_FORMATS[self.type_V])
         except Error as error:
             return str(error)
         return None
@@ -74,6 +91,9 @@ class Attention(Case):
         shape, spread = (n_keys, self.nh, size), _HUGE / 8 if self.huge and side == "v" else 1.0
         if self.huge and name not in ("f16", "q4_1", "q5_1"):  # these hold a value, or a minimum, as FP16
             spread *= 8 if side == "v" else 1
+        if CACHE_FORMATS[name].centred:
+            values, kept = _centred_side(rng, CACHE_FORMATS[name].code_bits, shape)
+            return self._passed(reference.rotate(values, side, name), narrow=False), reference.rotate(kept, side, name)
         if self.rotate or name == "iq4_nl":
             # Rounding in the rotation must not tip a code over, so start from values that the cache holds exactly.
             kept = blocks.storable(rng, name, shape, spread * 0.75)
@@ -92,13 +112,14 @@ class Attention(Case):
 
     def _cache(self, device: Device, capacity: int) -> syclama.KVCache:
         settings = self.type_K, self.type_V, self.hsv, self.window or None, self.page, self.rotate
-        return syclama.KVCache(self.nh, self.hsk, capacity, *settings, device)
+        return syclama.KVCache(self.nh, self.hsk, capacity, *settings, device, self.exact)
 
     def _filled(self, device: Device, sequences: list[_Sequence]) -> syclama.KVCache:
         """Sequences grow in turns, so that their pages are scattered, and a windowed cache has room for no more."""
         step = max(self.nb, -(-self.kv // 3))
-        held = min(self.kv, self.window + step + self.page) if self.window else self.kv
-        cache = self._cache(device, self.seqs * round_up(held, self.page))
+        page = centred.GROUP if self.is_centred else self.page
+        held = min(self.kv, self.window + step + page) if self.window else self.kv
+        cache = self._cache(device, self.seqs * round_up(held, page))
         for turn in reversed(range(-(-self.kv // step))):
             parts = [np.s_[max(len(s.k) - (turn + 1) * step, 0) : max(len(s.k) - turn * step, 0)] for s in sequences]
             k, v = ([getattr(s, side)[part] for s, part in zip(sequences, parts, strict=True)] for side in "kv")
@@ -139,6 +160,20 @@ class Attention(Case):
             return liked * percent / 100
         return 256
 
+    def _exact_rows(self, values: np.ndarray, kept: np.ndarray, side: str, name: str) -> np.ndarray:
+        if not (format := CACHE_FORMATS[name]).quantized:
+            return kept
+        if not self.rotate and not format.centred:
+            return values.astype(np.float16)
+        return reference.rotate(reference.rotate(values, side, name).astype(np.float16), side, name)
+
+    def _expected(self, q: np.ndarray, s: _Sequence, rules: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        if not self.exact and not self.is_centred:
+            return reference.attention(q, s.kept_k, s.kept_v, **rules)
+        exact = self._exact_rows(s.k, s.kept_k, "k", self.type_K), self._exact_rows(s.v, s.kept_v, "v", self.type_V)
+        seen = reference.exact_keys(len(q), len(s.k), self.exact, 128 if self.is_centred else 64)
+        return reference.attention_in_two_forms(q, (s.kept_k, s.kept_v), exact, seen, **rules)
+
     def check(self, device: Device) -> str:
         rng, n_heads = self.rng(), self.nh * self.nr
         sequences = self._sequences(rng)
@@ -169,7 +204,7 @@ class Attention(Case):
 
         rows = np.split(q, np.cumsum(list(counts.values()))[:-1])
         results = [
-            reference.attention(queries, s.kept_k, s.kept_v, window=self.window or None, bias=bias, **rules)
+            self._expected(queries, s, rules | {"window": self.window or None, "bias": bias})
             for queries, s, bias in zip(rows, sequences, biases, strict=True)
         ]
         want_out, want_lse = (np.concatenate(part) for part in zip(*results, strict=True))

@@ -14,6 +14,8 @@ _TYPES = list(CACHE_FORMATS)
 _GROUPS = (1, 1, 2, 3, 4, 4, 5, 7, 8, 12, 16)
 _PATHS = ("tiled", "fused", "chunked", "split")
 _CORE = list(product((113, 512, 1024), (1, 3, 32, 75)))  # test-backend-ops' keys and batches
+_WITH_ENDS = (("q4_0", "q4_0", 100), ("kv4", "kv3", 128), ("kv3", "kv2", 0), ("kv2", "kv4", 1))
+_EXACT = (0, 0, 0, 1, 37, 128, 300)
 _CASES_A_LAYOUT = 60
 
 
@@ -29,7 +31,7 @@ def _draw_features(case: Attention, draw: random.Random) -> Attention:
     def sometimes(chance: float) -> bool:
         return draw.random() < chance
 
-    huge = sometimes(0.08)
+    huge = sometimes(0.08) and not case.exact and not case.is_centred  # exact rows have FP16's range
     return replace(
         case,
         causal=sometimes(0.8),
@@ -66,7 +68,8 @@ def _layout_cases(hsk: int, hsv: int, type_k: str, type_v: str) -> Iterator[Atte
         case = Attention(
             hsk, hsv, n_kv_heads, group, kv, nb, type_k, type_v, path, page=page, rotate=rotate, stage_f16=stage_f16
         )
-        yield _draw_features(case, draw)
+        quantized = CACHE_FORMATS[type_k].quantized or CACHE_FORMATS[type_v].quantized
+        yield _draw_features(replace(case, exact=draw.choice(_EXACT) if quantized else 0), draw)
 
 
 def hard_cases() -> Iterator[Attention]:
@@ -84,8 +87,19 @@ def hard_cases() -> Iterator[Attention]:
         yield Attention(64, 64, 2, 7, kv, nb, name, name, "onednn")
 
 
+def ends_cases() -> Iterator[Attention]:
+    """Exact ends and each centred type on each path, with batches that cross an edge."""
+    for (type_k, type_v, exact), path in product(_WITH_ENDS, _PATHS):
+        base = Attention(64, 64, 2, 3, 420, 70, type_k, type_v, path, exact=exact, stage_f16=True, sinks=True)
+        yield from (replace(base, nb=1, kv=384), replace(base, nb=2, kv=385)) if path == "split" else (base,)
+
+
 def cases() -> list[Attention]:
-    return list(dict.fromkeys([*hard_cases(), *(case for layout in _layouts() for case in _layout_cases(*layout))]))
+    return list(
+        dict.fromkeys(
+            [*hard_cases(), *ends_cases(), *(case for layout in _layouts() for case in _layout_cases(*layout))]
+        )
+    )
 
 
 def perf_cases() -> Iterator[Attention]:

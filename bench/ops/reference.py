@@ -1,10 +1,34 @@
 """The operations in plain float64 NumPy. The tuner needs all of them but RoPE."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from graphs.tuning.reference import attention, clamped_swiglu, delta_net, geglu, rms_norm, rotate, sigmoid, swiglu
 
 __all__ = ["attention", "clamped_swiglu", "delta_net", "geglu", "rms_norm", "rope", "rotate", "sigmoid", "swiglu"]
+
+
+def exact_keys(n_queries: int, n_keys: int, n_last: int, step: int) -> np.ndarray:
+    """[query][key]: whether the newest queries see that key unquantized."""
+    keys, lengths = np.arange(n_keys), np.arange(n_keys - n_queries, n_keys)[:, None] + 1
+    return (keys < 4 * bool(n_last)) | ((keys // step + 1) * step > lengths - n_last)
+
+
+def attention_in_two_forms(
+    q: np.ndarray, stored: Sequence[np.ndarray], exact: Sequence[np.ndarray], is_exact: np.ndarray, **rules: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each query takes a key's K and V from `exact` or from `stored`."""
+    given = 0 if rules.get("bias") is None else rules["bias"][:, :, : is_exact.shape[1]]
+    masks = [np.where(shown, 0, -np.inf)[None] + given for shown in (~is_exact, is_exact)]
+    rules["bias"] = masks[0]
+    far, far_lse = attention(q, stored[0], stored[1], **rules)
+    rules.update(bias=masks[1], sinks=None)
+    near, near_lse = attention(q, exact[0], exact[1], **rules)
+    lse = np.logaddexp(far_lse, near_lse)
+    shares = [np.exp(part - np.maximum(lse, -1e300))[..., None] for part in (far_lse, near_lse)]
+    return shares[0] * far + shares[1] * near, lse
 
 
 def rope(x: np.ndarray, angles: np.ndarray, interleaved: bool) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.ops import reference
 from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, require_equal, run
-from dequant import CACHE_FORMATS, FORMATS, Strided, convert
+from dequant import FORMATS, WRITABLE_FORMATS, Strided, convert
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
 from graphs.matmul.methods import gpu_kernels, variant_name
@@ -203,7 +203,7 @@ class MulMat(Case):
 
 
 def cases() -> Iterator[Case]:
-    for name, interleaved in product(CACHE_FORMATS, (False, True)):
+    for name, interleaved in product(WRITABLE_FORMATS, (False, True)):
         yield Copy("f32", name, 160, interleaved)
     for name, target, interleaved in product(FORMATS, ("f32", "f16"), (False, True)):
         yield Copy(name, target, 512 if FORMATS[name].quantized else 41, interleaved)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from bench.speed import flags, output, peer, plot
 from bench.speed.runner import measure_all
 from syclama.cli.console import guarded, say
+from syclama.options import default
 
 
 def _varied(arguments: argparse.Namespace) -> list[str]:
@@ -16,6 +17,7 @@ def _varied(arguments: argparse.Namespace) -> list[str]:
         "n_ubatch": arguments.ubatch_size == [512],
         "type_k": arguments.cache_type_k == ["f16"] and not arguments.cache_type,
         "type_v": arguments.cache_type_v == ["f16"] and not arguments.cache_type,
+        "kv_exact": arguments.kv_exact == [default("kv_exact")],
         "devices": arguments.device == [None] and len(arguments.n_gpu_layers) == 1,
         "attn": arguments.attn == ["auto"],
     }

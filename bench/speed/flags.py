@@ -9,6 +9,7 @@ from typing import Any
 from bench.speed import output, synthetic
 from dequant import CACHE_FORMATS
 from graphs.attention import MODES
+from syclama import options
 from syclama.cli.console import Parser, bounded
 from syclama.cli.options import add_options
 
@@ -21,6 +22,7 @@ _DEFAULTS: dict[str, list[Any]] = {
     "ubatch_size": [512],
     "cache_type_k": ["f16"],
     "cache_type_v": ["f16"],
+    "kv_exact": [options.default("kv_exact")],
     "attn": ["auto"],
     "flash_attn": ["auto"],
     "threads": [None],
@@ -103,6 +105,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="TYPE",
         help="both at once, in place of -ctk and -ctv",
     )
+    axis("--kv-exact", type=numbers(0), metavar="N", help="last positions of a quantized cache that stay in FP16")
     axis("--attn", type=_words(MODES), metavar="PATH", help=", ".join(MODES))
     axis(
         "-fa",

@@ -95,6 +95,7 @@ class Markdown(Printer):
         ("n_ubatch", "n_ubatch"),
         ("type_k", "type_k"),
         ("type_v", "type_v"),
+        ("kv_exact", "kv_exact"),
         ("devices", "dev"),
         ("attn", "attn"),
     )

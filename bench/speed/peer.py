@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import gguf
 
 from bench.speed.contender import FILL_BLOCK, Contender, Test
+from dequant.centred import CENTRED_FORMATS
 from sycl_backend import Error
 
 
@@ -33,6 +34,8 @@ class PeerSetting(NamedTuple):
 
 def settings_for(type_k: str, type_v: str) -> list[PeerSetting]:
     """Flash attention on and off, of which the faster counts. A quantized V needs it on."""
+    for name in {type_k, type_v} & CENTRED_FORMATS.keys():
+        raise Error(f"llama.cpp has no {name} cache; measure it without --peer, beside q4_0")
     modes = (True, False) if type_v in ("f32", "f16", "bf16") else (True,)
     return [PeerSetting(type_k, type_v, flash) for flash in modes]
 

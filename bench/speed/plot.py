@@ -9,7 +9,14 @@ from bench.speed.output import Row
 from sycl_backend import Error
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-_SETTINGS = {"attn": "--attn", "n_ubatch": "-ub", "n_batch": "-b", "n_threads": "-t", "devices": "-dev"}
+_SETTINGS = {
+    "attn": "--attn",
+    "kv_exact": "--kv-exact",
+    "n_ubatch": "-ub",
+    "n_batch": "-b",
+    "n_threads": "-t",
+    "devices": "-dev",
+}
 
 
 def check(path: Path) -> None:

@@ -87,6 +87,8 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Pla
         "stddev_ns": int(_spread(nanoseconds)),
         "avg_ts": float(ours.speeds.mean()),
         "stddev_ts": _spread(ours.speeds),
+        "kv_exact": int(layout.settings.kv_exact)
+        * (layout.settings.type_k.quantized or layout.settings.type_v.quantized),
         "attn": layout.settings.policy.mode,
         "attn_path": "+".join(dict.fromkeys(plan.path for plan in plans)),
         "workspace_bytes": ours.engine.peak_workspace_bytes,

@@ -76,8 +76,8 @@ def _measure(
     caches: list[tuple[str, str]] = [(name, name) for name in arguments.cache_type or []]
     caches = caches or list(product(arguments.cache_type_k, arguments.cache_type_v))
     ours: dict[Ours, tuple[str, str]] = {}
-    for cache, attn in product(caches, arguments.attn):
-        rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate
+    for cache, kv_exact, attn in product(caches, arguments.kv_exact, arguments.attn):
+        rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate, kv_exact
         with progress() as report:
             layout = layout_for(device, network, Settings.parse(test.n_ctx, *cache, *rest), report)
         ours[Ours(test, loaded.devices.engine(layout))] = cache

@@ -1,5 +1,9 @@
 // What every attention kernel is told, and the rules that all of them share: who sees which key, with what bias.
-typedef struct { int first_row, n_rows, length, pages_at, first_key, position, period, bias_origin, bias_row_stride, bias_head_stride; } Segment;
+typedef struct {
+    int first_row, n_rows, length, pages_at, first_key, position, period, bias_origin, bias_row_stride, bias_head_stride;
+    int side, phase, n_exact, edge_step;
+} Segment;
+#define BEFORE_EDGE 1
 
 #define CALL_PARAMETERS global const uchar *segments, int n_segments, global const int *pages, global const float *queries, \
     int n_heads, float score_scale, int causal, int window, float softcap, int has_bias, global const float *biases,      \
@@ -9,9 +13,14 @@ typedef struct { int causal, window, has_bias, has_alibi; float softcap; global 
 #define SEGMENT(index) ((global const Segment *)segments)[index]
 
 // A kernel's result for one range of keys: [split][token][head][HEAD_V], and each row's log-sum-exp.
-#define RESULT_PARAMETERS global float *out, int out_stride, global float *lse, int n_tokens, int n_splits
+#define RESULT_PARAMETERS global float *out, int out_stride, global float *lse, int n_tokens, int n_splits, int with_first
 #define RESULT_ROW(split, token, head) (out + ((size_t)(split) * n_tokens + (token)) * out_stride + (head) * HEAD_V)
 #define RESULT_LSE(split, token, head) lse[((size_t)(split) * n_tokens + (token)) * n_heads + (head)]
+
+// Over exact ends, one more split has each sequence's first keys, which a second list of segments describes.
+#define ALL_SPLITS (n_splits + with_first)
+#define OWN_SPLIT (split == n_splits ? 0 : split)
+#define OWN_SEGMENT(index) SEGMENT((index) + (split == n_splits ? n_segments : 0))
 
 typedef struct { int first, end; } Span;
 
@@ -25,7 +34,13 @@ INLINE int keys_up_to(Segment segment, int position) {
 
 INLINE Span visible_keys(Rules rules, Segment segment, int query) {
     int position = position_of(segment, query);
-    return (Span){rules.window ? keys_up_to(segment, position - rules.window) : 0, rules.causal ? keys_up_to(segment, position) : segment.length};
+    Span keys = {segment.first_key, segment.length};
+    if (rules.window) keys.first = max(keys.first, keys_up_to(segment, position - rules.window));
+    if (rules.causal) keys.end = min(keys.end, keys_up_to(segment, position));
+    if (!segment.side) return keys;
+    const uint reach = max(0, position + segment.phase + 1 - segment.n_exact);
+    const int edge = keys_up_to(segment, reach - reach % segment.edge_step - segment.phase - 1);
+    return segment.side == BEFORE_EDGE ? (Span){keys.first, min(keys.end, edge)} : (Span){max(keys.first, edge), keys.end};
 }
 
 // Rows that share a KV head are numbered query by query, and cut into blocks. Each sequence starts a new one.
@@ -67,7 +82,7 @@ INLINE float score_offset(Rules rules, Segment segment, int query, int head, int
 
 // A GPU takes a long range of keys in `n_rounds` launches, to stay under its driver's watchdog.
 #define ROUND_PARAMETERS int round, int n_rounds
-#define OWN_SHARE(keys, step) share_of(share_of(keys, round, n_rounds, step), split, n_splits, step)
+#define OWN_SHARE(keys, step) share_of(share_of(keys, round, n_rounds, step), OWN_SPLIT, n_splits, step)
 #define EARLIER_LSE(token, head) (round ? RESULT_LSE(split, token, head) : -INFINITY)
 
 // A row's result is its sums times `gain`, plus the earlier rounds' result times `kept`.

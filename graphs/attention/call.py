@@ -1,11 +1,20 @@
 """The memory that one attention call works on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphs.attention.spec import AttentionSpec
 from graphs.cache import BatchIndex, HeadLayout, PagePool
 from graphs.rows import Rows
 from sycl_backend import Argument, Place, read_cl
+
+
+class ExactParts(NamedTuple):
+    """The results over the exact ends, for the last merge: [part][token][head]."""
+
+    out: Place | None = None
+    lse: Place | None = None
+    n_parts: int = 0
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,10 @@ class Call:
     sinks: Place | None = None
     bias: Place | None = None
     slopes: Place | None = None
+    exact: ExactParts = ExactParts()  # noqa: RUF009 - a tuple
+
+    def needs_last_merge(self, spec: AttentionSpec) -> bool:
+        return bool(spec.sinks or spec.cache.layout.rotation_v or self.exact.n_parts)
 
     def arguments(self, spec: AttentionSpec) -> dict[str, Argument]:
         """A kernel's POOL_PARAMETERS and CALL_PARAMETERS."""

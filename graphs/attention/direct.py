@@ -33,8 +33,9 @@ def record_splits(
         lse = workspace.at(4 * n_splits * rows * layout.head_dim_v)
         parts = Parts(workspace, lse, n_splits, (rows, spec.n_heads, 1), layout.head_dim_v)
         results = {"out": workspace, "out_stride": spec.n_heads * layout.head_dim_v, "lse": lse}
-    arguments = call.arguments(spec) | results | {"n_tokens": spec.n_rows, "n_splits": n_splits}
-    for own in variant.launches:
-        recording.launch(variant.kernel, variant.tasks * n_splits, 0, False, **arguments, **own)
-    if n_splits > 1 or spec.sinks or layout.rotation_v:
+    arguments = call.arguments(spec) | results | {"n_tokens": spec.n_rows, "n_splits": n_splits, "with_first": 0}
+    for number, own in enumerate(variant.launches):
+        beside_ends = number == 0 and call.exact.n_parts > 0
+        recording.launch(variant.kernel, variant.tasks * n_splits, 0, beside_ends, **arguments, **own)
+    if n_splits > 1 or call.needs_last_merge(spec):
         merge(recording, spec, call, parts, carry=n_splits == 1, grouped=variant.kernel.group_size is not None)

@@ -1,10 +1,12 @@
 // The one merge. It joins partial results, each an output and its log-sum-exp, into `out` and `lse`: the splits of a
 // decode, or one chunk with the chunks before it (`carry`). A sink is one more part, with its logit as log-sum-exp
-// and no output. The last merge (`finish`) counts the sinks and turns a rotated V back. A task is a token and a head.
+// and no output. The last merge (`finish`) counts the sinks and the exact ends, and turns a rotated V back.
+// A task is a token and a head.
 // Row (part, token, head) of the parts is `part * part_rows + token * token_rows + head * head_rows`.
 #define MERGE_PARAMETERS global const uchar *parts, global const float *part_lse, int n_parts, int part_rows, int token_rows,  \
     int head_rows, int row_pitch, int staged, global const int *seen, global const float *part_scale, int n_part_heads,        \
-    global float *out, int out_stride, global float *lse, int n_heads, int carry, int finish, int has_sinks, global const float *sinks
+    global float *out, int out_stride, global float *lse, int n_heads, int carry, int finish, int has_sinks, global const float *sinks, \
+    global const float *exact, global const float *exact_lse, int n_exact_parts, int exact_rows
 
 // With GROUPED, a task is a work-group, and each of its work-items has every ITEMS-th value.
 #if GROUPED
@@ -49,6 +51,7 @@ TASK void merge(int task, MERGE_PARAMETERS) {
     float carried = carry ? *lse : -INFINITY, sink = finish && has_sinks ? sinks[head] : -INFINITY;
     float top = LARGER(LARGER(carried, sink), -FLT_MAX);
     for (int part = 0; part < n_parts; part++) top = LARGER(top, part_lse[first + part * part_rows]);
+    for (int part = 0; part < n_exact_parts; part++) top = LARGER(top, exact_lse[part * exact_rows + task]);
 
     sum_t sums[N_SUMS];
     float total = exp(carried - top);
@@ -62,6 +65,12 @@ TASK void merge(int task, MERGE_PARAMETERS) {
                                       : LOAD_SUM((global const float *)parts + row * row_pitch);
             sums[i] = fma(values, (sum_t)gain, sums[i]);
         }
+    }
+    for (int part = 0; part < n_exact_parts; part++) {
+        size_t row = part * exact_rows + task;
+        float weight = exp(exact_lse[row] - top);
+        total += weight;
+        EACH_SUM sums[i] = fma(LOAD_SUM(exact + row * HEAD_V), (sum_t)weight, sums[i]);
     }
     total += exp(sink - top);
 #if GROUPED

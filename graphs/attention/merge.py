@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from graphs.attention.call import Call
+from graphs.attention.call import Call, ExactParts
 from graphs.attention.spec import AttentionSpec
 from graphs.cache import HeadLayout
 from graphs.cache.store import hadamard_code
@@ -49,7 +49,8 @@ def merge(
     tokens: range | None = None,
     heads: range | None = None,
 ) -> None:
-    """Join `parts` into the call's result, for some of its `tokens` and `heads` or for all."""
+    """Join `parts` into the call's result, for some of its `tokens` and `heads` or, as the last must, for all."""
+    exact = call.exact if finish else ExactParts()
     layout = spec.cache.layout
     tokens, heads = tokens or range(spec.n_rows), heads or range(spec.n_heads)
     recording.launch(
@@ -75,4 +76,8 @@ def merge(
         finish=finish,
         has_sinks=spec.sinks,
         sinks=call.sinks.at(4 * heads.start) if call.sinks else None,
+        exact=exact.out,
+        exact_lse=exact.lse,
+        n_exact_parts=exact.n_parts,
+        exact_rows=spec.n_rows * spec.n_heads,
     )

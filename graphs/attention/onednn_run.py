@@ -50,6 +50,7 @@ def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> No
     if facts.staging_type != facts.onednn_type:
         kernels += [convert_kernel(F16, F32), convert_kernel(F32, F16)]
     places = {name: getattr(call, name) for name in _PLACES} | {"out": call.out.place, "workspace": workspace}
+    places |= {"exact": call.exact.out, "exact_lse": call.exact.lse}
     recording.steps.append(HostStep(plan.path, _Step(facts, plan, call), places, tuple(kernels)))
 
 
@@ -64,6 +65,7 @@ class _Step:
         plan, variant = self._plan, variant_name(self._plan.spec.cache.layout)
         assert isinstance(plan.tiling, Tiling)
         call = replace(self._call, out=replace(self._call.out, place=places["out"]), **{n: places[n] for n in _PLACES})  # type: ignore[arg-type]
+        call = replace(call, exact=call.exact._replace(out=places["exact"], lse=places["exact_lse"]))
         if not (plan.tiling.optional and variant in device.setbacks):
             try:
                 if not self._bound or self._bound[0] != places:
@@ -73,7 +75,7 @@ class _Step:
                 if isinstance(failure, DeviceFault) or not plan.tiling.optional:
                     raise
                 device.give_up(variant, str(failure))
-        spec = replace(plan.spec, n_keys=max(segment.length - segment.first_key for segment in call.batch.segments))
+        spec = replace(plan.spec, n_keys=max(1, *(each.length - each.first_key for each in call.batch.segments)))
         offer, recording = tiled.propose(spec, self._facts, 0), Recording(self._facts)
         tiled.record(recording, replace(plan, path="tiled", spec=spec, tiling=offer.tiling), call, places["workspace"])
         Replay(device, recording).run()
@@ -171,7 +173,7 @@ class _Run:
         else:
             for tokens in work.blind:
                 self.merge(self.steps, self.spec, self.call, Parts(), carry=False, finish=False, tokens=tokens)
-            if self.spec.sinks or self.spec.cache.layout.rotation_v:
+            if self.call.needs_last_merge(self.spec):
                 self.merge(self.steps, self.spec, self.call, Parts(), carry=True)
         self._flush()
         return self.actions

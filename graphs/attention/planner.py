@@ -12,6 +12,7 @@ from graphs.attention import chunked, fused, split, tiled
 from graphs.attention.call import Call
 from graphs.attention.onednn_layout import Tiling, why_not_fused, why_not_trusted
 from graphs.attention.spec import AttentionSpec, Plan, Proposal, Unsuitable
+from graphs.cache.ends import FIRST_EXACT
 from sycl_backend import DeviceFacts, Error, Place, Recording
 
 MODES = ("auto", "onednn", "fused", "chunked", "tiled", "split")
@@ -108,6 +109,13 @@ def _shortlist(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> tuple
     return {"fused": gate, "chunked": f"{gate}, and fused does not fit", **own}, against
 
 
+def _about_ends(spec: AttentionSpec) -> str:
+    if not spec.cache.has_twins:
+        return ""
+    which = f"the first {FIRST_EXACT} and last {spec.cache.exact} or more keys" if spec.cache.exact else "open groups"
+    return f"; {which} are exact, and go through our own f16 kernel"
+
+
 @lru_cache(maxsize=256)
 def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
     candidates, against = _shortlist(spec, facts, policy)
@@ -125,7 +133,7 @@ def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
         tiling = offer.tiling
         if isinstance(tiling, Tiling) and policy.mode != path:
             tiling = tiling._replace(optional=True)
-        return Plan(path, offer.workspace_bytes, reasons, offer.detail, spec, tiling)
+        return Plan(path, offer.workspace_bytes, reasons, offer.detail + _about_ends(spec), spec, tiling)
     remedy += "use chunked" if path == "fused" else "use tiled"
     raise Error(f"attention path {path} cannot run: {against[path]}; {remedy}")
 

@@ -1,5 +1,6 @@
 """The `split` path, for decode: keys are shared out among compute units, and the partial results merged."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def _cpu_kernel(layout: HeadLayout, shape: CpuShape, lanes: int) -> Kernel:
     return Kernel("attention_split", tile, call_code(layout), *across, *files)
 
 
-def _count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> int:
+def count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: float = math.inf) -> int:
     """Enough tasks to keep every unit busy to the end. A power of two, so that few recordings serve all lengths."""
     tasks, enough = spec.cache.n_kv_heads * spec.n_sequences, _TASKS_A_UNIT * facts.compute_units
     if facts.kind == "gpu":  # there a task is a work-group, and each of its sub-groups takes one of a unit's threads
@@ -57,7 +58,11 @@ def _count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> int:
     return n_splits
 
 
-def _variant(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Variant:
+def is_wide(spec: AttentionSpec, facts: DeviceFacts) -> bool:
+    return spec.n_queries * spec.group >= (_wide_rows(facts.lanes) if facts.family == "cpu" else gpu.SPLIT_ROWS + 1)
+
+
+def variant(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Variant:
     if tiling.wide:
         return tiled.tiled_variant(spec, facts, tiling.n_splits)
     if facts.family == "gpu":
@@ -68,14 +73,13 @@ def _variant(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Variant
 
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
-    wide_rows = _wide_rows(facts.lanes) if facts.family == "cpu" else gpu.SPLIT_ROWS + 1
-    tiling = Tiling(_count_splits(spec, facts, budget), spec.n_queries * spec.group >= wide_rows)
-    variant = _variant(spec, facts, tiling)
-    about = f"{variant.about}, keys in {tiling.n_splits} parts"
-    return Proposal(tiling._replace(n_launches=len(variant.launches)), parts_bytes(spec, tiling.n_splits), about)
+    tiling = Tiling(count_splits(spec, facts, budget), is_wide(spec, facts))
+    chosen = variant(spec, facts, tiling)
+    about = f"{chosen.about}, keys in {tiling.n_splits} parts"
+    return Proposal(tiling._replace(n_launches=len(chosen.launches)), parts_bytes(spec, tiling.n_splits), about)
 
 
 def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> None:
     assert isinstance(plan.tiling, Tiling)
-    variant = _variant(plan.spec, recording.facts, plan.tiling)
-    record_splits(recording, plan.spec, call, variant, plan.tiling.n_splits, workspace)
+    chosen = variant(plan.spec, recording.facts, plan.tiling)
+    record_splits(recording, plan.spec, call, chosen, plan.tiling.n_splits, workspace)

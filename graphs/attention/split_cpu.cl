@@ -8,12 +8,12 @@ typedef struct {
     float16 total[ROWS];
     float top[ROWS];
     int query[ROWS], head[ROWS];
+    Span seen[ROWS];
 } Pass;
 
 // Turns a row's scores into weights, and returns the factor for its sums so far.
 INLINE float weigh(Pass *pass, int r, Rules rules, Segment segment, int start, Span real, float *scores) {
-    Span seen = visible_keys(rules, segment, pass->query[r]);
-    seen = (Span){max(seen.first - start, real.first), min(seen.end - start, real.end)};
+    const Span seen = {max(pass->seen[r].first - start, real.first), min(pass->seen[r].end - start, real.end)};
     if (rules.softcap != 0) ROLLED for (int i = 0; i < KEYS / 16; i++) vstore16(capped16(vload16(i, scores), rules.softcap * LOG2_E), i, scores);
     if (rules.has_bias || rules.has_alibi)
         ROLLED for (int j = seen.first; j < seen.end; j++) scores[j] += LOG2_E * score_offset(rules, segment, pass->query[r], pass->head[r], start + j);
@@ -36,10 +36,10 @@ INLINE float weigh(Pass *pass, int r, Rules rules, Segment segment, int start, S
 }
 
 TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS) {
-    int split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
-    const Segment segment = SEGMENT(task / n_splits / n_kv_heads);
+    int split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
+    const Segment segment = OWN_SEGMENT(task / ALL_SPLITS / n_kv_heads);
     int n_rows = segment.n_rows * group, n_passes = (n_rows + ROWS - 1) / ROWS;
-    Span keys = share_of((Span){segment.first_key, segment.length}, split, n_splits, KEYS);
+    Span keys = share_of((Span){segment.first_key, segment.length}, OWN_SPLIT, n_splits, KEYS);
 
     Pass passes[MAX_PASSES];
     ROLLED for (int row = 0; row < n_passes * ROWS; row++) {
@@ -49,6 +49,7 @@ TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
         global const float *q = queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K;
         set_query(&pass->q, r, q, score_scale * LOG2_E);
         clear_sums(&pass->out, r);
+        pass->seen[r] = visible_keys(THE_RULES, segment, query);
         pass->top[r] = NO_SCORE, pass->total[r] = 0;
     }
 
@@ -59,7 +60,13 @@ TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
         ROLLED for (Pass *pass = passes; pass < passes + n_passes; pass++) {
             float scores[ROWS][KEYS] ALIGNED, fade[ROWS];
             score(&pass->q, rows.k, next.k, real, scores);
+#if k_CENTRED
+            frame_scores(&pass->q, rows.k_frame, next.k_frame, scores);
+#endif
             ROLLED for (int r = 0; r < ROWS; r++) fade[r] = weigh(pass, r, THE_RULES, segment, start, real, scores[r]);
+#if v_CENTRED
+            frame_weights(&pass->out, rows.v_frame, next.v_frame, scores, fade);
+#endif
             add_values(&pass->out, rows.v, next.v, real, scores, fade);
         }
     }

@@ -20,7 +20,7 @@ INLINE void score(Chunk chunk, global const float *const *rows, local float scor
         EACH_ROW q[r] = first + ITEM % TEAM < PIECES_K ? vload16(piece, rows[r]) : 0;
         ROLLED for (int turn = 0; turn < chunk.count; turn += TEAMS) {
             const int j = turn + ITEM / TEAM;
-            float16 k = k_read16(key_rows(chunk, min(j, chunk.count - 1)).k, piece);
+            float16 k = read_k(key_rows(chunk, min(j, chunk.count - 1)), piece);
             EACH_ROW {
                 float sum = 0;
                 UNROLL for (int i = 0; i < 16; i++) sum = fma(q[r][i], k[i], sum);
@@ -38,7 +38,7 @@ INLINE void add_values(Chunk chunk, local const float weights[][KEYS], local con
         float16 sums[ROWS];
         EACH_ROW sums[r] = 0;
         ROLLED for (int j = ITEM / TEAM; j < chunk.count; j += TEAMS) {
-            float16 v = v_read16(key_rows(chunk, j).v, min(first + ITEM % TEAM, PIECES_V - 1));
+            float16 v = read_v(key_rows(chunk, j), min(first + ITEM % TEAM, PIECES_V - 1));
             EACH_ROW sums[r] = fma(v, (float16)weights[r][j], sums[r]);
         }
         EACH_ROW {
@@ -58,8 +58,8 @@ IN_GROUPS(ITEMS)
 kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS) {
     local float scores[ROUND_UP(MOST_ROWS, ROWS)][KEYS], results[ROUND_UP(MOST_ROWS, ROWS)][PADDED_V], fades[ROUND_UP(MOST_ROWS, ROWS)];
     local float partial[TEAMS][16 * TEAM] ALIGNED;
-    const int task = get_group_id(0), split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
-    const Segment segment = SEGMENT(task / n_splits / n_kv_heads);
+    const int task = get_group_id(0), split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
+    const Segment segment = OWN_SEGMENT(task / ALL_SPLITS / n_kv_heads);
     const Span keys = OWN_SHARE(((Span){segment.first_key, segment.length}), TEAMS);
     const int n_rows = segment.n_rows * group;
     // Softmax and the result of row n belong to sub-group n.

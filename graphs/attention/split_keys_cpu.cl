@@ -5,7 +5,7 @@
 #if k_CODE_BITS
 // Quantized keys are turned to lie across the lanes, and their codes multiply Q as 16-bit integers.
 #define BLOCKS_K (PADDED_K / 32)
-typedef struct { int words[ROWS][PADDED_K / 2]; float sums[ROWS][BLOCKS_K], step[ROWS]; } Queries;
+typedef struct { int words[ROWS][PADDED_K / 2]; float sums[ROWS][BLOCKS_K], step[ROWS]; float16 values[ROWS][k_CENTRED ? PADDED_K / 16 : 1]; } Queries;
 
 INLINE void set_query(Queries *queries, int r, global const float *q, float factor) {
     float16 peaks = 1e-30f;
@@ -19,6 +19,7 @@ INLINE void set_query(Queries *queries, int r, global const float *q, float fact
             // A word of codes opens into its even and its odd bytes.
             vstore8(as_int8(convert_short16(as_int16(rounded)).s021346578a9bcedf), i, queries->words[r]);
             sums += rounded - ROUNDER;
+            if (k_CENTRED) queries->values[r][i] = vload16(i, q) * factor;
         }
         queries->sums[r][block] = sum16(sums);
     }
@@ -48,6 +49,16 @@ OUTLINE void score(const Queries *queries, global const uchar *keys, global cons
         }
         EACH_ROW store_lanes(totals[r] * queries->step[r], scores[r] + j);
     }
+}
+
+// From the scores of a centred type's levels to those of its keys. A tile is one group.
+OUTLINE void frame_scores(const Queries *queries, Frame frame, Frame next, float scores[][KEYS]) {
+    UNROLL for (int line = 0; line < GROUP + PADDED_K; line += 32) PREFETCH_L2(next.step + line);
+    float16 sums[ROWS];
+    EACH_ROW sums[r] = 0;
+    ROLLED for (int i = 0; i < PADDED_K / 16; i++) EACH_ROW sums[r] = fma(queries->values[r][i], vload_half16(i, frame.centre), sums[r]);
+    EACH_ROW UNROLL for (int i = 0; i < KEYS / 16; i++)
+        vstore16(fma(vload16(i, scores[r]), vload_half16(i, frame.step), (float16)sum16(sums[r])), i, scores[r]);
 }
 
 #else

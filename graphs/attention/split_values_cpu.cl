@@ -3,17 +3,35 @@
 #if v_CODE_BITS
 // Two keys' codes share each lane, and multiply their weights as 16-bit integers. A weight takes in its block's scale.
 #define BLOCKS_V (PADDED_V / 32)
-typedef struct { vfloat of_codes[ROWS][PADDED_V / LANES], of_biases[ROWS][BLOCKS_V]; } Sums;
+typedef struct { vfloat of_codes[ROWS][PADDED_V / LANES], of_biases[ROWS][BLOCKS_V]; float16 of_centres[ROWS][v_CENTRED ? PADDED_V / 16 : 1]; } Sums;
 
 INLINE void clear_sums(Sums *sums, int r) {
     ROLLED for (int i = 0; i < PADDED_V / LANES; i++) sums->of_codes[r][i] = 0;
     ROLLED for (int block = 0; block < BLOCKS_V; block++) sums->of_biases[r][block] = 0;
+    if (v_CENTRED) ROLLED for (int i = 0; i < PADDED_V / 16; i++) sums->of_centres[r][i] = 0;
 }
 
 // Pairing keys leaves each 2 * LANES values in two vectors: the first four of each eight, and then the other four.
 INLINE float16 read_sums(const Sums *sums, int r, int index) {
     const float4 *fours = (const float4 *)sums->of_codes[r] + index / (LANES / 8) * (LANES / 2) + index % (LANES / 8) * 2;
-    return (float16)(fours[0], fours[LANES / 4], fours[1], fours[LANES / 4 + 1]) + sum_lanes(sums->of_biases[r][index / 2]);
+    const float16 sum = (float16)(fours[0], fours[LANES / 4], fours[1], fours[LANES / 4 + 1]) + sum_lanes(sums->of_biases[r][index / 2]);
+    return v_CENTRED ? sum + sums->of_centres[r][index] : sum;
+}
+
+// Adds a centred type's centre, and turns the weights of its keys into those of its levels. A tile is one group.
+OUTLINE void frame_weights(Sums *sums, Frame frame, Frame next, float weights[][KEYS], const float *fade) {
+    UNROLL for (int line = 0; line < GROUP + PADDED_V; line += 32) PREFETCH_L2(next.step + line);
+    float totals[ROWS];
+    EACH_ROW {
+        float16 total = 0;
+        UNROLL for (int i = 0; i < KEYS / 16; i++) {
+            total += vload16(i, weights[r]);
+            vstore16(vload16(i, weights[r]) * vload_half16(i, frame.step), i, weights[r]);
+        }
+        totals[r] = sum16(total);
+    }
+    ROLLED for (int i = 0; i < PADDED_V / 16; i++)
+        EACH_ROW sums->of_centres[r][i] = fma(vload_half16(i, frame.centre), (float16)totals[r], sums->of_centres[r][i] * fade[r]);
 }
 
 INLINE vshort widened_codes(global const uchar *block, int part) {

@@ -58,9 +58,12 @@ INLINE float8 add_scores(k_strip_Run run, int index, local const Queries *q, flo
     });
     return scores;
 #else
-    const int8 k = as_int8(run.bytes), high = byte_matrix_mad(Q_PART(index, 0), k, 0);
-    scores = fma(convert_float8(byte_matrix_mad(Q_PART(index, 1), k, high * 256)), run.step, scores);
-    return k_SIGNED_CODES ? scores : fma(vload8(0, q->run_sums[index]), run.offset, scores);
+    // Codes around a middle become signed at the top of their bytes, and need no offset.
+    const int shift = k_TWICE_MIDDLE ? 8 - k_CODE_BITS : 0;
+    const uint flipped = k_TWICE_MIDDLE ? (0x80 | k_TWICE_MIDDLE % 2 << shift >> 1) * 0x01010101u : 0;
+    const int8 k = as_int8(run.bytes << shift ^ flipped), high = byte_matrix_mad(Q_PART(index, 0), k, 0);
+    scores = fma(convert_float8(byte_matrix_mad(Q_PART(index, 1), k, high * 256)), run.step * (1.0f / (1 << shift)), scores);
+    return k_SIGNED_CODES || k_TWICE_MIDDLE ? scores : fma(vload8(0, q->run_sums[index]), run.offset, scores);
 #endif
 }
 
@@ -69,9 +72,16 @@ INLINE float8 score(Strip strip, local const Queries *q, int zero) {
     ROLLED for (int turn = k_strip_RUNS > RUNS_AT_ONCE ? zero : 0; turn * RUNS_AT_ONCE < k_strip_RUNS; turn++) {
 #define INDEX (turn * RUNS_AT_ONCE + i)
         REPEAT(i, RUNS_AT_ONCE, if (k_strip_RUNS % RUNS_AT_ONCE == 0 || INDEX < k_strip_RUNS)
-                                    scores = add_scores(k_strip_read_run(strip.rows.k, strip.key, INDEX, true), INDEX, q, scores));
+                                    scores = add_scores(k_strip_read_run(strip.rows.k, strip.rows.k_frame, strip.key, INDEX, true), INDEX, q, scores));
     }
     return scores;
+}
+
+// What a centred type's codes leave out of all scores of a group.
+INLINE float centre_score(global const float *query, Strip strip) {
+    float sum = 0;
+    _Pragma("unroll 8") for (int i = 0; i < PADDED_K; i += LANES) sum = fma(query[i + LANE], vload_half(i + LANE, strip.rows.k_frame.centre), sum);
+    return sub_group_reduce_add(sum);
 }
 
 // FP16 cannot hold every value, so V is scaled by 2^shift, which falls as larger values come, and the sums with it.
@@ -110,8 +120,8 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 #define SUMS(share, row) (shared + PADDED_RUNS * (ROWS * (share) + (row)))
     local ushort weights[ROWS][WEIGHTS_PITCH] ALIGNED;
     local float fades[ROWS];
-    const int task = get_group_id(0), split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
-    const Segment segment = SEGMENT(task / n_splits / n_kv_heads);
+    const int task = get_group_id(0), split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
+    const Segment segment = OWN_SEGMENT(task / ALL_SPLITS / n_kv_heads);
     const Span keys = OWN_SHARE(((Span){segment.first_key, segment.length}), 16);
 #define STRIP(at, key) find_strip(THE_POOL, pages + segment.pages_at, kv_head, at, key, keys.first, keys.end)
 
@@ -121,13 +131,14 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     const int query = row / group, head = kv_head * group + row % group, token = segment.first_row + query;
     Span seen = visible_keys(THE_RULES, segment, query);
     seen = (Span){max(seen.first, keys.first), min(seen.end, keys.end)};
+#define OWN_QUERY (queries + ((size_t)token * n_heads + head) * PADDED_K)
     float q_factor = score_scale * LOG2_E, top = NO_SCORE, total = 0;
-    if (SUB_GROUP < ROWS) q_factor *= load_query(queries + ((size_t)token * n_heads + head) * PADDED_K, SUB_GROUP, &q);
+    if (SUB_GROUP < ROWS) q_factor *= load_query(OWN_QUERY, SUB_GROUP, &q);
     const int v_run = SUB_GROUP % v_strip_RUNS, v_share = SUB_GROUP / v_strip_RUNS;
     Values values = {{0, 0, 0, 0}, FIRST_SHIFT};
     SYNC;
 
-    ROLLED for (int start = keys.first & ~15; start < keys.end && keys.first < keys.end; start += KEYS) {
+    ROLLED for (int start = keys.first & -(k_CENTRED ? GROUP : 16); start < keys.end && keys.first < keys.end; start += KEYS) {
         const int count = min(KEYS, keys.end - start), zero = HIDDEN_ZERO(start);
         ROLLED for (int first = SUB_GROUP * LANES; first < count; first += ITEMS) {
             const Strip strip = STRIP(start + (first & ~15), first % 16 + LANE);
@@ -145,6 +156,8 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             float peak = -INFINITY;
             UNROLL for (int n = 0; n < COLUMNS; n++) {
                 REPEAT(i, 8, scores[n][i % 8] = own[KEY(n, i)] * q_factor);
+#define CENTRE_SCORES(i) (float4)(centre_score(OWN_QUERY, STRIP(start + (KEY(n, i) & -GROUP), 0)) * score_scale * LOG2_E)
+                if (k_CENTRED) scores[n] += (float8)(CENTRE_SCORES(0), CENTRE_SCORES(4));
                 if (SOFTCAP_USED) scores[n] = capped8(scores[n], softcap * LOG2_E);
                 REPEAT(i, 8, const bool visible = past_first + KEY(n, i) < n_seen;
                        if (OFFSETS_USED && visible) scores[n][i % 8] += LOG2_E * score_offset(THE_RULES, segment, query, head, start + lane + KEY(n, i));
@@ -168,7 +181,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             v_strip_Run runs[KEYS_A_LANE];
             UNROLL for (int i = 0; i < KEYS_A_LANE; i++) {
                 const Strip strip = STRIP(start + first, KEYS_A_LANE * LANE + i);
-                runs[i] = v_strip_read_run(strip.rows.v, strip.key, v_run, true);
+                runs[i] = v_strip_read_run(strip.rows.v, strip.rows.v_frame, strip.key, v_run, true);
             }
             add_values(runs, *(local const int8 *)(weights[lane_row] + first), &values);
         }

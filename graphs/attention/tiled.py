@@ -30,7 +30,7 @@ def _cpu_kernel(layout: HeadLayout, lanes: int) -> Kernel:
 
 def cpu_operands(layout: HeadLayout) -> str:
     """The narrowest that the kernels multiply."""
-    return "int16 operands" if layout.type_k.quantized or layout.type_v.quantized else "f32 operands"
+    return "int16 operands" if layout.quantized else "f32 operands"
 
 
 def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) -> Variant:

@@ -56,11 +56,11 @@ INLINE float to_words(const float16 *row, int *words) {
 
 INLINE void open_key(KeyRows rows, int j, Opened *opened) {
     float16 row[LARGER(PADDED_K, PADDED_V) / 16];
-    UNROLL for (int i = 0; i < PADDED_K / 16; i++) row[i] = k_read16(rows.k, i);
+    UNROLL for (int i = 0; i < PADDED_K / 16; i++) row[i] = read_k(rows, i);
     opened->k_scale[j] = to_words(row, opened->k[j]);
 #if SHORT_V
     float16 peaks = 1e-12f;
-    UNROLL for (int i = 0; i < PADDED_V / 16; i++) row[i] = v_read16(rows.v, i), peaks = LARGER(peaks, fabs(row[i]));
+    UNROLL for (int i = 0; i < PADDED_V / 16; i++) row[i] = read_v(rows, i), peaks = LARGER(peaks, fabs(row[i]));
     float inverse = opened->v_inverse_scale[j] = V_PEAK / largest16(peaks);
     UNROLL for (int i = 0; i < PADDED_V / 16; i++) {
         int16 rounded = as_int16(fma(row[i], (float16)inverse, (float16)ROUNDER));
@@ -68,7 +68,7 @@ INLINE void open_key(KeyRows rows, int j, Opened *opened) {
         vstore16(j % 2 ? vload16(i, pair) | rounded << 16 : rounded & 0xffff, i, pair);
     }
 #else
-    UNROLL for (int i = 0; i < PADDED_V / 16; i++) vstore16(as_int16(v_read16(rows.v, i)), i, opened->v[j]);
+    UNROLL for (int i = 0; i < PADDED_V / 16; i++) vstore16(as_int16(read_v(rows, i)), i, opened->v[j]);
 #endif
 }
 
@@ -172,13 +172,13 @@ OUTLINE void gather_values(Tile *tile, const Opened *opened, const vint weights[
 
 TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, int block_rows, int n_blocks) {
     // The last blocks see the most keys, so they go first.
-    const int split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
-    const Block block = find_block(segments, n_segments, n_blocks - 1 - task / n_splits / n_kv_heads, block_rows, group);
+    const int split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
+    const Block block = find_block(segments, n_segments, n_blocks - 1 - task / ALL_SPLITS / n_kv_heads, block_rows, group);
     if (!block.n_rows) return;
-    const Segment segment = SEGMENT(block.segment);
+    const Segment segment = OWN_SEGMENT(block.segment);
     const Rules rules = THE_RULES;
     const int first_row = block.first_row, n_rows = block.n_rows, n_tiles = (n_rows + TILE_ROWS - 1) / TILE_ROWS;
-    const Span keys = share_of(keys_of_block(rules, segment, block, group), split, n_splits, KEYS);
+    const Span keys = share_of(keys_of_block(rules, segment, block, group), OWN_SPLIT, n_splits, KEYS);
 
     Tile tiles[MAX_TILES];
     ROLLED for (int row = 0; row < n_tiles * TILE_ROWS; row++) {

@@ -41,8 +41,8 @@ typedef struct {
 #define OWN_RUNS(count, statement) { if (count <= SHARES) { const int run = share; if (count == SHARES || run < count) { statement; } } else EACH_RUN(count) { statement; } }
 
 INLINE void bound_runs(Strip strip, int j, int share, local Opened *opened) {
-    if (!K_IS_HALF) OWN_RUNS(k_strip_RUNS, opened->k_bounds[j][run] = k_strip_run_bound(k_strip_read_run(strip.rows.k, strip.key, run, false)));
-    if (!V_IS_HALF) OWN_RUNS(v_strip_RUNS, opened->v_bounds[j][run] = v_strip_run_bound(v_strip_read_run(strip.rows.v, strip.key, run, false)));
+    if (!K_IS_HALF) OWN_RUNS(k_strip_RUNS, opened->k_bounds[j][run] = k_strip_run_bound(k_strip_read_run(strip.rows.k, strip.rows.k_frame, strip.key, run, false)));
+    if (!V_IS_HALF) OWN_RUNS(v_strip_RUNS, opened->v_bounds[j][run] = v_strip_run_bound(v_strip_read_run(strip.rows.v, strip.rows.v_frame, strip.key, run, false)));
 }
 
 INLINE float row_bound(local const float *bounds, const int n_runs) {
@@ -65,8 +65,8 @@ INLINE void open_runs(Strip strip, int j, int step, int share, local Opened *ope
     const int k_shift = K_IS_HALF ? 0 : half_shift(row_bound(opened->k_bounds[j], k_strip_RUNS), -60, 60);
     const int v_shift = V_IS_HALF ? 0 : half_shift(row_bound(opened->v_bounds[j], v_strip_RUNS), -50, 30);
     if (share == 0) opened->k_factor[j] = power_of_two(-k_shift), opened->v_shift[j] = v_shift, opened->v_gain[j] = power_of_two(v_shift);
-    OWN_RUNS(k_strip_RUNS, open_k(k_strip_read_run(strip.rows.k, strip.key, run, true), power_of_two(k_shift), K_AT(2 * run, j)));
-    OWN_RUNS(v_strip_RUNS, open_v(v_strip_read_run(strip.rows.v, strip.key, run, true), power_of_two(v_shift), V_AT(step, 32 * run), j));
+    OWN_RUNS(k_strip_RUNS, open_k(k_strip_read_run(strip.rows.k, strip.rows.k_frame, strip.key, run, true), power_of_two(k_shift), K_AT(2 * run, j)));
+    OWN_RUNS(v_strip_RUNS, open_v(v_strip_read_run(strip.rows.v, strip.rows.v_frame, strip.key, run, true), power_of_two(v_shift), V_AT(step, 32 * run), j));
 }
 
 // Returns the positive factor that its scores need. Without `zero`, the compiler would keep halves, and pack them for each use.
@@ -157,10 +157,10 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 #define PARTIAL(sub_group, key) (partial + LANES * (16 * (sub_group) + (key)))
 #define WHOLE(key) (whole + LANES * (16 * (SUB_GROUP / SLICES) + (key)))
 #endif
-    const int task = get_group_id(0), split = task % n_splits, kv_head = task / n_splits % n_kv_heads, group = n_heads / n_kv_heads;
-    const Block block = find_block(segments, n_segments, n_blocks - 1 - task / n_splits / n_kv_heads, BLOCK_ROWS, group);
+    const int task = get_group_id(0), split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
+    const Block block = find_block(segments, n_segments, n_blocks - 1 - task / ALL_SPLITS / n_kv_heads, BLOCK_ROWS, group);
     if (!block.n_rows) return;
-    const Segment segment = SEGMENT(block.segment);
+    const Segment segment = OWN_SEGMENT(block.segment);
     const Rules rules = THE_RULES;
     const Span keys = OWN_SHARE(keys_of_block(rules, segment, block, group), 16);
 

@@ -1,9 +1,24 @@
-"""The paged KV cache: bookkeeping in `pages`, which layers may share, and each layer's memory in `pool`."""
+"""The paged KV cache: bookkeeping in `pages` and `ends`, which layers may share, and each layer's memory in `pool`."""
 
 from graphs.cache.batch import BatchIndex, BiasSpan, Segment
+from graphs.cache.ends import Ends, TwinnedTable
 from graphs.cache.pages import PageTable
 from graphs.cache.pool import PagePool
 from graphs.cache.shape import CacheShape, HeadLayout
 from graphs.cache.store import store
+from graphs.cache.twins import prepare_pages, seal
 
-__all__ = ["BatchIndex", "BiasSpan", "CacheShape", "HeadLayout", "PagePool", "PageTable", "Segment", "store"]
+__all__ = [
+    "BatchIndex",
+    "BiasSpan",
+    "CacheShape",
+    "Ends",
+    "HeadLayout",
+    "PagePool",
+    "PageTable",
+    "Segment",
+    "TwinnedTable",
+    "prepare_pages",
+    "seal",
+    "store",
+]

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sycl_backend import Error, ceil_div
 
@@ -14,10 +15,25 @@ class Sequence:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
 
 
+class Job(NamedTuple):
+    """A page and its exact twin: see ends.py and twins.cl."""
+
+    page: int
+    twin: int
+    n_rows: int
+
+
 @dataclass(frozen=True)
 class Appended:
-    slots: list[int]  # page * page_size + offset, for each new token
-    copies: list[tuple[int, int]]  # (target, source): shared pages to copy before the tokens are written
+    """What the device must do for a batch, in order."""
+
+    unfinished: list[Job] = field(default_factory=list)  # groups to seal as they are, since they lose their twins
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (target, source) of shared pages
+    twin_copies: list[tuple[int, int]] = field(default_factory=list)
+    opened: list[Job] = field(default_factory=list)  # twins to fill from their pages
+    slots: list[int] = field(default_factory=list)  # page * page_size + offset, for each new token
+    twin_slots: list[int] = field(default_factory=list)
+    completed: list[Job] = field(default_factory=list)  # groups that the new tokens fill
 
 
 def pages_for(capacity: int, page_size: int, window: int | None) -> int:
@@ -63,6 +79,10 @@ class PageTable:
         return range(first, length)
 
     def append(self, counts: Mapping[Hashable, int]) -> Appended:
+        """For a batch that will be run."""
+        return self.extend(counts)
+
+    def extend(self, counts: Mapping[Hashable, int]) -> Appended:
         """Make room for `counts` new tokens of each sequence: for all of them, or for none."""
         self.check_room(counts)
         growing = self._growing(counts)
@@ -72,7 +92,7 @@ class PageTable:
                 self._release(sequence.pages[:evicted])
                 del sequence.pages[:evicted]
                 sequence.first_page += evicted
-        appended = Appended([], [])
+        appended = Appended()
         for sequence, count in growing:
             self._extend(sequence, count, appended)
         return appended

@@ -5,13 +5,13 @@
 #define RUNS ((ROW_VALUES + 31) / 32)
 
 #if CODE_BITS
-// A value is its code, a signed byte, times `step` plus `offset`.
-typedef struct { uint8 bytes; float step, offset; } Run;
+// A value is its code, a signed byte, times `step` plus `offset`, plus its `centre` in a centred type.
+typedef struct { uint8 bytes; float step, offset; global const half *centre; } Run;
 #define RUN_WORDS ((BLOCK_BYTES + 3) / 4)
 
 // A block with a head starts in the middle of a word every other time. Whole words load fastest, so this takes the
 // words around it, which lie within the strip, and shifts them.
-INLINE Run read_run(global uchar *rows, int key, int index, const bool whole) {
+INLINE Run read_run(global uchar *rows, Frame frame, int key, int index, const bool whole) {
     const uint in_row = index * BLOCK_BYTES, at = key * ROW_BYTES + in_row;
     const bool late = HEAD_BYTES && (ROW_BYTES % 4 ? at : in_row) & 2, transposed = whole && SUITS_2D(ROW_BYTES);
     global const uint *own = (global const uint *)(rows + (at & ~3u));
@@ -29,11 +29,17 @@ INLINE Run read_run(global uchar *rows, int key, int index, const bool whole) {
 #if !SIGNED_CODES
     run.offset = bias(&block, 0, 0);
 #endif
+    if (CENTRED) run.step = vload_half(key, frame.step), run.offset *= run.step, run.centre = frame.centre + 32 * index;
     if (transposed && key != LANE) run.step = run.offset = 0;  // it has read the lane's own slot, which holds no key
     return run;
 }
 
-INLINE float run_bound(Run run) { return fma(fabs(run.step), SIGNED_CODES ? 128 : 1 << CODE_BITS, fabs(run.offset)); }
+INLINE float run_bound(Run run) {
+    float centre = 0;
+    if (CENTRED) UNROLL for (int i = 0; i < 32; i += LANES) centre = fmax(centre, fabs(vload_half(i + LANE, run.centre)));
+    const float bound = fma(fabs(run.step), SIGNED_CODES ? 128 : 1 << CODE_BITS, fabs(run.offset));
+    return CENTRED ? bound + sub_group_reduce_max(centre) : bound;
+}
 
 // Bytes are converted where they lie, and `steps` makes up for that.
 INLINE float4 four_values(uint bytes, float4 steps, float offset) {
@@ -45,13 +51,14 @@ INLINE float16 run_values(Run run, const int part, float factor) {
     const uint4 bytes = part ? run.bytes.hi : run.bytes.lo;
     const float step = run.step * factor, offset = SIGNED_CODES ? -128 * step : run.offset * factor;
     const float4 steps = step * (float4)(1, 0x1p-8f, 0x1p-16f, 0x1p-24f);
-    return (float16)(four_values(bytes.x, steps, offset), four_values(bytes.y, steps, offset), four_values(bytes.z, steps, offset),
-                     four_values(bytes.w, steps, offset));
+    const float16 values = (float16)(four_values(bytes.x, steps, offset), four_values(bytes.y, steps, offset),
+                                     four_values(bytes.z, steps, offset), four_values(bytes.w, steps, offset));
+    return CENTRED ? fma(vload_half16(part, run.centre), (float16)factor, values) : values;
 }
 #else
 typedef struct { global const uint *words; bool short_run; } Run;
 
-INLINE Run read_run(global uchar *rows, int key, int index, const bool whole) {
+INLINE Run read_run(global uchar *rows, Frame frame, int key, int index, const bool whole) {
     return (Run){(global const uint *)(rows + (uint)(key * ROW_BYTES + index * 32 * BLOCK_BYTES)), ROW_VALUES % 32 && index == RUNS - 1};
 }
 

@@ -3,12 +3,18 @@
 from dataclasses import dataclass
 from functools import cache
 
-from dequant import Format
+from dequant import F16, Format
 from sycl_backend import Error, constants, read_cl, round_up, scoped
 
 PAGE_SIZES = (16, 32, 64, 128, 256)
 MAX_HEAD_SIZE = 1024
+GROUP = 64  # rows that share a centre in a centred type, and so the size of its pages
 _ROTATION_BLOCK = 64
+
+
+def token_parts(format: Format, size: int) -> tuple[int, ...]:
+    """A token's bytes in each part of a page's K or V: its blocks, and then its step and its share of the centre."""
+    return (format.row_bytes(size), 2, 2 * size // GROUP) if format.centred else (format.row_bytes(size),)
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,10 @@ class HeadLayout:
         for side, size, format in (("k", self.head_dim, self.type_k), ("v", self.head_dim_v, self.type_v)):
             if not 0 < size <= MAX_HEAD_SIZE:
                 raise Error(f"a head size must be 1 to {MAX_HEAD_SIZE}, and {side.upper()}'s is {size}")
+            if format.centred and size < GROUP:
+                raise Error(
+                    f"a {format} cache needs a head size of {GROUP} or more, and {side.upper()}'s is {size}; use q8_0"
+                )
             if size % format.block:
                 raise Error(
                     f"a {format} cache needs a head size divisible by {format.block}, and {side.upper()}'s is {size}; "
@@ -44,20 +54,38 @@ class HeadLayout:
         return round_up(self.head_dim_v, 16)
 
     @property
+    def quantized(self) -> bool:
+        return self.type_k.quantized or self.type_v.quantized
+
+    @property
+    def centred(self) -> bool:
+        return self.type_k.centred or self.type_v.centred
+
+    @property
+    def parts(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return token_parts(self.type_k, self.padded_k), token_parts(self.type_v, self.padded_v)
+
+    @property
+    def twin(self) -> "HeadLayout":
+        """That of the exact ends. Their rows are rotated as ours are, so that both share Q and the merge."""
+        type_k, type_v = (F16 if format.quantized else format for format in (self.type_k, self.type_v))
+        return HeadLayout(self.head_dim, self.head_dim_v, type_k, type_v)
+
+    @property
     def token_bytes(self) -> int:
         """K and V of one token and head."""
-        return self.type_k.row_bytes(self.padded_k) + self.type_v.row_bytes(self.padded_v)
+        return sum(map(sum, self.parts))
 
     @property
     def rotation_k(self) -> int:
         """The order of the Hadamard matrix that turns K and Q, or 0. As in llama.cpp, the largest that divides."""
         rotated = self.rotate and self.type_k.quantized and self.head_dim % _ROTATION_BLOCK == 0
-        return self.head_dim & -self.head_dim if rotated else 0
+        return self.head_dim & -self.head_dim if rotated or self.type_k.centred else 0
 
     @property
     def rotation_v(self) -> int:
-        rotated = self.rotate and self.type_v.quantized and self.head_dim_v % _ROTATION_BLOCK == 0
-        return _ROTATION_BLOCK if rotated else 0
+        rotated = self.type_v.centred or (self.rotate and self.type_v.quantized)
+        return _ROTATION_BLOCK if rotated and self.head_dim_v % _ROTATION_BLOCK == 0 else 0
 
     @cache  # noqa: B019 - a process meets few layouts
     def code(self) -> str:
@@ -69,8 +97,15 @@ class HeadLayout:
             PADDED_V=self.padded_v,
             K_ROW_BYTES=self.type_k.row_bytes(self.padded_k),
             V_ROW_BYTES=self.type_v.row_bytes(self.padded_v),
+            K_TOKEN_BYTES=sum(self.parts[0]),
+            V_TOKEN_BYTES=sum(self.parts[1]),
+            GROUP=GROUP,
         )
         return sizes + self.type_k.row_code("k_") + self.type_v.row_code("v_") + read_cl(__file__, "pool")
+
+    @cache  # noqa: B019
+    def twin_code(self) -> str:
+        return scoped("twin_", self.twin.code())
 
     @cache  # noqa: B019
     def strip_code(self, block_2d: bool) -> str:
@@ -88,10 +123,23 @@ class CacheShape:
     layout: HeadLayout
     window: int | None = None
     page_size: int = 64
+    exact: int = 0  # the last positions that a query sees unquantized, at the least
 
     def __post_init__(self) -> None:
         if self.page_size not in PAGE_SIZES:
             raise Error(f"page_size must be one of {', '.join(map(str, PAGE_SIZES))}, not {self.page_size}")
+        if self.layout.centred:
+            object.__setattr__(self, "page_size", GROUP)
+        if not self.layout.quantized:
+            object.__setattr__(self, "exact", 0)
+
+    @property
+    def has_twins(self) -> bool:
+        return self.exact > 0 or self.layout.centred
+
+    @property
+    def twin_shape(self) -> "CacheShape":
+        return CacheShape(self.n_kv_heads, self.layout.twin, self.window, self.page_size)
 
     @property
     def page_bytes(self) -> int:

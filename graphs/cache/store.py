@@ -14,11 +14,14 @@ def hadamard_code() -> str:
 
 
 @cache
-def _kernel(layout: HeadLayout, share: int, rope_dims: int, interleaved: bool) -> Kernel:
+def _kernel(layout: HeadLayout, share: int, rope_dims: int, interleaved: bool, twins: bool) -> Kernel:
     turns = constants(
         ROPE_DIMS=rope_dims, INTERLEAVED=interleaved, ROTATION_K=layout.rotation_k, ROTATION_V=layout.rotation_v
     )
-    return Kernel("store", turns, constants(SHARE=share), layout.code(), hadamard_code(), read_cl(__file__, "store"))
+    code = layout.code() + (layout.twin_code() if twins else "")
+    return Kernel(
+        "store", turns, constants(SHARE=share, TWINS=twins), code, hadamard_code(), read_cl(__file__, "store")
+    )
 
 
 def store(
@@ -28,6 +31,7 @@ def store(
     q: Rows | None = None,
     kv: tuple[Rows, Rows] | None = None,
     slots: Place | None = None,
+    twin_slots: Place | None = None,
     table: RopeTable | None = None,
 ) -> Scratch:
     """Put `kv` in `slots`, and return `q` as attention reads it: dense [token][head][padded head size]."""
@@ -41,16 +45,19 @@ def store(
         inputs |= {name: rows.place if rows else None, f"{name}_stride": rows.stride if rows else 0}
     vectors = max(layout.padded_k, layout.padded_v) // 16
     share = 2 if recording.facts.family == "gpu" else vectors
+    rope = (table.rope.dims, table.rope.interleaved) if table else (0, False)
     recording.launch(
-        _kernel(layout, share, table.rope.dims, table.rope.interleaved) if table else _kernel(layout, share, 0, False),
+        _kernel(layout, share, *rope, pool.twins is not None),
         n_tokens * (n_q + 2 * n_kv) * ceil_div(vectors, share),
         grain=16,
         joins=False,
         slots=slots,
+        twin_slots=twin_slots,
         n_q=n_q,
         n_kv=n_kv,
         queries=queries if q else None,
         **inputs,
         **pool.arguments,
+        **pool.twin_arguments,
     )
     return queries

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from dequant import Format
 from graphs.attention import AttentionSpec, Call, Policy, attend, gpu, onednn_layout, plan
+from graphs.attention.ends import ends_spec
 from graphs.attention.planner import GATE_QUERIES, TIMED_QUERIES, crossing_job, may_use_onednn
 from graphs.cache import BatchIndex, BiasSpan, PagePool, PageTable, store
-from graphs.tuning import blocks, reference
+from graphs.tuning import blocks, centred, reference
 from graphs.tuning.contest import NARROW_NMSE, Contest, Expected, Workload, normal, repeat_start, upload_rows
-from sycl_backend import Device, DeviceFacts, Recording
+from sycl_backend import Device, DeviceFacts, Recording, round_up
 
 _KV_HEADS, _QUERIES, _KEYS, _WINDOW = 2, 40, 300, 200  # of a trial
 _SPREAD = 3  # of scores; near zero, softmax is an average and hides its errors
@@ -19,6 +21,7 @@ _TIMED_KEYS, _DECODED_KEYS = {"gpu": 4096, "cpu": 1024}, {"gpu": 65536, "cpu": 8
 
 
 def _sized(spec: AttentionSpec, n_queries: int, n_keys: int) -> AttentionSpec:
+    spec = replace(spec, cache=replace(spec.cache, exact=0))
     return replace(spec, n_queries=n_queries, n_rows=n_queries, n_keys=n_keys, n_sequences=1, scale=None)
 
 
@@ -27,8 +30,18 @@ def _with_cache(spec: AttentionSpec, n_kv_heads: int, window: int | None) -> Att
     return replace(spec, cache=cache, n_heads=n_kv_heads * spec.group)
 
 
+def _random_side(
+    rng: np.random.Generator, format: Format, shape: tuple[int, int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Its bytes and its values."""
+    if format.centred:
+        return centred.random_tokens(rng, format.code_bits, shape)
+    stored = blocks.random_blocks(rng, format.name, shape[0] * shape[1], shape[2])
+    return stored.reshape(*shape[:2], -1), blocks.dequantize(stored, format.name).reshape(shape)
+
+
 class _Case:
-    """One sequence in a cache of its own. Past the first `n_distinct` keys, whole pages of them repeat."""
+    """One sequence in a cache of its own, with no exact ends. Past `n_distinct` keys, whole pages of them repeat."""
 
     def __init__(self, device: Device, spec: AttentionSpec, n_distinct: int) -> None:
         shape, layout, rng = spec.cache, spec.cache.layout, np.random.default_rng(0)
@@ -38,16 +51,13 @@ class _Case:
         pool.link(device)
         table.append({0: spec.n_keys})
         batch.write(device, table, {0: spec.n_rows}, biases=[BiasSpan(0, spec.n_keys, 0)])
-        sides = (layout.type_k.name, layout.padded_k), (layout.type_v.name, layout.padded_v)
-        stored = [blocks.random_blocks(rng, name, n_distinct * shape.n_kv_heads, size) for name, size in sides]
-        tokens = np.concatenate(stored, axis=1).reshape(n_distinct, shape.n_kv_heads, -1)
+        n_stored = round_up(n_distinct, shape.page_size)
+        k = _random_side(rng, layout.type_k, (n_stored, shape.n_kv_heads, layout.padded_k))
+        v = _random_side(rng, layout.type_v, (n_stored, shape.n_kv_heads, layout.padded_v))
+        tokens, self._kv = np.concatenate([k[0], v[0]], axis=2), (k[1][:n_distinct], v[1][:n_distinct])
         pool.write_tokens(device, table[0].pages[: -(-n_distinct // shape.page_size)], tokens)
         if n_distinct < spec.n_keys:
             repeat_start(device, pool.page(0).buffer, n_distinct // shape.page_size * shape.page_bytes)
-        self._kv = [
-            blocks.dequantize(data, name).reshape(n_distinct, shape.n_kv_heads, -1)
-            for data, (name, _) in zip(stored, sides, strict=True)
-        ]
         self._q = _SPREAD * normal(1, spec.n_rows, spec.n_heads, layout.head_dim)
         self._extras: dict[str, Any] = {
             "sinks": 7 + normal(2, spec.n_heads) if spec.sinks else None,
@@ -61,14 +71,15 @@ class _Case:
 
     def record(self, recording: Recording, path: str) -> None:
         queries = store(recording, self._pool, q=self._queries)
-        call = Call(self._pool, self._batch, queries, self._out, self._lse.place, *self._places)
+        sinks, bias, slopes = self._places
+        call = Call(self._pool, self._batch, queries, self._out, self._lse.place, sinks, bias, slopes)
         attend(recording, plan(self.spec, recording.facts, Policy(path)), call)
 
     def expected(self) -> list[Expected]:
         spec, layout = self.spec, self.spec.cache.layout
         k, v = self._kv[0][..., : layout.head_dim], self._kv[1][..., : layout.head_dim_v]
-        if layout.rotate:
-            k, v = reference.rotate(k, "k", layout.type_k.name), reference.rotate(v, "v", layout.type_v.name)
+        k = reference.rotate(k, "k", layout.type_k.name) if layout.rotation_k else k
+        v = reference.rotate(v, "v", layout.type_v.name) if layout.rotation_v else v
         out, lse = reference.attention(
             self._q, k, v, spec.causal, spec.cache.window, softcap=spec.softcap, **self._extras
         )
@@ -158,6 +169,8 @@ def attention_contests(
     contests: list[Contest] = [_KernelContest("split", each) for variants, each in decoding.items() if variants]
     if spec.n_queries > 1 or not contests:
         contests.append(_KernelContest("tiled", small))
+    if spec.cache.has_twins:
+        contests += attention_contests(ends_spec(spec), facts, Policy("split"), smaller_too)
     races = smaller_too and policy.mode == "auto" and spec.n_queries >= GATE_QUERIES and facts.only is None
     # A CPU is tuned only when that is asked for, and oneDNN's reference implementation then has its chance.
     entrant = policy.onednn_allowed and (facts.kind == "cpu" or not onednn_layout.why_not_fused(spec, facts))

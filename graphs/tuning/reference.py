@@ -4,6 +4,8 @@ from functools import cache
 
 import numpy as np
 
+from dequant.centred import CENTRED_FORMATS
+
 
 def attention(
     q: np.ndarray,
@@ -45,9 +47,10 @@ def _hadamard(order: int) -> np.ndarray:
 
 
 def rotate(x: np.ndarray, side: str, cache_type: str) -> np.ndarray:
-    """llama.cpp's rotation of a quantized cache: K over the largest power of two that divides it, V in blocks of 64."""
+    """llama.cpp's rotation of a quantized cache: K over the largest power of two that divides it, V in blocks of 64.
+    A centred type turns K at any size."""
     size = x.shape[-1]
-    if size % 64 or cache_type in ("f32", "f16", "bf16"):
+    if (size % 64 and not (side == "k" and cache_type in CENTRED_FORMATS)) or cache_type in ("f32", "f16", "bf16"):
         return x
     order = size & -size if side == "k" else 64
     return (x.reshape(-1, order) @ _hadamard(order)).reshape(x.shape)

@@ -4,6 +4,7 @@ import argparse
 import json
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from graphs.attention import Plan
@@ -13,7 +14,7 @@ from sycl_backend.generations import CARDS
 from syclama.cli import options
 from syclama.ranks.wire import RankId
 from syclama.runtime.batch import BatchShape
-from syclama.runtime.fit import what_would_fit
+from syclama.runtime.fit import affordable_layout, what_would_fit
 from syclama.runtime.layout import Layout
 
 HELP = "print the memory that a model and context will take, without loading weights"
@@ -35,6 +36,10 @@ def _room(layout: Layout, device: Device | None) -> int:
     return device.free_bytes() if device else layout.facts.memory_bytes
 
 
+def _room_beside_weights(device: Device | None, layout: Layout) -> int:
+    return _room(layout, device) - layout.network.weights.nbytes
+
+
 def _layouts(arguments: argparse.Namespace) -> dict[str, tuple[Layout, int]]:
     """Each device's with its room, under a title. No other rank is started."""
     placement, file = options.read_placement(arguments), options.open_file(arguments)
@@ -43,7 +48,8 @@ def _layouts(arguments: argparse.Namespace) -> dict[str, tuple[Layout, int]]:
         device = None if arguments.card else placement.device_at(RankId(rank, size, rank, size))
         network = placement.share_for(file, device.facts if device else CARDS[arguments.card], rank)
         settings = options.read_settings(arguments, network)
-        layout = Layout(network, tuner_of(device).facts() if device else network.weights.facts, settings)
+        facts = tuner_of(device).facts() if device else network.weights.facts
+        layout = affordable_layout(network, facts, settings, partial(_room_beside_weights, device))
         titled = {"device": layout, "CPU": layout.host} if layout.host else {f"rank {rank}": layout}
         layouts |= {title: (each, _room(each, device)) for title, each in titled.items()}
     return layouts
@@ -55,6 +61,13 @@ def _states(layout: Layout) -> Counter[str]:
 
 def _layer_notes(layout: Layout) -> Iterator[str]:
     figures, n_layers = _states(layout), sum(len(state.layers) for state in layout.states)
+    if exact := figures["exact_bytes"]:
+        what = (
+            f"The first 4 and last {layout.settings.kv_exact} or more positions"
+            if layout.settings.kv_exact
+            else "Open groups"
+        )
+        yield f"{what} are kept in FP16: {format_bytes(exact)} of the cache."
     if count := figures["windowed_layers"]:
         saving = format_bytes(figures["window_saving_bytes"])
         yield f"{count} of {n_layers} layers keep a window of {figures['window']} tokens, which saves {saving}."
@@ -81,6 +94,8 @@ def _figures(layout: Layout, room: int) -> dict[str, Any]:
         "attention_workspace_bytes": layout.attention.workspace_bytes,
         "window_saving_bytes": _states(layout)["window_saving_bytes"],
         "recurrent_bytes": _states(layout)["recurrent_bytes"],
+        "exact_bytes": _states(layout)["exact_bytes"],
+        "kv_exact": layout.settings.kv_exact if _states(layout)["exact_bytes"] else 0,
         "n_ctx": layout.settings.n_ctx,
         "device": layout.facts.name,
         "fits": sizes["total"] <= room,

@@ -6,7 +6,19 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from dequant import cache_format
-from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable, store
+from graphs.cache import (
+    BatchIndex,
+    CacheShape,
+    Ends,
+    HeadLayout,
+    PagePool,
+    PageTable,
+    TwinnedTable,
+    prepare_pages,
+    seal,
+    store,
+)
+from graphs.cache.batch import most_groups
 from graphs.cache.pages import pages_for
 from sycl_backend import Arena, Device, Error, Recording, Replay, default_backend, footprint, open_device, round_up
 from sycl_backend.foreign import device_beside, is_queue
@@ -16,7 +28,7 @@ from syclama.kv.arrays import check_finite, checked_heads, input_rows, reaches, 
 from syclama.kv.kinds import Given
 
 Sequences = Hashable | Mapping[Any, int]
-_MANY_PAGES = 64
+_MANY_PAGES, _SPARE_TWINS = 64, 16
 
 
 def _default_page_size(capacity: int) -> int:
@@ -30,6 +42,9 @@ class KVCache:
     `capacity` counts the tokens of all sequences, each rounded up to whole pages. With a `window`, old pages are
     evicted, and a sequence needs only the window plus its longest append. `device` may be a `dpctl` queue. With none,
     the cache moves to the context of the first arrays that are appended, if those are on a SYCL device.
+
+    With `kv_exact`, a query sees the first 4 and the last `kv_exact` or more positions of a quantized cache in FP16.
+    The memory for those follows the number of sequences and the length of their latest appends.
     """
 
     def __init__(
@@ -44,23 +59,25 @@ class KVCache:
         page_size: int | None = None,
         rotate: bool = False,
         device: Any = None,
+        kv_exact: int = 0,
     ) -> None:
         head_dim, capacity = whole_number("head_dim", head_dim, 1), whole_number("capacity", capacity, 1)
         head_dim_v = head_dim if head_dim_v is None else whole_number("head_dim_v", head_dim_v, 1)
         window = None if window is None else whole_number("window", window, 1)
         page_size = _default_page_size(capacity) if page_size is None else whole_number("page_size", page_size, 1)
         layout = HeadLayout(head_dim, head_dim_v, cache_format(type_k), cache_format(type_v), bool(rotate))
-        shape = CacheShape(whole_number("n_kv_heads", n_kv_heads, 1, 1 << 16), layout, window, page_size)
-        self._allocate(
-            device_beside(default_backend(), device) if is_queue(device) else open_device(device), shape, capacity
-        )
-        self._table = PageTable(capacity, page_size, window)
+        kv_exact = whole_number("kv_exact", kv_exact, 0, 1 << 30)
+        shape = CacheShape(whole_number("n_kv_heads", n_kv_heads, 1, 1 << 16), layout, window, page_size, kv_exact)
+        opened = device_beside(default_backend(), device) if is_queue(device) else open_device(device)
+        sizes = capacity, shape.page_size, window
+        self._allocate(opened, shape, capacity)
+        self._table = TwinnedTable(*sizes, Ends.of(shape), 1) if shape.has_twins else PageTable(*sizes)
         self._may_move, self._warned, self._lock = device is None, False, threading.RLock()
 
     def _allocate(self, device: Device, shape: CacheShape, capacity: int) -> None:
         n_pages, purpose = pages_for(capacity, shape.page_size, shape.window), f"a cache of {capacity} tokens"
         device.require_memory(n_pages * shape.page_bytes, purpose)
-        pool = PagePool(device.facts, shape, n_pages)
+        pool = PagePool(device.facts, shape, n_pages, n_twins=int(shape.has_twins))
         device.allocate(pool.buffers, purpose)
         pool.link(device)
         self._device, self._pool, self._arena, self._index = device, pool, Arena(), BatchIndex(0, 0, 0)
@@ -100,15 +117,20 @@ class KVCache:
         counts = row_counts(seq, k.shape[0])
         self._table.check_room(counts)
         self._meet(k, v)
+        self._fit_twins(counts, appending=True)
         recording, index = Recording(self._device.facts), self._index_for(counts)
         rows = input_rows(recording, self._device, "k", k), input_rows(recording, self._device, "v", v)
-        store(recording, self._pool, kv=rows, slots=index.slots(0))
+        store(recording, self._pool, kv=rows, slots=index.slots(0), twin_slots=index.twin_slots(0))
+        if shape.layout.centred and any(
+            self.length(name) % shape.page_size + count >= shape.page_size for name, count in counts.items()
+        ):
+            seal(recording, self._pool, index, most_groups(k.shape[0], len(counts)))
         faults = check_finite(recording, k=rows[0], v=rows[1])
         replay = self._prepare(recording)
         before = {name: self.length(name) if name in self._table.sequences else None for name in counts}
         appended = self._table.append(counts)
-        self._pool.copy_pages(self._device, appended.copies)
-        index.write(self._device, self._table, {}, appended.slots)
+        prepare_pages(self._device, [self._pool], index, appended)
+        index.write(self._device, self._table, {}, appended)
         replay.run()
         self._device.wait()  # the kernels may be reading the caller's own memory
         if faults:
@@ -130,12 +152,36 @@ class KVCache:
     def free(self, seq: Hashable) -> None:
         self._table.free(sequence_name(seq))
 
+    def _fit_twins(self, counts: Mapping[Hashable, int], appending: bool) -> None:
+        """No sequence loses its exact rows to another, and one long append does not hold memory for ever."""
+        table, device, old = self._table, self._device, self._pool.twins
+        if not old or not isinstance(table, TwinnedTable):
+            return
+        needed = table.twins_needed(counts, appending)
+        if not needed <= table.n_twins <= 2 * needed + _SPARE_TWINS:
+            n_twins = min(needed + needed // 4 + 2, table.n_pages + 1)
+            device.require_memory(n_twins * old.shape.page_bytes, purpose := "a cache's exact ends")
+            device.allocate((new := PagePool(device.facts, old.shape, n_twins)).buffers, purpose)
+            new.link(device)
+            new.copy_pages(device, table.resize(n_twins, [name for name in counts if appending and counts[name]]), old)
+            device.wait()
+            self._pool.twins = new
+
+    def _reach(self, counts: Mapping[Hashable, int]) -> BatchIndex:
+        """The index for attention from the newest `counts` positions, whose exact keys are then all there."""
+        self._fit_twins(counts, appending=False)
+        index = self._index_for(counts)
+        if isinstance(self._table, TwinnedTable):
+            prepare_pages(self._device, [self._pool], index, self._table.reach(counts))
+        return index
+
     def _index_for(self, counts: Mapping[Hashable, int]) -> BatchIndex:
         held = sum(len(self._table[seq].pages) for seq in counts if seq in self._table.sequences)
         # Room for pages comes in steps, so that a growing sequence seldom needs a new buffer.
-        needed = BatchIndex(len(counts), sum(counts.values()), round_up(held + 1, 256))
-        if needed.buffer.nbytes > self._index.buffer.nbytes:
-            self._device.allocate([needed.buffer])
+        n_twins = self._table.n_twins if isinstance(self._table, TwinnedTable) else 0
+        needed = BatchIndex(len(counts), sum(counts.values()), round_up(held + 1, 256), n_twins=n_twins)
+        if any(new.nbytes > old.nbytes for new, old in zip(needed.buffers, self._index.buffers, strict=False)):
+            self._device.allocate(needed.buffers)
             self._index = needed
         return self._index
 

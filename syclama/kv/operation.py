@@ -185,7 +185,7 @@ def attention(
 
 def _attend(cache: KVCache, request: _Request, return_lse: bool) -> Any:
     cache._meet(q := request.q)
-    device, index, (n_rows, n_heads, _) = cache._device, cache._index_for(request.counts), q.shape
+    device, index, (n_rows, n_heads, _) = cache._device, cache._reach(request.counts), q.shape
     size = cache._pool.shape.layout.head_dim_v
     out, lse = q.empty_like((n_rows, n_heads, size)), q.empty_like((n_rows, n_heads))
     joined, spans = _join_biases(request.biases)

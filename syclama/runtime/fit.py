@@ -1,18 +1,22 @@
 """Making a context's layout for a device, and saying what would fit when it does not."""
 
+import logging
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
-from dequant import Format, cache_format
+from dequant import F16, Format, cache_format
 from graphs.recurrent import DeltaShape
 from graphs.tuning import Contest, DeltaContest, MatmulContest, Progress, attention_contests, tuner_of
-from sycl_backend import Device, Error, ceil_div, format_bytes
+from sycl_backend import Device, DeviceFacts, Error, ceil_div, footprint, format_bytes
 from syclama.layers.network import Network
+from syclama.options import Preferred
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.layout import Layout
 from syclama.runtime.settings import Settings
+from syclama.runtime.states import states_for
 
 _STEP = 256  # tokens
 _SMALLER_CACHES = ("q8_0", "q4_0")
@@ -28,12 +32,47 @@ def contests_of(layout: Layout) -> list[Contest]:
     return list(dict.fromkeys([*map(MatmulContest, layout.matmuls), *deltas, *contests]))
 
 
+def _f16_bytes(layout: Layout) -> int:
+    states = states_for(layout.network, layout.facts, replace(layout.settings, type_k=F16, type_v=F16))
+    return footprint([buffer for state in states for buffer in state.buffers])
+
+
+def affordable_layout(
+    network: Network, facts: DeviceFacts, settings: Settings, room: Callable[[Layout], int]
+) -> Layout:
+    """Without exact ends if they were not asked for and cost too much. `room` is for a device's cache and workspace."""
+
+    def fits(layout: Layout) -> bool:
+        return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in layout.in_order)
+
+    layout = Layout(network, facts, settings)
+    if not isinstance(settings.kv_exact, Preferred) or not (settings.type_k.quantized or settings.type_v.quantized):
+        return layout
+    exact, f16 = (sum(map(size, layout.in_order)) for size in (lambda own: own.kv_bytes, _f16_bytes))
+    if exact <= f16 and fits(layout):
+        return layout
+    plain = Layout(network, facts, replace(settings, kv_exact=0))
+    if fits(plain):
+        why = f"take more than an f16 cache's {format_bytes(f16)}" if exact > f16 else "not fit in memory"
+        remedy = f"; use an f16 cache, or ask for them with --kv-exact {settings.kv_exact}" * (exact > f16)
+        cache = f"a cache of {settings.n_ctx} tokens would {why}"
+        # Not through `warnings`: the caller has done nothing wrong, and may treat those as errors.
+        logging.getLogger("syclama").warning("note: exact ends are off, since with them %s%s", cache, remedy)
+    return plain
+
+
+def _room(device: Device, layout: Layout) -> int:
+    weights = layout.network.weights
+    free = (device.backend.host(layout.facts) if layout.share.is_host else device).free_bytes()
+    return free - (0 if weights.is_loaded else weights.nbytes)
+
+
 def layout_for(device: Device, network: Network, settings: Settings, progress: Progress | None = None) -> Layout:
     """A layout with the kernels that were found right and fastest on `device`."""
     tuner = tuner_of(device)
-    layout = Layout(network, tuner.facts(), settings)
+    layout = affordable_layout(network, tuner.facts(), settings, partial(_room, device))
     facts = tuner.settle(contests_of(layout), progress).applied(device.facts) if tuner.is_active else layout.facts
-    return layout if facts == layout.facts else Layout(network, facts, settings)
+    return layout if facts == layout.facts else Layout(network, facts, layout.settings)
 
 
 def choices(device: Device, layout: Layout) -> Iterator[str]:
@@ -49,6 +88,8 @@ def _largest_context(layout: Layout, types: tuple[Format, Format], room: int) ->
 
     def too_large(steps: int) -> bool:
         settings = replace(layout.settings, n_ctx=size(steps), n_ubatch=min(layout.settings.n_ubatch, size(steps)))
+        if isinstance(settings.kv_exact, Preferred):
+            settings = replace(settings, kv_exact=0)
         try:
             other = Layout(layout.network, layout.facts, replace(settings, type_k=types[0], type_v=types[1]))
         except Error:
@@ -61,11 +102,7 @@ def _largest_context(layout: Layout, types: tuple[Format, Format], room: int) ->
 def what_would_fit(layout: Layout, room: int) -> str:
     """Advice for a cache and workspace that may take `room` bytes."""
     own = layout.settings.type_k, layout.settings.type_v
-    smaller = [
-        format
-        for format in map(cache_format, _SMALLER_CACHES)
-        if 2 * format.row_bytes(32) < sum(f.row_bytes(32) for f in own)
-    ]
+    smaller = [format for format in map(cache_format, _SMALLER_CACHES) if 2 * format.bits < sum(f.bits for f in own)]
     sizes = {types: _largest_context(layout, types, room) for types in (own, *((format, format) for format in smaller))}
     if choices := [f"-c {size} -ctk {type_k} -ctv {type_v}" for (type_k, type_v), size in sizes.items() if size]:
         return (

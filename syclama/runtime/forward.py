@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from graphs.attention import Call, attend
-from graphs.cache import store
+from graphs.cache import seal, store
+from graphs.cache.batch import most_groups
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
 from graphs.recurrent import DeltaWeights, delta_rule
@@ -30,6 +31,7 @@ class PassSizes(NamedTuple):
     n_wanted: int
     n_sequences: int = 1
     has_embeddings: bool = False
+    is_sealing: bool = True
 
 
 def _lasting(count: int, width: int) -> Rows:
@@ -165,8 +167,11 @@ class _Forward(Step):
             cast(PagedState, self._passes.state_of[layer]),
         )
         pool, index, plan = state.pools[layer], state.indexes[kv is None], self._plans[declared]
-        slots, table = index.slots(plan.spec.n_sequences), self._table(rope, kv is None)
-        queries = store(self.recording, pool, q=q, kv=kv, slots=slots, table=table)
+        slots, twin_slots = index.slots(plan.spec.n_sequences), index.twin_slots(plan.spec.n_sequences)
+        table = self._table(rope, kv is None)
+        queries = store(self.recording, pool, q=q, kv=kv, slots=slots, twin_slots=twin_slots, table=table)
+        if kv and pool.shape.layout.centred and self._sizes.is_sealing:
+            seal(self.recording, pool, index, most_groups(plan.spec.n_rows, plan.spec.n_sequences))
         out = Rows.scratch(q.count, declared.n_heads * declared.head_dim_v)
         out = replace(out, stride=out.width) if self._share.period > 1 else out
         lse = Scratch(("lse", declared.n_heads), 4 * q.count * declared.n_heads)

@@ -19,7 +19,7 @@ from syclama.runtime.layout import Layout
 from syclama.runtime.states import State
 from syclama.runtime.states.state import Saved
 
-_KIND, _VERSION = "syclama-prompt-cache", 1
+_KIND, _VERSION = "syclama-prompt-cache", 2
 _PIECE_BYTES = 8 << 20
 
 
@@ -51,11 +51,12 @@ def _flags(layout: Layout) -> str:
     return f"-ctk {settings.type_k} -ctv {settings.type_v}" + " --no-kv-rotate" * (not settings.rotate_kv)
 
 
-def _tensors(layout: Layout, length: int) -> dict[str, tuple[State, Saved]]:
-    """In the file's order: all caches, and then all recurrent states."""
+def _tensors(layout: Layout, length: int, n_exact: int) -> dict[str, tuple[State, Saved]]:
+    """In the file's order: all caches, their exact ends, and then all recurrent states."""
     states = (state for own in layout.in_order for state in own.states) if length else ()
     pairs = sorted(
-        ((state, saved) for state in states for saved in state.saved(length)), key=lambda p: (p[1].name, p[1].layer)
+        ((state, saved) for state in states for saved in state.saved(length, n_exact)),
+        key=lambda p: (p[1].name, p[1].layer),
     )
     return {f"blk.{saved.layer}.{saved.name}": (state, saved) for state, saved in pairs}
 
@@ -70,7 +71,7 @@ def save(
     if os.path.exists(path):
         _open(path, engine.layout)
     layout, length = engine.layout, engine.length(seq)
-    checksum = length
+    checksum, n_exact = length, int(layout.settings.kv_exact)
 
     def summed(produce: Callable[[], np.ndarray]) -> np.ndarray:
         nonlocal checksum
@@ -81,12 +82,17 @@ def save(
     tensors = [
         LazyTensor("tokens", "i32", (2, len(tokens)), partial(summed, lambda: np.array([tokens, positions], np.int32)))
     ]
-    for name, (state, saved) in _tensors(layout, length).items():
+    for name, (state, saved) in _tensors(layout, length, n_exact).items():
         tensors.append(LazyTensor(name, "i8", saved.shape, partial(summed, partial(state.save, seq, saved))))
     tensors.append(LazyTensor("checksum", "i32", (1,), lambda: np.array([checksum], np.uint32)))
-    facts: dict[str, Any] = {"version": _VERSION, "length": length, "flags": _flags(layout)}
+    facts: dict[str, Any] = {"version": _VERSION, "length": length, "flags": _flags(layout), "exact": n_exact}
     facts["model"] = _fingerprint(layout.network.weights.file)
     gguf_io.write(path, {"general.architecture": _KIND} | {f"{_KIND}.{key}": v for key, v in facts.items()}, tensors)
+
+
+def _n_exact(file: GGUFFile) -> int:
+    """Version 1 had no exact ends."""
+    return file.get(f"{_KIND}.exact", int, 0)
 
 
 @file_errors()
@@ -98,20 +104,22 @@ def _open(path: str | os.PathLike[str], layout: Layout) -> GGUFFile:
         file = gguf_io.read(path)
         if file.get("general.architecture", str, "") != _KIND:
             raise refuse("this is not a prompt cache")
-        if (version := file.require(f"{_KIND}.version", int)) != _VERSION:
-            raise refuse(f"this prompt cache has version {version}, and this syclama reads version {_VERSION}")
+        if not 1 <= (version := file.require(f"{_KIND}.version", int)) <= _VERSION:
+            raise refuse(f"this prompt cache has version {version}, and this syclama reads versions 1 to {_VERSION}")
         if file.require(f"{_KIND}.model", str) != _fingerprint(layout.network.weights.file):
             raise refuse("this prompt cache belongs to another model")
         if (flags := file.require(f"{_KIND}.flags", str)) != _flags(layout):
             raise refuse(f"this prompt cache was made with {flags!r}, and this context has {_flags(layout)!r}")
         checksum = length = file.require(f"{_KIND}.length", int)
+        n_exact = _n_exact(file)
     except gguf_io.FileError as error:
         raise refuse(f"this is not a whole prompt cache ({str(error).removeprefix(f'{path}: ')})") from None
     n_tokens = file.tensors["tokens"].shape[-1] if "tokens" in file.tensors else -1
     expected: list[tuple[str, str, tuple[int, ...]]] = [("tokens", "i32", (2, n_tokens))]
-    expected += [(name, "i8", saved.shape) for name, (_, saved) in _tensors(layout, length).items()]
+    if plausible := 0 <= length <= n_tokens and n_exact >= 0:
+        expected += [(name, "i8", saved.shape) for name, (_, saved) in _tensors(layout, length, n_exact).items()]
     found = [(tensor.name, tensor.type, tuple(tensor.shape)) for tensor in file.tensors.values()]
-    if found != [*expected, ("checksum", "i32", (1,))] or not 0 <= length <= n_tokens:
+    if found != [*expected, ("checksum", "i32", (1,))] or not plausible:
         raise refuse("this prompt cache is damaged: its tensors do not suit the model")
     for name, _, _ in expected:
         checksum = zlib.crc32(file.tensors[name].read().data, checksum)
@@ -136,6 +144,6 @@ class PromptCache:
             return
         for state in engine.states:
             state.start_at(seq, length)
-        for name, (state, saved) in _tensors(engine.layout, self.length).items():
+        for name, (state, saved) in _tensors(engine.layout, self.length, _n_exact(self._file)).items():
             state.restore(seq, saved, self._file.tensors[name].read())
         self._file.check_unchanged()

@@ -89,7 +89,8 @@ class Runner:
         self.device.write(self._passes.inputs, _inputs(batch, shape))
         if has_embeddings := layout.share.runs(0) and any(each.embeddings is not None for each in batch):
             self._write_embeddings(batch)
-        sizes = PassSizes(rows.n_rows, shape.wanted.sizes.n_rows, rows.n_sequences, has_embeddings)
+        is_sealing = any(state.is_sealing for state in layout.states)
+        sizes = PassSizes(rows.n_rows, shape.wanted.sizes.n_rows, rows.n_sequences, has_embeddings, is_sealing)
         plans = layout.attention.with_fillers(plans, shape)
         key = sizes, *((p.path, p.tiling, p.spec.n_queries, p.spec.n_sequences) for p in plans.values())
         self._replay(key, lambda: self._passes.layers(layout.facts, sizes, plans))

@@ -16,6 +16,7 @@ class Settings:
     n_ubatch: int
     policy: Policy
     rotate_kv: bool
+    kv_exact: int = 0
     n_slots: int = 0  # sequences that run side by side, with finished ones kept for reuse; 0 for a lone sequence
 
     @classmethod
@@ -25,7 +26,7 @@ class Settings:
         types = cache_format(asked["type_k"]), cache_format(asked["type_v"])
         n_ubatch = min(asked["n_ubatch"], asked["n_batch"] or options.MAX_BATCH, asked["n_ctx"])
         policy = Policy.parse(asked["attn"], asked["workspace_mib"])
-        return cls(asked["n_ctx"], *types, n_ubatch, policy, asked["rotate_kv"], n_slots)
+        return cls(asked["n_ctx"], *types, n_ubatch, policy, asked["rotate_kv"], asked["kv_exact"], n_slots)
 
     @property
     def n_sequences(self) -> int:

@@ -39,6 +39,13 @@ class Tokenizer:
         self.add_bos = vocabulary is not None and vocabulary.add_bos and self.bos_id is not None
         self._verbatim_patterns: dict[bool, re.Pattern[str]] = {}
 
+    @property
+    def word_ids(self) -> list[int]:
+        """The tokens that stand for ordinary text."""
+        vocabulary = self._vocabulary
+        words = [token for token, kind in enumerate(vocabulary.types) if kind == TokenType.NORMAL]
+        return words or list(range(len(vocabulary.types)))
+
     def encode(self, text: str, special: bool = False, bos: bool | None = None, guard: str = "") -> list[int]:
         """`special` lets the text of a control token become that token. `bos=None` adds BOS if the file says to.
 

@@ -30,7 +30,7 @@ def test_a_rank_attends_to_its_own_positions_alone(variant, path, n_queries):
     def rows(array):
         return Rows(device.upload(array).at(0), len(array), array[0].size, array[0].size)
 
-    batch.write(device, table, {0: LENGTH}, table.append({0: LENGTH}).slots)
+    batch.write(device, table, {0: LENGTH}, table.append({0: LENGTH}))
     store(storing := Recording(device.facts), pool, kv=(rows(k), rows(v)), slots=batch.slots(1))
     Replay(device, storing).run()
     batch.write(device, table, {0: n_queries})

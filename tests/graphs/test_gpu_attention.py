@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import syclama
-from graphs.tuning import blocks
 from bench.ops import reference
 from bench.ops.attention import Attention
 from bench.ops.case import F32_ATTENTION_NMSE, require_close
 from dequant import FORMATS
 from graphs.attention import AttentionSpec, gpu
 from graphs.cache import CacheShape, HeadLayout
+from graphs.tuning import blocks
 from tests.support.devices import fresh_device
 
 TYPES = "q8_0", "q4_0"

@@ -5,9 +5,9 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 
 import numpy as np
 
-from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable
-from graphs.cache.pages import pages_for
-from sycl_backend import Device, DeviceFacts, Error, ceil_div, footprint
+from graphs.cache import BatchIndex, CacheShape, Ends, HeadLayout, PagePool, PageTable, TwinnedTable, prepare_pages
+from graphs.cache.pages import Appended, pages_for
+from sycl_backend import Device, DeviceFacts, Error, ceil_div, footprint, round_up
 from syclama.layers.network import AttentionState
 from syclama.runtime.batch import BatchShape, most_sequences
 from syclama.runtime.settings import Settings
@@ -19,7 +19,7 @@ PAGE_SIZE = 64
 
 def cache_shape(state: AttentionState, settings: Settings) -> CacheShape:
     heads = HeadLayout(state.head_dim, state.head_dim_v, settings.type_k, settings.type_v, settings.rotate_kv)
-    return CacheShape(state.n_kv_heads, heads, state.window, PAGE_SIZE)
+    return CacheShape(state.n_kv_heads, heads, state.window, PAGE_SIZE, int(settings.kv_exact))
 
 
 class PagedState(State):
@@ -34,8 +34,13 @@ class PagedState(State):
             for_slots = settings.n_slots * (self.window + 3 * self._page_span)
             self._capacity = min(settings.n_ctx, self.window + settings.n_ubatch + for_slots)
         n_pages = pages_for(self._capacity, self._page_span, self.window)
+        shape = cache_shape(next(iter(declared.values())), settings)
+        self._ends, self._n_twins = Ends.of(shape, share.period), 0
+        if shape.has_twins:
+            seen = self._ends._replace(n_last=min(self._ends.n_last, self.window or self._n_ctx))
+            self._n_twins = min(n_pages + 1, seen.twins_for(settings.n_sequences, settings.n_ubatch, self._page_span))
         self._own = {
-            layer: PagePool(facts, cache_shape(state, settings), n_pages)
+            layer: PagePool(facts, cache_shape(state, settings), n_pages, self._n_twins)
             for layer, state in declared.items()
             if state.source is None
         }
@@ -43,14 +48,15 @@ class PagedState(State):
         sizes = most_sequences(settings.n_sequences), settings.n_ubatch, settings.n_sequences * n_pages
         # A layer that reads another's cache has the wanted rows alone.
         self.indexes = {
-            borrows: BatchIndex(*sizes, share.rank % share.period, share.period)
+            borrows: BatchIndex(*sizes, share.rank % share.period, share.period, self._n_twins)
             for borrows in dict.fromkeys(state.source is not None for state in declared.values())
         }
         self.buffers = [buffer for pool in self._own.values() for buffer in pool.buffers]
-        self.index_buffers = [index.buffer for index in self.indexes.values()]
+        self.index_buffers = [buffer for index in self.indexes.values() for buffer in index.buffers]
 
     def attach(self, device: Device) -> None:
-        self._device, self.table = device, PageTable(self._capacity, self._page_span, self.window)
+        self._device, sizes = device, (self._capacity, self._page_span, self.window)
+        self.table = TwinnedTable(*sizes, self._ends, self._n_twins) if self._n_twins else PageTable(*sizes)
         for pool in self._own.values():
             pool.link(device)
 
@@ -65,13 +71,15 @@ class PagedState(State):
         coming = sum(ceil_div(count, self._page_span) + 1 for count in counts.values())
         return bool(self.window) or self.pages(counts)["held"] + coming <= self.table.n_pages
 
+    def _prepare(self, appended: Appended) -> None:
+        prepare_pages(self._device, self._own.values(), self.indexes[False], appended)
+
     def append(self, batch: BatchShape) -> None:
-        appended = self.table.append(batch.rows.counts)
-        for pool in self._own.values() if appended.copies else ():
-            pool.copy_pages(self._device, appended.copies)
+        self._prepare(appended := self.table.append(batch.rows.counts))
+        self.is_sealing = bool(appended.completed)
         for borrows, index in self.indexes.items():
-            rows, slots = (batch.wanted, ()) if borrows else (batch.rows, appended.slots)
-            index.write(self._device, self.table, rows.counts, slots, fillers=rows.fillers)
+            rows, stored = (batch.wanted, None) if borrows else (batch.rows, appended)
+            index.write(self._device, self.table, rows.counts, stored, fillers=rows.fillers)
 
     def keepable(self, seq: Hashable, length: int) -> int:
         if seq not in self.table.sequences:
@@ -93,30 +101,57 @@ class PagedState(State):
     def _first_saved(self, length: int) -> int:
         return max(0, length - (self.window or length)) // PAGE_SIZE * PAGE_SIZE
 
-    def saved(self, length: int) -> Iterator[Saved]:
+    def _exact_pages(self, length: int, n_exact: int) -> list[int]:
+        """The numbers of the saved pages whose twins are saved too."""
+        ends, first = self._ends._replace(n_last=n_exact), self._first_saved(length) // PAGE_SIZE
+        return [n for n in ends.pages(length, length, PAGE_SIZE, self.window) if n >= first]
+
+    def saved(self, length: int, n_exact: int) -> Iterator[Saved]:
         for layer, pool in self._own.items():
-            shape = length - self._first_saved(length), pool.shape.n_kv_heads, pool.shape.layout.token_bytes
-            yield Saved(layer, "kv", shape)
+            n_rows, n_heads, layout = length - self._first_saved(length), pool.shape.n_kv_heads, pool.shape.layout
+            yield Saved(
+                layer, "kv", (round_up(n_rows, PAGE_SIZE if layout.centred else 1), n_heads, layout.token_bytes)
+            )
+            if layout.centred or (layout.quantized and n_exact):
+                pages = tuple(self._exact_pages(length, n_exact))
+                n_rows = sum(min(PAGE_SIZE, length - number * PAGE_SIZE) for number in pages)
+                yield from [Saved(layer, "kv_exact", (n_rows, n_heads, layout.twin.token_bytes), pages)] * bool(pages)
 
     def save(self, seq: Hashable, tensor: Saved) -> np.ndarray:
-        pages = self.table[seq].pages[-ceil_div(tensor.shape[0], PAGE_SIZE) :]
-        return self._own[tensor.layer].read_tokens(self._device, pages)[: tensor.shape[0]]
+        table, sequence, pool = self.table, self.table[seq], self._own[tensor.layer]
+        if isinstance(table, TwinnedTable):
+            self._prepare(table.settle(seq))
+            if pool.twins and tensor.pages:
+                twins = [table.twins[sequence.pages[number - sequence.first_page]] for number in tensor.pages]
+                return pool.twins.read_tokens(self._device, twins)[: tensor.shape[0]]
+        tokens = pool.read_tokens(self._device, sequence.pages[-ceil_div(tensor.shape[0], PAGE_SIZE) :])
+        pool.blank_rows(tokens[sequence.length - self._first_saved(sequence.length) :])
+        return tokens[: tensor.shape[0]]
 
     def can_restore(self, saved_length: int, length: int) -> bool:
         return self._first_saved(length) >= self._first_saved(saved_length)
 
     def start_at(self, seq: Hashable, length: int) -> None:
         self.table.start(seq, first := self._first_saved(length))
-        self.table.append({seq: length - first})
+        self.table.extend({seq: length - first})
 
     def restore(self, seq: Hashable, tensor: Saved, data: np.ndarray) -> None:
-        self._own[tensor.layer].write_tokens(self._device, self.table[seq].pages, data.reshape(tensor.shape))
+        table, sequence, pool = self.table, self.table[seq], self._own[tensor.layer]
+        rows = data.reshape(tensor.shape)
+        if not tensor.pages:
+            return pool.write_tokens(self._device, sequence.pages, rows)
+        if isinstance(table, TwinnedTable) and pool.twins:
+            self._prepare(table.settle(seq))
+            pages = dict(enumerate(sequence.pages, sequence.first_page))
+            for index, number in enumerate(tensor.pages):
+                if pages.get(number) in table.twins:
+                    pool.twins.write_tokens(self._device, [table.twins[pages[number]]], rows[index * PAGE_SIZE :])
 
     def repeat_end(self, seq: Hashable, count: int, copies: int) -> None:
         pages, n_pages = self.table[seq].pages, count // PAGE_SIZE
         for _ in range(copies * n_pages):
             source = pages[-min(n_pages, len(pages))]
-            self.table.append({seq: PAGE_SIZE})
+            self.table.extend({seq: PAGE_SIZE})
             for pool in self._own.values() if pages[-1] != source else ():
                 pool.copy_pages(self._device, [(pages[-1], source)])
 
@@ -131,10 +166,12 @@ class PagedState(State):
 
     def figures(self) -> Counter[str]:
         figures = Counter(borrowing_layers=len(self.pools) - len(self._own))
+        twins = [buffer for pool in self._own.values() if pool.twins for buffer in pool.twins.buffers]
+        figures.update(exact_bytes=footprint(twins))
         if self.window:
             unwindowed = pages_for(self._n_ctx, self._page_span, None) * sum(
                 p.shape.page_bytes for p in self._own.values()
             )
-            saving = max(0, unwindowed - footprint(self.buffers))
+            saving = max(0, unwindowed + footprint(twins) - footprint(self.buffers))
             figures.update(windowed_layers=len(self._own), window=self.window, window_saving_bytes=saving)
         return figures

@@ -48,7 +48,7 @@ class RecurrentState(State):
     def free(self, seq: Hashable) -> None:
         self.checkpoints.free(seq)
 
-    def saved(self, length: int) -> Iterator[Saved]:
+    def saved(self, length: int, n_exact: int) -> Iterator[Saved]:
         return (Saved(layer, "state", (pool.shape.state_bytes,)) for layer, pool in self.pools.items())
 
     def _slot(self, seq: Hashable) -> int:

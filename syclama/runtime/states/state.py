@@ -19,6 +19,7 @@ class Saved(NamedTuple):
     layer: int
     name: str
     shape: tuple[int, ...]
+    pages: tuple[int, ...] = ()  # the numbers of those that it holds, if not all
 
 
 class State(ABC):
@@ -28,6 +29,7 @@ class State(ABC):
     buffers: list[Buffer]  # what the layers keep
     index_buffers: list[Buffer]  # what tells the kernels of a batch
     rewinds = False  # a sequence can go back to any earlier length
+    is_sealing = False  # the batch that was appended last completes a group of a centred cache
     most_kept = MOST_KEPT  # finished sequences that there is room for
 
     @abstractmethod
@@ -62,8 +64,8 @@ class State(ABC):
     def free(self, seq: Hashable) -> None: ...
 
     @abstractmethod
-    def saved(self, length: int) -> Iterator[Saved]:
-        """The tensors that a sequence of that length is saved as."""
+    def saved(self, length: int, n_exact: int) -> Iterator[Saved]:
+        """The tensors that a sequence of that length is saved as, by a context with that `kv_exact`."""
 
     @abstractmethod
     def save(self, seq: Hashable, tensor: Saved) -> np.ndarray: ...

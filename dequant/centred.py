@@ -1,0 +1,8 @@
+"""kv4, kv3 and kv2: cache types of our own, for rows that are rotated, and centred on their group's mean."""
+
+from dequant.format import Format
+
+CENTRED_FORMATS = {
+    f"kv{bits}": Format(f"kv{bits}", 32, 4 * bits, code_bits=bits, middle=(2**bits - 1) / 2, centred=True)
+    for bits in (4, 3, 2)
+}

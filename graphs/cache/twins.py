@@ -1,0 +1,53 @@
+"""Moving rows between pages and their exact twins on the device."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+
+from graphs.cache.batch import BatchIndex
+from graphs.cache.pages import Appended, Job
+from graphs.cache.pool import PagePool
+from graphs.cache.shape import GROUP, HeadLayout
+from sycl_backend import Device, Kernel, Recording, Replay, read_cl
+
+
+@cache
+def _kernel(name: str, layout: HeadLayout) -> Kernel:
+    return Kernel(name, layout.code(), layout.twin_code(), read_cl(__file__, "twins"))
+
+
+def _launch(recording: Recording, name: str, pool: PagePool, index: BatchIndex, tasks_a_head: int) -> None:
+    kernel, tasks = _kernel(name, pool.shape.layout), tasks_a_head * pool.shape.n_kv_heads
+    recording.launch(kernel, tasks, 16, False, jobs=index.jobs, **pool.arguments, **pool.twin_arguments)
+
+
+def _pieces(layout: HeadLayout) -> int:
+    return (layout.padded_k + layout.padded_v) // 16
+
+
+def seal(recording: Recording, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
+    """Quantize the groups that are among `index`'s jobs."""
+    _launch(recording, "find_centres", pool, index, n_jobs * _pieces(pool.shape.layout))
+    _launch(recording, "seal_rows", pool, index, n_jobs * GROUP)
+
+
+def open_pages(recording: Recording, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
+    _launch(recording, "open_rows", pool, index, n_jobs * pool.shape.page_size * _pieces(pool.shape.layout))
+
+
+def prepare_pages(device: Device, pools: Collection[PagePool], index: BatchIndex, appended: Appended) -> None:
+    """All that must happen to the pages before a batch."""
+
+    def run(operation: Callable[[Recording, PagePool, BatchIndex, int], None], jobs: Sequence[Job]) -> None:
+        if jobs:
+            index.write_jobs(device, jobs)
+            recording = Recording(device.facts)
+            for pool in pools:
+                operation(recording, pool, index, len(jobs))
+            Replay(device, recording).run()
+
+    run(seal, appended.unfinished)
+    for pool in pools if appended.copies else ():
+        pool.copy_pages(device, appended.copies)
+        if pool.twins:
+            pool.twins.copy_pages(device, appended.twin_copies)
+    run(open_pages, appended.opened)
