@@ -4,25 +4,31 @@ from collections.abc import Iterator
 from itertools import product
 
 from bench.budget.rows import Pass, Row, Trips, recorded
-from dequant import FORMATS
+from dequant import CACHE_FORMATS
 from graphs.attention import AttentionSpec, Call, Policy, attend, gpu, plan
-from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
+from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, seal, store
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
 from sycl_backend import Buffer, DeviceFacts, Recording, ceil_div
 
-_FORMATS, _HEAD_SIZES = ("q8_0", "q4_0", "f16"), (64, 128, 256, 512)
+_FORMATS, _HEAD_SIZES = ("q8_0", "q4_0", "f16", "kv4", "kv3", "kv2"), (64, 128, 256, 512)
 _HEADS, _KV_HEADS, _KEYS, _PAGES = 32, 8, 8192, 256
 
 
 def _record(facts: DeviceFacts, spec: AttentionSpec, path: str) -> Recording:
     recording, shape, anything = Recording(facts), spec.cache, Buffer(1 << 20)
-    size, n_tokens = shape.layout.head_dim, spec.n_rows
-    pool, table = PagePool(facts, shape, _PAGES), rope_table(recording, Rope(anything, size, False), anything, 1)
+    size, n_tokens, n_twins = shape.layout.head_dim, spec.n_rows, _PAGES * shape.has_twins
+    pool, table = (
+        PagePool(facts, shape, _PAGES, n_twins),
+        rope_table(recording, Rope(anything, size, False), anything, 1),
+    )
     q, kv = Rows.scratch(n_tokens, _HEADS * size), Rows.scratch(n_tokens, _KV_HEADS * size)
     queries = store(recording, pool, q=q, kv=(kv, kv), slots=anything, table=table)
-    chosen = plan(spec, facts, Policy(path))
-    attend(recording, chosen, Call(pool, BatchIndex(1, n_tokens, _PAGES), queries, q, anything))
+    index = BatchIndex(1, n_tokens, _PAGES, n_twins=n_twins)
+    if shape.layout.centred:
+        seal(recording, pool, index, 1)
+    pool.twins = None  # their kernels are those of an f16 cache
+    attend(recording, plan(spec, facts, Policy(path)), Call(pool, index, queries, q, anything))
     return recording
 
 
@@ -45,14 +51,18 @@ def _split_pass(shape: gpu.SplitShape, layout: HeadLayout, lanes: int) -> Pass:
 def rows(facts: DeviceFacts) -> Iterator[Row]:
     """Each kernel is the first candidate for its job."""
     for name, size in product(_FORMATS, _HEAD_SIZES):
-        format = FORMATS[name]
+        format = CACHE_FORMATS[name]
         layout = HeadLayout(size, size, format, format, rotate=format.quantized)
-        prompt, decode = (AttentionSpec(CacheShape(_KV_HEADS, layout), _HEADS, n, _KEYS, n) for n in (512, 1))
+        prompt, decode = (
+            AttentionSpec(CacheShape(_KV_HEADS, layout, exact=128), _HEADS, n, _KEYS, n) for n in (512, 1)
+        )
         tiled, split = gpu.chosen_tiled_shape(prompt, facts), gpu.chosen_split_shape(decode, facts)
         assert tiled and split
         tiles, step = _record(facts, prompt, "tiled"), _record(facts, decode, "split")
         yield Row(f"tiled {name} {size}", recorded(tiles, "attention_tiled"), _tiled_pass(tiled, size))
         yield Row(f"split {name} {size}", recorded(step, "attention_split"), _split_pass(split, layout, facts.lanes))
         yield Row(f"store {name} {size}", recorded(step, "store"))
+        if format.centred:
+            yield Row(f"seal {name} {size}", recorded(step, "seal_rows"))
         if name == _FORMATS[0]:
             yield Row(f"merge {size}", recorded(step, "merge"))

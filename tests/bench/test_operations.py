@@ -1,6 +1,7 @@
 """A seeded sample of syclama-test-ops' cases, on every kernel variant that this machine runs."""
 
 import random
+import re
 from collections import defaultdict
 from functools import cache
 
@@ -8,7 +9,10 @@ import pytest
 
 from bench.ops import attention_grid, suite
 from bench.ops.attention import Attention
+from bench.ops.guards import GuardedDevice
 from dequant import CACHE_FORMATS, FORMATS
+from sycl_backend import Backend
+from tests.support.building import PlantingCompiler
 from tests.support.devices import VARIANTS, guarded_device
 
 BEST = VARIANTS[0]
@@ -101,3 +105,38 @@ def test_attention_on_inputs_that_broke_other_runtimes():
 def test_fp16_staging_of_each_cache_type(name):
     paths = ("fused", "chunked")
     assert_pass([Attention(64, 64, 2, 3, 1100, 33, name, name, path, stage_f16=True) for path in paths], BEST)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_exact_ends_and_centred_types_on_every_path(variant, pytestconfig):
+    cases, turn = list(attention_grid.ends_cases()), VARIANTS.index(variant)
+    if variant != BEST and not pytestconfig.getoption("exhaustive"):
+        types = list(dict.fromkeys(case.type_K for case in cases))
+        paths = ("tiled", "split", "chunked") if variant == "gpu-16" else ("tiled", "split")
+        cases = [case for case in cases if case.type_K == types[(turn + 2) % len(types)] and case.path in paths]
+    assert_pass(cases, variant)
+
+
+# A pattern in a kernel's text, what that kernel then starts with, and the K type of the cases that must notice.
+FAULTS = {
+    "the first keys are left out": (r"void merge\(", "if (n_exact_parts > 1) n_exact_parts--;", "q4_0"),
+    "the last keys are taken for the first": (
+        r"void merge\(",
+        "exact += exact_rows * HEAD_V * (n_exact_parts > 1); n_exact_parts -= n_exact_parts > 1;",
+        "kv4",
+    ),
+    "a row of kv4 is not sealed": (r"k_CODE_BITS 4.*void seal_rows", "task -= task % 16 == 5;", "kv4"),
+    "kv3's centres lack channels": (r"k_CODE_BITS 3.*void find_centres", "task -= task % PIECES == 1;", "kv3"),
+    "kv2's rows take another head's": (r"k_CODE_BITS 2.*void seal_rows", "task &= ~GROUP;", "kv2"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_exact_ends_or_a_centred_type_is_caught_on_every_path(fault, kernel_folder):
+    pattern, statement, type_k = FAULTS[fault]
+    best = guarded_device(BEST)
+    device = GuardedDevice(best.handle, best.facts, Backend(PlantingCompiler(kernel_folder, {pattern: statement})))
+    cases = [case for case in attention_grid.ends_cases() if case.type_K == type_k]
+    results = [suite.check(case, device) for case in cases]
+    assert len({case.path for case in cases}) == 4
+    assert [str(r.case) for r in results if r.passed or not re.search("NMSE|not finite", r.message)] == []

@@ -17,6 +17,7 @@ from graphs.attention import AttentionSpec, Call, Policy, attend, plan
 from graphs.attention.gpu import tiled_candidates
 from graphs.blend import blend, softcap
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
+from graphs.cache.twins import open_pages, seal
 from graphs.finite import check_rows, check_weights
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
@@ -40,20 +41,26 @@ CHIPS = {
 }
 SOME_WEIGHTS = ["q4_0", "q6_k", "f16"]
 SOME_EXPERTS = ["mxfp4"]
-SOME_CACHES = [(64, "f16"), (128, "q8_0"), (256, "q4_0"), (512, "q8_0"), (96, "bf16")]
+SOME_CACHES = [(64, "f16"), (128, "q8_0"), (128, "kv3"), (256, "q4_0"), (512, "q8_0"), (96, "bf16")]
 COLD = {"matmul_plain", "attention_plain", "repack"}
 ANY = Buffer(1 << 20)
 
 
-def attention_kernels(facts, size, name, calls):
-    recording, layout = Recording(facts), HeadLayout(size, size, FORMATS[name], FORMATS[name], rotate=True)
-    shape = CacheShape(2, layout)
-    pool, table = PagePool(facts, shape, 64), rope_table(recording, Rope(ANY, size, interleaved=size < 256), ANY, 1)
+def attention_kernels(facts, size, name, calls, exact=0):
+    recording, layout = Recording(facts), HeadLayout(size, size, CACHE_FORMATS[name], CACHE_FORMATS[name], rotate=True)
+    shape = CacheShape(2, layout, exact=exact)
+    n_twins = 8 * shape.has_twins
+    pool, table = (
+        PagePool(facts, shape, 64, n_twins),
+        rope_table(recording, Rope(ANY, size, interleaved=size < 256), ANY, 1),
+    )
     for count, path in calls:
         q, kv = Rows.scratch(count, 8 * size), Rows.scratch(count, 2 * size)
         queries = store(recording, pool, q=q, kv=(kv, kv), slots=ANY, table=table)
         chosen = plan(AttentionSpec(shape, 8, count, 2048, count), facts, Policy(path))
-        attend(recording, chosen, Call(pool, BatchIndex(1, count, 64), queries, q, ANY))
+        attend(recording, chosen, Call(pool, index := BatchIndex(1, count, 64, n_twins=n_twins), queries, q, ANY))
+    if layout.centred:
+        seal(recording, pool, index, 1), open_pages(recording, pool, index, 1)
     return recording.kernels
 
 
@@ -93,7 +100,9 @@ def labelled_kernels(facts, everything):
     groups["recurrent"] = delta_kernels(facts)
     for size, name in product((64, 96, 128, 192, 256, 512), CACHE_FORMATS) if everything else SOME_CACHES:
         staged = [(64, "fused")] if size == 128 else []
-        groups[f"{name} {size}"] = attention_kernels(facts, size, name, [(1, "split"), (64, "tiled"), *staged])
+        groups[f"{name} {size}"] = attention_kernels(
+            facts, size, name, [(1, "split"), (64, "tiled"), *staged], 128 * (size == 128)
+        )
     q8 = CacheShape(2, HeadLayout(128, 128, FORMATS["q8_0"], FORMATS["q8_0"]))
     spare = replace(facts, only=tiled_candidates(AttentionSpec(q8, 8, 64, 2048, 64), facts)[-1])
     groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])

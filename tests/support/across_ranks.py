@@ -14,6 +14,7 @@ from syclama.runtime.layout import Settings
 
 # One token leaves a rank with no key. Then a prompt, a short batch, and decode.
 CUTS = [1, 2, 290, 295, 296, 297]
+N_EXACT = 70
 
 
 def logits_in_pieces(context, tokens):
@@ -28,5 +29,6 @@ if __name__ == "__main__":
     for path, split, cache, attn, output in cases:
         devices.placement = replace(devices.placement, split=split)
         network = devices.describe(gguf_io.read(path))
-        layout = layout_for(devices.device, network, Settings.parse(len(tokens), cache, cache, 128, attn, 256, True))
+        settings = Settings.parse(len(tokens), cache, cache, 128, attn, 256, True, N_EXACT)
+        layout = layout_for(devices.device, network, settings)
         np.save(output, logits_in_pieces(Context(devices.load(layout), frozenset), tokens))

@@ -32,6 +32,8 @@ def run_models(files):
                 paths[path] = context.plans[-1].path
             context.truncate(512)
             context.eval([1] * 5), list(context.generate([1], 3))
+            context = model.context(1024, "kv4", "kv3", kv_exact=128)
+            context.eval([1] * 1020), context.truncate(127), context.eval([1]), context.eval([1])
             ran.append(paths | {"decode": context.plans[-1].path})
     return detected(), ran
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.llama_cpp import final_estimate, llama_cpp_perplexity
 from tests.support.models import PROSE, transformers_logits
@@ -23,13 +24,64 @@ def test_the_second_half_of_each_chunk_is_scored(cli, tiny, size, n_ubatch):
     assert final_estimate(out) == pytest.approx((expected, error), rel=1e-4)
 
 
-# On so few tokens, q4_0's rounding alone moves either side by 1%: llama.cpp's own figure differs that much with -ub.
-@pytest.mark.parametrize(("cache", "margin"), [("f16", 1.01), ("q8_0", 1.01), ("q4_0", 1.03)])
-def test_smollm_is_as_good_as_in_llama_cpp(cli, llama_cpp, smollm_gguf, cache, margin):
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_smollm_is_as_good_as_in_llama_cpp(cli, llama_cpp, smollm_gguf, cache):
     model, settings = smollm_gguf("q8_0"), ("-c", "256", "--chunks", "4", "-ctk", cache, "-ctv", cache, "-fa", "on")
     theirs, _ = llama_cpp_perplexity(llama_cpp, model, PROSE, *settings)
     ours, _ = final_estimate(cli("perplexity", "-m", model, "-f", PROSE, *settings).out)
-    assert 0.95 * theirs < ours <= margin * theirs
+    assert 0.95 * theirs < ours <= 1.01 * theirs
+
+
+def table(out):
+    titles, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines())
+    return [dict(zip(titles, row, strict=True)) for row in rows]
+
+
+def number(cell):
+    return float(cell.split()[0].rstrip("%"))
+
+
+def test_the_table_of_divergences_is_what_the_logits_give(cli, tiny):
+    tokens = tiny.tokenizer.encode(PROSE.read_text(encoding="utf-8")).ids[:400]
+    flags = "-c", 400, "--chunks", 1, "--kl-divergence", "Q4_0:0, kv4/kv3:128"
+    status, out, _ = cli("perplexity", "-m", tiny.path, "-f", PROSE, *flags)
+    _, *rows = table(out)
+    assert status == 0 and [(row["exact"], row["bits"]) for row in rows] == [("0", "4.50"), ("128", "4.00")]
+    p = torch.from_numpy(transformers_logits(tiny.twin, tokens)[200:-1]).double().log_softmax(-1)
+    for row in rows:
+        context = tiny.model.context(400, row["K"], row["V"], kv_exact=int(row["exact"]))
+        q = torch.from_numpy(context.eval(tokens, all_logits=True)[200:-1]).double().log_softmax(-1)
+        kl = torch.nn.functional.kl_div(q, p, reduction="none", log_target=True).sum(-1)
+        assert number(row["mean KL"]) == pytest.approx(kl.mean().item(), rel=0.05, abs=1e-6)
+        assert number(row["99% KL"]) == pytest.approx(kl.quantile(0.99).item(), rel=0.15, abs=1e-5)
+        assert number(row["same top token"]) == pytest.approx(
+            100 * (p.argmax(-1) == q.argmax(-1)).double().mean().item(), abs=1.1
+        )
+
+
+@pytest.mark.parametrize("source", [("--recall",), ("-f", PROSE)], ids=["recall", "prose"])
+def test_smollm_loses_far_less_with_exact_ends_and_with_the_centred_types(cli, smollm_gguf, source):
+    flags = "-c", 768, "--chunks", 1, "--kl-divergence", "q4_0:0,q4_0:128,kv4/kv3:128"
+    rows = table(cli("perplexity", "-m", smollm_gguf("f16"), *source, *flags).out)
+    _, plain, with_ends, centred = (number(row["mean KL"]) for row in rows)
+    if "--recall" in source:
+        assert number(rows[0]["recalled"]) > 50 and with_ends < plain / 2 and centred < plain / 4
+    else:
+        # llama.cpp's q4_0 has 0.032 on this text.
+        assert plain < 0.04 and max(with_ends, centred) < plain / 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [
+        (["--kl-divergence", "q4_0;kv4"], "not a cache setting"),
+        (["--kl-divergence", "kv5"], "not a cache type"),
+        (["-c", 4], "too short"),
+    ],
+)
+def test_a_comparison_that_cannot_be_made(cli, tiny, flags, fault):
+    status, out, err = cli("perplexity", "-m", tiny.path, "--recall", *flags)
+    assert (status, out) == (1, "") and fault in err and err.count("\n") == 1
 
 
 @pytest.mark.parametrize(

@@ -67,14 +67,14 @@ def test_a_damaged_or_foreign_file_is_reported_and_left_alone(tiny, tmp_path, cl
     nudged = weight.data.copy()
     nudged[9000] ^= 1
     sibling = edited_copy(tiny.path, tmp_path / "sibling.gguf", tensors={weight.name: ("f32", weight.shape, nudged)})
-    newer = edited_copy(path, tmp_path / "newer", {"syclama-prompt-cache.version": 2}).read_bytes()
+    newer = edited_copy(path, tmp_path / "newer", {"syclama-prompt-cache.version": 3}).read_bytes()
     for contents, fault in [
         (b"", "not a whole prompt cache"),
         (b"my notes, which I need to keep", "not a whole prompt cache"),
         (good[:-5000], "not a whole prompt cache"),
         (good[:-5000] + bytes([good[-5000] ^ 4]) + good[-4999:], "checksum is wrong"),
         (tiny.path.read_bytes(), "not a prompt cache"),
-        (newer, "version 2"),
+        (newer, "version 3"),
         (made_by(syclama.load(sibling).context(8)), "another model"),
         (made_by(tiny.model.context(8, "f32")), "made with '-ctk f32 -ctv f16'"),
     ]:
@@ -130,7 +130,7 @@ def fingerprint(path):
     return hashlib.sha256("\n".join(keys).encode() + b"".join(sorted(digests))).hexdigest()
 
 
-def test_the_file_is_version_1_as_documented(tiny, tmp_path):
+def test_the_file_is_version_2_as_documented(tiny, tmp_path):
     context = tiny.model.context(64, "q8_0", "f16", rotate_kv=False)
     context.eval(TOKENS[:3])
     context.save(tmp_path / "cache")
@@ -138,7 +138,7 @@ def test_the_file_is_version_1_as_documented(tiny, tmp_path):
     tensors, facts = {t.name: t.data for t in reader.tensors}, {k: f.contents() for k, f in reader.fields.items()}
     assert list(tensors) == ["tokens", "blk.0.kv", "blk.1.kv", "checksum"]
     assert [facts[f"syclama-prompt-cache.{key}"] for key in ("version", "length", "flags", "model")] == [
-        1,
+        2,
         3,
         "-ctk q8_0 -ctv f16 --no-kv-rotate",
         fingerprint(tiny.path),

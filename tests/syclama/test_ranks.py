@@ -14,7 +14,7 @@ import pytest
 
 import gguf_io
 import syclama
-from tests.support.across_ranks import logits_in_pieces
+from tests.support.across_ranks import N_EXACT, logits_in_pieces
 from tests.support.llama_cpp import llama_cpp_quantize
 from tests.support.models import random_tokens, worst_nmse
 from tests.support.server import serving
@@ -26,7 +26,7 @@ MODELS = ["llama3", "gemma4", "gpt-oss", "qwen35moe"]
 MODES = ["tensor", "context"]
 
 
-def assert_ranks_agree(size, cases, folder, bound, **environment):
+def run_on_ranks(size, cases, folder, **environment):
     listed = [[str(path), *rest, str(folder / f"{index}.npy")] for index, (path, *rest) in enumerate(cases)]
     command = [sys.executable, "-m", "tests.support.across_ranks", json.dumps([size, TOKENS, listed])]
     root = Path(__file__).parents[2]
@@ -34,10 +34,17 @@ def assert_ranks_agree(size, cases, folder, bound, **environment):
         command, cwd=root, env=os.environ | environment, capture_output=True, text=True, timeout=500
     )
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+    return [np.load(case[-1]) for case in listed]
+
+
+def run_alone(path, cache):
+    return logits_in_pieces(syclama.load(path).context(len(TOKENS), cache, cache, 128, kv_exact=N_EXACT), TOKENS)
+
+
+def assert_ranks_agree(size, cases, folder, bound, **environment):
     errors = {}
-    for path, split, cache, attn, output in listed:
-        alone = logits_in_pieces(syclama.load(path).context(len(TOKENS), cache, cache, 128), TOKENS)
-        errors[Path(path).stem, split, attn] = float(worst_nmse(np.load(output), alone))
+    for (path, split, cache, attn), logits in zip(cases, run_on_ranks(size, cases, folder, **environment), strict=True):
+        errors[path.stem, split, attn] = float(worst_nmse(logits, run_alone(path, cache)))
     print("NMSE:", errors)
     assert max(errors.values()) <= bound, errors
 
@@ -49,6 +56,15 @@ def test_two_ranks_give_one_ranks_logits(family, tmp_path):
 
 def test_three_ranks_share_a_quantized_cache(family, tmp_path):
     assert_ranks_agree(3, [(family("gemma2")[0], "context", "q8_0", "auto")], tmp_path, 1e-3)
+
+
+def test_ranks_share_a_centred_cache(family, tmp_path):
+    """By context their groups are other ones than a lone device's, so they round otherwise, but no worse."""
+    path = family("llama3")[0]
+    by_tensor, by_context = run_on_ranks(2, [(path, split, "kv4", "auto") for split in MODES], tmp_path)
+    alone, exact = run_alone(path, "kv4"), run_alone(path, "f32")
+    cost = np.square(alone - exact).mean()
+    assert np.square(by_tensor - alone).mean() < cost / 20 and np.square(by_context - exact).mean() < 1.3 * cost
 
 
 def test_the_gpu_familys_way_to_the_collectives(family, tmp_path):
