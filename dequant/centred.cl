@@ -37,9 +37,13 @@ INLINE void put_codes(global uchar *block, float16 first, float16 second) {
 
 // Writes the codes that point most nearly the way of `values - centre`. The step that it returns keeps the row's
 // product with itself: least squares would shrink the score of the very key that a query looks for.
+// A row that is nearer to zero than to the centre goes without it, and a negative step says so. Heads park their
+// attention on such rows, whose V is almost nothing, and would get the centre's rounding error in its place.
 INLINE float write_centred(global uchar *row, global const half *values, global const half *centre, const int count) {
-#define OFF_CENTRE(i) (vload_half16(i, values) - vload_half16(i, centre))
-    float16 squares = 0;
+    float16 nearness = 0, squares = 0;
+    ROLLED for (int i = 0; i < count / 16; i++) nearness = fma(2 * vload_half16(i, values) - vload_half16(i, centre), vload_half16(i, centre), nearness);
+    const bool alone = sum16(nearness) < 0;
+#define OFF_CENTRE(i) (alone ? -vload_half16(i, values) : vload_half16(i, values) - vload_half16(i, centre))
     ROLLED for (int i = 0; i < count / 16; i++) squares = fma(OFF_CENTRE(i), OFF_CENTRE(i), squares);
     const float length = sum16(squares), usual = sqrt(length / count) * NORMAL_STEP;
     float best_fit = -1, best_inverse = 0, best_product = 0;
@@ -55,6 +59,6 @@ INLINE float write_centred(global uchar *row, global const half *values, global 
     }
     ROLLED for (int i = 0; i < count / 32; i++)
         put_codes(row + i * BLOCK_BYTES, nearest_levels(OFF_CENTRE(2 * i), best_inverse), nearest_levels(OFF_CENTRE(2 * i + 1), best_inverse));
-    return length * reciprocal(best_product);
+    return copysign(length * reciprocal(best_product), alone ? -1.0f : 1.0f);
 }
 #endif

@@ -27,7 +27,12 @@ def _centred_side(rng: np.random.Generator, bits: int, shape: tuple[int, int, in
     groups = -(-shape[0] // centred.GROUP), centred.GROUP // 2, *shape[1:]
     drawn = rng.standard_normal(groups) * rng.uniform(0.5, 1.1, (*groups[:3], 1))
     codes, steps, centres = centred.quantize(np.concatenate([drawn, -drawn], 1), bits)
-    values = centred.values_of(codes, steps, centres + rng.normal(0, 0.6, centres.shape), bits)
+    centres, steps = rng.normal(0, 0.8, centres.shape), np.abs(steps)
+    # Two rows go without the centre. Two at twice the centre, which is on levels too, make up for them in the mean.
+    centres = centred.values_of(*centred.quantize(np.concatenate([centres, -centres], 1), bits), bits)[:, :1]
+    steps[:, 5::32] *= -0.5
+    values = centred.values_of(codes, steps, centres, bits)
+    values[:, 6::32] = 2 * centres
     values = (values + steps * rng.uniform(-0.08, 0.08, codes.shape)).astype(np.float16)
     kept = centred.values_of(*centred.quantize(values.astype(np.float64), bits), bits)
     return values.astype(np.float64).reshape(-1, *shape[1:])[: shape[0]], kept.reshape(-1, *shape[1:])[: shape[0]]

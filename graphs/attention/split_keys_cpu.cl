@@ -57,8 +57,10 @@ OUTLINE void frame_scores(const Queries *queries, Frame frame, Frame next, float
     float16 sums[ROWS];
     EACH_ROW sums[r] = 0;
     ROLLED for (int i = 0; i < PADDED_K / 16; i++) EACH_ROW sums[r] = fma(queries->values[r][i], vload_half16(i, frame.centre), sums[r]);
-    EACH_ROW UNROLL for (int i = 0; i < KEYS / 16; i++)
-        vstore16(fma(vload16(i, scores[r]), vload_half16(i, frame.step), (float16)sum16(sums[r])), i, scores[r]);
+    UNROLL for (int i = 0; i < KEYS / 16; i++) {
+        const float16 steps = vload_half16(i, frame.step);
+        EACH_ROW vstore16(fma(vload16(i, scores[r]), steps, centre_shares(steps) * sum16(sums[r])), i, scores[r]);
+    }
 }
 
 #else

@@ -25,7 +25,7 @@ OUTLINE void frame_weights(Sums *sums, Frame frame, Frame next, float weights[][
     EACH_ROW {
         float16 total = 0;
         UNROLL for (int i = 0; i < KEYS / 16; i++) {
-            total += vload16(i, weights[r]);
+            total = fma(vload16(i, weights[r]), centre_shares(vload_half16(i, frame.step)), total);
             vstore16(vload16(i, weights[r]) * vload_half16(i, frame.step), i, weights[r]);
         }
         totals[r] = sum16(total);
@@ -65,7 +65,7 @@ OUTLINE void add_values(Sums *sums, global const uchar *values, global const uch
             EACH_ROW sums->of_biases[r][block] = fma(load_lanes(weights[r] + g * LANES), offset, sums->of_biases[r][block]);
 #endif
         }
-        EACH_ROW peaks[r] = LARGER(peaks[r], load_lanes(weights[r] + g * LANES) * largest);
+        EACH_ROW peaks[r] = LARGER(peaks[r], fabs(load_lanes(weights[r] + g * LANES)) * largest);
     }
     float gain[ROWS];
     int pairs[BLOCKS_V][ROWS][KEYS / 2] ALIGNED;

@@ -119,7 +119,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 #define SCORES(row) (shared + KEYS * (row))
 #define SUMS(share, row) (shared + PADDED_RUNS * (ROWS * (share) + (row)))
     local ushort weights[ROWS][WEIGHTS_PITCH] ALIGNED;
-    local float fades[ROWS];
+    local float fades[ROWS], shares[k_CENTRED ? KEYS : 1];  // of the centre, in each key
     const int task = get_group_id(0), split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
     const Segment segment = OWN_SEGMENT(task / ALL_SPLITS / n_kv_heads);
     const Span keys = OWN_SHARE(((Span){segment.first_key, segment.length}), 16);
@@ -145,6 +145,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             prefetch_rows(strip.rows.v, V_ROW_BYTES, 0, 1);
             const float8 scores = score(strip, &q, zero);
             REPEAT(i, ROWS, SCORES(i)[first + LANE + zero] = scores[i % ROWS]);
+            if (k_CENTRED) shares[first + LANE] = centre_share(vload_half(strip.key, strip.rows.k_frame.step));
         }
         SYNC;
 
@@ -157,7 +158,10 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             UNROLL for (int n = 0; n < COLUMNS; n++) {
                 REPEAT(i, 8, scores[n][i % 8] = own[KEY(n, i)] * q_factor);
 #define CENTRE_SCORES(i) (float4)(centre_score(OWN_QUERY, STRIP(start + (KEY(n, i) & -GROUP), 0)) * score_scale * LOG2_E)
-                if (k_CENTRED) scores[n] += (float8)(CENTRE_SCORES(0), CENTRE_SCORES(4));
+                if (k_CENTRED) {
+                    const float8 of_centres = (float8)(CENTRE_SCORES(0), CENTRE_SCORES(4));
+                    REPEAT(i, 8, scores[n][i % 8] += shares[lane + KEY(n, i % 8)] * of_centres[i % 8]);
+                }
                 if (SOFTCAP_USED) scores[n] = capped8(scores[n], softcap * LOG2_E);
                 REPEAT(i, 8, const bool visible = past_first + KEY(n, i) < n_seen;
                        if (OFFSETS_USED && visible) scores[n][i % 8] += LOG2_E * score_offset(THE_RULES, segment, query, head, start + lane + KEY(n, i));

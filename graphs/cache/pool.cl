@@ -27,7 +27,15 @@ INLINE KeyRows rows_at(Pool pool, global const int *pages, int head, int positio
     return rows_in_page(pool, pages[position >> pool.page_shift], head, position);
 }
 
+// How much of the centre the rows with these steps take.
+INLINE float centre_share(float step) { return as_int(step) < 0 ? 0.0f : 1.0f; }
+INLINE float16 centre_shares(float16 steps) { return as_int16(steps) < 0 ? (float16)0 : (float16)1; }
+
+INLINE float16 framed(float16 levels, Frame frame, uint index) {
+    const float step = vload_half(0, frame.step);
+    return fma(levels, (float16)step, vload_half16(index, frame.centre) * centre_share(step));
+}
+
 // Values 16 * index onwards.
-INLINE float16 framed(float16 levels, Frame frame, uint index) { return fma(levels, (float16)vload_half(0, frame.step), vload_half16(index, frame.centre)); }
 INLINE float16 read_k(KeyRows rows, uint index) { return k_CENTRED ? framed(k_read16(rows.k, index), rows.k_frame, index) : k_read16(rows.k, index); }
 INLINE float16 read_v(KeyRows rows, uint index) { return v_CENTRED ? framed(v_read16(rows.v, index), rows.v_frame, index) : v_read16(rows.v, index); }

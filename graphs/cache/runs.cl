@@ -38,7 +38,7 @@ INLINE float run_bound(Run run) {
     float centre = 0;
     if (CENTRED) UNROLL for (int i = 0; i < 32; i += LANES) centre = fmax(centre, fabs(vload_half(i + LANE, run.centre)));
     const float bound = fma(fabs(run.step), SIGNED_CODES ? 128 : 1 << CODE_BITS, fabs(run.offset));
-    return CENTRED ? bound + sub_group_reduce_max(centre) : bound;
+    return CENTRED ? fma(sub_group_reduce_max(centre), centre_share(run.step), bound) : bound;
 }
 
 // Bytes are converted where they lie, and `steps` makes up for that.
@@ -53,7 +53,7 @@ INLINE float16 run_values(Run run, const int part, float factor) {
     const float4 steps = step * (float4)(1, 0x1p-8f, 0x1p-16f, 0x1p-24f);
     const float16 values = (float16)(four_values(bytes.x, steps, offset), four_values(bytes.y, steps, offset),
                                      four_values(bytes.z, steps, offset), four_values(bytes.w, steps, offset));
-    return CENTRED ? fma(vload_half16(part, run.centre), (float16)factor, values) : values;
+    return CENTRED ? fma(vload_half16(part, run.centre), (float16)(factor * centre_share(run.step)), values) : values;
 }
 #else
 typedef struct { global const uint *words; bool short_run; } Run;

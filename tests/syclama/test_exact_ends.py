@@ -74,6 +74,15 @@ def test_a_centred_type_keeps_its_bits_and_is_near_the_best_levels_for_normal_va
     assert np.median(np.abs(kept - expected.reshape(kept.shape))) < 1e-3
 
 
+def test_a_row_of_almost_nothing_stays_so_beside_a_large_centre():
+    """SmolLM2-1.7B parks most of its attention on such rows, far from both ends."""
+    cache, values = new_cache("f16", "kv2", 0), V[:128].copy()
+    values[36] = 0.01 * RNG.standard_normal((2, 64))
+    cache.append(K[:128], values)
+    only = np.where(np.arange(128) == 36, 0, -np.inf)[None, None]
+    assert nmse(syclama.attention(Q[:1, :2], cache, bias=only)[0], values[36]) < 0.2
+
+
 @pytest.mark.parametrize(("size", "fault"), [(32, "head size of 64 or more"), (80, "divisible by 32")])
 def test_a_head_that_a_centred_type_cannot_hold(size, fault):
     with pytest.raises(syclama.Error, match=fault):
