@@ -7,6 +7,7 @@ from bench.budget.rows import Pass, Row, Trips, recorded
 from dequant import CACHE_FORMATS
 from graphs.attention import AttentionSpec, Call, Policy, attend, gpu, plan
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, seal, store
+from graphs.cache.shape import GROUP
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
 from sycl_backend import Buffer, DeviceFacts, Recording, ceil_div
@@ -43,8 +44,10 @@ def _split_pass(shape: gpu.SplitShape, layout: HeadLayout, lanes: int) -> Pass:
     runs, sub_groups = layout.head_dim // 32, shape.items // lanes
     strips, turns = shape.keys // shape.items, ceil_div(runs, lanes // 4)
     scores = Trips(strips, Trips(turns)) if min(strips, turns) > 1 else Trips(strips * turns)
+    centres = [Trips(shape.keys // GROUP)] * layout.type_k.centred
     return Pass(
-        [scores, Trips(shape.keys // 16 * runs // sub_groups)], nbytes=shape.keys * layout.token_bytes / sub_groups
+        [scores, *centres, Trips(shape.keys // 16 * runs // sub_groups)],
+        nbytes=shape.keys * layout.token_bytes / sub_groups,
     )
 
 

@@ -4,6 +4,7 @@ typedef struct {
     int side, phase, n_exact, edge_step;
 } Segment;
 #define BEFORE_EDGE 1
+#define FROM_EDGE 2
 
 #define CALL_PARAMETERS global const uchar *segments, int n_segments, global const int *pages, global const float *queries, \
     int n_heads, float score_scale, int causal, int window, float softcap, int has_bias, global const float *biases,      \
@@ -37,10 +38,9 @@ INLINE Span visible_keys(Rules rules, Segment segment, int query) {
     Span keys = {segment.first_key, segment.length};
     if (rules.window) keys.first = max(keys.first, keys_up_to(segment, position - rules.window));
     if (rules.causal) keys.end = min(keys.end, keys_up_to(segment, position));
-    if (!segment.side) return keys;
     const uint reach = max(0, position + segment.phase + 1 - segment.n_exact);
     const int edge = keys_up_to(segment, reach - reach % segment.edge_step - segment.phase - 1);
-    return segment.side == BEFORE_EDGE ? (Span){keys.first, min(keys.end, edge)} : (Span){max(keys.first, edge), keys.end};
+    return (Span){max(keys.first, segment.side == FROM_EDGE ? edge : 0), min(keys.end, segment.side == BEFORE_EDGE ? edge : INT_MAX)};
 }
 
 // Rows that share a KV head are numbered query by query, and cut into blocks. Each sequence starts a new one.

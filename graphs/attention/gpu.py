@@ -98,6 +98,7 @@ def _tiled_shape(spec: AttentionSpec, facts: DeviceFacts, xmx: bool, items: int)
     layout = spec.cache.layout
     size = max(layout.padded_k, layout.padded_v)
     lean = _holds_blocks_or_halves(layout) and (facts.lanes == 16 or not Features.of(spec).offsets)
+    lean = lean and not (layout.centred and facts.architecture == "ponte-vecchio")  # where Debian 12's compiler spills
     slices = ceil_div(size, 32 if not xmx else 128 if lean else 64)
     items = (items // slices // 16 * 16 or 16) * slices
     local_bytes = (128 if facts.lanes == 16 and items > _TILED_ITEMS[0] else 64) << 10  # all of a core's, or half

@@ -80,7 +80,9 @@ INLINE float8 score(Strip strip, local const Queries *q, int zero) {
 // What a centred type's codes leave out of all scores of a group.
 INLINE float centre_score(global const float *query, Strip strip) {
     float sum = 0;
-    _Pragma("unroll 8") for (int i = 0; i < PADDED_K; i += LANES) sum = fma(query[i + LANE], vload_half(i + LANE, strip.rows.k_frame.centre), sum);
+#define ADD_FOURS(first) REPEAT(i, (PADDED_K / 4 + LANES - 1) / LANES - first, const int at = (first + i) * LANES + LANE; \
+                                if (PADDED_K / 4 % LANES == 0 || at < PADDED_K / 4) sum += dot(vload4(at, query), vload_half4(at, strip.rows.k_frame.centre)))
+    ADD_FOURS(0) ADD_FOURS(16)
     return sub_group_reduce_add(sum);
 }
 
@@ -119,7 +121,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 #define SCORES(row) (shared + KEYS * (row))
 #define SUMS(share, row) (shared + PADDED_RUNS * (ROWS * (share) + (row)))
     local ushort weights[ROWS][WEIGHTS_PITCH] ALIGNED;
-    local float fades[ROWS], shares[k_CENTRED ? KEYS : 1];  // of the centre, in each key
+    local float fades[ROWS], centre_scores[ROWS][KEYS / GROUP], shares[k_CENTRED ? KEYS : 1];  // of its centre, in each key
     const int task = get_group_id(0), split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
     const Segment segment = OWN_SEGMENT(task / ALL_SPLITS / n_kv_heads);
     const Span keys = OWN_SHARE(((Span){segment.first_key, segment.length}), 16);
@@ -147,6 +149,11 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             REPEAT(i, ROWS, SCORES(i)[first + LANE + zero] = scores[i % ROWS]);
             if (k_CENTRED) shares[first + LANE] = centre_share(vload_half(strip.key, strip.rows.k_frame.step));
         }
+        if (k_CENTRED && SUB_GROUP < n_rows)
+            ROLLED for (int first = 0; first < count; first += GROUP) {
+                const float of_centre = centre_score(OWN_QUERY + zero, STRIP(start + first, 0)) * score_scale * LOG2_E;
+                if (LANE == 0) centre_scores[row][first / GROUP] = of_centre;
+            }
         SYNC;
 
         if (SUB_GROUP < n_rows) {
@@ -157,11 +164,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             float peak = -INFINITY;
             UNROLL for (int n = 0; n < COLUMNS; n++) {
                 REPEAT(i, 8, scores[n][i % 8] = own[KEY(n, i)] * q_factor);
-#define CENTRE_SCORES(i) (float4)(centre_score(OWN_QUERY, STRIP(start + (KEY(n, i) & -GROUP), 0)) * score_scale * LOG2_E)
-                if (k_CENTRED) {
-                    const float8 of_centres = (float8)(CENTRE_SCORES(0), CENTRE_SCORES(4));
-                    REPEAT(i, 8, scores[n][i % 8] += shares[lane + KEY(n, i % 8)] * of_centres[i % 8]);
-                }
+                if (k_CENTRED) REPEAT(i, 8, scores[n][i % 8] += shares[lane + KEY(n, i % 8)] * centre_scores[row][KEY(n, i % 8) / GROUP]);
                 if (SOFTCAP_USED) scores[n] = capped8(scores[n], softcap * LOG2_E);
                 REPEAT(i, 8, const bool visible = past_first + KEY(n, i) < n_seen;
                        if (OFFSETS_USED && visible) scores[n][i % 8] += LOG2_E * score_offset(THE_RULES, segment, query, head, start + lane + KEY(n, i));

@@ -164,7 +164,7 @@ class TwinnedTable(PageTable):
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         super().fork(source, target)
-        self._starts[target] = self._start(source)
+        self._starts[target] = self[source].length
 
     def free(self, seq: Hashable) -> None:
         super().free(seq)

@@ -42,7 +42,7 @@ INLINE float run_bound(Run run) {
 }
 
 // Bytes are converted where they lie, and `steps` makes up for that.
-INLINE float4 four_values(uint bytes, float4 steps, float offset) {
+INLINE float4 four_values(uint bytes, float4 steps, float4 offset) {
     if (SIGNED_CODES) bytes ^= 0x80808080u;
     return fma(convert_float4(bytes & (uint4)(0xff, 0xff00, 0xff0000, 0xff000000)), steps, offset);
 }
@@ -51,9 +51,8 @@ INLINE float16 run_values(Run run, const int part, float factor) {
     const uint4 bytes = part ? run.bytes.hi : run.bytes.lo;
     const float step = run.step * factor, offset = SIGNED_CODES ? -128 * step : run.offset * factor;
     const float4 steps = step * (float4)(1, 0x1p-8f, 0x1p-16f, 0x1p-24f);
-    const float16 values = (float16)(four_values(bytes.x, steps, offset), four_values(bytes.y, steps, offset),
-                                     four_values(bytes.z, steps, offset), four_values(bytes.w, steps, offset));
-    return CENTRED ? fma(vload_half16(part, run.centre), (float16)(factor * centre_share(run.step)), values) : values;
+#define FOUR(i) four_values(bytes[i], steps, CENTRED ? fma(vload_half4(4 * part + i, run.centre), factor * centre_share(run.step), offset) : offset)
+    return (float16)(FOUR(0), FOUR(1), FOUR(2), FOUR(3));
 }
 #else
 typedef struct { global const uint *words; bool short_run; } Run;

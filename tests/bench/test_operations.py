@@ -94,6 +94,7 @@ def test_attention_on_each_variant(variant):
 
     # The gpu family is slow on a CPU, and its variants take different layouts.
     n_layouts, cases = 1 if variant.startswith("gpu") else 2, cases_of("FLASH_ATTN_EXT")
+    cases = [case for case in cases if not case.exact and not case.is_centred]  # those have a test of their own
     assert_pass(sample_of_kinds(cases, layout, n_layouts, 14, variant), variant)
 
 

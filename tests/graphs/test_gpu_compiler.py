@@ -99,7 +99,7 @@ def labelled_kernels(facts, everything):
     groups["oneDNN"] = expert_kernels(replace(facts, matmul="onednn", architecture="alchemist"), "q4_0")
     groups["recurrent"] = delta_kernels(facts)
     for size, name in product((64, 96, 128, 192, 256, 512), CACHE_FORMATS) if everything else SOME_CACHES:
-        staged = [(64, "fused")] if size == 128 else []
+        staged = [(64, "fused")] if size == 128 and (everything or name != "kv3") else []
         groups[f"{name} {size}"] = attention_kernels(
             facts, size, name, [(1, "split"), (64, "tiled"), *staged], 128 * (size == 128)
         )

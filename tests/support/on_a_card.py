@@ -2,11 +2,8 @@
 
 import ctypes
 import os
-import time
 import warnings
 from dataclasses import asdict
-
-import numpy as np
 
 import syclama
 from sycl_backend import default_backend
@@ -19,7 +16,7 @@ def detected():
     return [asdict(found.facts) | {"rejected": 0, "fastest": 0} for found in default_backend().devices]
 
 
-def run_models(files):
+def run_models(files, centred_too):
     """For each card and file: what each setting of --attn took for a prompt, and then what decode took."""
     warnings.simplefilter("error")
     ran = []
@@ -32,8 +29,9 @@ def run_models(files):
                 paths[path] = context.plans[-1].path
             context.truncate(512)
             context.eval([1] * 5), list(context.generate([1], 3))
-            context = model.context(1024, "kv4", "kv3", kv_exact=128)
-            context.eval([1] * 1020), context.truncate(127), context.eval([1]), context.eval([1])
+            if centred_too:
+                context = model.context(1024, "kv4", "kv3", kv_exact=128)
+                context.eval([1] * 1020), context.truncate(127), context.eval([1]), context.eval([1])
             ran.append(paths | {"decode": context.plans[-1].path})
     return detected(), ran
 
@@ -63,13 +61,3 @@ def first_context(file):
         syclama.load(file).context(16)
     except syclama.Error as error:
         return str(error)
-
-
-def decode_step(file):
-    """The host's median seconds for one."""
-    context, times = syclama.load(file).context(1024, "q8_0", "q8_0"), []
-    for _ in range(100):
-        began = time.perf_counter()
-        context.eval([1])
-        times.append(time.perf_counter() - began)
-    return float(np.median(times))

@@ -75,7 +75,7 @@ def test_the_plan_is_what_is_allocated(cli, tiny, settings):
 def test_chunked_at_32k_is_planned_inside_its_budget(cli, smollm_gguf, budget):
     settings = {"n_ctx": 32768, "attn": "chunked", "workspace_mib": budget, **Q8_0_CACHE}
     plan, ran = assert_plan_is_exact(cli, smollm_gguf("q8_0"), random_tokens(64), **settings)
-    assert plan["kv_bytes"] == 32768 * 30 * 3 * (64 + 64) // 32 * 34
+    assert plan["kv_bytes"] - plan["exact_bytes"] == 32768 * 30 * 3 * (64 + 64) // 32 * 34
     assert plan["attention"][0]["path"] == ran[0].path == "chunked"
     assert 0 < plan["attention"][0]["workspace_bytes"] <= plan["attention_workspace_bytes"] <= budget * MIB
     without_attention = planned(cli, smollm_gguf("q8_0"), **settings | {"attn": "tiled", "workspace_mib": 0})

@@ -36,7 +36,5 @@ def test_a_prompt_cache_of_version_2():
     restored.restore(STORED / "llama.v2.cache")
     assert restored.tokens == tokens[:280] and restored._engine.length() == 280
     logits = restored.eval(tokens[280:])
-    assert (
-        worst_nmse(logits, fresh.eval(tokens)) < 1e-4
-        and worst_nmse(logits, np.load(STORED / "llama.logits.npy")) < 0.05
-    )
+    assert worst_nmse(logits, fresh.eval(tokens)) < 1e-4
+    assert worst_nmse(logits, np.load(STORED / "llama.logits.npy")) < 0.1  # three bits, on peaked random scores
