@@ -57,12 +57,7 @@ def as_planned(facts, shown):
 def test_a_card_is_detected_and_runs_every_path(card, quantized, pytestconfig):
     everything = pytestconfig.getoption("exhaustive") or card == "b70"
     names = list(MODELS) if everything else [list(MODELS)[list(CHIPS).index(card) % 3]]
-    ((*gpus, cpu), ran), _ = dry_call(
-        card,
-        on_a_card.run_models,
-        [quantized(name) for name in names],
-        pytestconfig.getoption("exhaustive") or card == "b70",
-    )
+    ((*gpus, cpu), ran), _ = dry_call(card, on_a_card.run_models, [quantized(name) for name in names], everything)
 
     assert (len(gpus), cpu["kind"]) == (1 + (card == "two-b580"), "cpu")
     assert all(as_planned(BELIEVED[card], gpu) for gpu in gpus), gpus
