@@ -170,6 +170,16 @@ class Device:
             self._transfer(target, self._transit, piece.size)
 
     @in_turn
+    def lend(self, array: np.ndarray, staging: Buffer) -> Buffer:
+        """Memory from which the next launch can read `array`, which must not change until then. A CPU needs no copy."""
+        if self.facts.family != "cpu":
+            self.write(staging, array)
+            return staging
+        self.wait()  # so that lent arrays do not pile up
+        source = np.ascontiguousarray(array)
+        return borrowed(source.ctypes.data, source.nbytes, source)
+
+    @in_turn
     def read_into(self, array: np.ndarray, place: Place) -> None:
         """Fill the contiguous `array`, after all queued work."""
         target = array.reshape(-1).view(np.uint8)

@@ -73,6 +73,11 @@ def _holds_blocks_or_halves(layout: HeadLayout) -> bool:
     return all(format.quantized or format == F16 for format in (layout.type_k, layout.type_v))
 
 
+def _is_cramped(layout: HeadLayout, facts: DeviceFacts) -> bool:
+    """Where Debian 12's compiler spills, unless a kernel has more registers to spare than elsewhere."""
+    return layout.centred and facts.architecture == "ponte-vecchio"
+
+
 def _on_xmx(facts: DeviceFacts) -> str:
     return "on XMX" if facts.kind == "gpu" else "on XMX's plain twin"
 
@@ -98,7 +103,7 @@ def _tiled_shape(spec: AttentionSpec, facts: DeviceFacts, xmx: bool, items: int)
     layout = spec.cache.layout
     size = max(layout.padded_k, layout.padded_v)
     lean = _holds_blocks_or_halves(layout) and (facts.lanes == 16 or not Features.of(spec).offsets)
-    lean = lean and not (layout.centred and facts.architecture == "ponte-vecchio")  # where Debian 12's compiler spills
+    lean = lean and not _is_cramped(layout, facts)
     slices = ceil_div(size, 32 if not xmx else 128 if lean else 64)
     items = (items // slices // 16 * 16 or 16) * slices
     local_bytes = (128 if facts.lanes == 16 and items > _TILED_ITEMS[0] else 64) << 10  # all of a core's, or half
@@ -191,11 +196,11 @@ def chosen_split_shape(spec: AttentionSpec, facts: DeviceFacts) -> SplitShape | 
 
 
 @cache
-def _split_kernel(layout: HeadLayout, features: Features, shape: SplitShape) -> Kernel:
+def _split_kernel(layout: HeadLayout, features: Features, shape: SplitShape, is_cramped: bool) -> Kernel:
     shared = constants(ITEMS=shape.items, KEYS=shape.keys), _rules_code(layout, features)
     if shape.xmx:
         parts = *shared, _matrix_code(layout, True, shape.block_2d), read_cl(__file__, "split_xmx")
-        return Kernel("attention_split_xmx", *parts, group_size=shape.items)
+        return Kernel("attention_split_xmx", *parts, group_size=shape.items, large_registers=is_cramped)
     parts = *shared, constants(ROWS=shape.rows, MOST_ROWS=SPLIT_ROWS), read_cl(__file__, "split_gpu")
     return Kernel("attention_split_gpu", *parts, group_size=shape.items, large_registers=shape.rows > 2)
 
@@ -206,6 +211,7 @@ def split_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Var
     layout = spec.cache.layout
     queries = "int16 queries" if layout.type_k.quantized else "queries in two halves"
     about = f"{queries} and f16 values {_on_xmx(facts)}" if shape.xmx else "f32 operands"
-    variant = Variant(_split_kernel(layout, Features.of(spec), shape), spec.n_sequences * spec.cache.n_kv_heads, about)
+    kernel = _split_kernel(layout, Features.of(spec), shape, _is_cramped(layout, facts))
+    variant = Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, about)
     # So few rows leave it waiting for memory, on XMX too.
     return in_rounds(variant, spec, facts, n_splits, Load(SPLIT_ROWS, VECTOR_COST, _STRIP))

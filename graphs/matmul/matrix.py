@@ -9,7 +9,7 @@ import numpy as np
 
 from dequant import Format
 from graphs.rows import ROW_STEP
-from sycl_backend import Buffer, Device, DeviceFacts, Kernel, Place, Recording, Replay, read_cl, round_up
+from sycl_backend import Buffer, Device, DeviceFacts, Kernel, Place, Recording, Replay, ceil_div, read_cl, round_up
 
 STAGING_BYTES = 8 << 20
 
@@ -74,9 +74,8 @@ class Matrix:
             end = min(origin + len(rows), slab.first_row + slab.n_rows)
             for start in range(max(origin, slab.first_row), end, most):
                 piece = rows[start - origin : min(start + most, end) - origin]
-                device.write(staging, piece)
                 target = slab.buffer.at((start - slab.first_row) * format.row_bytes(self.padded_columns))
-                self._repack(device, format, staging, len(piece), target)
+                self._repack(device, format, device.lend(piece, staging), len(piece), target)
 
     def staging_bytes(self) -> int:
         """The least that `upload` can work with."""
@@ -84,10 +83,10 @@ class Matrix:
 
     def _repack(self, device: Device, format: Format, source: Buffer, n_rows: int, target: Place) -> None:
         recording = Recording(device.facts)
-        padded_blocks = self.padded_columns // format.block
+        padded_blocks, span = self.padded_columns // format.block, ceil_div(ROW_STEP, format.block)
         recording.launch(
             repack_kernel(),
-            round_up(n_rows, ROW_STEP) // device.facts.lanes * padded_blocks,
+            round_up(n_rows, ROW_STEP) // device.facts.lanes * padded_blocks // span,
             grain=256,
             source=source,
             n_rows=n_rows,
@@ -96,5 +95,6 @@ class Matrix:
             padded_blocks=padded_blocks,
             block_bytes=format.block_bytes,
             head_at=format.head_at,
+            span=span,
         )
         Replay(device, recording).run()

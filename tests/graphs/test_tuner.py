@@ -115,7 +115,8 @@ def test_tune_prints_each_candidate_beside_the_limits_and_a_run_explains_its_cho
 def test_a_candidate_that_a_process_died_in_is_left_out(backend, model, kernel_folder, tmp_path, stop, blamed):
     faults = {IN_COMPRESSED: ENDLESS if blamed else SLOW}
     program = (
-        "import pathlib, sys, syclama.cli, sycl_backend.backend as b, tests.support.building as t\n"
+        "import pathlib, signal, sys, syclama.cli, sycl_backend.backend as b, tests.support.building as t\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a shell's background job inherits it ignored
         f"compiler = t.PlantingCompiler(pathlib.Path({str(kernel_folder)!r}), {faults!r})\n"
         f"b.use_backend(b.Backend(compiler, pathlib.Path({str(tmp_path)!r})))\n"
         f"sys.exit(syclama.cli.main(['tune', '-m', {str(model[0])!r}, '-c', '70']))"

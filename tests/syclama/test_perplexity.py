@@ -61,7 +61,7 @@ def test_the_table_of_divergences_is_what_the_logits_give(cli, tiny):
 
 @pytest.mark.parametrize("source", [("--recall",), ("-f", PROSE)], ids=["recall", "prose"])
 def test_smollm_loses_far_less_with_exact_ends_and_with_the_centred_types(cli, smollm_gguf, source):
-    flags = "-c", 640 if "--recall" in source else 512, "--chunks", 1, "--kl-divergence", "q4_0:0,q4_0:128,kv4/kv3:128"
+    flags = "-c", 768 if "--recall" in source else 512, "--chunks", 1, "--kl-divergence", "q4_0:0,q4_0:128,kv4/kv3:128"
     rows = table(cli("perplexity", "-m", smollm_gguf("f16"), *source, *flags).out)
     _, plain, with_ends, centred = (number(row["mean KL"]) for row in rows)
     if "--recall" in source:
