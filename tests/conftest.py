@@ -47,9 +47,11 @@ def optimized(kernel_folder):
 @pytest.fixture(scope="session")
 def smollm_folder():
     """SmolLM2-135M-Instruct as Hugging Face publishes it."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
+    # By name, since not every mirror of the hub lists a repository's files.
+    paths = [hf_hub_download(SMOLLM, name) for name in SMOLLM_FILES]
+    return Path(paths[0]).parent
 
 
 @pytest.fixture(scope="session")
