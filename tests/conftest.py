@@ -14,7 +14,7 @@ from sycl_backend.backend import use_backend
 from sycl_backend.compiler import Compiler
 from tests.support.building import QuickCompiler
 from tests.support.families import save_family
-from tests.support.models import SMOLLM, save_tiny_llama
+from tests.support.models import SMOLLM, SMOLLM_FILES, save_tiny_llama
 
 
 def pytest_addoption(parser):

@@ -8,6 +8,16 @@ import numpy as np
 import gguf_io
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "model.safetensors",
+)
 PROSE = Path(__file__).parents[1] / "data" / "prose.txt"
 TEMPLATE = PROSE.with_name("tools.jinja")
 
