@@ -196,11 +196,11 @@ def chosen_split_shape(spec: AttentionSpec, facts: DeviceFacts) -> SplitShape | 
 
 
 @cache
-def _split_kernel(layout: HeadLayout, features: Features, shape: SplitShape, is_cramped: bool) -> Kernel:
+def _split_kernel(layout: HeadLayout, features: Features, shape: SplitShape, large_registers: bool) -> Kernel:
     shared = constants(ITEMS=shape.items, KEYS=shape.keys), _rules_code(layout, features)
     if shape.xmx:
         parts = *shared, _matrix_code(layout, True, shape.block_2d), read_cl(__file__, "split_xmx")
-        return Kernel("attention_split_xmx", *parts, group_size=shape.items, large_registers=is_cramped)
+        return Kernel("attention_split_xmx", *parts, group_size=shape.items, large_registers=large_registers)
     parts = *shared, constants(ROWS=shape.rows, MOST_ROWS=SPLIT_ROWS), read_cl(__file__, "split_gpu")
     return Kernel("attention_split_gpu", *parts, group_size=shape.items, large_registers=shape.rows > 2)
 
@@ -211,7 +211,9 @@ def split_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Var
     layout = spec.cache.layout
     queries = "int16 queries" if layout.type_k.quantized else "queries in two halves"
     about = f"{queries} and f16 values {_on_xmx(facts)}" if shape.xmx else "f32 operands"
-    kernel = _split_kernel(layout, Features.of(spec), shape, _is_cramped(layout, facts))
+    # In sub-groups of 8 a lane opens two keys' values, which with their centres pass 128 registers.
+    large_registers = _is_cramped(layout, facts) or (layout.centred and facts.lanes == 8)
+    kernel = _split_kernel(layout, Features.of(spec), shape, large_registers)
     variant = Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, about)
     # So few rows leave it waiting for memory, on XMX too.
     return in_rounds(variant, spec, facts, n_splits, Load(SPLIT_ROWS, VECTOR_COST, _STRIP))
