@@ -65,8 +65,9 @@ INLINE void open_runs(Strip strip, int j, int step, int share, local Opened *ope
     const int k_shift = K_IS_HALF ? 0 : half_shift(row_bound(opened->k_bounds[j], k_strip_RUNS), -60, 60);
     const int v_shift = V_IS_HALF ? 0 : half_shift(row_bound(opened->v_bounds[j], v_strip_RUNS), -50, 30);
     if (share == 0) opened->k_factor[j] = power_of_two(-k_shift), opened->v_shift[j] = v_shift, opened->v_gain[j] = power_of_two(v_shift);
-    OWN_RUNS(k_strip_RUNS, open_k(k_strip_read_run(strip.rows.k, strip.rows.k_frame, strip.key, run, true), power_of_two(k_shift), K_AT(2 * run, j)));
+    // In the other order, kv3 spills on Alchemist.
     OWN_RUNS(v_strip_RUNS, open_v(v_strip_read_run(strip.rows.v, strip.rows.v_frame, strip.key, run, true), power_of_two(v_shift), V_AT(step, 32 * run), j));
+    OWN_RUNS(k_strip_RUNS, open_k(k_strip_read_run(strip.rows.k, strip.rows.k_frame, strip.key, run, true), power_of_two(k_shift), K_AT(2 * run, j)));
 }
 
 // Returns the positive factor that its scores need. Without `zero`, the compiler would keep halves, and pack them for each use.
