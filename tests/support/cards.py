@@ -47,7 +47,9 @@ def presenting(card):
     if card == "a770-debian-12":
         if not _SYSTEM_DRIVER.exists():
             _without("the intel-opencl-icd package is not installed")
-        return [sys.executable], environment | {"SetCommandStreamReceiver": "1", "ForceDeviceId": "56a0"}
+        # Without a revision it presents the chip's first stepping, whose work-groups are half as large as a card's.
+        environment |= {"SetCommandStreamReceiver": "1", "ForceDeviceId": "56a0", "OverrideRevision": "8"}
+        return [sys.executable], environment
     try:
         driver = find_driver()
     except Error as error:
