@@ -34,9 +34,9 @@ INLINE code_t fifth_bits(field_t bits, int word) {
 
 // Each byte of `indices`, 0 to 15, picks a byte of `table`.
 INLINE code_t look_up(uint4 table, code_t indices) {
-#if (AVX2 || AVX512_VNNI) && IN_ROWS
+#if X86 && IN_ROWS
     return as_uint4(look_up16(as_char16(table), as_char16(indices)));
-#elif (AVX2 || AVX512_VNNI) && VECTORS
+#elif X86 && VECTORS
     return look_up_lanes(table, indices);
 #else
     code_t found = 0;

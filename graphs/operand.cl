@@ -4,6 +4,11 @@
 // XMX takes no runs: first comes each token's factor, and then FP16 values in the order [tile][16 values][token].
 // They are ordered 0 2 1 3 in each four, since a word of weights opens into its even and its odd bytes.
 #define HALVES_AT(n_tokens) (4 * ROUND_UP(n_tokens, 32))
+#elif OPERAND == BFLOATS
+// A tile's runs are what AMX loads. Values are ordered as shorts are.
+#define WORDS 16
+typedef struct { int words[WORDS]; } Run;
+INLINE uint16 to_bfloats(float16 x) { return (as_uint16(x) + 0x8000u) >> 16; }
 #elif OPERAND == FLOATS
 #define WORDS 32
 typedef struct { float words[WORDS]; } Run;

@@ -1,8 +1,10 @@
-// Applies `function` to a row and writes it as a matmul's operand. A task is one token.
+// Applies `function` to a row and writes it as a matmul's operand. A task is one of `n_parts` of a token.
 // `other` is the norm's weight, or the row that a gate multiplies.
 INLINE void put_run(global Run *run, const float16 *x) {
 #if OPERAND == FLOATS
     UNROLL for (int i = 0; i < 2; i++) vstore16(x[i], i, run->words);
+#elif OPERAND == BFLOATS
+    UNROLL for (int i = 0; i < 2; i++) vstore16(convert_ushort16(to_bfloats(x[i])).s021346578a9bcedf, i, (global ushort *)run->words);
 #else
     const float top_code = OPERAND == SHORTS ? 32767 : 127;
     float peak = largest16(LARGER(fabs(x[0]), fabs(x[1]))), step = peak * (1 / top_code);
@@ -21,10 +23,12 @@ INLINE void put_run(global Run *run, const float16 *x) {
 }
 
 TASK void rowwise(int task, global const float *x, int x_stride, int width, int function, global const float *other,
-                  int other_stride, float epsilon, global uchar *out, int tile, PLACING_PARAMETERS) {
+                  int other_stride, float epsilon, global uchar *out, int tile, int n_parts, PLACING_PARAMETERS) {
+    const int part = task % n_parts;
+    task /= n_parts;
     x += (size_t)(task / repeats) * x_stride, other += (size_t)(task / repeats) * other_stride;
-    const int runs = (width + 31) / 32, token = PLACE_OF(task);
-    global Run *run = (global Run *)out + (size_t)(token / tile) * runs * tile + token % tile;
+    const int runs = (width + 31) / 32, token = PLACE_OF(task), first = runs * part / n_parts, end = runs * (part + 1) / n_parts;
+    global Run *run = (global Run *)out + ((size_t)(token / tile) * runs + first) * tile + token % tile;
     float factor = 1;
     if (function == RMS_NORM) {
         float16 squares = 0;
@@ -34,7 +38,7 @@ TASK void rowwise(int task, global const float *x, int x_stride, int width, int 
         }
         factor = 1 / sqrt(sum16(squares) / width + epsilon);
     }
-    ROLLED for (int at = 0; at < width; at += 32, run += tile) {
+    ROLLED for (int at = 32 * first; at < 32 * end; at += 32, run += tile) {
         float16 values[2];
         UNROLL for (int i = 0; i < 2; i++) {
             float16 value = load_within(x, at + 16 * i, width);

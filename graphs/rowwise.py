@@ -9,6 +9,7 @@ from graphs.rows import ROW_STEP, Rows
 from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl, round_up
 
 _ITEMS = 256  # in a GPU's work-group
+_PART_VALUES = 1024  # the fewest of a row that are worth another core
 
 
 class Function(IntEnum):
@@ -26,9 +27,10 @@ class Operand(IntEnum):
     SHORTS = 1
     BYTES = 2
     HALVES = 3
+    BFLOATS = 4
 
     def row_bytes(self, width: int) -> int:
-        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64)[self] + 4 * (self == Operand.HALVES)
+        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64, 64)[self] + 4 * (self == Operand.HALVES)
 
     def code(self) -> str:
         return constants({form.name: form for form in Operand}, OPERAND=self) + read_cl(__file__, "operand")
@@ -77,12 +79,11 @@ def to_operand(
 
     With `routes`, it has a row for each token or for each choice, and each choice goes to its place.
     """
-    x, n_parts, more = pending.x, 1, {}
+    x, n_parts = pending.x, 1
     count = routes.n_choices if routes else x.count
-    if grouped:
-        if operand != Operand.HALVES and count < recording.facts.compute_units:
-            n_parts = ceil_div(x.width, 4 * _ITEMS)
-        more = {"n_tokens": routes.n_places if routes else count, "n_parts": n_parts}
+    if operand != Operand.HALVES and 0 < count < (units := recording.facts.compute_units):
+        n_parts = ceil_div(x.width, 4 * _ITEMS) if grouped else min(units // count, ceil_div(x.width, _PART_VALUES))
+    more = {"n_tokens": routes.n_places if routes else count} if grouped else {}
     recording.launch(
         _kernel(operand, grouped),
         count * n_parts,
@@ -97,6 +98,7 @@ def to_operand(
         epsilon=pending.epsilon,
         out=out,
         tile=tile,
+        n_parts=n_parts,
         repeats=count // (x.count or 1),
         routed=routes is not None,
         places=routes.places if routes else None,

@@ -19,9 +19,10 @@ from sycl_backend.facts import DeviceFacts
 from sycl_backend.locking import in_turn
 
 
-def _limited(facts: DeviceFacts, threads: int | None) -> DeviceFacts:
-    limits = threads is not None and threads > 0 and facts.kind == "cpu"
-    return replace(facts, compute_units=min(threads or 0, facts.compute_units)) if limits else facts
+def _with_threads(found: Found, threads: int | None) -> DeviceFacts:
+    if threads is None or threads <= 0 or found.facts.kind != "cpu":
+        return found.facts
+    return replace(found.facts, compute_units=min(threads, found.handle.max_compute_units))
 
 
 def _why_no_cpu() -> str:
@@ -110,12 +111,12 @@ class Backend:
         return self._opened[key]
 
     def open(self, name: str | None = None, threads: int | None = None) -> Device:
-        """The device called `name`, or the best one, opened once. `threads` limits a CPU's kernels."""
+        """The device called `name`, or the best one, opened once. `threads` run a CPU's kernels."""
         found = self.select(name)
-        return self.opened(found.handle, _limited(found.facts, threads))
+        return self.opened(found.handle, _with_threads(found, threads))
 
     def host_facts(self, threads: int | None = None) -> DeviceFacts:
-        return _limited(with_kernels(self._find("cpu").facts, "cpu"), threads)
+        return with_kernels(_with_threads(self._find("cpu"), threads), "cpu")
 
     @cached_property
     def _host_context(self) -> Any:

@@ -12,7 +12,11 @@ from sycl_backend.generations import decode_version, fused_head_size, gpu_archit
 _WORTHWHILE_ENGINES = 80  # an integrated GPU with fewer, and no XMX, has less arithmetic than the CPU beside it
 _AVX2_FLAGS = {"avx2", "fma", "f16c"}
 _AVX512_FLAGS = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
-_AVX512_VNNI_TARGETS = {"cascadelake", "icelake-client", "icelake-server", "sapphirerapids", "graniterapids"}
+_AMX_FLAGS = {"amx_tile", "amx_int8", "amx_bf16"}
+_AMX_TARGETS = {"sapphirerapids", "graniterapids"}
+_AVX512_VNNI_TARGETS = {"cascadelake", "icelake-client", "icelake-server", *_AMX_TARGETS}
+# No CPU of their kind has run these yet, so they run only when they are named.
+_UNPROVEN: set[InstructionSet] = {"avx-vnni", "amx"}
 
 
 @dataclass(frozen=True)
@@ -28,23 +32,32 @@ def instruction_sets(flags: frozenset[str], target: str) -> list[InstructionSet]
     sets: list[InstructionSet] = ["plain"]
     if flags >= _AVX2_FLAGS and (native or target in {"core-avx2", "skx", *_AVX512_VNNI_TARGETS}):
         sets.append("avx2")
-        if flags >= _AVX512_FLAGS and (native or target in _AVX512_VNNI_TARGETS):
+        has_wide = flags >= _AVX512_FLAGS and (native or target in _AVX512_VNNI_TARGETS)
+        if has_wide or ("avx_vnni" in flags and native):  # AVX-512 has the same products at half its width
+            sets.append("avx-vnni")
+        if has_wide:
             sets.append("avx512-vnni")
+        if has_wide and flags >= _AMX_FLAGS and (native or target in _AMX_TARGETS):
+            sets.append("amx")
     return sets
 
 
 def host_instruction_sets() -> list[InstructionSet]:
-    return instruction_sets(system.cpu_flags(), os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""))
+    sets = instruction_sets(system.cpu_flags(), os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""))
+    return [isa for isa in sets if isa != "amx" or system.permit_tiles()]
 
 
 def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
     """What SYCLAMA_KERNELS may name on this device."""
     gpu, variants = facts, dict[str, DeviceFacts]()
     if facts.kind == "cpu":
-        own = replace(facts, family="cpu", xmx=False, block_2d=False, only=None)
+        own = replace(facts, family="cpu", xmx=False, amx=False, block_2d=False, only=None)
         for isa in host_instruction_sets():
-            variants["cpu"] = variants[isa] = replace(own, isa=isa, lanes=16 if isa == "avx512-vnni" else 8)
-        gpu = replace(facts, family="gpu", isa="plain", lanes=16, xmx=True, block_2d=True)
+            variants[isa] = replace(own, isa=isa, lanes=16 if isa in ("avx512-vnni", "amx") else 8, amx=isa == "amx")
+            if isa not in _UNPROVEN:
+                variants["cpu"] = variants[isa]
+        variants["amx-twin"] = replace(variants.get("avx512-vnni", variants["plain"]), lanes=16, amx=True)
+        gpu = replace(facts, amx=False, family="gpu", isa="plain", lanes=16, xmx=True, block_2d=True)
         variants |= {"gpu-16": gpu, "gpu-8": replace(gpu, lanes=8, block_2d=False)}
     no_xmx = replace(variants.get("gpu-8", gpu), xmx=False)
     return variants | {"gpu": gpu, "gpu-no-xmx": no_xmx, "gpu-plain": replace(gpu, only="")}
@@ -59,6 +72,7 @@ def with_kernels(facts: DeviceFacts, kernels: str) -> DeviceFacts:
 def read_facts(device: Any) -> DeviceFacts:
     name, units, memory = device.name.strip(), device.max_compute_units, device.global_mem_size
     if device.is_cpu:
+        units = min(units, system.usable_cores())
         facts = DeviceFacts(name, "cpu", "cpu", "x86-64", units, memory, device.max_mem_alloc_size)
         return with_kernels(replace(facts, driver=device.driver_version), "cpu")
     architecture = gpu_architecture(*decode_version(opencl.ip_version(device)))

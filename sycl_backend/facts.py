@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Family = Literal["cpu", "gpu"]
-InstructionSet = Literal["plain", "avx2", "avx512-vnni"]
+InstructionSet = Literal["plain", "avx2", "avx-vnni", "avx512-vnni", "amx"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class DeviceFacts:
     pci_address: str = ""
     discrete: bool = False
     xmx: bool = False  # on a CPU, the XMX kernels run with its plain twin
+    amx: bool = False  # prompts take the AMX kernels: with its plain twin, unless `isa` is amx
     block_2d: bool = False  # it has 2D block loads and prefetch; on a CPU, their plain twins run
     isa: InstructionSet = "plain"
     lanes: int = 16  # floats in a vector, or work-items in a sub-group; also the weight rows that are interleaved
@@ -57,6 +58,7 @@ class DeviceFacts:
 
     def describe(self) -> str:
         if self.kind == "cpu":
-            kernels = self.isa if self.family == "cpu" else f"gpu kernels in sub-groups of {self.lanes}"
+            own = "amx-twin" if self.amx and self.isa != "amx" else self.isa
+            kernels = own if self.family == "cpu" else f"gpu kernels in sub-groups of {self.lanes}"
             return f"{self.name} ({self.compute_units} threads, {kernels})"
         return f"{self.name} ({self.architecture}, {'XMX' if self.xmx else 'no XMX'})"

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+import numpy as np
+
 from sycl_backend.commands import Event
 
 WAITING = "waiting inside a launch"
@@ -12,6 +14,8 @@ class Profile:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.launches = 0
+        # For each tape that was played, and each of its tickets: those that it waits for, by count, and its cycles.
+        self.tickets: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add_event(self, event: Event, shares: Iterable[tuple[str, float]]) -> None:
         """Divide a launch's time among operations. What they leave, workers spent waiting for each other."""

@@ -9,9 +9,11 @@ TASKS_IN_GROUP = 64
 
 
 def _prelude(facts: DeviceFacts) -> str:
-    text = constants(LANES=facts.lanes, AVX2=facts.isa == "avx2", AVX512_VNNI=facts.isa == "avx512-vnni")
+    text = constants(LANES=facts.lanes, X86=facts.isa != "plain", VNNI=facts.isa not in ("plain", "avx2"))
+    text += constants(AVX2=facts.isa == "avx2", AMX=facts.isa == "amx")
     text += constants(GPU_FAMILY=facts.family == "gpu", ON_GPU=facts.kind == "gpu") + read_cl(__file__, "prelude")
-    return text + read_cl(__file__, "vectors" if facts.family == "cpu" else "subgroups")
+    text += read_cl(__file__, "vectors" if facts.family == "cpu" else "subgroups")
+    return text + (read_cl(__file__, "amx") if facts.amx else "")
 
 
 def build_options(facts: DeviceFacts, kernel: Kernel, can_divide_exactly: bool = True) -> str:

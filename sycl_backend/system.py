@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 from collections.abc import Iterator
@@ -16,9 +17,10 @@ GPU_DRIVER_ADVICE = (
     "Fedora and Arch) and add your user to the render group"
 )
 HUGE_PAGE = 2 << 20
-# Where it is mounted, the files of its limit and its use, and what starts the keys of its page cache.
-_CGROUP_V1 = "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
-_CGROUP_V2 = "sys/fs/cgroup", "memory.max", "memory.current", ""
+# The files of a control group's limit and its use, and what starts the keys of its page cache.
+_MEMORY_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+_MEMORY_V2 = "memory.max", "memory.current", ""
+_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
 
 _LIBRARIES = {
     "cpu_runtime": "libintelocl.so",
@@ -92,26 +94,54 @@ def cpu_flags() -> frozenset[str]:
     return frozenset(_proc_field("cpuinfo", "flags"))
 
 
-def _container_room(root: Path) -> Iterator[int]:
-    """What is left under the limit of this process's control group, and of each one above it."""
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
+def _control_groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folder of this process's control group and of each one above it, and whether it is of version 1."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit, used, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
-        # Inside a container the mount is the group itself, and the longer paths do not exist.
-        for ancestor in (own := Path(group.lstrip("/")), *own.parents):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # no such group, or no limit
-                folder = root / mount / ancestor
-                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                droppable = sum(int(counts[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
-                yield max(0, int((folder / limit).read_text()) - int((folder / used).read_text()) + droppable)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controllers and controller)
+            # Inside a container the mount is the group itself, and the longer paths do not exist.
+            for ancestor in (own := Path(group.lstrip("/")), *own.parents):
+                yield mount / ancestor, bool(controllers)
+
+
+def _container_room(root: Path) -> Iterator[int]:
+    """What each control group's limit leaves."""
+    for folder, is_old in _control_groups(root, "memory"):
+        limit, used, prefix = _MEMORY_V1 if is_old else _MEMORY_V2
+        with contextlib.suppress(OSError, ValueError, KeyError):  # no such group, or no limit
+            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            droppable = sum(int(counts[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
+            yield max(0, int((folder / limit).read_text()) - int((folder / used).read_text()) + droppable)
+
+
+def _container_cores(root: Path) -> Iterator[int]:
+    """The cores that each control group's quota can keep busy."""
+    for folder, is_old in _control_groups(root, "cpu"):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_old else ("cpu.max",)
+        with contextlib.suppress(OSError, ValueError):  # no such group, or no limit
+            quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores within this process's affinity and its container's quota. Two threads of a core share its units."""
+    lists = (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in os.sched_getaffinity(0))
+    cores = {siblings.read_text() if siblings.exists() else siblings for siblings in lists}
+    return min([len(cores), *_container_cores(root)])
+
+
+def permit_tiles() -> bool:
+    """Ask for AMX's registers, without which its first instruction kills the process."""
+    return ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA) == 0
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be allocated without swapping or passing a container's limit."""
     available = int(_proc_field("meminfo", "MemAvailable")[0]) << 10
-    return min([available, *_container_room(root)]) if (root / "proc/self/cgroup").exists() else available
+    return min([available, *_container_room(root)])
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:

@@ -63,6 +63,7 @@ class Tape:
         event = self._device.commands.submit(self._calls)
         if profile := self._device.profile:
             event.wait()
+            profile.tickets.append((self._tables[1][:, 3], self._cycles[:-1].copy()))
             shares = np.add.reduceat(self._cycles[:-1], self._first_tickets) / (self._cycles[-1] * self._workers)
             profile.add_event(event, zip((launch.kernel.name for launch in self._launches), shares, strict=True))
         return event

@@ -55,9 +55,9 @@ INLINE void transpose_words(global const uchar *first, const int stride, vuint *
 }
 
 // Byte shuffles, as lookups in a table of 16 bytes. Their plain twin is `look_up` in dequant/codes.cl.
-#if AVX2 || AVX512_VNNI
+#if X86
 char16 look_up16(char16 table, char16 indices) __asm("llvm.x86.ssse3.pshuf.b.128");
-#if AVX2
+#if LANES == 8
 vchar vpshufb(vchar, vchar) __asm("llvm.x86.avx2.pshuf.b");
 #define REPEATED(table) (vuint)(table, table)
 #else
@@ -70,9 +70,14 @@ INLINE vuint look_up_lanes(uint4 table, vuint indices) {
 #endif
 
 // dot_shorts adds two products of signed shorts to each lane. dot_bytes adds four of unsigned by signed bytes.
-#if AVX512_VNNI
+#if VNNI
+#if LANES == 16
 vint vpdpwssd(vint, vshort, vshort) __asm("llvm.x86.avx512.vpdpwssd.512");
 vint vpdpbusd(vint, vchar, vchar) __asm("llvm.x86.avx512.vpdpbusd.512");
+#else  // AVX-VNNI goes by the same names
+vint vpdpwssd(vint, vshort, vshort) __asm("llvm.x86.avx512.vpdpwssd.256");
+vint vpdpbusd(vint, vchar, vchar) __asm("llvm.x86.avx512.vpdpbusd.256");
+#endif
 INLINE vint dot_shorts(vint sum, vint a, vint b) { return vpdpwssd(sum, AS(vshort, a), AS(vshort, b)); }
 INLINE vint dot_bytes(vint sum, vint u, vint s) { return vpdpbusd(sum, AS(vchar, u), AS(vchar, s)); }
 #elif AVX2

@@ -99,7 +99,7 @@ class PlacementOptions(TypedDict, total=False):
         "SYCL0, SYCL1, ..., cpu or gpu, or several with -sm (default: the best)")]
     threads: Annotated[int | None, Option(
         None, "the number of threads", Range(int, -1), "-t --threads",
-        "threads of the CPU device's kernels (default: all)")]
+        "threads of the CPU device's kernels (default: its cores)")]
     n_gpu_layers: Annotated[int | None, Option(
         None, "the number of layers", Range(int, -2), "-ngl --gpu-layers --n-gpu-layers",
         "the last N layers run on the device, and the others on the CPU (default: all)")]

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from bench.speed import flags, output, peer, plot
+from bench.speed import flags, output, peer, peer_check, plot
 from bench.speed.runner import measure_all
 from syclama.cli.console import guarded, say
 from syclama.options import default
@@ -28,6 +28,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         plot.check(arguments.plot)
     if arguments.peer:
+        peer_check.check()
         llama = peer.library(arguments.verbose)
         say(f"peer: llama-cpp-python {llama.__version__}, {llama.llama_print_system_info().decode().strip(' |')}")
     if "off" in arguments.flash_attn:

@@ -15,10 +15,8 @@ from sycl_backend import Error
 
 @cache
 def library(verbose: bool) -> Any:
-    try:
-        import llama_cpp
-    except ImportError:
-        raise Error('--peer llama.cpp needs llama-cpp-python: pip install ".[peers]" in the clone') from None
+    import llama_cpp
+
     if not verbose:
         llama_cpp.quiet = llama_cpp.llama_log_callback(lambda *_: None)  # kept, so that it outlives this call
         llama_cpp.llama_log_set(llama_cpp.quiet, None)

@@ -23,9 +23,11 @@ def _max_tiles(layout: HeadLayout, lanes: int) -> int:
 
 
 @cache
-def _cpu_kernel(layout: HeadLayout, lanes: int) -> Kernel:
-    tile = constants(VECS=_VECTORS, COLUMNS=lanes // 2, MAX_TILES=_max_tiles(layout, lanes))
-    return Kernel("attention_tiled", tile, call_code(layout), read_cl(__file__, "tiled_cpu"))
+def _cpu_kernel(layout: HeadLayout, lanes: int, on_tiles: bool) -> Kernel:
+    columns = 16 if on_tiles else lanes // 2
+    tile = constants(VECS=_VECTORS, COLUMNS=columns, MAX_TILES=_max_tiles(layout, lanes), ON_TILES=on_tiles)
+    products = read_cl(__file__, "tiled_amx") if on_tiles else ""
+    return Kernel("attention_tiled", tile, call_code(layout), products, read_cl(__file__, "tiled_cpu"))
 
 
 def cpu_operands(layout: HeadLayout) -> str:
@@ -45,7 +47,9 @@ def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) ->
     # Each sequence starts a block of its own.
     n_blocks = ceil_div(rows, block_rows) + spec.n_sequences - 1
     launch: dict[str, Argument] = {"block_rows": block_rows, "n_blocks": n_blocks}
-    return Variant(_cpu_kernel(layout, facts.lanes), n_blocks * n_kv_heads, cpu_operands(layout), (launch,))
+    on_tiles = facts.amx and layout.type_k.quantized and layout.type_v.quantized and layout.padded_k % 64 == 0
+    about = cpu_operands(layout) + " on AMX" * on_tiles
+    return Variant(_cpu_kernel(layout, facts.lanes, on_tiles), n_blocks * n_kv_heads, about, (launch,))
 
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:

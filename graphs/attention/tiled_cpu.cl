@@ -7,7 +7,7 @@
 // - Each row of Q and K is scaled to a length of 32767, so no dot product can pass 2^31.
 // - Each row of V is scaled to a peak of V_PEAK, and the logarithm of that scale joins the key's score, so that one
 //   large row costs the others no precision. Weights are scaled to P_PEAK; KEYS * P_PEAK * V_PEAK is below 2^31.
-// Either rounds about as finely as FP16, and far more finely than the cache did.
+// Either rounds about as finely as FP16, and far more finely than the cache did. ON_TILES, tiled_amx.cl multiplies them.
 #define KEYS 64
 #define TILE_ROWS (VECS * LANES)
 #define SHORT_K (k_CODE_BITS > 0)
@@ -32,6 +32,9 @@ typedef struct {
 
 typedef struct {
     int k[KEYS][K_WORDS] ALIGNED, v[P_WORDS][V_PITCH] ALIGNED;
+#if ON_TILES
+    int v_by_channel[PADDED_V][P_WORDS] ALIGNED;
+#endif
     float k_scale[KEYS], v_log_scale[KEYS], v_inverse_scale[KEYS];
 } Opened;
 
@@ -47,6 +50,9 @@ INLINE float to_words(const float16 *row, int *words) {
         int16 high = as_int16(fma(row[i + 1], (float16)inverse, (float16)ROUNDER));
         vstore16((low & 0xffff) | high << 16, i / 2, words);
     }
+#if ON_TILES
+    UNROLL for (int i = 0; i < K_WORDS / 16; i += 2) split_bytes((vint *)words + i, (vint *)words + i + 1);
+#endif
     return length * (1.0f / 32767);
 #else
     UNROLL for (int i = 0; i < PADDED_K / 16; i++) vstore16(as_int16(row[i]), i, words);
@@ -84,6 +90,12 @@ OUTLINE void open_keys(Pool pool, global const int *pages, int head, int start, 
 #if SHORT_V
     ROLLED for (int j = 0; j < KEYS; j += LANES) store_lanes(-log2(load_lanes(opened->v_inverse_scale + j)), opened->v_log_scale + j);
 #endif
+#if ON_TILES
+    ROLLED for (int d = 0; d < PADDED_V; d += 16) {
+        UNROLL for (int j = 0; j < 16; j++) split_bytes((vint *)(opened->v[j] + d), (vint *)(opened->v[j + 16] + d));
+        ROLLED for (int c = d; c < d + 16; c++) UNROLL for (int j = 0; j < P_WORDS; j++) opened->v_by_channel[c][j] = opened->v[j][c];
+    }
+#endif
 }
 
 // sums[c][r] = the sum over n of rows[n][r] times columns[c * column_step + n * step].
@@ -105,7 +117,11 @@ INLINE void multiply(const bool shorts, const int count, const vint rows[][VECS]
 OUTLINE void score(const Tile *tile, const Opened *opened, vfloat scores[][VECS]) {
     ROLLED for (int j = 0; j < KEYS; j += COLUMNS) {
         vfloat sums[COLUMNS][VECS];
+#if ON_TILES
+        multiply_planes(K_WORDS, tile->q, opened->k[j], sums);
+#else
         multiply(SHORT_K, K_WORDS, tile->q, opened->k[j], K_WORDS, 1, sums);
+#endif
         EACH_SUM scores[j + c][r] = (SHORT_K ? sums[c][r] * opened->k_scale[j + c] : sums[c][r]) * tile->q_scale[r];
     }
 }
@@ -153,6 +169,9 @@ OUTLINE void weigh(Tile *tile, const Opened *opened, vfloat scores[][VECS], vint
         total[r] += weight, weights[j][r] = AS(vint, weight);
 #endif
     }
+#if ON_TILES
+    ROLLED for (int j = 0; j < 16; j++) EACH_VECTOR split_bytes(&weights[j][r], &weights[j + 16][r]);
+#endif
     EACH_VECTOR {
         vfloat top = LARGER(tile->top[r], peak[r]);
         fade[r] = exp2_lanes(tile->top[r] - top), gain[r] = exp2_lanes(peak[r] - top);
@@ -165,7 +184,11 @@ OUTLINE void weigh(Tile *tile, const Opened *opened, vfloat scores[][VECS], vint
 OUTLINE void gather_values(Tile *tile, const Opened *opened, const vint weights[][VECS], const vfloat *fade, const vfloat *gain) {
     ROLLED for (int d = 0; d < PADDED_V; d += COLUMNS) {
         vfloat sums[COLUMNS][VECS];
+#if ON_TILES
+        multiply_planes(P_WORDS, weights, opened->v_by_channel[d], sums);
+#else
         multiply(SHORT_V, P_WORDS, weights, opened->v[0] + d, 1, V_PITCH, sums);
+#endif
         EACH_SUM tile->out[d + c][r] = fma(sums[c][r], gain[r], tile->out[d + c][r] * fade[r]);
     }
 }
@@ -186,7 +209,7 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
         int real = first_row + min(row, n_rows - 1), query = real / group, head = kv_head * group + real % group, lane = row % TILE_ROWS;
         Tile *tile = tiles + row / TILE_ROWS;
         float16 q[PADDED_K / 16];
-        int words[K_WORDS];
+        int words[K_WORDS] ALIGNED;
         ROLLED for (int i = 0; i < PADDED_K / 16; i++) q[i] = vload16(i, queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K);
         ((float *)tile->q_scale)[lane] = to_words(q, words) * score_scale * LOG2_E;
         _Pragma("unroll 8") for (int n = 0; n < K_WORDS; n++) ((int *)tile->q[n])[lane] = words[n];
@@ -207,6 +230,9 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     Opened opened;
     vfloat scores[KEYS][VECS], fade[VECS], gain[VECS];
     vint weights[P_WORDS][VECS];
+#if ON_TILES
+    claim_tiles();
+#endif
     ROLLED for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
         open_keys(THE_POOL, pages + segment.pages_at, kv_head, start, keys, &opened);
         ROLLED for (Tile *tile = tiles; tile < tiles + n_tiles; tile++) {
@@ -217,6 +243,9 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
             gather_values(tile, &opened, weights, fade, gain);
         }
     }
+#if ON_TILES
+    release_tiles();
+#endif
 
     ROLLED for (int t = 0; t < n_tiles; t++) {
         Tile *tile = tiles + t;

@@ -87,13 +87,6 @@ INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w
 #endif
 }
 
-INLINE void put(Target target, int token, int group, vfloat total) {
-    global float *out = result_of(target, token) + group * LANES;
-    global const float *factors = target.affine + group * LANES;
-    if (target.affine_stride) total = fma(total, load_lanes(factors), load_lanes(factors + target.affine_stride));
-    store_lanes(target.accumulate ? total + load_lanes(out) : total, out);
-}
-
 // A run's share of prefetches goes with each turn of a rolled loop. A whole K-quant block's at once overfill the queue
 // of cache misses, and halve the speed.
 INLINE void multiply_one_token(block_t block, int n_runs, global const Run *x, int x_step, Target target) {

@@ -10,6 +10,7 @@ from sycl_backend import DeviceFacts, Kernel, ceil_div, constants, read_cl, xmx_
 
 GROUPS = 2  # of rows in a register tile, each as many as there are lanes
 DECODE_CHUNK = 256  # the columns of quantized weights that a sub-group takes at a time
+AMX_TILE = 32  # tokens
 _PLAIN_TOKENS, _SHARES = 4, 8
 
 
@@ -39,7 +40,7 @@ MOST_TOKENS = max(shape.tokens for shapes in _DENSE_SHAPES.values() for shape in
 class Method(NamedTuple):
     """A kind of kernel, and the input that it takes."""
 
-    kernel: str  # cpu, xmx, dot, decode or plain
+    kernel: str  # cpu, amx, xmx, dot, decode or plain
     operand: Operand
     tile: int  # tokens whose inputs lie side by side
     routed: bool  # it multiplies by experts
@@ -66,6 +67,8 @@ def gpu_kernels(facts: DeviceFacts, format: Format, routed: bool = False) -> lis
 def choose_method(facts: DeviceFacts, format: Format, n_tokens: int, routed: bool, candidate: str | None) -> Method:
     """For experts, `n_tokens` is the tile that their choices were grouped in. Only prompts have a `candidate`."""
     operand = Operand.BYTES if format.quantized else Operand.FLOATS
+    if facts.amx and format.quantized and n_tokens >= AMX_TILE:
+        return Method("amx", Operand.BFLOATS, AMX_TILE, routed)
     if facts.family == "cpu":
         # AVX2's byte product saturates on 8-bit weights, and its short product is as fast as any way around that.
         operand = Operand.SHORTS if facts.isa == "avx2" and format.signed else operand
@@ -97,6 +100,8 @@ def _kernel(format: Format, method: Method, lanes: int, block_2d: bool) -> Kerne
     shared += read_cl(__file__, "product")
     if method.kernel == "cpu":
         return Kernel("matmul", shared, format.lane_code(vectors=True), read_cl(__file__, "cpu"))
+    if method.kernel == "amx":
+        return Kernel("matmul_amx", shared, format.lane_code(vectors=True), read_cl(__file__, "amx"))
     if method.kernel == "plain":
         return Kernel("matmul_plain", shared, format.lane_code(), read_cl(__file__, "portable"))
     name, body = f"matmul_{method.kernel}", read_cl(__file__, f"gpu_{method.kernel}")
@@ -114,7 +119,7 @@ def _kernel(format: Format, method: Method, lanes: int, block_2d: bool) -> Kerne
 def count_tasks(method: Method, n_rows: int, n_tokens: int, n_spans: int, lanes: int) -> int:
     if shape := method.shape:
         return ceil_div(n_rows, shape.down * shape.groups * lanes) * ceil_div(n_tokens, shape.abreast * shape.tokens)
-    if method.kernel == "cpu":
+    if method.kernel in ("cpu", "amx"):
         return n_rows // (GROUPS * lanes) * n_spans
     if method.kernel == "plain":
         return n_rows * ceil_div(n_tokens, _plain_tokens(method))

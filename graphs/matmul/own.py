@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate as running_sums
 
 from dequant import Format
-from graphs.matmul.methods import MOST_TOKENS, Method, choose_method, count_tasks, gpu_kernels, kernel_for
+from graphs.matmul.methods import AMX_TILE, MOST_TOKENS, Method, choose_method, count_tasks, gpu_kernels, kernel_for
 from graphs.matmul.product import Piece, Product
 from graphs.routing import CPU_TILE
 from graphs.rows import real_count
@@ -23,11 +23,11 @@ def candidates(facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
 def _operand_places(facts: DeviceFacts, product: Product, forms: Collection[_Form]) -> dict[_Form, Pointer]:
     """The scratch has room for whatever forms the pieces could take, so that the largest batch's memory serves all."""
     matrix, routes = product.matrix, product.routes
-    step = CPU_TILE if facts.family == "cpu" else MOST_TOKENS
+    step = AMX_TILE if facts.amx else CPU_TILE if facts.family == "cpu" else MOST_TOKENS
     rows = routes.most_places if routes else round_up(product.x.x.count, step)
     untried = replace(facts, rejected=frozenset(), only=None)
     possible = {
-        choose_method(untried, slab.format, 2, bool(routes), candidate)[:2]
+        choose_method(untried, slab.format, CPU_TILE if routes else AMX_TILE, bool(routes), candidate)[:2]
         for slab in matrix.slabs
         for candidate in candidates(facts, slab.format, bool(routes))
     } | ({("plain", Operand.FLOATS)} if facts.family == "gpu" else set())
@@ -52,9 +52,8 @@ def _prepare_input(recording: Recording, product: Product, method: Method, place
     pending, routes = product.x, product.routes
     if method.kernel != "decode":
         to_operand(recording, pending, method.operand, method.tile, place, method.kernel in ("xmx", "dot"), routes)
-        return {"operand": place} | (
-            {"tile": method.tile} | real_count(pending.x.count) if method.kernel == "cpu" else {}
-        )
+        counted = real_count(pending.x.count) if recording.facts.family == "cpu" else {}
+        return {"operand": place} | counted | ({"tile": method.tile} if method.kernel == "cpu" else {})
     if _may_overwrite_input(product):
         copy = replace(pending.x, place=place, stride=product.matrix.padded_columns)
         evaluate(recording, pending, copy)

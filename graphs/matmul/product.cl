@@ -29,3 +29,12 @@ INLINE void put_sum(Target target, int token, int row, float sum) {
     if (target.affine_stride) sum = fma(sum, target.affine[row], target.affine[target.affine_stride + row]);
     *result = target.accumulate ? *result + sum : sum;
 }
+
+#if !GPU_FAMILY
+INLINE void put(Target target, int token, int group, vfloat total) {
+    global float *out = result_of(target, token) + group * LANES;
+    global const float *factors = target.affine + group * LANES;
+    if (target.affine_stride) total = fma(total, load_lanes(factors), load_lanes(factors + target.affine_stride));
+    store_lanes(target.accumulate ? total + load_lanes(out) : total, out);
+}
+#endif

@@ -52,7 +52,7 @@ class Journal:
     @cached_property
     def _prefix(self) -> str:
         facts = self._facts
-        kernels = facts.family, facts.isa, facts.lanes, facts.xmx, facts.block_2d, facts.compute_units
+        kernels = facts.family, facts.isa, facts.lanes, facts.xmx, facts.amx, facts.block_2d, facts.compute_units
         return digest(target_of(facts), str(kernels), _code_version())[:16]
 
     def _file(self, key: Key) -> str:
