@@ -44,9 +44,11 @@ def _speed_ups(contender: Ours, profile: Profile, n_cores: int) -> tuple[float, 
     n_tapes, work, times = len(profile.tickets) // _RUNS, 0.0, np.zeros(2)
     for index in range(n_tapes):
         plays = profile.tickets[index::n_tapes]
-        costs = np.median([cycles for _, cycles in plays], axis=0)
-        work += costs.sum()
-        times += [finishing_time(plays[0][0].tolist(), costs, np.resize(mix, n_cores).tolist()) for mix in (1, (1, 0.5))]
+        costs = np.median([cycles for _, cycles in plays], axis=0).tolist()
+        work += sum(costs)
+        times += [
+            finishing_time(plays[0][0].tolist(), costs, np.resize(mix, n_cores).tolist()) for mix in (1, (1, 0.5))
+        ]
     return work / times[0], work / times[1]
 
 

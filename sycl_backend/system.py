@@ -127,7 +127,7 @@ def _container_cores(root: Path) -> Iterator[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores within this process's affinity and its container's quota. Two threads of a core share its units."""
+    """Physical cores within this process's affinity and its container's quota. A core's threads share its units."""
     lists = (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in os.sched_getaffinity(0))
     cores = {siblings.read_text() if siblings.exists() else siblings for siblings in lists}
     return min([len(cores), *_container_cores(root)])
