@@ -19,7 +19,7 @@ class Format:
     block_bytes: int
     head_at: int = 0
     code_bits: int = 0  # 0 for floating point
-    signed: bool = False  # codes are signed bytes, and there is no bias
+    signed: bool = False  # codes are signed bytes that would fit in `code_bits`, and there is no bias
     scale_run: int = 32
     middle: float = 0  # the code that stands for zero, where the bias follows from the scale
     centred: bool = False  # a cache type of our own: see centred.cl
@@ -69,7 +69,8 @@ class Format:
         definition = getattr(gguf.quants, self.name.upper())
         definition.init_grid()
         words = definition.grid.astype("int8").reshape(-1).view("uint32").tolist()
-        return f"constant uint GRID[] = {{{', '.join(f'{word}u' for word in words)}}};\n" + read_cl(__file__, "grids")
+        table = f"constant uint GRID[] = {{{', '.join(f'{word}u' for word in words)}}};\n"
+        return constants(POINT_WORDS=definition.grid.shape[-1] // 4) + table + read_cl(__file__, "grids")
 
     @cache  # noqa: B019 - formats live as long as the process
     def row_code(self, prefix: str = "") -> str:

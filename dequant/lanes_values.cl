@@ -24,6 +24,10 @@ INLINE float16 read16(block_t row, uint index) {
 }
 #endif
 
+#if VECTORS && CODE_BITS && !POINT_WORDS
+INLINE void run_codes(block_t block, int run, code_t *words) { UNROLL for (int j = 0; j < 8; j++) words[j] = codes(block, run, j); }
+#endif
+
 #if VECTORS && GATHERED
 // One block from each of LANES rows that lie `stride` bytes apart. The compiler drops the words that nobody reads.
 INLINE void gather(global const uchar *block, const int stride, Gathered *gathered) {

@@ -3,6 +3,7 @@
 typedef JOIN(float, LANES) vfloat;
 typedef JOIN(int, LANES) vint;
 typedef JOIN(uint, LANES) vuint;
+typedef long vlong __attribute__((ext_vector_type(LANES / 2)));
 typedef short vshort __attribute__((ext_vector_type(2 * LANES)));
 typedef char vchar __attribute__((ext_vector_type(4 * LANES)));
 
@@ -35,6 +36,8 @@ typedef char vchar __attribute__((ext_vector_type(4 * LANES)));
 #endif
 #define LOW_WORDS(at) at, LANES + at, at + 1, LANES + at + 1
 #define HIGH_WORDS(at) LOW_WORDS(at + 2)
+#define EVEN_WORDS(at) at, at + 2, LANES + at, LANES + at + 2
+#define ODD_WORDS(at) EVEN_WORDS(at + 1)
 #define SHORT_PAIR(at) at, 2 * LANES + at
 #define LOW_SHORTS(at) SHORT_PAIR(at), SHORT_PAIR(at + 1), SHORT_PAIR(at + 2), SHORT_PAIR(at + 3)
 #define HIGH_SHORTS(at) LOW_SHORTS(at + 4)

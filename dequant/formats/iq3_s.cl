@@ -1,7 +1,8 @@
 // A half, the low bytes of 64 indices, their upper bits, 256 signs, then eight 4-bit scales.
-INLINE field_t four_codes(block_t block, int run, int word) {
-    field_t index = bits_at(block, 2 * run, 8 * word, 8) | bits_at(block, 16, 8 * run + word, 1) << 8;
-    return with_signs(grid_word(index), bits_at(block, 18 + run, 8 * (word >> 1), 8), word);
+INLINE field_t point_index(block_t block, int run, int point) {
+    return bits_at(block, 2 * run, 8 * point, 8) | bits_at(block, 16, 8 * run + point, 1) << 8;
 }
-INLINE code_t codes(block_t block, int run, int word) { return BY_WORDS(four_codes); }
+INLINE field_t to_codes(field_t four, block_t block, int run, int word) {
+    return with_signs(four, bits_at(block, 18 + run, 8 * (word >> 1), 8), word);
+}
 INLINE real_t scale(block_t block, int run, int part) { return odd_times(bits_at(block, 26, 4 * run, 4), head_half(block)); }

@@ -4,8 +4,10 @@
 #define TOKEN_BLOCK 512
 
 INLINE void open_run(block_t block, int run, vint *words) {
+    code_t fours[8];
+    run_codes(block, run, fours);
     UNROLL for (int j = 0; j < 8; j++) {
-        const vint four = AS(vint, codes(block, run, j));
+        const vint four = AS(vint, fours[j]);
         const int part = 4 * j / SCALE_RUN;
         vuint values[4];
         UNROLL for (int i = 0; i < 4; i++) {

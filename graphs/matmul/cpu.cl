@@ -5,7 +5,8 @@
 #define PARTS (32 / SCALE_RUN)
 #define RUNS_IN_BLOCK (CODE_BITS ? BLOCK / 32 : 1)
 #define BLOCKS_IN_RUN (CODE_BITS ? 1 : 32)
-// A byte product takes unsigned weights, so signed codes get 128 added and a bias that takes it off again.
+// A byte product takes unsigned weights, so signed codes get LIFT added and a bias that takes it off again.
+#define LIFT (1 << CODE_BITS >> 1)
 #define BIASED (OPERAND == BYTES)
 #define SLAB_BYTES 20480
 #define TOKEN_BLOCK 512
@@ -22,19 +23,21 @@ INLINE void open_run(block_t block, int run, Opened *opened) {
 #if OPERAND == FLOATS
     UNROLL for (int j = 0; j < WORDS; j++) opened->words[j] = value(next_block(block, j));
 #else
+    code_t words[8];
+    run_codes(block, run, words);
     UNROLL for (int j = 0; j < 8; j++) {
-        code_t four = codes(block, run, j);
+        const code_t four = words[j];
 #if OPERAND == SHORTS
         opened->words[2 * j] = AS(vint, AS(vshort, four) << (short)8 >> (short)8);
         opened->words[2 * j + 1] = AS(vint, AS(vshort, four) >> (short)8);
 #else
-        opened->words[j] = AS(vint, SIGNED_CODES ? four ^ 0x80808080u : four);
+        opened->words[j] = AS(vint, AS(vchar, four) + (char)(SIGNED_CODES ? LIFT : 0));
 #endif
     }
     UNROLL for (int part = 0; part < PARTS; part++) {
         opened->scale[part] = scale(block, run, part);
 #if SIGNED_CODES
-        opened->bias[part] = -128 * opened->scale[part];
+        opened->bias[part] = -LIFT * opened->scale[part];
 #else
         opened->bias[part] = bias(block, run, part);
 #endif
