@@ -69,9 +69,12 @@ INLINE code_t paired_nibbles(block_t block, int first, int run, int word) {
 
 // Their scale (`which` 0) or minimum (1): a half in word 0 times six bits. Those of runs 0 to 3 are the low bits of
 // word 1 or 2; those of the rest are a nibble of word 3 under the two bits that this leaves.
-INLINE real_t six_bit_factor(block_t block, int run, int which) {
+INLINE field_t six_bits(block_t block, int run, int which) {
     field_t own = field(block, 1 + which);
     field_t four = run < 4 ? own & 0x3f3f3f3fu : (field(block, 3) >> 4 * which & 0x0f0f0f0fu) | (own >> 2 & 0x30303030u);
-    return to_real(four >> 8 * (run & 3) & 255u) * low_half(field(block, 0) >> 16 * which);
+    return four >> 8 * (run & 3) & 255u;
+}
+INLINE real_t six_bit_factor(block_t block, int run, int which) {
+    return to_real(six_bits(block, run, which)) * low_half(field(block, 0) >> 16 * which);
 }
 #endif

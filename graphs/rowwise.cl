@@ -1,14 +1,16 @@
 // Applies `function` to a row and writes it as a matmul's operand. A task is one of `n_parts` of a token.
 // `other` is the norm's weight, or the row that a gate multiplies.
-INLINE void put_run(global Run *run, const float16 *x) {
+#define RUNS_A_SCALE (OPERAND == BLOCK_CODES ? 8 : 1)
+
+INLINE void put_run(global Run *run, const float16 *x, float peak) {
 #if OPERAND == FLOATS
     UNROLL for (int i = 0; i < 2; i++) vstore16(x[i], i, run->words);
 #elif OPERAND == BFLOATS
     UNROLL for (int i = 0; i < 2; i++) vstore16(convert_ushort16(to_bfloats(x[i])).s021346578a9bcedf, i, (global ushort *)run->words);
 #else
-    const float top_code = OPERAND == SHORTS ? 32767 : 127;
-    float peak = largest16(LARGER(fabs(x[0]), fabs(x[1]))), step = peak * (1 / top_code);
-    float inverse = peak > 1e-30f ? top_code / peak : 0, sums[2];
+    const float top_code = OPERAND == SHORTS ? 32767 : OPERAND == BLOCK_CODES ? 119 : 127;
+    const float step = peak * (1 / top_code), inverse = peak > 1e-30f ? top_code / peak : 0;
+    float16 codes[2];
     UNROLL for (int i = 0; i < 2; i++) {
         float16 rounded = fma(x[i], (float16)inverse, (float16)ROUNDER);
 #if OPERAND == SHORTS
@@ -16,9 +18,22 @@ INLINE void put_run(global Run *run, const float16 *x) {
 #else
         vstore16(convert_char16(as_int16(rounded)), i, (global char *)run->words);
 #endif
-        run->part_sums[i] = sums[i] = sum16(rounded - ROUNDER) * step;
+        codes[i] = rounded - ROUNDER;
     }
-    run->scale = step, run->sum = sums[0] + sums[1];
+#if OPERAND == BLOCK_CODES
+    const float16 both = codes[0] + codes[1];
+    const float sum = sum16(both);
+    run->start = -8 * sum;
+    if (PAIRED) run->paired_start = -sum16(COUNT16 < 12 ? (codes[1] + 128) * codes[0] : 8 * both);
+#else
+    const float first = sum16(codes[0]), second = sum16(codes[1]), sum = first + second;
+#if GPU_FAMILY
+    run->part_sums[0] = first * step, run->part_sums[1] = second * step;
+#else
+    run->code_sums[0] = first, run->code_sums[1] = second;
+#endif
+#endif
+    run->scale = step, run->sum = sum * step;
 #endif
 }
 
@@ -27,7 +42,8 @@ TASK void rowwise(int task, global const float *x, int x_stride, int width, int 
     const int part = task % n_parts;
     task /= n_parts;
     x += (size_t)(task / repeats) * x_stride, other += (size_t)(task / repeats) * other_stride;
-    const int runs = (width + 31) / 32, token = PLACE_OF(task), first = runs * part / n_parts, end = runs * (part + 1) / n_parts;
+    const int runs = (width + 31) / 32, token = PLACE_OF(task), n_scales = runs / RUNS_A_SCALE;
+    const int first = n_scales * part / n_parts * RUNS_A_SCALE, end = n_scales * (part + 1) / n_parts * RUNS_A_SCALE;
     global Run *run = (global Run *)out + ((size_t)(token / tile) * runs + first) * tile + token % tile;
     float factor = 1;
     if (function == RMS_NORM) {
@@ -38,14 +54,15 @@ TASK void rowwise(int task, global const float *x, int x_stride, int width, int 
         }
         factor = 1 / sqrt(sum16(squares) / width + epsilon);
     }
-    ROLLED for (int at = 32 * first; at < 32 * end; at += 32, run += tile) {
-        float16 values[2];
-        UNROLL for (int i = 0; i < 2; i++) {
+    ROLLED for (int at = 32 * first; at < 32 * end; at += 32 * RUNS_A_SCALE) {
+        float16 values[2 * RUNS_A_SCALE], peaks = 0;
+        _Pragma("unroll 2") for (int i = 0; i < 2 * RUNS_A_SCALE; i++) {
             float16 value = load_within(x, at + 16 * i, width);
             if (function == RMS_NORM) value *= factor * load_within(other, at + 16 * i, width);
             else if (function != IDENTITY) value = gated(function, value, load_within(other, at + 16 * i, width));
-            values[i] = value;
+            values[i] = value, peaks = LARGER(peaks, fabs(value));
         }
-        put_run(run, values);
+        const float peak = largest16(peaks);
+        ROLLED for (int i = 0; i < RUNS_A_SCALE; i++, run += tile) put_run(run, values + 2 * i, peak);
     }
 }

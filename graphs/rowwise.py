@@ -28,9 +28,10 @@ class Operand(IntEnum):
     BYTES = 2
     HALVES = 3
     BFLOATS = 4
+    BLOCK_CODES = 5
 
     def row_bytes(self, width: int) -> int:
-        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64, 64)[self] + 4 * (self == Operand.HALVES)
+        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64, 64, 48)[self] + 4 * (self == Operand.HALVES)
 
     def code(self) -> str:
         return constants({form.name: form for form in Operand}, OPERAND=self) + read_cl(__file__, "operand")

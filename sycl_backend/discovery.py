@@ -53,11 +53,12 @@ def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
     if facts.kind == "cpu":
         own = replace(facts, family="cpu", xmx=False, amx=False, block_2d=False, only=None)
         for isa in host_instruction_sets():
-            variants[isa] = replace(own, isa=isa, lanes=16 if isa in ("avx512-vnni", "amx") else 8, amx=isa == "amx")
+            lanes, paired = 16 if isa in ("avx512-vnni", "amx") else 8, isa == "avx512-vnni" and system.is_amd()
+            variants[isa] = replace(own, isa=isa, lanes=lanes, amx=isa == "amx", paired=paired)
             if isa not in _UNPROVEN:
                 variants["cpu"] = variants[isa]
-        variants["amx-twin"] = replace(variants.get("avx512-vnni", variants["plain"]), lanes=16, amx=True)
-        gpu = replace(facts, amx=False, family="gpu", isa="plain", lanes=16, xmx=True, block_2d=True)
+        variants["amx-twin"] = replace(variants.get("avx512-vnni", variants["plain"]), lanes=16, amx=True, paired=False)
+        gpu = replace(facts, amx=False, paired=False, family="gpu", isa="plain", lanes=16, xmx=True, block_2d=True)
         variants |= {"gpu-16": gpu, "gpu-8": replace(gpu, lanes=8, block_2d=False)}
     no_xmx = replace(variants.get("gpu-8", gpu), xmx=False)
     return variants | {"gpu": gpu, "gpu-no-xmx": no_xmx, "gpu-plain": replace(gpu, only="")}

@@ -22,6 +22,7 @@ class DeviceFacts:
     discrete: bool = False
     xmx: bool = False  # on a CPU, the XMX kernels run with its plain twin
     amx: bool = False  # prompts take the AMX kernels: with its plain twin, unless `isa` is amx
+    paired: bool = False  # adders outnumber multipliers, so integer products take Winograd's trick: see vectors.cl
     block_2d: bool = False  # it has 2D block loads and prefetch; on a CPU, their plain twins run
     isa: InstructionSet = "plain"
     lanes: int = 16  # floats in a vector, or work-items in a sub-group; also the weight rows that are interleaved

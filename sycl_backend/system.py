@@ -94,6 +94,10 @@ def cpu_flags() -> frozenset[str]:
     return frozenset(_proc_field("cpuinfo", "flags"))
 
 
+def is_amd() -> bool:
+    return _proc_field("cpuinfo", "vendor_id") == ["AuthenticAMD"]
+
+
 def _control_groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
     """The folder of this process's control group and of each one above it, and whether it is of version 1."""
     listing = root / "proc/self/cgroup"

@@ -73,6 +73,9 @@ INLINE vuint look_up_lanes(uint4 table, vuint indices) {
 #endif
 
 // dot_shorts adds two products of signed shorts to each lane. dot_bytes adds four of unsigned by signed bytes.
+// Winograd's trick takes a * x + b * y as (a + y) * (b + x) - a * b - x * y. The last two terms each belong to one side
+// of a matrix product and are computed once, so two additions replace one multiplication, and integers stay exact. That
+// pays where PAIRED: AMD's cores have four vector adders and two multipliers, and Intel's two ports do both.
 #if VNNI
 #if LANES == 16
 vint vpdpwssd(vint, vshort, vshort) __asm("llvm.x86.avx512.vpdpwssd.512");

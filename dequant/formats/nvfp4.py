@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("nvfp4", block=64, block_bytes=36, code_bits=5, scale_run=16, writable=False)
+FORMAT = Format("nvfp4", block=64, block_bytes=36, code_bits=5, scale_run=16, middle=12, writable=False)

@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q3_k", block=256, block_bytes=110, head_at=108, code_bits=3, scale_run=16, writable=False)
+FORMAT = Format("q3_k", block=256, block_bytes=110, head_at=108, code_bits=3, scale_run=16, middle=4, writable=False)

@@ -27,8 +27,7 @@ def _max_tiles(layout: HeadLayout, lanes: int, vectors: int) -> int:
 
 
 @cache
-def _cpu_kernel(layout: HeadLayout, lanes: int, vectors: int, on_tiles: bool) -> Kernel:
-    columns = 16 if on_tiles else lanes // 2
+def _cpu_kernel(layout: HeadLayout, lanes: int, vectors: int, columns: int, on_tiles: bool) -> Kernel:
     tile = constants(VECS=vectors, COLUMNS=columns, MAX_TILES=_max_tiles(layout, lanes, vectors), ON_TILES=on_tiles)
     products = read_cl(__file__, "tiled_amx") if on_tiles else ""
     return Kernel("attention_tiled", tile, call_code(layout), products, read_cl(__file__, "tiled_cpu"))
@@ -53,7 +52,9 @@ def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) ->
     launch: dict[str, Argument] = {"block_rows": block_rows, "n_blocks": n_blocks}
     on_tiles = facts.amx and layout.type_k.quantized and layout.type_v.quantized and layout.padded_k % 64 == 0
     about = cpu_operands(layout) + " on AMX" * on_tiles
-    return Variant(_cpu_kernel(layout, facts.lanes, vectors, on_tiles), n_blocks * n_kv_heads, about, (launch,))
+    columns = 16 if on_tiles else 4 if facts.paired and layout.type_k.quantized else facts.lanes // 2
+    kernel = _cpu_kernel(layout, facts.lanes, vectors, columns, on_tiles)
+    return Variant(kernel, n_blocks * n_kv_heads, about, (launch,))
 
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:

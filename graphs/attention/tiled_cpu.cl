@@ -18,11 +18,13 @@
 #define V_PITCH (PADDED_V + 16)
 #define V_PEAK 2047
 #define P_PEAK 16383
+// Where PAIRED, six words of every eight take Winograd's trick (see vectors.cl), and a sum begins at its two `starts`.
+#define PAIRED_WORDS 6
 #define EACH_VECTOR UNROLL for (int r = 0; r < VECS; r++)
 #define EACH_SUM UNROLL for (int c = 0; c < COLUMNS; c++) EACH_VECTOR
 
 typedef struct {
-    vint q[K_WORDS][VECS];
+    vint q[K_WORDS][VECS], q_start[VECS];
     vfloat out[PADDED_V][VECS];
     vfloat q_scale[VECS], top[VECS], total[VECS], slope[VECS];
     vint first_key[VECS], end_key[VECS], position[VECS];
@@ -31,19 +33,30 @@ typedef struct {
 } Tile;
 
 typedef struct {
-    int k[KEYS][K_WORDS] ALIGNED, v[P_WORDS][V_PITCH] ALIGNED;
+    int k[KEYS][K_WORDS] ALIGNED, v[P_WORDS][V_PITCH] ALIGNED, k_start[KEYS], v_start[PADDED_V] ALIGNED;
 #if ON_TILES
     int v_by_channel[PADDED_V][P_WORDS] ALIGNED;
 #endif
     float k_scale[KEYS], v_log_scale[KEYS], v_inverse_scale[KEYS];
 } Opened;
 
+INLINE vint add_shorts(vint a, vint b) { return AS(vint, AS(vshort, a) + AS(vshort, b)); }
+
+// The start of each lane, for words that lie `step` vectors apart.
+INLINE vint start_of(const int count, const vint *words, const int step) {
+    vint own = 0;
+    UNROLL for (int n = 0; n < count; n += 2) if (n % 8 < PAIRED_WORDS) own = dot_shorts(own, words[n * step], words[(n + 1) * step]);
+    return -own;
+}
+
 // Turns a row of Q or K into words, and returns the scale that they are in.
-INLINE float to_words(const float16 *row, int *words) {
+INLINE float to_words(const float16 *row, int *words, int *start) {
 #if SHORT_K
-    float16 squares = 0;
-    UNROLL for (int i = 0; i < PADDED_K / 16; i++) squares = fma(row[i], row[i], squares);
-    float length = sqrt(sum16(squares)) + 1e-18f, inverse = 32767 / length;
+    float16 squares = 0, peaks = 0;
+    UNROLL for (int i = 0; i < PADDED_K / 16; i++) squares = fma(row[i], row[i], squares), peaks = LARGER(peaks, fabs(row[i]));
+    float length = sqrt(sum16(squares)) + 1e-18f;
+    if (PAIRED) length = fmax(length, 2.001f * largest16(peaks));  // a short must hold the sum of two values
+    const float inverse = 32767 / length;
     UNROLL for (int i = 0; i < PADDED_K / 16; i += 2) {
         // Any order serves, since Q and K share it.
         int16 low = as_int16(fma(row[i], (float16)inverse, (float16)ROUNDER));
@@ -52,6 +65,11 @@ INLINE float to_words(const float16 *row, int *words) {
     }
 #if ON_TILES
     UNROLL for (int i = 0; i < K_WORDS / 16; i += 2) split_bytes((vint *)words + i, (vint *)words + i + 1);
+#elif PAIRED
+    int16 own = 0;
+    UNROLL for (int i = 0; i < K_WORDS / 16; i++) own = dot_shorts(own, vload16(i, words), vload16(i, words).s1032547698badcfe);
+    const int8 even = own.even;
+    *start = -(even.s0 + even.s1 + even.s2 + even.s4 + even.s5 + even.s6);
 #endif
     return length * (1.0f / 32767);
 #else
@@ -63,7 +81,7 @@ INLINE float to_words(const float16 *row, int *words) {
 INLINE void open_key(KeyRows rows, int j, Opened *opened) {
     float16 row[LARGER(PADDED_K, PADDED_V) / 16];
     UNROLL for (int i = 0; i < PADDED_K / 16; i++) row[i] = read_k(rows, i);
-    opened->k_scale[j] = to_words(row, opened->k[j]);
+    opened->k_scale[j] = to_words(row, opened->k[j], opened->k_start + j);
 #if SHORT_V
     float16 peaks = 1e-12f;
     UNROLL for (int i = 0; i < PADDED_V / 16; i++) row[i] = read_v(rows, i), peaks = LARGER(peaks, fabs(row[i]));
@@ -95,22 +113,34 @@ OUTLINE void open_keys(Pool pool, global const int *pages, int head, int start, 
         UNROLL for (int j = 0; j < 16; j++) split_bytes((vint *)(opened->v[j] + d), (vint *)(opened->v[j + 16] + d));
         ROLLED for (int c = d; c < d + 16; c++) UNROLL for (int j = 0; j < P_WORDS; j++) opened->v_by_channel[c][j] = opened->v[j][c];
     }
+#elif PAIRED && SHORT_V
+    ROLLED for (int d = 0; d < PADDED_V; d += LANES)
+        store_lanes(start_of(P_WORDS, (const vint *)(opened->v[0] + d), V_PITCH / LANES), opened->v_start + d);
 #endif
 }
 
 // sums[c][r] = the sum over n of rows[n][r] times columns[c * column_step + n * step].
 INLINE void multiply(const bool shorts, const int count, const vint rows[][VECS], const int *columns, const int column_step,
-                     const int step, vfloat sums[][VECS]) {
-    if (shorts) {
-        vint whole[COLUMNS][VECS];
+                     const int step, const vint *row_starts, const int *column_starts, vfloat sums[][VECS]) {
+#define COLUMN(n) (vint)columns[c * column_step + (n) * step]
+    vint whole[COLUMNS][VECS];
+    if (shorts && PAIRED) {
+        EACH_SUM whole[c][r] = row_starts[r] + column_starts[c];
+        ROLLED for (long n = 0; n < count; n += 8) {
+            UNROLL for (int i = 0; i < PAIRED_WORDS; i += 2) EACH_SUM whole[c][r] =
+                dot_shorts(whole[c][r], add_shorts(rows[n + i][r], COLUMN(n + i + 1)), add_shorts(rows[n + i + 1][r], COLUMN(n + i)));
+            UNROLL for (int i = PAIRED_WORDS; i < 8; i++) EACH_SUM whole[c][r] = dot_shorts(whole[c][r], rows[n + i][r], COLUMN(n + i));
+        }
+        EACH_SUM sums[c][r] = TO_FLOATS(whole[c][r]);
+    } else if (shorts) {
         EACH_SUM whole[c][r] = 0;
         _Pragma("unroll 4") for (long n = 0; n < count; n++)
-            EACH_SUM whole[c][r] = dot_shorts(whole[c][r], rows[n][r], (vint)columns[c * column_step + n * step]);
+            EACH_SUM whole[c][r] = dot_shorts(whole[c][r], rows[n][r], COLUMN(n));
         EACH_SUM sums[c][r] = TO_FLOATS(whole[c][r]);
     } else {
         EACH_SUM sums[c][r] = 0;
         _Pragma("unroll 4") for (long n = 0; n < count; n++)
-            EACH_SUM sums[c][r] = fma(AS(vfloat, rows[n][r]), (vfloat)as_float(columns[c * column_step + n * step]), sums[c][r]);
+            EACH_SUM sums[c][r] = fma(AS(vfloat, rows[n][r]), AS(vfloat, COLUMN(n)), sums[c][r]);
     }
 }
 
@@ -120,7 +150,7 @@ OUTLINE void score(const Tile *tile, const Opened *opened, vfloat scores[][VECS]
 #if ON_TILES
         multiply_planes(K_WORDS, tile->q, opened->k[j], sums);
 #else
-        multiply(SHORT_K, K_WORDS, tile->q, opened->k[j], K_WORDS, 1, sums);
+        multiply(SHORT_K, K_WORDS, tile->q, opened->k[j], K_WORDS, 1, tile->q_start, opened->k_start + j, sums);
 #endif
         EACH_SUM scores[j + c][r] = (SHORT_K ? sums[c][r] * opened->k_scale[j + c] : sums[c][r]) * tile->q_scale[r];
     }
@@ -182,12 +212,14 @@ OUTLINE void weigh(Tile *tile, const Opened *opened, vfloat scores[][VECS], vint
 }
 
 OUTLINE void gather_values(Tile *tile, const Opened *opened, const vint weights[][VECS], const vfloat *fade, const vfloat *gain) {
+    vint starts[VECS];
+    EACH_VECTOR starts[r] = start_of(P_WORDS, weights[0] + r, VECS);
     ROLLED for (int d = 0; d < PADDED_V; d += COLUMNS) {
         vfloat sums[COLUMNS][VECS];
 #if ON_TILES
         multiply_planes(P_WORDS, weights, opened->v_by_channel[d], sums);
 #else
-        multiply(SHORT_V, P_WORDS, weights, opened->v[0] + d, 1, V_PITCH, sums);
+        multiply(SHORT_V, P_WORDS, weights, opened->v[0] + d, 1, V_PITCH, starts, opened->v_start + d, sums);
 #endif
         EACH_SUM tile->out[d + c][r] = fma(sums[c][r], gain[r], tile->out[d + c][r] * fade[r]);
     }
@@ -211,7 +243,7 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
         float16 q[PADDED_K / 16];
         int words[K_WORDS] ALIGNED;
         ROLLED for (int i = 0; i < PADDED_K / 16; i++) q[i] = vload16(i, queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K);
-        ((float *)tile->q_scale)[lane] = to_words(q, words) * score_scale * LOG2_E;
+        ((float *)tile->q_scale)[lane] = to_words(q, words, (int *)tile->q_start + lane) * score_scale * LOG2_E;
         _Pragma("unroll 8") for (int n = 0; n < K_WORDS; n++) ((int *)tile->q[n])[lane] = words[n];
         Span seen = visible_keys(rules, segment, query);
         seen = (Span){max(seen.first, keys.first), min(seen.end, keys.end)};

@@ -72,6 +72,7 @@ def choose_method(facts: DeviceFacts, format: Format, n_tokens: int, routed: boo
     if facts.family == "cpu":
         # AVX2's byte product saturates on 8-bit weights, and its short product is as fast as any way around that.
         operand = Operand.SHORTS if facts.isa == "avx2" and format.code_bits == 8 else operand
+        operand = Operand.BLOCK_CODES if format.name == "q4_k" else operand
         return Method("cpu", operand, CPU_TILE if n_tokens > 1 else 1, routed)
     if candidate not in (None, "dot"):
         shape = xmx_shapes(facts, format, routed)[candidate]
@@ -99,7 +100,8 @@ def _kernel(format: Format, method: Method, lanes: int, block_2d: bool) -> Kerne
     shared = constants(TOKENS=tokens, GROUPS=groups, ROUTED=method.routed) + method.operand.code()
     shared += read_cl(__file__, "product")
     if method.kernel == "cpu":
-        return Kernel("matmul", shared, format.lane_code(vectors=True), read_cl(__file__, "cpu"))
+        files = "cpu_sums", "cpu_q4_k" if method.operand == Operand.BLOCK_CODES else "cpu_runs", "cpu"
+        return Kernel("matmul", shared, format.lane_code(vectors=True), *(read_cl(__file__, file) for file in files))
     if method.kernel == "amx":
         return Kernel("matmul_amx", shared, format.lane_code(vectors=True), read_cl(__file__, "amx"))
     if method.kernel == "plain":

@@ -27,7 +27,8 @@ def _operand_places(facts: DeviceFacts, product: Product, forms: Collection[_For
     rows = routes.most_places if routes else round_up(product.x.x.count, step)
     untried = replace(facts, rejected=frozenset(), only=None)
     possible = {
-        choose_method(untried, slab.format, CPU_TILE if routes else AMX_TILE, bool(routes), candidate)[:2]
+        choose_method(untried, slab.format, size, bool(routes), candidate)[:2]
+        for size in ((CPU_TILE,) if routes else (CPU_TILE, AMX_TILE))
         for slab in matrix.slabs
         for candidate in candidates(facts, slab.format, bool(routes))
     } | ({("plain", Operand.FLOATS)} if facts.family == "gpu" else set())
