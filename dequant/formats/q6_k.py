@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q6_k", block=256, block_bytes=210, head_at=208, code_bits=6, scale_run=16, writable=False)
+FORMAT = Format("q6_k", block=256, block_bytes=210, head_at=208, code_bits=6, scale_run=16, middle=32, writable=False)

@@ -5,16 +5,20 @@
 // same bits. The products are in cpu_runs.cl or cpu_q4_k.cl.
 #define TOKEN_BLOCK 512
 #define PREFETCH_BYTES 6144  // past the next block, whose scales may lie at its end
+#define RUN_BYTES (BLOCKS_IN_RUN * LANE_BLOCK_BYTES / RUNS_IN_BLOCK)
 
 // A run's share of prefetches goes with each turn of a rolled loop. A whole K-quant block's at once overfill the queue
 // of cache misses, and halve the speed.
+INLINE void prefetch_run(block_t block, int run) {
+    UNROLL for (int line = 0; line < RUN_BYTES; line += 64) PREFETCH(block + run * RUN_BYTES + line);
+}
+
 INLINE void multiply_one_token(block_t block, int n_runs, global const Run *x, int x_step, Target target) {
-    const int share = BLOCKS_IN_RUN * LANE_BLOCK_BYTES / RUNS_IN_BLOCK;
     ROLLED for (int group = 0; group < GROUPS; group++) {
         Stream stream = {0};
         ROLLED for (int at = 0; at < n_runs; at += RUNS_IN_BLOCK, block = next_block(block, BLOCKS_IN_RUN))
             ROLLED for (int run = 0; run < RUNS_IN_BLOCK; run++) {
-                UNROLL for (int line = 0; line < share; line += 64) PREFETCH(block + PREFETCH_BYTES + run * share + line);
+                prefetch_run(block + PREFETCH_BYTES, run);
                 stream_run(block, run, x + (at + run) * x_step, &stream);
             }
         put(target, 0, group, stream.total);
@@ -31,6 +35,7 @@ INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n
         ROLLED for (int group = 0; group < GROUPS; group++)
             ROLLED for (uint at = first; at < first + count; at++) {
                 block_t block = next_block(tile, group * group_blocks + at / RUNS_IN_BLOCK * BLOCKS_IN_RUN);
+                prefetch_run(block, SLAB_RUNS + at % RUNS_IN_BLOCK);
                 open_run(block, at % RUNS_IN_BLOCK, &slab[at - first][group]);
             }
         ROLLED for (int token = 0; token < n_tokens; token += TOKENS)

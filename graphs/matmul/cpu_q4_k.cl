@@ -20,12 +20,14 @@ INLINE void open_plainly(block_t block, int run, Opened *opened) {
 // Of a pair's two sums with inputs, the first must be an unsigned byte and the second a signed one.
 INLINE void open_run(block_t block, int run, Opened *opened) {
     open_plainly(block, run, opened);
+#if PAIRS
     vint *words = opened->words, own = 0;
     UNROLL for (int j = 0; j < PAIRS; j++) {
         words[j] += 0x78787878, words[j + 4] = add_bytes(words[j + 4], 0xf8f8f8f8);
         own = dot_bytes(own, words[j], words[j + 4]);
     }
-    if (PAIRS) opened->start = -own;
+    opened->start = -own;
+#endif
 }
 
 INLINE void add_run(const int n_tokens, const int n_groups, const int n_pairs, const Opened *w, global const Run *x,
@@ -46,15 +48,15 @@ INLINE void add_run(const int n_tokens, const int n_groups, const int n_pairs, c
     EACH_SUM wholes[t][g] = dot_shorts(wholes[t][g], AS(vint, sums[t][g]), w[g].scale);
 }
 
-// Totals stay in memory, since the registers hold two other sums for each.
+// Between blocks the totals stay in memory, which leaves the registers to the sums.
 INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const Run *x, volatile vfloat totals[][GROUPS]) {
     const int n_tokens = TOKENS, n_groups = GROUPS;
     ROLLED for (long block = 0; block < count / 8; block++, slab += 8, x += 8 * TOKENS) {
         vint wholes[TOKENS][GROUPS] = {0};
         vfloat sums[TOKENS][GROUPS];
-        ROLLED for (long run = 0; run < 8; run++) add_run(TOKENS, GROUPS, PAIRS, slab[run], x + run * TOKENS, wholes);
         EACH_SUM sums[t][g] = totals[t][g];
-        UNROLL for (int run = 0; run < 8; run++) EACH_SUM sums[t][g] = fma(slab[run][g].bias, (vfloat)x[run * TOKENS + t].sum, sums[t][g]);
+        ROLLED for (long run = 0; run < 8; run++) { add_run(TOKENS, GROUPS, PAIRS, slab[run], x + run * TOKENS, wholes);
+ EACH_SUM sums[t][g] = fma(slab[run][g].bias, (vfloat)x[run * TOKENS + t].sum, sums[t][g]);}
         EACH_SUM totals[t][g] = fma(TO_FLOATS(wholes[t][g]), slab[0][g].block_scale * x[t].scale, sums[t][g]);
     }
 }
