@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+from dequant.grids import grid_code
 from sycl_backend import constants, read_cl, scoped
 
 
@@ -58,19 +59,9 @@ class Format:
             TWICE_MIDDLE=int(2 * self.middle),
             CENTRED=self.centred,
         )
-        shared = read_cl(__file__, access) + read_cl(__file__, "codes") + (self._grid_code() if self.grid else "")
+        shared = read_cl(__file__, access) + read_cl(__file__, "codes") + (grid_code(self.name) if self.grid else "")
         own = read_cl(__file__, "centred" if self.centred else f"formats/{self.name}")
         return described + shared + own + read_cl(__file__, f"{access}_values")
-
-    def _grid_code(self) -> str:
-        """The grids are part of GGUF's definition, and the `gguf` package has them. It is slow to import."""
-        import gguf
-
-        definition = getattr(gguf.quants, self.name.upper())
-        definition.init_grid()
-        words = definition.grid.astype("int8").reshape(-1).view("uint32").tolist()
-        table = f"constant uint GRID[] = {{{', '.join(f'{word}u' for word in words)}}};\n"
-        return constants(POINT_WORDS=definition.grid.shape[-1] // 4) + table + read_cl(__file__, "grids")
 
     @cache  # noqa: B019 - formats live as long as the process
     def row_code(self, prefix: str = "") -> str:

@@ -3,7 +3,29 @@
 INLINE field_t point_index(block_t block, int run, int point);
 INLINE field_t to_codes(field_t four, block_t block, int run, int word);
 
-#if VECTORS
+#if VECTORS && X86 && LANES == 16 && N_POINTS <= 1024
+// AVX-512 picks 32 shorts out of 64 at once, and a point fits a short: see grids.py.
+INLINE vuint look_up_points(vuint index_pairs) {
+    const vshort indices = AS(vshort, index_pairs);
+    constant vshort *table = (constant vshort *)GRID_SHORTS;
+    vshort found[N_POINTS / 64];
+    UNROLL for (int i = 0; i < N_POINTS / 64; i++) found[i] = vpermi2w(table[2 * i], indices, table[2 * i + 1]);
+    UNROLL for (int bit = 64; bit < N_POINTS; bit *= 2)
+        UNROLL for (int i = 0; i < N_POINTS / bit / 2; i++) found[i] = (indices & (short)bit) != (short)0 ? found[2 * i + 1] : found[2 * i];
+    return AS(vuint, found[0]);
+}
+
+INLINE void run_codes(block_t block, int run, code_t *words) {
+    UNROLL for (int point = 0; point < 8 / POINT_WORDS; point += 2) {
+        const vuint two = look_up_points(point_index(block, run, point) | point_index(block, run, point + 1) << 16);
+        const vuint nibbles[2] = {(two & 0xffffu | two << 12 & 0xffff0000u) & 0x0f0f0f0fu, (two >> 16 | two >> 4 & 0xffff0000u) & 0x0f0f0f0fu};
+        UNROLL for (int j = 0; j < 2 * POINT_WORDS; j++) {
+            const int word = point * POINT_WORDS + j;
+            words[word] = to_codes(look_up(vload4(j % POINT_WORDS, GRID_LEVELS), nibbles[j / POINT_WORDS]), block, run, word);
+        }
+    }
+}
+#elif VECTORS
 // Each lane loads its own point. Gathers are slower than that on most CPUs, and so is taking indices out of a register,
 // which `volatile` prevents.
 INLINE void run_codes(block_t block, int run, code_t *words) {

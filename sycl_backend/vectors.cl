@@ -64,6 +64,7 @@ char16 look_up16(char16 table, char16 indices) __asm("llvm.x86.ssse3.pshuf.b.128
 vchar vpshufb(vchar, vchar) __asm("llvm.x86.avx2.pshuf.b");
 #define REPEATED(table) (vuint)(table, table)
 #else
+vshort vpermi2w(vshort, vshort, vshort) __asm("llvm.x86.avx512.vpermi2var.hi.512");
 vchar vpshufb(vchar, vchar) __asm("llvm.x86.avx512.pshuf.b.512");
 #define REPEATED(table) (vuint)(table, table, table, table)
 #endif
