@@ -16,7 +16,7 @@ _AMX_FLAGS = {"amx_tile", "amx_int8", "amx_bf16"}
 _AMX_TARGETS = {"sapphirerapids", "graniterapids"}
 _AVX512_VNNI_TARGETS = {"cascadelake", "icelake-client", "icelake-server", *_AMX_TARGETS}
 # No CPU of their kind has run these yet, so they run only when they are named.
-_UNPROVEN: set[InstructionSet] = {"avx-vnni", "amx"}
+OPT_IN: set[InstructionSet] = {"avx-vnni", "amx"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
         for isa in host_instruction_sets():
             lanes, paired = 16 if isa in ("avx512-vnni", "amx") else 8, isa == "avx512-vnni" and system.is_amd()
             variants[isa] = replace(own, isa=isa, lanes=lanes, amx=isa == "amx", paired=paired)
-            if isa not in _UNPROVEN:
+            if isa not in OPT_IN:
                 variants["cpu"] = variants[isa]
         variants["amx-twin"] = replace(variants.get("avx512-vnni", variants["plain"]), lanes=16, amx=True, paired=False)
         gpu = replace(facts, amx=False, paired=False, family="gpu", isa="plain", lanes=16, xmx=True, block_2d=True)

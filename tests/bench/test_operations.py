@@ -3,6 +3,7 @@
 import random
 import re
 from collections import defaultdict
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -13,7 +14,7 @@ from bench.ops.guards import GuardedDevice
 from dequant import CACHE_FORMATS, FORMATS
 from sycl_backend import Backend
 from tests.support.building import PlantingCompiler
-from tests.support.devices import VARIANTS, guarded_device
+from tests.support.devices import PRODUCT_VARIANTS, VARIANTS, guarded_device
 
 BEST = VARIANTS[0]
 
@@ -58,14 +59,17 @@ def test_norms_and_gates(variant):
     )
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", PRODUCT_VARIANTS)
 def test_matmul_of_each_format(variant):
     cases = [case for case in cases_of("MUL_MAT") if case.n < 100 or variant == BEST]
     # The gpu family builds a program for each kernel, which makes its cases slow here. Its variants share the formats.
     if variant.startswith("gpu"):
         formats = list(FORMATS)[VARIANTS.index(variant) % 2 :: 2]
         cases = sample_of_kinds([c for c in cases if c.type_a in formats], lambda case: case.type_a, 99, 2, variant)
-    assert_pass(sample_of_kinds(cases, lambda case: case.type_a, 99, 99 if variant == BEST else 8, variant), variant)
+    n_formats = 99 if variant in VARIANTS else 6
+    cases = sample_of_kinds(cases, lambda case: case.type_a, n_formats, 99 if variant == BEST else 8, variant)
+    stacked = [case for case in cases_of("MUL_MAT") if "+" in case.type_a and variant not in VARIANTS]
+    assert_pass(cases + stacked, variant)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -87,7 +91,7 @@ def test_attention_over_each_cache_type(name):
     assert_pass(sample_of_kinds(cases, lambda case: (case.hsk, case.hsv, case.rotate), 1, 16, name), BEST)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", PRODUCT_VARIANTS)
 def test_attention_on_each_variant(variant):
     def layout(case):
         return case.hsk, case.hsv, case.type_K, case.type_V
@@ -95,6 +99,9 @@ def test_attention_on_each_variant(variant):
     # The gpu family is slow on a CPU, and its variants take different layouts.
     n_layouts, cases = 1 if variant.startswith("gpu") else 2, cases_of("FLASH_ATTN_EXT")
     cases = [case for case in cases if not case.exact and not case.is_centred]  # those have a test of their own
+    if variant not in VARIANTS:
+        n_layouts, cases = 1, [c for c in cases if c.type_K == c.type_V == "q8_0" and c.hsk == 128]
+        cases = [replace(case, path="tiled", budget=100) for case in cases]
     assert_pass(sample_of_kinds(cases, layout, n_layouts, 14, variant), variant)
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import sqlite3
 import sys
 
@@ -103,6 +104,21 @@ def test_what_cannot_be_done_is_said_before_measuring(bench, monkeypatch):
     for text, fault in (("--plot no/such/folder.png", "no folder"), ("--peer llama.cpp", "needs llama-cpp-python")):
         status, out, err = bench(text)
         assert (status, out) == (1, "") and fault in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        ("import signal; signal.raise_signal(signal.SIGILL)", "Illegal instruction"),
+        ("raise OSError('no lib')", "no lib"),
+    ],
+)
+def test_a_peer_that_dies_is_reported_with_the_way_to_build_it(bench, module, cause, tmp_path, monkeypatch):
+    (tmp_path / "llama_cpp.py").write_text(module)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    status, out, err = bench("--peer llama.cpp")
+    assert (status, out, err.count("\n")) == (1, "", 1) and cause in err and "-fno-tree-dse" in err
 
 
 def test_a_deep_cache_is_really_filled(model):

@@ -5,11 +5,15 @@ from functools import cache
 
 from bench.ops.guards import GuardedDevice
 from sycl_backend import Device, DeviceFacts, default_backend
-from sycl_backend.discovery import host_instruction_sets, with_kernels
+from sycl_backend.discovery import OPT_IN, host_instruction_sets, with_kernels
 from sycl_backend.generations import CARDS, gpu_facts
 
-# Best first. The plain kernels also run at AVX-512's width, so that machines without it test that shape.
-VARIANTS = [*reversed(host_instruction_sets()), "plain-16", "gpu-16", "gpu-8", "gpu-no-xmx", "gpu-plain"]
+_OPT_IN = [isa for isa in host_instruction_sets() if isa in OPT_IN]
+# The default first. "plain-16" has the shapes of AVX-512 on an AMD core, so that every machine tests them.
+VARIANTS = [isa for isa in reversed(host_instruction_sets()) if isa not in OPT_IN]
+VARIANTS += ["plain-16", "gpu-16", "gpu-8", "gpu-no-xmx", "gpu-plain"]
+# With those that differ only in matmul and attention.
+PRODUCT_VARIANTS = [*VARIANTS, *_OPT_IN, "amx-twin"]
 
 CPU = DeviceFacts("a CPU", "cpu", "cpu", "x86-64", 8, 32 << 30, 16 << 30, isa="avx2", lanes=8)
 BATTLEMAGE = CARDS["b580"]
@@ -26,4 +30,4 @@ def fresh_device(backend=None, **changes):
 def guarded_device(variant):
     found = default_backend().select("cpu")
     facts = with_kernels(found.facts, variant.replace("plain-16", "plain"))
-    return GuardedDevice(found.handle, replace(facts, lanes=16) if variant == "plain-16" else facts)
+    return GuardedDevice(found.handle, replace(facts, lanes=16, paired=True) if variant == "plain-16" else facts)

@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device
-from sycl_backend.discovery import instruction_sets, preference
+from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device, system
+from sycl_backend.discovery import instruction_sets, kernel_variants, preference
 from sycl_backend.generations import gpu_architecture
 from sycl_backend.memory import pack
 from sycl_backend.tape import cut_tickets
+from tests.support.devices import CPU
 
 AVX2 = frozenset({"avx2", "fma", "f16c"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+AMX = AVX512 | {"avx512_vnni", "amx_tile", "amx_int8", "amx_bf16"}
+V1_PERIOD = {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}
 
 
 @pytest.mark.parametrize(
@@ -19,6 +22,10 @@ AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     [
         (frozenset({"sse4_2"}), "", "plain"),
         (AVX2, "", "avx2"),
+        (AVX2 | {"avx_vnni"}, "", "avx-vnni"),
+        (AVX2 | {"avx_vnni"}, "core-avx2", "avx2"),
+        (AMX, "", "amx"),
+        (AMX, "icelake-server", "avx512-vnni"),
         (AVX512, "", "avx2"),
         (AVX512 | {"avx512_vnni"}, "", "avx512-vnni"),
         (AVX512 | {"avx512_vnni"}, "core-avx2", "avx2"),
@@ -27,6 +34,36 @@ AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 )
 def test_no_intrinsic_is_chosen_that_the_cpu_or_the_compiler_lacks(flags, target, best):
     assert instruction_sets(flags, target)[-1] == best
+
+
+@pytest.mark.parametrize(("flags", "default"), [(AMX, "avx512-vnni"), (AVX2 | {"avx_vnni"}, "avx2")])
+@pytest.mark.parametrize("permitted", [True, False])
+def test_amx_needs_permission_and_unproven_kernels_are_no_default(flags, default, permitted, monkeypatch):
+    monkeypatch.delenv("CL_CONFIG_CPU_TARGET_ARCH", raising=False)
+    monkeypatch.setattr(system, "cpu_flags", lambda: flags)
+    monkeypatch.setattr(system, "permit_tiles", lambda: permitted)
+    variants = kernel_variants(CPU)
+    assert (variants["cpu"].isa, "amx" in variants) == (default, permitted and flags == AMX)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 5),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/cpu.max": "max 100000"}, 5),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "250000 100000"}, 3),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "10000 100000"}, 1),
+        ({"proc/self/cgroup": "4:cpu,cpuacct:/job", **V1_PERIOD, "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000"}, 2),
+        ({"proc/self/cgroup": "4:cpu,cpuacct:/job", **V1_PERIOD, "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1"}, 5),
+    ],
+)
+def test_workers_follow_affinity_physical_cores_and_the_quota(files, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(1, 10))
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    for name, text in ({siblings.format(cpu): f"{cpu & ~1}-{cpu | 1}" for cpu in range(16)} | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert system.usable_cores(tmp_path) == cores
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,22 @@
+"""The speed-up that is computed for cores that this machine lacks."""
+
+import re
+
+import pytest
+
+from bench import scaling
+
+
+@pytest.mark.parametrize(
+    ("after", "speeds", "time"),
+    [([0, 0, 0, 0], [1] * 4, 6), ([0, 1, 2, 3], [1] * 4, 24), ([0, 0, 0, 3], [1] * 4, 12), ([0] * 4, [1, 0.4], 18)],
+)
+def test_tickets_wait_for_those_before_them_and_for_a_free_worker(after, speeds, time):
+    assert scaling.finishing_time(after, [6] * 4, speeds) == time
+
+
+def test_a_speed_up_lies_between_one_and_the_cores(capsys):
+    assert scaling.main(["-m", "synthetic:smollm2-135m:q8_0:1", "--cores", "4"]) == 0
+    printed = capsys.readouterr().out
+    speed_ups = [float(figure) for figure in re.findall(r"([\d.]+)x", printed)]
+    assert "not measured" in printed and len(speed_ups) == 8 and 1 < max(speed_ups) <= 4

@@ -1,0 +1,74 @@
+"""What the CPU's integer products must keep to, beside the operation suite's limits."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import syclama
+from bench.ops.case import run
+from bench.ops.weights import read_rows, upload_matrix, upload_rows
+from graphs.matmul import matmul
+from graphs.tuning import blocks
+from sycl_backend import Recording
+from tests.support.devices import VARIANTS, guarded_device
+
+
+@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if not variant.startswith("gpu")])
+def test_a_token_gets_the_same_bits_alone_and_in_a_batch(variant):
+    device, rng = guarded_device(variant), np.random.default_rng(1)
+    # Rows of the lowest and the highest codes meet inputs of one sign, which gives the largest sums.
+    tensors = [(name, blocks.random_blocks(rng, name, 32, 5120)) for name in ("q4_k", "q6_k")]
+    tensors[0][1][:2].reshape(2, -1, 144)[:, :, 16:] = [[[0]], [[255]]]
+    x = np.vstack([np.ones(5120), -np.ones(5120), *rng.standard_normal((4, 5120))]).astype(np.float32)
+    matrix = upload_matrix(device, 5120, tensors)
+
+    def products(rows):
+        recording = Recording(device.facts)
+        out = upload_rows(device, np.zeros((len(rows), matrix.padded_rows)))
+        parts = matmul(recording, upload_rows(device, rows), matrix, out)
+        run(device, recording)
+        return np.hstack([read_rows(device, part) for part in parts])
+
+    together = products(x)
+    np.testing.assert_array_equal(together, np.vstack([products(row[None]) for row in x]))
+    weights = np.vstack([blocks.dequantize(data, name) for name, data in tensors]).astype(np.float64)
+    np.testing.assert_allclose(together[:2], x[:2] @ weights.T, atol=1e-5 * np.abs(weights).sum(axis=1).max())
+
+
+def test_rows_of_one_channel_do_not_overflow_their_shorts():
+    rng = np.random.default_rng(2)
+    q, k = (4 * np.eye(64, dtype=np.float32)[rng.integers(0, 64, (128, 1))] for _ in range(2))
+    v = rng.choice(np.float32([-1, 1]), (128, 1, 64))
+    cache = syclama.KVCache(1, 64, 128, "q8_0", "q8_0")
+    cache.append(k, v)
+    weights = np.exp(q[:, 0].astype(np.float64) @ k[:, 0].T / 8)
+    want = weights / weights.sum(axis=1, keepdims=True) @ v[:, 0]
+    np.testing.assert_allclose(syclama.attention(q, cache, causal=False, path="tiled")[:, 0], want, atol=3e-3)
+
+
+_BUILD_FOR_AMX = """
+from dataclasses import replace
+from dequant import FORMATS
+from graphs.attention import AttentionSpec
+from graphs.attention.tiled import tiled_variant
+from graphs.cache import CacheShape, HeadLayout
+from graphs.matmul.methods import choose_method, kernel_for
+from sycl_backend import Device, default_backend
+
+found, q4_k, q8_0 = default_backend().select("cpu"), FORMATS["q4_k"], FORMATS["q8_0"]
+facts = replace(found.facts, isa="amx", amx=True, paired=False, lanes=16)
+spec = AttentionSpec(CacheShape(2, HeadLayout(64, 64, q8_0, q8_0)), 8, 512, 2048, 512)
+kernels = [kernel_for(q4_k, choose_method(facts, q4_k, 512, False, None), facts), tiled_variant(spec, facts).kernel]
+Device(found.handle, facts).programs.containing(kernels)
+"""
+
+
+def test_the_amx_kernels_compile_to_tile_products(tmp_path):
+    variables = {"CL_CONFIG_CPU_TARGET_ARCH": "sapphirerapids", "CL_CONFIG_DUMP_ASM": "1", "SYCLAMA_KERNELS": "cpu"}
+    environment = os.environ | variables | {"XDG_CACHE_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", _BUILD_FOR_AMX], cwd=tmp_path, env=environment, check=True)
+    assembly = "".join(file.read_text() for file in tmp_path.glob("*.s"))
+    assert all(name in assembly for name in ("ldtilecfg", "tdpbf16ps", "tdpbssd", "tdpbuud", "tilerelease"))
