@@ -7,7 +7,7 @@ from graphs.attention.call import Call, ExactParts
 from graphs.attention.spec import AttentionSpec
 from graphs.cache import HeadLayout
 from graphs.cache.store import hadamard_code
-from sycl_backend import Kernel, Place, Recording, constants, read_cl
+from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl
 
 _ITEMS = 64  # in a GPU's work-group: one for each value of a rotated block of V
 
@@ -56,7 +56,7 @@ def merge(
     recording.launch(
         merge_kernel(layout, grouped, parts.half),
         len(tokens) * len(heads),
-        grain=16,
+        grain=ceil_div(16, max(parts.count, 1)),
         parts=parts.out,
         part_lse=parts.lse,
         n_parts=parts.count,

@@ -46,10 +46,11 @@ def store(
     vectors = max(layout.padded_k, layout.padded_v) // 16
     share = 2 if recording.facts.family == "gpu" else vectors
     rope = (table.rope.dims, table.rope.interleaved) if table else (0, False)
+    tasks = n_tokens * (n_q + 2 * n_kv) * ceil_div(vectors, share)
     recording.launch(
         _kernel(layout, share, *rope, pool.twins is not None),
-        n_tokens * (n_q + 2 * n_kv) * ceil_div(vectors, share),
-        grain=16,
+        tasks,
+        grain=min(16, ceil_div(tasks, recording.facts.compute_units)),
         joins=False,
         slots=slots,
         twin_slots=twin_slots,
