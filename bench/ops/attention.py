@@ -97,7 +97,7 @@ class Attention(Case):
         if self.huge and name not in ("f16", "q4_1", "q5_1"):  # these hold a value, or a minimum, as FP16
             spread *= 8 if side == "v" else 1
         if CACHE_FORMATS[name].centred:
-            values, kept = _centred_side(rng, CACHE_FORMATS[name].code_bits, shape)
+            values, kept = _centred_side(rng, int(CACHE_FORMATS[name].bits), shape)
             return self._passed(reference.rotate(values, side, name), narrow=False), reference.rotate(kept, side, name)
         if self.rotate or name == "iq4_nl":
             # Rounding in the rotation must not tip a code over, so start from values that the cache holds exactly.

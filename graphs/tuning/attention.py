@@ -35,7 +35,7 @@ def _random_side(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Its bytes and its values."""
     if format.centred:
-        return centred.random_tokens(rng, format.code_bits, shape)
+        return centred.random_tokens(rng, int(format.bits), shape)
     stored = blocks.random_blocks(rng, format.name, shape[0] * shape[1], shape[2])
     return stored.reshape(*shape[:2], -1), blocks.dequantize(stored, format.name).reshape(shape)
 

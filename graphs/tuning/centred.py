@@ -3,24 +3,48 @@
 import numpy as np
 
 GROUP = 64
-_NORMAL_STEPS = {4: 0.335, 3: 0.586, 2: 0.996}
+_NORMAL_STEPS = {4: 0.335, 3: 0.586, 2: 0.49}
+_MIDDLES = {4: 7.5, 3: 3.5, 2: 3.5}
+_RING_ORDER = np.arange(32).reshape(8, 4).T.ravel()  # the channels of a block, as kv2's trellis passes them
+
+
+def _nearest_codes(x: np.ndarray, middle: float) -> np.ndarray:
+    tried = np.stack([np.floor(x / gain + middle + 0.5).clip(0, 2 * middle) for gain in 0.8 + np.arange(16) / 40])
+    fits = (x * (tried - middle)).sum(-1, keepdims=True) ** 2 / np.square(tried - middle).sum(-1, keepdims=True)
+    return np.take_along_axis(tried, fits.argmax(0)[None], 0)[0]
+
+
+def _trellis_codes(x: np.ndarray) -> np.ndarray:
+    """Three neighbours in a ring of 32 bits give a code's low bits: the middle one, and above it their parity."""
+    values, states = x.reshape(-1, 32)[:, _RING_ORDER], np.arange(4)
+    lows = np.array([(three >> 1 & 1) + 2 * (three.bit_count() % 2) for three in range(8)])
+    codes = lows + 4 * (values[..., None] > lows - 1.5)  # [block][place][three bits, the newest lowest]
+    errors, oldest = np.where(np.eye(4), 0, np.inf)[None], []  # [block][first state][latest two bits]
+    for squares in np.square(values[..., None] - (codes - 3.5)).swapaxes(0, 1):
+        ways = (errors.repeat(2, -1) + squares[:, None]).reshape(-1, 4, 2, 4)
+        errors = ways.min(2)
+        oldest.append(ways.argmin(2))
+    blocks, chosen = np.arange(len(values)), np.empty_like(values)
+    state = first = errors[:, states, states].argmin(1)
+    for place in reversed(range(32)):
+        three = state + 4 * oldest[place][blocks, first, state]
+        chosen[:, _RING_ORDER[place]], state = codes[blocks, place, three], three >> 1
+    return chosen.reshape(x.shape)
 
 
 def quantize(values: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The codes, steps and centres of [group][row][head][channel]."""
-    centres, top = values.mean(1, keepdims=True).astype(np.float16), 2**bits - 1
+    centres, middle = values.mean(1, keepdims=True).astype(np.float16), _MIDDLES[bits]
     alone = np.square(values).sum(-1, keepdims=True) < np.square(values - centres).sum(-1, keepdims=True)
     x = np.where(alone, -values, values - centres)
-    usual = _NORMAL_STEPS[bits] * np.sqrt(np.square(x).mean(-1, keepdims=True)) + 1e-300
-    tried = np.stack([np.floor(x / (usual * gain) + 2 ** (bits - 1)).clip(0, top) for gain in 0.8 + np.arange(16) / 40])
-    fits = (x * (tried - top / 2)).sum(-1, keepdims=True) ** 2 / np.square(tried - top / 2).sum(-1, keepdims=True)
-    codes = np.take_along_axis(tried, fits.argmax(0)[None], 0)[0]
-    steps = np.square(x).sum(-1, keepdims=True) / ((x * (codes - top / 2)).sum(-1, keepdims=True) + 1e-300)
+    in_steps = x / (_NORMAL_STEPS[bits] * np.sqrt(np.square(x).mean(-1, keepdims=True)) + 1e-300)
+    codes = _trellis_codes(in_steps) if bits == 2 else _nearest_codes(in_steps, middle)
+    steps = np.square(x).sum(-1, keepdims=True) / ((x * (codes - middle)).sum(-1, keepdims=True) + 1e-300)
     return codes.astype(np.uint8), np.where(alone, -steps, steps).astype(np.float16), centres
 
 
 def values_of(codes: np.ndarray, steps: np.ndarray, centres: np.ndarray, bits: int) -> np.ndarray:
-    return (codes - (2**bits - 1) / 2) * steps.astype(np.float64) + centres * ~np.signbit(steps)
+    return (codes - _MIDDLES[bits]) * steps.astype(np.float64) + centres * ~np.signbit(steps)
 
 
 def _packed(codes: np.ndarray, bits: int) -> np.ndarray:
@@ -31,7 +55,9 @@ def _packed(codes: np.ndarray, bits: int) -> np.ndarray:
         parts = np.split(values, 8 // width, axis=-1)
         return sum((part << width * index for index, part in enumerate(parts[1:], 1)), parts[0])
 
-    pieces = [planes(blocks, 4)] if bits == 4 else [planes(blocks & 3, 2), planes(blocks >> 2, 1)][: bits - 1]
+    pieces = [planes(blocks, 4)] if bits == 4 else [planes(blocks & 3, 2), planes(blocks >> 2, 1)]
+    if bits == 2:
+        pieces[0] = np.packbits(np.roll(blocks[..., _RING_ORDER] & 1, -1, -1), -1, bitorder="little")
     return np.concatenate(pieces, -1).reshape(*codes.shape[:-1], -1)
 
 

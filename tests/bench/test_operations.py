@@ -134,8 +134,8 @@ FAULTS = {
         "kv4",
     ),
     "a row of kv4 is not sealed": (r"k_CODE_BITS 4.*void seal_rows", "task -= task % 16 == 5;", "kv4"),
-    "kv3's centres lack channels": (r"k_CODE_BITS 3.*void find_centres", "task -= task % PIECES == 1;", "kv3"),
-    "kv2's rows take another head's": (r"k_CODE_BITS 2.*void seal_rows", "task &= ~GROUP;", "kv2"),
+    "kv3's centres lack channels": (r"k_BLOCK_BYTES 12.*void find_centres", "task -= task % PIECES == 1;", "kv3"),
+    "kv2's rows take another head's": (r"k_BLOCK_BYTES 8.*void seal_rows", "task &= ~GROUP;", "kv2"),
 }
 
 

@@ -68,7 +68,8 @@ def test_a_centred_type_keeps_its_bits_and_is_near_the_best_levels_for_normal_va
     one_key_each = np.where(np.eye(128, 256), 0, -np.inf)[None]
     kept = syclama.attention(Q[:128, :2], cache, bias=one_key_each, causal=False)
     # Keeping each row's product with itself costs this much beside least squares.
-    assert np.square(kept - V[:128]).mean() < 1.1 * lloyd_max / (1 - lloyd_max)
+    # kv2's trellis beats any fixed levels.
+    assert np.square(kept - V[:128]).mean() < (0.85 if bits == 2 else 1.1) * lloyd_max / (1 - lloyd_max)
     groups = reference.rotate(V[:128], "v", "kv4").astype(np.float16).astype(np.float64).reshape(2, 64, 2, 64)
     expected = reference.rotate(centred.values_of(*centred.quantize(groups, bits), bits), "v", "kv4")
     assert np.median(np.abs(kept - expected.reshape(kept.shape))) < 1e-3
