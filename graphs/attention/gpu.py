@@ -211,8 +211,9 @@ def split_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Var
     layout = spec.cache.layout
     queries = "int16 queries" if layout.type_k.quantized else "queries in two halves"
     about = f"{queries} and f16 values {_on_xmx(facts)}" if shape.xmx else "f32 operands"
-    # In sub-groups of 8 a lane opens two keys' values, which with their centres pass 128 registers.
-    large_registers = _is_cramped(layout, facts) or (layout.centred and facts.lanes == 8)
+    # A trellis takes more than 128 registers to open. So do two keys' values with their centres, in sub-groups of 8.
+    has_trellis = "kv2" in (layout.type_k.name, layout.type_v.name)
+    large_registers = _is_cramped(layout, facts) or has_trellis or (layout.centred and facts.lanes == 8)
     kernel = _split_kernel(layout, Features.of(spec), shape, large_registers)
     variant = Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, about)
     # So few rows leave it waiting for memory, on XMX too.
