@@ -1,6 +1,7 @@
 """The `syclama` command. Each subcommand is a module with HELP, `add_arguments` and `run`."""
 
 import argparse
+import gc
 from collections.abc import Sequence
 
 from syclama.cli import chat, convert, devices, perplexity, plan, run, serve, tune
@@ -29,5 +30,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours. At Python's pace, collecting takes a tenth of the time to the first token
+        gc.set_threshold(20_000)
     arguments = _parse(argv)
     return guarded(lambda: arguments.action(arguments), arguments.has_output)
