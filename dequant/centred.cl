@@ -7,9 +7,8 @@
 // neighbours in it make a code's low two bits. The writer looks for the best ring, which errs a fifth less than any four
 // fixed levels can.
 #define TRELLIS (BLOCK_BYTES == 8)
-INLINE field_t turned(field_t ring, const int places) { return ring << places | ring >> (32 - places); }
-INLINE field_t first_bits(field_t ring) { return turned(ring, 1); }
-INLINE field_t second_bits(field_t ring) { return ring ^ turned(ring, 1) ^ turned(ring, 2); }
+INLINE field_t first_bits(field_t ring) { return rotate(ring, (field_t)1); }
+INLINE field_t second_bits(field_t ring) { return ring ^ rotate(ring, (field_t)1) ^ rotate(ring, (field_t)2); }
 
 INLINE code_t codes(block_t block, int run, int word) {
 #if CODE_BITS == 4

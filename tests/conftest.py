@@ -1,6 +1,7 @@
 """Models and oracles that the whole test session shares."""
 
 import functools
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -28,6 +29,11 @@ def pytest_configure(config):
     os.environ.setdefault("SYCLAMA_ARC_DRIVER", str(host_os.cache_folder() / "arc-driver"))
     compiler = Compiler if config.getoption("exhaustive") else QuickCompiler
     use_backend(Backend(compiler(config.cache.mkdir("kernels"))))
+
+
+def pytest_collection_finish():
+    # Every full collection would walk the million objects that PyTorch and transformers import.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

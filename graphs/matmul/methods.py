@@ -103,7 +103,7 @@ def _kernel(format: Format, method: Method, lanes: int, block_2d: bool) -> Kerne
         files = "cpu_sums", "cpu_q4_k" if method.operand == Operand.BLOCK_CODES else "cpu_runs", "cpu"
         return Kernel("matmul", shared, format.lane_code(vectors=True), *(read_cl(__file__, file) for file in files))
     if method.kernel == "amx":
-        return Kernel("matmul_amx", shared, format.lane_code(vectors=True), read_cl(__file__, "amx"))
+        return Kernel("matmul_amx", shared, format.lane_code(vectors=True), read_cl(__file__, "amx_cpu"))
     if method.kernel == "plain":
         return Kernel("matmul_plain", shared, format.lane_code(), read_cl(__file__, "portable"))
     name, body = f"matmul_{method.kernel}", read_cl(__file__, f"gpu_{method.kernel}")
