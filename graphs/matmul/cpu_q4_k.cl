@@ -55,8 +55,10 @@ INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const R
         vint wholes[TOKENS][GROUPS] = {0};
         vfloat sums[TOKENS][GROUPS];
         EACH_SUM sums[t][g] = totals[t][g];
-        ROLLED for (long run = 0; run < 8; run++) { add_run(TOKENS, GROUPS, PAIRS, slab[run], x + run * TOKENS, wholes);
- EACH_SUM sums[t][g] = fma(slab[run][g].bias, (vfloat)x[run * TOKENS + t].sum, sums[t][g]);}
+        ROLLED for (long run = 0; run < 8; run++) {
+            add_run(TOKENS, GROUPS, PAIRS, slab[run], x + run * TOKENS, wholes);
+            EACH_SUM sums[t][g] = fma(slab[run][g].bias, (vfloat)x[run * TOKENS + t].sum, sums[t][g]);
+        }
         EACH_SUM totals[t][g] = fma(TO_FLOATS(wholes[t][g]), slab[0][g].block_scale * x[t].scale, sums[t][g]);
     }
 }
