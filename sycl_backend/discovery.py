@@ -73,9 +73,9 @@ def with_kernels(facts: DeviceFacts, kernels: str) -> DeviceFacts:
 def read_facts(device: Any) -> DeviceFacts:
     name, units, memory = device.name.strip(), device.max_compute_units, device.global_mem_size
     if device.is_cpu:
-        units = min(units, system.usable_cores())
-        facts = DeviceFacts(name, "cpu", "cpu", "x86-64", units, memory, device.max_mem_alloc_size)
-        return with_kernels(replace(facts, driver=device.driver_version), "cpu")
+        cores = min(units, system.usable_cores())
+        facts = DeviceFacts(name, "cpu", "cpu", "x86-64", cores, memory, device.max_mem_alloc_size)
+        return with_kernels(replace(facts, driver=device.driver_version, runtime_threads=units), "cpu")
     architecture = gpu_architecture(*decode_version(opencl.ip_version(device)))
     facts = gpu_facts(name, architecture, units, memory, discrete=not opencl.shares_host_memory(device))
     # The driver knows better than the generation: Arrow Lake has XMX and Meteor Lake has not.

@@ -18,6 +18,7 @@ class DeviceFacts:
     memory_bytes: int
     max_allocation_bytes: int
     driver: str = ""
+    runtime_threads: int = 0  # on a CPU, those that oneDNN runs on, however few `compute_units` our kernels take
     pci_address: str = ""
     discrete: bool = False
     xmx: bool = False  # on a CPU, the XMX kernels run with its plain twin

@@ -69,7 +69,7 @@ def _scratch_bytes(spec: AttentionSpec, facts: DeviceFacts, shape: SdpaShape) ->
     if facts.kind == "gpu":
         return scores + tensors["weights"].nbytes + _FUSED_SCRATCH
     panel = 4 * 64 * (max(shape.head_dim, min(shape.n_keys, 1024)) + 64)
-    return scores + facts.compute_units * panel
+    return scores + max(facts.compute_units, facts.runtime_threads) * panel
 
 
 def regions(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> dict[str, int]:

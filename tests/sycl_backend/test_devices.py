@@ -4,8 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from dequant import F16
+from graphs.attention import AttentionSpec
+from graphs.attention.onednn_layout import Tiling, regions
+from graphs.cache import CacheShape, HeadLayout
 from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device, system
-from sycl_backend.discovery import instruction_sets, kernel_variants, preference
+from sycl_backend.discovery import instruction_sets, kernel_variants, preference, read_facts
 from sycl_backend.generations import gpu_architecture
 from sycl_backend.memory import pack
 from sycl_backend.tape import cut_tickets
@@ -64,6 +68,16 @@ def test_workers_follow_affinity_physical_cores_and_the_quota(files, cores, tmp_
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert system.usable_cores(tmp_path) == cores
+
+
+def test_onednn_gets_room_for_all_its_threads_however_few_workers_we_take(monkeypatch):
+    handle, spec = open_device("cpu").handle, AttentionSpec(CacheShape(2, HeadLayout(64, 64, F16, F16)), 4, 32, 32, 32)
+
+    def scratch(cores):
+        monkeypatch.setattr(system, "usable_cores", lambda: cores)
+        return regions(spec, read_facts(handle), Tiling(2, 32, 32))["scratch"]
+
+    assert scratch(1) == scratch(handle.max_compute_units)
 
 
 @pytest.mark.parametrize(
