@@ -15,9 +15,10 @@ from host_os import remove_abandoned
 LISTING_TIMEOUT_SECONDS = 20
 
 _REPOSITORY_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
-_WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_WEIGHTS_FILE = re.compile(r"adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors")
 _DESCRIPTION_FILES = (
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
@@ -26,6 +27,8 @@ _DESCRIPTION_FILES = (
     "special_tokens_map.json",
     "vocab.json",
     "chat_template.jinja",
+    "1_Pooling/config.json",
+    "2_Dense/config.json",
 )
 
 
@@ -65,7 +68,7 @@ def download(repo: str, name: str, progress: Progress | None, folder: Path | Non
 
 def download_description(repo: str, files: list[str], progress: Progress | None) -> Path:
     """Download a checkpoint's configuration and tokenizer, and return their folder."""
-    if "config.json" not in files or not any(map(_WEIGHTS_FILE.fullmatch, files)):
+    if not {"config.json", "adapter_config.json"} & set(files) or not any(map(_WEIGHTS_FILE.fullmatch, files)):
         raise FileError(f"{repo}: the repository has no config.json with safetensors weights to convert")
     paths = [download(repo, name, progress) for name in _DESCRIPTION_FILES if name in files]
     return paths[0].parent

@@ -1,5 +1,6 @@
 """What each value of `tokenizer.ggml.pre` means. The converter recognizes them, and the tokenizer runs them."""
 
+import re
 from typing import NamedTuple
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -24,6 +25,23 @@ def _cased_words(numbers: str, ending: str = "") -> str:
     return rf"{words}|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
+_DEEPSEEK3 = (
+    _THREE_DIGITS,
+    "[一-龥\u3040-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
+    "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
+_LINE_BREAK, _EAST_ASIAN = "[\r\n]", "[一-龥ࠀ-一가-\ud7ff]+"
+# Letters that have case, less some stretches that DeepSeek's own list leaves out.
+_UNLISTED = "560-588 10C7-10FF 1C80-1C88 2D00-2D2D A790-A7FA AB30-AB68 10570-105BC 16E40-16E7F 1D400-1DF1E"
+_CASED = r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^" + re.sub(r"(\w+) ?", r"\\x{\1}", _UNLISTED) + "]]+"
+_DEEPSEEK_SIGNS = r"\s?[!-/:-~！-／：-～‘-‟　-。]+"
+
+
+def _without_han(pattern: str) -> str:
+    return pattern.replace(r"\p{Lo}\p{M}]", r"\p{Lo}\p{M}&&[^\p{Han}]]").replace(r"[\r\n/]*", r"[\r\n]*")
+
+
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]
     """Each splits the pieces that the one before it left. Merges never cross the final pieces."""
@@ -34,17 +52,30 @@ class PreTokenizer(NamedTuple):
 
 
 PRE_TOKENIZERS = {
+    "deepseek-coder": PreTokenizer((_LINE_BREAK, r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, EACH_DIGIT)),
+    "deepseek-llm": PreTokenizer((_LINE_BREAK, _CASED, _DEEPSEEK_SIGNS, r"\s+$", _EAST_ASIAN, r"\p{N}+")),
+    "deepseek-v3": PreTokenizer(_DEEPSEEK3),
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2_WORDS.removesuffix(r"|\s+"), r"\p{N}+", "[0-9][0-9][0-9]")),
+    "kimi-k2": PreTokenizer((r"\p{Han}+|" + _without_han(_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?")),)),
     "gpt-2": PreTokenizer((GPT2_WORDS,)),
     "gpt-4o": PreTokenizer((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),)),
     "llama-bpe": PreTokenizer((_words(_THREE_DIGITS),), whole_words=True, add_bos=True),
+    "glm4": PreTokenizer((_words(_THREE_DIGITS),), whole_words=True),
+    "dbrx": PreTokenizer((_words(_THREE_DIGITS),)),
     "qwen2": PreTokenizer((_words(EACH_DIGIT),)),
     "qwen35": PreTokenizer((_words(EACH_DIGIT, marks=True),)),
     "smollm": PreTokenizer((EACH_DIGIT, GPT2_WORDS)),
     "tekken": PreTokenizer((_cased_words(EACH_DIGIT),), whole_words=True, add_bos=True),
 }
 # Other names that files use for the same ones. The converter writes the first name that fits, so these come last.
-PRE_TOKENIZERS |= {
-    "deepseek-r1-qwen": PRE_TOKENIZERS["qwen2"],
-    "llama-v3": PRE_TOKENIZERS["llama-bpe"],
-    "llama3": PRE_TOKENIZERS["llama-bpe"],
+_OTHER_NAMES = {
+    "dbrx": ("chatglm-bpe", "smaug-bpe"),
+    "glm4": ("glm5",),
+    "gpt-2": ("gigachat", "phi-2"),
+    "gpt-4o": ("kanana2", "llama4"),
+    "llama-bpe": ("falcon3", "llama-v3", "llama3"),
+    "qwen2": ("deepseek-r1-qwen", "megrez", "stablelm2"),
+    "smollm": ("command-r", "refact", "starcoder"),
+    "tekken": ("pixtral",),
 }
+PRE_TOKENIZERS |= {other: PRE_TOKENIZERS[name] for name, others in _OTHER_NAMES.items() for other in others}

@@ -1,25 +1,33 @@
-// out = (base + norm(x) * weight * gate) * factor, of which each step but the factor may be left out. A row is cut
+// out = (base + (norm(x) * weight + bias) * gate) * factor, of which each step but the factor may be left out. A row is cut
 // into pieces of `size`, such as heads, and each has its own norm. A crew takes one piece.
 // The pieces of x and of the gate start `pitch` apart; those of the base and the result lie side by side.
 TASK void blend(int task, global const float *x, int x_stride, int x_pitch, int size, int n_pieces, int normalize, float epsilon,
-                int has_weight, global const float *weight, int gating, global const float *gate, int gate_stride, int gate_pitch,
+                int has_weight, global const float *weight, int has_bias, global const float *bias, int weight_pitch,
+                int gating, global const float *gate, int gate_stride, int gate_pitch,
                 int has_base, global const float *base, int base_stride, float factor, global float *out, int out_stride) {
     const size_t token = task / CREW / n_pieces;
     const int piece = task / CREW % n_pieces;
     x += token * x_stride + piece * x_pitch, gate += token * gate_stride + piece * gate_pitch;
     base += token * base_stride + piece * size, out += token * out_stride + piece * size;
-    float norm = 1;
+    weight += piece * weight_pitch, bias += piece * weight_pitch;
+    float norm = 1, mean = 0;
+    if (has_bias) {
+        float16 sums = 0;
+        ROLLED for (int at = 16 * CREW_MEMBER; at < size; at += 16 * CREW) sums += load_within(x, at, size);
+        mean = crew_sum(sum16(sums)) / size;
+    }
     if (normalize) {
         float16 squares = 0;
         ROLLED for (int at = 16 * CREW_MEMBER; at < size; at += 16 * CREW) {
-            const float16 values = load_within(x, at, size);
+            const float16 values = at + COUNT16 < size ? load_within(x, at, size) - mean : 0;
             squares = fma(values, values, squares);
         }
         norm = 1 / sqrt(crew_sum(sum16(squares)) / size + epsilon);
     }
     ROLLED for (int at = 16 * CREW_MEMBER; at < size; at += 16 * CREW) {
-        float16 values = load_within(x, at, size) * norm;
+        float16 values = (load_within(x, at, size) - mean) * norm;
         if (has_weight) values *= load_within(weight, at, size);
+        if (has_bias) values += load_within(bias, at, size);
         if (gating) {
             const float16 opening = load_within(gate, at, size);
             values *= gating == SILU ? opening * sigmoid16(opening) : sigmoid16(opening);

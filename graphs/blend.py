@@ -27,6 +27,8 @@ class Pieces(NamedTuple):
 class Norm(NamedTuple):
     weight: Place | None
     epsilon: float
+    bias: Place | None = None  # makes it a layer norm, which takes the mean out first
+    by_piece: bool = False  # each piece has weights of its own
 
 
 class Gating(IntEnum):
@@ -49,7 +51,7 @@ def blend(
     factor: float = 1.0,
     out: Rows | None = None,
 ) -> Rows:
-    """(base + the RMS norm of each piece of x * gate) * factor. `out` may be `x` or `base`."""
+    """(base + the norm of each piece of x * gate) * factor. `out` may be `x` or `base`."""
     rows, n_pieces, size, pitch = x if isinstance(x, Pieces) else Pieces.of(x)
     out = out or Rows.scratch(rows.count, n_pieces * size)
     recording.launch(
@@ -65,6 +67,9 @@ def blend(
         epsilon=norm.epsilon if norm else 0.0,
         has_weight=bool(norm and norm.weight),
         weight=norm.weight if norm else None,
+        has_bias=bool(norm and norm.bias),
+        bias=norm.bias if norm else None,
+        weight_pitch=size if norm and norm.by_piece else 0,
         gating=gate[0] if gate else 0,
         gate=gate[1].rows.place if gate else None,
         gate_stride=gate[1].rows.stride if gate else 0,

@@ -10,12 +10,53 @@ INLINE float16 still_open(global const float *scores, int at, int n_experts, flo
     return expert < n_experts && (own < last_score || (own == last_score && expert > last)) ? own : (float16)-INFINITY;
 }
 
-// A crew takes a token's best experts, and their shares: a softmax over those alone. Ungrouped, a choice is a stretch.
+// A group of experts counts by its two best, or under a softmax by its best.
+INLINE float group_rank(global const float *ranks, int size, int sigmoid) {
+    float best = -INFINITY, second = -INFINITY;
+    ROLLED for (int i = 0; i < size; i++) second = LARGER(second, SMALLER(best, ranks[i])), best = LARGER(best, ranks[i]);
+    return sigmoid && size > 1 ? best + second : best;
+}
+
+// For routers that weigh all experts before they choose. Those outside the best groups rank last. A task is a token.
+TASK void weigh_experts(int token, global const float *scores, int scores_stride, int n_experts, int sigmoid, int has_biases,
+                        global const float *biases, int n_groups, int n_groups_used, global float *ranks, global float *weights, int stride) {
+    scores += (size_t)token * scores_stride, ranks += (size_t)token * stride, weights += (size_t)token * stride;
+    float top = -INFINITY, total = 0;
+    ROLLED for (int i = 0; i < n_experts && !sigmoid; i++) top = LARGER(top, scores[i]);
+    ROLLED for (int i = 0; i < n_experts && !sigmoid; i++) total += exp(scores[i] - top);
+    ROLLED for (int at = 0; at < n_experts; at += 16) {
+        const float16 own = load_within(scores, at, n_experts), weight = sigmoid ? sigmoid16(own) : exp2_16((own - top) * LOG2_E) / total;
+        vstore16(weight, 0, weights + at), vstore16(has_biases ? weight + load_within(biases, at, n_experts) : weight, 0, ranks + at);
+    }
+    const int size = n_experts / n_groups;
+    ROLLED for (int n_left = n_groups; n_left > n_groups_used; n_left--) {
+        float lowest = INFINITY;
+        int worst = 0;
+        ROLLED for (int group = 0; group < n_groups; group++) {
+            const float rank = group_rank(ranks + group * size, size, sigmoid);
+            if (rank > -INFINITY && rank <= lowest) lowest = rank, worst = group;
+        }
+        ROLLED for (int i = 0; i < size; i++) ranks[worst * size + i] = -INFINITY;
+    }
+}
+
+// Choice j of each token is expert j. A task is a place.
+TASK void place_all(int place, int n_tokens, int n_experts, int tile, ROUTES_PARAMETERS) {
+    const int pitch = ROUND_UP(n_tokens, tile), expert = place / pitch, token = place % pitch, choice = token * n_experts + expert;
+    const bool is_taken = expert < n_experts && token < n_tokens;
+    owners[place] = is_taken ? choice : -1;
+    if (is_taken) chosen[choice] = expert, places[choice] = place;
+    if (is_taken && !token) spans[2 * expert] = place, spans[2 * expert + 1] = n_tokens;
+}
+
+// A crew takes a token's best experts, and their shares: their `weights`, or else a softmax over those alone.
+// Ungrouped, a choice is a stretch.
 TASK void choose(int task, global const float *scores, int stride, int n_experts, int n_used, int grouped, ROUTES_PARAMETERS,
-                 int is_padded, global const int *real_count) {
+                 int is_padded, global const int *real_count, int has_weights, global const float *weights, int normalized, float factor) {
     const int first = task / CREW * n_used;
     // Padding goes to the experts of the last real token, whose weights are read anyway.
-    scores += (size_t)(is_padded ? min(task / CREW, *real_count - 1) : task / CREW) * stride;
+    const size_t row = (size_t)(is_padded ? min(task / CREW, *real_count - 1) : task / CREW) * stride;
+    scores += row, weights += row;
     float last_score = INFINITY, top = 0, total = 0;
     int last = -1;
     ROLLED for (int choice = first; choice < first + n_used; choice++) {
@@ -29,12 +70,12 @@ TASK void choose(int task, global const float *scores, int stride, int n_experts
         last_score = crew_largest(largest16(best));
         last = -crew_largest(largest16(best == last_score ? negated_expert : (float16)-INFINITY));
         top = choice == first ? last_score : top;
-        const float share = exp(last_score - top);
+        const float share = has_weights ? weights[last] : exp(last_score - top);
         total += share;
         if (CREW_MEMBER == 0) chosen[choice] = last, shares[choice] = share;
     }
     ROLLED for (int choice = first; choice < first + n_used && CREW_MEMBER == 0; choice++) {
-        shares[choice] /= total;
+        shares[choice] = factor * (normalized ? shares[choice] / (total + 1e-20f) : shares[choice]);
         if (!grouped) places[choice] = owners[choice] = spans[2 * choice] = choice, spans[2 * choice + 1] = 1;
     }
 }
@@ -69,7 +110,7 @@ TASK void place_choices(int expert, global const int *counts, int n_experts, int
     ROLLED for (; place & (tile - 1); place++) owners[place] = -1;
 }
 
-// Sums each token's results by their shares, with a shared expert's behind its own gate. A task is 16 values.
+// Sums each token's results by their shares, with a shared expert's behind its gate, if any. A task is 16 values.
 TASK void combine(int task, global const float *results, global const float *shares, int n_used, int stride, int has_shared,
                   global const float *shared, global const float *gates, int gate_stride, global float *out, int accumulate) {
     const size_t token = task / (stride / 16);
@@ -78,6 +119,6 @@ TASK void combine(int task, global const float *results, global const float *sha
     ROLLED for (size_t choice = token * n_used; choice < (token + 1) * n_used; choice++)
         total = fma(vload16(piece, results + choice * stride), (float16)shares[choice], total);
     if (!n_used) total += vload16(task, results);
-    if (has_shared) total = fma(vload16(task, shared), sigmoid16(gates[token * gate_stride]), total);
+    if (has_shared) total = fma(vload16(task, shared), gate_stride ? sigmoid16(gates[token * gate_stride]) : 1, total);
     vstore16(total, task, out);
 }

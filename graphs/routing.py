@@ -2,12 +2,25 @@
 
 from functools import cache
 from itertools import accumulate as running_sums
+from typing import NamedTuple
 
 from graphs.rows import Rows, real_count
-from sycl_backend import Argument, DeviceFacts, Kernel, Recording, Scratch, read_cl, round_up
+from sycl_backend import Argument, DeviceFacts, Kernel, Place, Recording, Scratch, read_cl, round_up
 
 CPU_TILE, DOT_TILE, XMX_TILE = 4, 8, 32  # choices that each kind of matmul takes at a time
 _XMX_CHOICES = 12  # for each expert; with fewer, XMX would multiply mostly padding
+
+
+class Router(NamedTuple):
+    """How a token's scores become its experts and their shares. By default, a softmax over the best alone."""
+
+    n_used: int
+    sigmoid: bool = False  # in place of a softmax over all
+    normalized: bool = True  # the chosen shares add up to `factor`
+    factor: float = 1.0
+    biases: Place | None = None  # added to the shares for choosing alone
+    n_groups: int = 1
+    n_groups_used: int = 1
 
 
 class Routes:
@@ -44,8 +57,40 @@ def _kernel(name: str) -> Kernel:
     return Kernel(name, read_cl(__file__, "routing"))
 
 
-def route(recording: Recording, scores: Rows, n_used: int) -> Routes:
-    """Choose the `n_used` experts with the highest scores for each token, and group the choices by expert."""
+def _weigh(recording: Recording, scores: Rows, router: Router) -> tuple[Rows, Rows]:
+    """What the experts are ranked by, and their shares."""
+    ranks, weights = Rows.scratch(scores.count, scores.width), Rows.scratch(scores.count, scores.width)
+    recording.launch(
+        _kernel("weigh_experts"),
+        scores.count,
+        8,
+        scores=scores.place,
+        scores_stride=scores.stride,
+        n_experts=scores.width,
+        sigmoid=router.sigmoid,
+        has_biases=router.biases is not None,
+        biases=router.biases,
+        n_groups=router.n_groups,
+        n_groups_used=router.n_groups_used,
+        ranks=ranks.place,
+        weights=weights.place,
+        stride=ranks.stride,
+    )
+    return ranks, weights
+
+
+def to_all(recording: Recording, n_tokens: int, n_matrices: int) -> Routes:
+    """Each token goes to every matrix in turn, as its heads do to their own."""
+    routes = Routes(recording.facts, n_tokens, n_matrices, n_matrices)
+    sizes = {"n_tokens": n_tokens, "n_experts": n_matrices, "tile": routes.tile}
+    recording.launch(_kernel("place_all"), routes.n_places, 256, False, **sizes, **routes.arguments)
+    return routes
+
+
+def route(recording: Recording, scores: Rows, router: Router) -> Routes:
+    """Choose each token's experts, and group the choices by expert."""
+    n_used, is_plain = router.n_used, router == Router(router.n_used, factor=router.factor)
+    scores, weights = (scores, None) if is_plain else _weigh(recording, scores, router)
     routes = Routes(recording.facts, scores.count, scores.width, n_used)
     n_experts, n_choices = routes.n_experts, routes.n_choices
     recording.launch(
@@ -58,6 +103,10 @@ def route(recording: Recording, scores: Rows, n_used: int) -> Routes:
         n_experts=n_experts,
         n_used=n_used,
         grouped=routes.tile > 1,
+        has_weights=weights is not None,
+        weights=weights.place if weights else None,
+        normalized=router.normalized,
+        factor=router.factor,
         **real_count(scores.count),
         **routes.arguments,
     )
@@ -79,12 +128,13 @@ def combine(
     results: Rows,
     out: Rows,
     accumulate: bool,
-    shared: tuple[Rows, Rows] | None = None,
+    shared: tuple[Rows, Rows | None] | None = None,
 ) -> None:
     """`results` has a row for each choice, or with no `routes` each token's sum already.
 
-    `shared` is a shared expert's result, and the score of its gate.
+    `shared` is a shared expert's result, and the score of its gate if it has one.
     """
+    gates = shared[1] if shared else None
     assert results.stride == out.stride
     recording.launch(
         _kernel("combine"),
@@ -96,8 +146,8 @@ def combine(
         stride=out.stride,
         has_shared=shared is not None,
         shared=shared[0].place if shared else None,
-        gates=shared[1].place if shared else None,
-        gate_stride=shared[1].stride if shared else 0,
+        gates=gates.place if gates else None,
+        gate_stride=gates.stride if gates else 0,
         out=out.place,
         accumulate=accumulate,
     )

@@ -1,8 +1,9 @@
 """Activations: one row of f32 for each token."""
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
-from sycl_backend import Argument, Pointer, Scratch, round_up
+from sycl_backend import Argument, Buffer, Pointer, Scratch, round_up
 
 ROW_STEP = 32  # rows, and the matrices that make them, are padded to this, so that matmul has no edge cases
 
@@ -36,8 +37,22 @@ class Rows:
         stride = round_up(width, ROW_STEP)
         return cls(Scratch(("rows", stride), 4 * count * stride).at(0), count, width, stride)
 
+    @classmethod
+    def lasting(cls, count: int, width: int) -> "Rows":
+        """In a buffer of their own, which the caller allocates."""
+        stride = round_up(width, ROW_STEP)
+        return cls(Buffer(4 * count * stride).at(0), count, width, stride)
+
+    def split(self, n_pieces: int) -> "Rows":
+        """Each row's equal pieces, as rows of their own."""
+        assert self.width == self.stride and self.width % n_pieces == 0
+        return Rows(self.place, self.count * n_pieces, self.width // n_pieces, self.width // n_pieces)
+
     def columns(self, first: int, width: int) -> "Rows":
         return replace(self, place=self.place.at(4 * first), width=width)
+
+    def cut(self, *widths: int) -> list["Rows"]:
+        return [self.columns(first, width) for first, width in zip(accumulate(widths, initial=0), widths, strict=False)]
 
     def part(self, first: int, count: int) -> "Rows":
         return replace(self, place=self.place.at(4 * first * self.stride), count=count)

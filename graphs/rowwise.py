@@ -18,6 +18,12 @@ class Function(IntEnum):
     SWIGLU = 2
     GEGLU = 3
     CLAMPED_SWIGLU = 4
+    SQUARED_RELU = 5
+    GELU = 6
+
+    @property
+    def has_gate(self) -> bool:
+        return self in (Function.SWIGLU, Function.GEGLU, Function.CLAMPED_SWIGLU)
 
 
 class Operand(IntEnum):
@@ -52,7 +58,9 @@ def rms_norm(x: Rows, weight: Place, epsilon: float) -> Pending:
     return Pending(x, Function.RMS_NORM, weight, epsilon=epsilon)
 
 
-def gated(function: Function, gate: Rows, up: Rows) -> Pending:
+def gated(function: Function, gate: Rows, up: Rows | None = None) -> Pending:
+    """A function with no gate takes one input."""
+    up = up or gate
     return Pending(gate, function, up.place, up.stride)
 
 

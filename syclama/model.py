@@ -3,18 +3,21 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any, Unpack
 
 from gguf_io import Progress
 from syclama.context import Context
 from syclama.files import open_model_file
 from syclama.layers.network import Network
-from syclama.options import default
+from syclama.options import ModelOptions, checked, default
 from syclama.placement import Devices, Placement
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import layout_for
 from syclama.runtime.layout import Layout
+from syclama.runtime.purpose import require_generation
 from syclama.runtime.settings import Settings
 from syclama.tokenizer import Tokenizer
+from syclama.weights.adjusted import adjusted
 
 
 class Model:
@@ -62,20 +65,25 @@ class Model:
         kv_exact: int = default("kv_exact"),
     ) -> Context:
         """Allocate a cache for `n_ctx` tokens, and all working memory."""
+        require_generation(self._network)
         settings = Settings.parse(n_ctx, type_k, type_v, n_ubatch, attn, workspace_mib, rotate_kv, kv_exact)
         return Context(self._engine(self._layout(settings)), lambda: self._tokenizer.end_ids)
 
 
 def open_model(
-    name: str | os.PathLike[str], placement: Placement, repository: bool = False, progress: Progress | None = None
+    name: str | os.PathLike[str],
+    placement: Placement,
+    repository: bool = False,
+    progress: Progress | None = None,
+    **given: Any,
 ) -> Model:
-    """Checked and sized, with no weight read yet."""
+    """Checked and sized, with no weight read yet. Of what is `given`, it heeds the `ModelOptions`."""
     devices = Devices(placement)
-    return Model(devices.describe(open_model_file(name, repository, progress)), devices)
+    return Model(devices.describe(adjusted(open_model_file(name, repository, progress), given)), devices)
 
 
-def load(path: str | os.PathLike[str], device: str | None = None) -> Model:
+def load(path: str | os.PathLike[str], device: str | None = None, **given: Unpack[ModelOptions]) -> Model:
     """Load a GGUF file or a Hugging Face repository (OWNER/MODEL[:QUANT]) onto `device`, or onto the best one."""
-    model = open_model(path, Placement.of({"device": device}))
+    model = open_model(path, Placement.of({"device": device}), **checked(ModelOptions, given))
     model._devices.upload(model._network)
     return model

@@ -60,6 +60,25 @@ def path(what: str, value: Any) -> Path:
     return value
 
 
+def paths(what: str, value: Any) -> list[Path]:
+    return [path(what, each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def scaled_paths(what: str, value: Any) -> list[tuple[Path, float]]:
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if not isinstance(pairs, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
+        raise Error(f"{what} should map files to their scales")
+    scale = Range(float, -_LARGEST, _LARGEST)
+    return [(path(what, file), scale(f"the scale of {file}", factor)) for file, factor in pairs]
+
+
+def overrides(what: str, value: Any) -> dict[str, Any]:
+    kinds = int, float, bool, str
+    if not isinstance(value, Mapping) or not all(type(k) is str and type(v) in kinds for k, v in value.items()):
+        raise Error(f"{what} should map keys to numbers, booleans or strings")
+    return dict(value)
+
+
 def anything(what: str, value: Any) -> Any:
     return value
 
@@ -113,6 +132,26 @@ class PlacementOptions(TypedDict, total=False):
         None, "the number of ranks", Range(int, 1, MAX_RANKS), "--ranks", "start this many ranks on one device")]
 
 
+class ModelOptions(TypedDict, total=False):
+    rope_scaling: Annotated[str | None, Option(
+        None, "a RoPE scaling", OneOf(("none", "linear", "yarn")), "--rope-scaling",
+        "none, linear or yarn (default: the model's, or linear)")]
+    rope_scale: Annotated[float | None, Option(
+        None, "the RoPE scale", Range(float, 0, _LARGEST), "--rope-scale", "stretch the context by this factor")]
+    rope_freq_scale: Annotated[float | None, Option(
+        None, "the RoPE frequency scale", Range(float, 0, _LARGEST), "--rope-freq-scale", "or by its inverse")]
+    rope_freq_base: Annotated[float | None, Option(
+        None, "the RoPE base", Range(float, 0, 1e30), "--rope-freq-base", "RoPE's base (default: the model's)")]
+    yarn_orig_ctx: Annotated[int | None, Option(
+        None, "YaRN's original context", Range(int, 0, 1 << 30), "--yarn-orig-ctx",
+        "the length that YaRN stretches (default: the model's)")]
+    override_kv: Annotated[Mapping[str, Any] | None, Option(
+        None, "override_kv", overrides, "--override-kv", "replace metadata; TYPE is int, float, bool or str")]
+    lora: Annotated[Path | Sequence[Path] | None, Option(None, "an adapter", paths, "--lora", "apply a LoRA adapter")]
+    lora_scaled: Annotated[Mapping[Path, float] | None, Option(
+        None, "lora_scaled", scaled_paths, "--lora-scaled", "apply one with a scale")]
+
+
 class ContextOptions(TypedDict, total=False):
     n_ctx: Annotated[int, Option(
         4096, "the context size", Range(int, 1, 1 << 30), "-c --ctx-size", "tokens; 0 is the training length")]
@@ -163,23 +202,28 @@ class GenerationOptions(SamplingOptions, total=False):
 
 class DraftOptions(TypedDict, total=False):
     model_draft: Annotated[Path | None, Option(
-        None, "the draft model", path, "-md --model-draft", "a smaller model with the same vocabulary, to guess ahead")]
+        None, "the draft model", path, "-md --model-draft",
+        "a smaller model with the same vocabulary, or an assistant, to guess ahead")]
     spec_type: Annotated[str | None, Option(
-        None, "a kind of draft", OneOf(("none", "ngram")), "--spec-type", "ngram guesses from the text so far")]
+        None, "a kind of draft", OneOf(("none", "ngram", "draft-mtp")), "--spec-type",
+        "draft-mtp is the model's own head, the default if it has one; ngram guesses from the text so far; or none")]
     draft_max: Annotated[int, Option(
         15, "the draft's length", Range(int, 0, 255), "--draft-max --draft --draft-n", "the most tokens to guess")]
     draft_p_min: Annotated[float, Option(
         0.5, "draft_p_min", _FRACTION, "--draft-p-min", "how sure a draft model must be to go on")]
 
 
-class LLMOptions(PlacementOptions, ContextOptions, GenerationOptions, DraftOptions, total=False):
+class LLMOptions(PlacementOptions, ModelOptions, ContextOptions, GenerationOptions, DraftOptions, total=False):
     n_parallel: Annotated[int, Option(
-        4, "n_parallel", Range(int, 1, MAX_PARALLEL), "-np --parallel", "sequences that run side by side")]
+        Preferred(4), "n_parallel", Range(int, 1, MAX_PARALLEL), "-np --parallel", "sequences that run side by side")]
     prompt_cache: Annotated[Path | None, Option(
         None, "the prompt cache", path, "--prompt-cache",
         "reuse the prompt that this file holds, and save the new one")]
     chat_template_file: Annotated[Path | None, Option(
         None, "the chat template", path, "--chat-template-file", "a Jinja template in place of the model's")]
+    pooling: Annotated[str | None, Option(
+        None, "a kind of pooling", OneOf(("mean", "cls", "last", "rank")), "--pooling",
+        "how a text's hidden states become its embedding: mean, cls or last (default: the model's, or mean)")]
 # fmt: on
 
 

@@ -20,6 +20,7 @@ from syclama.ranks.wire import RankId
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import require_room
 from syclama.runtime.layout import Layout
+from syclama.weights.adjusted import AdjustedFile
 from syclama.weights.share import Indivisible, Offload, Share
 
 
@@ -76,8 +77,9 @@ class Placement:
         total, asked = len(whole.states), self.gpu_layers
         n_layers = total - asked if asked and 0 < asked < total else 0
         lenders = [s.source for s in whole.states if isinstance(s, AttentionState) and s.source is not None]
-        if n_layers > min(lenders, default=total):
-            raise Error(f"-ngl {asked} would part layers that share a cache; use -ngl {total - min(lenders)} or more")
+        if n_layers > (most := min([*lenders, whole.last_keeping_layer])):
+            harm = "part layers that share a cache" if lenders else "leave the device no layer in which tokens meet"
+            raise Error(f"-ngl {asked} would {harm}; use -ngl {total - most} or more")
         has_experts = any("_exps." in name for name in whole.weights.file.tensors)
         return Offload(n_layers, min(self.cpu_mixtures, total) if has_experts else 0)
 
@@ -129,8 +131,9 @@ class Devices:
             return
         if self.rank_id.size > 1:
             self._models[id(network)] = number = self.group.number_for(network)
-            path = str(network.weights.file.path.absolute())
-            self.group.tell("model", number, path, self.placement.split, self.placement.names, self.placement.threads)
+            file, placement = network.weights.file, self.placement
+            named = str(file.path.absolute()), file.asked if isinstance(file, AdjustedFile) else {}
+            self.group.tell("model", number, *named, placement.split, placement.names, placement.threads)
         network.weights.upload(self.device)
         if network.host:
             network.host.weights.upload(self.device.backend.host(network.host.weights.facts))
@@ -145,8 +148,10 @@ class Devices:
 
     def load(self, layout: Layout) -> Engine:
         """Load the weights and allocate the context, if both fit."""
-        require_room(self.device, layout, 0 if layout.network.weights.is_loaded else layout.network.weights.nbytes)
+        require_room(self.device, layout, layout.unloaded_bytes)
         self.upload(layout.network)
+        if layout.head:
+            layout.head.network.weights.upload(self.device)
         return self.engine(layout)
 
     def close(self) -> None:

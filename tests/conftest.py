@@ -106,8 +106,9 @@ def family(tmp_path_factory):
 
     @functools.cache
     def make(name):
-        model = save_family(root / name, name)
-        gguf_io.convert(root / name, root / f"{name}.gguf", "f32")
+        folder = root / name.replace("phi3", "phi")  # llama.cpp expects Phi 3's own tokens of a model of that name
+        model = save_family(folder, name)
+        gguf_io.convert(folder, root / f"{name}.gguf", "f32")
         return root / f"{name}.gguf", model
 
     yield make

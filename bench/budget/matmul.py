@@ -9,7 +9,7 @@ from dequant import FORMATS, Format
 from graphs.matmul import Matrix, matmul
 from graphs.matmul.methods import DECODE_CHUNK, GROUPS, gpu_kernels, variant_name, xmx_shapes
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
-from graphs.routing import route
+from graphs.routing import Router, route
 from graphs.rows import Rows
 from sycl_backend import Buffer, DeviceFacts, Recording
 
@@ -21,7 +21,7 @@ _EXPERTS, _USED, _EXPERT_ROWS = 128, 8, 768
 def _record(facts: DeviceFacts, format: Format, n_tokens: int, routed: bool, candidate: str = "dot") -> Recording:
     recording = Recording(replace(facts, only=variant_name(candidate, format, routed)))
     matrix = Matrix(facts, _COLUMNS, [(format, _EXPERTS * _EXPERT_ROWS if routed else _ROWS)])
-    routes = route(recording, Rows.scratch(n_tokens, _EXPERTS), _USED) if routed else None
+    routes = route(recording, Rows.scratch(n_tokens, _EXPERTS), Router(_USED)) if routed else None
     matmul(recording, Rows.scratch(n_tokens, _COLUMNS), matrix, routes=routes)
     return recording
 

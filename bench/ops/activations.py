@@ -70,6 +70,14 @@ class ClampedSwiGlu(SwiGlu):
     OP, FUNCTION = "SWIGLU_OAI", Function.CLAMPED_SWIGLU
 
 
+class Gelu(SwiGlu):
+    OP, FUNCTION = "GELU_ERF", Function.GELU
+
+
+class SquaredRelu(SwiGlu):
+    OP, FUNCTION = "RELU_SQR", Function.SQUARED_RELU
+
+
 @dataclass(frozen=True)
 class Blend(Case):
     """A norm of each piece of a row, with a gate, a residual and a factor."""
@@ -79,7 +87,7 @@ class Blend(Case):
     n: int
     pieces: int
     size: int
-    steps: str  # joined by +: norm, weight, silu or sigmoid, base
+    steps: str  # joined by +: norm, weight, centred, silu or sigmoid, base
 
     def check(self, device: Device) -> str:
         recording, steps, (n, pieces, size) = Recording(device.facts), self.steps.split("+"), astuple(self)[:3]
@@ -88,17 +96,21 @@ class Blend(Case):
         both = upload_rows(device, np.concatenate([x, gate], axis=2).reshape(n, -1))
         own, gates = (Pieces(both.columns(first, both.width - first), pieces, size, 2 * size) for first in (0, size))
         gating = next((kind for kind in Gating if kind.name.lower() in steps), None)
+        norm = Norm(device.upload(weight) if "weight" in steps else None, 1e-2) if "norm" in steps else None
+        if "centred" in steps:
+            weight, want = base[0], want - want.mean(-1, keepdims=True)
+            norm = Norm(device.upload(weight), 1e-2, device.upload(gate[0]), by_piece=True)
         out = blend(
             recording,
             own,
-            Norm(device.upload(weight) if "weight" in steps else None, 1e-2) if "norm" in steps else None,
+            norm,
             gate=(gating, gates) if gating else None,
             base=upload_rows(device, base.reshape(n, -1)) if "base" in steps else None,
             factor=0.7,
             out=upload_rows(device, np.zeros((n, pieces * size))),
         )
         run(device, recording)
-        want = reference.rms_norm(x, weight, 1e-2) if "norm" in steps else want
+        want = reference.rms_norm(want, weight, 1e-2) + gate[0] * ("centred" in steps) if norm else want
         want *= reference.sigmoid(gate) * (gate if gating == Gating.SILU else 1) if gating else 1
         return require_close(
             "the result", read_rows(device, out), 0.7 * (want + base * ("base" in steps)).reshape(n, -1), NMSE
@@ -191,10 +203,10 @@ def cases() -> Iterator[Case]:
         RmsNorm(*shape, spread, eps)
         for shape, (spread, eps) in product(shapes, ((1.0, 1e-5), (1e-3, 1e-6), (1e6, 0.0)))
     )
-    for kind, shape, spread in product((SwiGlu, GeGlu, ClampedSwiGlu), shapes, (1.0, 4.0, 300.0)):
+    for kind, shape, spread in product((SwiGlu, GeGlu, ClampedSwiGlu, Gelu, SquaredRelu), shapes, (1.0, 4.0, 300.0)):
         yield kind(*shape, spread)
     for sizes, steps in product(
-        ((1, 1, 2816), (7, 5, 128), (3, 2, 41)), ("norm", "norm+weight+base", "norm+weight+silu", "sigmoid")
+        ((1, 1, 2816), (7, 5, 128), (3, 2, 41)), ("norm", "norm+weight+base", "norm+weight+silu", "sigmoid", "centred")
     ):
         yield Blend(*sizes, steps)
     for (head, n_dims), interleaved, last in product(

@@ -10,7 +10,7 @@ from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, run
 from bench.ops.weights import multiplies_halves, passing_over, read_rows, upload_matrix, upload_rows
 from dequant import FORMATS
 from graphs.matmul import matmul
-from graphs.routing import combine, route
+from graphs.routing import Router, combine, route
 from graphs.rows import ROW_STEP
 from graphs.tuning import blocks
 from graphs.tuning.limits import timed
@@ -50,7 +50,7 @@ class MulMatId(Case):
         if self.extras:
             matrix.write_affine(device, 0, factors, offsets)
 
-        routes, out = route(recording, upload_rows(device, scores), self.n_used), upload_rows(device, start)
+        routes, out = route(recording, upload_rows(device, scores), Router(self.n_used)), upload_rows(device, start)
         (results,) = matmul(recording, upload_rows(device, x), matrix, routes=routes)
         beside = (upload_rows(device, shared), upload_rows(device, x[:, :1])) if self.extras else None
         combine(recording, routes, results, out, self.extras, beside)
@@ -69,7 +69,7 @@ class MulMatId(Case):
     def workload(self, device: Device) -> Workload:
         rng, recording = self.rng(), self._recording(device)
         data = np.tile(blocks.random_blocks(rng, self.type_a, self.m, self.k), (self.n_mats, 1))
-        routes = route(recording, upload_rows(device, self._scores(rng)), self.n_used)
+        routes = route(recording, upload_rows(device, self._scores(rng)), Router(self.n_used))
         x = upload_rows(device, rng.standard_normal((self.n, self.k)))
         matmul(recording, x, upload_matrix(device, self.k, [(self.type_a, data)]), routes=routes)
         replay, flops = Replay(device, recording), 2 * self.m * routes.n_choices * self.k

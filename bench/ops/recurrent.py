@@ -1,8 +1,9 @@
-"""GATED_DELTA_NET: the convolution and the delta rule, over several sequences and batches."""
+"""GATED_DELTA_NET and SSM_SCAN: the convolution and the recurrence, over several sequences and batches."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from sycl_backend import Device, Recording, Replay
 @dataclass(frozen=True)
 class GatedDeltaNet(Case):
     OP = "GATED_DELTA_NET"
+    MAMBA: ClassVar[bool] = False
 
     key_heads: int
     value_heads: int
@@ -26,14 +28,17 @@ class GatedDeltaNet(Case):
     taps: int
     batches: str  # the first sequence's tokens in each, joined by +. Each further sequence has one more
     n_seqs: int = 1
+    adjacent: bool = False
 
     def _prepare(self, device: Device) -> tuple[StatePool, list[np.ndarray], DeltaWeights]:
-        shape, rng = DeltaShape(self.key_heads, self.value_heads, self.key_size, self.value_size, self.taps), self.rng()
+        sizes = self.key_heads, self.value_heads, self.key_size, self.value_size, self.taps
+        shape, rng = DeltaShape(*sizes, self.adjacent, self.MAMBA), self.rng()
         pool = StatePool(shape, 2 * self.n_seqs)
         device.allocate([pool.buffer])
         # From heads that forget at once to heads that hardly do.
         decays = -np.geomspace(1e-3, 100, self.value_heads)
         weights = [rng.standard_normal((self.taps, shape.channels)), decays, rng.standard_normal(self.value_heads)]
+        weights += [rng.standard_normal(shape.channels), rng.standard_normal(self.value_heads)] * self.MAMBA
         return pool, weights, DeltaWeights(*(device.upload(values.astype(np.float32)) for values in weights))
 
     def _record(
@@ -47,7 +52,7 @@ class GatedDeltaNet(Case):
         return recording, delta_rule(recording, pool, moves, len(rows), weights, *parts, out)
 
     def check(self, device: Device) -> str:
-        (pool, (taps, decays, biases), weights), slots = self._prepare(device), Checkpoints(2 * self.n_seqs)
+        (pool, values, weights), slots = self._prepare(device), Checkpoints(2 * self.n_seqs)
         rng, width, given, got = self.rng(), 2 * self.value_heads + pool.shape.channels, [], []
         for count in map(int, self.batches.split("+")):
             given.append([2 * rng.standard_normal((count + seq, width), np.float32) for seq in range(self.n_seqs)])
@@ -57,8 +62,7 @@ class GatedDeltaNet(Case):
         for seq in range(self.n_seqs):
             rows = np.concatenate([batch[seq] for batch in given])
             betas, alphas, x = np.split(rows, [self.value_heads, 2 * self.value_heads], axis=1)
-            kept, keys = np.exp(decays * np.logaddexp(0, alphas + biases)), (self.key_heads, self.key_size)
-            want = reference.delta_net(x, taps, kept, reference.sigmoid(betas), keys)
+            want = reference.recurrence(pool.shape, x, betas, alphas, values)
             note = require_close(f"sequence {seq}", np.concatenate([batch[seq] for batch in got]), want, NMSE)
         return note
 
@@ -70,11 +74,17 @@ class GatedDeltaNet(Case):
         return Workload(lambda: timed(device, replay), flops, pool.shape.state_bytes + rows.nbytes)
 
 
+class SsmScan(GatedDeltaNet):
+    OP, MAMBA = "SSM_SCAN", True
+
+
 def cases() -> Iterator[Case]:
     shapes = (2, 6, 128, 128, 4), (3, 3, 32, 48, 2), (1, 2, 256, 16, 1)
     for shape, batches, n_seqs in product(shapes, ("1+1+1+1+1", "2+70+1+5"), (1, 3)):
-        yield GatedDeltaNet(*shape, batches, n_seqs)
+        yield GatedDeltaNet(*shape, batches, n_seqs, adjacent=n_seqs > 1 and shape[1] > 3)
+        yield SsmScan(*shape, batches, n_seqs, adjacent=True)
 
 
 def perf_cases() -> Iterator[Case]:
     yield from (GatedDeltaNet(16, 32, 128, 128, 4, tokens) for tokens in ("1", "512"))
+    yield from (SsmScan(8, 64, 128, 64, 4, tokens, adjacent=True) for tokens in ("1", "512"))

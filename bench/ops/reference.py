@@ -5,9 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from graphs.tuning.reference import attention, clamped_swiglu, delta_net, geglu, rms_norm, rotate, sigmoid, swiglu
+from graphs.tuning.reference import (
+    attention,
+    clamped_swiglu,
+    geglu,
+    gelu,
+    recurrence,
+    rms_norm,
+    rotate,
+    sigmoid,
+    squared_relu,
+    swiglu,
+)
 
-__all__ = ["attention", "clamped_swiglu", "delta_net", "geglu", "rms_norm", "rope", "rotate", "sigmoid", "swiglu"]
+__all__ = ["attention", "clamped_swiglu", "geglu", "gelu", "recurrence", "rms_norm", "rope", "rotate", "sigmoid"]
+__all__ += ["squared_relu", "swiglu"]
 
 
 def exact_keys(n_queries: int, n_keys: int, n_last: int, step: int) -> np.ndarray:

@@ -21,6 +21,7 @@ from syclama.layers.network import AttentionState, Network
 from syclama.options import PlacementOptions, within
 from syclama.placement import Devices, Placement
 from syclama.runtime.fit import layout_for
+from syclama.runtime.purpose import require_generation
 from syclama.runtime.settings import Settings
 
 _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
@@ -61,8 +62,9 @@ def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
         for (name, file), devices in product(files.items(), opened):
             if arguments.profile:
                 devices.device = Device(devices.device.handle, devices.device.facts, profile=Profile())
-            devices.upload(network := devices.describe(file))
-            rewinds = all(isinstance(state, AttentionState) and not state.window for state in network.states)
+            require_generation(network := devices.describe(file))
+            devices.upload(network)
+            rewinds = all(isinstance(state, AttentionState) and not state.window for state in network.states if state)
             peer = PeerModel(file.path, rewinds, arguments.verbose) if arguments.peer else None
             loaded = _Loaded(name, network, devices, peer)
             for n_batch, n_ubatch, test in product(arguments.batch_size, arguments.ubatch_size, _tests(arguments)):

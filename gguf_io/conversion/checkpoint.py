@@ -30,14 +30,14 @@ class StoredTensor(NamedTuple):
             return file.get_tensor(self.name)
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+def list_tensors(folder: Path, adapter: bool = False) -> dict[str, StoredTensor]:
     """The language model's, under the names that they would have in a model for text alone."""
     tensors = {}
-    for path in _shards(folder):
+    for path in [folder / "adapter_model.safetensors"] if adapter else _shards(folder):
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118 (the file is not iterable)
-                if not _OTHER_SENSES.match(name):
-                    stored, plain = file.get_slice(name), _LANGUAGE_MODEL.sub("model.", name)
+                if not _OTHER_SENSES.match(plain := name.removeprefix("base_model.model.")):
+                    stored, plain = file.get_slice(name), _LANGUAGE_MODEL.sub("model.", plain)
                     tensor = StoredTensor(path, name, tuple(stored.get_shape()), stored.get_dtype())
                     tensors[plain.removeprefix("language_model.")] = tensor
     return tensors

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gguf_io import hub, layout
-from gguf_io.conversion import gemma, gemma4, gpt_oss, llama, qwen, qwen35
+from gguf_io.conversion import adapter, bert, deepseek, gemma, gemma4, gpt_oss, llama, nemotron_h, phi3, qwen, qwen35
 from gguf_io.conversion.checkpoint import StoredTensor, list_tensors
 from gguf_io.conversion.family import Family, TensorRule
 from gguf_io.conversion.settings import Settings
@@ -28,6 +28,16 @@ _TEXT_ONLY: dict[str, type[Family]] = {
     "Qwen3Moe": qwen.Qwen3Moe,
     "Gemma2": gemma.Gemma2,
     "GptOss": gpt_oss.GptOss,
+    "Ministral3": llama.Mistral3,
+    "Phi3": phi3.Phi3,
+    "Qwen3Next": qwen35.Qwen3Next,
+    "Glm4Moe": deepseek.Glm4Moe,
+    "Glm4MoeLite": deepseek.Glm4MoeLite,
+    "DeepseekV2": deepseek.DeepSeek2,
+    "DeepseekV3": deepseek.DeepSeek3,
+    "NemotronH": nemotron_h.NemotronH,
+    "Gemma4Assistant": gemma4.Gemma4Assistant,
+    "Gemma4UnifiedAssistant": gemma4.Gemma4Assistant,
 }
 _MULTIMODAL: dict[str, type[Family]] = {
     "Qwen3_5": qwen35.Qwen35,
@@ -38,41 +48,94 @@ _MULTIMODAL: dict[str, type[Family]] = {
 }
 FAMILIES = {f"{name}ForCausalLM": family for name, family in (_TEXT_ONLY | _MULTIMODAL).items()}
 FAMILIES |= {f"{name}ForConditionalGeneration": family for name, family in _MULTIMODAL.items()}
+FAMILIES |= {"Mistral3ForConditionalGeneration": llama.Mistral3, "Qwen2Model": qwen.Qwen2, "Qwen3Model": qwen.Qwen3}
+FAMILIES |= {"BertModel": bert.Bert, "BertForMaskedLM": bert.Bert, "BertForSequenceClassification": bert.BertClassifier}
+_POOLINGS = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _FLOAT_TYPES = ("F32", "F16", "BF16")
+Matched = list[tuple[TensorRule, list[StoredTensor]]]
 
 # Values widened to f32 at a time, so that a large embedding table is never held in f32 whole.
 _SLAB_VALUES = 1 << 20
 
 
 def convert(
-    source: str | os.PathLike[str], output: str | os.PathLike[str], outtype: str, progress: Progress | None = None
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    outtype: str,
+    progress: Progress | None = None,
+    base: str | None = None,
 ) -> None:
-    """Convert a Hugging Face folder, or the repository of that name, to a GGUF file with matrices of `outtype`."""
+    """Convert a Hugging Face folder, or the repository of that name, to a GGUF file with matrices of `outtype`.
+
+    An adapter needs the configuration of its `base` model, which is by default the one that it names.
+    """
     outtype, output, name = outtype.lower(), Path(output), os.fspath(source)
     if outtype not in OUTTYPES:
         raise FileError(f"{output}: cannot write the type {outtype!r}; choose from {', '.join(OUTTYPES)}")
     if not os.path.isdir(output.parent):
         raise FileError(f"{output}: cannot write it: there is no folder {output.parent}")
-    if os.path.isdir(name):
-        folder = Path(name)
-        _write_model(folder, *_describe(folder, folder.resolve().name), output, outtype, progress)
-    elif os.path.exists(name):
-        raise FileError(f"{name}: this is a file; give the folder that holds config.json and the safetensors")
-    elif hub.means_repository(source):
-        convert_repository(name, hub.list_files(name), output, outtype, progress)
+    folder, files = _description(source, progress)
+    if adapter.CONFIG in files if files else (folder / adapter.CONFIG).exists():
+        lora = adapter.Adapter(folder)
+        if not (base := base or lora.config.get("base_model_name_or_path", str, "")):
+            raise lora.config.fault("it names no base model; give one with --base")
+        family = _family(_description(base, progress, "; give the adapter's model with --base")[0])
+        hub.download_weights(name, files, progress)
+        _write(folder, list(lora.match(family)), lora.metadata(family), output, outtype, progress)
+    elif base:
+        raise FileError(f"{name}: this is no adapter, so it takes no base model")
     else:
-        raise FileError(f"{name}: no such folder")
+        _convert_model(name, folder, files, output, outtype, progress)
+
+
+def _description(source: str | os.PathLike[str], progress: Progress | None, remedy: str = "") -> tuple[Path, list[str]]:
+    """The folder of a checkpoint's configuration, and its repository's files if it has one."""
+    if os.path.isdir(name := os.fspath(source)):
+        return Path(name), []
+    if os.path.exists(name):
+        raise FileError(f"{name}: this is a file; give the folder that holds config.json and the safetensors")
+    if not hub.means_repository(source):
+        raise FileError(f"{name}: no such folder{remedy}")
+    return hub.download_description(name, files := hub.list_files(name), progress), files
 
 
 def convert_repository(repo: str, files: list[str], output: Path, outtype: str, progress: Progress | None) -> None:
-    folder = hub.download_description(repo, files, progress)
+    _convert_model(repo, hub.download_description(repo, files, progress), files, output, outtype, progress)
+
+
+def _convert_model(
+    name: str, folder: Path, files: list[str], output: Path, outtype: str, progress: Progress | None
+) -> None:
     # A model that cannot be converted is refused before its weights are downloaded.
-    family, metadata = _describe(folder, repo.partition("/")[2])
-    hub.download_weights(repo, files, progress)
-    _write_model(folder, family, metadata, output, outtype, progress)
+    family, title = _family(folder), name.partition("/")[2] if files else folder.resolve().name
+    metadata = {
+        "general.architecture": family.architecture,
+        "general.name": title.encode(errors="replace").decode(),
+        **_pooling(folder, family),
+        **family.metadata(),
+        **vocabulary_metadata(folder, family.config, family.n_vocab),
+    }
+    hub.download_weights(name, files, progress)
+    matched = _match_tensors(folder, family)
+    _write(folder, matched, metadata | family.metadata(), output, outtype, progress)  # now it knows of a head
 
 
-def _describe(folder: Path, name: str) -> tuple[Family, dict[str, Any]]:
+def _pooling(folder: Path, family: Family) -> dict[str, int]:
+    """What `sentence-transformers` keeps beside an embedding model."""
+    settings = Settings.load(folder / "1_Pooling" / "config.json", optional=True)
+    modes = [
+        key.removeprefix("pooling_mode_")
+        for key, on in settings.values.items()
+        if key.startswith("pooling_mode_") and on
+    ]
+    if not (modes := [str(mode)] if (mode := settings.values.get("pooling_mode")) else modes):
+        return {}
+    if modes[1:] or modes[0] not in _POOLINGS or (folder / "2_Dense").exists():
+        raise settings.fault("only models that pool by the mean, the first or the last token, and end there, convert")
+    return {f"{family.architecture}.pooling_type": _POOLINGS[modes[0]]}
+
+
+def _family(folder: Path) -> Family:
     config = Settings.load(folder / "config.json")
     architecture = ", ".join(map(str, config.get("architectures", list, []))) or "not given"
     if architecture not in FAMILIES:
@@ -80,21 +143,14 @@ def _describe(folder: Path, name: str) -> tuple[Family, dict[str, Any]]:
     quantization = config.section("quantization_config")
     if quantization.values and quantization.get("quant_method", str, "") != FAMILIES[architecture].quantization:
         raise config.fault("the checkpoint is already quantized; convert the original one")
-    family = FAMILIES[architecture](Settings(config.path, config.values | config.section("text_config").values))
-    return family, {
-        "general.architecture": family.architecture,
-        "general.name": name.encode(errors="replace").decode(),
-        **{f"{family.architecture}.{key}": value for key, value in family.hyperparameters().items()},
-        **vocabulary_metadata(folder, family.config, family.n_vocab),
-    }
+    return FAMILIES[architecture](Settings(config.path, config.values | config.section("text_config").values))
 
 
-def _write_model(
-    folder: Path, family: Family, metadata: dict[str, Any], output: Path, outtype: str, progress: Progress | None
+def _write(
+    folder: Path, matched: Matched, metadata: dict[str, Any], output: Path, outtype: str, progress: Progress | None
 ) -> None:
     import gguf
 
-    matched = _match_tensors(folder, family)
     if os.path.exists(output):
         inputs = {stored.path for _, sources in matched for stored in sources} | set(folder.glob("*.json"))
         if any(path.exists() and output.samefile(path) for path in inputs):
@@ -112,8 +168,8 @@ def _write_model(
     )
 
 
-def _match_tensors(folder: Path, family: Family) -> list[tuple[TensorRule, list[StoredTensor]]]:
-    family.stored = tensors = list_tensors(folder)
+def _match_tensors(folder: Path, family: Family) -> Matched:
+    family.stored = tensors = {family.renamed(name): tensor for name, tensor in list_tensors(folder).items()}
     unused, matched = dict(tensors), []
     for rule in family.tensors():
         accepted = _FLOAT_TYPES if rule.type in (None, "f32") else ("U8",)
@@ -146,7 +202,7 @@ def _encode(rule: TensorRule, sources: list[StoredTensor], tensor_type: str, ori
     values = rule.make(*(stored.load() for stored in sources))
     if values.dtype == np.uint8:
         return values
-    rows = values.reshape(-1, values.shape[-1])
+    rows = values.reshape(-1, rule.shape[-1])
     type_id = layout.TENSOR_TYPE_IDS[tensor_type]
     encoded = np.empty((len(rows), layout.TENSOR_TYPES[type_id].nbytes(rows.shape[1:])), np.uint8)
     slab_rows = max(1, _SLAB_VALUES // rows.shape[1])

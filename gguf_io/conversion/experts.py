@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gguf_io.conversion.family import Family, TensorRule, copied
+from gguf_io.conversion.family import Family, Shape, TensorRule, copied
+from gguf_io.conversion.settings import Settings
 
 _MOST_EXPERTS = 1 << 12
 
@@ -18,7 +19,7 @@ class Experts(NamedTuple):
     @classmethod
     def read(cls, family: Family, used: str = "num_experts_per_tok", width: str = "moe_intermediate_size") -> "Experts":
         config = family.config
-        count = config.size("num_local_experts" if config.values.get("num_local_experts") else "num_experts")
+        count = config.size(next(filter(config.values.get, ("num_local_experts", "n_routed_experts")), "num_experts"))
         experts = cls(count, config.size(used), config.size(width))
         if not experts.used <= count <= _MOST_EXPERTS:
             raise config.fault(f"a token goes to {experts.used} of {count} experts; at most {_MOST_EXPERTS} convert")
@@ -28,9 +29,29 @@ class Experts(NamedTuple):
     def keys(self) -> dict[str, Any]:
         return {"expert_count": self.total, "expert_used_count": self.used, "expert_feed_forward_length": self.width}
 
+    def routing_keys(self, config: Settings, sigmoid: bool = True) -> dict[str, Any]:
+        """Of the mixtures that came from DeepSeek's."""
+        grouped = config.get("topk_method", str, "") != "greedy"
+        return self.keys | {
+            "expert_gating_func": 1 + sigmoid,
+            "expert_weights_norm": config.get("norm_topk_prob", bool, sigmoid),
+            "expert_weights_scale": config.positive_number("routed_scaling_factor", 1.0),
+            "expert_group_count": config.size("n_group", 1) if grouped else 1,
+            "expert_group_used_count": config.size("topk_group", 1) if grouped else 1,
+            "expert_shared_count": config.get("n_shared_experts", int, 1) and config.size("n_shared_experts", 1),
+        }
+
     def router(self, family: Family, index: int, source: str) -> Iterator[TensorRule]:
         # As in llama.cpp, it stays exact: a small error here sends a token to another expert.
-        return family.linear(index, "ffn_gate_inp", source, (self.total, family.width), type="f32")
+        yield from family.linear(index, "ffn_gate_inp", source, (self.total, family.width), type="f32")
+        if family.has(index, biases := f"{source}.e_score_correction_bias"):
+            yield copied("exp_probs_b.bias", biases, (self.total,))
+
+    def stacked(self, family: Family, index: int, name: str, source: str, part: str, shape: Shape) -> TensorRule:
+        if family.has(index, f"{source}.{part}"):
+            return copied(f"ffn_{name}_exps.weight", f"{source}.{part}", (self.total, *shape))
+        each = {f"{source}.{expert}.{part}.weight": shape for expert in range(self.total)}
+        return TensorRule(f"ffn_{name}_exps.weight", (self.total, *shape), each, lambda *matrices: np.stack(matrices))
 
     def tensors(
         self, family: Family, index: int, source: str, parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
@@ -43,5 +64,4 @@ class Experts(NamedTuple):
             yield copied("ffn_down_exps.weight", f"{source}.down_proj", down)
             return
         for name, part, shape in zip(("gate", "up", "down"), parts, (up, up, down), strict=True):
-            each = {f"{source}.{expert}.{part}.weight": shape[1:] for expert in range(self.total)}
-            yield TensorRule(f"ffn_{name}_exps.weight", shape, each, lambda *matrices: np.stack(matrices))
+            yield self.stacked(family, index, name, source, part, shape[1:])

@@ -1,6 +1,7 @@
 """What a family's module tells the driver about a model, and the parts that most families share."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -40,6 +41,8 @@ class Family:
     norms: ClassVar[dict[str, str]] = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
     norm_change: Change = staticmethod(np.asarray)
     head_norms = False
+    may_have_head = False  # a block after the last, which guesses the token after the next
+    ends = "model.embed_tokens", "model.norm"
     quantization: str | None = None  # the one `quant_method` that its checkpoints may have
     # Checkpoint tensors that are safe to leave out. Any other that no rule uses stops the conversion.
     ignored: str = r".*\.rotary_emb\.inv_freq"
@@ -56,6 +59,20 @@ class Family:
         if (activation := config.get(key, str, accepted[0])) not in accepted:
             raise config.fault(f"{key} is {activation}, and the {self.architecture} architecture needs {accepted[0]}")
         self.stored: Collection[str] = ()  # the checkpoint's tensors, once its weights are at hand
+        if self.may_have_head:
+            self.ignored += rf"|model\.layers\.{self.n_layers + 1}\..*|(model\.)?mtp\..*"
+
+    def renamed(self, name: str) -> str:
+        """The name that the rules know a checkpoint's tensor by. A model with no output layer has no prefix."""
+        return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+
+    @property
+    def has_head(self) -> bool:
+        return self.may_have_head and self.has(self.n_layers, "eh_proj.weight")
+
+    def metadata(self) -> dict[str, Any]:
+        head = {"block_count": self.n_layers + 1, "nextn_predict_layers": 1} if self.has_head else {}
+        return {f"{self.architecture}.{key}": value for key, value in (self.hyperparameters() | head).items()}
 
     def refuse(self, *flags: str) -> None:
         for key in flags:
@@ -99,16 +116,28 @@ class Family:
         }
 
     def tensors(self) -> Iterator[TensorRule]:
-        yield copied("token_embd.weight", "model.embed_tokens.weight", (self.n_vocab, self.width))
-        if (divisors := self.rope().divisors) is not None:
-            yield TensorRule("rope_freqs.weight", divisors.shape, {}, divisors.copy)
-        for index in range(self.n_layers):
-            for rule in self.block(index):
-                sources = {f"model.layers.{index}.{source}": shape for source, shape in rule.sources.items()}
-                yield rule._replace(name=f"blk.{index}.{rule.name}", sources=sources)
-        yield self.norm("output_norm", "model.norm")
+        yield copied("token_embd.weight", f"{self.ends[0]}.weight", (self.n_vocab, self.width))
+        for name, divisors in (("rope_freqs.weight", self.rope().divisors), *self.rope().tensors):
+            if divisors is not None:
+                yield TensorRule(name, divisors.shape, {}, divisors.copy)
+        yield from self.blocks()
+        yield self.norm("output_norm", self.ends[1])
         if "lm_head.weight" in self.stored or not self.config.get("tie_word_embeddings", bool, False):
             yield copied("output.weight", "lm_head.weight", (self.n_vocab, self.width))
+
+    def blocks(self) -> Iterator[TensorRule]:
+        for index in range(self.n_layers + self.has_head):
+            for rule in chain(self.block(index), self._head(index) if index == self.n_layers else ()):
+                sources = {f"model.layers.{index}.{source}": shape for source, shape in rule.sources.items()}
+                yield rule._replace(name=f"blk.{index}.{rule.name}", sources=sources)
+
+    def _head(self, index: int) -> Iterator[TensorRule]:
+        yield copied("nextn.eh_proj.weight", "eh_proj.weight", (self.width, 2 * self.width))
+        yield from (self.norm(f"nextn.{name}", name) for name in ("enorm", "hnorm"))
+        for source in ("shared_head.norm", "shared_head.head", "embed_tokens"):
+            if self.has(index, f"{source}.weight"):
+                name, table = f"nextn.{source.replace('.', '_')}", (self.n_vocab, self.width)
+                yield self.norm(name, source) if "norm" in name else copied(f"{name}.weight", f"{source}.weight", table)
 
     def block(self, index: int) -> Iterator[TensorRule]:
         """Names on both sides are relative to the block."""

@@ -1,4 +1,4 @@
-"""Gemma 4: dense or a mixture, with or without per-layer embeddings and shared caches."""
+"""Gemma 4: dense or a mixture, with or without per-layer embeddings and shared caches; and its assistant."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -97,3 +97,21 @@ class Gemma4(Gemma):
             yield copied("ffn_gate_inp.scale", "router.scale", (self.width,))
             yield copied("ffn_down_exps.scale", "router.per_expert_scale", (self._experts.total,))
             yield from (self.norm(name, source) for name, source in _MIXTURE_NORMS.items())
+
+
+class Gemma4Assistant(Gemma4):
+    architecture = "gemma4-assistant"
+    ignored = rf"{Gemma4.ignored}|masked_embedding\..*|lm_head\.weight"
+
+    def __init__(self, config: Settings) -> None:
+        shared = {"num_kv_shared_layers": config.size("num_hidden_layers"), "tie_word_embeddings": True}
+        super().__init__(Settings(config.path, config.values | shared))
+        self._wide = config.size("backbone_hidden_size")
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return super().hyperparameters() | {"embedding_length_out": self._wide, "nextn_predict_layers": self.n_layers}
+
+    def tensors(self) -> Iterator[TensorRule]:
+        yield from (rule for rule in super().tensors() if rule.name != "output.weight")
+        yield copied("nextn.pre_projection.weight", "pre_projection.weight", (self.width, 2 * self._wide))
+        yield copied("nextn.post_projection.weight", "post_projection.weight", (self._wide, self.width))

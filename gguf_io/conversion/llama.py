@@ -1,4 +1,4 @@
-"""Llama, Mistral and Mixtral to the `llama` architecture."""
+"""Llama, Mistral and Mixtral to the `llama` architecture, and Ministral 3 to its own."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -7,6 +7,7 @@ import numpy as np
 
 from gguf_io.conversion.experts import Experts
 from gguf_io.conversion.family import Family, TensorRule
+from gguf_io.conversion.rope import RopeSettings
 
 
 class Llama(Family):
@@ -31,6 +32,13 @@ class Mistral(Llama):
         windowed = self.config.values.get("sliding_window") is not None
         window = {"attention.sliding_window": self.config.size("sliding_window")} if windowed else {}
         return super().hyperparameters() | window
+
+
+class Mistral3(Mistral):
+    architecture = "mistral3"
+
+    def rope(self) -> RopeSettings:
+        return RopeSettings.read(self.config, self.head_dim, per_log=1.0)
 
 
 class Mixtral(Mistral):

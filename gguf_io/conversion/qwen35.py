@@ -1,4 +1,4 @@
-"""Qwen 3.5 and 3.6, dense and mixture. The block that predicts further tokens is left out."""
+"""Qwen 3.5 and 3.6, dense and mixture, and Qwen3-Next, each with its draft head."""
 
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -10,6 +10,8 @@ from gguf_io.conversion.experts import Experts
 from gguf_io.conversion.family import Family, TensorRule, copied, plus_one
 
 _SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+_HEAD_NAMES = {"layers.0.": "", "fc.": "eh_proj.", "norm.": "shared_head.norm."}
+_HEAD_NAMES |= {"pre_fc_norm_embedding.": "enorm.", "pre_fc_norm_hidden.": "hnorm."}
 
 
 class Qwen35(Family):
@@ -21,7 +23,13 @@ class Qwen35(Family):
     }
     norm_change = staticmethod(plus_one)
     head_norms = True
-    ignored = rf"{Family.ignored}|(model\.)?mtp\..*"
+    may_have_head = True
+
+    def renamed(self, name: str) -> str:
+        for theirs, ours in _HEAD_NAMES.items():
+            if (plain := name.removeprefix("model.")).startswith(f"mtp.{theirs}"):
+                return f"model.layers.{self.n_layers}.{ours}{plain.removeprefix(f'mtp.{theirs}')}"
+        return super().renamed(name)
 
     @cached_property
     def _recurrent(self) -> list[bool]:
@@ -41,7 +49,7 @@ class Qwen35(Family):
             raise self.config.fault("mrope_section should be three whole numbers")
         return super().hyperparameters() | {
             "rope.dimension_sections": [*sections, 0],
-            "attention.recurrent_layers": self._recurrent,
+            "attention.recurrent_layers": self._recurrent + [False] * self.has_head,
             "full_attention_interval": [*self._recurrent, False].index(False) + 1,
             "ssm.group_count": key_heads,
             "ssm.time_step_rank": value_heads,
@@ -51,7 +59,8 @@ class Qwen35(Family):
         }
 
     def attention(self, index: int) -> Iterator[TensorRule]:
-        return self._delta_net() if self._recurrent[index] else self.projections(index, queries_a_head=2)
+        is_recurrent = index < self.n_layers and self._recurrent[index]
+        return self._delta_net() if is_recurrent else self.projections(index, queries_a_head=2)
 
     def _delta_net(self) -> Iterator[TensorRule]:
         key_heads, heads, key_size, value_size, taps = self._sizes
@@ -92,3 +101,30 @@ class Qwen35Moe(Qwen35):
         yield from self.dense(index, self.config.size("shared_expert_intermediate_size"), "mlp.shared_expert", "_shexp")
         gate = {"mlp.shared_expert_gate.weight": (1, self.width)}
         yield TensorRule("ffn_gate_inp_shexp.weight", (self.width,), gate, np.ravel)
+
+
+class Qwen3Next(Qwen35Moe):
+    architecture = "qwen3next"
+
+    def hyperparameters(self) -> dict[str, Any]:
+        self.refuse("mlp_only_layers")
+        if not self.config.get("norm_topk_prob", bool, True) or self.config.size("decoder_sparse_step", 1) != 1:
+            raise self.config.fault("only mixtures with norm_topk_prob and a decoder_sparse_step of 1 convert")
+        return {key: value for key, value in super().hyperparameters().items() if key != "rope.dimension_sections"}
+
+    def _delta_net(self) -> Iterator[TensorRule]:
+        key_heads, heads, key_size, value_size, taps = self._sizes
+        values, keys, width = heads * value_size, 2 * key_heads * key_size, self.width
+        # The checkpoint has a key head's query, key, values and gates together.
+        by_head = np.arange(keys + 2 * values).reshape(key_heads, -1)
+        parts = [part.ravel() for part in np.split(by_head, np.cumsum([key_size, key_size, values // key_heads]), 1)]
+        fused = {"linear_attn.in_proj_qkvz.weight": (keys + 2 * values, width)}
+        for name, rows in (("attn_qkv", np.concatenate(parts[:3])), ("attn_gate", parts[3])):
+            yield TensorRule(f"{name}.weight", (len(rows), width), fused, partial(np.take, indices=rows, axis=0))
+        yield copied("ssm_ba.weight", "linear_attn.in_proj_ba.weight", (2 * heads, width))
+        yield copied("ssm_dt.bias", "linear_attn.dt_bias", (heads,))
+        yield copied("ssm_a", "linear_attn.A_log", (heads,), lambda logs: -np.exp(logs.astype(np.float32)))
+        yield copied("ssm_norm.weight", "linear_attn.norm.weight", (value_size,))
+        yield copied("ssm_out.weight", "linear_attn.out_proj.weight", (width, values))
+        stored = {"linear_attn.conv1d.weight": (keys + values, 1, taps)}
+        yield TensorRule("ssm_conv1d.weight", (keys + values, taps), stored, np.asarray, "f32")

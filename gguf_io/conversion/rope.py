@@ -7,23 +7,28 @@ import numpy as np
 
 from gguf_io.conversion.settings import Settings
 
-_KINDS = ("default", "linear", "llama3", "yarn", "proportional")
+_KINDS = ("default", "linear", "llama3", "yarn", "proportional", "longrope")
 _YARN_KEYS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "attention_factor": "yarn_attn_factor"}
 
 
 class RopeSettings(NamedTuple):
     keys: dict[str, Any]
     divisors: np.ndarray | None  # of each pair's frequency
+    tensors: tuple[tuple[str, np.ndarray], ...] = ()  # other divisors, by name
 
     @classmethod
-    def read(cls, config: Settings, head_dim: int, layer_type: str = "full_attention") -> "RopeSettings":
+    def read(
+        cls, config: Settings, head_dim: int, layer_type: str = "full_attention", per_log: float = 0
+    ) -> "RopeSettings":
+        """An architecture that can state YaRN's `mscale_all_dim` does so in units of `per_log`."""
         # `transformers` 5 moved rope_theta and rope_scaling into rope_parameters, which may differ by layer type.
         newer = config.section("rope_parameters")
         sections = config, config.section("rope_scaling"), newer, newer.section(layer_type)
         given = {key: value for section in sections for key, value in section.values.items() if value is not None}
         rope = Settings(config.path, given)
         kind = rope.get("rope_type", str, rope.get("type", str, "default"))
-        if kind not in _KINDS or "mscale" in given:
+        kind = "longrope" if "long_factor" in given else kind  # Phi 3 has had three names for it
+        if kind not in _KINDS or ("mscale" in given and not per_log):
             raise config.fault(f"the RoPE scaling {kind} does not convert; {', '.join(_KINDS[1:])} without mscale do")
         base, share = rope.positive_number("rope_theta", 1e4), rope.positive_number("partial_rotary_factor", 1.0)
         dims = head_dim if kind == "proportional" else int(head_dim * share)
@@ -34,7 +39,13 @@ class RopeSettings(NamedTuple):
         if kind in ("linear", "yarn"):
             keys |= {"rope.scaling.type": kind, "rope.scaling.factor": factor}
         if kind == "yarn":
-            keys |= {f"rope.scaling.{key}": value for key, value in _yarn(rope).items()}
+            keys |= {
+                f"rope.scaling.{key}": value for key, value in (_yarn(rope) | _mscale(rope, factor, per_log)).items()
+            }
+            if growth := rope.values.get("llama_4_scaling_beta"):
+                keys["attention.temperature_scale"] = rope.positive_number("llama_4_scaling_beta", growth)
+        elif kind == "longrope":
+            return _long_rope(rope, keys, dims)
         elif kind == "llama3":
             divisors = _llama3_divisors(rope, dims, base, factor)
         elif kind == "proportional":
@@ -53,6 +64,30 @@ def _yarn(rope: Settings) -> dict[str, Any]:
         "yarn_truncate": rope.get("truncate", bool, True),
         **keys,
     }
+
+
+def _mscale(rope: Settings, factor: float, per_log: float) -> dict[str, Any]:
+    own, whole = (rope.values.get(key) and rope.positive_number(key, 0) for key in ("mscale", "mscale_all_dim"))
+    if not whole or not per_log:
+        return {}
+    gains = [1 + 0.1 * each * math.log(max(factor, 1)) for each in ((own, whole) if own else (1, 0))]
+    return {
+        "yarn_log_multiplier": whole * per_log,
+        "yarn_attn_factor": rope.positive_number("attention_factor", gains[0] / gains[1]),
+    }
+
+
+def _long_rope(rope: Settings, keys: dict[str, Any], dims: int) -> RopeSettings:
+    tensors, original = [], _original_length(rope)
+    for side in ("long", "short"):
+        divisors = rope.get(f"{side}_factor", list, [])
+        if len(divisors) != dims // 2 or not all(type(each) in (int, float) and each > 0 for each in divisors):
+            raise rope.fault(f"{side}_factor should hold {dims // 2} positive numbers")
+        tensors.append((f"rope_factors_{side}.weight", np.array(divisors, np.float32)))
+    factor = max(rope.positive_number("factor", rope.size("max_position_embeddings", original) / original), 1)
+    gain = rope.positive_number("attention_factor", math.sqrt(1 + math.log(factor, max(original, 2))))
+    scaling = {"rope.scaling.original_context_length": original, "rope.scaling.attn_factor": gain}
+    return RopeSettings(keys | scaling, None, tuple(tensors))
 
 
 def _llama3_divisors(rope: Settings, dims: int, base: float, factor: float) -> np.ndarray:

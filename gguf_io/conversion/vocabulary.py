@@ -40,7 +40,9 @@ def vocabulary_metadata(folder: Path, config: Settings, n_vocab: int) -> dict[st
     options = Settings.load(folder / "tokenizer_config.json", optional=True)
     tokens, types = _tokens(path, definition, options, n_vocab)
     special = _special_token_keys(folder, config, options, definition, tokens)
-    if not definition["model"]["byte_fallback"]:
+    if definition["model"]["type"] == "WordPiece":
+        keys = _wordpiece_keys(path, definition, tokens, types)
+    elif not definition["model"]["byte_fallback"]:
         keys = _byte_level_keys(path, definition)
     # Gemma 4's tokenizer.json is laid out as Gemma 3's is, so only the model tells them apart.
     elif config.get("model_type", str, "").startswith("gemma4"):
@@ -48,7 +50,7 @@ def vocabulary_metadata(folder: Path, config: Settings, n_vocab: int) -> dict[st
         special["add_bos_token"] = "bos_token_id" in special
     else:
         keys = _sentencepiece_keys(path, definition, tokens, types)
-    keys |= {"tokens": tokens, "token_type": np.array(types, np.int32), **special}
+    keys = special | keys | {"tokens": tokens, "token_type": np.array(types, np.int32)}
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(folder, options)
 
 
@@ -65,8 +67,11 @@ def _load_definition(path: Path) -> Component:
 
 
 def _check_model(model: Settings) -> None:
-    if (kind := model.get("type", str, "BPE")) != "BPE":
-        raise model.fault(f"the tokenizer is {kind}, and only BPE converts")
+    kind = model.get("type", str, "WordPiece" if "max_input_chars_per_word" in model.values else "BPE")
+    if kind == "WordPiece":
+        return
+    if kind != "BPE":
+        raise model.fault(f"the tokenizer is {kind}, and only BPE and WordPiece convert")
     if model.get("continuing_subword_prefix", str, "") or model.get("end_of_word_suffix", str, ""):
         raise model.fault("the tokenizer marks the starts or ends of words, which GGUF cannot describe")
     # The library panics, rather than raises, on some merges whose result is not a token.
@@ -176,6 +181,24 @@ def _gemma4_keys(path: Path, definition: Component, tokens: list[str], types: li
     return {"model": "gemma4", "merges": merges, "add_space_prefix": False}
 
 
+def _wordpiece_keys(path: Path, definition: Component, tokens: list[str], types: list[TokenType]) -> dict[str, Any]:
+    ids, model = {text: index for index, text in enumerate(tokens)}, definition["model"]
+    roles = {"bos": "[CLS]", "eos": "[SEP]", "seperator": "[SEP]", "unknown": model["unk_token"]}
+    match definition["normalizer"], definition["pre_tokenizer"], model["continuing_subword_prefix"]:
+        case {"type": "BertNormalizer", "handle_chinese_chars": True} as cleaning, {
+            "type": "BertPreTokenizer"
+        }, "##" if ids.keys() >= set(roles.values()):
+            lowercase, strips = cleaning["lowercase"], cleaning["strip_accents"]
+        case _:
+            raise FileError(f"{path}: this WordPiece tokenizer is not BERT's, which is the one that converts")
+    for index, text in enumerate(tokens):
+        if types[index] == TokenType.NORMAL:
+            tokens[index] = text[2:] if text.startswith("##") else f"▁{text}"
+    keys = {"normalizer.lowercase": lowercase, "normalizer.strip_accents": lowercase if strips is None else strips}
+    keys |= {f"{role}_token_id": ids[text] for role, text in roles.items()}
+    return keys | {"model": "bert", "pre": "default", "add_bos_token": True}
+
+
 def _adds_space(path: Path, definition: Component) -> bool:
     steps = _steps(definition["normalizer"], "normalizers") + _steps(definition["pre_tokenizer"], "pretokenizers")
     match steps:
@@ -216,19 +239,21 @@ def _special_token_keys(
     # A model may stop at several tokens, and GGUF has two more keys for them.
     keys.update(zip(("eot_token_id", "eom_token_id"), candidates("eos")[1:], strict=False))
 
-    leading = _leading_token(definition)
+    leading, trailing = _framing_token(definition, 0), _framing_token(definition, -1)
+    if trailing in ids and (folder / "1_Pooling").exists():  # an embedding model reads its result there
+        keys |= {"eos_token_id": ids[trailing], "add_eos_token": True}
     if leading in ids:
         keys["bos_token_id"] = ids[leading]
     keys["add_bos_token"] = "bos_token_id" in keys and options.get("add_bos_token", bool, leading in ids)
     return keys
 
 
-def _leading_token(definition: Component) -> str:
-    """The token that the tokenizer puts before every text, or an empty string."""
+def _framing_token(definition: Component, end: int) -> str:
+    """The token that the tokenizer puts at that end of every text, or an empty string."""
     for step in _steps(definition["post_processor"], "processors"):
         match step:
-            case {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": text}}, *_]}:
-                return text
+            case {"type": "TemplateProcessing", "single": [_, *_] as parts} if "SpecialToken" in parts[end]:
+                return parts[end]["SpecialToken"]["id"]
     return ""
 
 

@@ -1,5 +1,6 @@
 // Where K and V lie. A page holds, for each head, the K of its tokens and then their V. Each is rows of blocks, which
 // in a centred type are followed by a step for each row and a centre for each channel, in FP16.
+// A LATENT's V is the start of its K.
 #define POOL_PARAMETERS global uchar *first_slab, global const ulong *slabs, int slab_shift, int page_shift, int n_kv_heads
 typedef struct { global uchar *first_slab; global const ulong *slabs; int slab_shift, page_shift, n_kv_heads; } Pool;
 #define THE_POOL ((Pool){first_slab, slabs, slab_shift, page_shift, n_kv_heads})
@@ -18,7 +19,7 @@ INLINE KeyRows rows_in_page(Pool pool, int page, int head, int position) {
     uint index = (page - (slab << pool.slab_shift)) * pool.n_kv_heads + head;
     global uchar *k = slab ? (global uchar *)pool.slabs[slab] : pool.first_slab;
     k += (size_t)index * (uint)((K_TOKEN_BYTES + V_TOKEN_BYTES) << pool.page_shift);
-    global uchar *v = k + (K_TOKEN_BYTES << pool.page_shift);
+    global uchar *v = LATENT ? k : k + (K_TOKEN_BYTES << pool.page_shift);
     return (KeyRows){k + offset * K_ROW_BYTES, v + offset * V_ROW_BYTES, frame_of(k, K_ROW_BYTES, offset), frame_of(v, V_ROW_BYTES, offset)};
 }
 

@@ -51,7 +51,7 @@ class PagePool:
         return self._slabs[slab].at(index * self.shape.page_bytes)
 
     def _part_ends(self) -> np.ndarray:
-        return np.cumsum(np.concatenate(self.shape.layout.parts))[:-1]
+        return np.cumsum([size for side in self.shape.layout.parts for size in side])[:-1]
 
     def _parts(self, page: np.ndarray) -> list[np.ndarray]:
         """Those of a page's K and V, each as a view of [token][head][bytes]."""

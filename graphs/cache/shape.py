@@ -26,8 +26,13 @@ class HeadLayout:
     type_k: Format
     type_v: Format
     rotate: bool = False
+    latent: bool = False  # V is the start of K, and takes no room. RoPE turns the rest of K
 
     def __post_init__(self) -> None:
+        if self.latent:
+            object.__setattr__(self, "type_v", self.type_k)
+            if self.type_k.centred and (self.head_dim | self.head_dim_v) % _ROTATION_BLOCK:
+                raise Error(f"a {self.type_k} cache needs a latent in whole blocks of {_ROTATION_BLOCK}; use q8_0")
         for side, size, format in (("k", self.head_dim, self.type_k), ("v", self.head_dim_v, self.type_v)):
             if not 0 < size <= MAX_HEAD_SIZE:
                 raise Error(f"a head size must be 1 to {MAX_HEAD_SIZE}, and {side.upper()}'s is {size}")
@@ -42,7 +47,9 @@ class HeadLayout:
                 )
 
     def __str__(self) -> str:
-        return f"{self.type_k}/{self.type_v} heads of {self.head_dim}/{self.head_dim_v}"
+        return (
+            f"{self.type_k}/{self.type_v} {'latents' if self.latent else 'heads'} of {self.head_dim}/{self.head_dim_v}"
+        )
 
     @property
     def padded_k(self) -> int:
@@ -63,13 +70,22 @@ class HeadLayout:
 
     @property
     def parts(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return token_parts(self.type_k, self.padded_k), token_parts(self.type_v, self.padded_v)
+        return token_parts(self.type_k, self.padded_k), () if self.latent else token_parts(self.type_v, self.padded_v)
+
+    @property
+    def stored_v(self) -> int:
+        return 0 if self.latent else self.padded_v
+
+    @property
+    def v_row_bytes(self) -> int:
+        """From one token's V to the next one's."""
+        return self.type_v.row_bytes(self.padded_k if self.latent else self.padded_v)
 
     @property
     def twin(self) -> "HeadLayout":
         """That of the exact ends. Their rows are rotated as ours are, so that both share Q and the merge."""
         type_k, type_v = (F16 if format.quantized else format for format in (self.type_k, self.type_v))
-        return HeadLayout(self.head_dim, self.head_dim_v, type_k, type_v)
+        return HeadLayout(self.head_dim, self.head_dim_v, type_k, type_v, latent=self.latent)
 
     @property
     def token_bytes(self) -> int:
@@ -79,13 +95,16 @@ class HeadLayout:
     @property
     def rotation_k(self) -> int:
         """The order of the Hadamard matrix that turns K and Q, or 0. As in llama.cpp, the largest that divides."""
+        if self.latent:
+            return self.rotation_v
         rotated = self.rotate and self.type_k.quantized and self.head_dim % _ROTATION_BLOCK == 0
         return self.head_dim & -self.head_dim if rotated or self.type_k.centred else 0
 
     @property
     def rotation_v(self) -> int:
         rotated = self.type_v.centred or (self.rotate and self.type_v.quantized)
-        return _ROTATION_BLOCK if rotated and self.head_dim_v % _ROTATION_BLOCK == 0 else 0
+        sizes = self.head_dim_v | self.head_dim * self.latent
+        return _ROTATION_BLOCK if rotated and sizes % _ROTATION_BLOCK == 0 else 0
 
     @cache  # noqa: B019 - a process meets few layouts
     def code(self) -> str:
@@ -96,7 +115,8 @@ class HeadLayout:
             PADDED_K=self.padded_k,
             PADDED_V=self.padded_v,
             K_ROW_BYTES=self.type_k.row_bytes(self.padded_k),
-            V_ROW_BYTES=self.type_v.row_bytes(self.padded_v),
+            V_ROW_BYTES=self.v_row_bytes,
+            LATENT=self.latent,
             K_TOKEN_BYTES=sum(self.parts[0]),
             V_TOKEN_BYTES=sum(self.parts[1]),
             GROUP=GROUP,
@@ -112,7 +132,7 @@ class HeadLayout:
         """Device code, to follow `code`, with which a sub-group reads a key to a lane: see strips.cl."""
         text = constants(BLOCK_2D=block_2d) + read_cl(__file__, "strips")
         for side, format, size in (("k", self.type_k, self.padded_k), ("v", self.type_v, self.padded_v)):
-            sizes = constants(ROW_VALUES=size, ROW_BYTES=format.row_bytes(size))
+            sizes = constants(ROW_VALUES=size, ROW_BYTES=self.v_row_bytes if side == "v" else format.row_bytes(size))
             text += scoped(f"{side}_strip_", sizes + format.lane_code(gathered=True) + read_cl(__file__, "runs"))
         return text
 

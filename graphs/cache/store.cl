@@ -5,12 +5,15 @@
 #define VECTORS_K (PADDED_K / 16)
 #define VECTORS_V (PADDED_V / 16)
 #define SHARES ((LARGER(VECTORS_K, VECTORS_V) + SHARE - 1) / SHARE)
+#define SIDES (LATENT ? 1 : 2)
+#define ROPE_AT (LATENT ? HEAD_V : 0)
 
 // `table` is null for V, which does not turn.
 INLINE float16 load_turned(global const float *head, const int size, global const float *table, int i) {
     float16 x = load_within(head, 16 * i, size);
 #if ROPE_DIMS
-    if (!table || 16 * i >= ROPE_DIMS) return x;
+    head += ROPE_AT, i -= ROPE_AT / 16;
+    if (!table || i < 0 || 16 * i >= ROPE_DIMS) return x;
 #if ROPE_DIMS % (INTERLEAVED ? 16 : 32) == 0
     float16 partner = INTERLEAVED ? x.s1032547698badcfe : vload16((i + ROPE_DIMS / 32) % (ROPE_DIMS / 16), head);
     x = fma(x, vload16(i, table), partner * vload16(i, table + ROPE_DIMS));
@@ -50,8 +53,8 @@ TASK void store(int task, POOL_PARAMETERS, global const int *slots, int n_q, int
                 global const float *k, int k_stride, global const float *v, int v_stride, global const float *table,
                 int table_stride, global float *queries, global const int *twin_slots, global uchar *twin_slab,
                 global const ulong *twin_slabs, int twin_slab_shift) {
-    const int first = task % SHARES * SHARE, head = task / SHARES % (n_q + 2 * n_kv) - n_q;  // the head is negative for Q
-    const size_t token = task / SHARES / (n_q + 2 * n_kv);
+    const int first = task % SHARES * SHARE, head = task / SHARES % (n_q + SIDES * n_kv) - n_q;  // the head is negative for Q
+    const size_t token = task / SHARES / (n_q + SIDES * n_kv);
     if (first >= (head < n_kv ? VECTORS_K : VECTORS_V)) return;
     if (head >= 0 && slots[token] < 0) return;  // another device keeps this position
     float16 x[SHARE];
@@ -60,7 +63,8 @@ TASK void store(int task, POOL_PARAMETERS, global const int *slots, int n_q, int
         load_share(x, source, HEAD_K, table + token * table_stride, first, ROTATION_K);
     }
     if (head < 0) {
-        EACH_PIECE(16, PADDED_K) vstore16(x[i], first + i, queries + (token * n_q + head + n_q) * PADDED_K);
+        const float gain = ROPE_DIMS ? table[token * table_stride + 2 * ROPE_DIMS] : 1;
+        EACH_PIECE(16, PADDED_K) vstore16(x[i] * gain, first + i, queries + (token * n_q + head + n_q) * PADDED_K);
         return;
     }
     KeyRows rows = rows_in_page(THE_POOL, slots[token] >> page_shift, head % n_kv, slots[token]);

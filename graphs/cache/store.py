@@ -46,7 +46,7 @@ def store(
     vectors = max(layout.padded_k, layout.padded_v) // 16
     share = 2 if recording.facts.family == "gpu" else vectors
     rope = (table.rope.dims, table.rope.interleaved) if table else (0, False)
-    tasks = n_tokens * (n_q + 2 * n_kv) * ceil_div(vectors, share)
+    tasks = n_tokens * (n_q + (1 if layout.latent else 2) * n_kv) * ceil_div(vectors, share)
     recording.launch(
         _kernel(layout, share, *rope, pool.twins is not None),
         tasks,

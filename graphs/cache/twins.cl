@@ -3,7 +3,7 @@
 typedef struct { int page, twin, n_rows; } Job;
 #define JOB_PARAMETERS global const uchar *jobs, global uchar *twin_slab, global const ulong *twin_slabs, int twin_slab_shift
 #define PIECES_K (PADDED_K / 16)
-#define PIECES (PIECES_K + PADDED_V / 16)
+#define PIECES (PIECES_K + (LATENT ? 0 : PADDED_V / 16))
 #define FIND_ROWS(number, row)                                                       \
     const Job job = ((global const Job *)jobs)[(number) / n_kv_heads];               \
     if ((row) >= job.n_rows) return;                                                 \
@@ -30,7 +30,7 @@ TASK void seal_rows(int task, POOL_PARAMETERS, JOB_PARAMETERS) {
 #if k_CENTRED
     vstore_half_rte(k_write_centred(rows.k, (global const half *)twin.k, rows.k_frame.centre, PADDED_K), 0, rows.k_frame.step);
 #endif
-#if v_CENTRED
+#if v_CENTRED && !LATENT
     vstore_half_rte(v_write_centred(rows.v, (global const half *)twin.v, rows.v_frame.centre, PADDED_V), 0, rows.v_frame.step);
 #endif
 }

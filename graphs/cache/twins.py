@@ -21,7 +21,7 @@ def _launch(recording: Recording, name: str, pool: PagePool, index: BatchIndex, 
 
 
 def _pieces(layout: HeadLayout) -> int:
-    return (layout.padded_k + layout.padded_v) // 16
+    return (layout.padded_k + layout.stored_v) // 16
 
 
 def seal(recording: Recording, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:

@@ -1,4 +1,4 @@
-"""Recurrent layers: the gated delta rule, and the checkpoints that let its state be rolled back."""
+"""Recurrent layers: the gated delta rule and Mamba-2's scan, and the checkpoints that let a state be rolled back."""
 
 from graphs.recurrent.checkpoints import Checkpoints, Move
 from graphs.recurrent.delta import DeltaShape, DeltaWeights, StatePool, delta_rule

@@ -28,31 +28,54 @@ _EMPTY = Checkpoint(0, -1)
 
 
 class Checkpoints:
-    def __init__(self, n_slots: int) -> None:
-        """A batch may need two slots for each sequence. Whatever is left holds earlier states."""
-        self.n_slots = n_slots
+    def __init__(self, n_slots: int, n_noted: int = 0) -> None:
+        """A batch may need two slots for each sequence. Whatever is left holds earlier states.
+
+        A sequence among the latest batch's first `n_noted` rows can go back to any of them, by a shorter move.
+        """
+        self.n_slots, self._n_noted = n_slots, n_noted
+        self._noted: dict[Hashable, tuple[int, Move]] = {}  # each with the length at which it starts
         self.sequences: dict[Hashable, list[Checkpoint]] = {}  # shortest first, so that the last is the current state
 
     def _references(self) -> Counter[int]:
         return Counter(point.slot for points in self.sequences.values() for point in points)
 
+    def _shortened(self, seq: Hashable, length: int) -> Move | None:
+        start, move = self._noted.get(seq, (length, None))
+        return move._replace(n_rows=length - start) if move and start < length < start + move.n_rows else None
+
     def restart(self, seq: Hashable, length: int) -> int:
         """The longest length, up to `length`, from which `seq` can continue."""
+        if self._shortened(seq, length):
+            return length
         return max((point.length for point in self.sequences.get(seq, ()) if point.length <= length), default=0)
 
-    def truncate(self, seq: Hashable, length: int) -> None:
-        self.sequences[seq] = [point for point in self.sequences.get(seq, ()) if point.length <= length]
+    def truncate(self, seq: Hashable, length: int) -> Move | None:
+        """Returns the move to make over the noted rows, if `length` lies among them."""
+        points, move = self.sequences.get(seq, []), self._shortened(seq, length)
+        self.sequences[seq] = [point for point in points if point.length <= length]
+        if move:
+            self.sequences[seq].append(Checkpoint(length, move.target))
+            self._noted[seq] = length - move.n_rows, move
+        elif points and length < points[-1].length:
+            self._noted.pop(seq, None)
+        return move
 
-    def append(self, counts: Mapping[Hashable, int]) -> list[Move]:
+    def append(self, counts: Mapping[Hashable, int], noting: bool = True) -> list[Move]:
         moves: list[Move] = []
+        self._noted, row = {}, 0
         for seq, count in counts.items():
             points = self.sequences.setdefault(seq, [])
-            start = points[-1] if points else _EMPTY
-            end = start.length + count
-            # The moves of a batch run side by side, so none may write what another reads.
-            target = self._make_room(seq, count, {move.source for move in moves})
-            points.append(Checkpoint(end, target))
-            moves.append(Move(sum(move.n_rows for move in moves), count, start.slot, target))
+            start, is_noted = points[-1] if points else _EMPTY, noting and 1 < count <= self._n_noted - row
+            # The moves of a batch run side by side, so none may write what another reads, or will read again.
+            target = self._make_room(
+                seq, count, {move.source for move in moves} | ({start.slot} if is_noted else set())
+            )
+            points.append(Checkpoint(start.length + count, target))
+            moves.append(Move(row, count, start.slot, target))
+            if is_noted:
+                self._noted[seq] = start.length, moves[-1]
+            row += count
         return moves
 
     def _make_room(self, seq: Hashable, count: int, being_read: set[int]) -> int:
@@ -73,6 +96,9 @@ class Checkpoints:
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         self.sequences[target] = list(self.sequences.get(source, ()))
+        for seq in (source, target):  # a shorter move would write the slot that they now share
+            self._noted.pop(seq, None)
 
     def free(self, seq: Hashable) -> None:
         self.sequences.pop(seq, None)
+        self._noted.pop(seq, None)

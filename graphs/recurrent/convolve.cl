@@ -7,20 +7,23 @@ INLINE float16 input_at(global const float *slots, Move move, global const float
 }
 
 // A causal convolution of each channel, and SiLU. Queries and keys then get length 1, and queries attention's usual
-// scale. A task is one head of one token. `taps` is [TAPS][CHANNELS].
+// scale; MAMBA's stay as they are. A task is one head of one token. `taps` is [TAPS][CHANNELS].
+// The first `n_noted` tokens leave their inputs in the journal: channels, betas, alphas.
 TASK void convolve(int task, STATE_PARAMETERS, global const float *x, int x_stride, global const float *taps,
                    global const float *betas, global const float *alphas, int rate_stride, global const float *decays,
-                   global const float *step_biases, global float *prepared, int stride) {
+                   global const float *step_biases, global const float *tap_biases, global float *journal, int n_noted,
+                   global float *prepared, int stride) {
     const int token = task / (2 * KEY_HEADS + VALUE_HEADS), head = task % (2 * KEY_HEADS + VALUE_HEADS) - 2 * KEY_HEADS;
     const int first = VALUES_AT + head * (head < 0 ? KEY : VALUE), end = first + (head < 0 ? KEY : VALUE);
     int index = 0;
     while (token >= MOVE(index).first_row + MOVE(index).n_rows) index++;
     const Move move = MOVE(index);
     if (move.target < 0) return;
-    prepared += (size_t)token * stride;
+    prepared += (size_t)token * stride, journal += (size_t)token * stride;
     float16 squares = 0;
     ROLLED for (int channel = first; channel < end; channel += 16) {
-        float16 sum = 0;
+        float16 sum = MAMBA ? vload16(0, tap_biases + channel) : 0;
+        if (token < n_noted) vstore16(vload16(0, x + (size_t)token * x_stride + channel), 0, journal + channel);
         ROLLED for (int tap = 0; tap < TAPS; tap++)
             sum = fma(input_at(slots, move, x, x_stride, token - move.first_row + tap - (TAPS - 1), channel), vload16(0, taps + tap * CHANNELS + channel), sum);
         sum *= sigmoid16(sum);
@@ -28,14 +31,17 @@ TASK void convolve(int task, STATE_PARAMETERS, global const float *x, int x_stri
         vstore16(sum, 0, prepared + channel);
     }
     if (head < 0) {
+        if (MAMBA) return;
         const float factor = 1 / sqrt((sum16(squares) + 1e-6f) * (head < -KEY_HEADS ? KEY : 1));
         ROLLED for (int channel = first; channel < end; channel += 16) vstore16(vload16(0, prepared + channel) * factor, 0, prepared + channel);
         return;
     }
-    const float step = alphas[(size_t)token * rate_stride + head] + step_biases[head];
+    const float beta = betas[(size_t)token * rate_stride + head], alpha = alphas[(size_t)token * rate_stride + head];
+    if (token < n_noted) journal[CHANNELS + head] = beta, journal[CHANNELS + VALUE_HEADS + head] = alpha;
+    const float biased = alpha + step_biases[head], step = biased > 20 ? biased : log1p(exp(biased));
     // A state that decays to denormal numbers is as good as forgotten, and slow.
-    prepared[RATES_AT(head)] = exp(fmax(decays[head] * (step > 20 ? step : log1p(exp(step))), -40.0f));
-    prepared[RATES_AT(head) + 1] = 1 / (1 + exp(-betas[(size_t)token * rate_stride + head]));
+    prepared[RATES_AT(head)] = exp(fmax(decays[head] * step, -40.0f));
+    prepared[RATES_AT(head) + 1] = MAMBA ? step : 1 / (1 + exp(-beta));
 }
 
 // Keeps each sequence's last inputs. A task is 16 channels; it reads a row before it writes over it.

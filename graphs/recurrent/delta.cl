@@ -1,4 +1,5 @@
 // The gated delta rule. For each token, S = decay * S + key * rate * (value - decay * key . S), and out = query . S.
+// Mamba-2's scan is the same with nothing recalled: S = decay * S + key * rate * value, and out = query . S + skip * value.
 // Columns of S do not meet, so a task is a strip of 16, which stays in L1 for all of a sequence's tokens. One pass
 // over it updates it, and takes both its product with this query and its product with the next key.
 // This is also the plain kernel of a GPU.
@@ -25,7 +26,7 @@ TASK void delta(int task, STATE_PARAMETERS, PREPARED_PARAMETERS) {
     global const float *row = prepared + (size_t)move.first_row * stride;
     out += (size_t)move.first_row * out_stride;
     float16 recalled[CHAINS] = {0};
-    ROLLED for (int i = 0; i < KEY; i += CHAINS)
+    ROLLED for (int i = 0; i < KEY && !MAMBA; i += CHAINS)
         UNROLL for (int c = 0; c < CHAINS; c++) {
             AHEAD(before + KEY + i + c);
             recalled[c] = fma(before[i + c], (float16)row[KEY_AT(strip) + i + c], recalled[c]);
@@ -35,8 +36,9 @@ TASK void delta(int task, STATE_PARAMETERS, PREPARED_PARAMETERS) {
         global const float *next_key = token + 1 < move.n_rows ? key + stride : key;
         UNROLL for (int i = 0; i < KEY; i += 16) AHEAD(query + 2 * stride + i), AHEAD(key + 3 * stride + i);
         AHEAD(rates + 2 * stride), AHEAD(row + 2 * stride + VALUES_AT + 16 * strip), AHEAD(out + 2 * out_stride + 16 * strip);
-        const float16 decay = rates[0], change = rates[1] * (vload16(strip, row + VALUES_AT) - decay * total_of(recalled));
-        float16 answer[CHAINS] = {0};
+        const float16 decay = rates[0], value = vload16(strip, row + VALUES_AT);
+        const float16 change = rates[1] * (MAMBA ? value : value - decay * total_of(recalled));
+        float16 answer[CHAINS] = {MAMBA ? value * skips[HEAD_OF(strip)] : 0};
         UNROLL for (int c = 0; c < CHAINS; c++) recalled[c] = 0;
         ROLLED for (long i = 0; i < KEY; i += CHAINS)
             UNROLL for (int c = 0; c < CHAINS; c++) {

@@ -1,4 +1,7 @@
-"""The gated delta rule, with the short convolution before it: a linear attention whose memory does not grow."""
+"""The gated delta rule, with the short convolution before it: a linear attention whose memory does not grow.
+
+Mamba-2's scan is a simpler case of it, whose B, C and x are the keys, queries and values here.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +21,8 @@ class DeltaShape:
     key_size: int
     value_size: int
     taps: int
+    adjacent: bool = False  # value heads that share a key head lie side by side
+    mamba: bool = False
 
     @property
     def values(self) -> int:
@@ -34,20 +39,32 @@ class DeltaShape:
     @property
     def variant(self) -> str:
         """The name of its fast GPU kernel."""
-        return f"delta rule with {self.key_heads}/{self.value_heads} heads of {self.key_size}/{self.value_size}"
+        rule = "Mamba-2 scan" if self.mamba else "delta rule"
+        return f"{rule} with {self.key_heads}/{self.value_heads} heads of {self.key_size}/{self.value_size}"
 
 
 class DeltaWeights(NamedTuple):
     taps: Place  # [taps][channels]
     decays: Place  # for each value head: the logarithm of its decay in a step of 1
     step_biases: Place
+    tap_biases: Place | None = None  # these two are Mamba's alone
+    skips: Place | None = None
 
 
 class StatePool:
     """One layer's states on the device: see state.cl."""
 
-    def __init__(self, shape: DeltaShape, n_slots: int) -> None:
+    def __init__(self, shape: DeltaShape, n_slots: int, n_noted: int = 0) -> None:
+        """Its journal has the inputs of a batch's first `n_noted` rows, so that some of them can be run again."""
         self.shape, self.buffer = shape, Buffer(n_slots * shape.state_bytes)
+        self.journal = Rows.lasting(n_noted, shape.channels + 2 * shape.value_heads)
+        self.buffers = [self.buffer] + [self.journal.place.buffer] * bool(n_noted)
+
+    @property
+    def noted(self) -> tuple[Rows, Rows, Rows]:
+        """The journal's `x`, `betas` and `alphas`."""
+        columns, channels, heads = self.journal.columns, self.shape.channels, self.shape.value_heads
+        return columns(0, channels), columns(channels, heads), columns(channels + heads, heads)
 
     def slot(self, index: int) -> Pointer:
         return self.buffer.at(index * self.shape.state_bytes)
@@ -56,7 +73,7 @@ class StatePool:
 @cache
 def _kernel(name: str, file: str, shape: DeltaShape, group_size: int | None = None) -> Kernel:
     heads = constants(KEY_HEADS=shape.key_heads, VALUE_HEADS=shape.value_heads, KEY=shape.key_size)
-    sizes = heads + constants(VALUE=shape.value_size, TAPS=shape.taps)
+    sizes = heads + constants(VALUE=shape.value_size, TAPS=shape.taps, ADJACENT=shape.adjacent, MAMBA=shape.mamba)
     return Kernel(name, sizes, read_cl(__file__, "state"), read_cl(__file__, file), group_size=group_size)
 
 
@@ -81,13 +98,14 @@ def delta_rule(
     rates: dict[str, Argument] = {"betas": betas.place, "alphas": alphas.place, "rate_stride": betas.stride}
     n_heads = 2 * shape.key_heads + shape.value_heads
     convolve, keep = (_kernel(name, "convolve", shape) for name in ("convolve", "keep_inputs"))
-    recording.launch(convolve, x.count * n_heads, 16, False, **inputs, **rates, **weights._asdict(), **prepared)
+    own, n_noted = weights._asdict(), pool.journal.count if x.count > 1 and x.place != pool.journal.place else 0
+    skips, journal = own.pop("skips"), {"journal": pool.journal.place if n_noted else None, "n_noted": n_noted}
+    recording.launch(convolve, x.count * n_heads, 16, False, **inputs, **rates, **own, **journal, **prepared)
     recording.launch(keep, n_moves * shape.channels // 16, 256, False, **inputs)
 
     fast = facts.family == "gpu" and facts.allows(shape.variant)
     kernel = _kernel("delta_gpu", "delta_gpu", shape, 4 * facts.lanes) if fast else _kernel("delta", "delta", shape)
     out = out or Rows.scratch(x.count, shape.values)
-    recording.launch(
-        kernel, n_moves * shape.values // 16, 2, True, **state, **prepared, out=out.place, out_stride=out.stride
-    )
+    results: dict[str, Argument] = {"skips": skips, "out": out.place, "out_stride": out.stride}
+    recording.launch(kernel, n_moves * shape.values // 16, 2, True, **state, **prepared, **results)
     return out

@@ -23,12 +23,13 @@ kernel void delta_gpu(STATE_PARAMETERS, PREPARED_PARAMETERS) {
             keys[i] = row[KEY_AT(strip) + i * LANES + LANE];
             recalled = fma(state[i], (float4)keys[i], recalled);
         }
-        const float4 change = rates.y * (vload4(0, row + VALUES_AT + column) - rates.x * across_lanes(recalled));
+        const float4 value = vload4(0, row + VALUES_AT + column);
+        const float4 change = rates.y * (MAMBA ? value : value - rates.x * across_lanes(recalled));
         UNROLL for (int i = 0; i < ROWS; i++) {
             state[i] = fma(change, (float4)keys[i], state[i] * rates.x);
             answer = fma(state[i], (float4)row[QUERY_AT(strip) + i * LANES + LANE], answer);
         }
-        answer = across_lanes(answer);
+        answer = across_lanes(answer) + (MAMBA ? value * skips[HEAD_OF(strip)] : 0);
         if (LANE == 0) vstore4(answer, 0, out + (size_t)token * out_stride + column);
     }
     UNROLL for (int i = 0; i < ROWS; i++) vstore4(state[i], 0, SLOT(move.target) + own + i * LANES * 16);

@@ -13,10 +13,10 @@ typedef struct { int first_row, n_rows, source, target; } Move;
 #define SLOT(index) (slots + (size_t)(index) * SLOT_FLOATS)
 
 // A prepared row holds a token's channels, and then each value head's decay and its rate of learning.
-// Value head j goes with key head j % KEY_HEADS.
-#define PREPARED_PARAMETERS global const float *prepared, int stride, global float *out, int out_stride
+// Value heads are dealt out to the key heads in turn, unless those that share one are ADJACENT.
+#define PREPARED_PARAMETERS global const float *prepared, int stride, global const float *skips, global float *out, int out_stride
 #define HEAD_OF(strip) ((strip) / (VALUE / 16))
-#define QUERY_AT(strip) (HEAD_OF(strip) % KEY_HEADS * KEY)
+#define QUERY_AT(strip) ((ADJACENT ? HEAD_OF(strip) / (VALUE_HEADS / KEY_HEADS) : HEAD_OF(strip) % KEY_HEADS) * KEY)
 #define KEY_AT(strip) (KEY_HEADS * KEY + QUERY_AT(strip))
 #define VALUES_AT (2 * KEY_HEADS * KEY)
 #define RATES_AT(head) (CHANNELS + 2 * (head))

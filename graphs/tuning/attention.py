@@ -54,6 +54,7 @@ class _Case:
         n_stored = round_up(n_distinct, shape.page_size)
         k = _random_side(rng, layout.type_k, (n_stored, shape.n_kv_heads, layout.padded_k))
         v = _random_side(rng, layout.type_v, (n_stored, shape.n_kv_heads, layout.padded_v))
+        v = (k[0][..., :0], k[1]) if layout.latent else v
         tokens, self._kv = np.concatenate([k[0], v[0]], axis=2), (k[1][:n_distinct], v[1][:n_distinct])
         pool.write_tokens(device, table[0].pages[: -(-n_distinct // shape.page_size)], tokens)
         if n_distinct < spec.n_keys:
@@ -78,7 +79,7 @@ class _Case:
     def expected(self) -> list[Expected]:
         spec, layout = self.spec, self.spec.cache.layout
         k, v = self._kv[0][..., : layout.head_dim], self._kv[1][..., : layout.head_dim_v]
-        k = reference.rotate(k, "k", layout.type_k.name) if layout.rotation_k else k
+        k = reference.rotate(k, "v" if layout.latent else "k", layout.type_k.name) if layout.rotation_k else k
         v = reference.rotate(v, "v", layout.type_v.name) if layout.rotation_v else v
         out, lse = reference.attention(
             self._q, k, v, spec.causal, spec.cache.window, softcap=spec.softcap, **self._extras

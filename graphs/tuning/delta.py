@@ -27,15 +27,12 @@ class DeltaContest(Contest):
         """Two batches, so that a state is written and read."""
         shape, pool = self.shape, StatePool(self.shape, 2)
         device.allocate([pool.buffer], "tuning")
-        taps, decays = (
-            normal(0, shape.taps, shape.channels),
-            device.upload(np.full(shape.value_heads, _DECAY, np.float32)),
-        )
-        weights = DeltaWeights(device.upload(taps), decays, decays)
+        values = [normal(0, shape.taps, shape.channels), *[np.full(shape.value_heads, _DECAY, np.float32)] * 2]
+        values += [normal(3, shape.channels), normal(4, shape.value_heads)] * shape.mamba
+        weights = DeltaWeights(*map(device.upload, values))
         x, (betas, alphas) = normal(1, 2 * _TOKENS, shape.channels), normal(2, 2, 2 * _TOKENS, shape.value_heads)
         rows = [upload_rows(device, values) for values in (x, betas, alphas, np.zeros((2 * _TOKENS, shape.values)))]
         for slot in range(2):
             moves = device.upload(np.array(Move(0, _TOKENS, slot - 1, slot), np.int32))
             delta_rule(recording, pool, moves, 1, weights, *(each.part(slot * _TOKENS, _TOKENS) for each in rows))
-        kept, keys = np.exp(_DECAY * np.logaddexp(0, alphas + _DECAY)), (shape.key_heads, shape.key_size)
-        return [Expected(rows[-1], reference.delta_net(x, taps, kept, reference.sigmoid(betas), keys), F32_NMSE)]
+        return [Expected(rows[-1], reference.recurrence(shape, x, betas, alphas, values), F32_NMSE)]

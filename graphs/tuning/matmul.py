@@ -7,7 +7,7 @@ import numpy as np
 from graphs.matmul import Matrix, matmul
 from graphs.matmul.methods import variant_name
 from graphs.matmul.multiply import MatmulCase, prompt_variants
-from graphs.routing import route
+from graphs.routing import Router, route
 from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import Function, Pending, gated, rms_norm
 from graphs.tuning import blocks, reference
@@ -66,7 +66,7 @@ class MatmulContest(Contest):
             x, exact = _pending(device, case.function, normal(2, n_tokens, case.columns))
             product, routes = exact @ weights.T * factors + offsets, None
             if case.n_experts:
-                routes = route(recording, upload_rows(device, scores := normal(4, n_tokens, _EXPERTS)), _USED)
+                routes = route(recording, upload_rows(device, scores := normal(4, n_tokens, _EXPERTS)), Router(_USED))
                 chosen = np.argsort(-scores)[:, :_USED, None]
                 product = np.take_along_axis(product.reshape(n_tokens, _EXPERTS, -1), chosen, 1)
                 product = product.reshape(n_tokens * _USED, -1)
@@ -103,6 +103,8 @@ class MatmulContest(Contest):
         repeat_start(device, out.place.buffer, 4 * n_rows)
 
         def record(recording: Recording, variant: str) -> None:
-            matmul(recording, x, matrix, out, case.accumulate, route(recording, scores, n_used) if scores else None)
+            matmul(
+                recording, x, matrix, out, case.accumulate, route(recording, scores, Router(n_used)) if scores else None
+            )
 
         return Workload(record, 2 * out.count * n_rows * case.columns, matrix.padded_rows * row_bytes)

@@ -1,10 +1,13 @@
 """The operations in plain float64 NumPy."""
 
+import math
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
 from dequant.centred import CENTRED_FORMATS
+from graphs.recurrent import DeltaShape
 
 
 def attention(
@@ -69,6 +72,14 @@ def swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate * sigmoid(gate) * up
 
 
+def squared_relu(x: np.ndarray, unused: np.ndarray) -> np.ndarray:
+    return np.square(np.maximum(x, 0).astype(np.float64))
+
+
+def gelu(x: np.ndarray, unused: np.ndarray) -> np.ndarray:
+    return x * np.vectorize(math.erfc)(-x.astype(np.float64) / math.sqrt(2)) / 2
+
+
 def geglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     gate = gate.astype(np.float64)
     return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
@@ -79,20 +90,26 @@ def clamped_swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
 
 
-def delta_net(
-    x: np.ndarray, taps: np.ndarray, decays: np.ndarray, rates: np.ndarray, keys: tuple[int, int]
+def recurrence(
+    shape: DeltaShape, x: np.ndarray, betas: np.ndarray, alphas: np.ndarray, weights: Sequence[np.ndarray]
 ) -> np.ndarray:
-    """A whole sequence from an empty state. `keys` is the number of key heads and their size."""
-    (n_tokens, n_heads), padded = decays.shape, np.pad(x.astype(np.float64), ((len(taps) - 1, 0), (0, 0)))
-    mixed = np.sum([padded[i : i + n_tokens] * weights for i, weights in enumerate(taps)], axis=0)
-    q, k, v = np.split(swiglu(mixed, np.ones(1)), np.array([1, 2]) * keys[0] * keys[1], axis=1)
-    q, k = (np.tile(side.reshape(n_tokens, *keys), (1, n_heads // keys[0], 1)) for side in (q, k))
-    q, k = (side / np.sqrt(np.square(side).sum(-1, keepdims=True) + 1e-6) for side in (q, k))
-    v = v.reshape(n_tokens, n_heads, -1)
-    state, out = np.zeros((n_heads, keys[1], v.shape[2])), np.empty_like(v)
+    """A whole sequence from an empty state. `weights` are the values of `DeltaWeights`."""
+    (taps, decays, step_biases, *of_mamba), n_tokens = weights, len(x)
+    padded, steps = np.pad(x.astype(np.float64), ((shape.taps - 1, 0), (0, 0))), np.logaddexp(0, alphas + step_biases)
+    mixed = np.sum([padded[i : i + n_tokens] * tap for i, tap in enumerate(taps)], axis=0)
+    mixed += of_mamba[0] if shape.mamba else 0
+    q, k, v = np.split(swiglu(mixed, np.ones(1)), np.array([1, 2]) * shape.key_heads * shape.key_size, axis=1)
+    heads = np.arange(shape.value_heads)
+    partners = heads // (shape.value_heads // shape.key_heads) if shape.adjacent else heads % shape.key_heads
+    q, k = (side.reshape(n_tokens, shape.key_heads, -1)[:, partners] for side in (q, k))
+    if not shape.mamba:
+        q, k = (side / np.sqrt(np.square(side).sum(-1, keepdims=True) + 1e-6) for side in (q, k))
+        q /= np.sqrt(shape.key_size)
+    v, rates = v.reshape(n_tokens, shape.value_heads, -1), steps if shape.mamba else sigmoid(betas)
+    state, out = np.zeros((shape.value_heads, shape.key_size, shape.value_size)), np.empty_like(v)
     for t in range(n_tokens):
-        state *= decays[t, :, None, None]
-        surprise = v[t] - np.einsum("hk,hkv->hv", k[t], state)
-        state += np.einsum("h,hk,hv->hkv", rates[t], k[t], surprise)
-        out[t] = np.einsum("hk,hkv->hv", q[t], state) / np.sqrt(keys[1])
-    return out.reshape(n_tokens, -1)
+        state *= np.exp(decays * steps[t])[:, None, None]
+        news = v[t] if shape.mamba else v[t] - np.einsum("hk,hkv->hv", k[t], state)
+        state += np.einsum("h,hk,hv->hkv", rates[t], k[t], news)
+        out[t] = np.einsum("hk,hkv->hv", q[t], state)
+    return (out + v * of_mamba[1][:, None] if shape.mamba else out).reshape(n_tokens, -1)

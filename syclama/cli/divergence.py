@@ -36,8 +36,12 @@ def compared_settings(listed: str, settings: Settings) -> list[Settings]:
 def _bits(layout: Layout) -> float:
     """Of a value with all its scales, without the exact ends."""
     settings, states = layout.settings, [s for s in layout.network.states if isinstance(s, AttentionState)]
-    heads = (HeadLayout(s.head_dim, s.head_dim_v, settings.type_k, settings.type_v) for s in states)
-    return 8 * sum(head.token_bytes for head in heads) / max(sum(s.head_dim + s.head_dim_v for s in states), 1)
+    heads = (HeadLayout(s.head_dim, s.head_dim_v, settings.type_k, settings.type_v, latent=s.latent) for s in states)
+    return (
+        8
+        * sum(head.token_bytes for head in heads)
+        / max(sum(s.head_dim + s.head_dim_v * (not s.latent) for s in states), 1)
+    )
 
 
 def _cells(layout: Layout, found: Divergence, recall: bool) -> dict[str, str]:

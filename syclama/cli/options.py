@@ -14,9 +14,10 @@ from syclama.layers.network import Network
 from syclama.llm import LLM
 from syclama.llm.host import Command
 from syclama.model import Model, open_model
-from syclama.options import ContextOptions, DraftOptions, GenerationOptions, LLMOptions, PlacementOptions
+from syclama.options import ContextOptions, DraftOptions, GenerationOptions, LLMOptions, ModelOptions, PlacementOptions
 from syclama.placement import Placement
 from syclama.runtime.settings import Settings
+from syclama.weights.adjusted import adjusted
 
 __all__ = ["MAX_TEXT_BYTES", "read_text"]
 
@@ -25,6 +26,30 @@ def _bias(text: str) -> tuple[int, float]:
     if not (parts := re.fullmatch(r"(\d{1,9})([+-](?:\d+\.?\d*|\.\d+)|-inf)", text.strip().lower())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a token and its bias, such as 15043+1 or 15043-inf")
     return int(parts[1]), float(parts[2])
+
+
+def _overrides(text: str) -> list[tuple[str, Any]]:
+    kinds: dict[str, Any] = {"int": int, "float": float, "str": str, "bool": {"true": True, "false": False}.__getitem__}
+    pairs = []
+    for item in re.split(r",(?=[\w.-]+=\w+:)", text):
+        key, _, typed = item.partition("=")
+        kind, _, value = typed.partition(":")
+        try:
+            pairs.append((key, kinds[kind.lower()](value if kind.lower() == "str" else value.lower())))
+        except (KeyError, ValueError):
+            raise argparse.ArgumentTypeError(f"{item!r} is not KEY=TYPE:VALUE with int, float, bool or str") from None
+    return pairs
+
+
+class _ScaledAdapters(argparse.Action):
+    """FILE:SCALE,... or, as llama.cpp had it before, FILE SCALE."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        pairs = [values] if len(values) > 1 else [item.rpartition(":")[::2] for item in values[0].split(",")]
+        try:
+            setattr(namespace, self.dest, [*getattr(namespace, self.dest, ()), *((f, float(s)) for f, s in pairs)])
+        except ValueError:
+            raise argparse.ArgumentError(self, f"{' '.join(values)!r} is not FILE:SCALE") from None
 
 
 def _layers(text: str) -> float:
@@ -40,6 +65,9 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "n_gpu_layers": {"type": _layers},
     "max_tokens": {"type": _token_limit},
     "logit_bias": {"type": _bias, "action": "append", "metavar": "TOKEN+BIAS"},
+    "override_kv": {"type": _overrides, "action": "extend", "metavar": "KEY=TYPE:VALUE"},
+    "lora": {"type": lambda text: text.split(","), "action": "extend", "metavar": "FILE"},
+    "lora_scaled": {"action": _ScaledAdapters, "nargs": "+", "metavar": "FILE:SCALE"},
     "device": {"metavar": "DEVICE"},
 }
 
@@ -63,11 +91,12 @@ def add_options(add: Callable[..., object], names: Iterable[str], **defaults: st
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, **defaults: str) -> None:
-    source = parser.add_argument_group("model").add_mutually_exclusive_group(required=True)
+    source = (group := parser.add_argument_group("model")).add_mutually_exclusive_group(required=True)
     source.add_argument("-m", "--model", metavar="FILE", help="a GGUF file, or a Hugging Face repository")
     source.add_argument(
         "-hf", "-hfr", "--hf-repo", metavar="OWNER/MODEL[:QUANT]", help="a Hugging Face repository, fetched once"
     )
+    add_options(group.add_argument, options.table(ModelOptions))
     add_options(parser.add_argument_group("context").add_argument, options.table(ContextOptions), **defaults)
     add_options(add := parser.add_argument_group("device").add_argument, options.table(PlacementOptions))
     about = "accepted: every path is flash attention"
@@ -80,7 +109,11 @@ def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = Fals
     if chats:
         add("--jinja", action="store_true", help="accepted: templates are always Jinja")
     add_explain(add)
-    group, sources = parser.add_argument_group("speculative decoding"), ("model_draft", "spec_type")
+    add_draft_arguments(parser)
+
+
+def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
+    group, sources = parser.add_argument_group("speculative decoding"), ("model_draft",)
     add_options(source := group.add_mutually_exclusive_group().add_argument, sources)
     source("-hfd", "--hf-repo-draft", metavar="OWNER/MODEL[:QUANT]", help="a draft model from Hugging Face")
     add_options(group.add_argument, (name for name in options.table(DraftOptions) if name not in sources))
@@ -94,9 +127,14 @@ def _named(arguments: argparse.Namespace) -> tuple[str, bool]:
     return (arguments.model, False) if arguments.hf_repo is None else (arguments.hf_repo, True)
 
 
+def _adjustments(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = options.within(ModelOptions, vars(arguments))
+    return given | {"override_kv": dict(given.get("override_kv", ()))}
+
+
 def open_file(arguments: argparse.Namespace) -> GGUFFile:
     with progress() as report:
-        return open_model_file(*_named(arguments), report)
+        return adjusted(open_model_file(*_named(arguments), report), _adjustments(arguments))
 
 
 def read_placement(arguments: argparse.Namespace) -> Placement:
@@ -107,7 +145,7 @@ def read_model(arguments: argparse.Namespace) -> Model:
     """No weight is read yet."""
     name, repository = _named(arguments)
     with progress() as report:
-        return open_model(name, read_placement(arguments), repository, report)
+        return open_model(name, read_placement(arguments), repository, report, **_adjustments(arguments))
 
 
 def _given(arguments: argparse.Namespace, network: Network, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -120,11 +158,17 @@ def read_settings(arguments: argparse.Namespace, network: Network, **defaults: A
     return Settings.parse(n_slots=given.get("n_parallel", 0), **options.within(ContextOptions, given))
 
 
-def read_llm(arguments: argparse.Namespace, model: Model, command: Command, **defaults: Any) -> LLM:
-    given = _given(arguments, model._network, defaults)
-    given = {name: value for name, value in given.items() if name not in options.table(PlacementOptions)}
+def read_options(arguments: argparse.Namespace, network: Network, **defaults: Any) -> dict[str, Any]:
+    """The `LLMOptions` that a model which is open already can take."""
+    given, settled = _given(arguments, network, defaults), options.table(PlacementOptions) | options.table(ModelOptions)
+    given = {name: value for name, value in given.items() if name not in settled}
     given["logit_bias"] = dict(given.get("logit_bias", ()))
     if arguments.hf_repo_draft is not None:
         with progress() as report:
             given["model_draft"] = open_model_file(arguments.hf_repo_draft, True, report).path
+    return given
+
+
+def read_llm(arguments: argparse.Namespace, model: Model, command: Command, **defaults: Any) -> LLM:
+    given = read_options(arguments, model._network, **defaults)
     return LLM(model, _command=replace(command, tell=say, progress=progress), **given)

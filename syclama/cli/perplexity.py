@@ -9,6 +9,7 @@ from syclama.context import Context
 from syclama.divergence import recall_chunks
 from syclama.model import Model
 from syclama.perplexity import cut_chunks, estimates
+from syclama.runtime.purpose import require_generation
 from syclama.runtime.settings import Settings
 
 HELP = "measure perplexity on a text as llama-perplexity does, or what cache settings cost beside an f16 cache"
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     text = None if arguments.recall else options.read_text(arguments.file)
     model, compares = options.read_model(arguments), arguments.recall or arguments.kl_divergence is not None
+    require_generation(model._network)
     with interruptible():
         tokenizer = model._tokenizer
         tokens, bos = [] if text is None else tokenizer.encode(text), tokenizer.bos_id if tokenizer.add_bos else None

@@ -4,6 +4,7 @@ import argparse
 import json
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,13 @@ from graphs.tuning import tuner_of
 from sycl_backend import Device, default_backend, format_bytes
 from sycl_backend.generations import CARDS
 from syclama.cli import options
+from syclama.files import open_model_file
+from syclama.options import LLMOptions, checked
 from syclama.ranks.wire import RankId
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.fit import affordable_layout, what_would_fit
 from syclama.runtime.layout import Layout
+from syclama.runtime.purpose import settings_for
 
 HELP = "print the memory that a model and context will take, without loading weights"
 
@@ -26,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--for", dest="card", type=str.lower, choices=CARDS, help="plan for this Arc card, which need not be here"
     )
     options.add_options(parser.add_argument, ["n_parallel"], n_parallel="as for run; chat has 1, and serve 4")
+    options.add_draft_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -37,7 +42,7 @@ def _room(layout: Layout, device: Device | None) -> int:
 
 
 def _room_beside_weights(device: Device | None, layout: Layout) -> int:
-    return _room(layout, device) - layout.network.weights.nbytes
+    return _room(layout, device) - layout.weights_bytes
 
 
 def _layouts(arguments: argparse.Namespace) -> dict[str, tuple[Layout, int]]:
@@ -47,7 +52,10 @@ def _layouts(arguments: argparse.Namespace) -> dict[str, tuple[Layout, int]]:
     for rank in range(size := placement.n_ranks):
         device = None if arguments.card else placement.device_at(RankId(rank, size, rank, size))
         network = placement.share_for(file, device.facts if device else CARDS[arguments.card], rank)
-        settings = options.read_settings(arguments, network)
+        asked = checked(LLMOptions, given := options.read_options(arguments, network))
+        draft = open_model_file(asked["model_draft"]) if asked["model_draft"] else None
+        settings = settings_for(network, asked, given.get("n_parallel", 0), draft)
+        settings = replace(settings, head=None) if rank else settings
         facts = tuner_of(device).facts() if device else network.weights.facts
         layout = affordable_layout(network, facts, settings, partial(_room_beside_weights, device))
         titled = {"device": layout, "CPU": layout.host} if layout.host else {f"rank {rank}": layout}
@@ -60,7 +68,7 @@ def _states(layout: Layout) -> Counter[str]:
 
 
 def _layer_notes(layout: Layout) -> Iterator[str]:
-    figures, n_layers = _states(layout), sum(len(state.layers) for state in layout.states)
+    figures, n_layers = _states(layout), sum(map(layout.share.runs, layout.network.layers))
     if exact := figures["exact_bytes"]:
         what = (
             f"The first 4 and last {layout.settings.kv_exact} or more positions"
@@ -76,10 +84,15 @@ def _layer_notes(layout: Layout) -> Iterator[str]:
         yield f"{count} of {n_layers} layers are recurrent: {size} of the cache, at any length."
     if count := figures["borrowing_layers"]:
         yield f"{count} of {n_layers} layers read an earlier layer's cache."
+    if count := figures["latent_layers"]:
+        yield f"{count} of {n_layers} layers keep one latent for K and V, in K's type."
+    if head := layout.head:
+        size = format_bytes(head.weights_bytes + head.kv_bytes + head.workspace_bytes)
+        yield f"The draft head takes {size} of all this; --spec-type none leaves it out."
 
 
 def _sizes(layout: Layout) -> dict[str, int]:
-    sizes = {"weights": layout.network.weights.nbytes, "kv": layout.kv_bytes, "workspace": layout.workspace_bytes}
+    sizes = {"weights": layout.weights_bytes, "kv": layout.kv_bytes, "workspace": layout.workspace_bytes}
     return sizes | {"total": sum(sizes.values())}
 
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=bounded(int, 0, 65535), default=8080, metavar="N", help="0 takes a free one (default: 8080)")
-    options.add_options(add, ["n_parallel"])
+    options.add_options(add, ["n_parallel", "pooling"])
     add("--max-queue", type=bounded(int, 0), default=64, metavar="N", help="requests that may wait (default: 64)")
     add("--api-key", metavar="KEY", help="what clients must send as a bearer token")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API (default: its file's)")

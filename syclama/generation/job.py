@@ -23,6 +23,8 @@ class Constraint(Protocol):
 class Job:
     """Its callbacks run in the scheduler's thread. Any thread may set `asked_to_end`."""
 
+    generates = True  # if not, it only reads its prompt, which it neither shares nor keeps
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -59,6 +61,13 @@ class Job:
         """How many more tokens it may generate."""
         spare = n_ctx - len(self.tokens)
         return spare if self._max_tokens is None else min(spare, self._max_tokens - self.n_generated)
+
+    def wants(self, start: int, end: int) -> tuple[int, int]:
+        """Of those tokens, how many of the last want logits, and how many before them want hidden states alone."""
+        return int(end == len(self.tokens)), 0
+
+    def take_hidden(self, start: int, rows: np.ndarray) -> None:
+        """Those that it wanted, of the tokens from `start` on."""
 
     def choose(self, logits: np.ndarray, n_ctx: int) -> Ending | None:
         """Sample the next token, and say whether that is the end."""

@@ -2,15 +2,18 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable
+from time import perf_counter
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from sycl_backend import Error, ceil_div
 from syclama.generation.job import Ending, Job, new_sequence
+from syclama.generation.pacer import Pacer
 from syclama.generation.prefixes import Prefixes, common_length
-from syclama.runtime.batch import Input
+from syclama.runtime.batch import Input, hidden_by_input
 from syclama.runtime.engine import Engine
+from syclama.runtime.head import Head
 from syclama.runtime.states import PAGE_SIZE
 
 # A chat template often rewrites the last few tokens of a prompt when it renders the next turn.
@@ -28,15 +31,19 @@ class _Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, drafter: Drafter | None = None, rewritten: int = _REWRITTEN_TOKENS) -> None:
+    def __init__(
+        self, engine: Engine, drafter: Drafter | Head | None = None, rewritten: int = _REWRITTEN_TOKENS
+    ) -> None:
         self.engine, self.drafter, self._rewritten = engine, drafter, rewritten
         self._layout, self._settings = engine.layout, engine.layout.settings
+        self.head = drafter if isinstance(drafter, Head) else None
+        self.pacer = Pacer(self._settings.n_draft) if drafter and self._settings.n_draft else None
         self.prefixes = Prefixes(engine)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # the oldest first
         self.totals = Counter[str]()
         self._snapshots: dict[Job, Hashable] = {}
-        self._logits = np.empty((0, self._layout.network.n_vocab), np.float32)
+        self._logits = np.empty((0, self._layout.network.n_logits), np.float32)
 
     @property
     def busy(self) -> bool:
@@ -69,7 +76,9 @@ class Scheduler:
 
     def _step(self) -> None:
         self.end_those_asked()
+        began = perf_counter()
         work = self._gather()
+        drafted = perf_counter()
         while work and not self.engine.has_room({job.seq: len(part.batch.tokens) for job, part in work.items()}):
             self._make_room(work)
         if not work:
@@ -77,12 +86,16 @@ class Scheduler:
         n_wanted = sum(part.batch.n_wanted for part in work.values())
         if n_wanted > len(self._logits):
             self._logits = np.empty((n_wanted, self._logits.shape[1]), np.float32)
-        logits = self._logits[:n_wanted]
+        logits, only_generating = (
+            self._logits[:n_wanted],
+            all(job.n_generated and len(part.batch.tokens) == part.batch.n_wanted for job, part in work.items()),
+        )
         try:
-            self.engine.forward([part.batch for part in work.values()], logits)
+            self._forward(work, logits)
         except Error as error:
             return self.fail([*work][-1], error)  # the newest prompt is what a path may refuse
-        logits[:, self._layout.network.suppressed] = -np.inf
+        if self._layout.network.generates:
+            logits[:, self._layout.network.suppressed] = -np.inf
         for job, (batch, draft) in work.items():
             job.n_evaluated = self.engine.length(job.seq)
             try:
@@ -90,18 +103,42 @@ class Scheduler:
             except Error as error:
                 self.fail(job, error)
             logits = logits[batch.n_wanted :]
+        if self.pacer and only_generating:
+            self.pacer.time([len(part.draft) for part in work.values()], drafted - began, perf_counter() - drafted)
+
+    def _forward(self, work: dict[Job, _Work], logits: np.ndarray) -> None:
+        batch = [part.batch for part in work.values()]
+        if not self.head and not any(each.n_silent for each in batch):
+            return self.engine.forward(batch, logits)
+        hidden = np.empty(
+            (sum(each.n_wanted + each.n_silent for each in batch), self._layout.network.width), np.float32
+        )
+        self.engine.forward(batch, logits, hidden)
+        for job, each, rows in zip(work, batch, hidden_by_input(batch, hidden), strict=True):
+            job.take_hidden(start := self.engine.length(job.seq) - len(each.tokens), rows)
+            if self.head and job.generates:
+                self.head.follow(job.seq, start, list(each.tokens), rows)
+
+    def _drafts(self, jobs: list[Job]) -> dict[Job, list[int]]:
+        if not self.drafter or not jobs:
+            return {}
+        most = self._settings.n_ubatch // len(jobs) - 1
+        most = min(most, self.pacer.length(len(jobs))) if self.pacer else most
+        counts = {job: count for job in jobs if (count := min(most, job.room(self._settings.n_ctx) - 1)) > 0}
+        if not isinstance(self.drafter, Head):
+            return {job: self.drafter.propose(job, count) for job, count in counts.items()}
+        drafts = self.drafter.draft({job.seq: job.tokens for job in counts}, {job.seq: n for job, n in counts.items()})
+        return {job: drafts[job.seq] for job in counts}
 
     def _gather(self) -> dict[Job, _Work]:
-        work, budget = {}, self._settings.n_ubatch
+        budget = self._settings.n_ubatch
         generating = [job for job in self.running if job.n_generated and self._pending(job) == 1][:budget]
-        for job in generating:
-            most = min(budget // len(generating), job.room(self._settings.n_ctx)) - 1
-            draft = self.drafter.propose(job, most) if self.drafter and most > 0 else []
-            work[job] = self._work(job, 1, draft)
+        drafts = self._drafts(generating)
+        work = {job: self._work(job, 1, drafts.get(job, [])) for job in generating}
         if generating:
             budget = min(budget - sum(len(part.batch.tokens) for part in work.values()), ceil_div(budget, _PIECES))
         prompting = deque(job for job in self.running if job not in work)
-        while budget > 0 and (taken := prompting.popleft() if prompting else self._admit()):
+        while budget > 0 and (taken := prompting.popleft() if prompting else self._admit(budget)):
             length, pause = self.engine.length(taken.seq), self._pause(taken)
             count = min(budget, (pause if length < pause else len(taken.tokens)) - length)
             work[taken], budget = self._work(taken, count, []), budget - count
@@ -112,25 +149,28 @@ class Scheduler:
 
     def _work(self, job: Job, count: int, draft: list[int]) -> _Work:
         start = self.engine.length(job.seq)
-        tokens, reaches_end = job.tokens[start : start + count] + draft, start + count == len(job.tokens)
-        return _Work(
-            Input(tokens, job.positions(start, start + len(tokens)), reaches_end * (1 + len(draft)), job.seq), draft
-        )
+        tokens, (n_wanted, n_silent) = job.tokens[start : start + count] + draft, job.wants(start, start + count)
+        if self.head and self.head.has_cache and job.generates:
+            n_silent = count - n_wanted
+        positions = job.positions(start, start + len(tokens))
+        return _Work(Input(tokens, positions, n_wanted + len(draft), job.seq, n_silent), draft)
 
     def _pause(self, job: Job) -> int:
         """The length at which the prompt's cache is kept. A sequence that cannot go back is kept a little early."""
-        worth_it = job.on_prompt or (self._settings.n_slots and job.n_prompt > PAGE_SIZE)
+        worth_it = job.on_prompt or (self._settings.n_slots and job.n_prompt > PAGE_SIZE and job.generates)
         return max(job.n_prompt - self._rewritten, 1) if worth_it and not self.engine.rewinds else job.n_prompt
 
-    def _admit(self) -> Job | None:
+    def _admit(self, budget: int) -> Job | None:
         if not self.waiting or len(self.running) >= max(self._settings.n_slots, 1):
             return None
         job, engine = self.waiting[0], self.engine
-        if job.is_lent:
+        if not job.generates and self.running and job.n_prompt > budget:
+            return None  # an encoder must see a text whole, and a decoder loses little by it
+        if job.is_lent or not job.generates:
             self.running.append(self.waiting.popleft())
             return job
         tokens = np.array(job.tokens, np.int32)
-        running = {other: np.array(other.tokens, np.int32) for other in self.running}
+        running = {other: np.array(other.tokens, np.int32) for other in self.running if other.generates}
         length, source = self.prefixes.best(tokens, ((other.seq, theirs) for other, theirs in running.items()))
         for other, theirs in running.items():
             coming = min(common_length(tokens, theirs), self._pause(other))
@@ -165,6 +205,10 @@ class Scheduler:
 
     def _advance(self, job: Job, logits: np.ndarray, draft: list[int]) -> None:
         """Each token is sampled as it would be with no draft, so a draft changes only how many a step yields."""
+        if not job.generates:
+            for row in logits:
+                job.choose(row, self._settings.n_ctx)
+            return None if self._pending(job) else self.end(job, "stop")
         if not job.n_generated and self.engine.length(job.seq) == self._pause(job):
             self._keep_prompt(job)
         ending, before, accepted = None, len(job.tokens), 0
@@ -176,6 +220,8 @@ class Scheduler:
         self.totals.update(
             generated_tokens=len(job.tokens) - before, drafted_tokens=len(draft), accepted_tokens=accepted
         )
+        if self.pacer:
+            self.pacer.judge(accepted if ending else len(draft), accepted)
         if accepted < len(draft):
             self.engine.truncate(before + accepted, job.seq)
         if ending:
@@ -196,7 +242,7 @@ class Scheduler:
     def end(self, job: Job, ending: Ending) -> None:
         (self.running if job in self.running else self.waiting).remove(job)
         snapshot = self._snapshots.pop(job, None)
-        if ending in ("stop", "length") and not job.is_lent:
+        if ending in ("stop", "length") and not job.is_lent and job.generates:
             self.prefixes.keep(job.seq, job.tokens, beside=snapshot)
         elif not job.is_lent:
             self.engine.free(job.seq)

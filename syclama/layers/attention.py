@@ -21,7 +21,7 @@ class Attention:
         self,
         model: Decoder,
         index: int,
-        rope: Rope,
+        rope: Rope | None,
         *,
         head_norms: bool = False,  # Q and K pass through an RMS norm, head by head
         value_norm: bool = False,  # V does, with no weight; it may then come from K's projection
@@ -34,7 +34,7 @@ class Attention:
         kv_heads, heads = divisible(s.n_kv_heads, "KV heads"), divisible(s.n_heads, "heads")
         self.n_kv_heads = s.n_kv_heads  # undivided
         self.state = replace(s, n_heads=heads.n_chosen, n_kv_heads=kv_heads.n_chosen)
-        if rope.dims > s.head_dim:
+        if rope and rope.dims > s.head_dim:
             raise model.weights.fault(f"RoPE cannot turn {rope.dims} of a head's {s.head_dim} values")
         rows = {"attn_q": heads.times(s.head_dim * (1 + gated))}
         if s.source is None:

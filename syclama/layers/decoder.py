@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from math import prod
 from typing import Protocol
 
 from graphs.blend import Norm
@@ -10,7 +11,7 @@ from graphs.rowwise import Pending, rms_norm
 from sycl_backend import Buffer
 from syclama.layers.network import DeclaredState, Network
 from syclama.layers.step import Step
-from syclama.weights import Extent, Projection, Weights
+from syclama.weights import Extent, Parts, Projection, Weights
 
 
 class Mixer(Protocol):
@@ -28,6 +29,13 @@ class Feed(Protocol):
         """The result, added `onto` those rows if there are any."""
 
 
+class Layer(Protocol):
+    @property
+    def state(self) -> DeclaredState: ...
+    def mix(self, step: Step, x: Rows) -> Rows: ...
+    def finish(self, step: Step, x: Rows, mixed: Rows) -> None: ...
+
+
 @dataclass
 class Block:
     """x += mixer(norm(x)), and then x += feed(norm(x))."""
@@ -37,6 +45,10 @@ class Block:
     feed_norm: Buffer
     feed: Feed
     epsilon: float
+
+    @property
+    def state(self) -> DeclaredState:
+        return self.mixer.state
 
     def mix(self, step: Step, x: Rows) -> Rows:
         return self.mixer(step, rms_norm(x, self.mixer_norm, self.epsilon))
@@ -49,49 +61,73 @@ class Block:
 
 class Decoder(Network):
     logit_cap = 0.0
+    epsilon_keys: tuple[str, ...] = ("layer_norm_rms_epsilon",)
+    gate_is_in_up = False  # as its first half
+    may_have_head = False  # a block after the last one, which guesses the token after the next
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, main: Network | None = None) -> None:
+        """For the head of a `main` model, no block is declared yet."""
         super().__init__(weights)
         self.width, self.n_ctx_train = self.size("embedding_length"), self.size("context_length")
-        self.epsilon = self.real("attention.layer_norm_rms_epsilon")
-        self.n_vocab = weights.tensor("token_embd.weight").shape[0]
-        self.embeddings = weights.table("token_embd", self.n_vocab, self.width)
+        keys = [f"attention.{key}" for key in self.epsilon_keys]
+        self.epsilon = self.real(
+            next((k for k in keys if f"{self.architecture}.{k}" in weights.file.metadata), keys[0])
+        )
+        self.n_vocab = main.n_vocab if main else weights.tensor("token_embd.weight").shape[0]
         named = weights.file.get("tokenizer.ggml.suppress_tokens", list, [])
         self.suppressed = [token for token in named if isinstance(token, int) and 0 <= token < self.n_vocab]
-        self.n_layers = self._count_layers()
+        self.main = main
+        self.n_layers = self.count_layers()
         self.prepare()
+        if not main:
+            self.embeddings = weights.table("token_embd", self.n_vocab, self.width)
+            self.declare_blocks()
+            self.declare_output()
+
+    def declare_blocks(self) -> None:
         self.blocks = [self.block(index) for index in range(self.n_layers)]
-        self.states = [block.mixer.state for block in self.blocks]
+        self.states = [block.state for block in self.blocks]
+
+    def declare_output(self) -> None:
+        weights = self.weights
         self.output_norm = Norm(weights.vector("output_norm.weight", self.width), self.epsilon)
-        if "output.weight" in weights:
+        if "cls.output.weight" in weights:
+            weights.ignore("output.weight")
+            self.n_scores = prod(weights.tensor("cls.output.weight").shape[:-1])
+            self.output = weights.projection("", self.width, {"cls.output": self.n_scores})
+        elif "output.weight" in weights:
             self.output = weights.projection("", self.width, {"output": self.n_vocab})
         else:
             self.output = weights.tied(self.embeddings)
 
-    def _count_layers(self) -> int:
+    def count_layers(self) -> int:
         """Without the last blocks, if they only guess further tokens."""
         n_blocks, n_guessing = self.size("block_count"), self.count("nextn_predict_layers")
         if n_guessing >= n_blocks or n_guessing > len(self.weights.file.tensors):
             raise self.weights.fault(f"{n_guessing} of its {n_blocks} blocks only predict further tokens")
-        self.weights.ignore(*(f"blk.{index}." for index in range(n_blocks - n_guessing, n_blocks)))
-        for index in range(n_blocks - n_guessing):
-            self.weights.tensor(f"blk.{index}.attn_norm.weight")
-        return n_blocks - n_guessing
+        n_layers = n_blocks - n_guessing
+        if self.main and (n_layers, self.width) != (len(self.main.states), self.main.width):
+            raise self.weights.fault(f"this head is for another model than {self.main.weights.file.path.name}")
+        if not self.main:
+            self.weights.ignore(*(f"blk.{index}." for index in range(n_layers, n_blocks)))
+            for index in range(n_layers):
+                self.weights.tensor(f"blk.{index}.attn_norm.weight")
+        return n_layers
 
     @abstractmethod
     def prepare(self) -> None:
         """Read what the blocks share."""
 
     @abstractmethod
-    def block(self, index: int) -> Block: ...
+    def block(self, index: int) -> Layer: ...
 
     def layer_size(self, key: str, index: int, default: int | None = None) -> int:
         """A size that may differ between layers."""
         if (sizes := self.each_layer(key, self.n_layers)) is None:
             return self.size(key, default)
-        if not sizes[index]:
+        if not (size := sizes[min(index, self.n_layers - 1)]):  # a draft head's block is like the last
             raise self.weights.fault(f"{self.architecture}.{key} is 0 for layer {index}")
-        return sizes[index]
+        return size
 
     def window(self, index: int, period: int) -> int | None:
         """Unless the file says otherwise, every `period`-th layer sees all positions."""
@@ -105,7 +141,7 @@ class Decoder(Network):
     def norm(self, index: int, name: str, size: int | None = None) -> Norm:
         return Norm(self.vector(index, name, size), self.epsilon)
 
-    def projection(self, index: int, columns: Extent, n_experts: int = 0, /, **rows: Extent) -> Projection:
+    def projection(self, index: int, columns: Extent, n_experts: int = 0, /, **rows: Parts) -> Projection:
         return self.weights.projection(f"blk.{index}.", columns, rows, n_experts)
 
     def plain_block(self, index: int, mixer: Mixer, feed: Feed, feed_norm: str = "ffn_norm") -> Block:
@@ -117,7 +153,7 @@ class Decoder(Network):
     def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, side: Rows | None) -> None:
         self.blocks[layer].finish(step, x, mixed)
 
-    def logits(self, step: Step, hidden: Pending, out: Rows) -> None:
-        step.matmul(hidden, self.output, out)
+    def logits(self, step: Step, x: Rows, out: Rows) -> None:
+        step.matmul(self.final_norm(x), self.output, out)
         if self.logit_cap:
             step.softcap(out, self.logit_cap)

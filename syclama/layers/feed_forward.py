@@ -1,35 +1,47 @@
-"""Gated feed-forward blocks: one for all tokens, or a mixture of experts."""
+"""Feed-forward blocks: one for all tokens, or a mixture of experts."""
 
+from graphs.routing import Router, Routes
 from graphs.rows import Rows
 from graphs.rowwise import Function, Pending, gated
 from syclama.layers.decoder import Decoder
 from syclama.layers.step import Shared, Step
+from syclama.weights import Parts
+
+_SOFTMAX, _SIGMOID = 1, 2  # values of `expert_gating_func`
 
 
-class _Gated:
+class _TwoMatrices:
     """The inner width is divisible, in whole blocks of the matrix that reads it."""
 
     def __init__(
-        self, model: Decoder, index: int, function: Function, width: int, suffix: str, n_experts: int = 0
+        self, model: Decoder, index: int, function: Function, suffix: str, n_experts: int = 0, width: int = 0
     ) -> None:
-        step = model.weights.block_size(f"blk.{index}.ffn_down{suffix}")
-        inner, self.function = model.weights.divisible_columns(width, step, index, "feed-forward columns"), function
-        self.gate_up = model.projection(
-            index, model.width, n_experts, **{f"ffn_{n}{suffix}": inner for n in ("gate", "up")}
+        weights, self.width, self._function = model.weights, width or model.width, function
+        down, gate, up = (f"ffn_{name}{suffix}" for name in ("down", "gate", "up"))
+        size = (
+            weights.tensor(f"blk.{index}.{down}.weight").shape[-1]
+            if suffix
+            else model.layer_size("feed_forward_length", index)
         )
-        self.down = model.projection(index, inner, n_experts, **{f"ffn_down{suffix}": model.width})
+        inner = weights.divisible_columns(
+            size, weights.block_size(f"blk.{index}.{down}"), index, "feed-forward columns"
+        )
+        rows: dict[str, Parts] = {gate: inner, up: inner} if function.has_gate else {up: inner}
+        if model.gate_is_in_up:
+            rows = {up: [inner, inner]}
+        self._up = model.projection(index, self.width, n_experts, **rows)
+        self.down = model.projection(index, inner, n_experts, **{down: self.width})
+
+    def inner(self, step: Step, x: Rows | Pending, routes: Routes | None = None) -> Pending:
+        return gated(self._function, *step.matmul(x, self._up, routes=routes))
 
 
-class FeedForward(_Gated):
-    def __init__(self, model: Decoder, index: int, function: Function = Function.SWIGLU) -> None:
-        super().__init__(model, index, function, model.layer_size("feed_forward_length", index), "")
+class FeedForward(_TwoMatrices):
+    def __init__(self, model: Decoder, index: int, function: Function = Function.SWIGLU, suffix: str = "") -> None:
+        super().__init__(model, index, function, suffix)
 
     def __call__(self, step: Step, x: Pending, onto: Rows | None = None) -> Rows:
-        return step.project(gated(self.function, *step.matmul(x, self.gate_up)), self.down, onto)
-
-
-def _inner_width(model: Decoder, index: int, suffix: str) -> int:
-    return model.weights.tensor(f"blk.{index}.ffn_down{suffix}.weight").shape[-1]
+        return step.project(self.inner(step, x), self.down, onto)
 
 
 def _expert_counts(model: Decoder) -> tuple[int, int]:
@@ -39,32 +51,61 @@ def _expert_counts(model: Decoder) -> tuple[int, int]:
     return n_experts, n_used
 
 
-class _Experts(_Gated):
-    def __init__(self, model: Decoder, index: int, function: Function) -> None:
-        self.n_experts, self._n_used = _expert_counts(model)
-        super().__init__(model, index, function, _inner_width(model, index, "_exps"), "_exps", self.n_experts)
+def read_router(model: Decoder, index: int, sigmoid: bool) -> Router:
+    """Of the mixtures that describe their own. It is `sigmoid` if the file does not say."""
+    (n_experts, n_used), weights = _expert_counts(model), model.weights
+    gating = model.count("expert_gating_func") or (_SIGMOID if sigmoid else _SOFTMAX)
+    if gating not in (_SOFTMAX, _SIGMOID):
+        raise weights.fault(f"its experts' gating function {gating} is neither softmax nor sigmoid")
+    n_groups = model.count("expert_group_count") or 1
+    n_groups_used = min(model.count("expert_group_used_count") or n_groups, n_groups)
+    if n_experts % n_groups or n_experts // n_groups * n_groups_used < n_used:
+        raise weights.fault(
+            f"a token cannot go to {n_used} of {n_experts} experts in {n_groups_used} of {n_groups} groups"
+        )
+    name = f"blk.{index}.exp_probs_b.bias"
+    biases = weights.vector(name, n_experts) if name in weights else None
+    normalized, factor = model.flag("expert_weights_norm", False), model.real("expert_weights_scale", 0.0) or 1.0
+    return Router(n_used, gating == _SIGMOID, normalized, factor, biases, n_groups, n_groups_used)
+
+
+class _Experts(_TwoMatrices):
+    def __init__(self, model: Decoder, index: int, function: Function, router: Router | None, width: int) -> None:
+        self.n_experts, n_used = _expert_counts(model)
+        self._router = router or Router(n_used)
+        super().__init__(model, index, function, "_exps", self.n_experts, width)
 
     def __call__(self, step: Step, x: Rows | Pending, scores: Rows, out: Rows, add: bool, shared: Shared) -> None:
-        routes = step.route(scores, self._n_used)
-        inner = gated(self.function, *step.matmul(x, self.gate_up, routes=routes))
-        step.combine(routes, step.matmul(inner, self.down, routes=routes)[0], out, add, shared)
+        routes = step.route(scores, self._router)
+        step.combine(routes, step.matmul(self.inner(step, x, routes), self.down, routes=routes)[0], out, add, shared)
 
 
 class Mixture:
-    """Each token goes to its best experts, and to a `shared` one behind a gate if there is one."""
+    """Each token goes to its best experts, and to a shared one if there is one, which may be behind a gate.
 
-    def __init__(self, model: Decoder, index: int, function: Function = Function.SWIGLU, shared: bool = False) -> None:
-        scores = {"ffn_gate_inp": _expert_counts(model)[0]} | ({"ffn_gate_inp_shexp": 1} if shared else {})
-        self._router = model.projection(index, model.width, **scores)
-        self._index, model.experts[index] = index, _Experts(model, index, function)
-        self._shared = (
-            _Gated(model, index, function, _inner_width(model, index, "_shexp"), "_shexp") if shared else None
-        )
+    The others may work in a narrower width than the model's.
+    """
+
+    def __init__(
+        self, model: Decoder, index: int, function: Function = Function.SWIGLU, router: Router | None = None
+    ) -> None:
+        def has(name: str) -> bool:
+            return f"blk.{index}.ffn_{name}.weight" in model.weights
+
+        narrow = model.size("moe_latent_size") if has("latent_down") else 0
+        rows = {"ffn_gate_inp": _expert_counts(model)[0]} | ({"ffn_gate_inp_shexp": 1} if has("gate_inp_shexp") else {})
+        self._router = model.projection(index, model.width, **rows)
+        self._index, model.experts[index] = index, _Experts(model, index, function, router, narrow)
+        self._shared = FeedForward(model, index, function, "_shexp") if has("down_shexp") else None
+        self._narrow = model.projection(index, model.width, ffn_latent_down=narrow) if narrow else None
+        self._widen = model.projection(index, narrow, ffn_latent_up=model.width) if narrow else None
 
     def __call__(self, step: Step, x: Pending, onto: Rows | None = None, router_input: Pending | None = None) -> Rows:
         scores, *gate = step.matmul(router_input or x, self._router)
+        if self._narrow and self._widen:
+            routed = step.mixture(self._index, Pending(step.matmul(x, self._narrow)[0]), scores, None, None)
+            return step.project(routed, self._widen, self._shared(step, x, onto) if self._shared else onto)
         shared = None
         if self._shared:
-            inner = gated(self._shared.function, *step.matmul(x, self._shared.gate_up))
-            shared = step.matmul(inner, self._shared.down)[0], gate[0]
+            shared = step.matmul(self._shared.inner(step, x), self._shared.down)[0], gate[0] if gate else None
         return step.mixture(self._index, x, scores, onto, shared)

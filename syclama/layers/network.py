@@ -26,9 +26,12 @@ class AttentionState:
     softcap: float = 0.0
     sinks: bool = False
     source: int | None = None  # the layer whose cache it reads, if it has none. It then runs for wanted rows alone
+    latent: bool = False  # V is the start of K
+    causal: bool = True  # if not, a sequence must come in one batch, and nothing of it is kept
 
 
-DeclaredState = AttentionState | DeltaShape
+DeclaredState = AttentionState | DeltaShape | None
+POOLINGS = {1: "mean", 2: "cls", 3: "last", 4: "rank"}  # by `pooling_type`
 
 
 class Network(ABC):
@@ -41,6 +44,11 @@ class Network(ABC):
     embeddings: Matrix
     embedding_factor = 1.0
     output_norm: Norm
+    n_scores = 0  # of a reranker, which has these in place of logits
+    is_encoder = False
+    main: "Network | None" = None  # the model that a draft head guesses for, from its hidden states
+    borrows = False  # a draft head that reads that model's caches, and has none
+    long_rope_after: int | None = None  # a longer context turns its keys at other frequencies
     side_width = 0  # of `side_input`
     host: "Network | None" = None  # the same model, as the CPU holds its part of it
     suppressed: list[int]  # tokens that are never generated, such as those that stand for an image
@@ -79,10 +87,36 @@ class Network(ABC):
             raise self.weights.fault(f"{key} is {value}, and must be finite and not negative")
         return value
 
+    def flag(self, key: str, default: bool) -> bool:
+        return self.weights.file.get(f"{self.architecture}.{key}", bool, default)
+
+    @property
+    def layers(self) -> range:
+        return range(len(self.states))
+
+    @property
+    def generates(self) -> bool:
+        return not self.is_encoder and not self.n_scores
+
+    @property
+    def n_logits(self) -> int:
+        return self.n_vocab if self.generates else self.n_scores
+
+    @property
+    def pooling(self) -> str | None:
+        return POOLINGS.get(self.count("pooling_type"))
+
     @cached_property
     def last_keeping_layer(self) -> int:
-        """The last with a state of its own."""
-        return max(i for i, s in enumerate(self.states) if not isinstance(s, AttentionState) or s.source is None)
+        """The last with a state of its own, or -1."""
+        keeping = (
+            i for i, s in enumerate(self.states) if s and (not isinstance(s, AttentionState) or s.source is None)
+        )
+        return max(keeping, default=-1)
+
+    def enter(self, step: Step, x: Rows) -> Rows:
+        """The first layer's input, from the embeddings."""
+        return x
 
     def side_input(self, step: Step, x: Rows) -> Rows | None:
         """Rows that `finish` needs for each token, from its embedding."""
@@ -100,5 +134,10 @@ class Network(ABC):
         assert self.output_norm.weight
         return rms_norm(x, self.output_norm.weight, self.output_norm.epsilon)
 
+    def hidden_state(self, step: Step, x: Rows, out: Rows) -> None:
+        """From the last layer's result, which `out` may be."""
+        step.blend(x, self.output_norm, out=out)
+
     @abstractmethod
-    def logits(self, step: Step, hidden: Pending, out: Rows) -> None: ...
+    def logits(self, step: Step, x: Rows, out: Rows) -> None:
+        """From the last layer's result."""

@@ -12,8 +12,20 @@ _SCALINGS = ("none", "linear", "yarn")
 _STILL = 1e-20  # a file stops a pair from turning by dividing its frequency by 1e30
 
 
-def read_rope(model: Decoder, interleaved: bool = False, windowed: bool = False, round_ramp: bool = True) -> Rope:
-    """Gemma's `windowed` layers have a RoPE of their own, which is never stretched."""
+def yarn_gain(model: Decoder, strength: float = 0.1) -> float:
+    """What YaRN multiplies queries and keys by, if the model uses it."""
+    is_yarn = model.weights.file.get(f"{model.architecture}.rope.scaling.type", str, "") == "yarn"
+    return 1 + is_yarn * strength * math.log(max(model.real("rope.scaling.factor", 0.0), 1))
+
+
+def read_rope(
+    model: Decoder,
+    interleaved: bool = False,
+    windowed: bool = False,
+    round_ramp: bool = True,
+    gain: float | None = None,
+) -> Rope:
+    """Gemma's `windowed` layers have a RoPE of their own, which is never stretched. `gain` replaces `yarn_gain`."""
     weights, size = model.weights, head_size(model)
     dims, base = model.size("rope.dimension_count", size), model.real("rope.freq_base", 1e4)
     if windowed:
@@ -35,10 +47,18 @@ def read_rope(model: Decoder, interleaved: bool = False, windowed: bool = False,
     elif scaling == "yarn":
         stretched = _yarn_ramp(model, dims, base, round_ramp)
         frequencies = frequencies / factor * stretched + frequencies * (1 - stretched)
-        magnitude *= model.real("rope.scaling.yarn_attn_factor", 0.0) or 1 + 0.1 * math.log(max(factor, 1))
+        magnitude *= model.real("rope.scaling.yarn_attn_factor", 0.0) or gain or yarn_gain(model)
     if "rope_freqs.weight" in weights:
         frequencies /= weights.values("rope_freqs.weight", dims // 2)
-    return Rope(weights.constant(np.where(frequencies < _STILL, 0, frequencies)), dims, interleaved, magnitude)
+    original, long = model.size("rope.scaling.original_context_length", model.n_ctx_train), None
+    if "rope_factors_long.weight" in weights:
+        long = weights.constant(frequencies / weights.values("rope_factors_long.weight", dims // 2))
+        frequencies /= weights.values("rope_factors_short.weight", dims // 2)
+        model.long_rope_after = original
+    if growth := model.real("attention.temperature_scale", 0.0):
+        original = model.size("attention.temperature_length", original)
+    turning = weights.constant(np.where(frequencies < _STILL, 0, frequencies))
+    return Rope(turning, dims, interleaved, magnitude, growth, original, long)
 
 
 def _yarn_ramp(model: Decoder, dims: int, base: float, rounded: bool) -> np.ndarray:

@@ -2,24 +2,24 @@
 
 from abc import ABC, abstractmethod
 from functools import partial
-from itertools import accumulate
 from typing import Protocol
 
 from graphs.blend import blend, softcap
 from graphs.matmul import Matrix, matmul
 from graphs.recurrent import DeltaWeights
 from graphs.rope import Rope
-from graphs.routing import Routes, combine, route
+from graphs.routing import Routes, combine, route, to_all
 from graphs.rows import Rows
 from graphs.rowwise import Pending
 from sycl_backend import Place, Recording
 from syclama.weights import Projection
 
-Shared = tuple[Rows, Rows] | None  # a shared expert's result, and the score of its gate
+Shared = tuple[Rows, Rows | None] | None  # a shared expert's result, and the score of its gate
 
 
 class Experts(Protocol):
     n_experts: int
+    width: int
     down: Projection
 
     def __call__(self, step: "Step", x: Rows | Pending, scores: Rows, out: Rows, add: bool, shared: Shared) -> None:
@@ -31,20 +31,32 @@ class Step(ABC):
         self.recording = recording
         self.blend, self.softcap = partial(blend, recording), partial(softcap, recording)
         self.route, self.combine = partial(route, recording), partial(combine, recording)
+        self.to_all = partial(to_all, recording)
+
+    def _multiply(
+        self, x: Rows | Pending, projection: Projection, out: Rows | None, add: bool, routes: Routes | None = None
+    ) -> list[Rows]:
+        if not projection.adapter:
+            return matmul(self.recording, x, projection.matrix, out, add, routes)
+        down, up = projection.adapter
+        (thin,) = matmul(self.recording, x, down, routes=routes)  # first, since `out` may be the input
+        out = out or Rows.scratch(thin.count, up.padded_rows // (routes.n_experts if routes else 1))
+        matmul(self.recording, x, projection.matrix, out, add, routes)
+        return matmul(self.recording, thin, up, out, True, routes)
 
     def matmul(
         self, x: Rows | Pending, projection: Projection, out: Rows | None = None, routes: Routes | None = None
     ) -> list[Rows]:
-        products = matmul(self.recording, x, projection.matrix, out, routes=routes)
-        return [
-            product.columns(first, width)
-            for product, widths in zip(products, projection.widths, strict=True)
-            for first, width in zip(accumulate(widths, initial=0), widths, strict=False)
-        ]
+        products = zip(self._multiply(x, projection, out, False, routes), projection.widths, strict=True)
+        return [part for product, widths in products for part in product.cut(*widths)]
 
     @abstractmethod
-    def look_up(self, table: Matrix, factor: float = 1.0) -> Rows:
+    def look_up(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
         """Each token's row of `table`. A position that was given as an embedding counts as token 0."""
+
+    @abstractmethod
+    def carried(self) -> Rows:
+        """The hidden states that a draft head is given with its tokens."""
 
     @abstractmethod
     def project(self, x: Rows | Pending, projection: Projection, onto: Rows | None = None) -> Rows:
@@ -55,7 +67,9 @@ class Step(ABC):
         """What the network's `experts` of that layer make of `x`, added `onto` those rows if there are any."""
 
     @abstractmethod
-    def attention(self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope, sinks: Place | None) -> Rows:
+    def attention(
+        self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope | None, sinks: Place | None
+    ) -> Rows:
         """Append K and V to the layer's cache, and attend to it. A layer that reads another's cache has no `kv`."""
 
     @abstractmethod

@@ -9,20 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from gguf_io import Progress
+from gguf_io import GGUFFile, Progress
 from sycl_backend import Error
-from syclama import options
 from syclama.files import open_model_file
 from syclama.generation import Job, Loop, Scheduler
 from syclama.generation.drafts import ModelDrafter, NgramDrafter, check_same_vocabulary
 from syclama.generation.job import new_sequence
 from syclama.generation.prefixes import common_length
 from syclama.generation.scheduler import Drafter
+from syclama.llm.reader import Reader
 from syclama.llm.responder import Responder
 from syclama.model import Model
 from syclama.placement import Devices, Placement
 from syclama.runtime import prompt_cache
 from syclama.runtime.fit import warn_if_untrained
+from syclama.runtime.head import Head
+from syclama.runtime.purpose import require_generation, settings_for
 from syclama.runtime.settings import Settings
 
 
@@ -41,37 +43,42 @@ class Host:
     def __init__(self, model: Model, asked: Mapping[str, Any], command: Command) -> None:
         self.model, self.command, self.saving_seconds = model, command, 0.0
         n_slots = asked["n_parallel"] if command.only_prompt is None else 0
-        settings = Settings.parse(n_slots=n_slots, **options.within(options.ContextOptions, asked))
         with command.progress() as report:
-            layout = model._layout(settings, report)
+            draft = None if asked["model_draft"] is None else open_model_file(asked["model_draft"], progress=report)
+            layout = model._layout(settings := settings_for(model._network, asked, n_slots, draft), report)
+        if draft:
+            check_same_vocabulary(model._network.weights.file, draft)
         self.responder = Responder(layout, model._tokenizer, asked)
+        self.reader = Reader(self.responder, asked["pooling"])
         if command.only_prompt is not None:
             self.responder.check(len(command.only_prompt), needs_room=False)
         command.vet(self.responder)
         self._cache_file = Path(asked["prompt_cache"]) if asked["prompt_cache"] else None
-        saved, drafter = self._open_prompt_cache(), self._drafter(asked, settings)
+        saved = self._open_prompt_cache()
+        drafter = self._drafter(asked, settings, draft) if settings.n_draft and not settings.head else None
         self.engine = model._engine(layout)
-        self.loop, self._restored = Loop(Scheduler(self.engine, drafter)), new_sequence()
+        self._head = Head(self.engine) if layout.head else None
+        self.loop, self._restored = Loop(Scheduler(self.engine, self._head or drafter)), new_sequence()
         warn_if_untrained(layout, stacklevel=4)
         if saved:
             self._restore(saved)
         command.tell(f"device: {model._devices}")
 
-    def _drafter(self, asked: Mapping[str, Any], settings: Settings) -> Drafter | None:
+    def _drafter(self, asked: Mapping[str, Any], settings: Settings, file: GGUFFile | None) -> Drafter:
         """A draft model runs whole on rank 0's device."""
-        if asked["model_draft"] is None:
-            return NgramDrafter(asked["draft_max"]) if asked["spec_type"] == "ngram" and asked["draft_max"] else None
-        if asked["spec_type"]:
-            raise Error("model_draft and spec_type are two sources of drafts; give one")
+        if file is None:
+            return NgramDrafter(settings.n_draft)
         devices = Devices(Placement((self.model._device,)))
+        draft = Model(devices.describe(file), devices)
+        require_generation(draft._network)
         with self.command.progress() as report:
-            draft = Model(devices.describe(open_model_file(asked["model_draft"], progress=report)), devices)
-            check_same_vocabulary(self.model._network.weights.file, draft._network.weights.file)
-            layout = draft._layout(replace(settings, n_slots=settings.n_sequences), report)
-        return ModelDrafter(draft._engine(layout), self.model.n_vocab, asked["draft_max"], asked["draft_p_min"])
+            layout = draft._layout(replace(settings, n_slots=settings.n_sequences, n_draft=0), report)
+        return ModelDrafter(draft._engine(layout), self.model.n_vocab, settings.n_draft, asked["draft_p_min"])
 
     def _open_prompt_cache(self) -> prompt_cache.PromptCache | None:
         path, layout = self._cache_file, self.responder.layout
+        if path:
+            require_generation(layout.network)
         if path and layout.share.size > 1:
             raise Error("--prompt-cache cannot be combined with several ranks")
         if path and not path.exists() and not path.parent.is_dir():
@@ -83,7 +90,7 @@ class Host:
         length = min(common_length(saved.positions, np.arange(saved.length)), self.responder.n_ctx)
         if only_prompt is not None:
             length = min(length, common_length(saved.tokens, np.array(only_prompt[:-1])))
-        saved.load(self.engine, seq, length)
+        saved.load(self.engine, seq, length, self._head)
         count = self.engine.length(seq)
         self.command.tell(f"prompt cache: {count} of its {saved.length} tokens restored from {self._cache_file}")
         if only_prompt is None:
@@ -92,7 +99,7 @@ class Host:
     def _save(self, seq: Hashable, tokens: Sequence[int]) -> None:
         assert self._cache_file
         began, length = perf_counter(), self.engine.length(seq)
-        prompt_cache.save(self._cache_file, self.engine, seq, tokens[:length], range(length))
+        prompt_cache.save(self._cache_file, self.engine, seq, tokens[:length], range(length), self._head)
         self.command.tell(f"prompt cache: {length} tokens saved to {self._cache_file}")
         self.saving_seconds += perf_counter() - began
 

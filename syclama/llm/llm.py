@@ -2,13 +2,17 @@
 
 import os
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
+from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
+
+import numpy as np
 
 from graphs.attention import Plan
 from sycl_backend import Error
 from syclama import options
+from syclama.generation.reading import Reading
 from syclama.llm.answer import Answer, Delta
 from syclama.llm.host import Command, Host
 from syclama.llm.reply import Reply, reply_of
@@ -51,8 +55,14 @@ def _common(given: dict[str, Any]) -> dict[str, Any]:
     return {"schema": schema, "stop": stop, "generation": given}
 
 
+def _listed(texts: Any) -> list[Any]:
+    if isinstance(texts, bytes) or not isinstance(texts, Iterable):
+        raise BadRequest(f"texts must be a string or a list of them, not {type(texts).__name__}", "input")
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
 class LLM:
-    """A model with a cache, that completes and chats. Any thread may call it, and calls run side by side."""
+    """A model with a cache, that completes, chats and embeds. Any thread may call it, and calls run side by side."""
 
     def __init__(
         self, model: str | os.PathLike[str] | Model, *, _command: Command | None = None, **given: Unpack[LLMOptions]
@@ -62,7 +72,9 @@ class LLM:
         self._owns_model = not isinstance(model, Model)
         if isinstance(model, Model) and placing:
             raise Error(f"a loaded model has its devices already, so it cannot take {', '.join(placing)}")
-        model = model if isinstance(model, Model) else open_model(model, Placement.of(placing))
+        if isinstance(model, Model) and (late := options.within(options.ModelOptions, given)):
+            raise Error(f"a loaded model has its weights already; give {', '.join(late)} to syclama.load")
+        model = model if isinstance(model, Model) else open_model(model, Placement.of(placing), **asked)
         self._open_host: Host | None = Host(model, asked, _command or Command())
 
     @property
@@ -134,6 +146,29 @@ class LLM:
         )
         answers = self._host.responder.chat(request)
         return self._stream(answers) if stream else self._whole(answers)[0]
+
+    def embed(self, texts: str | Sequence[Prompt], *, normalize: bool = True, truncate: bool = False) -> np.ndarray:
+        """Float32 [texts, width], or [width] for one string. With `truncate`, a text that is too long loses its end."""
+        reader = self._host.reader
+        rows = reader.embeddings(self._read([reader.embedding(text, truncate) for text in _listed(texts)]), normalize)
+        return rows[0] if isinstance(texts, str) else rows
+
+    def rerank(self, query: str, texts: Sequence[str], *, truncate: bool = False) -> np.ndarray:
+        """Float32 [texts]: the higher, the better a text answers `query`."""
+        reader = self._host.reader
+        return reader.scores(self._read(reader.ranking(query, _listed(texts), truncate)))
+
+    def _read(self, jobs: list[Reading]) -> list[Reading]:
+        host = self._host
+        try:
+            host.submit(sorted(jobs, key=lambda job: job.n_prompt))  # a batch is padded to its longest text
+            for job in jobs:
+                while not job.ending:
+                    host.loop.step_unless(partial(getattr, job, "ending"))
+        finally:
+            if unfinished := [job for job in jobs if not job.ending]:
+                host.loop.cancel(unfinished)
+        return jobs
 
     def _deltas(self, answers: Sequence[Answer]) -> Iterator[Delta]:
         host, arrived, jobs = self._host, deque[Delta](), [answer.job for answer in answers]

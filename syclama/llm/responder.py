@@ -18,6 +18,7 @@ from syclama.llm.answer import Answer
 from syclama.llm.messages import forced_call, plain_messages, plain_tool
 from syclama.llm.request import BadRequest, Chat, Completion, Prompt, Request
 from syclama.runtime.layout import Layout
+from syclama.runtime.purpose import require_generation
 from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
 
@@ -62,6 +63,7 @@ class Responder:
             raise too_long(None, self.n_ctx)
 
     def check(self, n_prompt: int, needs_room: bool) -> None:
+        require_generation(self.layout.network)
         if not n_prompt:
             raise Error("the prompt is empty")
         if n_prompt + needs_room > self.n_ctx:
@@ -111,6 +113,7 @@ class Responder:
         return answers
 
     def chat(self, request: Chat) -> list[Answer]:
+        require_generation(self.layout.network)
         template, messages = self.template, plain_messages(request.messages)
         dialect, tools = template.dialect, [plain_tool(tool) for tool in request.tools]
         functions = (tool["function"] for tool in tools if request.tool_choice != "none")

@@ -67,20 +67,20 @@ class Gemma4(Gemma3):
         self.side_width = self.n_layers * size
         names = (f"blk.{index}.layer_output_scale.weight" for index in range(self.n_layers))
         self.factors = [float(self.weights.values(name, 1)[0]) if name in self.weights else 1.0 for name in names]
-        self._latest: dict[int | None, tuple[int, int]] = {}  # by window: the last layer with a cache, and its KV heads
+        self.lenders: dict[int | None, tuple[int, int]] = {}  # by window: the last layer with a cache, and its KV heads
 
     def _attention(self, index: int) -> Attention:
         window = self.window(index, period=6)
         size = self.size("attention.key_length_swa", head_size(self)) if window else head_size(self)
         state = {"window": window, "head_dim": size, "head_dim_v": size, "scale": 1.0}
-        if borrows := index >= self.n_layers - self.count("attention.shared_kv_layers"):
-            if window not in self._latest:
+        if borrows := self.borrows or index >= self.n_layers - self.count("attention.shared_kv_layers"):
+            if window not in self.lenders:
                 raise self.weights.fault(f"layer {index} has no cache, and no earlier layer of its kind has one")
-            state["source"], state["n_kv_heads"] = self._latest[window]
+            state["source"], state["n_kv_heads"] = self.lenders[window]
         rope = self.window_rope if window else self.rope
         attention = Attention(self, index, rope, head_norms=True, value_norm=True, gated=False, **state)
         if not borrows:
-            self._latest[window] = index, attention.n_kv_heads
+            self.lenders[window] = index, attention.n_kv_heads
         return attention
 
     def block(self, index: int) -> Block:

@@ -21,6 +21,7 @@ from syclama.runtime.batch import Input
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import layout_for
 from syclama.runtime.settings import Settings
+from syclama.weights.adjusted import adjusted
 from syclama.weights.share import Share
 
 _VERDICT_SECONDS = 3  # for rank 0 to find out who has died
@@ -35,9 +36,12 @@ class Follower:
         self._communicator = Communicator(*self._rank_id)
         self._communicator.join(bytes.fromhex(invitation))
 
-    def model(self, number: int, path: str, split: Any, devices: list[str], threads: int | None) -> None:
+    def model(
+        self, number: int, path: str, asked: dict[str, Any], split: Any, devices: list[str], threads: int | None
+    ) -> None:
         device = device_for(default_backend(), self._rank_id, devices, threads)
-        network = describe(open_model_file(path), device.facts, Share(split, self._rank_id.rank, self._rank_id.size))
+        share = Share(split, self._rank_id.rank, self._rank_id.size)
+        network = describe(adjusted(open_model_file(path), asked), device.facts, share)
         network.weights.upload(device)
         self._kept[number] = network, device
         send(self._leader, "answer", device.facts.describe())

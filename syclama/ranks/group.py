@@ -108,7 +108,10 @@ class LeadingEngine(Engine):
         group.answers()
 
     def _announce(self, batch: Sequence[Input]) -> None:
-        plain = [(np.asarray(each.tokens).tolist(), list(each.positions), each.n_wanted, each.seq) for each in batch]
+        plain = [
+            (np.asarray(each.tokens).tolist(), list(each.positions), each.n_wanted, each.seq, each.n_silent)
+            for each in batch
+        ]
         self._group.tell("forward", self._number, plain)
 
     def forward(self, batch: Sequence[Input], logits: Any = None, hidden: Any = None) -> None:

@@ -37,7 +37,7 @@ class AttentionPlanner:
                 n_keys = max(min(length, (state.window or length) + count - 1) for count, length in rows)
                 sizes = max(counts.values()), ceil_div(n_keys, share.period), sum(counts.values()), len(counts)
                 sinks = state.sinks and not share.rank % share.period  # they count once
-                features = {"scale": state.scale, "softcap": state.softcap, "sinks": sinks}
+                features = {"scale": state.scale, "softcap": state.softcap, "sinks": sinks, "causal": state.causal}
                 specs[state] = AttentionSpec(shape, state.n_heads, *sizes, **features)  # type: ignore[arg-type]
         return specs
 

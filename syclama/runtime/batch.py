@@ -19,10 +19,22 @@ class Input:
     positions: Sequence[int]  # for RoPE alone; the cache counts its own
     n_wanted: int  # the last ones, which want logits or hidden states
     seq: Hashable = 0
+    n_silent: int = 0  # those before them that want hidden states alone, which come after all the batch's wanted ones
+    carried: np.ndarray | None = None  # for a draft head: a hidden state for each token
 
     @property
     def embeddings(self) -> np.ndarray | None:
         return self.tokens if isinstance(self.tokens, np.ndarray) and self.tokens.ndim == 2 else None
+
+
+def hidden_by_input(batch: Sequence[Input], hidden: np.ndarray) -> list[np.ndarray]:
+    """Each one's rows of a pass's hidden states, in the order of its positions."""
+    counts = [*(each.n_wanted for each in batch), *(each.n_silent for each in batch)]
+    parts = np.split(hidden, np.cumsum(counts))
+    return [
+        np.concatenate([silent, wanted])
+        for wanted, silent in zip(parts[: len(batch)], parts[len(batch) :], strict=False)
+    ]
 
 
 def rounded(count: int) -> int:

@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from sycl_backend import Device
 from syclama.runtime.batch import BatchShape, Input, RowCounts
 from syclama.runtime.layout import Layout
 from syclama.runtime.runner import Runner
+
+
+class Shadow(Protocol):
+    """What keeps something for each of an engine's sequences, and so must hear of their changes."""
+
+    def truncate(self, length: int, seq: Hashable) -> None: ...
+    def fork(self, source: Hashable, target: Hashable) -> None: ...
+    def free(self, seq: Hashable) -> None: ...
 
 
 class Engine:
@@ -26,6 +35,7 @@ class Engine:
         self.rewinds = all(state.rewinds for state in self.states)  # a sequence can go back to any earlier length
         self.plans: dict[Hashable, Plan] = {}  # the latest of each path and kind of layer
         self.peak_workspace_bytes = 0  # of any plan that has run
+        self.shadows: list[Shadow] = []
 
     def length(self, seq: Hashable = 0) -> int:
         return self.keepable(1 << 62, seq)
@@ -39,16 +49,22 @@ class Engine:
     def truncate(self, length: int, seq: Hashable = 0) -> None:
         """Keep `keepable(length)` positions. The caller evaluates the others again."""
         length = self.keepable(length, seq)
-        for state in self.states:
-            state.go_back(seq, length)
+        for runner in self.runners:
+            runner.go_back(seq, length)
+        for shadow in self.shadows:
+            shadow.truncate(length, seq)
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         for state in self.states:
             state.fork(source, target)
+        for shadow in self.shadows:
+            shadow.fork(source, target)
 
     def free(self, seq: Hashable) -> None:
         for state in self.states:
             state.free(seq)
+        for shadow in self.shadows:
+            shadow.free(seq)
 
     def has_room(self, counts: Mapping[Hashable, int]) -> bool:
         return all(state.has_room(counts) for state in self.states)
@@ -79,8 +95,9 @@ class Engine:
         count = (
             RowCounts.exact if self.layout.host else partial(RowCounts.padded, most_rows=self.layout.settings.n_ubatch)
         )
-        wanted = count({each.seq: each.n_wanted for each in batch if each.n_wanted})
-        return BatchShape(count(counts), wanted, {seq: starts[seq] + counts[seq] for seq in counts})
+        wanted = Counter({each.seq: each.n_wanted for each in batch if each.n_wanted})
+        wanted.update({each.seq: each.n_silent for each in batch if each.n_silent})
+        return BatchShape(count(counts), count(wanted), {seq: starts[seq] + counts[seq] for seq in counts})
 
     def _announce(self, batch: Sequence[Input]) -> None:
         """It has been planned, and is about to run."""

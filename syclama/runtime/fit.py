@@ -29,42 +29,48 @@ def contests_of(layout: Layout) -> list[Contest]:
         for spec in layout.attention.specs(BatchShape.of((n_tokens, settings.n_ctx, n_tokens))).values():
             contests += attention_contests(spec, layout.facts, settings.policy, smaller_too=True)
     deltas = (DeltaContest(state) for state in layout.network.states if isinstance(state, DeltaShape))
+    contests += contests_of(layout.head) if layout.head else []
     return list(dict.fromkeys([*map(MatmulContest, layout.matmuls), *deltas, *contests]))
 
 
 def _f16_bytes(layout: Layout) -> int:
     states = states_for(layout.network, layout.facts, replace(layout.settings, type_k=F16, type_v=F16))
-    return footprint([buffer for state in states for buffer in state.buffers])
+    of_head = _f16_bytes(layout.head) if layout.head and not layout.head.network.borrows else 0
+    return footprint([buffer for state in states for buffer in state.buffers]) + of_head
+
+
+def _fits(layout: Layout, room: Callable[[Layout], int]) -> bool:
+    return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in layout.in_order)
+
+
+def _note(text: str) -> None:
+    # Not through `warnings`: the caller has done nothing wrong, and may treat those as errors.
+    logging.getLogger("syclama").warning("note: %s", text)
 
 
 def affordable_layout(
     network: Network, facts: DeviceFacts, settings: Settings, room: Callable[[Layout], int]
 ) -> Layout:
-    """Without exact ends if they were not asked for and cost too much. `room` is for a device's cache and workspace."""
-
-    def fits(layout: Layout) -> bool:
-        return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in layout.in_order)
-
+    """Without what was not asked for and costs too much. `room` is for a device's cache and workspace."""
     layout = Layout(network, facts, settings)
+    if settings.head and isinstance(settings.n_draft, Preferred) and not _fits(layout, room):
+        layout = Layout(network, facts, settings := replace(settings, head=None, n_draft=0))
+        _note("the model's draft head is off, since it would not fit in memory")
     if not isinstance(settings.kv_exact, Preferred) or not (settings.type_k.quantized or settings.type_v.quantized):
         return layout
     exact, f16 = (sum(map(size, layout.in_order)) for size in (lambda own: own.kv_bytes, _f16_bytes))
-    if exact <= f16 and fits(layout):
+    if exact <= f16 and _fits(layout, room):
         return layout
     plain = Layout(network, facts, replace(settings, kv_exact=0))
-    if fits(plain):
+    if _fits(plain, room):
         why = f"take more than an f16 cache's {format_bytes(f16)}" if exact > f16 else "not fit in memory"
         remedy = f"; use an f16 cache, or ask for them with --kv-exact {settings.kv_exact}" * (exact > f16)
-        cache = f"a cache of {settings.n_ctx} tokens would {why}"
-        # Not through `warnings`: the caller has done nothing wrong, and may treat those as errors.
-        logging.getLogger("syclama").warning("note: exact ends are off, since with them %s%s", cache, remedy)
+        _note(f"exact ends are off, since with them a cache of {settings.n_ctx} tokens would {why}{remedy}")
     return plain
 
 
 def _room(device: Device, layout: Layout) -> int:
-    weights = layout.network.weights
-    free = (device.backend.host(layout.facts) if layout.share.is_host else device).free_bytes()
-    return free - (0 if weights.is_loaded else weights.nbytes)
+    return (device.backend.host(layout.facts) if layout.share.is_host else device).free_bytes() - layout.unloaded_bytes
 
 
 def layout_for(device: Device, network: Network, settings: Settings, progress: Progress | None = None) -> Layout:
@@ -110,7 +116,7 @@ def what_would_fit(layout: Layout, room: int) -> str:
             if choices[1:]
             else f"the largest context that fits is {choices[0]}"
         )
-    weights = format_bytes(layout.network.weights.nbytes)
+    weights = format_bytes(layout.weights_bytes)
     remedy = "use a smaller quantization of the model" + ", -ngl or --cpu-moe" * (layout.facts.kind == "gpu")
     return f"no context fits beside its {weights} of weights; {remedy}"
 
@@ -130,7 +136,7 @@ def check_fits(n_held: int, n_new: int, n_ctx: int) -> None:
 
 
 def warn_if_untrained(layout: Layout, stacklevel: int) -> None:
-    if (n_ctx := layout.settings.n_ctx) > (trained := layout.network.n_ctx_train):
+    if (n_ctx := layout.settings.n_ctx) > (trained := layout.network.n_ctx_train) and layout.network.generates:
         warnings.warn(
             f"the context of {n_ctx} tokens is longer than the {trained} that the model was trained for",
             stacklevel=stacklevel,

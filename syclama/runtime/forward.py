@@ -8,7 +8,7 @@ from graphs.attention import Call, attend
 from graphs.cache import seal, store
 from graphs.cache.batch import most_groups
 from graphs.gather import gather
-from graphs.matmul import Matrix, embed, matmul
+from graphs.matmul import Matrix, embed
 from graphs.recurrent import DeltaWeights, delta_rule
 from graphs.rope import Rope, RopeTable, rope_table
 from graphs.rows import RoundedCount, Rows
@@ -17,6 +17,7 @@ from sycl_backend import Buffer, DeviceFacts, Place, Pointer, Recording, Scratch
 from syclama.layers.network import AttentionState, Network
 from syclama.layers.step import Shared, Step
 from syclama.runtime.attention import Plans
+from syclama.runtime.settings import Settings
 from syclama.runtime.states import PagedState, RecurrentState, State
 from syclama.runtime.transfers import Transfers
 from syclama.weights import Projection
@@ -34,35 +35,37 @@ class PassSizes(NamedTuple):
     is_sealing: bool = True
 
 
-def _lasting(count: int, width: int) -> Rows:
-    rows = Rows.scratch(count, width)
-    return replace(rows, place=Buffer(rows.place.buffer.nbytes).at(0))
-
-
 class Passes:
     """The memory through which batches come and go, and the recordings that use it."""
 
-    def __init__(self, network: Network, states: Sequence[State], transfers: Transfers, n_ubatch: int) -> None:
+    def __init__(self, network: Network, states: Sequence[State], transfers: Transfers, settings: Settings) -> None:
         self.network, self.transfers, share = network, transfers, network.weights.share
+        self.n_ctx, n_ubatch = settings.n_ctx, settings.n_ubatch
         self.state_of = {layer: state for state in states for layer in state.layers}
         # How many rows and wanted rows are real. Then for each row its token, its position, and itself if it is given
         # as an embedding or else -1. Then the rows that are wanted.
         self.inputs = Buffer(4 * (2 + 4 * n_ubatch))
-        self.logit_rows = min(LOGIT_ROWS, n_ubatch) if share.holds("output.weight") else 0
+        self.logit_rows = min(LOGIT_ROWS, n_ubatch) if share.holds("output.weight") and network.n_logits else 0
         # Embeddings arrive here, and the last layer leaves the wanted rows here.
-        self.hidden = _lasting(n_ubatch if share.runs(0) or not share.is_host else 0, network.width)
-        self.logits = _lasting(self.logit_rows, network.n_vocab)
+        self.hidden = Rows.lasting(n_ubatch if share.runs(0) or not share.is_host else 0, network.width)
+        self.logits = Rows.lasting(self.logit_rows, network.n_logits)
         self.buffers = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer]
+        self.results = self.hidden  # where hidden states leave
+        if network.main:
+            self.results = self.carried = Rows.lasting(n_ubatch, network.main.width)
+            self.buffers.append(self.carried.place.buffer)
 
     def layers(self, facts: DeviceFacts, sizes: PassSizes, plans: Plans) -> Recording:
         step, network, share = _Forward(self, facts, sizes, plans), self.network, self.network.weights.share
         if share.runs(0):
-            x = step.input_rows()
+            x = network.enter(step, step.input_rows())
             side = network.side_input(step, x)
         else:
             x, side = step.receive("x", network.width), None
             side = step.receive("side", network.side_width) if network.side_width else None
-        for layer in filter(share.runs, range(len(network.states))):
+        if network.borrows:
+            x = step.wanted(x, final=True)
+        for layer in filter(share.runs, network.layers):
             mixed = network.mix(step, layer, x)
             # Past the last layer that keeps anything, only the wanted rows matter.
             if layer == network.last_keeping_layer:
@@ -76,22 +79,22 @@ class Passes:
 
     def experts(self, facts: DeviceFacts, layer: int, n_rows: int) -> Recording:
         """The work of a layer's experts, if it has any, for the card that runs the rest of the layer."""
-        step, width = _Forward(self, facts, PassSizes(n_rows, 0), {}), self.network.width
+        step = _Forward(self, facts, PassSizes(n_rows, 0), {})
         if experts := self.network.experts.get(layer):
-            x, scores = step.receive("x", width, n_rows), step.receive("scores", experts.n_experts, n_rows)
-            experts(step, x, scores, out := Rows.scratch(n_rows, width), False, None)
+            x, scores = step.receive("x", experts.width, n_rows), step.receive("scores", experts.n_experts, n_rows)
+            experts(step, x, scores, out := Rows.scratch(n_rows, experts.width), False, None)
             step.send(routed=out)
         return step.recording
 
     def output(self, facts: DeviceFacts, first: int, count: int) -> Recording:
         step = _Forward(self, facts, PassSizes(count, count), {})
-        self.network.logits(step, self.network.final_norm(self.hidden.part(first, count)), self.logits.part(0, count))
+        self.network.logits(step, self.hidden.part(first, count), self.logits.part(0, count))
         return step.recording
 
-    def final_norm(self, facts: DeviceFacts, count: int) -> Recording:
+    def hidden_states(self, facts: DeviceFacts, count: int) -> Recording:
         """In place, and so after the logits."""
-        step, rows = _Forward(self, facts, PassSizes(count, count), {}), self.hidden.part(0, count)
-        step.blend(rows, self.network.output_norm, out=rows)
+        step = _Forward(self, facts, PassSizes(count, count), {})
+        self.network.hidden_state(step, self.hidden.part(0, count), self.results.part(0, count))
         return step.recording
 
 
@@ -107,8 +110,11 @@ class _Forward(Step):
     def _input(self, index: int) -> Pointer:
         return self._passes.inputs.at(4 * (2 + index * self._n_rows))
 
-    def look_up(self, table: Matrix, factor: float = 1.0) -> Rows:
-        return embed(self.recording, table, self._input(0), self._n_rows, factor)
+    def look_up(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
+        return embed(self.recording, table, self._input(int(by_position)), self._n_rows, factor)
+
+    def carried(self) -> Rows:
+        return self._passes.carried.part(0, self._n_rows)
 
     def input_rows(self) -> Rows:
         x = self.look_up(self._network.embeddings, self._network.embedding_factor)
@@ -137,7 +143,7 @@ class _Forward(Step):
         return rows
 
     def project(self, x: Rows | Pending, projection: Projection, onto: Rows | None = None) -> Rows:
-        (product,) = matmul(self.recording, x, projection.matrix, onto, self._adds_base(projection, onto))
+        (product,) = self._multiply(x, projection, onto, self._adds_base(projection, onto))
         return self._summed(projection, product)
 
     def mixture(self, layer: int, x: Pending, scores: Rows, onto: Rows | None, shared: Shared) -> Rows:
@@ -157,22 +163,26 @@ class _Forward(Step):
             self._tables[rope, wanted_only] = (
                 replace(whole := self._table(rope, False), rows=self.wanted(whole.rows))
                 if wanted_only
-                else rope_table(self.recording, rope, self._input(1), self._n_rows)
+                else rope_table(self.recording, rope.for_context(self._passes.n_ctx), self._input(1), self._n_rows)
             )
         return self._tables[rope, wanted_only]
 
-    def attention(self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope, sinks: Place | None) -> Rows:
+    def attention(
+        self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope | None, sinks: Place | None
+    ) -> Rows:
         declared, state = (
             cast(AttentionState, self._network.states[layer]),
             cast(PagedState, self._passes.state_of[layer]),
         )
         pool, index, plan = state.pools[layer], state.indexes[kv is None], self._plans[declared]
         slots, twin_slots = index.slots(plan.spec.n_sequences), index.twin_slots(plan.spec.n_sequences)
-        table = self._table(rope, kv is None)
+        table = self._table(rope, kv is None) if rope else None
         queries = store(self.recording, pool, q=q, kv=kv, slots=slots, twin_slots=twin_slots, table=table)
         if kv and pool.shape.layout.centred and self._sizes.is_sealing:
             seal(self.recording, pool, index, most_groups(plan.spec.n_rows, plan.spec.n_sequences))
         out = Rows.scratch(q.count, declared.n_heads * declared.head_dim_v)
+        if self._network.main and not self._sizes.n_wanted:  # a draft head that only fills its cache
+            return out
         out = replace(out, stride=out.width) if self._share.period > 1 else out
         lse = Scratch(("lse", declared.n_heads), 4 * q.count * declared.n_heads)
         attend(self.recording, plan, call := Call(pool, index, queries, out, lse, sinks))
@@ -182,5 +192,5 @@ class _Forward(Step):
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
         state = cast(RecurrentState, self._passes.state_of[layer])
-        moves = state.moves, self._sizes.n_sequences
+        moves, state.weights[layer] = (state.moves, self._sizes.n_sequences), weights
         return delta_rule(self.recording, state.pools[layer], *moves, weights, x, betas, alphas)

@@ -1,6 +1,6 @@
 """All memory of a context on one device, described without it. `syclama plan` prints it, and an engine allocates it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from graphs.attention import WORKSPACE
@@ -12,25 +12,35 @@ from syclama.runtime.attention import AttentionPlanner
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.forward import Passes, PassSizes
 from syclama.runtime.settings import Settings
-from syclama.runtime.states import states_for
+from syclama.runtime.states import State, states_for
 from syclama.runtime.transfers import Transfers
+from syclama.weights import Weights
 
 
 class Layout:
-    """A card's has the layout of the CPU that helps it as its `host`."""
+    """A card's has the layout of the CPU that helps it as its `host`. That of a draft head counts as part of it."""
 
     def __init__(
-        self, network: Network, facts: DeviceFacts, settings: Settings, transfers: Transfers | None = None
+        self,
+        network: Network,
+        facts: DeviceFacts,
+        settings: Settings,
+        transfers: Transfers | None = None,
+        lent: Sequence[State] = (),
     ) -> None:
         self.network, self.settings, self.share = network, settings, network.weights.share
         self.transfers = transfers = transfers or Transfers()
-        self.host = Layout(network.host, network.host.weights.facts, settings, transfers) if network.host else None
-        self.states = states_for(network, facts, settings)
+        self.host: Layout | None = None
+        if network.host:
+            self.host = Layout(network.host, network.host.weights.facts, replace(settings, head=None), transfers)
+        self.states = states_for(network, facts, settings, lent)
+        self.head = settings.head and Layout(settings.head, facts, settings.for_head(), lent=self.states)
         self.attention = AttentionPlanner(network, facts, settings)
-        self.passes = passes = Passes(network, self.states, transfers, settings.n_ubatch)
+        self.passes = passes = Passes(network, self.states, transfers, settings)
 
         samples = [*self._samples(settings.n_ubatch, facts), *self._samples(1, facts)]
         samples += [passes.output(facts, 0, passes.logit_rows)] if passes.logit_rows else []
+        samples += [passes.hidden_states(facts, settings.n_ubatch)] if network.main else []
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
         if facts.family == "gpu" and settings.n_ubatch >= PROMPT_TOKENS:
             samples += self._samples(PROMPT_TOKENS - 1, facts)
@@ -45,7 +55,7 @@ class Layout:
 
     def _samples(self, n_rows: int, facts: DeviceFacts) -> Iterator[Recording]:
         """What runs here for a batch of that size."""
-        share, layers = self.share, range(len(self.network.states))
+        share, layers = self.share, self.network.layers
         if any(map(share.runs, layers)):
             plans = self.attention.plans(
                 BatchShape.of((n_rows, self.settings.n_ctx if n_rows == 1 else n_rows, n_rows))
@@ -84,8 +94,20 @@ class Layout:
 
     @property
     def kv_bytes(self) -> int:
-        return footprint(self.cache_buffers)
+        return footprint(self.cache_buffers) + (self.head.kv_bytes if self.head else 0)
 
     @property
     def workspace_bytes(self) -> int:
-        return footprint(self.workspace_buffers)
+        return footprint(self.workspace_buffers) + (self.head.workspace_bytes if self.head else 0)
+
+    @property
+    def weights(self) -> list[Weights]:
+        return [own.network.weights for own in (self, self.head) if own]
+
+    @property
+    def weights_bytes(self) -> int:
+        return sum(weights.nbytes for weights in self.weights)
+
+    @property
+    def unloaded_bytes(self) -> int:
+        return sum(weights.nbytes for weights in self.weights if not weights.is_loaded)

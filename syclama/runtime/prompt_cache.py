@@ -15,11 +15,14 @@ from gguf_io import GGUFFile, LazyTensor, TensorInfo
 from sycl_backend import Error
 from syclama.files import file_errors
 from syclama.runtime.engine import Engine
+from syclama.runtime.head import Head
 from syclama.runtime.layout import Layout
 from syclama.runtime.states import State
 from syclama.runtime.states.state import Saved
+from syclama.weights.adjusted import AdjustedFile
 
 _KIND, _VERSION = "syclama-prompt-cache", 2
+_HEAD = "head."  # starts the names of a draft head's tensors, which a reader may do without
 _PIECE_BYTES = 8 << 20
 
 
@@ -30,13 +33,16 @@ def _digest(tensor: TensorInfo) -> bytes:
     return f"{tensor.name} {tensor.type} {tensor.shape}".encode() + digest.digest()
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=8)
 def _fingerprint(model: GGUFFile) -> str:
-    """Of all that the cache's values depend on: every tensor, and the architecture's keys."""
+    """Of all that the cache's values depend on: every tensor, the architecture's keys, overrides and adapters."""
     prefix = f"{model.metadata['general.architecture']}."
     keys = sorted(
         f"{key}={np.asarray(value).tolist()}" for key, value in model.metadata.items() if key.startswith(prefix)
     )
+    if isinstance(model, AdjustedFile):
+        keys += sorted(f"override {key}={value!r}" for key, value in model.overrides.items())
+        keys += sorted(f"adapter {_fingerprint(file)} {float(scale)} {alpha}" for file, scale, alpha in model.adapters)
     try:
         with ThreadPoolExecutor() as pool:
             digests = sorted(pool.map(_digest, model.tensors.values()))
@@ -47,23 +53,29 @@ def _fingerprint(model: GGUFFile) -> str:
 
 
 def _flags(layout: Layout) -> str:
-    settings = layout.settings
-    return f"-ctk {settings.type_k} -ctv {settings.type_v}" + " --no-kv-rotate" * (not settings.rotate_kv)
+    settings, edge = layout.settings, layout.network.long_rope_after
+    size = f" and a -c {'above' if settings.n_ctx > edge else 'of at most'} {edge}" if edge else ""
+    return f"-ctk {settings.type_k} -ctv {settings.type_v}" + " --no-kv-rotate" * (not settings.rotate_kv) + size
 
 
-def _tensors(layout: Layout, length: int, n_exact: int) -> dict[str, tuple[State, Saved]]:
+def _tensors(layout: Layout, length: int, n_exact: int, prefix: str = "") -> dict[str, tuple[State, Saved]]:
     """In the file's order: all caches, their exact ends, and then all recurrent states."""
     states = (state for own in layout.in_order for state in own.states) if length else ()
     pairs = sorted(
         ((state, saved) for state in states for saved in state.saved(length, n_exact)),
         key=lambda p: (p[1].name, p[1].layer),
     )
-    return {f"blk.{saved.layer}.{saved.name}": (state, saved) for state, saved in pairs}
+    return {f"{prefix}blk.{saved.layer}.{saved.name}": (state, saved) for state, saved in pairs}
 
 
 @file_errors()
 def save(
-    path: str | os.PathLike[str], engine: Engine, seq: Hashable, tokens: Sequence[int], positions: Sequence[int]
+    path: str | os.PathLike[str],
+    engine: Engine,
+    seq: Hashable,
+    tokens: Sequence[int],
+    positions: Sequence[int],
+    head: Head | None = None,
 ) -> None:
     """Replace `path` if it is this model's prompt cache. The cache may lag behind `tokens`."""
     if not len(tokens):
@@ -82,7 +94,10 @@ def save(
     tensors = [
         LazyTensor("tokens", "i32", (2, len(tokens)), partial(summed, lambda: np.array([tokens, positions], np.int32)))
     ]
-    for name, (state, saved) in _tensors(layout, length, n_exact).items():
+    states = _tensors(layout, length, n_exact)
+    if head and head.is_whole(seq, length):
+        states |= _tensors(head.engine.layout, length - 1, n_exact, _HEAD)
+    for name, (state, saved) in states.items():
         tensors.append(LazyTensor(name, "i8", saved.shape, partial(summed, partial(state.save, seq, saved))))
     tensors.append(LazyTensor("checksum", "i32", (1,), lambda: np.array([checksum], np.uint32)))
     facts: dict[str, Any] = {"version": _VERSION, "length": length, "flags": _flags(layout), "exact": n_exact}
@@ -119,6 +134,7 @@ def _open(path: str | os.PathLike[str], layout: Layout) -> GGUFFile:
     if plausible := 0 <= length <= n_tokens and n_exact >= 0:
         expected += [(name, "i8", saved.shape) for name, (_, saved) in _tensors(layout, length, n_exact).items()]
     found = [(tensor.name, tensor.type, tuple(tensor.shape)) for tensor in file.tensors.values()]
+    expected += [entry for entry in found if entry[0].startswith(_HEAD)]
     if found != [*expected, ("checksum", "i32", (1,))] or not plausible:
         raise refuse("this prompt cache is damaged: its tensors do not suit the model")
     for name, _, _ in expected:
@@ -137,13 +153,21 @@ class PromptCache:
         self.length = self._file.require(f"{_KIND}.length", int)  # of those tokens, that the cache holds
 
     @file_errors()
-    def load(self, engine: Engine, seq: Hashable, length: int) -> None:
+    def load(self, engine: Engine, seq: Hashable, length: int, head: Head | None = None) -> None:
         """Give the empty `seq` the first `length` positions, or none if a window or a state cannot go back there."""
         length = min(length, self.length)
-        if not length or not all(state.can_restore(self.length, length) for state in engine.states):
-            return
+        if self._restore(engine, seq, self.length, length, "") and head and head.has_cache:
+            self._restore(head.engine, seq, self.length - 1, length - 1, _HEAD)
+            head.start_at(seq, length)
+        self._file.check_unchanged()
+
+    def _restore(self, engine: Engine, seq: Hashable, saved_length: int, length: int, prefix: str) -> bool:
+        stored, wanted = self._file.tensors, _tensors(engine.layout, saved_length, _n_exact(self._file), prefix)
+        suits = all(name in stored and tuple(stored[name].shape) == saved.shape for name, (_, saved) in wanted.items())
+        if not length or not suits or not all(state.can_restore(saved_length, length) for state in engine.states):
+            return False
         for state in engine.states:
             state.start_at(seq, length)
-        for name, (state, saved) in _tensors(engine.layout, self.length, _n_exact(self._file)).items():
-            state.restore(seq, saved, self._file.tensors[name].read())
-        self._file.check_unchanged()
+        for name, (state, saved) in wanted.items():
+            state.restore(seq, saved, stored[name].read())
+        return True

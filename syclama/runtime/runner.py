@@ -21,12 +21,15 @@ _KEPT_REPLAYS = 128
 def _inputs(batch: Sequence[Input], shape: BatchShape) -> np.ndarray:
     """As `Passes.inputs` holds them."""
     tokens, positions, given, wanted = list[int](), list[int](), list[int](), list[int]()
+    silent = list[int]()
     for each in batch:
         rows = range(len(tokens), len(tokens) + len(each.tokens))
         tokens.extend(each.tokens if each.embeddings is None else [0] * len(rows))
         given.extend([-1] * len(rows) if each.embeddings is None else rows)
         positions.extend(each.positions)
         wanted.extend(rows[len(rows) - each.n_wanted :])
+        silent.extend(rows[len(rows) - each.n_wanted - each.n_silent :][: each.n_silent])
+    wanted += silent
     spare, spare_wanted = [0] * sum(shape.rows.fillers), [0] * sum(shape.wanted.fillers)
     lists = tokens + spare + positions + spare + given + spare + wanted + spare_wanted
     return np.array([len(tokens), len(wanted), *lists], np.int32)
@@ -89,11 +92,19 @@ class Runner:
         self.device.write(self._passes.inputs, _inputs(batch, shape))
         if has_embeddings := layout.share.runs(0) and any(each.embeddings is not None for each in batch):
             self._write_embeddings(batch)
+        if carried := [each.carried for each in batch if each.carried is not None]:
+            padding = (0, sum(shape.rows.fillers)), (0, self._passes.carried.stride - self._passes.carried.width)
+            self.device.write(self._passes.carried.place, np.pad(np.concatenate(carried), padding))
         is_sealing = any(state.is_sealing for state in layout.states)
         sizes = PassSizes(rows.n_rows, shape.wanted.sizes.n_rows, rows.n_sequences, has_embeddings, is_sealing)
         plans = layout.attention.with_fillers(plans, shape)
         key = sizes, *((p.path, p.tiling, p.spec.n_queries, p.spec.n_sequences) for p in plans.values())
         self._replay(key, lambda: self._passes.layers(layout.facts, sizes, plans))
+
+    def go_back(self, seq: Hashable, length: int) -> None:
+        for state in self.layout.states:
+            if state.go_back(seq, length):
+                self._replay(("again", state), partial(state.record_again, self.layout.facts))
 
     def run_experts(self, layer: int, n_rows: int) -> None:
         self._replay(("experts", layer, n_rows), lambda: self._passes.experts(self.layout.facts, layer, n_rows))
@@ -107,6 +118,7 @@ class Runner:
             for row in range(count):
                 self.device.read_into(logits[first + row], passes.logits.part(row, 1).place)
         if hidden is not None and len(hidden):
-            self._replay(("hidden", len(hidden)), partial(passes.final_norm, facts, len(hidden)))
-            hidden[:] = self.device.read(passes.hidden.place, (len(hidden), passes.hidden.stride))[:, : hidden.shape[1]]
+            self._replay(("hidden", len(hidden)), partial(passes.hidden_states, facts, len(hidden)))
+            rows = passes.results
+            hidden[:] = self.device.read(rows.place, (len(hidden), rows.stride))[:, : rows.width]
         self.device.wait()

@@ -6,6 +6,9 @@ from typing import Any
 from dequant import Format, cache_format
 from graphs.attention import Policy
 from syclama import options
+from syclama.layers.network import Network
+
+_HEAD_BATCH, _HEAD_WORKSPACE_MIB = 128, 16
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Settings:
     rotate_kv: bool
     kv_exact: int = 0
     n_slots: int = 0  # sequences that run side by side, with finished ones kept for reuse; 0 for a lone sequence
+    n_draft: int = 0  # the most tokens of a draft
+    head: Network | None = None  # that drafts them, on the same device
 
     @classmethod
     def parse(cls, *leading: Any, n_slots: int = 0, **given: Any) -> "Settings":
@@ -33,9 +38,15 @@ class Settings:
         """In one batch, at the most."""
         return max(self.n_slots, 1)
 
+    def for_head(self) -> "Settings":
+        """A head attends with a few queries at a time."""
+        n_ubatch, policy = min(self.n_ubatch, max(_HEAD_BATCH, self.n_slots)), Policy.parse("auto", _HEAD_WORKSPACE_MIB)
+        return replace(self, n_ubatch=n_ubatch, policy=policy, n_draft=0, head=None)
+
     def as_plain(self) -> dict[str, Any]:
         """For another process."""
-        return vars(self) | {"type_k": self.type_k.name, "type_v": self.type_v.name, "policy": vars(self.policy)}
+        types = {"type_k": self.type_k.name, "type_v": self.type_v.name}
+        return vars(self) | types | {"policy": vars(self.policy), "head": None}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Settings":

@@ -1,9 +1,11 @@
 """The part of tokenizing that is the same for every vocabulary: special tokens, BOS, and checks on the input."""
 
 import re
+import string
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import copy
+from itertools import zip_longest
 
 import numpy as np
 
@@ -15,14 +17,17 @@ from syclama.tokenizer.gemma4 import Gemma4Vocabulary
 from syclama.tokenizer.sentencepiece import SentencePieceVocabulary
 from syclama.tokenizer.stream import TextStream
 from syclama.tokenizer.vocabulary import Vocabulary
+from syclama.tokenizer.wordpiece import WordPieceVocabulary
 
 VOCABULARIES: dict[str, Callable[[GGUFFile], Vocabulary]] = {
     "gpt2": ByteLevelVocabulary,
     "llama": SentencePieceVocabulary,
     "gemma4": Gemma4Vocabulary,
+    "bert": WordPieceVocabulary,
 }
 
 _STRETCH, _TOKENS_AT_A_CUT = 1 << 14, 64  # characters; and the most tokens that cutting there might add
+_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 _CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 _VERBATIM_TYPES = frozenset((*_CONTROL_TYPES, TokenType.USER_DEFINED))
 
@@ -38,6 +43,16 @@ class Tokenizer:
         self.end_ids = vocabulary.end_ids if vocabulary else frozenset()
         self.add_bos = vocabulary is not None and vocabulary.add_bos and self.bos_id is not None
         self._verbatim_patterns: dict[bool, re.Pattern[str]] = {}
+        # Phi 3's tokenizer drops the white space after its markers. Files do not say so, and llama.cpp goes by name.
+        self._strips = vocabulary is not None and re.search("phi-?3", str(file.metadata.get("general.name")).lower())
+
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """What goes before and after a text that is embedded."""
+        vocabulary = self._vocabulary
+        adds_eos = vocabulary.add_eos or vocabulary.file.metadata.get("tokenizer.ggml.add_eos_token") is True
+        before, after = ([] if token is None else [token] for token in (self.bos_id, self.eos_id))
+        return before * self.add_bos, after * adds_eos
 
     @property
     def word_ids(self) -> list[int]:
@@ -58,12 +73,33 @@ class Tokenizer:
             if self.bos_id is None:
                 raise Error(f"{self._path}: the vocabulary has no BOS token to add")
             tokens.append(self.bos_id)
-        for index, part in enumerate(self._verbatim_pattern(special).split(text)):
+        parts = self._verbatim_pattern(special).split(text)
+        for index, part in enumerate(parts):
             if index % 2:
                 tokens.append(vocabulary.ids[part])
+                if self._strips and part not in _KEEP_SPACE:
+                    parts[index + 1] = parts[index + 1].lstrip(string.whitespace)
             elif part:
                 tokens += vocabulary.encode(part.replace(guard, ""))
-        return tokens
+        return tokens + self.frame[1] if vocabulary.add_eos and bos is not False else tokens
+
+    def encode_start(self, text: str, count: int, special: bool = False) -> list[int]:
+        """The first `count` tokens, with none added. Of a very long text, little more than those is read."""
+        size = max(8 * count, _STRETCH)
+        while len(tokens := self.encode(text[:size], special, False)) < count + _TOKENS_AT_A_CUT and size < len(text):
+            size *= 2
+        return tokens[:count]
+
+    def encode_between(self, marked: Sequence[str], texts: Sequence[str]) -> list[int]:
+        """Plain `texts` between the parts of a template, in which control tokens are recognized."""
+        pattern, tokens, run = self._verbatim_pattern(True), list[int](), ""
+        for part, text in zip_longest(marked, texts[: len(marked) - 1], fillvalue=""):
+            first, *rest = pattern.split(part)
+            run += first
+            for marker, following in zip(rest[::2], rest[1::2], strict=True):
+                tokens, run = [*tokens, *self.encode(run, bos=False), self._vocabulary.ids[marker]], following
+            run += text
+        return tokens + self.encode(run, bos=False)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Plain text that follows other text, and so gets no space before it."""

@@ -11,6 +11,8 @@ from syclama.tokenizer import roles
 
 class Vocabulary(ABC):
     add_bos: bool
+    add_eos = False
+    """To a text that is embedded, unless the file says otherwise."""
     adds_space = False
     """Whether `encode` puts a space before the text."""
 

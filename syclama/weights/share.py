@@ -23,6 +23,10 @@ class Selection(NamedTuple):
     def times(self, factor: int) -> "Selection":
         return Selection(self.total * factor, tuple(scaled(stretch, factor) for stretch in self.cut))
 
+    def part(self, pitch: int, first: int, size: int) -> Cut:
+        """Of `pitch` rows for each chosen one, `size` from `first` on."""
+        return tuple(scaled(range(1), size, each * pitch + first) for stretch in self.cut for each in stretch)
+
     @property
     def n_chosen(self) -> int:
         return length(self.cut)
@@ -63,10 +67,9 @@ class Share:
 
     def holds(self, tensor: str) -> bool:
         if layer := _LAYER.match(tensor):
-            return (
-                self.is_host if "_exps." in tensor and self.sends_experts(int(layer[1])) else self.runs(int(layer[1]))
-            )
-        if tensor.startswith("output"):
+            of_experts = "_exps." in tensor or "exp_probs_b" in tensor
+            return self.is_host if of_experts and self.sends_experts(int(layer[1])) else self.runs(int(layer[1]))
+        if tensor.startswith(("output", "cls")):
             return not self.is_host and not self.rank
         return self.runs(0)
 

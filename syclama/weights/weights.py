@@ -1,5 +1,6 @@
 """A model's weights. An architecture declares them from the file's header, and they are sized before any is read."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, compress
@@ -15,6 +16,9 @@ from graphs.matmul.matrix import STAGING_BYTES
 from graphs.rows import ROW_STEP
 from sycl_backend import Buffer, Device, DeviceFacts, Error, Recording, Replay, footprint
 from syclama.files import file_errors
+from syclama.weights.adjusted import adapters_of
+from syclama.weights.derived import Derived
+from syclama.weights.lora import low_rank_sources
 from syclama.weights.share import Extent, Indivisible, Selection, Share, length, scaled
 from syclama.weights.source import VECTOR_TYPES, MatrixSource, indices, not_finite, values_of
 
@@ -25,6 +29,7 @@ _FUSED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
+Parts = Extent | list[Extent]  # a tensor's rows, for one result or for several in a row
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Projection:
     matrix: Matrix
     widths: list[list[int]]
     partial: bool = False  # it has some of the columns, so the result is the sum of all ranks'
+    adapter: tuple[Matrix, Matrix] | None = None  # the input goes through both, and is added to the result
 
 
 class Weights:
@@ -45,7 +51,8 @@ class Weights:
         self._matrices: dict[Matrix, list[MatrixSource]] = {}
         self._absent: dict[Matrix, list[MatrixSource]] = {}
         self._vectors: list[tuple[Buffer, Callable[[], np.ndarray]]] = []
-        self._unused, self.is_loaded = dict.fromkeys(file.tensors), False
+        self._adapters, self.is_loaded = adapters_of(file), False
+        self._unused = {name: t for own in (file, *(a.file for a in self._adapters)) for name, t in own.tensors.items()}
 
     def fault(self, message: str) -> Error:
         return Error(f"{self.file.path}: {message}")
@@ -64,7 +71,7 @@ class Weights:
 
     def ignore(self, *prefixes: str) -> None:
         """Tensors that have no part in the logits."""
-        self._unused = {name: None for name in self._unused if not name.startswith(prefixes)}
+        self._unused = {name: tensor for name, tensor in self._unused.items() if not name.startswith(prefixes)}
 
     def _format(self, tensor: TensorInfo) -> Format:
         if tensor.type not in FORMATS:
@@ -75,35 +82,61 @@ class Weights:
         """The step in which the columns of `name` can be cut."""
         return max(self._format(self.tensor(f"{name}.weight")).block, ROW_STEP)
 
-    def _matrix(self, sources: list[MatrixSource]) -> Matrix:
+    def _matrix(self, sources: list[MatrixSource], beside: str = "") -> Matrix:
+        """It lies on the device that holds its own tensor, or the one `beside` it."""
         tensors, affine = [(s.format, s.n_rows) for s in sources], any(s.scale or s.bias for s in sources)
         matrix = Matrix(self.facts, length(sources[0].columns), tensors, affine)
-        (self._matrices if self.share.holds(sources[0].weight.name) else self._absent)[matrix] = sources
+        (self._matrices if self.share.holds(beside or sources[0].weight.name) else self._absent)[matrix] = sources
         return matrix
 
     def table(self, name: str, rows: int, columns: int) -> Matrix:
         """Embeddings, to look rows up in."""
-        tensor = self.tensor(f"{name}.weight", (rows, columns))
+        return self.table_of(self.tensor(f"{name}.weight", (rows, columns)), rows, columns)
+
+    def table_of(self, tensor: TensorInfo, rows: int, columns: int) -> Matrix:
         return self._matrix([MatrixSource(tensor, self._format(tensor), 1, (range(rows),), (range(columns),))])
+
+    def stack(self, tensor: TensorInfo, heads: Selection) -> Projection:
+        """A matrix for each head, which multiply as experts do."""
+        *_, rows, columns = tensor.shape
+        source = MatrixSource(tensor, self._format(tensor), 1, heads.times(rows).cut, (range(columns),))
+        return Projection(self._matrix([source]), [[rows]])
+
+    def holds(self, matrix: Matrix) -> bool:
+        return matrix in self._matrices
 
     def tied(self, table: Matrix) -> Projection:
         if table in self._absent and self.share.holds("output.weight"):
             self._matrices[table] = self._absent.pop(table)
-        return Projection(table, [[table.tensors[0][1]]])
+        sources, n_rows = self._matrices.get(table) or self._absent[table], table.tensors[0][1]
+        return Projection(table, [[n_rows]], adapter=self._adapter(sources, [{"output.weight": range(n_rows)}]))
 
-    def projection(self, prefix: str, columns: Extent, rows: Mapping[str, Extent], n_experts: int = 0) -> Projection:
+    def projection(self, prefix: str, columns: Extent, rows: Mapping[str, Parts], n_experts: int = 0) -> Projection:
         """The tensors named in `rows`, which all multiply the same input, with the scales and biases that they have."""
-        stored: dict[str, list[Selection]] = {}
+        stored, named = defaultdict[str, list[Selection]](list), defaultdict[str, dict[str, range]](dict)
         for name, extent in rows.items():
             fused = (f for f, parts in _FUSED.items() if name in parts and f"{prefix}{f}.weight" in self)
-            stored.setdefault(next(fused, name), []).append(_selected(extent))
+            home = next(fused, name)
+            first = sum(part.total for part in stored[home])
+            stored[home] += map(_selected, extent if isinstance(extent, list) else [extent])
+            end = sum(part.total for part in stored[home])
+            named[home] |= {f"{prefix}{name}.weight": range(first, end), f"{prefix}{home}.weight": range(end)}
         columns = _selected(columns)
         partial = length(columns.cut) < columns.total
         sources = [self._source(prefix + name, parts, columns, n_experts) for name, parts in stored.items()]
         if partial and self.share.rank:  # a bias is added once
             sources = [source._replace(bias=None) for source in sources]
         widths = [[length(part.cut) for part in parts] for parts in stored.values()]
-        return Projection(self._matrix(sources), widths, partial)
+        return Projection(self._matrix(sources), widths, partial, self._adapter(sources, [*named.values()]))
+
+    def _adapter(self, sources: list[MatrixSource], parts: list[dict[str, range]]) -> tuple[Matrix, Matrix] | None:
+        if not (thin := low_rank_sources(self._adapters, sources, parts)):
+            return None
+        for name in (name for names in parts for name in names):
+            for side in "ab":
+                self._unused.pop(f"{name}.lora_{side}", None)
+        home = next(iter(parts[0]))
+        return self._matrix([thin[0]], home), self._matrix(thin[1], home)
 
     def _source(self, name: str, parts: list[Selection], columns: Selection, n_experts: int) -> MatrixSource:
         *origins, count = accumulate((part.total for part in parts), initial=0)
@@ -145,10 +178,13 @@ class Weights:
         self._vectors.append((Buffer(4 * values.size), lambda: values))
         return self._vectors[-1][0]
 
-    def check_all_used(self) -> None:
+    def check_all_used(self, prefix: str = "") -> None:
         """A tensor that nothing reads means that the results would be wrong."""
-        for name in self._unused:
-            raise self.fault(f"the tensor {name} belongs to a variant of this architecture that is not supported")
+        for name, tensor in self._unused.items():
+            if name not in self and name.startswith(prefix):
+                raise Error(f"{tensor.path}: {name} adapts a tensor that this model lacks, or that cannot be adapted")
+            if name.startswith(prefix):
+                raise self.fault(f"the tensor {name} belongs to a variant of this architecture that is not supported")
 
     @property
     def used(self) -> list[TensorInfo]:
@@ -176,9 +212,12 @@ class Weights:
             for index, source in enumerate(sources):
                 for first, rows in source.pieces(matrix.rows_within(index, staging)):
                     matrix.upload(device, index, rows, staging, first)
+                if isinstance(source.weight, Derived):
+                    source.weight.release()
                 if matrix.affine:
                     matrix.write_affine(device, index, *source.affine())
-        self.file.check_unchanged()
+        for file in (self.file, *(adapter.file for adapter in self._adapters)):
+            file.check_unchanged()
         self._check_finite(device, staging)
         self.is_loaded = True
 
@@ -192,7 +231,7 @@ class Weights:
         Replay(device, recording).run()
         device.read_into(damaged, spare)
         for sources in compress(self._matrices.values(), damaged):
-            raise not_finite(self.file.path, " or ".join(source.weight.name for source in sources))
+            raise not_finite(sources[0].weight.path, " or ".join(source.weight.name for source in sources))
 
 
 def _selected(extent: Extent) -> Selection:

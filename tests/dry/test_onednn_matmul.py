@@ -12,7 +12,7 @@ from dequant import FORMATS
 from graphs.matmul import Matrix, matmul, onednn
 from graphs.matmul.methods import variant_name
 from graphs.matmul.onednn_forms import form_of
-from graphs.routing import route
+from graphs.routing import Router, route
 from graphs.rows import Rows
 from sycl_backend import Error, Recording, Replay, open_device
 from sycl_backend.generations import CARDS
@@ -41,7 +41,7 @@ def record(facts, name, candidate, shape):
     format, (n_tokens, n_rows, columns, n_experts, accumulate) = FORMATS[name], shape
     recording = Recording(replace(facts, only=variant_name(candidate, format, n_experts > 0)))
     matrix = Matrix(facts, max(columns, format.block), [(format, n_rows * (n_experts or 1))])
-    routes = route(recording, Rows.scratch(n_tokens, n_experts), min(8, n_experts // 4)) if n_experts else None
+    routes = route(recording, Rows.scratch(n_tokens, n_experts), Router(min(8, n_experts // 4))) if n_experts else None
     matmul(recording, Rows.scratch(n_tokens, matrix.columns), matrix, accumulate=accumulate, routes=routes)
     return recording, matrix
 

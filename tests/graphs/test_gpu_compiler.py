@@ -24,7 +24,7 @@ from graphs.matmul import Matrix, embed, matmul
 from graphs.matmul.matrix import repack_kernel
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rope import Rope, rope_table
-from graphs.routing import combine, route
+from graphs.routing import Router, combine, route, to_all
 from graphs.rows import Rows
 from graphs.tuning import limits
 from sycl_backend import Buffer, Recording
@@ -46,16 +46,18 @@ COLD = {"matmul_plain", "attention_plain", "repack"}
 ANY = Buffer(1 << 20)
 
 
-def attention_kernels(facts, size, name, calls, exact=0):
-    recording, layout = Recording(facts), HeadLayout(size, size, CACHE_FORMATS[name], CACHE_FORMATS[name], rotate=True)
+def attention_kernels(facts, size, name, calls, exact=0, turned=0):
+    """A latent has `turned` more values in K than in V."""
+    recording, format = Recording(facts), CACHE_FORMATS[name]
+    layout = HeadLayout(size + turned, size, format, format, rotate=True, latent=bool(turned))
     shape = CacheShape(2, layout, exact=exact)
     n_twins = 8 * shape.has_twins
     pool, table = (
         PagePool(facts, shape, 64, n_twins),
-        rope_table(recording, Rope(ANY, size, interleaved=size < 256), ANY, 1),
+        rope_table(recording, Rope(ANY, turned or size, interleaved=(turned or size) < 256), ANY, 1),
     )
     for count, path in calls:
-        q, kv = Rows.scratch(count, 8 * size), Rows.scratch(count, 2 * size)
+        q, kv = Rows.scratch(count, 8 * layout.head_dim), Rows.scratch(count, 2 * layout.head_dim)
         queries = store(recording, pool, q=q, kv=(kv, kv), slots=ANY, table=table)
         chosen = plan(AttentionSpec(shape, 8, count, 2048, count), facts, Policy(path))
         attend(recording, chosen, Call(pool, index := BatchIndex(1, count, 64, n_twins=n_twins), queries, q, ANY))
@@ -75,7 +77,7 @@ def matmul_kernels(facts, name):
 def expert_kernels(facts, name):
     recording, matrix = Recording(facts), Matrix(facts, 2048, [(FORMATS[name], 32 * 512)])
     for count in (1, 16, 512):
-        routes, x = route(recording, Rows.scratch(count, 32), 4), Rows.scratch(count, 2048)
+        routes, x = route(recording, Rows.scratch(count, 32), Router(4)), Rows.scratch(count, 2048)
         (results,) = matmul(recording, x, matrix, routes=routes)
     combine(recording, routes, results, Rows.scratch(count, 512), False)
     return recording.kernels
@@ -84,12 +86,15 @@ def expert_kernels(facts, name):
 def delta_kernels(facts):
     recording, x, pool = Recording(facts), Rows.scratch(1, 64), StatePool(DeltaShape(16, 32, 128, 128, 4), 1)
     delta_rule(recording, pool, ANY, 1, DeltaWeights(ANY, ANY, ANY), x, x, x)
+    mamba = StatePool(DeltaShape(8, 64, 128, 64, 4, adjacent=True, mamba=True), 1)
+    delta_rule(recording, mamba, ANY, 1, DeltaWeights(*[ANY] * 5), x, x, x)
     return recording.kernels
 
 
 def labelled_kernels(facts, everything):
     plain, others, row = replace(facts, only=""), Recording(facts), Rows.scratch(1, 64)
     softcap(others, blend(others, gather(others, row, ANY, row)), 30)
+    route(others, row, Router(2, sigmoid=True)), to_all(others, 64, 20)
     check_rows(others, row, ANY)
     check_weights(others, Matrix(facts, 4096, [(FORMATS["q4_k"], 4096)]).slabs[0], ANY)
     groups = {name: matmul_kernels(facts, name) for name in (FORMATS if everything else SOME_WEIGHTS)}
@@ -103,6 +108,7 @@ def labelled_kernels(facts, everything):
         groups[f"{name} {size}"] = attention_kernels(
             facts, size, name, [(1, "split"), (64, "tiled"), *staged], 128 * (size == 128)
         )
+    groups["latent"] = attention_kernels(facts, 512, "q8_0", [(1, "split"), (64, "tiled")], turned=64)
     q8 = CacheShape(2, HeadLayout(128, 128, FORMATS["q8_0"], FORMATS["q8_0"]))
     spare = replace(facts, only=tiled_candidates(AttentionSpec(q8, 8, 64, 2048, 64), facts)[-1])
     groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])

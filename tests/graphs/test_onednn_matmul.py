@@ -12,7 +12,7 @@ from dequant import F32, FORMATS
 from graphs.matmul import Matrix, matmul, onednn
 from graphs.matmul.methods import variant_name
 from graphs.matmul.onednn_forms import BYTES, COMPRESSED, HALVES
-from graphs.routing import route
+from graphs.routing import Router, route
 from graphs.rows import Rows
 from graphs.rowwise import Function, gated, rms_norm
 from graphs.tuning import blocks
@@ -135,7 +135,7 @@ def test_experts(device, candidate, skew, for_each_choice):
     scores = (rng.standard_normal((n_tokens, n_experts)) + skew * rng.standard_normal(n_experts)).astype(np.float32)
     x = rng.standard_normal((n_tokens * n_used if for_each_choice else n_tokens, 64), np.float32)
     start = rng.standard_normal((n_tokens * n_used, 2 * n_rows), np.float32)
-    routes, out = route(recording, upload_rows(device, scores), n_used), upload_rows(device, start)
+    routes, out = route(recording, upload_rows(device, scores), Router(n_used)), upload_rows(device, start)
     matmul(recording, upload_rows(device, x), matrix, out, True, routes)
     run_through_onednn(device, recording)
 
@@ -159,7 +159,10 @@ def test_a_recording_follows_its_inputs_and_its_arena(device):
 def record_layer(facts, n_tokens):
     recording, formats = Recording(facts), [FORMATS["q4_k"], FORMATS["q6_k"]]
     matmul(recording, Rows.scratch(n_tokens, 2048), Matrix(facts, 2048, [(format, 9216) for format in formats]))
-    routes, experts = route(recording, Rows.scratch(n_tokens, 128), 8), Matrix(facts, 2048, [(formats[0], 128 * 768)])
+    routes, experts = (
+        route(recording, Rows.scratch(n_tokens, 128), Router(8)),
+        Matrix(facts, 2048, [(formats[0], 128 * 768)]),
+    )
     matmul(recording, Rows.scratch(n_tokens, 2048), experts, routes=routes)
     return recording
 

@@ -43,6 +43,17 @@ _QWEN35 = {
     "linear_value_head_dim": 64,
     "rope_parameters": {"rope_theta": 1e3, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
 }
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "routed_scaling_factor": 1.5}
+_GROUPED = _ROUTED | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+_LATENT = {"kv_lora_rank": 256, "q_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 96}
+_LATENT |= {"num_key_value_heads": 4}
+_MSCALE = _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
+_GROWING = {"mscale": 1.0, "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 32, "factor": 32.0}
+_LONG = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+_LONG |= {"short_factor": [1 + i / 20 for i in range(24)], "long_factor": [1 + i / 2 for i in range(24)]}
+_NEMOTRON = _ROUTED | {"layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention", "moe"]}
+_NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 64, "n_groups": 2, "chunk_size": 32}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 512, "num_hidden_layers": 5, "use_mamba_kernels": False}
 # Each has its class in `transformers`, and its settings.
 FAMILIES = {
     "llama3": ("Llama", {"rope_parameters": _LLAMA3, "attention_bias": True, "mlp_bias": True}),
@@ -74,6 +85,22 @@ FAMILIES = {
         | _EXPERTS
         | {"enable_moe_block": True, "top_k_experts": 3, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
+    "mistral3": ("Ministral3", {"rope_parameters": _MSCALE | _GROWING}),
+    "phi3": ("Phi3", {"rope_parameters": _LONG, "original_max_position_embeddings": 32}),
+    "qwen3next": (
+        "Qwen3Next",
+        _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 256, "rope_parameters": {"rope_theta": 1e3}},
+    ),
+    "glm4moe": ("Glm4Moe", _GROUPED | {"use_qk_norm": True, "attention_bias": True}),
+    "deepseek2": ("DeepseekV3", _GROUPED | _LATENT | {"rope_parameters": _MSCALE}),
+    "nemotron_h_moe": ("NemotronH", _NEMOTRON),
+}
+# Further classes and settings of those architectures.
+VARIANTS = {
+    "glm-flash": ("Glm4MoeLite", _ROUTED | _LATENT),
+    "deepseek-v2": ("DeepseekV2", _ROUTED | _LATENT | {"q_lora_rank": None}),
+    "nemotron-latent": ("NemotronH", _NEMOTRON | {"moe_latent_size": 128}),
+    "phi3-short": ("Phi3", {"rope_parameters": _LONG, "original_max_position_embeddings": 512}),
 }
 # Here llama.cpp does not follow `transformers`: docs/models.md lists how.
 DISPUTED = {
@@ -88,7 +115,7 @@ def randomize(model, seed=0):
     import torch
 
     generator, kind = torch.Generator().manual_seed(seed), model.config.model_type
-    unscaled, offset = kind.startswith("gemma4"), kind.startswith(("gemma2", "gemma3", "qwen3_5"))
+    unscaled, offset = kind.startswith("gemma4"), kind.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
     for name, weight in model.requires_grad_(False).state_dict().items():
         if name.endswith("sinks"):
             weight.uniform_(3, 8, generator=generator)
@@ -114,7 +141,7 @@ def randomize(model, seed=0):
 def make_family(name, **overrides):
     import transformers
 
-    kind, settings = (FAMILIES | DISPUTED)[name]
+    kind, settings = (FAMILIES | VARIANTS | DISPUTED)[name]
     architecture = getattr(transformers, f"{kind}ForCausalLM")
     # The other implementations of attention leave out softcaps.
     config = architecture.config_class(**_SIZES | settings | overrides, attn_implementation="eager")

@@ -25,6 +25,11 @@ def llama_cpp_tokens(llama_cpp, model, text, special=False):
     return json.loads(result.stdout)
 
 
+def llama_cpp_embeddings(llama_cpp, model, lines):
+    options = "-p", lines, "--no-escape", "--embd-output-format", "array"
+    return np.array(json.loads(_run(llama_cpp("llama-embedding"), "-m", model, *options).stdout))
+
+
 def llama_cpp_end_ids(llama_cpp, model):
     log = _run(llama_cpp("llama-tokenize"), "-m", model, "-p", "a", "--ids").stderr.decode(errors="replace")
     return {int(line.split("=")[1].split()[0]) for line in log.splitlines() if "print_info: EOG token" in line}

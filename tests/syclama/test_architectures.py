@@ -3,16 +3,17 @@
 import numpy as np
 import pytest
 
+import gguf_io
 import syclama
 from syclama.models import ARCHITECTURES
-from tests.support.families import DISPUTED, FAMILIES, WINDOW, make_family
+from tests.support.families import DISPUTED, FAMILIES, VARIANTS, WINDOW, make_family, save_family
 from tests.support.llama_cpp import llama_cpp_logits
 from tests.support.models import PROSE, random_tokens, transformers_logits, worst_nmse
 
 TOKENS = random_tokens(160)  # far enough past the window for a page to be evicted
 
 
-@pytest.mark.parametrize("name", FAMILIES | DISPUTED)
+@pytest.mark.parametrize("name", FAMILIES | VARIANTS | DISPUTED)
 def test_logits_match_transformers_and_llama_cpp(family, llama_cpp, name):
     path, twin = family(name)
     model, expected = syclama.load(path), transformers_logits(twin, TOKENS)
@@ -31,14 +32,14 @@ def test_logits_match_transformers_and_llama_cpp(family, llama_cpp, name):
     ours = model.context(256, "f32", "f32", n_ubatch=40).eval(tokens)
     assert worst_nmse(ours, transformers_logits(twin, tokens)[-1]) <= 1e-5
     print(f"{name}: NMSE {worst_nmse(ours, theirs):.0e} from llama.cpp")
-    assert (worst_nmse(ours, theirs) <= 1e-3) == (name in FAMILIES)
+    assert (worst_nmse(ours, theirs) <= 1e-3) == (name not in DISPUTED)
 
 
 def test_no_architecture_is_left_out():
-    assert set(ARCHITECTURES) - {"llama"} <= set(FAMILIES)
+    assert set(ARCHITECTURES) - {"llama", "bert"} <= set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "nemotron_h_moe"])  # which has none of them
 def test_the_models_show_a_wrong_rope_window_or_sink(family, name):
     twin = family(name)[1]
     right = transformers_logits(twin, TOKENS)
@@ -50,3 +51,37 @@ def test_the_models_show_a_wrong_rope_window_or_sink(family, name):
         other.model.layers[1].self_attn.sinks -= 0.5
         wrong.append(transformers_logits(other, TOKENS))
     assert min(worst_nmse(logits, right) for logits in wrong) > 1e-3
+
+
+@pytest.mark.parametrize("name", ["mistral3", "glm4moe", "deepseek2", "nemotron_h_moe"])
+def test_layers_of_their_own_on_the_gpu_kernels(family, monkeypatch, name):
+    monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
+    path, twin = family(name)
+    context = syclama.load(path).context(128, "f32", "f32")
+    logits = np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(TOKENS[:70], [66, 69])])
+    assert worst_nmse(logits, transformers_logits(twin, TOKENS[:70])) <= 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kernels", "attn", "cache", "limit"),
+    [
+        ("", "auto", "q8_0", 1e-3),
+        ("", "chunked", "q8_0", 1e-3),
+        ("", "auto", "kv4", 0.1),
+        ("gpu-16", "tiled", "q8_0", 1e-3),
+    ],
+)
+def test_a_latent_is_held_once_and_quantized(tmp_path, monkeypatch, kernels, attn, cache, limit):
+    """With dense layers alone, since an error that tips the choice of an expert is no small one."""
+    monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
+    twin = save_family(tmp_path, "glm-flash", mlp_layer_types=["dense"] * 2, kv_lora_rank=512)
+    gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
+    context = syclama.load(tmp_path / "model.gguf").context(
+        8192, cache, "f16", attn=attn, kv_exact=16 * (attn == "auto")
+    )
+    logits = np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(TOKENS, [156, 159])])
+    assert worst_nmse(logits, transformers_logits(twin, TOKENS)) <= limit
+    assert context._layout.kv_bytes < 2 * 8192 * 576 * 1.3 and {plan.path for plan in context.plans} >= {
+        "split",
+        attn,
+    } - {"auto"}

@@ -61,6 +61,33 @@ def test_fused_tensors_scales_and_a_block_for_further_tokens(family, tmp_path):
     assert worst_nmse(logits_of(edited), transformers_logits(twin, TOKENS)) <= 1e-5
 
 
+def test_qwen_from_ollamas_store_runs_as_text(family, tmp_path):
+    path, twin = family("qwen35")
+    tensors, changes = gguf_io.read(path).tensors, {"v.blk.0.attn_q.weight": entry(np.ones((2, 2)))}
+    changes["mtp.layers.0.mlp.up_proj.weight"] = entry(np.ones((2, 2)))
+    for name in ("blk.0.ssm_dt", "blk.2.ssm_dt"):
+        changes |= {f"{name}.bias": None, name: entry(floats(tensors[f"{name}.bias"]))}
+    keys = {"attention.head_count_kv": [0, 2, 0], "ssm.v_head_reordered": True, "attention.recurrent_layers": None}
+    keys |= {"full_attention_interval": None, "attention.head_count": [4, 4, 4]}
+    edited = edited_copy(path, tmp_path / "sha256-1f", {f"qwen35.{key}": v for key, v in keys.items()}, changes)
+    assert worst_nmse(logits_of(edited), transformers_logits(twin, TOKENS)) <= 1e-5
+
+
+@pytest.mark.parametrize("name", ["qwen3next", "deepseek2"])
+def test_older_files_with_the_checkpoints_own_fused_tensors(family, tmp_path, name):
+    (path, twin), changes, keys = family(name), {}, {}
+    for index, layer in enumerate(twin.model.layers):
+        if name == "deepseek2":
+            changes |= {f"blk.{index}.attn_{side}_b.weight": None for side in "kv"}
+            changes[f"blk.{index}.attn_kv_b.weight"] = entry(layer.self_attn.kv_b_proj.weight.numpy())
+            keys = {"key_length": 96, "value_length": 96, "key_length_mla": None, "value_length_mla": None}
+        elif index != 1:
+            changes |= {f"blk.{index}.attn_{part}.weight": None for part in ("qkv", "gate")}
+            changes[f"blk.{index}.ssm_in.weight"] = entry(layer.linear_attn.in_proj_qkvz.weight.numpy())
+    edited = edited_copy(path, tmp_path / "old.gguf", {f"{name}.attention.{k}": v for k, v in keys.items()}, changes)
+    assert worst_nmse(logits_of(edited), transformers_logits(twin, TOKENS)) <= 1e-5
+
+
 def test_a_file_split_by_llama_cpp_runs(family, llama_cpp, tmp_path):
     path = family("qwen2")[0]
     command = [llama_cpp("llama-gguf-split"), "--split-max-tensors", "9", path, tmp_path / "model"]

@@ -24,7 +24,15 @@ def context_for(path, **placement):
 
 
 @pytest.mark.parametrize(
-    ("name", "layers", "mixtures"), [("gemma3", 1, 0), ("gpt-oss", None, 99), ("qwen35moe", 2, 2), ("gemma4moe", 1, 99)]
+    ("name", "layers", "mixtures"),
+    [
+        ("gemma3", 1, 0),
+        ("gpt-oss", None, 99),
+        ("qwen35moe", 2, 2),
+        ("gemma4moe", 1, 99),
+        ("nemotron-latent", 3, 99),
+        ("deepseek2", None, 99),
+    ],
 )
 def test_a_model_on_two_devices_gives_transformers_logits(family, tmp_path, name, layers, mixtures):
     path, twin = family(name)

@@ -11,6 +11,7 @@ import tokenizers
 import gguf_io
 from gguf_io.conversion.settings import Settings
 from gguf_io.conversion.vocabulary import vocabulary_metadata
+from gguf_io.pretokenizers import PRE_TOKENIZERS
 from sycl_backend.errors import Error
 from syclama.tokenizer import Tokenizer
 from tests.support.llama_cpp import llama_cpp_end_ids, llama_cpp_tokens
@@ -107,6 +108,22 @@ def test_equals_llama_cpp(llama_cpp, case, special):
     shapes = WORD_SHAPES.encode("ascii", "ignore").decode()
     text = "".join([*SAMPLES.values(), shapes, with_control_tokens(case), family_tokens, "</s>", jumble()])
     assert case.ours.encode(text, special) == llama_cpp_tokens(llama_cpp, case.path, text, special)
+
+
+def test_each_pre_tokenizer_splits_as_in_llama_cpp(llama_cpp, case_of, tmp_path):
+    keys = converted_keys(case_of("qwen35").path.parent, "qwen35")
+    del keys["tokenizer.ggml.add_bos_token"]
+    text = "".join([*SAMPLES.values(), WORD_SHAPES.encode("ascii", "ignore").decode(), jumble()])
+    for name in PRE_TOKENIZERS.keys() - {"glm5"}:  # which is newer than its packaged build
+        ours = opened(tmp_path / "model.gguf", keys | {"tokenizer.ggml.pre": name}).encode(text)
+        assert ours == llama_cpp_tokens(llama_cpp, tmp_path / "model.gguf", text), name
+
+
+def test_phi_3_drops_white_space_after_its_markers(llama_cpp, case_of, tmp_path):
+    keys = converted_keys(case_of("sentencepiece").path.parent, "sentencepiece") | {"general.name": "Phi 3.5 or Phi3"}
+    keys["tokenizer.ggml.tokens"][-1], keys["tokenizer.ggml.token_type"][-1] = "<|endoftext|>", 3
+    ours, text = opened(tmp_path / "model.gguf", keys), f"<s> a{USER_TOKEN}\n the</s>  sea<|endoftext|> of"
+    assert ours.encode(text, True) == llama_cpp_tokens(llama_cpp, tmp_path / "model.gguf", text, True)
 
 
 def test_end_tokens_equal_llama_cpps(llama_cpp, case):

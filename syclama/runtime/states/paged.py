@@ -18,7 +18,9 @@ PAGE_SIZE = 64
 
 
 def cache_shape(state: AttentionState, settings: Settings) -> CacheShape:
-    heads = HeadLayout(state.head_dim, state.head_dim_v, settings.type_k, settings.type_v, settings.rotate_kv)
+    heads = HeadLayout(
+        state.head_dim, state.head_dim_v, settings.type_k, settings.type_v, settings.rotate_kv, state.latent
+    )
     return CacheShape(state.n_kv_heads, heads, state.window, PAGE_SIZE, int(settings.kv_exact))
 
 
@@ -39,20 +41,27 @@ class PagedState(State):
         if shape.has_twins:
             seen = self._ends._replace(n_last=min(self._ends.n_last, self.window or self._n_ctx))
             self._n_twins = min(n_pages + 1, seen.twins_for(settings.n_sequences, settings.n_ubatch, self._page_span))
+        # An encoder is done with a layer's keys before the next layer, so its layers of one shape share a pool.
+        firsts = {state: layer for layer, state in reversed(list(declared.items())) if not state.causal}
+        homes = {layer: firsts.get(s, layer) if s.source is None else s.source for layer, s in declared.items()}
         self._own = {
             layer: PagePool(facts, cache_shape(state, settings), n_pages, self._n_twins)
             for layer, state in declared.items()
-            if state.source is None
+            if homes[layer] == layer
         }
-        self.pools = {layer: self._own[layer if s.source is None else s.source] for layer, s in declared.items()}
-        sizes = most_sequences(settings.n_sequences), settings.n_ubatch, settings.n_sequences * n_pages
+        self.pools = {layer: self._own[home] for layer, home in homes.items()}
+        self._n_pages, self._share = n_pages, share
         # A layer that reads another's cache has the wanted rows alone.
         self.indexes = {
-            borrows: BatchIndex(*sizes, share.rank % share.period, share.period, self._n_twins)
+            borrows: self.new_index(settings)
             for borrows in dict.fromkeys(state.source is not None for state in declared.values())
         }
         self.buffers = [buffer for pool in self._own.values() for buffer in pool.buffers]
         self.index_buffers = [buffer for index in self.indexes.values() for buffer in index.buffers]
+
+    def new_index(self, settings: Settings) -> BatchIndex:
+        sizes = most_sequences(settings.n_sequences), settings.n_ubatch, settings.n_sequences * self._n_pages
+        return BatchIndex(*sizes, self._share.rank % self._share.period, self._share.period, self._n_twins)
 
     def attach(self, device: Device) -> None:
         self._device, sizes = device, (self._capacity, self._page_span, self.window)
@@ -74,6 +83,11 @@ class PagedState(State):
     def _prepare(self, appended: Appended) -> None:
         prepare_pages(self._device, self._own.values(), self.indexes[False], appended)
 
+    def settle(self, seq: Hashable) -> None:
+        """Make its quantized part and its exact ends whole, so that they can be read."""
+        if isinstance(self.table, TwinnedTable):
+            self._prepare(self.table.settle(seq))
+
     def append(self, batch: BatchShape) -> None:
         self._prepare(appended := self.table.append(batch.rows.counts))
         self.is_sealing = bool(appended.completed)
@@ -87,9 +101,10 @@ class PagedState(State):
         length = min(length, self.table[seq].length)
         return length if length >= self.table.shortest_length(seq) else 0
 
-    def go_back(self, seq: Hashable, length: int) -> None:
+    def go_back(self, seq: Hashable, length: int) -> bool:
         if seq in self.table.sequences:
             self.table.truncate(seq, length)
+        return False
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         self.table.fork(source, target)
@@ -119,11 +134,10 @@ class PagedState(State):
 
     def save(self, seq: Hashable, tensor: Saved) -> np.ndarray:
         table, sequence, pool = self.table, self.table[seq], self._own[tensor.layer]
-        if isinstance(table, TwinnedTable):
-            self._prepare(table.settle(seq))
-            if pool.twins and tensor.pages:
-                twins = [table.twins[sequence.pages[number - sequence.first_page]] for number in tensor.pages]
-                return pool.twins.read_tokens(self._device, twins)[: tensor.shape[0]]
+        self.settle(seq)
+        if isinstance(table, TwinnedTable) and pool.twins and tensor.pages:
+            twins = [table.twins[sequence.pages[number - sequence.first_page]] for number in tensor.pages]
+            return pool.twins.read_tokens(self._device, twins)[: tensor.shape[0]]
         tokens = pool.read_tokens(self._device, sequence.pages[-ceil_div(tensor.shape[0], PAGE_SIZE) :])
         pool.blank_rows(tokens[sequence.length - self._first_saved(sequence.length) :])
         return tokens[: tensor.shape[0]]
@@ -141,7 +155,7 @@ class PagedState(State):
         if not tensor.pages:
             return pool.write_tokens(self._device, sequence.pages, rows)
         if isinstance(table, TwinnedTable) and pool.twins:
-            self._prepare(table.settle(seq))
+            self.settle(seq)
             pages = dict(enumerate(sequence.pages, sequence.first_page))
             for index, number in enumerate(tensor.pages):
                 if pages.get(number) in table.twins:
@@ -165,7 +179,8 @@ class PagedState(State):
         return n_keys * sum(pool.shape.page_bytes // PAGE_SIZE for pool in self.pools.values())
 
     def figures(self) -> Counter[str]:
-        figures = Counter(borrowing_layers=len(self.pools) - len(self._own))
+        figures = Counter(borrowing_layers=(len(self.pools) - len(self._own)) * (True in self.indexes))
+        figures.update(latent_layers=sum(pool.shape.layout.latent for pool in self._own.values()))
         twins = [buffer for pool in self._own.values() if pool.twins for buffer in pool.twins.buffers]
         figures.update(exact_bytes=footprint(twins))
         if self.window:

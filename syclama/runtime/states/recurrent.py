@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from graphs.recurrent import Checkpoints, DeltaShape, Move, StatePool
-from sycl_backend import Buffer, Device, footprint
+from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, Move, StatePool, delta_rule
+from sycl_backend import Buffer, Device, DeviceFacts, Recording, footprint
 from syclama.runtime.batch import BatchShape, most_sequences
 from syclama.runtime.settings import Settings
 from syclama.runtime.states.state import Saved, State
@@ -19,10 +19,13 @@ class RecurrentState(State):
     def __init__(self, declared: Mapping[int, DeltaShape], settings: Settings) -> None:
         self.layers, self.most_kept = declared.keys(), settings.n_slots + 1
         n_slots = max(1 + CHECKPOINTS, 2 * settings.n_slots + self.most_kept)
-        self.checkpoints = Checkpoints(n_slots)
-        self.pools = {layer: StatePool(shape, n_slots) for layer, shape in declared.items()}
+        self._n_noted = settings.n_draft and min(settings.n_ubatch, settings.n_sequences * (settings.n_draft + 1))
+        self.checkpoints = Checkpoints(n_slots, self._n_noted)
+        self.pools = {layer: StatePool(shape, n_slots, self._n_noted) for layer, shape in declared.items()}
+        self.weights: dict[int, DeltaWeights] = {}  # which the first recording of a pass leaves here
         self.moves = Buffer(4 * len(Move._fields) * most_sequences(settings.n_sequences))
-        self.buffers, self.index_buffers = [pool.buffer for pool in self.pools.values()], [self.moves]
+        self.buffers = [buffer for pool in self.pools.values() for buffer in pool.buffers]
+        self.index_buffers = [self.moves]
 
     def attach(self, device: Device) -> None:
         self._device = device
@@ -39,8 +42,18 @@ class RecurrentState(State):
     def keepable(self, seq: Hashable, length: int) -> int:
         return self.checkpoints.restart(seq, length)
 
-    def go_back(self, seq: Hashable, length: int) -> None:
-        self.checkpoints.truncate(seq, length)
+    def go_back(self, seq: Hashable, length: int) -> bool:
+        if move := self.checkpoints.truncate(seq, length):
+            end = move.first_row + move.n_rows
+            moves = Move(0, move.first_row, -1, -1), move, Move(end, self._n_noted - end, -1, -1)
+            self._device.write(self.moves, np.array(moves, np.int32))
+        return bool(move)
+
+    def record_again(self, facts: DeviceFacts) -> Recording:
+        recording = Recording(facts)
+        for layer, pool in self.pools.items():
+            delta_rule(recording, pool, self.moves, 3, self.weights[layer], *pool.noted)
+        return recording
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         self.checkpoints.fork(source, target)
@@ -61,7 +74,7 @@ class RecurrentState(State):
         return length == saved_length
 
     def start_at(self, seq: Hashable, length: int) -> None:
-        self.checkpoints.append({seq: length})
+        self.checkpoints.append({seq: length}, noting=False)
 
     def restore(self, seq: Hashable, tensor: Saved, data: np.ndarray) -> None:
         self._device.write(self.pools[tensor.layer].slot(self._slot(seq)), data)

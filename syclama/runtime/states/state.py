@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sycl_backend import Buffer, Device
+from sycl_backend import Buffer, Device, DeviceFacts, Recording
 from syclama.runtime.batch import BatchShape
 
 MOST_KEPT = 64
@@ -53,8 +53,12 @@ class State(ABC):
         """The most of the first `length` positions that `seq` can go back to and continue from."""
 
     @abstractmethod
-    def go_back(self, seq: Hashable, length: int) -> None:
-        """To a length that is `keepable`."""
+    def go_back(self, seq: Hashable, length: int) -> bool:
+        """To a length that is `keepable`. Returns whether what `record_again` gives must then run."""
+
+    def record_again(self, facts: DeviceFacts) -> Recording:
+        """Take the state once more through some rows of the latest batch."""
+        return Recording(facts)
 
     @abstractmethod
     def fork(self, source: Hashable, target: Hashable) -> None:

@@ -1,0 +1,57 @@
+"""A model's own draft head: one more block, which guesses a token from the hidden state two before it and the one
+between. Publishers call it multi-token prediction."""
+
+from graphs.blend import Norm
+from graphs.rows import Rows
+from syclama.layers.decoder import Decoder
+from syclama.layers.network import Network
+from syclama.layers.step import Step
+from syclama.weights import Weights
+
+
+def head_prefix(main: Network) -> str:
+    return f"blk.{len(main.states)}."
+
+
+class NextTokenHead(Network):
+    def __init__(self, weights: Weights, main: Decoder) -> None:
+        """It uses the embeddings and output layer of `main`, unless it has its own or they are on another device."""
+        super().__init__(weights)
+        model, index, width = type(main)(weights, main), main.n_layers, main.width
+        self.main, self.experts, self.suppressed = main, model.experts, main.suppressed
+        self.n_vocab, self.width, self.n_ctx_train = main.n_vocab, width, main.n_ctx_train
+        own = f"{head_prefix(main)}nextn."
+
+        def first_of(*names: str) -> str:
+            return next((name for name in names if f"{name}.weight" in weights), names[-1])
+
+        table = first_of(f"{own}embed_tokens", "token_embd")
+        shares_table = table == "token_embd" and main.weights.holds(main.embeddings)
+        self.embeddings = main.embeddings if shares_table else weights.table(table, self.n_vocab, width)
+        self._norms = model.norm(index, "nextn.enorm"), model.norm(index, "nextn.hnorm")
+        self._join = weights.projection(own, 2 * width, {"eh_proj": width})
+        self._block = model.block(index)
+        self.states = [*[None] * index, self._block.state]
+        norm = first_of(f"{own}shared_head_norm", "output_norm")
+        self.output_norm = Norm(weights.vector(f"{norm}.weight", width), model.epsilon)
+        has_output = f"{own}shared_head_head.weight" in weights
+        self._output = weights.projection(own, width, {"shared_head_head": self.n_vocab}) if has_output else main.output
+
+    @property
+    def layers(self) -> range:
+        return range(len(self.states))[-1:]
+
+    def enter(self, step: Step, x: Rows) -> Rows:
+        both = Rows.scratch(x.count, 2 * self.width)
+        for rows, norm, half in zip((x, step.carried()), self._norms, both.cut(self.width, self.width), strict=True):
+            step.blend(rows, norm, out=half)
+        return step.matmul(both, self._join)[0]
+
+    def mix(self, step: Step, layer: int, x: Rows) -> Rows:
+        return self._block.mix(step, x)
+
+    def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, side: Rows | None) -> None:
+        self._block.finish(step, x, mixed)
+
+    def logits(self, step: Step, x: Rows, out: Rows) -> None:
+        step.matmul(self.final_norm(x), self._output, out)

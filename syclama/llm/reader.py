@@ -1,0 +1,99 @@
+"""From texts to the jobs that embed or score them, and from those to the results."""
+
+import re
+from collections.abc import Sequence, Sized
+from typing import Any
+
+import numpy as np
+
+from sycl_backend import Error
+from syclama.checks import whole_numbers
+from syclama.generation.reading import Reading
+from syclama.llm.request import BadRequest, Prompt
+from syclama.llm.responder import Responder
+
+
+class Reader:
+    def __init__(self, responder: Responder, pooling: str | None) -> None:
+        self._tokenizer, self._layout, self._network = responder.tokenizer, responder.layout, responder.layout.network
+        network, settings = self._network, self._layout.settings
+        if pooling == "rank" and not network.n_scores:
+            raise Error("this model has no classifier to rank with; use a pooling of mean, cls or last")
+        usual = "cls" if network.is_encoder else "last"
+        self._pooling = (pooling or network.pooling or "mean").replace("rank", usual)
+        self.limit = min(network.n_ctx_train, settings.n_ubatch) if network.is_encoder else settings.n_ctx
+        self._template = network.weights.file.get("tokenizer.chat_template.rerank", str, "")
+
+    def _encoded(self, text: Any, room: int, truncate: bool, special: bool = False) -> list[int]:
+        if not isinstance(text, str):
+            raise BadRequest(f"each text must be a string, not {type(text).__name__}", "input")
+        tokens = self._tokenizer.encode_start(text, room + 1, special)
+        if room < 0 or (len(tokens) > room and not truncate):
+            remedy = "shorten it, or ask to truncate it" + ", or raise -c" * (not self._network.is_encoder)
+            raise BadRequest(
+                f"a text has more than the {self.limit} tokens that fit; {remedy}", "input", "context_length_exceeded"
+            )
+        return tokens[:room]
+
+    def _job(self, tokens: list[int], pooling: str, n_first: int | None = None) -> Reading:
+        if not tokens:
+            raise BadRequest("a text is empty", "input")
+        if not self._network.is_encoder:
+            self._layout.check_prompt(0, len(tokens))
+            return Reading(tokens, pooling)
+        second, n_first = self._network.n_ctx_train, n_first or len(tokens)
+        return Reading(tokens, pooling, [*range(n_first), *range(second + n_first, second + len(tokens))])
+
+    def embedding(self, text: Prompt, truncate: bool = False) -> Reading:
+        """Tokens are taken as they are."""
+        if not isinstance(text, str) and isinstance(text, Sized):
+            if len(text) > self.limit and not truncate:
+                raise BadRequest(
+                    f"a text has {len(text)} tokens, and {self.limit} fit", "input", "context_length_exceeded"
+                )
+            return self._job(whole_numbers("token", text, self._network.n_vocab - 1)[: self.limit], self._pooling)
+        before, after = self._tokenizer.frame
+        return self._job(
+            before + self._encoded(text, self.limit - len(before + after), truncate) + after, self._pooling
+        )
+
+    def ranking(self, query: str, texts: Sequence[str], truncate: bool = False) -> list[Reading]:
+        """With no classifier, the query and each text are embedded, in that order."""
+        if not self._network.n_scores:
+            return [self.embedding(text, truncate) for text in (query, *texts)]
+        before, after = self._tokenizer.frame
+        parts = [before, after, after]
+        if self._template:
+            marked = re.split(r"\{query\}|\{document\}", self._template, maxsplit=2)
+            parts = [self._tokenizer.encode(part, special=True, bos=False) for part in (*marked, "", "")[:3]]
+        room = self.limit - sum(map(len, parts))
+        asked = self._encoded(query, room // 2 if truncate else room, truncate)
+        start, jobs = parts[0] + asked + parts[1], []
+        for text in texts:
+            tokens = start + self._encoded(text, room - len(asked), truncate) + parts[2]
+            if self._template:  # whose words join those of the texts
+                whole = self._tokenizer.encode_between(marked, [query, text]) if len(tokens) < self.limit else tokens
+                tokens = whole if len(whole) <= self.limit else tokens
+            jobs.append(self._job(tokens, "rank", len(start)))
+        return jobs
+
+    def embeddings(self, jobs: Sequence[Reading], normalize: bool = True) -> np.ndarray:
+        rows = _finite(jobs).reshape(len(jobs), self._network.width)
+        return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12) if normalize else rows
+
+    def scores(self, jobs: Sequence[Reading]) -> np.ndarray:
+        """A classifier's one logit, the probability of its first class, or else the cosine with the query."""
+        if not self._network.n_scores:
+            rows = self.embeddings(jobs)
+            return rows[1:] @ rows[0]
+        rows = _finite(jobs).reshape(len(jobs), self._network.n_scores)
+        return rows[:, 0] if rows.shape[1] == 1 else np.exp(rows[:, 0] - np.logaddexp.reduce(rows, axis=1))
+
+
+def _finite(jobs: Sequence[Reading]) -> np.ndarray:
+    for job in jobs:
+        if job.error:
+            raise job.error
+    if not np.isfinite(rows := np.array([job.result for job in jobs], np.float32)).all():
+        raise Error("the model's results hold NaN or infinity; its file may be damaged")
+    return rows

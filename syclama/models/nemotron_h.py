@@ -1,0 +1,59 @@
+"""Nemotron 3: each layer is one of Mamba-2, attention with no RoPE, or experts with a squared ReLU."""
+
+from dataclasses import dataclass
+
+from graphs.rows import Rows
+from graphs.rowwise import Function, rms_norm
+from sycl_backend import Buffer
+from syclama.layers import Attention, Decoder, FeedForward, Mamba, Mixture, read_router
+from syclama.layers.decoder import Feed, Layer, Mixer
+from syclama.layers.network import DeclaredState
+from syclama.layers.step import Step
+
+
+@dataclass
+class MixerLayer:
+    norm: Buffer
+    epsilon: float
+    mixer: Mixer
+
+    @property
+    def state(self) -> DeclaredState:
+        return self.mixer.state
+
+    def mix(self, step: Step, x: Rows) -> Rows:
+        return self.mixer(step, rms_norm(x, self.norm, self.epsilon))
+
+    def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
+        step.project(mixed, self.mixer.out, onto=x)
+
+
+@dataclass
+class FeedLayer:
+    norm: Buffer
+    epsilon: float
+    feed: Feed
+    state = None
+
+    def mix(self, step: Step, x: Rows) -> Rows:
+        return x
+
+    def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
+        self.feed(step, rms_norm(x, self.norm, self.epsilon), onto=x)
+
+
+class NemotronH(Decoder):
+    epsilon_keys = ("layer_norm_rms_epsilon", "layer_norm_epsilon")
+
+    def prepare(self) -> None:
+        """Its layers share nothing."""
+
+    def block(self, index: int) -> Layer:
+        norm = self.vector(index, "attn_norm"), self.epsilon
+        if f"blk.{index}.ssm_in.weight" in self.weights:
+            return MixerLayer(*norm, Mamba(self, index))
+        if f"blk.{index}.attn_output.weight" in self.weights:
+            return MixerLayer(*norm, Attention(self, index, None))
+        if f"blk.{index}.ffn_up.weight" in self.weights:
+            return FeedLayer(*norm, FeedForward(self, index, Function.SQUARED_RELU))
+        return FeedLayer(*norm, Mixture(self, index, Function.SQUARED_RELU, read_router(self, index, sigmoid=True)))

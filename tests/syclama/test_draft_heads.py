@@ -1,0 +1,194 @@
+"""A model's own head and Gemma 4's assistant: their guesses against transformers, and what they leave unchanged."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+
+import gguf_io
+import syclama
+from syclama.generation.pacer import Pacer
+from tests.support.heads import assistant_logits, head_logits, save_assistant, save_with_head
+from tests.support.llama_cpp import llama_cpp_logits
+from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
+
+EXACT = {"type_k": "f32", "type_v": "f32", "n_ctx": 1024, "temperature": 0, "ignore_eos": True}
+PROMPT = random_tokens(150)
+
+
+@pytest.fixture(scope="module")
+def headed(tmp_path_factory):
+    return functools.cache(lambda name, good=False: save_with_head(tmp_path_factory.mktemp("head"), name, good))
+
+
+@pytest.fixture(scope="module")
+def assistant(tmp_path_factory):
+    return save_assistant(tmp_path_factory.mktemp("assistant"))
+
+
+def unpaced(llm):
+    llm._host.loop.scheduler.pacer = None
+    return llm
+
+
+def totals(llm):
+    return llm._host.loop.scheduler.totals
+
+
+def watch_guesses(llm):
+    """Each draft's text, and the logits of its guesses."""
+    head, drafts = llm._host.loop.scheduler.head, []
+    draft, forward = head.draft, head.engine.forward
+
+    def drafting(texts, counts):
+        drafts.extend((list(text), []) for text in texts.values())
+        return draft(texts, counts)
+
+    def passing(batch, logits=None, hidden=None):
+        forward(batch, logits, hidden)
+        if logits is not None:
+            drafts[-1][1].append(logits[0].copy())
+
+    head.draft, head.engine.forward = drafting, passing
+    return drafts
+
+
+def assert_guesses(llm, expected, limit=1e-5):
+    drafts = watch_guesses(unpaced(llm))
+    llm.complete(PROMPT, max_tokens=8)
+    for text, rows in (drafts[0], drafts[3]):
+        assert len(rows) == 3 and worst_nmse(np.stack(rows), np.stack(expected(text, 3))) <= limit
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen3next", "glm4moe", "glm-flash"])
+def test_a_heads_guesses_are_transformers(headed, llama_cpp, name):
+    path, twin, head = headed(name)
+    assert_guesses(syclama.LLM(path, **EXACT, n_ubatch=64, draft_max=3), functools.partial(head_logits, twin, head))
+    if name in ("qwen35", "glm4moe"):  # the others' heads are newer than its packaged build
+        tokens, theirs = llama_cpp_logits(llama_cpp, path, "It was a", "-c", "256")
+        assert worst_nmse(theirs, transformers_logits(twin, tokens)[-1]) <= 1e-3
+
+
+@pytest.mark.parametrize(("cache", "limit"), [("f32", 1e-5), ("q4_0", 1e-3)])
+def test_the_assistants_guesses_are_transformers(family, assistant, cache, limit):
+    """The whole of this prompt lies in the exact ends."""
+    (path, twin), (draft, theirs) = family("gemma4"), assistant
+    llm = syclama.LLM(path, **EXACT | {"type_k": cache, "type_v": cache}, kv_exact=256, model_draft=draft, draft_max=3)
+    assert_guesses(llm, functools.partial(assistant_logits, twin, theirs), limit)
+
+
+def test_heads_on_the_gpu_kernels(headed, family, assistant, monkeypatch):
+    monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
+    path, twin, head = headed("qwen35")
+    assert_guesses(syclama.LLM(path, **EXACT, draft_max=3), functools.partial(head_logits, twin, head))
+    (path, twin), (draft, theirs) = family("gemma4"), assistant
+    llm = syclama.LLM(path, **EXACT, model_draft=draft, draft_max=3)
+    assert_guesses(llm, functools.partial(assistant_logits, twin, theirs))
+
+
+@pytest.mark.parametrize(("name", "good"), [("qwen35", True), ("qwen35", False), ("glm-flash", True)])
+def test_several_texts_are_the_same_with_a_head(headed, name, good):
+    path, prompts = headed(name, good)[0], [PROMPT, [*PROMPT[:100], 7], [5], random_tokens(40, 1), PROMPT]
+    plain = syclama.LLM(path, **EXACT, spec_type="none")
+    expected = [reply.tokens for reply in plain.complete(prompts, max_tokens=60)]
+    assert not totals(plain)["drafted_tokens"]
+    for llm in (syclama.LLM(path, **EXACT), unpaced(syclama.LLM(path, **EXACT, draft_max=2))):
+        assert [reply.tokens for reply in llm.complete(prompts, max_tokens=60)] == expected
+    assert (totals(llm)["accepted_tokens"] > totals(llm)["drafted_tokens"] / 2) == good
+
+
+def test_several_texts_are_the_same_with_an_assistant(family, assistant):
+    path, prompts = family("gemma4")[0], [PROMPT, [5], random_tokens(40, 1)]
+    llm = unpaced(syclama.LLM(path, **EXACT, model_draft=assistant[0], draft_max=3))
+    found, expected = (
+        [r.tokens for r in each.complete(prompts, max_tokens=40)] for each in (llm, syclama.LLM(path, **EXACT))
+    )
+    assert found == expected and totals(llm)["drafted_tokens"] > 200
+
+
+@pytest.mark.parametrize("name", ["qwen35", "nemotron_h_moe"])
+def test_a_rejected_draft_costs_a_recurrent_model_no_second_pass(family, name):
+    path, twin = family(name)
+    llm = unpaced(syclama.LLM(path, **EXACT, spec_type="ngram", draft_max=5))
+    engine, prompts = llm._host.engine, [PROMPT[:20], PROMPT[20:50]]
+    texts = [
+        prompt + reply.tokens
+        for prompt, reply in zip(prompts, syclama.LLM(path, **EXACT).complete(prompts, max_tokens=30), strict=True)
+    ]
+
+    def half_right(job, most):
+        at = len(job.tokens)
+        return [*texts[job.n_prompt > 20][at : at + at % 4], 3, 4][:most]
+
+    llm._host.loop.scheduler.drafter.propose, forward, evaluated = half_right, engine.forward, []
+    engine.forward = lambda batch, *rest: (evaluated.extend(len(each.tokens) for each in batch), forward(batch, *rest))
+    assert [reply.tokens for reply in llm.complete(prompts, max_tokens=30)] == [text[-30:] for text in texts]
+    assert texts[0][20:] == transformers_logits(twin, texts[0])[19:-1].argmax(1).tolist()
+    rejected = totals(llm)["drafted_tokens"] - totals(llm)["accepted_tokens"]
+    assert rejected > 20 and sum(evaluated) <= sum(map(len, texts)) + rejected
+
+
+def test_a_prompt_cache_holds_the_heads_entries_and_opens_without_them(headed, tmp_path):
+    path, twin, head = headed("glm-flash")
+    with syclama.LLM(path, **EXACT, prompt_cache=tmp_path / "cache") as llm:
+        expected = llm.complete(PROMPT, max_tokens=4).tokens
+    drafts = watch_guesses(llm := unpaced(syclama.LLM(path, **EXACT, prompt_cache=tmp_path / "cache", draft_max=1)))
+    assert llm.complete(PROMPT, max_tokens=4).usage.cached_tokens == 149
+    # One hidden state is not kept.
+    assert worst_nmse(drafts[0][1][0], head_logits(twin, head, drafts[0][0], 1)[0]) < 0.02
+    reply = syclama.LLM(path, **EXACT, prompt_cache=tmp_path / "cache", spec_type="none").complete(PROMPT, max_tokens=4)
+    assert (reply.tokens, reply.usage.cached_tokens) == (expected, 149)
+
+
+def test_a_head_is_planned_and_left_out_where_it_does_not_fit(headed, cli, monkeypatch, caplog):
+    path = headed("qwen35")[0]
+    sizes = [
+        json.loads(cli("plan", "-m", path, "-np", 4, "--json", *flags).out)["total_bytes"]
+        for flags in ([], ["--spec-type", "none"])
+    ]
+    llm = syclama.LLM(path)
+    assert llm.model._device.allocated_bytes == sizes[0] > sizes[1]
+    monkeypatch.setattr("sycl_backend.Device.free_bytes", lambda device: sum(sizes) // 2 - device.allocated_bytes)
+    assert not syclama.LLM(path)._host.loop.scheduler.drafter and "draft head is off" in caplog.text
+    with pytest.raises(syclama.Error, match="memory"):
+        syclama.LLM(path, spec_type="draft-mtp")
+
+
+def test_the_commands_use_a_head_unasked_or_from_a_file_of_its_own(headed, family, assistant, cli, tmp_path):
+    path, flags = (
+        headed("qwen35", True)[0],
+        ("-p", "It was", "-n", 20, "--temp", 0, "--ignore-eos", "-ctk", "f32", "-ctv", "f32"),
+    )
+    names = gguf_io.read(path).tensors
+    alone = edited_copy(
+        path, tmp_path / "head.gguf", tensors={n: None for n in names if n[:5] in ("blk.0", "blk.1", "blk.2")}
+    )
+    trunk = edited_copy(path, tmp_path / "trunk.gguf", tensors={n: None for n in names if n[:5] == "blk.3"})
+    plain = cli("run", "-m", trunk, *flags)
+    for more in (
+        ["-m", path],
+        ["-m", trunk, "-md", alone, "--spec-type", "draft-mtp"],
+        ["-m", path, "-dev", "cpu", "-ngl", 1],
+    ):
+        outcome = cli("run", *more, *flags)
+        assert outcome.out == plain.out and "draft: " in outcome.err and "draft: " not in plain.err
+    for more, message in (
+        (["-m", trunk, "--spec-type", "draft-mtp"], "has no draft head"),
+        (["-m", assistant[0]], "give it with -md"),
+        (["-m", family("gemma3")[0], "-md", assistant[0]], "for another model"),
+    ):
+        assert message in cli("run", *more, *flags).err
+
+
+@pytest.mark.parametrize(("chance", "least"), [(0.0, 0.96), (0.3, 0.96), (0.85, 1.7)])
+def test_the_pacer_loses_little_by_bad_drafts_and_gains_by_good_ones(chance, least):
+    """On a made-up device, where a plain step takes 1."""
+    pacer, rng, tokens, seconds = Pacer(15), np.random.default_rng(0), 0, 0.0
+    while tokens < 500:
+        length = pacer.length(1)
+        accepted = int(np.cumprod(rng.random(length) < chance).sum())
+        pacer.judge(length, accepted)
+        pacer.time([length], drafting := 0.12 * length, verifying := 1 + 0.1 * length + 0.7 * (length // 4))
+        tokens, seconds = tokens + 1 + accepted, seconds + drafting + verifying
+    assert tokens / seconds >= least

@@ -1,0 +1,147 @@
+"""Embeddings and reranking against transformers and llama.cpp."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gguf_io
+import syclama
+from tests.support.llama_cpp import llama_cpp_embeddings, llama_cpp_tokens
+from tests.support.models import PROSE, edited_copy, transformers_logits, worst_nmse
+from tests.support.vocabularies import SAMPLES
+
+MINILM, CROSS = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = [
+    *filter(str.strip, PROSE.read_text(encoding="utf-8").split(".")),
+    *list(SAMPLES.values())[1:],
+    SAMPLES["prose"][:1500],
+]
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """A function from a repository to its f16 file and its folder."""
+    from huggingface_hub import hf_hub_download
+
+    @functools.cache
+    def make(name):
+        files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+        folder = Path(
+            *[hf_hub_download(name, file) for file in files + ["1_Pooling/config.json"] * (name == MINILM)][:1]
+        ).parent
+        gguf_io.convert(folder, path := tmp_path_factory.mktemp("bert") / "model.gguf", "f16")
+        return path, folder
+
+    return make
+
+
+def transformers_result(folder, kind, *texts):
+    import torch
+    import transformers
+
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        return getattr(transformers, kind).from_pretrained(folder)(**inputs)[0].numpy(), inputs[
+            "attention_mask"
+        ].numpy()
+
+
+def test_minilms_embeddings_are_transformers(published, monkeypatch):
+    path, folder = published(MINILM)
+    hidden, mask = transformers_result(folder, "AutoModel", TEXTS)
+    means, llm = (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdims=True), syclama.LLM(path)
+    found = llm.embed(TEXTS * 3)[-len(TEXTS) :]
+    assert found.dtype == np.float32 and ((found * means).sum(1) / np.linalg.norm(means, axis=1)).min() >= 0.9999
+    assert worst_nmse(llm.embed(TEXTS[0], normalize=False), means[0]) <= 1e-5
+    assert worst_nmse(syclama.LLM(llm.model, pooling="cls").embed(TEXTS, normalize=False), hidden[:, 0]) <= 1e-5
+    assert np.allclose(llm.rerank(TEXTS[0], TEXTS[:5]), found[:5] @ found[0], atol=1e-5)
+    monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
+    assert worst_nmse(syclama.LLM(path).embed(TEXTS[:2], normalize=False), means[:2]) <= 1e-5
+
+
+def test_llama_cpp_reads_our_bert_alike(published, llama_cpp):
+    path, text = published(MINILM)[0], " ".join(TEXTS[-6:]) + " Ünïcödé [MASK] unaffable"
+    assert syclama.load(path).tokenize(text, special=True) == llama_cpp_tokens(llama_cpp, path, text, special=True)
+    (line,) = llama_cpp_embeddings(llama_cpp, path, TEXTS[1].strip().replace("\n", " "))
+    assert syclama.LLM(path).embed(TEXTS[1]) @ line >= 0.9999
+
+
+def test_the_cross_encoder_scores_as_transformers_does(published):
+    (path, folder), query, texts = published(CROSS), "What did the keeper do at night?", [t for t in TEXTS if t]
+    expected = transformers_result(folder, "AutoModelForSequenceClassification", [query] * len(texts), texts)[0][:, 0]
+    found = syclama.LLM(path).rerank(query, texts)
+    assert np.abs(found - expected).max() < 0.01 and (np.argsort(-found)[:10] == np.argsort(-expected)[:10]).all()
+
+
+def test_what_an_encoder_cannot_do_is_refused(published, cli):
+    path = published(MINILM)[0]
+    llm, long = syclama.LLM(path), "word " * 4_000_000
+    assert llm.embed([]).shape == (0, 384) and llm.rerank("a", []).shape == (0,)
+    assert np.allclose(llm.embed(long, truncate=True), llm.embed("word " * 510), atol=1e-6)
+    for call, message in (
+        (lambda: llm.embed([long]), "more than the 512 tokens"),
+        (lambda: llm.embed([None]), "must be a string"),
+        (lambda: llm.embed(5), "must be a string or a list"),
+        (lambda: llm.chat("Hi"), "generates no text"),
+        (lambda: llm.complete("Hi"), "generates no text"),
+        (llm.model.context, "generates no text"),
+        (lambda: syclama.LLM(llm.model, type_k="q8_0"), "keeps no cache"),
+    ):
+        with pytest.raises(syclama.Error, match=message):
+            call()
+    assert "generates no text" in cli("run", "-m", path, "-p", "a").err and cli("plan", "-m", path).status == 0
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma4"])
+def test_a_decoder_embeds_while_it_generates(family, name):
+    import torch
+
+    path, twin = family(name)
+    llm, texts = syclama.LLM(path, type_k="f32", type_v="f32", n_ubatch=40, ignore_eos=True), TEXTS[:6]
+    expected, stream = (
+        llm.complete("It", max_tokens=30, temperature=0),
+        llm.complete("It", max_tokens=30, temperature=0, stream=True),
+    )
+    first, found = next(stream), llm.embed(texts, normalize=False)
+    assert first.tokens + [token for piece in stream for token in piece.tokens] == expected.tokens
+    for text, row in zip(texts, found, strict=True):
+        assert worst_nmse(row, twin.model(torch.tensor([llm.model.tokenize(text)]))[0][0].mean(0).numpy()) <= 1e-5
+
+
+def test_qwen3_embedding_pools_at_the_end_token_that_it_adds(family, tmp_path):
+    import tokenizers
+    import torch
+
+    path, twin = family("qwen3")
+    twin.config.tie_word_embeddings = True
+    twin.model.save_pretrained(tmp_path)
+    twin.config.tie_word_embeddings = False
+    tokenizer = tokenizers.Tokenizer.from_file(str(path.with_suffix("") / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling" / "config.json").write_text(
+        json.dumps({"pooling_mode_lasttoken": True, "pooling_mode_cls_token": False})
+    )
+    gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
+    found = syclama.LLM(tmp_path / "model.gguf", type_k="f32", type_v="f32").embed(TEXTS[0], normalize=False)
+    assert worst_nmse(found, twin.model(torch.tensor([tokenizer.encode(TEXTS[0]).ids]))[0][0, -1].numpy()) <= 1e-5
+
+
+def test_a_decoder_reranks_through_its_template(family, tmp_path):
+    path, twin = family("qwen3")
+    rows, template = twin.lm_head.weight[[7, 9]].numpy(), "<s>Q: {query}\nD: {document}</s>ok"
+    keys = {"qwen3.pooling_type": 4, "tokenizer.chat_template.rerank": template}
+    edited = edited_copy(path, tmp_path / "reranker.gguf", keys, {"cls.output.weight": ("f32", rows.shape, rows)})
+    llm = syclama.LLM(edited, type_k="f32", type_v="f32")
+    tokens = [
+        1,
+        *llm.model.tokenize("Q: the sea\nD: the light</s>", bos=False),
+        2,
+        *llm.model.tokenize("ok", bos=False),
+    ]
+    yes, no = transformers_logits(twin, tokens)[-1, [7, 9]]
+    assert llm.rerank("the sea", ["the light</s>"])[0] == pytest.approx(1 / (1 + np.exp(no - yes)), abs=1e-4)
