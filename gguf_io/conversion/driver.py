@@ -207,7 +207,7 @@ def _encode(rule: TensorRule, sources: list[StoredTensor], tensor_type: str, ori
     encoded = np.empty((len(rows), layout.TENSOR_TYPES[type_id].nbytes(rows.shape[1:])), np.uint8)
     slab_rows = max(1, _SLAB_VALUES // rows.shape[1])
     for first in range(0, len(rows), slab_rows):
-        slab = rows[first : first + slab_rows].astype(np.float32)
+        slab = rows[first : first + slab_rows].astype(np.float32, order="C")
         if not np.isfinite(slab).all():
             raise FileError(f"{origin} holds infinities or NaNs")
         # Blocks of tiny values overflow harmlessly inside the quantizer, so overflow is judged by the result.

@@ -122,8 +122,8 @@ class Scheduler:
     def _drafts(self, jobs: list[Job]) -> dict[Job, list[int]]:
         if not self.drafter or not jobs:
             return {}
-        most = self._settings.n_ubatch // len(jobs) - 1
-        most = min(most, self.pacer.length(len(jobs))) if self.pacer else most
+        most = self.pacer.length(len(jobs)) if self.pacer else self._settings.n_draft or self._settings.n_ubatch
+        most = min(most, self._settings.n_ubatch // len(jobs) - 1)
         counts = {job: count for job in jobs if (count := min(most, job.room(self._settings.n_ctx) - 1)) > 0}
         if not isinstance(self.drafter, Head):
             return {job: self.drafter.propose(job, count) for job, count in counts.items()}

@@ -14,7 +14,7 @@ def _quieten(model):
     """Its next token then depends mostly on its last one, which a head can be built to know."""
     for name, weight in model.named_parameters():
         if any(part in name for part in ("o_proj", "out_proj", "down_proj")):
-            weight *= 0.04
+            weight *= 0.004
 
 
 def save_with_head(folder, name, good=False):

@@ -1,6 +1,7 @@
 """A model's own head and Gemma 4's assistant: their guesses against transformers, and what they leave unchanged."""
 
 import functools
+import gc
 import json
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import gguf_io
 import syclama
+from sycl_backend import open_device
 from syclama.generation.pacer import Pacer
 from tests.support.heads import assistant_logits, head_logits, save_assistant, save_with_head
 from tests.support.llama_cpp import llama_cpp_logits
@@ -83,7 +85,8 @@ def test_heads_on_the_gpu_kernels(headed, family, assistant, monkeypatch):
     path, twin, head = headed("qwen35")
     assert_guesses(syclama.LLM(path, **EXACT, draft_max=3), functools.partial(head_logits, twin, head))
     (path, twin), (draft, theirs) = family("gemma4"), assistant
-    llm = syclama.LLM(path, **EXACT, model_draft=draft, draft_max=3)
+    # Larger batches attend with FP16 operands there.
+    llm = syclama.LLM(path, **EXACT, model_draft=draft, draft_max=3, n_ubatch=4)
     assert_guesses(llm, functools.partial(assistant_logits, twin, theirs))
 
 
@@ -147,9 +150,11 @@ def test_a_head_is_planned_and_left_out_where_it_does_not_fit(headed, cli, monke
         json.loads(cli("plan", "-m", path, "-np", 4, "--json", *flags).out)["total_bytes"]
         for flags in ([], ["--spec-type", "none"])
     ]
-    llm = syclama.LLM(path)
-    assert llm.model._device.allocated_bytes == sizes[0] > sizes[1]
-    monkeypatch.setattr("sycl_backend.Device.free_bytes", lambda device: sum(sizes) // 2 - device.allocated_bytes)
+    gc.collect()
+    held, llm = open_device("cpu").allocated_bytes, syclama.LLM(path)
+    assert llm.model._device.allocated_bytes - held == sizes[0] > sizes[1]
+    room = llm.model._device.allocated_bytes + sum(sizes) // 2
+    monkeypatch.setattr("sycl_backend.Device.free_bytes", lambda device: room - device.allocated_bytes)
     assert not syclama.LLM(path)._host.loop.scheduler.drafter and "draft head is off" in caplog.text
     with pytest.raises(syclama.Error, match="memory"):
         syclama.LLM(path, spec_type="draft-mtp")

@@ -51,6 +51,8 @@ def assert_ranks_agree(size, cases, folder, bound, **environment):
 
 def test_two_ranks_give_one_ranks_logits(family, tmp_path):
     cases = [(family(name)[0], split, "f32", "auto") for name in MODELS for split in MODES]
+    cases += [(family(name)[0], "tensor", "f32", "auto") for name in ("deepseek2", "qwen3next", "nemotron_h_moe")]
+    cases += [(family("deepseek2")[0], "context", "f32", "auto")]
     assert_ranks_agree(2, [*cases, (family("gpt-oss")[0], "context", "f32", "chunked")], tmp_path, 1e-5)
 
 
