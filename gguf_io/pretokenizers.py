@@ -52,12 +52,12 @@ class PreTokenizer(NamedTuple):
 
 
 PRE_TOKENIZERS = {
+    "gpt-2": PreTokenizer((GPT2_WORDS,)),
     "deepseek-coder": PreTokenizer((_LINE_BREAK, r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, EACH_DIGIT)),
     "deepseek-llm": PreTokenizer((_LINE_BREAK, _CASED, _DEEPSEEK_SIGNS, r"\s+$", _EAST_ASIAN, r"\p{N}+")),
     "deepseek-v3": PreTokenizer(_DEEPSEEK3),
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2_WORDS.removesuffix(r"|\s+"), r"\p{N}+", "[0-9][0-9][0-9]")),
     "kimi-k2": PreTokenizer((r"\p{Han}+|" + _without_han(_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?")),)),
-    "gpt-2": PreTokenizer((GPT2_WORDS,)),
     "gpt-4o": PreTokenizer((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),)),
     "llama-bpe": PreTokenizer((_words(_THREE_DIGITS),), whole_words=True, add_bos=True),
     "glm4": PreTokenizer((_words(_THREE_DIGITS),), whole_words=True),

@@ -60,7 +60,7 @@ class Family:
             raise config.fault(f"{key} is {activation}, and the {self.architecture} architecture needs {accepted[0]}")
         self.stored: Collection[str] = ()  # the checkpoint's tensors, once its weights are at hand
         if self.may_have_head:
-            self.ignored += rf"|model\.layers\.{self.n_layers + 1}\..*|(model\.)?mtp\..*"
+            self.ignored += rf"|model\.layers\.({self.n_layers}\.eh_proj|{self.n_layers + 1})\..*|(model\.)?mtp\..*"
 
     def renamed(self, name: str) -> str:
         """The name that the rules know a checkpoint's tensor by. A model with no output layer has no prefix."""
@@ -68,7 +68,7 @@ class Family:
 
     @property
     def has_head(self) -> bool:
-        return self.may_have_head and self.has(self.n_layers, "eh_proj.weight")
+        return self.may_have_head and all(self.has(self.n_layers, f"{name}.weight") for name in ("eh_proj", "enorm"))
 
     def metadata(self) -> dict[str, Any]:
         head = {"block_count": self.n_layers + 1, "nextn_predict_layers": 1} if self.has_head else {}

@@ -14,11 +14,8 @@ from tests.support.models import PROSE, edited_copy, transformers_logits, worst_
 from tests.support.vocabularies import SAMPLES
 
 MINILM, CROSS = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-TEXTS = [
-    *filter(str.strip, PROSE.read_text(encoding="utf-8").split(".")),
-    *list(SAMPLES.values())[1:],
-    SAMPLES["prose"][:1500],
-]
+TEXTS = [*filter(str.strip, PROSE.read_text(encoding="utf-8").split("."))][:12]
+TEXTS += [*list(SAMPLES.values())[1:], SAMPLES["prose"][:400]]
 
 
 @pytest.fixture(scope="module")

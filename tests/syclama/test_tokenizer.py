@@ -114,7 +114,7 @@ def test_each_pre_tokenizer_splits_as_in_llama_cpp(llama_cpp, case_of, tmp_path)
     keys = converted_keys(case_of("qwen35").path.parent, "qwen35")
     del keys["tokenizer.ggml.add_bos_token"]
     text = "".join([*SAMPLES.values(), WORD_SHAPES.encode("ascii", "ignore").decode(), jumble()])
-    for name in PRE_TOKENIZERS.keys() - {"glm5"}:  # which is newer than its packaged build
+    for name in PRE_TOKENIZERS.keys() - {"glm5", "pixtral"}:  # newer than its packaged build, and corrected since
         ours = opened(tmp_path / "model.gguf", keys | {"tokenizer.ggml.pre": name}).encode(text)
         assert ours == llama_cpp_tokens(llama_cpp, tmp_path / "model.gguf", text), name
 
@@ -242,7 +242,7 @@ def test_a_file_with_no_tokenizer_loads_and_refuses_text(tiny_llama):
 @pytest.mark.parametrize(
     ("changes", "fault"),
     [
-        ({"model": "bert"}, "'bert' is not supported; these are: gpt2, llama"),
+        ({"model": "t5"}, "'t5' is not supported; these are: gpt2, llama"),
         ({"pre": "novel"}, "'novel' is not supported; these are: gpt-2"),
         ({"pre": None}, "tokenizer.ggml.pre is missing"),
         ({"tokens": [1, 2]}, "tokens should be an array"),
