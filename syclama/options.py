@@ -216,6 +216,9 @@ class DraftOptions(TypedDict, total=False):
 class LLMOptions(PlacementOptions, ModelOptions, ContextOptions, GenerationOptions, DraftOptions, total=False):
     n_parallel: Annotated[int, Option(
         Preferred(4), "n_parallel", Range(int, 1, MAX_PARALLEL), "-np --parallel", "sequences that run side by side")]
+    cache_ram: Annotated[int, Option(
+        0, "cache_ram", Range(int, -1), "-cram --cache-ram",
+        "MiB of host memory for sequences that lose their place in the cache; -1 is no limit")]
     prompt_cache: Annotated[Path | None, Option(
         None, "the prompt cache", path, "--prompt-cache",
         "reuse the prompt that this file holds, and save the new one")]

@@ -63,7 +63,7 @@ def _random_tensor(rule: TensorRule, kind: str) -> np.ndarray:
     return random_blocks(rng, kind, _DISTINCT_ROWS, columns, spread)[rng.permutation(prod(rows)) % _DISTINCT_ROWS]
 
 
-def build(name: str, folder: Path) -> Path:
+def build(name: str, folder: Path, with_head: bool = False) -> Path:
     """Write the model. Its vocabulary shrinks with its layers, so that the output layer keeps its share of the work."""
     shape, mix, layers = _parse(name)
     path = folder / f"{name.lower().replace(':', '-')}.gguf"
@@ -71,6 +71,8 @@ def build(name: str, folder: Path) -> Path:
     family = FAMILIES[f"{shape.family}ForCausalLM"](Settings(path, config))
     if shape.family == "GptOss":
         family.stored = {f"model.layers.{index}.{extra}" for index in range(layers) for extra in _GPT_OSS_EXTRAS}
+    if with_head:
+        family.stored = {f"model.layers.{layers}.{part}.weight" for part in ("eh_proj", "enorm")}
     rules, tensors = list(family.tensors()), []
     output = "output.weight" if rules[-1].name == "output.weight" else "token_embd.weight"
     for rule in rules:
@@ -82,6 +84,5 @@ def build(name: str, folder: Path) -> Path:
         "general.file_type": int(gguf.LlamaFileType[_FILE_TYPES.get(mix, f"MOSTLY_{mix.upper()}")]),
         "tokenizer.ggml.model": "none",
     }
-    sizes = {f"{family.architecture}.{key}": value for key, value in family.hyperparameters().items()}
-    gguf_io.write(path, metadata | sizes, tensors)
+    gguf_io.write(path, metadata | family.metadata(), tensors)
     return path

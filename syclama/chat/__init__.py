@@ -1,6 +1,9 @@
 """From messages to a prompt by the model's own template, and from its reply to content, reasoning and tool calls."""
 
-from syclama.chat.reply import Part, ReplyParser
-from syclama.chat.template import ChatTemplate, Message
+from syclama.chat.calls import Part
+from syclama.chat.learning import Message
+from syclama.chat.parameters import Parameters
+from syclama.chat.reply import ReplyParser
+from syclama.chat.template import ChatTemplate
 
-__all__ = ["ChatTemplate", "Message", "Part", "ReplyParser"]
+__all__ = ["ChatTemplate", "Message", "Parameters", "Part", "ReplyParser"]

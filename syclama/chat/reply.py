@@ -1,92 +1,202 @@
 """Splitting a reply, as it arrives, into reasoning, content and tool calls."""
 
-import json
-from collections.abc import Iterator
+import re
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from syclama.chat.dialects import HARMONY, LLAMA3, Dialect, Schemas
-from syclama.chat.scanner import Scanner
+from syclama.chat.arguments import expect_nothing
+from syclama.chat.calls import CallReader, Part, Trigger, start_of_call, triggers_of
+from syclama.chat.cursor import Cursor, Malformed, Waiting
+from syclama.chat.parameters import Parameters, lark, then
+from syclama.chat.patterns import SPACE, atoms, ends_with
+from syclama.chat.syntax import Syntax
+
+Start = Literal["open", "reasoning", "content"]  # where the prompt leaves a reply
+_HEADER_END, _MESSAGE_END = "<|message|>", "<|end|>"
 
 
-class Part(NamedTuple):
-    kind: Literal["content", "reasoning", "call"]
-    text: str  # a call's arguments, as JSON
-    name: str = ""
+class Expectation(NamedTuple):
+    """The text from `start` on must keep to one of the grammars, if there are any."""
+
+    grammars: Sequence[str] = ()
+    start: int = 0
+
+
+def start_after(syntax: Syntax, prompt: str) -> Start:
+    """A template may have opened the reasoning."""
+    return (
+        "reasoning" if ends_with(prompt, syntax.thinking[0]) and not ends_with(prompt, syntax.thinking[1]) else "open"
+    )
 
 
 class ReplyParser:
-    def __init__(self, dialect: Dialect, prompt: str, schemas: Schemas | None = None) -> None:
-        """Calls are looked for only if there are `schemas`. A template may have opened the reasoning in `prompt`."""
-        self._dialect, self._schemas, self._scanner = dialect, schemas or {}, Scanner()
-        opened = dialect is not HARMONY and prompt.rstrip().endswith(dialect.thinking[0])
-        self._state = "header" if dialect is HARMONY else "reasoning" if opened else "content"
-        self._gathered = ""  # of a header or a call
+    def __init__(
+        self,
+        syntax: Syntax,
+        start: Start = "open",
+        tools: Mapping[str, Parameters] | None = None,
+        answer: str | None = None,
+        must_call: bool = False,
+    ) -> None:
+        """Calls are looked for only if there are `tools`. Content is expected to keep to the grammar `answer`."""
+        self._syntax, self._tools, self._answer = syntax, tools or {}, answer
+        self._is_strict = must_call or syntax.is_generic
+        self._triggers = triggers_of(syntax.calls, syntax.thinking[1]) if tools else []
+        self._cursor, self._parts, self.expectation = Cursor(), list[Part](), Expectation()
         self._space = ""  # held back, since it is dropped if a marker follows
-        self._after_marker, self._spoken = opened, False
+        self._after_marker, self._spoken, self._is_whole = start == "reasoning", start == "content", True
+        self._reading = self._messages(start) if syntax.has_headers else self._reply(start)
+        next(self._reading)
 
     @property
-    def before_content(self) -> bool:
-        return self._state != "content"
+    def text(self) -> str:
+        return self._cursor.text
 
-    def _markers(self) -> dict[str, str]:
-        """The state that each marker leads to from here."""
-        dialect, state = self._dialect, self._state
-        if dialect is HARMONY:
-            return {"<|message|>": "body"} if state == "header" else {"<|end|>": "header"}
-        opening, closing = dialect.call if dialect.call and self._schemas else ("", "")
-        if state == "reasoning":
-            return {dialect.thinking[1]: "content"}
-        if state == "call":
-            return {closing: "content"} if closing else {} if dialect is LLAMA3 else {opening: "call"}
-        markers = {} if self._spoken else {dialect.thinking[0]: "reasoning"}
-        return markers | ({opening: "call"} if opening and not (dialect is LLAMA3 and self._spoken) else {})
+    def push(self, text: str) -> list[Part]:
+        self._cursor.text += text
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
 
-    def push(self, text: str) -> Iterator[Part]:
-        while True:
-            markers = self._markers()
-            before, marker = self._scanner.push(text, markers)
-            yield from self._take(before)
-            if marker is None:
-                return
-            # Some markers count only before any content.
-            yield from self._enter(markers[marker], marker) if marker in self._markers() else self._take(marker)
-            text = ""
+    def finish(self, is_whole: bool = True) -> list[Part]:
+        """Unless it `is_whole`, the reply was cut short."""
+        self._cursor.ended, self._is_whole = True, is_whole
+        return self.push("")
 
-    def finish(self) -> Iterator[Part]:
-        yield from self._take(self._scanner.flush())
-        if self._state == "content" and self._space:
-            yield Part("content", self._space)
-        yield from self._enter("content", "")
+    def _expect(self, *grammars: str) -> None:
+        self.expectation = Expectation(grammars, self._cursor.at)
 
-    def _take(self, text: str) -> Iterator[Part]:
-        if self._state in ("header", "call"):
-            self._gathered += text
-            return
+    def _emit(self, part: Part) -> None:
+        self._space, self._after_marker = "", True
+        self._parts.append(part)
+
+    def _say(self, kind: Literal["content", "reasoning"], text: str) -> None:
         text = (self._space + text).lstrip() if self._after_marker else self._space + text
         shown = text.rstrip()
         self._space = text[len(shown) :]
         if shown:
-            self._after_marker, self._spoken = False, self._spoken or self._state == "content"
-            yield Part("content" if self._state == "content" else "reasoning", shown)
+            self._after_marker, self._spoken = False, self._spoken or kind == "content"
+            self._parts.append(Part(kind, shown))
 
-    def _enter(self, state: str, marker: str) -> Iterator[Part]:
-        gathered, self._gathered = self._gathered, ""
-        if self._state == "call":
-            yield from self._calls(gathered, marker if state != "call" else "")
-        if state == "body":
-            is_call = "to=functions." in gathered
-            state = "call" if is_call else "reasoning" if "analysis" in gathered else "content"
-            self._gathered = gathered + marker if is_call else ""
-        self._state, self._space, self._after_marker = state, "", True
+    def _marker(self, pattern: str) -> Waiting[bool]:
+        cursor = self._cursor
+        if not atoms(pattern) or (end := (yield from cursor.past(pattern, cursor.at))) is None:
+            return False
+        if atoms(pattern)[-1].isalnum() and (yield from cursor.ahead(end)).isalnum():
+            return False
+        cursor.at, self._space, self._after_marker = end, "", True
+        return True
 
-    def _calls(self, text: str, closing: str) -> Iterator[Part]:
-        """A call that cannot be read is passed on as content, so that nothing is lost."""
-        assert self._dialect.parse and self._dialect.call
-        try:
-            calls = self._dialect.parse(text, self._schemas)
-            yield from [
-                Part("call", json.dumps(given, ensure_ascii=False, allow_nan=False), name) for name, given in calls
-            ]
-        except (ValueError, RecursionError):
-            self._spoken = True
-            yield Part("content", self._dialect.call[0] + text + closing)
+    def _text_before(self, kind: Literal["content", "reasoning"], patterns: Sequence[str]) -> Waiting[bool]:
+        """Pass on text, as far as where one of `patterns` might start. Returns whether the reply goes on."""
+        firsts = "".join(atoms(pattern)[0][0] if atoms(pattern) else "{[" for pattern in patterns)
+        sought, cursor = re.compile(f"[{re.escape(firsts)}]" if firsts else "(?!)"), self._cursor
+        while text := (yield from cursor.up_to(sought)):
+            self._say(kind, text)
+        return not cursor.is_over
+
+    def _pass_one(self, kind: Literal["content", "reasoning"]) -> None:
+        self._cursor.at += 1
+        self._say(kind, self._cursor.text[self._cursor.at - 1 : self._cursor.at])
+
+    def _reply(self, start: Start) -> Waiting[None]:
+        cursor, (thinking, thought), (before, after) = self._cursor, self._syntax.thinking, self._syntax.around_content
+        if start == "reasoning":
+            yield from self._reasoning()
+        self._expect_content()
+        while (yield from cursor.peek()) and not self._spoken:
+            if (yield from self._marker(thinking)):
+                yield from self._reasoning()
+            elif (yield from self._calls(self._triggers)):
+                continue
+            elif not (yield from self._marker(thought)) and not (yield from self._marker(before)):
+                break
+        patterns = [*(trigger.pattern for trigger in self._triggers), *[after] * bool(atoms(after))]
+        while (yield from self._text_before("content", patterns)):
+            # A call with no mark at all must start a line.
+            starts_line = self._after_marker or "\n" in self._space
+            triggers = [t for t in self._triggers if starts_line or atoms(t.pattern)]
+            if not (yield from self._calls(triggers)) and not (yield from self._marker(after)):
+                self._pass_one("content")
+        self._parts += [Part("content", self._space)] * bool(self._space)
+
+    def _expect_content(self) -> None:
+        if self._answer is not None:
+            calls = self._syntax.calls
+            call = (
+                [lark(then(SPACE + start_of_call(calls, self._tools, calls.opening.lstrip())))] if self._tools else []
+            )
+            self._expect(self._answer, *call * (not self._syntax.has_headers))
+
+    def _calls(self, triggers: Sequence[Trigger], held: list[Part] | None = None) -> Waiting[bool]:
+        """Read any that start here. One that cannot be read stays text, so that nothing is lost."""
+        cursor, start, expected = self._cursor, self._cursor.at, self.expectation
+        emit, expect = (self._emit, self._expect) if held is None else (held.append, expect_nothing)
+        for trigger in triggers:
+            reader = CallReader(cursor, self._syntax.calls, self._tools, emit, expect, self._is_strict)
+            try:
+                yield from reader.read(trigger)
+                return True
+            except Malformed:
+                if held is None and reader.unfinished:
+                    self._broken_off(reader)
+                    return True
+                cursor.at, self.expectation = reader.start, expected
+                if reader.n_calls:
+                    self._expect()
+                    return True
+                cursor.at = start
+        return False
+
+    def _broken_off(self, reader: CallReader) -> None:
+        self._parts.append(Part("content", self.text[reader.start : self._cursor.at], reader.unfinished))
+        self._spoken, self._after_marker = True, False
+        self._expect()
+
+    def _reasoning(self) -> Waiting[None]:
+        """A call in it counts if the reasoning is never closed, so from there on all is held back."""
+        cursor, closing = self._cursor, self._syntax.thinking[1]
+        triggers = [trigger for trigger in self._triggers if atoms(trigger.pattern)]
+        while (yield from self._text_before("reasoning", [closing, *(trigger.pattern for trigger in triggers)])):
+            if (yield from self._marker(closing)):
+                return
+            start, found = cursor.at, list[Part]()
+            if not (yield from self._calls(triggers, found)):
+                self._pass_one("reasoning")
+                continue
+            end = yield from self._find(closing)
+            if end is None and self._is_whole:
+                self._parts += found[: max(n for n, part in enumerate(found) if part.kind == "call") + 1]
+            else:
+                cursor.at = len(self.text) if end is None else end
+                self._say("reasoning", self.text[start : cursor.at])
+
+    def _find(self, pattern: str) -> Waiting[int | None]:
+        cursor, at = self._cursor, self._cursor.at
+        while first := (yield from cursor.ahead(at)):
+            if not first.isspace() and (yield from cursor.past(pattern, at)):
+                return at
+            at += 1
+        return None
+
+    def _messages(self, start: Start) -> Waiting[None]:
+        """Each has a header that says whom it is for, and on which channel."""
+        cursor, header = self._cursor, "analysis" if start == "reasoning" else "final"
+        while True:
+            began = cursor.at
+            if start == "open":
+                if (end := (yield from self._find(_HEADER_END))) is None:
+                    return
+                header, cursor.at, self._after_marker = self.text[began:end], end + len(_HEADER_END), True
+            start, self._space = "open", ""
+            if recipient := re.search(r"to=(?:functions\.)?([\w.:-]+)", header):
+                reader = CallReader(cursor, self._syntax.calls, self._tools, self._emit, self._expect, self._is_strict)
+                try:
+                    yield from reader.arguments(recipient[1])
+                except Malformed:
+                    self._broken_off(reader)
+            elif "final" in header:
+                self._expect_content()
+            kind: Literal["content", "reasoning"] = "reasoning" if "analysis" in header and not recipient else "content"
+            while (yield from self._text_before(kind, [_MESSAGE_END])) and not (yield from self._marker(_MESSAGE_END)):
+                self._pass_one(kind)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, NoReturn
 
 from gguf_io import GGUFFile
 from sycl_backend import Error
-from syclama.chat.dialects import dialect_of
+from syclama.chat.habits import Habits
+from syclama.chat.learning import Message
+from syclama.chat.reply import Start, start_after
 from syclama.files import file_errors
 from syclama.tokenizer import Tokenizer
 from syclama.tokenizer.tokenizer import longest_of
 
-Message = dict[str, Any]
 _GUARDS = [*map(chr, range(0xFDD0, 0xFDF0))]  # Unicode sets these aside for a program's own use
 _FOR_TRAINING = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
@@ -21,6 +22,15 @@ _FOR_TRAINING = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 class Prompt(NamedTuple):
     text: str
     guard: str  # stands inside each marker that came from a message, and so is only text
+    start: Start = "open"
+
+
+class TemplateRefusal(Error):
+    """Its `detail` may quote the messages."""
+
+    def __init__(self, detail: str, is_its_own: bool) -> None:
+        super().__init__(f"the chat template refused the messages: {detail}")
+        self.detail = "" if is_its_own else detail
 
 
 class ChatTemplate:
@@ -29,22 +39,29 @@ class ChatTemplate:
         source = file.get("tokenizer.chat_template", str, "") if source is None else source
         if not source:
             raise Error(f"{file.path} has no chat template; give one with --chat-template-file")
-        self._tokenizer, self.dialect = tokenizer, dialect_of(source)
-        self._template = _compile(source)
+        self._tokenizer, self.source, template = tokenizer, source, _compile(source)
         ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-        self._names = {name: "" if token is None else tokenizer.piece(token).decode() for name, token in ids.items()}
-        known = source + "".join(self.dialect.markers)
-        markers = [
-            text for text, control in tokenizer.markers().items() if control or (text[0] in "<[" and text in known)
+        names = {name: "" if token is None else tokenizer.piece(token).decode() for name, token in ids.items()}
+        ends = [text for token in tokenizer.end_ids if (text := tokenizer.piece(token).decode(errors="replace"))]
+        self._habits = Habits(lambda variables, **given: template.render(variables | names | given), source, ends)
+        self.syntax, markers = self._habits.syntax, tokenizer.markers()
+        self.shown = frozenset(text for text in markers if text in self.syntax.text and text.strip())  # to the parser
+        guarded = [
+            text
+            for text, control in markers.items()
+            if control or (text[0] in "<[" and text in source + self.syntax.text)
         ]
         # Templates look for the marks of reasoning in what the model said earlier.
-        spoken = [text for text in markers if text not in self.dialect.thinking]
-        self._markers, self._spoken_markers = (re.compile(f"(?={longest_of(m)})(.)", re.S) for m in (markers, spoken))
+        spoken = [text for text in guarded if text not in self.syntax.thinking or self.syntax.has_headers]
+        self._markers, self._spoken_markers = (re.compile(f"(?={longest_of(m)})(.)", re.S) for m in (guarded, spoken))
 
     def render(
         self, messages: Sequence[Message], tools: list[Any] | None = None, options: Mapping[str, Any] | None = None
     ) -> Prompt:
-        """The prompt for the assistant's next turn. `options` are further variables, such as enable_thinking."""
+        """The prompt for the assistant's next turn, or for the rest of its last message if that calls nothing.
+
+        `options` are further variables, such as enable_thinking.
+        """
         try:
             given = json.dumps([messages, tools, options], ensure_ascii=False)
         except (TypeError, ValueError) as error:
@@ -55,13 +72,33 @@ class ChatTemplate:
             _guarded(message, self._spoken_markers if message["role"] == "assistant" else self._markers, guard)
             for message in messages
         ]
-        variables = _guarded({**(options or {}), "tools": tools or None}, self._markers, guard)
+        begun = safe.pop() if safe[1:] and safe[-1]["role"] == "assistant" and not safe[-1].get("tool_calls") else {}
+        tools, variables = _guarded([tools or None, dict(options or {})], self._markers, guard)
         try:
-            return Prompt(
-                self._template.render(variables | self._names, messages=safe, add_generation_prompt=True), guard
-            )
+            text = self._habits.render(safe, tools, variables)
         except Exception as error:  # a template is a program, and may fail in any way
-            raise Error(f"the chat template refused the messages: {str(error).replace(guard, '')[:300]}") from None
+            detail = str(error).replace(guard, "")[:300]
+            raise TemplateRefusal(detail, detail in self.source) from None
+        prompt = Prompt(text, guard, start_after(self.syntax, text))
+        return self._continued(prompt, begun.get("reasoning_content") or "", begun.get("content") or "")
+
+    def _continued(self, prompt: Prompt, reasoning: str, content: str) -> Prompt:
+        (opening, closing), text, is_open = self.syntax.thinking, prompt.text, prompt.start == "reasoning"
+        if is_open and content.lstrip().startswith(opening):
+            content = content.lstrip().removeprefix(opening).lstrip()
+            reasoning, closed, content = content.partition(closing)
+            content = content.lstrip() if closed else ""
+        if reasoning:
+            text, is_open = text + opening * (not is_open) + reasoning, True
+        if not content:
+            return prompt._replace(text=text, start="reasoning" if is_open else prompt.start)
+        text += self.end_of_reasoning * is_open + self.syntax.around_content[0].lstrip("\n")
+        return Prompt(text + content, prompt.guard, "content")
+
+    @property
+    def end_of_reasoning(self) -> str:
+        closing = self.syntax.thinking[1]
+        return f"\n{closing}\n\n" if closing.startswith("</") else closing
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         tokenizer = self._tokenizer
@@ -86,9 +123,16 @@ def _compile(source: str) -> Any:
     from jinja2 import TemplateError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    class Sandbox(ImmutableSandboxedEnvironment):
+        def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+            # Some templates build lists of their own. The messages that they could reach are copies.
+            return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+
+    jinja = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     # Jinja's own filter escapes for HTML.
-    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    jinja.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, "default": list, **options}
+    )
     jinja.globals |= {"raise_exception": _raise, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
     try:
         return jinja.from_string(

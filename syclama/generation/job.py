@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from syclama.generation.prefixes import Rank
 from syclama.sampling import Sampler
 
 Ending = Literal["stop", "length", "cancelled", "error"]
@@ -47,6 +48,9 @@ class Job:
         self.ending: Ending | None = None
         self.error: Exception | None = None
         self.n_cached: int | None = None  # of the prompt's tokens, that were not evaluated again
+        self.checkpoints: dict[int, Rank] = {}  # lengths that a state which cannot go back should be kept at
+        self.paths: dict[str, None] = {}  # that its attention took
+        self.times: dict[Literal["began", "read", "ended"], float] = {}  # by `perf_counter`
         self.n_drafted = self.n_accepted = 0
 
     def borrow(self, seq: Hashable, tokens: list[int], positions: Callable[[int, int], Sequence[int]]) -> None:

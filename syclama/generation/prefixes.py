@@ -1,10 +1,36 @@
-"""Finished sequences, kept in the cache for as long as nothing needs their pages."""
+"""Finished sequences and checkpoints: in the cache while nothing needs their pages, and then in host memory."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from syclama.runtime.engine import Engine
+from syclama.runtime.head import Head
+from syclama.runtime.stash import Stash, bytes_to_stash
+
+WORTH_KEEPING = 48  # tokens; evaluating fewer again costs less than a checkpoint or a copy
+_MOST_STASHED = 256
+
+
+class Rank(IntEnum):
+    """A sequence takes the place of those that it continues, unless they outrank it."""
+
+    PLAIN = 0
+    TURN = 1  # where a template may rewrite the conversation once the user speaks again
+    BRANCH = 2  # where conversations part. Nothing takes its place
+
+
+class _Stashed(NamedTuple):
+    tokens: np.ndarray
+    rank: Rank
+    own: Stash
+    of_head: Stash | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.own.nbytes + (self.of_head.nbytes if self.of_head else 0)
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -14,18 +40,27 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 class Prefixes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, head: Head | None = None, host_bytes: int = 0) -> None:
+        self._engine, self._head, self.host_bytes = engine, head, host_bytes
         self._limit = min(state.most_kept for state in engine.states) if engine.layout.settings.n_slots else 0
         self.kept: dict[Hashable, np.ndarray] = {}  # each one's tokens, the least recently used first
+        self._ranks: dict[Hashable, Rank] = {}
+        self.stashed: dict[Hashable, _Stashed] = {}  # likewise
+        self.stashed_bytes = 0
 
-    def keep(self, seq: Hashable, tokens: Sequence[int], beside: Hashable = None) -> None:
+    def keep(self, seq: Hashable, tokens: Sequence[int], beside: Hashable = None, rank: Rank = Rank.PLAIN) -> None:
         """Keep `seq` in place of those that it continues, other than `beside`."""
         own = np.array(tokens[: self._engine.length(seq)], np.int32)
-        for other, theirs in list(self.kept.items()):
-            if other != beside and common_length(own, theirs) == len(theirs):
-                self.drop(other)
-        self.kept[seq] = own
+
+        def replaces(other: Hashable, theirs: np.ndarray, their_rank: Rank) -> bool:
+            outranked = their_rank > min(rank, Rank.TURN) and not self._engine.rewinds
+            return other != beside and not outranked and common_length(own, theirs) == len(theirs)
+
+        for other in [other for other, theirs in self.kept.items() if replaces(other, theirs, self._ranks[other])]:
+            self.drop(other)
+        for other in [other for other, entry in self.stashed.items() if replaces(other, entry.tokens, entry.rank)]:
+            self._unstash(other)
+        self.kept[seq], self._ranks[seq] = own, rank
         if not len(own):
             self.drop(seq)
         self.touch(beside)
@@ -35,19 +70,70 @@ class Prefixes:
     def touch(self, seq: Hashable) -> None:
         if seq in self.kept:
             self.kept[seq] = self.kept.pop(seq)
+        if seq in self.stashed:
+            self.stashed[seq] = self.stashed.pop(seq)
+
+    def promote(self, seq: Hashable, rank: Rank) -> None:
+        if seq in self.kept:
+            self._ranks[seq] = max(self._ranks[seq], rank)
 
     def drop(self, seq: Hashable) -> None:
-        del self.kept[seq]
+        del self.kept[seq], self._ranks[seq]
         self._engine.free(seq)
 
     def drop_oldest(self) -> None:
+        if self.host_bytes:
+            self._stash(next(iter(self.kept)))
         self.drop(next(iter(self.kept)))
 
+    def _unstash(self, seq: Hashable) -> None:
+        self.stashed_bytes -= self.stashed.pop(seq).nbytes
+
+    def _stash(self, seq: Hashable) -> None:
+        engine, head, tokens = self._engine, self._head, self.kept[seq]
+        others = [self._offer(tokens, other) for other in (*self.kept, *self.stashed) if other != seq]
+        # Where it cannot go back, a sequence that ends a little later is no stand-in for this one, nor the reverse.
+        gain, size = len(tokens) - max(others, default=0), bytes_to_stash(engine, len(tokens))
+        if gain < (WORTH_KEEPING if engine.rewinds or len(tokens) < WORTH_KEEPING else 1) or size > self.host_bytes:
+            return
+        while self.stashed_bytes + size > self.host_bytes or len(self.stashed) >= _MOST_STASHED:
+            self._unstash(next(iter(self.stashed)))
+        of_head = Stash(head.engine, seq) if head and head.is_whole(seq, len(tokens)) else None
+        self.stashed[seq] = entry = _Stashed(tokens, self._ranks[seq], Stash(engine, seq), of_head)
+        self.stashed_bytes += entry.nbytes
+        while self.stashed_bytes > self.host_bytes:
+            self._unstash(next(iter(self.stashed)))
+
+    def _offer(self, tokens: np.ndarray, seq: Hashable) -> int:
+        if seq in self.stashed:
+            return self.stashed[seq].own.offers(common_length(tokens, self.stashed[seq].tokens))
+        return self._engine.keepable(common_length(tokens, self.kept[seq]), seq)
+
     def best(self, tokens: np.ndarray, running: Iterable[tuple[Hashable, np.ndarray]]) -> tuple[int, Hashable]:
-        """The most of `tokens` that a kept or running sequence can provide, and which. The last is always left out,
-        since its logits are needed."""
-        offers = (
-            (self._engine.keepable(common_length(tokens[:-1], theirs), seq), seq)
-            for seq, theirs in (*reversed(self.kept.items()), *running)
-        )
-        return max(offers, key=lambda offer: offer[0], default=(0, None))
+        """The most of `tokens` that any sequence can provide, and which. The last is always left out, since its logits
+        are needed."""
+        offers = [(self._offer(tokens[:-1], seq), seq) for seq in reversed(self.kept)]
+        offers += [(self._engine.keepable(common_length(tokens[:-1], theirs), seq), seq) for seq, theirs in running]
+        best = max(offers, key=lambda offer: offer[0], default=(0, None))
+        stashed = max(((self._offer(tokens[:-1], seq), seq) for seq in self.stashed), key=lambda o: o[0], default=best)
+        return stashed if stashed[0] >= best[0] + WORTH_KEEPING // 3 else best
+
+    def longest_shared(self, tokens: np.ndarray) -> int:
+        """With any sequence, whether or not that can go back there."""
+        known = (*self.kept.values(), *(entry.tokens for entry in self.stashed.values()))
+        return max((common_length(tokens[:-1], theirs) for theirs in known), default=0)
+
+    def give(self, source: Hashable, target: Hashable, length: int) -> None:
+        """Start the empty `target` with what `best` found."""
+        if not (entry := self.stashed.get(source)):
+            self._engine.fork(source, target)
+            return self._engine.truncate(length, target)
+        self.touch(source)
+        while not entry.own.has_room(target, length):
+            if not self.kept:
+                return
+            self.drop_oldest()
+        entry.own.restore(target, length)
+        if self._head and entry.of_head and entry.of_head.offers(length - 1) and entry.of_head.has_room(target, length):
+            entry.of_head.restore(target, length - 1)
+            self._head.start_at(target, length)

@@ -10,7 +10,7 @@ import numpy as np
 from sycl_backend import Error, ceil_div
 from syclama.generation.job import Ending, Job, new_sequence
 from syclama.generation.pacer import Pacer
-from syclama.generation.prefixes import Prefixes, common_length
+from syclama.generation.prefixes import WORTH_KEEPING, Prefixes, Rank, common_length
 from syclama.runtime.batch import Input, hidden_by_input
 from syclama.runtime.engine import Engine
 from syclama.runtime.head import Head
@@ -18,6 +18,7 @@ from syclama.runtime.states import PAGE_SIZE
 
 # A chat template often rewrites the last few tokens of a prompt when it renders the next turn.
 _REWRITTEN_TOKENS = 8
+_WORTH_RESUMING = 256  # tokens of a prompt whose client has left, and may well ask again
 _PIECES = 4  # into which a batch of prompt is cut while others are generating
 
 
@@ -32,13 +33,17 @@ class _Work(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, engine: Engine, drafter: Drafter | Head | None = None, rewritten: int = _REWRITTEN_TOKENS
+        self,
+        engine: Engine,
+        drafter: Drafter | Head | None = None,
+        rewritten: int = _REWRITTEN_TOKENS,
+        host_bytes: int = 0,
     ) -> None:
         self.engine, self.drafter, self._rewritten = engine, drafter, rewritten
         self._layout, self._settings = engine.layout, engine.layout.settings
         self.head = drafter if isinstance(drafter, Head) else None
         self.pacer = Pacer(self._settings.n_draft) if drafter and self._settings.n_draft else None
-        self.prefixes = Prefixes(engine)
+        self.prefixes = Prefixes(engine, self.head, host_bytes)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # the oldest first
         self.totals = Counter[str]()
@@ -98,6 +103,10 @@ class Scheduler:
             logits[:, self._layout.network.suppressed] = -np.inf
         for job, (batch, draft) in work.items():
             job.n_evaluated = self.engine.length(job.seq)
+            job.paths.update(dict.fromkeys(self.engine.latest_paths))
+            job.times.setdefault("began", began)
+            if job.n_evaluated >= job.n_prompt and "read" not in job.times:
+                job.times["read"] = perf_counter()
             try:
                 self._advance(job, logits[: batch.n_wanted], draft)
             except Error as error:
@@ -139,8 +148,9 @@ class Scheduler:
             budget = min(budget - sum(len(part.batch.tokens) for part in work.values()), ceil_div(budget, _PIECES))
         prompting = deque(job for job in self.running if job not in work)
         while budget > 0 and (taken := prompting.popleft() if prompting else self._admit(budget)):
-            length, pause = self.engine.length(taken.seq), self._pause(taken)
-            count = min(budget, (pause if length < pause else len(taken.tokens)) - length)
+            length = self.engine.length(taken.seq)
+            pauses = (pause for pause in (self._pause(taken), *taken.checkpoints) if pause > length)
+            count = min(budget, min(pauses, default=len(taken.tokens)) - length)
             work[taken], budget = self._work(taken, count, []), budget - count
         return work
 
@@ -178,19 +188,36 @@ class Scheduler:
                 return None  # it is about to evaluate what this one needs
         if length > engine.length(job.seq):
             engine.free(job.seq)
-            engine.fork(source, job.seq)
-            engine.truncate(length, job.seq)
+            self.prefixes.give(source, job.seq, length)
         if self.running and not engine.could_hold({each.seq: self._pending(each) for each in (*self.running, job)}):
             engine.free(job.seq)
             return None
         self.prefixes.touch(source if length else None)
         if length >= self._pause(job) and not self.engine.rewinds:
             self._snapshots[job] = source
+        self._choose_checkpoints(job, tokens, source if length else None)
         if job.n_cached is None:
             job.n_cached = engine.length(job.seq)
             self.totals.update(prompt_tokens=job.n_prompt, cached_tokens=job.n_cached)
         self.running.append(self.waiting.popleft())
         return job
+
+    def _choose_checkpoints(self, job: Job, tokens: np.ndarray, source: Hashable) -> None:
+        """Those that it asks for, and where it has parted from another sequence that could not go back there."""
+        wanted, job.checkpoints = job.checkpoints, {}
+        if self.engine.rewinds or not self._settings.n_slots or not self._rewritten:
+            return
+        start, pause = self.engine.length(job.seq), self._pause(job)
+        if start + WORTH_KEEPING <= (shared := self.prefixes.longest_shared(tokens)) < pause - WORTH_KEEPING:
+            wanted = wanted | {shared: Rank.BRANCH}
+        previous = start
+        for length, rank in sorted((min(length, pause), rank) for length, rank in wanted.items()):
+            if length == pause or (length >= previous + WORTH_KEEPING // 3 and length >= WORTH_KEEPING):
+                job.checkpoints[previous := length] = rank
+            elif start <= length and previous == start:
+                self.prefixes.promote(source, rank)
+            elif previous in job.checkpoints:
+                job.checkpoints[previous] = max(job.checkpoints[previous], rank)
 
     def _make_room(self, work: dict[Job, _Work]) -> None:
         """Finished sequences go first. Then the newest job waits, and is evaluated again when there is room."""
@@ -209,7 +236,7 @@ class Scheduler:
             for row in logits:
                 job.choose(row, self._settings.n_ctx)
             return None if self._pending(job) else self.end(job, "stop")
-        if not job.n_generated and self.engine.length(job.seq) == self._pause(job):
+        if not job.n_generated and job.n_evaluated in (self._pause(job), *job.checkpoints):
             self._keep_prompt(job)
         ending, before, accepted = None, len(job.tokens), 0
         for row, guess in zip(logits, [*draft, None], strict=False):
@@ -228,12 +255,12 @@ class Scheduler:
             self.end(job, ending)
 
     def _keep_prompt(self, job: Job) -> None:
-        if job.on_prompt:
+        if job.on_prompt and job.n_evaluated == self._pause(job):
             job.on_prompt()
         if self._settings.n_slots and not self.engine.rewinds:
             self._snapshots[job] = seq = new_sequence()
             self.engine.fork(job.seq, seq)
-            self.prefixes.keep(seq, job.tokens)
+            self.prefixes.keep(seq, job.tokens, rank=job.checkpoints.get(job.n_evaluated, Rank.PLAIN))
 
     def fail(self, job: Job, error: Exception) -> None:
         job.error = error
@@ -242,9 +269,14 @@ class Scheduler:
     def end(self, job: Job, ending: Ending) -> None:
         (self.running if job in self.running else self.waiting).remove(job)
         snapshot = self._snapshots.pop(job, None)
-        if ending in ("stop", "length") and not job.is_lent and job.generates:
+        if (ending in ("stop", "length") and not job.is_lent and job.generates) or (
+            ending == "cancelled"
+            and job.generates
+            and not job.is_lent
+            and job.n_evaluated >= _WORTH_RESUMING <= job.n_prompt
+        ):
             self.prefixes.keep(job.seq, job.tokens, beside=snapshot)
         elif not job.is_lent:
             self.engine.free(job.seq)
-        job.ending = ending
+        job.ending, job.times["ended"] = ending, perf_counter()
         job.on_end()

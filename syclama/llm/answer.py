@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syclama.chat.reply import Part, ReplyParser
+from syclama.chat import Part, ReplyParser
 from syclama.chat.scanner import Scanner
 from syclama.generation import Job
 from syclama.sampling import log_probabilities
@@ -20,6 +20,7 @@ class Delta(NamedTuple):
     scores: list[Scores]
     finish: str | None = None
     tokens: Sequence[int] = ()
+    stop: str | None = None  # the stop string that ended it
 
 
 class Answer:
@@ -28,9 +29,9 @@ class Answer:
         self.job, self._stream, self._stops, self._n_best = job, stream, stops, n_best
         self.parser: ReplyParser | None = None
         self.opening = ""  # text that counts as generated, but is in the prompt
-        self.closing = ""  # and text that a constraint leaves out at the end
         self.most_calls: int | None = None
-        self._scanner, self._stopped, self._n_calls = Scanner(), False, 0
+        self._scanner, self._n_calls = Scanner(), 0
+        self._stop: str | None = None
 
     def connect(self, index: int, send: Callable[[Delta], object]) -> None:
         """`send` is called in the scheduler's thread."""
@@ -39,7 +40,7 @@ class Answer:
 
     def _parts(self, text: str) -> list[Part]:
         text, self.opening = self.opening + text, ""
-        return list(self.parser.push(text)) if self.parser else [Part("content", text)] * bool(text)
+        return self.parser.push(text) if self.parser else [Part("content", text)] * bool(text)
 
     def _counted(self, parts: list[Part]) -> list[Part]:
         kept = []
@@ -50,15 +51,15 @@ class Answer:
         return kept
 
     def _on_token(self, token: int, logits: np.ndarray) -> bool:
-        text, stop = self._scanner.push(self._stream.push(token), self._stops)
+        text, self._stop = self._scanner.push(self._stream.push(token), self._stops)
         parts = self._counted(self._parts(text))
         scores = [] if self._n_best is None else [log_probabilities(logits, token, self._n_best)]
         self._send(Delta(self._index, parts, scores, tokens=[token]))
-        self._stopped = stop is not None or self._n_calls == self.most_calls
-        return self._stopped
+        return self._stop is not None or self._n_calls == self.most_calls
 
     def _on_end(self) -> None:
         ending = self.job.ending
-        rest = "" if self._stopped else self._scanner.flush() + self._stream.flush() + self.closing * (ending == "stop")
-        parts = self._counted([*self._parts(rest), *(self.parser.finish() if self.parser else ())])
-        self._send(Delta(self._index, parts, [], "tool_calls" if ending == "stop" and self._n_calls else ending))
+        parts = self._parts("" if self._stop is not None else self._scanner.flush() + self._stream.flush())
+        parts = self._counted(parts + (self.parser.finish(ending == "stop") if self.parser else []))
+        finish = "tool_calls" if ending == "stop" and self._n_calls else ending
+        self._send(Delta(self._index, parts, [], finish, stop=self._stop))

@@ -47,9 +47,8 @@ class Conversation:
         question, self._stopped = {"role": "user", "content": text}, False
         self._responder.refuse_if_huge("\n".join(message["content"] for message in (*self._opening, question)))
         self._responder.check(len(self._prompt(question, len(self.turns))), needs_room=False)
-        dialect = self._template.dialect
-        parser = ReplyParser(dialect, self._template.render([*self._opening, question]).text)
-        stream, parts, begun = self._tokenizer.stream(dialect.markers), list[Part](), list[int]()
+        parser = ReplyParser(self._template.syntax, self._template.render([*self._opening, question]).start)
+        stream, parts, begun = self._tokenizer.stream(self._template.shown), list[Part](), list[int]()
 
         def take(new: Iterable[Part]) -> None:
             parts.extend(new := list(new))

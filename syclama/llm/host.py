@@ -54,11 +54,16 @@ class Host:
             self.responder.check(len(command.only_prompt), needs_room=False)
         command.vet(self.responder)
         self._cache_file = Path(asked["prompt_cache"]) if asked["prompt_cache"] else None
+        if (host_bytes := asked["cache_ram"] << 20 if asked["cache_ram"] >= 0 else 1 << 62) and layout.share.size > 1:
+            raise Error("--cache-ram cannot be combined with several ranks")
         saved = self._open_prompt_cache()
         drafter = self._drafter(asked, settings, draft) if settings.n_draft and not settings.head else None
         self.engine = model._engine(layout)
         self._head = Head(self.engine) if layout.head else None
-        self.loop, self._restored = Loop(Scheduler(self.engine, self._head or drafter)), new_sequence()
+        self.loop, self._restored = (
+            Loop(Scheduler(self.engine, self._head or drafter, host_bytes=host_bytes)),
+            new_sequence(),
+        )
         warn_if_untrained(layout, stacklevel=4)
         if saved:
             self._restore(saved)

@@ -29,6 +29,7 @@ _CLOSED = "this LLM is closed"
 class AnswerOptions(GenerationOptions, total=False):
     stop: str | Sequence[str] | None
     schema: Schema | None
+    grammar: str | None
 
 
 class ChatOptions(AnswerOptions, total=False):
@@ -52,7 +53,7 @@ def _common(given: dict[str, Any]) -> dict[str, Any]:
     schema = _declared_fields(schema.model_json_schema()) if hasattr(schema, "model_json_schema") else schema
     if not isinstance(schema, Mapping | None):
         raise BadRequest(f"schema must be a JSON schema as a dict, or a pydantic class, not {schema!r}", "schema")
-    return {"schema": schema, "stop": stop, "generation": given}
+    return {"schema": schema, "grammar": given.pop("grammar", None), "stop": stop, "generation": given}
 
 
 def _listed(texts: Any) -> list[Any]:

@@ -1,12 +1,15 @@
 """From messages and tools in OpenAI's shapes to what templates expect."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from syclama.llm.request import BadRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# Claude Code starts its system text with this line, which differs in each request and would leave nothing to reuse.
+_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:(?:(?: *\w+=[^;\n]*;)+(?=\S| *\w+ )|.*)\s*", re.IGNORECASE)
 _PASSED_ON = ("name", "reasoning_content", "tool_call_id")
 
 
@@ -31,7 +34,7 @@ def _call(given: Any, number: int) -> dict[str, Any]:
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
-        raise BadRequest(f"the arguments of a call to {name} are not JSON", "messages") from None
+        raise BadRequest("the arguments of a call are not JSON", "messages", detail=name) from None
     return {"id": given.get("id", ""), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -41,6 +44,8 @@ def _message(given: Any) -> dict[str, Any]:
     message = {key: given[key] for key in _PASSED_ON if given.get(key) is not None}
     message["role"] = "system" if given["role"] == "developer" else given["role"]
     message["content"], calls = _text_of(given.get("content")), given.get("tool_calls") or ()
+    if message["role"] == "system":
+        message["content"] = _BILLING.sub("", message["content"])
     if message.get("reasoning_content") and not (calls and message["content"]):
         message["thinking"] = message["reasoning_content"]  # gpt-oss's name for it
     return message | ({"tool_calls": [_call(call, number) for number, call in enumerate(calls)]} if calls else {})

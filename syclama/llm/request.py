@@ -10,11 +10,14 @@ Prompt = str | Sequence[int]
 
 
 class BadRequest(Error):
-    """It names the field at fault, or a kind of fault, for protocols that pass those on."""
+    """It names the field at fault, or a kind of fault, for protocols that pass those on.
 
-    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.field, self.code = field, code
+    Its `detail` may quote the request, and so stays out of logs.
+    """
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None, detail: str = "") -> None:
+        super().__init__(f"{message}: {detail}" if detail else message)
+        self.field, self.code, self.detail = field, code, detail
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,7 @@ class Request:
     generation: Mapping[str, Any] = field(default_factory=dict)  # the `GenerationOptions` that it sets itself
     stop: str | Sequence[str] | None = None
     schema: Mapping[str, Any] | None = None
+    grammar: str | None = None  # in llama.cpp's GBNF
     n: int = 1  # answers for each prompt
     n_best: int | None = None  # each token's log probability is kept, and those of this many others
     needs_room: bool = True  # a prompt that leaves none for an answer is refused
@@ -31,6 +35,16 @@ class Request:
 class Completion(Request):
     prompts: Sequence[Prompt]
     echo: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Infill(Request):
+    """For the text between `prefix` and `suffix`, which begins with `begun`."""
+
+    prefix: str
+    suffix: str
+    begun: str = ""
+    other_files: Sequence[tuple[str, str]] = ()  # names and texts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,29 +1,40 @@
 """From a request to its answers' jobs. It does all that may refuse a request, in the thread that asks."""
 
 import math
-from collections.abc import Callable, Mapping, Sized
-from functools import cached_property
+import os
+from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import fields
+from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from sycl_backend import Error
 from syclama import options
-from syclama.chat import ChatTemplate, ReplyParser
-from syclama.chat.dialects import HARMONY, closing_of
+from syclama.chat import ChatTemplate, Message, ReplyParser
+from syclama.chat.patterns import NAME, spelled
+from syclama.chat.template import Prompt as ChatPrompt
 from syclama.checks import whole_numbers
 from syclama.files import read_text
 from syclama.generation import Job
 from syclama.generation.job import Constraint
+from syclama.generation.prefixes import Rank, common_length
 from syclama.llm.answer import Answer
+from syclama.llm.infill import infill_tokens
 from syclama.llm.messages import forced_call, plain_messages, plain_tool
-from syclama.llm.request import BadRequest, Chat, Completion, Prompt, Request
+from syclama.llm.request import BadRequest, Chat, Completion, Infill, Prompt, Request
 from syclama.runtime.layout import Layout
 from syclama.runtime.purpose import require_generation
 from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # llguidance is slow to import, and most runs have no schema
-    from syclama.generation.grammar import Grammars
+    from syclama.llm.grammar import Grammars
+
+_OTHER = "\u2026"  # stands for words that are not known yet
 
 
 def too_long(count: int | None, n_ctx: int) -> BadRequest:
@@ -41,21 +52,46 @@ class Responder:
             self._template_source = read_text(Path(path))
             if not self._template_source.strip():
                 raise Error(f"the chat template {path} is empty")
+        self._grammars: dict[frozenset[str], Grammars] = {}
         self.sampler(self.defaults)
 
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.layout.network.weights.file, self.tokenizer, self._template_source)
 
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        file = self.layout.network.weights.file
+        source = None if self._template_source else file.metadata.get("tokenizer.chat_template.tool_use")
+        return ChatTemplate(file, self.tokenizer, source) if source and isinstance(source, str) else self.template
+
     @property
     def has_template(self) -> bool:
         return bool(self._template_source) or "tokenizer.chat_template" in self.layout.network.weights.file.metadata
 
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        from syclama.generation.grammar import Grammars
+    def grammar_of(self, request: Request) -> str | None:
+        """That its answers' content must keep to."""
+        schema, grammar = request.schema, request.grammar
+        if schema is None and not grammar:
+            return None
+        if schema is not None and grammar:
+            raise BadRequest("an answer can keep to a schema or to a grammar, but not to both", "grammar")
+        from syclama.llm.grammar import gbnf_grammar, json_grammar
 
-        return Grammars(self.tokenizer, self.layout.network.n_vocab)
+        return gbnf_grammar(grammar) if schema is None else json_grammar(schema)
+
+    def held(
+        self,
+        grammar: str | None,
+        shown: frozenset[str] = frozenset(),
+        parser: ReplyParser | None = None,
+        opening: str = "",
+    ) -> Constraint:
+        from syclama.llm.grammar import Grammars, Held
+
+        if shown not in self._grammars:
+            self._grammars[shown] = Grammars(self.tokenizer, self.layout.network.n_vocab, shown)
+        return Held(self._grammars[shown], grammar, parser, opening)
 
     def refuse_if_huge(self, text: str) -> None:
         """Tokenizing megabytes takes seconds and gigabytes."""
@@ -85,13 +121,19 @@ class Responder:
         sampler.check_vocabulary(self.layout.network.n_vocab)
         return sampler
 
-    def _answer(self, request: Request, prompt: list[int], index: int, constraint: Constraint | None) -> Answer:
+    def _answer(
+        self,
+        request: Request,
+        prompt: list[int],
+        index: int,
+        constraint: Constraint | None,
+        shown: frozenset[str] = frozenset(),
+    ) -> Answer:
         asked = options.checked(options.GenerationOptions, self.defaults | dict(request.generation))
         job = Job(prompt, self.sampler(asked, index), asked["max_tokens"], self.tokenizer.end_ids, constraint)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
         if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(stop, str) for stop in stops):
             raise BadRequest("stop must be a string or a list of strings", "stop")
-        shown = self.template.dialect.markers if isinstance(request, Chat) else ()
         return Answer(job, self.tokenizer.stream(shown), [stop for stop in stops if stop], request.n_best)
 
     def _prompt_tokens(self, request: Request, prompt: Prompt) -> list[int]:
@@ -102,42 +144,81 @@ class Responder:
         return self._tokens(request, "", lambda: whole_numbers("token", prompt, self.layout.network.n_vocab - 1))
 
     def complete(self, request: Completion) -> list[Answer]:
-        answers = []
+        answers, grammar = [], self.grammar_of(request)
         for prompt in request.prompts:
             tokens = self._prompt_tokens(request, prompt)
             for index in range(request.n):
-                constraint = None if request.schema is None else self._grammars.json(request.schema)
-                answers.append(self._answer(request, tokens, index, constraint))
+                answers.append(self._answer(request, tokens, index, self.held(grammar) if grammar else None))
                 if request.echo:
                     answers[-1].opening = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
         return answers
 
-    def chat(self, request: Chat) -> list[Answer]:
+    def infill(self, request: Infill) -> list[Answer]:
+        common = {field.name: getattr(request, field.name) for field in fields(Request)}
+        return self.complete(Completion(prompts=[infill_tokens(self.tokenizer, request, self.n_ctx)], **common))
+
+    def rendered(self, request: Chat) -> tuple[ChatTemplate, ChatPrompt, Callable[[Sequence[Message]], str]]:
+        """With a way to render other messages alike."""
         require_generation(self.layout.network)
-        template, messages = self.template, plain_messages(request.messages)
-        dialect, tools = template.dialect, [plain_tool(tool) for tool in request.tools]
-        functions = (tool["function"] for tool in tools if request.tool_choice != "none")
-        schemas = {function["name"]: function["parameters"] for function in functions}
-        if schemas and not dialect.call:
-            raise BadRequest("this model's chat template has no tool calls of a known kind", "tools")
+        messages, tools = plain_messages(request.messages), [plain_tool(tool) for tool in request.tools]
+        template = self._tool_template if tools else self.template
+        if template.syntax.is_generic and request.tool_choice == "none":
+            tools = []
+
+        def render(messages: Sequence[Message]) -> ChatPrompt:
+            return template.render(messages, tools, request.template_variables)
+
+        return template, render(messages), lambda others: render(others).text
+
+    def chat(self, request: Chat) -> list[Answer]:
+        messages = plain_messages(request.messages)
         # A template may leave out what the model said, but not what it is asked.
         self.refuse_if_huge("\n".join(message["content"] for message in messages if message["role"] == "user"))
-        prompt = template.render(messages, tools if dialect.call else None, request.template_variables)
-        before_content = ReplyParser(dialect, prompt.text).before_content
+        template, prompt, render = self.rendered(request)
+        self.refuse_if_huge(prompt.text)
+        functions = (plain_tool(tool)["function"] for tool in request.tools if request.tool_choice != "none")
+        schemas = {function["name"]: function["parameters"] for function in functions}
+        forced, grammar, syntax, opening = (
+            forced_call(request.tool_choice, schemas),
+            self.grammar_of(request),
+            template.syntax,
+            "",
+        )
+        if forced is not None:  # the answer is begun for the model, as far as the call is known
+            opening = template.end_of_reasoning * (prompt.start == "reasoning")
+            opening += spelled(syntax.calls.opening + (NAME + syntax.calls.head.rstrip()) * bool(forced), forced)
+            grammar, schemas = None, {forced: schemas[forced]} if forced else schemas
+        tools = {}
+        if schemas:
+            from syclama.llm.grammar import tool_parameters
 
-        schema, opening, closing = request.schema, "", ""
-        after = self.tokenizer.encode(dialect.thinking[1], True, False) if before_content else []
-        if (name := forced_call(request.tool_choice, schemas)) is not None and dialect.call:
-            # The answer is begun for the model, as far as the call is known.
-            opening = f"\n{dialect.thinking[1]}\n\n" if before_content and dialect is not HARMONY else ""
-            opening += dialect.call[0] + dialect.around_name[0] + (name and name + dialect.around_name[1])
-            schema, after = schemas[name] if name and dialect.json_arguments else None, []
-            closing = "" if schema is None else closing_of(opening)
-        begun = prompt._replace(text=prompt.text + opening)
-        tokens, answers = self._tokens(request, prompt.text, lambda: template.tokenize(begun)), []
+            tools = {name: tool_parameters(schema, name == forced) for name, schema in schemas.items()}
+        tokens = self._tokens(request, "", lambda: template.tokenize(prompt._replace(text=prompt.text + opening)))
+        checkpoints, answers = self._checkpoints(template, prompt, tokens, messages, render), []
+        parser = partial(ReplyParser, syntax, prompt.start, tools, grammar, forced is not None)
         for index in range(request.n):
-            constraint = None if schema is None else self._grammars.json(schema, after)
-            answers.append(answer := self._answer(request, tokens, index, constraint))
-            answer.parser, answer.opening, answer.closing = ReplyParser(dialect, prompt.text, schemas), opening, closing
-            answer.most_calls = None if request.parallel_tool_calls and isinstance(request.tool_choice, str) else 1
+            constraint = self.held(grammar, template.shown, parser(), opening) if grammar or tools else None
+            answers.append(answer := self._answer(request, tokens, index, constraint, template.shown))
+            answer.parser, answer.opening, answer.job.checkpoints = parser(), opening, dict(checkpoints)
+            answer.most_calls = None if request.parallel_tool_calls and not forced else 1
         return answers
+
+    def _checkpoints(
+        self,
+        template: ChatTemplate,
+        prompt: ChatPrompt,
+        tokens: list[int],
+        messages: list[Message],
+        render: Callable[[Sequence[Message]], str],
+    ) -> dict[int, Rank]:
+        """Where another conversation, and this one's next question, would part from this prompt."""
+        if all(state.rewinds for own in self.layout.in_order for state in own.states):
+            return {}
+        asked, said = ({"role": role, "content": _OTHER} for role in ("user", "assistant"))
+        opening, checkpoints = [*takewhile(lambda message: message["role"] == "system", messages)], {}
+        for rank, others in ((Rank.TURN, [*messages, said, asked]), (Rank.BRANCH, [*opening, asked])):
+            with suppress(Error):
+                text = os.path.commonprefix([prompt.text, render(others)])  # noqa: RUF071 - these are no paths
+                shared = template.tokenize(prompt._replace(text=text))
+                checkpoints[common_length(np.array(shared[:-1]), np.array(tokens))] = rank
+        return checkpoints

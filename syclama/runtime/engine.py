@@ -35,6 +35,7 @@ class Engine:
         self.rewinds = all(state.rewinds for state in self.states)  # a sequence can go back to any earlier length
         self.plans: dict[Hashable, Plan] = {}  # the latest of each path and kind of layer
         self.peak_workspace_bytes = 0  # of any plan that has run
+        self.latest_paths: list[str] = []  # of the latest pass
         self.shadows: list[Shadow] = []
 
     def length(self, seq: Hashable = 0) -> int:
@@ -105,6 +106,7 @@ class Engine:
     def _run_layers(self, batch: Sequence[Input], shape: BatchShape) -> None:
         planned = [(runner, runner.layout.attention.plans(shape)) for runner in self.runners]
         self._announce(batch)
+        self.latest_paths = []
         for state in self.states:
             state.append(shape)
         for runner, plans in planned:
@@ -112,4 +114,5 @@ class Engine:
             for kind, plan in (runner.layout.attention.plans(shape) if runner.heed_setbacks() else plans).items():
                 self.plans.pop(key := (plan.path, kind, runner.layout.share.is_host), None)
                 self.plans[key] = plan
+                self.latest_paths.append(plan.path)
                 self.peak_workspace_bytes = max(self.peak_workspace_bytes, plan.workspace_bytes)

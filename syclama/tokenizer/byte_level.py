@@ -5,7 +5,7 @@ from tokenizers import pre_tokenizers
 
 from gguf_io import GGUFFile
 from gguf_io.pretokenizers import PRE_TOKENIZERS
-from syclama.tokenizer.vocabulary import Vocabulary
+from syclama.tokenizer.vocabulary import Vocabulary, encode_with
 
 # Token texts spell a visible byte as its Latin-1 character, and the others, in order, as the characters from U+0100.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -32,7 +32,7 @@ class ByteLevelVocabulary(Vocabulary):
         self._engine.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
 
     def encode(self, text: str) -> list[int]:
-        return self._engine.encode(text).ids
+        return encode_with(self._engine, text)
 
     def piece(self, token: int) -> bytes:
         return b"".join(_BYTE_OF_CHARACTER.get(char) or char.encode() for char in self.texts[token])

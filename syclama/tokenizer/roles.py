@@ -38,6 +38,13 @@ _END_KEYS_AND_FALLBACK_TEXTS = {
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep": ("<|file_sep|>",),
 }
+_FIM_TEXTS = {
+    "pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>", "<|code_prefix|>"),
+    "suf": ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>", "<|code_suffix|>"),
+    "mid": ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>", "<|code_middle|>"),
+    "rep": _END_KEYS_AND_FALLBACK_TEXTS["fim_rep"],
+    "sep": _END_KEYS_AND_FALLBACK_TEXTS["fim_sep"],
+}
 # gpt-oss frames its reasoning and its answer with these, which would run together if they were hidden.
 _SHOWN_TEXTS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 
@@ -50,6 +57,10 @@ def end_ids(
     for role, texts in _END_KEYS_AND_FALLBACK_TEXTS.items():
         found.add(special_id(role, next((ids[text] for text in texts if text in ids), None)))
     return frozenset(token for token in found - _false_ends(ids).keys() if token is not None)
+
+
+def fim_default(ids: Mapping[str, int], role: str) -> int | None:
+    return next((ids[text] for text in _FIM_TEXTS[role] if text in ids), None)
 
 
 def correct_types(ids: Mapping[str, int], types: list[int], ends: frozenset[int]) -> None:

@@ -14,6 +14,10 @@ class TextStream:
     def push(self, token: int) -> str:
         return self._decoder.decode(self._piece(token))
 
+    @property
+    def is_within_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
     def flush(self) -> str:
         """End the text. A character that was left unfinished becomes U+FFFD."""
         return self._decoder.decode(b"", final=True)

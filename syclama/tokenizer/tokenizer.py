@@ -12,6 +12,7 @@ import numpy as np
 from gguf_io import FileError, GGUFFile
 from gguf_io.layout import TokenType
 from sycl_backend.errors import Error
+from syclama.tokenizer import roles
 from syclama.tokenizer.byte_level import ByteLevelVocabulary
 from syclama.tokenizer.gemma4 import Gemma4Vocabulary
 from syclama.tokenizer.sentencepiece import SentencePieceVocabulary
@@ -53,6 +54,10 @@ class Tokenizer:
         adds_eos = vocabulary.add_eos or vocabulary.file.metadata.get("tokenizer.ggml.add_eos_token") is True
         before, after = ([] if token is None else [token] for token in (self.bos_id, self.eos_id))
         return before * self.add_bos, after * adds_eos
+
+    def fim_id(self, role: str) -> int | None:
+        """One of the tokens that frame a text whose middle is to be filled in."""
+        return self._vocabulary.special_id(f"fim_{role}", roles.fim_default(self._vocabulary.ids, role))
 
     @property
     def word_ids(self) -> list[int]:

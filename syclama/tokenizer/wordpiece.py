@@ -4,7 +4,7 @@ import tokenizers
 
 from gguf_io import GGUFFile
 from gguf_io.layout import TokenType
-from syclama.tokenizer.vocabulary import Vocabulary
+from syclama.tokenizer.vocabulary import Vocabulary, encode_with
 
 _WORD_START, _WORD_REST = "▁", "##"  # GGUF marks the tokens that start a word, and BERT marks the others
 
@@ -38,7 +38,7 @@ class WordPieceVocabulary(Vocabulary):
         raise self.fault(f"the vocabulary has no {text} token")
 
     def encode(self, text: str) -> list[int]:
-        return self._engine.encode(text).ids
+        return encode_with(self._engine, text)
 
     def piece(self, token: int) -> bytes:
         return self.texts[token].replace(_WORD_START, " ").encode()

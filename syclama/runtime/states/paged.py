@@ -145,6 +145,9 @@ class PagedState(State):
     def can_restore(self, saved_length: int, length: int) -> bool:
         return self._first_saved(length) >= self._first_saved(saved_length)
 
+    def n_restored(self, length: int) -> int:
+        return length - self._first_saved(length)
+
     def start_at(self, seq: Hashable, length: int) -> None:
         self.table.start(seq, first := self._first_saved(length))
         self.table.extend({seq: length - first})

@@ -77,6 +77,10 @@ class State(ABC):
     @abstractmethod
     def can_restore(self, saved_length: int, length: int) -> bool: ...
 
+    def n_restored(self, length: int) -> int:
+        """The positions that `start_at` needs room for."""
+        return length
+
     @abstractmethod
     def start_at(self, seq: Hashable, length: int) -> None:
         """Give the empty `seq` that length, for `restore` to fill."""

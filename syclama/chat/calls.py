@@ -1,0 +1,167 @@
+"""Reading tool calls, in a template's syntax or in one that is near it."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+from syclama.chat.arguments import BracketedArguments, Expect, TaggedArguments, expect_nothing
+from syclama.chat.cursor import Cursor, Malformed, Waiting
+from syclama.chat.parameters import Parameters, lark, then
+from syclama.chat.patterns import NAME, SPACE, atoms, cut, escaped, is_mark, regex, tails
+from syclama.chat.syntax import Bracketed, Calls
+from syclama.chat.values import Values
+
+_NAME = re.compile(r"[\w.:-]*")
+_NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name", "tool", "function"), ("arguments", "parameters", "args", "input")
+
+
+class Part(NamedTuple):
+    """A call first comes as "begin" and pieces of "arguments". It comes again as one "call" when it is complete, and
+    as "content" with its name if it breaks off."""
+
+    kind: Literal["content", "reasoning", "call", "begin", "arguments"]
+    text: str  # a call's arguments, as JSON
+    name: str = ""
+
+
+class Trigger(NamedTuple):
+    pattern: str
+    is_marked: bool  # it is the syntax's own, and could be nothing else. Any other must name a known tool
+
+
+def triggers_of(calls: Calls, thinking_end: str) -> list[Trigger]:
+    """What a call may start with, the longest first."""
+    opening, between, _ = calls.around_objects or (calls.opening, calls.between, "")
+    others = [*tails(opening), *([between, *tails(between)] if between and atoms(between) else [])]
+    if calls.around_objects or atoms(opening) == atoms(thinking_end):
+        others.append("")
+    marked = any(map(is_mark, atoms(opening))) and atoms(opening) != atoms(thinking_end)
+    unique = {atoms(pattern): pattern for pattern in others if atoms(pattern) != atoms(opening)}
+    return [Trigger(opening, marked), *(Trigger(unique[key], False) for key in sorted(unique, key=len, reverse=True))]
+
+
+def start_of_call(calls: Calls, tools: Mapping[str, Parameters], pattern: str) -> str:
+    """An expression for `pattern`, a tool's name, and all before its arguments."""
+    return f"({'|'.join(regex(pattern + NAME + calls.head.rstrip(), name) for name in tools)})"
+
+
+class CallReader:
+    def __init__(
+        self,
+        cursor: Cursor,
+        calls: Calls,
+        tools: Mapping[str, Parameters],
+        emit: Callable[[Part], object],
+        expect: Expect,
+        is_strict: bool,
+    ) -> None:
+        """If it `is_strict`, all of a call is expected as the syntax has it, and otherwise its name and arguments."""
+        self._cursor, self._calls, self._tools, self._emit, self._expect = cursor, calls, tools, emit, expect
+        self._is_strict, self._pieces, self.unfinished = is_strict, list[str](), ""  # the name of one that has begun
+        self.n_calls, self.start = 0, cursor.at  # of the text that is in no complete call
+
+    def read(self, trigger: Trigger) -> Waiting[None]:
+        """All calls that come in a row."""
+        cursor, calls = self._cursor, self._calls
+        _, between, closing = calls.around_objects or ("", calls.between, calls.closing)
+        yield from cursor.need(trigger.pattern)
+        if calls.around_objects and self._is_strict and trigger.is_marked:
+            inner = cut(calls.opening, len(atoms(trigger.pattern)))[1]
+            self._expect(lark(then(SPACE + start_of_call(calls, self._tools, inner.lstrip()))))
+        while True:
+            yield from self._object(trigger) if calls.around_objects else self._plain(trigger.is_marked)
+            self.start = cursor.at
+            if calls.around_objects:
+                yield from cursor.take(",")
+                if (yield from cursor.peek()) == "{":
+                    continue
+                yield from cursor.take("]")
+            if between is None or not atoms(between) or not (yield from cursor.take(between)):
+                break
+        yield from cursor.take_most(closing)
+
+    def _write(self, text: str) -> None:
+        if text:
+            self._pieces.append(text)
+            self._emit(Part("arguments", text, self.unfinished))
+
+    def _begin(self, name: str) -> Parameters:
+        self.unfinished, self._pieces = name, []
+        self._emit(Part("begin", "", name))
+        return self._tools.get(name) or Parameters({})
+
+    def _complete(self, is_canonical: bool = True) -> None:
+        self._emit(Part("call", "".join(self._pieces), self.unfinished))
+        self.unfinished, self.n_calls, calls = "", self.n_calls + 1, self._calls
+        if self._is_strict and is_canonical:
+            further = [lark(then(SPACE + start_of_call(calls, self._tools, calls.between)))] if calls.between else []
+            self._expect(lark(f"/{SPACE}{regex(calls.closing.strip())}/"), *further)
+
+    def arguments(self, name: str, is_marked: bool = True, is_held: bool = True) -> Waiting[None]:
+        form, expect = self._calls.arguments, self._expect if is_held else expect_nothing
+        given = self._cursor, self._begin(name), self._write, expect
+        if isinstance(form, Bracketed):
+            yield from BracketedArguments(*given).read(form)
+        else:
+            yield from TaggedArguments(*given).read(form, self._calls, is_marked)
+        self._complete(is_held)
+
+    def _expect_name(self, after: str) -> None:
+        self._expect(lark(then(f"{SPACE}({'|'.join(map(escaped, self._tools))}){after}")))
+
+    def _plain(self, is_marked: bool) -> Waiting[None]:
+        cursor, head = self._cursor, self._calls.head
+        if self._is_strict and is_marked and atoms(head):
+            self._expect(lark(then(start_of_call(self._calls, self._tools, ""))))
+        elif is_marked:
+            self._expect_name(r"[^A-Za-z0-9_-]")
+        start = yield from cursor.past_space(cursor.at)
+        for name in sorted(self._tools, key=len, reverse=True):
+            if not (yield from cursor.has(name, start)):
+                continue
+            after = yield from cursor.ahead(end := start + len(name))
+            if not re.match(r"[\w.-]", after) and (cursor_at := (yield from cursor.past(head, end, name))) is not None:
+                cursor.at = cursor_at
+                return (yield from self.arguments(name, is_marked))
+        if not is_marked or not (name := (yield from cursor.take_run(_NAME))):
+            raise Malformed
+        yield from cursor.need(head, name)
+        yield from self.arguments(name)
+
+    def _object(self, trigger: Trigger) -> Waiting[None]:
+        """Its fields may come in any order, and with others."""
+        cursor, values, name, early, is_done = self._cursor, Values(self._cursor), "", None, False
+        yield from cursor.take("[")
+        yield from cursor.need("{")
+        is_marked, is_json = trigger.is_marked, (yield from cursor.peek()) == '"'
+        while not (yield from cursor.take("}")) and not (is_done and not (yield from cursor.peek())):
+            key = yield from values.key(":")
+            if key in _ARGUMENT_KEYS and name and not is_done:
+                yield from self.arguments(name, is_held=is_json)
+                is_done = True
+            elif key == "function" and not name and (yield from cursor.peek()) == "{":
+                yield from self._object(trigger)
+                is_done = True
+            elif key in _NAME_KEYS and not name:
+                if is_marked and is_json and not self._is_strict:
+                    self._expect(lark(then(SPACE + f"({'|'.join(escaped(json.dumps(each)) for each in self._tools)})")))
+                name = yield from values.whole()
+                if not isinstance(name, str) or not (
+                    name in self._tools or (is_marked and name and _NAME.fullmatch(name))
+                ):
+                    raise Malformed
+                if is_marked and not self._is_strict:
+                    self._expect()
+            elif atoms(trigger.pattern) or name or is_done or key in (*_ARGUMENT_KEYS, "type", "id"):
+                value = yield from values.whole()
+                early = value if key in _ARGUMENT_KEYS else early
+            else:
+                raise Malformed
+            yield from cursor.take(",")
+        if not is_done:
+            if not name or not isinstance(early, dict if not is_marked else dict | None):
+                raise Malformed
+            self._begin(name)
+            self._write(json.dumps(early or {}, ensure_ascii=False))
+            self._complete(is_canonical=False)
