@@ -64,9 +64,7 @@ def _steps(llm: syclama.LLM, depth: int) -> None:
     decode, verify, drafting = _medians(60, lambda: step(1), lambda: step(_DRAFT + 1, _REJECTED), guess)
     tokens = sum(_CHANCE**count for count in range(_DRAFT + 1))
     print(f"at depth {depth}: one token {1e3 * decode:.1f} ms; {_DRAFT} guesses {1e3 * drafting:.1f} ms")
-    print(
-        f"verifying {_DRAFT + 1} and rejecting {_REJECTED}: {1e3 * verify:.1f} ms, {verify / decode:.2f} times one token"
-    )
+    print(f"verifying {_DRAFT + 1} and rejecting {_REJECTED}: {1e3 * verify:.1f} ms, {verify / decode:.2f} times that")
     print(f"computed speed-up if {_CHANCE:.0%} of guesses are right: {tokens * decode / (verify + drafting):.2f}")
     engine.free("deep")
 
@@ -80,9 +78,8 @@ def _random_head(model: syclama.Model) -> None:
         return job.times["ended"] - job.times["read"]
 
     ratios = [speed("draft-mtp") / speed("none") for _ in range(6)][1:]
-    print(
-        f"{_GENERATED} tokens with a random head take {statistics.median(ratios):.3f} times as long ({min(ratios):.3f} to {max(ratios):.3f})"
-    )
+    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+    print(f"{_GENERATED} tokens with a random head take {statistics.median(ratios):.3f} times as long ({spread})")
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import syclama
 from syclama.cli.console import Parser, guarded
 from syclama.files import read_text
 
-_SENTENCES, _ROUNDS = 256, 7
+_SENTENCES, _ROUNDS = 256, 5
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     llm = syclama.LLM(arguments.model)
     path, threads = str(llm.model._network.weights.file.path), llm.model._device.facts.compute_units
     contenders = {"syclama": llm.embed}
-    for batch, flash in ((512, False), (512, True), (256, False), (128, False), (128, True)):
+    for batch, flash in ((512, True), (128, True), (128, False)):
         sizes = {"n_ctx": 512, "n_batch": batch, "n_ubatch": batch, "n_threads": threads, "n_threads_batch": threads}
         peer = Llama(path, embedding=True, flash_attn=flash, verbose=False, **sizes)
         contenders[f"llama.cpp -ub {batch} -fa {'on' if flash else 'off'}"] = peer.embed

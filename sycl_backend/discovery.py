@@ -11,7 +11,7 @@ from sycl_backend.generations import decode_version, fused_head_size, gpu_archit
 
 _WORTHWHILE_ENGINES = 80  # an integrated GPU with fewer, and no XMX, has less arithmetic than the CPU beside it
 _AVX2_FLAGS = {"avx2", "fma", "f16c"}
-_AVX512_FLAGS = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
+_AVX512_FLAGS = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _AMX_FLAGS = {"amx_tile", "amx_int8", "amx_bf16"}
 _AMX_TARGETS = {"sapphirerapids", "graniterapids"}
 _AVX512_VNNI_TARGETS = {"cascadelake", "icelake-client", "icelake-server", *_AMX_TARGETS}
@@ -32,7 +32,9 @@ def instruction_sets(flags: frozenset[str], target: str) -> list[InstructionSet]
     sets: list[InstructionSet] = ["plain"]
     if flags >= _AVX2_FLAGS and (native or target in {"core-avx2", "skx", *_AVX512_VNNI_TARGETS}):
         sets.append("avx2")
-        has_wide = flags >= _AVX512_FLAGS and (native or target in _AVX512_VNNI_TARGETS)
+        has_wide = flags >= _AVX512_FLAGS | {"avx512_vnni"} and (native or target in _AVX512_VNNI_TARGETS)
+        if not has_wide and flags >= _AVX512_FLAGS and (native or target == "skx"):
+            sets.append("avx512")
         if has_wide or ("avx_vnni" in flags and native):  # AVX-512 has the same products at half its width
             sets.append("avx-vnni")
         if has_wide:
@@ -53,7 +55,10 @@ def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
     if facts.kind == "cpu":
         own = replace(facts, family="cpu", xmx=False, amx=False, block_2d=False, only=None)
         for isa in host_instruction_sets():
-            lanes, paired = 16 if isa in ("avx512-vnni", "amx") else 8, isa == "avx512-vnni" and system.is_amd()
+            lanes, paired = (
+                16 if isa in ("avx512", "avx512-vnni", "amx") else 8,
+                isa == "avx512-vnni" and system.is_amd(),
+            )
             variants[isa] = replace(own, isa=isa, lanes=lanes, amx=isa == "amx", paired=paired)
             if isa not in OPT_IN:
                 variants["cpu"] = variants[isa]

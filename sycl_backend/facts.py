@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Family = Literal["cpu", "gpu"]
-InstructionSet = Literal["plain", "avx2", "avx-vnni", "avx512-vnni", "amx"]
+InstructionSet = Literal["plain", "avx2", "avx512", "avx-vnni", "avx512-vnni", "amx"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ class DeviceFacts:
     @property
     def staging_type(self) -> str:
         return "f16" if self.stage_f16 else self.onednn_type
+
+    @property
+    def sums_pairs(self) -> bool:
+        """It has AVX2's products of bytes, at either width, and not VNNI's."""
+        return self.isa in ("avx2", "avx512")
 
     def describe(self) -> str:
         if self.kind == "cpu":

@@ -9,8 +9,8 @@ TASKS_IN_GROUP = 64
 
 
 def _prelude(facts: DeviceFacts) -> str:
-    text = constants(LANES=facts.lanes, X86=facts.isa != "plain", VNNI=facts.isa not in ("plain", "avx2"))
-    text += constants(AVX2=facts.isa == "avx2", AMX=facts.isa == "amx", PAIRED=facts.paired)
+    text = constants(LANES=facts.lanes, X86=facts.isa != "plain", VNNI=facts.isa != "plain" and not facts.sums_pairs)
+    text += constants(AVX2=facts.sums_pairs, AMX=facts.isa == "amx", PAIRED=facts.paired)
     text += constants(GPU_FAMILY=facts.family == "gpu", ON_GPU=facts.kind == "gpu") + read_cl(__file__, "prelude")
     text += read_cl(__file__, "vectors" if facts.family == "cpu" else "subgroups")
     return text + (read_cl(__file__, "amx") if facts.amx else "")

@@ -88,8 +88,13 @@ vint vpdpbusd(vint, vchar, vchar) __asm("llvm.x86.avx512.vpdpbusd.256");
 INLINE vint dot_shorts(vint sum, vint a, vint b) { return vpdpwssd(sum, AS(vshort, a), AS(vshort, b)); }
 INLINE vint dot_bytes(vint sum, vint u, vint s) { return vpdpbusd(sum, AS(vchar, u), AS(vchar, s)); }
 #elif AVX2
+#if LANES == 16  // the first AVX-512 has the same products, twice as wide
+vint vpmaddwd(vshort, vshort) __asm("llvm.x86.avx512.pmaddw.d.512");
+vshort vpmaddubsw(vchar, vchar) __asm("llvm.x86.avx512.pmaddubs.w.512");
+#else
 vint vpmaddwd(vshort, vshort) __asm("llvm.x86.avx2.pmadd.wd");
 vshort vpmaddubsw(vchar, vchar) __asm("llvm.x86.avx2.pmadd.ub.sw");
+#endif
 INLINE vint dot_shorts(vint sum, vint a, vint b) { return sum + vpmaddwd(AS(vshort, a), AS(vshort, b)); }
 // AVX2 has no dot_bytes: it sums pairs of byte products in shorts, and the caller widens them before they overflow.
 INLINE vshort multiply_byte_pairs(vint u, vint s) { return vpmaddubsw(AS(vchar, u), AS(vchar, s)); }

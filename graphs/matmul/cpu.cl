@@ -1,8 +1,9 @@
 // Matmul for CPUs. Weight rows lie across the lanes and inputs are broadcast, so there is no horizontal sum. A task is a
 // tile of GROUPS * LANES rows, for all tokens, or for all that chose one expert.
-// One token streams the weights straight from memory. More tokens open a slab of the tile into L1 once, and run over
-// it TOKENS at a time: GROUPS * TOKENS accumulators, which is what AVX2's 16 registers leave room for. Both ways give the
-// same bits. The products are in cpu_runs.cl or cpu_q4_k.cl.
+// A few tokens stream the weights straight from memory, so that arithmetic and loads overlap. More tokens open a slab
+// of the tile into L1 once, and run over it TOKENS at a time: GROUPS * TOKENS accumulators, which is what AVX2's 16
+// registers leave room for. Both ways give the same bits. The products are in cpu_runs.cl or cpu_q4_k.cl.
+#define STREAMED_TOKENS 8
 #define TOKEN_BLOCK 512
 #define PREFETCH_BYTES 6144  // past the next block, whose scales may lie at its end
 #define RUN_BYTES (BLOCKS_IN_RUN * LANE_BLOCK_BYTES / RUNS_IN_BLOCK)
@@ -13,15 +14,15 @@ INLINE void prefetch_run(block_t block, int run) {
     UNROLL for (int line = 0; line < RUN_BYTES; line += 64) PREFETCH(block + run * RUN_BYTES + line);
 }
 
-INLINE void multiply_one_token(block_t block, int n_runs, global const Run *x, int x_step, Target target) {
+INLINE void stream_tokens(const int n_tokens, int n_real, block_t block, int n_runs, global const Run *x, int x_step, Target target) {
     ROLLED for (int group = 0; group < GROUPS; group++) {
         Stream stream = {0};
         ROLLED for (int at = 0; at < n_runs; at += RUNS_IN_BLOCK, block = next_block(block, BLOCKS_IN_RUN))
             ROLLED for (int run = 0; run < RUNS_IN_BLOCK; run++) {
                 prefetch_run(block + PREFETCH_BYTES, run);
-                stream_run(block, run, x + (at + run) * x_step, &stream);
+                stream_run(n_tokens, block, run, x + (at + run) * x_step, &stream);
             }
-        put(target, 0, group, stream.total);
+        UNROLL for (int t = 0; t < n_tokens; t++) if (t < n_real) put(target, t, group, stream.totals[t][0]);
     }
 }
 
@@ -39,7 +40,7 @@ INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n
                 open_run(block, at % RUNS_IN_BLOCK, &slab[at - first][group]);
             }
         ROLLED for (int token = 0; token < n_tokens; token += TOKENS)
-            multiply_slab(slab, count, x + (size_t)token * n_runs + first * TOKENS, kept + token);
+            multiply_slab(slab, count, x + (size_t)token * n_runs + first * TOKENS, n_runs * TOKENS, kept + token);
     }
     ROLLED for (int token = 0; token < n_tokens; token++)
         UNROLL for (int g = 0; g < GROUPS; g++) put(target, token, g, kept[token][g]);
@@ -54,7 +55,13 @@ TASK void matmul(int task, PRODUCT_PARAMETERS, int tile, int is_padded, global c
     if (!IN_SLAB(slab_row)) return;
     block_t rows = weights + (size_t)(slab_row / LANES) * (columns / BLOCK) * LANE_BLOCK_BYTES;
     global const Run *x = (global const Run *)operand + (size_t)start * n_runs;
-    if (count == 1) return multiply_one_token(rows, n_runs, x, tile, TARGET(row, slab_row, start));
+    if (count == 1) return stream_tokens(1, 1, rows, n_runs, x, tile, TARGET(row, slab_row, start));
+#if OPERAND != FLOATS
+    if (count == 2) return stream_tokens(2, 2, rows, n_runs, x, TOKENS, TARGET(row, slab_row, start));
+    ROLLED for (int first = 0; first < count && count <= STREAMED_TOKENS; first += TOKENS)
+        stream_tokens(TOKENS, count - first, rows, n_runs, x + (size_t)first * n_runs, TOKENS, TARGET(row, slab_row, start + first));
+    if (count <= STREAMED_TOKENS) return;
+#endif
     ROLLED for (int first = 0; first < count; first += TOKEN_BLOCK)
         multiply_tokens(rows, n_runs, x + (size_t)first * n_runs, min(TOKEN_BLOCK, count - first), TARGET(row, slab_row, start + first));
 }

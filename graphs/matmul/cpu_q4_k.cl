@@ -49,7 +49,7 @@ INLINE void add_run(const int n_tokens, const int n_groups, const int n_pairs, c
 }
 
 // Between blocks the totals stay in memory, which leaves the registers to the sums.
-INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const Run *x, volatile vfloat totals[][GROUPS]) {
+INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const Run *x, int to_next, volatile vfloat totals[][GROUPS]) {
     const int n_tokens = TOKENS, n_groups = GROUPS;
     ROLLED for (long block = 0; block < count / 8; block++, slab += 8, x += 8 * TOKENS) {
         vint wholes[TOKENS][GROUPS] = {0};
@@ -63,14 +63,15 @@ INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const R
     }
 }
 
-typedef struct { vfloat total; vint whole[1][GROUPS]; } Stream;
+typedef struct { vfloat totals[TOKENS][GROUPS]; vint wholes[TOKENS][GROUPS]; } Stream;
 
-INLINE void stream_run(block_t block, int run, global const Run *x, Stream *stream) {
+INLINE void stream_run(const int n_tokens, block_t block, int run, global const Run *x, Stream *stream) {
+    const int n_groups = 1;
     Opened opened;
     open_plainly(block, run, &opened);
-    add_run(1, 1, 0, &opened, x, stream->whole);
-    stream->total = fma(opened.bias, (vfloat)x->sum, stream->total);
+    add_run(n_tokens, 1, 0, &opened, x, stream->wholes);
+    EACH_SUM stream->totals[t][g] = fma(opened.bias, (vfloat)x[t].sum, stream->totals[t][g]);
     if (run < 7) return;
-    stream->total = fma(TO_FLOATS(stream->whole[0][0]), opened.block_scale * x->scale, stream->total);
-    stream->whole[0][0] = 0;
+    EACH_SUM stream->totals[t][g] = fma(TO_FLOATS(stream->wholes[t][g]), opened.block_scale * x[t].scale, stream->totals[t][g]);
+    EACH_SUM stream->wholes[t][g] = 0;
 }

@@ -81,16 +81,19 @@ INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w
 #endif
 }
 
-INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const Run *x, vfloat totals[][GROUPS]) {
-    ROLLED for (long at = 0; at < count; at++) multiply_run(TOKENS, GROUPS, slab[at], x + at * TOKENS, totals);
+INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const Run *x, int to_next, vfloat totals[][GROUPS]) {
+    ROLLED for (long at = 0; at < count; at++) {
+#if OPERAND == FLOATS  // whose inputs are too many for L2, and whose slabs are too short for the CPU to look ahead itself
+        UNROLL for (int line = 0; line < TOKENS * sizeof(Run); line += 64) PREFETCH((global const uchar *)(x + to_next + at * TOKENS) + line);
+#endif
+        multiply_run(TOKENS, GROUPS, slab[at], x + at * TOKENS, totals);
+    }
 }
 
-typedef struct { vfloat total; } Stream;
+typedef struct { vfloat totals[TOKENS][GROUPS]; } Stream;
 
-INLINE void stream_run(block_t block, int run, global const Run *x, Stream *stream) {
+INLINE void stream_run(const int n_tokens, block_t block, int run, global const Run *x, Stream *stream) {
     Opened opened;
-    vfloat total[1][GROUPS] = {stream->total};
     open_run(block, run, &opened);
-    multiply_run(1, 1, &opened, x, total);
-    stream->total = total[0][0];
+    multiply_run(n_tokens, 1, &opened, x, stream->totals);
 }

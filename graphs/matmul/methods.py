@@ -71,7 +71,7 @@ def choose_method(facts: DeviceFacts, format: Format, n_tokens: int, routed: boo
         return Method("amx", Operand.BFLOATS, AMX_TILE, routed)
     if facts.family == "cpu":
         # AVX2's byte product saturates on 8-bit weights, and its short product is as fast as any way around that.
-        operand = Operand.SHORTS if facts.isa == "avx2" and format.code_bits == 8 else operand
+        operand = Operand.SHORTS if facts.sums_pairs and format.code_bits == 8 else operand
         operand = Operand.BLOCK_CODES if format.name == "q4_k" else operand
         return Method("cpu", operand, CPU_TILE if n_tokens > 1 else 1, routed)
     if candidate not in (None, "dot"):

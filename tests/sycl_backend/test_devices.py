@@ -30,10 +30,11 @@ V1_PERIOD = {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}
         (AVX2 | {"avx_vnni"}, "core-avx2", "avx2"),
         (AMX, "", "amx"),
         (AMX, "icelake-server", "avx512-vnni"),
-        (AVX512, "", "avx2"),
+        (AVX512, "", "avx512"),
         (AVX512 | {"avx512_vnni"}, "", "avx512-vnni"),
         (AVX512 | {"avx512_vnni"}, "core-avx2", "avx2"),
         (AVX512 | {"avx512_vnni"}, "corei7", "plain"),
+        (AVX512, "core-avx2", "avx2"),
     ],
 )
 def test_no_intrinsic_is_chosen_that_the_cpu_or_the_compiler_lacks(flags, target, best):
