@@ -1,8 +1,10 @@
 """What both the files and the devices need of the operating system. It imports nothing else of ours."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
+import resource
 import signal
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -31,3 +33,23 @@ def remove_abandoned(partial_files: Iterable[Path]) -> None:
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a broken lease otherwise ends its holder
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             path.unlink()
+
+
+def most_open_files() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1 << 20 if limit == resource.RLIM_INFINITY else limit
+
+
+@contextlib.contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    """The CPU runtime's compiler takes these signals over as it loads. At the first one, even one that was to be
+    ignored, it would put back the handlers that it found, and so drop any that were set since."""
+    sigaction, names = ctypes.CDLL(None).sigaction, ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "PIPE", "XFSZ")
+    saved = {int(signal.Signals[f"SIG{name}"]): ctypes.create_string_buffer(256) for name in names}
+    for number, action in saved.items():
+        sigaction(number, None, action)
+    try:
+        yield
+    finally:
+        for number, action in saved.items():
+            sigaction(number, action, None)

@@ -53,10 +53,12 @@ class Backend:
 
     @cached_property
     def _survey(self) -> tuple[tuple[Found, ...], list[str]]:
-        from sycl_backend.runtime import dpctl
+        with host_os.keeping_signal_handlers():
+            from sycl_backend.runtime import dpctl
 
+            handles = dpctl.get_devices(backend="opencl")
         usable, problems = [], []
-        for handle in dpctl.get_devices(backend="opencl"):
+        for handle in handles:
             try:
                 if handle.is_cpu or (handle.is_gpu and "Intel" in handle.vendor):
                     usable.append((self._read_facts(handle), handle))
@@ -107,7 +109,8 @@ class Backend:
     @in_turn
     def opened(self, handle: Any, facts: DeviceFacts, context: Any = None, chip: str | None = None) -> Device:
         if (key := (handle, facts, context)) not in self._opened:
-            self._opened[key] = Device(handle, facts, self, context=context, chip=chip)
+            with host_os.keeping_signal_handlers():
+                self._opened[key] = Device(handle, facts, self, context=context, chip=chip)
         return self._opened[key]
 
     def open(self, name: str | None = None, threads: int | None = None) -> Device:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
 from gguf_io import GGUFFile
@@ -16,6 +17,7 @@ from syclama.tokenizer import Tokenizer
 from syclama.tokenizer.tokenizer import longest_of
 
 _GUARDS = [*map(chr, range(0xFDD0, 0xFDF0))]  # Unicode sets these aside for a program's own use
+_STRETCH, _LONGEST_MARKER = 1 << 16, 1 << 10
 _FOR_TRAINING = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
@@ -108,7 +110,11 @@ class ChatTemplate:
 
 def _guarded(value: Any, markers: re.Pattern[str], guard: str) -> Any:
     if isinstance(value, str):
-        return markers.sub(rf"\1{guard}", value)
+        cuts = [0]
+        for first in range(0, len(value), _STRETCH):  # one long search would keep other threads waiting
+            found = markers.finditer(value, first, first + _STRETCH + _LONGEST_MARKER)
+            cuts += [match.end() for match in found if match.start() < first + _STRETCH]
+        return guard.join(value[start:end] for start, end in pairwise([*cuts, len(value)]))
     if isinstance(value, dict):
         return {_guarded(key, markers, guard): _guarded(item, markers, guard) for key, item in value.items()}
     return [_guarded(item, markers, guard) for item in value] if isinstance(value, list) else value

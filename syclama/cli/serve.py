@@ -1,16 +1,19 @@
 """syclama serve"""
 
 import argparse
+import os
 import socket
 from importlib.util import find_spec
+from pathlib import Path
 
-from sycl_backend import Error
+from sycl_backend import Error, system
 from syclama.cli import options
 from syclama.cli.console import bounded, explain, interruptible, say
 from syclama.llm.host import Command
 from syclama.llm.responder import Responder
 
-HELP = "serve a model over OpenAI's API"
+HELP = "serve a model over OpenAI's, Anthropic's and llama.cpp's APIs, and a page to chat on"
+_CACHE_RAM_MIB = 8192
 _NEEDS = ("starlette", "uvicorn", "pydantic", "prometheus_client")
 
 
@@ -19,9 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=bounded(int, 0, 65535), default=8080, metavar="N", help="0 takes a free one (default: 8080)")
-    options.add_options(add, ["n_parallel", "pooling"])
+    options.add_options(
+        add, ["n_parallel", "pooling", "cache_ram"], cache_ram=f"{_CACHE_RAM_MIB}, or a quarter of what is free"
+    )
     add("--max-queue", type=bounded(int, 0), default=64, metavar="N", help="requests that may wait (default: 64)")
-    add("--api-key", metavar="KEY", help="what clients must send as a bearer token")
+    add("--api-key", metavar="KEY", help="what clients must send as a bearer token or x-api-key (or LLAMA_API_KEY)")
+    add("--api-key-file", type=Path, metavar="FILE", help="such keys, one a line")
+    add("--cors-origins", default="", metavar="ORIGIN,...", help="web pages of other origins that may ask, or *")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API (default: its file's)")
     add("--metrics", action="store_true", help="accepted: /metrics is always served")
     options.add_generating_arguments(parser, chats=True)
@@ -42,21 +49,38 @@ def _vet(responder: Responder) -> object:
     return responder.has_template and responder.template
 
 
+def _keys(arguments: argparse.Namespace) -> list[str]:
+    keys = [] if arguments.api_key is None else [arguments.api_key]
+    if arguments.api_key_file:
+        lines = map(str.strip, options.read_text(arguments.api_key_file).splitlines())
+        keys += [line for line in lines if line and not line.startswith("#")] or [""]
+    if "" in keys or not arguments.host:
+        flag = "--host" if not arguments.host else "--api-key" if arguments.api_key == "" else "--api-key-file"
+        raise Error(f"{flag} is empty, which would let anyone in")
+    return keys or [*filter(None, [os.environ.get("LLAMA_API_KEY", "").strip()])]
+
+
 def run(arguments: argparse.Namespace) -> None:
     if missing := [name for name in _NEEDS if not find_spec(name)]:
         raise Error(f'the server needs {missing[0]}: pip install ".[serve]" in the clone')
-    if arguments.api_key == "" or not arguments.host:
-        raise Error(f"{'--api-key' if arguments.host else '--host'} is empty, which would let anyone in")
-    from syclama.server import Service, serve
+    keys = _keys(arguments)
+    from syclama.server import Guards, serve
+    from syclama.server.guards import is_loopback
 
     with _listen(arguments.host, arguments.port) as listener:
+        guards = Guards(keys, arguments.cors_origins.replace(",", " ").split(), is_loopback(listener.getsockname()[0]))
         model = options.read_model(arguments)
+        spare = min(_CACHE_RAM_MIB, system.available_memory() >> 22) * (model._devices.rank_id.size == 1)
         with interruptible():
-            llm = options.read_llm(arguments, model, Command(vet=_vet))
-        host, port = listener.getsockname()[:2]
-        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            llm = options.read_llm(arguments, model, Command(vet=_vet), cache_ram=spare)
         with llm:
-            service = Service(llm, arguments.alias or model._network.weights.file.path.name)
-            serve(service, listener, arguments.max_queue, arguments.api_key, lambda: say(f"listening on {address}"))
+            serve(
+                llm,
+                arguments.alias or model._network.weights.file.path.name,
+                listener,
+                arguments.max_queue,
+                guards,
+                say,
+            )
             if arguments.explain:
                 explain(llm._host.engine)

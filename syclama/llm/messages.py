@@ -9,8 +9,12 @@ from syclama.llm.request import BadRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # Claude Code starts its system text with this line, which differs in each request and would leave nothing to reuse.
-_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:(?:(?: *\w+=[^;\n]*;)+(?=\S| *\w+ )|.*)\s*", re.IGNORECASE)
+_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:(?:(?: *\w+=[^;\s]*;)+|.*)\s*", re.IGNORECASE)
 _PASSED_ON = ("name", "reasoning_content", "tool_call_id")
+
+
+def without_billing(system: str) -> str:
+    return _BILLING.sub("", system)
 
 
 def _text_of(content: Any) -> str:
@@ -45,7 +49,7 @@ def _message(given: Any) -> dict[str, Any]:
     message["role"] = "system" if given["role"] == "developer" else given["role"]
     message["content"], calls = _text_of(given.get("content")), given.get("tool_calls") or ()
     if message["role"] == "system":
-        message["content"] = _BILLING.sub("", message["content"])
+        message["content"] = without_billing(message["content"])
     if message.get("reasoning_content") and not (calls and message["content"]):
         message["thinking"] = message["reasoning_content"]  # gpt-oss's name for it
     return message | ({"tool_calls": [_call(call, number) for number, call in enumerate(calls)]} if calls else {})

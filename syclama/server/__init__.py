@@ -1,6 +1,6 @@
-"""The OpenAI-compatible server. It needs the `serve` extra."""
+"""The server: OpenAI's, Anthropic's and llama.cpp's protocols, and a page. It needs the `serve` extra."""
 
 from syclama.server.app import serve
-from syclama.server.service import Service
+from syclama.server.guards import Guards
 
-__all__ = ["Service", "serve"]
+__all__ = ["Guards", "serve"]

@@ -1,14 +1,14 @@
-"""The routes, and running them."""
+"""The routes behind their guards, and running them."""
 
 import asyncio
-import hmac
-import json
 import signal
 import socket
-import time
+import sys
+import traceback
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -17,175 +17,138 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
-from sycl_backend import Error, format_bytes
-from syclama.llm.answer import Answer, Delta
-from syclama.llm.request import BadRequest
-from syclama.server import requests
+from syclama.llm import LLM
+from syclama.server import anthropic, embeddings, llama_cpp, openai, responses
+from syclama.server.connections import ACCEPTED_AT_ONCE, Connection
 from syclama.server.errors import Refusal
-from syclama.server.exchange import Exchange, Mailbox
+from syclama.server.exchange import Mailbox
+from syclama.server.guards import Guards
+from syclama.server.log import Log
 from syclama.server.metrics import Metrics
-from syclama.server.responses import ChatShapes, TextShapes, joined, usage
-from syclama.server.service import Service
+from syclama.server.service import Service, as_json
 from syclama.server.worker import Worker
 
-MAX_BODY_BYTES = 8 << 20
-_BODY_SECONDS = 60
-Handler = Callable[[Request], Awaitable[Response]]
+Handler = Callable[[Service, Request], Awaitable[Response]]
+_BACKLOG = 1024
+_SWITCH_SECONDS = 2e-4  # a step needs Python's lock many times, and would wait 5 ms each time beside a busy thread
+_PAGE = {"/": ("index.html", "text/html"), "/page.css": ("page.css", "text/css")}
+_PAGE |= {f"/{name}": (name, "text/javascript") for name in ("page.js", "markdown.js")}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
-def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps(body), status, headers, "application/json")
+async def _page(service: Service, request: Request) -> Response:
+    name, kind = _PAGE[request.scope["path"]]
+    return Response((Path(__file__).with_name("page") / name).read_bytes(), headers=_PAGE_HEADERS, media_type=kind)
 
 
-def _event(body: Any) -> str:
-    return f"data: {json.dumps(body)}\n\n"
-
-
-async def _read(request: Request, kind: type[requests.Kind]) -> requests.Kind:
-    too_large = Refusal(413, f"the body is larger than the limit of {format_bytes(MAX_BODY_BYTES)}")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for piece in request.stream():
-                if len(body) + len(piece) > MAX_BODY_BYTES:
-                    raise too_large
-                body += piece
-    except (TimeoutError, ClientDisconnect):
-        raise Refusal(408, f"the body did not arrive whole within {_BODY_SECONDS} seconds") from None
-    return await run_in_threadpool(requests.parse, kind, bytes(body))
+async def _health(service: Service, request: Request) -> Response:
+    return as_json({"status": "ok"})
 
 
 class Routes:
-    def __init__(self, service: Service, worker: Worker, api_key: str | None) -> None:
-        self._service, self._worker, self._api_key = service, worker, api_key
-        self._metrics, self._created = Metrics(worker), int(time.time())
+    def __init__(self, service: Service, guards: Guards) -> None:
+        self._service, self._guards, self._metrics = service, guards, Metrics(service.worker)
 
     def application(self, on_start: Callable[[], None]) -> Starlette:
+        service = self._service
+
         @asynccontextmanager
         async def lifespan(app: Starlette) -> AsyncIterator[None]:
-            self._mailbox = Mailbox(self._worker)
-            self._worker.start()
+            service.mailbox = Mailbox(service.worker)
+            asyncio.get_running_loop().set_exception_handler(self._on_fault)
+            service.worker.start()
             on_start()
             yield
-            await run_in_threadpool(self._worker.join)
+            await run_in_threadpool(service.worker.join)
 
-        posts = {"/v1/chat/completions": self.chat, "/v1/completions": self.complete}
-        posts |= {"/tokenize": self.tokenize, "/detokenize": self.detokenize}
-        gets = {"/v1/models": self.models, "/v1/models/{name:path}": self.model, "/metrics": self.metrics}
-        routes = [Route(path, self._guarded(handler), methods=["POST"]) for path, handler in posts.items()]
-        routes += [Route(path, self._guarded(handler)) for path, handler in gets.items()]
-        routes.append(Route("/health", self.health))
+        posts = openai.POSTS | anthropic.POSTS | responses.POSTS | embeddings.POSTS | llama_cpp.POSTS
+        gets = openai.GETS | llama_cpp.GETS | {"/metrics": self._report}
+        open_to_all = dict.fromkeys(_PAGE, _page) | dict.fromkeys(("/health", "/v1/health"), _health)
+        routes = [
+            Route(path, self._guarded(handler, needs_key), methods=[method, "OPTIONS"])
+            for method, handlers, needs_key in (("POST", posts, True), ("GET", gets, True), ("GET", open_to_all, False))
+            for path, handler in handlers.items()
+        ]
         return Starlette(routes=routes, exception_handlers={HTTPException: self._no_route}, lifespan=lifespan)
+
+    def _on_fault(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        self._service.log.warn(f"{context['message']}: {context.get('exception')}")
+
+    async def _report(self, service: Service, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _refused(self, request: Request, refusal: Refusal, headers: dict[str, str] | None = None) -> Response:
+        self._service.log.refused(self._service.label(request), refusal)
+        body = anthropic.error_body(refusal) if request.scope["path"].startswith("/v1/messages") else refusal.body
+        return as_json(body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else headers)
 
     async def _no_route(self, request: Request, error: Any) -> Response:
         refusal = Refusal(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
-        return _json(refusal.body, refusal.status, error.headers)
+        return self._refused(request, refusal, error.headers)
 
-    def _guarded(self, handler: Handler) -> Handler:
+    def _guarded(self, handler: Handler, needs_key: bool) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
             try:
-                self._check_key(request)
-                response = await handler(request)
-            except (Refusal, Error, RecursionError) as error:
-                message = "the body is nested too deeply" if isinstance(error, RecursionError) else str(error)
-                blame = (error.field, error.code) if isinstance(error, BadRequest) else ()
-                refusal = error if isinstance(error, Refusal) else Refusal(400, message, *blame)
-                response = _json(refusal.body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else None)
-            self._metrics.responses.labels(response.status_code).inc()
+                self._guards.check_origin(request.headers)
+                if request.method == "OPTIONS":
+                    response = _permission(request)
+                else:
+                    if needs_key:
+                        self._guards.check_key(request.headers)
+                    response = await handler(self._service, request)
+            except Exception as error:
+                if (refusal := Refusal.of(error)).status == 500 and refusal is not error:
+                    traceback.print_exc()
+                response = self._refused(request, refusal)
+            if self._guards.names(origin := request.headers.get("origin", "")):
+                response.headers.update({"Access-Control-Allow-Origin": origin, "Vary": "Origin"})
+            if needs_key:
+                self._metrics.responses.labels(response.status_code).inc()
             return response
 
         return handle
 
-    def _check_key(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        expected = (self._api_key or "").encode(errors="surrogateescape")
-        if expected and not (
-            hmac.compare_digest(key.strip().encode("latin-1"), expected) and scheme.lower() == "bearer"
-        ):
-            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
 
-    async def health(self, request: Request) -> Response:
-        return _json({"status": "ok"})
-
-    async def metrics(self, request: Request) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    def _card(self) -> dict[str, Any]:
-        card = {"id": self._service.name, "object": "model", "created": self._created, "owned_by": "syclama"}
-        return card | {"max_model_len": self._service.n_ctx}
-
-    async def models(self, request: Request) -> Response:
-        return _json({"object": "list", "data": [self._card()]})
-
-    async def model(self, request: Request) -> Response:
-        if request.path_params["name"] != self._service.name:
-            raise Refusal(404, f"the only model here is {self._service.name}", "model", "model_not_found")
-        return _json(self._card())
-
-    async def tokenize(self, request: Request) -> Response:
-        body = await _read(request, requests.Tokenize)
-        encode = partial(
-            self._service.tokenizer.encode, body.content, body.parse_special, None if body.add_special else False
-        )
-        return _json({"tokens": await run_in_threadpool(encode)})
-
-    async def detokenize(self, request: Request) -> Response:
-        body = await _read(request, requests.Detokenize)
-        return _json({"content": await run_in_threadpool(self._service.tokenizer.decode, body.tokens)})
-
-    async def complete(self, request: Request) -> Response:
-        body = await _read(request, requests.Completion)
-        shapes = TextShapes(self._service.name, self._service.tokenizer, body.logprobs is not None)
-        return await self._answer(request, body, partial(self._service.complete, body), shapes)
-
-    async def chat(self, request: Request) -> Response:
-        body = await _read(request, requests.Chat)
-        shapes = ChatShapes(self._service.name, self._service.tokenizer, body.logprobs)
-        return await self._answer(request, body, partial(self._service.chat, body), shapes)
-
-    async def _answer(
-        self, request: Request, body: requests.Generating, prepare: Callable[[], list[Answer]], shapes: TextShapes
-    ) -> Response:
-        self._worker.check_room()
-        exchange = Exchange(self._mailbox, await run_in_threadpool(prepare), request.receive)
-        if body.stream:
-            events = _events(exchange, body, shapes)
-            return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
-        gathered: list[list[Delta]] = [[] for _ in exchange.jobs]
-        async for delta in exchange.deltas():
-            gathered[delta.choice].append(delta)
-        return _json(shapes.whole([joined(deltas) for deltas in gathered], usage(exchange.jobs, body.n)))
-
-
-async def _events(exchange: Exchange, body: requests.Generating, shapes: TextShapes) -> AsyncIterator[str]:
-    try:
-        async for delta in exchange.deltas():
-            yield _event(shapes.chunk(delta))
-    except Refusal as refusal:
-        yield _event(refusal.body)
-        return
-    if body.stream_options.include_usage:
-        yield _event(shapes.chunk(None, usage(exchange.jobs, body.n)))
-    yield "data: [DONE]\n\n"
+def _permission(request: Request) -> Response:
+    """For a browser that asks before it sends. It counts only with the origin's name, which is added later."""
+    allowed = {"Methods": "GET, POST", "Headers": request.headers.get("access-control-request-headers", "")}
+    headers = {f"Access-Control-Allow-{key}": value for key, value in (allowed | {"Private-Network": "true"}).items()}
+    return Response(status_code=204, headers=headers)
 
 
 def serve(
-    service: Service, listener: socket.socket, max_queue: int, api_key: str | None, on_start: Callable[[], None]
+    llm: LLM, name: str, listener: socket.socket, max_queue: int, guards: Guards, tell: Callable[[str], None]
 ) -> None:
     """Returns after SIGINT or SIGTERM, once every unfinished request has been told."""
-    worker = Worker(service.loop, max_queue)
+    worker, log = Worker(llm._host.loop, max_queue), Log(tell)
+    host, port = listener.getsockname()[:2]
 
     class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            listener.listen(_BACKLOG)  # asyncio has one number for this and for how many it accepts at once
+
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             worker.stop()
             self.should_exit = True
             signal.signal(sig, signal.SIG_DFL)  # a second one does not wait
 
-    application = Routes(service, worker, api_key).application(on_start)
-    Server(uvicorn.Config(application, log_level="error", ws="none", timeout_graceful_shutdown=10)).run([listener])
+    log.settings(llm._host, name)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    warnings.showwarning = lambda message, *_: log.warn(str(message))
+    warnings.filterwarnings("always", module="syclama")
+    routes = Routes(Service(llm, name, worker, log), guards)
+    application = routes.application(
+        lambda: log.line(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}")
+    )
+    options: dict[str, Any] = {"http": Connection, "ws": "none", "loop": "asyncio", "backlog": ACCEPTED_AT_ONCE}
+    Server(uvicorn.Config(application, log_level="error", timeout_graceful_shutdown=10, **options)).run([listener])

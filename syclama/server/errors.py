@@ -1,16 +1,38 @@
-"""Refusals, in OpenAI's shape."""
+"""Refusals. Each protocol has its own shape for them."""
 
 from typing import Any
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+from sycl_backend import Error
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, private: str = ""
+    ) -> None:
+        """The `private` part of the message may quote the request, and stays out of the log."""
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.reason = message.replace(private, "(the client was told more)") if private else message
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, RecursionError):
+            return cls(400, "the body is nested too deeply")
+        if not isinstance(error, Error):
+            return cls(500, "the server failed; its log says how")
+        return cls(
+            400, str(error), getattr(error, "field", None), getattr(error, "code", None), getattr(error, "detail", "")
+        )
+
+    @property
+    def kind(self) -> str:
+        return _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
 
     @property
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        """In OpenAI's shape."""
+        return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}

@@ -3,14 +3,16 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 from starlette.types import Receive
 
-from sycl_backend import Error
 from syclama.llm.answer import Answer, Delta
 from syclama.server.errors import Refusal
 from syclama.server.worker import Worker
+
+_LOOK_SECONDS = 0.25
 
 
 class Mailbox:
@@ -22,8 +24,7 @@ class Mailbox:
         worker.after_step = lambda: self._letters and self._loop.call_soon_threadsafe(self._deliver)
 
     def post(self, queue: asyncio.Queue[Delta], delta: Delta) -> None:
-        if delta.parts or delta.scores or delta.finish:
-            self._letters.append((queue, delta))
+        self._letters.append((queue, delta))
 
     def _deliver(self) -> None:
         while self._letters:
@@ -33,11 +34,13 @@ class Mailbox:
 
 
 class Exchange:
-    def __init__(self, mailbox: Mailbox, answers: Sequence[Answer], receive: Receive) -> None:
+    def __init__(
+        self, mailbox: Mailbox, answers: Sequence[Answer], receive: Receive, is_admitted: bool = False
+    ) -> None:
         self.jobs, self._queue = [answer.job for answer in answers], asyncio.Queue[Delta]()
         for index, answer in enumerate(answers):
             answer.connect(index, partial(mailbox.post, self._queue))
-        mailbox.worker.submit(self.jobs)
+        mailbox.worker.submit(self.jobs, is_admitted)
         self._watcher = asyncio.create_task(self._watch(receive))
 
     async def _watch(self, receive: Receive) -> None:
@@ -49,20 +52,25 @@ class Exchange:
             for job in self.jobs:
                 job.asked_to_end = "cancelled"
 
-    async def deltas(self) -> AsyncIterator[Delta]:
+    async def _next(self) -> Delta | None:
+        if not self._queue.empty():
+            return self._queue.get_nowait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_SECONDS):
+                return await self._queue.get()
+        return None
+
+    async def deltas(self) -> AsyncIterator[Delta | None]:
+        """None whenever nothing has come for a moment."""
         unfinished = len(self.jobs)
         try:
             while unfinished:
-                delta = await self._queue.get()
-                if error := self.jobs[delta.choice].error:
-                    raise error if isinstance(error, Refusal) else _refusal(error)
-                if delta.finish == "cancelled":
-                    raise Refusal(499, "the client has gone")
-                unfinished -= delta.finish is not None
+                if delta := await self._next():
+                    if error := self.jobs[delta.choice].error:
+                        raise Refusal.of(error)
+                    if delta.finish == "cancelled":
+                        raise Refusal(499, "the client has gone")
+                    unfinished -= delta.finish is not None
                 yield delta
         finally:
             self._watcher.cancel()
-
-
-def _refusal(error: Exception) -> Refusal:
-    return Refusal(400, str(error)) if isinstance(error, Error) else Refusal(500, "the server failed; its log says how")

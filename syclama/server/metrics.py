@@ -36,4 +36,7 @@ class Metrics(Collector):
         )
         for state, count in worker.pages.items():
             yield GaugeMetricFamily(f"syclama_pages_{state}", f"Pages of the cache that are {state}.", count)
+        yield GaugeMetricFamily(
+            "syclama_cache_ram_bytes", "Sequences in host memory.", scheduler.prefixes.stashed_bytes
+        )
         yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", scheduler.engine.pages()["all"])

@@ -1,58 +1,149 @@
-"""From OpenAI's bodies to the requests that an `LLM` answers. This runs outside the scheduler's thread."""
+"""What the protocols share: reading a body, and seeing a request through the loop."""
 
-from typing import Any
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import aclosing, nullcontext
+from itertools import count
+from time import monotonic, time
+from typing import Any, TypeVar
 
-from sycl_backend import Error
-from syclama import options
-from syclama.llm import LLM, request
-from syclama.llm.answer import Answer
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+
+from sycl_backend import format_bytes
+from syclama.generation.reading import Reading
+from syclama.llm import LLM
+from syclama.llm.answer import Answer, Delta
+from syclama.llm.request import Chat
+from syclama.server import bodies
 from syclama.server.errors import Refusal
-from syclama.server.requests import MAX_CHOICES, Chat, Completion, Generating, Tool
+from syclama.server.exchange import Exchange, Mailbox
+from syclama.server.log import Log
+from syclama.server.shapes import Shapes, joined, progress
+from syclama.server.worker import Worker
+
+MAX_BODY_BYTES = 8 << 20
+_LARGE_BODY_BYTES = 1 << 20  # such requests are prepared one at a time, since tokenizing takes 100 times their size
+_BODY_SECONDS, _SILENT_SECONDS = 60, 3
+_ITEMS_AT_A_TIME = 1 << 15
+Result = TypeVar("Result")
+
+
+def as_json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def with_long_list(body: bodies.Json, key: str, items: Sequence[Any], item_size: int = 1) -> Response:
+    """Written a piece at a time, between which other threads run."""
+    step = max(_ITEMS_AT_A_TIME // item_size, 1)
+    listed = ", ".join(json.dumps(items[first : first + step])[1:-1] for first in range(0, len(items), step))
+    return Response(f"{json.dumps(body | {key: []})[:-2]}{listed}]}}", media_type="application/json")
 
 
 class Service:
-    def __init__(self, llm: LLM, name: str) -> None:
-        self.loop, self._responder, self.name = llm._host.loop, llm._host.responder, name
-        self.tokenizer, self.n_ctx = self._responder.tokenizer, self._responder.n_ctx
+    mailbox: Mailbox  # once the event loop runs
 
-    def complete(self, body: Completion) -> list[Answer]:
-        given: Any = body.prompt
-        prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-        if len(prompts) * body.n > MAX_CHOICES:
-            raise Refusal(400, f"a request may ask for at most {MAX_CHOICES} answers", "prompt")
-        if body.echo and body.logprobs is not None:
-            raise Refusal(
-                400, "the prompt's own log probabilities are not computed, so echo cannot have logprobs", "echo"
-            )
-        common = _common(body, body.max_tokens, body.logprobs)
-        return self._responder.complete(request.Completion(prompts=prompts, echo=body.echo, **common))
+    def __init__(self, llm: LLM, name: str, worker: Worker, log: Log) -> None:
+        self.host, self.responder, self.tokenizer = llm._host, llm._host.responder, llm._host.responder.tokenizer
+        self.name, self.worker, self.log, self.started = name, worker, log, int(time())
+        self._numbers, self._large = count(1), asyncio.Lock()
 
-    def chat(self, body: Chat) -> list[Answer]:
-        if not self._responder.has_template:
+    def label(self, request: Request) -> str:
+        if not hasattr(request.state, "label"):
+            request.state.label = f"#{next(self._numbers)} {request.method} {request.scope['path'][:80]}"
+        return request.state.label
+
+    async def read(self, request: Request, kind: type[bodies.Kind]) -> bodies.Kind:
+        too_large = Refusal(413, f"the body is larger than the limit of {format_bytes(MAX_BODY_BYTES)}")
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        data = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for piece in request.stream():
+                    if len(data) + len(piece) > MAX_BODY_BYTES:
+                        raise too_large
+                    data += piece
+        except (TimeoutError, ClientDisconnect):
+            raise Refusal(408, f"the body did not arrive whole within {_BODY_SECONDS} seconds") from None
+        request.state.is_large = len(data) > _LARGE_BODY_BYTES
+
+        def parsed() -> bodies.Kind:
+            self.log.unheeded(request.scope["path"], (body := bodies.parse(kind, bytes(data))).unheeded())
+            return body
+
+        return await self.aside(request, parsed)
+
+    async def aside(self, request: Request, work: Callable[[], Result]) -> Result:
+        """In another thread, so that streams go on."""
+        async with self._large if request.state.is_large else nullcontext():
+            return await run_in_threadpool(work)
+
+    def check_template(self) -> None:
+        if not self.responder.has_template and self.responder.layout.network.generates:
             raise Refusal(400, "the model has no chat template; start the server with --chat-template-file")
-        limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        effort = body.model_dump(include={"reasoning_effort"}, exclude_none=True)
-        chat = request.Chat(
-            messages=[message.model_dump() for message in body.messages],
-            tools=[tool.model_dump() for tool in body.tools],
-            tool_choice=body.tool_choice.model_dump() if isinstance(body.tool_choice, Tool) else body.tool_choice,
-            parallel_tool_calls=body.parallel_tool_calls,
-            template_variables=effort | body.chat_template_kwargs,
-            **_common(body, limit, body.top_logprobs if body.logprobs else None),
-        )
-        return self._responder.chat(chat)
 
+    def chat(self, request: Chat) -> list[Answer]:
+        self.check_template()
+        return self.responder.chat(request)
 
-def _common(body: Generating, max_tokens: int | None, n_best: int | None) -> dict[str, Any]:
-    """The fields of any request."""
-    generation = body.model_dump(include=set(options.table(options.SamplingOptions)), exclude_none=True)
-    generation["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
-    generation |= {"top_k": 0} if body.top_k == -1 else {}
-    generation |= {"seed": body.seed % (1 << 64)} if body.seed is not None and body.seed != -1 else {}
-    generation |= {"ignore_eos": True} if body.ignore_eos else {}
-    generation |= {} if max_tokens is None else {"max_tokens": None if max_tokens < 0 else max_tokens}
-    wanted = body.response_format
-    if wanted.type == "json_schema" and not wanted.json_schema:
-        raise Error("response_format has the type json_schema, and no json_schema")
-    schema = None if wanted.type == "text" else (wanted.json_schema or wanted).schema_
-    return {"generation": generation, "stop": body.stop, "schema": schema, "n": body.n, "n_best": n_best}
+    async def answer(
+        self, request: Request, body: bodies.Sampling, prepare: Callable[[], list[Answer]], shapes: Shapes
+    ) -> Response:
+        self.worker.check_room()
+        exchange = Exchange(self.mailbox, await self.aside(request, prepare), request.receive)
+        shapes.jobs, deltas = exchange.jobs, self._logged(self.label(request), exchange)
+        if body.stream:
+            events = self._events(self.label(request), deltas, shapes, body.return_progress)
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+        gathered: list[list[Delta]] = [[] for _ in exchange.jobs]
+        async for delta in deltas:
+            if delta:
+                gathered[delta.choice].append(delta)
+        return as_json(shapes.whole([joined(own) for own in gathered]))
+
+    async def _logged(self, label: str, exchange: Exchange) -> AsyncIterator[Delta | None]:
+        job, told, n_told = exchange.jobs[0], monotonic(), 0
+        try:
+            async with aclosing(exchange.deltas()) as deltas:  # type: ignore[type-var]
+                async for delta in deltas:
+                    if n_told < job.n_evaluated < job.n_prompt and monotonic() - told >= _SILENT_SECONDS:
+                        told, n_told = monotonic(), job.n_evaluated
+                        self.log.reading(label, job)
+                    yield delta
+        finally:
+            self.log.answered(label, exchange.jobs)
+
+    async def _events(self, label: str, deltas: Any, shapes: Shapes, reports: bool) -> AsyncIterator[str]:
+        job, sent, n_reported = shapes.jobs[0], monotonic(), 0
+        try:
+            async with aclosing(deltas):
+                if opening := "".join(shapes.opening()):
+                    yield opening
+                async for delta in deltas:
+                    events: Iterable[str] = shapes.events(delta) if delta else ()
+                    if reports and n_reported < min(job.n_evaluated, job.n_prompt):
+                        n_reported, events = job.n_evaluated, [shapes.sign_of_life(progress(job)), *events]
+                    if (text := "".join(events)) or monotonic() - sent >= _SILENT_SECONDS:
+                        sent = monotonic()
+                        yield text or shapes.sign_of_life(None)
+        except Refusal as refusal:
+            self.log.refused(label, refusal)
+            yield shapes.failure(refusal)
+        else:
+            yield "".join(shapes.closing())
+
+    async def read_texts(self, request: Request, prepare: Callable[[], list[Reading]]) -> list[Reading]:
+        """As many at a time as there are slots, so that other requests get their turns between."""
+        self.worker.check_room()
+        jobs, step = await self.aside(request, prepare), self.responder.layout.settings.n_slots
+        waiting = [Answer(job, self.tokenizer.stream(), (), None) for job in sorted(jobs, key=lambda job: job.n_prompt)]
+        for first in range(0, len(waiting), step):
+            async for _ in Exchange(self.mailbox, waiting[first : first + step], request.receive, True).deltas():
+                pass
+        if jobs:
+            self.log.answered(self.label(request), jobs)
+        return jobs

@@ -26,8 +26,9 @@ class Worker:
         if self.n_unfinished + n_jobs > self._limit:
             raise Refusal(429, f"the queue is full: {self.n_unfinished} answers are under way; try again shortly")
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        self.check_room(len(jobs))
+    def submit(self, jobs: Sequence[Job], is_admitted: bool = False) -> None:
+        """A request that `is_admitted` has had its turn in the queue, and brings further jobs."""
+        self.check_room(-self.n_unfinished if is_admitted else len(jobs))
         self.n_unfinished += len(jobs)
         self._loop.submit(jobs)
         self._wake.set()

@@ -50,9 +50,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments):
-    command = [sys.executable, "-m", "syclama", "serve", "--port", "0", "--api-key", "key", *map(str, arguments)]
-    with tempfile.NamedTemporaryFile() as file, subprocess.Popen(command, stderr=file) as process:
+def serving(*arguments, launcher=(), key=("--api-key", "key")):
+    command = [*launcher, sys.executable, "-m", "syclama", "serve", "--port", "0", *key, *map(str, arguments)]
+    with tempfile.NamedTemporaryFile() as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         log, deadline = Path(file.name), time.monotonic() + 120
         try:
             while not (address := re.search(r"listening on http://127.0.0.1:(\d+)\n", log.read_text())):

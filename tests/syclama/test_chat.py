@@ -1,7 +1,6 @@
-"""Templates, the parsing of replies, and the chat command."""
+"""Templates and the chat command."""
 
 import io
-import json
 import os
 import pty
 import select
@@ -14,78 +13,9 @@ import transformers
 
 import gguf_io
 import syclama
-from syclama.chat import ChatTemplate, ReplyParser
-from syclama.chat.dialects import DIALECTS, closing_of
+from syclama.chat import ChatTemplate
 from syclama.tokenizer import Tokenizer
 from tests.support.models import TEMPLATE, edited_copy
-
-BY_NAME = {dialect.name: dialect for dialect in DIALECTS}
-ARGUMENTS = {"city": "12", "days": [1, 2], "warm": True}
-JSON = json.dumps(ARGUMENTS)
-SCHEMAS = {"weather": {"properties": {"city": {"type": "string"}, "days": {"type": "array"}}}}
-CALL = ("call", JSON, "weather")
-THOUGHT, SAID = ("reasoning", "Hm,\nso.", ""), ("content", "Let me <see>.", "")
-XML = "<parameter=city>\n12\n</parameter>\n<parameter=days>\n[1, 2]\n</parameter>\n<parameter=warm>\nTrue\n</parameter>"
-TAGGED = f'<tool_call>\n{{"name": "weather", "arguments": {JSON}}}\n</tool_call>'
-REPLIES = [
-    (
-        "Qwen 2.5 and 3",
-        "",
-        f"<think>\nHm,\nso.\n</think>\n\nLet me <see>.\n{TAGGED}\n{TAGGED}",
-        [THOUGHT, SAID, CALL, CALL],
-    ),
-    ("Qwen 2.5 and 3", "", "<tool_call>{oops}</tool_call>", [("content", "<tool_call>{oops}</tool_call>", "")]),
-    ("Qwen 2.5 and 3", "", " Write <think> here ", [("content", " Write <think> here ", "")]),
-    (
-        "Qwen 3.5",
-        "<think>\n",
-        f"Hm,\nso.\n</think>\n\n<tool_call>\n<function=weather>\n{XML}\n</function>\n</tool_call>",
-        [THOUGHT, CALL],
-    ),
-    (
-        "Gemma 4",
-        "",
-        '<|channel>thought\nHm,\nso.\n<channel|><|tool_call>call:weather{city:<|"|>12<|"|>,days:[1,2],warm:true}<tool_call|>',
-        [THOUGHT, CALL],
-    ),
-    (
-        "gpt-oss",
-        "",
-        "<|channel|>analysis<|message|>Hm,\nso.<|end|><|start|>assistant<|channel|>final<|message|>Let me <see>.",
-        [THOUGHT, SAID],
-    ),
-    ("gpt-oss", "", f" to=functions.weather<|channel|>commentary json<|message|>{JSON}", [CALL]),
-    ("Mistral", "", f'[TOOL_CALLS][{{"name": "weather", "arguments": {JSON}, "id": "a"}}]', [CALL]),
-    (
-        "Mistral Small",
-        "",
-        f"Let me <see>.[TOOL_CALLS]weather[ARGS]{JSON}[TOOL_CALLS]weather[CALL_ID]a[ARGS]{JSON}",
-        [SAID, CALL, CALL],
-    ),
-    ("Llama 3", "", f'{{"name": "weather", "parameters": {JSON}}}', [CALL]),
-    ("Llama 3", "", '{"name": "Ada"}', [("content", '{"name": "Ada"}', "")]),
-]
-
-
-def parsed(dialect, prompt, text, step):
-    parser, parts = ReplyParser(dialect, prompt, SCHEMAS), []
-    pieces = [part for start in range(0, len(text), step) for part in parser.push(text[start : start + step])]
-    for kind, piece, name in [*pieces, *parser.finish()]:
-        if parts and parts[-1][0] == kind != "call":
-            piece = parts.pop()[1] + piece
-        parts.append((kind, piece, name))
-    return parts
-
-
-@pytest.mark.parametrize(("name", "prompt", "text", "expected"), REPLIES)
-def test_replies_parse_alike_however_they_are_cut(name, prompt, text, expected):
-    assert [parsed(BY_NAME[name], prompt, text, step) for step in (1, 3, 7, 999)] == [expected] * 4
-
-
-@pytest.mark.parametrize("dialect", [dialect for dialect in DIALECTS if dialect.json_arguments], ids=lambda d: d.name)
-def test_a_call_that_was_begun_for_the_model_parses(dialect):
-    opening = dialect.call[0] + "weather".join(dialect.around_name)
-    assert parsed(dialect, "", opening + JSON + closing_of(opening), 5) == [CALL]
 
 
 def template_of(path, source=None):
@@ -96,9 +26,9 @@ def template_of(path, source=None):
 def test_a_template_renders_as_in_transformers(smollm_folder, smollm_gguf):
     reference = transformers.AutoTokenizer.from_pretrained(smollm_folder)
     call = {"function": {"name": "weather", "arguments": {"city": "Zürich <3"}}}
-    messages = [{"role": "user", "content": "héllo\n"}, {"role": "assistant", "content": "Hi", "tool_calls": [call]}]
-    for source in (None, TEMPLATE.read_text()):
-        template, tools = template_of(smollm_gguf("f16"), source)[0], [SCHEMAS]
+    history = [{"role": "user", "content": "héllo\n"}, {"role": "assistant", "content": "Hi", "tool_calls": [call]}]
+    for source, tools, messages in ((None, None, history[:1]), (TEMPLATE.read_text(), [call], history)):
+        template = template_of(smollm_gguf("f16"), source)[0]
         expected = reference.apply_chat_template(
             messages, tools, chat_template=source, add_generation_prompt=True, tokenize=False
         )

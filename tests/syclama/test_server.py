@@ -98,10 +98,6 @@ def test_the_other_routes(server, reference):
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="kex").models.list()
     assert [server.call(path, None, ())[0] for path in ("/health", "/metrics")] == [200, 401]
-    with pytest.raises(openai.BadRequestError, match="no tool calls of a known kind"):
-        client.chat.completions.create(
-            messages=QUESTION, tools=[{"type": "function", "function": {"name": "f"}}], **GREEDY
-        )
 
 
 def test_a_json_schema_holds(server, reference):

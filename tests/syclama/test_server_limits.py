@@ -2,7 +2,9 @@
 
 import json
 import random
+import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -45,7 +47,10 @@ BAD = [
     (COMPLETE, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
     (COMPLETE, None, 405, "Method Not Allowed"),
     ("/detokenize", {"tokens": [99999]}, 400, "not a token"),
-    ("/v1/embeddings", {}, 404, "Not Found"),
+    ("/v1/images", {}, 404, "Not Found"),
+    ("/v1/embeddings", {"input": []}, 400, "empty"),
+    ("/v1/responses", {"input": "a", "previous_response_id": "b"}, 400, "stores nothing"),
+    ("/infill", {}, 400, "no tokens for filling in"),
 ]
 
 
@@ -81,8 +86,9 @@ def test_a_tool_call_and_its_answer(server, thinking):
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "fan")
     assert json.loads(call.function.arguments) in ({"on": True}, {"on": False})
     with chat.create(**forced, stream=True) as stream:
-        (streamed,) = [call for chunk in stream for call in chunk.choices[0].delta.tool_calls or ()]
-    assert (streamed.index, streamed.function.arguments) == (0, call.function.arguments)
+        pieces = [call for chunk in stream for call in chunk.choices[0].delta.tool_calls or ()]
+    assert {piece.index for piece in pieces} == {0} and pieces[0].function.name == "fan" and len(pieces) > 1
+    assert "".join(piece.function.arguments for piece in pieces) == call.function.arguments
 
     messages = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "done"}]
     answer = chat.create(messages=messages, max_tokens=5, **options).choices[0].message
@@ -140,6 +146,53 @@ def test_a_thousand_mixed_requests_leak_nothing(server):
     assert resident[-1] - resident[0] < 8
     # Every page can still be had.
     assert server.call(COMPLETE, {"prompt": random_tokens(1023, 99)})[0] == 200
+
+
+def hostile_inputs():
+    chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(1000)} | {"d1000": {"type": "null"}}
+    for schema in (
+        {"$ref": "#/$defs/d0", "$defs": chain},
+        {"$ref": "#/$defs/d0", "$defs": chain | {"d1000": {"$ref": "#"}}},
+    ):
+        yield CHAT, {"messages": HELLO, "response_format": {"type": "json_object", "schema": schema}}, 400
+        yield (
+            CHAT,
+            {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]},
+            400,
+        )
+    yield COMPLETE, {"prompt": "a", "grammar": "".join(f"r{n} ::= r{n + 1}\n" for n in range(2000))}, 400
+    for path, key in ((COMPLETE, "prompt"), ("/completion", "prompt"), ("/v1/embeddings", "input"), (CHAT, "messages")):
+        yield path, {key: [-1] * 500_000}, 400
+    yield COMPLETE, {"prompt": [[]] * 1_500_000}, 400
+    yield CHAT, {"messages": [*HELLO, {"role": "tool", "content": "<s> " * 1_500_000}]}, 400
+    yield "/tokenize", {"content": "It was a dark night. " * 350_000}, 200
+
+
+def test_a_stream_goes_on_beside_hostile_inputs(server):
+    """It counts events, since other tests share the cores. `pytest -n0 -rP` prints the longest pauses."""
+
+    def refused(path, body):
+        return server.call(path, body)[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        for path, body, status in hostile_inputs():
+            data, times = json.dumps(body).encode(), []
+            answer = pool.submit(refused, path, data)
+            while not answer.done() or not times:
+                connection = server.send(COMPLETE, ENDLESS | {"max_tokens": 50})
+                times += [time.monotonic() for line in connection.getresponse() if line.strip()]
+            print(path, f"longest pause {max(map(float.__sub__, times[1:], times)):.2f} s")
+            assert answer.result() == status and (status == 400 or len(times) > 200)
+
+
+def test_idle_connections_and_a_hangup_that_is_to_be_ignored(tiny):
+    with serving("-m", tiny.path, launcher=["prlimit", "--nofile=256", "nohup"]) as server:
+        idle = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(300)]
+        server.process.send_signal(signal.SIGHUP)
+        assert server.call(COMPLETE, {"prompt": "a", "max_tokens": 1})[0] == 200 and idle[0].recv(1) == b""
+        assert len(server.log.read_text()) < 2000
+        for connection in idle:
+            connection.close()
 
 
 def test_stopping_tells_the_clients_and_keeps_the_latest_prompt(tiny, tmp_path):

@@ -1,0 +1,60 @@
+"""An answer as a row of blocks, which is how Anthropic's messages and OpenAI's responses both have it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from syclama.llm.answer import Delta
+from syclama.server.shapes import call_id, streamed
+
+UNSEEN = "[something that is not text, which this model cannot read]"  # in a tool's result
+
+
+@dataclass
+class Block:
+    kind: str  # content, reasoning or call
+    index: int
+    name: str = ""
+    id: str = field(default_factory=call_id)
+    pieces: list[str] = field(default_factory=list)
+    is_complete: bool = True
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+Change = tuple[Literal["start", "piece", "end"], Block]
+
+
+class Blocks:
+    def __init__(self) -> None:
+        self.all: list[Block] = []
+        self._open: Block | None = None
+
+    def _close(self) -> Iterator[Change]:
+        if block := self._open:
+            self._open = None
+            yield "end", block
+
+    def add(self, delta: Delta) -> Iterator[Change]:
+        for kind, text, name in filter(streamed, delta.parts):
+            own = "call" if name else kind
+            if kind == "begin" or not self._open or self._open.kind != own:
+                yield from self._close()
+                self.all.append(Block(own, len(self.all), name, is_complete=not name))
+                self._open = self.all[-1]
+                yield "start", self._open
+            if text and not (kind == "call" and self._open.pieces):
+                self._open.pieces.append(text)
+                yield "piece", self._open
+            if kind == "call":
+                self._open.is_complete = True
+                yield from self._close()
+        yield from self._close() if delta.finish else ()
+
+    @classmethod
+    def of(cls, whole: Delta) -> list[Block]:
+        for _ in (blocks := cls()).add(whole):
+            pass
+        return blocks.all

@@ -1,0 +1,183 @@
+"""llama.cpp's own routes."""
+
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from syclama.generation import Job
+from syclama.llm import request as asked
+from syclama.llm.answer import Answer, Delta
+from syclama.server import openai
+from syclama.server.bodies import MAX_CHOICES, Body, Json, Many, Sampling, Stops, Token
+from syclama.server.service import Service, as_json, with_long_list
+from syclama.server.shapes import Shapes, event, timings
+
+
+class Completion(Sampling):
+    HARMLESS = f"{Sampling.HARMLESS} response_fields n_cache_reuse t_max_prompt_ms"
+    prompt: str | Many[Token] | Many[str | Many[Token]] | Many[str | Token] = ""
+    max_tokens: int | None = Field(None, ge=-1)
+    stop: Stops = []
+    n_cmpl: int = Field(1, ge=1, le=MAX_CHOICES)
+    n_probs: int = Field(0, ge=0, le=20)
+    return_tokens: bool = False
+
+    def fields(self) -> Json:
+        return self.common(self.max_tokens, self.stop) | {"n": self.n_cmpl, "n_best": self.n_probs or None}
+
+
+class OtherFile(Body):
+    filename: str = "other"
+    text: str
+
+
+class Infill(Completion):
+    prompt: str = ""
+    input_prefix: str = ""
+    input_suffix: str = ""
+    input_extra: Many[OtherFile] = Field([], max_length=1024)
+
+
+class Tokenize(Body):
+    HARMLESS = "model"
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Detokenize(Body):
+    HARMLESS = "model"
+    tokens: Many[Token]
+
+
+class CompletionShapes(Shapes):
+    def __init__(self, service: Service, body: Completion) -> None:
+        self._service, self._body = service, body
+
+    def _piece(self, delta: Delta) -> Json:
+        job, body = self.jobs[delta.choice], self._body
+        piece = {"index": delta.choice, "content": "".join(part.text for part in delta.parts), "id_slot": -1}
+        piece |= {"tokens": list(delta.tokens) * (body.stream or body.return_tokens), "stop": delta.finish is not None}
+        piece |= {"tokens_predicted": job.n_generated, "tokens_evaluated": job.n_prompt}
+        if delta.scores:
+            piece["completion_probabilities"] = [openai.scored(self._service.tokenizer, s, True) for s in delta.scores]
+        if delta.finish:
+            kind = "limit" if delta.finish == "length" else "eos" if delta.stop is None else "word"
+            piece |= {"stop_type": kind, "stopping_word": delta.stop or "", "truncated": False}
+            piece |= {"model": self._service.name, "tokens_cached": job.n_cached or 0}
+        return piece | ({"timings": timings(job)} if delta.finish or body.timings_per_token else {})
+
+    def whole(self, deltas: Sequence[Delta]) -> Json | list[Json]:
+        return [self._piece(delta) for delta in deltas] if deltas[1:] else self._piece(deltas[0])
+
+    def events(self, delta: Delta) -> Iterator[str]:
+        yield event(self._piece(delta))
+
+    def sign_of_life(self, news: Json | None) -> str:
+        return event(self._piece(Delta(0, [], [])) | news) if news else super().sign_of_life(news)
+
+
+async def complete(service: Service, request: Request) -> Response:
+    body, tokenizer = await service.read(request, Completion), service.tokenizer
+
+    def prepare() -> list[Answer]:
+        given: Any = body.prompt
+        if isinstance(given, list) and {str, int} == set(map(type, given)):  # one prompt, of text and tokens in turn
+            service.responder.refuse_if_huge(" ".join(map(str, given)))
+            parts = (
+                [p] if isinstance(p, int) else tokenizer.encode(p, True, None if not n else False)
+                for n, p in enumerate(given)
+            )
+            given = [token for part in parts for token in part]
+        prompts = openai.listed_prompts(given, body.n_cmpl)
+        return service.responder.complete(asked.Completion(prompts=prompts, **body.fields()))
+
+    return await service.answer(request, body, prepare, CompletionShapes(service, body))
+
+
+async def infill(service: Service, request: Request) -> Response:
+    body = await service.read(request, Infill)
+
+    def prepare() -> list[Answer]:
+        files = [(file.filename, file.text) for file in body.input_extra]
+        texts: Json = {"prefix": body.input_prefix, "suffix": body.input_suffix, "begun": body.prompt}
+        return service.responder.infill(asked.Infill(**texts, other_files=files, **body.fields()))
+
+    return await service.answer(request, body, prepare, CompletionShapes(service, body))
+
+
+async def apply_template(service: Service, request: Request) -> Response:
+    body = await service.read(request, openai.Chat)
+    service.check_template()
+    prompt = (await service.aside(request, lambda: service.responder.rendered(body.request())))[1]
+    return as_json({"prompt": prompt.text.replace(prompt.guard, "")})
+
+
+async def tokenize(service: Service, request: Request) -> Response:
+    body, tokenizer = await service.read(request, Tokenize), service.tokenizer
+
+    def with_piece(token: int) -> Json:
+        piece = tokenizer.piece(token)
+        return {
+            "id": token,
+            "piece": text if (text := piece.decode(errors="ignore")).encode() == piece else list(piece),
+        }
+
+    def result() -> Response:
+        tokens = tokenizer.encode(body.content, body.parse_special, None if body.add_special else False)
+        known = {token: with_piece(token) for token in set(tokens)} if body.with_pieces else {}
+        return with_long_list({}, "tokens", [known[token] for token in tokens] if known else tokens)
+
+    return await service.aside(request, result)
+
+
+async def detokenize(service: Service, request: Request) -> Response:
+    body = await service.read(request, Detokenize)
+    return as_json({"content": await service.aside(request, lambda: service.tokenizer.decode(body.tokens))})
+
+
+async def props(service: Service, request: Request) -> Response:
+    responder, scheduler = service.responder, service.worker.scheduler
+    settings, defaults = responder.layout.settings, {k: v for k, v in responder.defaults.items() if k != "logit_bias"}
+    limit = defaults["max_tokens"]
+    cache = {"type_k": settings.type_k.name, "type_v": settings.type_v.name, "pages": service.worker.pages}
+    return as_json(
+        {
+            "default_generation_settings": {
+                "n_ctx": responder.n_ctx,
+                "params": defaults | {"n_predict": -1 if limit is None else limit},
+            },
+            "total_slots": settings.n_slots,
+            "model_alias": service.name,
+            "model_path": responder.layout.network.weights.file.path.name,
+            "chat_template": responder.template.source if responder.has_template else "",
+            "modalities": {"vision": False, "audio": False},
+            "build_info": f"syclama {version('syclama')}",
+            "device": str(service.host.model._devices),
+            "cache": cache | {"ram_bytes": scheduler.prefixes.stashed_bytes},
+        }
+    )
+
+
+def _work_of(job: Job) -> Json:
+    counts = {"n_prompt_tokens": job.n_prompt, "n_prompt_tokens_cache": job.n_cached or 0}
+    counts["n_prompt_tokens_processed"] = min(job.n_evaluated, job.n_prompt)
+    return counts | {"next_token": [{"has_next_token": True, "n_decoded": job.n_generated}]}
+
+
+async def slots(service: Service, request: Request) -> Response:
+    """All slots share one pool, so a request's place in this list may change."""
+    running, settings = dict(enumerate(list(service.worker.scheduler.running))), service.responder.layout.settings
+    common = {"n_ctx": settings.n_ctx, "speculative": bool(service.worker.scheduler.drafter)}
+    places = [{"id": n, "is_processing": n in running} | common for n in range(settings.n_slots)]
+    return as_json([place | (_work_of(running[n]) if n in running else {}) for n, place in enumerate(places)])
+
+
+POSTS = {"/completion": complete, "/completions": complete, "/infill": infill, "/apply-template": apply_template}
+POSTS |= {"/tokenize": tokenize, "/detokenize": detokenize}
+GETS = {"/props": props, "/slots": slots}

@@ -1,0 +1,77 @@
+"""The server's log. No text of a prompt or an answer goes into it, and no key."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from time import monotonic
+
+from sycl_backend import format_bytes
+from syclama.generation import Job
+from syclama.llm.host import Host
+from syclama.server.errors import Refusal
+from syclama.server.shapes import timings
+
+_MOST_WARNINGS, _SECONDS_BETWEEN_REPEATS = 200, 60
+
+
+class Log:
+    def __init__(self, tell: Callable[[str], None]) -> None:
+        self._tell, self._warned = tell, dict[str, float]()
+
+    def line(self, text: str) -> None:
+        """A client's words cannot start a line of their own, or reach the terminal as controls."""
+        with suppress(OSError):  # a log that has lost its reader is no reason to stop
+            self._tell("".join(char if char.isprintable() else "?" for char in text[:600]))
+
+    def warn(self, text: str) -> None:
+        """At most once a minute."""
+        if monotonic() - self._warned.get(text, -_SECONDS_BETWEEN_REPEATS) >= _SECONDS_BETWEEN_REPEATS:
+            if len(self._warned) >= _MOST_WARNINGS:
+                self._warned.clear()
+            self._warned[text] = monotonic()
+            self.line(f"warning: {text}")
+
+    def settings(self, host: Host, name: str) -> None:
+        layout, scheduler = host.engine.layout, host.loop.scheduler
+        settings, drafter = layout.settings, scheduler.drafter
+        drafts = (
+            "none"
+            if not drafter
+            else "its head"
+            if scheduler.head
+            else type(drafter).__name__.removesuffix("Drafter").lower()
+        )
+        self.line(
+            f"model: {name}, context {settings.n_ctx}, {settings.n_slots} slots, batch {settings.n_ubatch}, "
+            f"cache {settings.type_k}/{settings.type_v}, attention {settings.policy.mode}, drafts: {drafts}"
+        )
+        sizes = (
+            sum(getattr(own, f"{part}_bytes") for own in layout.in_order) for part in ("weights", "kv", "workspace")
+        )
+        weights, cache, workspace = map(format_bytes, sizes)
+        spare = "no limit" if scheduler.prefixes.host_bytes >> 60 else format_bytes(scheduler.prefixes.host_bytes)
+        self.line(f"memory: weights {weights}, cache {cache}, workspace {workspace}; --cache-ram: {spare}")
+
+    def refused(self, what: str, refusal: Refusal) -> None:
+        self.line(f"{what} {refusal.status}: {refusal.reason}")
+
+    def unheeded(self, what: str, fields: Iterable[str]) -> None:
+        if names := sorted({name[:60] for name in fields})[:16]:
+            self.warn(f"{what} does not honour {', '.join(names)}")
+
+    def reading(self, what: str, job: Job) -> None:
+        figures, done = timings(job), job.n_evaluated - (job.n_cached or 0)
+        speed = f", {1e3 * done / figures['prompt_ms']:.0f} tokens/s" if done > 0 and figures["prompt_ms"] else ""
+        self.line(f"{what}: prompt at {job.n_evaluated} of {job.n_prompt} tokens{speed}")
+
+    def answered(self, what: str, jobs: Sequence[Job]) -> None:
+        figures, paths = [timings(job) for job in jobs], {path: None for job in jobs for path in job.paths}
+        prompt, cached, generated = (
+            sum(each[key] for each in figures) for key in ("prompt_n", "cache_n", "predicted_n")
+        )
+        speeds = [max(each[f"{name}_per_second"] for each in figures) for name in ("prompt", "predicted")]
+        drafted, accepted = sum(job.n_drafted for job in jobs), sum(job.n_accepted for job in jobs)
+        self.line(
+            f"{what}: prompt {prompt + cached} tokens, {cached} cached, {prompt} new at {speeds[0]:.1f}/s; "
+            f"generated {generated} at {speeds[1]:.1f}/s{f', {accepted} of {drafted} drafts right' * bool(drafted)}; "
+            f"attention {'+'.join(paths) or 'none'}; {jobs[-1].ending or 'cancelled'}"
+        )

@@ -1,0 +1,39 @@
+"""Small chat templates, one for each kind of call syntax that published ones have."""
+
+_FRAME = """
+{%- macro quoted(v) %}{% if v is string %}<|"|>{{ v }}<|"|>
+{%- elif v is mapping %}{ {%- for k, x in v|dictsort %}{{ k }}:{{ quoted(x) }}{{ "," if not loop.last }}{% endfor -%} }
+{%- elif v is iterable %}[{% for x in v %}{{ quoted(x) }}{{ "," if not loop.last }}{% endfor %}]
+{%- else %}{{ v|tojson }}{% endif %}{% endmacro %}
+{%- if tools %}<s>tools {{ tools|tojson }}</s>{% endif %}
+{%- for m in messages %}<s>{{ m.role + "\\n" }}
+{%- if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
+{%- for call in m.tool_calls %}{% set f = call.function %}CALL{% endfor %}</s>{% endfor %}
+{%- if add_generation_prompt %}<s>{{ "assistant\\n" }}{% endif %}"""
+_EACH = "{% for k, v in f.arguments.items() %}"
+_CALLS = {
+    "object": "<tool_call>\n{{ f|tojson }}\n</tool_call>",
+    "list": '{{ "[TOOL_CALLS][" if loop.first else ", " }}{{ dict(f, id=call.id)|tojson }}{{ "]" if loop.last }}',
+    "bare": '{% if loop.first %}{"name": "{{ f.name }}", "parameters": {{ f.arguments|tojson }}}{% endif %}',
+    "named": "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ call.id }}[ARGS]{{ f.arguments|tojson }}",
+    "numbered": "<|call|>functions.{{ f.name }}:{{ loop.index0 }}<|args|>{{ '' + f.arguments }}<|done|>",
+    "xml": "<tool_call>\n<function={{ f.name }}>\n" + _EACH + "<parameter={{ k }}>\n{{ v }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>",
+    "pairs": "<tool_call>{{ f.name }}" + _EACH + "<key>{{ k }}</key><value>{{ v if v is string else v|tojson }}</value>"
+    "{% endfor %}</tool_call>",
+    "typed": '{{ "<calls>" if loop.first }}<invoke name="{{ f.name }}">' + _EACH + '<arg name="{{ k }}" string='
+    '"{{ (v is string)|tojson }}">{{ v if v is string else v|tojson }}</arg>{% endfor %}</invoke>{{ "</calls>" if loop.last }}',
+    "quoted": "<|tool_call>call:{{ f.name }}{{ quoted(f.arguments) }}<tool_call|>",
+    "python": '{{ "<|calls|>[" if loop.first else ", " }}{{ f.name }}(' + _EACH + '{{ k }}={{ "%r" % (v,) }}'
+    '{{ ", " if not loop.last }}{% endfor %}){{ "]<|end|>" if loop.last }}',
+}
+TEMPLATES = {name: _FRAME.replace("CALL", call) for name, call in _CALLS.items()}
+TEMPLATES["generic"] = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n"
+# Like gpt-oss's, it drops every system message but the first.
+HEADED = """
+{%- if tools %}<|start|>tools {{ tools|tojson }}<|end|>{% endif %}
+{%- for m in messages if m.role != "system" or m is sameas(messages[0]) %}<|start|>{{ m.role }}
+{%- if m.tool_calls %} to=functions.{{ m.tool_calls[0].function.name }}<|channel|>commentary json<|message|>
+{{- m.tool_calls[0].function.arguments|tojson }}</s>
+{%- else %}{{ "<|channel|>final" if m.role == "assistant" }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}"""

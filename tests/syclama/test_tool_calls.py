@@ -1,0 +1,214 @@
+"""Learning a template's syntax, reading replies in it, and holding a model to its tools' schemas."""
+
+import functools
+import json
+from typing import Literal
+
+import numpy as np
+import pydantic
+import pytest
+
+import gguf_io
+import syclama
+from syclama.chat import ChatTemplate, Parameters, ReplyParser
+from syclama.llm.request import Chat
+from syclama.tokenizer import Tokenizer
+from tests.support.models import edited_copy
+from tests.support.templates import HEADED, TEMPLATES
+
+SOURCES = TEMPLATES | {"headed": HEADED}
+USER = {"role": "user", "content": "Go"}
+KINDS = {"text": {"type": "string"}, "n": {"$ref": "#/$defs/n"}, "days": {"items": {"type": "string"}}}
+KINDS |= {"warm": {"enum": [True, False]}, "note": {"type": ["string", "null"]}, "code": {"oneOf": [{"enum": ["7"]}]}}
+SCHEMA = {"type": "object", "properties": KINDS, "$defs": {"n": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("write", "write_all")]
+MARKS = '</tool_call> </function> </parameter> </value> </arg> <tool_call|> [TOOL_CALLS] <|done|> "}} é🦙\n\\n '
+ARGUMENTS = {"text": f"end it with {MARKS}", "n": None, "days": ["a", "b"], "warm": True, "note": "12", "code": "7"}
+JSON = '{"text": "12", "n": 3}'
+CALL, THOUGHT, SAID = ("call", JSON, "write"), ("reasoning", "Hm,\nso.", ""), ("content", "Let me <see>.", "")
+XML = "<function=write>\n<parameter=text>\n12\n</parameter>\n<parameter=n>\n3\n</parameter>\n</function>"
+OBJECT = f'{{"name": "write", "arguments": {JSON}}}'
+REPLIES = [
+    ("object", f"<think>\nHm,\nso.\n</think>\n\nLet me <see>.\n<tool_call>{OBJECT}</tool_call>", [THOUGHT, SAID, CALL]),
+    ("object", "<tool_call>{oops}</tool_call>", [("content", "<tool_call>{oops}</tool_call>", "")]),
+    ("object", " Write <think> here ", [("content", " Write <think> here ", "")]),
+    ("object", f"<think>Hm,\nso.<tool_call>{OBJECT}</tool_call>", [THOUGHT, CALL]),
+    ("object", f"<think><tool_call>{OBJECT}</think>Let me <see>.", [("reasoning", f"<tool_call>{OBJECT}", ""), SAID]),
+    ("object", f' \n<tool_call> {{"type": "function", "name": "write", "parameters": {JSON}, "id": 1}}', [CALL]),
+    ("object", "<tool_call>{'arguments': {'text': '12', 'n': 3}, 'name': 'write'}</tool_call>", [CALL]),
+    ("object", f'<tool_call>{{"function": {{"name": "write", "arguments": {json.dumps(JSON)}}}}}</tool_call>', [CALL]),
+    ("object", f"Let me <see>.\n{OBJECT}", [SAID, CALL]),
+    ("object", f"<tool_call>{OBJECT[:-9]}", [("content", f"<tool_call>{OBJECT[:-9]}", "write")]),
+    ("bare", '{"name": "Ada"}', [("content", '{"name": "Ada"}', "")]),
+    ("bare", '{"name": "write"}', [("content", '{"name": "write"}', "")]),
+    ("named", f"Let me <see>.[TOOL_CALLS]write[CALL_ID]a[ARGS]{JSON}", [SAID, CALL]),
+    ("xml", f"Let me <see>. {XML}\n</tool_call>{XML}", [SAID, CALL, CALL]),
+    ("xml", f"<think>Hm,\nso.\n<tool_call>{XML.replace(chr(10), '')}", [THOUGHT, CALL]),
+    (
+        "headed",
+        "<|channel|>analysis<|message|>Hm,\nso.<|end|><|start|>assistant<|channel|>final<|message|>Let me <see>.",
+        [THOUGHT, SAID],
+    ),
+    ("headed", f"<|channel|>commentary to=functions.write <|constrain|>json<|message|>{JSON}", [CALL]),
+]
+
+
+@pytest.fixture(scope="module")
+def template(tiny):
+    file = gguf_io.read(tiny.path)
+    return functools.cache(lambda name: ChatTemplate(file, Tokenizer(file), SOURCES.get(name, name)))
+
+
+def pieces_of(template, text, step):
+    parser = ReplyParser(template.syntax, tools=dict.fromkeys(("write", "write_all"), Parameters(SCHEMA)))
+    return [
+        part for start in range(0, len(text), step) for part in parser.push(text[start : start + step])
+    ], parser.finish()
+
+
+def parsed(template, text, step):
+    parts = []
+    for kind, piece, name in sum(pieces_of(template, text, step), []):
+        if kind not in ("begin", "arguments"):
+            parts.append((kind, parts.pop()[1] + piece if parts and parts[-1][0] == kind != "call" else piece, name))
+    return parts
+
+
+def written(template, *calls):
+    """The calls as the template renders them."""
+    message = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "abcdefghi", "function": {"name": n, "arguments": a}} for n, a in calls],
+    }
+    before, after = (template.render(messages, TOOLS).text for messages in ([USER], [USER, message, USER]))
+    return after[len(before) :].partition("</s>")[0]
+
+
+@pytest.mark.parametrize(("name", "text", "expected"), REPLIES)
+def test_replies_parse_alike_however_they_are_cut(template, name, text, expected):
+    assert [parsed(template(name), text, step) for step in (1, 3, 7, 999)] == [expected] * 4
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_what_a_template_writes_is_read_back_typed_and_as_it_comes(template, name):
+    own, calls = template(name), [("write_all", ARGUMENTS), ("write", {})][: 1 if name in ("bare", "headed") else 2]
+    assert own.syntax.is_generic == (name == "generic")
+    text = written(own, *calls).replace(own.render([USER]).guard, "")
+    for step in (1, 999):
+        assert [(tool, json.loads(arguments)) for _, arguments, tool in parsed(own, text, step)] == calls
+    early = pieces_of(own, text[: text.index("it with") + 7], 1)[0]
+    assert early[0] == ("begin", "", "write_all") and "".join(part.text for part in early).endswith('"end it with')
+
+
+class Place(pydantic.BaseModel):
+    model_config = {"extra": "forbid"}
+    floor: int = pydantic.Field(ge=-1, le=9)
+    room: Literal["hall", "den"] | None = None
+
+
+class Order(pydantic.BaseModel):
+    model_config = {"extra": "forbid"}
+    on: bool
+    colour: Literal["red", "12"]
+    places: list[Place] = pydantic.Field(min_length=1, max_length=2)
+    code: str = pydantic.Field("ab", pattern="^[a-c]{2}$")
+    level: int | None = pydantic.Field(None, ge=0, le=5)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_random_model_keeps_to_a_tools_schema(tiny, tmp_path, name):
+    (tmp_path / "template").write_text(SOURCES[name])
+    llm = syclama.LLM(tiny.model, chat_template_file=tmp_path / "template", max_tokens=900, top_k=0, min_p=0)
+    tools = [{"function": {"name": each, "parameters": Order.model_json_schema()}} for each in ("lamp", "lamps")]
+    for seed, choice in enumerate(["required", tools[0], tools[1]]):
+        (call,) = llm.chat("Go", tools=tools, tool_choice=choice, parallel_tool_calls=False, seed=seed).tool_calls
+        Order.model_validate_json(json.dumps(call.arguments), strict=True)
+
+
+def allows(llm, text, **request):
+    """Whether a model could write `text` as its whole answer."""
+    (answer,) = llm._host.responder.chat(Chat(messages=[USER], **request))
+    held, even = answer.job._constraint, np.zeros(llm.model.n_vocab, np.float32)
+    for token in [*llm.model.tokenize(text, bos=False), 2]:
+        if held.restrict(even)[token] < 0:
+            return False
+        if token == 2 or held.advance(token):
+            return True
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_call_that_the_model_chose_is_held_too_and_may_stand_for_an_answer(tiny, template, tmp_path, name):
+    (tmp_path / "template").write_text(SOURCES[name])
+    llm, own = syclama.LLM(tiny.model, chat_template_file=tmp_path / "template"), template(name)
+    tools = [{"function": {"name": "write", "parameters": SCHEMA | {"required": ["n"]}}}]
+    right, start = {"text": "a </tool_call> 🦙", "days": ["x"], "n": 5, "warm": False}, own.syntax.around_content[0]
+    assert allows(llm, written(own, ("write", right)), tools=tools) and allows(llm, f"{start}No need.", tools=tools)
+    for wrong in ({"n": "five"}, {"text": "a"}, {"n": 1, "other": 2}, {"n": 1, "code": "8"}):
+        assert not allows(llm, written(own, ("write", wrong)), tools=tools), wrong
+    both = {"tools": tools, "schema": {"type": "object", "required": ["nap"]}}
+    assert allows(llm, written(own, ("write", right)), **both) and allows(llm, start + '{"nap": 1}', **both)
+    assert not allows(llm, f"{start}No need.", **both)
+
+
+FUSSY = """{% for m in messages %}{% if m.role != ["user", "assistant"][loop.index0 % 2] %}{{ raise_exception("No") }}
+{% endif %}{{ m.role }}: {{ m.content }}{% endfor %}"""
+RESPONSES = (
+    TEMPLATES["quoted"]
+    .replace("in messages", 'in messages if m.role != "tool"')
+    .replace(
+        "</s>{% endfor %}",
+        "{% for r in m.tool_responses %}<|result>{{ r.name }}={{ r.response }}{% endfor %}</s>{% endfor %}",
+    )
+)
+
+
+@pytest.mark.parametrize("source", ["headed", "generic", "xml", FUSSY, RESPONSES])
+def test_every_message_reaches_the_model(tiny, tmp_path, source):
+    (tmp_path / "template").write_text(SOURCES.get(source, source))
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"id": "a", "function": {"name": "write", "arguments": {"text": "w4"}}}],
+    }
+    roles = "system", "developer", "user", "user", None, "tool", "assistant", "system", "user"
+    messages = [
+        {"role": role, "content": f"w{n}", "tool_call_id": "a"} if role else call for n, role in enumerate(roles)
+    ]
+    responder = syclama.LLM(tiny.model, chat_template_file=tmp_path / "template")._host.responder
+    text = responder.rendered(Chat(messages=messages, tools=TOOLS))[1].text
+    assert (places := [text.index(f"w{n}") for n in range(len(roles))]) == sorted(places) and "write_all" in text
+    assert source != RESPONSES or "<|result>write=w5" in text
+
+
+def test_a_files_template_for_tools_and_a_last_message_to_continue(tiny, tmp_path):
+    keys = {"tokenizer.chat_template": TEMPLATES["generic"], "tokenizer.chat_template.tool_use": TEMPLATES["xml"]}
+    llm = syclama.LLM(edited_copy(tiny.path, tmp_path / "model.gguf", keys), temperature=0, max_tokens=6)
+    assert "<s>tools" in llm._host.responder.rendered(Chat(messages=[USER], tools=TOOLS))[1].text
+    billed = {"role": "system", "content": "x-anthropic-billing-header: cc_version=2.1; cch=f00;\nBe brief"}
+    reply = llm.chat([billed, USER, {"role": "assistant", "content": "It was"}])
+    assert reply.text == llm.complete("system\nBe brief</s><s>user\nGo</s><s>assistantIt was").text
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"type": "array", "items": {"const": 1}, "uniqueItems": True, "maxItems": 2},
+        {"type": "object", "propertyNames": {"pattern": "^a"}, "additionalProperties": False},
+        {"type": "string", "format": "path", "maxLength": 3},
+        {"type": "string", "format": "binary", "maxLength": 3},
+        {"type": "string", "pattern": "^(?!\\.)[a-z]+$", "maxLength": 3},
+    ],
+)
+def test_what_a_grammar_cannot_express_is_a_warning_and_the_rest_is_held(tiny, rules):
+    schema = {"type": "object", "properties": {"not": rules}, "required": ["not"], "additionalProperties": False}
+    with pytest.warns(UserWarning, match="cannot express"):
+        text = syclama.LLM(tiny.model).complete("It", schema=schema, seed=0, max_tokens=200).text
+    assert len(json.loads(text)["not"]) <= 3
+
+
+def test_a_grammar_in_llama_cpps_notation(tiny):
+    llm = syclama.LLM(tiny.model)
+    assert llm.complete("It", grammar='root ::= ("yes" | "no") "!"{2}', seed=0).text in ("yes!!", "no!!")
+    for bad in ("root ::= (", "a ::= b", "root ::= " + "(" * 9000):
+        with pytest.raises(syclama.Error, match="the grammar cannot be used"):
+            llm.complete("It", grammar=bad)
