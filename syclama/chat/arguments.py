@@ -14,6 +14,7 @@ from syclama.chat.values import Values, Write, inside, read_value
 
 Expect = Callable[..., None]  # takes the grammars, one of which the text must keep to from the cursor on
 UNENDING = ""  # in place of a grammar: any text will do, but the reply may not end
+_PAST_THE_END = r"[}\],]{0,2}"  # which one token often closes too
 _TAGGED_KEY = re.compile(r"[^<>\"'\n]*")
 
 
@@ -45,10 +46,10 @@ class BracketedArguments(_Arguments):
     def read(self, form: Bracketed) -> Waiting[None]:
         cursor, parameters, values = self._cursor, self._parameters, Values(self._cursor, form.quote)
         mark = escaped('"') * form.quotes_keys
-        after_key, closing = mark + escaped(form.assign), escaped(form.closing)
+        after_key, closing = mark + escaped(form.assign), escaped(form.closing) + _PAST_THE_END
         self._expect(lark(then(SPACE + escaped(form.opening) + self._following(mark, after_key, closing))))
         if parameters.is_tangled and form == Bracketed():
-            self._expect(lark(LEADING_SPACE, parameters.whole(), then("")))
+            self._expect(lark(LEADING_SPACE, parameters.whole(), f"/{_PAST_THE_END}/"))
             expect, self._expect = self._expect, lambda *grammars: None if grammars else expect()
         if quote := (yield from values.open_string()):
             return (yield from self._from_string(values, quote))
@@ -88,7 +89,7 @@ class TaggedArguments(_Arguments):
         before_key = form.first
         while (yield from cursor.take(before_key)):
             if keys := self._parameters.keys(self._given):
-                self._expect(lark(then(keys + regex(form.assign.rstrip()))))
+                self._expect(lark(then(keys + regex(form.assign.rstrip()), f"({escaped(form.padding[0])})?")))
             key, start = (yield from cursor.take_run(_TAGGED_KEY)).strip(), cursor.at
             yield from cursor.need(form.assign)
             self._begin(key)
@@ -99,7 +100,7 @@ class TaggedArguments(_Arguments):
         self._end()
 
     def _next(self, before_key: str) -> str:
-        return self._following(regex(before_key.lstrip()), self._after_key, regex(cut(self._form.end, 1)[0].lstrip()))
+        return self._following(regex(before_key.lstrip()), self._after_key, regex(self._form.end.strip()))
 
     def _value(self, key: str, says_string: bool) -> Waiting[None]:
         cursor, parameters, form = self._cursor, self._parameters, self._form

@@ -46,6 +46,12 @@ def start_of_call(calls: Calls, tools: Mapping[str, Parameters], pattern: str) -
     return f"({'|'.join(regex(pattern + NAME + calls.head.rstrip(), name) for name in tools)})"
 
 
+def _overhang(rest: str) -> str:
+    """As much of `rest` as one token might bring along."""
+    signs = re.match(r"[^\w\ue000-\ue002]{0,4}", rest or "\n")[0]  # type: ignore[index]
+    return "".join(f"({escaped(sign)}" for sign in signs) + ")?" * len(signs)
+
+
 class CallReader:
     def __init__(
         self,
@@ -107,22 +113,32 @@ class CallReader:
             yield from TaggedArguments(*given).read(form, self._calls, is_marked)
         self._complete(is_held)
 
-    def _expect_name(self, after: str) -> None:
-        self._expect(lark(then(f"{SPACE}({'|'.join(map(escaped, self._tools))}){after}")))
+    def _expect_name(self) -> None:
+        """And what tells that it has ended."""
+        head, form = self._calls.head, self._calls.arguments
+        if self._is_strict and atoms(head):
+            return self._expect(lark(then(start_of_call(self._calls, self._tools, ""))))
+        following = [head] if atoms(head) else [form.opening] if isinstance(form, Bracketed) else [form.first, form.end]
+        marks = (regex(cut(pattern, 1)[0]) for pattern in following)
+        self._expect(
+            lark(then(f"{SPACE}({'|'.join(map(escaped, self._tools))})({'|'.join(marks)})", _overhang(cut(head, 1)[1])))
+        )
 
     def _plain(self, is_marked: bool) -> Waiting[None]:
         cursor, head = self._cursor, self._calls.head
-        if self._is_strict and is_marked and atoms(head):
-            self._expect(lark(then(start_of_call(self._calls, self._tools, ""))))
-        elif is_marked:
-            self._expect_name(r"[^A-Za-z0-9_-]")
+        if is_marked:
+            self._expect_name()
         start = yield from cursor.past_space(cursor.at)
         for name in sorted(self._tools, key=len, reverse=True):
             if not (yield from cursor.has(name, start)):
                 continue
             after = yield from cursor.ahead(end := start + len(name))
-            if not re.match(r"[\w.-]", after) and (cursor_at := (yield from cursor.past(head, end, name))) is not None:
-                cursor.at = cursor_at
+            if re.match(r"[\w.-]", after):
+                continue
+            if is_marked and not self._is_strict:
+                self._expect()
+            if (past_head := (yield from cursor.past(head, end, name))) is not None:
+                cursor.at = past_head
                 return (yield from self.arguments(name, is_marked))
         if not is_marked or not (name := (yield from cursor.take_run(_NAME))):
             raise Malformed
@@ -145,7 +161,8 @@ class CallReader:
                 is_done = True
             elif key in _NAME_KEYS and not name:
                 if is_marked and is_json and not self._is_strict:
-                    self._expect(lark(then(SPACE + f"({'|'.join(escaped(json.dumps(each)) for each in self._tools)})")))
+                    names = "|".join(escaped(json.dumps(each)) for each in self._tools)
+                    self._expect(lark(then(f"{SPACE}({names}){SPACE}[,}}]")))
                 name = yield from values.whole()
                 if not isinstance(name, str) or not (
                     name in self._tools or (is_marked and name and _NAME.fullmatch(name))

@@ -95,13 +95,18 @@ class Learner:
             return turn.removeprefix(self._prompt)
         shared = atoms(turn)[: n_shared(turn, self._before_content)]
         marked = max((n for n, atom in enumerate(shared, 1) if is_mark(atom)), default=0)
-        return cut(turn, max(marked, n_shared(cut(turn, len(shared))[0], self._prompt)))[1]
+        return self._after(turn, max(marked, n_shared(cut(turn, len(shared))[0], self._prompt)))
+
+    def _after(self, turn: str, n_atoms: int) -> str:
+        """Its first atoms, and the white space that the prompt has after them."""
+        rest = cut(self._prompt, n_atoms)[1]
+        return cut(turn, n_atoms)[1].removeprefix(rest[: len(rest) - len(rest.lstrip())])
 
     def marks(self) -> Syntax:
         """Those of reasoning and content."""
         if all(mark in self._before_content for mark in ("<|channel|>", "<|message|>")):
             return HARMONY
-        before = cut(self._before_content, n_shared(self._before_content, self._prompt))[1]
+        before = self._after(self._before_content, n_shared(self._before_content, self._prompt))
         thinking = self._known_thinking() or self._learned_thinking(before) or Syntax.thinking
         if n_atoms := len(atoms(thinking[1])):
             ends = (n for n in range(len(atoms(before)) + 1) if atoms(before)[:n][-n_atoms:] == atoms(thinking[1]))
@@ -123,7 +128,7 @@ class Learner:
             )
             n_closing = len(atoms(between)) - len(atoms(before_content)) * ends_with(between, before_content)
             if atoms(between):
-                return cut(before, n_header)[1], cut(between, n_closing or len(atoms(between)))[0]
+                return self._after(before, n_header), cut(between, n_closing or len(atoms(between)))[0]
         return None
 
     def syntax(self) -> Syntax:

@@ -22,7 +22,6 @@ _KINDS = {
 }
 _IMPLIED = {"properties": "object", "items": "array", "pattern": "string"}
 _ANY = r"(?s:.*)"
-_OVERHANG = r"[^A-Za-z0-9_]*"  # a token may reach past a step's end, but not into a name that the next step decides on
 _DEEPEST = 8
 
 
@@ -34,9 +33,9 @@ def lark(*steps: str, rules: str = "") -> str:
     return f"start: {' '.join(steps)}\n{rules}"
 
 
-def then(expression: str) -> str:
-    """The last part of a step."""
-    return f"/({expression}){_OVERHANG}/"
+def then(expression: str, overhang: str = r"[ \n]{0,2}") -> str:
+    """The last part of a step. A token may reach past its end, by what any next step would allow."""
+    return f"/({expression}){overhang}/"
 
 
 class Parameters:

@@ -42,6 +42,8 @@ class ReplyParser:
         self._syntax, self._tools, self._answer = syntax, tools or {}, answer
         self._is_strict = must_call or syntax.is_generic
         self._triggers = triggers_of(syntax.calls, syntax.thinking[1]) if tools else []
+        if must_call:
+            self._triggers = [self._triggers[0]._replace(is_marked=True), *self._triggers[1:]]
         self._cursor, self._parts, self.expectation = Cursor(), list[Part](), Expectation()
         self._space = ""  # held back, since it is dropped if a marker follows
         self._after_marker, self._spoken, self._is_whole = start == "reasoning", start == "content", True
@@ -166,10 +168,12 @@ class ReplyParser:
                 continue
             end = yield from self._find(closing)
             if end is None and self._is_whole:
-                self._parts += found[: max(n for n, part in enumerate(found) if part.kind == "call") + 1]
+                for part in found[: max(n for n, part in enumerate(found) if part.kind == "call") + 1]:
+                    self._emit(part)
             else:
                 cursor.at = len(self.text) if end is None else end
                 self._say("reasoning", self.text[start : cursor.at])
+        self._space = ""
 
     def _find(self, pattern: str) -> Waiting[int | None]:
         cursor, at = self._cursor, self._cursor.at
@@ -185,6 +189,8 @@ class ReplyParser:
         while True:
             began = cursor.at
             if start == "open":
+                if self._is_strict and not began:
+                    self._expect(lark(then(start_of_call(self._syntax.calls, self._tools, self._syntax.calls.opening))))
                 if (end := (yield from self._find(_HEADER_END))) is None:
                     return
                 header, cursor.at, self._after_marker = self.text[began:end], end + len(_HEADER_END), True

@@ -110,11 +110,12 @@ class ChatTemplate:
 
 def _guarded(value: Any, markers: re.Pattern[str], guard: str) -> Any:
     if isinstance(value, str):
-        cuts = [0]
+        pieces = []
         for first in range(0, len(value), _STRETCH):  # one long search would keep other threads waiting
             found = markers.finditer(value, first, first + _STRETCH + _LONGEST_MARKER)
-            cuts += [match.end() for match in found if match.start() < first + _STRETCH]
-        return guard.join(value[start:end] for start, end in pairwise([*cuts, len(value)]))
+            cuts = [first, *(match.end() for match in found if match.start() < first + _STRETCH), first + _STRETCH]
+            pieces.append(guard.join(value[start:end] for start, end in pairwise(cuts)))
+        return "".join(pieces)
     if isinstance(value, dict):
         return {_guarded(key, markers, guard): _guarded(item, markers, guard) for key, item in value.items()}
     return [_guarded(item, markers, guard) for item in value] if isinstance(value, list) else value

@@ -91,9 +91,10 @@ class Prefixes:
 
     def _stash(self, seq: Hashable) -> None:
         engine, head, tokens = self._engine, self._head, self.kept[seq]
-        others = [self._offer(tokens, other) for other in (*self.kept, *self.stashed) if other != seq]
-        # Where it cannot go back, a sequence that ends a little later is no stand-in for this one, nor the reverse.
-        gain, size = len(tokens) - max(others, default=0), bytes_to_stash(engine, len(tokens))
+        # What a state that cannot go back offers today, it may have lost tomorrow.
+        others = (other for other in (*self.stashed, *(self.kept if engine.rewinds else ())) if other != seq)
+        gain = len(tokens) - max((self._offer(tokens, other) for other in others), default=0)
+        size = bytes_to_stash(engine, len(tokens))
         if gain < (WORTH_KEEPING if engine.rewinds or len(tokens) < WORTH_KEEPING else 1) or size > self.host_bytes:
             return
         while self.stashed_bytes + size > self.host_bytes or len(self.stashed) >= _MOST_STASHED:

@@ -174,7 +174,7 @@ class Responder:
         messages = plain_messages(request.messages)
         # A template may leave out what the model said, but not what it is asked.
         self.refuse_if_huge(
-            "\n".join(message["content"] for message in messages if message["role"] in ("user", "system"))
+            "\n".join(message["content"] for message in messages if message["role"] != "assistant")
         )
         template, prompt, render = self.rendered(request)
         self.refuse_if_huge(prompt.text)

@@ -22,7 +22,8 @@ _CALLS = {
     "pairs": "<tool_call>{{ f.name }}" + _EACH + "<key>{{ k }}</key><value>{{ v if v is string else v|tojson }}</value>"
     "{% endfor %}</tool_call>",
     "typed": '{{ "<calls>" if loop.first }}<invoke name="{{ f.name }}">' + _EACH + '<arg name="{{ k }}" string='
-    '"{{ (v is string)|tojson }}">{{ v if v is string else v|tojson }}</arg>{% endfor %}</invoke>{{ "</calls>" if loop.last }}',
+    '"{{ (v is string)|tojson }}">{{ v if v is string else v|tojson }}</arg>{% endfor %}</invoke>'
+    '{{ "</calls>" if loop.last }}',
     "quoted": "<|tool_call>call:{{ f.name }}{{ quoted(f.arguments) }}<tool_call|>",
     "python": '{{ "<|calls|>[" if loop.first else ", " }}{{ f.name }}(' + _EACH + '{{ k }}={{ "%r" % (v,) }}'
     '{{ ", " if not loop.last }}{% endfor %}){{ "]<|end|>" if loop.last }}',

@@ -24,7 +24,7 @@ def shared(first, second):
 
 
 @pytest.mark.parametrize(
-    ("name", "cache", "n_ctx"), [("qwen35", "f32", 4096), ("gemma4", "f32", 4096), ("qwen2", "q8_0", 3200)]
+    ("name", "cache", "n_ctx"), [("qwen35", "f32", 4096), ("gemma4", "f32", 4096), ("qwen2", "q8_0", 4000)]
 )
 def test_each_request_evaluates_what_is_new_and_little_more(family, tmp_path, name, cache, n_ctx):
     (tmp_path / "template").write_text(FORGETFUL)

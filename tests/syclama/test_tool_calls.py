@@ -2,6 +2,7 @@
 
 import functools
 import json
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -68,7 +69,7 @@ def pieces_of(template, text, step):
 
 def parsed(template, text, step):
     parts = []
-    for kind, piece, name in sum(pieces_of(template, text, step), []):
+    for kind, piece, name in chain(*pieces_of(template, text, step)):
         if kind not in ("begin", "arguments"):
             parts.append((kind, parts.pop()[1] + piece if parts and parts[-1][0] == kind != "call" else piece, name))
     return parts
@@ -122,15 +123,16 @@ def test_a_random_model_keeps_to_a_tools_schema(tiny, tmp_path, name):
     llm = syclama.LLM(tiny.model, chat_template_file=tmp_path / "template", max_tokens=900, top_k=0, min_p=0)
     tools = [{"function": {"name": each, "parameters": Order.model_json_schema()}} for each in ("lamp", "lamps")]
     for seed, choice in enumerate(["required", tools[0], tools[1]]):
-        (call,) = llm.chat("Go", tools=tools, tool_choice=choice, parallel_tool_calls=False, seed=seed).tool_calls
-        Order.model_validate_json(json.dumps(call.arguments), strict=True)
+        reply = llm.chat("Go", tools=tools, tool_choice=choice, parallel_tool_calls=False, seed=seed)
+        assert len(reply.tool_calls) == 1, llm.model.detokenize(reply.tokens)[:300]
+        Order.model_validate_json(json.dumps(reply.tool_calls[0].arguments), strict=True)
 
 
 def allows(llm, text, **request):
     """Whether a model could write `text` as its whole answer."""
     (answer,) = llm._host.responder.chat(Chat(messages=[USER], **request))
     held, even = answer.job._constraint, np.zeros(llm.model.n_vocab, np.float32)
-    for token in [*llm.model.tokenize(text, bos=False), 2]:
+    for token in [*llm.model.tokenize(text.replace("'", '"'), bos=False), 2]:  # Python's strings are held to JSON's
         if held.restrict(even)[token] < 0:
             return False
         if token == 2 or held.advance(token):
@@ -142,7 +144,7 @@ def test_a_call_that_the_model_chose_is_held_too_and_may_stand_for_an_answer(tin
     (tmp_path / "template").write_text(SOURCES[name])
     llm, own = syclama.LLM(tiny.model, chat_template_file=tmp_path / "template"), template(name)
     tools = [{"function": {"name": "write", "parameters": SCHEMA | {"required": ["n"]}}}]
-    right, start = {"text": "a </tool_call> 🦙", "days": ["x"], "n": 5, "warm": False}, own.syntax.around_content[0]
+    right, start = {"text": "a </tool_call> 🦙", "days": ["x"], "n": 5, "warm": False}, own.syntax.around_content[0].strip()
     assert allows(llm, written(own, ("write", right)), tools=tools) and allows(llm, f"{start}No need.", tools=tools)
     for wrong in ({"n": "five"}, {"text": "a"}, {"n": 1, "other": 2}, {"n": 1, "code": "8"}):
         assert not allows(llm, written(own, ("write", wrong)), tools=tools), wrong
