@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+import host_os
 from gguf_io.errors import FileError
 from gguf_io.header import HeaderParser, TensorEntry
 from gguf_io.parts import part_ending, part_names
@@ -33,7 +34,7 @@ class _OpenFile:
                 raise FileError(f"{path}: this is not a regular file, so it cannot be mapped")
             if status.st_size == 0:
                 raise FileError(f"{path}: the file is empty")
-            self._descriptor = os.open(path, os.O_RDONLY)
+            self._descriptor = host_os.open_to_read(path)
             weakref.finalize(self, os.close, self._descriptor).atexit = False
             self._status = os.fstat(self._descriptor)
             self.contents = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
@@ -43,7 +44,7 @@ class _OpenFile:
     def read(self, start: int, nbytes: int) -> np.ndarray:
         data, done = np.empty(nbytes, np.uint8), 0
         try:
-            while done < nbytes and (count := os.preadv(self._descriptor, [data[done:].data], start + done)):
+            while done < nbytes and (count := host_os.read_at(self._descriptor, data[done:].data, start + done)):
                 done += count
         except OSError as error:
             raise FileError(f"{self.path}: {error.strerror}") from error
@@ -80,8 +81,7 @@ class TensorInfo:
 
     def release(self) -> None:
         """Take the tensor's pages out of this process's memory. `data` stays valid, and reads them again if used."""
-        lead = self._start % mmap.PAGESIZE
-        self._file.contents.madvise(mmap.MADV_DONTNEED, self._start - lead, lead + self.nbytes)
+        host_os.release_pages(self._file.contents, self._start, self.nbytes)
 
 
 class GGUFFile:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gguf_io import layout
 from gguf_io.errors import FileError
-from host_os import remove_abandoned
+from host_os import put_in_place, remove_abandoned
 
 _VALUE_TYPES = {np.dtype(code): value_type for value_type, code in layout.SCALAR_FORMATS.items()}
 
@@ -55,9 +55,9 @@ def _replacing(path: Path) -> Iterator[Path]:
         if target.exists() and not target.is_file():
             raise FileError(f"{path}: this is a folder or a device; name a file to write")
         remove_abandoned(target.parent.glob(".syclama-*.part"))
-        with partial.open("wb"):  # while it is open, no other process takes it for abandoned
+        with partial.open("wb") as file:  # while it is open, no other process takes it for abandoned
             yield partial
-            partial.replace(target)
+            put_in_place(file, target)
     except OSError as error:
         raise FileError(f"{path}: cannot write it: {error.strerror}") from error
     finally:

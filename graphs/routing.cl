@@ -24,9 +24,9 @@ TASK void weigh_experts(int token, global const float *scores, int scores_stride
     float top = -INFINITY, total = 0;
     ROLLED for (int i = 0; i < n_experts && !sigmoid; i++) top = LARGER(top, scores[i]);
     ROLLED for (int i = 0; i < n_experts && !sigmoid; i++) total += exp(scores[i] - top);
-    ROLLED for (int at = 0; at < n_experts; at += 16) {
-        const float16 own = load_within(scores, at, n_experts), weight = sigmoid ? sigmoid16(own) : exp2_16((own - top) * LOG2_E) / total;
-        vstore16(weight, 0, weights + at), vstore16(has_biases ? weight + load_within(biases, at, n_experts) : weight, 0, ranks + at);
+    ROLLED for (int i = 0; i < n_experts; i++) {
+        const float weight = sigmoid ? 1 / (1 + exp(-scores[i])) : exp(scores[i] - top) / total;
+        weights[i] = weight, ranks[i] = has_biases ? weight + biases[i] : weight;
     }
     const int size = n_experts / n_groups;
     ROLLED for (int n_left = n_groups; n_left > n_groups_used; n_left--) {

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sycl_backend.system import register_cpu_runtime
+from sycl_backend.libraries import register_cpu_runtime
 
 if TYPE_CHECKING:
     from sycl_backend.arena import Arena

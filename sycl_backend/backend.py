@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import host_os
-from sycl_backend import cards, system
+from sycl_backend import libraries
 from sycl_backend.compiler import Compiler
 from sycl_backend.device import Device
 from sycl_backend.discovery import Found, as_asked, preference, read_facts, with_kernels
@@ -28,9 +28,8 @@ def _with_threads(found: Found, threads: int | None) -> DeviceFacts:
 def _why_no_cpu() -> str:
     if selector := os.environ.get("ONEAPI_DEVICE_SELECTOR"):
         return f"unset ONEAPI_DEVICE_SELECTOR, which is {selector!r}"
-    if loader := system.foreign_opencl_loader():
-        return f"{loader} was loaded before our own OpenCL loader, and hides the CPU; import syclama first"
-    return "import syclama before dpctl or dpnp"
+    hidden = host_os.why_runtime_is_hidden(libraries.location("cpu_runtime"))
+    return hidden or "import syclama before dpctl or dpnp"
 
 
 class Backend:
@@ -53,6 +52,8 @@ class Backend:
 
     @cached_property
     def _survey(self) -> tuple[tuple[Found, ...], list[str]]:
+        if obstacle := host_os.why_runtime_cannot_start(libraries.location("cpu_runtime")):
+            raise Error(obstacle)
         with host_os.keeping_signal_handlers():
             from sycl_backend.runtime import dpctl
 
@@ -67,7 +68,7 @@ class Backend:
         usable.sort(key=lambda pair: preference(pair[0]))
         addresses = [facts.pci_address for facts, _ in usable if facts.discrete]
         if all(addresses) and "ONEAPI_DEVICE_SELECTOR" not in os.environ:
-            problems += cards.missing_cards(addresses)
+            problems += host_os.missing_cards(addresses)
         return tuple(Found(f"SYCL{index}", *pair) for index, pair in enumerate(usable)), problems
 
     @property
@@ -86,7 +87,7 @@ class Backend:
             if wanted in (str(index), found.label.lower(), found.facts.kind):
                 return found
         if wanted == "gpu":
-            raise Error(f"no Intel GPU was found; {'; '.join(self.problems) or system.GPU_DRIVER_ADVICE}")
+            raise Error(f"no Intel GPU was found; {'; '.join(self.problems) or host_os.GPU_DRIVER_ADVICE}")
         if wanted == "cpu" or not self.devices:
             raise Error(f"no SYCL device was found for the CPU; {'; '.join([_why_no_cpu(), *self.problems])}")
         listing = ", ".join(f"{found.label} ({found.facts.kind})" for found in self.devices)

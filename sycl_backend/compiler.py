@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sycl_backend import program, system
+import host_os
+from sycl_backend import program
 from sycl_backend.commands import BuildFailure, Commands
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
@@ -38,7 +39,7 @@ def target_of(facts: DeviceFacts) -> str:
     parts = [facts.name, facts.architecture, facts.driver]
     if facts.kind == "cpu":
         parts += sorted(
-            [*system.cpu_flags(), *(f"{k}={v}" for k, v in os.environ.items() if k.startswith("CL_CONFIG"))]
+            [*host_os.cpu_flags(), *(f"{k}={v}" for k, v in os.environ.items() if k.startswith("CL_CONFIG"))]
         )
     return " ".join(parts)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sycl_backend import cards, system
+import host_os
 from sycl_backend.commands import Commands, Event
 from sycl_backend.compiler import Programs
 from sycl_backend.errors import Error, Shortage
@@ -81,8 +81,8 @@ class Device:
     def free_bytes(self) -> int:
         free = self.facts.memory_bytes - self.allocated_bytes
         if self.facts.discrete:
-            return max(0, free - cards.bytes_held_by_others(self.facts.pci_address))
-        return min(free, system.available_memory())
+            return max(0, free - host_os.bytes_held_by_others(self.facts.pci_address))
+        return min(free, host_os.available_memory())
 
     def shortage(self, nbytes: int, free: int, purpose: str, remedy: str = "") -> Shortage:
         needs = f"{purpose} needs {format_bytes(nbytes)}, and {self.facts.name} has {format_bytes(free)} free"
@@ -101,7 +101,7 @@ class Device:
                 f"{purpose} needs {format_bytes(largest)} in one piece, and {self.facts.name} allocates at most "
                 f"{format_bytes(limit)}; use a smaller batch or workspace"
             )
-        if (total := footprint(buffers)) > system.HUGE_PAGE:
+        if (total := footprint(buffers)) > host_os.HUGE_PAGE:
             self.require_memory(total, purpose)
         for size, members in pack(buffers, limit, self.guard_bytes):
             allocation = self._allocate(size, purpose)
@@ -115,9 +115,9 @@ class Device:
             memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=128)
         except dpctl.memory.USMAllocationError:
             raise Shortage(f"not enough memory: {self.facts.name} refused {format_bytes(size)} for {purpose}") from None
-        if self.facts.kind == "cpu" and size >= 2 * system.HUGE_PAGE:
-            lead = -memory._pointer % system.HUGE_PAGE
-            system.advise_huge_pages(memory._pointer + lead, size - lead)
+        if self.facts.kind == "cpu" and size >= 2 * host_os.HUGE_PAGE:
+            lead = -memory._pointer % host_os.HUGE_PAGE
+            host_os.advise_huge_pages(memory._pointer + lead, size - lead)
         allocation = _Allocation(memory)
         self._count(size)
         weakref.finalize(allocation, self._count, -size)

@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sycl_backend import opencl, system
+import host_os
+from sycl_backend import opencl
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts, InstructionSet
 from sycl_backend.generations import decode_version, fused_head_size, gpu_architecture, gpu_facts
@@ -45,8 +46,8 @@ def instruction_sets(flags: frozenset[str], target: str) -> list[InstructionSet]
 
 
 def host_instruction_sets() -> list[InstructionSet]:
-    sets = instruction_sets(system.cpu_flags(), os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""))
-    return [isa for isa in sets if isa != "amx" or system.permit_tiles()]
+    sets = instruction_sets(host_os.cpu_flags(), os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""))
+    return [isa for isa in sets if isa != "amx" or host_os.permit_tiles()]
 
 
 def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
@@ -57,7 +58,7 @@ def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
         for isa in host_instruction_sets():
             lanes, paired = (
                 16 if isa in ("avx512", "avx512-vnni", "amx") else 8,
-                isa == "avx512-vnni" and system.is_amd(),
+                isa == "avx512-vnni" and host_os.is_amd(),
             )
             variants[isa] = replace(own, isa=isa, lanes=lanes, amx=isa == "amx", paired=paired)
             if isa not in OPT_IN:
@@ -78,7 +79,7 @@ def with_kernels(facts: DeviceFacts, kernels: str) -> DeviceFacts:
 def read_facts(device: Any) -> DeviceFacts:
     name, units, memory = device.name.strip(), device.max_compute_units, device.global_mem_size
     if device.is_cpu:
-        cores = min(units, system.usable_cores())
+        cores = min(units, host_os.usable_cores())
         facts = DeviceFacts(name, "cpu", "cpu", "x86-64", cores, memory, device.max_mem_alloc_size)
         return with_kernels(replace(facts, driver=device.driver_version, runtime_threads=units), "cpu")
     architecture = gpu_architecture(*decode_version(opencl.ip_version(device)))

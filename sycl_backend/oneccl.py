@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sycl_backend import system
+from sycl_backend import libraries
 from sycl_backend.device import Device
 from sycl_backend.errors import Error
 from sycl_backend.memory import Pointer
@@ -64,7 +64,7 @@ class Communicator:
             os.environ.setdefault(name, value)
         self._ffi = cffi.FFI()
         self._ffi.cdef(_DECLARATIONS)
-        self._library = self._ffi.dlopen(system.load_oneccl())
+        self._library = self._ffi.dlopen(libraries.load_oneccl())
         self._handle = self._ffi.new("void **")
 
     def _call(self, name: str, *arguments: Any) -> None:

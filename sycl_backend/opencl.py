@@ -7,7 +7,8 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from sycl_backend.system import library_path
+from host_os import NATIVE_HANDLE_SYMBOLS
+from sycl_backend.libraries import library_path
 
 _TYPES = {"p": c_void_p, "i": c_int, "u": c_uint, "z": c_size_t, "s": c_char_p}
 # The result's type, and then the parameters'.
@@ -57,8 +58,7 @@ def usm_api(device: Any) -> SimpleNamespace:
 
 def native(sycl_object: Any) -> int:
     """The OpenCL handle under a dpctl device, context or queue."""
-    kind = type(sycl_object).__name__.removeprefix("Sycl").lower()
-    symbol = f"_ZNK4sycl3_V1{len(kind)}{kind}9getNativeE{'Ri' if kind == 'queue' else 'v'}"
+    symbol = NATIVE_HANDLE_SYMBOLS[type(sycl_object).__name__.removeprefix("Sycl").lower()]
     function = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)((symbol, ctypes.CDLL(library_path("sycl"))))
     return int(function(sycl_object.addressof_ref(), byref(c_int())))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from host_os import GIVE_WAY
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.source import Kernel, Parameter, constants, read_cl, scoped
 
@@ -42,7 +43,8 @@ def tape_text(facts: DeviceFacts, kernels: Sequence[Kernel]) -> str:
         bodies.append(scoped(f"{kernel.name}{number}_", kernel.text + runner))
         cases.append(f"case {number}: {kernel.name}{number}_run_tasks(first, end, words); break;\n")
     dispatch = "static void dispatch(int number, int first, int end, global const ulong *words) {\nswitch (number) {\n"
-    return "".join([_prelude(facts), *bodies, read_cl(__file__, "tape"), dispatch, *cases, "}}\n"])
+    tape = constants(GIVE_WAY=f'"{GIVE_WAY}"') + read_cl(__file__, "tape")
+    return "".join([_prelude(facts), *bodies, tape, dispatch, *cases, "}}\n"])
 
 
 def launch_text(facts: DeviceFacts, kernel: Kernel) -> tuple[str, str]:

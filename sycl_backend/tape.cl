@@ -10,7 +10,7 @@ enum { DRAWN = 0, DONE = 32, LEFT = 64 };
 void pause(void) __asm("llvm.x86.sse2.pause");
 // The worker that the others wait for may have lost its core to another program. Spinning on would keep it out, and
 // yielding hands that program a whole time slice, while a sleeper gets its core back as it wakes.
-int sleep_microseconds(uint) __asm("usleep");
+int give_way(uint) __asm(GIVE_WAY);
 enum { SPIN_CYCLES = 150000, NAP = 20 };
 ulong rdtsc(void) __asm("llvm.x86.rdtsc");
 static void dispatch(int number, int first_task, int end_task, global const ulong *arguments);
@@ -26,7 +26,7 @@ kernel void play(ulong counters_at, ulong tickets_at, ulong words_at, ulong cycl
         global const ulong *words = (global const ulong *)words_at + ticket.step;
         int number = words[0];
         if (counters[DONE] < ticket.after)
-            for (ulong since = rdtsc(); counters[DONE] < ticket.after;) rdtsc() - since < SPIN_CYCLES ? pause() : (void)sleep_microseconds(NAP);
+            for (ulong since = rdtsc(); counters[DONE] < ticket.after;) rdtsc() - since < SPIN_CYCLES ? pause() : (void)give_way(NAP);
         __sync_synchronize();
         ulong began = cycles_at ? rdtsc() : 0;
         dispatch(number, ticket.first_task, ticket.end_task, words + 1);

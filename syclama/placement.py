@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from gguf_io import GGUFFile
+from host_os import HAS_RANKS
 from sycl_backend import Backend, Device, DeviceFacts, Error, default_backend
 from syclama import options
 from syclama.layers.network import AttentionState, Network
@@ -43,6 +44,8 @@ class Placement:
         devices = () if device is None else (device,) if isinstance(device, Device) else re.split("[,/]", str(device))
         split = asked["split_mode"] or ("tensor" if ranks else "none")
         n_ranks = ranks or max(len(devices), 1)
+        if (n_ranks > 1 or (split != "none" and not ranks)) and not HAS_RANKS:
+            raise Error("several ranks need Linux, since oneCCL does; use one device, with -ngl or --cpu-moe, or WSL2")
         if len(devices) > 1 and n_ranks != len(devices):
             raise Error(f"--ranks {n_ranks} does not suit the {len(devices)} devices of -dev")
         if n_ranks > 1 and split == "none":

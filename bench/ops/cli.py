@@ -4,11 +4,11 @@ import argparse
 import csv
 import json
 import re
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import host_os
 from bench.budget import report as budget
 from bench.ops import perf, report, suite
 from bench.ops.case import Case
@@ -148,7 +148,7 @@ def _run(arguments: argparse.Namespace, results: list[Result]) -> int:
     failed = [result.case for result in supported if not result.passed]
     for case in failed:
         exactly = f"^{case.params.replace('+', '[+]')}$"
-        tell(f"failed, to run it alone: syclama-test-ops -b {found.label} -o {case.OP} -p {shlex.quote(exactly)}")
+        tell(f"failed, to run it alone: syclama-test-ops -b {found.label} -o {case.OP} -p {host_os.quoted(exactly)}")
     tell(f"{len(results) - len(supported)} not supported\n{len(supported) - len(failed)}/{len(supported)} tests passed")
     return 1 if failed else 0
 

@@ -4,7 +4,7 @@ from copy import copy
 from functools import cache
 from typing import Any
 
-from sycl_backend import system
+from sycl_backend import libraries
 from sycl_backend.errors import Error, Shortage
 
 _DECLARATIONS = """
@@ -88,8 +88,7 @@ class Library:
 
         self.ffi = cffi.FFI()
         self.ffi.cdef(_DECLARATIONS)
-        system.load_onednn_dependencies()
-        self._dnnl = self.ffi.dlopen(system.library_path("onednn"))
+        self._dnnl = self.ffi.dlopen(libraries.with_needs("onednn"))
         self.call("graph_set_compiled_partition_cache_capacity", COMPILED_SHAPES)
         self.call("set_primitive_cache_capacity", 8 * COMPILED_SHAPES)
 

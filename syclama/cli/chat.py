@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import host_os
 from sycl_backend import Error
 from syclama.chat import Part
 from syclama.cli import options
@@ -45,8 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _messages() -> Iterator[str]:
     """One a line. A line that ends in a backslash goes on in the next."""
     if typed := sys.stdin.isatty():
-        import readline  # noqa: F401 - it gives `input` editing and history
-
+        host_os.let_lines_be_edited()
         say("Ctrl-C stops an answer, and Ctrl-D ends the chat. End a line with \\ to go on in the next.")
     lines: list[str] = []
     while True:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import host_os
 from gguf_io import FileError, Progress
 from sycl_backend import Error
 from syclama.llm import LLM
@@ -18,6 +19,7 @@ from syclama.options import Range
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import choices
 
+_CLOSED_PIPE = 141  # what a shell reports of a program that SIGPIPE ended
 _LOG_EVERY = 5.0  # seconds between progress lines where there is no terminal
 
 
@@ -64,6 +66,7 @@ class Parser(argparse.ArgumentParser):
         # Abbreviations would become part of the public flags, and break as flags are added.
         options["allow_abbrev"] = False
         super().__init__(*arguments, **options)
+        host_os.prepare_streams()  # before the first thing that any command says
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}; see '{self.prog} --help'\n")
@@ -85,11 +88,11 @@ def guarded(command: Callable[[], int | None], has_output: bool = True) -> int:
             raise Error("standard output is closed, so the result has nowhere to go")
         status = command() or 0
         sys.stdout.flush()
-    except BrokenPipeError:
-        # Python flushes standard output again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
     except (Error, FileError, OSError) as error:
+        if isinstance(error, OSError) and host_os.is_closed_pipe(error):
+            # Python flushes standard output again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _CLOSED_PIPE
         say(f"error: {' '.join(str(error).splitlines())}")
         return 1
     except MemoryError:

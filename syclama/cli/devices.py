@@ -2,9 +2,8 @@
 
 import argparse
 
+from host_os import GPU_DRIVER_ADVICE, bytes_held_by_others
 from sycl_backend import default_backend, format_bytes
-from sycl_backend.cards import bytes_held_by_others
-from sycl_backend.system import GPU_DRIVER_ADVICE
 
 HELP = "list the devices, best first"
 

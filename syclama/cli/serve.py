@@ -6,7 +6,8 @@ import socket
 from importlib.util import find_spec
 from pathlib import Path
 
-from sycl_backend import Error, system
+import host_os
+from sycl_backend import Error
 from syclama.cli import options
 from syclama.cli.console import bounded, explain, interruptible, say
 from syclama.llm.host import Command
@@ -70,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
     with _listen(arguments.host, arguments.port) as listener:
         guards = Guards(keys, arguments.cors_origins.replace(",", " ").split(), is_loopback(listener.getsockname()[0]))
         model = options.read_model(arguments)
-        spare = min(_CACHE_RAM_MIB, system.available_memory() >> 22) * (model._devices.rank_id.size == 1)
+        spare = min(_CACHE_RAM_MIB, host_os.available_memory() >> 22) * (model._devices.rank_id.size == 1)
         with interruptible():
             llm = options.read_llm(arguments, model, Command(vet=_vet), cache_ram=spare)
         with llm:

@@ -173,9 +173,7 @@ class Responder:
     def chat(self, request: Chat) -> list[Answer]:
         messages = plain_messages(request.messages)
         # A template may leave out what the model said, but not what it is asked.
-        self.refuse_if_huge(
-            "\n".join(message["content"] for message in messages if message["role"] != "assistant")
-        )
+        self.refuse_if_huge("\n".join(message["content"] for message in messages if message["role"] != "assistant"))
         template, prompt, render = self.rendered(request)
         self.refuse_if_huge(prompt.text)
         functions = (plain_tool(tool)["function"] for tool in request.tools if request.tool_choice != "none")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from multiprocessing import AuthenticationError, Pipe
 from multiprocessing.connection import Client, Connection, Listener
 
-from sycl_backend import Error, system
+from sycl_backend import Error, libraries
 from syclama.ranks.wire import RankId, receive, send
 
 _SILENCE_SECONDS = 5  # after which a host that has vanished counts as dead
@@ -29,7 +29,7 @@ def start_followers(size: int) -> Iterator[tuple[Connection, subprocess.Popen[by
         with theirs:
             streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True, **streams)  # type: ignore[call-overload]
-        yield ours, process
+        yield ours, process  # type: ignore[misc]
 
 
 def _tuned(connection: Connection) -> Connection:
@@ -37,14 +37,14 @@ def _tuned(connection: Connection) -> Connection:
         tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in (socket.TCP_NODELAY, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
             tcp.setsockopt(socket.IPPROTO_TCP, option, 1)
-        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_SECONDS)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_SECONDS)  # type: ignore[attr-defined]
     return connection
 
 
 def meet_through_mpi() -> tuple[RankId, list[Connection]]:
     """Rank 0 gets a connection to each other rank, and they one to it. MPI only carries the address and a secret."""
     if "PMI_SIZE" in os.environ:
-        os.environ.setdefault("MPI4PY_LIBMPI", system.mpi_library())
+        os.environ.setdefault("MPI4PY_LIBMPI", str(libraries.location("mpi")))
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -57,12 +57,12 @@ def meet_through_mpi() -> tuple[RankId, list[Connection]]:
     address, secret = world.bcast(listener and ((name, listener.address[1]), secret))
     MPI.Finalize()
     if listener is None:
-        send(connection := _tuned(Client(address, authkey=secret)), rank)
+        send(connection := _tuned(Client(address, authkey=secret)), rank)  # type: ignore[arg-type]
         return rank_id, [connection]
     arrived: dict[int, Connection] = {}
     with listener:
         while len(arrived) < rank_id.size - 1:
             with suppress(AuthenticationError, EOFError, ConnectionError):
-                if greeting := receive(connection := _tuned(listener.accept())):
+                if greeting := receive(connection := _tuned(listener.accept())):  # type: ignore[arg-type]
                     arrived[greeting[0]] = connection
     return rank_id, [arrived[rank] for rank in sorted(arrived)]

@@ -143,7 +143,7 @@ def test_progress_and_memory(tmp_path):
     ("changes", "fault"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel; .* LlamaForCausalLM"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE scaling longrope does not convert"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE scaling dynamic does not convert"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True}, "use_sliding_window"),
         ({"architectures": ["Qwen3MoeForCausalLM"]}, "norm_topk_prob"),

@@ -234,8 +234,8 @@ def test_converts_a_repository_by_name(hub, checkpoint):
 
 
 def test_refuses_a_model_before_downloading_its_weights(hub, checkpoint):
-    hub.files = checkpoint | {"config.json": b'{"architectures": ["BertModel"]}'}
-    with pytest.raises(FileError, match="BertModel"):
+    hub.files = checkpoint | {"config.json": b'{"architectures": ["T5Model"]}'}
+    with pytest.raises(FileError, match="T5Model"):
         fetch(REPO)
     assert not any(request.endswith(".safetensors") for request in hub.requests)
 

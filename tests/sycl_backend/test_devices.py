@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+import host_os
 from dequant import F16
 from graphs.attention import AttentionSpec
 from graphs.attention.onednn_layout import Tiling, regions
 from graphs.cache import CacheShape, HeadLayout
-from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device, system
+from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device
 from sycl_backend.discovery import instruction_sets, kernel_variants, preference, read_facts
 from sycl_backend.generations import gpu_architecture
 from sycl_backend.memory import pack
@@ -45,8 +46,8 @@ def test_no_intrinsic_is_chosen_that_the_cpu_or_the_compiler_lacks(flags, target
 @pytest.mark.parametrize("permitted", [True, False])
 def test_amx_needs_permission_and_unproven_kernels_are_no_default(flags, default, permitted, monkeypatch):
     monkeypatch.delenv("CL_CONFIG_CPU_TARGET_ARCH", raising=False)
-    monkeypatch.setattr(system, "cpu_flags", lambda: flags)
-    monkeypatch.setattr(system, "permit_tiles", lambda: permitted)
+    monkeypatch.setattr(host_os, "cpu_flags", lambda: flags)
+    monkeypatch.setattr(host_os, "permit_tiles", lambda: permitted)
     variants = kernel_variants(CPU)
     assert (variants["cpu"].isa, "amx" in variants) == (default, permitted and flags == AMX)
 
@@ -68,14 +69,14 @@ def test_workers_follow_affinity_physical_cores_and_the_quota(files, cores, tmp_
     for name, text in ({siblings.format(cpu): f"{cpu & ~1}-{cpu | 1}" for cpu in range(16)} | files).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert system.usable_cores(tmp_path) == cores
+    assert host_os.usable_cores(tmp_path) == cores
 
 
 def test_onednn_gets_room_for_all_its_threads_however_few_workers_we_take(monkeypatch):
     handle, spec = open_device("cpu").handle, AttentionSpec(CacheShape(2, HeadLayout(64, 64, F16, F16)), 4, 32, 32, 32)
 
     def scratch(cores):
-        monkeypatch.setattr(system, "usable_cores", lambda: cores)
+        monkeypatch.setattr(host_os, "usable_cores", lambda: cores)
         return regions(spec, read_facts(handle), Tiling(2, 32, 32))["scratch"]
 
     assert scratch(1) == scratch(handle.max_compute_units)

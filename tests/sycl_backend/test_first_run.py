@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import syclama
-from sycl_backend import Backend, Device, Error, Replay, cards, default_backend, opencl, system
+from host_os import cards
+from sycl_backend import Backend, Device, Error, Replay, default_backend, libraries, opencl
 from sycl_backend.discovery import preference, read_facts
 from sycl_backend.generations import CARDS, decode_version, gpu_architecture, gpu_facts
 from sycl_backend.opencl_commands import OpenClEvent
@@ -85,7 +86,7 @@ def test_a_device_that_cannot_be_described_leaves_the_others_working(monkeypatch
 
 
 def test_a_failed_command_is_an_error_then_and_ever_after():
-    device, loader = fresh_device(), ctypes.CDLL(system.library_path("opencl"))
+    device, loader = fresh_device(), ctypes.CDLL(libraries.library_path("opencl"))
     cache = syclama.KVCache(1, 32, 3000, device=device)
     loader.clCreateUserEvent.restype = ctypes.c_void_p
     failed = loader.clCreateUserEvent(ctypes.c_void_p(device.commands.context), None)

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import gguf_io
+import host_os
 import syclama
 from bench.ops import reference
 from dequant import CACHE_FORMATS, FORMATS
 from graphs.tuning import blocks
-from sycl_backend import system
 from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
 from syclama.weights.source import MatrixSource
@@ -208,9 +208,9 @@ def test_a_containers_limit_and_what_is_in_use_count(cli, tiny, tmp_path, monkey
     (tmp_path / "proc/self/cgroup").write_text(f"3:cpu:/other\n{line}\n")
     (group / files[0]).write_text(f"{100 << 20}\n"), (group / files[1]).write_text(f"{90 << 20}\n")
     (group / "memory.stat").write_text(f"{files[2]}active_file {5 << 20}\n{files[2]}inactive_file {15 << 20}\n")
-    room = system.available_memory(tmp_path)
+    room = host_os.available_memory(tmp_path)
     assert room == 30 << 20
-    monkeypatch.setattr(system, "available_memory", lambda: room)
+    monkeypatch.setattr(host_os, "available_memory", lambda: room)
     assert [json.loads(cli("plan", "-m", tiny.path, "-c", n, "--json").out)["fits"] for n in (512, 40000)] == [
         True,
         False,
@@ -218,7 +218,7 @@ def test_a_containers_limit_and_what_is_in_use_count(cli, tiny, tmp_path, monkey
     assert "has 30.0 MiB free; the largest" in cli("run", "-m", tiny.path, "-p", "It", "-c", 40000).err
     (group / files[0]).write_text("max\n")
     monkeypatch.undo()
-    assert system.available_memory(tmp_path) > 100 << 20
+    assert host_os.available_memory(tmp_path) > 100 << 20
 
 
 def test_a_killed_writers_partial_file_goes_at_the_next_try_and_a_living_ones_stays(tmp_path):

@@ -85,10 +85,9 @@ def test_anthropics_client_through_a_call_and_its_result(server, llm, streams):
 
     thought = create(messages=HELLO, max_tokens=5, thinking={"type": "enabled", "budget_tokens": 1024})
     assert [block.type for block in thought.content] == ["thinking"]
-    stopped = create(
-        messages=messages, system=system(2), tools=tools, max_tokens=9, stop_sequences=[expected.text[-3:]]
-    )
-    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", expected.text[-3:])
+    stop = expected.text.rstrip("\ufffd")[-3:]  # a random model may end within a character
+    stopped = create(messages=messages, system=system(2), tools=tools, max_tokens=9, stop_sequences=[stop])
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", stop)
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as refused:
         create(messages=[{"role": "user", "content": "word " * 9000}], max_tokens=1)
     assert refused.value.body["error"]["type"] == "invalid_request_error"

@@ -114,9 +114,10 @@ def test_each_pre_tokenizer_splits_as_in_llama_cpp(llama_cpp, case_of, tmp_path)
     keys = converted_keys(case_of("qwen35").path.parent, "qwen35")
     del keys["tokenizer.ggml.add_bos_token"]
     text = "".join([*SAMPLES.values(), WORD_SHAPES.encode("ascii", "ignore").decode(), jumble()])
-    for name in PRE_TOKENIZERS.keys() - {"glm5", "pixtral"}:  # newer than its packaged build, and corrected since
-        ours = opened(tmp_path / "model.gguf", keys | {"tokenizer.ggml.pre": name}).encode(text)
-        assert ours == llama_cpp_tokens(llama_cpp, tmp_path / "model.gguf", text), name
+    for name in sorted(PRE_TOKENIZERS.keys() - {"glm5", "pixtral"}):  # one is too new for it; one was corrected
+        own = text.lower() if name == "kimi-k2" else text  # its publisher ends a word at a capital, and llama.cpp not
+        ours = opened(tmp_path / "model.gguf", keys | {"tokenizer.ggml.pre": name}).encode(own)
+        assert np.array_equal(ours, llama_cpp_tokens(llama_cpp, tmp_path / "model.gguf", own)), name
 
 
 def test_phi_3_drops_white_space_after_its_markers(llama_cpp, case_of, tmp_path):

@@ -144,7 +144,8 @@ def test_a_call_that_the_model_chose_is_held_too_and_may_stand_for_an_answer(tin
     (tmp_path / "template").write_text(SOURCES[name])
     llm, own = syclama.LLM(tiny.model, chat_template_file=tmp_path / "template"), template(name)
     tools = [{"function": {"name": "write", "parameters": SCHEMA | {"required": ["n"]}}}]
-    right, start = {"text": "a </tool_call> 🦙", "days": ["x"], "n": 5, "warm": False}, own.syntax.around_content[0].strip()
+    right = {"text": "a </tool_call> 🦙", "days": ["x"], "n": 5, "warm": False}
+    start = own.syntax.around_content[0].strip()
     assert allows(llm, written(own, ("write", right)), tools=tools) and allows(llm, f"{start}No need.", tools=tools)
     for wrong in ({"n": "five"}, {"text": "a"}, {"n": 1, "other": 2}, {"n": 1, "code": "8"}):
         assert not allows(llm, written(own, ("write", wrong)), tools=tools), wrong

@@ -7,8 +7,10 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from sycl_backend.system import GPU_DRIVER_ADVICE
-
+GPU_DRIVER_ADVICE = (
+    "install Intel's OpenCL driver (the intel-opencl-icd package on Debian and Ubuntu, intel-compute-runtime on "
+    "Fedora and Arch) and add your user to the render group"
+)
 ROOT = Path("/")
 DESKTOP_BYTES = 512 << 20  # an estimate for a display server, whose use we cannot see if it runs as another user
 _INTEL, _DISPLAY_CLASS, _MEMORY_BAR, _SMALL_BAR_BYTES = 0x8086, 3, 2, 256 << 20
