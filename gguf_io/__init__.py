@@ -9,6 +9,7 @@ from gguf_io.errors import FileError
 from gguf_io.locate import fetch, resolve
 from gguf_io.progress import Progress
 from gguf_io.reader import GGUFFile, TensorInfo, read
+from gguf_io.store import remove, stored_models
 from gguf_io.writer import LazyTensor, write
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "convert",
     "fetch",
     "read",
+    "remove",
     "resolve",
+    "stored_models",
     "write",
 ]

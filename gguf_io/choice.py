@@ -33,7 +33,8 @@ def choose_named(files: Collection[str], quant: str) -> str | None:
 
     def rank(model: str) -> tuple[bool, ...]:
         # Q4_K_M names UD-Q4_K_M only where there is no plain one.
-        return quant_of(model).lower() != quant.lower(), bool(missing_parts(model, files)), _is_split(model)
+        is_exact = quant.lower() in (quant_of(model).lower(), PurePosixPath(model_stem(model)).name.lower())
+        return not is_exact, bool(missing_parts(model, files)), _is_split(model)
 
     return min((model for model in list_models(files) if pattern.search(model_stem(model))), key=rank, default=None)
 

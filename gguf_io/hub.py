@@ -46,6 +46,12 @@ def means_repository(name: str | os.PathLike[str]) -> bool:
     )
 
 
+def cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
 def list_files(repo: str) -> list[str]:
     import huggingface_hub
 
@@ -59,7 +65,7 @@ def download(repo: str, name: str, progress: Progress | None, folder: Path | Non
     import huggingface_hub
 
     # The library starts a new partial file at each try, and one that was killed leaves its own behind.
-    blobs = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "blobs")
+    blobs = cache() / f"models--{repo.replace('/', '--')}" / "blobs"
     remove_abandoned((folder or blobs).rglob("*.incomplete"))
     with _explained(repo):
         bar = _progress_bar(f"Downloading {name}", progress)

@@ -1,7 +1,7 @@
 """From what a user calls a model to a GGUF file on disk, through the cache."""
 
+import logging
 import os
-import re
 import uuid
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -9,15 +9,14 @@ from pathlib import Path
 from gguf_io import choice, hub
 from gguf_io.conversion import OUTTYPES, convert_repository
 from gguf_io.errors import FileError
-from gguf_io.parts import part_names
+from gguf_io.parts import model_stem, part_names
 from gguf_io.progress import Progress
 from gguf_io.reader import read
-from host_os import cache_folder
+from gguf_io.store import Place, other_places, our_place, split_name
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 CONVERTED_TYPE = "q8_0"
 
-_QUANT_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 # The repository's file names are kept, so that which model a name means does not depend on what else is cached.
 _LISTING = ".listing"
 
@@ -41,42 +40,59 @@ def resolve(
 
 
 def fetch(repo: str, progress: Progress | None = None, prefer: Sequence[str] = PREFERRED_QUANTS) -> Path:
-    """A repository's model: from the cache, or else its GGUF files downloaded, or else its safetensors converted.
+    """A repository's model: from a cache, or else its GGUF files downloaded, or else its safetensors converted.
 
     `OWNER/MODEL:QUANT` gets that quantization or an error. With none named, the first in `prefer` that is there wins,
     and failing that the first model.
     """
-    name, colon, quant = repo.partition(":")
-    if not hub.is_repository_name(name) or (colon and not _QUANT_NAME.fullmatch(quant)):
-        raise FileError(
-            f"{repo!r} is not the name of a Hugging Face repository, which looks like OWNER/MODEL or OWNER/MODEL:QUANT"
-        )
-    folder = cache_folder() / "models" / name
+    name, quant = split_name(repo)
+    ours = our_place(name)
     try:
-        return _cached(folder, quant, prefer) or _download(name, folder, quant, prefer, progress)
+        return _cached(ours, quant, prefer) or _download(name, ours.folder, quant, prefer, progress)
     except OSError as error:
-        raise FileError(f"{folder}: cannot use the cache: {error.strerror}; XDG_CACHE_HOME moves it") from error
+        raise FileError(f"{ours.folder}: cannot use the cache: {error.strerror}; XDG_CACHE_HOME moves it") from error
 
 
-def _cached(folder: Path, quant: str, prefer: Sequence[str]) -> Path | None:
-    # A file gets its name only when it is complete, so that no lock is needed to trust it.
-    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")}
-    if (folder / _LISTING).exists():
-        files = set((folder / _LISTING).read_text(encoding="utf-8", errors="replace").splitlines())
+def _kept_by_others(repo: str, model: str) -> Path | None:
+    return next(filter(None, (place.whole(model) for place in other_places(repo))), None)
+
+
+def _exactly(files: Collection[str], quant: str) -> set[str]:
+    return {
+        name for name in files if quant.lower() in (choice.quant_of(name).lower(), Path(model_stem(name)).name.lower())
+    }
+
+
+def _cached(ours: Place, quant: str, prefer: Sequence[str]) -> Path | None:
+    if (listing := ours.folder / _LISTING).exists():
+        files = set(listing.read_text(encoding="utf-8", errors="replace").splitlines())
     else:
         # Folders that were filled by hand, or before listings were kept.
-        files = {name for name in present if not quant or choice.quant_of(name).lower() == quant.lower()}
-    model = _choose(files, quant, prefer) or _converted_name(folder, files, quant)
-    return folder / model if model and not choice.missing_parts(model, present) else None
+        files = _exactly(ours.files(), quant) if quant else ours.files()
+    if model := _choose(files, quant, prefer) or _converted_name(ours.folder, files, quant):
+        return ours.whole(model) or _kept_by_others(ours.repo, model)
+    # With no listing, only a file that it would surely choose. A flat name may be that of a longer repository's.
+    for place in (place for place in other_places(ours.repo) if not place.is_flat and (quant or prefer)):
+        model = choice.choose_named(_exactly(place.files(), quant or prefer[0]), quant or prefer[0])
+        if model and (path := place.whole(model)):
+            return path
+    return None
 
 
 def _download(repo: str, folder: Path, quant: str, prefer: Sequence[str], progress: Progress | None) -> Path:
-    files = hub.list_files(repo)
+    try:
+        files = hub.list_files(repo)
+    except FileError as error:
+        for place in other_places(repo):
+            if (model := _choose(place.files(), quant, prefer)) and (path := place.whole(model)):
+                logging.getLogger("syclama").warning("note: %s; using %s", error, path)
+                return path
+        raise
     if model := _choose(files, quant, prefer):
         if missing := choice.missing_parts(model, files):
             raise FileError(f"{repo}: the repository lacks {missing[0]}, a part of its {quant} model")
         _keep_listing(folder, files)
-        return _download_parts(repo, model, folder, progress)
+        return _kept_by_others(repo, model) or _download_parts(repo, model, folder, progress)
     if converted := _converted_name(folder, files, quant):
         _keep_listing(folder, files)
         if not (folder / converted).exists():

@@ -13,6 +13,7 @@ from sycl_backend.locking import in_turn
 from syclama.checks import whole_number, whole_numbers
 from syclama.generation import Job, Scheduler
 from syclama.options import default
+from syclama.repeats import BreakersOf
 from syclama.runtime import prompt_cache
 from syclama.runtime.batch import Input
 from syclama.runtime.engine import Engine
@@ -25,8 +26,10 @@ _HIGHEST_POSITION = (1 << 31) - 1
 class Context:
     """`Model.context` makes one. Threads that share one take turns."""
 
-    def __init__(self, engine: Engine, end_ids: Callable[[], Collection[int]]) -> None:
-        self._engine, self._layout, self._end_ids = engine, engine.layout, end_ids
+    def __init__(
+        self, engine: Engine, end_ids: Callable[[], Collection[int]], breakers_of: BreakersOf = lambda texts: ()
+    ) -> None:
+        self._engine, self._layout, self._end_ids, self._breakers_of = engine, engine.layout, end_ids, breakers_of
         self._scheduler, self._lock = Scheduler(engine), threading.RLock()
         # The tokens may run ahead of the cache, since a generated one is evaluated only when something follows it.
         # Those past the end of the positions count on from the last. Positions past the tokens' end mean nothing.
@@ -109,6 +112,11 @@ class Context:
         presence_penalty: float = default("presence_penalty"),
         frequency_penalty: float = default("frequency_penalty"),
         logit_bias: Mapping[int, float] | None = None,
+        dry_multiplier: float = default("dry_multiplier"),
+        dry_base: float = default("dry_base"),
+        dry_allowed_length: int = default("dry_allowed_length"),
+        dry_penalty_last_n: int = default("dry_penalty_last_n"),
+        dry_sequence_breakers: Sequence[str] = default("dry_sequence_breakers"),
     ) -> Iterator[int]:
         """Append `tokens`, then yield new ones until `max_tokens`, an end-of-generation token, or a full context.
 
@@ -121,6 +129,12 @@ class Context:
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
             logit_bias=logit_bias,
+            dry_multiplier=dry_multiplier,
+            dry_base=dry_base,
+            dry_allowed_length=dry_allowed_length,
+            dry_penalty_last_n=dry_penalty_last_n,
+            dry_sequence_breakers=dry_sequence_breakers,
+            breakers_of=self._breakers_of,
         )
         sampler.check_vocabulary(self._layout.network.n_vocab)
         new = self._checked(tokens)

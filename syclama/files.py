@@ -1,9 +1,11 @@
 """The runtime's way to files: models through gguf_io, and text."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import gguf_io
 from dequant import FORMATS
@@ -36,14 +38,19 @@ def open_model_file(
 
 def read_text(path: Path) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_TEXT_BYTES + 1)
+        with path.open("rb") as file:
+            return text_of(file, str(path))
     except OSError as error:
         raise Error(f"{path}: {error.strerror}") from None
+
+
+def text_of(stream: BinaryIO, name: str) -> str:
+    if len(data := stream.read(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
+        raise Error(f"{name} is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
-        raise Error(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    if len(text.encode()) > MAX_TEXT_BYTES:
-        raise Error(f"{path} is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}")
+        raise Error(f"{name} is not UTF-8 text; save it as UTF-8") from None
     if "\0" in text:
-        raise Error(f"{path} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
+        raise Error(f"{name} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
     return text

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from gguf_io import Progress
 from syclama.context import Context
@@ -55,7 +55,7 @@ class Model:
 
     def context(
         self,
-        n_ctx: int = default("n_ctx"),
+        n_ctx: int | Literal["max"] = default("n_ctx"),
         type_k: str = default("type_k"),
         type_v: str = default("type_v"),
         n_ubatch: int = default("n_ubatch"),
@@ -67,7 +67,10 @@ class Model:
         """Allocate a cache for `n_ctx` tokens, and all working memory."""
         require_generation(self._network)
         settings = Settings.parse(n_ctx, type_k, type_v, n_ubatch, attn, workspace_mib, rotate_kv, kv_exact)
-        return Context(self._engine(self._layout(settings)), lambda: self._tokenizer.end_ids)
+        engine = self._engine(self._layout(settings))
+        return Context(
+            engine, lambda: self._tokenizer.end_ids, lambda texts: self._tokenizer.runs_holding(texts) if texts else ()
+        )
 
 
 def open_model(

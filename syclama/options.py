@@ -8,14 +8,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
-from typing import Annotated, Any, TypedDict, get_type_hints
+from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 
 from dequant import CACHE_FORMATS
 from graphs.attention import MODES
 from sycl_backend import Error
 
 MAX_BATCH, MAX_PARALLEL, MAX_RANKS = 1 << 15, 256, 64
-ALL_LAYERS = 1 << 30
+ALL_LAYERS = LONGEST_CONTEXT = 1 << 30
+_MOST_BREAKERS = 32
 _LARGEST = 1e6  # penalty or bias, with which logits stay finite
 Path = str | os.PathLike[str]
 
@@ -79,6 +80,49 @@ def overrides(what: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def text(what: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise Error(f"{what} must be a string, not {type(value).__name__}")
+    return value
+
+
+def texts(what: str, value: Any) -> tuple[str, ...]:
+    listed = [value] if isinstance(value, str) else value
+    if not isinstance(listed, list | tuple | set | frozenset) or not all(isinstance(each, str) for each in listed):
+        raise Error(f"{what} must be a string or a list of strings")
+    return tuple(filter(None, listed))
+
+
+def breakers(what: str, value: Any) -> tuple[str, ...]:
+    """Each takes a pass over the vocabulary. llama.cpp too reads only the start of a long one."""
+    if len(listed := texts(what, value)) > _MOST_BREAKERS:
+        raise Error(f"there may be at most {_MOST_BREAKERS} {what}")
+    return tuple(each[:40] for each in listed)
+
+
+def json_object(what: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise Error(f"{what} must be a dict, not {type(value).__name__}")
+    return value
+
+
+def json_schema(what: str, value: Any) -> Mapping[str, Any]:
+    if hasattr(value, "model_json_schema"):
+        # pydantic's schemas allow fields that the class would drop, and a model can invent those without end.
+        for each in (value := value.model_json_schema(), *value.get("$defs", {}).values()):
+            if "properties" in each:
+                each.setdefault("additionalProperties", False)
+    if not isinstance(value, Mapping):
+        raise Error(f"schema must be a JSON schema as a dict, or a pydantic class, not {value!r}")
+    return value
+
+
+def context_size(what: str, value: Any) -> float:
+    if isinstance(value, str) and value.strip().lower() == "max":
+        return Preferred(LONGEST_CONTEXT)
+    return Range(int, 1, LONGEST_CONTEXT)(what, value)
+
+
 def anything(what: str, value: Any) -> Any:
     return value
 
@@ -100,7 +144,7 @@ class Option:
         self.default, self.what, self.check, self.flags, self.help = default, what, check, flags.split(), help
 
     def checked(self, value: Any) -> Any:
-        return value if value is self.default else self.check(self.what, value)
+        return value if value is self.default or isinstance(value, Preferred) else self.check(self.what, value)
 
 
 class Preferred(int):
@@ -153,8 +197,9 @@ class ModelOptions(TypedDict, total=False):
 
 
 class ContextOptions(TypedDict, total=False):
-    n_ctx: Annotated[int, Option(
-        4096, "the context size", Range(int, 1, 1 << 30), "-c --ctx-size", "tokens; 0 is the training length")]
+    n_ctx: Annotated[int | Literal["max"], Option(
+        4096, "the context size", context_size, "-c --ctx-size",
+        "tokens; 0 is the training length, and max as much of that as fits")]
     type_k: Annotated[str, Option("f16", "a cache type", _TYPE, "-ctk --cache-type-k", f"K's cache type: {_TYPES}")]
     type_v: Annotated[str, Option("f16", "a cache type", _TYPE, "-ctv --cache-type-v", f"V's cache type: {_TYPES}")]
     n_ubatch: Annotated[int, Option(
@@ -191,6 +236,18 @@ class SamplingOptions(TypedDict, total=False):
         "how many tokens are recent; -1 is all")]
     logit_bias: Annotated[Mapping[int, float] | None, Option(
         None, "the logit bias", biases, "-l --logit-bias", "or TOKEN-BIAS, TOKEN-inf")]
+    dry_multiplier: Annotated[float, Option(
+        0.0, "the DRY multiplier", Range(float, 0, _LARGEST), "--dry-multiplier",
+        "the penalty of a token that would repeat a passage; 0 is off")]
+    dry_base: Annotated[float, Option(
+        1.75, "the DRY base", Range(float, 0, _LARGEST), "--dry-base", "its factor for each further token")]
+    dry_allowed_length: Annotated[int, Option(
+        2, "DRY's allowed length", Range(int, 0, 1 << 30), "--dry-allowed-length", "tokens that may repeat freely")]
+    dry_penalty_last_n: Annotated[int, Option(
+        -1, "DRY's number of tokens", Range(int, -1, 1 << 30), "--dry-penalty-last-n", "how far back; -1 is all")]
+    dry_sequence_breakers: Annotated[Sequence[str], Option(
+        ("\n", ":", '"', "*"), "sequence breakers", breakers, "--dry-sequence-breaker",
+        "texts that end a passage, or none")]
 
 
 class GenerationOptions(SamplingOptions, total=False):
@@ -200,20 +257,29 @@ class GenerationOptions(SamplingOptions, total=False):
     ignore_eos: Annotated[bool, Option(False, "ignore_eos", switch, "--ignore-eos", "never generate an end token")]
 
 
+class AnswerOptions(GenerationOptions, total=False):
+    stop: Annotated[str | Sequence[str] | None, Option(
+        None, "stop", texts, "-r --reverse-prompt", "end an answer before this text")]
+    schema: Annotated[Mapping[str, Any] | type | None, Option(
+        None, "schema", json_schema, "-j --json-schema", "hold answers to this JSON schema")]
+    grammar: Annotated[str | None, Option(None, "grammar", text, "--grammar", "or to this grammar, in GBNF")]
+
+
 class DraftOptions(TypedDict, total=False):
     model_draft: Annotated[Path | None, Option(
-        None, "the draft model", path, "-md --model-draft",
+        None, "the draft model", path, "-md --model-draft --spec-draft-model",
         "a smaller model with the same vocabulary, or an assistant, to guess ahead")]
     spec_type: Annotated[str | None, Option(
         None, "a kind of draft", OneOf(("none", "ngram", "draft-mtp")), "--spec-type",
         "draft-mtp is the model's own head, the default if it has one; ngram guesses from the text so far; or none")]
     draft_max: Annotated[int, Option(
-        15, "the draft's length", Range(int, 0, 255), "--draft-max --draft --draft-n", "the most tokens to guess")]
+        15, "the draft's length", Range(int, 0, 255), "--draft-max --draft --draft-n --spec-draft-n-max",
+        "the most tokens to guess")]
     draft_p_min: Annotated[float, Option(
-        0.5, "draft_p_min", _FRACTION, "--draft-p-min", "how sure a draft model must be to go on")]
+        0.5, "draft_p_min", _FRACTION, "--draft-p-min --spec-draft-p-min", "how sure a draft model must be to go on")]
 
 
-class LLMOptions(PlacementOptions, ModelOptions, ContextOptions, GenerationOptions, DraftOptions, total=False):
+class LLMOptions(PlacementOptions, ModelOptions, ContextOptions, AnswerOptions, DraftOptions, total=False):
     n_parallel: Annotated[int, Option(
         Preferred(4), "n_parallel", Range(int, 1, MAX_PARALLEL), "-np --parallel", "sequences that run side by side")]
     cache_ram: Annotated[int, Option(
@@ -224,6 +290,8 @@ class LLMOptions(PlacementOptions, ModelOptions, ContextOptions, GenerationOptio
         "reuse the prompt that this file holds, and save the new one")]
     chat_template_file: Annotated[Path | None, Option(
         None, "the chat template", path, "--chat-template-file", "a Jinja template in place of the model's")]
+    chat_template_kwargs: Annotated[Mapping[str, Any] | None, Option(
+        None, "chat_template_kwargs", json_object, "--chat-template-kwargs", "variables for the template, as JSON")]
     pooling: Annotated[str | None, Option(
         None, "a kind of pooling", OneOf(("mean", "cls", "last", "rank")), "--pooling",
         "how a text's hidden states become its embedding: mean, cls or last (default: the model's, or mean)")]

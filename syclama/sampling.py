@@ -9,6 +9,7 @@ import numpy as np
 from sycl_backend.errors import Error
 from syclama.checks import whole_numbers
 from syclama.options import SamplingOptions, checked
+from syclama.repeats import BreakersOf, Repeats
 
 # Logits are dealt into this many groups, whose maxima bound the k-th largest logit from below.
 _GROUPS = 1024
@@ -18,10 +19,13 @@ class Sampler:
     """Top-k, top-p and min-p filter the model's own distribution, and temperature then reshapes what is left.
 
     A temperature of 0 is greedy. `top_k=0`, `top_p=1` and `min_p=0` turn those filters off. A seed of None or -1 is
-    a random one. Before all that, `logit_bias` is added, and the last `repeat_last_n` tokens (-1: all) are penalized.
+    a random one. Before all that, `logit_bias` is added, and the last `repeat_last_n` tokens (-1: all) are penalized,
+    and so are repeated passages.
     """
 
-    def __init__(self, *leading: Any, **given: Unpack[SamplingOptions]) -> None:
+    def __init__(
+        self, *leading: Any, breakers_of: BreakersOf = lambda texts: (), **given: Unpack[SamplingOptions]
+    ) -> None:
         """The first few of the options may come by position."""
         asked = checked(SamplingOptions, given, leading)
         self.temperature, self.top_k, self.top_p, self.min_p = (
@@ -30,6 +34,8 @@ class Sampler:
         self._penalties = asked["repeat_penalty"], asked["presence_penalty"], asked["frequency_penalty"]
         self._repeat_last_n = asked["repeat_last_n"]
         self.penalizes = self._penalties != (1, 0, 0) and self._repeat_last_n != 0
+        is_dry = asked["dry_multiplier"] and asked["dry_base"] >= 1 and asked["dry_penalty_last_n"]
+        self._repeats = Repeats(asked, breakers_of(asked["dry_sequence_breakers"])) if is_dry else None
         biases = asked["logit_bias"] or {}
         self._biased, self._biases = np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32)
         self._random = np.random.default_rng(None if asked["seed"] == -1 else asked["seed"])
@@ -51,7 +57,7 @@ class Sampler:
 
     def _adjusted(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
         penalizes = self.penalizes and len(history)
-        if not penalizes and not self._biased.size:
+        if not penalizes and not self._biased.size and not self._repeats:
             return logits
         logits = logits.copy()
         logits[self._biased] += self._biases
@@ -60,6 +66,8 @@ class Sampler:
             tokens, counts = self._recent(history, len(logits))
             own = logits[tokens]
             logits[tokens] = np.where(own > 0, own / repeat, own * repeat) - presence - frequency * counts
+        if self._repeats and len(history):
+            self._repeats.penalize(logits, history)
         return logits
 
     def sample(self, logits: np.ndarray, history: Sequence[int] = ()) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from bench.speed import output, synthetic
 from dequant import CACHE_FORMATS
 from graphs.attention import MODES
 from syclama import options
+from syclama.cli import pasted
 from syclama.cli.console import Parser, bounded
-from syclama.cli.options import add_options
+from syclama.cli.options import add_options, add_source_arguments, repository_name
 
 _LONGEST_RANGE = 1000
 _RANGE = re.compile(r"(-?\d{1,10})(?:-(\d{1,10})(?:([+*])(\d{1,10}))?)?")
@@ -122,7 +124,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add_options(parser.add_argument, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe"))
     parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0)
 
-    add = parser.add_argument
+    add_source_arguments(add := parser.add_argument)
     add("--attn-workspace", type=bounded(float, 0), default=256, metavar="MiB", help="(default: 256)")
     add("--no-kv-rotate", action="store_true", help="quantize K and V without the Hadamard rotation")
     add("-r", "--repetitions", type=bounded(int, 1), default=5, metavar="N", help="(default: 5)")
@@ -136,7 +138,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--profile", action="store_true", help="print device time by operation, and host time between launches")
     add("--plot", type=Path, metavar="FILE", help="draw speed against depth, as .png, .svg or .pdf")
 
-    arguments = parser.parse_args(argv)
+    arguments = pasted.parse(parser, "bench", sys.argv[1:] if argv is None else argv)
+    arguments.hf_repo = arguments.hf_repo and [repository_name(name, arguments.hf_file) for name in arguments.hf_repo]
     if not arguments.model and not arguments.hf_repo:
         parser.error("give a model with -m or -hf, such as -m synthetic:llama-3.1-8b")
     if arguments.cache_type and (arguments.cache_type_k or arguments.cache_type_v):

@@ -1,45 +1,90 @@
 """syclama chat"""
 
 import argparse
+import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import host_os
 from sycl_backend import Error
 from syclama.chat import Part
 from syclama.cli import options
-from syclama.cli.console import interruptible, progress, say, sum_up, write
+from syclama.cli.console import interruptible, progress, say, speeds, sum_up, write
+from syclama.generation import Job
 from syclama.llm.conversation import Conversation
 from syclama.llm.host import Command
 
 HELP = "talk to a model, with its own chat template"
+_COMMANDS = "/clear forgets the conversation, /regen answers again, /read FILE adds a file to your next message"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser)
-    system = parser.add_mutually_exclusive_group().add_argument
+    options.add_model_arguments(parser, n_ctx=options.FITTING)
+    group = parser.add_argument_group("conversation")
+    system, first = (group.add_mutually_exclusive_group().add_argument for _ in range(2))
     system("-sys", "--system-prompt", metavar="TEXT", help="the system message")
     system("-sysf", "--system-prompt-file", type=Path, metavar="FILE", help="a UTF-8 file that holds it")
+    first("-p", "--prompt", metavar="TEXT", help="the first message")
+    first("-f", "--file", type=Path, help="a UTF-8 file that holds it")
+    group.add_argument("-st", "--single-turn", action="store_true", help="answer once; piped text joins the message")
+    about = "print speeds after each answer (default: yes)"
+    group.add_argument("--show-timings", action=argparse.BooleanOptionalAction, default=True, help=about)
     options.add_generating_arguments(parser, chats=True)
 
 
+def _joined(*texts: str | None) -> str:
+    return "\n\n".join(text.removesuffix("\n") for text in texts if text and text.strip())
+
+
 def run(arguments: argparse.Namespace) -> int:
-    file = arguments.system_prompt_file
-    system, model = options.read_text(file) if file else arguments.system_prompt, options.read_model(arguments)
+    system = options.read_given(arguments, arguments.system_prompt, arguments.system_prompt_file)
+    first = options.read_given(arguments, arguments.prompt, arguments.file)
+    first = _joined(first, options.read_piped() if arguments.single_turn else None)
+    if arguments.single_turn and not first and not sys.stdin.isatty():
+        raise Error("there is no message: give one with -p or -f, or on standard input")
+    model, command = options.read_model(arguments), Command(vet=lambda responder: responder.template)
     with interruptible():
-        llm = options.read_llm(arguments, model, Command(vet=lambda responder: responder.template), n_parallel=1)
-    conversation, status = Conversation(llm, system), 0
+        llm = options.read_llm(arguments, model, command, n_ctx=options.LONGEST_UNASKED, n_parallel=1)
     with llm:
-        for message in _messages():
-            try:
-                _answer(conversation, message)
-            except Error as error:
-                say(f"error: {error}")
-                status = int(not sys.stdin.isatty())
+        status = _converse(arguments, Conversation(llm, system), first)
         sum_up(llm, arguments.explain)
+    return status
+
+
+def _converse(arguments: argparse.Namespace, conversation: Conversation, first: str) -> int:
+    status, files = 0, list[str]()
+    for number, line in enumerate(chain([first] if first else [], _messages())):
+        # A first message from a flag or a pipe is text, whatever it says.
+        words = [] if first and not number else line.strip().split(maxsplit=1)
+        try:
+            match words:
+                case ["/exit"]:
+                    break
+                case ["/clear"]:
+                    conversation.turns, files = [], []
+                    say("[the conversation is forgotten]")
+                case ["/read"]:
+                    raise Error("/read needs the name of a file")
+                case ["/read", name]:
+                    files.append(options.read_text(Path(os.path.expanduser(name.strip("\"'")))))
+                    say(f"[{name} goes with your next message]")
+                case ["/regen"]:
+                    _answer(conversation, conversation.answer_again, arguments.show_timings)
+                case _:
+                    message, files = _joined(*files, line), []
+                    _answer(conversation, partial(conversation.answer, message), arguments.show_timings)
+                    if arguments.single_turn:
+                        break
+        except Error as error:
+            if arguments.single_turn:
+                raise
+            say(f"error: {error}")
+            status = int(not sys.stdin.isatty())
     return status
 
 
@@ -47,7 +92,8 @@ def _messages() -> Iterator[str]:
     """One a line. A line that ends in a backslash goes on in the next."""
     if typed := sys.stdin.isatty():
         host_os.let_lines_be_edited()
-        say("Ctrl-C stops an answer, and Ctrl-D ends the chat. End a line with \\ to go on in the next.")
+        say(f"{_COMMANDS},\nand /exit or {host_os.END_OF_INPUT} ends the chat. Ctrl-C stops an answer.")
+        say("End a line with \\ to go on in the next.")
     lines: list[str] = []
     while True:
         try:
@@ -78,7 +124,7 @@ def _stopping(conversation: Conversation) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _answer(conversation: Conversation, message: str) -> None:
+def _answer(conversation: Conversation, ask: Callable[..., list[Job]], shows_speeds: bool) -> None:
     """The answer goes to standard output, and the reasoning before it to standard error."""
     thinking = False
 
@@ -94,5 +140,7 @@ def _answer(conversation: Conversation, message: str) -> None:
                 write(text)
 
     with _stopping(conversation), ExitStack() as showing:
-        conversation.answer(message, show, showing.enter_context(progress()))
+        jobs = ask(show, showing.enter_context(progress()))
     write("\n")
+    if shows_speeds:
+        say(f"[{'; '.join(speeds(jobs))}]")

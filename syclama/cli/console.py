@@ -7,13 +7,15 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import metadata
 from typing import Any, NoReturn
 
 import host_os
 from gguf_io import FileError, Progress
 from sycl_backend import Error
+from syclama.generation import Job
 from syclama.llm import LLM
 from syclama.options import Range
 from syclama.runtime.engine import Engine
@@ -46,6 +48,21 @@ def sum_up(llm: LLM, explains: bool) -> None:
         say(f"draft: {accepted} of {drafted} tokens accepted" + (f" ({accepted / drafted:.0%})" if drafted else ""))
 
 
+def speeds(jobs: Sequence[Job]) -> list[str]:
+    """Of an answer's prompt and its generation."""
+    jobs = [job for job in jobs if "read" in job.times]
+    n_read, n_generated = sum(job.n_prompt - (job.n_cached or 0) for job in jobs), sum(job.n_generated for job in jobs)
+    reading = sum(job.times["read"] - job.times["began"] for job in jobs)
+    generating = sum(job.times["ended"] - job.times["read"] for job in jobs)
+    n_steps = sum(job.n_steps for job in jobs)
+    return [_speed("prompt", n_read, n_read, reading), _speed("generation", n_generated, n_steps, generating)]
+
+
+def _speed(what: str, count: int, steps: int, seconds: float) -> str:
+    rate = f" in {seconds:.2f} s, {steps / seconds:.1f} tokens/s" if steps > 0 and seconds > 0 else ""
+    return f"{what}: {count} tokens{rate}"
+
+
 def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.inf) -> Callable[[str], float]:
     """An argument type for numbers in a range."""
 
@@ -61,11 +78,27 @@ def bounded(kind: type[int] | type[float], lowest: float, highest: float = math.
     return number
 
 
+class Instead(argparse.Action):
+    """A flag that does its `const` in place of the command."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(nargs=0, default=argparse.SUPPRESS, **options)
+
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:
+        parser.exit(guarded(self.const))
+
+
+def _print_version() -> None:
+    print(f"syclama {metadata.version('syclama')}")
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         # Abbreviations would become part of the public flags, and break as flags are added.
-        options["allow_abbrev"] = False
+        options |= {"allow_abbrev": False, "add_help": False}
         super().__init__(*arguments, **options)
+        self.add_argument("-h", "--help", "--usage", action="help", help="print this, and exit")
+        self.add_argument("--version", action=Instead, const=_print_version, help="print the version, and exit")
         host_os.prepare_streams()  # before the first thing that any command says
 
     def error(self, message: str) -> NoReturn:

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none."""
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace | None = None) -> None:
     backend = default_backend()
     default = backend.select("0").label
     for found in backend.devices:

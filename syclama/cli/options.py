@@ -1,15 +1,23 @@
 """Flags from the table of options, and back. Only what a command line spells in its own way is here."""
 
 import argparse
+import codecs
+import json
+import os
 import re
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from gguf_io import GGUFFile
+from gguf_io.parts import model_stem
+from sycl_backend import Error
 from syclama import options
-from syclama.cli.console import bounded, progress, say
-from syclama.files import MAX_TEXT_BYTES, open_model_file, read_text
+from syclama.cli import devices, listing
+from syclama.cli.console import Instead, bounded, progress, say
+from syclama.files import MAX_TEXT_BYTES, open_model_file, read_text, text_of
 from syclama.layers.network import Network
 from syclama.llm import LLM
 from syclama.llm.host import Command
@@ -20,6 +28,10 @@ from syclama.runtime.settings import Settings
 from syclama.weights.adjusted import adjusted
 
 __all__ = ["MAX_TEXT_BYTES", "read_text"]
+
+_FLASH_ATTENTION = "on", "auto", "1", "-1", "true", "enabled"
+LONGEST_UNASKED = options.Preferred(32768)  # tokens for a conversation; an agent's first request has a third of that
+FITTING = f"as much of {LONGEST_UNASKED} and the training length as fits"
 
 
 def _bias(text: str) -> tuple[int, float]:
@@ -60,8 +72,46 @@ def _token_limit(text: str) -> float | None:
     return limit if (limit := bounded(int, -2)(text)) >= 0 else None
 
 
+def _context_size(text: str) -> float:
+    return options.context_size("", text) if text.strip().lower() == "max" else bounded(int, 0)(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("it is not a JSON object")
+    return value
+
+
+def _from_file(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def read(name: str) -> Any:
+        try:
+            return parse(read_text(Path(name)))
+        except Error as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read
+
+
+def unescaped(text: str) -> str:
+    """As llama.cpp's -e has it. A backslash before anything else stays."""
+
+    def meaning(match: re.Match[bytes]) -> bytes:
+        return codecs.decode(match[0], "unicode_escape").encode("latin-1")
+
+    escaped = text.encode(errors="surrogatepass")
+    return re.sub(rb"\\([nrt'\"\\]|x[0-9a-fA-F]{2})", meaning, escaped).decode(errors="surrogateescape")
+
+
 _SPELLINGS: dict[str, dict[str, Any]] = {
-    "n_ctx": {"type": bounded(int, 0)},
+    "n_ctx": {"type": _context_size, "metavar": "N"},
+    "dry_sequence_breakers": {"type": unescaped, "action": "append", "metavar": "TEXT"},
+    "stop": {"action": "append", "metavar": "TEXT"},
+    "schema": {"type": _json_object, "metavar": "JSON"},
+    "chat_template_kwargs": {"type": _json_object, "metavar": "JSON"},
     "n_gpu_layers": {"type": _layers},
     "max_tokens": {"type": _token_limit},
     "logit_bias": {"type": _bias, "action": "append", "metavar": "TOKEN+BIAS"},
@@ -90,23 +140,52 @@ def add_options(add: Callable[..., object], names: Iterable[str], **defaults: st
         add(*option.flags, dest=name, default=argparse.SUPPRESS, help=about, **how | _SPELLINGS.get(name, {}))
 
 
+class _Variable(argparse.Action):
+    """Sets one of Hugging Face's, whose library is imported later."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        os.environ[self.dest] = values or "1"
+
+
+def add_source_arguments(add: Callable[..., object]) -> None:
+    add("-hff", "--hf-file", metavar="FILE", help="the repository's file, in place of :QUANT")
+    add("-hft", "--hf-token", action=_Variable, dest="HF_TOKEN", metavar="TOKEN", help="for a gated repository")
+    add("--offline", action=_Variable, dest="HF_HUB_OFFLINE", nargs=0, help="use only what is on disk")
+    add("-cl", "--cache-list", action=Instead, const=listing.run, help="list the models on disk, and exit")
+    add("--list-devices", action=Instead, const=devices.run, help="list the devices, and exit")
+
+
+def repository_name(repository: str, file: str | None) -> str:
+    return f"{repository.partition(':')[0]}:{model_stem(file.rpartition('/')[2])}" if file else repository
+
+
 def add_model_arguments(parser: argparse.ArgumentParser, **defaults: str) -> None:
     source = (group := parser.add_argument_group("model")).add_mutually_exclusive_group(required=True)
     source.add_argument("-m", "--model", metavar="FILE", help="a GGUF file, or a Hugging Face repository")
     source.add_argument(
         "-hf", "-hfr", "--hf-repo", metavar="OWNER/MODEL[:QUANT]", help="a Hugging Face repository, fetched once"
     )
+    add_source_arguments(group.add_argument)
     add_options(group.add_argument, options.table(ModelOptions))
     add_options(parser.add_argument_group("context").add_argument, options.table(ContextOptions), **defaults)
     add_options(add := parser.add_argument_group("device").add_argument, options.table(PlacementOptions))
     about = "accepted: every path is flash attention"
-    add("-fa", "--flash-attn", type=str.lower, nargs="?", choices=("on", "auto", "1"), help=about)
+    add("-fa", "--flash-attn", type=str.lower, nargs="?", choices=_FLASH_ATTENTION, metavar="on", help=about)
 
 
 def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = False) -> None:
-    add = parser.add_argument_group("generation").add_argument
-    add_options(add, [*options.table(GenerationOptions), "prompt_cache", *["chat_template_file"] * chats])
+    add = (group := parser.add_argument_group("generation")).add_argument
+    breakers = r'\n, :, " and *'
+    add_options(add, [*options.table(GenerationOptions), "stop", "prompt_cache"], dry_sequence_breakers=breakers)
+    add_options(hold := group.add_mutually_exclusive_group().add_argument, ["schema", "grammar"])
+    in_file: dict[str, Any] = {"default": argparse.SUPPRESS, "metavar": "FILE"}
+    hold("-jf", "--json-schema-file", dest="schema", type=_from_file(_json_object), help="a schema's file", **in_file)
+    hold("--grammar-file", dest="grammar", type=_from_file(str), help="a grammar's file", **in_file)
+    add("-e", "--escape", action="store_true", help=r"read \n, \t and the like in the prompt, -sys and -r")
+    add("--no-escape", dest="escape", action="store_false", help="do not (the default)")
     if chats:
+        add_options(add, ["chat_template_file", "chat_template_kwargs"])
+        add("-rea", "--reasoning", type=str.lower, choices=("on", "off", "auto"), help="the template's enable_thinking")
         add("--jinja", action="store_true", help="accepted: templates are always Jinja")
     add_explain(add)
     add_draft_arguments(parser)
@@ -115,7 +194,14 @@ def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = Fals
 def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
     group, sources = parser.add_argument_group("speculative decoding"), ("model_draft",)
     add_options(source := group.add_mutually_exclusive_group().add_argument, sources)
-    source("-hfd", "--hf-repo-draft", metavar="OWNER/MODEL[:QUANT]", help="a draft model from Hugging Face")
+    source(
+        "-hfd",
+        "-hfrd",
+        "--hf-repo-draft",
+        "--spec-draft-hf",
+        metavar="OWNER/MODEL[:QUANT]",
+        help="a draft model from Hugging Face",
+    )
     add_options(group.add_argument, (name for name in options.table(DraftOptions) if name not in sources))
 
 
@@ -124,7 +210,21 @@ def add_explain(add: Callable[..., object]) -> None:
 
 
 def _named(arguments: argparse.Namespace) -> tuple[str, bool]:
-    return (arguments.model, False) if arguments.hf_repo is None else (arguments.hf_repo, True)
+    if arguments.hf_repo is None:
+        if arguments.hf_file:
+            arguments.misuse("-hff names a file of the repository that -hf names")
+        return arguments.model, False
+    return repository_name(arguments.hf_repo, arguments.hf_file), True
+
+
+def read_given(arguments: argparse.Namespace, text: str | None, file: Path | None) -> str | None:
+    """A text that one flag gives, or another's file."""
+    text = read_text(file) if file else text
+    return unescaped(text) if text and arguments.escape else text
+
+
+def read_piped() -> str:
+    return text_of(sys.stdin.buffer, "standard input") if not sys.stdin.isatty() else ""
 
 
 def _adjustments(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -153,9 +253,10 @@ def _given(arguments: argparse.Namespace, network: Network, defaults: dict[str, 
     return given | ({"n_ctx": network.n_ctx_train} if given.get("n_ctx") == 0 else {})
 
 
-def read_settings(arguments: argparse.Namespace, network: Network, **defaults: Any) -> Settings:
-    given = _given(arguments, network, defaults)
-    return Settings.parse(n_slots=given.get("n_parallel", 0), **options.within(ContextOptions, given))
+def read_settings(arguments: argparse.Namespace, model: Model, **defaults: Any) -> Settings:
+    given = _given(arguments, model._network, defaults)
+    settings = Settings.parse(n_slots=given.get("n_parallel", 0), **options.within(ContextOptions, given))
+    return model._layout(settings).settings if isinstance(settings.n_ctx, options.Preferred) else settings
 
 
 def read_options(arguments: argparse.Namespace, network: Network, **defaults: Any) -> dict[str, Any]:
@@ -163,6 +264,12 @@ def read_options(arguments: argparse.Namespace, network: Network, **defaults: An
     given, settled = _given(arguments, network, defaults), options.table(PlacementOptions) | options.table(ModelOptions)
     given = {name: value for name, value in given.items() if name not in settled}
     given["logit_bias"] = dict(given.get("logit_bias", ()))
+    if "none" in (breakers := given.get("dry_sequence_breakers", ())):
+        given["dry_sequence_breakers"] = breakers[len(breakers) - breakers[::-1].index("none") :]
+    if "stop" in given and arguments.escape:
+        given["stop"] = [unescaped(text) for text in given["stop"]]
+    if (reasoning := vars(arguments).get("reasoning")) in ("on", "off"):
+        given["chat_template_kwargs"] = {**given.get("chat_template_kwargs", {}), "enable_thinking": reasoning == "on"}
     if arguments.hf_repo_draft is not None:
         with progress() as report:
             given["model_draft"] = open_model_file(arguments.hf_repo_draft, True, report).path

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         tokenizer = model._tokenizer
         tokens, bos = [] if text is None else tokenizer.encode(text), tokenizer.bos_id if tokenizer.add_bos else None
         size = min(_COMPARED_CHUNK, model.n_ctx_train, max(len(tokens) or _COMPARED_CHUNK, _DEFAULT_CHUNK))
-        settings = options.read_settings(arguments, model._network, n_ctx=size if compares else _DEFAULT_CHUNK)
+        settings = options.read_settings(arguments, model, n_ctx=size if compares else _DEFAULT_CHUNK)
         if text is None:
             chunks = recall_chunks(tokenizer.word_ids, settings.n_ctx, max(arguments.chunks, 1), bos)
         else:

@@ -6,20 +6,24 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
+from dequant import CACHE_FORMATS, cache_format
 from graphs.attention import Plan
 from graphs.tuning import tuner_of
 from sycl_backend import Device, default_backend, format_bytes
 from sycl_backend.generations import CARDS
 from syclama.cli import options
 from syclama.files import open_model_file
-from syclama.options import LLMOptions, checked
+from syclama.options import LONGEST_CONTEXT, MAX_BATCH, LLMOptions, checked
 from syclama.ranks.wire import RankId
 from syclama.runtime.batch import BatchShape
-from syclama.runtime.fit import affordable_layout, what_would_fit
+from syclama.runtime.fit import affordable_layout
 from syclama.runtime.layout import Layout
+from syclama.runtime.lengths import Lengths, what_would_fit
 from syclama.runtime.purpose import settings_for
+from syclama.runtime.settings import Settings
 
 HELP = "print the memory that a model and context will take, without loading weights"
 
@@ -45,8 +49,8 @@ def _room_beside_weights(device: Device | None, layout: Layout) -> int:
     return _room(layout, device) - layout.weights_bytes
 
 
-def _layouts(arguments: argparse.Namespace) -> dict[str, tuple[Layout, int]]:
-    """Each device's with its room, under a title. No other rank is started."""
+def _layouts(arguments: argparse.Namespace) -> tuple[dict[str, tuple[Layout, int]], dict[str, int]]:
+    """Each device's with its room, under a title, and each cache type's longest context. No other rank starts."""
     placement, file = options.read_placement(arguments), options.open_file(arguments)
     layouts: dict[str, tuple[Layout, int]] = {}
     for rank in range(size := placement.n_ranks):
@@ -55,12 +59,23 @@ def _layouts(arguments: argparse.Namespace) -> dict[str, tuple[Layout, int]]:
         asked = checked(LLMOptions, given := options.read_options(arguments, network))
         draft = open_model_file(asked["model_draft"]) if asked["model_draft"] else None
         settings = settings_for(network, asked, given.get("n_parallel", 0), draft)
-        settings = replace(settings, head=None) if rank else settings
+        settings = replace(settings, head=None, draft=None) if rank else settings
         facts = tuner_of(device).facts() if device else network.weights.facts
         layout = affordable_layout(network, facts, settings, partial(_room_beside_weights, device))
+        if not rank:
+            n_ubatch = min(asked["n_ubatch"], asked["n_batch"] or MAX_BATCH)
+            unlimited = replace(settings, n_ctx=LONGEST_CONTEXT, n_ubatch=n_ubatch)
+            longest = _longest_contexts(layout, unlimited, device) if network.generates else {}
         titled = {"device": layout, "CPU": layout.host} if layout.host else {f"rank {rank}": layout}
         layouts |= {title: (each, _room(each, device)) for title, each in titled.items()}
-    return layouts
+    return layouts, longest
+
+
+def _longest_contexts(layout: Layout, settings: Settings, device: Device | None) -> dict[str, int]:
+    """What `-c max` would take."""
+    lengths = Lengths(layout.network, layout.facts, settings, partial(_room_beside_weights, device))
+    formats = sorted(map(cache_format, CACHE_FORMATS), key=lambda format: -format.bits)
+    return {each.name: lengths.longest(each, each) for each in formats}
 
 
 def _states(layout: Layout) -> Counter[str]:
@@ -136,18 +151,19 @@ def _print(layout: Layout, room: int) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    layouts = _layouts(arguments)
+    layouts, longest = _layouts(arguments)
     first, first_room = next(iter(layouts.values()))
     if arguments.json:
         parts = [{"part": title} | _figures(*own) for title, own in layouts.items()]
-        print(
-            json.dumps(
-                _figures(first, first_room) | {"fits": all(part["fits"] for part in parts), "parts": parts}, indent=2
-            )
-        )
+        whole = {"fits": all(part["fits"] for part in parts), "parts": parts, "longest_contexts": longest}
+        print(json.dumps(_figures(first, first_room) | whole, indent=2))
         return
     for title, (layout, room) in layouts.items():
         if len(layouts) > 1:
             print(f"{title}:" if layout is first else f"\n{title}:")
         _print(layout, room)
+    if longest:
+        print(f"\nThe longest contexts that fit, of the {first.network.n_ctx_train:,} tokens that it was trained for:")
+        for size, names in groupby(longest, longest.get):
+            print(f"{f'{size:,}' if size else 'none':>10}  {', '.join(names)}")
     print("\nAttention with the context full:", *_plans(first), sep="\n")

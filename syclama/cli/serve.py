@@ -6,20 +6,20 @@ import socket
 from importlib.util import find_spec
 from pathlib import Path
 
-import host_os
 from sycl_backend import Error
 from syclama.cli import options
 from syclama.cli.console import bounded, explain, interruptible, say
 from syclama.llm.host import Command
 from syclama.llm.responder import Responder
+from syclama.options import Preferred
 
 HELP = "serve a model over OpenAI's, Anthropic's and llama.cpp's APIs, and a page to chat on"
-_CACHE_RAM_MIB = 8192
+_CACHE_RAM_MIB = Preferred(8192)
 _NEEDS = ("starlette", "uvicorn", "pydantic", "prometheus_client")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser)
+    options.add_model_arguments(parser, n_ctx=options.FITTING)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=bounded(int, 0, 65535), default=8080, metavar="N", help="0 takes a free one (default: 8080)")
@@ -52,6 +52,8 @@ def _vet(responder: Responder) -> object:
 
 def _keys(arguments: argparse.Namespace) -> list[str]:
     keys = [] if arguments.api_key is None else [arguments.api_key]
+    if "," in (arguments.api_key or ""):
+        say("note: --api-key is one key, commas and all; --api-key-file takes several")
     if arguments.api_key_file:
         lines = map(str.strip, options.read_text(arguments.api_key_file).splitlines())
         keys += [line for line in lines if line and not line.startswith("#")] or [""]
@@ -71,9 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
     with _listen(arguments.host, arguments.port) as listener:
         guards = Guards(keys, arguments.cors_origins.replace(",", " ").split(), is_loopback(listener.getsockname()[0]))
         model = options.read_model(arguments)
-        spare = min(_CACHE_RAM_MIB, host_os.available_memory() >> 22) * (model._devices.rank_id.size == 1)
         with interruptible():
-            llm = options.read_llm(arguments, model, Command(vet=_vet), cache_ram=spare)
+            llm = options.read_llm(
+                arguments, model, Command(vet=_vet), n_ctx=options.LONGEST_UNASKED, cache_ram=_CACHE_RAM_MIB
+            )
         with llm:
             serve(
                 llm,

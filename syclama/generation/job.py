@@ -51,7 +51,7 @@ class Job:
         self.checkpoints: dict[int, Rank] = {}  # lengths that a state which cannot go back should be kept at
         self.paths: dict[str, None] = {}  # that its attention took
         self.times: dict[Literal["began", "read", "ended"], float] = {}  # by `perf_counter`
-        self.n_drafted = self.n_accepted = 0
+        self.n_drafted = self.n_accepted = self._n_sampled = 0
 
     def borrow(self, seq: Hashable, tokens: list[int], positions: Callable[[int, int], Sequence[int]]) -> None:
         """Continue a sequence of the caller's, and add to that very list of its tokens."""
@@ -60,6 +60,11 @@ class Job:
     @property
     def n_generated(self) -> int:
         return len(self.tokens) - self.n_prompt
+
+    @property
+    def n_steps(self) -> int:
+        """That its generation took. The first token comes from the prompt's pass, and an end token counts."""
+        return max(self._n_sampled - 1, 0)
 
     def room(self, n_ctx: int) -> int:
         """How many more tokens it may generate."""
@@ -78,6 +83,7 @@ class Job:
         if self.room(n_ctx) <= 0:
             return "length"
         token = self._sampler.sample(self._constraint.restrict(logits) if self._constraint else logits, self.tokens)
+        self._n_sampled += 1
         if token in self._end_ids:
             return "stop"
         self.tokens.append(token)

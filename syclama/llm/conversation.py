@@ -1,9 +1,13 @@
 """A conversation that keeps within its context by forgetting its oldest turns."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from gguf_io import Progress
+from sycl_backend import Error
 from syclama.chat import Message, Part, ReplyParser
+from syclama.chat.scanner import Scanner
+from syclama.chat.template import Prompt
 from syclama.generation import Job
 from syclama.llm.llm import LLM
 
@@ -22,14 +26,17 @@ class Conversation:
         )
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.turns: list[Message] = []  # a question and its answer, in turn
-        self._stopped = False
+        self._stopped, self._n_answers = False, 0
 
     def stop(self) -> None:
         """End the answer after the step that is running. A signal handler may call it."""
         self._stopped = True
 
+    def _rendered(self, messages: list[Message]) -> Prompt:
+        return self._template.render([*self._opening, *messages], None, self._responder.template_variables)
+
     def _prompt(self, question: Message, n_dropped: int = 0) -> list[int]:
-        return self._template.tokenize(self._template.render([*self._opening, *self.turns[2 * n_dropped :], question]))
+        return self._template.tokenize(self._rendered([*self.turns[2 * n_dropped :], question]))
 
     def _make_room(self, question: Message, begun: list[int]) -> bool:
         """All that is left must be evaluated again, so it frees half the context, and not just enough."""
@@ -42,36 +49,56 @@ class Conversation:
         self._tell(f"\n[the context is full: forgot the oldest {f'{count} turns' if count > 1 else 'turn'}]")
         return True
 
-    def answer(self, text: str, show: Callable[[Iterable[Part]], None], report: Progress) -> None:
-        """If the message is refused, or stopped before any answer, the conversation stays as it was."""
+    def answer(self, text: str, show: Callable[[Iterable[Part]], None], report: Progress) -> list[Job]:
+        """Returns its jobs. A message that is refused, or stopped before any answer, leaves no trace."""
         question, self._stopped = {"role": "user", "content": text}, False
         self._responder.refuse_if_huge("\n".join(message["content"] for message in (*self._opening, question)))
         self._responder.check(len(self._prompt(question, len(self.turns))), needs_room=False)
-        parser = ReplyParser(self._template.syntax, self._template.render([*self._opening, question]).start)
+        grammar, jobs, scanner, is_cut = self._responder.grammar, list[Job](), Scanner(), False
+        new_parser = partial(ReplyParser, self._template.syntax, self._rendered([question]).start, answer=grammar)
+        parser, held = (
+            new_parser(),
+            self._responder.held(grammar, self._template.shown, new_parser()) if grammar else None,
+        )
         stream, parts, begun = self._tokenizer.stream(self._template.shown), list[Part](), list[int]()
 
         def take(new: Iterable[Part]) -> None:
             parts.extend(new := list(new))
             show(new)
 
-        def on_token(token: int, logits: object) -> None:
+        def on_token(token: int, logits: object) -> bool:
+            nonlocal is_cut
             begun.append(token)
-            take(parser.push(stream.push(token)))
+            piece, stop = scanner.push(stream.push(token), self._responder.stops)
+            take(parser.push(piece))
+            return (is_cut := stop is not None)
 
         while len(begun) != self._max_tokens and not self._stopped:
             if len(prompt := self._prompt(question) + begun) < self._n_ctx:
                 limit = None if self._max_tokens is None else self._max_tokens - len(begun)
-                job = Job(prompt, self._sampler, limit, self._tokenizer.end_ids)
+                jobs.append(job := Job(prompt, self._sampler, limit, self._tokenizer.end_ids, held))
                 job.on_token = on_token
                 if self._run(job, report) != "length":
                     break
             elif not self._make_room(question, begun):
                 self._tell("\n[the answer fills the whole context; raise -c]")
                 break
-        take([*parser.push(stream.flush()), *parser.finish()])
+        take([*parser.push("" if is_cut else scanner.flush() + stream.flush()), *parser.finish()])
         if begun or not self._stopped:
             content = "".join(part.text for part in parts if part.kind == "content")
             self.turns += [question, {"role": "assistant", "content": content}]
+            self._n_answers += 1
+        return jobs
+
+    def answer_again(self, show: Callable[[Iterable[Part]], None], report: Progress) -> list[Job]:
+        """In place of the last answer, which stays if no other comes."""
+        if not self.turns:
+            raise Error("there is no answer to give again")
+        last, self.turns, n_answers = self.turns[-2:], self.turns[:-2], self._n_answers
+        try:
+            return self.answer(last[0]["content"], show, report)
+        finally:
+            self.turns += last * (self._n_answers == n_answers)
 
     def _run(self, job: Job, report: Progress) -> str | None:
         self._loop.submit([job])

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from gguf_io import GGUFFile, Progress
+from gguf_io import Progress
+from host_os import available_memory
 from sycl_backend import Error
 from syclama.files import open_model_file
 from syclama.generation import Job, Loop, Scheduler
@@ -20,10 +21,12 @@ from syclama.generation.scheduler import Drafter
 from syclama.llm.reader import Reader
 from syclama.llm.responder import Responder
 from syclama.model import Model
+from syclama.options import Preferred
 from syclama.placement import Devices, Placement
 from syclama.runtime import prompt_cache
 from syclama.runtime.fit import warn_if_untrained
 from syclama.runtime.head import Head
+from syclama.runtime.layout import Layout
 from syclama.runtime.purpose import require_generation, settings_for
 from syclama.runtime.settings import Settings
 
@@ -39,9 +42,22 @@ class Command:
     only_prompt: Sequence[int] | None = None
 
 
+def _host_bytes(cache_ram: int, layout: Layout) -> int:
+    """For sequences that lose their pages."""
+    if isinstance(cache_ram, Preferred):
+        sizes = (
+            own.unloaded_bytes + own.kv_bytes + own.workspace_bytes for own in layout.in_order if not own.facts.discrete
+        )
+        return 0 if layout.share.size > 1 else min(cache_ram << 20, max(available_memory() - sum(sizes), 0) // 4)
+    if cache_ram and layout.share.size > 1:
+        raise Error("--cache-ram cannot be combined with several ranks")
+    return cache_ram << 20 if cache_ram >= 0 else 1 << 62
+
+
 class Host:
     def __init__(self, model: Model, asked: Mapping[str, Any], command: Command) -> None:
-        self.model, self.command, self.saving_seconds = model, command, 0.0
+        self.model, self.command = model, command
+        self.only_jobs: Sequence[Job] = ()  # that of `only_prompt`, once it is submitted
         n_slots = asked["n_parallel"] if command.only_prompt is None else 0
         with command.progress() as report:
             draft = None if asked["model_draft"] is None else open_model_file(asked["model_draft"], progress=report)
@@ -54,10 +70,10 @@ class Host:
             self.responder.check(len(command.only_prompt), needs_room=False)
         command.vet(self.responder)
         self._cache_file = Path(asked["prompt_cache"]) if asked["prompt_cache"] else None
-        if (host_bytes := asked["cache_ram"] << 20 if asked["cache_ram"] >= 0 else 1 << 62) and layout.share.size > 1:
-            raise Error("--cache-ram cannot be combined with several ranks")
+        host_bytes = _host_bytes(asked["cache_ram"], layout)
         saved = self._open_prompt_cache()
-        drafter = self._drafter(asked, settings, draft) if settings.n_draft and not settings.head else None
+        settings = settings.holding(layout.settings.n_ctx)
+        drafter = self._drafter(settings, asked["draft_p_min"]) if settings.n_draft and not settings.head else None
         self.engine = model._engine(layout)
         self._head = Head(self.engine) if layout.head else None
         self.loop, self._restored = (
@@ -69,16 +85,15 @@ class Host:
             self._restore(saved)
         command.tell(f"device: {model._devices}")
 
-    def _drafter(self, asked: Mapping[str, Any], settings: Settings, file: GGUFFile | None) -> Drafter:
+    def _drafter(self, settings: Settings, p_min: float) -> Drafter:
         """A draft model runs whole on rank 0's device."""
-        if file is None:
+        if settings.draft is None:
             return NgramDrafter(settings.n_draft)
-        devices = Devices(Placement((self.model._device,)))
-        draft = Model(devices.describe(file), devices)
-        require_generation(draft._network)
+        require_generation(settings.draft)
+        draft = Model(settings.draft, Devices(Placement((self.model._device,))))
         with self.command.progress() as report:
-            layout = draft._layout(replace(settings, n_slots=settings.n_sequences, n_draft=0), report)
-        return ModelDrafter(draft._engine(layout), self.model.n_vocab, settings.n_draft, asked["draft_p_min"])
+            layout = draft._layout(settings.for_draft(), report)
+        return ModelDrafter(draft._engine(layout), self.model.n_vocab, settings.n_draft, p_min)
 
     def _open_prompt_cache(self) -> prompt_cache.PromptCache | None:
         path, layout = self._cache_file, self.responder.layout
@@ -106,11 +121,12 @@ class Host:
         began, length = perf_counter(), self.engine.length(seq)
         prompt_cache.save(self._cache_file, self.engine, seq, tokens[:length], range(length), self._head)
         self.command.tell(f"prompt cache: {length} tokens saved to {self._cache_file}")
-        self.saving_seconds += perf_counter() - began
+        for job in self.only_jobs:  # saving is no part of its speed
+            job.times = {moment: at + perf_counter() - began for moment, at in job.times.items()}
 
     def submit(self, jobs: Sequence[Job]) -> None:
         if self.command.only_prompt is not None:
-            (job,) = jobs
+            (job,) = self.only_jobs = jobs
             job.seq = self._restored
             if self._cache_file and self.engine.length(job.seq) < job.n_prompt - 1:
                 job.on_prompt = lambda: self._save(job.seq, job.tokens)

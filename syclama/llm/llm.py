@@ -18,18 +18,11 @@ from syclama.llm.host import Command, Host
 from syclama.llm.reply import Reply, reply_of
 from syclama.llm.request import BadRequest, Chat, Completion, Prompt
 from syclama.model import Model, open_model
-from syclama.options import GenerationOptions, LLMOptions
+from syclama.options import AnswerOptions, LLMOptions
 from syclama.placement import Placement
 
 Messages = str | Sequence[Mapping[str, Any]]
-Schema = Mapping[str, Any] | type  # a JSON schema, or a pydantic class
 _CLOSED = "this LLM is closed"
-
-
-class AnswerOptions(GenerationOptions, total=False):
-    stop: str | Sequence[str] | None
-    schema: Schema | None
-    grammar: str | None
 
 
 class ChatOptions(AnswerOptions, total=False):
@@ -39,21 +32,10 @@ class ChatOptions(AnswerOptions, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-def _declared_fields(schema: dict[str, Any]) -> dict[str, Any]:
-    """pydantic's schemas allow fields that the class would drop, and a model can invent those without end."""
-    for each in (schema, *schema.get("$defs", {}).values()):
-        if "properties" in each:
-            each.setdefault("additionalProperties", False)
-    return schema
-
-
 def _common(given: dict[str, Any]) -> dict[str, Any]:
     """The fields of a `Request`."""
-    schema, stop = given.pop("schema", None), given.pop("stop", None)
-    schema = _declared_fields(schema.model_json_schema()) if hasattr(schema, "model_json_schema") else schema
-    if not isinstance(schema, Mapping | None):
-        raise BadRequest(f"schema must be a JSON schema as a dict, or a pydantic class, not {schema!r}", "schema")
-    return {"schema": schema, "grammar": given.pop("grammar", None), "stop": stop, "generation": given}
+    own = options.checked(AnswerOptions, {name: given.pop(name, None) for name in ("stop", "schema", "grammar")})
+    return {"stop": own["stop"], "schema": own["schema"], "grammar": own["grammar"], "generation": given}
 
 
 def _listed(texts: Any) -> list[Any]:

@@ -53,7 +53,12 @@ class Responder:
             if not self._template_source.strip():
                 raise Error(f"the chat template {path} is empty")
         self._grammars: dict[frozenset[str], Grammars] = {}
+        self.stops, self.template_variables = asked["stop"] or (), asked["chat_template_kwargs"] or {}
+        self.grammar: str | None = None  # of answers that ask for none of their own
         self.sampler(self.defaults)
+        if grammar := self.grammar_of(Request(schema=asked["schema"], grammar=asked["grammar"])):
+            self.held(grammar)
+            self.grammar = grammar
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -73,7 +78,7 @@ class Responder:
         """That its answers' content must keep to."""
         schema, grammar = request.schema, request.grammar
         if schema is None and not grammar:
-            return None
+            return self.grammar
         if schema is not None and grammar:
             raise BadRequest("an answer can keep to a schema or to a grammar, but not to both", "grammar")
         from syclama.llm.grammar import gbnf_grammar, json_grammar
@@ -117,7 +122,7 @@ class Responder:
         chosen["seed"] = None if asked["seed"] in (None, -1) else asked["seed"] + index
         ends = dict.fromkeys(self.tokenizer.end_ids if asked["ignore_eos"] else (), -math.inf)
         chosen["logit_bias"] = (self.defaults["logit_bias"] or {}) | (asked["logit_bias"] or {}) | ends
-        sampler = Sampler(**chosen)
+        sampler = Sampler(breakers_of=self.tokenizer.runs_holding, **chosen)
         sampler.check_vocabulary(self.layout.network.n_vocab)
         return sampler
 
@@ -131,10 +136,8 @@ class Responder:
     ) -> Answer:
         asked = options.checked(options.GenerationOptions, self.defaults | dict(request.generation))
         job = Job(prompt, self.sampler(asked, index), asked["max_tokens"], self.tokenizer.end_ids, constraint)
-        stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
-        if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(stop, str) for stop in stops):
-            raise BadRequest("stop must be a string or a list of strings", "stop")
-        return Answer(job, self.tokenizer.stream(shown), [stop for stop in stops if stop], request.n_best)
+        stops = options.texts("stop", request.stop or self.stops)
+        return Answer(job, self.tokenizer.stream(shown), stops, request.n_best)
 
     def _prompt_tokens(self, request: Request, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -166,7 +169,7 @@ class Responder:
             tools = []
 
         def render(messages: Sequence[Message]) -> ChatPrompt:
-            return template.render(messages, tools, request.template_variables)
+            return template.render(messages, tools, {**self.template_variables, **request.template_variables})
 
         return template, render(messages), lambda others: render(others).text
 

@@ -1,25 +1,21 @@
 """Making a context's layout for a device, and saying what would fit when it does not."""
 
-import logging
 import warnings
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from dequant import F16, Format, cache_format
+from dequant import F16
 from graphs.recurrent import DeltaShape
 from graphs.tuning import Contest, DeltaContest, MatmulContest, Progress, attention_contests, tuner_of
-from sycl_backend import Device, DeviceFacts, Error, ceil_div, footprint, format_bytes
+from sycl_backend import Device, DeviceFacts, Error, footprint, format_bytes
 from syclama.layers.network import Network
 from syclama.options import Preferred
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.layout import Layout
+from syclama.runtime.lengths import note, sized_to_fit, what_would_fit
 from syclama.runtime.settings import Settings
 from syclama.runtime.states import states_for
-
-_STEP = 256  # tokens
-_SMALLER_CACHES = ("q8_0", "q4_0")
 
 
 def contests_of(layout: Layout) -> list[Contest]:
@@ -43,19 +39,16 @@ def _fits(layout: Layout, room: Callable[[Layout], int]) -> bool:
     return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in layout.in_order)
 
 
-def _note(text: str) -> None:
-    # Not through `warnings`: the caller has done nothing wrong, and may treat those as errors.
-    logging.getLogger("syclama").warning("note: %s", text)
-
-
 def affordable_layout(
     network: Network, facts: DeviceFacts, settings: Settings, room: Callable[[Layout], int]
 ) -> Layout:
     """Without what was not asked for and costs too much. `room` is for a device's cache and workspace."""
+    if isinstance(settings.n_ctx, Preferred):
+        settings = sized_to_fit(network, facts, settings, room)
     layout = Layout(network, facts, settings)
     if settings.head and isinstance(settings.n_draft, Preferred) and not _fits(layout, room):
         layout = Layout(network, facts, settings := replace(settings, head=None, n_draft=0))
-        _note("the model's draft head is off, since it would not fit in memory")
+        note("the model's draft head is off, since it would not fit in memory")
     if not isinstance(settings.kv_exact, Preferred) or not (settings.type_k.quantized or settings.type_v.quantized):
         return layout
     exact, f16 = (sum(map(size, layout.in_order)) for size in (lambda own: own.kv_bytes, _f16_bytes))
@@ -65,7 +58,7 @@ def affordable_layout(
     if _fits(plain, room):
         why = f"take more than an f16 cache's {format_bytes(f16)}" if exact > f16 else "not fit in memory"
         remedy = f"; use an f16 cache, or ask for them with --kv-exact {settings.kv_exact}" * (exact > f16)
-        _note(f"exact ends are off, since with them a cache of {settings.n_ctx} tokens would {why}{remedy}")
+        note(f"exact ends are off, since with them a cache of {settings.n_ctx} tokens would {why}{remedy}")
     return plain
 
 
@@ -84,41 +77,6 @@ def layout_for(device: Device, network: Network, settings: Settings, progress: P
 def choices(device: Device, layout: Layout) -> Iterator[str]:
     """A line for each job that had several candidates: which one runs, and why."""
     return tuner_of(device).findings().explain(contests_of(layout), layout.facts)
-
-
-def _largest_context(layout: Layout, types: tuple[Format, Format], room: int) -> int:
-    """Up to the layout's own size, or 0 if these types do not suit the model."""
-
-    def size(steps: int) -> int:
-        return min(steps * _STEP, layout.settings.n_ctx)
-
-    def too_large(steps: int) -> bool:
-        settings = replace(layout.settings, n_ctx=size(steps), n_ubatch=min(layout.settings.n_ubatch, size(steps)))
-        if isinstance(settings.kv_exact, Preferred):
-            settings = replace(settings, kv_exact=0)
-        try:
-            other = Layout(layout.network, layout.facts, replace(settings, type_k=types[0], type_v=types[1]))
-        except Error:
-            return True
-        return other.kv_bytes + other.workspace_bytes > room
-
-    return size(bisect_left(range(1, ceil_div(layout.settings.n_ctx, _STEP) + 1), True, key=too_large))
-
-
-def what_would_fit(layout: Layout, room: int) -> str:
-    """Advice for a cache and workspace that may take `room` bytes."""
-    own = layout.settings.type_k, layout.settings.type_v
-    smaller = [format for format in map(cache_format, _SMALLER_CACHES) if 2 * format.bits < sum(f.bits for f in own)]
-    sizes = {types: _largest_context(layout, types, room) for types in (own, *((format, format) for format in smaller))}
-    if choices := [f"-c {size} -ctk {type_k} -ctv {type_v}" for (type_k, type_v), size in sizes.items() if size]:
-        return (
-            f"the largest contexts that fit are {', '.join(choices)}"
-            if choices[1:]
-            else f"the largest context that fits is {choices[0]}"
-        )
-    weights = format_bytes(layout.weights_bytes)
-    remedy = "use a smaller quantization of the model" + ", -ngl or --cpu-moe" * (layout.facts.kind == "gpu")
-    return f"no context fits beside its {weights} of weights; {remedy}"
 
 
 def require_room(device: Device, layout: Layout, weights_bytes: int = 0) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from graphs.attention import WORKSPACE
 from graphs.matmul.multiply import MatmulCase, prompt_variants
@@ -27,17 +28,27 @@ class Layout:
         settings: Settings,
         transfers: Transfers | None = None,
         lent: Sequence[State] = (),
+        like: "Layout | None" = None,
     ) -> None:
+        """`like` one with another cache, it is a quick estimate that cannot run: its passes are not recorded anew."""
         self.network, self.settings, self.share = network, settings, network.weights.share
         self.transfers = transfers = transfers or Transfers()
         self.host: Layout | None = None
         if network.host:
-            self.host = Layout(network.host, network.host.weights.facts, replace(settings, head=None), transfers)
+            headless = replace(settings, head=None)
+            self.host = Layout(network.host, network.host.weights.facts, headless, transfers, like=like and like.host)
         self.states = states_for(network, facts, settings, lent)
-        self.head = settings.head and Layout(settings.head, facts, settings.for_head(), lent=self.states)
+        self.head = settings.head and Layout(
+            settings.head, facts, settings.for_head(), None, self.states, like and like.head
+        )
         self.attention = AttentionPlanner(network, facts, settings)
-        self.passes = passes = Passes(network, self.states, transfers, settings)
+        self.passes = Passes(network, self.states, transfers, settings)
+        self._demands: list[Any] = like._demands if like else [sample.demand() for sample in self._record(facts)]
+        self.arena = Arena(*self._demands, {(WORKSPACE, 0): self.attention.workspace_bytes})
 
+    def _record(self, facts: DeviceFacts) -> list[Recording]:
+        """Passes that between them need all the scratch memory and kernels of any other."""
+        network, settings, passes = self.network, self.settings, self.passes
         samples = [*self._samples(settings.n_ubatch, facts), *self._samples(1, facts)]
         samples += [passes.output(facts, 0, passes.logit_rows)] if passes.logit_rows else []
         samples += [passes.hidden_states(facts, settings.n_ubatch)] if network.main else []
@@ -46,8 +57,7 @@ class Layout:
             samples += self._samples(PROMPT_TOKENS - 1, facts)
         noted = (note for sample in samples for note in sample.tunable)
         self.matmuls = list(dict.fromkeys(note for note in noted if isinstance(note, MatmulCase)))
-        samples += [sample for other in self._other_choices() for sample in self._samples(settings.n_ubatch, other)]
-        self.arena = Arena(*(sample.demand() for sample in samples), {(WORKSPACE, 0): self.attention.workspace_bytes})
+        return samples + [each for other in self._other_choices() for each in self._samples(settings.n_ubatch, other)]
 
     @property
     def facts(self) -> DeviceFacts:

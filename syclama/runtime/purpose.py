@@ -9,7 +9,7 @@ from gguf_io import GGUFFile
 from sycl_backend import Error
 from syclama import options
 from syclama.layers.network import Network
-from syclama.models import describe_head, holds_head
+from syclama.models import describe, describe_head, holds_head
 from syclama.options import Preferred
 from syclama.runtime.settings import Settings
 from syclama.runtime.states import PAGE_SIZE
@@ -41,7 +41,7 @@ def settings_for(network: Network, asked: Mapping[str, Any], n_slots: int, draft
         return settings
     # A whole model may have a head too, and drafts as a model unless its head is asked for.
     if not has_head or kind == "ngram" or (draft and not kind and _is_whole(draft, network)):
-        return replace(settings, n_draft=n_draft)
+        return replace(settings, n_draft=n_draft, draft=describe(draft, network.weights.facts) if draft else None)
     if draft or kind:
         return replace(settings, n_draft=int(n_draft), head=describe_head(file, network))
     try:

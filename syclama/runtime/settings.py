@@ -23,13 +23,14 @@ class Settings:
     n_slots: int = 0  # sequences that run side by side, with finished ones kept for reuse; 0 for a lone sequence
     n_draft: int = 0  # the most tokens of a draft
     head: Network | None = None  # that drafts them, on the same device
+    draft: Network | None = None  # or a whole model that does
 
     @classmethod
     def parse(cls, *leading: Any, n_slots: int = 0, **given: Any) -> "Settings":
         """From `ContextOptions`, by position or by name."""
         asked = options.checked(options.ContextOptions, given, leading)
         types = cache_format(asked["type_k"]), cache_format(asked["type_v"])
-        n_ubatch = min(asked["n_ubatch"], asked["n_batch"] or options.MAX_BATCH, asked["n_ctx"])
+        n_ubatch = min(asked["n_ubatch"], asked["n_batch"] or options.MAX_BATCH, int(asked["n_ctx"]))
         policy = Policy.parse(asked["attn"], asked["workspace_mib"])
         return cls(asked["n_ctx"], *types, n_ubatch, policy, asked["rotate_kv"], asked["kv_exact"], n_slots)
 
@@ -37,6 +38,12 @@ class Settings:
     def n_sequences(self) -> int:
         """In one batch, at the most."""
         return max(self.n_slots, 1)
+
+    def holding(self, n_ctx: int) -> "Settings":
+        return replace(self, n_ctx=int(n_ctx), n_ubatch=min(self.n_ubatch, int(n_ctx)))
+
+    def for_draft(self) -> "Settings":
+        return replace(self, n_slots=self.n_sequences, n_draft=0, draft=None)
 
     def for_head(self) -> "Settings":
         """A head attends with a few queries at a time."""
@@ -46,7 +53,7 @@ class Settings:
     def as_plain(self) -> dict[str, Any]:
         """For another process."""
         types = {"type_k": self.type_k.name, "type_v": self.type_v.name}
-        return vars(self) | types | {"policy": vars(self.policy), "head": None}
+        return vars(self) | types | {"policy": vars(self.policy), "head": None, "draft": None}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Settings":

@@ -65,6 +65,11 @@ class Sampling(Body):
     repeat_last_n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: Many[Stop] | None = None
     grammar: str | None = None
     json_schema: Json | None = None
     chat_template_kwargs: Json = {}

@@ -23,13 +23,13 @@ def call_id() -> str:
 
 
 def timings(job: Job) -> Json:
-    """As llama.cpp gives them. The first token comes from the prompt's pass."""
+    """As llama.cpp gives them."""
     now, cached = job.times.get("ended", perf_counter()), job.n_cached or 0
     began, read = job.times.get("began", now), job.times.get("read", now)
     figures: Json = {"cache_n": cached}
     for name, count, steps, seconds in (
         ("prompt", job.n_prompt - cached, job.n_prompt - cached, read - began),
-        ("predicted", job.n_generated, max(job.n_generated - (job.ending != "stop"), 0), now - read),
+        ("predicted", job.n_generated, job.n_steps, now - read),
     ):
         figures |= {
             f"{name}_n": count,

@@ -43,6 +43,7 @@ class Tokenizer:
         self.eos_id = vocabulary.eos_id if vocabulary else None
         self.end_ids = vocabulary.end_ids if vocabulary else frozenset()
         self.add_bos = vocabulary is not None and vocabulary.add_bos and self.bos_id is not None
+        self._runs: tuple[tuple[str, ...], frozenset[tuple[int, ...]]] = (), frozenset()  # the latest asked for
         self._verbatim_patterns: dict[bool, re.Pattern[str]] = {}
         # Phi 3's tokenizer drops the white space after its markers. Files do not say so, and llama.cpp goes by name.
         self._strips = vocabulary is not None and re.search("phi-?3", str(file.metadata.get("general.name")).lower())
@@ -147,6 +148,22 @@ class Tokenizer:
 
     def pieces(self) -> list[bytes]:
         return [self.piece(token) for token in range(len(self._vocabulary.texts))]
+
+    def runs_holding(self, texts: tuple[str, ...]) -> frozenset[tuple[int, ...]]:
+        """Each token that holds one of `texts`, and each that ends with the start of one, followed by its rest."""
+        if (known := self._runs)[0] != texts:
+            pieces, runs = self.pieces(), set[tuple[int, ...]]()
+            for text in texts:
+                _check_text(text)
+                whole = text.encode()
+                starts = {
+                    text[:cut].encode(): tuple(self.encode_continuation(text[cut:])) for cut in range(1, len(text))
+                }
+                for token in [token for token, piece in enumerate(pieces) if whole[0] in piece]:
+                    rests = (rest for start, rest in starts.items() if pieces[token].endswith(start))
+                    runs |= {(token, *rest) for rest in ([()] if whole in pieces[token] else rests)}
+            self._runs = known = texts, frozenset(runs)
+        return known[1]
 
     @property
     def _vocabulary(self) -> Vocabulary:

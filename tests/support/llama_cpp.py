@@ -1,6 +1,7 @@
 """llama.cpp's programs as oracles. Each function takes the `llama_cpp` fixture first."""
 
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -91,6 +92,7 @@ def _score(llama_cpp, model, text_file, *options):
 
 
 def _run(*command, stdin=""):
-    result = subprocess.run(command, input=stdin.encode(), capture_output=True, timeout=300)
+    alone = os.environ | {"LLAMA_ARG_THREADS": "1"}  # two workers share the cores
+    result = subprocess.run(command, input=stdin.encode(), capture_output=True, timeout=300, env=alone)
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
     return result
