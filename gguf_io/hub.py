@@ -10,7 +10,7 @@ from typing import Any
 
 from gguf_io.errors import FileError
 from gguf_io.progress import Progress
-from host_os import remove_abandoned
+from host_os import cache_folder, remove_abandoned, sole_use
 
 LISTING_TIMEOUT_SECONDS = 20
 
@@ -66,8 +66,9 @@ def download(repo: str, name: str, progress: Progress | None, folder: Path | Non
 
     # The library starts a new partial file at each try, and one that was killed leaves its own behind.
     blobs = cache() / f"models--{repo.replace('/', '--')}" / "blobs"
-    remove_abandoned((folder or blobs).rglob("*.incomplete"))
-    with _explained(repo):
+    # It closes a file before it renames it, so those who clean up take turns with those who download.
+    with sole_use(cache_folder() / "locks" / blobs.parent.name), _explained(repo):
+        remove_abandoned((folder or blobs).rglob("*.incomplete"))
         bar = _progress_bar(f"Downloading {name}", progress)
         return Path(huggingface_hub.hf_hub_download(repo, name, local_dir=folder, tqdm_class=bar))
 

@@ -38,9 +38,9 @@ class Layout:
             headless = replace(settings, head=None)
             self.host = Layout(network.host, network.host.weights.facts, headless, transfers, like=like and like.host)
         self.states = states_for(network, facts, settings, lent)
-        self.head = settings.head and Layout(
-            settings.head, facts, settings.for_head(), None, self.states, like and like.head
-        )
+        self.head: Layout | None = None
+        if settings.head:
+            self.head = Layout(settings.head, facts, settings.for_head(), lent=self.states, like=like and like.head)
         self.attention = AttentionPlanner(network, facts, settings)
         self.passes = Passes(network, self.states, transfers, settings)
         self._demands: list[Any] = like._demands if like else [sample.demand() for sample in self._record(facts)]

@@ -16,6 +16,7 @@ import pytest
 
 import gguf_io
 from gguf_io import FileError, LazyTensor, convert, fetch, read, resolve, write
+from syclama.cli import main
 from tests.support.models import save_tiny_llama
 
 REPO = "owner/model"
@@ -329,3 +330,46 @@ def test_what_a_killed_download_left_is_removed_at_the_next_try(hub, model, chec
         with (tmp_path / folder / "under-way.incomplete").open("wb"):
             resolve(REPO)
         assert [path.name for path in (tmp_path / folder).glob("*.incomplete")] == ["under-way.incomplete"]
+
+
+def kept_by_others(layout, name, data):
+    folder = {
+        "hub": Path("huggingface/models--owner--model/snapshots", COMMIT),
+        "llama.cpp": Path("cache/llama.cpp/models--owner--model/snapshots", COMMIT),
+        "flat": Path("cache/llama.cpp"),
+    }[layout]
+    (path := folder / (f"owner_model_{name}" if layout == "flat" else name)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    return path.absolute()
+
+
+@pytest.mark.parametrize("layout", ["hub", "llama.cpp", "flat"])
+def test_a_file_in_another_cache_is_used_where_it_lies_and_never_removed(hub, model, layout, monkeypatch):
+    hub.files = dict.fromkeys(["m-Q8_0.gguf", "m-Q4_0.gguf"], model)
+    theirs = kept_by_others(layout, "m-Q4_0.gguf", model)
+    with monkeypatch.context() as offline:
+        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        assert fetch(REPO) == fetch(f"{REPO}:q4_0") == theirs
+    assert fetch(f"{REPO}:Q4_0") == theirs and not any(request.endswith(".gguf") for request in hub.requests)
+    ours = fetch(REPO)
+    assert ours.name == "m-Q8_0.gguf" and fetch(f"{REPO}:Q4_0") == theirs
+    assert {each.parts[0]: each.nbytes for each in gguf_io.stored_models()} == {ours: len(model), theirs: len(model)}
+    with pytest.raises(FileError, match="deletes only its own"):
+        gguf_io.remove(f"{REPO}:Q4_0")
+    assert gguf_io.remove(REPO) == len(model) and theirs.exists() and not ours.parent.exists()
+
+
+def test_pull_list_and_rm(hub, model, parts, capsys):
+    def command(*words, status=0):
+        assert main(words) == status
+        return capsys.readouterr().out
+
+    hub.files = {"m-Q4_0.gguf": model, "m-Q4_0-v2.gguf": model} | parts
+    assert command("list") == ""
+    paths = command("pull", f"{REPO}:m-Q4_0", f"{REPO}:Q8_0").splitlines()
+    assert Path(paths[0]).read_bytes() == model and Path(paths[0]).name == "m-Q4_0.gguf"
+    assert [line.split()[0] for line in command("list").splitlines()] == [f"{REPO}:Q4_0", f"{REPO}:Q8_0"]
+    for name in ("../..", "owner/other", f"{REPO}:Q2_K", "owner/*", paths[0]):
+        command("rm", name, status=1)
+    command("rm", f"{REPO}:q8_0")
+    assert [path.absolute() for path in cached_models()] == [Path(paths[0])]

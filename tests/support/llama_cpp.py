@@ -91,6 +91,12 @@ def _score(llama_cpp, model, text_file, *options):
     return (result.stdout + result.stderr).decode(errors="replace")
 
 
+def llama_cpp_completion(llama_cpp, model, prompt, *options):
+    plain = "-no-cnv", "--no-display-prompt", "--no-warmup"
+    result = _run(llama_cpp("llama-completion"), "-m", model, "-p", prompt, *plain, *options)
+    return result.stdout.decode().removesuffix("\n\n")
+
+
 def _run(*command, stdin=""):
     alone = os.environ | {"LLAMA_ARG_THREADS": "1"}  # two workers share the cores
     result = subprocess.run(command, input=stdin.encode(), capture_output=True, timeout=300, env=alone)

@@ -1,5 +1,6 @@
 """Small models, and a way to call the command line, for the runtime's tests."""
 
+import io
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,3 +49,9 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def pipe(monkeypatch):
+    """Puts bytes on standard input."""
+    return lambda data: monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n"))

@@ -1,8 +1,7 @@
 """Templates and the chat command."""
 
-import io
 import os
-import pty
+import re
 import select
 import signal
 import subprocess
@@ -52,9 +51,9 @@ def test_a_template_stays_in_its_sandbox(tiny, source):
 
 
 @pytest.fixture
-def chat(cli, tiny, monkeypatch):
+def chat(cli, tiny, pipe):
     def run(typed, *flags):
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        pipe(typed.encode())
         return cli("chat", "-m", tiny.path, "--chat-template-file", TEMPLATE, "--temp", 0, "--ignore-eos", *flags)
 
     return run
@@ -68,6 +67,45 @@ def test_turns_build_on_each_other(chat, cli, tiny):
     second = continued(f"{prompt}{first}</s>\n<s>user\nThree</s>\n<s>assistant\n")
     for typed in ("One\\\nTwo\n\nThree\n", "\ufeffOne\\\r\nTwo\r\nThree"):
         assert chat(typed, "-n", 4, "-sys", "Be brief")[:2] == (0, f"{first}\n{second}\n")
+
+
+def test_one_question_gets_one_answer(chat, tmp_path):
+    expected = chat("Summarize\\\n\\\nOne\\\n/exit\n", "-n", 6)
+    assert re.search(r"^\[prompt: \d+ tokens in .*; generation: 6 tokens in .* tokens/s\]$", expected.err, re.MULTILINE)
+    (question := tmp_path / "question.txt").write_bytes(b"\xef\xbb\xbfSummarize\r\n")
+    for piped, *flags in (
+        ("\ufeffOne\r\n/exit\r\n", "-p", "Summarize"),
+        ("One\n/exit", "-f", question),
+        ("Summarize\n\nOne\n/exit\n",),
+        ("", "-p", "Summarize\n\nOne\n/exit"),
+    ):
+        assert chat(piped, "-n", 6, "-st", *flags)[:2] == (0, expected.out)
+    assert chat("Two\n", "-n", 6, "-p", "One")[:2] == chat("One\nTwo\n", "-n", 6)[:2]
+    assert chat("", "-st") == (1, "", "error: there is no message: give one with -p or -f, or on standard input\n")
+    assert chat("long " * 300, "-st", "-c", 64).status == 1
+
+
+def test_commands_in_a_chat(chat, tmp_path):
+    def said(*lines, status=0):
+        outcome = chat("\n".join(lines), "-n", 6, "-sys", "Be brief")
+        assert outcome.status == status
+        return outcome.out
+
+    (file := tmp_path / "a b.txt").write_text("It was\n")
+    one, both = said("One"), said("One", "Two")
+    assert said("Two", "/clear", "One", "/exit", "Three") == said("Two") + one
+    assert said("One", "/regen", "Two") == one + both
+    assert said(f'/read "{file}"', "One") == said("It was\\", "\\", "One") != one
+    assert said("/regen", "/read", "/read absent.txt", "One", status=1) == one
+    assert said("/usr is a folder")
+
+
+def test_a_chat_keeps_to_a_grammar_and_gives_its_template_variables(chat, tmp_path):
+    assert chat("One\nTwo\n", "--grammar", 'root ::= "yes"')[:2] == (0, "yes\nyes\n")
+    assert chat("One\n", "--grammar", 'root ::= "yes"', "-r", "es").out == "y\n"
+    (tmp_path / "template").write_text("{{ raise_exception([enable_thinking, tone] | string) if tone else 'a' }}")
+    flags = "--chat-template-file", tmp_path / "template", "--chat-template-kwargs", '{"tone": 3}'
+    assert "[False, 3]" in chat("One\n", *flags, "--reasoning-budget", 0).err
 
 
 def test_a_full_context_forgets_the_oldest_turns_and_says_so(chat):
@@ -96,9 +134,10 @@ def test_run_reports_how_much_of_its_drafts_it_took(cli, tiny):
     assert "draft: 24 of 24 tokens accepted (100%)" in drafted.err and "draft" not in plain.err
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such terminal")
 def test_on_a_terminal_ctrl_c_stops_the_answer_and_lines_can_be_edited(tiny, tmp_path):
     flags = "--chat-template-file", TEMPLATE, "-c", "60000", "--ignore-eos", "--prompt-cache", tmp_path / "cache"
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
 
     def read_until(done):

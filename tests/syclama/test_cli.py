@@ -28,7 +28,7 @@ def continuation(tiny):
 
 def assert_one_line(outcome, status, fault):
     assert (outcome.status, outcome.out) == (status, "")
-    assert re.fullmatch(f"error: .*{fault}.*\n", outcome.err)
+    assert re.fullmatch(f"error: .*({fault}).*\n", outcome.err)
 
 
 def paths_that_ran(outcome):
@@ -76,6 +76,34 @@ def test_generating_next_to_nothing(run, continuation, count):
 def test_prompt_files_from_any_editor(run, tmp_path, continuation, mark, newline):
     (tmp_path / "prompt.txt").write_bytes(mark + PROMPT.replace("\n", newline).encode())
     assert run("-f", tmp_path / "prompt.txt")[:2] == (0, continuation)
+
+
+def test_run_reads_standard_input_as_it_would_a_file(run, pipe, continuation):
+    pipe(codecs.BOM_UTF8 + PROMPT.replace("\n", "\r\n").encode())
+    assert run()[:2] == (0, continuation)
+    pipe(PROMPT.encode("cp1252"))
+    assert_one_line(run(), 1, "standard input is not UTF-8")
+
+
+def test_escapes_are_read_only_if_asked(run, continuation):
+    typed = PROMPT.replace("\n", r"\n").replace("é", r"\xc3\xa9")
+    assert run("-p", typed, "-e").out == continuation != run("-p", typed).out
+
+
+def test_a_grammar_a_schema_or_a_stop_holds_the_text(run, tmp_path, continuation):
+    (tmp_path / "grammar").write_bytes(codecs.BOM_UTF8 + b'root ::= "yes" end\r\nend ::= "!"\r\n')
+    (tmp_path / "schema").write_bytes(codecs.BOM_UTF8 + b'{"enum":\r\n[12]}')
+    for *flags, text in (
+        ("--grammar", 'root ::= "no"', "no"),
+        ("--grammar-file", tmp_path / "grammar", "yes!"),
+        ("--json-schema", '{"const": true}', "true"),
+        ("-jf", tmp_path / "schema", "12"),
+        ("-r", stop := continuation.replace("\ufffd", "")[-1], continuation.partition(stop)[0]),
+    ):
+        assert run("-p", PROMPT, *flags)[:2] == (0, text)
+    assert_one_line(run("-p", PROMPT, "--grammar", "root ::= ("), 1, "grammar")
+    assert_one_line(run("-p", PROMPT, "-j", "{"), 2, "not JSON")
+    assert_one_line(run("-p", PROMPT, "-j", "{}", "--grammar", "a"), 2, "not allowed with")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +166,7 @@ def no_allocations(monkeypatch):
         (["-p", PROMPT, "-dev", "SYCL99"], "no device 'SYCL99'; this machine has SYCL0"),
         (["-p", "caf\udce9"], "not valid Unicode"),
         (["-f", "absent.txt"], "absent.txt: No such file"),
-        (["-f", "."], "Is a directory"),
+        (["-f", "."], "Is a directory|Permission denied"),
     ],
     ids=["long-prompt", "memory", "budget", "device", "bytes", "missing-file", "folder"],
 )
@@ -163,7 +191,7 @@ def test_an_empty_prompt_needs_a_bos_token(cli, run, tiny, tmp_path):
         ("run -m a.gguf -p text --expl", "unrecognized arguments: --expl"),
         ("run -m a.gguf -p text --temp nan", "nan is not 0 or more"),
         ("run -m a.gguf -p text --top-p 1.5", "1.5 is not 0 to 1"),
-        ("run -m a.gguf -p text -fa off", "invalid choice"),
+        ("run -m a.gguf -p text -fa off", "every path is flash attention"),
         ("plan -m a.gguf -c 8k", "-c/--ctx-size: '8k' is not a whole number"),
         ("plan -m a.gguf -c -1", "-1 is not 0 or more"),
         ("plan -m a.gguf -ngl most", "'most' is not a whole number"),
@@ -172,11 +200,12 @@ def test_an_empty_prompt_needs_a_bos_token(cli, run, tiny, tmp_path):
         ("convert folder", "required: -o"),
     ],
 )
-def test_bad_usage_exits_with_2(cli, command, fault):
+def test_bad_usage_exits_with_2(cli, pipe, command, fault):
+    pipe(b"")
     assert_one_line(cli(*command.split()), 2, fault)
 
 
-@pytest.mark.parametrize("command", ["run", "plan", "convert", "devices"])
+@pytest.mark.parametrize("command", ["run", "chat", "serve", "plan", "convert", "list", "pull", "rm", "devices"])
 def test_help(cli, command):
     status, out, _ = cli(command, "--help")
     assert status == 0 and out.startswith(f"usage: syclama {command}")

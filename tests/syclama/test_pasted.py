@@ -1,0 +1,115 @@
+"""Command lines and variables that were meant for llama.cpp."""
+
+import argparse
+import re
+import subprocess
+from collections import deque
+
+import pytest
+
+from bench.speed import flags as bench_flags
+from syclama import cli as commands
+from syclama.cli import pasted
+from syclama.cli.console import Parser
+
+PROGRAMS = {"run": "completion", "chat": "cli", "serve": "server", "perplexity": "perplexity", "bench": "bench"}
+FLAGS = r"-{1,2}[a-zA-Z][\w.-]*"
+
+
+def parsed(line):
+    command, *words = line.split()
+    namespace = bench_flags.parse(words) if command == "bench" else commands._parse([command, *words])
+    return {name: value for name, value in vars(namespace).items() if name != "misuse"}
+
+
+@pytest.mark.parametrize("command", PROGRAMS)
+def test_the_table_has_every_flag_and_variable_of_llama_cpp(llama_cpp, command):
+    page = subprocess.run([llama_cpp(f"llama-{PROGRAMS[command]}"), "--help"], capture_output=True, text=True).stdout
+    # A value's name follows its flags after a single space.
+    lines = re.findall(rf"^ {{0,2}}({FLAGS}(?:(?:, +| ){FLAGS})*)( [^ \n])?", page, re.MULTILINE)
+    assert len(lines) > (30 if command == "bench" else 100)
+    for spellings, value in lines:
+        for flag in re.findall(FLAGS, spellings):
+            assert (entry := pasted.entry_for(command, flag, ["any"])), flag
+            assert bool(entry.values) == bool(value), flag
+    variables = {entry.variable.replace("_NO_", "_") for entry in pasted.table() if entry.variable}
+    assert {name.replace("_NO_", "_") for name in re.findall(r"env: (LLAMA_ARG_\w+)", page)} <= variables
+
+
+def test_each_flag_that_works_is_some_commands_and_none_that_is_ours_is_turned_away():
+    parsers = {name: Parser() for name in PROGRAMS.keys() - {"bench"}}
+    for name, parser in parsers.items():
+        commands._COMMANDS[name].add_arguments(parser)
+    ours = {flag for parser in parsers.values() for flag in parser._option_string_actions}
+    for entry in pasted.table():
+        if entry.verdict == "works" and entry.group.get("for") != "bench":
+            becomes = entry.group.get("becomes")
+            assert ours >= ({becomes.partition("=")[0]} if becomes else set(entry.flags)), entry.flags
+    for name, parser in parsers.items():
+        for flag in parser._option_string_actions:
+            entry = pasted.entry_for(name, flag, deque(["7"]))
+            assert not entry or entry.verdict == "works", flag
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "n_notices"),
+    [
+        ("run -m a --mlock --no-mmap --no-warmup -no-cnv -tb 4", "run -m a", 5),
+        ("run -m a --ctx_size 9 --top_k -1 --color -np 1 -sm row -n -2", "run -m a -c 9 --top-k 0 -n -1", 3),
+        ("run -ma -n8 -pHello -c=9 --temp=0", "run -m a -n 8 -p Hello -c 9 --temp 0", 0),
+        ("run -m a -p --mlock", "run -m a --prompt=--mlock", 0),
+        ("chat -m a -cnv -ot .ffn_.*_exps.=CPU --mirostat 0 -fa", "chat -m a --cpu-moe", 2),
+        ("serve -m a --spec-type ngram-mod --spec-draft-n-max 3 -np -1", "serve -m a --spec-type ngram --draft 3", 1),
+        ("perplexity -m a -f b -s 1 --kl-divergence q8_0", "perplexity -m a -f b --kl-divergence=q8_0", 1),
+        ("bench -m a -mmp 0 -nkvo 0 -sm layer -r 2 -fa 0,1", "bench -m a --repetitions 2 -fa off,on", 3),
+    ],
+)
+def test_flags_work_or_get_a_notice(capsys, theirs, ours, n_notices):
+    assert parsed(theirs) == parsed(ours)
+    assert re.fullmatch(f"(note: -.* is ignored: .*\n){{{n_notices}}}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("run -sys Hello", "use `syclama chat`"),
+        ("run -cnv", "use `syclama chat`"),
+        ("run -ts 3,1", "use -dev A,B"),
+        ("run --mirostat 2", "--top-k"),
+        ("run --mlock=1", "takes no value"),
+        ("run -tb", "expected a value"),
+        ("run --ssl-key-file key", "see `syclama serve`"),
+        ("chat -ot attn=CPU", "use --cpu-moe"),
+        ("serve --ssl-key-file key", "reverse proxy"),
+        ("perplexity --hellaswag", "use `syclama perplexity -f"),
+    ],
+)
+def test_flags_that_cannot_work_say_what_to_use(cli, line, remedy):
+    command, *flags = line.split()
+    status, out, err = cli(command, "-m", "a.gguf", *flags)
+    assert (status, out, err.count("\n")) == (2, "", 1) and flags[0].partition("=")[0] in err and remedy in err
+
+
+def test_variables_count_as_flags_and_the_command_line_goes_first(monkeypatch, capsys, cli):
+    expected = [parsed(line) for line in ("serve -m a -c 9 --port 1 -cmoe", "run -hf b/c -c 7 -cmoe", "bench -m d")]
+    for name, value in {
+        "MODEL": "a",
+        "CTX_SIZE": "9",
+        "PORT": "1",
+        "CPU_MOE": "On",
+        "MMAP": "0",
+        "MLOCK": "no",
+    }.items():
+        monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
+    assert "LLAMA_ARG_MLOCK is 'no'" in cli("run").err
+    monkeypatch.setenv("LLAMA_ARG_MLOCK", "false")
+    assert [parsed(line) for line in ("serve", "run -hf b/c --ctx-size 7", "bench -m d")] == expected
+    assert re.fullmatch("(note: LLAMA_ARG_MMAP is ignored: .*\n){2}", capsys.readouterr().err)
+    monkeypatch.setenv("LLAMA_ARG_SSL_KEY_FILE", "key")
+    assert isinstance(commands._parse(["run"]), argparse.Namespace)
+    assert "LLAMA_ARG_SSL_KEY_FILE is not supported" in cli("serve").err
+
+
+def test_flags_that_print_and_exit(cli):
+    assert re.fullmatch(r"syclama \d\S+\n", cli("--version").out) and cli("chat", "--version") == cli("--version")
+    assert cli("serve", "--list-devices") == cli("devices") and cli("run", "-cl") == cli("list")
