@@ -186,6 +186,7 @@ def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = Fals
     if chats:
         add_options(add, ["chat_template_file", "chat_template_kwargs"])
         add("-rea", "--reasoning", type=str.lower, choices=("on", "off", "auto"), help="the template's enable_thinking")
+        add("--reasoning-effort", metavar="LEVEL", help="its reasoning_effort")
         add("--jinja", action="store_true", help="accepted: templates are always Jinja")
     add_explain(add)
     add_draft_arguments(parser)
@@ -268,8 +269,11 @@ def read_options(arguments: argparse.Namespace, network: Network, **defaults: An
         given["dry_sequence_breakers"] = breakers[len(breakers) - breakers[::-1].index("none") :]
     if "stop" in given and arguments.escape:
         given["stop"] = [unescaped(text) for text in given["stop"]]
+    variables = given["chat_template_kwargs"] = dict(given.get("chat_template_kwargs", {}))
     if (reasoning := vars(arguments).get("reasoning")) in ("on", "off"):
-        given["chat_template_kwargs"] = {**given.get("chat_template_kwargs", {}), "enable_thinking": reasoning == "on"}
+        variables["enable_thinking"] = reasoning == "on"
+    if (effort := vars(arguments).get("reasoning_effort")) not in (None, "default"):
+        variables["reasoning_effort"] = effort
     if arguments.hf_repo_draft is not None:
         with progress() as report:
             given["model_draft"] = open_model_file(arguments.hf_repo_draft, True, report).path

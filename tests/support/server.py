@@ -13,6 +13,9 @@ from pathlib import Path
 
 import openai
 
+# On Windows, one process can ask another to end only with Ctrl-Break, which reaches a whole group.
+END, OWN_GROUP = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM), getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+
 
 class Server:
     def __init__(self, process, log, port):
@@ -52,14 +55,18 @@ class Server:
 @contextlib.contextmanager
 def serving(*arguments, launcher=(), key=("--api-key", "key")):
     command = [*launcher, sys.executable, "-m", "syclama", "serve", "--port", "0", *key, *map(str, arguments)]
-    with tempfile.NamedTemporaryFile() as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
-        log, deadline = Path(file.name), time.monotonic() + 120
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        (log := Path(folder, "log")).open("wb") as file,
+        subprocess.Popen(command, stdout=file, stderr=file, creationflags=OWN_GROUP) as process,
+    ):
+        deadline = time.monotonic() + 120
         try:
-            while not (address := re.search(r"listening on http://127.0.0.1:(\d+)\n", log.read_text())):
-                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            while not (address := re.search(r"listening on http://127.0.0.1:(\d+)\n", log.read_text("utf-8"))):
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text("utf-8")
                 time.sleep(0.05)
             yield Server(process, log, int(address[1]))
-            process.send_signal(signal.SIGTERM)
-            assert process.wait(60) == 0 and "Traceback" not in log.read_text(), log.read_text()[-3000:]
+            process.send_signal(END)
+            assert process.wait(60) == 0 and "Traceback" not in log.read_text("utf-8"), log.read_text("utf-8")[-3000:]
         finally:
             process.kill()
