@@ -1,12 +1,12 @@
-import resource
 import signal
+import sys
 import weakref
 
 import gguf
 import numpy as np
 import pytest
 
-from gguf_io import FileError, LazyTensor, write
+from gguf_io import FileError, LazyTensor, read, write
 
 METADATA = {"general.architecture": "llama"}
 
@@ -79,6 +79,7 @@ def test_interruption_keeps_the_old_file(existing):
 
 @pytest.mark.parametrize("room", [16, 4096])
 def test_running_out_of_room_keeps_the_old_file(existing, room):
+    resource = pytest.importorskip("resource")
     # Python ignores this signal, but the kernel compiler, once it has run, reports it as a crash.
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -102,6 +103,18 @@ def test_unwritable_outputs(tmp_path):
         write(tmp_path / "absent" / "model.gguf", METADATA, [])
 
 
+def test_a_file_that_is_open_can_be_replaced_and_its_reader_keeps_the_old_one(tmp_path):
+    write(path := tmp_path / "модель 模型.gguf", METADATA, [ones("old")])
+    old = read(path).tensors["old"]
+    write(path, METADATA, [ones("new", 9)])
+    assert read(path).tensors.keys() == {"new"}
+    assert old.read().tobytes() == old.data.tobytes() == np.ones(5, np.float32).tobytes()
+    del old
+    write(path, METADATA, [])
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links take a privilege")
 def test_writes_through_a_link(tmp_path):
     (tmp_path / "link.gguf").symlink_to("real.gguf")
     write(tmp_path / "link.gguf", METADATA, [ones("a")])

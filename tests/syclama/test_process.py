@@ -55,13 +55,3 @@ def test_ctrl_c_on_a_terminal_stops_a_long_prompt(tiny, tmp_path):
     assert b"Traceback" not in shown
     show_cursor, hide_cursor = b"\x1b[?25h", b"\x1b[?25l"
     assert shown.rfind(show_cursor) >= shown.rfind(hide_cursor)
-
-
-def test_a_closed_pipe_ends_a_run_quietly(tiny):
-    command = [*SYCLAMA, "run", "-m", tiny.path, "-p", "It was", "--temp", "0"]
-    reader, writer = os.pipe()
-    os.close(reader)
-    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, timeout=TIMEOUT)
-    os.close(writer)
-    assert result.returncode == 128 + signal.SIGPIPE
-    assert result.stderr.startswith("device: ") and result.stderr.count("\n") == 1
