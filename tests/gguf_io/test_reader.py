@@ -3,6 +3,7 @@ import random
 import re
 import struct
 import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -104,6 +105,7 @@ def resident_bytes(path):
     return int(re.search(r"Rss:\s+(\d+) kB", mapping)[1]) * 1024
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is told to release them")
 def test_weights_are_resident_only_between_use_and_release(smollm_gguf, tmp_path):
     # A name of its own tells this mapping from those that other tests hold.
     path = tmp_path / "mapped.gguf"
@@ -121,12 +123,13 @@ def test_weights_are_resident_only_between_use_and_release(smollm_gguf, tmp_path
 def test_things_that_are_not_gguf_files(tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "page").write_text("<!DOCTYPE html>\n")
-    os.mkfifo(tmp_path / "pipe")
     assert_refused(tmp_path / "absent", "No such file")
     assert_refused(tmp_path, "folder")
     assert_refused(tmp_path / "empty", "is empty")
     assert_refused(tmp_path / "page", "not a GGUF file")
-    assert_refused(tmp_path / "pipe", "not a regular file")
+    if sys.platform == "linux":
+        os.mkfifo(tmp_path / "pipe")
+        assert_refused(tmp_path / "pipe", "not a regular file")
 
 
 def u32(*values):

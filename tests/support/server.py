@@ -13,8 +13,17 @@ from pathlib import Path
 
 import openai
 
-# On Windows, one process can ask another to end only with Ctrl-Break, which reaches a whole group.
-END, OWN_GROUP = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM), getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+ON_WINDOWS = sys.platform == "win32"
+# There, a signal cannot be sent to a process. It gets a console of its own, and presses Ctrl-C when a file appears.
+_WITH_CTRL_C = """import ctypes, os, signal, sys, threading, time
+from syclama.cli import main
+def press():
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.1)
+    os.kill(0, signal.CTRL_C_EVENT)
+ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
+threading.Thread(target=press, daemon=True).start()
+sys.exit(main(sys.argv[2:]))"""
 
 
 class Server:
@@ -54,19 +63,22 @@ class Server:
 
 @contextlib.contextmanager
 def serving(*arguments, launcher=(), key=("--api-key", "key")):
-    command = [*launcher, sys.executable, "-m", "syclama", "serve", "--port", "0", *key, *map(str, arguments)]
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        (log := Path(folder, "log")).open("wb") as file,
-        subprocess.Popen(command, stdout=file, stderr=file, creationflags=OWN_GROUP) as process,
-    ):
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        program = ["-c", _WITH_CTRL_C, folder / "end"] if ON_WINDOWS else ["-m", "syclama"]
+        command = [*launcher, sys.executable, *program, "serve", "--port", "0", *key, *map(str, arguments)]
+        file, flags = (
+            stack.enter_context((log := folder / "log").open("wb")),
+            ON_WINDOWS and subprocess.CREATE_NO_WINDOW,
+        )
+        process = stack.enter_context(subprocess.Popen(command, stdout=file, stderr=file, creationflags=flags))
         deadline = time.monotonic() + 120
         try:
             while not (address := re.search(r"listening on http://127.0.0.1:(\d+)\n", log.read_text("utf-8"))):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text("utf-8")
                 time.sleep(0.05)
             yield Server(process, log, int(address[1]))
-            process.send_signal(END)
+            (folder / "end").touch() if ON_WINDOWS else process.send_signal(signal.SIGTERM)
             assert process.wait(60) == 0 and "Traceback" not in log.read_text("utf-8"), log.read_text("utf-8")[-3000:]
         finally:
             process.kill()

@@ -211,6 +211,7 @@ MARKDOWN += "\n- one\n  1. inner\n- two\n\n| a | b |\n|--|--|\n| 1 | 2 |\n\n```h
 
 
 def test_the_page_in_a_browser(server, program):
+    chromium = program("chromium")
     from playwright.sync_api import expect, sync_playwright
 
     def steer(route):
@@ -225,7 +226,7 @@ def test_the_page_in_a_browser(server, program):
     with sync_playwright() as playwright:
         quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
         page, address, asked = (
-            playwright.chromium.launch(executable_path=program("chromium"), args=quiet).new_page(),
+            playwright.chromium.launch(executable_path=chromium, args=quiet).new_page(),
             f"http://127.0.0.1:{server.port}/",
             [],
         )
