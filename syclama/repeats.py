@@ -30,6 +30,7 @@ class Repeats:
         self._multiplier, self._base = asked["dry_multiplier"], asked["dry_base"]
         self._allowed, self._last_n = asked["dry_allowed_length"], asked["dry_penalty_last_n"]
         self._breakers, self._sizes = breakers, sorted(set(map(len, breakers)), reverse=True)
+        self._heads = {run[0] for run in breakers}
         self._history: Sequence[int] = ()
         self._tokens, self._count = np.zeros(0, np.int32), 0
         self._ends: np.ndarray = np.zeros(0, np.int64)  # of the earlier passages that equal the text's end
@@ -54,7 +55,7 @@ class Repeats:
     def _since_breaker(self, history: Sequence[int], most: int) -> int:
         end, sizes = len(history), self._sizes
         for head in range(end - 1, max(end - most - sizes[0], 0) - 1, -1) if sizes else ():
-            for size in sizes:
+            for size in sizes if history[head] in self._heads else ():
                 if head + size <= end and tuple(history[head : head + size]) in self._breakers:
                     return min(end - head - size, most)
         return most

@@ -70,12 +70,9 @@ class _Translation:
         if entry.verdict == "works" and (action := self._actions.get(ours.partition("=")[0])):
             if ours != flag or not values:
                 return [ours]
-            # Joined, a value may start with a dash.
-            return (
-                [f"{max(action.option_strings, key=len)}={values[0]}"]
-                if action.nargs != "+" and values[0]
-                else [flag, *values]
-            )
+            if action.nargs == "+" or values[0] in ("", "--"):
+                return [flag, *values]
+            return [f"{max(action.option_strings, key=len)}={values[0]}"]  # joined, a value may start with a dash
         if entry.verdict == "refused" or (not variable and "elsewhere" in entry.group):
             self._parser.error(f"{said} is not supported: {entry.group.get('why') or entry.group['elsewhere']}")
         if entry.verdict == "ignored" or not variable:

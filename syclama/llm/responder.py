@@ -57,6 +57,7 @@ class Responder:
         self.grammar: str | None = None  # of answers that ask for none of their own
         self.sampler(self.defaults)
         if grammar := self.grammar_of(Request(schema=asked["schema"], grammar=asked["grammar"])):
+            require_generation(layout.network)
             self.held(grammar)
             self.grammar = grammar
 

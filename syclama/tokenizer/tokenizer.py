@@ -159,9 +159,12 @@ class Tokenizer:
                 starts = {
                     text[:cut].encode(): tuple(self.encode_continuation(text[cut:])) for cut in range(1, len(text))
                 }
-                for token in [token for token, piece in enumerate(pieces) if whole[0] in piece]:
-                    rests = (rest for start, rest in starts.items() if pieces[token].endswith(start))
-                    runs |= {(token, *rest) for rest in ([()] if whole in pieces[token] else rests)}
+                endings = tuple(starts)
+                for token, piece in enumerate(pieces):
+                    if whole in piece:
+                        runs.add((token,))
+                    elif piece.endswith(endings):
+                        runs |= {(token, *rest) for start, rest in starts.items() if piece.endswith(start)}
             self._runs = known = texts, frozenset(runs)
         return known[1]
 

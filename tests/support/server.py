@@ -67,10 +67,8 @@ def serving(*arguments, launcher=(), key=("--api-key", "key")):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         program = ["-c", _WITH_CTRL_C, folder / "end"] if ON_WINDOWS else ["-m", "syclama"]
         command = [*launcher, sys.executable, *program, "serve", "--port", "0", *key, *map(str, arguments)]
-        file, flags = (
-            stack.enter_context((log := folder / "log").open("wb")),
-            ON_WINDOWS and subprocess.CREATE_NO_WINDOW,
-        )
+        file = stack.enter_context((log := folder / "log").open("wb"))
+        flags = subprocess.CREATE_NO_WINDOW if ON_WINDOWS else 0
         process = stack.enter_context(subprocess.Popen(command, stdout=file, stderr=file, creationflags=flags))
         deadline = time.monotonic() + 120
         try:
