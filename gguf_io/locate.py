@@ -12,13 +12,10 @@ from gguf_io.errors import FileError
 from gguf_io.parts import model_stem, part_names
 from gguf_io.progress import Progress
 from gguf_io.reader import read
-from gguf_io.store import Place, other_places, our_place, split_name
+from gguf_io.store import LISTING, Place, other_places, our_place, split_name
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 CONVERTED_TYPE = "q8_0"
-
-# The repository's file names are kept, so that which model a name means does not depend on what else is cached.
-_LISTING = ".listing"
 
 
 def resolve(
@@ -64,9 +61,7 @@ def _exactly(files: Collection[str], quant: str) -> set[str]:
 
 
 def _cached(ours: Place, quant: str, prefer: Sequence[str]) -> Path | None:
-    if (listing := ours.folder / _LISTING).exists():
-        files = set(listing.read_text(encoding="utf-8", errors="replace").splitlines())
-    else:
+    if (files := ours.listed()) is None:
         # Folders that were filled by hand, or before listings were kept.
         files = _exactly(ours.files(), quant) if quant else ours.files()
     if model := _choose(files, quant, prefer) or _converted_name(ours.folder, files, quant):
@@ -125,10 +120,10 @@ def _why_not(files: Collection[str], quant: str) -> str:
 
 def _keep_listing(folder: Path, files: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f"{_LISTING}.{uuid.uuid4().hex}"
+    draft = folder / f"{LISTING}.{uuid.uuid4().hex}"
     try:
         draft.write_text("\n".join(files), encoding="utf-8", errors="replace")
-        draft.replace(folder / _LISTING)
+        draft.replace(folder / LISTING)
     finally:
         draft.unlink(missing_ok=True)
 

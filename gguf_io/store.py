@@ -13,7 +13,8 @@ from gguf_io.parts import model_stem, part_names
 from host_os import cache_folder
 
 _QUANT_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-OURS = "syclama"
+# A repository's file names are kept, so that which model a name means does not depend on what else is cached.
+LISTING = ".listing"
 
 
 class Place(NamedTuple):
@@ -30,9 +31,14 @@ class Place(NamedTuple):
     def files(self) -> set[str]:
         """A file gets its name only when it is complete, so that no lock is needed to trust it."""
         if self.is_flat:
-            start = f"{self.repo.replace('/', '_')}_" * bool(self.repo)
+            start = f"{self.repo.replace('/', '_')}_"
             return {path.name.removeprefix(start) for path in self.folder.glob(f"{start}*.gguf")}
         return {path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*.gguf") if path.is_file()}
+
+    def listed(self) -> set[str] | None:
+        """All of the repository's files, if we have kept their names."""
+        listing = self.folder / LISTING
+        return set(listing.read_text(encoding="utf-8", errors="replace").splitlines()) if listing.exists() else None
 
     def whole(self, model: str) -> Path | None:
         return self.path(model) if all(os.path.isfile(self.path(name)) for name in part_names(model)) else None
@@ -58,7 +64,7 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 def our_place(repo: str) -> Place:
-    return Place(OURS, repo, cache_folder() / "models" / repo)
+    return Place("syclama", repo, cache_folder() / "models" / repo)
 
 
 def _llama_cpps_folder() -> Path:
@@ -108,8 +114,9 @@ def remove(name: str) -> int:
     """Delete our copy of a quantization, or of all of a repository's. Returns the bytes that the models had."""
     repo, quant = split_name(name)
     files = (place := our_place(repo)).files()
-    chosen = choice.choose_named(files, quant) if quant else None
-    if not place.folder.is_dir() or (quant and not chosen):
+    meant = choice.choose_named(files | (place.listed() or set()), quant) if quant else None
+    doomed = files & set(part_names(meant or "")) if quant else files
+    if not place.folder.is_dir() or (quant and not doomed):
         theirs = (
             place
             for place in other_places(repo)
@@ -120,7 +127,6 @@ def remove(name: str) -> int:
         raise FileError(f"{name} is not among the models that syclama fetched; `syclama list` shows them")
     if place.folder.is_symlink() or place.folder.parent.is_symlink():
         raise FileError(f"{place.folder} lies behind a link, and syclama deletes only its own")
-    doomed = files & set(part_names(chosen)) if chosen else files
     nbytes = sum(place.path(file).stat().st_size for file in doomed)
     for file in doomed:
         place.path(file).unlink()

@@ -56,10 +56,8 @@ class Conversation:
         self._responder.check(len(self._prompt(question, len(self.turns))), needs_room=False)
         grammar, jobs, scanner, is_cut = self._responder.grammar, list[Job](), Scanner(), False
         new_parser = partial(ReplyParser, self._template.syntax, self._rendered([question]).start, answer=grammar)
-        parser, held = (
-            new_parser(),
-            self._responder.held(grammar, self._template.shown, new_parser()) if grammar else None,
-        )
+        held = self._responder.held(grammar, self._template.shown, new_parser()) if grammar else None
+        parser = new_parser()
         stream, parts, begun = self._tokenizer.stream(self._template.shown), list[Part](), list[int]()
 
         def take(new: Iterable[Part]) -> None:

@@ -359,6 +359,15 @@ def test_a_file_in_another_cache_is_used_where_it_lies_and_never_removed(hub, mo
     assert gguf_io.remove(REPO) == len(model) and theirs.exists() and not ours.parent.exists()
 
 
+def test_rm_deletes_the_model_that_its_name_would_fetch(hub, model):
+    hub.files = dict.fromkeys(["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"], model)
+    kept, _ = fetch(f"{REPO}:UD-Q4_K_M"), fetch(f"{REPO}:Q4_K_XL")
+    with pytest.raises(FileError, match="is not among"):
+        gguf_io.remove(f"{REPO}:Q4_K_M")
+    gguf_io.remove(f"{REPO}:Q4_K_XL")
+    assert [path.absolute() for path in cached_models()] == [kept]
+
+
 def test_pull_list_and_rm(hub, model, parts, capsys):
     def command(*words, status=0):
         assert main(words) == status
