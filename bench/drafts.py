@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("-ct", "--cache-type", default="q8_0")
     parser.add_argument("--random-head", action="store_true", help="time whole texts with and without it")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="syclama-bench-") as folder:
+    with tempfile.TemporaryDirectory(prefix="syclama-bench-", ignore_cleanup_errors=True) as folder:
         model, cache = (
             syclama.load(synthetic.build(arguments.model, Path(folder), with_head=True)),
             arguments.cache_type,

@@ -54,7 +54,7 @@ def _speed_ups(contender: Ours, profile: Profile, n_cores: int) -> tuple[float, 
 
 def _run(arguments: argparse.Namespace) -> None:
     print("Computed from each ticket's cycles, not measured: memory and the traffic between cores are left out.")
-    with tempfile.TemporaryDirectory(prefix="syclama-bench-") as folder:
+    with tempfile.TemporaryDirectory(prefix="syclama-bench-", ignore_cleanup_errors=True) as folder:
         file = open_model_file(synthetic.build(arguments.model, Path(folder)))
         for n_cores in arguments.cores:
             # The work is cut for that many workers, and the threads that exist do all of it.

@@ -73,7 +73,7 @@ def smollm_gguf(smollm_folder, tmp_path_factory):
 
     yield converted
     # pytest keeps the folders of recent runs, and these files are large.
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
@@ -112,7 +112,7 @@ def family(tmp_path_factory):
         return root / f"{name}.gguf", model
 
     yield make
-    shutil.rmtree(root)
+    shutil.rmtree(root, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,7 @@ def _placement(arguments: argparse.Namespace, device: str | None, threads: int |
 
 def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
     sources = [*((name, False) for name in arguments.model or []), *((name, True) for name in arguments.hf_repo or [])]
-    with tempfile.TemporaryDirectory(prefix="syclama-bench-") as folder:
+    with tempfile.TemporaryDirectory(prefix="syclama-bench-", ignore_cleanup_errors=True) as folder:
         axes = product(arguments.device, arguments.threads, arguments.n_gpu_layers)
         # Under mpiexec, only rank 0 gets past this.
         opened = [Devices(_placement(arguments, *axis)) for axis in axes]

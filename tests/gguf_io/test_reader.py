@@ -123,7 +123,7 @@ def test_weights_are_resident_only_between_use_and_release(smollm_gguf, tmp_path
 def test_things_that_are_not_gguf_files(tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "page").write_text("<!DOCTYPE html>\n")
-    assert_refused(tmp_path / "absent", "No such file")
+    assert_refused(tmp_path / "absent", "No such file|not found|cannot find")
     assert_refused(tmp_path, "folder")
     assert_refused(tmp_path / "empty", "is empty")
     assert_refused(tmp_path / "page", "not a GGUF file")
