@@ -108,12 +108,12 @@ class _Translation:
     def of_environment(self, line: Sequence[str]) -> Iterator[str]:
         """As in llama.cpp, the command line goes first, and a switch's variable may say no."""
         for entry in table():
-            if not (name := entry.variable) or self._is_overruled(entry, line):
+            if not (name := entry.variable):
                 continue
             value, opposite = os.environ.get(name, "").strip(), name.replace("_NO_", "_", 1)
             if not entry.values and opposite != name and os.environ.get(opposite, "").strip().lower() in _FALSE:
                 name, value = opposite, "1"
-            if not value or not entry_for(self._command, entry.flags[0], [value]):
+            if not value or self._is_overruled(entry, line) or not entry_for(self._command, entry.flags[0], [value]):
                 continue
             if not entry.values and value.lower() not in _TRUE + _FALSE:
                 self._parser.error(f"{name} is {value!r}, and should be 1 or 0")

@@ -62,13 +62,13 @@ def test_ranks_say_that_they_need_linux(cli, tiny, monkeypatch):
 def test_ctrl_c_on_a_console(tiny, command):
     """The program has a console of its own, and presses Ctrl-C there once the answer has begun."""
     program = """import ctypes, os, signal, sys
-from syclama import cli
+from syclama.cli import chat, main, run
 def write(text, pressed=[]):
     if not pressed:
         pressed.append(os.kill(0, signal.CTRL_C_EVENT))
 ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
-cli.run.write = cli.chat.write = write
-sys.exit(cli.main(sys.argv[1:]))"""
+run.write = chat.write = write
+sys.exit(main(sys.argv[1:]))"""
     flags = ["-m", tiny.path, "-p", "It", "--ignore-eos", "-c", "99999", "-n", "99000"]
     flags += ["-st", "--chat-template-file", TEMPLATE] * (command == "chat")
     options = {"input": b"", "capture_output": True, "timeout": 120, "creationflags": subprocess.CREATE_NO_WINDOW}
