@@ -96,7 +96,7 @@ def test_an_installed_copy_runs_from_anywhere(source, python, tmp_path, user_cac
     assert int(re.search(r"^prompt: (\d+) tokens", result.stderr, re.MULTILINE)[1]) > 1024
     assert 1 <= int(re.search(r"^generation: (\d+) tokens", result.stderr, re.MULTILINE)[1]) <= 64
     assert len(list(user_cache.rglob("*.gguf"))) == 1
-    assert (installed / "syclama/py.typed").exists()
+    assert all((installed / "syclama" / name).exists() for name in ("py.typed", "server/page/page.js"))
     answer = checked(python, "-c", CHAT, cwd=elsewhere, env=environment).stdout
     assert json.loads(answer) in (True, False)
     for package in PACKAGES:

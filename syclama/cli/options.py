@@ -89,7 +89,9 @@ def _json_object(text: str) -> dict[str, Any]:
 def _from_file(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     def read(name: str) -> Any:
         try:
-            return parse(read_text(Path(name)))
+            if not (text := read_text(Path(name))).strip():
+                raise Error(f"{name} is empty")
+            return parse(text)
         except Error as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -102,6 +102,8 @@ def test_a_grammar_a_schema_or_a_stop_holds_the_text(run, tmp_path, continuation
     ):
         assert run("-p", PROMPT, *flags)[:2] == (0, text)
     assert_one_line(run("-p", PROMPT, "--grammar", "root ::= ("), 1, "grammar")
+    (tmp_path / "grammar").write_text("\n")
+    assert_one_line(run("-p", PROMPT, "--grammar-file", tmp_path / "grammar"), 2, "grammar is empty")
     assert_one_line(run("-p", PROMPT, "-j", "{"), 2, "not JSON")
     assert_one_line(run("-p", PROMPT, "-j", "{}", "--grammar", "a"), 2, "not allowed with")
 
