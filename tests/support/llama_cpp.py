@@ -28,7 +28,8 @@ def llama_cpp_tokens(llama_cpp, model, text, special=False):
 
 def llama_cpp_embeddings(llama_cpp, model, lines):
     options = "-p", lines, "--no-escape", "--embd-output-format", "array"
-    return np.array(json.loads(_run(llama_cpp("llama-embedding"), "-m", model, *options).stdout))
+    command = llama_cpp("llama-embedding"), "-m", model, *options
+    return np.array(json.loads(_whole(lambda: _run(*command).stdout.decode(), "]]")))
 
 
 def llama_cpp_end_ids(llama_cpp, model):
@@ -37,11 +38,7 @@ def llama_cpp_end_ids(llama_cpp, model):
 
 
 def llama_cpp_perplexity(llama_cpp, model, text_file, *options):
-    # It logs from a thread that it does not wait for at exit, so on a busy machine the last line can be lost.
-    for _ in range(5):
-        if "Final estimate" in (output := _score(llama_cpp, model, text_file, *options)):
-            break
-    return final_estimate(output)
+    return final_estimate(_whole(lambda: _score(llama_cpp, model, text_file, *options), "Final estimate"))
 
 
 def llama_cpp_log_probabilities(llama_cpp, model, text_file, n_ctx, n_chunks):
@@ -93,8 +90,16 @@ def _score(llama_cpp, model, text_file, *options):
 
 def llama_cpp_completion(llama_cpp, model, prompt, *options):
     plain = "-no-cnv", "--no-display-prompt", "--no-warmup"
-    result = _run(llama_cpp("llama-completion"), "-m", model, "-p", prompt, *plain, *options)
-    return result.stdout.decode().removesuffix("\n\n")
+    command = llama_cpp("llama-completion"), "-m", model, "-p", prompt, *plain, *options
+    return _whole(lambda: _run(*command).stdout.decode(), r"\n\n\Z").removesuffix("\n\n")
+
+
+def _whole(run, ending):
+    """It prints from a thread that it does not wait for at exit, so on a busy machine the end can be lost."""
+    for _ in range(5):
+        if re.search(ending, output := run()):
+            break
+    return output
 
 
 def _run(*command, stdin=""):
