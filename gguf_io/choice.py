@@ -27,14 +27,17 @@ def quant_of(model: str) -> str:
     return [stem, *_QUANT.findall(stem)][-1]
 
 
+def names_exactly(quant: str, model: str) -> bool:
+    return quant.lower() in (quant_of(model).lower(), PurePosixPath(model_stem(model)).name.lower())
+
+
 def choose_named(files: Collection[str], quant: str) -> str | None:
     """The model that has `quant` as a whole word of its name: Q4_0 is not Q4_0_4_4, and F16 is not BF16."""
     pattern = re.compile(rf"(^|[-./]){re.escape(quant)}([-.]|$)", re.IGNORECASE)
 
     def rank(model: str) -> tuple[bool, ...]:
         # Q4_K_M names UD-Q4_K_M only where there is no plain one.
-        is_exact = quant.lower() in (quant_of(model).lower(), PurePosixPath(model_stem(model)).name.lower())
-        return not is_exact, bool(missing_parts(model, files)), _is_split(model)
+        return not names_exactly(quant, model), bool(missing_parts(model, files)), _is_split(model)
 
     return min((model for model in list_models(files) if pattern.search(model_stem(model))), key=rank, default=None)
 

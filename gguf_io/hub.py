@@ -52,6 +52,11 @@ def cache() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
+def folder_name(repo: str) -> str:
+    """In that cache."""
+    return f"models--{repo.replace('/', '--')}"
+
+
 def list_files(repo: str) -> list[str]:
     import huggingface_hub
 
@@ -65,7 +70,7 @@ def download(repo: str, name: str, progress: Progress | None, folder: Path | Non
     import huggingface_hub
 
     # The library starts a new partial file at each try, and one that was killed leaves its own behind.
-    blobs = cache() / f"models--{repo.replace('/', '--')}" / "blobs"
+    blobs = cache() / folder_name(repo) / "blobs"
     # It closes a file before it renames it, so those who clean up take turns with those who download.
     with sole_use(cache_folder() / "locks" / blobs.parent.name), _explained(repo):
         remove_abandoned((folder or blobs).rglob("*.incomplete"))

@@ -9,7 +9,7 @@ from pathlib import Path
 from gguf_io import choice, hub
 from gguf_io.conversion import OUTTYPES, convert_repository
 from gguf_io.errors import FileError
-from gguf_io.parts import model_stem, part_names
+from gguf_io.parts import part_names
 from gguf_io.progress import Progress
 from gguf_io.reader import read
 from gguf_io.store import LISTING, Place, other_places, our_place, split_name
@@ -55,9 +55,7 @@ def _kept_by_others(repo: str, model: str) -> Path | None:
 
 
 def _exactly(files: Collection[str], quant: str) -> set[str]:
-    return {
-        name for name in files if quant.lower() in (choice.quant_of(name).lower(), Path(model_stem(name)).name.lower())
-    }
+    return {name for name in files if choice.names_exactly(quant, name)}
 
 
 def _cached(ours: Place, quant: str, prefer: Sequence[str]) -> Path | None:

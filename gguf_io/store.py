@@ -74,7 +74,7 @@ def _llama_cpps_folder() -> Path:
 def _snapshots(repo: str) -> Iterator[Place]:
     """llama.cpp now keeps its files as Hugging Face does. The main branch comes first, and then the newest."""
     for keeper, root in {"Hugging Face": hub.cache(), "llama.cpp": _llama_cpps_folder()}.items():
-        for folder in sorted(root.glob(f"models--{repo.replace('/', '--')}")):
+        for folder in sorted(root.glob(hub.folder_name(repo))):
             main = "".join(path.read_text(errors="replace") for path in folder.glob("refs/main")).strip()
             for each in sorted(
                 folder.glob("snapshots/*"), key=lambda path: (path.name != main, -path.lstat().st_mtime)

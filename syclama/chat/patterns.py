@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 # In a pattern, these stand for the tool's name, for any id or word, and for a call's number.
-NAME, WORD, NUMBER = SLOTS = "\ue000", "\ue001", "\ue002"
+NAME, WORD, NUMBER = "\ue000", "\ue001", "\ue002"
 _MARK = r"<[^<>\s\ue000-\ue002]+>|\[/?[A-Z_]+\]"
 _ATOM = re.compile(rf"{_MARK}|\w+|\S")
 SPACE = r"[ \t\n]{0,24}"  # in a grammar. With any amount allowed, a small model can fill its context with it

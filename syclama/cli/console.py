@@ -52,8 +52,7 @@ def speeds(jobs: Sequence[Job]) -> list[str]:
     """Of an answer's prompt and its generation."""
     jobs = [job for job in jobs if "read" in job.times]
     n_read, n_generated = sum(job.n_prompt - (job.n_cached or 0) for job in jobs), sum(job.n_generated for job in jobs)
-    reading = sum(job.times["read"] - job.times["began"] for job in jobs)
-    generating = sum(job.times["ended"] - job.times["read"] for job in jobs)
+    reading, generating = sum(job.seconds()[0] for job in jobs), sum(job.seconds()[1] for job in jobs)
     n_steps = sum(job.n_steps for job in jobs)
     return [_speed("prompt", n_read, n_read, reading), _speed("generation", n_generated, n_steps, generating)]
 

@@ -16,7 +16,7 @@ from sycl_backend import Device, default_backend, format_bytes
 from sycl_backend.generations import CARDS
 from syclama.cli import options
 from syclama.files import open_model_file
-from syclama.options import LONGEST_CONTEXT, MAX_BATCH, LLMOptions, checked
+from syclama.options import LONGEST_CONTEXT, LLMOptions, checked
 from syclama.ranks.wire import RankId
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.fit import affordable_layout
@@ -63,7 +63,7 @@ def _layouts(arguments: argparse.Namespace) -> tuple[dict[str, tuple[Layout, int
         facts = tuner_of(device).facts() if device else network.weights.facts
         layout = affordable_layout(network, facts, settings, partial(_room_beside_weights, device))
         if not rank:
-            n_ubatch = min(asked["n_ubatch"], asked["n_batch"] or MAX_BATCH)
+            n_ubatch = Settings.parse(n_ctx="max", n_ubatch=asked["n_ubatch"], n_batch=asked["n_batch"]).n_ubatch
             unlimited = replace(settings, n_ctx=LONGEST_CONTEXT, n_ubatch=n_ubatch)
             longest = _longest_contexts(layout, unlimited, device) if network.generates else {}
         titled = {"device": layout, "CPU": layout.host} if layout.host else {f"rank {rank}": layout}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import count
+from time import perf_counter
 from typing import Literal, Protocol
 
 import numpy as np
@@ -65,6 +66,12 @@ class Job:
     def n_steps(self) -> int:
         """That its generation took. The first token comes from the prompt's pass, and an end token counts."""
         return max(self._n_sampled - 1, 0)
+
+    def seconds(self) -> tuple[float, float]:
+        """That its prompt and its generation have taken so far."""
+        now = self.times.get("ended", perf_counter())
+        began, read = self.times.get("began", now), self.times.get("read", now)
+        return read - began, now - read
 
     def room(self, n_ctx: int) -> int:
         """How many more tokens it may generate."""

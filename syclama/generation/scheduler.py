@@ -269,12 +269,8 @@ class Scheduler:
     def end(self, job: Job, ending: Ending) -> None:
         (self.running if job in self.running else self.waiting).remove(job)
         snapshot = self._snapshots.pop(job, None)
-        if (ending in ("stop", "length") and not job.is_lent and job.generates) or (
-            ending == "cancelled"
-            and job.generates
-            and not job.is_lent
-            and job.n_evaluated >= _WORTH_RESUMING <= job.n_prompt
-        ):
+        resumable = ending == "cancelled" and min(job.n_evaluated, job.n_prompt) >= _WORTH_RESUMING
+        if job.generates and not job.is_lent and (ending in ("stop", "length") or resumable):
             self.prefixes.keep(job.seq, job.tokens, beside=snapshot)
         elif not job.is_lent:
             self.engine.free(job.seq)

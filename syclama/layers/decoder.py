@@ -37,13 +37,11 @@ class Layer(Protocol):
 
 
 @dataclass
-class Block:
-    """x += mixer(norm(x)), and then x += feed(norm(x))."""
+class MixerLayer:
+    """x += mixer(norm(x))."""
 
     mixer_norm: Buffer
     mixer: Mixer
-    feed_norm: Buffer
-    feed: Feed
     epsilon: float
 
     @property
@@ -56,6 +54,17 @@ class Block:
     def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
         """All that follows the mixer, in which each token is on its own."""
         step.project(mixed, self.mixer.out, onto=x)
+
+
+@dataclass
+class Block(MixerLayer):
+    """And then x += feed(norm(x))."""
+
+    feed_norm: Buffer
+    feed: Feed
+
+    def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
+        super().finish(step, x, mixed)
         self.feed(step, rms_norm(x, self.feed_norm, self.epsilon), onto=x)
 
 
@@ -145,7 +154,7 @@ class Decoder(Network):
         return self.weights.projection(f"blk.{index}.", columns, rows, n_experts)
 
     def plain_block(self, index: int, mixer: Mixer, feed: Feed, feed_norm: str = "ffn_norm") -> Block:
-        return Block(self.vector(index, "attn_norm"), mixer, self.vector(index, feed_norm), feed, self.epsilon)
+        return Block(self.vector(index, "attn_norm"), mixer, self.epsilon, self.vector(index, feed_norm), feed)
 
     def mix(self, step: Step, layer: int, x: Rows) -> Rows:
         return self.blocks[layer].mix(step, x)

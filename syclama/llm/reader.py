@@ -77,8 +77,8 @@ class Reader:
             jobs.append(self._job(tokens, "rank", len(start)))
         return jobs
 
-    def embeddings(self, jobs: Sequence[Reading], normalize: bool = True) -> np.ndarray:
-        rows = _finite(jobs).reshape(len(jobs), self._network.width)
+    def embeddings(self, jobs: Sequence[Reading], normalize: bool = True, dimensions: int | None = None) -> np.ndarray:
+        rows = _finite(jobs).reshape(len(jobs), self._network.width)[:, :dimensions]
         return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12) if normalize else rows
 
     def scores(self, jobs: Sequence[Reading]) -> np.ndarray:

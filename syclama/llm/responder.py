@@ -35,6 +35,7 @@ if TYPE_CHECKING:  # llguidance is slow to import, and most runs have no schema
     from syclama.llm.grammar import Grammars
 
 _OTHER = "\u2026"  # stands for words that are not known yet
+_Rendered = tuple[ChatTemplate, ChatPrompt, Callable[[Sequence[Message]], str]]
 
 
 def too_long(count: int | None, n_ctx: int) -> BadRequest:
@@ -161,10 +162,12 @@ class Responder:
         common = {field.name: getattr(request, field.name) for field in fields(Request)}
         return self.complete(Completion(prompts=[infill_tokens(self.tokenizer, request, self.n_ctx)], **common))
 
-    def rendered(self, request: Chat) -> tuple[ChatTemplate, ChatPrompt, Callable[[Sequence[Message]], str]]:
+    def rendered(self, request: Chat) -> _Rendered:
         """With a way to render other messages alike."""
         require_generation(self.layout.network)
-        messages, tools = plain_messages(request.messages), [plain_tool(tool) for tool in request.tools]
+        return self._rendered(request, plain_messages(request.messages), [plain_tool(tool) for tool in request.tools])
+
+    def _rendered(self, request: Chat, messages: list[Message], tools: list[dict[str, Any]]) -> _Rendered:
         template = self._tool_template if tools else self.template
         if template.syntax.is_generic and request.tool_choice == "none":
             tools = []
@@ -178,9 +181,11 @@ class Responder:
         messages = plain_messages(request.messages)
         # A template may leave out what the model said, but not what it is asked.
         self.refuse_if_huge("\n".join(message["content"] for message in messages if message["role"] != "assistant"))
-        template, prompt, render = self.rendered(request)
+        require_generation(self.layout.network)
+        offered = [plain_tool(tool) for tool in request.tools]
+        template, prompt, render = self._rendered(request, messages, offered)
         self.refuse_if_huge(prompt.text)
-        functions = (plain_tool(tool)["function"] for tool in request.tools if request.tool_choice != "none")
+        functions = (tool["function"] for tool in offered if request.tool_choice != "none")
         schemas = {function["name"]: function["parameters"] for function in functions}
         forced, grammar, syntax, opening = (
             forced_call(request.tool_choice, schemas),
@@ -216,7 +221,7 @@ class Responder:
         render: Callable[[Sequence[Message]], str],
     ) -> dict[int, Rank]:
         """Where another conversation, and this one's next question, would part from this prompt."""
-        if all(state.rewinds for own in self.layout.in_order for state in own.states):
+        if self.layout.rewinds:
             return {}
         asked, said = ({"role": role, "content": _OTHER} for role in ("user", "assistant"))
         opening, checkpoints = [*takewhile(lambda message: message["role"] == "system", messages)], {}

@@ -36,7 +36,7 @@ class Gemma2(Decoder):
 
     def gemma_block(self, index: int, attention: Attention, feed: Feed | None = None, factor: float = 1.0) -> Block:
         feed = feed or FeedForward(self, index, Function.GEGLU)
-        before = self.vector(index, "attn_norm"), attention, self.vector(index, "ffn_norm"), feed, self.epsilon
+        before = self.vector(index, "attn_norm"), attention, self.epsilon, self.vector(index, "ffn_norm"), feed
         return GemmaBlock(*before, self.norm(index, "post_attention_norm"), self.norm(index, "post_ffw_norm"), factor)
 
     def block(self, index: int) -> Block:

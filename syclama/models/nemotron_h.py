@@ -6,33 +6,15 @@ from graphs.rows import Rows
 from graphs.rowwise import Function, rms_norm
 from sycl_backend import Buffer
 from syclama.layers import Attention, Decoder, FeedForward, Mamba, Mixture, read_router
-from syclama.layers.decoder import Feed, Layer, Mixer
-from syclama.layers.network import DeclaredState
+from syclama.layers.decoder import Feed, Layer, MixerLayer
 from syclama.layers.step import Step
-
-
-@dataclass
-class MixerLayer:
-    norm: Buffer
-    epsilon: float
-    mixer: Mixer
-
-    @property
-    def state(self) -> DeclaredState:
-        return self.mixer.state
-
-    def mix(self, step: Step, x: Rows) -> Rows:
-        return self.mixer(step, rms_norm(x, self.norm, self.epsilon))
-
-    def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
-        step.project(mixed, self.mixer.out, onto=x)
 
 
 @dataclass
 class FeedLayer:
     norm: Buffer
-    epsilon: float
     feed: Feed
+    epsilon: float
     state = None
 
     def mix(self, step: Step, x: Rows) -> Rows:
@@ -49,11 +31,12 @@ class NemotronH(Decoder):
         """Its layers share nothing."""
 
     def block(self, index: int) -> Layer:
-        norm = self.vector(index, "attn_norm"), self.epsilon
+        norm = self.vector(index, "attn_norm")
         if f"blk.{index}.ssm_in.weight" in self.weights:
-            return MixerLayer(*norm, Mamba(self, index))
+            return MixerLayer(norm, Mamba(self, index), self.epsilon)
         if f"blk.{index}.attn_output.weight" in self.weights:
-            return MixerLayer(*norm, Attention(self, index, None))
+            return MixerLayer(norm, Attention(self, index, None), self.epsilon)
         if f"blk.{index}.ffn_up.weight" in self.weights:
-            return FeedLayer(*norm, FeedForward(self, index, Function.SQUARED_RELU))
-        return FeedLayer(*norm, Mixture(self, index, Function.SQUARED_RELU, read_router(self, index, sigmoid=True)))
+            return FeedLayer(norm, FeedForward(self, index, Function.SQUARED_RELU), self.epsilon)
+        experts = Mixture(self, index, Function.SQUARED_RELU, read_router(self, index, sigmoid=True))
+        return FeedLayer(norm, experts, self.epsilon)

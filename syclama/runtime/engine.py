@@ -32,7 +32,7 @@ class Engine:
         if layout.host:  # a cycle would keep the memory after the engine is gone
             layout.transfers.host = weakref.proxy(self.runners[0])
         self.states = [state for own in layout.in_order for state in own.states]
-        self.rewinds = all(state.rewinds for state in self.states)  # a sequence can go back to any earlier length
+        self.rewinds = layout.rewinds
         self.plans: dict[Hashable, Plan] = {}  # the latest of each path and kind of layer
         self.peak_workspace_bytes = 0  # of any plan that has run
         self.latest_paths: list[str] = []  # of the latest pass

@@ -1,7 +1,7 @@
 """Making a context's layout for a device, and saying what would fit when it does not."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from syclama.layers.network import Network
 from syclama.options import Preferred
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.layout import Layout
-from syclama.runtime.lengths import note, sized_to_fit, what_would_fit
+from syclama.runtime.lengths import Room, note, sized_to_fit, what_would_fit
 from syclama.runtime.settings import Settings
 from syclama.runtime.states import states_for
 
@@ -35,13 +35,11 @@ def _f16_bytes(layout: Layout) -> int:
     return footprint([buffer for state in states for buffer in state.buffers]) + of_head
 
 
-def _fits(layout: Layout, room: Callable[[Layout], int]) -> bool:
+def _fits(layout: Layout, room: Room) -> bool:
     return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in layout.in_order)
 
 
-def affordable_layout(
-    network: Network, facts: DeviceFacts, settings: Settings, room: Callable[[Layout], int]
-) -> Layout:
+def affordable_layout(network: Network, facts: DeviceFacts, settings: Settings, room: Room) -> Layout:
     """Without what was not asked for and costs too much. `room` is for a device's cache and workspace."""
     if isinstance(settings.n_ctx, Preferred):
         settings = sized_to_fit(network, facts, settings, room)

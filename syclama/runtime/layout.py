@@ -14,6 +14,7 @@ from syclama.runtime.batch import BatchShape
 from syclama.runtime.forward import Passes, PassSizes
 from syclama.runtime.settings import Settings
 from syclama.runtime.states import State, states_for
+from syclama.runtime.states.state import Saved
 from syclama.runtime.transfers import Transfers
 from syclama.weights import Weights
 
@@ -87,6 +88,16 @@ class Layout:
     def in_order(self) -> list["Layout"]:
         """With its host's, as they run."""
         return [self.host, self] if self.host else [self]
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether a sequence can go back to any earlier length."""
+        return all(state.rewinds for layout in self.in_order for state in layout.states)
+
+    def saved(self, length: int, n_exact: int) -> list[tuple[State, Saved]]:
+        """The tensors that hold a sequence of that length."""
+        states = (state for layout in self.in_order for state in layout.states)
+        return [(state, saved) for state in states for saved in state.saved(length, n_exact)]
 
     def check_prompt(self, start: int, end: int) -> None:
         """Refuse, before any work, positions that an attention path cannot take."""

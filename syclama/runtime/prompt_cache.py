@@ -60,11 +60,7 @@ def _flags(layout: Layout) -> str:
 
 def _tensors(layout: Layout, length: int, n_exact: int, prefix: str = "") -> dict[str, tuple[State, Saved]]:
     """In the file's order: all caches, their exact ends, and then all recurrent states."""
-    states = (state for own in layout.in_order for state in own.states) if length else ()
-    pairs = sorted(
-        ((state, saved) for state in states for saved in state.saved(length, n_exact)),
-        key=lambda p: (p[1].name, p[1].layer),
-    )
+    pairs = sorted(layout.saved(length, n_exact) if length else (), key=lambda p: (p[1].name, p[1].layer))
     return {f"{prefix}blk.{saved.layer}.{saved.name}": (state, saved) for state, saved in pairs}
 
 

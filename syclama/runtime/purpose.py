@@ -1,6 +1,5 @@
 """What a model and the options for drafts add to a context's settings. `LLM` and `syclama plan` both ask here."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from syclama import options
 from syclama.layers.network import Network
 from syclama.models import describe, describe_head, holds_head
 from syclama.options import Preferred
+from syclama.runtime.lengths import note
 from syclama.runtime.settings import Settings
 from syclama.runtime.states import PAGE_SIZE
 
@@ -47,7 +47,7 @@ def settings_for(network: Network, asked: Mapping[str, Any], n_slots: int, draft
     try:
         return replace(settings, n_draft=Preferred(n_draft), head=describe_head(file, network))
     except Error as error:
-        logging.getLogger("syclama").warning("note: the model's draft head is off: %s", error)
+        note(f"the model's draft head is off: {error}")
         return settings
 
 

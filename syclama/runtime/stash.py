@@ -9,13 +9,13 @@ from syclama.runtime.engine import Engine
 
 def bytes_to_stash(engine: Engine, length: int) -> int:
     n_exact = int(engine.layout.settings.kv_exact)
-    return sum(int(np.prod(saved.shape)) for state in engine.states for saved in state.saved(length, n_exact))
+    return sum(int(np.prod(saved.shape)) for _, saved in engine.layout.saved(length, n_exact))
 
 
 class Stash:
     def __init__(self, engine: Engine, seq: Hashable) -> None:
         self._engine, self.length, n_exact = engine, engine.length(seq), int(engine.layout.settings.kv_exact)
-        tensors = [(state, saved) for state in engine.states for saved in state.saved(self.length, n_exact)]
+        tensors = engine.layout.saved(self.length, n_exact)
         self._tensors = [(state, saved, state.save(seq, saved)) for state, saved in tensors]
         self.nbytes = sum(data.nbytes for *_, data in self._tensors)
 

@@ -56,8 +56,7 @@ async def embed(service: Service, request: Request) -> Response:
     jobs = await service.read_texts(request, lambda: [reader.embedding(text, body.truncate) for text in texts])
 
     def result() -> Response:
-        rows = reader.embeddings(jobs)[:, : body.dimensions]
-        rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        rows = reader.embeddings(jobs, dimensions=body.dimensions)
         values = (
             row.tolist() if body.encoding_format == "float" else base64.b64encode(row.tobytes()).decode()
             for row in rows

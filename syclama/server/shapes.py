@@ -4,7 +4,6 @@ import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from time import perf_counter
 
 from syclama.chat import Part
 from syclama.generation import Job
@@ -24,12 +23,11 @@ def call_id() -> str:
 
 def timings(job: Job) -> Json:
     """As llama.cpp gives them."""
-    now, cached = job.times.get("ended", perf_counter()), job.n_cached or 0
-    began, read = job.times.get("began", now), job.times.get("read", now)
+    cached, (reading, generating) = job.n_cached or 0, job.seconds()
     figures: Json = {"cache_n": cached}
     for name, count, steps, seconds in (
-        ("prompt", job.n_prompt - cached, job.n_prompt - cached, read - began),
-        ("predicted", job.n_generated, job.n_steps, now - read),
+        ("prompt", job.n_prompt - cached, job.n_prompt - cached, reading),
+        ("predicted", job.n_generated, job.n_steps, generating),
     ):
         figures |= {
             f"{name}_n": count,
