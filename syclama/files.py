@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import gguf_io
 from dequant import FORMATS
+from gguf_io.parts import model_stem
 from sycl_backend import Error, format_bytes
 
 MAX_TEXT_BYTES = 16 << 20
@@ -24,6 +25,10 @@ def file_errors() -> Iterator[None]:
         yield
     except gguf_io.FileError as error:
         raise Error(str(error)) from None
+
+
+def repository_name(repository: str, file: str | None) -> str:
+    return f"{repository.partition(':')[0]}:{model_stem(file.rpartition('/')[2])}" if file else repository
 
 
 @file_errors()

@@ -39,6 +39,11 @@ class Model:
         """The context length that the model was trained for."""
         return self._network.n_ctx_train
 
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The sampling options that the model's file recommends."""
+        return {}
+
     def tokenize(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
         """With `special`, the text of a control token becomes that token. `bos=None` adds BOS if the file says so."""
         return self._tokenizer.encode(text, special, bos)

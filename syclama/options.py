@@ -255,6 +255,9 @@ class GenerationOptions(SamplingOptions, total=False):
         None, "max_tokens", Range(int, 0), "-n --predict --n-predict",
         "tokens to generate; -1, the default, is to the end")]
     ignore_eos: Annotated[bool, Option(False, "ignore_eos", switch, "--ignore-eos", "never generate an end token")]
+    reasoning_budget: Annotated[int | None, Option(
+        None, "the reasoning budget", Range(int, -1), "--reasoning-budget",
+        "tokens of reasoning, after which it is closed and the answer follows; -1, the default, is no limit")]
 
 
 class AnswerOptions(GenerationOptions, total=False):

@@ -13,7 +13,8 @@ from graphs.attention import MODES
 from syclama import options
 from syclama.cli import pasted
 from syclama.cli.console import Parser, bounded
-from syclama.cli.options import add_options, add_source_arguments, repository_name
+from syclama.cli.options import add_options, add_source_arguments
+from syclama.files import repository_name
 
 _LONGEST_RANGE = 1000
 _RANGE = re.compile(r"(-?\d{1,10})(?:-(\d{1,10})(?:([+*])(\d{1,10}))?)?")

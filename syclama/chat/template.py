@@ -58,7 +58,11 @@ class ChatTemplate:
         self._markers, self._spoken_markers = (re.compile(f"(?={longest_of(m)})(.)", re.S) for m in (guarded, spoken))
 
     def render(
-        self, messages: Sequence[Message], tools: list[Any] | None = None, options: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        tools: list[Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
     ) -> Prompt:
         """The prompt for the assistant's next turn, or for the rest of its last message if that calls nothing.
 

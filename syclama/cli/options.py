@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from gguf_io import GGUFFile
-from gguf_io.parts import model_stem
 from sycl_backend import Error
 from syclama import options
 from syclama.cli import devices, listing
 from syclama.cli.console import Instead, bounded, progress, say
-from syclama.files import MAX_TEXT_BYTES, open_model_file, read_text, text_of
+from syclama.files import MAX_TEXT_BYTES, open_model_file, read_text, repository_name, text_of
 from syclama.layers.network import Network
 from syclama.llm import LLM
 from syclama.llm.host import Command
@@ -155,10 +154,6 @@ def add_source_arguments(add: Callable[..., object]) -> None:
     add("--offline", action=_Variable, dest="HF_HUB_OFFLINE", nargs=0, help="use only what is on disk")
     add("-cl", "--cache-list", action=Instead, const=listing.run, help="list the models on disk, and exit")
     add("--list-devices", action=Instead, const=devices.run, help="list the devices, and exit")
-
-
-def repository_name(repository: str, file: str | None) -> str:
-    return f"{repository.partition(':')[0]}:{model_stem(file.rpartition('/')[2])}" if file else repository
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, **defaults: str) -> None:

@@ -1,6 +1,7 @@
 """One prompt to continue, and the rules by which its tokens are chosen."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from itertools import count
 from time import perf_counter
 from typing import Literal, Protocol
@@ -15,11 +16,12 @@ new_sequence = count().__next__
 
 
 class Constraint(Protocol):
-    def restrict(self, logits: np.ndarray) -> np.ndarray:
-        """The logits with minus infinity for each token that may not come next."""
+    def choose(self, logits: np.ndarray, sample: Callable[[np.ndarray], int]) -> int:
+        """Pick the next token with `sample`, among those that may come next."""
 
-    def advance(self, token: int) -> bool:
-        """Whether the text is complete with `token`."""
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing may follow the tokens that were chosen."""
 
 
 class Job:
@@ -40,6 +42,7 @@ class Job:
         # A context lends a job its own sequence: the scheduler then neither looks for a prefix, nor keeps or frees it.
         self.is_lent = False
         self.positions: Callable[[int, int], Sequence[int]] = range  # RoPE's, of its tokens from one index to another
+        self.reuses_prefix = True  # If not, its whole prompt is evaluated, whatever the cache holds.
         self.n_evaluated = 0
         self._sampler, self._max_tokens, self._end_ids, self._constraint = sampler, max_tokens, end_ids, constraint
         self.on_token: Callable[[int, np.ndarray], object] = lambda token, logits: None  # a true result stops it
@@ -89,11 +92,12 @@ class Job:
         """Sample the next token, and say whether that is the end."""
         if self.room(n_ctx) <= 0:
             return "length"
-        token = self._sampler.sample(self._constraint.restrict(logits) if self._constraint else logits, self.tokens)
+        sample = partial(self._sampler.sample, history=self.tokens)
+        token = self._constraint.choose(logits, sample) if self._constraint else sample(logits)
         self._n_sampled += 1
         if token in self._end_ids:
             return "stop"
         self.tokens.append(token)
-        if self.on_token(token, logits) or (self._constraint and self._constraint.advance(token)):
+        if self.on_token(token, logits) or (self._constraint and self._constraint.is_complete):
             return "stop"
         return None if self.room(n_ctx) else "length"

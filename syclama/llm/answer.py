@@ -32,6 +32,7 @@ class Answer:
         self.most_calls: int | None = None
         self._scanner, self._n_calls = Scanner(), 0
         self._stop: str | None = None
+        self.n_reasoning_tokens = 0
 
     def connect(self, index: int, send: Callable[[Delta], object]) -> None:
         """`send` is called in the scheduler's thread."""

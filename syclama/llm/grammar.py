@@ -122,6 +122,7 @@ class Held:
         self._grammars, self._parser, self._stream = grammars, parser, grammars.new_stream()
         self._expected, self._matchers = Expectation(), list[llguidance.LLMatcher]()
         self._answer = answer
+        self.is_complete = False
         self._ready = grammars.matcher(answer) if answer else None  # here, since the scheduler's thread must not wait
         if self._ready and self._ready.is_error():
             raise BadRequest(
@@ -147,6 +148,11 @@ class Held:
             # The token that led here may have gone on in a way that this grammar does not allow.
             elif matcher.try_consume_tokens(written) == len(written):
                 self._matchers.append(matcher)
+
+    def choose(self, logits: np.ndarray, sample: Callable[[np.ndarray], int]) -> int:
+        token = sample(self.restrict(logits))
+        self.is_complete = token in self._grammars.ends or self.advance(token)
+        return token
 
     def restrict(self, logits: np.ndarray) -> np.ndarray:
         if UNENDING in self._expected.grammars:

@@ -58,6 +58,7 @@ class LLM:
         if isinstance(model, Model) and (late := options.within(options.ModelOptions, given)):
             raise Error(f"a loaded model has its weights already; give {', '.join(late)} to syclama.load")
         model = model if isinstance(model, Model) else open_model(model, Placement.of(placing), **asked)
+        asked = options.checked(LLMOptions, model.sampling_defaults | given)
         self._open_host: Host | None = Host(model, asked, _command or Command())
 
     @property

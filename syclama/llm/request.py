@@ -26,6 +26,8 @@ class Request:
     stop: str | Sequence[str] | None = None
     schema: Mapping[str, Any] | None = None
     grammar: str | None = None  # in llama.cpp's GBNF
+    regex: str | None = None  # The whole answer matches it.
+    cache_prompt: bool = True  # If not, the whole prompt is evaluated, whatever the cache holds.
     n: int = 1  # answers for each prompt
     n_best: int | None = None  # each token's log probability is kept, and those of this many others
     needs_room: bool = True  # a prompt that leaves none for an answer is refused
@@ -56,3 +58,4 @@ class Chat(Request):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True  # If not, the prompt ends with the last message.

@@ -138,6 +138,7 @@ class Responder:
     ) -> Answer:
         asked = options.checked(options.GenerationOptions, self.defaults | dict(request.generation))
         job = Job(prompt, self.sampler(asked, index), asked["max_tokens"], self.tokenizer.end_ids, constraint)
+        job.reuses_prefix = request.cache_prompt
         stops = options.texts("stop", request.stop or self.stops)
         return Answer(job, self.tokenizer.stream(shown), stops, request.n_best)
 
@@ -173,7 +174,8 @@ class Responder:
             tools = []
 
         def render(messages: Sequence[Message]) -> ChatPrompt:
-            return template.render(messages, tools, {**self.template_variables, **request.template_variables})
+            variables = {**self.template_variables, **request.template_variables}
+            return template.render(messages, tools, variables, request.add_generation_prompt)
 
         return template, render(messages), lambda others: render(others).text
 
