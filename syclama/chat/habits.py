@@ -98,13 +98,19 @@ class Habits:
             return "own" if self._shows(*ways["own"], tools=TOOLS, sought=marked) else "inside"
         return "own" if self._shows(*ways["own"], tools=TOOLS) else "user"
 
-    def render(self, messages: Sequence[Message], tools: list[Any] | None, variables: dict[str, Any]) -> str:
-        messages = self._with_results([dict(message) for message in messages])
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: list[Any] | None,
+        variables: dict[str, Any],
+        add_generation_prompt: bool = True,
+    ) -> str:
+        messages = self._with_results(self._with_reminders([dict(message) for message in messages]))
         if tools and not self._shows_tools:
             first = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
             messages.insert(0, _said("system", _joined(first, self._description(tools))))
         tools = None if self.syntax.is_generic else tools
-        return self._rendered(self._way, self._with_systems(messages), tools, True, **variables)
+        return self._rendered(self._way, self._with_systems(messages), tools, add_generation_prompt, **variables)
 
     def _description(self, tools: list[Any]) -> str:
         listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
@@ -117,6 +123,23 @@ class Habits:
             f"Whenever one of them can do what the user asks, call it, and add no other text.{how}\n"
             "You will be given the result. If no tool suits the request, answer in your own words."
         )
+
+    def _with_reminders(self, messages: list[Message]) -> list[Message]:
+        """Moves each system message of a tool loop into the result beside it, if the template cannot show it there.
+
+        As the user's words it would start a new turn, and templates drop the reasoning of earlier turns.
+        """
+        out: list[Message] = []
+        for message in messages:
+            follows_result = bool(out) and out[-1]["role"] == "tool"
+            if message["role"] == "system" and follows_result and not self._shows_later_systems:
+                out[-1]["content"] = _joined(out[-1]["content"], message["content"])
+                continue
+            if message["role"] == "tool":
+                while out[1:] and out[-1]["role"] == "system" and not self._shows_later_systems:
+                    message["content"] = _joined(out.pop()["content"], message["content"])
+            out.append(message)
+        return out
 
     def _with_results(self, messages: list[Message]) -> list[Message]:
         names = dict[Any, str]()
@@ -131,7 +154,8 @@ class Habits:
                     text = self.syntax.calls.written(
                         [(c["function"]["name"], c["function"]["arguments"]) for c in calls]
                     )
-                    message = _said("assistant", "\n".join(filter(None, (message["content"], text))))
+                    message["content"] = "\n".join(filter(None, (message["content"], text)))
+                    del message["tool_calls"]
             if message["role"] == "tool":
                 in_turn = unanswered.pop(0) if unanswered else ""
                 name = message.get("name") or names.get(message.get("tool_call_id") or None, in_turn)

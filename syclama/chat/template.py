@@ -66,7 +66,8 @@ class ChatTemplate:
     ) -> Prompt:
         """The prompt for the assistant's next turn, or for the rest of its last message if that calls nothing.
 
-        `options` are further variables, such as enable_thinking.
+        `options` are further variables, such as enable_thinking. Without `add_generation_prompt`, the prompt ends
+        where the template ends the last message, whoever wrote that.
         """
         try:
             given = json.dumps([messages, tools, options], ensure_ascii=False)
@@ -78,10 +79,11 @@ class ChatTemplate:
             _guarded(message, self._spoken_markers if message["role"] == "assistant" else self._markers, guard)
             for message in messages
         ]
-        begun = safe.pop() if safe[1:] and safe[-1]["role"] == "assistant" and not safe[-1].get("tool_calls") else {}
+        is_begun = len(safe) > 1 and safe[-1]["role"] == "assistant" and not safe[-1].get("tool_calls")
+        begun = safe.pop() if is_begun and add_generation_prompt else {}
         tools, variables = _guarded([tools or None, dict(options or {})], self._markers, guard)
         try:
-            text = self._habits.render(safe, tools, variables)
+            text = self._habits.render(safe, tools, variables, add_generation_prompt)
         except Exception as error:  # a template is a program, and may fail in any way
             detail = str(error).replace(guard, "")[:300]
             raise TemplateRefusal(detail, detail in self.source) from None

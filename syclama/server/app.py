@@ -22,7 +22,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from syclama.llm import LLM
-from syclama.server import anthropic, embeddings, llama_cpp, openai, responses
+from syclama.server import anthropic, chat_completions, embeddings, llama_cpp, models, openai, responses
 from syclama.server.connections import ACCEPTED_AT_ONCE, Connection
 from syclama.server.errors import Refusal
 from syclama.server.exchange import Mailbox
@@ -70,8 +70,9 @@ class Routes:
             yield
             await run_in_threadpool(service.worker.join)
 
-        posts = openai.POSTS | anthropic.POSTS | responses.POSTS | embeddings.POSTS | llama_cpp.POSTS
-        gets = openai.GETS | llama_cpp.GETS | {"/metrics": self._report}
+        posts = openai.POSTS | chat_completions.POSTS | responses.POSTS
+        posts |= anthropic.POSTS | embeddings.POSTS | llama_cpp.POSTS
+        gets = models.GETS | llama_cpp.GETS | {"/metrics": self._report}
         open_to_all = dict.fromkeys(_PAGE, _page) | dict.fromkeys(("/health", "/v1/health"), _health)
         routes = [
             Route(path, self._guarded(handler, needs_key), methods=[method, "OPTIONS"])
@@ -88,7 +89,8 @@ class Routes:
 
     def _refused(self, request: Request, refusal: Refusal, headers: dict[str, str] | None = None) -> Response:
         self._service.log.refused(self._service.label(request), refusal)
-        body = anthropic.error_body(refusal) if request.scope["path"].startswith("/v1/messages") else refusal.body
+        is_anthropics = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+        body = anthropic.error_body(refusal) if is_anthropics else refusal.body
         return as_json(body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else headers)
 
     async def _no_route(self, request: Request, error: Any) -> Response:

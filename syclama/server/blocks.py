@@ -7,11 +7,11 @@ from typing import Literal
 from syclama.llm.answer import Delta
 from syclama.server.shapes import call_id, streamed
 
-UNSEEN = "[something that is not text, which this model cannot read]"  # in a tool's result
-
 
 @dataclass
 class Block:
+    """A run of text, a run of reasoning, or one call."""
+
     kind: str  # content, reasoning or call
     index: int
     name: str = ""
@@ -28,6 +28,8 @@ Change = tuple[Literal["start", "piece", "end"], Block]
 
 
 class Blocks:
+    """Sorts an answer's deltas into blocks, and tells of each change."""
+
     def __init__(self) -> None:
         self.all: list[Block] = []
         self._open: Block | None = None
@@ -51,10 +53,12 @@ class Blocks:
             if kind == "call":
                 self._open.is_complete = True
                 yield from self._close()
-        yield from self._close() if delta.finish else ()
+        if delta.finish:
+            yield from self._close()
 
     @classmethod
     def of(cls, whole: Delta) -> list[Block]:
-        for _ in (blocks := cls()).add(whole):
+        blocks = cls()
+        for _ in blocks.add(whole):
             pass
         return blocks.all

@@ -1,105 +1,116 @@
-"""What the bodies of all protocols share. A null counts as missing."""
+"""Reading a request's body, in any protocol. A field is read, is known to be harmless, or gets a 400 that names it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
-from syclama import options
 from syclama.server.errors import Refusal
 
 MAX_CHOICES = 16
-_MOST_FIELDS, _MOST_BIASES = 256, 1 << 18
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+_MOST_FIELDS = 256
 # Parsing holds Python's lock, so what would take long is refused by counting.
-_MOST_CONTAINERS, _MOST_ITEMS = 300_000, 1_200_000
+_MOST_CONTAINERS = 300_000
+_MOST_ITEMS = 1_200_000
+
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Token = Annotated[int, Field(ge=0, lt=1 << 31)]
 Stop = Annotated[str, Field(max_length=256)]
-Stops = Stop | Annotated[Many[Stop], Field(max_length=32)]
+StopList = Annotated[Many[Stop], Field(max_length=32)]
+Stops = Stop | StopList
 Name = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 Json = dict[str, Any]
-# Settings of llama.cpp's that we lack, at the values with which they do nothing.
-_NEUTRAL = dict.fromkeys(("typical_p", "tfs_z", "top_n_sigma", "dynatemp_exponent", "repetition_penalty"), (1, -1))
+
+_HIGH_SURROGATE = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
+_LOW_SURROGATE = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(
+    rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH_SURROGATE, _LOW_SURROGATE, _LOW_SURROGATE, _HIGH_SURROGATE)
+)
+_UNESCAPED_SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
+# In the place of an error, pydantic puts the name of a union's member among the names of fields.
+_UNION_MEMBER = re.compile(r"str|int|float|bool|[A-Z]\w*|.*[\[-].*")
+
+
+def names(listed: str) -> frozenset[str]:
+    return frozenset(listed.split())
 
 
 class Body(BaseModel):
+    """An object in a request. A null counts as missing, and 40.0 as a whole number."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
-    # Fields that we do not read, and that would not change the answer.
-    HARMLESS: ClassVar[str] = "cache_control"
+
+    # These fields are not read, and would not change the answer.
+    HARMLESS: ClassVar[frozenset[str]] = frozenset()
+    # These fields ask for what we cannot do, except at the listed values.
+    ONLY_AT: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    # Nobody can tell what an unknown field would have changed, so as a rule it is refused.
+    ACCEPTS_UNKNOWN: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if isinstance(given, dict) and len(given) > _MOST_FIELDS:
+    def _normalized(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if len(given) > _MOST_FIELDS:
             raise ValueError(f"it has more than {_MOST_FIELDS} fields")
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        return {key: _whole_as_int(value) for key, value in given.items() if value is not None}
 
-    def unheeded(self) -> Iterator[str]:
-        """The fields, here or deeper, that ask for something which we do not do."""
+    def _accepts(self, name: str, value: Any) -> bool:
+        if name in self.ONLY_AT:
+            return value in self.ONLY_AT[name]
+        return self.ACCEPTS_UNKNOWN or name in self.HARMLESS or value in ("", [], {})
+
+    def unsupported(self) -> Iterator[str]:
+        """Yields the fields, here or deeper, that ask for something which we do not do."""
         for name, value in (self.model_extra or {}).items():
-            if value and name not in self.HARMLESS.split() and value not in _NEUTRAL.get(name, ()):
+            if not self._accepts(name, value):
                 yield name
         for name, value in vars(self).items():
-            parts = value if isinstance(value, list) and value and isinstance(value[0], Body) else [value]
-            yield from (f"{name}.{inner}" for part in parts if isinstance(part, Body) for inner in part.unheeded())
+            if isinstance(value, Body):
+                yield from (f"{name}.{inner}" for inner in value.unsupported())
+            elif isinstance(value, list) and value and not isinstance(value[0], int):
+                for index, part in enumerate(value):
+                    if isinstance(part, Body):
+                        yield from (f"{name}.{index}.{inner}" for inner in part.unsupported())
+
+    def hosted_tools(self) -> list[str]:
+        """Returns the types of the offered tools that only their vendor's server could run."""
+        return []
 
 
-class Sampling(Body):
-    """Every generating route takes these, whatever its protocol says."""
+class Record(Body):
+    """A part of a conversation. Clients send these back with notes of their own and of other servers in them."""
 
-    HARMLESS = "model user metadata store service_tier prompt_cache_key prompt_cache_retention safety_identifier "
-    HARMLESS += "cache_control client_metadata include prediction cache_prompt id_slot n_keep stream_options"
-    stream: bool = False
-    return_progress: bool = False
-    timings_per_token: bool = False
-    n_predict: int | None = Field(None, ge=-2)
-    ignore_eos: bool = False
-    logit_bias: Json | list[Any] = {}
-    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
-    temperature: float | None = None
-    top_k: int | None = Field(None, ge=-1, lt=1 << 31)
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: int | None = None
-    dry_penalty_last_n: int | None = None
-    dry_sequence_breakers: Many[Stop] | None = None
-    grammar: str | None = None
-    json_schema: Json | None = None
-    chat_template_kwargs: Json = {}
+    ACCEPTS_UNKNOWN = True
 
-    def _biases(self) -> dict[int, float]:
-        """OpenAI maps tokens to numbers. llama.cpp also takes pairs, and false for never."""
-        if len(self.logit_bias) > _MOST_BIASES:
-            raise Refusal(400, f"logit_bias has more than {_MOST_BIASES} entries", "logit_bias")
-        biases = {}
-        for pair in self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias:
-            match pair:
-                case [int() | str() as token, int() | float() as bias] if (
-                    str(token).isdecimal() and len(str(token)) < 10 and abs(bias) <= 100
-                ):
-                    biases[int(token)] = float("-inf") if bias is False else bias
-                case _:
-                    raise Refusal(400, "logit_bias should give tokens a bias from -100 to 100", "logit_bias")
-        return biases
 
-    def common(self, max_tokens: int | None, stop: Any, schema: Json | None = None) -> Json:
-        """The fields of any request."""
-        generation = self.model_dump(include=set(options.table(options.SamplingOptions)), exclude_none=True)
-        generation["logit_bias"] = self._biases()
-        generation |= {"top_k": 0} if self.top_k == -1 else {}
-        generation |= {"seed": self.seed % (1 << 64)} if self.seed is not None and self.seed != -1 else {}
-        generation |= {"ignore_eos": True} if self.ignore_eos else {}
-        if (limit := self.n_predict if max_tokens is None else max_tokens) is not None:
-            generation["max_tokens"] = None if limit < 0 else limit
-        schema = self.json_schema if schema is None else schema
-        return {"generation": generation, "stop": stop, "schema": schema, "grammar": self.grammar}
+def _whole_as_int(value: Any) -> Any:
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 1 << 64
+    return int(value) if is_whole else value
+
+
+def _without_lone_surrogates(body: bytes) -> bytes:
+    """A client that cuts a text in the middle of an emoji sends half of it, which becomes U+FFFD."""
+    if b"\\ud" in body or b"\\uD" in body:
+        # Once backslashes are spelled by their number, each one that is left starts an escape.
+        body = _LONE_SURROGATE.sub(rb"\\ufffd", body.replace(b"\\\\", b"\\u005c"))
+    return _UNESCAPED_SURROGATE.sub("\ufffd".encode(), body)
+
+
+def _place(fault: ErrorDetails) -> list[str]:
+    return [str(step) for step in fault["loc"] if not _UNION_MEMBER.fullmatch(str(step))]
+
+
+def _progress(fault: ErrorDetails) -> tuple[int, bool]:
+    """Where a field has several forms, the fault of the form that matched furthest says most."""
+    has_right_type = not fault["type"].endswith("_type")
+    return len(_place(fault)), has_right_type
 
 
 Kind = TypeVar("Kind", bound=Body)
@@ -109,9 +120,12 @@ def parse(kind: type[Kind], body: bytes) -> Kind:
     if body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS or body.count(b",") > _MOST_ITEMS:
         raise Refusal(400, f"the body has more than {_MOST_CONTAINERS:,} brackets or {_MOST_ITEMS:,} commas")
     try:
-        return kind.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+        parsed = kind.model_validate_json(_without_lone_surrogates(body.removeprefix(b"\xef\xbb\xbf")))
     except ValidationError as error:
-        # Where a field has several forms, the one that matched furthest says most.
-        fault = max(error.errors(include_url=False, include_input=False)[:8], key=lambda each: len(each["loc"]))
-        place = ".".join(str(step) for step in fault["loc"] if "[" not in str(step))[:200]
+        fault = max(error.errors(include_url=False, include_input=False)[:8], key=_progress)
+        place = ".".join(_place(fault))[:200]
         raise Refusal(400, f"{place or 'the body'}: {fault['msg']}", place or None) from None
+    if fields := [field[:80] for field in parsed.unsupported()][:8]:
+        message = f"this server cannot honour {', '.join(fields)}; leave {'them' if len(fields) > 1 else 'it'} out"
+        raise Refusal(400, message, fields[0], "unsupported_parameter")
+    return parsed

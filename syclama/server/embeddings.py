@@ -1,83 +1,153 @@
-"""Embeddings as OpenAI has them, and reranking as Jina and Cohere do."""
+"""Embeddings as OpenAI and llama.cpp have them, and reranking as Jina, Cohere and Hugging Face's TEI do."""
 
 import base64
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from syclama.server.bodies import Body, Json, Many, Token
+from syclama.generation.reading import Reading
+from syclama.server.bodies import Body, Json, Many, Record, Token, names
 from syclama.server.errors import Refusal
-from syclama.server.service import Service, as_json, with_long_list
+from syclama.server.service import Service, as_json, long_list, with_long_list
 
 MAX_TEXTS = 2048
+_LARGEST_SCALED = 32760  # llama.cpp scales the largest value to this, which fits 16 bits.
 
 
-class Embeddings(Body):
-    HARMLESS = "model user"
-    input: str | Many[str] | Many[Token] | Many[Many[Token]]
+class Texts(Body):
+    """The fields that embedding and reranking share."""
+
+    HARMLESS = names("model user priority request_id id_slot cache_prompt keep_alive")
+    ONLY_AT = {"add_special_tokens": (True,), "truncation_side": ("right",), "truncation_direction": ("right", "Right")}
+    truncate: bool = False
+    truncate_prompt_tokens: Literal[-1] | None = None  # In vLLM, this cuts a text to what fits.
+
+    @property
+    def truncates(self) -> bool:
+        return self.truncate or self.truncate_prompt_tokens is not None
+
+
+class Embeddings(Texts):
+    """The body of /v1/embeddings and /embeddings."""
+
+    ONLY_AT = {**Texts.ONLY_AT, "embed_dtype": ("float32",), "endianness": ("native", "little"), "stream": (False,)}
+    input: str | Many[str] | Many[Token] | Many[Many[Token]] = Field(validation_alias=AliasChoices("input", "content"))
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
-    truncate: bool = False
+    normalize: bool = Field(True, validation_alias=AliasChoices("normalize", "use_activation"))
+    embd_normalize: int = Field(2, ge=-1, le=64)  # In llama.cpp, -1 is none, 0 the largest value, and p the p-norm.
+
+    def normalized(self, rows: np.ndarray) -> np.ndarray:
+        if not self.normalize or self.embd_normalize < 0:
+            return rows
+        exact = rows.astype(np.float64)
+        if self.embd_normalize == 0:
+            norms = np.abs(exact).max(axis=1, keepdims=True) / _LARGEST_SCALED
+        else:
+            norms = np.linalg.norm(exact, self.embd_normalize, axis=1, keepdims=True)
+        return (exact / np.maximum(norms, 1e-12)).astype(np.float32)
 
 
-class Document(Body):
+class Document(Record):
+    """A text to rank."""
+
     text: str
 
 
-class Rerank(Body):
-    HARMLESS = "model user"
+class Rerank(Texts):
+    """The body of /v1/rerank. With `texts` in place of `documents`, the answer has TEI's shape."""
+
+    ONLY_AT = {**Texts.ONLY_AT, "rank_fields": (["text"],)}
     query: str
-    documents: Many[str | Document] = Field(max_length=MAX_TEXTS)
-    top_n: int | None = Field(None, ge=0)
-    return_documents: bool = False
-    truncate: bool = False
+    documents: Many[str | Document] | None = Field(None, max_length=MAX_TEXTS)
+    texts: Many[str] | None = Field(None, max_length=MAX_TEXTS)
+    top_n: int | None = Field(None, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
+    return_documents: bool = Field(False, validation_alias=AliasChoices("return_documents", "return_text"))
+    raw_scores: bool | None = None
 
 
-def _counts(service: Service, n_tokens: int) -> Json:
+def _counts(service: Service, jobs: Sequence[Reading]) -> Json:
+    n_tokens = sum(job.n_prompt for job in jobs)
     return {"object": "list", "model": service.name, "usage": {"prompt_tokens": n_tokens, "total_tokens": n_tokens}}
 
 
-async def embed(service: Service, request: Request) -> Response:
-    body, reader, width = (
-        await service.read(request, Embeddings),
-        service.host.reader,
-        service.responder.layout.network.width,
-    )
-    texts: list = (
-        [body.input] if isinstance(body.input, str) or not body.input or isinstance(body.input[0], int) else body.input
-    )
+async def _embedded(service: Service, request: Request, body: Embeddings) -> tuple[list[Reading], np.ndarray]:
+    reader = service.host.reader
+    width = service.responder.layout.network.width
+    is_one_text = isinstance(body.input, str) or not body.input or isinstance(body.input[0], int)
+    texts: Sequence = [body.input] if is_one_text else body.input
     if len(texts) > MAX_TEXTS:
         raise Refusal(400, f"a request may have at most {MAX_TEXTS} texts", "input")
     if (body.dimensions or 0) > width:
         raise Refusal(400, f"this model's embeddings have {width} dimensions", "dimensions")
-    jobs = await service.read_texts(request, lambda: [reader.embedding(text, body.truncate) for text in texts])
+    jobs = await service.read_texts(request, lambda: [reader.embedding(text, body.truncates) for text in texts])
+
+    def rows() -> np.ndarray:
+        return body.normalized(reader.embeddings(jobs, normalize=False, dimensions=body.dimensions))
+
+    return jobs, await service.aside(request, rows)
+
+
+def _encoded(row: np.ndarray, encoding_format: str) -> list[float] | str:
+    return row.tolist() if encoding_format == "float" else base64.b64encode(row.tobytes()).decode()
+
+
+async def embed(service: Service, request: Request) -> Response:
+    body = await service.read(request, Embeddings)
+    jobs, rows = await _embedded(service, request, body)
 
     def result() -> Response:
-        rows = reader.embeddings(jobs, dimensions=body.dimensions)
-        values = (
-            row.tolist() if body.encoding_format == "float" else base64.b64encode(row.tobytes()).decode()
-            for row in rows
-        )
-        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(values)]
-        return with_long_list(_counts(service, sum(job.n_prompt for job in jobs)), "data", data, width)
+        data = [
+            {"object": "embedding", "index": index, "embedding": _encoded(row, body.encoding_format)}
+            for index, row in enumerate(rows)
+        ]
+        return with_long_list(_counts(service, jobs), "data", data, rows.shape[1])
+
+    return await service.aside(request, result)
+
+
+async def embed_as_llama_cpp(service: Service, request: Request) -> Response:
+    """This route gives a bare list, and for each text a list of vectors, which with pooling holds one."""
+    body = await service.read(request, Embeddings)
+    _, rows = await _embedded(service, request, body)
+
+    def result() -> Response:
+        data = [{"index": index, "embedding": [_encoded(row, body.encoding_format)]} for index, row in enumerate(rows)]
+        return Response(long_list(data, rows.shape[1]), media_type="application/json")
 
     return await service.aside(request, result)
 
 
 async def rerank(service: Service, request: Request) -> Response:
-    body, reader = await service.read(request, Rerank), service.host.reader
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    jobs = await service.read_texts(request, lambda: reader.ranking(body.query, texts, body.truncate))
+    body = await service.read(request, Rerank)
+    reader = service.host.reader
+    n_scores = service.responder.layout.network.n_scores
+    if (body.documents is None) == (body.texts is None):
+        raise Refusal(400, "the body needs either documents or texts", "documents")
+    if body.raw_scores and n_scores > 1:
+        raise Refusal(400, "this model's scores are probabilities, so raw_scores cannot be true", "raw_scores")
+    texts = body.texts or [each if isinstance(each, str) else each.text for each in body.documents or ()]
+    jobs = await service.read_texts(request, lambda: reader.ranking(body.query, texts, body.truncates))
     scores = reader.scores(jobs)
-    results = [
-        {"index": index, "relevance_score": float(scores[index])}
-        | ({"document": {"text": texts[index]}} if body.return_documents else {})
-        for index in np.argsort(-scores, kind="stable")[: body.top_n].tolist()
-    ]
-    return as_json(_counts(service, sum(job.n_prompt for job in jobs)) | {"results": results})
+    order = np.argsort(-scores, kind="stable")[: body.top_n].tolist()
+    if body.raw_scores is False and n_scores == 1:
+        scores = np.exp(-np.logaddexp(0, -scores))  # This is the sigmoid of the classifier's logit.
+
+    results = []
+    for index in order:
+        if body.texts is None:
+            result = {"index": index, "relevance_score": float(scores[index])}
+            quoted: Json = {"document": {"text": texts[index]}}
+        else:
+            result = {"index": index, "score": float(scores[index])}
+            quoted = {"text": texts[index]}
+        results.append(result | quoted if body.return_documents else result)
+    return as_json(_counts(service, jobs) | {"results": results} if body.texts is None else results)
 
 
-POSTS = {"/v1/embeddings": embed} | dict.fromkeys(("/v1/rerank", "/rerank", "/v1/reranking", "/reranking"), rerank)
+POSTS = {"/v1/embeddings": embed, "/embedding": embed_as_llama_cpp, "/embeddings": embed_as_llama_cpp}
+POSTS |= dict.fromkeys(("/v1/rerank", "/rerank", "/v1/reranking", "/reranking"), rerank)

@@ -4,10 +4,18 @@ from typing import Any
 
 from sycl_backend import Error
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    501: "not_supported_error",
+}
 
 
 class Refusal(Exception):
+    """An error that the client is told of, with its HTTP status."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None, private: str = ""
     ) -> None:
@@ -24,9 +32,10 @@ class Refusal(Exception):
             return cls(400, "the body is nested too deeply")
         if not isinstance(error, Error):
             return cls(500, "the server failed; its log says how")
-        return cls(
-            400, str(error), getattr(error, "field", None), getattr(error, "code", None), getattr(error, "detail", "")
-        )
+        code = getattr(error, "code", None)
+        # An answer that breaks its schema gets a 400 too, since clients would repeat a 500 unasked.
+        status = 501 if code == "not_supported" else 400
+        return cls(status, str(error), getattr(error, "field", None), code, getattr(error, "detail", ""))
 
     @property
     def kind(self) -> str:

@@ -11,39 +11,56 @@ from starlette.responses import Response
 from syclama.generation import Job
 from syclama.llm import request as asked
 from syclama.llm.answer import Answer, Delta
-from syclama.server import openai
-from syclama.server.bodies import MAX_CHOICES, Body, Json, Many, Sampling, Stops, Token
+from syclama.server import chat_completions, openai
+from syclama.server.bodies import MAX_CHOICES, Body, Json, Many, Record, Token, names
+from syclama.server.lines import LineLimits
 from syclama.server.service import Service, as_json, with_long_list
-from syclama.server.shapes import Shapes, event, timings
+from syclama.server.shapes import Shapes, event, filled_context, joined, timings
+from syclama.tokenizer import Tokenizer
 
 
-class Completion(Sampling):
-    HARMLESS = f"{Sampling.HARMLESS} response_fields n_cache_reuse t_max_prompt_ms"
+class Completion(openai.Generating):
+    """The body of /completion."""
+
+    # Front ends send the fields of many runtimes at once, and in this protocol those of the others mean nothing.
+    ACCEPTS_UNKNOWN = True
     prompt: str | Many[Token] | Many[str | Many[Token]] | Many[str | Token] = ""
-    max_tokens: int | None = Field(None, ge=-1)
-    stop: Stops = []
-    n_cmpl: int = Field(1, ge=1, le=MAX_CHOICES)
-    n_probs: int = Field(0, ge=0, le=20)
+    n_cmpl: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    logprobs: int | bool = 0
     return_tokens: bool = False
+    response_fields: Many[str] = Field([], max_length=256)
+    n_indent: int = Field(0, ge=0)
+    t_max_predict_ms: int = Field(-1, ge=-1)
 
-    def fields(self) -> Json:
-        return self.common(self.max_tokens, self.stop) | {"n": self.n_cmpl, "n_best": self.n_probs or None}
+    def request_fields(self, tokenizer: Tokenizer) -> Json:
+        n_best = self.n_probs or min(max(int(self.logprobs), 0), openai.MAX_LOGPROBS)
+        return self.fields(tokenizer, n_best or None) | {"n": self.n_cmpl or self.n}
 
 
-class OtherFile(Body):
+class OtherFile(Record):
+    """A file that gives context to the one being filled in."""
+
     filename: str = "other"
     text: str
 
 
 class Infill(Completion):
+    """The body of /infill."""
+
     prompt: str = ""
     input_prefix: str = ""
     input_suffix: str = ""
     input_extra: Many[OtherFile] = Field([], max_length=1024)
 
+    def _idle_samplers(self) -> frozenset[str]:
+        """llama.cpp's editor plugins always list its infill sampler, which we lack, and have no setting for that."""
+        return super()._idle_samplers() | {"infill", "i"}
+
 
 class Tokenize(Body):
-    HARMLESS = "model"
+    """The body of /tokenize."""
+
+    HARMLESS = names("model")
     content: str
     add_special: bool = False
     parse_special: bool = True
@@ -51,29 +68,78 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
-    HARMLESS = "model"
+    """The body of /detokenize."""
+
+    HARMLESS = names("model")
     tokens: Many[Token]
 
 
+def _selected(piece: Json, paths: Sequence[str]) -> Json:
+    """A path such as timings/prompt_n names an inner field, and becomes its key."""
+    selected = {}
+    for path in paths:
+        value: Any = piece
+        for key in path.split("/"):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            selected[path] = value
+    return selected
+
+
 class CompletionShapes(Shapes):
+    """The answers of /completion and /infill."""
+
     def __init__(self, service: Service, body: Completion) -> None:
-        self._service, self._body = service, body
+        self._service = service
+        self._body = body
+        self._limits: list[LineLimits] = []
+
+    def begin(self, answers: Sequence[Answer]) -> None:
+        super().begin(answers)
+        if self._body.n_indent or self._body.t_max_predict_ms > 0:
+            self._limits = [LineLimits(job, self._body.n_indent, self._body.t_max_predict_ms) for job in self.jobs]
+
+    def trimmed(self, delta: Delta) -> Delta:
+        return self._limits[delta.choice].applied(delta) if self._limits else delta
+
+    def _ending(self, job: Job, delta: Delta) -> Json:
+        if delta.finish == "length":
+            stop_type = "limit"
+        else:
+            stop_type = "eos" if delta.stop is None else "word"
+        return {
+            "stop_type": stop_type,
+            "stopping_word": delta.stop or "",
+            "truncated": filled_context(job, delta, self._service.responder.n_ctx),
+            "model": self._service.name,
+            "tokens_cached": job.n_cached or 0,
+        }
 
     def _piece(self, delta: Delta) -> Json:
-        job, body = self.jobs[delta.choice], self._body
-        piece = {"index": delta.choice, "content": "".join(part.text for part in delta.parts), "id_slot": -1}
-        piece |= {"tokens": list(delta.tokens) * (body.stream or body.return_tokens), "stop": delta.finish is not None}
-        piece |= {"tokens_predicted": job.n_generated, "tokens_evaluated": job.n_prompt}
+        job = self.jobs[delta.choice]
+        body = self._body
+        piece = {
+            "index": delta.choice,
+            "content": "".join(part.text for part in delta.parts),
+            "id_slot": -1,
+            "tokens": list(delta.tokens) if body.stream or body.return_tokens else [],
+            "stop": delta.finish is not None,
+            "tokens_predicted": job.n_generated,
+            "tokens_evaluated": job.n_prompt,
+        }
         if delta.scores:
-            piece["completion_probabilities"] = [openai.scored(self._service.tokenizer, s, True) for s in delta.scores]
-        if delta.finish:
-            kind = "limit" if delta.finish == "length" else "eos" if delta.stop is None else "word"
-            piece |= {"stop_type": kind, "stopping_word": delta.stop or "", "truncated": False}
-            piece |= {"model": self._service.name, "tokens_cached": job.n_cached or 0}
-        return piece | ({"timings": timings(job)} if delta.finish or body.timings_per_token else {})
+            tokenizer = self._service.tokenizer
+            piece["completion_probabilities"] = [openai.scored(tokenizer, each, with_ids=True) for each in delta.scores]
+        if delta.finish or body.timings_per_token:
+            piece["timings"] = timings(job)
+        if not delta.finish:
+            return piece
+        piece |= self._ending(job, delta)
+        return _selected(piece, body.response_fields) if body.response_fields else piece
 
-    def whole(self, deltas: Sequence[Delta]) -> Json | list[Json]:
-        return [self._piece(delta) for delta in deltas] if deltas[1:] else self._piece(deltas[0])
+    def whole(self, gathered: Sequence[Sequence[Delta]]) -> Json | list[Json]:
+        pieces = [self._piece(joined(deltas)) for deltas in gathered]
+        return pieces if len(pieces) > 1 else pieces[0]
 
     def events(self, delta: Delta) -> Iterator[str]:
         yield event(self._piece(delta))
@@ -94,8 +160,8 @@ async def complete(service: Service, request: Request) -> Response:
                 for n, p in enumerate(given)
             )
             given = [token for part in parts for token in part]
-        prompts = openai.listed_prompts(given, body.n_cmpl)
-        return service.responder.complete(asked.Completion(prompts=prompts, **body.fields()))
+        prompts = openai.listed_prompts(given, body.n_cmpl or body.n)
+        return service.responder.complete(asked.Completion(prompts=prompts, **body.request_fields(service.tokenizer)))
 
     return await service.answer(request, body, prepare, CompletionShapes(service, body))
 
@@ -106,15 +172,17 @@ async def infill(service: Service, request: Request) -> Response:
     def prepare() -> list[Answer]:
         files = [(file.filename, file.text) for file in body.input_extra]
         texts: Json = {"prefix": body.input_prefix, "suffix": body.input_suffix, "begun": body.prompt}
-        return service.responder.infill(asked.Infill(**texts, other_files=files, **body.fields()))
+        return service.responder.infill(
+            asked.Infill(**texts, other_files=files, **body.request_fields(service.tokenizer))
+        )
 
     return await service.answer(request, body, prepare, CompletionShapes(service, body))
 
 
 async def apply_template(service: Service, request: Request) -> Response:
-    body = await service.read(request, openai.Chat)
+    body = await service.read(request, chat_completions.Chat)
     service.check_template()
-    prompt = (await service.aside(request, lambda: service.responder.rendered(body.request())))[1]
+    prompt = (await service.aside(request, lambda: service.responder.rendered(body.request(service.responder))))[1]
     return as_json({"prompt": prompt.text.replace(prompt.guard, "")})
 
 

@@ -16,12 +16,13 @@ from sycl_backend import format_bytes
 from syclama.generation.reading import Reading
 from syclama.llm import LLM
 from syclama.llm.answer import Answer, Delta
-from syclama.llm.request import Chat
 from syclama.server import bodies
+from syclama.server.chats import ChatBody
 from syclama.server.errors import Refusal
 from syclama.server.exchange import Exchange, Mailbox
 from syclama.server.log import Log
-from syclama.server.shapes import Shapes, joined, progress
+from syclama.server.sampling import Sampling
+from syclama.server.shapes import Shapes, progress
 from syclama.server.worker import Worker
 
 MAX_BODY_BYTES = 8 << 20
@@ -35,14 +36,21 @@ def as_json(body: Any, status: int = 200, headers: dict[str, str] | None = None)
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def with_long_list(body: bodies.Json, key: str, items: Sequence[Any], item_size: int = 1) -> Response:
-    """Written a piece at a time, between which other threads run."""
+def long_list(items: Sequence[Any], item_size: int = 1) -> str:
+    """Writes the JSON a piece at a time, and other threads run between the pieces."""
     step = max(_ITEMS_AT_A_TIME // item_size, 1)
-    listed = ", ".join(json.dumps(items[first : first + step])[1:-1] for first in range(0, len(items), step))
-    return Response(f"{json.dumps(body | {key: []})[:-2]}{listed}]}}", media_type="application/json")
+    pieces = (json.dumps(items[first : first + step])[1:-1] for first in range(0, len(items), step))
+    return f"[{', '.join(pieces)}]"
+
+
+def with_long_list(body: bodies.Json, key: str, items: Sequence[Any], item_size: int = 1) -> Response:
+    start = json.dumps(body | {key: []}).removesuffix("[]}")
+    return Response(f"{start}{long_list(items, item_size)}}}", media_type="application/json")
 
 
 class Service:
+    """The model and its queue, as the routes see them."""
+
     mailbox: Mailbox  # once the event loop runs
 
     def __init__(self, llm: LLM, name: str, worker: Worker, log: Log) -> None:
@@ -71,7 +79,8 @@ class Service:
         request.state.is_large = len(data) > _LARGE_BODY_BYTES
 
         def parsed() -> bodies.Kind:
-            self.log.unheeded(request.scope["path"], (body := bodies.parse(kind, bytes(data))).unheeded())
+            body = bodies.parse(kind, bytes(data))
+            self.log.hosted_tools(request.scope["path"], body.hosted_tools())
             return body
 
         return await self.aside(request, parsed)
@@ -85,16 +94,23 @@ class Service:
         if not self.responder.has_template and self.responder.layout.network.generates:
             raise Refusal(400, "the model has no chat template; start the server with --chat-template-file")
 
-    def chat(self, request: Chat) -> list[Answer]:
+    def chat(self, body: ChatBody) -> list[Answer]:
         self.check_template()
-        return self.responder.chat(request)
+        return self.responder.chat(body.request(self.responder))
+
+    def count_tokens(self, body: ChatBody) -> int:
+        self.check_template()
+        template, prompt, _ = self.responder.rendered(body.request(self.responder))
+        return len(template.tokenize(prompt))
 
     async def answer(
-        self, request: Request, body: bodies.Sampling, prepare: Callable[[], list[Answer]], shapes: Shapes
+        self, request: Request, body: Sampling, prepare: Callable[[], list[Answer]], shapes: Shapes
     ) -> Response:
         self.worker.check_room()
-        exchange = Exchange(self.mailbox, await self.aside(request, prepare), request.receive)
-        shapes.jobs, deltas = exchange.jobs, self._logged(self.label(request), exchange)
+        answers = await self.aside(request, prepare)
+        shapes.begin(answers)
+        exchange = Exchange(self.mailbox, answers, request.receive)
+        deltas = self._logged(self.label(request), exchange)
         if body.stream:
             events = self._events(self.label(request), deltas, shapes, body.return_progress)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -102,8 +118,8 @@ class Service:
         gathered: list[list[Delta]] = [[] for _ in exchange.jobs]
         async for delta in deltas:
             if delta:
-                gathered[delta.choice].append(delta)
-        return as_json(shapes.whole([joined(own) for own in gathered]))
+                gathered[delta.choice].append(shapes.trimmed(delta))
+        return as_json(shapes.whole(gathered))
 
     async def _logged(self, label: str, exchange: Exchange) -> AsyncIterator[Delta | None]:
         job, told, n_told = exchange.jobs[0], monotonic(), 0
@@ -124,7 +140,7 @@ class Service:
                 if opening := "".join(shapes.opening()):
                     yield opening
                 async for delta in deltas:
-                    events: Iterable[str] = shapes.events(delta) if delta else ()
+                    events: Iterable[str] = shapes.events(shapes.trimmed(delta)) if delta else ()
                     if reports and n_reported < min(job.n_evaluated, job.n_prompt):
                         n_reported, events = job.n_evaluated, [shapes.sign_of_life(progress(job)), *events]
                     if (text := "".join(events)) or monotonic() - sent >= _SILENT_SECONDS:
@@ -137,9 +153,10 @@ class Service:
             yield "".join(shapes.closing())
 
     async def read_texts(self, request: Request, prepare: Callable[[], list[Reading]]) -> list[Reading]:
-        """As many at a time as there are slots, so that other requests get their turns between."""
+        """Submits a few texts at a time. One slot stays free, and requests that wait go before the next few."""
         self.worker.check_room()
-        jobs, step = await self.aside(request, prepare), self.responder.layout.settings.n_slots
+        jobs = await self.aside(request, prepare)
+        step = max(self.responder.layout.settings.n_slots - 1, 1)
         waiting = [Answer(job, self.tokenizer.stream(), (), None) for job in sorted(jobs, key=lambda job: job.n_prompt)]
         for first in range(0, len(waiting), step):
             async for _ in Exchange(self.mailbox, waiting[first : first + step], request.receive, True).deltas():

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 
 from syclama.chat import Part
 from syclama.generation import Job
-from syclama.llm.answer import Delta
+from syclama.llm.answer import Answer, Delta
 from syclama.server.bodies import Json
 from syclama.server.errors import Refusal
 
 
 def event(body: Json, named: bool = False) -> str:
-    return f"event: {body.get('type')}\n" * named + f"data: {json.dumps(body)}\n\n"
+    data = f"data: {json.dumps(body)}\n\n"
+    return f"event: {body['type']}\n{data}" if named else data
 
 
 def call_id() -> str:
@@ -43,16 +44,27 @@ def progress(job: Job) -> Json:
     return {"prompt_progress": figures | {"time_ms": round(timings(job)["prompt_ms"])}}
 
 
-def joined(deltas: Sequence[Delta]) -> Delta:
-    """All of one choice, with each call whole."""
+def unstreamed(delta: Delta) -> Delta:
+    """Returns the delta with each call whole, and with one that broke off as text."""
     parts = [
-        Part(kind, text, name * (kind == "call"))
-        for d in deltas
-        for kind, text, name in d.parts
+        Part(kind, text, name if kind == "call" else "")
+        for kind, text, name in delta.parts
         if kind not in ("begin", "arguments")
     ]
-    scores, tokens = [each for d in deltas for each in d.scores], [token for d in deltas for token in d.tokens]
-    return deltas[-1]._replace(parts=parts, scores=scores, tokens=tokens)
+    return delta._replace(parts=parts)
+
+
+def joined(deltas: Sequence[Delta]) -> Delta:
+    """Returns all the deltas of one answer as one, with each call whole."""
+    parts = [part for delta in deltas for part in delta.parts]
+    scores = [each for delta in deltas for each in delta.scores]
+    tokens = [token for delta in deltas for token in delta.tokens]
+    return unstreamed(deltas[-1]._replace(parts=parts, scores=scores, tokens=tokens))
+
+
+def filled_context(job: Job, delta: Delta, n_ctx: int) -> bool:
+    """Tells whether the answer was cut because the context is full, and not by its limit of tokens."""
+    return delta.finish == "length" and job.n_prompt + job.n_generated >= n_ctx
 
 
 def streamed(part: Part) -> bool:
@@ -63,10 +75,20 @@ def streamed(part: Part) -> bool:
 class Shapes(ABC):
     """One request's answers, whole or as the events of a stream."""
 
+    answers: Sequence[Answer]
     jobs: Sequence[Job]
 
+    def begin(self, answers: Sequence[Answer]) -> None:
+        self.answers = answers
+        self.jobs = [answer.job for answer in answers]
+
+    def trimmed(self, delta: Delta) -> Delta:
+        """Each delta passes through here as it arrives, so that a protocol can end an answer early."""
+        return delta
+
     @abstractmethod
-    def whole(self, deltas: Sequence[Delta]) -> Json | list[Json]: ...
+    def whole(self, gathered: Sequence[Sequence[Delta]]) -> Json | list[Json]:
+        """`gathered` holds the deltas of each answer."""
 
     def opening(self) -> Iterable[str]:
         return ()

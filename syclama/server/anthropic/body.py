@@ -1,0 +1,167 @@
+"""The body of a request for one of Anthropic's messages."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import Field, ValidationError
+
+from syclama.llm import request as asked
+from syclama.llm.responder import Responder
+from syclama.server import chats
+from syclama.server.anthropic.history import Content, Message, text_of, translated
+from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, Many, Record, StopList, names
+from syclama.server.errors import Refusal
+
+# Anthropic's own server runs the tools whose types start so. The client runs the others.
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "wait")
+
+
+class Tool(Record):
+    """A tool that the client defines, or one of Anthropic's, which has only a type and a name."""
+
+    type: str = "custom"
+    name: str = Field(default="", pattern=r"^[\w.:-]{1,128}$")
+    description: str = ""
+    input_schema: Json = chats.NO_PARAMETERS
+    input_examples: Many[Json] = []
+    strict: bool = False
+    allowed_callers: Many[str] = ["direct"]
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type.startswith(_HOSTED_TOOLS)
+
+    def unsupported(self) -> Iterator[str]:
+        if self.is_hosted:
+            return
+        if self.type != "custom":  # Only Anthropic's models know how to call such a tool.
+            yield f"type={self.type}"
+        elif not self.name:
+            yield "name=null"
+        elif "direct" not in self.allowed_callers:
+            yield "allowed_callers"
+
+    def plain(self) -> Json:
+        examples = [f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
+        description = "\n".join([self.description, *examples])
+        return chats.function_tool(self.name, description, self.input_schema, self.strict)
+
+
+class ToolChoice(Body):
+    """Which tools may or must be called."""
+
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def plain(self) -> str | Json:
+        if self.type == "tool":
+            return chats.named_tool(self.name)
+        return "required" if self.type == "any" else self.type
+
+
+class Format(Body):
+    """A JSON schema for the answer."""
+
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class Output(Body):
+    """The settings of the answer."""
+
+    format: Format | None = None
+    effort: str | None = None
+
+
+class KeptTurns(Body):
+    """How many of the latest turns keep their thinking."""
+
+    type: Literal["thinking_turns", "all"] = "thinking_turns"
+    value: int = Field(default=1, ge=0)
+
+
+class Edit(Body):
+    """A change to the history. The only one that we make is to drop old thinking."""
+
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"] | KeptTurns = KeptTurns()
+
+
+class ContextManagement(Body):
+    """The changes that the server is to make to the history."""
+
+    edits: Many[Edit] = Field(default=[], max_length=16)
+
+
+class Messages(chats.ChatBody):
+    """The body of /v1/messages."""
+
+    HARMLESS = chats.ChatBody.HARMLESS | names(
+        "betas anthropic_beta anthropic_version speed inference_geo diagnostics user_profile_id workspace_id "
+        "billing_policy server_timeout_minutes fallbacks fallback_credit_token"
+    )
+    ONLY_AT = {**chats.ChatBody.ONLY_AT, "compaction": (), "resumption": ({"type": "disabled"},)}
+
+    messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | Many[Content] = ""
+    max_tokens: int | None = Field(None, ge=0)
+    stop_sequences: StopList = []
+    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = ToolChoice()
+    output_config: Output = Output()
+    output_format: Format | None = None
+    context_management: ContextManagement = ContextManagement()
+
+    def hosted_tools(self) -> list[str]:
+        return [tool.type for tool in self.tools if tool.is_hosted]
+
+    def effort(self) -> str | None:
+        efforts = [message.output_config.effort for message in self.messages if message.output_config]
+        return next(filter(None, (*reversed(efforts), self.output_config.effort, super().effort())), None)
+
+    def _tools(self) -> list[Json]:
+        """System messages may add tools and take them away."""
+        known = {tool.name: tool for tool in self.tools}
+        removed = set()
+        for block in (block for message in self.messages if message.role == "system" for block in message.blocks):
+            name = str(block.tool.get("name"))
+            if block.type == "tool_addition" and "definition" in block.tool:
+                tool = _added_tool(block.tool["definition"])
+                name = tool.name
+                known[name] = tool
+            if block.type == "tool_addition":
+                removed.discard(name)
+            elif block.type == "tool_removal":
+                removed.add(name)
+        return [tool.plain() for name, tool in known.items() if name not in removed and not tool.is_hosted]
+
+    def request(self, responder: Responder) -> asked.Chat:
+        messages = translated(self.messages)
+        if system := text_of(self.system, "system"):
+            messages.insert(0, {"role": "system", "content": system})
+        for edit in self.context_management.edits:
+            if isinstance(edit.keep, KeptTurns) and edit.keep.type == "thinking_turns":
+                chats.drop_earlier_reasoning(messages, edit.keep.value)
+        wanted = self.output_config.format or self.output_format
+        schema = wanted.schema_ if wanted else None
+        fields = self.common(responder.tokenizer, self.max_tokens, self.stop_sequences, schema)
+        fields["tool_choice"] = self.tool_choice.plain()
+        fields["parallel_tool_calls"] = not self.tool_choice.disable_parallel_tool_use
+        chat = self.chat(messages, self._tools(), fields)
+        # In this protocol thinking is off, unless the request or the server's own settings say otherwise.
+        if "enable_thinking" in responder.template_variables:
+            return chat
+        return replace(chat, template_variables={"enable_thinking": False, **chat.template_variables})
+
+
+def _added_tool(definition: object) -> Tool:
+    try:
+        tool = Tool.model_validate(definition)
+    except ValidationError:
+        raise Refusal(400, "the definition in a tool_addition is not that of a tool", "messages") from None
+    if field := next(tool.unsupported(), None):
+        raise Refusal(400, f"this server cannot honour {field[:80]} in a tool_addition", "messages")
+    return tool

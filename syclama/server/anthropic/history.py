@@ -1,0 +1,179 @@
+"""From the content blocks of Anthropic's messages to messages in OpenAI's shapes."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from syclama.llm.messages import without_billing
+from syclama.server.bodies import Json, Many, Record
+from syclama.server.chats import UNSEEN
+from syclama.server.errors import Refusal
+
+# These blocks tell of what Anthropic's own server did. What the model made of it is in the text that follows them.
+_PASSED_OVER = re.compile(r"\w+_tool_(use|result|listing)|redacted_thinking|fallback")
+_CARRYING_SIGNATURE = "syclama:"
+
+
+def signature(thinking: str, is_omitted: bool) -> str:
+    """Clients keep a block of thinking only if it is signed. If its text is omitted, the signature carries it."""
+    if is_omitted:
+        return _CARRYING_SIGNATURE + base64.b64encode(thinking.encode()).decode()
+    return base64.b64encode(hashlib.sha256(thinking.encode()).digest()).decode()
+
+
+def _decoded(data: str) -> str:
+    try:
+        return base64.b64decode(data).decode(errors="replace")
+    except ValueError:
+        raise Refusal(400, "a document or a signature is not valid base64", "messages") from None
+
+
+class Source(Record):
+    """Where a document's content is."""
+
+    type: str
+    media_type: str = ""
+    data: str = ""
+    content: "str | Many[Content]" = ""
+
+
+class Content(Record):
+    """A block of any type. Each type uses a few of the fields."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    signature: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = Field(default_factory=dict)
+    tool_use_id: str = ""
+    content: "str | Many[Content]" = ""
+    is_error: bool = False
+    status: str = ""
+    source: str | Source = ""
+    title: str = ""
+    context: str = ""
+    tool_name: str = ""
+    tool: Json = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_the_type_if_passed_over(cls, given: Any) -> Any:
+        match given:
+            case {"type": str(kind)} if _PASSED_OVER.fullmatch(kind):
+                return {"type": kind}
+        return given
+
+    @property
+    def reasoning(self) -> str:
+        if self.signature.startswith(_CARRYING_SIGNATURE):
+            return _decoded(self.signature.removeprefix(_CARRYING_SIGNATURE))
+        return self.thinking
+
+
+class SystemOutput(Record):
+    """The settings that a system message changes from there on."""
+
+    effort: str | None = None
+
+
+class Message(Record):
+    """A message of the conversation."""
+
+    role: Literal["user", "assistant", "system"]
+    content: str | Many[Content] = ""
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: SystemOutput | None = None
+
+    @property
+    def blocks(self) -> list[Content]:
+        return [Content(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+
+
+def _document_text(source: str | Source, role: str) -> str | None:
+    if isinstance(source, str):
+        return None
+    if source.type == "text":
+        return source.data
+    if source.type == "content":
+        return text_of(source.content, role)
+    if source.type == "base64" and source.media_type.startswith("text/"):
+        return _decoded(source.data)
+    return None
+
+
+def _block_text(block: Content, role: str) -> str:
+    if block.type == "text":
+        return without_billing(block.text) if role == "system" else block.text
+    if block.type == "search_result" and isinstance(block.source, str):
+        return "\n".join(filter(None, (block.title, block.source, text_of(block.content, role))))
+    if block.type == "document" and (text := _document_text(block.source, role)) is not None:
+        return "\n".join(filter(None, (block.title, block.context, text)))
+    if block.type == "tool_reference":
+        return f"The tool {block.tool_name} is available."
+    if role == "tool":
+        return UNSEEN
+    message = f"this model reads only text, and cannot take this block of the type {block.type[:40]}"
+    raise Refusal(400, message, "messages")
+
+
+def text_of(content: str | Sequence[Content], role: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n\n".join(filter(None, (_block_text(block, role) for block in content)))
+
+
+def _result(block: Content) -> Json:
+    text = text_of(block.content, "tool")
+    if block.is_error or block.status == "failed":
+        text = f"Error: {text}"
+    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
+
+
+def _is_said(block: Content) -> bool:
+    is_elsewhere = block.type in ("tool_result", "tool_use", "thinking", "tool_addition", "tool_removal")
+    return not is_elsewhere and not _PASSED_OVER.fullmatch(block.type)
+
+
+def _is_reminder(block: Content) -> bool:
+    text = block.text.strip()
+    return text.startswith("<system-reminder>") and text.endswith("</system-reminder>")
+
+
+def _translated(message: Message) -> Iterator[Json]:
+    blocks = message.blocks
+    results = [_result(block) for block in blocks if block.type == "tool_result"]
+    said = [block for block in blocks if _is_said(block)]
+    text = text_of(said, message.role)
+    if message.role == "assistant":
+        calls = [block for block in blocks if block.type == "tool_use"]
+        yield from results
+        yield {
+            "role": "assistant",
+            "content": text,
+            "tool_calls": [{"id": call.id, "function": {"name": call.name, "arguments": call.input}} for call in calls],
+            "reasoning_content": "".join(block.reasoning for block in blocks) or None,
+        }
+    elif results and all(_is_reminder(block) for block in said):
+        # Claude Code puts its reminders after the results. As the user's words they would start a new turn, and
+        # templates drop the reasoning of earlier turns.
+        results[-1]["content"] = "\n\n".join(filter(None, (results[-1]["content"], text)))
+        yield from results
+    else:
+        yield from results
+        if text or message.role == "user":
+            yield {"role": message.role, "content": text}
+
+
+def translated(messages: Sequence[Message]) -> list[Json]:
+    last_of_user = max((place for place, message in enumerate(messages) if message.role == "user"), default=-1)
+    out: list[Json] = []
+    for place, message in enumerate(messages):
+        if message.clear_at == "never" or place > last_of_user:
+            out += _translated(message)
+    return out

@@ -1,0 +1,164 @@
+"""What the three chat protocols share: the controls of reasoning, and the step to the library's `Chat`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from syclama.llm.request import Chat
+from syclama.llm.responder import Responder
+from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, names
+from syclama.server.errors import Refusal
+from syclama.server.sampling import Sampling
+
+# An agent cannot take a tool's image back, so this note stands for it, and the request is not refused.
+UNSEEN = "[something that is not text, which this model cannot read]"
+NO_PARAMETERS = {"type": "object", "properties": {}}
+Budget = Annotated[int, Field(ge=-1)]
+Verbosity = Literal["low", "medium", "high"]
+_VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+
+
+class Thinking(Body):
+    """This is Anthropic's control of reasoning. DeepSeek's and GLM's clients send it in chat completions too."""
+
+    HARMLESS = names("block_binding")
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: Budget | None = None
+    display: str | None = None
+
+    @property
+    def is_on(self) -> bool:
+        """With between_tools, the model writes at most a note between its calls, and does not reason."""
+        return self.type in ("enabled", "adaptive")
+
+
+class Reasoning(Body):
+    """This is the control of reasoning in OpenAI's responses. OpenRouter's clients send it in chat completions."""
+
+    HARMLESS = names("summary generate_summary")  # The reasoning is returned whole.
+    ONLY_AT = {"mode": ("standard",), "exclude": (False,)}
+    effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    enabled: bool | None = None
+    max_tokens: Budget | None = None
+
+
+def _first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+class ChatBody(Sampling):
+    """The base of each body that holds a conversation."""
+
+    ONLY_AT = {**Sampling.ONLY_AT, "add_special_tokens": (False,)}
+
+    add_generation_prompt: bool = True
+    continue_final_message: bool | None = None
+    enable_thinking: bool | None = None
+    thinking: Thinking | None = None
+    reasoning: Reasoning = Reasoning()
+    reasoning_effort: str | None = None
+    reasoning_budget: Budget | None = None
+    reasoning_budget_tokens: Budget | None = None  # This name and the next are llama.cpp's.
+    thinking_budget_tokens: Budget | None = None
+    thinking_token_budget: Budget | None = None  # This name is vLLM's.
+
+    def request(self, responder: Responder) -> Chat:
+        raise NotImplementedError
+
+    def effort(self) -> str | None:
+        return self.reasoning.effort or self.reasoning_effort
+
+    def _template_variables(self) -> Json:
+        variables: Json = {}
+        if effort := self.effort():
+            variables["reasoning_effort"] = effort
+        thinks = _first_given(
+            self.enable_thinking,
+            self.thinking.is_on if self.thinking else None,
+            self.reasoning.enabled,
+            self.reasoning.effort != "none" if self.reasoning.effort else None,
+            self.reasoning_effort != "none" if self.reasoning_effort else None,
+        )
+        if thinks is not None:
+            variables["enable_thinking"] = thinks
+        return variables
+
+    def _budget(self, variables: Json) -> int | None:
+        # Some templates have no switch for reasoning, and a budget of 0 turns it off there too.
+        if variables.get("enable_thinking") is False and not self.chat_template_kwargs.get("enable_thinking"):
+            return 0
+        return _first_given(
+            self.thinking.budget_tokens if self.thinking else None,
+            self.reasoning.max_tokens,
+            self.reasoning_budget,
+            self.reasoning_budget_tokens,
+            self.thinking_budget_tokens,
+            self.thinking_token_budget,
+        )
+
+    def chat(self, messages: list[Json], tools: Sequence[Json], fields: Json) -> Chat:
+        """`messages` and `tools` are in OpenAI's shapes, and `fields` are the other fields of the `Chat`."""
+        n_calls = sum(len(message.get("tool_calls", ())) for message in messages)
+        if max(len(messages), n_calls) > MAX_MESSAGES or len(tools) > MAX_TOOLS:
+            limits = f"{MAX_MESSAGES:,} messages and results, as many calls, and {MAX_TOOLS} tools"
+            raise Refusal(400, f"a request may have at most {limits}")
+        if self.reasoning.context == "current_turn":
+            drop_earlier_reasoning(messages, n_turns_kept=0)
+
+        # The library continues a last message from the assistant, unless it is told otherwise.
+        ends_with_answer = bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+        if self.continue_final_message and not ends_with_answer:
+            message = "continue_final_message needs a last message from the assistant"
+            raise Refusal(400, message, "continue_final_message")
+        if self.continue_final_message is False and ends_with_answer and self.add_generation_prompt:
+            messages = [*messages, {"role": "assistant", "content": ""}]
+
+        variables = self._template_variables()
+        if (budget := self._budget(variables)) is not None:
+            fields["generation"]["reasoning_budget"] = budget
+        return Chat(
+            messages=messages,
+            tools=tools,
+            template_variables=variables | self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt or bool(self.continue_final_message),
+            **fields,
+        )
+
+
+def drop_earlier_reasoning(messages: list[Json], n_turns_kept: int) -> None:
+    """Keeps the reasoning since the user last spoke, and that of so many turns before."""
+    n_turns = 0
+    for message in reversed(messages):
+        if message["role"] == "user":
+            n_turns += 1
+        elif n_turns > n_turns_kept:
+            message.pop("reasoning_content", None)
+            message.pop("reasoning", None)
+
+
+def with_verbosity(messages: list[Json], verbosity: Verbosity | None) -> list[Json]:
+    """Open models have no such setting, so they are told in words, after the first system messages."""
+    if verbosity not in _VERBOSITY_INSTRUCTIONS:
+        return messages
+    place = 0
+    while place < len(messages) and messages[place]["role"] in ("system", "developer"):
+        place += 1
+    instruction = {"role": "system", "content": _VERBOSITY_INSTRUCTIONS[verbosity]}
+    return [*messages[:place], instruction, *messages[place:]]
+
+
+def function_tool(name: str, description: str, parameters: Json, strict: bool) -> Json:
+    function: Json = {"name": name, "description": description, "parameters": parameters}
+    if strict:
+        function["strict"] = True
+    return {"type": "function", "function": function}
+
+
+def named_tool(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def allowed_tools(mode: str, allowed: Sequence[str]) -> Json:
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named_tool(name) for name in allowed]}}

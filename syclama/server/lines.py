@@ -1,0 +1,43 @@
+"""llama.cpp's two ways to end a code completion at a line: by indentation, and by time. Its editor plugins use them."""
+
+from syclama.chat import Part
+from syclama.generation import Job
+from syclama.llm.answer import Delta
+
+
+class LineLimits:
+    """Ends one answer before a line that is indented too little, or at the first newline after its time is up."""
+
+    def __init__(self, job: Job, n_indent: int, max_milliseconds: int) -> None:
+        """A limit of 0 or less is none."""
+        self._job = job
+        self._n_indent = n_indent
+        self._max_milliseconds = max_milliseconds
+        self._indent: int | None = None  # It is None unless the answer is in the indentation of a new line.
+        self._is_reached = False
+
+    def _length_kept(self, text: str) -> int:
+        for place, character in enumerate(text):
+            if self._indent is not None and character in " \t":
+                self._indent += 1
+                continue
+            if self._indent is not None and self._indent < self._n_indent:
+                self._is_reached = True
+                return place
+            self._indent = 0 if character == "\n" else None
+        _, generating_seconds = self._job.seconds()
+        if "\n" in text and 0 < self._max_milliseconds < 1e3 * generating_seconds:
+            self._is_reached = True
+        return len(text)
+
+    def applied(self, delta: Delta) -> Delta:
+        if self._is_reached:  # The scheduler may have gone on for some steps.
+            delta = delta._replace(parts=[], scores=[], tokens=[])
+        else:
+            text = "".join(part.text for part in delta.parts)
+            delta = delta._replace(parts=[Part("content", text[: self._length_kept(text)])])
+            if self._is_reached:
+                self._job.asked_to_end = "length"
+        if self._is_reached and delta.finish:
+            return delta._replace(finish="length", stop=None)
+        return delta

@@ -1,0 +1,38 @@
+"""The list of models. OpenAI's and Anthropic's clients ask at the same path, so each entry has the fields of both."""
+
+from datetime import UTC, datetime
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from syclama.server.bodies import Json
+from syclama.server.errors import Refusal
+from syclama.server.service import Service, as_json
+
+
+def _card(service: Service) -> Json:
+    n_ctx = service.responder.n_ctx
+    for_openai = {"object": "model", "created": service.started, "owned_by": "syclama", "max_model_len": n_ctx}
+    for_anthropic = {
+        "type": "model",
+        "display_name": service.name,
+        "created_at": datetime.fromtimestamp(service.started, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+        "max_input_tokens": n_ctx,
+        "max_tokens": n_ctx,
+    }
+    return {"id": service.name} | for_openai | for_anthropic
+
+
+async def models(service: Service, request: Request) -> Response:
+    page = {"has_more": False, "first_id": service.name, "last_id": service.name}
+    return as_json({"object": "list", "data": [_card(service)]} | page)
+
+
+async def model(service: Service, request: Request) -> Response:
+    if request.path_params["name"] != service.name:
+        raise Refusal(404, f"the only model here is {service.name}", "model", "model_not_found")
+    return as_json(_card(service))
+
+
+GETS = {"/v1/models": models, "/models": models, "/v1/models/{name:path}": model}

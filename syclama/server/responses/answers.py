@@ -1,0 +1,190 @@
+"""Answers in the shapes of OpenAI's responses."""
+
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+from syclama.llm.answer import Delta
+from syclama.server.blocks import Block, Blocks
+from syclama.server.bodies import Json
+from syclama.server.custom_tools import InputStream, input_of
+from syclama.server.errors import Refusal
+from syclama.server.openai import scored
+from syclama.server.responses.body import Responses
+from syclama.server.responses.tools import offered
+from syclama.server.service import Service
+from syclama.server.shapes import Shapes, event, timings, unstreamed
+
+
+def _echoed(body: Responses) -> Json:
+    """A response repeats the settings of its request."""
+    always = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p", "top_logprobs"}
+    always |= {"metadata", "truncation"}
+    as_given = {"tools", "tool_choice", "text", "reasoning"}
+    echoed = {"tools": [], "tool_choice": "auto"} | body.model_dump(include=always)
+    return echoed | body.model_dump(include=as_given, exclude_unset=True, by_alias=True)
+
+
+class ResponseShapes(Shapes):
+    """The answer of /v1/responses."""
+
+    def __init__(self, service: Service, body: Responses) -> None:
+        self._tokenizer = service.tokenizer
+        self._tools = offered(body.all_tools())
+        self._blocks = Blocks()
+        self._sequence_numbers = count()
+        self._inputs: dict[int, InputStream] = defaultdict(InputStream)  # Each call of a custom tool has one.
+        self._logprobs: dict[int, list[Json]] = defaultdict(list)  # Each block of text has those of its tokens.
+        self._unplaced_logprobs: list[Json] = []  # The text of these tokens has not come yet.
+        self._head = _echoed(body) | {
+            "id": f"resp_{secrets.token_hex(12)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": service.name,
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+        }
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name].tool.type == "custom"
+
+    def _part(self, block: Block, done: bool) -> Json:
+        text = block.text if done else ""
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        logprobs = self._logprobs[block.index] if done else []
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+    def _item(self, block: Block, done: bool) -> Json:
+        item: Json = {"id": f"item_{block.id}", "status": "in_progress"}
+        if done:
+            item["status"] = "completed" if block.is_complete else "incomplete"
+        if block.kind != "call":
+            item["content"] = [self._part(block, done)] if done else []
+        if block.kind == "content":
+            return item | {"type": "message", "role": "assistant"}
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": []}
+        item |= {"call_id": block.id, "name": block.name}
+        if (known := self._tools.get(block.name)) and known.namespace:
+            item |= {"name": known.tool.name, "namespace": known.namespace}
+        if not self._is_custom(block):
+            return item | {"type": "function_call", "arguments": block.text if done else ""}
+        text = input_of(block.text) if done and block.is_complete else self._inputs[block.index].text
+        return item | {"type": "custom_tool_call", "input": text}
+
+    def _usage(self) -> Json:
+        job = self.jobs[0]
+        n_cached = job.n_cached or 0
+        return {
+            "input_tokens": job.n_prompt,
+            "input_tokens_details": {"cached_tokens": n_cached, "cache_write_tokens": job.n_prompt - n_cached},
+            "output_tokens": job.n_generated,
+            "output_tokens_details": {"reasoning_tokens": self.answers[0].n_reasoning_tokens},
+            "total_tokens": job.n_prompt + job.n_generated,
+        }
+
+    def _response(self, finish: str | None) -> Json:
+        if not finish:
+            return self._head | {"status": "in_progress", "output": []}
+        ending: Json = {"status": "completed"}
+        if finish == "length":
+            ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        output = [self._item(block, done=True) for block in self._blocks.all]
+        return self._head | ending | {"output": output, "usage": self._usage(), "timings": timings(self.jobs[0])}
+
+    def _place_logprobs(self, block: Block) -> list[Json]:
+        """Returns the log probabilities of the tokens that made the block's latest piece."""
+        logprobs = self._unplaced_logprobs
+        self._unplaced_logprobs = []
+        if block.kind != "content":
+            return []
+        if len(block.pieces) == 1:  # The tokens before the text, such as the end of the reasoning, are not its own.
+            n_spare = sum(len(each["bytes"]) for each in logprobs) - len(block.text.encode())
+            while logprobs[1:] and len(logprobs[0]["bytes"]) <= n_spare:
+                n_spare -= len(logprobs.pop(0)["bytes"])
+        self._logprobs[block.index] += logprobs
+        return logprobs
+
+    def _changes(self, delta: Delta) -> Iterator[tuple[str, Block, list[Json]]]:
+        self._unplaced_logprobs += [scored(self._tokenizer, scores) for scores in delta.scores]
+        for change, block in self._blocks.add(delta):
+            yield change, block, self._place_logprobs(block) if change == "piece" else []
+
+    def whole(self, gathered: Sequence[Sequence[Delta]]) -> Json:
+        for delta in gathered[0]:
+            for _ in self._changes(unstreamed(delta)):
+                pass
+        return self._response(gathered[0][-1].finish)
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        body = {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
+        return event(body, named=True)
+
+    def opening(self) -> Iterator[str]:
+        return (self._event(kind, response=self._response(None)) for kind in ("created", "in_progress"))
+
+    def _text_events(self, change: str, block: Block, logprobs: list[Json], place: Json) -> Iterator[str]:
+        place = place | {"content_index": 0}
+        if change == "start":
+            yield self._event("content_part.added", **place, part=self._part(block, done=False))
+        elif change == "piece" and block.kind == "content":
+            yield self._event("output_text.delta", **place, delta=block.pieces[-1], logprobs=logprobs)
+        elif change == "piece":
+            yield self._event("reasoning_text.delta", **place, delta=block.pieces[-1])
+        else:
+            if block.kind == "content":
+                yield self._event("output_text.done", **place, text=block.text, logprobs=self._logprobs[block.index])
+            else:
+                yield self._event("reasoning_text.done", **place, text=block.text)
+            yield self._event("content_part.done", **place, part=self._part(block, done=True))
+
+    def _function_events(self, change: str, block: Block, place: Json) -> Iterator[str]:
+        if change == "piece":
+            yield self._event("function_call_arguments.delta", **place, delta=block.pieces[-1])
+        elif change == "end":
+            name = self._item(block, done=False)["name"]
+            yield self._event("function_call_arguments.done", **place, arguments=block.text, name=name)
+
+    def _custom_tool_events(self, change: str, block: Block, place: Json) -> Iterator[str]:
+        stream = self._inputs[block.index]
+        text = ""
+        if change == "piece":
+            text = stream.push(block.pieces[-1])
+        elif change == "end" and block.is_complete:
+            text = stream.finish(block.text)
+        if text:
+            yield self._event("custom_tool_call_input.delta", **place, delta=text)
+        if change == "end":
+            yield self._event("custom_tool_call_input.done", **place, input=stream.text)
+
+    def events(self, delta: Delta) -> Iterator[str]:
+        for change, block, logprobs in self._changes(delta):
+            place = {"output_index": block.index, "item_id": f"item_{block.id}"}
+            if change == "start":
+                yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
+            if block.kind != "call":
+                yield from self._text_events(change, block, logprobs, place)
+            elif self._is_custom(block):
+                yield from self._custom_tool_events(change, block, place)
+            else:
+                yield from self._function_events(change, block, place)
+            if change == "end":
+                yield self._event("output_item.done", output_index=block.index, item=self._item(block, done=True))
+        if delta.finish:
+            response = self._response(delta.finish)
+            yield self._event(response["status"], response=response)
+
+    def sign_of_life(self, news: Json | None) -> str:
+        """Codex counts the time since the last event, and a comment is none."""
+        return self._event("in_progress", response=self._response(None), **news or {})
+
+    def failure(self, refusal: Refusal) -> str:
+        """The protocol has a fixed list of codes, so our own goes into the type."""
+        code = "invalid_prompt" if refusal.status == 400 and refusal.code != "schema_violation" else "server_error"
+        error = {"code": code, "type": refusal.code or refusal.kind, "message": str(refusal)}
+        return self._event("failed", response=self._response(None) | {"status": "failed", "error": error})

@@ -1,0 +1,140 @@
+"""From the items of a response's input to messages in the shapes of chat completions."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from syclama.server.bodies import MAX_TOOLS, Json, Many, Record, names
+from syclama.server.chats import UNSEEN, Reasoning
+from syclama.server.errors import Refusal
+from syclama.server.responses.tools import Tool, full_name
+
+_TEXTS = names("input_text output_text text reasoning_text summary_text refusal")
+_READ = names(
+    "message reasoning function_call function_call_output custom_tool_call custom_tool_call_output "
+    "current_time_reminder configuration_update additional_tools tool_search_output"
+)
+# These items tell of what OpenAI's own server did. What the model made of it is in the text that follows them.
+_PASSED_OVER = names(
+    "web_search_call file_search_call code_interpreter_call image_generation_call tool_search_call "
+    "mcp_list_tools mcp_approval_request mcp_approval_response mcp_call clock_call clock_call_output "
+    "program program_output reasoning_deadline "
+    "video_metadata_call video_metadata_call_output video_read_call video_read_call_output"
+)
+# The client ran these tools for another model. They are shown as calls of functions.
+_CLIENT_CALLS = names("local_shell_call shell_call apply_patch_call computer_call")
+_CLIENT_OUTPUTS = frozenset(f"{kind}_output" for kind in _CLIENT_CALLS)
+
+
+class Content(Record):
+    """A part of a message, of reasoning or of a tool's result."""
+
+    type: str
+    text: str = ""
+    refusal: str = ""
+
+
+class Item(Record):
+    """An item of any type. Each type uses a few of the fields."""
+
+    type: str = "message"
+    role: Literal["user", "assistant", "system", "developer"] = "user"
+    content: str | Many[Content] = ""
+    summary: Many[Content] = Field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: str = "{}"
+    input: str = ""
+    output: str | Many[Content] = ""
+    current_time: str = ""
+    reasoning: Reasoning | None = None
+    tools: Many[Tool] | Json = Field(default_factory=list, max_length=MAX_TOOLS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_a_form_that_is_read(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if not given.get("type") and given.get("role") is None and given.get("content") is None:
+            return {"type": "item_reference"}  # A reference is the one item that may be only an id.
+        kind = given.get("type") or "message"
+        if not isinstance(kind, str) or kind in _READ:
+            return given
+        call_id = given.get("call_id") or given.get("id") or ""
+        if kind in _CLIENT_CALLS:
+            arguments = json.dumps(given.get("action") or given.get("operation") or given.get("actions") or {})
+            name = kind.removesuffix("_call")
+            return {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}
+        if kind in _CLIENT_OUTPUTS:
+            output = UNSEEN if kind == "computer_call_output" else given.get("output") or given.get("status") or ""
+            text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+            return {"type": "function_call_output", "call_id": call_id, "output": text}
+        return {"type": kind}
+
+    def unsupported(self) -> Iterator[str]:
+        if self.type not in _READ and self.type not in _PASSED_OVER:
+            yield f"type={self.type}"
+        if isinstance(self.tools, dict):
+            yield "tools"
+        if self.type == "configuration_update" and "text" in (self.model_extra or {}):
+            yield "text"
+        yield from super().unsupported()
+
+
+def _text(content: str | Sequence[Content], is_result: bool = False) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content:
+        if part.type not in _TEXTS and not is_result:
+            raise Refusal(400, f"this model reads only text, and no part of the type {part.type[:40]}", "input")
+        texts.append((part.text or part.refusal) if part.type in _TEXTS else UNSEEN)
+    return "\n".join(texts)
+
+
+def _turn(items: Sequence[Item]) -> Json:
+    """The reasoning, words and calls of one turn are items of their own."""
+    words = []
+    thoughts = []
+    calls = []
+    for item in items:
+        if item.type == "message":
+            words.append(_text(item.content))
+        elif item.type == "reasoning":
+            thoughts.append(_text(item.content or item.summary))
+        else:
+            arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+            function = {"name": full_name(item.namespace, item.name), "arguments": arguments}
+            calls.append({"id": item.call_id, "function": function})
+    return {
+        "role": "assistant",
+        "content": "\n".join(filter(None, words)),
+        "reasoning_content": "\n".join(filter(None, thoughts)) or None,
+        "tool_calls": calls,
+    }
+
+
+def translated(items: Sequence[Item]) -> list[Json]:
+    messages = []
+    turn: list[Item] = []
+    for item in items:
+        if item.type in ("function_call_output", "custom_tool_call_output"):
+            message = {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output, is_result=True)}
+        elif item.type == "current_time_reminder":
+            message = {"role": "system", "content": f"The current time is {item.current_time}."}
+        elif item.type == "message" and item.role != "assistant":
+            message = {"role": item.role, "content": _text(item.content)}
+        else:
+            if item.type in ("message", "reasoning", "function_call", "custom_tool_call"):
+                turn.append(item)
+            continue
+        if turn:
+            messages.append(_turn(turn))
+            turn = []
+        messages.append(message)
+    if turn:
+        messages.append(_turn(turn))
+    return messages

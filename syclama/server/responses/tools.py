@@ -1,0 +1,126 @@
+"""The tools of a request for a response, and the choice among them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+
+from syclama.server import chats
+from syclama.server.bodies import MAX_TOOLS, Body, Json, Many, Record, names
+from syclama.server.custom_tools import Grammar, custom_tool
+from syclama.server.errors import Refusal
+
+# OpenAI's own server runs the tools whose types start so. The client runs the others.
+_HOSTED_TOOLS = (
+    "web_search",
+    "file_search",
+    "code_interpreter",
+    "image_generation",
+    "mcp",
+    "clock",
+    "tool_search",
+    "programmatic_tool_calling",
+)
+
+
+class FreeText(Body):
+    """The format of a custom tool that has no grammar."""
+
+    type: Literal["text"] = "text"
+
+
+class GrammarFormat(Grammar):
+    """The format of a custom tool that has one."""
+
+    type: Literal["grammar"]
+
+
+class Tool(Record):
+    """A function, a custom tool, a namespace of those, or one of OpenAI's tools."""
+
+    ONLY_AT = {"async": (False,)}
+    type: str
+    name: str = ""
+    namespace: str = ""  # Only a choice has one.
+    description: str = ""
+    parameters: Json = chats.NO_PARAMETERS
+    strict: bool = False
+    format: GrammarFormat | FreeText = FreeText()
+    allowed_callers: Many[str] = ["direct"]
+    tools: "Many[Tool]" = Field(default=[], max_length=MAX_TOOLS)
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type.startswith(_HOSTED_TOOLS)
+
+    def unsupported(self) -> Iterator[str]:
+        if self.is_hosted:
+            return
+        if self.type not in ("function", "custom", "namespace"):  # Only OpenAI's models know how to call such a tool.
+            yield f"type={self.type}"
+        elif not self.name:
+            yield "name=null"
+        elif "direct" not in self.allowed_callers:
+            yield "allowed_callers"
+        yield from super().unsupported()
+
+    def plain(self, name: str) -> Json:
+        if self.type == "custom":
+            return custom_tool(name, self.description, self.format if isinstance(self.format, Grammar) else None)
+        return chats.function_tool(name, self.description, self.parameters, self.strict)
+
+
+class Offered(NamedTuple):
+    """A tool that the model can call."""
+
+    tool: Tool
+    namespace: str
+
+
+def full_name(namespace: str, name: str) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+def offered(tools: Sequence[Tool]) -> dict[str, Offered]:
+    """Returns the tools that the model can call, by the names that it sees."""
+    found = []
+    for tool in tools:
+        if tool.type == "namespace":
+            found += [Offered(inner, tool.name) for inner in tool.tools]
+        else:
+            found.append(Offered(tool, ""))
+    return {
+        full_name(each.namespace, each.tool.name): each for each in found if each.tool.type in ("function", "custom")
+    }
+
+
+class ToolChoice(Body):
+    """One tool that must be called, or the tools that may be."""
+
+    HARMLESS = names("server_label")
+    type: str
+    name: str = ""
+    namespace: str = ""
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[Tool] = Field(default=[], max_length=MAX_TOOLS)
+
+    def plain(self, tools: dict[str, Offered]) -> Json:
+        if self.type in ("function", "custom"):
+            return chats.named_tool(_name_among(tools, self.namespace, self.name))
+        if self.type != "allowed_tools":
+            message = f"tool_choice asks for a tool of the type {self.type[:40]}, which this server does not have"
+            raise Refusal(400, message, "tool_choice")
+        allowed = []
+        for chosen in self.tools:
+            if chosen.type == "namespace":
+                allowed += [name for name, each in tools.items() if each.namespace == chosen.name]
+            elif not chosen.is_hosted:
+                allowed.append(_name_among(tools, chosen.namespace, chosen.name))
+        return chats.allowed_tools(self.mode, allowed)
+
+
+def _name_among(tools: dict[str, Offered], namespace: str, name: str) -> str:
+    """A choice need not say which namespace its tool is in."""
+    if namespace or name in tools:
+        return full_name(namespace, name)
+    return next((full for full, each in tools.items() if each.tool.name == name), name)
