@@ -103,10 +103,9 @@ class CompletionShapes(Shapes):
         return self._limits[delta.choice].applied(delta) if self._limits else delta
 
     def _ending(self, job: Job, delta: Delta) -> Json:
+        stop_type = "eos" if delta.stop is None else "word"
         if delta.finish == "length":
             stop_type = "limit"
-        else:
-            stop_type = "eos" if delta.stop is None else "word"
         return {
             "stop_type": stop_type,
             "stopping_word": delta.stop or "",

@@ -46,6 +46,20 @@ class Server:
             response = connection.getresponse()
             return response.status, response.read()
 
+    def post(self, path, body):
+        """Returns the answer to a request that must succeed, or the list of its events if it streams."""
+        status, text = self.call(path, body)
+        assert status == 200, text
+        if not body.get("stream"):
+            return json.loads(text)
+        return [json.loads(line[6:]) for line in text.splitlines() if line.startswith(b"data: {")]
+
+    def refusal(self, path, body):
+        """Returns the message of the 400 that a request must get."""
+        status, text = self.call(path, body)
+        assert status == 400, text
+        return json.loads(text)["error"]["message"]
+
     def metrics(self):
         lines = (line.split() for line in self.call("/metrics")[1].decode().splitlines() if line[0] != "#")
         return {name.removeprefix("syclama_"): float(value) for name, value in lines}

@@ -38,3 +38,17 @@ HEADED = """
 {{- m.tool_calls[0].function.arguments|tojson }}</s>
 {%- else %}{{ "<|channel|>final" if m.role == "assistant" }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}
 {%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
+# Like Qwen's, it takes one system message, and drops the reasoning of the turns before the user's latest words.
+# With the variable `show`, it refuses, and its reason is the conversation as it would have rendered it.
+ONE_SYSTEM = """
+{%- set ns = namespace(asked=0) %}
+{%- for m in messages %}{% if m.role == "user" %}{% set ns.asked = loop.index %}{% endif %}{% endfor %}
+{%- set conversation %}{% for m in messages %}
+{%- if m.role == "system" and not loop.first %}{{ raise_exception("only the first message may be a system's") }}
+{%- endif %}<s>{{ m.role + "\\n" }}
+{%- if m.reasoning_content and (loop.index > ns.asked or keep) %}<think>{{ m.reasoning_content }}</think>{% endif %}
+{{- m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function|tojson }}</tool_call>{% endfor %}</s>
+{%- endfor %}
+{%- if add_generation_prompt %}<s>{{ "assistant\\n" }}{{ "<think>" if enable_thinking }}{% endif %}{% endset %}
+{%- if show %}{{ raise_exception(conversation) }}{% endif %}
+{%- if tools %}<s>tools {{ tools|tojson }}</s>{% endif %}{{ conversation }}"""

@@ -35,16 +35,6 @@ def llm(tiny):
     return syclama.LLM(tiny.model, chat_template_file=TEMPLATE, temperature=0)
 
 
-def post(server, path, body):
-    status, text = server.call(path, body)
-    assert status == 200, text
-    return (
-        [json.loads(line[6:]) for line in text.splitlines() if line[:7] == b"data: {"]
-        if body.get("stream")
-        else json.loads(text)
-    )
-
-
 @pytest.mark.parametrize("streams", [False, True])
 def test_anthropics_client_through_a_call_and_its_result(server, llm, streams):
     direct = anthropic.DefaultHttpxClient(trust_env=False)
@@ -131,38 +121,37 @@ def test_embeddings_and_reranking(server, llm):
 
 def test_llama_cpps_routes(server, llm):
     prompt = random_tokens(200, 5)
-    *pieces, last = post(
-        server, "/completion", {"prompt": prompt, "n_predict": 5, "stream": True, "return_progress": True}
+    *pieces, last = server.post(
+        "/completion", {"prompt": prompt, "n_predict": 5, "stream": True, "return_progress": True}
     )
     whole, expected = (
-        post(server, "/completion", {"prompt": prompt, "n_predict": 5, "n_probs": 2}),
+        server.post("/completion", {"prompt": prompt, "n_predict": 5, "n_probs": 2}),
         llm.complete(prompt, max_tokens=5),
     )
     assert "".join(piece["content"] for piece in (*pieces, last)) == whole["content"] == expected.text
     assert [piece["prompt_progress"]["processed"] for piece in pieces if "prompt_progress" in piece][-1] == 200
     assert (last["stop_type"], last["timings"]["prompt_n"], whole["timings"]["cache_n"]) == ("limit", 200, 199)
     assert [each["id"] for each in whole["completion_probabilities"]] == expected.tokens
-    assert post(server, "/completion", {"prompt": ["a", 5], "grammar": 'root ::= "ok"'})["content"] == "ok"
-    assert post(server, "/completion", {"prompt": "a", "json_schema": {"const": 7}})["content"] == "7"
-    filled = post(server, "/infill", {"input_prefix": "It was", "input_suffix": " night", "n_predict": 4})
+    assert server.post("/completion", {"prompt": ["a", 5], "grammar": 'root ::= "ok"'})["content"] == "ok"
+    assert server.post("/completion", {"prompt": "a", "json_schema": {"const": 7}})["content"] == "7"
+    filled = server.post("/infill", {"input_prefix": "It was", "input_suffix": " night", "n_predict": 4})
     tokens = [1, 1279, *llm.model.tokenize("It was", bos=False), 1278, *llm.model.tokenize(" night", bos=False), 1277]
     assert filled["content"] == llm.complete(tokens, max_tokens=4).text
-    assert post(server, "/apply-template", {"messages": HELLO})["prompt"] == f"<s>user\n{SECRET}</s>\n<s>assistant\n"
+    assert server.post("/apply-template", {"messages": HELLO})["prompt"] == f"<s>user\n{SECRET}</s>\n<s>assistant\n"
     props, slots = (json.loads(server.call(path)[1]) for path in ("/props", "/slots"))
     assert (props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (len(slots), 4096)
 
 
 def test_the_log_says_what_happened_and_quotes_no_one(server):
-    post(
-        server, "/v1/chat/completions", {"messages": HELLO, "n_predict": 2, "mirostat": 2, "typical_p": 1, "user": "a"}
-    )
+    server.post("/v1/chat/completions", {"messages": HELLO, "n_predict": 2, "typical_p": 1, "user": "a"})
+    server.call("/v1/chat/completions", {"messages": HELLO, "mirostat": 2})
     server.call(
         "/v1/chat/completions",
         {"messages": HELLO, "response_format": {"type": "json_object", "schema": {"type": SECRET}}},
     )
     server.call("/v1/models", None, {"x-api-key": SECRET})
     log = server.log.read_text()
-    assert re.search(r"memory: weights .* cache ", log) and "does not honour mirostat\n" in log and "secret" not in log
+    assert re.search(r"memory: weights .* cache ", log) and "cannot honour mirostat;" in log and "secret" not in log
     assert re.search(
         r"completions: prompt \d+ tokens, \d+ cached, \d+ new at .*generated 2 at .*attention \w+.*; length", log
     )

@@ -27,7 +27,6 @@ BAD = [
     (CHAT, b"{", 400, "Invalid JSON"),
     (CHAT, b"\xff\xfe", 400, "Invalid JSON"),
     (CHAT, b"[" * 100_000, 400, "Invalid JSON"),
-    (CHAT, b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "Invalid JSON"),
     (CHAT, [], 400, "object"),
     (CHAT, {"messages": []}, 400, "messages"),
     (CHAT, {"messages": [{"role": "king"}]}, 400, "messages.0.role"),

@@ -1,0 +1,74 @@
+"""Values of the request types that the `openai` and `anthropic` packages declare."""
+
+import types
+import typing
+from collections.abc import Iterator
+
+import pydantic
+import typing_extensions as te
+
+_SIMPLE = {str: "x", int: 1, float: 0.5, bool: True, object: {}, bytes: "x"}
+_WRAPPERS = (te.Required, te.NotRequired, te.Annotated)
+_MOST_LITERALS = 8
+
+
+def _members(kind):
+    """Returns the members of a union, or else the one type, with no wrapper around any."""
+    if isinstance(kind, te.TypeAliasType):
+        return _members(kind.__value__)
+    origin = te.get_origin(kind)
+    if origin in _WRAPPERS:
+        return _members(te.get_args(kind)[0])
+    if origin in (typing.Union, types.UnionType):
+        return [member for each in te.get_args(kind) for member in _members(each)]
+    # A pydantic model stands for an answer that is passed back, and has a TypedDict of the same shape beside it.
+    is_answer = origin is None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+    return [] if kind is type(None) or is_answer else [kind]
+
+
+def _fields(kind):
+    return te.get_type_hints(kind, include_extras=True)
+
+
+def _is_required(hint):
+    origin = te.get_origin(hint)
+    return origin is te.Required or (origin is te.Annotated and _is_required(te.get_args(hint)[0]))
+
+
+def variants(kind, depth) -> Iterator[tuple[str, object]]:
+    """Yields labelled values: one for each member of a union, and one for each field of an object, down to `depth`.
+
+    An object has its required fields, and at most one other. A label reads like `tools[function].strict`.
+    """
+    for member in _members(kind):
+        origin = te.get_origin(member)
+        if origin in (te.Literal, typing.Literal):
+            yield from ((f"={value}", value) for value in te.get_args(member)[:_MOST_LITERALS])
+        elif te.is_typeddict(member):
+            yield from _objects(member, depth)
+        elif origin is dict:
+            yield "", {}
+        elif origin is not None:
+            yield from ((label, [item]) for label, item in variants(te.get_args(member)[0], depth))
+        elif member in _SIMPLE:
+            yield "", _SIMPLE[member]
+
+
+def _objects(kind, depth):
+    fields = _fields(kind)
+    least = {name: next(variants(hint, 0))[1] for name, hint in fields.items() if name == "type" or _is_required(hint)}
+    tag = least.get("role") if least.get("type", "message") == "message" else least["type"]
+    prefix = f"[{tag}]" if tag else ""
+    yield prefix, least
+    if depth > 0:
+        for name, hint in fields.items():
+            for label, value in variants(hint, depth - 1):
+                if name not in least or value != least[name]:
+                    yield f"{prefix}.{name}{label}", least | {name: value}
+
+
+def requests(kind, depth=3) -> Iterator[tuple[str, dict]]:
+    """Yields each variant of each field of a request's type, as a label and a body with that one field."""
+    for name, hint in _fields(kind).items():
+        for label, value in variants(hint, depth):
+            yield name + label, {name: value}
