@@ -49,6 +49,8 @@ class PreTokenizer(NamedTuple):
     """A piece that is in the vocabulary is one token, whatever the merges would make of it."""
     add_bos: bool = False
     """What a file without `tokenizer.ggml.add_bos_token` gets."""
+    nfc: bool = False
+    """What a file without `tokenizer.ggml.normalizer.nfc` gets: whether its publisher composes accents first."""
 
 
 PRE_TOKENIZERS = {
@@ -62,8 +64,8 @@ PRE_TOKENIZERS = {
     "llama-bpe": PreTokenizer((_words(_THREE_DIGITS),), whole_words=True, add_bos=True),
     "glm4": PreTokenizer((_words(_THREE_DIGITS),), whole_words=True),
     "dbrx": PreTokenizer((_words(_THREE_DIGITS),)),
-    "qwen2": PreTokenizer((_words(EACH_DIGIT),)),
-    "qwen35": PreTokenizer((_words(EACH_DIGIT, marks=True),)),
+    "qwen2": PreTokenizer((_words(EACH_DIGIT),), nfc=True),
+    "qwen35": PreTokenizer((_words(EACH_DIGIT, marks=True),), nfc=True),
     "smollm": PreTokenizer((EACH_DIGIT, GPT2_WORDS)),
     "tekken": PreTokenizer((_cased_words(EACH_DIGIT),), whole_words=True, add_bos=True),
 }
@@ -74,8 +76,11 @@ _OTHER_NAMES = {
     "gpt-2": ("gigachat", "phi-2"),
     "gpt-4o": ("kanana2", "llama4"),
     "llama-bpe": ("falcon3", "llama-v3", "llama3"),
-    "qwen2": ("deepseek-r1-qwen", "megrez", "stablelm2"),
-    "smollm": ("command-r", "refact", "starcoder"),
+    "qwen2": ("deepseek-r1-qwen",),
+    "smollm": ("refact", "starcoder"),
     "tekken": ("pixtral",),
 }
 PRE_TOKENIZERS |= {other: PRE_TOKENIZERS[name] for name, others in _OTHER_NAMES.items() for other in others}
+# These split words as another does, and normalize differently.
+PRE_TOKENIZERS["command-r"] = PRE_TOKENIZERS["smollm"]._replace(nfc=True)
+PRE_TOKENIZERS["megrez"] = PRE_TOKENIZERS["stablelm2"] = PRE_TOKENIZERS["qwen2"]._replace(nfc=False)

@@ -123,16 +123,16 @@ def _added_tokens(definition: Component, options: Settings) -> list[tuple[int, s
 
 def _byte_level_keys(path: Path, definition: Component) -> dict[str, Any]:
     model = definition["model"]
-    # GGUF cannot ask for Unicode normalization, so Qwen's NFC is dropped, as llama.cpp drops it.
-    normalizers = {step["type"] for step in _steps(definition["normalizer"], "normalizers")} - {"NFC"}
+    normalizers = {step["type"] for step in _steps(definition["normalizer"], "normalizers")}
     patterns = _split_patterns(definition)
     name = next((name for name, pre in PRE_TOKENIZERS.items() if pre.patterns == patterns), None)
     # gpt-oss asks for whole words and others with its pattern do not; GGUF has one name for both.
     if name and name != "gpt-4o" and PRE_TOKENIZERS[name].whole_words != model["ignore_merges"]:
         name = None
-    if name is None or normalizers:
+    if name is None or normalizers - {"NFC"}:
         raise FileError(f"{path}: the pre-tokenizer is not one of those that convert: {', '.join(PRE_TOKENIZERS)}")
-    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}
+    merges = [" ".join(pair) for pair in model["merges"]]
+    return {"model": "gpt2", "pre": name, "merges": merges, "normalizer.nfc": "NFC" in normalizers}
 
 
 def _split_patterns(definition: Component) -> tuple[str, ...] | None:

@@ -24,15 +24,22 @@ class ByteLevelVocabulary(Vocabulary):
         pre = PRE_TOKENIZERS[name]
         self.add_bos = file.get("tokenizer.ggml.add_bos_token", bool, pre.add_bos)
 
-        self._engine = tokenizers.Tokenizer(
-            tokenizers.models.BPE(self.ids, self._merges(), ignore_merges=pre.whole_words)
-        )
+        model = tokenizers.models.BPE(self.ids, self._merges(), ignore_merges=pre.whole_words)
         splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
         spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._engine.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
+        # The two engines share the model, and differ only in the normalizer.
+        self._engine = tokenizers.Tokenizer(model)
+        self._exact_engine = tokenizers.Tokenizer(model)
+        for engine in (self._engine, self._exact_engine):
+            engine.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
+        if file.get("tokenizer.ggml.normalizer.nfc", bool, pre.nfc):
+            self._engine.normalizer = tokenizers.normalizers.NFC()
 
     def encode(self, text: str) -> list[int]:
         return encode_with(self._engine, text)
+
+    def encode_exactly(self, text: str) -> list[int]:
+        return encode_with(self._exact_engine, text)
 
     def piece(self, token: int) -> bytes:
         return b"".join(_BYTE_OF_CHARACTER.get(char) or char.encode() for char in self.texts[token])

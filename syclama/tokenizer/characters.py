@@ -22,8 +22,18 @@ class CharacterVocabulary(Vocabulary):
         """Pairs of lower rank merge first, and a pair with none never does."""
 
     def encode(self, text: str) -> list[int]:
-        spaced = " " + text if self.adds_space else text
-        words = self.split(spaced.replace(" ", _SPACE_MARK))
+        return self._encode_words(" " + text if self.adds_space else text)
+
+    def encode_exactly(self, text: str) -> list[int]:
+        # Inside a token the mark stands for a space, so the character itself has to be spelled in bytes.
+        first, *others = text.split(_SPACE_MARK)
+        tokens = self._encode_words(first)
+        for part in others:
+            tokens += self._spell(_SPACE_MARK) + self._encode_words(part)
+        return tokens
+
+    def _encode_words(self, text: str) -> list[int]:
+        words = self.split(text.replace(" ", _SPACE_MARK))
         encoded = {word: self._encode_word(word) for word in set(words)}
         return [token for word in words for token in encoded[word]]
 

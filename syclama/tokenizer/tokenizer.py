@@ -4,7 +4,6 @@ import re
 import string
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from copy import copy
 from itertools import zip_longest
 
 import numpy as np
@@ -108,10 +107,8 @@ class Tokenizer:
         return tokens + self.encode(run, bos=False)
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Plain text that follows other text, and so gets no space before it."""
-        vocabulary = copy(self._vocabulary)
-        vocabulary.adds_space = False
-        return vocabulary.encode(text)
+        """Plain text that follows other text. Grammars force these tokens, so they spell exactly its bytes."""
+        return self._vocabulary.encode_exactly(text)
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
         """Whether a very long text has more than `limit` tokens, found without reading all of it."""
@@ -123,7 +120,7 @@ class Tokenizer:
         return False
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """The inverse of `encode`: control tokens are spelled out, and a leading BOS or space that it adds is not."""
+        """The text as `encode` normalized it. Control tokens are spelled out; a BOS or space that it adds is not."""
         vocabulary = self._vocabulary
         checked = [self._checked(token) for token in tokens]
         if self.add_bos and checked[:1] == [self.bos_id]:

@@ -38,6 +38,13 @@ class Vocabulary(ABC):
     def encode(self, text: str) -> list[int]:
         """The tokens of plain text, in which control and user-defined tokens are not looked for."""
 
+    def encode_exactly(self, text: str) -> list[int]:
+        """Tokens whose pieces are the text's own bytes, with no space added and nothing normalized.
+
+        A vocabulary that cannot spell every text, such as WordPiece, gives the nearest that it has.
+        """
+        return self.encode(text)
+
     @abstractmethod
     def piece(self, token: int) -> bytes:
         """The bytes that a normal or byte token stands for, which need not be whole characters."""

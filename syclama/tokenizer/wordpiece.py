@@ -1,5 +1,7 @@
 """WordPiece, which GGUF calls `bert`: each word is spelled with the longest tokens that fit, from its start on."""
 
+import string
+
 import tokenizers
 
 from gguf_io import GGUFFile
@@ -24,7 +26,9 @@ class WordPieceVocabulary(Vocabulary):
         self._engine = tokenizers.Tokenizer(
             tokenizers.models.WordPiece(spelled | {"[UNK]": self._known("[UNK]", "unknown")}, unk_token="[UNK]")
         )
-        lowercase = file.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+        # Most published files lack the key. A tokenizer that lowers the case has no use for capital letters.
+        has_capitals = all(letter in spelled for letter in string.ascii_uppercase)
+        lowercase = file.get("tokenizer.ggml.normalizer.lowercase", bool, not has_capitals)
         strip_accents = file.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
         self._engine.normalizer = tokenizers.normalizers.BertNormalizer(
             strip_accents=strip_accents, lowercase=lowercase

@@ -1,6 +1,8 @@
 import functools
 import json
 import random
+import re
+import string
 from pathlib import Path
 from typing import NamedTuple
 
@@ -118,6 +120,89 @@ def test_each_pre_tokenizer_splits_as_in_llama_cpp(llama_cpp, case_of, tmp_path)
         own = text.lower() if name == "kimi-k2" else text  # its publisher ends a word at a capital, and llama.cpp not
         ours = opened(tmp_path / "model.gguf", keys | {"tokenizer.ggml.pre": name}).encode(own)
         assert np.array_equal(ours, llama_cpp_tokens(llama_cpp, tmp_path / "model.gguf", own)), name
+
+
+# Decomposed accents, marks out of order, Hangul jamo, characters that NFC replaces, and one that only NFKC would.
+DECOMPOSED = "cafe\u0301 Vie\u0302\u0323t \u1112\u1161\u11ab \u212b \u0958 \uf900 \ufb01n "
+
+
+def with_normalizer(folder, kind, normalizer):
+    """A tokenizer of the `tokenizers` library, and the keys that it converts to."""
+    theirs = save_tokenizer(folder, kind)
+    theirs.normalizer = normalizer
+    theirs.save(str(folder / "tokenizer.json"))
+    return theirs, converted_keys(folder, kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "publisher"),
+    [
+        ("qwen2", "qwen2", "Qwen2Tokenizer"),
+        ("deepseek-r1-qwen", "qwen2", "Qwen2Tokenizer"),
+        ("qwen35", "qwen35", "Qwen3_5Tokenizer"),
+        ("command-r", "gpt-2", "CohereTokenizer"),
+        ("gpt-2", "gpt-2", "GPT2Tokenizer"),
+    ],
+)
+def test_a_published_file_is_normalized_as_its_publishers_tokenizer_does(tmp_path, name, kind, publisher):
+    import transformers
+
+    theirs, keys = with_normalizer(tmp_path, kind, getattr(transformers, publisher)().backend_tokenizer.normalizer)
+    keys.pop("tokenizer.ggml.normalizer.nfc", None)
+    ours = opened(tmp_path / "model.gguf", keys | {"tokenizer.ggml.pre": name})
+    assert ours.encode(DECOMPOSED) == theirs.encode(DECOMPOSED).ids
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "llama-bpe"])
+@pytest.mark.parametrize("normalizer", [tokenizers.normalizers.NFC(), None], ids=["NFC", "none"])
+def test_a_converted_file_is_normalized_as_its_checkpoint_is(tmp_path, kind, normalizer):
+    theirs, keys = with_normalizer(tmp_path, kind, normalizer)
+    # U+0338 composes with ">", but not with the one that ends a marker.
+    text = f"{DECOMPOSED}</s>\u0338 a>\u0338{USER_TOKEN}\u0338"
+    assert opened(tmp_path / "model.gguf", keys).encode(text, special=True) == theirs.encode(text).ids
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nfc")
+    theirs, keys = with_normalizer(folder, "qwen2", tokenizers.normalizers.NFC())
+    return Case(folder / "model.gguf", opened(folder / "model.gguf", keys), theirs)
+
+
+def test_a_guard_does_not_keep_an_accent_from_its_letter(qwen):
+    assert qwen.ours.encode("cafe\ufdd0\u0301", guard="\ufdd0") == qwen.theirs.encode("caf\u00e9").ids
+
+
+def test_a_long_text_is_cut_and_counted_as_normalized(qwen):
+    text = DECOMPOSED * 2000
+    expected = qwen.theirs.encode(text).ids
+    assert qwen.ours.encode(text) == expected
+    for count in (1, 3000, len(expected) - 1):
+        assert qwen.ours.encode_start(text, count) == expected[:count]
+    # `surely_exceeds` reads only a text of more than four characters a token.
+    words = [piece.decode() for piece in qwen.ours.pieces() if re.fullmatch(rb" [a-z]+", piece)]
+    longest_word = max(words, key=len)
+    text = (longest_word * 4 + " cafe\u0301") * 2000
+    count = len(qwen.theirs.encode(text).ids)
+    assert 4 * count < len(text)
+    assert not qwen.ours.surely_exceeds(text, count)
+    assert qwen.ours.surely_exceeds(text, count // 2)
+
+
+def test_a_continuation_spells_exactly_its_bytes(case, qwen):
+    text = f"{DECOMPOSED}a\u2581b \u2581\u2581"
+    for tokenizer in (case.ours, qwen.ours):
+        assert b"".join(map(tokenizer.piece, tokenizer.encode_continuation(text))) == text.encode()
+
+
+@pytest.mark.parametrize("cased", [False, True])
+def test_a_published_wordpiece_file_keeps_case_if_its_vocabulary_does(tmp_path, cased):
+    letters = string.ascii_letters + "\u00e9" if cased else string.ascii_lowercase
+    texts = ["[UNK]", "[CLS]", "[SEP]", *letters, *(f"##{letter}" for letter in letters)]
+    theirs = tokenizers.BertWordPieceTokenizer({text: index for index, text in enumerate(texts)}, lowercase=not cased)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    keys = {key: value for key, value in converted_keys(tmp_path, "bert").items() if ".normalizer." not in key}
+    assert opened(tmp_path / "model.gguf", keys).encode("The Caf\u00e9") == theirs.encode("The Caf\u00e9").ids
 
 
 def test_phi_3_drops_white_space_after_its_markers(llama_cpp, case_of, tmp_path):
