@@ -7,3 +7,7 @@ class FileError(Exception):
     def __init__(self, message: str) -> None:
         # Messages quote names from untrusted files, which may hold line breaks and terminal escapes.
         super().__init__("".join(char if char.isprintable() else " " for char in message))
+
+
+class UnsupportedFileError(FileError):
+    """The file may well be sound, but it uses a version or a type that we do not know."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gguf_io import layout
-from gguf_io.errors import FileError
+from gguf_io.errors import FileError, UnsupportedFileError
 
 # Far above any real model, and low enough that a damaged length in a large file costs little time or memory.
 MAX_HEADER_BYTES = 256 << 20
@@ -46,6 +46,9 @@ class HeaderParser:
     def _fault(self, fault: str) -> FileError:
         return FileError(f"{self._path}: {fault}")
 
+    def _unsupported(self, fault: str) -> FileError:
+        return UnsupportedFileError(f"{self._path}: {fault}")
+
     def _overrun(self) -> FileError:
         if self._limit == len(self._contents):
             return self._fault(f"the file ends inside {self._subject}; it is truncated or damaged")
@@ -57,9 +60,9 @@ class HeaderParser:
         self._position = len(layout.MAGIC)
         version = self._bytes(4)
         if int.from_bytes(version, "big") in layout.VERSIONS:
-            raise self._fault("this GGUF file is big-endian; get a little-endian one")
+            raise self._unsupported("this GGUF file is big-endian; get a little-endian one")
         if (number := int.from_bytes(version, "little")) not in layout.VERSIONS:
-            raise self._fault(f"GGUF version {number} is not supported; versions 2 and 3 are")
+            raise self._unsupported(f"GGUF version {number} is not supported; versions 2 and 3 are")
 
     def _bytes(self, size: int) -> bytes:
         start, self._position = self._position, self._position + size
@@ -100,7 +103,7 @@ class HeaderParser:
 
     def _scalar_format(self, value_type: int) -> str:
         if value_type not in layout.SCALAR_FORMATS:
-            raise self._fault(f"{self._subject} has the unsupported value type {value_type}")
+            raise self._unsupported(f"{self._subject} has the unsupported value type {value_type}")
         return layout.SCALAR_FORMATS[value_type]
 
     def _value(self) -> Any:
@@ -145,7 +148,7 @@ class HeaderParser:
         if 0 in shape:
             raise self._fault(f"tensor {name} has a zero dimension: {shape}")
         if type_id not in layout.TENSOR_TYPES:
-            raise self._fault(f"tensor {name} has the unknown type {type_id}")
+            raise self._unsupported(f"tensor {name} has the unknown type {type_id}")
         tensor_type = layout.TENSOR_TYPES[type_id]
         if shape[-1] % tensor_type.block_length:
             raise self._fault(

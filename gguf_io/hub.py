@@ -3,18 +3,21 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from gguf_io.errors import FileError
 from gguf_io.progress import Progress
+from gguf_io.retries import with_retries
+from gguf_io.transfer import RemoteFile
 from host_os import cache_folder, remove_abandoned, sole_use
 
 LISTING_TIMEOUT_SECONDS = 20
 
 _REPOSITORY_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_HEX_DIGEST = re.compile(r"[0-9a-f]{40,64}")
 _WEIGHTS_FILE = re.compile(r"adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors")
 _DESCRIPTION_FILES = (
     "config.json",
@@ -34,6 +37,13 @@ _DESCRIPTION_FILES = (
 
 def is_repository_name(name: str) -> bool:
     return _REPOSITORY_NAME.fullmatch(name) is not None
+
+
+def is_file_name(name: str) -> bool:
+    """Whether a file of this name stays inside its repository's folder, on any system."""
+    if not name.isprintable() or "\\" in name or ":" in name:
+        return False
+    return all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 def means_repository(name: str | os.PathLike[str]) -> bool:
@@ -60,51 +70,71 @@ def folder_name(repo: str) -> str:
 def list_files(repo: str) -> list[str]:
     import huggingface_hub
 
+    api = huggingface_hub.HfApi()
     with _explained(repo):
-        listing = huggingface_hub.HfApi().model_info(repo, timeout=LISTING_TIMEOUT_SECONDS)
-    return sorted(sibling.rfilename for sibling in listing.siblings or ())
+        listing = with_retries(lambda: api.model_info(repo, timeout=LISTING_TIMEOUT_SECONDS), was_reached=False)
+    return sorted(sibling.rfilename for sibling in listing.siblings or () if is_file_name(sibling.rfilename))
 
 
-def download(repo: str, name: str, progress: Progress | None, folder: Path | None = None) -> Path:
-    """Download one file into `folder`, or else Hugging Face's own cache. The library locks it and moves it in whole."""
-    import huggingface_hub
+def download_parts(repo: str, names: list[str], folder: Path, progress: Progress | None) -> None:
+    """Download the files of one model into `folder`. Each gets its name only when it is whole."""
+    with _sole_download(repo, folder):
+        if all((folder / name).is_file() for name in names):
+            return  # Another process fetched them while this one waited for the lock.
+        for name in names:
+            remote = RemoteFile(repo, name, progress)
+            # A part that an earlier try left may belong to a version that has since been replaced.
+            if not remote.equals(folder / name):
+                (folder / name).unlink(missing_ok=True)
+                remote.download(folder, folder / name)
 
-    # The library starts a new partial file at each try, and one that was killed leaves its own behind.
-    blobs = cache() / folder_name(repo) / "blobs"
-    # It closes a file before it renames it, so those who clean up take turns with those who download.
-    with sole_use(cache_folder() / "locks" / blobs.parent.name), _explained(repo):
-        remove_abandoned((folder or blobs).rglob("*.incomplete"))
-        bar = _progress_bar(f"Downloading {name}", progress)
-        return Path(huggingface_hub.hf_hub_download(repo, name, local_dir=folder, tqdm_class=bar))
 
-
-def download_description(repo: str, files: list[str], progress: Progress | None) -> Path:
+def download_description(repo: str, files: list[str]) -> Path:
     """Download a checkpoint's configuration and tokenizer, and return their folder."""
-    if not {"config.json", "adapter_config.json"} & set(files) or not any(map(_WEIGHTS_FILE.fullmatch, files)):
+    if not {"config.json", "adapter_config.json"} & set(files) or not has_weights(files):
         raise FileError(f"{repo}: the repository has no config.json with safetensors weights to convert")
-    paths = [download(repo, name, progress) for name in _DESCRIPTION_FILES if name in files]
+    with _sole_download(repo, cache() / folder_name(repo) / "blobs"):
+        paths = [_add_to_cache(repo, name) for name in _DESCRIPTION_FILES if name in files]
     return paths[0].parent
 
 
+def has_weights(files: Iterable[str]) -> bool:
+    return any(map(_WEIGHTS_FILE.fullmatch, files))
+
+
 def download_weights(repo: str, files: list[str], progress: Progress | None) -> None:
+    """Download a checkpoint's safetensors into Hugging Face's own cache, where other tools share them."""
     for name in filter(_WEIGHTS_FILE.fullmatch, files):
-        download(repo, name, progress)
+        root = cache() / folder_name(repo)
+        blobs = root / "blobs"
+        with _sole_download(repo, blobs):
+            remote = RemoteFile(repo, name, progress)
+            is_cached = (root / "snapshots" / remote.commit / name).exists()
+            # The cache keeps a file's bytes under its digest. The library finds them there, and only adds the link.
+            if not is_cached and _HEX_DIGEST.fullmatch(remote.etag) and not (blobs / remote.etag).exists():
+                remote.download(blobs, blobs / remote.etag)
+            _add_to_cache(repo, name)
 
 
-def _progress_bar(what: str, progress: Progress | None) -> Any:
-    """The library reports progress to a tqdm class; this one draws nothing and calls `progress`."""
+def _add_to_cache(repo: str, name: str) -> Path:
+    import huggingface_hub
     from huggingface_hub.utils.tqdm import tqdm
 
-    class Bar(tqdm):
+    class HiddenBar(tqdm):
+        """The library would otherwise draw a progress bar of its own."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **{**options, "disable": True})
 
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if progress and self.total:
-                progress(what, int(self.n), int(self.total))
+    return Path(with_retries(lambda: huggingface_hub.hf_hub_download(repo, name, tqdm_class=HiddenBar)))
 
-    return Bar
+
+@contextmanager
+def _sole_download(repo: str, folder: Path) -> Iterator[None]:
+    with sole_use(cache_folder() / "locks" / folder_name(repo)), _explained(repo):
+        # The library's own partial files cannot be resumed, and a process that was killed leaves one behind.
+        remove_abandoned(folder.rglob("*.incomplete"))
+        yield
 
 
 @contextmanager
@@ -117,6 +147,8 @@ def _explained(repo: str) -> Iterator[None]:
     logger.setLevel(logging.CRITICAL)
     try:
         yield
+    except FileError:
+        raise
     except errors.GatedRepoError as error:
         raise FileError(
             f"{repo}: the repository is gated; accept its terms at https://huggingface.co/{repo} and set HF_TOKEN"

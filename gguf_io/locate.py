@@ -3,24 +3,22 @@
 import logging
 import os
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
-from gguf_io import choice, hub
+from gguf_io import choice, hub, quantizations
 from gguf_io.conversion import OUTTYPES, convert_repository
-from gguf_io.errors import FileError
+from gguf_io.errors import FileError, UnsupportedFileError
 from gguf_io.parts import part_names
 from gguf_io.progress import Progress
 from gguf_io.reader import read
-from gguf_io.store import LISTING, Place, other_places, our_place, split_name
+from gguf_io.side_files import is_surely_the_model
+from gguf_io.store import LATEST, LISTING, Place, other_places, our_place, split_name
 
-PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 CONVERTED_TYPE = "q8_0"
 
 
-def resolve(
-    name_or_path: str | os.PathLike[str], progress: Progress | None = None, prefer: Sequence[str] = PREFERRED_QUANTS
-) -> Path:
+def resolve(name_or_path: str | os.PathLike[str], progress: Progress | None = None) -> Path:
     """An existing file as it is, or else the model of the Hugging Face repository of that name."""
     name = os.fspath(name_or_path)
     path = Path(os.path.expanduser(name))
@@ -32,20 +30,21 @@ def resolve(
         return path
     repo = name.partition(":")[0]
     if isinstance(name_or_path, str) and not name.lower().endswith(".gguf") and hub.means_repository(repo):
-        return fetch(name, progress, prefer)
+        return fetch(name, progress)
     raise FileError(f"{name}: no such file")
 
 
-def fetch(repo: str, progress: Progress | None = None, prefer: Sequence[str] = PREFERRED_QUANTS) -> Path:
+def fetch(name: str, progress: Progress | None = None) -> Path:
     """A repository's model: from a cache, or else its GGUF files downloaded, or else its safetensors converted.
 
-    `OWNER/MODEL:QUANT` gets that quantization or an error. With none named, the first in `prefer` that is there wins,
-    and failing that the first model.
+    `OWNER/MODEL:QUANT` and `OWNER/MODEL:FILE` get that model or an error. `OWNER/MODEL` gets the nearest to Q4_K_M.
     """
-    name, quant = split_name(repo)
-    ours = our_place(name)
+    repo, selector = split_name(name)
+    if selector.lower() == LATEST:
+        selector = ""
+    ours = our_place(repo)
     try:
-        return _cached(ours, quant, prefer) or _download(name, ours.folder, quant, prefer, progress)
+        return _cached(ours, selector) or _download(ours, selector, progress)
     except OSError as error:
         raise FileError(f"{ours.folder}: cannot use the cache: {error.strerror}; XDG_CACHE_HOME moves it") from error
 
@@ -54,65 +53,101 @@ def _kept_by_others(repo: str, model: str) -> Path | None:
     return next(filter(None, (place.whole(model) for place in other_places(repo))), None)
 
 
-def _exactly(files: Collection[str], quant: str) -> set[str]:
-    return {name for name in files if choice.names_exactly(quant, name)}
-
-
-def _cached(ours: Place, quant: str, prefer: Sequence[str]) -> Path | None:
-    if (files := ours.listed()) is None:
-        # Folders that were filled by hand, or before listings were kept.
-        files = _exactly(ours.files(), quant) if quant else ours.files()
-    if model := _choose(files, quant, prefer) or _converted_name(ours.folder, files, quant):
+def _cached(ours: Place, selector: str) -> Path | None:
+    """The model, if it is on disk and the hub's listing would not change the choice."""
+    files = ours.listed()
+    if files is None:
+        # The folder was filled by hand, or there is none.
+        files = _candidates(ours, selector)
+        if selector:
+            files = _named_exactly(files, selector)
+    if model := _converted_name(ours, files, selector) or choice.choose(files, selector):
         return ours.whole(model) or _kept_by_others(ours.repo, model)
-    # With no listing, only a file that it would surely choose. A flat name may be that of a longer repository's.
-    for place in (place for place in other_places(ours.repo) if not place.is_flat and (quant or prefer)):
-        model = choice.choose_named(_exactly(place.files(), quant or prefer[0]), quant or prefer[0])
+    selector = selector or quantizations.DEFAULT
+    # A name in the flat layout may be that of a longer repository's file.
+    for place in (place for place in other_places(ours.repo) if not place.is_flat):
+        model = choice.choose(_named_exactly(_candidates(place, selector), selector), selector)
         if model and (path := place.whole(model)):
             return path
     return None
 
 
-def _download(repo: str, folder: Path, quant: str, prefer: Sequence[str], progress: Progress | None) -> Path:
+def _named_exactly(files: Collection[str], selector: str) -> set[str]:
+    wanted = part_names(selector)[0].removesuffix(".gguf")
+    if choice.names_a_file(selector):
+        return {name for name in files if part_names(name)[0] == f"{wanted}.gguf"}
+    return {name for name in files if choice.names_exactly(wanted, part_names(name)[0])}
+
+
+def _candidates(place: Place, selector: str) -> set[str]:
+    """A cache holds only some of a repository's files, so a side file there may have no model to be compared with."""
+    files = place.files()
+    if (listed := place.listed()) is not None:
+        models = set(choice.whole_models(listed))
+    else:
+        models = {model for model in choice.first_parts(files) if is_surely_the_model(model, place.repo)}
+    if quantizations.label_of(selector) != selector:
+        models.update(choice.files_named(files, selector))
+    return {name for name in files if part_names(name)[0] in models}
+
+
+def _stand_in(ours: Place, selector: str) -> Path | None:
+    """The best model on disk, for when the hub cannot say what the repository has."""
+    for place in [ours, *other_places(ours.repo)]:
+        wanted = selector.replace("/", "_") if place.is_flat else selector
+        model = choice.choose(_candidates(place, wanted), wanted)
+        if model and (path := place.whole(model)):
+            return path
+    return None
+
+
+def _download(ours: Place, selector: str, progress: Progress | None) -> Path:
+    repo = ours.repo
     try:
         files = hub.list_files(repo)
     except FileError as error:
-        for place in other_places(repo):
-            if (model := _choose(place.files(), quant, prefer)) and (path := place.whole(model)):
-                logging.getLogger("syclama").warning("note: %s; using %s", error, path)
-                return path
+        if path := _stand_in(ours, selector):
+            logging.getLogger("syclama").warning("note: %s; using %s", error, path)
+            return path
         raise
-    if model := _choose(files, quant, prefer):
-        if missing := choice.missing_parts(model, files):
-            raise FileError(f"{repo}: the repository lacks {missing[0]}, a part of its {quant} model")
-        _keep_listing(folder, files)
-        return _kept_by_others(repo, model) or _download_parts(repo, model, folder, progress)
-    if converted := _converted_name(folder, files, quant):
-        _keep_listing(folder, files)
-        if not (folder / converted).exists():
-            convert_repository(repo, files, folder / converted, quant.lower() or CONVERTED_TYPE, progress)
-        return folder / converted
-    raise FileError(f"{repo}: {_why_not(files, quant)}")
+    if converted := _converted_name(ours, files, selector):
+        _keep_listing(ours.folder, files)
+        if not ours.path(converted).exists():
+            convert_repository(repo, files, ours.path(converted), selector.lower() or CONVERTED_TYPE, progress)
+        return ours.path(converted)
+    model = choice.choose(files, selector)
+    if model is None:
+        raise FileError(f"{repo}: {_why_not(files, selector)}")
+    if missing := choice.missing_parts(model, files):
+        raise FileError(f"{repo}: the repository lacks {missing[0]}, a part of its {selector} model")
+    _keep_listing(ours.folder, files)
+    return _kept_by_others(repo, model) or _download_parts(ours, model, progress)
 
 
-def _choose(files: Collection[str], quant: str, prefer: Sequence[str]) -> str | None:
-    return choice.choose_named(files, quant) if quant else choice.choose_preferred(files, prefer)
-
-
-def _converted_name(folder: Path, files: Collection[str], quant: str) -> str | None:
-    """What the conversion is called, if the repository has only a checkpoint and the type can be written."""
-    outtype = quant.lower() or CONVERTED_TYPE
-    if outtype not in OUTTYPES or "config.json" not in files or choice.choose_preferred(files, ()):
+def _converted_name(ours: Place, files: Collection[str], selector: str) -> str | None:
+    """What the conversion is called, if the repository has a checkpoint and no GGUF model, and we write the type."""
+    outtype = selector.lower() or CONVERTED_TYPE
+    if outtype not in OUTTYPES or "config.json" not in files:
         return None
-    return f"{folder.name}-{outtype}.gguf"
+    models = choice.whole_models(files)
+    # The GGUF files beside a checkpoint may be only its drafter or an adapter.
+    if hub.has_weights(files) and "adapter_config.json" not in files:
+        models = [model for model in models if is_surely_the_model(model, ours.repo)]
+    return None if models else f"{ours.folder.name}-{outtype}.gguf"
 
 
-def _why_not(files: Collection[str], quant: str) -> str:
-    if choice.choose_preferred(files, ()):
-        whole = [model for model in choice.list_models(files) if not choice.missing_parts(model, files)]
-        offered = ", ".join(sorted(set(map(choice.quant_of, whole))))
-        return f"the repository has no {quant} model; it has: {offered}"
+def _why_not(files: Collection[str], selector: str) -> str:
+    if choice.names_a_file(selector):
+        if alike := choice.files_named(files, selector):
+            return f"{selector} may mean several files; name one of: {', '.join(alike)}"
+        return (
+            f"the repository has no file {selector}; it has: {', '.join(choice.first_parts(files)) or 'no GGUF file'}"
+        )
+    if models := choice.whole_models(files):
+        offered = sorted({choice.selector_of(model, files) for model in models})
+        return f"the repository has no {selector} model; it has: {', '.join(offered)}"
     if "config.json" in files:
-        return f"the repository has no {quant} model; its safetensors convert to: {', '.join(OUTTYPES).upper()}"
+        return f"the repository has no {selector} model; its safetensors convert to: {', '.join(OUTTYPES).upper()}"
     return "the repository has neither a whole GGUF model nor safetensors to convert"
 
 
@@ -126,12 +161,17 @@ def _keep_listing(folder: Path, files: list[str]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _download_parts(repo: str, model: str, folder: Path, progress: Progress | None) -> Path:
-    paths = [hub.download(repo, name, progress, folder) for name in part_names(model)]
+def _download_parts(ours: Place, model: str, progress: Progress | None) -> Path:
+    names = part_names(model)
+    hub.download_parts(ours.repo, names, ours.folder, progress)
     try:
-        read(paths[0])
+        read(ours.path(model))
+    except UnsupportedFileError as error:
+        # Another download would bring the same bytes, and another program may be able to run them.
+        raise FileError(f"{error}; the file is kept, and `syclama rm` deletes it") from error
     except FileError:
-        for path in paths:
-            path.unlink(missing_ok=True)
+        # The cache is never checked for updates, so a damaged file would hide the publisher's repair.
+        for name in names:
+            ours.path(name).unlink(missing_ok=True)
         raise
-    return paths[0]
+    return ours.path(model)

@@ -1,7 +1,6 @@
 """The models on disk: those that we fetched, and those in Hugging Face's and llama.cpp's caches, which we only read."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +9,15 @@ from typing import NamedTuple
 from gguf_io import choice, hub
 from gguf_io.errors import FileError
 from gguf_io.parts import model_stem, part_names
+from gguf_io.side_files import is_never_a_model, is_surely_the_model
+from gguf_io.transfer import partial_files
 from host_os import cache_folder
 
-_QUANT_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+# As in llama.cpp and Ollama, this selector means the model that no selector means.
+LATEST = "latest"
 # A repository's file names are kept, so that which model a name means does not depend on what else is cached.
 LISTING = ".listing"
+_OURS = "syclama"
 
 
 class Place(NamedTuple):
@@ -55,16 +58,17 @@ class Stored(NamedTuple):
 
 
 def split_name(name: str) -> tuple[str, str]:
-    repo, colon, quant = name.partition(":")
-    if not hub.is_repository_name(repo) or (colon and not _QUANT_NAME.fullmatch(quant)):
+    """The repository, and the selector after the colon: a quantization, a file, or an empty string."""
+    repo, colon, selector = name.partition(":")
+    if not hub.is_repository_name(repo) or (colon and not hub.is_file_name(selector)):
         raise FileError(
             f"{name!r} is not the name of a Hugging Face repository, which looks like OWNER/MODEL or OWNER/MODEL:QUANT"
         )
-    return repo, quant
+    return repo, selector
 
 
 def our_place(repo: str) -> Place:
-    return Place("syclama", repo, cache_folder() / "models" / repo)
+    return Place(_OURS, repo, cache_folder() / "models" / repo)
 
 
 def _llama_cpps_folder() -> Path:
@@ -88,10 +92,16 @@ def other_places(repo: str) -> list[Place]:
 
 def _models_in(place: Place) -> Iterator[Stored]:
     files = place.files()
-    for model in (model for model in choice.list_models(files) if not choice.missing_parts(model, files)):
-        quant = choice.quant_of(model)
-        quant = quant if choice.choose_named(files, quant) == model else Path(model_stem(model)).name
-        yield Stored(f"{place.repo}:{quant}", place.keeper, [place.path(name) for name in part_names(model)])
+    listed = place.listed()
+    for model in choice.first_parts(files):
+        # Whatever we fetched is shown, so that it can be removed.
+        if choice.missing_parts(model, files) or (place.keeper != _OURS and is_never_a_model(model)):
+            continue
+        if listed is None and not is_surely_the_model(model, place.repo):
+            selector = model_stem(model)
+        else:
+            selector = choice.selector_of(model, files | (listed or set()))
+        yield Stored(f"{place.repo}:{selector}", place.keeper, [place.path(name) for name in part_names(model)])
 
 
 def stored_models() -> list[Stored]:
@@ -103,33 +113,37 @@ def stored_models() -> list[Stored]:
     found: dict[Path, Stored] = {}
     for model in (model for place in places for model in _models_in(place)):
         found.setdefault(model.parts[0].resolve(), model)
-    for name in choice.list_models(files := {path.name for path in flat.glob("*.gguf")}):
-        if not choice.missing_parts(name, files):
+    files = {path.name for path in flat.glob("*.gguf")}
+    for name in choice.first_parts(files):
+        if not choice.missing_parts(name, files) and not is_never_a_model(name):
             parts = [flat / part for part in part_names(name)]
             found.setdefault(parts[0].resolve(), Stored(name, "llama.cpp", parts))
     return sorted(found.values(), key=lambda model: model.name.lower())
 
 
 def remove(name: str) -> int:
-    """Delete our copy of a quantization, or of all of a repository's. Returns the bytes that the models had."""
-    repo, quant = split_name(name)
-    files = (place := our_place(repo)).files()
-    meant = choice.choose_named(files | (place.listed() or set()), quant) if quant else None
-    doomed = files & set(part_names(meant or "")) if quant else files
-    if not place.folder.is_dir() or (quant and not doomed):
-        theirs = (
-            place
-            for place in other_places(repo)
-            if choice.choose_named(place.files(), quant) or (not quant and place.files())
-        )
-        if other := next(theirs, None):
-            raise FileError(f"{name} is in {other.keeper}'s cache, {other.folder}, and syclama deletes only its own")
+    """Delete our copy of a model, or of all of a repository's, with unfinished downloads. Returns the bytes freed."""
+    repo, selector = split_name(name)
+    place = our_place(repo)
+    stored = {place.path(file): file for file in place.files()} | partial_files(place.folder)
+    doomed = list(stored)
+    if selector:
+        known = set(stored.values()) | (place.listed() or set())
+        model = choice.choose(known, "" if selector.lower() == LATEST else selector)
+        parts = part_names(model) if model else []
+        doomed = [path for path, file in stored.items() if file in parts]
+    if not place.folder.is_dir() or (selector and not doomed):
+        for other in other_places(repo):
+            if choice.choose(other.files(), selector):
+                raise FileError(
+                    f"{name} is in {other.keeper}'s cache, {other.folder}, and syclama deletes only its own"
+                )
         raise FileError(f"{name} is not among the models that syclama fetched; `syclama list` shows them")
     if place.folder.is_symlink() or place.folder.parent.is_symlink():
         raise FileError(f"{place.folder} lies behind a link, and syclama deletes only its own")
-    nbytes = sum(place.path(file).stat().st_size for file in doomed)
-    for file in doomed:
-        place.path(file).unlink()
-    if doomed == files:
+    nbytes = sum(path.stat().st_size for path in doomed)
+    for path in doomed:
+        path.unlink()
+    if len(doomed) == len(stored):
         shutil.rmtree(place.folder)
     return nbytes

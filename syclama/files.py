@@ -8,14 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import gguf_io
-from dequant import FORMATS
-from gguf_io.parts import model_stem
 from sycl_backend import Error, format_bytes
 
 MAX_TEXT_BYTES = 16 << 20
-
-# A repository's files, best first, each with the weight type that it needs.
-_QUANTIZATIONS = {"Q4_K_M": "q4_k", "Q8_0": "q8_0", "Q4_0": "q4_0", "F16": "f16", "BF16": "bf16"}
 
 
 @contextmanager
@@ -28,7 +23,10 @@ def file_errors() -> Iterator[None]:
 
 
 def repository_name(repository: str, file: str | None) -> str:
-    return f"{repository.partition(':')[0]}:{model_stem(file.rpartition('/')[2])}" if file else repository
+    """The name that `open_model_file` takes for `-hf REPOSITORY -hff FILE`. The file overrules a `:QUANT`."""
+    if not file:
+        return repository
+    return f"{repository.partition(':')[0]}:{file.removeprefix('./')}"
 
 
 @file_errors()
@@ -36,9 +34,8 @@ def open_model_file(
     name: str | os.PathLike[str], repository: bool = False, progress: gguf_io.Progress | None = None
 ) -> gguf_io.GGUFFile:
     """`name` is a file or else a Hugging Face `OWNER/MODEL[:QUANT]`; with `repository`, never a file."""
-    prefer = tuple(label for label, needs in _QUANTIZATIONS.items() if needs in FORMATS)
     locate = gguf_io.fetch if repository else gguf_io.resolve
-    return gguf_io.read(locate(os.fspath(name), progress, prefer))
+    return gguf_io.read(locate(os.fspath(name), progress))
 
 
 def read_text(path: Path) -> str:

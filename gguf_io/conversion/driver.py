@@ -12,6 +12,7 @@ from gguf_io import hub, layout
 from gguf_io.conversion import adapter, bert, deepseek, gemma, gemma4, gpt_oss, llama, nemotron_h, phi3, qwen, qwen35
 from gguf_io.conversion.checkpoint import StoredTensor, list_tensors
 from gguf_io.conversion.family import Family, TensorRule
+from gguf_io.conversion.sampling import sampling_metadata
 from gguf_io.conversion.settings import Settings
 from gguf_io.conversion.vocabulary import vocabulary_metadata
 from gguf_io.errors import FileError
@@ -74,12 +75,12 @@ def convert(
         raise FileError(f"{output}: cannot write the type {outtype!r}; choose from {', '.join(OUTTYPES)}")
     if not os.path.isdir(output.parent):
         raise FileError(f"{output}: cannot write it: there is no folder {output.parent}")
-    folder, files = _description(source, progress)
+    folder, files = _description(source)
     if adapter.CONFIG in files if files else (folder / adapter.CONFIG).exists():
         lora = adapter.Adapter(folder)
         if not (base := base or lora.config.get("base_model_name_or_path", str, "")):
             raise lora.config.fault("it names no base model; give one with --base")
-        family = _family(_description(base, progress, "; give the adapter's model with --base")[0])
+        family = _family(_description(base, "; give the adapter's model with --base")[0])
         hub.download_weights(name, files, progress)
         _write(folder, list(lora.match(family)), lora.metadata(family), output, outtype, progress)
     elif base:
@@ -88,7 +89,7 @@ def convert(
         _convert_model(name, folder, files, output, outtype, progress)
 
 
-def _description(source: str | os.PathLike[str], progress: Progress | None, remedy: str = "") -> tuple[Path, list[str]]:
+def _description(source: str | os.PathLike[str], remedy: str = "") -> tuple[Path, list[str]]:
     """The folder of a checkpoint's configuration, and its repository's files if it has one."""
     if os.path.isdir(name := os.fspath(source)):
         return Path(name), []
@@ -96,11 +97,11 @@ def _description(source: str | os.PathLike[str], progress: Progress | None, reme
         raise FileError(f"{name}: this is a file; give the folder that holds config.json and the safetensors")
     if not hub.means_repository(source):
         raise FileError(f"{name}: no such folder{remedy}")
-    return hub.download_description(name, files := hub.list_files(name), progress), files
+    return hub.download_description(name, files := hub.list_files(name)), files
 
 
 def convert_repository(repo: str, files: list[str], output: Path, outtype: str, progress: Progress | None) -> None:
-    _convert_model(repo, hub.download_description(repo, files, progress), files, output, outtype, progress)
+    _convert_model(repo, hub.download_description(repo, files), files, output, outtype, progress)
 
 
 def _convert_model(
@@ -111,6 +112,7 @@ def _convert_model(
     metadata = {
         "general.architecture": family.architecture,
         "general.name": title.encode(errors="replace").decode(),
+        **sampling_metadata(folder),
         **_pooling(folder, family),
         **family.metadata(),
         **vocabulary_metadata(folder, family.config, family.n_vocab),

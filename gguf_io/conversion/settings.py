@@ -66,6 +66,18 @@ class Settings:
             raise self._wrong(key, "a positive number")
         return float(value)
 
+    def float32(self, key: str) -> np.float32:
+        value = self.values[key]
+        if type(value) not in (int, float) or not abs(value) <= float(np.finfo(np.float32).max):
+            raise self._wrong(key, "a number")
+        return np.float32(value)
+
+    def int32(self, key: str) -> np.int32:
+        value = self.values[key]
+        if type(value) not in (int, float) or not abs(value) <= _MAX_SIZE or value != int(value):
+            raise self._wrong(key, "an integer of 32 bits")
+        return np.int32(value)
+
     def _wrong(self, key: str, expected: str) -> FileError:
         return self.fault(f"{key} is {reprlib.repr(self.values.get(key))}, and should be {expected}")
 

@@ -124,6 +124,34 @@ def test_further_end_tokens_and_templates(folder):
     assert converted(folder).metadata["tokenizer.chat_template"] == "one\ntwo"
 
 
+def test_sampling_defaults_are_those_that_llama_cpps_converter_writes(folder):
+    numbers = {"temperature": 1, "top_p": 0.95, "min_p": 0.0, "xtc_probability": 0.5, "xtc_threshold": 0.1}
+    numbers |= {"penalty_repeat": 1.1, "mirostat_tau": 4.0, "mirostat_eta": 0.2}
+    others = {"top_k": 20, "penalty_last_n": -1, "mirostat": 2, "sequence": "top_k;temperature", "num_beams": 4}
+    edit_json(folder / "generation_config.json", **numbers, **others)
+    writer = gguf.GGUFWriter(None, "llama")
+    gguf.Metadata.load(model_path=folder).set_gguf_meta_model(writer)
+    expected = {key: field for key, field in writer.kv_data[0].items() if key.startswith("general.sampling.")}
+    assert len(expected) == 12
+    fields = gguf.GGUFReader(converted(folder).path).fields
+    assert {key for key in fields if key.startswith("general.sampling.")} == expected.keys()
+    for key, field in expected.items():
+        assert fields[key].types == [field.type]
+        assert fields[key].contents() == pytest.approx(field.value)
+
+
+def test_a_sampling_default_that_is_null_is_left_out(folder):
+    edit_json(folder / "generation_config.json", temperature=None, top_k=40.0)
+    metadata = converted(folder).metadata
+    assert {key: metadata[key] for key in metadata if ".sampling." in key} == {"general.sampling.top_k": 40}
+
+
+@pytest.mark.parametrize("changes", [{"temperature": "hot"}, {"top_p": float("nan")}, {"top_k": 0.5}, {"top_k": 2**31}])
+def test_a_sampling_default_that_gguf_cannot_hold_is_refused(folder, changes):
+    edit_json(folder / "generation_config.json", **changes)
+    assert_refused(folder, f"generation_config.json: {next(iter(changes))} is")
+
+
 def test_progress_and_memory(tmp_path):
     save_tiny_llama(tmp_path, num_hidden_layers=12)
     reports = []

@@ -1,116 +1,20 @@
 """Fetching through the real `huggingface_hub` client, from a stand-in for the hub on loopback."""
 
-import hashlib
-import json
 import shutil
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import huggingface_hub.constants
-import numpy as np
 import pytest
 
 import gguf_io
-from gguf_io import FileError, LazyTensor, convert, fetch, read, resolve, write
+from gguf_io import FileError, convert, fetch, read, resolve
 from syclama.cli import main
-from tests.support.models import save_tiny_llama
+from tests.support.hub import REPO, cached_models, kept_by_others
 
-REPO = "owner/model"
-COMMIT = "c" * 40
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        hub.requests.append(path)
-        name = path.removeprefix(f"/{REPO}/resolve/main/")
-        if path == f"/api/models/{REPO}":
-            siblings = [{"rfilename": name} for name in hub.files]
-            self.reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode())
-        elif name not in hub.files:
-            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif hub.gated:
-            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
-        else:
-            body = hub.files[name]
-            self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers=None):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files, server.requests, server.gated = {}, [], False
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    for name, value in {
-        "ENDPOINT": endpoint,
-        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "huggingface"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }.items():
-        monkeypatch.setattr(huggingface_hub.constants, name, value)
-    monkeypatch.setenv("HF_ENDPOINT", endpoint)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkpoint")
-    save_tiny_llama(folder)
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-@pytest.fixture(scope="module")
-def model(tiny_llama):
-    return tiny_llama("q4_0")[0].read_bytes()
-
-
-def cached_models():
-    return list(Path("cache").rglob("*.gguf"))
-
-
-@pytest.mark.parametrize(
-    ("names", "options", "expected"),
-    [
-        (["m-Q4_0.gguf", "m-Q8_0.gguf", "m.q4_k_m.gguf"], {}, "m.q4_k_m.gguf"),
-        (["m-Q4_0.gguf", "m-Q8_0.gguf", "mmproj-Q4_K_M.gguf"], {}, "m-Q8_0.gguf"),
-        (["m-Q4_0_4_4.gguf", "sub/m-Q4_0.gguf", "m-Q8_0-00001-of-00002.gguf"], {}, "sub/m-Q4_0.gguf"),
-        (["imatrix.gguf", "m-IQ2_S.gguf", "m-Q6_K.gguf"], {}, "m-IQ2_S.gguf"),
-        (["m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf"], {"prefer": ("Q8_0", "f16")}, "m-F16.gguf"),
-    ],
-)
-def test_downloads_the_preferred_file(hub, model, tmp_path, capfd, names, options, expected):
-    hub.files = dict.fromkeys(names, model)
-    reports = []
-    path = resolve(REPO, lambda *report: reports.append(report), **options)
-    assert path == tmp_path / "cache/syclama/models" / REPO / expected
-    assert path.read_bytes() == model
-    assert reports[-1] == (f"Downloading {expected}", len(model), len(model))
-    assert capfd.readouterr() == ("", "")
-
+pytestmark = pytest.mark.usefixtures("hub")
 
 QUANTS = [
     "m-BF16.gguf",
@@ -173,16 +77,6 @@ def test_a_checkpoint_converts_to_the_named_type(hub, checkpoint):
     assert hub.requests == []
     with pytest.raises(FileError, match=r"no Q4_K_M model; its safetensors convert to: .*Q8_0"):
         fetch(f"{REPO}:Q4_K_M")
-
-
-@pytest.fixture
-def parts(tmp_path):
-    files = {}
-    for index in range(3):
-        keys = {"general.architecture": "llama", "split.no": index, "split.count": 3, "split.tensors.count": 3}
-        write(tmp_path / "part", keys, [LazyTensor(f"t{index}", "f32", (8,), lambda: np.zeros(8, np.float32))])
-        files[f"Q8_0/m-Q8_0-0000{index + 1}-of-00003.gguf"] = (tmp_path / "part").read_bytes()
-    return files
 
 
 @pytest.mark.parametrize("name", [REPO, f"{REPO}:q8_0"])
@@ -330,17 +224,6 @@ def test_what_a_killed_download_left_is_removed_at_the_next_try(hub, model, chec
         with (tmp_path / folder / "under-way.incomplete").open("wb"):
             resolve(REPO)
         assert [path.name for path in (tmp_path / folder).glob("*.incomplete")] == ["under-way.incomplete"]
-
-
-def kept_by_others(layout, name, data):
-    folder = {
-        "hub": Path("huggingface/models--owner--model/snapshots", COMMIT),
-        "llama.cpp": Path("cache/llama.cpp/models--owner--model/snapshots", COMMIT),
-        "flat": Path("cache/llama.cpp"),
-    }[layout]
-    (path := folder / (f"owner_model_{name}" if layout == "flat" else name)).parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-    return path.absolute()
 
 
 @pytest.mark.parametrize("layout", ["hub", "llama.cpp", "flat"])

@@ -1,0 +1,115 @@
+"""Downloading one large file so that it resumes where it stopped, in this process or a later one.
+
+`huggingface_hub` deletes what it has received when a download fails, so we use only its HTTP session here.
+"""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+from gguf_io.errors import FileError
+from gguf_io.progress import Progress
+from gguf_io.retries import CutShort, with_retries
+from host_os import put_in_place
+
+# The hub's CDN refuses to send more than 50 GB in one response.
+MAX_RESPONSE_BYTES = 32 << 30
+
+_PARTIAL_ENDING = ".partial"
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def partial_files(folder: Path) -> dict[Path, str]:
+    """What unfinished downloads have left under `folder`, each with the name of its file in the repository."""
+    paths = folder.rglob(f"*.*{_PARTIAL_ENDING}")
+    return {path: path.relative_to(folder).as_posix().rsplit(".", 2)[0] for path in paths}
+
+
+class RemoteFile:
+    """The current version of a file in a repository. Whoever downloads it holds the repository's lock."""
+
+    def __init__(self, repo: str, name: str, progress: Progress | None) -> None:
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        self._repo = repo
+        self._name = name
+        self._progress = progress
+        self._url = hf_hub_url(repo, name)
+        metadata = with_retries(lambda: get_hf_file_metadata(self._url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
+        self._size = metadata.size
+        self._was_resumed = False
+        self.etag = metadata.etag or ""
+        self.commit = metadata.commit_hash or ""
+
+    def equals(self, path: Path) -> bool:
+        """Compare a local file's size, and its SHA-256 too if the hub gives one, as it does for large files."""
+        if not path.is_file() or self._size not in (None, path.stat().st_size):
+            return False
+        if not _SHA256.fullmatch(self.etag):
+            return True
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == self.etag
+
+    def download(self, folder: Path, target: Path) -> None:
+        """Collect the bytes in a partial file under `folder`, and give it the name `target` once it is whole."""
+        # The version is in the name, so that bytes of a file that has since been replaced are never continued.
+        version = hashlib.sha256(f"{self.etag or self.commit} {self._size}".encode()).hexdigest()[:16]
+        partial = folder / f"{self._name}.{version}{_PARTIAL_ENDING}"
+        for path, name in partial_files(folder).items():
+            if name == self._name and path != partial:
+                path.unlink()
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        with partial.open("r+b") as file:
+            for _ in range(2):
+                if self._complete(file, partial):
+                    os.fsync(file.fileno())
+                    put_in_place(file, target)
+                    return
+        raise FileError(f"{self._repo}: {self._name} arrived damaged twice; try again later")
+
+    def _complete(self, file: BinaryIO, partial: Path) -> bool:
+        """Fetch the rest of the file. If its pieces do not add up to the hub's file, empty it and return False."""
+        self._was_resumed = file.seek(0, os.SEEK_END) > 0
+        with_retries(lambda: self._receive_rest(file), file.tell)
+        file.flush()
+        is_sound = self.equals(partial) if self._was_resumed else self._size in (None, file.tell())
+        if not is_sound:
+            file.truncate(0)
+        return is_sound
+
+    def _receive_rest(self, file: BinaryIO) -> None:
+        if self._size is None:
+            self._receive(file, "")
+            return
+        while (start := file.tell()) < self._size:
+            end = min(self._size, start + MAX_RESPONSE_BYTES)
+            if end < self._size:
+                self._receive(file, f"bytes={start}-{end - 1}")
+            else:
+                self._receive(file, f"bytes={start}-" if start else "")
+            if file.tell() < end:
+                raise CutShort(f"the connection closed at byte {file.tell()} of {self._size}")
+
+    def _receive(self, file: BinaryIO, byte_range: str) -> None:
+        from huggingface_hub import constants, get_session
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        if byte_range:
+            headers["Range"] = byte_range
+        # The session follows the redirect to the CDN, and does not pass the token on to another host.
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream("GET", self._url, headers=headers, timeout=timeout) as response:
+            hf_raise_for_status(response)
+            # A server that ignores ranges sends the whole file.
+            if response.status_code != 206:
+                file.seek(0)
+                file.truncate()
+            self._was_resumed = file.tell() > 0
+            for chunk in response.iter_bytes():
+                file.write(chunk)
+                if self._progress and self._size:
+                    self._progress(f"Downloading {self._name}", file.tell(), self._size)
