@@ -1,6 +1,9 @@
 """Writing a GGUF file one tensor at a time, so that it appears whole or not at all."""
 
+import functools
 import os
+import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +15,7 @@ from gguf_io import layout
 from gguf_io.errors import FileError
 from host_os import put_in_place, remove_abandoned
 
+PRIVATE = 0o600  # Only its owner may read a file with this mode.
 _VALUE_TYPES = {np.dtype(code): value_type for value_type, code in layout.SCALAR_FORMATS.items()}
 
 
@@ -28,15 +32,19 @@ class LazyTensor(NamedTuple):
         return layout.TENSOR_TYPES[layout.TENSOR_TYPE_IDS[self.type]].nbytes(self.shape)
 
 
-def write(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Iterable[LazyTensor]) -> None:
+def write(
+    path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Iterable[LazyTensor], mode: int = 0o666
+) -> None:
     """Write a GGUF file, replacing `path` only once all of it is on disk.
+
+    A new file gets `mode`, less the umask. A file that is replaced keeps its permissions, and a read-only one stays.
 
     `metadata` must hold `general.architecture`. Values take the types that llama.cpp expects of most keys: an int is
     a uint32, a float a float32, and a list of ints holds int32. NumPy scalars and arrays keep their own type.
     """
     tensors = list(tensors)
     alignment = int(metadata.get("general.alignment", layout.DEFAULT_ALIGNMENT))
-    with _replacing(Path(path)) as partial:
+    with _replacing(Path(path), mode) as partial:
         _write_header(partial, metadata, tensors, alignment)
         with partial.open("ab") as file:
             for tensor in tensors:
@@ -47,22 +55,49 @@ def write(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: It
             os.fsync(file.fileno())
 
 
+def is_read_only(path: Path) -> bool:
+    """The mode is checked too, since the superuser has access to a file that was marked read-only."""
+    return path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
+
+
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def _replacing(path: Path, mode: int) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     partial = target.parent / f".syclama-{os.urandom(6).hex()}.part"
     try:
         if target.exists() and not target.is_file():
             raise FileError(f"{path}: this is a folder or a device; name a file to write")
+        if is_read_only(target):
+            raise FileError(f"{path}: this file is read-only; make it writable, or name another")
         remove_abandoned(target.parent.glob(".syclama-*.part"))
-        with partial.open("wb") as file:  # while it is open, no other process takes it for abandoned
+        # What replaces a file must not be open to more readers than that file, even while it is written.
+        opener = functools.partial(os.open, mode=PRIVATE if target.exists() else mode)
+        with open(partial, "xb", opener=opener) as file:  # While it is open, no other process takes it for abandoned.
             yield partial
+            if target.exists():
+                _copy_permissions(target, partial)
             put_in_place(file, target)
     except OSError as error:
         raise FileError(f"{path}: cannot write it: {error.strerror}") from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    old = source.stat()
+    new = target.stat()
+    mode = stat.S_IMODE(old.st_mode)
+    if new.st_gid != old.st_gid:
+        try:
+            shutil.chown(target, group=old.st_gid)
+        except OSError:  # The rights of the old group must not pass to another.
+            mode &= ~stat.S_IRWXG
+    if new.st_uid != old.st_uid:
+        with suppress(OSError):  # Only the superuser may give a file away.
+            shutil.chown(target, user=old.st_uid)
+    if mode != stat.S_IMODE(new.st_mode):  # A file system with no modes, such as FAT, may refuse any change.
+        target.chmod(mode)
 
 
 def _write_header(path: Path, metadata: Mapping[str, Any], tensors: list[LazyTensor], alignment: int) -> None:

@@ -1,4 +1,6 @@
+import os
 import signal
+import stat
 import sys
 import weakref
 
@@ -94,6 +96,33 @@ def test_running_out_of_room_keeps_the_old_file(existing, room):
 def test_data_of_the_wrong_size_keeps_the_old_file(existing):
     with pytest.raises(ValueError, match="a is 40 bytes"):
         write(existing, METADATA, [LazyTensor("a", "f32", (5,), lambda: np.ones(5))])
+
+
+def test_a_read_only_file_is_not_replaced(existing):
+    existing.chmod(0o444)
+    with pytest.raises(FileError, match="read-only"):
+        write(existing, METADATA, [ones("a")])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such modes")
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+def test_a_file_that_is_replaced_keeps_its_permissions_and_is_private_meanwhile(tmp_path, mode):
+    path = tmp_path / "model.gguf"
+    path.touch()
+    path.chmod(mode)
+    if os.geteuid() == 0:
+        os.chown(path, 1234, 5678)
+    before = path.stat()
+
+    def produce():
+        (partial,) = tmp_path.glob("*.part")
+        assert stat.S_IMODE(partial.stat().st_mode) == 0o600
+        return np.ones(1, np.float32)
+
+    write(path, METADATA, [LazyTensor("a", "f32", (1,), produce)])
+    after = path.stat()
+    assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, before.st_uid, before.st_gid)
+    assert read(path).tensors.keys() == {"a"}
 
 
 def test_unwritable_outputs(tmp_path):
