@@ -16,6 +16,7 @@ from syclama.runtime.fit import layout_for
 from syclama.runtime.layout import Layout
 from syclama.runtime.purpose import require_generation
 from syclama.runtime.settings import Settings
+from syclama.sampling_defaults import sampling_defaults
 from syclama.tokenizer import Tokenizer
 from syclama.weights.adjusted import adjusted
 
@@ -39,10 +40,14 @@ class Model:
         """The context length that the model was trained for."""
         return self._network.n_ctx_train
 
+    @cached_property
+    def _sampling_defaults(self) -> dict[str, Any]:
+        return sampling_defaults(self._network.weights.file)
+
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         """The sampling options that the model's file recommends."""
-        return {}
+        return dict(self._sampling_defaults)
 
     def tokenize(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
         """With `special`, the text of a control token becomes that token. `bos=None` adds BOS if the file says so."""
