@@ -291,6 +291,8 @@ class LLMOptions(PlacementOptions, ModelOptions, ContextOptions, AnswerOptions, 
     prompt_cache: Annotated[Path | None, Option(
         None, "the prompt cache", path, "--prompt-cache",
         "reuse the prompt that this file holds, and save the new one")]
+    prompt_cache_ro: Annotated[bool, Option(
+        False, "prompt_cache_ro", switch, "--prompt-cache-ro", "reuse that file, and never write it")]
     chat_template_file: Annotated[Path | None, Option(
         None, "the chat template", path, "--chat-template-file", "a Jinja template in place of the model's")]
     chat_template_kwargs: Annotated[Mapping[str, Any] | None, Option(
@@ -298,6 +300,9 @@ class LLMOptions(PlacementOptions, ModelOptions, ContextOptions, AnswerOptions, 
     pooling: Annotated[str | None, Option(
         None, "a kind of pooling", OneOf(("mean", "cls", "last", "rank")), "--pooling",
         "how a text's hidden states become its embedding: mean, cls or last (default: the model's, or mean)")]
+    embeddings: Annotated[bool, Option(
+        True, "embeddings", switch, "--embeddings --embedding",
+        "embed with a model that was not made for it, such as a chat model")]
 # fmt: on
 
 

@@ -21,8 +21,15 @@ from syclama.ranks.wire import RankId
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import require_room
 from syclama.runtime.layout import Layout
+from syclama.runtime.lengths import note
 from syclama.weights.adjusted import AdjustedFile
 from syclama.weights.share import Indivisible, Offload, Share
+
+
+def _has_experts(network: Network, n_layers: int) -> bool:
+    """Whether any of the first `n_layers` layers is a mixture of experts."""
+    layers = tuple(f"blk.{layer}." for layer in range(n_layers))
+    return any("_exps." in name and name.startswith(layers) for name in network.weights.file.tensors)
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,8 @@ class Placement:
         """The share of the model that `rank` holds on a device like `facts`."""
         whole = describe(file, facts)
         offload = self._offload(whole)
+        if rank == 0:
+            self._note_unused(whole, facts, offload)
         if self.n_ranks > 1:
             if any(offload):
                 raise Error("-ngl and --cpu-moe cannot be combined with several ranks")
@@ -83,8 +92,23 @@ class Placement:
         if n_layers > (most := min([*lenders, whole.last_keeping_layer])):
             harm = "part layers that share a cache" if lenders else "leave the device no layer in which tokens meet"
             raise Error(f"-ngl {asked} would {harm}; use -ngl {total - most} or more")
-        has_experts = any("_exps." in name for name in whole.weights.file.tensors)
-        return Offload(n_layers, min(self.cpu_mixtures, total) if has_experts else 0)
+        n_mixtures = min(self.cpu_mixtures, total)
+        return Offload(n_layers, n_mixtures if _has_experts(whole, n_mixtures) else 0)
+
+    def _note_unused(self, whole: Network, facts: DeviceFacts, offload: Offload) -> None:
+        """Tell the user of each option that changes nothing for this model and device."""
+        if self.cpu_mixtures and not offload.n_mixtures:
+            flag = "--cpu-moe" if self.cpu_mixtures == ALL_LAYERS else f"--n-cpu-moe {self.cpu_mixtures}"
+            if _has_experts(whole, len(whole.layers)):
+                note(f"{flag} is ignored: this model's experts begin in a later layer; raise it")
+            else:
+                note(f"{flag} is ignored: this model has no experts; -ngl N keeps whole layers on the CPU")
+        if facts.kind == "cpu":
+            return
+        if self.gpu_layers == 0:
+            note(f"-ngl 0 is ignored: all layers run on {facts.name}, which was named; use -dev cpu for the CPU")
+        if self.threads is not None and self.threads > 0 and not any(offload):
+            note(f"-t is ignored: it sets the threads of the CPU's kernels, and all layers run on {facts.name}")
 
     def _divided(self, file: GGUFFile, facts: DeviceFacts, rank: int) -> Network:
         def divides(size: int) -> bool:

@@ -10,14 +10,20 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 import host_os
 from sycl_backend import Error
 from syclama.chat import Part
 from syclama.cli import options
 from syclama.cli.console import interruptible, progress, say, speeds, sum_up, write
+from syclama.cli.repeated import Once
 from syclama.generation import Job
+from syclama.generation.prefixes import WORTH_KEEPING, common_length
+from syclama.llm.cache_file import CacheFile
 from syclama.llm.conversation import Conversation
-from syclama.llm.host import Command
+from syclama.llm.host import Command, Host
+from syclama.llm.request import Chat
 
 HELP = "talk to a model, with its own chat template"
 _COMMANDS = "/clear forgets the conversation, /regen answers again, /read FILE adds a file to your next message"
@@ -26,12 +32,13 @@ _COMMANDS = "/clear forgets the conversation, /regen answers again, /read FILE a
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser, n_ctx=options.FITTING)
     group = parser.add_argument_group("conversation")
-    system, first = (group.add_mutually_exclusive_group().add_argument for _ in range(2))
+    system = partial(group.add_mutually_exclusive_group().add_argument, action=Once)
+    first = partial(group.add_mutually_exclusive_group().add_argument, action=Once)
     system("-sys", "--system-prompt", metavar="TEXT", help="the system message")
     system("-sysf", "--system-prompt-file", type=Path, metavar="FILE", help="a UTF-8 file that holds it")
     first("-p", "--prompt", metavar="TEXT", help="the first message")
     first("-f", "--file", type=Path, help="a UTF-8 file that holds it")
-    group.add_argument("-st", "--single-turn", action="store_true", help="answer once; piped text joins the message")
+    group.add_argument("-st", "--single-turn", action="store_true", help="answer once; piped text comes before -p")
     about = "print speeds after each answer (default: yes)"
     group.add_argument("--show-timings", action=argparse.BooleanOptionalAction, default=True, help=about)
     options.add_generating_arguments(parser, chats=True)
@@ -43,20 +50,59 @@ def _joined(*texts: str | None) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     system = options.read_given(arguments, arguments.system_prompt, arguments.system_prompt_file)
-    first = options.read_given(arguments, arguments.prompt, arguments.file)
-    first = _joined(first, options.read_piped() if arguments.single_turn else None)
+    question = options.read_given(arguments, arguments.prompt, arguments.file)
+    document = options.read_piped() if arguments.single_turn else None
+    first = _joined(document, question)  # In this order, a prompt cache serves other questions about the document.
     if arguments.single_turn and not first and not sys.stdin.isatty():
         raise Error("there is no message: give one with -p or -f, or on standard input")
     model, command = options.read_model(arguments), Command(vet=lambda responder: responder.template)
     with interruptible():
         llm = options.read_llm(arguments, model, command, n_ctx=options.LONGEST_UNASKED, n_parallel=1)
     with llm:
-        status = _converse(arguments, Conversation(llm, system), first)
+        summary = _Summary(llm._host.cache_file, arguments.show_timings)
+        if _joined(document) and _joined(question):
+            with interruptible():
+                summary.jobs += _save_document(llm._host, system, first, _joined(document))
+        status = _converse(arguments, Conversation(llm, system), first, summary)
         sum_up(llm, arguments.explain)
     return status
 
 
-def _converse(arguments: argparse.Namespace, conversation: Conversation, first: str) -> int:
+def _save_document(host: Host, system: str | None, message: str, document: str) -> list[Job]:
+    """Save the prompt up to the document's end, if the model could not go back there later. Return the jobs."""
+    if not host.cache_file or host.cache_file.read_only or host.engine.rewinds:
+        return []
+    opening = [{"role": "system", "content": system}] if system else []
+
+    def tokens_for(text: str) -> list[int]:
+        host.responder.refuse_if_huge(text)
+        template, prompt, _ = host.responder.rendered(Chat(messages=[*opening, {"role": "user", "content": text}]))
+        return template.tokenize(prompt)
+
+    tokens = tokens_for(message)
+    host.responder.check(len(tokens), needs_room=False)
+    n_shared = common_length(np.array(tokens), np.array(tokens_for(document)))
+    return [host.save_prefix(tokens[:n_shared])] if n_shared > WORTH_KEEPING else []
+
+
+class _Summary:
+    """Says after each answer how fast it was, and after the first how much of the prompt cache it reused."""
+
+    def __init__(self, cache_file: CacheFile | None, shows_speeds: bool) -> None:
+        self.jobs: list[Job] = []  # These have run since the last summary.
+        self._untold_cache_file = cache_file
+        self._shows_speeds = shows_speeds
+
+    def tell(self) -> None:
+        if self._untold_cache_file and self.jobs:
+            self._untold_cache_file.tell_reuse(self.jobs[0].n_cached or 0)
+            self._untold_cache_file = None
+        if self._shows_speeds:
+            say(f"[{'; '.join(speeds(self.jobs))}]")
+        self.jobs = []
+
+
+def _converse(arguments: argparse.Namespace, conversation: Conversation, first: str, summary: _Summary) -> int:
     status, files = 0, list[str]()
     for number, line in enumerate(chain([first] if first else [], _messages())):
         # A first message from a flag or a pipe is text, whatever it says.
@@ -74,10 +120,10 @@ def _converse(arguments: argparse.Namespace, conversation: Conversation, first: 
                     files.append(options.read_text(Path(os.path.expanduser(name.strip("\"'")))))
                     say(f"[{name} goes with your next message]")
                 case ["/regen"]:
-                    _answer(conversation, conversation.answer_again, arguments.show_timings)
+                    _answer(conversation, conversation.answer_again, summary)
                 case _:
                     message, files = _joined(*files, line), []
-                    _answer(conversation, partial(conversation.answer, message), arguments.show_timings)
+                    _answer(conversation, partial(conversation.answer, message), summary)
                     if arguments.single_turn:
                         break
         except Error as error:
@@ -124,7 +170,7 @@ def _stopping(conversation: Conversation) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _answer(conversation: Conversation, ask: Callable[..., list[Job]], shows_speeds: bool) -> None:
+def _answer(conversation: Conversation, ask: Callable[..., list[Job]], summary: _Summary) -> None:
     """The answer goes to standard output, and the reasoning before it to standard error."""
     thinking = False
 
@@ -140,7 +186,6 @@ def _answer(conversation: Conversation, ask: Callable[..., list[Job]], shows_spe
                 write(text)
 
     with _stopping(conversation), ExitStack() as showing:
-        jobs = ask(show, showing.enter_context(progress()))
+        summary.jobs += ask(show, showing.enter_context(progress()))
     write("\n")
-    if shows_speeds:
-        say(f"[{'; '.join(speeds(jobs))}]")
+    summary.tell()

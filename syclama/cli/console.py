@@ -1,6 +1,7 @@
 """How the commands speak: one-line errors and warnings, progress on standard error, and exit codes."""
 
 import argparse
+import logging
 import math
 import os
 import signal
@@ -8,7 +9,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from typing import Any, NoReturn
 
@@ -112,9 +113,19 @@ def _reopen_closed_streams() -> list[str]:
     return closed
 
 
+class _Notices(logging.Handler):
+    """Prints the library's notices as the command's own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A notice that has lost its reader is no reason to stop.
+            say(record.getMessage())
+
+
 def guarded(command: Callable[[], int | None], has_output: bool = True) -> int:
     """Run `command`, and turn what a user can cause into a line and an exit code."""
     warnings.showwarning = lambda message, *_: say(f"warning: {message}")
+    notices = _Notices()
+    logging.getLogger("syclama").addHandler(notices)
     try:
         if "stdout" in _reopen_closed_streams() and has_output:
             raise Error("standard output is closed, so the result has nowhere to go")
@@ -132,6 +143,8 @@ def guarded(command: Callable[[], int | None], has_output: bool = True) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        logging.getLogger("syclama").removeHandler(notices)
     return status
 
 

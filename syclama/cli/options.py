@@ -3,7 +3,6 @@
 import argparse
 import codecs
 import json
-import os
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -16,6 +15,7 @@ from sycl_backend import Error
 from syclama import options
 from syclama.cli import devices, listing
 from syclama.cli.console import Instead, bounded, progress, say
+from syclama.cli.repeated import Merged, Once, OnceToEnvironment
 from syclama.files import MAX_TEXT_BYTES, open_model_file, read_text, repository_name, text_of
 from syclama.layers.network import Network
 from syclama.llm import LLM
@@ -24,6 +24,7 @@ from syclama.model import Model, open_model
 from syclama.options import ContextOptions, DraftOptions, GenerationOptions, LLMOptions, ModelOptions, PlacementOptions
 from syclama.placement import Placement
 from syclama.runtime.settings import Settings
+from syclama.sampling_defaults import OPTIONS_BY_KEY
 from syclama.weights.adjusted import adjusted
 
 __all__ = ["MAX_TEXT_BYTES", "read_text"]
@@ -111,15 +112,18 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "n_ctx": {"type": _context_size, "metavar": "N"},
     "dry_sequence_breakers": {"type": unescaped, "action": "append", "metavar": "TEXT"},
     "stop": {"action": "append", "metavar": "TEXT"},
-    "schema": {"type": _json_object, "metavar": "JSON"},
-    "chat_template_kwargs": {"type": _json_object, "metavar": "JSON"},
+    "schema": {"type": _json_object, "action": Once, "metavar": "JSON"},
+    "grammar": {"action": Once},
+    "chat_template_file": {"action": "append"},
+    "chat_template_kwargs": {"type": _json_object, "action": Merged, "metavar": "JSON"},
+    "embeddings": {"const": True},  # It is on by default only in Python.
     "n_gpu_layers": {"type": _layers},
     "max_tokens": {"type": _token_limit},
     "logit_bias": {"type": _bias, "action": "append", "metavar": "TOKEN+BIAS"},
     "override_kv": {"type": _overrides, "action": "extend", "metavar": "KEY=TYPE:VALUE"},
     "lora": {"type": lambda text: text.split(","), "action": "extend", "metavar": "FILE"},
     "lora_scaled": {"action": _ScaledAdapters, "nargs": "+", "metavar": "FILE:SCALE"},
-    "device": {"metavar": "DEVICE"},
+    "device": {"action": Once, "metavar": "DEVICE"},
 }
 
 
@@ -135,32 +139,30 @@ def add_options(add: Callable[..., object], names: Iterable[str], **defaults: st
             case options.switch:
                 how = {"action": "store_const", "const": not option.default}
             case options.path:
-                how = {"metavar": "FILE"}
+                how = {"action": Once, "metavar": "FILE"}
         shown = defaults.get(name, None if option.check is options.switch else option.default)
         about = option.help + ("" if shown is None else f" (default: {shown})")
         add(*option.flags, dest=name, default=argparse.SUPPRESS, help=about, **how | _SPELLINGS.get(name, {}))
 
 
-class _Variable(argparse.Action):
-    """Sets one of Hugging Face's, whose library is imported later."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        os.environ[self.dest] = values or "1"
-
-
 def add_source_arguments(add: Callable[..., object]) -> None:
-    add("-hff", "--hf-file", metavar="FILE", help="the repository's file, in place of :QUANT")
-    add("-hft", "--hf-token", action=_Variable, dest="HF_TOKEN", metavar="TOKEN", help="for a gated repository")
-    add("--offline", action=_Variable, dest="HF_HUB_OFFLINE", nargs=0, help="use only what is on disk")
+    add("-hff", "--hf-file", action=Once, metavar="FILE", help="the repository's file, in place of :QUANT")
+    add("-hft", "--hf-token", action=OnceToEnvironment, dest="HF_TOKEN", metavar="TOKEN", help="for a gated repository")
+    add("--offline", action=OnceToEnvironment, dest="HF_HUB_OFFLINE", nargs=0, help="use only what is on disk")
     add("-cl", "--cache-list", action=Instead, const=listing.run, help="list the models on disk, and exit")
     add("--list-devices", action=Instead, const=devices.run, help="list the devices, and exit")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, **defaults: str) -> None:
     source = (group := parser.add_argument_group("model")).add_mutually_exclusive_group(required=True)
-    source.add_argument("-m", "--model", metavar="FILE", help="a GGUF file, or a Hugging Face repository")
+    source.add_argument("-m", "--model", action=Once, metavar="FILE", help="a GGUF file, or a Hugging Face repository")
     source.add_argument(
-        "-hf", "-hfr", "--hf-repo", metavar="OWNER/MODEL[:QUANT]", help="a Hugging Face repository, fetched once"
+        "-hf",
+        "-hfr",
+        "--hf-repo",
+        action=Once,
+        metavar="OWNER/MODEL[:QUANT]",
+        help="a Hugging Face repository, fetched once",
     )
     add_source_arguments(group.add_argument)
     add_options(group.add_argument, options.table(ModelOptions))
@@ -172,10 +174,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, **defaults: str) -> Non
 
 def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = False) -> None:
     add = (group := parser.add_argument_group("generation")).add_argument
-    breakers = r'\n, :, " and *'
-    add_options(add, [*options.table(GenerationOptions), "stop", "prompt_cache"], dry_sequence_breakers=breakers)
+    defaults = {name: f"the model's, or {options.default(name)}" for name in OPTIONS_BY_KEY.values()}
+    defaults["dry_sequence_breakers"] = r'\n, :, " and *'
+    names = [name for name in options.table(GenerationOptions) if chats or name != "reasoning_budget"]
+    add_options(add, [*names, "stop", "prompt_cache", "prompt_cache_ro"], **defaults)
     add_options(hold := group.add_mutually_exclusive_group().add_argument, ["schema", "grammar"])
-    in_file: dict[str, Any] = {"default": argparse.SUPPRESS, "metavar": "FILE"}
+    in_file: dict[str, Any] = {"action": Once, "default": argparse.SUPPRESS, "metavar": "FILE"}
     hold("-jf", "--json-schema-file", dest="schema", type=_from_file(_json_object), help="a schema's file", **in_file)
     hold("--grammar-file", dest="grammar", type=_from_file(str), help="a grammar's file", **in_file)
     add("-e", "--escape", action="store_true", help=r"read \n, \t and the like in the prompt, -sys and -r")
@@ -183,7 +187,7 @@ def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = Fals
     if chats:
         add_options(add, ["chat_template_file", "chat_template_kwargs"])
         add("-rea", "--reasoning", type=str.lower, choices=("on", "off", "auto"), help="the template's enable_thinking")
-        add("--reasoning-effort", metavar="LEVEL", help="its reasoning_effort")
+        add("--reasoning-effort", metavar="LEVEL", help="its reasoning_effort; none turns thinking off")
         add("--jinja", action="store_true", help="accepted: templates are always Jinja")
     add_explain(add)
     add_draft_arguments(parser)
@@ -197,6 +201,7 @@ def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
         "-hfrd",
         "--hf-repo-draft",
         "--spec-draft-hf",
+        action=Once,
         metavar="OWNER/MODEL[:QUANT]",
         help="a draft model from Hugging Face",
     )
@@ -257,6 +262,22 @@ def read_settings(arguments: argparse.Namespace, model: Model, **defaults: Any) 
     return model._layout(settings).settings if isinstance(settings.n_ctx, options.Preferred) else settings
 
 
+def _reasoning_variables(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the chat template's variables for --reasoning and --reasoning-effort."""
+    reasoning = vars(arguments).get("reasoning")
+    effort = (vars(arguments).get("reasoning_effort") or "default").strip()
+    variables: dict[str, Any] = {}
+    if reasoning in ("on", "off"):
+        variables["enable_thinking"] = reasoning == "on"
+    if effort.lower() == "none":
+        if reasoning == "on":
+            arguments.misuse("--reasoning-effort none turns thinking off, and --reasoning on turns it on; give one")
+        variables["enable_thinking"] = False
+    elif effort != "default":
+        variables["reasoning_effort"] = effort
+    return variables
+
+
 def read_options(arguments: argparse.Namespace, network: Network, **defaults: Any) -> dict[str, Any]:
     """The `LLMOptions` that a model which is open already can take."""
     given, settled = _given(arguments, network, defaults), options.table(PlacementOptions) | options.table(ModelOptions)
@@ -266,11 +287,9 @@ def read_options(arguments: argparse.Namespace, network: Network, **defaults: An
         given["dry_sequence_breakers"] = breakers[len(breakers) - breakers[::-1].index("none") :]
     if "stop" in given and arguments.escape:
         given["stop"] = [unescaped(text) for text in given["stop"]]
-    variables = given["chat_template_kwargs"] = dict(given.get("chat_template_kwargs", {}))
-    if (reasoning := vars(arguments).get("reasoning")) in ("on", "off"):
-        variables["enable_thinking"] = reasoning == "on"
-    if (effort := vars(arguments).get("reasoning_effort")) not in (None, "default"):
-        variables["reasoning_effort"] = effort
+    given["chat_template_kwargs"] = given.get("chat_template_kwargs", {}) | _reasoning_variables(arguments)
+    if "chat_template_file" in given:
+        given["chat_template_file"] = given["chat_template_file"][-1]
     if arguments.hf_repo_draft is not None:
         with progress() as report:
             given["model_draft"] = open_model_file(arguments.hf_repo_draft, True, report).path
@@ -279,4 +298,7 @@ def read_options(arguments: argparse.Namespace, network: Network, **defaults: An
 
 def read_llm(arguments: argparse.Namespace, model: Model, command: Command, **defaults: Any) -> LLM:
     given = read_options(arguments, model._network, **defaults)
-    return LLM(model, _command=replace(command, tell=say, progress=progress), **given)
+    llm = LLM(model, _command=replace(command, tell=say, progress=progress), **given)
+    if len(set(vars(arguments).get("chat_template_file", ()))) > 1:
+        say(f"note: --chat-template-file is given twice, and the last counts: {given['chat_template_file']}")
+    return llm

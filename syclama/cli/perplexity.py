@@ -5,6 +5,7 @@ from pathlib import Path
 
 from syclama.cli import divergence, options
 from syclama.cli.console import bounded, explain, interruptible, progress, say
+from syclama.cli.repeated import Once
 from syclama.context import Context
 from syclama.divergence import recall_chunks
 from syclama.model import Model
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser, n_ctx=sizes)
     group = parser.add_argument_group("text")
     source, add = group.add_mutually_exclusive_group(required=True).add_argument, group.add_argument
-    source("-f", "--file", type=Path, help="a UTF-8 file")
+    source("-f", "--file", action=Once, type=Path, help="a UTF-8 file")
     source(
         "--recall", action="store_true", help="compare caches on random tokens said twice, which only far keys predict"
     )
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--kl-divergence",
+        action=Once,
         nargs="?",
         const="",
         metavar="K/V:EXACT,...",

@@ -6,6 +6,7 @@ from pathlib import Path
 from sycl_backend import Error
 from syclama.cli import options
 from syclama.cli.console import interruptible, say, speeds, sum_up, write
+from syclama.cli.repeated import Once
 from syclama.llm import LLM
 from syclama.llm.host import Command
 from syclama.llm.responder import too_long
@@ -18,8 +19,10 @@ _DEFAULT_ROOM = 4096  # tokens to generate into, if neither -n nor -c says
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser, n_ctx="the prompt and what is generated")
     prompt = parser.add_argument_group("prompt").add_mutually_exclusive_group()
-    prompt.add_argument("-p", "--prompt", help="the text to continue, as it is, with no chat template")
-    prompt.add_argument("-f", "--file", type=Path, help="a UTF-8 file that holds it (default: standard input)")
+    prompt.add_argument("-p", "--prompt", action=Once, help="the text to continue, as it is, with no chat template")
+    prompt.add_argument(
+        "-f", "--file", action=Once, type=Path, help="a UTF-8 file that holds it (default: standard input)"
+    )
     options.add_generating_arguments(parser)
 
 

@@ -1,8 +1,10 @@
 """syclama serve"""
 
 import argparse
+import csv
 import os
 import socket
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,13 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=bounded(int, 0, 65535), default=8080, metavar="N", help="0 takes a free one (default: 8080)")
-    options.add_options(
-        add, ["n_parallel", "pooling", "cache_ram"], cache_ram=f"{_CACHE_RAM_MIB}, or a quarter of what is free"
-    )
+    cache_ram = f"{_CACHE_RAM_MIB}, or a quarter of what is free"
+    options.add_options(add, ["n_parallel", "embeddings", "pooling", "cache_ram"], cache_ram=cache_ram)
     add("--max-queue", type=bounded(int, 0), default=64, metavar="N", help="requests that may wait (default: 64)")
-    add("--api-key", metavar="KEY", help="what clients must send as a bearer token or x-api-key (or LLAMA_API_KEY)")
-    add("--api-key-file", type=Path, metavar="FILE", help="such keys, one a line")
-    add("--cors-origins", default="", metavar="ORIGIN,...", help="web pages of other origins that may ask, or *")
+    add_repeatable = partial(add, action="append", default=[])
+    about = "the keys that clients may send as a bearer token or x-api-key (default: LLAMA_API_KEY)"
+    add_repeatable("--api-key", metavar="KEY,...", help=about)
+    add_repeatable("--api-key-file", type=Path, metavar="FILE", help="such keys, one a line")
+    add_repeatable("--cors-origins", metavar="ORIGIN,...", help="web pages of other origins that may ask, or *")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API (default: its file's)")
     add("--metrics", action="store_true", help="accepted: /metrics is always served")
     options.add_generating_arguments(parser, chats=True)
@@ -50,34 +53,58 @@ def _vet(responder: Responder) -> object:
     return responder.has_template and responder.template
 
 
+def _listed_keys(text: str, source: str) -> list[str]:
+    """As in llama.cpp, the text is a row of CSV, so a key that holds a comma goes in double quotes."""
+    try:
+        (fields,) = csv.reader([text.strip()], skipinitialspace=True, strict=True)
+    except csv.Error:
+        raise Error(f"{source} has a stray quote or line break; separate its keys with commas") from None
+    return _some_keys(fields, source)
+
+
+def _keys_in_file(path: Path) -> list[str]:
+    lines = options.read_text(path).splitlines()
+    return _some_keys([line for line in lines if not line.lstrip().startswith("#")], "--api-key-file")
+
+
+def _some_keys(texts: list[str], source: str) -> list[str]:
+    keys = [text.strip() for text in texts if text.strip()]
+    if not keys:
+        raise Error(f"{source} is empty, which would let anyone in")
+    return keys
+
+
 def _keys(arguments: argparse.Namespace) -> list[str]:
-    keys = [] if arguments.api_key is None else [arguments.api_key]
-    if "," in (arguments.api_key or ""):
-        say("note: --api-key is one key, commas and all; --api-key-file takes several")
-    if arguments.api_key_file:
-        lines = map(str.strip, options.read_text(arguments.api_key_file).splitlines())
-        keys += [line for line in lines if line and not line.startswith("#")] or [""]
-    if "" in keys or not arguments.host:
-        flag = "--host" if not arguments.host else "--api-key" if arguments.api_key == "" else "--api-key-file"
-        raise Error(f"{flag} is empty, which would let anyone in")
-    return keys or [*filter(None, [os.environ.get("LLAMA_API_KEY", "").strip()])]
+    keys = [key for text in arguments.api_key for key in _listed_keys(text, "--api-key")]
+    keys += [key for path in arguments.api_key_file for key in _keys_in_file(path)]
+    inherited = os.environ.get("LLAMA_API_KEY", "").strip()
+    if inherited and not keys:
+        return _listed_keys(inherited, "LLAMA_API_KEY")
+    if inherited and inherited not in (*arguments.api_key, *keys):
+        say("note: LLAMA_API_KEY is ignored: --api-key and --api-key-file overrule it")
+    return keys
 
 
 def run(arguments: argparse.Namespace) -> None:
     if missing := [name for name in _NEEDS if not find_spec(name)]:
         raise Error(f'the server needs {missing[0]}: pip install ".[serve]" in the clone')
+    if not arguments.host:
+        raise Error("--host is empty, which would let anyone in")
     keys = _keys(arguments)
+    origins = [origin for text in arguments.cors_origins for origin in text.replace(",", " ").split()]
     from syclama.server import Guards, serve
     from syclama.server.guards import is_loopback
 
     with _listen(arguments.host, arguments.port) as listener:
-        guards = Guards(keys, arguments.cors_origins.replace(",", " ").split(), is_loopback(listener.getsockname()[0]))
+        guards = Guards(keys, origins, is_loopback(listener.getsockname()[0]))
         model = options.read_model(arguments)
+        # A client cannot see which model answers, so a chat model's embeddings must be asked for here.
+        defaults = {"n_ctx": options.LONGEST_UNASKED, "cache_ram": _CACHE_RAM_MIB, "embeddings": False}
         with interruptible():
-            llm = options.read_llm(
-                arguments, model, Command(vet=_vet), n_ctx=options.LONGEST_UNASKED, cache_ram=_CACHE_RAM_MIB
-            )
+            llm = options.read_llm(arguments, model, Command(vet=_vet), **defaults)
         with llm:
+            if llm._host.cache_file:
+                llm._host.cache_file.tell_loaded()
             serve(
                 llm,
                 arguments.alias or model._network.weights.file.path.name,

@@ -1,13 +1,11 @@
 """A model that is ready to generate: its cache, its drafts and its prompt cache, under one loop."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from typing import Any
-
-import numpy as np
 
 from gguf_io import Progress
 from host_os import available_memory
@@ -16,19 +14,19 @@ from syclama.files import open_model_file
 from syclama.generation import Job, Loop, Scheduler
 from syclama.generation.drafts import ModelDrafter, NgramDrafter, check_same_vocabulary
 from syclama.generation.job import new_sequence
-from syclama.generation.prefixes import common_length
 from syclama.generation.scheduler import Drafter
+from syclama.llm.cache_file import CacheFile
 from syclama.llm.reader import Reader
 from syclama.llm.responder import Responder
 from syclama.model import Model
 from syclama.options import Preferred
 from syclama.placement import Devices, Placement
-from syclama.runtime import prompt_cache
 from syclama.runtime.fit import warn_if_untrained
 from syclama.runtime.head import Head
 from syclama.runtime.layout import Layout
 from syclama.runtime.purpose import require_generation, settings_for
 from syclama.runtime.settings import Settings
+from syclama.sampling import Sampler
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,8 @@ def _host_bytes(cache_ram: int, layout: Layout) -> int:
 
 
 class Host:
+    """Sets up all that an `LLM` runs on, and takes its jobs."""
+
     def __init__(self, model: Model, asked: Mapping[str, Any], command: Command) -> None:
         self.model, self.command = model, command
         self.only_jobs: Sequence[Job] = ()  # that of `only_prompt`, once it is submitted
@@ -65,24 +65,24 @@ class Host:
         if draft:
             check_same_vocabulary(model._network.weights.file, draft)
         self.responder = Responder(layout, model._tokenizer, asked)
-        self.reader = Reader(self.responder, asked["pooling"])
+        self.reader = Reader(self.responder, asked["pooling"], asked["embeddings"])
         if command.only_prompt is not None:
             self.responder.check(len(command.only_prompt), needs_room=False)
         command.vet(self.responder)
-        self._cache_file = Path(asked["prompt_cache"]) if asked["prompt_cache"] else None
         host_bytes = _host_bytes(asked["cache_ram"], layout)
-        saved = self._open_prompt_cache()
+        self.cache_file: CacheFile | None = None
+        if asked["prompt_cache"]:
+            self.cache_file = CacheFile(Path(asked["prompt_cache"]), layout, asked["prompt_cache_ro"], command.tell)
+        self._saves_on_close = command.only_prompt is None
         settings = settings.holding(layout.settings.n_ctx)
         drafter = self._drafter(settings, asked["draft_p_min"]) if settings.n_draft and not settings.head else None
         self.engine = model._engine(layout)
         self._head = Head(self.engine) if layout.head else None
-        self.loop, self._restored = (
-            Loop(Scheduler(self.engine, self._head or drafter, host_bytes=host_bytes)),
-            new_sequence(),
-        )
+        self.loop = Loop(Scheduler(self.engine, self._head or drafter, host_bytes=host_bytes))
         warn_if_untrained(layout, stacklevel=4)
-        if saved:
-            self._restore(saved)
+        self._restored = new_sequence()
+        if self.cache_file:
+            self._restore(self.cache_file)
         command.tell(f"device: {model._devices}")
 
     def _drafter(self, settings: Settings, p_min: float) -> Drafter:
@@ -95,47 +95,55 @@ class Host:
             layout = draft._layout(settings.for_draft(), report)
         return ModelDrafter(draft._engine(layout), self.model.n_vocab, settings.n_draft, p_min)
 
-    def _open_prompt_cache(self) -> prompt_cache.PromptCache | None:
-        path, layout = self._cache_file, self.responder.layout
-        if path:
-            require_generation(layout.network)
-        if path and layout.share.size > 1:
-            raise Error("--prompt-cache cannot be combined with several ranks")
-        if path and not path.exists() and not path.parent.is_dir():
-            raise Error(f"{path}: cannot write it: there is no folder {path.parent}")
-        return prompt_cache.PromptCache(path, layout) if path and path.exists() else None
-
-    def _restore(self, saved: prompt_cache.PromptCache) -> None:
-        seq, only_prompt = self._restored, self.command.only_prompt
-        length = min(common_length(saved.positions, np.arange(saved.length)), self.responder.n_ctx)
+    def _restore(self, cache_file: CacheFile) -> None:
+        only_prompt = self.command.only_prompt
+        tokens = cache_file.restore(self.engine, self._restored, self._head, only_prompt)
         if only_prompt is not None:
-            length = min(length, common_length(saved.tokens, np.array(only_prompt[:-1])))
-        saved.load(self.engine, seq, length, self._head)
-        count = self.engine.length(seq)
-        self.command.tell(f"prompt cache: {count} of its {saved.length} tokens restored from {self._cache_file}")
-        if only_prompt is None:
-            self.loop.scheduler.prefixes.keep(seq, saved.tokens.tolist())
+            cache_file.tell_reuse(len(tokens))
+        elif tokens:
+            self.loop.scheduler.prefixes.keep(self._restored, tokens)
 
-    def _save(self, seq: Hashable, tokens: Sequence[int]) -> None:
-        assert self._cache_file
-        began, length = perf_counter(), self.engine.length(seq)
-        prompt_cache.save(self._cache_file, self.engine, seq, tokens[:length], range(length), self._head)
-        self.command.tell(f"prompt cache: {length} tokens saved to {self._cache_file}")
-        for job in self.only_jobs:  # saving is no part of its speed
-            job.times = {moment: at + perf_counter() - began for moment, at in job.times.items()}
+    def _save_after_prefill(self, job: Job, cache_file: CacheFile) -> None:
+        def save() -> None:
+            began = perf_counter()
+            cache_file.save(self.engine, job.seq, job.tokens, self._head)
+            seconds = perf_counter() - began
+            # Saving is no part of the job's speed.
+            job.times = {moment: at + seconds for moment, at in job.times.items()}
+
+        job.on_prompt = save
 
     def submit(self, jobs: Sequence[Job]) -> None:
         if self.command.only_prompt is not None:
             (job,) = self.only_jobs = jobs
             job.seq = self._restored
-            if self._cache_file and self.engine.length(job.seq) < job.n_prompt - 1:
-                job.on_prompt = lambda: self._save(job.seq, job.tokens)
+            if self.cache_file and self.engine.length(job.seq) < job.n_prompt - 1:
+                self._save_after_prefill(job, self.cache_file)
         self.loop.submit(jobs)
 
+    def save_prefix(self, tokens: Sequence[int]) -> Job:
+        """Prefill `tokens` and save them to the prompt cache, which then takes nothing else. Return the finished job.
+
+        A recurrent or windowed model cannot go back in a saved sequence. A document that several questions will
+        follow must therefore be saved before the first of them.
+        """
+        assert self.cache_file
+        job = Job(tokens, Sampler(), max_tokens=0)
+        self._save_after_prefill(job, self.cache_file)
+        self._saves_on_close = False
+        self.loop.submit([job])
+        with self.command.progress() as report:
+            while self.loop.step_unless(lambda: job.ending):
+                report("reading", job.n_evaluated, job.n_prompt)
+        if job.error:
+            raise job.error
+        return job
+
     def _save_latest(self) -> None:
-        if self._cache_file and (kept := self.loop.scheduler.prefixes.kept):
+        kept = self.loop.scheduler.prefixes.kept
+        if self.cache_file and self._saves_on_close and kept:
             seq, tokens = list(kept.items())[-1]
-            self._save(seq, tokens.tolist())
+            self.cache_file.save(self.engine, seq, tokens.tolist(), self._head)
 
     def close(self, error: Exception) -> None:
         """Unfinished and later jobs fail with `error`."""

@@ -9,18 +9,36 @@ import numpy as np
 from sycl_backend import Error
 from syclama.checks import whole_numbers
 from syclama.generation.reading import Reading
+from syclama.layers.network import Network
 from syclama.llm.request import BadRequest, Prompt
 from syclama.llm.responder import Responder
 
 
+def _embedding_pooling(network: Network, asked: str | None, embeds_with_any_model: bool) -> str | None:
+    """Return None if the model was not made for embeddings, and nobody has asked for them."""
+    pooling = asked or network.pooling
+    if pooling and pooling != "rank":
+        return pooling
+    is_embedding_model = network.is_encoder and not network.n_scores
+    if not is_embedding_model and not embeds_with_any_model:
+        return None
+    if pooling == "rank":
+        return "cls" if network.is_encoder else "last"
+    return "mean"
+
+
 class Reader:
-    def __init__(self, responder: Responder, pooling: str | None) -> None:
-        self._tokenizer, self._layout, self._network = responder.tokenizer, responder.layout, responder.layout.network
-        network, settings = self._network, self._layout.settings
+    """Prepares the texts of embedding and reranking requests, and refuses what the model was not made for."""
+
+    def __init__(self, responder: Responder, pooling: str | None, embeds_with_any_model: bool) -> None:
+        network = responder.layout.network
+        settings = responder.layout.settings
+        self._tokenizer = responder.tokenizer
+        self._layout = responder.layout
+        self._network = network
         if pooling == "rank" and not network.n_scores:
-            raise Error("this model has no classifier to rank with; use a pooling of mean, cls or last")
-        usual = "cls" if network.is_encoder else "last"
-        self._pooling = (pooling or network.pooling or "mean").replace("rank", usual)
+            raise Error("this model has no classifier to rank with; leave out --rerank and --pooling rank")
+        self._pooling = _embedding_pooling(network, pooling, embeds_with_any_model)
         self.limit = min(network.n_ctx_train, settings.n_ubatch) if network.is_encoder else settings.n_ctx
         self._template = network.weights.file.get("tokenizer.chat_template.rerank", str, "")
 
@@ -46,6 +64,12 @@ class Reader:
 
     def embedding(self, text: Prompt, truncate: bool = False) -> Reading:
         """Tokens are taken as they are."""
+        if not self._pooling:
+            raise BadRequest(
+                "this model was not made for embeddings; use an embedding model, or start the server with "
+                "--embeddings or --pooling (embeddings=True in Python) to embed with this one",
+                code="not_supported",
+            )
         if not isinstance(text, str) and isinstance(text, Sized):
             if len(text) > self.limit and not truncate:
                 raise BadRequest(
@@ -58,9 +82,13 @@ class Reader:
         )
 
     def ranking(self, query: str, texts: Sequence[str], truncate: bool = False) -> list[Reading]:
-        """With no classifier, the query and each text are embedded, in that order."""
+        """Return one job for each text, which scores it against the query."""
         if not self._network.n_scores:
-            return [self.embedding(text, truncate) for text in (query, *texts)]
+            raise BadRequest(
+                "this model has no classifier to rerank with; use a reranker, such as a cross-encoder or "
+                "Qwen3-Reranker, or compare embeddings yourself",
+                code="not_supported",
+            )
         before, after = self._tokenizer.frame
         parts = [before, after, after]
         if self._template:
@@ -82,10 +110,7 @@ class Reader:
         return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12) if normalize else rows
 
     def scores(self, jobs: Sequence[Reading]) -> np.ndarray:
-        """A classifier's one logit, the probability of its first class, or else the cosine with the query."""
-        if not self._network.n_scores:
-            rows = self.embeddings(jobs)
-            return rows[1:] @ rows[0]
+        """A score is the classifier's one logit, or the probability of its first class."""
         rows = _finite(jobs).reshape(len(jobs), self._network.n_scores)
         return rows[:, 0] if rows.shape[1] == 1 else np.exp(rows[:, 0] - np.logaddexp.reduce(rows, axis=1))
 

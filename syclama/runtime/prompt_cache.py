@@ -12,6 +12,7 @@ import numpy as np
 
 import gguf_io
 from gguf_io import GGUFFile, LazyTensor, TensorInfo
+from gguf_io.writer import PRIVATE
 from sycl_backend import Error
 from syclama.files import file_errors
 from syclama.runtime.engine import Engine
@@ -98,7 +99,13 @@ def save(
     tensors.append(LazyTensor("checksum", "i32", (1,), lambda: np.array([checksum], np.uint32)))
     facts: dict[str, Any] = {"version": _VERSION, "length": length, "flags": _flags(layout), "exact": n_exact}
     facts["model"] = _fingerprint(layout.network.weights.file)
-    gguf_io.write(path, {"general.architecture": _KIND} | {f"{_KIND}.{key}": v for key, v in facts.items()}, tensors)
+    metadata = {"general.architecture": _KIND} | {f"{_KIND}.{key}": value for key, value in facts.items()}
+    gguf_io.write(path, metadata, tensors, mode=PRIVATE)  # The tokens spell out a conversation.
+
+
+def can_restore(engine: Engine, saved_length: int, length: int) -> bool:
+    """Whether a file of `saved_length` positions can give its first `length`. A window or a state may have moved on."""
+    return all(state.can_restore(saved_length, length) for state in engine.states)
 
 
 def _n_exact(file: GGUFFile) -> int:
@@ -160,7 +167,7 @@ class PromptCache:
     def _restore(self, engine: Engine, seq: Hashable, saved_length: int, length: int, prefix: str) -> bool:
         stored, wanted = self._file.tensors, _tensors(engine.layout, saved_length, _n_exact(self._file), prefix)
         suits = all(name in stored and tuple(stored[name].shape) == saved.shape for name, (_, saved) in wanted.items())
-        if not length or not suits or not all(state.can_restore(saved_length, length) for state in engine.states):
+        if not length or not suits or not can_restore(engine, saved_length, length):
             return False
         for state in engine.states:
             state.start_at(seq, length)

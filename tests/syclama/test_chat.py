@@ -70,14 +70,14 @@ def test_turns_build_on_each_other(chat, cli, tiny):
 
 
 def test_one_question_gets_one_answer(chat, tmp_path):
-    expected = chat("Summarize\\\n\\\nOne\\\n/exit\n", "-n", 6)
+    expected = chat("One\\\n/exit\\\n\\\nSummarize\n", "-n", 6)
     assert re.search(r"^\[prompt: \d+ tokens in .*; generation: 6 tokens in .* tokens/s\]$", expected.err, re.MULTILINE)
     (question := tmp_path / "question.txt").write_bytes(b"\xef\xbb\xbfSummarize\r\n")
     for piped, *flags in (
         ("\ufeffOne\r\n/exit\r\n", "-p", "Summarize"),
         ("One\n/exit", "-f", question),
-        ("Summarize\n\nOne\n/exit\n",),
-        ("", "-p", "Summarize\n\nOne\n/exit"),
+        ("One\n/exit\n\nSummarize\n",),
+        ("", "-p", "One\n/exit\n\nSummarize"),
     ):
         assert chat(piped, "-n", 6, "-st", *flags)[:2] == (0, expected.out)
     assert chat("Two\n", "-n", 6, "-p", "One")[:2] == chat("One\nTwo\n", "-n", 6)[:2]
@@ -105,7 +105,11 @@ def test_a_chat_keeps_to_a_grammar_and_gives_its_template_variables(chat, tmp_pa
     assert chat("One\n", "--grammar", 'root ::= "yes"', "-r", "es").out == "y\n"
     (tmp_path / "template").write_text("{{ raise_exception([enable_thinking, tone] | string) if tone else 'a' }}")
     flags = "--chat-template-file", tmp_path / "template", "--chat-template-kwargs", '{"tone": 3}'
-    assert "[False, 3]" in chat("One\n", *flags, "--reasoning-budget", 0).err
+    for off in (["--reasoning", "off"], ["--reasoning-effort", "none"], ["--reasoning-effort", "None"]):
+        assert "[False, 3]" in chat("One\n", *flags, *off).err
+    both = chat("One\n", *flags, "--chat-template-kwargs", '{"enable_thinking": true}').err
+    assert "[True, 3]" in both and f"given twice, and the last counts: {tmp_path / 'template'}" in both
+    assert chat("One\n", "--reasoning", "on", "--reasoning-effort", "none").status == 2
 
 
 def test_a_full_context_forgets_the_oldest_turns_and_says_so(chat):

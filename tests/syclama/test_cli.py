@@ -10,6 +10,7 @@ import gguf_io
 import sycl_backend
 from syclama.cli.options import MAX_TEXT_BYTES
 from tests.support.models import PROSE, edited_copy, greedy
+from tests.support.server import serving
 
 PROMPT = "It was a café.\nThe next line — and\n\nthe last"
 LONG_PROMPT = PROSE.read_text(encoding="utf-8")[:4000]
@@ -220,6 +221,37 @@ def test_plan_prints_the_figures_of_its_json_even_if_they_do_not_fit(cli, tiny):
     sizes = [int(size.replace(",", "")) for size in re.findall(r"^\D+([\d,]+) bytes", table, re.MULTILINE)]
     assert status == 0 and "batches of 300" in table
     assert sizes == [figures[f"{name}_bytes"] for name in ("weights", "kv", "workspace", "total")]
+
+
+def test_every_key_and_origin_that_the_server_is_given_counts(tiny, tmp_path, monkeypatch):
+    (tmp_path / "first").write_text("# The team's\nf,g\n")
+    (tmp_path / "second").write_text("h\n")
+    keys = "--api-key", 'a, b,"c,d",', "--api-key", "e"
+    files = "--api-key-file", tmp_path / "first", "--api-key-file", tmp_path / "second"
+    origins = "--cors-origins", "http://one.example", "--cors-origins", "http://two.example"
+
+    def admits(server, key, **headers):
+        return server.call("/v1/models", None, {"x-api-key": key, **headers})[0] == 200
+
+    monkeypatch.setenv("LLAMA_API_KEY", "x,y")
+    candidates = ["a", "b", "c,d", "e", "f,g", "h", "c", "f", "", "x", "y", "x,y"]
+    with serving("-m", tiny.path, "-c", 256, *files, *origins, key=keys) as server:
+        assert [key for key in candidates if admits(server, key)] == ["a", "b", "c,d", "e", "f,g", "h"]
+        assert admits(server, "a", Origin="http://one.example") and admits(server, "a", Origin="http://two.example")
+        assert "LLAMA_API_KEY is ignored" in server.log.read_text("utf-8")
+    with serving("-m", tiny.path, "-c", 256, key=()) as server:
+        assert [key for key in candidates if admits(server, key)] == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "fault"), [(",", "is empty"), (" ", "is empty"), ('""', "is empty"), ('"a', "stray"), ("a\nb", "stray")]
+)
+def test_keys_that_would_guard_nothing_are_refused(cli, monkeypatch, keys, fault):
+    flags = "serve", "-m", "absent.gguf", "--port", 0
+    assert_one_line(cli(*flags, "--api-key", keys), 1, f"--api-key.* {fault}")
+    if keys.strip():
+        monkeypatch.setenv("LLAMA_API_KEY", keys)
+        assert_one_line(cli(*flags), 1, f"LLAMA_API_KEY.* {fault}")
 
 
 def test_convert(cli, tiny, tmp_path):

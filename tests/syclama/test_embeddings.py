@@ -11,6 +11,7 @@ import gguf_io
 import syclama
 from tests.support.llama_cpp import llama_cpp_embeddings, llama_cpp_tokens
 from tests.support.models import PROSE, edited_copy, transformers_logits, worst_nmse
+from tests.support.server import serving
 from tests.support.vocabularies import SAMPLES
 
 MINILM, CROSS = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -54,7 +55,6 @@ def test_minilms_embeddings_are_transformers(published, monkeypatch):
     assert found.dtype == np.float32 and ((found * means).sum(1) / np.linalg.norm(means, axis=1)).min() >= 0.9999
     assert worst_nmse(llm.embed(TEXTS[0], normalize=False), means[0]) <= 1e-5
     assert worst_nmse(syclama.LLM(llm.model, pooling="cls").embed(TEXTS, normalize=False), hidden[:, 0]) <= 1e-5
-    assert np.allclose(llm.rerank(TEXTS[0], TEXTS[:5]), found[:5] @ found[0], atol=1e-5)
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
     assert worst_nmse(syclama.LLM(path).embed(TEXTS[:2], normalize=False), means[:2]) <= 1e-5
 
@@ -70,19 +70,22 @@ def test_llama_cpp_reads_our_bert_alike(published, llama_cpp):
 def test_the_cross_encoder_scores_as_transformers_does(published):
     (path, folder), query, texts = published(CROSS), "What did the keeper do at night?", [t for t in TEXTS if t]
     expected = transformers_result(folder, "AutoModelForSequenceClassification", [query] * len(texts), texts)[0][:, 0]
-    found = syclama.LLM(path).rerank(query, texts)
+    llm = syclama.LLM(path)
+    found = llm.rerank(query, texts)
+    assert llm.rerank(query, []).shape == (0,)
     assert np.abs(found - expected).max() < 0.01 and (np.argsort(-found)[:10] == np.argsort(-expected)[:10]).all()
 
 
 def test_what_an_encoder_cannot_do_is_refused(published, cli):
     path = published(MINILM)[0]
     llm, long = syclama.LLM(path), "word " * 4_000_000
-    assert llm.embed([]).shape == (0, 384) and llm.rerank("a", []).shape == (0,)
+    assert llm.embed([]).shape == (0, 384)
     assert np.allclose(llm.embed(long, truncate=True), llm.embed("word " * 510), atol=1e-6)
     for call, message in (
         (lambda: llm.embed([long]), "more than the 512 tokens"),
         (lambda: llm.embed([None]), "must be a string"),
         (lambda: llm.embed(5), "must be a string or a list"),
+        (lambda: llm.rerank("a", ["b"]), "no classifier"),
         (lambda: llm.chat("Hi"), "generates no text"),
         (lambda: llm.complete("Hi"), "generates no text"),
         (llm.model.context, "generates no text"),
@@ -107,6 +110,36 @@ def test_a_decoder_embeds_while_it_generates(family, name):
     assert first.tokens + [token for piece in stream for token in piece.tokens] == expected.tokens
     for text, row in zip(texts, found, strict=True):
         assert worst_nmse(row, twin.model(torch.tensor([llm.model.tokenize(text)]))[0][0].mean(0).numpy()) <= 1e-5
+
+
+def test_a_server_embeds_with_a_chat_model_only_if_it_was_told_to(tiny):
+    with serving("-m", tiny.path, "-c", 256) as server:
+        status, body = server.call("/v1/embeddings", {"input": "It was"})
+        assert status >= 400 and b"not_supported" in body and b"--embeddings" in body
+    with serving("-m", tiny.path, "-c", 256, "--embeddings") as server:
+        (found,) = server.client.embeddings.create(model="any", input="It was").data
+        status, body = server.call("/v1/rerank", {"query": "It", "documents": ["was"]})
+        assert status >= 400 and b"not_supported" in body and b"no classifier" in body
+    assert np.allclose(found.embedding, syclama.LLM(tiny.model).embed("It was"), atol=1e-4)
+
+
+def test_a_pooling_marks_an_embedding_model_and_a_classifier_does_not(tiny, published, tmp_path):
+    expected = syclama.LLM(tiny.model, pooling="last").embed("It was")
+    pooled = edited_copy(tiny.path, tmp_path / "pooled.gguf", {"llama.pooling_type": 3})
+    for llm in (syclama.LLM(pooled, embeddings=False), syclama.LLM(tiny.model, pooling="last", embeddings=False)):
+        assert np.array_equal(llm.embed("It was"), expected)
+    unmarked = edited_copy(published(MINILM)[0], tmp_path / "bert.gguf", {"bert.pooling_type": None})
+    assert syclama.LLM(unmarked, embeddings=False).embed("It was").shape == (384,)
+    for model in (tiny.model, published(CROSS)[0]):
+        with pytest.raises(syclama.Error, match="not made for embeddings"):
+            syclama.LLM(model, embeddings=False).embed([[1, 2, 3]])
+
+
+def test_reranking_needs_a_classifier(tiny, cli):
+    with pytest.raises(syclama.Error, match="no classifier"):
+        syclama.LLM(tiny.model).rerank("It", ["was"])
+    status, _, err = cli("serve", "-m", tiny.path, "--port", 0, "--rerank")
+    assert status == 1 and "no classifier" in err
 
 
 def test_qwen3_embedding_pools_at_the_end_token_that_it_adds(family, tmp_path):

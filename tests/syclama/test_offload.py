@@ -74,6 +74,28 @@ def test_each_device_holds_only_its_own(cli, family):
     assert "use -ngl 4 or more" in cli("plan", "-m", family("gemma4")[0], "-ngl", 3).err
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "notice"),
+    [
+        ("qwen2", "--cpu-moe", "--cpu-moe is ignored: this model has no experts"),
+        ("qwen2", "-ncmoe 1", "--n-cpu-moe 1 is ignored: this model has no experts"),
+        ("deepseek2", "-ncmoe 1", "--n-cpu-moe 1 is ignored: this model's experts begin in a later layer"),
+        ("qwen2", "-ngl 0 -dev gpu", "-ngl 0 is ignored"),
+        ("qwen2", "-t 2", "-t is ignored"),
+        ("qwen2", "-t 2 -ngl 1", None),
+        ("qwen2", "-ngl 99", None),
+        ("deepseek2", "-ncmoe 2", None),
+    ],
+)
+def test_a_placement_that_changes_nothing_gets_a_notice(cli, family, name, flags, notice):
+    status, _, err = cli("plan", "-m", family(name)[0], "--for", "b580", *flags.split())
+    assert status == 0
+    if notice:
+        assert err.startswith(f"note: {notice}") and err.count("\n") == 1
+    else:
+        assert err == ""
+
+
 def test_run_says_that_the_cpu_helps(cli, family):
     flags = "run", "-m", family("qwen3moe")[0], "-p", "It was", "-n", 8, "--temp", 0, "-ctk", "f32", "-ctv", "f32"
     helped = cli(*flags, "-ngl", 1, "-cmoe")

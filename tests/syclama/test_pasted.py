@@ -81,6 +81,17 @@ def test_flags_work_or_get_a_notice(capsys, theirs, ours, n_notices):
         ("run --ssl-key-file key", "see `syclama serve`"),
         ("chat -ot attn=CPU", "use --cpu-moe"),
         ("serve --ssl-key-file key", "reverse proxy"),
+        ("run --reasoning-budget 64", "use `syclama chat`"),
+        ("run --context-shift", "raise -c"),
+        ("chat --no-context-shift", "raise -c"),
+        ("chat -no-cnv", "use `syclama run`"),
+        ("chat --no-jinja", "--chat-template-file"),
+        ("chat --reasoning-budget-message Enough", "leave it out"),
+        ("serve --no-reasoning-preserve", "--chat-template-kwargs"),
+        ("serve --no-cache-prompt", "cache_prompt"),
+        ("serve --no-webui", "--api-key"),
+        ("serve --no-slots", "--api-key"),
+        ("serve --kv-unified-per-slot 512", "-c"),
         ("perplexity --hellaswag", "use `syclama perplexity -f"),
     ],
 )
@@ -108,6 +119,58 @@ def test_variables_count_as_flags_and_the_command_line_goes_first(monkeypatch, c
     monkeypatch.setenv("LLAMA_ARG_SSL_KEY_FILE", "key")
     assert isinstance(commands._parse(["run"]), argparse.Namespace)
     assert "LLAMA_ARG_SSL_KEY_FILE is not supported" in cli("serve").err
+
+
+@pytest.mark.parametrize("name", ["CACHE_PROMPT", "WEBUI", "ENDPOINT_SLOTS", "JINJA"])
+def test_a_variable_that_turns_off_what_stays_on_is_refused(monkeypatch, cli, name):
+    monkeypatch.setenv(f"LLAMA_ARG_{name}", "0")
+    status, _, err = cli("serve", "-m", "a.gguf", "--port", 0)
+    assert status == 2 and f"LLAMA_ARG_{name} is not supported" in err
+
+
+@pytest.mark.parametrize("command", ["chat", "serve"])
+def test_the_reasoning_budget_comes_from_its_flag_or_its_variable(monkeypatch, command):
+    monkeypatch.setenv("LLAMA_ARG_THINK_BUDGET", "64")
+    assert parsed(f"{command} -m a")["reasoning_budget"] == 64
+    for budget in (-1, 0, 9):
+        assert parsed(f"{command} -m a --reasoning-budget {budget}")["reasoning_budget"] == budget
+    assert "reasoning_budget" not in parsed("run -m a")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run -m a -m b",
+        "plan -ma --model=b",
+        "serve -hf a/b -hfr a/c",
+        "run -hf a/b -hff c -hff d",
+        "run -m a -hft secret -hft other",
+        "run -m a -p One -p Two",
+        "run -m a -f b -f c",
+        "run -m a -md b -md c",
+        "run -m a -hfd b/c -hfd b/d",
+        "run -m a -dev SYCL0 -dev SYCL1",
+        "run -m a --prompt-cache b --prompt-cache c",
+        "run -m a --grammar b --grammar c",
+        'run -m a -j {} -j {"const":1}',
+        "chat -m a -p One -p Two",
+        "chat -m a -f b -f c",
+        "chat -m a -sys One -sys Two",
+        "chat -m a -sysf b -sysf c",
+        "perplexity -m a -f b -f c",
+        "perplexity -m a -f b --kl-divergence q8_0 --kl-divergence q4_0",
+    ],
+)
+def test_a_repeated_flag_that_would_lose_an_input_is_an_error(monkeypatch, capsys, line):
+    monkeypatch.setenv("HF_TOKEN", "")  # This undoes what -hft sets.
+    with pytest.raises(SystemExit, match="2"):
+        parsed(line)
+    err = capsys.readouterr().err
+    assert "given twice" in err and err.count("\n") == 1 and "secret" not in err
+
+
+def test_a_repeated_setting_takes_its_last_value_and_the_same_input_may_come_twice():
+    assert parsed("run -m a -c 8 --temp 1 -m a -c 9 --temp 0") == parsed("run -m a -c 9 --temp 0")
 
 
 def test_flags_that_print_and_exit(cli):

@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import stat
+import sys
 import zlib
 
 import gguf
@@ -11,7 +13,7 @@ import torch
 
 import gguf_io
 import syclama
-from tests.support.models import PROSE, edited_copy, random_tokens, worst_nmse
+from tests.support.models import PROSE, TEMPLATE, edited_copy, random_tokens, worst_nmse
 
 TOKENS = random_tokens(230)
 
@@ -119,6 +121,106 @@ def test_run_evaluates_only_what_the_file_lacks(cli, family, tmp_path, name, aga
     longer, evaluated = run(text + " and then", *cache)
     assert longer == run(text + " and then")[0] and evaluated < 16
     assert run(text[:300], *cache)[0] == run(text[:300])[0]
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma3", "qwen35"])
+def test_a_piped_document_is_reused_for_another_question(cli, family, pipe, tmp_path, name):
+    prose = PROSE.read_text(encoding="utf-8")
+    flags = "-m", family(name)[0], "--chat-template-file", TEMPLATE, "-n", 4, "--temp", 0, "-ctk", "f32", "-ctv", "f32"
+
+    def ask(document, question, *cache):
+        """Returns the answer, the tokens that the notice calls reused, and the tokens that were evaluated."""
+        pipe(document.encode())
+        status, out, err = cli("chat", *flags, "-st", "-sys", "Be brief", "-p", question, *cache)
+        assert status == 0
+        notice = re.search(r"^prompt cache: (\d+) of its", err, re.MULTILINE)
+        return out, int(notice[1]) if notice else 0, int(re.search(r"\[prompt: (\d+)", err)[1])
+
+    cache = "--prompt-cache", tmp_path / "cache"
+    ask(prose[:900], "Who is it about?", *cache)
+    for question in ("Summarize it", "Where is it set?"):
+        expected, _, n_prompt = ask(prose[:900], question)
+        answer, n_reused, n_evaluated = ask(prose[:900], question, *cache)
+        assert answer == expected and n_reused + n_evaluated == n_prompt
+        assert n_reused >= len(syclama.load(family(name)[0]).tokenize(prose[:900])) - 8
+    expected, _, n_prompt = ask(prose[900:1500], "Summarize it")
+    answer, n_reused, n_evaluated = ask(prose[900:1500], "Summarize it", *cache)
+    assert answer == expected and n_reused + n_evaluated == n_prompt
+
+
+def complete(model, path, prompt, **options):
+    """Opens an LLM on the prompt cache for one request, and returns how many tokens that reused."""
+    with syclama.LLM(model, prompt_cache=path, **options) as llm:
+        return llm.complete(prompt, max_tokens=3, temperature=0, ignore_eos=True).usage.cached_tokens
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such modes")
+def test_a_new_file_is_private_and_a_replaced_one_keeps_its_mode(tiny, tmp_path):
+    path = tmp_path / "cache"
+    context = tiny.model.context(64)
+    context.eval(TOKENS[:9])
+    context.save(tmp_path / "context")
+    complete(tiny.model, path, TOKENS[:60])
+    assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()} == {0o600}
+    path.chmod(0o640)
+    complete(tiny.model, path, TOKENS)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640 and complete(tiny.model, path, TOKENS) == len(TOKENS) - 1
+
+
+@pytest.mark.parametrize("how", ["mode", "option"])
+def test_a_read_only_file_is_used_and_never_written(tiny, tmp_path, cli, how):
+    path, text = tmp_path / "cache", PROSE.read_text(encoding="utf-8")
+    prompt = tiny.model.tokenize(text[:300])
+    complete(tiny.model, path, prompt)
+    before = path.read_bytes()
+    if how == "mode":
+        path.chmod(0o444)
+    options = {"prompt_cache_ro": True} if how == "option" else {}
+    assert complete(tiny.model, path, [*prompt, *TOKENS], **options) >= len(prompt)
+    flags = ["--prompt-cache-ro"] if how == "option" else []
+    status, _, err = cli("run", "-m", tiny.path, "-p", text[:600], "-n", 1, "--prompt-cache", path, *flags)
+    assert status == 0 and "restored" in err and "saved" not in err and path.read_bytes() == before
+    if how == "mode":
+        assert "is read-only, so it is used and not updated" in err
+        context = tiny.model.context(64)
+        context.eval([1, 2])
+        with pytest.raises(syclama.Error, match="read-only"):
+            context.save(path)
+    else:
+        err = cli("run", "-m", tiny.path, "-p", "It was", "-n", 1, "--prompt-cache", tmp_path / "absent", *flags).err
+        assert "does not exist" in err and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma3", "qwen35"])
+def test_opening_and_closing_leaves_the_file_as_it_was(family, tmp_path, name):
+    model, path = syclama.load(family(name)[0]), tmp_path / "cache"
+    settings = {"n_ctx": 1024, "type_k": "q8_0", "type_v": "q8_0"}
+    complete(model, path, TOKENS, **settings)
+    before = path.read_bytes(), path.stat().st_mtime_ns
+    for options in ({"n_ctx": 128}, {"n_ctx": 220}, {"kv_exact": 0}, {}):
+        with syclama.LLM(model, prompt_cache=path, **settings | options) as llm, pytest.raises(syclama.Error):
+            llm.complete([model.n_vocab])  # A request that is refused changes nothing either.
+        assert (path.read_bytes(), path.stat().st_mtime_ns) == before
+
+
+def test_a_request_for_the_files_beginning_does_not_cut_it_and_a_new_prompt_replaces_it(tiny, tmp_path):
+    path = tmp_path / "cache"
+    complete(tiny.model, path, TOKENS)
+    before = path.read_bytes()
+    assert complete(tiny.model, path, TOKENS[:100], n_ctx=128) == 99
+    assert complete(tiny.model, path, [*TOKENS[:100], 5, 6, 7]) == 100
+    assert path.read_bytes() == before
+    other = random_tokens(20, seed=1)
+    assert [complete(tiny.model, path, other) for _ in range(2)] == [0, 19]
+
+
+def test_tokens_at_positions_of_their_own_survive_an_llm_that_cannot_use_them(tiny, tmp_path):
+    context, path = tiny.model.context(256), tmp_path / "cache"
+    context.eval(TOKENS[:100], positions=[*range(50), *range(70, 120)])
+    context.save(path)
+    before = path.read_bytes()
+    syclama.LLM(tiny.model, prompt_cache=path).close()
+    assert path.read_bytes() == before
 
 
 def fingerprint(path):

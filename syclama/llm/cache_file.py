@@ -1,0 +1,100 @@
+"""When the `prompt_cache` of an `LLM` is restored and saved. runtime/prompt_cache.py reads and writes the file."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gguf_io.writer import is_read_only
+from sycl_backend import Error
+from syclama.generation.prefixes import WORTH_KEEPING, common_length
+from syclama.runtime import prompt_cache
+from syclama.runtime.engine import Engine
+from syclama.runtime.head import Head
+from syclama.runtime.layout import Layout
+from syclama.runtime.lengths import note
+from syclama.runtime.purpose import require_generation
+
+
+class CacheFile:
+    """A prompt cache's file, which is replaced only by a sequence that is worth what the file would lose."""
+
+    def __init__(self, path: Path, layout: Layout, read_only: bool, tell: Callable[[str], None]) -> None:
+        """Check the file, so that a wrong one is refused before any weight is loaded."""
+        require_generation(layout.network)
+        if layout.share.size > 1:
+            raise Error("--prompt-cache cannot be combined with several ranks")
+        self.path = path
+        self.read_only = read_only
+        self._tell = tell
+        self._saved = prompt_cache.PromptCache(path, layout) if path.exists() else None
+        self._tokens = _reusable_tokens(self._saved)
+        self._length = self._saved.length if self._saved else 0
+        self._n_loaded = 0
+        if not read_only:
+            self._check_writable()
+        elif not self._saved:
+            note(f"the prompt cache {path} does not exist, and --prompt-cache-ro makes none")
+
+    def _check_writable(self) -> None:
+        folder = Path(os.path.realpath(self.path)).parent
+        if not folder.is_dir():
+            raise Error(f"{self.path}: cannot write it: there is no folder {folder}")
+        if os.access(folder, os.W_OK) and not is_read_only(self.path):
+            return
+        if not self._saved:
+            raise Error(f"{self.path}: cannot write it: the folder {folder} is read-only")
+        note(f"the prompt cache {self.path} is read-only, so it is used and not updated")
+        self.read_only = True
+
+    def restore(self, engine: Engine, seq: Hashable, head: Head | None, prompt: Sequence[int] | None) -> list[int]:
+        """Give the empty `seq` what fits of the file, or what `prompt` can use of it. Return the restored tokens."""
+        if not self._saved:
+            return []
+        length = min(len(self._tokens), engine.layout.settings.n_ctx)
+        if prompt is not None:  # The prompt's last token is always evaluated, since its logits are needed.
+            length = min(length, common_length(self._tokens, np.array(prompt[:-1])))
+        self._saved.load(engine, seq, length, head)
+        self._saved = None  # This closes the file, which would keep its disk space after it is replaced.
+        self._n_loaded = engine.length(seq)
+        return self._tokens[: self._n_loaded].tolist()
+
+    def tell_loaded(self) -> None:
+        """Say how many of the file's tokens are ready, where no prompt is known yet."""
+        if self._length:
+            self._tell(f"prompt cache: {self._n_loaded} of its {self._length} tokens are ready for requests to reuse")
+
+    def tell_reuse(self, n_reused: int) -> None:
+        """Say how many of the file's tokens the first prompt did not have to evaluate."""
+        if self._length:
+            self._tell(f"prompt cache: {n_reused} of its {self._length} tokens restored from {self.path}")
+
+    def _n_reusable(self, engine: Engine, tokens: Sequence[int]) -> int:
+        """Count the first of `tokens` that the file, as it was opened, can provide."""
+        n_shared = common_length(self._tokens, np.array(tokens))
+        return n_shared if prompt_cache.can_restore(engine, self._length, n_shared) else 0
+
+    def save(self, engine: Engine, seq: Hashable, tokens: Sequence[int], head: Head | None) -> None:
+        """Replace the file with `seq`, unless it is read-only or holds more of use already."""
+        length = engine.length(seq)
+        tokens = tokens[:length]
+        if self.read_only or not self._is_worth_saving(engine, tokens):
+            return
+        prompt_cache.save(self.path, engine, seq, tokens, range(length), head)
+        self._tell(f"prompt cache: {length} tokens saved to {self.path}")
+
+    def _is_worth_saving(self, engine: Engine, tokens: Sequence[int]) -> bool:
+        n_shared = self._n_reusable(engine, tokens)
+        n_gained = len(tokens) - n_shared
+        n_lost = self._length - n_shared
+        # A request for the file's beginning leaves that beginning and a few new tokens. The rest is worth more.
+        only_shortens = n_gained < min(n_shared, WORTH_KEEPING) <= n_lost
+        return n_gained > 0 and not only_shortens
+
+
+def _reusable_tokens(saved: prompt_cache.PromptCache | None) -> np.ndarray:
+    """A `Context` may have saved tokens at positions of its own, which no request can have."""
+    if not saved:
+        return np.zeros(0, np.int32)
+    return saved.tokens[: common_length(saved.positions, np.arange(saved.length))].copy()
