@@ -61,23 +61,29 @@ class Body(BaseModel):
             raise ValueError(f"it has more than {_MOST_FIELDS} fields")
         return {key: _whole_as_int(value) for key, value in given.items() if value is not None}
 
-    def _accepts(self, name: str, value: Any) -> bool:
-        if name in self.ONLY_AT:
-            return value in self.ONLY_AT[name]
-        return self.ACCEPTS_UNKNOWN or name in self.HARMLESS or value in ("", [], {})
-
     def unsupported(self) -> Iterator[str]:
-        """Yields the fields, here or deeper, that ask for something which we do not do."""
+        """Yields this object's fields that ask for something which we do not do."""
         for name, value in (self.model_extra or {}).items():
-            if not self._accepts(name, value):
+            if name in self.ONLY_AT and value not in self.ONLY_AT[name]:
                 yield name
+
+    def unknown(self) -> Iterator[str]:
+        """Yields this object's fields that we know nothing of, unless they are empty."""
+        for name, value in (self.model_extra or {}).items():
+            is_known = name in self.HARMLESS or name in self.ONLY_AT
+            if not is_known and not self.ACCEPTS_UNKNOWN and value not in ("", [], {}):
+                yield name
+
+    def objects(self, path: str = "") -> Iterator[tuple[str, "Body"]]:
+        """Yields this object and each one inside it, with the path that leads to its fields."""
+        yield path, self
         for name, value in vars(self).items():
             if isinstance(value, Body):
-                yield from (f"{name}.{inner}" for inner in value.unsupported())
+                yield from value.objects(f"{path}{name}.")
             elif isinstance(value, list) and value and not isinstance(value[0], int):
                 for index, part in enumerate(value):
                     if isinstance(part, Body):
-                        yield from (f"{name}.{index}.{inner}" for inner in part.unsupported())
+                        yield from part.objects(f"{path}{name}.{index}.")
 
     def hosted_tools(self) -> list[str]:
         """Returns the types of the offered tools that only their vendor's server could run."""
@@ -120,12 +126,23 @@ def parse(kind: type[Kind], body: bytes) -> Kind:
     if body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS or body.count(b",") > _MOST_ITEMS:
         raise Refusal(400, f"the body has more than {_MOST_CONTAINERS:,} brackets or {_MOST_ITEMS:,} commas")
     try:
-        parsed = kind.model_validate_json(_without_lone_surrogates(body.removeprefix(b"\xef\xbb\xbf")))
+        return kind.model_validate_json(_without_lone_surrogates(body.removeprefix(b"\xef\xbb\xbf")))
     except ValidationError as error:
         fault = max(error.errors(include_url=False, include_input=False)[:8], key=_progress)
         place = ".".join(_place(fault))[:200]
         raise Refusal(400, f"{place or 'the body'}: {fault['msg']}", place or None) from None
-    if fields := [field[:80] for field in parsed.unsupported()][:8]:
-        message = f"this server cannot honour {', '.join(fields)}; leave {'them' if len(fields) > 1 else 'it'} out"
-        raise Refusal(400, message, fields[0], "unsupported_parameter")
-    return parsed
+
+
+def check_fields(body: Body, tolerates_unknown: bool) -> list[str]:
+    """Refuses the fields that we cannot honour. Returns the unknown ones, if those are tolerated."""
+    refused = []
+    unknown = []
+    for path, part in body.objects():
+        refused += [path + name[:80] for name in part.unsupported()]
+        unknown += [path + name[:80] for name in part.unknown()]
+    if not tolerates_unknown:
+        refused += unknown
+    if refused:
+        message = f"this server cannot honour {', '.join(refused[:8])}; leave {'them' if refused[1:] else 'it'} out"
+        raise Refusal(400, message, refused[0], "unsupported_parameter")
+    return unknown

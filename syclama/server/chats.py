@@ -37,7 +37,7 @@ class Reasoning(Body):
     """This is the control of reasoning in OpenAI's responses. OpenRouter's clients send it in chat completions."""
 
     HARMLESS = names("summary generate_summary")  # The reasoning is returned whole.
-    ONLY_AT = {"mode": ("standard",), "exclude": (False,)}
+    ONLY_AT = {"mode": ("standard",), "exclude": (False,), "experimental": ()}
     effort: str | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     enabled: bool | None = None

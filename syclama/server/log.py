@@ -54,9 +54,9 @@ class Log:
     def refused(self, what: str, refusal: Refusal) -> None:
         self.line(f"{what} {refusal.status}: {refusal.reason}")
 
-    def hosted_tools(self, what: str, kinds: Iterable[str]) -> None:
-        if listed := sorted({f"tools.type={kind[:40]}" for kind in kinds})[:16]:
-            self.warn(f"{what} does not honour {', '.join(listed)}: no tool runs on this server")
+    def left_out(self, what: str, fields: Iterable[str]) -> None:
+        if names := sorted({name[:60] for name in fields})[:16]:
+            self.warn(f"{what} does not honour {', '.join(names)}")
 
     def reading(self, what: str, job: Job) -> None:
         figures, done = timings(job), job.n_evaluated - (job.n_cached or 0)

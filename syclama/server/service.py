@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import aclosing, nullcontext
 from itertools import count
@@ -29,6 +30,8 @@ MAX_BODY_BYTES = 8 << 20
 _LARGE_BODY_BYTES = 1 << 20  # such requests are prepared one at a time, since tokenizing takes 100 times their size
 _BODY_SECONDS, _SILENT_SECONDS = 60, 3
 _ITEMS_AT_A_TIME = 1 << 15
+# These agents gain fields with each release, which their users cannot leave out, and they work without them.
+_AGENTS = re.compile(r"claude-cli/|codex", re.IGNORECASE)
 Result = TypeVar("Result")
 
 
@@ -77,10 +80,13 @@ class Service:
         except (TimeoutError, ClientDisconnect):
             raise Refusal(408, f"the body did not arrive whole within {_BODY_SECONDS} seconds") from None
         request.state.is_large = len(data) > _LARGE_BODY_BYTES
+        is_from_agent = bool(_AGENTS.match(request.headers.get("user-agent", "")))
 
         def parsed() -> bodies.Kind:
             body = bodies.parse(kind, bytes(data))
-            self.log.hosted_tools(request.scope["path"], body.hosted_tools())
+            unknown = bodies.check_fields(body, tolerates_unknown=is_from_agent)
+            hosted = [f"tools.type={kind}" for kind in body.hosted_tools()]
+            self.log.left_out(request.scope["path"], unknown + hosted)
             return body
 
         return await self.aside(request, parsed)

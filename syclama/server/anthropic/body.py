@@ -72,6 +72,7 @@ class Format(Body):
 class Output(Body):
     """The settings of the answer."""
 
+    ONLY_AT = {"task_budget": ()}
     format: Format | None = None
     effort: str | None = None
 
@@ -101,9 +102,16 @@ class Messages(chats.ChatBody):
 
     HARMLESS = chats.ChatBody.HARMLESS | names(
         "betas anthropic_beta anthropic_version speed inference_geo diagnostics user_profile_id workspace_id "
-        "billing_policy server_timeout_minutes fallbacks fallback_credit_token"
+        "billing_policy server_timeout_minutes fallbacks fallback_credit_token safeguards"
     )
-    ONLY_AT = {**chats.ChatBody.ONLY_AT, "compaction": (), "resumption": ({"type": "disabled"},)}
+    ONLY_AT = {
+        **chats.ChatBody.ONLY_AT,
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+        "thread": ({"type": "create"},),  # Nothing is stored, so a thread cannot be continued.
+    }
 
     messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | Many[Content] = ""

@@ -42,10 +42,10 @@ class Responses(chats.ChatBody):
     """The body of /v1/responses."""
 
     HARMLESS = chats.ChatBody.HARMLESS | names(
-        "client_metadata access_programs background_options storage_routing image "
+        "client_metadata access_programs background_options storage_routing image request_country "
         "max_tool_calls"  # It counts only the calls of hosted tools.
     )
-    ONLY_AT = {**chats.ChatBody.ONLY_AT, "background": (False,)}
+    ONLY_AT = {**chats.ChatBody.ONLY_AT, "background": (False,), "context_management": ([],), "moderation": ()}
 
     input: str | Annotated[Many[Item], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
