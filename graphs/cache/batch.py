@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphs.cache.ends import TwinnedTable
 from graphs.cache.pages import Appended, Job, PageTable
 from graphs.cache.shape import GROUP
+from graphs.cache.twinned import TwinnedTable
 from sycl_backend import Buffer, Device, Pointer
 
 

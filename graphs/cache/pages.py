@@ -5,6 +5,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from sycl_backend import Error, ceil_div
 
 
@@ -16,21 +18,30 @@ class Sequence:
 
 
 class Job(NamedTuple):
-    """A page and its exact twin: see ends.py and twins.cl."""
+    """A page and its exact twin: see twinned.py and twins.cl."""
 
     page: int
     twin: int
     n_rows: int
 
 
+@dataclass
+class HostRows:
+    """A twin's rows in host memory: an array for each layer's pool, as `PagePool.read_tokens` returns it."""
+
+    by_pool: dict[Hashable, np.ndarray] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Appended:
     """What the device must do for a batch, in order."""
 
+    to_host: list[tuple[int, HostRows]] = field(default_factory=list)  # twins to read out before they are reused
     unfinished: list[Job] = field(default_factory=list)  # groups to seal as they are, since they lose their twins
     copies: list[tuple[int, int]] = field(default_factory=list)  # (target, source) of shared pages
     twin_copies: list[tuple[int, int]] = field(default_factory=list)
     opened: list[Job] = field(default_factory=list)  # twins to fill from their pages
+    from_host: list[tuple[int, HostRows]] = field(default_factory=list)  # twins to fill from host memory
     slots: list[int] = field(default_factory=list)  # page * page_size + offset, for each new token
     twin_slots: list[int] = field(default_factory=list)
     completed: list[Job] = field(default_factory=list)  # groups that the new tokens fill

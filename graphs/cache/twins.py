@@ -45,9 +45,15 @@ def prepare_pages(device: Device, pools: Collection[PagePool], index: BatchIndex
                 operation(recording, pool, index, len(jobs))
             Replay(device, recording).run()
 
+    for twin, rows in appended.to_host:
+        rows.by_pool = {pool: pool.twins.read_tokens(device, [twin]) for pool in pools if pool.twins}
     run(seal, appended.unfinished)
     for pool in pools if appended.copies else ():
         pool.copy_pages(device, appended.copies)
         if pool.twins:
             pool.twins.copy_pages(device, appended.twin_copies)
     run(open_pages, appended.opened)
+    for twin, rows in appended.from_host:
+        for pool in pools:
+            assert pool.twins
+            pool.twins.write_tokens(device, [twin], rows.by_pool[pool])

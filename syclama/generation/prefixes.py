@@ -8,10 +8,14 @@ import numpy as np
 
 from syclama.runtime.engine import Engine
 from syclama.runtime.head import Head
+from syclama.runtime.reuse import reusable_length
 from syclama.runtime.stash import Stash, bytes_to_stash
 
 WORTH_KEEPING = 48  # tokens; evaluating fewer again costs less than a checkpoint or a copy
 _MOST_STASHED = 256
+_ENDS_SHARE = 4  # Up to one part in this many of the host memory holds the exact ends of kept sequences.
+_FAR_AHEAD = 1 << 40  # A position so late that a prompt which reaches it needs none of a prefix's last exact rows.
+_TEMPORARY = "a sequence that is being kept"
 
 
 class Rank(IntEnum):
@@ -47,6 +51,11 @@ class Prefixes:
         self._ranks: dict[Hashable, Rank] = {}
         self.stashed: dict[Hashable, _Stashed] = {}  # likewise
         self.stashed_bytes = 0
+        self._exact_page_bytes = sum(state.exact_page_bytes for state in engine.states)
+        self._ends_bytes = 0  # The part of `host_bytes` that is set aside for exact ends.
+        if self._exact_page_bytes:
+            n_pages = host_bytes // _ENDS_SHARE // self._exact_page_bytes
+            self._ends_bytes = sum(state.keep_ends_on_host(n_pages) for state in engine.states)
 
     def keep(self, seq: Hashable, tokens: Sequence[int], beside: Hashable = None, rank: Rank = Rank.PLAIN) -> None:
         """Keep `seq` in place of those that it continues, other than `beside`."""
@@ -63,9 +72,20 @@ class Prefixes:
         self.kept[seq], self._ranks[seq] = own, rank
         if not len(own):
             self.drop(seq)
+        elif self._exact_page_bytes:
+            self._make_idle(seq)
         self.touch(beside)
         while len(self.kept) > self._limit:
             self.drop_oldest()
+
+    def _make_idle(self, seq: Hashable) -> None:
+        """Replace `seq` with a fork of itself, since a fork gives up its exact ends before a running sequence does."""
+        try:
+            self._engine.fork(seq, _TEMPORARY)
+            self._engine.free(seq)
+            self._engine.fork(_TEMPORARY, seq)
+        finally:
+            self._engine.free(_TEMPORARY)
 
     def touch(self, seq: Hashable) -> None:
         if seq in self.kept:
@@ -93,30 +113,38 @@ class Prefixes:
         engine, head, tokens = self._engine, self._head, self.kept[seq]
         # What a state that cannot go back offers today, it may have lost tomorrow.
         others = (other for other in (*self.stashed, *(self.kept if engine.rewinds else ())) if other != seq)
-        gain = len(tokens) - max((self._offer(tokens, other) for other in others), default=0)
+        best_other = max((self._offer(tokens, other, _FAR_AHEAD) for other in others), default=0)
+        gain = self._offer(tokens, seq, _FAR_AHEAD) - best_other
+        room = self.host_bytes - self._ends_bytes
         size = bytes_to_stash(engine, len(tokens))
-        if gain < (WORTH_KEEPING if engine.rewinds or len(tokens) < WORTH_KEEPING else 1) or size > self.host_bytes:
+        if gain < (WORTH_KEEPING if engine.rewinds or len(tokens) < WORTH_KEEPING else 1) or size > room:
             return
-        while self.stashed_bytes + size > self.host_bytes or len(self.stashed) >= _MOST_STASHED:
+        while self.stashed_bytes + size > room or len(self.stashed) >= _MOST_STASHED:
             self._unstash(next(iter(self.stashed)))
         of_head = Stash(head.engine, seq) if head and head.is_whole(seq, len(tokens)) else None
         self.stashed[seq] = entry = _Stashed(tokens, self._ranks[seq], Stash(engine, seq), of_head)
         self.stashed_bytes += entry.nbytes
-        while self.stashed_bytes > self.host_bytes:
+        while self.stashed_bytes > room:
             self._unstash(next(iter(self.stashed)))
 
-    def _offer(self, tokens: np.ndarray, seq: Hashable) -> int:
+    def _offer(self, tokens: np.ndarray, seq: Hashable, position: int) -> int:
+        """Return how many of `tokens` a prompt can take from `seq`, if it first needs logits at `position`."""
         if seq in self.stashed:
-            return self.stashed[seq].own.offers(common_length(tokens, self.stashed[seq].tokens))
-        return self._engine.keepable(common_length(tokens, self.kept[seq]), seq)
+            entry = self.stashed[seq]
+            return entry.own.offers(common_length(tokens, entry.tokens), position)
+        return reusable_length(self._engine, seq, common_length(tokens, self.kept[seq]), position)
 
     def best(self, tokens: np.ndarray, running: Iterable[tuple[Hashable, np.ndarray]]) -> tuple[int, Hashable]:
         """The most of `tokens` that any sequence can provide, and which. The last is always left out, since its logits
         are needed."""
-        offers = [(self._offer(tokens[:-1], seq), seq) for seq in reversed(self.kept)]
-        offers += [(self._engine.keepable(common_length(tokens[:-1], theirs), seq), seq) for seq, theirs in running]
+        prefix = tokens[:-1]
+        position = len(prefix)
+        offers = [(self._offer(prefix, seq, position), seq) for seq in reversed(self.kept)]
+        for seq, theirs in running:
+            offers.append((reusable_length(self._engine, seq, common_length(prefix, theirs), position), seq))
         best = max(offers, key=lambda offer: offer[0], default=(0, None))
-        stashed = max(((self._offer(tokens[:-1], seq), seq) for seq in self.stashed), key=lambda o: o[0], default=best)
+        stashed_offers = [(self._offer(prefix, seq, position), seq) for seq in self.stashed]
+        stashed = max(stashed_offers, key=lambda offer: offer[0], default=best)
         return stashed if stashed[0] >= best[0] + WORTH_KEEPING // 3 else best
 
     def longest_shared(self, tokens: np.ndarray) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Hashable
 import numpy as np
 
 from syclama.runtime.engine import Engine
+from syclama.runtime.reuse import longest_agreed
+from syclama.runtime.states.state import Saved, State
 
 
 def bytes_to_stash(engine: Engine, length: int) -> int:
@@ -13,16 +15,34 @@ def bytes_to_stash(engine: Engine, length: int) -> int:
 
 
 class Stash:
+    """A copy of one sequence, with those of its exact ends that it still has."""
+
     def __init__(self, engine: Engine, seq: Hashable) -> None:
-        self._engine, self.length, n_exact = engine, engine.length(seq), int(engine.layout.settings.kv_exact)
-        tensors = engine.layout.saved(self.length, n_exact)
-        self._tensors = [(state, saved, state.save(seq, saved)) for state, saved in tensors]
+        self._engine = engine
+        self.length = engine.length(seq)
+        self._tensors: list[tuple[State, Saved, np.ndarray]] = []
+        self._exact_pages: dict[State, set[int]] = {state: set() for state in engine.states}
+        for state, whole in engine.layout.saved(self.length, int(engine.layout.settings.kv_exact)):
+            if saved := state.only_exact(seq, whole):
+                self._tensors.append((state, saved, state.save(seq, saved)))
+                self._exact_pages[state].update(saved.pages)
+        # Restoring the first exact ends dequantizes the pages of all layers, so those must be in place by then.
+        self._tensors.sort(key=lambda tensor: bool(tensor[1].pages))
         self.nbytes = sum(data.nbytes for *_, data in self._tensors)
 
-    def offers(self, length: int) -> int:
-        """How much of its first `length` positions it can give back."""
+    def offers(self, length: int, position: int | None = None) -> int:
+        """Return how much of its first `length` positions it can give back.
+
+        If the logits at a `position` are needed, this leaves out what must be evaluated again for them to be exact.
+        """
+        if position is None:
+            return self._restorable(length)
+        exactness = {state: pages.__contains__ for state, pages in self._exact_pages.items()}
+        return longest_agreed(length, position, self._restorable, exactness)
+
+    def _restorable(self, length: int) -> int:
         length = min(length, self.length)
-        return length * all(state.can_restore(self.length, length) for state in self._engine.states)
+        return length if all(state.can_restore(self.length, length) for state in self._engine.states) else 0
 
     def has_room(self, seq: Hashable, length: int) -> bool:
         return all(state.has_room({seq: state.n_restored(length)}) for state in self._engine.states)

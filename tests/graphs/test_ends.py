@@ -1,7 +1,8 @@
 """The bookkeeping of exact ends, against a device that keeps names in place of rows."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import partial
 from itertools import count
 
 import pytest
@@ -22,12 +23,16 @@ class Rows:
             self.pages[page] = {row: self.twins[twin][row][0] for row in range(n_rows)}
 
     def run(self, appended, names):
+        for twin, host_rows in appended.to_host:
+            host_rows.by_pool[self] = dict(self.twins[twin])
         self.seal(appended.unfinished)
         for pool, copies in ((self.pages, appended.copies), (self.twins, appended.twin_copies)):
             for target, source in copies:
                 pool[target] = dict(pool[source])
         for page, twin, _ in appended.opened:
             self.twins[twin] = {row: (name, True) for row, name in self.pages[page].items()}
+        for twin, host_rows in appended.from_host:
+            self.twins[twin] = dict(host_rows.by_pool[self])
         for name, slot, twin_slot in zip(names, appended.slots, appended.twin_slots, strict=True):
             self.twins[twin_slot // PAGE][twin_slot % PAGE] = name, False
             if not self.table.ends.centred:
@@ -35,51 +40,81 @@ class Rows:
         self.seal(appended.completed)
 
     def check(self, seq, names, start, exact_from):
-        """Every query of the batch finds each of its keys, and those that must be exact have never been quantized."""
+        """Every query of the batch finds each of its keys. From `exact_from` on, no exact key was ever quantized."""
         table, sequence = self.table, self.table[seq]
         for query in {start, len(names) - 1}:
             for key in range(table.first_visible(query), query + 1):
                 page = sequence.pages[key // PAGE - sequence.first_page]
                 if key < table.ends.n_first or key >= table.ends.edge(query):
                     name, was_quantized = self.twins[table.twins[page]][key % PAGE]
-                    assert name == names[key] and not (was_quantized and key >= exact_from)
+                    assert name == names[key]
+                    assert not was_quantized or (query < exact_from and key >= table.ends.n_first)
                 else:
                     assert self.pages[page][key % PAGE] == names[key]
 
 
+def reusable(table, seq, length, position):
+    while length >= max(table.shortest_length(seq), 1):
+        kept = table.ends.reusable(length, position, partial(table.is_exact, seq), PAGE, table.window)
+        if kept == length:
+            return length
+        length = kept
+    return 0
+
+
+@pytest.mark.parametrize("max_on_host", [0, 6, 100])
 @pytest.mark.parametrize("window", [None, 50])
 @pytest.mark.parametrize("ends", [Ends(20, 16, False), Ends(33, 32, True), Ends(0, 32, True)], ids=str)
-def test_running_sequences_keep_their_exact_rows_whatever_the_others_do(ends, window):
-    draw, numbers = random.Random(0), count()
+def test_every_query_whose_logits_are_wanted_sees_exact_ends_whatever_the_others_do(ends, window, max_on_host):
+    draw = random.Random(0)
+    numbers = count()
     table = TwinnedTable(1 << 16, PAGE, window, ends, ends.twins_for(N_SLOTS, N_ROWS, PAGE))
-    rows, names, exact_from, running, kept, n_opened = Rows(table), {}, {}, [], [], 0
-    for _ in range(600):
+    table.max_on_host = max_on_host
+    rows = Rows(table)
+    names, exact_from, running, kept = {}, {}, [], []
+    seen = Counter()
+    for _ in range(1500):
         while len(running) < N_SLOTS:
+            others = [other for other in names if names[other]]
             running.append(seq := next(numbers))
             names[seq] = []
-            if names and draw.random() < 0.7 and (others := [other for other in names if names[other]]):
-                table.fork(source := draw.choice(others), seq)
-                length = draw.choice([len(names[source]), draw.randint(table.shortest_length(seq), len(names[source]))])
+            exact_from[seq] = 0
+            if others and draw.random() < 0.8:
+                source = draw.choice(others)
+                shared = draw.choice([len(names[source]), draw.randint(0, len(names[source]))])
+                exact_from[seq] = shared + draw.choice([0, 5, 100])
+                length = reusable(table, source, shared, exact_from[seq])
+                seen.update(whole=length == shared, cut=length < shared)
+                table.fork(source, seq)
                 table.truncate(seq, length)
                 names[seq] = names[source][:length]
-            exact_from[seq] = len(names[seq])
-        cuts = sorted(draw.sample(range(1, draw.choice([N_SLOTS, N_ROWS]) + 1), N_SLOTS))
-        counts = {seq: end - start for seq, start, end in zip(running, [0, *cuts], cuts, strict=False)}
+        # The first sequence is left out of most batches, as one may be that waits for its share of a prefill.
+        batch = running if draw.random() < 0.1 else running[1:]
+        cuts = sorted(draw.sample(range(1, draw.choice([N_SLOTS, N_ROWS]) + 1), len(batch)))
+        counts = {seq: end - start for seq, start, end in zip(batch, [0, *cuts], cuts, strict=False)}
         new = {seq: [next(numbers) for _ in range(n)] for seq, n in counts.items()}
-        rows.run(appended := table.append(counts), [name for own in new.values() for name in own])
-        n_opened += len(appended.opened)
+        appended = table.append(counts)
+        rows.run(appended, [name for own in new.values() for name in own])
+        seen.update(returned=len(appended.from_host))
+        assert len(table.on_host) <= max_on_host
         for seq, own in new.items():
-            start, names[seq] = len(names[seq]), names[seq] + own
+            start = len(names[seq])
+            names[seq] = names[seq] + own
             rows.check(seq, names[seq], start, exact_from[seq])
-            if draw.random() < 0.3:  # a rejected draft
+            if draw.random() < 0.3:  # A draft is rejected.
                 del names[seq][start + draw.randrange(len(own)) + 1 :]
                 table.truncate(seq, len(names[seq]))
-            if draw.random() < 0.08:
-                running.remove(seq), kept.append(seq)
-        if len(kept) > 12:
+            if draw.random() < 0.12:
+                kept.append(finished := next(numbers))
+                table.fork(seq, finished)
+                table.free(seq)
+                names[finished] = names.pop(seq)
+                running.remove(seq)
+        while len(kept) > 12:
             table.free(seq := kept.pop(draw.randrange(len(kept))))
             del names[seq]
-    assert n_opened > 10
+    assert seen["whole"] > 10 and seen["cut"] > 10
+    assert bool(seen["returned"]) == bool(max_on_host)
     for seq in names:
         table.free(seq)
-    assert not table.twins
+    assert not table.twins and not table.on_host

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 import numpy as np
 
 from graphs.cache import BatchIndex, CacheShape, Ends, HeadLayout, PagePool, PageTable, TwinnedTable, prepare_pages
+from graphs.cache.ends import IsExact
 from graphs.cache.pages import Appended, pages_for
 from sycl_backend import Device, DeviceFacts, Error, ceil_div, footprint, round_up
 from syclama.layers.network import AttentionState
@@ -15,6 +16,8 @@ from syclama.runtime.states.state import Saved, State
 from syclama.weights import Share
 
 PAGE_SIZE = 64
+# Dequantizing on another device may round a few values otherwise, and quantizing changes a tenth of the bytes or more.
+_MOST_CHANGED_BY_ROUNDING = 0.02
 
 
 def cache_shape(state: AttentionState, settings: Settings) -> CacheShape:
@@ -51,6 +54,7 @@ class PagedState(State):
         }
         self.pools = {layer: self._own[home] for layer, home in homes.items()}
         self._n_pages, self._share = n_pages, share
+        self.exact_page_bytes = sum(pool.twins.shape.page_bytes for pool in self._own.values() if pool.twins)
         # A layer that reads another's cache has the wanted rows alone.
         self.indexes = {
             borrows: self.new_index(settings)
@@ -101,6 +105,21 @@ class PagedState(State):
         length = min(length, self.table[seq].length)
         return length if length >= self.table.shortest_length(seq) else 0
 
+    def is_exact(self, seq: Hashable, number: int) -> bool:
+        return not isinstance(self.table, TwinnedTable) or self.table.is_exact(seq, number)
+
+    def reusable(self, length: int, position: int, is_exact: IsExact) -> int:
+        if not self.exact_page_bytes:
+            return length
+        return self._ends.reusable(length, position, is_exact, self._page_span, self.window)
+
+    def keep_ends_on_host(self, n_pages: int) -> int:
+        if not isinstance(self.table, TwinnedTable):
+            return 0
+        of_all_kept = self._ends.twins_for(self.most_kept, 0, self._page_span)
+        self.table.max_on_host = min(n_pages, of_all_kept, self.table.n_pages)
+        return self.table.max_on_host * self.exact_page_bytes
+
     def go_back(self, seq: Hashable, length: int) -> bool:
         if seq in self.table.sequences:
             self.table.truncate(seq, length)
@@ -132,15 +151,34 @@ class PagedState(State):
                 n_rows = sum(min(PAGE_SIZE, length - number * PAGE_SIZE) for number in pages)
                 yield from [Saved(layer, "kv_exact", (n_rows, n_heads, layout.twin.token_bytes), pages)] * bool(pages)
 
+    def only_exact(self, seq: Hashable, tensor: Saved) -> Saved | None:
+        if not tensor.pages:
+            return tensor
+        pages = tuple(number for number in tensor.pages if self.is_exact(seq, number))
+        n_rows = sum(min(PAGE_SIZE, self.table[seq].length - number * PAGE_SIZE) for number in pages)
+        return tensor._replace(shape=(n_rows, *tensor.shape[1:]), pages=pages) if pages else None
+
     def save(self, seq: Hashable, tensor: Saved) -> np.ndarray:
         table, sequence, pool = self.table, self.table[seq], self._own[tensor.layer]
-        self.settle(seq)
-        if isinstance(table, TwinnedTable) and pool.twins and tensor.pages:
-            twins = [table.twins[sequence.pages[number - sequence.first_page]] for number in tensor.pages]
-            return pool.twins.read_tokens(self._device, twins)[: tensor.shape[0]]
+        if tensor.pages:
+            return np.concatenate([self._exact_rows(seq, pool, number) for number in tensor.pages])[: tensor.shape[0]]
+        if isinstance(table, TwinnedTable):
+            self._prepare(table.seal(seq))
         tokens = pool.read_tokens(self._device, sequence.pages[-ceil_div(tensor.shape[0], PAGE_SIZE) :])
         pool.blank_rows(tokens[sequence.length - self._first_saved(sequence.length) :])
         return tokens[: tensor.shape[0]]
+
+    def _exact_rows(self, seq: Hashable, pool: PagePool, number: int) -> np.ndarray:
+        table = self.table
+        assert isinstance(table, TwinnedTable) and pool.twins
+        page = table[seq].pages[number - table[seq].first_page]
+        if page in table.on_host:
+            return table.on_host[page].by_pool[pool]
+        if (
+            page not in table.twins
+        ):  # A prompt cache must hold the page even so. `restore` will see that it is not exact.
+            self.settle(seq)
+        return pool.twins.read_tokens(self._device, [table.twins[page]])
 
     def can_restore(self, saved_length: int, length: int) -> bool:
         return self._first_saved(length) >= self._first_saved(saved_length)
@@ -161,8 +199,24 @@ class PagedState(State):
             self.settle(seq)
             pages = dict(enumerate(sequence.pages, sequence.first_page))
             for index, number in enumerate(tensor.pages):
-                if pages.get(number) in table.twins:
-                    pool.twins.write_tokens(self._device, [table.twins[pages[number]]], rows[index * PAGE_SIZE :])
+                if pages.get(number) not in table.twins:
+                    continue
+                twin = table.twins[pages[number]]
+                page_rows = rows[index * PAGE_SIZE :][:PAGE_SIZE]
+                if not table.is_exact(seq, number) and self._adds_precision(pool.twins, twin, page_rows):
+                    table.mark_exact(pages[number])
+                pool.twins.write_tokens(self._device, [twin], page_rows)
+
+    def _adds_precision(self, twins: PagePool, twin: int, rows: np.ndarray) -> bool:
+        """Say whether saved FP16 `rows` are more than the dequantized page, which `twin` holds.
+
+        A prompt cache does not record whether its sequence had lost its exact ends. If a page has any dequantized
+        rows, its first row is one of them.
+        """
+        if self._ends.centred and len(rows) == 1:
+            return True  # A lone row is its group's centre, which is kept in FP16.
+        dequantized = twins.read_tokens(self._device, [twin])
+        return bool(np.mean(dequantized[0] != rows[0]) > _MOST_CHANGED_BY_ROUNDING)
 
     def repeat_end(self, seq: Hashable, count: int, copies: int) -> None:
         pages, n_pages = self.table[seq].pages, count // PAGE_SIZE

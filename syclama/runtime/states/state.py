@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphs.cache.ends import IsExact
 from sycl_backend import Buffer, Device, DeviceFacts, Recording
 from syclama.runtime.batch import BatchShape
 
@@ -30,6 +31,7 @@ class State(ABC):
     index_buffers: list[Buffer]  # what tells the kernels of a batch
     rewinds = False  # a sequence can go back to any earlier length
     is_sealing = False  # the batch that was appended last completes a group of a centred cache
+    exact_page_bytes = 0  # the size of one page of exact ends in all layers, or 0 if it keeps none
     most_kept = MOST_KEPT  # finished sequences that there is room for
 
     @abstractmethod
@@ -52,6 +54,18 @@ class State(ABC):
     def keepable(self, seq: Hashable, length: int) -> int:
         """The most of the first `length` positions that `seq` can go back to and continue from."""
 
+    def is_exact(self, seq: Hashable, number: int) -> bool:
+        """Say whether that page of `seq` still has the FP16 rows that exact ends need."""
+        return True
+
+    def reusable(self, length: int, position: int, is_exact: IsExact) -> int:
+        """Return how much of a prefix may be kept without making the logits at `position` less exact."""
+        return length
+
+    def keep_ends_on_host(self, n_pages: int) -> int:
+        """Let up to `n_pages` of evicted exact ends wait in host memory. Return the most bytes that they will take."""
+        return 0
+
     @abstractmethod
     def go_back(self, seq: Hashable, length: int) -> bool:
         """To a length that is `keepable`. Returns whether what `record_again` gives must then run."""
@@ -70,6 +84,10 @@ class State(ABC):
     @abstractmethod
     def saved(self, length: int, n_exact: int) -> Iterator[Saved]:
         """The tensors that a sequence of that length is saved as, by a context with that `kv_exact`."""
+
+    def only_exact(self, seq: Hashable, tensor: Saved) -> Saved | None:
+        """Leave out of `tensor` the exact ends that `seq` has lost. Return None if nothing remains."""
+        return tensor
 
     @abstractmethod
     def save(self, seq: Hashable, tensor: Saved) -> np.ndarray: ...

@@ -1,0 +1,205 @@
+"""A quantized prefix that is reused is as true as one that is evaluated afresh, whatever happened to it meanwhile.
+
+Errors are measured against what quantizing costs anyway. A code that tips over makes even two fresh evaluations differ
+by a few hundredths of that. A random model favours no keys, so SmolLM2 shows what the last exact rows are worth.
+"""
+
+import functools
+import random
+
+import numpy as np
+import pytest
+
+import syclama
+from syclama.generation import Job, Scheduler
+from syclama.runtime import prompt_cache
+from syclama.runtime.engine import Engine
+from syclama.runtime.fit import layout_for
+from syclama.runtime.settings import Settings
+from syclama.sampling import Sampler
+from tests.support.models import PROSE, random_tokens
+
+TOKENS = random_tokens(1200)
+CACHES = [("kv4", "kv2"), ("q4_0", "q4_0")]
+HOST_BYTES = 64 << 20
+SAME = 0.05  # of what quantizing costs, for a prefix that has kept its exact ends
+REPAIRED = 0.25  # for one whose last positions were evaluated again, and saw quantized rows where exact ones had been
+
+
+class Server:
+    """A scheduler for one model and cache type, which can tell how true its answers are."""
+
+    def __init__(self, model, cache, n_slots=2, n_ctx=8192, host_bytes=0):
+        self.model = model
+        self.cache = cache
+        settings = Settings.parse(n_ctx, *cache, 128, kv_exact=128, n_slots=n_slots)
+        self.engine = Engine(model._device, layout_for(model._device, model._network, settings))
+        self.scheduler = Scheduler(self.engine, host_bytes=host_bytes)
+
+    def ask(self, prompt, max_tokens=8):
+        job = new_job(prompt, max_tokens)
+        self.scheduler.finish(job)
+        return job
+
+    def ask_small_things(self, count=40):
+        for seed in range(100, 100 + count):
+            self.ask(random_tokens(20, seed), 1)
+
+    def error(self, job):
+        """The distance of its logits from a fresh context's, as a share of that between those and an f16 cache's."""
+        tokens = job.tokens[:-1]
+        fresh = self.model.context(1024, *self.cache, 128, kv_exact=128).eval(tokens, all_logits=True)
+        f16 = self.model.context(1024, n_ubatch=128).eval(tokens, all_logits=True)
+        rows = slice(job.n_prompt - 1, None)
+        # A short text is exact throughout, so FP16's rounding is all that it may differ by.
+        cost = max(np.square(fresh[rows] - f16[rows]).sum(), 1e-4 * np.square(f16[rows]).sum())
+        return np.square(np.stack(job.rows) - fresh[rows]).sum() / cost
+
+
+def new_job(prompt, max_tokens):
+    job = Job(prompt, Sampler(0), max_tokens)
+    job.rows = []
+    job.on_token = lambda token, logits: job.rows.append(logits.copy())
+    return job
+
+
+def mean_kl(expected, found):
+    expected = log_softmax(expected.astype(np.float64))
+    found = log_softmax(found.astype(np.float64))
+    return (np.exp(expected) * (expected - found)).sum(-1).mean()
+
+
+def log_softmax(logits):
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+
+
+@pytest.fixture(scope="module")
+def model(family):
+    return functools.cache(lambda name: syclama.load(family(name)[0]))
+
+
+@pytest.mark.parametrize("cache", [*CACHES, ("q8_0", "f16")], ids="/".join)
+def test_a_short_prefix_after_40_small_requests(model, cache):
+    server = Server(model("llama3"), cache, n_slots=4)
+    server.ask(TOKENS[:100], 1)
+    server.ask_small_things()
+    assert server.error(server.ask(TOKENS[:110])) < SAME
+
+
+@pytest.mark.parametrize("cache", CACHES, ids="/".join)
+def test_a_long_prefix_after_40_small_requests_is_repaired_and_not_dropped(model, cache):
+    server = Server(model("llama3"), cache)
+    server.ask(TOKENS[:1000], 1)
+    server.ask_small_things()
+    job = server.ask(TOKENS[:1010])
+    assert server.error(job) < REPAIRED
+    assert 1010 - 256 <= job.n_cached <= 1010 - 128
+
+
+def test_a_repaired_prefix_of_a_real_model_has_the_kl_of_a_fresh_one(smollm_gguf):
+    smollm = syclama.load(smollm_gguf("f16"))
+    prose = smollm.tokenize(PROSE.read_text(encoding="utf-8"))[:520]
+    server = Server(smollm, ("kv4", "kv2"), n_slots=1, n_ctx=2048)
+    server.ask(prose, 1)
+    server.ask_small_things(12)
+    job = server.ask(prose, 32)
+
+    def logits_with(cache):
+        context = smollm.context(1024, *cache, kv_exact=128)
+        context.eval(prose[:-1])
+        return context.eval(job.tokens[len(prose) - 1 : -1], all_logits=True)
+
+    f16 = logits_with(("f16", "f16"))
+    assert mean_kl(f16, np.stack(job.rows)) < 1.5 * mean_kl(f16, logits_with(server.cache))
+    assert job.n_cached >= 384
+
+
+@pytest.mark.parametrize("cache", CACHES, ids="/".join)
+@pytest.mark.parametrize("name", ["llama3", "gemma4", "qwen35"])
+def test_with_host_memory_a_follow_up_reuses_nearly_all_after_40_small_requests(model, name, cache):
+    server = Server(model(name), cache, host_bytes=HOST_BYTES)
+    server.ask(TOKENS[:600], 1)
+    server.ask_small_things()
+    job = server.ask(TOKENS[:610])
+    assert server.error(job) < SAME
+    assert job.n_cached >= 590
+
+
+@pytest.mark.parametrize("cache", CACHES, ids="/".join)
+@pytest.mark.parametrize("name", ["gemma4", "qwen35"])
+def test_a_state_that_cannot_go_back_is_evaluated_again_once_its_exact_ends_are_gone(model, name, cache):
+    server = Server(model(name), cache, n_slots=1)
+    server.ask(TOKENS[:400], 1)
+    server.ask(random_tokens(700, 1), 1)
+    assert server.error(server.ask(TOKENS[:410])) < SAME
+
+
+@pytest.mark.parametrize("cache", CACHES, ids="/".join)
+@pytest.mark.parametrize("name", ["llama3", "gemma4", "qwen35"])
+def test_the_next_turn_reuses_nearly_all(model, name, cache):
+    server = Server(model(name), cache, n_slots=1)
+    first = server.ask(TOKENS[:500])
+    job = server.ask(first.tokens + TOKENS[500:520])
+    assert server.error(job) < SAME
+    assert job.n_cached >= 490
+
+
+@pytest.mark.parametrize("cache", CACHES, ids="/".join)
+@pytest.mark.parametrize("stashed", [False, True], ids=["kept", "stashed"])
+@pytest.mark.parametrize(("shared", "limit"), [(100, SAME), (300, SAME), (830, REPAIRED)])
+def test_a_prompt_that_parts_early_from_a_longer_sequence(model, cache, stashed, shared, limit):
+    server = Server(model("llama3"), cache, n_slots=1, host_bytes=HOST_BYTES if stashed else 0)
+    server.ask(TOKENS + random_tokens(300, 1), 1)
+    if stashed:
+        server.scheduler.prefixes.drop_oldest()
+    job = server.ask([*TOKENS[:shared], 7, 8, 9])
+    assert server.error(job) < limit
+    assert shared - 300 <= job.n_cached < shared
+
+
+@pytest.mark.parametrize("cache", CACHES, ids="/".join)
+def test_a_long_new_part_needs_nothing_evaluated_again(model, cache):
+    server = Server(model("llama3"), cache, n_slots=1)
+    server.ask(TOKENS, 1)
+    job = server.ask(TOKENS[:448] + random_tokens(520, 1))
+    assert server.error(job) < REPAIRED
+    assert job.n_cached == 448
+
+
+@pytest.mark.parametrize("cache", CACHES, ids="/".join)
+def test_a_random_mix_in_a_small_pool_with_shared_prefixes_and_preemption(model, cache):
+    draw = random.Random(0)
+    server = Server(model("llama3"), cache, n_slots=3, n_ctx=1280, host_bytes=HOST_BYTES)
+    texts = [random_tokens(700, seed) for seed in range(3)]
+    jobs = [new_job(draw.choice(texts)[: draw.randrange(20, 700)], draw.choice([8, 70])) for _ in range(16)]
+    server.scheduler.waiting.extend(jobs)
+    while server.scheduler.busy:
+        server.scheduler.step()
+    assert max(map(server.error, jobs)) < REPAIRED
+    assert sum(job.n_cached for job in jobs) > 1000
+
+
+@pytest.mark.parametrize("cache", CACHES, ids="/".join)
+def test_a_prompt_cache_that_was_saved_without_its_exact_ends_is_not_taken_for_exact(model, tmp_path, cache):
+    first = Server(model("llama3"), cache)
+    job = first.ask(TOKENS[:900], 1)
+    first.ask_small_things()
+    prompt_cache.save(tmp_path / "saved", first.engine, job.seq, TOKENS[:900], range(900))
+
+    second = Server(model("llama3"), cache)
+    prompt_cache.PromptCache(tmp_path / "saved", second.engine.layout).load(second.engine, "restored", 900)
+    second.scheduler.prefixes.keep("restored", TOKENS[:900])
+    job = second.ask(TOKENS[:905])
+    assert second.error(job) < REPAIRED
+    assert 905 - 256 <= job.n_cached <= 905 - 128
+
+
+@pytest.mark.parametrize("cache", [*CACHES, ("q8_0", "f16")], ids="/".join)
+@pytest.mark.parametrize("length", [385, 400])
+def test_a_prompt_cache_with_its_exact_ends_is_reused_whole(model, tmp_path, cache, length):
+    options = {"n_ctx": 1024, "type_k": cache[0], "type_v": cache[1], "kv_exact": 128, "n_ubatch": 128}
+    options |= {"prompt_cache": tmp_path / "saved", "max_tokens": 1}
+    with syclama.LLM(model("llama3"), **options) as llm:
+        llm.complete(TOKENS[:length])
+    with syclama.LLM(model("llama3"), **options) as llm:
+        assert llm.complete(TOKENS[:410]).usage.cached_tokens == length
