@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from graphs.attention import Plan
 from sycl_backend import Error
 from sycl_backend.locking import in_turn
 from syclama.checks import whole_number, whole_numbers
-from syclama.generation import Job, Scheduler
+from syclama.interrupts import uninterrupted
 from syclama.options import default
 from syclama.repeats import BreakersOf
 from syclama.runtime import prompt_cache
@@ -24,13 +25,16 @@ _HIGHEST_POSITION = (1 << 31) - 1
 
 
 class Context:
-    """`Model.context` makes one. Threads that share one take turns."""
+    """`Model.context` makes one. Threads that share one take turns.
+
+    The cache and the tokens change together, in calls that Ctrl-C cannot cut short.
+    """
 
     def __init__(
         self, engine: Engine, end_ids: Callable[[], Collection[int]], breakers_of: BreakersOf = lambda texts: ()
     ) -> None:
         self._engine, self._layout, self._end_ids, self._breakers_of = engine, engine.layout, end_ids, breakers_of
-        self._scheduler, self._lock = Scheduler(engine), threading.RLock()
+        self._lock = threading.RLock()
         # The tokens may run ahead of the cache, since a generated one is evaluated only when something follows it.
         # Those past the end of the positions count on from the last. Positions past the tokens' end mean nothing.
         self._tokens: list[int] = []
@@ -55,26 +59,33 @@ class Context:
     def truncate(self, n: int) -> None:
         """Keep the first `n` positions. What a window or a recurrent state has lost is evaluated again later."""
         n = whole_number("the number of positions to keep", n, 0, len(self._tokens))
+        uninterrupted(partial(self._truncate, n))
+
+    def _truncate(self, n: int) -> None:
         self._engine.truncate(n)
         self._tokens = self._tokens[:n]  # a new list, by which a sampler knows to count again
 
     @in_turn
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens and their cache to a file. Only a prompt cache of this model and cache type is replaced."""
-        prompt_cache.save(path, self._engine, 0, self.tokens, self._positions_of(0, len(self._tokens)))
+        positions = self._positions_of(0, len(self._tokens))
+        uninterrupted(partial(prompt_cache.save, path, self._engine, 0, self.tokens, positions))
 
     @in_turn
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace what the context holds with what `save` wrote, on any device. A refused file changes nothing."""
         saved = prompt_cache.PromptCache(path, self._layout)
         check_fits(0, len(saved.tokens), self.n_ctx)
-        self.truncate(0)
+        uninterrupted(partial(self._load, saved))
+
+    def _load(self, saved: prompt_cache.PromptCache) -> None:
+        self._truncate(0)
         try:
             saved.load(self._engine, 0, saved.length)
             self._positions = saved.positions.tolist()
             self._tokens = saved.tokens.tolist()
         except BaseException:
-            self.truncate(0)
+            self._truncate(0)
             raise
 
     @in_turn
@@ -94,7 +105,7 @@ class Context:
             if len(positions) != len(new):
                 raise Error(f"there are {len(new)} tokens but {len(positions)} positions")
         logits = np.empty((len(new) if all_logits else 1, self._layout.network.n_vocab), np.float32)
-        self._extend(new, positions, len(logits), lambda: self._evaluate(logits))
+        self._extend(new, positions, logits)
         return logits if all_logits else logits[0]
 
     def generate(
@@ -142,22 +153,30 @@ class Context:
         return self._generate(new, limit, sampler)
 
     def _generate(self, new: list[int], limit: int | None, sampler: Sampler) -> Iterator[int]:
-        for count in itertools.count() if limit is None else range(max(limit, 1)):
-            if (token := self._next_token([] if count else new, sampler, 0 if limit == 0 else 1)) is None:
+        if limit == 0:
+            self._next_token(new, None)
+            return
+        for _ in itertools.count() if limit is None else range(limit):
+            token = self._next_token(new, sampler)
+            if token is None:
                 return
+            new = []
             yield token
 
     @in_turn
-    def _next_token(self, new: list[int], sampler: Sampler, most: int) -> int | None:
-        """Each is a job of its own, since the caller may change the context between two."""
-        job = Job((), sampler, most, self._end_ids())
-
-        def generate() -> None:
-            job.borrow(0, self._tokens, self._positions_of)
-            self._scheduler.finish(job)
-
-        self._extend(new, None, 1, generate)
-        return job.tokens[-1] if job.n_generated else None
+    def _next_token(self, new: list[int], sampler: Sampler | None) -> int | None:
+        """Append `new`, and then a token from `sampler`. The caller may change the context between two calls."""
+        network = self._layout.network
+        logits = np.empty((1, network.n_vocab), np.float32)
+        self._extend(new, None, logits)
+        if sampler is None or len(self._tokens) >= self.n_ctx:
+            return None
+        logits[:, network.suppressed] = -np.inf
+        token = sampler.sample(logits[0], history=self._tokens)
+        if token in self._end_ids():
+            return None
+        self._tokens.append(token)
+        return token
 
     def _checked(self, tokens: Sequence[int]) -> list[int]:
         new = whole_numbers("token", tokens, self._layout.network.n_vocab - 1)
@@ -176,32 +195,32 @@ class Context:
             whole_number("the last position", end - 1 + shift, 0, _HIGHEST_POSITION)
         return [*self._positions[start : min(end, known)], *range(max(start, known) + shift, end + shift)]
 
-    def _extend(
-        self, tokens: list[int], positions: Sequence[int] | None, n_wanted: int, evaluate: Callable[[], None]
-    ) -> None:
-        """Add `tokens`, and let `evaluate` bring the cache up to date from before the last `n_wanted`."""
-        engine, held, end = self._engine, len(self._tokens), len(self._tokens) + len(tokens)
-        self._check_room(len(tokens))  # again, as a generator may run long after it was made
-        engine.truncate(end - n_wanted)
-        if end - engine.length() > self._layout.settings.n_ubatch:
-            self._layout.check_prompt(engine.length(), end)
+    def _extend(self, new: list[int], positions: Sequence[int] | None, logits: np.ndarray) -> None:
+        """Append `new` batch by batch, and fill `logits` with those of the last positions."""
+        self._check_room(len(new))  # A generator may run long after it was made and checked.
+        n_ubatch = self._layout.settings.n_ubatch
+        held = len(self._tokens)
+        end = held + len(new)
+        first_wanted = end - len(logits)
+        if self._engine.length() > first_wanted:
+            uninterrupted(partial(self._engine.truncate, first_wanted))
+        n_cached = self._engine.length()
+        if end - n_cached > n_ubatch:
+            self._layout.check_prompt(n_cached, end)
         del self._positions[held:]
         if positions is None:
-            self._positions_of(end - 1, end)
+            pending_positions = self._positions_of(n_cached, end)
         else:
+            pending_positions = [*self._positions_of(n_cached, held), *positions]
             self._positions += [*self._positions_of(len(self._positions), held), *positions]
-        try:
-            self._tokens += tokens
-            evaluate()
-        except BaseException:
-            self.truncate(max(held, engine.length()))
-            raise
-
-    def _evaluate(self, logits: np.ndarray) -> None:
-        end, n_ubatch = len(self._tokens), self._layout.settings.n_ubatch
-        for start in range(self._engine.length(), end, n_ubatch):
+        pending = self._tokens[n_cached:] + new
+        for start in range(n_cached, end, n_ubatch):
             stop = min(start + n_ubatch, end)
-            wanted = logits[max(start - end + len(logits), 0) : max(stop - end + len(logits), 0)]
-            self._engine.forward(
-                [Input(self._tokens[start:stop], self._positions_of(start, stop), len(wanted))], wanted
-            )
+            rows = slice(start - n_cached, stop - n_cached)
+            wanted = logits[max(start - first_wanted, 0) : max(stop - first_wanted, 0)]
+            uninterrupted(partial(self._append_batch, start, pending[rows], pending_positions[rows], wanted))
+
+    def _append_batch(self, start: int, tokens: list[int], positions: list[int], logits: np.ndarray) -> None:
+        """Evaluate the tokens from `start` on, of which the context may list the first few already."""
+        self._engine.forward([Input(tokens, positions, len(logits))], logits)
+        self._tokens += tokens[len(self._tokens) - start :]

@@ -51,7 +51,7 @@ class ModelDrafter:
         self._n_vocab = min(n_vocab, engine.layout.network.n_vocab)
 
     def propose(self, job: Job, most: int) -> list[int]:
-        if max(job.tokens) >= self._n_vocab:
+        if job.token_array().max() >= self._n_vocab or self._prefill_one_batch(job):
             return []
         guessing, draft = Job(job.tokens, Sampler(0), min(most, self._most)), list[int]()
 
@@ -67,6 +67,15 @@ class ModelDrafter:
         if not self._scheduler.engine.rewinds and guessing.seq in prefixes.kept and len(prefixes.kept) > 1:
             prefixes.drop(guessing.seq)  # the next draft starts from where this one did
         return draft
+
+    def _prefill_one_batch(self, job: Job) -> bool:
+        """Catch up with a long prompt a batch a step, since all jobs wait for a draft. Returns whether it had to."""
+        n_cached, _ = self._scheduler.prefixes.best(job.token_array(), ())
+        end = n_cached + self._scheduler.engine.layout.settings.n_ubatch
+        if end >= len(job.tokens):
+            return False
+        self._scheduler.finish(Job(job.tokens[:end], Sampler(0), max_tokens=0))
+        return True
 
 
 def check_same_vocabulary(model: GGUFFile, draft: GGUFFile) -> None:

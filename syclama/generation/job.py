@@ -1,6 +1,7 @@
 """One prompt to continue, and the rules by which its tokens are chosen."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import count
 from time import perf_counter
@@ -24,6 +25,13 @@ class Constraint(Protocol):
         """Whether nothing may follow the tokens that were chosen."""
 
 
+class JobGroup:
+    """The jobs of one request, such as its prompts or its `n` answers. They have one fair share between them."""
+
+    # Setting this cancels them all at the next step. Unlike a call, an assignment cannot be interrupted.
+    is_abandoned = False
+
+
 class Job:
     """Its callbacks run in the scheduler's thread. Any thread may set `asked_to_end`."""
 
@@ -39,8 +47,8 @@ class Job:
     ) -> None:
         self.tokens, self.n_prompt = list(prompt), len(prompt)
         self.seq: Hashable = new_sequence()
-        # A context lends a job its own sequence: the scheduler then neither looks for a prefix, nor keeps or frees it.
-        self.is_lent = False
+        self.group = JobGroup()
+        self._token_array = np.empty(0, np.int32)
         self.positions: Callable[[int, int], Sequence[int]] = range  # RoPE's, of its tokens from one index to another
         self.reuses_prefix = True  # If not, its whole prompt is evaluated, whatever the cache holds.
         self.n_evaluated = 0
@@ -57,9 +65,11 @@ class Job:
         self.times: dict[Literal["began", "read", "ended"], float] = {}  # by `perf_counter`
         self.n_drafted = self.n_accepted = self._n_sampled = 0
 
-    def borrow(self, seq: Hashable, tokens: list[int], positions: Callable[[int, int], Sequence[int]]) -> None:
-        """Continue a sequence of the caller's, and add to that very list of its tokens."""
-        self.seq, self.tokens, self.n_prompt, self.positions, self.is_lent = seq, tokens, len(tokens), positions, True
+    def token_array(self) -> np.ndarray:
+        """Return the tokens for comparing prefixes. Each is converted once, however long the job waits."""
+        if new := self.tokens[len(self._token_array) :]:
+            self._token_array = np.concatenate([self._token_array, np.array(new, np.int32)])
+        return self._token_array
 
     @property
     def n_generated(self) -> int:
@@ -101,3 +111,10 @@ class Job:
         if self.on_token(token, logits) or (self._constraint and self._constraint.is_complete):
             return "stop"
         return None if self.room(n_ctx) else "length"
+
+
+def by_group(jobs: Iterable[Job]) -> dict[JobGroup, deque[Job]]:
+    groups = defaultdict[JobGroup, deque[Job]](deque)
+    for job in jobs:
+        groups[job.group].append(job)
+    return dict(groups)

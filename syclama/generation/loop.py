@@ -3,16 +3,26 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from syclama.generation.job import Ending, Job
 from syclama.generation.scheduler import Scheduler
+from syclama.interrupts import uninterrupted
+
+# The garbage collector may cancel a stream while its thread holds a lock that the cancellation needs.
+_CANCEL_SECONDS = 2
 
 
 class Loop:
+    """Threads take turns with the scheduler. Ctrl-C never cuts a turn short: it is raised when the turn is over."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._arrived = deque[Job]()
-        self._turn, self._taken = threading.Condition(), False
+        self._turn = threading.Condition()
+        self._is_taken = False
+        self._n_turns = 0
+        self._has_cancelled_jobs = False
         self._closed: Exception | None = None
 
     @property
@@ -20,46 +30,76 @@ class Loop:
         return bool(self._arrived) or self.scheduler.busy
 
     def submit(self, jobs: Iterable[Job]) -> None:
+        """Add the jobs of one request. They join the first one's group, and so have one share between them."""
+        jobs = list(jobs)
+        for job in jobs:
+            job.group = jobs[0].group
         self._arrived.extend(jobs)
 
     def _in_turn(self, action: Callable[[], None], unless: Callable[[], object]) -> bool:
         """Run `action` while no other thread uses the scheduler, `unless` that holds first. Returns whether it ran."""
-        mine = False
+        with self._turn:
+            self._turn.wait_for(lambda: unless() or not self._is_taken)
+            if unless():
+                return False
+            self._is_taken = True
         try:
-            with self._turn:
-                self._turn.wait_for(lambda: unless() or not self._taken)
-                if unless():
-                    return False
-                mine = self._taken = True
             while self._arrived:
                 self.scheduler.waiting.append(self._arrived.popleft())
             action()
             return True
         finally:
-            if mine:
-                with self._turn:
-                    self._taken = False
-                    self._turn.notify_all()
+            with self._turn:
+                self._is_taken = False
+                self._n_turns += 1
+                self._turn.notify_all()
 
     def _step(self) -> None:
         if self._closed:
             return self._fail_all(self._closed)
         try:
             self.scheduler.step()
-        except Exception as error:  # a fault of ours must not leave other threads waiting
+        except Exception as error:  # A fault of ours must not leave other threads waiting.
             for job in list(self.scheduler.running or self.scheduler.waiting):
                 self.scheduler.fail(job, error)
             raise
 
     def step_unless(self, done: Callable[[], object]) -> bool:
-        """Take a step for all jobs, or return False once `done` holds, which another thread's steps may bring about."""
-        return self._in_turn(self._step, done)
+        """Return False if `done` holds. Otherwise take a step for all jobs, or wait for another thread's."""
+        n_turns = self._n_turns
+        if done():
+            return False
+
+        def step() -> None:
+            self._in_turn(self._step, unless=lambda: self._n_turns != n_turns)
+            self._end_cancelled_jobs()
+
+        uninterrupted(step)
+        return True
 
     def cancel(self, jobs: Iterable[Job], ending: Ending = "cancelled") -> None:
-        """It never waits, since a generator may be collected in the midst of a step. The next step then ends them."""
+        """End `jobs` now, or after the step that is running.
+
+        It does not wait for that step, since a generator may be collected in the midst of it.
+        """
+        uninterrupted(partial(self._cancel, list(jobs), ending), _CANCEL_SECONDS)
+
+    def _cancel(self, jobs: list[Job], ending: Ending) -> None:
         for job in jobs:
             job.asked_to_end = ending
-        self._in_turn(self.scheduler.end_those_asked, lambda: self._taken)
+        self._has_cancelled_jobs = True
+        self._end_cancelled_jobs()
+
+    def _end_cancelled_jobs(self) -> None:
+        """If another thread has the turn, that thread comes here afterwards."""
+
+        def end() -> None:
+            self._has_cancelled_jobs = False
+            self.scheduler.end_those_asked()
+
+        while self._has_cancelled_jobs:
+            if not self._in_turn(end, unless=lambda: self._is_taken):
+                return
 
     def _fail_all(self, error: Exception) -> None:
         for job in [*self.scheduler.running, *self.scheduler.waiting]:
@@ -67,10 +107,10 @@ class Loop:
 
     def close(self, error: Exception, then: Callable[[], None] = lambda: None) -> None:
         """Unfinished and later jobs fail with `error`. `then` has the scheduler to itself."""
+        self._closed = error
 
         def action() -> None:
-            self._closed = error
             self._fail_all(error)
             then()
 
-        self._in_turn(action, lambda: False)
+        uninterrupted(partial(self._in_turn, action, unless=lambda: False))

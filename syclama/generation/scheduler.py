@@ -1,25 +1,29 @@
-"""Continuous batching. Each step takes one token of every job that is generating, and a piece of the prompts."""
+"""Continuous batching. Each step decodes a token of every answer, and the requests in prefill share the rest evenly."""
 
-from collections import Counter, deque
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from sycl_backend import Error, ceil_div
-from syclama.generation.job import Ending, Job, new_sequence
+from syclama.generation.admission import Admission
+from syclama.generation.checkpoints import Checkpoints
+from syclama.generation.job import Ending, Job, JobGroup, by_group
 from syclama.generation.pacer import Pacer
-from syclama.generation.prefixes import WORTH_KEEPING, Prefixes, Rank, common_length
+from syclama.generation.prefixes import Prefixes
 from syclama.runtime.batch import Input, hidden_by_input
 from syclama.runtime.engine import Engine
 from syclama.runtime.head import Head
-from syclama.runtime.states import PAGE_SIZE
 
 # A chat template often rewrites the last few tokens of a prompt when it renders the next turn.
 _REWRITTEN_TOKENS = 8
-_WORTH_RESUMING = 256  # tokens of a prompt whose client has left, and may well ask again
-_PIECES = 4  # into which a batch of prompt is cut while others are generating
+# A cancelled prompt is kept from this many tokens on, since its client may well ask again.
+_WORTH_RESUMING = 256
+# While answers are being decoded, prefill gets one of this many pieces of a batch, so that they stay fluent.
+_PIECES = 4
 
 
 class Drafter(Protocol):
@@ -27,11 +31,24 @@ class Drafter(Protocol):
 
 
 class _Work(NamedTuple):
+    """One job's rows in a batch, of which `draft` are the last."""
+
     batch: Input
     draft: list[int]
 
 
+def _split_evenly(budget: int, wanted: Mapping[JobGroup, int]) -> dict[JobGroup, int]:
+    """Give each an equal share. What one does not want goes to the others."""
+    shares: dict[JobGroup, int] = {}
+    for group in sorted(wanted, key=wanted.__getitem__):
+        shares[group] = min(wanted[group], budget // (len(wanted) - len(shares)))
+        budget -= shares[group]
+    return shares
+
+
 class Scheduler:
+    """Runs the jobs in `waiting`, one batch a step. One thread uses it at a time, which a `Loop` sees to."""
+
     def __init__(
         self,
         engine: Engine,
@@ -39,16 +56,19 @@ class Scheduler:
         rewritten: int = _REWRITTEN_TOKENS,
         host_bytes: int = 0,
     ) -> None:
-        self.engine, self.drafter, self._rewritten = engine, drafter, rewritten
-        self._layout, self._settings = engine.layout, engine.layout.settings
+        self.engine = engine
+        self.drafter = drafter
+        self._network = engine.layout.network
+        self._settings = engine.layout.settings
         self.head = drafter if isinstance(drafter, Head) else None
         self.pacer = Pacer(self._settings.n_draft) if drafter and self._settings.n_draft else None
         self.prefixes = Prefixes(engine, self.head, host_bytes)
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []  # the oldest first
         self.totals = Counter[str]()
-        self._snapshots: dict[Job, Hashable] = {}
-        self._logits = np.empty((0, self._layout.network.n_logits), np.float32)
+        self._checkpoints = Checkpoints(engine, self.prefixes, rewritten)
+        self._admission = Admission(engine, self.prefixes, self._checkpoints, self.totals)
+        self.waiting = self._admission.waiting
+        self.running = self._admission.running
+        self._logits = np.empty((0, self._network.n_logits), np.float32)
 
     @property
     def busy(self) -> bool:
@@ -68,185 +88,172 @@ class Scheduler:
 
     def end_those_asked(self) -> None:
         for job in (*self.running, *self.waiting):
-            if job.asked_to_end:
-                self.end(job, job.asked_to_end)
+            if job.asked_to_end or job.group.is_abandoned:
+                self.end(job, job.asked_to_end or "cancelled")
 
     def step(self) -> None:
         try:
             self._step()
-        except BaseException:  # an interrupt must leave every job a token to go on from
+        except BaseException:  # Whatever a callback raises, every job must have a token left to go on from.
             for job in self.running:
-                self.engine.truncate(len(job.tokens) - (not job.is_lent), job.seq)
+                self.engine.truncate(len(job.tokens) - 1, job.seq)
             raise
 
     def _step(self) -> None:
         self.end_those_asked()
         began = perf_counter()
-        work = self._gather()
+        if self.waiting:
+            self._admission.admit(self._prefill_budget(self._decoding()))
+        decoding = self._decoding()
+        prefill = self._prefill_counts(decoding)
+        drafting_began = perf_counter()
+        drafts = self._drafts(decoding, self._settings.n_ubatch - sum(prefill.values()))
         drafted = perf_counter()
-        while work and not self.engine.has_room({job.seq: len(part.batch.tokens) for job, part in work.items()}):
-            self._make_room(work)
-        if not work:
-            return
-        n_wanted = sum(part.batch.n_wanted for part in work.values())
-        if n_wanted > len(self._logits):
-            self._logits = np.empty((n_wanted, self._logits.shape[1]), np.float32)
-        logits, only_generating = (
-            self._logits[:n_wanted],
-            all(job.n_generated and len(part.batch.tokens) == part.batch.n_wanted for job, part in work.items()),
-        )
-        try:
-            self._forward(work, logits)
-        except Error as error:
-            return self.fail([*work][-1], error)  # the newest prompt is what a path may refuse
-        if self._layout.network.generates:
-            logits[:, self._layout.network.suppressed] = -np.inf
-        for job, (batch, draft) in work.items():
-            job.n_evaluated = self.engine.length(job.seq)
-            job.paths.update(dict.fromkeys(self.engine.latest_paths))
-            job.times.setdefault("began", began)
-            if job.n_evaluated >= job.n_prompt and "read" not in job.times:
-                job.times["read"] = perf_counter()
-            try:
-                self._advance(job, logits[: batch.n_wanted], draft)
-            except Error as error:
-                self.fail(job, error)
-            logits = logits[batch.n_wanted :]
-        if self.pacer and only_generating:
-            self.pacer.time([len(part.draft) for part in work.values()], drafted - began, perf_counter() - drafted)
+        # Drafts come first, since a recurrent state can go back only within a batch's first rows.
+        work = {job: self._work(job, 1, drafts.get(job, [])) for job in decoding}
+        work |= {job: self._work(job, count, []) for job, count in prefill.items()}
+        self._run(work, began)
+        if self.pacer and work and not prefill:
+            lengths = [len(part.draft) for part in work.values()]
+            self.pacer.time(lengths, drafted - drafting_began, perf_counter() - drafted)
 
-    def _forward(self, work: dict[Job, _Work], logits: np.ndarray) -> None:
-        batch = [part.batch for part in work.values()]
-        if not self.head and not any(each.n_silent for each in batch):
-            return self.engine.forward(batch, logits)
-        hidden = np.empty(
-            (sum(each.n_wanted + each.n_silent for each in batch), self._layout.network.width), np.float32
-        )
-        self.engine.forward(batch, logits, hidden)
-        for job, each, rows in zip(work, batch, hidden_by_input(batch, hidden), strict=True):
-            job.take_hidden(start := self.engine.length(job.seq) - len(each.tokens), rows)
-            if self.head and job.generates:
-                self.head.follow(job.seq, start, list(each.tokens), rows)
+    def _decoding(self) -> list[Job]:
+        return [job for job in self.running if self._admission.is_decoding(job)]
 
-    def _drafts(self, jobs: list[Job]) -> dict[Job, list[int]]:
+    def _prefill_budget(self, decoding: list[Job]) -> int:
+        n_ubatch = self._settings.n_ubatch
+        if not decoding:
+            return n_ubatch
+        n_prefilling = len(self.running) - len(decoding)
+        return min(max(ceil_div(n_ubatch, _PIECES), n_prefilling), n_ubatch - len(decoding))
+
+    def _prefill_counts(self, decoding: list[Job]) -> dict[Job, int]:
+        """Return how many tokens of each prompt this step takes. A request spends its share on its jobs in order."""
+        if len(decoding) == len(self.running):
+            return {}
+        wanted = {}
+        for job in self.running:
+            if job not in decoding:
+                length = self.engine.length(job.seq)
+                wanted[job] = self._checkpoints.next_pause(job, length) - length
+        totals = {group: sum(wanted[job] for job in jobs) for group, jobs in by_group(wanted).items()}
+        shares = _split_evenly(self._prefill_budget(decoding), totals)
+        counts = {}
+        for job in wanted:
+            if count := min(wanted[job], shares[job.group]):
+                counts[job] = count
+                shares[job.group] -= count
+        return counts
+
+    def _drafts(self, jobs: list[Job], n_rows: int) -> dict[Job, list[int]]:
+        """The jobs' own tokens and their drafts have `n_rows` of the batch."""
         if not self.drafter or not jobs:
             return {}
         most = self.pacer.length(len(jobs)) if self.pacer else self._settings.n_draft or self._settings.n_ubatch
-        most = min(most, self._settings.n_ubatch // len(jobs) - 1)
+        most = min(most, n_rows // len(jobs) - 1)
         counts = {job: count for job in jobs if (count := min(most, job.room(self._settings.n_ctx) - 1)) > 0}
         if not isinstance(self.drafter, Head):
             return {job: self.drafter.propose(job, count) for job, count in counts.items()}
         drafts = self.drafter.draft({job.seq: job.tokens for job in counts}, {job.seq: n for job, n in counts.items()})
         return {job: drafts[job.seq] for job in counts}
 
-    def _gather(self) -> dict[Job, _Work]:
-        budget = self._settings.n_ubatch
-        generating = [job for job in self.running if job.n_generated and self._pending(job) == 1][:budget]
-        drafts = self._drafts(generating)
-        work = {job: self._work(job, 1, drafts.get(job, [])) for job in generating}
-        if generating:
-            budget = min(budget - sum(len(part.batch.tokens) for part in work.values()), ceil_div(budget, _PIECES))
-        prompting = deque(job for job in self.running if job not in work)
-        while budget > 0 and (taken := prompting.popleft() if prompting else self._admit(budget)):
-            length = self.engine.length(taken.seq)
-            pauses = (pause for pause in (self._pause(taken), *taken.checkpoints) if pause > length)
-            count = min(budget, min(pauses, default=len(taken.tokens)) - length)
-            work[taken], budget = self._work(taken, count, []), budget - count
-        return work
-
-    def _pending(self, job: Job) -> int:
-        return len(job.tokens) - self.engine.length(job.seq)
-
     def _work(self, job: Job, count: int, draft: list[int]) -> _Work:
         start = self.engine.length(job.seq)
-        tokens, (n_wanted, n_silent) = job.tokens[start : start + count] + draft, job.wants(start, start + count)
+        tokens = job.tokens[start : start + count] + draft
+        n_wanted, n_silent = job.wants(start, start + count)
         if self.head and self.head.has_cache and job.generates:
             n_silent = count - n_wanted
         positions = job.positions(start, start + len(tokens))
         return _Work(Input(tokens, positions, n_wanted + len(draft), job.seq, n_silent), draft)
 
-    def _pause(self, job: Job) -> int:
-        """The length at which the prompt's cache is kept. A sequence that cannot go back is kept a little early."""
-        worth_it = job.on_prompt or (self._settings.n_slots and job.n_prompt > PAGE_SIZE and job.generates)
-        return max(job.n_prompt - self._rewritten, 1) if worth_it and not self.engine.rewinds else job.n_prompt
-
-    def _admit(self, budget: int) -> Job | None:
-        if not self.waiting or len(self.running) >= max(self._settings.n_slots, 1):
-            return None
-        job, engine = self.waiting[0], self.engine
-        if not job.generates and self.running and job.n_prompt > budget:
-            return None  # an encoder must see a text whole, and a decoder loses little by it
-        if job.is_lent or not job.generates:
-            self.running.append(self.waiting.popleft())
-            return job
-        tokens = np.array(job.tokens, np.int32)
-        running = {other: np.array(other.tokens, np.int32) for other in self.running if other.generates}
-        length, source = self.prefixes.best(tokens, ((other.seq, theirs) for other, theirs in running.items()))
-        for other, theirs in running.items():
-            coming = min(common_length(tokens, theirs), self._pause(other))
-            if coming >= max(length, engine.length(other.seq)) + PAGE_SIZE:
-                return None  # it is about to evaluate what this one needs
-        if length > engine.length(job.seq):
-            engine.free(job.seq)
-            self.prefixes.give(source, job.seq, length)
-        if self.running and not engine.could_hold({each.seq: self._pending(each) for each in (*self.running, job)}):
-            engine.free(job.seq)
-            return None
-        self.prefixes.touch(source if length else None)
-        if length >= self._pause(job) and not self.engine.rewinds:
-            self._snapshots[job] = source
-        self._choose_checkpoints(job, tokens, source if length else None)
-        if job.n_cached is None:
-            job.n_cached = engine.length(job.seq)
-            self.totals.update(prompt_tokens=job.n_prompt, cached_tokens=job.n_cached)
-        self.running.append(self.waiting.popleft())
-        return job
-
-    def _choose_checkpoints(self, job: Job, tokens: np.ndarray, source: Hashable) -> None:
-        """Those that it asks for, and where it has parted from another sequence that could not go back there."""
-        wanted, job.checkpoints = job.checkpoints, {}
-        if self.engine.rewinds or not self._settings.n_slots or not self._rewritten:
-            return
-        start, pause = self.engine.length(job.seq), self._pause(job)
-        if start + WORTH_KEEPING <= (shared := self.prefixes.longest_shared(tokens)) < pause - WORTH_KEEPING:
-            wanted = wanted | {shared: Rank.BRANCH}
-        previous = start
-        for length, rank in sorted((min(length, pause), rank) for length, rank in wanted.items()):
-            if length == pause or (length >= previous + WORTH_KEEPING // 3 and length >= WORTH_KEEPING):
-                job.checkpoints[previous := length] = rank
-            elif start <= length and previous == start:
-                self.prefixes.promote(source, rank)
-            elif previous in job.checkpoints:
-                job.checkpoints[previous] = max(job.checkpoints[previous], rank)
-
     def _make_room(self, work: dict[Job, _Work]) -> None:
-        """Finished sequences go first. Then the newest job waits, and is evaluated again when there is room."""
-        if self.prefixes.kept:
-            return self.prefixes.drop_oldest()
-        assert len(self.running) > 1, "a layout holds any one sequence"
-        job = self.running.pop()
-        work.pop(job, None)
-        self.engine.free(job.seq)
-        self.waiting.appendleft(job)
-        self.totals["preemptions"] += 1
+        """Finished sequences give up their pages first. Then jobs are preempted, and leave `work`."""
+        while work and not self.engine.has_room({job.seq: len(part.batch.tokens) for job, part in work.items()}):
+            if self.prefixes.kept:
+                self.prefixes.drop_oldest()
+            else:
+                work.pop(self._admission.evict(), None)
+
+    def _run(self, work: dict[Job, _Work], began: float) -> None:
+        self._make_room(work)
+        if not work:
+            return
+        batch = [part.batch for part in work.values()]
+        try:
+            logits, hidden = self._forward(batch)
+        except Error as error:
+            return self._run_apart(work, began, error)
+        if hidden is not None:
+            for job, each, rows in zip(work, batch, hidden_by_input(batch, hidden), strict=True):
+                self._take_hidden(job, each, rows)
+        for job, (each, draft) in work.items():
+            job.n_evaluated = self.engine.length(job.seq)
+            job.paths.update(dict.fromkeys(self.engine.latest_paths))
+            job.times.setdefault("began", began)
+            if job.n_evaluated >= job.n_prompt and "read" not in job.times:
+                job.times["read"] = perf_counter()
+            try:
+                self._advance(job, logits[: each.n_wanted], draft)
+            except Error as error:
+                self.fail(job, error)
+            logits = logits[each.n_wanted :]
+
+    def _run_apart(self, work: dict[Job, _Work], began: float, error: Error) -> None:
+        """The batch was refused, as an attention path may do. Only a job that is refused by itself fails."""
+        for job, part in work.items():
+            if len(work) == 1:
+                self.fail(job, error)
+            elif job in self.running:
+                self._run({job: part}, began)
+
+    def _forward(self, batch: list[Input]) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the wanted logits, and the hidden states if anything needs them."""
+        n_wanted = sum(each.n_wanted for each in batch)
+        n_silent = sum(each.n_silent for each in batch)
+        if n_wanted > len(self._logits):
+            self._logits = np.empty((n_wanted, self._network.n_logits), np.float32)
+        logits = self._logits[:n_wanted]
+        hidden = None
+        if self.head or n_silent:
+            hidden = np.empty((n_wanted + n_silent, self._network.width), np.float32)
+            self.engine.forward(batch, logits, hidden)
+        else:
+            self.engine.forward(batch, logits)
+        if self._network.generates:
+            logits[:, self._network.suppressed] = -np.inf
+        return logits, hidden
+
+    def _take_hidden(self, job: Job, evaluated: Input, rows: np.ndarray) -> None:
+        start = self.engine.length(job.seq) - len(evaluated.tokens)
+        job.take_hidden(start, rows)
+        if self.head and job.generates:
+            self.head.follow(job.seq, start, list(evaluated.tokens), rows)
 
     def _advance(self, job: Job, logits: np.ndarray, draft: list[int]) -> None:
         """Each token is sampled as it would be with no draft, so a draft changes only how many a step yields."""
         if not job.generates:
             for row in logits:
                 job.choose(row, self._settings.n_ctx)
-            return None if self._pending(job) else self.end(job, "stop")
-        if not job.n_generated and job.n_evaluated in (self._pause(job), *job.checkpoints):
-            self._keep_prompt(job)
-        ending, before, accepted = None, len(job.tokens), 0
+            if not self._admission.n_pending(job):
+                self.end(job, "stop")
+            return
+        if not job.n_generated:
+            self._checkpoints.keep_if_reached(job)
+        ending = None
+        before = len(job.tokens)
+        accepted = 0
         for row, guess in zip(logits, [*draft, None], strict=False):
-            if (ending := job.choose(row, self._settings.n_ctx)) or job.tokens[-1] != guess:
+            ending = job.choose(row, self._settings.n_ctx)
+            if job.error:
+                ending = "error"
+            if ending or job.tokens[-1] != guess:
                 break
             accepted += 1
-        job.n_drafted, job.n_accepted = job.n_drafted + len(draft), job.n_accepted + accepted
-        self.totals.update(
-            generated_tokens=len(job.tokens) - before, drafted_tokens=len(draft), accepted_tokens=accepted
-        )
+        job.n_drafted += len(draft)
+        job.n_accepted += accepted
+        self.totals["generated_tokens"] += len(job.tokens) - before
+        self.totals["drafted_tokens"] += len(draft)
+        self.totals["accepted_tokens"] += accepted
         if self.pacer:
             self.pacer.judge(accepted if ending else len(draft), accepted)
         if accepted < len(draft):
@@ -254,25 +261,24 @@ class Scheduler:
         if ending:
             self.end(job, ending)
 
-    def _keep_prompt(self, job: Job) -> None:
-        if job.on_prompt and job.n_evaluated == self._pause(job):
-            job.on_prompt()
-        if self._settings.n_slots and not self.engine.rewinds:
-            self._snapshots[job] = seq = new_sequence()
-            self.engine.fork(job.seq, seq)
-            self.prefixes.keep(seq, job.tokens, rank=job.checkpoints.get(job.n_evaluated, Rank.PLAIN))
-
     def fail(self, job: Job, error: Exception) -> None:
         job.error = error
         self.end(job, "error")
 
     def end(self, job: Job, ending: Ending) -> None:
-        (self.running if job in self.running else self.waiting).remove(job)
-        snapshot = self._snapshots.pop(job, None)
-        resumable = ending == "cancelled" and min(job.n_evaluated, job.n_prompt) >= _WORTH_RESUMING
-        if job.generates and not job.is_lent and (ending in ("stop", "length") or resumable):
-            self.prefixes.keep(job.seq, job.tokens, beside=snapshot)
-        elif not job.is_lent:
+        self._admission.remove(job)
+        is_resumable = ending == "cancelled" and min(job.n_evaluated, job.n_prompt) >= _WORTH_RESUMING
+        if job.generates and (ending in ("stop", "length") or is_resumable):
+            self._checkpoints.keep_whole(job)
+        else:
             self.engine.free(job.seq)
-        job.ending, job.times["ended"] = ending, perf_counter()
-        job.on_end()
+        self._checkpoints.forget(job)
+        job.times["ended"] = perf_counter()
+        job.ending = ending
+        try:
+            job.on_end()
+        except Error as error:
+            job.error = job.error or error
+            job.ending = "error"
+            with suppress(Error):
+                job.on_end()  # Its caller has yet to hear of the end.

@@ -143,39 +143,49 @@ class LLM:
         return reader.scores(self._read(reader.ranking(query, _listed(texts), truncate)))
 
     def _read(self, jobs: list[Reading]) -> list[Reading]:
+        if not jobs:
+            return jobs
         host = self._host
+        ordered = sorted(jobs, key=lambda job: job.n_prompt)  # A batch is padded to its longest text.
         try:
-            host.submit(sorted(jobs, key=lambda job: job.n_prompt))  # a batch is padded to its longest text
+            host.submit(ordered)
             for job in jobs:
-                while not job.ending:
-                    host.loop.step_unless(partial(getattr, job, "ending"))
-        finally:
-            if unfinished := [job for job in jobs if not job.ending]:
-                host.loop.cancel(unfinished)
+                while host.loop.step_unless(partial(getattr, job, "ending")):
+                    pass
+        except BaseException:
+            ordered[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.
+            host.loop.cancel(jobs)
+            raise
         return jobs
 
     def _deltas(self, answers: Sequence[Answer]) -> Iterator[Delta]:
-        host, arrived, jobs = self._host, deque[Delta](), [answer.job for answer in answers]
+        if not answers:
+            return
+        host = self._host
+        jobs = [answer.job for answer in answers]
+        arrived = deque[Delta]()
         for index, answer in enumerate(answers):
             answer.connect(index, arrived.append)
-        unfinished = len(jobs)
+        n_unfinished = len(jobs)
         try:
             host.submit(jobs)
-            if jobs:
-                with host.command.progress() as report:
-                    while host.loop.step_unless(lambda: arrived):
-                        report(f"prompt of {jobs[0].n_prompt} tokens", jobs[0].n_evaluated, jobs[0].n_prompt)
-            while unfinished:
+            with host.command.progress() as report:
+                while host.loop.step_unless(lambda: arrived):
+                    report(f"prompt of {jobs[0].n_prompt} tokens", jobs[0].n_evaluated, jobs[0].n_prompt)
+            while n_unfinished:
                 while host.loop.step_unless(lambda: arrived):
                     pass
                 delta = arrived.popleft()
-                if delta.finish == "error" and (error := jobs[delta.choice].error):
-                    raise error
-                unfinished -= delta.finish is not None
+                if delta.finish is not None:
+                    if error := jobs[delta.choice].error:
+                        raise error
+                    n_unfinished -= 1
                 yield delta
-        finally:
-            if unfinished:
+        except BaseException:
+            jobs[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.
+            if n_unfinished:
                 host.loop.cancel(jobs)
+            raise
 
     def _stream(self, answers: Sequence[Answer]) -> Iterator[Reply]:
         counts = Counter[int]()
@@ -186,6 +196,7 @@ class LLM:
 
     def _whole(self, answers: Sequence[Answer]) -> list[Reply]:
         gathered: list[list[Delta]] = [[] for _ in answers]
-        for delta in self._deltas(answers):
-            gathered[delta.choice].append(delta)
-        return [reply_of(deltas, a.job, a.job.n_generated) for deltas, a in zip(gathered, answers, strict=True)]
+        with closing(self._deltas(answers)) as deltas:  # type: ignore[type-var]
+            for delta in deltas:
+                gathered[delta.choice].append(delta)
+        return [reply_of(own, a.job, a.job.n_generated) for own, a in zip(gathered, answers, strict=True)]

@@ -80,7 +80,7 @@ class Engine:
         self, batch: Sequence[Input], logits: np.ndarray | None = None, hidden: np.ndarray | None = None
     ) -> None:
         """Append `batch`. Each wanted position fills a row of `logits`, and of `hidden` with what the output layer
-        reads. An interrupt appends nothing."""
+        reads. A failure appends nothing."""
         starts = {each.seq: self.length(each.seq) for each in batch}
         try:
             self._run_layers(batch, self._shape(batch, starts))

@@ -1,0 +1,44 @@
+"""Pressing Ctrl-C at a chosen moment, and looking for what it left behind."""
+
+import itertools
+import sys
+
+
+def interrupted_at(moment, action):
+    """Run `action` with Ctrl-C at its `moment`-th chance. Returns False if it ended before that.
+
+    Python looks for signals when a function starts and when a built-in one returns, so those are the chances.
+    """
+    chances = itertools.count()
+    was_pressed = False
+
+    def press(frame, event, _):
+        nonlocal was_pressed
+        if event in ("call", "c_return") and frame.f_code.co_filename != __file__ and next(chances) == moment:
+            was_pressed = True
+            raise KeyboardInterrupt
+
+    sys.setprofile(press)
+    try:
+        action()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return was_pressed
+
+
+def assert_pool_is_empty(engine):
+    assert engine.pages()["free"] == engine.pages()["all"]
+    for state in engine.states:
+        owner = state.table if hasattr(state, "table") else state.checkpoints
+        assert not owner.sequences
+
+
+def assert_nothing_held(llm):
+    """No job is left, and no sequence but those that the prefix cache lists."""
+    loop = llm._host.loop
+    assert not loop.busy
+    for seq in list(loop.scheduler.prefixes.kept):
+        loop.scheduler.prefixes.drop(seq)
+    assert_pool_is_empty(llm._host.engine)
