@@ -265,15 +265,15 @@ def read_settings(arguments: argparse.Namespace, model: Model, **defaults: Any) 
 def _reasoning_variables(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the chat template's variables for --reasoning and --reasoning-effort."""
     reasoning = vars(arguments).get("reasoning")
-    effort = (vars(arguments).get("reasoning_effort") or "default").strip()
+    effort = (vars(arguments).get("reasoning_effort") or "default").strip().lower()
     variables: dict[str, Any] = {}
     if reasoning in ("on", "off"):
         variables["enable_thinking"] = reasoning == "on"
-    if effort.lower() == "none":
+    if effort == "none":
         if reasoning == "on":
             arguments.misuse("--reasoning-effort none turns thinking off, and --reasoning on turns it on; give one")
         variables["enable_thinking"] = False
-    elif effort != "default":
+    if effort != "default":
         variables["reasoning_effort"] = effort
     return variables
 

@@ -115,11 +115,11 @@ def test_a_decoder_embeds_while_it_generates(family, name):
 def test_a_server_embeds_with_a_chat_model_only_if_it_was_told_to(tiny):
     with serving("-m", tiny.path, "-c", 256) as server:
         status, body = server.call("/v1/embeddings", {"input": "It was"})
-        assert status >= 400 and b"not_supported" in body and b"--embeddings" in body
+        assert status == 501 and b"--embeddings" in body
     with serving("-m", tiny.path, "-c", 256, "--embeddings") as server:
         (found,) = server.client.embeddings.create(model="any", input="It was").data
         status, body = server.call("/v1/rerank", {"query": "It", "documents": ["was"]})
-        assert status >= 400 and b"not_supported" in body and b"no classifier" in body
+        assert status == 501 and b"no classifier" in body
     assert np.allclose(found.embedding, syclama.LLM(tiny.model).embed("It was"), atol=1e-4)
 
 

@@ -50,11 +50,10 @@ def test_the_commands_do_too(tiny, recommending, cli, pipe, command):
 def test_the_server_does_too(tiny, recommending):
     expected = syclama.LLM(tiny.model, **OPTIONS, **SHORT).complete("It").text
     with serving("-m", recommending(**RECOMMENDED), "-c", 256) as server:
-        assert server.client.completions.create(model="any", prompt="It", **SHORT).choices[0].text == expected
-        assert (
-            json.loads(server.call("/completion", {"prompt": "It", "n_predict": 16, "seed": 1})[1])["content"]
-            == expected
-        )
+        reply = json.loads(server.call("/v1/completions", {"prompt": "It", **SHORT})[1])
+        assert reply["choices"][0]["text"] == expected
+        reply = json.loads(server.call("/completion", {"prompt": "It", "n_predict": 16, "seed": 1})[1])
+        assert reply["content"] == expected
 
 
 def test_values_mean_what_they_do_in_llama_cpp(recommending, caplog):
