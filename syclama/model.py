@@ -15,8 +15,8 @@ from syclama.runtime.engine import Engine
 from syclama.runtime.fit import layout_for
 from syclama.runtime.layout import Layout
 from syclama.runtime.purpose import require_generation
+from syclama.runtime.sampling_defaults import sampling_defaults
 from syclama.runtime.settings import Settings
-from syclama.sampling_defaults import sampling_defaults
 from syclama.tokenizer import Tokenizer
 from syclama.weights.adjusted import adjusted
 

@@ -23,8 +23,8 @@ from syclama.llm.host import Command
 from syclama.model import Model, open_model
 from syclama.options import ContextOptions, DraftOptions, GenerationOptions, LLMOptions, ModelOptions, PlacementOptions
 from syclama.placement import Placement
+from syclama.runtime.sampling_defaults import OPTIONS_BY_KEY
 from syclama.runtime.settings import Settings
-from syclama.sampling_defaults import OPTIONS_BY_KEY
 from syclama.weights.adjusted import adjusted
 
 __all__ = ["MAX_TEXT_BYTES", "read_text"]
