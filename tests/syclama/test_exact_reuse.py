@@ -152,6 +152,7 @@ def test_a_prompt_that_parts_early_from_a_longer_sequence(model, cache, stashed,
     server.ask(TOKENS + random_tokens(300, 1), 1)
     if stashed:
         server.scheduler.prefixes.drop_oldest()
+        server.ask(random_tokens(900, 2), 1)  # This overwrites the pages that it had.
     job = server.ask([*TOKENS[:shared], 7, 8, 9])
     assert server.error(job) < limit
     assert shared - 300 <= job.n_cached < shared
