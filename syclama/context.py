@@ -19,6 +19,7 @@ from syclama.runtime import prompt_cache
 from syclama.runtime.batch import Input
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import check_fits, warn_if_untrained
+from syclama.runtime.reuse import reusable_length
 from syclama.sampling import Sampler
 
 _HIGHEST_POSITION = (1 << 31) - 1
@@ -57,7 +58,7 @@ class Context:
 
     @in_turn
     def truncate(self, n: int) -> None:
-        """Keep the first `n` positions. What a window or a recurrent state has lost is evaluated again later."""
+        """Keep the first `n` positions. What the cache cannot continue from exactly is evaluated again later."""
         n = whole_number("the number of positions to keep", n, 0, len(self._tokens))
         uninterrupted(partial(self._truncate, n))
 
@@ -202,9 +203,9 @@ class Context:
         held = len(self._tokens)
         end = held + len(new)
         first_wanted = end - len(logits)
-        if self._engine.length() > first_wanted:
-            uninterrupted(partial(self._engine.truncate, first_wanted))
-        n_cached = self._engine.length()
+        n_cached = reusable_length(self._engine, 0, first_wanted, first_wanted)
+        if self._engine.length() > n_cached:
+            uninterrupted(partial(self._engine.truncate, n_cached))
         if end - n_cached > n_ubatch:
             self._layout.check_prompt(n_cached, end)
         del self._positions[held:]

@@ -15,6 +15,7 @@ from syclama.runtime.head import Head
 from syclama.runtime.layout import Layout
 from syclama.runtime.lengths import note
 from syclama.runtime.purpose import require_generation
+from syclama.runtime.reuse import reusable_length
 
 
 class CacheFile:
@@ -32,6 +33,9 @@ class CacheFile:
         self._tokens = _reusable_tokens(self._saved)
         self._length = self._saved.length if self._saved else 0
         self._n_loaded = 0
+        has_exact_ends = any(state.exact_page_bytes for own in layout.in_order for state in own.states)
+        n_exact_saved = self._saved.n_exact if self._saved else 0
+        self._lacks_exact_ends = has_exact_ends and n_exact_saved < layout.settings.kv_exact
         if not read_only:
             self._check_writable()
         elif not self._saved:
@@ -56,6 +60,8 @@ class CacheFile:
         if prompt is not None:  # The prompt's last token is always evaluated, since its logits are needed.
             length = min(length, common_length(self._tokens, np.array(prompt[:-1])))
         self._saved.load(engine, seq, length, head)
+        if prompt is not None:
+            engine.truncate(reusable_length(engine, seq, length, len(prompt) - 1), seq)
         self._saved = None  # This closes the file, which would keep its disk space after it is replaced.
         self._n_loaded = engine.length(seq)
         return self._tokens[: self._n_loaded].tolist()
@@ -90,7 +96,7 @@ class CacheFile:
         n_lost = self._length - n_shared
         # A request for the file's beginning leaves that beginning and a few new tokens. The rest is worth more.
         only_shortens = n_gained < min(n_shared, WORTH_KEEPING) <= n_lost
-        return n_gained > 0 and not only_shortens
+        return (n_gained > 0 or self._lacks_exact_ends) and not only_shortens
 
 
 def _reusable_tokens(saved: prompt_cache.PromptCache | None) -> np.ndarray:

@@ -153,6 +153,7 @@ class PromptCache:
     def __init__(self, path: str | os.PathLike[str], layout: Layout) -> None:
         self._file = _open(path, layout)
         self.tokens, self.positions = self._file.tensors["tokens"].read().view(np.int32).reshape(2, -1)
+        self.n_exact = _n_exact(self._file)
         self.length = self._file.require(f"{_KIND}.length", int)  # of those tokens, that the cache holds
 
     @file_errors()

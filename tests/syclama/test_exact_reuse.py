@@ -204,3 +204,27 @@ def test_a_prompt_cache_with_its_exact_ends_is_reused_whole(model, tmp_path, cac
         llm.complete(TOKENS[:length])
     with syclama.LLM(model("llama3"), **options) as llm:
         assert llm.complete(TOKENS[:410]).usage.cached_tokens == length
+
+
+@pytest.mark.parametrize("cache", CACHES, ids="/".join)
+@pytest.mark.parametrize(("length", "limit"), [(200, SAME), (830, REPAIRED)])
+def test_a_context_that_is_truncated_far_back(model, cache, length, limit):
+    context = model("llama3").context(2048, *cache, 128, kv_exact=128)
+    context.eval(TOKENS + random_tokens(300, 1))
+    context.truncate(length)
+    job = new_job(TOKENS[: length + 1], 8)
+    job.tokens += TOKENS[length + 1 : length + 9]
+    job.rows = context.eval(TOKENS[length : length + 8], all_logits=True)
+    assert Server(model("llama3"), cache).error(job) < limit
+
+
+def test_a_prompt_cache_without_exact_ends_is_evaluated_again_once_and_replaced(tiny, cli, tmp_path):
+    prompt = PROSE.read_text(encoding="utf-8")[:900]
+    flags = "run", "-m", tiny.path, "-p", prompt, "-n", 8, "--temp", 0, "-ctk", "q4_0", "-ctv", "q4_0"
+    cached = *flags, "--prompt-cache", tmp_path / "saved"
+    cli(*cached, "--kv-exact", 0)
+    first = cli(*cached, "--kv-exact", 128)
+    second = cli(*cached, "--kv-exact", 128)
+    assert first.out == second.out == cli(*flags, "--kv-exact", 128).out
+    assert "prompt cache: 0 of its" in first.err and "tokens saved" in first.err
+    assert "prompt cache: 0 of its" not in second.err and "tokens restored" in second.err
