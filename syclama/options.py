@@ -151,6 +151,10 @@ class Preferred(int):
     """A default that gives way where it costs too much. The same number, asked for, does not."""
 
 
+class UpToTrained(int):
+    """A default context size, which is cut to the length that the model was trained for."""
+
+
 _FRACTION, _PENALTY, _TYPE = Range(float, 0, 1), Range(float, -_LARGEST, _LARGEST), OneOf(CACHE_FORMATS)
 _TYPES = ", ".join(CACHE_FORMATS)
 
@@ -198,7 +202,7 @@ class ModelOptions(TypedDict, total=False):
 
 class ContextOptions(TypedDict, total=False):
     n_ctx: Annotated[int | Literal["max"], Option(
-        4096, "the context size", context_size, "-c --ctx-size",
+        UpToTrained(4096), "the context size", context_size, "-c --ctx-size",
         "tokens; 0 is the training length, and max as much of that as fits")]
     type_k: Annotated[str, Option("f16", "a cache type", _TYPE, "-ctk --cache-type-k", f"K's cache type: {_TYPES}")]
     type_v: Annotated[str, Option("f16", "a cache type", _TYPE, "-ctv --cache-type-v", f"V's cache type: {_TYPES}")]

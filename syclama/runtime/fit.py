@@ -10,7 +10,7 @@ from graphs.recurrent import DeltaShape
 from graphs.tuning import Contest, DeltaContest, MatmulContest, Progress, attention_contests, tuner_of
 from sycl_backend import Device, DeviceFacts, Error, footprint, format_bytes
 from syclama.layers.network import Network
-from syclama.options import Preferred
+from syclama.options import Preferred, UpToTrained
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.layout import Layout
 from syclama.runtime.lengths import Room, note, sized_to_fit, what_would_fit
@@ -41,6 +41,8 @@ def _fits(layout: Layout, room: Room) -> bool:
 
 def affordable_layout(network: Network, facts: DeviceFacts, settings: Settings, room: Room) -> Layout:
     """Without what was not asked for and costs too much. `room` is for a device's cache and workspace."""
+    if isinstance(settings.n_ctx, UpToTrained):
+        settings = settings.holding(min(settings.n_ctx, network.n_ctx_train))
     if isinstance(settings.n_ctx, Preferred):
         settings = sized_to_fit(network, facts, settings, room)
     layout = Layout(network, facts, settings)
@@ -92,6 +94,7 @@ def check_fits(n_held: int, n_new: int, n_ctx: int) -> None:
 
 
 def warn_if_untrained(layout: Layout, stacklevel: int) -> None:
+    """No default is that long, so this concerns only a size that was asked for."""
     if (n_ctx := layout.settings.n_ctx) > (trained := layout.network.n_ctx_train) and layout.network.generates:
         warnings.warn(
             f"the context of {n_ctx} tokens is longer than the {trained} that the model was trained for",

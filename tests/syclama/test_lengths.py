@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 
 import pytest
 
@@ -49,6 +50,16 @@ def test_a_chat_takes_what_fits_up_to_32768(cli, long_model, free, pipe, mib, lo
     pipe(b"long " * 40_000)
     refusal = cli("chat", "-m", long_model, "--chat-template-file", TEMPLATE).err
     assert lowest <= int(re.search(r"the context holds (\d+)", refusal)[1]) <= highest
+
+
+def test_the_default_context_ends_at_the_training_length(tiny, tmp_path):
+    model = syclama.load(edited_copy(tiny.path, tmp_path / "short.gguf", {"llama.context_length": 300}))
+    with warnings.catch_warnings(action="error"):
+        assert model.context().n_ctx == 300
+        reply = syclama.LLM(model).complete([5] * 290, ignore_eos=True, max_tokens=50)
+    assert (len(reply.tokens), reply.finish_reason) == (10, "length")
+    with pytest.warns(UserWarning, match="longer than the 300"):
+        assert model.context(4096).n_ctx == 4096
 
 
 def test_where_nothing_fits_the_error_says_so(long_model, free):
