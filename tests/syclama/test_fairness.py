@@ -275,6 +275,7 @@ CACHES = {
     "plain": ("qwen3moe", {}),
     "quantized": ("qwen3moe", {"type_k": "q8_0", "type_v": "q8_0"}),
     "windows": ("gemma4", {}),
+    "only windows": ("mistral-window", {}),
     "recurrent": ("qwen35", {}),
     "ram": ("qwen3moe", {"cache_ram": 64}),
     "recurrent and ram": ("qwen35", {"cache_ram": 64}),
