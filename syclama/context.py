@@ -4,7 +4,8 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from syclama.runtime.batch import Input
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import check_fits, warn_if_untrained
 from syclama.runtime.reuse import reusable_length
+from syclama.runtime.sampling_defaults import sampling_defaults
 from syclama.sampling import Sampler
 
 _HIGHEST_POSITION = (1 << 31) - 1
@@ -109,18 +111,22 @@ class Context:
         self._extend(new, positions, logits)
         return logits if all_logits else logits[0]
 
+    @cached_property
+    def _sampling_defaults(self) -> dict[str, Any]:
+        return sampling_defaults(self._layout.network.weights.file)
+
     def generate(
         self,
         tokens: Sequence[int],
         max_tokens: int | None = None,
-        temperature: float = default("temperature"),
-        top_k: int = default("top_k"),
-        top_p: float = default("top_p"),
-        min_p: float = default("min_p"),
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
         *,
-        repeat_penalty: float = default("repeat_penalty"),
-        repeat_last_n: int = default("repeat_last_n"),
+        repeat_penalty: float | None = None,
+        repeat_last_n: int | None = None,
         presence_penalty: float = default("presence_penalty"),
         frequency_penalty: float = default("frequency_penalty"),
         logit_bias: Mapping[int, float] | None = None,
@@ -132,12 +138,21 @@ class Context:
     ) -> Iterator[int]:
         """Append `tokens`, then yield new ones until `max_tokens`, an end-of-generation token, or a full context.
 
-        A later call continues after the last token yielded, and its `tokens` may be empty.
+        A later call continues after the last token yielded, and its `tokens` may be empty. An option that is None
+        takes the value that the model's file recommends, or else the usual default.
         """
+        given: dict[str, Any] = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repeat_penalty": repeat_penalty,
+            "repeat_last_n": repeat_last_n,
+        }
+        chosen = self._sampling_defaults | {name: value for name, value in given.items() if value is not None}
         sampler = Sampler(
-            *(temperature, top_k, top_p, min_p, seed),
-            repeat_penalty=repeat_penalty,
-            repeat_last_n=repeat_last_n,
+            **chosen,
+            seed=seed,
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
             logit_bias=logit_bias,

@@ -47,6 +47,15 @@ def test_the_commands_do_too(tiny, recommending, cli, pipe, command):
     assert answer(path, "--override-kv", "general.sampling.top_k=int:9") == answer(path, "--top-k", 9) != answer(path)
 
 
+def test_a_context_does_too(tiny, recommending):
+    def generated(model, **options):
+        return list(model.context(64).generate([1, 5], **SHORT, **options))
+
+    model = syclama.load(recommending(**RECOMMENDED))
+    assert generated(model) == generated(tiny.model, **OPTIONS) != generated(tiny.model)
+    assert generated(model, top_k=40) == generated(tiny.model, **OPTIONS | {"top_k": 40}) != generated(model)
+
+
 def test_the_server_does_too(tiny, recommending):
     expected = syclama.LLM(tiny.model, **OPTIONS, **SHORT).complete("It").text
     with serving("-m", recommending(**RECOMMENDED), "-c", 256) as server:
