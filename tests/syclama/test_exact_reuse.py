@@ -208,6 +208,7 @@ def test_a_prompt_cache_with_its_exact_ends_is_reused_whole(model, tmp_path, cac
 
 @pytest.mark.parametrize("cache", CACHES, ids="/".join)
 @pytest.mark.parametrize(("length", "limit"), [(200, SAME), (830, REPAIRED)])
+@pytest.mark.filterwarnings("ignore:the context of")
 def test_a_context_that_is_truncated_far_back(model, cache, length, limit):
     context = model("llama3").context(2048, *cache, 128, kv_exact=128)
     context.eval(TOKENS + random_tokens(300, 1))
