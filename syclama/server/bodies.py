@@ -130,7 +130,8 @@ def parse(kind: type[Kind], body: bytes) -> Kind:
     except ValidationError as error:
         fault = max(error.errors(include_url=False, include_input=False)[:8], key=_progress)
         place = ".".join(_place(fault))[:200]
-        raise Refusal(400, f"{place or 'the body'}: {fault['msg']}", place or None) from None
+        reason = fault["msg"].removeprefix("Value error, ")
+        raise Refusal(400, f"{place or 'the body'}: {reason}", place or None) from None
 
 
 def check_fields(body: Body, tolerates_unknown: bool) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from syclama.llm.request import Chat
 from syclama.llm.responder import Responder
@@ -16,6 +16,8 @@ UNSEEN = "[something that is not text, which this model cannot read]"
 NO_PARAMETERS = {"type": "object", "properties": {}}
 Budget = Annotated[int, Field(ge=-1)]
 Verbosity = Literal["low", "medium", "high"]
+_MOST_PARTS = 50_000
+_LISTS_OF_PARTS = ("messages", "input", "system", "content", "output", "summary", "tool_calls")
 _VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
@@ -48,6 +50,21 @@ def _first_given(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
+def _has_too_many_parts(body: Json) -> bool:
+    """Counts the messages and all their parts before any is validated, since that takes seconds for a great many."""
+    n_parts = 0
+    unread = [body]
+    while unread:
+        part = unread.pop()
+        lists = [part[key] for key in _LISTS_OF_PARTS if isinstance(part.get(key), list)]
+        n_parts += sum(map(len, lists))
+        if n_parts > _MOST_PARTS:
+            return True
+        candidates = [part.get("source"), *(inner for each in lists for inner in each)]
+        unread += [inner for inner in candidates if isinstance(inner, dict)]
+    return False
+
+
 class ChatBody(Sampling):
     """The base of each body that holds a conversation."""
 
@@ -64,7 +81,15 @@ class ChatBody(Sampling):
     thinking_budget_tokens: Budget | None = None
     thinking_token_budget: Budget | None = None  # This name is vLLM's.
 
+    @model_validator(mode="before")
+    @classmethod
+    def _within_the_limit(cls, given: Any) -> Any:
+        if isinstance(given, dict) and _has_too_many_parts(given):
+            raise ValueError(f"it may have at most {MAX_MESSAGES} messages or items, with {_MOST_PARTS} parts in all")
+        return given
+
     def request(self, responder: Responder) -> Chat:
+        """Returns what the body asks for, in the library's terms."""
         raise NotImplementedError
 
     def effort(self) -> str | None:

@@ -1,5 +1,6 @@
 """Values of the request types that the `openai` and `anthropic` packages declare."""
 
+import os
 import types
 import typing
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 import pydantic
 import typing_extensions as te
 
-_SIMPLE = {str: "x", int: 1, float: 0.5, bool: True, object: {}, bytes: "x"}
+_SIMPLE = {str: "x", int: 1, float: 0.5, bool: True, object: {}}
 _WRAPPERS = (te.Required, te.NotRequired, te.Annotated)
 _MOST_LITERALS = 8
 
@@ -48,7 +49,7 @@ def variants(kind, depth) -> Iterator[tuple[str, object]]:
             yield from _objects(member, depth)
         elif origin is dict:
             yield "", {}
-        elif origin is not None:
+        elif origin is not None and origin is not typing.IO and origin is not os.PathLike:
             yield from ((label, [item]) for label, item in variants(te.get_args(member)[0], depth))
         elif member in _SIMPLE:
             yield "", _SIMPLE[member]

@@ -110,13 +110,37 @@ def test_openais_responses_through_a_call_and_its_result(server, llm, streams):
     assert "does not honour tools.type=web_search" in server.log.read_text()
 
 
-def test_embeddings_and_reranking(server, llm):
+def test_a_chat_model_neither_embeds_nor_reranks(server):
+    for path, body in (("/v1/embeddings", {"input": "a"}), ("/rerank", {"query": "a", "documents": ["b"]})):
+        status, text = server.call(path, body)
+        assert (status, json.loads(text)["error"]["type"]) == (501, "not_supported_error")
+
+
+def test_openais_client_gets_embeddings(tiny):
     texts = [f"It was night {number}" for number in range(9)]
-    for form in ({}, {"encoding_format": "float"}):
-        found = server.client.embeddings.create(model="any", input=texts, **form)
-        assert np.allclose([each.embedding for each in found.data], llm.embed(texts), atol=1e-3)
-    ranked = server.client.post("/rerank", body={"query": texts[4], "documents": texts, "top_n": 3}, cast_to=object)
-    assert [each["index"] for each in ranked["results"]] == np.argsort(-llm.rerank(texts[4], texts))[:3].tolist()
+    expected = syclama.LLM(tiny.model, pooling="mean").embed(texts)
+    with serving("-m", tiny.path, "--pooling", "mean") as server:
+        for form in ({}, {"encoding_format": "float"}):
+            found = server.client.embeddings.create(model="any", input=texts, **form)
+            assert np.allclose([each.embedding for each in found.data], expected, atol=1e-3)
+
+
+def test_reranking_documents_and_texts(tiny, tmp_path):
+    width = gguf_io.read(tiny.path).require("llama.embedding_length", int)
+    classifier = np.random.default_rng(0).normal(size=(1, width)).astype(np.float32)
+    tensors = {"cls.output.weight": ("f32", classifier.shape, classifier)}
+    path = edited_copy(tiny.path, tmp_path / "reranker.gguf", {"llama.pooling_type": 4}, tensors)
+    texts = [f"It was night {number}" for number in range(9)]
+    scores = syclama.LLM(path).rerank("When?", texts)
+    best = np.argsort(-scores)[:3].tolist()
+    with serving("-m", path) as server:
+        results = server.post("/v1/rerank", {"query": "When?", "documents": texts, "top_n": 3})["results"]
+        assert [each["index"] for each in results] == best
+        assert np.allclose([each["relevance_score"] for each in results], scores[best], atol=1e-2)
+        body = {"query": "When?", "texts": texts, "top_n": 3, "return_text": True}
+        assert [(each["index"], each["text"]) for each in server.post("/rerank", body)] == [(n, texts[n]) for n in best]
+        squashed = [each["score"] for each in server.post("/rerank", body | {"raw_scores": False})]
+        assert np.allclose(squashed, 1 / (1 + np.exp(-scores[best])), atol=1e-2)
 
 
 def test_llama_cpps_routes(server, llm):

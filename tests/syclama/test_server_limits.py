@@ -49,14 +49,14 @@ BAD = [
     ("/v1/images", {}, 404, "Not Found"),
     ("/v1/embeddings", {"input": []}, 400, "empty"),
     ("/v1/responses", {"input": "a", "previous_response_id": "b"}, 400, "stores nothing"),
-    ("/infill", {}, 400, "no tokens for filling in"),
+    ("/infill", {}, 501, "no tokens for filling in"),
 ]
 
 
 @pytest.fixture(scope="module")
 def server(tiny):
     flags = "-np", 4, "--max-queue", 8, "-c", 1024, "-ub", 64, "--chat-template-file", TEMPLATE, "--spec-type", "ngram"
-    with serving("-m", tiny.path, "-ctk", "q8_0", "-ctv", "q8_0", *flags) as running:
+    with serving("-m", tiny.path, "--pooling", "mean", "-ctk", "q8_0", "-ctv", "q8_0", *flags) as running:
         yield running
 
 
