@@ -1,6 +1,5 @@
 """A model's file as the user wants it read: with other metadata, and with LoRA adapters."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,13 +18,12 @@ class Adapter(NamedTuple):
 class AdjustedFile(GGUFFile):
     def __init__(self, file: GGUFFile, asked: Mapping[str, Any]) -> None:
         """`asked` are checked `ModelOptions`."""
-        architecture, overrides = file.require("general.architecture", str), asked["override_kv"] or {}
+        overrides = asked["override_kv"] or {}
+        super().__init__(file.path, {**file.metadata, **overrides}, file.tensors)
+        architecture = self.require("general.architecture", str)
         for key in overrides:
             if key not in file.metadata and not key.startswith((f"{architecture}.", "tokenizer.", "general.")):
-                warnings.warn(
-                    f"overriding {key} changes nothing: this model's keys start with {architecture}.", stacklevel=2
-                )
-        super().__init__(file.path, {**file.metadata, **overrides}, file.tensors)
+                raise Error(f"{file.path}: there is no key {key} to override; its keys start with '{architecture}.'")
         changed = {f"{architecture}.{key}": value for key, value in self._rope_keys(architecture, asked).items()}
         self.metadata, self.overrides = {**self.metadata, **changed}, overrides | changed
         scales = [*((path, 1.0) for path in asked["lora"] or ()), *(asked["lora_scaled"] or ())]

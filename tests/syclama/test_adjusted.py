@@ -95,6 +95,7 @@ def test_the_commands_take_adapters_and_a_prompt_cache_knows_them(adapt, family,
         (["-m", path, "--lora-scaled", adapter], "is not FILE:SCALE"),
         (["-m", path, "--override-kv", "a=b"], "is not KEY=TYPE:VALUE"),
         (["-m", path, "--override-kv", "qwen2.block_count=str:2"], "should be an integer"),
+        (["-m", path, "--override-kv", "llama.rope.freq_base=float:77"], "its keys start with 'qwen2.'"),
     ):
         outcome = cli("run", "-p", "a", *flags)
         assert outcome.status and message in outcome.err
