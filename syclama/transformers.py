@@ -25,7 +25,7 @@ except ImportError as error:
 __all__ = ["PagedCache"]
 
 _PAGE_SIZE = 64
-_CHECKED_QUERIES = 8  # of a mask, to tell that it is the usual one
+_CHECKED_PAIRS = 1 << 22  # queries times keys of a mask that are compared at a time
 
 
 class _Layer(CacheLayerMixin):
@@ -130,7 +130,7 @@ def _packed(states: Any, real: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Mask:
-    """All that our attention needs of a mask. No table of queries by keys is ever made."""
+    """All that our attention needs of a mask. No whole table of queries by keys is ever made."""
 
     real: Any  # [batch, keys]: which are not padding; None if all
     window: int | None
@@ -144,16 +144,28 @@ def _mask(
     batch_size: int, q_length: int, kv_length: int, q_offset: int = 0, kv_offset: int = 0, **options: Any
 ) -> _Mask:
     window, place = options.get("local_size"), options.get("device")
-    queries = q_offset + torch.linspace(0, q_length - 1, min(q_length, _CHECKED_QUERIES), device=place).long()[:, None]
-    keys, rows = (
-        kv_offset + torch.arange(kv_length, device=place),
-        torch.arange(batch_size, device=place)[:, None, None],
-    )
-    usual = (keys <= queries) & (keys > queries - (window or 1 << 60))
-    if options.get("use_vmap") or (options["mask_function"](rows, 0, queries, keys) != usual).any():
-        raise Error("syclama's attention is causal, with or without a window, and this model wants another mask")
+    keys = kv_offset + torch.arange(kv_length, device=place)
+    rows = torch.arange(batch_size, device=place)[:, None, None]
+    all_queries = q_offset + torch.arange(q_length, device=place)[:, None]
+    for queries in all_queries.split(max(_CHECKED_PAIRS // (batch_size * kv_length), 1)):
+        usual = (keys <= queries) & (keys > queries - (window or 1 << 60))
+        if options.get("use_vmap") or (options["mask_function"](rows, 0, queries, keys) != usual).any():
+            raise Error("syclama's attention is causal, with or without a window, and this model wants another mask")
     padding = options.get("attention_mask")
-    return _Mask(None if padding is None or padding.all() else padding, window)
+    if padding is None or padding.all():
+        return _Mask(None, window)
+    if window and any(_window_spans_padding(real, window) for real in padding):
+        raise Error("with a sliding window, syclama's attention takes no padding between tokens; pad on the left")
+    return _Mask(padding, window)
+
+
+def _window_spans_padding(real: Any, window: int) -> bool:
+    """Whether padding between a row's tokens matters. It counts toward transformers' window, and we do not store it."""
+    positions = real.nonzero()[:, 0]
+    if not len(positions):
+        return False
+    extent = int(positions[-1] - positions[0]) + 1
+    return extent > len(positions) and extent > window
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> tuple[Any, None]:

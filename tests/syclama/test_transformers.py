@@ -66,3 +66,25 @@ def test_what_would_be_wrong_is_refused():
         ours(model)(tokens, torch.zeros(1, 1, 9, 9))
     with pytest.raises(syclama.Error, match="another mask"):
         ours(model)(tokens, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]]), use_cache=False)
+
+
+def test_every_query_of_a_mask_is_checked():
+    """A model with images lets a few tokens in the middle of its prompt see each other."""
+
+    def with_an_image(batch, head, query, key):
+        return (key <= query) | ((query >= 20) & (key < 24))
+
+    make_mask = transformers.AttentionMaskInterface()["syclama"]
+    with pytest.raises(syclama.Error, match="another mask"):
+        make_mask(batch_size=1, q_length=200, kv_length=200, mask_function=with_an_image)
+
+
+def test_padding_between_tokens_is_right_or_refused():
+    tokens = torch.tensor([random_tokens(60)])
+    mask = torch.ones_like(tokens)
+    mask[0, 30:40] = 0
+    dense = make_family("qwen2")
+    found, expected = (model(tokens, mask).logits[0, 40:].numpy() for model in (ours(dense), dense))
+    assert worst_nmse(found, expected) < 1e-7
+    with pytest.raises(syclama.Error, match="pad on the left"):
+        ours(make_family("gemma2"))(tokens, mask)
