@@ -64,11 +64,11 @@ def _scratch_bytes(spec: AttentionSpec, facts: DeviceFacts, shape: SdpaShape) ->
     if why_not_fused(spec, facts) is None:
         return _FUSED_SCRATCH
     tensors = shape.tensors
-    # The scores, before and after softmax, and on a CPU a panel of 64 columns that each thread's matmul packs.
+    # The scores, before and after softmax, and on a CPU a panel of 64 columns that each thread packs for each matmul.
     scores = 2 * tensors["masked"].nbytes + 4 * tensors["lse"].nbytes
     if facts.kind == "gpu":
         return scores + tensors["weights"].nbytes + _FUSED_SCRATCH
-    panel = 4 * 64 * (max(shape.head_dim, min(shape.n_keys, 1024)) + 64)
+    panel = 4 * 64 * (shape.head_dim + min(shape.n_keys, 1024) + 64)
     return scores + max(facts.compute_units, facts.runtime_threads) * panel
 
 
