@@ -13,15 +13,15 @@ TASK void check_scales(int task, global const uchar *slab, global int *found) {
     if (zero != 0) *found = 1;
 }
 #else
-// Floats of any width, in rows of `n_words`. Adding `ones` to an exponent that is all ones carries into the sign's
-// bit. A task is 64 words.
-TASK void check_floats(int task, global const uint *words, int n_words, long stride, int exponents, int ones, global int *found) {
+// Floats of any width, in rows of `n_words`. A float is too large if adding `addend` to its bits under `mask` carries
+// into its sign bit. A task is 64 words.
+TASK void check_floats(int task, global const uint *words, int n_words, long stride, int mask, int addend, global int *found) {
     const int tasks_in_row = (n_words + 63) / 64, first = task % tasks_in_row * 64, end = min(first + 64, n_words);
     words += task / tasks_in_row * stride;
     uint16 carried = 0;
     int at = first;
-    ROLLED for (; at + 16 <= end; at += 16) carried |= (vload16(0, words + at) & (uint)exponents) + (uint)ones;
-    ROLLED for (; at < end; at++) carried.s0 |= (words[at] & exponents) + ones;
-    if (any((carried & ~(uint)exponents) != 0)) *found = 1;
+    ROLLED for (; at + 16 <= end; at += 16) carried |= (vload16(0, words + at) & (uint)mask) + (uint)addend;
+    ROLLED for (; at < end; at++) carried.s0 |= (words[at] & mask) + addend;
+    if (any((carried & ~(uint)mask) != 0)) *found = 1;
 }
 #endif

@@ -11,9 +11,25 @@ typedef struct {
     Span seen[ROWS];
 } Pass;
 
+// Gives zeros if the scores of the keys in `seen` are finite, and otherwise a NaN. A key that has overflowed its cache
+// type has no finite score, and exp2_16 would turn that into a plausible weight.
+INLINE float16 nan_unless_finite(const float *scores, Span seen) {
+    float16 zeros = 0;
+    if (seen.end - seen.first == KEYS) {
+        UNROLL for (int i = 0; i < KEYS / 16; i++) zeros += 0 * vload16(i, scores);
+    } else {
+        ROLLED for (int i = 0; i < KEYS / 16; i++) {
+            int16 j = COUNT16 + 16 * i;
+            zeros += j >= seen.first && j < seen.end ? 0 * vload16(i, scores) : 0;
+        }
+    }
+    return zeros;
+}
+
 // Turns a row's scores into weights, and returns the factor for its sums so far.
 INLINE float weigh(Pass *pass, int r, Rules rules, Segment segment, int start, Span real, float *scores) {
     const Span seen = {max(pass->seen[r].first - start, real.first), min(pass->seen[r].end - start, real.end)};
+    pass->total[r] += nan_unless_finite(scores, seen);
     if (rules.softcap != 0) ROLLED for (int i = 0; i < KEYS / 16; i++) vstore16(capped16(vload16(i, scores), rules.softcap * LOG2_E), i, scores);
     if (rules.has_bias || rules.has_alibi)
         ROLLED for (int j = seen.first; j < seen.end; j++) scores[j] += LOG2_E * score_offset(rules, segment, pass->query[r], pass->head[r], start + j);
@@ -74,8 +90,9 @@ TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     ROLLED for (int row = 0; row < n_rows; row++) {
         const Pass *pass = passes + row / ROWS;
         int r = row % ROWS, token = segment.first_row + pass->query[r];
-        bool seen = pass->top[r] > NO_SCORE;
-        float total = sum16(pass->total[r]), gain = seen ? 1 / total : 0;
+        const float total = sum16(pass->total[r]);
+        const bool seen = pass->top[r] > NO_SCORE || isnan(total);
+        const float gain = seen ? 1 / total : 0;
         ROLLED for (int i = 0; i < PADDED_V / 16; i++)
             store_within(read_sums(&pass->out, r, i) * gain, RESULT_ROW(split, token, pass->head[r]), 16 * i, HEAD_V);
         RESULT_LSE(split, token, pass->head[r]) = seen ? (pass->top[r] + log2(total)) * LN_2 : -INFINITY;

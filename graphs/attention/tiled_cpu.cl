@@ -38,6 +38,8 @@ typedef struct {
     int v_by_channel[PADDED_V][P_WORDS] ALIGNED;
 #endif
     float k_scale[KEYS], v_log_scale[KEYS], v_inverse_scale[KEYS];
+    // Zeros, until a key is opened that has overflowed its cache type. The exponentials would hide that key's scores.
+    float16 nan_unless_finite;
 } Opened;
 
 INLINE vint add_shorts(vint a, vint b) { return AS(vint, AS(vshort, a) + AS(vshort, b)); }
@@ -55,7 +57,8 @@ INLINE float to_words(const float16 *row, int *words, int *start) {
     float16 squares = 0, peaks = 0;
     UNROLL for (int i = 0; i < PADDED_K / 16; i++) squares = fma(row[i], row[i], squares), peaks = LARGER(peaks, fabs(row[i]));
     float length = sqrt(sum16(squares)) + 1e-18f;
-    if (PAIRED) length = fmax(length, 2.001f * largest16(peaks));  // a short must hold the sum of two values
+    // A short must hold the sum of two values. Unlike fmax, this comparison keeps a length that is NaN.
+    if (PAIRED && length < 2.001f * largest16(peaks)) length = 2.001f * largest16(peaks);
     const float inverse = 32767 / length;
     UNROLL for (int i = 0; i < PADDED_K / 16; i += 2) {
         // Any order serves, since Q and K share it.
@@ -82,6 +85,13 @@ INLINE void open_key(KeyRows rows, int j, Opened *opened) {
     float16 row[LARGER(PADDED_K, PADDED_V) / 16];
     UNROLL for (int i = 0; i < PADDED_K / 16; i++) row[i] = read_k(rows, i);
     opened->k_scale[j] = to_words(row, opened->k[j], opened->k_start + j);
+#if SHORT_K
+    opened->nan_unless_finite.s0 += 0 * opened->k_scale[j];
+#else
+    float16 zeros = 0;
+    UNROLL for (int i = 0; i < PADDED_K / 16; i++) zeros += 0 * row[i];
+    opened->nan_unless_finite += zeros;
+#endif
 #if SHORT_V
     float16 peaks = 1e-12f;
     UNROLL for (int i = 0; i < PADDED_V / 16; i++) row[i] = read_v(rows, i), peaks = LARGER(peaks, fabs(row[i]));
@@ -260,6 +270,7 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     }
 
     Opened opened;
+    opened.nan_unless_finite = 0;
     vfloat scores[KEYS][VECS], fade[VECS], gain[VECS];
     vint weights[P_WORDS][VECS];
 #if ON_TILES
@@ -279,12 +290,14 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     release_tiles();
 #endif
 
+    const float nan_unless_finite = sum16(opened.nan_unless_finite);
     ROLLED for (int t = 0; t < n_tiles; t++) {
         Tile *tile = tiles + t;
         EACH_VECTOR {
             vint seen = tile->top[r] > NO_SCORE;
-            gain[r] = seen ? 1 / tile->total[r] : 0;
+            gain[r] = (seen ? 1 / tile->total[r] : 0) + nan_unless_finite;
             tile->top[r] = seen ? (tile->top[r] + log2(tile->total[r])) * LN_2 : -INFINITY;
+            tile->top[r] += nan_unless_finite;
         }
         ROLLED for (int d = 0; d < PADDED_V; d++) EACH_VECTOR tile->out[d][r] *= gain[r];
         ROLLED for (int lane = 0; lane < min(TILE_ROWS, n_rows - t * TILE_ROWS); lane++) {

@@ -1,9 +1,8 @@
 """Callers' arrays: checking them, and the recorded steps that carry them to and from the device."""
 
 from collections.abc import Hashable, Mapping
-from itertools import compress
-from math import prod
-from typing import Any
+from math import inf, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,15 +93,24 @@ def input_rows(recording: Recording, device: Device, name: str, array: Given) ->
     return Rows(source.place.at(0), n_tokens, n_heads * size, source.outer_stride // 4)
 
 
-def check_finite(recording: Recording, **named: Rows) -> list[Error]:
-    """Once the recording has run, the list holds an error for each that is not. Quantizing would hide a NaN."""
-    faults, found = list[Error](), upload(recording, "found", np.zeros(len(named), np.int32))
-    for index, rows in enumerate(named.values()):
-        check_rows(recording, rows, found.at(4 * index))
+class RangeCheck(NamedTuple):
+    """Rows that must hold no NaN and no magnitude of `limit` or more, and the error's message if they do."""
+
+    rows: Rows
+    message: str
+    limit: float = inf
+
+
+def check_ranges(recording: Recording, *checks: RangeCheck) -> list[Error]:
+    """Once the recording has run, the list holds an error for each check that failed. Quantizing would hide a NaN."""
+    faults: list[Error] = []
+    found = upload(recording, "found", np.zeros(len(checks), np.int32))
+    for index, check in enumerate(checks):
+        check_rows(recording, check.rows, found.at(4 * index), check.limit)
 
     def judge(device: Device, at: Any) -> None:
-        flags = device.read(at["found"], len(named), np.int32)
-        faults.extend(Error(f"{name} holds NaN or infinity") for name in compress(named, flags))
+        flags = device.read(at["found"], len(checks), np.int32)
+        faults.extend(Error(check.message) for check, failed in zip(checks, flags, strict=True) if failed)
 
     recording.steps.append(HostStep("download", judge, {"found": found}))
     return faults

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from dequant import cache_format
+from dequant import F16, cache_format
 from graphs.cache import (
     BatchIndex,
     CacheShape,
@@ -20,20 +20,35 @@ from graphs.cache import (
 )
 from graphs.cache.batch import most_groups
 from graphs.cache.pages import pages_for
+from graphs.rows import Rows
 from sycl_backend import Arena, Device, Error, Recording, Replay, default_backend, footprint, open_device, round_up
 from sycl_backend.foreign import device_beside, is_queue
 from sycl_backend.locking import in_turn
 from syclama.checks import whole_number
-from syclama.kv.arrays import check_finite, checked_heads, input_rows, reaches, row_counts, sequence_name
+from syclama.kv.arrays import RangeCheck, check_ranges, checked_heads, input_rows, reaches, row_counts, sequence_name
 from syclama.kv.kinds import Given
 
 Sequences = Hashable | Mapping[Any, int]
 _MANY_PAGES, _SPARE_TWINS = 64, 16
+_F16_OVERFLOW = 65520.0  # the least magnitude that FP16 rounds to infinity
 
 
 def _default_page_size(capacity: int) -> int:
     """Each sequence wastes part of a page, so a small cache gets small pages."""
     return next(size for size in (64, 32, 16) if capacity >= _MANY_PAGES * size or size == 16)
+
+
+def _range_checks(shape: CacheShape, k: Rows, v: Rows) -> list[RangeCheck]:
+    """What `append` refuses. Rotation and quantizing change magnitudes, so `attention` finds the overflows of those."""
+    layout = shape.layout
+    stored = layout.twin if shape.has_twins else layout
+    checks = [RangeCheck(k, "k holds NaN or infinity"), RangeCheck(v, "v holds NaN or infinity")]
+    sides = ("k", k, stored.type_k, layout.rotation_k), ("v", v, stored.type_v, layout.rotation_v)
+    for name, rows, format, rotation in sides:
+        if format == F16 and not rotation:
+            message = f"{name} holds a value past 65504, which is the most that FP16 holds; use type_{name}='bf16'"
+            checks.append(RangeCheck(rows, message, _F16_OVERFLOW))
+    return checks
 
 
 class KVCache:
@@ -125,7 +140,7 @@ class KVCache:
             self.length(name) % shape.page_size + count >= shape.page_size for name, count in counts.items()
         ):
             seal(recording, self._pool, index, most_groups(k.shape[0], len(counts)))
-        faults = check_finite(recording, k=rows[0], v=rows[1])
+        faults = check_ranges(recording, *_range_checks(shape, *rows))
         replay = self._prepare(recording)
         before = {name: self.length(name) if name in self._table.sequences else None for name in counts}
         appended = self._table.append(counts)

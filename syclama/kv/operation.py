@@ -15,7 +15,8 @@ from graphs.rows import Rows
 from graphs.tuning import attention_contests, tuner_of
 from sycl_backend import DeviceFacts, Error, Recording
 from syclama.kv.arrays import (
-    check_finite,
+    RangeCheck,
+    check_ranges,
     checked_heads,
     deliver,
     input_rows,
@@ -26,6 +27,11 @@ from syclama.kv.arrays import (
 )
 from syclama.kv.cache import KVCache, Sequences
 from syclama.kv.kinds import Given
+
+_OVERFLOW = (
+    "the result is not finite: a score has overflowed, or a key or value was too large for the cache's type; "
+    "bf16 and f32 caches hold any magnitude"
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,12 @@ def _per_head(name: str, values: ArrayLike, n_heads: int) -> np.ndarray:
         raise Error(f"{name} has shape {array.shape}, and {n_heads} heads need ({n_heads},) or (1, {n_heads}, 1, 1)")
     if np.isnan(array).any():
         raise Error(f"{name} holds NaN")
-    return array.astype(np.float32)
+    with np.errstate(over="ignore"):
+        narrow = array.astype(np.float32)
+    # A sink of minus infinity is no sink.
+    if np.isposinf(narrow).any() or (name == "alibi" and np.isinf(narrow).any()):
+        raise Error(f"{name} holds infinity")
+    return narrow
 
 
 def _visible_bias(bias: ArrayLike, n_heads: int, n_rows: int, keys: range) -> tuple[np.ndarray, int]:
@@ -133,8 +144,8 @@ def _join_biases(biases: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, list
             joined[start : start + array.size].reshape(array.shape)[...] = array
         spans.append(BiasSpan(start - first_key, array.shape[2], array[0].size if len(array) > 1 else 0))
         start += array.size
-    if np.isnan(joined.max(initial=0)):
-        raise Error("bias holds NaN")
+    if not np.isfinite(joined.max(initial=0)):
+        raise Error("bias holds NaN or plus infinity")
     return joined, spans
 
 
@@ -194,7 +205,6 @@ def _attend(cache: KVCache, request: _Request, return_lse: bool) -> Any:
     extras = {name: upload(recording, name, array) for name, array in request.per_head.items()}
     bias_place = upload(recording, "bias", joined) if spans else None
     queries = store(recording, cache._pool, q=(given := input_rows(recording, device, "q", q)))
-    faults = check_finite(recording, q=given)
     rows = Rows(output_place(device, "out", out), n_rows, n_heads * size, n_heads * size)
     call = Call(
         cache._pool,
@@ -207,6 +217,7 @@ def _attend(cache: KVCache, request: _Request, return_lse: bool) -> Any:
         extras.get("alibi"),
     )
     attend(recording, request.plan, call)
+    faults = check_ranges(recording, RangeCheck(given, "q holds NaN or infinity"), RangeCheck(rows, _OVERFLOW))
     deliver(recording, rows.place, out)
     deliver(recording, call.lse.at(0), lse)
     replay = cache._prepare(recording)

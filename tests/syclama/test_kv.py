@@ -61,16 +61,18 @@ def test_a_windowed_cache_at_position_100_000_is_as_small_as_at_10_000_and_right
 
 def test_the_caller_may_overwrite_what_it_passed():
     q, k, v, cache = normal(0, 40, 2, 64), normal(1, 500, 1, 64), normal(2, 500, 1, 64), syclama.KVCache(1, 64, 500)
-    expected, _ = reference.attention(q, k, v)
+    expected, _ = reference.attention(q, k.astype(np.float16), v.astype(np.float16))
     cache.append(k, v)
     k[:] = v[:] = np.nan
-    assert worst_nmse(syclama.attention(q, cache), expected) <= 1e-4
+    assert worst_nmse(syclama.attention(q, cache), expected) <= 1e-5
 
 
 def test_sinks_in_either_shape(cache):
     sinks = np.arange(4.0) + 10
     flat, nested = (syclama.attention(Q, cache, sinks=s) for s in (sinks, sinks.reshape(1, 4, 1, 1)))
-    assert np.array_equal(flat, nested) and flat.max() < 0.8
+    assert np.array_equal(flat, nested)
+    stored = blocks.dequantize(blocks.quantize(KV, "q8_0"), "q8_0")
+    assert worst_nmse(flat, reference.attention(Q, stored, stored, sinks=sinks)[0]) <= 1e-5
 
 
 @pytest.mark.parametrize(
@@ -91,6 +93,10 @@ def test_sinks_in_either_shape(cache):
         (lambda cache: syclama.attention(Q, cache, bias=np.ones((1, 3, 19))), "covers 19 key positions.*has 20"),
         (lambda cache: syclama.attention(Q, cache, bias=np.ones((2, 3, 20))), r"bias has shape \(2, 3, 20\)"),
         (lambda cache: syclama.attention(Q, cache, sinks=[1, 2]), r"sinks has shape \(2,\), and 4 heads"),
+        (lambda cache: syclama.attention(Q, cache, sinks=[1, 2, 3, np.inf]), "sinks holds infinity"),
+        (lambda cache: syclama.attention(Q, cache, alibi=[1, 2, 3, -1e300]), "alibi holds infinity"),
+        (lambda cache: syclama.attention(Q, cache, bias=np.full((1, 3, 20), np.inf)), "bias holds .* plus infinity"),
+        (lambda cache: syclama.attention(Q * 1e30, cache, scale=1e20), "a score has overflowed"),
         (lambda cache: syclama.attention(Q, cache, scale=np.nan), "scale must be a finite number"),
         (lambda cache: syclama.attention(Q, cache, path="flash"), "'flash' is not an attention path"),
         (lambda cache: syclama.attention(Q, cache, path="fused", workspace_mib=0), "fused cannot run"),
@@ -105,3 +111,29 @@ def test_a_refusal_names_the_values_and_leaves_the_cache_intact(cache, call, fau
         call(cache)
     assert cache.length() == 20 and cache.length("other") == 0
     assert syclama.attention(Q, cache) == pytest.approx(Q, rel=1e-3)
+
+
+@pytest.mark.parametrize("side", ["k", "v"])
+@pytest.mark.parametrize(("name", "kv_exact"), [("f16", 0), ("q8_0", 16)])
+def test_a_value_past_fp16_is_refused_where_it_would_be_stored_as_one(name, kv_exact, side):
+    cache = syclama.KVCache(2, 64, 128, name, name, kv_exact=kv_exact)
+    given = {"k": KV.copy(), "v": KV.copy()}
+    given[side][7, 1, 9] = -65520
+    with pytest.raises(syclama.Error, match=f"^{side} holds a value past 65504.*bf16"):
+        cache.append(**given)
+    assert cache.length() == 0
+    given[side][7, 1, 9] = -65504
+    cache.append(**given)
+    assert worst_nmse(syclama.attention(Q, cache), reference.attention(Q, **given)[0]) <= 1e-5
+
+
+@pytest.mark.parametrize("side", ["k", "v"])
+@pytest.mark.parametrize(("path", "n_queries"), [("split", 1), ("tiled", 40), ("chunked", 40)])
+@pytest.mark.parametrize("name", ["q8_0", "q4_1", "kv4"])
+def test_a_row_that_overflows_a_quantized_cache_never_gives_a_result(name, path, n_queries, side):
+    given = {"k": normal(1, 200, 2, 64), "v": normal(2, 200, 2, 64)}
+    given[side][70] *= 1e9
+    cache = syclama.KVCache(2, 64, 256, name, name, rotate=True)
+    cache.append(**given)
+    with pytest.raises(syclama.Error, match="too large for the cache's type"):
+        syclama.attention(normal(0, n_queries, 4, 64), cache, path=path)

@@ -88,6 +88,21 @@ def test_activations_beyond_the_range_of_f16(tiny_llama, outtype):
     assert error_of(syclama.load(path), with_weights_of(path, twin)) < bound
 
 
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+@pytest.mark.parametrize("n_prompt", [1, 40])
+def test_keys_past_the_range_of_the_cache_generate_nothing(tiny_llama, cache, n_prompt):
+    path, twin = tiny_llama()
+    attention = twin.model.layers[0].self_attn
+    attention.k_proj.weight *= 1e5
+    attention.q_proj.weight /= 1e5
+    twin.save_pretrained(path.parent)
+    gguf_io.convert(path.parent, path, "f32")
+    model = syclama.load(path)
+    with pytest.raises(syclama.Error, match="logits"):
+        next(model.context(4096, cache, cache).generate(TOKENS[:n_prompt]))
+    assert error_of(model, twin, type_k="f32") < FLOAT_BOUND
+
+
 @pytest.mark.parametrize("rotate_kv", [True, False])
 def test_k_and_v_of_different_types(tiny, rotate_kv):
     # The lower bound shows that the cache is quantized at all.
