@@ -74,7 +74,8 @@ def _random_head(model: syclama.Model) -> None:
 
     def speed(spec_type: str) -> float:
         scheduler = syclama.LLM(model, spec_type=spec_type, n_ctx=1024)._host.loop.scheduler
-        scheduler.finish(job := Job(range(32), Sampler(1, 0, 1, 0, 0), _GENERATED))
+        sampler = Sampler(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)
+        scheduler.finish(job := Job(range(32), sampler, _GENERATED))
         return job.times["ended"] - job.times["read"]
 
     ratios = [speed("draft-mtp") / speed("none") for _ in range(6)][1:]

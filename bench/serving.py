@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from syclama.cli.console import Parser, bounded, guarded
-from syclama.cli.options import read_text
+from syclama.files import read_text
 
 _TURNS = 6
 

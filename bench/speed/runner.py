@@ -79,9 +79,18 @@ def _measure(
     caches = caches or list(product(arguments.cache_type_k, arguments.cache_type_v))
     ours: dict[Ours, tuple[str, str]] = {}
     for cache, kv_exact, attn in product(caches, arguments.kv_exact, arguments.attn):
-        rest = min(n_batch, n_ubatch), attn, arguments.attn_workspace, not arguments.no_kv_rotate, kv_exact
+        context_settings = Settings.parse(
+            n_ctx=test.n_ctx,
+            type_k=cache[0],
+            type_v=cache[1],
+            n_ubatch=min(n_batch, n_ubatch),
+            attn=attn,
+            workspace_mib=arguments.attn_workspace,
+            rotate_kv=not arguments.no_kv_rotate,
+            kv_exact=kv_exact,
+        )
         with progress() as report:
-            layout = layout_for(device, network, Settings.parse(test.n_ctx, *cache, *rest), report)
+            layout = layout_for(device, network, context_settings, report)
         ours[Ours(test, loaded.devices.engine(layout))] = cache
     peers = {}
     if loaded.peer:
