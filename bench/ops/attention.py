@@ -217,7 +217,10 @@ class Attention(Case):
         limit = NARROW_NMSE if plan.detail.startswith("f16") else F32_ATTENTION_NMSE
         blind = np.isinf(want_lse)
         require_equal("the set of rows that see no key", lse == -np.inf, blind)
-        require_close("the log-sum-exp", lse[~blind], want_lse[~blind], limit)
+        # A merge weighs each part by the exponential of its log-sum-exp, so the error of that is what counts.
+        with np.errstate(over="ignore"):
+            ratios = np.exp(lse[~blind] - want_lse[~blind])[:, None]
+        require_close("the exponential of the log-sum-exp", ratios, np.ones_like(ratios), limit)
         return f"{plan.path}, {require_close('the output', out, want_out, limit)}"
 
     def random_inputs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from graphs.tuning.errors import nmse, why_wrong
 from sycl_backend import Device, Recording, Replay
 
 NARROW_NMSE = 5e-4  # for attention and matmul whose operands are narrower than f32
@@ -61,16 +62,14 @@ def run(device: Device, recording: Recording) -> None:
 
 
 def require_close(what: str, got: np.ndarray, want: np.ndarray, limit: float) -> str:
-    """Compare by normalized mean squared error. Any NaN or infinity fails."""
+    """Compare by normalized mean squared error, as a whole and row by row. Any NaN or infinity fails."""
     if got.shape != want.shape:
         raise Mismatch(f"{what} has shape {got.shape}, not {want.shape}")
     if not np.isfinite(got).all():
         raise Mismatch(f"{what} has {np.count_nonzero(~np.isfinite(got))} values that are not finite")
-    want = want.astype(np.float64)
-    nmse = float(np.square(got - want).sum() / max(np.square(want).sum(), 1e-300))
-    if not nmse <= limit:
-        raise Mismatch(f"{what} has NMSE {nmse:.2e}, over {limit:.0e}")
-    return f"NMSE {nmse:.0e}"
+    if error := why_wrong(got, want, limit):
+        raise Mismatch(f"{what} has {error}")
+    return f"NMSE {nmse(got, want):.0e}"
 
 
 def require_equal(what: str, got: np.ndarray, want: np.ndarray) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphs.attention import MODES
 from graphs.tuning.contest import PLAIN, Contest, Workload
+from graphs.tuning.errors import why_wrong
 from graphs.tuning.findings import Findings, Speed
 from graphs.tuning.journal import Entry, Journal, Key
 from sycl_backend import Device, DeviceFacts, Error, Recording, Replay
@@ -185,10 +186,8 @@ class Tuner:
         Replay(self._device, recording).run()
         for rows, right, limit in expected:
             found = self._device.read(rows.place, (rows.count, rows.stride))[:, : rows.width].astype(np.float64)
-            with np.errstate(all="ignore"):
-                nmse = np.square(found - right).sum() / np.square(right).sum()
-            if not nmse <= limit:
-                return {"fault": f"its results are wrong, with an NMSE of {nmse:.1e}"}
+            if error := why_wrong(found, right, limit):
+                return {"fault": f"its results are wrong, with {error}"}
         return {}
 
     def _time(self, contest: Contest, variant: str, make_workload: Callable[[], Workload | None]) -> Entry:

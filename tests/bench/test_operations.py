@@ -54,9 +54,8 @@ def test_small_operations(op, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_norms_and_gates(variant):
-    assert_pass(
-        [case for op in ("RMS_NORM", "SWIGLU", "GEGLU", "SWIGLU_OAI", "BLEND") for case in cases_of(op)], variant
-    )
+    operations = "RMS_NORM", "SWIGLU", "GEGLU", "SWIGLU_OAI", "GELU_ERF", "RELU_SQR", "BLEND"
+    assert_pass([case for op in operations for case in cases_of(op)], variant)
 
 
 @pytest.mark.parametrize("variant", PRODUCT_VARIANTS)
@@ -80,8 +79,9 @@ def test_experts(variant):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_gated_delta_net(variant):
-    cases = cases_of("GATED_DELTA_NET")
+@pytest.mark.parametrize("op", ["GATED_DELTA_NET", "SSM_SCAN"])
+def test_recurrences(op, variant):
+    cases = cases_of(op)
     assert_pass(sample_of_kinds(cases, lambda case: case.key_size, 3 if variant == BEST else 1, 4, variant), variant)
 
 

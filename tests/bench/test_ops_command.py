@@ -14,8 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import syclama
 from bench.ops import attention_grid
-from bench.ops.case import Mismatch, require_close
+from bench.ops.attention import Attention
+from bench.ops.case import NARROW_NMSE, Mismatch, require_close
 from bench.ops.cli import main
 from bench.ops.weights import MulMat
 from tests.support.devices import VARIANTS, guarded_device
@@ -129,6 +131,26 @@ def test_a_write_beside_a_buffer_is_noticed(offset):
 def test_nan_fails():
     with pytest.raises(Mismatch, match="not finite"):
         require_close("it", np.array([1, np.nan]), np.ones(2), 1.0)
+
+
+def test_one_wrong_row_among_thousands_fails():
+    want = np.ones((5000, 64))
+    got = want.copy()
+    got[-1] = 0
+    with pytest.raises(Mismatch, match="NMSE"):
+        require_close("it", got, want, NARROW_NMSE)
+
+
+def test_a_log_sum_exp_that_would_misweigh_a_part_by_a_tenth_fails(monkeypatch):
+    attention = syclama.attention
+
+    def shifted(*arguments, **options):
+        out, lse = attention(*arguments, **options)
+        return out, lse + 0.1
+
+    monkeypatch.setattr(syclama, "attention", shifted)
+    with pytest.raises(Mismatch, match="log-sum-exp"):
+        Attention(64, 64, 2, 3, 1100, 33, path="fused", stage_f16=True).check(guarded_device(VARIANTS[0]))
 
 
 def test_a_report_holds_the_device_its_results_and_speeds(command, tmp_path, monkeypatch):
