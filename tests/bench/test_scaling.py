@@ -19,4 +19,8 @@ def test_a_speed_up_lies_between_one_and_the_cores(capsys):
     assert scaling.main(["-m", "synthetic:smollm2-135m:q8_0:1", "--cores", "4"]) == 0
     printed = capsys.readouterr().out
     speed_ups = [float(figure) for figure in re.findall(r"([\d.]+)x", printed)]
-    assert "not measured" in printed and len(speed_ups) == 8 and 1 < max(speed_ups) <= 4
+    assert "not measured" in printed and len(speed_ups) == 8
+    # Each line has four equal cores, and then two whole and two half ones. At worst one of the slowest does all.
+    assert all(1 <= equal <= 4 for equal in speed_ups[::2])
+    assert all(0.5 <= mixed <= 3 for mixed in speed_ups[1::2])
+    assert max(speed_ups) > 1

@@ -41,5 +41,5 @@ def test_a_rank_attends_to_its_own_positions_alone(variant, path, n_queries):
 
     others = np.broadcast_to(np.where(np.arange(LENGTH) % PERIOD == PHASE, 0, -np.inf), (1, n_queries, LENGTH))
     expected = reference.attention(q, k, v, window=WINDOW, bias=others)[0]
-    assert chosen.path == path and worst_nmse(device.read(out.place, q.shape), expected) < 1e-4
+    assert chosen.path == path and worst_nmse(device.read(out.place, q.shape), expected) <= 1e-5
     device.check_guards()

@@ -176,7 +176,7 @@ def test_a_model_is_right_on_a_device_whose_delta_rule_and_matmul_are_not(backen
         context = syclama.load(path, device).context(16, "f32", "f32", attn="split")
     replaced = {str(warning.message).split(", ")[1][:25] for warning in caught}
     assert replaced == {"dot matmul of f32 weights", "dot matmul of f32 experts", "delta rule with 2/4 heads"}
-    assert worst_nmse(context.eval(range(5), all_logits=True), transformers_logits(twin, range(5))) < 1e-3
+    assert worst_nmse(context.eval(range(5), all_logits=True), transformers_logits(twin, range(5))) < 1e-5
 
 
 def failing(error):

@@ -106,4 +106,7 @@ def random_tokens(count, seed=0):
 def worst_nmse(found, expected):
     """Of the worst row, since one wrong token would vanish in a mean."""
     assert found.shape == expected.shape
-    return (np.square(found - expected).sum(-1) / np.square(expected).sum(-1)).max()
+    worst = (np.square(found - expected).sum(-1) / np.square(expected).sum(-1)).max()
+    # Python's max and sorted would drop a NaN, and a test that wants a difference would take it for one.
+    assert not np.isnan(worst)
+    return worst

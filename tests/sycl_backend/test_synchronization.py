@@ -21,21 +21,23 @@ def device():
 
 
 @contextmanager
-def held(device, arena):
-    """Starts a kernel in `arena`, and yields the flag that lets it end. Another thread sets that a little later."""
+def held(device, arena, seconds=0.5):
+    """Starts a kernel in `arena`, and yields the flag that lets it end. Another thread sets that after `seconds`."""
     flag = device.upload(np.zeros(1, np.int32))
     released = ctypes.c_int.from_address(flag.address)
     recording = Recording(device.facts)
     recording.launch(HOLD, 1, flag=flag, scratch=Scratch("held", 1 << 20))
     replay = Replay(device, recording, arena.grow(device, recording.demand()))
-    timer = threading.Timer(0.5, setattr, (released, "value", 1))
-    timer.start()
+    timer = threading.Timer(seconds, setattr, (released, "value", 1))
     replay.run()
+    timer.start()
     del replay, recording, arena
     try:
         yield released
     finally:
+        timer.cancel()
         timer.join()
+        released.value = 1
         device.wait()
 
 
@@ -49,9 +51,10 @@ def test_memory_is_not_freed_while_an_event_that_uses_it_is_open(device):
     device.wait()
     gc.collect()
     before = device.allocated_bytes
-    with held(device, Arena()) as released:
+    with held(device, Arena(), seconds=600) as released:
         gc.collect()
-        assert device.allocated_bytes >= before + (1 << 20) or released.value
+        assert not released.value
+        assert device.allocated_bytes >= before + (1 << 20)
     gc.collect()
     assert device.allocated_bytes < before + (1 << 20)
 

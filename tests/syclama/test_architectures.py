@@ -1,7 +1,11 @@
 """Each architecture against transformers and llama.cpp. `pytest -rP` prints the errors."""
 
+import copy
+
+import gguf
 import numpy as np
 import pytest
+import torch
 
 import gguf_io
 import syclama
@@ -62,16 +66,28 @@ def test_layers_of_their_own_on_the_gpu_kernels(family, monkeypatch, name):
     assert worst_nmse(logits, transformers_logits(twin, TOKENS[:70])) <= 1e-5
 
 
+def logits_with_rounded_latents(twin, ggml_type):
+    """The logits of transformers when the `gguf` package rounds each latent and each key's turning part."""
+
+    def rounded(values):
+        return torch.from_numpy(gguf.dequantize(gguf.quantize(values.numpy(), ggml_type), ggml_type))
+
+    def round_turning_part(module, inputs, output):
+        latent, turning = output.tensor_split([twin.config.kv_lora_rank], dim=-1)
+        return torch.cat([latent, rounded(turning.contiguous())], dim=-1)
+
+    model = copy.deepcopy(twin)
+    for layer in model.model.layers:
+        layer.self_attn.kv_a_proj_with_mqa.register_forward_hook(round_turning_part)
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda module, inputs, output: rounded(output))
+    return transformers_logits(model, TOKENS)
+
+
 @pytest.mark.parametrize(
-    ("kernels", "attn", "cache", "limit"),
-    [
-        ("", "auto", "q8_0", 1e-3),
-        ("", "chunked", "q8_0", 1e-3),
-        ("", "auto", "kv4", 0.1),
-        ("gpu-16", "tiled", "q8_0", 1e-3),
-    ],
+    ("kernels", "attn", "cache"),
+    [("", "auto", "q8_0"), ("", "chunked", "q8_0"), ("", "auto", "kv4"), ("gpu-16", "tiled", "q8_0")],
 )
-def test_a_latent_is_held_once_and_quantized(tmp_path, monkeypatch, kernels, attn, cache, limit):
+def test_a_latent_is_held_once_and_quantized(tmp_path, monkeypatch, kernels, attn, cache):
     """With dense layers alone, since an error that tips the choice of an expert is no small one."""
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     twin = save_family(tmp_path, "glm-flash", mlp_layer_types=["dense"] * 2, kv_lora_rank=512)
@@ -80,7 +96,13 @@ def test_a_latent_is_held_once_and_quantized(tmp_path, monkeypatch, kernels, att
         8192, cache, "f16", attn=attn, kv_exact=16 * (attn == "auto")
     )
     logits = np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(TOKENS, [156, 159])])
-    assert worst_nmse(logits, transformers_logits(twin, TOKENS)) <= limit
+    expected = transformers_logits(twin, TOKENS)
+    ggml_type = gguf.GGMLQuantizationType.Q4_0 if cache == "kv4" else gguf.GGMLQuantizationType.Q8_0
+    ours = worst_nmse(logits, expected)
+    theirs = worst_nmse(logits_with_rounded_latents(twin, ggml_type), expected)
+    print(f"{cache}: NMSE {ours:.1e}, and {theirs:.1e} with ggml's rounding")
+    # kv4 must be no worse than q4_0. Our q8_0 is ggml's after a rotation, and may not lose half a bit to it.
+    assert ours <= (theirs if cache == "kv4" else 2 * theirs)
     assert context._layout.kv_bytes < 2 * 8192 * 576 * 1.3 and {plan.path for plan in context.plans} >= {
         "split",
         attn,

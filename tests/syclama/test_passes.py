@@ -12,12 +12,14 @@ from syclama.placement import Placement
 from syclama.runtime.batch import Input, RowCounts, most_sequences
 from syclama.runtime.forward import Passes
 from syclama.runtime.settings import Settings
-from tests.support.models import random_tokens, transformers_logits, worst_nmse
+from tests.support.families import make_family
+from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
 
 
 def engine_of(path, n_ubatch=64, attn="auto", **placement):
     model = open_model(path, Placement.of(placement))
-    return model._engine(model._layout(Settings.parse(2048, "f32", "f32", n_ubatch, attn, n_slots=8)))
+    settings = Settings.parse(n_ctx=2048, type_k="f32", type_v="f32", n_ubatch=n_ubatch, attn=attn, n_slots=8)
+    return model._engine(model._layout(settings))
 
 
 @pytest.mark.parametrize(("name", "layers"), [("qwen35", None), ("gemma3", None), ("gemma3", 2)])
@@ -32,7 +34,7 @@ def test_embeddings_in_and_hidden_states_out(family, name, layers):
     expected_hidden = np.concatenate([result.hidden_states[-1][0, -3:] for result in results])
 
     for number, (wants_logits, wants_hidden) in enumerate([(True, True), (False, True), (True, False)]):
-        logits, hidden = np.empty((6, 1280), np.float32), np.empty((6, 256), np.float32)
+        logits, hidden = np.full((6, 1280), np.nan, np.float32), np.full((6, 256), np.nan, np.float32)
         batch = [Input(tokens, range(20), 3, ("tokens", number)), Input(embeddings, range(17), 3, ("rows", number))]
         engine.forward(batch, logits if wants_logits else None, hidden if wants_hidden else None)
         assert not wants_logits or worst_nmse(logits, expected_logits) < 1e-8
@@ -60,24 +62,30 @@ def test_fillers_bring_any_batch_to_round_sizes_that_fit():
         ("gemma4", "cpu", "auto"),
         ("gpt-oss", "cpu", "chunked"),
         ("qwen35moe", "gpu-16", "auto"),
+        ("qwen35moe", "gpu-plain", "auto"),
         ("gemma4", "gpu-plain", "auto"),
     ],
 )
-def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, name, kernels, attn):
+def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, tmp_path, name, kernels, attn):
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     path, twin = family(name)
-    engine, texts, errors = engine_of(path, attn=attn, device="cpu"), [random_tokens(60, seed) for seed in range(5)], []
+    if kernels == "gpu-16":
+        # Attention in FP16 can tip a near tie between experts. There is no tie when every token takes all six.
+        path = edited_copy(path, tmp_path / "all-experts.gguf", {f"{name}.expert_used_count": 6})
+        twin = make_family(name, num_experts_per_tok=6)
+    engine = engine_of(path, attn=attn, device="cpu")
+    texts = [random_tokens(60, seed) for seed in range(5)]
     expected = [transformers_logits(twin, text) for text in texts]
     for counts in ((35,), (1, 2, 3), (1, 1, 1, 1, 1), (2, 33, 1, 1)):
         spans = [range(engine.length(seq), engine.length(seq) + count) for seq, count in enumerate(counts)]
         batch = [
             Input(texts[seq][span.start : span.stop], span, min(len(span), 2), seq) for seq, span in enumerate(spans)
         ]
-        engine.forward(batch, logits := np.empty((sum(each.n_wanted for each in batch), 1280), np.float32))
+        logits = np.full((sum(each.n_wanted for each in batch), 1280), np.nan, np.float32)
+        engine.forward(batch, logits)
         right = np.concatenate([expected[seq][span[-2:]] for seq, span in enumerate(spans)])
-        errors += map(worst_nmse, logits, right)
-    # A GPU multiplies attention in FP16, which may tip a token that has a near tie to another expert.
-    assert sorted(errors)[-2] <= 1e-3 if kernels == "gpu-16" else max(errors) <= 1e-5
+        # FP16 rounds Q and K by 2^-11 at the most, and scores spread by 3, which makes 2 * (3 * 2^-11)^2 = 4e-6.
+        assert worst_nmse(logits, right) <= 1e-5
 
 
 def test_a_busy_server_soon_needs_no_new_recordings(tiny, monkeypatch):

@@ -1,5 +1,7 @@
 """syclama perplexity, against transformers and llama-perplexity."""
 
+from decimal import Decimal
+
 import numpy as np
 import pytest
 import torch
@@ -29,7 +31,7 @@ def test_smollm_is_as_good_as_in_llama_cpp(cli, llama_cpp, smollm_gguf, cache):
     model, settings = smollm_gguf("q8_0"), ("-c", "256", "--chunks", "4", "-ctk", cache, "-ctv", cache, "-fa", "on")
     theirs, _ = llama_cpp_perplexity(llama_cpp, model, PROSE, *settings)
     ours, _ = final_estimate(cli("perplexity", "-m", model, "-f", PROSE, *settings).out)
-    assert 0.95 * theirs < ours <= 1.01 * theirs
+    assert ours == pytest.approx(theirs, rel=0.01)
 
 
 def table(out):
@@ -41,22 +43,29 @@ def number(cell):
     return float(cell.split()[0].rstrip("%"))
 
 
+def assert_printed(cell, value):
+    """The cell shows `value`, to within one unit of its last digit."""
+    last_digit = 10.0 ** Decimal(cell.split()[0].rstrip("%")).as_tuple().exponent
+    assert number(cell) == pytest.approx(value, abs=last_digit)
+
+
 def test_the_table_of_divergences_is_what_the_logits_give(cli, tiny):
     tokens = tiny.tokenizer.encode(PROSE.read_text(encoding="utf-8")).ids[:400]
     flags = "-c", 400, "--chunks", 1, "--kl-divergence", "Q4_0:0, kv4/kv3:128"
     status, out, _ = cli("perplexity", "-m", tiny.path, "-f", PROSE, *flags)
     _, *rows = table(out)
     assert status == 0 and [(row["exact"], row["bits"]) for row in rows] == [("0", "4.50"), ("128", "4.00")]
-    p = torch.from_numpy(transformers_logits(tiny.twin, tokens)[200:-1]).double().log_softmax(-1)
+
+    def log_probabilities(context):
+        return torch.from_numpy(context.eval(tokens, all_logits=True)[200:-1]).double().log_softmax(-1)
+
+    p = log_probabilities(tiny.model.context(400, "f16", "f16"))
     for row in rows:
-        context = tiny.model.context(400, row["K"], row["V"], kv_exact=int(row["exact"]))
-        q = torch.from_numpy(context.eval(tokens, all_logits=True)[200:-1]).double().log_softmax(-1)
+        q = log_probabilities(tiny.model.context(400, row["K"], row["V"], kv_exact=int(row["exact"])))
         kl = torch.nn.functional.kl_div(q, p, reduction="none", log_target=True).sum(-1)
-        assert number(row["mean KL"]) == pytest.approx(kl.mean().item(), rel=0.05, abs=1e-6)
-        assert number(row["99% KL"]) == pytest.approx(kl.quantile(0.99).item(), rel=0.15, abs=1e-5)
-        assert number(row["same top token"]) == pytest.approx(
-            100 * (p.argmax(-1) == q.argmax(-1)).double().mean().item(), abs=1.1
-        )
+        assert_printed(row["mean KL"], kl.mean().item())
+        assert_printed(row["99% KL"], kl.quantile(0.99).item())
+        assert_printed(row["same top token"], 100 * (p.argmax(-1) == q.argmax(-1)).double().mean().item())
 
 
 @pytest.mark.parametrize("source", [("--recall",), ("-f", PROSE)], ids=["recall", "prose"])

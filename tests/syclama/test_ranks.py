@@ -71,7 +71,7 @@ def test_ranks_share_a_centred_cache(family, tmp_path):
 
 def test_the_gpu_familys_way_to_the_collectives(family, tmp_path):
     cases = [(family("mistral-window")[0], split, "f32", "auto") for split in MODES]
-    assert_ranks_agree(2, cases, tmp_path, 1e-4, SYCLAMA_KERNELS="gpu-plain")
+    assert_ranks_agree(2, cases, tmp_path, 1e-5, SYCLAMA_KERNELS="gpu-plain")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -29,10 +29,19 @@ def test_smollm_says_the_same_and_q8_0_takes_half_the_memory(smollm_folder):
     def load(**more):
         return transformers.AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32, **more)
 
-    expected, model = load().generate(**options), load(attn_implementation="syclama")
+    reference, model = load(), load(attn_implementation="syclama")
+    expected = reference.generate(**options)
     full, small = PagedCache(512), PagedCache(512, "q8_0", "q8_0")
     assert torch.equal(model.generate(**options, cache=full), expected)
-    assert torch.equal(model.generate(**options, cache=small)[:, :-28], expected[:, :-28])
+
+    # Rounding may tip a near tie, after which two texts have nothing in common. So q8_0 is fed the expected text.
+    n_prompt = options["input_ids"].shape[1]
+    with torch.no_grad():
+        pieces = expected.split([n_prompt] + [1] * (expected.shape[1] - n_prompt), dim=1)
+        found = torch.cat([model(piece, past_key_values=small).logits[0] for piece in pieces])
+        right = reference(expected).logits[0]
+    p, q = right.double().log_softmax(-1), found.double().log_softmax(-1)
+    assert (p.exp() * (p - q)).sum(-1).mean() <= 2e-3  # the limit of test_smollm.py for a q8_0 cache
     assert small.nbytes / full.nbytes == 34 / 64
 
 
