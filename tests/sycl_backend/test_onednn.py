@@ -6,7 +6,12 @@ import sys
 
 import pytest
 
-from sycl_backend.onednn import SdpaShape
+from dequant import F16
+from graphs.attention import AttentionSpec
+from graphs.attention.onednn_layout import Tiling, regions, sdpa_shape
+from graphs.cache import CacheShape, HeadLayout
+from sycl_backend import open_device
+from sycl_backend.onednn import SdpaShape, compiled_sdpa
 from sycl_backend.onednn.graph import partition
 
 
@@ -29,3 +34,12 @@ def test_onednn_says_that_it_executed(path, fewest, most):
     environment = os.environ | {"ONEDNN_VERBOSE": "profile_exec"}
     log = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True, timeout=120)
     assert fewest <= log.count(",graph,exec,") <= most
+
+
+@pytest.mark.parametrize(("n_queries", "n_keys"), [(8, 256), (64, 256), (8, 2048)])
+def test_the_planned_scratch_is_enough_for_large_heads_on_a_cpu(n_queries, n_keys):
+    device = open_device("cpu")
+    spec = AttentionSpec(CacheShape(1, HeadLayout(512, 512, F16, F16)), 1, n_queries, n_keys, n_queries)
+    tiling = Tiling(1, n_queries, n_keys)
+    wanted = compiled_sdpa(device, sdpa_shape(spec, "f32", tiling)).scratch_bytes
+    assert wanted <= regions(spec, device.facts, tiling)["scratch"]
