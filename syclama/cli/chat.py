@@ -18,6 +18,7 @@ from syclama.chat import Part
 from syclama.cli import options
 from syclama.cli.console import interruptible, progress, say, speeds, sum_up, write
 from syclama.cli.repeated import Once
+from syclama.files import read_text
 from syclama.generation import Job
 from syclama.generation.prefixes import WORTH_KEEPING, common_length
 from syclama.llm.cache_file import CacheFile
@@ -117,7 +118,7 @@ def _converse(arguments: argparse.Namespace, conversation: Conversation, first: 
                 case ["/read"]:
                     raise Error("/read needs the name of a file")
                 case ["/read", name]:
-                    files.append(options.read_text(Path(os.path.expanduser(name.strip("\"'")))))
+                    files.append(read_text(Path(os.path.expanduser(name.strip("\"'")))))
                     say(f"[{name} goes with your next message]")
                 case ["/regen"]:
                     _answer(conversation, conversation.answer_again, summary)

@@ -16,7 +16,7 @@ from syclama import options
 from syclama.cli import devices, listing
 from syclama.cli.console import Instead, bounded, progress, say
 from syclama.cli.repeated import Merged, Once, OnceToEnvironment
-from syclama.files import MAX_TEXT_BYTES, open_model_file, read_text, repository_name, text_of
+from syclama.files import open_model_file, read_text, repository_name, text_of
 from syclama.layers.network import Network
 from syclama.llm import LLM
 from syclama.llm.host import Command
@@ -26,8 +26,6 @@ from syclama.placement import Placement
 from syclama.runtime.sampling_defaults import OPTIONS_BY_KEY
 from syclama.runtime.settings import Settings
 from syclama.weights.adjusted import adjusted
-
-__all__ = ["MAX_TEXT_BYTES", "read_text"]
 
 _FLASH_ATTENTION = "on", "auto", "1", "-1", "true", "enabled"
 LONGEST_UNASKED = options.Preferred(32768)  # tokens for a conversation; an agent's first request has a third of that

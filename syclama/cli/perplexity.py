@@ -8,6 +8,7 @@ from syclama.cli.console import bounded, explain, interruptible, progress, say
 from syclama.cli.repeated import Once
 from syclama.context import Context
 from syclama.divergence import recall_chunks
+from syclama.files import read_text
 from syclama.model import Model
 from syclama.perplexity import cut_chunks, estimates
 from syclama.runtime.purpose import require_generation
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    text = None if arguments.recall else options.read_text(arguments.file)
+    text = None if arguments.recall else read_text(arguments.file)
     model, compares = options.read_model(arguments), arguments.recall or arguments.kl_divergence is not None
     require_generation(model._network)
     with interruptible():

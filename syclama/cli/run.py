@@ -35,15 +35,16 @@ def run(arguments: argparse.Namespace) -> None:
     model, limit = options.read_model(arguments), vars(arguments).get("max_tokens")
     with interruptible():
         n_ctx = vars(arguments).get("n_ctx")
-        n_ctx = model.n_ctx_train if n_ctx == 0 or isinstance(n_ctx, Preferred) else n_ctx
-        if n_ctx and model._tokenizer.surely_exceeds(text, n_ctx):
+        if not n_ctx or isinstance(n_ctx, Preferred):
+            n_ctx = model.n_ctx_train
+        if model._tokenizer.surely_exceeds(text, n_ctx):
             raise too_long(None, n_ctx)
         if not (prompt := model.tokenize(text, special=True)):
             raise Error("the prompt is empty")
-        # Unasked, the context stays within the training length, unless the prompt is past it already.
-        spare = model.n_ctx_train - len(prompt)
-        room = limit if limit is not None else min(spare, _DEFAULT_ROOM) if spare > 0 else _DEFAULT_ROOM
-        with options.read_llm(arguments, model, Command(only_prompt=prompt), n_ctx=len(prompt) + room) as llm:
+        # Only -c takes the context past the training length, where a model's text falls apart.
+        room = _DEFAULT_ROOM if limit is None else limit
+        default_n_ctx = min(len(prompt) + room, model.n_ctx_train)
+        with options.read_llm(arguments, model, Command(only_prompt=prompt), n_ctx=default_n_ctx) as llm:
             _generate(arguments, llm, prompt, limit)
 
 

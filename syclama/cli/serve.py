@@ -11,6 +11,7 @@ from pathlib import Path
 from sycl_backend import Error
 from syclama.cli import options
 from syclama.cli.console import bounded, explain, interruptible, say
+from syclama.files import read_text
 from syclama.llm.host import Command
 from syclama.llm.responder import Responder
 from syclama.options import Preferred
@@ -63,7 +64,7 @@ def _listed_keys(text: str, source: str) -> list[str]:
 
 
 def _keys_in_file(path: Path) -> list[str]:
-    lines = options.read_text(path).splitlines()
+    lines = read_text(path).splitlines()
     return _some_keys([line for line in lines if not line.lstrip().startswith("#")], "--api-key-file")
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import gguf_io
 import sycl_backend
-from syclama.cli.options import MAX_TEXT_BYTES
+from syclama.files import MAX_TEXT_BYTES
 from tests.support.models import PROSE, edited_copy, greedy
 from tests.support.server import serving
 
@@ -146,10 +146,11 @@ def test_a_context_past_the_training_length_warns(run, continuation):
     assert err.startswith("warning: the context of 131072 tokens is longer than the 4096 that")
 
 
-def test_without_limits_generation_stops_at_the_training_length(cli, tiny, tmp_path, continuation):
+@pytest.mark.parametrize("limit", [(), ("-n", 100)], ids=["unlimited", "past-it"])
+def test_without_a_context_size_generation_stops_at_the_training_length(cli, tiny, tmp_path, continuation, limit):
     length = len(tiny.tokenizer.encode(PROMPT)) + 8
     path = edited_copy(tiny.path, tmp_path / "short.gguf", {"llama.context_length": length})
-    status, out, err = cli("run", "-m", path, "-p", PROMPT, "--temp", 0)
+    status, out, err = cli("run", "-m", path, "-p", PROMPT, "--temp", 0, *limit)
     assert (status, out) == (0, continuation)
     assert f"warning: generation stopped because the context of {length} tokens is full" in err
 
@@ -164,6 +165,7 @@ def no_allocations(monkeypatch):
     ("arguments", "fault"),
     [
         (["-p", "</s>" * 99, "-c", 64], "the prompt has 100 tokens, and the context holds 64; raise -c"),
+        (["-p", "</s>" * 4100], "tokens, and the context holds 4096; raise -c"),
         (["-p", PROMPT, "-c", 10**9], r"not enough memory: .* needs [\d.]+ GiB, and .* free; the largest contexts"),
         (["-p", LONG_PROMPT, "--attn", "fused", "--attn-workspace", 0.5], "fused cannot run: .* raise --attn-work"),
         (["-p", PROMPT, "-dev", "SYCL99"], "no device 'SYCL99'; this machine has SYCL0"),
@@ -171,7 +173,7 @@ def no_allocations(monkeypatch):
         (["-f", "absent.txt"], "absent.txt: No such file"),
         (["-f", "."], "Is a directory|Permission denied"),
     ],
-    ids=["long-prompt", "memory", "budget", "device", "bytes", "missing-file", "folder"],
+    ids=["long-prompt", "past-training", "memory", "budget", "device", "bytes", "missing-file", "folder"],
 )
 def test_errors_come_in_one_line_before_any_work(run, arguments, fault):
     assert_one_line(run(*arguments), 1, fault)
