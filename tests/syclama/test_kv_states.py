@@ -46,7 +46,7 @@ class CacheAgainstDenseModel(RuleBasedStateMachine):
             reference.attention(q, *self.dense[name].swapaxes(0, 1), window=self.window, bias=bias)[0]
             for name, q, bias in zip(counts, queries, biases, strict=True)
         ]
-        assert worst_nmse(found, np.concatenate(expected)) <= 1e-4
+        assert worst_nmse(found, np.concatenate(expected)) <= 1e-5
 
     @precondition(lambda self: self.dense)
     @rule(data=st.data(), back=st.integers(0, 60))

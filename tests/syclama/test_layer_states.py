@@ -6,9 +6,11 @@ import warnings
 import numpy as np
 import pytest
 
+import gguf_io
 import syclama
-from tests.support.families import WINDOW
-from tests.support.models import random_tokens, transformers_logits, worst_nmse
+from bench.ops.case import NARROW_NMSE
+from tests.support.families import WINDOW, make_family
+from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
 
 TOKENS = random_tokens(400)
 
@@ -35,16 +37,27 @@ def test_a_recurrent_state_goes_back_to_a_near_checkpoint(family):
     assert 260 - 64 <= context._engine.length() < 260
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("qwen35moe", "gpu-16"), ("gemma4moe", "gpu-8"), ("gpt-oss", "plain")])
-def test_other_kernel_families(family, monkeypatch, name, kernels):
+@pytest.mark.parametrize(
+    ("name", "kernels", "all_experts"),
+    [
+        ("qwen35moe", "gpu-16", {"num_experts_per_tok": 6}),
+        ("gemma4moe", "gpu-8", {"top_k_experts": 6}),
+        ("gpt-oss", "plain", None),
+    ],
+)
+def test_other_kernel_families(family, monkeypatch, tmp_path, name, kernels, all_experts):
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     path, twin = family(name)
+    if all_experts:
+        # Attention in FP16 can tip a near tie between experts. There is no tie when every token takes all six.
+        architecture = gguf_io.read(path).require("general.architecture", str)
+        path = edited_copy(path, tmp_path / "all-experts.gguf", {f"{architecture}.expert_used_count": 6})
+        twin = make_family(name, **all_experts)
     with warnings.catch_warnings(action="error"):
         context = syclama.load(path, "cpu").context(64, "f32", "f32")
     logits = np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(TOKENS[:44], [40, 43])])
-    # A GPU multiplies attention in FP16, which may tip a token that has a near tie to another expert.
-    errors = sorted(map(worst_nmse, logits, transformers_logits(twin, TOKENS[:44])))
-    assert errors[-2] <= 1e-3
+    limit = 1e-5 if kernels == "plain" else NARROW_NMSE
+    assert worst_nmse(logits, transformers_logits(twin, TOKENS[:44])) <= limit
 
 
 def test_plan_shows_what_windows_save_and_is_what_is_allocated(cli, family):
