@@ -76,7 +76,16 @@ class Model:
     ) -> Context:
         """Allocate a cache for `n_ctx` tokens, and all working memory."""
         require_generation(self._network)
-        settings = Settings.parse(n_ctx, type_k, type_v, n_ubatch, attn, workspace_mib, rotate_kv, kv_exact)
+        settings = Settings.parse(
+            n_ctx=n_ctx,
+            type_k=type_k,
+            type_v=type_v,
+            n_ubatch=n_ubatch,
+            attn=attn,
+            workspace_mib=workspace_mib,
+            rotate_kv=rotate_kv,
+            kv_exact=kv_exact,
+        )
         engine = self._engine(self._layout(settings))
         return Context(
             engine, lambda: self._tokenizer.end_ids, lambda texts: self._tokenizer.runs_holding(texts) if texts else ()

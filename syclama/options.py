@@ -319,10 +319,9 @@ def default(name: str) -> Any:
     return table()[name].default
 
 
-def checked(group: Any, given: Mapping[str, Any], leading: Sequence[Any] = ()) -> dict[str, Any]:
-    """All options of `group`, with the defaults of those that are neither `given` nor among the `leading` ones."""
+def checked(group: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """All options of `group`, with the defaults of those that are not `given`."""
     known = table(group)
-    given = dict(zip(known, leading, strict=False)) | dict(given)
     for name in given.keys() - known.keys():
         close = difflib.get_close_matches(name, known, 1)
         raise Error(f"there is no option {name!r}; {f'did you mean {close[0]}?' if close else 'see docs/python.md'}")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -23,11 +23,8 @@ class Sampler:
     and so are repeated passages.
     """
 
-    def __init__(
-        self, *leading: Any, breakers_of: BreakersOf = lambda texts: (), **given: Unpack[SamplingOptions]
-    ) -> None:
-        """The first few of the options may come by position."""
-        asked = checked(SamplingOptions, given, leading)
+    def __init__(self, *, breakers_of: BreakersOf = lambda texts: (), **given: Unpack[SamplingOptions]) -> None:
+        asked = checked(SamplingOptions, given)
         self.temperature, self.top_k, self.top_p, self.min_p = (
             asked[n] for n in ("temperature", "top_k", "top_p", "min_p")
         )

@@ -53,7 +53,8 @@ class ModelDrafter:
     def propose(self, job: Job, most: int) -> list[int]:
         if job.token_array().max() >= self._n_vocab or self._prefill_one_batch(job):
             return []
-        guessing, draft = Job(job.tokens, Sampler(0), min(most, self._most)), list[int]()
+        guessing = Job(job.tokens, Sampler(temperature=0), min(most, self._most))
+        draft: list[int] = []
 
         def take(token: int, logits: np.ndarray) -> bool:
             sure = not self._least or np.exp(log_probabilities(logits, token, 0)[0][1]) >= self._least
@@ -74,7 +75,7 @@ class ModelDrafter:
         end = n_cached + self._scheduler.engine.layout.settings.n_ubatch
         if end >= len(job.tokens):
             return False
-        self._scheduler.finish(Job(job.tokens[:end], Sampler(0), max_tokens=0))
+        self._scheduler.finish(Job(job.tokens[:end], Sampler(temperature=0), max_tokens=0))
         return True
 
 

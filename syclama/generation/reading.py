@@ -7,7 +7,7 @@ import numpy as np
 from syclama.generation.job import Ending, Job
 from syclama.sampling import Sampler
 
-_UNUSED = Sampler(0)
+_UNUSED = Sampler(temperature=0)
 
 
 class Reading(Job):

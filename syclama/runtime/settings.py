@@ -26,9 +26,9 @@ class Settings:
     draft: Network | None = None  # or a whole model that does
 
     @classmethod
-    def parse(cls, *leading: Any, n_slots: int = 0, **given: Any) -> "Settings":
-        """From `ContextOptions`, by position or by name."""
-        asked = options.checked(options.ContextOptions, given, leading)
+    def parse(cls, *, n_slots: int = 0, **given: Any) -> "Settings":
+        """`given` are `ContextOptions`."""
+        asked = options.checked(options.ContextOptions, given)
         types = cache_format(asked["type_k"]), cache_format(asked["type_v"])
         n_ubatch = min(asked["n_ubatch"], asked["n_batch"] or options.MAX_BATCH, int(asked["n_ctx"]))
         policy = Policy.parse(asked["attn"], asked["workspace_mib"])

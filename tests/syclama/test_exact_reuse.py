@@ -32,7 +32,9 @@ class Server:
     def __init__(self, model, cache, n_slots=2, n_ctx=8192, host_bytes=0):
         self.model = model
         self.cache = cache
-        settings = Settings.parse(n_ctx, *cache, 128, kv_exact=128, n_slots=n_slots)
+        settings = Settings.parse(
+            n_ctx=n_ctx, type_k=cache[0], type_v=cache[1], n_ubatch=128, kv_exact=128, n_slots=n_slots
+        )
         self.engine = Engine(model._device, layout_for(model._device, model._network, settings))
         self.scheduler = Scheduler(self.engine, host_bytes=host_bytes)
 
@@ -57,7 +59,7 @@ class Server:
 
 
 def new_job(prompt, max_tokens):
-    job = Job(prompt, Sampler(0), max_tokens)
+    job = Job(prompt, Sampler(temperature=0), max_tokens)
     job.rows = []
     job.on_token = lambda token, logits: job.rows.append(logits.copy())
     return job

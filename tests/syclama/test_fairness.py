@@ -34,7 +34,7 @@ def open_llm(family):
 
 
 def answer(prompt, n_tokens):
-    job = Job(prompt, Sampler(0), n_tokens)
+    job = Job(prompt, Sampler(temperature=0), n_tokens)
     job.rows = []
     job.on_token = lambda token, logits: job.rows.append(logits.copy())
     return job

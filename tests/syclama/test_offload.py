@@ -9,7 +9,7 @@ import gguf_io
 from syclama.context import Context
 from syclama.placement import Devices, Placement
 from syclama.runtime.fit import layout_for
-from syclama.runtime.layout import Settings
+from syclama.runtime.settings import Settings
 from tests.support.families import make_family
 from tests.support.models import random_tokens, transformers_logits, worst_nmse
 
@@ -19,7 +19,8 @@ TOKENS = random_tokens(100)
 def context_for(path, **placement):
     devices = Devices(Placement(("cpu",), **placement))
     network = devices.describe(gguf_io.read(path))
-    layout = layout_for(devices.device, network, Settings.parse(128, "f32", "f32", 40, "auto", 256, True))
+    settings = Settings.parse(n_ctx=128, type_k="f32", type_v="f32", n_ubatch=40)
+    layout = layout_for(devices.device, network, settings)
     return Context(devices.load(layout), frozenset)
 
 

@@ -107,7 +107,7 @@ def test_bad_settings(name, values):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_bad_logits(logits, temperature):
     with pytest.raises(Error, match="the logits"):
-        Sampler(temperature).sample(np.array(logits, np.float32))
+        Sampler(temperature=temperature).sample(np.array(logits, np.float32))
 
 
 def test_penalties_and_bias_equal_their_definitions():
@@ -119,7 +119,7 @@ def test_penalties_and_bias_equal_their_definitions():
     counts = np.bincount(history[1:], minlength=12)
     expected += 2 * (np.arange(12) == 9) - 0.5 * (counts > 0) - 0.25 * counts
     penalties = {"repeat_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25, "repeat_last_n": 6}
-    sampler = Sampler(1, 0, 1, 0, 0, logit_bias={9: 2}, **penalties)
+    sampler = Sampler(**OFF, seed=0, logit_bias={9: 2}, **penalties)
     drawn = np.bincount([sampler.sample(logits, history) for _ in range(8000)], minlength=12) / 8000
     assert np.abs(drawn - np.exp(expected) / np.exp(expected).sum()).max() < 0.015
 

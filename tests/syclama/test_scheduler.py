@@ -12,7 +12,7 @@ from syclama.generation import Job, Scheduler
 from syclama.generation.drafts import ModelDrafter, NgramDrafter
 from syclama.runtime.engine import Engine
 from syclama.runtime.fit import layout_for
-from syclama.runtime.layout import Settings
+from syclama.runtime.settings import Settings
 from syclama.sampling import Sampler
 from tests.support.models import random_tokens, transformers_logits, worst_nmse
 
@@ -24,14 +24,15 @@ def engine(family):
     load = functools.cache(lambda name: syclama.load(family(name)[0]))
 
     def make(name, n_slots=4, n_ctx=1024, attn="auto"):
-        model, settings = load(name), Settings.parse(n_ctx, "f32", "f32", 64, attn, 256, True)
+        model = load(name)
+        settings = Settings.parse(n_ctx=n_ctx, type_k="f32", type_v="f32", n_ubatch=64, attn=attn)
         return Engine(model._device, layout_for(model._device, model._network, replace(settings, n_slots=n_slots)))
 
     return make
 
 
 def watched(prompt, count, sampler=None):
-    job = Job(prompt, sampler or Sampler(0), count)
+    job = Job(prompt, sampler or Sampler(temperature=0), count)
     job.rows = []
     job.on_token = lambda token, logits: job.rows.append(logits.copy())
     return job
@@ -117,7 +118,7 @@ class HalfRight:
 @pytest.mark.parametrize("name", KINDS)
 def test_drafts_change_nothing_but_the_number_of_steps(engine, family, name):
     prompt, own = random_tokens(12) * 6, engine(name, n_slots=0)
-    for sampler in (lambda: Sampler(0), lambda: Sampler(seed=1, repeat_penalty=1.2)):
+    for sampler in (lambda: Sampler(temperature=0), lambda: Sampler(seed=1, repeat_penalty=1.2)):
         (plain,) = run_all(Scheduler(own), [watched(prompt, 130, sampler())])
         twin_model = ModelDrafter(engine(name, n_slots=1), 1280, 4, 0)
         for drafter in (HalfRight(plain.tokens), twin_model, NgramDrafter(15)):
@@ -154,7 +155,8 @@ def test_sampling_with_drafts_keeps_the_models_distribution(engine, family):
             ]
 
     scheduler = Scheduler(engine("qwen3moe", n_slots=8, n_ctx=2048), Likeliest())
-    jobs = run_all(scheduler, [Job(prompt, Sampler(1, 2, 1, 0, seed), 3) for seed in range(runs)])
+    samplers = [Sampler(temperature=1, top_k=2, top_p=1, min_p=0, seed=seed) for seed in range(runs)]
+    jobs = run_all(scheduler, [Job(prompt, sampler, 3) for sampler in samplers])
     found = Counter(tuple(job.tokens[3:]) for job in jobs)
     assert found.keys() == expected.keys() and 0.3 < scheduler.totals["accepted_tokens"] / runs < 0.9
     # Chi-squared with seven degrees of freedom passes 24.3 once in a thousand times.
