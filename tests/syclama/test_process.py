@@ -33,7 +33,7 @@ def test_with_no_gpu_the_cpu_runs_and_devices_says_what_to_install(cli, tiny):
 
 def test_ctrl_c_on_a_terminal_stops_a_long_prompt(tiny, tmp_path):
     (tmp_path / "long.txt").write_bytes(PROSE.read_bytes() * 50)
-    command = [*SYCLAMA, "run", "-m", tiny.path, "-f", tmp_path / "long.txt", "-n", "8"]
+    command = [*SYCLAMA, "run", "-m", tiny.path, "-f", tmp_path / "long.txt", "-n", "8", "-c", "262144"]
     screen, terminal = pty.openpty()
     environment, shown = os.environ | {"TERM": "xterm"}, b""
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
