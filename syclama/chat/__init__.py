@@ -2,8 +2,8 @@
 
 from syclama.chat.calls import Part
 from syclama.chat.learning import Message
-from syclama.chat.parameters import Parameters
 from syclama.chat.reply import ReplyParser
 from syclama.chat.template import ChatTemplate
+from syclama.chat.tools import Tool
 
-__all__ = ["ChatTemplate", "Message", "Parameters", "Part", "ReplyParser"]
+__all__ = ["ChatTemplate", "Message", "Part", "ReplyParser", "Tool"]

@@ -1,76 +1,65 @@
-"""Reading a call's arguments into JSON as they arrive, and saying at each step what may come next."""
+"""Reading a call's arguments into JSON as they arrive."""
 
 import json
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from syclama.chat.cursor import Cursor, Malformed, Waiting
-from syclama.chat.parameters import LEADING_SPACE, Parameters, kind_of, lark, then
-from syclama.chat.patterns import SPACE, atoms, cut, escaped, regex
+from syclama.chat.expectation import Expect, Expectation, ToolInput
+from syclama.chat.patterns import atoms, cut
 from syclama.chat.syntax import Bracketed, Calls, Tagged
+from syclama.chat.tools import Tool
 from syclama.chat.values import Values, Write, inside, read_value
+from syclama.grammar.schema import type_of
 
-Expect = Callable[..., None]  # takes the grammars, one of which the text must keep to from the cursor on
-UNENDING = ""  # in place of a grammar: any text will do, but the reply may not end
-_PAST_THE_END = r"[}\],]{0,2}"  # which one token often closes too
 _TAGGED_KEY = re.compile(r"[^<>\"'\n]*")
 
 
-def expect_nothing(*grammars: str) -> None:
-    pass
-
-
 class _Arguments:
-    def __init__(self, cursor: Cursor, parameters: Parameters, write: Write, expect: Expect) -> None:
-        self._cursor, self._parameters, self._write, self._given = cursor, parameters, write, set[str]()
-        self._expect: Expect = expect if parameters.is_held else expect_nothing
+    """Writes the JSON of one call's arguments, a piece at a time."""
+
+    def __init__(self, cursor: Cursor, tool: Tool, write: Write, expect: Expect | None) -> None:
+        self._cursor = cursor
+        self._tool = tool
+        self._write = write
+        self._expect = expect
+        self._has_begun = False
 
     def _begin(self, key: str) -> None:
-        self._write(f'{", " if self._given else "{"}"{inside(key)}": ')
-        self._given.add(key)
+        self._write(f'{", " if self._has_begun else "{"}"{inside(key)}": ')
+        self._has_begun = True
 
     def _end(self) -> None:
-        self._write("}" if self._given else "{}")
-        self._expect()
+        self._write("}" if self._has_begun else "{}")
 
-    def _following(self, before_key: str, after_key: str, end: str) -> str:
-        """A further key, or the end if nothing is missing."""
-        keys = self._parameters.keys(self._given)
-        options = [before_key + keys + after_key] if keys else []
-        return f"{SPACE}({'|'.join(options + [end] * (not keys or not self._parameters.lacks(self._given)))})"
+    def _expect_input(self, closing: str, is_escaped: bool = False, padding: str = "") -> None:
+        """Hold the string that starts here to the grammar of a custom tool."""
+        if self._expect and self._tool.input_grammar:
+            tool_input = ToolInput(self._tool.input_grammar, closing, is_escaped, padding)
+            self._expect(Expectation(self._cursor.at, tool_input=tool_input))
 
 
 class BracketedArguments(_Arguments):
+    """Arguments as in JSON, or as in a Python call."""
+
     def read(self, form: Bracketed) -> Waiting[None]:
-        cursor, parameters, values = self._cursor, self._parameters, Values(self._cursor, form.quote)
-        mark = escaped('"') * form.quotes_keys
-        after_key, closing = mark + escaped(form.assign), escaped(form.closing) + _PAST_THE_END
-        self._expect(lark(then(SPACE + escaped(form.opening) + self._following(mark, after_key, closing))))
-        if parameters.is_tangled and form == Bracketed():
-            self._expect(lark(LEADING_SPACE, parameters.whole(), f"/{_PAST_THE_END}/"))
-            expect, self._expect = self._expect, lambda *grammars: None if grammars else expect()
+        cursor = self._cursor
+        values = Values(cursor, form.quote)
         if quote := (yield from values.open_string()):
             return (yield from self._from_string(values, quote))
         yield from cursor.need(form.opening)
         while not (yield from cursor.take(form.closing)):
-            self._begin(key := (yield from values.key(form.assign)))
-            if parameters.is_held:
-                rules, schema = list[str](), parameters.schema_of(key)
-                value = (
-                    parameters.quoted(schema, form.quote, rules) if form.quote else self._scalar_or_json(schema, form)
-                )
-                after = then(self._following(escaped(",") + SPACE + mark, after_key, closing))
-                self._expect(lark(LEADING_SPACE, value, after, rules="\n".join(rules)))
-            yield from values.value(self._write)
+            self._begin((yield from values.key(form.assign)))
+            if quote := (yield from values.open_string()):
+                self._expect_input(quote, is_escaped=quote != form.quote)
+                yield from values.string(quote, self._write)
+            else:
+                yield from values.value(self._write)
             if (yield from cursor.peek()) != form.closing:
                 yield from cursor.need(",")
         self._end()
-
-    def _scalar_or_json(self, schema: object, form: Bracketed) -> str:
-        words = _python_words(self._parameters.kinds(schema)) if form.assign == "=" else []
-        return f"({' | '.join([self._parameters.as_json(schema), *words])})"
 
     def _from_string(self, values: Values, quote: str) -> Waiting[None]:
         pieces: list[str] = []
@@ -81,88 +70,87 @@ class BracketedArguments(_Arguments):
 
 
 class TaggedArguments(_Arguments):
+    """Arguments between tags. Strings have no quotes there, so the schema must say what a value is."""
+
     def read(self, form: Tagged, calls: Calls, is_marked: bool) -> Waiting[None]:
         """Unless the call `is_marked`, it lacks its outer marks, and may end without them too."""
-        self._form, self._opening, self._is_marked = form, calls.opening, is_marked
-        cursor, self._after_key = self._cursor, regex(cut(form.assign, 1)[0])
-        self._expect(lark(then(self._next(form.first))))
+        self._form = form
+        self._opening = calls.opening
+        self._is_marked = is_marked
+        cursor = self._cursor
         before_key = form.first
         while (yield from cursor.take(before_key)):
-            if keys := self._parameters.keys(self._given):
-                self._expect(lark(then(keys + regex(form.assign.rstrip()), f"({escaped(form.padding[0])})?")))
-            key, start = (yield from cursor.take_run(_TAGGED_KEY)).strip(), cursor.at
+            key = (yield from cursor.take_run(_TAGGED_KEY)).strip()
+            start = cursor.at
             yield from cursor.need(form.assign)
+            says_string = atoms(cursor.text[start : cursor.at]) == atoms(form.string_assign)
             self._begin(key)
-            yield from self._value(key, atoms(cursor.text[start : cursor.at]) == atoms(form.string_assign))
+            yield from self._value(key, says_string if form.string_assign else None)
             before_key = form.next
         if not (yield from self._is_end(cursor.at)):
             raise Malformed
         self._end()
 
-    def _next(self, before_key: str) -> str:
-        return self._following(regex(before_key.lstrip()), self._after_key, regex(self._form.end.strip()))
-
-    def _value(self, key: str, says_string: bool) -> Waiting[None]:
-        cursor, parameters, form = self._cursor, self._parameters, self._form
-        kinds = parameters.kinds(schema := parameters.schema_of(key)) or ({"string"} if says_string else set())
-        is_free = self._hold(schema, kinds)
-        if (yield from cursor.has(form.padding[0], cursor.at)):
-            cursor.at += len(form.padding[0])
-        if kinds == {"string", "null"}:
-            for word in ("null", "None"):
-                end = yield from cursor.past(word + " " + form.close, cursor.at)
-                kinds = kinds if end is None else {"null"}
-        if "string" in kinds and kinds <= {"string", "null"}:
+    def _value(self, key: str, says_string: bool | None) -> Waiting[None]:
+        """Some syntaxes have a tag that `says_string` or not. It is None in the others."""
+        cursor = self._cursor
+        before, after = self._form.padding
+        if (yield from cursor.has(before, cursor.at)):
+            cursor.at += len(before)
+        self._expect_input(self._form.close.strip(), padding=after)
+        if (yield from self._is_surely_string(key, says_string)):
             self._write('"')
-            yield from self._text(lambda text: self._write(inside(text)), is_free)
+            yield from self._text(lambda text: self._write(inside(text)))
             self._write('"')
             return
         pieces: list[str] = []
-        yield from self._text(pieces.append, is_free)
-        value: object = "".join(pieces)
+        yield from self._text(pieces.append)
+        self._write(json.dumps(self._meaning(key, "".join(pieces), says_string), ensure_ascii=False))
+
+    def _is_surely_string(self, key: str, says_string: bool | None) -> Waiting[bool]:
+        """Whether the value is its own text, which can then be passed on before it has ended."""
+        cursor = self._cursor
+        types = self._tool.types_of(key)
+        if "string" not in types or says_string is False:
+            return False
+        if not self._tool.takes_any_string(key):
+            if types - {"string", "null"} or (yield from cursor.peek()) in ("'", '"'):
+                return False
+        elif says_string:
+            return True
+        for word in ("null", "None") if "null" in types else ():
+            if (yield from cursor.past(f"{word} {self._form.close}", cursor.at)):
+                return False
+        return types <= {"string", "null"}
+
+    def _meaning(self, key: str, text: str, says_string: bool | None) -> Any:
+        """Return the text itself or the value that it spells, whichever fits the schema."""
+        readings: list[Any] = [text]
         with suppress(Malformed):
-            if kind_of(typed := read_value("".join(pieces))) in kinds - {"string"} or "string" not in kinds:
-                value = typed
-        self._write(json.dumps(value, ensure_ascii=False))
+            spelled = read_value(text)
+            prefers_text = isinstance(spelled, str) if says_string is None else says_string
+            readings = [text, spelled] if prefers_text else [spelled, text]
+        if "string" not in self._tool.types_of(key):
+            return next((value for value in readings if type_of(value) != "string"), text)
+        return next((value for value in readings if self._tool.takes(key, value)), text)
 
-    def _hold(self, schema: object, kinds: set[str]) -> bool:
-        """Expect the value and what follows it. Returns whether any text will do in its place."""
-        parameters, form = self._parameters, self._form
-        if not parameters.is_held:
-            return True
-        text = parameters.text(schema, form.close.strip()) if "string" in kinds else None
-        if not kinds or ("string" in kinds and not text):
-            self._expect(UNENDING)
-            return True
-        after = then(SPACE + regex(form.close.strip()) + self._next(form.next))
-        pads = [f"/{escaped(pad)}/" * bool(pad) for pad in form.padding]
-        grammars = (
-            [lark("VALUE", rules=f"VALUE: {pads[0]} ({text}) {pads[1]} {after.replace(SPACE, '', 1)}")] if text else []
-        )
-        if kinds - {"string"}:
-            options = " | ".join([parameters.as_json(schema), *_python_words(kinds)])
-            grammars.append(lark(LEADING_SPACE, f"({options})", after))
-        self._expect(*grammars)
-        return False
-
-    def _text(self, write: Write, is_free: bool) -> Waiting[None]:
+    def _text(self, write: Write) -> Waiting[None]:
         """The closing tag ends it only before a further argument or the call's end."""
-        cursor, form = self._cursor, self._form
+        cursor = self._cursor
+        form = self._form
         if form.has_cdata and (yield from cursor.take("<![CDATA[")):
             form = replace(form, close="]]>" + form.close)
-        padding, special = form.padding[1], re.compile(f"[{re.escape(form.padding[1] + form.close.strip()[0])}]")
+            self._expect_input("]]>")
+        padding = form.padding[1]
+        special = re.compile(f"[{re.escape(padding + form.close.strip()[0])}]")
         while not cursor.is_over:
             if text := (yield from cursor.up_to(special)):
                 write(text)
                 continue
             start = cursor.at
-            tag = start + len(padding) * (yield from cursor.has(padding, start))
+            tag = start + len(padding) if (yield from cursor.has(padding, start)) else start
             if not (yield from cursor.ahead(tag)).isspace() and (end := (yield from cursor.past(form.close, tag))):
                 cursor.at = end
-                if is_free and self._parameters.lacks(self._given):
-                    self._expect(lark(then(self._next(form.next))))
-                elif is_free:
-                    self._expect()
                 if (yield from cursor.past(form.next, end)) or (yield from self._is_end(end)):
                     return
             write(cursor.text[start : start + 1])
@@ -170,7 +158,8 @@ class TaggedArguments(_Arguments):
         raise Malformed
 
     def _is_end(self, at: int) -> Waiting[bool]:
-        cursor, (first, rest) = self._cursor, cut(self._form.end, 1)
+        cursor = self._cursor
+        first, rest = cut(self._form.end, 1)
         if (inner := (yield from cursor.past(first, at))) is None:
             skips_first = bool(atoms(rest)) and (yield from cursor.past(rest, at))
             return bool(skips_first) or not (yield from cursor.ahead((yield from cursor.past_space(at))))
@@ -181,8 +170,3 @@ class TaggedArguments(_Arguments):
         ):
             return True
         return not (yield from cursor.ahead((yield from cursor.past_space(inner))))
-
-
-def _python_words(kinds: set[str]) -> list[str]:
-    """Which some templates write, and so their models too."""
-    return ['"True"', '"False"'] * ("boolean" in kinds) + ['"None"'] * ("null" in kinds)

@@ -5,12 +5,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
-from syclama.chat.arguments import BracketedArguments, Expect, TaggedArguments, expect_nothing
+from syclama.chat.arguments import BracketedArguments, TaggedArguments
 from syclama.chat.cursor import Cursor, Malformed, Waiting
-from syclama.chat.parameters import Parameters, lark, then
-from syclama.chat.patterns import NAME, SPACE, atoms, cut, escaped, is_mark, regex, tails
+from syclama.chat.expectation import Expect, Expectation
+from syclama.chat.patterns import NAME, SPACE, atoms, cut, is_mark, regex, tails
 from syclama.chat.syntax import Bracketed, Calls
+from syclama.chat.tools import Tool, arguments_grammar
 from syclama.chat.values import Values
+from syclama.grammar.lark import Grammar, either, escaped
+from syclama.grammar.schema import Schema
 
 _NAME = re.compile(r"[\w.:-]*")
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name", "tool", "function"), ("arguments", "parameters", "args", "input")
@@ -41,15 +44,9 @@ def triggers_of(calls: Calls, thinking_end: str) -> list[Trigger]:
     return [Trigger(opening, marked), *(Trigger(unique[key], False) for key in sorted(unique, key=len, reverse=True))]
 
 
-def start_of_call(calls: Calls, tools: Mapping[str, Parameters], pattern: str) -> str:
+def start_of_call(calls: Calls, tools: Mapping[str, Tool], pattern: str) -> str:
     """An expression for `pattern`, a tool's name, and all before its arguments."""
     return f"({'|'.join(regex(pattern + NAME + calls.head.rstrip(), name) for name in tools)})"
-
-
-def _overhang(rest: str) -> str:
-    """As much of `rest` as one token might bring along."""
-    signs = re.match(r"[^\w\ue000-\ue002]{0,4}", rest or "\n")[0]  # type: ignore[index]
-    return "".join(f"({escaped(sign)}" for sign in signs) + ")?" * len(signs)
 
 
 class CallReader:
@@ -57,9 +54,9 @@ class CallReader:
         self,
         cursor: Cursor,
         calls: Calls,
-        tools: Mapping[str, Parameters],
+        tools: Mapping[str, Tool],
         emit: Callable[[Part], object],
-        expect: Expect,
+        expect: Expect | None,
         is_strict: bool,
     ) -> None:
         """If it `is_strict`, all of a call is expected as the syntax has it, and otherwise its name and arguments."""
@@ -74,7 +71,7 @@ class CallReader:
         yield from cursor.need(trigger.pattern)
         if calls.around_objects and self._is_strict and trigger.is_marked:
             inner = cut(calls.opening, len(atoms(trigger.pattern)))[1]
-            self._expect(lark(then(SPACE + start_of_call(calls, self._tools, inner.lstrip()))))
+            self._expect_prefix(SPACE + start_of_call(calls, self._tools, inner.lstrip()))
         while True:
             yield from self._object(trigger) if calls.around_objects else self._plain(trigger.is_marked)
             self.start = cursor.at
@@ -92,37 +89,66 @@ class CallReader:
             self._pieces.append(text)
             self._emit(Part("arguments", text, self.unfinished))
 
-    def _begin(self, name: str) -> Parameters:
+    def _expect_one_of(self, *grammars: Grammar) -> None:
+        """With no grammar, any text may follow."""
+        if self._expect:
+            self._expect(Expectation(self._cursor.at, grammars))
+
+    def _expect_prefix(self, expression: str) -> None:
+        self._expect_one_of(Grammar.of_prefix(expression))
+
+    def _begin(self, name: str) -> Tool:
         self.unfinished, self._pieces = name, []
         self._emit(Part("begin", "", name))
-        return self._tools.get(name) or Parameters({})
+        return self._tools.get(name) or Tool(Schema({}))
 
-    def _complete(self, is_canonical: bool = True) -> None:
+    def _complete(self, is_canonical: bool) -> None:
+        """If the call `is_canonical`, it is written just as the syntax has it, and so what follows is known."""
         self._emit(Part("call", "".join(self._pieces), self.unfinished))
-        self.unfinished, self.n_calls, calls = "", self.n_calls + 1, self._calls
+        self.unfinished = ""
+        self.n_calls += 1
+        calls = self._calls
+        following = []
         if self._is_strict and is_canonical:
-            further = [lark(then(SPACE + start_of_call(calls, self._tools, calls.between)))] if calls.between else []
-            self._expect(lark(f"/{SPACE}{regex(calls.closing.strip())}/"), *further)
+            following.append(Grammar(f"/{SPACE}{regex(calls.closing.strip())}/"))
+            if calls.between:
+                following.append(Grammar.of_prefix(SPACE + start_of_call(calls, self._tools, calls.between)))
+        self._expect_one_of(*following)
 
-    def arguments(self, name: str, is_marked: bool = True, is_held: bool = True) -> Waiting[None]:
-        form, expect = self._calls.arguments, self._expect if is_held else expect_nothing
-        given = self._cursor, self._begin(name), self._write, expect
+    def arguments(self, name: str, is_marked: bool = True, is_canonical: bool = True) -> Waiting[None]:
+        form = self._calls.arguments
+        tool = self._begin(name)
+
+        def grammars(is_permissive: bool = True) -> list[Grammar]:
+            grammar = arguments_grammar(tool.schema, form, is_permissive)
+            return [grammar] if grammar else []
+
+        if self._expect:
+            self._expect(Expectation(self._cursor.at, grammars(is_permissive=False), grammars))
         if isinstance(form, Bracketed):
-            yield from BracketedArguments(*given).read(form)
+            yield from BracketedArguments(self._cursor, tool, self._write, self._expect).read(form)
         else:
-            yield from TaggedArguments(*given).read(form, self._calls, is_marked)
-        self._complete(is_held)
+            yield from TaggedArguments(self._cursor, tool, self._write, self._expect).read(form, self._calls, is_marked)
+        self._complete(is_marked and is_canonical)
 
     def _expect_name(self) -> None:
-        """And what tells that it has ended."""
+        """Expect a tool's name, and the mark that tells that it has ended."""
         head, form = self._calls.head, self._calls.arguments
         if self._is_strict and atoms(head):
-            return self._expect(lark(then(start_of_call(self._calls, self._tools, ""))))
+            return self._expect_prefix(start_of_call(self._calls, self._tools, ""))
         following = [head] if atoms(head) else [form.opening] if isinstance(form, Bracketed) else [form.first, form.end]
-        marks = (regex(cut(pattern, 1)[0]) for pattern in following)
-        self._expect(
-            lark(then(f"{SPACE}({'|'.join(map(escaped, self._tools))})({'|'.join(marks)})", _overhang(cut(head, 1)[1])))
-        )
+        marks = either(regex(cut(pattern, 1)[0]) for pattern in following)
+        self._expect_prefix(f"{SPACE}{either(map(escaped, self._tools))}{marks}")
+
+    def _expect_before_arguments(self, name: str, may_close: bool) -> None:
+        """After a field of a call's object, a tool that needs arguments must still get them."""
+        if may_close or name not in self._tools or not self._tools[name].needs_arguments:
+            return self._expect_one_of()
+        key = either(_ARGUMENT_KEYS)
+        usual = Grammar.of_prefix(f'{SPACE},{SPACE}"{key}"{SPACE}:')
+        other_field = Grammar.of_prefix(f"""{SPACE},{SPACE}["']?[A-Za-z_]+["']?{SPACE}:""")
+        if self._expect:
+            self._expect(Expectation(self._cursor.at, [usual], lambda: [other_field]))
 
     def _plain(self, is_marked: bool) -> Waiting[None]:
         cursor, head = self._cursor, self._calls.head
@@ -135,8 +161,6 @@ class CallReader:
             after = yield from cursor.ahead(end := start + len(name))
             if re.match(r"[\w.-]", after):
                 continue
-            if is_marked and not self._is_strict:
-                self._expect()
             if (past_head := (yield from cursor.past(head, end, name))) is not None:
                 cursor.at = past_head
                 return (yield from self.arguments(name, is_marked))
@@ -154,7 +178,7 @@ class CallReader:
         while not (yield from cursor.take("}")) and not (is_done and not (yield from cursor.peek())):
             key = yield from values.key(":")
             if key in _ARGUMENT_KEYS and name and not is_done:
-                yield from self.arguments(name, is_held=is_json)
+                yield from self.arguments(name, is_marked, is_canonical=is_json)
                 is_done = True
             elif key == "function" and not name and (yield from cursor.peek()) == "{":
                 yield from self._object(trigger)
@@ -162,19 +186,19 @@ class CallReader:
             elif key in _NAME_KEYS and not name:
                 if is_marked and is_json and not self._is_strict:
                     names = "|".join(escaped(json.dumps(each)) for each in self._tools)
-                    self._expect(lark(then(f"{SPACE}({names}){SPACE}[,}}]")))
+                    self._expect_prefix(f"{SPACE}({names})")
                 name = yield from values.whole()
                 if not isinstance(name, str) or not (
                     name in self._tools or (is_marked and name and _NAME.fullmatch(name))
                 ):
                     raise Malformed
-                if is_marked and not self._is_strict:
-                    self._expect()
             elif atoms(trigger.pattern) or name or is_done or key in (*_ARGUMENT_KEYS, "type", "id"):
                 value = yield from values.whole()
                 early = value if key in _ARGUMENT_KEYS else early
             else:
                 raise Malformed
+            if name and not is_done and is_marked and not self._is_strict:
+                self._expect_before_arguments(name, may_close=early is not None)
             yield from cursor.take(",")
         if not is_done:
             if not name or not isinstance(early, dict if not is_marked else dict | None):

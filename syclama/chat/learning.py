@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from syclama.chat.parameters import Parameters
 from syclama.chat.patterns import NAME, NUMBER, WORD, atoms, cut, ends_with, is_mark, n_shared
 from syclama.chat.reply import ReplyParser
 from syclama.chat.syntax import GENERIC_CALLS, HARMONY, Bracketed, Calls, Syntax, Tagged
+from syclama.chat.tools import Tool
+from syclama.grammar.schema import Schema
 
 Message = dict[str, Any]
 Render = Callable[[Sequence[Message], list[Any] | None, bool], str]  # messages, tools, and whether to begin an answer
@@ -187,7 +188,7 @@ class Learner:
     def _try_out(self, syntax: Syntax) -> None:
         """A syntax counts only if it reads back what the template writes."""
         for arguments in (_TRIAL, {}):
-            parser = ReplyParser(syntax, tools=dict.fromkeys(NAMES, Parameters(_SCHEMA)))
+            parser = ReplyParser(syntax, tools=dict.fromkeys(NAMES, Tool(Schema(_SCHEMA))))
             text = self._two(arguments)
             text = self._turn(calling(arguments))[len(self._prompt) :] if syntax.has_headers else text
             calls = [(p.name, json.loads(p.text)) for p in (*parser.push(text), *parser.finish()) if p.kind == "call"]

@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from syclama.grammar.lark import escaped
+
 # In a pattern, these stand for the tool's name, for any id or word, and for a call's number.
 NAME, WORD, NUMBER = "\ue000", "\ue001", "\ue002"
 _MARK = r"<[^<>\s\ue000-\ue002]+>|\[/?[A-Z_]+\]"
@@ -42,11 +44,6 @@ def tails(pattern: str) -> list[str]:
 
 def spelled(pattern: str, name: str = "", number: int = 0) -> str:
     return pattern.replace(NAME, name).replace(WORD, f"call{number:05}").replace(NUMBER, str(number))
-
-
-def escaped(text: str) -> str:
-    """For llguidance's regular expressions."""
-    return "".join(char if char.isalnum() or char == "_" else rf"\x{{{ord(char):x}}}" for char in text)
 
 
 def regex(pattern: str, name: str = "") -> str:

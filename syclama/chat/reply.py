@@ -2,24 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from syclama.chat.arguments import expect_nothing
 from syclama.chat.calls import CallReader, Part, Trigger, start_of_call, triggers_of
 from syclama.chat.cursor import Cursor, Malformed, Waiting
-from syclama.chat.parameters import Parameters, lark, then
-from syclama.chat.patterns import SPACE, atoms, ends_with
+from syclama.chat.expectation import AnswerFormat, Expectation
+from syclama.chat.patterns import atoms, ends_with, regex
 from syclama.chat.syntax import Syntax
+from syclama.chat.tools import Tool
+from syclama.grammar.lark import Grammar
 
 Start = Literal["open", "reasoning", "content"]  # where the prompt leaves a reply
 _HEADER_END, _MESSAGE_END = "<|message|>", "<|end|>"
-
-
-class Expectation(NamedTuple):
-    """The text from `start` on must keep to one of the grammars, if there are any."""
-
-    grammars: Sequence[str] = ()
-    start: int = 0
 
 
 def start_after(syntax: Syntax, prompt: str) -> Start:
@@ -34,17 +28,23 @@ class ReplyParser:
         self,
         syntax: Syntax,
         start: Start = "open",
-        tools: Mapping[str, Parameters] | None = None,
-        answer: str | None = None,
+        tools: Mapping[str, Tool] | None = None,
+        answer: AnswerFormat | None = None,
         must_call: bool = False,
+        constrains: bool = False,
     ) -> None:
-        """Calls are looked for only if there are `tools`. Content is expected to keep to the grammar `answer`."""
+        """Calls are looked for only if there are `tools`. If it `constrains`, it also says what may come next."""
         self._syntax, self._tools, self._answer = syntax, tools or {}, answer
         self._is_strict = must_call or syntax.is_generic
         self._triggers = triggers_of(syntax.calls, syntax.thinking[1]) if tools else []
         if must_call:
             self._triggers = [self._triggers[0]._replace(is_marked=True), *self._triggers[1:]]
-        self._cursor, self._parts, self.expectation = Cursor(), list[Part](), Expectation()
+        self._cursor = Cursor()
+        self._parts: list[Part] = []
+        self._expect = self._add_expectation if constrains else None
+        self._expectation = Expectation()
+        self._new_expectations: list[Expectation] = []
+        self.is_reasoning = False
         self._space = ""  # held back, since it is dropped if a marker follows
         self._after_marker, self._spoken, self._is_whole = start == "reasoning", start == "content", True
         self._reading = self._messages(start) if syntax.has_headers else self._reply(start)
@@ -53,6 +53,17 @@ class ReplyParser:
     @property
     def text(self) -> str:
         return self._cursor.text
+
+    @property
+    def held_space(self) -> str:
+        """The white space at the end of the content, which is held back since it is dropped if a marker follows."""
+        return "" if self.is_reasoning or self._after_marker else self._space
+
+    def take_expectations(self) -> list[Expectation]:
+        """Return those that have come up since the last call, in order."""
+        taken = self._new_expectations
+        self._new_expectations = []
+        return taken
 
     def push(self, text: str) -> list[Part]:
         self._cursor.text += text
@@ -65,8 +76,14 @@ class ReplyParser:
         self._cursor.ended, self._is_whole = True, is_whole
         return self.push("")
 
-    def _expect(self, *grammars: str) -> None:
-        self.expectation = Expectation(grammars, self._cursor.at)
+    def _add_expectation(self, expectation: Expectation) -> None:
+        self._expectation = expectation
+        self._new_expectations.append(expectation)
+
+    def _expect_one_of(self, *grammars: Grammar) -> None:
+        """With no grammar, any text may follow."""
+        if self._expect:
+            self._expect(Expectation(self._cursor.at, grammars))
 
     def _emit(self, part: Part) -> None:
         self._space, self._after_marker = "", True
@@ -105,14 +122,23 @@ class ReplyParser:
         cursor, (thinking, thought), (before, after) = self._cursor, self._syntax.thinking, self._syntax.around_content
         if start == "reasoning":
             yield from self._reasoning()
-        self._expect_content()
+        self._expect_content(is_first=start == "open")
+        # A grammar that allows the marks of reasoning itself covers the whole reply.
+        is_apart = self._answer is not None and self._answer.may_reason
         while (yield from cursor.peek()) and not self._spoken:
             if (yield from self._marker(thinking)):
+                if is_apart:
+                    self._expect_one_of()
                 yield from self._reasoning()
             elif (yield from self._calls(self._triggers)):
                 continue
             elif not (yield from self._marker(thought)) and not (yield from self._marker(before)):
                 break
+            if is_apart:
+                self._expect_content()
+        if self._answer and self._answer.schema:
+            # The answer is JSON by now, and whatever looks like a mark is inside one of its strings.
+            self._triggers, after = [], ""
         patterns = [*(trigger.pattern for trigger in self._triggers), *[after] * bool(atoms(after))]
         while (yield from self._text_before("content", patterns)):
             # A call with no mark at all must start a line.
@@ -122,18 +148,31 @@ class ReplyParser:
                 self._pass_one("content")
         self._parts += [Part("content", self._space)] * bool(self._space)
 
-    def _expect_content(self) -> None:
-        if self._answer is not None:
-            calls = self._syntax.calls
-            call = (
-                [lark(then(SPACE + start_of_call(calls, self._tools, calls.opening.lstrip())))] if self._tools else []
-            )
-            self._expect(self._answer, *call * (not self._syntax.has_headers))
+    def _expect_content(self, is_first: bool = False) -> None:
+        """Expect an answer in its format, or a call. If nothing `is_first` but this, reasoning may come instead."""
+        answer = self._answer
+        syntax = self._syntax
+        if not answer or not self._expect:
+            return
+        usual = [answer.grammar]
+        marks = []
+        if self._tools and not syntax.has_headers:
+            usual.append(Grammar.of_prefix(start_of_call(syntax.calls, self._tools, syntax.calls.opening.lstrip())))
+            marks.append(Grammar.of_prefix(start_of_call(syntax.calls, self._tools, syntax.calls.opening)))
+        if answer.may_reason and not syntax.has_headers:
+            patterns = [syntax.thinking[0] if is_first else "", syntax.around_content[0]]
+            marks += [Grammar.of_prefix(regex(pattern.strip())) for pattern in patterns if atoms(pattern)]
+        allows_space = self._after_marker
+
+        def spaced(grammars: Sequence[Grammar]) -> list[Grammar]:
+            return [grammar.after_space() if allows_space else grammar for grammar in grammars]
+
+        self._expect(Expectation(self._cursor.at, spaced(usual), lambda: spaced([*answer.permissive(), *marks])))
 
     def _calls(self, triggers: Sequence[Trigger], held: list[Part] | None = None) -> Waiting[bool]:
         """Read any that start here. One that cannot be read stays text, so that nothing is lost."""
-        cursor, start, expected = self._cursor, self._cursor.at, self.expectation
-        emit, expect = (self._emit, self._expect) if held is None else (held.append, expect_nothing)
+        cursor, start, expected = self._cursor, self._cursor.at, self._expectation
+        emit, expect = (self._emit, self._expect) if held is None else (held.append, None)
         for trigger in triggers:
             reader = CallReader(cursor, self._syntax.calls, self._tools, emit, expect, self._is_strict)
             try:
@@ -143,24 +182,28 @@ class ReplyParser:
                 if held is None and reader.unfinished:
                     self._broken_off(reader)
                     return True
-                cursor.at, self.expectation = reader.start, expected
+                cursor.at = reader.start
                 if reader.n_calls:
-                    self._expect()
+                    self._expect_one_of()
                     return True
+                if self._expect and self._expectation is not expected:
+                    self._expect(expected)
                 cursor.at = start
         return False
 
     def _broken_off(self, reader: CallReader) -> None:
         self._parts.append(Part("content", self.text[reader.start : self._cursor.at], reader.unfinished))
         self._spoken, self._after_marker = True, False
-        self._expect()
+        self._expect_one_of()
 
     def _reasoning(self) -> Waiting[None]:
         """A call in it counts if the reasoning is never closed, so from there on all is held back."""
         cursor, closing = self._cursor, self._syntax.thinking[1]
         triggers = [trigger for trigger in self._triggers if atoms(trigger.pattern)]
+        self.is_reasoning = True
         while (yield from self._text_before("reasoning", [closing, *(trigger.pattern for trigger in triggers)])):
             if (yield from self._marker(closing)):
+                self.is_reasoning = False
                 return
             start, found = cursor.at, list[Part]()
             if not (yield from self._calls(triggers, found)):
@@ -190,7 +233,8 @@ class ReplyParser:
             began = cursor.at
             if start == "open":
                 if self._is_strict and not began:
-                    self._expect(lark(then(start_of_call(self._syntax.calls, self._tools, self._syntax.calls.opening))))
+                    call = start_of_call(self._syntax.calls, self._tools, self._syntax.calls.opening)
+                    self._expect_one_of(Grammar.of_prefix(call))
                 if (end := (yield from self._find(_HEADER_END))) is None:
                     return
                 header, cursor.at, self._after_marker = self.text[began:end], end + len(_HEADER_END), True
@@ -201,8 +245,10 @@ class ReplyParser:
                     yield from reader.arguments(recipient[1])
                 except Malformed:
                     self._broken_off(reader)
-            elif "final" in header:
+            elif "analysis" not in header and ("final" in header or not self._tools):
                 self._expect_content()
             kind: Literal["content", "reasoning"] = "reasoning" if "analysis" in header and not recipient else "content"
+            self.is_reasoning = kind == "reasoning"
             while (yield from self._text_before(kind, [_MESSAGE_END])) and not (yield from self._marker(_MESSAGE_END)):
                 self._pass_one(kind)
+            self.is_reasoning = False

@@ -9,8 +9,8 @@ from typing import Any
 from syclama.chat.cursor import Cursor, Malformed, Waiting, finished
 
 Write = Callable[[str], object]
-_DEEPEST = 64
-_BARE_KEY, _SCALAR = re.compile(r"[^\s:=,(){}\[\]<\"']*"), re.compile(r"[\w.+-]*")
+_DEEPEST = 128
+_SCALAR = re.compile(r"[\w.+-]*")
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = dict(zip("bfnrt\"'/\\", "\b\f\n\r\t\"'/\\", strict=True))
 _NUMBERED = {"x": 2, "u": 4, "U": 8}
@@ -30,9 +30,7 @@ class Values:
         if depth > _DEEPEST:
             raise Malformed
         if quote := (yield from self.open_string()):
-            write('"')
-            yield from self.rest_of_string(quote, lambda text: write(inside(text)))
-            write('"')
+            yield from self.string(quote, write)
         elif closing := {"[": "]", "{": "}"}.get(opening := (yield from cursor.peek())):
             yield from cursor.need(opening)
             write(opening)
@@ -49,6 +47,12 @@ class Values:
         else:
             write(_scalar((yield from cursor.take_run(_SCALAR))))
 
+    def string(self, quote: str, write: Write) -> Waiting[None]:
+        """Read a string whose opening quote has been taken."""
+        write('"')
+        yield from self.rest_of_string(quote, lambda text: write(inside(text)))
+        write('"')
+
     def whole(self) -> Waiting[Any]:
         pieces: list[str] = []
         yield from self.value(pieces.append)
@@ -59,7 +63,8 @@ class Values:
         if quote := (yield from self.open_string()):
             yield from self.rest_of_string(quote, pieces.append)
         else:
-            pieces.append((yield from self._cursor.take_run(_BARE_KEY)))
+            bare_key = re.compile(rf"[^\n{{}}{re.escape(assign)}]*")
+            pieces.append((yield from self._cursor.take_run(bare_key)).strip())
         yield from self._cursor.need(assign)
         return "".join(pieces)
 

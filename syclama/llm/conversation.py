@@ -1,15 +1,15 @@
 """A conversation that keeps within its context by forgetting its oldest turns."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from gguf_io import Progress
 from sycl_backend import Error
-from syclama.chat import Message, Part, ReplyParser
-from syclama.chat.scanner import Scanner
+from syclama.chat import Message, Part
 from syclama.chat.template import Prompt
 from syclama.generation import Job
 from syclama.llm.llm import LLM
+from syclama.llm.output import OutputProcessor
+from syclama.llm.request import Chat
 
 
 class Conversation:
@@ -33,7 +33,9 @@ class Conversation:
         self._stopped = True
 
     def _rendered(self, messages: list[Message]) -> Prompt:
-        return self._template.render([*self._opening, *messages], None, self._responder.template_variables)
+        return self._template.render(
+            [*self._opening, *messages], None, self._responder.variables_of(Chat(messages=messages))
+        )
 
     def _prompt(self, question: Message, n_dropped: int = 0) -> list[int]:
         return self._template.tokenize(self._rendered([*self.turns[2 * n_dropped :], question]))
@@ -54,34 +56,34 @@ class Conversation:
         question, self._stopped = {"role": "user", "content": text}, False
         self._responder.refuse_if_huge("\n".join(message["content"] for message in (*self._opening, question)))
         self._responder.check(len(self._prompt(question, len(self.turns))), needs_room=False)
-        grammar, jobs, scanner, is_cut = self._responder.grammar, list[Job](), Scanner(), False
-        new_parser = partial(ReplyParser, self._template.syntax, self._rendered([question]).start, answer=grammar)
-        held = self._responder.held(grammar, self._template.shown, new_parser()) if grammar else None
-        parser = new_parser()
-        stream, parts, begun = self._tokenizer.stream(self._template.shown), list[Part](), list[int]()
+        rules = self._responder.reply_rules(Chat(messages=[question]), self._template, self._rendered([question]))
+        constraint = self._responder.constraint(rules)
+        output = OutputProcessor(self._tokenizer.stream(self._template.shown), self._responder.stops)
+        output.follow(rules)
+        jobs: list[Job] = []
+        parts: list[Part] = []
+        begun: list[int] = []
 
         def take(new: Iterable[Part]) -> None:
             parts.extend(new := list(new))
             show(new)
 
         def on_token(token: int, logits: object) -> bool:
-            nonlocal is_cut
             begun.append(token)
-            piece, stop = scanner.push(stream.push(token), self._responder.stops)
-            take(parser.push(piece))
-            return (is_cut := stop is not None)
+            take(output.push(token))
+            return output.is_done
 
         while len(begun) != self._max_tokens and not self._stopped:
             if len(prompt := self._prompt(question) + begun) < self._n_ctx:
                 limit = None if self._max_tokens is None else self._max_tokens - len(begun)
-                jobs.append(job := Job(prompt, self._sampler, limit, self._tokenizer.end_ids, held))
+                jobs.append(job := Job(prompt, self._sampler, limit, self._tokenizer.end_ids, constraint))
                 job.on_token = on_token
                 if self._run(job, report) != "length":
                     break
             elif not self._make_room(question, begun):
                 self._tell("\n[the answer fills the whole context; raise -c]")
                 break
-        take([*parser.push("" if is_cut else scanner.flush() + stream.flush()), *parser.finish()])
+        take(output.finish(is_whole=bool(jobs) and jobs[-1].ending == "stop" and not self._stopped))
         if begun or not self._stopped:
             content = "".join(part.text for part in parts if part.kind == "content")
             self.turns += [question, {"role": "assistant", "content": content}]

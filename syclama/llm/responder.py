@@ -4,8 +4,8 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
-from dataclasses import fields
-from functools import cached_property, partial
+from dataclasses import fields, replace
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,8 @@ import numpy as np
 
 from sycl_backend import Error
 from syclama import options
-from syclama.chat import ChatTemplate, Message, ReplyParser
+from syclama.chat import ChatTemplate, Message
+from syclama.chat.expectation import AnswerFormat
 from syclama.chat.patterns import NAME, spelled
 from syclama.chat.template import Prompt as ChatPrompt
 from syclama.checks import whole_numbers
@@ -23,8 +24,10 @@ from syclama.generation import Job
 from syclama.generation.job import Constraint
 from syclama.generation.prefixes import Rank, common_length
 from syclama.llm.answer import Answer
+from syclama.llm.formats import answer_format, callable_tools
 from syclama.llm.infill import infill_tokens
-from syclama.llm.messages import forced_call, plain_messages, plain_tool
+from syclama.llm.messages import plain_messages, plain_tool
+from syclama.llm.output import ReplyRules
 from syclama.llm.request import BadRequest, Chat, Completion, Infill, Prompt, Request
 from syclama.runtime.layout import Layout
 from syclama.runtime.purpose import require_generation
@@ -32,7 +35,7 @@ from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # llguidance is slow to import, and most runs have no schema
-    from syclama.llm.grammar import Grammars
+    from syclama.llm.matchers import Matchers
 
 _OTHER = "\u2026"  # stands for words that are not known yet
 _Rendered = tuple[ChatTemplate, ChatPrompt, Callable[[Sequence[Message]], str]]
@@ -53,14 +56,14 @@ class Responder:
             self._template_source = read_text(Path(path))
             if not self._template_source.strip():
                 raise Error(f"the chat template {path} is empty")
-        self._grammars: dict[frozenset[str], Grammars] = {}
+        self._matchers_by_marks: dict[frozenset[str], Matchers] = {}
         self.stops, self.template_variables = asked["stop"] or (), asked["chat_template_kwargs"] or {}
-        self.grammar: str | None = None  # of answers that ask for none of their own
         self.sampler(self.defaults)
-        if grammar := self.grammar_of(Request(schema=asked["schema"], grammar=asked["grammar"])):
+        # It serves the requests that ask for no format of their own.
+        self._answer_format = answer_format(Request(schema=asked["schema"], grammar=asked["grammar"]), tokenizer)
+        if self._answer_format:
             require_generation(layout.network)
-            self.held(grammar)
-            self.grammar = grammar
+            self.constraint(ReplyRules(self._answer_format))
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -76,29 +79,59 @@ class Responder:
     def has_template(self) -> bool:
         return bool(self._template_source) or "tokenizer.chat_template" in self.layout.network.weights.file.metadata
 
-    def grammar_of(self, request: Request) -> str | None:
-        """That its answers' content must keep to."""
-        schema, grammar = request.schema, request.grammar
-        if schema is None and not grammar:
-            return self.grammar
-        if schema is not None and grammar:
-            raise BadRequest("an answer can keep to a schema or to a grammar, but not to both", "grammar")
-        from syclama.llm.grammar import gbnf_grammar, json_grammar
+    def _matchers(self, marks: frozenset[str]) -> "Matchers":
+        from syclama.llm.matchers import Matchers
 
-        return gbnf_grammar(grammar) if schema is None else json_grammar(schema)
+        if marks not in self._matchers_by_marks:
+            self._matchers_by_marks[marks] = Matchers(self.tokenizer, self.layout.network.n_vocab, marks)
+        return self._matchers_by_marks[marks]
 
-    def held(
-        self,
-        grammar: str | None,
-        shown: frozenset[str] = frozenset(),
-        parser: ReplyParser | None = None,
-        opening: str = "",
-    ) -> Constraint:
-        from syclama.llm.grammar import Grammars, Held
+    def _format_of(self, request: Request) -> AnswerFormat | None:
+        return answer_format(request, self.tokenizer) or self._answer_format
 
-        if shown not in self._grammars:
-            self._grammars[shown] = Grammars(self.tokenizer, self.layout.network.n_vocab, shown)
-        return Held(self._grammars[shown], grammar, parser, opening)
+    def _generation_of(self, request: Request) -> dict[str, Any]:
+        return options.checked(options.GenerationOptions, self.defaults | dict(request.generation))
+
+    def constraint(self, rules: ReplyRules) -> Constraint | None:
+        """Return what makes one answer keep to `rules`, if they constrain anything."""
+        if not rules.answer and not rules.tools and rules.reasoning_budget is None:
+            return None
+        from syclama.llm.constraint import ReplyConstraint
+
+        return ReplyConstraint(self._matchers(rules.marks), rules)
+
+    def variables_of(self, request: Chat) -> dict[str, Any]:
+        """Return the variables for the template. With no budget for reasoning, it is best not begun."""
+        implied = {"enable_thinking": False} if self._generation_of(request)["reasoning_budget"] == 0 else {}
+        return {**implied, **self.template_variables, **request.template_variables}
+
+    def reply_rules(self, request: Chat, template: ChatTemplate, prompt: ChatPrompt) -> ReplyRules:
+        """Return how the reply to `prompt` is read, and what it must keep to."""
+        syntax = template.syntax
+        tools, must_call = callable_tools(request, syntax)
+        answer = self._format_of(request)
+        budget = self._generation_of(request)["reasoning_budget"]
+        rules = ReplyRules(
+            template=template,
+            start=prompt.start,
+            tools=tools,
+            most_calls=None if request.parallel_tool_calls else 1,
+            reasoning_budget=None if budget == -1 else budget,
+        )
+        if must_call:
+            # The answer is begun for the model, as far as the call is known.
+            opening = template.end_of_reasoning if prompt.start == "reasoning" else ""
+            if len(tools) > 1:
+                return replace(rules, opening=opening + spelled(syntax.calls.opening), must_call=True)
+            (name,) = tools
+            opening += spelled(syntax.calls.opening + NAME + syntax.calls.head.rstrip(), name)
+            return replace(rules, opening=opening, must_call=True, most_calls=1)
+        if answer:
+            mark = syntax.thinking[0].strip()
+            has_marks = mark in template.source or mark in template.shown or any(syntax.around_content)
+            may_reason = has_marks and not self._matchers(rules.marks).allows_start(answer.grammar, mark)
+            answer = replace(answer, may_reason=may_reason)
+        return replace(rules, answer=answer)
 
     def refuse_if_huge(self, text: str) -> None:
         """Tokenizing megabytes takes seconds and gigabytes."""
@@ -128,19 +161,15 @@ class Responder:
         sampler.check_vocabulary(self.layout.network.n_vocab)
         return sampler
 
-    def _answer(
-        self,
-        request: Request,
-        prompt: list[int],
-        index: int,
-        constraint: Constraint | None,
-        shown: frozenset[str] = frozenset(),
-    ) -> Answer:
-        asked = options.checked(options.GenerationOptions, self.defaults | dict(request.generation))
-        job = Job(prompt, self.sampler(asked, index), asked["max_tokens"], self.tokenizer.end_ids, constraint)
+    def _answer(self, request: Request, prompt: list[int], index: int, rules: ReplyRules) -> Answer:
+        asked = self._generation_of(request)
+        sampler = self.sampler(asked, index)
+        job = Job(prompt, sampler, asked["max_tokens"], self.tokenizer.end_ids, self.constraint(rules))
         job.reuses_prefix = request.cache_prompt
         stops = options.texts("stop", request.stop or self.stops)
-        return Answer(job, self.tokenizer.stream(shown), stops, request.n_best)
+        answer = Answer(job, self.tokenizer.stream(rules.marks), stops, request.n_best)
+        answer.output.follow(rules)
+        return answer
 
     def _prompt_tokens(self, request: Request, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -150,13 +179,14 @@ class Responder:
         return self._tokens(request, "", lambda: whole_numbers("token", prompt, self.layout.network.n_vocab - 1))
 
     def complete(self, request: Completion) -> list[Answer]:
-        answers, grammar = [], self.grammar_of(request)
+        answers = []
+        rules = ReplyRules(self._format_of(request))
         for prompt in request.prompts:
             tokens = self._prompt_tokens(request, prompt)
             for index in range(request.n):
-                answers.append(self._answer(request, tokens, index, self.held(grammar) if grammar else None))
+                answers.append(self._answer(request, tokens, index, rules))
                 if request.echo:
-                    answers[-1].opening = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
+                    answers[-1].output.echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
         return answers
 
     def infill(self, request: Infill) -> list[Answer]:
@@ -174,8 +204,7 @@ class Responder:
             tools = []
 
         def render(messages: Sequence[Message]) -> ChatPrompt:
-            variables = {**self.template_variables, **request.template_variables}
-            return template.render(messages, tools, variables, request.add_generation_prompt)
+            return template.render(messages, tools, self.variables_of(request), request.add_generation_prompt)
 
         return template, render(messages), lambda others: render(others).text
 
@@ -187,31 +216,13 @@ class Responder:
         offered = [plain_tool(tool) for tool in request.tools]
         template, prompt, render = self._rendered(request, messages, offered)
         self.refuse_if_huge(prompt.text)
-        functions = (tool["function"] for tool in offered if request.tool_choice != "none")
-        schemas = {function["name"]: function["parameters"] for function in functions}
-        forced, grammar, syntax, opening = (
-            forced_call(request.tool_choice, schemas),
-            self.grammar_of(request),
-            template.syntax,
-            "",
-        )
-        if forced is not None:  # the answer is begun for the model, as far as the call is known
-            opening = template.end_of_reasoning * (prompt.start == "reasoning")
-            opening += spelled(syntax.calls.opening + (NAME + syntax.calls.head.rstrip()) * bool(forced), forced)
-            grammar, schemas = None, {forced: schemas[forced]} if forced else schemas
-        tools = {}
-        if schemas:
-            from syclama.llm.grammar import tool_parameters
-
-            tools = {name: tool_parameters(schema, name == forced) for name, schema in schemas.items()}
-        tokens = self._tokens(request, "", lambda: template.tokenize(prompt._replace(text=prompt.text + opening)))
-        checkpoints, answers = self._checkpoints(template, prompt, tokens, messages, render), []
-        parser = partial(ReplyParser, syntax, prompt.start, tools, grammar, forced is not None)
-        for index in range(request.n):
-            constraint = self.held(grammar, template.shown, parser(), opening) if grammar or tools else None
-            answers.append(answer := self._answer(request, tokens, index, constraint, template.shown))
-            answer.parser, answer.opening, answer.job.checkpoints = parser(), opening, dict(checkpoints)
-            answer.most_calls = None if request.parallel_tool_calls and not forced else 1
+        rules = self.reply_rules(request, template, prompt)
+        begun = prompt._replace(text=prompt.text + rules.opening)
+        tokens = self._tokens(request, "", lambda: template.tokenize(begun))
+        checkpoints = self._checkpoints(template, prompt, tokens, messages, render)
+        answers = [self._answer(request, tokens, index, rules) for index in range(request.n)]
+        for answer in answers:
+            answer.job.checkpoints = dict(checkpoints)
         return answers
 
     def _checkpoints(

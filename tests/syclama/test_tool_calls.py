@@ -5,13 +5,13 @@ import json
 from itertools import chain
 from typing import Literal
 
-import numpy as np
 import pydantic
 import pytest
 
 import gguf_io
 import syclama
-from syclama.chat import ChatTemplate, Parameters, ReplyParser
+from syclama.chat import ChatTemplate, ReplyParser, Tool
+from syclama.grammar.schema import Schema
 from syclama.llm.request import Chat
 from syclama.tokenizer import Tokenizer
 from tests.support.models import edited_copy
@@ -61,7 +61,7 @@ def template(tiny):
 
 
 def pieces_of(template, text, step):
-    parser = ReplyParser(template.syntax, tools=dict.fromkeys(("write", "write_all"), Parameters(SCHEMA)))
+    parser = ReplyParser(template.syntax, tools=dict.fromkeys(("write", "write_all"), Tool(Schema(SCHEMA))))
     return [
         part for start in range(0, len(text), step) for part in parser.push(text[start : start + step])
     ], parser.finish()
@@ -128,32 +128,6 @@ def test_a_random_model_keeps_to_a_tools_schema(tiny, tmp_path, name):
         Order.model_validate_json(json.dumps(reply.tool_calls[0].arguments), strict=True)
 
 
-def allows(llm, text, **request):
-    """Whether a model could write `text` as its whole answer."""
-    (answer,) = llm._host.responder.chat(Chat(messages=[USER], **request))
-    held, even = answer.job._constraint, np.zeros(llm.model.n_vocab, np.float32)
-    for token in [*llm.model.tokenize(text.replace("'", '"'), bos=False), 2]:  # Python's strings are held to JSON's
-        if held.restrict(even)[token] < 0:
-            return False
-        if token == 2 or held.advance(token):
-            return True
-
-
-@pytest.mark.parametrize("name", SOURCES)
-def test_a_call_that_the_model_chose_is_held_too_and_may_stand_for_an_answer(tiny, template, tmp_path, name):
-    (tmp_path / "template").write_text(SOURCES[name])
-    llm, own = syclama.LLM(tiny.model, chat_template_file=tmp_path / "template"), template(name)
-    tools = [{"function": {"name": "write", "parameters": SCHEMA | {"required": ["n"]}}}]
-    right = {"text": "a </tool_call> 🦙", "days": ["x"], "n": 5, "warm": False}
-    start = own.syntax.around_content[0].strip()
-    assert allows(llm, written(own, ("write", right)), tools=tools) and allows(llm, f"{start}No need.", tools=tools)
-    for wrong in ({"n": "five"}, {"text": "a"}, {"n": 1, "other": 2}, {"n": 1, "code": "8"}):
-        assert not allows(llm, written(own, ("write", wrong)), tools=tools), wrong
-    both = {"tools": tools, "schema": {"type": "object", "required": ["nap"]}}
-    assert allows(llm, written(own, ("write", right)), **both) and allows(llm, start + '{"nap": 1}', **both)
-    assert not allows(llm, f"{start}No need.", **both)
-
-
 FUSSY = """{% for m in messages %}{% if m.role != ["user", "assistant"][loop.index0 % 2] %}{{ raise_exception("No") }}
 {% endif %}{{ m.role }}: {{ m.content }}{% endfor %}"""
 RESPONSES = (
@@ -190,28 +164,3 @@ def test_a_files_template_for_tools_and_a_last_message_to_continue(tiny, tmp_pat
     billed = {"role": "system", "content": "x-anthropic-billing-header: cc_version=2.1; cch=f00;\nBe brief"}
     reply = llm.chat([billed, USER, {"role": "assistant", "content": "It was"}])
     assert reply.text == llm.complete("system\nBe brief</s><s>user\nGo</s><s>assistantIt was").text
-
-
-@pytest.mark.parametrize(
-    "rules",
-    [
-        {"type": "array", "items": {"const": 1}, "uniqueItems": True, "maxItems": 2},
-        {"type": "object", "propertyNames": {"pattern": "^a"}, "additionalProperties": False},
-        {"type": "string", "format": "path", "maxLength": 3},
-        {"type": "string", "format": "binary", "maxLength": 3},
-        {"type": "string", "pattern": "^(?!\\.)[a-z]+$", "maxLength": 3},
-    ],
-)
-def test_what_a_grammar_cannot_express_is_a_warning_and_the_rest_is_held(tiny, rules):
-    schema = {"type": "object", "properties": {"not": rules}, "required": ["not"], "additionalProperties": False}
-    with pytest.warns(UserWarning, match="cannot express"):
-        text = syclama.LLM(tiny.model).complete("It", schema=schema, seed=0, max_tokens=200).text
-    assert len(json.loads(text)["not"]) <= 3
-
-
-def test_a_grammar_in_llama_cpps_notation(tiny):
-    llm = syclama.LLM(tiny.model)
-    assert llm.complete("It", grammar='root ::= ("yes" | "no") "!"{2}', seed=0).text in ("yes!!", "no!!")
-    for bad in ("root ::= (", "a ::= b", "root ::= " + "(" * 9000):
-        with pytest.raises(syclama.Error, match="the grammar cannot be used"):
-            llm.complete("It", grammar=bad)

@@ -1,0 +1,90 @@
+"""Writing grammars in llguidance's Lark notation.
+
+A terminal has an upper-case name and is one regular expression, which may use `&` and `~`. The lexer is greedy and
+never goes back, so terminals that can start at the same place must also end at the same place, or differ early.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+ANY_TEXT = "/(?s:.*)/"
+NO_TEXT = r"/[^\x{0}-\x{10ffff}]/"
+
+
+def escaped(text: str) -> str:
+    """Return a regular expression that matches just `text`."""
+    return "".join(char if char.isalnum() or char == "_" else rf"\x{{{ord(char):x}}}" for char in text)
+
+
+def literal(text: str) -> str:
+    """Return a terminal that matches just `text`."""
+    return f"/{escaped(text)}/" if text else '""'
+
+
+def either(options: Iterable[str]) -> str:
+    """Join alternatives, of a regular expression or of a rule."""
+    return f"({'|'.join(dict.fromkeys(options))})"
+
+
+def repeated(item: str, least: int, most: int | None) -> str:
+    """Repeat a name or a group, with no upper limit if `most` is None."""
+    if most == 0:
+        return '""'
+    return f"{item}{{{least},{'' if most is None else most}}}"
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """The expression that a whole text must match, and the definitions of the names in it."""
+
+    root: str
+    definitions: str = ""
+
+    @classmethod
+    def of_prefix(cls, regex: str) -> "Grammar":
+        """Accept any text that starts with a match of `regex`."""
+        return cls(f"/({regex})(?s:.*)/")
+
+    def as_prefix(self) -> "Grammar":
+        """Let any text follow."""
+        return Grammar(f"({self.root}) {ANY_TEXT}", self.definitions)
+
+    def after_space(self) -> "Grammar":
+        """Let a little white space come first."""
+        return Grammar(rf"/[ \t\n]{{1,24}}/? ({self.root})", self.definitions)
+
+    def __str__(self) -> str:
+        return f"start: {self.root}\n{self.definitions}"
+
+
+class Definitions:
+    """The rules and terminals of a grammar that is being built."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._terminals: dict[str, str] = {}
+        self._n_rules = 0
+
+    def terminal(self, expression: str) -> str:
+        """Return the name of a terminal for `expression`. Equal expressions share one."""
+        if expression not in self._terminals:
+            name = f"T{len(self._terminals)}"
+            self._terminals[expression] = name
+            self._lines.append(f"{name}: {expression}")
+        return self._terminals[expression]
+
+    def new_rule(self) -> str:
+        """Reserve a name, so that a rule can be used before `define` gives its alternatives."""
+        self._n_rules += 1
+        return f"r{self._n_rules}"
+
+    def define(self, name: str, alternatives: Iterable[str]) -> None:
+        self._lines.append(f"{name}: " + ("\n  | ".join(dict.fromkeys(alternatives)) or NO_TEXT))
+
+    def rule(self, alternatives: Iterable[str]) -> str:
+        name = self.new_rule()
+        self.define(name, alternatives)
+        return name
+
+    def grammar(self, root: str) -> Grammar:
+        return Grammar(root, "\n".join(self._lines))
