@@ -19,8 +19,6 @@ HELLO = [{"role": "user", "content": "Hello"}]
 PARAMETERS = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 PARAMETERS["additionalProperties"] = False
 NO_MATCH = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
-PATCH = 'say "é"\n\\ 🦙'
-GRAMMAR = {"syntax": "regex", "definition": r'say "é"\n\\ 🦙'}
 N_CTX = 1024
 
 
@@ -151,6 +149,29 @@ def chat_both_ways(server, **fields):
     return whole, [chunk.choices[0].delta for chunk in chunks]
 
 
+def test_chat_reasoning_tokens(server):
+    whole, deltas = chat_both_ways(server, reasoning_effort="low", max_tokens=6, logprobs=True, top_logprobs=2)
+    assert whole.usage.completion_tokens_details.reasoning_tokens == 6
+    assert (
+        "".join(getattr(each, "reasoning_content", "") for each in deltas) == whole.choices[0].message.reasoning_content
+    )
+
+
+def test_chat_allowed_tools(server):
+    tools = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("lamp", "fan")]
+    prompts = set()
+    for tool in tools:
+        name = tool["function"]["name"]
+        allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": name}}]}
+        choice = {"type": "allowed_tools", "allowed_tools": allowed}
+        whole, _ = chat_both_ways(server, tools=tools, tool_choice=choice, parallel_tool_calls=False)
+        assert [call.function.name for call in whole.choices[0].message.tool_calls] == [name]
+        prompts.add(
+            server.post("/apply-template", {"messages": HELLO, "tools": tools, "tool_choice": choice})["prompt"]
+        )
+    assert len(prompts) == 1
+
+
 def test_chat_with_the_older_functions(server):
     functions = [{"name": "lamp", "parameters": PARAMETERS}]
     whole, deltas = chat_both_ways(server, functions=functions, function_call={"name": "lamp"})
@@ -170,6 +191,40 @@ def response_both_ways(server, **fields):
     return whole, events
 
 
+def test_a_response_echoes_its_request_and_counts_its_tokens(server):
+    tools = [{"type": "function", "name": "lamp", "parameters": PARAMETERS, "strict": True}, {"type": "web_search"}]
+    fields = {"instructions": "Be brief", "tools": tools, "tool_choice": "none", "metadata": {"a": "b"}}
+    whole, _ = response_both_ways(server, **fields, max_output_tokens=4, reasoning={"effort": "low"})
+    assert whole.model_dump(include=set(fields), exclude_unset=True) == fields
+    usage = whole.usage
+    assert (
+        usage.input_tokens_details.cached_tokens + usage.input_tokens_details.cache_write_tokens == usage.input_tokens
+    )
+    assert usage.output_tokens_details.reasoning_tokens == 4
+    counted = server.post(f"{RESPONSES}/input_tokens", fields | {"input": "Hello", "reasoning": {"effort": "low"}})
+    assert validated(responses.InputTokenCountResponse, counted).input_tokens == usage.input_tokens
+
+
+@pytest.mark.parametrize("thinking", [{}, {"reasoning": {"effort": "low"}, "reasoning_budget": 3}])
+def test_a_responses_log_probabilities_are_those_of_its_text(server, thinking):
+    fields = {"include": ["message.output_text.logprobs"], "top_logprobs": 2, "grammar": 'root ::= "It is é 🦙"'}
+    whole, events = response_both_ways(server, **fields, **thinking)
+    (part,) = whole.output[-1].content
+    assert b"".join(bytes(each.bytes) for each in part.logprobs).decode().strip() == part.text == "It is é 🦙"
+    assert all(len(each.top_logprobs) == 2 for each in part.logprobs)
+    streamed = [each.token for event in events if event.type == "response.output_text.delta" for each in event.logprobs]
+    assert streamed == [each.token for each in part.logprobs]
+
+
+def test_a_responses_allowed_tools(server):
+    functions = [{"type": "function", "name": name, "parameters": PARAMETERS} for name in ("lamp", "fan")]
+    tools = [{"type": "namespace", "name": "home", "description": "", "tools": functions}]
+    for name in ("lamp", "fan"):
+        choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": name}]}
+        whole, _ = response_both_ways(server, tools=tools, tool_choice=choice, parallel_tool_calls=False)
+        assert [(call.namespace, call.name) for call in whole.output] == [("home", name)]
+
+
 def message_both_ways(server, **fields):
     """Returns the whole message, and the deltas of the blocks in its stream."""
     body = {"messages": HELLO, "max_tokens": 80} | fields
@@ -177,6 +232,16 @@ def message_both_ways(server, **fields):
     events = validated_events(anthropic.types.RawMessageStreamEvent, server.post(MESSAGES, body | {"stream": True}))
     assert events[-2].delta.stop_reason == whole.stop_reason
     return whole, [event.delta for event in events if event.type == "content_block_delta"]
+
+
+def test_thinking_is_signed_and_keeps_to_its_budget(server):
+    thinking = {"type": "enabled", "budget_tokens": 5}
+    whole, deltas = message_both_ways(server, thinking=thinking, grammar='root ::= "Yes"')
+    thought, said = whole.content
+    assert thought.thinking and thought.signature and said.text == "Yes"
+    assert whole.usage.output_tokens_details.thinking_tokens == 5
+    kinds = [delta.type for delta in deltas]
+    assert deltas[kinds.index("text_delta") - 1].signature == thought.signature
 
 
 def test_omitted_thinking_comes_back_in_its_signature(server):
@@ -203,3 +268,24 @@ def test_a_messages_tool_use(server):
     tools = [{"name": "lamp", "input_schema": PARAMETERS, "strict": True}]
     whole, deltas = message_both_ways(server, tools=tools, tool_choice={"type": "tool", "name": "lamp"})
     assert json.loads("".join(delta.partial_json for delta in deltas)) == whole.content[0].input
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": {"schema": NO_MATCH}}}),
+        (MESSAGES, {"messages": HELLO, "output_config": {"format": {"type": "json_schema", "schema": NO_MATCH}}}),
+        (RESPONSES, {"input": "a", "text": {"format": {"type": "json_schema", "name": "a", "schema": NO_MATCH}}}),
+        ("/completion", {"prompt": "a", "json_schema": NO_MATCH}),
+    ],
+)
+def test_an_answer_that_breaks_its_schema_is_an_error(server, path, fields):
+    assert "uniqueItems" in server.refusal(path, fields)
+    last = server.post(path, fields | {"stream": True})[-1]
+    if path == RESPONSES:
+        message = validated(responses.ResponseFailedEvent, last).response.error.message
+    elif path == MESSAGES:
+        message = validated(anthropic.types.ErrorResponse, last).error.message
+    else:
+        message = validated(openai.types.ErrorObject, last["error"]).message
+    assert "uniqueItems" in message

@@ -236,6 +236,51 @@ def test_a_request_overrules_the_servers_reasoning_only_if_it_says_so(server, ti
             assert prompt(thinking, path, **fields) == ASKED + BEGUN
 
 
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+def test_each_name_of_the_reasoning_budget(server, path):
+    body = LEAST[path] | {"chat_template_kwargs": {"enable_thinking": True}, "grammar": 'root ::= "Y"'}
+    body["max_output_tokens" if path == RESPONSES else "max_tokens"] = 30  # The closing mark takes several tokens.
+    budgets = [{"thinking": {"type": "enabled", "budget_tokens": 2}}, {"reasoning": {"max_tokens": 2}}]
+    for name in ("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"):
+        budgets.append({name: 2})
+    for budget in budgets:
+        answer = server.post(path, body | budget)
+        assert text_of(answer) == "Y"
+        details = answer["usage"]["completion_tokens_details" if path == CHAT else "output_tokens_details"]
+        assert details["thinking_tokens" if path == MESSAGES else "reasoning_tokens"] == 2
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+def test_a_strict_tool_is_refused_if_no_call_could_fit_it(server, path):
+    schema = {"type": "object", "properties": {"a": False}, "required": ["a"]}
+
+    def body(strict):
+        function = {"name": "f", "strict": strict, "input_schema" if path == MESSAGES else "parameters": schema}
+        tools = {CHAT: {"type": "function", "function": function}, RESPONSES: {"type": "function"} | function}
+        return LEAST[path] | {"tools": [tools.get(path, function)]}
+
+    assert "no object fits" in server.refusal(path, body(strict=True))
+    assert server.call(path, body(strict=False))[0] == 200
+
+
+@pytest.mark.parametrize("path", LEAST)
+def test_vllms_ways_to_hold_an_answer(server, path):
+    choices = ["a.b (1)", "é|\\"]
+    for fields, allowed in (
+        ({"guided_choice": choices}, choices),
+        ({"structured_outputs": {"choice": choices[1:]}}, choices[1:]),
+        ({"guided_regex": "[xy]z"}, ["xz", "yz"]),
+        ({"structured_outputs": {"regex": "z{2}"}}, ["zz"]),
+        ({"guided_json": '{"const": 7}'}, ["7"]),
+        ({"structured_outputs": {"json": {"const": 8}}}, ["8"]),
+        ({"guided_grammar": 'root ::= "ok"'}, ["ok"]),
+    ):
+        assert text_of(server.post(path, LEAST[path] | fields)) in allowed
+    assert "guided_regex and guided_choice" in server.refusal(
+        path, LEAST[path] | {"guided_choice": ["a"], "guided_regex": "b"}
+    )
+
+
 @pytest.mark.parametrize("path", LEAST)
 def test_a_field_that_would_change_the_answer_is_refused_by_name(server, path):
     for name, value in {
