@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from syclama.llm.cut_json import read_cut_object
@@ -124,15 +124,3 @@ def plain_tool(given: Any) -> dict[str, Any]:
             function = {"name": name, "description": rest.get("description", ""), "parameters": parameters}
             return {"type": "function", "function": well_formed(function)}
     raise BadRequest('each tool must look like {"type": "function", "function": {"name": ...}}', "tools")
-
-
-def forced_call(choice: Any, names: Collection[str]) -> str | None:
-    """The tool that must be called, "" if it may be any, or None if no call is needed."""
-    match choice:
-        case "auto" | "none":
-            return None
-        case "required" if names:
-            return next(iter(names)) if len(names) == 1 else ""
-        case {"function": {"name": str(name)}} if name in names:
-            return name
-    raise BadRequest("tool_choice must be none, auto or required, or ask for a tool that is in tools", "tool_choice")
