@@ -141,7 +141,9 @@ def test_a_thousand_mixed_requests_leak_nothing(server):
             resident.append((metrics := server.idle())["process_resident_memory_bytes"] / (1 << 20))
             assert metrics["pages_free"] + metrics["pages_cached"] == metrics["pages"]
     print("resident MiB after each 250 requests:", resident)
-    assert not [name for name in metrics if 'status="5' in name] and metrics['responses_total{status="200"}'] > 600
+    failures = [name for name in metrics if name.startswith('responses_total{status="5')]
+    assert failures == ['responses_total{status="501"}']  # This model cannot serve /infill.
+    assert metrics['responses_total{status="200"}'] > 600
     assert resident[-1] - resident[0] < 8
     # Every page can still be had.
     assert server.call(COMPLETE, {"prompt": random_tokens(1023, 99)})[0] == 200
