@@ -107,6 +107,8 @@ class CallReader:
         self._emit(Part("call", "".join(self._pieces), self.unfinished))
         self.unfinished = ""
         self.n_calls += 1
+        # If the rest of its object is malformed, the call must not be read a second time.
+        self.start = self._cursor.at
         calls = self._calls
         following = []
         if self._is_strict and is_canonical:

@@ -256,6 +256,20 @@ def test_with_tools_and_a_schema_the_answer_is_a_call_or_fits(llm_with, syntax):
         assert llm.chat("Go", **options).text == answer
 
 
+def test_a_call_whose_object_goes_wrong_after_its_arguments_is_read_once(llm_with):
+    assert arguments_of(llm_with("object"), {}, '<tool_call>\n{"name": "act", "arguments": {"it": 1} so\n') == {"it": 1}
+
+
+@pytest.mark.parametrize("syntax", SOURCES)
+def test_a_damaged_call_is_read_to_its_end_and_at_most_once(llm_with, syntax):
+    llm = llm_with(syntax)
+    source = random.Random(syntax)
+    call = call_in(syntax, "act", {"it": [1]})
+    for at in source.sample(range(len(call)), 8):
+        with wanting(llm, call[:at] + source.choice(["", "x", "\n", "}", '"']) + call[at + 1 :] + " so"):
+            assert len(llm.chat("Go", tools=[tool({})], max_tokens=100).tool_calls) <= 1
+
+
 def test_only_the_allowed_tools_are_called(llm_with):
     llm = llm_with("xml")
     tools = [tool({"type": "object"}, name) for name in ("first", "second", "third")]
@@ -277,5 +291,6 @@ def test_a_custom_tools_text_keeps_to_its_grammar(llm_with, syntax):
         replies = [call_in(syntax, "act", {"input": text}) for text in (wrong, right)]
         assert arguments_of(llm, schema, *replies, input_grammar=grammar) == {"input": right}
     grammar = {"syntax": "regex", "definition": '[0-9]{2}"\n'}
-    arguments = arguments_of(llm, schema, call_in(syntax, "act", {"input": "1x"}), input_grammar=grammar)
-    assert re.fullmatch('1[0-9]"\n', arguments["input"])
+    with wanting(llm, call_in(syntax, "act", {"input": "1x"})):
+        reply = llm.chat("Go", tools=[tool(schema, input_grammar=grammar)], parallel_tool_calls=False)
+    assert re.fullmatch('1[0-9]"\n', reply.tool_calls[0].arguments["input"])
