@@ -24,6 +24,7 @@ _PERMISSIVE_SPACE = r"[ \t\r\n]{0,128}"
 _WORDS = {None: ("null", "None"), True: ("true", "True"), False: ("false", "False")}
 _MOST_VALUE_RULES = 4096  # Further values are left to the final check.
 _MOST_COUNTED_ITEMS = 10_000
+_MOST_LEADING_ITEMS = 1024
 _PARAMETER_BITS = 64
 _LARGEST_EXACT_DOUBLE = 1 << 53
 
@@ -179,11 +180,13 @@ class Compiler:
         most = alternative.at_most("maxItems")
         if most is not None and most > _MOST_COUNTED_ITEMS:
             most = None
-        n_leading = max(map(len, alternative.values_of("prefixItems")), default=0)
+        n_listed = max(map(len, alternative.values_of("prefixItems")), default=0)
+        n_leading = min(n_listed, _MOST_LEADING_ITEMS)
         # The last of these stands for every item after the leading ones.
         items: list[str] = []
-        for index in [*range(n_leading), None]:
-            if len(items) == most or not (item := self.value(alternative.item(index))):
+        later = alternative.item(None) if n_leading == n_listed else []
+        for schemas in [*map(alternative.item, range(n_leading)), later]:
+            if len(items) == most or not (item := self.value(schemas)):
                 most = len(items)
                 break
             items.append(item)
@@ -200,10 +203,23 @@ class Compiler:
         if len(items) > n_leading:
             n_more = None if most is None else most - len(items)
             rest = repeated(f"({comma} {items[-1]})", max(least - len(items), 0), n_more)
-        for index, item in reversed(list(enumerate(items))):
-            steps = f"{comma} {item} {rest}" if index else f"{item} {rest}"
-            rest = self.definitions.rule([steps] if index < least else [steps, '""'])
-        return f"{opening} {rest} {closing}"
+        return f"{opening} {self._one_after_another(items, rest, least)} {closing}"
+
+    def _one_after_another(self, items: list[str], rest: str, least: int) -> str:
+        """Return a rule for `items` and then `rest`, which may end after `least` items.
+
+        Its parameter counts the items. A chain of rules would do too, but a long one overflows llguidance's stack.
+        """
+        if len(items) == 1:
+            return self.definitions.rule([f"{items[0]} {rest}"] if least else [f"{items[0]} {rest}", '""'])
+        name = self.definitions.new_rule()
+        productions = [f'"" %if ge(_, {least})']
+        for index, item in enumerate(items):
+            separator = self._braces.separator if index else ""
+            following = rest if index == len(items) - 1 else f"{name}::incr(_)"
+            productions.append(f"{separator} {item} {following} %if eq(_, {index})")
+        self.definitions.define(f"{name}::_", productions)
+        return f"{name}::0x0"
 
     def _unique_items(self, alternative: Alternative, least: int, most: int | None) -> str | None:
         """Hold `uniqueItems` among a few constants. A bit of the rule's parameter tells that one has been used."""

@@ -173,6 +173,7 @@ def gbnf_grammar(text: str, token_of: Callable[[str], int]) -> Grammar:
         raise ValueError(f"it has more than {LONGEST_GRAMMAR} characters or {MOST_RULES} rules")
     parser = _Parser(text, token_of)
     parser.parse()
-    prefix = "G" if not parser.names_tokens and _is_regular(parser.bodies) else "g"
-    lines = [f"@{number}: {body}" for number, body in parser.bodies.items()]
-    return Grammar(f"{prefix}{parser.numbers['root']}", "\n".join(lines).replace("@", prefix))
+    is_by_character = parser.names_tokens or not _is_regular(parser.bodies)
+    prefix = "g" if is_by_character else "G"
+    definitions = "\n".join(f"@{number}: {body}" for number, body in parser.bodies.items())
+    return Grammar(f"{prefix}{parser.numbers['root']}", definitions.replace("@", prefix), is_by_character)

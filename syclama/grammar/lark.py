@@ -5,7 +5,7 @@ never goes back, so terminals that can start at the same place must also end at 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ANY_TEXT = "/(?s:.*)/"
 NO_TEXT = r"/[^\x{0}-\x{10ffff}]/"
@@ -39,6 +39,7 @@ class Grammar:
 
     root: str
     definitions: str = ""
+    is_by_character: bool = False  # Each character is a terminal, so the parser has far more work for a token.
 
     @classmethod
     def of_prefix(cls, regex: str) -> "Grammar":
@@ -47,11 +48,11 @@ class Grammar:
 
     def as_prefix(self) -> "Grammar":
         """Let any text follow."""
-        return Grammar(f"({self.root}) {ANY_TEXT}", self.definitions)
+        return replace(self, root=f"({self.root}) {ANY_TEXT}")
 
     def after_space(self) -> "Grammar":
         """Let a little white space come first."""
-        return Grammar(rf"/[ \t\n]{{1,24}}/? ({self.root})", self.definitions)
+        return replace(self, root=rf"/[ \t\n]{{1,24}}/? ({self.root})")
 
     def __str__(self) -> str:
         return f"start: {self.root}\n{self.definitions}"

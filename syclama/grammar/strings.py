@@ -1,9 +1,11 @@
 """Terminals for the inside of a string, in which a character may stand as itself or as an escape."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from re import _constants as codes  # type: ignore[attr-defined]
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
@@ -97,7 +99,7 @@ class RawSpelling:
 
     def __init__(self, definitions: Definitions) -> None:
         self._definitions = definitions
-        self._spelled: dict[str, str] = {}
+        self._spellings: dict[str, str] = {}
         # It is cleared when a part of a pattern is replaced by one that allows more.
         self._is_exact = True
 
@@ -112,13 +114,24 @@ class RawSpelling:
         return f"{self._one_of(_EVERYTHING)}*"
 
     def _choices(self, texts: Iterable[str]) -> str:
-        options = []
-        for text in texts:
-            for char in set(text) - self._spelled.keys():
-                spelling = self._character(_points(char))
-                self._spelled[char] = escaped(char) if spelling == character_class(_points(char)) else spelling
-            options.append("".join(self._spelled[char] for char in text))
-        return f"/{either(options)}/" if options else NO_TEXT
+        ordered = sorted(set(texts))
+        return f"/{self._trie(ordered, depth=0)}/" if ordered else NO_TEXT
+
+    def _trie(self, texts: list[str], depth: int) -> str:
+        """Write the common start of sorted texts once. Otherwise each mask would try thousands of them one by one."""
+        shared = os.path.commonprefix(texts)  # noqa: RUF071 - These are no paths.
+        rests = [text[len(shared) :] for text in texts]
+        if len(rests) == 1 or depth >= _DEEPEST_GROUP:
+            options = [self._spelled(rest) for rest in rests]
+        else:
+            options = [self._trie(list(group), depth + 1) for _, group in groupby(rests, key=lambda rest: rest[:1])]
+        return self._spelled(shared) + ("" if options == [""] and shared else either(options))
+
+    def _spelled(self, text: str) -> str:
+        for char in set(text) - self._spellings.keys():
+            spelling = self._character(_points(char))
+            self._spellings[char] = escaped(char) if spelling == character_class(_points(char)) else spelling
+        return "".join(self._spellings[char] for char in text)
 
     def terminal(self, strings: Strings) -> str:
         """Return a terminal for all of `strings`. For a pattern that no automaton can follow, it allows more."""

@@ -12,14 +12,16 @@ from sycl_backend import Error
 from syclama.grammar.lark import Grammar
 from syclama.tokenizer import Tokenizer
 
-# llguidance's defaults suit grammars with long terminals. A recursive GBNF grammar is parsed character by character.
-_LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=50_000,
-    step_max_items=8_000_000,
-    step_lexer_fuel=2_000_000,
-    initial_lexer_fuel=8_000_000,
-    verbose_errors=False,
-)
+
+def _limits(is_by_character: bool = False) -> llguidance.LLParserLimits:
+    """These bound the work for one token, during which every other request waits."""
+    return llguidance.LLParserLimits(
+        max_items_in_row=50_000,
+        step_max_items=4_000_000 if is_by_character else 200_000,
+        step_lexer_fuel=2_000_000,
+        initial_lexer_fuel=8_000_000,
+        verbose_errors=False,
+    )
 
 
 def _first_line(message: str) -> str:
@@ -29,7 +31,7 @@ def _first_line(message: str) -> str:
 @lru_cache(maxsize=128)
 def fault_of(grammar: str) -> str:
     """Return why a grammar cannot be compiled, or nothing."""
-    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
+    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=_limits())
     return _first_line(messages[0]) if is_error else ""
 
 
@@ -77,7 +79,8 @@ class Matchers:
         return tokens
 
     def new(self, grammar: Grammar | str) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(self._tokenizer, str(grammar), log_level=0, limits=_LIMITS)
+        limits = _limits(isinstance(grammar, Grammar) and grammar.is_by_character)
+        matcher = llguidance.LLMatcher(self._tokenizer, str(grammar), log_level=0, limits=limits)
         if matcher.is_error():
             raise Error(f"the schema or grammar cannot be used: {_first_line(matcher.get_error())}")
         return matcher

@@ -234,6 +234,11 @@ def test_a_schema_that_cannot_be_kept_is_refused_only_where_it_was_promised(llm_
     assert arguments_of(llm, {"properties": {"it": schema}}, call_in("object", "act", {})) == {}
 
 
+def test_a_long_tuple_does_not_overflow_the_stack(llm_with):
+    schema = {"type": "array", "prefixItems": [{"type": "integer"}] * 5000, "minItems": 2}
+    assert answer_of(llm_with("object"), schema, "[1]", '[1, "a"]', "[1, 2]") == "[1, 2]"
+
+
 def test_a_check_that_would_take_for_ever_is_an_error(llm_with):
     doubling = {f"d{n}": {"not": {"not": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2}}} for n in range(20)}
     for schema, text in (
