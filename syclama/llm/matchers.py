@@ -12,6 +12,9 @@ from sycl_backend import Error
 from syclama.grammar.lark import Grammar
 from syclama.tokenizer import Tokenizer
 
+# Otherwise llguidance works out all text that a grammar forces, which can be millions of characters, before a mask.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
 
 def _limits(is_by_character: bool = False) -> llguidance.LLParserLimits:
     """These bound the work for one token, during which every other request waits."""
@@ -80,7 +83,7 @@ class Matchers:
 
     def new(self, grammar: Grammar | str) -> llguidance.LLMatcher:
         limits = _limits(isinstance(grammar, Grammar) and grammar.is_by_character)
-        matcher = llguidance.LLMatcher(self._tokenizer, str(grammar), log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self._tokenizer, _OPTIONS + str(grammar), log_level=0, limits=limits)
         if matcher.is_error():
             raise Error(f"the schema or grammar cannot be used: {_first_line(matcher.get_error())}")
         return matcher

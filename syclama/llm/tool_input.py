@@ -13,8 +13,42 @@ _HEX = rb"[0-9a-fA-F]"
 _PAIR = rb"\\u[dD][89abAB]%b{2}\\u%b{4}" % (_HEX, _HEX)
 _ESCAPE = re.compile(rb"%b|\\u(?![dD][89abAB])%b{4}|\\x%b{2}|\\U%b{8}|\\[^uxU]" % (_PAIR, _HEX, _HEX, _HEX), re.DOTALL)
 _SHORT_ESCAPES = [bytes([code]) for code in b"\"'\\/\b\f\n\r\t"]
-# An escape by number may begin only where the grammar takes text like this, since it could lead nowhere otherwise.
-_BEYOND_ASCII = "é".encode()
+_NUMBERED_START = re.compile(rb"\\([uxU])(%b*)" % _HEX)
+_N_DIGITS = {b"x": 2, b"u": 4, b"U": 8}
+# UTF-8 has one length within each of these ranges of code points. The gap is that of the surrogates.
+_UTF8_RANGES = ((0, 0x7F), (0x80, 0x7FF), (0x800, 0xD7FF), (0xE000, 0xFFFF), (0x10000, 0x10FFFF))
+
+
+def _numbers(start: bytes, lowest: int = 0, highest: int = 0x10FFFF) -> range:
+    """Return the numbers within the bounds that an escape such as `\\u00e` can still come to."""
+    match = _NUMBERED_START.fullmatch(start if start[1:] else b"\\u")
+    if not match or len(match[2]) > _N_DIGITS[match[1]]:
+        return range(0)
+    first, last = (int(match[2].ljust(_N_DIGITS[match[1]], digit), 16) for digit in (b"0", b"f"))
+    return range(max(first, lowest), min(last, highest) + 1)
+
+
+def _code_points(start: bytes) -> list[range]:
+    """Return the characters that an unfinished escape by number can still stand for."""
+    if start == b"\\":
+        return [range(0x110000)]
+    if not start.startswith(b"\\u"):
+        return [_numbers(start)]
+    highs = _numbers(start[:6], 0xD800, 0xDBFF)
+    lows = _numbers(start[6:], 0xDC00, 0xDFFF) if start[6:8] in b"\\u" else range(0)
+    points = [_numbers(start)]
+    if highs and lows:
+        first, last = (0x10000 + ((highs[end] - 0xD800) << 10) + lows[end] - 0xDC00 for end in (0, -1))
+        points.append(range(first, last + 1))
+    return points
+
+
+def _shared_bytes(first: int, last: int) -> bytes:
+    """Return what the UTF-8 of all the characters from `first` to `last` starts with."""
+    shared = chr(first).encode()
+    while not chr(last).encode().startswith(shared):
+        shared = shared[:-1]
+    return shared
 
 
 class InputMatcher:
@@ -73,8 +107,22 @@ class InputMatcher:
                 return False
         if not self._held:
             return True
-        candidates = [_BEYOND_ASCII, *_SHORT_ESCAPES] if self._held == b"\\" else [_BEYOND_ASCII]
-        return any(map(self._could_consume, candidates))
+        return any(map(self._allows_any, _code_points(self._held)))
+
+    def _allows_any(self, points: range) -> bool:
+        """Say whether the grammar takes one of these characters next. If not, their escape would lead nowhere."""
+        spans = [(max(points.start, first), min(points.stop - 1, last)) for first, last in _UTF8_RANGES]
+        while spans:
+            first, last = spans.pop()
+            if first > last or not self._could_consume(_shared_bytes(first, last)):
+                continue
+            if first == last:
+                return True
+            # Halving at a power of two keeps together the characters whose UTF-8 starts alike.
+            shift = (first ^ last).bit_length() - 1
+            middle = last >> shift << shift
+            spans += [(middle, last), (first, middle - 1)]
+        return False
 
     def _read_raw(self) -> bool:
         padding = self._rules.padding.encode()

@@ -19,6 +19,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 PARAMETERS = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 PARAMETERS["additionalProperties"] = False
 NO_MATCH = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+PATCH = 'say "é"\n\\ 🦙'
+GRAMMAR = {"syntax": "regex", "definition": r'say "é"\n\\ 🦙'}
 N_CTX = 1024
 
 
@@ -157,6 +159,15 @@ def test_chat_reasoning_tokens(server):
     )
 
 
+def test_chat_custom_tool(server):
+    tool = {"type": "custom", "custom": {"name": "patch", "format": {"type": "grammar", "grammar": GRAMMAR}}}
+    choice = {"type": "custom", "custom": {"name": "patch"}}
+    whole, deltas = chat_both_ways(server, tools=[tool], tool_choice=choice)
+    (call,) = whole.choices[0].message.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "patch", PATCH)
+    assert "".join(piece.custom["input"] for each in deltas for piece in each.tool_calls or ()) == PATCH
+
+
 def test_chat_allowed_tools(server):
     tools = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("lamp", "fan")]
     prompts = set()
@@ -214,6 +225,17 @@ def test_a_responses_log_probabilities_are_those_of_its_text(server, thinking):
     assert all(len(each.top_logprobs) == 2 for each in part.logprobs)
     streamed = [each.token for event in events if event.type == "response.output_text.delta" for each in event.logprobs]
     assert streamed == [each.token for each in part.logprobs]
+
+
+@pytest.mark.parametrize(
+    "grammar", [GRAMMAR, {"syntax": "lark", "definition": f"start: {json.dumps(PATCH, ensure_ascii=False)}"}]
+)
+def test_a_responses_custom_tool(server, grammar):
+    tools = [{"type": "custom", "name": "patch", "format": {"type": "grammar"} | grammar}]
+    whole, events = response_both_ways(server, tools=tools, tool_choice={"type": "custom", "name": "patch"})
+    *pieces, done = (event for event in events if event.type.startswith("response.custom_tool_call_input"))
+    assert whole.output[0].input == done.input == "".join(piece.delta for piece in pieces) == PATCH
+    assert len(pieces) > 1
 
 
 def test_a_responses_allowed_tools(server):
