@@ -11,7 +11,7 @@ import numpy as np
 import syclama
 from bench.speed import synthetic
 from syclama.cli.console import Parser, bounded, guarded
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.runtime.batch import Input
 from syclama.runtime.states import PAGE_SIZE
 from syclama.sampling import Sampler
@@ -31,34 +31,34 @@ def _medians(rounds: int, *actions: Callable[[], object]) -> list[float]:
 
 
 def _steps(llm: syclama.LLM, depth: int) -> None:
-    engine, head = llm._host.engine, llm._host.loop.scheduler.head
+    executor, head = llm._host.executor, llm._host.loop.scheduler.head
     assert head
     logits = np.empty((_DRAFT + 1, llm.model.n_vocab), np.float32)
-    engine.forward([Input(range(PAGE_SIZE), range(PAGE_SIZE), 0, "deep")])
-    head.engine.forward(
+    executor.forward([Input(range(PAGE_SIZE), range(PAGE_SIZE), 0, "deep")])
+    head.executor.forward(
         [
             Input(
                 range(PAGE_SIZE),
                 range(PAGE_SIZE),
                 0,
                 "deep",
-                carried=np.ones((PAGE_SIZE, engine.layout.network.width), np.float32),
+                carried=np.ones((PAGE_SIZE, executor.memory_plan.network.width), np.float32),
             )
         ]
     )
-    for state in (*engine.states, *head.engine.states):
+    for state in (*executor.states, *head.executor.states):
         state.repeat_end("deep", PAGE_SIZE, depth // PAGE_SIZE - 1)
-    engine.forward([Input([1], [depth], 0, "deep")])
+    executor.forward([Input([1], [depth], 0, "deep")])
 
     def step(count: int, rejected: int = 0) -> None:
-        start = engine.length("deep")
-        engine.forward([Input(range(count), range(start, start + count), count, "deep")], logits[:count])
-        engine.truncate(start + count - rejected, "deep")
-        engine.device.wait()
-        assert engine.length("deep") == start + count - rejected
+        start = executor.length("deep")
+        executor.forward([Input(range(count), range(start, start + count), count, "deep")], logits[:count])
+        executor.truncate(start + count - rejected, "deep")
+        executor.device.wait()
+        assert executor.length("deep") == start + count - rejected
 
     def guess() -> None:
-        head.start_at("deep", length := engine.length("deep"))
+        head.start_at("deep", length := executor.length("deep"))
         head.draft({"deep": [1] * (length + 1)}, {"deep": _DRAFT})
 
     decode, verify, drafting = _medians(60, lambda: step(1), lambda: step(_DRAFT + 1, _REJECTED), guess)
@@ -66,7 +66,7 @@ def _steps(llm: syclama.LLM, depth: int) -> None:
     print(f"at depth {depth}: one token {1e3 * decode:.1f} ms; {_DRAFT} guesses {1e3 * drafting:.1f} ms")
     print(f"verifying {_DRAFT + 1} and rejecting {_REJECTED}: {1e3 * verify:.1f} ms, {verify / decode:.2f} times that")
     print(f"computed speed-up if {_CHANCE:.0%} of guesses are right: {tokens * decode / (verify + drafting):.2f}")
-    engine.free("deep")
+    executor.free("deep")
 
 
 def _random_head(model: syclama.Model) -> None:
@@ -75,8 +75,8 @@ def _random_head(model: syclama.Model) -> None:
     def speed(spec_type: str) -> float:
         scheduler = syclama.LLM(model, spec_type=spec_type, n_ctx=1024)._host.loop.scheduler
         sampler = Sampler(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)
-        scheduler.finish(job := Job(range(32), sampler, _GENERATED))
-        return job.times["ended"] - job.times["read"]
+        scheduler.finish(sequence := Sequence(range(32), sampler, _GENERATED))
+        return sequence.times["ended"] - sequence.times["read"]
 
     ratios = [speed("draft-mtp") / speed("none") for _ in range(6)][1:]
     spread = f"{min(ratios):.3f} to {max(ratios):.3f}"

@@ -64,8 +64,8 @@ def _run(arguments: argparse.Namespace) -> None:
             devices.upload(network := devices.describe(file))
             for test in _TESTS:
                 settings = Settings.parse(n_ctx=test.n_ctx, type_k="q8_0", type_v="q8_0", kv_exact=0)
-                layout = layout_for(devices.device, network, settings)
-                equal, mixed = _speed_ups(Ours(test, devices.engine(layout)), profile, n_cores)
+                memory_plan = layout_for(devices.device, network, settings)
+                equal, mixed = _speed_ups(Ours(test, devices.executor(memory_plan)), profile, n_cores)
                 print(f"{n_cores} cores, {test}: {equal:.1f}x, and {mixed:.1f}x with half of them at half the speed")
 
 

@@ -18,7 +18,7 @@ from syclama.options import default
 from syclama.repeats import BreakersOf
 from syclama.runtime import prompt_cache
 from syclama.runtime.batch import Input
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import check_fits, warn_if_untrained
 from syclama.runtime.reuse import reusable_length
 from syclama.runtime.sampling_defaults import sampling_defaults
@@ -34,19 +34,27 @@ class Context:
     """
 
     def __init__(
-        self, engine: Engine, end_ids: Callable[[], Collection[int]], breakers_of: BreakersOf = lambda texts: ()
+        self,
+        executor: ModelExecutor,
+        end_ids: Callable[[], Collection[int]],
+        breakers_of: BreakersOf = lambda texts: (),
     ) -> None:
-        self._engine, self._layout, self._end_ids, self._breakers_of = engine, engine.layout, end_ids, breakers_of
+        self._executor, self._memory_plan, self._end_ids, self._breakers_of = (
+            executor,
+            executor.memory_plan,
+            end_ids,
+            breakers_of,
+        )
         self._lock = threading.RLock()
         # The tokens may run ahead of the cache, since a generated one is evaluated only when something follows it.
         # Those past the end of the positions count on from the last. Positions past the tokens' end mean nothing.
         self._tokens: list[int] = []
         self._positions: list[int] = []
-        warn_if_untrained(self._layout, stacklevel=4)
+        warn_if_untrained(self._memory_plan, stacklevel=4)
 
     @property
     def n_ctx(self) -> int:
-        return self._layout.settings.n_ctx
+        return self._memory_plan.settings.n_ctx
 
     @property
     def tokens(self) -> list[int]:
@@ -56,7 +64,7 @@ class Context:
     @property
     def plans(self) -> list[Plan]:
         """The attention plans that have run: the latest for each path and kind of layer, the most recent last."""
-        return list(self._engine.plans.values())
+        return list(self._executor.plans.values())
 
     @in_turn
     def truncate(self, n: int) -> None:
@@ -65,26 +73,26 @@ class Context:
         uninterrupted(partial(self._truncate, n))
 
     def _truncate(self, n: int) -> None:
-        self._engine.truncate(n)
+        self._executor.truncate(n)
         self._tokens = self._tokens[:n]  # a new list, by which a sampler knows to count again
 
     @in_turn
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens and their cache to a file. Only a prompt cache of this model and cache type is replaced."""
         positions = self._positions_of(0, len(self._tokens))
-        uninterrupted(partial(prompt_cache.save, path, self._engine, 0, self.tokens, positions))
+        uninterrupted(partial(prompt_cache.save, path, self._executor, 0, self.tokens, positions))
 
     @in_turn
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace what the context holds with what `save` wrote, on any device. A refused file changes nothing."""
-        saved = prompt_cache.PromptCache(path, self._layout)
+        saved = prompt_cache.PromptCache(path, self._memory_plan)
         check_fits(0, len(saved.tokens), self.n_ctx)
         uninterrupted(partial(self._load, saved))
 
     def _load(self, saved: prompt_cache.PromptCache) -> None:
         self._truncate(0)
         try:
-            saved.load(self._engine, 0, saved.length)
+            saved.load(self._executor, 0, saved.length)
             self._positions = saved.positions.tolist()
             self._tokens = saved.tokens.tolist()
         except BaseException:
@@ -107,13 +115,13 @@ class Context:
             positions = whole_numbers("position", positions, _HIGHEST_POSITION)
             if len(positions) != len(new):
                 raise Error(f"there are {len(new)} tokens but {len(positions)} positions")
-        logits = np.empty((len(new) if all_logits else 1, self._layout.network.n_vocab), np.float32)
+        logits = np.empty((len(new) if all_logits else 1, self._memory_plan.network.n_vocab), np.float32)
         self._extend(new, positions, logits)
         return logits if all_logits else logits[0]
 
     @cached_property
     def _sampling_defaults(self) -> dict[str, Any]:
-        return sampling_defaults(self._layout.network.weights.file)
+        return sampling_defaults(self._memory_plan.network.weights.file)
 
     def generate(
         self,
@@ -163,7 +171,7 @@ class Context:
             dry_sequence_breakers=dry_sequence_breakers,
             breakers_of=self._breakers_of,
         )
-        sampler.check_vocabulary(self._layout.network.n_vocab)
+        sampler.check_vocabulary(self._memory_plan.network.n_vocab)
         new = self._checked(tokens)
         limit = None if max_tokens is None else whole_number("max_tokens", max_tokens, 0)
         return self._generate(new, limit, sampler)
@@ -182,7 +190,7 @@ class Context:
     @in_turn
     def _next_token(self, new: list[int], sampler: Sampler | None) -> int | None:
         """Append `new`, and then a token from `sampler`. The caller may change the context between two calls."""
-        network = self._layout.network
+        network = self._memory_plan.network
         logits = np.empty((1, network.n_vocab), np.float32)
         self._extend(new, None, logits)
         if sampler is None or len(self._tokens) >= self.n_ctx:
@@ -195,7 +203,7 @@ class Context:
         return token
 
     def _checked(self, tokens: Sequence[int]) -> list[int]:
-        new = whole_numbers("token", tokens, self._layout.network.n_vocab - 1)
+        new = whole_numbers("token", tokens, self._memory_plan.network.n_vocab - 1)
         self._check_room(len(new))
         return new
 
@@ -214,15 +222,15 @@ class Context:
     def _extend(self, new: list[int], positions: Sequence[int] | None, logits: np.ndarray) -> None:
         """Append `new` batch by batch, and fill `logits` with those of the last positions."""
         self._check_room(len(new))  # A generator may run long after it was made and checked.
-        n_ubatch = self._layout.settings.n_ubatch
+        n_ubatch = self._memory_plan.settings.n_ubatch
         held = len(self._tokens)
         end = held + len(new)
         first_wanted = end - len(logits)
-        n_cached = reusable_length(self._engine, 0, first_wanted, first_wanted)
-        if self._engine.length() > n_cached:
-            uninterrupted(partial(self._engine.truncate, n_cached))
+        n_cached = reusable_length(self._executor, 0, first_wanted, first_wanted)
+        if self._executor.length() > n_cached:
+            uninterrupted(partial(self._executor.truncate, n_cached))
         if end - n_cached > n_ubatch:
-            self._layout.check_prompt(n_cached, end)
+            self._memory_plan.check_prompt(n_cached, end)
         del self._positions[held:]
         if positions is None:
             pending_positions = self._positions_of(n_cached, end)
@@ -238,5 +246,5 @@ class Context:
 
     def _append_batch(self, start: int, tokens: list[int], positions: list[int], logits: np.ndarray) -> None:
         """Evaluate the tokens from `start` on, of which the context may list the first few already."""
-        self._engine.forward([Input(tokens, positions, len(logits))], logits)
+        self._executor.forward([Input(tokens, positions, len(logits))], logits)
         self._tokens += tokens[len(self._tokens) - start :]

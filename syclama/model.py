@@ -11,9 +11,9 @@ from syclama.files import open_model_file
 from syclama.layers.network import Network
 from syclama.options import ModelOptions, checked, default
 from syclama.placement import Devices, Placement
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import layout_for
-from syclama.runtime.layout import Layout
+from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.purpose import require_generation
 from syclama.runtime.sampling_defaults import sampling_defaults
 from syclama.runtime.settings import Settings
@@ -56,12 +56,12 @@ class Model:
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
 
-    def _layout(self, settings: Settings, progress: Progress | None = None) -> Layout:
+    def _memory_plan(self, settings: Settings, progress: Progress | None = None) -> MemoryPlan:
         return layout_for(self._device, self._network, settings, progress)
 
-    def _engine(self, layout: Layout) -> Engine:
+    def _executor(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Allocate a context, and load the weights if that is still to do, once both are known to fit."""
-        return self._devices.load(layout)
+        return self._devices.load(memory_plan)
 
     def context(
         self,
@@ -86,9 +86,11 @@ class Model:
             rotate_kv=rotate_kv,
             kv_exact=kv_exact,
         )
-        engine = self._engine(self._layout(settings))
+        executor = self._executor(self._memory_plan(settings))
         return Context(
-            engine, lambda: self._tokenizer.end_ids, lambda texts: self._tokenizer.runs_holding(texts) if texts else ()
+            executor,
+            lambda: self._tokenizer.end_ids,
+            lambda texts: self._tokenizer.runs_holding(texts) if texts else (),
         )
 
 

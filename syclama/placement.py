@@ -18,10 +18,10 @@ from syclama.ranks.devices import device_for
 from syclama.ranks.follower import follow
 from syclama.ranks.group import Group, LeadingEngine
 from syclama.ranks.wire import RankId
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import require_room
-from syclama.runtime.layout import Layout
 from syclama.runtime.lengths import note
+from syclama.runtime.memory_plan import MemoryPlan
 from syclama.weights.adjusted import AdjustedFile
 from syclama.weights.share import Indivisible, Offload, Share
 
@@ -168,18 +168,18 @@ class Devices:
         if self.rank_id.size > 1:
             self.descriptions[1:] = self.group.answers()
 
-    def engine(self, layout: Layout) -> Engine:
+    def executor(self, memory_plan: MemoryPlan) -> ModelExecutor:
         if self.rank_id.size == 1:
-            return Engine(self.device, layout)
-        return LeadingEngine(self.device, layout, self.group, self._models[id(layout.network)])
+            return ModelExecutor(self.device, memory_plan)
+        return LeadingEngine(self.device, memory_plan, self.group, self._models[id(memory_plan.network)])
 
-    def load(self, layout: Layout) -> Engine:
+    def load(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Load the weights and allocate the context, if both fit."""
-        require_room(self.device, layout, layout.unloaded_bytes)
-        self.upload(layout.network)
-        if layout.head:
-            layout.head.network.weights.upload(self.device)
-        return self.engine(layout)
+        require_room(self.device, memory_plan, memory_plan.unloaded_bytes)
+        self.upload(memory_plan.network)
+        if memory_plan.head:
+            memory_plan.head.network.weights.upload(self.device)
+        return self.executor(memory_plan)
 
     def close(self) -> None:
         """Dismiss the other ranks."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from syclama.runtime.batch import Input
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 from syclama.weights.share import Share
 
 # A deep cache is one evaluated block of tokens, repeated: evaluating it all would take longer than the test.
@@ -81,32 +81,32 @@ class Contender(ABC):
 
 
 class Ours(Contender):
-    def __init__(self, test: Test, engine: Engine) -> None:
-        super().__init__(test, engine.layout.network.n_vocab)
-        engine.layout.check_prompt(test.n_depth, test.n_depth + test.n_prompt)
-        self.engine = engine
+    def __init__(self, test: Test, executor: ModelExecutor) -> None:
+        super().__init__(test, executor.memory_plan.network.n_vocab)
+        executor.memory_plan.check_prompt(test.n_depth, test.n_depth + test.n_prompt)
+        self.executor = executor
 
     def evaluate(self, tokens: list[int]) -> None:
-        layout, start = self.engine.layout, self.engine.length()
-        for first in range(0, len(tokens), layout.settings.n_ubatch):
-            part = tokens[first : first + layout.settings.n_ubatch]
+        memory_plan, start = self.executor.memory_plan, self.executor.length()
+        for first in range(0, len(tokens), memory_plan.settings.n_ubatch):
+            part = tokens[first : first + memory_plan.settings.n_ubatch]
             wanted = int(first + len(part) == len(tokens))
             batch = Input(part, range(start + first, start + first + len(part)), wanted)
-            self.engine.forward([batch], np.empty((wanted, layout.network.n_vocab), np.float32))
+            self.executor.forward([batch], np.empty((wanted, memory_plan.network.n_vocab), np.float32))
 
     def truncate(self, length: int) -> None:
-        self.engine.truncate(length)
-        if self.engine.length() != length:  # a window or a recurrent state could not go back that far
-            self.engine.truncate(0)
+        self.executor.truncate(length)
+        if self.executor.length() != length:  # a window or a recurrent state could not go back that far
+            self.executor.truncate(0)
             self.fill()
 
     def repeat_block(self, copies: int) -> None:
-        if self.engine.layout.share != Share():  # only this device's pages are at hand
+        if self.executor.memory_plan.share != Share():  # only this device's pages are at hand
             return self.evaluate(self._tokens[:FILL_BLOCK] * copies)
-        for state in self.engine.states:
+        for state in self.executor.states:
             state.repeat_end(0, FILL_BLOCK, copies)
 
     def prepare(self, warm_up: bool) -> None:
         super().prepare(warm_up)
-        self.engine.plans.clear()
-        self.engine.peak_workspace_bytes = 0
+        self.executor.plans.clear()
+        self.executor.peak_workspace_bytes = 0

@@ -47,7 +47,7 @@ def draw(rows: list[Row], path: Path) -> None:
 
     models = list(dict.fromkeys(row["model_filename"] for row in rows))
     tests = list(dict.fromkeys((row["n_prompt"], row["n_gen"]) for row in rows))
-    figure = Figure(figsize=(5.5 * len(tests), 3.4 * len(models)), layout="constrained")
+    figure = Figure(figsize=(5.5 * len(tests), 3.4 * len(models)), memory_plan="constrained")
     for model, panels in zip(models, figure.subplots(len(models), len(tests), squeeze=False), strict=True):
         for test, panel in zip(tests, panels, strict=True):
             own = [row for row in rows if (row["model_filename"], (row["n_prompt"], row["n_gen"])) == (model, test)]

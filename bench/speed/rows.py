@@ -34,22 +34,26 @@ def _model_type(file: GGUFFile) -> str:
 
 def _limit_share(ours: Ours) -> tuple[str, float]:
     """A test that has both a prompt and generation has no one limit."""
-    engine, test, seconds = ours.engine, ours.test, float(np.mean(ours.samples))
-    if engine.layout.share != Share():  # several devices have no one limit either
+    executor, test, seconds = ours.executor, ours.test, float(np.mean(ours.samples))
+    if executor.memory_plan.share != Share():  # several devices have no one limit either
         return "", 0.0
     if not test.n_gen:
-        return "f32 FMA", work.prompt_flops(engine.layout, test) / seconds / limits.fma_flops(engine.device)
+        return "f32 FMA", work.prompt_flops(executor.memory_plan, test) / seconds / limits.fma_flops(executor.device)
     if not test.n_prompt:
-        return "memory", work.generation_bytes(engine.layout, test) / seconds / limits.memory_bytes_per_second(
-            engine.device
+        return "memory", work.generation_bytes(executor.memory_plan, test) / seconds / limits.memory_bytes_per_second(
+            executor.device
         )
     return "", 0.0
 
 
 def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Placement) -> Row:
-    layout, facts, plans = ours.engine.layout, ours.engine.device.facts, ours.engine.plans.values()
-    file, nanoseconds, (limit, share) = layout.network.weights.file, 1e9 * np.array(ours.samples), _limit_share(ours)
-    backend = ours.engine.device.backend
+    memory_plan, facts, plans = ours.executor.memory_plan, ours.executor.device.facts, ours.executor.plans.values()
+    file, nanoseconds, (limit, share) = (
+        memory_plan.network.weights.file,
+        1e9 * np.array(ours.samples),
+        _limit_share(ours),
+    )
+    backend = ours.executor.device.backend
     labels = [backend.select(str(name)).label for name in placement.names or ["0"]]
     return {
         "build_commit": f"syclama {metadata.version('syclama')}",
@@ -67,10 +71,10 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Pla
         "cpu_mask": "0x0",
         "cpu_strict": False,
         "poll": 0,
-        "type_k": layout.settings.type_k.name,
-        "type_v": layout.settings.type_v.name,
+        "type_k": memory_plan.settings.type_k.name,
+        "type_v": memory_plan.settings.type_v.name,
         "n_gpu_layers": placement.gpu_layers,
-        "n_cpu_moe": layout.share.offload.n_mixtures,
+        "n_cpu_moe": memory_plan.share.offload.n_mixtures,
         "split_mode": placement.split,
         "main_gpu": 0,
         "no_kv_offload": False,
@@ -87,11 +91,11 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Pla
         "stddev_ns": int(_spread(nanoseconds)),
         "avg_ts": float(ours.speeds.mean()),
         "stddev_ts": _spread(ours.speeds),
-        "kv_exact": int(layout.settings.kv_exact)
-        * (layout.settings.type_k.quantized or layout.settings.type_v.quantized),
-        "attn": layout.settings.policy.mode,
+        "kv_exact": int(memory_plan.settings.kv_exact)
+        * (memory_plan.settings.type_k.quantized or memory_plan.settings.type_v.quantized),
+        "attn": memory_plan.settings.policy.mode,
         "attn_path": "+".join(dict.fromkeys(plan.path for plan in plans)),
-        "workspace_bytes": ours.engine.peak_workspace_bytes,
+        "workspace_bytes": ours.executor.peak_workspace_bytes,
         "limit_kind": limit,
         "limit_share": share,
         "samples_ns": nanoseconds.astype(int).tolist(),

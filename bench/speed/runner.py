@@ -90,8 +90,8 @@ def _measure(
             kv_exact=kv_exact,
         )
         with progress() as report:
-            layout = layout_for(device, network, context_settings, report)
-        ours[Ours(test, loaded.devices.engine(layout))] = cache
+            memory_plan = layout_for(device, network, context_settings, report)
+        ours[Ours(test, loaded.devices.executor(memory_plan))] = cache
     peers = {}
     if loaded.peer:
         threads = open_device("cpu", device.facts.compute_units).facts.compute_units
@@ -106,7 +106,7 @@ def _measure(
             row |= rows.peer_fields(role, contender, [peers[setting] for setting in settings_for(*types)])
         yield row
         if arguments.verbose:
-            explain(contender.engine)
+            explain(contender.executor)
         if arguments.profile:
             _print_profile(f"{test}, {'/'.join(cache)} cache, --attn {row['attn']}", contender, profiles[contender])
 

@@ -6,7 +6,7 @@ from math import prod
 from bench.speed.contender import Test
 from gguf_io import TensorInfo
 from syclama.layers.network import AttentionState, Network
-from syclama.runtime.layout import Layout
+from syclama.runtime.memory_plan import MemoryPlan
 
 
 def _keys_seen(first: int, count: int, window: int | None) -> int:
@@ -18,9 +18,9 @@ def _share_read(network: Network, tensor: TensorInfo) -> float:
     return network.count("expert_used_count") / tensor.shape[0] if "_exps" in tensor.name else 1
 
 
-def prompt_flops(layout: Layout, test: Test) -> float:
+def prompt_flops(memory_plan: MemoryPlan, test: Test) -> float:
     """Only the last token needs logits, and so all that follows the last layer with a state of its own."""
-    network, last = layout.network, layout.network.last_keeping_layer
+    network, last = memory_plan.network, memory_plan.network.last_keeping_layer
     weights = 0.0
     for tensor in network.weights.used:
         layer = re.match(r"blk\.(\d+)\.(attn_[qkv])?", tensor.name)
@@ -33,10 +33,10 @@ def prompt_flops(layout: Layout, test: Test) -> float:
     return 2 * (weights * test.n_prompt + attention)
 
 
-def generation_bytes(layout: Layout, test: Test) -> float:
+def generation_bytes(memory_plan: MemoryPlan, test: Test) -> float:
     """A token reads every matrix but the embeddings, each recurrent state, and all of the cache that it sees."""
-    network = layout.network
+    network = memory_plan.network
     tied = () if "output.weight" in network.weights else ("token_embd.weight",)
     read = (tensor for tensor in network.weights.used if "token_embd" not in tensor.name or tensor.name in tied)
     weights = sum(tensor.nbytes * _share_read(network, tensor) for tensor in read)
-    return weights * test.n_gen + sum(state.traffic(test.n_depth, test.n_gen) for state in layout.states)
+    return weights * test.n_gen + sum(state.traffic(test.n_depth, test.n_gen) for state in memory_plan.states)

@@ -19,7 +19,7 @@ from syclama.cli import options
 from syclama.cli.console import interruptible, progress, say, speeds, sum_up, write
 from syclama.cli.repeated import Once
 from syclama.files import read_text
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.generation.prefixes import WORTH_KEEPING, common_length
 from syclama.llm.cache_file import CacheFile
 from syclama.llm.conversation import Conversation
@@ -56,32 +56,34 @@ def run(arguments: argparse.Namespace) -> int:
     first = _joined(document, question)  # In this order, a prompt cache serves other questions about the document.
     if arguments.single_turn and not first and not sys.stdin.isatty():
         raise Error("there is no message: give one with -p or -f, or on standard input")
-    model, command = options.read_model(arguments), Command(vet=lambda responder: responder.template)
+    model, command = options.read_model(arguments), Command(vet=lambda input_processor: input_processor.template)
     with interruptible():
         llm = options.read_llm(arguments, model, command, n_ctx=options.LONGEST_UNASKED, n_parallel=1)
     with llm:
         summary = _Summary(llm._host.cache_file, arguments.show_timings)
         if _joined(document) and _joined(question):
             with interruptible():
-                summary.jobs += _save_document(llm._host, system, first, _joined(document))
+                summary.sequences += _save_document(llm._host, system, first, _joined(document))
         status = _converse(arguments, Conversation(llm, system), first, summary)
         sum_up(llm, arguments.explain)
     return status
 
 
-def _save_document(host: Host, system: str | None, message: str, document: str) -> list[Job]:
+def _save_document(host: Host, system: str | None, message: str, document: str) -> list[Sequence]:
     """Save the prompt up to the document's end, if the model could not go back there later. Return the jobs."""
-    if not host.cache_file or host.cache_file.read_only or host.engine.rewinds:
+    if not host.cache_file or host.cache_file.read_only or host.executor.rewinds:
         return []
     opening = [{"role": "system", "content": system}] if system else []
 
     def tokens_for(text: str) -> list[int]:
-        host.responder.refuse_if_huge(text)
-        template, prompt, _ = host.responder.rendered(Chat(messages=[*opening, {"role": "user", "content": text}]))
+        host.input_processor.refuse_if_huge(text)
+        template, prompt, _ = host.input_processor.rendered(
+            Chat(messages=[*opening, {"role": "user", "content": text}])
+        )
         return template.tokenize(prompt)
 
     tokens = tokens_for(message)
-    host.responder.check(len(tokens), needs_room=False)
+    host.input_processor.check(len(tokens), needs_room=False)
     n_shared = common_length(np.array(tokens), np.array(tokens_for(document)))
     return [host.save_prefix(tokens[:n_shared])] if n_shared > WORTH_KEEPING else []
 
@@ -90,17 +92,17 @@ class _Summary:
     """Says after each answer how fast it was, and after the first how much of the prompt cache it reused."""
 
     def __init__(self, cache_file: CacheFile | None, shows_speeds: bool) -> None:
-        self.jobs: list[Job] = []  # These have run since the last summary.
+        self.sequences: list[Sequence] = []  # These have run since the last summary.
         self._untold_cache_file = cache_file
         self._shows_speeds = shows_speeds
 
     def tell(self) -> None:
-        if self._untold_cache_file and self.jobs:
-            self._untold_cache_file.tell_reuse(self.jobs[0].n_cached or 0)
+        if self._untold_cache_file and self.sequences:
+            self._untold_cache_file.tell_reuse(self.sequences[0].n_cached or 0)
             self._untold_cache_file = None
         if self._shows_speeds:
-            say(f"[{'; '.join(speeds(self.jobs))}]")
-        self.jobs = []
+            say(f"[{'; '.join(speeds(self.sequences))}]")
+        self.sequences = []
 
 
 def _converse(arguments: argparse.Namespace, conversation: Conversation, first: str, summary: _Summary) -> int:
@@ -171,7 +173,7 @@ def _stopping(conversation: Conversation) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _answer(conversation: Conversation, ask: Callable[..., list[Job]], summary: _Summary) -> None:
+def _answer(conversation: Conversation, ask: Callable[..., list[Sequence]], summary: _Summary) -> None:
     """The answer goes to standard output, and the reasoning before it to standard error."""
     thinking = False
 
@@ -187,6 +189,6 @@ def _answer(conversation: Conversation, ask: Callable[..., list[Job]], summary: 
                 write(text)
 
     with _stopping(conversation), ExitStack() as showing:
-        summary.jobs += ask(show, showing.enter_context(progress()))
+        summary.sequences += ask(show, showing.enter_context(progress()))
     write("\n")
     summary.tell()

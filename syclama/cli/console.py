@@ -8,7 +8,8 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from typing import Any, NoReturn
@@ -16,10 +17,10 @@ from typing import Any, NoReturn
 import host_os
 from gguf_io import FileError, Progress
 from sycl_backend import Error
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.llm import LLM
 from syclama.options import Range
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import choices
 
 _CLOSED_PIPE = 141  # what a shell reports of a program that SIGPIPE ended
@@ -36,25 +37,38 @@ def write(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def explain(engine: Engine) -> None:
-    say("\n".join([*choices(engine.device, engine.layout), *(f"attention {plan}" for plan in engine.plans.values())]))
+def explain(executor: ModelExecutor) -> None:
+    say(
+        "\n".join(
+            [
+                *choices(executor.device, executor.memory_plan),
+                *(f"attention {plan}" for plan in executor.plans.values()),
+            ]
+        )
+    )
 
 
 def sum_up(llm: LLM, explains: bool) -> None:
     scheduler = llm._host.loop.scheduler
     if explains:
-        explain(scheduler.engine)
+        explain(scheduler.executor)
     if scheduler.drafter:
         drafted, accepted = scheduler.totals["drafted_tokens"], scheduler.totals["accepted_tokens"]
         say(f"draft: {accepted} of {drafted} tokens accepted" + (f" ({accepted / drafted:.0%})" if drafted else ""))
 
 
-def speeds(jobs: Sequence[Job]) -> list[str]:
+def speeds(sequences: abc.Sequence[Sequence]) -> list[str]:
     """Of an answer's prompt and its generation."""
-    jobs = [job for job in jobs if "read" in job.times]
-    n_read, n_generated = sum(job.n_prompt - (job.n_cached or 0) for job in jobs), sum(job.n_generated for job in jobs)
-    reading, generating = sum(job.seconds()[0] for job in jobs), sum(job.seconds()[1] for job in jobs)
-    n_steps = sum(job.n_steps for job in jobs)
+    sequences = [sequence for sequence in sequences if "read" in sequence.times]
+    n_read, n_generated = (
+        sum(sequence.n_prompt - (sequence.n_cached or 0) for sequence in sequences),
+        sum(sequence.n_generated for sequence in sequences),
+    )
+    reading, generating = (
+        sum(sequence.seconds()[0] for sequence in sequences),
+        sum(sequence.seconds()[1] for sequence in sequences),
+    )
+    n_steps = sum(sequence.n_steps for sequence in sequences)
     return [_speed("prompt", n_read, n_read, reading), _speed("generation", n_generated, n_steps, generating)]
 
 

@@ -12,7 +12,7 @@ from syclama.context import Context
 from syclama.divergence import Divergence, divergences
 from syclama.layers.network import AttentionState
 from syclama.model import Model
-from syclama.runtime.layout import Layout
+from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.settings import Settings
 
 USUAL = "q8_0,q4_0:0,q4_0,kv4/kv3,kv4/kv2"
@@ -33,9 +33,9 @@ def compared_settings(listed: str, settings: Settings) -> list[Settings]:
     return compared
 
 
-def _bits(layout: Layout) -> float:
+def _bits(memory_plan: MemoryPlan) -> float:
     """Of a value with all its scales, without the exact ends."""
-    settings, states = layout.settings, [s for s in layout.network.states if isinstance(s, AttentionState)]
+    settings, states = memory_plan.settings, [s for s in memory_plan.network.states if isinstance(s, AttentionState)]
     heads = (HeadLayout(s.head_dim, s.head_dim_v, settings.type_k, settings.type_v, latent=s.latent) for s in states)
     return (
         8
@@ -44,15 +44,15 @@ def _bits(layout: Layout) -> float:
     )
 
 
-def _cells(layout: Layout, found: Divergence, recall: bool) -> dict[str, str]:
-    settings = layout.settings
+def _cells(memory_plan: MemoryPlan, found: Divergence, recall: bool) -> dict[str, str]:
+    settings = memory_plan.settings
     is_quantized = settings.type_k.quantized or settings.type_v.quantized
     return {
         "K": settings.type_k.name,
         "V": settings.type_v.name,
         "exact": str(settings.kv_exact * is_quantized),
-        "bits": f"{_bits(layout):.2f}",
-        "cache": format_bytes(sum(own.kv_bytes for own in layout.in_order)),
+        "bits": f"{_bits(memory_plan):.2f}",
+        "cache": format_bytes(sum(own.kv_bytes for own in memory_plan.in_order)),
         "mean KL": f"{found.kl.value:.6f} +/- {found.kl.error:.6f}",
         "99% KL": f"{found.kl_99:.5f}",
         "same top token": f"{found.same_top.value:.1%} +/- {found.same_top.error:.1%}",
@@ -68,15 +68,17 @@ def _print_table(rows: list[dict[str, str]]) -> None:
 
 def compare(model: Model, compared: list[Settings], chunks: list[list[int]], arguments: argparse.Namespace) -> None:
     with progress() as report:
-        layouts = [model._layout(own, report) for own in (replace(compared[0], type_k=F16, type_v=F16), *compared)]
-    for layout in layouts:
-        layout.check_prompt(len(chunks[0]) // 2, len(chunks[0]) - 1)
-    engines = [model._engine(layout) for layout in layouts]
+        layouts = [model._memory_plan(own, report) for own in (replace(compared[0], type_k=F16, type_v=F16), *compared)]
+    for memory_plan in layouts:
+        memory_plan.check_prompt(len(chunks[0]) // 2, len(chunks[0]) - 1)
+    engines = [model._executor(memory_plan) for memory_plan in layouts]
     say(f"device: {model._devices}")
-    contexts = [Context(engine, frozenset) for engine in engines]
+    contexts = [Context(executor, frozenset) for executor in engines]
     for number, found in enumerate(divergences(contexts, chunks, max(compared[0].n_ubatch, 32)), 1):
         say(f"chunk {number} of {len(chunks)}: mean KL {', '.join(f'{each.kl.value:.6f}' for each in found[1:])}")
-    for engine in engines if arguments.explain else ():
-        explain(engine)
+    for executor in engines if arguments.explain else ():
+        explain(executor)
     say(f"scored {found[0].n_scored} tokens, in the second half of each chunk of {len(chunks[0])}")
-    _print_table([_cells(layout, each, arguments.recall) for layout, each in zip(layouts, found, strict=True)])
+    _print_table(
+        [_cells(memory_plan, each, arguments.recall) for memory_plan, each in zip(layouts, found, strict=True)]
+    )

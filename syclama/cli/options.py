@@ -257,7 +257,7 @@ def _given(arguments: argparse.Namespace, network: Network, defaults: dict[str, 
 def read_settings(arguments: argparse.Namespace, model: Model, **defaults: Any) -> Settings:
     given = _given(arguments, model._network, defaults)
     settings = Settings.parse(n_slots=given.get("n_parallel", 0), **options.within(ContextOptions, given))
-    return model._layout(settings).settings if isinstance(settings.n_ctx, options.Preferred) else settings
+    return model._memory_plan(settings).settings if isinstance(settings.n_ctx, options.Preferred) else settings
 
 
 def _reasoning_variables(arguments: argparse.Namespace) -> dict[str, Any]:

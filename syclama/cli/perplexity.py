@@ -66,13 +66,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _print_perplexity(model: Model, settings: Settings, chunks: list[list[int]], explains: bool) -> None:
     with progress() as report:
-        layout = model._layout(settings, report)
-    layout.check_prompt(settings.n_ctx // 2, settings.n_ctx - 1)
-    context = Context(engine := model._engine(layout), frozenset)
+        memory_plan = model._memory_plan(settings, report)
+    memory_plan.check_prompt(settings.n_ctx // 2, settings.n_ctx - 1)
+    context = Context(executor := model._executor(memory_plan), frozenset)
     say(f"device: {model._devices}")
     for number, estimate in enumerate(estimates(context, chunks, settings.n_ubatch), 1):
         say(f"chunk {number} of {len(chunks)}: {estimate.value:.4f}")
     if explains:
-        explain(engine)
+        explain(executor)
     say(f"scored {estimate.n_scored} tokens, with K {settings.type_k} and V {settings.type_v}")
     print(f"Final estimate: PPL = {estimate.value:.4f} +/- {estimate.error:.5f}")

@@ -9,7 +9,7 @@ from syclama.cli.console import interruptible, say, speeds, sum_up, write
 from syclama.cli.repeated import Once
 from syclama.llm import LLM
 from syclama.llm.host import Command
-from syclama.llm.responder import too_long
+from syclama.llm.input_processor import too_long
 from syclama.options import Preferred
 
 HELP = "continue a prompt"
@@ -55,4 +55,4 @@ def _generate(arguments: argparse.Namespace, llm: LLM, prompt: list[int], limit:
     if piece.finish_reason == "length" and (n_generated := piece.usage.completion_tokens) != limit:
         say(f"warning: generation stopped because the context of {len(prompt) + n_generated} tokens is full; raise -c")
     sum_up(llm, arguments.explain)
-    say("\n".join(speeds(llm._host.only_jobs)))
+    say("\n".join(speeds(llm._host.only_sequences)))

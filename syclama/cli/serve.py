@@ -13,7 +13,7 @@ from syclama.cli import options
 from syclama.cli.console import bounded, explain, interruptible, say
 from syclama.files import read_text
 from syclama.llm.host import Command
-from syclama.llm.responder import Responder
+from syclama.llm.input_processor import InputProcessor
 from syclama.options import Preferred
 
 HELP = "serve a model over OpenAI's, Anthropic's and llama.cpp's APIs, and a page to chat on"
@@ -48,10 +48,10 @@ def _listen(host: str, port: int) -> socket.socket:
         raise Error(f"cannot listen on {host} port {port}: {getattr(error, 'strerror', error)}") from None
 
 
-def _vet(responder: Responder) -> object:
+def _vet(input_processor: InputProcessor) -> object:
     """A file with no tokenizer, or with a template that does not compile, is refused at once."""
-    responder.tokenizer.encode("")
-    return responder.has_template and responder.template
+    input_processor.tokenizer.encode("")
+    return input_processor.has_template and input_processor.template
 
 
 def _listed_keys(text: str, source: str) -> list[str]:
@@ -115,4 +115,4 @@ def run(arguments: argparse.Namespace) -> None:
                 say,
             )
             if arguments.explain:
-                explain(llm._host.engine)
+                explain(llm._host.executor)

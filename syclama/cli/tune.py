@@ -9,7 +9,7 @@ from sycl_backend import Device, DeviceFacts
 from syclama.cli import options
 from syclama.cli.console import progress
 from syclama.runtime.fit import contests_of
-from syclama.runtime.layout import Layout
+from syclama.runtime.memory_plan import MemoryPlan
 
 HELP = "check and time the kernels that a model may use on this device, and remember the fastest"
 
@@ -52,7 +52,9 @@ def run(arguments: argparse.Namespace) -> None:
     model = options.read_model(arguments)
     network, device, settings = model._network, model._device, options.read_settings(arguments, model)
     contests = [
-        contest for contest in contests_of(Layout(network, device.facts, settings)) if contest.variants(device.facts)
+        contest
+        for contest in contests_of(MemoryPlan(network, device.facts, settings))
+        if contest.variants(device.facts)
     ]
     with progress() as report:
         findings = tuner_of(device).redo(contests, report)

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from syclama.generation.checkpoints import Checkpoints
-from syclama.generation.job import Job, JobGroup, by_group, new_sequence
 from syclama.generation.prefixes import Prefixes, common_length
-from syclama.runtime.engine import Engine
+from syclama.generation.sequence import Sequence, SequenceGroup, by_group, new_seq_id
+from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.states import PAGE_SIZE
 
 
@@ -32,27 +32,31 @@ class _Priority(NamedTuple):
 class Admission:
     """Moves jobs between the queue and the slots."""
 
-    def __init__(self, engine: Engine, prefixes: Prefixes, checkpoints: Checkpoints, totals: Counter[str]) -> None:
-        self._engine = engine
+    def __init__(
+        self, executor: ModelExecutor, prefixes: Prefixes, checkpoints: Checkpoints, totals: Counter[str]
+    ) -> None:
+        self._executor = executor
         self._prefixes = prefixes
         self._checkpoints = checkpoints
         self._totals = totals
-        self._n_ubatch = engine.layout.settings.n_ubatch
-        self._n_slots = min(engine.layout.settings.n_sequences, self._n_ubatch)  # Each needs a row in every batch.
-        self._is_encoder = engine.layout.network.is_encoder
-        self.waiting = deque[Job]()
-        self.running: list[Job] = []  # In the order in which they started.
-        self._tickets: dict[Job, int] = {}
+        self._n_ubatch = executor.memory_plan.settings.n_ubatch
+        self._n_slots = min(
+            executor.memory_plan.settings.n_sequences, self._n_ubatch
+        )  # Each needs a row in every batch.
+        self._is_encoder = executor.memory_plan.network.is_encoder
+        self.waiting = deque[Sequence]()
+        self.running: list[Sequence] = []  # In the order in which they started.
+        self._tickets: dict[Sequence, int] = {}
         self._next_ticket = count()
         # A job that did not fit beside some others is not tried again while all of them are running.
-        self._blockers: dict[Job, set[Job]] = {}
+        self._blockers: dict[Sequence, set[Sequence]] = {}
 
-    def n_pending(self, job: Job) -> int:
+    def n_pending(self, sequence: Sequence) -> int:
         """Return how many of the job's tokens are not in the cache."""
-        return len(job.tokens) - self._engine.length(job.seq)
+        return len(sequence.tokens) - self._executor.length(sequence.seq)
 
-    def is_decoding(self, job: Job) -> bool:
-        return job.n_generated > 0 and self.n_pending(job) == 1
+    def is_decoding(self, sequence: Sequence) -> bool:
+        return sequence.n_generated > 0 and self.n_pending(sequence) == 1
 
     def admit(self, prefill_budget: int) -> None:
         """Start the jobs that can start. A request starts another only while its prompts leave room in the budget."""
@@ -63,129 +67,129 @@ class Admission:
             priority, group = heapq.heappop(heap)
             if group not in queues:
                 continue
-            job = queues[group].popleft()
+            sequence = queues[group].popleft()
             ahead = [other for other, theirs in self._priorities().items() if theirs < priority]
             if len(ahead) >= self._n_slots:
                 return
-            if not self._has_rows_for(job, prefill_budget) or not self._can_start(job, ahead):
+            if not self._has_rows_for(sequence, prefill_budget) or not self._can_start(sequence, ahead):
                 continue
-            while len(self.running) >= self._n_slots or not self._fits(job, self.running):
+            while len(self.running) >= self._n_slots or not self._fits(sequence, self.running):
                 queues.pop(self._preempt_last().group, None)
-            self._start(job)
+            self._start(sequence)
             if queues.get(group):
                 heapq.heappush(heap, (self._priority_in_queue(queues[group][0]), group))
 
-    def evict(self) -> Job:
+    def evict(self) -> Sequence:
         """Preempt the job that comes last, because the running ones have outgrown the pool."""
         assert len(self.running) > 1, "a layout holds any one sequence"
-        job = self._preempt_last()
-        self._blockers[job] = set(self.running)
-        return job
+        sequence = self._preempt_last()
+        self._blockers[sequence] = set(self.running)
+        return sequence
 
-    def remove(self, job: Job) -> None:
-        if job in self.running:
-            self.running.remove(job)
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
         else:
-            self.waiting.remove(job)
-        self._tickets.pop(job, None)
-        self._blockers.pop(job, None)
+            self.waiting.remove(sequence)
+        self._tickets.pop(sequence, None)
+        self._blockers.pop(sequence, None)
 
-    def _priority_in_queue(self, job: Job) -> _Priority:
-        if job not in self._tickets:
-            self._tickets[job] = next(self._next_ticket)
-        siblings = [other for other in self.running if other.group is job.group]
-        return _Priority(len(siblings), self._tickets[job])
+    def _priority_in_queue(self, sequence: Sequence) -> _Priority:
+        if sequence not in self._tickets:
+            self._tickets[sequence] = next(self._next_ticket)
+        siblings = [other for other in self.running if other.group is sequence.group]
+        return _Priority(len(siblings), self._tickets[sequence])
 
-    def _priorities(self) -> dict[Job, _Priority]:
+    def _priorities(self) -> dict[Sequence, _Priority]:
         """Return those of the running jobs."""
         priorities = {}
-        counts = Counter[JobGroup]()
-        for job in self.running:
-            priorities[job] = _Priority(counts[job.group], self._tickets[job])
-            counts[job.group] += 1
+        counts = Counter[SequenceGroup]()
+        for sequence in self.running:
+            priorities[sequence] = _Priority(counts[sequence.group], self._tickets[sequence])
+            counts[sequence.group] += 1
         return priorities
 
-    def _has_rows_for(self, job: Job, prefill_budget: int) -> bool:
+    def _has_rows_for(self, sequence: Sequence, prefill_budget: int) -> bool:
         if self._is_encoder:  # It must see a text whole, in one batch.
-            return not self.running or sum(other.n_prompt for other in (*self.running, job)) <= prefill_budget
-        siblings = [other for other in self.running if other.group is job.group and not self.is_decoding(other)]
+            return not self.running or sum(other.n_prompt for other in (*self.running, sequence)) <= prefill_budget
+        siblings = [other for other in self.running if other.group is sequence.group and not self.is_decoding(other)]
         return sum(map(self.n_pending, siblings)) < prefill_budget
 
-    def _can_start(self, job: Job, ahead: list[Job]) -> bool:
-        """Say whether `job` can start beside the jobs `ahead` of it. No page is copied or evicted to find out."""
-        if job in self._blockers and self._blockers[job].issubset(self.running):
+    def _can_start(self, sequence: Sequence, ahead: list[Sequence]) -> bool:
+        """Say whether `sequence` can start beside the jobs `ahead` of it. No page is copied or evicted to find out."""
+        if sequence in self._blockers and self._blockers[sequence].issubset(self.running):
             return False
-        self._blockers.pop(job, None)
-        if job.generates and self.running:
-            length, source = self._best_prefix(job)
-            if self._is_prefix_coming(job, length, ahead):
+        self._blockers.pop(sequence, None)
+        if sequence.generates and self.running:
+            length, source = self._best_prefix(sequence)
+            if self._is_prefix_coming(sequence, length, ahead):
                 return False
             if source not in self._prefixes.stashed:
-                self._take_prefix(job, length, source)  # Pages that it shares with running jobs count once.
-        if self._fits(job, ahead):
+                self._take_prefix(sequence, length, source)  # Pages that it shares with running jobs count once.
+        if self._fits(sequence, ahead):
             return True
-        self._engine.free(job.seq)
-        self._blockers[job] = set(ahead)
+        self._executor.free(sequence.seq)
+        self._blockers[sequence] = set(ahead)
         return False
 
-    def _fits(self, job: Job, others: Collection[Job]) -> bool:
+    def _fits(self, sequence: Sequence, others: Collection[Sequence]) -> bool:
         if not others or self._is_encoder:  # The layout holds any one sequence, and any batch of an encoder.
             return True
-        counts = {each.seq: self.n_pending(each) for each in (*others, job)}
-        if counts[job.seq] <= self._n_ubatch:
+        counts = {each.seq: self.n_pending(each) for each in (*others, sequence)}
+        if counts[sequence.seq] <= self._n_ubatch:
             # A short prompt may use pages that a long one will not reach for some steps.
             counts = {seq: min(n_tokens, self._n_ubatch) for seq, n_tokens in counts.items()}
-        return self._engine.could_hold(counts)
+        return self._executor.could_hold(counts)
 
-    def _reusable_tokens(self, job: Job) -> np.ndarray:
+    def _reusable_tokens(self, sequence: Sequence) -> np.ndarray:
         """A job that reuses no prefix still resumes where it was preempted. The last token is never reused."""
-        return job.token_array() if job.reuses_prefix else job.token_array()[: job.n_evaluated + 1]
+        return sequence.token_array() if sequence.reuses_prefix else sequence.token_array()[: sequence.n_evaluated + 1]
 
-    def _best_prefix(self, job: Job) -> tuple[int, Hashable]:
+    def _best_prefix(self, sequence: Sequence) -> tuple[int, Hashable]:
         running = [(other.seq, other.token_array()) for other in self.running if other.generates]
-        length, source = self._prefixes.best(self._reusable_tokens(job), running)
+        length, source = self._prefixes.best(self._reusable_tokens(sequence), running)
         return (length, source) if length else (0, None)
 
-    def _is_prefix_coming(self, job: Job, n_cached: int, ahead: list[Job]) -> bool:
+    def _is_prefix_coming(self, sequence: Sequence, n_cached: int, ahead: list[Sequence]) -> bool:
         """Say whether a job has yet to finish a page or more of prefill that this one needs too."""
-        tokens = self._reusable_tokens(job)
+        tokens = self._reusable_tokens(sequence)
         for other in ahead:
             if other.n_cached is None:
                 continue  # It only reads its prompt, and shares nothing.
             shared = min(common_length(tokens, other.token_array()), self._checkpoints.last(other))
-            if shared >= other.n_cached + PAGE_SIZE and shared > max(n_cached, self._engine.length(other.seq)):
+            if shared >= other.n_cached + PAGE_SIZE and shared > max(n_cached, self._executor.length(other.seq)):
                 return True
         return False
 
-    def _take_prefix(self, job: Job, length: int, source: Hashable) -> None:
-        if length > self._engine.length(job.seq):
-            self._engine.free(job.seq)
-            self._prefixes.give(source, job.seq, length)
+    def _take_prefix(self, sequence: Sequence, length: int, source: Hashable) -> None:
+        if length > self._executor.length(sequence.seq):
+            self._executor.free(sequence.seq)
+            self._prefixes.give(source, sequence.seq, length)
 
-    def _start(self, job: Job) -> None:
-        if job.generates:
-            if not job.reuses_prefix:
-                self._engine.free(job.seq)  # A prompt cache may have filled it.
-            length, source = self._best_prefix(job)
-            self._take_prefix(job, length, source)
+    def _start(self, sequence: Sequence) -> None:
+        if sequence.generates:
+            if not sequence.reuses_prefix:
+                self._executor.free(sequence.seq)  # A prompt cache may have filled it.
+            length, source = self._best_prefix(sequence)
+            self._take_prefix(sequence, length, source)
             self._prefixes.touch(source)
-            self._checkpoints.plan(job, source)
-            if job.n_cached is None:
-                job.n_cached = self._engine.length(job.seq)
-                self._totals.update(prompt_tokens=job.n_prompt, cached_tokens=job.n_cached)
-        self.waiting.remove(job)
-        self.running.append(job)
+            self._checkpoints.plan(sequence, source)
+            if sequence.n_cached is None:
+                sequence.n_cached = self._executor.length(sequence.seq)
+                self._totals.update(prompt_tokens=sequence.n_prompt, cached_tokens=sequence.n_cached)
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
 
-    def _preempt_last(self) -> Job:
+    def _preempt_last(self) -> Sequence:
         """The prefix cache gets its sequence, so it is evaluated again only if neither the pool nor RAM keeps that."""
         priorities = self._priorities()
-        job = max(self.running, key=priorities.__getitem__)
-        self.running.remove(job)
-        self.waiting.appendleft(job)
-        if job.generates:
-            self._checkpoints.keep_whole(job)
-            job.seq = new_sequence()
+        sequence = max(self.running, key=priorities.__getitem__)
+        self.running.remove(sequence)
+        self.waiting.appendleft(sequence)
+        if sequence.generates:
+            self._checkpoints.keep_whole(sequence)
+            sequence.seq = new_seq_id()
         else:
-            self._engine.free(job.seq)
+            self._executor.free(sequence.seq)
         self._totals["preemptions"] += 1
-        return job
+        return sequence

@@ -6,9 +6,9 @@ import numpy as np
 
 from gguf_io import GGUFFile
 from sycl_backend import Error
-from syclama.generation.job import Job
 from syclama.generation.scheduler import Scheduler
-from syclama.runtime.engine import Engine
+from syclama.generation.sequence import Sequence
+from syclama.runtime.executor import ModelExecutor
 from syclama.sampling import Sampler, log_probabilities
 
 _KEY = 3  # tokens that must recur
@@ -26,15 +26,15 @@ class NgramDrafter:
     """Where the last tokens occurred before, in the prompt or since, it guesses that the text goes on alike."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._lookups = most, WeakKeyDictionary[Job, _Lookup]()
+        self._most, self._lookups = most, WeakKeyDictionary[Sequence, _Lookup]()
 
-    def propose(self, job: Job, most: int) -> list[int]:
-        lookup, tokens = self._lookups.get(job) or self._lookups.setdefault(job, _Lookup()), job.tokens
+    def propose(self, sequence: Sequence, most: int) -> list[int]:
+        lookup, tokens = self._lookups.get(sequence) or self._lookups.setdefault(sequence, _Lookup()), sequence.tokens
         # Verifying costs time too, so drafts grow only while they are right.
-        if drafted := job.n_drafted - lookup.drafted:
-            right = job.n_accepted - lookup.accepted == drafted
+        if drafted := sequence.n_drafted - lookup.drafted:
+            right = sequence.n_accepted - lookup.accepted == drafted
             lookup.length = min(2 * lookup.length + 1, self._most) if right else max(lookup.length // 2, _SHORTEST)
-        lookup.drafted, lookup.accepted = job.n_drafted, job.n_accepted
+        lookup.drafted, lookup.accepted = sequence.n_drafted, sequence.n_accepted
         for end in range(lookup.n_indexed, len(tokens)):
             lookup.following[tuple(tokens[end - _KEY : end])] = end
         lookup.n_indexed = max(len(tokens), _KEY)
@@ -46,14 +46,14 @@ class NgramDrafter:
 class ModelDrafter:
     """A smaller model's greedy tokens, for as long as it is sure of them."""
 
-    def __init__(self, engine: Engine, n_vocab: int, most: int, least_probability: float) -> None:
-        self._scheduler, self._most, self._least = Scheduler(engine, rewritten=0), most, least_probability
-        self._n_vocab = min(n_vocab, engine.layout.network.n_vocab)
+    def __init__(self, executor: ModelExecutor, n_vocab: int, most: int, least_probability: float) -> None:
+        self._scheduler, self._most, self._least = Scheduler(executor, rewritten=0), most, least_probability
+        self._n_vocab = min(n_vocab, executor.memory_plan.network.n_vocab)
 
-    def propose(self, job: Job, most: int) -> list[int]:
-        if job.token_array().max() >= self._n_vocab or self._prefill_one_batch(job):
+    def propose(self, sequence: Sequence, most: int) -> list[int]:
+        if sequence.token_array().max() >= self._n_vocab or self._prefill_one_batch(sequence):
             return []
-        guessing = Job(job.tokens, Sampler(temperature=0), min(most, self._most))
+        guessing = Sequence(sequence.tokens, Sampler(temperature=0), min(most, self._most))
         draft: list[int] = []
 
         def take(token: int, logits: np.ndarray) -> bool:
@@ -65,17 +65,17 @@ class ModelDrafter:
         guessing.on_token = take
         self._scheduler.finish(guessing)
         prefixes = self._scheduler.prefixes
-        if not self._scheduler.engine.rewinds and guessing.seq in prefixes.kept and len(prefixes.kept) > 1:
+        if not self._scheduler.executor.rewinds and guessing.seq in prefixes.kept and len(prefixes.kept) > 1:
             prefixes.drop(guessing.seq)  # the next draft starts from where this one did
         return draft
 
-    def _prefill_one_batch(self, job: Job) -> bool:
+    def _prefill_one_batch(self, sequence: Sequence) -> bool:
         """Catch up with a long prompt a batch a step, since all jobs wait for a draft. Returns whether it had to."""
-        n_cached, _ = self._scheduler.prefixes.best(job.token_array(), ())
-        end = n_cached + self._scheduler.engine.layout.settings.n_ubatch
-        if end >= len(job.tokens):
+        n_cached, _ = self._scheduler.prefixes.best(sequence.token_array(), ())
+        end = n_cached + self._scheduler.executor.memory_plan.settings.n_ubatch
+        if end >= len(sequence.tokens):
             return False
-        self._scheduler.finish(Job(job.tokens[:end], Sampler(temperature=0), max_tokens=0))
+        self._scheduler.finish(Sequence(sequence.tokens[:end], Sampler(temperature=0), max_tokens=0))
         return True
 
 

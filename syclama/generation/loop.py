@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from syclama.generation.job import Ending, Job
 from syclama.generation.scheduler import Scheduler
+from syclama.generation.sequence import Ending, Sequence
 from syclama.interrupts import uninterrupted
 
 # The garbage collector may cancel a stream while its thread holds a lock that the cancellation needs.
@@ -18,7 +18,7 @@ class Loop:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self._arrived = deque[Job]()
+        self._arrived = deque[Sequence]()
         self._turn = threading.Condition()
         self._is_taken = False
         self._n_turns = 0
@@ -29,12 +29,12 @@ class Loop:
     def busy(self) -> bool:
         return bool(self._arrived) or self.scheduler.busy
 
-    def submit(self, jobs: Iterable[Job]) -> None:
+    def submit(self, sequences: Iterable[Sequence]) -> None:
         """Add the jobs of one request. They join the first one's group, and so have one share between them."""
-        jobs = list(jobs)
-        for job in jobs:
-            job.group = jobs[0].group
-        self._arrived.extend(jobs)
+        sequences = list(sequences)
+        for sequence in sequences:
+            sequence.group = sequences[0].group
+        self._arrived.extend(sequences)
 
     def _in_turn(self, action: Callable[[], None], unless: Callable[[], object]) -> bool:
         """Run `action` while no other thread uses the scheduler, `unless` that holds first. Returns whether it ran."""
@@ -60,8 +60,8 @@ class Loop:
         try:
             self.scheduler.step()
         except Exception as error:  # A fault of ours must not leave other threads waiting.
-            for job in list(self.scheduler.running or self.scheduler.waiting):
-                self.scheduler.fail(job, error)
+            for sequence in list(self.scheduler.running or self.scheduler.waiting):
+                self.scheduler.fail(sequence, error)
             raise
 
     def step_unless(self, done: Callable[[], object]) -> bool:
@@ -77,16 +77,16 @@ class Loop:
         uninterrupted(step)
         return True
 
-    def cancel(self, jobs: Iterable[Job], ending: Ending = "cancelled") -> None:
-        """End `jobs` now, or after the step that is running.
+    def cancel(self, sequences: Iterable[Sequence], ending: Ending = "cancelled") -> None:
+        """End `sequences` now, or after the step that is running.
 
         It does not wait for that step, since a generator may be collected in the midst of it.
         """
-        uninterrupted(partial(self._cancel, list(jobs), ending), _CANCEL_SECONDS)
+        uninterrupted(partial(self._cancel, list(sequences), ending), _CANCEL_SECONDS)
 
-    def _cancel(self, jobs: list[Job], ending: Ending) -> None:
-        for job in jobs:
-            job.asked_to_end = ending
+    def _cancel(self, sequences: list[Sequence], ending: Ending) -> None:
+        for sequence in sequences:
+            sequence.asked_to_end = ending
         self._has_cancelled_jobs = True
         self._end_cancelled_jobs()
 
@@ -102,8 +102,8 @@ class Loop:
                 return
 
     def _fail_all(self, error: Exception) -> None:
-        for job in [*self.scheduler.running, *self.scheduler.waiting]:
-            self.scheduler.fail(job, error)
+        for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
+            self.scheduler.fail(sequence, error)
 
     def close(self, error: Exception, then: Callable[[], None] = lambda: None) -> None:
         """Unfinished and later jobs fail with `error`. `then` has the scheduler to itself."""

@@ -14,7 +14,7 @@ _PROBING = 0.01  # of the time without drafts, that goes on seeing whether they 
 _TRUSTED_DRAFTS = 16  # while the first ones are all right, timings are too few to hold them back
 
 
-class Pacer:
+class DraftLengthController:
     def __init__(self, most: int) -> None:
         self._lengths = [*(length for length in _LENGTHS if length < most), most]
         self._right, self._wrong, self._n_steps, self._n_perfect = 1.5, 0.5, 0, 0
@@ -22,12 +22,12 @@ class Pacer:
         self._guesses = deque[float](maxlen=_SAMPLES)  # seconds for one token of each draft
         self._credit, self._probing, self._trusting = 0.0, False, True
 
-    def _timed(self, n_jobs: int) -> dict[int, float]:
+    def _timed(self, n_sequences: int) -> dict[int, float]:
         """A length's first time includes recording its pass, so it takes two."""
         return {
             length: min(seconds for _, seconds in samples)
             for (count, length), samples in self._passes.items()
-            if count == n_jobs and len(samples) > 1 and self._n_steps - samples[-1][0] < _FRESH_STEPS
+            if count == n_sequences and len(samples) > 1 and self._n_steps - samples[-1][0] < _FRESH_STEPS
         }
 
     def _seconds(self, timed: dict[int, float], length: int) -> float:
@@ -39,9 +39,9 @@ class Pacer:
         )
         return (timed.get(length) or max(hoped)) + length * (min(self._guesses) if len(self._guesses) > 1 else 0)
 
-    def length(self, n_jobs: int) -> int:
+    def length(self, n_sequences: int) -> int:
         """For each of so many jobs."""
-        self._probing, timed, most = False, self._timed(n_jobs), self._lengths[-1]
+        self._probing, timed, most = False, self._timed(n_sequences), self._lengths[-1]
         if self._trusting and self._n_perfect < _TRUSTED_DRAFTS:
             return min((_FIRST + 1 << self._n_perfect) - 1, most)
         chance = self._right / (self._right + self._wrong)

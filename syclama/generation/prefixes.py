@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syclama.runtime.engine import Engine
-from syclama.runtime.head import Head
+from syclama.runtime.executor import ModelExecutor
+from syclama.runtime.head import MtpDrafter
 from syclama.runtime.reuse import reusable_length
 from syclama.runtime.stash import Stash, bytes_to_stash
 
@@ -44,25 +44,25 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 class Prefixes:
-    def __init__(self, engine: Engine, head: Head | None = None, host_bytes: int = 0) -> None:
-        self._engine, self._head, self.host_bytes = engine, head, host_bytes
-        self._limit = min(state.most_kept for state in engine.states) if engine.layout.settings.n_slots else 0
+    def __init__(self, executor: ModelExecutor, head: MtpDrafter | None = None, host_bytes: int = 0) -> None:
+        self._executor, self._head, self.host_bytes = executor, head, host_bytes
+        self._limit = min(state.most_kept for state in executor.states) if executor.memory_plan.settings.n_slots else 0
         self.kept: dict[Hashable, np.ndarray] = {}  # each one's tokens, the least recently used first
         self._ranks: dict[Hashable, Rank] = {}
         self.stashed: dict[Hashable, _Stashed] = {}  # likewise
         self.stashed_bytes = 0
-        self._exact_page_bytes = sum(state.exact_page_bytes for state in engine.states)
+        self._exact_page_bytes = sum(state.exact_page_bytes for state in executor.states)
         self._ends_bytes = 0  # The part of `host_bytes` that is set aside for exact ends.
         if self._exact_page_bytes:
             n_pages = host_bytes // _ENDS_SHARE // self._exact_page_bytes
-            self._ends_bytes = sum(state.keep_ends_on_host(n_pages) for state in engine.states)
+            self._ends_bytes = sum(state.keep_ends_on_host(n_pages) for state in executor.states)
 
     def keep(self, seq: Hashable, tokens: Sequence[int], beside: Hashable = None, rank: Rank = Rank.PLAIN) -> None:
         """Keep `seq` in place of those that it continues, other than `beside`."""
-        own = np.array(tokens[: self._engine.length(seq)], np.int32)
+        own = np.array(tokens[: self._executor.length(seq)], np.int32)
 
         def replaces(other: Hashable, theirs: np.ndarray, their_rank: Rank) -> bool:
-            outranked = their_rank > min(rank, Rank.TURN) and not self._engine.rewinds
+            outranked = their_rank > min(rank, Rank.TURN) and not self._executor.rewinds
             return other != beside and not outranked and common_length(own, theirs) == len(theirs)
 
         for other in [other for other, theirs in self.kept.items() if replaces(other, theirs, self._ranks[other])]:
@@ -81,11 +81,11 @@ class Prefixes:
     def _make_idle(self, seq: Hashable) -> None:
         """Replace `seq` with a fork of itself, since a fork gives up its exact ends before a running sequence does."""
         try:
-            self._engine.fork(seq, _TEMPORARY)
-            self._engine.free(seq)
-            self._engine.fork(_TEMPORARY, seq)
+            self._executor.fork(seq, _TEMPORARY)
+            self._executor.free(seq)
+            self._executor.fork(_TEMPORARY, seq)
         finally:
-            self._engine.free(_TEMPORARY)
+            self._executor.free(_TEMPORARY)
 
     def touch(self, seq: Hashable) -> None:
         if seq in self.kept:
@@ -99,7 +99,7 @@ class Prefixes:
 
     def drop(self, seq: Hashable) -> None:
         del self.kept[seq], self._ranks[seq]
-        self._engine.free(seq)
+        self._executor.free(seq)
 
     def drop_oldest(self) -> None:
         if self.host_bytes:
@@ -110,19 +110,19 @@ class Prefixes:
         self.stashed_bytes -= self.stashed.pop(seq).nbytes
 
     def _stash(self, seq: Hashable) -> None:
-        engine, head, tokens = self._engine, self._head, self.kept[seq]
+        executor, head, tokens = self._executor, self._head, self.kept[seq]
         # What a state that cannot go back offers today, it may have lost tomorrow.
-        others = (other for other in (*self.stashed, *(self.kept if engine.rewinds else ())) if other != seq)
+        others = (other for other in (*self.stashed, *(self.kept if executor.rewinds else ())) if other != seq)
         best_other = max((self._offer(tokens, other, _FAR_AHEAD) for other in others), default=0)
         gain = self._offer(tokens, seq, _FAR_AHEAD) - best_other
         room = self.host_bytes - self._ends_bytes
-        size = bytes_to_stash(engine, len(tokens))
-        if gain < (WORTH_KEEPING if engine.rewinds or len(tokens) < WORTH_KEEPING else 1) or size > room:
+        size = bytes_to_stash(executor, len(tokens))
+        if gain < (WORTH_KEEPING if executor.rewinds or len(tokens) < WORTH_KEEPING else 1) or size > room:
             return
         while self.stashed_bytes + size > room or len(self.stashed) >= _MOST_STASHED:
             self._unstash(next(iter(self.stashed)))
-        of_head = Stash(head.engine, seq) if head and head.is_whole(seq, len(tokens)) else None
-        self.stashed[seq] = entry = _Stashed(tokens, self._ranks[seq], Stash(engine, seq), of_head)
+        of_head = Stash(head.executor, seq) if head and head.is_whole(seq, len(tokens)) else None
+        self.stashed[seq] = entry = _Stashed(tokens, self._ranks[seq], Stash(executor, seq), of_head)
         self.stashed_bytes += entry.nbytes
         while self.stashed_bytes > room:
             self._unstash(next(iter(self.stashed)))
@@ -132,7 +132,7 @@ class Prefixes:
         if seq in self.stashed:
             entry = self.stashed[seq]
             return entry.own.offers(common_length(tokens, entry.tokens), position)
-        return reusable_length(self._engine, seq, common_length(tokens, self.kept[seq]), position)
+        return reusable_length(self._executor, seq, common_length(tokens, self.kept[seq]), position)
 
     def best(self, tokens: np.ndarray, running: Iterable[tuple[Hashable, np.ndarray]]) -> tuple[int, Hashable]:
         """The most of `tokens` that any sequence can provide, and which. The last is always left out, since its logits
@@ -141,7 +141,7 @@ class Prefixes:
         position = len(prefix)
         offers = [(self._offer(prefix, seq, position), seq) for seq in reversed(self.kept)]
         for seq, theirs in running:
-            offers.append((reusable_length(self._engine, seq, common_length(prefix, theirs), position), seq))
+            offers.append((reusable_length(self._executor, seq, common_length(prefix, theirs), position), seq))
         best = max(offers, key=lambda offer: offer[0], default=(0, None))
         stashed_offers = [(self._offer(prefix, seq, position), seq) for seq in self.stashed]
         stashed = max(stashed_offers, key=lambda offer: offer[0], default=best)
@@ -155,8 +155,8 @@ class Prefixes:
     def give(self, source: Hashable, target: Hashable, length: int) -> None:
         """Start the empty `target` with what `best` found."""
         if not (entry := self.stashed.get(source)):
-            self._engine.fork(source, target)
-            return self._engine.truncate(length, target)
+            self._executor.fork(source, target)
+            return self._executor.truncate(length, target)
         self.touch(source)
         while not entry.own.has_room(target, length):
             if not self.kept:

@@ -1,19 +1,19 @@
 """Jobs that generate nothing: a text's embedding, or a reranker's scores for it."""
 
-from collections.abc import Sequence
+from collections import abc
 
 import numpy as np
 
-from syclama.generation.job import Ending, Job
+from syclama.generation.sequence import Ending, Sequence
 from syclama.sampling import Sampler
 
 _UNUSED = Sampler(temperature=0)
 
 
-class Reading(Job):
+class Reading(Sequence):
     generates = False
 
-    def __init__(self, tokens: Sequence[int], pooling: str, positions: Sequence[int] | None = None) -> None:
+    def __init__(self, tokens: abc.Sequence[int], pooling: str, positions: abc.Sequence[int] | None = None) -> None:
         """`pooling` is mean, last, cls, or rank for the scores. An encoder's tokens come with their `positions`."""
         if positions and pooling in ("cls", "rank"):
             # An encoder does not mind the order, and the last row is the one that a pass can want alone.

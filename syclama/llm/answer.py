@@ -1,13 +1,14 @@
 """One of a request's answers: from its job's tokens to the text, parts and log probabilities that are sent."""
 
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from sycl_backend import Error
 from syclama.chat import Part
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.llm.output import OutputProcessor
 from syclama.sampling import log_probabilities
 from syclama.tokenizer import TextStream
@@ -20,14 +21,14 @@ class Delta(NamedTuple):
     parts: list[Part]
     scores: list[Scores]
     finish: str | None = None
-    tokens: Sequence[int] = ()
+    tokens: abc.Sequence[int] = ()
     stop: str | None = None  # the stop string that ended it
 
 
 class Answer:
-    def __init__(self, job: Job, stream: TextStream, stops: Sequence[str], n_best: int | None) -> None:
+    def __init__(self, sequence: Sequence, stream: TextStream, stops: abc.Sequence[str], n_best: int | None) -> None:
         """With `n_best`, each token's log probability is kept, and those of that many others."""
-        self.job = job
+        self.sequence = sequence
         self.output = OutputProcessor(stream, stops)
         self._n_best = n_best
 
@@ -38,7 +39,7 @@ class Answer:
     def connect(self, index: int, send: Callable[[Delta], object]) -> None:
         """`send` is called in the scheduler's thread."""
         self._index, self._send = index, send
-        self.job.on_token, self.job.on_end = self._on_token, self._on_end
+        self.sequence.on_token, self.sequence.on_end = self._on_token, self._on_end
 
     def _on_token(self, token: int, logits: np.ndarray) -> bool:
         parts = self.output.push(token)
@@ -47,15 +48,15 @@ class Answer:
         return self.output.is_done
 
     def _on_end(self) -> None:
-        job = self.job
+        sequence = self.sequence
         parts: list[Part] = []
         try:
-            if not job.error:
-                parts = self.output.finish(is_whole=job.ending == "stop")
+            if not sequence.error:
+                parts = self.output.finish(is_whole=sequence.ending == "stop")
         except Error as error:
-            job.error = error
-            job.ending = "error"
-        finish: str | None = job.ending
+            sequence.error = error
+            sequence.ending = "error"
+        finish: str | None = sequence.ending
         if finish == "length" and self.output.stop is not None:
             finish = "stop"
         if finish == "stop" and self.output.n_calls:

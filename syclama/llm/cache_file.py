@@ -10,10 +10,10 @@ from gguf_io.writer import is_read_only
 from sycl_backend import Error
 from syclama.generation.prefixes import WORTH_KEEPING, common_length
 from syclama.runtime import prompt_cache
-from syclama.runtime.engine import Engine
-from syclama.runtime.head import Head
-from syclama.runtime.layout import Layout
+from syclama.runtime.executor import ModelExecutor
+from syclama.runtime.head import MtpDrafter
 from syclama.runtime.lengths import note
+from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.purpose import require_generation
 from syclama.runtime.reuse import reusable_length
 
@@ -21,21 +21,21 @@ from syclama.runtime.reuse import reusable_length
 class CacheFile:
     """A prompt cache's file, which is replaced only by a sequence that is worth what the file would lose."""
 
-    def __init__(self, path: Path, layout: Layout, read_only: bool, tell: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, memory_plan: MemoryPlan, read_only: bool, tell: Callable[[str], None]) -> None:
         """Check the file, so that a wrong one is refused before any weight is loaded."""
-        require_generation(layout.network)
-        if layout.share.size > 1:
+        require_generation(memory_plan.network)
+        if memory_plan.share.size > 1:
             raise Error("--prompt-cache cannot be combined with several ranks")
         self.path = path
         self.read_only = read_only
         self._tell = tell
-        self._saved = prompt_cache.PromptCache(path, layout) if path.exists() else None
+        self._saved = prompt_cache.PromptCache(path, memory_plan) if path.exists() else None
         self._tokens = _reusable_tokens(self._saved)
         self._length = self._saved.length if self._saved else 0
         self._n_loaded = 0
-        has_exact_ends = any(state.exact_page_bytes for own in layout.in_order for state in own.states)
+        has_exact_ends = any(state.exact_page_bytes for own in memory_plan.in_order for state in own.states)
         n_exact_saved = self._saved.n_exact if self._saved else 0
-        self._lacks_exact_ends = has_exact_ends and n_exact_saved < layout.settings.kv_exact
+        self._lacks_exact_ends = has_exact_ends and n_exact_saved < memory_plan.settings.kv_exact
         if not read_only:
             self._check_writable()
         elif not self._saved:
@@ -52,18 +52,20 @@ class CacheFile:
         note(f"the prompt cache {self.path} is read-only, so it is used and not updated")
         self.read_only = True
 
-    def restore(self, engine: Engine, seq: Hashable, head: Head | None, prompt: Sequence[int] | None) -> list[int]:
+    def restore(
+        self, executor: ModelExecutor, seq: Hashable, head: MtpDrafter | None, prompt: Sequence[int] | None
+    ) -> list[int]:
         """Give the empty `seq` what fits of the file, or what `prompt` can use of it. Return the restored tokens."""
         if not self._saved:
             return []
-        length = min(len(self._tokens), engine.layout.settings.n_ctx)
+        length = min(len(self._tokens), executor.memory_plan.settings.n_ctx)
         if prompt is not None:  # The prompt's last token is always evaluated, since its logits are needed.
             length = min(length, common_length(self._tokens, np.array(prompt[:-1])))
-        self._saved.load(engine, seq, length, head)
+        self._saved.load(executor, seq, length, head)
         if prompt is not None:
-            engine.truncate(reusable_length(engine, seq, length, len(prompt) - 1), seq)
+            executor.truncate(reusable_length(executor, seq, length, len(prompt) - 1), seq)
         self._saved = None  # This closes the file, which would keep its disk space after it is replaced.
-        self._n_loaded = engine.length(seq)
+        self._n_loaded = executor.length(seq)
         return self._tokens[: self._n_loaded].tolist()
 
     def tell_loaded(self) -> None:
@@ -76,22 +78,22 @@ class CacheFile:
         if self._length:
             self._tell(f"prompt cache: {n_reused} of its {self._length} tokens restored from {self.path}")
 
-    def _n_reusable(self, engine: Engine, tokens: Sequence[int]) -> int:
+    def _n_reusable(self, executor: ModelExecutor, tokens: Sequence[int]) -> int:
         """Count the first of `tokens` that the file, as it was opened, can provide."""
         n_shared = common_length(self._tokens, np.array(tokens))
-        return n_shared if prompt_cache.can_restore(engine, self._length, n_shared) else 0
+        return n_shared if prompt_cache.can_restore(executor, self._length, n_shared) else 0
 
-    def save(self, engine: Engine, seq: Hashable, tokens: Sequence[int], head: Head | None) -> None:
+    def save(self, executor: ModelExecutor, seq: Hashable, tokens: Sequence[int], head: MtpDrafter | None) -> None:
         """Replace the file with `seq`, unless it is read-only or holds more of use already."""
-        length = engine.length(seq)
+        length = executor.length(seq)
         tokens = tokens[:length]
-        if self.read_only or not self._is_worth_saving(engine, tokens):
+        if self.read_only or not self._is_worth_saving(executor, tokens):
             return
-        prompt_cache.save(self.path, engine, seq, tokens, range(length), head)
+        prompt_cache.save(self.path, executor, seq, tokens, range(length), head)
         self._tell(f"prompt cache: {length} tokens saved to {self.path}")
 
-    def _is_worth_saving(self, engine: Engine, tokens: Sequence[int]) -> bool:
-        n_shared = self._n_reusable(engine, tokens)
+    def _is_worth_saving(self, executor: ModelExecutor, tokens: Sequence[int]) -> bool:
+        n_shared = self._n_reusable(executor, tokens)
         n_gained = len(tokens) - n_shared
         n_lost = self._length - n_shared
         # A request for the file's beginning leaves that beginning and a few new tokens. The rest is worth more.

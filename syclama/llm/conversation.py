@@ -6,7 +6,7 @@ from gguf_io import Progress
 from sycl_backend import Error
 from syclama.chat import Message, Part
 from syclama.chat.template import Prompt
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.llm.llm import LLM
 from syclama.llm.output import OutputProcessor
 from syclama.llm.request import Chat
@@ -14,15 +14,19 @@ from syclama.llm.request import Chat
 
 class Conversation:
     def __init__(self, llm: LLM, system: str | None) -> None:
-        self._loop, self._responder, self._tell = llm._host.loop, llm._host.responder, llm._host.command.tell
+        self._loop, self._input_processor, self._tell = (
+            llm._host.loop,
+            llm._host.input_processor,
+            llm._host.command.tell,
+        )
         self._template, self._tokenizer, self._n_ctx = (
-            self._responder.template,
-            self._responder.tokenizer,
-            self._responder.n_ctx,
+            self._input_processor.template,
+            self._input_processor.tokenizer,
+            self._input_processor.n_ctx,
         )
         self._sampler, self._max_tokens = (
-            self._responder.sampler(self._responder.defaults),
-            self._responder.defaults["max_tokens"],
+            self._input_processor.sampler(self._input_processor.defaults),
+            self._input_processor.defaults["max_tokens"],
         )
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.turns: list[Message] = []  # a question and its answer, in turn
@@ -34,7 +38,7 @@ class Conversation:
 
     def _rendered(self, messages: list[Message]) -> Prompt:
         return self._template.render(
-            [*self._opening, *messages], None, self._responder.variables_of(Chat(messages=messages))
+            [*self._opening, *messages], None, self._input_processor.variables_of(Chat(messages=messages))
         )
 
     def _prompt(self, question: Message, n_dropped: int = 0) -> list[int]:
@@ -51,16 +55,16 @@ class Conversation:
         self._tell(f"\n[the context is full: forgot the oldest {f'{count} turns' if count > 1 else 'turn'}]")
         return True
 
-    def answer(self, text: str, show: Callable[[Iterable[Part]], None], report: Progress) -> list[Job]:
+    def answer(self, text: str, show: Callable[[Iterable[Part]], None], report: Progress) -> list[Sequence]:
         """Returns its jobs. A message that is refused, or stopped before any answer, leaves no trace."""
         question, self._stopped = {"role": "user", "content": text}, False
-        self._responder.refuse_if_huge("\n".join(message["content"] for message in (*self._opening, question)))
-        self._responder.check(len(self._prompt(question, len(self.turns))), needs_room=False)
-        rules = self._responder.reply_rules(Chat(messages=[question]), self._template, self._rendered([question]))
-        constraint = self._responder.constraint(rules)
-        output = OutputProcessor(self._tokenizer.stream(self._template.shown), self._responder.stops)
+        self._input_processor.refuse_if_huge("\n".join(message["content"] for message in (*self._opening, question)))
+        self._input_processor.check(len(self._prompt(question, len(self.turns))), needs_room=False)
+        rules = self._input_processor.reply_rules(Chat(messages=[question]), self._template, self._rendered([question]))
+        constraint = self._input_processor.constraint(rules)
+        output = OutputProcessor(self._tokenizer.stream(self._template.shown), self._input_processor.stops)
         output.follow(rules)
-        jobs: list[Job] = []
+        sequences: list[Sequence] = []
         parts: list[Part] = []
         begun: list[int] = []
 
@@ -76,21 +80,23 @@ class Conversation:
         while len(begun) != self._max_tokens and not self._stopped:
             if len(prompt := self._prompt(question) + begun) < self._n_ctx:
                 limit = None if self._max_tokens is None else self._max_tokens - len(begun)
-                jobs.append(job := Job(prompt, self._sampler, limit, self._tokenizer.end_ids, constraint))
-                job.on_token = on_token
-                if self._run(job, report) != "length":
+                sequences.append(
+                    sequence := Sequence(prompt, self._sampler, limit, self._tokenizer.end_ids, constraint)
+                )
+                sequence.on_token = on_token
+                if self._run(sequence, report) != "length":
                     break
             elif not self._make_room(question, begun):
                 self._tell("\n[the answer fills the whole context; raise -c]")
                 break
-        take(output.finish(is_whole=bool(jobs) and jobs[-1].ending == "stop" and not self._stopped))
+        take(output.finish(is_whole=bool(sequences) and sequences[-1].ending == "stop" and not self._stopped))
         if begun or not self._stopped:
             content = "".join(part.text for part in parts if part.kind == "content")
             self.turns += [question, {"role": "assistant", "content": content}]
             self._n_answers += 1
-        return jobs
+        return sequences
 
-    def answer_again(self, show: Callable[[Iterable[Part]], None], report: Progress) -> list[Job]:
+    def answer_again(self, show: Callable[[Iterable[Part]], None], report: Progress) -> list[Sequence]:
         """In place of the last answer, which stays if no other comes."""
         if not self.turns:
             raise Error("there is no answer to give again")
@@ -100,13 +106,13 @@ class Conversation:
         finally:
             self.turns += last * (self._n_answers == n_answers)
 
-    def _run(self, job: Job, report: Progress) -> str | None:
-        self._loop.submit([job])
-        while self._loop.step_unless(lambda: job.ending):
+    def _run(self, sequence: Sequence, report: Progress) -> str | None:
+        self._loop.submit([sequence])
+        while self._loop.step_unless(lambda: sequence.ending):
             if self._stopped:
-                self._loop.cancel([job], "stop")
-            elif not job.n_generated and not job.ending:
-                report("reading", job.n_evaluated, job.n_prompt)
-        if job.error:
-            raise job.error
-        return job.ending
+                self._loop.cancel([sequence], "stop")
+            elif not sequence.n_generated and not sequence.ending:
+                report("reading", sequence.n_evaluated, sequence.n_prompt)
+        if sequence.error:
+            raise sequence.error
+        return sequence.ending

@@ -1,6 +1,7 @@
 """A model that is ready to generate: its cache, its drafts and its prompt cache, under one loop."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import abc
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +12,19 @@ from gguf_io import Progress
 from host_os import available_memory
 from sycl_backend import Error
 from syclama.files import open_model_file
-from syclama.generation import Job, Loop, Scheduler
+from syclama.generation import Loop, Scheduler, Sequence
 from syclama.generation.drafts import ModelDrafter, NgramDrafter, check_same_vocabulary
-from syclama.generation.job import new_sequence
 from syclama.generation.scheduler import Drafter
+from syclama.generation.sequence import new_seq_id
 from syclama.llm.cache_file import CacheFile
-from syclama.llm.reader import Reader
-from syclama.llm.responder import Responder
+from syclama.llm.embedder import Embedder
+from syclama.llm.input_processor import InputProcessor
 from syclama.model import Model
 from syclama.options import Preferred
 from syclama.placement import Devices, Placement
 from syclama.runtime.fit import warn_if_untrained
-from syclama.runtime.head import Head
-from syclama.runtime.layout import Layout
+from syclama.runtime.head import MtpDrafter
+from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.purpose import require_generation, settings_for
 from syclama.runtime.settings import Settings
 from syclama.sampling import Sampler
@@ -35,19 +36,21 @@ class Command:
 
     tell: Callable[[str], None] = lambda line: None
     progress: Callable[[], AbstractContextManager[Progress]] = lambda: nullcontext(lambda what, done, total: None)
-    vet: Callable[[Responder], object] = lambda responder: None  # may refuse before any weight is read
+    vet: Callable[[InputProcessor], object] = lambda input_processor: None  # may refuse before any weight is read
     # The one prompt that will come. No memory is then set aside for others, and the prompt cache is for it alone.
-    only_prompt: Sequence[int] | None = None
+    only_prompt: abc.Sequence[int] | None = None
 
 
-def _host_bytes(cache_ram: int, layout: Layout) -> int:
+def _host_bytes(cache_ram: int, memory_plan: MemoryPlan) -> int:
     """For sequences that lose their pages."""
     if isinstance(cache_ram, Preferred):
         sizes = (
-            own.unloaded_bytes + own.kv_bytes + own.workspace_bytes for own in layout.in_order if not own.facts.discrete
+            own.unloaded_bytes + own.kv_bytes + own.workspace_bytes
+            for own in memory_plan.in_order
+            if not own.facts.discrete
         )
-        return 0 if layout.share.size > 1 else min(cache_ram << 20, max(available_memory() - sum(sizes), 0) // 4)
-    if cache_ram and layout.share.size > 1:
+        return 0 if memory_plan.share.size > 1 else min(cache_ram << 20, max(available_memory() - sum(sizes), 0) // 4)
+    if cache_ram and memory_plan.share.size > 1:
         raise Error("--cache-ram cannot be combined with several ranks")
     return cache_ram << 20 if cache_ram >= 0 else 1 << 62
 
@@ -57,30 +60,32 @@ class Host:
 
     def __init__(self, model: Model, asked: Mapping[str, Any], command: Command) -> None:
         self.model, self.command = model, command
-        self.only_jobs: Sequence[Job] = ()  # that of `only_prompt`, once it is submitted
+        self.only_sequences: abc.Sequence[Sequence] = ()  # that of `only_prompt`, once it is submitted
         n_slots = asked["n_parallel"] if command.only_prompt is None else 0
         with command.progress() as report:
             draft = None if asked["model_draft"] is None else open_model_file(asked["model_draft"], progress=report)
-            layout = model._layout(settings := settings_for(model._network, asked, n_slots, draft), report)
+            memory_plan = model._memory_plan(settings := settings_for(model._network, asked, n_slots, draft), report)
         if draft:
             check_same_vocabulary(model._network.weights.file, draft)
-        self.responder = Responder(layout, model._tokenizer, asked)
-        self.reader = Reader(self.responder, asked["pooling"], asked["embeddings"])
+        self.input_processor = InputProcessor(memory_plan, model._tokenizer, asked)
+        self.reader = Embedder(self.input_processor, asked["pooling"], asked["embeddings"])
         if command.only_prompt is not None:
-            self.responder.check(len(command.only_prompt), needs_room=False)
-        command.vet(self.responder)
-        host_bytes = _host_bytes(asked["cache_ram"], layout)
+            self.input_processor.check(len(command.only_prompt), needs_room=False)
+        command.vet(self.input_processor)
+        host_bytes = _host_bytes(asked["cache_ram"], memory_plan)
         self.cache_file: CacheFile | None = None
         if asked["prompt_cache"]:
-            self.cache_file = CacheFile(Path(asked["prompt_cache"]), layout, asked["prompt_cache_ro"], command.tell)
+            self.cache_file = CacheFile(
+                Path(asked["prompt_cache"]), memory_plan, asked["prompt_cache_ro"], command.tell
+            )
         self._saves_on_close = command.only_prompt is None
-        settings = settings.holding(layout.settings.n_ctx)
+        settings = settings.holding(memory_plan.settings.n_ctx)
         drafter = self._drafter(settings, asked["draft_p_min"]) if settings.n_draft and not settings.head else None
-        self.engine = model._engine(layout)
-        self._head = Head(self.engine) if layout.head else None
-        self.loop = Loop(Scheduler(self.engine, self._head or drafter, host_bytes=host_bytes))
-        warn_if_untrained(layout, stacklevel=4)
-        self._restored = new_sequence()
+        self.executor = model._executor(memory_plan)
+        self._head = MtpDrafter(self.executor) if memory_plan.head else None
+        self.loop = Loop(Scheduler(self.executor, self._head or drafter, host_bytes=host_bytes))
+        warn_if_untrained(memory_plan, stacklevel=4)
+        self._restored = new_seq_id()
         if self.cache_file:
             self._restore(self.cache_file)
         command.tell(f"device: {model._devices}")
@@ -92,61 +97,61 @@ class Host:
         require_generation(settings.draft)
         draft = Model(settings.draft, Devices(Placement((self.model._device,))))
         with self.command.progress() as report:
-            layout = draft._layout(settings.for_draft(), report)
-        return ModelDrafter(draft._engine(layout), self.model.n_vocab, settings.n_draft, p_min)
+            memory_plan = draft._memory_plan(settings.for_draft(), report)
+        return ModelDrafter(draft._executor(memory_plan), self.model.n_vocab, settings.n_draft, p_min)
 
     def _restore(self, cache_file: CacheFile) -> None:
         only_prompt = self.command.only_prompt
-        tokens = cache_file.restore(self.engine, self._restored, self._head, only_prompt)
+        tokens = cache_file.restore(self.executor, self._restored, self._head, only_prompt)
         if only_prompt is not None:
             cache_file.tell_reuse(len(tokens))
         elif tokens:
             self.loop.scheduler.prefixes.keep(self._restored, tokens)
 
-    def _save_after_prefill(self, job: Job, cache_file: CacheFile) -> None:
+    def _save_after_prefill(self, sequence: Sequence, cache_file: CacheFile) -> None:
         def save() -> None:
             began = perf_counter()
-            cache_file.save(self.engine, job.seq, job.tokens, self._head)
+            cache_file.save(self.executor, sequence.seq, sequence.tokens, self._head)
             seconds = perf_counter() - began
             # Saving is no part of the job's speed.
-            job.times = {moment: at + seconds for moment, at in job.times.items()}
+            sequence.times = {moment: at + seconds for moment, at in sequence.times.items()}
 
-        job.on_prompt = save
+        sequence.on_prompt = save
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, sequences: abc.Sequence[Sequence]) -> None:
         if self.command.only_prompt is not None:
-            (job,) = self.only_jobs = jobs
-            job.seq = self._restored
-            if self.cache_file and self.engine.length(job.seq) < job.n_prompt - 1:
-                self._save_after_prefill(job, self.cache_file)
-        self.loop.submit(jobs)
+            (sequence,) = self.only_sequences = sequences
+            sequence.seq = self._restored
+            if self.cache_file and self.executor.length(sequence.seq) < sequence.n_prompt - 1:
+                self._save_after_prefill(sequence, self.cache_file)
+        self.loop.submit(sequences)
 
-    def save_prefix(self, tokens: Sequence[int]) -> Job:
+    def save_prefix(self, tokens: abc.Sequence[int]) -> Sequence:
         """Prefill `tokens` and save them to the prompt cache, which then takes nothing else. Return the finished job.
 
         A recurrent or windowed model cannot go back in a saved sequence. A document that several questions will
         follow must therefore be saved before the first of them.
         """
         assert self.cache_file
-        job = Job(tokens, Sampler(), max_tokens=0)
-        self._save_after_prefill(job, self.cache_file)
+        sequence = Sequence(tokens, Sampler(), max_tokens=0)
+        self._save_after_prefill(sequence, self.cache_file)
         self._saves_on_close = False
-        self.loop.submit([job])
+        self.loop.submit([sequence])
         with self.command.progress() as report:
-            while self.loop.step_unless(lambda: job.ending):
-                report("reading", job.n_evaluated, job.n_prompt)
-        if job.error:
-            raise job.error
-        return job
+            while self.loop.step_unless(lambda: sequence.ending):
+                report("reading", sequence.n_evaluated, sequence.n_prompt)
+        if sequence.error:
+            raise sequence.error
+        return sequence
 
     def _save_latest(self) -> None:
         kept = self.loop.scheduler.prefixes.kept
         if self.cache_file and self._saves_on_close and kept:
             seq, tokens = list(kept.items())[-1]
-            self.cache_file.save(self.engine, seq, tokens.tolist(), self._head)
+            self.cache_file.save(self.executor, seq, tokens.tolist(), self._head)
 
     def close(self, error: Exception) -> None:
         """Unfinished and later jobs fail with `error`."""
         self.loop.close(error, self._save_latest)
-        for runner in self.engine.runners:
+        for runner in self.executor.runners:
             runner.device.wait()

@@ -75,7 +75,7 @@ class LLM:
     @property
     def plans(self) -> list[Plan]:
         """The attention plans that have run: the latest for each path and kind of layer, the most recent last."""
-        return list(self._host.engine.plans.values())
+        return list(self._host.executor.plans.values())
 
     def close(self) -> None:
         """Save the prompt cache, if there is one, and give back the memory. Unfinished calls fail."""
@@ -109,7 +109,7 @@ class LLM:
         """Continue text or tokens as they are. A list of prompts gives a list of replies, generated side by side."""
         many = isinstance(prompt, list | tuple) and all(isinstance(each, Sized) for each in prompt[:1])
         request = Completion(prompts=prompt if many else [prompt], needs_room=False, **_common(given))
-        answers = self._host.responder.complete(request)
+        answers = self._host.input_processor.complete(request)
         if stream:
             return self._stream(answers)
         return self._whole(answers) if many else self._whole(answers)[0]
@@ -128,7 +128,7 @@ class LLM:
             template_variables=given.pop("chat_template_kwargs", None) or {},
             **_common(given),
         )
-        answers = self._host.responder.chat(request)
+        answers = self._host.input_processor.chat(request)
         return self._stream(answers) if stream else self._whole(answers)[0]
 
     def embed(self, texts: str | Sequence[Prompt], *, normalize: bool = True, truncate: bool = False) -> np.ndarray:
@@ -142,49 +142,49 @@ class LLM:
         reader = self._host.reader
         return reader.scores(self._read(reader.ranking(query, _listed(texts), truncate)))
 
-    def _read(self, jobs: list[Reading]) -> list[Reading]:
-        if not jobs:
-            return jobs
+    def _read(self, sequences: list[Reading]) -> list[Reading]:
+        if not sequences:
+            return sequences
         host = self._host
-        ordered = sorted(jobs, key=lambda job: job.n_prompt)  # A batch is padded to its longest text.
+        ordered = sorted(sequences, key=lambda sequence: sequence.n_prompt)  # A batch is padded to its longest text.
         try:
             host.submit(ordered)
-            for job in jobs:
-                while host.loop.step_unless(partial(getattr, job, "ending")):
+            for sequence in sequences:
+                while host.loop.step_unless(partial(getattr, sequence, "ending")):
                     pass
         except BaseException:
             ordered[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.
-            host.loop.cancel(jobs)
+            host.loop.cancel(sequences)
             raise
-        return jobs
+        return sequences
 
     def _deltas(self, answers: Sequence[Answer]) -> Iterator[Delta]:
         if not answers:
             return
         host = self._host
-        jobs = [answer.job for answer in answers]
+        sequences = [answer.sequence for answer in answers]
         arrived = deque[Delta]()
         for index, answer in enumerate(answers):
             answer.connect(index, arrived.append)
-        n_unfinished = len(jobs)
+        n_unfinished = len(sequences)
         try:
-            host.submit(jobs)
+            host.submit(sequences)
             with host.command.progress() as report:
                 while host.loop.step_unless(lambda: arrived):
-                    report(f"prompt of {jobs[0].n_prompt} tokens", jobs[0].n_evaluated, jobs[0].n_prompt)
+                    report(f"prompt of {sequences[0].n_prompt} tokens", sequences[0].n_evaluated, sequences[0].n_prompt)
             while n_unfinished:
                 while host.loop.step_unless(lambda: arrived):
                     pass
                 delta = arrived.popleft()
                 if delta.finish is not None:
-                    if error := jobs[delta.choice].error:
+                    if error := sequences[delta.choice].error:
                         raise error
                     n_unfinished -= 1
                 yield delta
         except BaseException:
-            jobs[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.
+            sequences[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.
             if n_unfinished:
-                host.loop.cancel(jobs)
+                host.loop.cancel(sequences)
             raise
 
     def _stream(self, answers: Sequence[Answer]) -> Iterator[Reply]:
@@ -192,11 +192,11 @@ class LLM:
         with closing(self._deltas(answers)) as deltas:  # type: ignore[type-var]
             for delta in deltas:
                 counts[delta.choice] += len(delta.tokens)
-                yield reply_of([delta], answers[delta.choice].job, counts[delta.choice])
+                yield reply_of([delta], answers[delta.choice].sequence, counts[delta.choice])
 
     def _whole(self, answers: Sequence[Answer]) -> list[Reply]:
         gathered: list[list[Delta]] = [[] for _ in answers]
         with closing(self._deltas(answers)) as deltas:  # type: ignore[type-var]
             for delta in deltas:
                 gathered[delta.choice].append(delta)
-        return [reply_of(own, a.job, a.job.n_generated) for own, a in zip(gathered, answers, strict=True)]
+        return [reply_of(own, a.sequence, a.sequence.n_generated) for own, a in zip(gathered, answers, strict=True)]

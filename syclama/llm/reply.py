@@ -1,11 +1,11 @@
 """What `LLM` gives back."""
 
 import json
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import dataclass
 from typing import Any
 
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.llm.answer import Delta
 
 
@@ -35,10 +35,10 @@ class Reply:
     index: int = 0  # of its prompt, in a list of them
 
 
-def reply_of(deltas: Sequence[Delta], job: Job, n_generated: int) -> Reply:
+def reply_of(deltas: abc.Sequence[Delta], sequence: Sequence, n_generated: int) -> Reply:
     parts = [part for delta in deltas for part in delta.parts]
     text, reasoning = ("".join(part.text for part in parts if part.kind == kind) for kind in ("content", "reasoning"))
     calls = [ToolCall(part.name, json.loads(part.text)) for part in parts if part.kind == "call"]
     tokens = [token for delta in deltas for token in delta.tokens]
-    usage = Usage(job.n_prompt, job.n_cached or 0, n_generated)
+    usage = Usage(sequence.n_prompt, sequence.n_cached or 0, n_generated)
     return Reply(text, reasoning, calls, tokens, deltas[-1].finish, usage, deltas[-1].choice)

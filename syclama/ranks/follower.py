@@ -18,7 +18,7 @@ from syclama.models import describe
 from syclama.ranks.devices import device_for
 from syclama.ranks.wire import RankId, receive, send
 from syclama.runtime.batch import Input
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import layout_for
 from syclama.runtime.settings import Settings
 from syclama.weights.adjusted import adjusted
@@ -46,11 +46,11 @@ class Follower:
         self._kept[number] = network, device
         send(self._leader, "answer", device.facts.describe())
 
-    def engine(self, number: int, model: int, settings: dict[str, Any]) -> None:
+    def executor(self, number: int, model: int, settings: dict[str, Any]) -> None:
         network, device = self._kept[model]
-        layout = layout_for(device, network, Settings.from_plain(settings))
-        layout.transfers.communicator = self._communicator
-        self._kept[number] = Engine(device, layout)
+        memory_plan = layout_for(device, network, Settings.from_plain(settings))
+        memory_plan.transfers.communicator = self._communicator
+        self._kept[number] = ModelExecutor(device, memory_plan)
         send(self._leader, "answer", device.allocated_bytes)
 
     def obey(self, order: str, *arguments: Any) -> None:

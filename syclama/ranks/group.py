@@ -19,8 +19,8 @@ from sycl_backend import Device, Error
 from sycl_backend.oneccl import CollectiveError, Communicator
 from syclama.ranks.wire import RankId, receive, send
 from syclama.runtime.batch import Input
-from syclama.runtime.engine import Engine
-from syclama.runtime.layout import Layout
+from syclama.runtime.executor import ModelExecutor
+from syclama.runtime.memory_plan import MemoryPlan
 
 _PATIENCE_SECONDS = 5
 
@@ -99,12 +99,12 @@ class Group:
         return number
 
 
-class LeadingEngine(Engine):
-    def __init__(self, device: Device, layout: Layout, group: Group, model: int) -> None:
+class LeadingEngine(ModelExecutor):
+    def __init__(self, device: Device, memory_plan: MemoryPlan, group: Group, model: int) -> None:
         self._group, self._number = group, group.number_for(self)
-        group.tell("engine", self._number, model, layout.settings.as_plain())
-        super().__init__(device, layout)
-        layout.transfers.communicator = group.communicator
+        group.tell("engine", self._number, model, memory_plan.settings.as_plain())
+        super().__init__(device, memory_plan)
+        memory_plan.transfers.communicator = group.communicator
         group.answers()
 
     def _announce(self, batch: Sequence[Input]) -> None:

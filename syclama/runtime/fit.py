@@ -12,49 +12,49 @@ from sycl_backend import Device, DeviceFacts, Error, footprint, format_bytes
 from syclama.layers.network import Network
 from syclama.options import Preferred, UpToTrained
 from syclama.runtime.batch import BatchShape
-from syclama.runtime.layout import Layout
 from syclama.runtime.lengths import Room, note, sized_to_fit, what_would_fit
+from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.settings import Settings
 from syclama.runtime.states import states_for
 
 
-def contests_of(layout: Layout) -> list[Contest]:
+def contests_of(memory_plan: MemoryPlan) -> list[Contest]:
     """All that a context leaves to the tuner."""
-    settings, contests = layout.settings, list[Contest]()
+    settings, contests = memory_plan.settings, list[Contest]()
     for n_tokens in (1, settings.n_ubatch):
-        for spec in layout.attention.specs(BatchShape.of((n_tokens, settings.n_ctx, n_tokens))).values():
-            contests += attention_contests(spec, layout.facts, settings.policy, smaller_too=True)
-    deltas = (DeltaContest(state) for state in layout.network.states if isinstance(state, DeltaShape))
-    contests += contests_of(layout.head) if layout.head else []
-    return list(dict.fromkeys([*map(MatmulContest, layout.matmuls), *deltas, *contests]))
+        for spec in memory_plan.attention.specs(BatchShape.of((n_tokens, settings.n_ctx, n_tokens))).values():
+            contests += attention_contests(spec, memory_plan.facts, settings.policy, smaller_too=True)
+    deltas = (DeltaContest(state) for state in memory_plan.network.states if isinstance(state, DeltaShape))
+    contests += contests_of(memory_plan.head) if memory_plan.head else []
+    return list(dict.fromkeys([*map(MatmulContest, memory_plan.matmuls), *deltas, *contests]))
 
 
-def _f16_bytes(layout: Layout) -> int:
-    states = states_for(layout.network, layout.facts, replace(layout.settings, type_k=F16, type_v=F16))
-    of_head = _f16_bytes(layout.head) if layout.head and not layout.head.network.borrows else 0
+def _f16_bytes(memory_plan: MemoryPlan) -> int:
+    states = states_for(memory_plan.network, memory_plan.facts, replace(memory_plan.settings, type_k=F16, type_v=F16))
+    of_head = _f16_bytes(memory_plan.head) if memory_plan.head and not memory_plan.head.network.borrows else 0
     return footprint([buffer for state in states for buffer in state.buffers]) + of_head
 
 
-def _fits(layout: Layout, room: Room) -> bool:
-    return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in layout.in_order)
+def _fits(memory_plan: MemoryPlan, room: Room) -> bool:
+    return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in memory_plan.in_order)
 
 
-def affordable_layout(network: Network, facts: DeviceFacts, settings: Settings, room: Room) -> Layout:
+def affordable_layout(network: Network, facts: DeviceFacts, settings: Settings, room: Room) -> MemoryPlan:
     """Without what was not asked for and costs too much. `room` is for a device's cache and workspace."""
     if isinstance(settings.n_ctx, UpToTrained):
         settings = settings.holding(min(settings.n_ctx, network.n_ctx_train))
     if isinstance(settings.n_ctx, Preferred):
         settings = sized_to_fit(network, facts, settings, room)
-    layout = Layout(network, facts, settings)
-    if settings.head and isinstance(settings.n_draft, Preferred) and not _fits(layout, room):
-        layout = Layout(network, facts, settings := replace(settings, head=None, n_draft=0))
+    memory_plan = MemoryPlan(network, facts, settings)
+    if settings.head and isinstance(settings.n_draft, Preferred) and not _fits(memory_plan, room):
+        memory_plan = MemoryPlan(network, facts, settings := replace(settings, head=None, n_draft=0))
         note("the model's draft head is off, since it would not fit in memory")
     if not isinstance(settings.kv_exact, Preferred) or not (settings.type_k.quantized or settings.type_v.quantized):
-        return layout
-    exact, f16 = (sum(map(size, layout.in_order)) for size in (lambda own: own.kv_bytes, _f16_bytes))
-    if exact <= f16 and _fits(layout, room):
-        return layout
-    plain = Layout(network, facts, replace(settings, kv_exact=0))
+        return memory_plan
+    exact, f16 = (sum(map(size, memory_plan.in_order)) for size in (lambda own: own.kv_bytes, _f16_bytes))
+    if exact <= f16 and _fits(memory_plan, room):
+        return memory_plan
+    plain = MemoryPlan(network, facts, replace(settings, kv_exact=0))
     if _fits(plain, room):
         why = f"take more than an f16 cache's {format_bytes(f16)}" if exact > f16 else "not fit in memory"
         remedy = f"; use an f16 cache, or ask for them with --kv-exact {settings.kv_exact}" * (exact > f16)
@@ -62,29 +62,33 @@ def affordable_layout(network: Network, facts: DeviceFacts, settings: Settings, 
     return plain
 
 
-def _room(device: Device, layout: Layout) -> int:
-    return (device.backend.host(layout.facts) if layout.share.is_host else device).free_bytes() - layout.unloaded_bytes
+def _room(device: Device, memory_plan: MemoryPlan) -> int:
+    return (
+        device.backend.host(memory_plan.facts) if memory_plan.share.is_host else device
+    ).free_bytes() - memory_plan.unloaded_bytes
 
 
-def layout_for(device: Device, network: Network, settings: Settings, progress: Progress | None = None) -> Layout:
+def layout_for(device: Device, network: Network, settings: Settings, progress: Progress | None = None) -> MemoryPlan:
     """A layout with the kernels that were found right and fastest on `device`."""
     tuner = tuner_of(device)
-    layout = affordable_layout(network, tuner.facts(), settings, partial(_room, device))
-    facts = tuner.settle(contests_of(layout), progress).applied(device.facts) if tuner.is_active else layout.facts
-    return layout if facts == layout.facts else Layout(network, facts, layout.settings)
+    memory_plan = affordable_layout(network, tuner.facts(), settings, partial(_room, device))
+    facts = (
+        tuner.settle(contests_of(memory_plan), progress).applied(device.facts) if tuner.is_active else memory_plan.facts
+    )
+    return memory_plan if facts == memory_plan.facts else MemoryPlan(network, facts, memory_plan.settings)
 
 
-def choices(device: Device, layout: Layout) -> Iterator[str]:
+def choices(device: Device, memory_plan: MemoryPlan) -> Iterator[str]:
     """A line for each job that had several candidates: which one runs, and why."""
-    return tuner_of(device).findings().explain(contests_of(layout), layout.facts)
+    return tuner_of(device).findings().explain(contests_of(memory_plan), memory_plan.facts)
 
 
-def require_room(device: Device, layout: Layout, weights_bytes: int = 0) -> None:
+def require_room(device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0) -> None:
     """`weights_bytes` are those that are still to be loaded."""
-    needed, free = weights_bytes + layout.kv_bytes + layout.workspace_bytes, device.free_bytes()
+    needed, free = weights_bytes + memory_plan.kv_bytes + memory_plan.workspace_bytes, device.free_bytes()
     if needed > free:
-        purpose = f"{'the model with ' * bool(weights_bytes)}a context of {layout.settings.n_ctx} tokens"
-        raise device.shortage(needed, free, purpose, what_would_fit(layout, free - weights_bytes))
+        purpose = f"{'the model with ' * bool(weights_bytes)}a context of {memory_plan.settings.n_ctx} tokens"
+        raise device.shortage(needed, free, purpose, what_would_fit(memory_plan, free - weights_bytes))
 
 
 def check_fits(n_held: int, n_new: int, n_ctx: int) -> None:
@@ -93,9 +97,11 @@ def check_fits(n_held: int, n_new: int, n_ctx: int) -> None:
         raise Error(f"the prompt has {n_new} tokens, and the context holds {n_ctx}{held}; raise -c (n_ctx in Python)")
 
 
-def warn_if_untrained(layout: Layout, stacklevel: int) -> None:
+def warn_if_untrained(memory_plan: MemoryPlan, stacklevel: int) -> None:
     """No default is that long, so this concerns only a size that was asked for."""
-    if (n_ctx := layout.settings.n_ctx) > (trained := layout.network.n_ctx_train) and layout.network.generates:
+    if (n_ctx := memory_plan.settings.n_ctx) > (
+        trained := memory_plan.network.n_ctx_train
+    ) and memory_plan.network.generates:
         warnings.warn(
             f"the context of {n_ctx} tokens is longer than the {trained} that the model was trained for",
             stacklevel=stacklevel,

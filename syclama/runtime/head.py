@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from syclama.runtime.batch import Input
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 
 _MOST_WAITING = 32  # entries
 
@@ -30,18 +30,18 @@ class _Trail:
         return self.length - self.skipped - len(self.hidden)
 
 
-class Head:
-    def __init__(self, main: Engine) -> None:
-        assert main.layout.head
-        self.engine, self._network = Engine(main.device, main.layout.head), main.layout.head.network
-        self._n_ubatch, self._trails = self.engine.layout.settings.n_ubatch, dict[Hashable, _Trail]()
-        self._unknown = np.zeros(main.layout.network.width, np.float32)  # stands for a hidden state that is gone
+class MtpDrafter:
+    def __init__(self, main: ModelExecutor) -> None:
+        assert main.memory_plan.head
+        self.executor, self._network = ModelExecutor(main.device, main.memory_plan.head), main.memory_plan.head.network
+        self._n_ubatch, self._trails = self.executor.memory_plan.settings.n_ubatch, dict[Hashable, _Trail]()
+        self._unknown = np.zeros(main.memory_plan.network.width, np.float32)  # stands for a hidden state that is gone
         self.has_cache = not self._network.borrows
         main.shadows.append(self)
 
     def start_at(self, seq: Hashable, length: int) -> _Trail:
         """Go on from `length`, with the entries that its cache holds, which end one before."""
-        skipped = max(length - 1, 0) - self.engine.length(seq) * self.has_cache
+        skipped = max(length - 1, 0) - self.executor.length(seq) * self.has_cache
         self._trails[seq] = _Trail(length, skipped, [self._unknown] * bool(length))
         return self._trails[seq]
 
@@ -77,10 +77,10 @@ class Head:
         """Make all entries that can be made."""
         trail = self._trails[seq]
         while self.has_cache and (count := min(len(trail.tokens), self._n_ubatch)):
-            if not self.engine.has_room({seq: count}):
+            if not self.executor.has_room({seq: count}):
                 self.free(seq)
                 return self.start_at(seq, trail.length)
-            self.engine.forward([self._waiting(seq, trail.tokens[:count], 0)])
+            self.executor.forward([self._waiting(seq, trail.tokens[:count], 0)])
             trail.tokens, trail.hidden = trail.tokens[count:], trail.hidden[count:]
         return trail
 
@@ -96,11 +96,11 @@ class Head:
         batch = [self._opening(seq, text, self._n_ubatch // len(texts)) for seq, text in texts.items()]
         drafts: dict[Hashable, list[int]] = {seq: [] for seq in texts}
         try:
-            while batch and self.engine.has_room({each.seq: len(each.tokens) for each in batch}):
+            while batch and self.executor.has_room({each.seq: len(each.tokens) for each in batch}):
                 logits = np.empty((len(batch), self._network.n_vocab), np.float32)
                 hidden = np.empty((len(batch), len(self._unknown)), np.float32)
                 goes_on = [len(drafts[each.seq]) + 1 < counts[each.seq] for each in batch]
-                self.engine.forward(batch, logits, hidden if any(goes_on) else None)
+                self.executor.forward(batch, logits, hidden if any(goes_on) else None)
                 logits[:, self._network.suppressed] = -np.inf
                 for each, token in zip(batch, logits.argmax(1).tolist(), strict=True):
                     drafts[each.seq].append(token)
@@ -112,9 +112,9 @@ class Head:
         finally:
             for seq in texts if self.has_cache else ():
                 trail = self._trails[seq]
-                if self.engine.length(seq) > trail.n_entries:
+                if self.executor.length(seq) > trail.n_entries:
                     trail.hidden, trail.tokens = trail.hidden[-1:], []
-                    self.engine.truncate(trail.n_entries, seq)
+                    self.executor.truncate(trail.n_entries, seq)
         return drafts
 
     def _opening(self, seq: Hashable, text: Sequence[int], most_rows: int) -> Input:
@@ -131,7 +131,7 @@ class Head:
         if (kept := len(trail.hidden) - trail.length + length) > 0:
             self._trails[seq] = _Trail(length, trail.skipped, trail.hidden[:kept], trail.tokens[: kept - 1])
         else:
-            self.engine.truncate(max(length - 1 - trail.skipped, 0), seq)
+            self.executor.truncate(max(length - 1 - trail.skipped, 0), seq)
             self.start_at(seq, length)
 
     def fork(self, source: Hashable, target: Hashable) -> None:
@@ -139,8 +139,8 @@ class Head:
             trail = self.catch_up(source)  # so that both share the entries
             self._trails[target] = replace(trail, hidden=list(trail.hidden), tokens=list(trail.tokens))
             if trail.n_entries:
-                self.engine.fork(source, target)
+                self.executor.fork(source, target)
 
     def free(self, seq: Hashable) -> None:
         self._trails.pop(seq, None)
-        self.engine.free(seq)
+        self.executor.free(seq)

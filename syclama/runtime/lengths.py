@@ -10,10 +10,10 @@ from dequant import F16, Format, cache_format
 from sycl_backend import DeviceFacts, Error, ceil_div, format_bytes
 from syclama.layers.network import Network
 from syclama.options import LONGEST_CONTEXT, Preferred, default
-from syclama.runtime.layout import Layout
+from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.settings import Settings
 
-Room = Callable[[Layout], int]  # the bytes that a device has for a cache and workspace
+Room = Callable[[MemoryPlan], int]  # the bytes that a device has for a cache and workspace
 _STEP = 256  # tokens
 _SMALLER_CACHES = ("q8_0", "q4_0")
 _MARGIN_BYTES, _MARGIN_SHARE = 512 << 20, 0.05  # for the runtime, the driver, and other programs
@@ -46,19 +46,23 @@ def _flags(n_ctx: int, settings: Settings) -> str:
     return f"-c {n_ctx} -ctk {settings.type_k} -ctv {settings.type_v}"
 
 
-def what_would_fit(layout: Layout, room: int) -> str:
+def what_would_fit(memory_plan: MemoryPlan, room: int) -> str:
     """Advice for a cache and workspace that may take `room` bytes."""
-    own = replace(layout.settings, kv_exact=0) if isinstance(layout.settings.kv_exact, Preferred) else layout.settings
+    own = (
+        replace(memory_plan.settings, kv_exact=0)
+        if isinstance(memory_plan.settings.kv_exact, Preferred)
+        else memory_plan.settings
+    )
 
     def fits(settings: Settings) -> bool:
-        other = Layout(layout.network, layout.facts, settings)
+        other = MemoryPlan(memory_plan.network, memory_plan.facts, settings)
         return other.kv_bytes + other.workspace_bytes <= room
 
     choices = [_flags(size, each) for each in (own, *_smaller_caches(own)) if (size := _longest(each, fits))]
     if choices:
         return f"the largest {'contexts that fit are' if choices[1:] else 'context that fits is'} {', '.join(choices)}"
-    weights = format_bytes(layout.weights_bytes)
-    remedy = "use a smaller quantization of the model" + ", -ngl or --cpu-moe" * (layout.facts.kind == "gpu")
+    weights = format_bytes(memory_plan.weights_bytes)
+    remedy = "use a smaller quantization of the model" + ", -ngl or --cpu-moe" * (memory_plan.facts.kind == "gpu")
     return f"no context fits beside its {weights} of weights; {remedy}"
 
 
@@ -71,18 +75,18 @@ class Lengths:
         self._usual = min(self._settings.n_ctx, default("n_ctx"))
         plain = replace(self._settings, type_k=F16, type_v=F16)
         plain = plain.holding(max(self._usual, plain.n_ubatch))
-        self._like = Layout(network, facts, plain)
-        self._draft_like = Layout(plain.draft, facts, plain.for_draft()) if plain.draft else None
+        self._like = MemoryPlan(network, facts, plain)
+        self._draft_like = MemoryPlan(plain.draft, facts, plain.for_draft()) if plain.draft else None
 
     def _fits(self, settings: Settings, with_margin: bool) -> bool:
         """With a margin, an estimate will do."""
-        layout = Layout(self._network, self._facts, settings, like=self._like if with_margin else None)
-        for own in layout.in_order:
+        memory_plan = MemoryPlan(self._network, self._facts, settings, like=self._like if with_margin else None)
+        for own in memory_plan.in_order:
             needed, free = own.kv_bytes + own.workspace_bytes, self._room(own)
             if not own.facts.discrete:  # the other ranks take theirs from the same memory
                 needed += (own.share.size - 1) * (needed + own.unloaded_bytes)
-            if own is layout and settings.draft:
-                draft = Layout(settings.draft, own.facts, settings.for_draft(), like=self._draft_like)
+            if own is memory_plan and settings.draft:
+                draft = MemoryPlan(settings.draft, own.facts, settings.for_draft(), like=self._draft_like)
                 needed += draft.unloaded_bytes + draft.kv_bytes + draft.workspace_bytes
             if needed + with_margin * max(_MARGIN_BYTES, int(_MARGIN_SHARE * free)) > free:
                 return False

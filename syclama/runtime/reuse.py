@@ -4,18 +4,18 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
 from graphs.cache.ends import IsExact
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.states import State
 
 
-def reusable_length(engine: Engine, seq: Hashable, length: int, position: int) -> int:
+def reusable_length(executor: ModelExecutor, seq: Hashable, length: int, position: int) -> int:
     """Return how many of the first `length` positions of `seq` to keep, if logits are first needed at `position`.
 
     The caller evaluates the others again. They are those that a window or a recurrent state cannot go back to, and
     those that a fresh evaluation would have in FP16 where `seq` has only their quantized form.
     """
-    exactness = {state: partial(state.is_exact, seq) for state in engine.states}
-    return longest_agreed(length, position, lambda most: engine.keepable(most, seq), exactness)
+    exactness = {state: partial(state.is_exact, seq) for state in executor.states}
+    return longest_agreed(length, position, lambda most: executor.keepable(most, seq), exactness)
 
 
 def longest_agreed(

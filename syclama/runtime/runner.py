@@ -13,7 +13,7 @@ from syclama.runtime.attention import Plans
 from syclama.runtime.batch import BatchShape, Input
 from syclama.runtime.fit import require_room
 from syclama.runtime.forward import PassSizes
-from syclama.runtime.layout import Layout
+from syclama.runtime.memory_plan import MemoryPlan
 
 _KEPT_REPLAYS = 128
 
@@ -35,23 +35,26 @@ def _inputs(batch: Sequence[Input], shape: BatchShape) -> np.ndarray:
     return np.array([len(tokens), len(wanted), *lists], np.int32)
 
 
-class Runner:
-    def __init__(self, device: Device, layout: Layout) -> None:
-        self.device, self.layout, self._passes = device, layout, layout.passes
-        require_room(device, layout)
-        device.allocate(layout.cache_buffers + layout.workspace_buffers, f"a context of {layout.settings.n_ctx} tokens")
-        for state in layout.states:
+class DeviceRunner:
+    def __init__(self, device: Device, memory_plan: MemoryPlan) -> None:
+        self.device, self.memory_plan, self._passes = device, memory_plan, memory_plan.passes
+        require_room(device, memory_plan)
+        device.allocate(
+            memory_plan.cache_buffers + memory_plan.workspace_buffers,
+            f"a context of {memory_plan.settings.n_ctx} tokens",
+        )
+        for state in memory_plan.states:
             state.attach(device)
-        self._programs = device.programs.prepare(layout.kernels) if layout.kernels else []
+        self._programs = device.programs.prepare(memory_plan.kernels) if memory_plan.kernels else []
         self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
         # Each layer's experts have recordings of their own.
-        self._most_replays = _KEPT_REPLAYS + 8 * layout.share.is_host * layout.share.offload.n_mixtures
+        self._most_replays = _KEPT_REPLAYS + 8 * memory_plan.share.is_host * memory_plan.share.offload.n_mixtures
 
     def heed_setbacks(self) -> bool:
         """Plan without the variants that have failed in use. Returns whether any is new."""
-        facts = self.layout.facts
+        facts = self.memory_plan.facts
         if news := not facts.rejected.issuperset(self.device.setbacks):
-            self.layout.attention.facts = replace(facts, rejected=facts.rejected.union(self.device.setbacks))
+            self.memory_plan.attention.facts = replace(facts, rejected=facts.rejected.union(self.device.setbacks))
             self._replays.clear()
         return news
 
@@ -71,7 +74,7 @@ class Runner:
         if key not in self._replays:
             while not self._survives(recording := record()):
                 self.heed_setbacks()
-            self._replays[key] = Replay(self.device, recording, self.layout.arena)
+            self._replays[key] = Replay(self.device, recording, self.memory_plan.arena)
             if len(self._replays) > self._most_replays:
                 self._replays.popitem(last=False)
         self._replays.move_to_end(key)
@@ -86,31 +89,31 @@ class Runner:
             row += len(each.tokens)
 
     def run_layers(self, batch: Sequence[Input], shape: BatchShape, plans: Plans) -> None:
-        layout, rows = self.layout, shape.rows.sizes
-        if layout.share.is_host and not layout.share.offload.n_layers:
+        memory_plan, rows = self.memory_plan, shape.rows.sizes
+        if memory_plan.share.is_host and not memory_plan.share.offload.n_layers:
             return
         self.device.write(self._passes.inputs, _inputs(batch, shape))
-        if has_embeddings := layout.share.runs(0) and any(each.embeddings is not None for each in batch):
+        if has_embeddings := memory_plan.share.runs(0) and any(each.embeddings is not None for each in batch):
             self._write_embeddings(batch)
         if carried := [each.carried for each in batch if each.carried is not None]:
             padding = (0, sum(shape.rows.fillers)), (0, self._passes.carried.stride - self._passes.carried.width)
             self.device.write(self._passes.carried.place, np.pad(np.concatenate(carried), padding))
-        is_sealing = any(state.is_sealing for state in layout.states)
+        is_sealing = any(state.is_sealing for state in memory_plan.states)
         sizes = PassSizes(rows.n_rows, shape.wanted.sizes.n_rows, rows.n_sequences, has_embeddings, is_sealing)
-        plans = layout.attention.with_fillers(plans, shape)
+        plans = memory_plan.attention.with_fillers(plans, shape)
         key = sizes, *((p.path, p.tiling, p.spec.n_queries, p.spec.n_sequences) for p in plans.values())
-        self._replay(key, lambda: self._passes.layers(layout.facts, sizes, plans))
+        self._replay(key, lambda: self._passes.layers(memory_plan.facts, sizes, plans))
 
     def go_back(self, seq: Hashable, length: int) -> None:
-        for state in self.layout.states:
+        for state in self.memory_plan.states:
             if state.go_back(seq, length):
-                self._replay(("again", state), partial(state.record_again, self.layout.facts))
+                self._replay(("again", state), partial(state.record_again, self.memory_plan.facts))
 
     def run_experts(self, layer: int, n_rows: int) -> None:
-        self._replay(("experts", layer, n_rows), lambda: self._passes.experts(self.layout.facts, layer, n_rows))
+        self._replay(("experts", layer, n_rows), lambda: self._passes.experts(self.memory_plan.facts, layer, n_rows))
 
     def read_results(self, logits: np.ndarray | None, hidden: np.ndarray | None) -> None:
-        passes, facts = self._passes, self.layout.facts
+        passes, facts = self._passes, self.memory_plan.facts
         logits = np.empty((0, 0), np.float32) if logits is None else logits
         for first in range(0, len(logits), passes.logit_rows or 1):
             count = min(passes.logit_rows, len(logits) - first)

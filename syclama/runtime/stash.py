@@ -4,25 +4,25 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.reuse import longest_agreed
 from syclama.runtime.states.state import Saved, State
 
 
-def bytes_to_stash(engine: Engine, length: int) -> int:
-    n_exact = int(engine.layout.settings.kv_exact)
-    return sum(int(np.prod(saved.shape)) for _, saved in engine.layout.saved(length, n_exact))
+def bytes_to_stash(executor: ModelExecutor, length: int) -> int:
+    n_exact = int(executor.memory_plan.settings.kv_exact)
+    return sum(int(np.prod(saved.shape)) for _, saved in executor.memory_plan.saved(length, n_exact))
 
 
 class Stash:
     """A copy of one sequence, with those of its exact ends that it still has."""
 
-    def __init__(self, engine: Engine, seq: Hashable) -> None:
-        self._engine = engine
-        self.length = engine.length(seq)
+    def __init__(self, executor: ModelExecutor, seq: Hashable) -> None:
+        self._executor = executor
+        self.length = executor.length(seq)
         self._tensors: list[tuple[State, Saved, np.ndarray]] = []
-        self._exact_pages: dict[State, set[int]] = {state: set() for state in engine.states}
-        for state, whole in engine.layout.saved(self.length, int(engine.layout.settings.kv_exact)):
+        self._exact_pages: dict[State, set[int]] = {state: set() for state in executor.states}
+        for state, whole in executor.memory_plan.saved(self.length, int(executor.memory_plan.settings.kv_exact)):
             if saved := state.only_exact(seq, whole):
                 self._tensors.append((state, saved, state.save(seq, saved)))
                 self._exact_pages[state].update(saved.pages)
@@ -42,14 +42,14 @@ class Stash:
 
     def _restorable(self, length: int) -> int:
         length = min(length, self.length)
-        return length if all(state.can_restore(self.length, length) for state in self._engine.states) else 0
+        return length if all(state.can_restore(self.length, length) for state in self._executor.states) else 0
 
     def has_room(self, seq: Hashable, length: int) -> bool:
-        return all(state.has_room({seq: state.n_restored(length)}) for state in self._engine.states)
+        return all(state.has_room({seq: state.n_restored(length)}) for state in self._executor.states)
 
     def restore(self, seq: Hashable, length: int) -> None:
         """Into an empty sequence."""
-        for state in self._engine.states:
+        for state in self._executor.states:
             state.start_at(seq, length)
         for state, saved, data in self._tensors:
             state.restore(seq, saved, data)

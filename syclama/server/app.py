@@ -24,7 +24,7 @@ from starlette.routing import Route
 from syclama.llm import LLM
 from syclama.server import anthropic, chat_completions, embeddings, llama_cpp, models, openai, responses
 from syclama.server.connections import ACCEPTED_AT_ONCE, Connection
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.exchange import Mailbox
 from syclama.server.guards import Guards
 from syclama.server.log import Log
@@ -87,14 +87,14 @@ class Routes:
     async def _report(self, service: Service, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def _refused(self, request: Request, refusal: Refusal, headers: dict[str, str] | None = None) -> Response:
+    def _refused(self, request: Request, refusal: HttpError, headers: dict[str, str] | None = None) -> Response:
         self._service.log.refused(self._service.label(request), refusal)
         is_anthropics = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
         body = anthropic.error_body(refusal) if is_anthropics else refusal.body
         return as_json(body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else headers)
 
     async def _no_route(self, request: Request, error: Any) -> Response:
-        refusal = Refusal(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
+        refusal = HttpError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
         return self._refused(request, refusal, error.headers)
 
     def _guarded(self, handler: Handler, needs_key: bool) -> Callable[[Request], Awaitable[Response]]:
@@ -108,7 +108,7 @@ class Routes:
                         self._guards.check_key(request.headers)
                     response = await handler(self._service, request)
             except Exception as error:
-                if (refusal := Refusal.of(error)).status == 500 and refusal is not error:
+                if (refusal := HttpError.of(error)).status == 500 and refusal is not error:
                     traceback.print_exc()
                 response = self._refused(request, refusal)
             if self._guards.names(origin := request.headers.get("origin", "")):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 
 MAX_CHOICES = 16
 MAX_MESSAGES = 10_000
@@ -124,14 +124,14 @@ Kind = TypeVar("Kind", bound=Body)
 
 def parse(kind: type[Kind], body: bytes) -> Kind:
     if body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS or body.count(b",") > _MOST_ITEMS:
-        raise Refusal(400, f"the body has more than {_MOST_CONTAINERS:,} brackets or {_MOST_ITEMS:,} commas")
+        raise HttpError(400, f"the body has more than {_MOST_CONTAINERS:,} brackets or {_MOST_ITEMS:,} commas")
     try:
         return kind.model_validate_json(_without_lone_surrogates(body.removeprefix(b"\xef\xbb\xbf")))
     except ValidationError as error:
         fault = max(error.errors(include_url=False, include_input=False)[:8], key=_progress)
         place = ".".join(_place(fault))[:200]
         reason = fault["msg"].removeprefix("Value error, ")
-        raise Refusal(400, f"{place or 'the body'}: {reason}", place or None) from None
+        raise HttpError(400, f"{place or 'the body'}: {reason}", place or None) from None
 
 
 def check_fields(body: Body, tolerates_unknown: bool) -> list[str]:
@@ -145,5 +145,5 @@ def check_fields(body: Body, tolerates_unknown: bool) -> list[str]:
         refused += unknown
     if refused:
         message = f"this server cannot honour {', '.join(refused[:8])}; leave {'them' if refused[1:] else 'it'} out"
-        raise Refusal(400, message, refused[0], "unsupported_parameter")
+        raise HttpError(400, message, refused[0], "unsupported_parameter")
     return unknown

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from syclama.chat import Part
 from syclama.llm import request as asked
 from syclama.llm.answer import Delta
-from syclama.llm.responder import Responder
+from syclama.llm.input_processor import InputProcessor
 from syclama.server import chats
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, Many, Name, Record, names
 from syclama.server.custom_tools import Grammar, InputStream, custom_tool, input_of
@@ -166,10 +166,10 @@ class Chat(Generating, chats.ChatBody):
             return chats.allowed_tools(allowed.mode, [tool.definition.name for tool in allowed.tools])
         return choice
 
-    def request(self, responder: Responder) -> asked.Chat:
+    def request(self, input_processor: InputProcessor) -> asked.Chat:
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
         tools = [tool.definition.plain() for tool in self.tools] + [function.plain() for function in self.functions]
-        fields = self.fields(responder.tokenizer, self.n_best)
+        fields = self.fields(input_processor.tokenizer, self.n_best)
         fields["tool_choice"] = self._choice()
         # The older form has room for one call in a message.
         fields["parallel_tool_calls"] = self.parallel_tool_calls and not self.functions

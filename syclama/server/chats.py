@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from syclama.llm.input_processor import InputProcessor
 from syclama.llm.request import Chat
-from syclama.llm.responder import Responder
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, names
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.sampling import Sampling
 
 # An agent cannot take a tool's image back, so this note stands for it, and the request is not refused.
@@ -88,7 +88,7 @@ class ChatBody(Sampling):
             raise ValueError(f"it may have at most {MAX_MESSAGES} messages or items, with {_MOST_PARTS} parts in all")
         return given
 
-    def request(self, responder: Responder) -> Chat:
+    def request(self, input_processor: InputProcessor) -> Chat:
         """Returns what the body asks for, in the library's terms."""
         raise NotImplementedError
 
@@ -128,7 +128,7 @@ class ChatBody(Sampling):
         n_calls = sum(len(message.get("tool_calls", ())) for message in messages)
         if max(len(messages), n_calls) > MAX_MESSAGES or len(tools) > MAX_TOOLS:
             limits = f"{MAX_MESSAGES:,} messages and results, as many calls, and {MAX_TOOLS} tools"
-            raise Refusal(400, f"a request may have at most {limits}")
+            raise HttpError(400, f"a request may have at most {limits}")
         if self.reasoning.context == "current_turn":
             drop_earlier_reasoning(messages, n_turns_kept=0)
 
@@ -136,7 +136,7 @@ class ChatBody(Sampling):
         ends_with_answer = bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
         if self.continue_final_message and not ends_with_answer:
             message = "continue_final_message needs a last message from the assistant"
-            raise Refusal(400, message, "continue_final_message")
+            raise HttpError(400, message, "continue_final_message")
         if self.continue_final_message is False and ends_with_answer and self.add_generation_prompt:
             messages = [*messages, {"role": "assistant", "content": ""}]
 

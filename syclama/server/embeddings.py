@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from syclama.generation.reading import Reading
 from syclama.server.bodies import Body, Json, Many, Record, Token, names
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.service import Service, as_json, long_list, with_long_list
 
 MAX_TEXTS = 2048
@@ -70,26 +70,26 @@ class Rerank(Texts):
     raw_scores: bool | None = None
 
 
-def _counts(service: Service, jobs: Sequence[Reading]) -> Json:
-    n_tokens = sum(job.n_prompt for job in jobs)
+def _counts(service: Service, sequences: Sequence[Reading]) -> Json:
+    n_tokens = sum(sequence.n_prompt for sequence in sequences)
     return {"object": "list", "model": service.name, "usage": {"prompt_tokens": n_tokens, "total_tokens": n_tokens}}
 
 
 async def _embedded(service: Service, request: Request, body: Embeddings) -> tuple[list[Reading], np.ndarray]:
     reader = service.host.reader
-    width = service.responder.layout.network.width
+    width = service.input_processor.memory_plan.network.width
     is_one_text = isinstance(body.input, str) or not body.input or isinstance(body.input[0], int)
     texts: Sequence = [body.input] if is_one_text else body.input
     if len(texts) > MAX_TEXTS:
-        raise Refusal(400, f"a request may have at most {MAX_TEXTS} texts", "input")
+        raise HttpError(400, f"a request may have at most {MAX_TEXTS} texts", "input")
     if (body.dimensions or 0) > width:
-        raise Refusal(400, f"this model's embeddings have {width} dimensions", "dimensions")
-    jobs = await service.read_texts(request, lambda: [reader.embedding(text, body.truncates) for text in texts])
+        raise HttpError(400, f"this model's embeddings have {width} dimensions", "dimensions")
+    sequences = await service.read_texts(request, lambda: [reader.embedding(text, body.truncates) for text in texts])
 
     def rows() -> np.ndarray:
-        return body.normalized(reader.embeddings(jobs, normalize=False, dimensions=body.dimensions))
+        return body.normalized(reader.embeddings(sequences, normalize=False, dimensions=body.dimensions))
 
-    return jobs, await service.aside(request, rows)
+    return sequences, await service.aside(request, rows)
 
 
 def _encoded(row: np.ndarray, encoding_format: str) -> list[float] | str:
@@ -98,14 +98,14 @@ def _encoded(row: np.ndarray, encoding_format: str) -> list[float] | str:
 
 async def embed(service: Service, request: Request) -> Response:
     body = await service.read(request, Embeddings)
-    jobs, rows = await _embedded(service, request, body)
+    sequences, rows = await _embedded(service, request, body)
 
     def result() -> Response:
         data = [
             {"object": "embedding", "index": index, "embedding": _encoded(row, body.encoding_format)}
             for index, row in enumerate(rows)
         ]
-        return with_long_list(_counts(service, jobs), "data", data, rows.shape[1])
+        return with_long_list(_counts(service, sequences), "data", data, rows.shape[1])
 
     return await service.aside(request, result)
 
@@ -125,14 +125,14 @@ async def embed_as_llama_cpp(service: Service, request: Request) -> Response:
 async def rerank(service: Service, request: Request) -> Response:
     body = await service.read(request, Rerank)
     reader = service.host.reader
-    n_scores = service.responder.layout.network.n_scores
+    n_scores = service.input_processor.memory_plan.network.n_scores
     if (body.documents is None) == (body.texts is None):
-        raise Refusal(400, "the body needs either documents or texts", "documents")
+        raise HttpError(400, "the body needs either documents or texts", "documents")
     if body.raw_scores and n_scores > 1:
-        raise Refusal(400, "this model's scores are probabilities, so raw_scores cannot be true", "raw_scores")
+        raise HttpError(400, "this model's scores are probabilities, so raw_scores cannot be true", "raw_scores")
     texts = body.texts or [each if isinstance(each, str) else each.text for each in body.documents or ()]
-    jobs = await service.read_texts(request, lambda: reader.ranking(body.query, texts, body.truncates))
-    scores = reader.scores(jobs)
+    sequences = await service.read_texts(request, lambda: reader.ranking(body.query, texts, body.truncates))
+    scores = reader.scores(sequences)
     order = np.argsort(-scores, kind="stable")[: body.top_n].tolist()
     if body.raw_scores is False and n_scores == 1:
         scores = np.exp(-np.logaddexp(0, -scores))  # This is the sigmoid of the classifier's logit.
@@ -146,7 +146,7 @@ async def rerank(service: Service, request: Request) -> Response:
             result = {"index": index, "score": float(scores[index])}
             quoted = {"text": texts[index]}
         results.append(result | quoted if body.return_documents else result)
-    return as_json(_counts(service, jobs) | {"results": results} if body.texts is None else results)
+    return as_json(_counts(service, sequences) | {"results": results} if body.texts is None else results)
 
 
 POSTS = {"/v1/embeddings": embed, "/embedding": embed_as_llama_cpp, "/embeddings": embed_as_llama_cpp}

@@ -13,7 +13,7 @@ _TYPES = {
 }
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """An error that the client is told of, with its HTTP status."""
 
     def __init__(
@@ -25,8 +25,8 @@ class Refusal(Exception):
         self.reason = message.replace(private, "(the client was told more)") if private else message
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(cls, error: Exception) -> "HttpError":
+        if isinstance(error, HttpError):
             return error
         if isinstance(error, RecursionError):
             return cls(400, "the body is nested too deeply")

@@ -9,7 +9,7 @@ from functools import partial
 from starlette.types import Receive
 
 from syclama.llm.answer import Answer, Delta
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.worker import Worker
 
 _LOOK_SECONDS = 0.25
@@ -37,10 +37,10 @@ class Exchange:
     def __init__(
         self, mailbox: Mailbox, answers: Sequence[Answer], receive: Receive, is_admitted: bool = False
     ) -> None:
-        self.jobs, self._queue = [answer.job for answer in answers], asyncio.Queue[Delta]()
+        self.sequences, self._queue = [answer.sequence for answer in answers], asyncio.Queue[Delta]()
         for index, answer in enumerate(answers):
             answer.connect(index, partial(mailbox.post, self._queue))
-        mailbox.worker.submit(self.jobs, is_admitted)
+        mailbox.worker.submit(self.sequences, is_admitted)
         self._watcher = asyncio.create_task(self._watch(receive))
 
     async def _watch(self, receive: Receive) -> None:
@@ -49,8 +49,8 @@ class Exchange:
             while (await receive())["type"] != "http.disconnect":
                 pass
         finally:
-            for job in self.jobs:
-                job.asked_to_end = "cancelled"
+            for sequence in self.sequences:
+                sequence.asked_to_end = "cancelled"
 
     async def _next(self) -> Delta | None:
         if not self._queue.empty():
@@ -62,14 +62,14 @@ class Exchange:
 
     async def deltas(self) -> AsyncIterator[Delta | None]:
         """None whenever nothing has come for a moment."""
-        unfinished = len(self.jobs)
+        unfinished = len(self.sequences)
         try:
             while unfinished:
                 if delta := await self._next():
-                    if error := self.jobs[delta.choice].error:
-                        raise Refusal.of(error)
+                    if error := self.sequences[delta.choice].error:
+                        raise HttpError.of(error)
                     if delta.finish == "cancelled":
-                        raise Refusal(499, "the client has gone")
+                        raise HttpError(499, "the client has gone")
                     unfinished -= delta.finish is not None
                 yield delta
         finally:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 
 
 def is_loopback(host: str | None) -> bool:
@@ -44,7 +44,7 @@ class Guards:
         is_ours = origin != "null" and (origin == own or headers.get("sec-fetch-site") == "same-origin")
         # Anyone can point a name of theirs at loopback, and their page then passes for ours.
         if not is_ours or (self.on_loopback and not self.keys and not is_loopback(parts.hostname)):
-            raise Refusal(
+            raise HttpError(
                 403, f"a web page of the origin {origin[:200]} may not use this server unless --cors-origins names it"
             )
 
@@ -58,4 +58,4 @@ class Guards:
             hmac.compare_digest(text, key.encode(errors="surrogateescape")) for key in self.keys for text in given
         ]
         if self.keys and not any(matches):
-            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+            raise HttpError(401, "the API key is missing or wrong", code="invalid_api_key")

@@ -1,16 +1,16 @@
 """llama.cpp's two ways to end a code completion at a line: by indentation, and by time. Its editor plugins use them."""
 
 from syclama.chat import Part
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.llm.answer import Delta
 
 
 class LineLimits:
     """Ends one answer before a line that is indented too little, or at the first newline after its time is up."""
 
-    def __init__(self, job: Job, n_indent: int, max_milliseconds: int) -> None:
+    def __init__(self, sequence: Sequence, n_indent: int, max_milliseconds: int) -> None:
         """A limit of 0 or less is none."""
-        self._job = job
+        self._job = sequence
         self._n_indent = n_indent
         self._max_milliseconds = max_milliseconds
         self._indent: int | None = None  # It is None unless the answer is in the indentation of a new line.

@@ -1,6 +1,7 @@
 """llama.cpp's own routes."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.llm import request as asked
 from syclama.llm.answer import Answer, Delta
 from syclama.server import chat_completions, openai
@@ -74,7 +75,7 @@ class Detokenize(Body):
     tokens: Many[Token]
 
 
-def _selected(piece: Json, paths: Sequence[str]) -> Json:
+def _selected(piece: Json, paths: abc.Sequence[str]) -> Json:
     """A path such as timings/prompt_n names an inner field, and becomes its key."""
     selected = {}
     for path in paths:
@@ -94,28 +95,30 @@ class CompletionShapes(Shapes):
         self._body = body
         self._limits: list[LineLimits] = []
 
-    def begin(self, answers: Sequence[Answer]) -> None:
+    def begin(self, answers: abc.Sequence[Answer]) -> None:
         super().begin(answers)
         if self._body.n_indent or self._body.t_max_predict_ms > 0:
-            self._limits = [LineLimits(job, self._body.n_indent, self._body.t_max_predict_ms) for job in self.jobs]
+            self._limits = [
+                LineLimits(sequence, self._body.n_indent, self._body.t_max_predict_ms) for sequence in self.sequences
+            ]
 
     def trimmed(self, delta: Delta) -> Delta:
         return self._limits[delta.choice].applied(delta) if self._limits else delta
 
-    def _ending(self, job: Job, delta: Delta) -> Json:
+    def _ending(self, sequence: Sequence, delta: Delta) -> Json:
         stop_type = "eos" if delta.stop is None else "word"
         if delta.finish == "length":
             stop_type = "limit"
         return {
             "stop_type": stop_type,
             "stopping_word": delta.stop or "",
-            "truncated": filled_context(job, delta, self._service.responder.n_ctx),
+            "truncated": filled_context(sequence, delta, self._service.input_processor.n_ctx),
             "model": self._service.name,
-            "tokens_cached": job.n_cached or 0,
+            "tokens_cached": sequence.n_cached or 0,
         }
 
     def _piece(self, delta: Delta) -> Json:
-        job = self.jobs[delta.choice]
+        sequence = self.sequences[delta.choice]
         body = self._body
         piece = {
             "index": delta.choice,
@@ -123,20 +126,20 @@ class CompletionShapes(Shapes):
             "id_slot": -1,
             "tokens": list(delta.tokens) if body.stream or body.return_tokens else [],
             "stop": delta.finish is not None,
-            "tokens_predicted": job.n_generated,
-            "tokens_evaluated": job.n_prompt,
+            "tokens_predicted": sequence.n_generated,
+            "tokens_evaluated": sequence.n_prompt,
         }
         if delta.scores:
             tokenizer = self._service.tokenizer
             piece["completion_probabilities"] = [openai.scored(tokenizer, each, with_ids=True) for each in delta.scores]
         if delta.finish or body.timings_per_token:
-            piece["timings"] = timings(job)
+            piece["timings"] = timings(sequence)
         if not delta.finish:
             return piece
-        piece |= self._ending(job, delta)
+        piece |= self._ending(sequence, delta)
         return _selected(piece, body.response_fields) if body.response_fields else piece
 
-    def whole(self, gathered: Sequence[Sequence[Delta]]) -> Json | list[Json]:
+    def whole(self, gathered: abc.Sequence[abc.Sequence[Delta]]) -> Json | list[Json]:
         pieces = [self._piece(joined(deltas)) for deltas in gathered]
         return pieces if len(pieces) > 1 else pieces[0]
 
@@ -153,14 +156,16 @@ async def complete(service: Service, request: Request) -> Response:
     def prepare() -> list[Answer]:
         given: Any = body.prompt
         if isinstance(given, list) and {str, int} == set(map(type, given)):  # one prompt, of text and tokens in turn
-            service.responder.refuse_if_huge(" ".join(map(str, given)))
+            service.input_processor.refuse_if_huge(" ".join(map(str, given)))
             parts = (
                 [p] if isinstance(p, int) else tokenizer.encode(p, True, None if not n else False)
                 for n, p in enumerate(given)
             )
             given = [token for part in parts for token in part]
         prompts = openai.listed_prompts(given, body.n_cmpl or body.n)
-        return service.responder.complete(asked.Completion(prompts=prompts, **body.request_fields(service.tokenizer)))
+        return service.input_processor.complete(
+            asked.Completion(prompts=prompts, **body.request_fields(service.tokenizer))
+        )
 
     return await service.answer(request, body, prepare, CompletionShapes(service, body))
 
@@ -171,7 +176,7 @@ async def infill(service: Service, request: Request) -> Response:
     def prepare() -> list[Answer]:
         files = [(file.filename, file.text) for file in body.input_extra]
         texts: Json = {"prefix": body.input_prefix, "suffix": body.input_suffix, "begun": body.prompt}
-        return service.responder.infill(
+        return service.input_processor.infill(
             asked.Infill(**texts, other_files=files, **body.request_fields(service.tokenizer))
         )
 
@@ -181,7 +186,9 @@ async def infill(service: Service, request: Request) -> Response:
 async def apply_template(service: Service, request: Request) -> Response:
     body = await service.read(request, chat_completions.Chat)
     service.check_template()
-    prompt = (await service.aside(request, lambda: service.responder.rendered(body.request(service.responder))))[1]
+    prompt = (
+        await service.aside(request, lambda: service.input_processor.rendered(body.request(service.input_processor)))
+    )[1]
     return as_json({"prompt": prompt.text.replace(prompt.guard, "")})
 
 
@@ -209,20 +216,23 @@ async def detokenize(service: Service, request: Request) -> Response:
 
 
 async def props(service: Service, request: Request) -> Response:
-    responder, scheduler = service.responder, service.worker.scheduler
-    settings, defaults = responder.layout.settings, {k: v for k, v in responder.defaults.items() if k != "logit_bias"}
+    input_processor, scheduler = service.input_processor, service.worker.scheduler
+    settings, defaults = (
+        input_processor.memory_plan.settings,
+        {k: v for k, v in input_processor.defaults.items() if k != "logit_bias"},
+    )
     limit = defaults["max_tokens"]
     cache = {"type_k": settings.type_k.name, "type_v": settings.type_v.name, "pages": service.worker.pages}
     return as_json(
         {
             "default_generation_settings": {
-                "n_ctx": responder.n_ctx,
+                "n_ctx": input_processor.n_ctx,
                 "params": defaults | {"n_predict": -1 if limit is None else limit},
             },
             "total_slots": settings.n_slots,
             "model_alias": service.name,
-            "model_path": responder.layout.network.weights.file.path.name,
-            "chat_template": responder.template.source if responder.has_template else "",
+            "model_path": input_processor.memory_plan.network.weights.file.path.name,
+            "chat_template": input_processor.template.source if input_processor.has_template else "",
             "modalities": {"vision": False, "audio": False},
             "build_info": f"syclama {version('syclama')}",
             "device": str(service.host.model._devices),
@@ -231,15 +241,18 @@ async def props(service: Service, request: Request) -> Response:
     )
 
 
-def _work_of(job: Job) -> Json:
-    counts = {"n_prompt_tokens": job.n_prompt, "n_prompt_tokens_cache": job.n_cached or 0}
-    counts["n_prompt_tokens_processed"] = min(job.n_evaluated, job.n_prompt)
-    return counts | {"next_token": [{"has_next_token": True, "n_decoded": job.n_generated}]}
+def _work_of(sequence: Sequence) -> Json:
+    counts = {"n_prompt_tokens": sequence.n_prompt, "n_prompt_tokens_cache": sequence.n_cached or 0}
+    counts["n_prompt_tokens_processed"] = min(sequence.n_evaluated, sequence.n_prompt)
+    return counts | {"next_token": [{"has_next_token": True, "n_decoded": sequence.n_generated}]}
 
 
 async def slots(service: Service, request: Request) -> Response:
     """All slots share one pool, so a request's place in this list may change."""
-    running, settings = dict(enumerate(list(service.worker.scheduler.running))), service.responder.layout.settings
+    running, settings = (
+        dict(enumerate(list(service.worker.scheduler.running))),
+        service.input_processor.memory_plan.settings,
+    )
     common = {"n_ctx": settings.n_ctx, "speculative": bool(service.worker.scheduler.drafter)}
     places = [{"id": n, "is_processing": n in running} | common for n in range(settings.n_slots)]
     return as_json([place | (_work_of(running[n]) if n in running else {}) for n, place in enumerate(places)])

@@ -1,13 +1,14 @@
 """The server's log. No text of a prompt or an answer goes into it, and no key."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import abc
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import monotonic
 
 from sycl_backend import format_bytes
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.llm.host import Host
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.shapes import timings
 
 _MOST_WARNINGS, _SECONDS_BETWEEN_REPEATS = 200, 60
@@ -31,8 +32,8 @@ class Log:
             self.line(f"warning: {text}")
 
     def settings(self, host: Host, name: str) -> None:
-        layout, scheduler = host.engine.layout, host.loop.scheduler
-        settings, drafter = layout.settings, scheduler.drafter
+        memory_plan, scheduler = host.executor.memory_plan, host.loop.scheduler
+        settings, drafter = memory_plan.settings, scheduler.drafter
         drafts = (
             "none"
             if not drafter
@@ -45,33 +46,40 @@ class Log:
             f"cache {settings.type_k}/{settings.type_v}, attention {settings.policy.mode}, drafts: {drafts}"
         )
         sizes = (
-            sum(getattr(own, f"{part}_bytes") for own in layout.in_order) for part in ("weights", "kv", "workspace")
+            sum(getattr(own, f"{part}_bytes") for own in memory_plan.in_order)
+            for part in ("weights", "kv", "workspace")
         )
         weights, cache, workspace = map(format_bytes, sizes)
         spare = "no limit" if scheduler.prefixes.host_bytes >> 60 else format_bytes(scheduler.prefixes.host_bytes)
         self.line(f"memory: weights {weights}, cache {cache}, workspace {workspace}; --cache-ram: {spare}")
 
-    def refused(self, what: str, refusal: Refusal) -> None:
+    def refused(self, what: str, refusal: HttpError) -> None:
         self.line(f"{what} {refusal.status}: {refusal.reason}")
 
     def left_out(self, what: str, fields: Iterable[str]) -> None:
         if names := sorted({name[:60] for name in fields})[:16]:
             self.warn(f"{what} does not honour {', '.join(names)}")
 
-    def reading(self, what: str, job: Job) -> None:
-        figures, done = timings(job), job.n_evaluated - (job.n_cached or 0)
+    def reading(self, what: str, sequence: Sequence) -> None:
+        figures, done = timings(sequence), sequence.n_evaluated - (sequence.n_cached or 0)
         speed = f", {1e3 * done / figures['prompt_ms']:.0f} tokens/s" if done > 0 and figures["prompt_ms"] else ""
-        self.line(f"{what}: prompt at {job.n_evaluated} of {job.n_prompt} tokens{speed}")
+        self.line(f"{what}: prompt at {sequence.n_evaluated} of {sequence.n_prompt} tokens{speed}")
 
-    def answered(self, what: str, jobs: Sequence[Job]) -> None:
-        figures, paths = [timings(job) for job in jobs], {path: None for job in jobs for path in job.paths}
+    def answered(self, what: str, sequences: abc.Sequence[Sequence]) -> None:
+        figures, paths = (
+            [timings(sequence) for sequence in sequences],
+            {path: None for sequence in sequences for path in sequence.paths},
+        )
         prompt, cached, generated = (
             sum(each[key] for each in figures) for key in ("prompt_n", "cache_n", "predicted_n")
         )
         speeds = [max(each[f"{name}_per_second"] for each in figures) for name in ("prompt", "predicted")]
-        drafted, accepted = sum(job.n_drafted for job in jobs), sum(job.n_accepted for job in jobs)
+        drafted, accepted = (
+            sum(sequence.n_drafted for sequence in sequences),
+            sum(sequence.n_accepted for sequence in sequences),
+        )
         self.line(
             f"{what}: prompt {prompt + cached} tokens, {cached} cached, {prompt} new at {speeds[0]:.1f}/s; "
             f"generated {generated} at {speeds[1]:.1f}/s{f', {accepted} of {drafted} drafts right' * bool(drafted)}; "
-            f"attention {'+'.join(paths) or 'none'}; {jobs[-1].ending or 'cancelled'}"
+            f"attention {'+'.join(paths) or 'none'}; {sequences[-1].ending or 'cancelled'}"
         )

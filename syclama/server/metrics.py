@@ -39,4 +39,4 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "syclama_cache_ram_bytes", "Sequences in host memory.", scheduler.prefixes.stashed_bytes
         )
-        yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", scheduler.engine.pages()["all"])
+        yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", scheduler.executor.pages()["all"])

@@ -6,12 +6,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from syclama.server.bodies import Json
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.service import Service, as_json
 
 
 def _card(service: Service) -> Json:
-    n_ctx = service.responder.n_ctx
+    n_ctx = service.input_processor.n_ctx
     for_openai = {"object": "model", "created": service.started, "owned_by": "syclama", "max_model_len": n_ctx}
     for_anthropic = {
         "type": "model",
@@ -31,7 +31,7 @@ async def models(service: Service, request: Request) -> Response:
 
 async def model(service: Service, request: Request) -> Response:
     if request.path_params["name"] != service.name:
-        raise Refusal(404, f"the only model here is {service.name}", "model", "model_not_found")
+        raise HttpError(404, f"the only model here is {service.name}", "model", "model_not_found")
     return as_json(_card(service))
 
 

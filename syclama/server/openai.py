@@ -13,7 +13,7 @@ from starlette.responses import Response
 from syclama.llm import request as asked
 from syclama.llm.answer import Answer, Delta, Scores
 from syclama.server.bodies import MAX_CHOICES, Body, Json, Many, Stops, Token, names
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.sampling import Sampling
 from syclama.server.service import Service
 from syclama.server.shapes import Shapes, event, joined, timings
@@ -51,7 +51,7 @@ class ResponseFormat(Schema):
         if self.schema_ is not None or self.type == "text":
             return self.schema_
         if self.type == "json_schema" and not self.json_schema:
-            raise Refusal(400, "the response format has the type json_schema, and no schema", "response_format")
+            raise HttpError(400, "the response format has the type json_schema, and no schema", "response_format")
         return {"type": "object"}
 
 
@@ -104,24 +104,24 @@ class TextShapes(Shapes):
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        prompts = self.jobs[:: self._body.n]
-        n_prompt = sum(job.n_prompt for job in prompts)
-        n_generated = sum(job.n_generated for job in self.jobs)
-        n_accepted = sum(job.n_accepted for job in self.jobs)
+        prompts = self.sequences[:: self._body.n]
+        n_prompt = sum(sequence.n_prompt for sequence in prompts)
+        n_generated = sum(sequence.n_generated for sequence in self.sequences)
+        n_accepted = sum(sequence.n_accepted for sequence in self.sequences)
         return {
             "prompt_tokens": n_prompt,
             "completion_tokens": n_generated,
             "total_tokens": n_prompt + n_generated,
-            "prompt_tokens_details": {"cached_tokens": sum(job.n_cached or 0 for job in prompts)},
+            "prompt_tokens_details": {"cached_tokens": sum(sequence.n_cached or 0 for sequence in prompts)},
             "completion_tokens_details": {
                 "reasoning_tokens": sum(answer.n_reasoning_tokens for answer in self.answers),
                 "accepted_prediction_tokens": n_accepted,
-                "rejected_prediction_tokens": sum(job.n_drafted for job in self.jobs) - n_accepted,
+                "rejected_prediction_tokens": sum(sequence.n_drafted for sequence in self.sequences) - n_accepted,
             },
         }
 
     def _totals(self) -> Json:
-        return {"usage": self._usage(), "timings": timings(self.jobs[0])}
+        return {"usage": self._usage(), "timings": timings(self.sequences[0])}
 
     def whole(self, gathered: Sequence[Sequence[Delta]]) -> Json:
         choices = [self._choice(joined(deltas), whole=True) for deltas in gathered]
@@ -135,7 +135,7 @@ class TextShapes(Shapes):
             return
         more = {}
         if delta.finish or self._body.timings_per_token:
-            more["timings"] = timings(self.jobs[delta.choice])
+            more["timings"] = timings(self.sequences[delta.choice])
         if self._body.stream_options.continuous_usage_stats:
             more["usage"] = self._usage()
         yield self._chunk([self._choice(delta, whole=False)], more)
@@ -184,19 +184,21 @@ def scored(tokenizer: Tokenizer, scores: Scores, with_ids: bool = False) -> Json
 def listed_prompts(given: Any, n_each: int) -> list[Any]:
     prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
     if len(prompts) * n_each > MAX_CHOICES:
-        raise Refusal(400, f"a request may ask for at most {MAX_CHOICES} answers", "prompt")
+        raise HttpError(400, f"a request may ask for at most {MAX_CHOICES} answers", "prompt")
     return prompts
 
 
 async def complete(service: Service, request: Request) -> Response:
     body = await service.read(request, Completion)
     if body.echo and body.n_best is not None:
-        raise Refusal(400, "the prompt's own log probabilities are not computed, so echo cannot have logprobs", "echo")
+        raise HttpError(
+            400, "the prompt's own log probabilities are not computed, so echo cannot have logprobs", "echo"
+        )
 
     def prepare() -> list[Answer]:
         prompts = listed_prompts(body.prompt, body.n)
         fields = body.fields(service.tokenizer, body.n_best)
-        return service.responder.complete(asked.Completion(prompts=prompts, echo=body.echo, **fields))
+        return service.input_processor.complete(asked.Completion(prompts=prompts, echo=body.echo, **fields))
 
     return await service.answer(request, body, prepare, TextShapes(service, body, body.n_best is not None))
 

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from syclama import options
 from syclama.server.bodies import Body, Json, Many, Stop, names
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.tokenizer import Tokenizer
 
 _MOST_BIASES = 1 << 18
@@ -157,7 +157,7 @@ class Sampling(Body):
     def _biases(self, tokenizer: Tokenizer) -> dict[int, float]:
         """OpenAI maps tokens to numbers. llama.cpp also takes pairs, a text for all its tokens, and false for never."""
         if len(self.logit_bias) > _MOST_BIASES:
-            raise Refusal(400, f"logit_bias has more than {_MOST_BIASES} entries", "logit_bias")
+            raise HttpError(400, f"logit_bias has more than {_MOST_BIASES} entries", "logit_bias")
         pairs = self.logit_bias
         if isinstance(pairs, dict):
             pairs = [(int(key) if re.fullmatch(r"-?[0-9]{1,18}", key) else key, bias) for key, bias in pairs.items()]
@@ -168,11 +168,11 @@ class Sampling(Body):
                 case [int() | str() as target, int() | float() as bias] if bias is not True and abs(bias) <= 100:
                     pass
                 case _:
-                    raise Refusal(400, "logit_bias should give tokens or texts a bias from -100 to 100", "logit_bias")
+                    raise HttpError(400, "logit_bias should give tokens or texts a bias from -100 to 100", "logit_bias")
             if isinstance(target, str):
                 n_characters += max(len(target), 1)
             if n_characters > _MOST_BIASED_CHARACTERS:
-                raise Refusal(400, f"logit_bias has more than {_MOST_BIASED_CHARACTERS} characters", "logit_bias")
+                raise HttpError(400, f"logit_bias has more than {_MOST_BIASED_CHARACTERS} characters", "logit_bias")
             for token in tokenizer.encode(target, bos=False) if isinstance(target, str) else [target]:
                 biases[token] = biases.get(token, 0) + (-math.inf if bias is False else bias)
         return biases
@@ -187,7 +187,7 @@ class Sampling(Body):
         spelled = (name.replace("-", "_") for name in self.samplers)
         listed = [_SAMPLER_SPELLINGS.get(name, name) for name in spelled if name not in self._idle_samplers()]
         if listed != [name for name in _SAMPLERS if name in listed]:
-            raise Refusal(400, f"samplers can only be some of {', '.join(_SAMPLERS)}, in that order", "samplers")
+            raise HttpError(400, f"samplers can only be some of {', '.join(_SAMPLERS)}, in that order", "samplers")
         return {key: value for name, off in _SAMPLERS.items() if name not in listed for key, value in off.items()}
 
     def _generation(self, tokenizer: Tokenizer, max_tokens: int | None) -> Json:
@@ -227,7 +227,7 @@ class Sampling(Body):
         given = {name: offer for name, offer in offers.items() if offer[1] is not None}
         chosen = list(given.values())
         if any(offer != chosen[0] for offer in chosen):
-            raise Refusal(400, f"an answer can keep to only one of {' and '.join(given)}", list(given)[-1])
+            raise HttpError(400, f"an answer can keep to only one of {' and '.join(given)}", list(given)[-1])
         return dict(chosen)
 
     def common(self, tokenizer: Tokenizer, max_tokens: int | None, stop: Any, schema: Json | None = None) -> Json:

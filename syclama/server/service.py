@@ -19,7 +19,7 @@ from syclama.llm import LLM
 from syclama.llm.answer import Answer, Delta
 from syclama.server import bodies
 from syclama.server.chats import ChatBody
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.exchange import Exchange, Mailbox
 from syclama.server.log import Log
 from syclama.server.sampling import Sampling
@@ -57,7 +57,11 @@ class Service:
     mailbox: Mailbox  # once the event loop runs
 
     def __init__(self, llm: LLM, name: str, worker: Worker, log: Log) -> None:
-        self.host, self.responder, self.tokenizer = llm._host, llm._host.responder, llm._host.responder.tokenizer
+        self.host, self.input_processor, self.tokenizer = (
+            llm._host,
+            llm._host.input_processor,
+            llm._host.input_processor.tokenizer,
+        )
         self.name, self.worker, self.log, self.started = name, worker, log, int(time())
         self._numbers, self._large = count(1), asyncio.Lock()
 
@@ -67,7 +71,7 @@ class Service:
         return request.state.label
 
     async def read(self, request: Request, kind: type[bodies.Kind]) -> bodies.Kind:
-        too_large = Refusal(413, f"the body is larger than the limit of {format_bytes(MAX_BODY_BYTES)}")
+        too_large = HttpError(413, f"the body is larger than the limit of {format_bytes(MAX_BODY_BYTES)}")
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
         data = bytearray()
@@ -78,7 +82,7 @@ class Service:
                         raise too_large
                     data += piece
         except (TimeoutError, ClientDisconnect):
-            raise Refusal(408, f"the body did not arrive whole within {_BODY_SECONDS} seconds") from None
+            raise HttpError(408, f"the body did not arrive whole within {_BODY_SECONDS} seconds") from None
         request.state.is_large = len(data) > _LARGE_BODY_BYTES
         is_from_agent = bool(_AGENTS.match(request.headers.get("user-agent", "")))
 
@@ -97,16 +101,16 @@ class Service:
             return await run_in_threadpool(work)
 
     def check_template(self) -> None:
-        if not self.responder.has_template and self.responder.layout.network.generates:
-            raise Refusal(400, "the model has no chat template; start the server with --chat-template-file")
+        if not self.input_processor.has_template and self.input_processor.memory_plan.network.generates:
+            raise HttpError(400, "the model has no chat template; start the server with --chat-template-file")
 
     def chat(self, body: ChatBody) -> list[Answer]:
         self.check_template()
-        return self.responder.chat(body.request(self.responder))
+        return self.input_processor.chat(body.request(self.input_processor))
 
     def count_tokens(self, body: ChatBody) -> int:
         self.check_template()
-        template, prompt, _ = self.responder.rendered(body.request(self.responder))
+        template, prompt, _ = self.input_processor.rendered(body.request(self.input_processor))
         return len(template.tokenize(prompt))
 
     async def answer(
@@ -121,38 +125,38 @@ class Service:
             events = self._events(self.label(request), deltas, shapes, body.return_progress)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        gathered: list[list[Delta]] = [[] for _ in exchange.jobs]
+        gathered: list[list[Delta]] = [[] for _ in exchange.sequences]
         async for delta in deltas:
             if delta:
                 gathered[delta.choice].append(shapes.trimmed(delta))
         return as_json(shapes.whole(gathered))
 
     async def _logged(self, label: str, exchange: Exchange) -> AsyncIterator[Delta | None]:
-        job, told, n_told = exchange.jobs[0], monotonic(), 0
+        sequence, told, n_told = exchange.sequences[0], monotonic(), 0
         try:
             async with aclosing(exchange.deltas()) as deltas:  # type: ignore[type-var]
                 async for delta in deltas:
-                    if n_told < job.n_evaluated < job.n_prompt and monotonic() - told >= _SILENT_SECONDS:
-                        told, n_told = monotonic(), job.n_evaluated
-                        self.log.reading(label, job)
+                    if n_told < sequence.n_evaluated < sequence.n_prompt and monotonic() - told >= _SILENT_SECONDS:
+                        told, n_told = monotonic(), sequence.n_evaluated
+                        self.log.reading(label, sequence)
                     yield delta
         finally:
-            self.log.answered(label, exchange.jobs)
+            self.log.answered(label, exchange.sequences)
 
     async def _events(self, label: str, deltas: Any, shapes: Shapes, reports: bool) -> AsyncIterator[str]:
-        job, sent, n_reported = shapes.jobs[0], monotonic(), 0
+        sequence, sent, n_reported = shapes.sequences[0], monotonic(), 0
         try:
             async with aclosing(deltas):
                 if opening := "".join(shapes.opening()):
                     yield opening
                 async for delta in deltas:
                     events: Iterable[str] = shapes.events(shapes.trimmed(delta)) if delta else ()
-                    if reports and n_reported < min(job.n_evaluated, job.n_prompt):
-                        n_reported, events = job.n_evaluated, [shapes.sign_of_life(progress(job)), *events]
+                    if reports and n_reported < min(sequence.n_evaluated, sequence.n_prompt):
+                        n_reported, events = sequence.n_evaluated, [shapes.sign_of_life(progress(sequence)), *events]
                     if (text := "".join(events)) or monotonic() - sent >= _SILENT_SECONDS:
                         sent = monotonic()
                         yield text or shapes.sign_of_life(None)
-        except Refusal as refusal:
+        except HttpError as refusal:
             self.log.refused(label, refusal)
             yield shapes.failure(refusal)
         else:
@@ -161,12 +165,15 @@ class Service:
     async def read_texts(self, request: Request, prepare: Callable[[], list[Reading]]) -> list[Reading]:
         """Submits a few texts at a time. One slot stays free, and requests that wait go before the next few."""
         self.worker.check_room()
-        jobs = await self.aside(request, prepare)
-        step = max(self.responder.layout.settings.n_slots - 1, 1)
-        waiting = [Answer(job, self.tokenizer.stream(), (), None) for job in sorted(jobs, key=lambda job: job.n_prompt)]
+        sequences = await self.aside(request, prepare)
+        step = max(self.input_processor.memory_plan.settings.n_slots - 1, 1)
+        waiting = [
+            Answer(sequence, self.tokenizer.stream(), (), None)
+            for sequence in sorted(sequences, key=lambda sequence: sequence.n_prompt)
+        ]
         for first in range(0, len(waiting), step):
             async for _ in Exchange(self.mailbox, waiting[first : first + step], request.receive, True).deltas():
                 pass
-        if jobs:
-            self.log.answered(self.label(request), jobs)
-        return jobs
+        if sequences:
+            self.log.answered(self.label(request), sequences)
+        return sequences

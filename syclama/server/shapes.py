@@ -3,13 +3,14 @@
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections import abc
+from collections.abc import Iterable
 
 from syclama.chat import Part
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.llm.answer import Answer, Delta
 from syclama.server.bodies import Json
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 
 
 def event(body: Json, named: bool = False) -> str:
@@ -22,13 +23,13 @@ def call_id() -> str:
     return secrets.token_hex(5)[:9]
 
 
-def timings(job: Job) -> Json:
+def timings(sequence: Sequence) -> Json:
     """As llama.cpp gives them."""
-    cached, (reading, generating) = job.n_cached or 0, job.seconds()
+    cached, (reading, generating) = sequence.n_cached or 0, sequence.seconds()
     figures: Json = {"cache_n": cached}
     for name, count, steps, seconds in (
-        ("prompt", job.n_prompt - cached, job.n_prompt - cached, reading),
-        ("predicted", job.n_generated, job.n_steps, generating),
+        ("prompt", sequence.n_prompt - cached, sequence.n_prompt - cached, reading),
+        ("predicted", sequence.n_generated, sequence.n_steps, generating),
     ):
         figures |= {
             f"{name}_n": count,
@@ -36,12 +37,18 @@ def timings(job: Job) -> Json:
             f"{name}_per_token_ms": 1e3 * seconds / max(steps, 1),
         }
         figures[f"{name}_per_second"] = steps / seconds if seconds > 0 else 0.0
-    return figures | ({"draft_n": job.n_drafted, "draft_n_accepted": job.n_accepted} if job.n_drafted else {})
+    return figures | (
+        {"draft_n": sequence.n_drafted, "draft_n_accepted": sequence.n_accepted} if sequence.n_drafted else {}
+    )
 
 
-def progress(job: Job) -> Json:
-    figures = {"total": job.n_prompt, "cache": job.n_cached or 0, "processed": min(job.n_evaluated, job.n_prompt)}
-    return {"prompt_progress": figures | {"time_ms": round(timings(job)["prompt_ms"])}}
+def progress(sequence: Sequence) -> Json:
+    figures = {
+        "total": sequence.n_prompt,
+        "cache": sequence.n_cached or 0,
+        "processed": min(sequence.n_evaluated, sequence.n_prompt),
+    }
+    return {"prompt_progress": figures | {"time_ms": round(timings(sequence)["prompt_ms"])}}
 
 
 def unstreamed(delta: Delta) -> Delta:
@@ -54,7 +61,7 @@ def unstreamed(delta: Delta) -> Delta:
     return delta._replace(parts=parts)
 
 
-def joined(deltas: Sequence[Delta]) -> Delta:
+def joined(deltas: abc.Sequence[Delta]) -> Delta:
     """Returns all the deltas of one answer as one, with each call whole."""
     parts = [part for delta in deltas for part in delta.parts]
     scores = [each for delta in deltas for each in delta.scores]
@@ -62,9 +69,9 @@ def joined(deltas: Sequence[Delta]) -> Delta:
     return unstreamed(deltas[-1]._replace(parts=parts, scores=scores, tokens=tokens))
 
 
-def filled_context(job: Job, delta: Delta, n_ctx: int) -> bool:
+def filled_context(sequence: Sequence, delta: Delta, n_ctx: int) -> bool:
     """Tells whether the answer was cut because the context is full, and not by its limit of tokens."""
-    return delta.finish == "length" and job.n_prompt + job.n_generated >= n_ctx
+    return delta.finish == "length" and sequence.n_prompt + sequence.n_generated >= n_ctx
 
 
 def streamed(part: Part) -> bool:
@@ -75,19 +82,19 @@ def streamed(part: Part) -> bool:
 class Shapes(ABC):
     """One request's answers, whole or as the events of a stream."""
 
-    answers: Sequence[Answer]
-    jobs: Sequence[Job]
+    answers: abc.Sequence[Answer]
+    sequences: abc.Sequence[Sequence]
 
-    def begin(self, answers: Sequence[Answer]) -> None:
+    def begin(self, answers: abc.Sequence[Answer]) -> None:
         self.answers = answers
-        self.jobs = [answer.job for answer in answers]
+        self.sequences = [answer.sequence for answer in answers]
 
     def trimmed(self, delta: Delta) -> Delta:
         """Each delta passes through here as it arrives, so that a protocol can end an answer early."""
         return delta
 
     @abstractmethod
-    def whole(self, gathered: Sequence[Sequence[Delta]]) -> Json | list[Json]:
+    def whole(self, gathered: abc.Sequence[abc.Sequence[Delta]]) -> Json | list[Json]:
         """`gathered` holds the deltas of each answer."""
 
     def opening(self) -> Iterable[str]:
@@ -103,5 +110,5 @@ class Shapes(ABC):
         """With `news` of the prompt's progress, if that was asked for."""
         return ": working\n\n"
 
-    def failure(self, refusal: Refusal) -> str:
+    def failure(self, refusal: HttpError) -> str:
         return event(refusal.body)

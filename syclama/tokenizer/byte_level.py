@@ -28,15 +28,15 @@ class ByteLevelVocabulary(Vocabulary):
         splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
         spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         # The two engines share the model, and differ only in the normalizer.
-        self._engine = tokenizers.Tokenizer(model)
+        self._executor = tokenizers.Tokenizer(model)
         self._exact_engine = tokenizers.Tokenizer(model)
-        for engine in (self._engine, self._exact_engine):
-            engine.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
+        for executor in (self._executor, self._exact_engine):
+            executor.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
         if file.get("tokenizer.ggml.normalizer.nfc", bool, pre.nfc):
-            self._engine.normalizer = tokenizers.normalizers.NFC()
+            self._executor.normalizer = tokenizers.normalizers.NFC()
 
     def encode(self, text: str) -> list[int]:
-        return encode_with(self._engine, text)
+        return encode_with(self._executor, text)
 
     def encode_exactly(self, text: str) -> list[int]:
         return encode_with(self._exact_engine, text)

@@ -11,9 +11,9 @@ from syclama.tokenizer import roles
 _LONG_TEXT = 1 << 15  # characters
 
 
-def encode_with(engine: Any, text: str) -> list[int]:
+def encode_with(executor: Any, text: str) -> list[int]:
     """`tokenizers` lets other threads run only while it encodes a batch, which costs a short text more."""
-    return (engine.encode_batch_fast([text])[0] if len(text) > _LONG_TEXT else engine.encode(text)).ids
+    return (executor.encode_batch_fast([text])[0] if len(text) > _LONG_TEXT else executor.encode(text)).ids
 
 
 class Vocabulary(ABC):

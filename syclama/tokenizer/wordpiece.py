@@ -23,17 +23,17 @@ class WordPieceVocabulary(Vocabulary):
             for token, text in enumerate(self.texts)
             if self.types[token] == TokenType.NORMAL
         }
-        self._engine = tokenizers.Tokenizer(
+        self._executor = tokenizers.Tokenizer(
             tokenizers.models.WordPiece(spelled | {"[UNK]": self._known("[UNK]", "unknown")}, unk_token="[UNK]")
         )
         # Most published files lack the key. A tokenizer that lowers the case has no use for capital letters.
         has_capitals = all(letter in spelled for letter in string.ascii_uppercase)
         lowercase = file.get("tokenizer.ggml.normalizer.lowercase", bool, not has_capitals)
         strip_accents = file.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
-        self._engine.normalizer = tokenizers.normalizers.BertNormalizer(
+        self._executor.normalizer = tokenizers.normalizers.BertNormalizer(
             strip_accents=strip_accents, lowercase=lowercase
         )
-        self._engine.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        self._executor.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
 
     def _known(self, text: str, *roles: str) -> int:
         for token in (*map(self.special_id, roles), self.ids.get(text)):
@@ -42,7 +42,7 @@ class WordPieceVocabulary(Vocabulary):
         raise self.fault(f"the vocabulary has no {text} token")
 
     def encode(self, text: str) -> list[int]:
-        return encode_with(self._engine, text)
+        return encode_with(self._executor, text)
 
     def piece(self, token: int) -> bytes:
         return self.texts[token].replace(_WORD_START, " ").encode()

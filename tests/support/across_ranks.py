@@ -32,5 +32,5 @@ if __name__ == "__main__":
         settings = Settings.parse(
             n_ctx=len(tokens), type_k=cache, type_v=cache, n_ubatch=128, attn=attn, kv_exact=N_EXACT
         )
-        layout = layout_for(devices.device, network, settings)
-        np.save(output, logits_in_pieces(Context(devices.load(layout), frozenset), tokens))
+        memory_plan = layout_for(devices.device, network, settings)
+        np.save(output, logits_in_pieces(Context(devices.load(memory_plan), frozenset), tokens))

@@ -93,12 +93,14 @@ def cached_models():
     return list(Path("cache").rglob("*.gguf"))
 
 
-def kept_by_others(layout, name, data):
+def kept_by_others(memory_plan, name, data):
     folder = {
         "hub": Path("huggingface/models--owner--model/snapshots", COMMIT),
         "llama.cpp": Path("cache/llama.cpp/models--owner--model/snapshots", COMMIT),
         "flat": Path("cache/llama.cpp"),
-    }[layout]
-    (path := folder / (f"owner_model_{name}" if layout == "flat" else name)).parent.mkdir(parents=True, exist_ok=True)
+    }[memory_plan]
+    (path := folder / (f"owner_model_{name}" if memory_plan == "flat" else name)).parent.mkdir(
+        parents=True, exist_ok=True
+    )
     path.write_bytes(data)
     return path.absolute()

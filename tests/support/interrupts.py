@@ -28,9 +28,9 @@ def interrupted_at(moment, action):
     return was_pressed
 
 
-def assert_pool_is_empty(engine):
-    assert engine.pages()["free"] == engine.pages()["all"]
-    for state in engine.states:
+def assert_pool_is_empty(executor):
+    assert executor.pages()["free"] == executor.pages()["all"]
+    for state in executor.states:
         owner = state.table if hasattr(state, "table") else state.checkpoints
         assert not owner.sequences
 
@@ -41,4 +41,4 @@ def assert_nothing_held(llm):
     assert not loop.busy
     for seq in list(loop.scheduler.prefixes.kept):
         loop.scheduler.prefixes.drop(seq)
-    assert_pool_is_empty(llm._host.engine)
+    assert_pool_is_empty(llm._host.executor)

@@ -6,8 +6,8 @@ from unittest import mock
 
 import numpy as np
 
-from syclama.generation import Job
-from syclama.runtime.runner import Runner
+from syclama.generation import Sequence
+from syclama.runtime.runner import DeviceRunner
 from tests.support.templates import HEADED, TEMPLATES
 
 SOURCES = TEMPLATES | {"headed": HEADED}
@@ -22,11 +22,11 @@ def wanting(llm, *replies):
     tokenizer = llm.model._tokenizer
     pieces = tokenizer.pieces()
     by_piece = {piece: token for token, piece in enumerate(pieces) if piece and not tokenizer.is_control(token)}
-    choose = Job.choose
+    choose = Sequence.choose
     noise = np.random.default_rng(0)
 
-    def scripted(job, logits, n_ctx):
-        written = b"".join(pieces[token] for token in job.tokens[job.n_prompt :])
+    def scripted(sequence, logits, n_ctx):
+        written = b"".join(pieces[token] for token in sequence.tokens[sequence.n_prompt :])
         logits = noise.standard_normal(len(logits), np.float32)
         possible = [reply.encode() for reply in replies if reply.encode().startswith(written)]
         for rank, reply in reversed(list(enumerate(possible[:4]))):
@@ -34,10 +34,13 @@ def wanting(llm, *replies):
             starts = [by_piece[rest[:size]] for size in range(24, 0, -1) if rest[:size] in by_piece]
             for place, token in enumerate(dict.fromkeys(starts or tokenizer.end_ids)):
                 logits[token] = 1000 - 200 * rank - 8 * place
-        return choose(job, logits, n_ctx)
+        return choose(sequence, logits, n_ctx)
 
     # The model's own logits are not needed, and its layers would take most of the time.
-    with mock.patch.object(Job, "choose", scripted), mock.patch.multiple(Runner, run_layers=_skip, read_results=_skip):
+    with (
+        mock.patch.object(Sequence, "choose", scripted),
+        mock.patch.multiple(DeviceRunner, run_layers=_skip, read_results=_skip),
+    ):
         yield
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import syclama
-from syclama.runtime import engine
+from syclama.runtime import executor
 from tests.support.models import edited_copy, greedy, random_tokens, transformers_logits, worst_nmse
 
 BOUND = 5e-5  # the cache is f16
@@ -171,7 +171,7 @@ def test_generation_stops_before_an_end_token(tiny, tmp_path):
 
 def interrupted_at(line, action):
     """Run `action` with Ctrl-C before the context's and engine's `line`-th line. False if it ended before that."""
-    files, lines = {syclama.context.__file__, engine.__file__}, itertools.count()
+    files, lines = {syclama.context.__file__, executor.__file__}, itertools.count()
 
     def trace(frame, event, _):
         if frame.f_code.co_filename not in files:

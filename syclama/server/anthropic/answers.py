@@ -11,7 +11,7 @@ from syclama.server.anthropic.body import Messages
 from syclama.server.anthropic.history import signature
 from syclama.server.blocks import Block, Blocks
 from syclama.server.bodies import Json
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.service import Service
 from syclama.server.shapes import Shapes, event, filled_context, joined, timings
 
@@ -24,7 +24,7 @@ _PIECES = {
 }
 
 
-def error_body(refusal: Refusal) -> Json:
+def error_body(refusal: HttpError) -> Json:
     message = str(refusal)
     if refusal.code == "context_length_exceeded" and (sizes := re.findall(r"\d+", message))[1:]:
         # By these words Claude Code knows to shorten its conversation.
@@ -42,22 +42,22 @@ class MessageShapes(Shapes):
             "role": "assistant",
             "model": service.name,
         }
-        self._n_ctx = service.responder.n_ctx
+        self._n_ctx = service.input_processor.n_ctx
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._blocks = Blocks()
 
     def _usage(self) -> Json:
-        job = self.jobs[0]
+        sequence = self.sequences[0]
         return {
-            "input_tokens": job.n_prompt - (job.n_cached or 0),
-            "cache_read_input_tokens": job.n_cached or 0,
+            "input_tokens": sequence.n_prompt - (sequence.n_cached or 0),
+            "cache_read_input_tokens": sequence.n_cached or 0,
             "cache_creation_input_tokens": 0,
-            "output_tokens": job.n_generated,
+            "output_tokens": sequence.n_generated,
             "output_tokens_details": {"thinking_tokens": self.answers[0].n_reasoning_tokens},
         }
 
     def _ending(self, delta: Delta) -> Json:
-        if filled_context(self.jobs[0], delta, self._n_ctx):
+        if filled_context(self.sequences[0], delta, self._n_ctx):
             reason = "model_context_window_exceeded"
         elif delta.finish == "length":
             reason = "max_tokens"
@@ -79,7 +79,7 @@ class MessageShapes(Shapes):
     def whole(self, gathered: Sequence[Sequence[Delta]]) -> Json:
         delta = joined(gathered[0])
         content = [self._content(block, whole=True) for block in Blocks.of(delta)]
-        totals = {"usage": self._usage(), "timings": timings(self.jobs[0])}
+        totals = {"usage": self._usage(), "timings": timings(self.sequences[0])}
         return self._head | {"content": content} | self._ending(delta) | totals
 
     def _event(self, kind: str, **fields: Any) -> str:
@@ -107,11 +107,11 @@ class MessageShapes(Shapes):
             yield from self._changed(change, block)
         if delta.finish:
             ending = self._ending(delta)
-            yield self._event("message_delta", delta=ending, usage=self._usage(), timings=timings(self.jobs[0]))
+            yield self._event("message_delta", delta=ending, usage=self._usage(), timings=timings(self.sequences[0]))
             yield self._event("message_stop")
 
     def sign_of_life(self, news: Json | None) -> str:
         return self._event("ping", **news or {})
 
-    def failure(self, refusal: Refusal) -> str:
+    def failure(self, refusal: HttpError) -> str:
         return event(error_body(refusal), named=True)

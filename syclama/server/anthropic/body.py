@@ -8,11 +8,11 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from syclama.llm import request as asked
-from syclama.llm.responder import Responder
+from syclama.llm.input_processor import InputProcessor
 from syclama.server import chats
 from syclama.server.anthropic.history import Content, Message, text_of, translated
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, Many, Record, StopList, names
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 
 # Anthropic's own server runs the tools whose types start so. The client runs the others.
 _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "wait")
@@ -146,7 +146,7 @@ class Messages(chats.ChatBody):
                 removed.add(name)
         return [tool.plain() for name, tool in known.items() if name not in removed and not tool.is_hosted]
 
-    def request(self, responder: Responder) -> asked.Chat:
+    def request(self, input_processor: InputProcessor) -> asked.Chat:
         messages = translated(self.messages)
         if system := text_of(self.system, "system"):
             messages.insert(0, {"role": "system", "content": system})
@@ -155,12 +155,12 @@ class Messages(chats.ChatBody):
                 chats.drop_earlier_reasoning(messages, edit.keep.value)
         wanted = self.output_config.format or self.output_format
         schema = wanted.schema_ if wanted else None
-        fields = self.common(responder.tokenizer, self.max_tokens, self.stop_sequences, schema)
+        fields = self.common(input_processor.tokenizer, self.max_tokens, self.stop_sequences, schema)
         fields["tool_choice"] = self.tool_choice.plain()
         fields["parallel_tool_calls"] = not self.tool_choice.disable_parallel_tool_use
         chat = self.chat(messages, self._tools(), fields)
         # In this protocol thinking is off, unless the request or the server's own settings say otherwise.
-        if "enable_thinking" in responder.template_variables:
+        if "enable_thinking" in input_processor.template_variables:
             return chat
         return replace(chat, template_variables={"enable_thinking": False, **chat.template_variables})
 
@@ -169,7 +169,7 @@ def _added_tool(definition: object) -> Tool:
     try:
         tool = Tool.model_validate(definition)
     except ValidationError:
-        raise Refusal(400, "the definition in a tool_addition is not that of a tool", "messages") from None
+        raise HttpError(400, "the definition in a tool_addition is not that of a tool", "messages") from None
     if field := next(tool.unsupported(), None):
-        raise Refusal(400, f"this server cannot honour {field[:80]} in a tool_addition", "messages")
+        raise HttpError(400, f"this server cannot honour {field[:80]} in a tool_addition", "messages")
     return tool

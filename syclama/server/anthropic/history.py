@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from syclama.llm.messages import without_billing
 from syclama.server.bodies import Json, Many, Record
 from syclama.server.chats import UNSEEN
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 
 # These blocks tell of what Anthropic's own server did. What the model made of it is in the text that follows them.
 _PASSED_OVER = re.compile(r"\w+_tool_(use|result|listing)|redacted_thinking|fallback")
@@ -29,7 +29,7 @@ def _decoded(data: str) -> str:
     try:
         return base64.b64decode(data).decode(errors="replace")
     except ValueError:
-        raise Refusal(400, "a document or a signature is not valid base64", "messages") from None
+        raise HttpError(400, "a document or a signature is not valid base64", "messages") from None
 
 
 class Source(Record):
@@ -119,7 +119,7 @@ def _block_text(block: Content, role: str) -> str:
     if role == "tool":
         return UNSEEN
     message = f"this model reads only text, and cannot take this block of the type {block.type[:40]}"
-    raise Refusal(400, message, "messages")
+    raise HttpError(400, message, "messages")
 
 
 def text_of(content: str | Sequence[Content], role: str) -> str:

@@ -11,7 +11,7 @@ from syclama.llm.answer import Delta
 from syclama.server.blocks import Block, Blocks
 from syclama.server.bodies import Json
 from syclama.server.custom_tools import InputStream, input_of
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.openai import scored
 from syclama.server.responses.body import Responses
 from syclama.server.responses.tools import offered
@@ -78,14 +78,14 @@ class ResponseShapes(Shapes):
         return item | {"type": "custom_tool_call", "input": text}
 
     def _usage(self) -> Json:
-        job = self.jobs[0]
-        n_cached = job.n_cached or 0
+        sequence = self.sequences[0]
+        n_cached = sequence.n_cached or 0
         return {
-            "input_tokens": job.n_prompt,
-            "input_tokens_details": {"cached_tokens": n_cached, "cache_write_tokens": job.n_prompt - n_cached},
-            "output_tokens": job.n_generated,
+            "input_tokens": sequence.n_prompt,
+            "input_tokens_details": {"cached_tokens": n_cached, "cache_write_tokens": sequence.n_prompt - n_cached},
+            "output_tokens": sequence.n_generated,
             "output_tokens_details": {"reasoning_tokens": self.answers[0].n_reasoning_tokens},
-            "total_tokens": job.n_prompt + job.n_generated,
+            "total_tokens": sequence.n_prompt + sequence.n_generated,
         }
 
     def _response(self, finish: str | None) -> Json:
@@ -95,7 +95,7 @@ class ResponseShapes(Shapes):
         if finish == "length":
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         output = [self._item(block, done=True) for block in self._blocks.all]
-        return self._head | ending | {"output": output, "usage": self._usage(), "timings": timings(self.jobs[0])}
+        return self._head | ending | {"output": output, "usage": self._usage(), "timings": timings(self.sequences[0])}
 
     def _place_logprobs(self, block: Block) -> list[Json]:
         """Returns the log probabilities of the tokens that made the block's latest piece."""
@@ -183,7 +183,7 @@ class ResponseShapes(Shapes):
         """Codex counts the time since the last event, and a comment is none."""
         return self._event("in_progress", response=self._response(None), **news or {})
 
-    def failure(self, refusal: Refusal) -> str:
+    def failure(self, refusal: HttpError) -> str:
         """The protocol has a fixed list of codes, so our own goes into the type."""
         code = "invalid_prompt" if refusal.status == 400 and refusal.code != "schema_violation" else "server_error"
         error = {"code": code, "type": refusal.code or refusal.kind, "message": str(refusal)}

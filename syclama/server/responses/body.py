@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from syclama.llm import request as asked
-from syclama.llm.responder import Responder
+from syclama.llm.input_processor import InputProcessor
 from syclama.server import chats
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, Many, names
 from syclama.server.openai import MAX_LOGPROBS, Schema
@@ -85,7 +85,7 @@ class Responses(chats.ChatBody):
     def hosted_tools(self) -> list[str]:
         return [tool.type for tool in self.all_tools() if tool.is_hosted]
 
-    def request(self, responder: Responder) -> asked.Chat:
+    def request(self, input_processor: InputProcessor) -> asked.Chat:
         messages = translated(self.items)
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
@@ -94,7 +94,7 @@ class Responses(chats.ChatBody):
                 self.reasoning = self.reasoning.model_copy(update={"effort": item.reasoning.effort})
         tools = offered(self.all_tools())
         limit = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
-        fields = self.common(responder.tokenizer, limit, None, self.text.format.wanted())
+        fields = self.common(input_processor.tokenizer, limit, None, self.text.format.wanted())
         fields["n_best"] = self.n_best
         fields["tool_choice"] = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.plain(tools)
         fields["parallel_tool_calls"] = self.parallel_tool_calls

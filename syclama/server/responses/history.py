@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from syclama.server.bodies import MAX_TOOLS, Json, Many, Record, names
 from syclama.server.chats import UNSEEN, Reasoning
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.responses.tools import Tool, full_name
 
 _TEXTS = names("input_text output_text text reasoning_text summary_text refusal")
@@ -90,7 +90,7 @@ def _text(content: str | Sequence[Content], is_result: bool = False) -> str:
     texts = []
     for part in content:
         if part.type not in _TEXTS and not is_result:
-            raise Refusal(400, f"this model reads only text, and no part of the type {part.type[:40]}", "input")
+            raise HttpError(400, f"this model reads only text, and no part of the type {part.type[:40]}", "input")
         texts.append((part.text or part.refusal) if part.type in _TEXTS else UNSEEN)
     return "\n".join(texts)
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from syclama.server import chats
 from syclama.server.bodies import MAX_TOOLS, Body, Json, Many, Record, names
 from syclama.server.custom_tools import Grammar, custom_tool
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 
 # OpenAI's own server runs the tools whose types start so. The client runs the others.
 _HOSTED_TOOLS = (
@@ -109,7 +109,7 @@ class ToolChoice(Body):
             return chats.named_tool(_name_among(tools, self.namespace, self.name))
         if self.type != "allowed_tools":
             message = f"tool_choice asks for a tool of the type {self.type[:40]}, which this server does not have"
-            raise Refusal(400, message, "tool_choice")
+            raise HttpError(400, message, "tool_choice")
         allowed = []
         for chosen in self.tools:
             if chosen.type == "namespace":

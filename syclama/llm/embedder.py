@@ -10,8 +10,8 @@ from sycl_backend import Error
 from syclama.checks import whole_numbers
 from syclama.generation.reading import Reading
 from syclama.layers.network import Network
+from syclama.llm.input_processor import InputProcessor
 from syclama.llm.request import BadRequest, Prompt
-from syclama.llm.responder import Responder
 
 
 def _embedding_pooling(network: Network, asked: str | None, embeds_with_any_model: bool) -> str | None:
@@ -27,14 +27,14 @@ def _embedding_pooling(network: Network, asked: str | None, embeds_with_any_mode
     return "mean"
 
 
-class Reader:
+class Embedder:
     """Prepares the texts of embedding and reranking requests, and refuses what the model was not made for."""
 
-    def __init__(self, responder: Responder, pooling: str | None, embeds_with_any_model: bool) -> None:
-        network = responder.layout.network
-        settings = responder.layout.settings
-        self._tokenizer = responder.tokenizer
-        self._layout = responder.layout
+    def __init__(self, input_processor: InputProcessor, pooling: str | None, embeds_with_any_model: bool) -> None:
+        network = input_processor.memory_plan.network
+        settings = input_processor.memory_plan.settings
+        self._tokenizer = input_processor.tokenizer
+        self._memory_plan = input_processor.memory_plan
         self._network = network
         if pooling == "rank" and not network.n_scores:
             raise Error("this model has no classifier to rank with; leave out --rerank and --pooling rank")
@@ -57,7 +57,7 @@ class Reader:
         if not tokens:
             raise BadRequest("a text is empty", "input")
         if not self._network.is_encoder:
-            self._layout.check_prompt(0, len(tokens))
+            self._memory_plan.check_prompt(0, len(tokens))
             return Reading(tokens, pooling)
         second, n_first = self._network.n_ctx_train, n_first or len(tokens)
         return Reading(tokens, pooling, [*range(n_first), *range(second + n_first, second + len(tokens))])
@@ -96,29 +96,31 @@ class Reader:
             parts = [self._tokenizer.encode(part, special=True, bos=False) for part in (*marked, "", "")[:3]]
         room = self.limit - sum(map(len, parts))
         asked = self._encoded(query, room // 2 if truncate else room, truncate)
-        start, jobs = parts[0] + asked + parts[1], []
+        start, sequences = parts[0] + asked + parts[1], []
         for text in texts:
             tokens = start + self._encoded(text, room - len(asked), truncate) + parts[2]
             if self._template:  # whose words join those of the texts
                 whole = self._tokenizer.encode_between(marked, [query, text]) if len(tokens) < self.limit else tokens
                 tokens = whole if len(whole) <= self.limit else tokens
-            jobs.append(self._job(tokens, "rank", len(start)))
-        return jobs
+            sequences.append(self._job(tokens, "rank", len(start)))
+        return sequences
 
-    def embeddings(self, jobs: Sequence[Reading], normalize: bool = True, dimensions: int | None = None) -> np.ndarray:
-        rows = _finite(jobs).reshape(len(jobs), self._network.width)[:, :dimensions]
+    def embeddings(
+        self, sequences: Sequence[Reading], normalize: bool = True, dimensions: int | None = None
+    ) -> np.ndarray:
+        rows = _finite(sequences).reshape(len(sequences), self._network.width)[:, :dimensions]
         return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12) if normalize else rows
 
-    def scores(self, jobs: Sequence[Reading]) -> np.ndarray:
+    def scores(self, sequences: Sequence[Reading]) -> np.ndarray:
         """A score is the classifier's one logit, or the probability of its first class."""
-        rows = _finite(jobs).reshape(len(jobs), self._network.n_scores)
+        rows = _finite(sequences).reshape(len(sequences), self._network.n_scores)
         return rows[:, 0] if rows.shape[1] == 1 else np.exp(rows[:, 0] - np.logaddexp.reduce(rows, axis=1))
 
 
-def _finite(jobs: Sequence[Reading]) -> np.ndarray:
-    for job in jobs:
-        if job.error:
-            raise job.error
-    if not np.isfinite(rows := np.array([job.result for job in jobs], np.float32)).all():
+def _finite(sequences: Sequence[Reading]) -> np.ndarray:
+    for sequence in sequences:
+        if sequence.error:
+            raise sequence.error
+    if not np.isfinite(rows := np.array([sequence.result for sequence in sequences], np.float32)).all():
         raise Error("the model's results hold NaN or infinity; its file may be damaged")
     return rows

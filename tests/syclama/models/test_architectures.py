@@ -103,7 +103,7 @@ def test_a_latent_is_held_once_and_quantized(tmp_path, monkeypatch, kernels, att
     print(f"{cache}: NMSE {ours:.1e}, and {theirs:.1e} with ggml's rounding")
     # kv4 must be no worse than q4_0. Our q8_0 is ggml's after a rotation, and may not lose half a bit to it.
     assert ours <= (theirs if cache == "kv4" else 2 * theirs)
-    assert context._layout.kv_bytes < 2 * 8192 * 576 * 1.3 and {plan.path for plan in context.plans} >= {
+    assert context._memory_plan.kv_bytes < 2 * 8192 * 576 * 1.3 and {plan.path for plan in context.plans} >= {
         "split",
         attn,
     } - {"auto"}

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import syclama
-from syclama.generation import Job, Scheduler
+from syclama.generation import Scheduler, Sequence
 from syclama.runtime import prompt_cache
-from syclama.runtime.engine import Engine
+from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import layout_for
 from syclama.runtime.settings import Settings
 from syclama.sampling import Sampler
@@ -35,34 +35,34 @@ class Server:
         settings = Settings.parse(
             n_ctx=n_ctx, type_k=cache[0], type_v=cache[1], n_ubatch=128, kv_exact=128, n_slots=n_slots
         )
-        self.engine = Engine(model._device, layout_for(model._device, model._network, settings))
-        self.scheduler = Scheduler(self.engine, host_bytes=host_bytes)
+        self.executor = ModelExecutor(model._device, layout_for(model._device, model._network, settings))
+        self.scheduler = Scheduler(self.executor, host_bytes=host_bytes)
 
     def ask(self, prompt, max_tokens=8):
-        job = new_job(prompt, max_tokens)
-        self.scheduler.finish(job)
-        return job
+        sequence = new_job(prompt, max_tokens)
+        self.scheduler.finish(sequence)
+        return sequence
 
     def ask_small_things(self, count=40):
         for seed in range(100, 100 + count):
             self.ask(random_tokens(20, seed), 1)
 
-    def error(self, job):
+    def error(self, sequence):
         """The distance of its logits from a fresh context's, as a share of that between those and an f16 cache's."""
-        tokens = job.tokens[:-1]
+        tokens = sequence.tokens[:-1]
         fresh = self.model.context(1024, *self.cache, 128, kv_exact=128).eval(tokens, all_logits=True)
         f16 = self.model.context(1024, n_ubatch=128).eval(tokens, all_logits=True)
-        rows = slice(job.n_prompt - 1, None)
+        rows = slice(sequence.n_prompt - 1, None)
         # A short text is exact throughout, so FP16's rounding is all that it may differ by.
         cost = max(np.square(fresh[rows] - f16[rows]).sum(), 1e-4 * np.square(f16[rows]).sum())
-        return np.square(np.stack(job.rows) - fresh[rows]).sum() / cost
+        return np.square(np.stack(sequence.rows) - fresh[rows]).sum() / cost
 
 
 def new_job(prompt, max_tokens):
-    job = Job(prompt, Sampler(temperature=0), max_tokens)
-    job.rows = []
-    job.on_token = lambda token, logits: job.rows.append(logits.copy())
-    return job
+    sequence = Sequence(prompt, Sampler(temperature=0), max_tokens)
+    sequence.rows = []
+    sequence.on_token = lambda token, logits: sequence.rows.append(logits.copy())
+    return sequence
 
 
 def mean_kl(expected, found):
@@ -93,9 +93,9 @@ def test_a_long_prefix_after_40_small_requests_is_repaired_and_not_dropped(model
     server = Server(model("llama3"), cache)
     server.ask(TOKENS[:1000], 1)
     server.ask_small_things()
-    job = server.ask(TOKENS[:1010])
-    assert server.error(job) < REPAIRED
-    assert 1010 - 256 <= job.n_cached <= 1010 - 128
+    sequence = server.ask(TOKENS[:1010])
+    assert server.error(sequence) < REPAIRED
+    assert 1010 - 256 <= sequence.n_cached <= 1010 - 128
 
 
 def test_a_repaired_prefix_of_a_real_model_has_the_kl_of_a_fresh_one(smollm_gguf):
@@ -104,16 +104,16 @@ def test_a_repaired_prefix_of_a_real_model_has_the_kl_of_a_fresh_one(smollm_gguf
     server = Server(smollm, ("kv4", "kv2"), n_slots=1, n_ctx=2048)
     server.ask(prose, 1)
     server.ask_small_things(12)
-    job = server.ask(prose, 32)
+    sequence = server.ask(prose, 32)
 
     def logits_with(cache):
         context = smollm.context(1024, *cache, kv_exact=128)
         context.eval(prose[:-1])
-        return context.eval(job.tokens[len(prose) - 1 : -1], all_logits=True)
+        return context.eval(sequence.tokens[len(prose) - 1 : -1], all_logits=True)
 
     f16 = logits_with(("f16", "f16"))
-    assert mean_kl(f16, np.stack(job.rows)) < 1.5 * mean_kl(f16, logits_with(server.cache))
-    assert job.n_cached >= 384
+    assert mean_kl(f16, np.stack(sequence.rows)) < 1.5 * mean_kl(f16, logits_with(server.cache))
+    assert sequence.n_cached >= 384
 
 
 @pytest.mark.parametrize("cache", CACHES, ids="/".join)
@@ -122,9 +122,9 @@ def test_with_host_memory_a_follow_up_reuses_nearly_all_after_40_small_requests(
     server = Server(model(name), cache, host_bytes=HOST_BYTES)
     server.ask(TOKENS[:600], 1)
     server.ask_small_things()
-    job = server.ask(TOKENS[:610])
-    assert server.error(job) < SAME
-    assert job.n_cached >= 590
+    sequence = server.ask(TOKENS[:610])
+    assert server.error(sequence) < SAME
+    assert sequence.n_cached >= 590
 
 
 @pytest.mark.parametrize("cache", CACHES, ids="/".join)
@@ -141,9 +141,9 @@ def test_a_state_that_cannot_go_back_is_evaluated_again_once_its_exact_ends_are_
 def test_the_next_turn_reuses_nearly_all(model, name, cache):
     server = Server(model(name), cache, n_slots=1)
     first = server.ask(TOKENS[:500])
-    job = server.ask(first.tokens + TOKENS[500:520])
-    assert server.error(job) < SAME
-    assert job.n_cached >= 490
+    sequence = server.ask(first.tokens + TOKENS[500:520])
+    assert server.error(sequence) < SAME
+    assert sequence.n_cached >= 490
 
 
 @pytest.mark.parametrize("cache", CACHES, ids="/".join)
@@ -155,18 +155,18 @@ def test_a_prompt_that_parts_early_from_a_longer_sequence(model, cache, stashed,
     if stashed:
         server.scheduler.prefixes.drop_oldest()
         server.ask(random_tokens(900, 2), 1)  # This overwrites the pages that it had.
-    job = server.ask([*TOKENS[:shared], 7, 8, 9])
-    assert server.error(job) < limit
-    assert shared - 300 <= job.n_cached < shared
+    sequence = server.ask([*TOKENS[:shared], 7, 8, 9])
+    assert server.error(sequence) < limit
+    assert shared - 300 <= sequence.n_cached < shared
 
 
 @pytest.mark.parametrize("cache", CACHES, ids="/".join)
 def test_a_long_new_part_needs_nothing_evaluated_again(model, cache):
     server = Server(model("llama3"), cache, n_slots=1)
     server.ask(TOKENS, 1)
-    job = server.ask(TOKENS[:448] + random_tokens(520, 1))
-    assert server.error(job) < REPAIRED
-    assert job.n_cached == 448
+    sequence = server.ask(TOKENS[:448] + random_tokens(520, 1))
+    assert server.error(sequence) < REPAIRED
+    assert sequence.n_cached == 448
 
 
 @pytest.mark.parametrize("cache", CACHES, ids="/".join)
@@ -174,27 +174,27 @@ def test_a_random_mix_in_a_small_pool_with_shared_prefixes_and_preemption(model,
     draw = random.Random(0)
     server = Server(model("llama3"), cache, n_slots=3, n_ctx=1280, host_bytes=HOST_BYTES)
     texts = [random_tokens(700, seed) for seed in range(3)]
-    jobs = [new_job(draw.choice(texts)[: draw.randrange(20, 700)], draw.choice([8, 70])) for _ in range(16)]
-    server.scheduler.waiting.extend(jobs)
+    sequences = [new_job(draw.choice(texts)[: draw.randrange(20, 700)], draw.choice([8, 70])) for _ in range(16)]
+    server.scheduler.waiting.extend(sequences)
     while server.scheduler.busy:
         server.scheduler.step()
-    assert max(map(server.error, jobs)) < REPAIRED
-    assert sum(job.n_cached for job in jobs) > 1000
+    assert max(map(server.error, sequences)) < REPAIRED
+    assert sum(sequence.n_cached for sequence in sequences) > 1000
 
 
 @pytest.mark.parametrize("cache", CACHES, ids="/".join)
 def test_a_prompt_cache_that_was_saved_without_its_exact_ends_is_not_taken_for_exact(model, tmp_path, cache):
     first = Server(model("llama3"), cache)
-    job = first.ask(TOKENS[:900], 1)
+    sequence = first.ask(TOKENS[:900], 1)
     first.ask_small_things()
-    prompt_cache.save(tmp_path / "saved", first.engine, job.seq, TOKENS[:900], range(900))
+    prompt_cache.save(tmp_path / "saved", first.executor, sequence.seq, TOKENS[:900], range(900))
 
     second = Server(model("llama3"), cache)
-    prompt_cache.PromptCache(tmp_path / "saved", second.engine.layout).load(second.engine, "restored", 900)
+    prompt_cache.PromptCache(tmp_path / "saved", second.executor.memory_plan).load(second.executor, "restored", 900)
     second.scheduler.prefixes.keep("restored", TOKENS[:900])
-    job = second.ask(TOKENS[:905])
-    assert second.error(job) < REPAIRED
-    assert 905 - 256 <= job.n_cached <= 905 - 128
+    sequence = second.ask(TOKENS[:905])
+    assert second.error(sequence) < REPAIRED
+    assert 905 - 256 <= sequence.n_cached <= 905 - 128
 
 
 @pytest.mark.parametrize("cache", [*CACHES, ("q8_0", "f16")], ids="/".join)
@@ -215,10 +215,10 @@ def test_a_context_that_is_truncated_far_back(model, cache, length, limit):
     context = model("llama3").context(2048, *cache, 128, kv_exact=128)
     context.eval(TOKENS + random_tokens(300, 1))
     context.truncate(length)
-    job = new_job(TOKENS[: length + 1], 8)
-    job.tokens += TOKENS[length + 1 : length + 9]
-    job.rows = context.eval(TOKENS[length : length + 8], all_logits=True)
-    assert Server(model("llama3"), cache).error(job) < limit
+    sequence = new_job(TOKENS[: length + 1], 8)
+    sequence.tokens += TOKENS[length + 1 : length + 9]
+    sequence.rows = context.eval(TOKENS[length : length + 8], all_logits=True)
+    assert Server(model("llama3"), cache).error(sequence) < limit
 
 
 def test_a_prompt_cache_without_exact_ends_is_evaluated_again_once_and_replaced(tiny, cli, tmp_path):

@@ -34,7 +34,7 @@ def test_a_recurrent_state_goes_back_to_a_near_checkpoint(family):
     for token in TOKENS[250:300]:
         context.eval([token])
     context.truncate(260)
-    assert 260 - 64 <= context._engine.length() < 260
+    assert 260 - 64 <= context._executor.length() < 260
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_plan_shows_what_windows_save_and_is_what_is_allocated(cli, family):
     model = syclama.load(path)
     before = model._device.allocated_bytes
     context = model.context(n_ctx, n_ubatch=64)
-    assert context._engine.device.allocated_bytes - before <= figures["kv_bytes"] + figures["workspace_bytes"]
+    assert context._executor.device.allocated_bytes - before <= figures["kv_bytes"] + figures["workspace_bytes"]
     context.eval(random_tokens(n_ctx))
 
 

@@ -1,7 +1,7 @@
 """One prompt to continue, and the rules by which its tokens are chosen."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections import abc, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
 from itertools import count
 from time import perf_counter
@@ -13,7 +13,7 @@ from syclama.generation.prefixes import Rank
 from syclama.sampling import Sampler
 
 Ending = Literal["stop", "length", "cancelled", "error"]
-new_sequence = count().__next__
+new_seq_id = count().__next__
 
 
 class Constraint(Protocol):
@@ -25,31 +25,33 @@ class Constraint(Protocol):
         """Whether nothing may follow the tokens that were chosen."""
 
 
-class JobGroup:
+class SequenceGroup:
     """The jobs of one request, such as its prompts or its `n` answers. They have one fair share between them."""
 
     # Setting this cancels them all at the next step. Unlike a call, an assignment cannot be interrupted.
     is_abandoned = False
 
 
-class Job:
+class Sequence:
     """Its callbacks run in the scheduler's thread. Any thread may set `asked_to_end`."""
 
     generates = True  # if not, it only reads its prompt, which it neither shares nor keeps
 
     def __init__(
         self,
-        prompt: Sequence[int],
+        prompt: abc.Sequence[int],
         sampler: Sampler,
         max_tokens: int | None = None,
         end_ids: Collection[int] = (),
         constraint: Constraint | None = None,
     ) -> None:
         self.tokens, self.n_prompt = list(prompt), len(prompt)
-        self.seq: Hashable = new_sequence()
-        self.group = JobGroup()
+        self.seq: Hashable = new_seq_id()
+        self.group = SequenceGroup()
         self._token_array = np.empty(0, np.int32)
-        self.positions: Callable[[int, int], Sequence[int]] = range  # RoPE's, of its tokens from one index to another
+        self.positions: Callable[[int, int], abc.Sequence[int]] = (
+            range  # RoPE's, of its tokens from one index to another
+        )
         self.reuses_prefix = True  # If not, its whole prompt is evaluated, whatever the cache holds.
         self.n_evaluated = 0
         self._sampler, self._max_tokens, self._end_ids, self._constraint = sampler, max_tokens, end_ids, constraint
@@ -113,8 +115,8 @@ class Job:
         return None if self.room(n_ctx) else "length"
 
 
-def by_group(jobs: Iterable[Job]) -> dict[JobGroup, deque[Job]]:
-    groups = defaultdict[JobGroup, deque[Job]](deque)
-    for job in jobs:
-        groups[job.group].append(job)
+def by_group(sequences: Iterable[Sequence]) -> dict[SequenceGroup, deque[Sequence]]:
+    groups = defaultdict[SequenceGroup, deque[Sequence]](deque)
+    for sequence in sequences:
+        groups[sequence.group].append(sequence)
     return dict(groups)

@@ -9,7 +9,7 @@ import pytest
 
 import syclama
 from sycl_backend import ceil_div
-from syclama.generation import Job
+from syclama.generation import Sequence
 from syclama.generation.reading import Reading
 from syclama.runtime.stash import Stash
 from syclama.sampling import Sampler
@@ -34,16 +34,16 @@ def open_llm(family):
 
 
 def answer(prompt, n_tokens):
-    job = Job(prompt, Sampler(temperature=0), n_tokens)
-    job.rows = []
-    job.on_token = lambda token, logits: job.rows.append(logits.copy())
-    return job
+    sequence = Sequence(prompt, Sampler(temperature=0), n_tokens)
+    sequence.rows = []
+    sequence.on_token = lambda token, logits: sequence.rows.append(logits.copy())
+    return sequence
 
 
-def submit(llm, *jobs):
+def submit(llm, *sequences):
     """Submit one request, and return its first job."""
-    llm._host.loop.submit(jobs)
-    return jobs[0]
+    llm._host.loop.submit(sequences)
+    return sequences[0]
 
 
 def steps_until(llm, done):
@@ -58,22 +58,22 @@ def finish_all(llm):
     steps_until(llm, lambda: not llm._host.loop.busy)
 
 
-def watch_batches(engine):
+def watch_batches(executor):
     """Return a list that gets each later batch's number of rows."""
     sizes = []
-    forward = engine.forward
+    forward = executor.forward
 
     def watched(batch, *results):
         forward(batch, *results)
         sizes.append(sum(len(each.tokens) for each in batch))
 
-    engine.forward = watched
+    executor.forward = watched
     return sizes
 
 
-def assert_right(twin, job):
-    expected = transformers_logits(twin, job.tokens)[job.n_prompt - 1 : -1]
-    assert worst_nmse(np.stack(job.rows), expected) <= 1e-5
+def assert_right(twin, sequence):
+    expected = transformers_logits(twin, sequence.tokens)[sequence.n_prompt - 1 : -1]
+    assert worst_nmse(np.stack(sequence.rows), expected) <= 1e-5
 
 
 @pytest.mark.parametrize("pooling", ["mean", "last"])
@@ -112,7 +112,7 @@ def test_waiting_with_a_prefix_in_ram_costs_nothing(open_llm, family, monkeypatc
 @pytest.mark.parametrize("n_ctx", [1088, 896], ids=["room for both", "the prompt will fill the pool"])
 def test_a_short_request_passes_a_long_prompt(open_llm, n_ctx):
     llm = open_llm(n_ctx=n_ctx)
-    sizes = watch_batches(llm._host.engine)
+    sizes = watch_batches(llm._host.executor)
     long = submit(llm, answer(random_tokens(880), 1))
     steps_until(llm, lambda: long.n_evaluated)
     short = submit(llm, answer([5], 1))
@@ -144,10 +144,10 @@ def test_a_list_gives_up_slots_to_other_requests(open_llm, family, name):
     two = [answer([5], 10), answer([6], 10), answer([7], 10)]
     submit(llm, *two)
     assert steps_until(llm, lambda: two[0].n_generated) == 1
-    assert [job.n_generated for job in two] == [1, 1, 0]  # Two requests have two slots each.
+    assert [sequence.n_generated for sequence in two] == [1, 1, 0]  # Two requests have two slots each.
     finish_all(llm)
-    for job in many[2:4]:
-        assert_right(family(name)[1], job)
+    for sequence in many[2:4]:
+        assert_right(family(name)[1], sequence)
     assert_nothing_held(llm)
 
 
@@ -170,7 +170,7 @@ def test_waiting_for_a_shared_prefix_blocks_nobody(open_llm):
 
 def test_drafts_leave_prefill_its_share(open_llm):
     class Endless:
-        def propose(self, job, most):
+        def propose(self, sequence, most):
             return [3] * most
 
     llm = open_llm()
@@ -186,24 +186,24 @@ def test_a_draft_model_prefills_one_batch_a_step(open_llm, family, name):
     llm = open_llm(name, model_draft=family(name)[0], draft_max=3, draft_p_min=0)
     scheduler = llm._host.loop.scheduler
     scheduler.pacer = None
-    sizes = watch_batches(scheduler.drafter._scheduler.engine)
-    job = submit(llm, answer(random_tokens(400), 30))
-    while llm._host.loop.step_unless(lambda: job.ending):
+    sizes = watch_batches(scheduler.drafter._scheduler.executor)
+    sequence = submit(llm, answer(random_tokens(400), 30))
+    while llm._host.loop.step_unless(lambda: sequence.ending):
         assert sum(sizes) <= N_UBATCH + 3
         sizes.clear()
-    assert job.n_accepted == job.n_drafted > 0
+    assert sequence.n_accepted == sequence.n_drafted > 0
 
 
 def test_a_refused_batch_fails_only_the_job_that_is_refused(open_llm, monkeypatch):
     llm = open_llm()
-    forward = llm._host.engine.forward
+    forward = llm._host.executor.forward
 
     def refusing(batch, *results):
         if any(each.tokens[0] == 77 for each in batch):
             raise syclama.Error("this path cannot run")
         forward(batch, *results)
 
-    monkeypatch.setattr(llm._host.engine, "forward", refusing)
+    monkeypatch.setattr(llm._host.executor, "forward", refusing)
     bad = submit(llm, answer([77, 1], 3))
     good = submit(llm, answer([5, 6], 3))
     finish_all(llm)
@@ -226,31 +226,33 @@ def test_a_callbacks_error_is_its_jobs_alone(open_llm, callback):
 def test_a_job_that_reuses_no_prefix_evaluates_its_whole_prompt(open_llm):
     llm, prompt = open_llm(), random_tokens(100)
     llm.complete(prompt, max_tokens=1)
-    sizes = watch_batches(llm._host.engine)
-    jobs = [answer(prompt, 20) for _ in range(N_SLOTS)]
-    for job in jobs:
-        job.reuses_prefix = False
-    submit(llm, *jobs)
-    steps_until(llm, lambda: jobs[-1].n_evaluated)
+    sizes = watch_batches(llm._host.executor)
+    sequences = [answer(prompt, 20) for _ in range(N_SLOTS)]
+    for sequence in sequences:
+        sequence.reuses_prefix = False
+    submit(llm, *sequences)
+    steps_until(llm, lambda: sequences[-1].n_evaluated)
     submit(llm, answer([5], 1))  # The job whose slot it takes goes on later from where it was.
     finish_all(llm)
-    assert [job.n_cached for job in jobs] == [0] * N_SLOTS and llm._host.loop.scheduler.totals["preemptions"]
+    assert [sequence.n_cached for sequence in sequences] == [0] * N_SLOTS and llm._host.loop.scheduler.totals[
+        "preemptions"
+    ]
     assert sum(sizes) == N_SLOTS * (100 + 19) + 1
-    assert jobs[-1].tokens[100:] == llm.complete(prompt, max_tokens=20).tokens
+    assert sequences[-1].tokens[100:] == llm.complete(prompt, max_tokens=20).tokens
 
 
 @dataclass
 class Request:
     """One caller's jobs in a random mix, and the steps by which the policy says that they end."""
 
-    jobs: list[Job] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)
     costs: list[int] = field(default_factory=list)
     first_due: float = float("inf")
     all_due: float = float("inf")
 
     @property
     def unfinished_costs(self):
-        return [cost for job, cost in zip(self.jobs, self.costs, strict=True) if not job.ending]
+        return [cost for sequence, cost in zip(self.sequences, self.costs, strict=True) if not sequence.ending]
 
 
 def random_request(rng, documents, longest):
@@ -266,7 +268,7 @@ def random_request(rng, documents, longest):
         own = rng.choice([1, 2, 10, 30, 30, longest - len(shared)])
         prompt = shared + random_tokens(own, rng.randrange(1 << 30))
         n_tokens = 0 if is_embedding else rng.choice([1, 1, 5, 40])
-        request.jobs.append(Reading(prompt, "mean") if is_embedding else answer(prompt, n_tokens))
+        request.sequences.append(Reading(prompt, "mean") if is_embedding else answer(prompt, n_tokens))
         request.costs.append(ceil_div(len(prompt), LEAST_SHARE) + n_tokens + 3)
     return request
 
@@ -313,7 +315,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
         step()
         clock += 1
         for request in live:
-            assert request.jobs[0].ending or clock < request.first_due
+            assert request.sequences[0].ending or clock < request.first_due
             assert not request.unfinished_costs or clock < request.all_due
         live[:] = [request for request in live if request.unfinished_costs]
 
@@ -325,14 +327,19 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
             earlier = [sum(sorted(other.unfinished_costs)[-N_SLOTS - 1 :]) for other in live]
             request.first_due = clock + sum(earlier) + request.costs[0]
             if not is_crowded:
-                shared = [len(each) for job in request.jobs for each in documents if job.tokens[: len(each)] == each]
+                shared = [
+                    len(each)
+                    for sequence in request.sequences
+                    for each in documents
+                    if sequence.tokens[: len(each)] == each
+                ]
                 prefix_waits = sum((N_SLOTS - 1) * ceil_div(length, LEAST_SHARE) for length in shared)
                 request.all_due = clock + sum(request.costs) + prefix_waits
             requests.append(request)
             live.append(request)
-            loop.submit(request.jobs)
+            loop.submit(request.sequences)
         elif 0.3 <= event < 0.315 and live:
-            loop.cancel(rng.choice(live).jobs)
+            loop.cancel(rng.choice(live).sequences)
         elif 0.315 <= event < 0.35:
             # Such a call takes steps for everybody, until Ctrl-C ends it.
             interrupted_at(rng.randrange(1200), lambda: llm.complete([5, 6], max_tokens=9, ignore_eos=True))
@@ -341,15 +348,17 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
     assert not loop.busy
     assert_nothing_held(llm)
 
-    jobs = [job for request in requests for job in request.jobs]
-    assert {job.ending for job in jobs} <= {"length", "stop", "cancelled"} and scheduler.totals["preemptions"]
+    sequences = [sequence for request in requests for sequence in request.sequences]
+    assert {sequence.ending for sequence in sequences} <= {"length", "stop", "cancelled"} and scheduler.totals[
+        "preemptions"
+    ]
     if cache == "quantized":
         return  # Its logits are near those of transformers only, which test_exact_ends.py measures.
-    for job in jobs:
-        if job.generates and job.n_generated:
-            assert_right(twin, job)
-        elif job.ending == "stop":
-            alone = submit(llm, Reading(job.tokens, "mean"))
+    for sequence in sequences:
+        if sequence.generates and sequence.n_generated:
+            assert_right(twin, sequence)
+        elif sequence.ending == "stop":
+            alone = submit(llm, Reading(sequence.tokens, "mean"))
             finish_all(llm)
-            assert worst_nmse(job.result, alone.result) <= 1e-5
+            assert worst_nmse(sequence.result, alone.result) <= 1e-5
     assert llm.complete([5, 6], max_tokens=4, ignore_eos=True).tokens == greedy(twin, [5, 6], 4)

@@ -29,7 +29,7 @@ MODES = ["tensor", "context"]
 def run_on_ranks(size, cases, folder, **environment):
     listed = [[str(path), *rest, str(folder / f"{index}.npy")] for index, (path, *rest) in enumerate(cases)]
     command = [sys.executable, "-m", "tests.support.across_ranks", json.dumps([size, TOKENS, listed])]
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     result = subprocess.run(
         command, cwd=root, env=os.environ | environment, capture_output=True, text=True, timeout=500
     )

@@ -20,8 +20,8 @@ def context_for(path, **placement):
     devices = Devices(Placement(("cpu",), **placement))
     network = devices.describe(gguf_io.read(path))
     settings = Settings.parse(n_ctx=128, type_k="f32", type_v="f32", n_ubatch=40)
-    layout = layout_for(devices.device, network, settings)
-    return Context(devices.load(layout), frozenset)
+    memory_plan = layout_for(devices.device, network, settings)
+    return Context(devices.load(memory_plan), frozenset)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def context_for(path, **placement):
 def test_a_model_on_two_devices_gives_transformers_logits(family, tmp_path, name, layers, mixtures):
     path, twin = family(name)
     context, expected = context_for(path, gpu_layers=layers, cpu_mixtures=mixtures), transformers_logits(twin, TOKENS)
-    host, card = (runner.device for runner in context._engine.runners)
+    host, card = (runner.device for runner in context._executor.runners)
     assert host.queue.sycl_context != card.queue.sycl_context
     assert worst_nmse(context.eval(TOKENS[:90]), expected[89]) <= 1e-5
     context.save(tmp_path / "cache")
@@ -54,7 +54,7 @@ def test_per_layer_embeddings_cross_to_a_card_with_other_kernels(tmp_path, monke
     gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-plain")
     context = context_for(tmp_path / "model.gguf", gpu_layers=1)
-    assert [runner.device.facts.family for runner in context._engine.runners] == ["cpu", "gpu"]
+    assert [runner.device.facts.family for runner in context._executor.runners] == ["cpu", "gpu"]
     assert worst_nmse(context.eval(TOKENS[:5], all_logits=True), transformers_logits(twin, TOKENS[:5])) <= 1e-5
 
 

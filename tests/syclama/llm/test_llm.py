@@ -80,12 +80,12 @@ def test_eight_prompts_or_threads_get_what_each_would_get_alone(smol):
     words = smol.model.tokenize(PROSE.read_text(encoding="utf-8"))
     prompts = [words[150 * index :][: 5 + 9 * index] for index in range(8)]
     together = smol.complete(prompts, max_tokens=16)
-    start, sizes, engine = threading.Barrier(8), [], smol._host.engine
-    forward = engine.forward
-    engine.forward = lambda batch, logits: (sizes.append(len(batch)), forward(batch, logits))
+    start, sizes, executor = threading.Barrier(8), [], smol._host.executor
+    forward = executor.forward
+    executor.forward = lambda batch, logits: (sizes.append(len(batch)), forward(batch, logits))
     with ThreadPoolExecutor(8) as pool:
         threaded = list(pool.map(lambda prompt: (start.wait(), smol.complete(prompt, max_tokens=16))[1], prompts))
-    del engine.forward
+    del executor.forward
     context = smol.model.context(128)
     alone = [(context.truncate(0), list(context.generate(prompt, 16, temperature=0)))[1] for prompt in prompts]
     assert [reply.tokens for reply in together] == [reply.tokens for reply in threaded] == alone
@@ -129,7 +129,7 @@ def test_leaving_a_stream_frees_its_sequence_and_streams_may_interleave(llm, tin
     for _ in llm.complete("It was", stream=True, ignore_eos=True):
         assert running(llm)
         break
-    assert not running(llm) and llm._host.engine.pages()["free"] == llm._host.engine.pages()["all"]
+    assert not running(llm) and llm._host.executor.pages()["free"] == llm._host.executor.pages()["all"]
     prompts = [random_tokens(9, seed) for seed in range(6)]  # more than run at once
     streams = [llm.complete(prompt, stream=True, max_tokens=4) for prompt in prompts]
     tokens = [[t for piece in pieces for t in piece.tokens] for pieces in zip(*zip(*streams, strict=True), strict=True)]
@@ -162,7 +162,7 @@ def test_drafts_and_placement_change_no_token(tiny, keywords):
     with syclama.LLM(tiny.path, **given) as llm:
         assert llm.complete(prompt, max_tokens=12).tokens == greedy(tiny.twin, prompt, 12)
         assert (llm._host.loop.scheduler.totals["accepted_tokens"] > 5) == (keywords == "model_draft")
-        assert len(llm._host.engine.runners) == 1 + (keywords == "n_gpu_layers")
+        assert len(llm._host.executor.runners) == 1 + (keywords == "n_gpu_layers")
 
 
 def test_closing_saves_the_prompt_cache_and_gives_back_the_memory(tiny, tmp_path):

@@ -11,8 +11,8 @@ import numpy as np
 from graphs.attention import Plan
 from sycl_backend import Device
 from syclama.runtime.batch import BatchShape, Input, RowCounts
-from syclama.runtime.layout import Layout
-from syclama.runtime.runner import Runner
+from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.runner import DeviceRunner
 
 
 class Shadow(Protocol):
@@ -23,16 +23,17 @@ class Shadow(Protocol):
     def free(self, seq: Hashable) -> None: ...
 
 
-class Engine:
-    def __init__(self, device: Device, layout: Layout) -> None:
-        self.device, self.layout = device, layout
+class ModelExecutor:
+    def __init__(self, device: Device, memory_plan: MemoryPlan) -> None:
+        self.device, self.memory_plan = device, memory_plan
         self.runners = [
-            Runner(device if own is layout else device.backend.host(own.facts), own) for own in layout.in_order
+            DeviceRunner(device if own is memory_plan else device.backend.host(own.facts), own)
+            for own in memory_plan.in_order
         ]
-        if layout.host:  # a cycle would keep the memory after the engine is gone
-            layout.transfers.host = weakref.proxy(self.runners[0])
-        self.states = [state for own in layout.in_order for state in own.states]
-        self.rewinds = layout.rewinds
+        if memory_plan.host:  # a cycle would keep the memory after the engine is gone
+            memory_plan.transfers.host = weakref.proxy(self.runners[0])
+        self.states = [state for own in memory_plan.in_order for state in own.states]
+        self.rewinds = memory_plan.rewinds
         self.plans: dict[Hashable, Plan] = {}  # the latest of each path and kind of layer
         self.peak_workspace_bytes = 0  # of any plan that has run
         self.latest_paths: list[str] = []  # of the latest pass
@@ -94,7 +95,9 @@ class Engine:
         counts = {each.seq: len(each.tokens) for each in batch}
         # A helping CPU would compute the fillers' experts in full.
         count = (
-            RowCounts.exact if self.layout.host else partial(RowCounts.padded, most_rows=self.layout.settings.n_ubatch)
+            RowCounts.exact
+            if self.memory_plan.host
+            else partial(RowCounts.padded, most_rows=self.memory_plan.settings.n_ubatch)
         )
         wanted = Counter({each.seq: each.n_wanted for each in batch if each.n_wanted})
         wanted.update({each.seq: each.n_silent for each in batch if each.n_silent})
@@ -104,15 +107,15 @@ class Engine:
         """It has been planned, and is about to run."""
 
     def _run_layers(self, batch: Sequence[Input], shape: BatchShape) -> None:
-        planned = [(runner, runner.layout.attention.plans(shape)) for runner in self.runners]
+        planned = [(runner, runner.memory_plan.attention.plans(shape)) for runner in self.runners]
         self._announce(batch)
         self.latest_paths = []
         for state in self.states:
             state.append(shape)
         for runner, plans in planned:
             runner.run_layers(batch, shape, plans)
-            for kind, plan in (runner.layout.attention.plans(shape) if runner.heed_setbacks() else plans).items():
-                self.plans.pop(key := (plan.path, kind, runner.layout.share.is_host), None)
+            for kind, plan in (runner.memory_plan.attention.plans(shape) if runner.heed_setbacks() else plans).items():
+                self.plans.pop(key := (plan.path, kind, runner.memory_plan.share.is_host), None)
                 self.plans[key] = plan
                 self.latest_paths.append(plan.path)
                 self.peak_workspace_bytes = max(self.peak_workspace_bytes, plan.workspace_bytes)

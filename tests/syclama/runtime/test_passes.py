@@ -19,13 +19,13 @@ from tests.support.models import edited_copy, random_tokens, transformers_logits
 def engine_of(path, n_ubatch=64, attn="auto", **placement):
     model = open_model(path, Placement.of(placement))
     settings = Settings.parse(n_ctx=2048, type_k="f32", type_v="f32", n_ubatch=n_ubatch, attn=attn, n_slots=8)
-    return model._engine(model._layout(settings))
+    return model._executor(model._memory_plan(settings))
 
 
 @pytest.mark.parametrize(("name", "layers"), [("qwen35", None), ("gemma3", None), ("gemma3", 2)])
 def test_embeddings_in_and_hidden_states_out(family, name, layers):
     path, twin = family(name)
-    engine, tokens = engine_of(path, n_gpu_layers=layers), random_tokens(20)
+    executor, tokens = engine_of(path, n_gpu_layers=layers), random_tokens(20)
     embeddings = np.random.default_rng(0).standard_normal((17, 256), np.float32)
     with torch.no_grad():
         given = {"input_ids": torch.tensor([tokens])}, {"inputs_embeds": torch.from_numpy(embeddings)[None]}
@@ -36,7 +36,7 @@ def test_embeddings_in_and_hidden_states_out(family, name, layers):
     for number, (wants_logits, wants_hidden) in enumerate([(True, True), (False, True), (True, False)]):
         logits, hidden = np.full((6, 1280), np.nan, np.float32), np.full((6, 256), np.nan, np.float32)
         batch = [Input(tokens, range(20), 3, ("tokens", number)), Input(embeddings, range(17), 3, ("rows", number))]
-        engine.forward(batch, logits if wants_logits else None, hidden if wants_hidden else None)
+        executor.forward(batch, logits if wants_logits else None, hidden if wants_hidden else None)
         assert not wants_logits or worst_nmse(logits, expected_logits) < 1e-8
         assert not wants_hidden or worst_nmse(hidden, expected_hidden) < 1e-8
 
@@ -73,16 +73,16 @@ def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, t
         # Attention in FP16 can tip a near tie between experts. There is no tie when every token takes all six.
         path = edited_copy(path, tmp_path / "all-experts.gguf", {f"{name}.expert_used_count": 6})
         twin = make_family(name, num_experts_per_tok=6)
-    engine = engine_of(path, attn=attn, device="cpu")
+    executor = engine_of(path, attn=attn, device="cpu")
     texts = [random_tokens(60, seed) for seed in range(5)]
     expected = [transformers_logits(twin, text) for text in texts]
     for counts in ((35,), (1, 2, 3), (1, 1, 1, 1, 1), (2, 33, 1, 1)):
-        spans = [range(engine.length(seq), engine.length(seq) + count) for seq, count in enumerate(counts)]
+        spans = [range(executor.length(seq), executor.length(seq) + count) for seq, count in enumerate(counts)]
         batch = [
             Input(texts[seq][span.start : span.stop], span, min(len(span), 2), seq) for seq, span in enumerate(spans)
         ]
         logits = np.full((sum(each.n_wanted for each in batch), 1280), np.nan, np.float32)
-        engine.forward(batch, logits)
+        executor.forward(batch, logits)
         right = np.concatenate([expected[seq][span[-2:]] for seq, span in enumerate(spans)])
         # FP16 rounds Q and K by 2^-11 at the most, and scores spread by 3, which makes 2 * (3 * 2^-11)^2 = 4e-6.
         assert worst_nmse(logits, right) <= 1e-5
@@ -92,9 +92,9 @@ def test_a_busy_server_soon_needs_no_new_recordings(tiny, monkeypatch):
     recorded, passes, record = [], [], Passes.layers
     with syclama.LLM(tiny.model, n_parallel=8, temperature=0, ignore_eos=True) as llm:
         monkeypatch.setattr(Passes, "layers", lambda *given: recorded.append(len(passes)) or record(*given))
-        draw, streams, engine = random.Random(0), [], llm._host.engine
-        forward = engine.forward
-        engine.forward = lambda batch, logits: (passes.append([len(e.tokens) for e in batch]), forward(batch, logits))
+        draw, streams, executor = random.Random(0), [], llm._host.executor
+        forward = executor.forward
+        executor.forward = lambda batch, logits: (passes.append([len(e.tokens) for e in batch]), forward(batch, logits))
         while len(passes) < 1500:
             if len(streams) < draw.randint(1, 8):
                 prompt = random_tokens(draw.randint(1, 100), len(passes))

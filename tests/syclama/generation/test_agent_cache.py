@@ -32,7 +32,7 @@ def test_each_request_evaluates_what_is_new_and_little_more(family, tmp_path, na
     options |= {"max_tokens": 6, "ignore_eos": True, "n_ubatch": 128, "n_ctx": n_ctx, "n_parallel": 1}
     llm, seen = syclama.LLM(family(name)[0], **options, cache_ram=256), []
     submit = llm._host.submit
-    llm._host.submit = lambda jobs: (seen.append(list(jobs[0].tokens)), submit(jobs))
+    llm._host.submit = lambda sequences: (seen.append(list(sequences[0].tokens)), submit(sequences))
 
     def ask(messages):
         reply = llm.chat(messages)

@@ -10,7 +10,7 @@ import pytest
 import gguf_io
 import syclama
 from sycl_backend import open_device
-from syclama.generation.pacer import Pacer
+from syclama.generation.pacer import DraftLengthController
 from tests.support.heads import assistant_logits, head_logits, save_assistant, save_with_head
 from tests.support.llama_cpp import llama_cpp_logits
 from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
@@ -41,7 +41,7 @@ def totals(llm):
 def watch_guesses(llm):
     """Each draft's text, and the logits of its guesses."""
     head, drafts = llm._host.loop.scheduler.head, []
-    draft, forward = head.draft, head.engine.forward
+    draft, forward = head.draft, head.executor.forward
 
     def drafting(texts, counts):
         drafts.extend((list(text), []) for text in texts.values())
@@ -52,7 +52,7 @@ def watch_guesses(llm):
         if logits is not None:
             drafts[-1][1].append(logits[0].copy())
 
-    head.draft, head.engine.forward = drafting, passing
+    head.draft, head.executor.forward = drafting, passing
     return drafts
 
 
@@ -114,18 +114,21 @@ def test_several_texts_are_the_same_with_an_assistant(family, assistant):
 def test_a_rejected_draft_costs_a_recurrent_model_no_second_pass(family, name):
     path, twin = family(name)
     llm = unpaced(syclama.LLM(path, **EXACT, spec_type="ngram", draft_max=5))
-    engine, prompts = llm._host.engine, [PROMPT[:20], PROMPT[20:50]]
+    executor, prompts = llm._host.executor, [PROMPT[:20], PROMPT[20:50]]
     texts = [
         prompt + reply.tokens
         for prompt, reply in zip(prompts, syclama.LLM(path, **EXACT).complete(prompts, max_tokens=30), strict=True)
     ]
 
-    def half_right(job, most):
-        at = len(job.tokens)
-        return [*texts[job.n_prompt > 20][at : at + at % 4], 3, 4][:most]
+    def half_right(sequence, most):
+        at = len(sequence.tokens)
+        return [*texts[sequence.n_prompt > 20][at : at + at % 4], 3, 4][:most]
 
-    llm._host.loop.scheduler.drafter.propose, forward, evaluated = half_right, engine.forward, []
-    engine.forward = lambda batch, *rest: (evaluated.extend(len(each.tokens) for each in batch), forward(batch, *rest))
+    llm._host.loop.scheduler.drafter.propose, forward, evaluated = half_right, executor.forward, []
+    executor.forward = lambda batch, *rest: (
+        evaluated.extend(len(each.tokens) for each in batch),
+        forward(batch, *rest),
+    )
     assert [reply.tokens for reply in llm.complete(prompts, max_tokens=30)] == [text[-30:] for text in texts]
     assert texts[0][20:] == transformers_logits(twin, texts[0])[19:-1].argmax(1).tolist()
     rejected = totals(llm)["drafted_tokens"] - totals(llm)["accepted_tokens"]
@@ -189,7 +192,7 @@ def test_the_commands_use_a_head_unasked_or_from_a_file_of_its_own(headed, famil
 @pytest.mark.parametrize(("chance", "least"), [(0.0, 0.96), (0.3, 0.96), (0.85, 1.7)])
 def test_the_pacer_loses_little_by_bad_drafts_and_gains_by_good_ones(chance, least):
     """On a made-up device, where a plain step takes 1."""
-    pacer, rng, tokens, seconds = Pacer(15), np.random.default_rng(0), 0, 0.0
+    pacer, rng, tokens, seconds = DraftLengthController(15), np.random.default_rng(0), 0, 0.0
     while tokens < 500:
         length = pacer.length(1)
         accepted = int(np.cumprod(rng.random(length) < chance).sum())

@@ -9,7 +9,7 @@ import pytest
 
 import gguf_io
 import syclama
-from syclama.server.errors import Refusal
+from syclama.server.errors import HttpError
 from syclama.server.guards import Guards
 from tests.support.models import TEMPLATE, edited_copy, random_tokens
 from tests.support.server import serving
@@ -213,7 +213,7 @@ def test_which_pages_may_ask(guards, origin, host, allowed):
     headers = {"host": host} | ({"origin": origin} if origin else {})
     if allowed:
         return guards.check_origin(headers)
-    with pytest.raises(Refusal, match="--cors-origins"):
+    with pytest.raises(HttpError, match="--cors-origins"):
         guards.check_origin(headers)
 
 

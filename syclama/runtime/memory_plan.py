@@ -19,7 +19,7 @@ from syclama.runtime.transfers import Transfers
 from syclama.weights import Weights
 
 
-class Layout:
+class MemoryPlan:
     """A card's has the layout of the CPU that helps it as its `host`. That of a draft head counts as part of it."""
 
     def __init__(
@@ -29,19 +29,21 @@ class Layout:
         settings: Settings,
         transfers: Transfers | None = None,
         lent: Sequence[State] = (),
-        like: "Layout | None" = None,
+        like: "MemoryPlan | None" = None,
     ) -> None:
         """`like` one with another cache, it is a quick estimate that cannot run: its passes are not recorded anew."""
         self.network, self.settings, self.share = network, settings, network.weights.share
         self.transfers = transfers = transfers or Transfers()
-        self.host: Layout | None = None
+        self.host: MemoryPlan | None = None
         if network.host:
             headless = replace(settings, head=None)
-            self.host = Layout(network.host, network.host.weights.facts, headless, transfers, like=like and like.host)
+            self.host = MemoryPlan(
+                network.host, network.host.weights.facts, headless, transfers, like=like and like.host
+            )
         self.states = states_for(network, facts, settings, lent)
-        self.head: Layout | None = None
+        self.head: MemoryPlan | None = None
         if settings.head:
-            self.head = Layout(settings.head, facts, settings.for_head(), lent=self.states, like=like and like.head)
+            self.head = MemoryPlan(settings.head, facts, settings.for_head(), lent=self.states, like=like and like.head)
         self.attention = AttentionPlanner(network, facts, settings)
         self.passes = Passes(network, self.states, transfers, settings)
         self._demands: list[Any] = like._demands if like else [sample.demand() for sample in self._record(facts)]
@@ -85,24 +87,24 @@ class Layout:
                 yield replace(facts, fastest=frozenset(pair for pairs in choices for pair in pairs[turn : turn + 1]))
 
     @property
-    def in_order(self) -> list["Layout"]:
+    def in_order(self) -> list["MemoryPlan"]:
         """With its host's, as they run."""
         return [self.host, self] if self.host else [self]
 
     @property
     def rewinds(self) -> bool:
         """Whether a sequence can go back to any earlier length."""
-        return all(state.rewinds for layout in self.in_order for state in layout.states)
+        return all(state.rewinds for memory_plan in self.in_order for state in memory_plan.states)
 
     def saved(self, length: int, n_exact: int) -> list[tuple[State, Saved]]:
         """The tensors that hold a sequence of that length."""
-        states = (state for layout in self.in_order for state in layout.states)
+        states = (state for memory_plan in self.in_order for state in memory_plan.states)
         return [(state, saved) for state in states for saved in state.saved(length, n_exact)]
 
     def check_prompt(self, start: int, end: int) -> None:
         """Refuse, before any work, positions that an attention path cannot take."""
-        for layout in self.in_order:
-            layout.attention.check_prompt(start, end)
+        for memory_plan in self.in_order:
+            memory_plan.attention.check_prompt(start, end)
 
     @property
     def cache_buffers(self) -> list[Buffer]:

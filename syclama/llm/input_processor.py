@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections import abc
+from collections.abc import Callable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property
@@ -20,16 +21,16 @@ from syclama.chat.patterns import NAME, spelled
 from syclama.chat.template import Prompt as ChatPrompt
 from syclama.checks import whole_numbers
 from syclama.files import read_text
-from syclama.generation import Job
-from syclama.generation.job import Constraint
+from syclama.generation import Sequence
 from syclama.generation.prefixes import Rank, common_length
+from syclama.generation.sequence import Constraint
 from syclama.llm.answer import Answer
 from syclama.llm.formats import answer_format, callable_tools
 from syclama.llm.infill import infill_tokens
 from syclama.llm.messages import plain_messages, plain_tool
 from syclama.llm.output import ReplyRules
 from syclama.llm.request import BadRequest, Chat, Completion, Infill, Prompt, Request
-from syclama.runtime.layout import Layout
+from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.purpose import require_generation
 from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
@@ -38,7 +39,7 @@ if TYPE_CHECKING:  # llguidance is slow to import, and most runs have no schema
     from syclama.llm.matchers import Matchers
 
 _OTHER = "\u2026"  # stands for words that are not known yet
-_Rendered = tuple[ChatTemplate, ChatPrompt, Callable[[Sequence[Message]], str]]
+_Rendered = tuple[ChatTemplate, ChatPrompt, Callable[[abc.Sequence[Message]], str]]
 
 
 def too_long(count: int | None, n_ctx: int) -> BadRequest:
@@ -47,10 +48,10 @@ def too_long(count: int | None, n_ctx: int) -> BadRequest:
     return BadRequest(message, code="context_length_exceeded")
 
 
-class Responder:
-    def __init__(self, layout: Layout, tokenizer: Tokenizer, asked: Mapping[str, Any]) -> None:
+class InputProcessor:
+    def __init__(self, memory_plan: MemoryPlan, tokenizer: Tokenizer, asked: Mapping[str, Any]) -> None:
         """`asked` are `LLMOptions`. Those of generation serve the requests that do not give their own."""
-        self.layout, self.tokenizer, self.n_ctx = layout, tokenizer, layout.settings.n_ctx
+        self.memory_plan, self.tokenizer, self.n_ctx = memory_plan, tokenizer, memory_plan.settings.n_ctx
         self.defaults, self._template_source = options.within(options.GenerationOptions, asked), None
         if path := asked["chat_template_file"]:
             self._template_source = read_text(Path(path))
@@ -62,28 +63,30 @@ class Responder:
         # It serves the requests that ask for no format of their own.
         self._answer_format = answer_format(Request(schema=asked["schema"], grammar=asked["grammar"]), tokenizer)
         if self._answer_format:
-            require_generation(layout.network)
+            require_generation(memory_plan.network)
             self.constraint(ReplyRules(self._answer_format))
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.layout.network.weights.file, self.tokenizer, self._template_source)
+        return ChatTemplate(self.memory_plan.network.weights.file, self.tokenizer, self._template_source)
 
     @cached_property
     def _tool_template(self) -> ChatTemplate:
-        file = self.layout.network.weights.file
+        file = self.memory_plan.network.weights.file
         source = None if self._template_source else file.metadata.get("tokenizer.chat_template.tool_use")
         return ChatTemplate(file, self.tokenizer, source) if source and isinstance(source, str) else self.template
 
     @property
     def has_template(self) -> bool:
-        return bool(self._template_source) or "tokenizer.chat_template" in self.layout.network.weights.file.metadata
+        return (
+            bool(self._template_source) or "tokenizer.chat_template" in self.memory_plan.network.weights.file.metadata
+        )
 
     def _matchers(self, marks: frozenset[str]) -> "Matchers":
         from syclama.llm.matchers import Matchers
 
         if marks not in self._matchers_by_marks:
-            self._matchers_by_marks[marks] = Matchers(self.tokenizer, self.layout.network.n_vocab, marks)
+            self._matchers_by_marks[marks] = Matchers(self.tokenizer, self.memory_plan.network.n_vocab, marks)
         return self._matchers_by_marks[marks]
 
     def _format_of(self, request: Request) -> AnswerFormat | None:
@@ -139,12 +142,12 @@ class Responder:
             raise too_long(None, self.n_ctx)
 
     def check(self, n_prompt: int, needs_room: bool) -> None:
-        require_generation(self.layout.network)
+        require_generation(self.memory_plan.network)
         if not n_prompt:
             raise Error("the prompt is empty")
         if n_prompt + needs_room > self.n_ctx:
             raise too_long(n_prompt, self.n_ctx)
-        self.layout.check_prompt(0, n_prompt)
+        self.memory_plan.check_prompt(0, n_prompt)
 
     def _tokens(self, request: Request, text: str, tokenize: Callable[[], list[int]]) -> list[int]:
         self.refuse_if_huge(text)
@@ -158,16 +161,16 @@ class Responder:
         ends = dict.fromkeys(self.tokenizer.end_ids if asked["ignore_eos"] else (), -math.inf)
         chosen["logit_bias"] = (self.defaults["logit_bias"] or {}) | (asked["logit_bias"] or {}) | ends
         sampler = Sampler(breakers_of=self.tokenizer.runs_holding, **chosen)
-        sampler.check_vocabulary(self.layout.network.n_vocab)
+        sampler.check_vocabulary(self.memory_plan.network.n_vocab)
         return sampler
 
     def _answer(self, request: Request, prompt: list[int], index: int, rules: ReplyRules) -> Answer:
         asked = self._generation_of(request)
         sampler = self.sampler(asked, index)
-        job = Job(prompt, sampler, asked["max_tokens"], self.tokenizer.end_ids, self.constraint(rules))
-        job.reuses_prefix = request.cache_prompt
+        sequence = Sequence(prompt, sampler, asked["max_tokens"], self.tokenizer.end_ids, self.constraint(rules))
+        sequence.reuses_prefix = request.cache_prompt
         stops = options.texts("stop", request.stop or self.stops)
-        answer = Answer(job, self.tokenizer.stream(rules.marks), stops, request.n_best)
+        answer = Answer(sequence, self.tokenizer.stream(rules.marks), stops, request.n_best)
         answer.output.follow(rules)
         return answer
 
@@ -176,7 +179,7 @@ class Responder:
             return self._tokens(request, prompt, lambda: self.tokenizer.encode(prompt, special=True))
         if isinstance(prompt, Sized):
             self.check(len(prompt), request.needs_room)
-        return self._tokens(request, "", lambda: whole_numbers("token", prompt, self.layout.network.n_vocab - 1))
+        return self._tokens(request, "", lambda: whole_numbers("token", prompt, self.memory_plan.network.n_vocab - 1))
 
     def complete(self, request: Completion) -> list[Answer]:
         answers = []
@@ -195,7 +198,7 @@ class Responder:
 
     def rendered(self, request: Chat) -> _Rendered:
         """With a way to render other messages alike."""
-        require_generation(self.layout.network)
+        require_generation(self.memory_plan.network)
         return self._rendered(request, plain_messages(request.messages), [plain_tool(tool) for tool in request.tools])
 
     def _rendered(self, request: Chat, messages: list[Message], tools: list[dict[str, Any]]) -> _Rendered:
@@ -203,7 +206,7 @@ class Responder:
         if template.syntax.is_generic and request.tool_choice == "none":
             tools = []
 
-        def render(messages: Sequence[Message]) -> ChatPrompt:
+        def render(messages: abc.Sequence[Message]) -> ChatPrompt:
             return template.render(messages, tools, self.variables_of(request), request.add_generation_prompt)
 
         return template, render(messages), lambda others: render(others).text
@@ -212,7 +215,7 @@ class Responder:
         messages = plain_messages(request.messages)
         # A template may leave out what the model said, but not what it is asked.
         self.refuse_if_huge("\n".join(message["content"] for message in messages if message["role"] != "assistant"))
-        require_generation(self.layout.network)
+        require_generation(self.memory_plan.network)
         offered = [plain_tool(tool) for tool in request.tools]
         template, prompt, render = self._rendered(request, messages, offered)
         self.refuse_if_huge(prompt.text)
@@ -222,7 +225,7 @@ class Responder:
         checkpoints = self._checkpoints(template, prompt, tokens, messages, render)
         answers = [self._answer(request, tokens, index, rules) for index in range(request.n)]
         for answer in answers:
-            answer.job.checkpoints = dict(checkpoints)
+            answer.sequence.checkpoints = dict(checkpoints)
         return answers
 
     def _checkpoints(
@@ -231,10 +234,10 @@ class Responder:
         prompt: ChatPrompt,
         tokens: list[int],
         messages: list[Message],
-        render: Callable[[Sequence[Message]], str],
+        render: Callable[[abc.Sequence[Message]], str],
     ) -> dict[int, Rank]:
         """Where another conversation, and this one's next question, would part from this prompt."""
-        if self.layout.rewinds:
+        if self.memory_plan.rewinds:
             return {}
         asked, said = ({"role": role, "content": _OTHER} for role in ("user", "assistant"))
         opening, checkpoints = [*takewhile(lambda message: message["role"] == "system", messages)], {}
