@@ -13,8 +13,8 @@ from bench.ops.attention import Attention
 from bench.ops.guards import GuardedDevice
 from dequant import CACHE_FORMATS, FORMATS
 from sycl_backend import Backend
-from tests.support.building import PlantingCompiler
-from tests.support.devices import PRODUCT_VARIANTS, VARIANTS, guarded_device
+from tests.support.building import FaultInjectingCompiler
+from tests.support.devices import MATMUL_VARIANTS, VARIANTS, guarded_device
 
 BEST = VARIANTS[0]
 
@@ -58,7 +58,7 @@ def test_norms_and_gates(variant):
     assert_pass([case for op in operations for case in cases_of(op)], variant)
 
 
-@pytest.mark.parametrize("variant", PRODUCT_VARIANTS)
+@pytest.mark.parametrize("variant", MATMUL_VARIANTS)
 def test_matmul_of_each_format(variant):
     cases = [case for case in cases_of("MUL_MAT") if case.n < 100 or variant == BEST]
     # The gpu family builds a program for each kernel, which makes its cases slow here. Its variants share the formats.
@@ -91,7 +91,7 @@ def test_attention_over_each_cache_type(name):
     assert_pass(sample_of_kinds(cases, lambda case: (case.hsk, case.hsv, case.rotate), 1, 16, name), BEST)
 
 
-@pytest.mark.parametrize("variant", PRODUCT_VARIANTS)
+@pytest.mark.parametrize("variant", MATMUL_VARIANTS)
 def test_attention_on_each_variant(variant):
     def layout(case):
         return case.hsk, case.hsv, case.type_K, case.type_V
@@ -143,7 +143,9 @@ FAULTS = {
 def test_a_fault_in_exact_ends_or_a_centred_type_is_caught_on_every_path(fault, kernel_folder):
     pattern, statement, type_k = FAULTS[fault]
     best = guarded_device(BEST)
-    device = GuardedDevice(best.handle, best.facts, Backend(PlantingCompiler(kernel_folder, {pattern: statement})))
+    device = GuardedDevice(
+        best.handle, best.facts, Backend(FaultInjectingCompiler(kernel_folder, {pattern: statement}))
+    )
     cases = [case for case in attention_grid.ends_cases() if case.type_K == type_k]
     results = [suite.check(case, device) for case in cases]
     assert len({case.path for case in cases}) == 4

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from bench.budget.report import all_rows, measure
-from tests.support.cards import presenting
+from tests.support.cards import dry_run_command
 
 SAMPLE = {
     "b70": r"matmul (q4_k|q6_k|q8_0) (512 tokens|decode)|experts q4_k|seal kv3 128|"
@@ -27,7 +27,7 @@ def shortfalls(figures):
 
 @pytest.mark.parametrize("card", SAMPLE)
 def test_nothing_spills_and_instructions_are_not_the_limit(card, pytestconfig):
-    presenting(card)
+    dry_run_command(card)
     rows = [row for row in all_rows(card) if pytestconfig.getoption("exhaustive") or re.match(SAMPLE[card], row.name)]
     assert len(rows) >= 6
     assert [line for figures in measure(card, rows) for line in shortfalls(figures)] == []

@@ -17,7 +17,7 @@ from graphs.rows import Rows
 from sycl_backend import Error, Recording, Replay, open_device
 from sycl_backend.generations import CARDS
 from sycl_backend.onednn import MatmulCall, MatmulShape
-from tests.support.cards import dry_call, presenting
+from tests.support.cards import dry_call, dry_run_command
 
 SOME_CARDS = ["b70", "a770", "meteor-lake"]
 OTHER_CARDS = ["b580", "lunar-lake", "panther-lake", "a770-debian-12"]
@@ -104,7 +104,7 @@ def test_the_driver_accepts_the_calls_and_the_reference_is_refused():
 
 @pytest.mark.parametrize("card", ["b70", "a770"])
 def test_staging_kernels_do_not_spill(card, pytestconfig):
-    presenting(card)
+    dry_run_command(card)
     facts, chip, everything = CARDS[card], LIMITS[card].chip, pytestconfig.getoption("exhaustive")
     chosen = [offer for offer in offers(facts) if everything or offer[0] == ("q4_k" if card == "b70" else "q6_k")]
     kernels = {kernel: offer for offer in chosen for kernel in record(facts, *offer, SMALL_SHAPES[-1])[0].kernels}

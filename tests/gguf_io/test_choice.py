@@ -10,7 +10,7 @@ from gguf_io import FileError, fetch, resolve
 from sycl_backend import Error
 from syclama import files
 from syclama.cli import main
-from tests.support.hub import REPO, cached_models, kept_by_others
+from tests.support.hub import REPO, cached_models, put_in_other_cache
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -102,7 +102,7 @@ def test_a_checkpoint_is_converted_when_its_only_gguf_is_a_side_file(hub, checkp
 
 @pytest.mark.parametrize("layout", ["hub", "llama.cpp", "flat"])
 def test_a_drafter_in_another_cache_does_not_stand_in_for_the_model(model, monkeypatch, layout):
-    drafter = kept_by_others(layout, "m-Q4_K_M-MTP.gguf", model)
+    drafter = put_in_other_cache(layout, "m-Q4_K_M-MTP.gguf", model)
     go_offline(monkeypatch)
     for name in (REPO, f"{REPO}:Q4_K_M"):
         with pytest.raises(FileError, match="HF_HUB_OFFLINE"):

@@ -12,7 +12,7 @@ import pytest
 import gguf_io
 from gguf_io import FileError, convert, fetch, read, resolve
 from syclama.cli import main
-from tests.support.hub import REPO, cached_models, kept_by_others
+from tests.support.hub import REPO, cached_models, put_in_other_cache
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -229,7 +229,7 @@ def test_what_a_killed_download_left_is_removed_at_the_next_try(hub, model, chec
 @pytest.mark.parametrize("layout", ["hub", "llama.cpp", "flat"])
 def test_a_file_in_another_cache_is_used_where_it_lies_and_never_removed(hub, model, layout, monkeypatch):
     hub.files = dict.fromkeys(["m-Q8_0.gguf", "m-Q4_0.gguf"], model)
-    theirs = kept_by_others(layout, "m-Q4_0.gguf", model)
+    theirs = put_in_other_cache(layout, "m-Q4_0.gguf", model)
     with monkeypatch.context() as offline:
         offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         assert fetch(REPO) == fetch(f"{REPO}:q4_0") == theirs

@@ -23,7 +23,7 @@ from sycl_backend.onednn import MatmulCall
 from sycl_backend.onednn.sdpa import Sdpa
 from syclama.cli import main
 from syclama.runtime.fit import choices, contests_of
-from tests.support.building import PlantingCompiler
+from tests.support.building import FaultInjectingCompiler
 from tests.support.devices import fresh_device
 from tests.support.models import random_tokens, transformers_logits, with_weights_of, worst_nmse
 
@@ -41,15 +41,15 @@ def backend(kernel_folder, tmp_path, monkeypatch):
     """A function from faults to a backend as a new process would have it."""
     monkeypatch.setenv("SYCLAMA_TUNE", "on")
     usual = default_backend()
-    yield lambda faults={}: use_backend(Backend(PlantingCompiler(kernel_folder, faults), tmp_path))
+    yield lambda faults={}: use_backend(Backend(FaultInjectingCompiler(kernel_folder, faults), tmp_path))
     use_backend(usual)
 
 
 @pytest.fixture(scope="module")
 def model(tiny_llama):
     """A file, and the logits that it should give."""
-    path, twin = tiny_llama("q8_0", num_hidden_layers=1)
-    return path, transformers_logits(with_weights_of(path, twin), TOKENS)
+    path, reference = tiny_llama("q8_0", num_hidden_layers=1)
+    return path, transformers_logits(with_weights_of(path, reference), TOKENS)
 
 
 def right_context(model, device):
@@ -170,13 +170,13 @@ def test_a_fault_that_the_plain_kernel_shares_is_found_too_and_blames_no_candida
 
 
 def test_a_model_is_right_on_a_device_whose_delta_rule_and_matmul_are_not(backend, family):
-    path, twin = family("qwen35moe")
+    path, reference = family("qwen35moe")
     with pytest.warns(UserWarning) as caught:
         device = fresh_device(backend({r"void (delta_gpu|matmul_dot)\(": "return;"}))
         context = syclama.load(path, device).context(16, "f32", "f32", attn="split")
     replaced = {str(warning.message).split(", ")[1][:25] for warning in caught}
     assert replaced == {"dot matmul of f32 weights", "dot matmul of f32 experts", "delta rule with 2/4 heads"}
-    assert worst_nmse(context.eval(range(5), all_logits=True), transformers_logits(twin, range(5))) < 1e-5
+    assert worst_nmse(context.eval(range(5), all_logits=True), transformers_logits(reference, range(5))) < 1e-5
 
 
 def failing(error):
@@ -236,14 +236,14 @@ def test_the_planner_passes_over_a_onednn_that_fails_its_trial(backend, monkeypa
 
 def test_attention_goes_on_when_onednn_fails_on_a_real_shape(backend, family, monkeypatch, tmp_path):
     monkeypatch.delenv("SYCLAMA_TUNE")
-    path, twin = family("qwen35")
+    path, reference = family("qwen35")
     loaded = syclama.load(path, backend().open("cpu"))
     monkeypatch.setattr(Sdpa, "execute", failing(syclama.Error("oneDNN failed")))
     with pytest.raises(syclama.Error, match="oneDNN failed"):
         loaded.context(70, attn="fused").eval(TOKENS)
     context = loaded.context(70, n_ubatch=35, attn="onednn")
     with pytest.warns(UserWarning, match="oneDNN's attention .* gives way .*: oneDNN failed") as caught:
-        assert worst_nmse(context.eval(TOKENS, all_logits=True), transformers_logits(twin, TOKENS)) < 1e-4
+        assert worst_nmse(context.eval(TOKENS, all_logits=True), transformers_logits(reference, TOKENS)) < 1e-4
     assert len(caught) == 1 and [plan.path for plan in context.plans] == ["tiled"] and not entries(tmp_path)
 
 

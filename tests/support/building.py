@@ -18,7 +18,7 @@ class QuickCompiler(Compiler):
         return source._replace(options=source.options + " -cl-opt-disable" * quick)
 
 
-class PlantingCompiler(QuickCompiler):
+class FaultInjectingCompiler(QuickCompiler):
     """`faults` maps a regular expression for a kernel's text to a statement that such a kernel starts with."""
 
     def __init__(self, folder, faults):

@@ -37,7 +37,7 @@ def _without(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(str(what))
 
 
-def presenting(card):
+def dry_run_command(card):
     """The command that starts Python, and its environment."""
     family, engines = CHIPS[card]
     settings = {"NEOReadDebugKeys": "1", "ProductFamilyOverride": family, "HardwareInfoOverride": engines}
@@ -62,7 +62,7 @@ def presenting(card):
 
 def dry_python(card, *arguments, **variables):
     """The finished process of `python ARGUMENTS`, which must succeed."""
-    python, environment = presenting(card)
+    python, environment = dry_run_command(card)
     with tempfile.TemporaryDirectory() as folder:
         command, environment = [*python, *map(str, arguments)], environment | variables
         result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=1800)

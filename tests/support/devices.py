@@ -13,7 +13,7 @@ _OPT_IN = [isa for isa in host_instruction_sets() if isa in OPT_IN]
 VARIANTS = [isa for isa in reversed(host_instruction_sets()) if isa not in OPT_IN]
 VARIANTS += ["plain-16", "gpu-16", "gpu-8", "gpu-no-xmx", "gpu-plain"]
 # With those that differ only in matmul and attention.
-PRODUCT_VARIANTS = [*VARIANTS, *_OPT_IN, "amx-twin"]
+MATMUL_VARIANTS = [*VARIANTS, *_OPT_IN, "amx-twin"]
 
 CPU = DeviceFacts("a CPU", "cpu", "cpu", "x86-64", 8, 32 << 30, 16 << 30, isa="avx2", lanes=8)
 BATTLEMAGE = CARDS["b580"]

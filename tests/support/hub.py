@@ -93,7 +93,7 @@ def cached_models():
     return list(Path("cache").rglob("*.gguf"))
 
 
-def kept_by_others(memory_plan, name, data):
+def put_in_other_cache(memory_plan, name, data):
     folder = {
         "hub": Path("huggingface/models--owner--model/snapshots", COMMIT),
         "llama.cpp": Path("cache/llama.cpp/models--owner--model/snapshots", COMMIT),

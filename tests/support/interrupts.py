@@ -35,7 +35,7 @@ def assert_pool_is_empty(executor):
         assert not owner.sequences
 
 
-def assert_nothing_held(llm):
+def assert_no_leaks(llm):
     """No job is left, and no sequence but those that the prefix cache lists."""
     loop = llm._host.loop
     assert not loop.busy

@@ -14,7 +14,7 @@ SOURCES = TEMPLATES | {"headed": HEADED}
 
 
 @contextlib.contextmanager
-def wanting(llm, *replies):
+def scripted_replies(llm, *replies):
     """The model is sure of the first reply that it can still complete, and falls back on the next where it must.
 
     Once it has left all of them, its logits are random.

@@ -16,7 +16,7 @@ from tests.support.vocabularies import VOCAB_SIZE, save_tokenizer
 class Tiny(NamedTuple):
     path: Path
     model: syclama.Model
-    twin: Any  # the same weights in transformers
+    reference: Any  # the same weights in transformers
     tokenizer: Any  # of the tokenizers library
 
 
@@ -30,10 +30,10 @@ class Outcome(NamedTuple):
 def tiny(tmp_path_factory):
     """A small random model with f32 weights and a tokenizer. Its BOS is token 1."""
     folder = tmp_path_factory.mktemp("tiny")
-    twin, tokenizer = save_tiny_llama(folder, vocab_size=VOCAB_SIZE), save_tokenizer(folder, "llama-bpe")
+    reference, tokenizer = save_tiny_llama(folder, vocab_size=VOCAB_SIZE), save_tokenizer(folder, "llama-bpe")
     path = folder / "tiny.gguf"
     gguf_io.convert(folder, path, "f32")
-    return Tiny(path, syclama.load(path), twin, tokenizer)
+    return Tiny(path, syclama.load(path), reference, tokenizer)
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ BOUND = 5e-5  # the cache is f16
 PROMPT = random_tokens(20)
 
 
-def assert_holds(context, twin, tokens, positions=None):
+def assert_holds(context, reference, tokens, positions=None):
     """The context lists `tokens`, and its cache holds them too, since one more token gets the right logits."""
     assert context.tokens == tokens
     positions = list(range(len(tokens)) if positions is None else positions)
-    expected = transformers_logits(twin, [*tokens, 7], [*positions, positions[-1] + 1 if positions else 0])
+    expected = transformers_logits(reference, [*tokens, 7], [*positions, positions[-1] + 1 if positions else 0])
     assert worst_nmse(context.eval([7]), expected[-1]) < BOUND
 
 
@@ -32,13 +32,13 @@ def test_batches_of_any_size(tiny, sizes):
     logits = np.concatenate([context.eval(piece, all_logits=True) for piece in pieces])
     assert context.plans[-1].spec.n_queries == sizes[-1]
     assert logits.dtype == np.float32
-    assert worst_nmse(logits, transformers_logits(tiny.twin, tokens)) < BOUND
+    assert worst_nmse(logits, transformers_logits(tiny.reference, tokens)) < BOUND
 
 
 @pytest.mark.parametrize("n_ubatch", [1, 33, 99, 100, 512])
 def test_a_prompt_is_cut_into_batches(tiny, n_ubatch):
     tokens, context = random_tokens(100), tiny.model.context(200, n_ubatch=n_ubatch)
-    expected = transformers_logits(tiny.twin, tokens * 2)
+    expected = transformers_logits(tiny.reference, tokens * 2)
     assert worst_nmse(context.eval(tokens), expected[99]) < BOUND
     assert worst_nmse(context.eval(tokens, all_logits=True), expected[100:]) < BOUND
 
@@ -79,10 +79,10 @@ def test_ten_turns_give_the_logits_of_a_fresh_context(tiny, attn, cache, paths):
 def test_positions_are_what_rope_sees(tiny, positions):
     tokens, context = random_tokens(61), tiny.model.context(64, n_ubatch=40)
     logits = context.eval(tokens, all_logits=True, positions=np.array(positions))
-    assert worst_nmse(logits, transformers_logits(tiny.twin, tokens, positions)) < BOUND
-    assert_holds(context, tiny.twin, tokens, positions)
+    assert worst_nmse(logits, transformers_logits(tiny.reference, tokens, positions)) < BOUND
+    assert_holds(context, tiny.reference, tokens, positions)
     context.truncate(35)
-    assert_holds(context, tiny.twin, tokens[:35], positions[:35])
+    assert_holds(context, tiny.reference, tokens[:35], positions[:35])
 
 
 @pytest.mark.parametrize("kept", [0, 1, 63, 64, 65, 199, 200])
@@ -92,7 +92,7 @@ def test_truncating_frees_the_rest(tiny, kept):
     context.truncate(kept)
     if second:
         context.eval(second)
-    assert_holds(context, tiny.twin, first[:kept] + second)
+    assert_holds(context, tiny.reference, first[:kept] + second)
 
 
 def test_two_contexts_share_a_model(tiny):
@@ -102,7 +102,7 @@ def test_two_contexts_share_a_model(tiny):
         for context, tokens in zip(contexts, texts, strict=True):
             context.eval(tokens[start : start + 40])
     for context, tokens in zip(contexts, texts, strict=True):
-        assert_holds(context, tiny.twin, tokens)
+        assert_holds(context, tiny.reference, tokens)
 
 
 def test_a_context_outlives_its_model_and_shares_nothing_with_its_caller(tiny):
@@ -110,28 +110,28 @@ def test_a_context_outlives_its_model_and_shares_nothing_with_its_caller(tiny):
     logits = context.eval(prompt)
     prompt.clear()
     context.tokens.clear()
-    assert_holds(context, tiny.twin, PROMPT)
-    assert worst_nmse(logits, transformers_logits(tiny.twin, PROMPT)[-1]) < BOUND
+    assert_holds(context, tiny.reference, PROMPT)
+    assert worst_nmse(logits, transformers_logits(tiny.reference, PROMPT)[-1]) < BOUND
 
 
 def test_a_context_past_the_training_length_works_with_a_warning(tiny_llama):
-    path, twin = tiny_llama(max_position_embeddings=64)
+    path, reference = tiny_llama(max_position_embeddings=64)
     tokens = random_tokens(100)
     with pytest.warns(UserWarning, match="128 tokens is longer than the 64") as caught:
         context = syclama.load(path).context(128)
     assert [warning.filename for warning in caught] == [__file__]
     context.eval(tokens)
-    assert_holds(context, twin, tokens)
+    assert_holds(context, reference, tokens)
 
 
 def test_generation_continues_after_the_last_token_yielded(tiny):
-    expected, context = greedy(tiny.twin, PROMPT, 12), tiny.model.context(64)
+    expected, context = greedy(tiny.reference, PROMPT, 12), tiny.model.context(64)
     assert list(context.generate(PROMPT, max_tokens=0)) == []
     assert list(itertools.islice(context.generate([], temperature=0), 5)) == expected[:5]
     assert list(context.generate([], max_tokens=4, temperature=0)) == expected[5:9]
     assert list(context.generate(expected[9:10], max_tokens=2, temperature=0)) == expected[10:]
     logits = context.eval([3, 4], all_logits=True)
-    assert worst_nmse(logits, transformers_logits(tiny.twin, [*PROMPT, *expected, 3, 4])[-2:]) < BOUND
+    assert worst_nmse(logits, transformers_logits(tiny.reference, [*PROMPT, *expected, 3, 4])[-2:]) < BOUND
 
 
 def test_a_generator_follows_changes_made_between_its_tokens(tiny):
@@ -139,7 +139,7 @@ def test_a_generator_follows_changes_made_between_its_tokens(tiny):
     tokens = context.generate(PROMPT, temperature=0)
     next(tokens)
     context.truncate(10)
-    assert [next(tokens), next(tokens)] == greedy(tiny.twin, PROMPT[:10], 2)
+    assert [next(tokens), next(tokens)] == greedy(tiny.reference, PROMPT[:10], 2)
     context.truncate(0)
     with pytest.raises(syclama.Error, match="nothing to continue from"):
         next(tokens)
@@ -155,18 +155,18 @@ def test_a_seed_fixes_the_sample(tiny):
 
 @pytest.mark.parametrize("room", [0, 1, 6])
 def test_generation_stops_when_the_context_is_full(tiny, room):
-    context, expected = tiny.model.context(len(PROMPT) + room), greedy(tiny.twin, PROMPT, room)
+    context, expected = tiny.model.context(len(PROMPT) + room), greedy(tiny.reference, PROMPT, room)
     assert list(context.generate(PROMPT, temperature=0)) == expected
     assert list(context.generate([])) == []
     assert context.tokens == PROMPT + expected
 
 
 def test_generation_stops_before_an_end_token(tiny, tmp_path):
-    *expected, end = greedy(tiny.twin, PROMPT, 4)
+    *expected, end = greedy(tiny.reference, PROMPT, 4)
     path = edited_copy(tiny.path, tmp_path / "ending.gguf", {"tokenizer.ggml.eos_token_id": end})
     context = syclama.load(path).context(64)
     assert list(context.generate(PROMPT, temperature=0)) == expected
-    assert_holds(context, tiny.twin, PROMPT + expected)
+    assert_holds(context, tiny.reference, PROMPT + expected)
 
 
 def interrupted_at(line, action):
@@ -194,8 +194,8 @@ def interrupted_at(line, action):
 def test_an_interrupt_at_any_line_leaves_the_context_consistent(tiny):
     held, prompt = random_tokens(60), random_tokens(8, seed=1)
     positions = [*range(59), *range(200, 212)]
-    whole = held + prompt + greedy(tiny.twin, held + prompt, 3, positions)
-    expected = transformers_logits(tiny.twin, whole, positions)
+    whole = held + prompt + greedy(tiny.reference, held + prompt, 3, positions)
+    expected = transformers_logits(tiny.reference, whole, positions)
     context, lengths = tiny.model.context(128, n_ubatch=4), set()
     context.eval(held, positions=positions[:60])
     for line in itertools.count():
@@ -217,7 +217,7 @@ def test_a_path_that_cannot_take_the_prompt_refuses_all_of_it(tiny, count):
         while True:
             context.eval(random_tokens(count))
             accepted += random_tokens(count)
-    assert_holds(context, tiny.twin, accepted)
+    assert_holds(context, tiny.reference, accepted)
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def test_a_refused_call_changes_nothing(tiny, call, fault):
     context.eval(PROMPT)
     with pytest.raises(syclama.Error, match=fault):
         call(context)
-    assert_holds(context, tiny.twin, PROMPT)
+    assert_holds(context, tiny.reference, PROMPT)
 
 
 def test_positions_do_not_wrap_around(tiny):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import syclama
-from tests.support.interrupts import assert_nothing_held, interrupted_at
+from tests.support.interrupts import assert_no_leaks, interrupted_at
 from tests.support.models import TEMPLATE, greedy, random_tokens, transformers_logits, worst_nmse
 
 OPTIONS = {"type_k": "f32", "type_v": "f32", "n_ctx": 512, "n_ubatch": 32, "temperature": 0, "ignore_eos": True}
@@ -39,23 +39,23 @@ def in_another_thread(action):
 @pytest.mark.parametrize("call", CALLS)
 def test_ctrl_c_at_any_moment_of_a_call(tiny, call):
     llm = syclama.LLM(tiny.model, chat_template_file=TEMPLATE, pooling="mean", **OPTIONS)
-    expected = greedy(tiny.twin, PROMPT[:3], 2)
+    expected = greedy(tiny.reference, PROMPT[:3], 2)
     CALLS[call](llm)
     for moment in itertools.count(0, 7):
-        assert_nothing_held(llm)
+        assert_no_leaks(llm)
         if not interrupted_at(moment, lambda: CALLS[call](llm)):
             break
-        assert_nothing_held(llm)
+        assert_no_leaks(llm)
         assert in_another_thread(lambda: llm.complete(PROMPT[:3], max_tokens=2).tokens) == expected
     assert moment > 100
 
 
 @pytest.mark.parametrize("name", ["gemma4", "qwen35"])
 def test_ctrl_c_at_any_moment_of_a_context(family, name):
-    path, twin = family(name)
+    path, reference = family(name)
     context = syclama.load(path).context(128, "f32", "f32", n_ubatch=4)
-    whole = PROMPT + greedy(twin, PROMPT, 2) + [7]
-    expected = transformers_logits(twin, whole)[-1]
+    whole = PROMPT + greedy(reference, PROMPT, 2) + [7]
+    expected = transformers_logits(reference, whole)[-1]
     pages = context._executor.pages
 
     def work():
@@ -108,8 +108,8 @@ def test_a_real_signal_ends_a_call_after_the_step_that_is_running(tiny, monkeypa
     finally:
         signal.signal(signal.SIGINT, previous)
     assert n_pages == 1
-    assert_nothing_held(llm)
-    assert llm.complete(PROMPT, max_tokens=3).tokens == greedy(tiny.twin, PROMPT, 3)
+    assert_no_leaks(llm)
+    assert llm.complete(PROMPT, max_tokens=3).tokens == greedy(tiny.reference, PROMPT, 3)
 
 
 def test_ctrl_c_leaves_another_threads_answer_right(tiny):
@@ -119,8 +119,8 @@ def test_ctrl_c_leaves_another_threads_answer_right(tiny):
         other = pool.submit(llm.complete, PROMPT, max_tokens=100)
         while not other.done():
             interrupted_at(moments.integers(1000), lambda: llm.complete([5, 6], max_tokens=9))
-    assert other.result().tokens == greedy(tiny.twin, PROMPT, 100)
-    assert_nothing_held(llm)
+    assert other.result().tokens == greedy(tiny.reference, PROMPT, 100)
+    assert_no_leaks(llm)
 
 
 def test_a_program_may_end_in_the_midst_of_a_stream(tiny):

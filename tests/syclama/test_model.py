@@ -17,12 +17,12 @@ TOKENS = random_tokens(150)
 FLOAT_BOUND, QUANTIZED_BOUND = 5e-5, 1e-2
 
 
-def error_of(model, twin, tokens=TOKENS, **settings):
+def error_of(model, reference, tokens=TOKENS, **settings):
     """Over a prompt, a short batch and decode, which all have kernels of their own."""
     context = model.context(len(tokens), **settings)
     pieces = np.split(tokens, [-6, -2, -1])
     logits = np.concatenate([context.eval(piece, all_logits=True) for piece in pieces])
-    return worst_nmse(logits, transformers_logits(twin, tokens))
+    return worst_nmse(logits, transformers_logits(reference, tokens))
 
 
 def matrix_types(path):
@@ -31,9 +31,9 @@ def matrix_types(path):
 
 @pytest.mark.parametrize("outtype", gguf_io.OUTTYPES)
 def test_converted_weight_types(tiny_llama, outtype):
-    path, twin = tiny_llama(outtype)
+    path, reference = tiny_llama(outtype)
     bound = QUANTIZED_BOUND if outtype.startswith("q") else FLOAT_BOUND
-    assert error_of(syclama.load(path), with_weights_of(path, twin)) < bound
+    assert error_of(syclama.load(path), with_weights_of(path, reference)) < bound
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_files_from_llama_quantize(llama_cpp, tiny, tmp_path, kind, exceptions):
     command = [llama_cpp("llama-quantize"), "--output-tensor-type", kind, *options, tiny.path, path, kind]
     subprocess.run(command, check=True, capture_output=True)
     assert matrix_types(path) == {kind, *exceptions.values()}
-    assert error_of(syclama.load(path), with_weights_of(path, tiny.twin)) < QUANTIZED_BOUND
+    assert error_of(syclama.load(path), with_weights_of(path, tiny.reference)) < QUANTIZED_BOUND
 
 
 @pytest.mark.parametrize(
@@ -59,54 +59,54 @@ def test_files_from_llama_quantize(llama_cpp, tiny, tmp_path, kind, exceptions):
     ids=["tied", "ragged-widths", "ragged-heads", "one-layer"],
 )
 def test_shapes(tiny_llama, shape):
-    path, twin = tiny_llama(**shape)
-    assert error_of(syclama.load(path), twin) < FLOAT_BOUND
+    path, reference = tiny_llama(**shape)
+    assert error_of(syclama.load(path), reference) < FLOAT_BOUND
 
 
 def test_quantized_weights_with_ragged_row_counts(tiny_llama):
-    path, twin = tiny_llama("q8_0", hidden_size=96, intermediate_size=77, vocab_size=333, tie_word_embeddings=True)
+    path, reference = tiny_llama("q8_0", hidden_size=96, intermediate_size=77, vocab_size=333, tie_word_embeddings=True)
     assert matrix_types(path) == {"q8_0", "f16"}
-    assert error_of(syclama.load(path), with_weights_of(path, twin)) < QUANTIZED_BOUND
+    assert error_of(syclama.load(path), with_weights_of(path, reference)) < QUANTIZED_BOUND
 
 
 def test_head_size_80_runs_on_f16_and_refuses_q8_0_with_the_remedy(tiny_llama):
-    path, twin = tiny_llama(head_dim=80)
+    path, reference = tiny_llama(head_dim=80)
     model = syclama.load(path)
     with pytest.raises(syclama.Error, match=r"q8_0 cache needs a head size divisible by 32.* 80; use -ctk f16"):
         model.context(type_k="q8_0", type_v="q8_0")
-    assert error_of(model, twin) < FLOAT_BOUND
+    assert error_of(model, reference) < FLOAT_BOUND
 
 
 @pytest.mark.parametrize("outtype", ["f16", "q8_0"])
 def test_activations_beyond_the_range_of_f16(tiny_llama, outtype):
-    path, twin = tiny_llama()
-    for layer in twin.model.layers:
+    path, reference = tiny_llama()
+    for layer in reference.model.layers:
         layer.mlp.up_proj.weight *= 1e5
-    twin.save_pretrained(path.parent)
+    reference.save_pretrained(path.parent)
     gguf_io.convert(path.parent, path, outtype)
     bound = QUANTIZED_BOUND if outtype == "q8_0" else FLOAT_BOUND
-    assert error_of(syclama.load(path), with_weights_of(path, twin)) < bound
+    assert error_of(syclama.load(path), with_weights_of(path, reference)) < bound
 
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
 @pytest.mark.parametrize("n_prompt", [1, 40])
 def test_keys_past_the_range_of_the_cache_generate_nothing(tiny_llama, cache, n_prompt):
-    path, twin = tiny_llama()
-    attention = twin.model.layers[0].self_attn
+    path, reference = tiny_llama()
+    attention = reference.model.layers[0].self_attn
     attention.k_proj.weight *= 1e5
     attention.q_proj.weight /= 1e5
-    twin.save_pretrained(path.parent)
+    reference.save_pretrained(path.parent)
     gguf_io.convert(path.parent, path, "f32")
     model = syclama.load(path)
     with pytest.raises(syclama.Error, match="logits"):
         next(model.context(4096, cache, cache).generate(TOKENS[:n_prompt]))
-    assert error_of(model, twin, type_k="f32") < FLOAT_BOUND
+    assert error_of(model, reference, type_k="f32") < FLOAT_BOUND
 
 
 @pytest.mark.parametrize("rotate_kv", [True, False])
 def test_k_and_v_of_different_types(tiny, rotate_kv):
     # The lower bound shows that the cache is quantized at all.
-    assert FLOAT_BOUND < error_of(tiny.model, tiny.twin, type_k="f16", type_v="q8_0", rotate_kv=rotate_kv) < 5e-3
+    assert FLOAT_BOUND < error_of(tiny.model, tiny.reference, type_k="f16", type_v="q8_0", rotate_kv=rotate_kv) < 5e-3
 
 
 @pytest.mark.parametrize("kernels", ["gpu", "plain"])
@@ -114,8 +114,8 @@ def test_other_kernel_families_on_the_cpu(tiny_llama, monkeypatch, kernels):
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     facts = sycl_backend.open_device("cpu").facts
     assert kernels in (facts.family, facts.isa)
-    path, twin = tiny_llama("q8_0", intermediate_size=80)
-    assert error_of(syclama.load(path, "cpu"), with_weights_of(path, twin), type_v="q8_0") < QUANTIZED_BOUND
+    path, reference = tiny_llama("q8_0", intermediate_size=80)
+    assert error_of(syclama.load(path, "cpu"), with_weights_of(path, reference), type_v="q8_0") < QUANTIZED_BOUND
 
 
 def test_tensors_and_caches_are_split_at_the_allocation_limit(tiny, monkeypatch):
@@ -129,7 +129,7 @@ def test_tensors_and_caches_are_split_at_the_allocation_limit(tiny, monkeypatch)
     model = syclama.load(tiny.path, device)
     tokens[::2] = range(1279, 379, -2)  # from all parts of the embeddings
 
-    assert error_of(model, tiny.twin, tokens, n_ubatch=32) < FLOAT_BOUND
+    assert error_of(model, tiny.reference, tokens, n_ubatch=32) < FLOAT_BOUND
     assert limit / 2 < max(sizes) <= limit
     with pytest.raises(syclama.Error, match=r"allocates at most 192\.0 KiB; use a smaller batch"):
         model.context(n_ubatch=512)

@@ -57,7 +57,7 @@ def test_a_file_that_is_cut_short_is_an_error_and_no_crash(own_copy, tiny, tmp_p
     with pytest.raises(syclama.Error, match="cut short"):
         syclama.load(own_copy)
     context, tokens = loaded.context(64), loaded.tokenize("It was")
-    assert worst_nmse(context.eval(tokens), transformers_logits(tiny.twin, tokens)[-1]) < 5e-5
+    assert worst_nmse(context.eval(tokens), transformers_logits(tiny.reference, tokens)[-1]) < 5e-5
     with pytest.raises(syclama.Error, match="cut short"):
         context.save(tmp_path / "cache")
 
@@ -82,7 +82,7 @@ def test_threads_with_a_context_each(tiny, monkeypatch, kernels):
         return tokens, np.stack([context.eval([token]) for token in tokens])
 
     for tokens, logits in in_threads(work):
-        assert worst_nmse(logits, transformers_logits(tiny.twin, tokens)) < 5e-5
+        assert worst_nmse(logits, transformers_logits(tiny.reference, tokens)) < 5e-5
 
 
 def test_threads_that_share_a_context_take_turns(tiny):
@@ -91,7 +91,8 @@ def test_threads_that_share_a_context_take_turns(tiny):
     logits = {token: row for each in found for token, row in each.items()}
     assert sorted(context.tokens) == list(range(200))
     assert (
-        worst_nmse(np.stack([logits[t] for t in context.tokens]), transformers_logits(tiny.twin, context.tokens)) < 5e-5
+        worst_nmse(np.stack([logits[t] for t in context.tokens]), transformers_logits(tiny.reference, context.tokens))
+        < 5e-5
     )
 
 

@@ -24,7 +24,7 @@ def run(cli, tiny):
 
 @pytest.fixture(scope="module")
 def continuation(tiny):
-    return tiny.tokenizer.decode(greedy(tiny.twin, tiny.tokenizer.encode(PROMPT).ids, 8))
+    return tiny.tokenizer.decode(greedy(tiny.reference, tiny.tokenizer.encode(PROMPT).ids, 8))
 
 
 def assert_one_line(outcome, status, fault):

@@ -15,7 +15,7 @@ def test_the_second_half_of_each_chunk_is_scored(cli, tiny, size, n_ubatch):
     tokens, surprises = tiny.tokenizer.encode(PROSE.read_text(encoding="utf-8")).ids, []
     for start in range(0, 3 * size, size):
         chunk = [tokens[0], *tokens[start + 1 : start + size]]
-        logits = transformers_logits(tiny.twin, chunk).astype(np.float64)
+        logits = transformers_logits(tiny.reference, chunk).astype(np.float64)
         surprises += [np.logaddexp.reduce(logits[i]) - logits[i, chunk[i + 1]] for i in range(size // 2, size - 1)]
     expected = np.exp(np.mean(surprises))
     error = expected * np.std(surprises, ddof=1) / len(surprises) ** 0.5

@@ -65,29 +65,31 @@ def assert_guesses(llm, expected, limit=1e-5):
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen3next", "glm4moe", "glm-flash"])
 def test_a_heads_guesses_are_transformers(headed, llama_cpp, name):
-    path, twin, head = headed(name)
-    assert_guesses(syclama.LLM(path, **EXACT, n_ubatch=64, draft_max=3), functools.partial(head_logits, twin, head))
+    path, reference, head = headed(name)
+    assert_guesses(
+        syclama.LLM(path, **EXACT, n_ubatch=64, draft_max=3), functools.partial(head_logits, reference, head)
+    )
     if name in ("qwen35", "glm4moe"):  # the others' heads are newer than its packaged build
         tokens, theirs = llama_cpp_logits(llama_cpp, path, "It was a", "-c", "256")
-        assert worst_nmse(theirs, transformers_logits(twin, tokens)[-1]) <= 1e-3
+        assert worst_nmse(theirs, transformers_logits(reference, tokens)[-1]) <= 1e-3
 
 
 @pytest.mark.parametrize(("cache", "limit"), [("f32", 1e-5), ("q4_0", 1e-3)])
 def test_the_assistants_guesses_are_transformers(family, assistant, cache, limit):
     """The whole of this prompt lies in the exact ends."""
-    (path, twin), (draft, theirs) = family("gemma4"), assistant
+    (path, reference), (draft, theirs) = family("gemma4"), assistant
     llm = syclama.LLM(path, **EXACT | {"type_k": cache, "type_v": cache}, kv_exact=256, model_draft=draft, draft_max=3)
-    assert_guesses(llm, functools.partial(assistant_logits, twin, theirs), limit)
+    assert_guesses(llm, functools.partial(assistant_logits, reference, theirs), limit)
 
 
 def test_heads_on_the_gpu_kernels(headed, family, assistant, monkeypatch):
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
-    path, twin, head = headed("qwen35")
-    assert_guesses(syclama.LLM(path, **EXACT, draft_max=3), functools.partial(head_logits, twin, head))
-    (path, twin), (draft, theirs) = family("gemma4"), assistant
+    path, reference, head = headed("qwen35")
+    assert_guesses(syclama.LLM(path, **EXACT, draft_max=3), functools.partial(head_logits, reference, head))
+    (path, reference), (draft, theirs) = family("gemma4"), assistant
     # Larger batches attend with FP16 operands there.
     llm = syclama.LLM(path, **EXACT, model_draft=draft, draft_max=3, n_ubatch=4)
-    assert_guesses(llm, functools.partial(assistant_logits, twin, theirs))
+    assert_guesses(llm, functools.partial(assistant_logits, reference, theirs))
 
 
 @pytest.mark.parametrize(("name", "good"), [("qwen35", True), ("qwen35", False), ("glm-flash", True)])
@@ -112,7 +114,7 @@ def test_several_texts_are_the_same_with_an_assistant(family, assistant):
 
 @pytest.mark.parametrize("name", ["qwen35", "nemotron_h_moe"])
 def test_a_rejected_draft_costs_a_recurrent_model_no_second_pass(family, name):
-    path, twin = family(name)
+    path, reference = family(name)
     llm = unpaced(syclama.LLM(path, **EXACT, spec_type="ngram", draft_max=5))
     executor, prompts = llm._host.executor, [PROMPT[:20], PROMPT[20:50]]
     texts = [
@@ -130,19 +132,19 @@ def test_a_rejected_draft_costs_a_recurrent_model_no_second_pass(family, name):
         forward(batch, *rest),
     )
     assert [reply.tokens for reply in llm.complete(prompts, max_tokens=30)] == [text[-30:] for text in texts]
-    assert texts[0][20:] == transformers_logits(twin, texts[0])[19:-1].argmax(1).tolist()
+    assert texts[0][20:] == transformers_logits(reference, texts[0])[19:-1].argmax(1).tolist()
     rejected = totals(llm)["drafted_tokens"] - totals(llm)["accepted_tokens"]
     assert rejected > 20 and sum(evaluated) <= sum(map(len, texts)) + rejected
 
 
 def test_a_prompt_cache_holds_the_heads_entries_and_opens_without_them(headed, tmp_path):
-    path, twin, head = headed("glm-flash")
+    path, reference, head = headed("glm-flash")
     with syclama.LLM(path, **EXACT, prompt_cache=tmp_path / "cache") as llm:
         expected = llm.complete(PROMPT, max_tokens=4).tokens
     drafts = watch_guesses(llm := unpaced(syclama.LLM(path, **EXACT, prompt_cache=tmp_path / "cache", draft_max=1)))
     assert llm.complete(PROMPT, max_tokens=4).usage.cached_tokens == 149
     # One hidden state is not kept.
-    assert worst_nmse(drafts[0][1][0], head_logits(twin, head, drafts[0][0], 1)[0]) < 0.02
+    assert worst_nmse(drafts[0][1][0], head_logits(reference, head, drafts[0][0], 1)[0]) < 0.02
     reply = syclama.LLM(path, **EXACT, prompt_cache=tmp_path / "cache", spec_type="none").complete(PROMPT, max_tokens=4)
     assert (reply.tokens, reply.usage.cached_tokens) == (expected, 149)
 

@@ -13,7 +13,7 @@ from syclama.generation import Sequence
 from syclama.generation.reading import Reading
 from syclama.runtime.stash import Stash
 from syclama.sampling import Sampler
-from tests.support.interrupts import assert_nothing_held, interrupted_at
+from tests.support.interrupts import assert_no_leaks, interrupted_at
 from tests.support.models import greedy, random_tokens, transformers_logits, worst_nmse
 
 N_UBATCH, N_SLOTS, PAGE = 64, 4, 64
@@ -71,8 +71,8 @@ def watch_batches(executor):
     return sizes
 
 
-def assert_right(twin, sequence):
-    expected = transformers_logits(twin, sequence.tokens)[sequence.n_prompt - 1 : -1]
+def assert_right(reference, sequence):
+    expected = transformers_logits(reference, sequence.tokens)[sequence.n_prompt - 1 : -1]
     assert worst_nmse(np.stack(sequence.rows), expected) <= 1e-5
 
 
@@ -148,7 +148,7 @@ def test_a_list_gives_up_slots_to_other_requests(open_llm, family, name):
     finish_all(llm)
     for sequence in many[2:4]:
         assert_right(family(name)[1], sequence)
-    assert_nothing_held(llm)
+    assert_no_leaks(llm)
 
 
 def test_lists_take_turns_with_one_slot(open_llm):
@@ -220,7 +220,7 @@ def test_a_callbacks_error_is_its_jobs_alone(open_llm, callback):
     submit(llm, bad, good)
     finish_all(llm)
     assert (bad.ending, str(bad.error), good.ending) == ("error", "it does not fit", "length")
-    assert_nothing_held(llm)
+    assert_no_leaks(llm)
 
 
 def test_a_job_that_reuses_no_prefix_evaluates_its_whole_prompt(open_llm):
@@ -298,7 +298,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
     ask for. The exception is a wait for a shared prefix, which each other request can cause once for a job.
     """
     name, given = CACHES[cache]
-    twin = family(name)[1]
+    reference = family(name)[1]
     rng = random.Random(f"{cache} {is_crowded}")
     documents = [random_tokens(70, 1), random_tokens(130, 2)]
     longest = 330
@@ -346,7 +346,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
         else:
             loop.step_unless(lambda: False)
     assert not loop.busy
-    assert_nothing_held(llm)
+    assert_no_leaks(llm)
 
     sequences = [sequence for request in requests for sequence in request.sequences]
     assert {sequence.ending for sequence in sequences} <= {"length", "stop", "cancelled"} and scheduler.totals[
@@ -356,9 +356,9 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
         return  # Its logits are near those of transformers only, which test_exact_ends.py measures.
     for sequence in sequences:
         if sequence.generates and sequence.n_generated:
-            assert_right(twin, sequence)
+            assert_right(reference, sequence)
         elif sequence.ending == "stop":
             alone = submit(llm, Reading(sequence.tokens, "mean"))
             finish_all(llm)
             assert worst_nmse(sequence.result, alone.result) <= 1e-5
-    assert llm.complete([5, 6], max_tokens=4, ignore_eos=True).tokens == greedy(twin, [5, 6], 4)
+    assert llm.complete([5, 6], max_tokens=4, ignore_eos=True).tokens == greedy(reference, [5, 6], 4)

@@ -47,16 +47,18 @@ def run_all(scheduler, sequences):
     return sequences
 
 
-def assert_right(twin, sequences):
+def assert_right(reference, sequences):
     for sequence in sequences:
         assert sequence.ending == "length"
         assert (
-            worst_nmse(np.stack(sequence.rows), transformers_logits(twin, sequence.tokens)[sequence.n_prompt - 1 : -1])
+            worst_nmse(
+                np.stack(sequence.rows), transformers_logits(reference, sequence.tokens)[sequence.n_prompt - 1 : -1]
+            )
             <= 1e-5
         )
 
 
-def assert_nothing_held(scheduler):
+def assert_no_leaks(scheduler):
     while scheduler.prefixes.kept:
         scheduler.prefixes.drop_oldest()
     assert scheduler.executor.pages()["free"] == scheduler.executor.pages()["all"]
@@ -73,7 +75,7 @@ def test_jobs_that_share_a_batch_and_a_prefix_do_not_disturb_each_other(executor
     )
     assert_right(family(name)[1], sequences)
     assert name != "qwen3moe" or min(sequences[2].n_cached, sequences[6].n_cached) >= 64
-    assert_nothing_held(scheduler)
+    assert_no_leaks(scheduler)
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -94,7 +96,7 @@ def test_jobs_that_outgrow_the_pool_take_turns(executor, family, name):
     scheduler = Scheduler(executor(name, n_ctx=400))
     assert_right(family(name)[1], run_all(scheduler, [watched(random_tokens(20, seed), 200) for seed in range(3)]))
     assert scheduler.totals["preemptions"]
-    assert_nothing_held(scheduler)
+    assert_no_leaks(scheduler)
 
 
 def test_a_long_prompt_does_not_hold_up_a_stream(executor):
@@ -144,10 +146,10 @@ def test_a_model_that_drafts_for_itself_is_always_right(executor):
 
 
 def test_sampling_with_drafts_keeps_the_models_distribution(executor, family):
-    prompt, twin, runs = [7, 8, 9], family("qwen3moe")[1], 1200
+    prompt, reference, runs = [7, 8, 9], family("qwen3moe")[1], 1200
 
     def likeliest(tokens):
-        logits = transformers_logits(twin, tokens)[-1].astype(np.float64)
+        logits = transformers_logits(reference, tokens)[-1].astype(np.float64)
         best = np.argsort(-logits)[:2]
         return dict(zip(best.tolist(), np.exp(logits[best]) / np.exp(logits[best]).sum(), strict=True))
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import syclama
-from tests.support.scripted import wanting
+from tests.support.scripted import scripted_replies
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +27,9 @@ def llm(tiny):
     ],
 )
 def test_a_grammar_takes_what_is_valid_and_nothing_else(llm, grammar, valid, invalid):
-    with wanting(llm, valid):
+    with scripted_replies(llm, valid):
         assert llm.complete("It", grammar=grammar).text == valid
-    with wanting(llm, invalid):
+    with scripted_replies(llm, invalid):
         reply = llm.complete("It", grammar=grammar, max_tokens=20)
     assert (reply.text, reply.finish_reason) != (invalid, "stop")
 

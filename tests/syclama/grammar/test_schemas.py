@@ -10,7 +10,7 @@ import pytest
 
 import syclama
 from tests.support.schemas import any_json, random_object
-from tests.support.scripted import SOURCES, call_in, wanting
+from tests.support.scripted import SOURCES, call_in, scripted_replies
 
 TAGGED = ("xml", "pairs", "typed")
 
@@ -36,13 +36,13 @@ def of_one(schema, **more):
 
 
 def arguments_of(llm, schema, *replies, **more):
-    with wanting(llm, *replies):
+    with scripted_replies(llm, *replies):
         (call,) = llm.chat("Go", tools=[tool(schema, **more)]).tool_calls
     return call.arguments
 
 
 def answer_of(llm, schema, *replies):
-    with wanting(llm, *replies):
+    with scripted_replies(llm, *replies):
         return llm.complete("It", schema=schema).text
 
 
@@ -193,11 +193,11 @@ def test_what_no_grammar_holds_ends_in_an_error_that_names_the_keyword(llm_with,
     refusal = functools.partial(pytest.raises, syclama.Error, match=f"does not fit its schema's .*{keyword}")
     with refusal():
         answer_of(llm, rules, json.dumps(wrong))
-    with refusal(), wanting(llm, json.dumps(wrong)):
+    with refusal(), scripted_replies(llm, json.dumps(wrong)):
         list(llm.chat("Go", schema=rules, stream=True))
     with refusal():
         arguments_of(llm, of_one(rules), call, strict=True)
-    with refusal(), wanting(llm, call.removeprefix("<tool_call>act")):
+    with refusal(), scripted_replies(llm, call.removeprefix("<tool_call>act")):
         llm.chat("Go", tools=[tool(of_one(rules))], tool_choice="required")
     # Nothing was promised of this call, and an agent would rather tell its model what was wrong.
     assert arguments_of(llm, of_one(rules), call) == {"it": wrong}
@@ -205,7 +205,7 @@ def test_what_no_grammar_holds_ends_in_an_error_that_names_the_keyword(llm_with,
 
 def test_an_answer_that_is_cut_short_is_no_success(llm_with):
     llm = llm_with("object")
-    with wanting(llm, '{"it": "a.b"}'):
+    with scripted_replies(llm, '{"it": "a.b"}'):
         assert llm.complete("It", schema={"type": "object"}, max_tokens=3).finish_reason == "length"
         with pytest.raises(syclama.Error, match="ended before it was valid JSON"):
             llm.complete("It", schema={"type": "object"}, stop=".")
@@ -254,10 +254,10 @@ def test_with_tools_and_a_schema_the_answer_is_a_call_or_fits(llm_with, syntax):
     llm = llm_with(syntax)
     start = "<|channel|>final<|message|>" if syntax == "headed" else ""
     options = {"tools": [tool(of_one({"type": "integer"}))], "schema": {"type": "object", "required": ["nap"]}}
-    with wanting(llm, call_in(syntax, "act", {"it": 1})):
+    with scripted_replies(llm, call_in(syntax, "act", {"it": 1})):
         assert llm.chat("Go", **options).tool_calls == [syclama.ToolCall("act", {"it": 1})]
     answer = json.dumps({"nap": call_in(syntax, "act", {"it": 1})})
-    with wanting(llm, f"{start}No need.", start + answer):
+    with scripted_replies(llm, f"{start}No need.", start + answer):
         assert llm.chat("Go", **options).text == answer
 
 
@@ -271,7 +271,7 @@ def test_a_damaged_call_is_read_to_its_end_and_at_most_once(llm_with, syntax):
     source = random.Random(syntax)
     call = call_in(syntax, "act", {"it": [1]})
     for at in source.sample(range(len(call)), 8):
-        with wanting(llm, call[:at] + source.choice(["", "x", "\n", "}", '"']) + call[at + 1 :] + " so"):
+        with scripted_replies(llm, call[:at] + source.choice(["", "x", "\n", "}", '"']) + call[at + 1 :] + " so"):
             assert len(llm.chat("Go", tools=[tool({})], max_tokens=100).tool_calls) <= 1
 
 
@@ -279,7 +279,7 @@ def test_only_the_allowed_tools_are_called(llm_with):
     llm = llm_with("xml")
     tools = [tool({"type": "object"}, name) for name in ("first", "second", "third")]
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}}
-    with wanting(llm, call_in("xml", "first", {}), call_in("xml", "third", {})):
+    with scripted_replies(llm, call_in("xml", "first", {}), call_in("xml", "third", {})):
         assert llm.chat("Go", tools=tools, tool_choice=allowed).tool_calls == [syclama.ToolCall("third", {})]
 
 
@@ -296,6 +296,6 @@ def test_a_custom_tools_text_keeps_to_its_grammar(llm_with, syntax):
         replies = [call_in(syntax, "act", {"input": text}) for text in (wrong, right)]
         assert arguments_of(llm, schema, *replies, input_grammar=grammar) == {"input": right}
     grammar = {"syntax": "regex", "definition": '[0-9]{2}"\n'}
-    with wanting(llm, call_in(syntax, "act", {"input": "1x"})):
+    with scripted_replies(llm, call_in(syntax, "act", {"input": "1x"})):
         reply = llm.chat("Go", tools=[tool(schema, input_grammar=grammar)], parallel_tool_calls=False)
     assert re.fullmatch('1[0-9]"\n', reply.tool_calls[0].arguments["input"])

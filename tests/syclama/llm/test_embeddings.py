@@ -100,7 +100,7 @@ def test_what_an_encoder_cannot_do_is_refused(published, cli):
 def test_a_decoder_embeds_while_it_generates(family, name):
     import torch
 
-    path, twin = family(name)
+    path, reference = family(name)
     llm, texts = syclama.LLM(path, type_k="f32", type_v="f32", n_ubatch=40, ignore_eos=True), TEXTS[:6]
     expected, stream = (
         llm.complete("It", max_tokens=30, temperature=0),
@@ -109,7 +109,7 @@ def test_a_decoder_embeds_while_it_generates(family, name):
     first, found = next(stream), llm.embed(texts, normalize=False)
     assert first.tokens + [token for piece in stream for token in piece.tokens] == expected.tokens
     for text, row in zip(texts, found, strict=True):
-        assert worst_nmse(row, twin.model(torch.tensor([llm.model.tokenize(text)]))[0][0].mean(0).numpy()) <= 1e-5
+        assert worst_nmse(row, reference.model(torch.tensor([llm.model.tokenize(text)]))[0][0].mean(0).numpy()) <= 1e-5
 
 
 def test_a_server_embeds_with_a_chat_model_only_if_it_was_told_to(tiny):
@@ -146,10 +146,10 @@ def test_qwen3_embedding_pools_at_the_end_token_that_it_adds(family, tmp_path):
     import tokenizers
     import torch
 
-    path, twin = family("qwen3")
-    twin.config.tie_word_embeddings = True
-    twin.model.save_pretrained(tmp_path)
-    twin.config.tie_word_embeddings = False
+    path, reference = family("qwen3")
+    reference.config.tie_word_embeddings = True
+    reference.model.save_pretrained(tmp_path)
+    reference.config.tie_word_embeddings = False
     tokenizer = tokenizers.Tokenizer.from_file(str(path.with_suffix("") / "tokenizer.json"))
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
@@ -159,12 +159,12 @@ def test_qwen3_embedding_pools_at_the_end_token_that_it_adds(family, tmp_path):
     )
     gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
     found = syclama.LLM(tmp_path / "model.gguf", type_k="f32", type_v="f32").embed(TEXTS[0], normalize=False)
-    assert worst_nmse(found, twin.model(torch.tensor([tokenizer.encode(TEXTS[0]).ids]))[0][0, -1].numpy()) <= 1e-5
+    assert worst_nmse(found, reference.model(torch.tensor([tokenizer.encode(TEXTS[0]).ids]))[0][0, -1].numpy()) <= 1e-5
 
 
 def test_a_decoder_reranks_through_its_template(family, tmp_path):
-    path, twin = family("qwen3")
-    rows, template = twin.lm_head.weight[[7, 9]].numpy(), "<s>Q: {query}\nD: {document}</s>ok"
+    path, reference = family("qwen3")
+    rows, template = reference.lm_head.weight[[7, 9]].numpy(), "<s>Q: {query}\nD: {document}</s>ok"
     keys = {"qwen3.pooling_type": 4, "tokenizer.chat_template.rerank": template}
     edited = edited_copy(path, tmp_path / "reranker.gguf", keys, {"cls.output.weight": ("f32", rows.shape, rows)})
     llm = syclama.LLM(edited, type_k="f32", type_v="f32")
@@ -174,5 +174,5 @@ def test_a_decoder_reranks_through_its_template(family, tmp_path):
         2,
         *llm.model.tokenize("ok", bos=False),
     ]
-    yes, no = transformers_logits(twin, tokens)[-1, [7, 9]]
+    yes, no = transformers_logits(reference, tokens)[-1, [7, 9]]
     assert llm.rerank("the sea", ["the light</s>"])[0] == pytest.approx(1 / (1 + np.exp(no - yes)), abs=1e-4)

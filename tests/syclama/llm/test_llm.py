@@ -51,9 +51,9 @@ def running(llm):
 
 def test_chat_equals_transformers_whole_and_streamed(smol, smollm_folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm_folder)
-    twin = transformers.AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
     prompt = tokenizer.encode(tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False))
-    *expected, end = twin.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[
+    *expected, end = reference.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[
         0, len(prompt) :
     ].tolist()
     assert end == tokenizer.eos_token_id
@@ -102,7 +102,7 @@ def test_the_documented_examples_run(page, smollm_gguf, capsys):
 
 def test_tokens_text_and_defaults(llm, tiny):
     prompt = random_tokens(30)
-    expected = greedy(tiny.twin, prompt, 6)
+    expected = greedy(tiny.reference, prompt, 6)
     for given in (prompt, tuple(prompt), np.array(prompt)):
         assert llm.complete(given, max_tokens=6).tokens == expected
     assert [reply.tokens for reply in llm.complete([prompt, np.array(prompt)], max_tokens=6)] == [expected] * 2
@@ -133,7 +133,7 @@ def test_leaving_a_stream_frees_its_sequence_and_streams_may_interleave(llm, tin
     prompts = [random_tokens(9, seed) for seed in range(6)]  # more than run at once
     streams = [llm.complete(prompt, stream=True, max_tokens=4) for prompt in prompts]
     tokens = [[t for piece in pieces for t in piece.tokens] for pieces in zip(*zip(*streams, strict=True), strict=True)]
-    assert tokens == [greedy(tiny.twin, prompt, 4) for prompt in prompts]
+    assert tokens == [greedy(tiny.reference, prompt, 4) for prompt in prompts]
 
 
 def test_an_interrupt_or_a_fault_in_one_call_leaves_the_others_right(llm, tiny, monkeypatch):
@@ -145,7 +145,7 @@ def test_an_interrupt_or_a_fault_in_one_call_leaves_the_others_right(llm, tiny, 
         llm.complete("It")
     with pytest.raises(syclama.Error, match="rules out every token"):
         llm.complete("It", logit_bias=dict.fromkeys(range(1280), -np.inf))
-    assert tokens + [token for piece in other for token in piece.tokens] == greedy(tiny.twin, prompt, 9)
+    assert tokens + [token for piece in other for token in piece.tokens] == greedy(tiny.reference, prompt, 9)
     assert not running(llm)
 
 
@@ -157,10 +157,10 @@ def test_drafts_and_placement_change_no_token(tiny, keywords):
     program = f"print({opening}.complete({prompt}, max_tokens=12).tokens)"
     if keywords == "ranks":  # they take over their process
         printed = subprocess.check_output([sys.executable, "-c", f"import syclama; {program}"], text=True, timeout=200)
-        assert printed == f"{greedy(tiny.twin, prompt, 12)}\n"
+        assert printed == f"{greedy(tiny.reference, prompt, 12)}\n"
         return
     with syclama.LLM(tiny.path, **given) as llm:
-        assert llm.complete(prompt, max_tokens=12).tokens == greedy(tiny.twin, prompt, 12)
+        assert llm.complete(prompt, max_tokens=12).tokens == greedy(tiny.reference, prompt, 12)
         assert (llm._host.loop.scheduler.totals["accepted_tokens"] > 5) == (keywords == "model_draft")
         assert len(llm._host.executor.runners) == 1 + (keywords == "n_gpu_layers")
 

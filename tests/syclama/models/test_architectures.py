@@ -19,8 +19,8 @@ TOKENS = random_tokens(160)  # far enough past the window for a page to be evict
 
 @pytest.mark.parametrize("name", FAMILIES | VARIANTS | DISPUTED)
 def test_logits_match_transformers_and_llama_cpp(family, llama_cpp, name):
-    path, twin = family(name)
-    model, expected = syclama.load(path), transformers_logits(twin, TOKENS)
+    path, reference = family(name)
+    model, expected = syclama.load(path), transformers_logits(reference, TOKENS)
     context = model.context(len(TOKENS), "f32", "f32")
     at_once = worst_nmse(context.eval(TOKENS, all_logits=True), expected)
     context.truncate(0)
@@ -34,7 +34,7 @@ def test_logits_match_transformers_and_llama_cpp(family, llama_cpp, name):
     assert len(tokens) > 2 * WINDOW
     # Batches that want no logits, and one that wants its last.
     ours = model.context(256, "f32", "f32", n_ubatch=40).eval(tokens)
-    assert worst_nmse(ours, transformers_logits(twin, tokens)[-1]) <= 1e-5
+    assert worst_nmse(ours, transformers_logits(reference, tokens)[-1]) <= 1e-5
     print(f"{name}: NMSE {worst_nmse(ours, theirs):.0e} from llama.cpp")
     assert (worst_nmse(ours, theirs) <= 1e-3) == (name not in DISPUTED)
 
@@ -45,10 +45,10 @@ def test_no_architecture_is_left_out():
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "nemotron_h_moe"])  # which has none of them
 def test_the_models_show_a_wrong_rope_window_or_sink(family, name):
-    twin = family(name)[1]
-    right = transformers_logits(twin, TOKENS)
-    wrong = [transformers_logits(twin, TOKENS, [position + position // 50 for position in range(len(TOKENS))])]
-    if getattr(twin.config, "sliding_window", None):
+    reference = family(name)[1]
+    right = transformers_logits(reference, TOKENS)
+    wrong = [transformers_logits(reference, TOKENS, [position + position // 50 for position in range(len(TOKENS))])]
+    if getattr(reference.config, "sliding_window", None):
         wrong.append(transformers_logits(make_family(name, sliding_window=WINDOW + 1), TOKENS))
     if name == "gpt-oss":
         other = make_family(name)
@@ -60,23 +60,23 @@ def test_the_models_show_a_wrong_rope_window_or_sink(family, name):
 @pytest.mark.parametrize("name", ["mistral3", "glm4moe", "deepseek2", "nemotron_h_moe"])
 def test_layers_of_their_own_on_the_gpu_kernels(family, monkeypatch, name):
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
-    path, twin = family(name)
+    path, reference = family(name)
     context = syclama.load(path).context(128, "f32", "f32")
     logits = np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(TOKENS[:70], [66, 69])])
-    assert worst_nmse(logits, transformers_logits(twin, TOKENS[:70])) <= 1e-5
+    assert worst_nmse(logits, transformers_logits(reference, TOKENS[:70])) <= 1e-5
 
 
-def logits_with_rounded_latents(twin, ggml_type):
+def logits_with_rounded_latents(reference, ggml_type):
     """The logits of transformers when the `gguf` package rounds each latent and each key's turning part."""
 
     def rounded(values):
         return torch.from_numpy(gguf.dequantize(gguf.quantize(values.numpy(), ggml_type), ggml_type))
 
     def round_turning_part(module, inputs, output):
-        latent, turning = output.tensor_split([twin.config.kv_lora_rank], dim=-1)
+        latent, turning = output.tensor_split([reference.config.kv_lora_rank], dim=-1)
         return torch.cat([latent, rounded(turning.contiguous())], dim=-1)
 
-    model = copy.deepcopy(twin)
+    model = copy.deepcopy(reference)
     for layer in model.model.layers:
         layer.self_attn.kv_a_proj_with_mqa.register_forward_hook(round_turning_part)
         layer.self_attn.kv_a_layernorm.register_forward_hook(lambda module, inputs, output: rounded(output))
@@ -90,16 +90,16 @@ def logits_with_rounded_latents(twin, ggml_type):
 def test_a_latent_is_held_once_and_quantized(tmp_path, monkeypatch, kernels, attn, cache):
     """With dense layers alone, since an error that tips the choice of an expert is no small one."""
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
-    twin = save_family(tmp_path, "glm-flash", mlp_layer_types=["dense"] * 2, kv_lora_rank=512)
+    reference = save_family(tmp_path, "glm-flash", mlp_layer_types=["dense"] * 2, kv_lora_rank=512)
     gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
     context = syclama.load(tmp_path / "model.gguf").context(
         8192, cache, "f16", attn=attn, kv_exact=16 * (attn == "auto")
     )
     logits = np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(TOKENS, [156, 159])])
-    expected = transformers_logits(twin, TOKENS)
+    expected = transformers_logits(reference, TOKENS)
     ggml_type = gguf.GGMLQuantizationType.Q4_0 if cache == "kv4" else gguf.GGMLQuantizationType.Q8_0
     ours = worst_nmse(logits, expected)
-    theirs = worst_nmse(logits_with_rounded_latents(twin, ggml_type), expected)
+    theirs = worst_nmse(logits_with_rounded_latents(reference, ggml_type), expected)
     print(f"{cache}: NMSE {ours:.1e}, and {theirs:.1e} with ggml's rounding")
     # kv4 must be no worse than q4_0. Our q8_0 is ggml's after a rotation, and may not lose half a bit to it.
     assert ours <= (theirs if cache == "kv4" else 2 * theirs)

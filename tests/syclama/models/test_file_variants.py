@@ -40,7 +40,7 @@ def rewritten(source, folder, config, weights):
 
 
 def test_fused_tensors_scales_and_a_block_for_further_tokens(family, tmp_path):
-    path, twin = family("qwen35moe")
+    path, reference = family("qwen35moe")
     tensors, changes = gguf_io.read(path).tensors, {}
     for fused, *parts in [
         ("blk.0.attn_qkv_gate", "attn_qkv", "attn_gate"),
@@ -58,11 +58,11 @@ def test_fused_tensors_scales_and_a_block_for_further_tokens(family, tmp_path):
     edited = edited_copy(
         path, tmp_path / "fused.gguf", metadata | {"qwen35moe.attention.recurrent_layers": None}, changes
     )
-    assert worst_nmse(logits_of(edited), transformers_logits(twin, TOKENS)) <= 1e-5
+    assert worst_nmse(logits_of(edited), transformers_logits(reference, TOKENS)) <= 1e-5
 
 
 def test_qwen_from_ollamas_store_runs_as_text(family, tmp_path):
-    path, twin = family("qwen35")
+    path, reference = family("qwen35")
     tensors, changes = gguf_io.read(path).tensors, {"v.blk.0.attn_q.weight": entry(np.ones((2, 2)))}
     changes["mtp.layers.0.mlp.up_proj.weight"] = entry(np.ones((2, 2)))
     for name in ("blk.0.ssm_dt", "blk.2.ssm_dt"):
@@ -70,13 +70,13 @@ def test_qwen_from_ollamas_store_runs_as_text(family, tmp_path):
     keys = {"attention.head_count_kv": [0, 2, 0], "ssm.v_head_reordered": True, "attention.recurrent_layers": None}
     keys |= {"full_attention_interval": None, "attention.head_count": [4, 4, 4]}
     edited = edited_copy(path, tmp_path / "sha256-1f", {f"qwen35.{key}": v for key, v in keys.items()}, changes)
-    assert worst_nmse(logits_of(edited), transformers_logits(twin, TOKENS)) <= 1e-5
+    assert worst_nmse(logits_of(edited), transformers_logits(reference, TOKENS)) <= 1e-5
 
 
 @pytest.mark.parametrize("name", ["qwen3next", "deepseek2"])
 def test_older_files_with_the_checkpoints_own_fused_tensors(family, tmp_path, name):
-    (path, twin), changes, keys = family(name), {}, {}
-    for index, layer in enumerate(twin.model.layers):
+    (path, reference), changes, keys = family(name), {}, {}
+    for index, layer in enumerate(reference.model.layers):
         if name == "deepseek2":
             changes |= {f"blk.{index}.attn_{side}_b.weight": None for side in "kv"}
             changes[f"blk.{index}.attn_kv_b.weight"] = entry(layer.self_attn.kv_b_proj.weight.numpy())
@@ -85,7 +85,7 @@ def test_older_files_with_the_checkpoints_own_fused_tensors(family, tmp_path, na
             changes |= {f"blk.{index}.attn_{part}.weight": None for part in ("qkv", "gate")}
             changes[f"blk.{index}.ssm_in.weight"] = entry(layer.linear_attn.in_proj_qkvz.weight.numpy())
     edited = edited_copy(path, tmp_path / "old.gguf", {f"{name}.attention.{k}": v for k, v in keys.items()}, changes)
-    assert worst_nmse(logits_of(edited), transformers_logits(twin, TOKENS)) <= 1e-5
+    assert worst_nmse(logits_of(edited), transformers_logits(reference, TOKENS)) <= 1e-5
 
 
 def test_a_file_split_by_llama_cpp_runs(family, llama_cpp, tmp_path):
@@ -104,11 +104,11 @@ def test_a_file_split_by_llama_cpp_runs(family, llama_cpp, tmp_path):
 )
 def test_what_llama_cpps_files_leave_unsaid(tmp_path, name, layers, dropped):
     sizes = {"num_hidden_layers": layers, "hidden_size": 64, "intermediate_size": 32, "query_pre_attn_scalar": 16}
-    twin = make_family(name, **sizes)
-    twin.save_pretrained(tmp_path)
+    reference = make_family(name, **sizes)
+    reference.save_pretrained(tmp_path)
     gguf_io.convert(tmp_path, path := tmp_path / "model.gguf", "f32")
     edited = edited_copy(path, tmp_path / "less.gguf", {f"{name.removesuffix('-ramp')}.{key}": None for key in dropped})
-    assert worst_nmse(logits_of(edited), transformers_logits(twin, TOKENS)) <= 1e-5
+    assert worst_nmse(logits_of(edited), transformers_logits(reference, TOKENS)) <= 1e-5
 
 
 @pytest.mark.parametrize(

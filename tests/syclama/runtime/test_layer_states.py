@@ -17,7 +17,7 @@ TOKENS = random_tokens(400)
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma4"])
 def test_truncating_anywhere_gives_the_logits_of_a_fresh_context(family, name):
-    path, twin = family(name)
+    path, reference = family(name)
     context, rng = syclama.load(path).context(400, "f32", "f32", n_ubatch=64), np.random.default_rng(0)
     context.eval(TOKENS[:200])
     for round_ in range(12):
@@ -25,7 +25,7 @@ def test_truncating_anywhere_gives_the_logits_of_a_fresh_context(family, name):
         context.truncate(max(held - int(rng.choice([0, 1, 5, 70, 150])), 0))
         new = random_tokens(int(rng.choice([1, 3, 40])), round_)
         logits = context.eval(new, all_logits=True)
-        assert worst_nmse(logits, transformers_logits(twin, context.tokens)[-len(new) :]) <= 1e-5
+        assert worst_nmse(logits, transformers_logits(reference, context.tokens)[-len(new) :]) <= 1e-5
 
 
 def test_a_recurrent_state_goes_back_to_a_near_checkpoint(family):
@@ -47,17 +47,17 @@ def test_a_recurrent_state_goes_back_to_a_near_checkpoint(family):
 )
 def test_other_kernel_families(family, monkeypatch, tmp_path, name, kernels, all_experts):
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
-    path, twin = family(name)
+    path, reference = family(name)
     if all_experts:
         # Attention in FP16 can tip a near tie between experts. There is no tie when every token takes all six.
         architecture = gguf_io.read(path).require("general.architecture", str)
         path = edited_copy(path, tmp_path / "all-experts.gguf", {f"{architecture}.expert_used_count": 6})
-        twin = make_family(name, **all_experts)
+        reference = make_family(name, **all_experts)
     with warnings.catch_warnings(action="error"):
         context = syclama.load(path, "cpu").context(64, "f32", "f32")
     logits = np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(TOKENS[:44], [40, 43])])
     limit = 1e-5 if kernels == "plain" else NARROW_NMSE
-    assert worst_nmse(logits, transformers_logits(twin, TOKENS[:44])) <= limit
+    assert worst_nmse(logits, transformers_logits(reference, TOKENS[:44])) <= limit
 
 
 def test_plan_shows_what_windows_save_and_is_what_is_allocated(cli, family):

@@ -91,7 +91,7 @@ def test_a_huge_context_costs_a_short_prompt_nothing_but_its_cache(cli, tiny, at
 
     contexts = [tiny.model.context(n_ctx, **settings) for n_ctx in (512, 131072)]
     for context in contexts:
-        assert worst_nmse(context.eval(prompt), transformers_logits(tiny.twin, prompt)[-1]) < 5e-5
+        assert worst_nmse(context.eval(prompt), transformers_logits(tiny.reference, prompt)[-1]) < 5e-5
     assert contexts[0].plans == contexts[1].plans
 
 

@@ -36,8 +36,11 @@ def context_for(path, **placement):
     ],
 )
 def test_a_model_on_two_devices_gives_transformers_logits(family, tmp_path, name, layers, mixtures):
-    path, twin = family(name)
-    context, expected = context_for(path, gpu_layers=layers, cpu_mixtures=mixtures), transformers_logits(twin, TOKENS)
+    path, reference = family(name)
+    context, expected = (
+        context_for(path, gpu_layers=layers, cpu_mixtures=mixtures),
+        transformers_logits(reference, TOKENS),
+    )
     host, card = (runner.device for runner in context._executor.runners)
     assert host.queue.sycl_context != card.queue.sycl_context
     assert worst_nmse(context.eval(TOKENS[:90]), expected[89]) <= 1e-5
@@ -49,13 +52,13 @@ def test_a_model_on_two_devices_gives_transformers_logits(family, tmp_path, name
 
 
 def test_per_layer_embeddings_cross_to_a_card_with_other_kernels(tmp_path, monkeypatch):
-    twin = make_family("gemma4", num_kv_shared_layers=0, num_hidden_layers=2, layer_types=["full_attention"] * 2)
-    twin.save_pretrained(tmp_path)
+    reference = make_family("gemma4", num_kv_shared_layers=0, num_hidden_layers=2, layer_types=["full_attention"] * 2)
+    reference.save_pretrained(tmp_path)
     gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-plain")
     context = context_for(tmp_path / "model.gguf", gpu_layers=1)
     assert [runner.device.facts.family for runner in context._executor.runners] == ["cpu", "gpu"]
-    assert worst_nmse(context.eval(TOKENS[:5], all_logits=True), transformers_logits(twin, TOKENS[:5])) <= 1e-5
+    assert worst_nmse(context.eval(TOKENS[:5], all_logits=True), transformers_logits(reference, TOKENS[:5])) <= 1e-5
 
 
 def test_each_device_holds_only_its_own(cli, family):

@@ -24,12 +24,12 @@ def engine_of(path, n_ubatch=64, attn="auto", **placement):
 
 @pytest.mark.parametrize(("name", "layers"), [("qwen35", None), ("gemma3", None), ("gemma3", 2)])
 def test_embeddings_in_and_hidden_states_out(family, name, layers):
-    path, twin = family(name)
+    path, reference = family(name)
     executor, tokens = engine_of(path, n_gpu_layers=layers), random_tokens(20)
     embeddings = np.random.default_rng(0).standard_normal((17, 256), np.float32)
     with torch.no_grad():
         given = {"input_ids": torch.tensor([tokens])}, {"inputs_embeds": torch.from_numpy(embeddings)[None]}
-        results = [twin(**each, output_hidden_states=True) for each in given]
+        results = [reference(**each, output_hidden_states=True) for each in given]
     expected_logits = np.concatenate([result.logits[0, -3:] for result in results])
     expected_hidden = np.concatenate([result.hidden_states[-1][0, -3:] for result in results])
 
@@ -68,14 +68,14 @@ def test_fillers_bring_any_batch_to_round_sizes_that_fit():
 )
 def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, tmp_path, name, kernels, attn):
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
-    path, twin = family(name)
+    path, reference = family(name)
     if kernels == "gpu-16":
         # Attention in FP16 can tip a near tie between experts. There is no tie when every token takes all six.
         path = edited_copy(path, tmp_path / "all-experts.gguf", {f"{name}.expert_used_count": 6})
-        twin = make_family(name, num_experts_per_tok=6)
+        reference = make_family(name, num_experts_per_tok=6)
     executor = engine_of(path, attn=attn, device="cpu")
     texts = [random_tokens(60, seed) for seed in range(5)]
-    expected = [transformers_logits(twin, text) for text in texts]
+    expected = [transformers_logits(reference, text) for text in texts]
     for counts in ((35,), (1, 2, 3), (1, 1, 1, 1, 1), (2, 33, 1, 1)):
         spans = [range(executor.length(seq), executor.length(seq) + count) for seq, count in enumerate(counts)]
         batch = [

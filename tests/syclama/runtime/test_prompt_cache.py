@@ -250,7 +250,7 @@ def test_the_file_is_version_2_as_documented(tiny, tmp_path):
         zlib.crc32(b"".join(data.tobytes() for data in list(tensors.values())[:3]), 3)
         == tensors["checksum"].view(np.uint32)[0]
     )
-    layer = tiny.twin(torch.tensor([TOKENS[:3]])).past_key_values.layers[0]
+    layer = tiny.reference(torch.tensor([TOKENS[:3]])).past_key_values.layers[0]
     k, v = np.split(tensors["blk.0.kv"].view(np.uint8), [68], axis=2)
     keys = (
         gguf.dequantize(k.copy(), gguf.GGMLQuantizationType.Q8_0).reshape(3, 2, 32, 2).swapaxes(2, 3).reshape(3, 2, 64)

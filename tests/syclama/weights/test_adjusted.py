@@ -25,10 +25,12 @@ def adapt(family, cli, tmp_path):
     import torch
 
     def make(name, seed=0, onto=None, scale=1, outtype="f32", **settings):
-        path, twin = family(name)
+        path, reference = family(name)
         settings = {"r": 6, "lora_alpha": 4, "target_modules": "all-linear"} | settings
         torch.manual_seed(seed)
-        adapted = peft.get_peft_model(copy.deepcopy(onto or twin), peft.LoraConfig(**settings, init_lora_weights=False))
+        adapted = peft.get_peft_model(
+            copy.deepcopy(onto or reference), peft.LoraConfig(**settings, init_lora_weights=False)
+        )
         adapted.save_pretrained(folder := tmp_path / str(seed))
         base = path.with_name(name.replace("phi3", "phi"))
         outcome = cli("convert", folder, "-o", folder / "lora.gguf", "--outtype", outtype, "--base", base)
@@ -122,8 +124,8 @@ def test_the_commands_take_adapters_and_a_prompt_cache_knows_them(adapt, family,
     ],
 )
 def test_rope_can_be_changed_as_in_llama_cpp(family, llama_cpp, options, theirs, flags):
-    path, twin = family("qwen2")[0], make_family("qwen2", rope_parameters=theirs)
-    assert worst_nmse(logits_of(path, **options), transformers_logits(twin, TOKENS)) <= 1e-5
+    path, reference = family("qwen2")[0], make_family("qwen2", rope_parameters=theirs)
+    assert worst_nmse(logits_of(path, **options), transformers_logits(reference, TOKENS)) <= 1e-5
     tokens, logits = llama_cpp_logits(llama_cpp, path, "It was a dark night " * 9, "-c", "256", *flags.split())
-    assert worst_nmse(logits, transformers_logits(twin, tokens)[-1]) <= 1e-3
+    assert worst_nmse(logits, transformers_logits(reference, tokens)[-1]) <= 1e-3
     assert syclama.load(path, **options).n_ctx_train == {4: 4096, 32: 2048, None: 1024}[options.get("rope_scale")]
