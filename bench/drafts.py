@@ -31,7 +31,7 @@ def _medians(rounds: int, *actions: Callable[[], object]) -> list[float]:
 
 
 def _steps(llm: syclama.LLM, depth: int) -> None:
-    executor, head = llm._host.executor, llm._host.loop.scheduler.head
+    executor, head = llm._engine.executor, llm._engine.loop.scheduler.head
     assert head
     logits = np.empty((_DRAFT + 1, llm.model.n_vocab), np.float32)
     executor.forward([Input(range(PAGE_SIZE), range(PAGE_SIZE), 0, "deep")])
@@ -73,7 +73,7 @@ def _random_head(model: syclama.Model) -> None:
     """Each text is from a new `LLM`, which has yet to find out that its head is of no use."""
 
     def speed(spec_type: str) -> float:
-        scheduler = syclama.LLM(model, spec_type=spec_type, n_ctx=1024)._host.loop.scheduler
+        scheduler = syclama.LLM(model, spec_type=spec_type, n_ctx=1024)._engine.loop.scheduler
         sampler = Sampler(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)
         scheduler.finish(sequence := Sequence(range(32), sampler, _GENERATED))
         return sequence.times["ended"] - sequence.times["read"]

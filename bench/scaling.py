@@ -17,8 +17,8 @@ from sycl_backend.profile import Profile
 from syclama.cli.console import Parser, bounded, guarded
 from syclama.files import open_model_file
 from syclama.placement import Devices, Placement
-from syclama.runtime.fit import layout_for
-from syclama.runtime.settings import Settings
+from syclama.runtime.fit import plan_memory
+from syclama.runtime.settings import ContextSettings
 
 _TESTS = Test(512, 0, 0), Test(512, 0, 8192), Test(0, 1, 0), Test(0, 1, 8192)
 _RUNS = 5
@@ -63,8 +63,8 @@ def _run(arguments: argparse.Namespace) -> None:
             devices.device = Device(devices.device.handle, facts, profile=profile)
             devices.upload(network := devices.describe(file))
             for test in _TESTS:
-                settings = Settings.parse(n_ctx=test.n_ctx, type_k="q8_0", type_v="q8_0", kv_exact=0)
-                memory_plan = layout_for(devices.device, network, settings)
+                settings = ContextSettings.parse(n_ctx=test.n_ctx, type_k="q8_0", type_v="q8_0", kv_exact=0)
+                memory_plan = plan_memory(devices.device, network, settings)
                 equal, mixed = _speed_ups(Ours(test, devices.executor(memory_plan)), profile, n_cores)
                 print(f"{n_cores} cores, {test}: {equal:.1f}x, and {mixed:.1f}x with half of them at half the speed")
 

@@ -13,9 +13,9 @@ from graphs.attention import Plan
 from sycl_backend import Error
 from sycl_backend.locking import in_turn
 from syclama.checks import whole_number, whole_numbers
+from syclama.dry import BreakersOf
 from syclama.interrupts import uninterrupted
 from syclama.options import default
-from syclama.repeats import BreakersOf
 from syclama.runtime import prompt_cache
 from syclama.runtime.batch import Input
 from syclama.runtime.executor import ModelExecutor

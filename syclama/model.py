@@ -12,11 +12,11 @@ from syclama.layers.network import Network
 from syclama.options import ModelOptions, checked, default
 from syclama.placement import Devices, Placement
 from syclama.runtime.executor import ModelExecutor
-from syclama.runtime.fit import layout_for
+from syclama.runtime.fit import plan_memory
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.purpose import require_generation
+from syclama.runtime.model_settings import require_generation
 from syclama.runtime.sampling_defaults import sampling_defaults
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.tokenizer import Tokenizer
 from syclama.weights.adjusted import adjusted
 
@@ -25,24 +25,24 @@ class Model:
     """Weights on a device, which all of its contexts share. `syclama.load` makes one."""
 
     def __init__(self, network: Network, devices: Devices) -> None:
-        self._network, self._devices, self._device = network, devices, devices.device
+        self.network, self.devices, self.device = network, devices, devices.device
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._network.weights.file)
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.network.weights.file)
 
     @property
     def n_vocab(self) -> int:
-        return self._network.n_vocab
+        return self.network.n_vocab
 
     @property
     def n_ctx_train(self) -> int:
         """The context length that the model was trained for."""
-        return self._network.n_ctx_train
+        return self.network.n_ctx_train
 
     @cached_property
     def _sampling_defaults(self) -> dict[str, Any]:
-        return sampling_defaults(self._network.weights.file)
+        return sampling_defaults(self.network.weights.file)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
@@ -51,17 +51,17 @@ class Model:
 
     def tokenize(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
         """With `special`, the text of a control token becomes that token. `bos=None` adds BOS if the file says so."""
-        return self._tokenizer.encode(text, special, bos)
+        return self.tokenizer.encode(text, special, bos)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens)
+        return self.tokenizer.decode(tokens)
 
-    def _memory_plan(self, settings: Settings, progress: Progress | None = None) -> MemoryPlan:
-        return layout_for(self._device, self._network, settings, progress)
+    def plan_memory(self, settings: ContextSettings, progress: Progress | None = None) -> MemoryPlan:
+        return plan_memory(self.device, self.network, settings, progress)
 
-    def _executor(self, memory_plan: MemoryPlan) -> ModelExecutor:
+    def new_executor(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Allocate a context, and load the weights if that is still to do, once both are known to fit."""
-        return self._devices.load(memory_plan)
+        return self.devices.load(memory_plan)
 
     def context(
         self,
@@ -75,8 +75,8 @@ class Model:
         kv_exact: int = default("kv_exact"),
     ) -> Context:
         """Allocate a cache for `n_ctx` tokens, and all working memory."""
-        require_generation(self._network)
-        settings = Settings.parse(
+        require_generation(self.network)
+        settings = ContextSettings.parse(
             n_ctx=n_ctx,
             type_k=type_k,
             type_v=type_v,
@@ -86,11 +86,11 @@ class Model:
             rotate_kv=rotate_kv,
             kv_exact=kv_exact,
         )
-        executor = self._executor(self._memory_plan(settings))
+        executor = self.new_executor(self.plan_memory(settings))
         return Context(
             executor,
-            lambda: self._tokenizer.end_ids,
-            lambda texts: self._tokenizer.runs_holding(texts) if texts else (),
+            lambda: self.tokenizer.end_ids,
+            lambda texts: self.tokenizer.runs_holding(texts) if texts else (),
         )
 
 
@@ -109,5 +109,5 @@ def open_model(
 def load(path: str | os.PathLike[str], device: str | None = None, **given: Unpack[ModelOptions]) -> Model:
     """Load a GGUF file or a Hugging Face repository (OWNER/MODEL[:QUANT]) onto `device`, or onto the best one."""
     model = open_model(path, Placement.of({"device": device}), **checked(ModelOptions, given))
-    model._devices.upload(model._network)
+    model.devices.upload(model.network)
     return model

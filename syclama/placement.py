@@ -12,6 +12,7 @@ from sycl_backend import Backend, Device, DeviceFacts, Error, default_backend
 from syclama import options
 from syclama.layers.network import AttentionState, Network
 from syclama.models import describe
+from syclama.notices import note
 from syclama.options import ALL_LAYERS, MAX_RANKS
 from syclama.ranks import launch
 from syclama.ranks.devices import device_for
@@ -20,7 +21,6 @@ from syclama.ranks.group import Group, LeadingEngine
 from syclama.ranks.wire import RankId
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import require_room
-from syclama.runtime.lengths import note
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.weights.adjusted import AdjustedFile
 from syclama.weights.share import Indivisible, Offload, Share

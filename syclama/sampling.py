@@ -8,8 +8,8 @@ import numpy as np
 
 from sycl_backend.errors import Error
 from syclama.checks import whole_numbers
+from syclama.dry import BreakersOf, DryPenalty
 from syclama.options import SamplingOptions, checked
-from syclama.repeats import BreakersOf, Repeats
 
 # Logits are dealt into this many groups, whose maxima bound the k-th largest logit from below.
 _GROUPS = 1024
@@ -32,7 +32,7 @@ class Sampler:
         self._repeat_last_n = asked["repeat_last_n"]
         self.penalizes = self._penalties != (1, 0, 0) and self._repeat_last_n != 0
         is_dry = asked["dry_multiplier"] and asked["dry_base"] >= 1 and asked["dry_penalty_last_n"]
-        self._repeats = Repeats(asked, breakers_of(asked["dry_sequence_breakers"])) if is_dry else None
+        self._repeats = DryPenalty(asked, breakers_of(asked["dry_sequence_breakers"])) if is_dry else None
         biases = asked["logit_bias"] or {}
         self._biased, self._biases = np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32)
         self._random = np.random.default_rng(None if asked["seed"] == -1 else asked["seed"])
@@ -102,11 +102,11 @@ class Sampler:
         return kept[: weights[kept].cumsum().searchsorted(self.top_p * weights.sum()) + 1]
 
 
-def log_probabilities(logits: np.ndarray, token: int, n_best: int) -> list[tuple[int, float]]:
-    """The model's own, before any sampler: first that of `token`, and then those of the `n_best` likeliest."""
+def log_probabilities(logits: np.ndarray, token: int, n_top_logprobs: int) -> list[tuple[int, float]]:
+    """The model's own, before any sampler: first that of `token`, and then those of the `n_top_logprobs` likeliest."""
     top = logits.max()
     total = top + math.log(np.exp(logits - top).sum(dtype=np.float64))
-    best = _largest(logits, min(n_best, logits.size)).tolist() if n_best else []
+    best = _largest(logits, min(n_top_logprobs, logits.size)).tolist() if n_top_logprobs else []
     return [(each, max(float(logits[each] - total), -9999.0)) for each in (token, *best)]
 
 

@@ -20,9 +20,9 @@ from syclama.files import open_model_file
 from syclama.layers.network import AttentionState, Network
 from syclama.options import PlacementOptions, within
 from syclama.placement import Devices, Placement
-from syclama.runtime.fit import layout_for
-from syclama.runtime.purpose import require_generation
-from syclama.runtime.settings import Settings
+from syclama.runtime.fit import plan_memory
+from syclama.runtime.model_settings import require_generation
+from syclama.runtime.settings import ContextSettings
 
 _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
 
@@ -79,7 +79,7 @@ def _measure(
     caches = caches or list(product(arguments.cache_type_k, arguments.cache_type_v))
     ours: dict[Ours, tuple[str, str]] = {}
     for cache, kv_exact, attn in product(caches, arguments.kv_exact, arguments.attn):
-        context_settings = Settings.parse(
+        context_settings = ContextSettings.parse(
             n_ctx=test.n_ctx,
             type_k=cache[0],
             type_v=cache[1],
@@ -90,7 +90,7 @@ def _measure(
             kv_exact=kv_exact,
         )
         with progress() as report:
-            memory_plan = layout_for(device, network, context_settings, report)
+            memory_plan = plan_memory(device, network, context_settings, report)
         ours[Ours(test, loaded.devices.executor(memory_plan))] = cache
     peers = {}
     if loaded.peer:

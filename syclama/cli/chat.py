@@ -23,8 +23,8 @@ from syclama.generation import Sequence
 from syclama.generation.prefixes import WORTH_KEEPING, common_length
 from syclama.llm.cache_file import CacheFile
 from syclama.llm.conversation import Conversation
-from syclama.llm.host import Command, Host
-from syclama.llm.request import Chat
+from syclama.llm.engine import Command, Engine
+from syclama.llm.request import ChatRequest
 
 HELP = "talk to a model, with its own chat template"
 _COMMANDS = "/clear forgets the conversation, /regen answers again, /read FILE adds a file to your next message"
@@ -60,16 +60,16 @@ def run(arguments: argparse.Namespace) -> int:
     with interruptible():
         llm = options.read_llm(arguments, model, command, n_ctx=options.LONGEST_UNASKED, n_parallel=1)
     with llm:
-        summary = _Summary(llm._host.cache_file, arguments.show_timings)
+        summary = _Summary(llm._engine.cache_file, arguments.show_timings)
         if _joined(document) and _joined(question):
             with interruptible():
-                summary.sequences += _save_document(llm._host, system, first, _joined(document))
+                summary.sequences += _save_document(llm._engine, system, first, _joined(document))
         status = _converse(arguments, Conversation(llm, system), first, summary)
         sum_up(llm, arguments.explain)
     return status
 
 
-def _save_document(host: Host, system: str | None, message: str, document: str) -> list[Sequence]:
+def _save_document(host: Engine, system: str | None, message: str, document: str) -> list[Sequence]:
     """Save the prompt up to the document's end, if the model could not go back there later. Return the jobs."""
     if not host.cache_file or host.cache_file.read_only or host.executor.rewinds:
         return []
@@ -78,7 +78,7 @@ def _save_document(host: Host, system: str | None, message: str, document: str) 
     def tokens_for(text: str) -> list[int]:
         host.input_processor.refuse_if_huge(text)
         template, prompt, _ = host.input_processor.rendered(
-            Chat(messages=[*opening, {"role": "user", "content": text}])
+            ChatRequest(messages=[*opening, {"role": "user", "content": text}])
         )
         return template.tokenize(prompt)
 

@@ -49,7 +49,7 @@ def explain(executor: ModelExecutor) -> None:
 
 
 def sum_up(llm: LLM, explains: bool) -> None:
-    scheduler = llm._host.loop.scheduler
+    scheduler = llm._engine.loop.scheduler
     if explains:
         explain(scheduler.executor)
     if scheduler.drafter:

@@ -13,13 +13,13 @@ from syclama.divergence import Divergence, divergences
 from syclama.layers.network import AttentionState
 from syclama.model import Model
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 
 USUAL = "q8_0,q4_0:0,q4_0,kv4/kv3,kv4/kv2"
 _SETTING = re.compile(r"(\w+)(?:/(\w+))?(?::([0-9]{1,9}))?")
 
 
-def compared_settings(listed: str, settings: Settings) -> list[Settings]:
+def compared_settings(listed: str, settings: ContextSettings) -> list[ContextSettings]:
     """With none listed, the command's own cache, or the usual ones if that is f16."""
     if not listed and not settings.type_k == settings.type_v == F16:
         return [settings]
@@ -66,13 +66,15 @@ def _print_table(rows: list[dict[str, str]]) -> None:
         print(f"| {' | '.join(map(str.rjust, cells, widths))} |")
 
 
-def compare(model: Model, compared: list[Settings], chunks: list[list[int]], arguments: argparse.Namespace) -> None:
+def compare(
+    model: Model, compared: list[ContextSettings], chunks: list[list[int]], arguments: argparse.Namespace
+) -> None:
     with progress() as report:
-        layouts = [model._memory_plan(own, report) for own in (replace(compared[0], type_k=F16, type_v=F16), *compared)]
+        layouts = [model.plan_memory(own, report) for own in (replace(compared[0], type_k=F16, type_v=F16), *compared)]
     for memory_plan in layouts:
         memory_plan.check_prompt(len(chunks[0]) // 2, len(chunks[0]) - 1)
-    engines = [model._executor(memory_plan) for memory_plan in layouts]
-    say(f"device: {model._devices}")
+    engines = [model.new_executor(memory_plan) for memory_plan in layouts]
+    say(f"device: {model.devices}")
     contexts = [Context(executor, frozenset) for executor in engines]
     for number, found in enumerate(divergences(contexts, chunks, max(compared[0].n_ubatch, 32)), 1):
         say(f"chunk {number} of {len(chunks)}: mean KL {', '.join(f'{each.kl.value:.6f}' for each in found[1:])}")

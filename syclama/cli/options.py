@@ -19,12 +19,12 @@ from syclama.cli.repeated import Merged, Once, OnceToEnvironment
 from syclama.files import open_model_file, read_text, repository_name, text_of
 from syclama.layers.network import Network
 from syclama.llm import LLM
-from syclama.llm.host import Command
+from syclama.llm.engine import Command
 from syclama.model import Model, open_model
 from syclama.options import ContextOptions, DraftOptions, GenerationOptions, LLMOptions, ModelOptions, PlacementOptions
 from syclama.placement import Placement
 from syclama.runtime.sampling_defaults import OPTIONS_BY_KEY
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.weights.adjusted import adjusted
 
 _FLASH_ATTENTION = "on", "auto", "1", "-1", "true", "enabled"
@@ -254,10 +254,10 @@ def _given(arguments: argparse.Namespace, network: Network, defaults: dict[str, 
     return given | ({"n_ctx": network.n_ctx_train} if given.get("n_ctx") == 0 else {})
 
 
-def read_settings(arguments: argparse.Namespace, model: Model, **defaults: Any) -> Settings:
-    given = _given(arguments, model._network, defaults)
-    settings = Settings.parse(n_slots=given.get("n_parallel", 0), **options.within(ContextOptions, given))
-    return model._memory_plan(settings).settings if isinstance(settings.n_ctx, options.Preferred) else settings
+def read_settings(arguments: argparse.Namespace, model: Model, **defaults: Any) -> ContextSettings:
+    given = _given(arguments, model.network, defaults)
+    settings = ContextSettings.parse(n_slots=given.get("n_parallel", 0), **options.within(ContextOptions, given))
+    return model.plan_memory(settings).settings if isinstance(settings.n_ctx, options.Preferred) else settings
 
 
 def _reasoning_variables(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -295,7 +295,7 @@ def read_options(arguments: argparse.Namespace, network: Network, **defaults: An
 
 
 def read_llm(arguments: argparse.Namespace, model: Model, command: Command, **defaults: Any) -> LLM:
-    given = read_options(arguments, model._network, **defaults)
+    given = read_options(arguments, model.network, **defaults)
     llm = LLM(model, _command=replace(command, tell=say, progress=progress), **given)
     if len(set(vars(arguments).get("chat_template_file", ()))) > 1:
         say(f"note: --chat-template-file is given twice, and the last counts: {given['chat_template_file']}")

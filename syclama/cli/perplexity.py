@@ -11,8 +11,8 @@ from syclama.divergence import recall_chunks
 from syclama.files import read_text
 from syclama.model import Model
 from syclama.perplexity import cut_chunks, estimates
-from syclama.runtime.purpose import require_generation
-from syclama.runtime.settings import Settings
+from syclama.runtime.model_settings import require_generation
+from syclama.runtime.settings import ContextSettings
 
 HELP = "measure perplexity on a text as llama-perplexity does, or what cache settings cost beside an f16 cache"
 _DEFAULT_CHUNK, _COMPARED_CHUNK = 512, 2048
@@ -48,9 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     text = None if arguments.recall else read_text(arguments.file)
     model, compares = options.read_model(arguments), arguments.recall or arguments.kl_divergence is not None
-    require_generation(model._network)
+    require_generation(model.network)
     with interruptible():
-        tokenizer = model._tokenizer
+        tokenizer = model.tokenizer
         tokens, bos = [] if text is None else tokenizer.encode(text), tokenizer.bos_id if tokenizer.add_bos else None
         size = min(_COMPARED_CHUNK, model.n_ctx_train, max(len(tokens) or _COMPARED_CHUNK, _DEFAULT_CHUNK))
         settings = options.read_settings(arguments, model, n_ctx=size if compares else _DEFAULT_CHUNK)
@@ -64,12 +64,12 @@ def run(arguments: argparse.Namespace) -> None:
         _print_perplexity(model, settings, chunks, arguments.explain)
 
 
-def _print_perplexity(model: Model, settings: Settings, chunks: list[list[int]], explains: bool) -> None:
+def _print_perplexity(model: Model, settings: ContextSettings, chunks: list[list[int]], explains: bool) -> None:
     with progress() as report:
-        memory_plan = model._memory_plan(settings, report)
+        memory_plan = model.plan_memory(settings, report)
     memory_plan.check_prompt(settings.n_ctx // 2, settings.n_ctx - 1)
-    context = Context(executor := model._executor(memory_plan), frozenset)
-    say(f"device: {model._devices}")
+    context = Context(executor := model.new_executor(memory_plan), frozenset)
+    say(f"device: {model.devices}")
     for number, estimate in enumerate(estimates(context, chunks, settings.n_ubatch), 1):
         say(f"chunk {number} of {len(chunks)}: {estimate.value:.4f}")
     if explains:

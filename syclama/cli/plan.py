@@ -19,11 +19,11 @@ from syclama.files import open_model_file
 from syclama.options import LONGEST_CONTEXT, LLMOptions, checked
 from syclama.ranks.wire import RankId
 from syclama.runtime.batch import BatchShape
-from syclama.runtime.fit import affordable_layout
+from syclama.runtime.fit import affordable_plan
 from syclama.runtime.lengths import Lengths, what_would_fit
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.purpose import settings_for
-from syclama.runtime.settings import Settings
+from syclama.runtime.model_settings import settings_for
+from syclama.runtime.settings import ContextSettings
 
 HELP = "print the memory that a model and context will take, without loading weights"
 
@@ -61,9 +61,9 @@ def _layouts(arguments: argparse.Namespace) -> tuple[dict[str, tuple[MemoryPlan,
         settings = settings_for(network, asked, given.get("n_parallel", 0), draft)
         settings = replace(settings, head=None, draft=None) if rank else settings
         facts = tuner_of(device).facts() if device else network.weights.facts
-        memory_plan = affordable_layout(network, facts, settings, partial(_room_beside_weights, device))
+        memory_plan = affordable_plan(network, facts, settings, partial(_room_beside_weights, device))
         if not rank:
-            n_ubatch = Settings.parse(n_ctx="max", n_ubatch=asked["n_ubatch"], n_batch=asked["n_batch"]).n_ubatch
+            n_ubatch = ContextSettings.parse(n_ctx="max", n_ubatch=asked["n_ubatch"], n_batch=asked["n_batch"]).n_ubatch
             unlimited = replace(settings, n_ctx=LONGEST_CONTEXT, n_ubatch=n_ubatch)
             longest = _longest_contexts(memory_plan, unlimited, device) if network.generates else {}
         titled = {"device": memory_plan, "CPU": memory_plan.host} if memory_plan.host else {f"rank {rank}": memory_plan}
@@ -71,7 +71,7 @@ def _layouts(arguments: argparse.Namespace) -> tuple[dict[str, tuple[MemoryPlan,
     return layouts, longest
 
 
-def _longest_contexts(memory_plan: MemoryPlan, settings: Settings, device: Device | None) -> dict[str, int]:
+def _longest_contexts(memory_plan: MemoryPlan, settings: ContextSettings, device: Device | None) -> dict[str, int]:
     """What `-c max` would take."""
     lengths = Lengths(memory_plan.network, memory_plan.facts, settings, partial(_room_beside_weights, device))
     formats = sorted(map(cache_format, CACHE_FORMATS), key=lambda format: -format.bits)

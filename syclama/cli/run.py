@@ -8,7 +8,7 @@ from syclama.cli import options
 from syclama.cli.console import interruptible, say, speeds, sum_up, write
 from syclama.cli.repeated import Once
 from syclama.llm import LLM
-from syclama.llm.host import Command
+from syclama.llm.engine import Command
 from syclama.llm.input_processor import too_long
 from syclama.options import Preferred
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         n_ctx = vars(arguments).get("n_ctx")
         if not n_ctx or isinstance(n_ctx, Preferred):
             n_ctx = model.n_ctx_train
-        if model._tokenizer.surely_exceeds(text, n_ctx):
+        if model.tokenizer.surely_exceeds(text, n_ctx):
             raise too_long(None, n_ctx)
         if not (prompt := model.tokenize(text, special=True)):
             raise Error("the prompt is empty")
@@ -55,4 +55,4 @@ def _generate(arguments: argparse.Namespace, llm: LLM, prompt: list[int], limit:
     if piece.finish_reason == "length" and (n_generated := piece.usage.completion_tokens) != limit:
         say(f"warning: generation stopped because the context of {len(prompt) + n_generated} tokens is full; raise -c")
     sum_up(llm, arguments.explain)
-    say("\n".join(speeds(llm._host.only_sequences)))
+    say("\n".join(speeds(llm._engine.only_sequences)))

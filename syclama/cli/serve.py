@@ -12,7 +12,7 @@ from sycl_backend import Error
 from syclama.cli import options
 from syclama.cli.console import bounded, explain, interruptible, say
 from syclama.files import read_text
-from syclama.llm.host import Command
+from syclama.llm.engine import Command
 from syclama.llm.input_processor import InputProcessor
 from syclama.options import Preferred
 
@@ -104,15 +104,15 @@ def run(arguments: argparse.Namespace) -> None:
         with interruptible():
             llm = options.read_llm(arguments, model, Command(vet=_vet), **defaults)
         with llm:
-            if llm._host.cache_file:
-                llm._host.cache_file.tell_loaded()
+            if llm._engine.cache_file:
+                llm._engine.cache_file.tell_loaded()
             serve(
                 llm,
-                arguments.alias or model._network.weights.file.path.name,
+                arguments.alias or model.network.weights.file.path.name,
                 listener,
                 arguments.max_queue,
                 guards,
                 say,
             )
             if arguments.explain:
-                explain(llm._host.executor)
+                explain(llm._engine.executor)

@@ -50,7 +50,7 @@ def _print(contest: Contest, facts: DeviceFacts, findings: Findings, beside: Cal
 
 def run(arguments: argparse.Namespace) -> None:
     model = options.read_model(arguments)
-    network, device, settings = model._network, model._device, options.read_settings(arguments, model)
+    network, device, settings = model.network, model.device, options.read_settings(arguments, model)
     contests = [
         contest
         for contest in contests_of(MemoryPlan(network, device.facts, settings))

@@ -13,24 +13,26 @@ from syclama.llm.output import OutputProcessor
 from syclama.sampling import log_probabilities
 from syclama.tokenizer import TextStream
 
-Scores = list[tuple[int, float]]  # the token that was chosen, and then the likeliest
+Logprobs = list[tuple[int, float]]  # the token that was chosen, and then the likeliest
 
 
 class Delta(NamedTuple):
     choice: int
     parts: list[Part]
-    scores: list[Scores]
+    logprobs: list[Logprobs]
     finish: str | None = None
     tokens: abc.Sequence[int] = ()
     stop: str | None = None  # the stop string that ended it
 
 
 class Answer:
-    def __init__(self, sequence: Sequence, stream: TextStream, stops: abc.Sequence[str], n_best: int | None) -> None:
-        """With `n_best`, each token's log probability is kept, and those of that many others."""
+    def __init__(
+        self, sequence: Sequence, stream: TextStream, stops: abc.Sequence[str], n_top_logprobs: int | None
+    ) -> None:
+        """With `n_top_logprobs`, each token's log probability is kept, and those of that many others."""
         self.sequence = sequence
         self.output = OutputProcessor(stream, stops)
-        self._n_best = n_best
+        self._n_best = n_top_logprobs
 
     @property
     def n_reasoning_tokens(self) -> int:

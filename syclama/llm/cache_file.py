@@ -9,12 +9,12 @@ import numpy as np
 from gguf_io.writer import is_read_only
 from sycl_backend import Error
 from syclama.generation.prefixes import WORTH_KEEPING, common_length
+from syclama.notices import note
 from syclama.runtime import prompt_cache
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.head import MtpDrafter
-from syclama.runtime.lengths import note
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.purpose import require_generation
+from syclama.runtime.model_settings import require_generation
 from syclama.runtime.reuse import reusable_length
 
 

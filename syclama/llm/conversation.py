@@ -9,15 +9,15 @@ from syclama.chat.template import Prompt
 from syclama.generation import Sequence
 from syclama.llm.llm import LLM
 from syclama.llm.output import OutputProcessor
-from syclama.llm.request import Chat
+from syclama.llm.request import ChatRequest
 
 
 class Conversation:
     def __init__(self, llm: LLM, system: str | None) -> None:
         self._loop, self._input_processor, self._tell = (
-            llm._host.loop,
-            llm._host.input_processor,
-            llm._host.command.tell,
+            llm._engine.loop,
+            llm._engine.input_processor,
+            llm._engine.command.tell,
         )
         self._template, self._tokenizer, self._n_ctx = (
             self._input_processor.template,
@@ -38,7 +38,7 @@ class Conversation:
 
     def _rendered(self, messages: list[Message]) -> Prompt:
         return self._template.render(
-            [*self._opening, *messages], None, self._input_processor.variables_of(Chat(messages=messages))
+            [*self._opening, *messages], None, self._input_processor.variables_of(ChatRequest(messages=messages))
         )
 
     def _prompt(self, question: Message, n_dropped: int = 0) -> list[int]:
@@ -60,7 +60,9 @@ class Conversation:
         question, self._stopped = {"role": "user", "content": text}, False
         self._input_processor.refuse_if_huge("\n".join(message["content"] for message in (*self._opening, question)))
         self._input_processor.check(len(self._prompt(question, len(self.turns))), needs_room=False)
-        rules = self._input_processor.reply_rules(Chat(messages=[question]), self._template, self._rendered([question]))
+        rules = self._input_processor.reply_rules(
+            ChatRequest(messages=[question]), self._template, self._rendered([question])
+        )
         constraint = self._input_processor.constraint(rules)
         output = OutputProcessor(self._tokenizer.stream(self._template.shown), self._input_processor.stops)
         output.follow(rules)

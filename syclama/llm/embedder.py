@@ -11,7 +11,7 @@ from syclama.checks import whole_numbers
 from syclama.generation.reading import Reading
 from syclama.layers.network import Network
 from syclama.llm.input_processor import InputProcessor
-from syclama.llm.request import BadRequest, Prompt
+from syclama.llm.request import BadRequest, TextOrTokens
 
 
 def _embedding_pooling(network: Network, asked: str | None, embeds_with_any_model: bool) -> str | None:
@@ -62,7 +62,7 @@ class Embedder:
         second, n_first = self._network.n_ctx_train, n_first or len(tokens)
         return Reading(tokens, pooling, [*range(n_first), *range(second + n_first, second + len(tokens))])
 
-    def embedding(self, text: Prompt, truncate: bool = False) -> Reading:
+    def embedding(self, text: TextOrTokens, truncate: bool = False) -> Reading:
         """Tokens are taken as they are."""
         if not self._pooling:
             raise BadRequest(

@@ -14,7 +14,7 @@ from syclama.grammar.lark import Grammar
 from syclama.grammar.normalize import SchemaError
 from syclama.grammar.schema import Schema
 from syclama.llm.messages import plain_tool
-from syclama.llm.request import BadRequest, Chat, Request
+from syclama.llm.request import BadRequest, ChatRequest, Request
 from syclama.tokenizer import Tokenizer
 
 _LARK_DEFINITION = re.compile(r"^\s*[?!]?[\w-]+[^\n:\"/]*:", re.MULTILINE)
@@ -120,7 +120,7 @@ def _chosen(choice: Any, names: list[str]) -> tuple[list[str], bool]:
     raise BadRequest("tool_choice must be none, auto or required, or ask for a tool that is in tools", "tool_choice")
 
 
-def callable_tools(request: Chat, syntax: Syntax) -> tuple[dict[str, Tool], bool]:
+def callable_tools(request: ChatRequest, syntax: Syntax) -> tuple[dict[str, Tool], bool]:
     """Return the tools that an answer may call, by name, and whether it must call one."""
     offered = {plain_tool(tool)["function"]["name"]: tool for tool in request.tools}
     names, must_call = _chosen(request.tool_choice, list(offered))

@@ -1,10 +1,10 @@
 """The prompt that asks a code model for the middle of a file."""
 
-from syclama.llm.request import BadRequest, Infill
+from syclama.llm.request import BadRequest, InfillRequest
 from syclama.tokenizer import Tokenizer
 
 
-def infill_tokens(tokenizer: Tokenizer, request: Infill, n_ctx: int) -> list[int]:
+def infill_tokens(tokenizer: Tokenizer, request: InfillRequest, n_ctx: int) -> list[int]:
     before, after, middle, repository, file = (tokenizer.fim_id(role) for role in ("pre", "suf", "mid", "rep", "sep"))
     if before is None or after is None or middle is None:
         raise BadRequest("this model has no tokens for filling in the middle of a text", code="not_supported")

@@ -29,9 +29,9 @@ from syclama.llm.formats import answer_format, callable_tools
 from syclama.llm.infill import infill_tokens
 from syclama.llm.messages import plain_messages, plain_tool
 from syclama.llm.output import ReplyRules
-from syclama.llm.request import BadRequest, Chat, Completion, Infill, Prompt, Request
+from syclama.llm.request import BadRequest, ChatRequest, CompletionRequest, InfillRequest, Request, TextOrTokens
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.purpose import require_generation
+from syclama.runtime.model_settings import require_generation
 from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
 
@@ -103,12 +103,12 @@ class InputProcessor:
 
         return ReplyConstraint(self._matchers(rules.marks), rules)
 
-    def variables_of(self, request: Chat) -> dict[str, Any]:
+    def variables_of(self, request: ChatRequest) -> dict[str, Any]:
         """Return the variables for the template. With no budget for reasoning, it is best not begun."""
         implied = {"enable_thinking": False} if self._generation_of(request)["reasoning_budget"] == 0 else {}
         return {**implied, **self.template_variables, **request.template_variables}
 
-    def reply_rules(self, request: Chat, template: ChatTemplate, prompt: ChatPrompt) -> ReplyRules:
+    def reply_rules(self, request: ChatRequest, template: ChatTemplate, prompt: ChatPrompt) -> ReplyRules:
         """Return how the reply to `prompt` is read, and what it must keep to."""
         syntax = template.syntax
         tools, must_call = callable_tools(request, syntax)
@@ -170,18 +170,18 @@ class InputProcessor:
         sequence = Sequence(prompt, sampler, asked["max_tokens"], self.tokenizer.end_ids, self.constraint(rules))
         sequence.reuses_prefix = request.cache_prompt
         stops = options.texts("stop", request.stop or self.stops)
-        answer = Answer(sequence, self.tokenizer.stream(rules.marks), stops, request.n_best)
+        answer = Answer(sequence, self.tokenizer.stream(rules.marks), stops, request.n_top_logprobs)
         answer.output.follow(rules)
         return answer
 
-    def _prompt_tokens(self, request: Request, prompt: Prompt) -> list[int]:
+    def _prompt_tokens(self, request: Request, prompt: TextOrTokens) -> list[int]:
         if isinstance(prompt, str):
             return self._tokens(request, prompt, lambda: self.tokenizer.encode(prompt, special=True))
         if isinstance(prompt, Sized):
             self.check(len(prompt), request.needs_room)
         return self._tokens(request, "", lambda: whole_numbers("token", prompt, self.memory_plan.network.n_vocab - 1))
 
-    def complete(self, request: Completion) -> list[Answer]:
+    def complete(self, request: CompletionRequest) -> list[Answer]:
         answers = []
         rules = ReplyRules(self._format_of(request))
         for prompt in request.prompts:
@@ -192,16 +192,16 @@ class InputProcessor:
                     answers[-1].output.echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
         return answers
 
-    def infill(self, request: Infill) -> list[Answer]:
+    def infill(self, request: InfillRequest) -> list[Answer]:
         common = {field.name: getattr(request, field.name) for field in fields(Request)}
-        return self.complete(Completion(prompts=[infill_tokens(self.tokenizer, request, self.n_ctx)], **common))
+        return self.complete(CompletionRequest(prompts=[infill_tokens(self.tokenizer, request, self.n_ctx)], **common))
 
-    def rendered(self, request: Chat) -> _Rendered:
+    def rendered(self, request: ChatRequest) -> _Rendered:
         """With a way to render other messages alike."""
         require_generation(self.memory_plan.network)
         return self._rendered(request, plain_messages(request.messages), [plain_tool(tool) for tool in request.tools])
 
-    def _rendered(self, request: Chat, messages: list[Message], tools: list[dict[str, Any]]) -> _Rendered:
+    def _rendered(self, request: ChatRequest, messages: list[Message], tools: list[dict[str, Any]]) -> _Rendered:
         template = self._tool_template if tools else self.template
         if template.syntax.is_generic and request.tool_choice == "none":
             tools = []
@@ -211,7 +211,7 @@ class InputProcessor:
 
         return template, render(messages), lambda others: render(others).text
 
-    def chat(self, request: Chat) -> list[Answer]:
+    def chat(self, request: ChatRequest) -> list[Answer]:
         messages = plain_messages(request.messages)
         # A template may leave out what the model said, but not what it is asked.
         self.refuse_if_huge("\n".join(message["content"] for message in messages if message["role"] != "assistant"))

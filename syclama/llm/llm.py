@@ -14,9 +14,9 @@ from sycl_backend import Error
 from syclama import options
 from syclama.generation.reading import Reading
 from syclama.llm.answer import Answer, Delta
-from syclama.llm.host import Command, Host
+from syclama.llm.engine import Command, Engine
 from syclama.llm.reply import Reply, reply_of
-from syclama.llm.request import BadRequest, Chat, Completion, Prompt
+from syclama.llm.request import BadRequest, ChatRequest, CompletionRequest, TextOrTokens
 from syclama.model import Model, open_model
 from syclama.options import AnswerOptions, LLMOptions
 from syclama.placement import Placement
@@ -59,10 +59,10 @@ class LLM:
             raise Error(f"a loaded model has its weights already; give {', '.join(late)} to syclama.load")
         model = model if isinstance(model, Model) else open_model(model, Placement.of(placing), **asked)
         asked = options.checked(LLMOptions, model.sampling_defaults | given)
-        self._open_host: Host | None = Host(model, asked, _command or Command())
+        self._open_host: Engine | None = Engine(model, asked, _command or Command())
 
     @property
-    def _host(self) -> Host:
+    def _engine(self) -> Engine:
         if (host := self._open_host) is None:
             raise Error(_CLOSED)
         return host
@@ -70,12 +70,12 @@ class LLM:
     @property
     def model(self) -> Model:
         """For tokenizing, and for contexts of one's own."""
-        return self._host.model
+        return self._engine.model
 
     @property
     def plans(self) -> list[Plan]:
         """The attention plans that have run: the latest for each path and kind of layer, the most recent last."""
-        return list(self._host.executor.plans.values())
+        return list(self._engine.executor.plans.values())
 
     def close(self) -> None:
         """Save the prompt cache, if there is one, and give back the memory. Unfinished calls fail."""
@@ -85,7 +85,7 @@ class LLM:
                 host.close(Error(_CLOSED))
             finally:
                 if self._owns_model:
-                    host.model._devices.close()
+                    host.model.devices.close()
 
     def __enter__(self) -> Self:
         return self
@@ -95,21 +95,21 @@ class LLM:
 
     @overload
     def complete(  # type: ignore[overload-overlap]
-        self, prompt: Prompt, *, stream: Literal[False] = False, **given: Unpack[AnswerOptions]
+        self, prompt: TextOrTokens, *, stream: Literal[False] = False, **given: Unpack[AnswerOptions]
     ) -> Reply: ...
     @overload
     def complete(
-        self, prompt: Sequence[Prompt], *, stream: Literal[False] = False, **given: Unpack[AnswerOptions]
+        self, prompt: Sequence[TextOrTokens], *, stream: Literal[False] = False, **given: Unpack[AnswerOptions]
     ) -> list[Reply]: ...
     @overload
     def complete(
-        self, prompt: Prompt | Sequence[Prompt], *, stream: Literal[True], **given: Unpack[AnswerOptions]
+        self, prompt: TextOrTokens | Sequence[TextOrTokens], *, stream: Literal[True], **given: Unpack[AnswerOptions]
     ) -> Iterator[Reply]: ...
     def complete(self, prompt: Any, *, stream: bool = False, **given: Any) -> Reply | list[Reply] | Iterator[Reply]:
         """Continue text or tokens as they are. A list of prompts gives a list of replies, generated side by side."""
         many = isinstance(prompt, list | tuple) and all(isinstance(each, Sized) for each in prompt[:1])
-        request = Completion(prompts=prompt if many else [prompt], needs_room=False, **_common(given))
-        answers = self._host.input_processor.complete(request)
+        request = CompletionRequest(prompts=prompt if many else [prompt], needs_room=False, **_common(given))
+        answers = self._engine.input_processor.complete(request)
         if stream:
             return self._stream(answers)
         return self._whole(answers) if many else self._whole(answers)[0]
@@ -120,7 +120,7 @@ class LLM:
     def chat(self, messages: Messages, *, stream: Literal[True], **given: Unpack[ChatOptions]) -> Iterator[Reply]: ...
     def chat(self, messages: Any, *, stream: bool = False, **given: Any) -> Reply | Iterator[Reply]:
         """Answer messages in OpenAI's shape, or a string from the user, through the model's own template."""
-        request = Chat(
+        request = ChatRequest(
             messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
             tools=given.pop("tools", None) or (),
             tool_choice=given.pop("tool_choice", "auto"),
@@ -128,24 +128,26 @@ class LLM:
             template_variables=given.pop("chat_template_kwargs", None) or {},
             **_common(given),
         )
-        answers = self._host.input_processor.chat(request)
+        answers = self._engine.input_processor.chat(request)
         return self._stream(answers) if stream else self._whole(answers)[0]
 
-    def embed(self, texts: str | Sequence[Prompt], *, normalize: bool = True, truncate: bool = False) -> np.ndarray:
+    def embed(
+        self, texts: str | Sequence[TextOrTokens], *, normalize: bool = True, truncate: bool = False
+    ) -> np.ndarray:
         """Float32 [texts, width], or [width] for one string. With `truncate`, a text that is too long loses its end."""
-        reader = self._host.reader
+        reader = self._engine.embedder
         rows = reader.embeddings(self._read([reader.embedding(text, truncate) for text in _listed(texts)]), normalize)
         return rows[0] if isinstance(texts, str) else rows
 
     def rerank(self, query: str, texts: Sequence[str], *, truncate: bool = False) -> np.ndarray:
         """Float32 [texts]: the higher, the better a text answers `query`."""
-        reader = self._host.reader
+        reader = self._engine.embedder
         return reader.scores(self._read(reader.ranking(query, _listed(texts), truncate)))
 
     def _read(self, sequences: list[Reading]) -> list[Reading]:
         if not sequences:
             return sequences
-        host = self._host
+        host = self._engine
         ordered = sorted(sequences, key=lambda sequence: sequence.n_prompt)  # A batch is padded to its longest text.
         try:
             host.submit(ordered)
@@ -161,7 +163,7 @@ class LLM:
     def _deltas(self, answers: Sequence[Answer]) -> Iterator[Delta]:
         if not answers:
             return
-        host = self._host
+        host = self._engine
         sequences = [answer.sequence for answer in answers]
         arrived = deque[Delta]()
         for index, answer in enumerate(answers):

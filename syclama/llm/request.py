@@ -6,7 +6,7 @@ from typing import Any
 
 from sycl_backend import Error
 
-Prompt = str | Sequence[int]
+TextOrTokens = str | Sequence[int]
 
 
 class BadRequest(Error):
@@ -29,18 +29,18 @@ class Request:
     regex: str | None = None  # The whole answer matches it.
     cache_prompt: bool = True  # If not, the whole prompt is evaluated, whatever the cache holds.
     n: int = 1  # answers for each prompt
-    n_best: int | None = None  # each token's log probability is kept, and those of this many others
+    n_top_logprobs: int | None = None  # each token's log probability is kept, and those of this many others
     needs_room: bool = True  # a prompt that leaves none for an answer is refused
 
 
 @dataclass(frozen=True, kw_only=True)
-class Completion(Request):
-    prompts: Sequence[Prompt]
+class CompletionRequest(Request):
+    prompts: Sequence[TextOrTokens]
     echo: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Infill(Request):
+class InfillRequest(Request):
     """For the text between `prefix` and `suffix`, which begins with `begun`."""
 
     prefix: str
@@ -50,7 +50,7 @@ class Infill(Request):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chat(Request):
+class ChatRequest(Request):
     """Messages, tools and the choice among them are in OpenAI's shapes."""
 
     messages: Sequence[Any]

@@ -19,8 +19,8 @@ from syclama.ranks.devices import device_for
 from syclama.ranks.wire import RankId, receive, send
 from syclama.runtime.batch import Input
 from syclama.runtime.executor import ModelExecutor
-from syclama.runtime.fit import layout_for
-from syclama.runtime.settings import Settings
+from syclama.runtime.fit import plan_memory
+from syclama.runtime.settings import ContextSettings
 from syclama.weights.adjusted import adjusted
 from syclama.weights.share import Share
 
@@ -48,13 +48,13 @@ class Follower:
 
     def executor(self, number: int, model: int, settings: dict[str, Any]) -> None:
         network, device = self._kept[model]
-        memory_plan = layout_for(device, network, Settings.from_plain(settings))
+        memory_plan = plan_memory(device, network, ContextSettings.from_plain(settings))
         memory_plan.transfers.communicator = self._communicator
         self._kept[number] = ModelExecutor(device, memory_plan)
         send(self._leader, "answer", device.allocated_bytes)
 
     def obey(self, order: str, *arguments: Any) -> None:
-        if order in ("join", "model", "engine"):
+        if order in ("join", "model", "executor"):
             getattr(self, order)(*arguments)
         elif order == "drop":
             self._kept.pop(arguments[0], None)

@@ -102,7 +102,7 @@ class Group:
 class LeadingEngine(ModelExecutor):
     def __init__(self, device: Device, memory_plan: MemoryPlan, group: Group, model: int) -> None:
         self._group, self._number = group, group.number_for(self)
-        group.tell("engine", self._number, model, memory_plan.settings.as_plain())
+        group.tell("executor", self._number, model, memory_plan.settings.as_plain())
         super().__init__(device, memory_plan)
         memory_plan.transfers.communicator = group.communicator
         group.answers()

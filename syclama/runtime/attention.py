@@ -7,7 +7,7 @@ from graphs.attention.onednn_layout import Tiling
 from sycl_backend import DeviceFacts, ceil_div
 from syclama.layers.network import AttentionState, Network
 from syclama.runtime.batch import BatchShape, RowCounts
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import cache_shape
 
 Plans = dict[AttentionState, Plan]
@@ -18,7 +18,7 @@ def _rows_of(state: AttentionState, batch: BatchShape) -> RowCounts:
 
 
 class AttentionPlanner:
-    def __init__(self, network: Network, facts: DeviceFacts, settings: Settings) -> None:
+    def __init__(self, network: Network, facts: DeviceFacts, settings: ContextSettings) -> None:
         self.facts, self._settings, self._share = facts, settings, network.weights.share
         own = (state for layer, state in enumerate(network.states) if self._share.runs(layer))
         self._shapes = {state: cache_shape(state, settings) for state in own if isinstance(state, AttentionState)}

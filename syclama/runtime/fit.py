@@ -10,11 +10,12 @@ from graphs.recurrent import DeltaShape
 from graphs.tuning import Contest, DeltaContest, MatmulContest, Progress, attention_contests, tuner_of
 from sycl_backend import Device, DeviceFacts, Error, footprint, format_bytes
 from syclama.layers.network import Network
+from syclama.notices import note
 from syclama.options import Preferred, UpToTrained
 from syclama.runtime.batch import BatchShape
-from syclama.runtime.lengths import Room, note, sized_to_fit, what_would_fit
+from syclama.runtime.lengths import Room, sized_to_fit, what_would_fit
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import states_for
 
 
@@ -39,10 +40,10 @@ def _fits(memory_plan: MemoryPlan, room: Room) -> bool:
     return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in memory_plan.in_order)
 
 
-def affordable_layout(network: Network, facts: DeviceFacts, settings: Settings, room: Room) -> MemoryPlan:
+def affordable_plan(network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> MemoryPlan:
     """Without what was not asked for and costs too much. `room` is for a device's cache and workspace."""
     if isinstance(settings.n_ctx, UpToTrained):
-        settings = settings.holding(min(settings.n_ctx, network.n_ctx_train))
+        settings = settings.with_n_ctx(min(settings.n_ctx, network.n_ctx_train))
     if isinstance(settings.n_ctx, Preferred):
         settings = sized_to_fit(network, facts, settings, room)
     memory_plan = MemoryPlan(network, facts, settings)
@@ -68,10 +69,12 @@ def _room(device: Device, memory_plan: MemoryPlan) -> int:
     ).free_bytes() - memory_plan.unloaded_bytes
 
 
-def layout_for(device: Device, network: Network, settings: Settings, progress: Progress | None = None) -> MemoryPlan:
+def plan_memory(
+    device: Device, network: Network, settings: ContextSettings, progress: Progress | None = None
+) -> MemoryPlan:
     """A layout with the kernels that were found right and fastest on `device`."""
     tuner = tuner_of(device)
-    memory_plan = affordable_layout(network, tuner.facts(), settings, partial(_room, device))
+    memory_plan = affordable_plan(network, tuner.facts(), settings, partial(_room, device))
     facts = (
         tuner.settle(contests_of(memory_plan), progress).applied(device.facts) if tuner.is_active else memory_plan.facts
     )

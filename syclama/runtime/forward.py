@@ -17,7 +17,7 @@ from sycl_backend import Buffer, DeviceFacts, Place, Pointer, Recording, Scratch
 from syclama.layers.network import AttentionState, Network
 from syclama.layers.step import Shared, Step
 from syclama.runtime.attention import Plans
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import PagedState, RecurrentState, State
 from syclama.runtime.transfers import Transfers
 from syclama.weights import Projection
@@ -38,7 +38,9 @@ class PassSizes(NamedTuple):
 class Passes:
     """The memory through which batches come and go, and the recordings that use it."""
 
-    def __init__(self, network: Network, states: Sequence[State], transfers: Transfers, settings: Settings) -> None:
+    def __init__(
+        self, network: Network, states: Sequence[State], transfers: Transfers, settings: ContextSettings
+    ) -> None:
         self.network, self.transfers, share = network, transfers, network.weights.share
         self.n_ctx, n_ubatch = settings.n_ctx, settings.n_ubatch
         self.state_of = {layer: state for state in states for layer in state.layers}

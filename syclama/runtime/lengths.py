@@ -1,6 +1,5 @@
 """The longest context that fits in memory, with one cache type or another."""
 
-import logging
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,9 +8,10 @@ from functools import partial
 from dequant import F16, Format, cache_format
 from sycl_backend import DeviceFacts, Error, ceil_div, format_bytes
 from syclama.layers.network import Network
+from syclama.notices import note
 from syclama.options import LONGEST_CONTEXT, Preferred, default
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 
 Room = Callable[[MemoryPlan], int]  # the bytes that a device has for a cache and workspace
 _STEP = 256  # tokens
@@ -19,17 +19,12 @@ _SMALLER_CACHES = ("q8_0", "q4_0")
 _MARGIN_BYTES, _MARGIN_SHARE = 512 << 20, 0.05  # for the runtime, the driver, and other programs
 
 
-def note(text: str) -> None:
-    # Not through `warnings`: the caller has done nothing wrong, and may treat those as errors.
-    logging.getLogger("syclama").warning("note: %s", text)
-
-
-def _longest(settings: Settings, fits: Callable[[Settings], bool]) -> int:
+def _longest(settings: ContextSettings, fits: Callable[[ContextSettings], bool]) -> int:
     """Up to that of `settings`, or 0 if they do not suit the model."""
 
     def too_long(steps: int) -> bool:
         try:
-            return not fits(settings.holding(min(steps * _STEP, settings.n_ctx)))
+            return not fits(settings.with_n_ctx(min(steps * _STEP, settings.n_ctx)))
         except Error:
             return True
 
@@ -37,12 +32,12 @@ def _longest(settings: Settings, fits: Callable[[Settings], bool]) -> int:
     return _STEP * bisect_left(range(1, most), True, key=too_long) if too_long(most) else int(settings.n_ctx)
 
 
-def _smaller_caches(settings: Settings) -> list[Settings]:
+def _smaller_caches(settings: ContextSettings) -> list[ContextSettings]:
     formats, bits = map(cache_format, _SMALLER_CACHES), settings.type_k.bits + settings.type_v.bits
     return [replace(settings, type_k=format, type_v=format) for format in formats if 2 * format.bits < bits]
 
 
-def _flags(n_ctx: int, settings: Settings) -> str:
+def _flags(n_ctx: int, settings: ContextSettings) -> str:
     return f"-c {n_ctx} -ctk {settings.type_k} -ctv {settings.type_v}"
 
 
@@ -54,7 +49,7 @@ def what_would_fit(memory_plan: MemoryPlan, room: int) -> str:
         else memory_plan.settings
     )
 
-    def fits(settings: Settings) -> bool:
+    def fits(settings: ContextSettings) -> bool:
         other = MemoryPlan(memory_plan.network, memory_plan.facts, settings)
         return other.kv_bytes + other.workspace_bytes <= room
 
@@ -69,16 +64,16 @@ def what_would_fit(memory_plan: MemoryPlan, room: int) -> str:
 class Lengths:
     """Of one model on its devices, with `settings` whose cache types and size may vary."""
 
-    def __init__(self, network: Network, facts: DeviceFacts, settings: Settings, room: Room) -> None:
+    def __init__(self, network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> None:
         self._network, self._facts, self._room = network, facts, room
-        self._settings = settings.holding(min(settings.n_ctx, network.n_ctx_train))
+        self._settings = settings.with_n_ctx(min(settings.n_ctx, network.n_ctx_train))
         self._usual = min(self._settings.n_ctx, default("n_ctx"))
         plain = replace(self._settings, type_k=F16, type_v=F16)
-        plain = plain.holding(max(self._usual, plain.n_ubatch))
+        plain = plain.with_n_ctx(max(self._usual, plain.n_ubatch))
         self._like = MemoryPlan(network, facts, plain)
         self._draft_like = MemoryPlan(plain.draft, facts, plain.for_draft()) if plain.draft else None
 
-    def _fits(self, settings: Settings, with_margin: bool) -> bool:
+    def _fits(self, settings: ContextSettings, with_margin: bool) -> bool:
         """With a margin, an estimate will do."""
         memory_plan = MemoryPlan(self._network, self._facts, settings, like=self._like if with_margin else None)
         for own in memory_plan.in_order:
@@ -99,10 +94,10 @@ class Lengths:
             return size
         if min(self._room(own) for own in self._like.in_order) <= 0:
             return 0
-        return _longest(settings.holding(self._usual), partial(self._fits, with_margin=False))
+        return _longest(settings.with_n_ctx(self._usual), partial(self._fits, with_margin=False))
 
 
-def sized_to_fit(network: Network, facts: DeviceFacts, settings: Settings, room: Room) -> Settings:
+def sized_to_fit(network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> ContextSettings:
     """For a context size that is only preferred. If none fits, loading says why, or makes do with less beside it."""
     lengths, most = Lengths(network, facts, settings, room), min(settings.n_ctx, network.n_ctx_train)
     if 0 < (size := lengths.longest(settings.type_k, settings.type_v)) < most:
@@ -111,4 +106,4 @@ def sized_to_fit(network: Network, facts: DeviceFacts, settings: Settings, room:
         note(f"the context is {size} tokens, the most that fits in memory" + f"; {longer} would fit too" * bool(longer))
     elif size and settings.n_ctx == LONGEST_CONTEXT:
         note(f"the context is {size} tokens, all that the model was trained for")
-    return settings.holding(size or min(most, default("n_ctx")))
+    return settings.with_n_ctx(size or min(most, default("n_ctx")))

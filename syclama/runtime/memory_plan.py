@@ -12,7 +12,7 @@ from syclama.layers.network import Network
 from syclama.runtime.attention import AttentionPlanner
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.forward import Passes, PassSizes
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import State, states_for
 from syclama.runtime.states.state import Saved
 from syclama.runtime.transfers import Transfers
@@ -26,7 +26,7 @@ class MemoryPlan:
         self,
         network: Network,
         facts: DeviceFacts,
-        settings: Settings,
+        settings: ContextSettings,
         transfers: Transfers | None = None,
         lent: Sequence[State] = (),
         like: "MemoryPlan | None" = None,

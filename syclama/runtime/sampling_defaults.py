@@ -6,7 +6,7 @@ from typing import Any
 from gguf_io import GGUFFile
 from sycl_backend import Error
 from syclama import options
-from syclama.runtime.lengths import note
+from syclama.notices import note
 from syclama.weights.adjusted import AdjustedFile
 
 _PREFIX = "general.sampling."

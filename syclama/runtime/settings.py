@@ -12,7 +12,7 @@ _HEAD_BATCH, _HEAD_WORKSPACE_MIB = 128, 16
 
 
 @dataclass(frozen=True)
-class Settings:
+class ContextSettings:
     n_ctx: int
     type_k: Format
     type_v: Format
@@ -26,7 +26,7 @@ class Settings:
     draft: Network | None = None  # or a whole model that does
 
     @classmethod
-    def parse(cls, *, n_slots: int = 0, **given: Any) -> "Settings":
+    def parse(cls, *, n_slots: int = 0, **given: Any) -> "ContextSettings":
         """`given` are `ContextOptions`."""
         asked = options.checked(options.ContextOptions, given)
         types = cache_format(asked["type_k"]), cache_format(asked["type_v"])
@@ -39,13 +39,13 @@ class Settings:
         """In one batch, at the most."""
         return max(self.n_slots, 1)
 
-    def holding(self, n_ctx: int) -> "Settings":
+    def with_n_ctx(self, n_ctx: int) -> "ContextSettings":
         return replace(self, n_ctx=int(n_ctx), n_ubatch=min(self.n_ubatch, int(n_ctx)))
 
-    def for_draft(self) -> "Settings":
+    def for_draft(self) -> "ContextSettings":
         return replace(self, n_slots=self.n_sequences, n_draft=0, draft=None)
 
-    def for_head(self) -> "Settings":
+    def for_head(self) -> "ContextSettings":
         """A head attends with a few queries at a time."""
         n_ubatch, policy = min(self.n_ubatch, max(_HEAD_BATCH, self.n_slots)), Policy.parse("auto", _HEAD_WORKSPACE_MIB)
         return replace(self, n_ubatch=n_ubatch, policy=policy, n_draft=0, head=None)
@@ -56,6 +56,6 @@ class Settings:
         return vars(self) | types | {"policy": vars(self.policy), "head": None, "draft": None}
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "Settings":
+    def from_plain(cls, plain: dict[str, Any]) -> "ContextSettings":
         types: dict[str, Any] = {side: cache_format(plain[side]) for side in ("type_k", "type_v")}
         return replace(cls(**plain | types), policy=Policy(**plain["policy"]))

@@ -131,7 +131,7 @@ def serve(
     llm: LLM, name: str, listener: socket.socket, max_queue: int, guards: Guards, tell: Callable[[str], None]
 ) -> None:
     """Returns after SIGINT or SIGTERM, once every unfinished request has been told."""
-    worker, log = Worker(llm._host.loop, max_queue), Log(tell)
+    worker, log = Worker(llm._engine.loop, max_queue), Log(tell)
     host, port = listener.getsockname()[:2]
 
     class Server(uvicorn.Server):
@@ -144,7 +144,7 @@ def serve(
             self.should_exit = True
             signal.signal(sig, signal.SIG_DFL)  # a second one does not wait
 
-    log.settings(llm._host, name)
+    log.settings(llm._engine, name)
     sys.setswitchinterval(_SWITCH_SECONDS)
     warnings.showwarning = lambda message, *_: log.warn(str(message))
     warnings.filterwarnings("always", module="syclama")

@@ -128,7 +128,7 @@ class AllowedToolChoice(Body):
     allowed_tools: AllowedTools
 
 
-class Chat(Generating, chats.ChatBody):
+class ChatRequest(Generating, chats.ChatBody):
     """The body of /v1/chat/completions."""
 
     HARMLESS = chats.ChatBody.HARMLESS | names("prediction")
@@ -151,9 +151,9 @@ class Chat(Generating, chats.ChatBody):
         return self
 
     @property
-    def n_best(self) -> int | None:
-        n_best = self.top_logprobs or self.n_probs
-        return n_best if n_best or self.logprobs else None
+    def n_top_logprobs(self) -> int | None:
+        n_top_logprobs = self.top_logprobs or self.n_probs
+        return n_top_logprobs if n_top_logprobs or self.logprobs else None
 
     def _choice(self) -> str | Json:
         choice = self.function_call or self.tool_choice
@@ -166,10 +166,10 @@ class Chat(Generating, chats.ChatBody):
             return chats.allowed_tools(allowed.mode, [tool.definition.name for tool in allowed.tools])
         return choice
 
-    def request(self, input_processor: InputProcessor) -> asked.Chat:
+    def request(self, input_processor: InputProcessor) -> asked.ChatRequest:
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
         tools = [tool.definition.plain() for tool in self.tools] + [function.plain() for function in self.functions]
-        fields = self.fields(input_processor.tokenizer, self.n_best)
+        fields = self.fields(input_processor.tokenizer, self.n_top_logprobs)
         fields["tool_choice"] = self._choice()
         # The older form has room for one call in a message.
         fields["parallel_tool_calls"] = self.parallel_tool_calls and not self.functions
@@ -192,8 +192,8 @@ class ChatShapes(TextShapes):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: Chat) -> None:
-        super().__init__(service, body, body.n_best is not None)
+    def __init__(self, service: Service, body: ChatRequest) -> None:
+        super().__init__(service, body, body.n_top_logprobs is not None)
         self._has_older_form = bool(body.functions)
         self._custom_names = {tool.definition.name for tool in body.tools if tool.type == "custom"}
         self._progress = [_Progress() for _ in range(body.n)]
@@ -246,11 +246,11 @@ class ChatShapes(TextShapes):
         return choice
 
     def _scores(self, delta: Delta) -> Json:
-        return {"content": [scored(self._tokenizer, scores) for scores in delta.scores]}
+        return {"content": [scored(self._tokenizer, scores) for scores in delta.logprobs]}
 
 
 async def chat(service: Service, request: Request) -> Response:
-    body = await service.read(request, Chat)
+    body = await service.read(request, ChatRequest)
     return await service.answer(request, body, lambda: service.chat(body), ChatShapes(service, body))
 
 

@@ -1,4 +1,4 @@
-"""What the three chat protocols share: the controls of reasoning, and the step to the library's `Chat`."""
+"""What the three chat protocols share: the controls of reasoning, and the step to the library's `ChatRequest`."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from syclama.llm.input_processor import InputProcessor
-from syclama.llm.request import Chat
+from syclama.llm.request import ChatRequest
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, names
 from syclama.server.errors import HttpError
 from syclama.server.sampling import Sampling
@@ -88,7 +88,7 @@ class ChatBody(Sampling):
             raise ValueError(f"it may have at most {MAX_MESSAGES} messages or items, with {_MOST_PARTS} parts in all")
         return given
 
-    def request(self, input_processor: InputProcessor) -> Chat:
+    def request(self, input_processor: InputProcessor) -> ChatRequest:
         """Returns what the body asks for, in the library's terms."""
         raise NotImplementedError
 
@@ -123,8 +123,8 @@ class ChatBody(Sampling):
             self.thinking_token_budget,
         )
 
-    def chat(self, messages: list[Json], tools: Sequence[Json], fields: Json) -> Chat:
-        """`messages` and `tools` are in OpenAI's shapes, and `fields` are the other fields of the `Chat`."""
+    def chat(self, messages: list[Json], tools: Sequence[Json], fields: Json) -> ChatRequest:
+        """`messages` and `tools` are in OpenAI's shapes, and `fields` are the other fields of the `ChatRequest`."""
         n_calls = sum(len(message.get("tool_calls", ())) for message in messages)
         if max(len(messages), n_calls) > MAX_MESSAGES or len(tools) > MAX_TOOLS:
             limits = f"{MAX_MESSAGES:,} messages and results, as many calls, and {MAX_TOOLS} tools"
@@ -143,7 +143,7 @@ class ChatBody(Sampling):
         variables = self._template_variables()
         if (budget := self._budget(variables)) is not None:
             fields["generation"]["reasoning_budget"] = budget
-        return Chat(
+        return ChatRequest(
             messages=messages,
             tools=tools,
             template_variables=variables | self.chat_template_kwargs,

@@ -76,7 +76,7 @@ def _counts(service: Service, sequences: Sequence[Reading]) -> Json:
 
 
 async def _embedded(service: Service, request: Request, body: Embeddings) -> tuple[list[Reading], np.ndarray]:
-    reader = service.host.reader
+    reader = service.engine.embedder
     width = service.input_processor.memory_plan.network.width
     is_one_text = isinstance(body.input, str) or not body.input or isinstance(body.input[0], int)
     texts: Sequence = [body.input] if is_one_text else body.input
@@ -124,7 +124,7 @@ async def embed_as_llama_cpp(service: Service, request: Request) -> Response:
 
 async def rerank(service: Service, request: Request) -> Response:
     body = await service.read(request, Rerank)
-    reader = service.host.reader
+    reader = service.engine.embedder
     n_scores = service.input_processor.memory_plan.network.n_scores
     if (body.documents is None) == (body.texts is None):
         raise HttpError(400, "the body needs either documents or texts", "documents")

@@ -32,7 +32,7 @@ class LineLimits:
 
     def applied(self, delta: Delta) -> Delta:
         if self._is_reached:  # The scheduler may have gone on for some steps.
-            delta = delta._replace(parts=[], scores=[], tokens=[])
+            delta = delta._replace(parts=[], logprobs=[], tokens=[])
         else:
             text = "".join(part.text for part in delta.parts)
             delta = delta._replace(parts=[Part("content", text[: self._length_kept(text)])])

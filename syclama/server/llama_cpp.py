@@ -20,7 +20,7 @@ from syclama.server.shapes import Shapes, event, filled_context, joined, timings
 from syclama.tokenizer import Tokenizer
 
 
-class Completion(openai.Generating):
+class CompletionRequest(openai.Generating):
     """The body of /completion."""
 
     # Front ends send the fields of many runtimes at once, and in this protocol those of the others mean nothing.
@@ -34,8 +34,8 @@ class Completion(openai.Generating):
     t_max_predict_ms: int = Field(-1, ge=-1)
 
     def request_fields(self, tokenizer: Tokenizer) -> Json:
-        n_best = self.n_probs or min(max(int(self.logprobs), 0), openai.MAX_LOGPROBS)
-        return self.fields(tokenizer, n_best or None) | {"n": self.n_cmpl or self.n}
+        n_top_logprobs = self.n_probs or min(max(int(self.logprobs), 0), openai.MAX_LOGPROBS)
+        return self.fields(tokenizer, n_top_logprobs or None) | {"n": self.n_cmpl or self.n}
 
 
 class OtherFile(Record):
@@ -45,7 +45,7 @@ class OtherFile(Record):
     text: str
 
 
-class Infill(Completion):
+class InfillRequest(CompletionRequest):
     """The body of /infill."""
 
     prompt: str = ""
@@ -90,7 +90,7 @@ def _selected(piece: Json, paths: abc.Sequence[str]) -> Json:
 class CompletionShapes(Shapes):
     """The answers of /completion and /infill."""
 
-    def __init__(self, service: Service, body: Completion) -> None:
+    def __init__(self, service: Service, body: CompletionRequest) -> None:
         self._service = service
         self._body = body
         self._limits: list[LineLimits] = []
@@ -129,9 +129,11 @@ class CompletionShapes(Shapes):
             "tokens_predicted": sequence.n_generated,
             "tokens_evaluated": sequence.n_prompt,
         }
-        if delta.scores:
+        if delta.logprobs:
             tokenizer = self._service.tokenizer
-            piece["completion_probabilities"] = [openai.scored(tokenizer, each, with_ids=True) for each in delta.scores]
+            piece["completion_probabilities"] = [
+                openai.scored(tokenizer, each, with_ids=True) for each in delta.logprobs
+            ]
         if delta.finish or body.timings_per_token:
             piece["timings"] = timings(sequence)
         if not delta.finish:
@@ -151,7 +153,7 @@ class CompletionShapes(Shapes):
 
 
 async def complete(service: Service, request: Request) -> Response:
-    body, tokenizer = await service.read(request, Completion), service.tokenizer
+    body, tokenizer = await service.read(request, CompletionRequest), service.tokenizer
 
     def prepare() -> list[Answer]:
         given: Any = body.prompt
@@ -164,27 +166,27 @@ async def complete(service: Service, request: Request) -> Response:
             given = [token for part in parts for token in part]
         prompts = openai.listed_prompts(given, body.n_cmpl or body.n)
         return service.input_processor.complete(
-            asked.Completion(prompts=prompts, **body.request_fields(service.tokenizer))
+            asked.CompletionRequest(prompts=prompts, **body.request_fields(service.tokenizer))
         )
 
     return await service.answer(request, body, prepare, CompletionShapes(service, body))
 
 
 async def infill(service: Service, request: Request) -> Response:
-    body = await service.read(request, Infill)
+    body = await service.read(request, InfillRequest)
 
     def prepare() -> list[Answer]:
         files = [(file.filename, file.text) for file in body.input_extra]
         texts: Json = {"prefix": body.input_prefix, "suffix": body.input_suffix, "begun": body.prompt}
         return service.input_processor.infill(
-            asked.Infill(**texts, other_files=files, **body.request_fields(service.tokenizer))
+            asked.InfillRequest(**texts, other_files=files, **body.request_fields(service.tokenizer))
         )
 
     return await service.answer(request, body, prepare, CompletionShapes(service, body))
 
 
 async def apply_template(service: Service, request: Request) -> Response:
-    body = await service.read(request, chat_completions.Chat)
+    body = await service.read(request, chat_completions.ChatRequest)
     service.check_template()
     prompt = (
         await service.aside(request, lambda: service.input_processor.rendered(body.request(service.input_processor)))
@@ -235,7 +237,7 @@ async def props(service: Service, request: Request) -> Response:
             "chat_template": input_processor.template.source if input_processor.has_template else "",
             "modalities": {"vision": False, "audio": False},
             "build_info": f"syclama {version('syclama')}",
-            "device": str(service.host.model._devices),
+            "device": str(service.engine.model.devices),
             "cache": cache | {"ram_bytes": scheduler.prefixes.stashed_bytes},
         }
     )

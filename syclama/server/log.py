@@ -7,7 +7,7 @@ from time import monotonic
 
 from sycl_backend import format_bytes
 from syclama.generation import Sequence
-from syclama.llm.host import Host
+from syclama.llm.engine import Engine
 from syclama.server.errors import HttpError
 from syclama.server.shapes import timings
 
@@ -31,7 +31,7 @@ class Log:
             self._warned[text] = monotonic()
             self.line(f"warning: {text}")
 
-    def settings(self, host: Host, name: str) -> None:
+    def settings(self, host: Engine, name: str) -> None:
         memory_plan, scheduler = host.executor.memory_plan, host.loop.scheduler
         settings, drafter = memory_plan.settings, scheduler.drafter
         drafts = (

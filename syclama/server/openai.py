@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from syclama.llm import request as asked
-from syclama.llm.answer import Answer, Delta, Scores
+from syclama.llm.answer import Answer, Delta, Logprobs
 from syclama.server.bodies import MAX_CHOICES, Body, Json, Many, Stops, Token, names
 from syclama.server.errors import HttpError
 from syclama.server.sampling import Sampling
@@ -66,12 +66,15 @@ class Generating(Sampling):
     stop: Stops = []
     response_format: ResponseFormat = ResponseFormat()
 
-    def fields(self, tokenizer: Tokenizer, n_best: int | None) -> Json:
+    def fields(self, tokenizer: Tokenizer, n_top_logprobs: int | None) -> Json:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return self.common(tokenizer, limit, self.stop, self.response_format.wanted()) | {"n": self.n, "n_best": n_best}
+        return self.common(tokenizer, limit, self.stop, self.response_format.wanted()) | {
+            "n": self.n,
+            "n_top_logprobs": n_top_logprobs,
+        }
 
 
-class Completion(Generating):
+class CompletionRequest(Generating):
     """The body of /v1/completions."""
 
     ONLY_AT = {**Generating.ONLY_AT, "suffix": ("",), "add_special_tokens": (True,)}
@@ -80,7 +83,7 @@ class Completion(Generating):
     echo: bool = False
 
     @property
-    def n_best(self) -> int | None:
+    def n_top_logprobs(self) -> int | None:
         return (self.n_probs or None) if self.logprobs is None else self.logprobs
 
 
@@ -131,7 +134,7 @@ class TextShapes(Shapes):
         return event(self._head | {"object": self.chunk_object, "choices": choices} | more)
 
     def events(self, delta: Delta) -> Iterator[str]:
-        if not (delta.parts or delta.scores or delta.finish):
+        if not (delta.parts or delta.logprobs or delta.finish):
             return
         more = {}
         if delta.finish or self._body.timings_per_token:
@@ -159,20 +162,20 @@ class TextShapes(Shapes):
         return self._tokenizer.piece(token).decode(errors="backslashreplace")
 
     def _scores(self, delta: Delta) -> Json:
-        tokens = [self._spelled(scores[0][0]) for scores in delta.scores]
+        tokens = [self._spelled(scores[0][0]) for scores in delta.logprobs]
         offsets = []
         for token in tokens:
             offsets.append(self._text_offsets[delta.choice])
             self._text_offsets[delta.choice] += len(token)
         return {
             "tokens": tokens,
-            "token_logprobs": [scores[0][1] for scores in delta.scores],
-            "top_logprobs": [{self._spelled(t): value for t, value in (*s[1:], s[0])} for s in delta.scores],
+            "token_logprobs": [scores[0][1] for scores in delta.logprobs],
+            "top_logprobs": [{self._spelled(t): value for t, value in (*s[1:], s[0])} for s in delta.logprobs],
             "text_offset": offsets,
         }
 
 
-def scored(tokenizer: Tokenizer, scores: Scores, with_ids: bool = False) -> Json:
+def scored(tokenizer: Tokenizer, scores: Logprobs, with_ids: bool = False) -> Json:
     def entry(token: int, value: float) -> Json:
         piece = tokenizer.piece(token)
         spelled = {"token": piece.decode(errors="backslashreplace"), "logprob": value, "bytes": list(piece)}
@@ -189,18 +192,18 @@ def listed_prompts(given: Any, n_each: int) -> list[Any]:
 
 
 async def complete(service: Service, request: Request) -> Response:
-    body = await service.read(request, Completion)
-    if body.echo and body.n_best is not None:
+    body = await service.read(request, CompletionRequest)
+    if body.echo and body.n_top_logprobs is not None:
         raise HttpError(
             400, "the prompt's own log probabilities are not computed, so echo cannot have logprobs", "echo"
         )
 
     def prepare() -> list[Answer]:
         prompts = listed_prompts(body.prompt, body.n)
-        fields = body.fields(service.tokenizer, body.n_best)
-        return service.input_processor.complete(asked.Completion(prompts=prompts, echo=body.echo, **fields))
+        fields = body.fields(service.tokenizer, body.n_top_logprobs)
+        return service.input_processor.complete(asked.CompletionRequest(prompts=prompts, echo=body.echo, **fields))
 
-    return await service.answer(request, body, prepare, TextShapes(service, body, body.n_best is not None))
+    return await service.answer(request, body, prepare, TextShapes(service, body, body.n_top_logprobs is not None))
 
 
 POSTS = {"/v1/completions": complete}

@@ -57,10 +57,10 @@ class Service:
     mailbox: Mailbox  # once the event loop runs
 
     def __init__(self, llm: LLM, name: str, worker: Worker, log: Log) -> None:
-        self.host, self.input_processor, self.tokenizer = (
-            llm._host,
-            llm._host.input_processor,
-            llm._host.input_processor.tokenizer,
+        self.engine, self.input_processor, self.tokenizer = (
+            llm._engine,
+            llm._engine.input_processor,
+            llm._engine.input_processor.tokenizer,
         )
         self.name, self.worker, self.log, self.started = name, worker, log, int(time())
         self._numbers, self._large = count(1), asyncio.Lock()

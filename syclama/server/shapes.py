@@ -64,9 +64,9 @@ def unstreamed(delta: Delta) -> Delta:
 def joined(deltas: abc.Sequence[Delta]) -> Delta:
     """Returns all the deltas of one answer as one, with each call whole."""
     parts = [part for delta in deltas for part in delta.parts]
-    scores = [each for delta in deltas for each in delta.scores]
+    scores = [each for delta in deltas for each in delta.logprobs]
     tokens = [token for delta in deltas for token in delta.tokens]
-    return unstreamed(deltas[-1]._replace(parts=parts, scores=scores, tokens=tokens))
+    return unstreamed(deltas[-1]._replace(parts=parts, logprobs=scores, tokens=tokens))
 
 
 def filled_context(sequence: Sequence, delta: Delta, n_ctx: int) -> bool:

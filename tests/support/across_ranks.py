@@ -9,8 +9,8 @@ import numpy as np
 import gguf_io
 from syclama.context import Context
 from syclama.placement import Devices, Placement
-from syclama.runtime.fit import layout_for
-from syclama.runtime.settings import Settings
+from syclama.runtime.fit import plan_memory
+from syclama.runtime.settings import ContextSettings
 
 # One token leaves a rank with no key. Then a prompt, a short batch, and decode.
 CUTS = [1, 2, 290, 295, 296, 297]
@@ -29,8 +29,8 @@ if __name__ == "__main__":
     for path, split, cache, attn, output in cases:
         devices.placement = replace(devices.placement, split=split)
         network = devices.describe(gguf_io.read(path))
-        settings = Settings.parse(
+        settings = ContextSettings.parse(
             n_ctx=len(tokens), type_k=cache, type_v=cache, n_ubatch=128, attn=attn, kv_exact=N_EXACT
         )
-        memory_plan = layout_for(devices.device, network, settings)
+        memory_plan = plan_memory(devices.device, network, settings)
         np.save(output, logits_in_pieces(Context(devices.load(memory_plan), frozenset), tokens))

@@ -37,8 +37,8 @@ def assert_pool_is_empty(executor):
 
 def assert_no_leaks(llm):
     """No job is left, and no sequence but those that the prefix cache lists."""
-    loop = llm._host.loop
+    loop = llm._engine.loop
     assert not loop.busy
     for seq in list(loop.scheduler.prefixes.kept):
         loop.scheduler.prefixes.drop(seq)
-    assert_pool_is_empty(llm._host.executor)
+    assert_pool_is_empty(llm._engine.executor)

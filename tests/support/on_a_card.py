@@ -48,7 +48,7 @@ def compile_graphs(shapes):
 def long_prompt(file, n_tokens):
     """The paths, the bytes that were allocated at the end, and the most at any time."""
     model = syclama.load(file)
-    device, context = model._device, model.context(n_tokens + 8, "q8_0", "q8_0")
+    device, context = model.device, model.context(n_tokens + 8, "q8_0", "q8_0")
     peak, allocate = [device.allocated_bytes], device.allocate
     device.allocate = lambda *given: (allocate(*given), peak.append(device.allocated_bytes))
     context.eval([1] * n_tokens), context.eval([1])

@@ -19,7 +19,7 @@ def scripted_replies(llm, *replies):
 
     Once it has left all of them, its logits are random.
     """
-    tokenizer = llm.model._tokenizer
+    tokenizer = llm.model.tokenizer
     pieces = tokenizer.pieces()
     by_piece = {piece: token for token, piece in enumerate(pieces) if piece and not tokenizer.is_control(token)}
     choose = Sequence.choose

@@ -77,7 +77,7 @@ def test_ctrl_c_at_any_moment_of_a_context(family, name):
 @pytest.mark.parametrize("n_presses", [1, 3])
 def test_a_real_signal_ends_a_call_after_the_step_that_is_running(tiny, monkeypatch, n_presses):
     llm = syclama.LLM(tiny.model, **OPTIONS)
-    table = llm._host.executor.states[0].table
+    table = llm._engine.executor.states[0].table
     take = table._take
     main = threading.main_thread().ident
     handled = threading.Semaphore(0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from graphs.recurrent import DeltaShape
 from sycl_backend import DeviceFacts
 from syclama.layers.network import AttentionState, Network
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states.borrowed import BorrowedState
 from syclama.runtime.states.paged import PAGE_SIZE, PagedState, cache_shape
 from syclama.runtime.states.recurrent import RecurrentState
@@ -14,7 +14,9 @@ from syclama.runtime.states.state import State
 __all__ = ["PAGE_SIZE", "PagedState", "RecurrentState", "State", "cache_shape", "states_for"]
 
 
-def states_for(network: Network, facts: DeviceFacts, settings: Settings, lent: Sequence[State] = ()) -> list[State]:
+def states_for(
+    network: Network, facts: DeviceFacts, settings: ContextSettings, lent: Sequence[State] = ()
+) -> list[State]:
     """Those that the layers on one device declare. A draft head may read those that its model has `lent`."""
     share = network.weights.share
     own = {layer: state for layer, state in enumerate(network.states) if share.runs(layer)}

@@ -5,14 +5,14 @@ from collections.abc import Hashable, Mapping
 from sycl_backend import Device
 from syclama.layers.network import AttentionState
 from syclama.runtime.batch import BatchShape
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states.paged import PagedState
 
 
 class BorrowedState(PagedState):
     """A query sees what the newest position of its sequence sees, and changes nothing."""
 
-    def __init__(self, declared: Mapping[int, AttentionState], lender: PagedState, settings: Settings) -> None:
+    def __init__(self, declared: Mapping[int, AttentionState], lender: PagedState, settings: ContextSettings) -> None:
         self.layers, self.window, self._lender, self._own = declared.keys(), None, lender, {}
         self.pools = {layer: lender.pools[state.source or 0] for layer, state in declared.items()}
         self.indexes = {True: lender.new_index(settings)}

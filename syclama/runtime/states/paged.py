@@ -11,7 +11,7 @@ from graphs.cache.pages import Appended, pages_for
 from sycl_backend import Device, DeviceFacts, Error, ceil_div, footprint, round_up
 from syclama.layers.network import AttentionState
 from syclama.runtime.batch import BatchShape, most_sequences
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states.state import Saved, State
 from syclama.weights import Share
 
@@ -20,7 +20,7 @@ PAGE_SIZE = 64
 _MOST_CHANGED_BY_ROUNDING = 0.02
 
 
-def cache_shape(state: AttentionState, settings: Settings) -> CacheShape:
+def cache_shape(state: AttentionState, settings: ContextSettings) -> CacheShape:
     heads = HeadLayout(
         state.head_dim, state.head_dim_v, settings.type_k, settings.type_v, settings.rotate_kv, state.latent
     )
@@ -29,7 +29,7 @@ def cache_shape(state: AttentionState, settings: Settings) -> CacheShape:
 
 class PagedState(State):
     def __init__(
-        self, declared: Mapping[int, AttentionState], facts: DeviceFacts, settings: Settings, share: Share
+        self, declared: Mapping[int, AttentionState], facts: DeviceFacts, settings: ContextSettings, share: Share
     ) -> None:
         self.layers, self.window = declared.keys(), next(iter(declared.values())).window
         self.rewinds, self._n_ctx = self.window is None, settings.n_ctx
@@ -63,7 +63,7 @@ class PagedState(State):
         self.buffers = [buffer for pool in self._own.values() for buffer in pool.buffers]
         self.index_buffers = [buffer for index in self.indexes.values() for buffer in index.buffers]
 
-    def new_index(self, settings: Settings) -> BatchIndex:
+    def new_index(self, settings: ContextSettings) -> BatchIndex:
         sizes = most_sequences(settings.n_sequences), settings.n_ubatch, settings.n_sequences * self._n_pages
         return BatchIndex(*sizes, self._share.rank % self._share.period, self._share.period, self._n_twins)
 

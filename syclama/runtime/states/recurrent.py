@@ -9,14 +9,14 @@ import numpy as np
 from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, Move, StatePool, delta_rule
 from sycl_backend import Buffer, Device, DeviceFacts, Recording, footprint
 from syclama.runtime.batch import BatchShape, most_sequences
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states.state import Saved, State
 
 CHECKPOINTS = 4  # earlier states that a lone sequence can go back to
 
 
 class RecurrentState(State):
-    def __init__(self, declared: Mapping[int, DeltaShape], settings: Settings) -> None:
+    def __init__(self, declared: Mapping[int, DeltaShape], settings: ContextSettings) -> None:
         self.layers, self.most_kept = declared.keys(), settings.n_slots + 1
         n_slots = max(1 + CHECKPOINTS, 2 * settings.n_slots + self.most_kept)
         self._n_noted = settings.n_draft and min(settings.n_ubatch, settings.n_sequences * (settings.n_draft + 1))

@@ -146,7 +146,7 @@ class Messages(chats.ChatBody):
                 removed.add(name)
         return [tool.plain() for name, tool in known.items() if name not in removed and not tool.is_hosted]
 
-    def request(self, input_processor: InputProcessor) -> asked.Chat:
+    def request(self, input_processor: InputProcessor) -> asked.ChatRequest:
         messages = translated(self.messages)
         if system := text_of(self.system, "system"):
             messages.insert(0, {"role": "system", "content": system})

@@ -111,7 +111,7 @@ class ResponseShapes(Shapes):
         return logprobs
 
     def _changes(self, delta: Delta) -> Iterator[tuple[str, Block, list[Json]]]:
-        self._unplaced_logprobs += [scored(self._tokenizer, scores) for scores in delta.scores]
+        self._unplaced_logprobs += [scored(self._tokenizer, scores) for scores in delta.logprobs]
         for change, block in self._blocks.add(delta):
             yield change, block, self._place_logprobs(block) if change == "piece" else []
 

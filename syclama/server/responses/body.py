@@ -74,7 +74,7 @@ class Responses(chats.ChatBody):
         return [Item(content=self.input)] if isinstance(self.input, str) else self.input
 
     @property
-    def n_best(self) -> int | None:
+    def n_top_logprobs(self) -> int | None:
         wants_logprobs = self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
         return self.top_logprobs if wants_logprobs else None
 
@@ -85,7 +85,7 @@ class Responses(chats.ChatBody):
     def hosted_tools(self) -> list[str]:
         return [tool.type for tool in self.all_tools() if tool.is_hosted]
 
-    def request(self, input_processor: InputProcessor) -> asked.Chat:
+    def request(self, input_processor: InputProcessor) -> asked.ChatRequest:
         messages = translated(self.items)
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
@@ -95,7 +95,7 @@ class Responses(chats.ChatBody):
         tools = offered(self.all_tools())
         limit = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
         fields = self.common(input_processor.tokenizer, limit, None, self.text.format.wanted())
-        fields["n_best"] = self.n_best
+        fields["n_top_logprobs"] = self.n_top_logprobs
         fields["tool_choice"] = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.plain(tools)
         fields["parallel_tool_calls"] = self.parallel_tool_calls
         plain_tools = [each.tool.plain(name) for name, each in tools.items()]

@@ -30,17 +30,17 @@ def assistant(tmp_path_factory):
 
 
 def unpaced(llm):
-    llm._host.loop.scheduler.pacer = None
+    llm._engine.loop.scheduler.pacer = None
     return llm
 
 
 def totals(llm):
-    return llm._host.loop.scheduler.totals
+    return llm._engine.loop.scheduler.totals
 
 
 def watch_guesses(llm):
     """Each draft's text, and the logits of its guesses."""
-    head, drafts = llm._host.loop.scheduler.head, []
+    head, drafts = llm._engine.loop.scheduler.head, []
     draft, forward = head.draft, head.executor.forward
 
     def drafting(texts, counts):
@@ -116,7 +116,7 @@ def test_several_texts_are_the_same_with_an_assistant(family, assistant):
 def test_a_rejected_draft_costs_a_recurrent_model_no_second_pass(family, name):
     path, reference = family(name)
     llm = unpaced(syclama.LLM(path, **EXACT, spec_type="ngram", draft_max=5))
-    executor, prompts = llm._host.executor, [PROMPT[:20], PROMPT[20:50]]
+    executor, prompts = llm._engine.executor, [PROMPT[:20], PROMPT[20:50]]
     texts = [
         prompt + reply.tokens
         for prompt, reply in zip(prompts, syclama.LLM(path, **EXACT).complete(prompts, max_tokens=30), strict=True)
@@ -126,7 +126,7 @@ def test_a_rejected_draft_costs_a_recurrent_model_no_second_pass(family, name):
         at = len(sequence.tokens)
         return [*texts[sequence.n_prompt > 20][at : at + at % 4], 3, 4][:most]
 
-    llm._host.loop.scheduler.drafter.propose, forward, evaluated = half_right, executor.forward, []
+    llm._engine.loop.scheduler.drafter.propose, forward, evaluated = half_right, executor.forward, []
     executor.forward = lambda batch, *rest: (
         evaluated.extend(len(each.tokens) for each in batch),
         forward(batch, *rest),
@@ -157,10 +157,10 @@ def test_a_head_is_planned_and_left_out_where_it_does_not_fit(headed, cli, monke
     ]
     gc.collect()
     held, llm = open_device("cpu").allocated_bytes, syclama.LLM(path)
-    assert llm.model._device.allocated_bytes - held == sizes[0] > sizes[1]
-    room = llm.model._device.allocated_bytes + sum(sizes) // 2
+    assert llm.model.device.allocated_bytes - held == sizes[0] > sizes[1]
+    room = llm.model.device.allocated_bytes + sum(sizes) // 2
     monkeypatch.setattr("sycl_backend.Device.free_bytes", lambda device: room - device.allocated_bytes)
-    assert not syclama.LLM(path)._host.loop.scheduler.drafter and "draft head is off" in caplog.text
+    assert not syclama.LLM(path)._engine.loop.scheduler.drafter and "draft head is off" in caplog.text
     with pytest.raises(syclama.Error, match="memory"):
         syclama.LLM(path, spec_type="draft-mtp")
 

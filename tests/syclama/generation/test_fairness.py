@@ -42,20 +42,20 @@ def answer(prompt, n_tokens):
 
 def submit(llm, *sequences):
     """Submit one request, and return its first job."""
-    llm._host.loop.submit(sequences)
+    llm._engine.loop.submit(sequences)
     return sequences[0]
 
 
 def steps_until(llm, done):
     n_steps = 0
-    while llm._host.loop.step_unless(done):
+    while llm._engine.loop.step_unless(done):
         n_steps += 1
         assert n_steps < 5000
     return n_steps
 
 
 def finish_all(llm):
-    steps_until(llm, lambda: not llm._host.loop.busy)
+    steps_until(llm, lambda: not llm._engine.loop.busy)
 
 
 def watch_batches(executor):
@@ -112,7 +112,7 @@ def test_waiting_with_a_prefix_in_ram_costs_nothing(open_llm, family, monkeypatc
 @pytest.mark.parametrize("n_ctx", [1088, 896], ids=["room for both", "the prompt will fill the pool"])
 def test_a_short_request_passes_a_long_prompt(open_llm, n_ctx):
     llm = open_llm(n_ctx=n_ctx)
-    sizes = watch_batches(llm._host.executor)
+    sizes = watch_batches(llm._engine.executor)
     long = submit(llm, answer(random_tokens(880), 1))
     steps_until(llm, lambda: long.n_evaluated)
     short = submit(llm, answer([5], 1))
@@ -174,7 +174,7 @@ def test_drafts_leave_prefill_its_share(open_llm):
             return [3] * most
 
     llm = open_llm()
-    llm._host.loop.scheduler.drafter = Endless()
+    llm._engine.loop.scheduler.drafter = Endless()
     stream = submit(llm, answer([1, 2], 200))
     steps_until(llm, lambda: stream.n_generated)
     short = submit(llm, answer([5], 1))
@@ -184,11 +184,11 @@ def test_drafts_leave_prefill_its_share(open_llm):
 @pytest.mark.parametrize("name", ["qwen3moe", "qwen35"])
 def test_a_draft_model_prefills_one_batch_a_step(open_llm, family, name):
     llm = open_llm(name, model_draft=family(name)[0], draft_max=3, draft_p_min=0)
-    scheduler = llm._host.loop.scheduler
+    scheduler = llm._engine.loop.scheduler
     scheduler.pacer = None
     sizes = watch_batches(scheduler.drafter._scheduler.executor)
     sequence = submit(llm, answer(random_tokens(400), 30))
-    while llm._host.loop.step_unless(lambda: sequence.ending):
+    while llm._engine.loop.step_unless(lambda: sequence.ending):
         assert sum(sizes) <= N_UBATCH + 3
         sizes.clear()
     assert sequence.n_accepted == sequence.n_drafted > 0
@@ -196,14 +196,14 @@ def test_a_draft_model_prefills_one_batch_a_step(open_llm, family, name):
 
 def test_a_refused_batch_fails_only_the_job_that_is_refused(open_llm, monkeypatch):
     llm = open_llm()
-    forward = llm._host.executor.forward
+    forward = llm._engine.executor.forward
 
     def refusing(batch, *results):
         if any(each.tokens[0] == 77 for each in batch):
             raise syclama.Error("this path cannot run")
         forward(batch, *results)
 
-    monkeypatch.setattr(llm._host.executor, "forward", refusing)
+    monkeypatch.setattr(llm._engine.executor, "forward", refusing)
     bad = submit(llm, answer([77, 1], 3))
     good = submit(llm, answer([5, 6], 3))
     finish_all(llm)
@@ -226,7 +226,7 @@ def test_a_callbacks_error_is_its_jobs_alone(open_llm, callback):
 def test_a_job_that_reuses_no_prefix_evaluates_its_whole_prompt(open_llm):
     llm, prompt = open_llm(), random_tokens(100)
     llm.complete(prompt, max_tokens=1)
-    sizes = watch_batches(llm._host.executor)
+    sizes = watch_batches(llm._engine.executor)
     sequences = [answer(prompt, 20) for _ in range(N_SLOTS)]
     for sequence in sequences:
         sequence.reuses_prefix = False
@@ -234,7 +234,7 @@ def test_a_job_that_reuses_no_prefix_evaluates_its_whole_prompt(open_llm):
     steps_until(llm, lambda: sequences[-1].n_evaluated)
     submit(llm, answer([5], 1))  # The job whose slot it takes goes on later from where it was.
     finish_all(llm)
-    assert [sequence.n_cached for sequence in sequences] == [0] * N_SLOTS and llm._host.loop.scheduler.totals[
+    assert [sequence.n_cached for sequence in sequences] == [0] * N_SLOTS and llm._engine.loop.scheduler.totals[
         "preemptions"
     ]
     assert sum(sizes) == N_SLOTS * (100 + 19) + 1
@@ -304,7 +304,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
     longest = 330
     pages_of_a_job = ceil_div(longest + 40, PAGE) + 1
     llm = open_llm(name, n_ctx=PAGE * (8 if is_crowded else N_SLOTS * pages_of_a_job), **given)
-    loop, scheduler = llm._host.loop, llm._host.loop.scheduler
+    loop, scheduler = llm._engine.loop, llm._engine.loop.scheduler
     most_callers = 2 * N_SLOTS if is_crowded else N_SLOTS - 1  # An interrupted call is one more.
     requests, live = [], []
     clock = 0

@@ -11,8 +11,8 @@ import syclama
 from syclama.generation import Scheduler, Sequence
 from syclama.generation.drafts import ModelDrafter, NgramDrafter
 from syclama.runtime.executor import ModelExecutor
-from syclama.runtime.fit import layout_for
-from syclama.runtime.settings import Settings
+from syclama.runtime.fit import plan_memory
+from syclama.runtime.settings import ContextSettings
 from syclama.sampling import Sampler
 from tests.support.models import random_tokens, transformers_logits, worst_nmse
 
@@ -25,10 +25,8 @@ def executor(family):
 
     def make(name, n_slots=4, n_ctx=1024, attn="auto"):
         model = load(name)
-        settings = Settings.parse(n_ctx=n_ctx, type_k="f32", type_v="f32", n_ubatch=64, attn=attn)
-        return ModelExecutor(
-            model._device, layout_for(model._device, model._network, replace(settings, n_slots=n_slots))
-        )
+        settings = ContextSettings.parse(n_ctx=n_ctx, type_k="f32", type_v="f32", n_ubatch=64, attn=attn)
+        return ModelExecutor(model.device, plan_memory(model.device, model.network, replace(settings, n_slots=n_slots)))
 
     return make
 

@@ -45,7 +45,7 @@ def llm(tiny):
 
 
 def running(llm):
-    scheduler = llm._host.loop.scheduler
+    scheduler = llm._engine.loop.scheduler
     return [*scheduler.running, *scheduler.waiting]
 
 
@@ -80,7 +80,7 @@ def test_eight_prompts_or_threads_get_what_each_would_get_alone(smol):
     words = smol.model.tokenize(PROSE.read_text(encoding="utf-8"))
     prompts = [words[150 * index :][: 5 + 9 * index] for index in range(8)]
     together = smol.complete(prompts, max_tokens=16)
-    start, sizes, executor = threading.Barrier(8), [], smol._host.executor
+    start, sizes, executor = threading.Barrier(8), [], smol._engine.executor
     forward = executor.forward
     executor.forward = lambda batch, logits: (sizes.append(len(batch)), forward(batch, logits))
     with ThreadPoolExecutor(8) as pool:
@@ -129,7 +129,7 @@ def test_leaving_a_stream_frees_its_sequence_and_streams_may_interleave(llm, tin
     for _ in llm.complete("It was", stream=True, ignore_eos=True):
         assert running(llm)
         break
-    assert not running(llm) and llm._host.executor.pages()["free"] == llm._host.executor.pages()["all"]
+    assert not running(llm) and llm._engine.executor.pages()["free"] == llm._engine.executor.pages()["all"]
     prompts = [random_tokens(9, seed) for seed in range(6)]  # more than run at once
     streams = [llm.complete(prompt, stream=True, max_tokens=4) for prompt in prompts]
     tokens = [[t for piece in pieces for t in piece.tokens] for pieces in zip(*zip(*streams, strict=True), strict=True)]
@@ -139,7 +139,7 @@ def test_leaving_a_stream_frees_its_sequence_and_streams_may_interleave(llm, tin
 def test_an_interrupt_or_a_fault_in_one_call_leaves_the_others_right(llm, tiny, monkeypatch):
     prompt = random_tokens(9)
     other = llm.complete(prompt, stream=True, max_tokens=9)
-    tokens, scheduler = list(next(other).tokens), llm._host.loop.scheduler
+    tokens, scheduler = list(next(other).tokens), llm._engine.loop.scheduler
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(scheduler, "_advance", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         llm.complete("It")
@@ -161,8 +161,8 @@ def test_drafts_and_placement_change_no_token(tiny, keywords):
         return
     with syclama.LLM(tiny.path, **given) as llm:
         assert llm.complete(prompt, max_tokens=12).tokens == greedy(tiny.reference, prompt, 12)
-        assert (llm._host.loop.scheduler.totals["accepted_tokens"] > 5) == (keywords == "model_draft")
-        assert len(llm._host.executor.runners) == 1 + (keywords == "n_gpu_layers")
+        assert (llm._engine.loop.scheduler.totals["accepted_tokens"] > 5) == (keywords == "model_draft")
+        assert len(llm._engine.executor.runners) == 1 + (keywords == "n_gpu_layers")
 
 
 def test_closing_saves_the_prompt_cache_and_gives_back_the_memory(tiny, tmp_path):

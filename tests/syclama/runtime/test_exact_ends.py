@@ -144,7 +144,7 @@ def test_the_default_gives_way_and_a_request_does_not(tiny, cli, caplog, monkeyp
     assert exact == 0 and "exact ends are off" in notice and "more than an f16 cache" in notice
 
     gc.collect()
-    device, sizes = tiny.model._device, {}
+    device, sizes = tiny.model.device, {}
     for exact in (0, 128):
         figures = json.loads(
             cli("plan", "-m", tiny.path, "-ctk", "kv4", "-ctv", "q8_0", "--kv-exact", exact, "--json").out

@@ -14,8 +14,8 @@ import syclama
 from syclama.generation import Scheduler, Sequence
 from syclama.runtime import prompt_cache
 from syclama.runtime.executor import ModelExecutor
-from syclama.runtime.fit import layout_for
-from syclama.runtime.settings import Settings
+from syclama.runtime.fit import plan_memory
+from syclama.runtime.settings import ContextSettings
 from syclama.sampling import Sampler
 from tests.support.models import PROSE, random_tokens
 
@@ -32,10 +32,10 @@ class Server:
     def __init__(self, model, cache, n_slots=2, n_ctx=8192, host_bytes=0):
         self.model = model
         self.cache = cache
-        settings = Settings.parse(
+        settings = ContextSettings.parse(
             n_ctx=n_ctx, type_k=cache[0], type_v=cache[1], n_ubatch=128, kv_exact=128, n_slots=n_slots
         )
-        self.executor = ModelExecutor(model._device, layout_for(model._device, model._network, settings))
+        self.executor = ModelExecutor(model.device, plan_memory(model.device, model.network, settings))
         self.scheduler = Scheduler(self.executor, host_bytes=host_bytes)
 
     def ask(self, prompt, max_tokens=8):

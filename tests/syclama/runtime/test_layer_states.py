@@ -68,7 +68,7 @@ def test_plan_shows_what_windows_save_and_is_what_is_allocated(cli, family):
     assert figures["kv_bytes"] <= (n_ctx + 5 * 3 * 64) * token_bytes
     assert f"5 of 6 layers keep a window of {WINDOW} tokens, which saves 2.0 MiB" in cli(*flags).out
     model = syclama.load(path)
-    before = model._device.allocated_bytes
+    before = model.device.allocated_bytes
     context = model.context(n_ctx, n_ubatch=64)
     assert context._executor.device.allocated_bytes - before <= figures["kv_bytes"] + figures["workspace_bytes"]
     context.eval(random_tokens(n_ctx))

@@ -8,8 +8,8 @@ import pytest
 import gguf_io
 from syclama.context import Context
 from syclama.placement import Devices, Placement
-from syclama.runtime.fit import layout_for
-from syclama.runtime.settings import Settings
+from syclama.runtime.fit import plan_memory
+from syclama.runtime.settings import ContextSettings
 from tests.support.families import make_family
 from tests.support.models import random_tokens, transformers_logits, worst_nmse
 
@@ -19,8 +19,8 @@ TOKENS = random_tokens(100)
 def context_for(path, **placement):
     devices = Devices(Placement(("cpu",), **placement))
     network = devices.describe(gguf_io.read(path))
-    settings = Settings.parse(n_ctx=128, type_k="f32", type_v="f32", n_ubatch=40)
-    memory_plan = layout_for(devices.device, network, settings)
+    settings = ContextSettings.parse(n_ctx=128, type_k="f32", type_v="f32", n_ubatch=40)
+    memory_plan = plan_memory(devices.device, network, settings)
     return Context(devices.load(memory_plan), frozenset)
 
 

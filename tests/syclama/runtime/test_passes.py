@@ -11,15 +11,15 @@ from syclama.model import open_model
 from syclama.placement import Placement
 from syclama.runtime.batch import Input, RowCounts, most_sequences
 from syclama.runtime.forward import Passes
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from tests.support.families import make_family
 from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
 
 
 def engine_of(path, n_ubatch=64, attn="auto", **placement):
     model = open_model(path, Placement.of(placement))
-    settings = Settings.parse(n_ctx=2048, type_k="f32", type_v="f32", n_ubatch=n_ubatch, attn=attn, n_slots=8)
-    return model._executor(model._memory_plan(settings))
+    settings = ContextSettings.parse(n_ctx=2048, type_k="f32", type_v="f32", n_ubatch=n_ubatch, attn=attn, n_slots=8)
+    return model.new_executor(model.plan_memory(settings))
 
 
 @pytest.mark.parametrize(("name", "layers"), [("qwen35", None), ("gemma3", None), ("gemma3", 2)])
@@ -92,7 +92,7 @@ def test_a_busy_server_soon_needs_no_new_recordings(tiny, monkeypatch):
     recorded, passes, record = [], [], Passes.layers
     with syclama.LLM(tiny.model, n_parallel=8, temperature=0, ignore_eos=True) as llm:
         monkeypatch.setattr(Passes, "layers", lambda *given: recorded.append(len(passes)) or record(*given))
-        draw, streams, executor = random.Random(0), [], llm._host.executor
+        draw, streams, executor = random.Random(0), [], llm._engine.executor
         forward = executor.forward
         executor.forward = lambda batch, logits: (passes.append([len(e.tokens) for e in batch]), forward(batch, logits))
         while len(passes) < 1500:

@@ -25,8 +25,8 @@ from syclama.placement import Devices, Placement
 from syclama.runtime.fit import warn_if_untrained
 from syclama.runtime.head import MtpDrafter
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.purpose import require_generation, settings_for
-from syclama.runtime.settings import Settings
+from syclama.runtime.model_settings import require_generation, settings_for
+from syclama.runtime.settings import ContextSettings
 from syclama.sampling import Sampler
 
 
@@ -55,7 +55,7 @@ def _host_bytes(cache_ram: int, memory_plan: MemoryPlan) -> int:
     return cache_ram << 20 if cache_ram >= 0 else 1 << 62
 
 
-class Host:
+class Engine:
     """Sets up all that an `LLM` runs on, and takes its jobs."""
 
     def __init__(self, model: Model, asked: Mapping[str, Any], command: Command) -> None:
@@ -64,11 +64,11 @@ class Host:
         n_slots = asked["n_parallel"] if command.only_prompt is None else 0
         with command.progress() as report:
             draft = None if asked["model_draft"] is None else open_model_file(asked["model_draft"], progress=report)
-            memory_plan = model._memory_plan(settings := settings_for(model._network, asked, n_slots, draft), report)
+            memory_plan = model.plan_memory(settings := settings_for(model.network, asked, n_slots, draft), report)
         if draft:
-            check_same_vocabulary(model._network.weights.file, draft)
-        self.input_processor = InputProcessor(memory_plan, model._tokenizer, asked)
-        self.reader = Embedder(self.input_processor, asked["pooling"], asked["embeddings"])
+            check_same_vocabulary(model.network.weights.file, draft)
+        self.input_processor = InputProcessor(memory_plan, model.tokenizer, asked)
+        self.embedder = Embedder(self.input_processor, asked["pooling"], asked["embeddings"])
         if command.only_prompt is not None:
             self.input_processor.check(len(command.only_prompt), needs_room=False)
         command.vet(self.input_processor)
@@ -79,26 +79,26 @@ class Host:
                 Path(asked["prompt_cache"]), memory_plan, asked["prompt_cache_ro"], command.tell
             )
         self._saves_on_close = command.only_prompt is None
-        settings = settings.holding(memory_plan.settings.n_ctx)
+        settings = settings.with_n_ctx(memory_plan.settings.n_ctx)
         drafter = self._drafter(settings, asked["draft_p_min"]) if settings.n_draft and not settings.head else None
-        self.executor = model._executor(memory_plan)
+        self.executor = model.new_executor(memory_plan)
         self._head = MtpDrafter(self.executor) if memory_plan.head else None
         self.loop = Loop(Scheduler(self.executor, self._head or drafter, host_bytes=host_bytes))
         warn_if_untrained(memory_plan, stacklevel=4)
         self._restored = new_seq_id()
         if self.cache_file:
             self._restore(self.cache_file)
-        command.tell(f"device: {model._devices}")
+        command.tell(f"device: {model.devices}")
 
-    def _drafter(self, settings: Settings, p_min: float) -> Drafter:
+    def _drafter(self, settings: ContextSettings, p_min: float) -> Drafter:
         """A draft model runs whole on rank 0's device."""
         if settings.draft is None:
             return NgramDrafter(settings.n_draft)
         require_generation(settings.draft)
-        draft = Model(settings.draft, Devices(Placement((self.model._device,))))
+        draft = Model(settings.draft, Devices(Placement((self.model.device,))))
         with self.command.progress() as report:
-            memory_plan = draft._memory_plan(settings.for_draft(), report)
-        return ModelDrafter(draft._executor(memory_plan), self.model.n_vocab, settings.n_draft, p_min)
+            memory_plan = draft.plan_memory(settings.for_draft(), report)
+        return ModelDrafter(draft.new_executor(memory_plan), self.model.n_vocab, settings.n_draft, p_min)
 
     def _restore(self, cache_file: CacheFile) -> None:
         only_prompt = self.command.only_prompt

@@ -9,9 +9,9 @@ from sycl_backend import Error
 from syclama import options
 from syclama.layers.network import Network
 from syclama.models import describe, describe_head, holds_head
+from syclama.notices import note
 from syclama.options import Preferred
-from syclama.runtime.lengths import note
-from syclama.runtime.settings import Settings
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import PAGE_SIZE
 
 _ENCODED_AT_ONCE = 64  # texts, of which most are short
@@ -23,9 +23,9 @@ def require_generation(network: Network) -> None:
         raise Error(f"{network.weights.file.path}: this model {what}, and generates no text; use serve or LLM.{call}")
 
 
-def settings_for(network: Network, asked: Mapping[str, Any], n_slots: int, draft: GGUFFile | None) -> Settings:
+def settings_for(network: Network, asked: Mapping[str, Any], n_slots: int, draft: GGUFFile | None) -> ContextSettings:
     """`asked` are checked `LLMOptions`, and `draft` is the file of their `model_draft`."""
-    settings = Settings.parse(n_slots=n_slots, **options.within(options.ContextOptions, asked))
+    settings = ContextSettings.parse(n_slots=n_slots, **options.within(options.ContextOptions, asked))
     kind, n_draft = asked["spec_type"], asked["draft_max"]
     if draft or kind in ("ngram", "draft-mtp"):
         require_generation(network)
@@ -55,7 +55,7 @@ def _is_whole(draft: GGUFFile, network: Network) -> bool:
     return draft.metadata["general.architecture"] == network.architecture and "blk.0.attn_norm.weight" in draft.tensors
 
 
-def _for_encoder(network: Network, settings: Settings) -> Settings:
+def _for_encoder(network: Network, settings: ContextSettings) -> ContextSettings:
     if settings.type_k.quantized or settings.type_v.quantized:
         raise Error("an encoder keeps no cache that could be quantized; leave -ctk and -ctv out")
     if network.weights.share.period > 1:

@@ -24,7 +24,7 @@ def _matching_lengths(tokens: Sequence[int]) -> list[int]:
     return lengths[:0:-1]
 
 
-class Repeats:
+class DryPenalty:
     def __init__(self, asked: Mapping[str, Any], breakers: Breakers) -> None:
         """`asked` are checked `SamplingOptions`."""
         self._multiplier, self._base = asked["dry_multiplier"], asked["dry_base"]
