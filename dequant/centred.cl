@@ -7,18 +7,18 @@
 // neighbours in it make a code's low two bits. The writer looks for the best ring, which errs a fifth less than any four
 // fixed levels can.
 #define TRELLIS (BLOCK_BYTES == 8)
-INLINE field_t first_bits(field_t ring) { return rotate(ring, (field_t)1); }
-INLINE field_t second_bits(field_t ring) { return ring ^ rotate(ring, (field_t)1) ^ rotate(ring, (field_t)2); }
+INLINE word_t first_bits(word_t ring) { return rotate(ring, (word_t)1); }
+INLINE word_t second_bits(word_t ring) { return ring ^ rotate(ring, (word_t)1) ^ rotate(ring, (word_t)2); }
 
-INLINE code_t codes(block_t block, int run, int word) {
+INLINE code_t codes(block_t block, int sub, int word) {
 #if CODE_BITS == 4
     return nibbles(block, 0, word);
 #else
 #if TRELLIS
-    const field_t first = first_bits(field(block, 0)), second = second_bits(field(block, 0));
-    const field_t even = first & 0x55555555u | second << 1 & 0xaaaaaaaau, odd = first >> 1 & 0x55555555u | second & 0xaaaaaaaau;
+    const word_t first = first_bits(read_word(block, 0)), second = second_bits(read_word(block, 0));
+    const word_t even = first & 0x55555555u | second << 1 & 0xaaaaaaaau, odd = first >> 1 & 0x55555555u | second & 0xaaaaaaaau;
 #else
-    const field_t even = field(block, 0), odd = field(block, 1);
+    const word_t even = read_word(block, 0), odd = read_word(block, 1);
 #endif
 #if IN_ROWS
     const code_t pairs = (uint2)(even, odd).xyxy;
@@ -26,11 +26,11 @@ INLINE code_t codes(block_t block, int run, int word) {
     const code_t pairs = word & 1 ? odd : even;
 #endif
     const code_t low = pairs >> (word_number(word) & 6u) & 0x03030303u;
-    return low | ((code_t)field(block, BLOCK_BYTES / 4 - 1) >> word_number(word) << 2 & 0x04040404u);
+    return low | ((code_t)read_word(block, BLOCK_BYTES / 4 - 1) >> word_number(word) << 2 & 0x04040404u);
 #endif
 }
-INLINE real_t scale(block_t block, int run, int part) { return 1; }
-INLINE real_t bias(block_t block, int run, int part) { return -0.5f * TWICE_MIDDLE; }
+INLINE real_t scale(block_t block, int sub, int part) { return 1; }
+INLINE real_t bias(block_t block, int sub, int part) { return -0.5f * TWICE_ZERO_POINT; }
 
 #if IN_ROWS
 #define NORMAL_STEP (CODE_BITS == 4 ? 0.335f : TRELLIS ? 0.49f : 0.586f)  // the best for a unit normal
@@ -38,7 +38,7 @@ INLINE real_t bias(block_t block, int run, int part) { return -0.5f * TWICE_MIDD
 #define OFF_CENTRE(load, i) (alone ? -load(i, values) : load(i, values) - load(i, centre))
 
 INLINE void put_codes(global uchar *block, float16 first, float16 second, uint ring) {
-    const uint8 words = (uint8)(as_uint4(convert_uchar16(first + 0.5f * TWICE_MIDDLE)), as_uint4(convert_uchar16(second + 0.5f * TWICE_MIDDLE)));
+    const uint8 words = (uint8)(as_uint4(convert_uchar16(first + 0.5f * TWICE_ZERO_POINT)), as_uint4(convert_uchar16(second + 0.5f * TWICE_ZERO_POINT)));
     if (CODE_BITS == 4) return vstore4(words.lo | words.hi << 4, 0, (global uint *)block);
     const uint8 number = (uint8)(0, 1, 2, 3, 4, 5, 6, 7), low = (words & 0x03030303u) << (number & 6u), high = (words >> 2 & 0x01010101u) << number;
     if (TRELLIS) *(global uint *)block = ring;
@@ -95,7 +95,7 @@ INLINE float write_levels(global uchar *row, global const half *values, global c
 }
 #else
 INLINE float16 nearest_levels(float16 x, float inverse) {
-    const float16 top = 0.5f * TWICE_MIDDLE, above = LARGER(x * inverse, -top);
+    const float16 top = 0.5f * TWICE_ZERO_POINT, above = LARGER(x * inverse, -top);
     return SMALLER(above, top) - 0.5f + ROUNDER - ROUNDER + 0.5f;
 }
 

@@ -13,22 +13,22 @@
 #endif
 
 // `count` bits that lie `at` bits past the start of word `first`, and within one word.
-INLINE field_t bits_at(block_t block, int first, int at, const int count) {
-    return field(block, first + (at >> 5)) >> (at & 31) & (1u << count) - 1;
+INLINE word_t bits_at(block_t block, int first, int at, const int count) {
+    return read_word(block, first + (at >> 5)) >> (at & 31) & (1u << count) - 1;
 }
 
 // From word `first` on, each 32 bytes hold four runs, two bits a code.
 INLINE code_t bit_pairs(block_t block, int first, int run, int word) {
-    return code_word(block, first + (run >> 2) * 8 + word) >> (run & 3) * 2 & 0x03030303u;
+    return read_code_words(block, first + (run >> 2) * 8 + word) >> (run & 3) * 2 & 0x03030303u;
 }
 
 // Sixteen bytes from word `first` on hold codes 0 to 15 in their low halves and 16 to 31 in their high halves.
 INLINE code_t nibbles(block_t block, int first, int word) {
-    return code_word(block, first + (word & 3)) >> (word & 4) & 0x0f0f0f0fu;
+    return read_code_words(block, first + (word & 3)) >> (word & 4) & 0x0f0f0f0fu;
 }
 
 // Bit i of `bits` is the fifth bit of code i. The multiplication moves four of them to bit 4 of four bytes.
-INLINE code_t fifth_bits(field_t bits, int word) {
+INLINE code_t fifth_bits(word_t bits, int word) {
     return ((code_t)bits >> 4u * word_number(word) & 15u) * 0x02040810u & 0x10101010u;
 }
 
@@ -64,17 +64,17 @@ INLINE code_t fp4_codes(code_t floats) {
 
 // Q4_K and Q5_K: from word `first` on, each 32 bytes hold an even run in their low halves and the next in the high.
 INLINE code_t paired_nibbles(block_t block, int first, int run, int word) {
-    return code_word(block, first + (run >> 1) * 8 + word) >> (run & 1) * 4 & 0x0f0f0f0fu;
+    return read_code_words(block, first + (run >> 1) * 8 + word) >> (run & 1) * 4 & 0x0f0f0f0fu;
 }
 
 // Their scale (`which` 0) or minimum (1): a half in word 0 times six bits. Those of runs 0 to 3 are the low bits of
 // word 1 or 2; those of the rest are a nibble of word 3 under the two bits that this leaves.
-INLINE field_t six_bits(block_t block, int run, int which) {
-    field_t own = field(block, 1 + which);
-    field_t four = run < 4 ? own & 0x3f3f3f3fu : (field(block, 3) >> 4 * which & 0x0f0f0f0fu) | (own >> 2 & 0x30303030u);
+INLINE word_t six_bits(block_t block, int run, int which) {
+    word_t own = read_word(block, 1 + which);
+    word_t four = run < 4 ? own & 0x3f3f3f3fu : (read_word(block, 3) >> 4 * which & 0x0f0f0f0fu) | (own >> 2 & 0x30303030u);
     return four >> 8 * (run & 3) & 255u;
 }
 INLINE real_t six_bit_factor(block_t block, int run, int which) {
-    return to_real(six_bits(block, run, which)) * low_half(field(block, 0) >> 16 * which);
+    return to_real(six_bits(block, run, which)) * low_fp16(read_word(block, 0) >> 16 * which);
 }
 #endif

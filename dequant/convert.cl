@@ -13,6 +13,6 @@ TASK void convert(int task, global const uchar *source, long source_outer, long 
         return;
     }
 #endif
-    UNROLL for (int i = 0; i < 2; i++) values[i] = from_read16(source, 2 * run + i);
-    UNROLL for (int i = 0; i < 32 / to_PIECE; i++) to_write_piece(target, 32 / to_PIECE * run + i, values + i);
+    UNROLL for (int i = 0; i < 2; i++) values[i] = from_dequantize16(source, 2 * run + i);
+    UNROLL for (int i = 0; i < 32 / to_QUANTIZE_SIZE; i++) to_quantize(target, 32 / to_QUANTIZE_SIZE * run + i, values + i);
 }

@@ -29,7 +29,7 @@ def convert_kernel(source: Format, target: Format) -> Kernel:
 def convert(recording: Recording, source: Strided, target: Strided, shape: tuple[int, int, int]) -> None:
     """Copy `shape` = (outer, inner, width) values from `source` to `target`, changing their format."""
     n_outer, n_inner, width = shape
-    assert width % source.format.block == width % target.format.block == 0 and target.format.writable
+    assert width % source.format.block_size == width % target.format.block_size == 0 and target.format.writable
     recording.launch(
         convert_kernel(source.format, target.format),
         n_outer * n_inner * ceil_div(width, 32),

@@ -11,18 +11,18 @@ from sycl_backend import constants, read_cl, scoped
 class Format:
     """How GGUF stores `block` values in `block_bytes`. Its reader and writer are in formats/<name>.cl.
 
-    A block is read as 32-bit words. If its size is not a multiple of four, the rest is its *head*, at byte `head_at`.
-    A quantized value is `code * scale + bias`; codes have `code_bits`, and `scale_run` of them share scale and bias.
+    A block is read as 32-bit words. If its size is not a multiple of four, the rest is its *head*, at byte `extra_at`.
+    A quantized value is `code * scale + bias`; codes have `code_bits`, and `values_per_scale` of them share scale and bias.
     """
 
     name: str
-    block: int
+    block_size: int
     block_bytes: int
-    head_at: int = 0
+    extra_at: int = 0
     code_bits: int = 0  # 0 for floating point
     signed: bool = False  # codes are signed bytes that would fit in `code_bits`, and there is no bias
-    scale_run: int = 32
-    middle: float = 0  # the code that stands for zero, where the bias follows from the scale
+    values_per_scale: int = 32
+    zero_point: float = 0  # the code that stands for zero, where the bias follows from the scale
     centred: bool = False  # a cache type of our own: see centred.cl
     grid: bool = False  # codes are points of a grid: see grids.cl
     writable: bool = True  # the device can quantize to it, so that a cache can hold it
@@ -37,26 +37,26 @@ class Format:
     @property
     def bits(self) -> float:
         """Of a value, without a centred type's steps and centres."""
-        return 8 * self.block_bytes / self.block
+        return 8 * self.block_bytes / self.block_size
 
     @property
-    def head_bytes(self) -> int:
+    def extra_bytes(self) -> int:
         return self.block_bytes % 4
 
     def row_bytes(self, values: int) -> int:
-        return values // self.block * self.block_bytes
+        return values // self.block_size * self.block_bytes
 
     def _code(self, access: str, **more: int) -> str:
         described = constants(
             more,
-            BLOCK=self.block,
+            BLOCK_SIZE=self.block_size,
             BLOCK_BYTES=self.block_bytes,
-            HEAD_AT=self.head_at,
-            HEAD_BYTES=self.head_bytes,
+            EXTRA_AT=self.extra_at,
+            EXTRA_BYTES=self.extra_bytes,
             CODE_BITS=self.code_bits,
             SIGNED_CODES=self.signed,
-            SCALE_RUN=self.scale_run,
-            TWICE_MIDDLE=int(2 * self.middle),
+            VALUES_PER_SCALE=self.values_per_scale,
+            TWICE_ZERO_POINT=int(2 * self.zero_point),
             CENTRED=self.centred,
         )
         shared = read_cl(__file__, access) + read_cl(__file__, "codes") + (grid_code(self.name) if self.grid else "")
@@ -68,14 +68,14 @@ class Format:
         """Device code for rows of blocks as GGUF lays them out: see rows.cl. Its names start with `prefix`."""
         return scoped(prefix, self._code("rows", IN_ROWS=1))
 
-    def lane_code(self, vectors: bool = False, gathered: bool = False) -> str:
+    def interleaved_code(self, vectors: bool = False, in_registers: bool = False) -> str:
         """Device code for interleaved weights, read a vector of rows or one row at a time: see lanes.cl."""
-        return self._code("lanes", IN_ROWS=0, VECTORS=vectors, GATHERED=gathered)
+        return self._code("lanes", IN_ROWS=0, VECTORS=vectors, IN_REGISTERS=in_registers)
 
     def pair_code(self) -> str:
-        """`lane_code` for gathered blocks, with the way to open them for XMX: see pairs.cl."""
-        return self.lane_code(gathered=True) + read_cl(__file__, "pairs")
+        """`interleaved_code` for gathered blocks, with the way to open them for XMX: see pairs.cl."""
+        return self.interleaved_code(in_registers=True) + read_cl(__file__, "pairs")
 
     def gathered_code(self, prefix: str) -> str:
         """Device code that reads a quantized cache type's blocks across the lanes, one row to a lane."""
-        return scoped(prefix, self.lane_code(vectors=True, gathered=True)) if self.quantized else ""
+        return scoped(prefix, self.interleaved_code(vectors=True, in_registers=True)) if self.quantized else ""

@@ -1,7 +1,7 @@
 // Pieces for the formats whose codes are points of a grid. GRID holds the points' values, four signed bytes a word and
 // POINT_WORDS a point. A reader says which point each of a run's is, and what becomes of a word of it.
-INLINE field_t point_index(block_t block, int run, int point);
-INLINE field_t to_codes(field_t four, block_t block, int run, int word);
+INLINE word_t point_index(block_t block, int run, int point);
+INLINE word_t to_codes(word_t four, block_t block, int run, int word);
 
 #if VECTORS && X86 && LANES == 16 && N_POINTS <= 1024
 // AVX-512 picks 32 shorts out of 64 at once, and a point fits a short: see grids.py.
@@ -15,7 +15,7 @@ INLINE vuint look_up_points(vuint index_pairs) {
     return AS(vuint, found[0]);
 }
 
-INLINE void run_codes(block_t block, int run, code_t *words) {
+INLINE void sub_block_codes(block_t block, int run, code_t *words) {
     UNROLL for (int point = 0; point < 8 / POINT_WORDS; point += 2) {
         const vuint two = look_up_points(point_index(block, run, point) | point_index(block, run, point + 1) << 16);
         const vuint nibbles[2] = {(two & 0xffffu | two << 12 & 0xffff0000u) & 0x0f0f0f0fu, (two >> 16 | two >> 4 & 0xffff0000u) & 0x0f0f0f0fu};
@@ -28,8 +28,8 @@ INLINE void run_codes(block_t block, int run, code_t *words) {
 #elif VECTORS
 // Each lane loads its own point. Gathers are slower than that on most CPUs, and so is taking indices out of a register,
 // which `volatile` prevents.
-INLINE void run_codes(block_t block, int run, code_t *words) {
-    volatile field_t indices[8 / POINT_WORDS];
+INLINE void sub_block_codes(block_t block, int run, code_t *words) {
+    volatile word_t indices[8 / POINT_WORDS];
     UNROLL for (int point = 0; point < 8 / POINT_WORDS; point++) indices[point] = point_index(block, run, point);
     UNROLL for (int word = 0; word < 8; word += POINT_WORDS) {
         const volatile uint *index = (const volatile uint *)(indices + word / POINT_WORDS);
@@ -47,14 +47,14 @@ INLINE void run_codes(block_t block, int run, code_t *words) {
     }
 }
 #else
-INLINE field_t four_codes(block_t block, int run, int word) {
+INLINE word_t four_codes(block_t block, int run, int word) {
     return to_codes(GRID[POINT_WORDS * point_index(block, run, (uint)word / POINT_WORDS) + (uint)word % POINT_WORDS], block, run, word);
 }
 INLINE code_t codes(block_t block, int run, int word) { return BY_WORDS(four_codes); }
 #endif
 
 // Seven signs, and an eighth that makes their number even.
-INLINE field_t with_parity(field_t seven) {
+INLINE word_t with_parity(word_t seven) {
 #if X86 && VECTORS
     return seven | look_up((uint4)(0x00808000u, 0x80000080u, 0x80000080u, 0x00808000u), seven ^ seven >> 4);
 #else
@@ -63,20 +63,20 @@ INLINE field_t with_parity(field_t seven) {
 }
 
 // Negates the bytes that this word's half of `eight` signs names.
-INLINE field_t with_signs(field_t four, field_t eight, int word) {
+INLINE word_t with_signs(word_t four, word_t eight, int word) {
 #if X86 && VECTORS
     const vchar bits = AS(vchar, (vuint)(0x08040201u << (word & 1) * 4));
     const vchar negative = (vpshufb(AS(vchar, eight), AS(vchar, (COUNT_LANES & 3) * 0x04040404)) & bits) == bits;
     return AS(vuint, (AS(vchar, four) ^ negative) - negative);
 #else
-    field_t ones = (eight >> (word & 1) * 4 & 15u) * 0x00204081u & 0x01010101u;
+    word_t ones = (eight >> (word & 1) * 4 & 15u) * 0x00204081u & 0x01010101u;
     return (four ^ (ones << 8) - ones) + ones;  // none is zero, so nothing carries
 #endif
 }
 
 // 8 * value + 1 for each byte of -1, 0 or 1, or 8 * value - 1 if `lower`.
-INLINE field_t in_eighths(field_t four, field_t lower) {
+INLINE word_t in_eighths(word_t four, word_t lower) {
     return ((four << 3 & 0xf8f8f8f8u ^ 0x80808080u) + 0x01010101u - lower * 0x02020202u) ^ 0x80808080u;
 }
 
-INLINE real_t odd_times(field_t number, real_t factor) { return to_real(2u * number + 1u) * factor; }
+INLINE real_t odd_times(word_t number, real_t factor) { return to_real(2u * number + 1u) * factor; }

@@ -54,6 +54,6 @@ INLINE int8 open_part(block_t block, int run, int part) {
 #else
 // A sub-group reads sixteen weights of LANES interleaved rows, and orders them likewise.
 INLINE int8 open_values(global const uchar *start) {
-    return to_halves((float16)(load_values(start), load_values(start + 8 * LANE_BLOCK_BYTES)).s021346578a9bcedf);
+    return to_halves((float16)(load_values(start), load_values(start + 8 * GROUP_BLOCK_BYTES)).s021346578a9bcedf);
 }
 #endif

@@ -2,19 +2,19 @@
 // One call of `codes` gives four words: 16 neighbouring codes. Blocks are only aligned to two bytes.
 typedef global const uchar *block_t;
 typedef uint4 code_t;
-typedef uint field_t;
+typedef uint word_t;
 typedef float real_t;
 
-INLINE block_t word_address(block_t block, int word) { return block + (HEAD_AT ? 0 : HEAD_BYTES) + 4 * word; }
-INLINE code_t code_word(block_t block, int word) { return as_uint4(vload16(0, word_address(block, word))); }
-INLINE field_t field(block_t block, int word) { return as_uint(vload4(0, word_address(block, word))); }
+INLINE block_t word_address(block_t block, int word) { return block + (EXTRA_AT ? 0 : EXTRA_BYTES) + 4 * word; }
+INLINE code_t read_code_words(block_t block, int word) { return as_uint4(vload16(0, word_address(block, word))); }
+INLINE word_t read_word(block_t block, int word) { return as_uint(vload4(0, word_address(block, word))); }
 INLINE code_t word_number(int word) { return (uint4)(0, 1, 2, 3) + (uint)word; }
-INLINE real_t head_half(block_t block) { return as_half(*(global const ushort *)(block + HEAD_AT)); }
-INLINE uchar head_bits(block_t block) { return block[HEAD_AT]; }  // of a head of one byte
-INLINE field_t widen_bits(uchar bits) { return bits; }
-INLINE real_t from_bits(field_t bits) { return as_float(bits); }
-INLINE real_t low_half(field_t bits) { return as_half((ushort)bits); }
-INLINE real_t to_real(field_t integer) { return as_int(integer); }
+INLINE real_t extra_fp16(block_t block) { return as_half(*(global const ushort *)(block + EXTRA_AT)); }
+INLINE uchar extra_bits(block_t block) { return block[EXTRA_AT]; }  // of a head of one byte
+INLINE word_t widen_bits(uchar bits) { return bits; }
+INLINE real_t from_bits(word_t bits) { return as_float(bits); }
+INLINE real_t low_fp16(word_t bits) { return as_half((ushort)bits); }
+INLINE real_t to_real(word_t integer) { return as_int(integer); }
 
 // What the writers share. A block's 32 values come as two vectors.
 INLINE float reciprocal(float scale) { return scale == 0 ? 0 : 1 / scale; }

@@ -4,7 +4,7 @@
 TASK void check_scales(int task, global const uchar *slab, global int *found) {
     float zero = 0;
     ROLLED for (int lane = 0; lane < LANES; lane++) {
-        const block_t block = {slab + (size_t)task * LANE_BLOCK_BYTES, lane};
+        const block_t block = {slab + (size_t)task * GROUP_BLOCK_BYTES, lane};
         zero += 0 * scale(block, 0, 0);
 #if !SIGNED_CODES
         zero += 0 * bias(block, 0, 0);

@@ -18,7 +18,7 @@ _SIGN = 1 << 31  # the sign bit of an f32
 def _kernel(format: Format | None) -> Kernel:
     if format is None:
         return Kernel("check_floats", constants(CODE_BITS=0), read_cl(__file__, "finite"))
-    return Kernel("check_scales", format.lane_code(), read_cl(__file__, "finite"))
+    return Kernel("check_scales", format.interleaved_code(), read_cl(__file__, "finite"))
 
 
 def _check_floats(

@@ -11,7 +11,7 @@ from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, req
 from dequant import FORMATS, WRITABLE_FORMATS, Strided, convert
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
-from graphs.matmul.methods import gpu_kernels, variant_name
+from graphs.matmul.kernels import gpu_kernels, variant_name
 from graphs.matmul.onednn import calls_in
 from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import Function, Pending, gated, rms_norm
@@ -210,7 +210,7 @@ def cases() -> Iterator[Case]:
     for name, format in FORMATS.items():
         yield GetRows(name, 77, 512 if format.quantized else 172)
     for name, format in FORMATS.items():
-        odd = 3 * format.block if format.quantized else 172
+        odd = 3 * format.block_size if format.quantized else 172
         for n, k in product((1, 2, 3, 4, 5, 9, 31, 33, 70, 170), (odd, 2304)):
             yield MulMat(name, 16 if n == 4 else 75, n, k, ("none", "rms_norm", "swiglu")[n % 3], accumulate=n % 2 == 1)
         yield from (MulMat(name, 64, n, 512, "worst") for n in (1, 8))

@@ -50,7 +50,7 @@ def _tensor_type(mix: str, rule: TensorRule, layers: int, output: str) -> str:
     favoured = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
     if (rule.name == output and chosen[0] in "qi" and chosen != "q8_0") or (mix in _MIXES and varied and favoured):
         chosen = "q6_k"
-    return _FOR_RAGGED_ROWS.get(chosen, "iq4_nl") if rule.shape[-1] % FORMATS[chosen].block else chosen
+    return _FOR_RAGGED_ROWS.get(chosen, "iq4_nl") if rule.shape[-1] % FORMATS[chosen].block_size else chosen
 
 
 def _random_tensor(rule: TensorRule, kind: str) -> np.ndarray:

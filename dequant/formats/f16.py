@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("f16", block=1, block_bytes=2)
+FORMAT = Format("f16", block_size=1, block_bytes=2)

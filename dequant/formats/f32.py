@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("f32", block=1, block_bytes=4)
+FORMAT = Format("f32", block_size=1, block_bytes=4)

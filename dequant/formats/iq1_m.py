@@ -2,4 +2,6 @@
 
 from dequant.format import Format
 
-FORMAT = Format("iq1_m", block=256, block_bytes=56, scale_run=16, code_bits=5, signed=True, grid=True, writable=False)
+FORMAT = Format(
+    "iq1_m", block_size=256, block_bytes=56, values_per_scale=16, code_bits=5, signed=True, grid=True, writable=False
+)

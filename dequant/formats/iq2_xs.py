@@ -2,4 +2,6 @@
 
 from dequant.format import Format
 
-FORMAT = Format("iq2_xs", block=256, block_bytes=74, scale_run=16, code_bits=7, signed=True, grid=True, writable=False)
+FORMAT = Format(
+    "iq2_xs", block_size=256, block_bytes=74, values_per_scale=16, code_bits=7, signed=True, grid=True, writable=False
+)

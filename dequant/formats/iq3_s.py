@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("iq3_s", block=256, block_bytes=110, code_bits=5, signed=True, grid=True, writable=False)
+FORMAT = Format("iq3_s", block_size=256, block_bytes=110, code_bits=5, signed=True, grid=True, writable=False)

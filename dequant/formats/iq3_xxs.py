@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("iq3_xxs", block=256, block_bytes=98, code_bits=7, signed=True, grid=True, writable=False)
+FORMAT = Format("iq3_xxs", block_size=256, block_bytes=98, code_bits=7, signed=True, grid=True, writable=False)

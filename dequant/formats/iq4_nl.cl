@@ -1,6 +1,6 @@
 // A half scale, then 16 bytes of nibbles that index IQ4_LEVELS.
 INLINE code_t codes(block_t block, int run, int word) { return look_up(as_uint4(IQ4_LEVELS), nibbles(block, 0, word)); }
-INLINE real_t scale(block_t block, int run, int part) { return head_half(block); }
+INLINE real_t scale(block_t block, int run, int part) { return extra_fp16(block); }
 
 #if IN_ROWS
 // Each value's nearest level. `sums` gathers the two sums of the fit, in ggml's order.
@@ -17,7 +17,7 @@ INLINE uchar8 choose_levels(float8 x, float inverse, float2 *sums) {
 }
 
 // The extreme value takes the lowest level. The scale is then the least-squares fit, weighted by the values' squares.
-INLINE void write_piece(global uchar *row, int index, const float16 *x) {
+INLINE void quantize(global uchar *row, int index, const float16 *x) {
     global uchar *block = row + index * BLOCK_BYTES;
     float peak = extreme(x), inverse = fabs(peak) < 1e-15f ? 0 : 1 / (peak / -127);
     float2 sums = 0;

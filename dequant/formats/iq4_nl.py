@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("iq4_nl", block=32, block_bytes=18, code_bits=8, signed=True)
+FORMAT = Format("iq4_nl", block_size=32, block_bytes=18, code_bits=8, signed=True)

@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("iq4_xs", block=256, block_bytes=136, code_bits=8, signed=True, writable=False)
+FORMAT = Format("iq4_xs", block_size=256, block_bytes=136, code_bits=8, signed=True, writable=False)

@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("mxfp4", block=32, block_bytes=17, code_bits=5, middle=12, writable=False)
+FORMAT = Format("mxfp4", block_size=32, block_bytes=17, code_bits=5, zero_point=12, writable=False)

@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("nvfp4", block=64, block_bytes=36, code_bits=5, scale_run=16, middle=12, writable=False)
+FORMAT = Format("nvfp4", block_size=64, block_bytes=36, code_bits=5, values_per_scale=16, zero_point=12, writable=False)

@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q2_k", block=256, block_bytes=84, code_bits=2, scale_run=16, writable=False)
+FORMAT = Format("q2_k", block_size=256, block_bytes=84, code_bits=2, values_per_scale=16, writable=False)

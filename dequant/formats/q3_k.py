@@ -2,4 +2,13 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q3_k", block=256, block_bytes=110, head_at=108, code_bits=3, scale_run=16, middle=4, writable=False)
+FORMAT = Format(
+    "q3_k",
+    block_size=256,
+    block_bytes=110,
+    extra_at=108,
+    code_bits=3,
+    values_per_scale=16,
+    zero_point=4,
+    writable=False,
+)

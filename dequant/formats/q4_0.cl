@@ -1,10 +1,10 @@
 // A half scale, then 16 bytes of nibbles.
 INLINE code_t codes(block_t block, int run, int word) { return nibbles(block, 0, word); }
-INLINE real_t scale(block_t block, int run, int part) { return head_half(block); }
-INLINE real_t bias(block_t block, int run, int part) { return -8 * head_half(block); }
+INLINE real_t scale(block_t block, int run, int part) { return extra_fp16(block); }
+INLINE real_t bias(block_t block, int run, int part) { return -8 * extra_fp16(block); }
 
 #if IN_ROWS
-INLINE void write_piece(global uchar *row, int index, const float16 *x) {
+INLINE void quantize(global uchar *row, int index, const float16 *x) {
     global uchar *block = row + index * BLOCK_BYTES;
     float step = extreme(x) / -8, inverse = reciprocal(step);
     put_half(block, step);

@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q4_0", block=32, block_bytes=18, code_bits=4, middle=8)
+FORMAT = Format("q4_0", block_size=32, block_bytes=18, code_bits=4, zero_point=8)

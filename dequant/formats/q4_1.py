@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q4_1", block=32, block_bytes=20, code_bits=4)
+FORMAT = Format("q4_1", block_size=32, block_bytes=20, code_bits=4)

@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q4_k", block=256, block_bytes=144, code_bits=4, writable=False)
+FORMAT = Format("q4_k", block_size=256, block_bytes=144, code_bits=4, writable=False)

@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q5_0", block=32, block_bytes=22, code_bits=5, middle=16)
+FORMAT = Format("q5_0", block_size=32, block_bytes=22, code_bits=5, zero_point=16)

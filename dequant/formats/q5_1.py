@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q5_1", block=32, block_bytes=24, code_bits=5)
+FORMAT = Format("q5_1", block_size=32, block_bytes=24, code_bits=5)

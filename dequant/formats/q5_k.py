@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q5_k", block=256, block_bytes=176, code_bits=5, writable=False)
+FORMAT = Format("q5_k", block_size=256, block_bytes=176, code_bits=5, writable=False)

@@ -2,4 +2,13 @@
 
 from dequant.format import Format
 
-FORMAT = Format("q6_k", block=256, block_bytes=210, head_at=208, code_bits=6, scale_run=16, middle=32, writable=False)
+FORMAT = Format(
+    "q6_k",
+    block_size=256,
+    block_bytes=210,
+    extra_at=208,
+    code_bits=6,
+    values_per_scale=16,
+    zero_point=32,
+    writable=False,
+)

@@ -1,9 +1,9 @@
 // A half scale, then 32 signed bytes.
-INLINE code_t codes(block_t block, int run, int word) { return code_word(block, word); }
-INLINE real_t scale(block_t block, int run, int part) { return head_half(block); }
+INLINE code_t codes(block_t block, int run, int word) { return read_code_words(block, word); }
+INLINE real_t scale(block_t block, int run, int part) { return extra_fp16(block); }
 
 #if IN_ROWS
-INLINE void write_piece(global uchar *row, int index, const float16 *x) {
+INLINE void quantize(global uchar *row, int index, const float16 *x) {
     global uchar *block = row + index * BLOCK_BYTES;
     float step = largest16(LARGER(fabs(x[0]), fabs(x[1]))) / 127, inverse = reciprocal(step);
     put_half(block, step);

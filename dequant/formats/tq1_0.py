@@ -2,4 +2,4 @@
 
 from dequant.format import Format
 
-FORMAT = Format("tq1_0", block=256, block_bytes=54, head_at=52, code_bits=2, middle=1, writable=False)
+FORMAT = Format("tq1_0", block_size=256, block_bytes=54, extra_at=52, code_bits=2, zero_point=1, writable=False)

@@ -32,8 +32,8 @@ OUTLINE void score(const Queries *queries, global const uchar *keys, global cons
         ROLLED for (int block = 0; block < BLOCKS_K; block++) {
             UNROLL for (int line = 0; line < LANES * k_BLOCK_BYTES; line += 64)
                 PREFETCH_L2(next + j * K_ROW_BYTES + block * LANES * k_BLOCK_BYTES + line);
-            k_lanes_Gathered gathered;
-            k_lanes_gather(keys + j * K_ROW_BYTES + block * k_BLOCK_BYTES, K_ROW_BYTES, &gathered);
+            k_lanes_RegisterBlock gathered;
+            k_lanes_gather_block(keys + j * K_ROW_BYTES + block * k_BLOCK_BYTES, K_ROW_BYTES, &gathered);
             vint sums[ROWS];
             EACH_ROW sums[r] = 0;
             UNROLL for (int word = 0; word < 8; word++) {
@@ -86,7 +86,7 @@ OUTLINE void score(const Queries *queries, global const uchar *keys, global cons
         EACH_ROW sums[r] = 0;
         _Pragma("unroll 8") for (uint i = 0; i < PADDED_K / 16; i++) {
             if (i * 16 * k_BLOCK_BYTES % 64 == 0) PREFETCH_L2(next + j * K_ROW_BYTES + i * 16 * k_BLOCK_BYTES);
-            float16 k = k_read16(keys + j * K_ROW_BYTES, i);
+            float16 k = k_dequantize16(keys + j * K_ROW_BYTES, i);
             EACH_ROW sums[r] = fma(queries->values[i][r], k, sums[r]);
         }
         EACH_ROW partial[r][j] = sums[r].lo + sums[r].hi;

@@ -56,8 +56,8 @@ OUTLINE void add_values(Sums *sums, global const uchar *values, global const uch
         vint is_key = COUNT_LANES + g * LANES >= real.first && COUNT_LANES + g * LANES < real.end;
         vfloat largest = 0;
         ROLLED for (int block = 0; block < BLOCKS_V; block++) {
-            v_lanes_Gathered gathered;
-            v_lanes_gather(values + g * LANES * V_ROW_BYTES + block * v_BLOCK_BYTES, V_ROW_BYTES, &gathered);
+            v_lanes_RegisterBlock gathered;
+            v_lanes_gather_block(values + g * LANES * V_ROW_BYTES + block * v_BLOCK_BYTES, V_ROW_BYTES, &gathered);
             vfloat step = scales[g][block] = is_key ? v_lanes_scale(&gathered, 0, 0) : 0;
             largest = LARGER(largest, fabs(step));
 #if !v_SIGNED_CODES
@@ -118,7 +118,7 @@ OUTLINE void add_values(Sums *sums, global const uchar *values, global const uch
         EACH_SUM totals[a][r] = sums->values[i + a][r] * fade[r];
         ROLLED for (long j = real.first; j < real.end; j++) {
             UNROLL for (int line = 0; line < ABREAST * 16 * v_BLOCK_BYTES; line += 64) PREFETCH_L2(next + (i * KEYS + j * ABREAST) * 16 * v_BLOCK_BYTES + line);
-            EACH_SUM totals[a][r] = fma((float16)weights[r][j], v_read16(values + j * V_ROW_BYTES, i + a), totals[a][r]);
+            EACH_SUM totals[a][r] = fma((float16)weights[r][j], v_dequantize16(values + j * V_ROW_BYTES, i + a), totals[a][r]);
         }
         EACH_SUM sums->values[i + a][r] = totals[a][r];
     }

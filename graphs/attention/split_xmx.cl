@@ -59,11 +59,11 @@ INLINE float8 add_scores(k_strip_Run run, int index, local const Queries *q, flo
     return scores;
 #else
     // Codes around a middle become signed at the top of their bytes, and need no offset.
-    const int shift = k_TWICE_MIDDLE ? 8 - k_CODE_BITS : 0;
-    const uint flipped = k_TWICE_MIDDLE ? (0x80 | k_TWICE_MIDDLE % 2 << shift >> 1) * 0x01010101u : 0;
+    const int shift = k_TWICE_ZERO_POINT ? 8 - k_CODE_BITS : 0;
+    const uint flipped = k_TWICE_ZERO_POINT ? (0x80 | k_TWICE_ZERO_POINT % 2 << shift >> 1) * 0x01010101u : 0;
     const int8 k = as_int8(run.bytes << shift ^ flipped), high = byte_matrix_mad(Q_PART(index, 0), k, 0);
     scores = fma(convert_float8(byte_matrix_mad(Q_PART(index, 1), k, high * 256)), run.step * (1.0f / (1 << shift)), scores);
-    return k_SIGNED_CODES || k_TWICE_MIDDLE ? scores : fma(vload8(0, q->run_sums[index]), run.offset, scores);
+    return k_SIGNED_CODES || k_TWICE_ZERO_POINT ? scores : fma(vload8(0, q->run_sums[index]), run.offset, scores);
 #endif
 }
 

@@ -38,5 +38,5 @@ INLINE float16 framed(float16 levels, Frame frame, uint index) {
 }
 
 // Values 16 * index onwards.
-INLINE float16 read_k(KeyRows rows, uint index) { return k_CENTRED ? framed(k_read16(rows.k, index), rows.k_frame, index) : k_read16(rows.k, index); }
-INLINE float16 read_v(KeyRows rows, uint index) { return v_CENTRED ? framed(v_read16(rows.v, index), rows.v_frame, index) : v_read16(rows.v, index); }
+INLINE float16 read_k(KeyRows rows, uint index) { return k_CENTRED ? framed(k_dequantize16(rows.k, index), rows.k_frame, index) : k_dequantize16(rows.k, index); }
+INLINE float16 read_v(KeyRows rows, uint index) { return v_CENTRED ? framed(v_dequantize16(rows.v, index), rows.v_frame, index) : v_dequantize16(rows.v, index); }

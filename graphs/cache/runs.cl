@@ -13,17 +13,17 @@ typedef struct { uint8 bytes; float step, offset; global const half *centre; } R
 // words around it, which lie within the strip, and shifts them.
 INLINE Run read_run(global uchar *rows, Frame frame, int key, int index, const bool whole) {
     const uint in_row = index * BLOCK_BYTES, at = key * ROW_BYTES + in_row;
-    const bool late = HEAD_BYTES && (ROW_BYTES % 4 ? at : in_row) & 2, transposed = whole && SUITS_2D(ROW_BYTES);
+    const bool late = EXTRA_BYTES && (ROW_BYTES % 4 ? at : in_row) & 2, transposed = whole && SUITS_2D(ROW_BYTES);
     global const uint *own = (global const uint *)(rows + (at & ~3u));
     uint8 eight = 0;
     if (transposed) eight = read_transposed(rows, ROW_BYTES, in_row / 4);
     uint loaded[RUN_WORDS + 1] = {0};
     REPEAT(i, RUN_WORDS, loaded[min(i, RUN_WORDS)] = transposed && i < 8 ? eight[i % 8] : own[i]);
 
-    Gathered block;
-    block.head = late ? loaded[0] >> 16 : loaded[0];
+    RegisterBlock block;
+    block.extra = late ? loaded[0] >> 16 : loaded[0];
     UNROLL for (int i = 0; i < BLOCK_BYTES / 4; i++)
-        block.words[i] = !HEAD_BYTES ? loaded[i] : late ? loaded[i + 1] : as_uint((ushort2)(as_ushort2(loaded[i]).y, as_ushort2(loaded[i + 1]).x));
+        block.words[i] = !EXTRA_BYTES ? loaded[i] : late ? loaded[i + 1] : as_uint((ushort2)(as_ushort2(loaded[i]).y, as_ushort2(loaded[i + 1]).x));
     Run run = {0, scale(&block, 0, 0), 0};
     REPEAT(i, 8, run.bytes[i % 8] = codes(&block, 0, i % 8));
 #if !SIGNED_CODES
@@ -65,11 +65,11 @@ INLINE Run read_run(global uchar *rows, Frame frame, int key, int index, const b
 INLINE global const uint *run_words(Run run, const int part) { return run.words + (run.short_run ? 0 : part * 4 * BLOCK_BYTES); }
 
 INLINE float16 run_values(Run run, const int part, float factor) {
-    const uint16 bits = HEAD_BYTES ? convert_uint16(as_ushort16(vload8(0, run_words(run, part)))) : vload16(0, run_words(run, part));
+    const uint16 bits = EXTRA_BYTES ? convert_uint16(as_ushort16(vload8(0, run_words(run, part)))) : vload16(0, run_words(run, part));
     float16 values;
     UNROLL for (int i = 0; i < 16; i++) {
-        const Gathered one = {{bits[i]}, bits[i]};
-        values[i] = value(&one);
+        const RegisterBlock one = {{bits[i]}, bits[i]};
+        values[i] = float_value(&one);
     }
     return values * factor;
 }

@@ -40,9 +40,9 @@ class HeadLayout:
                 raise Error(
                     f"a {format} cache needs a head size of {GROUP} or more, and {side.upper()}'s is {size}; use q8_0"
                 )
-            if size % format.block:
+            if size % format.block_size:
                 raise Error(
-                    f"a {format} cache needs a head size divisible by {format.block}, and {side.upper()}'s is {size}; "
+                    f"a {format} cache needs a head size divisible by {format.block_size}, and {side.upper()}'s is {size}; "
                     f"use -ctk f16 -ctv f16 (type_k and type_v in Python)"
                 )
 
@@ -133,7 +133,9 @@ class HeadLayout:
         text = constants(BLOCK_2D=block_2d) + read_cl(__file__, "strips")
         for side, format, size in (("k", self.type_k, self.padded_k), ("v", self.type_v, self.padded_v)):
             sizes = constants(ROW_VALUES=size, ROW_BYTES=self.v_row_bytes if side == "v" else format.row_bytes(size))
-            text += scoped(f"{side}_strip_", sizes + format.lane_code(gathered=True) + read_cl(__file__, "runs"))
+            text += scoped(
+                f"{side}_strip_", sizes + format.interleaved_code(in_registers=True) + read_cl(__file__, "runs")
+            )
         return text
 
 

@@ -74,18 +74,18 @@ TASK void store(int task, POOL_PARAMETERS, global const int *slots, int n_q, int
 #endif
     if (head < n_kv) {
 #if TWINS
-        EACH_PIECE(16, PADDED_K) twin_k_write_piece(twin.k, first + i, x + i);
+        EACH_PIECE(16, PADDED_K) twin_k_quantize(twin.k, first + i, x + i);
 #endif
 #if !k_CENTRED
-        EACH_PIECE(k_PIECE, PADDED_K) k_write_piece(rows.k, 16 * first / k_PIECE + i, x + i * k_PIECE / 16);
+        EACH_PIECE(k_QUANTIZE_SIZE, PADDED_K) k_quantize(rows.k, 16 * first / k_QUANTIZE_SIZE + i, x + i * k_QUANTIZE_SIZE / 16);
 #endif
         return;
     }
     load_share(x, v + token * v_stride + (head - n_kv) * HEAD_V, HEAD_V, 0, first, ROTATION_V);
 #if TWINS
-    EACH_PIECE(16, PADDED_V) twin_v_write_piece(twin.v, first + i, x + i);
+    EACH_PIECE(16, PADDED_V) twin_v_quantize(twin.v, first + i, x + i);
 #endif
 #if !v_CENTRED
-    EACH_PIECE(v_PIECE, PADDED_V) v_write_piece(rows.v, 16 * first / v_PIECE + i, x + i * v_PIECE / 16);
+    EACH_PIECE(v_QUANTIZE_SIZE, PADDED_V) v_quantize(rows.v, 16 * first / v_QUANTIZE_SIZE + i, x + i * v_QUANTIZE_SIZE / 16);
 #endif
 }

@@ -40,6 +40,6 @@ TASK void open_rows(int task, POOL_PARAMETERS, JOB_PARAMETERS) {
     FIND_ROWS(task / PIECES >> page_shift, task / PIECES & (1 << page_shift) - 1);
     const int piece = task % PIECES;
     const float16 values = piece < PIECES_K ? read_k(rows, piece) : read_v(rows, piece - PIECES_K);
-    if (piece < PIECES_K) twin_k_write_piece(twin.k, piece, &values);
-    else twin_v_write_piece(twin.v, piece - PIECES_K, &values);
+    if (piece < PIECES_K) twin_k_quantize(twin.k, piece, &values);
+    else twin_v_quantize(twin.v, piece - PIECES_K, &values);
 }

@@ -5,10 +5,10 @@
 
 INLINE void open_run(block_t block, int run, vint *words) {
     code_t fours[8];
-    run_codes(block, run, fours);
+    sub_block_codes(block, run, fours);
     UNROLL for (int j = 0; j < 8; j++) {
         const vint four = AS(vint, fours[j]);
-        const int part = 4 * j / SCALE_RUN;
+        const int part = 4 * j / VALUES_PER_SCALE;
         vuint values[4];
         UNROLL for (int i = 0; i < 4; i++) {
 #if SIGNED_CODES
@@ -25,7 +25,7 @@ INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n
     USES_TILES;
     vint slab[SLAB_RUNS][GROUPS][WORDS];
     vfloat kept[TOKEN_BLOCK][GROUPS];
-    const int runs_in_block = BLOCK / 32, stride = sizeof(kept[0]);
+    const int runs_in_block = BLOCK_SIZE / 32, stride = sizeof(kept[0]);
     ROLLED for (int first = 0; first < n_runs; first += SLAB_RUNS) {
         const int count = min(SLAB_RUNS, n_runs - first);
         ROLLED for (int group = 0; group < GROUPS; group++)
@@ -50,7 +50,7 @@ INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n
 
 TASK void matmul_amx(int task, PRODUCT_PARAMETERS, int is_padded, global const int *real_count) {
     const int n_runs = columns / 32, row = task * GROUPS * LANES, count = is_padded ? *real_count : n_tokens;
-    block_t rows = weights + (size_t)(row / LANES) * (columns / BLOCK) * LANE_BLOCK_BYTES;
+    block_t rows = weights + (size_t)(row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES;
     claim_tiles();
     ROLLED for (int first = 0; first < count; first += TOKEN_BLOCK)
         multiply_tokens(rows, n_runs, (global const Run *)operand + (size_t)first * n_runs, min(TOKEN_BLOCK, count - first), TARGET(row, row, first));

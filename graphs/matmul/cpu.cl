@@ -6,7 +6,7 @@
 #define STREAMED_TOKENS 8
 #define TOKEN_BLOCK 512
 #define PREFETCH_BYTES 6144  // past the next block, whose scales may lie at its end
-#define RUN_BYTES (BLOCKS_IN_RUN * LANE_BLOCK_BYTES / RUNS_IN_BLOCK)
+#define RUN_BYTES (BLOCKS_IN_RUN * GROUP_BLOCK_BYTES / RUNS_IN_BLOCK)
 
 // A run's share of prefetches goes with each turn of a rolled loop. A whole K-quant block's at once overfill the queue
 // of cache misses, and halve the speed.
@@ -53,7 +53,7 @@ TASK void matmul(int task, PRODUCT_PARAMETERS, int tile, int is_padded, global c
     if (!count) return;
     const int slab_row = SLAB_ROW(row, start);
     if (!IN_SLAB(slab_row)) return;
-    block_t rows = weights + (size_t)(slab_row / LANES) * (columns / BLOCK) * LANE_BLOCK_BYTES;
+    block_t rows = weights + (size_t)(slab_row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES;
     global const Run *x = (global const Run *)operand + (size_t)start * n_runs;
     if (count == 1) return stream_tokens(1, 1, rows, n_runs, x, tile, TARGET(row, slab_row, start));
 #if OPERAND != FLOATS

@@ -13,7 +13,7 @@ INLINE void open_plainly(block_t block, int run, Opened *opened) {
     const vint scale = AS(vint, six_bits(block, run, 0));
     UNROLL for (int j = 0; j < 8; j++) opened->words[j] = AS(vint, codes(block, run, j));
     opened->scale = AVX2 ? scale | scale << 16 : scale;
-    opened->block_scale = low_half(field(block, 0));
+    opened->block_scale = low_fp16(read_word(block, 0));
     opened->bias = MIDDLE ? fma(TO_FLOATS(MIDDLE * scale), opened->block_scale, bias(block, run, 0)) : bias(block, run, 0);
 }
 

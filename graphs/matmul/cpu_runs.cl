@@ -1,9 +1,9 @@
 // The products of cpu.cl for any weight format, a run of 32 values at a time.
-#define PARTS (32 / SCALE_RUN)
+#define PARTS (32 / VALUES_PER_SCALE)
 // A byte product takes unsigned weights, so signed codes get LIFT added.
 #define LIFT (1 << CODE_BITS >> 1)
 // The code that stands for zero, if one does. A sum then starts from what it adds, which saves multiplying by a bias.
-#define ZERO (SIGNED_CODES ? (OPERAND == BYTES) * LIFT : TWICE_MIDDLE / 2)
+#define ZERO (SIGNED_CODES ? (OPERAND == BYTES) * LIFT : TWICE_ZERO_POINT / 2)
 #define BIASED (!SIGNED_CODES && !ZERO)
 
 #if OPERAND == FLOATS
@@ -15,10 +15,10 @@ typedef struct { vint words[WORDS]; vfloat scale[PARTS], bias[PARTS]; } Opened;
 
 INLINE void open_run(block_t block, int run, Opened *opened) {
 #if OPERAND == FLOATS
-    UNROLL for (int j = 0; j < WORDS; j++) opened->words[j] = value(next_block(block, j));
+    UNROLL for (int j = 0; j < WORDS; j++) opened->words[j] = float_value(next_block(block, j));
 #else
     code_t words[8];
-    run_codes(block, run, words);
+    sub_block_codes(block, run, words);
     UNROLL for (int j = 0; j < 8; j++) {
         const code_t four = words[j];
 #if OPERAND == SHORTS

@@ -1,5 +1,5 @@
 // What the products of cpu.cl share. A register tile is `n_tokens` by `n_groups`, which are constants at each call.
-#define RUNS_IN_BLOCK (CODE_BITS ? BLOCK / 32 : 1)
+#define RUNS_IN_BLOCK (CODE_BITS ? BLOCK_SIZE / 32 : 1)
 #define BLOCKS_IN_RUN (CODE_BITS ? 1 : 32)
 #define EACH_SUM UNROLL for (int t = 0; t < n_tokens; t++) UNROLL for (int g = 0; g < n_groups; g++)
 

@@ -10,7 +10,7 @@ from sycl_backend import Kernel, Place, Recording, read_cl
 
 @cache
 def _kernel(format: Format) -> Kernel:
-    return Kernel("embed", format.lane_code(), read_cl(__file__, "embed"))
+    return Kernel("embed", format.interleaved_code(), read_cl(__file__, "embed"))
 
 
 def embed(recording: Recording, matrix: Matrix, tokens: Place, n_tokens: int, factor: float = 1.0) -> Rows:

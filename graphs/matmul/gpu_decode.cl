@@ -8,7 +8,7 @@
 typedef struct { global const float *x, *other; int function, width; } Input;
 
 #if CODE_BITS
-#define PARTS (32 / SCALE_RUN)
+#define PARTS (32 / VALUES_PER_SCALE)
 // As in operand.cl, `sums` are those of the values that the codes stand for: one for each part that has a bias.
 typedef struct { int words[HELD / 4]; float scale, sums[HELD / 16]; } Held;
 
@@ -32,15 +32,15 @@ INLINE float hold_chunk(Input input, int first, Held *held) {
         held->words[i] = as_int(convert_char4(as_int4(fma(values[i], inverse, ROUNDER))));
         if (!SIGNED_CODES) sums[i / 4 % PARTS] = dot4(sums[i / 4 % PARTS], held->words[i], 0x01010101);
     }
-    UNROLL for (int i = 0; i < HELD / 16; i++) held->sums[i] = team_sum(sums[i] * held->scale, LARGER(SCALE_RUN / HELD, 1));
+    UNROLL for (int i = 0; i < HELD / 16; i++) held->sums[i] = team_sum(sums[i] * held->scale, LARGER(VALUES_PER_SCALE / HELD, 1));
     return within ? squares.x + squares.y + squares.z + squares.w : 0;
 }
 
 // The part that starts at column `at` of the chunk. Reading a fixed lane is a way of addressing a register.
 INLINE float multiply_part(block_t block, int at, const Held *held, float total) {
-    const int run = at % BLOCK / 32, part = at % 32 / 16;
+    const int run = at % BLOCK_SIZE / 32, part = at % 32 / 16;
     int sum = 0;
-    UNROLL for (int i = 0; i < SCALE_RUN; i += 4)
+    UNROLL for (int i = 0; i < VALUES_PER_SCALE; i += 4)
         sum = dot4(sum, codes(block, run, (16 * part + i) / 4), sub_group_broadcast(held->words[(at + i) % HELD / 4], (at + i) / HELD));
     total = fma((float)sum, scale(block, run, part) * sub_group_broadcast(held->scale, at / HELD), total);
 #if !SIGNED_CODES
@@ -51,14 +51,14 @@ INLINE float multiply_part(block_t block, int at, const Held *held, float total)
 
 // Past the row's end, its last block meets inputs whose scale is zero.
 INLINE float multiply_block(global const uchar *rows, int first, int at, int columns, const Held *held, float total) {
-    Gathered block;
-    load_block(rows + (uint)min(first + at, columns - BLOCK) / BLOCK * LANE_BLOCK_BYTES, &block);
-    ON_GPU_REPEAT(i, BLOCK / SCALE_RUN, total = multiply_part(&block, at + i * SCALE_RUN, held, total));
+    RegisterBlock block;
+    load_block(rows + (uint)min(first + at, columns - BLOCK_SIZE) / BLOCK_SIZE * GROUP_BLOCK_BYTES, &block);
+    ON_GPU_REPEAT(i, BLOCK_SIZE / VALUES_PER_SCALE, total = multiply_part(&block, at + i * VALUES_PER_SCALE, held, total));
     return total;
 }
 
 INLINE float multiply_chunk(global const uchar *rows, int first, int columns, const Held *held, float total) {
-    ON_GPU_REPEAT(i, CHUNK / BLOCK, total = multiply_block(rows, first, i * BLOCK, columns, held, total));
+    ON_GPU_REPEAT(i, CHUNK / BLOCK_SIZE, total = multiply_block(rows, first, i * BLOCK_SIZE, columns, held, total));
     return total;
 }
 #else
@@ -76,13 +76,13 @@ INLINE float hold_chunk(Input input, int first, Held *held) {
 }
 
 INLINE float multiply_eight(global const uchar *start, int at, const Held *held, float total) {
-    const float8 weights = load_values(start + at * LANE_BLOCK_BYTES);
+    const float8 weights = load_values(start + at * GROUP_BLOCK_BYTES);
     UNROLL for (int i = 0; i < 8; i++) total = fma(weights[i], sub_group_broadcast(held->values[i % HELD], (at + i) / HELD), total);
     return total;
 }
 
 INLINE float multiply_chunk(global const uchar *rows, int first, int columns, const Held *held, float total) {
-    ON_GPU_REPEAT(i, CHUNK / 8, total = multiply_eight(rows + (uint)first * LANE_BLOCK_BYTES, 8 * i, held, total));
+    ON_GPU_REPEAT(i, CHUNK / 8, total = multiply_eight(rows + (uint)first * GROUP_BLOCK_BYTES, 8 * i, held, total));
     return total;
 }
 #endif
@@ -96,7 +96,7 @@ kernel void matmul_decode(PRODUCT_PARAMETERS, int x_stride, int width, int funct
     const int slab_row = !ROUTED || IS_TOKEN(first) ? SLAB_ROW(row, first) : -1, end = IN_SLAB(slab_row) ? columns : 0;
     const size_t token = ROUTED ? first / repeats : first;
     const Input input = {(global const float *)operand + token * x_stride, other + token * other_stride, function, width};
-    const uint group_bytes = columns / BLOCK * LANE_BLOCK_BYTES, chunk_bytes = CHUNK / BLOCK * LANE_BLOCK_BYTES;
+    const uint group_bytes = columns / BLOCK_SIZE * GROUP_BLOCK_BYTES, chunk_bytes = CHUNK / BLOCK_SIZE * GROUP_BLOCK_BYTES;
     global const uchar *rows = weights + (size_t)((uint)slab_row / LANES) * group_bytes;
     float totals[GROUPS] = {0}, squares = 0;
     ROLLED for (int at = SUB_GROUP * CHUNK; at < end; at += SHARES * CHUNK) {

@@ -6,8 +6,8 @@
 #define TILES (TOKENS / TILE)
 #define PIECE_LINES (TILE / 2)
 // The columns of a trip of the main loop, and of a step, whose weights are loaded together and must fit the registers.
-#define TRIP LARGER(BLOCK, 32)
-#define TRIP_BYTES (TRIP / BLOCK * LANE_BLOCK_BYTES)
+#define TRIP LARGER(BLOCK_SIZE, 32)
+#define TRIP_BYTES (TRIP / BLOCK_SIZE * GROUP_BLOCK_BYTES)
 #define STEP_COLUMNS SMALLER(TRIP, GROUPS > 2 ? 32 : 64)
 // Prefetching leads by these columns. That is thousands of cycles, and more would crowd L1.
 #define AHEAD 64
@@ -30,11 +30,11 @@ INLINE void prefetch_step(Weights weights, Input x, int trip, int at) {
 #if CODE_BITS
 #define OPEN(start, block, at) open_part(block, (at) / 32, (at) / 16 % 2)
 #else
-#define OPEN(start, block, at) open_values(start + (at) * LANE_BLOCK_BYTES)
+#define OPEN(start, block, at) open_values(start + (at) * GROUP_BLOCK_BYTES)
 #endif
 
 // The piece at column `at` of the trip whose weights start at `weights`.
-INLINE void multiply_piece(Weights weights, const Gathered *blocks, Input x, int trip, int at, float8 sums[][GROUPS]) {
+INLINE void multiply_piece(Weights weights, const RegisterBlock *blocks, Input x, int trip, int at, float8 sums[][GROUPS]) {
     a_t a[TOKENS / 8];
     int8 b[GROUPS];
 #if BLOCK_2D
@@ -52,7 +52,7 @@ INLINE void multiply_piece(Weights weights, const Gathered *blocks, Input x, int
 INLINE void multiply_step(Weights weights, Input x, int trip, int at, float8 sums[][GROUPS]) {
     prefetch_step(weights, x, trip, at + AHEAD);
     weights.start += (uint)trip * TRIP_BYTES;
-    Gathered blocks[GROUPS];
+    RegisterBlock blocks[GROUPS];
 #if CODE_BITS
     // The compiler drops the loads of the words that this step does not need.
     ON_GPU_REPEAT(g, GROUPS, load_block(weights.start + g * weights.group_bytes, blocks + g));

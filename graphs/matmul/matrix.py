@@ -83,18 +83,18 @@ class Matrix:
 
     def _repack(self, device: Device, format: Format, source: Buffer, n_rows: int, target: Place) -> None:
         recording = Recording(device.facts)
-        padded_blocks, span = self.padded_columns // format.block, ceil_div(ROW_STEP, format.block)
+        padded_blocks, span = self.padded_columns // format.block_size, ceil_div(ROW_STEP, format.block_size)
         recording.launch(
             repack_kernel(),
             round_up(n_rows, ROW_STEP) // device.facts.lanes * padded_blocks // span,
             grain=256,
             source=source,
             n_rows=n_rows,
-            n_blocks=self.columns // format.block,
+            n_blocks=self.columns // format.block_size,
             target=target,
             padded_blocks=padded_blocks,
             block_bytes=format.block_bytes,
-            head_at=format.head_at,
+            extra_at=format.extra_at,
             span=span,
         )
         Replay(device, recording).run()

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 from dequant import F32, Format
 from graphs.matmul import onednn, own
+from graphs.matmul.kernels import variant_name
 from graphs.matmul.matrix import Matrix
-from graphs.matmul.methods import variant_name
 from graphs.matmul.product import Piece, Product
 from graphs.routing import Routes
 from graphs.rows import Rows
@@ -28,7 +28,7 @@ class Multiplier(Protocol):
 MULTIPLIERS: dict[str, Multiplier] = {"own": own, "onednn": onednn}
 
 
-def prompt_variants(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, tuple[str, str]]:
+def prefill_variants(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, tuple[str, str]]:
     """The multiplier and candidate that each variant's name stands for."""
     return {
         variant_name(candidate, format, routed): (name, candidate)
@@ -46,7 +46,7 @@ class MatmulCase(NamedTuple):
     columns: int
     n_experts: int  # 0 for a plain matrix
     n_used: int
-    is_prompt: bool
+    is_prefill: bool
     function: Function
     accumulate: bool
     affine: bool
@@ -54,25 +54,25 @@ class MatmulCase(NamedTuple):
     @property
     def job(self) -> str:
         experts = f"{self.n_experts} experts of " if self.n_experts else ""
-        kind = "prompt" if self.is_prompt else "decode"
+        kind = "prompt" if self.is_prefill else "decode"
         return f"{kind} matmul of {experts}{self.n_rows} x {self.columns} in {self.format}"
 
 
 def _case_of(product: Product, piece: Piece) -> MatmulCase:
     matrix, routes = product.matrix, product.routes
     n_experts, n_used = (routes.n_experts, routes.n_used) if routes else (0, 0)
-    features = product.is_prompt, product.x.function, product.accumulate, matrix.affine is not None
+    features = product.is_prefill, product.x.function, product.accumulate, matrix.affine is not None
     return MatmulCase(piece.slab.format, piece.n_rows, matrix.columns, n_experts, n_used, *features)
 
 
 def _choose(facts: DeviceFacts, case: MatmulCase) -> tuple[str, str | None]:
-    if not case.is_prompt:
+    if not case.is_prefill:
         return "own", None
     if facts.matmul == "onednn" and case.format == F32:
         warnings.warn(
             "SYCLAMA_MATMUL=onednn leaves f32 weights to our own kernel, which keeps them exact", stacklevel=1
         )
-    variants = prompt_variants(facts, case.format, bool(case.n_experts))
+    variants = prefill_variants(facts, case.format, bool(case.n_experts))
     if variant := facts.pick(case.job, variants):
         return variants[variant]
     if facts.matmul == "onednn" and case.format != F32:

@@ -51,7 +51,7 @@ def candidates(facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
         return [HALVES]
     takes_bytes = facts.architecture in _BYTE_ARCHITECTURES or (facts.kind == "cpu" and facts.stage_f16)
     # An 8-bit dpas takes 32 columns at once, and cannot scale 16 of them apart.
-    return [COMPRESSED, BYTES, HALVES] if takes_bytes and format.scale_run == 32 else [COMPRESSED, HALVES]
+    return [COMPRESSED, BYTES, HALVES] if takes_bytes and format.values_per_scale == 32 else [COMPRESSED, HALVES]
 
 
 def form_of(facts: DeviceFacts, format: Format, candidate: str) -> Form:
@@ -60,6 +60,6 @@ def form_of(facts: DeviceFacts, format: Format, candidate: str) -> Form:
     has_minimums = not format.signed and format.name not in _ZERO_CODES
     # Codes that are centred leave small minimums, so that the two products do not cancel each other.
     zero_code = 1 << (format.code_bits - 1) if has_minimums else _ZERO_CODES.get(format.name, 0)
-    inputs = InputForm("s8" if candidate == BYTES else "f16", format.scale_run * has_minimums)
+    inputs = InputForm("s8" if candidate == BYTES else "f16", format.values_per_scale * has_minimums)
     scale_type = "f16" if format.name in _HALF_SCALES and as_on_a_gpu(facts) else "f32"
-    return Form(inputs, "s4" if format.code_bits <= 4 else "s8", format.scale_run, scale_type, zero_code)
+    return Form(inputs, "s4" if format.code_bits <= 4 else "s8", format.values_per_scale, scale_type, zero_code)

@@ -32,5 +32,5 @@ def weight_kernel(format: Format, form: Form) -> Kernel:
 def _weight_kernel(format: Format, form: Form) -> Kernel:
     known = constants(SPAN=SPAN, WEIGHT_BITS=TYPE_BITS[form.weight_type], ZERO_CODE=form.zero_code)
     known += constants(HALF_SCALES=form.scale_type == "f16", MINIMUMS=form.inputs.sum_run > 0)
-    parts = format.lane_code(), read_cl(__file__, "onednn_tiles"), read_cl(__file__, "onednn_weights")
+    parts = format.interleaved_code(), read_cl(__file__, "onednn_tiles"), read_cl(__file__, "onednn_weights")
     return Kernel("stage_weights", known, *parts)

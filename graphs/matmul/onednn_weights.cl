@@ -2,7 +2,7 @@
 // WEIGHT_BITS. Integers are the format's codes less ZERO_CODE, with scales in [tile][group][row]. With MINIMUMS, what
 // remains of each bias goes to [tile][group][2][row], as a half and the half that its rounding left over.
 // A task is SPAN runs of one row. Neighbouring tasks take neighbouring rows, and so read whole cache lines.
-#define GROUPS_IN_RUN (32 / SCALE_RUN)
+#define GROUPS_IN_RUN (32 / VALUES_PER_SCALE)
 
 #if WEIGHT_BITS < 16
 // Four codes. The top bit of each byte keeps a borrow from its neighbour.
@@ -47,12 +47,12 @@ TASK void stage_weights(int task, global const uchar *slab, int columns, CHUNK_P
     ROLLED for (int run = first; run < min(first + SPAN, runs); run++) {
         global uchar *out = weights + ((size_t)staged * runs + run) * (4 * WEIGHT_BITS);
 #if WEIGHT_BITS == 16
-        ROLLED for (int i = 0; i < 2; i++) vstorea_half16_rte(read16(start, 2 * run + i), i, (global half *)out);
+        ROLLED for (int i = 0; i < 2; i++) vstorea_half16_rte(dequantize16(start, 2 * run + i), i, (global half *)out);
 #else
-        const block_t block = next_block(start, run / (BLOCK / 32));
-        put_codes(block, run % (BLOCK / 32), (global uint4 *)out);
+        const block_t block = next_block(start, run / (BLOCK_SIZE / 32));
+        put_codes(block, run % (BLOCK_SIZE / 32), (global uint4 *)out);
         UNROLL for (int part = 0; part < GROUPS_IN_RUN; part++)
-            put_factors(block, run % (BLOCK / 32), part, ((size_t)tile * runs + run) * GROUPS_IN_RUN + part, row, n_rows, weight_scales, minimums);
+            put_factors(block, run % (BLOCK_SIZE / 32), part, ((size_t)tile * runs + run) * GROUPS_IN_RUN + part, row, n_rows, weight_scales, minimums);
 #endif
     }
 }

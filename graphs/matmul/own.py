@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate as running_sums
 
 from dequant import Format
-from graphs.matmul.methods import AMX_TILE, MOST_TOKENS, Method, choose_method, count_tasks, gpu_kernels, kernel_for
+from graphs.matmul.kernels import AMX_TILE, MOST_TOKENS, Method, choose_method, count_tasks, gpu_kernels, kernel_for
 from graphs.matmul.product import Piece, Product
 from graphs.routing import CPU_TILE
 from graphs.rows import real_count

@@ -8,7 +8,7 @@ TASK void matmul_plain(int task, PRODUCT_PARAMETERS) {
     global const float *x = (global const float *)operand + (size_t)first * columns;
     float totals[TOKENS] = {0};
     for (int piece = 0; piece < columns / 16; piece++) {
-        float16 w = read16(start, piece);
+        float16 w = dequantize16(start, piece);
         UNROLL for (int t = 0; t < TOKENS; t++)
             if (first + t < n_tokens) totals[t] += sum16(w * vload16(piece, x + t * columns));
     }

@@ -9,7 +9,7 @@ from graphs.routing import Routes
 from graphs.rows import Rows
 from graphs.rowwise import Pending
 
-PROMPT_TOKENS = 64
+MIN_PREFILL_TOKENS = 64
 PROMPT_CHOICES = 12  # for each expert
 
 
@@ -29,11 +29,11 @@ class Product:
     routes: Routes | None
 
     @property
-    def is_prompt(self) -> bool:
+    def is_prefill(self) -> bool:
         """Whether arithmetic limits it, and not memory. Only then is there a choice of candidates."""
         if self.routes:
             return self.routes.n_choices >= PROMPT_CHOICES * self.routes.n_experts
-        return self.x.x.count >= PROMPT_TOKENS
+        return self.x.x.count >= MIN_PREFILL_TOKENS
 
     def pieces(self) -> Iterator[Piece]:
         matrix, routes = self.matrix, self.routes

@@ -1,6 +1,6 @@
 // Interleaves LANES rows of blocks, whatever their format. A task is `span` blocks of those rows. Padding is zeros.
-INLINE void repack_block(global const uchar *from, int stride, int n_real, global uchar *to, int block_bytes, int head_at) {
-    const int n_words = block_bytes / 4, head_bytes = block_bytes % 4, words_at = head_at ? 0 : head_bytes;
+INLINE void repack_block(global const uchar *from, int stride, int n_real, global uchar *to, int block_bytes, int extra_at) {
+    const int n_words = block_bytes / 4, extra_bytes = block_bytes % 4, words_at = extra_at ? 0 : extra_bytes;
     global uint *words = (global uint *)to;
     global uchar *heads = (global uchar *)(words + n_words * LANES);
     int done = 0;
@@ -13,15 +13,15 @@ INLINE void repack_block(global const uchar *from, int stride, int n_real, globa
 #endif
     ROLLED for (int i = done; i < n_words; i++)
         ROLLED for (int lane = 0; lane < LANES; lane++) words[i * LANES + lane] = lane < n_real ? as_uint(vload4(i, from + lane * stride + words_at)) : 0;
-    if (head_bytes == 2)
-        ROLLED for (int lane = 0; lane < LANES; lane++) ((global ushort *)heads)[lane] = lane < n_real ? as_ushort(vload2(0, from + lane * stride + head_at)) : 0;
-    if (head_bytes == 1) ROLLED for (int lane = 0; lane < LANES; lane++) heads[lane] = lane < n_real ? from[lane * stride + head_at] : 0;
+    if (extra_bytes == 2)
+        ROLLED for (int lane = 0; lane < LANES; lane++) ((global ushort *)heads)[lane] = lane < n_real ? as_ushort(vload2(0, from + lane * stride + extra_at)) : 0;
+    if (extra_bytes == 1) ROLLED for (int lane = 0; lane < LANES; lane++) heads[lane] = lane < n_real ? from[lane * stride + extra_at] : 0;
 }
 
 TASK void repack(int task, global const uchar *source, int n_rows, int n_blocks, global uchar *target, int padded_blocks,
-                 int block_bytes, int head_at, int span) {
+                 int block_bytes, int extra_at, int span) {
     const int first_row = task / (padded_blocks / span) * LANES, first = task % (padded_blocks / span) * span;
     ROLLED for (int i = 0; i < span; i++)
         repack_block(source + ((size_t)first_row * n_blocks + first + i) * block_bytes, n_blocks * block_bytes, first + i < n_blocks ? n_rows - first_row : 0,
-                     target + ((size_t)task * span + i) * LANES * block_bytes, block_bytes, head_at);
+                     target + ((size_t)task * span + i) * LANES * block_bytes, block_bytes, extra_at);
 }

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphs.matmul import Matrix, matmul
-from graphs.matmul.methods import variant_name
-from graphs.matmul.multiply import MatmulCase, prompt_variants
+from graphs.matmul.kernels import variant_name
+from graphs.matmul.multiply import MatmulCase, prefill_variants
 from graphs.routing import Router, route
 from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import Function, Pending, gated, rms_norm
@@ -41,8 +41,8 @@ class MatmulContest(Contest):
 
     def variants(self, facts: DeviceFacts) -> list[str]:
         format, routed = self.case.format, bool(self.case.n_experts)
-        if self.case.is_prompt:
-            return list(prompt_variants(facts, format, routed))
+        if self.case.is_prefill:
+            return list(prefill_variants(facts, format, routed))
         return [variant_name("dot" if facts.family == "gpu" else "cpu", format, routed)]
 
     def _matrix(self, device: Device, n_rows: int, n_distinct: int) -> tuple[Matrix, np.ndarray]:
@@ -62,7 +62,7 @@ class MatmulContest(Contest):
         matrix, data = self._matrix(device, _ROWS, _ROWS)
         weights = blocks.dequantize(data, case.format.name)
         factors, offsets = normal(5, 2, _ROWS) if case.affine else (1, 0)
-        for n_tokens in (70,) if case.is_prompt else (1, 5):
+        for n_tokens in (70,) if case.is_prefill else (1, 5):
             x, exact = _pending(device, case.function, normal(2, n_tokens, case.columns))
             product, routes = exact @ weights.T * factors + offsets, None
             if case.n_experts:
@@ -83,11 +83,11 @@ class MatmulContest(Contest):
             case.n_experts,
         )
         most_bytes = min(
-            _TIMED_BYTES[facts.kind] if case.is_prompt else _STREAMED_BYTES, facts.max_allocation_bytes // 2
+            _TIMED_BYTES[facts.kind] if case.is_prefill else _STREAMED_BYTES, facts.max_allocation_bytes // 2
         )
         most_rows = max(1, most_bytes // (row_bytes * ROW_STEP)) * ROW_STEP
         n_rows, n_used = min(case.n_rows, most_rows), 1
-        if not case.is_prompt:
+        if not case.is_prefill:
             if n_experts:
                 return None
             n_rows, n_tokens = most_rows, 1

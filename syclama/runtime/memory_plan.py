@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from graphs.attention import WORKSPACE
-from graphs.matmul.multiply import MatmulCase, prompt_variants
-from graphs.matmul.product import PROMPT_TOKENS
+from graphs.matmul.multiply import MatmulCase, prefill_variants
+from graphs.matmul.product import MIN_PREFILL_TOKENS
 from sycl_backend import Arena, Buffer, DeviceFacts, Recording, footprint
 from syclama.layers.network import Network
 from syclama.runtime.attention import AttentionPlanner
@@ -56,8 +56,8 @@ class MemoryPlan:
         samples += [passes.output(facts, 0, passes.logit_rows)] if passes.logit_rows else []
         samples += [passes.hidden_states(facts, settings.n_ubatch)] if network.main else []
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
-        if facts.family == "gpu" and settings.n_ubatch >= PROMPT_TOKENS:
-            samples += self._samples(PROMPT_TOKENS - 1, facts)
+        if facts.family == "gpu" and settings.n_ubatch >= MIN_PREFILL_TOKENS:
+            samples += self._samples(MIN_PREFILL_TOKENS - 1, facts)
         noted = (note for sample in samples for note in sample.tunable)
         self.matmuls = list(dict.fromkeys(note for note in noted if isinstance(note, MatmulCase)))
         return samples + [each for other in self._other_choices() for each in self._samples(settings.n_ubatch, other)]
@@ -81,8 +81,10 @@ class MemoryPlan:
         """Each candidate of each matmul wins in one of these, so that memory does not depend on what is measured."""
         facts = replace(self.facts, matmul=None, rejected=frozenset())
         if facts.kind == "gpu" or self.facts.matmul or facts.fastest:
-            prompts = (case for case in self.matmuls if case.is_prompt)
-            choices = [[(c.job, name) for name in prompt_variants(facts, c.format, bool(c.n_experts))] for c in prompts]
+            prompts = (case for case in self.matmuls if case.is_prefill)
+            choices = [
+                [(c.job, name) for name in prefill_variants(facts, c.format, bool(c.n_experts))] for c in prompts
+            ]
             for turn in range(max(map(len, choices), default=0)):
                 yield replace(facts, fastest=frozenset(pair for pairs in choices for pair in pairs[turn : turn + 1]))
 

@@ -80,7 +80,7 @@ class Weights:
 
     def block_size(self, name: str) -> int:
         """The step in which the columns of `name` can be cut."""
-        return max(self._format(self.tensor(f"{name}.weight")).block, ROW_STEP)
+        return max(self._format(self.tensor(f"{name}.weight")).block_size, ROW_STEP)
 
     def _matrix(self, sources: list[MatrixSource], beside: str = "") -> Matrix:
         """It lies on the device that holds its own tensor, or the one `beside` it."""
@@ -148,7 +148,7 @@ class Weights:
         format = self._format(weight)
         if n_experts and count % ROW_STEP:
             raise self.fault(f"the experts of {weight.name} have {count} rows, and need a multiple of {ROW_STEP}")
-        if any(end % format.block for stretch in columns.cut for end in (stretch.start, stretch.stop)):
+        if any(end % format.block_size for stretch in columns.cut for end in (stretch.start, stretch.stop)):
             raise Indivisible(f"{self.share.size} ranks would cut through the {format} blocks of {weight.name}")
         self._unused.pop(f"{name}.input_scale", None)  # for runtimes that round the input to 4-bit floats too
         extras = (f"{name}.scale", experts or (1,)), (f"{name}.bias", (*experts, count))

@@ -10,7 +10,7 @@ from bench.budget.cards import LIMITS
 from bench.budget.compiler import compile_kernel, find_ocloc
 from dequant import FORMATS
 from graphs.matmul import Matrix, matmul, onednn
-from graphs.matmul.methods import variant_name
+from graphs.matmul.kernels import variant_name
 from graphs.matmul.onednn_forms import form_of
 from graphs.routing import Router, route
 from graphs.rows import Rows
@@ -40,7 +40,7 @@ SMALL_SHAPES = [(64, 256, 256, 0, True), (70, 256, 256, 0, False), (64, 64, 256,
 def record(facts, name, candidate, shape):
     format, (n_tokens, n_rows, columns, n_experts, accumulate) = FORMATS[name], shape
     recording = Recording(replace(facts, only=variant_name(candidate, format, n_experts > 0)))
-    matrix = Matrix(facts, max(columns, format.block), [(format, n_rows * (n_experts or 1))])
+    matrix = Matrix(facts, max(columns, format.block_size), [(format, n_rows * (n_experts or 1))])
     routes = route(recording, Rows.scratch(n_tokens, n_experts), Router(min(8, n_experts // 4))) if n_experts else None
     matmul(recording, Rows.scratch(n_tokens, matrix.columns), matrix, accumulate=accumulate, routes=routes)
     return recording, matrix

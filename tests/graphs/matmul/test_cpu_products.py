@@ -55,7 +55,7 @@ from dequant import FORMATS
 from graphs.attention import AttentionSpec
 from graphs.attention.tiled import tiled_variant
 from graphs.cache import CacheShape, HeadLayout
-from graphs.matmul.methods import choose_method, kernel_for
+from graphs.matmul.kernels import choose_method, kernel_for
 from sycl_backend import Device, default_backend
 
 found, q4_k, q8_0 = default_backend().select("cpu"), FORMATS["q4_k"], FORMATS["q8_0"]

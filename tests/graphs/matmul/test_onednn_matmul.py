@@ -10,7 +10,7 @@ from bench.ops.case import NARROW_NMSE, require_close, run
 from bench.ops.weights import read_rows, upload_matrix, upload_rows
 from dequant import F32, FORMATS
 from graphs.matmul import Matrix, matmul, onednn
-from graphs.matmul.methods import variant_name
+from graphs.matmul.kernels import variant_name
 from graphs.matmul.onednn_forms import BYTES, COMPRESSED, HALVES
 from graphs.routing import Router, route
 from graphs.rows import Rows

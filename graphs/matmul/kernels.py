@@ -55,7 +55,7 @@ def xmx_shapes(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, Sh
     """By their rows and tokens. F32 weights would lose precision on XMX."""
     shapes = (_EXPERT_SHAPES if routed else _DENSE_SHAPES)[facts.lanes] if facts.xmx and format != F32 else ()
     # Four groups of large blocks with wide codes take longer to open than to multiply, and seconds to compile.
-    most = GROUPS if format.block > 32 and format.code_bits > 4 else 4
+    most = GROUPS if format.block_size > 32 and format.code_bits > 4 else 4
     return {f"xmx {shape.groups * facts.lanes}x{shape.tokens}": shape for shape in shapes if shape.groups <= most}
 
 
@@ -101,13 +101,15 @@ def _kernel(format: Format, method: Method, lanes: int, block_2d: bool) -> Kerne
     shared += read_cl(__file__, "product")
     if method.kernel == "cpu":
         files = "cpu_sums", "cpu_q4_k" if method.operand == Operand.BLOCK_CODES else "cpu_runs", "cpu"
-        return Kernel("matmul", shared, format.lane_code(vectors=True), *(read_cl(__file__, file) for file in files))
+        return Kernel(
+            "matmul", shared, format.interleaved_code(vectors=True), *(read_cl(__file__, file) for file in files)
+        )
     if method.kernel == "amx":
-        return Kernel("matmul_amx", shared, format.lane_code(vectors=True), read_cl(__file__, "amx_cpu"))
+        return Kernel("matmul_amx", shared, format.interleaved_code(vectors=True), read_cl(__file__, "amx_cpu"))
     if method.kernel == "plain":
-        return Kernel("matmul_plain", shared, format.lane_code(), read_cl(__file__, "portable"))
+        return Kernel("matmul_plain", shared, format.interleaved_code(), read_cl(__file__, "portable"))
     name, body = f"matmul_{method.kernel}", read_cl(__file__, f"gpu_{method.kernel}")
-    shared += format.pair_code() if method.shape else format.lane_code(gathered=True)
+    shared += format.pair_code() if method.shape else format.interleaved_code(in_registers=True)
     loads = constants(BLOCK_2D=block_2d) + read_cl(__file__, "gpu_loads")
     if shape := method.shape:
         tile = constants(TILE=method.tile, DOWN=shape.down, ABREAST=shape.abreast) + xmx_code(True)
