@@ -5,7 +5,7 @@ from itertools import product
 
 from bench.budget.rows import Pass, Row, Trips, recorded
 from dequant import CACHE_FORMATS
-from graphs.attention import AttentionSpec, Call, Policy, attend, gpu, plan
+from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan, split_gpu, tiled_gpu
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, seal, store
 from graphs.cache.shape import GROUP
 from graphs.rope import Rope, rope_table
@@ -29,17 +29,17 @@ def _record(facts: DeviceFacts, spec: AttentionSpec, path: str) -> Recording:
     if shape.layout.centred:
         seal(recording, pool, index, 1)
     pool.twins = None  # their kernels are those of an f16 cache
-    attend(recording, plan(spec, facts, Policy(path)), Call(pool, index, queries, q, anything))
+    attend(recording, plan(spec, facts, Policy(path)), AttentionCall(pool, index, queries, q, anything))
     return recording
 
 
-def _tiled_pass(shape: gpu.TiledShape, size: int) -> Pass:
+def _tiled_pass(shape: tiled_gpu.TiledShape, size: int) -> Pass:
     """Opening the keys, and then sixteen at a time for a slice of K and of V."""
     steps = shape.keys // 16
     return Pass([Trips(steps)], dpas=steps * size / shape.slices / 4)
 
 
-def _split_pass(shape: gpu.SplitShape, layout: HeadLayout, lanes: int) -> Pass:
+def _split_pass(shape: split_gpu.SplitShape, layout: HeadLayout, lanes: int) -> Pass:
     """Scores, a few runs of K at a time, and then values. The kernel is the same for any group of up to eight heads."""
     runs, sub_groups = layout.head_dim // 32, shape.items // lanes
     strips, turns = shape.keys // shape.items, ceil_div(runs, lanes // 4)
@@ -59,7 +59,7 @@ def rows(facts: DeviceFacts) -> Iterator[Row]:
         prompt, decode = (
             AttentionSpec(CacheShape(_KV_HEADS, layout, exact=128), _HEADS, n, _KEYS, n) for n in (512, 1)
         )
-        tiled, split = gpu.chosen_tiled_shape(prompt, facts), gpu.chosen_split_shape(decode, facts)
+        tiled, split = tiled_gpu.chosen_shape(prompt, facts), split_gpu.chosen_shape(decode, facts)
         assert tiled and split
         tiles, step = _record(facts, prompt, "tiled"), _record(facts, decode, "split")
         yield Row(f"tiled {name} {size}", recorded(tiles, "attention_tiled"), _tiled_pass(tiled, size))

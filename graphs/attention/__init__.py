@@ -2,18 +2,28 @@
 
 from dataclasses import replace
 
-from graphs.attention import ends
-from graphs.attention.call import Call
-from graphs.attention.planner import MODES, PATHS, Policy, plan, reserve
+from graphs.attention import exact_ends
+from graphs.attention.call import AttentionCall
+from graphs.attention.planner import MODES, PATHS, Policy, max_workspace_bytes, plan
 from graphs.attention.spec import AttentionSpec, Plan
 from sycl_backend import Recording, Scratch
 
 WORKSPACE = "attention workspace"  # its kind of scratch
 
-__all__ = ["MODES", "WORKSPACE", "AttentionSpec", "Call", "Plan", "Policy", "attend", "plan", "reserve"]
+__all__ = [
+    "MODES",
+    "WORKSPACE",
+    "AttentionCall",
+    "AttentionSpec",
+    "Plan",
+    "Policy",
+    "attend",
+    "max_workspace_bytes",
+    "plan",
+]
 
 
-def attend(recording: Recording, plan: Plan, call: Call) -> None:
+def attend(recording: Recording, plan: Plan, call: AttentionCall) -> None:
     if call.pool.twins:
-        call = replace(call, exact=ends.record(recording, plan.spec, call))
+        call = replace(call, exact=exact_ends.record(recording, plan.spec, call))
     PATHS[plan.path].record(recording, plan, call, Scratch(WORKSPACE, plan.workspace_bytes))

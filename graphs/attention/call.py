@@ -18,7 +18,7 @@ class ExactParts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionCall:
     pool: PagePool
     batch: BatchIndex
     queries: Place  # from `store`

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from graphs.attention.onednn_layout import Tiling, bucket, proposal, tilings
+from graphs.attention.onednn_layout import OnednnTiling, bucket, proposal, tilings
 from graphs.attention.onednn_run import record
 from graphs.attention.spec import AttentionSpec, Proposal, Unsuitable
 from sycl_backend import DeviceFacts, format_bytes
@@ -13,7 +13,7 @@ _MOST_KEYS = {"cpu": 1024, "gpu": 8192}
 _WORTHWHILE_KEYS = 256  # below this, merging and staging the queries cost more than splitting the rows would
 
 
-def _candidates(spec: AttentionSpec, facts: DeviceFacts) -> Iterator[Tiling]:
+def _candidates(spec: AttentionSpec, facts: DeviceFacts) -> Iterator[OnednnTiling]:
     keys = min(_MOST_KEYS[facts.kind], 1 << (bucket(spec.n_keys) - 1).bit_length())
     while keys > max(spec.keys_within(facts.flops_a_call), _WORTHWHILE_KEYS):
         keys //= 2

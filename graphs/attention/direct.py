@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from graphs.attention.call import Call
-from graphs.attention.merge import Parts, merge
+from graphs.attention.call import AttentionCall
+from graphs.attention.merge import PartialResults, merge
 from graphs.attention.spec import AttentionSpec
 from sycl_backend import Argument, Kernel, Place, Recording
 
@@ -24,14 +24,14 @@ def parts_bytes(spec: AttentionSpec, n_splits: int) -> int:
 
 
 def record_splits(
-    recording: Recording, spec: AttentionSpec, call: Call, variant: Variant, n_splits: int, workspace: Place
+    recording: Recording, spec: AttentionSpec, call: AttentionCall, variant: Variant, n_splits: int, workspace: Place
 ) -> None:
     layout, rows = spec.cache.layout, spec.n_rows * spec.n_heads
-    parts = Parts()
+    parts = PartialResults()
     results: dict[str, Argument] = {"out": call.out.place, "out_stride": call.out.stride, "lse": call.lse}
     if n_splits > 1:
         lse = workspace.at(4 * n_splits * rows * layout.head_dim_v)
-        parts = Parts(workspace, lse, n_splits, (rows, spec.n_heads, 1), layout.head_dim_v)
+        parts = PartialResults(workspace, lse, n_splits, (rows, spec.n_heads, 1), layout.head_dim_v)
         results = {"out": workspace, "out_stride": spec.n_heads * layout.head_dim_v, "lse": lse}
     arguments = call.arguments(spec) | results | {"n_tokens": spec.n_rows, "n_splits": n_splits, "with_first": 0}
     for number, own in enumerate(variant.launches):

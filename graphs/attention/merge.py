@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from graphs.attention.call import Call, ExactParts
+from graphs.attention.call import AttentionCall, ExactParts
 from graphs.attention.spec import AttentionSpec
 from graphs.cache import HeadLayout
 from graphs.cache.store import hadamard_code
@@ -13,7 +13,7 @@ _ITEMS = 64  # in a GPU's work-group: one for each value of a rotated block of V
 
 
 @dataclass(frozen=True)
-class Parts:
+class PartialResults:
     """Partial results, with the steps in rows between parts, tokens and heads."""
 
     out: Place | None = None
@@ -40,8 +40,8 @@ def merge_kernel(layout: HeadLayout, grouped: bool, half: bool = False) -> Kerne
 def merge(
     recording: Recording,
     spec: AttentionSpec,
-    call: Call,
-    parts: Parts,
+    call: AttentionCall,
+    parts: PartialResults,
     *,
     carry: bool,
     grouped: bool,

@@ -13,7 +13,7 @@ _MOST_QUERIES = 1024  # in a call
 _FUSED_SCRATCH = 64 << 10
 
 
-class Tiling(NamedTuple):
+class OnednnTiling(NamedTuple):
     """The most that one call takes."""
 
     kv_heads: int
@@ -54,9 +54,9 @@ def why_not_fused(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def sdpa_shape(spec: AttentionSpec, graph_type: str, tiling: Tiling) -> SdpaShape:
+def sdpa_shape(spec: AttentionSpec, graph_type: str, tiling: OnednnTiling) -> SdpaShape:
     layout = spec.cache.layout
-    sizes = tiling.kv_heads, spec.group, tiling.queries, tiling.keys, layout.padded_k, layout.padded_v
+    sizes = tiling.kv_heads, spec.gqa_ratio, tiling.queries, tiling.keys, layout.padded_k, layout.padded_v
     return SdpaShape(graph_type, *sizes, head_masks=spec.bias or spec.alibi, softcap=spec.softcap != 0)
 
 
@@ -72,7 +72,7 @@ def _scratch_bytes(spec: AttentionSpec, facts: DeviceFacts, shape: SdpaShape) ->
     return scores + max(facts.compute_units, facts.runtime_threads) * panel
 
 
-def regions(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> dict[str, int]:
+def workspace_regions(spec: AttentionSpec, facts: DeviceFacts, tiling: OnednnTiling) -> dict[str, int]:
     """The bytes of each part of the workspace, in order. K and V are staged for all heads at once."""
     sizes = dict.fromkeys(("peaks", "scale", "cap", "out_scale"), 16)
     for prefix, kind in {"": facts.staging_type, "wide_": facts.onednn_type}.items():
@@ -86,18 +86,18 @@ def regions(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> dict[str
     return {name: round_up(size, ALIGNMENT) for name, size in sizes.items()}
 
 
-def tilings(spec: AttentionSpec, keys: int) -> Iterator[Tiling]:
+def tilings(spec: AttentionSpec, keys: int) -> Iterator[OnednnTiling]:
     """The ways to take `keys` keys a call, from the fewest calls to the least memory."""
     n_kv_heads, queries = spec.cache.n_kv_heads, min(bucket(spec.n_queries), _MOST_QUERIES)
-    yield from (Tiling(heads, queries, keys) for heads in range(n_kv_heads, 0, -1) if n_kv_heads % heads == 0)
-    yield from (Tiling(1, fewer, keys) for fewer in (512, 256, 128, 64, 32, 16, 8) if fewer < queries)
+    yield from (OnednnTiling(heads, queries, keys) for heads in range(n_kv_heads, 0, -1) if n_kv_heads % heads == 0)
+    yield from (OnednnTiling(1, fewer, keys) for fewer in (512, 256, 128, 64, 32, 16, 8) if fewer < queries)
 
 
-def proposal(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Proposal:
+def proposal(spec: AttentionSpec, facts: DeviceFacts, tiling: OnednnTiling) -> Proposal:
     staging = f"{facts.staging_type} staging"
     if facts.staging_type == "f32":
         staging += ", as oneDNN has no f16 graph on this device"
     elif facts.onednn_type == "f32":
         staging += ", widened to f32 for the graph"
     calls = f"{tiling.kv_heads} KV heads, {tiling.queries} queries and {tiling.keys} keys a call"
-    return Proposal(tiling, sum(regions(spec, facts, tiling).values()), f"{staging}; {calls}")
+    return Proposal(tiling, sum(workspace_regions(spec, facts, tiling).values()), f"{staging}; {calls}")

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from dequant import F16, F32, Strided, convert
 from dequant.convert import convert_kernel
 from graphs.attention import tiled
-from graphs.attention.call import Call, call_code
-from graphs.attention.merge import Parts, merge, merge_kernel
-from graphs.attention.onednn_layout import Tiling, bucket, regions, sdpa_shape, variant_name
+from graphs.attention.call import AttentionCall, call_code
+from graphs.attention.merge import PartialResults, merge, merge_kernel
+from graphs.attention.onednn_layout import OnednnTiling, bucket, sdpa_shape, variant_name, workspace_regions
 from graphs.attention.spec import Plan
 from graphs.cache import HeadLayout, Segment
 from sycl_backend import (
@@ -41,7 +41,7 @@ def _kernels(layout: HeadLayout, half: bool) -> dict[str, Kernel]:
     return {name: Kernel(name, *text) for name in names}
 
 
-def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> None:
+def record(recording: Recording, plan: Plan, call: AttentionCall, workspace: Place) -> None:
     """How many calls there are depends on the lengths at each replay, so the host directs them."""
     facts, layout = recording.facts, plan.spec.cache.layout
     half = facts.staging_type == "f16"
@@ -57,13 +57,13 @@ def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> No
 class _Step:
     """One layer's attention in a recording."""
 
-    def __init__(self, facts: DeviceFacts, plan: Plan, call: Call) -> None:
+    def __init__(self, facts: DeviceFacts, plan: Plan, call: AttentionCall) -> None:
         self._facts, self._plan, self._call = facts, plan, call
         self._bound: tuple[object, _Run] | None = None
 
     def __call__(self, device: Device, places: dict[str, Pointer]) -> None:
         plan, variant = self._plan, variant_name(self._plan.spec.cache.layout)
-        assert isinstance(plan.tiling, Tiling)
+        assert isinstance(plan.tiling, OnednnTiling)
         call = replace(self._call, out=replace(self._call.out, place=places["out"]), **{n: places[n] for n in _PLACES})  # type: ignore[arg-type]
         call = replace(call, exact=call.exact._replace(out=places["exact"], lse=places["exact_lse"]))
         if not (plan.tiling.optional and variant in device.setbacks):
@@ -104,14 +104,14 @@ class _Ending(NamedTuple):
 class _Run:
     """It keeps what it built for its last batch, so that the next builds only the chunks that are new."""
 
-    def __init__(self, device: Device, plan: Plan, call: Call, workspace: Pointer) -> None:
-        assert isinstance(plan.tiling, Tiling)
+    def __init__(self, device: Device, plan: Plan, call: AttentionCall, workspace: Pointer) -> None:
+        assert isinstance(plan.tiling, OnednnTiling)
         self.device, self.spec, self.call, self.tiling = device, plan.spec, call, plan.tiling
         self.half = device.facts.staging_type == "f16"
         self.merge = partial(merge, grouped=device.facts.family == "gpu")
         self.widens = device.facts.staging_type != device.facts.onednn_type
         self.kernels = _kernels(self.spec.cache.layout, self.half)
-        self.sizes = regions(self.spec, device.facts, self.tiling)
+        self.sizes = workspace_regions(self.spec, device.facts, self.tiling)
         starts = accumulate(self.sizes.values(), initial=0)
         self.memory = {name: workspace.at(start) for name, start in zip(self.sizes, starts, strict=False)}
         self.steps, self.actions = Recording(device.facts), list[Callable[[], None]]()
@@ -120,7 +120,7 @@ class _Run:
         while device.facts.kind == "cpu" and self.tiling.queries > 1 and not self._fits():
             self.tiling = self.tiling._replace(queries=self.tiling.queries // 2)
 
-    def _shape(self, tiling: Tiling) -> SdpaShape:
+    def _shape(self, tiling: OnednnTiling) -> SdpaShape:
         return sdpa_shape(self.spec, self.device.facts.onednn_type, tiling)
 
     def _fits(self) -> bool:
@@ -172,9 +172,9 @@ class _Run:
                 self._attend_block(chunk, block)
         else:
             for tokens in work.blind:
-                self.merge(self.steps, self.spec, self.call, Parts(), carry=False, finish=False, tokens=tokens)
+                self.merge(self.steps, self.spec, self.call, PartialResults(), carry=False, finish=False, tokens=tokens)
             if self.call.needs_last_merge(self.spec):
-                self.merge(self.steps, self.spec, self.call, Parts(), carry=True)
+                self.merge(self.steps, self.spec, self.call, PartialResults(), carry=True)
         self._flush()
         return self.actions
 
@@ -191,12 +191,12 @@ class _Run:
             self._launch("find_peaks", (values + n_rows * self.spec.n_heads * layout.padded_k) // 16, **chunk)
         self._launch("stage_keys", padded_keys * n_kv_heads * max(layout.padded_k, layout.padded_v) // 16, **chunk)
         for name in ("k", "v") if self.widens else ():
-            self._convert(name, self._shape(Tiling(n_kv_heads, 1, padded_keys)))
+            self._convert(name, self._shape(OnednnTiling(n_kv_heads, 1, padded_keys)))
 
     def _attend_block(self, chunk: dict[str, int], queries: _Block) -> None:
         (tokens, first_query, carry), padded_keys = queries, chunk["padded_keys"]
         padded = min(bucket(len(tokens)), self.tiling.queries)
-        shape = self._shape(Tiling(self.tiling.kv_heads, padded, padded_keys))
+        shape = self._shape(OnednnTiling(self.tiling.kv_heads, padded, padded_keys))
         n_heads = shape.n_kv_heads * shape.group
         for number, first_head in enumerate(range(0, self.spec.n_heads, n_heads)):
             block = chunk | {"first_query": first_query, "padded_queries": padded, "first_head": first_head}
@@ -205,7 +205,7 @@ class _Run:
                 self._launch("stage_mask", (n_heads if shape.head_masks else 1) * padded * padded_keys // 16, **block)
             self._call_graph(shape, number)
             results = self.memory["out"], self.memory["lse"], 1, (0, 1, padded), shape.head_dim_v, self.half
-            parts = Parts(*results, seen=self.memory["seen"], scale=self.memory["out_scale"])
+            parts = PartialResults(*results, seen=self.memory["seen"], scale=self.memory["out_scale"])
             heads = range(first_head, first_head + n_heads)
             self.merge(self.steps, self.spec, self.call, parts, carry=carry, finish=False, tokens=tokens, heads=heads)
 

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from dequant import F16
 from graphs.attention import chunked, fused, split, tiled
-from graphs.attention.call import Call
-from graphs.attention.onednn_layout import Tiling, why_not_fused, why_not_trusted
+from graphs.attention.call import AttentionCall
+from graphs.attention.onednn_layout import OnednnTiling, why_not_fused, why_not_trusted
 from graphs.attention.spec import AttentionSpec, Plan, Proposal, Unsuitable
 from graphs.cache.ends import FIRST_EXACT
 from sycl_backend import DeviceFacts, Error, Place, Recording
@@ -23,7 +23,7 @@ TIMED_QUERIES = (32, 128, 512)  # the tuner races the paths at each, and a batch
 
 class Path(Protocol):
     def propose(self, spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal: ...
-    def record(self, recording: Recording, plan: Plan, call: Call, workspace: Place) -> None: ...
+    def record(self, recording: Recording, plan: Plan, call: AttentionCall, workspace: Place) -> None: ...
 
 
 PATHS: dict[str, Path] = {"fused": fused, "chunked": chunked, "tiled": tiled, "split": split}
@@ -46,7 +46,7 @@ class Policy:
         return cls(name, int(workspace_mib * (1 << 20)), os.environ.get("GGML_SYCL_FA_ONEDNN", "").strip() != "0")
 
 
-def crossing_job(spec: AttentionSpec) -> str:
+def path_tuning_key(spec: AttentionSpec) -> str:
     n_queries = next((count for count in TIMED_QUERIES if spec.n_queries < 2 * count), TIMED_QUERIES[-1])
     window = f" in a window of {spec.cache.window}" if spec.cache.window else ""
     heads = f"{spec.n_heads} heads over {spec.cache.n_kv_heads} {spec.cache.layout}"
@@ -57,7 +57,7 @@ def _measured_winner(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) ->
     """Which of tiled, split and onednn was fastest here."""
     if policy.mode != "auto" or spec.n_queries < GATE_QUERIES or not facts.fastest:
         return None
-    job = crossing_job(spec)
+    job = path_tuning_key(spec)
     return next((path for path in ("tiled", "split", "onednn") if (job, path) in facts.fastest), None)
 
 
@@ -131,14 +131,14 @@ def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
             continue
         reasons = (f"{path}: {reason}", *(f"{other}: {against[other]}" for other in PATHS if other != path))
         tiling = offer.tiling
-        if isinstance(tiling, Tiling) and policy.mode != path:
+        if isinstance(tiling, OnednnTiling) and policy.mode != path:
             tiling = tiling._replace(optional=True)
         return Plan(path, offer.workspace_bytes, reasons, offer.detail + _about_ends(spec), spec, tiling)
     remedy += "use chunked" if path == "fused" else "use tiled"
     raise Error(f"attention path {path} cannot run: {against[path]}; {remedy}")
 
 
-def reserve(largest: AttentionSpec, facts: DeviceFacts, policy: Policy) -> int:
+def max_workspace_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Policy) -> int:
     """A workspace in which `largest`, and every call with fewer queries or keys, gets the path that `policy` gives it.
 
     A path takes the largest calls that fit, so planning again with this as the budget only ever shrinks them.

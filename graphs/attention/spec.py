@@ -23,7 +23,7 @@ class AttentionSpec:
     alibi: bool = False
 
     @property
-    def group(self) -> int:
+    def gqa_ratio(self) -> int:
         """Query heads for each KV head."""
         return self.n_heads // self.cache.n_kv_heads
 

@@ -4,8 +4,8 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from graphs.attention import gpu, tiled
-from graphs.attention.call import Call, call_code
+from graphs.attention import split_gpu, tiled
+from graphs.attention.call import AttentionCall, call_code
 from graphs.attention.direct import Variant, parts_bytes, record_splits
 from graphs.attention.spec import AttentionSpec, Plan, Proposal
 from graphs.cache import HeadLayout
@@ -50,7 +50,7 @@ def count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: float = math.i
     """Enough tasks to keep every unit busy to the end. A power of two, so that few recordings serve all lengths."""
     tasks, enough = spec.cache.n_kv_heads * spec.n_sequences, _TASKS_A_UNIT * facts.compute_units
     if facts.kind == "gpu":  # there a task is a work-group, and each of its sub-groups takes one of a unit's threads
-        enough = ceil_div(enough * facts.lanes, gpu.SPLIT_ITEMS)
+        enough = ceil_div(enough * facts.lanes, split_gpu.SPLIT_ITEMS)
     wanted = min(ceil_div(enough, tasks), spec.n_keys // _FEWEST_KEYS, _MOST_SPLITS)
     n_splits = 1 << max(wanted.bit_length() - 1, 0)
     while n_splits > 1 and parts_bytes(spec, n_splits) > budget:
@@ -59,16 +59,18 @@ def count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: float = math.i
 
 
 def is_wide(spec: AttentionSpec, facts: DeviceFacts) -> bool:
-    return spec.n_queries * spec.group >= (_wide_rows(facts.lanes) if facts.family == "cpu" else gpu.SPLIT_ROWS + 1)
+    return spec.n_queries * spec.gqa_ratio >= (
+        _wide_rows(facts.lanes) if facts.family == "cpu" else split_gpu.SPLIT_ROWS + 1
+    )
 
 
 def variant(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Variant:
     if tiling.wide:
         return tiled.tiled_variant(spec, facts, tiling.n_splits)
     if facts.family == "gpu":
-        return gpu.split_variant(spec, facts, tiling.n_splits)
+        return split_gpu.split_variant(spec, facts, tiling.n_splits)
     layout = spec.cache.layout
-    kernel = _cpu_kernel(layout, cpu_shape(spec.group, spec.cache.page_size, facts.lanes), facts.lanes)
+    kernel = _cpu_kernel(layout, cpu_shape(spec.gqa_ratio, spec.cache.page_size, facts.lanes), facts.lanes)
     return Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, tiled.cpu_operands(layout))
 
 
@@ -79,7 +81,7 @@ def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
     return Proposal(tiling._replace(n_launches=len(chosen.launches)), parts_bytes(spec, tiling.n_splits), about)
 
 
-def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> None:
+def record(recording: Recording, plan: Plan, call: AttentionCall, workspace: Place) -> None:
     assert isinstance(plan.tiling, Tiling)
     chosen = variant(plan.spec, recording.facts, plan.tiling)
     record_splits(recording, plan.spec, call, chosen, plan.tiling.n_splits, workspace)

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from graphs.attention import gpu
-from graphs.attention.call import Call, call_code
+from graphs.attention import tiled_gpu
+from graphs.attention.call import AttentionCall, call_code
 from graphs.attention.direct import Variant, record_splits
 from graphs.attention.spec import AttentionSpec, Plan, Proposal
 from graphs.cache import HeadLayout
@@ -40,9 +40,9 @@ def cpu_operands(layout: HeadLayout) -> str:
 
 def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) -> Variant:
     if facts.family == "gpu":
-        return gpu.tiled_variant(spec, facts, n_splits)
+        return tiled_gpu.tiled_variant(spec, facts, n_splits)
     layout, n_kv_heads, vectors = spec.cache.layout, spec.cache.n_kv_heads, _tile_vectors(facts)
-    rows, tile_rows = spec.n_rows * spec.group, vectors * facts.lanes
+    rows, tile_rows = spec.n_rows * spec.gqa_ratio, vectors * facts.lanes
     n_tiles = ceil_div(rows, tile_rows)
     for_all_cores = ceil_div(_TASKS_A_CORE * facts.compute_units, n_kv_heads * n_splits)
     n_blocks = max(for_all_cores, ceil_div(n_tiles, _max_tiles(layout, facts.lanes, vectors)))
@@ -62,5 +62,5 @@ def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
     return Proposal(len(variant.launches), 0, variant.about)
 
 
-def record(recording: Recording, plan: Plan, call: Call, workspace: Place) -> None:
+def record(recording: Recording, plan: Plan, call: AttentionCall, workspace: Place) -> None:
     record_splits(recording, plan.spec, call, tiled_variant(plan.spec, recording.facts), 1, workspace)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from dequant import Format
-from graphs.attention import AttentionSpec, Call, Policy, attend, gpu, onednn_layout, plan
-from graphs.attention.ends import ends_spec
-from graphs.attention.planner import GATE_QUERIES, TIMED_QUERIES, crossing_job, may_use_onednn
+from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, onednn_layout, plan, split_gpu, tiled_gpu
+from graphs.attention.exact_ends import exact_ends_spec
+from graphs.attention.planner import GATE_QUERIES, TIMED_QUERIES, may_use_onednn, path_tuning_key
 from graphs.cache import BatchIndex, BiasSpan, PagePool, PageTable, store
 from graphs.tuning import blocks, centred, reference
 from graphs.tuning.contest import NARROW_NMSE, Contest, Expected, Workload, normal, repeat_start, upload_rows
@@ -27,7 +27,7 @@ def _sized(spec: AttentionSpec, n_queries: int, n_keys: int) -> AttentionSpec:
 
 def _with_cache(spec: AttentionSpec, n_kv_heads: int, window: int | None) -> AttentionSpec:
     cache = replace(spec.cache, n_kv_heads=n_kv_heads, window=window)
-    return replace(spec, cache=cache, n_heads=n_kv_heads * spec.group)
+    return replace(spec, cache=cache, n_heads=n_kv_heads * spec.gqa_ratio)
 
 
 def _random_side(
@@ -73,7 +73,7 @@ class _Case:
     def record(self, recording: Recording, path: str) -> None:
         queries = store(recording, self._pool, q=self._queries)
         sinks, bias, slopes = self._places
-        call = Call(self._pool, self._batch, queries, self._out, self._lse.place, sinks, bias, slopes)
+        call = AttentionCall(self._pool, self._batch, queries, self._out, self._lse.place, sinks, bias, slopes)
         attend(recording, plan(self.spec, recording.facts, Policy(path)), call)
 
     def expected(self) -> list[Expected]:
@@ -114,12 +114,12 @@ class _KernelContest(Contest):
     def name(self) -> str:
         if self.path == "fused":
             return onednn_layout.variant_name(self.spec.cache.layout)
-        return (gpu.tiled_job if self.path == "tiled" else gpu.split_job)(self.spec)
+        return (tiled_gpu.tuning_key if self.path == "tiled" else split_gpu.tuning_key)(self.spec)
 
     def variants(self, facts: DeviceFacts) -> list[str]:
         if self.path == "fused":
             return [self.name]
-        candidates = gpu.tiled_candidates if self.path == "tiled" else gpu.split_candidates
+        candidates = tiled_gpu.candidates if self.path == "tiled" else split_gpu.candidates
         return candidates(self.spec, facts) if facts.family == "gpu" else []
 
     def has_plain_kernel(self, facts: DeviceFacts) -> bool:
@@ -146,7 +146,7 @@ class _PathRace(Contest):
 
     @property
     def name(self) -> str:
-        return crossing_job(self.spec)
+        return path_tuning_key(self.spec)
 
     def variants(self, facts: DeviceFacts) -> list[str]:
         trusted = self.with_onednn and not onednn_layout.why_not_trusted(self.spec, facts)
@@ -166,12 +166,12 @@ def attention_contests(
     unmeasured, small = replace(facts, fastest=frozenset(), rejected=frozenset()), _sized(spec, _QUERIES, _KEYS)
     counts = range(1, min(spec.n_queries, GATE_QUERIES) + 1) if smaller_too else [spec.n_queries]
     # One trial for each kernel, with the most queries that it takes.
-    decoding = {tuple(gpu.split_candidates(s := _sized(spec, count, _KEYS), facts)): s for count in counts}
+    decoding = {tuple(split_gpu.candidates(s := _sized(spec, count, _KEYS), facts)): s for count in counts}
     contests: list[Contest] = [_KernelContest("split", each) for variants, each in decoding.items() if variants]
     if spec.n_queries > 1 or not contests:
         contests.append(_KernelContest("tiled", small))
     if spec.cache.has_twins:
-        contests += attention_contests(ends_spec(spec), facts, Policy("split"), smaller_too)
+        contests += attention_contests(exact_ends_spec(spec), facts, Policy("split"), smaller_too)
     races = smaller_too and policy.mode == "auto" and spec.n_queries >= GATE_QUERIES and facts.only is None
     # A CPU is tuned only when that is asked for, and oneDNN's reference implementation then has its chance.
     entrant = policy.onednn_allowed and (facts.kind == "cpu" or not onednn_layout.why_not_fused(spec, facts))

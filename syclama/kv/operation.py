@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphs.attention import AttentionSpec, Call, Plan, Policy, attend, plan
+from graphs.attention import AttentionCall, AttentionSpec, Plan, Policy, attend, plan
 from graphs.cache import BiasSpan, store
 from graphs.rows import Rows
 from graphs.tuning import attention_contests, tuner_of
@@ -206,7 +206,7 @@ def _attend(cache: KVCache, request: _Request, return_lse: bool) -> Any:
     bias_place = upload(recording, "bias", joined) if spans else None
     queries = store(recording, cache._pool, q=(given := input_rows(recording, device, "q", q)))
     rows = Rows(output_place(device, "out", out), n_rows, n_heads * size, n_heads * size)
-    call = Call(
+    call = AttentionCall(
         cache._pool,
         index,
         queries,

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from graphs.attention import AttentionSpec, Plan, plan, reserve
-from graphs.attention.onednn_layout import Tiling
+from graphs.attention import AttentionSpec, Plan, max_workspace_bytes, plan
+from graphs.attention.onednn_layout import OnednnTiling
 from sycl_backend import DeviceFacts, ceil_div
 from syclama.layers.network import AttentionState, Network
 from syclama.runtime.batch import BatchShape, RowCounts
@@ -25,7 +25,7 @@ class AttentionPlanner:
         n_ctx, n_ubatch = settings.n_ctx, settings.n_ubatch
         fullest = [(n_ubatch, n_ctx, n_ubatch)], [(1, n_ctx, 1)] * min(settings.n_sequences, n_ubatch)
         largest = [spec for sequences in fullest for spec in self.specs(BatchShape.of(*sequences)).values()]
-        self.workspace_bytes = max((reserve(spec, facts, settings.policy) for spec in largest), default=0)
+        self.workspace_bytes = max((max_workspace_bytes(spec, facts, settings.policy) for spec in largest), default=0)
         self._fitted = replace(settings.policy, budget=self.workspace_bytes)
 
     def specs(self, batch: BatchShape) -> dict[AttentionState, AttentionSpec]:
@@ -58,7 +58,7 @@ class AttentionPlanner:
                 padded[state] = exact
                 continue
             spec = replace(exact.spec, n_rows=n_rows, n_sequences=n_sequences, n_queries=longest)
-            on_onednn = isinstance(exact.tiling, Tiling)  # whose calls follow each sequence's own rows
+            on_onednn = isinstance(exact.tiling, OnednnTiling)  # whose calls follow each sequence's own rows
             policy = replace(self._fitted, mode=exact.path)
             padded[state] = replace(exact, spec=spec) if on_onednn else plan(spec, self.facts, policy)
         return padded

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from graphs.attention import Call, attend
+from graphs.attention import AttentionCall, attend
 from graphs.cache import seal, store
 from graphs.cache.batch import most_groups
 from graphs.gather import gather
@@ -187,7 +187,7 @@ class _Forward(Step):
             return out
         out = replace(out, stride=out.width) if self._share.period > 1 else out
         lse = Scratch(("lse", declared.n_heads), 4 * q.count * declared.n_heads)
-        attend(self.recording, plan, call := Call(pool, index, queries, out, lse, sinks))
+        attend(self.recording, plan, call := AttentionCall(pool, index, queries, out, lse, sinks))
         if self._share.period > 1:
             self._transfers.join_attention(self.recording, plan.spec, call, self._share.size)
         return out

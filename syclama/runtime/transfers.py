@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from graphs.attention import AttentionSpec, Call
-from graphs.attention.merge import Parts, merge
+from graphs.attention import AttentionCall, AttentionSpec
+from graphs.attention.merge import PartialResults, merge
 from graphs.rows import Rows
 from sycl_backend import Device, HostStep, Recording, Scratch
 from sycl_backend.oneccl import Communicator
@@ -26,7 +26,7 @@ class Transfers:
 
         recording.steps.append(HostStep("all-reduce", run, {"rows": rows.place}))
 
-    def join_attention(self, recording: Recording, spec: AttentionSpec, call: Call, n_ranks: int) -> None:
+    def join_attention(self, recording: Recording, spec: AttentionSpec, call: AttentionCall, n_ranks: int) -> None:
         """Each rank has attended to its own keys. All of them merge all results, by their log-sum-exp."""
         n_rows, size = spec.n_rows * spec.n_heads, spec.cache.layout.head_dim_v
         assert call.out.stride == spec.n_heads * size
@@ -38,7 +38,7 @@ class Transfers:
 
         places = {"out": call.out.place, "lse": call.lse.at(0), "outs": outs.at(0), "sums": sums.at(0)}
         recording.steps.append(HostStep("all-gather", run, places))
-        parts = Parts(outs, sums, n_ranks, (n_rows, spec.n_heads, 1), size)
+        parts = PartialResults(outs, sums, n_ranks, (n_rows, spec.n_heads, 1), size)
         merge(recording, spec, call, parts, carry=False, finish=False, grouped=False)
 
     def send(self, recording: Recording, name: str, rows: Rows) -> None:

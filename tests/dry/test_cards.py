@@ -11,7 +11,7 @@ import gguf_io
 from bench.speed import synthetic
 from dequant import FORMATS
 from graphs.attention import AttentionSpec
-from graphs.attention.onednn_layout import Tiling, regions, sdpa_shape, why_not_fused
+from graphs.attention.onednn_layout import OnednnTiling, sdpa_shape, why_not_fused, workspace_regions
 from graphs.cache import CacheShape, HeadLayout
 from sycl_backend.generations import CARDS, gpu_facts
 from tests.support import on_a_card
@@ -70,7 +70,7 @@ def test_a_card_is_detected_and_runs_every_path(card, quantized, pytestconfig):
 @pytest.mark.parametrize("card", [card for card in CHIPS if card != "two-b580"])
 def test_onednn_takes_its_fused_kernel_exactly_where_we_plan_on_it(card, pytestconfig):
     count = len(GRAPHS) if pytestconfig.getoption("exhaustive") else 5 if card == "b70" else 2
-    f16, tiling, facts = FORMATS["f16"], Tiling(2, 512, 2048), replace(BELIEVED[card], unfused_head_sizes=())
+    f16, tiling, facts = FORMATS["f16"], OnednnTiling(2, 512, 2048), replace(BELIEVED[card], unfused_head_sizes=())
     specs = [
         AttentionSpec(CacheShape(2, HeadLayout(k, v, f16, f16)), 2 * group, 512, 2048, 512, **features)
         for k, v, group, features in GRAPHS[:count]
@@ -81,7 +81,10 @@ def test_onednn_takes_its_fused_kernel_exactly_where_we_plan_on_it(card, pytestc
 
     assert [",sdpa,ocl:micro" in each for each in said] == [why_not_fused(spec, facts) is None for spec in specs]
     for spec, each in zip(specs, said, strict=True):
-        assert int(re.search(r"^scratch (\d+)", each, re.MULTILINE)[1]) <= regions(spec, facts, tiling)["scratch"]
+        assert (
+            int(re.search(r"^scratch (\d+)", each, re.MULTILINE)[1])
+            <= workspace_regions(spec, facts, tiling)["scratch"]
+        )
 
 
 def test_a_32k_prompt_on_a_b70_stays_within_its_plan(tmp_path):

@@ -13,8 +13,7 @@ import pytest
 
 from dequant import CACHE_FORMATS, F16, FORMATS
 from dequant.convert import convert_kernel
-from graphs.attention import AttentionSpec, Call, Policy, attend, plan
-from graphs.attention.gpu import tiled_candidates
+from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan, tiled_gpu
 from graphs.blend import blend, softcap
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
 from graphs.cache.twins import open_pages, seal
@@ -60,7 +59,9 @@ def attention_kernels(facts, size, name, calls, exact=0, turned=0):
         q, kv = Rows.scratch(count, 8 * layout.head_dim), Rows.scratch(count, 2 * layout.head_dim)
         queries = store(recording, pool, q=q, kv=(kv, kv), slots=ANY, table=table)
         chosen = plan(AttentionSpec(shape, 8, count, 2048, count), facts, Policy(path))
-        attend(recording, chosen, Call(pool, index := BatchIndex(1, count, 64, n_twins=n_twins), queries, q, ANY))
+        attend(
+            recording, chosen, AttentionCall(pool, index := BatchIndex(1, count, 64, n_twins=n_twins), queries, q, ANY)
+        )
     if layout.centred:
         seal(recording, pool, index, 1), open_pages(recording, pool, index, 1)
     return recording.kernels
@@ -110,7 +111,7 @@ def labelled_kernels(facts, everything):
         )
     groups["latent"] = attention_kernels(facts, 512, "q8_0", [(1, "split"), (64, "tiled")], turned=64)
     q8 = CacheShape(2, HeadLayout(128, 128, FORMATS["q8_0"], FORMATS["q8_0"]))
-    spare = replace(facts, only=tiled_candidates(AttentionSpec(q8, 8, 64, 2048, 64), facts)[-1])
+    spare = replace(facts, only=tiled_gpu.candidates(AttentionSpec(q8, 8, 64, 2048, 64), facts)[-1])
     groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])
     groups["plain"] = matmul_kernels(plain, "q4_0") + attention_kernels(plain, 64, "f16", [(1, "split")])
     groups["plain"] += delta_kernels(plain)

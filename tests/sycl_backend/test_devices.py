@@ -7,7 +7,7 @@ import pytest
 import host_os
 from dequant import F16
 from graphs.attention import AttentionSpec
-from graphs.attention.onednn_layout import Tiling, regions
+from graphs.attention.onednn_layout import OnednnTiling, workspace_regions
 from graphs.cache import CacheShape, HeadLayout
 from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device
 from sycl_backend.discovery import instruction_sets, kernel_variants, preference, read_facts
@@ -77,7 +77,7 @@ def test_onednn_gets_room_for_all_its_threads_however_few_workers_we_take(monkey
 
     def scratch(cores):
         monkeypatch.setattr(host_os, "usable_cores", lambda: cores)
-        return regions(spec, read_facts(handle), Tiling(2, 32, 32))["scratch"]
+        return workspace_regions(spec, read_facts(handle), OnednnTiling(2, 32, 32))["scratch"]
 
     assert scratch(1) == scratch(handle.max_compute_units)
 

@@ -8,7 +8,7 @@ import pytest
 
 from dequant import F16
 from graphs.attention import AttentionSpec
-from graphs.attention.onednn_layout import Tiling, regions, sdpa_shape
+from graphs.attention.onednn_layout import OnednnTiling, sdpa_shape, workspace_regions
 from graphs.cache import CacheShape, HeadLayout
 from sycl_backend import open_device
 from sycl_backend.onednn import SdpaShape, compiled_sdpa
@@ -40,6 +40,6 @@ def test_onednn_says_that_it_executed(path, fewest, most):
 def test_the_planned_scratch_is_enough_for_large_heads_on_a_cpu(n_queries, n_keys):
     device = open_device("cpu")
     spec = AttentionSpec(CacheShape(1, HeadLayout(512, 512, F16, F16)), 1, n_queries, n_keys, n_queries)
-    tiling = Tiling(1, n_queries, n_keys)
+    tiling = OnednnTiling(1, n_queries, n_keys)
     wanted = compiled_sdpa(device, sdpa_shape(spec, "f32", tiling)).scratch_bytes
-    assert wanted <= regions(spec, device.facts, tiling)["scratch"]
+    assert wanted <= workspace_regions(spec, device.facts, tiling)["scratch"]

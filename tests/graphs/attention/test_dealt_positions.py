@@ -5,7 +5,7 @@ import pytest
 
 from bench.ops import reference
 from dequant import F16
-from graphs.attention import AttentionSpec, Call, Policy, attend, plan
+from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable, store
 from graphs.rows import Rows
 from sycl_backend import Recording, Replay
@@ -36,7 +36,11 @@ def test_a_rank_attends_to_its_own_positions_alone(variant, path, n_queries):
     batch.write(device, table, {0: n_queries})
     recording, out = Recording(device.facts), rows(np.zeros_like(q))
     chosen = plan(AttentionSpec(SHAPE, 2, n_queries, LENGTH // PERIOD, n_queries), device.facts, Policy(path))
-    attend(recording, chosen, Call(pool, batch, store(recording, pool, q=rows(q)), out, device.buffer(8 * n_queries)))
+    attend(
+        recording,
+        chosen,
+        AttentionCall(pool, batch, store(recording, pool, q=rows(q)), out, device.buffer(8 * n_queries)),
+    )
     Replay(device, recording).run()
 
     others = np.broadcast_to(np.where(np.arange(LENGTH) % PERIOD == PHASE, 0, -np.inf), (1, n_queries, LENGTH))

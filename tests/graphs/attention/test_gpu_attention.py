@@ -8,7 +8,7 @@ from bench.ops import reference
 from bench.ops.attention import Attention
 from bench.ops.case import F32_ATTENTION_NMSE, require_close
 from dequant import FORMATS
-from graphs.attention import AttentionSpec, gpu
+from graphs.attention import AttentionSpec, split_gpu, tiled_gpu
 from graphs.cache import CacheShape, HeadLayout
 from graphs.tuning import blocks
 from tests.support.devices import fresh_device
@@ -50,8 +50,8 @@ def test_a_sequence_whose_pages_lie_in_three_allocations(changes, paths):
 def test_the_candidates_that_only_a_tuner_would_pick():
     """Heads of 256 have slices, and rows that 2D loads can take."""
     facts, shape = fresh_device().facts, CacheShape(1, HeadLayout(256, 256, *(FORMATS[name] for name in TYPES)))
-    larger = gpu.tiled_candidates(AttentionSpec(shape, 6, 50, 150, 50), facts)[1]
-    gathering = gpu.split_candidates(AttentionSpec(shape, 6, 1, 150, 1), facts)[1]
+    larger = tiled_gpu.candidates(AttentionSpec(shape, 6, 50, 150, 50), facts)[1]
+    gathering = split_gpu.candidates(AttentionSpec(shape, 6, 1, 150, 1), facts)[1]
     assert "256 rows" in larger and "prefetch" in larger and "on XMX over" in gathering
     for name, path, n_queries in ((larger, "tiled", 50), (gathering, "split", 1)):
         assert Attention(256, 256, 1, 6, 150, n_queries, *TYPES, path).check(fresh_device(only=name)).startswith(path)

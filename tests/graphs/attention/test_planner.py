@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from dequant import CACHE_FORMATS
-from graphs.attention import AttentionSpec, Policy, plan, reserve
-from graphs.attention.planner import crossing_job
+from graphs.attention import AttentionSpec, Policy, max_workspace_bytes, plan
+from graphs.attention.planner import path_tuning_key
 from graphs.cache import CacheShape, HeadLayout
 from sycl_backend import Error
 from sycl_backend.generations import CARDS
@@ -86,7 +86,7 @@ def test_splits_follow_the_length_and_the_compute_units():
 @pytest.mark.parametrize("mode", ["auto", "onednn", "chunked", "tiled"])
 def test_what_is_reserved_for_the_largest_call_serves_all_smaller_ones(facts, mode):
     policy = Policy(mode, 64 * MIB)
-    fitted = replace(policy, budget=reserve(spec(512, 20000), facts, policy))
+    fitted = replace(policy, budget=max_workspace_bytes(spec(512, 20000), facts, policy))
     assert fitted.budget <= policy.budget
     for smaller in (spec(queries, keys) for queries in (1, 7, 31, 32, 300, 512) for keys in (512, 1024, 5000, 20000)):
         assert plan(smaller, facts, fitted).path == plan(smaller, facts, policy).path
@@ -109,10 +109,12 @@ def test_no_call_is_long_enough_to_trip_the_watchdog(facts):
 
 def test_auto_follows_what_was_measured_and_onednn_keeps_its_gate():
     winners = {32: "split", 128: "tiled", 512: "onednn"}
-    tuned = replace(BATTLEMAGE, fastest=frozenset((crossing_job(spec(n, 1)), path) for n, path in winners.items()))
+    tuned = replace(BATTLEMAGE, fastest=frozenset((path_tuning_key(spec(n, 1)), path) for n, path in winners.items()))
     counts = 31, 32, 63, 64, 255, 256, 2048
     plans = [plan(spec(count, 4096), tuned, Policy()) for count in counts]
     assert [p.path for p in plans] == ["split"] * 3 + ["tiled"] * 2 + ["fused"] * 2
     assert all("measured fastest on this device" in p.reasons[0] for p in plans[1:])
     assert [plan(spec(count, 4096), tuned, Policy("onednn")).path for count in counts[1:]] == ["fused"] * 6
-    assert reserve(spec(128, 4096), tuned, Policy()) == reserve(spec(128, 4096), BATTLEMAGE, Policy())
+    assert max_workspace_bytes(spec(128, 4096), tuned, Policy()) == max_workspace_bytes(
+        spec(128, 4096), BATTLEMAGE, Policy()
+    )

@@ -7,7 +7,7 @@ import pytest
 import syclama
 from bench.ops.attention import Attention
 from dequant import FORMATS
-from graphs.attention import AttentionSpec, Call, Policy, attend, gpu, plan
+from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan, split_gpu, tiled_gpu
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool
 from graphs.rows import Rows
 from sycl_backend import Buffer, Recording
@@ -23,7 +23,11 @@ def flops_a_launch(facts, path, n_queries, n_sequences):
     spec = AttentionSpec(SHAPE, HEADS, n_queries, KEYS, n_queries * n_sequences, n_sequences)
     recording, anything = Recording(facts), Buffer(1)
     batch, out = BatchIndex(n_sequences, spec.n_rows, 1), Rows.scratch(spec.n_rows, HEADS * 128)
-    attend(recording, plan(spec, facts, Policy(path)), Call(PagePool(facts, SHAPE, 1), batch, anything, out, anything))
+    attend(
+        recording,
+        plan(spec, facts, Policy(path)),
+        AttentionCall(PagePool(facts, SHAPE, 1), batch, anything, out, anything),
+    )
     launches = [step.arguments for step in recording.steps if step.kernel.name.startswith("attention")]
     assert [(each["round"], each["n_rounds"]) for each in launches] == [
         (n, len(launches)) for n in range(len(launches))
@@ -38,7 +42,7 @@ def flops_a_launch(facts, path, n_queries, n_sequences):
 )
 def test_every_kernel_keeps_the_whole_batch_under_the_cap(facts, path, n_queries, n_sequences):
     spec = AttentionSpec(SHAPE, HEADS, n_queries, KEYS, n_queries)
-    for name in gpu.split_candidates(spec, facts) or gpu.tiled_candidates(spec, facts):
+    for name in split_gpu.candidates(spec, facts) or tiled_gpu.candidates(spec, facts):
         slower = 4 if facts.xmx and "on XMX" not in name else 1
         assert slower * flops_a_launch(replace(facts, only=name), path, n_queries, n_sequences) <= facts.flops_a_call
     assert 16 * flops_a_launch(replace(facts, only=""), path, n_queries, n_sequences) <= facts.flops_a_call

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from graphs.attention import split
-from graphs.attention.call import Call, ExactParts
+from graphs.attention.call import AttentionCall, ExactParts
 from graphs.attention.spec import AttentionSpec
 from graphs.cache.ends import Ends
 from sycl_backend import Recording, Scratch
@@ -11,16 +11,16 @@ from sycl_backend import Recording, Scratch
 _SPARE_ROWS = 16  # a batch with fewer rows may divide its last keys into splits
 
 
-def ends_spec(spec: AttentionSpec) -> AttentionSpec:
+def exact_ends_spec(spec: AttentionSpec) -> AttentionSpec:
     """It does not depend on the length, and so nor does the recording."""
     ends = Ends.of(spec.cache)
     n_keys = min(ends.n_last + ends.step, spec.cache.window or 1 << 31) + spec.n_queries
     return replace(spec, cache=spec.cache.twin_shape, n_keys=n_keys, sinks=False)
 
 
-def record(recording: Recording, whole: AttentionSpec, call: Call) -> ExactParts:
+def record(recording: Recording, whole: AttentionSpec, call: AttentionCall) -> ExactParts:
     assert call.pool.twins and call.batch.ends
-    spec, facts, with_first = ends_spec(whole), recording.facts, whole.cache.exact > 0
+    spec, facts, with_first = exact_ends_spec(whole), recording.facts, whole.cache.exact > 0
     n_splits = min(split.count_splits(spec, facts), max(_SPARE_ROWS // spec.n_rows, 1))
     variant = split.variant(spec, facts, split.Tiling(n_splits, split.is_wide(spec, facts)))
     width, most_rows = spec.n_heads * spec.cache.layout.head_dim_v, spec.n_rows + max(spec.n_rows, _SPARE_ROWS)
