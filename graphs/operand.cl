@@ -7,22 +7,22 @@
 #elif OPERAND == BFLOATS
 // A tile's runs are what AMX loads. Values are ordered as shorts are.
 #define WORDS 16
-typedef struct { int words[WORDS]; } Run;
+typedef struct { int words[WORDS]; } ActivationBlock;
 INLINE uint16 to_bfloats(float16 x) { return (as_uint16(x) + 0x8000u) >> 16; }
 #elif OPERAND == FLOATS
 #define WORDS 32
-typedef struct { float words[WORDS]; } Run;
+typedef struct { float words[WORDS]; } ActivationBlock;
 #elif OPERAND == BLOCK_CODES
 // For cpu_q4_k.cl. Eight runs share their scale, and codes leave room in a byte for a weight to be added.
 // A run's sum of products begins at `start`, or at `paired_start`, so that it ends as one with codes from their middle.
-typedef struct { int words[8]; float scale, sum; int start, paired_start; } Run;
+typedef struct { int words[8]; float scale, sum; int start, paired_start; } ActivationBlock;
 #else
 // Shorts are ordered 0 2 1 3 in each four, since a word of weights opens into its even and its odd bytes.
 #define WORDS (OPERAND == SHORTS ? 16 : 8)
 // `sum` and `part_sums` are those of the values that the codes stand for: a weight's bias multiplies them.
 #if GPU_FAMILY
-typedef struct { int words[WORDS]; float scale, sum, part_sums[2]; } Run;
+typedef struct { int words[WORDS]; float scale, sum, part_sums[2]; } ActivationBlock;
 #else
-typedef struct { int words[WORDS]; float scale, sum; int code_sums[2]; } Run;
+typedef struct { int words[WORDS]; float scale, sum; int code_sums[2]; } ActivationBlock;
 #endif
 #endif

@@ -2,7 +2,7 @@
 // `other` is the norm's weight, or the row that a gate multiplies.
 #define RUNS_A_SCALE (OPERAND == BLOCK_CODES ? 8 : 1)
 
-INLINE void put_run(global Run *run, const float16 *x, float peak) {
+INLINE void put_run(global ActivationBlock *run, const float16 *x, float peak) {
 #if OPERAND == FLOATS
     UNROLL for (int i = 0; i < 2; i++) vstore16(x[i], i, run->words);
 #elif OPERAND == BFLOATS
@@ -44,7 +44,7 @@ TASK void rowwise(int task, global const float *x, int x_stride, int width, int 
     x += (size_t)(task / repeats) * x_stride, other += (size_t)(task / repeats) * other_stride;
     const int runs = (width + 31) / 32, token = PLACE_OF(task), n_scales = runs / RUNS_A_SCALE;
     const int first = n_scales * part / n_parts * RUNS_A_SCALE, end = n_scales * (part + 1) / n_parts * RUNS_A_SCALE;
-    global Run *run = (global Run *)out + ((size_t)(token / tile) * runs + first) * tile + token % tile;
+    global ActivationBlock *run = (global ActivationBlock *)out + ((size_t)(token / tile) * runs + first) * tile + token % tile;
     float factor = 1;
     if (function == RMS_NORM) {
         float16 squares = 0;

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 
-from graphs.routing import Routes
+from graphs.moe import Routes
 from graphs.rows import ROW_STEP, Rows
 from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl, round_up
 
@@ -12,7 +12,7 @@ _ITEMS = 256  # in a GPU's work-group
 _PART_VALUES = 1024  # the fewest of a row that are worth another core
 
 
-class Function(IntEnum):
+class RowFunction(IntEnum):
     IDENTITY = 0
     RMS_NORM = 1
     SWIGLU = 2
@@ -23,7 +23,7 @@ class Function(IntEnum):
 
     @property
     def has_gate(self) -> bool:
-        return self in (Function.SWIGLU, Function.GEGLU, Function.CLAMPED_SWIGLU)
+        return self in (RowFunction.SWIGLU, RowFunction.GEGLU, RowFunction.CLAMPED_SWIGLU)
 
 
 class Operand(IntEnum):
@@ -44,28 +44,30 @@ class Operand(IntEnum):
 
 
 @dataclass(frozen=True)
-class Pending:
+class LazyRows:
     """A function of `x` that has not been computed yet."""
 
     x: Rows
-    function: Function = Function.IDENTITY
+    function: RowFunction = RowFunction.IDENTITY
     other: Place | None = None
     other_stride: int = 0
     epsilon: float = 0.0
 
 
-def rms_norm(x: Rows, weight: Place, epsilon: float) -> Pending:
-    return Pending(x, Function.RMS_NORM, weight, epsilon=epsilon)
+def rms_norm(x: Rows, weight: Place, epsilon: float) -> LazyRows:
+    return LazyRows(x, RowFunction.RMS_NORM, weight, epsilon=epsilon)
 
 
-def gated(function: Function, gate: Rows, up: Rows | None = None) -> Pending:
+def gated(function: RowFunction, gate: Rows, up: Rows | None = None) -> LazyRows:
     """A function with no gate takes one input."""
     up = up or gate
-    return Pending(gate, function, up.place, up.stride)
+    return LazyRows(gate, function, up.place, up.stride)
 
 
 def gates_code(grouped: bool) -> str:
-    return constants({function.name: function for function in Function}, GROUPED=grouped) + read_cl(__file__, "gates")
+    return constants({function.name: function for function in RowFunction}, GROUPED=grouped) + read_cl(
+        __file__, "gates"
+    )
 
 
 @cache
@@ -77,7 +79,7 @@ def _kernel(operand: Operand, grouped: bool) -> Kernel:
 
 def to_operand(
     recording: Recording,
-    pending: Pending,
+    pending: LazyRows,
     operand: Operand,
     tile: int,
     out: Place,
@@ -92,7 +94,7 @@ def to_operand(
     count = routes.n_choices if routes else x.count
     if operand != Operand.HALVES and 0 < count < (units := recording.facts.compute_units):
         n_parts = ceil_div(x.width, 4 * _ITEMS) if grouped else min(units // count, ceil_div(x.width, _PART_VALUES))
-    more = {"n_tokens": routes.n_places if routes else count} if grouped else {}
+    more = {"n_tokens": routes.n_sorted_rows if routes else count} if grouped else {}
     recording.launch(
         _kernel(operand, grouped),
         count * n_parts,
@@ -110,12 +112,12 @@ def to_operand(
         n_parts=n_parts,
         repeats=count // (x.count or 1),
         routed=routes is not None,
-        places=routes.places if routes else None,
+        places=routes.sorted_rows if routes else None,
         **more,
     )
 
 
-def evaluate(recording: Recording, pending: Pending, out: Rows) -> None:
+def evaluate(recording: Recording, pending: LazyRows, out: Rows) -> None:
     """Compute `pending` as plain rows."""
     assert out.stride == round_up(pending.x.width, ROW_STEP)
     to_operand(recording, pending, Operand.FLOATS, 1, out.place, grouped=recording.facts.family == "gpu")

@@ -42,7 +42,7 @@ kernel void rowwise_gpu(global const float *x, int x_stride, int width, int func
 #else
     for (int start = get_group_id(0) % n_parts * 4 * ITEMS; start < width; start += n_parts * 4 * ITEMS) {
         const int at = start + 4 * ITEM, word = ITEM % 8;
-        global Run *run = (global Run *)out + ((size_t)(token / tile) * runs + at / 32) * tile + token % tile;
+        global ActivationBlock *run = (global ActivationBlock *)out + ((size_t)(token / tile) * runs + at / 32) * tile + token % tile;
         float4 values = applied(function, x, other, at, width) * factor;
 #if OPERAND == FLOATS
         if (at < 32 * runs) vstore4(values, word, run->words);

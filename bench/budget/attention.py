@@ -6,8 +6,8 @@ from itertools import product
 from bench.budget.rows import Pass, Row, Trips, recorded
 from dequant import CACHE_FORMATS
 from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan, split_gpu, tiled_gpu
-from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, seal, store
-from graphs.cache.shape import GROUP
+from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, quantize_pages, store
+from graphs.cache.shape import CENTRED_PAGE_SIZE
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
 from sycl_backend import Buffer, DeviceFacts, Recording, ceil_div
@@ -18,17 +18,17 @@ _HEADS, _KV_HEADS, _KEYS, _PAGES = 32, 8, 8192, 256
 
 def _record(facts: DeviceFacts, spec: AttentionSpec, path: str) -> Recording:
     recording, shape, anything = Recording(facts), spec.cache, Buffer(1 << 20)
-    size, n_tokens, n_twins = shape.layout.head_dim, spec.n_rows, _PAGES * shape.has_twins
+    size, n_tokens, n_fp16_pages = shape.layout.head_dim, spec.n_rows, _PAGES * shape.has_fp16_pages
     pool, table = (
-        PagePool(facts, shape, _PAGES, n_twins),
+        PagePool(facts, shape, _PAGES, n_fp16_pages),
         rope_table(recording, Rope(anything, size, False), anything, 1),
     )
     q, kv = Rows.scratch(n_tokens, _HEADS * size), Rows.scratch(n_tokens, _KV_HEADS * size)
     queries = store(recording, pool, q=q, kv=(kv, kv), slots=anything, table=table)
-    index = BatchIndex(1, n_tokens, _PAGES, n_twins=n_twins)
+    index = BatchIndex(1, n_tokens, _PAGES, n_fp16_pages=n_fp16_pages)
     if shape.layout.centred:
-        seal(recording, pool, index, 1)
-    pool.twins = None  # their kernels are those of an f16 cache
+        quantize_pages(recording, pool, index, 1)
+    pool.fp16_pool = None  # their kernels are those of an f16 cache
     attend(recording, plan(spec, facts, Policy(path)), AttentionCall(pool, index, queries, q, anything))
     return recording
 
@@ -44,7 +44,7 @@ def _split_pass(shape: split_gpu.SplitShape, layout: HeadLayout, lanes: int) -> 
     runs, sub_groups = layout.head_dim // 32, shape.items // lanes
     strips, turns = shape.keys // shape.items, ceil_div(runs, lanes // 4)
     scores = Trips(strips, Trips(turns)) if min(strips, turns) > 1 else Trips(strips * turns)
-    centres = [Trips(shape.keys // GROUP)] * layout.type_k.centred
+    centres = [Trips(shape.keys // CENTRED_PAGE_SIZE)] * layout.type_k.centred
     return Pass(
         [scores, *centres, Trips(shape.keys // 16 * runs // sub_groups)],
         nbytes=shape.keys * layout.token_bytes / sub_groups,
@@ -66,6 +66,6 @@ def rows(facts: DeviceFacts) -> Iterator[Row]:
         yield Row(f"split {name} {size}", recorded(step, "attention_split"), _split_pass(split, layout, facts.lanes))
         yield Row(f"store {name} {size}", recorded(step, "store"))
         if format.centred:
-            yield Row(f"seal {name} {size}", recorded(step, "seal_rows"))
+            yield Row(f"quantize {name} {size}", recorded(step, "quantize_rows"))
         if name == _FORMATS[0]:
             yield Row(f"merge {size}", recorded(step, "merge"))

@@ -8,8 +8,8 @@ from bench.budget.rows import Pass, Row, recorded
 from dequant import FORMATS, Format
 from graphs.matmul import Matrix, matmul
 from graphs.matmul.kernels import DECODE_CHUNK, GROUPS, gpu_kernels, variant_name, xmx_shapes
+from graphs.moe import Router, route
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
-from graphs.routing import Router, route
 from graphs.rows import Rows
 from sycl_backend import Buffer, DeviceFacts, Recording
 

@@ -11,17 +11,17 @@ from bench.ops import reference
 from bench.ops.case import NMSE, Case, require_close, run
 from bench.ops.weights import read_rows, upload_rows
 from dequant import F32, FORMATS, WRITABLE_FORMATS, Strided, convert
-from graphs.blend import Gating, Norm, Pieces, blend
 from graphs.cache import CacheShape, HeadLayout, PagePool, store
+from graphs.norm import Gating, Norm, RowSlices, norm_gate_add
 from graphs.rope import Rope, rope_table
-from graphs.rowwise import Function, Pending, evaluate, gated, rms_norm
+from graphs.rowwise import LazyRows, RowFunction, evaluate, gated, rms_norm
 from graphs.tuning import blocks
 from sycl_backend import Device, Recording
 
 _PAGE, _PAGES = 16, 4
 
 
-def _evaluated(device: Device, pending: Pending) -> np.ndarray:
+def _evaluated(device: Device, pending: LazyRows) -> np.ndarray:
     recording, out = Recording(device.facts), upload_rows(device, np.zeros((pending.x.count, pending.x.width)))
     evaluate(recording, pending, out)
     run(device, recording)
@@ -50,7 +50,7 @@ class RmsNorm(Case):
 @dataclass(frozen=True)
 class SwiGlu(Case):
     OP = "SWIGLU"
-    FUNCTION: ClassVar[Function] = Function.SWIGLU
+    FUNCTION: ClassVar[RowFunction] = RowFunction.SWIGLU
 
     n: int
     width: int
@@ -63,19 +63,19 @@ class SwiGlu(Case):
 
 
 class GeGlu(SwiGlu):
-    OP, FUNCTION = "GEGLU", Function.GEGLU
+    OP, FUNCTION = "GEGLU", RowFunction.GEGLU
 
 
 class ClampedSwiGlu(SwiGlu):
-    OP, FUNCTION = "SWIGLU_OAI", Function.CLAMPED_SWIGLU
+    OP, FUNCTION = "SWIGLU_OAI", RowFunction.CLAMPED_SWIGLU
 
 
 class Gelu(SwiGlu):
-    OP, FUNCTION = "GELU_ERF", Function.GELU
+    OP, FUNCTION = "GELU_ERF", RowFunction.GELU
 
 
 class SquaredRelu(SwiGlu):
-    OP, FUNCTION = "RELU_SQR", Function.SQUARED_RELU
+    OP, FUNCTION = "RELU_SQR", RowFunction.SQUARED_RELU
 
 
 @dataclass(frozen=True)
@@ -94,13 +94,13 @@ class Blend(Case):
         x, gate, base = 3 * self.rng().standard_normal((3, n, pieces, size), np.float32)
         weight, want = base[0, 0] if "weight" in steps else np.ones(size), x.astype(np.float64)
         both = upload_rows(device, np.concatenate([x, gate], axis=2).reshape(n, -1))
-        own, gates = (Pieces(both.columns(first, both.width - first), pieces, size, 2 * size) for first in (0, size))
+        own, gates = (RowSlices(both.columns(first, both.width - first), pieces, size, 2 * size) for first in (0, size))
         gating = next((kind for kind in Gating if kind.name.lower() in steps), None)
         norm = Norm(device.upload(weight) if "weight" in steps else None, 1e-2) if "norm" in steps else None
         if "centred" in steps:
             weight, want = base[0], want - want.mean(-1, keepdims=True)
-            norm = Norm(device.upload(weight), 1e-2, device.upload(gate[0]), by_piece=True)
-        out = blend(
+            norm = Norm(device.upload(weight), 1e-2, device.upload(gate[0]), per_slice=True)
+        out = norm_gate_add(
             recording,
             own,
             norm,

@@ -10,7 +10,7 @@ from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, run
 from bench.ops.weights import multiplies_halves, passing_over, read_rows, upload_matrix, upload_rows
 from dequant import FORMATS
 from graphs.matmul import matmul
-from graphs.routing import Router, combine, route
+from graphs.moe import Router, combine, route
 from graphs.rows import ROW_STEP
 from graphs.tuning import blocks
 from graphs.tuning.limits import timed
@@ -73,7 +73,7 @@ class MulMatId(Case):
         x = upload_rows(device, rng.standard_normal((self.n, self.k)))
         matmul(recording, x, upload_matrix(device, self.k, [(self.type_a, data)]), routes=routes)
         replay, flops = Replay(device, recording), 2 * self.m * routes.n_choices * self.k
-        return Workload(lambda: timed(device, replay), flops, data.nbytes * routes.n_spans // self.n_mats)
+        return Workload(lambda: timed(device, replay), flops, data.nbytes * routes.n_ranges // self.n_mats)
 
 
 def cases() -> Iterator[Case]:

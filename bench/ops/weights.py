@@ -14,7 +14,7 @@ from graphs.matmul import Matrix, embed, matmul
 from graphs.matmul.kernels import gpu_kernels, variant_name
 from graphs.matmul.onednn import calls_in
 from graphs.rows import ROW_STEP, Rows
-from graphs.rowwise import Function, Pending, gated, rms_norm
+from graphs.rowwise import LazyRows, RowFunction, gated, rms_norm
 from graphs.tuning import blocks
 from graphs.tuning.limits import timed
 from sycl_backend import Device, DeviceFacts, Recording, Replay, round_up
@@ -152,14 +152,14 @@ class MulMat(Case):
     def _recording(self, device: Device) -> Recording:
         return Recording(passing_over(device.facts, self.candidate, self.type_a, routed=False))
 
-    def _input(self, device: Device, rng: np.random.Generator) -> tuple[Rows | Pending, np.ndarray]:
+    def _input(self, device: Device, rng: np.random.Generator) -> tuple[Rows | LazyRows, np.ndarray]:
         x, other = rng.standard_normal((2, self.n, self.k), np.float32)
         if self.before == "rms_norm":
             return rms_norm(upload_rows(device, x), device.upload(other[0]), 1e-5), reference.rms_norm(
                 x, other[0], 1e-5
             )
         if self.before == "swiglu":
-            return gated(Function.SWIGLU, upload_rows(device, x), upload_rows(device, other)), reference.swiglu(
+            return gated(RowFunction.SWIGLU, upload_rows(device, x), upload_rows(device, other)), reference.swiglu(
                 x, other
             )
         if self.before == "worst":
@@ -180,7 +180,7 @@ class MulMat(Case):
         start = rng.standard_normal((self.n, matrix.padded_rows), np.float32) * self.k**0.5
         out = upload_rows(device, start)
         if self.in_place:
-            out = x.x if isinstance(x, Pending) else x
+            out = x.x if isinstance(x, LazyRows) else x
             start = read_rows(device, out)
         products = matmul(recording, x, matrix, out, self.accumulate)
         run(device, recording)

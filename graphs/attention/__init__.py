@@ -24,6 +24,6 @@ __all__ = [
 
 
 def attend(recording: Recording, plan: Plan, call: AttentionCall) -> None:
-    if call.pool.twins:
+    if call.pool.fp16_pool:
         call = replace(call, exact=exact_ends.record(recording, plan.spec, call))
     PATHS[plan.path].record(recording, plan, call, Scratch(WORKSPACE, plan.workspace_bytes))

@@ -1,6 +1,6 @@
 // What every attention kernel is told, and the rules that all of them share: who sees which key, with what bias.
 typedef struct {
-    int first_row, n_rows, length, pages_at, first_key, position, period, bias_origin, bias_row_stride, bias_head_stride;
+    int first_row, n_rows, length, pages_offset, first_key, position, period, bias_origin, bias_row_stride, bias_head_stride;
     int side, phase, n_exact, edge_step;
 } Segment;
 #define BEFORE_EDGE 1

@@ -11,7 +11,7 @@ from graphs.attention.watchdog import PLAIN_COST, Load, in_rounds
 from graphs.cache import HeadLayout
 from sycl_backend import DeviceFacts, Kernel, constants, read_cl, xmx_code
 
-STRIP, RUN = 16, 32  # keys and values: see cache/strips.cl
+STRIP, RUN = 16, 32  # keys and values: see cache/key_tiles.cl
 
 
 class Features(NamedTuple):
@@ -34,7 +34,7 @@ def rules_code(layout: HeadLayout, features: Features) -> str:
 
 def matrix_code(layout: HeadLayout, xmx: bool, block_2d: bool) -> str:
     halves = constants(K_IS_HALF=layout.type_k == F16, V_IS_HALF=layout.type_v == F16)
-    return halves + layout.strip_code(block_2d) + xmx_code(xmx) + read_cl(__file__, "xmx_gpu")
+    return halves + layout.key_tile_code(block_2d) + xmx_code(xmx) + read_cl(__file__, "xmx_gpu")
 
 
 def holds_blocks_or_halves(layout: HeadLayout) -> bool:

@@ -10,7 +10,7 @@ TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     float top = NO_SCORE, total = 0;
     float16 sums[PADDED_V / 16] = {0};
     for (int key = keys.first; key < keys.end; key++) {
-        KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, head / (n_heads / n_kv_heads), key);
+        KeyRows rows = rows_at(THE_POOL, pages + segment.pages_offset, head / (n_heads / n_kv_heads), key);
         float16 products = 0;
         for (int i = 0; i < PADDED_K / 16; i++) products = fma(vload16(i, q), read_k(rows, i), products);
         float score = sum16(products) * score_scale;

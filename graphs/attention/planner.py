@@ -12,7 +12,7 @@ from graphs.attention import chunked, fused, split, tiled
 from graphs.attention.call import AttentionCall
 from graphs.attention.onednn_layout import OnednnTiling, why_not_fused, why_not_trusted
 from graphs.attention.spec import AttentionSpec, Plan, Proposal, Unsuitable
-from graphs.cache.ends import FIRST_EXACT
+from graphs.cache.exact_ends import FIRST_EXACT
 from sycl_backend import DeviceFacts, Error, Place, Recording
 
 MODES = ("auto", "onednn", "fused", "chunked", "tiled", "split")
@@ -110,7 +110,7 @@ def _shortlist(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> tuple
 
 
 def _about_ends(spec: AttentionSpec) -> str:
-    if not spec.cache.has_twins:
+    if not spec.cache.has_fp16_pages:
         return ""
     which = f"the first {FIRST_EXACT} and last {spec.cache.exact} or more keys" if spec.cache.exact else "open groups"
     return f"; {which} are exact, and go through our own f16 kernel"

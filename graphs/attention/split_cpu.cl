@@ -70,18 +70,18 @@ TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     }
 
     ROLLED for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
-        KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, kv_head, start);
-        KeyRows next = rows_at(THE_POOL, pages + segment.pages_at, kv_head, start + KEYS < keys.end ? start + KEYS : start);
+        KeyRows rows = rows_at(THE_POOL, pages + segment.pages_offset, kv_head, start);
+        KeyRows next = rows_at(THE_POOL, pages + segment.pages_offset, kv_head, start + KEYS < keys.end ? start + KEYS : start);
         Span real = {max(keys.first - start, 0), min(keys.end - start, KEYS)};
         ROLLED for (Pass *pass = passes; pass < passes + n_passes; pass++) {
             float scores[ROWS][KEYS] ALIGNED, fade[ROWS];
             score(&pass->q, rows.k, next.k, real, scores);
 #if k_CENTRED
-            frame_scores(&pass->q, rows.k_frame, next.k_frame, scores);
+            frame_scores(&pass->q, rows.k_centring, next.k_centring, scores);
 #endif
             ROLLED for (int r = 0; r < ROWS; r++) fade[r] = weigh(pass, r, THE_RULES, segment, start, real, scores[r]);
 #if v_CENTRED
-            frame_weights(&pass->out, rows.v_frame, next.v_frame, scores, fade);
+            frame_weights(&pass->out, rows.v_centring, next.v_centring, scores, fade);
 #endif
             add_values(&pass->out, rows.v, next.v, real, scores, fade);
         }

@@ -69,7 +69,7 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     for (int i = ITEM; i < ROUND_UP(n_rows, ROWS) * PADDED_V; i += ITEMS) results[i / PADDED_V][i % PADDED_V] = 0;
 
     ROLLED for (int start = keys.first; start < keys.end; start += KEYS) {
-        const Chunk chunk = {THE_POOL, pages + segment.pages_at, kv_head, start, min(KEYS, keys.end - start)};
+        const Chunk chunk = {THE_POOL, pages + segment.pages_offset, kv_head, start, min(KEYS, keys.end - start)};
         ROLLED for (int first = 0; first < n_rows; first += ROWS) {
             global const float *rows[ROWS];
             EACH_ROW {

@@ -52,14 +52,14 @@ OUTLINE void score(const Queries *queries, global const uchar *keys, global cons
 }
 
 // From the scores of a centred type's levels to those of its keys. A tile is one group.
-OUTLINE void frame_scores(const Queries *queries, Frame frame, Frame next, float scores[][KEYS]) {
+OUTLINE void frame_scores(const Queries *queries, Centring frame, Centring next, float scores[][KEYS]) {
     UNROLL for (int line = 0; line < GROUP + PADDED_K; line += 32) PREFETCH_L2(next.step + line);
     float16 sums[ROWS];
     EACH_ROW sums[r] = 0;
     ROLLED for (int i = 0; i < PADDED_K / 16; i++) EACH_ROW sums[r] = fma(queries->values[r][i], vload_half16(i, frame.centre), sums[r]);
     UNROLL for (int i = 0; i < KEYS / 16; i++) {
         const float16 steps = vload_half16(i, frame.step);
-        EACH_ROW vstore16(fma(vload16(i, scores[r]), steps, centre_shares(steps) * sum16(sums[r])), i, scores[r]);
+        EACH_ROW vstore16(fma(vload16(i, scores[r]), steps, centre_weights(steps) * sum16(sums[r])), i, scores[r]);
     }
 }
 

@@ -19,13 +19,13 @@ INLINE float16 read_sums(const Sums *sums, int r, int index) {
 }
 
 // Adds a centred type's centre, and turns the weights of its keys into those of its levels. A tile is one group.
-OUTLINE void frame_weights(Sums *sums, Frame frame, Frame next, float weights[][KEYS], const float *fade) {
+OUTLINE void frame_weights(Sums *sums, Centring frame, Centring next, float weights[][KEYS], const float *fade) {
     UNROLL for (int line = 0; line < GROUP + PADDED_V; line += 32) PREFETCH_L2(next.step + line);
     float totals[ROWS];
     EACH_ROW {
         float16 total = 0;
         UNROLL for (int i = 0; i < KEYS / 16; i++) {
-            total = fma(vload16(i, weights[r]), centre_shares(vload_half16(i, frame.step)), total);
+            total = fma(vload16(i, weights[r]), centre_weights(vload_half16(i, frame.step)), total);
             vstore16(vload16(i, weights[r]) * vload_half16(i, frame.step), i, weights[r]);
         }
         totals[r] = sum16(total);

@@ -7,8 +7,8 @@
 //   3. A sub-group has one run of V's channels, as the A operand in FP16. The weights are B, so a lane sums one row.
 #define ROWS 8
 #define SUB_GROUPS (ITEMS / LANES)
-#define V_SHARES (SUB_GROUPS / v_strip_RUNS)  // sub-groups that have the same run, and share out the keys
-#define PADDED_RUNS (32 * v_strip_RUNS)
+#define V_SHARES (SUB_GROUPS / v_tile_SUB_BLOCKS)  // sub-groups that have the same run, and share out the keys
+#define PADDED_RUNS (32 * v_tile_SUB_BLOCKS)
 #define KEYS_A_LANE (16 / LANES)            // of an A operand
 #define WEIGHTS_PITCH (KEYS + 16)           // so that rows start in different banks
 #define RUNS_AT_ONCE (LANES / 4)            // of K, so that their loads wait together
@@ -19,8 +19,8 @@
 #define KEY(n, i) ((n) / KEYS_A_LANE * 128 + (n) % KEYS_A_LANE * LANES + 16 * (i))
 
 // A operands for the high and the low part of Q, each of 32 bytes a row.
-#define Q_OPERANDS (K_IS_HALF ? PADDED_K / 16 : k_strip_RUNS)
-typedef struct { ushort parts[Q_OPERANDS][2][ROWS][16] ALIGNED; float run_sums[k_strip_RUNS][ROWS] ALIGNED; } Queries;
+#define Q_OPERANDS (K_IS_HALF ? PADDED_K / 16 : k_tile_SUB_BLOCKS)
+typedef struct { ushort parts[Q_OPERANDS][2][ROWS][16] ALIGNED; float run_sums[k_tile_SUB_BLOCKS][ROWS] ALIGNED; } Queries;
 
 // A sub-group prepares one row, and gets the factor that its scores need.
 INLINE float load_query(global const float *query, int row, local Queries *q) {
@@ -49,11 +49,11 @@ INLINE float load_query(global const float *query, int row, local Queries *q) {
     return 1 / gain + sub_group_reduce_add(poison);  // integers have no NaN, so the factor carries it
 }
 
-INLINE float8 add_scores(k_strip_Run run, int index, local const Queries *q, float8 scores) {
+INLINE float8 add_scores(k_tile_SubBlock run, int index, local const Queries *q, float8 scores) {
 #define Q_PART(operand, part) local_a(q->parts[operand][part][0])
 #if K_IS_HALF
     REPEAT(i, 2, if (i == 0 || !run.short_run) {
-        const int8 k = as_int8(vload8(0, k_strip_run_words(run, i)));
+        const int8 k = as_int8(vload8(0, k_tile_sub_block_words(run, i)));
         scores = matrix_mad(Q_PART(2 * index + i, 0), k, matrix_mad(Q_PART(2 * index + i, 1), k, scores));
     });
     return scores;
@@ -67,21 +67,21 @@ INLINE float8 add_scores(k_strip_Run run, int index, local const Queries *q, flo
 #endif
 }
 
-INLINE float8 score(Strip strip, local const Queries *q, int zero) {
+INLINE float8 score(KeyTile strip, local const Queries *q, int zero) {
     float8 scores = 0;
-    ROLLED for (int turn = k_strip_RUNS > RUNS_AT_ONCE ? zero : 0; turn * RUNS_AT_ONCE < k_strip_RUNS; turn++) {
+    ROLLED for (int turn = k_tile_SUB_BLOCKS > RUNS_AT_ONCE ? zero : 0; turn * RUNS_AT_ONCE < k_tile_SUB_BLOCKS; turn++) {
 #define INDEX (turn * RUNS_AT_ONCE + i)
-        REPEAT(i, RUNS_AT_ONCE, if (k_strip_RUNS % RUNS_AT_ONCE == 0 || INDEX < k_strip_RUNS)
-                                    scores = add_scores(k_strip_read_run(strip.rows.k, strip.rows.k_frame, strip.key, INDEX, true), INDEX, q, scores));
+        REPEAT(i, RUNS_AT_ONCE, if (k_tile_SUB_BLOCKS % RUNS_AT_ONCE == 0 || INDEX < k_tile_SUB_BLOCKS)
+                                    scores = add_scores(k_tile_read_sub_block(strip.rows.k, strip.rows.k_centring, strip.key, INDEX, true), INDEX, q, scores));
     }
     return scores;
 }
 
 // What a centred type's codes leave out of all scores of a group.
-INLINE float centre_score(global const float *query, Strip strip) {
+INLINE float centre_score(global const float *query, KeyTile strip) {
     float sum = 0;
 #define ADD_FOURS(first) REPEAT(i, (PADDED_K / 4 + LANES - 1) / LANES - first, const int at = (first + i) * LANES + LANE; \
-                                if (PADDED_K / 4 % LANES == 0 || at < PADDED_K / 4) sum += dot(vload4(at, query), vload_half4(at, strip.rows.k_frame.centre)))
+                                if (PADDED_K / 4 % LANES == 0 || at < PADDED_K / 4) sum += dot(vload4(at, query), vload_half4(at, strip.rows.k_centring.centre)))
     ADD_FOURS(0) ADD_FOURS(16)
     return sub_group_reduce_add(sum);
 }
@@ -90,9 +90,9 @@ INLINE float centre_score(global const float *query, Strip strip) {
 typedef struct { float8 sums[4]; int shift; } Values;
 #define FIRST_SHIFT (V_IS_HALF ? 0 : 40)
 
-INLINE void add_values(const v_strip_Run *runs, int8 weights, Values *values) {
+INLINE void add_values(const v_tile_SubBlock *runs, int8 weights, Values *values) {
     if (!V_IS_HALF) {
-        const float bound = fmax(v_strip_run_bound(runs[0]), v_strip_run_bound(runs[KEYS_A_LANE - 1]));
+        const float bound = fmax(v_tile_sub_block_bound(runs[0]), v_tile_sub_block_bound(runs[KEYS_A_LANE - 1]));
         const int shift = half_shift(sub_group_reduce_max(bound), -40, FIRST_SHIFT);
         if (shift < values->shift) {
             REPEAT(i, 4, values->sums[i % 4] *= power_of_two(shift - values->shift));
@@ -101,7 +101,7 @@ INLINE void add_values(const v_strip_Run *runs, int8 weights, Values *values) {
     }
     const float factor = V_IS_HALF ? 1 : power_of_two(values->shift);
     UNROLL for (int part = 0; part < 2; part++) {
-#define HALVES(key) as_ushort16(convert_half16(v_strip_run_values(runs[key], part, factor)))
+#define HALVES(key) as_ushort16(convert_half16(v_tile_sub_block_values(runs[key], part, factor)))
 #if LANES == 16
         const short16 a = as_short16(HALVES(0));
 #else
@@ -125,7 +125,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     const int task = get_group_id(0), split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
     const Segment segment = OWN_SEGMENT(task / ALL_SPLITS / n_kv_heads);
     const Span keys = OWN_SHARE(((Span){segment.first_key, segment.length}), 16);
-#define STRIP(at, key) find_strip(THE_POOL, pages + segment.pages_at, kv_head, at, key, keys.first, keys.end)
+#define STRIP(at, key) find_key_tile(THE_POOL, pages + segment.pages_offset, kv_head, at, key, keys.first, keys.end)
 
     // Softmax and the result of row n belong to sub-group n. Spare rows and lanes repeat the last row.
     const int n_rows = segment.n_rows * group, row = min(SUB_GROUP, n_rows - 1), lane_row = min(LANE, n_rows - 1);
@@ -136,18 +136,18 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 #define OWN_QUERY (queries + ((size_t)token * n_heads + head) * PADDED_K)
     float q_factor = score_scale * LOG2_E, top = NO_SCORE, total = 0;
     if (SUB_GROUP < ROWS) q_factor *= load_query(OWN_QUERY, SUB_GROUP, &q);
-    const int v_run = SUB_GROUP % v_strip_RUNS, v_share = SUB_GROUP / v_strip_RUNS;
+    const int v_run = SUB_GROUP % v_tile_SUB_BLOCKS, v_share = SUB_GROUP / v_tile_SUB_BLOCKS;
     Values values = {{0, 0, 0, 0}, FIRST_SHIFT};
     SYNC;
 
     ROLLED for (int start = keys.first & -(k_CENTRED ? GROUP : 16); start < keys.end && keys.first < keys.end; start += KEYS) {
         const int count = min(KEYS, keys.end - start), zero = HIDDEN_ZERO(start);
         ROLLED for (int first = SUB_GROUP * LANES; first < count; first += ITEMS) {
-            const Strip strip = STRIP(start + (first & ~15), first % 16 + LANE);
+            const KeyTile strip = STRIP(start + (first & ~15), first % 16 + LANE);
             prefetch_rows(strip.rows.v, V_ROW_BYTES, 0, 1);
             const float8 scores = score(strip, &q, zero);
             REPEAT(i, ROWS, SCORES(i)[first + LANE + zero] = scores[i % ROWS]);
-            if (k_CENTRED) shares[first + LANE] = centre_share(vload_half(strip.key, strip.rows.k_frame.step));
+            if (k_CENTRED) shares[first + LANE] = centre_weight(vload_half(strip.key, strip.rows.k_centring.step));
         }
         if (k_CENTRED && SUB_GROUP < n_rows)
             ROLLED for (int first = 0; first < count; first += GROUP) {
@@ -185,10 +185,10 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 
         REPEAT(i, 4, values.sums[i % 4] *= fades[lane_row]);
         ROLLED for (int first = 16 * v_share; first < count && v_share < V_SHARES; first += 16 * V_SHARES) {
-            v_strip_Run runs[KEYS_A_LANE];
+            v_tile_SubBlock runs[KEYS_A_LANE];
             UNROLL for (int i = 0; i < KEYS_A_LANE; i++) {
-                const Strip strip = STRIP(start + first, KEYS_A_LANE * LANE + i);
-                runs[i] = v_strip_read_run(strip.rows.v, strip.rows.v_frame, strip.key, v_run, true);
+                const KeyTile strip = STRIP(start + first, KEYS_A_LANE * LANE + i);
+                runs[i] = v_tile_read_sub_block(strip.rows.v, strip.rows.v_centring, strip.key, v_run, true);
             }
             add_values(runs, *(local const int8 *)(weights[lane_row] + first), &values);
         }

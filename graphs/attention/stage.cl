@@ -40,7 +40,7 @@ TASK void find_peaks(int task, POOL_PARAMETERS, CALL_PARAMETERS, CHUNK_PARAMETER
         global const float *q = queries + (size_t)segment.first_row * n_heads * PADDED_K;
         return raise_peak(peaks + PEAK_Q, fabs(vload16(task - padded_keys * n_kv_heads * PIECES_KV, q) * score_scale));
     }
-    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, row / padded_keys, first_key + min(row % padded_keys, n_keys - 1));
+    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_offset, row / padded_keys, first_key + min(row % padded_keys, n_keys - 1));
     if (piece < PIECES_K) raise_peak(peaks + PEAK_K, fabs(read_k(rows, piece)));
     else raise_peak(peaks + PEAK_V, fabs(read_v(rows, piece - PIECES_K)));
 }
@@ -50,7 +50,7 @@ TASK void stage_keys(int task, POOL_PARAMETERS, CALL_PARAMETERS, CHUNK_PARAMETER
                      global uchar *v) {
     FIND_CHUNK;
     const int pieces = LARGER(PADDED_K, PADDED_V) / 16, row = task / pieces, piece = task % pieces, key = row % padded_keys;
-    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_at, row / padded_keys, first_key + min(key, n_keys - 1));
+    KeyRows rows = rows_at(THE_POOL, pages + segment.pages_offset, row / padded_keys, first_key + min(key, n_keys - 1));
     float k_gain = power_of_two(shift_for(peaks[PEAK_K])), v_gain = power_of_two(shift_for(peaks[PEAK_V]));
     if (piece < PADDED_K / 16) put16(key < n_keys ? read_k(rows, piece) * k_gain : 0, piece, (global staged_t *)k + (size_t)row * PADDED_K);
     if (piece < PADDED_V / 16) put16(key < n_keys ? read_v(rows, piece) * v_gain : 0, piece, (global staged_t *)v + (size_t)row * PADDED_V);

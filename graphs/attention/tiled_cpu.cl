@@ -277,7 +277,7 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     claim_tiles();
 #endif
     ROLLED for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
-        open_keys(THE_POOL, pages + segment.pages_at, kv_head, start, keys, &opened);
+        open_keys(THE_POOL, pages + segment.pages_offset, kv_head, start, keys, &opened);
         ROLLED for (Tile *tile = tiles; tile < tiles + n_tiles; tile++) {
             if (start >= tile->any.end || start + KEYS <= tile->any.first) continue;
             score(tile, &opened, scores);

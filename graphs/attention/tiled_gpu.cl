@@ -27,22 +27,22 @@
 #endif
 
 typedef struct {
-    ushort k[KEYS * 32 * k_strip_RUNS] ALIGNED;  // [piece of 16 values][key][value]
-    ushort v[KEYS * 32 * v_strip_RUNS] ALIGNED;  // [step of 16 keys][channel][key]
+    ushort k[KEYS * 32 * k_tile_SUB_BLOCKS] ALIGNED;  // [piece of 16 values][key][value]
+    ushort v[KEYS * 32 * v_tile_SUB_BLOCKS] ALIGNED;  // [step of 16 keys][channel][key]
     float k_factor[KEYS] ALIGNED, v_shift[KEYS], v_gain[KEYS];
-    float k_bounds[KEYS][k_strip_RUNS] ALIGNED, v_bounds[KEYS][v_strip_RUNS] ALIGNED;
+    float k_bounds[KEYS][k_tile_SUB_BLOCKS] ALIGNED, v_bounds[KEYS][v_tile_SUB_BLOCKS] ALIGNED;
 } Opened;
 #define K_AT(piece, key) (opened->k + 16 * (KEYS * (piece) + (key)))
-#define V_AT(step, channel) (opened->v + 16 * (32 * v_strip_RUNS * (step) + (channel)))
+#define V_AT(step, channel) (opened->v + 16 * (32 * v_tile_SUB_BLOCKS * (step) + (channel)))
 
 // To open keys, a lane is key `j`, and SHARES sub-groups deal out the runs of its rows. Each run is opened once.
 #define SHARES (ITEMS / KEYS)
 #define EACH_RUN(count) ROLLED for (int run = share; run < count; run += SHARES)
 #define OWN_RUNS(count, statement) { if (count <= SHARES) { const int run = share; if (count == SHARES || run < count) { statement; } } else EACH_RUN(count) { statement; } }
 
-INLINE void bound_runs(Strip strip, int j, int share, local Opened *opened) {
-    if (!K_IS_HALF) OWN_RUNS(k_strip_RUNS, opened->k_bounds[j][run] = k_strip_run_bound(k_strip_read_run(strip.rows.k, strip.rows.k_frame, strip.key, run, false)));
-    if (!V_IS_HALF) OWN_RUNS(v_strip_RUNS, opened->v_bounds[j][run] = v_strip_run_bound(v_strip_read_run(strip.rows.v, strip.rows.v_frame, strip.key, run, false)));
+INLINE void bound_runs(KeyTile strip, int j, int share, local Opened *opened) {
+    if (!K_IS_HALF) OWN_RUNS(k_tile_SUB_BLOCKS, opened->k_bounds[j][run] = k_tile_sub_block_bound(k_tile_read_sub_block(strip.rows.k, strip.rows.k_centring, strip.key, run, false)));
+    if (!V_IS_HALF) OWN_RUNS(v_tile_SUB_BLOCKS, opened->v_bounds[j][run] = v_tile_sub_block_bound(v_tile_read_sub_block(strip.rows.v, strip.rows.v_centring, strip.key, run, false)));
 }
 
 INLINE float row_bound(local const float *bounds, const int n_runs) {
@@ -52,22 +52,22 @@ INLINE float row_bound(local const float *bounds, const int n_runs) {
     return bound;
 }
 
-INLINE void open_k(k_strip_Run run, float factor, local ushort *own) {
-    REPEAT(part, 2, *(local int8 *)(own + 16 * KEYS * part) = to_halves(k_strip_run_values(run, part, factor)));
+INLINE void open_k(k_tile_SubBlock run, float factor, local ushort *own) {
+    REPEAT(part, 2, *(local int8 *)(own + 16 * KEYS * part) = to_halves(k_tile_sub_block_values(run, part, factor)));
 }
 
-INLINE void open_v(v_strip_Run run, float factor, local ushort *channels, int j) {
-    REPEAT(part, 2, const ushort16 halves = as_ushort16(convert_half16(v_strip_run_values(run, part, factor)));
+INLINE void open_v(v_tile_SubBlock run, float factor, local ushort *channels, int j) {
+    REPEAT(part, 2, const ushort16 halves = as_ushort16(convert_half16(v_tile_sub_block_values(run, part, factor)));
            write_column(channels + 256 * part, j % 16, halves.lo); write_column(channels + 256 * part + 128, j % 16, halves.hi));
 }
 
-INLINE void open_runs(Strip strip, int j, int step, int share, local Opened *opened) {
-    const int k_shift = K_IS_HALF ? 0 : half_shift(row_bound(opened->k_bounds[j], k_strip_RUNS), -60, 60);
-    const int v_shift = V_IS_HALF ? 0 : half_shift(row_bound(opened->v_bounds[j], v_strip_RUNS), -50, 30);
+INLINE void open_runs(KeyTile strip, int j, int step, int share, local Opened *opened) {
+    const int k_shift = K_IS_HALF ? 0 : half_shift(row_bound(opened->k_bounds[j], k_tile_SUB_BLOCKS), -60, 60);
+    const int v_shift = V_IS_HALF ? 0 : half_shift(row_bound(opened->v_bounds[j], v_tile_SUB_BLOCKS), -50, 30);
     if (share == 0) opened->k_factor[j] = power_of_two(-k_shift), opened->v_shift[j] = v_shift, opened->v_gain[j] = power_of_two(v_shift);
     // In the other order, kv3 spills on Alchemist.
-    OWN_RUNS(v_strip_RUNS, open_v(v_strip_read_run(strip.rows.v, strip.rows.v_frame, strip.key, run, true), power_of_two(v_shift), V_AT(step, 32 * run), j));
-    OWN_RUNS(k_strip_RUNS, open_k(k_strip_read_run(strip.rows.k, strip.rows.k_frame, strip.key, run, true), power_of_two(k_shift), K_AT(2 * run, j)));
+    OWN_RUNS(v_tile_SUB_BLOCKS, open_v(v_tile_read_sub_block(strip.rows.v, strip.rows.v_centring, strip.key, run, true), power_of_two(v_shift), V_AT(step, 32 * run), j));
+    OWN_RUNS(k_tile_SUB_BLOCKS, open_k(k_tile_read_sub_block(strip.rows.k, strip.rows.k_centring, strip.key, run, true), power_of_two(k_shift), K_AT(2 * run, j)));
 }
 
 // Returns the positive factor that its scores need. Without `zero`, the compiler would keep halves, and pack them for each use.
@@ -180,9 +180,9 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     float8 sums[2 * OWN_V];
     EACH_OUTPUT(sums[i] = 0);
     float top = NO_SCORE, total = 0;
-#define STRIP_FROM(start, first_j) find_strip(THE_POOL, pages + segment.pages_at, kv_head, (start) + (first_j & ~15), (first_j & 15) + LANE, keys.first, keys.end)
+#define STRIP_FROM(start, first_j) find_key_tile(THE_POOL, pages + segment.pages_offset, kv_head, (start) + (first_j & ~15), (first_j & 15) + LANE, keys.first, keys.end)
     int start = keys.first & ~15;
-    Strip strip;  // where it can be prefetched, it is found a pass ahead
+    KeyTile strip;  // where it can be prefetched, it is found a pass ahead
     if (BLOCK_2D && keys.first < keys.end) strip = STRIP_FROM(start, get_sub_group_id() * LANES % KEYS);
 
     ROLLED for (; start < keys.end && keys.first < keys.end; start += KEYS) {

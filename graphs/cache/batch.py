@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphs.cache.pages import Appended, Job, PageTable
-from graphs.cache.shape import GROUP
-from graphs.cache.twinned import TwinnedTable
+from graphs.cache.exact_ends_table import ExactEndsTable
+from graphs.cache.pages import PagePair, PageTable, PageUpdates
+from graphs.cache.shape import CENTRED_PAGE_SIZE
 from sycl_backend import Buffer, Device, Pointer
 
 
@@ -35,7 +35,7 @@ class Segment(NamedTuple):
     first_row: int
     n_rows: int
     length: int  # no row sees a key from here on
-    pages_at: int  # the index that its page 0 would have in the batch's page list
+    pages_offset: int  # the index that its page 0 would have in the batch's page list
     first_key: int  # nor one before this
     position: int  # of its first row, counted from that of key 0
     period: int  # between the positions of its keys
@@ -54,9 +54,9 @@ class Segment(NamedTuple):
 _SEGMENT_BYTES = 4 * len(Segment._fields)
 
 
-def most_groups(n_rows: int, n_sequences: int) -> int:
+def max_filled_pages(n_rows: int, n_sequences: int) -> int:
     """That a batch can complete."""
-    return n_rows // GROUP + n_sequences
+    return n_rows // CENTRED_PAGE_SIZE + n_sequences
 
 
 class BatchIndex:
@@ -69,7 +69,7 @@ class BatchIndex:
         max_pages: int,
         phase: int = 0,
         period: int = 1,
-        n_twins: int = 0,
+        n_fp16_pages: int = 0,
     ) -> None:
         """The pool holds every `period`-th position from `phase` on, in pages that much shorter than the table's."""
         self._phase, self._period = phase, period
@@ -77,18 +77,18 @@ class BatchIndex:
         self.buffers = [self.buffer]
         self.segments: list[Segment] = []
         # For the twins: a segment for each sequence's last keys, and then one for each one's first.
-        self.ends: BatchIndex | None = None
-        if n_twins:
-            n_listed = min(max_sequences * n_twins, max_pages) + max_sequences
-            self.ends = BatchIndex(2 * max_sequences, max_rows, n_listed, phase, period)
-            self.jobs = Buffer(4 * len(Job._fields) * max(n_twins, most_groups(max_rows, max_sequences)))
-            self.buffers += [self.ends.buffer, self.jobs]
+        self.fp16_index: BatchIndex | None = None
+        if n_fp16_pages:
+            n_listed = min(max_sequences * n_fp16_pages, max_pages) + max_sequences
+            self.fp16_index = BatchIndex(2 * max_sequences, max_rows, n_listed, phase, period)
+            self.jobs = Buffer(4 * len(PagePair._fields) * max(n_fp16_pages, max_filled_pages(max_rows, max_sequences)))
+            self.buffers += [self.fp16_index.buffer, self.jobs]
 
     def slots(self, n_sequences: int) -> Pointer:
         return self.buffer.at(n_sequences * _SEGMENT_BYTES)
 
-    def twin_slots(self, n_sequences: int) -> Pointer | None:
-        return self.ends.slots(2 * n_sequences) if self.ends else None
+    def fp16_slots(self, n_sequences: int) -> Pointer | None:
+        return self.fp16_index.slots(2 * n_sequences) if self.fp16_index else None
 
     def pages(self, n_sequences: int, n_rows: int) -> Pointer:
         return self.slots(n_sequences).at(4 * n_rows)
@@ -102,7 +102,7 @@ class BatchIndex:
         device: Device,
         table: PageTable,
         counts: Mapping[Hashable, int],
-        appended: Appended | None = None,
+        appended: PageUpdates | None = None,
         biases: Sequence[BiasSpan] = (),
         fillers: Sequence[int] = (),
     ) -> None:
@@ -115,35 +115,35 @@ class BatchIndex:
             segments.append(Segment(row, n_rows, *keys, start - self._phase, self._period, *bias))
             pages += sequence.pages
             row += n_rows
-        slots, twin_slots = (appended.slots, appended.twin_slots) if appended else ([0] * row, [0] * row)
+        slots, fp16_slots = (appended.slots, appended.fp16_slots) if appended else ([0] * row, [0] * row)
         spare = [-1] * sum(fillers)
         for n_rows in fillers:
             segments.append(Segment(row, n_rows, 0, 0, 0, -n_rows - self._period, self._period))
             row += n_rows
-        if isinstance(table, TwinnedTable):
-            assert self.ends
+        if isinstance(table, ExactEndsTable):
+            assert self.fp16_index
             lasts, firsts, twins = segments[:], segments[:], array("i")
             for index, seq in enumerate(counts):
                 segments[index], lasts[index], firsts[index] = self._divide(segments[index], table, seq, twins)
-            self.ends._send(device, lasts + firsts, twin_slots, spare, twins)
-            if appended and appended.completed:
-                self.write_jobs(device, appended.completed)
+            self.fp16_index._send(device, lasts + firsts, fp16_slots, spare, twins)
+            if appended and appended.quantize_after:
+                self.write_jobs(device, appended.quantize_after)
         self._send(device, segments, slots, spare, pages)
 
     def _divide(
-        self, whole: Segment, table: TwinnedTable, seq: Hashable, twins: "array[int]"
+        self, whole: Segment, table: ExactEndsTable, seq: Hashable, twins: "array[int]"
     ) -> tuple[Segment, Segment, Segment]:
         """Into its quantized keys, its last and its first. The twins that these two read join `twins`."""
         sequence, ends = table[seq], table.ends
         start, n_first = sequence.length - whole.n_rows, self._held(ends.n_first)
         sees_first = table.first_visible(start) < ends.n_first
-        first = whole._replace(length=min(n_first, whole.length) * sees_first, pages_at=len(twins))
-        twins.append(table.twins[sequence.pages[0]] if sees_first else 0)
+        first = whole._replace(length=min(n_first, whole.length) * sees_first, pages_offset=len(twins))
+        twins.append(table.fp16_pages[sequence.pages[0]] if sees_first else 0)
         edged = whole._replace(phase=self._phase, n_exact=ends.n_last, edge_step=ends.step)
         oldest = max(ends.edge(start), table.first_visible(start))
         number, first_key = oldest // table.page_size, max(n_first, self._held(oldest))
-        last = edged._replace(side=Side.FROM, first_key=first_key, pages_at=len(twins) - number)
-        twins.extend(table.twins[page] for page in sequence.pages[number - sequence.first_page :])
+        last = edged._replace(side=Side.FROM, first_key=first_key, pages_offset=len(twins) - number)
+        twins.extend(table.fp16_pages[page] for page in sequence.pages[number - sequence.first_page :])
         end = self._held(ends.edge(sequence.length - 1))
         return edged._replace(side=Side.BEFORE, first_key=max(whole.first_key, n_first), length=end), last, first
 
@@ -157,7 +157,7 @@ class BatchIndex:
         assert 4 * len(words) <= self.buffer.nbytes
         device.write(self.buffer, np.frombuffer(words, np.int32))
 
-    def write_jobs(self, device: Device, jobs: Sequence[Job]) -> None:
-        words = np.zeros((self.jobs.nbytes // 4 // len(Job._fields), len(Job._fields)), np.int32)
+    def write_jobs(self, device: Device, jobs: Sequence[PagePair]) -> None:
+        words = np.zeros((self.jobs.nbytes // 4 // len(PagePair._fields), len(PagePair._fields)), np.int32)
         words[: len(jobs)] = [job._replace(n_rows=self._held(job.n_rows)) for job in jobs]
         device.write(self.jobs, words)

@@ -17,8 +17,8 @@ class Sequence:
     pages: "array[int]" = field(default_factory=lambda: array("i"))
 
 
-class Job(NamedTuple):
-    """A page and its exact twin: see twinned.py and twins.cl."""
+class PagePair(NamedTuple):
+    """A page and its exact twin: see twinned.py and fp16_pages.cl."""
 
     page: int
     twin: int
@@ -33,18 +33,20 @@ class HostRows:
 
 
 @dataclass(frozen=True)
-class Appended:
+class PageUpdates:
     """What the device must do for a batch, in order."""
 
     to_host: list[tuple[int, HostRows]] = field(default_factory=list)  # twins to read out before they are reused
-    unfinished: list[Job] = field(default_factory=list)  # groups to seal as they are, since they lose their twins
+    quantize_before: list[PagePair] = field(
+        default_factory=list
+    )  # groups to seal as they are, since they lose their twins
     copies: list[tuple[int, int]] = field(default_factory=list)  # (target, source) of shared pages
-    twin_copies: list[tuple[int, int]] = field(default_factory=list)
-    opened: list[Job] = field(default_factory=list)  # twins to fill from their pages
+    fp16_copies: list[tuple[int, int]] = field(default_factory=list)
+    dequantize: list[PagePair] = field(default_factory=list)  # twins to fill from their pages
     from_host: list[tuple[int, HostRows]] = field(default_factory=list)  # twins to fill from host memory
     slots: list[int] = field(default_factory=list)  # page * page_size + offset, for each new token
-    twin_slots: list[int] = field(default_factory=list)
-    completed: list[Job] = field(default_factory=list)  # groups that the new tokens fill
+    fp16_slots: list[int] = field(default_factory=list)
+    quantize_after: list[PagePair] = field(default_factory=list)  # groups that the new tokens fill
 
 
 def pages_for(capacity: int, page_size: int, window: int | None) -> int:
@@ -89,11 +91,11 @@ class PageTable:
             )
         return range(first, length)
 
-    def append(self, counts: Mapping[Hashable, int]) -> Appended:
+    def append(self, counts: Mapping[Hashable, int]) -> PageUpdates:
         """For a batch that will be run."""
         return self.extend(counts)
 
-    def extend(self, counts: Mapping[Hashable, int]) -> Appended:
+    def extend(self, counts: Mapping[Hashable, int]) -> PageUpdates:
         """Make room for `counts` new tokens of each sequence: for all of them, or for none."""
         self.check_room(counts)
         growing = self._growing(counts)
@@ -103,7 +105,7 @@ class PageTable:
                 self._release(sequence.pages[:evicted])
                 del sequence.pages[:evicted]
                 sequence.first_page += evicted
-        appended = Appended()
+        appended = PageUpdates()
         for sequence, count in growing:
             self._extend(sequence, count, appended)
         return appended
@@ -143,7 +145,7 @@ class PageTable:
                 f"of {self.capacity}"
             )
 
-    def _extend(self, sequence: Sequence, count: int, appended: Appended) -> None:
+    def _extend(self, sequence: Sequence, count: int, appended: PageUpdates) -> None:
         end = sequence.length + count
         while sequence.length < end:
             offset = sequence.length % self.page_size

@@ -5,12 +5,12 @@
 typedef struct { global uchar *first_slab; global const ulong *slabs; int slab_shift, page_shift, n_kv_heads; } Pool;
 #define THE_POOL ((Pool){first_slab, slabs, slab_shift, page_shift, n_kv_heads})
 
-typedef struct { global half *step, *centre; } Frame;
-typedef struct { global uchar *k, *v; Frame k_frame, v_frame; } KeyRows;
+typedef struct { global half *step, *centre; } Centring;
+typedef struct { global uchar *k, *v; Centring k_centring, v_centring; } KeyRows;
 
-INLINE Frame frame_of(global uchar *side, const int row_bytes, int offset) {
-    global half *steps = (global half *)(side + GROUP * row_bytes);
-    return (Frame){steps + offset, steps + GROUP};
+INLINE Centring frame_of(global uchar *side, const int row_bytes, int offset) {
+    global half *steps = (global half *)(side + CENTRED_PAGE_SIZE * row_bytes);
+    return (Centring){steps + offset, steps + CENTRED_PAGE_SIZE};
 }
 
 // The rows of the token at `position`, which lies in `page`. The rest of that page's tokens follow them.
@@ -29,14 +29,14 @@ INLINE KeyRows rows_at(Pool pool, global const int *pages, int head, int positio
 }
 
 // How much of the centre the rows with these steps take.
-INLINE float centre_share(float step) { return as_int(step) < 0 ? 0.0f : 1.0f; }
-INLINE float16 centre_shares(float16 steps) { return as_int16(steps) < 0 ? (float16)0 : (float16)1; }
+INLINE float centre_weight(float step) { return as_int(step) < 0 ? 0.0f : 1.0f; }
+INLINE float16 centre_weights(float16 steps) { return as_int16(steps) < 0 ? (float16)0 : (float16)1; }
 
-INLINE float16 framed(float16 levels, Frame frame, uint index) {
+INLINE float16 framed(float16 levels, Centring frame, uint index) {
     const float step = vload_half(0, frame.step);
-    return fma(levels, (float16)step, vload_half16(index, frame.centre) * centre_share(step));
+    return fma(levels, (float16)step, vload_half16(index, frame.centre) * centre_weight(step));
 }
 
 // Values 16 * index onwards.
-INLINE float16 read_k(KeyRows rows, uint index) { return k_CENTRED ? framed(k_dequantize16(rows.k, index), rows.k_frame, index) : k_dequantize16(rows.k, index); }
-INLINE float16 read_v(KeyRows rows, uint index) { return v_CENTRED ? framed(v_dequantize16(rows.v, index), rows.v_frame, index) : v_dequantize16(rows.v, index); }
+INLINE float16 read_k(KeyRows rows, uint index) { return k_CENTRED ? framed(k_dequantize16(rows.k, index), rows.k_centring, index) : k_dequantize16(rows.k, index); }
+INLINE float16 read_v(KeyRows rows, uint index) { return v_CENTRED ? framed(v_dequantize16(rows.v, index), rows.v_centring, index) : v_dequantize16(rows.v, index); }

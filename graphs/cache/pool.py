@@ -9,9 +9,9 @@ from sycl_backend import Argument, Buffer, Device, DeviceFacts, Pointer
 
 
 class PagePool:
-    def __init__(self, facts: DeviceFacts, shape: CacheShape, n_pages: int, n_twins: int = 0) -> None:
+    def __init__(self, facts: DeviceFacts, shape: CacheShape, n_pages: int, n_fp16_pages: int = 0) -> None:
         self.shape = shape
-        self.twins = PagePool(facts, shape.twin_shape, n_twins) if n_twins else None
+        self.fp16_pool = PagePool(facts, shape.fp16_shape, n_fp16_pages) if n_fp16_pages else None
         # Past the device's allocation limit the pages lie in several slabs, each a power of two of them.
         fitting = facts.max_allocation_bytes // shape.page_bytes
         self._slab_shift = 30 if n_pages <= fitting else max(fitting.bit_length() - 1, 0)
@@ -21,14 +21,18 @@ class PagePool:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return self._slabs + ([self._addresses] if self._addresses else []) + (self.twins.buffers if self.twins else [])
+        return (
+            self._slabs
+            + ([self._addresses] if self._addresses else [])
+            + (self.fp16_pool.buffers if self.fp16_pool else [])
+        )
 
-    def link(self, device: Device) -> None:
+    def write_addresses(self, device: Device) -> None:
         """Call once the buffers are allocated."""
         if self._addresses:
             device.write(self._addresses, np.array([slab.address for slab in self._slabs], np.uint64))
-        if self.twins:
-            self.twins.link(device)
+        if self.fp16_pool:
+            self.fp16_pool.write_addresses(device)
 
     @property
     def arguments(self) -> dict[str, Argument]:
@@ -43,7 +47,7 @@ class PagePool:
 
     @property
     def twin_arguments(self) -> dict[str, Argument]:
-        own = self.twins or self
+        own = self.fp16_pool or self
         return {"twin_slab": own._slabs[0], "twin_slabs": own._addresses, "twin_slab_shift": own._slab_shift}
 
     def page(self, page: int) -> Pointer:
@@ -67,7 +71,7 @@ class PagePool:
             np.concatenate(self._parts(device.read(self.page(page), shape.page_bytes, np.uint8)), axis=2, out=rows)
         return tokens.reshape(-1, *tokens.shape[2:])
 
-    def blank_rows(self, tokens: np.ndarray) -> None:
+    def clear_unused_rows(self, tokens: np.ndarray) -> None:
         """Of what `read_tokens` gave for slots that hold no token, keep only their shares of the centres."""
         is_centre = (index == 2 for side in self.shape.layout.parts for index in range(len(side)))
         for part, kept in zip(np.split(tokens, self._part_ends(), axis=2), is_centre, strict=True):

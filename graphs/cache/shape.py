@@ -8,13 +8,13 @@ from sycl_backend import Error, constants, read_cl, round_up, scoped
 
 PAGE_SIZES = (16, 32, 64, 128, 256)
 MAX_HEAD_SIZE = 1024
-GROUP = 64  # rows that share a centre in a centred type, and so the size of its pages
+CENTRED_PAGE_SIZE = 64  # rows that share a centre in a centred type, and so the size of its pages
 _ROTATION_BLOCK = 64
 
 
 def token_parts(format: Format, size: int) -> tuple[int, ...]:
     """A token's bytes in each part of a page's K or V: its blocks, and then its step and its share of the centre."""
-    return (format.row_bytes(size), 2, 2 * size // GROUP) if format.centred else (format.row_bytes(size),)
+    return (format.row_bytes(size), 2, 2 * size // CENTRED_PAGE_SIZE) if format.centred else (format.row_bytes(size),)
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class HeadLayout:
         for side, size, format in (("k", self.head_dim, self.type_k), ("v", self.head_dim_v, self.type_v)):
             if not 0 < size <= MAX_HEAD_SIZE:
                 raise Error(f"a head size must be 1 to {MAX_HEAD_SIZE}, and {side.upper()}'s is {size}")
-            if format.centred and size < GROUP:
+            if format.centred and size < CENTRED_PAGE_SIZE:
                 raise Error(
-                    f"a {format} cache needs a head size of {GROUP} or more, and {side.upper()}'s is {size}; use q8_0"
+                    f"a {format} cache needs a head size of {CENTRED_PAGE_SIZE} or more, and {side.upper()}'s is {size}; use q8_0"
                 )
             if size % format.block_size:
                 raise Error(
@@ -82,7 +82,7 @@ class HeadLayout:
         return self.type_v.row_bytes(self.padded_k if self.latent else self.padded_v)
 
     @property
-    def twin(self) -> "HeadLayout":
+    def fp16_layout(self) -> "HeadLayout":
         """That of the exact ends. Their rows are rotated as ours are, so that both share Q and the merge."""
         type_k, type_v = (F16 if format.quantized else format for format in (self.type_k, self.type_v))
         return HeadLayout(self.head_dim, self.head_dim_v, type_k, type_v, latent=self.latent)
@@ -119,22 +119,22 @@ class HeadLayout:
             LATENT=self.latent,
             K_TOKEN_BYTES=sum(self.parts[0]),
             V_TOKEN_BYTES=sum(self.parts[1]),
-            GROUP=GROUP,
+            CENTRED_PAGE_SIZE=CENTRED_PAGE_SIZE,
         )
         return sizes + self.type_k.row_code("k_") + self.type_v.row_code("v_") + read_cl(__file__, "pool")
 
     @cache  # noqa: B019
     def twin_code(self) -> str:
-        return scoped("twin_", self.twin.code())
+        return scoped("twin_", self.fp16_layout.code())
 
     @cache  # noqa: B019
-    def strip_code(self, block_2d: bool) -> str:
-        """Device code, to follow `code`, with which a sub-group reads a key to a lane: see strips.cl."""
-        text = constants(BLOCK_2D=block_2d) + read_cl(__file__, "strips")
+    def key_tile_code(self, block_2d: bool) -> str:
+        """Device code, to follow `code`, with which a sub-group reads a key to a lane: see key_tiles.cl."""
+        text = constants(BLOCK_2D=block_2d) + read_cl(__file__, "key_tiles")
         for side, format, size in (("k", self.type_k, self.padded_k), ("v", self.type_v, self.padded_v)):
             sizes = constants(ROW_VALUES=size, ROW_BYTES=self.v_row_bytes if side == "v" else format.row_bytes(size))
             text += scoped(
-                f"{side}_strip_", sizes + format.interleaved_code(in_registers=True) + read_cl(__file__, "runs")
+                f"{side}_tile_", sizes + format.interleaved_code(in_registers=True) + read_cl(__file__, "sub_blocks")
             )
         return text
 
@@ -151,17 +151,17 @@ class CacheShape:
         if self.page_size not in PAGE_SIZES:
             raise Error(f"page_size must be one of {', '.join(map(str, PAGE_SIZES))}, not {self.page_size}")
         if self.layout.centred:
-            object.__setattr__(self, "page_size", GROUP)
+            object.__setattr__(self, "page_size", CENTRED_PAGE_SIZE)
         if not self.layout.quantized:
             object.__setattr__(self, "exact", 0)
 
     @property
-    def has_twins(self) -> bool:
+    def has_fp16_pages(self) -> bool:
         return self.exact > 0 or self.layout.centred
 
     @property
-    def twin_shape(self) -> "CacheShape":
-        return CacheShape(self.n_kv_heads, self.layout.twin, self.window, self.page_size)
+    def fp16_shape(self) -> "CacheShape":
+        return CacheShape(self.n_kv_heads, self.layout.fp16_layout, self.window, self.page_size)
 
     @property
     def page_bytes(self) -> int:

@@ -1,7 +1,7 @@
 // All that happens between the projections and attention. Q and K get RoPE and the rotation, V the rotation; Q goes to
 // a dense buffer, and K and V are quantized into their slots. A task is SHARE vectors of one head of Q, K or V of one
 // token: the whole head on a CPU, and on a GPU one block, which fits a work-item's registers.
-// K and V also go to their page's exact twin. Those of a centred type go there alone, until twins.cl seals the page.
+// K and V also go to their page's exact twin. Those of a centred type go there alone, until fp16_pages.cl seals the page.
 #define VECTORS_K (PADDED_K / 16)
 #define VECTORS_V (PADDED_V / 16)
 #define SHARES ((LARGER(VECTORS_K, VECTORS_V) + SHARE - 1) / SHARE)
@@ -51,7 +51,7 @@ INLINE void load_share(float16 *x, global const float *head, const int size, glo
 
 TASK void store(int task, POOL_PARAMETERS, global const int *slots, int n_q, int n_kv, global const float *q, int q_stride,
                 global const float *k, int k_stride, global const float *v, int v_stride, global const float *table,
-                int table_stride, global float *queries, global const int *twin_slots, global uchar *twin_slab,
+                int table_stride, global float *queries, global const int *fp16_slots, global uchar *twin_slab,
                 global const ulong *twin_slabs, int twin_slab_shift) {
     const int first = task % SHARES * SHARE, head = task / SHARES % (n_q + SIDES * n_kv) - n_q;  // the head is negative for Q
     const size_t token = task / SHARES / (n_q + SIDES * n_kv);
@@ -70,7 +70,7 @@ TASK void store(int task, POOL_PARAMETERS, global const int *slots, int n_q, int
     KeyRows rows = rows_in_page(THE_POOL, slots[token] >> page_shift, head % n_kv, slots[token]);
 #if TWINS
     const twin_Pool twins = {twin_slab, twin_slabs, twin_slab_shift, page_shift, n_kv_heads};
-    twin_KeyRows twin = twin_rows_in_page(twins, twin_slots[token] >> page_shift, head % n_kv, twin_slots[token]);
+    twin_KeyRows twin = twin_rows_in_page(twins, fp16_slots[token] >> page_shift, head % n_kv, fp16_slots[token]);
 #endif
     if (head < n_kv) {
 #if TWINS

@@ -31,7 +31,7 @@ def store(
     q: Rows | None = None,
     kv: tuple[Rows, Rows] | None = None,
     slots: Place | None = None,
-    twin_slots: Place | None = None,
+    fp16_slots: Place | None = None,
     table: RopeTable | None = None,
 ) -> Scratch:
     """Put `kv` in `slots`, and return `q` as attention reads it: dense [token][head][padded head size]."""
@@ -48,12 +48,12 @@ def store(
     rope = (table.rope.dims, table.rope.interleaved) if table else (0, False)
     tasks = n_tokens * (n_q + (1 if layout.latent else 2) * n_kv) * ceil_div(vectors, share)
     recording.launch(
-        _kernel(layout, share, *rope, pool.twins is not None),
+        _kernel(layout, share, *rope, pool.fp16_pool is not None),
         tasks,
         grain=min(16, ceil_div(tasks, recording.facts.compute_units)),
         joins=False,
         slots=slots,
-        twin_slots=twin_slots,
+        fp16_slots=fp16_slots,
         n_q=n_q,
         n_kv=n_kv,
         queries=queries if q else None,

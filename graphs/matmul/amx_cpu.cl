@@ -21,7 +21,7 @@ INLINE void open_run(block_t block, int run, vint *words) {
     }
 }
 
-INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n_tokens, Target target) {
+INLINE void multiply_tokens(block_t tile, int n_runs, global const ActivationBlock *x, int n_tokens, Target target) {
     USES_TILES;
     vint slab[SLAB_RUNS][GROUPS][WORDS];
     vfloat kept[TOKEN_BLOCK][GROUPS];
@@ -32,7 +32,7 @@ INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n
             ROLLED for (uint at = first; at < first + count; at++)
                 open_run(next_block(tile, (group * n_runs + at) / runs_in_block), at % runs_in_block, slab[at - first][group]);
         ROLLED for (int token = 0; token < n_tokens; token += TOKENS) {
-            global const Run *runs = x + (size_t)token * n_runs + first * TOKENS;
+            global const ActivationBlock *runs = x + (size_t)token * n_runs + first * TOKENS;
             vfloat *upper = kept[token], *lower = kept[token + 16];
             if (first) LOAD_TILE(0, upper, stride), LOAD_TILE(1, upper + 1, stride), LOAD_TILE(2, lower, stride), LOAD_TILE(3, lower + 1, stride);
             else ZERO_TILE(0), ZERO_TILE(1), ZERO_TILE(2), ZERO_TILE(3);
@@ -53,6 +53,6 @@ TASK void matmul_amx(int task, PRODUCT_PARAMETERS, int is_padded, global const i
     block_t rows = weights + (size_t)(row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES;
     claim_tiles();
     ROLLED for (int first = 0; first < count; first += TOKEN_BLOCK)
-        multiply_tokens(rows, n_runs, (global const Run *)operand + (size_t)first * n_runs, min(TOKEN_BLOCK, count - first), TARGET(row, row, first));
+        multiply_tokens(rows, n_runs, (global const ActivationBlock *)operand + (size_t)first * n_runs, min(TOKEN_BLOCK, count - first), TARGET(row, row, first));
     release_tiles();
 }

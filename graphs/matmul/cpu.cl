@@ -14,7 +14,7 @@ INLINE void prefetch_run(block_t block, int run) {
     UNROLL for (int line = 0; line < RUN_BYTES; line += 64) PREFETCH(block + run * RUN_BYTES + line);
 }
 
-INLINE void stream_tokens(const int n_tokens, int n_real, block_t block, int n_runs, global const Run *x, int x_step, Target target) {
+INLINE void stream_tokens(const int n_tokens, int n_real, block_t block, int n_runs, global const ActivationBlock *x, int x_step, Target target) {
     ROLLED for (int group = 0; group < GROUPS; group++) {
         Stream stream = {0};
         ROLLED for (int at = 0; at < n_runs; at += RUNS_IN_BLOCK, block = next_block(block, BLOCKS_IN_RUN))
@@ -26,7 +26,7 @@ INLINE void stream_tokens(const int n_tokens, int n_real, block_t block, int n_r
     }
 }
 
-INLINE void multiply_tokens(block_t tile, int n_runs, global const Run *x, int n_tokens, Target target) {
+INLINE void multiply_tokens(block_t tile, int n_runs, global const ActivationBlock *x, int n_tokens, Target target) {
     Opened slab[SLAB_RUNS][GROUPS];
     vfloat kept[TOKEN_BLOCK][GROUPS];
     int group_blocks = n_runs * BLOCKS_IN_RUN / RUNS_IN_BLOCK;
@@ -54,7 +54,7 @@ TASK void matmul(int task, PRODUCT_PARAMETERS, int tile, int is_padded, global c
     const int slab_row = SLAB_ROW(row, start);
     if (!IN_SLAB(slab_row)) return;
     block_t rows = weights + (size_t)(slab_row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES;
-    global const Run *x = (global const Run *)operand + (size_t)start * n_runs;
+    global const ActivationBlock *x = (global const ActivationBlock *)operand + (size_t)start * n_runs;
     if (count == 1) return stream_tokens(1, 1, rows, n_runs, x, tile, TARGET(row, slab_row, start));
 #if OPERAND != FLOATS
     if (count == 2) return stream_tokens(2, 2, rows, n_runs, x, TOKENS, TARGET(row, slab_row, start));

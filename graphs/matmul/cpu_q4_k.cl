@@ -30,7 +30,7 @@ INLINE void open_run(block_t block, int run, Opened *opened) {
 #endif
 }
 
-INLINE void add_run(const int n_tokens, const int n_groups, const int n_pairs, const Opened *w, global const Run *x,
+INLINE void add_run(const int n_tokens, const int n_groups, const int n_pairs, const Opened *w, global const ActivationBlock *x,
                     vint wholes[][GROUPS]) {
 #if AVX2
     vshort sums[TOKENS][GROUPS];
@@ -49,7 +49,7 @@ INLINE void add_run(const int n_tokens, const int n_groups, const int n_pairs, c
 }
 
 // Between blocks the totals stay in memory, which leaves the registers to the sums.
-INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const Run *x, int to_next, volatile vfloat totals[][GROUPS]) {
+INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const ActivationBlock *x, int to_next, volatile vfloat totals[][GROUPS]) {
     const int n_tokens = TOKENS, n_groups = GROUPS;
     ROLLED for (long block = 0; block < count / 8; block++, slab += 8, x += 8 * TOKENS) {
         vint wholes[TOKENS][GROUPS] = {0};
@@ -65,7 +65,7 @@ INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const R
 
 typedef struct { vfloat totals[TOKENS][GROUPS]; vint wholes[TOKENS][GROUPS]; } Stream;
 
-INLINE void stream_run(const int n_tokens, block_t block, int run, global const Run *x, Stream *stream) {
+INLINE void stream_run(const int n_tokens, block_t block, int run, global const ActivationBlock *x, Stream *stream) {
     const int n_groups = 1;
     Opened opened;
     open_plainly(block, run, &opened);

@@ -38,7 +38,7 @@ INLINE void open_run(block_t block, int run, Opened *opened) {
 }
 
 // Adds one run's products to `totals`.
-INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w, global const Run *x,
+INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w, global const ActivationBlock *x,
                          vfloat totals[][GROUPS]) {
 #if OPERAND == FLOATS
     if (n_tokens == 1) {  // four chains, since one would wait on each FMA
@@ -81,10 +81,10 @@ INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w
 #endif
 }
 
-INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const Run *x, int to_next, vfloat totals[][GROUPS]) {
+INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const ActivationBlock *x, int to_next, vfloat totals[][GROUPS]) {
     ROLLED for (long at = 0; at < count; at++) {
 #if OPERAND == FLOATS  // whose inputs are too many for L2, and whose slabs are too short for the CPU to look ahead itself
-        UNROLL for (int line = 0; line < TOKENS * sizeof(Run); line += 64) PREFETCH((global const uchar *)(x + to_next + at * TOKENS) + line);
+        UNROLL for (int line = 0; line < TOKENS * sizeof(ActivationBlock); line += 64) PREFETCH((global const uchar *)(x + to_next + at * TOKENS) + line);
 #endif
         multiply_run(TOKENS, GROUPS, slab[at], x + at * TOKENS, totals);
     }
@@ -92,7 +92,7 @@ INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const R
 
 typedef struct { vfloat totals[TOKENS][GROUPS]; } Stream;
 
-INLINE void stream_run(const int n_tokens, block_t block, int run, global const Run *x, Stream *stream) {
+INLINE void stream_run(const int n_tokens, block_t block, int run, global const ActivationBlock *x, Stream *stream) {
     Opened opened;
     open_run(block, run, &opened);
     multiply_run(n_tokens, 1, &opened, x, stream->totals);

@@ -5,7 +5,7 @@
 #define EACH_TOKEN UNROLL for (int t = 0; t < TOKENS; t++)
 
 #if CODE_BITS
-INLINE void multiply_part(block_t block, const int run, const int part, global const Run *x, float *totals) {
+INLINE void multiply_part(block_t block, const int run, const int part, global const ActivationBlock *x, float *totals) {
     const float weight_scale = scale(block, run, part);
     uint words[8 / PARTS];
     UNROLL for (int i = 0; i < 8 / PARTS; i++) words[i] = codes(block, run, part * 8 / PARTS + i);
@@ -20,7 +20,7 @@ INLINE void multiply_part(block_t block, const int run, const int part, global c
 }
 #endif
 
-INLINE void multiply_blocks(global const uchar *rows, int n_runs, global const Run *x, float *totals) {
+INLINE void multiply_blocks(global const uchar *rows, int n_runs, global const ActivationBlock *x, float *totals) {
 #if CODE_BITS
     ROLLED for (int at = SUB_GROUP; at < n_runs / (BLOCK_SIZE / 32); at += SHARES) {
         RegisterBlock block;
@@ -47,7 +47,7 @@ kernel void matmul_dot(PRODUCT_PARAMETERS) {
     const int slab_row = !ROUTED || IS_TOKEN(first) ? SLAB_ROW(row, first) : -1, n_runs = IN_SLAB(slab_row) ? columns / 32 : 0;
     float totals[TOKENS] = {0};
     multiply_blocks(weights + (size_t)((uint)slab_row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES, n_runs,
-                    (global const Run *)operand + (size_t)first * (columns / 32), totals);
+                    (global const ActivationBlock *)operand + (size_t)first * (columns / 32), totals);
     EACH_TOKEN shares[SUB_GROUP][t][LANE] = totals[t];
     SYNC;
     if (!n_runs || SUB_GROUP >= TOKENS || !IS_TOKEN(first + SUB_GROUP)) return;

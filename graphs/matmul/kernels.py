@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from dequant import F32, Format
-from graphs.routing import CPU_TILE, DOT_TILE, XMX_TILE
+from graphs.moe import CPU_TILE, DOT_TILE, XMX_TILE
 from graphs.rowwise import Operand, gates_code
 from sycl_backend import DeviceFacts, Kernel, ceil_div, constants, read_cl, xmx_code
 

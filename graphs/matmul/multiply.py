@@ -10,9 +10,9 @@ from graphs.matmul import onednn, own
 from graphs.matmul.kernels import variant_name
 from graphs.matmul.matrix import Matrix
 from graphs.matmul.product import Piece, Product
-from graphs.routing import Routes
+from graphs.moe import Routes
 from graphs.rows import Rows
-from graphs.rowwise import Function, Pending
+from graphs.rowwise import LazyRows, RowFunction
 from sycl_backend import DeviceFacts, Error, Recording
 from sycl_backend.recording import Risk
 
@@ -47,7 +47,7 @@ class MatmulCase(NamedTuple):
     n_experts: int  # 0 for a plain matrix
     n_used: int
     is_prefill: bool
-    function: Function
+    function: RowFunction
     accumulate: bool
     affine: bool
 
@@ -83,7 +83,7 @@ def _choose(facts: DeviceFacts, case: MatmulCase) -> tuple[str, str | None]:
 
 def matmul(
     recording: Recording,
-    x: Rows | Pending,
+    x: Rows | LazyRows,
     matrix: Matrix,
     out: Rows | None = None,
     accumulate: bool = False,
@@ -94,7 +94,7 @@ def matmul(
     With `routes`, each tensor is a stack of experts. `x` has a row for each token or choice, and the products have
     one for each choice.
     """
-    pending, n_experts = x if isinstance(x, Pending) else Pending(x), routes.n_experts if routes else 1
+    pending, n_experts = x if isinstance(x, LazyRows) else LazyRows(x), routes.n_experts if routes else 1
     assert pending.x.width == matrix.columns
     out = out or Rows.scratch(routes.n_choices if routes else pending.x.count, matrix.padded_rows // n_experts)
     product, shares = Product(pending, matrix, out, accumulate, routes), defaultdict[str, dict[Piece, str | None]](dict)

@@ -5,7 +5,7 @@
 #define SLAB_ROW(tile, row) (!expert_rows ? first_row + (row) : experts[tile] < 0 ? -1 : experts[tile] * expert_rows + first_row + (row))
 #define IN_SLAB(slab_row) ((uint)(slab_row) < (uint)slab_rows)
 
-// Each of routing.cl's stretches fills tiles of `size` places in turn. A task is a tile.
+// Each of moe.cl's stretches fills tiles of `size` places in turn. A task is a tile.
 TASK void fill_tiles(int tile, int size, int n_spans, global const int *spans, global const int *owners, global const int *chosen,
                      global int *experts, global int *sources) {
     int first = 0, count = 0;

@@ -53,9 +53,9 @@ class Tiling:
         if routes := product.routes:
             usual = ceil_div(3 * routes.n_choices, 2 * routes.n_experts)
             self.tile = min(max(_power_above(usual), _FEWEST_IN_TILE), _TILE_STEP)
-            self.n_tiles = (routes.n_choices + routes.n_spans * (self.tile - 1)) // self.tile
+            self.n_tiles = (routes.n_choices + routes.n_ranges * (self.tile - 1)) // self.tile
             # These grow with the batch, so that the largest one's memory serves all.
-            self.most_places = round_up(routes.n_choices + routes.n_spans * self.tile, _TILE_STEP) + MOST_PLACES
+            self.most_places = round_up(routes.n_choices + routes.n_ranges * self.tile, _TILE_STEP) + MOST_PLACES
             self.routed, self.most_in_call = True, MOST_PLACES
 
     @property

@@ -7,9 +7,9 @@ from itertools import accumulate as running_sums
 from dequant import Format
 from graphs.matmul.kernels import AMX_TILE, MOST_TOKENS, Method, choose_method, count_tasks, gpu_kernels, kernel_for
 from graphs.matmul.product import Piece, Product
-from graphs.routing import CPU_TILE
+from graphs.moe import CPU_TILE
 from graphs.rows import real_count
-from graphs.rowwise import Operand, Pending, evaluate, to_operand
+from graphs.rowwise import LazyRows, Operand, evaluate, to_operand
 from sycl_backend import Argument, DeviceFacts, Pointer, Recording, Scratch, ceil_div, round_up
 
 _STREAMED_BYTES = 8192  # the least that is worth giving to a core when one token streams the weights
@@ -24,7 +24,7 @@ def _operand_places(facts: DeviceFacts, product: Product, forms: Collection[_For
     """The scratch has room for whatever forms the pieces could take, so that the largest batch's memory serves all."""
     matrix, routes = product.matrix, product.routes
     step = AMX_TILE if facts.amx else CPU_TILE if facts.family == "cpu" else MOST_TOKENS
-    rows = routes.most_places if routes else round_up(product.x.x.count, step)
+    rows = routes.max_sorted_rows if routes else round_up(product.x.x.count, step)
     untried = replace(facts, rejected=frozenset(), only=None)
     possible = {
         choose_method(untried, slab.format, size, bool(routes), candidate)[:2]
@@ -58,7 +58,7 @@ def _prepare_input(recording: Recording, product: Product, method: Method, place
     if _may_overwrite_input(product):
         copy = replace(pending.x, place=place, stride=product.matrix.padded_columns)
         evaluate(recording, pending, copy)
-        pending = Pending(copy)
+        pending = LazyRows(copy)
     return {
         "operand": pending.x.place,
         "x_stride": pending.x.stride,
@@ -73,8 +73,8 @@ def _prepare_input(recording: Recording, product: Product, method: Method, place
 
 def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | None]) -> None:
     facts, matrix, routes, out = recording.facts, product.matrix, product.routes, product.out
-    n_tokens = routes.n_places if routes else product.x.x.count
-    size, n_spans = (routes.tile, routes.n_spans) if routes else (n_tokens, 1)
+    n_tokens = routes.n_sorted_rows if routes else product.x.x.count
+    size, n_spans = (routes.tile, routes.n_ranges) if routes else (n_tokens, 1)
     methods = {
         piece: choose_method(facts, piece.slab.format, size, bool(routes), candidate)
         for piece, candidate in pieces.items()
@@ -100,8 +100,8 @@ def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | 
             affine_stride=matrix.padded_rows if matrix.affine else 0,
             expert_rows=piece.n_rows,
             first_row=piece.first_row,
-            chosen=routes.chosen if routes else None,
-            owners=routes.owners if routes else None,
-            spans=routes.spans if routes else None,
+            chosen=routes.expert_ids if routes else None,
+            owners=routes.sorted_choices if routes else None,
+            spans=routes.expert_ranges if routes else None,
             **inputs[method[:2]],
         )

@@ -9,7 +9,7 @@ typedef struct { global float *out; global const float *affine; global const int
                                                owners + (first), out_stride, affine_stride, accumulate})
 
 // With ROUTED the tensor is a stack of experts, of which the slab starts at `first_row`. The operand's tokens are then
-// the places of routing.cl, and the result's are the choices. Tasks cover one expert's rows, whichever slab has them.
+// the places of moe.cl, and the result's are the choices. Tasks cover one expert's rows, whichever slab has them.
 #if ROUTED
 #define TASK_ROWS expert_rows
 #define IS_TOKEN(place) (owners[place] >= 0)

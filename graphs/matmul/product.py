@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphs.matmul.matrix import Matrix, Slab
-from graphs.routing import Routes
+from graphs.moe import Routes
 from graphs.rows import Rows
-from graphs.rowwise import Pending
+from graphs.rowwise import LazyRows
 
 MIN_PREFILL_TOKENS = 64
 PROMPT_CHOICES = 12  # for each expert
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Product:
-    x: Pending
+    x: LazyRows
     matrix: Matrix
     out: Rows
     accumulate: bool

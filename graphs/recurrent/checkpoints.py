@@ -10,7 +10,7 @@ from typing import NamedTuple
 _NEAR = 64  # tokens; checkpoints that are closer to the end than this are all worth about the same
 
 
-class Move(NamedTuple):
+class StateUpdate(NamedTuple):
     """state.cl has the same fields."""
 
     first_row: int
@@ -28,29 +28,29 @@ _EMPTY = Checkpoint(0, -1)
 
 
 class Checkpoints:
-    def __init__(self, n_slots: int, n_noted: int = 0) -> None:
+    def __init__(self, n_slots: int, n_journaled: int = 0) -> None:
         """A batch may need two slots for each sequence. Whatever is left holds earlier states.
 
-        A sequence among the latest batch's first `n_noted` rows can go back to any of them, by a shorter move.
+        A sequence among the latest batch's first `n_journaled` rows can go back to any of them, by a shorter move.
         """
-        self.n_slots, self._n_noted = n_slots, n_noted
-        self._noted: dict[Hashable, tuple[int, Move]] = {}  # each with the length at which it starts
+        self.n_slots, self._n_journaled = n_slots, n_journaled
+        self._noted: dict[Hashable, tuple[int, StateUpdate]] = {}  # each with the length at which it starts
         self.sequences: dict[Hashable, list[Checkpoint]] = {}  # shortest first, so that the last is the current state
 
     def _references(self) -> Counter[int]:
         return Counter(point.slot for points in self.sequences.values() for point in points)
 
-    def _shortened(self, seq: Hashable, length: int) -> Move | None:
+    def _shortened(self, seq: Hashable, length: int) -> StateUpdate | None:
         start, move = self._noted.get(seq, (length, None))
         return move._replace(n_rows=length - start) if move and start < length < start + move.n_rows else None
 
-    def restart(self, seq: Hashable, length: int) -> int:
+    def resumable_length(self, seq: Hashable, length: int) -> int:
         """The longest length, up to `length`, from which `seq` can continue."""
         if self._shortened(seq, length):
             return length
         return max((point.length for point in self.sequences.get(seq, ()) if point.length <= length), default=0)
 
-    def truncate(self, seq: Hashable, length: int) -> Move | None:
+    def truncate(self, seq: Hashable, length: int) -> StateUpdate | None:
         """Returns the move to make over the noted rows, if `length` lies among them."""
         points, move = self.sequences.get(seq, []), self._shortened(seq, length)
         self.sequences[seq] = [point for point in points if point.length <= length]
@@ -61,18 +61,18 @@ class Checkpoints:
             self._noted.pop(seq, None)
         return move
 
-    def append(self, counts: Mapping[Hashable, int], noting: bool = True) -> list[Move]:
-        moves: list[Move] = []
+    def append(self, counts: Mapping[Hashable, int], use_journal: bool = True) -> list[StateUpdate]:
+        moves: list[StateUpdate] = []
         self._noted, row = {}, 0
         for seq, count in counts.items():
             points = self.sequences.setdefault(seq, [])
-            start, is_noted = points[-1] if points else _EMPTY, noting and 1 < count <= self._n_noted - row
+            start, is_noted = points[-1] if points else _EMPTY, use_journal and 1 < count <= self._n_journaled - row
             # The moves of a batch run side by side, so none may write what another reads, or will read again.
             target = self._make_room(
                 seq, count, {move.source for move in moves} | ({start.slot} if is_noted else set())
             )
             points.append(Checkpoint(start.length + count, target))
-            moves.append(Move(row, count, start.slot, target))
+            moves.append(StateUpdate(row, count, start.slot, target))
             if is_noted:
                 self._noted[seq] = start.length, moves[-1]
             row += count

@@ -14,7 +14,7 @@
 INLINE float16 total_of(const float16 *chains) { return (chains[0] + chains[1]) + (chains[2] + chains[3]); }
 
 TASK void delta(int task, STATE_PARAMETERS, PREPARED_PARAMETERS) {
-    const Move move = MOVE(task / STRIPS);
+    const StateUpdate move = MOVE(task / STRIPS);
     if (move.target < 0) return;
     const int strip = task % STRIPS;
     global float16 *state = (global float16 *)(SLOT(move.target) + TAIL_FLOATS) + strip * KEY;

@@ -11,7 +11,7 @@ from graphs.rows import Rows
 from sycl_backend import Argument, Buffer, Kernel, Place, Pointer, Recording, constants, read_cl
 
 HEAD_STEP = 16  # head sizes are multiples of this
-LARGEST_KEY = 256  # for which a state fits a GPU's registers
+MAX_KEY_SIZE = 256  # for which a state fits a GPU's registers
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class DeltaWeights(NamedTuple):
 class StatePool:
     """One layer's states on the device: see state.cl."""
 
-    def __init__(self, shape: DeltaShape, n_slots: int, n_noted: int = 0) -> None:
-        """Its journal has the inputs of a batch's first `n_noted` rows, so that some of them can be run again."""
+    def __init__(self, shape: DeltaShape, n_slots: int, n_journaled: int = 0) -> None:
+        """Its journal has the inputs of a batch's first `n_journaled` rows, so that some of them can be run again."""
         self.shape, self.buffer = shape, Buffer(n_slots * shape.state_bytes)
-        self.journal = Rows.lasting(n_noted, shape.channels + 2 * shape.value_heads)
-        self.buffers = [self.buffer] + [self.journal.place.buffer] * bool(n_noted)
+        self.journal = Rows.persistent(n_journaled, shape.channels + 2 * shape.value_heads)
+        self.buffers = [self.buffer] + [self.journal.place.buffer] * bool(n_journaled)
 
     @property
-    def noted(self) -> tuple[Rows, Rows, Rows]:
+    def journal_inputs(self) -> tuple[Rows, Rows, Rows]:
         """The journal's `x`, `betas` and `alphas`."""
         columns, channels, heads = self.journal.columns, self.shape.channels, self.shape.value_heads
         return columns(0, channels), columns(channels, heads), columns(channels + heads, heads)
@@ -97,9 +97,12 @@ def delta_rule(
     prepared: dict[str, Argument] = {"prepared": rows.place, "stride": rows.stride}
     rates: dict[str, Argument] = {"betas": betas.place, "alphas": alphas.place, "rate_stride": betas.stride}
     n_heads = 2 * shape.key_heads + shape.value_heads
-    convolve, keep = (_kernel(name, "convolve", shape) for name in ("convolve", "keep_inputs"))
-    own, n_noted = weights._asdict(), pool.journal.count if x.count > 1 and x.place != pool.journal.place else 0
-    skips, journal = own.pop("skips"), {"journal": pool.journal.place if n_noted else None, "n_noted": n_noted}
+    convolve, keep = (_kernel(name, "convolve", shape) for name in ("convolve", "save_conv_state"))
+    own, n_journaled = weights._asdict(), pool.journal.count if x.count > 1 and x.place != pool.journal.place else 0
+    skips, journal = (
+        own.pop("skips"),
+        {"journal": pool.journal.place if n_journaled else None, "n_journaled": n_journaled},
+    )
     recording.launch(convolve, x.count * n_heads, 16, False, **inputs, **rates, **own, **journal, **prepared)
     recording.launch(keep, n_moves * shape.channels // 16, 256, False, **inputs)
 

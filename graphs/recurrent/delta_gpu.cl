@@ -8,7 +8,7 @@ INLINE float4 across_lanes(float4 x) {
 
 IN_GROUPS(4 * LANES)
 kernel void delta_gpu(STATE_PARAMETERS, PREPARED_PARAMETERS) {
-    const Move move = MOVE(get_group_id(0) / STRIPS);
+    const StateUpdate move = MOVE(get_group_id(0) / STRIPS);
     if (move.target < 0) return;
     const int strip = get_group_id(0) % STRIPS, column = 16 * strip + 4 * SUB_GROUP;
     const int own = TAIL_FLOATS + (strip * KEY + LANE) * 16 + 4 * SUB_GROUP;

@@ -7,9 +7,9 @@
 
 // One sequence's rows take its state from slot `source`, or from zeros if that is -1, to slot `target`, which may be
 // the same. A target of -1 marks padding. checkpoints.py has the same fields.
-typedef struct { int first_row, n_rows, source, target; } Move;
+typedef struct { int first_row, n_rows, source, target; } StateUpdate;
 #define STATE_PARAMETERS global float *slots, global const uchar *moves
-#define MOVE(index) ((global const Move *)moves)[index]
+#define MOVE(index) ((global const StateUpdate *)moves)[index]
 #define SLOT(index) (slots + (size_t)(index) * SLOT_FLOATS)
 
 // A prepared row holds a token's channels, and then each value head's decay and its rate of learning.

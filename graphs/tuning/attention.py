@@ -48,7 +48,7 @@ class _Case:
         self.spec, table = spec, PageTable(spec.n_keys, shape.page_size, shape.window)
         pool, batch = PagePool(device.facts, shape, table.n_pages), BatchIndex(1, spec.n_rows, table.n_pages)
         device.allocate([*pool.buffers, batch.buffer], "tuning")
-        pool.link(device)
+        pool.write_addresses(device)
         table.append({0: spec.n_keys})
         batch.write(device, table, {0: spec.n_rows}, biases=[BiasSpan(0, spec.n_keys, 0)])
         n_stored = round_up(n_distinct, shape.page_size)
@@ -170,7 +170,7 @@ def attention_contests(
     contests: list[Contest] = [_KernelContest("split", each) for variants, each in decoding.items() if variants]
     if spec.n_queries > 1 or not contests:
         contests.append(_KernelContest("tiled", small))
-    if spec.cache.has_twins:
+    if spec.cache.has_fp16_pages:
         contests += attention_contests(exact_ends_spec(spec), facts, Policy("split"), smaller_too)
     races = smaller_too and policy.mode == "auto" and spec.n_queries >= GATE_QUERIES and facts.only is None
     # A CPU is tuned only when that is asked for, and oneDNN's reference implementation then has its chance.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphs.recurrent import DeltaShape, DeltaWeights, Move, StatePool, delta_rule
+from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, StateUpdate, delta_rule
 from graphs.tuning import reference
 from graphs.tuning.contest import F32_NMSE, Contest, Expected, normal, upload_rows
 from sycl_backend import Device, DeviceFacts, Recording
@@ -33,6 +33,6 @@ class DeltaContest(Contest):
         x, (betas, alphas) = normal(1, 2 * _TOKENS, shape.channels), normal(2, 2, 2 * _TOKENS, shape.value_heads)
         rows = [upload_rows(device, values) for values in (x, betas, alphas, np.zeros((2 * _TOKENS, shape.values)))]
         for slot in range(2):
-            moves = device.upload(np.array(Move(0, _TOKENS, slot - 1, slot), np.int32))
+            moves = device.upload(np.array(StateUpdate(0, _TOKENS, slot - 1, slot), np.int32))
             delta_rule(recording, pool, moves, 1, weights, *(each.part(slot * _TOKENS, _TOKENS) for each in rows))
         return [Expected(rows[-1], reference.recurrence(shape, x, betas, alphas, values), F32_NMSE)]

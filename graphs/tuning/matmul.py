@@ -7,9 +7,9 @@ import numpy as np
 from graphs.matmul import Matrix, matmul
 from graphs.matmul.kernels import variant_name
 from graphs.matmul.multiply import MatmulCase, prefill_variants
-from graphs.routing import Router, route
+from graphs.moe import Router, route
 from graphs.rows import ROW_STEP, Rows
-from graphs.rowwise import Function, Pending, gated, rms_norm
+from graphs.rowwise import LazyRows, RowFunction, gated, rms_norm
 from graphs.tuning import blocks, reference
 from graphs.tuning.contest import NARROW_NMSE, Contest, Expected, Workload, normal, repeat_start, upload_rows
 from sycl_backend import Device, DeviceFacts, Recording, ceil_div
@@ -21,12 +21,12 @@ _STREAMED_BYTES = 192 << 20  # of decode's, which must not fit in a cache
 _CHOICES = 16  # for each expert, at the least
 
 
-def _pending(device: Device, function: Function, x: np.ndarray) -> tuple[Pending, np.ndarray]:
+def _pending(device: Device, function: RowFunction, x: np.ndarray) -> tuple[LazyRows, np.ndarray]:
     """`function` of `x`, for the device and from the host."""
     rows, other = upload_rows(device, x), normal(3, *x.shape)
-    if function == Function.IDENTITY:
-        return Pending(rows), x.astype(np.float64)
-    if function == Function.RMS_NORM:
+    if function == RowFunction.IDENTITY:
+        return LazyRows(rows), x.astype(np.float64)
+    if function == RowFunction.RMS_NORM:
         return rms_norm(rows, device.upload(other[0]), 1e-5), reference.rms_norm(x, other[0], 1e-5)
     return gated(function, rows, upload_rows(device, other)), getattr(reference, function.name.lower())(x, other)
 

@@ -9,16 +9,16 @@ from dequant import F16, cache_format
 from graphs.cache import (
     BatchIndex,
     CacheShape,
-    Ends,
+    ExactEnds,
+    ExactEndsTable,
     HeadLayout,
     PagePool,
     PageTable,
-    TwinnedTable,
     prepare_pages,
-    seal,
+    quantize_pages,
     store,
 )
-from graphs.cache.batch import most_groups
+from graphs.cache.batch import max_filled_pages
 from graphs.cache.pages import pages_for
 from graphs.rows import Rows
 from sycl_backend import Arena, Device, Error, Recording, Replay, default_backend, footprint, open_device, round_up
@@ -41,7 +41,7 @@ def _default_page_size(capacity: int) -> int:
 def _range_checks(shape: CacheShape, k: Rows, v: Rows) -> list[RangeCheck]:
     """What `append` refuses. Rotation and quantizing change magnitudes, so `attention` finds the overflows of those."""
     layout = shape.layout
-    stored = layout.twin if shape.has_twins else layout
+    stored = layout.fp16_layout if shape.has_fp16_pages else layout
     checks = [RangeCheck(k, "k holds NaN or infinity"), RangeCheck(v, "v holds NaN or infinity")]
     sides = ("k", k, stored.type_k, layout.rotation_k), ("v", v, stored.type_v, layout.rotation_v)
     for name, rows, format, rotation in sides:
@@ -86,15 +86,15 @@ class KVCache:
         opened = device_beside(default_backend(), device) if is_queue(device) else open_device(device)
         sizes = capacity, shape.page_size, window
         self._allocate(opened, shape, capacity)
-        self._table = TwinnedTable(*sizes, Ends.of(shape), 1) if shape.has_twins else PageTable(*sizes)
+        self._table = ExactEndsTable(*sizes, ExactEnds.of(shape), 1) if shape.has_fp16_pages else PageTable(*sizes)
         self._may_move, self._warned, self._lock = device is None, False, threading.RLock()
 
     def _allocate(self, device: Device, shape: CacheShape, capacity: int) -> None:
         n_pages, purpose = pages_for(capacity, shape.page_size, shape.window), f"a cache of {capacity} tokens"
         device.require_memory(n_pages * shape.page_bytes, purpose)
-        pool = PagePool(device.facts, shape, n_pages, n_twins=int(shape.has_twins))
+        pool = PagePool(device.facts, shape, n_pages, n_fp16_pages=int(shape.has_fp16_pages))
         device.allocate(pool.buffers, purpose)
-        pool.link(device)
+        pool.write_addresses(device)
         self._device, self._pool, self._arena, self._index = device, pool, Arena(), BatchIndex(0, 0, 0)
 
     def _meet(self, *arrays: Given) -> None:
@@ -135,11 +135,11 @@ class KVCache:
         self._fit_twins(counts, appending=True)
         recording, index = Recording(self._device.facts), self._index_for(counts)
         rows = input_rows(recording, self._device, "k", k), input_rows(recording, self._device, "v", v)
-        store(recording, self._pool, kv=rows, slots=index.slots(0), twin_slots=index.twin_slots(0))
+        store(recording, self._pool, kv=rows, slots=index.slots(0), fp16_slots=index.fp16_slots(0))
         if shape.layout.centred and any(
             self.length(name) % shape.page_size + count >= shape.page_size for name, count in counts.items()
         ):
-            seal(recording, self._pool, index, most_groups(k.shape[0], len(counts)))
+            quantize_pages(recording, self._pool, index, max_filled_pages(k.shape[0], len(counts)))
         faults = check_ranges(recording, *_range_checks(shape, *rows))
         replay = self._prepare(recording)
         before = {name: self.length(name) if name in self._table.sequences else None for name in counts}
@@ -169,32 +169,34 @@ class KVCache:
 
     def _fit_twins(self, counts: Mapping[Hashable, int], appending: bool) -> None:
         """No sequence loses its exact rows to another, and one long append does not hold memory for ever."""
-        table, device, old = self._table, self._device, self._pool.twins
-        if not old or not isinstance(table, TwinnedTable):
+        table, device, old = self._table, self._device, self._pool.fp16_pool
+        if not old or not isinstance(table, ExactEndsTable):
             return
-        needed = table.twins_needed(counts, appending)
-        if not needed <= table.n_twins <= 2 * needed + _SPARE_TWINS:
-            n_twins = min(needed + needed // 4 + 2, table.n_pages + 1)
-            device.require_memory(n_twins * old.shape.page_bytes, purpose := "a cache's exact ends")
-            device.allocate((new := PagePool(device.facts, old.shape, n_twins)).buffers, purpose)
-            new.link(device)
-            new.copy_pages(device, table.resize(n_twins, [name for name in counts if appending and counts[name]]), old)
+        needed = table.fp16_pages_needed(counts, appending)
+        if not needed <= table.n_fp16_pages <= 2 * needed + _SPARE_TWINS:
+            n_fp16_pages = min(needed + needed // 4 + 2, table.n_pages + 1)
+            device.require_memory(n_fp16_pages * old.shape.page_bytes, purpose := "a cache's exact ends")
+            device.allocate((new := PagePool(device.facts, old.shape, n_fp16_pages)).buffers, purpose)
+            new.write_addresses(device)
+            new.copy_pages(
+                device, table.resize(n_fp16_pages, [name for name in counts if appending and counts[name]]), old
+            )
             device.wait()
-            self._pool.twins = new
+            self._pool.fp16_pool = new
 
     def _reach(self, counts: Mapping[Hashable, int]) -> BatchIndex:
         """The index for attention from the newest `counts` positions, whose exact keys are then all there."""
         self._fit_twins(counts, appending=False)
         index = self._index_for(counts)
-        if isinstance(self._table, TwinnedTable):
-            prepare_pages(self._device, [self._pool], index, self._table.reach(counts))
+        if isinstance(self._table, ExactEndsTable):
+            prepare_pages(self._device, [self._pool], index, self._table.prepare_to_attend(counts))
         return index
 
     def _index_for(self, counts: Mapping[Hashable, int]) -> BatchIndex:
         held = sum(len(self._table[seq].pages) for seq in counts if seq in self._table.sequences)
         # Room for pages comes in steps, so that a growing sequence seldom needs a new buffer.
-        n_twins = self._table.n_twins if isinstance(self._table, TwinnedTable) else 0
-        needed = BatchIndex(len(counts), sum(counts.values()), round_up(held + 1, 256), n_twins=n_twins)
+        n_fp16_pages = self._table.n_fp16_pages if isinstance(self._table, ExactEndsTable) else 0
+        needed = BatchIndex(len(counts), sum(counts.values()), round_up(held + 1, 256), n_fp16_pages=n_fp16_pages)
         if any(new.nbytes > old.nbytes for new, old in zip(needed.buffers, self._index.buffers, strict=False)):
             self._device.allocate(needed.buffers)
             self._index = needed

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from graphs.blend import Gating, Norm, Pieces
+from graphs.norm import Gating, Norm, RowSlices
 from graphs.rope import Rope
 from graphs.rows import Rows
-from graphs.rowwise import Pending
+from graphs.rowwise import LazyRows
 from syclama.layers.decoder import Decoder
 from syclama.layers.network import AttentionState
 from syclama.layers.step import Step
@@ -50,21 +50,21 @@ class Attention:
         self._sinks = model.vector(index, "attn_sinks", heads) if s.sinks else None
         self.out = model.projection(index, heads.times(s.head_dim_v), attn_output=model.width)
 
-    def __call__(self, step: Step, x: Pending) -> Rows:
+    def __call__(self, step: Step, x: LazyRows) -> Rows:
         state = self.state
 
         def normed(rows: Rows, size: int, norm: Norm | None) -> Rows:
-            return step.blend(Pieces.of(rows, size), norm) if norm else rows
+            return step.norm_gate_add(RowSlices.of(rows, size), norm) if norm else rows
 
         q, *others = step.matmul(x, self._qkv)
-        heads = Pieces(q, state.n_heads, state.head_dim, state.head_dim * (1 + self._gated))
-        queries, kv = step.blend(heads, self._q_norm) if self._q_norm or self._gated else q, None
+        heads = RowSlices(q, state.n_heads, state.head_dim, state.head_dim * (1 + self._gated))
+        queries, kv = step.norm_gate_add(heads, self._q_norm) if self._q_norm or self._gated else q, None
         if others:
             kv = normed(others[0], state.head_dim, self._k_norm), normed(others[-1], state.head_dim_v, self._v_norm)
         attended = step.attention(self._index, queries, kv, self._rope, self._sinks)
         if self._gated:
             gates = heads._replace(rows=q.columns(state.head_dim, q.width - state.head_dim))
-            step.blend(Pieces.of(attended, state.head_dim), gate=(Gating.SIGMOID, gates), out=attended)
+            step.norm_gate_add(RowSlices.of(attended, state.head_dim), gate=(Gating.SIGMOID, gates), out=attended)
         return attended
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Protocol
 
-from graphs.blend import Norm
+from graphs.norm import Norm
 from graphs.rows import Rows
-from graphs.rowwise import Pending, rms_norm
+from graphs.rowwise import LazyRows, rms_norm
 from sycl_backend import Buffer
 from syclama.layers.network import DeclaredState, Network
 from syclama.layers.step import Step
@@ -21,11 +21,11 @@ class Mixer(Protocol):
 
     @property
     def state(self) -> DeclaredState: ...
-    def __call__(self, step: Step, x: Pending) -> Rows: ...
+    def __call__(self, step: Step, x: LazyRows) -> Rows: ...
 
 
 class Feed(Protocol):
-    def __call__(self, step: Step, x: Pending, onto: Rows | None = None) -> Rows:
+    def __call__(self, step: Step, x: LazyRows, onto: Rows | None = None) -> Rows:
         """The result, added `onto` those rows if there are any."""
 
 

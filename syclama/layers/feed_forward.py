@@ -1,8 +1,8 @@
 """Feed-forward blocks: one for all tokens, or a mixture of experts."""
 
-from graphs.routing import Router, Routes
+from graphs.moe import Router, Routes
 from graphs.rows import Rows
-from graphs.rowwise import Function, Pending, gated
+from graphs.rowwise import LazyRows, RowFunction, gated
 from syclama.layers.decoder import Decoder
 from syclama.layers.step import Shared, Step
 from syclama.weights import Parts
@@ -14,7 +14,7 @@ class _TwoMatrices:
     """The inner width is divisible, in whole blocks of the matrix that reads it."""
 
     def __init__(
-        self, model: Decoder, index: int, function: Function, suffix: str, n_experts: int = 0, width: int = 0
+        self, model: Decoder, index: int, function: RowFunction, suffix: str, n_experts: int = 0, width: int = 0
     ) -> None:
         weights, self.width, self._function = model.weights, width or model.width, function
         down, gate, up = (f"ffn_{name}{suffix}" for name in ("down", "gate", "up"))
@@ -32,15 +32,17 @@ class _TwoMatrices:
         self._up = model.projection(index, self.width, n_experts, **rows)
         self.down = model.projection(index, inner, n_experts, **{down: self.width})
 
-    def inner(self, step: Step, x: Rows | Pending, routes: Routes | None = None) -> Pending:
+    def inner(self, step: Step, x: Rows | LazyRows, routes: Routes | None = None) -> LazyRows:
         return gated(self._function, *step.matmul(x, self._up, routes=routes))
 
 
 class FeedForward(_TwoMatrices):
-    def __init__(self, model: Decoder, index: int, function: Function = Function.SWIGLU, suffix: str = "") -> None:
+    def __init__(
+        self, model: Decoder, index: int, function: RowFunction = RowFunction.SWIGLU, suffix: str = ""
+    ) -> None:
         super().__init__(model, index, function, suffix)
 
-    def __call__(self, step: Step, x: Pending, onto: Rows | None = None) -> Rows:
+    def __call__(self, step: Step, x: LazyRows, onto: Rows | None = None) -> Rows:
         return step.project(self.inner(step, x), self.down, onto)
 
 
@@ -70,12 +72,12 @@ def read_router(model: Decoder, index: int, sigmoid: bool) -> Router:
 
 
 class _Experts(_TwoMatrices):
-    def __init__(self, model: Decoder, index: int, function: Function, router: Router | None, width: int) -> None:
+    def __init__(self, model: Decoder, index: int, function: RowFunction, router: Router | None, width: int) -> None:
         self.n_experts, n_used = _expert_counts(model)
         self._router = router or Router(n_used)
         super().__init__(model, index, function, "_exps", self.n_experts, width)
 
-    def __call__(self, step: Step, x: Rows | Pending, scores: Rows, out: Rows, add: bool, shared: Shared) -> None:
+    def __call__(self, step: Step, x: Rows | LazyRows, scores: Rows, out: Rows, add: bool, shared: Shared) -> None:
         routes = step.route(scores, self._router)
         step.combine(routes, step.matmul(self.inner(step, x, routes), self.down, routes=routes)[0], out, add, shared)
 
@@ -87,7 +89,7 @@ class Mixture:
     """
 
     def __init__(
-        self, model: Decoder, index: int, function: Function = Function.SWIGLU, router: Router | None = None
+        self, model: Decoder, index: int, function: RowFunction = RowFunction.SWIGLU, router: Router | None = None
     ) -> None:
         def has(name: str) -> bool:
             return f"blk.{index}.ffn_{name}.weight" in model.weights
@@ -100,10 +102,10 @@ class Mixture:
         self._narrow = model.projection(index, model.width, ffn_latent_down=narrow) if narrow else None
         self._widen = model.projection(index, narrow, ffn_latent_up=model.width) if narrow else None
 
-    def __call__(self, step: Step, x: Pending, onto: Rows | None = None, router_input: Pending | None = None) -> Rows:
+    def __call__(self, step: Step, x: LazyRows, onto: Rows | None = None, router_input: LazyRows | None = None) -> Rows:
         scores, *gate = step.matmul(router_input or x, self._router)
         if self._narrow and self._widen:
-            routed = step.mixture(self._index, Pending(step.matmul(x, self._narrow)[0]), scores, None, None)
+            routed = step.mixture(self._index, LazyRows(step.matmul(x, self._narrow)[0]), scores, None, None)
             return step.project(routed, self._widen, self._shared(step, x, onto) if self._shared else onto)
         shared = None
         if self._shared:

@@ -7,7 +7,7 @@ and the one that would make its values to its result.
 from gguf_io import TensorInfo
 from graphs.rope import Rope
 from graphs.rows import ROW_STEP, Rows
-from graphs.rowwise import Pending, rms_norm
+from graphs.rowwise import LazyRows, rms_norm
 from syclama.layers.decoder import Decoder
 from syclama.layers.network import AttentionState
 from syclama.layers.step import Step
@@ -44,15 +44,18 @@ class LatentAttention:
         )
         self.out = model.projection(index, heads.times(value), attn_output=model.width)
 
-    def __call__(self, step: Step, x: Pending) -> Rows:
+    def __call__(self, step: Step, x: LazyRows) -> Rows:
         n_heads, rank, turned = self.state.n_heads, self.state.head_dim_v, self._rope.dims
         *thin, kv = step.matmul(x, self._down)
         (q,) = step.matmul(rms_norm(thin[0], self._q_norm, self._epsilon) if self._q_norm else x, self._q)
-        step.blend(latent := kv.columns(0, rank), self._latent_norm, out=latent)
-        routes, queries = step.to_all(q.count, n_heads), Rows.scratch(q.count, n_heads * self.state.head_dim)
-        sources, targets = q.split(n_heads).cut(self._plain, turned), queries.split(n_heads).cut(rank, turned)
+        step.norm_gate_add(latent := kv.columns(0, rank), self._latent_norm, out=latent)
+        routes, queries = step.route_to_all(q.count, n_heads), Rows.scratch(q.count, n_heads * self.state.head_dim)
+        sources, targets = (
+            q.split(n_heads).split_columns(self._plain, turned),
+            queries.split(n_heads).split_columns(rank, turned),
+        )
         step.matmul(sources[0], self._keys, targets[0], routes)
-        step.blend(sources[1], out=targets[1])
+        step.norm_gate_add(sources[1], out=targets[1])
         attended = step.attention(self._index, queries, (kv, kv), self._rope, None)
         values = Rows.scratch(q.count, n_heads * self._value)
         step.matmul(attended.split(n_heads), self._values, values.split(n_heads), routes)

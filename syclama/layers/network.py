@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
-from graphs.blend import Norm
 from graphs.matmul import Matrix
+from graphs.norm import Norm
 from graphs.recurrent import DeltaShape
 from graphs.rows import Rows
-from graphs.rowwise import Pending, rms_norm
+from graphs.rowwise import LazyRows, rms_norm
 from syclama.layers.step import Experts, Step
 from syclama.weights import Weights
 
@@ -130,13 +130,13 @@ class Network(ABC):
     def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, side: Rows | None) -> None:
         """The rest of it, in which each token is on its own. It changes `x`."""
 
-    def final_norm(self, x: Rows) -> Pending:
+    def final_norm(self, x: Rows) -> LazyRows:
         assert self.output_norm.weight
         return rms_norm(x, self.output_norm.weight, self.output_norm.epsilon)
 
     def hidden_state(self, step: Step, x: Rows, out: Rows) -> None:
         """From the last layer's result, which `out` may be."""
-        step.blend(x, self.output_norm, out=out)
+        step.norm_gate_add(x, self.output_norm, out=out)
 
     @abstractmethod
     def logits(self, step: Step, x: Rows, out: Rows) -> None:

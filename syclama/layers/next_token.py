@@ -1,7 +1,7 @@
 """A model's own draft head: one more block, which guesses a token from the hidden state two before it and the one
 between. Publishers call it multi-token prediction."""
 
-from graphs.blend import Norm
+from graphs.norm import Norm
 from graphs.rows import Rows
 from syclama.layers.decoder import Decoder
 from syclama.layers.network import Network
@@ -43,8 +43,10 @@ class NextTokenHead(Network):
 
     def enter(self, step: Step, x: Rows) -> Rows:
         both = Rows.scratch(x.count, 2 * self.width)
-        for rows, norm, half in zip((x, step.carried()), self._norms, both.cut(self.width, self.width), strict=True):
-            step.blend(rows, norm, out=half)
+        for rows, norm, half in zip(
+            (x, step.carried()), self._norms, both.split_columns(self.width, self.width), strict=True
+        ):
+            step.norm_gate_add(rows, norm, out=half)
         return step.matmul(both, self._join)[0]
 
     def mix(self, step: Step, layer: int, x: Rows) -> Rows:

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphs.blend import Gating, Norm, Pieces
+from graphs.norm import Gating, Norm, RowSlices
 from graphs.recurrent import DeltaShape, DeltaWeights
-from graphs.recurrent.delta import HEAD_STEP, LARGEST_KEY
+from graphs.recurrent.delta import HEAD_STEP, MAX_KEY_SIZE
 from graphs.rows import Rows
-from graphs.rowwise import Pending
+from graphs.rowwise import LazyRows
 from syclama.layers.decoder import Decoder
 from syclama.layers.step import Step
 from syclama.weights import Parts
@@ -40,14 +40,16 @@ class DeltaNet:
         self._norm = model.norm(index, "ssm_norm", shape.value_size)
         self.out = model.projection(index, values, ssm_out=model.width)
 
-    def __call__(self, step: Step, x: Pending) -> Rows:
+    def __call__(self, step: Step, x: LazyRows) -> Rows:
         shape, parts = self.state, step.matmul(x, self._in)
         if parts[0].width > shape.channels:
-            parts[:1] = parts[0].cut(shape.channels, shape.values)
+            parts[:1] = parts[0].split_columns(shape.channels, shape.values)
         qkv, gates, *rates = parts
-        betas, alphas = rates if rates[1:] else rates[0].cut(shape.value_heads, shape.value_heads)
+        betas, alphas = rates if rates[1:] else rates[0].split_columns(shape.value_heads, shape.value_heads)
         found, size = step.delta_rule(self._index, self._weights, qkv, betas, alphas), shape.value_size
-        return step.blend(Pieces.of(found, size), self._norm, gate=(Gating.SILU, Pieces.of(gates, size)), out=found)
+        return step.norm_gate_add(
+            RowSlices.of(found, size), self._norm, gate=(Gating.SILU, RowSlices.of(gates, size)), out=found
+        )
 
 
 class Mamba:
@@ -70,15 +72,15 @@ class Mamba:
         )
         self._group_size = shape.values // shape.key_heads
         self._norm = Norm(
-            weights.vector(f"{prefix}norm.weight", groups, self._group_size), model.epsilon, by_piece=True
+            weights.vector(f"{prefix}norm.weight", groups, self._group_size), model.epsilon, per_slice=True
         )
         self.out = model.projection(index, values, ssm_out=model.width)
 
-    def __call__(self, step: Step, x: Pending) -> Rows:
+    def __call__(self, step: Step, x: LazyRows) -> Rows:
         gates, channels, steps = step.matmul(x, self._in)
         found = step.delta_rule(self._index, self._weights, channels, steps, steps)
-        step.blend(found, gate=(Gating.SILU, Pieces.of(gates)), out=found)
-        return step.blend(Pieces.of(found, self._group_size), self._norm, out=found)
+        step.norm_gate_add(found, gate=(Gating.SILU, RowSlices.of(gates)), out=found)
+        return step.norm_gate_add(RowSlices.of(found, self._group_size), self._norm, out=found)
 
 
 def _moved(selection: Selection, offset: int) -> Cut:
@@ -109,10 +111,10 @@ def _read_shape(model: Decoder, adjacent: bool, mamba: bool = False) -> DeltaSha
     key_heads, value_heads, key_size, values, taps = (
         model.size(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size", "inner_size", "conv_kernel")
     )
-    if value_heads % key_heads or values % (value_heads * HEAD_STEP) or key_size % HEAD_STEP or key_size > LARGEST_KEY:
+    if value_heads % key_heads or values % (value_heads * HEAD_STEP) or key_size % HEAD_STEP or key_size > MAX_KEY_SIZE:
         raise model.weights.fault(
             f"its {'Mamba' if mamba else 'delta-net'} has {key_heads} key heads of {key_size} and {values} values in "
-            f"{value_heads} heads; head sizes must be multiples of {HEAD_STEP}, keys up to {LARGEST_KEY}, and value "
+            f"{value_heads} heads; head sizes must be multiples of {HEAD_STEP}, keys up to {MAX_KEY_SIZE}, and value "
             "heads divide among key heads"
         )
     return DeltaShape(key_heads, value_heads, key_size, values // value_heads, taps, adjacent, mamba)

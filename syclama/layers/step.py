@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import Protocol
 
-from graphs.blend import blend, softcap
 from graphs.matmul import Matrix, matmul
+from graphs.moe import Routes, combine, route, route_to_all
+from graphs.norm import norm_gate_add, softcap
 from graphs.recurrent import DeltaWeights
 from graphs.rope import Rope
-from graphs.routing import Routes, combine, route, to_all
 from graphs.rows import Rows
-from graphs.rowwise import Pending
+from graphs.rowwise import LazyRows
 from sycl_backend import Place, Recording
 from syclama.weights import Projection
 
@@ -22,19 +22,19 @@ class Experts(Protocol):
     width: int
     down: Projection
 
-    def __call__(self, step: "Step", x: Rows | Pending, scores: Rows, out: Rows, add: bool, shared: Shared) -> None:
+    def __call__(self, step: "Step", x: Rows | LazyRows, scores: Rows, out: Rows, add: bool, shared: Shared) -> None:
         """Write each token's sum over its best experts to `out`, or `add` it there."""
 
 
 class Step(ABC):
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.blend, self.softcap = partial(blend, recording), partial(softcap, recording)
+        self.norm_gate_add, self.softcap = partial(norm_gate_add, recording), partial(softcap, recording)
         self.route, self.combine = partial(route, recording), partial(combine, recording)
-        self.to_all = partial(to_all, recording)
+        self.route_to_all = partial(route_to_all, recording)
 
     def _multiply(
-        self, x: Rows | Pending, projection: Projection, out: Rows | None, add: bool, routes: Routes | None = None
+        self, x: Rows | LazyRows, projection: Projection, out: Rows | None, add: bool, routes: Routes | None = None
     ) -> list[Rows]:
         if not projection.adapter:
             return matmul(self.recording, x, projection.matrix, out, add, routes)
@@ -45,10 +45,10 @@ class Step(ABC):
         return matmul(self.recording, thin, up, out, True, routes)
 
     def matmul(
-        self, x: Rows | Pending, projection: Projection, out: Rows | None = None, routes: Routes | None = None
+        self, x: Rows | LazyRows, projection: Projection, out: Rows | None = None, routes: Routes | None = None
     ) -> list[Rows]:
         products = zip(self._multiply(x, projection, out, False, routes), projection.widths, strict=True)
-        return [part for product, widths in products for part in product.cut(*widths)]
+        return [part for product, widths in products for part in product.split_columns(*widths)]
 
     @abstractmethod
     def look_up(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
@@ -59,11 +59,11 @@ class Step(ABC):
         """The hidden states that a draft head is given with its tokens."""
 
     @abstractmethod
-    def project(self, x: Rows | Pending, projection: Projection, onto: Rows | None = None) -> Rows:
+    def project(self, x: Rows | LazyRows, projection: Projection, onto: Rows | None = None) -> Rows:
         """The one product of a projection whose columns may be divided, added `onto` those rows if there are any."""
 
     @abstractmethod
-    def mixture(self, layer: int, x: Pending, scores: Rows, onto: Rows | None, shared: Shared) -> Rows:
+    def mixture(self, layer: int, x: LazyRows, scores: Rows, onto: Rows | None, shared: Shared) -> Rows:
         """What the network's `experts` of that layer make of `x`, added `onto` those rows if there are any."""
 
     @abstractmethod

@@ -8,9 +8,9 @@ from math import prod
 
 import numpy as np
 
-from graphs.blend import Norm
+from graphs.norm import Norm
 from graphs.rows import Rows
-from graphs.rowwise import Function, Pending
+from graphs.rowwise import LazyRows, RowFunction
 from syclama.layers import Attention, Decoder, FeedForward
 from syclama.layers.decoder import Layer
 from syclama.layers.network import DeclaredState
@@ -30,11 +30,11 @@ class EncoderBlock:
         return self.attention.state
 
     def mix(self, step: Step, x: Rows) -> Rows:
-        return self.attention(step, Pending(x))
+        return self.attention(step, LazyRows(x))
 
     def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
-        step.blend(step.project(mixed, self.attention.out, onto=x), self.after_attention, out=x)
-        step.blend(self.feed(step, Pending(x), onto=x), self.after_feed, out=x)
+        step.norm_gate_add(step.project(mixed, self.attention.out, onto=x), self.after_attention, out=x)
+        step.norm_gate_add(self.feed(step, LazyRows(x), onto=x), self.after_feed, out=x)
 
 
 class Bert(Decoder):
@@ -66,7 +66,7 @@ class Bert(Decoder):
     def block(self, index: int) -> Layer:
         norms = [self._layer_norm(f"blk.{index}.{name}_output_norm") for name in ("attn", "layer")]
         return EncoderBlock(
-            Attention(self, index, None, causal=False), norms[0], FeedForward(self, index, Function.GELU), norms[1]
+            Attention(self, index, None, causal=False), norms[0], FeedForward(self, index, RowFunction.GELU), norms[1]
         )
 
     def declare_output(self) -> None:
@@ -76,8 +76,8 @@ class Bert(Decoder):
             self._classifier[name], size = self.weights.projection("", size, {name: self.n_scores}), self.n_scores
 
     def enter(self, step: Step, x: Rows) -> Rows:
-        step.blend(step.look_up(self._places, by_position=True), base=x, out=x)
-        return step.blend(x, self._input_norm, out=x)
+        step.norm_gate_add(step.look_up(self._places, by_position=True), base=x, out=x)
+        return step.norm_gate_add(x, self._input_norm, out=x)
 
     def hidden_state(self, step: Step, x: Rows, out: Rows) -> None:
         """The last layer ends in its norm."""

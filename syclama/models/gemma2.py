@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from graphs.blend import Norm
+from graphs.norm import Norm
 from graphs.rows import Rows
-from graphs.rowwise import Function, rms_norm
+from graphs.rowwise import RowFunction, rms_norm
 from syclama.layers import Attention, Block, Decoder, FeedForward, read_rope
 from syclama.layers.decoder import Feed
 from syclama.layers.step import Step
@@ -17,9 +17,9 @@ class GemmaBlock(Block):
     factor: float  # of the block's result
 
     def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
-        step.blend(step.project(mixed, self.mixer.out), self.after_mixer, base=x, out=x)
+        step.norm_gate_add(step.project(mixed, self.mixer.out), self.after_mixer, base=x, out=x)
         fed = self.feed(step, rms_norm(x, self.feed_norm, self.epsilon))
-        step.blend(fed, self.after_feed, base=x, factor=self.factor, out=x)
+        step.norm_gate_add(fed, self.after_feed, base=x, factor=self.factor, out=x)
 
 
 class Gemma2(Decoder):
@@ -35,7 +35,7 @@ class Gemma2(Decoder):
         return self.real("attention.scale", usual) or None
 
     def gemma_block(self, index: int, attention: Attention, feed: Feed | None = None, factor: float = 1.0) -> Block:
-        feed = feed or FeedForward(self, index, Function.GEGLU)
+        feed = feed or FeedForward(self, index, RowFunction.GEGLU)
         before = self.vector(index, "attn_norm"), attention, self.epsilon, self.vector(index, "ffn_norm"), feed
         return GemmaBlock(*before, self.norm(index, "post_attention_norm"), self.norm(index, "post_ffw_norm"), factor)
 

@@ -6,9 +6,9 @@ runs its experts beside the dense feed-forward block.
 
 from dataclasses import replace
 
-from graphs.blend import Norm, Pieces
+from graphs.norm import Norm, RowSlices
 from graphs.rows import Rows
-from graphs.rowwise import Function, Pending, gated
+from graphs.rowwise import LazyRows, RowFunction, gated
 from syclama.layers import Attention, Block, Decoder, FeedForward, Mixture
 from syclama.layers.attention import head_size
 from syclama.layers.step import Step
@@ -20,15 +20,18 @@ class DenseAndExperts:
         name = f"blk.{index}.ffn_gate_inp.scale"
         self._router_norm = model.weights.vector(name, model.width, change=lambda scale: scale * model.width**-0.5)
         self._experts_norm = model.vector(index, "pre_ffw_norm_2")
-        self._dense, self._experts = FeedForward(model, index, Function.GEGLU), Mixture(model, index, Function.GEGLU)
+        self._dense, self._experts = (
+            FeedForward(model, index, RowFunction.GEGLU),
+            Mixture(model, index, RowFunction.GEGLU),
+        )
         self._after_dense, self._after_experts = (model.norm(index, f"post_ffw_norm_{n}") for n in (1, 2))
 
-    def __call__(self, step: Step, x: Pending, onto: Rows | None = None) -> Rows:
-        dense = step.blend(self._dense(step, x), self._after_dense, base=onto, out=onto)
+    def __call__(self, step: Step, x: LazyRows, onto: Rows | None = None) -> Rows:
+        dense = step.norm_gate_add(self._dense(step, x), self._after_dense, base=onto, out=onto)
         routed = self._experts(
             step, replace(x, other=self._experts_norm), router_input=replace(x, other=self._router_norm)
         )
-        return step.blend(routed, self._after_experts, base=dense, out=dense)
+        return step.norm_gate_add(routed, self._after_experts, base=dense, out=dense)
 
 
 class LayerInputs:
@@ -51,12 +54,14 @@ class LayerInputs:
 
     def make(self, step: Step, x: Rows) -> Rows:
         looked_up, (projected,) = step.look_up(self._table, self._size**0.5), step.matmul(x, self._projection)
-        return step.blend(Pieces.of(projected, self._size), self._norm, base=looked_up, factor=0.5**0.5, out=looked_up)
+        return step.norm_gate_add(
+            RowSlices.of(projected, self._size), self._norm, base=looked_up, factor=0.5**0.5, out=looked_up
+        )
 
     def add(self, step: Step, index: int, x: Rows, inputs: Rows, factor: float) -> None:
         gate, projection, norm = self._blocks[index]
-        opened = gated(Function.GEGLU, step.matmul(x, gate)[0], inputs.columns(index * self._size, self._size))
-        step.blend(step.matmul(opened, projection)[0], norm, base=x, factor=factor, out=x)
+        opened = gated(RowFunction.GEGLU, step.matmul(x, gate)[0], inputs.columns(index * self._size, self._size))
+        step.norm_gate_add(step.matmul(opened, projection)[0], norm, base=x, factor=factor, out=x)
 
 
 class Gemma4(Gemma3):

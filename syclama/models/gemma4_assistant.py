@@ -42,8 +42,8 @@ class Gemma4Assistant(Gemma4):
 
     def enter(self, step: Step, x: Rows) -> Rows:
         both = Rows.scratch(x.count, 2 * x.width)
-        for rows, half in zip((x, step.carried()), both.cut(x.width, x.width), strict=True):
-            step.blend(rows, out=half)
+        for rows, half in zip((x, step.carried()), both.split_columns(x.width, x.width), strict=True):
+            step.norm_gate_add(rows, out=half)
         return step.matmul(both, self._narrow)[0]
 
     def hidden_state(self, step: Step, x: Rows, out: Rows) -> None:

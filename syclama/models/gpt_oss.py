@@ -1,6 +1,6 @@
 """gpt-oss: attention with sinks, windowed in every other block, and a mixture of experts. All of it has biases."""
 
-from graphs.rowwise import Function
+from graphs.rowwise import RowFunction
 from syclama.layers import Attention, Block, Decoder, Mixture, read_rope
 
 
@@ -10,4 +10,6 @@ class GptOss(Decoder):
 
     def block(self, index: int) -> Block:
         attention = Attention(self, index, self.rope, window=self.window(index, period=2), sinks=True)
-        return self.plain_block(index, attention, Mixture(self, index, Function.CLAMPED_SWIGLU), "post_attention_norm")
+        return self.plain_block(
+            index, attention, Mixture(self, index, RowFunction.CLAMPED_SWIGLU), "post_attention_norm"
+        )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from graphs.rows import Rows
-from graphs.rowwise import Function, rms_norm
+from graphs.rowwise import RowFunction, rms_norm
 from sycl_backend import Buffer
 from syclama.layers import Attention, Decoder, FeedForward, Mamba, Mixture, read_router
 from syclama.layers.decoder import Feed, Layer, MixerLayer
@@ -37,6 +37,6 @@ class NemotronH(Decoder):
         if f"blk.{index}.attn_output.weight" in self.weights:
             return MixerLayer(norm, Attention(self, index, None), self.epsilon)
         if f"blk.{index}.ffn_up.weight" in self.weights:
-            return FeedLayer(norm, FeedForward(self, index, Function.SQUARED_RELU), self.epsilon)
-        experts = Mixture(self, index, Function.SQUARED_RELU, read_router(self, index, sigmoid=True))
+            return FeedLayer(norm, FeedForward(self, index, RowFunction.SQUARED_RELU), self.epsilon)
+        experts = Mixture(self, index, RowFunction.SQUARED_RELU, read_router(self, index, sigmoid=True))
         return FeedLayer(norm, experts, self.epsilon)

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from graphs.attention import AttentionCall, attend
-from graphs.cache import seal, store
-from graphs.cache.batch import most_groups
+from graphs.cache import quantize_pages, store
+from graphs.cache.batch import max_filled_pages
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed
 from graphs.recurrent import DeltaWeights, delta_rule
 from graphs.rope import Rope, RopeTable, rope_table
-from graphs.rows import RoundedCount, Rows
-from graphs.rowwise import Pending, evaluate
+from graphs.rows import PaddedCount, Rows
+from graphs.rowwise import LazyRows, evaluate
 from sycl_backend import Buffer, DeviceFacts, Place, Pointer, Recording, Scratch
 from syclama.layers.network import AttentionState, Network
 from syclama.layers.step import Shared, Step
@@ -32,7 +32,7 @@ class PassSizes(NamedTuple):
     n_wanted: int
     n_sequences: int = 1
     has_embeddings: bool = False
-    is_sealing: bool = True
+    quantizes_pages: bool = True
 
 
 class Passes:
@@ -49,12 +49,12 @@ class Passes:
         self.inputs = Buffer(4 * (2 + 4 * n_ubatch))
         self.logit_rows = min(LOGIT_ROWS, n_ubatch) if share.holds("output.weight") and network.n_logits else 0
         # Embeddings arrive here, and the last layer leaves the wanted rows here.
-        self.hidden = Rows.lasting(n_ubatch if share.runs(0) or not share.is_host else 0, network.width)
-        self.logits = Rows.lasting(self.logit_rows, network.n_logits)
+        self.hidden = Rows.persistent(n_ubatch if share.runs(0) or not share.is_host else 0, network.width)
+        self.logits = Rows.persistent(self.logit_rows, network.n_logits)
         self.buffers = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer]
         self.results = self.hidden  # where hidden states leave
         if network.main:
-            self.results = self.carried = Rows.lasting(n_ubatch, network.main.width)
+            self.results = self.carried = Rows.persistent(n_ubatch, network.main.width)
             self.buffers.append(self.carried.place.buffer)
 
     def layers(self, facts: DeviceFacts, sizes: PassSizes, plans: Plans) -> Recording:
@@ -105,8 +105,8 @@ class _Forward(Step):
         super().__init__(Recording(facts))
         self._passes, self._sizes, self._plans = passes, sizes, plans
         self._network, self._share, self._transfers = passes.network, passes.network.weights.share, passes.transfers
-        self._n_rows = RoundedCount(sizes.n_rows, passes.inputs.at(0))
-        self._n_wanted = RoundedCount(sizes.n_wanted, passes.inputs.at(4))
+        self._n_rows = PaddedCount(sizes.n_rows, passes.inputs.at(0))
+        self._n_wanted = PaddedCount(sizes.n_wanted, passes.inputs.at(4))
         self._tables: dict[tuple[Rope, bool], RopeTable] = {}
 
     def _input(self, index: int) -> Pointer:
@@ -144,11 +144,11 @@ class _Forward(Step):
             self._transfers.all_reduce(self.recording, rows)
         return rows
 
-    def project(self, x: Rows | Pending, projection: Projection, onto: Rows | None = None) -> Rows:
+    def project(self, x: Rows | LazyRows, projection: Projection, onto: Rows | None = None) -> Rows:
         (product,) = self._multiply(x, projection, onto, self._adds_base(projection, onto))
         return self._summed(projection, product)
 
-    def mixture(self, layer: int, x: Pending, scores: Rows, onto: Rows | None, shared: Shared) -> Rows:
+    def mixture(self, layer: int, x: LazyRows, scores: Rows, onto: Rows | None, shared: Shared) -> Rows:
         experts, (count, width) = self._network.experts[layer], (x.x.count, x.x.width)
         out = onto or Rows.scratch(count, width)
         if not self._share.sends_experts(layer):
@@ -177,11 +177,11 @@ class _Forward(Step):
             cast(PagedState, self._passes.state_of[layer]),
         )
         pool, index, plan = state.pools[layer], state.indexes[kv is None], self._plans[declared]
-        slots, twin_slots = index.slots(plan.spec.n_sequences), index.twin_slots(plan.spec.n_sequences)
+        slots, fp16_slots = index.slots(plan.spec.n_sequences), index.fp16_slots(plan.spec.n_sequences)
         table = self._table(rope, kv is None) if rope else None
-        queries = store(self.recording, pool, q=q, kv=kv, slots=slots, twin_slots=twin_slots, table=table)
-        if kv and pool.shape.layout.centred and self._sizes.is_sealing:
-            seal(self.recording, pool, index, most_groups(plan.spec.n_rows, plan.spec.n_sequences))
+        queries = store(self.recording, pool, q=q, kv=kv, slots=slots, fp16_slots=fp16_slots, table=table)
+        if kv and pool.shape.layout.centred and self._sizes.quantizes_pages:
+            quantize_pages(self.recording, pool, index, max_filled_pages(plan.spec.n_rows, plan.spec.n_sequences))
         out = Rows.scratch(q.count, declared.n_heads * declared.head_dim_v)
         if self._network.main and not self._sizes.n_wanted:  # a draft head that only fills its cache
             return out

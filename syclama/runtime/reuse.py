@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
-from graphs.cache.ends import IsExact
+from graphs.cache.exact_ends import IsExact
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.states import State
 

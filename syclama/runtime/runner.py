@@ -98,8 +98,8 @@ class DeviceRunner:
         if carried := [each.carried for each in batch if each.carried is not None]:
             padding = (0, sum(shape.rows.fillers)), (0, self._passes.carried.stride - self._passes.carried.width)
             self.device.write(self._passes.carried.place, np.pad(np.concatenate(carried), padding))
-        is_sealing = any(state.is_sealing for state in memory_plan.states)
-        sizes = PassSizes(rows.n_rows, shape.wanted.sizes.n_rows, rows.n_sequences, has_embeddings, is_sealing)
+        quantizes_pages = any(state.quantizes_pages for state in memory_plan.states)
+        sizes = PassSizes(rows.n_rows, shape.wanted.sizes.n_rows, rows.n_sequences, has_embeddings, quantizes_pages)
         plans = memory_plan.attention.with_fillers(plans, shape)
         key = sizes, *((p.path, p.tiling, p.spec.n_queries, p.spec.n_sequences) for p in plans.values())
         self._replay(key, lambda: self._passes.layers(memory_plan.facts, sizes, plans))

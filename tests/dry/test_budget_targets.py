@@ -8,7 +8,7 @@ from bench.budget.report import all_rows, measure
 from tests.support.cards import dry_run_command
 
 SAMPLE = {
-    "b70": r"matmul (q4_k|q6_k|q8_0) (512 tokens|decode)|experts q4_k|seal kv3 128|"
+    "b70": r"matmul (q4_k|q6_k|q8_0) (512 tokens|decode)|experts q4_k|quantize kv3 128|"
     r"(tiled|split) (q4_0 (64|256)|q8_0 (128|512)|kv4 128|kv3 256)|split kv2 128",
     "a770": r"matmul q6_k (512 tokens|decode)|(tiled|split) (q4_0 128|q8_0 256|kv4 128)|tiled kv3 512",
 }

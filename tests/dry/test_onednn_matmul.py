@@ -12,7 +12,7 @@ from dequant import FORMATS
 from graphs.matmul import Matrix, matmul, onednn
 from graphs.matmul.kernels import variant_name
 from graphs.matmul.onednn_forms import form_of
-from graphs.routing import Router, route
+from graphs.moe import Router, route
 from graphs.rows import Rows
 from sycl_backend import Error, Recording, Replay, open_device
 from sycl_backend.generations import CARDS

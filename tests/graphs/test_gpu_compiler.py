@@ -14,16 +14,16 @@ import pytest
 from dequant import CACHE_FORMATS, F16, FORMATS
 from dequant.convert import convert_kernel
 from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan, tiled_gpu
-from graphs.blend import blend, softcap
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
-from graphs.cache.twins import open_pages, seal
+from graphs.cache.fp16_pages import dequantize_pages, quantize_pages
 from graphs.finite import check_rows, check_weights
 from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
 from graphs.matmul.matrix import repack_kernel
+from graphs.moe import Router, combine, route, route_to_all
+from graphs.norm import norm_gate_add, softcap
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rope import Rope, rope_table
-from graphs.routing import Router, combine, route, to_all
 from graphs.rows import Rows
 from graphs.tuning import limits
 from sycl_backend import Buffer, Recording
@@ -50,9 +50,9 @@ def attention_kernels(facts, size, name, calls, exact=0, turned=0):
     recording, format = Recording(facts), CACHE_FORMATS[name]
     layout = HeadLayout(size + turned, size, format, format, rotate=True, latent=bool(turned))
     shape = CacheShape(2, layout, exact=exact)
-    n_twins = 8 * shape.has_twins
+    n_fp16_pages = 8 * shape.has_fp16_pages
     pool, table = (
-        PagePool(facts, shape, 64, n_twins),
+        PagePool(facts, shape, 64, n_fp16_pages),
         rope_table(recording, Rope(ANY, turned or size, interleaved=(turned or size) < 256), ANY, 1),
     )
     for count, path in calls:
@@ -60,10 +60,12 @@ def attention_kernels(facts, size, name, calls, exact=0, turned=0):
         queries = store(recording, pool, q=q, kv=(kv, kv), slots=ANY, table=table)
         chosen = plan(AttentionSpec(shape, 8, count, 2048, count), facts, Policy(path))
         attend(
-            recording, chosen, AttentionCall(pool, index := BatchIndex(1, count, 64, n_twins=n_twins), queries, q, ANY)
+            recording,
+            chosen,
+            AttentionCall(pool, index := BatchIndex(1, count, 64, n_fp16_pages=n_fp16_pages), queries, q, ANY),
         )
     if layout.centred:
-        seal(recording, pool, index, 1), open_pages(recording, pool, index, 1)
+        quantize_pages(recording, pool, index, 1), dequantize_pages(recording, pool, index, 1)
     return recording.kernels
 
 
@@ -94,8 +96,8 @@ def delta_kernels(facts):
 
 def labelled_kernels(facts, everything):
     plain, others, row = replace(facts, only=""), Recording(facts), Rows.scratch(1, 64)
-    softcap(others, blend(others, gather(others, row, ANY, row)), 30)
-    route(others, row, Router(2, sigmoid=True)), to_all(others, 64, 20)
+    softcap(others, norm_gate_add(others, gather(others, row, ANY, row)), 30)
+    route(others, row, Router(2, sigmoid=True)), route_to_all(others, 64, 20)
     check_rows(others, row, ANY)
     check_weights(others, Matrix(facts, 4096, [(FORMATS["q4_k"], 4096)]).slabs[0], ANY)
     groups = {name: matmul_kernels(facts, name) for name in (FORMATS if everything else SOME_WEIGHTS)}

@@ -16,18 +16,18 @@ from sycl_backend.program import TASKS_IN_GROUP, launch_text
 from tests.support.devices import guarded_device
 
 FEATURES = {"sinks": True, "bias": "heads", "alibi": True, "softcap": 5, "rotate": True, "page": 16}
-ROUTING = {"choose", "count_choices", "place_choices", "combine"}
-SEALING = {"find_centres", "seal_rows"}
-WATCHED_TASKS = {*ROUTING, *SEALING, "convolve", "keep_inputs"}
+ROUTING = {"select_top_k", "count_choices", "sort_choices", "combine"}
+SEALING = {"find_centres", "quantize_rows"}
+WATCHED_TASKS = {*ROUTING, *SEALING, "convolve", "save_conv_state"}
 CASES = [
     (MulMat("q4_k", 32, 3, 512, "rms_norm", accumulate=True), {"rowwise_gpu", "matmul_dot"}),
     (MulMat("f16", 32, 1, 1100, "swiglu"), {"matmul_decode"}),
     (MulMat("q4_k", 32, 1, 512, "rms_norm", accumulate=True), {"matmul_decode"}),
-    (MulMatId("mxfp4", 7, 2, 32, 1, 64, extras=True), {"choose", "matmul_decode", "combine"}),
+    (MulMatId("mxfp4", 7, 2, 32, 1, 64, extras=True), {"select_top_k", "matmul_decode", "combine"}),
     (MulMat("q8_0", 64, 66, 32, "rms_norm"), {"rowwise_gpu", "matmul_xmx"}),
     (MulMatId("mxfp4", 3, 2, 32, 4, 64, extras=True), {*ROUTING, "rowwise_gpu", "matmul_dot"}),
     (MulMatId("q4_0", 2, 1, 32, 25, 32), {*ROUTING, "rowwise_gpu", "matmul_xmx"}),
-    (GatedDeltaNet(1, 2, 32, 16, 4, "2+1", 2), {"convolve", "keep_inputs", "delta_gpu"}),
+    (GatedDeltaNet(1, 2, 32, 16, 4, "2+1", 2), {"convolve", "save_conv_state", "delta_gpu"}),
     (Attention(64, 64, 1, 3, 40, 5, "q8_0", "q4_1", "tiled", **FEATURES), {"attention_tiled_gpu", "merge_gpu"}),
     (Attention(136, 40, 1, 1, 20, 3, "f16", "bf16", "tiled", window=9), {"attention_tiled_gpu"}),
     (Attention(160, 64, 1, 3, 270, 2, "q4_0", "q8_0", "split", **FEATURES), {"attention_split_xmx", "merge_gpu"}),

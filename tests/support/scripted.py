@@ -21,7 +21,7 @@ def scripted_replies(llm, *replies):
     """
     tokenizer = llm.model.tokenizer
     pieces = tokenizer.pieces()
-    by_piece = {piece: token for token, piece in enumerate(pieces) if piece and not tokenizer.is_control(token)}
+    per_slice = {piece: token for token, piece in enumerate(pieces) if piece and not tokenizer.is_control(token)}
     choose = Sequence.choose
     noise = np.random.default_rng(0)
 
@@ -31,7 +31,7 @@ def scripted_replies(llm, *replies):
         possible = [reply.encode() for reply in replies if reply.encode().startswith(written)]
         for rank, reply in reversed(list(enumerate(possible[:4]))):
             rest = reply[len(written) :]
-            starts = [by_piece[rest[:size]] for size in range(24, 0, -1) if rest[:size] in by_piece]
+            starts = [per_slice[rest[:size]] for size in range(24, 0, -1) if rest[:size] in per_slice]
             for place, token in enumerate(dict.fromkeys(starts or tokenizer.end_ids)):
                 logits[token] = 1000 - 200 * rank - 8 * place
         return choose(sequence, logits, n_ctx)

@@ -5,9 +5,18 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 
 import numpy as np
 
-from graphs.cache import BatchIndex, CacheShape, Ends, HeadLayout, PagePool, PageTable, TwinnedTable, prepare_pages
-from graphs.cache.ends import IsExact
-from graphs.cache.pages import Appended, pages_for
+from graphs.cache import (
+    BatchIndex,
+    CacheShape,
+    ExactEnds,
+    ExactEndsTable,
+    HeadLayout,
+    PagePool,
+    PageTable,
+    prepare_pages,
+)
+from graphs.cache.exact_ends import IsExact
+from graphs.cache.pages import PageUpdates, pages_for
 from sycl_backend import Device, DeviceFacts, Error, ceil_div, footprint, round_up
 from syclama.layers.network import AttentionState
 from syclama.runtime.batch import BatchShape, most_sequences
@@ -40,21 +49,23 @@ class PagedState(State):
             self._capacity = min(settings.n_ctx, self.window + settings.n_ubatch + for_slots)
         n_pages = pages_for(self._capacity, self._page_span, self.window)
         shape = cache_shape(next(iter(declared.values())), settings)
-        self._ends, self._n_twins = Ends.of(shape, share.period), 0
-        if shape.has_twins:
+        self._ends, self._n_fp16_pages = ExactEnds.of(shape, share.period), 0
+        if shape.has_fp16_pages:
             seen = self._ends._replace(n_last=min(self._ends.n_last, self.window or self._n_ctx))
-            self._n_twins = min(n_pages + 1, seen.twins_for(settings.n_sequences, settings.n_ubatch, self._page_span))
+            self._n_fp16_pages = min(
+                n_pages + 1, seen.fp16_pages_for(settings.n_sequences, settings.n_ubatch, self._page_span)
+            )
         # An encoder is done with a layer's keys before the next layer, so its layers of one shape share a pool.
         firsts = {state: layer for layer, state in reversed(list(declared.items())) if not state.causal}
         homes = {layer: firsts.get(s, layer) if s.source is None else s.source for layer, s in declared.items()}
         self._own = {
-            layer: PagePool(facts, cache_shape(state, settings), n_pages, self._n_twins)
+            layer: PagePool(facts, cache_shape(state, settings), n_pages, self._n_fp16_pages)
             for layer, state in declared.items()
             if homes[layer] == layer
         }
         self.pools = {layer: self._own[home] for layer, home in homes.items()}
         self._n_pages, self._share = n_pages, share
-        self.exact_page_bytes = sum(pool.twins.shape.page_bytes for pool in self._own.values() if pool.twins)
+        self.exact_page_bytes = sum(pool.fp16_pool.shape.page_bytes for pool in self._own.values() if pool.fp16_pool)
         # A layer that reads another's cache has the wanted rows alone.
         self.indexes = {
             borrows: self.new_index(settings)
@@ -65,13 +76,13 @@ class PagedState(State):
 
     def new_index(self, settings: ContextSettings) -> BatchIndex:
         sizes = most_sequences(settings.n_sequences), settings.n_ubatch, settings.n_sequences * self._n_pages
-        return BatchIndex(*sizes, self._share.rank % self._share.period, self._share.period, self._n_twins)
+        return BatchIndex(*sizes, self._share.rank % self._share.period, self._share.period, self._n_fp16_pages)
 
     def attach(self, device: Device) -> None:
         self._device, sizes = device, (self._capacity, self._page_span, self.window)
-        self.table = TwinnedTable(*sizes, self._ends, self._n_twins) if self._n_twins else PageTable(*sizes)
+        self.table = ExactEndsTable(*sizes, self._ends, self._n_fp16_pages) if self._n_fp16_pages else PageTable(*sizes)
         for pool in self._own.values():
-            pool.link(device)
+            pool.write_addresses(device)
 
     def has_room(self, counts: Mapping[Hashable, int]) -> bool:
         try:
@@ -84,17 +95,17 @@ class PagedState(State):
         coming = sum(ceil_div(count, self._page_span) + 1 for count in counts.values())
         return bool(self.window) or self.pages(counts)["held"] + coming <= self.table.n_pages
 
-    def _prepare(self, appended: Appended) -> None:
+    def _prepare(self, appended: PageUpdates) -> None:
         prepare_pages(self._device, self._own.values(), self.indexes[False], appended)
 
     def settle(self, seq: Hashable) -> None:
         """Make its quantized part and its exact ends whole, so that they can be read."""
-        if isinstance(self.table, TwinnedTable):
-            self._prepare(self.table.settle(seq))
+        if isinstance(self.table, ExactEndsTable):
+            self._prepare(self.table.prepare_to_save(seq))
 
     def append(self, batch: BatchShape) -> None:
         self._prepare(appended := self.table.append(batch.rows.counts))
-        self.is_sealing = bool(appended.completed)
+        self.quantizes_pages = bool(appended.quantize_after)
         for borrows, index in self.indexes.items():
             rows, stored = (batch.wanted, None) if borrows else (batch.rows, appended)
             index.write(self._device, self.table, rows.counts, stored, fillers=rows.fillers)
@@ -106,7 +117,7 @@ class PagedState(State):
         return length if length >= self.table.shortest_length(seq) else 0
 
     def is_exact(self, seq: Hashable, number: int) -> bool:
-        return not isinstance(self.table, TwinnedTable) or self.table.is_exact(seq, number)
+        return not isinstance(self.table, ExactEndsTable) or self.table.is_exact(seq, number)
 
     def reusable(self, length: int, position: int, is_exact: IsExact) -> int:
         if not self.exact_page_bytes:
@@ -114,9 +125,9 @@ class PagedState(State):
         return self._ends.reusable(length, position, is_exact, self._page_span, self.window)
 
     def keep_ends_on_host(self, n_pages: int) -> int:
-        if not isinstance(self.table, TwinnedTable):
+        if not isinstance(self.table, ExactEndsTable):
             return 0
-        of_all_kept = self._ends.twins_for(self.most_kept, 0, self._page_span)
+        of_all_kept = self._ends.fp16_pages_for(self.most_kept, 0, self._page_span)
         self.table.max_on_host = min(n_pages, of_all_kept, self.table.n_pages)
         return self.table.max_on_host * self.exact_page_bytes
 
@@ -149,7 +160,9 @@ class PagedState(State):
             if layout.centred or (layout.quantized and n_exact):
                 pages = tuple(self._exact_pages(length, n_exact))
                 n_rows = sum(min(PAGE_SIZE, length - number * PAGE_SIZE) for number in pages)
-                yield from [Saved(layer, "kv_exact", (n_rows, n_heads, layout.twin.token_bytes), pages)] * bool(pages)
+                yield from [Saved(layer, "kv_exact", (n_rows, n_heads, layout.fp16_layout.token_bytes), pages)] * bool(
+                    pages
+                )
 
     def only_exact(self, seq: Hashable, tensor: Saved) -> Saved | None:
         if not tensor.pages:
@@ -162,23 +175,23 @@ class PagedState(State):
         table, sequence, pool = self.table, self.table[seq], self._own[tensor.layer]
         if tensor.pages:
             return np.concatenate([self._exact_rows(seq, pool, number) for number in tensor.pages])[: tensor.shape[0]]
-        if isinstance(table, TwinnedTable):
-            self._prepare(table.seal(seq))
+        if isinstance(table, ExactEndsTable):
+            self._prepare(table.finish_last_page(seq))
         tokens = pool.read_tokens(self._device, sequence.pages[-ceil_div(tensor.shape[0], PAGE_SIZE) :])
-        pool.blank_rows(tokens[sequence.length - self._first_saved(sequence.length) :])
+        pool.clear_unused_rows(tokens[sequence.length - self._first_saved(sequence.length) :])
         return tokens[: tensor.shape[0]]
 
     def _exact_rows(self, seq: Hashable, pool: PagePool, number: int) -> np.ndarray:
         table = self.table
-        assert isinstance(table, TwinnedTable) and pool.twins
+        assert isinstance(table, ExactEndsTable) and pool.fp16_pool
         page = table[seq].pages[number - table[seq].first_page]
         if page in table.on_host:
             return table.on_host[page].by_pool[pool]
         if (
-            page not in table.twins
+            page not in table.fp16_pages
         ):  # A prompt cache must hold the page even so. `restore` will see that it is not exact.
             self.settle(seq)
-        return pool.twins.read_tokens(self._device, [table.twins[page]])
+        return pool.fp16_pool.read_tokens(self._device, [table.fp16_pages[page]])
 
     def can_restore(self, saved_length: int, length: int) -> bool:
         return self._first_saved(length) >= self._first_saved(saved_length)
@@ -195,17 +208,17 @@ class PagedState(State):
         rows = data.reshape(tensor.shape)
         if not tensor.pages:
             return pool.write_tokens(self._device, sequence.pages, rows)
-        if isinstance(table, TwinnedTable) and pool.twins:
+        if isinstance(table, ExactEndsTable) and pool.fp16_pool:
             self.settle(seq)
             pages = dict(enumerate(sequence.pages, sequence.first_page))
             for index, number in enumerate(tensor.pages):
-                if pages.get(number) not in table.twins:
+                if pages.get(number) not in table.fp16_pages:
                     continue
-                twin = table.twins[pages[number]]
+                twin = table.fp16_pages[pages[number]]
                 page_rows = rows[index * PAGE_SIZE :][:PAGE_SIZE]
-                if not table.is_exact(seq, number) and self._adds_precision(pool.twins, twin, page_rows):
+                if not table.is_exact(seq, number) and self._adds_precision(pool.fp16_pool, twin, page_rows):
                     table.mark_exact(pages[number])
-                pool.twins.write_tokens(self._device, [twin], page_rows)
+                pool.fp16_pool.write_tokens(self._device, [twin], page_rows)
 
     def _adds_precision(self, twins: PagePool, twin: int, rows: np.ndarray) -> bool:
         """Say whether saved FP16 `rows` are more than the dequantized page, which `twin` holds.
@@ -238,7 +251,7 @@ class PagedState(State):
     def figures(self) -> Counter[str]:
         figures = Counter(borrowing_layers=(len(self.pools) - len(self._own)) * (True in self.indexes))
         figures.update(latent_layers=sum(pool.shape.layout.latent for pool in self._own.values()))
-        twins = [buffer for pool in self._own.values() if pool.twins for buffer in pool.twins.buffers]
+        twins = [buffer for pool in self._own.values() if pool.fp16_pool for buffer in pool.fp16_pool.buffers]
         figures.update(exact_bytes=footprint(twins))
         if self.window:
             unwindowed = pages_for(self._n_ctx, self._page_span, None) * sum(

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, Move, StatePool, delta_rule
+from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, StatePool, StateUpdate, delta_rule
 from sycl_backend import Buffer, Device, DeviceFacts, Recording, footprint
 from syclama.runtime.batch import BatchShape, most_sequences
 from syclama.runtime.settings import ContextSettings
@@ -19,11 +19,11 @@ class RecurrentState(State):
     def __init__(self, declared: Mapping[int, DeltaShape], settings: ContextSettings) -> None:
         self.layers, self.most_kept = declared.keys(), settings.n_slots + 1
         n_slots = max(1 + CHECKPOINTS, 2 * settings.n_slots + self.most_kept)
-        self._n_noted = settings.n_draft and min(settings.n_ubatch, settings.n_sequences * (settings.n_draft + 1))
-        self.checkpoints = Checkpoints(n_slots, self._n_noted)
-        self.pools = {layer: StatePool(shape, n_slots, self._n_noted) for layer, shape in declared.items()}
+        self._n_journaled = settings.n_draft and min(settings.n_ubatch, settings.n_sequences * (settings.n_draft + 1))
+        self.checkpoints = Checkpoints(n_slots, self._n_journaled)
+        self.pools = {layer: StatePool(shape, n_slots, self._n_journaled) for layer, shape in declared.items()}
         self.weights: dict[int, DeltaWeights] = {}  # which the first recording of a pass leaves here
-        self.moves = Buffer(4 * len(Move._fields) * most_sequences(settings.n_sequences))
+        self.moves = Buffer(4 * len(StateUpdate._fields) * most_sequences(settings.n_sequences))
         self.buffers = [buffer for pool in self.pools.values() for buffer in pool.buffers]
         self.index_buffers = [self.moves]
 
@@ -36,23 +36,23 @@ class RecurrentState(State):
     def append(self, batch: BatchShape) -> None:
         counts, fillers, _ = batch.rows
         firsts = accumulate(fillers, initial=sum(counts.values()))
-        idle = [Move(first, n_rows, -1, -1) for first, n_rows in zip(firsts, fillers, strict=False)]
+        idle = [StateUpdate(first, n_rows, -1, -1) for first, n_rows in zip(firsts, fillers, strict=False)]
         self._device.write(self.moves, np.array(self.checkpoints.append(counts) + idle, np.int32))
 
     def keepable(self, seq: Hashable, length: int) -> int:
-        return self.checkpoints.restart(seq, length)
+        return self.checkpoints.resumable_length(seq, length)
 
     def go_back(self, seq: Hashable, length: int) -> bool:
         if move := self.checkpoints.truncate(seq, length):
             end = move.first_row + move.n_rows
-            moves = Move(0, move.first_row, -1, -1), move, Move(end, self._n_noted - end, -1, -1)
+            moves = StateUpdate(0, move.first_row, -1, -1), move, StateUpdate(end, self._n_journaled - end, -1, -1)
             self._device.write(self.moves, np.array(moves, np.int32))
         return bool(move)
 
     def record_again(self, facts: DeviceFacts) -> Recording:
         recording = Recording(facts)
         for layer, pool in self.pools.items():
-            delta_rule(recording, pool, self.moves, 3, self.weights[layer], *pool.noted)
+            delta_rule(recording, pool, self.moves, 3, self.weights[layer], *pool.journal_inputs)
         return recording
 
     def fork(self, source: Hashable, target: Hashable) -> None:
@@ -74,7 +74,7 @@ class RecurrentState(State):
         return length == saved_length
 
     def start_at(self, seq: Hashable, length: int) -> None:
-        self.checkpoints.append({seq: length}, noting=False)
+        self.checkpoints.append({seq: length}, use_journal=False)
 
     def restore(self, seq: Hashable, tensor: Saved, data: np.ndarray) -> None:
         self._device.write(self.pools[tensor.layer].slot(self._slot(seq)), data)

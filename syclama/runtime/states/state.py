@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphs.cache.ends import IsExact
+from graphs.cache.exact_ends import IsExact
 from sycl_backend import Buffer, Device, DeviceFacts, Recording
 from syclama.runtime.batch import BatchShape
 
@@ -30,7 +30,7 @@ class State(ABC):
     buffers: list[Buffer]  # what the layers keep
     index_buffers: list[Buffer]  # what tells the kernels of a batch
     rewinds = False  # a sequence can go back to any earlier length
-    is_sealing = False  # the batch that was appended last completes a group of a centred cache
+    quantizes_pages = False  # the batch that was appended last completes a group of a centred cache
     exact_page_bytes = 0  # the size of one page of exact ends in all layers, or 0 if it keeps none
     most_kept = MOST_KEPT  # finished sequences that there is room for
 

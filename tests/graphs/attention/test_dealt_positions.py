@@ -25,7 +25,7 @@ def test_a_rank_attends_to_its_own_positions_alone(variant, path, n_queries):
     table = PageTable(LENGTH, PERIOD * SHAPE.page_size, WINDOW)
     pool, batch = PagePool(device.facts, SHAPE, table.n_pages), BatchIndex(1, LENGTH, table.n_pages, PHASE, PERIOD)
     device.allocate([*pool.buffers, batch.buffer])
-    pool.link(device)
+    pool.write_addresses(device)
 
     def rows(array):
         return Rows(device.upload(array).at(0), len(array), array[0].size, array[0].size)

@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from graphs.cache import Ends, TwinnedTable
+from graphs.cache import ExactEnds, ExactEndsTable
 
 PAGE, N_SLOTS, N_ROWS = 16, 3, 40
 
@@ -18,26 +18,26 @@ class Rows:
     def __init__(self, table):
         self.table, self.pages, self.twins = table, defaultdict(dict), defaultdict(dict)
 
-    def seal(self, jobs):
+    def quantize_pages(self, jobs):
         for page, twin, n_rows in jobs:
             self.pages[page] = {row: self.twins[twin][row][0] for row in range(n_rows)}
 
     def run(self, appended, names):
         for twin, host_rows in appended.to_host:
             host_rows.by_pool[self] = dict(self.twins[twin])
-        self.seal(appended.unfinished)
-        for pool, copies in ((self.pages, appended.copies), (self.twins, appended.twin_copies)):
+        self.quantize_pages(appended.quantize_before)
+        for pool, copies in ((self.pages, appended.copies), (self.twins, appended.fp16_copies)):
             for target, source in copies:
                 pool[target] = dict(pool[source])
-        for page, twin, _ in appended.opened:
+        for page, twin, _ in appended.dequantize:
             self.twins[twin] = {row: (name, True) for row, name in self.pages[page].items()}
         for twin, host_rows in appended.from_host:
             self.twins[twin] = dict(host_rows.by_pool[self])
-        for name, slot, twin_slot in zip(names, appended.slots, appended.twin_slots, strict=True):
+        for name, slot, twin_slot in zip(names, appended.slots, appended.fp16_slots, strict=True):
             self.twins[twin_slot // PAGE][twin_slot % PAGE] = name, False
             if not self.table.ends.centred:
                 self.pages[slot // PAGE][slot % PAGE] = name
-        self.seal(appended.completed)
+        self.quantize_pages(appended.quantize_after)
 
     def check(self, seq, names, start, exact_from):
         """Every query of the batch finds each of its keys. From `exact_from` on, no exact key was ever quantized."""
@@ -46,7 +46,7 @@ class Rows:
             for key in range(table.first_visible(query), query + 1):
                 page = sequence.pages[key // PAGE - sequence.first_page]
                 if key < table.ends.n_first or key >= table.ends.edge(query):
-                    name, was_quantized = self.twins[table.twins[page]][key % PAGE]
+                    name, was_quantized = self.twins[table.fp16_pages[page]][key % PAGE]
                     assert name == names[key]
                     assert not was_quantized or (query < exact_from and key >= table.ends.n_first)
                 else:
@@ -64,11 +64,11 @@ def reusable(table, seq, length, position):
 
 @pytest.mark.parametrize("max_on_host", [0, 6, 100])
 @pytest.mark.parametrize("window", [None, 50])
-@pytest.mark.parametrize("ends", [Ends(20, 16, False), Ends(33, 32, True), Ends(0, 32, True)], ids=str)
+@pytest.mark.parametrize("ends", [ExactEnds(20, 16, False), ExactEnds(33, 32, True), ExactEnds(0, 32, True)], ids=str)
 def test_every_query_whose_logits_are_wanted_sees_exact_ends_whatever_the_others_do(ends, window, max_on_host):
     draw = random.Random(0)
     numbers = count()
-    table = TwinnedTable(1 << 16, PAGE, window, ends, ends.twins_for(N_SLOTS, N_ROWS, PAGE))
+    table = ExactEndsTable(1 << 16, PAGE, window, ends, ends.fp16_pages_for(N_SLOTS, N_ROWS, PAGE))
     table.max_on_host = max_on_host
     rows = Rows(table)
     names, exact_from, running, kept = {}, {}, [], []
@@ -117,4 +117,4 @@ def test_every_query_whose_logits_are_wanted_sees_exact_ends_whatever_the_others
     assert bool(seen["returned"]) == bool(max_on_host)
     for seq in names:
         table.free(seq)
-    assert not table.twins and not table.on_host
+    assert not table.fp16_pages and not table.on_host

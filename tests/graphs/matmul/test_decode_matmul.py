@@ -4,9 +4,9 @@ import pytest
 
 from dequant import FORMATS
 from graphs.matmul import Matrix, matmul
-from graphs.routing import Routes
+from graphs.moe import Routes
 from graphs.rows import Rows
-from graphs.rowwise import Function, gated, rms_norm
+from graphs.rowwise import RowFunction, gated, rms_norm
 from sycl_backend import Buffer, Recording
 from sycl_backend.generations import CARDS
 
@@ -25,7 +25,7 @@ def names(recording):
 def test_a_feed_forward_block_is_two_launches(routes):
     recording, x, copies = Recording(FACTS), Rows.scratch(1, 256), routes.n_experts if routes else 1
     (inner,) = matmul(recording, rms_norm(x, Buffer(1024), 1e-5), matrix(256, 1024 * copies), routes=routes)
-    hidden = gated(Function.SWIGLU, inner.columns(0, 512), inner.columns(512, 512))
+    hidden = gated(RowFunction.SWIGLU, inner.columns(0, 512), inner.columns(512, 512))
     matmul(recording, hidden, matrix(512, 256 * copies), None if routes else x, not routes, routes)
     assert names(recording) == ["matmul_decode"] * 2
 

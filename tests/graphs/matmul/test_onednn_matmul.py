@@ -12,9 +12,9 @@ from dequant import F32, FORMATS
 from graphs.matmul import Matrix, matmul, onednn
 from graphs.matmul.kernels import variant_name
 from graphs.matmul.onednn_forms import BYTES, COMPRESSED, HALVES
-from graphs.routing import Router, route
+from graphs.moe import Router, route
 from graphs.rows import Rows
-from graphs.rowwise import Function, gated, rms_norm
+from graphs.rowwise import RowFunction, gated, rms_norm
 from graphs.tuning import blocks
 from sycl_backend import Arena, Error, Recording, Replay
 from sycl_backend.generations import CARDS
@@ -106,7 +106,7 @@ def test_more_tokens_or_rows_than_a_call_takes(device, n_tokens, n_rows, stage_f
     rng, recording = np.random.default_rng(3), recording_for(device, stage_f16=stage_f16)
     data, (gate, up) = blocks.random_blocks(rng, "q4_1", n_rows, 32), rng.standard_normal((2, n_tokens, 32), np.float32)
     out = upload_rows(device, np.zeros((n_tokens, n_rows)))
-    x = gated(Function.SWIGLU, upload_rows(device, gate), upload_rows(device, up))
+    x = gated(RowFunction.SWIGLU, upload_rows(device, gate), upload_rows(device, up))
     matmul(recording, x, upload_matrix(device, 32, [("q4_1", data)]), out)
     run_through_onednn(device, recording)
     want = reference.swiglu(gate, up) @ weights_of(data, "q4_1").T

@@ -13,7 +13,7 @@ def test_every_move_reads_its_own_sequences_state(seed):
     for step in range(300):
         seq, other = draw.sample(range(3), 2)
         if (action := draw.random()) < 0.15:
-            kept = book.restart(seq, draw.randint(0, len(histories[seq])))
+            kept = book.resumable_length(seq, draw.randint(0, len(histories[seq])))
             book.truncate(seq, kept)
             histories[seq] = histories[seq][:kept]
         elif action < 0.3:
@@ -34,4 +34,4 @@ def test_checkpoints_thin_out_with_age():
         book.append({0: count})
     end = 16 * 512 + 1000
     for back in (10, 100, 1000, 3000):
-        assert end - book.restart(0, end - back) <= 4 * back + 512
+        assert end - book.resumable_length(0, end - back) <= 4 * back + 512

@@ -1,4 +1,4 @@
-"""Sending tokens to experts and bringing their results back, all on the device: see routing.cl."""
+"""Sending tokens to experts and bringing their results back, all on the device: see moe.cl."""
 
 from functools import cache
 from itertools import accumulate as running_sums
@@ -34,27 +34,32 @@ class Routes:
             self.tile = XMX_TILE if self.n_choices >= _XMX_CHOICES * n_experts else DOT_TILE
         else:
             self.tile = 1
-        self.n_spans = min(self.n_choices, n_experts)
-        self.n_places = self._count_places(self.tile)
+        self.n_ranges = min(self.n_choices, n_experts)
+        self.n_sorted_rows = self._count_places(self.tile)
         # Memory follows the widest tile, so that the largest batch's serves every smaller one.
-        self.most_places = self._count_places(CPU_TILE if facts.family == "cpu" else XMX_TILE)
-        sizes = *[round_up(self.n_choices, 16)] * 3, self.most_places, 2 * self.n_spans, n_experts
+        self.max_sorted_rows = self._count_places(CPU_TILE if facts.family == "cpu" else XMX_TILE)
+        sizes = *[round_up(self.n_choices, 16)] * 3, self.max_sorted_rows, 2 * self.n_ranges, n_experts
         *starts, end = running_sums(sizes, initial=0)
         tables = Scratch("routes", 4 * end)
-        self.chosen, self.shares, self.places, self.owners, self.spans, self.counts = (tables.at(4 * i) for i in starts)
+        self.expert_ids, self.expert_weights, self.sorted_rows, self.sorted_choices, self.expert_ranges, self.counts = (
+            tables.at(4 * i) for i in starts
+        )
 
     def _count_places(self, tile: int) -> int:
-        return round_up(self.n_choices + self.n_spans * (tile - 1), tile)
+        return round_up(self.n_choices + self.n_ranges * (tile - 1), tile)
 
     @property
     def arguments(self) -> dict[str, Argument]:
         """A kernel's ROUTES_PARAMETERS."""
-        return {name: getattr(self, name) for name in ("chosen", "shares", "places", "owners", "spans")}
+        return {
+            name: getattr(self, name)
+            for name in ("expert_ids", "expert_weights", "sorted_rows", "sorted_choices", "expert_ranges")
+        }
 
 
 @cache
 def _kernel(name: str) -> Kernel:
-    return Kernel(name, read_cl(__file__, "routing"))
+    return Kernel(name, read_cl(__file__, "moe"))
 
 
 def _weigh(recording: Recording, scores: Rows, router: Router) -> tuple[Rows, Rows]:
@@ -79,11 +84,11 @@ def _weigh(recording: Recording, scores: Rows, router: Router) -> tuple[Rows, Ro
     return ranks, weights
 
 
-def to_all(recording: Recording, n_tokens: int, n_matrices: int) -> Routes:
+def route_to_all(recording: Recording, n_tokens: int, n_matrices: int) -> Routes:
     """Each token goes to every matrix in turn, as its heads do to their own."""
     routes = Routes(recording.facts, n_tokens, n_matrices, n_matrices)
     sizes = {"n_tokens": n_tokens, "n_experts": n_matrices, "tile": routes.tile}
-    recording.launch(_kernel("place_all"), routes.n_places, 256, False, **sizes, **routes.arguments)
+    recording.launch(_kernel("sort_all_choices"), routes.n_sorted_rows, 256, False, **sizes, **routes.arguments)
     return routes
 
 
@@ -94,7 +99,7 @@ def route(recording: Recording, scores: Rows, router: Router) -> Routes:
     routes = Routes(recording.facts, scores.count, scores.width, n_used)
     n_experts, n_choices = routes.n_experts, routes.n_choices
     recording.launch(
-        _kernel("choose"),
+        _kernel("select_top_k"),
         scores.count * recording.facts.crew,
         8,
         False,
@@ -113,11 +118,16 @@ def route(recording: Recording, scores: Rows, router: Router) -> Routes:
     if routes.tile > 1:
         counts = routes.counts
         recording.launch(
-            _kernel("count_choices"), n_experts, 16, chosen=routes.chosen, n_choices=n_choices, counts=counts
+            _kernel("count_choices"), n_experts, 16, expert_ids=routes.expert_ids, n_choices=n_choices, counts=counts
         )
-        sizes = {"n_experts": n_experts, "n_choices": n_choices, "n_places": routes.n_places, "n_spans": routes.n_spans}
+        sizes = {
+            "n_experts": n_experts,
+            "n_choices": n_choices,
+            "n_sorted_rows": routes.n_sorted_rows,
+            "n_ranges": routes.n_ranges,
+        }
         recording.launch(
-            _kernel("place_choices"), n_experts, 16, False, counts=counts, tile=routes.tile, **sizes, **routes.arguments
+            _kernel("sort_choices"), n_experts, 16, False, counts=counts, tile=routes.tile, **sizes, **routes.arguments
         )
     return routes
 
@@ -141,7 +151,7 @@ def combine(
         out.count * out.stride // 16,
         grain=256,
         results=results.place,
-        shares=routes.shares if routes else None,
+        expert_weights=routes.expert_weights if routes else None,
         n_used=routes.n_used if routes else 0,
         stride=out.stride,
         has_shared=shared is not None,

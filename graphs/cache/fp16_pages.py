@@ -4,15 +4,15 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 from graphs.cache.batch import BatchIndex
-from graphs.cache.pages import Appended, Job
+from graphs.cache.pages import PagePair, PageUpdates
 from graphs.cache.pool import PagePool
-from graphs.cache.shape import GROUP, HeadLayout
+from graphs.cache.shape import CENTRED_PAGE_SIZE, HeadLayout
 from sycl_backend import Device, Kernel, Recording, Replay, read_cl
 
 
 @cache
 def _kernel(name: str, layout: HeadLayout) -> Kernel:
-    return Kernel(name, layout.code(), layout.twin_code(), read_cl(__file__, "twins"))
+    return Kernel(name, layout.code(), layout.twin_code(), read_cl(__file__, "fp16_pages"))
 
 
 def _launch(recording: Recording, name: str, pool: PagePool, index: BatchIndex, tasks_a_head: int) -> None:
@@ -24,20 +24,20 @@ def _pieces(layout: HeadLayout) -> int:
     return (layout.padded_k + layout.stored_v) // 16
 
 
-def seal(recording: Recording, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
+def quantize_pages(recording: Recording, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
     """Quantize the groups that are among `index`'s jobs."""
     _launch(recording, "find_centres", pool, index, n_jobs * _pieces(pool.shape.layout))
-    _launch(recording, "seal_rows", pool, index, n_jobs * GROUP)
+    _launch(recording, "quantize_rows", pool, index, n_jobs * CENTRED_PAGE_SIZE)
 
 
-def open_pages(recording: Recording, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
-    _launch(recording, "open_rows", pool, index, n_jobs * pool.shape.page_size * _pieces(pool.shape.layout))
+def dequantize_pages(recording: Recording, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
+    _launch(recording, "dequantize_rows", pool, index, n_jobs * pool.shape.page_size * _pieces(pool.shape.layout))
 
 
-def prepare_pages(device: Device, pools: Collection[PagePool], index: BatchIndex, appended: Appended) -> None:
+def prepare_pages(device: Device, pools: Collection[PagePool], index: BatchIndex, appended: PageUpdates) -> None:
     """All that must happen to the pages before a batch."""
 
-    def run(operation: Callable[[Recording, PagePool, BatchIndex, int], None], jobs: Sequence[Job]) -> None:
+    def run(operation: Callable[[Recording, PagePool, BatchIndex, int], None], jobs: Sequence[PagePair]) -> None:
         if jobs:
             index.write_jobs(device, jobs)
             recording = Recording(device.facts)
@@ -46,14 +46,14 @@ def prepare_pages(device: Device, pools: Collection[PagePool], index: BatchIndex
             Replay(device, recording).run()
 
     for twin, rows in appended.to_host:
-        rows.by_pool = {pool: pool.twins.read_tokens(device, [twin]) for pool in pools if pool.twins}
-    run(seal, appended.unfinished)
+        rows.by_pool = {pool: pool.fp16_pool.read_tokens(device, [twin]) for pool in pools if pool.fp16_pool}
+    run(quantize_pages, appended.quantize_before)
     for pool in pools if appended.copies else ():
         pool.copy_pages(device, appended.copies)
-        if pool.twins:
-            pool.twins.copy_pages(device, appended.twin_copies)
-    run(open_pages, appended.opened)
+        if pool.fp16_pool:
+            pool.fp16_pool.copy_pages(device, appended.fp16_copies)
+    run(dequantize_pages, appended.dequantize)
     for twin, rows in appended.from_host:
         for pool in pools:
-            assert pool.twins
-            pool.twins.write_tokens(device, [twin], rows.by_pool[pool])
+            assert pool.fp16_pool
+            pool.fp16_pool.write_tokens(device, [twin], rows.by_pool[pool])

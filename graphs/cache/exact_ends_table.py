@@ -9,8 +9,8 @@ from array import array
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from enum import IntEnum
 
-from graphs.cache.ends import Ends
-from graphs.cache.pages import Appended, HostRows, Job, PageTable
+from graphs.cache.exact_ends import ExactEnds
+from graphs.cache.pages import HostRows, PagePair, PageTable, PageUpdates
 from sycl_backend import ceil_div
 
 
@@ -24,20 +24,20 @@ class _Use(IntEnum):
     RUNNING = 4
 
 
-class TwinnedTable(PageTable):
+class ExactEndsTable(PageTable):
     """A page table whose pages may have FP16 twins.
 
     A fork is idle until it is appended to or truncated. Idle sequences give up their twins before running ones do.
     """
 
-    def __init__(self, capacity: int, page_size: int, window: int | None, ends: Ends, n_twins: int) -> None:
+    def __init__(self, capacity: int, page_size: int, window: int | None, ends: ExactEnds, n_fp16_pages: int) -> None:
         super().__init__(capacity, page_size, window)
         self.ends = ends
-        self.n_twins = n_twins
-        self.twins: dict[int, int] = {}
+        self.n_fp16_pages = n_fp16_pages
+        self.fp16_pages: dict[int, int] = {}
         self.max_on_host = 0  # The number of twins whose rows may wait in host memory.
         self.on_host: dict[int, HostRows] = {}  # The exact rows of pages that have no twin now.
-        self._free_twins = list(reversed(range(n_twins)))
+        self._free_twins = list(reversed(range(n_fp16_pages)))
         self._starts: dict[Hashable, int] = {}  # Where each sequence's latest batch began, the least recent first.
         self._idle: set[Hashable] = set()
         self._unsealed: dict[int, int] = {}  # Pages whose rows are in their twins alone, with the count of those.
@@ -52,7 +52,7 @@ class TwinnedTable(PageTable):
         if number < sequence.first_page:
             return False
         page = sequence.pages[number - sequence.first_page]
-        return page in self.on_host or (page in self.twins and page not in self._dequantized)
+        return page in self.on_host or (page in self.fp16_pages and page not in self._dequantized)
 
     def mark_exact(self, page: int) -> None:
         """Call this after writing a page's original rows into its twin."""
@@ -64,19 +64,19 @@ class TwinnedTable(PageTable):
         numbers = self.exact_pages(min(start, sequence.length), sequence.length)
         return {n: sequence.pages[n - sequence.first_page] for n in numbers if n >= sequence.first_page}
 
-    def append(self, counts: Mapping[Hashable, int]) -> Appended:
+    def append(self, counts: Mapping[Hashable, int]) -> PageUpdates:
         appended = self.extend(counts)
         size = self.page_size
         starts = {seq: self[seq].length - count for seq, count in counts.items() if count}
         self._idle.difference_update(starts)
         self._give_twins(starts, appended, written=True)
-        appended.twin_slots.extend(self.twins[slot // size] * size + slot % size for slot in appended.slots)
+        appended.fp16_slots.extend(self.fp16_pages[slot // size] * size + slot % size for slot in appended.slots)
         if self.ends.centred:
             for seq, start in starts.items():
                 self._complete_groups(seq, start, appended)
         return appended
 
-    def _complete_groups(self, seq: Hashable, start: int, appended: Appended) -> None:
+    def _complete_groups(self, seq: Hashable, start: int, appended: PageUpdates) -> None:
         sequence = self[seq]
         size = self.page_size
         for number in range(start // size, ceil_div(sequence.length, size)):
@@ -86,33 +86,33 @@ class TwinnedTable(PageTable):
                 self._unsealed[page] = n_rows
             else:
                 self._unsealed.pop(page, None)
-                appended.completed.append(Job(page, self.twins[page], size))
+                appended.quantize_after.append(PagePair(page, self.fp16_pages[page], size))
 
-    def reach(self, counts: Mapping[Hashable, int]) -> Appended:
+    def prepare_to_attend(self, counts: Mapping[Hashable, int]) -> PageUpdates:
         """Give twins to the pages that the newest `counts` queries see exactly."""
         starts = {seq: min(self[seq].length - count, self._start(seq)) for seq, count in counts.items()}
-        appended = Appended()
+        appended = PageUpdates()
         self._give_twins(starts, appended, written=False)
         return appended
 
-    def settle(self, seq: Hashable) -> Appended:
+    def prepare_to_save(self, seq: Hashable) -> PageUpdates:
         """Make both parts of `seq` whole, so that they can be read out."""
-        appended = self.seal(seq)
+        appended = self.finish_last_page(seq)
         self._give_twins({seq: self[seq].length}, appended, written=False)
         return appended
 
-    def seal(self, seq: Hashable) -> Appended:
+    def finish_last_page(self, seq: Hashable) -> PageUpdates:
         """Make the quantized part of `seq` whole. This takes no twin from any other sequence."""
-        appended = Appended()
+        appended = PageUpdates()
         page = self[seq].pages[-1]
         if page in self._unsealed:
-            appended.unfinished.append(Job(page, self.twins[page], self._unsealed.pop(page)))
+            appended.quantize_before.append(PagePair(page, self.fp16_pages[page], self._unsealed.pop(page)))
         return appended
 
     def _start(self, seq: Hashable) -> int:
         return min(self._starts.get(seq, self[seq].length), self[seq].length)
 
-    def _give_twins(self, starts: Mapping[Hashable, int], appended: Appended, written: bool) -> None:
+    def _give_twins(self, starts: Mapping[Hashable, int], appended: PageUpdates, written: bool) -> None:
         has_rows: dict[int, bool] = {}  # Each page that needs a twin, and whether it holds rows already.
         for seq, start in starts.items():
             self._starts.pop(seq, None)
@@ -124,23 +124,23 @@ class TwinnedTable(PageTable):
             if source in self.on_host or source in returning:
                 returning[target] = returning[source] if source in returning else self.on_host[source]
         self._copy_twins(has_rows, appended)
-        spare = self._least_needed(self.twins, but=has_rows)
-        for page in [page for page in has_rows if page not in self.twins]:
+        spare = self._least_needed(self.fp16_pages, but=has_rows)
+        for page in [page for page in has_rows if page not in self.fp16_pages]:
             self._take_twin(page, spare, appended)
             if page in returning:
-                appended.from_host.append((self.twins[page], returning[page]))
+                appended.from_host.append((self.fp16_pages[page], returning[page]))
             elif has_rows[page]:
-                appended.opened.append(Job(page, self.twins[page], self.page_size))
+                appended.dequantize.append(PagePair(page, self.fp16_pages[page], self.page_size))
                 self._dequantized.add(page)
 
-    def _copy_twins(self, needed: Collection[int], appended: Appended) -> None:
+    def _copy_twins(self, needed: Collection[int], appended: PageUpdates) -> None:
         """Give each copy of a shared page a copy of that page's twin."""
         for index, (target, source) in enumerate(appended.copies):
-            if source not in self.twins:
+            if source not in self.fp16_pages:
                 continue
             sources = [later for _, later in appended.copies[index:]]
-            self._take_twin(target, self._least_needed(self.twins, but={*needed, *sources}), appended)
-            appended.twin_copies.append((self.twins[target], self.twins[source]))
+            self._take_twin(target, self._least_needed(self.fp16_pages, but={*needed, *sources}), appended)
+            appended.fp16_copies.append((self.fp16_pages[target], self.fp16_pages[source]))
             if source in self._dequantized:
                 self._dequantized.add(target)
 
@@ -166,17 +166,17 @@ class TwinnedTable(PageTable):
                 needs[page] = max(needs.get(page, (use, recency)), (use, recency))
         return needs
 
-    def _take_twin(self, page: int, spare: Iterator[int], appended: Appended) -> None:
+    def _take_twin(self, page: int, spare: Iterator[int], appended: PageUpdates) -> None:
         if not self._free_twins:
             self._evict_twin(next(spare), appended)
-        self.twins[page] = self._free_twins.pop()
+        self.fp16_pages[page] = self._free_twins.pop()
 
-    def _evict_twin(self, page: int, appended: Appended) -> None:
+    def _evict_twin(self, page: int, appended: PageUpdates) -> None:
         if page in self._unsealed:
-            appended.unfinished.append(Job(page, self.twins[page], self._unsealed[page]))
+            appended.quantize_before.append(PagePair(page, self.fp16_pages[page], self._unsealed[page]))
         if self.max_on_host and page not in self._dequantized and self._ends_some_sequence(page):
             self.on_host[page] = rows = HostRows()
-            appended.to_host.append((self.twins[page], rows))
+            appended.to_host.append((self.fp16_pages[page], rows))
             if len(self.on_host) > self.max_on_host:
                 del self.on_host[next(self._least_needed(self.on_host))]
         self._free_twin(page)
@@ -185,11 +185,11 @@ class TwinnedTable(PageTable):
         return any(page in self._wanted(seq).values() for seq in self._starts)
 
     def _free_twin(self, page: int) -> None:
-        self._free_twins.append(self.twins.pop(page))
+        self._free_twins.append(self.fp16_pages.pop(page))
         self._unsealed.pop(page, None)
         self._dequantized.discard(page)
 
-    def twins_needed(self, counts: Mapping[Hashable, int], appending: bool) -> int:
+    def fp16_pages_needed(self, counts: Mapping[Hashable, int], appending: bool) -> int:
         """At the most, if no sequence is to lose what its latest batch needs."""
         spans = {seq: (self._start(seq), self[seq].length) for seq in self._starts}
         for seq, count in counts.items():
@@ -198,15 +198,15 @@ class TwinnedTable(PageTable):
                 spans[seq] = (length, length + count) if appending else (min(length - count, self._start(seq)), length)
         return min(self.n_pages, sum(len(self.exact_pages(*span)) for span in spans.values())) + 1
 
-    def resize(self, n_twins: int, appending: Iterable[Hashable]) -> list[tuple[int, int]]:
+    def resize(self, n_fp16_pages: int, appending: Iterable[Hashable]) -> list[tuple[int, int]]:
         """Renumber the twins for a new pool, and return (new, old) for each. Some may go if there are fewer."""
         self._starts |= {seq: self[seq].length for seq in appending if seq in self._starts}
-        for page in list(self._least_needed(self.twins))[: max(0, len(self.twins) - n_twins)]:
+        for page in list(self._least_needed(self.fp16_pages))[: max(0, len(self.fp16_pages) - n_fp16_pages)]:
             self._free_twin(page)
-        moves = list(enumerate(self.twins.values()))
-        self.twins = {page: twin for twin, page in enumerate(self.twins)}
-        self.n_twins = n_twins
-        self._free_twins = list(reversed(range(len(moves), n_twins)))
+        moves = list(enumerate(self.fp16_pages.values()))
+        self.fp16_pages = {page: twin for twin, page in enumerate(self.fp16_pages)}
+        self.n_fp16_pages = n_fp16_pages
+        self._free_twins = list(reversed(range(len(moves), n_fp16_pages)))
         return moves
 
     def _release(self, pages: "array[int]") -> None:
@@ -214,7 +214,7 @@ class TwinnedTable(PageTable):
         for page in pages:
             if not self._references[page]:
                 self.on_host.pop(page, None)
-                if page in self.twins:
+                if page in self.fp16_pages:
                     self._free_twin(page)
 
     def truncate(self, seq: Hashable, length: int) -> None:
@@ -222,7 +222,9 @@ class TwinnedTable(PageTable):
         self._idle.discard(seq)
         if self.ends.centred and (n_rows := length % self.page_size):
             page = self[seq].pages[-1]
-            if page in self.twins and self._references[page] == 1:  # the batch that sealed it may have been cut short
+            if (
+                page in self.fp16_pages and self._references[page] == 1
+            ):  # the batch that sealed it may have been cut short
                 self._unsealed[page] = n_rows
 
     def fork(self, source: Hashable, target: Hashable) -> None:

@@ -11,7 +11,7 @@ FIRST_EXACT = 4
 IsExact = Callable[[int], bool]  # Says whether a sequence's n-th page still has the FP16 rows that were written.
 
 
-class Ends(NamedTuple):
+class ExactEnds(NamedTuple):
     """Which keys a query sees exactly: the first few, and all from its `edge` on."""
 
     n_last: int
@@ -19,7 +19,7 @@ class Ends(NamedTuple):
     centred: bool  # a page is quantized only when it is full
 
     @classmethod
-    def of(cls, shape: CacheShape, period: int = 1) -> "Ends":
+    def of(cls, shape: CacheShape, period: int = 1) -> "ExactEnds":
         """`period` devices share each page's positions."""
         centred = shape.layout.centred
         return cls(shape.exact, round_up(128, shape.page_size * period) if centred else 64, centred)
@@ -42,7 +42,7 @@ class Ends(NamedTuple):
         last = range(max(self.edge(start - 1), oldest) // page_size, ceil_div(end, page_size))
         return [0, *last] if oldest < self.n_first and last.start else [*last]
 
-    def twins_for(self, n_sequences: int, n_rows: int, page_size: int) -> int:
+    def fp16_pages_for(self, n_sequences: int, n_rows: int, page_size: int) -> int:
         """Enough for that many sequences, whose batches have `n_rows` in all. One is for a shared page's copy."""
         each = bool(self.n_first) + ceil_div(self.span, page_size) + bool(self.step % page_size)
         return n_sequences * each + min(n_rows, (n_rows + n_sequences * (page_size - 2)) // page_size) + 1

@@ -10,7 +10,7 @@ from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl
 _SHARED_VALUES = 4096  # the fewest that are worth handing to another core
 
 
-class Pieces(NamedTuple):
+class RowSlices(NamedTuple):
     """Pieces of each row, such as heads, that start `pitch` apart."""
 
     rows: Rows
@@ -19,7 +19,7 @@ class Pieces(NamedTuple):
     pitch: int
 
     @classmethod
-    def of(cls, rows: Rows, size: int | None = None) -> "Pieces":
+    def of(cls, rows: Rows, size: int | None = None) -> "RowSlices":
         size = size or rows.width
         return cls(rows, rows.width // size, size, size)
 
@@ -28,7 +28,7 @@ class Norm(NamedTuple):
     weight: Place | None
     epsilon: float
     bias: Place | None = None  # makes it a layer norm, which takes the mean out first
-    by_piece: bool = False  # each piece has weights of its own
+    per_slice: bool = False  # each piece has weights of its own
 
 
 class Gating(IntEnum):
@@ -38,24 +38,24 @@ class Gating(IntEnum):
 
 @cache
 def _kernel(name: str) -> Kernel:
-    return Kernel(name, constants(SILU=Gating.SILU), read_cl(__file__, "blend"))
+    return Kernel(name, constants(SILU=Gating.SILU), read_cl(__file__, "norm"))
 
 
-def blend(
+def norm_gate_add(
     recording: Recording,
-    x: Rows | Pieces,
+    x: Rows | RowSlices,
     norm: Norm | None = None,
     *,
-    gate: tuple[Gating, Pieces] | None = None,
+    gate: tuple[Gating, RowSlices] | None = None,
     base: Rows | None = None,
     factor: float = 1.0,
     out: Rows | None = None,
 ) -> Rows:
     """(base + the norm of each piece of x * gate) * factor. `out` may be `x` or `base`."""
-    rows, n_pieces, size, pitch = x if isinstance(x, Pieces) else Pieces.of(x)
+    rows, n_pieces, size, pitch = x if isinstance(x, RowSlices) else RowSlices.of(x)
     out = out or Rows.scratch(rows.count, n_pieces * size)
     recording.launch(
-        _kernel("blend"),
+        _kernel("norm_gate_add"),
         rows.count * n_pieces * recording.facts.crew,
         grain=ceil_div(_SHARED_VALUES, size),
         x=rows.place,
@@ -69,7 +69,7 @@ def blend(
         weight=norm.weight if norm else None,
         has_bias=bool(norm and norm.bias),
         bias=norm.bias if norm else None,
-        weight_pitch=size if norm and norm.by_piece else 0,
+        weight_pitch=size if norm and norm.per_slice else 0,
         gating=gate[0] if gate else 0,
         gate=gate[1].rows.place if gate else None,
         gate_stride=gate[1].rows.stride if gate else 0,

@@ -1,7 +1,7 @@
 // A choice is one of a token's experts: choice `token * n_used + j` is its j-th best. Matmuls want the choices of one
-// expert side by side, so each gets a place. `places` and `owners` map one to the other; padding's owner is -1.
-// `spans` holds the first place and the length of each expert's stretch, and then empty ones.
-#define ROUTES_PARAMETERS global int *chosen, global float *shares, global int *places, global int *owners, global int *spans
+// expert side by side, so each gets a place. `sorted_rows` and `sorted_choices` map one to the other; padding's owner is -1.
+// `expert_ranges` holds the first place and the length of each expert's stretch, and then empty ones.
+#define ROUTES_PARAMETERS global int *expert_ids, global float *expert_weights, global int *sorted_rows, global int *sorted_choices, global int *expert_ranges
 
 // The scores of the sixteen experts from `at` on that rank below the last choice. Of equal ones the first ranks higher.
 INLINE float16 still_open(global const float *scores, int at, int n_experts, float last_score, int last) {
@@ -41,17 +41,17 @@ TASK void weigh_experts(int token, global const float *scores, int scores_stride
 }
 
 // Choice j of each token is expert j. A task is a place.
-TASK void place_all(int place, int n_tokens, int n_experts, int tile, ROUTES_PARAMETERS) {
+TASK void sort_all_choices(int place, int n_tokens, int n_experts, int tile, ROUTES_PARAMETERS) {
     const int pitch = ROUND_UP(n_tokens, tile), expert = place / pitch, token = place % pitch, choice = token * n_experts + expert;
     const bool is_taken = expert < n_experts && token < n_tokens;
-    owners[place] = is_taken ? choice : -1;
-    if (is_taken) chosen[choice] = expert, places[choice] = place;
-    if (is_taken && !token) spans[2 * expert] = place, spans[2 * expert + 1] = n_tokens;
+    sorted_choices[place] = is_taken ? choice : -1;
+    if (is_taken) expert_ids[choice] = expert, sorted_rows[choice] = place;
+    if (is_taken && !token) expert_ranges[2 * expert] = place, expert_ranges[2 * expert + 1] = n_tokens;
 }
 
 // A crew takes a token's best experts, and their shares: their `weights`, or else a softmax over those alone.
 // Ungrouped, a choice is a stretch.
-TASK void choose(int task, global const float *scores, int stride, int n_experts, int n_used, int grouped, ROUTES_PARAMETERS,
+TASK void select_top_k(int task, global const float *scores, int stride, int n_experts, int n_used, int grouped, ROUTES_PARAMETERS,
                  int is_padded, global const int *real_count, int has_weights, global const float *weights, int normalized, float factor) {
     const int first = task / CREW * n_used;
     // Padding goes to the experts of the last real token, whose weights are read anyway.
@@ -72,52 +72,52 @@ TASK void choose(int task, global const float *scores, int stride, int n_experts
         top = choice == first ? last_score : top;
         const float share = has_weights ? weights[last] : exp(last_score - top);
         total += share;
-        if (CREW_MEMBER == 0) chosen[choice] = last, shares[choice] = share;
+        if (CREW_MEMBER == 0) expert_ids[choice] = last, expert_weights[choice] = share;
     }
     ROLLED for (int choice = first; choice < first + n_used && CREW_MEMBER == 0; choice++) {
-        shares[choice] = factor * (normalized ? shares[choice] / (total + 1e-20f) : shares[choice]);
-        if (!grouped) places[choice] = owners[choice] = spans[2 * choice] = choice, spans[2 * choice + 1] = 1;
+        expert_weights[choice] = factor * (normalized ? expert_weights[choice] / (total + 1e-20f) : expert_weights[choice]);
+        if (!grouped) sorted_rows[choice] = sorted_choices[choice] = expert_ranges[2 * choice] = choice, expert_ranges[2 * choice + 1] = 1;
     }
 }
 
-INLINE float16 matches(global const int *chosen, int at, int n_choices, int expert) {
-    return vload16(0, chosen + at) == expert && at + COUNT16 < n_choices ? (float16)1 : (float16)0;
+INLINE float16 matches(global const int *expert_ids, int at, int n_choices, int expert) {
+    return vload16(0, expert_ids + at) == expert && at + COUNT16 < n_choices ? (float16)1 : (float16)0;
 }
 
-TASK void count_choices(int expert, global const int *chosen, int n_choices, global int *counts) {
+TASK void count_choices(int expert, global const int *expert_ids, int n_choices, global int *counts) {
     float16 count = 0;
-    ROLLED for (int at = 0; at < n_choices; at += 16) count += matches(chosen, at, n_choices, expert);
+    ROLLED for (int at = 0; at < n_choices; at += 16) count += matches(expert_ids, at, n_choices, expert);
     counts[expert] = sum16(count);
 }
 
 // Stretches start at multiples of `tile`. All experts share the work of marking what is left over as empty.
-TASK void place_choices(int expert, global const int *counts, int n_experts, int n_choices, int tile, int n_places, int n_spans,
+TASK void sort_choices(int expert, global const int *counts, int n_experts, int n_choices, int tile, int n_sorted_rows, int n_ranges,
                         ROUTES_PARAMETERS) {
     int place = 0, span = 0, places_used = 0, spans_used = 0;
     ROLLED for (int other = 0; other < n_experts; other++) {
         if (other == expert) place = places_used, span = spans_used;
         places_used += (counts[other] + tile - 1) & -tile, spans_used += counts[other] > 0;
     }
-    ROLLED for (int i = places_used + expert; i < n_places; i += n_experts) owners[i] = -1;
-    if (spans_used + expert < n_spans) spans[2 * (spans_used + expert) + 1] = 0;
+    ROLLED for (int i = places_used + expert; i < n_sorted_rows; i += n_experts) sorted_choices[i] = -1;
+    if (spans_used + expert < n_ranges) expert_ranges[2 * (spans_used + expert) + 1] = 0;
     if (!counts[expert]) return;
-    spans[2 * span] = place, spans[2 * span + 1] = counts[expert];
+    expert_ranges[2 * span] = place, expert_ranges[2 * span + 1] = counts[expert];
     ROLLED for (int at = 0; at < n_choices; at += 16) {
-        if (!any(matches(chosen, at, n_choices, expert) != 0)) continue;
+        if (!any(matches(expert_ids, at, n_choices, expert) != 0)) continue;
         ROLLED for (int choice = at; choice < min(at + 16, n_choices); choice++)
-            if (chosen[choice] == expert) owners[place] = choice, places[choice] = place++;
+            if (expert_ids[choice] == expert) sorted_choices[place] = choice, sorted_rows[choice] = place++;
     }
-    ROLLED for (; place & (tile - 1); place++) owners[place] = -1;
+    ROLLED for (; place & (tile - 1); place++) sorted_choices[place] = -1;
 }
 
 // Sums each token's results by their shares, with a shared expert's behind its gate, if any. A task is 16 values.
-TASK void combine(int task, global const float *results, global const float *shares, int n_used, int stride, int has_shared,
+TASK void combine(int task, global const float *results, global const float *expert_weights, int n_used, int stride, int has_shared,
                   global const float *shared, global const float *gates, int gate_stride, global float *out, int accumulate) {
     const size_t token = task / (stride / 16);
     const int piece = task % (stride / 16);
     float16 total = accumulate ? vload16(task, out) : 0;
     ROLLED for (size_t choice = token * n_used; choice < (token + 1) * n_used; choice++)
-        total = fma(vload16(piece, results + choice * stride), (float16)shares[choice], total);
+        total = fma(vload16(piece, results + choice * stride), (float16)expert_weights[choice], total);
     if (!n_used) total += vload16(task, results);
     if (has_shared) total = fma(vload16(task, shared), gate_stride ? sigmoid16(gates[token * gate_stride]) : 1, total);
     vstore16(total, task, out);

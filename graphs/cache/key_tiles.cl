@@ -1,16 +1,16 @@
 // How a sub-group reads the cache, a key to a lane. A strip is the 16 keys from a multiple of 16 on: they share a page,
-// and their rows follow one another. A run is 32 values of a row, and runs.cl reads it.
+// and their rows follow one another. A run is 32 values of a row, and sub_blocks.cl reads it.
 #if ON_GPU && !defined(cl_intel_subgroup_2d_block_io)  // a compiler that is older than the chip's profile
 #undef BLOCK_2D
 #define BLOCK_2D 0
 #endif
-typedef struct { KeyRows rows; int key; } Strip;
+typedef struct { KeyRows rows; int key; } KeyTile;
 
 // `strip_at` is the same for the whole sub-group, and the lane wants key `strip_at + key`. A slot outside `first` to
 // `end` may hold anything, so the nearest real key stands in for it.
-INLINE Strip find_strip(Pool pool, global const int *pages, int head, int strip_at, int key, int first, int end) {
+INLINE KeyTile find_key_tile(Pool pool, global const int *pages, int head, int strip_at, int key, int first, int end) {
     const int origin = clamp(strip_at, first, end - 1) & ~15;
-    return (Strip){rows_at(pool, pages, head, origin), clamp(strip_at + key, first, end - 1) - origin};
+    return (KeyTile){rows_at(pool, pages, head, origin), clamp(strip_at + key, first, end - 1) - origin};
 }
 
 // Eight words from `word` on of each of a strip's rows, a row to a lane. Words past a row's end are zero.

@@ -1,16 +1,16 @@
 // Between a page and its exact twin. Sealing quantizes the twin's rows of a centred type into the page, in two steps,
 // and opening fills the twin from the page. A job with no rows is a spare one.
-typedef struct { int page, twin, n_rows; } Job;
+typedef struct { int page, twin, n_rows; } PagePair;
 #define JOB_PARAMETERS global const uchar *jobs, global uchar *twin_slab, global const ulong *twin_slabs, int twin_slab_shift
 #define PIECES_K (PADDED_K / 16)
 #define PIECES (PIECES_K + (LATENT ? 0 : PADDED_V / 16))
 #define FIND_ROWS(number, row)                                                       \
-    const Job job = ((global const Job *)jobs)[(number) / n_kv_heads];               \
+    const PagePair job = ((global const PagePair *)jobs)[(number) / n_kv_heads];               \
     if ((row) >= job.n_rows) return;                                                 \
     const KeyRows rows = rows_in_page(THE_POOL, job.page, (number) % n_kv_heads, row); \
     const twin_KeyRows twin = twin_rows_in_page((twin_Pool){twin_slab, twin_slabs, twin_slab_shift, page_shift, n_kv_heads}, job.twin, (number) % n_kv_heads, row)
 
-INLINE void find_centre(global const uchar *rows, const int n_pieces, int n_rows, int piece, Frame frame) {
+INLINE void find_centre(global const uchar *rows, const int n_pieces, int n_rows, int piece, Centring frame) {
     float16 sum = 0;
     ROLLED for (int row = 0; row < n_rows; row++) sum += vload_half16(row * n_pieces + piece, (global const half *)rows);
     vstore_half16_rte(sum / (float)n_rows, piece, frame.centre);
@@ -20,23 +20,23 @@ INLINE void find_centre(global const uchar *rows, const int n_pieces, int n_rows
 TASK void find_centres(int task, POOL_PARAMETERS, JOB_PARAMETERS) {
     FIND_ROWS(task / PIECES, 0);
     const int piece = task % PIECES;
-    if (k_CENTRED && piece < PIECES_K) find_centre(twin.k, PIECES_K, job.n_rows, piece, rows.k_frame);
-    if (v_CENTRED && piece >= PIECES_K) find_centre(twin.v, PIECES - PIECES_K, job.n_rows, piece - PIECES_K, rows.v_frame);
+    if (k_CENTRED && piece < PIECES_K) find_centre(twin.k, PIECES_K, job.n_rows, piece, rows.k_centring);
+    if (v_CENTRED && piece >= PIECES_K) find_centre(twin.v, PIECES - PIECES_K, job.n_rows, piece - PIECES_K, rows.v_centring);
 }
 
 // A task is one row of K and of V.
-TASK void seal_rows(int task, POOL_PARAMETERS, JOB_PARAMETERS) {
-    FIND_ROWS(task / GROUP, task % GROUP);
+TASK void quantize_rows(int task, POOL_PARAMETERS, JOB_PARAMETERS) {
+    FIND_ROWS(task / CENTRED_PAGE_SIZE, task % CENTRED_PAGE_SIZE);
 #if k_CENTRED
-    vstore_half_rte(k_write_centred(rows.k, (global const half *)twin.k, rows.k_frame.centre, PADDED_K), 0, rows.k_frame.step);
+    vstore_half_rte(k_write_centred(rows.k, (global const half *)twin.k, rows.k_centring.centre, PADDED_K), 0, rows.k_centring.step);
 #endif
 #if v_CENTRED && !LATENT
-    vstore_half_rte(v_write_centred(rows.v, (global const half *)twin.v, rows.v_frame.centre, PADDED_V), 0, rows.v_frame.step);
+    vstore_half_rte(v_write_centred(rows.v, (global const half *)twin.v, rows.v_centring.centre, PADDED_V), 0, rows.v_centring.step);
 #endif
 }
 
 // A task is 16 values of a row.
-TASK void open_rows(int task, POOL_PARAMETERS, JOB_PARAMETERS) {
+TASK void dequantize_rows(int task, POOL_PARAMETERS, JOB_PARAMETERS) {
     FIND_ROWS(task / PIECES >> page_shift, task / PIECES & (1 << page_shift) - 1);
     const int piece = task % PIECES;
     const float16 values = piece < PIECES_K ? read_k(rows, piece) : read_v(rows, piece - PIECES_K);

@@ -1,7 +1,7 @@
 // out = (base + (norm(x) * weight + bias) * gate) * factor, of which each step but the factor may be left out. A row is cut
 // into pieces of `size`, such as heads, and each has its own norm. A crew takes one piece.
 // The pieces of x and of the gate start `pitch` apart; those of the base and the result lie side by side.
-TASK void blend(int task, global const float *x, int x_stride, int x_pitch, int size, int n_pieces, int normalize, float epsilon,
+TASK void norm_gate_add(int task, global const float *x, int x_stride, int x_pitch, int size, int n_pieces, int normalize, float epsilon,
                 int has_weight, global const float *weight, int has_bias, global const float *bias, int weight_pitch,
                 int gating, global const float *gate, int gate_stride, int gate_pitch,
                 int has_base, global const float *base, int base_stride, float factor, global float *out, int out_stride) {
