@@ -42,7 +42,7 @@ def _steps(llm: syclama.LLM, depth: int) -> None:
                 range(PAGE_SIZE),
                 0,
                 "deep",
-                carried=np.ones((PAGE_SIZE, executor.memory_plan.network.width), np.float32),
+                carried=np.ones((PAGE_SIZE, executor.memory_plan.network.n_embd), np.float32),
             )
         ]
     )

@@ -195,7 +195,7 @@ class Context:
         self._extend(new, None, logits)
         if sampler is None or len(self._tokens) >= self.n_ctx:
             return None
-        logits[:, network.suppressed] = -np.inf
+        logits[:, network.suppressed_tokens] = -np.inf
         token = sampler.sample(logits[0], history=self._tokens)
         if token in self._end_ids():
             return None

@@ -90,7 +90,7 @@ class Model:
         return Context(
             executor,
             lambda: self.tokenizer.end_ids,
-            lambda texts: self.tokenizer.runs_holding(texts) if texts else (),
+            lambda texts: self.tokenizer.sequences_containing(texts) if texts else (),
         )
 
 

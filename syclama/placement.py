@@ -11,19 +11,19 @@ from host_os import HAS_RANKS
 from sycl_backend import Backend, Device, DeviceFacts, Error, default_backend
 from syclama import options
 from syclama.layers.network import AttentionState, Network
-from syclama.models import describe
+from syclama.models import declare_network
 from syclama.notices import note
 from syclama.options import ALL_LAYERS, MAX_RANKS
 from syclama.ranks import launch
 from syclama.ranks.devices import device_for
 from syclama.ranks.follower import follow
-from syclama.ranks.group import Group, LeadingEngine
+from syclama.ranks.group import LeaderExecutor, RankGroup
 from syclama.ranks.wire import RankId
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import require_room
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.weights.adjusted import AdjustedFile
-from syclama.weights.share import Indivisible, Offload, Share
+from syclama.weights.shard import Indivisible, Offload, Shard
 
 
 def _has_experts(network: Network, n_layers: int) -> bool:
@@ -69,9 +69,9 @@ class Placement:
     def device_at(self, rank_id: RankId) -> Device:
         return device_for(self.backend, rank_id, self.names, self.threads)
 
-    def share_for(self, file: GGUFFile, facts: DeviceFacts, rank: int = 0) -> Network:
+    def shard_for(self, file: GGUFFile, facts: DeviceFacts, rank: int = 0) -> Network:
         """The share of the model that `rank` holds on a device like `facts`."""
-        whole = describe(file, facts)
+        whole = declare_network(file, facts)
         offload = self._offload(whole)
         if rank == 0:
             self._note_unused(whole, facts, offload)
@@ -81,23 +81,27 @@ class Placement:
             return self._divided(file, facts, rank)
         if not any(offload):
             return whole
-        network = describe(file, facts, Share(offload=offload))
-        network.host = describe(file, self.backend.host_facts(self.threads), Share(offload=offload, is_host=True))
+        network = declare_network(file, facts, Shard(offload=offload))
+        network.host = declare_network(
+            file, self.backend.host_facts(self.threads), Shard(offload=offload, is_host=True)
+        )
         return network
 
     def _offload(self, whole: Network) -> Offload:
         total, asked = len(whole.states), self.gpu_layers
         n_layers = total - asked if asked and 0 < asked < total else 0
-        lenders = [s.source for s in whole.states if isinstance(s, AttentionState) and s.source is not None]
-        if n_layers > (most := min([*lenders, whole.last_keeping_layer])):
+        lenders = [
+            s.kv_source_layer for s in whole.states if isinstance(s, AttentionState) and s.kv_source_layer is not None
+        ]
+        if n_layers > (most := min([*lenders, whole.last_stateful_layer])):
             harm = "part layers that share a cache" if lenders else "leave the device no layer in which tokens meet"
             raise Error(f"-ngl {asked} would {harm}; use -ngl {total - most} or more")
-        n_mixtures = min(self.cpu_mixtures, total)
-        return Offload(n_layers, n_mixtures if _has_experts(whole, n_mixtures) else 0)
+        n_moe_layers = min(self.cpu_mixtures, total)
+        return Offload(n_layers, n_moe_layers if _has_experts(whole, n_moe_layers) else 0)
 
     def _note_unused(self, whole: Network, facts: DeviceFacts, offload: Offload) -> None:
         """Tell the user of each option that changes nothing for this model and device."""
-        if self.cpu_mixtures and not offload.n_mixtures:
+        if self.cpu_mixtures and not offload.n_moe_layers:
             flag = "--cpu-moe" if self.cpu_mixtures == ALL_LAYERS else f"--n-cpu-moe {self.cpu_mixtures}"
             if _has_experts(whole, len(whole.layers)):
                 note(f"{flag} is ignored: this model's experts begin in a later layer; raise it")
@@ -113,12 +117,12 @@ class Placement:
     def _divided(self, file: GGUFFile, facts: DeviceFacts, rank: int) -> Network:
         def divides(size: int) -> bool:
             try:
-                return bool(describe(file, facts, Share(self.split, 0, size)))
+                return bool(declare_network(file, facts, Shard(self.split, 0, size)))
             except Indivisible:
                 return False
 
         try:
-            return describe(file, facts, Share(self.split, rank, self.n_ranks))
+            return declare_network(file, facts, Shard(self.split, rank, self.n_ranks))
         except Indivisible as obstacle:
             counts = ", ".join(str(size) for size in range(2, MAX_RANKS + 1) if divides(size))
             advice = f"the rank counts that work are {counts}" if counts else "no count of ranks above 1 works"
@@ -143,35 +147,35 @@ class Devices:
         self._models: dict[int, int] = {}
 
     @cached_property
-    def group(self) -> Group:
+    def group(self) -> RankGroup:
         if self._connections is not None:
-            return Group(self.rank_id, self._connections)
+            return RankGroup(self.rank_id, self._connections)
         connections, children = zip(*launch.start_followers(self.rank_id.size), strict=True)
-        return Group(self.rank_id, list(connections), children)
+        return RankGroup(self.rank_id, list(connections), children)
 
     def describe(self, file: GGUFFile) -> Network:
-        return self.placement.share_for(file, self.device.facts)
+        return self.placement.shard_for(file, self.device.facts)
 
     def upload(self, network: Network) -> None:
         """Each rank and device loads its own share, once."""
         if network.weights.is_loaded:
             return
         if self.rank_id.size > 1:
-            self._models[id(network)] = number = self.group.number_for(network)
+            self._models[id(network)] = number = self.group.handle_for(network)
             file, placement = network.weights.file, self.placement
             named = str(file.path.absolute()), file.asked if isinstance(file, AdjustedFile) else {}
-            self.group.tell("model", number, *named, placement.split, placement.names, placement.threads)
+            self.group.broadcast("model", number, *named, placement.split, placement.names, placement.threads)
         network.weights.upload(self.device)
         if network.host:
             network.host.weights.upload(self.device.backend.host(network.host.weights.facts))
             self.descriptions[1:] = [f"with {network.host.weights.facts.describe()}"]
         if self.rank_id.size > 1:
-            self.descriptions[1:] = self.group.answers()
+            self.descriptions[1:] = self.group.gather_replies()
 
     def executor(self, memory_plan: MemoryPlan) -> ModelExecutor:
         if self.rank_id.size == 1:
             return ModelExecutor(self.device, memory_plan)
-        return LeadingEngine(self.device, memory_plan, self.group, self._models[id(memory_plan.network)])
+        return LeaderExecutor(self.device, memory_plan, self.group, self._models[id(memory_plan.network)])
 
     def load(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Load the weights and allocate the context, if both fit."""

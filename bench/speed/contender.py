@@ -8,7 +8,7 @@ import numpy as np
 
 from syclama.runtime.batch import Input
 from syclama.runtime.executor import ModelExecutor
-from syclama.weights.share import Share
+from syclama.weights.shard import Shard
 
 # A deep cache is one evaluated block of tokens, repeated: evaluating it all would take longer than the test.
 FILL_BLOCK = 512
@@ -101,7 +101,7 @@ class Ours(Contender):
             self.fill()
 
     def repeat_block(self, copies: int) -> None:
-        if self.executor.memory_plan.share != Share():  # only this device's pages are at hand
+        if self.executor.memory_plan.shard != Shard():  # only this device's pages are at hand
             return self.evaluate(self._tokens[:FILL_BLOCK] * copies)
         for state in self.executor.states:
             state.repeat_end(0, FILL_BLOCK, copies)

@@ -15,7 +15,7 @@ from bench.speed.peer import Peer
 from gguf_io import GGUFFile
 from graphs.tuning import limits
 from syclama.placement import Placement
-from syclama.weights.share import Share
+from syclama.weights.shard import Shard
 
 Row = dict[str, Any]
 PEER_ROLES = ("peer", "peer_f16")  # with our cache type, and with f16
@@ -35,7 +35,7 @@ def _model_type(file: GGUFFile) -> str:
 def _limit_share(ours: Ours) -> tuple[str, float]:
     """A test that has both a prompt and generation has no one limit."""
     executor, test, seconds = ours.executor, ours.test, float(np.mean(ours.samples))
-    if executor.memory_plan.share != Share():  # several devices have no one limit either
+    if executor.memory_plan.shard != Shard():  # several devices have no one limit either
         return "", 0.0
     if not test.n_gen:
         return "f32 FMA", work.prompt_flops(executor.memory_plan, test) / seconds / limits.fma_flops(executor.device)
@@ -74,7 +74,7 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Pla
         "type_k": memory_plan.settings.type_k.name,
         "type_v": memory_plan.settings.type_v.name,
         "n_gpu_layers": placement.gpu_layers,
-        "n_cpu_moe": memory_plan.share.offload.n_mixtures,
+        "n_cpu_moe": memory_plan.shard.offload.n_moe_layers,
         "split_mode": placement.split,
         "main_gpu": 0,
         "no_kv_offload": False,

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from syclama.chat.learning import DESCRIPTION, IDS, NAMES, TOOLS, Learner, Message, Render, Unlearned, calling
-from syclama.chat.syntax import GENERIC_CALLS, Bracketed, Syntax
+from syclama.chat.syntax import GENERIC_CALLS, Bracketed, ReplySyntax
 
 # Ways of passing calls that one template or another insists on.
 _WAYS = ("", "arguments as text", "reasoning always", "tools as text")
@@ -27,7 +27,7 @@ def _joined(first: str, second: str) -> str:
 class Habits:
     def __init__(self, render: Any, source: str, ends: Sequence[str]) -> None:
         """`render` takes a template's variables."""
-        self._render, self._way, self.syntax = render, "", Syntax(GENERIC_CALLS, is_generic=True)
+        self._render, self._way, self.syntax = render, "", ReplySyntax(GENERIC_CALLS, is_generic=True)
         marked = False
         for way in _WAYS:
             with suppress(Unlearned):

@@ -9,7 +9,7 @@ from typing import Any
 
 from syclama.chat.patterns import NAME, NUMBER, WORD, atoms, cut, ends_with, is_mark, n_shared
 from syclama.chat.reply import ReplyParser
-from syclama.chat.syntax import GENERIC_CALLS, HARMONY, Bracketed, Calls, Syntax, Tagged
+from syclama.chat.syntax import GENERIC_CALLS, HARMONY, Bracketed, Calls, ReplySyntax, Tagged
 from syclama.chat.tools import Tool
 from syclama.grammar.schema import Schema
 
@@ -103,16 +103,16 @@ class Learner:
         rest = cut(self._prompt, n_atoms)[1]
         return cut(turn, n_atoms)[1].removeprefix(rest[: len(rest) - len(rest.lstrip())])
 
-    def marks(self) -> Syntax:
+    def marks(self) -> ReplySyntax:
         """Those of reasoning and content."""
         if all(mark in self._before_content for mark in ("<|channel|>", "<|message|>")):
             return HARMONY
         before = self._after(self._before_content, n_shared(self._before_content, self._prompt))
-        thinking = self._known_thinking() or self._learned_thinking(before) or Syntax.thinking
+        thinking = self._known_thinking() or self._learned_thinking(before) or ReplySyntax.thinking
         if n_atoms := len(atoms(thinking[1])):
             ends = (n for n in range(len(atoms(before)) + 1) if atoms(before)[:n][-n_atoms:] == atoms(thinking[1]))
             before = cut(before, max(ends, default=0))[1]
-        return Syntax(GENERIC_CALLS, thinking, (before, self._to_end(self._after_content)), is_generic=True)
+        return ReplySyntax(GENERIC_CALLS, thinking, (before, self._to_end(self._after_content)), is_generic=True)
 
     def _known_thinking(self) -> tuple[str, str] | None:
         for found in (match for expression in _THINKING for match in re.finditer(expression, self._source)):
@@ -132,7 +132,7 @@ class Learner:
                 return self._after(before, n_header), cut(between, n_closing or len(atoms(between)))[0]
         return None
 
-    def syntax(self) -> Syntax:
+    def syntax(self) -> ReplySyntax:
         syntax = self.marks()
         if not syntax.has_headers:
             syntax = replace(syntax, calls=self._calls(), is_generic=False)
@@ -185,7 +185,7 @@ class Learner:
         tagged = Tagged(first, general, close, onward, end, padding, assign * differs, "<![CDATA[" in self._source)
         return Calls(_general(opening), _general(head), tagged, between and _general(between), closing)
 
-    def _try_out(self, syntax: Syntax) -> None:
+    def _try_out(self, syntax: ReplySyntax) -> None:
         """A syntax counts only if it reads back what the template writes."""
         for arguments in (_TRIAL, {}):
             parser = ReplyParser(syntax, tools=dict.fromkeys(NAMES, Tool(Schema(_SCHEMA))))

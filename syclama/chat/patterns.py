@@ -42,7 +42,7 @@ def tails(pattern: str) -> list[str]:
     return [cut(pattern, n)[1] for n in starts]
 
 
-def spelled(pattern: str, name: str = "", number: int = 0) -> str:
+def fill_slots(pattern: str, name: str = "", number: int = 0) -> str:
     return pattern.replace(NAME, name).replace(WORD, f"call{number:05}").replace(NUMBER, str(number))
 
 

@@ -8,15 +8,15 @@ from syclama.chat.calls import CallReader, Part, Trigger, start_of_call, trigger
 from syclama.chat.cursor import Cursor, Malformed, Waiting
 from syclama.chat.expectation import AnswerFormat, Expectation
 from syclama.chat.patterns import atoms, ends_with, regex
-from syclama.chat.syntax import Syntax
+from syclama.chat.syntax import ReplySyntax
 from syclama.chat.tools import Tool
 from syclama.grammar.lark import Grammar
 
-Start = Literal["open", "reasoning", "content"]  # where the prompt leaves a reply
+ReplyStart = Literal["open", "reasoning", "content"]  # where the prompt leaves a reply
 _HEADER_END, _MESSAGE_END = "<|message|>", "<|end|>"
 
 
-def start_after(syntax: Syntax, prompt: str) -> Start:
+def start_after(syntax: ReplySyntax, prompt: str) -> ReplyStart:
     """A template may have opened the reasoning."""
     return (
         "reasoning" if ends_with(prompt, syntax.thinking[0]) and not ends_with(prompt, syntax.thinking[1]) else "open"
@@ -26,8 +26,8 @@ def start_after(syntax: Syntax, prompt: str) -> Start:
 class ReplyParser:
     def __init__(
         self,
-        syntax: Syntax,
-        start: Start = "open",
+        syntax: ReplySyntax,
+        start: ReplyStart = "open",
         tools: Mapping[str, Tool] | None = None,
         answer: AnswerFormat | None = None,
         must_call: bool = False,
@@ -118,7 +118,7 @@ class ReplyParser:
         self._cursor.at += 1
         self._say(kind, self._cursor.text[self._cursor.at - 1 : self._cursor.at])
 
-    def _reply(self, start: Start) -> Waiting[None]:
+    def _reply(self, start: ReplyStart) -> Waiting[None]:
         cursor, (thinking, thought), (before, after) = self._cursor, self._syntax.thinking, self._syntax.around_content
         if start == "reasoning":
             yield from self._reasoning()
@@ -226,7 +226,7 @@ class ReplyParser:
             at += 1
         return None
 
-    def _messages(self, start: Start) -> Waiting[None]:
+    def _messages(self, start: ReplyStart) -> Waiting[None]:
         """Each has a header that says whom it is for, and on which channel."""
         cursor, header = self._cursor, "analysis" if start == "reasoning" else "final"
         while True:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 
-class Scanner:
+class MarkerScanner:
     """Holds back the end of the text for as long as it might be the start of a marker."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from syclama.chat.patterns import NAME, spelled
+from syclama.chat.patterns import NAME, fill_slots
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class Calls:
         """Of a syntax whose arguments are JSON."""
         starts = (self.between or self.opening if n else self.opening for n in range(len(calls)))
         pieces = (
-            spelled(start + NAME + self.head, name, n) + json.dumps(arguments, ensure_ascii=False)
+            fill_slots(start + NAME + self.head, name, n) + json.dumps(arguments, ensure_ascii=False)
             for n, (start, (name, arguments)) in enumerate(zip(starts, calls, strict=True))
         )
         return "".join(pieces) + self.closing
 
 
 @dataclass(frozen=True)
-class Syntax:
+class ReplySyntax:
     calls: Calls
     thinking: tuple[str, str] = ("<think>", "</think>")
     around_content: tuple[str, str] = ("", "")
@@ -73,7 +73,7 @@ class Syntax:
 
         return flat(astuple(self)) + " <|start|> <|channel|> <|constrain|> <|message|> <|end|>" * self.has_headers
 
-    def generic(self) -> "Syntax":
+    def generic(self) -> "ReplySyntax":
         return replace(self, calls=GENERIC_CALLS, is_generic=True)
 
 
@@ -82,7 +82,7 @@ GENERIC_CALLS = Calls(
     ("<tool_call>", "", "</tool_call>"),
 )  # fmt: skip
 # gpt-oss writes its headers in another order than its template does, so they cannot be learned.
-HARMONY = Syntax(
+HARMONY = ReplySyntax(
     Calls("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", Bracketed(), None, ""),
     ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     ("<|channel|>final<|message|>", ""),

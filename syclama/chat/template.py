@@ -11,7 +11,7 @@ from gguf_io import GGUFFile
 from sycl_backend import Error
 from syclama.chat.habits import Habits
 from syclama.chat.learning import Message
-from syclama.chat.reply import Start, start_after
+from syclama.chat.reply import ReplyStart, start_after
 from syclama.files import file_errors
 from syclama.tokenizer import Tokenizer
 from syclama.tokenizer.tokenizer import longest_of
@@ -21,13 +21,13 @@ _STRETCH, _LONGEST_MARKER = 1 << 16, 1 << 10
 _FOR_TRAINING = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
-class Prompt(NamedTuple):
+class RenderedPrompt(NamedTuple):
     text: str
     guard: str  # stands inside each marker that came from a message, and so is only text
-    start: Start = "open"
+    start: ReplyStart = "open"
 
 
-class TemplateRefusal(Error):
+class ChatTemplateError(Error):
     """Its `detail` may quote the messages."""
 
     def __init__(self, detail: str, is_its_own: bool) -> None:
@@ -47,7 +47,9 @@ class ChatTemplate:
         ends = [text for token in tokenizer.end_ids if (text := tokenizer.piece(token).decode(errors="replace"))]
         self._habits = Habits(lambda variables, **given: template.render(variables | names | given), source, ends)
         self.syntax, markers = self._habits.syntax, tokenizer.markers()
-        self.shown = frozenset(text for text in markers if text in self.syntax.text and text.strip())  # to the parser
+        self.visible_tokens = frozenset(
+            text for text in markers if text in self.syntax.text and text.strip()
+        )  # to the parser
         guarded = [
             text
             for text, control in markers.items()
@@ -63,7 +65,7 @@ class ChatTemplate:
         tools: list[Any] | None = None,
         options: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
-    ) -> Prompt:
+    ) -> RenderedPrompt:
         """The prompt for the assistant's next turn, or for the rest of its last message if that calls nothing.
 
         `options` are further variables, such as enable_thinking. Without `add_generation_prompt`, the prompt ends
@@ -86,11 +88,11 @@ class ChatTemplate:
             text = self._habits.render(safe, tools, variables, add_generation_prompt)
         except Exception as error:  # a template is a program, and may fail in any way
             detail = str(error).replace(guard, "")[:300]
-            raise TemplateRefusal(detail, detail in self.source) from None
-        prompt = Prompt(text, guard, start_after(self.syntax, text))
+            raise ChatTemplateError(detail, detail in self.source) from None
+        prompt = RenderedPrompt(text, guard, start_after(self.syntax, text))
         return self._continued(prompt, begun.get("reasoning_content") or "", begun.get("content") or "")
 
-    def _continued(self, prompt: Prompt, reasoning: str, content: str) -> Prompt:
+    def _continued(self, prompt: RenderedPrompt, reasoning: str, content: str) -> RenderedPrompt:
         (opening, closing), text, is_open = self.syntax.thinking, prompt.text, prompt.start == "reasoning"
         if is_open and content.lstrip().startswith(opening):
             content = content.lstrip().removeprefix(opening).lstrip()
@@ -101,14 +103,14 @@ class ChatTemplate:
         if not content:
             return prompt._replace(text=text, start="reasoning" if is_open else prompt.start)
         text += self.end_of_reasoning * is_open + self.syntax.around_content[0].lstrip("\n")
-        return Prompt(text + content, prompt.guard, "content")
+        return RenderedPrompt(text + content, prompt.guard, "content")
 
     @property
     def end_of_reasoning(self) -> str:
         closing = self.syntax.thinking[1]
         return f"\n{closing}\n\n" if closing.startswith("</") else closing
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: RenderedPrompt) -> list[int]:
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(prompt.text, special=True, guard=prompt.guard)
         return tokens[1:] if tokenizer.add_bos and tokens[1:2] == [tokenizer.bos_id] else tokens

@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         size = min(_COMPARED_CHUNK, model.n_ctx_train, max(len(tokens) or _COMPARED_CHUNK, _DEFAULT_CHUNK))
         settings = options.read_settings(arguments, model, n_ctx=size if compares else _DEFAULT_CHUNK)
         if text is None:
-            chunks = recall_chunks(tokenizer.word_ids, settings.n_ctx, max(arguments.chunks, 1), bos)
+            chunks = recall_chunks(tokenizer.normal_token_ids, settings.n_ctx, max(arguments.chunks, 1), bos)
         else:
             chunks = cut_chunks(tokens, settings.n_ctx, bos)[: arguments.chunks if arguments.chunks > 0 else None]
         if compares:

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _room(memory_plan: MemoryPlan, device: Device | None) -> int:
     """The bytes that are free for it. Those of a card that is not here all are."""
-    if memory_plan.share.is_host:
+    if memory_plan.shard.is_host:
         device = default_backend().host(memory_plan.facts)
     return device.free_bytes() if device else memory_plan.facts.memory_bytes
 
@@ -55,7 +55,7 @@ def _layouts(arguments: argparse.Namespace) -> tuple[dict[str, tuple[MemoryPlan,
     layouts: dict[str, tuple[MemoryPlan, int]] = {}
     for rank in range(size := placement.n_ranks):
         device = None if arguments.card else placement.device_at(RankId(rank, size, rank, size))
-        network = placement.share_for(file, device.facts if device else CARDS[arguments.card], rank)
+        network = placement.shard_for(file, device.facts if device else CARDS[arguments.card], rank)
         asked = checked(LLMOptions, given := options.read_options(arguments, network))
         draft = open_model_file(asked["model_draft"]) if asked["model_draft"] else None
         settings = settings_for(network, asked, given.get("n_parallel", 0), draft)
@@ -83,7 +83,7 @@ def _states(memory_plan: MemoryPlan) -> Counter[str]:
 
 
 def _layer_notes(memory_plan: MemoryPlan) -> Iterator[str]:
-    figures, n_layers = _states(memory_plan), sum(map(memory_plan.share.runs, memory_plan.network.layers))
+    figures, n_layers = _states(memory_plan), sum(map(memory_plan.shard.runs_layer, memory_plan.network.layers))
     if exact := figures["exact_bytes"]:
         what = (
             f"The first 4 and last {memory_plan.settings.kv_exact} or more positions"

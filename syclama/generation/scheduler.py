@@ -225,12 +225,12 @@ class Scheduler:
         logits = self._logits[:n_wanted]
         hidden = None
         if self.head or n_silent:
-            hidden = np.empty((n_wanted + n_silent, self._network.width), np.float32)
+            hidden = np.empty((n_wanted + n_silent, self._network.n_embd), np.float32)
             self.executor.forward(batch, logits, hidden)
         else:
             self.executor.forward(batch, logits)
         if self._network.generates:
-            logits[:, self._network.suppressed] = -np.inf
+            logits[:, self._network.suppressed_tokens] = -np.inf
         return logits, hidden
 
     def _take_hidden(self, sequence: Sequence, evaluated: Input, rows: np.ndarray) -> None:

@@ -13,7 +13,7 @@ from syclama.layers.step import Step
 
 
 def head_size(model: Decoder, key: str = "key_length") -> int:
-    return model.size(f"attention.{key}", model.width // model.layer_size("attention.head_count", model.n_layers - 1))
+    return model.size(f"attention.{key}", model.n_embd // model.layer_size("attention.head_count", model.n_layers - 1))
 
 
 class Attention:
@@ -37,18 +37,20 @@ class Attention:
         if rope and rope.dims > s.head_dim:
             raise model.weights.fault(f"RoPE cannot turn {rope.dims} of a head's {s.head_dim} values")
         rows = {"attn_q": heads.times(s.head_dim * (1 + gated))}
-        if s.source is None:
+        if s.kv_source_layer is None:
             rows |= {"attn_k": kv_heads.times(s.head_dim), "attn_v": kv_heads.times(s.head_dim_v)}
             if value_norm and not any(f"blk.{index}.{name}.weight" in model.weights for name in ("attn_v", "attn_qkv")):
                 del rows["attn_v"]
         else:
             model.weights.ignore(*(f"blk.{index}.{name}." for name in ("attn_k", "attn_v", "attn_k_norm")))
-        self._qkv = model.projection(index, model.width, **rows)
+        self._qkv = model.projection(index, model.n_embd, **rows)
         self._q_norm = model.norm(index, "attn_q_norm", s.head_dim) if head_norms else None
-        self._k_norm = model.norm(index, "attn_k_norm", s.head_dim) if head_norms and s.source is None else None
+        self._k_norm = (
+            model.norm(index, "attn_k_norm", s.head_dim) if head_norms and s.kv_source_layer is None else None
+        )
         self._v_norm = Norm(None, model.epsilon) if value_norm else None
         self._sinks = model.vector(index, "attn_sinks", heads) if s.sinks else None
-        self.out = model.projection(index, heads.times(s.head_dim_v), attn_output=model.width)
+        self.out = model.projection(index, heads.times(s.head_dim_v), attn_output=model.n_embd)
 
     def __call__(self, step: Step, x: LazyRows) -> Rows:
         state = self.state

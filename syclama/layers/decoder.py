@@ -24,7 +24,7 @@ class Mixer(Protocol):
     def __call__(self, step: Step, x: LazyRows) -> Rows: ...
 
 
-class Feed(Protocol):
+class FeedForwardPart(Protocol):
     def __call__(self, step: Step, x: LazyRows, onto: Rows | None = None) -> Rows:
         """The result, added `onto` those rows if there are any."""
 
@@ -61,7 +61,7 @@ class Block(MixerLayer):
     """And then x += feed(norm(x))."""
 
     feed_norm: Buffer
-    feed: Feed
+    feed: FeedForwardPart
 
     def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
         super().finish(step, x, mixed)
@@ -74,22 +74,22 @@ class Decoder(Network):
     gate_is_in_up = False  # as its first half
     may_have_head = False  # a block after the last one, which guesses the token after the next
 
-    def __init__(self, weights: Weights, main: Network | None = None) -> None:
-        """For the head of a `main` model, no block is declared yet."""
+    def __init__(self, weights: Weights, target: Network | None = None) -> None:
+        """For the head of a `target` model, no block is declared yet."""
         super().__init__(weights)
-        self.width, self.n_ctx_train = self.size("embedding_length"), self.size("context_length")
+        self.n_embd, self.n_ctx_train = self.size("embedding_length"), self.size("context_length")
         keys = [f"attention.{key}" for key in self.epsilon_keys]
         self.epsilon = self.real(
             next((k for k in keys if f"{self.architecture}.{k}" in weights.file.metadata), keys[0])
         )
-        self.n_vocab = main.n_vocab if main else weights.tensor("token_embd.weight").shape[0]
+        self.n_vocab = target.n_vocab if target else weights.tensor("token_embd.weight").shape[0]
         named = weights.file.get("tokenizer.ggml.suppress_tokens", list, [])
-        self.suppressed = [token for token in named if isinstance(token, int) and 0 <= token < self.n_vocab]
-        self.main = main
+        self.suppressed_tokens = [token for token in named if isinstance(token, int) and 0 <= token < self.n_vocab]
+        self.target = target
         self.n_layers = self.count_layers()
         self.prepare()
-        if not main:
-            self.embeddings = weights.table("token_embd", self.n_vocab, self.width)
+        if not target:
+            self.embeddings = weights.table("token_embd", self.n_vocab, self.n_embd)
             self.declare_blocks()
             self.declare_output()
 
@@ -99,13 +99,13 @@ class Decoder(Network):
 
     def declare_output(self) -> None:
         weights = self.weights
-        self.output_norm = Norm(weights.vector("output_norm.weight", self.width), self.epsilon)
+        self.output_norm = Norm(weights.vector("output_norm.weight", self.n_embd), self.epsilon)
         if "cls.output.weight" in weights:
             weights.ignore("output.weight")
             self.n_scores = prod(weights.tensor("cls.output.weight").shape[:-1])
-            self.output = weights.projection("", self.width, {"cls.output": self.n_scores})
+            self.output = weights.projection("", self.n_embd, {"cls.output": self.n_scores})
         elif "output.weight" in weights:
-            self.output = weights.projection("", self.width, {"output": self.n_vocab})
+            self.output = weights.projection("", self.n_embd, {"output": self.n_vocab})
         else:
             self.output = weights.tied(self.embeddings)
 
@@ -115,9 +115,9 @@ class Decoder(Network):
         if n_guessing >= n_blocks or n_guessing > len(self.weights.file.tensors):
             raise self.weights.fault(f"{n_guessing} of its {n_blocks} blocks only predict further tokens")
         n_layers = n_blocks - n_guessing
-        if self.main and (n_layers, self.width) != (len(self.main.states), self.main.width):
-            raise self.weights.fault(f"this head is for another model than {self.main.weights.file.path.name}")
-        if not self.main:
+        if self.target and (n_layers, self.n_embd) != (len(self.target.states), self.target.n_embd):
+            raise self.weights.fault(f"this head is for another model than {self.target.weights.file.path.name}")
+        if not self.target:
             self.weights.ignore(*(f"blk.{index}." for index in range(n_layers, n_blocks)))
             for index in range(n_layers):
                 self.weights.tensor(f"blk.{index}.attn_norm.weight")
@@ -145,7 +145,7 @@ class Decoder(Network):
         return self.count("attention.sliding_window") or None if windowed else None
 
     def vector(self, index: int, name: str, size: Extent | None = None) -> Buffer:
-        return self.weights.vector(f"blk.{index}.{name}.weight", size or self.width)
+        return self.weights.vector(f"blk.{index}.{name}.weight", size or self.n_embd)
 
     def norm(self, index: int, name: str, size: int | None = None) -> Norm:
         return Norm(self.vector(index, name, size), self.epsilon)
@@ -153,7 +153,7 @@ class Decoder(Network):
     def projection(self, index: int, columns: Extent, n_experts: int = 0, /, **rows: Parts) -> Projection:
         return self.weights.projection(f"blk.{index}.", columns, rows, n_experts)
 
-    def plain_block(self, index: int, mixer: Mixer, feed: Feed, feed_norm: str = "ffn_norm") -> Block:
+    def plain_block(self, index: int, mixer: Mixer, feed: FeedForwardPart, feed_norm: str = "ffn_norm") -> Block:
         return Block(self.vector(index, "attn_norm"), mixer, self.epsilon, self.vector(index, feed_norm), feed)
 
     def mix(self, step: Step, layer: int, x: Rows) -> Rows:

@@ -4,7 +4,7 @@ from graphs.moe import Router, Routes
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction, gated
 from syclama.layers.decoder import Decoder
-from syclama.layers.step import Shared, Step
+from syclama.layers.step import SharedExpert, Step
 from syclama.weights import Parts
 
 _SOFTMAX, _SIGMOID = 1, 2  # values of `expert_gating_func`
@@ -16,7 +16,7 @@ class _TwoMatrices:
     def __init__(
         self, model: Decoder, index: int, function: RowFunction, suffix: str, n_experts: int = 0, width: int = 0
     ) -> None:
-        weights, self.width, self._function = model.weights, width or model.width, function
+        weights, self.width, self._function = model.weights, width or model.n_embd, function
         down, gate, up = (f"ffn_{name}{suffix}" for name in ("down", "gate", "up"))
         size = (
             weights.tensor(f"blk.{index}.{down}.weight").shape[-1]
@@ -77,12 +77,14 @@ class _Experts(_TwoMatrices):
         self._router = router or Router(n_used)
         super().__init__(model, index, function, "_exps", self.n_experts, width)
 
-    def __call__(self, step: Step, x: Rows | LazyRows, scores: Rows, out: Rows, add: bool, shared: Shared) -> None:
+    def __call__(
+        self, step: Step, x: Rows | LazyRows, scores: Rows, out: Rows, add: bool, shared: SharedExpert
+    ) -> None:
         routes = step.route(scores, self._router)
         step.combine(routes, step.matmul(self.inner(step, x, routes), self.down, routes=routes)[0], out, add, shared)
 
 
-class Mixture:
+class MoE:
     """Each token goes to its best experts, and to a shared one if there is one, which may be behind a gate.
 
     The others may work in a narrower width than the model's.
@@ -96,18 +98,18 @@ class Mixture:
 
         narrow = model.size("moe_latent_size") if has("latent_down") else 0
         rows = {"ffn_gate_inp": _expert_counts(model)[0]} | ({"ffn_gate_inp_shexp": 1} if has("gate_inp_shexp") else {})
-        self._router = model.projection(index, model.width, **rows)
+        self._router = model.projection(index, model.n_embd, **rows)
         self._index, model.experts[index] = index, _Experts(model, index, function, router, narrow)
         self._shared = FeedForward(model, index, function, "_shexp") if has("down_shexp") else None
-        self._narrow = model.projection(index, model.width, ffn_latent_down=narrow) if narrow else None
-        self._widen = model.projection(index, narrow, ffn_latent_up=model.width) if narrow else None
+        self._narrow = model.projection(index, model.n_embd, ffn_latent_down=narrow) if narrow else None
+        self._widen = model.projection(index, narrow, ffn_latent_up=model.n_embd) if narrow else None
 
     def __call__(self, step: Step, x: LazyRows, onto: Rows | None = None, router_input: LazyRows | None = None) -> Rows:
         scores, *gate = step.matmul(router_input or x, self._router)
         if self._narrow and self._widen:
-            routed = step.mixture(self._index, LazyRows(step.matmul(x, self._narrow)[0]), scores, None, None)
+            routed = step.moe(self._index, LazyRows(step.matmul(x, self._narrow)[0]), scores, None, None)
             return step.project(routed, self._widen, self._shared(step, x, onto) if self._shared else onto)
         shared = None
         if self._shared:
             shared = step.matmul(self._shared.inner(step, x), self._shared.down)[0], gate[0] if gate else None
-        return step.mixture(self._index, x, scores, onto, shared)
+        return step.moe(self._index, x, scores, onto, shared)

@@ -33,16 +33,16 @@ class LatentAttention:
         q_rank = model.size("attention.q_lora_rank") if f"{prefix}attn_q_a.weight" in weights else 0
         self._q_norm = model.vector(index, "attn_q_a_norm", q_rank) if q_rank else None
         self._down = model.projection(
-            index, model.width, **{"attn_q_a": q_rank} if q_rank else {}, attn_kv_a_mqa=self.state.head_dim
+            index, model.n_embd, **{"attn_q_a": q_rank} if q_rank else {}, attn_kv_a_mqa=self.state.head_dim
         )
         self._q = model.projection(
-            index, q_rank or model.width, **{"attn_q_b" if q_rank else "attn_q": heads.times(size)}
+            index, q_rank or model.n_embd, **{"attn_q_b" if q_rank else "attn_q": heads.times(size)}
         )
         self._latent_norm = model.norm(index, "attn_kv_a_norm", rank)
         self._keys, self._values = (
             weights.stack(each, heads) for each in _per_head(weights, prefix, n_heads, rank, plain, value)
         )
-        self.out = model.projection(index, heads.times(value), attn_output=model.width)
+        self.out = model.projection(index, heads.times(value), attn_output=model.n_embd)
 
     def __call__(self, step: Step, x: LazyRows) -> Rows:
         n_heads, rank, turned = self.state.n_heads, self.state.head_dim_v, self._rope.dims

@@ -25,7 +25,9 @@ class AttentionState:
     scale: float | None = None
     softcap: float = 0.0
     sinks: bool = False
-    source: int | None = None  # the layer whose cache it reads, if it has none. It then runs for wanted rows alone
+    kv_source_layer: int | None = (
+        None  # the layer whose cache it reads, if it has none. It then runs for wanted rows alone
+    )
     latent: bool = False  # V is the start of K
     causal: bool = True  # if not, a sequence must come in one batch, and nothing of it is kept
 
@@ -38,7 +40,7 @@ class Network(ABC):
     """An architecture. Its `__init__` declares its weights and sets these attributes. It never names a kernel."""
 
     n_vocab: int
-    width: int
+    n_embd: int
     n_ctx_train: int
     states: list[DeclaredState]
     embeddings: Matrix
@@ -46,12 +48,12 @@ class Network(ABC):
     output_norm: Norm
     n_scores = 0  # of a reranker, which has these in place of logits
     is_encoder = False
-    main: "Network | None" = None  # the model that a draft head guesses for, from its hidden states
-    borrows = False  # a draft head that reads that model's caches, and has none
+    target: "Network | None" = None  # the model that a draft head guesses for, from its hidden states
+    uses_target_cache = False  # a draft head that reads that model's caches, and has none
     long_rope_after: int | None = None  # a longer context turns its keys at other frequencies
-    side_width = 0  # of `side_input`
+    per_layer_input_width = 0  # of `per_layer_input`
     host: "Network | None" = None  # the same model, as the CPU holds its part of it
-    suppressed: list[int]  # tokens that are never generated, such as those that stand for an image
+    suppressed_tokens: list[int]  # tokens that are never generated, such as those that stand for an image
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -107,18 +109,20 @@ class Network(ABC):
         return POOLINGS.get(self.count("pooling_type"))
 
     @cached_property
-    def last_keeping_layer(self) -> int:
+    def last_stateful_layer(self) -> int:
         """The last with a state of its own, or -1."""
         keeping = (
-            i for i, s in enumerate(self.states) if s and (not isinstance(s, AttentionState) or s.source is None)
+            i
+            for i, s in enumerate(self.states)
+            if s and (not isinstance(s, AttentionState) or s.kv_source_layer is None)
         )
         return max(keeping, default=-1)
 
-    def enter(self, step: Step, x: Rows) -> Rows:
+    def first_layer_input(self, step: Step, x: Rows) -> Rows:
         """The first layer's input, from the embeddings."""
         return x
 
-    def side_input(self, step: Step, x: Rows) -> Rows | None:
+    def per_layer_input(self, step: Step, x: Rows) -> Rows | None:
         """Rows that `finish` needs for each token, from its embedding."""
         return None
 

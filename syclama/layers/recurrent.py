@@ -12,7 +12,7 @@ from graphs.rowwise import LazyRows
 from syclama.layers.decoder import Decoder
 from syclama.layers.step import Step
 from syclama.weights import Parts
-from syclama.weights.share import Cut, Selection, scaled
+from syclama.weights.shard import Cut, Selection, scaled
 
 
 class DeltaNet:
@@ -30,7 +30,7 @@ class DeltaNet:
             rows["ssm_ba"] = _regrouped(key_heads, ratio, ratio)
         else:
             rows |= {"ssm_beta": heads, "ssm_alpha": heads}
-        self._index, self._in = index, model.projection(index, model.width, **rows)
+        self._index, self._in = index, model.projection(index, model.n_embd, **rows)
         self._weights = DeltaWeights(
             weights.vector(f"{prefix}ssm_conv1d.weight", channels, shape.taps, change=np.transpose),
             weights.vector(f"{prefix}ssm_a", heads),
@@ -38,7 +38,7 @@ class DeltaNet:
             weights.vector(f"{prefix}ssm_dt" + ".bias" * (f"{prefix}ssm_dt" not in weights), heads),
         )
         self._norm = model.norm(index, "ssm_norm", shape.value_size)
-        self.out = model.projection(index, values, ssm_out=model.width)
+        self.out = model.projection(index, values, ssm_out=model.n_embd)
 
     def __call__(self, step: Step, x: LazyRows) -> Rows:
         shape, parts = self.state, step.matmul(x, self._in)
@@ -60,7 +60,7 @@ class Mamba:
         # The file has x, B and C, and the scan takes them as queries, keys and values.
         order = _moved(keys, values.total + keys.total) + _moved(keys, values.total) + values.cut
         channels, has_biases = Selection(shape.channels, order), f"{prefix}conv1d.bias" in weights
-        self._index, self._in = index, model.projection(index, model.width, ssm_in=[values, channels, heads])
+        self._index, self._in = index, model.projection(index, model.n_embd, ssm_in=[values, channels, heads])
         self._weights = DeltaWeights(
             weights.vector(f"{prefix}conv1d.weight", channels, shape.taps, change=np.transpose),
             weights.vector(f"{prefix}a", heads, 1),
@@ -74,7 +74,7 @@ class Mamba:
         self._norm = Norm(
             weights.vector(f"{prefix}norm.weight", groups, self._group_size), model.epsilon, per_slice=True
         )
-        self.out = model.projection(index, values, ssm_out=model.width)
+        self.out = model.projection(index, values, ssm_out=model.n_embd)
 
     def __call__(self, step: Step, x: LazyRows) -> Rows:
         gates, channels, steps = step.matmul(x, self._in)

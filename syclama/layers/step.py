@@ -14,7 +14,7 @@ from graphs.rowwise import LazyRows
 from sycl_backend import Place, Recording
 from syclama.weights import Projection
 
-Shared = tuple[Rows, Rows | None] | None  # a shared expert's result, and the score of its gate
+SharedExpert = tuple[Rows, Rows | None] | None  # a shared expert's result, and the score of its gate
 
 
 class Experts(Protocol):
@@ -22,7 +22,9 @@ class Experts(Protocol):
     width: int
     down: Projection
 
-    def __call__(self, step: "Step", x: Rows | LazyRows, scores: Rows, out: Rows, add: bool, shared: Shared) -> None:
+    def __call__(
+        self, step: "Step", x: Rows | LazyRows, scores: Rows, out: Rows, add: bool, shared: SharedExpert
+    ) -> None:
         """Write each token's sum over its best experts to `out`, or `add` it there."""
 
 
@@ -51,11 +53,11 @@ class Step(ABC):
         return [part for product, widths in products for part in product.split_columns(*widths)]
 
     @abstractmethod
-    def look_up(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
+    def get_rows(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
         """Each token's row of `table`. A position that was given as an embedding counts as token 0."""
 
     @abstractmethod
-    def carried(self) -> Rows:
+    def target_hidden_states(self) -> Rows:
         """The hidden states that a draft head is given with its tokens."""
 
     @abstractmethod
@@ -63,7 +65,7 @@ class Step(ABC):
         """The one product of a projection whose columns may be divided, added `onto` those rows if there are any."""
 
     @abstractmethod
-    def mixture(self, layer: int, x: LazyRows, scores: Rows, onto: Rows | None, shared: Shared) -> Rows:
+    def moe(self, layer: int, x: LazyRows, scores: Rows, onto: Rows | None, shared: SharedExpert) -> Rows:
         """What the network's `experts` of that layer make of `x`, added `onto` those rows if there are any."""
 
     @abstractmethod

@@ -24,7 +24,7 @@ class CacheFile:
     def __init__(self, path: Path, memory_plan: MemoryPlan, read_only: bool, tell: Callable[[str], None]) -> None:
         """Check the file, so that a wrong one is refused before any weight is loaded."""
         require_generation(memory_plan.network)
-        if memory_plan.share.size > 1:
+        if memory_plan.shard.size > 1:
             raise Error("--prompt-cache cannot be combined with several ranks")
         self.path = path
         self.read_only = read_only

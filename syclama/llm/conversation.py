@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from gguf_io import Progress
 from sycl_backend import Error
 from syclama.chat import Message, Part
-from syclama.chat.template import Prompt
+from syclama.chat.template import RenderedPrompt
 from syclama.generation import Sequence
 from syclama.llm.llm import LLM
 from syclama.llm.output import OutputProcessor
@@ -36,7 +36,7 @@ class Conversation:
         """End the answer after the step that is running. A signal handler may call it."""
         self._stopped = True
 
-    def _rendered(self, messages: list[Message]) -> Prompt:
+    def _rendered(self, messages: list[Message]) -> RenderedPrompt:
         return self._template.render(
             [*self._opening, *messages], None, self._input_processor.variables_of(ChatRequest(messages=messages))
         )
@@ -64,7 +64,7 @@ class Conversation:
             ChatRequest(messages=[question]), self._template, self._rendered([question])
         )
         constraint = self._input_processor.constraint(rules)
-        output = OutputProcessor(self._tokenizer.stream(self._template.shown), self._input_processor.stops)
+        output = OutputProcessor(self._tokenizer.stream(self._template.visible_tokens), self._input_processor.stops)
         output.follow(rules)
         sequences: list[Sequence] = []
         parts: list[Part] = []

@@ -45,7 +45,7 @@ class Embedder:
     def _encoded(self, text: Any, room: int, truncate: bool, special: bool = False) -> list[int]:
         if not isinstance(text, str):
             raise BadRequest(f"each text must be a string, not {type(text).__name__}", "input")
-        tokens = self._tokenizer.encode_start(text, room + 1, special)
+        tokens = self._tokenizer.encode_prefix(text, room + 1, special)
         if room < 0 or (len(tokens) > room and not truncate):
             remedy = "shorten it, or ask to truncate it" + ", or raise -c" * (not self._network.is_encoder)
             raise BadRequest(
@@ -76,7 +76,7 @@ class Embedder:
                     f"a text has {len(text)} tokens, and {self.limit} fit", "input", "context_length_exceeded"
                 )
             return self._job(whole_numbers("token", text, self._network.n_vocab - 1)[: self.limit], self._pooling)
-        before, after = self._tokenizer.frame
+        before, after = self._tokenizer.bos_and_eos
         return self._job(
             before + self._encoded(text, self.limit - len(before + after), truncate) + after, self._pooling
         )
@@ -89,7 +89,7 @@ class Embedder:
                 "Qwen3-Reranker, or compare embeddings yourself",
                 code="not_supported",
             )
-        before, after = self._tokenizer.frame
+        before, after = self._tokenizer.bos_and_eos
         parts = [before, after, after]
         if self._template:
             marked = re.split(r"\{query\}|\{document\}", self._template, maxsplit=2)
@@ -100,7 +100,9 @@ class Embedder:
         for text in texts:
             tokens = start + self._encoded(text, room - len(asked), truncate) + parts[2]
             if self._template:  # whose words join those of the texts
-                whole = self._tokenizer.encode_between(marked, [query, text]) if len(tokens) < self.limit else tokens
+                whole = (
+                    self._tokenizer.encode_in_template(marked, [query, text]) if len(tokens) < self.limit else tokens
+                )
                 tokens = whole if len(whole) <= self.limit else tokens
             sequences.append(self._job(tokens, "rank", len(start)))
         return sequences
@@ -108,7 +110,7 @@ class Embedder:
     def embeddings(
         self, sequences: Sequence[Reading], normalize: bool = True, dimensions: int | None = None
     ) -> np.ndarray:
-        rows = _finite(sequences).reshape(len(sequences), self._network.width)[:, :dimensions]
+        rows = _finite(sequences).reshape(len(sequences), self._network.n_embd)[:, :dimensions]
         return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12) if normalize else rows
 
     def scores(self, sequences: Sequence[Reading]) -> np.ndarray:

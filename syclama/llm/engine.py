@@ -49,8 +49,8 @@ def _host_bytes(cache_ram: int, memory_plan: MemoryPlan) -> int:
             for own in memory_plan.in_order
             if not own.facts.discrete
         )
-        return 0 if memory_plan.share.size > 1 else min(cache_ram << 20, max(available_memory() - sum(sizes), 0) // 4)
-    if cache_ram and memory_plan.share.size > 1:
+        return 0 if memory_plan.shard.size > 1 else min(cache_ram << 20, max(available_memory() - sum(sizes), 0) // 4)
+    if cache_ram and memory_plan.shard.size > 1:
         raise Error("--cache-ram cannot be combined with several ranks")
     return cache_ram << 20 if cache_ram >= 0 else 1 << 62
 

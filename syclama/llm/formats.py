@@ -6,7 +6,7 @@ from typing import Any
 
 from syclama.chat import Tool
 from syclama.chat.expectation import AnswerFormat
-from syclama.chat.syntax import Syntax
+from syclama.chat.syntax import ReplySyntax
 from syclama.chat.tools import arguments_grammar
 from syclama.grammar.compiler import json_grammar
 from syclama.grammar.gbnf import LONGEST_GRAMMAR, MOST_RULES, gbnf_grammar
@@ -89,7 +89,7 @@ def _input_grammar(given: Any) -> str | None:
     return grammar
 
 
-def _tool(given: Mapping[str, Any], syntax: Syntax, must_call: bool) -> Tool:
+def _tool(given: Mapping[str, Any], syntax: ReplySyntax, must_call: bool) -> Tool:
     is_promised = must_call or given["function"].get("strict") is True
     parameters = plain_tool(given)["function"]["parameters"]
     try:
@@ -120,7 +120,7 @@ def _chosen(choice: Any, names: list[str]) -> tuple[list[str], bool]:
     raise BadRequest("tool_choice must be none, auto or required, or ask for a tool that is in tools", "tool_choice")
 
 
-def callable_tools(request: ChatRequest, syntax: Syntax) -> tuple[dict[str, Tool], bool]:
+def callable_tools(request: ChatRequest, syntax: ReplySyntax) -> tuple[dict[str, Tool], bool]:
     """Return the tools that an answer may call, by name, and whether it must call one."""
     offered = {plain_tool(tool)["function"]["name"]: tool for tool in request.tools}
     names, must_call = _chosen(request.tool_choice, list(offered))

@@ -10,9 +10,9 @@ def infill_tokens(tokenizer: Tokenizer, request: InfillRequest, n_ctx: int) -> l
         raise BadRequest("this model has no tokens for filling in the middle of a text", code="not_supported")
 
     def plain(text: str) -> list[int]:
-        return tokenizer.encode_start(text, n_ctx + 1)
+        return tokenizer.encode_prefix(text, n_ctx + 1)
 
-    tokens = tokenizer.frame[0]
+    tokens = tokenizer.bos_and_eos[0]
     if repository is not None and file is not None:
         tokens += [repository, *plain("project\n")]
     for name, text in request.other_files:

@@ -17,8 +17,8 @@ from sycl_backend import Error
 from syclama import options
 from syclama.chat import ChatTemplate, Message
 from syclama.chat.expectation import AnswerFormat
-from syclama.chat.patterns import NAME, spelled
-from syclama.chat.template import Prompt as ChatPrompt
+from syclama.chat.patterns import NAME, fill_slots
+from syclama.chat.template import RenderedPrompt
 from syclama.checks import whole_numbers
 from syclama.files import read_text
 from syclama.generation import Sequence
@@ -39,7 +39,7 @@ if TYPE_CHECKING:  # llguidance is slow to import, and most runs have no schema
     from syclama.llm.matchers import Matchers
 
 _OTHER = "\u2026"  # stands for words that are not known yet
-_Rendered = tuple[ChatTemplate, ChatPrompt, Callable[[abc.Sequence[Message]], str]]
+_Rendered = tuple[ChatTemplate, RenderedPrompt, Callable[[abc.Sequence[Message]], str]]
 
 
 def too_long(count: int | None, n_ctx: int) -> BadRequest:
@@ -108,7 +108,7 @@ class InputProcessor:
         implied = {"enable_thinking": False} if self._generation_of(request)["reasoning_budget"] == 0 else {}
         return {**implied, **self.template_variables, **request.template_variables}
 
-    def reply_rules(self, request: ChatRequest, template: ChatTemplate, prompt: ChatPrompt) -> ReplyRules:
+    def reply_rules(self, request: ChatRequest, template: ChatTemplate, prompt: RenderedPrompt) -> ReplyRules:
         """Return how the reply to `prompt` is read, and what it must keep to."""
         syntax = template.syntax
         tools, must_call = callable_tools(request, syntax)
@@ -125,13 +125,13 @@ class InputProcessor:
             # The answer is begun for the model, as far as the call is known.
             opening = template.end_of_reasoning if prompt.start == "reasoning" else ""
             if len(tools) > 1:
-                return replace(rules, opening=opening + spelled(syntax.calls.opening), must_call=True)
+                return replace(rules, opening=opening + fill_slots(syntax.calls.opening), must_call=True)
             (name,) = tools
-            opening += spelled(syntax.calls.opening + NAME + syntax.calls.head.rstrip(), name)
+            opening += fill_slots(syntax.calls.opening + NAME + syntax.calls.head.rstrip(), name)
             return replace(rules, opening=opening, must_call=True, most_calls=1)
         if answer:
             mark = syntax.thinking[0].strip()
-            has_marks = mark in template.source or mark in template.shown or any(syntax.around_content)
+            has_marks = mark in template.source or mark in template.visible_tokens or any(syntax.around_content)
             may_reason = has_marks and not self._matchers(rules.marks).allows_start(answer.grammar, mark)
             answer = replace(answer, may_reason=may_reason)
         return replace(rules, answer=answer)
@@ -160,7 +160,7 @@ class InputProcessor:
         chosen["seed"] = None if asked["seed"] in (None, -1) else asked["seed"] + index
         ends = dict.fromkeys(self.tokenizer.end_ids if asked["ignore_eos"] else (), -math.inf)
         chosen["logit_bias"] = (self.defaults["logit_bias"] or {}) | (asked["logit_bias"] or {}) | ends
-        sampler = Sampler(breakers_of=self.tokenizer.runs_holding, **chosen)
+        sampler = Sampler(breakers_of=self.tokenizer.sequences_containing, **chosen)
         sampler.check_vocabulary(self.memory_plan.network.n_vocab)
         return sampler
 
@@ -206,7 +206,7 @@ class InputProcessor:
         if template.syntax.is_generic and request.tool_choice == "none":
             tools = []
 
-        def render(messages: abc.Sequence[Message]) -> ChatPrompt:
+        def render(messages: abc.Sequence[Message]) -> RenderedPrompt:
             return template.render(messages, tools, self.variables_of(request), request.add_generation_prompt)
 
         return template, render(messages), lambda others: render(others).text
@@ -231,7 +231,7 @@ class InputProcessor:
     def _checkpoints(
         self,
         template: ChatTemplate,
-        prompt: ChatPrompt,
+        prompt: RenderedPrompt,
         tokens: list[int],
         messages: list[Message],
         render: Callable[[abc.Sequence[Message]], str],

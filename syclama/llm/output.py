@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from syclama.chat import ChatTemplate, Part, ReplyParser, Tool
 from syclama.chat.expectation import AnswerFormat
-from syclama.chat.reply import Start
-from syclama.chat.scanner import Scanner
+from syclama.chat.reply import ReplyStart
+from syclama.chat.scanner import MarkerScanner
 from syclama.grammar.normalize import SchemaError
 from syclama.grammar.schema import Schema
 from syclama.llm.request import BadRequest
@@ -22,7 +22,7 @@ class ReplyRules:
 
     answer: AnswerFormat | None = None
     template: ChatTemplate | None = None
-    start: Start = "open"
+    start: ReplyStart = "open"
     opening: str = ""  # The reply starts with this text, which is part of the prompt.
     tools: Mapping[str, Tool] = field(default_factory=dict)
     must_call: bool = False
@@ -32,7 +32,7 @@ class ReplyRules:
     @property
     def marks(self) -> frozenset[str]:
         """The special tokens that the parser must see as text."""
-        return self.template.shown if self.template else frozenset()
+        return self.template.visible_tokens if self.template else frozenset()
 
     def new_parser(self, constrains: bool = False) -> ReplyParser | None:
         if not self.template:
@@ -69,7 +69,7 @@ class OutputProcessor:
     def __init__(self, stream: TextStream, stops: Sequence[str]) -> None:
         self._stream = stream
         self._stops = stops
-        self._scanner = Scanner()
+        self._scanner = MarkerScanner()
         self._content: list[str] = []
         self._n_tokens = 0
         self._n_tokens_before_reasoning = 0

@@ -4,8 +4,8 @@ from gguf_io import GGUFFile
 from sycl_backend import DeviceFacts
 from syclama.files import file_errors
 from syclama.layers import Decoder
+from syclama.layers.mtp import MtpHead, head_prefix
 from syclama.layers.network import Network
-from syclama.layers.next_token import NextTokenHead, head_prefix
 from syclama.models.bert import Bert
 from syclama.models.deepseek2 import DeepSeek2
 from syclama.models.gemma2 import Gemma2
@@ -22,7 +22,7 @@ from syclama.models.qwen2 import Qwen2
 from syclama.models.qwen3 import Qwen3
 from syclama.models.qwen3next import Qwen3Next
 from syclama.models.qwen35 import Qwen35
-from syclama.weights import Share, Weights
+from syclama.weights import Shard, Weights
 
 ARCHITECTURES: dict[str, type[Network]] = {
     "bert": Bert,
@@ -47,9 +47,9 @@ _ASSISTANT = "gemma4-assistant"
 
 
 @file_errors()
-def describe(file: GGUFFile, facts: DeviceFacts, share: Share | None = None) -> Network:
-    """The file's network, or a device's `share` of it, checked and sized, with no weight read yet."""
-    weights = Weights(file, facts, share or Share())
+def declare_network(file: GGUFFile, facts: DeviceFacts, shard: Shard | None = None) -> Network:
+    """The file's network, or a device's `shard` of it, checked and sized, with no weight read yet."""
+    weights = Weights(file, facts, shard or Shard())
     name = file.require("general.architecture", str)
     if file.get("general.type", str, "") == "adapter":
         raise weights.fault("this is an adapter; give it with --lora, beside its model")
@@ -66,21 +66,23 @@ def describe(file: GGUFFile, facts: DeviceFacts, share: Share | None = None) -> 
     return network
 
 
-def holds_head(file: GGUFFile, main: Network) -> bool:
-    """Whether `file`, which may be that of `main`, has a head that drafts from that model's hidden states."""
+def has_draft_head(file: GGUFFile, target: Network) -> bool:
+    """Whether `file`, which may be that of `target`, has a head that drafts from that model's hidden states."""
     name = file.metadata.get("general.architecture")
-    takes_one = isinstance(main, Decoder) and main.may_have_head and main.generates and name == main.architecture
-    return name == _ASSISTANT or (takes_one and f"{head_prefix(main)}nextn.eh_proj.weight" in file.tensors)
+    takes_one = (
+        isinstance(target, Decoder) and target.may_have_head and target.generates and name == target.architecture
+    )
+    return name == _ASSISTANT or (takes_one and f"{head_prefix(target)}nextn.eh_proj.weight" in file.tensors)
 
 
 @file_errors()
-def describe_head(file: GGUFFile, main: Network) -> Network:
+def declare_draft_head(file: GGUFFile, target: Network) -> Network:
     """It runs whole on the device that has the output layer."""
-    assert isinstance(main, Decoder)
+    assert isinstance(target, Decoder)
     weights, is_assistant = (
-        Weights(file, main.weights.facts, Share()),
+        Weights(file, target.weights.facts, Shard()),
         file.metadata["general.architecture"] == _ASSISTANT,
     )
-    head = Gemma4Assistant(weights, main) if is_assistant else NextTokenHead(weights, main)
-    weights.check_all_used("" if is_assistant else head_prefix(main))
+    head = Gemma4Assistant(weights, target) if is_assistant else MtpHead(weights, target)
+    weights.check_all_used("" if is_assistant else head_prefix(target))
     return head

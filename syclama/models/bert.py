@@ -46,11 +46,11 @@ class Bert(Decoder):
         return self.size("block_count")
 
     def _layer_norm(self, name: str) -> Norm:
-        weight, bias = (self.weights.vector(f"{name}.{part}", self.width) for part in ("weight", "bias"))
+        weight, bias = (self.weights.vector(f"{name}.{part}", self.n_embd) for part in ("weight", "bias"))
         return Norm(weight, self.epsilon, bias)
 
     def prepare(self) -> None:
-        weights, width = self.weights, self.width
+        weights, width = self.weights, self.n_embd
         places = weights.tensor("position_embd.weight", (self.n_ctx_train, width))
         n_types = prod(weights.tensor("token_types.weight").shape[:-1]) if "token_types.weight" in weights else 0
         types = weights.tensor("token_types.weight", (n_types, width)) if n_types else None
@@ -70,13 +70,13 @@ class Bert(Decoder):
         )
 
     def declare_output(self) -> None:
-        self._classifier, size = {}, self.width
+        self._classifier, size = {}, self.n_embd
         for name in filter(lambda name: f"{name}.weight" in self.weights, ("cls", "cls.output")):
             self.n_scores = prod(self.weights.tensor(f"{name}.weight").shape[:-1])
             self._classifier[name], size = self.weights.projection("", size, {name: self.n_scores}), self.n_scores
 
-    def enter(self, step: Step, x: Rows) -> Rows:
-        step.norm_gate_add(step.look_up(self._places, by_position=True), base=x, out=x)
+    def first_layer_input(self, step: Step, x: Rows) -> Rows:
+        step.norm_gate_add(step.get_rows(self._places, by_position=True), base=x, out=x)
         return step.norm_gate_add(x, self._input_norm, out=x)
 
     def hidden_state(self, step: Step, x: Rows, out: Rows) -> None:

@@ -1,6 +1,6 @@
 """DeepSeek V2 and V3, and GLM 4.7 Flash: latent attention, some dense blocks, and then experts."""
 
-from syclama.layers import Block, Decoder, FeedForward, LatentAttention, Mixture, read_rope, read_router
+from syclama.layers import Block, Decoder, FeedForward, LatentAttention, MoE, read_rope, read_router
 from syclama.layers.rope import yarn_gain
 
 _GLM_VOCABULARY = 154880  # its first files do not say that a sigmoid chooses the experts
@@ -20,4 +20,4 @@ class DeepSeek2(Decoder):
         if index < self.count("leading_dense_block_count"):
             return self.plain_block(index, attention, FeedForward(self, index))
         router = read_router(self, index, sigmoid=self.n_vocab == _GLM_VOCABULARY)
-        return self.plain_block(index, attention, Mixture(self, index, router=router))
+        return self.plain_block(index, attention, MoE(self, index, router=router))

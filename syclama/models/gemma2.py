@@ -6,7 +6,7 @@ from graphs.norm import Norm
 from graphs.rows import Rows
 from graphs.rowwise import RowFunction, rms_norm
 from syclama.layers import Attention, Block, Decoder, FeedForward, read_rope
-from syclama.layers.decoder import Feed
+from syclama.layers.decoder import FeedForwardPart
 from syclama.layers.step import Step
 
 
@@ -26,15 +26,19 @@ class Gemma2(Decoder):
     layers_of_27b = 46
 
     def prepare(self) -> None:
-        self.embedding_factor, self.logit_cap = self.width**0.5, self.real("final_logit_softcapping", 0.0)
+        self.embedding_factor, self.logit_cap = self.n_embd**0.5, self.real("final_logit_softcapping", 0.0)
         self.rope = read_rope(self)
 
     def score_scale(self) -> float | None:
         """llama.cpp's files do not say it. The 27B models scale by their width for each head, not by the head size."""
-        usual = (self.width / self.size("attention.head_count")) ** -0.5 if self.n_layers == self.layers_of_27b else 0.0
+        usual = (
+            (self.n_embd / self.size("attention.head_count")) ** -0.5 if self.n_layers == self.layers_of_27b else 0.0
+        )
         return self.real("attention.scale", usual) or None
 
-    def gemma_block(self, index: int, attention: Attention, feed: Feed | None = None, factor: float = 1.0) -> Block:
+    def gemma_block(
+        self, index: int, attention: Attention, feed: FeedForwardPart | None = None, factor: float = 1.0
+    ) -> Block:
         feed = feed or FeedForward(self, index, RowFunction.GEGLU)
         before = self.vector(index, "attn_norm"), attention, self.epsilon, self.vector(index, "ffn_norm"), feed
         return GemmaBlock(*before, self.norm(index, "post_attention_norm"), self.norm(index, "post_ffw_norm"), factor)

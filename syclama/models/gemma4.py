@@ -9,7 +9,7 @@ from dataclasses import replace
 from graphs.norm import Norm, RowSlices
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction, gated
-from syclama.layers import Attention, Block, Decoder, FeedForward, Mixture
+from syclama.layers import Attention, Block, Decoder, FeedForward, MoE
 from syclama.layers.attention import head_size
 from syclama.layers.step import Step
 from syclama.models.gemma3 import Gemma3
@@ -18,11 +18,11 @@ from syclama.models.gemma3 import Gemma3
 class DenseAndExperts:
     def __init__(self, model: Decoder, index: int) -> None:
         name = f"blk.{index}.ffn_gate_inp.scale"
-        self._router_norm = model.weights.vector(name, model.width, change=lambda scale: scale * model.width**-0.5)
+        self._router_norm = model.weights.vector(name, model.n_embd, change=lambda scale: scale * model.n_embd**-0.5)
         self._experts_norm = model.vector(index, "pre_ffw_norm_2")
         self._dense, self._experts = (
             FeedForward(model, index, RowFunction.GEGLU),
-            Mixture(model, index, RowFunction.GEGLU),
+            MoE(model, index, RowFunction.GEGLU),
         )
         self._after_dense, self._after_experts = (model.norm(index, f"post_ffw_norm_{n}") for n in (1, 2))
 
@@ -38,7 +38,7 @@ class LayerInputs:
     """Each block's own `size` values for a token: looked up, and projected from its embedding."""
 
     def __init__(self, model: Decoder, size: int) -> None:
-        self._size, weights, width, layers = size, model.weights, model.width, range(model.n_layers)
+        self._size, weights, width, layers = size, model.weights, model.n_embd, range(model.n_layers)
         self._table = weights.table("per_layer_token_embd", model.n_vocab, len(layers) * size)
         self._projection = weights.projection("", width, {"per_layer_model_proj": len(layers) * size})
         # The projection is divided by the root of the width, which matters to its norm through epsilon alone.
@@ -53,7 +53,7 @@ class LayerInputs:
         ]
 
     def make(self, step: Step, x: Rows) -> Rows:
-        looked_up, (projected,) = step.look_up(self._table, self._size**0.5), step.matmul(x, self._projection)
+        looked_up, (projected,) = step.get_rows(self._table, self._size**0.5), step.matmul(x, self._projection)
         return step.norm_gate_add(
             RowSlices.of(projected, self._size), self._norm, base=looked_up, factor=0.5**0.5, out=looked_up
         )
@@ -69,7 +69,7 @@ class Gemma4(Gemma3):
         super().prepare()
         size = self.count("embedding_length_per_layer_input")
         self.layer_inputs = LayerInputs(self, size) if size else None
-        self.side_width = self.n_layers * size
+        self.per_layer_input_width = self.n_layers * size
         names = (f"blk.{index}.layer_output_scale.weight" for index in range(self.n_layers))
         self.factors = [float(self.weights.values(name, 1)[0]) if name in self.weights else 1.0 for name in names]
         self.lenders: dict[int | None, tuple[int, int]] = {}  # by window: the last layer with a cache, and its KV heads
@@ -78,10 +78,10 @@ class Gemma4(Gemma3):
         window = self.window(index, period=6)
         size = self.size("attention.key_length_swa", head_size(self)) if window else head_size(self)
         state = {"window": window, "head_dim": size, "head_dim_v": size, "scale": 1.0}
-        if borrows := self.borrows or index >= self.n_layers - self.count("attention.shared_kv_layers"):
+        if borrows := self.uses_target_cache or index >= self.n_layers - self.count("attention.shared_kv_layers"):
             if window not in self.lenders:
                 raise self.weights.fault(f"layer {index} has no cache, and no earlier layer of its kind has one")
-            state["source"], state["n_kv_heads"] = self.lenders[window]
+            state["kv_source_layer"], state["n_kv_heads"] = self.lenders[window]
         rope = self.window_rope if window else self.rope
         attention = Attention(self, index, rope, head_norms=True, value_norm=True, gated=False, **state)
         if not borrows:
@@ -92,7 +92,7 @@ class Gemma4(Gemma3):
         feed = DenseAndExperts(self, index) if f"blk.{index}.ffn_gate_inp.weight" in self.weights else None
         return self.gemma_block(index, self._attention(index), feed, 1.0 if self.layer_inputs else self.factors[index])
 
-    def side_input(self, step: Step, x: Rows) -> Rows | None:
+    def per_layer_input(self, step: Step, x: Rows) -> Rows | None:
         return self.layer_inputs.make(step, x) if self.layer_inputs else None
 
     def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, side: Rows | None) -> None:

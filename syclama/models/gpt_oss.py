@@ -1,7 +1,7 @@
 """gpt-oss: attention with sinks, windowed in every other block, and a mixture of experts. All of it has biases."""
 
 from graphs.rowwise import RowFunction
-from syclama.layers import Attention, Block, Decoder, Mixture, read_rope
+from syclama.layers import Attention, Block, Decoder, MoE, read_rope
 
 
 class GptOss(Decoder):
@@ -10,6 +10,4 @@ class GptOss(Decoder):
 
     def block(self, index: int) -> Block:
         attention = Attention(self, index, self.rope, window=self.window(index, period=2), sinks=True)
-        return self.plain_block(
-            index, attention, Mixture(self, index, RowFunction.CLAMPED_SWIGLU), "post_attention_norm"
-        )
+        return self.plain_block(index, attention, MoE(self, index, RowFunction.CLAMPED_SWIGLU), "post_attention_norm")

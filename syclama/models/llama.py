@@ -1,6 +1,6 @@
 """Llama, Mistral and Mixtral: pre-norm blocks of attention and SwiGLU. RoPE turns neighbouring values."""
 
-from syclama.layers import Attention, Block, Decoder, FeedForward, Mixture, read_rope
+from syclama.layers import Attention, Block, Decoder, FeedForward, MoE, read_rope
 
 
 class Llama(Decoder):
@@ -9,5 +9,5 @@ class Llama(Decoder):
 
     def block(self, index: int) -> Block:
         attention = Attention(self, index, self.rope, window=self.count("attention.sliding_window") or None)
-        feed = Mixture(self, index) if self.count("expert_count") else FeedForward(self, index)
+        feed = MoE(self, index) if self.count("expert_count") else FeedForward(self, index)
         return self.plain_block(index, attention, feed)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from graphs.rows import Rows
 from graphs.rowwise import RowFunction, rms_norm
 from sycl_backend import Buffer
-from syclama.layers import Attention, Decoder, FeedForward, Mamba, Mixture, read_router
-from syclama.layers.decoder import Feed, Layer, MixerLayer
+from syclama.layers import Attention, Decoder, FeedForward, Mamba, MoE, read_router
+from syclama.layers.decoder import FeedForwardPart, Layer, MixerLayer
 from syclama.layers.step import Step
 
 
 @dataclass
 class FeedLayer:
     norm: Buffer
-    feed: Feed
+    feed: FeedForwardPart
     epsilon: float
     state = None
 
@@ -38,5 +38,5 @@ class NemotronH(Decoder):
             return MixerLayer(norm, Attention(self, index, None), self.epsilon)
         if f"blk.{index}.ffn_up.weight" in self.weights:
             return FeedLayer(norm, FeedForward(self, index, RowFunction.SQUARED_RELU), self.epsilon)
-        experts = Mixture(self, index, RowFunction.SQUARED_RELU, read_router(self, index, sigmoid=True))
+        experts = MoE(self, index, RowFunction.SQUARED_RELU, read_router(self, index, sigmoid=True))
         return FeedLayer(norm, experts, self.epsilon)

@@ -3,7 +3,7 @@
 RoPE's sections are for images. In text all of them have the token's position, which makes it the usual RoPE.
 """
 
-from syclama.layers import Attention, Block, Decoder, DeltaNet, FeedForward, Mixture, read_rope
+from syclama.layers import Attention, Block, Decoder, DeltaNet, FeedForward, MoE, read_rope
 
 
 class Qwen35(Decoder):
@@ -26,5 +26,5 @@ class Qwen35(Decoder):
             if index in self.recurrent
             else Attention(self, index, self.rope, head_norms=True, gated=True)
         )
-        feed = FeedForward(self, index) if self.architecture == "qwen35" else Mixture(self, index)
+        feed = FeedForward(self, index) if self.architecture == "qwen35" else MoE(self, index)
         return self.plain_block(index, mixer, feed, "post_attention_norm")

@@ -14,7 +14,7 @@ import numpy as np
 from sycl_backend import Error, default_backend
 from sycl_backend.oneccl import CollectiveError, Communicator
 from syclama.files import open_model_file
-from syclama.models import describe
+from syclama.models import declare_network
 from syclama.ranks.devices import device_for
 from syclama.ranks.wire import RankId, receive, send
 from syclama.runtime.batch import Input
@@ -22,7 +22,7 @@ from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.settings import ContextSettings
 from syclama.weights.adjusted import adjusted
-from syclama.weights.share import Share
+from syclama.weights.shard import Shard
 
 _VERDICT_SECONDS = 3  # for rank 0 to find out who has died
 
@@ -40,8 +40,8 @@ class Follower:
         self, number: int, path: str, asked: dict[str, Any], split: Any, devices: list[str], threads: int | None
     ) -> None:
         device = device_for(default_backend(), self._rank_id, devices, threads)
-        share = Share(split, self._rank_id.rank, self._rank_id.size)
-        network = describe(adjusted(open_model_file(path), asked), device.facts, share)
+        shard = Shard(split, self._rank_id.rank, self._rank_id.size)
+        network = declare_network(adjusted(open_model_file(path), asked), device.facts, shard)
         network.weights.upload(device)
         self._kept[number] = network, device
         send(self._leader, "answer", device.facts.describe())

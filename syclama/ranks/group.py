@@ -25,7 +25,7 @@ from syclama.runtime.memory_plan import MemoryPlan
 _PATIENCE_SECONDS = 5
 
 
-class Group:
+class RankGroup:
     def __init__(
         self, rank_id: RankId, connections: list[Connection], children: Sequence[subprocess.Popen[bytes]] = ()
     ) -> None:
@@ -37,7 +37,7 @@ class Group:
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
         self.communicator = Communicator(*rank_id)
         invitation = self.communicator.invitation()
-        self.tell("join", invitation.hex())
+        self.broadcast("join", invitation.hex())
         self.communicator.join(invitation)
 
     def _watch(self) -> None:
@@ -79,7 +79,7 @@ class Group:
         self._abort(str(error))
         raise Error(str(error))
 
-    def tell(self, *order: Any) -> None:
+    def broadcast(self, *order: Any) -> None:
         orders = [("drop", self.dropped.pop()) for _ in range(len(self.dropped))] + [order]
         try:
             for connection in self._connections:
@@ -88,31 +88,31 @@ class Group:
         except OSError as error:
             self.await_verdict(error)
 
-    def answers(self) -> list[Any]:
+    def gather_replies(self) -> list[Any]:
         """One from each other rank, in order."""
         return [answer for _, answer in sorted(self._answers.get() for _ in self._connections)]
 
-    def number_for(self, owner: object) -> int:
+    def handle_for(self, owner: object) -> int:
         """The others keep their counterpart of `owner` under this number, for as long as it lives here."""
         number = next(self.numbers)
         weakref.finalize(owner, self.dropped.append, number).atexit = False
         return number
 
 
-class LeadingEngine(ModelExecutor):
-    def __init__(self, device: Device, memory_plan: MemoryPlan, group: Group, model: int) -> None:
-        self._group, self._number = group, group.number_for(self)
-        group.tell("executor", self._number, model, memory_plan.settings.as_plain())
+class LeaderExecutor(ModelExecutor):
+    def __init__(self, device: Device, memory_plan: MemoryPlan, group: RankGroup, model: int) -> None:
+        self._group, self._number = group, group.handle_for(self)
+        group.broadcast("executor", self._number, model, memory_plan.settings.as_plain())
         super().__init__(device, memory_plan)
         memory_plan.transfers.communicator = group.communicator
-        group.answers()
+        group.gather_replies()
 
     def _announce(self, batch: Sequence[Input]) -> None:
         plain = [
             (np.asarray(each.tokens).tolist(), list(each.positions), each.n_wanted, each.seq, each.n_silent)
             for each in batch
         ]
-        self._group.tell("forward", self._number, plain)
+        self._group.broadcast("forward", self._number, plain)
 
     def forward(self, batch: Sequence[Input], logits: Any = None, hidden: Any = None) -> None:
         try:
@@ -121,13 +121,13 @@ class LeadingEngine(ModelExecutor):
             self._group.await_verdict(error)
 
     def truncate(self, length: int, seq: Hashable = 0) -> None:
-        self._group.tell("truncate", self._number, length, seq)
+        self._group.broadcast("truncate", self._number, length, seq)
         super().truncate(length, seq)
 
     def fork(self, source: Hashable, target: Hashable) -> None:
-        self._group.tell("fork", self._number, source, target)
+        self._group.broadcast("fork", self._number, source, target)
         super().fork(source, target)
 
     def free(self, seq: Hashable) -> None:
-        self._group.tell("free", self._number, seq)
+        self._group.broadcast("free", self._number, seq)
         super().free(seq)

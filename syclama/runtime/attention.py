@@ -14,13 +14,13 @@ Plans = dict[AttentionState, Plan]
 
 
 def _rows_of(state: AttentionState, batch: BatchShape) -> RowCounts:
-    return batch.rows if state.source is None else batch.wanted
+    return batch.rows if state.kv_source_layer is None else batch.wanted
 
 
 class AttentionPlanner:
     def __init__(self, network: Network, facts: DeviceFacts, settings: ContextSettings) -> None:
-        self.facts, self._settings, self._share = facts, settings, network.weights.share
-        own = (state for layer, state in enumerate(network.states) if self._share.runs(layer))
+        self.facts, self._settings, self._shard = facts, settings, network.weights.shard
+        own = (state for layer, state in enumerate(network.states) if self._shard.runs_layer(layer))
         self._shapes = {state: cache_shape(state, settings) for state in own if isinstance(state, AttentionState)}
         n_ctx, n_ubatch = settings.n_ctx, settings.n_ubatch
         fullest = [(n_ubatch, n_ctx, n_ubatch)], [(1, n_ctx, 1)] * min(settings.n_sequences, n_ubatch)
@@ -30,13 +30,13 @@ class AttentionPlanner:
 
     def specs(self, batch: BatchShape) -> dict[AttentionState, AttentionSpec]:
         """The attention of each kind of layer that has any rows in this batch."""
-        specs, share = {}, self._share
+        specs, shard = {}, self._shard
         for state, shape in self._shapes.items():
             if counts := _rows_of(state, batch).counts:
                 rows = ((count, batch.lengths[seq]) for seq, count in counts.items())
                 n_keys = max(min(length, (state.window or length) + count - 1) for count, length in rows)
-                sizes = max(counts.values()), ceil_div(n_keys, share.period), sum(counts.values()), len(counts)
-                sinks = state.sinks and not share.rank % share.period  # they count once
+                sizes = max(counts.values()), ceil_div(n_keys, shard.period), sum(counts.values()), len(counts)
+                sinks = state.sinks and not shard.rank % shard.period  # they count once
                 features = {"scale": state.scale, "softcap": state.softcap, "sinks": sinks, "causal": state.causal}
                 specs[state] = AttentionSpec(shape, state.n_heads, *sizes, **features)  # type: ignore[arg-type]
         return specs

@@ -115,7 +115,7 @@ class ModelExecutor:
         for runner, plans in planned:
             runner.run_layers(batch, shape, plans)
             for kind, plan in (runner.memory_plan.attention.plans(shape) if runner.heed_setbacks() else plans).items():
-                self.plans.pop(key := (plan.path, kind, runner.memory_plan.share.is_host), None)
+                self.plans.pop(key := (plan.path, kind, runner.memory_plan.shard.is_host), None)
                 self.plans[key] = plan
                 self.latest_paths.append(plan.path)
                 self.peak_workspace_bytes = max(self.peak_workspace_bytes, plan.workspace_bytes)

@@ -32,7 +32,7 @@ def contests_of(memory_plan: MemoryPlan) -> list[Contest]:
 
 def _f16_bytes(memory_plan: MemoryPlan) -> int:
     states = states_for(memory_plan.network, memory_plan.facts, replace(memory_plan.settings, type_k=F16, type_v=F16))
-    of_head = _f16_bytes(memory_plan.head) if memory_plan.head and not memory_plan.head.network.borrows else 0
+    of_head = _f16_bytes(memory_plan.head) if memory_plan.head and not memory_plan.head.network.uses_target_cache else 0
     return footprint([buffer for state in states for buffer in state.buffers]) + of_head
 
 
@@ -65,7 +65,7 @@ def affordable_plan(network: Network, facts: DeviceFacts, settings: ContextSetti
 
 def _room(device: Device, memory_plan: MemoryPlan) -> int:
     return (
-        device.backend.host(memory_plan.facts) if memory_plan.share.is_host else device
+        device.backend.host(memory_plan.facts) if memory_plan.shard.is_host else device
     ).free_bytes() - memory_plan.unloaded_bytes
 
 

@@ -15,7 +15,7 @@ from graphs.rows import PaddedCount, Rows
 from graphs.rowwise import LazyRows, evaluate
 from sycl_backend import Buffer, DeviceFacts, Place, Pointer, Recording, Scratch
 from syclama.layers.network import AttentionState, Network
-from syclama.layers.step import Shared, Step
+from syclama.layers.step import SharedExpert, Step
 from syclama.runtime.attention import Plans
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import PagedState, RecurrentState, State
@@ -41,41 +41,41 @@ class Passes:
     def __init__(
         self, network: Network, states: Sequence[State], transfers: Transfers, settings: ContextSettings
     ) -> None:
-        self.network, self.transfers, share = network, transfers, network.weights.share
+        self.network, self.transfers, shard = network, transfers, network.weights.shard
         self.n_ctx, n_ubatch = settings.n_ctx, settings.n_ubatch
         self.state_of = {layer: state for state in states for layer in state.layers}
         # How many rows and wanted rows are real. Then for each row its token, its position, and itself if it is given
         # as an embedding or else -1. Then the rows that are wanted.
         self.inputs = Buffer(4 * (2 + 4 * n_ubatch))
-        self.logit_rows = min(LOGIT_ROWS, n_ubatch) if share.holds("output.weight") and network.n_logits else 0
+        self.logit_rows = min(LOGIT_ROWS, n_ubatch) if shard.holds("output.weight") and network.n_logits else 0
         # Embeddings arrive here, and the last layer leaves the wanted rows here.
-        self.hidden = Rows.persistent(n_ubatch if share.runs(0) or not share.is_host else 0, network.width)
+        self.hidden = Rows.persistent(n_ubatch if shard.runs_layer(0) or not shard.is_host else 0, network.n_embd)
         self.logits = Rows.persistent(self.logit_rows, network.n_logits)
         self.buffers = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer]
         self.results = self.hidden  # where hidden states leave
-        if network.main:
-            self.results = self.carried = Rows.persistent(n_ubatch, network.main.width)
+        if network.target:
+            self.results = self.carried = Rows.persistent(n_ubatch, network.target.n_embd)
             self.buffers.append(self.carried.place.buffer)
 
     def layers(self, facts: DeviceFacts, sizes: PassSizes, plans: Plans) -> Recording:
-        step, network, share = _Forward(self, facts, sizes, plans), self.network, self.network.weights.share
-        if share.runs(0):
-            x = network.enter(step, step.input_rows())
-            side = network.side_input(step, x)
+        step, network, shard = _Forward(self, facts, sizes, plans), self.network, self.network.weights.shard
+        if shard.runs_layer(0):
+            x = network.first_layer_input(step, step.input_rows())
+            side = network.per_layer_input(step, x)
         else:
-            x, side = step.receive("x", network.width), None
-            side = step.receive("side", network.side_width) if network.side_width else None
-        if network.borrows:
+            x, side = step.receive("x", network.n_embd), None
+            side = step.receive("side", network.per_layer_input_width) if network.per_layer_input_width else None
+        if network.uses_target_cache:
             x = step.wanted(x, final=True)
-        for layer in filter(share.runs, network.layers):
+        for layer in filter(shard.runs_layer, network.layers):
             mixed = network.mix(step, layer, x)
             # Past the last layer that keeps anything, only the wanted rows matter.
-            if layer == network.last_keeping_layer:
+            if layer == network.last_stateful_layer:
                 x, mixed, side = step.wanted(x, final=True), step.wanted(mixed), side and step.wanted(side)
                 if not x.count:
                     break
             network.finish(step, layer, x, mixed, side)
-        if share.is_host:
+        if shard.is_host:
             step.send(x=x, **({"side": side} if side else {}))
         return step.recording
 
@@ -104,7 +104,7 @@ class _Forward(Step):
     def __init__(self, passes: Passes, facts: DeviceFacts, sizes: PassSizes, plans: Plans) -> None:
         super().__init__(Recording(facts))
         self._passes, self._sizes, self._plans = passes, sizes, plans
-        self._network, self._share, self._transfers = passes.network, passes.network.weights.share, passes.transfers
+        self._network, self._shard, self._transfers = passes.network, passes.network.weights.shard, passes.transfers
         self._n_rows = PaddedCount(sizes.n_rows, passes.inputs.at(0))
         self._n_wanted = PaddedCount(sizes.n_wanted, passes.inputs.at(4))
         self._tables: dict[tuple[Rope, bool], RopeTable] = {}
@@ -112,14 +112,14 @@ class _Forward(Step):
     def _input(self, index: int) -> Pointer:
         return self._passes.inputs.at(4 * (2 + index * self._n_rows))
 
-    def look_up(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
+    def get_rows(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
         return embed(self.recording, table, self._input(int(by_position)), self._n_rows, factor)
 
-    def carried(self) -> Rows:
+    def target_hidden_states(self) -> Rows:
         return self._passes.carried.part(0, self._n_rows)
 
     def input_rows(self) -> Rows:
-        x = self.look_up(self._network.embeddings, self._network.embedding_factor)
+        x = self.get_rows(self._network.embeddings, self._network.embedding_factor)
         return gather(self.recording, self._passes.hidden, self._input(2), x) if self._sizes.has_embeddings else x
 
     def wanted(self, rows: Rows, final: bool = False) -> Rows:
@@ -137,7 +137,7 @@ class _Forward(Step):
 
     def _adds_base(self, projection: Projection, onto: Rows | None) -> bool:
         """Of the ranks whose results will be summed, one adds what was there before."""
-        return onto is not None and not (projection.partial and self._share.rank)
+        return onto is not None and not (projection.partial and self._shard.rank)
 
     def _summed(self, projection: Projection, rows: Rows) -> Rows:
         if projection.partial:
@@ -148,10 +148,10 @@ class _Forward(Step):
         (product,) = self._multiply(x, projection, onto, self._adds_base(projection, onto))
         return self._summed(projection, product)
 
-    def mixture(self, layer: int, x: LazyRows, scores: Rows, onto: Rows | None, shared: Shared) -> Rows:
+    def moe(self, layer: int, x: LazyRows, scores: Rows, onto: Rows | None, shared: SharedExpert) -> Rows:
         experts, (count, width) = self._network.experts[layer], (x.x.count, x.x.width)
         out = onto or Rows.scratch(count, width)
-        if not self._share.sends_experts(layer):
+        if not self._shard.offloads_experts(layer):
             experts(self, x, scores, out, self._adds_base(experts.down, onto), shared)
             return self._summed(experts.down, out)
         evaluate(self.recording, x, normed := Rows.scratch(count, width))
@@ -183,13 +183,13 @@ class _Forward(Step):
         if kv and pool.shape.layout.centred and self._sizes.quantizes_pages:
             quantize_pages(self.recording, pool, index, max_filled_pages(plan.spec.n_rows, plan.spec.n_sequences))
         out = Rows.scratch(q.count, declared.n_heads * declared.head_dim_v)
-        if self._network.main and not self._sizes.n_wanted:  # a draft head that only fills its cache
+        if self._network.target and not self._sizes.n_wanted:  # a draft head that only fills its cache
             return out
-        out = replace(out, stride=out.width) if self._share.period > 1 else out
+        out = replace(out, stride=out.width) if self._shard.period > 1 else out
         lse = Scratch(("lse", declared.n_heads), 4 * q.count * declared.n_heads)
         attend(self.recording, plan, call := AttentionCall(pool, index, queries, out, lse, sinks))
-        if self._share.period > 1:
-            self._transfers.join_attention(self.recording, plan.spec, call, self._share.size)
+        if self._shard.period > 1:
+            self._transfers.join_attention(self.recording, plan.spec, call, self._shard.size)
         return out
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:

@@ -35,8 +35,8 @@ class MtpDrafter:
         assert main.memory_plan.head
         self.executor, self._network = ModelExecutor(main.device, main.memory_plan.head), main.memory_plan.head.network
         self._n_ubatch, self._trails = self.executor.memory_plan.settings.n_ubatch, dict[Hashable, _Trail]()
-        self._unknown = np.zeros(main.memory_plan.network.width, np.float32)  # stands for a hidden state that is gone
-        self.has_cache = not self._network.borrows
+        self._unknown = np.zeros(main.memory_plan.network.n_embd, np.float32)  # stands for a hidden state that is gone
+        self.has_cache = not self._network.uses_target_cache
         main.shadows.append(self)
 
     def start_at(self, seq: Hashable, length: int) -> _Trail:
@@ -101,7 +101,7 @@ class MtpDrafter:
                 hidden = np.empty((len(batch), len(self._unknown)), np.float32)
                 goes_on = [len(drafts[each.seq]) + 1 < counts[each.seq] for each in batch]
                 self.executor.forward(batch, logits, hidden if any(goes_on) else None)
-                logits[:, self._network.suppressed] = -np.inf
+                logits[:, self._network.suppressed_tokens] = -np.inf
                 for each, token in zip(batch, logits.argmax(1).tolist(), strict=True):
                     drafts[each.seq].append(token)
                 batch = [

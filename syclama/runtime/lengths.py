@@ -79,7 +79,7 @@ class Lengths:
         for own in memory_plan.in_order:
             needed, free = own.kv_bytes + own.workspace_bytes, self._room(own)
             if not own.facts.discrete:  # the other ranks take theirs from the same memory
-                needed += (own.share.size - 1) * (needed + own.unloaded_bytes)
+                needed += (own.shard.size - 1) * (needed + own.unloaded_bytes)
             if own is memory_plan and settings.draft:
                 draft = MemoryPlan(settings.draft, own.facts, settings.for_draft(), like=self._draft_like)
                 needed += draft.unloaded_bytes + draft.kv_bytes + draft.workspace_bytes

@@ -32,7 +32,7 @@ class MemoryPlan:
         like: "MemoryPlan | None" = None,
     ) -> None:
         """`like` one with another cache, it is a quick estimate that cannot run: its passes are not recorded anew."""
-        self.network, self.settings, self.share = network, settings, network.weights.share
+        self.network, self.settings, self.shard = network, settings, network.weights.shard
         self.transfers = transfers = transfers or Transfers()
         self.host: MemoryPlan | None = None
         if network.host:
@@ -54,7 +54,7 @@ class MemoryPlan:
         network, settings, passes = self.network, self.settings, self.passes
         samples = [*self._samples(settings.n_ubatch, facts), *self._samples(1, facts)]
         samples += [passes.output(facts, 0, passes.logit_rows)] if passes.logit_rows else []
-        samples += [passes.hidden_states(facts, settings.n_ubatch)] if network.main else []
+        samples += [passes.hidden_states(facts, settings.n_ubatch)] if network.target else []
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
         if facts.family == "gpu" and settings.n_ubatch >= MIN_PREFILL_TOKENS:
             samples += self._samples(MIN_PREFILL_TOKENS - 1, facts)
@@ -68,13 +68,13 @@ class MemoryPlan:
 
     def _samples(self, n_rows: int, facts: DeviceFacts) -> Iterator[Recording]:
         """What runs here for a batch of that size."""
-        share, layers = self.share, self.network.layers
-        if any(map(share.runs, layers)):
+        shard, layers = self.shard, self.network.layers
+        if any(map(shard.runs_layer, layers)):
             plans = self.attention.plans(
                 BatchShape.of((n_rows, self.settings.n_ctx if n_rows == 1 else n_rows, n_rows))
             )
             yield self.passes.layers(facts, PassSizes(n_rows, n_rows), plans)
-        for layer in filter(share.sends_experts, layers if share.is_host else ()):
+        for layer in filter(shard.offloads_experts, layers if shard.is_host else ()):
             yield self.passes.experts(facts, layer, n_rows)
 
     def _other_choices(self) -> Iterator[DeviceFacts]:

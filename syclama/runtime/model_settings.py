@@ -8,7 +8,7 @@ from gguf_io import GGUFFile
 from sycl_backend import Error
 from syclama import options
 from syclama.layers.network import Network
-from syclama.models import describe, describe_head, holds_head
+from syclama.models import declare_draft_head, declare_network, has_draft_head
 from syclama.notices import note
 from syclama.options import Preferred
 from syclama.runtime.settings import ContextSettings
@@ -32,7 +32,7 @@ def settings_for(network: Network, asked: Mapping[str, Any], n_slots: int, draft
     if network.is_encoder:
         return _for_encoder(network, settings)
     file = draft or network.weights.file
-    has_head = holds_head(file, network)
+    has_head = has_draft_head(file, network)
     if draft and kind not in (None, "draft-mtp"):
         raise Error("model_draft and spec_type are two sources of drafts; give one")
     if kind == "draft-mtp" and not has_head:
@@ -41,11 +41,13 @@ def settings_for(network: Network, asked: Mapping[str, Any], n_slots: int, draft
         return settings
     # A whole model may have a head too, and drafts as a model unless its head is asked for.
     if not has_head or kind == "ngram" or (draft and not kind and _is_whole(draft, network)):
-        return replace(settings, n_draft=n_draft, draft=describe(draft, network.weights.facts) if draft else None)
+        return replace(
+            settings, n_draft=n_draft, draft=declare_network(draft, network.weights.facts) if draft else None
+        )
     if draft or kind:
-        return replace(settings, n_draft=int(n_draft), head=describe_head(file, network))
+        return replace(settings, n_draft=int(n_draft), head=declare_draft_head(file, network))
     try:
-        return replace(settings, n_draft=Preferred(n_draft), head=describe_head(file, network))
+        return replace(settings, n_draft=Preferred(n_draft), head=declare_draft_head(file, network))
     except Error as error:
         note(f"the model's draft head is off: {error}")
         return settings
@@ -58,7 +60,7 @@ def _is_whole(draft: GGUFFile, network: Network) -> bool:
 def _for_encoder(network: Network, settings: ContextSettings) -> ContextSettings:
     if settings.type_k.quantized or settings.type_v.quantized:
         raise Error("an encoder keeps no cache that could be quantized; leave -ctk and -ctv out")
-    if network.weights.share.period > 1:
+    if network.weights.shard.period > 1:
         raise Error("an encoder keeps no context that could be split; use -sm tensor")
     n_slots = _ENCODED_AT_ONCE if isinstance(settings.n_slots, Preferred) else settings.n_slots
     n_ubatch = max(settings.n_ubatch, min(network.n_ctx_train, settings.n_ctx))

@@ -48,7 +48,7 @@ class DeviceRunner:
         self._programs = device.programs.prepare(memory_plan.kernels) if memory_plan.kernels else []
         self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
         # Each layer's experts have recordings of their own.
-        self._most_replays = _KEPT_REPLAYS + 8 * memory_plan.share.is_host * memory_plan.share.offload.n_mixtures
+        self._most_replays = _KEPT_REPLAYS + 8 * memory_plan.shard.is_host * memory_plan.shard.offload.n_moe_layers
 
     def heed_setbacks(self) -> bool:
         """Plan without the variants that have failed in use. Returns whether any is new."""
@@ -90,10 +90,10 @@ class DeviceRunner:
 
     def run_layers(self, batch: Sequence[Input], shape: BatchShape, plans: Plans) -> None:
         memory_plan, rows = self.memory_plan, shape.rows.sizes
-        if memory_plan.share.is_host and not memory_plan.share.offload.n_layers:
+        if memory_plan.shard.is_host and not memory_plan.shard.offload.n_layers:
             return
         self.device.write(self._passes.inputs, _inputs(batch, shape))
-        if has_embeddings := memory_plan.share.runs(0) and any(each.embeddings is not None for each in batch):
+        if has_embeddings := memory_plan.shard.runs_layer(0) and any(each.embeddings is not None for each in batch):
             self._write_embeddings(batch)
         if carried := [each.carried for each in batch if each.carried is not None]:
             padding = (0, sum(shape.rows.fillers)), (0, self._passes.carried.stride - self._passes.carried.width)

@@ -77,7 +77,7 @@ def _counts(service: Service, sequences: Sequence[Reading]) -> Json:
 
 async def _embedded(service: Service, request: Request, body: Embeddings) -> tuple[list[Reading], np.ndarray]:
     reader = service.engine.embedder
-    width = service.input_processor.memory_plan.network.width
+    width = service.input_processor.memory_plan.network.n_embd
     is_one_text = isinstance(body.input, str) or not body.input or isinstance(body.input[0], int)
     texts: Sequence = [body.input] if is_one_text else body.input
     if len(texts) > MAX_TEXTS:

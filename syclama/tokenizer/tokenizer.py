@@ -48,7 +48,7 @@ class Tokenizer:
         self._strips = vocabulary is not None and re.search("phi-?3", str(file.metadata.get("general.name")).lower())
 
     @property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def bos_and_eos(self) -> tuple[list[int], list[int]]:
         """What goes before and after a text that is embedded."""
         vocabulary = self._vocabulary
         adds_eos = vocabulary.add_eos or vocabulary.file.metadata.get("tokenizer.ggml.add_eos_token") is True
@@ -60,7 +60,7 @@ class Tokenizer:
         return self._vocabulary.special_id(f"fim_{role}", roles.fim_default(self._vocabulary.ids, role))
 
     @property
-    def word_ids(self) -> list[int]:
+    def normal_token_ids(self) -> list[int]:
         """The tokens that stand for ordinary text."""
         vocabulary = self._vocabulary
         words = [token for token, kind in enumerate(vocabulary.types) if kind == TokenType.NORMAL]
@@ -86,16 +86,16 @@ class Tokenizer:
                     parts[index + 1] = parts[index + 1].lstrip(string.whitespace)
             elif part:
                 tokens += vocabulary.encode(part.replace(guard, ""))
-        return tokens + self.frame[1] if vocabulary.add_eos and bos is not False else tokens
+        return tokens + self.bos_and_eos[1] if vocabulary.add_eos and bos is not False else tokens
 
-    def encode_start(self, text: str, count: int, special: bool = False) -> list[int]:
+    def encode_prefix(self, text: str, count: int, special: bool = False) -> list[int]:
         """The first `count` tokens, with none added. Of a very long text, little more than those is read."""
         size = max(8 * count, _STRETCH)
         while len(tokens := self.encode(text[:size], special, False)) < count + _TOKENS_AT_A_CUT and size < len(text):
             size *= 2
         return tokens[:count]
 
-    def encode_between(self, marked: Sequence[str], texts: Sequence[str]) -> list[int]:
+    def encode_in_template(self, marked: Sequence[str], texts: Sequence[str]) -> list[int]:
         """Plain `texts` between the parts of a template, in which control tokens are recognized."""
         pattern, tokens, run = self._verbatim_pattern(True), list[int](), ""
         for part, text in zip_longest(marked, texts[: len(marked) - 1], fillvalue=""):
@@ -146,7 +146,7 @@ class Tokenizer:
     def pieces(self) -> list[bytes]:
         return [self.piece(token) for token in range(len(self._vocabulary.texts))]
 
-    def runs_holding(self, texts: tuple[str, ...]) -> frozenset[tuple[int, ...]]:
+    def sequences_containing(self, texts: tuple[str, ...]) -> frozenset[tuple[int, ...]]:
         """Each token that holds one of `texts`, and each that ends with the start of one, followed by its rest."""
         if (known := self._runs)[0] != texts:
             pieces, runs = self.pieces(), set[tuple[int, ...]]()

@@ -1,6 +1,6 @@
 """A model's weights: declared from the file's header, shared out among devices, and then loaded."""
 
-from syclama.weights.share import Extent, Indivisible, Offload, Selection, Share
+from syclama.weights.shard import Extent, Indivisible, Offload, Selection, Shard
 from syclama.weights.weights import Parts, Projection, Weights
 
-__all__ = ["Extent", "Indivisible", "Offload", "Parts", "Projection", "Selection", "Share", "Weights"]
+__all__ = ["Extent", "Indivisible", "Offload", "Parts", "Projection", "Selection", "Shard", "Weights"]

@@ -9,7 +9,7 @@ import numpy as np
 from dequant import Format
 from gguf_io import TensorInfo
 from sycl_backend import Error, ceil_div
-from syclama.weights.share import Cut, length
+from syclama.weights.shard import Cut, length
 
 VECTOR_TYPES = {"f32": np.float32, "f16": np.float16}
 

@@ -19,7 +19,7 @@ from syclama.files import file_errors
 from syclama.weights.adjusted import adapters_of
 from syclama.weights.derived import Derived
 from syclama.weights.lora import low_rank_sources
-from syclama.weights.share import Extent, Indivisible, Selection, Share, length, scaled
+from syclama.weights.shard import Extent, Indivisible, Selection, Shard, length, scaled
 from syclama.weights.source import VECTOR_TYPES, MatrixSource, indices, not_finite, values_of
 
 # Tensors that a file may hold as one, with their rows one after another.
@@ -43,11 +43,11 @@ class Projection:
 
 
 class Weights:
-    def __init__(self, file: GGUFFile, facts: DeviceFacts, share: Share) -> None:
-        """Every tensor is declared and checked. Only those that `share` holds are loaded."""
-        self.file, self.facts, self.share = file, facts, share
+    def __init__(self, file: GGUFFile, facts: DeviceFacts, shard: Shard) -> None:
+        """Every tensor is declared and checked. Only those that `shard` holds are loaded."""
+        self.file, self.facts, self.shard = file, facts, shard
         # A layer says what could be divided among ranks, and gets what this device has of it.
-        self.divisible_heads, self.divisible_columns = share.heads, share.columns
+        self.divisible_heads, self.divisible_columns = shard.heads, shard.columns
         self._matrices: dict[Matrix, list[MatrixSource]] = {}
         self._absent: dict[Matrix, list[MatrixSource]] = {}
         self._vectors: list[tuple[Buffer, Callable[[], np.ndarray]]] = []
@@ -86,7 +86,7 @@ class Weights:
         """It lies on the device that holds its own tensor, or the one `beside` it."""
         tensors, affine = [(s.format, s.n_rows) for s in sources], any(s.scale or s.bias for s in sources)
         matrix = Matrix(self.facts, length(sources[0].columns), tensors, affine)
-        (self._matrices if self.share.holds(beside or sources[0].weight.name) else self._absent)[matrix] = sources
+        (self._matrices if self.shard.holds(beside or sources[0].weight.name) else self._absent)[matrix] = sources
         return matrix
 
     def table(self, name: str, rows: int, columns: int) -> Matrix:
@@ -106,7 +106,7 @@ class Weights:
         return matrix in self._matrices
 
     def tied(self, table: Matrix) -> Projection:
-        if table in self._absent and self.share.holds("output.weight"):
+        if table in self._absent and self.shard.holds("output.weight"):
             self._matrices[table] = self._absent.pop(table)
         sources, n_rows = self._matrices.get(table) or self._absent[table], table.tensors[0][1]
         return Projection(table, [[n_rows]], adapter=self._adapter(sources, [{"output.weight": range(n_rows)}]))
@@ -124,7 +124,7 @@ class Weights:
         columns = _selected(columns)
         partial = length(columns.cut) < columns.total
         sources = [self._source(prefix + name, parts, columns, n_experts) for name, parts in stored.items()]
-        if partial and self.share.rank:  # a bias is added once
+        if partial and self.shard.rank:  # a bias is added once
             sources = [source._replace(bias=None) for source in sources]
         widths = [[length(part.cut) for part in parts] for parts in stored.values()]
         return Projection(self._matrix(sources), widths, partial, self._adapter(sources, [*named.values()]))
@@ -149,7 +149,7 @@ class Weights:
         if n_experts and count % ROW_STEP:
             raise self.fault(f"the experts of {weight.name} have {count} rows, and need a multiple of {ROW_STEP}")
         if any(end % format.block_size for stretch in columns.cut for end in (stretch.start, stretch.stop)):
-            raise Indivisible(f"{self.share.size} ranks would cut through the {format} blocks of {weight.name}")
+            raise Indivisible(f"{self.shard.size} ranks would cut through the {format} blocks of {weight.name}")
         self._unused.pop(f"{name}.input_scale", None)  # for runtimes that round the input to 4-bit floats too
         extras = (f"{name}.scale", experts or (1,)), (f"{name}.bias", (*experts, count))
         scale, bias = (self._floats(*extra) if extra[0] in self._unused else None for extra in extras)
@@ -166,7 +166,7 @@ class Weights:
         """A small tensor in f32, after a `change` that keeps its size. `more` are its further dimensions."""
         total, cut = _selected(size)
         tensor, buffer = self._floats(name, (total, *more)), Buffer(4 * length(cut) * prod(more))
-        if self.share.holds(name):
+        if self.shard.holds(name):
             self._vectors.append((buffer, lambda: change(values_of(tensor).reshape(total, *more)[indices(cut)])))
         return buffer
 
@@ -187,7 +187,7 @@ class Weights:
                 raise self.fault(f"the tensor {name} belongs to a variant of this architecture that is not supported")
 
     @property
-    def used(self) -> list[TensorInfo]:
+    def matrix_tensors(self) -> list[TensorInfo]:
         """The tensors of the matrices."""
         return [source.weight for sources in self._matrices.values() for source in sources]
 

@@ -18,16 +18,16 @@ def states_for(
     network: Network, facts: DeviceFacts, settings: ContextSettings, lent: Sequence[State] = ()
 ) -> list[State]:
     """Those that the layers on one device declare. A draft head may read those that its model has `lent`."""
-    share = network.weights.share
-    own = {layer: state for layer, state in enumerate(network.states) if share.runs(layer)}
+    shard = network.weights.shard
+    own = {layer: state for layer, state in enumerate(network.states) if shard.runs_layer(layer)}
     attending = {layer: state for layer, state in own.items() if isinstance(state, AttentionState)}
     lenders, states = {state.window: state for state in lent if isinstance(state, PagedState)}, list[State]()
     for window in dict.fromkeys(state.window for state in attending.values()):
         alike = {layer: state for layer, state in attending.items() if state.window == window}
         states.append(
             BorrowedState(alike, lenders[window], settings)
-            if network.borrows
-            else PagedState(alike, facts, settings, share)
+            if network.uses_target_cache
+            else PagedState(alike, facts, settings, shard)
         )
     recurrent = {layer: state for layer, state in own.items() if isinstance(state, DeltaShape)}
     return states + ([RecurrentState(recurrent, settings)] if recurrent else [])

@@ -14,7 +14,7 @@ class BorrowedState(PagedState):
 
     def __init__(self, declared: Mapping[int, AttentionState], lender: PagedState, settings: ContextSettings) -> None:
         self.layers, self.window, self._lender, self._own = declared.keys(), None, lender, {}
-        self.pools = {layer: lender.pools[state.source or 0] for layer, state in declared.items()}
+        self.pools = {layer: lender.pools[state.kv_source_layer or 0] for layer, state in declared.items()}
         self.indexes = {True: lender.new_index(settings)}
         self.buffers, self.index_buffers = [], self.indexes[True].buffers
 

@@ -22,7 +22,7 @@ from syclama.layers.network import AttentionState
 from syclama.runtime.batch import BatchShape, most_sequences
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states.state import Saved, State
-from syclama.weights import Share
+from syclama.weights import Shard
 
 PAGE_SIZE = 64
 # Dequantizing on another device may round a few values otherwise, and quantizing changes a tenth of the bytes or more.
@@ -38,18 +38,18 @@ def cache_shape(state: AttentionState, settings: ContextSettings) -> CacheShape:
 
 class PagedState(State):
     def __init__(
-        self, declared: Mapping[int, AttentionState], facts: DeviceFacts, settings: ContextSettings, share: Share
+        self, declared: Mapping[int, AttentionState], facts: DeviceFacts, settings: ContextSettings, shard: Shard
     ) -> None:
         self.layers, self.window = declared.keys(), next(iter(declared.values())).window
         self.rewinds, self._n_ctx = self.window is None, settings.n_ctx
-        self._page_span = PAGE_SIZE * share.period  # the positions that a page covers, on all devices together
+        self._page_span = PAGE_SIZE * shard.period  # the positions that a page covers, on all devices together
         self._capacity = settings.n_ctx
         if self.window:  # one for each slot, and one more for a finished prompt. Each may straddle two pages
             for_slots = settings.n_slots * (self.window + 3 * self._page_span)
             self._capacity = min(settings.n_ctx, self.window + settings.n_ubatch + for_slots)
         n_pages = pages_for(self._capacity, self._page_span, self.window)
         shape = cache_shape(next(iter(declared.values())), settings)
-        self._ends, self._n_fp16_pages = ExactEnds.of(shape, share.period), 0
+        self._ends, self._n_fp16_pages = ExactEnds.of(shape, shard.period), 0
         if shape.has_fp16_pages:
             seen = self._ends._replace(n_last=min(self._ends.n_last, self.window or self._n_ctx))
             self._n_fp16_pages = min(
@@ -57,26 +57,29 @@ class PagedState(State):
             )
         # An encoder is done with a layer's keys before the next layer, so its layers of one shape share a pool.
         firsts = {state: layer for layer, state in reversed(list(declared.items())) if not state.causal}
-        homes = {layer: firsts.get(s, layer) if s.source is None else s.source for layer, s in declared.items()}
+        homes = {
+            layer: firsts.get(s, layer) if s.kv_source_layer is None else s.kv_source_layer
+            for layer, s in declared.items()
+        }
         self._own = {
             layer: PagePool(facts, cache_shape(state, settings), n_pages, self._n_fp16_pages)
             for layer, state in declared.items()
             if homes[layer] == layer
         }
         self.pools = {layer: self._own[home] for layer, home in homes.items()}
-        self._n_pages, self._share = n_pages, share
+        self._n_pages, self._shard = n_pages, shard
         self.exact_page_bytes = sum(pool.fp16_pool.shape.page_bytes for pool in self._own.values() if pool.fp16_pool)
         # A layer that reads another's cache has the wanted rows alone.
         self.indexes = {
             borrows: self.new_index(settings)
-            for borrows in dict.fromkeys(state.source is not None for state in declared.values())
+            for borrows in dict.fromkeys(state.kv_source_layer is not None for state in declared.values())
         }
         self.buffers = [buffer for pool in self._own.values() for buffer in pool.buffers]
         self.index_buffers = [buffer for index in self.indexes.values() for buffer in index.buffers]
 
     def new_index(self, settings: ContextSettings) -> BatchIndex:
         sizes = most_sequences(settings.n_sequences), settings.n_ubatch, settings.n_sequences * self._n_pages
-        return BatchIndex(*sizes, self._share.rank % self._share.period, self._share.period, self._n_fp16_pages)
+        return BatchIndex(*sizes, self._shard.rank % self._shard.period, self._shard.period, self._n_fp16_pages)
 
     def attach(self, device: Device) -> None:
         self._device, sizes = device, (self._capacity, self._page_span, self.window)

@@ -178,7 +178,7 @@ def test_a_long_text_is_cut_and_counted_as_normalized(qwen):
     expected = qwen.theirs.encode(text).ids
     assert qwen.ours.encode(text) == expected
     for count in (1, 3000, len(expected) - 1):
-        assert qwen.ours.encode_start(text, count) == expected[:count]
+        assert qwen.ours.encode_prefix(text, count) == expected[:count]
     # `surely_exceeds` reads only a text of more than four characters a token.
     words = [piece.decode() for piece in qwen.ours.pieces() if re.fullmatch(rb" [a-z]+", piece)]
     longest_word = max(words, key=len)

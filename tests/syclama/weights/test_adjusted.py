@@ -69,7 +69,9 @@ def test_adapters_add_up_with_their_scales_and_leave_quantized_weights_alone(ada
     small = llama_cpp_quantize(llama_cpp, path, tmp_path / "small.gguf", "Q8_0")
     assert worst_nmse(logits_of(small, **both), expected) < 3 * worst_nmse(logits_of(small), logits_of(path))
     assert {
-        tensor.type for tensor in syclama.load(small, **both).network.weights.used if "lora" not in tensor.name
+        tensor.type
+        for tensor in syclama.load(small, **both).network.weights.matrix_tensors
+        if "lora" not in tensor.name
     } == {"q8_0"}
 
 

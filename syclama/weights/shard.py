@@ -39,11 +39,11 @@ class Offload(NamedTuple):
     """What the CPU takes off a card."""
 
     n_layers: int = 0  # the first ones, with the embeddings
-    n_mixtures: int = 0  # the experts of this many first layers
+    n_moe_layers: int = 0  # the experts of this many first layers
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     split: Literal["none", "tensor", "context"] = "none"
     rank: int = 0
     size: int = 1
@@ -59,19 +59,21 @@ class Share:
     def cuts(self) -> bool:
         return self.split == "tensor"
 
-    def runs(self, layer: int) -> bool:
+    def runs_layer(self, layer: int) -> bool:
         return (layer < self.offload.n_layers) == self.is_host
 
-    def sends_experts(self, layer: int) -> bool:
-        return self.offload.n_layers <= layer < self.offload.n_mixtures
+    def offloads_experts(self, layer: int) -> bool:
+        return self.offload.n_layers <= layer < self.offload.n_moe_layers
 
     def holds(self, tensor: str) -> bool:
         if layer := _LAYER.match(tensor):
             of_experts = "_exps." in tensor or "exp_probs_b" in tensor
-            return self.is_host if of_experts and self.sends_experts(int(layer[1])) else self.runs(int(layer[1]))
+            return (
+                self.is_host if of_experts and self.offloads_experts(int(layer[1])) else self.runs_layer(int(layer[1]))
+            )
         if tensor.startswith(("output", "cls")):
             return not self.is_host and not self.rank
-        return self.runs(0)
+        return self.runs_layer(0)
 
     def heads(self, count: int, what: str) -> Selection:
         if not self.cuts:
