@@ -76,7 +76,7 @@ def _random_head(model: syclama.Model) -> None:
         scheduler = syclama.LLM(model, spec_type=spec_type, n_ctx=1024)._engine.loop.scheduler
         sampler = Sampler(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)
         scheduler.finish(sequence := Sequence(range(32), sampler, _GENERATED))
-        return sequence.times["ended"] - sequence.times["read"]
+        return sequence.times["ended"] - sequence.times["prefilled"]
 
     ratios = [speed("draft-mtp") / speed("none") for _ in range(6)][1:]
     spread = f"{min(ratios):.3f} to {max(ratios):.3f}"

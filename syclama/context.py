@@ -230,7 +230,7 @@ class Context:
         if self._executor.length() > n_cached:
             uninterrupted(partial(self._executor.truncate, n_cached))
         if end - n_cached > n_ubatch:
-            self._memory_plan.check_prompt(n_cached, end)
+            self._memory_plan.check_prefill(n_cached, end)
         del self._positions[held:]
         if positions is None:
             pending_positions = self._positions_of(n_cached, end)

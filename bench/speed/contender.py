@@ -83,7 +83,7 @@ class Contender(ABC):
 class Ours(Contender):
     def __init__(self, test: Test, executor: ModelExecutor) -> None:
         super().__init__(test, executor.memory_plan.network.n_vocab)
-        executor.memory_plan.check_prompt(test.n_depth, test.n_depth + test.n_prompt)
+        executor.memory_plan.check_prefill(test.n_depth, test.n_depth + test.n_prompt)
         self.executor = executor
 
     def evaluate(self, tokens: list[int]) -> None:

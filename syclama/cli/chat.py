@@ -20,7 +20,7 @@ from syclama.cli.console import interruptible, progress, say, speeds, sum_up, wr
 from syclama.cli.repeated import Once
 from syclama.files import read_text
 from syclama.generation import Sequence
-from syclama.generation.prefixes import WORTH_KEEPING, common_length
+from syclama.generation.prefixes import MIN_CACHED_PREFIX, common_prefix_length
 from syclama.llm.cache_file import CacheFile
 from syclama.llm.conversation import Conversation
 from syclama.llm.engine import Command, Engine
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _save_document(host: Engine, system: str | None, message: str, document: str) -> list[Sequence]:
     """Save the prompt up to the document's end, if the model could not go back there later. Return the jobs."""
-    if not host.cache_file or host.cache_file.read_only or host.executor.rewinds:
+    if not host.cache_file or host.cache_file.read_only or host.executor.can_rewind:
         return []
     opening = [{"role": "system", "content": system}] if system else []
 
@@ -84,8 +84,8 @@ def _save_document(host: Engine, system: str | None, message: str, document: str
 
     tokens = tokens_for(message)
     host.input_processor.check(len(tokens), needs_room=False)
-    n_shared = common_length(np.array(tokens), np.array(tokens_for(document)))
-    return [host.save_prefix(tokens[:n_shared])] if n_shared > WORTH_KEEPING else []
+    n_shared = common_prefix_length(np.array(tokens), np.array(tokens_for(document)))
+    return [host.save_prefix(tokens[:n_shared])] if n_shared > MIN_CACHED_PREFIX else []
 
 
 class _Summary:

@@ -59,7 +59,7 @@ def sum_up(llm: LLM, explains: bool) -> None:
 
 def speeds(sequences: abc.Sequence[Sequence]) -> list[str]:
     """Of an answer's prompt and its generation."""
-    sequences = [sequence for sequence in sequences if "read" in sequence.times]
+    sequences = [sequence for sequence in sequences if "prefilled" in sequence.times]
     n_read, n_generated = (
         sum(sequence.n_prompt - (sequence.n_cached or 0) for sequence in sequences),
         sum(sequence.n_generated for sequence in sequences),

@@ -52,7 +52,7 @@ def _cells(memory_plan: MemoryPlan, found: Divergence, recall: bool) -> dict[str
         "V": settings.type_v.name,
         "exact": str(settings.kv_exact * is_quantized),
         "bits": f"{_bits(memory_plan):.2f}",
-        "cache": format_bytes(sum(own.kv_bytes for own in memory_plan.in_order)),
+        "cache": format_bytes(sum(own.kv_bytes for own in memory_plan.per_device)),
         "mean KL": f"{found.kl.value:.6f} +/- {found.kl.error:.6f}",
         "99% KL": f"{found.kl_99:.5f}",
         "same top token": f"{found.same_top.value:.1%} +/- {found.same_top.error:.1%}",
@@ -72,7 +72,7 @@ def compare(
     with progress() as report:
         layouts = [model.plan_memory(own, report) for own in (replace(compared[0], type_k=F16, type_v=F16), *compared)]
     for memory_plan in layouts:
-        memory_plan.check_prompt(len(chunks[0]) // 2, len(chunks[0]) - 1)
+        memory_plan.check_prefill(len(chunks[0]) // 2, len(chunks[0]) - 1)
     engines = [model.new_executor(memory_plan) for memory_plan in layouts]
     say(f"device: {model.devices}")
     contexts = [Context(executor, frozenset) for executor in engines]

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _print_perplexity(model: Model, settings: ContextSettings, chunks: list[list[int]], explains: bool) -> None:
     with progress() as report:
         memory_plan = model.plan_memory(settings, report)
-    memory_plan.check_prompt(settings.n_ctx // 2, settings.n_ctx - 1)
+    memory_plan.check_prefill(settings.n_ctx // 2, settings.n_ctx - 1)
     context = Context(executor := model.new_executor(memory_plan), frozenset)
     say(f"device: {model.devices}")
     for number, estimate in enumerate(estimates(context, chunks, settings.n_ubatch), 1):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from syclama.generation.checkpoints import Checkpoints
-from syclama.generation.prefixes import Prefixes, common_length
+from syclama.generation.prefixes import Prefixes, common_prefix_length
 from syclama.generation.sequence import Sequence, SequenceGroup, by_group, new_seq_id
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.states import PAGE_SIZE
@@ -53,7 +53,7 @@ class Admission:
 
     def n_pending(self, sequence: Sequence) -> int:
         """Return how many of the job's tokens are not in the cache."""
-        return len(sequence.tokens) - self._executor.length(sequence.seq)
+        return len(sequence.tokens) - self._executor.length(sequence.seq_id)
 
     def is_decoding(self, sequence: Sequence) -> bool:
         return sequence.n_generated > 0 and self.n_pending(sequence) == 1
@@ -128,17 +128,17 @@ class Admission:
                 self._take_prefix(sequence, length, source)  # Pages that it shares with running jobs count once.
         if self._fits(sequence, ahead):
             return True
-        self._executor.free(sequence.seq)
+        self._executor.free(sequence.seq_id)
         self._blockers[sequence] = set(ahead)
         return False
 
     def _fits(self, sequence: Sequence, others: Collection[Sequence]) -> bool:
         if not others or self._is_encoder:  # The layout holds any one sequence, and any batch of an encoder.
             return True
-        counts = {each.seq: self.n_pending(each) for each in (*others, sequence)}
-        if counts[sequence.seq] <= self._n_ubatch:
+        counts = {each.seq_id: self.n_pending(each) for each in (*others, sequence)}
+        if counts[sequence.seq_id] <= self._n_ubatch:
             # A short prompt may use pages that a long one will not reach for some steps.
-            counts = {seq: min(n_tokens, self._n_ubatch) for seq, n_tokens in counts.items()}
+            counts = {seq_id: min(n_tokens, self._n_ubatch) for seq_id, n_tokens in counts.items()}
         return self._executor.could_hold(counts)
 
     def _reusable_tokens(self, sequence: Sequence) -> np.ndarray:
@@ -146,7 +146,7 @@ class Admission:
         return sequence.token_array() if sequence.reuses_prefix else sequence.token_array()[: sequence.n_evaluated + 1]
 
     def _best_prefix(self, sequence: Sequence) -> tuple[int, Hashable]:
-        running = [(other.seq, other.token_array()) for other in self.running if other.generates]
+        running = [(other.seq_id, other.token_array()) for other in self.running if other.generates]
         length, source = self._prefixes.best(self._reusable_tokens(sequence), running)
         return (length, source) if length else (0, None)
 
@@ -156,26 +156,26 @@ class Admission:
         for other in ahead:
             if other.n_cached is None:
                 continue  # It only reads its prompt, and shares nothing.
-            shared = min(common_length(tokens, other.token_array()), self._checkpoints.last(other))
-            if shared >= other.n_cached + PAGE_SIZE and shared > max(n_cached, self._executor.length(other.seq)):
+            shared = min(common_prefix_length(tokens, other.token_array()), self._checkpoints.last(other))
+            if shared >= other.n_cached + PAGE_SIZE and shared > max(n_cached, self._executor.length(other.seq_id)):
                 return True
         return False
 
     def _take_prefix(self, sequence: Sequence, length: int, source: Hashable) -> None:
-        if length > self._executor.length(sequence.seq):
-            self._executor.free(sequence.seq)
-            self._prefixes.give(source, sequence.seq, length)
+        if length > self._executor.length(sequence.seq_id):
+            self._executor.free(sequence.seq_id)
+            self._prefixes.give(source, sequence.seq_id, length)
 
     def _start(self, sequence: Sequence) -> None:
         if sequence.generates:
             if not sequence.reuses_prefix:
-                self._executor.free(sequence.seq)  # A prompt cache may have filled it.
+                self._executor.free(sequence.seq_id)  # A prompt cache may have filled it.
             length, source = self._best_prefix(sequence)
             self._take_prefix(sequence, length, source)
             self._prefixes.touch(source)
             self._checkpoints.plan(sequence, source)
             if sequence.n_cached is None:
-                sequence.n_cached = self._executor.length(sequence.seq)
+                sequence.n_cached = self._executor.length(sequence.seq_id)
                 self._totals.update(prompt_tokens=sequence.n_prompt, cached_tokens=sequence.n_cached)
         self.waiting.remove(sequence)
         self.running.append(sequence)
@@ -188,8 +188,8 @@ class Admission:
         self.waiting.appendleft(sequence)
         if sequence.generates:
             self._checkpoints.keep_whole(sequence)
-            sequence.seq = new_seq_id()
+            sequence.seq_id = new_seq_id()
         else:
-            self._executor.free(sequence.seq)
+            self._executor.free(sequence.seq_id)
         self._totals["preemptions"] += 1
         return sequence

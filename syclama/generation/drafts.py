@@ -65,8 +65,8 @@ class ModelDrafter:
         guessing.on_token = take
         self._scheduler.finish(guessing)
         prefixes = self._scheduler.prefixes
-        if not self._scheduler.executor.rewinds and guessing.seq in prefixes.kept and len(prefixes.kept) > 1:
-            prefixes.drop(guessing.seq)  # the next draft starts from where this one did
+        if not self._scheduler.executor.can_rewind and guessing.seq_id in prefixes.kept and len(prefixes.kept) > 1:
+            prefixes.drop(guessing.seq_id)  # the next draft starts from where this one did
         return draft
 
     def _prefill_one_batch(self, sequence: Sequence) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from syclama.generation.scheduler import Scheduler
-from syclama.generation.sequence import Ending, Sequence
+from syclama.generation.sequence import FinishReason, Sequence
 from syclama.interrupts import uninterrupted
 
 # The garbage collector may cancel a stream while its thread holds a lock that the cancellation needs.
@@ -77,16 +77,16 @@ class Loop:
         uninterrupted(step)
         return True
 
-    def cancel(self, sequences: Iterable[Sequence], ending: Ending = "cancelled") -> None:
+    def cancel(self, sequences: Iterable[Sequence], finish_reason: FinishReason = "cancelled") -> None:
         """End `sequences` now, or after the step that is running.
 
         It does not wait for that step, since a generator may be collected in the midst of it.
         """
-        uninterrupted(partial(self._cancel, list(sequences), ending), _CANCEL_SECONDS)
+        uninterrupted(partial(self._cancel, list(sequences), finish_reason), _CANCEL_SECONDS)
 
-    def _cancel(self, sequences: list[Sequence], ending: Ending) -> None:
+    def _cancel(self, sequences: list[Sequence], finish_reason: FinishReason) -> None:
         for sequence in sequences:
-            sequence.asked_to_end = ending
+            sequence.requested_finish = finish_reason
         self._has_cancelled_jobs = True
         self._end_cancelled_jobs()
 

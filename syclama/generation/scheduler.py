@@ -13,7 +13,7 @@ from syclama.generation.admission import Admission
 from syclama.generation.checkpoints import Checkpoints
 from syclama.generation.pacer import DraftLengthController
 from syclama.generation.prefixes import Prefixes
-from syclama.generation.sequence import Ending, Sequence, SequenceGroup, by_group
+from syclama.generation.sequence import FinishReason, Sequence, SequenceGroup, by_group
 from syclama.runtime.batch import Input, hidden_by_input
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.head import MtpDrafter
@@ -78,7 +78,7 @@ class Scheduler:
         """Run `sequence` to its end, and raise what it failed with."""
         self.waiting.append(sequence)
         try:
-            while not sequence.ending:
+            while not sequence.finish_reason:
                 self.step()
         finally:
             if sequence in (*self.running, *self.waiting):
@@ -88,15 +88,15 @@ class Scheduler:
 
     def end_those_asked(self) -> None:
         for sequence in (*self.running, *self.waiting):
-            if sequence.asked_to_end or sequence.group.is_abandoned:
-                self.end(sequence, sequence.asked_to_end or "cancelled")
+            if sequence.requested_finish or sequence.group.is_abandoned:
+                self.end(sequence, sequence.requested_finish or "cancelled")
 
     def step(self) -> None:
         try:
             self._step()
         except BaseException:  # Whatever a callback raises, every job must have a token left to go on from.
             for sequence in self.running:
-                self.executor.truncate(len(sequence.tokens) - 1, sequence.seq)
+                self.executor.truncate(len(sequence.tokens) - 1, sequence.seq_id)
             raise
 
     def _step(self) -> None:
@@ -134,7 +134,7 @@ class Scheduler:
         wanted = {}
         for sequence in self.running:
             if sequence not in decoding:
-                length = self.executor.length(sequence.seq)
+                length = self.executor.length(sequence.seq_id)
                 wanted[sequence] = self._checkpoints.next_pause(sequence, length) - length
         totals = {
             group: sum(wanted[sequence] for sequence in sequences) for group, sequences in by_group(wanted).items()
@@ -161,23 +161,24 @@ class Scheduler:
         if not isinstance(self.drafter, MtpDrafter):
             return {sequence: self.drafter.propose(sequence, count) for sequence, count in counts.items()}
         drafts = self.drafter.draft(
-            {sequence.seq: sequence.tokens for sequence in counts}, {sequence.seq: n for sequence, n in counts.items()}
+            {sequence.seq_id: sequence.tokens for sequence in counts},
+            {sequence.seq_id: n for sequence, n in counts.items()},
         )
-        return {sequence: drafts[sequence.seq] for sequence in counts}
+        return {sequence: drafts[sequence.seq_id] for sequence in counts}
 
     def _work(self, sequence: Sequence, count: int, draft: list[int]) -> _Work:
-        start = self.executor.length(sequence.seq)
+        start = self.executor.length(sequence.seq_id)
         tokens = sequence.tokens[start : start + count] + draft
-        n_wanted, n_silent = sequence.wants(start, start + count)
+        n_logits, n_hidden_only = sequence.wants(start, start + count)
         if self.head and self.head.has_cache and sequence.generates:
-            n_silent = count - n_wanted
+            n_hidden_only = count - n_logits
         positions = sequence.positions(start, start + len(tokens))
-        return _Work(Input(tokens, positions, n_wanted + len(draft), sequence.seq, n_silent), draft)
+        return _Work(Input(tokens, positions, n_logits + len(draft), sequence.seq_id, n_hidden_only), draft)
 
     def _make_room(self, work: dict[Sequence, _Work]) -> None:
         """Finished sequences give up their pages first. Then jobs are preempted, and leave `work`."""
         while work and not self.executor.has_room(
-            {sequence.seq: len(part.batch.tokens) for sequence, part in work.items()}
+            {sequence.seq_id: len(part.batch.tokens) for sequence, part in work.items()}
         ):
             if self.prefixes.kept:
                 self.prefixes.drop_oldest()
@@ -197,16 +198,16 @@ class Scheduler:
             for sequence, each, rows in zip(work, batch, hidden_by_input(batch, hidden), strict=True):
                 self._take_hidden(sequence, each, rows)
         for sequence, (each, draft) in work.items():
-            sequence.n_evaluated = self.executor.length(sequence.seq)
-            sequence.paths.update(dict.fromkeys(self.executor.latest_paths))
+            sequence.n_evaluated = self.executor.length(sequence.seq_id)
+            sequence.attention_paths.update(dict.fromkeys(self.executor.latest_paths))
             sequence.times.setdefault("began", began)
-            if sequence.n_evaluated >= sequence.n_prompt and "read" not in sequence.times:
-                sequence.times["read"] = perf_counter()
+            if sequence.n_evaluated >= sequence.n_prompt and "prefilled" not in sequence.times:
+                sequence.times["prefilled"] = perf_counter()
             try:
-                self._advance(sequence, logits[: each.n_wanted], draft)
+                self._advance(sequence, logits[: each.n_logits], draft)
             except Error as error:
                 self.fail(sequence, error)
-            logits = logits[each.n_wanted :]
+            logits = logits[each.n_logits :]
 
     def _run_apart(self, work: dict[Sequence, _Work], began: float, error: Error) -> None:
         """The batch was refused, as an attention path may do. Only a job that is refused by itself fails."""
@@ -218,14 +219,14 @@ class Scheduler:
 
     def _forward(self, batch: list[Input]) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the wanted logits, and the hidden states if anything needs them."""
-        n_wanted = sum(each.n_wanted for each in batch)
-        n_silent = sum(each.n_silent for each in batch)
-        if n_wanted > len(self._logits):
-            self._logits = np.empty((n_wanted, self._network.n_logits), np.float32)
-        logits = self._logits[:n_wanted]
+        n_logits = sum(each.n_logits for each in batch)
+        n_hidden_only = sum(each.n_hidden_only for each in batch)
+        if n_logits > len(self._logits):
+            self._logits = np.empty((n_logits, self._network.n_logits), np.float32)
+        logits = self._logits[:n_logits]
         hidden = None
-        if self.head or n_silent:
-            hidden = np.empty((n_wanted + n_silent, self._network.n_embd), np.float32)
+        if self.head or n_hidden_only:
+            hidden = np.empty((n_logits + n_hidden_only, self._network.n_embd), np.float32)
             self.executor.forward(batch, logits, hidden)
         else:
             self.executor.forward(batch, logits)
@@ -234,10 +235,10 @@ class Scheduler:
         return logits, hidden
 
     def _take_hidden(self, sequence: Sequence, evaluated: Input, rows: np.ndarray) -> None:
-        start = self.executor.length(sequence.seq) - len(evaluated.tokens)
+        start = self.executor.length(sequence.seq_id) - len(evaluated.tokens)
         sequence.take_hidden(start, rows)
         if self.head and sequence.generates:
-            self.head.follow(sequence.seq, start, list(evaluated.tokens), rows)
+            self.head.follow(sequence.seq_id, start, list(evaluated.tokens), rows)
 
     def _advance(self, sequence: Sequence, logits: np.ndarray, draft: list[int]) -> None:
         """Each token is sampled as it would be with no draft, so a draft changes only how many a step yields."""
@@ -249,14 +250,14 @@ class Scheduler:
             return
         if not sequence.n_generated:
             self._checkpoints.keep_if_reached(sequence)
-        ending = None
+        finish_reason = None
         before = len(sequence.tokens)
         accepted = 0
         for row, guess in zip(logits, [*draft, None], strict=False):
-            ending = sequence.choose(row, self._settings.n_ctx)
+            finish_reason = sequence.choose(row, self._settings.n_ctx)
             if sequence.error:
-                ending = "error"
-            if ending or sequence.tokens[-1] != guess:
+                finish_reason = "error"
+            if finish_reason or sequence.tokens[-1] != guess:
                 break
             accepted += 1
         sequence.n_drafted += len(draft)
@@ -265,30 +266,30 @@ class Scheduler:
         self.totals["drafted_tokens"] += len(draft)
         self.totals["accepted_tokens"] += accepted
         if self.pacer:
-            self.pacer.judge(accepted if ending else len(draft), accepted)
+            self.pacer.judge(accepted if finish_reason else len(draft), accepted)
         if accepted < len(draft):
-            self.executor.truncate(before + accepted, sequence.seq)
-        if ending:
-            self.end(sequence, ending)
+            self.executor.truncate(before + accepted, sequence.seq_id)
+        if finish_reason:
+            self.end(sequence, finish_reason)
 
     def fail(self, sequence: Sequence, error: Exception) -> None:
         sequence.error = error
         self.end(sequence, "error")
 
-    def end(self, sequence: Sequence, ending: Ending) -> None:
+    def end(self, sequence: Sequence, finish_reason: FinishReason) -> None:
         self._admission.remove(sequence)
-        is_resumable = ending == "cancelled" and min(sequence.n_evaluated, sequence.n_prompt) >= _WORTH_RESUMING
-        if sequence.generates and (ending in ("stop", "length") or is_resumable):
+        is_resumable = finish_reason == "cancelled" and min(sequence.n_evaluated, sequence.n_prompt) >= _WORTH_RESUMING
+        if sequence.generates and (finish_reason in ("stop", "length") or is_resumable):
             self._checkpoints.keep_whole(sequence)
         else:
-            self.executor.free(sequence.seq)
+            self.executor.free(sequence.seq_id)
         self._checkpoints.forget(sequence)
         sequence.times["ended"] = perf_counter()
-        sequence.ending = ending
+        sequence.finish_reason = finish_reason
         try:
             sequence.on_end()
         except Error as error:
             sequence.error = sequence.error or error
-            sequence.ending = "error"
+            sequence.finish_reason = "error"
             with suppress(Error):
                 sequence.on_end()  # Its caller has yet to hear of the end.

@@ -9,10 +9,10 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from syclama.generation.prefixes import Rank
+from syclama.generation.prefixes import CheckpointPriority
 from syclama.sampling import Sampler
 
-Ending = Literal["stop", "length", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 new_seq_id = count().__next__
 
 
@@ -33,7 +33,7 @@ class SequenceGroup:
 
 
 class Sequence:
-    """Its callbacks run in the scheduler's thread. Any thread may set `asked_to_end`."""
+    """Its callbacks run in the scheduler's thread. Any thread may set `requested_finish`."""
 
     generates = True  # if not, it only reads its prompt, which it neither shares nor keeps
 
@@ -46,7 +46,7 @@ class Sequence:
         constraint: Constraint | None = None,
     ) -> None:
         self.tokens, self.n_prompt = list(prompt), len(prompt)
-        self.seq: Hashable = new_seq_id()
+        self.seq_id: Hashable = new_seq_id()
         self.group = SequenceGroup()
         self._token_array = np.empty(0, np.int32)
         self.positions: Callable[[int, int], abc.Sequence[int]] = (
@@ -56,15 +56,17 @@ class Sequence:
         self.n_evaluated = 0
         self._sampler, self._max_tokens, self._end_ids, self._constraint = sampler, max_tokens, end_ids, constraint
         self.on_token: Callable[[int, np.ndarray], object] = lambda token, logits: None  # a true result stops it
-        self.on_prompt: Callable[[], None] | None = None  # when its prompt's cache is best kept
+        self.on_prefilled: Callable[[], None] | None = None  # when its prompt's cache is best kept
         self.on_end: Callable[[], None] = lambda: None
-        self.asked_to_end: Ending | None = None
-        self.ending: Ending | None = None
+        self.requested_finish: FinishReason | None = None
+        self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.n_cached: int | None = None  # of the prompt's tokens, that were not evaluated again
-        self.checkpoints: dict[int, Rank] = {}  # lengths that a state which cannot go back should be kept at
-        self.paths: dict[str, None] = {}  # that its attention took
-        self.times: dict[Literal["began", "read", "ended"], float] = {}  # by `perf_counter`
+        self.checkpoints: dict[
+            int, CheckpointPriority
+        ] = {}  # lengths that a state which cannot go back should be kept at
+        self.attention_paths: dict[str, None] = {}  # that its attention took
+        self.times: dict[Literal["began", "prefilled", "ended"], float] = {}  # by `perf_counter`
         self.n_drafted = self.n_accepted = self._n_sampled = 0
 
     def token_array(self) -> np.ndarray:
@@ -85,7 +87,7 @@ class Sequence:
     def seconds(self) -> tuple[float, float]:
         """That its prompt and its generation have taken so far."""
         now = self.times.get("ended", perf_counter())
-        began, read = self.times.get("began", now), self.times.get("read", now)
+        began, read = self.times.get("began", now), self.times.get("prefilled", now)
         return read - began, now - read
 
     def room(self, n_ctx: int) -> int:
@@ -100,7 +102,7 @@ class Sequence:
     def take_hidden(self, start: int, rows: np.ndarray) -> None:
         """Those that it wanted, of the tokens from `start` on."""
 
-    def choose(self, logits: np.ndarray, n_ctx: int) -> Ending | None:
+    def choose(self, logits: np.ndarray, n_ctx: int) -> FinishReason | None:
         """Sample the next token, and say whether that is the end."""
         if self.room(n_ctx) <= 0:
             return "length"

@@ -54,11 +54,11 @@ class Answer:
         parts: list[Part] = []
         try:
             if not sequence.error:
-                parts = self.output.finish(is_whole=sequence.ending == "stop")
+                parts = self.output.finish(is_whole=sequence.finish_reason == "stop")
         except Error as error:
             sequence.error = error
-            sequence.ending = "error"
-        finish: str | None = sequence.ending
+            sequence.finish_reason = "error"
+        finish: str | None = sequence.finish_reason
         if finish == "length" and self.output.stop is not None:
             finish = "stop"
         if finish == "stop" and self.output.n_calls:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gguf_io.writer import is_read_only
 from sycl_backend import Error
-from syclama.generation.prefixes import WORTH_KEEPING, common_length
+from syclama.generation.prefixes import MIN_CACHED_PREFIX, common_prefix_length
 from syclama.notices import note
 from syclama.runtime import prompt_cache
 from syclama.runtime.executor import ModelExecutor
@@ -33,7 +33,7 @@ class CacheFile:
         self._tokens = _reusable_tokens(self._saved)
         self._length = self._saved.length if self._saved else 0
         self._n_loaded = 0
-        has_exact_ends = any(state.exact_page_bytes for own in memory_plan.in_order for state in own.states)
+        has_exact_ends = any(state.exact_page_bytes for own in memory_plan.per_device for state in own.states)
         n_exact_saved = self._saved.n_exact if self._saved else 0
         self._lacks_exact_ends = has_exact_ends and n_exact_saved < memory_plan.settings.kv_exact
         if not read_only:
@@ -53,19 +53,19 @@ class CacheFile:
         self.read_only = True
 
     def restore(
-        self, executor: ModelExecutor, seq: Hashable, head: MtpDrafter | None, prompt: Sequence[int] | None
+        self, executor: ModelExecutor, seq_id: Hashable, head: MtpDrafter | None, prompt: Sequence[int] | None
     ) -> list[int]:
-        """Give the empty `seq` what fits of the file, or what `prompt` can use of it. Return the restored tokens."""
+        """Give the empty `seq_id` what fits of the file, or what `prompt` can use of it. Return the restored tokens."""
         if not self._saved:
             return []
         length = min(len(self._tokens), executor.memory_plan.settings.n_ctx)
         if prompt is not None:  # The prompt's last token is always evaluated, since its logits are needed.
-            length = min(length, common_length(self._tokens, np.array(prompt[:-1])))
-        self._saved.load(executor, seq, length, head)
+            length = min(length, common_prefix_length(self._tokens, np.array(prompt[:-1])))
+        self._saved.load(executor, seq_id, length, head)
         if prompt is not None:
-            executor.truncate(reusable_length(executor, seq, length, len(prompt) - 1), seq)
+            executor.truncate(reusable_length(executor, seq_id, length, len(prompt) - 1), seq_id)
         self._saved = None  # This closes the file, which would keep its disk space after it is replaced.
-        self._n_loaded = executor.length(seq)
+        self._n_loaded = executor.length(seq_id)
         return self._tokens[: self._n_loaded].tolist()
 
     def tell_loaded(self) -> None:
@@ -80,16 +80,16 @@ class CacheFile:
 
     def _n_reusable(self, executor: ModelExecutor, tokens: Sequence[int]) -> int:
         """Count the first of `tokens` that the file, as it was opened, can provide."""
-        n_shared = common_length(self._tokens, np.array(tokens))
+        n_shared = common_prefix_length(self._tokens, np.array(tokens))
         return n_shared if prompt_cache.can_restore(executor, self._length, n_shared) else 0
 
-    def save(self, executor: ModelExecutor, seq: Hashable, tokens: Sequence[int], head: MtpDrafter | None) -> None:
-        """Replace the file with `seq`, unless it is read-only or holds more of use already."""
-        length = executor.length(seq)
+    def save(self, executor: ModelExecutor, seq_id: Hashable, tokens: Sequence[int], head: MtpDrafter | None) -> None:
+        """Replace the file with `seq_id`, unless it is read-only or holds more of use already."""
+        length = executor.length(seq_id)
         tokens = tokens[:length]
         if self.read_only or not self._is_worth_saving(executor, tokens):
             return
-        prompt_cache.save(self.path, executor, seq, tokens, range(length), head)
+        prompt_cache.save(self.path, executor, seq_id, tokens, range(length), head)
         self._tell(f"prompt cache: {length} tokens saved to {self.path}")
 
     def _is_worth_saving(self, executor: ModelExecutor, tokens: Sequence[int]) -> bool:
@@ -97,7 +97,7 @@ class CacheFile:
         n_gained = len(tokens) - n_shared
         n_lost = self._length - n_shared
         # A request for the file's beginning leaves that beginning and a few new tokens. The rest is worth more.
-        only_shortens = n_gained < min(n_shared, WORTH_KEEPING) <= n_lost
+        only_shortens = n_gained < min(n_shared, MIN_CACHED_PREFIX) <= n_lost
         return (n_gained > 0 or self._lacks_exact_ends) and not only_shortens
 
 
@@ -105,4 +105,4 @@ def _reusable_tokens(saved: prompt_cache.PromptCache | None) -> np.ndarray:
     """A `Context` may have saved tokens at positions of its own, which no request can have."""
     if not saved:
         return np.zeros(0, np.int32)
-    return saved.tokens[: common_length(saved.positions, np.arange(saved.length))].copy()
+    return saved.tokens[: common_prefix_length(saved.positions, np.arange(saved.length))].copy()

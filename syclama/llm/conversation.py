@@ -91,7 +91,7 @@ class Conversation:
             elif not self._make_room(question, begun):
                 self._tell("\n[the answer fills the whole context; raise -c]")
                 break
-        take(output.finish(is_whole=bool(sequences) and sequences[-1].ending == "stop" and not self._stopped))
+        take(output.finish(is_whole=bool(sequences) and sequences[-1].finish_reason == "stop" and not self._stopped))
         if begun or not self._stopped:
             content = "".join(part.text for part in parts if part.kind == "content")
             self.turns += [question, {"role": "assistant", "content": content}]
@@ -110,11 +110,11 @@ class Conversation:
 
     def _run(self, sequence: Sequence, report: Progress) -> str | None:
         self._loop.submit([sequence])
-        while self._loop.step_unless(lambda: sequence.ending):
+        while self._loop.step_unless(lambda: sequence.finish_reason):
             if self._stopped:
                 self._loop.cancel([sequence], "stop")
-            elif not sequence.n_generated and not sequence.ending:
+            elif not sequence.n_generated and not sequence.finish_reason:
                 report("reading", sequence.n_evaluated, sequence.n_prompt)
         if sequence.error:
             raise sequence.error
-        return sequence.ending
+        return sequence.finish_reason

@@ -8,7 +8,7 @@ import numpy as np
 
 from sycl_backend import Error
 from syclama.checks import whole_numbers
-from syclama.generation.reading import Reading
+from syclama.generation.pooling import PoolingSequence
 from syclama.layers.network import Network
 from syclama.llm.input_processor import InputProcessor
 from syclama.llm.request import BadRequest, TextOrTokens
@@ -53,16 +53,16 @@ class Embedder:
             )
         return tokens[:room]
 
-    def _job(self, tokens: list[int], pooling: str, n_first: int | None = None) -> Reading:
+    def _job(self, tokens: list[int], pooling: str, n_first: int | None = None) -> PoolingSequence:
         if not tokens:
             raise BadRequest("a text is empty", "input")
         if not self._network.is_encoder:
-            self._memory_plan.check_prompt(0, len(tokens))
-            return Reading(tokens, pooling)
+            self._memory_plan.check_prefill(0, len(tokens))
+            return PoolingSequence(tokens, pooling)
         second, n_first = self._network.n_ctx_train, n_first or len(tokens)
-        return Reading(tokens, pooling, [*range(n_first), *range(second + n_first, second + len(tokens))])
+        return PoolingSequence(tokens, pooling, [*range(n_first), *range(second + n_first, second + len(tokens))])
 
-    def embedding(self, text: TextOrTokens, truncate: bool = False) -> Reading:
+    def embedding(self, text: TextOrTokens, truncate: bool = False) -> PoolingSequence:
         """Tokens are taken as they are."""
         if not self._pooling:
             raise BadRequest(
@@ -81,7 +81,7 @@ class Embedder:
             before + self._encoded(text, self.limit - len(before + after), truncate) + after, self._pooling
         )
 
-    def ranking(self, query: str, texts: Sequence[str], truncate: bool = False) -> list[Reading]:
+    def ranking(self, query: str, texts: Sequence[str], truncate: bool = False) -> list[PoolingSequence]:
         """Return one job for each text, which scores it against the query."""
         if not self._network.n_scores:
             raise BadRequest(
@@ -108,18 +108,18 @@ class Embedder:
         return sequences
 
     def embeddings(
-        self, sequences: Sequence[Reading], normalize: bool = True, dimensions: int | None = None
+        self, sequences: Sequence[PoolingSequence], normalize: bool = True, dimensions: int | None = None
     ) -> np.ndarray:
         rows = _finite(sequences).reshape(len(sequences), self._network.n_embd)[:, :dimensions]
         return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12) if normalize else rows
 
-    def scores(self, sequences: Sequence[Reading]) -> np.ndarray:
+    def scores(self, sequences: Sequence[PoolingSequence]) -> np.ndarray:
         """A score is the classifier's one logit, or the probability of its first class."""
         rows = _finite(sequences).reshape(len(sequences), self._network.n_scores)
         return rows[:, 0] if rows.shape[1] == 1 else np.exp(rows[:, 0] - np.logaddexp.reduce(rows, axis=1))
 
 
-def _finite(sequences: Sequence[Reading]) -> np.ndarray:
+def _finite(sequences: Sequence[PoolingSequence]) -> np.ndarray:
     for sequence in sequences:
         if sequence.error:
             raise sequence.error

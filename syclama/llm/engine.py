@@ -46,7 +46,7 @@ def _host_bytes(cache_ram: int, memory_plan: MemoryPlan) -> int:
     if isinstance(cache_ram, Preferred):
         sizes = (
             own.unloaded_bytes + own.kv_bytes + own.workspace_bytes
-            for own in memory_plan.in_order
+            for own in memory_plan.per_device
             if not own.facts.discrete
         )
         return 0 if memory_plan.shard.size > 1 else min(cache_ram << 20, max(available_memory() - sum(sizes), 0) // 4)
@@ -111,18 +111,18 @@ class Engine:
     def _save_after_prefill(self, sequence: Sequence, cache_file: CacheFile) -> None:
         def save() -> None:
             began = perf_counter()
-            cache_file.save(self.executor, sequence.seq, sequence.tokens, self._head)
+            cache_file.save(self.executor, sequence.seq_id, sequence.tokens, self._head)
             seconds = perf_counter() - began
             # Saving is no part of the job's speed.
             sequence.times = {moment: at + seconds for moment, at in sequence.times.items()}
 
-        sequence.on_prompt = save
+        sequence.on_prefilled = save
 
     def submit(self, sequences: abc.Sequence[Sequence]) -> None:
         if self.command.only_prompt is not None:
             (sequence,) = self.only_sequences = sequences
-            sequence.seq = self._restored
-            if self.cache_file and self.executor.length(sequence.seq) < sequence.n_prompt - 1:
+            sequence.seq_id = self._restored
+            if self.cache_file and self.executor.length(sequence.seq_id) < sequence.n_prompt - 1:
                 self._save_after_prefill(sequence, self.cache_file)
         self.loop.submit(sequences)
 
@@ -138,7 +138,7 @@ class Engine:
         self._saves_on_close = False
         self.loop.submit([sequence])
         with self.command.progress() as report:
-            while self.loop.step_unless(lambda: sequence.ending):
+            while self.loop.step_unless(lambda: sequence.finish_reason):
                 report("reading", sequence.n_evaluated, sequence.n_prompt)
         if sequence.error:
             raise sequence.error
@@ -147,8 +147,8 @@ class Engine:
     def _save_latest(self) -> None:
         kept = self.loop.scheduler.prefixes.kept
         if self.cache_file and self._saves_on_close and kept:
-            seq, tokens = list(kept.items())[-1]
-            self.cache_file.save(self.executor, seq, tokens.tolist(), self._head)
+            seq_id, tokens = list(kept.items())[-1]
+            self.cache_file.save(self.executor, seq_id, tokens.tolist(), self._head)
 
     def close(self, error: Exception) -> None:
         """Unfinished and later jobs fail with `error`."""

@@ -22,7 +22,7 @@ from syclama.chat.template import RenderedPrompt
 from syclama.checks import whole_numbers
 from syclama.files import read_text
 from syclama.generation import Sequence
-from syclama.generation.prefixes import Rank, common_length
+from syclama.generation.prefixes import CheckpointPriority, common_prefix_length
 from syclama.generation.sequence import Constraint
 from syclama.llm.answer import Answer
 from syclama.llm.formats import answer_format, callable_tools
@@ -147,7 +147,7 @@ class InputProcessor:
             raise Error("the prompt is empty")
         if n_prompt + needs_room > self.n_ctx:
             raise too_long(n_prompt, self.n_ctx)
-        self.memory_plan.check_prompt(0, n_prompt)
+        self.memory_plan.check_prefill(0, n_prompt)
 
     def _tokens(self, request: Request, text: str, tokenize: Callable[[], list[int]]) -> list[int]:
         self.refuse_if_huge(text)
@@ -235,15 +235,18 @@ class InputProcessor:
         tokens: list[int],
         messages: list[Message],
         render: Callable[[abc.Sequence[Message]], str],
-    ) -> dict[int, Rank]:
+    ) -> dict[int, CheckpointPriority]:
         """Where another conversation, and this one's next question, would part from this prompt."""
-        if self.memory_plan.rewinds:
+        if self.memory_plan.can_rewind:
             return {}
         asked, said = ({"role": role, "content": _OTHER} for role in ("user", "assistant"))
         opening, checkpoints = [*takewhile(lambda message: message["role"] == "system", messages)], {}
-        for rank, others in ((Rank.TURN, [*messages, said, asked]), (Rank.BRANCH, [*opening, asked])):
+        for rank, others in (
+            (CheckpointPriority.TURN, [*messages, said, asked]),
+            (CheckpointPriority.BRANCH, [*opening, asked]),
+        ):
             with suppress(Error):
                 text = os.path.commonprefix([prompt.text, render(others)])  # noqa: RUF071 - these are no paths
                 shared = template.tokenize(prompt._replace(text=text))
-                checkpoints[common_length(np.array(shared[:-1]), np.array(tokens))] = rank
+                checkpoints[common_prefix_length(np.array(shared[:-1]), np.array(tokens))] = rank
         return checkpoints

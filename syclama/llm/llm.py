@@ -12,7 +12,7 @@ import numpy as np
 from graphs.attention import Plan
 from sycl_backend import Error
 from syclama import options
-from syclama.generation.reading import Reading
+from syclama.generation.pooling import PoolingSequence
 from syclama.llm.answer import Answer, Delta
 from syclama.llm.engine import Command, Engine
 from syclama.llm.reply import Reply, reply_of
@@ -144,7 +144,7 @@ class LLM:
         reader = self._engine.embedder
         return reader.scores(self._read(reader.ranking(query, _listed(texts), truncate)))
 
-    def _read(self, sequences: list[Reading]) -> list[Reading]:
+    def _read(self, sequences: list[PoolingSequence]) -> list[PoolingSequence]:
         if not sequences:
             return sequences
         host = self._engine
@@ -152,7 +152,7 @@ class LLM:
         try:
             host.submit(ordered)
             for sequence in sequences:
-                while host.loop.step_unless(partial(getattr, sequence, "ending")):
+                while host.loop.step_unless(partial(getattr, sequence, "finish_reason")):
                     pass
         except BaseException:
             ordered[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.

@@ -109,7 +109,7 @@ class LeaderExecutor(ModelExecutor):
 
     def _announce(self, batch: Sequence[Input]) -> None:
         plain = [
-            (np.asarray(each.tokens).tolist(), list(each.positions), each.n_wanted, each.seq, each.n_silent)
+            (np.asarray(each.tokens).tolist(), list(each.positions), each.n_logits, each.seq_id, each.n_hidden_only)
             for each in batch
         ]
         self._group.broadcast("forward", self._number, plain)
@@ -120,14 +120,14 @@ class LeaderExecutor(ModelExecutor):
         except CollectiveError as error:
             self._group.await_verdict(error)
 
-    def truncate(self, length: int, seq: Hashable = 0) -> None:
-        self._group.broadcast("truncate", self._number, length, seq)
-        super().truncate(length, seq)
+    def truncate(self, length: int, seq_id: Hashable = 0) -> None:
+        self._group.broadcast("truncate", self._number, length, seq_id)
+        super().truncate(length, seq_id)
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         self._group.broadcast("fork", self._number, source, target)
         super().fork(source, target)
 
-    def free(self, seq: Hashable) -> None:
-        self._group.broadcast("free", self._number, seq)
-        super().free(seq)
+    def free(self, seq_id: Hashable) -> None:
+        self._group.broadcast("free", self._number, seq_id)
+        super().free(seq_id)

@@ -33,7 +33,7 @@ class AttentionPlanner:
         specs, shard = {}, self._shard
         for state, shape in self._shapes.items():
             if counts := _rows_of(state, batch).counts:
-                rows = ((count, batch.lengths[seq]) for seq, count in counts.items())
+                rows = ((count, batch.lengths[seq_id]) for seq_id, count in counts.items())
                 n_keys = max(min(length, (state.window or length) + count - 1) for count, length in rows)
                 sizes = max(counts.values()), ceil_div(n_keys, shard.period), sum(counts.values()), len(counts)
                 sinks = state.sinks and not shard.rank % shard.period  # they count once
@@ -63,7 +63,7 @@ class AttentionPlanner:
             padded[state] = replace(exact, spec=spec) if on_onednn else plan(spec, self.facts, policy)
         return padded
 
-    def check_prompt(self, start: int, end: int) -> None:
+    def check_prefill(self, start: int, end: int) -> None:
         """Plan the longest batches from `start` to `end`, so that a path refuses before any work."""
         for first in range(start, end, self._settings.n_ubatch)[-2:]:
             last = min(first + self._settings.n_ubatch, end)

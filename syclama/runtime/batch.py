@@ -17,9 +17,11 @@ class Input:
 
     tokens: Sequence[int] | np.ndarray  # or embeddings, float32 [positions, width]
     positions: Sequence[int]  # for RoPE alone; the cache counts its own
-    n_wanted: int  # the last ones, which want logits or hidden states
-    seq: Hashable = 0
-    n_silent: int = 0  # those before them that want hidden states alone, which come after all the batch's wanted ones
+    n_logits: int  # the last ones, which want logits or hidden states
+    seq_id: Hashable = 0
+    n_hidden_only: int = (
+        0  # those before them that want hidden states alone, which come after all the batch's wanted ones
+    )
     carried: np.ndarray | None = None  # for a draft head: a hidden state for each token
 
     @property
@@ -29,7 +31,7 @@ class Input:
 
 def hidden_by_input(batch: Sequence[Input], hidden: np.ndarray) -> list[np.ndarray]:
     """Each one's rows of a pass's hidden states, in the order of its positions."""
-    counts = [*(each.n_wanted for each in batch), *(each.n_silent for each in batch)]
+    counts = [*(each.n_logits for each in batch), *(each.n_hidden_only for each in batch)]
     parts = np.split(hidden, np.cumsum(counts))
     return [
         np.concatenate([silent, wanted])
@@ -86,4 +88,4 @@ class BatchShape(NamedTuple):
     def of(cls, *sequences: tuple[int, int, int]) -> "BatchShape":
         """Unpadded, from each sequence's rows, its length with them, and how many of them are wanted."""
         rows, lengths, wanted = (dict[Hashable, int](enumerate(column)) for column in zip(*sequences, strict=True))
-        return cls(RowCounts.exact(rows), RowCounts.exact({seq: n for seq, n in wanted.items() if n}), lengths)
+        return cls(RowCounts.exact(rows), RowCounts.exact({seq_id: n for seq_id, n in wanted.items() if n}), lengths)

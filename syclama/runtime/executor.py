@@ -18,9 +18,9 @@ from syclama.runtime.runner import DeviceRunner
 class Shadow(Protocol):
     """What keeps something for each of an engine's sequences, and so must hear of their changes."""
 
-    def truncate(self, length: int, seq: Hashable) -> None: ...
+    def truncate(self, length: int, seq_id: Hashable) -> None: ...
     def fork(self, source: Hashable, target: Hashable) -> None: ...
-    def free(self, seq: Hashable) -> None: ...
+    def free(self, seq_id: Hashable) -> None: ...
 
 
 class ModelExecutor:
@@ -28,33 +28,33 @@ class ModelExecutor:
         self.device, self.memory_plan = device, memory_plan
         self.runners = [
             DeviceRunner(device if own is memory_plan else device.backend.host(own.facts), own)
-            for own in memory_plan.in_order
+            for own in memory_plan.per_device
         ]
         if memory_plan.host:  # a cycle would keep the memory after the engine is gone
             memory_plan.transfers.host = weakref.proxy(self.runners[0])
-        self.states = [state for own in memory_plan.in_order for state in own.states]
-        self.rewinds = memory_plan.rewinds
+        self.states = [state for own in memory_plan.per_device for state in own.states]
+        self.can_rewind = memory_plan.can_rewind
         self.plans: dict[Hashable, Plan] = {}  # the latest of each path and kind of layer
         self.peak_workspace_bytes = 0  # of any plan that has run
         self.latest_paths: list[str] = []  # of the latest pass
         self.shadows: list[Shadow] = []
 
-    def length(self, seq: Hashable = 0) -> int:
-        return self.keepable(1 << 62, seq)
+    def length(self, seq_id: Hashable = 0) -> int:
+        return self.keepable(1 << 62, seq_id)
 
-    def keepable(self, length: int, seq: Hashable = 0) -> int:
+    def keepable(self, length: int, seq_id: Hashable = 0) -> int:
         """How much of the first `length` positions every state can go back to."""
-        while (kept := min(state.keepable(seq, length) for state in self.states)) < length and self.states[1:]:
+        while (kept := min(state.keepable(seq_id, length) for state in self.states)) < length and self.states[1:]:
             length = kept
         return kept
 
-    def truncate(self, length: int, seq: Hashable = 0) -> None:
+    def truncate(self, length: int, seq_id: Hashable = 0) -> None:
         """Keep `keepable(length)` positions. The caller evaluates the others again."""
-        length = self.keepable(length, seq)
+        length = self.keepable(length, seq_id)
         for runner in self.runners:
-            runner.go_back(seq, length)
+            runner.go_back(seq_id, length)
         for shadow in self.shadows:
-            shadow.truncate(length, seq)
+            shadow.truncate(length, seq_id)
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         for state in self.states:
@@ -62,11 +62,11 @@ class ModelExecutor:
         for shadow in self.shadows:
             shadow.fork(source, target)
 
-    def free(self, seq: Hashable) -> None:
+    def free(self, seq_id: Hashable) -> None:
         for state in self.states:
-            state.free(seq)
+            state.free(seq_id)
         for shadow in self.shadows:
-            shadow.free(seq)
+            shadow.free(seq_id)
 
     def has_room(self, counts: Mapping[Hashable, int]) -> bool:
         return all(state.has_room(counts) for state in self.states)
@@ -82,26 +82,26 @@ class ModelExecutor:
     ) -> None:
         """Append `batch`. Each wanted position fills a row of `logits`, and of `hidden` with what the output layer
         reads. A failure appends nothing."""
-        starts = {each.seq: self.length(each.seq) for each in batch}
+        starts = {each.seq_id: self.length(each.seq_id) for each in batch}
         try:
             self._run_layers(batch, self._shape(batch, starts))
             self.runners[-1].read_results(logits, hidden)
         except BaseException:
-            for seq, start in starts.items():
-                self.truncate(start, seq)
+            for seq_id, start in starts.items():
+                self.truncate(start, seq_id)
             raise
 
     def _shape(self, batch: Sequence[Input], starts: Mapping[Hashable, int]) -> BatchShape:
-        counts = {each.seq: len(each.tokens) for each in batch}
+        counts = {each.seq_id: len(each.tokens) for each in batch}
         # A helping CPU would compute the fillers' experts in full.
         count = (
             RowCounts.exact
             if self.memory_plan.host
             else partial(RowCounts.padded, most_rows=self.memory_plan.settings.n_ubatch)
         )
-        wanted = Counter({each.seq: each.n_wanted for each in batch if each.n_wanted})
-        wanted.update({each.seq: each.n_silent for each in batch if each.n_silent})
-        return BatchShape(count(counts), count(wanted), {seq: starts[seq] + counts[seq] for seq in counts})
+        wanted = Counter({each.seq_id: each.n_logits for each in batch if each.n_logits})
+        wanted.update({each.seq_id: each.n_hidden_only for each in batch if each.n_hidden_only})
+        return BatchShape(count(counts), count(wanted), {seq_id: starts[seq_id] + counts[seq_id] for seq_id in counts})
 
     def _announce(self, batch: Sequence[Input]) -> None:
         """It has been planned, and is about to run."""

@@ -37,7 +37,7 @@ def _f16_bytes(memory_plan: MemoryPlan) -> int:
 
 
 def _fits(memory_plan: MemoryPlan, room: Room) -> bool:
-    return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in memory_plan.in_order)
+    return all(own.kv_bytes + own.workspace_bytes <= room(own) for own in memory_plan.per_device)
 
 
 def affordable_plan(network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> MemoryPlan:
@@ -52,7 +52,7 @@ def affordable_plan(network: Network, facts: DeviceFacts, settings: ContextSetti
         note("the model's draft head is off, since it would not fit in memory")
     if not isinstance(settings.kv_exact, Preferred) or not (settings.type_k.quantized or settings.type_v.quantized):
         return memory_plan
-    exact, f16 = (sum(map(size, memory_plan.in_order)) for size in (lambda own: own.kv_bytes, _f16_bytes))
+    exact, f16 = (sum(map(size, memory_plan.per_device)) for size in (lambda own: own.kv_bytes, _f16_bytes))
     if exact <= f16 and _fits(memory_plan, room):
         return memory_plan
     plain = MemoryPlan(network, facts, replace(settings, kv_exact=0))

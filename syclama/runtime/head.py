@@ -39,100 +39,106 @@ class MtpDrafter:
         self.has_cache = not self._network.uses_target_cache
         main.shadows.append(self)
 
-    def start_at(self, seq: Hashable, length: int) -> _Trail:
+    def start_at(self, seq_id: Hashable, length: int) -> _Trail:
         """Go on from `length`, with the entries that its cache holds, which end one before."""
-        skipped = max(length - 1, 0) - self.executor.length(seq) * self.has_cache
-        self._trails[seq] = _Trail(length, skipped, [self._unknown] * bool(length))
-        return self._trails[seq]
+        skipped = max(length - 1, 0) - self.executor.length(seq_id) * self.has_cache
+        self._trails[seq_id] = _Trail(length, skipped, [self._unknown] * bool(length))
+        return self._trails[seq_id]
 
-    def _trail(self, seq: Hashable, length: int) -> _Trail:
-        if seq not in self._trails or self._trails[seq].length != length:
-            self.free(seq)
-            self.start_at(seq, length)
-        return self._trails[seq]
+    def _trail(self, seq_id: Hashable, length: int) -> _Trail:
+        if seq_id not in self._trails or self._trails[seq_id].length != length:
+            self.free(seq_id)
+            self.start_at(seq_id, length)
+        return self._trails[seq_id]
 
-    def follow(self, seq: Hashable, start: int, tokens: Sequence[int], hidden: np.ndarray) -> None:
+    def follow(self, seq_id: Hashable, start: int, tokens: Sequence[int], hidden: np.ndarray) -> None:
         """The model has evaluated `tokens`. A head with no cache needs the hidden states of the wanted ones alone."""
         if not self.has_cache:
             end = start + len(tokens)
-            self._trails[seq] = _Trail(
+            self._trails[seq_id] = _Trail(
                 end, end - len(hidden), list(hidden), list(tokens[len(tokens) - len(hidden) + 1 :])
             )
             return
-        trail = self._trail(seq, start)
+        trail = self._trail(seq_id, start)
         if len(trail.tokens) >= _MOST_WAITING:
-            trail = self.catch_up(seq)
+            trail = self.catch_up(seq_id)
         trail.tokens += tokens[not start :]
         trail.hidden += list(hidden)
         trail.length += len(tokens)
 
-    def _waiting(self, seq: Hashable, tokens: Sequence[int], n_wanted: int) -> Input:
-        trail = self._trails[seq]
+    def _waiting(self, seq_id: Hashable, tokens: Sequence[int], n_logits: int) -> Input:
+        trail = self._trails[seq_id]
         first = trail.length - len(trail.hidden) + 1
         return Input(
-            tokens, range(first, first + len(tokens)), n_wanted, seq, carried=np.stack(trail.hidden[: len(tokens)])
+            tokens, range(first, first + len(tokens)), n_logits, seq_id, carried=np.stack(trail.hidden[: len(tokens)])
         )
 
-    def catch_up(self, seq: Hashable) -> _Trail:
+    def catch_up(self, seq_id: Hashable) -> _Trail:
         """Make all entries that can be made."""
-        trail = self._trails[seq]
+        trail = self._trails[seq_id]
         while self.has_cache and (count := min(len(trail.tokens), self._n_ubatch)):
-            if not self.executor.has_room({seq: count}):
-                self.free(seq)
-                return self.start_at(seq, trail.length)
-            self.executor.forward([self._waiting(seq, trail.tokens[:count], 0)])
+            if not self.executor.has_room({seq_id: count}):
+                self.free(seq_id)
+                return self.start_at(seq_id, trail.length)
+            self.executor.forward([self._waiting(seq_id, trail.tokens[:count], 0)])
             trail.tokens, trail.hidden = trail.tokens[count:], trail.hidden[count:]
         return trail
 
-    def is_whole(self, seq: Hashable, length: int) -> bool:
+    def is_whole(self, seq_id: Hashable, length: int) -> bool:
         """Bring its cache up to date, and say whether that has every entry."""
-        self._trail(seq, length)
-        return self.has_cache and length > 1 and not self.catch_up(seq).skipped
+        self._trail(seq_id, length)
+        return self.has_cache and length > 1 and not self.catch_up(seq_id).skipped
 
     def draft(
         self, texts: Mapping[Hashable, Sequence[int]], counts: Mapping[Hashable, int]
     ) -> dict[Hashable, list[int]]:
         """So many guesses for each text, of which the model has evaluated all but the last token."""
-        batch = [self._opening(seq, text, self._n_ubatch // len(texts)) for seq, text in texts.items()]
-        drafts: dict[Hashable, list[int]] = {seq: [] for seq in texts}
+        batch = [self._opening(seq_id, text, self._n_ubatch // len(texts)) for seq_id, text in texts.items()]
+        drafts: dict[Hashable, list[int]] = {seq_id: [] for seq_id in texts}
         try:
-            while batch and self.executor.has_room({each.seq: len(each.tokens) for each in batch}):
+            while batch and self.executor.has_room({each.seq_id: len(each.tokens) for each in batch}):
                 logits = np.empty((len(batch), self._network.n_vocab), np.float32)
                 hidden = np.empty((len(batch), len(self._unknown)), np.float32)
-                goes_on = [len(drafts[each.seq]) + 1 < counts[each.seq] for each in batch]
+                goes_on = [len(drafts[each.seq_id]) + 1 < counts[each.seq_id] for each in batch]
                 self.executor.forward(batch, logits, hidden if any(goes_on) else None)
                 logits[:, self._network.suppressed_tokens] = -np.inf
                 for each, token in zip(batch, logits.argmax(1).tolist(), strict=True):
-                    drafts[each.seq].append(token)
+                    drafts[each.seq_id].append(token)
                 batch = [
-                    Input(drafts[each.seq][-1:], [each.positions[-1] + self.has_cache], 1, each.seq, carried=row[None])
+                    Input(
+                        drafts[each.seq_id][-1:],
+                        [each.positions[-1] + self.has_cache],
+                        1,
+                        each.seq_id,
+                        carried=row[None],
+                    )
                     for each, row, more in zip(batch, hidden, goes_on, strict=True)
                     if more
                 ]
         finally:
-            for seq in texts if self.has_cache else ():
-                trail = self._trails[seq]
-                if self.executor.length(seq) > trail.n_entries:
+            for seq_id in texts if self.has_cache else ():
+                trail = self._trails[seq_id]
+                if self.executor.length(seq_id) > trail.n_entries:
                     trail.hidden, trail.tokens = trail.hidden[-1:], []
-                    self.executor.truncate(trail.n_entries, seq)
+                    self.executor.truncate(trail.n_entries, seq_id)
         return drafts
 
-    def _opening(self, seq: Hashable, text: Sequence[int], most_rows: int) -> Input:
-        trail = self._trail(seq, length := len(text) - 1)
+    def _opening(self, seq_id: Hashable, text: Sequence[int], most_rows: int) -> Input:
+        trail = self._trail(seq_id, length := len(text) - 1)
         if not self.has_cache:
-            return Input(text[-1:], [length], 1, seq, carried=[self._unknown, *trail.hidden][-1][None])
+            return Input(text[-1:], [length], 1, seq_id, carried=[self._unknown, *trail.hidden][-1][None])
         if len(trail.hidden) > min(most_rows, _MOST_WAITING // 4):
-            trail = self.catch_up(seq)
-        return self._waiting(seq, [*trail.tokens, text[-1]], 1)
+            trail = self.catch_up(seq_id)
+        return self._waiting(seq_id, [*trail.tokens, text[-1]], 1)
 
-    def truncate(self, length: int, seq: Hashable) -> None:
-        if not (trail := self._trails.get(seq)) or length >= trail.length:
+    def truncate(self, length: int, seq_id: Hashable) -> None:
+        if not (trail := self._trails.get(seq_id)) or length >= trail.length:
             return
         if (kept := len(trail.hidden) - trail.length + length) > 0:
-            self._trails[seq] = _Trail(length, trail.skipped, trail.hidden[:kept], trail.tokens[: kept - 1])
+            self._trails[seq_id] = _Trail(length, trail.skipped, trail.hidden[:kept], trail.tokens[: kept - 1])
         else:
-            self.executor.truncate(max(length - 1 - trail.skipped, 0), seq)
-            self.start_at(seq, length)
+            self.executor.truncate(max(length - 1 - trail.skipped, 0), seq_id)
+            self.start_at(seq_id, length)
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         if source in self._trails:
@@ -141,6 +147,6 @@ class MtpDrafter:
             if trail.n_entries:
                 self.executor.fork(source, target)
 
-    def free(self, seq: Hashable) -> None:
-        self._trails.pop(seq, None)
-        self.executor.free(seq)
+    def free(self, seq_id: Hashable) -> None:
+        self._trails.pop(seq_id, None)
+        self.executor.free(seq_id)

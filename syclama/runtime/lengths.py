@@ -76,7 +76,7 @@ class Lengths:
     def _fits(self, settings: ContextSettings, with_margin: bool) -> bool:
         """With a margin, an estimate will do."""
         memory_plan = MemoryPlan(self._network, self._facts, settings, like=self._like if with_margin else None)
-        for own in memory_plan.in_order:
+        for own in memory_plan.per_device:
             needed, free = own.kv_bytes + own.workspace_bytes, self._room(own)
             if not own.facts.discrete:  # the other ranks take theirs from the same memory
                 needed += (own.shard.size - 1) * (needed + own.unloaded_bytes)
@@ -92,7 +92,7 @@ class Lengths:
         settings = replace(self._settings, type_k=type_k, type_v=type_v)
         if (size := _longest(settings, partial(self._fits, with_margin=True))) >= self._usual:
             return size
-        if min(self._room(own) for own in self._like.in_order) <= 0:
+        if min(self._room(own) for own in self._like.per_device) <= 0:
             return 0
         return _longest(settings.with_n_ctx(self._usual), partial(self._fits, with_margin=False))
 

@@ -89,24 +89,24 @@ class MemoryPlan:
                 yield replace(facts, fastest=frozenset(pair for pairs in choices for pair in pairs[turn : turn + 1]))
 
     @property
-    def in_order(self) -> list["MemoryPlan"]:
+    def per_device(self) -> list["MemoryPlan"]:
         """With its host's, as they run."""
         return [self.host, self] if self.host else [self]
 
     @property
-    def rewinds(self) -> bool:
+    def can_rewind(self) -> bool:
         """Whether a sequence can go back to any earlier length."""
-        return all(state.rewinds for memory_plan in self.in_order for state in memory_plan.states)
+        return all(state.can_rewind for memory_plan in self.per_device for state in memory_plan.states)
 
     def saved(self, length: int, n_exact: int) -> list[tuple[State, Saved]]:
         """The tensors that hold a sequence of that length."""
-        states = (state for memory_plan in self.in_order for state in memory_plan.states)
+        states = (state for memory_plan in self.per_device for state in memory_plan.states)
         return [(state, saved) for state in states for saved in state.saved(length, n_exact)]
 
-    def check_prompt(self, start: int, end: int) -> None:
+    def check_prefill(self, start: int, end: int) -> None:
         """Refuse, before any work, positions that an attention path cannot take."""
-        for memory_plan in self.in_order:
-            memory_plan.attention.check_prompt(start, end)
+        for memory_plan in self.per_device:
+            memory_plan.attention.check_prefill(start, end)
 
     @property
     def cache_buffers(self) -> list[Buffer]:

@@ -69,7 +69,7 @@ def _tensors(memory_plan: MemoryPlan, length: int, n_exact: int, prefix: str = "
 def save(
     path: str | os.PathLike[str],
     executor: ModelExecutor,
-    seq: Hashable,
+    seq_id: Hashable,
     tokens: Sequence[int],
     positions: Sequence[int],
     head: MtpDrafter | None = None,
@@ -79,7 +79,7 @@ def save(
         raise Error(f"{path}: there is nothing to save, as the context is empty")
     if os.path.exists(path):
         _open(path, executor.memory_plan)
-    memory_plan, length = executor.memory_plan, executor.length(seq)
+    memory_plan, length = executor.memory_plan, executor.length(seq_id)
     checksum, n_exact = length, int(memory_plan.settings.kv_exact)
 
     def summed(produce: Callable[[], np.ndarray]) -> np.ndarray:
@@ -92,10 +92,10 @@ def save(
         LazyTensor("tokens", "i32", (2, len(tokens)), partial(summed, lambda: np.array([tokens, positions], np.int32)))
     ]
     states = _tensors(memory_plan, length, n_exact)
-    if head and head.is_whole(seq, length):
+    if head and head.is_whole(seq_id, length):
         states |= _tensors(head.executor.memory_plan, length - 1, n_exact, _HEAD)
     for name, (state, saved) in states.items():
-        tensors.append(LazyTensor(name, "i8", saved.shape, partial(summed, partial(state.save, seq, saved))))
+        tensors.append(LazyTensor(name, "i8", saved.shape, partial(summed, partial(state.save, seq_id, saved))))
     tensors.append(LazyTensor("checksum", "i32", (1,), lambda: np.array([checksum], np.uint32)))
     facts: dict[str, Any] = {"version": _VERSION, "length": length, "flags": _flags(memory_plan), "exact": n_exact}
     facts["model"] = _fingerprint(memory_plan.network.weights.file)
@@ -157,21 +157,21 @@ class PromptCache:
         self.length = self._file.require(f"{_KIND}.length", int)  # of those tokens, that the cache holds
 
     @file_errors()
-    def load(self, executor: ModelExecutor, seq: Hashable, length: int, head: MtpDrafter | None = None) -> None:
-        """Give the empty `seq` the first `length` positions, or none if a window or a state cannot go back there."""
+    def load(self, executor: ModelExecutor, seq_id: Hashable, length: int, head: MtpDrafter | None = None) -> None:
+        """Give the empty `seq_id` the first `length` positions, or none if a window or a state cannot go back there."""
         length = min(length, self.length)
-        if self._restore(executor, seq, self.length, length, "") and head and head.has_cache:
-            self._restore(head.executor, seq, self.length - 1, length - 1, _HEAD)
-            head.start_at(seq, length)
+        if self._restore(executor, seq_id, self.length, length, "") and head and head.has_cache:
+            self._restore(head.executor, seq_id, self.length - 1, length - 1, _HEAD)
+            head.start_at(seq_id, length)
         self._file.check_unchanged()
 
-    def _restore(self, executor: ModelExecutor, seq: Hashable, saved_length: int, length: int, prefix: str) -> bool:
+    def _restore(self, executor: ModelExecutor, seq_id: Hashable, saved_length: int, length: int, prefix: str) -> bool:
         stored, wanted = self._file.tensors, _tensors(executor.memory_plan, saved_length, _n_exact(self._file), prefix)
         suits = all(name in stored and tuple(stored[name].shape) == saved.shape for name, (_, saved) in wanted.items())
         if not length or not suits or not can_restore(executor, saved_length, length):
             return False
         for state in executor.states:
-            state.start_at(seq, length)
+            state.start_at(seq_id, length)
         for name, (state, saved) in wanted.items():
-            state.restore(seq, saved, stored[name].read())
+            state.restore(seq_id, saved, stored[name].read())
         return True

@@ -8,14 +8,14 @@ from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.states import State
 
 
-def reusable_length(executor: ModelExecutor, seq: Hashable, length: int, position: int) -> int:
-    """Return how many of the first `length` positions of `seq` to keep, if logits are first needed at `position`.
+def reusable_length(executor: ModelExecutor, seq_id: Hashable, length: int, position: int) -> int:
+    """Return how many of the first `length` positions of `seq_id` to keep, if logits are first needed at `position`.
 
     The caller evaluates the others again. They are those that a window or a recurrent state cannot go back to, and
-    those that a fresh evaluation would have in FP16 where `seq` has only their quantized form.
+    those that a fresh evaluation would have in FP16 where `seq_id` has only their quantized form.
     """
-    exactness = {state: partial(state.is_exact, seq) for state in executor.states}
-    return longest_agreed(length, position, lambda most: executor.keepable(most, seq), exactness)
+    exactness = {state: partial(state.is_exact, seq_id) for state in executor.states}
+    return longest_agreed(length, position, lambda most: executor.keepable(most, seq_id), exactness)
 
 
 def longest_agreed(

@@ -27,8 +27,8 @@ def _inputs(batch: Sequence[Input], shape: BatchShape) -> np.ndarray:
         tokens.extend(each.tokens if each.embeddings is None else [0] * len(rows))
         given.extend([-1] * len(rows) if each.embeddings is None else rows)
         positions.extend(each.positions)
-        wanted.extend(rows[len(rows) - each.n_wanted :])
-        silent.extend(rows[len(rows) - each.n_wanted - each.n_silent :][: each.n_silent])
+        wanted.extend(rows[len(rows) - each.n_logits :])
+        silent.extend(rows[len(rows) - each.n_logits - each.n_hidden_only :][: each.n_hidden_only])
     wanted += silent
     spare, spare_wanted = [0] * sum(shape.rows.fillers), [0] * sum(shape.wanted.fillers)
     lists = tokens + spare + positions + spare + given + spare + wanted + spare_wanted
@@ -104,9 +104,9 @@ class DeviceRunner:
         key = sizes, *((p.path, p.tiling, p.spec.n_queries, p.spec.n_sequences) for p in plans.values())
         self._replay(key, lambda: self._passes.layers(memory_plan.facts, sizes, plans))
 
-    def go_back(self, seq: Hashable, length: int) -> None:
+    def go_back(self, seq_id: Hashable, length: int) -> None:
         for state in self.memory_plan.states:
-            if state.go_back(seq, length):
+            if state.go_back(seq_id, length):
                 self._replay(("again", state), partial(state.record_again, self.memory_plan.facts))
 
     def run_experts(self, layer: int, n_rows: int) -> None:

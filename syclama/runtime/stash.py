@@ -17,14 +17,14 @@ def bytes_to_stash(executor: ModelExecutor, length: int) -> int:
 class Stash:
     """A copy of one sequence, with those of its exact ends that it still has."""
 
-    def __init__(self, executor: ModelExecutor, seq: Hashable) -> None:
+    def __init__(self, executor: ModelExecutor, seq_id: Hashable) -> None:
         self._executor = executor
-        self.length = executor.length(seq)
+        self.length = executor.length(seq_id)
         self._tensors: list[tuple[State, Saved, np.ndarray]] = []
         self._exact_pages: dict[State, set[int]] = {state: set() for state in executor.states}
         for state, whole in executor.memory_plan.saved(self.length, int(executor.memory_plan.settings.kv_exact)):
-            if saved := state.only_exact(seq, whole):
-                self._tensors.append((state, saved, state.save(seq, saved)))
+            if saved := state.only_exact(seq_id, whole):
+                self._tensors.append((state, saved, state.save(seq_id, saved)))
                 self._exact_pages[state].update(saved.pages)
         # Restoring the first exact ends dequantizes the pages of all layers, so those must be in place by then.
         self._tensors.sort(key=lambda tensor: bool(tensor[1].pages))
@@ -44,12 +44,12 @@ class Stash:
         length = min(length, self.length)
         return length if all(state.can_restore(self.length, length) for state in self._executor.states) else 0
 
-    def has_room(self, seq: Hashable, length: int) -> bool:
-        return all(state.has_room({seq: state.n_restored(length)}) for state in self._executor.states)
+    def has_room(self, seq_id: Hashable, length: int) -> bool:
+        return all(state.has_room({seq_id: state.n_restored(length)}) for state in self._executor.states)
 
-    def restore(self, seq: Hashable, length: int) -> None:
+    def restore(self, seq_id: Hashable, length: int) -> None:
         """Into an empty sequence."""
         for state in self._executor.states:
-            state.start_at(seq, length)
+            state.start_at(seq_id, length)
         for state, saved, data in self._tensors:
-            state.restore(seq, saved, data)
+            state.restore(seq_id, saved, data)

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from syclama.generation.reading import Reading
+from syclama.generation.pooling import PoolingSequence
 from syclama.server.bodies import Body, Json, Many, Record, Token, names
 from syclama.server.errors import HttpError
 from syclama.server.service import Service, as_json, long_list, with_long_list
@@ -70,12 +70,12 @@ class Rerank(Texts):
     raw_scores: bool | None = None
 
 
-def _counts(service: Service, sequences: Sequence[Reading]) -> Json:
+def _counts(service: Service, sequences: Sequence[PoolingSequence]) -> Json:
     n_tokens = sum(sequence.n_prompt for sequence in sequences)
     return {"object": "list", "model": service.name, "usage": {"prompt_tokens": n_tokens, "total_tokens": n_tokens}}
 
 
-async def _embedded(service: Service, request: Request, body: Embeddings) -> tuple[list[Reading], np.ndarray]:
+async def _embedded(service: Service, request: Request, body: Embeddings) -> tuple[list[PoolingSequence], np.ndarray]:
     reader = service.engine.embedder
     width = service.input_processor.memory_plan.network.n_embd
     is_one_text = isinstance(body.input, str) or not body.input or isinstance(body.input[0], int)

@@ -50,7 +50,7 @@ class Exchange:
                 pass
         finally:
             for sequence in self.sequences:
-                sequence.asked_to_end = "cancelled"
+                sequence.requested_finish = "cancelled"
 
     async def _next(self) -> Delta | None:
         if not self._queue.empty():

@@ -37,7 +37,7 @@ class LineLimits:
             text = "".join(part.text for part in delta.parts)
             delta = delta._replace(parts=[Part("content", text[: self._length_kept(text)])])
             if self._is_reached:
-                self._job.asked_to_end = "length"
+                self._job.requested_finish = "length"
         if self._is_reached and delta.finish:
             return delta._replace(finish="length", stop=None)
         return delta

@@ -46,7 +46,7 @@ class Log:
             f"cache {settings.type_k}/{settings.type_v}, attention {settings.policy.mode}, drafts: {drafts}"
         )
         sizes = (
-            sum(getattr(own, f"{part}_bytes") for own in memory_plan.in_order)
+            sum(getattr(own, f"{part}_bytes") for own in memory_plan.per_device)
             for part in ("weights", "kv", "workspace")
         )
         weights, cache, workspace = map(format_bytes, sizes)
@@ -68,7 +68,7 @@ class Log:
     def answered(self, what: str, sequences: abc.Sequence[Sequence]) -> None:
         figures, paths = (
             [timings(sequence) for sequence in sequences],
-            {path: None for sequence in sequences for path in sequence.paths},
+            {path: None for sequence in sequences for path in sequence.attention_paths},
         )
         prompt, cached, generated = (
             sum(each[key] for each in figures) for key in ("prompt_n", "cache_n", "predicted_n")
@@ -81,5 +81,5 @@ class Log:
         self.line(
             f"{what}: prompt {prompt + cached} tokens, {cached} cached, {prompt} new at {speeds[0]:.1f}/s; "
             f"generated {generated} at {speeds[1]:.1f}/s{f', {accepted} of {drafted} drafts right' * bool(drafted)}; "
-            f"attention {'+'.join(paths) or 'none'}; {sequences[-1].ending or 'cancelled'}"
+            f"attention {'+'.join(paths) or 'none'}; {sequences[-1].finish_reason or 'cancelled'}"
         )

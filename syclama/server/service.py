@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
 from sycl_backend import format_bytes
-from syclama.generation.reading import Reading
+from syclama.generation.pooling import PoolingSequence
 from syclama.llm import LLM
 from syclama.llm.answer import Answer, Delta
 from syclama.server import bodies
@@ -162,7 +162,7 @@ class Service:
         else:
             yield "".join(shapes.closing())
 
-    async def read_texts(self, request: Request, prepare: Callable[[], list[Reading]]) -> list[Reading]:
+    async def read_texts(self, request: Request, prepare: Callable[[], list[PoolingSequence]]) -> list[PoolingSequence]:
         """Submits a few texts at a time. One slot stays free, and requests that wait go before the next few."""
         self.worker.check_room()
         sequences = await self.aside(request, prepare)

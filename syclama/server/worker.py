@@ -48,7 +48,7 @@ class Worker:
         self._thread.join()
 
     def _count_pages(self) -> dict[str, int]:
-        running, executor = [sequence.seq for sequence in self.scheduler.running], self.scheduler.executor
+        running, executor = [sequence.seq_id for sequence in self.scheduler.running], self.scheduler.executor
         active, both = executor.pages(running), executor.pages([*running, *self.scheduler.prefixes.kept])
         return {"active": active["held"], "cached": both["held"] - active["held"], "free": both["free"]}
 

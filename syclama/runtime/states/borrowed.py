@@ -25,15 +25,15 @@ class BorrowedState(PagedState):
         return True
 
     def append(self, batch: BatchShape) -> None:
-        for seq in batch.wanted.counts:
-            self._lender.settle(seq)
+        for seq_id in batch.wanted.counts:
+            self._lender.settle(seq_id)
         self.indexes[True].write(self._device, self.table, batch.wanted.counts, fillers=batch.wanted.fillers)
 
-    def go_back(self, seq: Hashable, length: int) -> bool:
+    def go_back(self, seq_id: Hashable, length: int) -> bool:
         return False
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         pass
 
-    def free(self, seq: Hashable) -> None:
+    def free(self, seq_id: Hashable) -> None:
         pass

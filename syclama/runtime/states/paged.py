@@ -41,7 +41,7 @@ class PagedState(State):
         self, declared: Mapping[int, AttentionState], facts: DeviceFacts, settings: ContextSettings, shard: Shard
     ) -> None:
         self.layers, self.window = declared.keys(), next(iter(declared.values())).window
-        self.rewinds, self._n_ctx = self.window is None, settings.n_ctx
+        self.can_rewind, self._n_ctx = self.window is None, settings.n_ctx
         self._page_span = PAGE_SIZE * shard.period  # the positions that a page covers, on all devices together
         self._capacity = settings.n_ctx
         if self.window:  # one for each slot, and one more for a finished prompt. Each may straddle two pages
@@ -101,10 +101,10 @@ class PagedState(State):
     def _prepare(self, appended: PageUpdates) -> None:
         prepare_pages(self._device, self._own.values(), self.indexes[False], appended)
 
-    def settle(self, seq: Hashable) -> None:
+    def settle(self, seq_id: Hashable) -> None:
         """Make its quantized part and its exact ends whole, so that they can be read."""
         if isinstance(self.table, ExactEndsTable):
-            self._prepare(self.table.prepare_to_save(seq))
+            self._prepare(self.table.prepare_to_save(seq_id))
 
     def append(self, batch: BatchShape) -> None:
         self._prepare(appended := self.table.append(batch.rows.counts))
@@ -113,14 +113,14 @@ class PagedState(State):
             rows, stored = (batch.wanted, None) if borrows else (batch.rows, appended)
             index.write(self._device, self.table, rows.counts, stored, fillers=rows.fillers)
 
-    def keepable(self, seq: Hashable, length: int) -> int:
-        if seq not in self.table.sequences:
+    def keepable(self, seq_id: Hashable, length: int) -> int:
+        if seq_id not in self.table.sequences:
             return 0
-        length = min(length, self.table[seq].length)
-        return length if length >= self.table.shortest_length(seq) else 0
+        length = min(length, self.table[seq_id].length)
+        return length if length >= self.table.shortest_length(seq_id) else 0
 
-    def is_exact(self, seq: Hashable, number: int) -> bool:
-        return not isinstance(self.table, ExactEndsTable) or self.table.is_exact(seq, number)
+    def is_exact(self, seq_id: Hashable, number: int) -> bool:
+        return not isinstance(self.table, ExactEndsTable) or self.table.is_exact(seq_id, number)
 
     def reusable(self, length: int, position: int, is_exact: IsExact) -> int:
         if not self.exact_page_bytes:
@@ -134,17 +134,17 @@ class PagedState(State):
         self.table.max_on_host = min(n_pages, of_all_kept, self.table.n_pages)
         return self.table.max_on_host * self.exact_page_bytes
 
-    def go_back(self, seq: Hashable, length: int) -> bool:
-        if seq in self.table.sequences:
-            self.table.truncate(seq, length)
+    def go_back(self, seq_id: Hashable, length: int) -> bool:
+        if seq_id in self.table.sequences:
+            self.table.truncate(seq_id, length)
         return False
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         self.table.fork(source, target)
 
-    def free(self, seq: Hashable) -> None:
-        if seq in self.table.sequences:
-            self.table.free(seq)
+    def free(self, seq_id: Hashable) -> None:
+        if seq_id in self.table.sequences:
+            self.table.free(seq_id)
 
     def _first_saved(self, length: int) -> int:
         return max(0, length - (self.window or length)) // PAGE_SIZE * PAGE_SIZE
@@ -167,33 +167,35 @@ class PagedState(State):
                     pages
                 )
 
-    def only_exact(self, seq: Hashable, tensor: Saved) -> Saved | None:
+    def only_exact(self, seq_id: Hashable, tensor: Saved) -> Saved | None:
         if not tensor.pages:
             return tensor
-        pages = tuple(number for number in tensor.pages if self.is_exact(seq, number))
-        n_rows = sum(min(PAGE_SIZE, self.table[seq].length - number * PAGE_SIZE) for number in pages)
+        pages = tuple(number for number in tensor.pages if self.is_exact(seq_id, number))
+        n_rows = sum(min(PAGE_SIZE, self.table[seq_id].length - number * PAGE_SIZE) for number in pages)
         return tensor._replace(shape=(n_rows, *tensor.shape[1:]), pages=pages) if pages else None
 
-    def save(self, seq: Hashable, tensor: Saved) -> np.ndarray:
-        table, sequence, pool = self.table, self.table[seq], self._own[tensor.layer]
+    def save(self, seq_id: Hashable, tensor: Saved) -> np.ndarray:
+        table, sequence, pool = self.table, self.table[seq_id], self._own[tensor.layer]
         if tensor.pages:
-            return np.concatenate([self._exact_rows(seq, pool, number) for number in tensor.pages])[: tensor.shape[0]]
+            return np.concatenate([self._exact_rows(seq_id, pool, number) for number in tensor.pages])[
+                : tensor.shape[0]
+            ]
         if isinstance(table, ExactEndsTable):
-            self._prepare(table.finish_last_page(seq))
+            self._prepare(table.finish_last_page(seq_id))
         tokens = pool.read_tokens(self._device, sequence.pages[-ceil_div(tensor.shape[0], PAGE_SIZE) :])
         pool.clear_unused_rows(tokens[sequence.length - self._first_saved(sequence.length) :])
         return tokens[: tensor.shape[0]]
 
-    def _exact_rows(self, seq: Hashable, pool: PagePool, number: int) -> np.ndarray:
+    def _exact_rows(self, seq_id: Hashable, pool: PagePool, number: int) -> np.ndarray:
         table = self.table
         assert isinstance(table, ExactEndsTable) and pool.fp16_pool
-        page = table[seq].pages[number - table[seq].first_page]
+        page = table[seq_id].pages[number - table[seq_id].first_page]
         if page in table.on_host:
             return table.on_host[page].by_pool[pool]
         if (
             page not in table.fp16_pages
         ):  # A prompt cache must hold the page even so. `restore` will see that it is not exact.
-            self.settle(seq)
+            self.settle(seq_id)
         return pool.fp16_pool.read_tokens(self._device, [table.fp16_pages[page]])
 
     def can_restore(self, saved_length: int, length: int) -> bool:
@@ -202,24 +204,24 @@ class PagedState(State):
     def n_restored(self, length: int) -> int:
         return length - self._first_saved(length)
 
-    def start_at(self, seq: Hashable, length: int) -> None:
-        self.table.start(seq, first := self._first_saved(length))
-        self.table.extend({seq: length - first})
+    def start_at(self, seq_id: Hashable, length: int) -> None:
+        self.table.start(seq_id, first := self._first_saved(length))
+        self.table.extend({seq_id: length - first})
 
-    def restore(self, seq: Hashable, tensor: Saved, data: np.ndarray) -> None:
-        table, sequence, pool = self.table, self.table[seq], self._own[tensor.layer]
+    def restore(self, seq_id: Hashable, tensor: Saved, data: np.ndarray) -> None:
+        table, sequence, pool = self.table, self.table[seq_id], self._own[tensor.layer]
         rows = data.reshape(tensor.shape)
         if not tensor.pages:
             return pool.write_tokens(self._device, sequence.pages, rows)
         if isinstance(table, ExactEndsTable) and pool.fp16_pool:
-            self.settle(seq)
+            self.settle(seq_id)
             pages = dict(enumerate(sequence.pages, sequence.first_page))
             for index, number in enumerate(tensor.pages):
                 if pages.get(number) not in table.fp16_pages:
                     continue
                 twin = table.fp16_pages[pages[number]]
                 page_rows = rows[index * PAGE_SIZE :][:PAGE_SIZE]
-                if not table.is_exact(seq, number) and self._adds_precision(pool.fp16_pool, twin, page_rows):
+                if not table.is_exact(seq_id, number) and self._adds_precision(pool.fp16_pool, twin, page_rows):
                     table.mark_exact(pages[number])
                 pool.fp16_pool.write_tokens(self._device, [twin], page_rows)
 
@@ -234,17 +236,17 @@ class PagedState(State):
         dequantized = twins.read_tokens(self._device, [twin])
         return bool(np.mean(dequantized[0] != rows[0]) > _MOST_CHANGED_BY_ROUNDING)
 
-    def repeat_end(self, seq: Hashable, count: int, copies: int) -> None:
-        pages, n_pages = self.table[seq].pages, count // PAGE_SIZE
+    def repeat_end(self, seq_id: Hashable, count: int, copies: int) -> None:
+        pages, n_pages = self.table[seq_id].pages, count // PAGE_SIZE
         for _ in range(copies * n_pages):
             source = pages[-min(n_pages, len(pages))]
-            self.table.extend({seq: PAGE_SIZE})
+            self.table.extend({seq_id: PAGE_SIZE})
             for pool in self._own.values() if pages[-1] != source else ():
                 pool.copy_pages(self._device, [(pages[-1], source)])
 
     def pages(self, sequences: Collection[Hashable] = ()) -> Counter[str]:
         table = self.table
-        held = {page for seq in sequences if seq in table.sequences for page in table[seq].pages}
+        held = {page for seq_id in sequences if seq_id in table.sequences for page in table[seq_id].pages}
         return Counter(all=table.n_pages, free=table.free_pages, held=len(held))
 
     def traffic(self, first: int, count: int) -> int:

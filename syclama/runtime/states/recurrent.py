@@ -39,11 +39,11 @@ class RecurrentState(State):
         idle = [StateUpdate(first, n_rows, -1, -1) for first, n_rows in zip(firsts, fillers, strict=False)]
         self._device.write(self.moves, np.array(self.checkpoints.append(counts) + idle, np.int32))
 
-    def keepable(self, seq: Hashable, length: int) -> int:
-        return self.checkpoints.resumable_length(seq, length)
+    def keepable(self, seq_id: Hashable, length: int) -> int:
+        return self.checkpoints.resumable_length(seq_id, length)
 
-    def go_back(self, seq: Hashable, length: int) -> bool:
-        if move := self.checkpoints.truncate(seq, length):
+    def go_back(self, seq_id: Hashable, length: int) -> bool:
+        if move := self.checkpoints.truncate(seq_id, length):
             end = move.first_row + move.n_rows
             moves = StateUpdate(0, move.first_row, -1, -1), move, StateUpdate(end, self._n_journaled - end, -1, -1)
             self._device.write(self.moves, np.array(moves, np.int32))
@@ -58,30 +58,30 @@ class RecurrentState(State):
     def fork(self, source: Hashable, target: Hashable) -> None:
         self.checkpoints.fork(source, target)
 
-    def free(self, seq: Hashable) -> None:
-        self.checkpoints.free(seq)
+    def free(self, seq_id: Hashable) -> None:
+        self.checkpoints.free(seq_id)
 
     def saved(self, length: int, n_exact: int) -> Iterator[Saved]:
         return (Saved(layer, "state", (pool.shape.state_bytes,)) for layer, pool in self.pools.items())
 
-    def _slot(self, seq: Hashable) -> int:
-        return self.checkpoints.sequences[seq][-1].slot
+    def _slot(self, seq_id: Hashable) -> int:
+        return self.checkpoints.sequences[seq_id][-1].slot
 
-    def save(self, seq: Hashable, tensor: Saved) -> np.ndarray:
-        return self._device.read(self.pools[tensor.layer].slot(self._slot(seq)), tensor.shape, np.uint8)
+    def save(self, seq_id: Hashable, tensor: Saved) -> np.ndarray:
+        return self._device.read(self.pools[tensor.layer].slot(self._slot(seq_id)), tensor.shape, np.uint8)
 
     def can_restore(self, saved_length: int, length: int) -> bool:
         return length == saved_length
 
-    def start_at(self, seq: Hashable, length: int) -> None:
-        self.checkpoints.append({seq: length}, use_journal=False)
+    def start_at(self, seq_id: Hashable, length: int) -> None:
+        self.checkpoints.append({seq_id: length}, use_journal=False)
 
-    def restore(self, seq: Hashable, tensor: Saved, data: np.ndarray) -> None:
-        self._device.write(self.pools[tensor.layer].slot(self._slot(seq)), data)
+    def restore(self, seq_id: Hashable, tensor: Saved, data: np.ndarray) -> None:
+        self._device.write(self.pools[tensor.layer].slot(self._slot(seq_id)), data)
 
-    def repeat_end(self, seq: Hashable, count: int, copies: int) -> None:
+    def repeat_end(self, seq_id: Hashable, count: int, copies: int) -> None:
         """A state's values do not change its cost."""
-        points = self.checkpoints.sequences[seq]
+        points = self.checkpoints.sequences[seq_id]
         points[-1] = points[-1]._replace(length=points[-1].length + copies * count)
 
     def traffic(self, first: int, count: int) -> int:

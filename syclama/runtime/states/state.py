@@ -29,7 +29,7 @@ class State(ABC):
     layers: Collection[int]
     buffers: list[Buffer]  # what the layers keep
     index_buffers: list[Buffer]  # what tells the kernels of a batch
-    rewinds = False  # a sequence can go back to any earlier length
+    can_rewind = False  # a sequence can go back to any earlier length
     quantizes_pages = False  # the batch that was appended last completes a group of a centred cache
     exact_page_bytes = 0  # the size of one page of exact ends in all layers, or 0 if it keeps none
     most_kept = MOST_KEPT  # finished sequences that there is room for
@@ -51,11 +51,11 @@ class State(ABC):
         """Make room for the batch's rows, and tell the kernels where."""
 
     @abstractmethod
-    def keepable(self, seq: Hashable, length: int) -> int:
-        """The most of the first `length` positions that `seq` can go back to and continue from."""
+    def keepable(self, seq_id: Hashable, length: int) -> int:
+        """The most of the first `length` positions that `seq_id` can go back to and continue from."""
 
-    def is_exact(self, seq: Hashable, number: int) -> bool:
-        """Say whether that page of `seq` still has the FP16 rows that exact ends need."""
+    def is_exact(self, seq_id: Hashable, number: int) -> bool:
+        """Say whether that page of `seq_id` still has the FP16 rows that exact ends need."""
         return True
 
     def reusable(self, length: int, position: int, is_exact: IsExact) -> int:
@@ -67,7 +67,7 @@ class State(ABC):
         return 0
 
     @abstractmethod
-    def go_back(self, seq: Hashable, length: int) -> bool:
+    def go_back(self, seq_id: Hashable, length: int) -> bool:
         """To a length that is `keepable`. Returns whether what `record_again` gives must then run."""
 
     def record_again(self, facts: DeviceFacts) -> Recording:
@@ -79,18 +79,18 @@ class State(ABC):
         """They share memory until one of them writes."""
 
     @abstractmethod
-    def free(self, seq: Hashable) -> None: ...
+    def free(self, seq_id: Hashable) -> None: ...
 
     @abstractmethod
     def saved(self, length: int, n_exact: int) -> Iterator[Saved]:
         """The tensors that a sequence of that length is saved as, by a context with that `kv_exact`."""
 
-    def only_exact(self, seq: Hashable, tensor: Saved) -> Saved | None:
-        """Leave out of `tensor` the exact ends that `seq` has lost. Return None if nothing remains."""
+    def only_exact(self, seq_id: Hashable, tensor: Saved) -> Saved | None:
+        """Leave out of `tensor` the exact ends that `seq_id` has lost. Return None if nothing remains."""
         return tensor
 
     @abstractmethod
-    def save(self, seq: Hashable, tensor: Saved) -> np.ndarray: ...
+    def save(self, seq_id: Hashable, tensor: Saved) -> np.ndarray: ...
 
     @abstractmethod
     def can_restore(self, saved_length: int, length: int) -> bool: ...
@@ -100,14 +100,14 @@ class State(ABC):
         return length
 
     @abstractmethod
-    def start_at(self, seq: Hashable, length: int) -> None:
-        """Give the empty `seq` that length, for `restore` to fill."""
+    def start_at(self, seq_id: Hashable, length: int) -> None:
+        """Give the empty `seq_id` that length, for `restore` to fill."""
 
     @abstractmethod
-    def restore(self, seq: Hashable, tensor: Saved, data: np.ndarray) -> None: ...
+    def restore(self, seq_id: Hashable, tensor: Saved, data: np.ndarray) -> None: ...
 
     @abstractmethod
-    def repeat_end(self, seq: Hashable, count: int, copies: int) -> None:
+    def repeat_end(self, seq_id: Hashable, count: int, copies: int) -> None:
         """Append copies of the last `count` positions, a multiple of any page: a deep context for a benchmark."""
 
     def pages(self, sequences: Collection[Hashable] = ()) -> Counter[str]:

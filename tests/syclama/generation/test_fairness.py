@@ -10,7 +10,7 @@ import pytest
 import syclama
 from sycl_backend import ceil_div
 from syclama.generation import Sequence
-from syclama.generation.reading import Reading
+from syclama.generation.pooling import PoolingSequence
 from syclama.runtime.stash import Stash
 from syclama.sampling import Sampler
 from tests.support.interrupts import assert_no_leaks, interrupted_at
@@ -79,14 +79,14 @@ def assert_right(reference, sequence):
 @pytest.mark.parametrize("pooling", ["mean", "last"])
 def test_a_text_to_embed_neither_waits_for_an_answer_nor_blocks_the_queue(open_llm, pooling):
     llm, text = open_llm(), random_tokens(200)
-    alone = submit(llm, Reading(text, pooling))
+    alone = submit(llm, PoolingSequence(text, pooling))
     finish_all(llm)
     stream = submit(llm, answer([1, 2], 300))
     steps_until(llm, lambda: stream.n_generated)
-    embedding = submit(llm, Reading(text, pooling))
+    embedding = submit(llm, PoolingSequence(text, pooling))
     short = submit(llm, answer([3, 4], 1))
-    assert steps_until(llm, lambda: short.ending) == 1
-    assert 1 + steps_until(llm, lambda: embedding.ending) == ceil_div(200 + 2, N_UBATCH // 4)
+    assert steps_until(llm, lambda: short.finish_reason) == 1
+    assert 1 + steps_until(llm, lambda: embedding.finish_reason) == ceil_div(200 + 2, N_UBATCH // 4)
     assert worst_nmse(embedding.result, alone.result) <= 1e-5
 
 
@@ -101,8 +101,8 @@ def test_waiting_with_a_prefix_in_ram_costs_nothing(open_llm, family, monkeypatc
     steps_until(llm, lambda: stream.n_generated)
     waiting = submit(llm, answer(document + random_tokens(250, 3), 2))
     short = submit(llm, answer([5], 1))
-    steps_until(llm, lambda: stream.ending)
-    assert not restored and not waiting.n_evaluated and short.ending
+    steps_until(llm, lambda: stream.finish_reason)
+    assert not restored and not waiting.n_evaluated and short.finish_reason
     finish_all(llm)
     assert len(restored) == 1 and waiting.n_cached == 200
     assert_right(family("qwen3moe")[1], waiting)
@@ -116,7 +116,7 @@ def test_a_short_request_passes_a_long_prompt(open_llm, n_ctx):
     long = submit(llm, answer(random_tokens(880), 1))
     steps_until(llm, lambda: long.n_evaluated)
     short = submit(llm, answer([5], 1))
-    assert steps_until(llm, lambda: short.ending) == 1
+    assert steps_until(llm, lambda: short.finish_reason) == 1
     finish_all(llm)
     assert sizes == [N_UBATCH] * (881 // N_UBATCH) + [881 % N_UBATCH]
 
@@ -128,9 +128,9 @@ def test_a_request_that_does_not_fit_blocks_nobody_and_does_not_starve(open_llm,
     large = submit(llm, answer(random_tokens(560, 1), 1))
     later = submit(llm, answer(random_tokens(10, 2), 150))
     assert steps_until(llm, lambda: later.n_generated) == 1
-    steps_until(llm, lambda: first.ending)
+    steps_until(llm, lambda: first.finish_reason)
     assert not large.n_evaluated
-    assert steps_until(llm, lambda: large.ending) <= ceil_div(560, N_UBATCH // 4)
+    assert steps_until(llm, lambda: large.finish_reason) <= ceil_div(560, N_UBATCH // 4)
     finish_all(llm)
     assert_right(family("qwen3moe")[1], later)
 
@@ -155,7 +155,7 @@ def test_lists_take_turns_with_one_slot(open_llm):
     llm = open_llm(n_parallel=1)
     submit(llm, *[answer([seed], 5) for seed in range(20)])
     short = submit(llm, answer([99], 1))
-    assert steps_until(llm, lambda: short.ending) == 5 + 1
+    assert steps_until(llm, lambda: short.finish_reason) == 5 + 1
 
 
 def test_waiting_for_a_shared_prefix_blocks_nobody(open_llm):
@@ -163,7 +163,7 @@ def test_waiting_for_a_shared_prefix_blocks_nobody(open_llm):
     submit(llm, answer([*document, 1], 1))
     second = submit(llm, answer([*document, 2], 1))
     short = submit(llm, answer([5], 1))
-    assert steps_until(llm, lambda: short.ending) == 1
+    assert steps_until(llm, lambda: short.finish_reason) == 1
     finish_all(llm)
     assert second.n_cached == 500
 
@@ -178,7 +178,7 @@ def test_drafts_leave_prefill_its_share(open_llm):
     stream = submit(llm, answer([1, 2], 200))
     steps_until(llm, lambda: stream.n_generated)
     short = submit(llm, answer([5], 1))
-    assert steps_until(llm, lambda: short.ending) == 1
+    assert steps_until(llm, lambda: short.finish_reason) == 1
 
 
 @pytest.mark.parametrize("name", ["qwen3moe", "qwen35"])
@@ -188,7 +188,7 @@ def test_a_draft_model_prefills_one_batch_a_step(open_llm, family, name):
     scheduler.pacer = None
     sizes = watch_batches(scheduler.drafter._scheduler.executor)
     sequence = submit(llm, answer(random_tokens(400), 30))
-    while llm._engine.loop.step_unless(lambda: sequence.ending):
+    while llm._engine.loop.step_unless(lambda: sequence.finish_reason):
         assert sum(sizes) <= N_UBATCH + 3
         sizes.clear()
     assert sequence.n_accepted == sequence.n_drafted > 0
@@ -207,7 +207,7 @@ def test_a_refused_batch_fails_only_the_job_that_is_refused(open_llm, monkeypatc
     bad = submit(llm, answer([77, 1], 3))
     good = submit(llm, answer([5, 6], 3))
     finish_all(llm)
-    assert (bad.ending, good.ending) == ("error", "length")
+    assert (bad.finish_reason, good.finish_reason) == ("error", "length")
 
 
 @pytest.mark.parametrize("callback", ["on_token", "on_end"])
@@ -219,7 +219,7 @@ def test_a_callbacks_error_is_its_jobs_alone(open_llm, callback):
     setattr(bad, callback, refuse)
     submit(llm, bad, good)
     finish_all(llm)
-    assert (bad.ending, str(bad.error), good.ending) == ("error", "it does not fit", "length")
+    assert (bad.finish_reason, str(bad.error), good.finish_reason) == ("error", "it does not fit", "length")
     assert_no_leaks(llm)
 
 
@@ -252,7 +252,7 @@ class Request:
 
     @property
     def unfinished_costs(self):
-        return [cost for sequence, cost in zip(self.sequences, self.costs, strict=True) if not sequence.ending]
+        return [cost for sequence, cost in zip(self.sequences, self.costs, strict=True) if not sequence.finish_reason]
 
 
 def random_request(rng, documents, longest):
@@ -268,7 +268,7 @@ def random_request(rng, documents, longest):
         own = rng.choice([1, 2, 10, 30, 30, longest - len(shared)])
         prompt = shared + random_tokens(own, rng.randrange(1 << 30))
         n_tokens = 0 if is_embedding else rng.choice([1, 1, 5, 40])
-        request.sequences.append(Reading(prompt, "mean") if is_embedding else answer(prompt, n_tokens))
+        request.sequences.append(PoolingSequence(prompt, "mean") if is_embedding else answer(prompt, n_tokens))
         request.costs.append(ceil_div(len(prompt), LEAST_SHARE) + n_tokens + 3)
     return request
 
@@ -315,7 +315,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
         step()
         clock += 1
         for request in live:
-            assert request.sequences[0].ending or clock < request.first_due
+            assert request.sequences[0].finish_reason or clock < request.first_due
             assert not request.unfinished_costs or clock < request.all_due
         live[:] = [request for request in live if request.unfinished_costs]
 
@@ -349,7 +349,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
     assert_no_leaks(llm)
 
     sequences = [sequence for request in requests for sequence in request.sequences]
-    assert {sequence.ending for sequence in sequences} <= {"length", "stop", "cancelled"} and scheduler.totals[
+    assert {sequence.finish_reason for sequence in sequences} <= {"length", "stop", "cancelled"} and scheduler.totals[
         "preemptions"
     ]
     if cache == "quantized":
@@ -357,8 +357,8 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
     for sequence in sequences:
         if sequence.generates and sequence.n_generated:
             assert_right(reference, sequence)
-        elif sequence.ending == "stop":
-            alone = submit(llm, Reading(sequence.tokens, "mean"))
+        elif sequence.finish_reason == "stop":
+            alone = submit(llm, PoolingSequence(sequence.tokens, "mean"))
             finish_all(llm)
             assert worst_nmse(sequence.result, alone.result) <= 1e-5
     assert llm.complete([5, 6], max_tokens=4, ignore_eos=True).tokens == greedy(reference, [5, 6], 4)

@@ -47,7 +47,7 @@ def run_all(scheduler, sequences):
 
 def assert_right(reference, sequences):
     for sequence in sequences:
-        assert sequence.ending == "length"
+        assert sequence.finish_reason == "length"
         assert (
             worst_nmse(
                 np.stack(sequence.rows), transformers_logits(reference, sequence.tokens)[sequence.n_prompt - 1 : -1]

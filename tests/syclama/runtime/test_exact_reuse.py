@@ -187,7 +187,7 @@ def test_a_prompt_cache_that_was_saved_without_its_exact_ends_is_not_taken_for_e
     first = Server(model("llama3"), cache)
     sequence = first.ask(TOKENS[:900], 1)
     first.ask_small_things()
-    prompt_cache.save(tmp_path / "saved", first.executor, sequence.seq, TOKENS[:900], range(900))
+    prompt_cache.save(tmp_path / "saved", first.executor, sequence.seq_id, TOKENS[:900], range(900))
 
     second = Server(model("llama3"), cache)
     prompt_cache.PromptCache(tmp_path / "saved", second.executor.memory_plan).load(second.executor, "restored", 900)

@@ -81,7 +81,7 @@ def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, t
         batch = [
             Input(texts[seq][span.start : span.stop], span, min(len(span), 2), seq) for seq, span in enumerate(spans)
         ]
-        logits = np.full((sum(each.n_wanted for each in batch), 1280), np.nan, np.float32)
+        logits = np.full((sum(each.n_logits for each in batch), 1280), np.nan, np.float32)
         executor.forward(batch, logits)
         right = np.concatenate([expected[seq][span[-2:]] for seq, span in enumerate(spans)])
         # FP16 rounds Q and K by 2^-11 at the most, and scores spread by 3, which makes 2 * (3 * 2^-11)^2 = 4e-6.

@@ -4,13 +4,13 @@ from collections import abc
 
 import numpy as np
 
-from syclama.generation.sequence import Ending, Sequence
+from syclama.generation.sequence import FinishReason, Sequence
 from syclama.sampling import Sampler
 
 _UNUSED = Sampler(temperature=0)
 
 
-class Reading(Sequence):
+class PoolingSequence(Sequence):
     generates = False
 
     def __init__(self, tokens: abc.Sequence[int], pooling: str, positions: abc.Sequence[int] | None = None) -> None:
@@ -34,6 +34,6 @@ class Reading(Sequence):
         elif self._pooling != "rank" and len(rows):
             self.result = rows[-1]
 
-    def choose(self, logits: np.ndarray, n_ctx: int) -> Ending | None:
+    def choose(self, logits: np.ndarray, n_ctx: int) -> FinishReason | None:
         self.result = logits.copy()
         return "stop"
