@@ -53,7 +53,7 @@ INLINE uint best_ring(global const half *values, global const half *centre, bool
     float4 errors[4];
     uint4 rings[4];
     UNROLL for (int state = 0; state < 4; state++) errors[state] = lanes == state ? 0 : INFINITY, rings[state] = 0;
-    ROLLED for (int n = 0; n < 32; n++) {
+    NO_UNROLL for (int n = 0; n < 32; n++) {
         // Each two low bits leave two levels, which lie 2 to either side of a middle.
         const float4 off = fabs(OFF_CENTRE(vload_half, n % 8 * 4 + n / 8) * inverse - (float4)(-1.5f, -0.5f, 0.5f, 1.5f)) - 2, squares = off * off;
         float4 next_errors[4];
@@ -73,7 +73,7 @@ INLINE uint best_ring(global const half *values, global const half *centre, bool
 }
 
 INLINE float16 levels_on_ring(float16 x, uint ring, int part) {
-    const uint16 n = as_uint16(COUNT16 % 4 * 8 + COUNT16 / 4 + 4 * part);
+    const uint16 n = as_uint16(IOTA16 % 4 * 8 + IOTA16 / 4 + 4 * part);
     const float16 middle = convert_float16((uint16)first_bits(ring) >> n & 1u | ((uint16)second_bits(ring) >> n & 1u) << 1) - 1.5f;
     return middle + (x > middle ? (float16)2 : (float16)-2);
 }
@@ -82,7 +82,7 @@ INLINE float16 levels_on_ring(float16 x, uint ring, int part) {
 INLINE float write_levels(global uchar *row, global const half *values, global const half *centre, bool alone, const int count, float step) {
     const float inverse = reciprocal(step);
     float16 products = 0;
-    ROLLED for (int i = 0; i < count / 32; i++) {
+    NO_UNROLL for (int i = 0; i < count / 32; i++) {
         const uint ring = best_ring(values + 32 * i, centre + 32 * i, alone, inverse);
         float16 levels[2];
         UNROLL for (int part = 0; part < 2; part++) {
@@ -95,24 +95,24 @@ INLINE float write_levels(global uchar *row, global const half *values, global c
 }
 #else
 INLINE float16 nearest_levels(float16 x, float inverse) {
-    const float16 top = 0.5f * TWICE_ZERO_POINT, above = LARGER(x * inverse, -top);
-    return SMALLER(above, top) - 0.5f + ROUNDER - ROUNDER + 0.5f;
+    const float16 top = 0.5f * TWICE_ZERO_POINT, above = MAX(x * inverse, -top);
+    return MIN(above, top) - 0.5f + ROUNDING_MAGIC - ROUNDING_MAGIC + 0.5f;
 }
 
 // Returns the product of the row and its levels, for that step near `step` with which they point most nearly its way.
 INLINE float write_levels(global uchar *row, global const half *values, global const half *centre, bool alone, const int count, float step) {
     float best_fit = -1, best_inverse = 0, best_product = 0;
-    ROLLED for (int trial = 0; trial < TRIED_STEPS; trial++) {
+    NO_UNROLL for (int trial = 0; trial < TRIED_STEPS; trial++) {
         const float inverse = reciprocal(step * (0.8f + 0.025f * trial));
         float16 products = 0, energy = 0;
-        ROLLED for (int i = 0; i < count / 16; i++) {
+        NO_UNROLL for (int i = 0; i < count / 16; i++) {
             const float16 x = OFF_CENTRE(vload_half16, i), levels = nearest_levels(x, inverse);
             products = fma(x, levels, products), energy = fma(levels, levels, energy);
         }
         const float product = sum16(products), fit = product * product / sum16(energy);
         if (fit > best_fit) best_fit = fit, best_inverse = inverse, best_product = product;
     }
-    ROLLED for (int i = 0; i < count / 32; i++)
+    NO_UNROLL for (int i = 0; i < count / 32; i++)
         put_codes(row + i * BLOCK_BYTES, nearest_levels(OFF_CENTRE(vload_half16, 2 * i), best_inverse),
                   nearest_levels(OFF_CENTRE(vload_half16, 2 * i + 1), best_inverse), 0);
     return best_product;
@@ -125,9 +125,9 @@ INLINE float write_levels(global uchar *row, global const half *values, global c
 // attention on such rows, whose V is almost nothing, and would get the centre's rounding error in its place.
 INLINE float write_centred(global uchar *row, global const half *values, global const half *centre, const int count) {
     float16 nearness = 0, squares = 0;
-    ROLLED for (int i = 0; i < count / 16; i++) nearness = fma(2 * vload_half16(i, values) - vload_half16(i, centre), vload_half16(i, centre), nearness);
+    NO_UNROLL for (int i = 0; i < count / 16; i++) nearness = fma(2 * vload_half16(i, values) - vload_half16(i, centre), vload_half16(i, centre), nearness);
     const bool alone = sum16(nearness) < 0;
-    ROLLED for (int i = 0; i < count / 16; i++) squares = fma(OFF_CENTRE(vload_half16, i), OFF_CENTRE(vload_half16, i), squares);
+    NO_UNROLL for (int i = 0; i < count / 16; i++) squares = fma(OFF_CENTRE(vload_half16, i), OFF_CENTRE(vload_half16, i), squares);
     const float length = sum16(squares), product = write_levels(row, values, centre, alone, count, sqrt(length / count) * NORMAL_STEP);
     return copysign(length * reciprocal(product), alone ? -1.0f : 1.0f);
 }

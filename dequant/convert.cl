@@ -9,7 +9,7 @@ TASK void convert(int task, global const uchar *source, long source_outer, long 
     float16 values[2] = {0};
 #if !from_CODE_BITS && !to_CODE_BITS
     if (32 * run + 32 > width) {
-        ROLLED for (int i = 32 * run; i < width; i++) to_write_one(target, i, from_read_one(source, i));
+        NO_UNROLL for (int i = 32 * run; i < width; i++) to_write_one(target, i, from_read_one(source, i));
         return;
     }
 #endif

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from dequant.format import Format
-from sycl_backend import Kernel, Place, Recording, ceil_div, read_cl
+from sycl_backend import CommandGraph, Kernel, Place, ceil_div, read_cl
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ def convert_kernel(source: Format, target: Format) -> Kernel:
     return Kernel("convert", source.row_code("from_"), target.row_code("to_"), read_cl(__file__, "convert"))
 
 
-def convert(recording: Recording, source: Strided, target: Strided, shape: tuple[int, int, int]) -> None:
+def convert(graph: CommandGraph, source: Strided, target: Strided, shape: tuple[int, int, int]) -> None:
     """Copy `shape` = (outer, inner, width) values from `source` to `target`, changing their format."""
     n_outer, n_inner, width = shape
     assert width % source.format.block_size == width % target.format.block_size == 0 and target.format.writable
-    recording.launch(
+    graph.launch(
         convert_kernel(source.format, target.format),
         n_outer * n_inner * ceil_div(width, 32),
         grain=64,

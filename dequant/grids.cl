@@ -40,8 +40,8 @@ INLINE void sub_block_codes(block_t block, int run, code_t *words) {
         UNROLL for (int lane = 0; lane < LANES; lane++)
             halves[lane / 2 % 2][lane / 4 * 2 + lane % 2] = as_long(vload2(index[lane], GRID));
         const vfloat first = AS(vfloat, halves[0]), second = AS(vfloat, halves[1]);
-        words[word] = AS(vuint, IN_EACH_PART(first, second, EVEN_WORDS, 4));
-        words[word + 1] = AS(vuint, IN_EACH_PART(first, second, ODD_WORDS, 4));
+        words[word] = AS(vuint, SHUFFLE_EACH_128(first, second, EVEN_WORDS, 4));
+        words[word + 1] = AS(vuint, SHUFFLE_EACH_128(first, second, ODD_WORDS, 4));
 #endif
         UNROLL for (int j = word; j < word + POINT_WORDS; j++) words[j] = to_codes(words[j], block, run, j);
     }
@@ -66,7 +66,7 @@ INLINE word_t with_parity(word_t seven) {
 INLINE word_t with_signs(word_t four, word_t eight, int word) {
 #if X86 && VECTORS
     const vchar bits = AS(vchar, (vuint)(0x08040201u << (word & 1) * 4));
-    const vchar negative = (vpshufb(AS(vchar, eight), AS(vchar, (COUNT_LANES & 3) * 0x04040404)) & bits) == bits;
+    const vchar negative = (vpshufb(AS(vchar, eight), AS(vchar, (IOTA_LANES & 3) * 0x04040404)) & bits) == bits;
     return AS(vuint, (AS(vchar, four) ^ negative) - negative);
 #else
     word_t ones = (eight >> (word & 1) * 4 & 15u) * 0x00204081u & 0x01010101u;

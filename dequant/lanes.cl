@@ -13,10 +13,10 @@
 #if VECTORS
 typedef vuint code_t;
 typedef vfloat real_t;
-typedef JOIN(ushort, LANES) halves_t;
-typedef JOIN(HEAD_TYPE, LANES) head_t;
+typedef CONCAT(ushort, LANES) halves_t;
+typedef CONCAT(HEAD_TYPE, LANES) head_t;
 INLINE code_t widen_bits(head_t bits) { return __builtin_convertvector(bits, code_t); }
-INLINE real_t from_half(halves_t bits) { return __builtin_convertvector(AS(JOIN(half, LANES), bits), vfloat); }
+INLINE real_t from_half(halves_t bits) { return __builtin_convertvector(AS(CONCAT(half, LANES), bits), vfloat); }
 INLINE real_t low_fp16(code_t bits) { return from_half(__builtin_convertvector(bits, halves_t)); }
 INLINE real_t to_real(code_t integer) { return TO_FLOATS(AS(vint, integer)); }
 #else
@@ -30,7 +30,7 @@ INLINE real_t to_real(code_t integer) { return as_int(integer); }
 #endif
 
 #if IN_REGISTERS
-typedef struct { code_t words[LARGER(BLOCK_BYTES / 4, 1)]; head_t extra; } RegisterBlock;
+typedef struct { code_t words[MAX(BLOCK_BYTES / 4, 1)]; head_t extra; } RegisterBlock;
 typedef const RegisterBlock *block_t;
 INLINE code_t read_word(block_t block, int word) { return block->words[word]; }
 INLINE head_t extra_bits(block_t block) { return block->extra; }

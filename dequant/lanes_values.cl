@@ -36,7 +36,7 @@ INLINE void gather_block(global const uchar *block, const int stride, RegisterBl
     if (CENTRED) {  // reading past a short block is faster, and stays in its page
         vuint four[4];
         transpose_words(words, stride, four);
-        UNROLL for (int i = 0; i < SMALLER(n_words, 4); i++) gathered->words[i] = four[i];
+        UNROLL for (int i = 0; i < MIN(n_words, 4); i++) gathered->words[i] = four[i];
         return;
     }
     UNROLL for (int lane = 0; lane < LANES; lane++) {

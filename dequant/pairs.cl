@@ -34,7 +34,7 @@ INLINE int8 scale_pairs(int8 halves, int scales, int biases) {
 }
 #else
 INLINE float16 floats_of(int8 pairs) { return convert_float16(as_half16(pairs)); }
-OUTLINE int8 scale_pairs(int8 halves, int scales, int biases) {
+NOINLINE int8 scale_pairs(int8 halves, int scales, int biases) {
     return to_halves(fma(floats_of(halves) - floats_of((int8)ZEROS), floats_of((int8)scales), floats_of((int8)biases)));
 }
 #endif

@@ -19,8 +19,8 @@ INLINE real_t to_real(word_t integer) { return as_int(integer); }
 // What the writers share. A block's 32 values come as two vectors.
 INLINE float reciprocal(float scale) { return scale == 0 ? 0 : 1 / scale; }
 INLINE void put_half(global uchar *at, float value) { vstore_half_rte(value, 0, (global half *)at); }
-INLINE float highest(const float16 *x) { return largest16(LARGER(x[0], x[1])); }
-INLINE float lowest(const float16 *x) { return -largest16(-SMALLER(x[0], x[1])); }
+INLINE float highest(const float16 *x) { return max16(MAX(x[0], x[1])); }
+INLINE float lowest(const float16 *x) { return -max16(-MIN(x[0], x[1])); }
 
 // The value of largest magnitude. If it occurs with both signs, the first one counts.
 INLINE float extreme(const float16 *x) {
@@ -36,7 +36,7 @@ INLINE void put_nibbles(global uchar *at, int16 first, int16 second) {
     vstore16(convert_uchar16((first & 15) | second << 4), 0, at);
 }
 INLINE void put_fifth_bits(global uchar *at, int16 first, int16 second) {
-    int16 bits = (first >> 4 | (second >> 4) << 16) << COUNT16;
+    int16 bits = (first >> 4 | (second >> 4) << 16) << IOTA16;
     int8 eight = bits.lo | bits.hi;
     int4 four = eight.lo | eight.hi;
     vstore4(as_uchar4(four.x | four.y | four.z | four.w), 0, at);

@@ -26,7 +26,7 @@ INLINE float bound(global const uchar *row, const int count) {
 #endif
     }
 #else
-    ROLLED for (int i = 0; i < count / 16; i++) peak = fmax(peak, largest16(fabs(dequantize16(row, i))));
+    NO_UNROLL for (int i = 0; i < count / 16; i++) peak = fmax(peak, max16(fabs(dequantize16(row, i))));
 #endif
     return peak;
 }

@@ -12,7 +12,7 @@ from gguf_io.errors import FileError
 from gguf_io.progress import Progress
 from gguf_io.retries import with_retries
 from gguf_io.transfer import RemoteFile
-from host_os import cache_folder, remove_abandoned, sole_use
+from host_os import cache_folder, file_lock, remove_abandoned
 
 LISTING_TIMEOUT_SECONDS = 20
 
@@ -131,7 +131,7 @@ def _add_to_cache(repo: str, name: str) -> Path:
 
 @contextmanager
 def _sole_download(repo: str, folder: Path) -> Iterator[None]:
-    with sole_use(cache_folder() / "locks" / folder_name(repo)), _explained(repo):
+    with file_lock(cache_folder() / "locks" / folder_name(repo)), _explained(repo):
         # The library's own partial files cannot be resumed, and a process that was killed leaves one behind.
         remove_abandoned(folder.rglob("*.incomplete"))
         yield

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from gguf_io.errors import FileError
 from gguf_io.progress import Progress
 from gguf_io.retries import CutShort, with_retries
-from host_os import put_in_place
+from host_os import replace_file
 
 # The hub's CDN refuses to send more than 50 GB in one response.
 MAX_RESPONSE_BYTES = 32 << 30
@@ -66,7 +66,7 @@ class RemoteFile:
             for _ in range(2):
                 if self._complete(file, partial):
                     os.fsync(file.fileno())
-                    put_in_place(file, target)
+                    replace_file(file, target)
                     return
         raise FileError(f"{self._repo}: {self._name} arrived damaged twice; try again later")
 

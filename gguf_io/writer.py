@@ -13,7 +13,7 @@ import numpy as np
 
 from gguf_io import layout
 from gguf_io.errors import FileError
-from host_os import put_in_place, remove_abandoned
+from host_os import remove_abandoned, replace_file
 
 PRIVATE = 0o600  # Only its owner may read a file with this mode.
 _VALUE_TYPES = {np.dtype(code): value_type for value_type, code in layout.SCALAR_FORMATS.items()}
@@ -76,7 +76,7 @@ def _replacing(path: Path, mode: int) -> Iterator[Path]:
             yield partial
             if target.exists():
                 _copy_permissions(target, partial)
-            put_in_place(file, target)
+            replace_file(file, target)
     except OSError as error:
         raise FileError(f"{path}: cannot write it: {error.strerror}") from error
     finally:

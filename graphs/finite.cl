@@ -3,7 +3,7 @@
 // Quantized weights are finite if their scales are. A task is one block of LANES rows.
 TASK void check_scales(int task, global const uchar *slab, global int *found) {
     float zero = 0;
-    ROLLED for (int lane = 0; lane < LANES; lane++) {
+    NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
         const block_t block = {slab + (size_t)task * GROUP_BLOCK_BYTES, lane};
         zero += 0 * scale(block, 0, 0);
 #if !SIGNED_CODES
@@ -20,8 +20,8 @@ TASK void check_floats(int task, global const uint *words, int n_words, long str
     words += task / tasks_in_row * stride;
     uint16 carried = 0;
     int at = first;
-    ROLLED for (; at + 16 <= end; at += 16) carried |= (vload16(0, words + at) & (uint)mask) + (uint)addend;
-    ROLLED for (; at < end; at++) carried.s0 |= (words[at] & mask) + addend;
+    NO_UNROLL for (; at + 16 <= end; at += 16) carried |= (vload16(0, words + at) & (uint)mask) + (uint)addend;
+    NO_UNROLL for (; at < end; at++) carried.s0 |= (words[at] & mask) + addend;
     if (any((carried & ~(uint)mask) != 0)) *found = 1;
 }
 #endif

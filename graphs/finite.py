@@ -8,7 +8,7 @@ import numpy as np
 from dequant import Format
 from graphs.matmul.matrix import Slab
 from graphs.rows import ROW_STEP, Rows
-from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl
+from sycl_backend import CommandGraph, Kernel, Place, ceil_div, constants, read_cl
 
 _EXPONENTS = {"f32": 0x7F80_0000, "bf16": 0x7F80_7F80, "f16": 0x7C00_7C00}  # their bits in a word
 _SIGN = 1 << 31  # the sign bit of an f32
@@ -22,26 +22,26 @@ def _kernel(format: Format | None) -> Kernel:
 
 
 def _check_floats(
-    recording: Recording, place: Place, shape: tuple[int, int], stride: int, mask: int, addend: int, found: Place
+    graph: CommandGraph, place: Place, shape: tuple[int, int], stride: int, mask: int, addend: int, found: Place
 ) -> None:
     n_rows, n_words = shape
     sizes = {"n_words": n_words, "stride": stride, "mask": mask, "addend": addend}
-    recording.launch(_kernel(None), n_rows * ceil_div(n_words, 64), 256, False, words=place, **sizes, found=found)
+    graph.launch(_kernel(None), n_rows * ceil_div(n_words, 64), 256, False, words=place, **sizes, found=found)
 
 
-def check_rows(recording: Recording, rows: Rows, found: Place, limit: float = math.inf) -> None:
+def check_rows(graph: CommandGraph, rows: Rows, found: Place, limit: float = math.inf) -> None:
     """Look for NaN, and for magnitudes of `limit` or more."""
     # Positive floats are ordered as their bits are, and NaN comes after infinity.
     addend = _SIGN - int(np.float32(limit).view(np.uint32))
-    _check_floats(recording, rows.place, (rows.count, rows.width), rows.stride, _SIGN - 1, addend, found)
+    _check_floats(graph, rows.place, (rows.count, rows.width), rows.stride, _SIGN - 1, addend, found)
 
 
-def check_weights(recording: Recording, slab: Slab, found: Place) -> None:
+def check_weights(graph: CommandGraph, slab: Slab, found: Place) -> None:
     format = slab.format
     if format.quantized:
-        tasks = slab.buffer.nbytes // (recording.facts.lanes * format.block_bytes)
-        return recording.launch(_kernel(format), tasks, 1024, slab=slab.buffer, found=found)
+        tasks = slab.buffer.nbytes // (graph.facts.lanes * format.block_bytes)
+        return graph.launch(_kernel(format), tasks, 1024, slab=slab.buffer, found=found)
     n_words = slab.buffer.nbytes // slab.n_rows * ROW_STEP // 4
     exponents = _EXPONENTS[format.name]
     lowest_bits = exponents & ~(exponents << 1)
-    _check_floats(recording, slab.buffer, (slab.n_rows // ROW_STEP, n_words), n_words, exponents, lowest_bits, found)
+    _check_floats(graph, slab.buffer, (slab.n_rows // ROW_STEP, n_words), n_words, exponents, lowest_bits, found)

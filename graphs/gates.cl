@@ -19,8 +19,8 @@ INLINE values_t gated(int function, values_t gate, values_t up) {
     }
     if (function == GEGLU) steep = gate * fma(gate * gate, (values_t)0.0713548163f, (values_t)1.59576912f);
     if (function == CLAMPED_SWIGLU) {
-        gate = SMALLER(gate, (values_t)7), up = LARGER(up, (values_t)-7);
-        steep = 1.702f * gate, up = SMALLER(up, (values_t)7) + 1;
+        gate = MIN(gate, (values_t)7), up = MAX(up, (values_t)-7);
+        steep = 1.702f * gate, up = MIN(up, (values_t)7) + 1;
     }
     return gate * sigmoid_of(steep) * up;
 }

@@ -3,7 +3,7 @@
 from functools import cache
 
 from graphs.rows import Rows
-from sycl_backend import Kernel, Place, Recording, read_cl
+from sycl_backend import CommandGraph, Kernel, Place, read_cl
 
 
 @cache
@@ -11,8 +11,8 @@ def _kernel() -> Kernel:
     return Kernel("gather", read_cl(__file__, "gather"))
 
 
-def gather(recording: Recording, x: Rows, indices: Place, out: Rows) -> Rows:
-    recording.launch(
+def gather(graph: CommandGraph, x: Rows, indices: Place, out: Rows) -> Rows:
+    graph.launch(
         _kernel(),
         out.count * out.stride // 16,
         grain=512,

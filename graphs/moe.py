@@ -5,7 +5,7 @@ from itertools import accumulate as running_sums
 from typing import NamedTuple
 
 from graphs.rows import Rows, real_count
-from sycl_backend import Argument, DeviceFacts, Kernel, Place, Recording, Scratch, read_cl, round_up
+from sycl_backend import Argument, CommandGraph, DeviceFacts, Kernel, Place, Scratch, read_cl, round_up
 
 CPU_TILE, DOT_TILE, XMX_TILE = 4, 8, 32  # choices that each kind of matmul takes at a time
 _XMX_CHOICES = 12  # for each expert; with fewer, XMX would multiply mostly padding
@@ -62,10 +62,10 @@ def _kernel(name: str) -> Kernel:
     return Kernel(name, read_cl(__file__, "moe"))
 
 
-def _weigh(recording: Recording, scores: Rows, router: Router) -> tuple[Rows, Rows]:
+def _weigh(graph: CommandGraph, scores: Rows, router: Router) -> tuple[Rows, Rows]:
     """What the experts are ranked by, and their shares."""
     ranks, weights = Rows.scratch(scores.count, scores.width), Rows.scratch(scores.count, scores.width)
-    recording.launch(
+    graph.launch(
         _kernel("weigh_experts"),
         scores.count,
         8,
@@ -84,23 +84,23 @@ def _weigh(recording: Recording, scores: Rows, router: Router) -> tuple[Rows, Ro
     return ranks, weights
 
 
-def route_to_all(recording: Recording, n_tokens: int, n_matrices: int) -> Routes:
+def route_to_all(graph: CommandGraph, n_tokens: int, n_matrices: int) -> Routes:
     """Each token goes to every matrix in turn, as its heads do to their own."""
-    routes = Routes(recording.facts, n_tokens, n_matrices, n_matrices)
+    routes = Routes(graph.facts, n_tokens, n_matrices, n_matrices)
     sizes = {"n_tokens": n_tokens, "n_experts": n_matrices, "tile": routes.tile}
-    recording.launch(_kernel("sort_all_choices"), routes.n_sorted_rows, 256, False, **sizes, **routes.arguments)
+    graph.launch(_kernel("sort_all_choices"), routes.n_sorted_rows, 256, False, **sizes, **routes.arguments)
     return routes
 
 
-def route(recording: Recording, scores: Rows, router: Router) -> Routes:
+def route(graph: CommandGraph, scores: Rows, router: Router) -> Routes:
     """Choose each token's experts, and group the choices by expert."""
     n_used, is_plain = router.n_used, router == Router(router.n_used, factor=router.factor)
-    scores, weights = (scores, None) if is_plain else _weigh(recording, scores, router)
-    routes = Routes(recording.facts, scores.count, scores.width, n_used)
+    scores, weights = (scores, None) if is_plain else _weigh(graph, scores, router)
+    routes = Routes(graph.facts, scores.count, scores.width, n_used)
     n_experts, n_choices = routes.n_experts, routes.n_choices
-    recording.launch(
+    graph.launch(
         _kernel("select_top_k"),
-        scores.count * recording.facts.crew,
+        scores.count * graph.facts.threads_per_row,
         8,
         False,
         scores=scores.place,
@@ -117,7 +117,7 @@ def route(recording: Recording, scores: Rows, router: Router) -> Routes:
     )
     if routes.tile > 1:
         counts = routes.counts
-        recording.launch(
+        graph.launch(
             _kernel("count_choices"), n_experts, 16, expert_ids=routes.expert_ids, n_choices=n_choices, counts=counts
         )
         sizes = {
@@ -126,14 +126,14 @@ def route(recording: Recording, scores: Rows, router: Router) -> Routes:
             "n_sorted_rows": routes.n_sorted_rows,
             "n_ranges": routes.n_ranges,
         }
-        recording.launch(
+        graph.launch(
             _kernel("sort_choices"), n_experts, 16, False, counts=counts, tile=routes.tile, **sizes, **routes.arguments
         )
     return routes
 
 
 def combine(
-    recording: Recording,
+    graph: CommandGraph,
     routes: Routes | None,
     results: Rows,
     out: Rows,
@@ -146,7 +146,7 @@ def combine(
     """
     gates = shared[1] if shared else None
     assert results.stride == out.stride
-    recording.launch(
+    graph.launch(
         _kernel("combine"),
         out.count * out.stride // 16,
         grain=256,

@@ -5,37 +5,37 @@ TASK void norm_gate_add(int task, global const float *x, int x_stride, int x_pit
                 int has_weight, global const float *weight, int has_bias, global const float *bias, int weight_pitch,
                 int gating, global const float *gate, int gate_stride, int gate_pitch,
                 int has_base, global const float *base, int base_stride, float factor, global float *out, int out_stride) {
-    const size_t token = task / CREW / n_pieces;
-    const int piece = task / CREW % n_pieces;
+    const size_t token = task / THREADS_PER_ROW / n_pieces;
+    const int piece = task / THREADS_PER_ROW % n_pieces;
     x += token * x_stride + piece * x_pitch, gate += token * gate_stride + piece * gate_pitch;
     base += token * base_stride + piece * size, out += token * out_stride + piece * size;
     weight += piece * weight_pitch, bias += piece * weight_pitch;
     float norm = 1, mean = 0;
     if (has_bias) {
         float16 sums = 0;
-        ROLLED for (int at = 16 * CREW_MEMBER; at < size; at += 16 * CREW) sums += load_within(x, at, size);
-        mean = crew_sum(sum16(sums)) / size;
+        NO_UNROLL for (int at = 16 * THREAD_IN_ROW; at < size; at += 16 * THREADS_PER_ROW) sums += load_masked(x, at, size);
+        mean = row_reduce_sum(sum16(sums)) / size;
     }
     if (normalize) {
         float16 squares = 0;
-        ROLLED for (int at = 16 * CREW_MEMBER; at < size; at += 16 * CREW) {
-            const float16 values = at + COUNT16 < size ? load_within(x, at, size) - mean : 0;
+        NO_UNROLL for (int at = 16 * THREAD_IN_ROW; at < size; at += 16 * THREADS_PER_ROW) {
+            const float16 values = at + IOTA16 < size ? load_masked(x, at, size) - mean : 0;
             squares = fma(values, values, squares);
         }
-        norm = 1 / sqrt(crew_sum(sum16(squares)) / size + epsilon);
+        norm = 1 / sqrt(row_reduce_sum(sum16(squares)) / size + epsilon);
     }
-    ROLLED for (int at = 16 * CREW_MEMBER; at < size; at += 16 * CREW) {
-        float16 values = (load_within(x, at, size) - mean) * norm;
-        if (has_weight) values *= load_within(weight, at, size);
-        if (has_bias) values += load_within(bias, at, size);
+    NO_UNROLL for (int at = 16 * THREAD_IN_ROW; at < size; at += 16 * THREADS_PER_ROW) {
+        float16 values = (load_masked(x, at, size) - mean) * norm;
+        if (has_weight) values *= load_masked(weight, at, size);
+        if (has_bias) values += load_masked(bias, at, size);
         if (gating) {
-            const float16 opening = load_within(gate, at, size);
+            const float16 opening = load_masked(gate, at, size);
             values *= gating == SILU ? opening * sigmoid16(opening) : sigmoid16(opening);
         }
-        if (has_base) values += load_within(base, at, size);
-        store_within(values * factor, out, at, size);
+        if (has_base) values += load_masked(base, at, size);
+        store_masked(values * factor, out, at, size);
     }
 }
 
 // x = cap * tanh(x / cap). A task is 16 values.
-TASK void softcap(int task, global float *x, float cap) { vstore16(capped16(vload16(task, x), cap), task, x); }
+TASK void softcap(int task, global float *x, float cap) { vstore16(softcap16(vload16(task, x), cap), task, x); }

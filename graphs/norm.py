@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from graphs.rows import Rows
-from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl
+from sycl_backend import CommandGraph, Kernel, Place, ceil_div, constants, read_cl
 
 _SHARED_VALUES = 4096  # the fewest that are worth handing to another core
 
@@ -42,7 +42,7 @@ def _kernel(name: str) -> Kernel:
 
 
 def norm_gate_add(
-    recording: Recording,
+    graph: CommandGraph,
     x: Rows | RowSlices,
     norm: Norm | None = None,
     *,
@@ -54,9 +54,9 @@ def norm_gate_add(
     """(base + the norm of each piece of x * gate) * factor. `out` may be `x` or `base`."""
     rows, n_pieces, size, pitch = x if isinstance(x, RowSlices) else RowSlices.of(x)
     out = out or Rows.scratch(rows.count, n_pieces * size)
-    recording.launch(
+    graph.launch(
         _kernel("norm_gate_add"),
-        rows.count * n_pieces * recording.facts.crew,
+        rows.count * n_pieces * graph.facts.threads_per_row,
         grain=ceil_div(_SHARED_VALUES, size),
         x=rows.place,
         x_stride=rows.stride,
@@ -84,5 +84,5 @@ def norm_gate_add(
     return out
 
 
-def softcap(recording: Recording, x: Rows, cap: float) -> None:
-    recording.launch(_kernel("softcap"), x.count * x.stride // 16, grain=_SHARED_VALUES // 16, x=x.place, cap=cap)
+def softcap(graph: CommandGraph, x: Rows, cap: float) -> None:
+    graph.launch(_kernel("softcap"), x.count * x.stride // 16, grain=_SHARED_VALUES // 16, x=x.place, cap=cap)

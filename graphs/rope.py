@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from graphs.rows import Rows
-from sycl_backend import Kernel, Place, Recording, read_cl
+from sycl_backend import CommandGraph, Kernel, Place, read_cl
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ def _kernel() -> Kernel:
     return Kernel("rope_table", read_cl(__file__, "rope"))
 
 
-def rope_table(recording: Recording, rope: Rope, positions: Place, n_tokens: int) -> RopeTable:
+def rope_table(graph: CommandGraph, rope: Rope, positions: Place, n_tokens: int) -> RopeTable:
     rows = Rows.scratch(n_tokens, 2 * rope.dims + 1)
-    recording.launch(
+    graph.launch(
         _kernel(),
         n_tokens * rope.dims // 2,
         grain=64,

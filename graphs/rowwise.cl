@@ -12,19 +12,19 @@ INLINE void put_run(global ActivationBlock *run, const float16 *x, float peak) {
     const float step = peak * (1 / top_code), inverse = peak > 1e-30f ? top_code / peak : 0;
     float16 codes[2];
     UNROLL for (int i = 0; i < 2; i++) {
-        float16 rounded = fma(x[i], (float16)inverse, (float16)ROUNDER);
+        float16 rounded = fma(x[i], (float16)inverse, (float16)ROUNDING_MAGIC);
 #if OPERAND == SHORTS
         vstore16(convert_short16(as_int16(rounded)).s021346578a9bcedf, i, (global short *)run->words);
 #else
         vstore16(convert_char16(as_int16(rounded)), i, (global char *)run->words);
 #endif
-        codes[i] = rounded - ROUNDER;
+        codes[i] = rounded - ROUNDING_MAGIC;
     }
 #if OPERAND == BLOCK_CODES
     const float16 both = codes[0] + codes[1];
     const float sum = sum16(both);
     run->start = -8 * sum;
-    if (PAIRED) run->paired_start = -sum16(COUNT16 < 12 ? (codes[1] + 128) * codes[0] : 8 * both);
+    if (WINOGRAD) run->paired_start = -sum16(IOTA16 < 12 ? (codes[1] + 128) * codes[0] : 8 * both);
 #else
     const float first = sum16(codes[0]), second = sum16(codes[1]), sum = first + second;
 #if GPU_FAMILY
@@ -48,21 +48,21 @@ TASK void rowwise(int task, global const float *x, int x_stride, int width, int 
     float factor = 1;
     if (function == RMS_NORM) {
         float16 squares = 0;
-        ROLLED for (int at = 0; at < width; at += 16) {
-            float16 values = load_within(x, at, width);
+        NO_UNROLL for (int at = 0; at < width; at += 16) {
+            float16 values = load_masked(x, at, width);
             squares = fma(values, values, squares);
         }
         factor = 1 / sqrt(sum16(squares) / width + epsilon);
     }
-    ROLLED for (int at = 32 * first; at < 32 * end; at += 32 * RUNS_A_SCALE) {
+    NO_UNROLL for (int at = 32 * first; at < 32 * end; at += 32 * RUNS_A_SCALE) {
         float16 values[2 * RUNS_A_SCALE], peaks = 0;
         _Pragma("unroll 2") for (int i = 0; i < 2 * RUNS_A_SCALE; i++) {
-            float16 value = load_within(x, at + 16 * i, width);
-            if (function == RMS_NORM) value *= factor * load_within(other, at + 16 * i, width);
-            else if (function != IDENTITY) value = gated(function, value, load_within(other, at + 16 * i, width));
-            values[i] = value, peaks = LARGER(peaks, fabs(value));
+            float16 value = load_masked(x, at + 16 * i, width);
+            if (function == RMS_NORM) value *= factor * load_masked(other, at + 16 * i, width);
+            else if (function != IDENTITY) value = gated(function, value, load_masked(other, at + 16 * i, width));
+            values[i] = value, peaks = MAX(peaks, fabs(value));
         }
-        const float peak = largest16(peaks);
-        ROLLED for (int i = 0; i < RUNS_A_SCALE; i++, run += tile) put_run(run, values + 2 * i, peak);
+        const float peak = max16(peaks);
+        NO_UNROLL for (int i = 0; i < RUNS_A_SCALE; i++, run += tile) put_run(run, values + 2 * i, peak);
     }
 }

@@ -6,7 +6,7 @@ from functools import cache
 
 from graphs.moe import Routes
 from graphs.rows import ROW_STEP, Rows
-from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl, round_up
+from sycl_backend import CommandGraph, Kernel, Place, ceil_div, constants, read_cl, round_up
 
 _ITEMS = 256  # in a GPU's work-group
 _PART_VALUES = 1024  # the fewest of a row that are worth another core
@@ -78,7 +78,7 @@ def _kernel(operand: Operand, grouped: bool) -> Kernel:
 
 
 def to_operand(
-    recording: Recording,
+    graph: CommandGraph,
     pending: LazyRows,
     operand: Operand,
     tile: int,
@@ -92,14 +92,14 @@ def to_operand(
     """
     x, n_parts = pending.x, 1
     count = routes.n_choices if routes else x.count
-    if operand != Operand.HALVES and 0 < count < (units := recording.facts.compute_units):
+    if operand != Operand.HALVES and 0 < count < (units := graph.facts.compute_units):
         n_parts = ceil_div(x.width, 4 * _ITEMS) if grouped else min(units // count, ceil_div(x.width, _PART_VALUES))
     more = {"n_tokens": routes.n_sorted_rows if routes else count} if grouped else {}
-    recording.launch(
+    graph.launch(
         _kernel(operand, grouped),
         count * n_parts,
         grain=1,
-        joins=False,
+        independent=False,
         x=x.place,
         x_stride=x.stride,
         width=x.width,
@@ -117,7 +117,7 @@ def to_operand(
     )
 
 
-def evaluate(recording: Recording, pending: LazyRows, out: Rows) -> None:
+def evaluate(graph: CommandGraph, pending: LazyRows, out: Rows) -> None:
     """Compute `pending` as plain rows."""
     assert out.stride == round_up(pending.x.width, ROW_STEP)
-    to_operand(recording, pending, Operand.FLOATS, 1, out.place, grouped=recording.facts.family == "gpu")
+    to_operand(graph, pending, Operand.FLOATS, 1, out.place, grouped=graph.facts.family == "gpu")

@@ -44,7 +44,7 @@ def _held(root: Path, address: str, moment: int) -> int:
     return max(sum(held.values()), DESKTOP_BYTES * any(file.read_text().strip() == "enabled" for file in connectors))
 
 
-def bytes_held_by_others(address: str) -> int:
+def vram_used_by_others(address: str) -> int:
     """Of the card at a PCI `address`. The driver reports all of a card's memory, whoever holds it."""
     return _held(ROOT, address, int(time.monotonic() / _FRESH_SECONDS)) if address else 0
 

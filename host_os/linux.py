@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from host_os.cards import GPU_DRIVER_ADVICE as GPU_DRIVER_ADVICE
-from host_os.cards import bytes_held_by_others as bytes_held_by_others
 from host_os.cards import missing_cards as missing_cards
+from host_os.cards import vram_used_by_others as vram_used_by_others
 
 HAS_RANKS = True
 END_OF_INPUT = "Ctrl-D"
@@ -55,7 +55,7 @@ def usual_caches() -> Path:
 
 
 @contextlib.contextmanager
-def sole_use(path: Path) -> Iterator[None]:
+def file_lock(path: Path) -> Iterator[None]:
     """Wait until no other process holds the lock `path`. One that dies lets go. Without a folder there is no lock."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
@@ -86,7 +86,7 @@ def release_pages(mapping: mmap.mmap, start: int, nbytes: int) -> None:
     mapping.madvise(mmap.MADV_DONTNEED, start - lead, lead + nbytes)
 
 
-def put_in_place(file: IO[Any], target: Path) -> None:
+def replace_file(file: IO[Any], target: Path) -> None:
     """Give an open file the name `target`. Those who have the old file open keep it."""
     os.replace(file.name, target)
 

@@ -49,7 +49,7 @@ def usual_caches() -> Path:
 
 
 @contextlib.contextmanager
-def sole_use(path: Path) -> Iterator[None]:
+def file_lock(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ def release_pages(mapping: mmap.mmap, start: int, nbytes: int) -> None:
     """Windows takes them back when it needs them."""
 
 
-def put_in_place(file: IO[Any], target: Path) -> None:
+def replace_file(file: IO[Any], target: Path) -> None:
     """A file that is open cannot be replaced, but it can be moved aside, and removed once it is closed."""
     file.close()
     try:
@@ -204,7 +204,7 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
     """They take a privilege that users do not have."""
 
 
-def bytes_held_by_others(address: str) -> int:
+def vram_used_by_others(address: str) -> int:
     return DESKTOP_BYTES
 
 

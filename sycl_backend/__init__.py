@@ -8,12 +8,12 @@ from sycl_backend.libraries import register_cpu_runtime
 if TYPE_CHECKING:
     from sycl_backend.arena import Arena
     from sycl_backend.backend import Backend, default_backend, open_device
+    from sycl_backend.command_graph import Argument, CommandGraph, HostStep
     from sycl_backend.device import Device
     from sycl_backend.errors import Error
+    from sycl_backend.executable_graph import ExecutableGraph
     from sycl_backend.facts import DeviceFacts
     from sycl_backend.memory import Buffer, Place, Pointer, Scratch, ceil_div, footprint, format_bytes, round_up
-    from sycl_backend.recording import Argument, HostStep, Recording
-    from sycl_backend.replay import Replay
     from sycl_backend.source import Kernel, constants, read_cl, scoped, xmx_code
 
 __all__ = [
@@ -21,15 +21,15 @@ __all__ = [
     "Argument",
     "Backend",
     "Buffer",
+    "CommandGraph",
     "Device",
     "DeviceFacts",
     "Error",
+    "ExecutableGraph",
     "HostStep",
     "Kernel",
     "Place",
     "Pointer",
-    "Recording",
-    "Replay",
     "Scratch",
     "ceil_div",
     "constants",
@@ -51,8 +51,8 @@ _NAMES_BY_MODULE = {
     "errors": "Error",
     "facts": "DeviceFacts",
     "memory": "Buffer Place Pointer Scratch ceil_div footprint format_bytes round_up",
-    "recording": "Argument HostStep Recording",
-    "replay": "Replay",
+    "command_graph": "Argument CommandGraph HostStep",
+    "executable_graph": "ExecutableGraph",
     "source": "Kernel constants read_cl scoped xmx_code",
 }
 

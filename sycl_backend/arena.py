@@ -33,7 +33,7 @@ class Arena:
         return self
 
     @contextmanager
-    def lend(self) -> Iterator[list[Event]]:
+    def acquire(self) -> Iterator[list[Event]]:
         """Hand the memory out once its last borrower's work is complete. The borrower lists the events it starts."""
         if self._last_use is not None:
             self._last_use.wait()

@@ -13,13 +13,13 @@ import host_os
 from sycl_backend import libraries
 from sycl_backend.compiler import Compiler
 from sycl_backend.device import Device
-from sycl_backend.discovery import Found, as_asked, preference, read_facts, with_kernels
+from sycl_backend.discovery import DiscoveredDevice, as_asked, preference, read_facts, with_kernels
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
-from sycl_backend.locking import in_turn
+from sycl_backend.locking import synchronized
 
 
-def _with_threads(found: Found, threads: int | None) -> DeviceFacts:
+def _with_threads(found: DiscoveredDevice, threads: int | None) -> DeviceFacts:
     if threads is None or threads <= 0 or found.facts.kind != "cpu":
         return found.facts
     return replace(found.facts, compute_units=min(threads, found.handle.max_compute_units))
@@ -51,7 +51,7 @@ class Backend:
         return self._folder or host_os.cache_folder()
 
     @cached_property
-    def _survey(self) -> tuple[tuple[Found, ...], list[str]]:
+    def _survey(self) -> tuple[tuple[DiscoveredDevice, ...], list[str]]:
         if obstacle := host_os.why_runtime_cannot_start(libraries.location("cpu_runtime")):
             raise Error(obstacle)
         with host_os.keeping_signal_handlers():
@@ -69,10 +69,10 @@ class Backend:
         addresses = [facts.pci_address for facts, _ in usable if facts.discrete]
         if all(addresses) and "ONEAPI_DEVICE_SELECTOR" not in os.environ:
             problems += host_os.missing_cards(addresses)
-        return tuple(Found(f"SYCL{index}", *pair) for index, pair in enumerate(usable)), problems
+        return tuple(DiscoveredDevice(f"SYCL{index}", *pair) for index, pair in enumerate(usable)), problems
 
     @property
-    def devices(self) -> tuple[Found, ...]:
+    def devices(self) -> tuple[DiscoveredDevice, ...]:
         """The usable ones, best first. They are OpenCL's, since only that builds kernels from source."""
         return self._survey[0]
 
@@ -81,7 +81,7 @@ class Backend:
         """Why other devices are not among them."""
         return self._survey[1]
 
-    def _find(self, name: str | None) -> Found:
+    def _find(self, name: str | None) -> DiscoveredDevice:
         wanted = "0" if name is None else str(name).strip().lower().removeprefix("opencl:").replace("none", "cpu")
         for index, found in enumerate(self.devices):
             if wanted in (str(index), found.label.lower(), found.facts.kind):
@@ -93,7 +93,7 @@ class Backend:
         listing = ", ".join(f"{found.label} ({found.facts.kind})" for found in self.devices)
         raise Error(f"there is no device {name!r}; this machine has {listing}")
 
-    def select(self, name: str | None) -> Found:
+    def select(self, name: str | None) -> DiscoveredDevice:
         """The device called `name`: SYCL0, 0, cpu or gpu in any letter case. `none` is llama.cpp's word for the CPU."""
         found = self._find(name)
         for problem in self.problems if name is None and not found.facts.discrete else ():
@@ -107,7 +107,7 @@ class Backend:
         usual = handle.sycl_platform.default_context
         return usual if usual.device_count == 1 else dpctl.SyclContext([handle])
 
-    @in_turn
+    @synchronized
     def opened(self, handle: Any, facts: DeviceFacts, context: Any = None, chip: str | None = None) -> Device:
         if (key := (handle, facts, context)) not in self._opened:
             with host_os.keeping_signal_handlers():

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import host_os
 from sycl_backend import program
 from sycl_backend.commands import BuildFailure, Commands
+from sycl_backend.disk_cache import DiskCache, digest
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
-from sycl_backend.locking import in_turn
+from sycl_backend.locking import synchronized
 from sycl_backend.source import Kernel
-from sycl_backend.storage import Shelf, digest
 
 KEPT_BYTES = 256 << 20
 _REMEMBERED_PROGRAMS = 128
@@ -46,7 +46,7 @@ def target_of(facts: DeviceFacts) -> str:
 
 class Compiler:
     def __init__(self, folder: Path, limit: int = KEPT_BYTES) -> None:
-        self._shelf = Shelf(folder, limit)
+        self._disk_cache = DiskCache(folder, limit)
 
     def source(self, facts: DeviceFacts, kernels: Sequence[Kernel], divides_exactly: bool) -> Source:
         options = program.build_options(facts, kernels[0], divides_exactly)
@@ -57,7 +57,7 @@ class Compiler:
     def build(self, commands: Commands, facts: DeviceFacts, kernels: Sequence[Kernel]) -> Program:
         text, entry, options = self.source(facts, kernels, commands.divides_exactly)
         key, numbers = digest(text, options, target_of(facts)), {kernel: n for n, kernel in enumerate(kernels)}
-        if binary := self._shelf.get(key):
+        if binary := self._disk_cache.get(key):
             with contextlib.suppress(BuildFailure):  # the driver no longer takes it
                 return Program(commands.load(binary, options), entry, numbers)
         try:
@@ -69,7 +69,7 @@ class Compiler:
             failure = Error(f"the driver of {facts.name} could not build the kernel {entry}: {cause}")
             failure.add_note("\n".join(others))
             raise failure from None
-        self._shelf.put(key, binary)
+        self._disk_cache.put(key, binary)
         return Program(built, entry, numbers)
 
 
@@ -91,7 +91,7 @@ class Programs:
             self._recent.popitem(last=False)
         return built
 
-    @in_turn
+    @synchronized
     def containing(self, kernels: Iterable[Kernel]) -> Program:
         """A program with all of `kernels`: any number of them in the cpu family, one in the gpu family."""
         ordered = list(dict.fromkeys(kernels))
@@ -100,7 +100,7 @@ class Programs:
             key = next((key for key in reversed(self._recent) if wanted <= key), wanted)
         return self._keep(self._recent.get(key) or self._build(ordered))
 
-    @in_turn
+    @synchronized
     def prepare(self, kernels: Iterable[Kernel]) -> list[Program]:
         """Build what `kernels` need now, so that the recordings that use some of them share one program."""
         if self._facts.family == "cpu":

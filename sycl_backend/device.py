@@ -16,9 +16,9 @@ from numpy.typing import DTypeLike
 import host_os
 from sycl_backend.commands import Commands, Event
 from sycl_backend.compiler import Programs
-from sycl_backend.errors import Error, Shortage
+from sycl_backend.errors import Error, OutOfMemory
 from sycl_backend.facts import DeviceFacts
-from sycl_backend.locking import in_turn
+from sycl_backend.locking import synchronized
 from sycl_backend.memory import Buffer, Place, borrowed, footprint, format_bytes, pack
 from sycl_backend.opencl_commands import OpenClCommands
 from sycl_backend.profile import Profile
@@ -40,7 +40,7 @@ def _bytes_at(address: int, nbytes: int) -> np.ndarray:
 
 class Device:
     guard_bytes = 0  # left free around each buffer, for a subclass that watches them
-    makes_trials = True  # and heeds those that were made before
+    allows_tuning = True  # and heeds those that were made before
 
     def __init__(
         self,
@@ -68,36 +68,36 @@ class Device:
         self.programs = Programs(self.backend.compiler, self.commands, facts)
         self.lock = self._lock = threading.RLock()  # for each use of the queue, so that threads may share it
         self.allocated_bytes = 0
-        self.setbacks: dict[str, str] = {}  # variants that failed in use, each with its cause
+        self.failures: dict[str, str] = {}  # variants that failed in use, each with its cause
         self._running: deque[tuple[Event, object]] = deque()
         atexit.register(self.queue.wait)
 
-    def give_up(self, variant: str, cause: str) -> None:
+    def record_failure(self, variant: str, cause: str) -> None:
         """For the rest of this process."""
-        if variant not in self.setbacks:
-            self.setbacks[variant] = cause
+        if variant not in self.failures:
+            self.failures[variant] = cause
             warnings.warn(f"on {self.facts.name}, {variant} gives way to our own kernel: {cause}", stacklevel=2)
 
     def free_bytes(self) -> int:
         free = self.facts.memory_bytes - self.allocated_bytes
         if self.facts.discrete:
-            return max(0, free - host_os.bytes_held_by_others(self.facts.pci_address))
+            return max(0, free - host_os.vram_used_by_others(self.facts.pci_address))
         return min(free, host_os.available_memory())
 
-    def shortage(self, nbytes: int, free: int, purpose: str, remedy: str = "") -> Shortage:
+    def out_of_memory(self, nbytes: int, free: int, purpose: str, remedy: str = "") -> OutOfMemory:
         needs = f"{purpose} needs {format_bytes(nbytes)}, and {self.facts.name} has {format_bytes(free)} free"
-        return Shortage(f"not enough memory: {needs}{remedy and '; ' + remedy}")
+        return OutOfMemory(f"not enough memory: {needs}{remedy and '; ' + remedy}")
 
     def require_memory(self, nbytes: int, purpose: str, remedy: str = "") -> None:
         if nbytes > (free := self.free_bytes()):
-            raise self.shortage(nbytes, free, purpose, remedy)
+            raise self.out_of_memory(nbytes, free, purpose, remedy)
 
-    @in_turn
+    @synchronized
     def allocate(self, buffers: Sequence[Buffer], purpose: str = "this operation") -> None:
         """Back `buffers` with as few allocations as the device's limit allows."""
         limit = self.facts.max_allocation_bytes
         if (largest := max((footprint([buffer]) for buffer in buffers), default=0)) > limit:
-            raise Shortage(
+            raise OutOfMemory(
                 f"{purpose} needs {format_bytes(largest)} in one piece, and {self.facts.name} allocates at most "
                 f"{format_bytes(limit)}; use a smaller batch or workspace"
             )
@@ -114,7 +114,9 @@ class Device:
         try:
             memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=128)
         except dpctl.memory.USMAllocationError:
-            raise Shortage(f"not enough memory: {self.facts.name} refused {format_bytes(size)} for {purpose}") from None
+            raise OutOfMemory(
+                f"not enough memory: {self.facts.name} refused {format_bytes(size)} for {purpose}"
+            ) from None
         if self.facts.kind == "cpu" and size >= 2 * host_os.HUGE_PAGE:
             lead = -memory._pointer % host_os.HUGE_PAGE
             host_os.advise_huge_pages(memory._pointer + lead, size - lead)
@@ -149,7 +151,7 @@ class Device:
         try:
             memory = dpctl.memory.MemoryUSMHost(TRANSFER_BYTES, queue=self.queue)
         except dpctl.memory.USMAllocationError:
-            raise Shortage(f"not enough memory on the host for transfers to {self.facts.name}") from None
+            raise OutOfMemory(f"not enough memory on the host for transfers to {self.facts.name}") from None
         return borrowed(memory._pointer, TRANSFER_BYTES, memory)
 
     def _pieces(self, array: np.ndarray, place: Place) -> Iterator[tuple[np.ndarray, np.ndarray, Place]]:
@@ -158,7 +160,7 @@ class Device:
             piece = array[first : first + TRANSFER_BYTES]
             yield piece, _bytes_at(self._transit.address, piece.size), place.at(first)
 
-    @in_turn
+    @synchronized
     def write(self, place: Place, array: np.ndarray) -> None:
         """Copy `array` in, after all queued work. It returns when done, so the caller may overwrite the array."""
         source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -169,8 +171,8 @@ class Device:
             transit[:] = piece
             self._transfer(target, self._transit, piece.size)
 
-    @in_turn
-    def lend(self, array: np.ndarray, staging: Buffer) -> Buffer:
+    @synchronized
+    def stage(self, array: np.ndarray, staging: Buffer) -> Buffer:
         """Memory from which the next launch can read `array`, which must not change until then. A CPU needs no copy."""
         if self.facts.family != "cpu":
             self.write(staging, array)
@@ -179,7 +181,7 @@ class Device:
         source = np.ascontiguousarray(array)
         return borrowed(source.ctypes.data, source.nbytes, source)
 
-    @in_turn
+    @synchronized
     def read_into(self, array: np.ndarray, place: Place) -> None:
         """Fill the contiguous `array`, after all queued work."""
         target = array.reshape(-1).view(np.uint8)
@@ -202,20 +204,20 @@ class Device:
         self.read_into(array, place)
         return array
 
-    @in_turn
+    @synchronized
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
         if self.facts.family == "cpu":
             return self.write(target, self._host_view(source, nbytes))
         self.retain(self.commands.copy(target.at(0), source.at(0), nbytes), (target, source))
 
-    @in_turn
+    @synchronized
     def retain(self, event: Event, owner: object) -> None:
         """Keep `owner`, and so all memory that it refers to, until `event` is complete."""
         self._running.append((event, owner))
         while len(self._running) > 1 and self._running[0][0].is_complete():
             self._running.popleft()
 
-    @in_turn
+    @synchronized
     def wait(self) -> None:
         if self._running:
             self.commands.finish()

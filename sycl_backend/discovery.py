@@ -21,7 +21,7 @@ OPT_IN: set[InstructionSet] = {"avx-vnni", "amx"}
 
 
 @dataclass(frozen=True)
-class Found:
+class DiscoveredDevice:
     label: str  # SYCL0, SYCL1, ..., best first
     facts: DeviceFacts
     handle: Any  # a dpctl device
@@ -56,21 +56,24 @@ def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
     if facts.kind == "cpu":
         own = replace(facts, family="cpu", xmx=False, amx=False, block_2d=False, only=None)
         for isa in host_instruction_sets():
-            lanes, paired = (
+            lanes, winograd = (
                 16 if isa in ("avx512", "avx512-vnni", "amx") else 8,
                 isa == "avx512-vnni" and host_os.is_amd(),
             )
-            variants[isa] = replace(own, isa=isa, lanes=lanes, amx=isa == "amx", paired=paired)
+            variants[isa] = replace(own, isa=isa, lanes=lanes, amx=isa == "amx", winograd=winograd)
             if isa not in OPT_IN:
                 variants["cpu"] = variants[isa]
-        variants["amx-twin"] = replace(variants.get("avx512-vnni", variants["plain"]), lanes=16, amx=True, paired=False)
-        gpu = replace(facts, amx=False, paired=False, family="gpu", isa="plain", lanes=16, xmx=True, block_2d=True)
+        variants["amx-emulated"] = replace(
+            variants.get("avx512-vnni", variants["plain"]), lanes=16, amx=True, winograd=False
+        )
+        gpu = replace(facts, amx=False, winograd=False, family="gpu", isa="plain", lanes=16, xmx=True, block_2d=True)
         variants |= {"gpu-16": gpu, "gpu-8": replace(gpu, lanes=8, block_2d=False)}
     no_xmx = replace(variants.get("gpu-8", gpu), xmx=False)
     return variants | {"gpu": gpu, "gpu-no-xmx": no_xmx, "gpu-plain": replace(gpu, only="")}
 
 
 def with_kernels(facts: DeviceFacts, kernels: str) -> DeviceFacts:
+    kernels = kernels.replace("amx-twin", "amx-emulated")
     if kernels not in (variants := kernel_variants(facts)):
         raise Error(f"{facts.name} cannot run the '{kernels}' kernels; SYCLAMA_KERNELS may be {', '.join(variants)}")
     return variants[kernels]

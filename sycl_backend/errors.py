@@ -5,7 +5,7 @@ class Error(Exception):
     """A problem that the user can put right. Its message is one line: what was found, what was needed, what to do."""
 
 
-class Shortage(Error):
+class OutOfMemory(Error):
     """Memory ran out. That may pass, so it says nothing about a kernel."""
 
 

@@ -23,12 +23,12 @@ class DeviceFacts:
     discrete: bool = False
     xmx: bool = False  # on a CPU, the XMX kernels run with its plain twin
     amx: bool = False  # prompts take the AMX kernels: with its plain twin, unless `isa` is amx
-    paired: bool = False  # adders outnumber multipliers, so integer products take Winograd's trick: see vectors.cl
+    winograd: bool = False  # adders outnumber multipliers, so integer products take Winograd's trick: see vectors.cl
     block_2d: bool = False  # it has 2D block loads and prefetch; on a CPU, their plain twins run
     isa: InstructionSet = "plain"
     lanes: int = 16  # floats in a vector, or work-items in a sub-group; also the weight rows that are interleaved
     stage_f16: bool = False  # makes a CPU stage oneDNN's operands in FP16 as a GPU does, for tests
-    flops_a_call: int = 1 << 62  # of attention, that one launch may take without tripping the driver's watchdog
+    max_flops_per_launch: int = 1 << 62  # of attention, that one launch may take without tripping the driver's watchdog
     fused_head_size: int = 0  # the largest for which oneDNN has a fused attention kernel here
     unfused_head_sizes: tuple[int, ...] = ()
     rejected: frozenset[str] = frozenset()  # the fast variants that failed their trial on this device
@@ -45,7 +45,7 @@ class DeviceFacts:
         return next((variant for variant in allowed if (job, variant) in self.fastest), allowed[0] if allowed else None)
 
     @property
-    def crew(self) -> int:
+    def threads_per_row(self) -> int:
         """The tasks that share a row: see subgroups.cl."""
         return self.lanes if self.family == "gpu" else 1
 
@@ -65,7 +65,7 @@ class DeviceFacts:
 
     def describe(self) -> str:
         if self.kind == "cpu":
-            own = "amx-twin" if self.amx and self.isa != "amx" else self.isa
+            own = "amx-emulated" if self.amx and self.isa != "amx" else self.isa
             kernels = own if self.family == "cpu" else f"gpu kernels in sub-groups of {self.lanes}"
             return f"{self.name} ({self.compute_units} threads, {kernels})"
         return f"{self.name} ({self.architecture}, {'XMX' if self.xmx else 'no XMX'})"

@@ -73,7 +73,7 @@ def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: in
         xmx=generation.xmx,
         block_2d=generation.sub_group == 16,
         lanes=generation.sub_group,
-        flops_a_call=compute_units * generation.flops_a_call_and_unit,
+        max_flops_per_launch=compute_units * generation.flops_a_call_and_unit,
         fused_head_size=fused_head_size(architecture, generation.xmx),
         unfused_head_sizes=generation.unfused_head_sizes,
     )

@@ -4,11 +4,11 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+from sycl_backend.command_graph import Launch
 from sycl_backend.commands import Event, Invocation
 from sycl_backend.device import Device
 from sycl_backend.memory import round_up
 from sycl_backend.program import TASKS_IN_GROUP
-from sycl_backend.recording import Launch
 
 _SCALARS: dict[str, Any] = {"int": ctypes.c_int32, "long": ctypes.c_int64, "float": ctypes.c_float}
 

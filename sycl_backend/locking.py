@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def in_turn(method: Function) -> Function:
+def synchronized(method: Function) -> Function:
     """The method holds its object's `_lock` while it runs."""
 
     @wraps(method)

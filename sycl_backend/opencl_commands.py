@@ -7,7 +7,7 @@ from typing import Any
 
 from sycl_backend import opencl
 from sycl_backend.commands import BuildFailure, Invocation
-from sycl_backend.errors import DeviceFault, Error, Shortage
+from sycl_backend.errors import DeviceFault, Error, OutOfMemory
 from sycl_backend.memory import Pointer
 
 _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183
@@ -73,7 +73,7 @@ class OpenClCommands:
         if status and not self._fault:
             cause = f"while {doing} (OpenCL error {status})"
             if status in (_NO_DEVICE_MEMORY, _NO_HOST_MEMORY) and not ran:
-                raise Shortage(f"not enough memory: {self._name} ran out {cause}")
+                raise OutOfMemory(f"not enough memory: {self._name} ran out {cause}")
             if status in _REFUSALS and not ran:
                 raise Error(f"the driver of {self._name} refused a call {cause}")
             self._fault = f"{self._name} was reset, lost or out of resources {cause}; start again, or use -dev cpu"

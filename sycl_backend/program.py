@@ -11,7 +11,7 @@ TASKS_IN_GROUP = 64
 
 def _prelude(facts: DeviceFacts) -> str:
     text = constants(LANES=facts.lanes, X86=facts.isa != "plain", VNNI=facts.isa != "plain" and not facts.sums_pairs)
-    text += constants(AVX2=facts.sums_pairs, AMX=facts.isa == "amx", PAIRED=facts.paired)
+    text += constants(AVX2=facts.sums_pairs, AMX=facts.isa == "amx", WINOGRAD=facts.winograd)
     text += constants(GPU_FAMILY=facts.family == "gpu", ON_GPU=facts.kind == "gpu") + read_cl(__file__, "prelude")
     text += read_cl(__file__, "vectors" if facts.family == "cpu" else "subgroups")
     return text + (read_cl(__file__, "amx") if facts.amx else "")
@@ -38,8 +38,8 @@ def tape_text(facts: DeviceFacts, kernels: Sequence[Kernel]) -> str:
     bodies, cases = [], []
     for number, kernel in enumerate(kernels):
         values = "".join(f", {_from_word(p, f'words[{index}]')}" for index, p in enumerate(kernel.parameters))
-        loop = f"ROLLED for (int task = first; task < end; task++) {kernel.name}(task{values});"
-        runner = f"OUTLINE void run_tasks(int first, int end, global const ulong *restrict words) {{ {loop} }}\n"
+        loop = f"NO_UNROLL for (int task = first; task < end; task++) {kernel.name}(task{values});"
+        runner = f"NOINLINE void run_tasks(int first, int end, global const ulong *restrict words) {{ {loop} }}\n"
         bodies.append(scoped(f"{kernel.name}{number}_", kernel.text + runner))
         cases.append(f"case {number}: {kernel.name}{number}_run_tasks(first, end, words); break;\n")
     dispatch = "static void dispatch(int number, int first, int end, global const ulong *words) {\nswitch (number) {\n"
@@ -55,5 +55,5 @@ def launch_text(facts: DeviceFacts, kernel: Kernel) -> tuple[str, str]:
     passed = "".join(f", {p.name}" for p in kernel.parameters)
     call = f"if (get_global_id(0) < n_tasks) {kernel.name}(get_global_id(0){passed});"
     entry = f"{kernel.name}_tasks"
-    wrapper = f"IN_GROUPS({TASKS_IN_GROUP}) kernel void {entry}(int n_tasks{declared}) {{ {call} }}\n"
+    wrapper = f"WORK_GROUP_SIZE({TASKS_IN_GROUP}) kernel void {entry}(int n_tasks{declared}) {{ {call} }}\n"
     return _prelude(facts) + kernel.text + wrapper, entry

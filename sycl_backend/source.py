@@ -8,7 +8,7 @@ from pathlib import Path
 
 # Definitions start in the first column: macros, functions, types and tables.
 _DEFINITION = re.compile(
-    r"^(?:#define (\w+)|(?:INLINE|OUTLINE|TASK) [^(\n]*?(\w+)\("
+    r"^(?:#define (\w+)|(?:INLINE|NOINLINE|TASK) [^(\n]*?(\w+)\("
     r"|typedef (?:struct \{.*\} |[^{\n]*[ *])(\w+);|\} (\w+);|constant \w+ (\w+)\[)",
     re.M,
 )

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from sycl_backend.command_graph import Argument, Launch
 from sycl_backend.commands import Event, Invocation
 from sycl_backend.device import Device
 from sycl_backend.memory import Pointer
-from sycl_backend.recording import Argument, Launch
 from sycl_backend.source import Parameter
 
 _COUNTER_INTS = 96
@@ -43,7 +43,7 @@ class Tape:
         tickets: list[tuple[int, int, int, int]] = []
         after, self._first_tickets = 0, []
         for launch in launches:
-            after = after if launch.joins else len(tickets)
+            after = after if launch.independent else len(tickets)
             self._first_tickets.append(len(tickets))
             ranges = cut_tickets(launch.tasks, launch.grain, device.facts.compute_units)
             tickets += [(len(words), first, end, after) for first, end in ranges]

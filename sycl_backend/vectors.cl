@@ -1,37 +1,37 @@
 // The cpu family's vectors, and its integer dot products: x86 intrinsics, each with a plain twin.
 // An intrinsic's operand types must be exactly those of the runtime's LLVM, or the compiler aborts the process.
-typedef JOIN(float, LANES) vfloat;
-typedef JOIN(int, LANES) vint;
-typedef JOIN(uint, LANES) vuint;
+typedef CONCAT(float, LANES) vfloat;
+typedef CONCAT(int, LANES) vint;
+typedef CONCAT(uint, LANES) vuint;
 typedef long vlong __attribute__((ext_vector_type(LANES / 2)));
 typedef short vshort __attribute__((ext_vector_type(2 * LANES)));
 typedef char vchar __attribute__((ext_vector_type(4 * LANES)));
 
 #define AS(type, value) __builtin_astype(value, type)
 #define TO_FLOATS(integers) __builtin_convertvector(integers, vfloat)
-#define exp2_lanes JOIN(exp2_, LANES)
-#define sum_lanes JOIN(sum, LANES)
-#define largest_lane JOIN(largest, LANES)
-#define load_lanes(pointer) JOIN(vload, LANES)(0, pointer)
-#define store_lanes(values, pointer) JOIN(vstore, LANES)(values, 0, pointer)
+#define exp2_lanes CONCAT(exp2_, LANES)
+#define sum_lanes CONCAT(sum, LANES)
+#define max_lanes CONCAT(max, LANES)
+#define load_lanes(pointer) CONCAT(vload, LANES)(0, pointer)
+#define store_lanes(values, pointer) CONCAT(vstore, LANES)(values, 0, pointer)
 #define PREFETCH(address) __builtin_prefetch(address)
 // Prefetches into L1 are dropped when they come in bursts; these are not.
 #define PREFETCH_L2(address) __builtin_prefetch(address, 0, 2)
 
 // A crew shares one row of a TASK kernel. On a CPU it is a single task: see subgroups.cl.
-#define CREW 1
-#define CREW_MEMBER 0
-#define crew_sum(x) (x)
-#define crew_largest(x) (x)
+#define THREADS_PER_ROW 1
+#define THREAD_IN_ROW 0
+#define row_reduce_sum(x) (x)
+#define row_reduce_max(x) (x)
 
 // Shuffles that stay inside each 128 bits, as x86's cheap ones do: `pick` lists the sources for the part at `at`.
 #if LANES == 16
-#define COUNT_LANES COUNT16
-#define IN_EACH_PART(a, b, pick, size) __builtin_shufflevector(a, b, pick(0), pick(size), pick(2 * size), pick(3 * size))
+#define IOTA_LANES IOTA16
+#define SHUFFLE_EACH_128(a, b, pick, size) __builtin_shufflevector(a, b, pick(0), pick(size), pick(2 * size), pick(3 * size))
 #define PARTS_OF(part) (vuint)(part(0), part(1), part(2), part(3))
 #else
-#define COUNT_LANES COUNT16.lo
-#define IN_EACH_PART(a, b, pick, size) __builtin_shufflevector(a, b, pick(0), pick(size))
+#define IOTA_LANES IOTA16.lo
+#define SHUFFLE_EACH_128(a, b, pick, size) __builtin_shufflevector(a, b, pick(0), pick(size))
 #define PARTS_OF(part) (vuint)(part(0), part(1))
 #endif
 #define LOW_WORDS(at) at, LANES + at, at + 1, LANES + at + 1
@@ -48,12 +48,12 @@ INLINE void transpose_words(global const uchar *first, const int stride, vuint *
 #define ROW_PART(part) as_uint4(vload16(0, first + (4 * part + i) * stride))
     UNROLL for (int i = 0; i < 4; i++) rows[i] = PARTS_OF(ROW_PART);
     UNROLL for (int i = 0; i < 2; i++) {
-        mixed[i] = IN_EACH_PART(rows[i], rows[i + 2], LOW_WORDS, 4);
-        mixed[i + 2] = IN_EACH_PART(rows[i], rows[i + 2], HIGH_WORDS, 4);
+        mixed[i] = SHUFFLE_EACH_128(rows[i], rows[i + 2], LOW_WORDS, 4);
+        mixed[i + 2] = SHUFFLE_EACH_128(rows[i], rows[i + 2], HIGH_WORDS, 4);
     }
     UNROLL for (int i = 0; i < 4; i += 2) {
-        words[i] = IN_EACH_PART(mixed[i], mixed[i + 1], LOW_WORDS, 4);
-        words[i + 1] = IN_EACH_PART(mixed[i], mixed[i + 1], HIGH_WORDS, 4);
+        words[i] = SHUFFLE_EACH_128(mixed[i], mixed[i + 1], LOW_WORDS, 4);
+        words[i + 1] = SHUFFLE_EACH_128(mixed[i], mixed[i + 1], HIGH_WORDS, 4);
     }
 }
 
@@ -76,7 +76,7 @@ INLINE vuint look_up_lanes(uint4 table, vuint indices) {
 // dot_shorts adds two products of signed shorts to each lane. dot_bytes adds four of unsigned by signed bytes.
 // Winograd's trick takes a * x + b * y as (a + y) * (b + x) - a * b - x * y. The last two terms each belong to one side
 // of a matrix product and are computed once, so two additions replace one multiplication, and integers stay exact. That
-// pays where PAIRED: AMD's cores have four vector adders and two multipliers, and Intel's two ports do both.
+// pays where WINOGRAD: AMD's cores have four vector adders and two multipliers, and Intel's two ports do both.
 #if VNNI
 #if LANES == 16
 vint vpdpwssd(vint, vshort, vshort) __asm("llvm.x86.avx512.vpdpwssd.512");

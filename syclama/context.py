@@ -11,7 +11,7 @@ import numpy as np
 
 from graphs.attention import Plan
 from sycl_backend import Error
-from sycl_backend.locking import in_turn
+from sycl_backend.locking import synchronized
 from syclama.checks import whole_number, whole_numbers
 from syclama.dry import BreakersOf
 from syclama.interrupts import uninterrupted
@@ -66,7 +66,7 @@ class Context:
         """The attention plans that have run: the latest for each path and kind of layer, the most recent last."""
         return list(self._executor.plans.values())
 
-    @in_turn
+    @synchronized
     def truncate(self, n: int) -> None:
         """Keep the first `n` positions. What the cache cannot continue from exactly is evaluated again later."""
         n = whole_number("the number of positions to keep", n, 0, len(self._tokens))
@@ -76,13 +76,13 @@ class Context:
         self._executor.truncate(n)
         self._tokens = self._tokens[:n]  # a new list, by which a sampler knows to count again
 
-    @in_turn
+    @synchronized
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens and their cache to a file. Only a prompt cache of this model and cache type is replaced."""
         positions = self._positions_of(0, len(self._tokens))
         uninterrupted(partial(prompt_cache.save, path, self._executor, 0, self.tokens, positions))
 
-    @in_turn
+    @synchronized
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace what the context holds with what `save` wrote, on any device. A refused file changes nothing."""
         saved = prompt_cache.PromptCache(path, self._memory_plan)
@@ -99,7 +99,7 @@ class Context:
             self._truncate(0)
             raise
 
-    @in_turn
+    @synchronized
     def eval(
         self, tokens: Sequence[int], all_logits: bool = False, positions: Sequence[int] | None = None
     ) -> np.ndarray:
@@ -187,7 +187,7 @@ class Context:
             new = []
             yield token
 
-    @in_turn
+    @synchronized
     def _next_token(self, new: list[int], sampler: Sampler | None) -> int | None:
         """Append `new`, and then a token from `sampler`. The caller may change the context between two calls."""
         network = self._memory_plan.network

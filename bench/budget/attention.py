@@ -10,27 +10,27 @@ from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, quantize_
 from graphs.cache.shape import CENTRED_PAGE_SIZE
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
-from sycl_backend import Buffer, DeviceFacts, Recording, ceil_div
+from sycl_backend import Buffer, CommandGraph, DeviceFacts, ceil_div
 
 _FORMATS, _HEAD_SIZES = ("q8_0", "q4_0", "f16", "kv4", "kv3", "kv2"), (64, 128, 256, 512)
 _HEADS, _KV_HEADS, _KEYS, _PAGES = 32, 8, 8192, 256
 
 
-def _record(facts: DeviceFacts, spec: AttentionSpec, path: str) -> Recording:
-    recording, shape, anything = Recording(facts), spec.cache, Buffer(1 << 20)
+def _record(facts: DeviceFacts, spec: AttentionSpec, path: str) -> CommandGraph:
+    graph, shape, anything = CommandGraph(facts), spec.cache, Buffer(1 << 20)
     size, n_tokens, n_fp16_pages = shape.layout.head_dim, spec.n_rows, _PAGES * shape.has_fp16_pages
     pool, table = (
         PagePool(facts, shape, _PAGES, n_fp16_pages),
-        rope_table(recording, Rope(anything, size, False), anything, 1),
+        rope_table(graph, Rope(anything, size, False), anything, 1),
     )
     q, kv = Rows.scratch(n_tokens, _HEADS * size), Rows.scratch(n_tokens, _KV_HEADS * size)
-    queries = store(recording, pool, q=q, kv=(kv, kv), slots=anything, table=table)
+    queries = store(graph, pool, q=q, kv=(kv, kv), slots=anything, table=table)
     index = BatchIndex(1, n_tokens, _PAGES, n_fp16_pages=n_fp16_pages)
     if shape.layout.centred:
-        quantize_pages(recording, pool, index, 1)
+        quantize_pages(graph, pool, index, 1)
     pool.fp16_pool = None  # their kernels are those of an f16 cache
-    attend(recording, plan(spec, facts, Policy(path)), AttentionCall(pool, index, queries, q, anything))
-    return recording
+    attend(graph, plan(spec, facts, Policy(path)), AttentionCall(pool, index, queries, q, anything))
+    return graph
 
 
 def _tiled_pass(shape: tiled_gpu.TiledShape, size: int) -> Pass:

@@ -11,19 +11,19 @@ from graphs.matmul.kernels import DECODE_CHUNK, GROUPS, gpu_kernels, variant_nam
 from graphs.moe import Router, route
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rows import Rows
-from sycl_backend import Buffer, DeviceFacts, Recording
+from sycl_backend import Buffer, CommandGraph, DeviceFacts
 
 _FORMATS = ("q4_0", "q4_k", "q6_k", "q8_0", "mxfp4", "iq4_xs")
 _COLUMNS, _ROWS = 4096, 14336
 _EXPERTS, _USED, _EXPERT_ROWS = 128, 8, 768
 
 
-def _record(facts: DeviceFacts, format: Format, n_tokens: int, routed: bool, candidate: str = "dot") -> Recording:
-    recording = Recording(replace(facts, only=variant_name(candidate, format, routed)))
+def _record(facts: DeviceFacts, format: Format, n_tokens: int, routed: bool, candidate: str = "dot") -> CommandGraph:
+    graph = CommandGraph(replace(facts, only=variant_name(candidate, format, routed)))
     matrix = Matrix(facts, _COLUMNS, [(format, _EXPERTS * _EXPERT_ROWS if routed else _ROWS)])
-    routes = route(recording, Rows.scratch(n_tokens, _EXPERTS), Router(_USED)) if routed else None
-    matmul(recording, Rows.scratch(n_tokens, _COLUMNS), matrix, routes=routes)
-    return recording
+    routes = route(graph, Rows.scratch(n_tokens, _EXPERTS), Router(_USED)) if routed else None
+    matmul(graph, Rows.scratch(n_tokens, _COLUMNS), matrix, routes=routes)
+    return graph
 
 
 def _format_rows(facts: DeviceFacts, format: Format, routed: bool) -> Iterator[Row]:
@@ -44,7 +44,7 @@ def rows(facts: DeviceFacts) -> Iterator[Row]:
     format = FORMATS["q4_0"]
     for label, n_tokens, candidate in (("512 tokens", 512, gpu_kernels(facts, format)[0]), ("few tokens", 8, "dot")):
         yield Row(f"rowwise {label}", recorded(_record(facts, format, n_tokens, False, candidate), "rowwise"))
-    recording, x, anything = Recording(facts), Rows.scratch(1, 64), Buffer(1 << 20)
+    graph, x, anything = CommandGraph(facts), Rows.scratch(1, 64), Buffer(1 << 20)
     pool = StatePool(DeltaShape(16, 32, 128, 128, 4), 1)
-    delta_rule(recording, pool, anything, 1, DeltaWeights(anything, anything, anything), x, x, x)
-    yield Row("delta rule", recorded(recording, "delta"))
+    delta_rule(graph, pool, anything, 1, DeltaWeights(anything, anything, anything), x, x, x)
+    yield Row("delta rule", recorded(graph, "delta"))

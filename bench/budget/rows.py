@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bench.budget.assembly import Assembly, Loop
-from sycl_backend import Error, Kernel, Recording
+from sycl_backend import CommandGraph, Error, Kernel
 
 
 class Trips:
@@ -41,9 +41,9 @@ class Count(NamedTuple):
     dpas: float
 
 
-def recorded(recording: Recording, prefix: str) -> Kernel:
-    """The last kernel of `recording` whose name starts with `prefix`."""
-    return [kernel for kernel in recording.kernels if kernel.name.startswith(prefix)][-1]
+def recorded(graph: CommandGraph, prefix: str) -> Kernel:
+    """The last kernel of `graph` whose name starts with `prefix`."""
+    return [kernel for kernel in graph.kernels if kernel.name.startswith(prefix)][-1]
 
 
 def _size(loop: Loop) -> tuple[float, int]:

@@ -16,15 +16,15 @@ from graphs.norm import Gating, Norm, RowSlices, norm_gate_add
 from graphs.rope import Rope, rope_table
 from graphs.rowwise import LazyRows, RowFunction, evaluate, gated, rms_norm
 from graphs.tuning import blocks
-from sycl_backend import Device, Recording
+from sycl_backend import CommandGraph, Device
 
 _PAGE, _PAGES = 16, 4
 
 
 def _evaluated(device: Device, pending: LazyRows) -> np.ndarray:
-    recording, out = Recording(device.facts), upload_rows(device, np.zeros((pending.x.count, pending.x.width)))
-    evaluate(recording, pending, out)
-    run(device, recording)
+    graph, out = CommandGraph(device.facts), upload_rows(device, np.zeros((pending.x.count, pending.x.width)))
+    evaluate(graph, pending, out)
+    run(device, graph)
     return read_rows(device, out)
 
 
@@ -90,7 +90,7 @@ class Blend(Case):
     steps: str  # joined by +: norm, weight, centred, silu or sigmoid, base
 
     def check(self, device: Device) -> str:
-        recording, steps, (n, pieces, size) = Recording(device.facts), self.steps.split("+"), astuple(self)[:3]
+        graph, steps, (n, pieces, size) = CommandGraph(device.facts), self.steps.split("+"), astuple(self)[:3]
         x, gate, base = 3 * self.rng().standard_normal((3, n, pieces, size), np.float32)
         weight, want = base[0, 0] if "weight" in steps else np.ones(size), x.astype(np.float64)
         both = upload_rows(device, np.concatenate([x, gate], axis=2).reshape(n, -1))
@@ -101,7 +101,7 @@ class Blend(Case):
             weight, want = base[0], want - want.mean(-1, keepdims=True)
             norm = Norm(device.upload(weight), 1e-2, device.upload(gate[0]), per_slice=True)
         out = norm_gate_add(
-            recording,
+            graph,
             own,
             norm,
             gate=(gating, gates) if gating else None,
@@ -109,7 +109,7 @@ class Blend(Case):
             factor=0.7,
             out=upload_rows(device, np.zeros((n, pieces * size))),
         )
-        run(device, recording)
+        run(device, graph)
         want = reference.rms_norm(want, weight, 1e-2) + gate[0] * ("centred" in steps) if norm else want
         want *= reference.sigmoid(gate) * (gate if gating == Gating.SILU else 1) if gating else 1
         return require_close(
@@ -145,7 +145,7 @@ class RopeCase(Case):
     last_position: int
 
     def check(self, device: Device) -> str:
-        rng, recording, n_tokens, n_heads = self.rng(), Recording(device.facts), 19, 3
+        rng, graph, n_tokens, n_heads = self.rng(), CommandGraph(device.facts), 19, 3
         q, k, v = rng.standard_normal((3, n_tokens, n_heads, self.head), np.float32)
         frequencies = (1e4 ** (-np.arange(0, self.n_dims, 2) / self.n_dims)).astype(np.float32)
         positions, slots = rng.integers(0, self.last_position, n_tokens, np.int32), np.arange(n_tokens, dtype=np.int32)
@@ -153,13 +153,13 @@ class RopeCase(Case):
             _pool(device, n_heads, HeadLayout(self.head, self.head, F32, F32)),
             Rope(device.upload(frequencies), self.n_dims, self.interleaved),
         )
-        table = rope_table(recording, rope, device.upload(positions), n_tokens)
+        table = rope_table(graph, rope, device.upload(positions), n_tokens)
         q_rows, k_rows, v_rows = (upload_rows(device, x.reshape(n_tokens, -1)) for x in (q, k, v))
-        queries = store(recording, pool, q=q_rows, kv=(k_rows, v_rows), slots=device.upload(slots), table=table)
+        queries = store(graph, pool, q=q_rows, kv=(k_rows, v_rows), slots=device.upload(slots), table=table)
         out = device.buffer(q.nbytes)
         padded = Strided.dense(queries, F32, n_heads, pool.shape.layout.padded_k)
-        convert(recording, padded, Strided.dense(out, F32, n_heads, self.head), q.shape)
-        run(device, recording)
+        convert(graph, padded, Strided.dense(out, F32, n_heads, self.head), q.shape)
+        run(device, graph)
         angles = positions[:, None].astype(np.float32) * frequencies  # in f32, as models are trained
         got_k, got_v = _stored(device, pool, slots)
         require_close("V", got_v, v, 0)
@@ -178,7 +178,7 @@ class SetRows(Case):
     rotate: bool
 
     def check(self, device: Device) -> str:
-        rng, recording, shape = self.rng(), Recording(device.facts), (23, 2, self.head)
+        rng, graph, shape = self.rng(), CommandGraph(device.facts), (23, 2, self.head)
         pool = _pool(
             device, shape[1], HeadLayout(self.head, self.head, FORMATS[self.type], FORMATS[self.type], self.rotate)
         )
@@ -192,8 +192,8 @@ class SetRows(Case):
             given = list(rng.standard_normal((2, *shape), np.float32))
             wanted = [blocks.dequantize(blocks.quantize(x, self.type), self.type) for x in given]
         k, v = (upload_rows(device, x.reshape(shape[0], -1)) for x in given)
-        store(recording, pool, kv=(k, v), slots=device.upload(slots))
-        run(device, recording)
+        store(graph, pool, kv=(k, v), slots=device.upload(slots))
+        run(device, graph)
         return require_close("K and V", np.stack(_stored(device, pool, slots)), np.stack(wanted), NMSE * self.rotate)
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from graphs.tuning.errors import nmse, why_wrong
-from sycl_backend import Device, Recording, Replay
+from sycl_backend import CommandGraph, Device, ExecutableGraph
 
 NARROW_NMSE = 5e-4  # for attention and matmul whose operands are narrower than f32
 F32_ATTENTION_NMSE = 1e-5
@@ -56,8 +56,8 @@ class Case(ABC):
         raise NotImplementedError(f"{self.OP} has no perf cases")
 
 
-def run(device: Device, recording: Recording) -> None:
-    Replay(device, recording).run()
+def run(device: Device, graph: CommandGraph) -> None:
+    ExecutableGraph(device, graph).run()
     device.wait()
 
 

@@ -14,7 +14,7 @@ from graphs.moe import Router, combine, route
 from graphs.rows import ROW_STEP
 from graphs.tuning import blocks
 from graphs.tuning.limits import timed
-from sycl_backend import Device, Recording, Replay
+from sycl_backend import CommandGraph, Device, ExecutableGraph
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class MulMatId(Case):
     extras: bool = False  # scales, biases, a shared expert, and weights cut across allocations inside an expert
     candidate: int = 0  # of the gpu family's, for a prompt
 
-    def _recording(self, device: Device) -> Recording:
-        return Recording(passing_over(device.facts, self.candidate, self.type_a, routed=True))
+    def _graph(self, device: Device) -> CommandGraph:
+        return CommandGraph(passing_over(device.facts, self.candidate, self.type_a, routed=True))
 
     def _scores(self, rng: np.random.Generator) -> np.ndarray:
         scores = rng.standard_normal((self.n, self.n_mats), np.float32)
@@ -41,7 +41,7 @@ class MulMatId(Case):
         return np.rint(scores) if self.scores == "tied" else scores
 
     def check(self, device: Device) -> str:
-        rng, recording, n_rows = self.rng(), self._recording(device), self.n_mats * self.m
+        rng, graph, n_rows = self.rng(), self._graph(device), self.n_mats * self.m
         data, scores = blocks.random_blocks(rng, self.type_a, n_rows, self.k, self.k**-0.5), self._scores(rng)
         x, (start, shared) = rng.standard_normal((self.n, self.k)), rng.standard_normal((2, self.n, self.m))
         factors, offsets = rng.standard_normal((2, n_rows)) if self.extras else (np.ones(n_rows), np.zeros(n_rows))
@@ -50,11 +50,11 @@ class MulMatId(Case):
         if self.extras:
             matrix.write_affine(device, 0, factors, offsets)
 
-        routes, out = route(recording, upload_rows(device, scores), Router(self.n_used)), upload_rows(device, start)
-        (results,) = matmul(recording, upload_rows(device, x), matrix, routes=routes)
+        routes, out = route(graph, upload_rows(device, scores), Router(self.n_used)), upload_rows(device, start)
+        (results,) = matmul(graph, upload_rows(device, x), matrix, routes=routes)
         beside = (upload_rows(device, shared), upload_rows(device, x[:, :1])) if self.extras else None
-        combine(recording, routes, results, out, self.extras, beside)
-        run(device, recording)
+        combine(graph, routes, results, out, self.extras, beside)
+        run(device, graph)
 
         products = (x @ blocks.dequantize(data, self.type_a).T * factors + offsets).reshape(self.n, self.n_mats, -1)
         chosen = np.argsort(-scores, kind="stable")[:, : self.n_used]
@@ -63,17 +63,17 @@ class MulMatId(Case):
             "tc,tcm->tm", shares / shares.sum(1, keepdims=True), products[np.arange(self.n)[:, None], chosen]
         )
         want += self.extras * (start + shared * reference.sigmoid(x[:, :1]))
-        narrow = FORMATS[self.type_a].quantized or multiplies_halves(recording)
+        narrow = FORMATS[self.type_a].quantized or multiplies_halves(graph)
         return require_close("the result", read_rows(device, out), want, NARROW_NMSE if narrow else NMSE)
 
     def workload(self, device: Device) -> Workload:
-        rng, recording = self.rng(), self._recording(device)
+        rng, graph = self.rng(), self._graph(device)
         data = np.tile(blocks.random_blocks(rng, self.type_a, self.m, self.k), (self.n_mats, 1))
-        routes = route(recording, upload_rows(device, self._scores(rng)), Router(self.n_used))
+        routes = route(graph, upload_rows(device, self._scores(rng)), Router(self.n_used))
         x = upload_rows(device, rng.standard_normal((self.n, self.k)))
-        matmul(recording, x, upload_matrix(device, self.k, [(self.type_a, data)]), routes=routes)
-        replay, flops = Replay(device, recording), 2 * self.m * routes.n_choices * self.k
-        return Workload(lambda: timed(device, replay), flops, data.nbytes * routes.n_ranges // self.n_mats)
+        matmul(graph, x, upload_matrix(device, self.k, [(self.type_a, data)]), routes=routes)
+        executable, flops = ExecutableGraph(device, graph), 2 * self.m * routes.n_choices * self.k
+        return Workload(lambda: timed(device, executable), flops, data.nbytes * routes.n_ranges // self.n_mats)
 
 
 def cases() -> Iterator[Case]:

@@ -13,7 +13,7 @@ _POISON = 0xFF
 
 class GuardedDevice(Device):
     guard_bytes = 256
-    makes_trials = False  # a faulty kernel must fail here, not be replaced
+    allows_tuning = False  # a faulty kernel must fail here, not be replaced
     _watched: tuple[Buffer, ...] = ()
 
     def allocate(self, buffers: Sequence[Buffer], purpose: str = "this operation") -> None:

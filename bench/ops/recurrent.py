@@ -13,7 +13,7 @@ from bench.ops.weights import read_rows, upload_rows
 from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rows import Rows
 from graphs.tuning.limits import timed
-from sycl_backend import Device, Recording, Replay
+from sycl_backend import CommandGraph, Device, ExecutableGraph
 
 
 @dataclass(frozen=True)
@@ -43,21 +43,21 @@ class GatedDeltaNet(Case):
 
     def _record(
         self, device: Device, pool: StatePool, weights: DeltaWeights, slots: Checkpoints, rows: list[np.ndarray]
-    ) -> tuple[Recording, Rows]:
-        recording, shape, heads = Recording(device.facts), pool.shape, self.value_heads
+    ) -> tuple[CommandGraph, Rows]:
+        graph, shape, heads = CommandGraph(device.facts), pool.shape, self.value_heads
         counts: dict[Hashable, int] = dict(enumerate(map(len, rows)))
         moves, x = device.upload(np.array(slots.append(counts), np.int32)), upload_rows(device, np.concatenate(rows))
         parts = x.columns(2 * heads, shape.channels), x.columns(0, heads), x.columns(heads, heads)
         out = upload_rows(device, np.zeros((x.count, shape.values)))
-        return recording, delta_rule(recording, pool, moves, len(rows), weights, *parts, out)
+        return graph, delta_rule(graph, pool, moves, len(rows), weights, *parts, out)
 
     def check(self, device: Device) -> str:
         (pool, values, weights), slots = self._prepare(device), Checkpoints(2 * self.n_seqs)
         rng, width, given, got = self.rng(), 2 * self.value_heads + pool.shape.channels, [], []
         for count in map(int, self.batches.split("+")):
             given.append([2 * rng.standard_normal((count + seq, width), np.float32) for seq in range(self.n_seqs)])
-            recording, out = self._record(device, pool, weights, slots, given[-1])
-            run(device, recording)
+            graph, out = self._record(device, pool, weights, slots, given[-1])
+            run(device, graph)
             got.append(np.split(read_rows(device, out), np.cumsum([len(rows) for rows in given[-1]])))
         for seq in range(self.n_seqs):
             rows = np.concatenate([batch[seq] for batch in given])
@@ -69,9 +69,9 @@ class GatedDeltaNet(Case):
     def workload(self, device: Device) -> Workload:
         pool, _, weights = self._prepare(device)
         rows = self.rng().standard_normal((int(self.batches), 2 * self.value_heads + pool.shape.channels), np.float32)
-        replay = Replay(device, self._record(device, pool, weights, Checkpoints(2), [rows])[0])
+        executable = ExecutableGraph(device, self._record(device, pool, weights, Checkpoints(2), [rows])[0])
         flops = 7 * len(rows) * pool.shape.values * self.key_size
-        return Workload(lambda: timed(device, replay), flops, pool.shape.state_bytes + rows.nbytes)
+        return Workload(lambda: timed(device, executable), flops, pool.shape.state_bytes + rows.nbytes)
 
 
 class SsmScan(GatedDeltaNet):

@@ -32,11 +32,13 @@ def check_path(path: Path) -> None:
 
 
 def write(path: Path, device: Device, results: Iterable[object], speeds: Iterable[object], finished: bool) -> None:
-    facts, findings = tuner_of(device).facts(), tuner_of(device).findings()
-    timings = {job: {name: speed._asdict() for name, speed in each.items()} for job, each in findings.speeds.items()}
+    facts, tuning_results = tuner_of(device).facts(), tuner_of(device).tuning_results()
+    timings = {
+        job: {name: speed._asdict() for name, speed in each.items()} for job, each in tuning_results.speeds.items()
+    }
     report = {
         "device": asdict(facts) | {"rejected": sorted(facts.rejected), "fastest": dict(sorted(facts.fastest))},
-        "tuning": {"faults": findings.faults, "timings": timings},
+        "tuning": {"faults": tuning_results.faults, "timings": timings},
         "system": {"platform": platform.platform(), "python": platform.python_version()},
         "packages": {name: metadata.version(name) for name in _PACKAGES},
         "finished": finished,

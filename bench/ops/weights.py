@@ -17,7 +17,7 @@ from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import LazyRows, RowFunction, gated, rms_norm
 from graphs.tuning import blocks
 from graphs.tuning.limits import timed
-from sycl_backend import Device, DeviceFacts, Recording, Replay, round_up
+from sycl_backend import CommandGraph, Device, DeviceFacts, ExecutableGraph, round_up
 
 _CODE_BYTES = {"q6_k": np.s_[:192], "q2_k": np.s_[:80], "q3_k": np.s_[:96]}
 _CODE_BYTES |= dict.fromkeys(("tq1_0", "tq2_0", "iq1_m"), np.s_[:48])
@@ -49,8 +49,8 @@ def upload_matrix(
     return matrix
 
 
-def multiplies_halves(recording: Recording) -> bool:
-    return bool(calls_in(recording)) or any(kernel.name == "matmul_xmx" for kernel in recording.kernels)
+def multiplies_halves(graph: CommandGraph) -> bool:
+    return bool(calls_in(graph)) or any(kernel.name == "matmul_xmx" for kernel in graph.kernels)
 
 
 def passing_over(facts: DeviceFacts, count: int, names: str, routed: bool) -> DeviceFacts:
@@ -99,9 +99,9 @@ class Copy(Case):
         else:
             layout = Strided.dense(device.upload(data), source, n_heads, self.width)
         shape = (n_tokens, n_heads, target.row_bytes(self.width))
-        out, recording = device.buffer(int(np.prod(shape))), Recording(device.facts)
-        convert(recording, layout, Strided.dense(out, target, n_heads, self.width), (n_tokens, n_heads, self.width))
-        run(device, recording)
+        out, graph = device.buffer(int(np.prod(shape))), CommandGraph(device.facts)
+        convert(graph, layout, Strided.dense(out, target, n_heads, self.width), (n_tokens, n_heads, self.width))
+        run(device, graph)
         got, values = device.read(out, shape, np.uint8), blocks.dequantize(data, self.type_src)
         want = (
             values
@@ -122,17 +122,15 @@ class GetRows(Case):
     width: int
 
     def check(self, device: Device) -> str:
-        rng, recording = self.rng(), Recording(device.facts)
+        rng, graph = self.rng(), CommandGraph(device.facts)
         data, tokens = (
             blocks.random_blocks(rng, self.type, self.rows, self.width),
             rng.integers(0, self.rows, 40, np.int32),
         )
-        rows = embed(
-            recording, upload_matrix(device, self.width, [(self.type, data)]), device.upload(tokens), len(tokens)
-        )
+        rows = embed(graph, upload_matrix(device, self.width, [(self.type, data)]), device.upload(tokens), len(tokens))
         picks = rng.integers(0, len(tokens), 25, np.int32)
-        out = gather(recording, rows, device.upload(picks), upload_rows(device, np.zeros((len(picks), self.width))))
-        run(device, recording)
+        out = gather(graph, rows, device.upload(picks), upload_rows(device, np.zeros((len(picks), self.width))))
+        run(device, graph)
         return require_equal("the rows", read_rows(device, out), blocks.dequantize(data, self.type)[tokens[picks]])
 
 
@@ -149,8 +147,8 @@ class MulMat(Case):
     candidate: int = 0  # of the gpu family's, for a prompt
     in_place: bool = False  # the result takes the place of the input
 
-    def _recording(self, device: Device) -> Recording:
-        return Recording(passing_over(device.facts, self.candidate, self.type_a, routed=False))
+    def _graph(self, device: Device) -> CommandGraph:
+        return CommandGraph(passing_over(device.facts, self.candidate, self.type_a, routed=False))
 
     def _input(self, device: Device, rng: np.random.Generator) -> tuple[Rows | LazyRows, np.ndarray]:
         x, other = rng.standard_normal((2, self.n, self.k), np.float32)
@@ -174,7 +172,7 @@ class MulMat(Case):
         return data
 
     def check(self, device: Device) -> str:
-        rng, recording = self.rng(), self._recording(device)
+        rng, graph = self.rng(), self._graph(device)
         tensors = [(name, self._weights(rng, name)) for name in self.type_a.split("+")]
         matrix, (x, exact) = upload_matrix(device, self.k, tensors), self._input(device, rng)
         start = rng.standard_normal((self.n, matrix.padded_rows), np.float32) * self.k**0.5
@@ -182,24 +180,24 @@ class MulMat(Case):
         if self.in_place:
             out = x.x if isinstance(x, LazyRows) else x
             start = read_rows(device, out)
-        products = matmul(recording, x, matrix, out, self.accumulate)
-        run(device, recording)
+        products = matmul(graph, x, matrix, out, self.accumulate)
+        run(device, graph)
         for (name, data), rows, first in zip(tensors, products, matrix.first_rows, strict=True):
             want = exact @ blocks.dequantize(data, name).T + self.accumulate * start[:, first : first + self.m]
             note = require_close(
                 f"the {name} product",
                 read_rows(device, rows),
                 want,
-                NARROW_NMSE if FORMATS[name].quantized or multiplies_halves(recording) else NMSE,
+                NARROW_NMSE if FORMATS[name].quantized or multiplies_halves(graph) else NMSE,
             )
         return note
 
     def workload(self, device: Device) -> Workload:
-        rng, recording = self.rng(), self._recording(device)
+        rng, graph = self.rng(), self._graph(device)
         data = np.tile(blocks.random_blocks(rng, self.type_a, 64, self.k), (self.m // 64, 1))
-        matmul(recording, self._input(device, rng)[0], upload_matrix(device, self.k, [(self.type_a, data)]))
-        replay = Replay(device, recording)
-        return Workload(lambda: timed(device, replay), 2 * self.m * self.n * self.k, data.nbytes)
+        matmul(graph, self._input(device, rng)[0], upload_matrix(device, self.k, [(self.type_a, data)]))
+        executable = ExecutableGraph(device, graph)
+        return Workload(lambda: timed(device, executable), 2 * self.m * self.n * self.k, data.nbytes)
 
 
 def cases() -> Iterator[Case]:

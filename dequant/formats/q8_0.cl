@@ -5,7 +5,7 @@ INLINE real_t scale(block_t block, int run, int part) { return extra_fp16(block)
 #if IN_ROWS
 INLINE void quantize(global uchar *row, int index, const float16 *x) {
     global uchar *block = row + index * BLOCK_BYTES;
-    float step = largest16(LARGER(fabs(x[0]), fabs(x[1]))) / 127, inverse = reciprocal(step);
+    float step = max16(MAX(fabs(x[0]), fabs(x[1]))) / 127, inverse = reciprocal(step);
     put_half(block, step);
     // Adding the float just below a half, then truncating, rounds halves away from zero.
     UNROLL for (int i = 0; i < 2; i++) {

@@ -6,7 +6,7 @@ from graphs.attention import exact_ends
 from graphs.attention.call import AttentionCall
 from graphs.attention.planner import MODES, PATHS, Policy, max_workspace_bytes, plan
 from graphs.attention.spec import AttentionSpec, Plan
-from sycl_backend import Recording, Scratch
+from sycl_backend import CommandGraph, Scratch
 
 WORKSPACE = "attention workspace"  # its kind of scratch
 
@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 
-def attend(recording: Recording, plan: Plan, call: AttentionCall) -> None:
+def attend(graph: CommandGraph, plan: Plan, call: AttentionCall) -> None:
     if call.pool.fp16_pool:
-        call = replace(call, exact=exact_ends.record(recording, plan.spec, call))
-    PATHS[plan.path].record(recording, plan, call, Scratch(WORKSPACE, plan.workspace_bytes))
+        call = replace(call, exact=exact_ends.record(graph, plan.spec, call))
+    PATHS[plan.path].record(graph, plan, call, Scratch(WORKSPACE, plan.workspace_bytes))

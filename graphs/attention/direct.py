@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphs.attention.call import AttentionCall
 from graphs.attention.merge import PartialResults, merge
 from graphs.attention.spec import AttentionSpec
-from sycl_backend import Argument, Kernel, Place, Recording
+from sycl_backend import Argument, CommandGraph, Kernel, Place
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def parts_bytes(spec: AttentionSpec, n_splits: int) -> int:
 
 
 def record_splits(
-    recording: Recording, spec: AttentionSpec, call: AttentionCall, variant: Variant, n_splits: int, workspace: Place
+    graph: CommandGraph, spec: AttentionSpec, call: AttentionCall, variant: Variant, n_splits: int, workspace: Place
 ) -> None:
     layout, rows = spec.cache.layout, spec.n_rows * spec.n_heads
     parts = PartialResults()
@@ -36,6 +36,6 @@ def record_splits(
     arguments = call.arguments(spec) | results | {"n_tokens": spec.n_rows, "n_splits": n_splits, "with_first": 0}
     for number, own in enumerate(variant.launches):
         beside_ends = number == 0 and call.exact.n_parts > 0
-        recording.launch(variant.kernel, variant.tasks * n_splits, 0, beside_ends, **arguments, **own)
+        graph.launch(variant.kernel, variant.tasks * n_splits, 0, beside_ends, **arguments, **own)
     if n_splits > 1 or call.needs_last_merge(spec):
-        merge(recording, spec, call, parts, carry=n_splits == 1, grouped=variant.kernel.group_size is not None)
+        merge(graph, spec, call, parts, carry=n_splits == 1, grouped=variant.kernel.group_size is not None)

@@ -6,7 +6,7 @@ from graphs.attention import split
 from graphs.attention.call import AttentionCall, ExactParts
 from graphs.attention.spec import AttentionSpec
 from graphs.cache.exact_ends import ExactEnds
-from sycl_backend import Recording, Scratch
+from sycl_backend import CommandGraph, Scratch
 
 _SPARE_ROWS = 16  # a batch with fewer rows may divide its last keys into splits
 
@@ -18,9 +18,9 @@ def exact_ends_spec(spec: AttentionSpec) -> AttentionSpec:
     return replace(spec, cache=spec.cache.fp16_shape, n_keys=n_keys, sinks=False)
 
 
-def record(recording: Recording, whole: AttentionSpec, call: AttentionCall) -> ExactParts:
+def record(graph: CommandGraph, whole: AttentionSpec, call: AttentionCall) -> ExactParts:
     assert call.pool.fp16_pool and call.batch.fp16_index
-    spec, facts, with_first = exact_ends_spec(whole), recording.facts, whole.cache.exact > 0
+    spec, facts, with_first = exact_ends_spec(whole), graph.facts, whole.cache.exact > 0
     n_splits = min(split.count_splits(spec, facts), max(_SPARE_ROWS // spec.n_rows, 1))
     variant = split.variant(spec, facts, split.Tiling(n_splits, split.is_wide(spec, facts)))
     width, most_rows = spec.n_heads * spec.cache.layout.head_dim_v, spec.n_rows + max(spec.n_rows, _SPARE_ROWS)
@@ -30,5 +30,5 @@ def record(recording: Recording, whole: AttentionSpec, call: AttentionCall) -> E
     arguments |= {"pages": call.batch.fp16_index.pages(2 * spec.n_sequences, spec.n_rows), "out": out, "lse": lse}
     arguments |= {"out_stride": width, "n_tokens": spec.n_rows, "n_splits": n_splits, "with_first": with_first}
     for own in variant.launches:
-        recording.launch(variant.kernel, variant.tasks * (n_splits + with_first), 0, False, **arguments, **own)
+        graph.launch(variant.kernel, variant.tasks * (n_splits + with_first), 0, False, **arguments, **own)
     return ExactParts(out, lse, n_splits + with_first)

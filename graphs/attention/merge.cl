@@ -11,7 +11,7 @@
 // With GROUPED, a task is a work-group, and each of its work-items has every ITEMS-th value.
 #if GROUPED
 #define N_SUMS ((HEAD_V + ITEMS - 1) / ITEMS)
-#define EACH_SUM UNROLL for (int i = 0, at = ITEM; i < N_SUMS; i++, at += ITEMS) if (HEAD_V % ITEMS == 0 || at < HEAD_V)
+#define EACH_SUM UNROLL for (int i = 0, at = LOCAL_ID; i < N_SUMS; i++, at += ITEMS) if (HEAD_V % ITEMS == 0 || at < HEAD_V)
 typedef float sum_t;
 #define LOAD_SUM(row) (row)[at]
 #define LOAD_HALF(row) vload_half(at, row)
@@ -20,27 +20,27 @@ typedef float sum_t;
 // The Hadamard matrix of order 64 is that of order 8 along each of two axes.
 INLINE float rotated(float x, local float *shared) {
     UNROLL for (int step = 1; step < 64; step *= 8) {
-        SYNC;
-        shared[ITEM] = x;
-        SYNC;
-        const int own = ITEM / step % 8;
+        BARRIER;
+        shared[LOCAL_ID] = x;
+        BARRIER;
+        const int own = LOCAL_ID / step % 8;
         x = 0;
-        UNROLL for (int j = 0; j < 8; j++) x += (popcount(own & j) & 1 ? -1 : 1) * shared[ITEM + (j - own) * step];
+        UNROLL for (int j = 0; j < 8; j++) x += (popcount(own & j) & 1 ? -1 : 1) * shared[LOCAL_ID + (j - own) * step];
     }
     return x / 8;
 }
 
-IN_GROUPS(ITEMS)
+WORK_GROUP_SIZE(ITEMS)
 kernel void merge_gpu(MERGE_PARAMETERS) {
     local float shared[ITEMS];
     const int task = get_group_id(0);
 #else
 #define N_SUMS ((HEAD_V + 15) / 16)
-#define EACH_SUM ROLLED for (int i = 0; i < N_SUMS; i++)
+#define EACH_SUM NO_UNROLL for (int i = 0; i < N_SUMS; i++)
 typedef float16 sum_t;
-#define LOAD_SUM(row) load_within(row, 16 * i, HEAD_V)
+#define LOAD_SUM(row) load_masked(row, 16 * i, HEAD_V)
 #define LOAD_HALF(row) vload_half16(i, row)
-#define STORE_SUM(value, row) store_within(value, row, 16 * i, HEAD_V)
+#define STORE_SUM(value, row) store_masked(value, row, 16 * i, HEAD_V)
 
 TASK void merge(int task, MERGE_PARAMETERS) {
 #endif
@@ -49,9 +49,9 @@ TASK void merge(int task, MERGE_PARAMETERS) {
     // oneDNN gives a row that saw no key the log-sum-exp 0, where it should be minus infinity.
     if (staged && !seen[first]) n_parts = 0;
     float carried = carry ? *lse : -INFINITY, sink = finish && has_sinks ? sinks[head] : -INFINITY;
-    float top = LARGER(LARGER(carried, sink), -FLT_MAX);
-    for (int part = 0; part < n_parts; part++) top = LARGER(top, part_lse[first + part * part_rows]);
-    for (int part = 0; part < n_exact_parts; part++) top = LARGER(top, exact_lse[part * exact_rows + task]);
+    float top = MAX(MAX(carried, sink), -FLT_MAX);
+    for (int part = 0; part < n_parts; part++) top = MAX(top, part_lse[first + part * part_rows]);
+    for (int part = 0; part < n_exact_parts; part++) top = MAX(top, exact_lse[part * exact_rows + task]);
 
     sum_t sums[N_SUMS];
     float total = exp(carried - top);
@@ -76,7 +76,7 @@ TASK void merge(int task, MERGE_PARAMETERS) {
 #if GROUPED
     if (finish && ROTATION_V) UNROLL for (int i = 0; i < N_SUMS; i++) sums[i] = rotated(sums[i], shared);
     barrier(CLK_GLOBAL_MEM_FENCE);  // all have read `lse`
-    if (ITEM == 0)
+    if (LOCAL_ID == 0)
 #else
     if (finish) rotate_vectors(sums, N_SUMS, ROTATION_V);
 #endif

@@ -7,7 +7,7 @@ from graphs.attention.call import AttentionCall, ExactParts
 from graphs.attention.spec import AttentionSpec
 from graphs.cache import HeadLayout
 from graphs.cache.store import hadamard_code
-from sycl_backend import Kernel, Place, Recording, ceil_div, constants, read_cl
+from sycl_backend import CommandGraph, Kernel, Place, ceil_div, constants, read_cl
 
 _ITEMS = 64  # in a GPU's work-group: one for each value of a rotated block of V
 
@@ -38,7 +38,7 @@ def merge_kernel(layout: HeadLayout, grouped: bool, half: bool = False) -> Kerne
 
 
 def merge(
-    recording: Recording,
+    graph: CommandGraph,
     spec: AttentionSpec,
     call: AttentionCall,
     parts: PartialResults,
@@ -53,7 +53,7 @@ def merge(
     exact = call.exact if finish else ExactParts()
     layout = spec.cache.layout
     tokens, heads = tokens or range(spec.n_rows), heads or range(spec.n_heads)
-    recording.launch(
+    graph.launch(
         merge_kernel(layout, grouped, parts.half),
         len(tokens) * len(heads),
         grain=ceil_div(16, max(parts.count, 1)),

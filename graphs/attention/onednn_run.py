@@ -16,15 +16,15 @@ from graphs.attention.spec import Plan
 from graphs.cache import HeadLayout, Segment
 from sycl_backend import (
     Argument,
+    CommandGraph,
     Device,
     DeviceFacts,
     Error,
+    ExecutableGraph,
     HostStep,
     Kernel,
     Place,
     Pointer,
-    Recording,
-    Replay,
     constants,
     read_cl,
 )
@@ -41,9 +41,9 @@ def _kernels(layout: HeadLayout, half: bool) -> dict[str, Kernel]:
     return {name: Kernel(name, *text) for name in names}
 
 
-def record(recording: Recording, plan: Plan, call: AttentionCall, workspace: Place) -> None:
+def record(graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Place) -> None:
     """How many calls there are depends on the lengths at each replay, so the host directs them."""
-    facts, layout = recording.facts, plan.spec.cache.layout
+    facts, layout = graph.facts, plan.spec.cache.layout
     half = facts.staging_type == "f16"
     grouped = facts.family == "gpu"
     kernels = [*_kernels(layout, half).values(), merge_kernel(layout, grouped, half), merge_kernel(layout, grouped)]
@@ -51,7 +51,7 @@ def record(recording: Recording, plan: Plan, call: AttentionCall, workspace: Pla
         kernels += [convert_kernel(F16, F32), convert_kernel(F32, F16)]
     places = {name: getattr(call, name) for name in _PLACES} | {"out": call.out.place, "workspace": workspace}
     places |= {"exact": call.exact.out, "exact_lse": call.exact.lse}
-    recording.steps.append(HostStep(plan.path, _Step(facts, plan, call), places, tuple(kernels)))
+    graph.steps.append(HostStep(plan.path, _Step(facts, plan, call), places, tuple(kernels)))
 
 
 class _Step:
@@ -66,7 +66,7 @@ class _Step:
         assert isinstance(plan.tiling, OnednnTiling)
         call = replace(self._call, out=replace(self._call.out, place=places["out"]), **{n: places[n] for n in _PLACES})  # type: ignore[arg-type]
         call = replace(call, exact=call.exact._replace(out=places["exact"], lse=places["exact_lse"]))
-        if not (plan.tiling.optional and variant in device.setbacks):
+        if not (plan.tiling.optional and variant in device.failures):
             try:
                 if not self._bound or self._bound[0] != places:
                     self._bound = places, _Run(device, plan, call, places["workspace"])
@@ -74,11 +74,11 @@ class _Step:
             except Error as failure:
                 if isinstance(failure, DeviceFault) or not plan.tiling.optional:
                     raise
-                device.give_up(variant, str(failure))
+                device.record_failure(variant, str(failure))
         spec = replace(plan.spec, n_keys=max(1, *(each.length - each.first_key for each in call.batch.segments)))
-        offer, recording = tiled.propose(spec, self._facts, 0), Recording(self._facts)
-        tiled.record(recording, replace(plan, path="tiled", spec=spec, tiling=offer.tiling), call, places["workspace"])
-        Replay(device, recording).run()
+        offer, graph = tiled.propose(spec, self._facts, 0), CommandGraph(self._facts)
+        tiled.record(graph, replace(plan, path="tiled", spec=spec, tiling=offer.tiling), call, places["workspace"])
+        ExecutableGraph(device, graph).run()
 
 
 class _Block(NamedTuple):
@@ -114,7 +114,7 @@ class _Run:
         self.sizes = workspace_regions(self.spec, device.facts, self.tiling)
         starts = accumulate(self.sizes.values(), initial=0)
         self.memory = {name: workspace.at(start) for name, start in zip(self.sizes, starts, strict=False)}
-        self.steps, self.actions = Recording(device.facts), list[Callable[[], None]]()
+        self.steps, self.actions = CommandGraph(device.facts), list[Callable[[], None]]()
         self.built: dict[Hashable, list[Callable[[], None]]] = {}
         # A CPU's scratchpad also depends on its instruction set and threads. Smaller calls keep it inside the plan.
         while device.facts.kind == "cpu" and self.tiling.queries > 1 and not self._fits():
@@ -133,8 +133,8 @@ class _Run:
 
     def _flush(self) -> None:
         if self.steps.steps:
-            self.actions.append(Replay(self.device, self.steps).run)
-            self.steps = Recording(self.device.facts)
+            self.actions.append(ExecutableGraph(self.device, self.steps).run)
+            self.steps = CommandGraph(self.device.facts)
 
     def _convert(self, name: str, shape: SdpaShape, widen: bool = True) -> None:
         narrow, wide = Strided(self.memory[name], F16, 0, 0), Strided(self.memory[f"wide_{name}"], F32, 0, 0)
@@ -164,7 +164,7 @@ class _Run:
         yield _Ending(tuple(blind))
 
     def _build(self, work: _Chunk | _Ending) -> list[Callable[[], None]]:
-        self.steps, self.actions = Recording(self.device.facts), []
+        self.steps, self.actions = CommandGraph(self.device.facts), []
         if isinstance(work, _Chunk):
             chunk = {"sequence": work.sequence, "skipped": work.skipped, "padded_keys": work.padded_keys}
             self._stage_keys(chunk, work.n_rows)

@@ -16,13 +16,13 @@ TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
         float score = sum16(products) * score_scale;
         if (softcap != 0) score = softcap * tanh(score / softcap);
         score += score_offset(THE_RULES, segment, query, head, key);
-        float new_top = LARGER(top, score), fade = exp(top - new_top), weight = exp(score - new_top);
+        float new_top = MAX(top, score), fade = exp(top - new_top), weight = exp(score - new_top);
         for (int i = 0; i < PADDED_V / 16; i++) sums[i] = fma(read_v(rows, i), (float16)weight, sums[i] * fade);
         top = new_top, total = fma(total, fade, weight);
     }
     const Joined joined = join_rounds(top * LOG2_E, total, EARLIER_LSE(token, head));
     global float *result = RESULT_ROW(split, token, head);
     for (int i = 0; i < PADDED_V / 16; i++)
-        store_within(sums[i] * joined.gain + (round ? load_within(result, 16 * i, HEAD_V) * joined.kept : 0), result, 16 * i, HEAD_V);
+        store_masked(sums[i] * joined.gain + (round ? load_masked(result, 16 * i, HEAD_V) * joined.kept : 0), result, 16 * i, HEAD_V);
     RESULT_LSE(split, token, head) = joined.lse;
 }

@@ -13,7 +13,7 @@ from graphs.attention.call import AttentionCall
 from graphs.attention.onednn_layout import OnednnTiling, why_not_fused, why_not_trusted
 from graphs.attention.spec import AttentionSpec, Plan, Proposal, Unsuitable
 from graphs.cache.exact_ends import FIRST_EXACT
-from sycl_backend import DeviceFacts, Error, Place, Recording
+from sycl_backend import CommandGraph, DeviceFacts, Error, Place
 
 MODES = ("auto", "onednn", "fused", "chunked", "tiled", "split")
 GATE_QUERIES, GATE_KEYS = 32, 1024
@@ -23,7 +23,7 @@ TIMED_QUERIES = (32, 128, 512)  # the tuner races the paths at each, and a batch
 
 class Path(Protocol):
     def propose(self, spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal: ...
-    def record(self, recording: Recording, plan: Plan, call: AttentionCall, workspace: Place) -> None: ...
+    def record(self, graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Place) -> None: ...
 
 
 PATHS: dict[str, Path] = {"fused": fused, "chunked": chunked, "tiled": tiled, "split": split}

@@ -9,7 +9,7 @@ from graphs.attention.call import AttentionCall, call_code
 from graphs.attention.direct import Variant, parts_bytes, record_splits
 from graphs.attention.spec import AttentionSpec, Plan, Proposal
 from graphs.cache import HeadLayout
-from sycl_backend import DeviceFacts, Kernel, Place, Recording, ceil_div, constants, read_cl
+from sycl_backend import CommandGraph, DeviceFacts, Kernel, Place, ceil_div, constants, read_cl
 
 _FEWEST_KEYS = 128  # in a split
 _TASKS_A_UNIT = 8
@@ -81,7 +81,7 @@ def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
     return Proposal(tiling._replace(n_launches=len(chosen.launches)), parts_bytes(spec, tiling.n_splits), about)
 
 
-def record(recording: Recording, plan: Plan, call: AttentionCall, workspace: Place) -> None:
+def record(graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Place) -> None:
     assert isinstance(plan.tiling, Tiling)
-    chosen = variant(plan.spec, recording.facts, plan.tiling)
-    record_splits(recording, plan.spec, call, chosen, plan.tiling.n_splits, workspace)
+    chosen = variant(plan.spec, graph.facts, plan.tiling)
+    record_splits(graph, plan.spec, call, chosen, plan.tiling.n_splits, workspace)

@@ -18,8 +18,8 @@ INLINE float16 nan_unless_finite(const float *scores, Span seen) {
     if (seen.end - seen.first == KEYS) {
         UNROLL for (int i = 0; i < KEYS / 16; i++) zeros += 0 * vload16(i, scores);
     } else {
-        ROLLED for (int i = 0; i < KEYS / 16; i++) {
-            int16 j = COUNT16 + 16 * i;
+        NO_UNROLL for (int i = 0; i < KEYS / 16; i++) {
+            int16 j = IOTA16 + 16 * i;
             zeros += j >= seen.first && j < seen.end ? 0 * vload16(i, scores) : 0;
         }
     }
@@ -30,19 +30,19 @@ INLINE float16 nan_unless_finite(const float *scores, Span seen) {
 INLINE float weigh(Pass *pass, int r, Rules rules, Segment segment, int start, Span real, float *scores) {
     const Span seen = {max(pass->seen[r].first - start, real.first), min(pass->seen[r].end - start, real.end)};
     pass->total[r] += nan_unless_finite(scores, seen);
-    if (rules.softcap != 0) ROLLED for (int i = 0; i < KEYS / 16; i++) vstore16(capped16(vload16(i, scores), rules.softcap * LOG2_E), i, scores);
+    if (rules.softcap != 0) NO_UNROLL for (int i = 0; i < KEYS / 16; i++) vstore16(softcap16(vload16(i, scores), rules.softcap * LOG2_E), i, scores);
     if (rules.has_bias || rules.has_alibi)
-        ROLLED for (int j = seen.first; j < seen.end; j++) scores[j] += LOG2_E * score_offset(rules, segment, pass->query[r], pass->head[r], start + j);
+        NO_UNROLL for (int j = seen.first; j < seen.end; j++) scores[j] += LOG2_E * score_offset(rules, segment, pass->query[r], pass->head[r], start + j);
     if (seen.end - seen.first < KEYS)
-        ROLLED for (int i = 0; i < KEYS / 16; i++) {
-            int16 j = COUNT16 + 16 * i;
+        NO_UNROLL for (int i = 0; i < KEYS / 16; i++) {
+            int16 j = IOTA16 + 16 * i;
             vstore16(j >= seen.first && j < seen.end ? vload16(i, scores) : -INFINITY, i, scores);
         }
     float16 peaks = pass->top[r];
-    UNROLL for (int i = 0; i < KEYS / 16; i++) peaks = LARGER(peaks, vload16(i, scores));
-    float top = largest16(peaks), fade = exp2_8((float8)(pass->top[r] - top)).s0;
+    UNROLL for (int i = 0; i < KEYS / 16; i++) peaks = MAX(peaks, vload16(i, scores));
+    float top = max16(peaks), fade = exp2_8((float8)(pass->top[r] - top)).s0;
     float16 total = pass->total[r] * fade;
-    ROLLED for (int i = 0; i < KEYS / 16; i++) {
+    NO_UNROLL for (int i = 0; i < KEYS / 16; i++) {
         float16 weights = exp2_16(vload16(i, scores) - top);
         total += weights;
         vstore16(weights, i, scores);
@@ -58,7 +58,7 @@ TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     Span keys = share_of((Span){segment.first_key, segment.length}, OWN_SPLIT, n_splits, KEYS);
 
     Pass passes[MAX_PASSES];
-    ROLLED for (int row = 0; row < n_passes * ROWS; row++) {
+    NO_UNROLL for (int row = 0; row < n_passes * ROWS; row++) {
         Pass *pass = passes + row / ROWS;
         int r = row % ROWS, real = min(row, n_rows - 1);  // spare rows repeat the last
         int query = pass->query[r] = real / group, head = pass->head[r] = kv_head * group + real % group;
@@ -69,17 +69,17 @@ TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
         pass->top[r] = NO_SCORE, pass->total[r] = 0;
     }
 
-    ROLLED for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
+    NO_UNROLL for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
         KeyRows rows = rows_at(THE_POOL, pages + segment.pages_offset, kv_head, start);
         KeyRows next = rows_at(THE_POOL, pages + segment.pages_offset, kv_head, start + KEYS < keys.end ? start + KEYS : start);
         Span real = {max(keys.first - start, 0), min(keys.end - start, KEYS)};
-        ROLLED for (Pass *pass = passes; pass < passes + n_passes; pass++) {
+        NO_UNROLL for (Pass *pass = passes; pass < passes + n_passes; pass++) {
             float scores[ROWS][KEYS] ALIGNED, fade[ROWS];
             score(&pass->q, rows.k, next.k, real, scores);
 #if k_CENTRED
             frame_scores(&pass->q, rows.k_centring, next.k_centring, scores);
 #endif
-            ROLLED for (int r = 0; r < ROWS; r++) fade[r] = weigh(pass, r, THE_RULES, segment, start, real, scores[r]);
+            NO_UNROLL for (int r = 0; r < ROWS; r++) fade[r] = weigh(pass, r, THE_RULES, segment, start, real, scores[r]);
 #if v_CENTRED
             frame_weights(&pass->out, rows.v_centring, next.v_centring, scores, fade);
 #endif
@@ -87,14 +87,14 @@ TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
         }
     }
 
-    ROLLED for (int row = 0; row < n_rows; row++) {
+    NO_UNROLL for (int row = 0; row < n_rows; row++) {
         const Pass *pass = passes + row / ROWS;
         int r = row % ROWS, token = segment.first_row + pass->query[r];
         const float total = sum16(pass->total[r]);
         const bool seen = pass->top[r] > NO_SCORE || isnan(total);
         const float gain = seen ? 1 / total : 0;
-        ROLLED for (int i = 0; i < PADDED_V / 16; i++)
-            store_within(read_sums(&pass->out, r, i) * gain, RESULT_ROW(split, token, pass->head[r]), 16 * i, HEAD_V);
+        NO_UNROLL for (int i = 0; i < PADDED_V / 16; i++)
+            store_masked(read_sums(&pass->out, r, i) * gain, RESULT_ROW(split, token, pass->head[r]), 16 * i, HEAD_V);
         RESULT_LSE(split, token, pass->head[r]) = seen ? (pass->top[r] + log2(total)) * LN_2 : -INFINITY;
     }
 }

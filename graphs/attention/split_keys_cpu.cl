@@ -9,27 +9,27 @@ typedef struct { int words[ROWS][PADDED_K / 2]; float sums[ROWS][BLOCKS_K], step
 
 INLINE void set_query(Queries *queries, int r, global const float *q, float factor) {
     float16 peaks = 1e-30f;
-    ROLLED for (int i = 0; i < PADDED_K / 16; i++) peaks = LARGER(peaks, fabs(vload16(i, q)));
-    float peak = largest16(peaks), inverse = 32767 / peak;
+    NO_UNROLL for (int i = 0; i < PADDED_K / 16; i++) peaks = MAX(peaks, fabs(vload16(i, q)));
+    float peak = max16(peaks), inverse = 32767 / peak;
     queries->step[r] = factor * (peak / 32767);
-    ROLLED for (int block = 0; block < BLOCKS_K; block++) {
+    NO_UNROLL for (int block = 0; block < BLOCKS_K; block++) {
         float16 sums = 0;
         UNROLL for (int i = 2 * block; i < 2 * block + 2; i++) {
-            float16 rounded = fma(vload16(i, q), (float16)inverse, (float16)ROUNDER);
+            float16 rounded = fma(vload16(i, q), (float16)inverse, (float16)ROUNDING_MAGIC);
             // A word of codes opens into its even and its odd bytes.
             vstore8(as_int8(convert_short16(as_int16(rounded)).s021346578a9bcedf), i, queries->words[r]);
-            sums += rounded - ROUNDER;
+            sums += rounded - ROUNDING_MAGIC;
             if (k_CENTRED) queries->values[r][i] = vload16(i, q) * factor;
         }
         queries->sums[r][block] = sum16(sums);
     }
 }
 
-OUTLINE void score(const Queries *queries, global const uchar *keys, global const uchar *next, Span real, float scores[][KEYS]) {
-    ROLLED for (int j = real.first / LANES * LANES; j < real.end; j += LANES) {
+NOINLINE void score(const Queries *queries, global const uchar *keys, global const uchar *next, Span real, float scores[][KEYS]) {
+    NO_UNROLL for (int j = real.first / LANES * LANES; j < real.end; j += LANES) {
         vfloat totals[ROWS];
         EACH_ROW totals[r] = 0;
-        ROLLED for (int block = 0; block < BLOCKS_K; block++) {
+        NO_UNROLL for (int block = 0; block < BLOCKS_K; block++) {
             UNROLL for (int line = 0; line < LANES * k_BLOCK_BYTES; line += 64)
                 PREFETCH_L2(next + j * K_ROW_BYTES + block * LANES * k_BLOCK_BYTES + line);
             k_lanes_RegisterBlock gathered;
@@ -52,11 +52,11 @@ OUTLINE void score(const Queries *queries, global const uchar *keys, global cons
 }
 
 // From the scores of a centred type's levels to those of its keys. A tile is one group.
-OUTLINE void frame_scores(const Queries *queries, Centring frame, Centring next, float scores[][KEYS]) {
+NOINLINE void frame_scores(const Queries *queries, Centring frame, Centring next, float scores[][KEYS]) {
     UNROLL for (int line = 0; line < GROUP + PADDED_K; line += 32) PREFETCH_L2(next.step + line);
     float16 sums[ROWS];
     EACH_ROW sums[r] = 0;
-    ROLLED for (int i = 0; i < PADDED_K / 16; i++) EACH_ROW sums[r] = fma(queries->values[r][i], vload_half16(i, frame.centre), sums[r]);
+    NO_UNROLL for (int i = 0; i < PADDED_K / 16; i++) EACH_ROW sums[r] = fma(queries->values[r][i], vload_half16(i, frame.centre), sums[r]);
     UNROLL for (int i = 0; i < KEYS / 16; i++) {
         const float16 steps = vload_half16(i, frame.step);
         EACH_ROW vstore16(fma(vload16(i, scores[r]), steps, centre_weights(steps) * sum16(sums[r])), i, scores[r]);
@@ -68,7 +68,7 @@ OUTLINE void frame_scores(const Queries *queries, Centring frame, Centring next,
 typedef struct { float16 values[PADDED_K / 16][ROWS]; } Queries;
 
 INLINE void set_query(Queries *queries, int r, global const float *q, float factor) {
-    ROLLED for (int i = 0; i < PADDED_K / 16; i++) queries->values[i][r] = vload16(i, q) * factor;
+    NO_UNROLL for (int i = 0; i < PADDED_K / 16; i++) queries->values[i][r] = vload16(i, q) * factor;
 }
 
 // Sums neighbouring lanes: three rounds turn eight vectors into their eight totals.
@@ -78,10 +78,10 @@ INLINE float8 totals_of(const float8 *x) {
     return (float8)(low.lo, high.lo) + (float8)(low.hi, high.hi);
 }
 
-OUTLINE void score(const Queries *queries, global const uchar *keys, global const uchar *next, Span real, float scores[][KEYS]) {
+NOINLINE void score(const Queries *queries, global const uchar *keys, global const uchar *next, Span real, float scores[][KEYS]) {
     float8 partial[ROWS][KEYS];
-    if (real.end - real.first < KEYS) ROLLED for (int j = 0; j < KEYS; j++) EACH_ROW partial[r][j] = 0;
-    ROLLED for (int j = real.first; j < real.end; j++) {
+    if (real.end - real.first < KEYS) NO_UNROLL for (int j = 0; j < KEYS; j++) EACH_ROW partial[r][j] = 0;
+    NO_UNROLL for (int j = real.first; j < real.end; j++) {
         float16 sums[ROWS];
         EACH_ROW sums[r] = 0;
         _Pragma("unroll 8") for (uint i = 0; i < PADDED_K / 16; i++) {
@@ -91,6 +91,6 @@ OUTLINE void score(const Queries *queries, global const uchar *keys, global cons
         }
         EACH_ROW partial[r][j] = sums[r].lo + sums[r].hi;
     }
-    ROLLED for (int r = 0; r < ROWS; r++) ROLLED for (int j = 0; j < KEYS; j += 8) vstore8(totals_of(partial[r] + j), 0, scores[r] + j);
+    NO_UNROLL for (int r = 0; r < ROWS; r++) NO_UNROLL for (int j = 0; j < KEYS; j += 8) vstore8(totals_of(partial[r] + j), 0, scores[r] + j);
 }
 #endif

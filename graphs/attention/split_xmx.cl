@@ -27,8 +27,8 @@ INLINE float load_query(global const float *query, int row, local Queries *q) {
     float peak = 0, poison = 0;
     for (int i = LANE; i < PADDED_K; i += LANES) peak = fmax(peak, fabs(query[i])), poison += 0 * query[i];
     peak = fmax(sub_group_reduce_max(peak), 0x1p-100f);
-    const float gain = K_IS_HALF ? power_of_two(half_shift(peak, -120, 120)) : LARGEST_Q / peak;
-    ROLLED for (int operand = 0; operand < Q_OPERANDS; operand++) {
+    const float gain = K_IS_HALF ? power_of_two(fp16_scale_exponent(peak, -120, 120)) : LARGEST_Q / peak;
+    NO_UNROLL for (int operand = 0; operand < Q_OPERANDS; operand++) {
         local ushort *high = q->parts[operand][0][row], *low = q->parts[operand][1][row];
 #if K_IS_HALF
         for (int i = LANE; i < 16; i += LANES) {
@@ -50,7 +50,7 @@ INLINE float load_query(global const float *query, int row, local Queries *q) {
 }
 
 INLINE float8 add_scores(k_tile_SubBlock run, int index, local const Queries *q, float8 scores) {
-#define Q_PART(operand, part) local_a(q->parts[operand][part][0])
+#define Q_PART(operand, part) load_local_a(q->parts[operand][part][0])
 #if K_IS_HALF
     REPEAT(i, 2, if (i == 0 || !run.short_run) {
         const int8 k = as_int8(vload8(0, k_tile_sub_block_words(run, i)));
@@ -69,7 +69,7 @@ INLINE float8 add_scores(k_tile_SubBlock run, int index, local const Queries *q,
 
 INLINE float8 score(KeyTile strip, local const Queries *q, int zero) {
     float8 scores = 0;
-    ROLLED for (int turn = k_tile_SUB_BLOCKS > RUNS_AT_ONCE ? zero : 0; turn * RUNS_AT_ONCE < k_tile_SUB_BLOCKS; turn++) {
+    NO_UNROLL for (int turn = k_tile_SUB_BLOCKS > RUNS_AT_ONCE ? zero : 0; turn * RUNS_AT_ONCE < k_tile_SUB_BLOCKS; turn++) {
 #define INDEX (turn * RUNS_AT_ONCE + i)
         REPEAT(i, RUNS_AT_ONCE, if (k_tile_SUB_BLOCKS % RUNS_AT_ONCE == 0 || INDEX < k_tile_SUB_BLOCKS)
                                     scores = add_scores(k_tile_read_sub_block(strip.rows.k, strip.rows.k_centring, strip.key, INDEX, true), INDEX, q, scores));
@@ -93,7 +93,7 @@ typedef struct { float8 sums[4]; int shift; } Values;
 INLINE void add_values(const v_tile_SubBlock *runs, int8 weights, Values *values) {
     if (!V_IS_HALF) {
         const float bound = fmax(v_tile_sub_block_bound(runs[0]), v_tile_sub_block_bound(runs[KEYS_A_LANE - 1]));
-        const int shift = half_shift(sub_group_reduce_max(bound), -40, FIRST_SHIFT);
+        const int shift = fp16_scale_exponent(sub_group_reduce_max(bound), -40, FIRST_SHIFT);
         if (shift < values->shift) {
             REPEAT(i, 4, values->sums[i % 4] *= power_of_two(shift - values->shift));
             values->shift = shift;
@@ -114,10 +114,10 @@ INLINE void add_values(const v_tile_SubBlock *runs, int8 weights, Values *values
     }
 }
 
-IN_GROUPS(ITEMS)
+WORK_GROUP_SIZE(ITEMS)
 kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS) {
     local Queries q;
-    local float shared[ROWS * LARGER(KEYS, V_SHARES * PADDED_RUNS)] ALIGNED;  // scores, and at the end the sums of V
+    local float shared[ROWS * MAX(KEYS, V_SHARES * PADDED_RUNS)] ALIGNED;  // scores, and at the end the sums of V
 #define SCORES(row) (shared + KEYS * (row))
 #define SUMS(share, row) (shared + PADDED_RUNS * (ROWS * (share) + (row)))
     local ushort weights[ROWS][WEIGHTS_PITCH] ALIGNED;
@@ -138,11 +138,11 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     if (SUB_GROUP < ROWS) q_factor *= load_query(OWN_QUERY, SUB_GROUP, &q);
     const int v_run = SUB_GROUP % v_tile_SUB_BLOCKS, v_share = SUB_GROUP / v_tile_SUB_BLOCKS;
     Values values = {{0, 0, 0, 0}, FIRST_SHIFT};
-    SYNC;
+    BARRIER;
 
-    ROLLED for (int start = keys.first & -(k_CENTRED ? GROUP : 16); start < keys.end && keys.first < keys.end; start += KEYS) {
-        const int count = min(KEYS, keys.end - start), zero = HIDDEN_ZERO(start);
-        ROLLED for (int first = SUB_GROUP * LANES; first < count; first += ITEMS) {
+    NO_UNROLL for (int start = keys.first & -(k_CENTRED ? GROUP : 16); start < keys.end && keys.first < keys.end; start += KEYS) {
+        const int count = min(KEYS, keys.end - start), zero = OPAQUE_ZERO(start);
+        NO_UNROLL for (int first = SUB_GROUP * LANES; first < count; first += ITEMS) {
             const KeyTile strip = STRIP(start + (first & ~15), first % 16 + LANE);
             prefetch_rows(strip.rows.v, V_ROW_BYTES, 0, 1);
             const float8 scores = score(strip, &q, zero);
@@ -150,11 +150,11 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             if (k_CENTRED) shares[first + LANE] = centre_weight(vload_half(strip.key, strip.rows.k_centring.step));
         }
         if (k_CENTRED && SUB_GROUP < n_rows)
-            ROLLED for (int first = 0; first < count; first += GROUP) {
+            NO_UNROLL for (int first = 0; first < count; first += GROUP) {
                 const float of_centre = centre_score(OWN_QUERY + zero, STRIP(start + first, 0)) * score_scale * LOG2_E;
                 if (LANE == 0) centre_scores[row][first / GROUP] = of_centre;
             }
-        SYNC;
+        BARRIER;
 
         if (SUB_GROUP < n_rows) {
             const int lane = LANE + zero;
@@ -165,11 +165,11 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             UNROLL for (int n = 0; n < COLUMNS; n++) {
                 REPEAT(i, 8, scores[n][i % 8] = own[KEY(n, i)] * q_factor);
                 if (k_CENTRED) REPEAT(i, 8, scores[n][i % 8] += shares[lane + KEY(n, i % 8)] * centre_scores[row][KEY(n, i % 8) / GROUP]);
-                if (SOFTCAP_USED) scores[n] = capped8(scores[n], softcap * LOG2_E);
+                if (SOFTCAP_USED) scores[n] = softcap8(scores[n], softcap * LOG2_E);
                 REPEAT(i, 8, const bool visible = past_first + KEY(n, i) < n_seen;
                        if (OFFSETS_USED && visible) scores[n][i % 8] += LOG2_E * score_offset(THE_RULES, segment, query, head, start + lane + KEY(n, i));
                        scores[n][i % 8] = visible ? scores[n][i % 8] : -INFINITY);
-                peak = fmax(peak, largest8(scores[n]));
+                peak = fmax(peak, max8(scores[n]));
             }
             peak = fmax(top, weight_base(sub_group_reduce_max(peak)));
             const float fade = native_exp2(top - peak);
@@ -181,10 +181,10 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
                 write_column(weights[row] + KEY(n, 0), lane, as_ushort16(convert_half16((float16)(eight, eight))).lo);
             }
         }
-        SYNC;
+        BARRIER;
 
         REPEAT(i, 4, values.sums[i % 4] *= fades[lane_row]);
-        ROLLED for (int first = 16 * v_share; first < count && v_share < V_SHARES; first += 16 * V_SHARES) {
+        NO_UNROLL for (int first = 16 * v_share; first < count && v_share < V_SHARES; first += 16 * V_SHARES) {
             v_tile_SubBlock runs[KEYS_A_LANE];
             UNROLL for (int i = 0; i < KEYS_A_LANE; i++) {
                 const KeyTile strip = STRIP(start + first, KEYS_A_LANE * LANE + i);

@@ -8,7 +8,7 @@
 #if HALF_STAGING
 typedef half staged_t;
 #define put16(values, index, row) vstore_half16_rte(values, index, row)
-INLINE int shift_for(uint peak) { return half_shift(as_float(peak), -60, 60); }
+INLINE int shift_for(uint peak) { return fp16_scale_exponent(as_float(peak), -60, 60); }
 #else
 typedef float staged_t;
 #define put16(values, index, row) vstore16(values, index, row)
@@ -19,7 +19,7 @@ INLINE int shift_for(uint peak) { return 0; }
 
 // Magnitudes order as their bits do. Most tasks find a higher peak already there, and skip the atomic.
 INLINE void raise_peak(global uint *peak, float16 magnitudes) {
-    uint bits = as_uint(largest16(magnitudes));
+    uint bits = as_uint(max16(magnitudes));
     if (bits > *(volatile global uint *)peak) atomic_max(peak, bits);
 }
 
@@ -49,7 +49,7 @@ TASK void find_peaks(int task, POOL_PARAMETERS, CALL_PARAMETERS, CHUNK_PARAMETER
 TASK void stage_keys(int task, POOL_PARAMETERS, CALL_PARAMETERS, CHUNK_PARAMETERS, global const uint *peaks, global uchar *k,
                      global uchar *v) {
     FIND_CHUNK;
-    const int pieces = LARGER(PADDED_K, PADDED_V) / 16, row = task / pieces, piece = task % pieces, key = row % padded_keys;
+    const int pieces = MAX(PADDED_K, PADDED_V) / 16, row = task / pieces, piece = task % pieces, key = row % padded_keys;
     KeyRows rows = rows_at(THE_POOL, pages + segment.pages_offset, row / padded_keys, first_key + min(key, n_keys - 1));
     float k_gain = power_of_two(shift_for(peaks[PEAK_K])), v_gain = power_of_two(shift_for(peaks[PEAK_V]));
     if (piece < PADDED_K / 16) put16(key < n_keys ? read_k(rows, piece) * k_gain : 0, piece, (global staged_t *)k + (size_t)row * PADDED_K);
@@ -85,10 +85,10 @@ TASK void stage_mask(int task, CALL_PARAMETERS, CHUNK_PARAMETERS, BLOCK_PARAMETE
     int row = task / (padded_keys / 16), start = first_key + task % (padded_keys / 16) * 16;
     int query = first_query + row % padded_queries, head = first_head + row / padded_queries;
     Span keys = visible_in_chunk(THE_RULES, segment, query, first_key, n_keys);
-    float16 values = COUNT16 + start >= keys.first && COUNT16 + start < keys.end ? (float16)0 : (float16)(-INFINITY);
+    float16 values = IOTA16 + start >= keys.first && IOTA16 + start < keys.end ? (float16)0 : (float16)(-INFINITY);
     if (!has_bias && !has_alibi) return put16(values, task, (global staged_t *)mask);
     UNROLL for (int i = 0; i < 16; i++)
         if (start + i >= keys.first && start + i < keys.end) values[i] = score_offset(THE_RULES, segment, query, head, start + i);
     vstore16(values, task, (global float *)mask);
-    if (has_bias && largest16(values) > -INFINITY && !seen[row]) atomic_or(seen + row, 1);
+    if (has_bias && max16(values) > -INFINITY && !seen[row]) atomic_or(seen + row, 1);
 }

@@ -7,7 +7,7 @@ from graphs.attention.call import AttentionCall, call_code
 from graphs.attention.direct import Variant, record_splits
 from graphs.attention.spec import AttentionSpec, Plan, Proposal
 from graphs.cache import HeadLayout
-from sycl_backend import Argument, DeviceFacts, Kernel, Place, Recording, ceil_div, constants, read_cl
+from sycl_backend import Argument, CommandGraph, DeviceFacts, Kernel, Place, ceil_div, constants, read_cl
 
 # A block's queries and sums stay in L2, which is twice as large on CPUs with AVX-512. Its rows share each opened key.
 _BLOCK_BYTES_A_LANE = 40 << 10
@@ -52,7 +52,7 @@ def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) ->
     launch: dict[str, Argument] = {"block_rows": block_rows, "n_blocks": n_blocks}
     on_tiles = facts.amx and layout.type_k.quantized and layout.type_v.quantized and layout.padded_k % 64 == 0
     about = cpu_operands(layout) + " on AMX" * on_tiles
-    columns = 16 if on_tiles else 4 if facts.paired and layout.type_k.quantized else facts.lanes // 2
+    columns = 16 if on_tiles else 4 if facts.winograd and layout.type_k.quantized else facts.lanes // 2
     kernel = _cpu_kernel(layout, facts.lanes, vectors, columns, on_tiles)
     return Variant(kernel, n_blocks * n_kv_heads, about, (launch,))
 
@@ -62,5 +62,5 @@ def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
     return Proposal(len(variant.launches), 0, variant.about)
 
 
-def record(recording: Recording, plan: Plan, call: AttentionCall, workspace: Place) -> None:
-    record_splits(recording, plan.spec, call, tiled_variant(plan.spec, recording.facts), 1, workspace)
+def record(graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Place) -> None:
+    record_splits(graph, plan.spec, call, tiled_variant(plan.spec, graph.facts), 1, workspace)

@@ -10,7 +10,7 @@ INLINE void split_bytes(vint *first, vint *second) {
 // sums[c][r] = the sum over n of rows[n][r] times columns[c * count + n], for 16 columns. Along n, both hold 16 words of
 // low bytes and then 16 of high ones.
 INLINE void multiply_planes(const int count, const vint rows[][VECS], const int *columns, vfloat sums[][VECS]) {
-    USES_TILES;
+    DECLARE_TILES;
     vint parts[VECS][3][16];
     UNROLL for (int r = 0; r < VECS; r++) {
         ZERO_TILE(0), ZERO_TILE(1), ZERO_TILE(2);

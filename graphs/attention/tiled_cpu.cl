@@ -18,7 +18,7 @@
 #define V_PITCH (PADDED_V + 16)
 #define V_PEAK 2047
 #define P_PEAK 16383
-// Where PAIRED, six words of every eight take Winograd's trick (see vectors.cl), and a sum begins at its two `starts`.
+// Where WINOGRAD, six words of every eight take Winograd's trick (see vectors.cl), and a sum begins at its two `starts`.
 #define PAIRED_WORDS 6
 #define EACH_VECTOR UNROLL for (int r = 0; r < VECS; r++)
 #define EACH_SUM UNROLL for (int c = 0; c < COLUMNS; c++) EACH_VECTOR
@@ -55,20 +55,20 @@ INLINE vint start_of(const int count, const vint *words, const int step) {
 INLINE float to_words(const float16 *row, int *words, int *start) {
 #if SHORT_K
     float16 squares = 0, peaks = 0;
-    UNROLL for (int i = 0; i < PADDED_K / 16; i++) squares = fma(row[i], row[i], squares), peaks = LARGER(peaks, fabs(row[i]));
+    UNROLL for (int i = 0; i < PADDED_K / 16; i++) squares = fma(row[i], row[i], squares), peaks = MAX(peaks, fabs(row[i]));
     float length = sqrt(sum16(squares)) + 1e-18f;
     // A short must hold the sum of two values. Unlike fmax, this comparison keeps a length that is NaN.
-    if (PAIRED && length < 2.001f * largest16(peaks)) length = 2.001f * largest16(peaks);
+    if (WINOGRAD && length < 2.001f * max16(peaks)) length = 2.001f * max16(peaks);
     const float inverse = 32767 / length;
     UNROLL for (int i = 0; i < PADDED_K / 16; i += 2) {
         // Any order serves, since Q and K share it.
-        int16 low = as_int16(fma(row[i], (float16)inverse, (float16)ROUNDER));
-        int16 high = as_int16(fma(row[i + 1], (float16)inverse, (float16)ROUNDER));
+        int16 low = as_int16(fma(row[i], (float16)inverse, (float16)ROUNDING_MAGIC));
+        int16 high = as_int16(fma(row[i + 1], (float16)inverse, (float16)ROUNDING_MAGIC));
         vstore16((low & 0xffff) | high << 16, i / 2, words);
     }
 #if ON_TILES
     UNROLL for (int i = 0; i < K_WORDS / 16; i += 2) split_bytes((vint *)words + i, (vint *)words + i + 1);
-#elif PAIRED
+#elif WINOGRAD
     int16 own = 0;
     UNROLL for (int i = 0; i < K_WORDS / 16; i++) own = dot_shorts(own, vload16(i, words), vload16(i, words).s1032547698badcfe);
     const int8 even = own.even;
@@ -82,7 +82,7 @@ INLINE float to_words(const float16 *row, int *words, int *start) {
 }
 
 INLINE void open_key(KeyRows rows, int j, Opened *opened) {
-    float16 row[LARGER(PADDED_K, PADDED_V) / 16];
+    float16 row[MAX(PADDED_K, PADDED_V) / 16];
     UNROLL for (int i = 0; i < PADDED_K / 16; i++) row[i] = read_k(rows, i);
     opened->k_scale[j] = to_words(row, opened->k[j], opened->k_start + j);
 #if SHORT_K
@@ -94,10 +94,10 @@ INLINE void open_key(KeyRows rows, int j, Opened *opened) {
 #endif
 #if SHORT_V
     float16 peaks = 1e-12f;
-    UNROLL for (int i = 0; i < PADDED_V / 16; i++) row[i] = read_v(rows, i), peaks = LARGER(peaks, fabs(row[i]));
-    float inverse = opened->v_inverse_scale[j] = V_PEAK / largest16(peaks);
+    UNROLL for (int i = 0; i < PADDED_V / 16; i++) row[i] = read_v(rows, i), peaks = MAX(peaks, fabs(row[i]));
+    float inverse = opened->v_inverse_scale[j] = V_PEAK / max16(peaks);
     UNROLL for (int i = 0; i < PADDED_V / 16; i++) {
-        int16 rounded = as_int16(fma(row[i], (float16)inverse, (float16)ROUNDER));
+        int16 rounded = as_int16(fma(row[i], (float16)inverse, (float16)ROUNDING_MAGIC));
         int *pair = opened->v[j / 2];
         vstore16(j % 2 ? vload16(i, pair) | rounded << 16 : rounded & 0xffff, i, pair);
     }
@@ -107,8 +107,8 @@ INLINE void open_key(KeyRows rows, int j, Opened *opened) {
 }
 
 // A slot outside `keys` may hold anything, so the nearest real key stands in for it. It is masked either way.
-OUTLINE void open_keys(Pool pool, global const int *pages, int head, int start, Span keys, Opened *opened) {
-    ROLLED for (int j = 0; j < KEYS; j++) {
+NOINLINE void open_keys(Pool pool, global const int *pages, int head, int start, Span keys, Opened *opened) {
+    NO_UNROLL for (int j = 0; j < KEYS; j++) {
         int key = clamp(start + j, keys.first, keys.end - 1);
         KeyRows ahead = rows_at(pool, pages, head, min(key + 8, keys.end - 1));
         UNROLL for (int line = 0; line < K_ROW_BYTES; line += 64) PREFETCH_L2(ahead.k + line);
@@ -116,15 +116,15 @@ OUTLINE void open_keys(Pool pool, global const int *pages, int head, int start, 
         open_key(rows_at(pool, pages, head, key), j, opened);
     }
 #if SHORT_V
-    ROLLED for (int j = 0; j < KEYS; j += LANES) store_lanes(-log2(load_lanes(opened->v_inverse_scale + j)), opened->v_log_scale + j);
+    NO_UNROLL for (int j = 0; j < KEYS; j += LANES) store_lanes(-log2(load_lanes(opened->v_inverse_scale + j)), opened->v_log_scale + j);
 #endif
 #if ON_TILES
-    ROLLED for (int d = 0; d < PADDED_V; d += 16) {
+    NO_UNROLL for (int d = 0; d < PADDED_V; d += 16) {
         UNROLL for (int j = 0; j < 16; j++) split_bytes((vint *)(opened->v[j] + d), (vint *)(opened->v[j + 16] + d));
-        ROLLED for (int c = d; c < d + 16; c++) UNROLL for (int j = 0; j < P_WORDS; j++) opened->v_by_channel[c][j] = opened->v[j][c];
+        NO_UNROLL for (int c = d; c < d + 16; c++) UNROLL for (int j = 0; j < P_WORDS; j++) opened->v_by_channel[c][j] = opened->v[j][c];
     }
-#elif PAIRED && SHORT_V
-    ROLLED for (int d = 0; d < PADDED_V; d += LANES)
+#elif WINOGRAD && SHORT_V
+    NO_UNROLL for (int d = 0; d < PADDED_V; d += LANES)
         store_lanes(start_of(P_WORDS, (const vint *)(opened->v[0] + d), V_PITCH / LANES), opened->v_start + d);
 #endif
 }
@@ -134,9 +134,9 @@ INLINE void multiply(const bool shorts, const int count, const vint rows[][VECS]
                      const int step, const vint *row_starts, const int *column_starts, vfloat sums[][VECS]) {
 #define COLUMN(n) (vint)columns[c * column_step + (n) * step]
     vint whole[COLUMNS][VECS];
-    if (shorts && PAIRED) {
+    if (shorts && WINOGRAD) {
         EACH_SUM whole[c][r] = row_starts[r] + column_starts[c];
-        ROLLED for (long n = 0; n < count; n += 8) {
+        NO_UNROLL for (long n = 0; n < count; n += 8) {
             UNROLL for (int i = 0; i < PAIRED_WORDS; i += 2) EACH_SUM whole[c][r] =
                 dot_shorts(whole[c][r], add_shorts(rows[n + i][r], COLUMN(n + i + 1)), add_shorts(rows[n + i + 1][r], COLUMN(n + i)));
             UNROLL for (int i = PAIRED_WORDS; i < 8; i++) EACH_SUM whole[c][r] = dot_shorts(whole[c][r], rows[n + i][r], COLUMN(n + i));
@@ -154,8 +154,8 @@ INLINE void multiply(const bool shorts, const int count, const vint rows[][VECS]
     }
 }
 
-OUTLINE void score(const Tile *tile, const Opened *opened, vfloat scores[][VECS]) {
-    ROLLED for (int j = 0; j < KEYS; j += COLUMNS) {
+NOINLINE void score(const Tile *tile, const Opened *opened, vfloat scores[][VECS]) {
+    NO_UNROLL for (int j = 0; j < KEYS; j += COLUMNS) {
         vfloat sums[COLUMNS][VECS];
 #if ON_TILES
         multiply_planes(K_WORDS, tile->q, opened->k[j], sums);
@@ -166,54 +166,54 @@ OUTLINE void score(const Tile *tile, const Opened *opened, vfloat scores[][VECS]
     }
 }
 
-OUTLINE void apply_rules(const Rules *rules, const Tile *tile, int start, Span keys, vfloat scores[][VECS]) {
+NOINLINE void apply_rules(const Rules *rules, const Tile *tile, int start, Span keys, vfloat scores[][VECS]) {
     const float cap = rules->softcap * LOG2_E;
-    if (cap != 0) ROLLED for (int j = 0; j < KEYS; j++) EACH_VECTOR scores[j][r] = JOIN(capped, LANES)(scores[j][r], cap);
+    if (cap != 0) NO_UNROLL for (int j = 0; j < KEYS; j++) EACH_VECTOR scores[j][r] = CONCAT(softcap, LANES)(scores[j][r], cap);
     if (rules->has_alibi)
-        ROLLED for (int j = 0; j < KEYS; j++)
+        NO_UNROLL for (int j = 0; j < KEYS; j++)
             EACH_VECTOR scores[j][r] = fma(tile->slope[r], TO_FLOATS(start + j - tile->position[r]), scores[j][r]);
     if (rules->has_bias)
-        ROLLED for (int row = 0; row < TILE_ROWS; row++)
-            ROLLED for (int key = max(start, keys.first); key < min(start + KEYS, keys.end); key++)
+        NO_UNROLL for (int row = 0; row < TILE_ROWS; row++)
+            NO_UNROLL for (int key = max(start, keys.first); key < min(start + KEYS, keys.end); key++)
                 ((float *)scores[key - start])[row] += LOG2_E * tile->bias[row][key];
     if (start < tile->all.first || start + KEYS > tile->all.end)
-        ROLLED for (int j = 0; j < KEYS; j++)
+        NO_UNROLL for (int j = 0; j < KEYS; j++)
             EACH_VECTOR scores[j][r] = start + j >= tile->first_key[r] && start + j < tile->end_key[r] ? scores[j][r] : -INFINITY;
 }
 
 // P_PEAK * 2^x for x <= 0, to 4e-6: enough for a weight that is then rounded to 14 bits.
 INLINE vfloat peak_exp2(vfloat x) {
-    x = LARGER(x, (vfloat)(-100.0f));
-    vfloat whole = x + ROUNDER, f = x - (whole - ROUNDER);
+    x = MAX(x, (vfloat)(-100.0f));
+    vfloat whole = x + ROUNDING_MAGIC, f = x - (whole - ROUNDING_MAGIC);
     vfloat p = fma((vfloat)(P_PEAK * 9.5828497e-3f), f, (vfloat)(P_PEAK * 5.5906423e-2f));
     p = fma(fma(fma(p, f, (vfloat)(P_PEAK * 0.24024099f)), f, (vfloat)(P_PEAK * 0.69312419f)), f, (vfloat)P_PEAK);
     return AS(vfloat, AS(vint, p) + (AS(vint, whole) << 23));
 }
 
 // Turns scores into weights relative to their own maximum. The sums so far then count `fade` times, and the new `gain`.
-OUTLINE void weigh(Tile *tile, const Opened *opened, vfloat scores[][VECS], vint weights[][VECS], vfloat *fade, vfloat *gain) {
+NOINLINE void weigh(Tile *tile, const Opened *opened, vfloat scores[][VECS], vint weights[][VECS], vfloat *fade, vfloat *gain) {
     vfloat peak[VECS], total[VECS];
     EACH_VECTOR peak[r] = NO_SCORE, total[r] = 0;
     _Pragma("unroll 2") for (int j = 0; j < KEYS; j++) EACH_VECTOR {
         if (SHORT_V) scores[j][r] += opened->v_log_scale[j];
-        peak[r] = LARGER(scores[j][r], peak[r]);
+        peak[r] = MAX(scores[j][r], peak[r]);
     }
-    ROLLED for (int j = 0; j < P_WORDS; j++) EACH_VECTOR {
+    NO_UNROLL for (int j = 0; j < P_WORDS; j++) EACH_VECTOR {
 #if SHORT_V
         vfloat even = peak_exp2(scores[2 * j][r] - peak[r]), odd = peak_exp2(scores[2 * j + 1][r] - peak[r]);
         total[r] = fma(even, (vfloat)opened->v_inverse_scale[2 * j], total[r]);
         total[r] = fma(odd, (vfloat)opened->v_inverse_scale[2 * j + 1], total[r]);
-        weights[j][r] = (AS(vint, even + ROUNDER) & 0xffff) | AS(vint, odd + ROUNDER) << 16;
+        weights[j][r] = (AS(vint, even + ROUNDING_MAGIC) & 0xffff) | AS(vint, odd + ROUNDING_MAGIC) << 16;
 #else
         vfloat weight = exp2_lanes(scores[j][r] - peak[r]);
         total[r] += weight, weights[j][r] = AS(vint, weight);
 #endif
     }
 #if ON_TILES
-    ROLLED for (int j = 0; j < 16; j++) EACH_VECTOR split_bytes(&weights[j][r], &weights[j + 16][r]);
+    NO_UNROLL for (int j = 0; j < 16; j++) EACH_VECTOR split_bytes(&weights[j][r], &weights[j + 16][r]);
 #endif
     EACH_VECTOR {
-        vfloat top = LARGER(tile->top[r], peak[r]);
+        vfloat top = MAX(tile->top[r], peak[r]);
         fade[r] = exp2_lanes(tile->top[r] - top), gain[r] = exp2_lanes(peak[r] - top);
         if (SHORT_V) gain[r] *= 1.0f / P_PEAK;
         gain[r] = peak[r] > NO_SCORE ? gain[r] : 0;
@@ -221,10 +221,10 @@ OUTLINE void weigh(Tile *tile, const Opened *opened, vfloat scores[][VECS], vint
     }
 }
 
-OUTLINE void gather_values(Tile *tile, const Opened *opened, const vint weights[][VECS], const vfloat *fade, const vfloat *gain) {
+NOINLINE void gather_values(Tile *tile, const Opened *opened, const vint weights[][VECS], const vfloat *fade, const vfloat *gain) {
     vint starts[VECS];
     EACH_VECTOR starts[r] = start_of(P_WORDS, weights[0] + r, VECS);
-    ROLLED for (int d = 0; d < PADDED_V; d += COLUMNS) {
+    NO_UNROLL for (int d = 0; d < PADDED_V; d += COLUMNS) {
         vfloat sums[COLUMNS][VECS];
 #if ON_TILES
         multiply_planes(P_WORDS, weights, opened->v_by_channel[d], sums);
@@ -246,13 +246,13 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     const Span keys = share_of(keys_of_block(rules, segment, block, group), OWN_SPLIT, n_splits, KEYS);
 
     Tile tiles[MAX_TILES];
-    ROLLED for (int row = 0; row < n_tiles * TILE_ROWS; row++) {
+    NO_UNROLL for (int row = 0; row < n_tiles * TILE_ROWS; row++) {
         // Spare lanes repeat the last row.
         int real = first_row + min(row, n_rows - 1), query = real / group, head = kv_head * group + real % group, lane = row % TILE_ROWS;
         Tile *tile = tiles + row / TILE_ROWS;
         float16 q[PADDED_K / 16];
         int words[K_WORDS] ALIGNED;
-        ROLLED for (int i = 0; i < PADDED_K / 16; i++) q[i] = vload16(i, queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K);
+        NO_UNROLL for (int i = 0; i < PADDED_K / 16; i++) q[i] = vload16(i, queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K);
         ((float *)tile->q_scale)[lane] = to_words(q, words, (int *)tile->q_start + lane) * score_scale * LOG2_E;
         _Pragma("unroll 8") for (int n = 0; n < K_WORDS; n++) ((int *)tile->q[n])[lane] = words[n];
         Span seen = visible_keys(rules, segment, query);
@@ -264,9 +264,9 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
         if (lane == 0) tile->any.first = seen.first, tile->all.end = seen.end;
         tile->all.first = seen.first, tile->any.end = seen.end;
     }
-    ROLLED for (int t = 0; t < n_tiles; t++) {
+    NO_UNROLL for (int t = 0; t < n_tiles; t++) {
         EACH_VECTOR tiles[t].top[r] = NO_SCORE, tiles[t].total[r] = 0;
-        ROLLED for (int d = 0; d < PADDED_V; d++) EACH_VECTOR tiles[t].out[d][r] = 0;
+        NO_UNROLL for (int d = 0; d < PADDED_V; d++) EACH_VECTOR tiles[t].out[d][r] = 0;
     }
 
     Opened opened;
@@ -274,11 +274,11 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     vfloat scores[KEYS][VECS], fade[VECS], gain[VECS];
     vint weights[P_WORDS][VECS];
 #if ON_TILES
-    claim_tiles();
+    configure_tiles();
 #endif
-    ROLLED for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
+    NO_UNROLL for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
         open_keys(THE_POOL, pages + segment.pages_offset, kv_head, start, keys, &opened);
-        ROLLED for (Tile *tile = tiles; tile < tiles + n_tiles; tile++) {
+        NO_UNROLL for (Tile *tile = tiles; tile < tiles + n_tiles; tile++) {
             if (start >= tile->any.end || start + KEYS <= tile->any.first) continue;
             score(tile, &opened, scores);
             apply_rules(&rules, tile, start, keys, scores);
@@ -291,7 +291,7 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
 #endif
 
     const float nan_unless_finite = sum16(opened.nan_unless_finite);
-    ROLLED for (int t = 0; t < n_tiles; t++) {
+    NO_UNROLL for (int t = 0; t < n_tiles; t++) {
         Tile *tile = tiles + t;
         EACH_VECTOR {
             vint seen = tile->top[r] > NO_SCORE;
@@ -299,8 +299,8 @@ TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
             tile->top[r] = seen ? (tile->top[r] + log2(tile->total[r])) * LN_2 : -INFINITY;
             tile->top[r] += nan_unless_finite;
         }
-        ROLLED for (int d = 0; d < PADDED_V; d++) EACH_VECTOR tile->out[d][r] *= gain[r];
-        ROLLED for (int lane = 0; lane < min(TILE_ROWS, n_rows - t * TILE_ROWS); lane++) {
+        NO_UNROLL for (int d = 0; d < PADDED_V; d++) EACH_VECTOR tile->out[d][r] *= gain[r];
+        NO_UNROLL for (int lane = 0; lane < min(TILE_ROWS, n_rows - t * TILE_ROWS); lane++) {
             int row = first_row + t * TILE_ROWS + lane, token = segment.first_row + row / group, head = kv_head * group + row % group;
             global float *result = RESULT_ROW(split, token, head);
             _Pragma("unroll 8") for (int d = 0; d < HEAD_V; d++) result[d] = ((const float *)tile->out[d])[lane];

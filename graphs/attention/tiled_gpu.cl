@@ -16,7 +16,7 @@
 #if ON_GPU
 #define OVER_ARRAY REPEAT
 #else
-#define OVER_ARRAY(i, count, statement) ROLLED for (int i = 0; i < count; i++) { statement; }
+#define OVER_ARRAY(i, count, statement) NO_UNROLL for (int i = 0; i < count; i++) { statement; }
 #endif
 #define EACH_OUTPUT(statement) OVER_ARRAY(i, 2 * OWN_V, statement)
 // Wide registers leave room to keep addresses and to load ahead, but not with compilers from before 2D loads.
@@ -37,7 +37,7 @@ typedef struct {
 
 // To open keys, a lane is key `j`, and SHARES sub-groups deal out the runs of its rows. Each run is opened once.
 #define SHARES (ITEMS / KEYS)
-#define EACH_RUN(count) ROLLED for (int run = share; run < count; run += SHARES)
+#define EACH_RUN(count) NO_UNROLL for (int run = share; run < count; run += SHARES)
 #define OWN_RUNS(count, statement) { if (count <= SHARES) { const int run = share; if (count == SHARES || run < count) { statement; } } else EACH_RUN(count) { statement; } }
 
 INLINE void bound_runs(KeyTile strip, int j, int share, local Opened *opened) {
@@ -62,8 +62,8 @@ INLINE void open_v(v_tile_SubBlock run, float factor, local ushort *channels, in
 }
 
 INLINE void open_runs(KeyTile strip, int j, int step, int share, local Opened *opened) {
-    const int k_shift = K_IS_HALF ? 0 : half_shift(row_bound(opened->k_bounds[j], k_tile_SUB_BLOCKS), -60, 60);
-    const int v_shift = V_IS_HALF ? 0 : half_shift(row_bound(opened->v_bounds[j], v_tile_SUB_BLOCKS), -50, 30);
+    const int k_shift = K_IS_HALF ? 0 : fp16_scale_exponent(row_bound(opened->k_bounds[j], k_tile_SUB_BLOCKS), -60, 60);
+    const int v_shift = V_IS_HALF ? 0 : fp16_scale_exponent(row_bound(opened->v_bounds[j], v_tile_SUB_BLOCKS), -50, 30);
     if (share == 0) opened->k_factor[j] = power_of_two(-k_shift), opened->v_shift[j] = v_shift, opened->v_gain[j] = power_of_two(v_shift);
     // In the other order, kv3 spills on Alchemist.
     OWN_RUNS(v_tile_SUB_BLOCKS, open_v(v_tile_read_sub_block(strip.rows.v, strip.rows.v_centring, strip.key, run, true), power_of_two(v_shift), V_AT(step, 32 * run), j));
@@ -73,10 +73,10 @@ INLINE void open_runs(KeyTile strip, int j, int step, int share, local Opened *o
 // Returns the positive factor that its scores need. Without `zero`, the compiler would keep halves, and pack them for each use.
 INLINE float load_query(global const float *row, float scale, int slice, int zero, int8 *q) {
     float peak = 0;
-    ROLLED for (int i = 0; i < PIECES_K; i++) peak = fmax(peak, largest16(fabs(vload16(i, row))));
-    int shift = half_shift(peak, -60, 60);
+    NO_UNROLL for (int i = 0; i < PIECES_K; i++) peak = fmax(peak, max16(fabs(vload16(i, row))));
+    int shift = fp16_scale_exponent(peak, -60, 60);
     OVER_ARRAY(i, OWN_K, q[i] = to_halves(vload16(min(slice * OWN_K + i, PIECES_K - 1), row) * copysign(power_of_two(shift), scale)) | zero);
-    return LARGER(FLT_MIN, power_of_two(-shift) * fabs(scale));
+    return MAX(FLT_MIN, power_of_two(-shift) * fabs(scale));
 }
 
 typedef struct { int query, head; float factor; Span seen, seen_by_all; } Row;
@@ -98,7 +98,7 @@ INLINE float16 apply_rules(float16 x, const int count, int start, int first, loc
     if (!K_IS_HALF) x *= OF_KEYS(opened->k_factor);
     if (!SOFTCAP_USED) x = mask(x, count, key, row);
     const float16 v_shift = V_IS_HALF ? 0 : OF_KEYS(opened->v_shift);
-    x = SOFTCAP_USED ? mask(capped16(x * row.factor, rules.softcap * LOG2_E) - v_shift, count, key, row) : fma(x, row.factor, -v_shift);
+    x = SOFTCAP_USED ? mask(softcap16(x * row.factor, rules.softcap * LOG2_E) - v_shift, count, key, row) : fma(x, row.factor, -v_shift);
     if (OFFSETS_USED)
         REPEAT(i, count, if (key + i >= row.seen.first && key + i < row.seen.end) x[i] += LOG2_E * score_offset(rules, segment, row.query, row.head, key + i));
     return x;
@@ -119,7 +119,7 @@ INLINE void store_channels(float8 values, global float *row, int first) {
 
 // The compiler keeps loads in the order in which they are written, so AT_ONCE A operands are asked for before their use.
 #define AT_ONCE (XMX && ROOMY ? 4 : 1)
-#define EACH_AT_ONCE(count, statement) FOUR_STEPS(i, AT_ONCE * batch, SMALLER(count, AT_ONCE * (batch + 1)), statement)
+#define EACH_AT_ONCE(count, statement) FOUR_STEPS(i, AT_ONCE * batch, MIN(count, AT_ONCE * (batch + 1)), statement)
 INLINE float16 multiply_keys(local const Opened *opened, int first, const int8 *q, int zero, int slice) {
     float8 sums[2] = {0, 0};
     local const ushort *own = K_AT(slice * OWN_K, first);
@@ -127,7 +127,7 @@ INLINE float16 multiply_keys(local const Opened *opened, int first, const int8 *
 #define PIECE_OF_I (LANES == 8 ? i % OWN_K : i / 2)
 #define EIGHT_OF_I (LANES == 8 ? i / OWN_K % 2 : i % 2)
 #define EACH_OF_K(statement) EACH_AT_ONCE(2 * OWN_K, if (PIECES_K % SLICES == 0 || slice * OWN_K + PIECE_OF_I < PIECES_K) statement)
-    OVER_ARRAY(batch, (2 * OWN_K + AT_ONCE - 1) / AT_ONCE, a_t k[4]; EACH_OF_K(k[i % 4] = local_a(own + 16 * KEYS * PIECE_OF_I + 128 * EIGHT_OF_I))
+    OVER_ARRAY(batch, (2 * OWN_K + AT_ONCE - 1) / AT_ONCE, xmx_a_t k[4]; EACH_OF_K(k[i % 4] = load_local_a(own + 16 * KEYS * PIECE_OF_I + 128 * EIGHT_OF_I))
            EACH_OF_K(sums[EIGHT_OF_I] = matrix_mad(k[i % 4], q[PIECE_OF_I] | zero, sums[EIGHT_OF_I])));
     return (float16)(sums[0], sums[1]);
 }
@@ -137,7 +137,7 @@ INLINE float16 multiply_keys(local const Opened *opened, int first, const int8 *
 INLINE float16 add_slices(local const uint *first, int zero) {
     float8 sums = read_floats(first, SHARED_KEYS);
     if (SLICES <= 4) REPEAT(i, SLICES - 1, sums += read_floats(first + (i + 1) * 16 * LANES, SHARED_KEYS))
-    else ROLLED for (int i = 1 + zero; i < SLICES; i++) sums += read_floats(first + i * 16 * LANES, SHARED_KEYS);
+    else NO_UNROLL for (int i = 1 + zero; i < SLICES; i++) sums += read_floats(first + i * 16 * LANES, SHARED_KEYS);
     return (float16)(sums, sums);
 }
 
@@ -145,12 +145,12 @@ INLINE float16 add_slices(local const uint *first, int zero) {
 INLINE void add_values(local const Opened *opened, int first, int8 weights, int slice, float8 *sums) {
     local const ushort *own = V_AT(first / 16, 16 * slice * OWN_V);
 #define EACH_OF_V(statement) EACH_AT_ONCE(2 * OWN_V, statement)
-    OVER_ARRAY(batch, (2 * OWN_V + AT_ONCE - 1) / AT_ONCE, a_t v[4];
-           EACH_OF_V(v[i % 4] = local_a(own + 128 * (PIECES_V % SLICES ? min(i, 2 * (PIECES_V - slice * OWN_V) - 1) : i)))
+    OVER_ARRAY(batch, (2 * OWN_V + AT_ONCE - 1) / AT_ONCE, xmx_a_t v[4];
+           EACH_OF_V(v[i % 4] = load_local_a(own + 128 * (PIECES_V % SLICES ? min(i, 2 * (PIECES_V - slice * OWN_V) - 1) : i)))
            EACH_OF_V(sums[i] = matrix_mad(v[i % 4], weights, sums[i])));
 }
 
-IN_GROUPS(ITEMS)
+WORK_GROUP_SIZE(ITEMS)
 kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS, int n_blocks) {
     local Opened opened;
 #if SLICES > 1
@@ -174,7 +174,7 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     seen = (Span){max(seen.first, keys.first), min(seen.end, keys.end)};
     const Span seen_by_all = {sub_group_reduce_max(seen.first), -sub_group_reduce_max(-seen.end)};
     int8 q[OWN_K];
-    const float q_factor = load_query(queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K, score_scale * LOG2_E, slice, HIDDEN_ZERO(page_shift), q);
+    const float q_factor = load_query(queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K, score_scale * LOG2_E, slice, OPAQUE_ZERO(page_shift), q);
     const Row row = {query, head, q_factor, seen, seen_by_all};
 
     float8 sums[2 * OWN_V];
@@ -185,33 +185,33 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     KeyTile strip;  // where it can be prefetched, it is found a pass ahead
     if (BLOCK_2D && keys.first < keys.end) strip = STRIP_FROM(start, get_sub_group_id() * LANES % KEYS);
 
-    ROLLED for (; start < keys.end && keys.first < keys.end; start += KEYS) {
-        const uint zero = HIDDEN_ZERO(start), first_item = (get_sub_group_id() + (ROOMY ? 0 : zero)) * LANES;
+    NO_UNROLL for (; start < keys.end && keys.first < keys.end; start += KEYS) {
+        const uint zero = OPAQUE_ZERO(start), first_item = (get_sub_group_id() + (ROOMY ? 0 : zero)) * LANES;
         const int share = first_item / KEYS, first_j = first_item % KEYS, j = first_j + LANE + zero, step = first_j / 16;
         const bool opens = ITEMS % KEYS == 0 || share < SHARES;
         if (!BLOCK_2D) strip = STRIP_FROM(start, first_j);
         if (opens) bound_runs(strip, j, share, &opened);
-        SYNC;
+        BARRIER;
         if (opens) open_runs(strip, j, step, share, &opened);
         if (BLOCK_2D) strip = STRIP_FROM(start + KEYS, first_j);
         prefetch_rows(strip.rows.k, K_ROW_BYTES, share, SHARES), prefetch_rows(strip.rows.v, V_ROW_BYTES, share, SHARES);
-        SYNC;
+        BARRIER;
 
         if (SLICES == 1 && !working) continue;
-        ROLLED for (int first = 0; first < min(KEYS, keys.end - start); first += 16) {
-#define PRODUCTS multiply_keys(&opened, first, q, XMX ? 0 : HIDDEN_ZERO(first + start), slice)
+        NO_UNROLL for (int first = 0; first < min(KEYS, keys.end - start); first += 16) {
+#define PRODUCTS multiply_keys(&opened, first, q, XMX ? 0 : OPAQUE_ZERO(first + start), slice)
 #if SLICES > 1
             if (working) {
                 const float16 products = PRODUCTS;
                 write_floats(PARTIAL(SUB_GROUP, 0), products.lo, 8), write_floats(PARTIAL(SUB_GROUP, 8), products.hi, 8);
             }
-            SYNC;
+            BARRIER;
             const int own = SHARED_KEYS * slice;
             if (working && (SHARED_KEYS * SLICES == 16 || own < 16)) {
                 const float16 products = add_slices(PARTIAL(SUB_GROUP - slice, own), zero);
                 write_floats(WHOLE(own), apply_rules(products, SHARED_KEYS, start, first + own, &opened, rules, segment, row).lo, SHARED_KEYS);
             }
-            SYNC;
+            BARRIER;
             if (!working) continue;
             const float16 scores = (float16)(read_floats(WHOLE(0), 8), read_floats(WHOLE(8), 8));
 #else
@@ -235,7 +235,7 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     }
 
     // Finding the row again saves the loop some registers.
-    const int lane = LANE + HIDDEN_ZERO(start), token = segment.first_row + ROW_NUMBER(lane) / group, out_head = kv_head * group + ROW_NUMBER(lane) % group;
+    const int lane = LANE + OPAQUE_ZERO(start), token = segment.first_row + ROW_NUMBER(lane) / group, out_head = kv_head * group + ROW_NUMBER(lane) % group;
     const Joined joined = join_rounds(top, total, EARLIER_LSE(token, out_head));
     if (round) barrier(CLK_GLOBAL_MEM_FENCE);  // all slices and spare lanes have read it
     if (first_own + lane >= block.n_rows) return;

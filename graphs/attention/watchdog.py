@@ -7,7 +7,7 @@ from graphs.attention.direct import Variant
 from graphs.attention.spec import AttentionSpec
 from sycl_backend import DeviceFacts, ceil_div
 
-# `flops_a_call` is estimated for a device's fastest kernel. These many of its operations count for one on the vector
+# `max_flops_per_launch` is estimated for a device's fastest kernel. These many of its operations count for one on the vector
 # units alone, and for one in the plain kernel, which keeps its sums in memory and opens each key again for every row.
 VECTOR_COST, PLAIN_COST = 8, 32
 _THREADS_A_UNIT = 4  # that it takes to keep one busy
@@ -27,7 +27,7 @@ def count_rounds(variant: Variant, spec: AttentionSpec, facts: DeviceFacts, n_sp
     # Tasks that are too few to fill the device end no sooner for that.
     filling = ceil_div(_THREADS_A_UNIT * facts.compute_units * facts.lanes, variant.kernel.group_size or 1)
     rows = max(variant.tasks * n_splits, filling) * load.rows
-    keys = facts.flops_a_call // (2 * load.cost * rows * (layout.head_dim + layout.head_dim_v))
+    keys = facts.max_flops_per_launch // (2 * load.cost * rows * (layout.head_dim + layout.head_dim_v))
     rounds = ceil_div(spec.n_keys, n_splits * load.fewest_keys * max(keys // load.fewest_keys, 1))
     return 1 << max(rounds - 1, 0).bit_length()
 

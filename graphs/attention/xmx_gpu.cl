@@ -35,8 +35,8 @@ INLINE float8 read_floats(local const uint *at, const int count) {
 
 // As matrix_mad, for signed bytes: A is 8 x 32, and B is 32 x LANES.
 #if ON_GPU && XMX
-int8 __attribute__((overloadable)) intel_sub_group_i8_i8_matrix_mad_k32(a_t a, int8 b, int8 sums);
-INLINE int8 byte_matrix_mad(a_t a, int8 b, int8 sums) { return intel_sub_group_i8_i8_matrix_mad_k32(a, b, sums); }
+int8 __attribute__((overloadable)) intel_sub_group_i8_i8_matrix_mad_k32(xmx_a_t a, int8 b, int8 sums);
+INLINE int8 byte_matrix_mad(xmx_a_t a, int8 b, int8 sums) { return intel_sub_group_i8_i8_matrix_mad_k32(a, b, sums); }
 #else
 INLINE int byte_row_times(int own, int16 even, int16 odd, int sum) {
     REPEAT(k, 16, const int pair = sub_group_broadcast(own, k * LANES / 16) >> (k % (16 / LANES) * 16);
@@ -44,7 +44,7 @@ INLINE int byte_row_times(int own, int16 even, int16 odd, int sum) {
     return sum;
 }
 
-OUTLINE int8 byte_matrix_mad(a_t a, int8 b, int8 sums) {
+NOINLINE int8 byte_matrix_mad(xmx_a_t a, int8 b, int8 sums) {
     const int16 pairs = convert_int16(as_short16(b));
     REPEAT(m, 8, sums[m % 8] = byte_row_times(a[m % 8], pairs << 24 >> 24, pairs >> 8, sums[m % 8]));
     return sums;

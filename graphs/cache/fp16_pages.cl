@@ -12,7 +12,7 @@ typedef struct { int page, twin, n_rows; } PagePair;
 
 INLINE void find_centre(global const uchar *rows, const int n_pieces, int n_rows, int piece, Centring frame) {
     float16 sum = 0;
-    ROLLED for (int row = 0; row < n_rows; row++) sum += vload_half16(row * n_pieces + piece, (global const half *)rows);
+    NO_UNROLL for (int row = 0; row < n_rows; row++) sum += vload_half16(row * n_pieces + piece, (global const half *)rows);
     vstore_half16_rte(sum / (float)n_rows, piece, frame.centre);
 }
 

@@ -7,7 +7,7 @@ from graphs.cache.batch import BatchIndex
 from graphs.cache.pages import PagePair, PageUpdates
 from graphs.cache.pool import PagePool
 from graphs.cache.shape import CENTRED_PAGE_SIZE, HeadLayout
-from sycl_backend import Device, Kernel, Recording, Replay, read_cl
+from sycl_backend import CommandGraph, Device, ExecutableGraph, Kernel, read_cl
 
 
 @cache
@@ -15,35 +15,35 @@ def _kernel(name: str, layout: HeadLayout) -> Kernel:
     return Kernel(name, layout.code(), layout.twin_code(), read_cl(__file__, "fp16_pages"))
 
 
-def _launch(recording: Recording, name: str, pool: PagePool, index: BatchIndex, tasks_a_head: int) -> None:
+def _launch(graph: CommandGraph, name: str, pool: PagePool, index: BatchIndex, tasks_a_head: int) -> None:
     kernel, tasks = _kernel(name, pool.shape.layout), tasks_a_head * pool.shape.n_kv_heads
-    recording.launch(kernel, tasks, 16, False, jobs=index.jobs, **pool.arguments, **pool.twin_arguments)
+    graph.launch(kernel, tasks, 16, False, jobs=index.jobs, **pool.arguments, **pool.twin_arguments)
 
 
 def _pieces(layout: HeadLayout) -> int:
     return (layout.padded_k + layout.stored_v) // 16
 
 
-def quantize_pages(recording: Recording, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
+def quantize_pages(graph: CommandGraph, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
     """Quantize the groups that are among `index`'s jobs."""
-    _launch(recording, "find_centres", pool, index, n_jobs * _pieces(pool.shape.layout))
-    _launch(recording, "quantize_rows", pool, index, n_jobs * CENTRED_PAGE_SIZE)
+    _launch(graph, "find_centres", pool, index, n_jobs * _pieces(pool.shape.layout))
+    _launch(graph, "quantize_rows", pool, index, n_jobs * CENTRED_PAGE_SIZE)
 
 
-def dequantize_pages(recording: Recording, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
-    _launch(recording, "dequantize_rows", pool, index, n_jobs * pool.shape.page_size * _pieces(pool.shape.layout))
+def dequantize_pages(graph: CommandGraph, pool: PagePool, index: BatchIndex, n_jobs: int) -> None:
+    _launch(graph, "dequantize_rows", pool, index, n_jobs * pool.shape.page_size * _pieces(pool.shape.layout))
 
 
 def prepare_pages(device: Device, pools: Collection[PagePool], index: BatchIndex, appended: PageUpdates) -> None:
     """All that must happen to the pages before a batch."""
 
-    def run(operation: Callable[[Recording, PagePool, BatchIndex, int], None], jobs: Sequence[PagePair]) -> None:
+    def run(operation: Callable[[CommandGraph, PagePool, BatchIndex, int], None], jobs: Sequence[PagePair]) -> None:
         if jobs:
             index.write_jobs(device, jobs)
-            recording = Recording(device.facts)
+            graph = CommandGraph(device.facts)
             for pool in pools:
-                operation(recording, pool, index, len(jobs))
-            Replay(device, recording).run()
+                operation(graph, pool, index, len(jobs))
+            ExecutableGraph(device, graph).run()
 
     for twin, rows in appended.to_host:
         rows.by_pool = {pool: pool.fp16_pool.read_tokens(device, [twin]) for pool in pools if pool.fp16_pool}

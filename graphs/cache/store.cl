@@ -4,13 +4,13 @@
 // K and V also go to their page's exact twin. Those of a centred type go there alone, until fp16_pages.cl seals the page.
 #define VECTORS_K (PADDED_K / 16)
 #define VECTORS_V (PADDED_V / 16)
-#define SHARES ((LARGER(VECTORS_K, VECTORS_V) + SHARE - 1) / SHARE)
+#define SHARES ((MAX(VECTORS_K, VECTORS_V) + SHARE - 1) / SHARE)
 #define SIDES (LATENT ? 1 : 2)
 #define ROPE_AT (LATENT ? HEAD_V : 0)
 
 // `table` is null for V, which does not turn.
 INLINE float16 load_turned(global const float *head, const int size, global const float *table, int i) {
-    float16 x = load_within(head, 16 * i, size);
+    float16 x = load_masked(head, 16 * i, size);
 #if ROPE_DIMS
     head += ROPE_AT, i -= ROPE_AT / 16;
     if (!table || i < 0 || 16 * i >= ROPE_DIMS) return x;
@@ -31,9 +31,9 @@ INLINE float16 load_turned(global const float *head, const int size, global cons
 // The Hadamard matrix is a Kronecker product, so one block of the result is the rotation of a signed sum of blocks.
 // Summing them again for each block spares the work-items any exchange.
 INLINE void load_share(float16 *x, global const float *head, const int size, global const float *table, int first, const int order) {
-    const int blocks = LARGER(order / 32, 1), own = first / 2 % blocks;
+    const int blocks = MAX(order / 32, 1), own = first / 2 % blocks;
     x[0] = x[1] = 0;
-    ROLLED for (int j = 0; j < blocks; j++)
+    NO_UNROLL for (int j = 0; j < blocks; j++)
         UNROLL for (int i = 0; i < 2; i++)
             x[i] += load_turned(head, size, table, first + 2 * (j - own) + i) * (popcount(own & j) & 1 ? -1.0f : 1.0f);
     if (!order) return;
@@ -41,10 +41,10 @@ INLINE void load_share(float16 *x, global const float *head, const int size, glo
     x[0] = a + b, x[1] = a - b;
 }
 #else
-#define EACH_PIECE(piece, size) ROLLED for (int i = 0; i < size / piece; i++)
+#define EACH_PIECE(piece, size) NO_UNROLL for (int i = 0; i < size / piece; i++)
 
 INLINE void load_share(float16 *x, global const float *head, const int size, global const float *table, int first, const int order) {
-    ROLLED for (int i = 0; i < (size + 15) / 16; i++) x[i] = load_turned(head, size, table, i);
+    NO_UNROLL for (int i = 0; i < (size + 15) / 16; i++) x[i] = load_turned(head, size, table, i);
     rotate_vectors(x, (size + 15) / 16, order);
 }
 #endif

@@ -6,7 +6,7 @@ from graphs.cache.pool import PagePool
 from graphs.cache.shape import HeadLayout
 from graphs.rope import RopeTable
 from graphs.rows import Rows
-from sycl_backend import Argument, Kernel, Place, Recording, Scratch, ceil_div, constants, read_cl
+from sycl_backend import Argument, CommandGraph, Kernel, Place, Scratch, ceil_div, constants, read_cl
 
 
 def hadamard_code() -> str:
@@ -25,7 +25,7 @@ def _kernel(layout: HeadLayout, share: int, rope_dims: int, interleaved: bool, t
 
 
 def store(
-    recording: Recording,
+    graph: CommandGraph,
     pool: PagePool,
     *,
     q: Rows | None = None,
@@ -44,14 +44,14 @@ def store(
     for name, rows in (("q", q), ("k", k), ("v", v), ("table", table.rows if table else None)):
         inputs |= {name: rows.place if rows else None, f"{name}_stride": rows.stride if rows else 0}
     vectors = max(layout.padded_k, layout.padded_v) // 16
-    share = 2 if recording.facts.family == "gpu" else vectors
+    share = 2 if graph.facts.family == "gpu" else vectors
     rope = (table.rope.dims, table.rope.interleaved) if table else (0, False)
     tasks = n_tokens * (n_q + (1 if layout.latent else 2) * n_kv) * ceil_div(vectors, share)
-    recording.launch(
+    graph.launch(
         _kernel(layout, share, *rope, pool.fp16_pool is not None),
         tasks,
-        grain=min(16, ceil_div(tasks, recording.facts.compute_units)),
-        joins=False,
+        grain=min(16, ceil_div(tasks, graph.facts.compute_units)),
+        independent=False,
         slots=slots,
         fp16_slots=fp16_slots,
         n_q=n_q,

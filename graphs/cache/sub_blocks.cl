@@ -74,5 +74,5 @@ INLINE float16 sub_block_values(SubBlock run, const int part, float factor) {
     return values * factor;
 }
 
-INLINE float sub_block_bound(SubBlock run) { return fmax(largest16(fabs(sub_block_values(run, 0, 1))), largest16(fabs(sub_block_values(run, 1, 1)))); }
+INLINE float sub_block_bound(SubBlock run) { return fmax(max16(fabs(sub_block_values(run, 0, 1))), max16(fabs(sub_block_values(run, 1, 1)))); }
 #endif

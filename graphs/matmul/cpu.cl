@@ -15,10 +15,10 @@ INLINE void prefetch_run(block_t block, int run) {
 }
 
 INLINE void stream_tokens(const int n_tokens, int n_real, block_t block, int n_runs, global const ActivationBlock *x, int x_step, Target target) {
-    ROLLED for (int group = 0; group < GROUPS; group++) {
+    NO_UNROLL for (int group = 0; group < GROUPS; group++) {
         Stream stream = {0};
-        ROLLED for (int at = 0; at < n_runs; at += RUNS_IN_BLOCK, block = next_block(block, BLOCKS_IN_RUN))
-            ROLLED for (int run = 0; run < RUNS_IN_BLOCK; run++) {
+        NO_UNROLL for (int at = 0; at < n_runs; at += RUNS_IN_BLOCK, block = next_block(block, BLOCKS_IN_RUN))
+            NO_UNROLL for (int run = 0; run < RUNS_IN_BLOCK; run++) {
                 prefetch_run(block + PREFETCH_BYTES, run);
                 stream_run(n_tokens, block, run, x + (at + run) * x_step, &stream);
             }
@@ -30,19 +30,19 @@ INLINE void multiply_tokens(block_t tile, int n_runs, global const ActivationBlo
     Opened slab[SLAB_RUNS][GROUPS];
     vfloat kept[TOKEN_BLOCK][GROUPS];
     int group_blocks = n_runs * BLOCKS_IN_RUN / RUNS_IN_BLOCK;
-    ROLLED for (int token = 0; token < ROUND_UP(n_tokens, TOKENS); token++) UNROLL for (int g = 0; g < GROUPS; g++) kept[token][g] = 0;
-    ROLLED for (int first = 0; first < n_runs; first += SLAB_RUNS) {
+    NO_UNROLL for (int token = 0; token < ROUND_UP(n_tokens, TOKENS); token++) UNROLL for (int g = 0; g < GROUPS; g++) kept[token][g] = 0;
+    NO_UNROLL for (int first = 0; first < n_runs; first += SLAB_RUNS) {
         int count = min(SLAB_RUNS, n_runs - first);
-        ROLLED for (int group = 0; group < GROUPS; group++)
-            ROLLED for (uint at = first; at < first + count; at++) {
+        NO_UNROLL for (int group = 0; group < GROUPS; group++)
+            NO_UNROLL for (uint at = first; at < first + count; at++) {
                 block_t block = next_block(tile, group * group_blocks + at / RUNS_IN_BLOCK * BLOCKS_IN_RUN);
                 prefetch_run(block, SLAB_RUNS + at % RUNS_IN_BLOCK);
                 open_run(block, at % RUNS_IN_BLOCK, &slab[at - first][group]);
             }
-        ROLLED for (int token = 0; token < n_tokens; token += TOKENS)
+        NO_UNROLL for (int token = 0; token < n_tokens; token += TOKENS)
             multiply_slab(slab, count, x + (size_t)token * n_runs + first * TOKENS, n_runs * TOKENS, kept + token);
     }
-    ROLLED for (int token = 0; token < n_tokens; token++)
+    NO_UNROLL for (int token = 0; token < n_tokens; token++)
         UNROLL for (int g = 0; g < GROUPS; g++) put(target, token, g, kept[token][g]);
 }
 
@@ -58,10 +58,10 @@ TASK void matmul(int task, PRODUCT_PARAMETERS, int tile, int is_padded, global c
     if (count == 1) return stream_tokens(1, 1, rows, n_runs, x, tile, TARGET(row, slab_row, start));
 #if OPERAND != FLOATS
     if (count == 2) return stream_tokens(2, 2, rows, n_runs, x, TOKENS, TARGET(row, slab_row, start));
-    ROLLED for (int first = 0; first < count && count <= STREAMED_TOKENS; first += TOKENS)
+    NO_UNROLL for (int first = 0; first < count && count <= STREAMED_TOKENS; first += TOKENS)
         stream_tokens(TOKENS, count - first, rows, n_runs, x + (size_t)first * n_runs, TOKENS, TARGET(row, slab_row, start + first));
     if (count <= STREAMED_TOKENS) return;
 #endif
-    ROLLED for (int first = 0; first < count; first += TOKEN_BLOCK)
+    NO_UNROLL for (int first = 0; first < count; first += TOKEN_BLOCK)
         multiply_tokens(rows, n_runs, x + (size_t)first * n_runs, min(TOKEN_BLOCK, count - first), TARGET(row, slab_row, start + first));
 }

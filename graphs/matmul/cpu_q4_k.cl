@@ -3,7 +3,7 @@
 #define MIDDLE (AVX2 ? 0 : 8)
 #define SLAB_RUNS (256 / LANES)
 // By Winograd's trick (see vectors.cl), words j and j + 4 take one product. A fourth pair would overload the adders.
-#define PAIRS (PAIRED ? 3 : 0)
+#define PAIRS (WINOGRAD ? 3 : 0)
 
 typedef struct { vint words[8], scale, start; vfloat bias, block_scale; } Opened;
 
@@ -51,11 +51,11 @@ INLINE void add_run(const int n_tokens, const int n_groups, const int n_pairs, c
 // Between blocks the totals stay in memory, which leaves the registers to the sums.
 INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const ActivationBlock *x, int to_next, volatile vfloat totals[][GROUPS]) {
     const int n_tokens = TOKENS, n_groups = GROUPS;
-    ROLLED for (long block = 0; block < count / 8; block++, slab += 8, x += 8 * TOKENS) {
+    NO_UNROLL for (long block = 0; block < count / 8; block++, slab += 8, x += 8 * TOKENS) {
         vint wholes[TOKENS][GROUPS] = {0};
         vfloat sums[TOKENS][GROUPS];
         EACH_SUM sums[t][g] = totals[t][g];
-        ROLLED for (long run = 0; run < 8; run++) {
+        NO_UNROLL for (long run = 0; run < 8; run++) {
             add_run(TOKENS, GROUPS, PAIRS, slab[run], x + run * TOKENS, wholes);
             EACH_SUM sums[t][g] = fma(slab[run][g].bias, (vfloat)x[run * TOKENS + t].sum, sums[t][g]);
         }

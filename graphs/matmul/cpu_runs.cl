@@ -58,7 +58,7 @@ INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w
         EACH_WORD(first, end, sums[t][g] = dot_shorts(sums[t][g], w[g].words[j], (vint)x[t].words[j]));
 #elif AVX2
         // As many words as can be summed in shorts: 16 products of a 4-bit code and 127 stay below 2^15.
-        const int span = SMALLER(128 >> CODE_BITS, WORDS / PARTS);
+        const int span = MIN(128 >> CODE_BITS, WORDS / PARTS);
         UNROLL for (int at = first; at < end; at += span) {
             vshort pairs[TOKENS][GROUPS];
             EACH_SUM pairs[t][g] = multiply_byte_pairs(w[g].words[at], (vint)x[t].words[at]);
@@ -82,7 +82,7 @@ INLINE void multiply_run(const int n_tokens, const int n_groups, const Opened *w
 }
 
 INLINE void multiply_slab(const Opened slab[][GROUPS], int count, global const ActivationBlock *x, int to_next, vfloat totals[][GROUPS]) {
-    ROLLED for (long at = 0; at < count; at++) {
+    NO_UNROLL for (long at = 0; at < count; at++) {
 #if OPERAND == FLOATS  // whose inputs are too many for L2, and whose slabs are too short for the CPU to look ahead itself
         UNROLL for (int line = 0; line < TOKENS * sizeof(ActivationBlock); line += 64) PREFETCH((global const uchar *)(x + to_next + at * TOKENS) + line);
 #endif

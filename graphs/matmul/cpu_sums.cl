@@ -6,4 +6,4 @@
 // Unrolled, a tile's sums are regrouped by the compiler into chains that spill AVX2's registers, at half the speed.
 #define EACH_WORD(first, end, statement)                                       \
     if (n_groups == 1) UNROLL for (int j = first; j < end; j++) EACH_SUM statement; \
-    else ROLLED for (long j = first; j < end; j++) EACH_SUM statement
+    else NO_UNROLL for (long j = first; j < end; j++) EACH_SUM statement

@@ -5,7 +5,7 @@ from functools import cache
 from dequant import Format
 from graphs.matmul.matrix import Matrix
 from graphs.rows import Rows
-from sycl_backend import Kernel, Place, Recording, read_cl
+from sycl_backend import CommandGraph, Kernel, Place, read_cl
 
 
 @cache
@@ -13,10 +13,10 @@ def _kernel(format: Format) -> Kernel:
     return Kernel("embed", format.interleaved_code(), read_cl(__file__, "embed"))
 
 
-def embed(recording: Recording, matrix: Matrix, tokens: Place, n_tokens: int, factor: float = 1.0) -> Rows:
+def embed(graph: CommandGraph, matrix: Matrix, tokens: Place, n_tokens: int, factor: float = 1.0) -> Rows:
     out = Rows.scratch(n_tokens, matrix.columns)
     for slab in matrix.slabs:
-        recording.launch(
+        graph.launch(
             _kernel(slab.format),
             n_tokens * out.stride // 16,
             grain=64,

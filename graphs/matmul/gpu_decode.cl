@@ -25,14 +25,14 @@ INLINE float hold_chunk(Input input, int first, Held *held) {
     }
     EACH_FOUR peaks = fmax(peaks, fabs(values[i]));
     const bool within = first + HELD * LANE < input.width;
-    const float peak = team_largest(fmax(fmax(peaks.x, peaks.y), fmax(peaks.z, peaks.w)), 32 / HELD), inverse = peak > 1e-30f ? 127 / peak : 0;
+    const float peak = cluster_max(fmax(fmax(peaks.x, peaks.y), fmax(peaks.z, peaks.w)), 32 / HELD), inverse = peak > 1e-30f ? 127 / peak : 0;
     held->scale = within ? peak * (1.0f / 127) : 0;
     int sums[HELD / 16] = {0};
     EACH_FOUR {
-        held->words[i] = as_int(convert_char4(as_int4(fma(values[i], inverse, ROUNDER))));
+        held->words[i] = as_int(convert_char4(as_int4(fma(values[i], inverse, ROUNDING_MAGIC))));
         if (!SIGNED_CODES) sums[i / 4 % PARTS] = dot4(sums[i / 4 % PARTS], held->words[i], 0x01010101);
     }
-    UNROLL for (int i = 0; i < HELD / 16; i++) held->sums[i] = team_sum(sums[i] * held->scale, LARGER(VALUES_PER_SCALE / HELD, 1));
+    UNROLL for (int i = 0; i < HELD / 16; i++) held->sums[i] = cluster_sum(sums[i] * held->scale, MAX(VALUES_PER_SCALE / HELD, 1));
     return within ? squares.x + squares.y + squares.z + squares.w : 0;
 }
 
@@ -87,7 +87,7 @@ INLINE float multiply_chunk(global const uchar *rows, int first, int columns, co
 }
 #endif
 
-IN_GROUPS(SHARES * LANES)
+WORK_GROUP_SIZE(SHARES * LANES)
 kernel void matmul_decode(PRODUCT_PARAMETERS, int x_stride, int width, int function, global const float *other, int other_stride,
                           float epsilon, int repeats) {
     local float shares[SHARES][GROUPS][LANES], shared_squares[SHARES];
@@ -99,7 +99,7 @@ kernel void matmul_decode(PRODUCT_PARAMETERS, int x_stride, int width, int funct
     const uint group_bytes = columns / BLOCK_SIZE * GROUP_BLOCK_BYTES, chunk_bytes = CHUNK / BLOCK_SIZE * GROUP_BLOCK_BYTES;
     global const uchar *rows = weights + (size_t)((uint)slab_row / LANES) * group_bytes;
     float totals[GROUPS] = {0}, squares = 0;
-    ROLLED for (int at = SUB_GROUP * CHUNK; at < end; at += SHARES * CHUNK) {
+    NO_UNROLL for (int at = SUB_GROUP * CHUNK; at < end; at += SHARES * CHUNK) {
         EACH_GROUP prefetch_lines(lines_of(rows + g * group_bytes, group_bytes), at / CHUNK * chunk_bytes / LINE, LINES_FOR(chunk_bytes));
         Held held;
         squares += hold_chunk(input, at, &held);
@@ -108,9 +108,9 @@ kernel void matmul_decode(PRODUCT_PARAMETERS, int x_stride, int width, int funct
     EACH_GROUP shares[SUB_GROUP][g][LANE] = totals[g];
     squares = sub_group_reduce_add(squares);
     if (LANE == 0) shared_squares[SUB_GROUP] = squares;
-    SYNC;
+    BARRIER;
     if (!end || SUB_GROUP >= GROUPS) return;
     float total = squares = 0;
     UNROLL for (int share = 0; share < SHARES; share++) total += shares[share][SUB_GROUP][LANE], squares += shared_squares[share];
-    put_sum(TARGET(row, slab_row, first), 0, ITEM, function == RMS_NORM ? total * rsqrt(squares / width + epsilon) : total);
+    put_sum(TARGET(row, slab_row, first), 0, LOCAL_ID, function == RMS_NORM ? total * rsqrt(squares / width + epsilon) : total);
 }

@@ -22,13 +22,13 @@ INLINE void multiply_part(block_t block, const int run, const int part, global c
 
 INLINE void multiply_blocks(global const uchar *rows, int n_runs, global const ActivationBlock *x, float *totals) {
 #if CODE_BITS
-    ROLLED for (int at = SUB_GROUP; at < n_runs / (BLOCK_SIZE / 32); at += SHARES) {
+    NO_UNROLL for (int at = SUB_GROUP; at < n_runs / (BLOCK_SIZE / 32); at += SHARES) {
         RegisterBlock block;
         load_block(rows + (size_t)at * GROUP_BLOCK_BYTES, &block);
         ON_GPU_REPEAT(i, BLOCK_SIZE / VALUES_PER_SCALE, multiply_part(&block, i / PARTS, i % PARTS, x + (at * (BLOCK_SIZE / 32) + i / PARTS) * TOKENS, totals));
     }
 #else
-    ROLLED for (int at = SUB_GROUP; at < n_runs; at += SHARES) _Pragma("unroll 2") for (int first = 0; first < 32; first += 8) {
+    NO_UNROLL for (int at = SUB_GROUP; at < n_runs; at += SHARES) _Pragma("unroll 2") for (int first = 0; first < 32; first += 8) {
         float8 weights = load_values(rows + (size_t)(32 * at + first) * GROUP_BLOCK_BYTES);
         EACH_TOKEN {
             float8 input = vload8(0, x[at * TOKENS + t].words + first);
@@ -38,7 +38,7 @@ INLINE void multiply_blocks(global const uchar *rows, int n_runs, global const A
 #endif
 }
 
-IN_GROUPS(SHARES * LANES)
+WORK_GROUP_SIZE(SHARES * LANES)
 kernel void matmul_dot(PRODUCT_PARAMETERS) {
     local float shares[SHARES][TOKENS][LANES];
     // Work-groups that read the same rows are neighbours, and meet in the cache.
@@ -49,7 +49,7 @@ kernel void matmul_dot(PRODUCT_PARAMETERS) {
     multiply_blocks(weights + (size_t)((uint)slab_row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES, n_runs,
                     (global const ActivationBlock *)operand + (size_t)first * (columns / 32), totals);
     EACH_TOKEN shares[SUB_GROUP][t][LANE] = totals[t];
-    SYNC;
+    BARRIER;
     if (!n_runs || SUB_GROUP >= TOKENS || !IS_TOKEN(first + SUB_GROUP)) return;
     float total = 0;
     UNROLL for (int share = 0; share < SHARES; share++) total += shares[share][SUB_GROUP][LANE];

@@ -32,7 +32,7 @@ INLINE void load_lines(Lines lines, int first, const int count, ushort *halves) 
 #else
     // A start that is not aligned must give wrong results here too.
     global const ushort *start = (global const ushort *)lines_of(lines.start, 0).start;
-    ROLLED for (int i = 0; i < 2 * count; i++) {
+    NO_UNROLL for (int i = 0; i < 2 * count; i++) {
         const int line = first + i % count;
         halves[i] = line < lines.n_lines ? start[32 * line + i / count * 16 + LANE] : 0;
     }

@@ -6,9 +6,9 @@
 #define TILES (TOKENS / TILE)
 #define PIECE_LINES (TILE / 2)
 // The columns of a trip of the main loop, and of a step, whose weights are loaded together and must fit the registers.
-#define TRIP LARGER(BLOCK_SIZE, 32)
+#define TRIP MAX(BLOCK_SIZE, 32)
 #define TRIP_BYTES (TRIP / BLOCK_SIZE * GROUP_BLOCK_BYTES)
-#define STEP_COLUMNS SMALLER(TRIP, GROUPS > 2 ? 32 : 64)
+#define STEP_COLUMNS MIN(TRIP, GROUPS > 2 ? 32 : 64)
 // Prefetching leads by these columns. That is thousands of cycles, and more would crowd L1.
 #define AHEAD 64
 
@@ -35,7 +35,7 @@ INLINE void prefetch_step(Weights weights, Input x, int trip, int at) {
 
 // The piece at column `at` of the trip whose weights start at `weights`.
 INLINE void multiply_piece(Weights weights, const RegisterBlock *blocks, Input x, int trip, int at, float8 sums[][GROUPS]) {
-    a_t a[TOKENS / 8];
+    xmx_a_t a[TOKENS / 8];
     int8 b[GROUPS];
 #if BLOCK_2D
     UNROLL for (int tile = 0; tile < TILES; tile++) load_lines(x.lines, line_of(x, tile, trip * TRIP + at), PIECE_LINES, (ushort *)a + tile * TILE);
@@ -44,7 +44,7 @@ INLINE void multiply_piece(Weights weights, const RegisterBlock *blocks, Input x
 #else
     ON_GPU_REPEAT(g, GROUPS, b[g] = OPEN(weights.start + g * weights.group_bytes, blocks + g, at));
     ON_GPU_REPEAT(m, TOKENS / 8,
-        a[m] = global_a((global const ushort *)(x.lines.start + (uint)line_of(x, m / (TILE / 8), trip * TRIP + at) * LINE) + m % (TILE / 8) * 128);
+        a[m] = load_global_a((global const ushort *)(x.lines.start + (uint)line_of(x, m / (TILE / 8), trip * TRIP + at) * LINE) + m % (TILE / 8) * 128);
         EACH_GROUP sums[m][g] = matrix_mad(a[m], b[g], sums[m][g]));
 #endif
 }
@@ -80,7 +80,7 @@ INLINE void put_eight(const float8 *sums, int m, int count, global const float *
     EACH_RESULT RESULT = values[g][i];
 }
 
-IN_GROUPS(DOWN * ABREAST * LANES)
+WORK_GROUP_SIZE(DOWN * ABREAST * LANES)
 kernel void matmul_xmx(PRODUCT_PARAMETERS) {
     // Work-groups that read the same rows are neighbours, and meet in L2.
     const int n_across = (n_tokens + ABREAST * TOKENS - 1) / (ABREAST * TOKENS), down = SUB_GROUP % DOWN, abreast = SUB_GROUP / DOWN;
@@ -95,7 +95,7 @@ kernel void matmul_xmx(PRODUCT_PARAMETERS) {
 
     float8 sums[TOKENS / 8][GROUPS];
     ON_GPU_REPEAT(m, TOKENS / 8, EACH_GROUP sums[m][g] = 0);
-    ROLLED for (int trip = 0; trip < columns / TRIP; trip++) ON_GPU_REPEAT(step, TRIP / STEP_COLUMNS, multiply_step(own, x, trip, step * STEP_COLUMNS, sums));
+    NO_UNROLL for (int trip = 0; trip < columns / TRIP; trip++) ON_GPU_REPEAT(step, TRIP / STEP_COLUMNS, multiply_step(own, x, trip, step * STEP_COLUMNS, sums));
     const Target target = TARGET(row + LANE, slab_row + LANE, first);
     ON_GPU_REPEAT(m, TOKENS / 8, put_eight(sums[m], m, n_tokens - first, (global const float *)operand + first, target));
 }

@@ -9,7 +9,18 @@ import numpy as np
 
 from dequant import Format
 from graphs.rows import ROW_STEP
-from sycl_backend import Buffer, Device, DeviceFacts, Kernel, Place, Recording, Replay, ceil_div, read_cl, round_up
+from sycl_backend import (
+    Buffer,
+    CommandGraph,
+    Device,
+    DeviceFacts,
+    ExecutableGraph,
+    Kernel,
+    Place,
+    ceil_div,
+    read_cl,
+    round_up,
+)
 
 STAGING_BYTES = 8 << 20
 
@@ -75,16 +86,16 @@ class Matrix:
             for start in range(max(origin, slab.first_row), end, most):
                 piece = rows[start - origin : min(start + most, end) - origin]
                 target = slab.buffer.at((start - slab.first_row) * format.row_bytes(self.padded_columns))
-                self._repack(device, format, device.lend(piece, staging), len(piece), target)
+                self._repack(device, format, device.stage(piece, staging), len(piece), target)
 
     def staging_bytes(self) -> int:
         """The least that `upload` can work with."""
         return max(format.row_bytes(self.columns) for format, _ in self.tensors) * ROW_STEP
 
     def _repack(self, device: Device, format: Format, source: Buffer, n_rows: int, target: Place) -> None:
-        recording = Recording(device.facts)
+        graph = CommandGraph(device.facts)
         padded_blocks, span = self.padded_columns // format.block_size, ceil_div(ROW_STEP, format.block_size)
-        recording.launch(
+        graph.launch(
             repack_kernel(),
             round_up(n_rows, ROW_STEP) // device.facts.lanes * padded_blocks // span,
             grain=256,
@@ -97,4 +108,4 @@ class Matrix:
             extra_at=format.extra_at,
             span=span,
         )
-        Replay(device, recording).run()
+        ExecutableGraph(device, graph).run()

@@ -13,15 +13,15 @@ from graphs.matmul.product import Piece, Product
 from graphs.moe import Routes
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction
-from sycl_backend import DeviceFacts, Error, Recording
-from sycl_backend.recording import Risk
+from sycl_backend import CommandGraph, DeviceFacts, Error
+from sycl_backend.command_graph import Probe
 
 
 class Multiplier(Protocol):
     def candidates(self, facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
         """Its ways to multiply a prompt, the likeliest to be fastest first."""
 
-    def record(self, recording: Recording, product: Product, pieces: Mapping[Piece, str | None]) -> None:
+    def record(self, graph: CommandGraph, product: Product, pieces: Mapping[Piece, str | None]) -> None:
         """Each piece has its candidate, or None if there was no choice or none is allowed."""
 
 
@@ -82,7 +82,7 @@ def _choose(facts: DeviceFacts, case: MatmulCase) -> tuple[str, str | None]:
 
 
 def matmul(
-    recording: Recording,
+    graph: CommandGraph,
     x: Rows | LazyRows,
     matrix: Matrix,
     out: Rows | None = None,
@@ -99,15 +99,15 @@ def matmul(
     out = out or Rows.scratch(routes.n_choices if routes else pending.x.count, matrix.padded_rows // n_experts)
     product, shares = Product(pending, matrix, out, accumulate, routes), defaultdict[str, dict[Piece, str | None]](dict)
     for piece in product.pieces() if out.count else ():
-        recording.tunable[case := _case_of(product, piece)] = None
-        name, candidate = _choose(recording.facts, case)
+        graph.tunable_ops[case := _case_of(product, piece)] = None
+        name, candidate = _choose(graph.facts, case)
         shares[name][piece] = candidate
     for name, pieces in shares.items():
-        first = len(recording.steps)
-        MULTIPLIERS[name].record(recording, product, pieces)
-        if name == "onednn" and not recording.facts.matmul:
+        first = len(graph.steps)
+        MULTIPLIERS[name].record(graph, product, pieces)
+        if name == "onednn" and not graph.facts.matmul:
             variants = tuple(variant_name(c or "", piece.slab.format, bool(routes)) for piece, c in pieces.items())
-            (added := Recording(recording.facts)).steps = recording.steps[first:]
-            recording.risks += [Risk(variants, call.primitive) for call in onednn.calls_in(added)]
+            (added := CommandGraph(graph.facts)).steps = graph.steps[first:]
+            graph.probes += [Probe(variants, call.primitive) for call in onednn.calls_in(added)]
     tensors = zip(matrix.first_rows, matrix.tensors, strict=True)
     return [out.columns(first // n_experts, rows // n_experts) for first, (_, rows) in tensors]

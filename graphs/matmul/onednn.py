@@ -10,7 +10,7 @@ from graphs.matmul.onednn_forms import Form, InputForm, as_on_a_gpu, candidates,
 from graphs.matmul.onednn_staging import SHARES, SPAN, input_kernel, tile_kernel, weight_kernel
 from graphs.matmul.onednn_tiling import Block, Tiling
 from graphs.matmul.product import Piece, Product
-from sycl_backend import Argument, HostStep, Pointer, Recording, Scratch, ceil_div
+from sycl_backend import Argument, CommandGraph, HostStep, Pointer, Scratch, ceil_div
 from sycl_backend.onednn import TYPE_BITS, MatmulCall, MatmulShape
 
 __all__ = ["calls_in", "candidates", "record"]
@@ -18,22 +18,20 @@ __all__ = ["calls_in", "candidates", "record"]
 _SCRATCHPAD_BYTES = 1 << 20  # on a GPU, or for each of a CPU's threads
 
 
-def calls_in(recording: Recording) -> list[MatmulCall]:
+def calls_in(graph: CommandGraph) -> list[MatmulCall]:
     """One for each shape. `call.primitive(device)` creates its primitive, which names its `implementation`."""
-    actions = (step.action for step in recording.steps if isinstance(step, HostStep))
+    actions = (step.action for step in graph.steps if isinstance(step, HostStep))
     return list({action.shape: action for action in actions if isinstance(action, MatmulCall)}.values())
 
 
-def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | None]) -> None:
+def record(graph: CommandGraph, product: Product, pieces: Mapping[Piece, str | None]) -> None:
     forms = {
-        piece: form_of(recording.facts, piece.slab.format, candidate)
-        for piece, candidate in pieces.items()
-        if candidate
+        piece: form_of(graph.facts, piece.slab.format, candidate) for piece, candidate in pieces.items() if candidate
     }
     assert len(forms) == len(pieces)
-    recorder = _Recorder(recording, product)
-    if product.routes or recording.facts.family == "cpu":
-        _leave_room_for_own_kernels(recording, product, pieces)
+    recorder = _Recorder(graph, product)
+    if product.routes or graph.facts.family == "cpu":
+        _leave_room_for_own_kernels(graph, product, pieces)
     # All of the input is read before any result is written, since the two may share memory.
     wanted = dict.fromkeys(form.inputs for form in forms.values())
     inputs = {form: recorder.stage_inputs(form, number) for number, form in enumerate(wanted)}
@@ -41,13 +39,13 @@ def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | 
         recorder.multiply(piece, form, inputs[form.inputs])
 
 
-def _leave_room_for_own_kernels(recording: Recording, product: Product, pieces: Mapping[Piece, str | None]) -> None:
+def _leave_room_for_own_kernels(graph: CommandGraph, product: Product, pieces: Mapping[Piece, str | None]) -> None:
     """The largest batch's memory must serve those that are no prompt: among many experts, even hundreds of tokens."""
-    unplayed = Recording(recording.facts)
+    unplayed = CommandGraph(graph.facts)
     own.record(unplayed, product, dict.fromkeys(pieces))
     given = [place.at(0).buffer for place in (product.x.x.place, product.x.other, product.out.place) if place]
     room = {str(number): scratch for number, scratch in enumerate(unplayed.assign_slots()) if scratch not in given}
-    recording.steps.append(HostStep("room for smaller batches", lambda device, places: None, room))
+    graph.steps.append(HostStep("room for smaller batches", lambda device, places: None, room))
 
 
 def _scratch(name: str, nbytes: int) -> Pointer:
@@ -56,8 +54,8 @@ def _scratch(name: str, nbytes: int) -> Pointer:
 
 
 class _Recorder:
-    def __init__(self, recording: Recording, product: Product) -> None:
-        self.recording, self.product, self.facts = recording, product, recording.facts
+    def __init__(self, graph: CommandGraph, product: Product) -> None:
+        self.graph, self.product, self.facts = graph, product, graph.facts
         self.tiling, self.columns = Tiling(self.facts, product), product.matrix.padded_columns
         self.pad_bytes = _SCRATCHPAD_BYTES * ((os.cpu_count() or 1) if self.facts.kind == "cpu" else 1)
         self.scratchpad = _scratch("scratchpad", self.pad_bytes)
@@ -65,7 +63,7 @@ class _Recorder:
         if routes := product.routes:
             self.experts = _scratch("experts", 4 * self.tiling.most_tiles)
             self.sources = _scratch("sources", 4 * self.tiling.most_places)
-            recording.launch(
+            graph.launch(
                 tile_kernel("fill_tiles"),
                 self.tiling.most_places // self.tiling.tile,
                 grain=8,
@@ -79,8 +77,8 @@ class _Recorder:
             )
         x = product.x.x
         self.measures = _scratch("measures", 4 * 2 * SHARES * x.count)
-        tasks = x.count * SHARES * self.facts.crew
-        recording.launch(input_kernel("measure_inputs"), tasks, 16, False, **self._input, measures=self.measures)
+        tasks = x.count * SHARES * self.facts.threads_per_row
+        graph.launch(input_kernel("measure_inputs"), tasks, 16, False, **self._input, measures=self.measures)
 
     @property
     def _input(self) -> dict[str, Argument]:
@@ -102,7 +100,7 @@ class _Recorder:
         tiling, routes, x = self.tiling, self.product.routes, self.product.x.x
         sizes = self._place_bytes(form)
         staged = {name: _scratch(f"{name} {number}", size * tiling.most_places) for name, size in sizes.items()}
-        self.recording.launch(
+        self.graph.launch(
             input_kernel("stage_inputs", form),
             (tiling.n_tiles * tiling.tile if routes else x.count) * self.columns // 32,
             256,
@@ -127,7 +125,7 @@ class _Recorder:
             for block in tiling.blocks(form, piece.n_rows):
                 chunk = self._chunk(piece, block, first_row, n_rows)
                 if tiling.routed or not block.first_place:
-                    self.recording.launch(
+                    self.graph.launch(
                         weight_kernel(piece.slab.format, form),
                         block.n_tiles * n_rows * ceil_div(self.columns, 32 * SPAN),
                         64,
@@ -182,12 +180,12 @@ class _Recorder:
                 wide = self._widened("weights", operands["weights"], shape.batch * shape.n_rows * shape.columns)
                 shape, operands = replace(shape, weight_type="f32"), operands | wide
         arguments = operands | {"scratchpad": self.scratchpad}
-        self.recording.steps.append(HostStep("oneDNN matmul", MatmulCall(shape, self.pad_bytes), arguments))
+        self.graph.steps.append(HostStep("oneDNN matmul", MatmulCall(shape, self.pad_bytes), arguments))
 
     def _widened(self, name: str, halves: Pointer, count: int) -> dict[str, Pointer]:
         """Most CPU engines take no FP16."""
         wide = _scratch(f"wide {name}", 2 * halves.buffer.nbytes)
-        convert(self.recording, Strided(halves, F16, 0, 0), Strided(wide, F32, 0, 0), (1, 1, count))
+        convert(self.graph, Strided(halves, F16, 0, 0), Strided(wide, F32, 0, 0), (1, 1, count))
         return {name: wide}
 
     def _place_results(
@@ -202,7 +200,7 @@ class _Recorder:
     ) -> None:
         product, matrix = self.product, self.product.matrix
         n_places = block.n_places if self.sources else min(block.n_places, product.out.count - block.first_place)
-        self.recording.launch(
+        self.graph.launch(
             tile_kernel("place_results"),
             n_places * n_rows // 16,
             256,

@@ -9,13 +9,13 @@
 TASK void fill_tiles(int tile, int size, int n_spans, global const int *spans, global const int *owners, global const int *chosen,
                      global int *experts, global int *sources) {
     int first = 0, count = 0;
-    ROLLED for (int span = 0, skipped = tile * size; span < n_spans && skipped >= 0; span++) {
+    NO_UNROLL for (int span = 0, skipped = tile * size; span < n_spans && skipped >= 0; span++) {
         const int length = spans[2 * span + 1];
         if (skipped < length) first = spans[2 * span] + skipped, count = length - skipped;
         skipped -= (length + size - 1) & -size;
     }
     experts[tile] = count ? chosen[owners[first]] : -1;
-    ROLLED for (int i = 0; i < size; i++) sources[tile * size + i] = i < count ? owners[first + i] : -1;
+    NO_UNROLL for (int i = 0; i < size; i++) sources[tile * size + i] = i < count ? owners[first + i] : -1;
 }
 
 // A task is 16 results of one place. `affine` is as in product.cl.

@@ -44,10 +44,10 @@ TASK void stage_weights(int task, global const uchar *slab, int columns, CHUNK_P
     const int slab_row = SLAB_ROW(tile, row);
     if (!IN_SLAB(slab_row)) return;
     const block_t start = row_start(slab, slab_row, columns);
-    ROLLED for (int run = first; run < min(first + SPAN, runs); run++) {
+    NO_UNROLL for (int run = first; run < min(first + SPAN, runs); run++) {
         global uchar *out = weights + ((size_t)staged * runs + run) * (4 * WEIGHT_BITS);
 #if WEIGHT_BITS == 16
-        ROLLED for (int i = 0; i < 2; i++) vstorea_half16_rte(dequantize16(start, 2 * run + i), i, (global half *)out);
+        NO_UNROLL for (int i = 0; i < 2; i++) vstorea_half16_rte(dequantize16(start, 2 * run + i), i, (global half *)out);
 #else
         const block_t block = next_block(start, run / (BLOCK_SIZE / 32));
         put_codes(block, run % (BLOCK_SIZE / 32), (global uint4 *)out);

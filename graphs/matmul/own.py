@@ -10,7 +10,7 @@ from graphs.matmul.product import Piece, Product
 from graphs.moe import CPU_TILE
 from graphs.rows import real_count
 from graphs.rowwise import LazyRows, Operand, evaluate, to_operand
-from sycl_backend import Argument, DeviceFacts, Pointer, Recording, Scratch, ceil_div, round_up
+from sycl_backend import Argument, CommandGraph, DeviceFacts, Pointer, Scratch, ceil_div, round_up
 
 _STREAMED_BYTES = 8192  # the least that is worth giving to a core when one token streams the weights
 _Form = tuple[str, Operand]  # a kind of kernel, and what it reads
@@ -48,16 +48,16 @@ def _may_overwrite_input(product: Product) -> bool:
     return out in inputs or (not product.accumulate and isinstance(out, Scratch) and out.kind in kinds)
 
 
-def _prepare_input(recording: Recording, product: Product, method: Method, place: Pointer) -> dict[str, Argument]:
+def _prepare_input(graph: CommandGraph, product: Product, method: Method, place: Pointer) -> dict[str, Argument]:
     """Record what must precede the kernel, and return the arguments that tell it of its input."""
     pending, routes = product.x, product.routes
     if method.kernel != "decode":
-        to_operand(recording, pending, method.operand, method.tile, place, method.kernel in ("xmx", "dot"), routes)
-        counted = real_count(pending.x.count) if recording.facts.family == "cpu" else {}
+        to_operand(graph, pending, method.operand, method.tile, place, method.kernel in ("xmx", "dot"), routes)
+        counted = real_count(pending.x.count) if graph.facts.family == "cpu" else {}
         return {"operand": place} | counted | ({"tile": method.tile} if method.kernel == "cpu" else {})
     if _may_overwrite_input(product):
         copy = replace(pending.x, place=place, stride=product.matrix.padded_columns)
-        evaluate(recording, pending, copy)
+        evaluate(graph, pending, copy)
         pending = LazyRows(copy)
     return {
         "operand": pending.x.place,
@@ -71,8 +71,8 @@ def _prepare_input(recording: Recording, product: Product, method: Method, place
     }
 
 
-def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | None]) -> None:
-    facts, matrix, routes, out = recording.facts, product.matrix, product.routes, product.out
+def record(graph: CommandGraph, product: Product, pieces: Mapping[Piece, str | None]) -> None:
+    facts, matrix, routes, out = graph.facts, product.matrix, product.routes, product.out
     n_tokens = routes.n_sorted_rows if routes else product.x.x.count
     size, n_spans = (routes.tile, routes.n_ranges) if routes else (n_tokens, 1)
     methods = {
@@ -81,10 +81,10 @@ def record(recording: Recording, product: Product, pieces: Mapping[Piece, str | 
     }
     forms = {method[:2]: method for method in methods.values()}
     places = _operand_places(facts, product, forms)
-    inputs = {form: _prepare_input(recording, product, method, places[form]) for form, method in forms.items()}
+    inputs = {form: _prepare_input(graph, product, method, places[form]) for form, method in forms.items()}
     for index, (piece, method) in enumerate(methods.items()):
         slab, tasks = piece.slab, count_tasks(method, piece.n_rows, n_tokens, n_spans, facts.lanes)
-        recording.launch(
+        graph.launch(
             kernel_for(slab.format, method, facts),
             tasks,
             ceil_div(_STREAMED_BYTES * tasks, n_spans * piece.n_rows * slab.format.row_bytes(matrix.padded_columns)),

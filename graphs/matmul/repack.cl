@@ -5,23 +5,23 @@ INLINE void repack_block(global const uchar *from, int stride, int n_real, globa
     global uchar *heads = (global uchar *)(words + n_words * LANES);
     int done = 0;
 #if !GPU_FAMILY
-    ROLLED for (; n_real >= LANES && done + 4 <= n_words; done += 4) {
+    NO_UNROLL for (; n_real >= LANES && done + 4 <= n_words; done += 4) {
         vuint four[4];
         transpose_words(from + words_at + 4 * done, stride, four);
         UNROLL for (int i = 0; i < 4; i++) store_lanes(four[i], words + (done + i) * LANES);
     }
 #endif
-    ROLLED for (int i = done; i < n_words; i++)
-        ROLLED for (int lane = 0; lane < LANES; lane++) words[i * LANES + lane] = lane < n_real ? as_uint(vload4(i, from + lane * stride + words_at)) : 0;
+    NO_UNROLL for (int i = done; i < n_words; i++)
+        NO_UNROLL for (int lane = 0; lane < LANES; lane++) words[i * LANES + lane] = lane < n_real ? as_uint(vload4(i, from + lane * stride + words_at)) : 0;
     if (extra_bytes == 2)
-        ROLLED for (int lane = 0; lane < LANES; lane++) ((global ushort *)heads)[lane] = lane < n_real ? as_ushort(vload2(0, from + lane * stride + extra_at)) : 0;
-    if (extra_bytes == 1) ROLLED for (int lane = 0; lane < LANES; lane++) heads[lane] = lane < n_real ? from[lane * stride + extra_at] : 0;
+        NO_UNROLL for (int lane = 0; lane < LANES; lane++) ((global ushort *)heads)[lane] = lane < n_real ? as_ushort(vload2(0, from + lane * stride + extra_at)) : 0;
+    if (extra_bytes == 1) NO_UNROLL for (int lane = 0; lane < LANES; lane++) heads[lane] = lane < n_real ? from[lane * stride + extra_at] : 0;
 }
 
 TASK void repack(int task, global const uchar *source, int n_rows, int n_blocks, global uchar *target, int padded_blocks,
                  int block_bytes, int extra_at, int span) {
     const int first_row = task / (padded_blocks / span) * LANES, first = task % (padded_blocks / span) * span;
-    ROLLED for (int i = 0; i < span; i++)
+    NO_UNROLL for (int i = 0; i < span; i++)
         repack_block(source + ((size_t)first_row * n_blocks + first + i) * block_bytes, n_blocks * block_bytes, first + i < n_blocks ? n_rows - first_row : 0,
                      target + ((size_t)task * span + i) * LANES * block_bytes, block_bytes, extra_at);
 }

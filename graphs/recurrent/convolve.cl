@@ -21,10 +21,10 @@ TASK void convolve(int task, STATE_PARAMETERS, global const float *x, int x_stri
     if (move.target < 0) return;
     prepared += (size_t)token * stride, journal += (size_t)token * stride;
     float16 squares = 0;
-    ROLLED for (int channel = first; channel < end; channel += 16) {
+    NO_UNROLL for (int channel = first; channel < end; channel += 16) {
         float16 sum = MAMBA ? vload16(0, tap_biases + channel) : 0;
         if (token < n_journaled) vstore16(vload16(0, x + (size_t)token * x_stride + channel), 0, journal + channel);
-        ROLLED for (int tap = 0; tap < TAPS; tap++)
+        NO_UNROLL for (int tap = 0; tap < TAPS; tap++)
             sum = fma(input_at(slots, move, x, x_stride, token - move.first_row + tap - (TAPS - 1), channel), vload16(0, taps + tap * CHANNELS + channel), sum);
         sum *= sigmoid16(sum);
         squares = fma(sum, sum, squares);
@@ -33,7 +33,7 @@ TASK void convolve(int task, STATE_PARAMETERS, global const float *x, int x_stri
     if (head < 0) {
         if (MAMBA) return;
         const float factor = 1 / sqrt((sum16(squares) + 1e-6f) * (head < -KEY_HEADS ? KEY : 1));
-        ROLLED for (int channel = first; channel < end; channel += 16) vstore16(vload16(0, prepared + channel) * factor, 0, prepared + channel);
+        NO_UNROLL for (int channel = first; channel < end; channel += 16) vstore16(vload16(0, prepared + channel) * factor, 0, prepared + channel);
         return;
     }
     const float beta = betas[(size_t)token * rate_stride + head], alpha = alphas[(size_t)token * rate_stride + head];
@@ -49,6 +49,6 @@ TASK void save_conv_state(int task, STATE_PARAMETERS, global const float *x, int
     const StateUpdate move = MOVE(task / (CHANNELS / 16));
     if (move.target < 0) return;
     const int channel = task % (CHANNELS / 16) * 16;
-    ROLLED for (int i = 0; i < TAPS - 1; i++)
+    NO_UNROLL for (int i = 0; i < TAPS - 1; i++)
         vstore16(input_at(slots, move, x, x_stride, move.n_rows - (TAPS - 1) + i, channel), 0, SLOT(move.target) + i * CHANNELS + channel);
 }

@@ -20,18 +20,18 @@ TASK void delta(int task, STATE_PARAMETERS, PREPARED_PARAMETERS) {
     global float16 *state = (global float16 *)(SLOT(move.target) + TAIL_FLOATS) + strip * KEY;
     global const float16 *before = (global const float16 *)(SLOT(move.source) + TAIL_FLOATS) + strip * KEY;
     if (move.source < 0) {
-        ROLLED for (int i = 0; i < KEY; i++) state[i] = 0;
+        NO_UNROLL for (int i = 0; i < KEY; i++) state[i] = 0;
         before = state;
     }
     global const float *row = prepared + (size_t)move.first_row * stride;
     out += (size_t)move.first_row * out_stride;
     float16 recalled[CHAINS] = {0};
-    ROLLED for (int i = 0; i < KEY && !MAMBA; i += CHAINS)
+    NO_UNROLL for (int i = 0; i < KEY && !MAMBA; i += CHAINS)
         UNROLL for (int c = 0; c < CHAINS; c++) {
             AHEAD(before + KEY + i + c);
             recalled[c] = fma(before[i + c], (float16)row[KEY_AT(strip) + i + c], recalled[c]);
         }
-    ROLLED for (int token = 0; token < move.n_rows; token++, row += stride, out += out_stride, before = state) {
+    NO_UNROLL for (int token = 0; token < move.n_rows; token++, row += stride, out += out_stride, before = state) {
         global const float *query = row + QUERY_AT(strip), *key = row + KEY_AT(strip), *rates = row + RATES_AT(HEAD_OF(strip));
         global const float *next_key = token + 1 < move.n_rows ? key + stride : key;
         UNROLL for (int i = 0; i < KEY; i += 16) AHEAD(query + 2 * stride + i), AHEAD(key + 3 * stride + i);
@@ -40,7 +40,7 @@ TASK void delta(int task, STATE_PARAMETERS, PREPARED_PARAMETERS) {
         const float16 change = rates[1] * (MAMBA ? value : value - decay * total_of(recalled));
         float16 answer[CHAINS] = {MAMBA ? value * skips[HEAD_OF(strip)] : 0};
         UNROLL for (int c = 0; c < CHAINS; c++) recalled[c] = 0;
-        ROLLED for (long i = 0; i < KEY; i += CHAINS)
+        NO_UNROLL for (long i = 0; i < KEY; i += CHAINS)
             UNROLL for (int c = 0; c < CHAINS; c++) {
                 const float16 updated = state[i + c] = fma(change, (float16)key[i + c], before[i + c] * decay);
                 answer[c % USED_CHAINS] = fma(updated, (float16)query[i + c], answer[c % USED_CHAINS]);

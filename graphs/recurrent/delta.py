@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from graphs.rows import Rows
-from sycl_backend import Argument, Buffer, Kernel, Place, Pointer, Recording, constants, read_cl
+from sycl_backend import Argument, Buffer, CommandGraph, Kernel, Place, Pointer, constants, read_cl
 
 HEAD_STEP = 16  # head sizes are multiples of this
 MAX_KEY_SIZE = 256  # for which a state fits a GPU's registers
@@ -78,7 +78,7 @@ def _kernel(name: str, file: str, shape: DeltaShape, group_size: int | None = No
 
 
 def delta_rule(
-    recording: Recording,
+    graph: CommandGraph,
     pool: StatePool,
     moves: Place,
     n_moves: int,
@@ -89,7 +89,7 @@ def delta_rule(
     out: Rows | None = None,
 ) -> Rows:
     """Take the states through the rows of `x`, as `moves` says, and return what each token's query finds."""
-    facts, shape = recording.facts, pool.shape
+    facts, shape = graph.facts, pool.shape
     assert betas.stride == alphas.stride
     state: dict[str, Argument] = {"slots": pool.buffer, "moves": moves}
     inputs: dict[str, Argument] = state | {"x": x.place, "x_stride": x.stride}
@@ -103,12 +103,12 @@ def delta_rule(
         own.pop("skips"),
         {"journal": pool.journal.place if n_journaled else None, "n_journaled": n_journaled},
     )
-    recording.launch(convolve, x.count * n_heads, 16, False, **inputs, **rates, **own, **journal, **prepared)
-    recording.launch(keep, n_moves * shape.channels // 16, 256, False, **inputs)
+    graph.launch(convolve, x.count * n_heads, 16, False, **inputs, **rates, **own, **journal, **prepared)
+    graph.launch(keep, n_moves * shape.channels // 16, 256, False, **inputs)
 
     fast = facts.family == "gpu" and facts.allows(shape.variant)
     kernel = _kernel("delta_gpu", "delta_gpu", shape, 4 * facts.lanes) if fast else _kernel("delta", "delta", shape)
     out = out or Rows.scratch(x.count, shape.values)
     results: dict[str, Argument] = {"skips": skips, "out": out.place, "out_stride": out.stride}
-    recording.launch(kernel, n_moves * shape.values // 16, 2, True, **state, **prepared, **results)
+    graph.launch(kernel, n_moves * shape.values // 16, 2, True, **state, **prepared, **results)
     return out

@@ -6,7 +6,7 @@ INLINE float4 across_lanes(float4 x) {
     return (float4)(sub_group_reduce_add(x.x), sub_group_reduce_add(x.y), sub_group_reduce_add(x.z), sub_group_reduce_add(x.w));
 }
 
-IN_GROUPS(4 * LANES)
+WORK_GROUP_SIZE(4 * LANES)
 kernel void delta_gpu(STATE_PARAMETERS, PREPARED_PARAMETERS) {
     const StateUpdate move = MOVE(get_group_id(0) / STRIPS);
     if (move.target < 0) return;
@@ -14,7 +14,7 @@ kernel void delta_gpu(STATE_PARAMETERS, PREPARED_PARAMETERS) {
     const int own = TAIL_FLOATS + (strip * KEY + LANE) * 16 + 4 * SUB_GROUP;
     float4 state[ROWS];
     UNROLL for (int i = 0; i < ROWS; i++) state[i] = move.source < 0 ? 0 : vload4(0, SLOT(move.source) + own + i * LANES * 16);
-    ROLLED for (int token = move.first_row; token < move.first_row + move.n_rows; token++) {
+    NO_UNROLL for (int token = move.first_row; token < move.first_row + move.n_rows; token++) {
         global const float *row = prepared + (size_t)token * stride;
         const float2 rates = vload2(0, row + RATES_AT(HEAD_OF(strip)));
         float keys[ROWS];

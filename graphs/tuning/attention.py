@@ -11,8 +11,8 @@ from graphs.attention.exact_ends import exact_ends_spec
 from graphs.attention.planner import GATE_QUERIES, TIMED_QUERIES, may_use_onednn, path_tuning_key
 from graphs.cache import BatchIndex, BiasSpan, PagePool, PageTable, store
 from graphs.tuning import blocks, centred, reference
-from graphs.tuning.contest import NARROW_NMSE, Contest, Expected, Workload, normal, repeat_start, upload_rows
-from sycl_backend import Device, DeviceFacts, Recording, round_up
+from graphs.tuning.benchmark import NARROW_NMSE, Benchmark, Expected, Workload, normal, repeat_start, upload_rows
+from sycl_backend import CommandGraph, Device, DeviceFacts, round_up
 
 _KV_HEADS, _QUERIES, _KEYS, _WINDOW = 2, 40, 300, 200  # of a trial
 _SPREAD = 3  # of scores; near zero, softmax is an average and hides its errors
@@ -70,11 +70,11 @@ class _Case:
         self._out = upload_rows(device, np.zeros((spec.n_rows, spec.n_heads * layout.head_dim_v)))
         self._lse = upload_rows(device, np.zeros((spec.n_rows, spec.n_heads)), padded=False)
 
-    def record(self, recording: Recording, path: str) -> None:
-        queries = store(recording, self._pool, q=self._queries)
+    def record(self, graph: CommandGraph, path: str) -> None:
+        queries = store(graph, self._pool, q=self._queries)
         sinks, bias, slopes = self._places
         call = AttentionCall(self._pool, self._batch, queries, self._out, self._lse.place, sinks, bias, slopes)
-        attend(recording, plan(self.spec, recording.facts, Policy(path)), call)
+        attend(graph, plan(self.spec, graph.facts, Policy(path)), call)
 
     def expected(self) -> list[Expected]:
         spec, layout = self.spec, self.spec.cache.layout
@@ -99,14 +99,14 @@ def _workload(device: Device, spec: AttentionSpec, n_queries: int, path: str | N
         2 * min(pairs, n_queries * (spec.cache.window or n_keys)) * spec.n_heads * (layout.head_dim + layout.head_dim_v)
     )
 
-    def record(recording: Recording, variant: str) -> None:
-        case.record(recording, path or variant.replace("onednn", "chunked"))
+    def record(graph: CommandGraph, variant: str) -> None:
+        case.record(graph, path or variant.replace("onednn", "chunked"))
 
     return Workload(record, flops, n_keys * spec.cache.n_kv_heads * layout.token_bytes)
 
 
 @dataclass(frozen=True)
-class _KernelContest(Contest):
+class _KernelBenchmark(Benchmark):
     path: str  # tiled, split, or fused for oneDNN
     spec: AttentionSpec
 
@@ -125,11 +125,11 @@ class _KernelContest(Contest):
     def has_plain_kernel(self, facts: DeviceFacts) -> bool:
         return self.path != "fused"
 
-    def trial(self, device: Device, recording: Recording) -> list[Expected]:
+    def trial(self, device: Device, graph: CommandGraph) -> list[Expected]:
         """oneDNN's reference implementation gives itself away by wanting more scratch memory than the plan has."""
         spec = _with_cache(self.spec, _KV_HEADS, self.spec.cache.window and _WINDOW)
         case = _Case(device, spec, _KEYS)
-        case.record(recording, self.path)
+        case.record(graph, self.path)
         return case.expected()
 
     def workload(self, device: Device) -> Workload | None:
@@ -138,7 +138,7 @@ class _KernelContest(Contest):
 
 
 @dataclass(frozen=True)
-class _PathRace(Contest):
+class _PathRace(Benchmark):
     is_choice_of_kernels = False
 
     spec: AttentionSpec
@@ -159,23 +159,23 @@ class _PathRace(Contest):
         return _workload(device, self.spec, self.spec.n_queries, None)
 
 
-def attention_contests(
+def attention_benchmarks(
     spec: AttentionSpec, facts: DeviceFacts, policy: Policy, smaller_too: bool = False
-) -> list[Contest]:
+) -> list[Benchmark]:
     """What a plan for `spec` may take, and with `smaller_too` what those for fewer queries may."""
     unmeasured, small = replace(facts, fastest=frozenset(), rejected=frozenset()), _sized(spec, _QUERIES, _KEYS)
     counts = range(1, min(spec.n_queries, GATE_QUERIES) + 1) if smaller_too else [spec.n_queries]
     # One trial for each kernel, with the most queries that it takes.
     decoding = {tuple(split_gpu.candidates(s := _sized(spec, count, _KEYS), facts)): s for count in counts}
-    contests: list[Contest] = [_KernelContest("split", each) for variants, each in decoding.items() if variants]
-    if spec.n_queries > 1 or not contests:
-        contests.append(_KernelContest("tiled", small))
+    benchmarks: list[Benchmark] = [_KernelBenchmark("split", each) for variants, each in decoding.items() if variants]
+    if spec.n_queries > 1 or not benchmarks:
+        benchmarks.append(_KernelBenchmark("tiled", small))
     if spec.cache.has_fp16_pages:
-        contests += attention_contests(exact_ends_spec(spec), facts, Policy("split"), smaller_too)
+        benchmarks += attention_benchmarks(exact_ends_spec(spec), facts, Policy("split"), smaller_too)
     races = smaller_too and policy.mode == "auto" and spec.n_queries >= GATE_QUERIES and facts.only is None
     # A CPU is tuned only when that is asked for, and oneDNN's reference implementation then has its chance.
     entrant = policy.onednn_allowed and (facts.kind == "cpu" or not onednn_layout.why_not_fused(spec, facts))
     if may_use_onednn(spec, unmeasured, policy) or (races and entrant):
-        contests.append(_KernelContest("fused", small))
+        benchmarks.append(_KernelBenchmark("fused", small))
     timed = [count for count in TIMED_QUERIES if races and count // 2 <= spec.n_queries]
-    return contests + [_PathRace(_sized(spec, count, _KEYS), entrant) for count in timed]
+    return benchmarks + [_PathRace(_sized(spec, count, _KEYS), entrant) for count in timed]

@@ -6,14 +6,14 @@ import numpy as np
 
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, StateUpdate, delta_rule
 from graphs.tuning import reference
-from graphs.tuning.contest import F32_NMSE, Contest, Expected, normal, upload_rows
-from sycl_backend import Device, DeviceFacts, Recording
+from graphs.tuning.benchmark import F32_NMSE, Benchmark, Expected, normal, upload_rows
+from sycl_backend import CommandGraph, Device, DeviceFacts
 
 _TOKENS, _DECAY = 7, -0.1
 
 
 @dataclass(frozen=True)
-class DeltaContest(Contest):
+class DeltaBenchmark(Benchmark):
     shape: DeltaShape
 
     @property
@@ -23,7 +23,7 @@ class DeltaContest(Contest):
     def variants(self, facts: DeviceFacts) -> list[str]:
         return [self.shape.variant] if facts.family == "gpu" else []
 
-    def trial(self, device: Device, recording: Recording) -> list[Expected]:
+    def trial(self, device: Device, graph: CommandGraph) -> list[Expected]:
         """Two batches, so that a state is written and read."""
         shape, pool = self.shape, StatePool(self.shape, 2)
         device.allocate([pool.buffer], "tuning")
@@ -34,5 +34,5 @@ class DeltaContest(Contest):
         rows = [upload_rows(device, values) for values in (x, betas, alphas, np.zeros((2 * _TOKENS, shape.values)))]
         for slot in range(2):
             moves = device.upload(np.array(StateUpdate(0, _TOKENS, slot - 1, slot), np.int32))
-            delta_rule(recording, pool, moves, 1, weights, *(each.part(slot * _TOKENS, _TOKENS) for each in rows))
+            delta_rule(graph, pool, moves, 1, weights, *(each.part(slot * _TOKENS, _TOKENS) for each in rows))
         return [Expected(rows[-1], reference.recurrence(shape, x, betas, alphas, values), F32_NMSE)]

@@ -9,10 +9,10 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from host_os import sole_use
+from host_os import file_lock
 from sycl_backend import Device
 from sycl_backend.compiler import target_of
-from sycl_backend.storage import Shelf, digest
+from sycl_backend.disk_cache import DiskCache, digest
 
 Key = tuple[str, str, str]  # "trial" or "timing", the job, and the variant
 Entry = dict[str, Any]  # {"fault": why}, {"speed": [...]}, {"begun": True}, or for a trial that passed {}
@@ -45,7 +45,7 @@ def _catching_ctrl_c() -> Iterator[None]:
 class Journal:
     def __init__(self, device: Device) -> None:
         self._facts, self._folder = device.facts, device.backend.folder
-        self._shelf = Shelf(self._folder / "tuning", _KEPT_BYTES)
+        self._disk_cache = DiskCache(self._folder / "tuning", _KEPT_BYTES)
         self.entries: dict[Key, Entry] = {}
         self._read()
 
@@ -59,22 +59,22 @@ class Journal:
         return f"{self._prefix}-{digest(*key)[:32]}"
 
     def _read(self) -> None:
-        for data in self._shelf.starting_with(self._prefix) if self._shelf.folder.is_dir() else ():
+        for data in self._disk_cache.starting_with(self._prefix) if self._disk_cache.folder.is_dir() else ():
             key, entry = json.loads(data)
             self.entries[tuple(key)] = entry
 
     def write(self, key: Key, entry: Entry) -> None:
         self.entries[key] = entry
-        self._shelf.put(self._file(key), json.dumps([key, entry]).encode(), durable="begun" in entry)
+        self._disk_cache.put(self._file(key), json.dumps([key, entry]).encode(), durable="begun" in entry)
 
     def erase(self, key: Key) -> None:
         self.entries.pop(key, None)
-        self._shelf.remove(self._file(key))
+        self._disk_cache.remove(self._file(key))
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Processes take turns, for the timings' sake. So an entry that is only begun is that of a dead one."""
-        with sole_use(self._folder / "tuning.lock"):
+        with file_lock(self._folder / "tuning.lock"):
             self.entries = {key: entry for key, entry in self.entries.items() if "begun" not in entry}
             self._read()
             yield

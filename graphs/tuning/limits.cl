@@ -34,8 +34,8 @@ TASK void stream(int task, int n_tasks_in_all, int count, global const uint *dat
 TASK void multiply_matrices(int task, int rounds, global float *out) {
     float8 chains[CHAINS];
     UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = task + c;
-    ROLLED for (int round = 0; round < rounds; round++)
-        UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = matrix_mad((a_t)(a_word_t)task, (int8)task, chains[c]);
+    NO_UNROLL for (int round = 0; round < rounds; round++)
+        UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = matrix_mad((xmx_a_t)(xmx_a_word_t)task, (int8)task, chains[c]);
     UNROLL for (int c = 1; c < CHAINS; c++) chains[0] += chains[c];
     out[task] = sum8(chains[0]);
 }

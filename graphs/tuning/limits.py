@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from sycl_backend import Device, Kernel, Recording, Replay, Scratch, constants, read_cl, xmx_code
+from sycl_backend import CommandGraph, Device, ExecutableGraph, Kernel, Scratch, constants, read_cl, xmx_code
 
 _CHAINS = 12
 _STREAMED_BYTES = 512 << 20  # well past any cache
@@ -19,18 +19,18 @@ def _kernel(name: str, family: str) -> Kernel:
     return Kernel(name, sizes, xmx_code(True) * with_xmx, read_cl(__file__, "limits"))
 
 
-def timed(device: Device, replay: Replay) -> float:
+def timed(device: Device, executable: ExecutableGraph) -> float:
     began = time.perf_counter()
-    replay.run()
+    executable.run()
     device.wait()
     return time.perf_counter() - began
 
 
-def _best_seconds(device: Device, recording: Recording) -> float:
-    replay = Replay(device, recording)
-    times = [timed(device, replay)]
+def _best_seconds(device: Device, graph: CommandGraph) -> float:
+    executable = ExecutableGraph(device, graph)
+    times = [timed(device, executable)]
     while len(times) < 3 or sum(times) < _SECONDS:
-        times.append(timed(device, replay))
+        times.append(timed(device, executable))
     return min(times)
 
 
@@ -41,18 +41,18 @@ def fma_flops(device: Device) -> float:
     lanes, tasks = (
         (facts.lanes, 256 * facts.compute_units) if facts.family == "cpu" else (1, 1024 * facts.compute_units)
     )
-    recording, out = Recording(facts), Scratch("out", 4 * lanes * tasks)
-    recording.launch(_kernel("multiply_add", facts.family), tasks, rounds=rounds, factor=0.5, out=out)
-    return 2 * lanes * _CHAINS * rounds * tasks / _best_seconds(device, recording)
+    graph, out = CommandGraph(facts), Scratch("out", 4 * lanes * tasks)
+    graph.launch(_kernel("multiply_add", facts.family), tasks, rounds=rounds, factor=0.5, out=out)
+    return 2 * lanes * _CHAINS * rounds * tasks / _best_seconds(device, graph)
 
 
 @cache
 def xmx_flops(device: Device) -> float:
     """FLOP/s of FP16 products on a GPU's matrix units."""
     tasks, rounds = 1024 * device.facts.compute_units, 2000
-    recording = Recording(device.facts)
-    recording.launch(_kernel("multiply_matrices", "gpu"), tasks, rounds=rounds, out=Scratch("out", 4 * tasks))
-    return 2 * 8 * 16 * _CHAINS * rounds * tasks / _best_seconds(device, recording)
+    graph = CommandGraph(device.facts)
+    graph.launch(_kernel("multiply_matrices", "gpu"), tasks, rounds=rounds, out=Scratch("out", 4 * tasks))
+    return 2 * 8 * 16 * _CHAINS * rounds * tasks / _best_seconds(device, graph)
 
 
 @cache
@@ -63,6 +63,6 @@ def memory_bytes_per_second(device: Device) -> float:
     tasks, data, piece = nbytes // (64 * count), device.buffer(nbytes), np.ones(1 << 20, np.uint8)
     for offset in range(0, nbytes, piece.size):  # untouched pages would all be one page of zeros
         device.write(data.at(offset), piece)
-    recording, out = Recording(facts), Scratch("out", 64 * tasks)
-    recording.launch(_kernel("stream", facts.family), tasks, n_tasks_in_all=tasks, count=count, data=data, out=out)
-    return nbytes / _best_seconds(device, recording)
+    graph, out = CommandGraph(facts), Scratch("out", 64 * tasks)
+    graph.launch(_kernel("stream", facts.family), tasks, n_tasks_in_all=tasks, count=count, data=data, out=out)
+    return nbytes / _best_seconds(device, graph)

@@ -11,8 +11,8 @@ from graphs.moe import Router, route
 from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import LazyRows, RowFunction, gated, rms_norm
 from graphs.tuning import blocks, reference
-from graphs.tuning.contest import NARROW_NMSE, Contest, Expected, Workload, normal, repeat_start, upload_rows
-from sycl_backend import Device, DeviceFacts, Recording, ceil_div
+from graphs.tuning.benchmark import NARROW_NMSE, Benchmark, Expected, Workload, normal, repeat_start, upload_rows
+from sycl_backend import CommandGraph, Device, DeviceFacts, ceil_div
 
 _ROWS, _EXPERTS, _USED = 96, 3, 2  # of a trial
 _TIMED_TOKENS = {"gpu": 512, "cpu": 128}
@@ -32,7 +32,7 @@ def _pending(device: Device, function: RowFunction, x: np.ndarray) -> tuple[Lazy
 
 
 @dataclass(frozen=True)
-class MatmulContest(Contest):
+class MatmulBenchmark(Benchmark):
     case: MatmulCase
 
     @property
@@ -57,7 +57,7 @@ class MatmulContest(Contest):
             matrix.write_affine(device, 0, *normal(5, 2, n_rows))
         return matrix, data
 
-    def trial(self, device: Device, recording: Recording) -> list[Expected]:
+    def trial(self, device: Device, graph: CommandGraph) -> list[Expected]:
         case, expected = self.case, []
         matrix, data = self._matrix(device, _ROWS, _ROWS)
         weights = blocks.dequantize(data, case.format.name)
@@ -66,12 +66,12 @@ class MatmulContest(Contest):
             x, exact = _pending(device, case.function, normal(2, n_tokens, case.columns))
             product, routes = exact @ weights.T * factors + offsets, None
             if case.n_experts:
-                routes = route(recording, upload_rows(device, scores := normal(4, n_tokens, _EXPERTS)), Router(_USED))
+                routes = route(graph, upload_rows(device, scores := normal(4, n_tokens, _EXPERTS)), Router(_USED))
                 chosen = np.argsort(-scores)[:, :_USED, None]
                 product = np.take_along_axis(product.reshape(n_tokens, _EXPERTS, -1), chosen, 1)
                 product = product.reshape(n_tokens * _USED, -1)
             out = upload_rows(device, start := normal(1, *product.shape))
-            matmul(recording, x, matrix, out, case.accumulate, routes)
+            matmul(graph, x, matrix, out, case.accumulate, routes)
             expected.append(Expected(out, product + case.accumulate * start, NARROW_NMSE))
         return expected
 
@@ -102,9 +102,7 @@ class MatmulContest(Contest):
         device.write(out.place, np.zeros(n_rows, np.float32))
         repeat_start(device, out.place.buffer, 4 * n_rows)
 
-        def record(recording: Recording, variant: str) -> None:
-            matmul(
-                recording, x, matrix, out, case.accumulate, route(recording, scores, Router(n_used)) if scores else None
-            )
+        def record(graph: CommandGraph, variant: str) -> None:
+            matmul(graph, x, matrix, out, case.accumulate, route(graph, scores, Router(n_used)) if scores else None)
 
         return Workload(record, 2 * out.count * n_rows * case.columns, matrix.padded_rows * row_bytes)

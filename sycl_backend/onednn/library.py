@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from sycl_backend import libraries
-from sycl_backend.errors import Error, Shortage
+from sycl_backend.errors import Error, OutOfMemory
 
 _DECLARATIONS = """
 typedef struct {
@@ -95,7 +95,7 @@ class Library:
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._dnnl, f"dnnl_{name}")(*arguments):
             cause = self.ffi.string(self._dnnl.dnnl_status2str(status)).decode()
-            raise (Shortage if status == _OUT_OF_MEMORY else Error)(
+            raise (OutOfMemory if status == _OUT_OF_MEMORY else Error)(
                 f"oneDNN failed in {name} ({cause}); {self._remedy}"
             )
 

@@ -157,8 +157,8 @@ class Habits:
                     message["content"] = "\n".join(filter(None, (message["content"], text)))
                     del message["tool_calls"]
             if message["role"] == "tool":
-                in_turn = unanswered.pop(0) if unanswered else ""
-                name = message.get("name") or names.get(message.get("tool_call_id") or None, in_turn)
+                synchronized = unanswered.pop(0) if unanswered else ""
+                name = message.get("name") or names.get(message.get("tool_call_id") or None, synchronized)
                 if self._results == "own":
                     message |= {"name": name} if name else {}
                 elif self._results == "inside" and out and out[-1].get("tool_calls"):

@@ -2,7 +2,7 @@
 
 import argparse
 
-from host_os import GPU_DRIVER_ADVICE, bytes_held_by_others
+from host_os import GPU_DRIVER_ADVICE, vram_used_by_others
 from sycl_backend import default_backend, format_bytes
 
 HELP = "list the devices, best first"
@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace | None = None) -> None:
         kind = "CPU" if facts.kind == "cpu" else "discrete GPU" if facts.discrete else "integrated GPU"
         print(f"{found.label}: {facts.describe()}, {kind}{', the default' if found.label == default else ''}")
         memory, largest = format_bytes(facts.memory_bytes), format_bytes(facts.max_allocation_bytes)
-        held = bytes_held_by_others(facts.pci_address) if facts.discrete else 0
+        held = vram_used_by_others(facts.pci_address) if facts.discrete else 0
         others = f", of which other programs hold {format_bytes(held)}" if held else ""
         print(f"  {memory} of memory{others}, at most {largest} an allocation")
         print(f"  {facts.compute_units} compute units, driver {facts.driver}")

@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Callable
 
-from graphs.tuning import Contest, Findings, limits, tuner_of
-from graphs.tuning.findings import Speed
+from graphs.tuning import Benchmark, TuningResults, limits, tuner_of
+from graphs.tuning.results import Speed
 from sycl_backend import Device, DeviceFacts
 from syclama.cli import options
 from syclama.cli.console import progress
-from syclama.runtime.fit import contests_of
+from syclama.runtime.fit import benchmarks_of
 from syclama.runtime.memory_plan import MemoryPlan
 
 HELP = "check and time the kernels that a model may use on this device, and remember the fastest"
@@ -34,13 +34,15 @@ def _measure_limits(device: Device) -> Callable[[Speed], str]:
     return beside
 
 
-def _print(contest: Contest, facts: DeviceFacts, findings: Findings, beside: Callable[[Speed], str]) -> None:
-    variants, speeds = contest.variants(facts), findings.speeds.get(contest.name, {})
-    chosen = findings.applied(facts).pick(contest.name, variants)
-    print(f"\n{contest.name}")
+def _print(
+    benchmark: Benchmark, facts: DeviceFacts, tuning_results: TuningResults, beside: Callable[[Speed], str]
+) -> None:
+    variants, speeds = benchmark.variants(facts), tuning_results.speeds.get(benchmark.name, {})
+    chosen = tuning_results.applied_to(facts).pick(benchmark.name, variants)
+    print(f"\n{benchmark.name}")
     for variant in variants:
-        if variant in findings.faults:
-            outcome = f"passed over: {findings.faults[variant]}"
+        if variant in tuning_results.faults:
+            outcome = f"passed over: {tuning_results.faults[variant]}"
         elif speed := speeds.get(variant):
             outcome = f"{1e3 * speed.seconds:.3f} ms, {beside(speed)}"
         else:
@@ -51,14 +53,14 @@ def _print(contest: Contest, facts: DeviceFacts, findings: Findings, beside: Cal
 def run(arguments: argparse.Namespace) -> None:
     model = options.read_model(arguments)
     network, device, settings = model.network, model.device, options.read_settings(arguments, model)
-    contests = [
-        contest
-        for contest in contests_of(MemoryPlan(network, device.facts, settings))
-        if contest.variants(device.facts)
+    benchmarks = [
+        benchmark
+        for benchmark in benchmarks_of(MemoryPlan(network, device.facts, settings))
+        if benchmark.variants(device.facts)
     ]
     with progress() as report:
-        findings = tuner_of(device).redo(contests, report)
+        tuning_results = tuner_of(device).retune(benchmarks, report)
     print(f"{device.facts.describe()}, driver {device.facts.driver}; * marks what will be used")
     beside = _measure_limits(device)
-    for contest in {contest.name: contest for contest in contests}.values():
-        _print(contest, device.facts, findings, beside)
+    for benchmark in {benchmark.name: benchmark for benchmark in benchmarks}.values():
+        _print(benchmark, device.facts, tuning_results, beside)

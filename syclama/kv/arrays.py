@@ -9,8 +9,8 @@ import numpy as np
 from dequant import F32, FORMATS, Strided, convert
 from graphs.finite import check_rows
 from graphs.rows import Rows
-from sycl_backend import Device, Error, HostStep, Pointer, Recording, Scratch
-from sycl_backend.foreign import shares_context
+from sycl_backend import CommandGraph, Device, Error, HostStep, Pointer, Scratch
+from sycl_backend.interop import shares_context
 from sycl_backend.memory import borrowed
 from syclama.checks import whole_number
 from syclama.kv.kinds import Given, given, is_foreign
@@ -54,9 +54,9 @@ def sequence_name(seq: Any) -> Hashable:
     return seq
 
 
-def upload(recording: Recording, name: str, array: np.ndarray) -> Scratch:
+def upload(graph: CommandGraph, name: str, array: np.ndarray) -> Scratch:
     place = Scratch(name, array.nbytes)
-    recording.steps.append(HostStep("upload", lambda device, to: device.write(to[name], array), {name: place}))
+    graph.steps.append(HostStep("upload", lambda device, to: device.write(to[name], array), {name: place}))
     return place
 
 
@@ -77,7 +77,7 @@ def _in_place(view: Any) -> tuple[Pointer, tuple[int, ...]]:
     return borrowed(address, view.nbytes, view).at(0), tuple(step * view.itemsize for step in steps)
 
 
-def input_rows(recording: Recording, device: Device, name: str, array: Given) -> Rows:
+def input_rows(graph: CommandGraph, device: Device, name: str, array: Given) -> Rows:
     """[tokens, heads, size] as f32 rows. Other types and orders of heads are changed on the device."""
     format, (n_tokens, n_heads, size) = FORMATS[_INPUT_FORMATS[array.type]], array.shape
     source = None
@@ -86,10 +86,10 @@ def input_rows(recording: Recording, device: Device, name: str, array: Given) ->
         if strides[2] != format.block_bytes:
             place, strides = _in_place(given(name, array.view.copy(order="C")).view)
         source = Strided(place, format, strides[0], strides[1])
-    source = source or Strided.dense(upload(recording, name, array.on_host()), format, n_heads, size)
+    source = source or Strided.dense(upload(graph, name, array.on_host()), format, n_heads, size)
     if format != F32 or source.inner_stride != 4 * size or not 0 <= source.outer_stride < 1 << 32:
         wide = Strided.dense(Scratch(f"wide {name}", 4 * n_tokens * n_heads * size), F32, n_heads, size)
-        convert(recording, source, source := wide, (n_tokens, n_heads, size))
+        convert(graph, source, source := wide, (n_tokens, n_heads, size))
     return Rows(source.place.at(0), n_tokens, n_heads * size, source.outer_stride // 4)
 
 
@@ -101,18 +101,18 @@ class RangeCheck(NamedTuple):
     limit: float = inf
 
 
-def check_ranges(recording: Recording, *checks: RangeCheck) -> list[Error]:
+def check_ranges(graph: CommandGraph, *checks: RangeCheck) -> list[Error]:
     """Once the recording has run, the list holds an error for each check that failed. Quantizing would hide a NaN."""
     faults: list[Error] = []
-    found = upload(recording, "found", np.zeros(len(checks), np.int32))
+    found = upload(graph, "found", np.zeros(len(checks), np.int32))
     for index, check in enumerate(checks):
-        check_rows(recording, check.rows, found.at(4 * index), check.limit)
+        check_rows(graph, check.rows, found.at(4 * index), check.limit)
 
     def judge(device: Device, at: Any) -> None:
         flags = device.read(at["found"], len(checks), np.int32)
         faults.extend(Error(check.message) for check, failed in zip(checks, flags, strict=True) if failed)
 
-    recording.steps.append(HostStep("download", judge, {"found": found}))
+    graph.steps.append(HostStep("download", judge, {"found": found}))
     return faults
 
 
@@ -121,7 +121,7 @@ def output_place(device: Device, name: str, array: Given) -> Pointer:
     return _in_place(array.view)[0] if reaches(device, array) else Scratch(name, array.view.nbytes).at(0)
 
 
-def deliver(recording: Recording, place: Pointer, array: Given) -> None:
+def deliver(graph: CommandGraph, place: Pointer, array: Given) -> None:
     def copy(device: Device, at: Any) -> None:
         if array.queue:
             array.view[...] = device.read(at["at"], array.shape)
@@ -130,4 +130,4 @@ def deliver(recording: Recording, place: Pointer, array: Given) -> None:
             device.read_into(array.view, at["at"])
 
     if isinstance(place.buffer, Scratch):
-        recording.steps.append(HostStep("download", copy, {"at": place}))
+        graph.steps.append(HostStep("download", copy, {"at": place}))

@@ -21,9 +21,19 @@ from graphs.cache import (
 from graphs.cache.batch import max_filled_pages
 from graphs.cache.pages import pages_for
 from graphs.rows import Rows
-from sycl_backend import Arena, Device, Error, Recording, Replay, default_backend, footprint, open_device, round_up
-from sycl_backend.foreign import device_beside, is_queue
-from sycl_backend.locking import in_turn
+from sycl_backend import (
+    Arena,
+    CommandGraph,
+    Device,
+    Error,
+    ExecutableGraph,
+    default_backend,
+    footprint,
+    open_device,
+    round_up,
+)
+from sycl_backend.interop import device_for_queue, is_queue
+from sycl_backend.locking import synchronized
 from syclama.checks import whole_number
 from syclama.kv.arrays import RangeCheck, check_ranges, checked_heads, input_rows, reaches, row_counts, sequence_name
 from syclama.kv.kinds import Given
@@ -83,7 +93,7 @@ class KVCache:
         layout = HeadLayout(head_dim, head_dim_v, cache_format(type_k), cache_format(type_v), bool(rotate))
         kv_exact = whole_number("kv_exact", kv_exact, 0, 1 << 30)
         shape = CacheShape(whole_number("n_kv_heads", n_kv_heads, 1, 1 << 16), layout, window, page_size, kv_exact)
-        opened = device_beside(default_backend(), device) if is_queue(device) else open_device(device)
+        opened = device_for_queue(default_backend(), device) if is_queue(device) else open_device(device)
         sizes = capacity, shape.page_size, window
         self._allocate(opened, shape, capacity)
         self._table = ExactEndsTable(*sizes, ExactEnds.of(shape), 1) if shape.has_fp16_pages else PageTable(*sizes)
@@ -102,7 +112,7 @@ class KVCache:
         obstacle, queue = "", arrays[0].queue
         if self._may_move and queue and not reaches(self._device, arrays[0]):
             try:
-                self._allocate(device_beside(self._device.backend, queue), self._pool.shape, self._table.capacity)
+                self._allocate(device_for_queue(self._device.backend, queue), self._pool.shape, self._table.capacity)
             except Error as error:
                 obstacle = f": {error}"
         self._may_move = False
@@ -121,7 +131,7 @@ class KVCache:
         """The positions that `seq` has had, evicted ones included; 0 if there is no such sequence."""
         return self._table[seq].length if sequence_name(seq) in self._table.sequences else 0
 
-    @in_turn
+    @synchronized
     def append(self, k: Any, v: Any, seq: Sequences = 0) -> None:
         """Add [tokens, kv_heads, head_dim] to `seq`, which starts here if it is new. A full cache stays as it was."""
         shape = self._pool.shape
@@ -133,37 +143,37 @@ class KVCache:
         self._table.check_room(counts)
         self._meet(k, v)
         self._fit_twins(counts, appending=True)
-        recording, index = Recording(self._device.facts), self._index_for(counts)
-        rows = input_rows(recording, self._device, "k", k), input_rows(recording, self._device, "v", v)
-        store(recording, self._pool, kv=rows, slots=index.slots(0), fp16_slots=index.fp16_slots(0))
+        graph, index = CommandGraph(self._device.facts), self._index_for(counts)
+        rows = input_rows(graph, self._device, "k", k), input_rows(graph, self._device, "v", v)
+        store(graph, self._pool, kv=rows, slots=index.slots(0), fp16_slots=index.fp16_slots(0))
         if shape.layout.centred and any(
             self.length(name) % shape.page_size + count >= shape.page_size for name, count in counts.items()
         ):
-            quantize_pages(recording, self._pool, index, max_filled_pages(k.shape[0], len(counts)))
-        faults = check_ranges(recording, *_range_checks(shape, *rows))
-        replay = self._prepare(recording)
+            quantize_pages(graph, self._pool, index, max_filled_pages(k.shape[0], len(counts)))
+        faults = check_ranges(graph, *_range_checks(shape, *rows))
+        executable = self._prepare(graph)
         before = {name: self.length(name) if name in self._table.sequences else None for name in counts}
         appended = self._table.append(counts)
         prepare_pages(self._device, [self._pool], index, appended)
         index.write(self._device, self._table, {}, appended)
-        replay.run()
+        executable.run()
         self._device.wait()  # the kernels may be reading the caller's own memory
         if faults:
             for name, length in before.items():
                 self._table.free(name) if length is None else self._table.truncate(name, length)
             raise faults[0]
 
-    @in_turn
+    @synchronized
     def truncate(self, n: int, seq: Hashable = 0) -> None:
         """Keep the first `n` positions. A windowed cache can always go back to before its latest append, or to 0."""
         self._table.truncate(sequence_name(seq), whole_number("the number of positions to keep", n, 0))
 
-    @in_turn
+    @synchronized
     def fork(self, source: Hashable, target: Hashable) -> None:
         """Start the new sequence `target` as a copy of `source`. They share pages until one of them writes."""
         self._table.fork(sequence_name(source), sequence_name(target))
 
-    @in_turn
+    @synchronized
     def free(self, seq: Hashable) -> None:
         self._table.free(sequence_name(seq))
 
@@ -202,6 +212,6 @@ class KVCache:
             self._index = needed
         return self._index
 
-    def _prepare(self, recording: Recording) -> Replay:
-        self._arena.grow(self._device, recording.demand())
-        return Replay(self._device, recording, self._arena)
+    def _prepare(self, graph: CommandGraph) -> ExecutableGraph:
+        self._arena.grow(self._device, graph.scratch_sizes())
+        return ExecutableGraph(self._device, graph, self._arena)

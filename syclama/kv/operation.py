@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from graphs.attention import AttentionCall, AttentionSpec, Plan, Policy, attend, plan
 from graphs.cache import BiasSpan, store
 from graphs.rows import Rows
-from graphs.tuning import attention_contests, tuner_of
-from sycl_backend import DeviceFacts, Error, Recording
+from graphs.tuning import attention_benchmarks, tuner_of
+from sycl_backend import CommandGraph, DeviceFacts, Error
 from syclama.kv.arrays import (
     RangeCheck,
     check_ranges,
@@ -133,7 +133,7 @@ def _check(
         alibi=alibi is not None,
     )
     if (tuner := tuner_of(cache._device)).is_active:
-        tuner.settle(attention_contests(spec, tuner.facts(), policy), timing=False)
+        tuner.tune(attention_benchmarks(spec, tuner.facts(), policy), timing=False)
     return _Request(plan(spec, facts := tuner.facts(), policy), facts, q, counts, per_head, biases)
 
 
@@ -201,10 +201,10 @@ def _attend(cache: KVCache, request: _Request, return_lse: bool) -> Any:
     out, lse = q.empty_like((n_rows, n_heads, size)), q.empty_like((n_rows, n_heads))
     joined, spans = _join_biases(request.biases)
 
-    recording = Recording(request.facts)
-    extras = {name: upload(recording, name, array) for name, array in request.per_head.items()}
-    bias_place = upload(recording, "bias", joined) if spans else None
-    queries = store(recording, cache._pool, q=(given := input_rows(recording, device, "q", q)))
+    graph = CommandGraph(request.facts)
+    extras = {name: upload(graph, name, array) for name, array in request.per_head.items()}
+    bias_place = upload(graph, "bias", joined) if spans else None
+    queries = store(graph, cache._pool, q=(given := input_rows(graph, device, "q", q)))
     rows = Rows(output_place(device, "out", out), n_rows, n_heads * size, n_heads * size)
     call = AttentionCall(
         cache._pool,
@@ -216,13 +216,13 @@ def _attend(cache: KVCache, request: _Request, return_lse: bool) -> Any:
         bias_place,
         extras.get("alibi"),
     )
-    attend(recording, request.plan, call)
-    faults = check_ranges(recording, RangeCheck(given, "q holds NaN or infinity"), RangeCheck(rows, _OVERFLOW))
-    deliver(recording, rows.place, out)
-    deliver(recording, call.lse.at(0), lse)
-    replay = cache._prepare(recording)
+    attend(graph, request.plan, call)
+    faults = check_ranges(graph, RangeCheck(given, "q holds NaN or infinity"), RangeCheck(rows, _OVERFLOW))
+    deliver(graph, rows.place, out)
+    deliver(graph, call.lse.at(0), lse)
+    executable = cache._prepare(graph)
     index.write(device, cache._table, request.counts, biases=spans)
-    replay.run()
+    executable.run()
     device.wait()
     if faults:
         raise faults[0]

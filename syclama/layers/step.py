@@ -11,7 +11,7 @@ from graphs.recurrent import DeltaWeights
 from graphs.rope import Rope
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows
-from sycl_backend import Place, Recording
+from sycl_backend import CommandGraph, Place
 from syclama.weights import Projection
 
 SharedExpert = tuple[Rows, Rows | None] | None  # a shared expert's result, and the score of its gate
@@ -29,22 +29,22 @@ class Experts(Protocol):
 
 
 class Step(ABC):
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
-        self.norm_gate_add, self.softcap = partial(norm_gate_add, recording), partial(softcap, recording)
-        self.route, self.combine = partial(route, recording), partial(combine, recording)
-        self.route_to_all = partial(route_to_all, recording)
+    def __init__(self, graph: CommandGraph) -> None:
+        self.graph = graph
+        self.norm_gate_add, self.softcap = partial(norm_gate_add, graph), partial(softcap, graph)
+        self.route, self.combine = partial(route, graph), partial(combine, graph)
+        self.route_to_all = partial(route_to_all, graph)
 
     def _multiply(
         self, x: Rows | LazyRows, projection: Projection, out: Rows | None, add: bool, routes: Routes | None = None
     ) -> list[Rows]:
         if not projection.adapter:
-            return matmul(self.recording, x, projection.matrix, out, add, routes)
+            return matmul(self.graph, x, projection.matrix, out, add, routes)
         down, up = projection.adapter
-        (thin,) = matmul(self.recording, x, down, routes=routes)  # first, since `out` may be the input
+        (thin,) = matmul(self.graph, x, down, routes=routes)  # first, since `out` may be the input
         out = out or Rows.scratch(thin.count, up.padded_rows // (routes.n_experts if routes else 1))
-        matmul(self.recording, x, projection.matrix, out, add, routes)
-        return matmul(self.recording, thin, up, out, True, routes)
+        matmul(self.graph, x, projection.matrix, out, add, routes)
+        return matmul(self.graph, thin, up, out, True, routes)
 
     def matmul(
         self, x: Rows | LazyRows, projection: Projection, out: Rows | None = None, routes: Routes | None = None

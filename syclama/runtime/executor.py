@@ -114,7 +114,7 @@ class ModelExecutor:
             state.append(shape)
         for runner, plans in planned:
             runner.run_layers(batch, shape, plans)
-            for kind, plan in (runner.memory_plan.attention.plans(shape) if runner.heed_setbacks() else plans).items():
+            for kind, plan in (runner.memory_plan.attention.plans(shape) if runner.apply_failures() else plans).items():
                 self.plans.pop(key := (plan.path, kind, runner.memory_plan.shard.is_host), None)
                 self.plans[key] = plan
                 self.latest_paths.append(plan.path)

@@ -7,7 +7,7 @@ from functools import partial
 
 from dequant import F16
 from graphs.recurrent import DeltaShape
-from graphs.tuning import Contest, DeltaContest, MatmulContest, Progress, attention_contests, tuner_of
+from graphs.tuning import Benchmark, DeltaBenchmark, MatmulBenchmark, Progress, attention_benchmarks, tuner_of
 from sycl_backend import Device, DeviceFacts, Error, footprint, format_bytes
 from syclama.layers.network import Network
 from syclama.notices import note
@@ -19,15 +19,15 @@ from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import states_for
 
 
-def contests_of(memory_plan: MemoryPlan) -> list[Contest]:
+def benchmarks_of(memory_plan: MemoryPlan) -> list[Benchmark]:
     """All that a context leaves to the tuner."""
-    settings, contests = memory_plan.settings, list[Contest]()
+    settings, benchmarks = memory_plan.settings, list[Benchmark]()
     for n_tokens in (1, settings.n_ubatch):
         for spec in memory_plan.attention.specs(BatchShape.of((n_tokens, settings.n_ctx, n_tokens))).values():
-            contests += attention_contests(spec, memory_plan.facts, settings.policy, smaller_too=True)
-    deltas = (DeltaContest(state) for state in memory_plan.network.states if isinstance(state, DeltaShape))
-    contests += contests_of(memory_plan.head) if memory_plan.head else []
-    return list(dict.fromkeys([*map(MatmulContest, memory_plan.matmuls), *deltas, *contests]))
+            benchmarks += attention_benchmarks(spec, memory_plan.facts, settings.policy, smaller_too=True)
+    deltas = (DeltaBenchmark(state) for state in memory_plan.network.states if isinstance(state, DeltaShape))
+    benchmarks += benchmarks_of(memory_plan.head) if memory_plan.head else []
+    return list(dict.fromkeys([*map(MatmulBenchmark, memory_plan.matmuls), *deltas, *benchmarks]))
 
 
 def _f16_bytes(memory_plan: MemoryPlan) -> int:
@@ -76,14 +76,16 @@ def plan_memory(
     tuner = tuner_of(device)
     memory_plan = affordable_plan(network, tuner.facts(), settings, partial(_room, device))
     facts = (
-        tuner.settle(contests_of(memory_plan), progress).applied(device.facts) if tuner.is_active else memory_plan.facts
+        tuner.tune(benchmarks_of(memory_plan), progress).applied_to(device.facts)
+        if tuner.is_active
+        else memory_plan.facts
     )
     return memory_plan if facts == memory_plan.facts else MemoryPlan(network, facts, memory_plan.settings)
 
 
 def choices(device: Device, memory_plan: MemoryPlan) -> Iterator[str]:
     """A line for each job that had several candidates: which one runs, and why."""
-    return tuner_of(device).findings().explain(contests_of(memory_plan), memory_plan.facts)
+    return tuner_of(device).tuning_results().explain(benchmarks_of(memory_plan), memory_plan.facts)
 
 
 def require_room(device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0) -> None:
@@ -91,7 +93,7 @@ def require_room(device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0
     needed, free = weights_bytes + memory_plan.kv_bytes + memory_plan.workspace_bytes, device.free_bytes()
     if needed > free:
         purpose = f"{'the model with ' * bool(weights_bytes)}a context of {memory_plan.settings.n_ctx} tokens"
-        raise device.shortage(needed, free, purpose, what_would_fit(memory_plan, free - weights_bytes))
+        raise device.out_of_memory(needed, free, purpose, what_would_fit(memory_plan, free - weights_bytes))
 
 
 def check_fits(n_held: int, n_new: int, n_ctx: int) -> None:

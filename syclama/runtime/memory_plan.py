@@ -7,7 +7,7 @@ from typing import Any
 from graphs.attention import WORKSPACE
 from graphs.matmul.multiply import MatmulCase, prefill_variants
 from graphs.matmul.product import MIN_PREFILL_TOKENS
-from sycl_backend import Arena, Buffer, DeviceFacts, Recording, footprint
+from sycl_backend import Arena, Buffer, CommandGraph, DeviceFacts, footprint
 from syclama.layers.network import Network
 from syclama.runtime.attention import AttentionPlanner
 from syclama.runtime.batch import BatchShape
@@ -46,10 +46,10 @@ class MemoryPlan:
             self.head = MemoryPlan(settings.head, facts, settings.for_head(), lent=self.states, like=like and like.head)
         self.attention = AttentionPlanner(network, facts, settings)
         self.passes = Passes(network, self.states, transfers, settings)
-        self._demands: list[Any] = like._demands if like else [sample.demand() for sample in self._record(facts)]
+        self._demands: list[Any] = like._demands if like else [sample.scratch_sizes() for sample in self._record(facts)]
         self.arena = Arena(*self._demands, {(WORKSPACE, 0): self.attention.workspace_bytes})
 
-    def _record(self, facts: DeviceFacts) -> list[Recording]:
+    def _record(self, facts: DeviceFacts) -> list[CommandGraph]:
         """Passes that between them need all the scratch memory and kernels of any other."""
         network, settings, passes = self.network, self.settings, self.passes
         samples = [*self._samples(settings.n_ubatch, facts), *self._samples(1, facts)]
@@ -58,7 +58,7 @@ class MemoryPlan:
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
         if facts.family == "gpu" and settings.n_ubatch >= MIN_PREFILL_TOKENS:
             samples += self._samples(MIN_PREFILL_TOKENS - 1, facts)
-        noted = (note for sample in samples for note in sample.tunable)
+        noted = (note for sample in samples for note in sample.tunable_ops)
         self.matmuls = list(dict.fromkeys(note for note in noted if isinstance(note, MatmulCase)))
         return samples + [each for other in self._other_choices() for each in self._samples(settings.n_ubatch, other)]
 
@@ -66,7 +66,7 @@ class MemoryPlan:
     def facts(self) -> DeviceFacts:
         return self.attention.facts
 
-    def _samples(self, n_rows: int, facts: DeviceFacts) -> Iterator[Recording]:
+    def _samples(self, n_rows: int, facts: DeviceFacts) -> Iterator[CommandGraph]:
         """What runs here for a batch of that size."""
         shard, layers = self.shard, self.network.layers
         if any(map(shard.runs_layer, layers)):

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from sycl_backend import Device, Error, Recording, Replay
+from sycl_backend import CommandGraph, Device, Error, ExecutableGraph
 from sycl_backend.errors import DeviceFault
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch import BatchShape, Input
@@ -15,7 +15,7 @@ from syclama.runtime.fit import require_room
 from syclama.runtime.forward import PassSizes
 from syclama.runtime.memory_plan import MemoryPlan
 
-_KEPT_REPLAYS = 128
+_KEPT_EXECUTABLES = 128
 
 
 def _inputs(batch: Sequence[Input], shape: BatchShape) -> np.ndarray:
@@ -46,39 +46,41 @@ class DeviceRunner:
         for state in memory_plan.states:
             state.attach(device)
         self._programs = device.programs.prepare(memory_plan.kernels) if memory_plan.kernels else []
-        self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
+        self._executables: OrderedDict[Hashable, ExecutableGraph] = OrderedDict()
         # Each layer's experts have recordings of their own.
-        self._most_replays = _KEPT_REPLAYS + 8 * memory_plan.shard.is_host * memory_plan.shard.offload.n_moe_layers
+        self._max_executables = (
+            _KEPT_EXECUTABLES + 8 * memory_plan.shard.is_host * memory_plan.shard.offload.n_moe_layers
+        )
 
-    def heed_setbacks(self) -> bool:
+    def apply_failures(self) -> bool:
         """Plan without the variants that have failed in use. Returns whether any is new."""
         facts = self.memory_plan.facts
-        if news := not facts.rejected.issuperset(self.device.setbacks):
-            self.memory_plan.attention.facts = replace(facts, rejected=facts.rejected.union(self.device.setbacks))
-            self._replays.clear()
+        if news := not facts.rejected.issuperset(self.device.failures):
+            self.memory_plan.attention.facts = replace(facts, rejected=facts.rejected.union(self.device.failures))
+            self._executables.clear()
         return news
 
-    def _survives(self, recording: Recording) -> bool:
-        for variants, attempt in recording.risks:
+    def _survives(self, graph: CommandGraph) -> bool:
+        for variants, attempt in graph.probes:
             try:
                 attempt(self.device)
             except DeviceFault:
                 raise
             except Error as failure:
                 for variant in variants:
-                    self.device.give_up(variant, str(failure))
+                    self.device.record_failure(variant, str(failure))
                 return False
         return True
 
-    def _replay(self, key: Hashable, record: Callable[[], Recording]) -> None:
-        if key not in self._replays:
-            while not self._survives(recording := record()):
-                self.heed_setbacks()
-            self._replays[key] = Replay(self.device, recording, self.memory_plan.arena)
-            if len(self._replays) > self._most_replays:
-                self._replays.popitem(last=False)
-        self._replays.move_to_end(key)
-        self._replays[key].run()
+    def _replay(self, key: Hashable, record: Callable[[], CommandGraph]) -> None:
+        if key not in self._executables:
+            while not self._survives(graph := record()):
+                self.apply_failures()
+            self._executables[key] = ExecutableGraph(self.device, graph, self.memory_plan.arena)
+            if len(self._executables) > self._max_executables:
+                self._executables.popitem(last=False)
+        self._executables.move_to_end(key)
+        self._executables[key].run()
 
     def _write_embeddings(self, batch: Sequence[Input]) -> None:
         hidden, row = self._passes.hidden, 0

@@ -7,7 +7,7 @@ import numpy as np
 from graphs.attention import AttentionCall, AttentionSpec
 from graphs.attention.merge import PartialResults, merge
 from graphs.rows import Rows
-from sycl_backend import Device, HostStep, Recording, Scratch
+from sycl_backend import CommandGraph, Device, HostStep, Scratch
 from sycl_backend.oneccl import Communicator
 
 
@@ -20,13 +20,13 @@ class Transfers:
     def __init__(self) -> None:
         self._mail: dict[str, np.ndarray] = {}
 
-    def all_reduce(self, recording: Recording, rows: Rows) -> None:
+    def all_reduce(self, graph: CommandGraph, rows: Rows) -> None:
         def run(device: Device, places: Any) -> None:
             self.communicator.all_reduce(device, places["rows"], rows.count * rows.stride)
 
-        recording.steps.append(HostStep("all-reduce", run, {"rows": rows.place}))
+        graph.steps.append(HostStep("all-reduce", run, {"rows": rows.place}))
 
-    def join_attention(self, recording: Recording, spec: AttentionSpec, call: AttentionCall, n_ranks: int) -> None:
+    def join_attention(self, graph: CommandGraph, spec: AttentionSpec, call: AttentionCall, n_ranks: int) -> None:
         """Each rank has attended to its own keys. All of them merge all results, by their log-sum-exp."""
         n_rows, size = spec.n_rows * spec.n_heads, spec.cache.layout.head_dim_v
         assert call.out.stride == spec.n_heads * size
@@ -37,26 +37,26 @@ class Transfers:
             self.communicator.all_gather(device, places["lse"], n_rows, places["sums"])
 
         places = {"out": call.out.place, "lse": call.lse.at(0), "outs": outs.at(0), "sums": sums.at(0)}
-        recording.steps.append(HostStep("all-gather", run, places))
+        graph.steps.append(HostStep("all-gather", run, places))
         parts = PartialResults(outs, sums, n_ranks, (n_rows, spec.n_heads, 1), size)
-        merge(recording, spec, call, parts, carry=False, finish=False, grouped=False)
+        merge(graph, spec, call, parts, carry=False, finish=False, grouped=False)
 
-    def send(self, recording: Recording, name: str, rows: Rows) -> None:
+    def send(self, graph: CommandGraph, name: str, rows: Rows) -> None:
         def run(device: Device, places: Any) -> None:
             flat = np.empty((rows.count, rows.stride), np.float32)
             device.read_into(flat.reshape(-1)[: (rows.count - 1) * rows.stride + rows.width], places["rows"])
             self._mail[name] = flat[:, : rows.width]
 
-        recording.steps.append(HostStep("send", run, {"rows": rows.place}))
+        graph.steps.append(HostStep("send", run, {"rows": rows.place}))
 
-    def receive(self, recording: Recording, name: str, rows: Rows) -> Rows:
+    def receive(self, graph: CommandGraph, name: str, rows: Rows) -> Rows:
         def run(device: Device, places: Any) -> None:
             padded = np.zeros((rows.count, rows.stride), np.float32)
             padded[:, : rows.width] = self._mail.pop(name)
             device.write(places["rows"], padded)
 
-        recording.steps.append(HostStep("receive", run, {"rows": rows.place}))
+        graph.steps.append(HostStep("receive", run, {"rows": rows.place}))
         return rows
 
-    def visit_experts(self, recording: Recording, layer: int, n_tokens: int) -> None:
-        recording.steps.append(HostStep("experts", lambda device, places: self.host.run_experts(layer, n_tokens), {}))
+    def visit_experts(self, graph: CommandGraph, layer: int, n_tokens: int) -> None:
+        graph.steps.append(HostStep("experts", lambda device, places: self.host.run_experts(layer, n_tokens), {}))

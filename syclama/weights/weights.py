@@ -14,7 +14,7 @@ from graphs.finite import check_weights
 from graphs.matmul import Matrix
 from graphs.matmul.matrix import STAGING_BYTES
 from graphs.rows import ROW_STEP
-from sycl_backend import Buffer, Device, DeviceFacts, Error, Recording, Replay, footprint
+from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, Error, ExecutableGraph, footprint
 from syclama.files import file_errors
 from syclama.weights.adjusted import adapters_of
 from syclama.weights.derived import Derived
@@ -223,12 +223,12 @@ class Weights:
 
     def _check_finite(self, device: Device, spare: Buffer) -> None:
         """Quantizing and clamping would hide a NaN from the logits."""
-        recording, damaged = Recording(device.facts), np.zeros(len(self._matrices), np.int32)
+        graph, damaged = CommandGraph(device.facts), np.zeros(len(self._matrices), np.int32)
         device.write(spare, damaged)
         for index, matrix in enumerate(self._matrices):
             for slab in matrix.slabs:
-                check_weights(recording, slab, spare.at(4 * index))
-        Replay(device, recording).run()
+                check_weights(graph, slab, spare.at(4 * index))
+        ExecutableGraph(device, graph).run()
         device.read_into(damaged, spare)
         for sources in compress(self._matrices.values(), damaged):
             raise not_finite(sources[0].weight.path, " or ".join(source.weight.name for source in sources))

@@ -7,7 +7,7 @@ import numpy as np
 from bench.ops.case import run
 from dequant import F32, FORMATS, Strided, convert
 from graphs.tuning import blocks
-from sycl_backend import Recording, open_device
+from sycl_backend import CommandGraph, open_device
 
 
 def test_quantizing_equals_what_llama_cpp_puts_in_its_cache(llama_cpp):
@@ -21,9 +21,9 @@ def test_quantizing_equals_what_llama_cpp_puts_in_its_cache(llama_cpp):
     )
 
     device = open_device()
-    recording, out = Recording(device.facts), device.buffer(expected.nbytes)
+    graph, out = CommandGraph(device.facts), device.buffer(expected.nbytes)
     layouts = Strided.dense(device.upload(values), F32, 1, 128), Strided.dense(out, iq4_nl, 1, 128)
-    convert(recording, *layouts, (len(values), 1, 128))
-    run(device, recording)
+    convert(graph, *layouts, (len(values), 1, 128))
+    run(device, graph)
     found = device.read(out, expected.shape, np.uint8)
     assert np.array_equal(blocks.dequantize(found, "iq4_nl"), blocks.dequantize(expected, "iq4_nl"))

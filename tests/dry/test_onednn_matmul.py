@@ -14,7 +14,7 @@ from graphs.matmul.kernels import variant_name
 from graphs.matmul.onednn_forms import form_of
 from graphs.moe import Router, route
 from graphs.rows import Rows
-from sycl_backend import Error, Recording, Replay, open_device
+from sycl_backend import CommandGraph, Error, ExecutableGraph, open_device
 from sycl_backend.generations import CARDS
 from sycl_backend.onednn import MatmulCall, MatmulShape
 from tests.support.cards import dry_call, dry_run_command
@@ -39,11 +39,11 @@ SMALL_SHAPES = [(64, 256, 256, 0, True), (70, 256, 256, 0, False), (64, 64, 256,
 
 def record(facts, name, candidate, shape):
     format, (n_tokens, n_rows, columns, n_experts, accumulate) = FORMATS[name], shape
-    recording = Recording(replace(facts, only=variant_name(candidate, format, n_experts > 0)))
+    graph = CommandGraph(replace(facts, only=variant_name(candidate, format, n_experts > 0)))
     matrix = Matrix(facts, max(columns, format.block_size), [(format, n_rows * (n_experts or 1))])
-    routes = route(recording, Rows.scratch(n_tokens, n_experts), Router(min(8, n_experts // 4))) if n_experts else None
-    matmul(recording, Rows.scratch(n_tokens, matrix.columns), matrix, accumulate=accumulate, routes=routes)
-    return recording, matrix
+    routes = route(graph, Rows.scratch(n_tokens, n_experts), Router(min(8, n_experts // 4))) if n_experts else None
+    matmul(graph, Rows.scratch(n_tokens, matrix.columns), matrix, accumulate=accumulate, routes=routes)
+    return graph, matrix
 
 
 def offers(facts):
@@ -86,9 +86,9 @@ def run_and_refuse():
     """Runs each candidate, and returns the answer to a product that oneDNN has only its reference for."""
     device = open_device("gpu")
     for candidate, shape in product(onednn.candidates(device.facts, FORMATS["q4_k"], False), SMALL_SHAPES):
-        recording, matrix = record(device.facts, "q4_k", candidate, shape)
+        graph, matrix = record(device.facts, "q4_k", candidate, shape)
         device.allocate(matrix.buffers)
-        Replay(device, recording).run()
+        ExecutableGraph(device, graph).run()
         device.wait()
     with pytest.raises(Error) as refusal:
         MatmulCall(MatmulShape(1, 64, 256, 256, 256, "s8", "s8", 16, "f32"), 0).primitive(device)

@@ -26,7 +26,7 @@ from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
 from graphs.tuning import limits
-from sycl_backend import Buffer, Recording
+from sycl_backend import Buffer, CommandGraph
 from sycl_backend.generations import CARDS, gpu_facts
 from sycl_backend.program import build_options, launch_text
 from tests.support.devices import INTEGRATED
@@ -47,55 +47,55 @@ ANY = Buffer(1 << 20)
 
 def attention_kernels(facts, size, name, calls, exact=0, turned=0):
     """A latent has `turned` more values in K than in V."""
-    recording, format = Recording(facts), CACHE_FORMATS[name]
+    graph, format = CommandGraph(facts), CACHE_FORMATS[name]
     layout = HeadLayout(size + turned, size, format, format, rotate=True, latent=bool(turned))
     shape = CacheShape(2, layout, exact=exact)
     n_fp16_pages = 8 * shape.has_fp16_pages
     pool, table = (
         PagePool(facts, shape, 64, n_fp16_pages),
-        rope_table(recording, Rope(ANY, turned or size, interleaved=(turned or size) < 256), ANY, 1),
+        rope_table(graph, Rope(ANY, turned or size, interleaved=(turned or size) < 256), ANY, 1),
     )
     for count, path in calls:
         q, kv = Rows.scratch(count, 8 * layout.head_dim), Rows.scratch(count, 2 * layout.head_dim)
-        queries = store(recording, pool, q=q, kv=(kv, kv), slots=ANY, table=table)
+        queries = store(graph, pool, q=q, kv=(kv, kv), slots=ANY, table=table)
         chosen = plan(AttentionSpec(shape, 8, count, 2048, count), facts, Policy(path))
         attend(
-            recording,
+            graph,
             chosen,
             AttentionCall(pool, index := BatchIndex(1, count, 64, n_fp16_pages=n_fp16_pages), queries, q, ANY),
         )
     if layout.centred:
-        quantize_pages(recording, pool, index, 1), dequantize_pages(recording, pool, index, 1)
-    return recording.kernels
+        quantize_pages(graph, pool, index, 1), dequantize_pages(graph, pool, index, 1)
+    return graph.kernels
 
 
 def matmul_kernels(facts, name):
-    recording, matrix = Recording(facts), Matrix(facts, 4096, [(FORMATS[name], 4096)])
+    graph, matrix = CommandGraph(facts), Matrix(facts, 4096, [(FORMATS[name], 4096)])
     for count in (1, 5, 512):
-        matmul(recording, Rows.scratch(count, 4096), matrix)
-    embed(recording, matrix, ANY, 1)
-    return recording.kernels
+        matmul(graph, Rows.scratch(count, 4096), matrix)
+    embed(graph, matrix, ANY, 1)
+    return graph.kernels
 
 
 def expert_kernels(facts, name):
-    recording, matrix = Recording(facts), Matrix(facts, 2048, [(FORMATS[name], 32 * 512)])
+    graph, matrix = CommandGraph(facts), Matrix(facts, 2048, [(FORMATS[name], 32 * 512)])
     for count in (1, 16, 512):
-        routes, x = route(recording, Rows.scratch(count, 32), Router(4)), Rows.scratch(count, 2048)
-        (results,) = matmul(recording, x, matrix, routes=routes)
-    combine(recording, routes, results, Rows.scratch(count, 512), False)
-    return recording.kernels
+        routes, x = route(graph, Rows.scratch(count, 32), Router(4)), Rows.scratch(count, 2048)
+        (results,) = matmul(graph, x, matrix, routes=routes)
+    combine(graph, routes, results, Rows.scratch(count, 512), False)
+    return graph.kernels
 
 
 def delta_kernels(facts):
-    recording, x, pool = Recording(facts), Rows.scratch(1, 64), StatePool(DeltaShape(16, 32, 128, 128, 4), 1)
-    delta_rule(recording, pool, ANY, 1, DeltaWeights(ANY, ANY, ANY), x, x, x)
+    graph, x, pool = CommandGraph(facts), Rows.scratch(1, 64), StatePool(DeltaShape(16, 32, 128, 128, 4), 1)
+    delta_rule(graph, pool, ANY, 1, DeltaWeights(ANY, ANY, ANY), x, x, x)
     mamba = StatePool(DeltaShape(8, 64, 128, 64, 4, adjacent=True, mamba=True), 1)
-    delta_rule(recording, mamba, ANY, 1, DeltaWeights(*[ANY] * 5), x, x, x)
-    return recording.kernels
+    delta_rule(graph, mamba, ANY, 1, DeltaWeights(*[ANY] * 5), x, x, x)
+    return graph.kernels
 
 
 def labelled_kernels(facts, everything):
-    plain, others, row = replace(facts, only=""), Recording(facts), Rows.scratch(1, 64)
+    plain, others, row = replace(facts, only=""), CommandGraph(facts), Rows.scratch(1, 64)
     softcap(others, norm_gate_add(others, gather(others, row, ANY, row)), 30)
     route(others, row, Router(2, sigmoid=True)), route_to_all(others, 64, 20)
     check_rows(others, row, ANY)

@@ -105,6 +105,6 @@ def test_no_race_and_no_access_out_of_range(complaints, case, kernels, variant):
 
 
 def test_a_missing_barrier_is_noticed(complaints):
-    said = complaints(CASES[0][0], "gpu-8", lambda text: text.replace("SYNC;", ""))
+    said = complaints(CASES[0][0], "gpu-8", lambda text: text.replace("BARRIER;", ""))
     assert set(said) == CASES[0][1]
     assert all("data race" in complaint for complaint in said.values())

@@ -18,11 +18,11 @@ from bench.ops.cli import main as test_ops
 from graphs.tuning import Tuner, tuner_of
 from sycl_backend import Backend, default_backend
 from sycl_backend.backend import use_backend
-from sycl_backend.errors import DeviceFault, Shortage
+from sycl_backend.errors import DeviceFault, OutOfMemory
 from sycl_backend.onednn import MatmulCall
 from sycl_backend.onednn.sdpa import Sdpa
 from syclama.cli import main
-from syclama.runtime.fit import choices, contests_of
+from syclama.runtime.fit import benchmarks_of, choices
 from tests.support.building import FaultInjectingCompiler
 from tests.support.devices import fresh_device
 from tests.support.models import random_tokens, transformers_logits, with_weights_of, worst_nmse
@@ -137,12 +137,12 @@ def test_a_candidate_that_a_process_died_in_is_left_out(backend, model, kernel_f
 
 def test_timing_stops_when_its_time_is_up_and_is_not_taken_up_at_the_next_start(backend, model, monkeypatch):
     monkeypatch.setenv("SYCLAMA_TUNE", "off")
-    jobs = contests_of(right_context(model, backend().open("cpu"))._layout)
+    jobs = benchmarks_of(right_context(model, backend().open("cpu"))._layout)
     monkeypatch.setenv("SYCLAMA_TUNE", "on")
     steps = []
-    assert not Tuner(backend().open("cpu"), seconds=0).settle(jobs, lambda *step: steps.append(step[1:])).speeds
+    assert not Tuner(backend().open("cpu"), seconds=0).tune(jobs, lambda *step: steps.append(step[1:])).speeds
     assert steps[0] == (0, 2 * len(jobs)) and steps[-1] == (2 * len(jobs),) * 2
-    assert not Tuner(backend().open("cpu")).settle(jobs).speeds
+    assert not Tuner(backend().open("cpu")).tune(jobs).speeds
 
 
 def test_sound_kernels_pass_in_silence_and_are_tried_again_for_a_new_driver(backend, tmp_path):
@@ -191,7 +191,7 @@ def test_a_full_device_is_no_verdict(backend, monkeypatch, tmp_path):
     cache = syclama.KVCache(2, 32, 40, device=device)
     cache.append(K, V)
     with monkeypatch.context() as full, pytest.raises(syclama.Error, match="not enough memory"):
-        full.setattr(device.commands, "submit", failing(Shortage("not enough memory")))
+        full.setattr(device.commands, "submit", failing(OutOfMemory("not enough memory")))
         syclama.attention(Q[-1:], cache)
     assert not entries(tmp_path)
     with warnings.catch_warnings(action="error"):

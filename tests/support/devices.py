@@ -13,7 +13,7 @@ _OPT_IN = [isa for isa in host_instruction_sets() if isa in OPT_IN]
 VARIANTS = [isa for isa in reversed(host_instruction_sets()) if isa not in OPT_IN]
 VARIANTS += ["plain-16", "gpu-16", "gpu-8", "gpu-no-xmx", "gpu-plain"]
 # With those that differ only in matmul and attention.
-MATMUL_VARIANTS = [*VARIANTS, *_OPT_IN, "amx-twin"]
+MATMUL_VARIANTS = [*VARIANTS, *_OPT_IN, "amx-emulated"]
 
 CPU = DeviceFacts("a CPU", "cpu", "cpu", "x86-64", 8, 32 << 30, 16 << 30, isa="avx2", lanes=8)
 BATTLEMAGE = CARDS["b580"]
@@ -30,4 +30,4 @@ def fresh_device(backend=None, **changes):
 def guarded_device(variant):
     found = default_backend().select("cpu")
     facts = with_kernels(found.facts, variant.replace("plain-16", "plain"))
-    return GuardedDevice(found.handle, replace(facts, lanes=16, paired=True) if variant == "plain-16" else facts)
+    return GuardedDevice(found.handle, replace(facts, lanes=16, winograd=True) if variant == "plain-16" else facts)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sycl_backend import Backend, Device, Kernel, Recording, Replay, open_device
+from sycl_backend import Backend, CommandGraph, Device, ExecutableGraph, Kernel, open_device
 from sycl_backend.compiler import Compiler
+from sycl_backend.disk_cache import DiskCache
 from sycl_backend.opencl_commands import OpenClCommands
-from sycl_backend.storage import Shelf
 
 
 @pytest.fixture
@@ -23,9 +23,9 @@ def run(folder, number=7, **changes):
     """As a new process would."""
     cpu = open_device("cpu")
     device = Device(cpu.handle, replace(cpu.facts, **changes), Backend(Compiler(folder)))
-    recording, out = Recording(device.facts), device.upload(np.zeros(1, np.int32))
-    recording.launch(Kernel("put", f"TASK void put(int task, global int *out) {{ *out = {number}; }}\n"), 1, out=out)
-    Replay(device, recording).run()
+    graph, out = CommandGraph(device.facts), device.upload(np.zeros(1, np.int32))
+    graph.launch(Kernel("put", f"TASK void put(int task, global int *out) {{ *out = {number}; }}\n"), 1, out=out)
+    ExecutableGraph(device, graph).run()
     assert device.read(out, 1, np.int32) == number
 
 
@@ -46,7 +46,7 @@ def test_a_damaged_binary_is_built_again(builds, tmp_path, damage):
     flipped = whole[:-99] + bytes([whole[-99] ^ 1]) + whole[-98:]
     own.write_bytes({"cut": whole[:-1], "flipped": flipped, "another's": other.read_bytes()}.get(damage, b""))
     if damage == "refused":
-        Shelf(own.parent, 1 << 30).put(own.name, b"no program")
+        DiskCache(own.parent, 1 << 30).put(own.name, b"no program")
     run(own.parent), run(own.parent)
     assert len(builds) == 3
 
@@ -57,9 +57,9 @@ def test_kernels_run_without_a_folder_to_keep_them_in(tmp_path):
 
 
 def test_the_files_that_were_used_longest_ago_leave_first(tmp_path):
-    shelf = Shelf(tmp_path, 3200)
+    cache = DiskCache(tmp_path, 3200)
     for age, key in enumerate("abc"):
-        shelf.put(key, bytes(1000))
+        cache.put(key, bytes(1000))
         os.utime(tmp_path / key, (age, age))
-    shelf.get("a"), shelf.put("d", bytes(1000))
+    cache.get("a"), cache.put("d", bytes(1000))
     assert sorted(os.listdir(tmp_path)) == ["a", "c", "d"]

@@ -9,7 +9,7 @@ from dequant import F16
 from graphs.attention import AttentionSpec
 from graphs.attention.onednn_layout import OnednnTiling, workspace_regions
 from graphs.cache import CacheShape, HeadLayout
-from sycl_backend import Buffer, Error, Kernel, Recording, Scratch, open_device
+from sycl_backend import Buffer, CommandGraph, Error, Kernel, Scratch, open_device
 from sycl_backend.discovery import instruction_sets, kernel_variants, preference, read_facts
 from sycl_backend.generations import gpu_architecture
 from sycl_backend.memory import pack
@@ -135,9 +135,9 @@ def test_buffers_are_packed_under_the_allocation_limit():
 
 def test_scratches_share_a_slot_only_when_their_lives_do_not_overlap():
     step = Kernel("step", "TASK void step(int task, global int *source, global int *target) {}\n")
-    recording, (a, b, c, d) = Recording(open_device("cpu").facts), (Scratch("rows", 4) for _ in range(4))
-    recording.launch(step, 1, source=a, target=b)
-    recording.launch(step, 1, source=b, target=c)
-    recording.launch(step, 1, joins=True, source=c, target=d)
-    slots = recording.assign_slots()
+    graph, (a, b, c, d) = CommandGraph(open_device("cpu").facts), (Scratch("rows", 4) for _ in range(4))
+    graph.launch(step, 1, source=a, target=b)
+    graph.launch(step, 1, source=b, target=c)
+    graph.launch(step, 1, independent=True, source=c, target=d)
+    slots = graph.assign_slots()
     assert slots[a] == slots[c] and len({slots[b], slots[c], slots[d]}) == 3

@@ -12,7 +12,7 @@ import pytest
 
 import syclama
 from host_os import cards
-from sycl_backend import Backend, Device, Error, Replay, default_backend, libraries, opencl
+from sycl_backend import Backend, Device, Error, ExecutableGraph, default_backend, libraries, opencl
 from sycl_backend.discovery import preference, read_facts
 from sycl_backend.generations import CARDS, decode_version, gpu_architecture, gpu_facts
 from sycl_backend.opencl_commands import OpenClEvent
@@ -140,8 +140,8 @@ def test_onednns_path_builds_only_the_chunks_that_are_new(tiny_llama, monkeypatc
     context, built = syclama.load(tiny_llama()[0], "cpu").context(4096, attn="chunked", n_ubatch=64), []
     context.eval([1] * 1984), context.eval([1] * 64), context.eval([1] * 64)
     assert context.plans[0].tiling.keys == 1024
-    make = Replay.__init__
-    monkeypatch.setattr(Replay, "__init__", lambda *given: built.append(given) or make(*given))
+    make = ExecutableGraph.__init__
+    monkeypatch.setattr(ExecutableGraph, "__init__", lambda *given: built.append(given) or make(*given))
     context.truncate(2048), context.eval([1] * 64)
     assert not built
     context.eval([1] * 64)

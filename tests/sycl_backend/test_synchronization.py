@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from sycl_backend import Arena, Kernel, Recording, Replay, Scratch, open_device, read_cl
+from sycl_backend import Arena, CommandGraph, ExecutableGraph, Kernel, Scratch, open_device, read_cl
 from sycl_backend.onednn import SdpaShape, compiled_sdpa
 from sycl_backend.onednn.library import library
 
@@ -25,13 +25,13 @@ def held(device, arena, seconds=0.5):
     """Starts a kernel in `arena`, and yields the flag that lets it end. Another thread sets that after `seconds`."""
     flag = device.upload(np.zeros(1, np.int32))
     released = ctypes.c_int.from_address(flag.address)
-    recording = Recording(device.facts)
-    recording.launch(HOLD, 1, flag=flag, scratch=Scratch("held", 1 << 20))
-    replay = Replay(device, recording, arena.grow(device, recording.demand()))
+    graph = CommandGraph(device.facts)
+    graph.launch(HOLD, 1, flag=flag, scratch=Scratch("held", 1 << 20))
+    executable = ExecutableGraph(device, graph, arena.grow(device, graph.scratch_sizes()))
     timer = threading.Timer(seconds, setattr, (released, "value", 1))
-    replay.run()
+    executable.run()
     timer.start()
-    del replay, recording, arena
+    del executable, graph, arena
     try:
         yield released
     finally:
@@ -43,7 +43,7 @@ def held(device, arena, seconds=0.5):
 
 def test_the_arena_is_not_lent_while_its_last_event_is_open(device):
     arena = Arena()
-    with held(device, arena) as released, arena.lend():
+    with held(device, arena) as released, arena.acquire():
         assert released.value
 
 

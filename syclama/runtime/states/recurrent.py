@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, StatePool, StateUpdate, delta_rule
-from sycl_backend import Buffer, Device, DeviceFacts, Recording, footprint
+from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, footprint
 from syclama.runtime.batch import BatchShape, most_sequences
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states.state import Saved, State
@@ -49,11 +49,11 @@ class RecurrentState(State):
             self._device.write(self.moves, np.array(moves, np.int32))
         return bool(move)
 
-    def record_again(self, facts: DeviceFacts) -> Recording:
-        recording = Recording(facts)
+    def record_again(self, facts: DeviceFacts) -> CommandGraph:
+        graph = CommandGraph(facts)
         for layer, pool in self.pools.items():
-            delta_rule(recording, pool, self.moves, 3, self.weights[layer], *pool.journal_inputs)
-        return recording
+            delta_rule(graph, pool, self.moves, 3, self.weights[layer], *pool.journal_inputs)
+        return graph
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         self.checkpoints.fork(source, target)

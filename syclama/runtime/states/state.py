@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphs.cache.exact_ends import IsExact
-from sycl_backend import Buffer, Device, DeviceFacts, Recording
+from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts
 from syclama.runtime.batch import BatchShape
 
 MOST_KEPT = 64
@@ -70,9 +70,9 @@ class State(ABC):
     def go_back(self, seq_id: Hashable, length: int) -> bool:
         """To a length that is `keepable`. Returns whether what `record_again` gives must then run."""
 
-    def record_again(self, facts: DeviceFacts) -> Recording:
+    def record_again(self, facts: DeviceFacts) -> CommandGraph:
         """Take the state once more through some rows of the latest batch."""
-        return Recording(facts)
+        return CommandGraph(facts)
 
     @abstractmethod
     def fork(self, source: Hashable, target: Hashable) -> None:

@@ -8,7 +8,7 @@ from dequant import F16
 from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, PageTable, store
 from graphs.rows import Rows
-from sycl_backend import Recording, Replay
+from sycl_backend import CommandGraph, ExecutableGraph
 from tests.support.devices import VARIANTS, guarded_device
 from tests.support.models import worst_nmse
 
@@ -31,17 +31,17 @@ def test_a_rank_attends_to_its_own_positions_alone(variant, path, n_queries):
         return Rows(device.upload(array).at(0), len(array), array[0].size, array[0].size)
 
     batch.write(device, table, {0: LENGTH}, table.append({0: LENGTH}))
-    store(storing := Recording(device.facts), pool, kv=(rows(k), rows(v)), slots=batch.slots(1))
-    Replay(device, storing).run()
+    store(storing := CommandGraph(device.facts), pool, kv=(rows(k), rows(v)), slots=batch.slots(1))
+    ExecutableGraph(device, storing).run()
     batch.write(device, table, {0: n_queries})
-    recording, out = Recording(device.facts), rows(np.zeros_like(q))
+    graph, out = CommandGraph(device.facts), rows(np.zeros_like(q))
     chosen = plan(AttentionSpec(SHAPE, 2, n_queries, LENGTH // PERIOD, n_queries), device.facts, Policy(path))
     attend(
-        recording,
+        graph,
         chosen,
-        AttentionCall(pool, batch, store(recording, pool, q=rows(q)), out, device.buffer(8 * n_queries)),
+        AttentionCall(pool, batch, store(graph, pool, q=rows(q)), out, device.buffer(8 * n_queries)),
     )
-    Replay(device, recording).run()
+    ExecutableGraph(device, graph).run()
 
     others = np.broadcast_to(np.where(np.arange(LENGTH) % PERIOD == PHASE, 0, -np.inf), (1, n_queries, LENGTH))
     expected = reference.attention(q, k, v, window=WINDOW, bias=others)[0]

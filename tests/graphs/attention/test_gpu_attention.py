@@ -83,7 +83,7 @@ class TestOddNumbers:
 
     def test_a_nan_in_a_query_comes_out_in_its_row_alone(self, device, path, n_queries, monkeypatch):
         """As in a model, where no check stands before the kernel."""
-        monkeypatch.setattr("syclama.kv.operation.check_ranges", lambda recording, *checks: [])
+        monkeypatch.setattr("syclama.kv.operation.check_ranges", lambda graph, *checks: [])
         q, cache = normal(0, n_queries, 2, 64), filled(device, normal(1, 300, 1, 64), normal(2, 300, 1, 64))
         q[-1, 1, 5] = np.nan
         assert (np.isnan(syclama.attention(q, cache, path=path)) == np.isnan(q).any(-1, keepdims=True)).all()

@@ -49,7 +49,7 @@ def test_auto_passes_onednn_over_where_it_would_not_fuse(facts, features, reason
     assert sorted(line.partition(":")[0] for line in chosen.reasons) == ["chunked", "fused", "split", "tiled"]
 
 
-@pytest.mark.parametrize("facts", [CPU, replace(BATTLEMAGE, flops_a_call=1 << 60)])
+@pytest.mark.parametrize("facts", [CPU, replace(BATTLEMAGE, max_flops_per_launch=1 << 60)])
 @pytest.mark.parametrize("budget", [8 * MIB, 64 * MIB, 256 * MIB])
 def test_past_the_budget_chunked_takes_over_in_a_workspace_that_does_not_grow(facts, budget):
     plans = [plan(spec(512, keys), facts, Policy("onednn", budget)) for keys in (1 << 16, 1 << 17, 1 << 20)]
@@ -104,7 +104,7 @@ def test_no_call_is_long_enough_to_trip_the_watchdog(facts):
     assert chunked.path == "chunked" and "watchdog" in str(chunked)
     with pytest.raises(Error, match=r"watchdog, and there are \d+; use chunked"):
         plan(long, facts, Policy("fused", 4 << 30))
-    assert max(chunked.tiling.keys, long.n_keys / tiled.tiling) * flops_a_key <= facts.flops_a_call
+    assert max(chunked.tiling.keys, long.n_keys / tiled.tiling) * flops_a_key <= facts.max_flops_per_launch
 
 
 def test_auto_follows_what_was_measured_and_onednn_keeps_its_gate():

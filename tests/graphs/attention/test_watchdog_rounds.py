@@ -10,7 +10,7 @@ from dequant import FORMATS
 from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan, split_gpu, tiled_gpu
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool
 from graphs.rows import Rows
-from sycl_backend import Buffer, Recording
+from sycl_backend import Buffer, CommandGraph
 from sycl_backend.generations import CARDS
 from tests.support.devices import INTEGRATED, fresh_device
 
@@ -21,14 +21,14 @@ HEADS, KEYS = 32, 1 << 20
 def flops_a_launch(facts, path, n_queries, n_sequences):
     """Of the longest launch, if keys are shared out evenly among those that a recording has."""
     spec = AttentionSpec(SHAPE, HEADS, n_queries, KEYS, n_queries * n_sequences, n_sequences)
-    recording, anything = Recording(facts), Buffer(1)
+    graph, anything = CommandGraph(facts), Buffer(1)
     batch, out = BatchIndex(n_sequences, spec.n_rows, 1), Rows.scratch(spec.n_rows, HEADS * 128)
     attend(
-        recording,
+        graph,
         plan(spec, facts, Policy(path)),
         AttentionCall(PagePool(facts, SHAPE, 1), batch, anything, out, anything),
     )
-    launches = [step.arguments for step in recording.steps if step.kernel.name.startswith("attention")]
+    launches = [step.arguments for step in graph.steps if step.kernel.name.startswith("attention")]
     assert [(each["round"], each["n_rounds"]) for each in launches] == [
         (n, len(launches)) for n in range(len(launches))
     ]
@@ -44,8 +44,11 @@ def test_every_kernel_keeps_the_whole_batch_under_the_cap(facts, path, n_queries
     spec = AttentionSpec(SHAPE, HEADS, n_queries, KEYS, n_queries)
     for name in split_gpu.candidates(spec, facts) or tiled_gpu.candidates(spec, facts):
         slower = 4 if facts.xmx and "on XMX" not in name else 1
-        assert slower * flops_a_launch(replace(facts, only=name), path, n_queries, n_sequences) <= facts.flops_a_call
-    assert 16 * flops_a_launch(replace(facts, only=""), path, n_queries, n_sequences) <= facts.flops_a_call
+        assert (
+            slower * flops_a_launch(replace(facts, only=name), path, n_queries, n_sequences)
+            <= facts.max_flops_per_launch
+        )
+    assert 16 * flops_a_launch(replace(facts, only=""), path, n_queries, n_sequences) <= facts.max_flops_per_launch
 
 
 def test_an_ordinary_call_is_one_launch():
@@ -70,5 +73,5 @@ def test_launches_add_up_to_the_right_result(monkeypatch, changes, path, n_queri
     details, planner = [], syclama.plan_attention
     monkeypatch.setattr(syclama, "plan_attention", lambda *a, **k: details.append(made := planner(*a, **k)) or made)
     case = Attention(32, 32, 2, 2, 300, n_queries, "q8_0", "q4_0", path, sinks=True, bias="holes", seqs=2)
-    case.check(fresh_device(flops_a_call=1, **changes))
+    case.check(fresh_device(max_flops_per_launch=1, **changes))
     assert about in details[-1].detail and "launches for the watchdog" in details[-1].detail

@@ -12,7 +12,7 @@ from bench.ops.case import run
 from bench.ops.weights import read_rows, upload_matrix, upload_rows
 from graphs.matmul import matmul
 from graphs.tuning import blocks
-from sycl_backend import Recording
+from sycl_backend import CommandGraph
 from tests.support.devices import VARIANTS, guarded_device
 
 
@@ -26,10 +26,10 @@ def test_a_token_gets_the_same_bits_alone_and_in_a_batch(variant):
     matrix = upload_matrix(device, 5120, tensors)
 
     def products(rows):
-        recording = Recording(device.facts)
+        graph = CommandGraph(device.facts)
         out = upload_rows(device, np.zeros((len(rows), matrix.padded_rows)))
-        parts = matmul(recording, upload_rows(device, rows), matrix, out)
-        run(device, recording)
+        parts = matmul(graph, upload_rows(device, rows), matrix, out)
+        run(device, graph)
         return np.hstack([read_rows(device, part) for part in parts])
 
     together = products(x)
@@ -59,7 +59,7 @@ from graphs.matmul.kernels import choose_method, kernel_for
 from sycl_backend import Device, default_backend
 
 found, q4_k, q8_0 = default_backend().select("cpu"), FORMATS["q4_k"], FORMATS["q8_0"]
-facts = replace(found.facts, isa="amx", amx=True, paired=False, lanes=16)
+facts = replace(found.facts, isa="amx", amx=True, winograd=False, lanes=16)
 spec = AttentionSpec(CacheShape(2, HeadLayout(64, 64, q8_0, q8_0)), 8, 512, 2048, 512)
 kernels = [kernel_for(q4_k, choose_method(facts, q4_k, 512, False, None), facts), tiled_variant(spec, facts).kernel]
 Device(found.handle, facts).programs.containing(kernels)

@@ -16,7 +16,7 @@ from graphs.moe import Router, route
 from graphs.rows import Rows
 from graphs.rowwise import RowFunction, gated, rms_norm
 from graphs.tuning import blocks
-from sycl_backend import Arena, Error, Recording, Replay
+from sycl_backend import Arena, CommandGraph, Error, ExecutableGraph
 from sycl_backend.generations import CARDS
 from sycl_backend.onednn import MatmulCall, MatmulShape
 from tests.support.devices import INTEGRATED, VARIANTS, guarded_device
@@ -33,14 +33,14 @@ def device(request):
     device.check_guards()
 
 
-def recording_for(device, name=None, candidate=None, routed=False, stage_f16=True):
+def graph_for(device, name=None, candidate=None, routed=False, stage_f16=True):
     only = candidate and variant_name(candidate, FORMATS[name], routed)
-    return Recording(replace(device.facts, matmul="onednn", stage_f16=stage_f16, only=only))
+    return CommandGraph(replace(device.facts, matmul="onednn", stage_f16=stage_f16, only=only))
 
 
-def run_through_onednn(device, recording):
-    assert onednn.calls_in(recording) and not any(kernel.name.startswith("matmul") for kernel in recording.kernels)
-    run(device, recording)
+def run_through_onednn(device, graph):
+    assert onednn.calls_in(graph) and not any(kernel.name.startswith("matmul") for kernel in graph.kernels)
+    run(device, graph)
 
 
 def weights_of(data, name):
@@ -55,10 +55,10 @@ def test_every_candidate_gets_the_weights_that_gguf_reads(device, name):
     # FP16 holds these and their sums, so that only the weights can be at fault. They are past its range.
     x = rng.integers(-8, 9, (64, columns)) * 2.0 ** rng.integers(-30, 30, (64, 1))
     sizes = np.abs(x).max(1, keepdims=True)
-    for candidate in onednn.candidates(recording_for(device).facts, FORMATS[name], False):
-        recording = recording_for(device, name, candidate)
-        (result,) = matmul(recording, upload_rows(device, x), matrix, upload_rows(device, np.zeros((64, 32))))
-        run_through_onednn(device, recording)
+    for candidate in onednn.candidates(graph_for(device).facts, FORMATS[name], False):
+        graph = graph_for(device, name, candidate)
+        (result,) = matmul(graph, upload_rows(device, x), matrix, upload_rows(device, np.zeros((64, 32))))
+        run_through_onednn(device, graph)
         limit = 1e-11 if candidate == COMPRESSED else LIMITS[candidate]
         require_close(candidate, read_rows(device, result) / sizes, x @ weights.T / sizes, limit)
 
@@ -67,9 +67,9 @@ def test_every_candidate_gets_the_weights_that_gguf_reads(device, name):
 def test_the_largest_codes_times_inputs_past_fp16(device, candidate):
     data, x = blocks.random_blocks(np.random.default_rng(1), "q4_k", 32, 512), np.full((64, 512), 2.0**24 - 1)
     data.reshape(-1, 144)[:, 4:], x[::2] = 0xFF, -1e7
-    recording, out = recording_for(device, "q4_k", candidate), upload_rows(device, np.zeros((64, 32)))
-    matmul(recording, upload_rows(device, x), upload_matrix(device, 512, [("q4_k", data)]), out)
-    run_through_onednn(device, recording)
+    graph, out = graph_for(device, "q4_k", candidate), upload_rows(device, np.zeros((64, 32)))
+    matmul(graph, upload_rows(device, x), upload_matrix(device, 512, [("q4_k", data)]), out)
+    run_through_onednn(device, graph)
     require_close("the product", read_rows(device, out), x @ weights_of(data, "q4_k").T, LIMITS[candidate])
 
 
@@ -84,7 +84,7 @@ def test_the_largest_codes_times_inputs_past_fp16(device, candidate):
     indirect=["device"],
 )
 def test_stacked_tensors_in_several_slabs_add_to_their_result(device, n_tokens, affine, stage_f16):
-    rng, recording = np.random.default_rng(2), recording_for(device, stage_f16=stage_f16)
+    rng, graph = np.random.default_rng(2), graph_for(device, stage_f16=stage_f16)
     tensors = [(name, blocks.random_blocks(rng, name, 75, 256)) for name in ("q4_k", "q6_k", "f16")]
     matrix = upload_matrix(device, 256, tensors, affine, replace(device.facts, max_allocation_bytes=64 * 210))
     assert len(matrix.slabs) > len(tensors)
@@ -94,8 +94,8 @@ def test_stacked_tensors_in_several_slabs_add_to_their_result(device, n_tokens, 
     x, norm = rng.standard_normal((n_tokens, 256), np.float32), rng.standard_normal(256, np.float32)
     start = 16 * rng.standard_normal((n_tokens, matrix.padded_rows), np.float32)
     normed = rms_norm(upload_rows(device, x), device.upload(norm), 1e-5)
-    results = matmul(recording, normed, matrix, upload_rows(device, start), accumulate=True)
-    run_through_onednn(device, recording)
+    results = matmul(graph, normed, matrix, upload_rows(device, start), accumulate=True)
+    run_through_onednn(device, graph)
     for index, ((name, data), first) in enumerate(zip(tensors, matrix.first_rows, strict=True)):
         want = reference.rms_norm(x, norm, 1e-5) @ weights_of(data, name).T * factors[index] + 16 * offsets[index]
         require_close(name, read_rows(device, results[index]), want + start[:, first : first + 75], 1e-6)
@@ -103,12 +103,12 @@ def test_stacked_tensors_in_several_slabs_add_to_their_result(device, n_tokens, 
 
 @pytest.mark.parametrize(("n_tokens", "n_rows", "stage_f16"), [(1100, 32, True), (64, 4128, True), (1100, 4128, False)])
 def test_more_tokens_or_rows_than_a_call_takes(device, n_tokens, n_rows, stage_f16):
-    rng, recording = np.random.default_rng(3), recording_for(device, stage_f16=stage_f16)
+    rng, graph = np.random.default_rng(3), graph_for(device, stage_f16=stage_f16)
     data, (gate, up) = blocks.random_blocks(rng, "q4_1", n_rows, 32), rng.standard_normal((2, n_tokens, 32), np.float32)
     out = upload_rows(device, np.zeros((n_tokens, n_rows)))
     x = gated(RowFunction.SWIGLU, upload_rows(device, gate), upload_rows(device, up))
-    matmul(recording, x, upload_matrix(device, 32, [("q4_1", data)]), out)
-    run_through_onednn(device, recording)
+    matmul(graph, x, upload_matrix(device, 32, [("q4_1", data)]), out)
+    run_through_onednn(device, graph)
     want = reference.swiglu(gate, up) @ weights_of(data, "q4_1").T
     require_close("the product", device.read(out.place, want.shape), want, 1e-6)
 
@@ -125,7 +125,7 @@ def test_more_tokens_or_rows_than_a_call_takes(device, n_tokens, n_rows, stage_f
 )
 def test_experts(device, candidate, skew, for_each_choice):
     """Two stacked tensors, cut across allocations inside an expert. A skew leaves some experts with no token."""
-    rng, recording = np.random.default_rng(4), recording_for(device, "q4_1", candidate, routed=True)
+    rng, graph = np.random.default_rng(4), graph_for(device, "q4_1", candidate, routed=True)
     n_tokens, n_experts, n_used, n_rows = 300, 40, 2, 64
     tensors = [("q4_1", blocks.random_blocks(rng, "q4_1", n_experts * n_rows, 64)) for _ in range(2)]
     matrix = upload_matrix(device, 64, tensors, True, replace(device.facts, max_allocation_bytes=101 * 32 * 40))
@@ -135,9 +135,9 @@ def test_experts(device, candidate, skew, for_each_choice):
     scores = (rng.standard_normal((n_tokens, n_experts)) + skew * rng.standard_normal(n_experts)).astype(np.float32)
     x = rng.standard_normal((n_tokens * n_used if for_each_choice else n_tokens, 64), np.float32)
     start = rng.standard_normal((n_tokens * n_used, 2 * n_rows), np.float32)
-    routes, out = route(recording, upload_rows(device, scores), Router(n_used)), upload_rows(device, start)
-    matmul(recording, upload_rows(device, x), matrix, out, True, routes)
-    run_through_onednn(device, recording)
+    routes, out = route(graph, upload_rows(device, scores), Router(n_used)), upload_rows(device, start)
+    matmul(graph, upload_rows(device, x), matrix, out, True, routes)
+    run_through_onednn(device, graph)
 
     chosen, inputs = np.argsort(-scores)[:, :n_used].ravel(), x if for_each_choice else x.repeat(n_used, 0)
     products = [inputs @ weights_of(data, name).T * factors[i] + offsets[i] for i, (name, data) in enumerate(tensors)]
@@ -146,25 +146,25 @@ def test_experts(device, candidate, skew, for_each_choice):
 
 
 def test_a_recording_follows_its_inputs_and_its_arena(device):
-    rng, recording = np.random.default_rng(5), recording_for(device)
+    rng, graph = np.random.default_rng(5), graph_for(device)
     data, (x, out) = blocks.random_blocks(rng, "q4_1", 32, 32), (upload_rows(device, np.zeros((64, 32))) for _ in "xo")
-    matmul(recording, x, upload_matrix(device, 32, [("q4_1", data)]), out)
-    first, second = Replay(device, recording), Replay(device, recording)
-    for replay in (first, first, second, first):
+    matmul(graph, x, upload_matrix(device, 32, [("q4_1", data)]), out)
+    first, second = ExecutableGraph(device, graph), ExecutableGraph(device, graph)
+    for executable in (first, first, second, first):
         device.write(x.place, values := rng.standard_normal((64, 32), np.float32))
-        replay.run()
+        executable.run()
         require_close("the product", read_rows(device, out), values @ weights_of(data, "q4_1").T, 1e-6)
 
 
 def record_layer(facts, n_tokens):
-    recording, formats = Recording(facts), [FORMATS["q4_k"], FORMATS["q6_k"]]
-    matmul(recording, Rows.scratch(n_tokens, 2048), Matrix(facts, 2048, [(format, 9216) for format in formats]))
+    graph, formats = CommandGraph(facts), [FORMATS["q4_k"], FORMATS["q6_k"]]
+    matmul(graph, Rows.scratch(n_tokens, 2048), Matrix(facts, 2048, [(format, 9216) for format in formats]))
     routes, experts = (
-        route(recording, Rows.scratch(n_tokens, 128), Router(8)),
+        route(graph, Rows.scratch(n_tokens, 128), Router(8)),
         Matrix(facts, 2048, [(formats[0], 128 * 768)]),
     )
-    matmul(recording, Rows.scratch(n_tokens, 2048), experts, routes=routes)
-    return recording
+    matmul(graph, Rows.scratch(n_tokens, 2048), experts, routes=routes)
+    return graph
 
 
 @pytest.mark.parametrize("largest", [200, 512, 2048])
@@ -172,16 +172,16 @@ def record_layer(facts, n_tokens):
 def test_the_largest_batch_leaves_room_for_all_others_and_shapes_are_few(kind, largest):
     facts = replace(CARDS["b70"] if kind == "gpu" else guarded_device(CPU_FAMILY).facts, matmul="onednn")
     samples = (largest, 63, 1) if kind == "gpu" else (largest, 1)
-    slots, shapes = Arena(*(record_layer(facts, n).demand() for n in samples)).slots, set()
+    slots, shapes = Arena(*(record_layer(facts, n).scratch_sizes() for n in samples)).slots, set()
     for n_tokens in range(2, largest, largest // 25):
-        recording = record_layer(facts, n_tokens)
-        assert all(slot in slots and nbytes <= slots[slot].nbytes for slot, nbytes in recording.demand().items())
-        shapes |= {call.shape.n_tokens for call in onednn.calls_in(recording)}
+        graph = record_layer(facts, n_tokens)
+        assert all(slot in slots and nbytes <= slots[slot].nbytes for slot, nbytes in graph.scratch_sizes().items())
+        shapes |= {call.shape.n_tokens for call in onednn.calls_in(graph)}
     assert shapes <= {32, 64, 128, 256, 512, 768, 1024}
 
 
 def test_staged_weights_fit_a_cards_l2():
-    demand = record_layer(replace(CARDS["a770"], matmul="onednn"), 512).demand()
+    demand = record_layer(replace(CARDS["a770"], matmul="onednn"), 512).scratch_sizes()
     staged = [demand[("oneDNN matmul", name), 0] for name in ("weights", "weight_scales", "minimums")]
     assert sum(staged) <= 16 << 20
 

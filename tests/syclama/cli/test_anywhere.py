@@ -36,11 +36,11 @@ def test_a_closed_pipe_ends_a_run_quietly(tiny):
 
 def test_a_lock_has_one_holder_at_a_time(tmp_path):
     def enter():
-        with host_os.sole_use(tmp_path / "lock"):
+        with host_os.file_lock(tmp_path / "lock"):
             entered.set()
 
     entered = threading.Event()
-    with host_os.sole_use(tmp_path / "lock"):
+    with host_os.file_lock(tmp_path / "lock"):
         threading.Thread(target=enter).start()
         assert not entered.wait(0.3)
     assert entered.wait(60)

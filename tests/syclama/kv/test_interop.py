@@ -8,7 +8,7 @@ import torch
 
 import syclama
 from bench.ops import reference
-from sycl_backend import Device, foreign
+from sycl_backend import Device, interop
 from sycl_backend.runtime import dpctl
 from tests.support.models import worst_nmse
 
@@ -70,7 +70,7 @@ def test_dpnp_arrays_are_used_in_place(dpnp, moved, monkeypatch, layout, kernels
         "gaps": lambda x: put(x.repeat(2, axis=2))[:, :, 1::2],
         "f16": lambda x: put(x.astype(np.float16)),
     }.get(layout, put)
-    monkeypatch.setattr(Device, "makes_trials", False)
+    monkeypatch.setattr(Device, "allows_tuning", False)
     with warnings.catch_warnings(action="error"):
         out, lse = attend(*map(arrange, (Q, K, V)))
     assert isinstance(out, dpnp.ndarray) and out.sycl_queue == lse.sycl_queue == queue and max(moved) < 500
@@ -103,14 +103,14 @@ def test_arrays_from_another_context_are_copied_with_one_warning(dpnp):
 def as_level_zero(monkeypatch, optimized):
     """Makes the CPU device take SPIR-V alone, as a GPU does in a Level Zero context."""
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-16")
-    monkeypatch.setattr(foreign, "takes_source", lambda handle: False)
-    monkeypatch.setattr(foreign, "chip_of", lambda handle: "pvc")
+    monkeypatch.setattr(interop, "takes_source", lambda handle: False)
+    monkeypatch.setattr(interop, "chip_of", lambda handle: "pvc")
 
 
 def test_kernels_are_built_through_ocloc_where_source_is_not_taken(dpnp, as_level_zero, program, monkeypatch, moved):
     program("ocloc")
     monkeypatch.setattr(dpctl.program, "create_program_from_source", None)
-    monkeypatch.setattr(Device, "makes_trials", False)
+    monkeypatch.setattr(Device, "allows_tuning", False)
     q, k, v = (dpnp.asarray(x, sycl_queue=queue) for queue in [other_queue()] for x in (Q, K, V))
     with warnings.catch_warnings(action="error"):
         cache = syclama.KVCache(2, 64, 128, "q8_0", "q8_0", rotate=True)

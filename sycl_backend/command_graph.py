@@ -20,7 +20,7 @@ class Launch:
     tasks: int  # or work-groups
     arguments: Mapping[str, Argument]
     grain: int  # the fewest tasks that are worth handing to another core; 0 hands them out one by one
-    joins: bool  # it needs nothing from the step before it, so the two may overlap
+    independent: bool  # it needs nothing from the step before it, so the two may overlap
 
 
 @dataclass(frozen=True)
@@ -36,24 +36,26 @@ class HostStep:
 Step = Launch | HostStep
 
 
-class Risk(NamedTuple):
+class Probe(NamedTuple):
     """Something that may fail on a device, and can be tried before any step runs."""
 
     variants: tuple[str, ...]  # that depend on it, and that others could stand in for
     attempt: Callable[[Device], object]
 
 
-class Recording:
+class CommandGraph:
     def __init__(self, facts: DeviceFacts) -> None:
         self.facts = facts
         self.steps: list[Step] = []
-        self.tunable: dict[Hashable, None] = {}  # what operations note for the tuner
-        self.risks: list[Risk] = []
+        self.tunable_ops: dict[Hashable, None] = {}  # what operations note for the tuner
+        self.probes: list[Probe] = []
 
-    def launch(self, kernel: Kernel, tasks: int, /, grain: int = 1, joins: bool = False, **arguments: Argument) -> None:
+    def launch(
+        self, kernel: Kernel, tasks: int, /, grain: int = 1, independent: bool = False, **arguments: Argument
+    ) -> None:
         assert len(arguments) == len(kernel.parameters), f"{kernel.name} takes {[p.name for p in kernel.parameters]}"
         if tasks:
-            self.steps.append(Launch(kernel, tasks, arguments, grain, joins))
+            self.steps.append(Launch(kernel, tasks, arguments, grain, independent))
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -63,7 +65,7 @@ class Recording:
         """Give each scratch a slot, which passes to another of its kind after the last step that names it."""
         phases: list[list[Scratch]] = []
         for step in self.steps:
-            if not (phases and isinstance(step, Launch) and step.joins):
+            if not (phases and isinstance(step, Launch) and step.independent):
                 phases.append([])
             buffers = (a.buffer if isinstance(a, Pointer) else a for a in step.arguments.values())
             phases[-1] += [buffer for buffer in buffers if isinstance(buffer, Scratch)]
@@ -83,7 +85,7 @@ class Recording:
                     free[scratch.kind].append(slots[scratch])
         return slots
 
-    def demand(self) -> dict[Slot, int]:
+    def scratch_sizes(self) -> dict[Slot, int]:
         """What an arena needs to hold for this recording."""
         return demand_of((slot, scratch.nbytes) for scratch, slot in self.assign_slots().items())
 

@@ -30,7 +30,7 @@ def chip_of(handle: Any) -> str:
     return hex(identity)
 
 
-def device_beside(backend: Backend, queue: Any) -> Device:
+def device_for_queue(backend: Backend, queue: Any) -> Device:
     """A device whose kernels can reach the memory of `queue`."""
     handle = queue.sycl_device
     # A card's facts are read through OpenCL, whichever backend the caller uses.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from graphs.tuning.contest import PLAIN, Contest
+from graphs.tuning.benchmark import PLAIN, Benchmark
 from sycl_backend import DeviceFacts
 
 
@@ -15,30 +15,32 @@ class Speed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Findings:
+class TuningResults:
     faults: Mapping[str, str] = field(default_factory=dict)  # by variant
     speeds: Mapping[str, Mapping[str, Speed]] = field(default_factory=dict)  # by contest and variant
 
-    def ranking(self, contest: str) -> list[str]:
+    def ranking(self, benchmark: str) -> list[str]:
         """The right variants that were timed, fastest first."""
-        speeds = self.speeds.get(contest, {})
+        speeds = self.speeds.get(benchmark, {})
         return sorted((variant for variant in speeds if variant not in self.faults), key=speeds.__getitem__)
 
-    def applied(self, facts: DeviceFacts) -> DeviceFacts:
-        winners = frozenset((contest, variant) for contest in self.speeds for variant in self.ranking(contest)[:1])
+    def applied_to(self, facts: DeviceFacts) -> DeviceFacts:
+        winners = frozenset(
+            (benchmark, variant) for benchmark in self.speeds for variant in self.ranking(benchmark)[:1]
+        )
         return replace(facts, rejected=facts.rejected.union(self.faults), fastest=facts.fastest | winners)
 
-    def explain(self, contests: Iterable[Contest], facts: DeviceFacts) -> Iterator[str]:
-        for name, contest in {contest.name: contest for contest in contests}.items():
-            variants = contest.variants(replace(facts, matmul=None))
+    def explain(self, benchmarks: Iterable[Benchmark], facts: DeviceFacts) -> Iterator[str]:
+        for name, benchmark in {benchmark.name: benchmark for benchmark in benchmarks}.items():
+            variants = benchmark.variants(replace(facts, matmul=None))
             faults = [f"; not {variant}: {self.faults[variant]}" for variant in variants if variant in self.faults]
-            chosen, timed = facts.pick(name, contest.variants(facts)) or PLAIN, self.ranking(name)
+            chosen, timed = facts.pick(name, benchmark.variants(facts)) or PLAIN, self.ranking(name)
             if timed[:1] == [chosen] and timed[1:]:
                 times = ", ".join(f"{1e3 * self.speeds[name][variant].seconds:.3f}" for variant in timed)
                 yield f"choice for {name}: {chosen}, the fastest of {len(timed)} ({times} ms){''.join(faults)}"
-            elif contest.is_choice_of_kernels and (
+            elif benchmark.is_choice_of_kernels and (
                 faults or (variants[1:] and (facts.family == "gpu" or facts.matmul))
             ):
-                forced = contest.variants(facts) != variants
+                forced = benchmark.variants(facts) != variants
                 why = f"as SYCLAMA_MATMUL={facts.matmul} asks" if forced else "the first candidate, untimed"
                 yield f"choice for {name}: {chosen}, {why}{''.join(faults)}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphs.rows import ROW_STEP, Rows
-from sycl_backend import Buffer, Device, DeviceFacts, Recording, round_up
+from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, round_up
 
 NARROW_NMSE, F32_NMSE = 5e-4, 1e-6
 PLAIN = "the plain kernel"  # what runs when no variant is allowed
@@ -21,12 +21,12 @@ class Expected(NamedTuple):
 
 
 class Workload(NamedTuple):
-    record: Callable[[Recording, str], None]  # a variant
+    record: Callable[[CommandGraph, str], None]  # a variant
     flops: float
     nbytes: float  # that it must read
 
 
-class Contest(ABC):
+class Benchmark(ABC):
     """Equal contests share their trials, and contests of one name their timings."""
 
     is_choice_of_kernels = True  # and not of paths, whose kernels have contests of their own
@@ -45,7 +45,7 @@ class Contest(ABC):
     def forcing(self, facts: DeviceFacts, variant: str) -> DeviceFacts:
         return replace(facts, only="", matmul=None) if variant == PLAIN else replace(facts, only=variant)
 
-    def trial(self, device: Device, recording: Recording) -> list[Expected]:
+    def trial(self, device: Device, graph: CommandGraph) -> list[Expected]:
         """Record a small case."""
         raise NotImplementedError
 

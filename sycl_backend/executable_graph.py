@@ -6,11 +6,11 @@ from functools import partial
 from itertools import groupby
 
 from sycl_backend.arena import Arena
+from sycl_backend.command_graph import CommandGraph, HostStep, Launch, bind
 from sycl_backend.commands import Event
 from sycl_backend.device import Device
 from sycl_backend.launcher import Launcher
 from sycl_backend.memory import Buffer
-from sycl_backend.recording import HostStep, Launch, Recording, bind
 from sycl_backend.tape import Tape
 
 
@@ -20,15 +20,15 @@ def _on_host(device: Device, step: HostStep) -> None:
     step.action(device, step.arguments)
 
 
-class Replay:
-    def __init__(self, device: Device, recording: Recording, arena: Arena | None = None) -> None:
+class ExecutableGraph:
+    def __init__(self, device: Device, graph: CommandGraph, arena: Arena | None = None) -> None:
         """Without an `arena`, it allocates one of its own."""
         self._device = device
-        self._arena = arena or Arena().grow(device, recording.demand())
-        memory: dict[Buffer, Buffer] = {s: self._arena.slots[slot] for s, slot in recording.assign_slots().items()}
+        self._arena = arena or Arena().grow(device, graph.scratch_sizes())
+        memory: dict[Buffer, Buffer] = {s: self._arena.slots[slot] for s, slot in graph.assign_slots().items()}
         assert all(scratch.nbytes <= slot.nbytes for scratch, slot in memory.items()), "the arena is too small"
-        steps = [replace(step, arguments=bind(step.arguments, memory)) for step in recording.steps]
-        self._programs = device.programs.prepare(recording.kernels) if recording.kernels else []
+        steps = [replace(step, arguments=bind(step.arguments, memory)) for step in graph.steps]
+        self._programs = device.programs.prepare(graph.kernels) if graph.kernels else []
         player = Tape if device.facts.family == "cpu" else Launcher
         self._stretches: list[Callable[[], Event | None]] = []
         for on_host, stretch in groupby(steps, lambda step: isinstance(step, HostStep)):
@@ -40,7 +40,7 @@ class Replay:
     def run(self) -> None:
         """Queue the steps. They may still be running when this returns."""
         device, event = self._device, None
-        with device.lock, self._arena.lend() as events:
+        with device.lock, self._arena.acquire() as events:
             try:
                 for stretch in self._stretches:
                     event = None

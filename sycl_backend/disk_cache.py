@@ -13,7 +13,7 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
-class Shelf:
+class DiskCache:
     """A folder of at most `limit` bytes, from which the files that were used longest ago leave first."""
 
     def __init__(self, folder: Path, limit: int) -> None:
