@@ -53,7 +53,7 @@ NOINLINE void score(const Queries *queries, global const uchar *keys, global con
 
 // From the scores of a centred type's levels to those of its keys. A tile is one group.
 NOINLINE void frame_scores(const Queries *queries, Centring frame, Centring next, float scores[][KEYS]) {
-    UNROLL for (int line = 0; line < GROUP + PADDED_K; line += 32) PREFETCH_L2(next.step + line);
+    UNROLL for (int line = 0; line < CENTRED_PAGE_SIZE + PADDED_K; line += 32) PREFETCH_L2(next.step + line);
     float16 sums[ROWS];
     EACH_ROW sums[r] = 0;
     NO_UNROLL for (int i = 0; i < PADDED_K / 16; i++) EACH_ROW sums[r] = fma(queries->values[r][i], vload_half16(i, frame.centre), sums[r]);

@@ -20,7 +20,7 @@ INLINE float16 read_sums(const Sums *sums, int r, int index) {
 
 // Adds a centred type's centre, and turns the weights of its keys into those of its levels. A tile is one group.
 NOINLINE void frame_weights(Sums *sums, Centring frame, Centring next, float weights[][KEYS], const float *fade) {
-    UNROLL for (int line = 0; line < GROUP + PADDED_V; line += 32) PREFETCH_L2(next.step + line);
+    UNROLL for (int line = 0; line < CENTRED_PAGE_SIZE + PADDED_V; line += 32) PREFETCH_L2(next.step + line);
     float totals[ROWS];
     EACH_ROW {
         float16 total = 0;

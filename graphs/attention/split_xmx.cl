@@ -121,7 +121,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 #define SCORES(row) (shared + KEYS * (row))
 #define SUMS(share, row) (shared + PADDED_RUNS * (ROWS * (share) + (row)))
     local ushort weights[ROWS][WEIGHTS_PITCH] ALIGNED;
-    local float fades[ROWS], centre_scores[ROWS][KEYS / GROUP], shares[k_CENTRED ? KEYS : 1];  // of its centre, in each key
+    local float fades[ROWS], centre_scores[ROWS][KEYS / CENTRED_PAGE_SIZE], shares[k_CENTRED ? KEYS : 1];  // of its centre, in each key
     const int task = get_group_id(0), split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
     const Segment segment = OWN_SEGMENT(task / ALL_SPLITS / n_kv_heads);
     const Span keys = OWN_SHARE(((Span){segment.first_key, segment.length}), 16);
@@ -140,7 +140,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     Values values = {{0, 0, 0, 0}, FIRST_SHIFT};
     BARRIER;
 
-    NO_UNROLL for (int start = keys.first & -(k_CENTRED ? GROUP : 16); start < keys.end && keys.first < keys.end; start += KEYS) {
+    NO_UNROLL for (int start = keys.first & -(k_CENTRED ? CENTRED_PAGE_SIZE : 16); start < keys.end && keys.first < keys.end; start += KEYS) {
         const int count = min(KEYS, keys.end - start), zero = OPAQUE_ZERO(start);
         NO_UNROLL for (int first = SUB_GROUP * LANES; first < count; first += ITEMS) {
             const KeyTile strip = STRIP(start + (first & ~15), first % 16 + LANE);
@@ -150,9 +150,9 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             if (k_CENTRED) shares[first + LANE] = centre_weight(vload_half(strip.key, strip.rows.k_centring.step));
         }
         if (k_CENTRED && SUB_GROUP < n_rows)
-            NO_UNROLL for (int first = 0; first < count; first += GROUP) {
+            NO_UNROLL for (int first = 0; first < count; first += CENTRED_PAGE_SIZE) {
                 const float of_centre = centre_score(OWN_QUERY + zero, STRIP(start + first, 0)) * score_scale * LOG2_E;
-                if (LANE == 0) centre_scores[row][first / GROUP] = of_centre;
+                if (LANE == 0) centre_scores[row][first / CENTRED_PAGE_SIZE] = of_centre;
             }
         BARRIER;
 
@@ -164,7 +164,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             float peak = -INFINITY;
             UNROLL for (int n = 0; n < COLUMNS; n++) {
                 REPEAT(i, 8, scores[n][i % 8] = own[KEY(n, i)] * q_factor);
-                if (k_CENTRED) REPEAT(i, 8, scores[n][i % 8] += shares[lane + KEY(n, i % 8)] * centre_scores[row][KEY(n, i % 8) / GROUP]);
+                if (k_CENTRED) REPEAT(i, 8, scores[n][i % 8] += shares[lane + KEY(n, i % 8)] * centre_scores[row][KEY(n, i % 8) / CENTRED_PAGE_SIZE]);
                 if (SOFTCAP_USED) scores[n] = softcap8(scores[n], softcap * LOG2_E);
                 REPEAT(i, 8, const bool visible = past_first + KEY(n, i) < n_seen;
                        if (OFFSETS_USED && visible) scores[n][i % 8] += LOG2_E * score_offset(THE_RULES, segment, query, head, start + lane + KEY(n, i));
