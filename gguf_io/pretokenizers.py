@@ -45,7 +45,7 @@ def _without_han(pattern: str) -> str:
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]
     """Each splits the pieces that the one before it left. Merges never cross the final pieces."""
-    whole_words: bool = False
+    ignore_merges: bool = False
     """A piece that is in the vocabulary is one token, whatever the merges would make of it."""
     add_bos: bool = False
     """What a file without `tokenizer.ggml.add_bos_token` gets."""
@@ -61,13 +61,13 @@ PRE_TOKENIZERS = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2_WORDS.removesuffix(r"|\s+"), r"\p{N}+", "[0-9][0-9][0-9]")),
     "kimi-k2": PreTokenizer((r"\p{Han}+|" + _without_han(_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?")),)),
     "gpt-4o": PreTokenizer((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),)),
-    "llama-bpe": PreTokenizer((_words(_THREE_DIGITS),), whole_words=True, add_bos=True),
-    "glm4": PreTokenizer((_words(_THREE_DIGITS),), whole_words=True),
+    "llama-bpe": PreTokenizer((_words(_THREE_DIGITS),), ignore_merges=True, add_bos=True),
+    "glm4": PreTokenizer((_words(_THREE_DIGITS),), ignore_merges=True),
     "dbrx": PreTokenizer((_words(_THREE_DIGITS),)),
     "qwen2": PreTokenizer((_words(EACH_DIGIT),), nfc=True),
     "qwen35": PreTokenizer((_words(EACH_DIGIT, marks=True),), nfc=True),
     "smollm": PreTokenizer((EACH_DIGIT, GPT2_WORDS)),
-    "tekken": PreTokenizer((_cased_words(EACH_DIGIT),), whole_words=True, add_bos=True),
+    "tekken": PreTokenizer((_cased_words(EACH_DIGIT),), ignore_merges=True, add_bos=True),
 }
 # Other names that files use for the same ones. The converter writes the first name that fits, so these come last.
 _OTHER_NAMES = {

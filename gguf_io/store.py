@@ -23,7 +23,7 @@ _OURS = "syclama"
 class Place(NamedTuple):
     """A folder with some of a repository's files."""
 
-    keeper: str
+    owner: str
     repo: str
     folder: Path
     is_flat: bool = False  # as llama.cpp kept them at first: all in one folder, with the repository in each name
@@ -49,7 +49,7 @@ class Place(NamedTuple):
 
 class Stored(NamedTuple):
     name: str  # as -m takes it
-    keeper: str
+    owner: str
     parts: list[Path]
 
     @property
@@ -77,13 +77,13 @@ def _llama_cpps_folder() -> Path:
 
 def _snapshots(repo: str) -> Iterator[Place]:
     """llama.cpp now keeps its files as Hugging Face does. The main branch comes first, and then the newest."""
-    for keeper, root in {"Hugging Face": hub.cache(), "llama.cpp": _llama_cpps_folder()}.items():
+    for owner, root in {"Hugging Face": hub.cache(), "llama.cpp": _llama_cpps_folder()}.items():
         for folder in sorted(root.glob(hub.folder_name(repo))):
             main = "".join(path.read_text(errors="replace") for path in folder.glob("refs/main")).strip()
             for each in sorted(
                 folder.glob("snapshots/*"), key=lambda path: (path.name != main, -path.lstat().st_mtime)
             ):
-                yield Place(keeper, folder.name.removeprefix("models--").replace("--", "/", 1), each)
+                yield Place(owner, folder.name.removeprefix("models--").replace("--", "/", 1), each)
 
 
 def other_places(repo: str) -> list[Place]:
@@ -95,13 +95,13 @@ def _models_in(place: Place) -> Iterator[Stored]:
     listed = place.listed()
     for model in choice.first_parts(files):
         # Whatever we fetched is shown, so that it can be removed.
-        if choice.missing_parts(model, files) or (place.keeper != _OURS and is_never_a_model(model)):
+        if choice.missing_parts(model, files) or (place.owner != _OURS and is_never_a_model(model)):
             continue
         if listed is None and not is_surely_the_model(model, place.repo):
             selector = model_stem(model)
         else:
             selector = choice.selector_of(model, files | (listed or set()))
-        yield Stored(f"{place.repo}:{selector}", place.keeper, [place.path(name) for name in part_names(model)])
+        yield Stored(f"{place.repo}:{selector}", place.owner, [place.path(name) for name in part_names(model)])
 
 
 def stored_models() -> list[Stored]:
@@ -135,9 +135,7 @@ def remove(name: str) -> int:
     if not place.folder.is_dir() or (selector and not doomed):
         for other in other_places(repo):
             if choice.choose(other.files(), selector):
-                raise FileError(
-                    f"{name} is in {other.keeper}'s cache, {other.folder}, and syclama deletes only its own"
-                )
+                raise FileError(f"{name} is in {other.owner}'s cache, {other.folder}, and syclama deletes only its own")
         raise FileError(f"{name} is not among the models that syclama fetched; `syclama list` shows them")
     if place.folder.is_symlink() or place.folder.parent.is_symlink():
         raise FileError(f"{place.folder} lies behind a link, and syclama deletes only its own")

@@ -15,7 +15,7 @@ from gguf_io import layout
 from gguf_io.errors import FileError
 from host_os import remove_abandoned, replace_file
 
-PRIVATE = 0o600  # Only its owner may read a file with this mode.
+PRIVATE_MODE = 0o600  # Only its owner may read a file with this mode.
 _VALUE_TYPES = {np.dtype(code): value_type for value_type, code in layout.SCALAR_FORMATS.items()}
 
 
@@ -71,7 +71,7 @@ def _replacing(path: Path, mode: int) -> Iterator[Path]:
             raise FileError(f"{path}: this file is read-only; make it writable, or name another")
         remove_abandoned(target.parent.glob(".syclama-*.part"))
         # What replaces a file must not be open to more readers than that file, even while it is written.
-        opener = functools.partial(os.open, mode=PRIVATE if target.exists() else mode)
+        opener = functools.partial(os.open, mode=PRIVATE_MODE if target.exists() else mode)
         with open(partial, "xb", opener=opener) as file:  # While it is open, no other process takes it for abandoned.
             yield partial
             if target.exists():

@@ -12,9 +12,9 @@ import numpy as np
 import gguf_io
 from bench.speed.shapes import SHAPES, Shape
 from dequant import FORMATS
-from gguf_io.conversion.driver import FAMILIES
-from gguf_io.conversion.family import TensorRule
-from gguf_io.conversion.settings import Settings
+from gguf_io.conversion.converter import TensorRule
+from gguf_io.conversion.json_config import JsonConfig
+from gguf_io.conversion.registry import CONVERTERS
 from graphs.tuning.blocks import random_blocks
 from sycl_backend import Error, round_up
 
@@ -68,21 +68,23 @@ def build(name: str, folder: Path, with_head: bool = False) -> Path:
     shape, mix, layers = _parse(name)
     path = folder / f"{name.lower().replace(':', '-')}.gguf"
     config = shape.config(layers, round_up(shape.vocabulary * layers // shape.layers, 32))
-    family = FAMILIES[f"{shape.family}ForCausalLM"](Settings(path, config))
+    converter = CONVERTERS[f"{shape.family}ForCausalLM"](JsonConfig(path, config))
     if shape.family == "GptOss":
-        family.stored = {f"model.layers.{index}.{extra}" for index in range(layers) for extra in _GPT_OSS_EXTRAS}
+        converter.source_names = {
+            f"model.layers.{index}.{extra}" for index in range(layers) for extra in _GPT_OSS_EXTRAS
+        }
     if with_head:
-        family.stored = {f"model.layers.{layers}.{part}.weight" for part in ("eh_proj", "enorm")}
-    rules, tensors = list(family.tensors()), []
+        converter.source_names = {f"model.layers.{layers}.{part}.weight" for part in ("eh_proj", "enorm")}
+    rules, tensors = list(converter.tensors()), []
     output = "output.weight" if rules[-1].name == "output.weight" else "token_embd.weight"
     for rule in rules:
         kind = _tensor_type(mix, rule, layers, output)
         tensors.append(gguf_io.LazyTensor(rule.name, kind, rule.shape, partial(_random_tensor, rule, kind)))
     metadata = {
-        "general.architecture": family.architecture,
+        "general.architecture": converter.architecture,
         "general.name": name.lower(),
         "general.file_type": int(gguf.LlamaFileType[_FILE_TYPES.get(mix, f"MOSTLY_{mix.upper()}")]),
         "tokenizer.ggml.model": "none",
     }
-    gguf_io.write(path, metadata | family.metadata(), tensors)
+    gguf_io.write(path, metadata | converter.metadata(), tensors)
     return path

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gguf_io.conversion.checkpoint import StoredTensor, list_tensors
-from gguf_io.conversion.family import Family, TensorRule
-from gguf_io.conversion.settings import Settings
+from gguf_io.conversion.converter import ModelConverter, TensorRule
+from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.errors import FileError
 
 CONFIG = "adapter_config.json"
@@ -19,7 +19,7 @@ _PAIR = re.compile(r"(.*)\.lora_[AB]\.weight")
 
 class Adapter:
     def __init__(self, folder: Path) -> None:
-        self._folder, self.config = folder, Settings.load(folder / CONFIG)
+        self._folder, self.config = folder, JsonConfig.load(folder / CONFIG)
         if self.config.get("peft_type", str, "").upper() != "LORA":
             raise self.config.fault("only LoRA adapters convert")
         for key in ("use_dora", "fan_in_fan_out", "alora_invocation_tokens", "target_parameters", "layer_replication"):
@@ -27,9 +27,9 @@ class Adapter:
                 raise self.config.fault(f"adapters with {key} cannot be converted; merge it into its model")
         self._alpha = self.config.positive_number("lora_alpha", 8.0)
 
-    def metadata(self, family: Family) -> dict[str, Any]:
+    def metadata(self, converter: ModelConverter) -> dict[str, Any]:
         kind = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": self._alpha}
-        return {"general.architecture": family.architecture} | kind
+        return {"general.architecture": converter.architecture} | kind
 
     def _correction(self, module: str, rank: int) -> float:
         """GGUF has one alpha for all tensors, and always divides it by the rank."""
@@ -41,13 +41,17 @@ class Adapter:
         stabilized = rank**0.5 if self.config.get("use_rslora", bool, False) else 1
         return patterns.positive_number(own, self._alpha) / self._alpha * stabilized
 
-    def match(self, family: Family) -> Iterator[tuple[TensorRule, list[StoredTensor]]]:
-        tensors = {family.renamed(name): tensor for name, tensor in list_tensors(self._folder, adapter=True).items()}
+    def match(self, converter: ModelConverter) -> Iterator[tuple[TensorRule, list[StoredTensor]]]:
+        tensors = {converter.renamed(name): tensor for name, tensor in list_tensors(self._folder, adapter=True).items()}
         unused = {name: tensor for name, tensor in tensors.items() if ".base_layer." not in name}
-        family.stored = {f"{pair[1]}.weight" for pair in map(_PAIR.fullmatch, tensors) if pair}
-        for rule in family.tensors():
+        converter.source_names = {f"{pair[1]}.weight" for pair in map(_PAIR.fullmatch, tensors) if pair}
+        for rule in converter.tensors():
             is_stack = len(rule.sources) > 1
-            if not rule.sources or not all(s in family.stored for s in rule.sources) or len(rule.shape) != 2 + is_stack:
+            if (
+                not rule.sources
+                or not all(s in converter.source_names for s in rule.sources)
+                or len(rule.shape) != 2 + is_stack
+            ):
                 continue
             rows, columns = next(iter(rule.sources.values()))
             names = [
@@ -68,7 +72,7 @@ class Adapter:
                 yield TensorRule(f"{rule.name}.lora_{side}", (*stack, *shape), {}, make), [tensors[n] for n in own]
         for tensor in unused.values():
             raise FileError(f"{tensor.path}: {tensor.name} cannot be part of a GGUF adapter; merge it into its model")
-        if not family.stored:
+        if not converter.source_names:
             raise FileError(f"{self._folder}: the adapter has no tensors for the language model")
 
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gguf_io.conversion.family import Family, TensorRule, copied
+from gguf_io.conversion.converter import ModelConverter, TensorRule, copied
 
 _RANK = 4  # as a `pooling_type`
 
 
-class Bert(Family):
+class Bert(ModelConverter):
     architecture = "bert"
     activation = ("hidden_act", "gelu")
     ignored = r"embeddings\.(position|token_type)_ids|pooler\..*|cls\..*"

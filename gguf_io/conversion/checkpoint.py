@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gguf_io.conversion.settings import Settings
+from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.errors import FileError
 
 # A model that also sees or hears keeps its language model under one of these, and the rest is left out.
@@ -49,7 +49,7 @@ def _shards(folder: Path) -> list[Path]:
         return [single]
     if not index_path.exists():
         raise FileError(f"{folder}: it has neither {single.name} nor {index_path.name}; only safetensors convert")
-    index = Settings.load(index_path)
+    index = JsonConfig.load(index_path)
     names = index.get("weight_map", dict, {}).values()
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
         raise index.fault("weight_map should give each tensor the name of a file in this folder")

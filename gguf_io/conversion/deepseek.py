@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from gguf_io.conversion.converter import ModelConverter, TensorRule
 from gguf_io.conversion.experts import Experts
-from gguf_io.conversion.family import Family, TensorRule
 from gguf_io.conversion.rope import RopeSettings
 
 
-class _DenseThenExperts(Family):
+class _DenseThenExperts(ModelConverter):
     may_have_head = True
     sigmoid = True
 

@@ -9,48 +9,18 @@ from typing import Any
 import numpy as np
 
 from gguf_io import hub, layout
-from gguf_io.conversion import adapter, bert, deepseek, gemma, gemma4, gpt_oss, llama, nemotron_h, phi3, qwen, qwen35
+from gguf_io.conversion import adapter
 from gguf_io.conversion.checkpoint import StoredTensor, list_tensors
-from gguf_io.conversion.family import Family, TensorRule
+from gguf_io.conversion.converter import ModelConverter, TensorRule
+from gguf_io.conversion.json_config import JsonConfig
+from gguf_io.conversion.registry import CONVERTERS
 from gguf_io.conversion.sampling import sampling_metadata
-from gguf_io.conversion.settings import Settings
 from gguf_io.conversion.vocabulary import vocabulary_metadata
 from gguf_io.errors import FileError
 from gguf_io.progress import Progress
 from gguf_io.writer import LazyTensor, write
 
 OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
-_TEXT_ONLY: dict[str, type[Family]] = {
-    "Llama": llama.Llama,
-    "Mistral": llama.Mistral,
-    "Mixtral": llama.Mixtral,
-    "Qwen2": qwen.Qwen2,
-    "Qwen3": qwen.Qwen3,
-    "Qwen3Moe": qwen.Qwen3Moe,
-    "Gemma2": gemma.Gemma2,
-    "GptOss": gpt_oss.GptOss,
-    "Ministral3": llama.Mistral3,
-    "Phi3": phi3.Phi3,
-    "Qwen3Next": qwen35.Qwen3Next,
-    "Glm4Moe": deepseek.Glm4Moe,
-    "Glm4MoeLite": deepseek.Glm4MoeLite,
-    "DeepseekV2": deepseek.DeepSeek2,
-    "DeepseekV3": deepseek.DeepSeek3,
-    "NemotronH": nemotron_h.NemotronH,
-    "Gemma4Assistant": gemma4.Gemma4Assistant,
-    "Gemma4UnifiedAssistant": gemma4.Gemma4Assistant,
-}
-_MULTIMODAL: dict[str, type[Family]] = {
-    "Qwen3_5": qwen35.Qwen35,
-    "Qwen3_5Moe": qwen35.Qwen35Moe,
-    "Gemma3": gemma.Gemma3,
-    "Gemma4": gemma4.Gemma4,
-    "Gemma4Unified": gemma4.Gemma4,
-}
-FAMILIES = {f"{name}ForCausalLM": family for name, family in (_TEXT_ONLY | _MULTIMODAL).items()}
-FAMILIES |= {f"{name}ForConditionalGeneration": family for name, family in _MULTIMODAL.items()}
-FAMILIES |= {"Mistral3ForConditionalGeneration": llama.Mistral3, "Qwen2Model": qwen.Qwen2, "Qwen3Model": qwen.Qwen3}
-FAMILIES |= {"BertModel": bert.Bert, "BertForMaskedLM": bert.Bert, "BertForSequenceClassification": bert.BertClassifier}
 _POOLINGS = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 Matched = list[tuple[TensorRule, list[StoredTensor]]]
@@ -80,9 +50,9 @@ def convert(
         lora = adapter.Adapter(folder)
         if not (base := base or lora.config.get("base_model_name_or_path", str, "")):
             raise lora.config.fault("it names no base model; give one with --base")
-        family = _family(_description(base, "; give the adapter's model with --base")[0])
+        converter = _family(_description(base, "; give the adapter's model with --base")[0])
         hub.download_weights(name, files, progress)
-        _write(folder, list(lora.match(family)), lora.metadata(family), output, outtype, progress)
+        _write(folder, list(lora.match(converter)), lora.metadata(converter), output, outtype, progress)
     elif base:
         raise FileError(f"{name}: this is no adapter, so it takes no base model")
     else:
@@ -108,23 +78,23 @@ def _convert_model(
     name: str, folder: Path, files: list[str], output: Path, outtype: str, progress: Progress | None
 ) -> None:
     # A model that cannot be converted is refused before its weights are downloaded.
-    family, title = _family(folder), name.partition("/")[2] if files else folder.resolve().name
+    converter, title = _family(folder), name.partition("/")[2] if files else folder.resolve().name
     metadata = {
-        "general.architecture": family.architecture,
+        "general.architecture": converter.architecture,
         "general.name": title.encode(errors="replace").decode(),
         **sampling_metadata(folder),
-        **_pooling(folder, family),
-        **family.metadata(),
-        **vocabulary_metadata(folder, family.config, family.n_vocab),
+        **_pooling(folder, converter),
+        **converter.metadata(),
+        **vocabulary_metadata(folder, converter.config, converter.n_vocab),
     }
     hub.download_weights(name, files, progress)
-    matched = _match_tensors(folder, family)
-    _write(folder, matched, metadata | family.metadata(), output, outtype, progress)  # now it knows of a head
+    matched = _match_tensors(folder, converter)
+    _write(folder, matched, metadata | converter.metadata(), output, outtype, progress)  # now it knows of a head
 
 
-def _pooling(folder: Path, family: Family) -> dict[str, int]:
+def _pooling(folder: Path, converter: ModelConverter) -> dict[str, int]:
     """What `sentence-transformers` keeps beside an embedding model."""
-    settings = Settings.load(folder / "1_Pooling" / "config.json", optional=True)
+    settings = JsonConfig.load(folder / "1_Pooling" / "config.json", optional=True)
     modes = [
         key.removeprefix("pooling_mode_")
         for key, on in settings.values.items()
@@ -134,18 +104,18 @@ def _pooling(folder: Path, family: Family) -> dict[str, int]:
         return {}
     if modes[1:] or modes[0] not in _POOLINGS or (folder / "2_Dense").exists():
         raise settings.fault("only models that pool by the mean, the first or the last token, and end there, convert")
-    return {f"{family.architecture}.pooling_type": _POOLINGS[modes[0]]}
+    return {f"{converter.architecture}.pooling_type": _POOLINGS[modes[0]]}
 
 
-def _family(folder: Path) -> Family:
-    config = Settings.load(folder / "config.json")
+def _family(folder: Path) -> ModelConverter:
+    config = JsonConfig.load(folder / "config.json")
     architecture = ", ".join(map(str, config.get("architectures", list, []))) or "not given"
-    if architecture not in FAMILIES:
-        raise config.fault(f"the architecture is {architecture}; those that convert are: {', '.join(FAMILIES)}")
+    if architecture not in CONVERTERS:
+        raise config.fault(f"the architecture is {architecture}; those that convert are: {', '.join(CONVERTERS)}")
     quantization = config.section("quantization_config")
-    if quantization.values and quantization.get("quant_method", str, "") != FAMILIES[architecture].quantization:
+    if quantization.values and quantization.get("quant_method", str, "") != CONVERTERS[architecture].quantization:
         raise config.fault("the checkpoint is already quantized; convert the original one")
-    return FAMILIES[architecture](Settings(config.path, config.values | config.section("text_config").values))
+    return CONVERTERS[architecture](JsonConfig(config.path, config.values | config.section("text_config").values))
 
 
 def _write(
@@ -170,10 +140,12 @@ def _write(
     )
 
 
-def _match_tensors(folder: Path, family: Family) -> Matched:
-    family.stored = tensors = {family.renamed(name): tensor for name, tensor in list_tensors(folder).items()}
+def _match_tensors(folder: Path, converter: ModelConverter) -> Matched:
+    converter.source_names = tensors = {
+        converter.renamed(name): tensor for name, tensor in list_tensors(folder).items()
+    }
     unused, matched = dict(tensors), []
-    for rule in family.tensors():
+    for rule in converter.tensors():
         accepted = _FLOAT_TYPES if rule.type in (None, "f32") else ("U8",)
         for source, shape in rule.sources.items():
             if (stored := tensors.get(source)) is None:
@@ -185,7 +157,7 @@ def _match_tensors(folder: Path, family: Family) -> Matched:
             unused.pop(source, None)
         matched.append((rule, [tensors[source] for source in rule.sources]))
     for name, stored in unused.items():
-        if not re.fullmatch(family.ignored, name):
+        if not re.fullmatch(converter.ignored, name):
             raise FileError(f"{stored.path}: tensor {stored.name} has no place in the model that config.json describes")
     return matched
 

@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from gguf_io.conversion.family import Family, plus_one
+from gguf_io.conversion.converter import ModelConverter, plus_one
 
 
-class Gemma(Family):
+class Gemma(ModelConverter):
     defaults: ClassVar[dict[str, Any]] = {
         "num_attention_heads": 8,
         "num_key_value_heads": 4,

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from gguf_io.conversion.converter import TensorRule, copied
 from gguf_io.conversion.experts import Experts
-from gguf_io.conversion.family import TensorRule, copied
 from gguf_io.conversion.gemma import Gemma
+from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.conversion.rope import RopeSettings
-from gguf_io.conversion.settings import Settings
 
 _MIXTURE_NORMS = {
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
@@ -19,7 +19,7 @@ _MIXTURE_NORMS = {
 class Gemma4(Gemma):
     architecture = "gemma4"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonConfig) -> None:
         super().__init__(config)
         config = self.config
         self._windowed = self.layer_kinds("sliding_attention", self.window_period)
@@ -103,9 +103,9 @@ class Gemma4Assistant(Gemma4):
     architecture = "gemma4-assistant"
     ignored = rf"{Gemma4.ignored}|masked_embedding\..*|lm_head\.weight"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonConfig) -> None:
         shared = {"num_kv_shared_layers": config.size("num_hidden_layers"), "tie_word_embeddings": True}
-        super().__init__(Settings(config.path, config.values | shared))
+        super().__init__(JsonConfig(config.path, config.values | shared))
         self._wide = config.size("backbone_hidden_size")
 
     def hyperparameters(self) -> dict[str, Any]:

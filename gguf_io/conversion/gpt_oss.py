@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gguf_io.conversion.converter import ModelConverter, TensorRule, copied
 from gguf_io.conversion.experts import Experts
-from gguf_io.conversion.family import Family, TensorRule, copied
 
 
-class GptOss(Family):
+class GptOss(ModelConverter):
     architecture = "gpt-oss"
     defaults: ClassVar[dict[str, Any]] = {"head_dim": 64, "rope_theta": 150000.0, "rms_norm_eps": 1e-5}
     norms: ClassVar[dict[str, str]] = {

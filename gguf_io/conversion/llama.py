@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gguf_io.conversion.converter import ModelConverter, TensorRule
 from gguf_io.conversion.experts import Experts
-from gguf_io.conversion.family import Family, TensorRule
 from gguf_io.conversion.rope import RopeSettings
 
 
-class Llama(Family):
+class Llama(ModelConverter):
     architecture = "llama"
 
     def hyperparameters(self) -> dict[str, Any]:

@@ -6,27 +6,27 @@ from typing import Any
 
 import numpy as np
 
+from gguf_io.conversion.converter import ModelConverter, TensorRule, copied
 from gguf_io.conversion.experts import Experts
-from gguf_io.conversion.family import Family, TensorRule, copied
-from gguf_io.conversion.settings import Settings
+from gguf_io.conversion.json_config import JsonConfig
 
 # The letters of `hybrid_override_pattern`, for the names that newer configurations have in its place.
 _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "moe": "E", "mlp": "-"}
 _SIZES = ("n_groups", "mamba_num_heads", "ssm_state_size", "mamba_head_dim", "conv_kernel")
 
 
-class NemotronH(Family):
+class NemotronH(ModelConverter):
     architecture = "nemotron_h_moe"
     activation = ("mlp_hidden_act", "relu2")
     ends = "model.embeddings", "model.norm_f"
     ignored = r"mtp\..*"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonConfig) -> None:
         named = "".join(_LETTERS.get(str(kind), "?") for kind in config.get("layers_block_type", list, []))
         self._kinds = named or config.get("hybrid_override_pattern", str, "")
         if not re.fullmatch(r"[M*E-]{1,4096}", self._kinds) or "E" not in self._kinds:
             raise config.fault("only models with experts, beside layers of Mamba, attention or feed-forward, convert")
-        super().__init__(Settings(config.path, config.values | {"num_hidden_layers": len(self._kinds)}))
+        super().__init__(JsonConfig(config.path, config.values | {"num_hidden_layers": len(self._kinds)}))
         self._sizes, self._experts = [config.size(key) for key in _SIZES], Experts.read(self)
         self._narrow = config.get("moe_latent_size", int, 0) and config.size("moe_latent_size")
         self._shared = config.size("moe_shared_expert_intermediate_size")

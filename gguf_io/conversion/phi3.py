@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from gguf_io.conversion.family import Family, TensorRule
+from gguf_io.conversion.converter import ModelConverter, TensorRule
 
 
-class Phi3(Family):
+class Phi3(ModelConverter):
     architecture = "phi3"
     defaults: ClassVar[dict[str, Any]] = {"rms_norm_eps": 1e-5}
 

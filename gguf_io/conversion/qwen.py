@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from gguf_io.conversion.converter import ModelConverter, TensorRule
 from gguf_io.conversion.experts import Experts
-from gguf_io.conversion.family import Family, TensorRule
 
 
-class Qwen2(Family):
+class Qwen2(ModelConverter):
     architecture = "qwen2"
 
     def hyperparameters(self) -> dict[str, Any]:

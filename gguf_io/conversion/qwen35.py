@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gguf_io.conversion.converter import ModelConverter, TensorRule, copied, plus_one
 from gguf_io.conversion.experts import Experts
-from gguf_io.conversion.family import Family, TensorRule, copied, plus_one
 
 _SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
 _HEAD_NAMES = {"layers.0.": "", "fc.": "eh_proj.", "norm.": "shared_head.norm."}
 _HEAD_NAMES |= {"pre_fc_norm_embedding.": "enorm.", "pre_fc_norm_hidden.": "hnorm."}
 
 
-class Qwen35(Family):
+class Qwen35(ModelConverter):
     architecture = "qwen35"
     defaults: ClassVar[dict[str, Any]] = {"head_dim": 256, "partial_rotary_factor": 0.25}
     norms: ClassVar[dict[str, str]] = {

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gguf_io.conversion.settings import Settings
+from gguf_io.conversion.json_config import JsonConfig
 
 _KINDS = ("default", "linear", "llama3", "yarn", "proportional", "longrope")
 _YARN_KEYS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "attention_factor": "yarn_attn_factor"}
@@ -18,14 +18,14 @@ class RopeSettings(NamedTuple):
 
     @classmethod
     def read(
-        cls, config: Settings, head_dim: int, layer_type: str = "full_attention", per_log: float = 0
+        cls, config: JsonConfig, head_dim: int, layer_type: str = "full_attention", per_log: float = 0
     ) -> "RopeSettings":
         """An architecture that can state YaRN's `mscale_all_dim` does so in units of `per_log`."""
         # `transformers` 5 moved rope_theta and rope_scaling into rope_parameters, which may differ by layer type.
         newer = config.section("rope_parameters")
         sections = config, config.section("rope_scaling"), newer, newer.section(layer_type)
         given = {key: value for section in sections for key, value in section.values.items() if value is not None}
-        rope = Settings(config.path, given)
+        rope = JsonConfig(config.path, given)
         kind = rope.get("rope_type", str, rope.get("type", str, "default"))
         kind = "longrope" if "long_factor" in given else kind  # Phi 3 has had three names for it
         if kind not in _KINDS or ("mscale" in given and not per_log):
@@ -53,11 +53,11 @@ class RopeSettings(NamedTuple):
         return cls(keys, divisors)
 
 
-def _original_length(rope: Settings) -> int:
+def _original_length(rope: JsonConfig) -> int:
     return rope.size("original_max_position_embeddings", rope.size("max_position_embeddings", 2048))
 
 
-def _yarn(rope: Settings) -> dict[str, Any]:
+def _yarn(rope: JsonConfig) -> dict[str, Any]:
     keys = {key: rope.positive_number(name, 0) for name, key in _YARN_KEYS.items() if name in rope.values}
     return {
         "original_context_length": _original_length(rope),
@@ -66,7 +66,7 @@ def _yarn(rope: Settings) -> dict[str, Any]:
     }
 
 
-def _mscale(rope: Settings, factor: float, per_log: float) -> dict[str, Any]:
+def _mscale(rope: JsonConfig, factor: float, per_log: float) -> dict[str, Any]:
     own, whole = (rope.values.get(key) and rope.positive_number(key, 0) for key in ("mscale", "mscale_all_dim"))
     if not whole or not per_log:
         return {}
@@ -77,7 +77,7 @@ def _mscale(rope: Settings, factor: float, per_log: float) -> dict[str, Any]:
     }
 
 
-def _long_rope(rope: Settings, keys: dict[str, Any], dims: int) -> RopeSettings:
+def _long_rope(rope: JsonConfig, keys: dict[str, Any], dims: int) -> RopeSettings:
     tensors, original = [], _original_length(rope)
     for side in ("long", "short"):
         divisors = rope.get(f"{side}_factor", list, [])
@@ -90,7 +90,7 @@ def _long_rope(rope: Settings, keys: dict[str, Any], dims: int) -> RopeSettings:
     return RopeSettings(keys | scaling, None, tuple(tensors))
 
 
-def _llama3_divisors(rope: Settings, dims: int, base: float, factor: float) -> np.ndarray:
+def _llama3_divisors(rope: JsonConfig, dims: int, base: float, factor: float) -> np.ndarray:
     """Pairs that turn often within the original context keep their frequency, and slow ones are slowed by `factor`."""
     few, many = rope.positive_number("low_freq_factor", 1.0), rope.positive_number("high_freq_factor", 4.0)
     turns = _original_length(rope) / (2 * math.pi) * base ** -(np.arange(0, dims, 2) / dims)

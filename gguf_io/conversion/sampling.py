@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from gguf_io.conversion.settings import Settings
+from gguf_io.conversion.json_config import JsonConfig
 
 # These are the settings that llama.cpp's converter copies. All but one keep their names.
 _INTEGERS = ("top_k", "penalty_last_n", "mirostat")
@@ -21,7 +21,7 @@ _RENAMED = {"temperature": "temp"}
 
 
 def sampling_metadata(folder: Path) -> dict[str, Any]:
-    settings = Settings.load(folder / "generation_config.json", optional=True)
+    settings = JsonConfig.load(folder / "generation_config.json", optional=True)
     given = {name for name, value in settings.values.items() if value is not None}
     values: dict[str, Any] = {name: settings.int32(name) for name in _INTEGERS if name in given}
     values |= {name: settings.float32(name) for name in _NUMBERS if name in given}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gguf_io.conversion.settings import Settings, read_text
+from gguf_io.conversion.json_config import JsonConfig, read_text
 from gguf_io.errors import FileError
 from gguf_io.header import MAX_COUNT
 from gguf_io.layout import TokenType
@@ -27,7 +27,7 @@ _GEMMA4_SHOWN_TOKENS = frozenset(
 Component = dict[str, Any]
 
 
-def vocabulary_metadata(folder: Path, config: Settings, n_vocab: int) -> dict[str, Any]:
+def vocabulary_metadata(folder: Path, config: JsonConfig, n_vocab: int) -> dict[str, Any]:
     path = folder / "tokenizer.json"
     if not path.exists():
         if any((folder / name).exists() for name in _OTHER_TOKENIZER_FILES):
@@ -37,7 +37,7 @@ def vocabulary_metadata(folder: Path, config: Settings, n_vocab: int) -> dict[st
         raise config.fault(f"vocab_size is {n_vocab}, and at most {MAX_COUNT} tokens are supported")
 
     definition = _load_definition(path)
-    options = Settings.load(folder / "tokenizer_config.json", optional=True)
+    options = JsonConfig.load(folder / "tokenizer_config.json", optional=True)
     tokens, types = _tokens(path, definition, options, n_vocab)
     special = _special_token_keys(folder, config, options, definition, tokens)
     if definition["model"]["type"] == "WordPiece":
@@ -58,7 +58,7 @@ def _load_definition(path: Path) -> Component:
     """The file as the `tokenizers` library understands it: validated, in today's spelling, defaults filled in."""
     import tokenizers
 
-    definition = Settings.load(path)
+    definition = JsonConfig.load(path)
     _check_model(definition.section("model"))
     try:
         return json.loads(tokenizers.Tokenizer.from_str(json.dumps(definition.values)).to_str())
@@ -66,7 +66,7 @@ def _load_definition(path: Path) -> Component:
         raise FileError(f"{path}: not a valid tokenizer: {error}") from error
 
 
-def _check_model(model: Settings) -> None:
+def _check_model(model: JsonConfig) -> None:
     kind = model.get("type", str, "WordPiece" if "max_input_chars_per_word" in model.values else "BPE")
     if kind == "WordPiece":
         return
@@ -93,7 +93,7 @@ def _steps(component: Component | None, key: str) -> list[Component]:
     return [component]
 
 
-def _tokens(path: Path, definition: Component, options: Settings, n_vocab: int) -> tuple[list[str], list[TokenType]]:
+def _tokens(path: Path, definition: Component, options: JsonConfig, n_vocab: int) -> tuple[list[str], list[TokenType]]:
     known = {index: (text, TokenType.NORMAL) for text, index in definition["model"]["vocab"].items()}
     for index, text, is_special in _added_tokens(definition, options):
         # Gemma 3's text-only models keep the image token in their tokenizer, and have no embedding for it.
@@ -106,7 +106,7 @@ def _tokens(path: Path, definition: Component, options: Settings, n_vocab: int) 
     return [text for text, _ in entries], [token_type for _, token_type in entries]
 
 
-def _added_tokens(definition: Component, options: Settings) -> list[tuple[int, str, bool]]:
+def _added_tokens(definition: Component, options: JsonConfig) -> list[tuple[int, str, bool]]:
     """Each one's id and text, and whether it is special. `transformers` also adds those that only the options list."""
     added = [(token["id"], token["content"], token["special"]) for token in definition["added_tokens"]]
     taken = definition["model"]["vocab"] | {text: index for index, text, _ in added}
@@ -127,7 +127,7 @@ def _byte_level_keys(path: Path, definition: Component) -> dict[str, Any]:
     patterns = _split_patterns(definition)
     name = next((name for name, pre in PRE_TOKENIZERS.items() if pre.patterns == patterns), None)
     # gpt-oss asks for whole words and others with its pattern do not; GGUF has one name for both.
-    if name and name != "gpt-4o" and PRE_TOKENIZERS[name].whole_words != model["ignore_merges"]:
+    if name and name != "gpt-4o" and PRE_TOKENIZERS[name].ignore_merges != model["ignore_merges"]:
         name = None
     if name is None or normalizers - {"NFC"}:
         raise FileError(f"{path}: the pre-tokenizer is not one of those that convert: {', '.join(PRE_TOKENIZERS)}")
@@ -215,11 +215,11 @@ def _adds_space(path: Path, definition: Component) -> bool:
 
 
 def _special_token_keys(
-    folder: Path, config: Settings, options: Settings, definition: Component, tokens: list[str]
+    folder: Path, config: JsonConfig, options: JsonConfig, definition: Component, tokens: list[str]
 ) -> dict[str, Any]:
     ids = {text: index for index, text in enumerate(tokens)}
-    names = Settings.load(folder / "special_tokens_map.json", optional=True).values | options.values
-    generation = Settings.load(folder / "generation_config.json", optional=True)
+    names = JsonConfig.load(folder / "special_tokens_map.json", optional=True).values | options.values
+    generation = JsonConfig.load(folder / "generation_config.json", optional=True)
 
     def candidates(role: str) -> list[int]:
         name = names.get(f"{role}_token")
@@ -257,7 +257,7 @@ def _framing_token(definition: Component, end: int) -> str:
     return ""
 
 
-def _chat_templates(folder: Path, options: Settings) -> dict[str, Any]:
+def _chat_templates(folder: Path, options: JsonConfig) -> dict[str, Any]:
     path = folder / "chat_template.jinja"
     templates = read_text(path) if path.exists() else options.values.get("chat_template") or []
     if not isinstance(templates, list):

@@ -17,6 +17,6 @@ def run(arguments: argparse.Namespace | None = None) -> None:
     models = gguf_io.stored_models()
     width = max((len(model.name) for model in models), default=0)
     for model in models:
-        print(f"{model.name:<{width}}  {format_bytes(model.nbytes):>10}  {model.keeper:<12}  {model.parts[0]}")
+        print(f"{model.name:<{width}}  {format_bytes(model.nbytes):>10}  {model.owner:<12}  {model.parts[0]}")
     if not models:
         say("There are none; `syclama pull OWNER/MODEL` fetches one.")

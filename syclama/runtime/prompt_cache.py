@@ -12,7 +12,7 @@ import numpy as np
 
 import gguf_io
 from gguf_io import GGUFFile, LazyTensor, TensorInfo
-from gguf_io.writer import PRIVATE
+from gguf_io.writer import PRIVATE_MODE
 from sycl_backend import Error
 from syclama.files import file_errors
 from syclama.runtime.executor import ModelExecutor
@@ -100,7 +100,7 @@ def save(
     facts: dict[str, Any] = {"version": _VERSION, "length": length, "flags": _flags(memory_plan), "exact": n_exact}
     facts["model"] = _fingerprint(memory_plan.network.weights.file)
     metadata = {"general.architecture": _KIND} | {f"{_KIND}.{key}": value for key, value in facts.items()}
-    gguf_io.write(path, metadata, tensors, mode=PRIVATE)  # The tokens spell out a conversation.
+    gguf_io.write(path, metadata, tensors, mode=PRIVATE_MODE)  # The tokens spell out a conversation.
 
 
 def can_restore(executor: ModelExecutor, saved_length: int, length: int) -> bool:

@@ -24,7 +24,7 @@ class ByteLevelVocabulary(Vocabulary):
         pre = PRE_TOKENIZERS[name]
         self.add_bos = file.get("tokenizer.ggml.add_bos_token", bool, pre.add_bos)
 
-        model = tokenizers.models.BPE(self.ids, self._merges(), ignore_merges=pre.whole_words)
+        model = tokenizers.models.BPE(self.ids, self._merges(), ignore_merges=pre.ignore_merges)
         splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
         spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         # The two engines share the model, and differ only in the normalizer.

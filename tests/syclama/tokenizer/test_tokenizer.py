@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 
 import gguf_io
-from gguf_io.conversion.settings import Settings
+from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.conversion.vocabulary import vocabulary_metadata
 from gguf_io.pretokenizers import PRE_TOKENIZERS
 from sycl_backend.errors import Error
@@ -43,7 +43,7 @@ def smollm(smollm_folder, smollm_gguf):
 
 
 def converted_keys(folder, kind, n_vocab=VOCAB_SIZE):
-    return vocabulary_metadata(folder, Settings(folder / "config.json", {"model_type": f"{kind}_text"}), n_vocab)
+    return vocabulary_metadata(folder, JsonConfig(folder / "config.json", {"model_type": f"{kind}_text"}), n_vocab)
 
 
 def opened(path, keys):

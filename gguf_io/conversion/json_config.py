@@ -16,7 +16,7 @@ _KIND_NAMES = {int: "an integer", str: "a string", bool: "true or false", list: 
 _MAX_SIZE = 2**31 - 1
 
 
-class Settings:
+class JsonConfig:
     """A JSON object and the file that it came from. A null counts as missing, as it does in `transformers`."""
 
     def __init__(self, path: Path, values: dict[str, Any]) -> None:
@@ -24,7 +24,7 @@ class Settings:
         self.values = values
 
     @classmethod
-    def load(cls, path: Path, optional: bool = False) -> "Settings":
+    def load(cls, path: Path, optional: bool = False) -> "JsonConfig":
         if optional and not path.exists():
             return cls(path, {})
         try:
@@ -46,8 +46,8 @@ class Settings:
             raise self._wrong(key, _KIND_NAMES[kind])
         return value
 
-    def section(self, key: str) -> "Settings":
-        return Settings(self.path, self.get(key, dict, {}))
+    def section(self, key: str) -> "JsonConfig":
+        return JsonConfig(self.path, self.get(key, dict, {}))
 
     def size(self, key: str, default: int | None = None) -> int:
         """A positive integer, which is required unless it has a default."""

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.conversion.rope import RopeSettings
-from gguf_io.conversion.settings import Settings
 
 Shape = tuple[int, ...]
 Change = Callable[[np.ndarray], np.ndarray]
@@ -31,7 +31,7 @@ def plus_one(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) + 1
 
 
-class Family:
+class ModelConverter:
     """A stack of blocks of attention and a gated feed-forward layer. Each family says where it differs."""
 
     architecture: str
@@ -47,8 +47,8 @@ class Family:
     # Checkpoint tensors that are safe to leave out. Any other that no rule uses stops the conversion.
     ignored: str = r".*\.rotary_emb\.inv_freq"
 
-    def __init__(self, config: Settings) -> None:
-        self.config = config = Settings(config.path, self.defaults | config.values)
+    def __init__(self, config: JsonConfig) -> None:
+        self.config = config = JsonConfig(config.path, self.defaults | config.values)
         self.n_vocab, self.n_layers = config.size("vocab_size"), config.size("num_hidden_layers")
         self.width, self.n_heads = config.size("hidden_size"), config.size("num_attention_heads")
         self.n_kv_heads = config.size("num_key_value_heads", self.n_heads)
@@ -58,7 +58,7 @@ class Family:
         key, *accepted = self.activation
         if (activation := config.get(key, str, accepted[0])) not in accepted:
             raise config.fault(f"{key} is {activation}, and the {self.architecture} architecture needs {accepted[0]}")
-        self.stored: Collection[str] = ()  # the checkpoint's tensors, once its weights are at hand
+        self.source_names: Collection[str] = ()  # the checkpoint's tensors, once its weights are at hand
         if self.may_have_head:
             self.ignored += rf"|model\.layers\.({self.n_layers}\.eh_proj|{self.n_layers + 1})\..*|(model\.)?mtp\..*"
 
@@ -122,7 +122,7 @@ class Family:
                 yield TensorRule(name, divisors.shape, {}, divisors.copy)
         yield from self.blocks()
         yield self.norm("output_norm", self.ends[1])
-        if "lm_head.weight" in self.stored or not self.config.get("tie_word_embeddings", bool, False):
+        if "lm_head.weight" in self.source_names or not self.config.get("tie_word_embeddings", bool, False):
             yield copied("output.weight", "lm_head.weight", (self.n_vocab, self.width))
 
     def blocks(self) -> Iterator[TensorRule]:
@@ -146,7 +146,7 @@ class Family:
         yield from self.feed_forward(index)
 
     def has(self, index: int, source: str) -> bool:
-        return f"model.layers.{index}.{source}" in self.stored
+        return f"model.layers.{index}.{source}" in self.source_names
 
     def norm(self, name: str, source: str, size: int | None = None) -> TensorRule:
         return copied(f"{name}.weight", f"{source}.weight", (size or self.width,), self.norm_change)
