@@ -24,7 +24,7 @@ def main() -> None:
     arguments = parser.parse_args()
     texts = list(islice(cycle(re.split(r"(?<=[.!?])\s+", read_text(arguments.file).strip())), _SENTENCES))
     llm = syclama.LLM(arguments.model)
-    path, threads = str(llm.model.network.weights.file.path), llm.model.device.facts.compute_units
+    path, threads = str(llm.model.network.weights.file.path), llm.model.device.hardware.compute_units
     contenders = {"syclama": llm.embed}
     for batch, flash in ((512, True), (128, True), (128, False)):
         sizes = {"n_ctx": 512, "n_batch": batch, "n_ubatch": batch, "n_threads": threads, "n_threads_batch": threads}

@@ -5,7 +5,6 @@ import heapq
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +58,7 @@ def _run(arguments: argparse.Namespace) -> None:
         for n_cores in arguments.cores:
             # The work is cut for that many workers, and the threads that exist do all of it.
             devices, profile = Devices(Placement.of({"device": "cpu"})), Profile()
-            facts = replace(devices.device.facts, compute_units=n_cores)
+            facts = devices.device.facts.with_hardware(compute_units=n_cores)
             devices.device = Device(devices.device.handle, facts, profile=profile)
             devices.upload(network := devices.describe(file))
             for test in _TESTS:

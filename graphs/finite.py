@@ -39,7 +39,7 @@ def check_rows(graph: CommandGraph, rows: Rows, found: Place, limit: float = mat
 def check_weights(graph: CommandGraph, slab: Slab, found: Place) -> None:
     format = slab.format
     if format.quantized:
-        tasks = slab.buffer.nbytes // (graph.facts.lanes * format.block_bytes)
+        tasks = slab.buffer.nbytes // (graph.facts.hardware.lanes * format.block_bytes)
         return graph.launch(_kernel(format), tasks, 1024, slab=slab.buffer, found=found)
     n_words = slab.buffer.nbytes // slab.n_rows * ROW_STEP // 4
     exponents = _EXPONENTS[format.name]

@@ -28,7 +28,7 @@ class Routes:
 
     def __init__(self, facts: DeviceFacts, n_tokens: int, n_experts: int, n_used: int) -> None:
         self.n_experts, self.n_used, self.n_choices = n_experts, n_used, n_tokens * n_used
-        if facts.family == "cpu":
+        if facts.hardware.family == "cpu":
             self.tile = CPU_TILE if n_tokens > 1 else 1
         elif self.n_choices > n_experts:
             self.tile = XMX_TILE if self.n_choices >= _XMX_CHOICES * n_experts else DOT_TILE
@@ -37,7 +37,7 @@ class Routes:
         self.n_ranges = min(self.n_choices, n_experts)
         self.n_sorted_rows = self._count_places(self.tile)
         # Memory follows the widest tile, so that the largest batch's serves every smaller one.
-        self.max_sorted_rows = self._count_places(CPU_TILE if facts.family == "cpu" else XMX_TILE)
+        self.max_sorted_rows = self._count_places(CPU_TILE if facts.hardware.family == "cpu" else XMX_TILE)
         sizes = *[round_up(self.n_choices, 16)] * 3, self.max_sorted_rows, 2 * self.n_ranges, n_experts
         *starts, end = running_sums(sizes, initial=0)
         tables = Scratch("routes", 4 * end)
@@ -100,7 +100,7 @@ def route(graph: CommandGraph, scores: Rows, router: Router) -> Routes:
     n_experts, n_choices = routes.n_experts, routes.n_choices
     graph.launch(
         _kernel("select_top_k"),
-        scores.count * graph.facts.threads_per_row,
+        scores.count * graph.facts.hardware.threads_per_row,
         8,
         False,
         scores=scores.place,

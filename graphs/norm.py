@@ -56,7 +56,7 @@ def norm_gate_add(
     out = out or Rows.scratch(rows.count, n_pieces * size)
     graph.launch(
         _kernel("norm_gate_add"),
-        rows.count * n_pieces * graph.facts.threads_per_row,
+        rows.count * n_pieces * graph.facts.hardware.threads_per_row,
         grain=ceil_div(_SHARED_VALUES, size),
         x=rows.place,
         x_stride=rows.stride,

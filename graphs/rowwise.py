@@ -92,7 +92,7 @@ def to_operand(
     """
     x, n_parts = pending.x, 1
     count = routes.n_choices if routes else x.count
-    if operand != Operand.HALVES and 0 < count < (units := graph.facts.compute_units):
+    if operand != Operand.HALVES and 0 < count < (units := graph.facts.hardware.compute_units):
         n_parts = ceil_div(x.width, 4 * _ITEMS) if grouped else min(units // count, ceil_div(x.width, _PART_VALUES))
     more = {"n_tokens": routes.n_sorted_rows if routes else count} if grouped else {}
     graph.launch(
@@ -120,4 +120,4 @@ def to_operand(
 def evaluate(graph: CommandGraph, pending: LazyRows, out: Rows) -> None:
     """Compute `pending` as plain rows."""
     assert out.stride == round_up(pending.x.width, ROW_STEP)
-    to_operand(graph, pending, Operand.FLOATS, 1, out.place, grouped=graph.facts.family == "gpu")
+    to_operand(graph, pending, Operand.FLOATS, 1, out.place, grouped=graph.facts.hardware.family == "gpu")

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from sycl_backend.device import Device
     from sycl_backend.errors import Error
     from sycl_backend.executable_graph import ExecutableGraph
-    from sycl_backend.facts import DeviceFacts
+    from sycl_backend.facts import DeviceFacts, TuningKey
+    from sycl_backend.hardware import Hardware
     from sycl_backend.memory import Buffer, Place, Pointer, Scratch, ceil_div, footprint, format_bytes, round_up
     from sycl_backend.source import Kernel, constants, read_cl, scoped, xmx_code
 
@@ -26,11 +27,13 @@ __all__ = [
     "DeviceFacts",
     "Error",
     "ExecutableGraph",
+    "Hardware",
     "HostStep",
     "Kernel",
     "Place",
     "Pointer",
     "Scratch",
+    "TuningKey",
     "ceil_div",
     "constants",
     "default_backend",
@@ -49,7 +52,8 @@ _NAMES_BY_MODULE = {
     "backend": "Backend default_backend open_device",
     "device": "Device",
     "errors": "Error",
-    "facts": "DeviceFacts",
+    "facts": "DeviceFacts TuningKey",
+    "hardware": "Hardware",
     "memory": "Buffer Place Pointer Scratch ceil_div footprint format_bytes round_up",
     "command_graph": "Argument CommandGraph HostStep",
     "executable_graph": "ExecutableGraph",

@@ -20,9 +20,9 @@ from sycl_backend.locking import synchronized
 
 
 def _with_threads(found: DiscoveredDevice, threads: int | None) -> DeviceFacts:
-    if threads is None or threads <= 0 or found.facts.kind != "cpu":
+    if threads is None or threads <= 0 or found.facts.hardware.kind != "cpu":
         return found.facts
-    return replace(found.facts, compute_units=min(threads, found.handle.max_compute_units))
+    return found.facts.with_hardware(compute_units=min(threads, found.handle.max_compute_units))
 
 
 def _why_no_cpu() -> str:
@@ -66,7 +66,7 @@ class Backend:
             except Exception as failure:  # whatever one driver does, the other devices work
                 problems.append(f"a device is left out, since its driver does not describe it ({failure!r})")
         usable.sort(key=lambda pair: preference(pair[0]))
-        addresses = [facts.pci_address for facts, _ in usable if facts.discrete]
+        addresses = [facts.hardware.pci_address for facts, _ in usable if facts.hardware.discrete]
         if all(addresses) and "ONEAPI_DEVICE_SELECTOR" not in os.environ:
             problems += host_os.missing_cards(addresses)
         return tuple(DiscoveredDevice(f"SYCL{index}", *pair) for index, pair in enumerate(usable)), problems
@@ -84,20 +84,20 @@ class Backend:
     def _find(self, name: str | None) -> DiscoveredDevice:
         wanted = "0" if name is None else str(name).strip().lower().removeprefix("opencl:").replace("none", "cpu")
         for index, found in enumerate(self.devices):
-            if wanted in (str(index), found.label.lower(), found.facts.kind):
+            if wanted in (str(index), found.label.lower(), found.facts.hardware.kind):
                 return found
         if wanted == "gpu":
             raise Error(f"no Intel GPU was found; {'; '.join(self.problems) or host_os.GPU_DRIVER_ADVICE}")
         if wanted == "cpu" or not self.devices:
             raise Error(f"no SYCL device was found for the CPU; {'; '.join([_why_no_cpu(), *self.problems])}")
-        listing = ", ".join(f"{found.label} ({found.facts.kind})" for found in self.devices)
+        listing = ", ".join(f"{found.label} ({found.facts.hardware.kind})" for found in self.devices)
         raise Error(f"there is no device {name!r}; this machine has {listing}")
 
     def select(self, name: str | None) -> DiscoveredDevice:
         """The device called `name`: SYCL0, 0, cpu or gpu in any letter case. `none` is llama.cpp's word for the CPU."""
         found = self._find(name)
-        for problem in self.problems if name is None and not found.facts.discrete else ():
-            warnings.warn(f"{found.facts.name} is used, as {problem}", stacklevel=1)
+        for problem in self.problems if name is None and not found.facts.hardware.discrete else ():
+            warnings.warn(f"{found.facts.hardware.name} is used, as {problem}", stacklevel=1)
         return replace(found, facts=as_asked(found.facts))
 
     def context_for(self, handle: Any) -> Any:

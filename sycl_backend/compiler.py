@@ -36,8 +36,8 @@ class Program(NamedTuple):
 
 def target_of(facts: DeviceFacts) -> str:
     """All that a binary depends on beside its source. CPUs of one name can differ, and variables steer their code."""
-    parts = [facts.name, facts.architecture, facts.driver]
-    if facts.kind == "cpu":
+    parts = [facts.hardware.name, facts.hardware.architecture, facts.hardware.driver]
+    if facts.hardware.kind == "cpu":
         parts += sorted(
             [*host_os.cpu_flags(), *(f"{k}={v}" for k, v in os.environ.items() if k.startswith("CL_CONFIG"))]
         )
@@ -50,7 +50,7 @@ class Compiler:
 
     def source(self, facts: DeviceFacts, kernels: Sequence[Kernel], divides_exactly: bool) -> Source:
         options = program.build_options(facts, kernels[0], divides_exactly)
-        if facts.family == "cpu":
+        if facts.hardware.family == "cpu":
             return Source(program.tape_text(facts, kernels), "play", options)
         return Source(*program.launch_text(facts, *kernels), options)
 
@@ -66,7 +66,7 @@ class Compiler:
             cause, *others = [line for line in str(log).splitlines() if "error" in line.lower()] or [
                 "it gave no reason"
             ]
-            failure = Error(f"the driver of {facts.name} could not build the kernel {entry}: {cause}")
+            failure = Error(f"the driver of {facts.hardware.name} could not build the kernel {entry}: {cause}")
             failure.add_note("\n".join(others))
             raise failure from None
         self._disk_cache.put(key, binary)
@@ -96,18 +96,18 @@ class Programs:
         """A program with all of `kernels`: any number of them in the cpu family, one in the gpu family."""
         ordered = list(dict.fromkeys(kernels))
         key = wanted = frozenset(ordered)
-        if self._facts.family == "cpu":
+        if self._facts.hardware.family == "cpu":
             key = next((key for key in reversed(self._recent) if wanted <= key), wanted)
         return self._keep(self._recent.get(key) or self._build(ordered))
 
     @synchronized
     def prepare(self, kernels: Iterable[Kernel]) -> list[Program]:
         """Build what `kernels` need now, so that the recordings that use some of them share one program."""
-        if self._facts.family == "cpu":
+        if self._facts.hardware.family == "cpu":
             return [self.containing(kernels)]
         each = [[kernel] for kernel in dict.fromkeys(kernels)]
         missing = [alone for alone in each if frozenset(alone) not in self._recent]
-        if self._facts.kind == "gpu" and len(missing) > 1:
+        if self._facts.hardware.kind == "gpu" and len(missing) > 1:
             from concurrent.futures import ThreadPoolExecutor
 
             with ThreadPoolExecutor(min(_MOST_BUILDERS, os.cpu_count() or 1)) as builders:

@@ -18,6 +18,7 @@ from sycl_backend.commands import Commands, Event
 from sycl_backend.compiler import Programs
 from sycl_backend.errors import Error, OutOfMemory
 from sycl_backend.facts import DeviceFacts
+from sycl_backend.hardware import Hardware
 from sycl_backend.locking import synchronized
 from sycl_backend.memory import Buffer, Place, borrowed, footprint, format_bytes, pack
 from sycl_backend.opencl_commands import OpenClCommands
@@ -61,9 +62,11 @@ class Device:
         try:
             self.queue = dpctl.SyclQueue(context or self.backend.context_for(handle), handle, property=properties)
         except (dpctl.SyclQueueCreationError, dpctl.SyclContextCreationError):
-            raise Error(f"the driver could not open {facts.name}; restart it, or use -dev cpu") from None
+            raise Error(f"the driver could not open {facts.hardware.name}; restart it, or use -dev cpu") from None
         self.commands: Commands = (
-            SyclCommands(self.queue, facts.name, chip) if chip else OpenClCommands(self.queue, facts.name)
+            SyclCommands(self.queue, facts.hardware.name, chip)
+            if chip
+            else OpenClCommands(self.queue, facts.hardware.name)
         )
         self.programs = Programs(self.backend.compiler, self.commands, facts)
         self.lock = self._lock = threading.RLock()  # for each use of the queue, so that threads may share it
@@ -72,20 +75,26 @@ class Device:
         self._running: deque[tuple[Event, object]] = deque()
         atexit.register(self.queue.wait)
 
+    @property
+    def hardware(self) -> Hardware:
+        return self.facts.hardware
+
     def record_failure(self, variant: str, cause: str) -> None:
         """For the rest of this process."""
         if variant not in self.failures:
             self.failures[variant] = cause
-            warnings.warn(f"on {self.facts.name}, {variant} gives way to our own kernel: {cause}", stacklevel=2)
+            warnings.warn(
+                f"on {self.facts.hardware.name}, {variant} gives way to our own kernel: {cause}", stacklevel=2
+            )
 
     def free_bytes(self) -> int:
-        free = self.facts.memory_bytes - self.allocated_bytes
-        if self.facts.discrete:
-            return max(0, free - host_os.vram_used_by_others(self.facts.pci_address))
+        free = self.facts.hardware.memory_bytes - self.allocated_bytes
+        if self.facts.hardware.discrete:
+            return max(0, free - host_os.vram_used_by_others(self.facts.hardware.pci_address))
         return min(free, host_os.available_memory())
 
     def out_of_memory(self, nbytes: int, free: int, purpose: str, remedy: str = "") -> OutOfMemory:
-        needs = f"{purpose} needs {format_bytes(nbytes)}, and {self.facts.name} has {format_bytes(free)} free"
+        needs = f"{purpose} needs {format_bytes(nbytes)}, and {self.facts.hardware.name} has {format_bytes(free)} free"
         return OutOfMemory(f"not enough memory: {needs}{remedy and '; ' + remedy}")
 
     def require_memory(self, nbytes: int, purpose: str, remedy: str = "") -> None:
@@ -95,10 +104,10 @@ class Device:
     @synchronized
     def allocate(self, buffers: Sequence[Buffer], purpose: str = "this operation") -> None:
         """Back `buffers` with as few allocations as the device's limit allows."""
-        limit = self.facts.max_allocation_bytes
+        limit = self.facts.hardware.max_allocation_bytes
         if (largest := max((footprint([buffer]) for buffer in buffers), default=0)) > limit:
             raise OutOfMemory(
-                f"{purpose} needs {format_bytes(largest)} in one piece, and {self.facts.name} allocates at most "
+                f"{purpose} needs {format_bytes(largest)} in one piece, and {self.facts.hardware.name} allocates at most "
                 f"{format_bytes(limit)}; use a smaller batch or workspace"
             )
         if (total := footprint(buffers)) > host_os.HUGE_PAGE:
@@ -115,9 +124,9 @@ class Device:
             memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=128)
         except dpctl.memory.USMAllocationError:
             raise OutOfMemory(
-                f"not enough memory: {self.facts.name} refused {format_bytes(size)} for {purpose}"
+                f"not enough memory: {self.facts.hardware.name} refused {format_bytes(size)} for {purpose}"
             ) from None
-        if self.facts.kind == "cpu" and size >= 2 * host_os.HUGE_PAGE:
+        if self.facts.hardware.kind == "cpu" and size >= 2 * host_os.HUGE_PAGE:
             lead = -memory._pointer % host_os.HUGE_PAGE
             host_os.advise_huge_pages(memory._pointer + lead, size - lead)
         allocation = _Allocation(memory)
@@ -151,7 +160,7 @@ class Device:
         try:
             memory = dpctl.memory.MemoryUSMHost(TRANSFER_BYTES, queue=self.queue)
         except dpctl.memory.USMAllocationError:
-            raise OutOfMemory(f"not enough memory on the host for transfers to {self.facts.name}") from None
+            raise OutOfMemory(f"not enough memory on the host for transfers to {self.facts.hardware.name}") from None
         return borrowed(memory._pointer, TRANSFER_BYTES, memory)
 
     def _pieces(self, array: np.ndarray, place: Place) -> Iterator[tuple[np.ndarray, np.ndarray, Place]]:
@@ -164,7 +173,7 @@ class Device:
     def write(self, place: Place, array: np.ndarray) -> None:
         """Copy `array` in, after all queued work. It returns when done, so the caller may overwrite the array."""
         source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if self.facts.family == "cpu":
+        if self.facts.hardware.family == "cpu":
             self._host_view(place, source.size)[:] = source
             return
         for piece, transit, target in self._pieces(source, place):
@@ -174,7 +183,7 @@ class Device:
     @synchronized
     def stage(self, array: np.ndarray, staging: Buffer) -> Buffer:
         """Memory from which the next launch can read `array`, which must not change until then. A CPU needs no copy."""
-        if self.facts.family != "cpu":
+        if self.facts.hardware.family != "cpu":
             self.write(staging, array)
             return staging
         self.wait()  # so that lent arrays do not pile up
@@ -185,7 +194,7 @@ class Device:
     def read_into(self, array: np.ndarray, place: Place) -> None:
         """Fill the contiguous `array`, after all queued work."""
         target = array.reshape(-1).view(np.uint8)
-        if self.facts.family == "cpu":
+        if self.facts.hardware.family == "cpu":
             target[:] = self._host_view(place, target.size)
             return
         for piece, transit, source in self._pieces(target, place):
@@ -206,7 +215,7 @@ class Device:
 
     @synchronized
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
-        if self.facts.family == "cpu":
+        if self.facts.hardware.family == "cpu":
             return self.write(target, self._host_view(source, nbytes))
         self.retain(self.commands.copy(target.at(0), source.at(0), nbytes), (target, source))
 

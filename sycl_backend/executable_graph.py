@@ -15,7 +15,7 @@ from sycl_backend.tape import Tape
 
 
 def _on_host(device: Device, step: HostStep) -> None:
-    if device.facts.kind == "cpu":  # there oneDNN runs on the host, which queued launches do not hold back
+    if device.hardware.kind == "cpu":  # there oneDNN runs on the host, which queued launches do not hold back
         device.wait()
     step.action(device, step.arguments)
 
@@ -29,7 +29,7 @@ class ExecutableGraph:
         assert all(scratch.nbytes <= slot.nbytes for scratch, slot in memory.items()), "the arena is too small"
         steps = [replace(step, arguments=bind(step.arguments, memory)) for step in graph.steps]
         self._programs = device.programs.prepare(graph.kernels) if graph.kernels else []
-        player = Tape if device.facts.family == "cpu" else Launcher
+        player = Tape if device.hardware.family == "cpu" else Launcher
         self._stretches: list[Callable[[], Event | None]] = []
         for on_host, stretch in groupby(steps, lambda step: isinstance(step, HostStep)):
             if on_host:

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from sycl_backend.facts import DeviceFacts
+from sycl_backend.hardware import Hardware
 
 # Some drivers report more, but kernels built with default options address 4 GiB of one allocation.
 MAX_ALLOCATION_BYTES = (4 << 30) - (1 << 20)
@@ -61,7 +62,7 @@ def fused_head_size(architecture: str, xmx: bool, driver: str = "") -> int:
 def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: int, discrete: bool) -> DeviceFacts:
     """A GPU as its generation has it. `compute_units` counts vector engines."""
     generation = GENERATIONS[architecture]
-    return DeviceFacts(
+    hardware = Hardware(
         name=name,
         kind="gpu",
         family="gpu",
@@ -77,6 +78,7 @@ def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: in
         fused_head_size=fused_head_size(architecture, generation.xmx),
         unfused_head_sizes=generation.unfused_head_sizes,
     )
+    return DeviceFacts(hardware)
 
 
 def _card(name: str, architecture: str, compute_units: int, gib: int) -> DeviceFacts:

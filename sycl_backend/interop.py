@@ -1,7 +1,6 @@
 """Working in the context of a caller's queue."""
 
 import sys
-from dataclasses import replace
 from typing import Any
 
 from sycl_backend.backend import Backend
@@ -43,5 +42,5 @@ def device_for_queue(backend: Backend, queue: Any) -> Device:
     if takes_source(handle):
         return backend.opened(handle, usual.facts, queue.sycl_context)
     find_ocloc()
-    facts = replace(usual.facts, driver=f"{usual.facts.driver} through SPIR-V")
+    facts = usual.facts.with_hardware(driver=f"{usual.facts.hardware.driver} through SPIR-V")
     return backend.opened(handle, facts, queue.sycl_context, chip_of(handle))

@@ -102,7 +102,7 @@ class Communicator:
     ) -> None:
         device.wait()
         began, ffi = time.perf_counter(), self._ffi
-        if device.facts.family == "cpu":
+        if device.hardware.family == "cpu":
             self._call(
                 *call(*(ffi.cast("void *", place.address) for place in (source, target))), self._handle[0], ffi.NULL
             )

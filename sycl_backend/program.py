@@ -10,11 +10,17 @@ TASKS_IN_GROUP = 64
 
 
 def _prelude(facts: DeviceFacts) -> str:
-    text = constants(LANES=facts.lanes, X86=facts.isa != "plain", VNNI=facts.isa != "plain" and not facts.sums_pairs)
-    text += constants(AVX2=facts.sums_pairs, AMX=facts.isa == "amx", WINOGRAD=facts.winograd)
-    text += constants(GPU_FAMILY=facts.family == "gpu", ON_GPU=facts.kind == "gpu") + read_cl(__file__, "prelude")
-    text += read_cl(__file__, "vectors" if facts.family == "cpu" else "subgroups")
-    return text + (read_cl(__file__, "amx") if facts.amx else "")
+    text = constants(
+        LANES=facts.hardware.lanes,
+        X86=facts.hardware.isa != "plain",
+        VNNI=facts.hardware.isa != "plain" and not facts.hardware.sums_pairs,
+    )
+    text += constants(AVX2=facts.hardware.sums_pairs, AMX=facts.hardware.isa == "amx", WINOGRAD=facts.hardware.winograd)
+    text += constants(GPU_FAMILY=facts.hardware.family == "gpu", ON_GPU=facts.hardware.kind == "gpu") + read_cl(
+        __file__, "prelude"
+    )
+    text += read_cl(__file__, "vectors" if facts.hardware.family == "cpu" else "subgroups")
+    return text + (read_cl(__file__, "amx") if facts.hardware.amx else "")
 
 
 def build_options(facts: DeviceFacts, kernel: Kernel, can_divide_exactly: bool = True) -> str:
@@ -22,7 +28,7 @@ def build_options(facts: DeviceFacts, kernel: Kernel, can_divide_exactly: bool =
     options = {
         "-cl-std=CL1.2 -w": True,
         "-cl-fp32-correctly-rounded-divide-sqrt": can_divide_exactly and kernel.group_size is None,
-        "-cl-intel-256-GRF-per-thread": kernel.large_registers and facts.kind == "gpu",
+        "-cl-intel-256-GRF-per-thread": kernel.large_registers and facts.hardware.kind == "gpu",
     }
     return " ".join(option for option, wanted in options.items() if wanted)
 

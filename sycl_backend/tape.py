@@ -45,7 +45,7 @@ class Tape:
         for launch in launches:
             after = after if launch.independent else len(tickets)
             self._first_tickets.append(len(tickets))
-            ranges = cut_tickets(launch.tasks, launch.grain, device.facts.compute_units)
+            ranges = cut_tickets(launch.tasks, launch.grain, device.hardware.compute_units)
             tickets += [(len(words), first, end, after) for first, end in ranges]
             words.append(self._program.numbers[launch.kernel])
             words += [_word(p, launch.arguments[p.name]) for p in launch.kernel.parameters]
@@ -54,7 +54,7 @@ class Tape:
         self._cycles = np.zeros(len(tickets) + 1, np.int64)
         addresses = [table.ctypes.data for table in self._tables] + [self._cycles.ctypes.data if device.profile else 0]
         values = [*map(ctypes.c_uint64, addresses), ctypes.c_int(len(tickets))]
-        self._workers = min(device.facts.compute_units, len(tickets))
+        self._workers = min(device.hardware.compute_units, len(tickets))
         self._calls = [
             device.commands.bind(Invocation(self._program.built, self._program.entry, values, self._workers, 1))
         ]

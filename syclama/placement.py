@@ -107,12 +107,16 @@ class Placement:
                 note(f"{flag} is ignored: this model's experts begin in a later layer; raise it")
             else:
                 note(f"{flag} is ignored: this model has no experts; -ngl N keeps whole layers on the CPU")
-        if facts.kind == "cpu":
+        if facts.hardware.kind == "cpu":
             return
         if self.gpu_layers == 0:
-            note(f"-ngl 0 is ignored: all layers run on {facts.name}, which was named; use -dev cpu for the CPU")
+            note(
+                f"-ngl 0 is ignored: all layers run on {facts.hardware.name}, which was named; use -dev cpu for the CPU"
+            )
         if self.threads is not None and self.threads > 0 and not any(offload):
-            note(f"-t is ignored: it sets the threads of the CPU's kernels, and all layers run on {facts.name}")
+            note(
+                f"-t is ignored: it sets the threads of the CPU's kernels, and all layers run on {facts.hardware.name}"
+            )
 
     def _divided(self, file: GGUFFile, facts: DeviceFacts, rank: int) -> Network:
         def divides(size: int) -> bool:
@@ -143,7 +147,7 @@ class Devices:
             self.group  # noqa: B018 - from here on, the others must be dismissed when this process ends
         self.placement = placement
         self.device = placement.device_at(self.rank_id)
-        self.descriptions = [self.device.facts.describe()]
+        self.descriptions = [self.device.hardware.describe()]
         self._models: dict[int, int] = {}
 
     @cached_property
@@ -168,7 +172,7 @@ class Devices:
         network.weights.upload(self.device)
         if network.host:
             network.host.weights.upload(self.device.backend.host(network.host.weights.facts))
-            self.descriptions[1:] = [f"with {network.host.weights.facts.describe()}"]
+            self.descriptions[1:] = [f"with {network.host.weights.facts.hardware.describe()}"]
         if self.rank_id.size > 1:
             self.descriptions[1:] = self.group.gather_replies()
 

@@ -63,7 +63,9 @@ def rows(facts: DeviceFacts) -> Iterator[Row]:
         assert tiled and split
         tiles, step = _record(facts, prompt, "tiled"), _record(facts, decode, "split")
         yield Row(f"tiled {name} {size}", recorded(tiles, "attention_tiled"), _tiled_pass(tiled, size))
-        yield Row(f"split {name} {size}", recorded(step, "attention_split"), _split_pass(split, layout, facts.lanes))
+        yield Row(
+            f"split {name} {size}", recorded(step, "attention_split"), _split_pass(split, layout, facts.hardware.lanes)
+        )
         yield Row(f"store {name} {size}", recorded(step, "store"))
         if format.centred:
             yield Row(f"quantize {name} {size}", recorded(step, "quantize_rows"))

@@ -52,4 +52,4 @@ def compile_kernel(ocloc: Sequence[str], chip: str, facts: DeviceFacts, kernel: 
         assembly = _kept_assembly(folder, entry)
         # An array that stays in private memory costs as much as a spill, and is not reported as one.
         private = _number(r"privateMemoryPerWI\W+i32 (\d+)", max(folder.glob("*_codegen.ll")))
-    return replace(assembly, spilled_bytes=assembly.spilled_bytes + private * facts.lanes)
+    return replace(assembly, spilled_bytes=assembly.spilled_bytes + private * facts.hardware.lanes)

@@ -1,7 +1,6 @@
 """The budget's rows for matmul, and for the kernels around it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import product
 
 from bench.budget.rows import Pass, Row, recorded
@@ -19,7 +18,7 @@ _EXPERTS, _USED, _EXPERT_ROWS = 128, 8, 768
 
 
 def _record(facts: DeviceFacts, format: Format, n_tokens: int, routed: bool, candidate: str = "dot") -> CommandGraph:
-    graph = CommandGraph(replace(facts, only=variant_name(candidate, format, routed)))
+    graph = CommandGraph(facts.with_overrides(only_variant=variant_name(candidate, format, routed)))
     matrix = Matrix(facts, _COLUMNS, [(format, _EXPERTS * _EXPERT_ROWS if routed else _ROWS)])
     routes = route(graph, Rows.scratch(n_tokens, _EXPERTS), Router(_USED)) if routed else None
     matmul(graph, Rows.scratch(n_tokens, _COLUMNS), matrix, routes=routes)
@@ -31,9 +30,9 @@ def _format_rows(facts: DeviceFacts, format: Format, routed: bool) -> Iterator[R
     for index, candidate in enumerate(xmx_shapes(facts, format, routed)):
         kernel = recorded(_record(facts, format, 512, routed, candidate), "matmul_xmx")
         yield Row(f"{label} {candidate if index else '512 tokens'}", kernel, Pass())
-    one_chunk = Pass(nbytes=GROUPS * facts.lanes * format.row_bytes(DECODE_CHUNK))
+    one_chunk = Pass(nbytes=GROUPS * facts.hardware.lanes * format.row_bytes(DECODE_CHUNK))
     yield Row(f"{label} decode", recorded(_record(facts, format, 1, routed), "matmul_decode"), one_chunk)
-    one_block = Pass(nbytes=facts.lanes * format.block_bytes)
+    one_block = Pass(nbytes=facts.hardware.lanes * format.block_bytes)
     yield Row(f"{label} few tokens", recorded(_record(facts, format, 32, routed), "matmul_dot"), one_block)
 
 

@@ -58,7 +58,7 @@ def figures_of(card: str, row: Row, assembly: Assembly) -> Figures:
     figures, limits = replace(figures, instructions=instructions), LIMITS[card]
     if not row.main.nbytes:
         return replace(figures, per_dpas=instructions / dpas, computed_share=HIDDEN_BY_DPAS * dpas / instructions)
-    passes_a_second = CARDS[card].compute_units * limits.hertz / max(instructions, HIDDEN_BY_DPAS * dpas)
+    passes_a_second = CARDS[card].hardware.compute_units * limits.hertz / max(instructions, HIDDEN_BY_DPAS * dpas)
     share = passes_a_second * row.main.nbytes / limits.bytes_a_second
     return replace(figures, per_byte=instructions / row.main.nbytes, computed_share=share)
 
@@ -82,7 +82,7 @@ def run(card: str, pattern: re.Pattern[str], output: str) -> int:
         raise Error(f"no row of the budget matches {pattern.pattern!r}; without -p it lists them all")
     limits, results = LIMITS[card], []
     (print if output == "console" else say)(
-        f"{CARDS[card].name} ({limits.chip}), computed and not measured: {CARDS[card].compute_units} vector engines "
+        f"{CARDS[card].hardware.name} ({limits.chip}), computed and not measured: {CARDS[card].hardware.compute_units} vector engines "
         f"issue an instruction a cycle at {limits.hertz / 1e9:g} GHz, a dpas.8x8 hides {HIDDEN_BY_DPAS}, "
         f"and memory gives {limits.bytes_a_second / 1e9:g} GB/s"
     )

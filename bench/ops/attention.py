@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -149,7 +149,7 @@ class Attention(Case):
     @contextmanager
     def _staging(self, device: Device) -> Iterator[None]:
         facts = device.facts
-        device.facts = replace(facts, stage_f16=self.stage_f16)
+        device.facts = facts.with_overrides(stage_f16=self.stage_f16)
         try:
             yield
         finally:
@@ -237,7 +237,7 @@ class Attention(Case):
         sinks = np.ones(q.shape[1]) if self.sinks else None
         options: dict[str, Any] = {"sinks": sinks, "softcap": self.softcap or None, "path": self.path}
         if self.path == "fused":
-            options["workspace_mib"] = device.facts.max_allocation_bytes >> 20
+            options["workspace_mib"] = device.hardware.max_allocation_bytes >> 20
         pairs = self.nb * self.kv - self.nb * (self.nb - 1) // 2
         flops = 2 * pairs * q.shape[1] * (self.hsk + self.hsv)
         return Workload(lambda: syclama.attention(q, cache, **options), flops, cache.nbytes)

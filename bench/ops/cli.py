@@ -128,7 +128,7 @@ def _run(arguments: argparse.Namespace, results: list[Result]) -> int:
     cases, found, mode = _cases(arguments), default_backend().select(arguments.device), arguments.mode
     run = _runner(arguments)
     tell: Callable[[str], None] = print if arguments.output == "console" else say
-    tell(f"{found.label}: {found.facts.describe()}, driver {found.facts.driver}")
+    tell(f"{found.label}: {found.facts.hardware.describe()}, driver {found.facts.hardware.driver}")
     table = csv.DictWriter(sys.stdout, _FIELDS + _FIGURES * (mode == "perf"), lineterminator="\n")
     if arguments.output == "csv":
         table.writeheader()

@@ -1,7 +1,7 @@
 """MUL_MAT_ID: choosing each token's experts, multiplying by them, and summing the results."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class MulMatId(Case):
         data, scores = blocks.random_blocks(rng, self.type_a, n_rows, self.k, self.k**-0.5), self._scores(rng)
         x, (start, shared) = rng.standard_normal((self.n, self.k)), rng.standard_normal((2, self.n, self.m))
         factors, offsets = rng.standard_normal((2, n_rows)) if self.extras else (np.ones(n_rows), np.zeros(n_rows))
-        cut = replace(device.facts, max_allocation_bytes=5 * ROW_STEP * data.shape[1]) if self.extras else None
+        cut = device.facts.with_hardware(max_allocation_bytes=5 * ROW_STEP * data.shape[1]) if self.extras else None
         matrix = upload_matrix(device, self.k, [(self.type_a, data)], self.extras, cut)
         if self.extras:
             matrix.write_affine(device, 0, factors, offsets)

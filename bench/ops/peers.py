@@ -26,15 +26,15 @@ def import_peer(peer: str, device: Device) -> Any:
     torch = import_module("torch")
     if peer == "ipex":
         import_module("intel_extension_for_pytorch")
-    if device.facts.kind == "gpu" and not torch.xpu.is_available():
+    if device.hardware.kind == "gpu" and not torch.xpu.is_available():
         raise Error("this PyTorch cannot use the GPU; install its XPU build")
     return torch
 
 
 def peer_attention(peer: str, case: Attention, device: Device) -> Callable[[], object]:
     """PyTorch's SDPA on dense tensors: f32 on a CPU, as our operands are there, and f16 on a GPU."""
-    torch, on_gpu = import_peer(peer, device), device.facts.kind == "gpu"
-    torch.set_num_threads(device.facts.compute_units)
+    torch, on_gpu = import_peer(peer, device), device.hardware.kind == "gpu"
+    torch.set_num_threads(device.hardware.compute_units)
     place = {"device": "xpu", "dtype": torch.float16} if on_gpu else {}
     q, k, v = (torch.from_numpy(x).transpose(0, 1).contiguous()[None].to(**place) for x in case.random_inputs())
     # It gets its easiest form: a group's heads as more rows of one head, and no mask to read.

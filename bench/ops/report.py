@@ -34,10 +34,13 @@ def check_path(path: Path) -> None:
 def write(path: Path, device: Device, results: Iterable[object], speeds: Iterable[object], finished: bool) -> None:
     facts, tuning_results = tuner_of(device).facts(), tuner_of(device).tuning_results()
     timings = {
-        job: {name: speed._asdict() for name, speed in each.items()} for job, each in tuning_results.speeds.items()
+        str(key): {variant: speed._asdict() for variant, speed in speeds.items()}
+        for key, speeds in tuning_results.speeds.items()
     }
+    fastest = {str(key): variant for key, variant in facts.tuning.fastest}
+    choices = {"rejected": sorted(facts.tuning.rejected), "fastest": dict(sorted(fastest.items()))}
     report = {
-        "device": asdict(facts) | {"rejected": sorted(facts.rejected), "fastest": dict(sorted(facts.fastest))},
+        "device": asdict(facts.hardware) | choices | asdict(facts.overrides),
         "tuning": {"faults": tuning_results.faults, "timings": timings},
         "system": {"platform": platform.platform(), "python": platform.python_version()},
         "packages": {name: metadata.version(name) for name in _PACKAGES},

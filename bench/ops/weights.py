@@ -1,7 +1,7 @@
 """CPY, GET_ROWS and MUL_MAT: the operations that read and write block formats."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -57,7 +57,7 @@ def passing_over(facts: DeviceFacts, count: int, names: str, routed: bool) -> De
     """`facts` with which a prompt passes over our first `count` candidates, or takes the last if there are no more."""
     formats = [FORMATS[name] for name in names.split("+")]
     passed = {variant_name(k, f, routed) for f in formats for k in gpu_kernels(facts, f, routed)[:-1][:count]}
-    return replace(facts, rejected=facts.rejected | passed)
+    return facts.with_tuning(rejected=facts.tuning.rejected | passed)
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,10 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Pla
     return {
         "build_commit": f"syclama {metadata.version('syclama')}",
         "build_number": 0,
-        "cpu_info": ", ".join(found.facts.name for found in backend.devices if found.facts.kind == "cpu"),
-        "gpu_info": facts.name if facts.kind == "gpu" else "",
+        "cpu_info": ", ".join(
+            found.facts.hardware.name for found in backend.devices if found.facts.hardware.kind == "cpu"
+        ),
+        "gpu_info": facts.hardware.name if facts.hardware.kind == "gpu" else "",
         "backends": "SYCL",
         "model_filename": model_name,
         "model_type": _model_type(file),
@@ -67,7 +69,7 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Pla
         "model_n_params": sum(prod(tensor.shape) for tensor in file.tensors.values()),
         "n_batch": n_batch,
         "n_ubatch": n_ubatch,
-        "n_threads": facts.compute_units if facts.kind == "cpu" else 1,
+        "n_threads": facts.hardware.compute_units if facts.hardware.kind == "cpu" else 1,
         "cpu_mask": "0x0",
         "cpu_strict": False,
         "poll": 0,

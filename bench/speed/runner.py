@@ -94,7 +94,7 @@ def _measure(
         ours[Ours(test, loaded.devices.executor(memory_plan))] = cache
     peers = {}
     if loaded.peer:
-        threads = open_device("cpu", device.facts.compute_units).facts.compute_units
+        threads = open_device("cpu", device.facts.hardware.compute_units).hardware.compute_units
         settings = dict.fromkeys(setting for cache in (*caches, ("f16", "f16")) for setting in settings_for(*cache))
         peers = {s: Peer(test, loaded.peer, network.n_vocab, s, threads, n_batch, n_ubatch) for s in settings}
 

@@ -14,8 +14,8 @@ _WORTHWHILE_KEYS = 256  # below this, merging and staging the queries cost more 
 
 
 def _candidates(spec: AttentionSpec, facts: DeviceFacts) -> Iterator[OnednnTiling]:
-    keys = min(_MOST_KEYS[facts.kind], 1 << (bucket(spec.n_keys) - 1).bit_length())
-    while keys > max(spec.keys_within(facts.max_flops_per_launch), _WORTHWHILE_KEYS):
+    keys = min(_MOST_KEYS[facts.hardware.kind], 1 << (bucket(spec.n_keys) - 1).bit_length())
+    while keys > max(spec.keys_within(facts.hardware.max_flops_per_launch), _WORTHWHILE_KEYS):
         keys //= 2
     while keys > _WORTHWHILE_KEYS:
         yield next(tilings(spec, keys))

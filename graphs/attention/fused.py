@@ -9,7 +9,7 @@ __all__ = ["propose", "record"]
 
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
-    if spec.n_keys > (most := spec.keys_within(facts.max_flops_per_launch)):
+    if spec.n_keys > (most := spec.keys_within(facts.hardware.max_flops_per_launch)):
         reason = f"one call may take {most} keys under the driver's watchdog, and there are {spec.n_keys}"
         raise Unsuitable(reason, budget_helps=False)
     for tiling in tilings(spec, bucket(spec.n_keys)):

@@ -43,11 +43,11 @@ def holds_blocks_or_halves(layout: HeadLayout) -> bool:
 
 def is_cramped(layout: HeadLayout, facts: DeviceFacts) -> bool:
     """Where Debian 12's compiler spills, unless a kernel has more registers to spare than elsewhere."""
-    return layout.centred and facts.architecture == "ponte-vecchio"
+    return layout.centred and facts.hardware.architecture == "ponte-vecchio"
 
 
 def on_xmx(facts: DeviceFacts) -> str:
-    return "on XMX" if facts.kind == "gpu" else "on XMX's plain twin"
+    return "on XMX" if facts.hardware.kind == "gpu" else "on XMX's plain twin"
 
 
 @cache

@@ -33,22 +33,23 @@ def variant_name(layout: HeadLayout) -> str:
 
 def why_not_trusted(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
     name = variant_name(spec.cache.layout)
-    return f"{name} failed its trial or a call on this device" if name in facts.rejected else None
+    return f"{name} failed its trial or a call on this device" if name in facts.tuning.rejected else None
 
 
 def why_not_fused(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
     """Why oneDNN would run its reference implementation, which holds all scores in memory; None if it would not."""
     layout = spec.cache.layout
     obstacles = {
-        "oneDNN's SDPA is a reference implementation on a CPU": facts.kind == "cpu",
-        "oneDNN's fused kernel needs XMX, which this GPU lacks": not facts.xmx and not facts.fused_head_size,
-        f"oneDNN's fused kernel needs driver 24.22 or later, and this is {facts.driver}": not facts.fused_head_size,
+        "oneDNN's SDPA is a reference implementation on a CPU": facts.hardware.kind == "cpu",
+        "oneDNN's fused kernel needs XMX, which this GPU lacks": not facts.hardware.xmx
+        and not facts.hardware.fused_head_size,
+        f"oneDNN's fused kernel needs driver 24.22 or later, and this is {facts.hardware.driver}": not facts.hardware.fused_head_size,
         "oneDNN's fused kernel has no softcap": spec.softcap != 0,
         "oneDNN's fused kernel needs equal K and V head sizes": layout.head_dim != layout.head_dim_v,
-        f"oneDNN's fused kernel takes head sizes up to {facts.fused_head_size}": layout.head_dim
-        > facts.fused_head_size,
-        f"oneDNN's fused kernel is not trusted with heads of {layout.head_dim} on {facts.architecture}": (
-            layout.head_dim in facts.unfused_head_sizes
+        f"oneDNN's fused kernel takes head sizes up to {facts.hardware.fused_head_size}": layout.head_dim
+        > facts.hardware.fused_head_size,
+        f"oneDNN's fused kernel is not trusted with heads of {layout.head_dim} on {facts.hardware.architecture}": (
+            layout.head_dim in facts.hardware.unfused_head_sizes
         ),
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
@@ -66,23 +67,23 @@ def _scratch_bytes(spec: AttentionSpec, facts: DeviceFacts, shape: SdpaShape) ->
     tensors = shape.tensors
     # The scores, before and after softmax, and on a CPU a panel of 64 columns that each thread packs for each matmul.
     scores = 2 * tensors["masked"].nbytes + 4 * tensors["lse"].nbytes
-    if facts.kind == "gpu":
+    if facts.hardware.kind == "gpu":
         return scores + tensors["weights"].nbytes + _FUSED_SCRATCH
     panel = 4 * 64 * (shape.head_dim + min(shape.n_keys, 1024) + 64)
-    return scores + max(facts.compute_units, facts.runtime_threads) * panel
+    return scores + max(facts.hardware.compute_units, facts.hardware.runtime_threads) * panel
 
 
 def workspace_regions(spec: AttentionSpec, facts: DeviceFacts, tiling: OnednnTiling) -> dict[str, int]:
     """The bytes of each part of the workspace, in order. K and V are staged for all heads at once."""
     sizes = dict.fromkeys(("peaks", "scale", "cap", "out_scale"), 16)
-    for prefix, kind in {"": facts.staging_type, "wide_": facts.onednn_type}.items():
+    for prefix, kind in {"": facts.staging_type, "wide_": facts.hardware.onednn_type}.items():
         if not prefix or kind != facts.staging_type:
             call = sdpa_shape(spec, kind, tiling).tensors
             all_heads = sdpa_shape(spec, kind, tiling._replace(kv_heads=spec.cache.n_kv_heads)).tensors
             sizes |= {prefix + name: call[name].nbytes for name in ("q", "mask", "out")}
             sizes |= {prefix + name: all_heads[name].nbytes for name in ("k", "v")}
     sizes["lse"] = sizes["seen"] = call["lse"].nbytes
-    sizes["scratch"] = _scratch_bytes(spec, facts, sdpa_shape(spec, facts.onednn_type, tiling))
+    sizes["scratch"] = _scratch_bytes(spec, facts, sdpa_shape(spec, facts.hardware.onednn_type, tiling))
     return {name: round_up(size, ALIGNMENT) for name, size in sizes.items()}
 
 
@@ -97,7 +98,7 @@ def proposal(spec: AttentionSpec, facts: DeviceFacts, tiling: OnednnTiling) -> P
     staging = f"{facts.staging_type} staging"
     if facts.staging_type == "f32":
         staging += ", as oneDNN has no f16 graph on this device"
-    elif facts.onednn_type == "f32":
+    elif facts.hardware.onednn_type == "f32":
         staging += ", widened to f32 for the graph"
     calls = f"{tiling.kv_heads} KV heads, {tiling.queries} queries and {tiling.keys} keys a call"
     return Proposal(tiling, sum(workspace_regions(spec, facts, tiling).values()), f"{staging}; {calls}")

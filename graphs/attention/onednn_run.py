@@ -45,9 +45,9 @@ def record(graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Plac
     """How many calls there are depends on the lengths at each replay, so the host directs them."""
     facts, layout = graph.facts, plan.spec.cache.layout
     half = facts.staging_type == "f16"
-    grouped = facts.family == "gpu"
+    grouped = facts.hardware.family == "gpu"
     kernels = [*_kernels(layout, half).values(), merge_kernel(layout, grouped, half), merge_kernel(layout, grouped)]
-    if facts.staging_type != facts.onednn_type:
+    if facts.staging_type != facts.hardware.onednn_type:
         kernels += [convert_kernel(F16, F32), convert_kernel(F32, F16)]
     places = {name: getattr(call, name) for name in _PLACES} | {"out": call.out.place, "workspace": workspace}
     places |= {"exact": call.exact.out, "exact_lse": call.exact.lse}
@@ -108,8 +108,8 @@ class _Run:
         assert isinstance(plan.tiling, OnednnTiling)
         self.device, self.spec, self.call, self.tiling = device, plan.spec, call, plan.tiling
         self.half = device.facts.staging_type == "f16"
-        self.merge = partial(merge, grouped=device.facts.family == "gpu")
-        self.widens = device.facts.staging_type != device.facts.onednn_type
+        self.merge = partial(merge, grouped=device.hardware.family == "gpu")
+        self.widens = device.facts.staging_type != device.hardware.onednn_type
         self.kernels = _kernels(self.spec.cache.layout, self.half)
         self.sizes = workspace_regions(self.spec, device.facts, self.tiling)
         starts = accumulate(self.sizes.values(), initial=0)
@@ -117,11 +117,11 @@ class _Run:
         self.steps, self.actions = CommandGraph(device.facts), list[Callable[[], None]]()
         self.built: dict[Hashable, list[Callable[[], None]]] = {}
         # A CPU's scratchpad also depends on its instruction set and threads. Smaller calls keep it inside the plan.
-        while device.facts.kind == "cpu" and self.tiling.queries > 1 and not self._fits():
+        while device.hardware.kind == "cpu" and self.tiling.queries > 1 and not self._fits():
             self.tiling = self.tiling._replace(queries=self.tiling.queries // 2)
 
     def _shape(self, tiling: OnednnTiling) -> SdpaShape:
-        return sdpa_shape(self.spec, self.device.facts.onednn_type, tiling)
+        return sdpa_shape(self.spec, self.device.hardware.onednn_type, tiling)
 
     def _fits(self) -> bool:
         return compiled_sdpa(self.device, self._shape(self.tiling)).scratch_bytes <= self.sizes["scratch"]

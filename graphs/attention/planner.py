@@ -13,7 +13,7 @@ from graphs.attention.call import AttentionCall
 from graphs.attention.onednn_layout import OnednnTiling, why_not_fused, why_not_trusted
 from graphs.attention.spec import AttentionSpec, Plan, Proposal, Unsuitable
 from graphs.cache.exact_ends import FIRST_EXACT
-from sycl_backend import CommandGraph, DeviceFacts, Error, Place
+from sycl_backend import CommandGraph, DeviceFacts, Error, Place, TuningKey
 
 MODES = ("auto", "onednn", "fused", "chunked", "tiled", "split")
 GATE_QUERIES, GATE_KEYS = 32, 1024
@@ -46,19 +46,24 @@ class Policy:
         return cls(name, int(workspace_mib * (1 << 20)), os.environ.get("GGML_SYCL_FA_ONEDNN", "").strip() != "0")
 
 
-def path_tuning_key(spec: AttentionSpec) -> str:
+def path_tuning_key(spec: AttentionSpec) -> TuningKey:
     n_queries = next((count for count in TIMED_QUERIES if spec.n_queries < 2 * count), TIMED_QUERIES[-1])
-    window = f" in a window of {spec.cache.window}" if spec.cache.window else ""
-    heads = f"{spec.n_heads} heads over {spec.cache.n_kv_heads} {spec.cache.layout}"
-    return f"attention of {n_queries} queries, {heads}{window}"
+    return TuningKey.of(
+        "attention",
+        queries=n_queries,
+        heads=spec.n_heads,
+        kv_heads=spec.cache.n_kv_heads,
+        **spec.cache.layout.tuning_parameters,
+        window=spec.cache.window,
+    )
 
 
 def _measured_winner(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
     """Which of tiled, split and onednn was fastest here."""
-    if policy.mode != "auto" or spec.n_queries < GATE_QUERIES or not facts.fastest:
+    if policy.mode != "auto" or spec.n_queries < GATE_QUERIES or not facts.tuning.fastest:
         return None
-    job = path_tuning_key(spec)
-    return next((path for path in ("tiled", "split", "onednn") if (job, path) in facts.fastest), None)
+    key = path_tuning_key(spec)
+    return next((path for path in ("tiled", "split", "onednn") if (key, path) in facts.tuning.fastest), None)
 
 
 def _why_gate_is_shut(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
@@ -69,7 +74,7 @@ def _why_gate_is_shut(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -
         return f"oneDNN's gate needs {GATE_QUERIES} queries, and this batch has {spec.n_queries}"
     if distrust := why_not_trusted(spec, facts):
         return distrust
-    if policy.mode == "auto" and facts.only == "":
+    if policy.mode == "auto" and facts.overrides.only_variant == "":
         return "only plain kernels were asked for"
     if policy.mode == "auto" and winner != "onednn" and (obstacle := why_not_fused(spec, facts)):
         return obstacle
@@ -119,7 +124,7 @@ def _about_ends(spec: AttentionSpec) -> str:
 @lru_cache(maxsize=256)
 def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
     candidates, against = _shortlist(spec, facts, policy)
-    budget = min(policy.budget, facts.max_allocation_bytes)
+    budget = min(policy.budget, facts.hardware.max_allocation_bytes)
     for path, reason in candidates.items():
         if path in _ONEDNN_PATHS and (distrust := why_not_trusted(spec, facts)):
             raise Error(f"attention path {path} cannot run: {distrust}; use tiled")
@@ -143,9 +148,9 @@ def max_workspace_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Poli
 
     A path takes the largest calls that fit, so planning again with this as the budget only ever shrinks them.
     """
-    if facts.kind == "gpu":  # a card's memory is planned before anything is measured on it
-        facts = replace(facts, fastest=frozenset())
-    budget = min(policy.budget, facts.max_allocation_bytes)
+    if facts.hardware.kind == "gpu":  # a card's memory is planned before anything is measured on it
+        facts = facts.with_tuning(fastest=frozenset())
+    budget = min(policy.budget, facts.hardware.max_allocation_bytes)
     try:
         top = plan(largest, facts, policy)
     except Error:

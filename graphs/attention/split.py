@@ -48,9 +48,11 @@ def _cpu_kernel(layout: HeadLayout, shape: CpuShape, lanes: int) -> Kernel:
 
 def count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: float = math.inf) -> int:
     """Enough tasks to keep every unit busy to the end. A power of two, so that few recordings serve all lengths."""
-    tasks, enough = spec.cache.n_kv_heads * spec.n_sequences, _TASKS_A_UNIT * facts.compute_units
-    if facts.kind == "gpu":  # there a task is a work-group, and each of its sub-groups takes one of a unit's threads
-        enough = ceil_div(enough * facts.lanes, split_gpu.SPLIT_ITEMS)
+    tasks, enough = spec.cache.n_kv_heads * spec.n_sequences, _TASKS_A_UNIT * facts.hardware.compute_units
+    if (
+        facts.hardware.kind == "gpu"
+    ):  # there a task is a work-group, and each of its sub-groups takes one of a unit's threads
+        enough = ceil_div(enough * facts.hardware.lanes, split_gpu.SPLIT_ITEMS)
     wanted = min(ceil_div(enough, tasks), spec.n_keys // _FEWEST_KEYS, _MOST_SPLITS)
     n_splits = 1 << max(wanted.bit_length() - 1, 0)
     while n_splits > 1 and parts_bytes(spec, n_splits) > budget:
@@ -60,17 +62,19 @@ def count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: float = math.i
 
 def is_wide(spec: AttentionSpec, facts: DeviceFacts) -> bool:
     return spec.n_queries * spec.gqa_ratio >= (
-        _wide_rows(facts.lanes) if facts.family == "cpu" else split_gpu.SPLIT_ROWS + 1
+        _wide_rows(facts.hardware.lanes) if facts.hardware.family == "cpu" else split_gpu.SPLIT_ROWS + 1
     )
 
 
 def variant(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Variant:
     if tiling.wide:
         return tiled.tiled_variant(spec, facts, tiling.n_splits)
-    if facts.family == "gpu":
+    if facts.hardware.family == "gpu":
         return split_gpu.split_variant(spec, facts, tiling.n_splits)
     layout = spec.cache.layout
-    kernel = _cpu_kernel(layout, cpu_shape(spec.gqa_ratio, spec.cache.page_size, facts.lanes), facts.lanes)
+    kernel = _cpu_kernel(
+        layout, cpu_shape(spec.gqa_ratio, spec.cache.page_size, facts.hardware.lanes), facts.hardware.lanes
+    )
     return Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, tiled.cpu_operands(layout))
 
 

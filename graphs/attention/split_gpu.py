@@ -18,7 +18,7 @@ from graphs.attention.gpu import (
 from graphs.attention.spec import AttentionSpec
 from graphs.attention.watchdog import VECTOR_COST, Load, in_rounds
 from graphs.cache import HeadLayout
-from sycl_backend import DeviceFacts, Kernel, ceil_div, constants, read_cl
+from sycl_backend import DeviceFacts, Kernel, TuningKey, ceil_div, constants, read_cl
 
 SPLIT_ROWS = 8  # of one KV head, at the most; the tiled kernel is faster for more
 SPLIT_ITEMS, _SPLIT_KEYS = 128, 256
@@ -37,14 +37,14 @@ class SplitShape(NamedTuple):
 
 def _split_shapes(spec: AttentionSpec, facts: DeviceFacts) -> list[SplitShape]:
     layout, shapes = spec.cache.layout, list[SplitShape]()
-    if facts.xmx and holds_blocks_or_halves(layout):
+    if facts.hardware.xmx and holds_blocks_or_halves(layout):
         # A sub-group for each run of V. Large heads take fewer keys, to leave local memory for more work-groups.
-        items = max(SPLIT_ITEMS, facts.lanes << (ceil_div(layout.padded_v, RUN) - 1).bit_length())
+        items = max(SPLIT_ITEMS, facts.hardware.lanes << (ceil_div(layout.padded_v, RUN) - 1).bit_length())
         keys = max(items, _SPLIT_KEYS if max(layout.padded_k, layout.padded_v) <= 128 else _SPLIT_KEYS // 2)
-        loads = (True, False) if facts.block_2d else (False,)
+        loads = (True, False) if facts.hardware.block_2d else (False,)
         shapes += [SplitShape(True, SPLIT_ROWS, items, keys, block_2d) for block_2d in loads]
     # In f32 a row takes 16 registers. Four need the large register file that comes with XMX.
-    rows = ceil_div(spec.gqa_ratio, ceil_div(spec.gqa_ratio, 4 if facts.xmx else 2))
+    rows = ceil_div(spec.gqa_ratio, ceil_div(spec.gqa_ratio, 4 if facts.hardware.xmx else 2))
     return [*shapes, SplitShape(False, rows, SPLIT_ITEMS, _SPLIT_KEYS)]
 
 
@@ -53,8 +53,11 @@ def _named_split_shapes(spec: AttentionSpec, facts: DeviceFacts) -> dict[str, Sp
     return {f"split attention {shape} over {layout}{features}": shape for shape in _split_shapes(spec, facts)}
 
 
-def tuning_key(spec: AttentionSpec) -> str:
-    return f"split attention in groups of {spec.gqa_ratio} over {spec.cache.layout}{Features.of(spec)}"
+def tuning_key(spec: AttentionSpec) -> TuningKey:
+    layout = spec.cache.layout
+    return TuningKey.of(
+        "split attention", group=spec.gqa_ratio, **layout.tuning_parameters, **Features.of(spec)._asdict()
+    )
 
 
 def candidates(spec: AttentionSpec, facts: DeviceFacts) -> list[str]:
@@ -85,7 +88,7 @@ def split_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Var
     about = f"{queries} and f16 values {on_xmx(facts)}" if shape.xmx else "f32 operands"
     # A trellis takes more than 128 registers to open. So do two keys' values with their centres, in sub-groups of 8.
     has_trellis = "kv2" in (layout.type_k.name, layout.type_v.name)
-    large_registers = is_cramped(layout, facts) or has_trellis or (layout.centred and facts.lanes == 8)
+    large_registers = is_cramped(layout, facts) or has_trellis or (layout.centred and facts.hardware.lanes == 8)
     kernel = _split_kernel(layout, Features.of(spec), shape, large_registers)
     variant = Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, about)
     # So few rows leave it waiting for memory, on XMX too.

@@ -17,7 +17,7 @@ _TASKS_A_CORE = 4
 
 def _tile_vectors(facts: DeviceFacts) -> int:
     """Of rows, in a register tile. AVX2's product of shorts needs a register more than an FMA does."""
-    return 2 if facts.isa == "avx2" else 3
+    return 2 if facts.hardware.isa == "avx2" else 3
 
 
 def _max_tiles(layout: HeadLayout, lanes: int, vectors: int) -> int:
@@ -39,21 +39,23 @@ def cpu_operands(layout: HeadLayout) -> str:
 
 
 def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) -> Variant:
-    if facts.family == "gpu":
+    if facts.hardware.family == "gpu":
         return tiled_gpu.tiled_variant(spec, facts, n_splits)
     layout, n_kv_heads, vectors = spec.cache.layout, spec.cache.n_kv_heads, _tile_vectors(facts)
-    rows, tile_rows = spec.n_rows * spec.gqa_ratio, vectors * facts.lanes
+    rows, tile_rows = spec.n_rows * spec.gqa_ratio, vectors * facts.hardware.lanes
     n_tiles = ceil_div(rows, tile_rows)
-    for_all_cores = ceil_div(_TASKS_A_CORE * facts.compute_units, n_kv_heads * n_splits)
-    n_blocks = max(for_all_cores, ceil_div(n_tiles, _max_tiles(layout, facts.lanes, vectors)))
+    for_all_cores = ceil_div(_TASKS_A_CORE * facts.hardware.compute_units, n_kv_heads * n_splits)
+    n_blocks = max(for_all_cores, ceil_div(n_tiles, _max_tiles(layout, facts.hardware.lanes, vectors)))
     block_rows = ceil_div(n_tiles, n_blocks) * tile_rows
     # Each sequence starts a block of its own.
     n_blocks = ceil_div(rows, block_rows) + spec.n_sequences - 1
     launch: dict[str, Argument] = {"block_rows": block_rows, "n_blocks": n_blocks}
-    on_tiles = facts.amx and layout.type_k.quantized and layout.type_v.quantized and layout.padded_k % 64 == 0
+    on_tiles = facts.hardware.amx and layout.type_k.quantized and layout.type_v.quantized and layout.padded_k % 64 == 0
     about = cpu_operands(layout) + " on AMX" * on_tiles
-    columns = 16 if on_tiles else 4 if facts.winograd and layout.type_k.quantized else facts.lanes // 2
-    kernel = _cpu_kernel(layout, facts.lanes, vectors, columns, on_tiles)
+    columns = (
+        16 if on_tiles else 4 if facts.hardware.winograd and layout.type_k.quantized else facts.hardware.lanes // 2
+    )
+    kernel = _cpu_kernel(layout, facts.hardware.lanes, vectors, columns, on_tiles)
     return Variant(kernel, n_blocks * n_kv_heads, about, (launch,))
 
 

@@ -18,7 +18,7 @@ from graphs.attention.gpu import (
 from graphs.attention.spec import AttentionSpec
 from graphs.attention.watchdog import VECTOR_COST, Load, in_rounds
 from graphs.cache import HeadLayout
-from sycl_backend import DeviceFacts, Kernel, ceil_div, constants, read_cl
+from sycl_backend import DeviceFacts, Kernel, TuningKey, ceil_div, constants, read_cl
 
 _TILED_ITEMS = (256, 512)  # a core holds two work-groups of the one, or one of the other
 _ENOUGH_ROWS = 128  # in a block, for opening its keys to cost less than multiplying them
@@ -51,14 +51,16 @@ def _tiled_shape(spec: AttentionSpec, facts: DeviceFacts, xmx: bool, items: int)
     f32 or bf16 rows, or narrow ones for biases. If local memory allows, a sub-group opens one run of K and one of V."""
     layout = spec.cache.layout
     size = max(layout.padded_k, layout.padded_v)
-    lean = holds_blocks_or_halves(layout) and (facts.lanes == 16 or not Features.of(spec).offsets)
+    lean = holds_blocks_or_halves(layout) and (facts.hardware.lanes == 16 or not Features.of(spec).offsets)
     lean = lean and not is_cramped(layout, facts)
     slices = ceil_div(size, 32 if not xmx else 128 if lean else 64)
     items = (items // slices // 16 * 16 or 16) * slices
-    local_bytes = (128 if facts.lanes == 16 and items > _TILED_ITEMS[0] else 64) << 10  # all of a core's, or half
+    local_bytes = (
+        128 if facts.hardware.lanes == 16 and items > _TILED_ITEMS[0] else 64
+    ) << 10  # all of a core's, or half
     keys = _MOST_TILED_KEYS
     while keys >= STRIP:
-        shape = TiledShape(xmx, slices, items, keys, xmx and facts.block_2d)
+        shape = TiledShape(xmx, slices, items, keys, xmx and facts.hardware.block_2d)
         if (keys == STRIP or keys * (size // RUN) <= items) and _tiled_local_bytes(layout, shape) <= local_bytes:
             return shape
         keys //= 2
@@ -67,7 +69,9 @@ def _tiled_shape(spec: AttentionSpec, facts: DeviceFacts, xmx: bool, items: int)
 
 def _tiled_shapes(spec: AttentionSpec, facts: DeviceFacts) -> list[TiledShape]:
     """Those that fit the device, likeliest to be fastest first."""
-    shapes = [shape for items in _TILED_ITEMS if facts.xmx and (shape := _tiled_shape(spec, facts, True, items))]
+    shapes = [
+        shape for items in _TILED_ITEMS if facts.hardware.xmx and (shape := _tiled_shape(spec, facts, True, items))
+    ]
     if shapes and shapes[0].rows < _ENOUGH_ROWS:
         shapes.reverse()
     shapes += [shape._replace(block_2d=False) for shape in shapes[:1] if shape.block_2d]
@@ -79,8 +83,8 @@ def _named_tiled_shapes(spec: AttentionSpec, facts: DeviceFacts) -> dict[str, Ti
     return {f"tiled attention {shape} over {layout}{features}": shape for shape in _tiled_shapes(spec, facts)}
 
 
-def tuning_key(spec: AttentionSpec) -> str:
-    return f"tiled attention over {spec.cache.layout}{Features.of(spec)}"
+def tuning_key(spec: AttentionSpec) -> TuningKey:
+    return TuningKey.of("tiled attention", **spec.cache.layout.tuning_parameters, **Features.of(spec)._asdict())
 
 
 def candidates(spec: AttentionSpec, facts: DeviceFacts) -> list[str]:
@@ -104,9 +108,9 @@ def _tiled_kernel(layout: HeadLayout, features: Features, shape: TiledShape, lar
 def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Variant:
     if not (shape := chosen_shape(spec, facts)):
         return plain_variant(spec, facts, n_splits)
-    kernel = _tiled_kernel(spec.cache.layout, Features.of(spec), shape, facts.xmx)
+    kernel = _tiled_kernel(spec.cache.layout, Features.of(spec), shape, facts.hardware.xmx)
     n_blocks = ceil_div(spec.n_rows * spec.gqa_ratio, shape.rows) + spec.n_sequences - 1
     about = f"f16 operands {on_xmx(facts) if shape.xmx else 'without XMX'}"
     variant = Variant(kernel, n_blocks * spec.cache.n_kv_heads, about, ({"n_blocks": n_blocks},))
-    cost = VECTOR_COST if facts.xmx and not shape.xmx else 1
+    cost = VECTOR_COST if facts.hardware.xmx and not shape.xmx else 1
     return in_rounds(variant, spec, facts, n_splits, Load(shape.rows, cost, STRIP))

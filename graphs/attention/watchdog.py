@@ -25,9 +25,11 @@ def count_rounds(variant: Variant, spec: AttentionSpec, facts: DeviceFacts, n_sp
     """A power of two, so that few recordings serve all lengths."""
     layout = spec.cache.layout
     # Tasks that are too few to fill the device end no sooner for that.
-    filling = ceil_div(_THREADS_A_UNIT * facts.compute_units * facts.lanes, variant.kernel.group_size or 1)
+    filling = ceil_div(
+        _THREADS_A_UNIT * facts.hardware.compute_units * facts.hardware.lanes, variant.kernel.group_size or 1
+    )
     rows = max(variant.tasks * n_splits, filling) * load.rows
-    keys = facts.max_flops_per_launch // (2 * load.cost * rows * (layout.head_dim + layout.head_dim_v))
+    keys = facts.hardware.max_flops_per_launch // (2 * load.cost * rows * (layout.head_dim + layout.head_dim_v))
     rounds = ceil_div(spec.n_keys, n_splits * load.fewest_keys * max(keys // load.fewest_keys, 1))
     return 1 << max(rounds - 1, 0).bit_length()
 

@@ -13,7 +13,7 @@ class PagePool:
         self.shape = shape
         self.fp16_pool = PagePool(facts, shape.fp16_shape, n_fp16_pages) if n_fp16_pages else None
         # Past the device's allocation limit the pages lie in several slabs, each a power of two of them.
-        fitting = facts.max_allocation_bytes // shape.page_bytes
+        fitting = facts.hardware.max_allocation_bytes // shape.page_bytes
         self._slab_shift = 30 if n_pages <= fitting else max(fitting.bit_length() - 1, 0)
         step = 1 << self._slab_shift
         self._slabs = [Buffer(min(step, n_pages - first) * shape.page_bytes) for first in range(0, n_pages, step)]

@@ -46,6 +46,17 @@ class HeadLayout:
                     f"use -ctk f16 -ctv f16 (type_k and type_v in Python)"
                 )
 
+    @property
+    def tuning_parameters(self) -> dict[str, int | str]:
+        """The part of an attention kernel's `TuningKey` that describes the heads."""
+        return {
+            "type_k": self.type_k.name,
+            "type_v": self.type_v.name,
+            "head_dim": self.head_dim,
+            "head_dim_v": self.head_dim_v,
+            "latent": self.latent,
+        }
+
     def __str__(self) -> str:
         return (
             f"{self.type_k}/{self.type_v} {'latents' if self.latent else 'heads'} of {self.head_dim}/{self.head_dim_v}"

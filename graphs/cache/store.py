@@ -44,13 +44,13 @@ def store(
     for name, rows in (("q", q), ("k", k), ("v", v), ("table", table.rows if table else None)):
         inputs |= {name: rows.place if rows else None, f"{name}_stride": rows.stride if rows else 0}
     vectors = max(layout.padded_k, layout.padded_v) // 16
-    share = 2 if graph.facts.family == "gpu" else vectors
+    share = 2 if graph.facts.hardware.family == "gpu" else vectors
     rope = (table.rope.dims, table.rope.interleaved) if table else (0, False)
     tasks = n_tokens * (n_q + (1 if layout.latent else 2) * n_kv) * ceil_div(vectors, share)
     graph.launch(
         _kernel(layout, share, *rope, pool.fp16_pool is not None),
         tasks,
-        grain=min(16, ceil_div(tasks, graph.facts.compute_units)),
+        grain=min(16, ceil_div(tasks, graph.facts.hardware.compute_units)),
         independent=False,
         slots=slots,
         fp16_slots=fp16_slots,

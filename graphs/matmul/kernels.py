@@ -53,10 +53,16 @@ def variant_name(kernel: str, format: Format, routed: bool) -> str:
 
 def xmx_shapes(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, Shape]:
     """By their rows and tokens. F32 weights would lose precision on XMX."""
-    shapes = (_EXPERT_SHAPES if routed else _DENSE_SHAPES)[facts.lanes] if facts.xmx and format != F32 else ()
+    shapes = (
+        (_EXPERT_SHAPES if routed else _DENSE_SHAPES)[facts.hardware.lanes]
+        if facts.hardware.xmx and format != F32
+        else ()
+    )
     # Four groups of large blocks with wide codes take longer to open than to multiply, and seconds to compile.
     most = GROUPS if format.block_size > 32 and format.code_bits > 4 else 4
-    return {f"xmx {shape.groups * facts.lanes}x{shape.tokens}": shape for shape in shapes if shape.groups <= most}
+    return {
+        f"xmx {shape.groups * facts.hardware.lanes}x{shape.tokens}": shape for shape in shapes if shape.groups <= most
+    }
 
 
 def gpu_kernels(facts: DeviceFacts, format: Format, routed: bool = False) -> list[str]:
@@ -67,16 +73,16 @@ def gpu_kernels(facts: DeviceFacts, format: Format, routed: bool = False) -> lis
 def choose_method(facts: DeviceFacts, format: Format, n_tokens: int, routed: bool, candidate: str | None) -> Method:
     """For experts, `n_tokens` is the tile that their choices were grouped in. Only prompts have a `candidate`."""
     operand = Operand.BYTES if format.quantized else Operand.FLOATS
-    if facts.amx and format.quantized and n_tokens >= AMX_TILE:
+    if facts.hardware.amx and format.quantized and n_tokens >= AMX_TILE:
         return Method("amx", Operand.BFLOATS, AMX_TILE, routed)
-    if facts.family == "cpu":
+    if facts.hardware.family == "cpu":
         # AVX2's byte product saturates on 8-bit weights, and its short product is as fast as any way around that.
-        operand = Operand.SHORTS if facts.sums_pairs and format.code_bits == 8 else operand
+        operand = Operand.SHORTS if facts.hardware.sums_pairs and format.code_bits == 8 else operand
         operand = Operand.BLOCK_CODES if format.name == "q4_k" else operand
         return Method("cpu", operand, CPU_TILE if n_tokens > 1 else 1, routed)
     if candidate not in (None, "dot"):
         shape = xmx_shapes(facts, format, routed)[candidate]
-        tile = XMX_TILE if routed else min(other.tokens for other in _DENSE_SHAPES[facts.lanes])
+        tile = XMX_TILE if routed else min(other.tokens for other in _DENSE_SHAPES[facts.hardware.lanes])
         return Method("xmx", Operand.HALVES, tile, routed, shape)
     if not facts.allows(variant_name("dot", format, routed)):
         return Method("plain", Operand.FLOATS, 1, routed)
@@ -90,7 +96,7 @@ def _plain_tokens(method: Method) -> int:
 def kernel_for(format: Format, method: Method, facts: DeviceFacts) -> Kernel:
     # One CPU kernel takes a single token and many.
     method = method._replace(tile=CPU_TILE) if method.kernel == "cpu" else method
-    return _kernel(format, method, facts.lanes, facts.block_2d and facts.lanes == 16)
+    return _kernel(format, method, facts.hardware.lanes, facts.hardware.block_2d and facts.hardware.lanes == 16)
 
 
 @cache

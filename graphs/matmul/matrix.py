@@ -50,7 +50,7 @@ class Matrix:
         self.columns, self.tensors = columns, tensors
         self.padded_columns = round_up(columns, ROW_STEP)
         *self.first_rows, self.padded_rows = accumulate((round_up(rows, ROW_STEP) for _, rows in tensors), initial=0)
-        self.slabs = list(self._cut_slabs(facts.max_allocation_bytes))
+        self.slabs = list(self._cut_slabs(facts.hardware.max_allocation_bytes))
         self.affine = Buffer(2 * 4 * self.padded_rows) if affine else None
 
     def _cut_slabs(self, limit: int) -> Iterator[Slab]:
@@ -97,7 +97,7 @@ class Matrix:
         padded_blocks, span = self.padded_columns // format.block_size, ceil_div(ROW_STEP, format.block_size)
         graph.launch(
             repack_kernel(),
-            round_up(n_rows, ROW_STEP) // device.facts.lanes * padded_blocks // span,
+            round_up(n_rows, ROW_STEP) // device.hardware.lanes * padded_blocks // span,
             grain=256,
             source=source,
             n_rows=n_rows,

@@ -13,7 +13,7 @@ from graphs.matmul.product import Piece, Product
 from graphs.moe import Routes
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction
-from sycl_backend import CommandGraph, DeviceFacts, Error
+from sycl_backend import CommandGraph, DeviceFacts, Error, TuningKey
 from sycl_backend.command_graph import Probe
 
 
@@ -33,7 +33,7 @@ def prefill_variants(facts: DeviceFacts, format: Format, routed: bool) -> dict[s
     return {
         variant_name(candidate, format, routed): (name, candidate)
         for name, multiplier in MULTIPLIERS.items()
-        if facts.matmul in (None, name) or format == F32
+        if facts.overrides.matmul in (None, name) or format == F32
         for candidate in multiplier.candidates(facts, format, routed)
     }
 
@@ -52,10 +52,11 @@ class MatmulCase(NamedTuple):
     affine: bool
 
     @property
-    def job(self) -> str:
-        experts = f"{self.n_experts} experts of " if self.n_experts else ""
-        kind = "prompt" if self.is_prefill else "decode"
-        return f"{kind} matmul of {experts}{self.n_rows} x {self.columns} in {self.format}"
+    def tuning_key(self) -> TuningKey:
+        operation = "prefill matmul" if self.is_prefill else "decode matmul"
+        return TuningKey.of(
+            operation, format=self.format.name, experts=self.n_experts, rows=self.n_rows, columns=self.columns
+        )
 
 
 def _case_of(product: Product, piece: Piece) -> MatmulCase:
@@ -68,16 +69,16 @@ def _case_of(product: Product, piece: Piece) -> MatmulCase:
 def _choose(facts: DeviceFacts, case: MatmulCase) -> tuple[str, str | None]:
     if not case.is_prefill:
         return "own", None
-    if facts.matmul == "onednn" and case.format == F32:
+    if facts.overrides.matmul == "onednn" and case.format == F32:
         warnings.warn(
             "SYCLAMA_MATMUL=onednn leaves f32 weights to our own kernel, which keeps them exact", stacklevel=1
         )
     variants = prefill_variants(facts, case.format, bool(case.n_experts))
-    if variant := facts.pick(case.job, variants):
+    if variant := facts.pick(case.tuning_key, variants):
         return variants[variant]
-    if facts.matmul == "onednn" and case.format != F32:
+    if facts.overrides.matmul == "onednn" and case.format != F32:
         obstacle = "failed" if variants else "has no optimized kernel"
-        raise Error(f"oneDNN {obstacle} on {facts.name} for the {case.job}; unset SYCLAMA_MATMUL")
+        raise Error(f"oneDNN {obstacle} on {facts.hardware.name} for the {case.tuning_key}; unset SYCLAMA_MATMUL")
     return "own", None
 
 
@@ -105,7 +106,7 @@ def matmul(
     for name, pieces in shares.items():
         first = len(graph.steps)
         MULTIPLIERS[name].record(graph, product, pieces)
-        if name == "onednn" and not graph.facts.matmul:
+        if name == "onednn" and not graph.facts.overrides.matmul:
             variants = tuple(variant_name(c or "", piece.slab.format, bool(routes)) for piece, c in pieces.items())
             (added := CommandGraph(graph.facts)).steps = graph.steps[first:]
             graph.probes += [Probe(variants, call.primitive) for call in onednn.calls_in(added)]

@@ -30,7 +30,7 @@ def record(graph: CommandGraph, product: Product, pieces: Mapping[Piece, str | N
     }
     assert len(forms) == len(pieces)
     recorder = _Recorder(graph, product)
-    if product.routes or graph.facts.family == "cpu":
+    if product.routes or graph.facts.hardware.family == "cpu":
         _leave_room_for_own_kernels(graph, product, pieces)
     # All of the input is read before any result is written, since the two may share memory.
     wanted = dict.fromkeys(form.inputs for form in forms.values())
@@ -57,7 +57,7 @@ class _Recorder:
     def __init__(self, graph: CommandGraph, product: Product) -> None:
         self.graph, self.product, self.facts = graph, product, graph.facts
         self.tiling, self.columns = Tiling(self.facts, product), product.matrix.padded_columns
-        self.pad_bytes = _SCRATCHPAD_BYTES * ((os.cpu_count() or 1) if self.facts.kind == "cpu" else 1)
+        self.pad_bytes = _SCRATCHPAD_BYTES * ((os.cpu_count() or 1) if self.facts.hardware.kind == "cpu" else 1)
         self.scratchpad = _scratch("scratchpad", self.pad_bytes)
         self.experts = self.sources = None
         if routes := product.routes:
@@ -77,7 +77,7 @@ class _Recorder:
             )
         x = product.x.x
         self.measures = _scratch("measures", 4 * 2 * SHARES * x.count)
-        tasks = x.count * SHARES * self.facts.threads_per_row
+        tasks = x.count * SHARES * self.facts.hardware.threads_per_row
         graph.launch(input_kernel("measure_inputs"), tasks, 16, False, **self._input, measures=self.measures)
 
     @property
@@ -172,7 +172,7 @@ class _Recorder:
             self._call(shape, operands | {"inputs": operands["sums"], "weights": operands["minimums"]})
 
     def _call(self, shape: MatmulShape, operands: dict[str, Pointer]) -> None:
-        if self.facts.onednn_type == "f32":
+        if self.facts.hardware.onednn_type == "f32":
             if shape.input_type == "f16":
                 wide = self._widened("inputs", operands["inputs"], shape.batch * shape.n_tokens * shape.columns)
                 shape, operands = replace(shape, input_type="f32"), operands | wide

@@ -41,15 +41,17 @@ class Form(NamedTuple):
 
 def as_on_a_gpu(facts: DeviceFacts) -> bool:
     """A CPU engine has only its reference for FP16 scales, factors and 8-bit inputs, so only tests give it those."""
-    return facts.kind == "gpu" or facts.stage_f16
+    return facts.hardware.kind == "gpu" or facts.overrides.stage_f16
 
 
 def candidates(facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
-    if format == F32 or (facts.kind == "gpu" and facts.architecture not in _ARCHITECTURES):
+    if format == F32 or (facts.hardware.kind == "gpu" and facts.hardware.architecture not in _ARCHITECTURES):
         return []
     if not format.quantized:
         return [HALVES]
-    takes_bytes = facts.architecture in _BYTE_ARCHITECTURES or (facts.kind == "cpu" and facts.stage_f16)
+    takes_bytes = facts.hardware.architecture in _BYTE_ARCHITECTURES or (
+        facts.hardware.kind == "cpu" and facts.overrides.stage_f16
+    )
     # An 8-bit dpas takes 32 columns at once, and cannot scale 16 of them apart.
     return [COMPRESSED, BYTES, HALVES] if takes_bytes and format.values_per_scale == 32 else [COMPRESSED, HALVES]
 

@@ -46,7 +46,7 @@ class Tiling:
     """
 
     def __init__(self, facts: DeviceFacts, product: Product) -> None:
-        self._slab_bytes = _SLAB_BYTES if facts.discrete else _SHARED_SLAB_BYTES
+        self._slab_bytes = _SLAB_BYTES if facts.hardware.discrete else _SHARED_SLAB_BYTES
         self._columns, self._n_tokens, self.routed = product.matrix.padded_columns, product.x.x.count, False
         self.tile = self.most_in_call = min(_bucket(self._n_tokens), MOST_PLACES)
         self.most_places = round_up(self._n_tokens, _TILE_STEP)

@@ -17,21 +17,21 @@ _Form = tuple[str, Operand]  # a kind of kernel, and what it reads
 
 
 def candidates(facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
-    return gpu_kernels(facts, format, routed) if facts.family == "gpu" else ["cpu"]
+    return gpu_kernels(facts, format, routed) if facts.hardware.family == "gpu" else ["cpu"]
 
 
 def _operand_places(facts: DeviceFacts, product: Product, forms: Collection[_Form]) -> dict[_Form, Pointer]:
     """The scratch has room for whatever forms the pieces could take, so that the largest batch's memory serves all."""
     matrix, routes = product.matrix, product.routes
-    step = AMX_TILE if facts.amx else CPU_TILE if facts.family == "cpu" else MOST_TOKENS
+    step = AMX_TILE if facts.hardware.amx else CPU_TILE if facts.hardware.family == "cpu" else MOST_TOKENS
     rows = routes.max_sorted_rows if routes else round_up(product.x.x.count, step)
-    untried = replace(facts, rejected=frozenset(), only=None)
+    untried = facts.with_tuning(rejected=frozenset()).with_overrides(only_variant=None)
     possible = {
         choose_method(untried, slab.format, size, bool(routes), candidate)[:2]
         for size in ((CPU_TILE,) if routes else (CPU_TILE, AMX_TILE))
         for slab in matrix.slabs
         for candidate in candidates(facts, slab.format, bool(routes))
-    } | ({("plain", Operand.FLOATS)} if facts.family == "gpu" else set())
+    } | ({("plain", Operand.FLOATS)} if facts.hardware.family == "gpu" else set())
     # Pieces of one format and size take the same form. Decode has so few rows that its copy fits any form's room.
     n_kinds = len({(piece.slab.format, piece.n_rows) for piece in product.pieces()})
     largest = sorted((operand.row_bytes(matrix.columns) for _, operand in possible), reverse=True)[:n_kinds]
@@ -53,7 +53,7 @@ def _prepare_input(graph: CommandGraph, product: Product, method: Method, place:
     pending, routes = product.x, product.routes
     if method.kernel != "decode":
         to_operand(graph, pending, method.operand, method.tile, place, method.kernel in ("xmx", "dot"), routes)
-        counted = real_count(pending.x.count) if graph.facts.family == "cpu" else {}
+        counted = real_count(pending.x.count) if graph.facts.hardware.family == "cpu" else {}
         return {"operand": place} | counted | ({"tile": method.tile} if method.kernel == "cpu" else {})
     if _may_overwrite_input(product):
         copy = replace(pending.x, place=place, stride=product.matrix.padded_columns)
@@ -83,7 +83,7 @@ def record(graph: CommandGraph, product: Product, pieces: Mapping[Piece, str | N
     places = _operand_places(facts, product, forms)
     inputs = {form: _prepare_input(graph, product, method, places[form]) for form, method in forms.items()}
     for index, (piece, method) in enumerate(methods.items()):
-        slab, tasks = piece.slab, count_tasks(method, piece.n_rows, n_tokens, n_spans, facts.lanes)
+        slab, tasks = piece.slab, count_tasks(method, piece.n_rows, n_tokens, n_spans, facts.hardware.lanes)
         graph.launch(
             kernel_for(slab.format, method, facts),
             tasks,

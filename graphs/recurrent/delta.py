@@ -106,8 +106,10 @@ def delta_rule(
     graph.launch(convolve, x.count * n_heads, 16, False, **inputs, **rates, **own, **journal, **prepared)
     graph.launch(keep, n_moves * shape.channels // 16, 256, False, **inputs)
 
-    fast = facts.family == "gpu" and facts.allows(shape.variant)
-    kernel = _kernel("delta_gpu", "delta_gpu", shape, 4 * facts.lanes) if fast else _kernel("delta", "delta", shape)
+    fast = facts.hardware.family == "gpu" and facts.allows(shape.variant)
+    kernel = (
+        _kernel("delta_gpu", "delta_gpu", shape, 4 * facts.hardware.lanes) if fast else _kernel("delta", "delta", shape)
+    )
     out = out or Rows.scratch(x.count, shape.values)
     results: dict[str, Argument] = {"skips": skips, "out": out.place, "out_stride": out.stride}
     graph.launch(kernel, n_moves * shape.values // 16, 2, True, **state, **prepared, **results)

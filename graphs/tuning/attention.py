@@ -12,7 +12,7 @@ from graphs.attention.planner import GATE_QUERIES, TIMED_QUERIES, may_use_onednn
 from graphs.cache import BatchIndex, BiasSpan, PagePool, PageTable, store
 from graphs.tuning import blocks, centred, reference
 from graphs.tuning.benchmark import NARROW_NMSE, Benchmark, Expected, Workload, normal, repeat_start, upload_rows
-from sycl_backend import CommandGraph, Device, DeviceFacts, round_up
+from sycl_backend import CommandGraph, Device, DeviceFacts, TuningKey, round_up
 
 _KV_HEADS, _QUERIES, _KEYS, _WINDOW = 2, 40, 300, 200  # of a trial
 _SPREAD = 3  # of scores; near zero, softmax is an average and hides its errors
@@ -89,7 +89,7 @@ class _Case:
 
 def _workload(device: Device, spec: AttentionSpec, n_queries: int, path: str | None) -> Workload:
     """With no `path`, each variant is one."""
-    kind, layout = device.facts.kind, spec.cache.layout
+    kind, layout = device.hardware.kind, spec.cache.layout
     spec = spec if kind == "gpu" else _with_cache(spec, 1, spec.cache.window)
     n_keys = (_DECODED_KEYS if n_queries == 1 else _TIMED_KEYS)[kind]
     n_keys = max(spec.cache.page_size, min(n_keys, (spec.cache.window or n_keys) + n_queries - 1))
@@ -111,16 +111,16 @@ class _KernelBenchmark(Benchmark):
     spec: AttentionSpec
 
     @property
-    def name(self) -> str:
+    def key(self) -> TuningKey:
         if self.path == "fused":
-            return onednn_layout.variant_name(self.spec.cache.layout)
+            return TuningKey.of("oneDNN attention", **self.spec.cache.layout.tuning_parameters)
         return (tiled_gpu.tuning_key if self.path == "tiled" else split_gpu.tuning_key)(self.spec)
 
     def variants(self, facts: DeviceFacts) -> list[str]:
         if self.path == "fused":
-            return [self.name]
+            return [onednn_layout.variant_name(self.spec.cache.layout)]
         candidates = tiled_gpu.candidates if self.path == "tiled" else split_gpu.candidates
-        return candidates(self.spec, facts) if facts.family == "gpu" else []
+        return candidates(self.spec, facts) if facts.hardware.family == "gpu" else []
 
     def has_plain_kernel(self, facts: DeviceFacts) -> bool:
         return self.path != "fused"
@@ -145,7 +145,7 @@ class _PathRace(Benchmark):
     with_onednn: bool
 
     @property
-    def name(self) -> str:
+    def key(self) -> TuningKey:
         return path_tuning_key(self.spec)
 
     def variants(self, facts: DeviceFacts) -> list[str]:
@@ -163,7 +163,7 @@ def attention_benchmarks(
     spec: AttentionSpec, facts: DeviceFacts, policy: Policy, smaller_too: bool = False
 ) -> list[Benchmark]:
     """What a plan for `spec` may take, and with `smaller_too` what those for fewer queries may."""
-    unmeasured, small = replace(facts, fastest=frozenset(), rejected=frozenset()), _sized(spec, _QUERIES, _KEYS)
+    unmeasured, small = facts.with_tuning(fastest=frozenset(), rejected=frozenset()), _sized(spec, _QUERIES, _KEYS)
     counts = range(1, min(spec.n_queries, GATE_QUERIES) + 1) if smaller_too else [spec.n_queries]
     # One trial for each kernel, with the most queries that it takes.
     decoding = {tuple(split_gpu.candidates(s := _sized(spec, count, _KEYS), facts)): s for count in counts}
@@ -172,9 +172,14 @@ def attention_benchmarks(
         benchmarks.append(_KernelBenchmark("tiled", small))
     if spec.cache.has_fp16_pages:
         benchmarks += attention_benchmarks(exact_ends_spec(spec), facts, Policy("split"), smaller_too)
-    races = smaller_too and policy.mode == "auto" and spec.n_queries >= GATE_QUERIES and facts.only is None
+    races = (
+        smaller_too
+        and policy.mode == "auto"
+        and spec.n_queries >= GATE_QUERIES
+        and facts.overrides.only_variant is None
+    )
     # A CPU is tuned only when that is asked for, and oneDNN's reference implementation then has its chance.
-    entrant = policy.onednn_allowed and (facts.kind == "cpu" or not onednn_layout.why_not_fused(spec, facts))
+    entrant = policy.onednn_allowed and (facts.hardware.kind == "cpu" or not onednn_layout.why_not_fused(spec, facts))
     if may_use_onednn(spec, unmeasured, policy) or (races and entrant):
         benchmarks.append(_KernelBenchmark("fused", small))
     timed = [count for count in TIMED_QUERIES if races and count // 2 <= spec.n_queries]

@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from graphs.rows import ROW_STEP, Rows
-from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, round_up
+from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, TuningKey, round_up
 
 NARROW_NMSE, F32_NMSE = 5e-4, 1e-6
 PLAIN = "the plain kernel"  # what runs when no variant is allowed
@@ -33,17 +32,21 @@ class Benchmark(ABC):
 
     @property
     @abstractmethod
-    def name(self) -> str:
+    def key(self) -> TuningKey:
         """As the operation gives it to `DeviceFacts.pick`."""
 
     @abstractmethod
     def variants(self, facts: DeviceFacts) -> list[str]: ...
 
     def has_plain_kernel(self, facts: DeviceFacts) -> bool:
-        return facts.family == "gpu"
+        return facts.hardware.family == "gpu"
 
     def forcing(self, facts: DeviceFacts, variant: str) -> DeviceFacts:
-        return replace(facts, only="", matmul=None) if variant == PLAIN else replace(facts, only=variant)
+        return (
+            facts.with_overrides(only_variant="", matmul=None)
+            if variant == PLAIN
+            else facts.with_overrides(only_variant=variant)
+        )
 
     def trial(self, device: Device, graph: CommandGraph) -> list[Expected]:
         """Record a small case."""

@@ -7,7 +7,7 @@ import numpy as np
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, StateUpdate, delta_rule
 from graphs.tuning import reference
 from graphs.tuning.benchmark import F32_NMSE, Benchmark, Expected, normal, upload_rows
-from sycl_backend import CommandGraph, Device, DeviceFacts
+from sycl_backend import CommandGraph, Device, DeviceFacts, TuningKey
 
 _TOKENS, _DECAY = 7, -0.1
 
@@ -17,11 +17,19 @@ class DeltaBenchmark(Benchmark):
     shape: DeltaShape
 
     @property
-    def name(self) -> str:
-        return self.shape.variant
+    def key(self) -> TuningKey:
+        shape = self.shape
+        operation = "Mamba-2 scan" if shape.mamba else "delta rule"
+        return TuningKey.of(
+            operation,
+            key_heads=shape.key_heads,
+            value_heads=shape.value_heads,
+            key_size=shape.key_size,
+            value_size=shape.value_size,
+        )
 
     def variants(self, facts: DeviceFacts) -> list[str]:
-        return [self.shape.variant] if facts.family == "gpu" else []
+        return [self.shape.variant] if facts.hardware.family == "gpu" else []
 
     def trial(self, device: Device, graph: CommandGraph) -> list[Expected]:
         """Two batches, so that a state is written and read."""

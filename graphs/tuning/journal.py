@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from host_os import file_lock
-from sycl_backend import Device
+from sycl_backend import Device, TuningKey
 from sycl_backend.compiler import target_of
 from sycl_backend.disk_cache import DiskCache, digest
 
-Key = tuple[str, str, str]  # "trial" or "timing", the job, and the variant
+Key = tuple[str, TuningKey | str, str]  # "trial" or "timing", the job, and the variant
 Entry = dict[str, Any]  # {"fault": why}, {"speed": [...]}, {"begun": True}, or for a trial that passed {}
 _KEPT_BYTES = 4 << 20
 
@@ -52,20 +52,30 @@ class Journal:
     @cached_property
     def _prefix(self) -> str:
         facts = self._facts
-        kernels = facts.family, facts.isa, facts.lanes, facts.xmx, facts.amx, facts.block_2d, facts.compute_units
+        kernels = (
+            facts.hardware.family,
+            facts.hardware.isa,
+            facts.hardware.lanes,
+            facts.hardware.xmx,
+            facts.hardware.amx,
+            facts.hardware.block_2d,
+            facts.hardware.compute_units,
+        )
         return digest(target_of(facts), str(kernels), _code_version())[:16]
 
     def _file(self, key: Key) -> str:
-        return f"{self._prefix}-{digest(*key)[:32]}"
+        return f"{self._prefix}-{digest(repr(key))[:32]}"
 
     def _read(self) -> None:
         for data in self._disk_cache.starting_with(self._prefix) if self._disk_cache.folder.is_dir() else ():
-            key, entry = json.loads(data)
-            self.entries[tuple(key)] = entry
+            (kind, subject, variant), entry = json.loads(data)
+            if kind == "timing":
+                subject = TuningKey.of(subject["operation"], **dict(subject["parameters"]))
+            self.entries[kind, subject, variant] = entry
 
     def write(self, key: Key, entry: Entry) -> None:
         self.entries[key] = entry
-        self._disk_cache.put(self._file(key), json.dumps([key, entry]).encode(), durable="begun" in entry)
+        self._disk_cache.put(self._file(key), json.dumps([key, entry], default=vars).encode(), durable="begun" in entry)
 
     def erase(self, key: Key) -> None:
         self.entries.pop(key, None)

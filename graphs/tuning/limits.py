@@ -39,17 +39,19 @@ def fma_flops(device: Device) -> float:
     """FLOP/s of f32 multiply-adds."""
     facts, rounds = device.facts, 20_000
     lanes, tasks = (
-        (facts.lanes, 256 * facts.compute_units) if facts.family == "cpu" else (1, 1024 * facts.compute_units)
+        (facts.hardware.lanes, 256 * facts.hardware.compute_units)
+        if facts.hardware.family == "cpu"
+        else (1, 1024 * facts.hardware.compute_units)
     )
     graph, out = CommandGraph(facts), Scratch("out", 4 * lanes * tasks)
-    graph.launch(_kernel("multiply_add", facts.family), tasks, rounds=rounds, factor=0.5, out=out)
+    graph.launch(_kernel("multiply_add", facts.hardware.family), tasks, rounds=rounds, factor=0.5, out=out)
     return 2 * lanes * _CHAINS * rounds * tasks / _best_seconds(device, graph)
 
 
 @cache
 def xmx_flops(device: Device) -> float:
     """FLOP/s of FP16 products on a GPU's matrix units."""
-    tasks, rounds = 1024 * device.facts.compute_units, 2000
+    tasks, rounds = 1024 * device.hardware.compute_units, 2000
     graph = CommandGraph(device.facts)
     graph.launch(_kernel("multiply_matrices", "gpu"), tasks, rounds=rounds, out=Scratch("out", 4 * tasks))
     return 2 * 8 * 16 * _CHAINS * rounds * tasks / _best_seconds(device, graph)
@@ -58,11 +60,11 @@ def xmx_flops(device: Device) -> float:
 @cache
 def memory_bytes_per_second(device: Device) -> float:
     facts = device.facts
-    nbytes = min(_STREAMED_BYTES, 1 << facts.max_allocation_bytes.bit_length() - 1)
-    count = 4096 if facts.kind == "cpu" else 64
+    nbytes = min(_STREAMED_BYTES, 1 << facts.hardware.max_allocation_bytes.bit_length() - 1)
+    count = 4096 if facts.hardware.kind == "cpu" else 64
     tasks, data, piece = nbytes // (64 * count), device.buffer(nbytes), np.ones(1 << 20, np.uint8)
     for offset in range(0, nbytes, piece.size):  # untouched pages would all be one page of zeros
         device.write(data.at(offset), piece)
     graph, out = CommandGraph(facts), Scratch("out", 64 * tasks)
-    graph.launch(_kernel("stream", facts.family), tasks, n_tasks_in_all=tasks, count=count, data=data, out=out)
+    graph.launch(_kernel("stream", facts.hardware.family), tasks, n_tasks_in_all=tasks, count=count, data=data, out=out)
     return nbytes / _best_seconds(device, graph)

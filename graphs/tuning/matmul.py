@@ -12,7 +12,7 @@ from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import LazyRows, RowFunction, gated, rms_norm
 from graphs.tuning import blocks, reference
 from graphs.tuning.benchmark import NARROW_NMSE, Benchmark, Expected, Workload, normal, repeat_start, upload_rows
-from sycl_backend import CommandGraph, Device, DeviceFacts, ceil_div
+from sycl_backend import CommandGraph, Device, DeviceFacts, TuningKey, ceil_div
 
 _ROWS, _EXPERTS, _USED = 96, 3, 2  # of a trial
 _TIMED_TOKENS = {"gpu": 512, "cpu": 128}
@@ -36,14 +36,14 @@ class MatmulBenchmark(Benchmark):
     case: MatmulCase
 
     @property
-    def name(self) -> str:
-        return self.case.job
+    def key(self) -> TuningKey:
+        return self.case.tuning_key
 
     def variants(self, facts: DeviceFacts) -> list[str]:
         format, routed = self.case.format, bool(self.case.n_experts)
         if self.case.is_prefill:
             return list(prefill_variants(facts, format, routed))
-        return [variant_name("dot" if facts.family == "gpu" else "cpu", format, routed)]
+        return [variant_name("dot" if facts.hardware.family == "gpu" else "cpu", format, routed)]
 
     def _matrix(self, device: Device, n_rows: int, n_distinct: int) -> tuple[Matrix, np.ndarray]:
         """Random weights, of which the first `n_distinct` rows repeat, and those rows' blocks."""
@@ -79,11 +79,12 @@ class MatmulBenchmark(Benchmark):
         case, facts = self.case, device.facts
         row_bytes, n_tokens, n_experts = (
             case.format.row_bytes(case.columns),
-            _TIMED_TOKENS[facts.kind],
+            _TIMED_TOKENS[facts.hardware.kind],
             case.n_experts,
         )
         most_bytes = min(
-            _TIMED_BYTES[facts.kind] if case.is_prefill else _STREAMED_BYTES, facts.max_allocation_bytes // 2
+            _TIMED_BYTES[facts.hardware.kind] if case.is_prefill else _STREAMED_BYTES,
+            facts.hardware.max_allocation_bytes // 2,
         )
         most_rows = max(1, most_bytes // (row_bytes * ROW_STEP)) * ROW_STEP
         n_rows, n_used = min(case.n_rows, most_rows), 1

@@ -15,7 +15,7 @@ from graphs.tuning.benchmark import PLAIN, Benchmark, Workload
 from graphs.tuning.errors import why_wrong
 from graphs.tuning.journal import Entry, Journal, Key
 from graphs.tuning.results import Speed, TuningResults
-from sycl_backend import CommandGraph, Device, DeviceFacts, Error, ExecutableGraph
+from sycl_backend import CommandGraph, Device, DeviceFacts, Error, ExecutableGraph, TuningKey
 from sycl_backend.errors import DeviceFault, OutOfMemory
 from sycl_backend.locking import synchronized
 
@@ -54,16 +54,16 @@ class Tuner:
     @property
     def is_active(self) -> bool:
         """Whether it works unasked."""
-        return self._remembers and (self._device.facts.kind == "gpu" or _mode() == "on")
+        return self._remembers and (self._device.hardware.kind == "gpu" or _mode() == "on")
 
     @synchronized
     def tuning_results(self) -> TuningResults:
-        faults, speeds = dict(self._device.failures), defaultdict[str, dict[str, Speed]](dict)
+        faults, speeds = dict(self._device.failures), defaultdict[TuningKey, dict[str, Speed]](dict)
         for (_, name, variant), entry in self._journal.entries.items() if self._remembers else ():
             if "fault" in entry:
                 # A path's name is the same for every contest, so its fault only keeps it from winning this one.
                 faults |= {variant: entry["fault"]} if variant not in MODES else {}
-            elif "speed" in entry:
+            elif "speed" in entry and isinstance(name, TuningKey):
                 speeds[name][variant] = Speed(*entry["speed"])
         return TuningResults(faults, dict(speeds))
 
@@ -94,7 +94,7 @@ class Tuner:
             raise Error("SYCLAMA_TUNE=off forbids tuning; unset it")
         with self._journal.alone():
             names, variants = (
-                {benchmark.name for benchmark in benchmarks},
+                {benchmark.key for benchmark in benchmarks},
                 {v for benchmark in benchmarks for v in benchmark.variants(self._device.facts)},
             )
             for key, entry in list(self._journal.entries.items()):
@@ -112,19 +112,19 @@ class Tuner:
         facts = self.facts()
         if not benchmark.is_choice_of_kernels or not (variants := benchmark.variants(facts)):
             return None
-        variant = facts.pick(benchmark.name, variants) or (PLAIN if benchmark.has_plain_kernel(facts) else None)
+        variant = facts.pick(benchmark.key, variants) or (PLAIN if benchmark.has_plain_kernel(facts) else None)
         return variant if variant and not self._done(_trial_key(benchmark, variant)) else None
 
     def _to_time(self, benchmark: Benchmark, lone_too: bool = False) -> list[str]:
         facts = self.facts()
         allowed = list(filter(facts.allows, benchmark.variants(facts)))
-        return [v for v in allowed if not self._done(("timing", benchmark.name, v))] if allowed[1:] or lone_too else []
+        return [v for v in allowed if not self._done(("timing", benchmark.key, v))] if allowed[1:] or lone_too else []
 
     def _work(
         self, benchmarks: Sequence[Benchmark], progress: Progress | None, timing: bool, lone_too: bool = False
     ) -> None:
         began, total = time.monotonic(), len(benchmarks) * (1 + timing)
-        report = partial(progress or (lambda *_: None), f"tuning for {self._device.facts.name}")
+        report = partial(progress or (lambda *_: None), f"tuning for {self._device.hardware.name}")
         for key in [key for key, entry in self._journal.entries.items() if "begun" in entry]:
             self._journal.write(key, {"fault": _KILLED})
         self._known = None
@@ -138,15 +138,15 @@ class Tuner:
             for variant in self._to_time(benchmark, lone_too):
                 # A step builds kernels, which cannot be cut short, and each winner may need further trials.
                 if (start := time.monotonic()) + 3 * longest >= began + 0.9 * self._seconds:
-                    self._journal.write(("timing", benchmark.name, variant), {})
+                    self._journal.write(("timing", benchmark.key, variant), {})
                     continue
                 with contextlib.suppress(OutOfMemory):  # it is timed when there is room
                     if self._passes(benchmark, variant):
                         self._attempt(
-                            ("timing", benchmark.name, variant), partial(self._time, benchmark, variant, workload)
+                            ("timing", benchmark.key, variant), partial(self._time, benchmark, variant, workload)
                         )
                 longest = max(longest, time.monotonic() - start)
-            for sibling in (other for other in benchmarks if other.name == benchmark.name):
+            for sibling in (other for other in benchmarks if other.key == benchmark.key):
                 self._check_choice(sibling)
         report(total, total)
 
@@ -158,7 +158,7 @@ class Tuner:
                     self._journal.erase(_trial_key(benchmark, innocent))
                 self._known = None
                 raise Error(
-                    f"no kernel for the {benchmark.name} works on {self._device.facts.name}: {fault}; use -dev cpu"
+                    f"no kernel for the {benchmark.key} works on {self._device.hardware.name}: {fault}; use -dev cpu"
                 )
 
     def _passes(self, benchmark: Benchmark, variant: str) -> bool:
@@ -213,7 +213,7 @@ class Tuner:
             if variant not in self._warned and variant not in self._device.failures:
                 self._warned.add(variant)
                 warnings.warn(
-                    f"on {facts.name}, {variant} is passed over: {faults[variant]}. Please report this with the file "
+                    f"on {facts.hardware.name}, {variant} is passed over: {faults[variant]}. Please report this with the file "
                     f"from 'syclama-test-ops --report FILE'. 'syclama tune' tries it again",
                     stacklevel=2,
                 )

@@ -100,8 +100,8 @@ class MatmulPrimitive:
         dnnl.call("primitive_desc_query", self._plan, _IMPLEMENTATION, 0, name)
         self.implementation: str = dnnl.ffi.string(name[0]).decode()
         # Its other GPU implementations are the reference, and a wrapper that may hide the reference.
-        if device.facts.kind == "gpu" and not self.implementation.startswith("jit:"):
-            raise Error(f"on {device.facts.name}, oneDNN has only {self.implementation} for the {shape}; {_REMEDY}")
+        if device.hardware.kind == "gpu" and not self.implementation.startswith("jit:"):
+            raise Error(f"on {device.hardware.name}, oneDNN has only {self.implementation} for the {shape}; {_REMEDY}")
         pad = dnnl.ask("primitive_desc_query_md", self._plan, _SCRATCHPAD, 0)
         self.scratchpad_bytes: int = dnnl.ask("memory_desc_get_size", pad)
         if self.scratchpad_bytes:
@@ -170,7 +170,7 @@ class MatmulCall:
             self._bind(device, places)
         dnnl, stream = _library(), self._primitive.stream
         # A GPU's queue keeps the order. On a CPU oneDNN runs on the host, beside the queue.
-        waits = device.facts.kind == "cpu" or device.profile
+        waits = device.hardware.kind == "cpu" or device.profile
         if waits:
             device.wait()
         began = time.perf_counter()

@@ -19,11 +19,11 @@ class Sdpa:
     def __init__(self, device: Device, shape: SdpaShape) -> None:
         self._engine, self._stream = engine_and_stream(device)
         self._device, self._logical = device, logical_tensors(shape)
-        partitions = partition(shape, device.facts.kind)
+        partitions = partition(shape, device.hardware.kind)
         # oneDNN has no pattern with both a softcap and an additive mask, so that graph runs in several partitions.
         if not all(part.supported for part in partitions) or (len(partitions) > 1 and not shape.softcap):
             raise Error(
-                f"oneDNN does not take the {shape.type} attention graph on {device.facts.name}; use --attn tiled"
+                f"oneDNN does not take the {shape.type} attention graph on {device.hardware.name}; use --attn tiled"
             )
         self._stages = [(part, *self._compile(part)) for part in partitions]
         # The scratch memory holds oneDNN's scratchpad, and then the tensors that pass between partitions.
@@ -56,7 +56,7 @@ class Sdpa:
         def tensor(logical: Any, place: Place) -> Any:
             return dnnl.create("graph_tensor", logical, self._engine, dnnl.pointer(place.at(0).address))
 
-        if self._device.facts.kind == "cpu":  # there oneDNN runs on the host, which our launches do not hold back
+        if self._device.hardware.kind == "cpu":  # there oneDNN runs on the host, which our launches do not hold back
             self._device.wait()
         began = time.perf_counter()
         for part, compiled, scratchpad in self._stages:

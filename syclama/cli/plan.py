@@ -42,7 +42,7 @@ def _room(memory_plan: MemoryPlan, device: Device | None) -> int:
     """The bytes that are free for it. Those of a card that is not here all are."""
     if memory_plan.shard.is_host:
         device = default_backend().host(memory_plan.facts)
-    return device.free_bytes() if device else memory_plan.facts.memory_bytes
+    return device.free_bytes() if device else memory_plan.facts.hardware.memory_bytes
 
 
 def _room_beside_weights(device: Device | None, memory_plan: MemoryPlan) -> int:
@@ -125,7 +125,7 @@ def _figures(memory_plan: MemoryPlan, room: int) -> dict[str, Any]:
         "exact_bytes": _states(memory_plan)["exact_bytes"],
         "kv_exact": memory_plan.settings.kv_exact if _states(memory_plan)["exact_bytes"] else 0,
         "n_ctx": memory_plan.settings.n_ctx,
-        "device": memory_plan.facts.name,
+        "device": memory_plan.facts.hardware.name,
         "fits": sizes["total"] <= room,
         "attention": [
             {"path": p.path, "workspace_bytes": p.workspace_bytes, "reasons": p.reasons} for p in _plans(memory_plan)
@@ -139,7 +139,7 @@ def _print(memory_plan: MemoryPlan, room: int) -> None:
     notes = {
         "kv": f"{settings.n_ctx} tokens, K {settings.type_k}, V {settings.type_v}",
         "workspace": f"batches of {settings.n_ubatch}; {for_attention} of it for attention",
-        "total": f"of {format_bytes(room)} free on {facts.describe()}",
+        "total": f"of {format_bytes(room)} free on {facts.hardware.describe()}",
     }
     for name, size in sizes.items():
         label = "KV cache" if name == "kv" else name

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _measure_limits(device: Device) -> Callable[[Speed], str]:
     """Prints them, and returns what sets a speed beside the one that binds it."""
-    on_xmx = device.facts.kind == "gpu" and device.facts.xmx
+    on_xmx = device.hardware.kind == "gpu" and device.hardware.xmx
     unit, flops = ("FP16 XMX", limits.xmx_flops(device)) if on_xmx else ("f32 FMA", limits.fma_flops(device))
     rate = limits.memory_bytes_per_second(device)
     print(f"measured limits: {flops / 1e9:,.0f} GFLOP/s of {unit}, {rate / 1e9:,.1f} GB/s of memory")
@@ -37,9 +37,9 @@ def _measure_limits(device: Device) -> Callable[[Speed], str]:
 def _print(
     benchmark: Benchmark, facts: DeviceFacts, tuning_results: TuningResults, beside: Callable[[Speed], str]
 ) -> None:
-    variants, speeds = benchmark.variants(facts), tuning_results.speeds.get(benchmark.name, {})
-    chosen = tuning_results.applied_to(facts).pick(benchmark.name, variants)
-    print(f"\n{benchmark.name}")
+    variants, speeds = benchmark.variants(facts), tuning_results.speeds.get(benchmark.key, {})
+    chosen = tuning_results.applied_to(facts).pick(benchmark.key, variants)
+    print(f"\n{benchmark.key}")
     for variant in variants:
         if variant in tuning_results.faults:
             outcome = f"passed over: {tuning_results.faults[variant]}"
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     with progress() as report:
         tuning_results = tuner_of(device).retune(benchmarks, report)
-    print(f"{device.facts.describe()}, driver {device.facts.driver}; * marks what will be used")
+    print(f"{device.hardware.describe()}, driver {device.hardware.driver}; * marks what will be used")
     beside = _measure_limits(device)
-    for benchmark in {benchmark.name: benchmark for benchmark in benchmarks}.values():
+    for benchmark in {benchmark.key: benchmark for benchmark in benchmarks}.values():
         _print(benchmark, device.facts, tuning_results, beside)

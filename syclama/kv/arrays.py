@@ -64,7 +64,7 @@ def reaches(device: Device, array: Given) -> bool:
     """Whether the device's kernels can work on the array where it is."""
     if array.queue:
         return shares_context(device, array.queue)
-    return device.facts.family == "cpu" and not array.is_numpy
+    return device.hardware.family == "cpu" and not array.is_numpy
 
 
 def _in_place(view: Any) -> tuple[Pointer, tuple[int, ...]]:

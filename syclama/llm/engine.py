@@ -47,7 +47,7 @@ def _host_bytes(cache_ram: int, memory_plan: MemoryPlan) -> int:
         sizes = (
             own.unloaded_bytes + own.kv_bytes + own.workspace_bytes
             for own in memory_plan.per_device
-            if not own.facts.discrete
+            if not own.facts.hardware.discrete
         )
         return 0 if memory_plan.shard.size > 1 else min(cache_ram << 20, max(available_memory() - sum(sizes), 0) // 4)
     if cache_ram and memory_plan.shard.size > 1:

@@ -15,4 +15,6 @@ def device_for(backend: Backend, rank_id: RankId, names: Sequence[str | Device],
     each = [backend.select(str(names[index % len(names)]) if names else None) for index in range(rank_id.local_size)]
     own = each[rank_id.local_rank]
     sharing = sum(found.label == own.label for found in each)
-    return backend.open(own.label, threads if threads and threads > 0 else max(own.facts.compute_units // sharing, 1))
+    return backend.open(
+        own.label, threads if threads and threads > 0 else max(own.facts.hardware.compute_units // sharing, 1)
+    )

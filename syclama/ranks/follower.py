@@ -44,7 +44,7 @@ class Follower:
         network = declare_network(adjusted(open_model_file(path), asked), device.facts, shard)
         network.weights.upload(device)
         self._kept[number] = network, device
-        send(self._leader, "answer", device.facts.describe())
+        send(self._leader, "answer", device.hardware.describe())
 
     def executor(self, number: int, model: int, settings: dict[str, Any]) -> None:
         network, device = self._kept[model]

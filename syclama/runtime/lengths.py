@@ -57,7 +57,9 @@ def what_would_fit(memory_plan: MemoryPlan, room: int) -> str:
     if choices:
         return f"the largest {'contexts that fit are' if choices[1:] else 'context that fits is'} {', '.join(choices)}"
     weights = format_bytes(memory_plan.weights_bytes)
-    remedy = "use a smaller quantization of the model" + ", -ngl or --cpu-moe" * (memory_plan.facts.kind == "gpu")
+    remedy = "use a smaller quantization of the model" + ", -ngl or --cpu-moe" * (
+        memory_plan.facts.hardware.kind == "gpu"
+    )
     return f"no context fits beside its {weights} of weights; {remedy}"
 
 
@@ -78,7 +80,7 @@ class Lengths:
         memory_plan = MemoryPlan(self._network, self._facts, settings, like=self._like if with_margin else None)
         for own in memory_plan.per_device:
             needed, free = own.kv_bytes + own.workspace_bytes, self._room(own)
-            if not own.facts.discrete:  # the other ranks take theirs from the same memory
+            if not own.facts.hardware.discrete:  # the other ranks take theirs from the same memory
                 needed += (own.shard.size - 1) * (needed + own.unloaded_bytes)
             if own is memory_plan and settings.draft:
                 draft = MemoryPlan(settings.draft, own.facts, settings.for_draft(), like=self._draft_like)

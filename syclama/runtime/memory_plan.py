@@ -56,7 +56,7 @@ class MemoryPlan:
         samples += [passes.output(facts, 0, passes.logit_rows)] if passes.logit_rows else []
         samples += [passes.hidden_states(facts, settings.n_ubatch)] if network.target else []
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
-        if facts.family == "gpu" and settings.n_ubatch >= MIN_PREFILL_TOKENS:
+        if facts.hardware.family == "gpu" and settings.n_ubatch >= MIN_PREFILL_TOKENS:
             samples += self._samples(MIN_PREFILL_TOKENS - 1, facts)
         noted = (note for sample in samples for note in sample.tunable_ops)
         self.matmuls = list(dict.fromkeys(note for note in noted if isinstance(note, MatmulCase)))
@@ -79,14 +79,14 @@ class MemoryPlan:
 
     def _other_choices(self) -> Iterator[DeviceFacts]:
         """Each candidate of each matmul wins in one of these, so that memory does not depend on what is measured."""
-        facts = replace(self.facts, matmul=None, rejected=frozenset())
-        if facts.kind == "gpu" or self.facts.matmul or facts.fastest:
+        facts = self.facts.with_overrides(matmul=None).with_tuning(rejected=frozenset())
+        if facts.hardware.kind == "gpu" or self.facts.overrides.matmul or facts.tuning.fastest:
             prompts = (case for case in self.matmuls if case.is_prefill)
             choices = [
-                [(c.job, name) for name in prefill_variants(facts, c.format, bool(c.n_experts))] for c in prompts
+                [(c.tuning_key, name) for name in prefill_variants(facts, c.format, bool(c.n_experts))] for c in prompts
             ]
             for turn in range(max(map(len, choices), default=0)):
-                yield replace(facts, fastest=frozenset(pair for pairs in choices for pair in pairs[turn : turn + 1]))
+                yield facts.with_tuning(fastest=frozenset(pair for pairs in choices for pair in pairs[turn : turn + 1]))
 
     @property
     def per_device(self) -> list["MemoryPlan"]:

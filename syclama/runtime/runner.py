@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -55,8 +54,10 @@ class DeviceRunner:
     def apply_failures(self) -> bool:
         """Plan without the variants that have failed in use. Returns whether any is new."""
         facts = self.memory_plan.facts
-        if news := not facts.rejected.issuperset(self.device.failures):
-            self.memory_plan.attention.facts = replace(facts, rejected=facts.rejected.union(self.device.failures))
+        if news := not facts.tuning.rejected.issuperset(self.device.failures):
+            self.memory_plan.attention.facts = facts.with_tuning(
+                rejected=facts.tuning.rejected.union(self.device.failures)
+            )
             self._executables.clear()
         return news
 

@@ -207,7 +207,7 @@ class Weights:
         for buffer, make in self._vectors:
             device.write(buffer, make().astype(np.float32))
         least = max((matrix.staging_bytes() for matrix in self._matrices), default=0)
-        staging = device.buffer(max(least, min(STAGING_BYTES, device.facts.max_allocation_bytes)))
+        staging = device.buffer(max(least, min(STAGING_BYTES, device.hardware.max_allocation_bytes)))
         for matrix, sources in self._matrices.items():
             for index, source in enumerate(sources):
                 for first, rows in source.pieces(matrix.rows_within(index, staging)):

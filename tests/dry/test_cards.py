@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache
 
 import pytest
@@ -25,7 +25,7 @@ BELIEVED = {
     "panther-lake": gpu_facts("", "xe3", 96, 0, False),
     "meteor-lake": gpu_facts("", "xe-lpg", 128, 0, False),
     "two-b580": CARDS["b580"],
-    "a770-debian-12": replace(CARDS["a770"], fused_head_size=0),
+    "a770-debian-12": CARDS["a770"].with_hardware(fused_head_size=0),
 }
 MODELS = {"qwen3": 128, "qwen3moe": 64, "qwen35": 64}  # dense, a mixture and recurrent, with their head sizes
 # Head sizes of K and V, the group, and further features. CI takes the first few.
@@ -47,9 +47,9 @@ def quantized(family):
 
 def as_planned(facts, shown):
     """The driver makes up a size for the memory of a card that is not there."""
-    free = "name", "memory_bytes", "driver", "pci_address", "rejected", "fastest"
+    free = "name", "memory_bytes", "driver", "pci_address"
     return json.loads(json.dumps({key: value for key, value in shown.items() if key not in free})) == json.loads(
-        json.dumps({key: value for key, value in asdict(facts).items() if key not in free})
+        json.dumps({key: value for key, value in asdict(facts.hardware).items() if key not in free})
     )
 
 
@@ -61,7 +61,10 @@ def test_a_card_is_detected_and_runs_every_path(card, quantized, pytestconfig):
 
     assert (len(gpus), cpu["kind"]) == (1 + (card == "two-b580"), "cpu")
     assert all(as_planned(BELIEVED[card], gpu) for gpu in gpus), gpus
-    fuses = [BELIEVED[card].fused_head_size and MODELS[name] not in BELIEVED[card].unfused_head_sizes for name in names]
+    fuses = [
+        BELIEVED[card].hardware.fused_head_size and MODELS[name] not in BELIEVED[card].hardware.unfused_head_sizes
+        for name in names
+    ]
     asked = {path: path for path in ("tiled", "split", "fused", "chunked")}
     expected = [asked | {"onednn": "fused", "auto": "fused" if each else "tiled", "decode": "split"} for each in fuses]
     assert ran == expected * len(gpus)
@@ -70,7 +73,7 @@ def test_a_card_is_detected_and_runs_every_path(card, quantized, pytestconfig):
 @pytest.mark.parametrize("card", [card for card in CHIPS if card != "two-b580"])
 def test_onednn_takes_its_fused_kernel_exactly_where_we_plan_on_it(card, pytestconfig):
     count = len(GRAPHS) if pytestconfig.getoption("exhaustive") else 5 if card == "b70" else 2
-    f16, tiling, facts = FORMATS["f16"], OnednnTiling(2, 512, 2048), replace(BELIEVED[card], unfused_head_sizes=())
+    f16, tiling, facts = FORMATS["f16"], OnednnTiling(2, 512, 2048), BELIEVED[card].with_hardware(unfused_head_sizes=())
     specs = [
         AttentionSpec(CacheShape(2, HeadLayout(k, v, f16, f16)), 2 * group, 512, 2048, 512, **features)
         for k, v, group, features in GRAPHS[:count]

@@ -1,7 +1,6 @@
 """On Intel's driver, oneDNN takes an optimized matmul for all that we give it. `--exhaustive` crosses everything."""
 
 import random
-from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -39,7 +38,7 @@ SMALL_SHAPES = [(64, 256, 256, 0, True), (70, 256, 256, 0, False), (64, 64, 256,
 
 def record(facts, name, candidate, shape):
     format, (n_tokens, n_rows, columns, n_experts, accumulate) = FORMATS[name], shape
-    graph = CommandGraph(replace(facts, only=variant_name(candidate, format, n_experts > 0)))
+    graph = CommandGraph(facts.with_overrides(only_variant=variant_name(candidate, format, n_experts > 0)))
     matrix = Matrix(facts, max(columns, format.block_size), [(format, n_rows * (n_experts or 1))])
     routes = route(graph, Rows.scratch(n_tokens, n_experts), Router(min(8, n_experts // 4))) if n_experts else None
     matmul(graph, Rows.scratch(n_tokens, matrix.columns), matrix, accumulate=accumulate, routes=routes)
@@ -60,7 +59,7 @@ def implementations(everything):
     if everything:
         cases = list(product(offers(device.facts), SHAPES))
     else:
-        cases = [(offer, shape) for offer in forms.values() for shape in chance.sample(SHAPES, 1 + device.facts.xmx)]
+        cases = [(offer, shape) for offer in forms.values() for shape in chance.sample(SHAPES, 1 + device.hardware.xmx)]
     for (name, candidate), shape in cases:
         calls = onednn.calls_in(record(device.facts, name, candidate, shape)[0])
         assert calls, f"{candidate} did not take {name} in {shape}"

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -35,7 +34,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CHIPS = {
     "acm-g10": CARDS["a770"],
     # Debian 12's compiler predates the extension for 2D loads, which tests/dry compiles.
-    "pvc": replace(gpu_facts("a Max 1100", "ponte-vecchio", 448, 48 << 30, True), block_2d=False),
+    "pvc": gpu_facts("a Max 1100", "ponte-vecchio", 448, 48 << 30, True).with_hardware(block_2d=False),
     "tgllp": INTEGRATED,
 }
 SOME_WEIGHTS = ["q4_0", "q6_k", "f16"]
@@ -95,7 +94,7 @@ def delta_kernels(facts):
 
 
 def labelled_kernels(facts, everything):
-    plain, others, row = replace(facts, only=""), CommandGraph(facts), Rows.scratch(1, 64)
+    plain, others, row = facts.with_overrides(only_variant=""), CommandGraph(facts), Rows.scratch(1, 64)
     softcap(others, norm_gate_add(others, gather(others, row, ANY, row)), 30)
     route(others, row, Router(2, sigmoid=True)), route_to_all(others, 64, 20)
     check_rows(others, row, ANY)
@@ -104,7 +103,9 @@ def labelled_kernels(facts, everything):
     for name in FORMATS if everything else SOME_EXPERTS:
         groups[name] = groups.get(name, []) + expert_kernels(facts, name)
     # A chip that is offered none of oneDNN's forms still compiles the kernels that make them.
-    groups["oneDNN"] = expert_kernels(replace(facts, matmul="onednn", architecture="alchemist"), "q4_0")
+    groups["oneDNN"] = expert_kernels(
+        facts.with_overrides(matmul="onednn").with_hardware(architecture="alchemist"), "q4_0"
+    )
     groups["recurrent"] = delta_kernels(facts)
     for size, name in product((64, 96, 128, 192, 256, 512), CACHE_FORMATS) if everything else SOME_CACHES:
         staged = [(64, "fused")] if size == 128 and (everything or name != "kv3") else []
@@ -113,13 +114,13 @@ def labelled_kernels(facts, everything):
         )
     groups["latent"] = attention_kernels(facts, 512, "q8_0", [(1, "split"), (64, "tiled")], turned=64)
     q8 = CacheShape(2, HeadLayout(128, 128, FORMATS["q8_0"], FORMATS["q8_0"]))
-    spare = replace(facts, only=tiled_gpu.candidates(AttentionSpec(q8, 8, 64, 2048, 64), facts)[-1])
+    spare = facts.with_overrides(only_variant=tiled_gpu.candidates(AttentionSpec(q8, 8, 64, 2048, 64), facts)[-1])
     groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])
     groups["plain"] = matmul_kernels(plain, "q4_0") + attention_kernels(plain, 64, "f16", [(1, "split")])
     groups["plain"] += delta_kernels(plain)
     groups["other"] = [*others.kernels, repack_kernel(), convert_kernel(F16, FORMATS["f32"])]
     groups["other"] += [limits._kernel(name, "gpu") for name in ("multiply_add", "stream")]
-    groups["other"] += [limits._kernel("multiply_matrices", "gpu")] * facts.xmx
+    groups["other"] += [limits._kernel("multiply_matrices", "gpu")] * facts.hardware.xmx
     return {kernel: label for label, kernels in reversed(groups.items()) for kernel in kernels}
 
 

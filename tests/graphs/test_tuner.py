@@ -59,7 +59,7 @@ def right_context(model, device):
 
 
 def chosen(context):
-    return {variant for job, variant in context._layout.facts.fastest if job.startswith("prompt matmul")}
+    return {variant for key, variant in context._layout.facts.tuning.fastest if key.operation == "prefill matmul"}
 
 
 def attend(device, q=Q, **options):
@@ -132,7 +132,7 @@ def test_a_candidate_that_a_process_died_in_is_left_out(backend, model, kernel_f
     with warnings.catch_warnings(record=True, action="always") as caught:
         context = right_context(model, backend(faults if blamed else {}).open("cpu"))
     assert any("hung or died" in str(warning.message) for warning in caught) == blamed
-    assert (COMPRESSED in context._layout.facts.rejected) == blamed
+    assert (COMPRESSED in context._layout.facts.tuning.rejected) == blamed
 
 
 def test_timing_stops_when_its_time_is_up_and_is_not_taken_up_at_the_next_start(backend, model, monkeypatch):
@@ -255,7 +255,7 @@ def test_matmul_goes_on_when_onednn_fails_on_a_real_shape_unless_it_was_asked_fo
     monkeypatch.setattr(MatmulCall, "primitive", failing(syclama.Error("oneDNN failed")))
     with pytest.warns(UserWarning, match="oneDNN .* gives way"):
         assert worst_nmse(context.eval(TOKENS, all_logits=True), model[1]) < 2e-3
-    assert tuner_of(device).facts().rejected == winners
+    assert tuner_of(device).facts().tuning.rejected == winners
     monkeypatch.setitem(os.environ, "SYCLAMA_MATMUL", "oneDNN")
     with pytest.raises(syclama.Error, match="oneDNN failed"):
         right_context(model, backend().open("cpu"))

@@ -14,7 +14,7 @@ class QuickCompiler(Compiler):
 
     def source(self, facts, kernels, divides_exactly):
         source = super().source(facts, kernels, divides_exactly)
-        quick = (facts.kind, facts.family) == ("cpu", "gpu") and kernels[0].name not in _LONG_RUNNING
+        quick = (facts.hardware.kind, facts.hardware.family) == ("cpu", "gpu") and kernels[0].name not in _LONG_RUNNING
         return source._replace(options=source.options + " -cl-opt-disable" * quick)
 
 

@@ -1,10 +1,9 @@
 """The kernel variants that this machine runs, and facts for devices that it lacks."""
 
-from dataclasses import replace
 from functools import cache
 
 from bench.ops.guards import GuardedDevice
-from sycl_backend import Device, DeviceFacts, default_backend
+from sycl_backend import Device, DeviceFacts, Hardware, default_backend
 from sycl_backend.discovery import OPT_IN, host_instruction_sets, with_kernels
 from sycl_backend.generations import CARDS, gpu_facts
 
@@ -15,19 +14,20 @@ VARIANTS += ["plain-16", "gpu-16", "gpu-8", "gpu-no-xmx", "gpu-plain"]
 # With those that differ only in matmul and attention.
 MATMUL_VARIANTS = [*VARIANTS, *_OPT_IN, "amx-emulated"]
 
-CPU = DeviceFacts("a CPU", "cpu", "cpu", "x86-64", 8, 32 << 30, 16 << 30, isa="avx2", lanes=8)
+CPU = DeviceFacts(Hardware("a CPU", "cpu", "cpu", "x86-64", 8, 32 << 30, 16 << 30, isa="avx2", lanes=8))
 BATTLEMAGE = CARDS["b580"]
 INTEGRATED = gpu_facts("an Iris Xe", "xe-lp", 96, 12 << 30, discrete=False)
 
 
-def fresh_device(backend=None, **changes):
+def fresh_device(backend=None, only=None, **changes):
     """The CPU with the gpu family, as a new process would open it."""
     found = default_backend().select("cpu")
-    return Device(found.handle, replace(with_kernels(found.facts, "gpu-16"), **changes), backend)
+    facts = with_kernels(found.facts, "gpu-16").with_hardware(**changes)
+    return Device(found.handle, facts.with_overrides(only_variant=only), backend)
 
 
 @cache
 def guarded_device(variant):
     found = default_backend().select("cpu")
     facts = with_kernels(found.facts, variant.replace("plain-16", "plain"))
-    return GuardedDevice(found.handle, replace(facts, lanes=16, winograd=True) if variant == "plain-16" else facts)
+    return GuardedDevice(found.handle, facts.with_hardware(lanes=16, winograd=True) if variant == "plain-16" else facts)

@@ -13,7 +13,7 @@ PATHS = "tiled", "split", "fused", "chunked", "onednn", "auto"
 
 
 def detected():
-    return [asdict(found.facts) | {"rejected": 0, "fastest": 0} for found in default_backend().devices]
+    return [asdict(found.facts.hardware) for found in default_backend().devices]
 
 
 def run_models(files, centred_too):

@@ -1,7 +1,6 @@
 """Built kernels are kept on disk."""
 
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,7 +21,7 @@ def builds(monkeypatch):
 def run(folder, number=7, **changes):
     """As a new process would."""
     cpu = open_device("cpu")
-    device = Device(cpu.handle, replace(cpu.facts, **changes), Backend(Compiler(folder)))
+    device = Device(cpu.handle, cpu.facts.with_hardware(**changes), Backend(Compiler(folder)))
     graph, out = CommandGraph(device.facts), device.upload(np.zeros(1, np.int32))
     graph.launch(Kernel("put", f"TASK void put(int task, global int *out) {{ *out = {number}; }}\n"), 1, out=out)
     ExecutableGraph(device, graph).run()

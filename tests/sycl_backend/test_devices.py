@@ -1,7 +1,5 @@
 """Choosing a device and its kernels, building programs, and sharing out memory."""
 
-from dataclasses import replace
-
 import pytest
 
 import host_os
@@ -49,7 +47,7 @@ def test_amx_needs_permission_and_unproven_kernels_are_no_default(flags, default
     monkeypatch.setattr(host_os, "cpu_flags", lambda: flags)
     monkeypatch.setattr(host_os, "permit_tiles", lambda: permitted)
     variants = kernel_variants(CPU)
-    assert (variants["cpu"].isa, "amx" in variants) == (default, permitted and flags == AMX)
+    assert (variants["cpu"].hardware.isa, "amx" in variants) == (default, permitted and flags == AMX)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +96,8 @@ def test_gpu_generations(version, name):
 
 def test_a_discrete_gpu_comes_before_an_integrated_one_and_the_cpu_last():
     cpu = open_device("cpu").facts
-    integrated = replace(cpu, kind="gpu", memory_bytes=64 << 30, compute_units=96)
-    small, large = (replace(integrated, discrete=True, memory_bytes=size << 30) for size in (8, 16))
+    integrated = cpu.with_hardware(kind="gpu", memory_bytes=64 << 30, compute_units=96)
+    small, large = (integrated.with_hardware(discrete=True, memory_bytes=size << 30) for size in (8, 16))
     assert sorted([cpu, integrated, small, large], key=preference) == [large, small, integrated, cpu]
 
 

@@ -4,7 +4,6 @@ import ctypes
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +40,7 @@ def test_importing_starts_no_runtime_and_leaves_the_cpu_to_dpnp():
 
 @pytest.mark.skipif(not SYSTEM_LOADER.exists() and not os.environ.get("CI"), reason="the system has no OpenCL loader")
 def test_the_systems_opencl_loader_does_not_hide_the_cpu_or_is_named():
-    program = "import sycl_backend\nprint(sycl_backend.open_device('cpu').facts.kind)"
+    program = "import sycl_backend\nprint(sycl_backend.open_device('cpu').hardware.kind)"
     assert python(program, LD_LIBRARY_PATH=str(SYSTEM_LOADER.parent)) == "cpu\n"
     said = python(f"import ctypes\nctypes.CDLL('{SYSTEM_LOADER}')\n{program}")
     assert f"{SYSTEM_LOADER.resolve()} was loaded before our own OpenCL loader" in said
@@ -80,7 +79,7 @@ def test_a_device_that_cannot_be_described_leaves_the_others_working(monkeypatch
         return read_facts(handle) if calls[1:] else min(())
 
     backend = Backend(default_backend().compiler, read_facts=first_fails)
-    assert backend.open("cpu").facts.kind == "cpu"
+    assert backend.open("cpu").facts.hardware.kind == "cpu"
     with pytest.raises(Error, match="a device is left out"):
         backend.open("gpu")
 
@@ -175,10 +174,10 @@ def test_what_other_programs_hold_of_a_card_is_not_free(machine, tmp_path):
         (tmp_path / f"proc/{process}/fd").mkdir()
         (tmp_path / f"proc/{process}/fd/7").symlink_to("/dev/dri/renderD128")
     machine("sys/bus/pci/devices/0000:05:00.0/drm/card1/card1-DP-1/enabled", "enabled\n")
-    handle, card = fresh_device().handle, replace(CARDS["b580"], kind="cpu", pci_address=ADDRESS)
-    assert Device(handle, card).free_bytes() == card.memory_bytes - (4 << 30)
-    with_display = Device(handle, replace(card, pci_address="0000:05:00.0"))
-    assert with_display.free_bytes() == card.memory_bytes - cards.DESKTOP_BYTES
+    handle, card = fresh_device().handle, CARDS["b580"].with_hardware(kind="cpu", pci_address=ADDRESS)
+    assert Device(handle, card).free_bytes() == card.hardware.memory_bytes - (4 << 30)
+    with_display = Device(handle, card.with_hardware(pci_address="0000:05:00.0"))
+    assert with_display.free_bytes() == card.hardware.memory_bytes - cards.DESKTOP_BYTES
 
 
 @pytest.mark.parametrize(("bar", "advice"), [(256 << 20, "needs Resizable BAR"), (16 << 30, "render group")])

@@ -1,7 +1,6 @@
 """Each kind of file, shape and device that a model loads with, against transformers."""
 
 import subprocess
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -113,7 +112,7 @@ def test_k_and_v_of_different_types(tiny, rotate_kv):
 def test_other_kernel_families_on_the_cpu(tiny_llama, monkeypatch, kernels):
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     facts = sycl_backend.open_device("cpu").facts
-    assert kernels in (facts.family, facts.isa)
+    assert kernels in (facts.hardware.family, facts.hardware.isa)
     path, reference = tiny_llama("q8_0", intermediate_size=80)
     assert error_of(syclama.load(path, "cpu"), with_weights_of(path, reference), type_v="q8_0") < QUANTIZED_BOUND
 
@@ -123,7 +122,7 @@ def test_tensors_and_caches_are_split_at_the_allocation_limit(tiny, monkeypatch)
     assert gguf_io.read(tiny.path).tensors["output.weight"].nbytes > 2 * limit
     assert len(tokens) * 2 * (64 + 64) * 2 > 2 * limit  # one layer's cache
     whole = sycl_backend.open_device()
-    device = sycl_backend.Device(whole.handle, replace(whole.facts, max_allocation_bytes=limit))
+    device = sycl_backend.Device(whole.handle, whole.facts.with_hardware(max_allocation_bytes=limit))
     sizes, allocate = [], device._allocate
     monkeypatch.setattr(device, "_allocate", lambda size, purpose: sizes.append(size) or allocate(size, purpose))
     model = syclama.load(tiny.path, device)

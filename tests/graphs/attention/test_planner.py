@@ -40,7 +40,7 @@ def test_the_gate_flips_at_32_queries_and_1024_keys(facts, mode, types):
         (BATTLEMAGE, {"size": 192, "size_v": 128}, "equal K and V head sizes"),
         (BATTLEMAGE, {"size": 640}, "up to 576"),
         (CARDS["a770"], {"size": 576}, "up to 512"),
-        (replace(CARDS["a770"], fused_head_size=0), {}, "needs driver 24.22"),
+        (CARDS["a770"].with_hardware(fused_head_size=0), {}, "needs driver 24.22"),
     ],
 )
 def test_auto_passes_onednn_over_where_it_would_not_fuse(facts, features, reason):
@@ -49,7 +49,7 @@ def test_auto_passes_onednn_over_where_it_would_not_fuse(facts, features, reason
     assert sorted(line.partition(":")[0] for line in chosen.reasons) == ["chunked", "fused", "split", "tiled"]
 
 
-@pytest.mark.parametrize("facts", [CPU, replace(BATTLEMAGE, max_flops_per_launch=1 << 60)])
+@pytest.mark.parametrize("facts", [CPU, BATTLEMAGE.with_hardware(max_flops_per_launch=1 << 60)])
 @pytest.mark.parametrize("budget", [8 * MIB, 64 * MIB, 256 * MIB])
 def test_past_the_budget_chunked_takes_over_in_a_workspace_that_does_not_grow(facts, budget):
     plans = [plan(spec(512, keys), facts, Policy("onednn", budget)) for keys in (1 << 16, 1 << 17, 1 << 20)]
@@ -77,7 +77,7 @@ def test_an_environment_variable_keeps_auto_and_onednn_off_onednn(monkeypatch):
 
 def test_splits_follow_the_length_and_the_compute_units():
     def splits(keys, units):
-        return plan(spec(1, keys), replace(CPU, compute_units=units), Policy()).tiling.n_splits
+        return plan(spec(1, keys), CPU.with_hardware(compute_units=units), Policy()).tiling.n_splits
 
     assert 1 == splits(100, 64) < splits(1000, 64) < splits(30000, 64) > splits(30000, 2)
 
@@ -104,12 +104,14 @@ def test_no_call_is_long_enough_to_trip_the_watchdog(facts):
     assert chunked.path == "chunked" and "watchdog" in str(chunked)
     with pytest.raises(Error, match=r"watchdog, and there are \d+; use chunked"):
         plan(long, facts, Policy("fused", 4 << 30))
-    assert max(chunked.tiling.keys, long.n_keys / tiled.tiling) * flops_a_key <= facts.max_flops_per_launch
+    assert max(chunked.tiling.keys, long.n_keys / tiled.tiling) * flops_a_key <= facts.hardware.max_flops_per_launch
 
 
 def test_auto_follows_what_was_measured_and_onednn_keeps_its_gate():
     winners = {32: "split", 128: "tiled", 512: "onednn"}
-    tuned = replace(BATTLEMAGE, fastest=frozenset((path_tuning_key(spec(n, 1)), path) for n, path in winners.items()))
+    tuned = BATTLEMAGE.with_tuning(
+        fastest=frozenset((path_tuning_key(spec(n, 1)), path) for n, path in winners.items())
+    )
     counts = 31, 32, 63, 64, 255, 256, 2048
     plans = [plan(spec(count, 4096), tuned, Policy()) for count in counts]
     assert [p.path for p in plans] == ["split"] * 3 + ["tiled"] * 2 + ["fused"] * 2

@@ -1,7 +1,5 @@
 """A long call of any of a GPU's own attention kernels is cut into launches, for the driver's watchdog."""
 
-from dataclasses import replace
-
 import pytest
 
 import syclama
@@ -35,7 +33,7 @@ def flops_a_launch(facts, path, n_queries, n_sequences):
     return 2 * spec.n_rows * HEADS * 256 * KEYS / len(launches)
 
 
-@pytest.mark.parametrize("facts", [CARDS["a770"], CARDS["b70"], INTEGRATED], ids=lambda facts: facts.name)
+@pytest.mark.parametrize("facts", [CARDS["a770"], CARDS["b70"], INTEGRATED], ids=lambda facts: facts.hardware.name)
 @pytest.mark.parametrize(
     ("path", "n_queries", "n_sequences"),
     [("tiled", 512, 1), ("tiled", 64, 32), ("tiled", 8192, 1), ("split", 1, 64), ("split", 31, 16)],
@@ -43,12 +41,15 @@ def flops_a_launch(facts, path, n_queries, n_sequences):
 def test_every_kernel_keeps_the_whole_batch_under_the_cap(facts, path, n_queries, n_sequences):
     spec = AttentionSpec(SHAPE, HEADS, n_queries, KEYS, n_queries)
     for name in split_gpu.candidates(spec, facts) or tiled_gpu.candidates(spec, facts):
-        slower = 4 if facts.xmx and "on XMX" not in name else 1
+        slower = 4 if facts.hardware.xmx and "on XMX" not in name else 1
         assert (
-            slower * flops_a_launch(replace(facts, only=name), path, n_queries, n_sequences)
-            <= facts.max_flops_per_launch
+            slower * flops_a_launch(facts.with_overrides(only_variant=name), path, n_queries, n_sequences)
+            <= facts.hardware.max_flops_per_launch
         )
-    assert 16 * flops_a_launch(replace(facts, only=""), path, n_queries, n_sequences) <= facts.max_flops_per_launch
+    assert (
+        16 * flops_a_launch(facts.with_overrides(only_variant=""), path, n_queries, n_sequences)
+        <= facts.hardware.max_flops_per_launch
+    )
 
 
 def test_an_ordinary_call_is_one_launch():

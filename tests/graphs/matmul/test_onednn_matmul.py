@@ -1,7 +1,5 @@
 """The operands that oneDNN's matmul gets, checked by value: its CPU engine multiplies what a GPU would be given."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -35,7 +33,7 @@ def device(request):
 
 def graph_for(device, name=None, candidate=None, routed=False, stage_f16=True):
     only = candidate and variant_name(candidate, FORMATS[name], routed)
-    return CommandGraph(replace(device.facts, matmul="onednn", stage_f16=stage_f16, only=only))
+    return CommandGraph(device.facts.with_overrides(matmul="onednn", stage_f16=stage_f16, only_variant=only))
 
 
 def run_through_onednn(device, graph):
@@ -86,7 +84,7 @@ def test_the_largest_codes_times_inputs_past_fp16(device, candidate):
 def test_stacked_tensors_in_several_slabs_add_to_their_result(device, n_tokens, affine, stage_f16):
     rng, graph = np.random.default_rng(2), graph_for(device, stage_f16=stage_f16)
     tensors = [(name, blocks.random_blocks(rng, name, 75, 256)) for name in ("q4_k", "q6_k", "f16")]
-    matrix = upload_matrix(device, 256, tensors, affine, replace(device.facts, max_allocation_bytes=64 * 210))
+    matrix = upload_matrix(device, 256, tensors, affine, device.facts.with_hardware(max_allocation_bytes=64 * 210))
     assert len(matrix.slabs) > len(tensors)
     factors, offsets = rng.standard_normal((2, 3, 75)) if affine else (np.ones((3, 75)), np.zeros((3, 75)))
     for index in range(3 * affine):
@@ -128,7 +126,7 @@ def test_experts(device, candidate, skew, for_each_choice):
     rng, graph = np.random.default_rng(4), graph_for(device, "q4_1", candidate, routed=True)
     n_tokens, n_experts, n_used, n_rows = 300, 40, 2, 64
     tensors = [("q4_1", blocks.random_blocks(rng, "q4_1", n_experts * n_rows, 64)) for _ in range(2)]
-    matrix = upload_matrix(device, 64, tensors, True, replace(device.facts, max_allocation_bytes=101 * 32 * 40))
+    matrix = upload_matrix(device, 64, tensors, True, device.facts.with_hardware(max_allocation_bytes=101 * 32 * 40))
     factors, offsets = rng.standard_normal((2, 2, n_experts * n_rows))
     for index in range(2):
         matrix.write_affine(device, index, factors[index], offsets[index])
@@ -170,7 +168,7 @@ def record_layer(facts, n_tokens):
 @pytest.mark.parametrize("largest", [200, 512, 2048])
 @pytest.mark.parametrize("kind", ["gpu", "cpu"])
 def test_the_largest_batch_leaves_room_for_all_others_and_shapes_are_few(kind, largest):
-    facts = replace(CARDS["b70"] if kind == "gpu" else guarded_device(CPU_FAMILY).facts, matmul="onednn")
+    facts = (CARDS["b70"] if kind == "gpu" else guarded_device(CPU_FAMILY).facts).with_overrides(matmul="onednn")
     samples = (largest, 63, 1) if kind == "gpu" else (largest, 1)
     slots, shapes = Arena(*(record_layer(facts, n).scratch_sizes() for n in samples)).slots, set()
     for n_tokens in range(2, largest, largest // 25):
@@ -181,7 +179,7 @@ def test_the_largest_batch_leaves_room_for_all_others_and_shapes_are_few(kind, l
 
 
 def test_staged_weights_fit_a_cards_l2():
-    demand = record_layer(replace(CARDS["a770"], matmul="onednn"), 512).scratch_sizes()
+    demand = record_layer(CARDS["a770"].with_overrides(matmul="onednn"), 512).scratch_sizes()
     staged = [demand[("oneDNN matmul", name), 0] for name in ("weights", "weight_scales", "minimums")]
     assert sum(staged) <= 16 << 20
 

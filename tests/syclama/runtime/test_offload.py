@@ -57,7 +57,7 @@ def test_per_layer_embeddings_cross_to_a_card_with_other_kernels(tmp_path, monke
     gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-plain")
     context = context_for(tmp_path / "model.gguf", gpu_layers=1)
-    assert [runner.device.facts.family for runner in context._executor.runners] == ["cpu", "gpu"]
+    assert [runner.device.hardware.family for runner in context._executor.runners] == ["cpu", "gpu"]
     assert worst_nmse(context.eval(TOKENS[:5], all_logits=True), transformers_logits(reference, TOKENS[:5])) <= 1e-5
 
 
