@@ -11,7 +11,7 @@ import numpy as np
 
 from bench.speed import synthetic
 from bench.speed.contender import Ours, Test
-from sycl_backend import Device
+from sycl_backend import default_backend
 from sycl_backend.profile import Profile
 from syclama.cli.console import Parser, bounded, guarded
 from syclama.files import open_model_file
@@ -59,7 +59,7 @@ def _run(arguments: argparse.Namespace) -> None:
             # The work is cut for that many workers, and the threads that exist do all of it.
             devices, profile = Devices(Placement.of({"device": "cpu"})), Profile()
             facts = devices.device.facts.with_hardware(compute_units=n_cores)
-            devices.device = Device(devices.device.handle, facts, profile=profile)
+            devices.device = default_backend().create_device(devices.device.handle, facts, profile=profile)
             devices.upload(network := devices.describe(file))
             for test in _TESTS:
                 settings = ContextSettings.parse(n_ctx=test.n_ctx, type_k="q8_0", type_v="q8_0", kv_exact=0)

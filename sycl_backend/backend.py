@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import host_os
 from sycl_backend import libraries
@@ -17,6 +17,9 @@ from sycl_backend.discovery import DiscoveredDevice, as_asked, preference, read_
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.locking import synchronized
+from sycl_backend.profile import Profile
+
+AnyDevice = TypeVar("AnyDevice", bound=Device)
 
 
 def _with_threads(found: DiscoveredDevice, threads: int | None) -> DeviceFacts:
@@ -100,18 +103,21 @@ class Backend:
             warnings.warn(f"{found.facts.hardware.name} is used, as {problem}", stacklevel=1)
         return replace(found, facts=as_asked(found.facts))
 
-    def context_for(self, handle: Any) -> Any:
-        """The default one, in which dpnp's arrays live, unless another card shares it: oneDNN builds for them all."""
-        from sycl_backend.runtime import dpctl
-
-        usual = handle.sycl_platform.default_context
-        return usual if usual.device_count == 1 else dpctl.SyclContext([handle])
+    def create_device(
+        self,
+        handle: Any,
+        facts: DeviceFacts,
+        device_class: type[AnyDevice] = Device,  # type: ignore[assignment]
+        profile: Profile | None = None,
+    ) -> AnyDevice:
+        """Make a device with a queue of its own, which nobody else is given."""
+        return device_class(handle, facts, self.compiler, self._folder, None, profile)
 
     @synchronized
     def opened(self, handle: Any, facts: DeviceFacts, context: Any = None, chip: str | None = None) -> Device:
         if (key := (handle, facts, context)) not in self._opened:
             with host_os.keeping_signal_handlers():
-                self._opened[key] = Device(handle, facts, self, context=context, chip=chip)
+                self._opened[key] = Device(handle, facts, self.compiler, self._folder, context, chip=chip)
         return self._opened[key]
 
     def open(self, name: str | None = None, threads: int | None = None) -> Device:

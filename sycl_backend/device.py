@@ -8,24 +8,22 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 import host_os
 from sycl_backend.commands import Commands, Event
-from sycl_backend.compiler import Programs
+from sycl_backend.compiler import Compiler, Programs
 from sycl_backend.errors import Error, OutOfMemory
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.hardware import Hardware
 from sycl_backend.locking import synchronized
-from sycl_backend.memory import Buffer, Place, borrowed, footprint, format_bytes, pack
+from sycl_backend.memory import Buffer, Place, footprint, format_bytes, pack, wrap_memory
 from sycl_backend.opencl_commands import OpenClCommands
 from sycl_backend.profile import Profile
-
-if TYPE_CHECKING:
-    from sycl_backend.backend import Backend
 
 TRANSFER_BYTES = 8 << 20
 
@@ -39,6 +37,14 @@ def _bytes_at(address: int, nbytes: int) -> np.ndarray:
     return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
 
 
+def _context_for(handle: Any) -> Any:
+    """The default one, in which dpnp's arrays live, unless another card shares it: oneDNN builds for them all."""
+    from sycl_backend.runtime import dpctl
+
+    usual = handle.sycl_platform.default_context
+    return usual if usual.device_count == 1 else dpctl.SyclContext([handle])
+
+
 class Device:
     guard_bytes = 0  # left free around each buffer, for a subclass that watches them
     allows_tuning = True  # and heeds those that were made before
@@ -47,20 +53,21 @@ class Device:
         self,
         handle: Any,
         facts: DeviceFacts,
-        backend: "Backend | None" = None,
+        compiler: Compiler,
+        cache_folder: Path | None,
+        context: Any,
         profile: Profile | None = None,
-        context: Any = None,
         chip: str | None = None,
     ) -> None:
         """`handle` and `context` are dpctl's. With a `chip`, kernels come as SPIR-V made for it."""
-        from sycl_backend.backend import default_backend
         from sycl_backend.runtime import dpctl
         from sycl_backend.sycl_commands import SyclCommands
 
-        self.handle, self.facts, self.profile, self.backend = handle, facts, profile, backend or default_backend()
+        self.handle, self.facts, self.profile = handle, facts, profile
+        self._cache_folder = cache_folder
         properties = ("in_order", "enable_profiling") if profile else "in_order"
         try:
-            self.queue = dpctl.SyclQueue(context or self.backend.context_for(handle), handle, property=properties)
+            self.queue = dpctl.SyclQueue(context or _context_for(handle), handle, property=properties)
         except (dpctl.SyclQueueCreationError, dpctl.SyclContextCreationError):
             raise Error(f"the driver could not open {facts.hardware.name}; restart it, or use -dev cpu") from None
         self.commands: Commands = (
@@ -68,7 +75,7 @@ class Device:
             if chip
             else OpenClCommands(self.queue, facts.hardware.name)
         )
-        self.programs = Programs(self.backend.compiler, self.commands, facts)
+        self.programs = Programs(compiler, self.commands, facts)
         self.lock = self._lock = threading.RLock()  # for each use of the queue, so that threads may share it
         self.allocated_bytes = 0
         self.failures: dict[str, str] = {}  # variants that failed in use, each with its cause
@@ -78,6 +85,10 @@ class Device:
     @property
     def hardware(self) -> Hardware:
         return self.facts.hardware
+
+    @property
+    def cache_folder(self) -> Path:
+        return self._cache_folder or host_os.cache_folder()
 
     def record_failure(self, variant: str, cause: str) -> None:
         """For the rest of this process."""
@@ -161,7 +172,7 @@ class Device:
             memory = dpctl.memory.MemoryUSMHost(TRANSFER_BYTES, queue=self.queue)
         except dpctl.memory.USMAllocationError:
             raise OutOfMemory(f"not enough memory on the host for transfers to {self.facts.hardware.name}") from None
-        return borrowed(memory._pointer, TRANSFER_BYTES, memory)
+        return wrap_memory(memory._pointer, TRANSFER_BYTES, memory)
 
     def _pieces(self, array: np.ndarray, place: Place) -> Iterator[tuple[np.ndarray, np.ndarray, Place]]:
         """Each piece of `array`, the transit memory of its size, and its place on the device."""
@@ -188,7 +199,7 @@ class Device:
             return staging
         self.wait()  # so that lent arrays do not pile up
         source = np.ascontiguousarray(array)
-        return borrowed(source.ctypes.data, source.nbytes, source)
+        return wrap_memory(source.ctypes.data, source.nbytes, source)
 
     @synchronized
     def read_into(self, array: np.ndarray, place: Place) -> None:

@@ -58,7 +58,7 @@ class Pointer(NamedTuple):
 Place = Buffer | Pointer
 
 
-def borrowed(address: int, nbytes: int, owner: object) -> Buffer:
+def wrap_memory(address: int, nbytes: int, owner: object) -> Buffer:
     buffer = Buffer(nbytes)
     buffer.address, buffer.allocation = address, owner
     return buffer

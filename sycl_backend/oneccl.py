@@ -73,14 +73,14 @@ class Communicator:
                 f"oneCCL failed in {name}: {self._ffi.string(self._library.onecclGetErrorString(status)).decode()}"
             )
 
-    def invitation(self) -> bytes:
+    def unique_id(self) -> bytes:
         """Rank 0 makes it, and all ranks `join` with it."""
         with _without_standard_output():
             self._call("GetUniqueId", identity := self._ffi.new("UniqueId *"))
         return bytes(self._ffi.buffer(identity))
 
-    def join(self, invitation: bytes) -> None:
-        identity = self._ffi.from_buffer("UniqueId *", invitation)
+    def join(self, unique_id: bytes) -> None:
+        identity = self._ffi.from_buffer("UniqueId *", unique_id)
         with _without_standard_output():
             self._call("CommInitRank", self._handle, self.size, identity[0], self.rank)
 

@@ -171,7 +171,7 @@ class Devices:
             self.group.broadcast("model", number, *named, placement.split, placement.names, placement.threads)
         network.weights.upload(self.device)
         if network.host:
-            network.host.weights.upload(self.device.backend.host(network.host.weights.facts))
+            network.host.weights.upload(default_backend().host(network.host.weights.facts))
             self.descriptions[1:] = [f"with {network.host.weights.facts.hardware.describe()}"]
         if self.rank_id.size > 1:
             self.descriptions[1:] = self.group.gather_replies()

@@ -99,7 +99,7 @@ def _runner(arguments: argparse.Namespace) -> Callable[[Case], Result]:
             import_peer(arguments.peer, plain)
         return lambda case: perf.measure(case, plain, arguments.repetitions, arguments.peer)
     found = default_backend().select(arguments.device)
-    device = GuardedDevice(found.handle, found.facts)
+    device = default_backend().create_device(found.handle, found.facts, GuardedDevice)
     if arguments.mode == "test":
         return lambda case: suite.check(case, device)
 

@@ -14,6 +14,7 @@ from bench.speed.contender import Ours
 from bench.speed.peer import Peer
 from gguf_io import GGUFFile
 from graphs.tuning import limits
+from sycl_backend import default_backend
 from syclama.placement import Placement
 from syclama.weights.shard import Shard
 
@@ -53,7 +54,7 @@ def row(ours: Ours, model_name: str, n_batch: int, n_ubatch: int, placement: Pla
         1e9 * np.array(ours.samples),
         _limit_share(ours),
     )
-    backend = ours.executor.device.backend
+    backend = default_backend()
     labels = [backend.select(str(name)).label for name in placement.names or ["0"]]
     return {
         "build_commit": f"syclama {metadata.version('syclama')}",

@@ -13,7 +13,7 @@ from bench.speed import rows, synthetic
 from bench.speed.contender import Contender, Ours, Test
 from bench.speed.peer import Peer, PeerModel, settings_for
 from gguf_io import GGUFFile
-from sycl_backend import Device, open_device
+from sycl_backend import Device, default_backend, open_device
 from sycl_backend.profile import Profile
 from syclama.cli.console import explain, progress, say
 from syclama.files import open_model_file
@@ -61,7 +61,9 @@ def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
         files = {name: _open(name, repository, Path(folder)) for name, repository in sources}
         for (name, file), devices in product(files.items(), opened):
             if arguments.profile:
-                devices.device = Device(devices.device.handle, devices.device.facts, profile=Profile())
+                devices.device = default_backend().create_device(
+                    devices.device.handle, devices.device.facts, profile=Profile()
+                )
             require_generation(network := devices.describe(file))
             devices.upload(network)
             rewinds = all(isinstance(state, AttentionState) and not state.window for state in network.states if state)

@@ -44,7 +44,7 @@ def _catching_ctrl_c() -> Iterator[None]:
 
 class Journal:
     def __init__(self, device: Device) -> None:
-        self._facts, self._folder = device.facts, device.backend.folder
+        self._facts, self._folder = device.facts, device.cache_folder
         self._disk_cache = DiskCache(self._folder / "tuning", _KEPT_BYTES)
         self.entries: dict[Key, Entry] = {}
         self._read()

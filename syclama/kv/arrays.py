@@ -11,7 +11,7 @@ from graphs.finite import check_rows
 from graphs.rows import Rows
 from sycl_backend import CommandGraph, Device, Error, HostStep, Pointer, Scratch
 from sycl_backend.interop import shares_context
-from sycl_backend.memory import borrowed
+from sycl_backend.memory import wrap_memory
 from syclama.checks import whole_number
 from syclama.kv.kinds import Given, given, is_foreign
 
@@ -70,11 +70,11 @@ def reaches(device: Device, array: Given) -> bool:
 def _in_place(view: Any) -> tuple[Pointer, tuple[int, ...]]:
     """The address of a view's first value, and its strides in bytes."""
     if isinstance(view, np.ndarray):
-        return borrowed(view.ctypes.data, view.nbytes, view).at(0), view.strides
+        return wrap_memory(view.ctypes.data, view.nbytes, view).at(0), view.strides
     described = view.__sycl_usm_array_interface__
     steps = described["strides"] or [prod(view.shape[axis + 1 :]) for axis in range(view.ndim)]
     address = described["data"][0] + described.get("offset", 0) * view.itemsize
-    return borrowed(address, view.nbytes, view).at(0), tuple(step * view.itemsize for step in steps)
+    return wrap_memory(address, view.nbytes, view).at(0), tuple(step * view.itemsize for step in steps)
 
 
 def input_rows(graph: CommandGraph, device: Device, name: str, array: Given) -> Rows:

@@ -112,7 +112,7 @@ class KVCache:
         obstacle, queue = "", arrays[0].queue
         if self._may_move and queue and not reaches(self._device, arrays[0]):
             try:
-                self._allocate(device_for_queue(self._device.backend, queue), self._pool.shape, self._table.capacity)
+                self._allocate(device_for_queue(default_backend(), queue), self._pool.shape, self._table.capacity)
             except Error as error:
                 obstacle = f": {error}"
         self._may_move = False

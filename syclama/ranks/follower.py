@@ -32,9 +32,9 @@ class Follower:
         self._rank_id, self._leader = rank_id, leader
         self._kept: dict[int, Any] = {}  # models and engines
 
-    def join(self, invitation: str) -> None:
+    def join(self, unique_id: str) -> None:
         self._communicator = Communicator(*self._rank_id)
-        self._communicator.join(bytes.fromhex(invitation))
+        self._communicator.join(bytes.fromhex(unique_id))
 
     def model(
         self, number: int, path: str, asked: dict[str, Any], split: Any, devices: list[str], threads: int | None

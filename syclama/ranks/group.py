@@ -36,9 +36,9 @@ class RankGroup:
         atexit.register(self.close)
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
         self.communicator = Communicator(*rank_id)
-        invitation = self.communicator.invitation()
-        self.broadcast("join", invitation.hex())
-        self.communicator.join(invitation)
+        unique_id = self.communicator.unique_id()
+        self.broadcast("join", unique_id.hex())
+        self.communicator.join(unique_id)
 
     def _watch(self) -> None:
         """The main thread may be inside a collective that will never end, so a rank's death ends the process here."""

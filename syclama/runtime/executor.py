@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from graphs.attention import Plan
-from sycl_backend import Device
+from sycl_backend import Device, default_backend
 from syclama.runtime.batch import BatchShape, Input, RowCounts
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.runner import DeviceRunner
@@ -27,7 +27,7 @@ class ModelExecutor:
     def __init__(self, device: Device, memory_plan: MemoryPlan) -> None:
         self.device, self.memory_plan = device, memory_plan
         self.runners = [
-            DeviceRunner(device if own is memory_plan else device.backend.host(own.facts), own)
+            DeviceRunner(device if own is memory_plan else default_backend().host(own.facts), own)
             for own in memory_plan.per_device
         ]
         if memory_plan.host:  # a cycle would keep the memory after the engine is gone

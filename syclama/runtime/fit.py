@@ -8,7 +8,7 @@ from functools import partial
 from dequant import F16
 from graphs.recurrent import DeltaShape
 from graphs.tuning import Benchmark, DeltaBenchmark, MatmulBenchmark, Progress, attention_benchmarks, tuner_of
-from sycl_backend import Device, DeviceFacts, Error, footprint, format_bytes
+from sycl_backend import Device, DeviceFacts, Error, default_backend, footprint, format_bytes
 from syclama.layers.network import Network
 from syclama.notices import note
 from syclama.options import Preferred, UpToTrained
@@ -65,7 +65,7 @@ def affordable_plan(network: Network, facts: DeviceFacts, settings: ContextSetti
 
 def _room(device: Device, memory_plan: MemoryPlan) -> int:
     return (
-        device.backend.host(memory_plan.facts) if memory_plan.shard.is_host else device
+        default_backend().host(memory_plan.facts) if memory_plan.shard.is_host else device
     ).free_bytes() - memory_plan.unloaded_bytes
 
 

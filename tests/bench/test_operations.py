@@ -143,8 +143,8 @@ FAULTS = {
 def test_a_fault_in_exact_ends_or_a_centred_type_is_caught_on_every_path(fault, kernel_folder):
     pattern, statement, type_k = FAULTS[fault]
     best = guarded_device(BEST)
-    device = GuardedDevice(
-        best.handle, best.facts, Backend(FaultInjectingCompiler(kernel_folder, {pattern: statement}))
+    device = Backend(FaultInjectingCompiler(kernel_folder, {pattern: statement})).create_device(
+        best.handle, best.facts, GuardedDevice
     )
     cases = [case for case in attention_grid.ends_cases() if case.type_K == type_k]
     results = [suite.check(case, device) for case in cases]

@@ -3,7 +3,7 @@
 from functools import cache
 
 from bench.ops.guards import GuardedDevice
-from sycl_backend import Device, DeviceFacts, Hardware, default_backend
+from sycl_backend import DeviceFacts, Hardware, default_backend
 from sycl_backend.discovery import OPT_IN, host_instruction_sets, with_kernels
 from sycl_backend.generations import CARDS, gpu_facts
 
@@ -23,11 +23,13 @@ def fresh_device(backend=None, only=None, **changes):
     """The CPU with the gpu family, as a new process would open it."""
     found = default_backend().select("cpu")
     facts = with_kernels(found.facts, "gpu-16").with_hardware(**changes)
-    return Device(found.handle, facts.with_overrides(only_variant=only), backend)
+    return (backend or default_backend()).create_device(found.handle, facts.with_overrides(only_variant=only))
 
 
 @cache
 def guarded_device(variant):
     found = default_backend().select("cpu")
     facts = with_kernels(found.facts, variant.replace("plain-16", "plain"))
-    return GuardedDevice(found.handle, facts.with_hardware(lanes=16, winograd=True) if variant == "plain-16" else facts)
+    return default_backend().create_device(
+        found.handle, facts.with_hardware(lanes=16, winograd=True) if variant == "plain-16" else facts, GuardedDevice
+    )

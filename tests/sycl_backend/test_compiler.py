@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from sycl_backend import Backend, CommandGraph, Device, ExecutableGraph, Kernel, open_device
+from sycl_backend import Backend, CommandGraph, ExecutableGraph, Kernel, open_device
 from sycl_backend.compiler import Compiler
 from sycl_backend.disk_cache import DiskCache
 from sycl_backend.opencl_commands import OpenClCommands
@@ -21,7 +21,7 @@ def builds(monkeypatch):
 def run(folder, number=7, **changes):
     """As a new process would."""
     cpu = open_device("cpu")
-    device = Device(cpu.handle, cpu.facts.with_hardware(**changes), Backend(Compiler(folder)))
+    device = Backend(Compiler(folder)).create_device(cpu.handle, cpu.facts.with_hardware(**changes))
     graph, out = CommandGraph(device.facts), device.upload(np.zeros(1, np.int32))
     graph.launch(Kernel("put", f"TASK void put(int task, global int *out) {{ *out = {number}; }}\n"), 1, out=out)
     ExecutableGraph(device, graph).run()

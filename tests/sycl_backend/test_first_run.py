@@ -11,7 +11,7 @@ import pytest
 
 import syclama
 from host_os import cards
-from sycl_backend import Backend, Device, Error, ExecutableGraph, default_backend, libraries, opencl
+from sycl_backend import Backend, Error, ExecutableGraph, default_backend, libraries, opencl
 from sycl_backend.discovery import preference, read_facts
 from sycl_backend.generations import CARDS, decode_version, gpu_architecture, gpu_facts
 from sycl_backend.opencl_commands import OpenClEvent
@@ -175,8 +175,8 @@ def test_what_other_programs_hold_of_a_card_is_not_free(machine, tmp_path):
         (tmp_path / f"proc/{process}/fd/7").symlink_to("/dev/dri/renderD128")
     machine("sys/bus/pci/devices/0000:05:00.0/drm/card1/card1-DP-1/enabled", "enabled\n")
     handle, card = fresh_device().handle, CARDS["b580"].with_hardware(kind="cpu", pci_address=ADDRESS)
-    assert Device(handle, card).free_bytes() == card.hardware.memory_bytes - (4 << 30)
-    with_display = Device(handle, card.with_hardware(pci_address="0000:05:00.0"))
+    assert default_backend().create_device(handle, card).free_bytes() == card.hardware.memory_bytes - (4 << 30)
+    with_display = default_backend().create_device(handle, card.with_hardware(pci_address="0000:05:00.0"))
     assert with_display.free_bytes() == card.hardware.memory_bytes - cards.DESKTOP_BYTES
 
 

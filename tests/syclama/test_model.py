@@ -8,6 +8,7 @@ import pytest
 import gguf_io
 import sycl_backend
 import syclama
+from sycl_backend import default_backend
 from tests.support.models import random_tokens, transformers_logits, with_weights_of, worst_nmse
 from tests.support.vocabularies import SAMPLES
 
@@ -122,7 +123,7 @@ def test_tensors_and_caches_are_split_at_the_allocation_limit(tiny, monkeypatch)
     assert gguf_io.read(tiny.path).tensors["output.weight"].nbytes > 2 * limit
     assert len(tokens) * 2 * (64 + 64) * 2 > 2 * limit  # one layer's cache
     whole = sycl_backend.open_device()
-    device = sycl_backend.Device(whole.handle, whole.facts.with_hardware(max_allocation_bytes=limit))
+    device = default_backend().create_device(whole.handle, whole.facts.with_hardware(max_allocation_bytes=limit))
     sizes, allocate = [], device._allocate
     monkeypatch.setattr(device, "_allocate", lambda size, purpose: sizes.append(size) or allocate(size, purpose))
     model = syclama.load(tiny.path, device)

@@ -9,7 +9,7 @@ import syclama
 from bench.ops import reference
 from bench.ops.guards import GuardedDevice
 from graphs.tuning import blocks
-from sycl_backend import open_device
+from sycl_backend import default_backend, open_device
 from tests.support.models import worst_nmse
 
 Q, KV = np.ones((3, 4, 64), np.float32), np.ones((20, 2, 64), np.float32)
@@ -29,7 +29,7 @@ def cache():
 @pytest.mark.parametrize("budget", [8, 64])
 def test_chunked_over_32k_keys_is_right_inside_its_budget(budget):
     # oneDNN's scratchpad lies in the workspace, and the guards would show it running over.
-    device = GuardedDevice(open_device().handle, open_device().facts)
+    device = default_backend().create_device(open_device().handle, open_device().facts, GuardedDevice)
     q, k, v = 3 * normal(0, 128, 8, 128), normal(1, 1 << 15, 2, 128), normal(2, 1 << 15, 2, 128)
     cache = syclama.KVCache(2, 128, len(k), "q8_0", "q8_0", device=device)
     cache.append(k, v)
