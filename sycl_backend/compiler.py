@@ -15,7 +15,7 @@ from sycl_backend.disk_cache import DiskCache, digest
 from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.locking import synchronized
-from sycl_backend.source import Kernel
+from sycl_backend.source import Kernel, without_layout
 
 KEPT_BYTES = 256 << 20
 _REMEMBERED_PROGRAMS = 128
@@ -51,12 +51,15 @@ class Compiler:
     def source(self, facts: DeviceFacts, kernels: Sequence[Kernel], divides_exactly: bool) -> Source:
         options = program.build_options(facts, kernels[0], divides_exactly)
         if facts.hardware.family == "cpu":
-            return Source(program.tape_text(facts, kernels), "play", options)
+            return Source(program.tape_text(facts, kernels), "run_tape", options)
         return Source(*program.launch_text(facts, *kernels), options)
 
     def build(self, commands: Commands, facts: DeviceFacts, kernels: Sequence[Kernel]) -> Program:
         text, entry, options = self.source(facts, kernels, commands.divides_exactly)
-        key, numbers = digest(text, options, target_of(facts)), {kernel: n for n, kernel in enumerate(kernels)}
+        key, numbers = (
+            digest(without_layout(text), options, target_of(facts)),
+            {kernel: n for n, kernel in enumerate(kernels)},
+        )
         if binary := self._disk_cache.get(key):
             with contextlib.suppress(BuildFailure):  # the driver no longer takes it
                 return Program(commands.load(binary, options), entry, numbers)

@@ -49,7 +49,7 @@ def tape_text(facts: DeviceFacts, kernels: Sequence[Kernel]) -> str:
         bodies.append(scoped(f"{kernel.name}{number}_", kernel.text + runner))
         cases.append(f"case {number}: {kernel.name}{number}_run_tasks(first, end, words); break;\n")
     dispatch = "static void dispatch(int number, int first, int end, global const ulong *words) {\nswitch (number) {\n"
-    tape = constants(GIVE_WAY=f'"{GIVE_WAY}"') + read_cl(__file__, "tape")
+    tape = constants(YIELD_FUNCTION=f'"{GIVE_WAY}"') + read_cl(__file__, "tape")
     return "".join([_prelude(facts), *bodies, tape, dispatch, *cases, "}}\n"])
 
 

@@ -1,6 +1,15 @@
-// matrix_mad adds A (8 x 16) times B (16 x LANES), both FP16, to 8 x LANES sums in f32. The layout is that of
-// cl_intel_subgroup_matrix_multiply_accumulate: a lane holds one column of B and of the sums, and its 16 / LANES
-// neighbouring values of each row of A. In memory an A is 128 halves, row after row, whatever LANES is.
+// This file defines matrix_mad, one multiply-add on XMX, which is the matrix unit (tensor core) of Intel's GPUs.
+//
+// A sub-group computes sums (8 x LANES, f32) += A (8 x 16, FP16) * B (16 x LANES, FP16). The layout is that of
+// cl_intel_subgroup_matrix_multiply_accumulate. Each lane holds one column of B, one column of the sums, and 16 / LANES
+// neighbouring values from each row of A. In memory, A is 128 halves in row-major order, whatever LANES is.
+//
+// Constants from Python:
+//   LANES   the number of work-items in a sub-group, 8 or 16
+//   ON_GPU  the device really is a GPU; tests also run this code on a CPU
+//   XMX     the instruction may be used; otherwise, and always on a CPU, it is emulated with the same layout
+
+// An xmx_a_t is one lane's share of A. It has one xmx_a_word_t for each row.
 #if LANES == 16
 typedef short8 xmx_a_t;
 typedef ushort xmx_a_word_t;
@@ -11,41 +20,51 @@ typedef uint xmx_a_word_t;
 #define READ_A(at) as_int8(intel_sub_group_block_read8(at))
 #endif
 
-#if ON_GPU  // cl_intel_subgroup_local_block_io, which older compilers have but do not declare
+#if ON_GPU
+// These belong to cl_intel_subgroup_local_block_io, which older compilers have but do not declare.
 uint8 __attribute__((overloadable)) intel_sub_group_block_read8(local const uint *at);
 ushort8 __attribute__((overloadable)) intel_sub_group_block_read_us8(local const ushort *at);
 #endif
 
-INLINE xmx_a_t load_global_a(global const ushort *halves) { return READ_A((global const xmx_a_word_t *)halves); }
+INLINE xmx_a_t load_global_a(global const ushort *halves) {
+    return READ_A((global const xmx_a_word_t *)halves);
+}
+
 INLINE xmx_a_t load_local_a(local const ushort *halves) {
     local const xmx_a_word_t *at = (local const xmx_a_word_t *)halves;
 #if ON_GPU
     return READ_A(at);
 #else
     at += LANE;
-    return (xmx_a_t)(at[0], at[LANES], at[2 * LANES], at[3 * LANES], at[4 * LANES], at[5 * LANES], at[6 * LANES], at[7 * LANES]);
+    return (xmx_a_t)(at[0], at[LANES], at[2 * LANES], at[3 * LANES], at[4 * LANES], at[5 * LANES], at[6 * LANES],
+                     at[7 * LANES]);
 #endif
 }
 
 #if ON_GPU && XMX
 float8 __attribute__((overloadable)) intel_sub_group_f16_f16_matrix_mad_k16(xmx_a_t a, int8 b, float8 sums);
-INLINE float8 matrix_mad(xmx_a_t a, int8 b, float8 sums) { return intel_sub_group_f16_f16_matrix_mad_k16(a, b, sums); }
+
+INLINE float8 matrix_mad(xmx_a_t a, int8 b, float8 sums) {
+    return intel_sub_group_f16_f16_matrix_mad_k16(a, b, sums);
+}
 #else
-// The plain twin. On a GPU, reading a fixed lane is a way of addressing a register, and costs no instruction.
+// The emulation adds the dot product of one row of A and this lane's column of B to `sum`. The row is spread over the
+// lanes, and `row_share` is this lane's part. On a GPU, a broadcast from a fixed lane costs no instruction.
 #if LANES == 16
-INLINE float row_times(short own, float16 column, float sum) {
-    const float value = as_half(own);
+INLINE float dot_row_of_a(short row_share, float16 column, float sum) {
+    const float value = as_half(row_share);
     REPEAT(k, 16, sum = fma(sub_group_broadcast(value, k), column[k], sum));
     return sum;
 }
 #else
-INLINE float row_times(int own, float16 column, float sum) {
-    const float2 pair = convert_float2(as_half2(own));
+INLINE float dot_row_of_a(int row_share, float16 column, float sum) {
+    const float2 pair = convert_float2(as_half2(row_share));
     REPEAT(k, 16, sum = fma(sub_group_broadcast(pair[k % 2], k / 2), column[k], sum));
     return sum;
 }
 #endif
 
+// A CPU's compiler would take too long over so many inlined copies.
 #if ON_GPU
 INLINE
 #else
@@ -53,7 +72,8 @@ NOINLINE
 #endif
 float8 matrix_mad(xmx_a_t a, int8 b, float8 sums) {
     const float16 column = convert_float16(as_half16(b));
-    REPEAT(m, 8, sums[m % 8] = row_times(a[m % 8], column, sums[m % 8]));
+    // The % keeps the index in range in those of REPEAT's 16 steps that do not run.
+    REPEAT(m, 8, sums[m % 8] = dot_row_of_a(a[m % 8], column, sums[m % 8]));
     return sums;
 }
 #endif

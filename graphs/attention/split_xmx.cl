@@ -80,7 +80,7 @@ INLINE float8 score(KeyTile strip, local const Queries *q, int zero) {
 // What a centred type's codes leave out of all scores of a group.
 INLINE float centre_score(global const float *query, KeyTile strip) {
     float sum = 0;
-#define ADD_FOURS(first) REPEAT(i, (PADDED_K / 4 + LANES - 1) / LANES - first, const int at = (first + i) * LANES + LANE; \
+#define ADD_FOURS(first) REPEAT(i, MIN((PADDED_K / 4 + LANES - 1) / LANES - first, 16), const int at = (first + i) * LANES + LANE; \
                                 if (PADDED_K / 4 % LANES == 0 || at < PADDED_K / 4) sum += dot(vload4(at, query), vload_half4(at, strip.rows.k_centring.centre)))
     ADD_FOURS(0) ADD_FOURS(16)
     return sub_group_reduce_add(sum);
