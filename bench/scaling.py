@@ -14,8 +14,9 @@ from bench.speed.contender import Ours, Test
 from sycl_backend import default_backend
 from sycl_backend.profile import Profile
 from syclama.cli.console import Parser, bounded, guarded
+from syclama.devices import Devices
 from syclama.files import open_model_file
-from syclama.placement import Devices, Placement
+from syclama.placement import Placement
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.settings import ContextSettings
 
@@ -57,7 +58,7 @@ def _run(arguments: argparse.Namespace) -> None:
         file = open_model_file(synthetic.build(arguments.model, Path(folder)))
         for n_cores in arguments.cores:
             # The work is cut for that many workers, and the threads that exist do all of it.
-            devices, profile = Devices(Placement.of({"device": "cpu"})), Profile()
+            devices, profile = Devices(Placement(("cpu",))), Profile()
             facts = devices.device.facts.with_hardware(compute_units=n_cores)
             devices.device = default_backend().create_device(devices.device.handle, facts, profile=profile)
             devices.upload(network := devices.describe(file))

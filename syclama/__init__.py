@@ -15,21 +15,46 @@ if TYPE_CHECKING:
     from syclama.llm import LLM, Reply, ToolCall, Usage
     from syclama.model import Model, load
 
-__all__ = ["LLM", "Context", "Error", "KVCache", "Model", "Plan", "Reply", "ToolCall", "Usage"]
-__all__ += ["attention", "load", "plan_attention"]
+__version__ = "0.2.0"
 
-# Each loads on first use, so that importing this package is quick.
-_HOMES = {"Plan": "graphs.attention", "Context": "syclama.context", "Model": "syclama.model", "load": "syclama.model"}
-_HOMES |= dict.fromkeys(("KVCache", "attention", "plan_attention"), "syclama.kv")
-_HOMES |= dict.fromkeys(("LLM", "Reply", "ToolCall", "Usage"), "syclama.llm")
+__all__ = [
+    "LLM",
+    "Context",
+    "Error",
+    "KVCache",
+    "Model",
+    "Plan",
+    "Reply",
+    "ToolCall",
+    "Usage",
+    "attention",
+    "load",
+    "plan_attention",
+]
+
+# Each name's module is imported at its first use, so that importing this package is quick.
+_MODULES = {
+    "Context": "syclama.context",
+    "KVCache": "syclama.kv",
+    "LLM": "syclama.llm",
+    "Model": "syclama.model",
+    "Plan": "graphs.attention",
+    "Reply": "syclama.llm",
+    "ToolCall": "syclama.llm",
+    "Usage": "syclama.llm",
+    "attention": "syclama.kv",
+    "load": "syclama.model",
+    "plan_attention": "syclama.kv",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'syclama' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(_HOMES[name]), name)
-        return globals()[name]
+        value = getattr(import_module(_MODULES[name]), name)
+        globals()[name] = value
+        return value
 
 
 def __dir__() -> list[str]:

@@ -15,7 +15,7 @@ from sycl_backend.locking import synchronized
 from syclama.checks import whole_number, whole_numbers
 from syclama.dry import BreakersOf
 from syclama.interrupts import uninterrupted
-from syclama.options import default
+from syclama.options import SamplingOptions
 from syclama.runtime import prompt_cache
 from syclama.runtime.batch import Input
 from syclama.runtime.executor import ModelExecutor
@@ -135,14 +135,14 @@ class Context:
         *,
         repeat_penalty: float | None = None,
         repeat_last_n: int | None = None,
-        presence_penalty: float = default("presence_penalty"),
-        frequency_penalty: float = default("frequency_penalty"),
+        presence_penalty: float = SamplingOptions.presence_penalty,
+        frequency_penalty: float = SamplingOptions.frequency_penalty,
         logit_bias: Mapping[int, float] | None = None,
-        dry_multiplier: float = default("dry_multiplier"),
-        dry_base: float = default("dry_base"),
-        dry_allowed_length: int = default("dry_allowed_length"),
-        dry_penalty_last_n: int = default("dry_penalty_last_n"),
-        dry_sequence_breakers: Sequence[str] = default("dry_sequence_breakers"),
+        dry_multiplier: float = SamplingOptions.dry_multiplier,
+        dry_base: float = SamplingOptions.dry_base,
+        dry_allowed_length: int = SamplingOptions.dry_allowed_length,
+        dry_penalty_last_n: int = SamplingOptions.dry_penalty_last_n,
+        dry_sequence_breakers: Sequence[str] = SamplingOptions.dry_sequence_breakers,
     ) -> Iterator[int]:
         """Append `tokens`, then yield new ones until `max_tokens`, an end-of-generation token, or a full context.
 

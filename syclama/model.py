@@ -1,18 +1,19 @@
-"""A model on its devices, and the one way to get it there."""
+"""A model on its devices, and the functions that open and load one."""
 
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 from gguf_io import Progress
 from syclama.context import Context
+from syclama.devices import Devices
 from syclama.files import open_model_file
 from syclama.layers.network import Network
-from syclama.options import ModelOptions, checked, default
-from syclama.placement import Devices, Placement
+from syclama.options import ContextOptions, ModelOptions, PlacementOptions
+from syclama.placement import Placement
+from syclama.runtime import fit
 from syclama.runtime.executor import ModelExecutor
-from syclama.runtime.fit import plan_memory
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import require_generation
 from syclama.runtime.sampling_defaults import sampling_defaults
@@ -22,10 +23,15 @@ from syclama.weights.adjusted import adjusted
 
 
 class Model:
-    """Weights on a device, which all of its contexts share. `syclama.load` makes one."""
+    """Weights on a device, which all of the model's contexts share. `syclama.load` makes one.
+
+    The members that docs/python.md does not list serve the rest of this package, and may change.
+    """
 
     def __init__(self, network: Network, devices: Devices) -> None:
-        self.network, self.devices, self.device = network, devices, devices.device
+        self.network = network
+        self.devices = devices
+        self.device = devices.device
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -57,7 +63,8 @@ class Model:
         return self.tokenizer.decode(tokens)
 
     def plan_memory(self, settings: ContextSettings, progress: Progress | None = None) -> MemoryPlan:
-        return plan_memory(self.device, self.network, settings, progress)
+        """Plan a context's buffers without allocating them. Kernels that are new to this device are tuned first."""
+        return fit.plan_memory(self.device, self.network, settings, progress)
 
     def new_executor(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Allocate a context, and load the weights if that is still to do, once both are known to fit."""
@@ -65,19 +72,19 @@ class Model:
 
     def context(
         self,
-        n_ctx: int | Literal["max"] = default("n_ctx"),
-        type_k: str = default("type_k"),
-        type_v: str = default("type_v"),
-        n_ubatch: int = default("n_ubatch"),
-        attn: str = default("attn"),
-        workspace_mib: float = default("workspace_mib"),
-        rotate_kv: bool = default("rotate_kv"),
-        kv_exact: int = default("kv_exact"),
+        n_ctx: int | Literal["max"] | None = None,
+        type_k: str = ContextOptions.type_k,
+        type_v: str = ContextOptions.type_v,
+        n_ubatch: int = ContextOptions.n_ubatch,
+        attn: str = ContextOptions.attn,
+        workspace_mib: float = ContextOptions.workspace_mib,
+        rotate_kv: bool = ContextOptions.rotate_kv,
+        kv_exact: int | None = None,
     ) -> Context:
-        """Allocate a cache for `n_ctx` tokens, and all working memory."""
+        """Allocate a KV cache for `n_ctx` tokens, and all working memory. None leaves a size to syclama."""
         require_generation(self.network)
-        settings = ContextSettings.parse(
-            n_ctx=n_ctx,
+        options = ContextOptions(
+            n_ctx=n_ctx,  # type: ignore[arg-type]  # The option's check turns "max" into a size.
             type_k=type_k,
             type_v=type_v,
             n_ubatch=n_ubatch,
@@ -86,9 +93,10 @@ class Model:
             rotate_kv=rotate_kv,
             kv_exact=kv_exact,
         )
-        executor = self.new_executor(self.plan_memory(settings))
+        memory_plan = self.plan_memory(ContextSettings.from_options(options))
+        # The tokenizer is built only when text is generated, so a file with none can still be evaluated.
         return Context(
-            executor,
+            self.new_executor(memory_plan),
             lambda: self.tokenizer.end_ids,
             lambda texts: self.tokenizer.sequences_containing(texts) if texts else (),
         )
@@ -97,17 +105,23 @@ class Model:
 def open_model(
     name: str | os.PathLike[str],
     placement: Placement,
-    repository: bool = False,
+    options: ModelOptions | None = None,
+    is_repository: bool = False,
     progress: Progress | None = None,
-    **given: Any,
 ) -> Model:
-    """Checked and sized, with no weight read yet. Of what is `given`, it heeds the `ModelOptions`."""
+    """Open the devices and check the model's file, downloading it if need be. No weight is read yet."""
     devices = Devices(placement)
-    return Model(devices.describe(adjusted(open_model_file(name, repository, progress), given)), devices)
+    file = open_model_file(name, is_repository, progress)
+    network = devices.describe(adjusted(file, options or ModelOptions()))
+    return Model(network, devices)
 
 
-def load(path: str | os.PathLike[str], device: str | None = None, **given: Unpack[ModelOptions]) -> Model:
-    """Load a GGUF file or a Hugging Face repository (OWNER/MODEL[:QUANT]) onto `device`, or onto the best one."""
-    model = open_model(path, Placement.of({"device": device}), **checked(ModelOptions, given))
+def load(path: str | os.PathLike[str], device: str | None = None, **keywords: Any) -> Model:
+    """Load a GGUF file or a Hugging Face repository (OWNER/MODEL[:QUANT]) onto `device`, or onto the best one.
+
+    The `keywords` are those of `ModelOptions`, such as `lora` and `rope_scale`.
+    """
+    placement = Placement.from_options(PlacementOptions(device=device))
+    model = open_model(path, placement, ModelOptions.from_keywords(keywords))
     model.devices.upload(model.network)
     return model

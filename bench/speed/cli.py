@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from bench.speed import flags, output, peer, peer_check, plot
 from bench.speed.runner import measure_all
 from syclama.cli.console import guarded, say
-from syclama.options import default
 
 
 def _varied(arguments: argparse.Namespace) -> list[str]:
@@ -17,7 +16,7 @@ def _varied(arguments: argparse.Namespace) -> list[str]:
         "n_ubatch": arguments.ubatch_size == [512],
         "type_k": arguments.cache_type_k == ["f16"] and not arguments.cache_type,
         "type_v": arguments.cache_type_v == ["f16"] and not arguments.cache_type,
-        "kv_exact": arguments.kv_exact == [default("kv_exact")],
+        "kv_exact": arguments.kv_exact == [None],
         "devices": arguments.device == [None] and len(arguments.n_gpu_layers) == 1,
         "attn": arguments.attn == ["auto"],
     }

@@ -10,10 +10,9 @@ from typing import Any
 from bench.speed import output, synthetic
 from dequant import CACHE_FORMATS
 from graphs.attention import MODES
-from syclama import options
-from syclama.cli import pasted
+from syclama.cli import llama_cpp_flags
 from syclama.cli.console import Parser, bounded
-from syclama.cli.options import add_options, add_source_arguments
+from syclama.cli.flags import add_options, add_source_arguments
 from syclama.files import repository_name
 
 _LONGEST_RANGE = 1000
@@ -25,7 +24,7 @@ _DEFAULTS: dict[str, list[Any]] = {
     "ubatch_size": [512],
     "cache_type_k": ["f16"],
     "cache_type_v": ["f16"],
-    "kv_exact": [options.default("kv_exact")],
+    "kv_exact": [None],
     "attn": ["auto"],
     "flash_attn": ["auto"],
     "threads": [None],
@@ -139,7 +138,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--profile", action="store_true", help="print device time by operation, and host time between launches")
     add("--plot", type=Path, metavar="FILE", help="draw speed against depth, as .png, .svg or .pdf")
 
-    arguments = pasted.parse(parser, "bench", sys.argv[1:] if argv is None else argv)
+    arguments = llama_cpp_flags.parse(parser, "bench", sys.argv[1:] if argv is None else argv)
     arguments.hf_repo = arguments.hf_repo and [repository_name(name, arguments.hf_file) for name in arguments.hf_repo]
     if not arguments.model and not arguments.hf_repo:
         parser.error("give a model with -m or -hf, such as -m synthetic:llama-3.1-8b")

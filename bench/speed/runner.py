@@ -15,11 +15,14 @@ from bench.speed.peer import Peer, PeerModel, settings_for
 from gguf_io import GGUFFile
 from sycl_backend import Device, default_backend, open_device
 from sycl_backend.profile import Profile
-from syclama.cli.console import explain, progress, say
+from syclama.cli.console import say
+from syclama.cli.progress import progress
+from syclama.cli.summary import explain
+from syclama.devices import Devices
 from syclama.files import open_model_file
 from syclama.layers.network import AttentionState, Network
-from syclama.options import PlacementOptions, within
-from syclama.placement import Devices, Placement
+from syclama.options import PlacementOptions
+from syclama.placement import Placement
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.model_settings import require_generation
 from syclama.runtime.settings import ContextSettings
@@ -49,7 +52,8 @@ def _open(name: str, repository: bool, folder: Path) -> GGUFFile:
 
 def _placement(arguments: argparse.Namespace, device: str | None, threads: int | None, layers: int | None) -> Placement:
     swept = {"device": None if device == "auto" else device, "threads": threads, "n_gpu_layers": layers}
-    return Placement.of(within(PlacementOptions, vars(arguments)) | swept)
+    keywords = PlacementOptions.known_keywords(vars(arguments)) | swept
+    return Placement.from_options(PlacementOptions.from_keywords(keywords))
 
 
 def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:

@@ -1,4 +1,7 @@
-"""The `syclama` command. Each subcommand is a module with HELP, `add_arguments` and `run`."""
+"""The `syclama` command. Each subcommand is a module with `HELP`, `add_arguments` and `run`.
+
+Modules are imported only when they are needed, since importing takes much of the time to the first token.
+"""
 
 import argparse
 import gc
@@ -7,36 +10,44 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
-_OF_A_MODEL = "run", "chat", "serve", "perplexity", "plan", "tune"
-_COMMANDS = *_OF_A_MODEL, "convert", "list", "pull", "rm", "devices"
+_MODEL_COMMANDS = ("run", "chat", "serve", "perplexity", "plan", "tune")  # These also take llama.cpp's flags.
+_COMMANDS = (*_MODEL_COMMANDS, "convert", "list", "pull", "rm", "devices")
+_WITHOUT_OUTPUT = ("serve", "convert", "rm")  # These can run with standard output closed.
 
 
 def _module(name: str) -> ModuleType:
-    return import_module(f"syclama.cli.{'listing' if name == 'list' else name}")
+    module_name = "listing" if name == "list" else name
+    return import_module(f"syclama.cli.{module_name}")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    from syclama.cli import console, pasted
+    from syclama.cli import console, llama_cpp_flags
 
-    if (name := argv[0] if argv else "") not in _COMMANDS:
+    name = argv[0] if argv else ""
+    if name not in _COMMANDS:
+        # This prints the help or an error, and exits.
         parser = console.Parser(prog="syclama", description="Run GGUF language models on SYCL devices.")
         commands = parser.add_subparsers(metavar="COMMAND", required=True)
         for each in _COMMANDS:
             commands.add_parser(each, help=_module(each).HELP)
         parser.parse_args(argv[:1])
         parser.error("the command must come first")
-    parser = console.Parser(prog=f"syclama {name}", description=_module(name).HELP)
-    parser.set_defaults(
-        action=_module(name).run, has_output=name not in ("serve", "convert", "rm"), misuse=parser.error
-    )
-    _module(name).add_arguments(parser)
-    return pasted.parse(parser, name, argv[1:]) if name in _OF_A_MODEL else parser.parse_args(argv[1:])
+    command = _module(name)
+    parser = console.Parser(prog=f"syclama {name}", description=command.HELP)
+    parser.set_defaults(action=command.run, has_output=name not in _WITHOUT_OUTPUT, usage_error=parser.error)
+    command.add_arguments(parser)
+    if name in _MODEL_COMMANDS:
+        return llama_cpp_flags.parse(parser, name, argv[1:])
+    return parser.parse_args(argv[1:])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # the process is ours. At Python's pace, collecting takes a tenth of the time to the first token
+    """Run a command, and return its exit status."""
+    if argv is None:
+        # The process is ours. At Python's usual pace, the collector takes a tenth of the time to the first token.
         gc.set_threshold(20_000)
+        argv = sys.argv[1:]
     from syclama.cli.console import guarded
 
-    arguments = _parse(sys.argv[1:] if argv is None else list(argv))
+    arguments = _parse(list(argv))
     return guarded(lambda: arguments.action(arguments), arguments.has_output)

@@ -1,11 +1,12 @@
-"""syclama convert"""
+"""`syclama convert` writes a GGUF file from a Hugging Face checkpoint."""
 
 import argparse
 from pathlib import Path
 
 import gguf_io
 from sycl_backend import format_bytes
-from syclama.cli.console import progress, say
+from syclama.cli.console import say
+from syclama.cli.progress import progress
 
 HELP = "convert a Hugging Face model or LoRA adapter to GGUF"
 

@@ -1,4 +1,4 @@
-"""syclama devices"""
+"""`syclama devices` prints the SYCL devices, and what to do if no GPU is among them."""
 
 import argparse
 
@@ -9,23 +9,24 @@ HELP = "list the devices, best first"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command takes no arguments."""
 
 
 def run(arguments: argparse.Namespace | None = None) -> None:
     backend = default_backend()
     default = backend.select("0").label
     for found in backend.devices:
-        facts = found.facts
-        kind = (
-            "CPU" if facts.hardware.kind == "cpu" else "discrete GPU" if facts.hardware.discrete else "integrated GPU"
-        )
-        print(f"{found.label}: {facts.hardware.describe()}, {kind}{', the default' if found.label == default else ''}")
-        memory, largest = format_bytes(facts.hardware.memory_bytes), format_bytes(facts.hardware.max_allocation_bytes)
-        held = vram_used_by_others(facts.hardware.pci_address) if facts.hardware.discrete else 0
-        others = f", of which other programs hold {format_bytes(held)}" if held else ""
-        print(f"  {memory} of memory{others}, at most {largest} an allocation")
-        print(f"  {facts.hardware.compute_units} compute units, driver {facts.hardware.driver}")
+        hardware = found.facts.hardware
+        kind = "CPU"
+        if hardware.kind == "gpu":
+            kind = "discrete GPU" if hardware.discrete else "integrated GPU"
+        remark = ", the default" if found.label == default else ""
+        print(f"{found.label}: {hardware.describe()}, {kind}{remark}")
+        memory = f"{format_bytes(hardware.memory_bytes)} of memory"
+        if hardware.discrete and (in_use := vram_used_by_others(hardware.pci_address)):
+            memory += f", of which other programs hold {format_bytes(in_use)}"
+        print(f"  {memory}, at most {format_bytes(hardware.max_allocation_bytes)} an allocation")
+        print(f"  {hardware.compute_units} compute units, driver {hardware.driver}")
     for problem in backend.problems:
         print(f"{problem[0].upper()}{problem[1:]}.")
     if not backend.problems and not any(found.facts.hardware.kind == "gpu" for found in backend.devices):

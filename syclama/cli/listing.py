@@ -1,4 +1,4 @@
-"""syclama list"""
+"""`syclama list` prints the models that can be opened without a download."""
 
 import argparse
 
@@ -10,7 +10,7 @@ HELP = "list the models on disk, in our cache and in Hugging Face's and llama.cp
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command takes no arguments."""
 
 
 def run(arguments: argparse.Namespace | None = None) -> None:

@@ -1,8 +1,8 @@
-"""syclama pull"""
+"""`syclama pull` downloads models ahead of their use."""
 
 import argparse
 
-from syclama.cli.console import progress
+from syclama.cli.progress import progress
 from syclama.files import open_model_file
 
 HELP = "fetch a model from Hugging Face, unless it is on disk, and print its path"

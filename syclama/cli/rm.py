@@ -1,4 +1,4 @@
-"""syclama rm"""
+"""`syclama rm` deletes models from syclama's own cache."""
 
 import argparse
 
@@ -15,4 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     for name in arguments.names:
-        say(f"removed {name} ({format_bytes(gguf_io.remove(name))})")
+        n_bytes = gguf_io.remove(name)
+        say(f"removed {name} ({format_bytes(n_bytes)})")

@@ -1,33 +1,31 @@
-"""syclama serve"""
+"""`syclama serve` reads the server's flags, opens its socket, loads the model, and hands over to `syclama.server`."""
 
 import argparse
 import csv
 import os
 import socket
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from sycl_backend import Error
-from syclama.cli import options
-from syclama.cli.console import bounded, explain, interruptible, say
+from syclama.cli import flags, loading
+from syclama.cli.console import bounded, interruptible, say
+from syclama.cli.summary import explain
 from syclama.files import read_text
-from syclama.llm.engine import Command
 from syclama.llm.input_processor import InputProcessor
-from syclama.options import Preferred
+from syclama.options import UpTo
 
 HELP = "serve a model over OpenAI's, Anthropic's and llama.cpp's APIs, and a page to chat on"
-_CACHE_RAM_MIB = Preferred(8192)
-_NEEDS = ("starlette", "uvicorn", "pydantic", "prometheus_client")
+_CACHE_RAM_MIB = UpTo(8192)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser, n_ctx=options.FITTING)
+    flags.add_model_arguments(parser, n_ctx=flags.CONVERSATION_N_CTX_HELP)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=bounded(int, 0, 65535), default=8080, metavar="N", help="0 takes a free one (default: 8080)")
-    cache_ram = f"{_CACHE_RAM_MIB}, or a quarter of what is free"
-    options.add_options(add, ["n_parallel", "embeddings", "pooling", "cache_ram"], cache_ram=cache_ram)
+    cache_ram = f"{_CACHE_RAM_MIB.most}, or a quarter of what is free"
+    flags.add_options(add, ["n_parallel", "embeddings", "pooling", "cache_ram"], cache_ram=cache_ram)
     add("--max-queue", type=bounded(int, 0), default=64, metavar="N", help="requests that may wait (default: 64)")
     add_repeatable = partial(add, action="append", default=[])
     about = "the keys that clients may send as a bearer token or x-api-key (default: LLAMA_API_KEY)"
@@ -36,20 +34,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_repeatable("--cors-origins", metavar="ORIGIN,...", help="web pages of other origins that may ask, or *")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API (default: its file's)")
     add("--metrics", action="store_true", help="accepted: /metrics is always served")
-    options.add_generating_arguments(parser, chats=True)
+    flags.add_generating_arguments(parser, chats=True)
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
-        )
+        return socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, TypeError) as error:
         raise Error(f"cannot listen on {host} port {port}: {getattr(error, 'strerror', error)}") from None
 
 
-def _vet(input_processor: InputProcessor) -> object:
-    """A file with no tokenizer, or with a template that does not compile, is refused at once."""
+def _check_model(input_processor: InputProcessor) -> object:
+    """Refuse at once a file with no tokenizer, or with a template that does not compile."""
     input_processor.tokenizer.encode("")
     return input_processor.has_template and input_processor.template
 
@@ -87,32 +84,30 @@ def _keys(arguments: argparse.Namespace) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if missing := [name for name in _NEEDS if not find_spec(name)]:
-        raise Error(f'the server needs {missing[0]}: pip install ".[serve]" in the clone')
     if not arguments.host:
         raise Error("--host is empty, which would let anyone in")
     keys = _keys(arguments)
     origins = [origin for text in arguments.cors_origins for origin in text.replace(",", " ").split()]
+    # The server's libraries are slow to import, so the flags are checked first.
     from syclama.server import Guards, serve
     from syclama.server.guards import is_loopback
 
     with _listen(arguments.host, arguments.port) as listener:
         guards = Guards(keys, origins, is_loopback(listener.getsockname()[0]))
-        model = options.read_model(arguments)
-        # A client cannot see which model answers, so a chat model's embeddings must be asked for here.
-        defaults = {"n_ctx": options.LONGEST_UNASKED, "cache_ram": _CACHE_RAM_MIB, "embeddings": False}
+        model = loading.read_model(arguments)
         with interruptible():
-            llm = options.read_llm(arguments, model, Command(vet=_vet), **defaults)
-        with llm:
-            if llm._engine.cache_file:
-                llm._engine.cache_file.tell_loaded()
-            serve(
-                llm,
-                arguments.alias or model.network.weights.file.path.name,
-                listener,
-                arguments.max_queue,
-                guards,
-                say,
+            engine = loading.start_engine(
+                arguments,
+                model,
+                check_model=_check_model,
+                n_ctx=flags.CONVERSATION_N_CTX,
+                cache_ram=_CACHE_RAM_MIB,
+                embeddings=False,  # A client cannot see which model answers, so a chat model must be told to embed.
             )
+        with engine:
+            if engine.cache_file:
+                engine.cache_file.tell_loaded()
+            name = arguments.alias or model.network.weights.file.path.name
+            serve(engine, name, listener, arguments.max_queue, guards, say)
             if arguments.explain:
-                explain(llm._engine.executor)
+                explain(engine.executor)

@@ -1,4 +1,4 @@
-"""Text in and text out. Python programs, the commands and the server all go through `LLM`."""
+"""Text in and text out: the `Engine` that Python programs, the commands and the server all use, and `LLM` on top."""
 
 from syclama.llm.llm import LLM
 from syclama.llm.reply import Reply, ToolCall, Usage

@@ -1,4 +1,4 @@
-"""One of a request's answers: from its job's tokens to the text, parts and log probabilities that are sent."""
+"""One answer to a request: it turns its sequence's tokens into the deltas that the caller receives."""
 
 from collections import abc
 from collections.abc import Callable
@@ -9,58 +9,83 @@ import numpy as np
 from sycl_backend import Error
 from syclama.chat import Part
 from syclama.generation import Sequence
+from syclama.generation.sequence import Constraint
 from syclama.llm.output import OutputProcessor
 from syclama.sampling import log_probabilities
-from syclama.tokenizer import TextStream
 
-Logprobs = list[tuple[int, float]]  # the token that was chosen, and then the likeliest
+# Each pair is a token and its log probability. The chosen token comes first, and then the likeliest ones.
+Logprobs = list[tuple[int, float]]
 
 
 class Delta(NamedTuple):
-    choice: int
-    parts: list[Part]
-    logprobs: list[Logprobs]
-    finish: str | None = None
+    """What is new in one answer since its last delta."""
+
+    choice: int  # This is the answer's place among those of its request.
+    parts: list[Part]  # These are pieces of content, of reasoning and of tool calls.
+    logprobs: list[Logprobs]  # It has one entry for each new token, if they were asked for.
+    finish: str | None = None  # Only the last delta has a finish reason.
     tokens: abc.Sequence[int] = ()
-    stop: str | None = None  # the stop string that ended it
+    stop: str | None = None  # This is the stop string that ended the answer, if one did.
 
 
 class Answer:
+    """Joins a `Sequence`, which the engine generates, to the `OutputProcessor` that reads its tokens."""
+
     def __init__(
-        self, sequence: Sequence, stream: TextStream, stops: abc.Sequence[str], n_top_logprobs: int | None
+        self,
+        sequence: Sequence,
+        output: OutputProcessor,
+        constraint: Constraint | None = None,
+        n_top_logprobs: int | None = None,
     ) -> None:
-        """With `n_top_logprobs`, each token's log probability is kept, and those of that many others."""
+        """With `n_top_logprobs`, each token's log probability is kept, and those of that many likeliest tokens."""
         self.sequence = sequence
-        self.output = OutputProcessor(stream, stops)
-        self._n_best = n_top_logprobs
+        self.output = output
+        self.constraint = constraint  # It steers the sequence's tokens, and would go on in a new sequence.
+        # If this is set, an answer that ends by its length stays open. Its owner then gives it a new `sequence`
+        # to go on in, or calls `finish`.
+        self.is_resumable = False
+        self._n_top_logprobs = n_top_logprobs
 
     @property
     def n_reasoning_tokens(self) -> int:
         return self.output.n_reasoning_tokens
 
-    def connect(self, index: int, send: Callable[[Delta], object]) -> None:
-        """`send` is called in the scheduler's thread."""
-        self._index, self._send = index, send
-        self.sequence.on_token, self.sequence.on_end = self._on_token, self._on_end
+    def connect(self, choice: int, send: Callable[[Delta], object]) -> None:
+        """Have each delta passed to `send`, which is called in the thread that takes the engine's step."""
+        self._choice = choice
+        self._send = send
+        self.sequence.on_token = self._on_token
+        self.sequence.on_end = self._on_end
+
+    def finish(self) -> list[Part]:
+        """Return the text that was held back, and check the answer against its schema if it is whole."""
+        sequence = self.sequence
+        is_whole = sequence.finish_reason == "stop" and not sequence.requested_finish
+        return self.output.finish(is_whole)
 
     def _on_token(self, token: int, logits: np.ndarray) -> bool:
+        """Send the token's delta, and return whether the answer is complete."""
         parts = self.output.push(token)
-        scores = [] if self._n_best is None else [log_probabilities(logits, token, self._n_best)]
-        self._send(Delta(self._index, parts, scores, tokens=[token]))
+        logprobs = []
+        if self._n_top_logprobs is not None:
+            logprobs.append(log_probabilities(logits, token, self._n_top_logprobs))
+        self._send(Delta(self._choice, parts, logprobs, tokens=[token]))
         return self.output.is_done
 
     def _on_end(self) -> None:
         sequence = self.sequence
+        stays_open = self.is_resumable and sequence.finish_reason == "length"
         parts: list[Part] = []
-        try:
-            if not sequence.error:
-                parts = self.output.finish(is_whole=sequence.finish_reason == "stop")
-        except Error as error:
-            sequence.error = error
-            sequence.finish_reason = "error"
-        finish: str | None = sequence.finish_reason
-        if finish == "length" and self.output.stop is not None:
-            finish = "stop"
-        if finish == "stop" and self.output.n_calls:
-            finish = "tool_calls"
-        self._send(Delta(self._index, parts, [], finish, stop=self.output.stop))
+        if not sequence.error and not stays_open:
+            try:
+                parts = self.finish()
+            except Error as error:
+                sequence.error = error
+                sequence.finish_reason = "error"
+        reason: str | None = sequence.finish_reason
+        if reason == "length" and self.output.stop is not None:
+            reason = "stop"
+        if reason == "stop" and self.output.n_calls:
+            reason = "tool_calls"
+        self._send(Delta(self._choice, parts, [], reason, stop=self.output.stop))

@@ -1,120 +1,123 @@
-"""A conversation that keeps within its context by forgetting its oldest turns."""
+"""The conversation of `syclama chat`, which keeps within its context by forgetting its oldest turns."""
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 
-from gguf_io import Progress
 from sycl_backend import Error
 from syclama.chat import Message, Part
-from syclama.chat.template import RenderedPrompt
 from syclama.generation import Sequence
-from syclama.llm.llm import LLM
-from syclama.llm.output import OutputProcessor
+from syclama.llm.answer import Answer
+from syclama.llm.engine import Engine
 from syclama.llm.request import ChatRequest
+
+Show = Callable[[Iterable[Part]], None]
 
 
 class Conversation:
-    def __init__(self, llm: LLM, system: str | None) -> None:
-        self._loop, self._input_processor, self._tell = (
-            llm._engine.loop,
-            llm._engine.input_processor,
-            llm._engine.command.tell,
-        )
-        self._template, self._tokenizer, self._n_ctx = (
-            self._input_processor.template,
-            self._input_processor.tokenizer,
-            self._input_processor.n_ctx,
-        )
-        self._sampler, self._max_tokens = (
-            self._input_processor.sampler(self._input_processor.defaults),
-            self._input_processor.defaults["max_tokens"],
-        )
-        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
-        self.turns: list[Message] = []  # a question and its answer, in turn
-        self._stopped, self._n_answers = False, 0
+    """A history of messages, and the engine that answers them. If the context fills up, an answer still goes on."""
+
+    def __init__(self, engine: Engine, system: str | None, tell: Callable[[str], None]) -> None:
+        self._engine = engine
+        self._input_processor = engine.input_processor
+        self._n_ctx = engine.input_processor.n_ctx
+        self._tell = tell
+        # All answers share one sampler, so that asking again gives another answer even with a fixed seed.
+        self._sampler = engine.input_processor.sampler(engine.input_processor.defaults)
+        self._system_messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.turns: list[Message] = []  # Questions and their answers alternate here.
+        self._running: Sequence | None = None
+        self._is_stopped = False
+        self._n_answers = 0
 
     def stop(self) -> None:
         """End the answer after the step that is running. A signal handler may call it."""
-        self._stopped = True
+        self._is_stopped = True
+        if self._running:
+            self._running.requested_finish = "stop"
 
-    def _rendered(self, messages: list[Message]) -> RenderedPrompt:
-        return self._template.render(
-            [*self._opening, *messages], None, self._input_processor.variables_of(ChatRequest(messages=messages))
-        )
+    def answer(self, text: str, show: Show) -> list[Sequence]:
+        """Answer a message, and return the sequences that it took.
 
-    def _prompt(self, question: Message, n_dropped: int = 0) -> list[int]:
-        return self._template.tokenize(self._rendered([*self.turns[2 * n_dropped :], question]))
-
-    def _make_room(self, question: Message, begun: list[int]) -> bool:
-        """All that is left must be evaluated again, so it frees half the context, and not just enough."""
-        if not self.turns:
-            return False
-        counts = range(1, len(self.turns) // 2 + 1)
-        fitting = (count for count in counts if len(self._prompt(question, count)) + len(begun) <= self._n_ctx // 2)
-        count = next(fitting, counts[-1])
-        del self.turns[: 2 * count]
-        self._tell(f"\n[the context is full: forgot the oldest {f'{count} turns' if count > 1 else 'turn'}]")
-        return True
-
-    def answer(self, text: str, show: Callable[[Iterable[Part]], None], report: Progress) -> list[Sequence]:
-        """Returns its jobs. A message that is refused, or stopped before any answer, leaves no trace."""
-        question, self._stopped = {"role": "user", "content": text}, False
-        self._input_processor.refuse_if_huge("\n".join(message["content"] for message in (*self._opening, question)))
-        self._input_processor.check(len(self._prompt(question, len(self.turns))), needs_room=False)
-        rules = self._input_processor.reply_rules(
-            ChatRequest(messages=[question]), self._template, self._rendered([question])
-        )
-        constraint = self._input_processor.constraint(rules)
-        output = OutputProcessor(self._tokenizer.stream(self._template.visible_tokens), self._input_processor.stops)
-        output.follow(rules)
-        sequences: list[Sequence] = []
+        A message that is refused, or stopped before its answer has begun, leaves no trace in the history.
+        """
+        self._is_stopped = False
+        question = {"role": "user", "content": text}
+        # The question must fit by itself, since all earlier turns can be forgotten.
+        alone = ChatRequest(messages=[*self._system_messages, question], needs_room=False)
+        (answer,) = self._input_processor.chat(alone)
+        answer.is_resumable = True
         parts: list[Part] = []
-        begun: list[int] = []
 
-        def take(new: Iterable[Part]) -> None:
-            parts.extend(new := list(new))
-            show(new)
+        def keep_and_show(new_parts: Iterable[Part]) -> None:
+            listed = list(new_parts)
+            parts.extend(listed)
+            show(listed)
 
-        def on_token(token: int, logits: object) -> bool:
-            begun.append(token)
-            take(output.push(token))
-            return output.is_done
-
-        while len(begun) != self._max_tokens and not self._stopped:
-            if len(prompt := self._prompt(question) + begun) < self._n_ctx:
-                limit = None if self._max_tokens is None else self._max_tokens - len(begun)
-                sequences.append(
-                    sequence := Sequence(prompt, self._sampler, limit, self._tokenizer.end_ids, constraint)
-                )
-                sequence.on_token = on_token
-                if self._run(sequence, report) != "length":
-                    break
-            elif not self._make_room(question, begun):
-                self._tell("\n[the answer fills the whole context; raise -c]")
-                break
-        take(output.finish(is_whole=bool(sequences) and sequences[-1].finish_reason == "stop" and not self._stopped))
-        if begun or not self._stopped:
+        sequences = self._generate(answer, question, keep_and_show)
+        if not self._is_stopped or any(sequence.n_generated for sequence in sequences):
             content = "".join(part.text for part in parts if part.kind == "content")
             self.turns += [question, {"role": "assistant", "content": content}]
             self._n_answers += 1
         return sequences
 
-    def answer_again(self, show: Callable[[Iterable[Part]], None], report: Progress) -> list[Sequence]:
-        """In place of the last answer, which stays if no other comes."""
+    def answer_again(self, show: Show) -> list[Sequence]:
+        """Replace the last answer. It stays if no other comes."""
         if not self.turns:
             raise Error("there is no answer to give again")
-        last, self.turns, n_answers = self.turns[-2:], self.turns[:-2], self._n_answers
+        last_turn = self.turns[-2:]
+        self.turns = self.turns[:-2]
+        n_answers = self._n_answers
         try:
-            return self.answer(last[0]["content"], show, report)
+            return self.answer(last_turn[0]["content"], show)
         finally:
-            self.turns += last * (self._n_answers == n_answers)
+            if self._n_answers == n_answers:
+                self.turns += last_turn
 
-    def _run(self, sequence: Sequence, report: Progress) -> str | None:
-        self._loop.submit([sequence])
-        while self._loop.step_unless(lambda: sequence.finish_reason):
-            if self._stopped:
-                self._loop.cancel([sequence], "stop")
-            elif not sequence.n_generated and not sequence.finish_reason:
-                report("reading", sequence.n_evaluated, sequence.n_prompt)
-        if sequence.error:
-            raise sequence.error
-        return sequence.finish_reason
+    def _generate(self, answer: Answer, question: Message, show: Show) -> list[Sequence]:
+        """Each time the context fills, forget old turns and go on in a new sequence. Return all the sequences."""
+        max_tokens = self._input_processor.defaults.max_tokens
+        sequences: list[Sequence] = []
+        generated: list[int] = []
+        while len(generated) != max_tokens and not self._is_stopped:
+            prompt = self._prompt(question) + generated
+            if len(prompt) >= self._n_ctx:
+                if self.turns:
+                    self._forget_turns(question, len(generated))
+                    continue
+                self._tell("\n[the answer fills the whole context; raise -c]")
+                break
+            n_left = None if max_tokens is None else max_tokens - len(generated)
+            end_ids = self._input_processor.tokenizer.end_ids
+            answer.sequence = Sequence(prompt, self._sampler, n_left, end_ids, answer.constraint)
+            sequences.append(answer.sequence)
+            generated += self._stream(answer, show)
+            if answer.sequence.finish_reason != "length":
+                return sequences
+        show(answer.finish())
+        return sequences
+
+    def _stream(self, answer: Answer, show: Show) -> list[int]:
+        """Run the answer's current sequence to its end, and return its tokens."""
+        tokens: list[int] = []
+        self._running = answer.sequence
+        if self._is_stopped:  # The signal came just before the line above.
+            self.stop()
+        with closing(self._engine.stream([answer])) as deltas:
+            for delta in deltas:
+                tokens += delta.tokens
+                show(delta.parts)
+        return tokens
+
+    def _prompt(self, question: Message, n_forgotten: int = 0) -> list[int]:
+        messages = [*self._system_messages, *self.turns[2 * n_forgotten :], question]
+        return self._input_processor.chat_tokens(ChatRequest(messages=messages))
+
+    def _forget_turns(self, question: Message, n_generated: int) -> None:
+        """All that is left must be evaluated again, so this frees half the context, and not just enough."""
+        n_turns = len(self.turns) // 2
+        count = 1
+        while count < n_turns and len(self._prompt(question, count)) + n_generated > self._n_ctx // 2:
+            count += 1
+        del self.turns[: 2 * count]
+        forgotten = f"{count} turns" if count > 1 else "turn"
+        self._tell(f"\n[the context is full: forgot the oldest {forgotten}]")

@@ -1,27 +1,37 @@
-"""A model that is ready to generate: its cache, its drafts and its prompt cache, under one loop."""
+"""The engine: one model with its KV cache, serving any number of requests in shared batches.
 
-from collections import abc
-from collections.abc import Callable, Mapping
+`LLM`, the commands and the server all use it in the same way:
+
+1. `input_processor` or `embedder` turns a request into sequences, or refuses it.
+2. `add` queues the sequences, and `step` runs one batch for all that are queued. The engine has no thread of its own:
+   whichever caller is waiting takes the next step. `stream` and `run` do both until a request has finished.
+3. `cancel` ends sequences early, `stats` reports, and `close` ends everything.
+"""
+
+from collections import abc, deque
+from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Self
 
 from gguf_io import Progress
 from host_os import available_memory
 from sycl_backend import Error
+from syclama.devices import Devices
 from syclama.files import open_model_file
 from syclama.generation import Loop, Scheduler, Sequence
 from syclama.generation.drafts import ModelDrafter, NgramDrafter, check_same_vocabulary
 from syclama.generation.scheduler import Drafter
 from syclama.generation.sequence import new_seq_id
+from syclama.llm.answer import Answer, Delta
 from syclama.llm.cache_file import CacheFile
 from syclama.llm.embedder import Embedder
 from syclama.llm.input_processor import InputProcessor
 from syclama.model import Model
-from syclama.options import Preferred
-from syclama.placement import Devices, Placement
+from syclama.options import LLMOptions, UpTo
+from syclama.placement import Placement
 from syclama.runtime.fit import warn_if_untrained
 from syclama.runtime.head import MtpDrafter
 from syclama.runtime.memory_plan import MemoryPlan
@@ -29,105 +39,176 @@ from syclama.runtime.model_settings import require_generation, settings_for
 from syclama.runtime.settings import ContextSettings
 from syclama.sampling import Sampler
 
+CLOSED = "this LLM is closed"
+NO_LIMIT = 1 << 62
+
 
 @dataclass(frozen=True)
-class Command:
-    """What a command adds to its use of an `LLM`."""
+class Frontend:
+    """How the engine speaks to the user of a command. By default it is silent, as a library should be."""
 
     tell: Callable[[str], None] = lambda line: None
     progress: Callable[[], AbstractContextManager[Progress]] = lambda: nullcontext(lambda what, done, total: None)
-    vet: Callable[[InputProcessor], object] = lambda input_processor: None  # may refuse before any weight is read
-    # The one prompt that will come. No memory is then set aside for others, and the prompt cache is for it alone.
-    only_prompt: abc.Sequence[int] | None = None
+    # It may raise an error before any weight is read, for example if the model has no chat template.
+    check_model: Callable[[InputProcessor], object] = lambda input_processor: None
 
 
-def _host_bytes(cache_ram: int, memory_plan: MemoryPlan) -> int:
-    """For sequences that lose their pages."""
-    if isinstance(cache_ram, Preferred):
-        sizes = (
-            own.unloaded_bytes + own.kv_bytes + own.workspace_bytes
-            for own in memory_plan.per_device
-            if not own.facts.hardware.discrete
-        )
-        return 0 if memory_plan.shard.size > 1 else min(cache_ram << 20, max(available_memory() - sum(sizes), 0) // 4)
-    if cache_ram and memory_plan.shard.size > 1:
-        raise Error("--cache-ram cannot be combined with several ranks")
-    return cache_ram << 20 if cache_ram >= 0 else 1 << 62
+@dataclass(frozen=True)
+class EngineStats:
+    """A snapshot of the engine's work, which any thread may take."""
+
+    totals: Mapping[str, int]  # These count tokens and preemptions since the start.
+    running: list[Sequence]
+    host_cache_bytes: int  # This much host memory holds sequences that lost their place on the device.
 
 
 class Engine:
-    """Sets up all that an `LLM` runs on, and takes its jobs."""
+    """Sets up a model's cache, drafter and prompt cache, and runs sequences on them. Any thread may call it."""
 
-    def __init__(self, model: Model, asked: Mapping[str, Any], command: Command) -> None:
-        self.model, self.command = model, command
-        self.only_sequences: abc.Sequence[Sequence] = ()  # that of `only_prompt`, once it is submitted
-        n_slots = asked["n_parallel"] if command.only_prompt is None else 0
-        with command.progress() as report:
-            draft = None if asked["model_draft"] is None else open_model_file(asked["model_draft"], progress=report)
-            memory_plan = model.plan_memory(settings := settings_for(model.network, asked, n_slots, draft), report)
-        if draft:
-            check_same_vocabulary(model.network.weights.file, draft)
-        self.input_processor = InputProcessor(memory_plan, model.tokenizer, asked)
-        self.embedder = Embedder(self.input_processor, asked["pooling"], asked["embeddings"])
-        if command.only_prompt is not None:
-            self.input_processor.check(len(command.only_prompt), needs_room=False)
-        command.vet(self.input_processor)
-        host_bytes = _host_bytes(asked["cache_ram"], memory_plan)
+    def __init__(
+        self,
+        model: Model,
+        options: LLMOptions,
+        frontend: Frontend | None = None,
+        only_prompt: abc.Sequence[int] | None = None,
+    ) -> None:
+        """Everything that can be refused is checked before the first weight is read.
+
+        `syclama run` knows its `only_prompt`. No memory is then set aside for other sequences, and the prompt cache
+        is restored and saved for that prompt alone.
+        """
+        self.model = model
+        self._frontend = frontend or Frontend()
+        self._only_prompt = only_prompt
+
+        settings, self.memory_plan = self._plan(options)
+        self.input_processor = InputProcessor(self.memory_plan, model.tokenizer, options)
+        self.embedder = Embedder(self.input_processor, options.pooling, options.embeddings)
+        if only_prompt is not None:
+            self.input_processor.check(len(only_prompt), needs_room=False)
+        self._frontend.check_model(self.input_processor)
+        self.max_host_cache_bytes = _host_cache_limit(options.cache_ram, self.memory_plan)
         self.cache_file: CacheFile | None = None
-        if asked["prompt_cache"]:
-            self.cache_file = CacheFile(
-                Path(asked["prompt_cache"]), memory_plan, asked["prompt_cache_ro"], command.tell
-            )
-        self._saves_on_close = command.only_prompt is None
-        settings = settings.with_n_ctx(memory_plan.settings.n_ctx)
-        drafter = self._drafter(settings, asked["draft_p_min"]) if settings.n_draft and not settings.head else None
-        self.executor = model.new_executor(memory_plan)
-        self._head = MtpDrafter(self.executor) if memory_plan.head else None
-        self.loop = Loop(Scheduler(self.executor, self._head or drafter, host_bytes=host_bytes))
-        warn_if_untrained(memory_plan, stacklevel=4)
-        self._restored = new_seq_id()
+        if options.prompt_cache:
+            path = Path(options.prompt_cache)
+            self.cache_file = CacheFile(path, self.memory_plan, options.prompt_cache_ro, self._frontend.tell)
+        self._saves_on_close = only_prompt is None
+
+        drafter = None
+        if settings.n_draft and not settings.head:
+            drafter = self._new_drafter(settings.with_n_ctx(self.memory_plan.settings.n_ctx), options.draft_p_min)
+        self.executor = model.new_executor(self.memory_plan)
+        self._head = MtpDrafter(self.executor) if self.memory_plan.head else None
+        self.loop = Loop(Scheduler(self.executor, self._head or drafter, host_bytes=self.max_host_cache_bytes))
+        warn_if_untrained(self.memory_plan, stacklevel=4)
+        self._restored_seq_id = new_seq_id()
+        self._counted_state: object = None
+        self._page_counts: dict[str, int] = {}
         if self.cache_file:
             self._restore(self.cache_file)
-        command.tell(f"device: {model.devices}")
+        self._frontend.tell(f"device: {model.devices}")
 
-    def _drafter(self, settings: ContextSettings, p_min: float) -> Drafter:
-        """A draft model runs whole on rank 0's device."""
-        if settings.draft is None:
-            return NgramDrafter(settings.n_draft)
-        require_generation(settings.draft)
-        draft = Model(settings.draft, Devices(Placement((self.model.device,))))
-        with self.command.progress() as report:
-            memory_plan = draft.plan_memory(settings.for_draft(), report)
-        return ModelDrafter(draft.new_executor(memory_plan), self.model.n_vocab, settings.n_draft, p_min)
+    def __enter__(self) -> Self:
+        return self
 
-    def _restore(self, cache_file: CacheFile) -> None:
-        only_prompt = self.command.only_prompt
-        tokens = cache_file.restore(self.executor, self._restored, self._head, only_prompt)
-        if only_prompt is not None:
-            cache_file.tell_reuse(len(tokens))
-        elif tokens:
-            self.loop.scheduler.prefixes.keep(self._restored, tokens)
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
-    def _save_after_prefill(self, sequence: Sequence, cache_file: CacheFile) -> None:
-        def save() -> None:
-            began = perf_counter()
-            cache_file.save(self.executor, sequence.seq_id, sequence.tokens, self._head)
-            seconds = perf_counter() - began
-            # Saving is no part of the job's speed.
-            sequence.times = {moment: at + seconds for moment, at in sequence.times.items()}
+    @property
+    def is_busy(self) -> bool:
+        """Whether any sequence is waiting or running."""
+        return self.loop.busy
 
-        sequence.on_prefilled = save
+    @property
+    def draft_source(self) -> str | None:
+        """Where draft tokens come from, in a word or two, or None if there are none."""
+        if self.memory_plan.head:
+            return "its head"
+        if not self.loop.scheduler.drafter:
+            return None
+        return "model" if self.memory_plan.settings.draft else "ngram"
 
-    def submit(self, sequences: abc.Sequence[Sequence]) -> None:
-        if self.command.only_prompt is not None:
-            (sequence,) = self.only_sequences = sequences
-            sequence.seq_id = self._restored
+    def add(self, sequences: abc.Sequence[Sequence]) -> None:
+        """Queue the sequences of one request. They have one fair share of the engine between them."""
+        if self._only_prompt is not None:
+            (sequence,) = sequences
+            sequence.seq_id = self._restored_seq_id
             if self.cache_file and self.executor.length(sequence.seq_id) < sequence.n_prompt - 1:
                 self._save_after_prefill(sequence, self.cache_file)
         self.loop.submit(sequences)
 
+    def step(self) -> None:
+        """Run one batch for all sequences, or wait for the batch that another thread is running."""
+        self.loop.step_unless(lambda: False)
+
+    def cancel(self, sequences: abc.Sequence[Sequence]) -> None:
+        """End the sequences of one request now, or after the step that is running."""
+        sequences[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.
+        if not all(sequence.finish_reason for sequence in sequences):
+            self.loop.cancel(sequences)
+
+    def stream(self, answers: abc.Sequence[Answer]) -> Generator[Delta, None, None]:
+        """Generate the answers of one request, and yield their deltas. Closing the generator cancels them."""
+        if not answers:
+            return
+        sequences = [answer.sequence for answer in answers]
+        arrived = deque[Delta]()
+        for choice, answer in enumerate(answers):
+            answer.connect(choice, arrived.append)
+        n_unfinished = len(sequences)
+        try:
+            self.add(sequences)
+            self._step_until(lambda: arrived, showing=sequences[0])
+            while n_unfinished:
+                self._step_until(lambda: arrived)
+                delta = arrived.popleft()
+                if delta.finish is not None:
+                    if error := sequences[delta.choice].error:
+                        raise error
+                    n_unfinished -= 1
+                yield delta
+        except BaseException:
+            sequences[0].group.is_abandoned = True  # Even the call below can be interrupted before it starts.
+            self.cancel(sequences)
+            raise
+
+    def run(self, sequences: abc.Sequence[Sequence]) -> None:
+        """Run the sequences of one request to their end. Each keeps its own result or error."""
+        if not sequences:
+            return
+        try:
+            self.add(sequences)
+            for sequence in sequences:
+                self._step_until(lambda: sequence.finish_reason, showing=sequence)  # noqa: B023 - It is called at once.
+        except BaseException:
+            sequences[0].group.is_abandoned = True  # Even the call below can be interrupted before it starts.
+            self.cancel(sequences)
+            raise
+
+    def stats(self) -> EngineStats:
+        scheduler = self.loop.scheduler
+        return EngineStats(scheduler.totals, list(scheduler.running), scheduler.prefixes.stashed_bytes)
+
+    def count_pages(self) -> dict[str, int]:
+        """Count the cache's pages that are active, cached for reuse, and free. Call it between steps."""
+        scheduler = self.loop.scheduler
+        running = [sequence.seq_id for sequence in scheduler.running]
+        kept = list(scheduler.prefixes.kept)
+        # Counting takes as long as a small model's step, so it waits for a change.
+        state = (running, kept, self.executor.pages())
+        if state != self._counted_state:
+            active = self.executor.pages(running)
+            both = self.executor.pages([*running, *kept])
+            self._counted_state = state
+            self._page_counts = {
+                "active": active["held"],
+                "cached": both["held"] - active["held"],
+                "free": both["free"],
+            }
+        return self._page_counts
+
     def save_prefix(self, tokens: abc.Sequence[int]) -> Sequence:
-        """Prefill `tokens` and save them to the prompt cache, which then takes nothing else. Return the finished job.
+        """Prefill `tokens` and save them to the prompt cache, which then takes nothing else. Return their sequence.
 
         A recurrent or windowed model cannot go back in a saved sequence. A document that several questions will
         follow must therefore be saved before the first of them.
@@ -136,13 +217,70 @@ class Engine:
         sequence = Sequence(tokens, Sampler(), max_tokens=0)
         self._save_after_prefill(sequence, self.cache_file)
         self._saves_on_close = False
-        self.loop.submit([sequence])
-        with self.command.progress() as report:
-            while self.loop.step_unless(lambda: sequence.finish_reason):
-                report("reading", sequence.n_evaluated, sequence.n_prompt)
+        self.run([sequence])
         if sequence.error:
             raise sequence.error
         return sequence
+
+    def abort(self, error: Exception) -> None:
+        """Fail all unfinished and later sequences with `error`."""
+        self.loop.close(error)
+
+    def close(self) -> None:
+        """Fail all unfinished and later sequences, save the prompt cache, and wait for the devices."""
+        self.loop.close(Error(CLOSED), self._save_latest)
+        for runner in self.executor.runners:
+            runner.device.wait()
+
+    def _step_until(self, is_done: Callable[[], object], showing: Sequence | None = None) -> None:
+        """Take steps until `is_done`, and meanwhile show the progress of the prefill of `showing`."""
+        if showing is None:
+            while self.loop.step_unless(is_done):
+                pass
+            return
+        with self._frontend.progress() as report:
+            while self.loop.step_unless(is_done):
+                report(f"prompt of {showing.n_prompt} tokens", showing.n_evaluated, showing.n_prompt)
+
+    def _plan(self, options: LLMOptions) -> tuple[ContextSettings, MemoryPlan]:
+        """Return the settings that were asked for, and the plan of what fits."""
+        network = self.model.network
+        draft_file = None
+        with self._frontend.progress() as report:
+            if options.model_draft is not None:
+                draft_file = open_model_file(options.model_draft, progress=report)
+            settings = settings_for(network, options, draft_file, is_lone_sequence=self._only_prompt is not None)
+            memory_plan = self.model.plan_memory(settings, report)
+        if draft_file:
+            check_same_vocabulary(network.weights.file, draft_file)
+        return settings, memory_plan
+
+    def _new_drafter(self, settings: ContextSettings, p_min: float) -> Drafter:
+        """A draft model runs whole on rank 0's device. With none, drafts come from n-grams."""
+        if settings.draft is None:
+            return NgramDrafter(settings.n_draft)
+        require_generation(settings.draft)
+        draft_model = Model(settings.draft, Devices(Placement((self.model.device,))))
+        with self._frontend.progress() as report:
+            memory_plan = draft_model.plan_memory(settings.for_draft(), report)
+        return ModelDrafter(draft_model.new_executor(memory_plan), self.model.n_vocab, settings.n_draft, p_min)
+
+    def _restore(self, cache_file: CacheFile) -> None:
+        tokens = cache_file.restore(self.executor, self._restored_seq_id, self._head, self._only_prompt)
+        if self._only_prompt is not None:
+            cache_file.tell_reuse(len(tokens))
+        elif tokens:
+            self.loop.scheduler.prefixes.keep(self._restored_seq_id, tokens)
+
+    def _save_after_prefill(self, sequence: Sequence, cache_file: CacheFile) -> None:
+        def save() -> None:
+            began = perf_counter()
+            cache_file.save(self.executor, sequence.seq_id, sequence.tokens, self._head)
+            seconds = perf_counter() - began
+            # The time of saving does not count against the sequence's speed.
+            sequence.times = {moment: at + seconds for moment, at in sequence.times.items()}
+
+        sequence.on_prefilled = save
 
     def _save_latest(self) -> None:
         kept = self.loop.scheduler.prefixes.kept
@@ -150,8 +288,17 @@ class Engine:
             seq_id, tokens = list(kept.items())[-1]
             self.cache_file.save(self.executor, seq_id, tokens.tolist(), self._head)
 
-    def close(self, error: Exception) -> None:
-        """Unfinished and later jobs fail with `error`."""
-        self.loop.close(error, self._save_latest)
-        for runner in self.executor.runners:
-            runner.device.wait()
+
+def _host_cache_limit(cache_ram: int | UpTo, memory_plan: MemoryPlan) -> int:
+    """Return the bytes of host memory for sequences that lose their place on the device. `cache_ram` is in MiB."""
+    has_ranks = memory_plan.shard.size > 1
+    if isinstance(cache_ram, UpTo):
+        if has_ranks:
+            return 0
+        on_host = [plan for plan in memory_plan.per_device if not plan.facts.hardware.discrete]
+        needed = sum(plan.unloaded_bytes + plan.kv_bytes + plan.workspace_bytes for plan in on_host)
+        spare = max(available_memory() - needed, 0)
+        return min(cache_ram.most << 20, spare // 4)
+    if cache_ram and has_ranks:
+        raise Error("--cache-ram cannot be combined with several ranks; leave it out")
+    return NO_LIMIT if cache_ram < 0 else cache_ram << 20

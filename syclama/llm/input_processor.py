@@ -1,9 +1,13 @@
-"""From a request to its answers' jobs. It does all that may refuse a request, in the thread that asks."""
+"""The input processor turns a request into answers that are ready to generate.
+
+It renders the chat template, tokenizes, and builds each answer's sampler and grammar. All that can refuse a request
+happens here, in the caller's thread, so that a bad request costs the running ones nothing.
+"""
 
 import math
 import os
 from collections import abc
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property
@@ -14,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sycl_backend import Error
-from syclama import options
 from syclama.chat import ChatTemplate, Message
 from syclama.chat.expectation import AnswerFormat
 from syclama.chat.patterns import NAME, fill_slots
@@ -28,74 +31,159 @@ from syclama.llm.answer import Answer
 from syclama.llm.formats import answer_format, callable_tools
 from syclama.llm.infill import infill_tokens
 from syclama.llm.messages import plain_messages, plain_tool
-from syclama.llm.output import ReplyRules
+from syclama.llm.output import OutputProcessor, ReplyRules
 from syclama.llm.request import BadRequest, ChatRequest, CompletionRequest, InfillRequest, Request, TextOrTokens
+from syclama.options import AnswerOptions, GenerationOptions, LLMOptions
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import require_generation
 from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
 
-if TYPE_CHECKING:  # llguidance is slow to import, and most runs have no schema
+if TYPE_CHECKING:  # llguidance is slow to import, and most runs have no schema.
     from syclama.llm.matchers import Matchers
 
-_OTHER = "\u2026"  # stands for words that are not known yet
-_Rendered = tuple[ChatTemplate, RenderedPrompt, Callable[[abc.Sequence[Message]], str]]
+_UNKNOWN_TEXT = "\u2026"  # It stands for a message whose words are not known yet.
 
 
-def too_long(count: int | None, n_ctx: int) -> BadRequest:
-    room = f"the context holds {n_ctx}{' with the answer' * (count == n_ctx)}"
-    message = f"the prompt has {count or f'more than {n_ctx}'} tokens, and {room}; raise -c (n_ctx in Python)"
+def too_long(n_prompt: int | None, n_ctx: int) -> BadRequest:
+    """Return the error for a prompt that does not fit. `n_prompt` is None if the prompt was too long to count."""
+    count = n_prompt or f"more than {n_ctx}"
+    room = f"{n_ctx} with the answer" if n_prompt == n_ctx else n_ctx
+    message = f"the prompt has {count} tokens, and the context holds {room}; raise -c (n_ctx in Python)"
     return BadRequest(message, code="context_length_exceeded")
 
 
 class InputProcessor:
-    def __init__(self, memory_plan: MemoryPlan, tokenizer: Tokenizer, asked: Mapping[str, Any]) -> None:
-        """`asked` are `LLMOptions`. Those of generation serve the requests that do not give their own."""
-        self.memory_plan, self.tokenizer, self.n_ctx = memory_plan, tokenizer, memory_plan.settings.n_ctx
-        self.defaults, self._template_source = options.within(options.GenerationOptions, asked), None
-        if path := asked["chat_template_file"]:
-            self._template_source = read_text(Path(path))
-            if not self._template_source.strip():
-                raise Error(f"the chat template {path} is empty")
+    """Prepares the requests of one engine, whose options are the defaults for what a request leaves out."""
+
+    def __init__(self, memory_plan: MemoryPlan, tokenizer: Tokenizer, options: LLMOptions) -> None:
+        self.memory_plan = memory_plan
+        self.tokenizer = tokenizer
+        self.n_ctx = memory_plan.settings.n_ctx
+        self.defaults = GenerationOptions.part_of(options)
+        self.template_variables = options.chat_template_kwargs or {}
+        self._network = memory_plan.network
+        self._default_stops = options.stop or ()
         self._matchers_by_marks: dict[frozenset[str], Matchers] = {}
-        self.stops, self.template_variables = asked["stop"] or (), asked["chat_template_kwargs"] or {}
+        self._template_source = None
+        if options.chat_template_file:
+            self._template_source = read_text(Path(options.chat_template_file))
+            if not self._template_source.strip():
+                raise Error(f"the chat template {options.chat_template_file} is empty")
+
+        # Building a sampler and a grammar now shows a bad default at once, and not at the first request.
         self.sampler(self.defaults)
-        # It serves the requests that ask for no format of their own.
-        self._answer_format = answer_format(Request(schema=asked["schema"], grammar=asked["grammar"]), tokenizer)
-        if self._answer_format:
-            require_generation(memory_plan.network)
-            self.constraint(ReplyRules(self._answer_format))
+        self._default_format = answer_format(Request(schema=options.schema, grammar=options.grammar), tokenizer)
+        if self._default_format:
+            require_generation(self._network)
+            self._constraint(ReplyRules(self._default_format))
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.memory_plan.network.weights.file, self.tokenizer, self._template_source)
-
-    @cached_property
-    def _tool_template(self) -> ChatTemplate:
-        file = self.memory_plan.network.weights.file
-        source = None if self._template_source else file.metadata.get("tokenizer.chat_template.tool_use")
-        return ChatTemplate(file, self.tokenizer, source) if source and isinstance(source, str) else self.template
+        return ChatTemplate(self._network.weights.file, self.tokenizer, self._template_source)
 
     @property
     def has_template(self) -> bool:
-        return (
-            bool(self._template_source) or "tokenizer.chat_template" in self.memory_plan.network.weights.file.metadata
-        )
+        return bool(self._template_source) or "tokenizer.chat_template" in self._network.weights.file.metadata
 
-    def _matchers(self, marks: frozenset[str]) -> "Matchers":
-        from syclama.llm.matchers import Matchers
+    def complete(self, request: CompletionRequest) -> list[Answer]:
+        """Return `request.n` answers for each prompt, in the prompts' order."""
+        answers = []
+        rules = ReplyRules(self._format_of(request))
+        for prompt in request.prompts:
+            tokens = self._prompt_tokens(prompt, request.needs_room)
+            for index in range(request.n):
+                answer = self._new_answer(request, tokens, index, rules)
+                if request.echo:
+                    answer.output.echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
+                answers.append(answer)
+        return answers
 
-        if marks not in self._matchers_by_marks:
-            self._matchers_by_marks[marks] = Matchers(self.tokenizer, self.memory_plan.network.n_vocab, marks)
-        return self._matchers_by_marks[marks]
+    def infill(self, request: InfillRequest) -> list[Answer]:
+        prompt = infill_tokens(self.tokenizer, request, self.n_ctx)
+        common = {field.name: getattr(request, field.name) for field in fields(Request)}
+        return self.complete(CompletionRequest(prompts=[prompt], **common))
+
+    def chat(self, request: ChatRequest) -> list[Answer]:
+        messages = plain_messages(request.messages)
+        # A template may leave out what the model said, but not what it is asked.
+        self.refuse_if_huge("\n".join(message["content"] for message in messages if message["role"] != "assistant"))
+        require_generation(self._network)
+        template = self._template_for(request)
+        prompt = self._render(request, messages)
+        self.refuse_if_huge(prompt.text)
+        rules = self._reply_rules(request, template, prompt)
+        tokens = template.tokenize(prompt._replace(text=prompt.text + rules.opening))
+        self.check(len(tokens), request.needs_room)
+        checkpoints = self._checkpoints(request, messages, prompt, tokens)
+        answers = [self._new_answer(request, tokens, index, rules) for index in range(request.n)]
+        for answer in answers:
+            answer.sequence.checkpoints = dict(checkpoints)
+        return answers
+
+    def render(self, request: ChatRequest) -> RenderedPrompt:
+        """Apply the chat template to a request, without checking that the result fits."""
+        require_generation(self._network)
+        return self._render(request, plain_messages(request.messages))
+
+    def chat_tokens(self, request: ChatRequest) -> list[int]:
+        """Return the tokens of a request's prompt, without checking that they fit."""
+        prompt = self.render(request)
+        return self._template_for(request).tokenize(prompt)
+
+    def refuse_if_huge(self, text: str) -> None:
+        """Refuse a text that cannot fit without tokenizing it, since megabytes would take seconds and gigabytes."""
+        if self.tokenizer.surely_exceeds(text, self.n_ctx):
+            raise too_long(None, self.n_ctx)
+
+    def check(self, n_prompt: int, needs_room: bool) -> None:
+        """Refuse a prompt of that length if it cannot run, or if it `needs_room` for an answer and leaves none."""
+        require_generation(self._network)
+        if not n_prompt:
+            raise Error("the prompt is empty")
+        longest = self.n_ctx - 1 if needs_room else self.n_ctx
+        if n_prompt > longest:
+            raise too_long(n_prompt, self.n_ctx)
+        self.memory_plan.check_prefill(0, n_prompt)
+
+    def sampler(self, options: GenerationOptions, index: int = 0) -> Sampler:
+        """Return the sampler of a prompt's `index`-th answer. A request's logit bias adds to the default one."""
+        seed = None if options.seed is None or options.seed == -1 else options.seed + index
+        logit_bias = {**(self.defaults.logit_bias or {}), **(options.logit_bias or {})}
+        if options.ignore_eos:
+            logit_bias |= dict.fromkeys(self.tokenizer.end_ids, -math.inf)
+        sampler = Sampler(replace(options, seed=seed, logit_bias=logit_bias), self.tokenizer.sequences_containing)
+        sampler.check_vocabulary(self._network.n_vocab)
+        return sampler
+
+    def _options_of(self, request: Request) -> GenerationOptions:
+        return self.defaults.with_keywords(request.generation)
 
     def _format_of(self, request: Request) -> AnswerFormat | None:
-        return answer_format(request, self.tokenizer) or self._answer_format
+        return answer_format(request, self.tokenizer) or self._default_format
 
-    def _generation_of(self, request: Request) -> dict[str, Any]:
-        return options.checked(options.GenerationOptions, self.defaults | dict(request.generation))
+    def _prompt_tokens(self, prompt: TextOrTokens, needs_room: bool) -> list[int]:
+        if isinstance(prompt, str):
+            self.refuse_if_huge(prompt)
+            tokens = self.tokenizer.encode(prompt, special=True)
+        else:
+            if isinstance(prompt, Sized):  # A huge list is refused before each of its tokens is checked.
+                self.check(len(prompt), needs_room)
+            tokens = whole_numbers("token", prompt, self._network.n_vocab - 1)
+        self.check(len(tokens), needs_room)
+        return tokens
 
-    def constraint(self, rules: ReplyRules) -> Constraint | None:
+    def _new_answer(self, request: Request, prompt: list[int], index: int, rules: ReplyRules) -> Answer:
+        options = self._options_of(request)
+        sampler = self.sampler(options, index)
+        constraint = self._constraint(rules)
+        sequence = Sequence(prompt, sampler, options.max_tokens, self.tokenizer.end_ids, constraint)
+        sequence.reuses_prefix = request.cache_prompt
+        stops = AnswerOptions.declarations()["stop"].checked(request.stop or self._default_stops)
+        output = OutputProcessor(self.tokenizer.stream(rules.marks), stops, rules)
+        return Answer(sequence, output, constraint, request.n_top_logprobs)
+
+    def _constraint(self, rules: ReplyRules) -> Constraint | None:
         """Return what makes one answer keep to `rules`, if they constrain anything."""
         if not rules.answer and not rules.tools and rules.reasoning_budget is None:
             return None
@@ -103,17 +191,42 @@ class InputProcessor:
 
         return ReplyConstraint(self._matchers(rules.marks), rules)
 
-    def variables_of(self, request: ChatRequest) -> dict[str, Any]:
-        """Return the variables for the template. With no budget for reasoning, it is best not begun."""
-        implied = {"enable_thinking": False} if self._generation_of(request)["reasoning_budget"] == 0 else {}
-        return {**implied, **self.template_variables, **request.template_variables}
+    def _matchers(self, marks: frozenset[str]) -> "Matchers":
+        from syclama.llm.matchers import Matchers
 
-    def reply_rules(self, request: ChatRequest, template: ChatTemplate, prompt: RenderedPrompt) -> ReplyRules:
+        if marks not in self._matchers_by_marks:
+            self._matchers_by_marks[marks] = Matchers(self.tokenizer, self._network.n_vocab, marks)
+        return self._matchers_by_marks[marks]
+
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        """Some files have a second template for requests with tools. The user's own template overrules it."""
+        file = self._network.weights.file
+        source = file.metadata.get("tokenizer.chat_template.tool_use")
+        if self._template_source or not source or not isinstance(source, str):
+            return self.template
+        return ChatTemplate(file, self.tokenizer, source)
+
+    def _template_for(self, request: ChatRequest) -> ChatTemplate:
+        return self._tool_template if request.tools else self.template
+
+    def _render(self, request: ChatRequest, messages: abc.Sequence[Message]) -> RenderedPrompt:
+        """Render `messages` with the request's tools and variables."""
+        tools = [plain_tool(tool) for tool in request.tools]
+        template = self._template_for(request)
+        if template.syntax.is_generic and request.tool_choice == "none":
+            tools = []
+        variables: dict[str, Any] = {**self.template_variables, **request.template_variables}
+        if self._options_of(request).reasoning_budget == 0:
+            variables.setdefault("enable_thinking", False)  # With no budget, reasoning is best not begun.
+        return template.render(messages, tools, variables, request.add_generation_prompt)
+
+    def _reply_rules(self, request: ChatRequest, template: ChatTemplate, prompt: RenderedPrompt) -> ReplyRules:
         """Return how the reply to `prompt` is read, and what it must keep to."""
         syntax = template.syntax
         tools, must_call = callable_tools(request, syntax)
         answer = self._format_of(request)
-        budget = self._generation_of(request)["reasoning_budget"]
+        budget = self._options_of(request).reasoning_budget
         rules = ReplyRules(
             template=template,
             start=prompt.start,
@@ -130,123 +243,36 @@ class InputProcessor:
             opening += fill_slots(syntax.calls.opening + NAME + syntax.calls.head.rstrip(), name)
             return replace(rules, opening=opening, must_call=True, most_calls=1)
         if answer:
+            # A model may open its reasoning before the answer, unless the grammar itself covers that mark.
             mark = syntax.thinking[0].strip()
             has_marks = mark in template.source or mark in template.visible_tokens or any(syntax.around_content)
             may_reason = has_marks and not self._matchers(rules.marks).allows_start(answer.grammar, mark)
             answer = replace(answer, may_reason=may_reason)
         return replace(rules, answer=answer)
 
-    def refuse_if_huge(self, text: str) -> None:
-        """Tokenizing megabytes takes seconds and gigabytes."""
-        if self.tokenizer.surely_exceeds(text, self.n_ctx):
-            raise too_long(None, self.n_ctx)
-
-    def check(self, n_prompt: int, needs_room: bool) -> None:
-        require_generation(self.memory_plan.network)
-        if not n_prompt:
-            raise Error("the prompt is empty")
-        if n_prompt + needs_room > self.n_ctx:
-            raise too_long(n_prompt, self.n_ctx)
-        self.memory_plan.check_prefill(0, n_prompt)
-
-    def _tokens(self, request: Request, text: str, tokenize: Callable[[], list[int]]) -> list[int]:
-        self.refuse_if_huge(text)
-        self.check(len(tokens := tokenize()), request.needs_room)
-        return tokens
-
-    def sampler(self, asked: Mapping[str, Any], index: int = 0) -> Sampler:
-        """From `GenerationOptions`, for the `index`-th answer to a prompt."""
-        chosen = options.within(options.SamplingOptions, asked)
-        chosen["seed"] = None if asked["seed"] in (None, -1) else asked["seed"] + index
-        ends = dict.fromkeys(self.tokenizer.end_ids if asked["ignore_eos"] else (), -math.inf)
-        chosen["logit_bias"] = (self.defaults["logit_bias"] or {}) | (asked["logit_bias"] or {}) | ends
-        sampler = Sampler(breakers_of=self.tokenizer.sequences_containing, **chosen)
-        sampler.check_vocabulary(self.memory_plan.network.n_vocab)
-        return sampler
-
-    def _answer(self, request: Request, prompt: list[int], index: int, rules: ReplyRules) -> Answer:
-        asked = self._generation_of(request)
-        sampler = self.sampler(asked, index)
-        sequence = Sequence(prompt, sampler, asked["max_tokens"], self.tokenizer.end_ids, self.constraint(rules))
-        sequence.reuses_prefix = request.cache_prompt
-        stops = options.texts("stop", request.stop or self.stops)
-        answer = Answer(sequence, self.tokenizer.stream(rules.marks), stops, request.n_top_logprobs)
-        answer.output.follow(rules)
-        return answer
-
-    def _prompt_tokens(self, request: Request, prompt: TextOrTokens) -> list[int]:
-        if isinstance(prompt, str):
-            return self._tokens(request, prompt, lambda: self.tokenizer.encode(prompt, special=True))
-        if isinstance(prompt, Sized):
-            self.check(len(prompt), request.needs_room)
-        return self._tokens(request, "", lambda: whole_numbers("token", prompt, self.memory_plan.network.n_vocab - 1))
-
-    def complete(self, request: CompletionRequest) -> list[Answer]:
-        answers = []
-        rules = ReplyRules(self._format_of(request))
-        for prompt in request.prompts:
-            tokens = self._prompt_tokens(request, prompt)
-            for index in range(request.n):
-                answers.append(self._answer(request, tokens, index, rules))
-                if request.echo:
-                    answers[-1].output.echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
-        return answers
-
-    def infill(self, request: InfillRequest) -> list[Answer]:
-        common = {field.name: getattr(request, field.name) for field in fields(Request)}
-        return self.complete(CompletionRequest(prompts=[infill_tokens(self.tokenizer, request, self.n_ctx)], **common))
-
-    def rendered(self, request: ChatRequest) -> _Rendered:
-        """With a way to render other messages alike."""
-        require_generation(self.memory_plan.network)
-        return self._rendered(request, plain_messages(request.messages), [plain_tool(tool) for tool in request.tools])
-
-    def _rendered(self, request: ChatRequest, messages: list[Message], tools: list[dict[str, Any]]) -> _Rendered:
-        template = self._tool_template if tools else self.template
-        if template.syntax.is_generic and request.tool_choice == "none":
-            tools = []
-
-        def render(messages: abc.Sequence[Message]) -> RenderedPrompt:
-            return template.render(messages, tools, self.variables_of(request), request.add_generation_prompt)
-
-        return template, render(messages), lambda others: render(others).text
-
-    def chat(self, request: ChatRequest) -> list[Answer]:
-        messages = plain_messages(request.messages)
-        # A template may leave out what the model said, but not what it is asked.
-        self.refuse_if_huge("\n".join(message["content"] for message in messages if message["role"] != "assistant"))
-        require_generation(self.memory_plan.network)
-        offered = [plain_tool(tool) for tool in request.tools]
-        template, prompt, render = self._rendered(request, messages, offered)
-        self.refuse_if_huge(prompt.text)
-        rules = self.reply_rules(request, template, prompt)
-        begun = prompt._replace(text=prompt.text + rules.opening)
-        tokens = self._tokens(request, "", lambda: template.tokenize(begun))
-        checkpoints = self._checkpoints(template, prompt, tokens, messages, render)
-        answers = [self._answer(request, tokens, index, rules) for index in range(request.n)]
-        for answer in answers:
-            answer.sequence.checkpoints = dict(checkpoints)
-        return answers
-
     def _checkpoints(
-        self,
-        template: ChatTemplate,
-        prompt: RenderedPrompt,
-        tokens: list[int],
-        messages: list[Message],
-        render: Callable[[abc.Sequence[Message]], str],
+        self, request: ChatRequest, messages: list[Message], prompt: RenderedPrompt, tokens: list[int]
     ) -> dict[int, CheckpointPriority]:
-        """Where another conversation, and this one's next question, would part from this prompt."""
+        """Return the lengths at which a later prompt is likely to part from this one.
+
+        A recurrent or windowed model cannot go back in a sequence, so its state is saved at those lengths. They are
+        found by rendering this conversation's next turn, and another conversation with the same system message.
+        """
         if self.memory_plan.can_rewind:
             return {}
-        asked, said = ({"role": role, "content": _OTHER} for role in ("user", "assistant"))
-        opening, checkpoints = [*takewhile(lambda message: message["role"] == "system", messages)], {}
-        for rank, others in (
-            (CheckpointPriority.TURN, [*messages, said, asked]),
-            (CheckpointPriority.BRANCH, [*opening, asked]),
-        ):
-            with suppress(Error):
-                text = os.path.commonprefix([prompt.text, render(others)])  # noqa: RUF071 - these are no paths
-                shared = template.tokenize(prompt._replace(text=text))
-                checkpoints[common_prefix_length(np.array(shared[:-1]), np.array(tokens))] = rank
+        question = {"role": "user", "content": _UNKNOWN_TEXT}
+        answer = {"role": "assistant", "content": _UNKNOWN_TEXT}
+        system_messages = takewhile(lambda message: message["role"] == "system", messages)
+        later_conversations = {
+            CheckpointPriority.TURN: [*messages, answer, question],
+            CheckpointPriority.BRANCH: [*system_messages, question],
+        }
+        checkpoints = {}
+        for priority, later_messages in later_conversations.items():
+            with suppress(Error):  # A template may refuse the made-up messages.
+                later_text = self._render(request, later_messages).text
+                shared_text = os.path.commonprefix([prompt.text, later_text])  # noqa: RUF071 - These are no paths.
+                shared = self._template_for(request).tokenize(prompt._replace(text=shared_text))
+                # The last shared token could merge with the text that follows it.
+                checkpoints[common_prefix_length(np.array(shared[:-1]), np.array(tokens))] = priority
         return checkpoints

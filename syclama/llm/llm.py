@@ -1,75 +1,54 @@
-"""syclama.LLM"""
+"""`syclama.LLM`, the Python API for text. It turns keyword arguments into requests, and passes them to an `Engine`."""
 
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
-from functools import partial
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
 from graphs.attention import Plan
 from sycl_backend import Error
-from syclama import options
 from syclama.generation.pooling import PoolingSequence
 from syclama.llm.answer import Answer, Delta
-from syclama.llm.engine import Command, Engine
+from syclama.llm.engine import CLOSED, Engine
 from syclama.llm.reply import Reply, reply_of
 from syclama.llm.request import BadRequest, ChatRequest, CompletionRequest, TextOrTokens
 from syclama.model import Model, open_model
-from syclama.options import AnswerOptions, LLMOptions
+from syclama.options import AnswerOptions, LLMOptions, ModelOptions, PlacementOptions
 from syclama.placement import Placement
 
 Messages = str | Sequence[Mapping[str, Any]]
-_CLOSED = "this LLM is closed"
-
-
-class ChatOptions(AnswerOptions, total=False):
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any]
-    parallel_tool_calls: bool
-    chat_template_kwargs: Mapping[str, Any] | None
-
-
-def _common(given: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a `Request`."""
-    own = options.checked(AnswerOptions, {name: given.pop(name, None) for name in ("stop", "schema", "grammar")})
-    return {"stop": own["stop"], "schema": own["schema"], "grammar": own["grammar"], "generation": given}
-
-
-def _listed(texts: Any) -> list[Any]:
-    if isinstance(texts, bytes) or not isinstance(texts, Iterable):
-        raise BadRequest(f"texts must be a string or a list of them, not {type(texts).__name__}", "input")
-    return [texts] if isinstance(texts, str) else list(texts)
 
 
 class LLM:
     """A model with a cache, that completes, chats and embeds. Any thread may call it, and calls run side by side."""
 
-    def __init__(
-        self, model: str | os.PathLike[str] | Model, *, _command: Command | None = None, **given: Unpack[LLMOptions]
-    ) -> None:
-        """`model` is a GGUF file, a Hugging Face repository, or a loaded model to share weights with."""
-        asked, placing = options.checked(LLMOptions, given), options.within(options.PlacementOptions, given)
+    def __init__(self, model: str | os.PathLike[str] | Model, **keywords: Any) -> None:
+        """`model` is a GGUF file, a Hugging Face repository, or a loaded model to share weights with.
+
+        The `keywords` are the fields of `LLMOptions`, which docs/python.md lists.
+        """
+        options = LLMOptions.from_keywords(keywords)
         self._owns_model = not isinstance(model, Model)
-        if isinstance(model, Model) and placing:
-            raise Error(f"a loaded model has its devices already, so it cannot take {', '.join(placing)}")
-        if isinstance(model, Model) and (late := options.within(options.ModelOptions, given)):
-            raise Error(f"a loaded model has its weights already; give {', '.join(late)} to syclama.load")
-        model = model if isinstance(model, Model) else open_model(model, Placement.of(placing), **asked)
-        asked = options.checked(LLMOptions, model.sampling_defaults | given)
-        self._open_host: Engine | None = Engine(model, asked, _command or Command())
+        if isinstance(model, Model):
+            _refuse_options_for_loading(keywords)
+        else:
+            model = open_model(model, Placement.from_options(options), options)
+        options = LLMOptions.from_keywords(model.sampling_defaults | keywords)
+        self._open_engine: Engine | None = Engine(model, options)
 
     @property
     def _engine(self) -> Engine:
-        if (host := self._open_host) is None:
-            raise Error(_CLOSED)
-        return host
+        engine = self._open_engine
+        if engine is None:
+            raise Error(CLOSED)
+        return engine
 
     @property
     def model(self) -> Model:
-        """For tokenizing, and for contexts of one's own."""
+        """The model, for tokenizing and for contexts of the caller's own."""
         return self._engine.model
 
     @property
@@ -79,13 +58,15 @@ class LLM:
 
     def close(self) -> None:
         """Save the prompt cache, if there is one, and give back the memory. Unfinished calls fail."""
-        host, self._open_host = self._open_host, None
-        if host:
-            try:
-                host.close(Error(_CLOSED))
-            finally:
-                if self._owns_model:
-                    host.model.devices.close()
+        engine = self._open_engine
+        self._open_engine = None
+        if engine is None:
+            return
+        try:
+            engine.close()
+        finally:
+            if self._owns_model:
+                engine.model.devices.close()
 
     def __enter__(self) -> Self:
         return self
@@ -94,111 +75,111 @@ class LLM:
         self.close()
 
     @overload
-    def complete(  # type: ignore[overload-overlap]
-        self, prompt: TextOrTokens, *, stream: Literal[False] = False, **given: Unpack[AnswerOptions]
-    ) -> Reply: ...
+    def complete(self, prompt: TextOrTokens, *, stream: Literal[False] = False, **keywords: Any) -> Reply: ...
     @overload
     def complete(
-        self, prompt: Sequence[TextOrTokens], *, stream: Literal[False] = False, **given: Unpack[AnswerOptions]
+        self, prompt: Sequence[TextOrTokens], *, stream: Literal[False] = False, **keywords: Any
     ) -> list[Reply]: ...
     @overload
     def complete(
-        self, prompt: TextOrTokens | Sequence[TextOrTokens], *, stream: Literal[True], **given: Unpack[AnswerOptions]
+        self, prompt: TextOrTokens | Sequence[TextOrTokens], *, stream: Literal[True], **keywords: Any
     ) -> Iterator[Reply]: ...
-    def complete(self, prompt: Any, *, stream: bool = False, **given: Any) -> Reply | list[Reply] | Iterator[Reply]:
-        """Continue text or tokens as they are. A list of prompts gives a list of replies, generated side by side."""
-        many = isinstance(prompt, list | tuple) and all(isinstance(each, Sized) for each in prompt[:1])
-        request = CompletionRequest(prompts=prompt if many else [prompt], needs_room=False, **_common(given))
+    def complete(self, prompt: Any, *, stream: bool = False, **keywords: Any) -> Reply | list[Reply] | Iterator[Reply]:
+        """Continue text or tokens as they are. A list of prompts gives a list of replies, generated side by side.
+
+        The `keywords` are the fields of `AnswerOptions`, such as `max_tokens`, `temperature` and `schema`.
+        """
+        # A list of numbers is one prompt. A list of texts or of lists is several.
+        is_list_of_prompts = isinstance(prompt, list | tuple) and (not prompt or isinstance(prompt[0], Sized))
+        prompts = prompt if is_list_of_prompts else [prompt]
+        request = CompletionRequest(prompts=prompts, needs_room=False, **_request_fields(keywords))
         answers = self._engine.input_processor.complete(request)
         if stream:
             return self._stream(answers)
-        return self._whole(answers) if many else self._whole(answers)[0]
+        replies = self._whole_replies(answers)
+        return replies if is_list_of_prompts else replies[0]
 
     @overload
-    def chat(self, messages: Messages, *, stream: Literal[False] = False, **given: Unpack[ChatOptions]) -> Reply: ...
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **keywords: Any) -> Reply: ...
     @overload
-    def chat(self, messages: Messages, *, stream: Literal[True], **given: Unpack[ChatOptions]) -> Iterator[Reply]: ...
-    def chat(self, messages: Any, *, stream: bool = False, **given: Any) -> Reply | Iterator[Reply]:
-        """Answer messages in OpenAI's shape, or a string from the user, through the model's own template."""
+    def chat(self, messages: Messages, *, stream: Literal[True], **keywords: Any) -> Iterator[Reply]: ...
+    def chat(self, messages: Any, *, stream: bool = False, **keywords: Any) -> Reply | Iterator[Reply]:
+        """Answer messages in OpenAI's shape, or a string from the user, through the model's own template.
+
+        It takes the keywords of `complete`, and `tools`, `tool_choice`, `parallel_tool_calls` and
+        `chat_template_kwargs`.
+        """
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
         request = ChatRequest(
-            messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
-            tools=given.pop("tools", None) or (),
-            tool_choice=given.pop("tool_choice", "auto"),
-            parallel_tool_calls=given.pop("parallel_tool_calls", True),
-            template_variables=given.pop("chat_template_kwargs", None) or {},
-            **_common(given),
+            messages=messages,
+            tools=keywords.pop("tools", None) or (),
+            tool_choice=keywords.pop("tool_choice", "auto"),
+            parallel_tool_calls=keywords.pop("parallel_tool_calls", True),
+            template_variables=keywords.pop("chat_template_kwargs", None) or {},
+            **_request_fields(keywords),
         )
         answers = self._engine.input_processor.chat(request)
-        return self._stream(answers) if stream else self._whole(answers)[0]
+        return self._stream(answers) if stream else self._whole_replies(answers)[0]
 
     def embed(
         self, texts: str | Sequence[TextOrTokens], *, normalize: bool = True, truncate: bool = False
     ) -> np.ndarray:
-        """Float32 [texts, width], or [width] for one string. With `truncate`, a text that is too long loses its end."""
-        reader = self._engine.embedder
-        rows = reader.embeddings(self._read([reader.embedding(text, truncate) for text in _listed(texts)]), normalize)
+        """Return float32 [texts, width], or [width] for one string. With `truncate`, a long text loses its end."""
+        embedder = self._engine.embedder
+        sequences = [embedder.embedding(text, truncate) for text in _listed(texts)]
+        self._run(sequences)
+        rows = embedder.embeddings(sequences, normalize)
         return rows[0] if isinstance(texts, str) else rows
 
     def rerank(self, query: str, texts: Sequence[str], *, truncate: bool = False) -> np.ndarray:
-        """Float32 [texts]: the higher, the better a text answers `query`."""
-        reader = self._engine.embedder
-        return reader.scores(self._read(reader.ranking(query, _listed(texts), truncate)))
+        """Return a float32 score for each text. The higher it is, the better the text answers `query`."""
+        embedder = self._engine.embedder
+        sequences = embedder.ranking(query, _listed(texts), truncate)
+        self._run(sequences)
+        return embedder.scores(sequences)
 
-    def _read(self, sequences: list[PoolingSequence]) -> list[PoolingSequence]:
-        if not sequences:
-            return sequences
-        host = self._engine
-        ordered = sorted(sequences, key=lambda sequence: sequence.n_prompt)  # A batch is padded to its longest text.
-        try:
-            host.submit(ordered)
-            for sequence in sequences:
-                while host.loop.step_unless(partial(getattr, sequence, "finish_reason")):
-                    pass
-        except BaseException:
-            ordered[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.
-            host.loop.cancel(sequences)
-            raise
-        return sequences
-
-    def _deltas(self, answers: Sequence[Answer]) -> Iterator[Delta]:
-        if not answers:
-            return
-        host = self._engine
-        sequences = [answer.sequence for answer in answers]
-        arrived = deque[Delta]()
-        for index, answer in enumerate(answers):
-            answer.connect(index, arrived.append)
-        n_unfinished = len(sequences)
-        try:
-            host.submit(sequences)
-            with host.command.progress() as report:
-                while host.loop.step_unless(lambda: arrived):
-                    report(f"prompt of {sequences[0].n_prompt} tokens", sequences[0].n_evaluated, sequences[0].n_prompt)
-            while n_unfinished:
-                while host.loop.step_unless(lambda: arrived):
-                    pass
-                delta = arrived.popleft()
-                if delta.finish is not None:
-                    if error := sequences[delta.choice].error:
-                        raise error
-                    n_unfinished -= 1
-                yield delta
-        except BaseException:
-            sequences[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.
-            if n_unfinished:
-                host.loop.cancel(sequences)
-            raise
+    def _run(self, sequences: list[PoolingSequence]) -> None:
+        # A batch is padded to its longest text, so texts of like length go together.
+        self._engine.run(sorted(sequences, key=lambda sequence: sequence.n_prompt))
 
     def _stream(self, answers: Sequence[Answer]) -> Iterator[Reply]:
-        counts = Counter[int]()
-        with closing(self._deltas(answers)) as deltas:  # type: ignore[type-var]
+        n_generated = Counter[int]()
+        with closing(self._engine.stream(answers)) as deltas:
             for delta in deltas:
-                counts[delta.choice] += len(delta.tokens)
-                yield reply_of([delta], answers[delta.choice].sequence, counts[delta.choice])
+                n_generated[delta.choice] += len(delta.tokens)
+                yield reply_of([delta], answers[delta.choice].sequence, n_generated[delta.choice])
 
-    def _whole(self, answers: Sequence[Answer]) -> list[Reply]:
-        gathered: list[list[Delta]] = [[] for _ in answers]
-        with closing(self._deltas(answers)) as deltas:  # type: ignore[type-var]
+    def _whole_replies(self, answers: Sequence[Answer]) -> list[Reply]:
+        deltas_by_choice: list[list[Delta]] = [[] for _ in answers]
+        with closing(self._engine.stream(answers)) as deltas:
             for delta in deltas:
-                gathered[delta.choice].append(delta)
-        return [reply_of(own, a.sequence, a.sequence.n_generated) for own, a in zip(gathered, answers, strict=True)]
+                deltas_by_choice[delta.choice].append(delta)
+        return [
+            reply_of(gathered, answer.sequence, answer.sequence.n_generated)
+            for gathered, answer in zip(deltas_by_choice, answers, strict=True)
+        ]
+
+
+def _refuse_options_for_loading(keywords: Mapping[str, Any]) -> None:
+    if names := PlacementOptions.known_keywords(keywords):
+        raise Error(f"a loaded model has its devices already, so it cannot take {', '.join(names)}")
+    if names := ModelOptions.known_keywords(keywords):
+        raise Error(f"a loaded model has its weights already; give {', '.join(names)} to syclama.load")
+
+
+def _request_fields(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Sort a call's keywords into the fields of a `Request`."""
+    generation = dict(keywords)
+    options = AnswerOptions(
+        stop=generation.pop("stop", None),
+        schema=generation.pop("schema", None),
+        grammar=generation.pop("grammar", None),
+    )
+    return {"stop": options.stop, "schema": options.schema, "grammar": options.grammar, "generation": generation}
+
+
+def _listed(texts: Any) -> list[Any]:
+    if isinstance(texts, bytes) or not isinstance(texts, Iterable):
+        raise BadRequest(f"texts must be a string or a list of them, not {type(texts).__name__}", "input")
+    return [texts] if isinstance(texts, str) else list(texts)

@@ -66,7 +66,7 @@ def _check(what: str, text: str, schema: Schema) -> None:
 class OutputProcessor:
     """Follows one reply. It raises an error where the reply breaks a promise that was made of it."""
 
-    def __init__(self, stream: TextStream, stops: Sequence[str]) -> None:
+    def __init__(self, stream: TextStream, stops: Sequence[str], rules: ReplyRules) -> None:
         self._stream = stream
         self._stops = stops
         self._scanner = MarkerScanner()
@@ -77,9 +77,6 @@ class OutputProcessor:
         self.stop: str | None = None  # This is the stop string that ended the reply.
         self.n_calls = 0
         self.n_reasoning_tokens = 0
-        self.follow(ReplyRules())
-
-    def follow(self, rules: ReplyRules) -> None:
         self._rules = rules
         self._parser = rules.new_parser()
         self._opening = rules.opening

@@ -1,4 +1,4 @@
-"""What can be asked of a model. Python's calls and the server's bodies both become this."""
+"""What can be asked of a model. Python's calls, the commands and the server's bodies all become these requests."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,48 +10,56 @@ TextOrTokens = str | Sequence[int]
 
 
 class BadRequest(Error):
-    """It names the field at fault, or a kind of fault, for protocols that pass those on.
+    """A request that is refused. It names the `field` at fault, or has a `code`, for protocols that pass those on.
 
     Its `detail` may quote the request, and so stays out of logs.
     """
 
     def __init__(self, message: str, field: str | None = None, code: str | None = None, detail: str = "") -> None:
         super().__init__(f"{message}: {detail}" if detail else message)
-        self.field, self.code, self.detail = field, code, detail
+        self.field = field
+        self.code = code
+        self.detail = detail
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    generation: Mapping[str, Any] = field(default_factory=dict)  # the `GenerationOptions` that it sets itself
+    """The fields that every request for generated text has."""
+
+    # These keywords of `GenerationOptions` replace the engine's defaults for this request.
+    generation: Mapping[str, Any] = field(default_factory=dict)
     stop: str | Sequence[str] | None = None
     schema: Mapping[str, Any] | None = None
-    grammar: str | None = None  # in llama.cpp's GBNF
+    grammar: str | None = None  # It is in llama.cpp's GBNF.
     regex: str | None = None  # The whole answer matches it.
     cache_prompt: bool = True  # If not, the whole prompt is evaluated, whatever the cache holds.
-    n: int = 1  # answers for each prompt
-    n_top_logprobs: int | None = None  # each token's log probability is kept, and those of this many others
-    needs_room: bool = True  # a prompt that leaves none for an answer is refused
+    n: int = 1  # Each prompt gets this many answers.
+    # If this is set, each token's log probability is kept, with those of this many likeliest tokens.
+    n_top_logprobs: int | None = None
+    needs_room: bool = True  # If so, a prompt that fills the whole context is refused.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompletionRequest(Request):
+    """Continue each prompt as it is, with no chat template."""
+
     prompts: Sequence[TextOrTokens]
-    echo: bool = False
+    echo: bool = False  # If so, each answer's text starts with its prompt.
 
 
 @dataclass(frozen=True, kw_only=True)
 class InfillRequest(Request):
-    """For the text between `prefix` and `suffix`, which begins with `begun`."""
+    """Write the code between `prefix` and `suffix`, which starts with the text `begun`."""
 
     prefix: str
     suffix: str
     begun: str = ""
-    other_files: Sequence[tuple[str, str]] = ()  # names and texts
+    other_files: Sequence[tuple[str, str]] = ()  # Each is a name and a text, which the model sees first.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest(Request):
-    """Messages, tools and the choice among them are in OpenAI's shapes."""
+    """Answer a conversation. Messages, tools and the choice among tools are in OpenAI's shapes."""
 
     messages: Sequence[Any]
     tools: Sequence[Any] = ()

@@ -15,6 +15,7 @@ from sycl_backend import Error, default_backend
 from sycl_backend.oneccl import CollectiveError, Communicator
 from syclama.files import open_model_file
 from syclama.models import declare_network
+from syclama.options import ModelOptions
 from syclama.ranks.devices import device_for
 from syclama.ranks.wire import RankId, receive, send
 from syclama.runtime.batch import Input
@@ -41,7 +42,7 @@ class Follower:
     ) -> None:
         device = device_for(default_backend(), self._rank_id, devices, threads)
         shard = Shard(split, self._rank_id.rank, self._rank_id.size)
-        network = declare_network(adjusted(open_model_file(path), asked), device.facts, shard)
+        network = declare_network(adjusted(open_model_file(path), ModelOptions(**asked)), device.facts, shard)
         network.weights.upload(device)
         self._kept[number] = network, device
         send(self._leader, "answer", device.hardware.describe())

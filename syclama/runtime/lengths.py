@@ -1,4 +1,4 @@
-"""The longest context that fits in memory, with one cache type or another."""
+"""Finding the longest context that fits in memory, with one cache type or another, by bisecting over memory plans."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -9,103 +9,128 @@ from dequant import F16, Format, cache_format
 from sycl_backend import DeviceFacts, Error, ceil_div, format_bytes
 from syclama.layers.network import Network
 from syclama.notices import note
-from syclama.options import LONGEST_CONTEXT, Preferred, default
+from syclama.options import DEFAULT_N_CTX, LONGEST_CONTEXT
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.settings import ContextSettings
 
-Room = Callable[[MemoryPlan], int]  # the bytes that a device has for a cache and workspace
-_STEP = 256  # tokens
+# Given one device's plan, it returns the bytes that the device has for a cache and workspace.
+Room = Callable[[MemoryPlan], int]
+_STEP_TOKENS = 256
 _SMALLER_CACHES = ("q8_0", "q4_0")
-_MARGIN_BYTES, _MARGIN_SHARE = 512 << 20, 0.05  # for the runtime, the driver, and other programs
+# A context that is sized to fit leaves the larger of these for the runtime, the driver and other programs.
+_MARGIN_BYTES = 512 << 20
+_MARGIN_FRACTION = 0.05
+
+
+class ContextLengths:
+    """Finds the longest contexts of one model on its devices, up to `settings.n_ctx` and the training length."""
+
+    def __init__(self, network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> None:
+        self._network = network
+        self._facts = facts
+        self._room = room
+        self._settings = settings.with_n_ctx(min(settings.n_ctx, network.n_ctx_train))
+        self._short_n_ctx = min(self._settings.n_ctx, DEFAULT_N_CTX)
+        # Planning a forward pass is slow. These plans are made once, and lend their scratch sizes to estimates.
+        f16 = replace(self._settings, type_k=F16, type_v=F16)
+        f16 = f16.with_n_ctx(max(self._short_n_ctx, f16.n_ubatch))
+        self._base_plan = MemoryPlan(network, facts, f16)
+        self._base_draft_plan = MemoryPlan(f16.draft, facts, f16.for_draft()) if f16.draft else None
+
+    def longest(self, type_k: Format, type_v: Format) -> int:
+        """Return the longest context, or 0. A long one must leave a margin of memory, and a short one may use it."""
+        settings = replace(self._settings, type_k=type_k, type_v=type_v)
+        n_ctx = _longest(settings, partial(self._fits, with_margin=True))
+        if n_ctx >= self._short_n_ctx:
+            return n_ctx
+        if min(self._room(plan) for plan in self._base_plan.per_device) <= 0:
+            return 0
+        return _longest(settings.with_n_ctx(self._short_n_ctx), partial(self._fits, with_margin=False))
+
+    def _fits(self, settings: ContextSettings, with_margin: bool) -> bool:
+        """With a margin an estimate will do, and without one the plan is exact."""
+        memory_plan = MemoryPlan(self._network, self._facts, settings, like=self._base_plan if with_margin else None)
+        for plan in memory_plan.per_device:
+            free = self._room(plan)
+            needed = plan.kv_bytes + plan.workspace_bytes
+            if not plan.facts.hardware.discrete:  # The other ranks take theirs from the same memory.
+                needed += (plan.shard.size - 1) * (needed + plan.unloaded_bytes)
+            if plan is memory_plan and settings.draft:
+                draft = MemoryPlan(settings.draft, plan.facts, settings.for_draft(), like=self._base_draft_plan)
+                needed += draft.unloaded_bytes + draft.kv_bytes + draft.workspace_bytes
+            if with_margin:
+                needed += max(_MARGIN_BYTES, int(_MARGIN_FRACTION * free))
+            if needed > free:
+                return False
+        return True
+
+
+def sized_to_fit(network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> ContextSettings:
+    """Return the settings with the longest context that fits, and tell the user of it.
+
+    If none fits, they get a short one. Loading then drops a default to make room for it, or says what would fit.
+    """
+    lengths = ContextLengths(network, facts, settings, room)
+    most = min(settings.n_ctx, network.n_ctx_train)
+    n_ctx = lengths.longest(settings.type_k, settings.type_v)
+    if 0 < n_ctx < most:
+        longer = []
+        for smaller in _smaller_caches(settings):
+            other_n_ctx = lengths.longest(smaller.type_k, smaller.type_v)
+            if other_n_ctx > n_ctx:
+                longer.append(_flags(other_n_ctx, smaller))
+        advice = f"; {' or '.join(longer)} would fit too" if longer else ""
+        note(f"the context is {n_ctx} tokens, the most that fits in memory{advice}")
+    elif n_ctx and settings.n_ctx == LONGEST_CONTEXT:
+        note(f"the context is {n_ctx} tokens, all that the model was trained for")
+    return settings.with_n_ctx(n_ctx or min(most, DEFAULT_N_CTX))
+
+
+def what_would_fit(memory_plan: MemoryPlan, room: int) -> str:
+    """Return advice, as flags, for a plan whose cache and workspace may take only `room` bytes."""
+    settings = memory_plan.settings
+    if settings.may_drop_kv_exact:
+        settings = settings.with_kv_exact(0)
+
+    def fits(other_settings: ContextSettings) -> bool:
+        other = MemoryPlan(memory_plan.network, memory_plan.facts, other_settings)
+        return other.kv_bytes + other.workspace_bytes <= room
+
+    choices = []
+    for candidate in (settings, *_smaller_caches(settings)):
+        if n_ctx := _longest(candidate, fits):
+            choices.append(_flags(n_ctx, candidate))
+    if len(choices) > 1:
+        return f"the largest contexts that fit are {', '.join(choices)}"
+    if choices:
+        return f"the largest context that fits is {choices[0]}"
+    remedy = "use a smaller quantization of the model"
+    if memory_plan.facts.hardware.kind == "gpu":
+        remedy += ", -ngl or --cpu-moe"
+    return f"no context fits beside its {format_bytes(memory_plan.weights_bytes)} of weights; {remedy}"
 
 
 def _longest(settings: ContextSettings, fits: Callable[[ContextSettings], bool]) -> int:
-    """Up to that of `settings`, or 0 if they do not suit the model."""
+    """Return the longest context up to `settings.n_ctx` that `fits`. It is 0 if the settings do not suit the model."""
 
-    def too_long(steps: int) -> bool:
+    def is_too_long(n_steps: int) -> bool:
         try:
-            return not fits(settings.with_n_ctx(min(steps * _STEP, settings.n_ctx)))
+            return not fits(settings.with_n_ctx(min(n_steps * _STEP_TOKENS, settings.n_ctx)))
         except Error:
             return True
 
-    most = ceil_div(settings.n_ctx, _STEP)
-    return _STEP * bisect_left(range(1, most), True, key=too_long) if too_long(most) else int(settings.n_ctx)
+    most_steps = ceil_div(settings.n_ctx, _STEP_TOKENS)
+    if not is_too_long(most_steps):
+        return settings.n_ctx
+    return _STEP_TOKENS * bisect_left(range(1, most_steps), True, key=is_too_long)
 
 
 def _smaller_caches(settings: ContextSettings) -> list[ContextSettings]:
-    formats, bits = map(cache_format, _SMALLER_CACHES), settings.type_k.bits + settings.type_v.bits
+    """Return the settings with each usual cache type that takes less memory than their own."""
+    bits = settings.type_k.bits + settings.type_v.bits
+    formats = [cache_format(name) for name in _SMALLER_CACHES]
     return [replace(settings, type_k=format, type_v=format) for format in formats if 2 * format.bits < bits]
 
 
 def _flags(n_ctx: int, settings: ContextSettings) -> str:
     return f"-c {n_ctx} -ctk {settings.type_k} -ctv {settings.type_v}"
-
-
-def what_would_fit(memory_plan: MemoryPlan, room: int) -> str:
-    """Advice for a cache and workspace that may take `room` bytes."""
-    own = (
-        replace(memory_plan.settings, kv_exact=0)
-        if isinstance(memory_plan.settings.kv_exact, Preferred)
-        else memory_plan.settings
-    )
-
-    def fits(settings: ContextSettings) -> bool:
-        other = MemoryPlan(memory_plan.network, memory_plan.facts, settings)
-        return other.kv_bytes + other.workspace_bytes <= room
-
-    choices = [_flags(size, each) for each in (own, *_smaller_caches(own)) if (size := _longest(each, fits))]
-    if choices:
-        return f"the largest {'contexts that fit are' if choices[1:] else 'context that fits is'} {', '.join(choices)}"
-    weights = format_bytes(memory_plan.weights_bytes)
-    remedy = "use a smaller quantization of the model" + ", -ngl or --cpu-moe" * (
-        memory_plan.facts.hardware.kind == "gpu"
-    )
-    return f"no context fits beside its {weights} of weights; {remedy}"
-
-
-class Lengths:
-    """Of one model on its devices, with `settings` whose cache types and size may vary."""
-
-    def __init__(self, network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> None:
-        self._network, self._facts, self._room = network, facts, room
-        self._settings = settings.with_n_ctx(min(settings.n_ctx, network.n_ctx_train))
-        self._usual = min(self._settings.n_ctx, default("n_ctx"))
-        plain = replace(self._settings, type_k=F16, type_v=F16)
-        plain = plain.with_n_ctx(max(self._usual, plain.n_ubatch))
-        self._like = MemoryPlan(network, facts, plain)
-        self._draft_like = MemoryPlan(plain.draft, facts, plain.for_draft()) if plain.draft else None
-
-    def _fits(self, settings: ContextSettings, with_margin: bool) -> bool:
-        """With a margin, an estimate will do."""
-        memory_plan = MemoryPlan(self._network, self._facts, settings, like=self._like if with_margin else None)
-        for own in memory_plan.per_device:
-            needed, free = own.kv_bytes + own.workspace_bytes, self._room(own)
-            if not own.facts.hardware.discrete:  # the other ranks take theirs from the same memory
-                needed += (own.shard.size - 1) * (needed + own.unloaded_bytes)
-            if own is memory_plan and settings.draft:
-                draft = MemoryPlan(settings.draft, own.facts, settings.for_draft(), like=self._draft_like)
-                needed += draft.unloaded_bytes + draft.kv_bytes + draft.workspace_bytes
-            if needed + with_margin * max(_MARGIN_BYTES, int(_MARGIN_SHARE * free)) > free:
-                return False
-        return True
-
-    def longest(self, type_k: Format, type_v: Format) -> int:
-        """A short context may use the margin that a long one leaves."""
-        settings = replace(self._settings, type_k=type_k, type_v=type_v)
-        if (size := _longest(settings, partial(self._fits, with_margin=True))) >= self._usual:
-            return size
-        if min(self._room(own) for own in self._like.per_device) <= 0:
-            return 0
-        return _longest(settings.with_n_ctx(self._usual), partial(self._fits, with_margin=False))
-
-
-def sized_to_fit(network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> ContextSettings:
-    """For a context size that is only preferred. If none fits, loading says why, or makes do with less beside it."""
-    lengths, most = Lengths(network, facts, settings, room), min(settings.n_ctx, network.n_ctx_train)
-    if 0 < (size := lengths.longest(settings.type_k, settings.type_v)) < most:
-        others = ((lengths.longest(each.type_k, each.type_v), each) for each in _smaller_caches(settings))
-        longer = " or ".join(_flags(*other) for other in others if other[0] > size)
-        note(f"the context is {size} tokens, the most that fits in memory" + f"; {longer} would fit too" * bool(longer))
-    elif size and settings.n_ctx == LONGEST_CONTEXT:
-        note(f"the context is {size} tokens, all that the model was trained for")
-    return settings.with_n_ctx(size or min(most, default("n_ctx")))

@@ -1,67 +1,96 @@
-"""What a model and the options for drafts add to a context's settings. `LLM` and `syclama plan` both ask here."""
+"""What the kind of model and the options for speculative decoding add to a context's settings.
 
-from collections.abc import Mapping
+The engine and `syclama plan` both get their settings here, so that they agree.
+"""
+
 from dataclasses import replace
-from typing import Any
 
 from gguf_io import GGUFFile
 from sycl_backend import Error
-from syclama import options
 from syclama.layers.network import Network
 from syclama.models import declare_draft_head, declare_network, has_draft_head
 from syclama.notices import note
-from syclama.options import Preferred
+from syclama.options import DEFAULT_N_PARALLEL, DraftOptions, LLMOptions
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import PAGE_SIZE
 
-_ENCODED_AT_ONCE = 64  # texts, of which most are short
+_DEFAULT_ENCODER_SLOTS = 64  # Most texts to embed are short, so many fit in one batch.
 
 
 def require_generation(network: Network) -> None:
-    if not network.generates:
-        what, call = ("reranks", "rerank") if network.n_scores else ("makes embeddings", "embed")
-        raise Error(f"{network.weights.file.path}: this model {what}, and generates no text; use serve or LLM.{call}")
+    """Refuse an embedding model or a reranker, where text is to be generated."""
+    if network.generates:
+        return
+    path = network.weights.file.path
+    if network.n_scores:
+        raise Error(f"{path}: this model reranks, and generates no text; use serve or LLM.rerank")
+    raise Error(f"{path}: this model makes embeddings, and generates no text; use serve or LLM.embed")
 
 
-def settings_for(network: Network, asked: Mapping[str, Any], n_slots: int, draft: GGUFFile | None) -> ContextSettings:
-    """`asked` are checked `LLMOptions`, and `draft` is the file of their `model_draft`."""
-    settings = ContextSettings.parse(n_slots=n_slots, **options.within(options.ContextOptions, asked))
-    kind, n_draft = asked["spec_type"], asked["draft_max"]
-    if draft or kind in ("ngram", "draft-mtp"):
+def settings_for(
+    network: Network, options: LLMOptions, draft_file: GGUFFile | None, is_lone_sequence: bool = False
+) -> ContextSettings:
+    """Return the settings for `options`, whose `model_draft` has been opened as `draft_file`.
+
+    A context for a lone sequence sets no memory aside for others, and keeps no finished sequence.
+    """
+    if is_lone_sequence:
+        n_slots = 0
+    elif options.n_parallel is not None:
+        n_slots = options.n_parallel
+    else:
+        n_slots = _DEFAULT_ENCODER_SLOTS if network.is_encoder else DEFAULT_N_PARALLEL
+    settings = ContextSettings.from_options(options, n_slots)
+    if draft_file or options.spec_type in ("ngram", "draft-mtp"):
         require_generation(network)
     if network.is_encoder:
         return _for_encoder(network, settings)
-    file = draft or network.weights.file
-    has_head = has_draft_head(file, network)
-    if draft and kind not in (None, "draft-mtp"):
+    return _with_drafts(network, settings, options, draft_file)
+
+
+def _with_drafts(
+    network: Network, settings: ContextSettings, options: DraftOptions, draft_file: GGUFFile | None
+) -> ContextSettings:
+    """Choose the source of drafts: none, n-grams, a smaller model, or a draft head (MTP)."""
+    spec_type = options.spec_type
+    head_file = draft_file or network.weights.file
+    has_head = has_draft_head(head_file, network)
+    if draft_file and spec_type not in (None, "draft-mtp"):
         raise Error("model_draft and spec_type are two sources of drafts; give one")
-    if kind == "draft-mtp" and not has_head:
-        raise Error(f"{file.path} has no draft head for this model; use --spec-type ngram, or -md with a smaller model")
-    if not n_draft or kind == "none" or not (draft or kind or has_head):
+    if spec_type == "draft-mtp" and not has_head:
+        remedy = "use --spec-type ngram, or -md with a smaller model"
+        raise Error(f"{head_file.path} has no draft head for this model; {remedy}")
+    was_asked_for = bool(draft_file or spec_type)
+    if not options.draft_max or spec_type == "none" or not (was_asked_for or has_head):
         return settings
+
+    drafting = replace(settings, n_draft=options.draft_max)
+    if spec_type == "ngram":
+        return drafting
     # A whole model may have a head too, and drafts as a model unless its head is asked for.
-    if not has_head or kind == "ngram" or (draft and not kind and _is_whole(draft, network)):
-        return replace(
-            settings, n_draft=n_draft, draft=declare_network(draft, network.weights.facts) if draft else None
-        )
-    if draft or kind:
-        return replace(settings, n_draft=int(n_draft), head=declare_draft_head(file, network))
+    if draft_file and (not has_head or (not spec_type and _is_whole_model(draft_file, network))):
+        return replace(drafting, draft=declare_network(draft_file, network.weights.facts))
+    if was_asked_for:
+        return replace(drafting, head=declare_draft_head(head_file, network))
     try:
-        return replace(settings, n_draft=Preferred(n_draft), head=declare_draft_head(file, network))
+        return replace(drafting, head=declare_draft_head(head_file, network), may_drop_head=True)
     except Error as error:
         note(f"the model's draft head is off: {error}")
         return settings
 
 
-def _is_whole(draft: GGUFFile, network: Network) -> bool:
-    return draft.metadata["general.architecture"] == network.architecture and "blk.0.attn_norm.weight" in draft.tensors
+def _is_whole_model(draft_file: GGUFFile, network: Network) -> bool:
+    is_same_architecture = draft_file.metadata["general.architecture"] == network.architecture
+    return is_same_architecture and "blk.0.attn_norm.weight" in draft_file.tensors
 
 
 def _for_encoder(network: Network, settings: ContextSettings) -> ContextSettings:
-    if settings.type_k.quantized or settings.type_v.quantized:
+    """An encoder attends both ways, so a whole text must fit in one batch. Its cache holds only that batch."""
+    if settings.is_quantized:
         raise Error("an encoder keeps no cache that could be quantized; leave -ctk and -ctv out")
     if network.weights.shard.period > 1:
         raise Error("an encoder keeps no context that could be split; use -sm tensor")
-    n_slots = _ENCODED_AT_ONCE if isinstance(settings.n_slots, Preferred) else settings.n_slots
     n_ubatch = max(settings.n_ubatch, min(network.n_ctx_train, settings.n_ctx))
-    return replace(settings, n_slots=n_slots, n_ubatch=n_ubatch, n_ctx=n_ubatch + max(n_slots, 1) * PAGE_SIZE)
+    # Each text may leave most of its last page unused.
+    n_ctx = n_ubatch + settings.n_sequences * PAGE_SIZE
+    return replace(settings, n_ubatch=n_ubatch, n_ctx=n_ctx, n_ctx_limit=None)

@@ -5,8 +5,8 @@ from typing import Any
 
 from gguf_io import GGUFFile
 from sycl_backend import Error
-from syclama import options
 from syclama.notices import note
+from syclama.options import SamplingOptions
 from syclama.weights.adjusted import AdjustedFile
 
 _PREFIX = "general.sampling."
@@ -25,7 +25,7 @@ _ORDER = ("penalties", "dry", "top_k", "top_p", "min_p", "temperature")
 
 
 def sampling_defaults(file: GGUFFile) -> dict[str, Any]:
-    """Return the `SamplingOptions` that the file sets.
+    """Return the keywords of `SamplingOptions` that the file sets.
 
     A bad value in the file is passed over with a notice, since the model runs well without it. A bad value from
     `--override-kv` is an error, since the user can correct it.
@@ -47,13 +47,13 @@ def sampling_defaults(file: GGUFFile) -> dict[str, Any]:
 
 def _option_value(name: str, stored: Any) -> float:
     """As in llama.cpp, a number may be stored in any type, and a value past a sampler's range turns it off."""
-    option = options.table()[name]
+    option = SamplingOptions.declarations()[name]
     try:
         number = float(str(stored))
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise Error(f"{option.what} must be a finite number, not {str(stored)[:40]!r}")
+        raise Error(f"{option.label} must be a finite number, not {str(stored)[:40]!r}")
     if name in ("temperature", "top_k", "min_p"):
         number = max(number, 0)
     if name == "top_p":

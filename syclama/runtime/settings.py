@@ -1,61 +1,105 @@
-"""What a context is asked to be."""
+"""The settings from which a context's memory is planned: the user's options, resolved to numbers and formats."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from dequant import Format, cache_format
 from graphs.attention import Policy
-from syclama import options
 from syclama.layers.network import Network
+from syclama.options import DEFAULT_KV_EXACT, DEFAULT_N_CTX, MAX_BATCH, ContextOptions, UpTo
 
-_HEAD_BATCH, _HEAD_WORKSPACE_MIB = 128, 16
+# A draft head attends with a few queries at a time, so it needs only small batches and little workspace.
+_HEAD_BATCH = 128
+_HEAD_WORKSPACE_MIB = 16
 
 
 @dataclass(frozen=True)
 class ContextSettings:
+    """The cache, the batches and the drafts of one context."""
+
     n_ctx: int
     type_k: Format
     type_v: Format
     n_ubatch: int
-    policy: Policy
+    policy: Policy  # It names the attention path, and limits its workspace.
     rotate_kv: bool
+    # A quantized cache keeps its first 4 and its last `kv_exact` positions in FP16. These are its "exact ends".
     kv_exact: int = 0
-    n_slots: int = 0  # sequences that run side by side, with finished ones kept for reuse; 0 for a lone sequence
-    n_draft: int = 0  # the most tokens of a draft
-    head: Network | None = None  # that drafts them, on the same device
-    draft: Network | None = None  # or a whole model that does
+    # This many sequences run side by side, and finished ones are kept for reuse. 0 stands for one lone sequence.
+    n_slots: int = 0
+    n_draft: int = 0  # A draft has at most this many tokens.
+    head: Network | None = None  # A draft head (MTP) runs on the same device, from the model's hidden states.
+    draft: Network | None = None  # A whole smaller model may draft instead.
+
+    # What the user did not ask for may give way to memory. fit.py decides that.
+    n_ctx_limit: Literal["training length", "memory"] | None = None  # `n_ctx` may be lowered to stay within it.
+    may_drop_kv_exact: bool = False
+    may_drop_head: bool = False
 
     @classmethod
-    def parse(cls, *, n_slots: int = 0, **given: Any) -> "ContextSettings":
-        """`given` are `ContextOptions`."""
-        asked = options.checked(options.ContextOptions, given)
-        types = cache_format(asked["type_k"]), cache_format(asked["type_v"])
-        n_ubatch = min(asked["n_ubatch"], asked["n_batch"] or options.MAX_BATCH, int(asked["n_ctx"]))
-        policy = Policy.parse(asked["attn"], asked["workspace_mib"])
-        return cls(asked["n_ctx"], *types, n_ubatch, policy, asked["rotate_kv"], asked["kv_exact"], n_slots)
+    def from_options(cls, options: ContextOptions, n_slots: int = 0) -> "ContextSettings":
+        n_ctx_limit: Literal["training length", "memory"] | None = None
+        if options.n_ctx is None:
+            n_ctx = DEFAULT_N_CTX
+            n_ctx_limit = "training length"
+        elif isinstance(options.n_ctx, UpTo):
+            n_ctx = options.n_ctx.most
+            n_ctx_limit = "memory"
+        else:
+            n_ctx = options.n_ctx
+        return cls(
+            n_ctx=n_ctx,
+            type_k=cache_format(options.type_k),
+            type_v=cache_format(options.type_v),
+            n_ubatch=min(options.n_ubatch, options.n_batch or MAX_BATCH, n_ctx),
+            policy=Policy.parse(options.attn, options.workspace_mib),
+            rotate_kv=options.rotate_kv,
+            kv_exact=DEFAULT_KV_EXACT if options.kv_exact is None else options.kv_exact,
+            n_slots=n_slots,
+            n_ctx_limit=n_ctx_limit,
+            may_drop_kv_exact=options.kv_exact is None,
+        )
+
+    @classmethod
+    def parse(cls, n_slots: int = 0, **keywords: Any) -> "ContextSettings":
+        """Build the settings from the keywords of `ContextOptions`."""
+        return cls.from_options(ContextOptions.from_keywords(keywords), n_slots)
 
     @property
     def n_sequences(self) -> int:
-        """In one batch, at the most."""
+        """The most sequences in one batch."""
         return max(self.n_slots, 1)
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.type_k.quantized or self.type_v.quantized
+
     def with_n_ctx(self, n_ctx: int) -> "ContextSettings":
-        return replace(self, n_ctx=int(n_ctx), n_ubatch=min(self.n_ubatch, int(n_ctx)))
+        """Return the settings for a context of just that size."""
+        return replace(self, n_ctx=n_ctx, n_ubatch=min(self.n_ubatch, n_ctx), n_ctx_limit=None)
+
+    def with_kv_exact(self, kv_exact: int) -> "ContextSettings":
+        return replace(self, kv_exact=kv_exact, may_drop_kv_exact=False)
 
     def for_draft(self) -> "ContextSettings":
+        """Return the settings of the draft model's own context."""
         return replace(self, n_slots=self.n_sequences, n_draft=0, draft=None)
 
     def for_head(self) -> "ContextSettings":
-        """A head attends with a few queries at a time."""
-        n_ubatch, policy = min(self.n_ubatch, max(_HEAD_BATCH, self.n_slots)), Policy.parse("auto", _HEAD_WORKSPACE_MIB)
+        """Return the settings of the draft head's own context."""
+        n_ubatch = min(self.n_ubatch, max(_HEAD_BATCH, self.n_slots))
+        policy = Policy.parse("auto", _HEAD_WORKSPACE_MIB)
         return replace(self, n_ubatch=n_ubatch, policy=policy, n_draft=0, head=None)
 
     def as_plain(self) -> dict[str, Any]:
-        """For another process."""
-        types = {"type_k": self.type_k.name, "type_v": self.type_v.name}
-        return vars(self) | types | {"policy": vars(self.policy), "head": None, "draft": None}
+        """Return the settings as JSON for another rank, which drafts nothing and may change nothing."""
+        final = replace(self, head=None, draft=None, n_ctx_limit=None, may_drop_kv_exact=False)
+        return vars(final) | {"type_k": self.type_k.name, "type_v": self.type_v.name, "policy": vars(self.policy)}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "ContextSettings":
-        types: dict[str, Any] = {side: cache_format(plain[side]) for side in ("type_k", "type_v")}
-        return replace(cls(**plain | types), policy=Policy(**plain["policy"]))
+        fields = dict(plain)
+        fields["type_k"] = cache_format(plain["type_k"])
+        fields["type_v"] = cache_format(plain["type_v"])
+        fields["policy"] = Policy(**plain["policy"])
+        return cls(**fields)

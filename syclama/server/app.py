@@ -21,7 +21,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from syclama.llm import LLM
+from syclama.llm.engine import Engine
 from syclama.server import anthropic, chat_completions, embeddings, llama_cpp, models, openai, responses
 from syclama.server.connections import ACCEPTED_AT_ONCE, Connection
 from syclama.server.errors import HttpError
@@ -128,10 +128,10 @@ def _permission(request: Request) -> Response:
 
 
 def serve(
-    llm: LLM, name: str, listener: socket.socket, max_queue: int, guards: Guards, tell: Callable[[str], None]
+    engine: Engine, name: str, listener: socket.socket, max_queue: int, guards: Guards, tell: Callable[[str], None]
 ) -> None:
     """Returns after SIGINT or SIGTERM, once every unfinished request has been told."""
-    worker, log = Worker(llm._engine.loop, max_queue), Log(tell)
+    worker, log = Worker(engine, max_queue), Log(tell)
     host, port = listener.getsockname()[:2]
 
     class Server(uvicorn.Server):
@@ -144,11 +144,11 @@ def serve(
             self.should_exit = True
             signal.signal(sig, signal.SIG_DFL)  # a second one does not wait
 
-    log.settings(llm._engine, name)
+    log.settings(engine, name)
     sys.setswitchinterval(_SWITCH_SECONDS)
     warnings.showwarning = lambda message, *_: log.warn(str(message))
     warnings.filterwarnings("always", module="syclama")
-    routes = Routes(Service(llm, name, worker, log), guards)
+    routes = Routes(Service(engine, name, worker, log), guards)
     application = routes.application(
         lambda: log.line(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}")
     )

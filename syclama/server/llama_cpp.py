@@ -188,9 +188,8 @@ async def infill(service: Service, request: Request) -> Response:
 async def apply_template(service: Service, request: Request) -> Response:
     body = await service.read(request, chat_completions.ChatRequest)
     service.check_template()
-    prompt = (
-        await service.aside(request, lambda: service.input_processor.rendered(body.request(service.input_processor)))
-    )[1]
+    input_processor = service.input_processor
+    prompt = await service.aside(request, lambda: input_processor.render(body.request(input_processor)))
     return as_json({"prompt": prompt.text.replace(prompt.guard, "")})
 
 
@@ -218,10 +217,10 @@ async def detokenize(service: Service, request: Request) -> Response:
 
 
 async def props(service: Service, request: Request) -> Response:
-    input_processor, scheduler = service.input_processor, service.worker.scheduler
+    input_processor = service.input_processor
     settings, defaults = (
         input_processor.memory_plan.settings,
-        {k: v for k, v in input_processor.defaults.items() if k != "logit_bias"},
+        {k: v for k, v in vars(input_processor.defaults).items() if k != "logit_bias"},
     )
     limit = defaults["max_tokens"]
     cache = {"type_k": settings.type_k.name, "type_v": settings.type_v.name, "pages": service.worker.pages}
@@ -238,7 +237,7 @@ async def props(service: Service, request: Request) -> Response:
             "modalities": {"vision": False, "audio": False},
             "build_info": f"syclama {version('syclama')}",
             "device": str(service.engine.model.devices),
-            "cache": cache | {"ram_bytes": scheduler.prefixes.stashed_bytes},
+            "cache": cache | {"ram_bytes": service.engine.stats().host_cache_bytes},
         }
     )
 
@@ -252,10 +251,10 @@ def _work_of(sequence: Sequence) -> Json:
 async def slots(service: Service, request: Request) -> Response:
     """All slots share one pool, so a request's place in this list may change."""
     running, settings = (
-        dict(enumerate(list(service.worker.scheduler.running))),
+        dict(enumerate(service.engine.stats().running)),
         service.input_processor.memory_plan.settings,
     )
-    common = {"n_ctx": settings.n_ctx, "speculative": bool(service.worker.scheduler.drafter)}
+    common = {"n_ctx": settings.n_ctx, "speculative": bool(service.engine.draft_source)}
     places = [{"id": n, "is_processing": n in running} | common for n in range(settings.n_slots)]
     return as_json([place | (_work_of(running[n]) if n in running else {}) for n, place in enumerate(places)])
 

@@ -7,7 +7,7 @@ from time import monotonic
 
 from sycl_backend import format_bytes
 from syclama.generation import Sequence
-from syclama.llm.engine import Engine
+from syclama.llm.engine import NO_LIMIT, Engine
 from syclama.server.errors import HttpError
 from syclama.server.shapes import timings
 
@@ -31,16 +31,10 @@ class Log:
             self._warned[text] = monotonic()
             self.line(f"warning: {text}")
 
-    def settings(self, host: Engine, name: str) -> None:
-        memory_plan, scheduler = host.executor.memory_plan, host.loop.scheduler
-        settings, drafter = memory_plan.settings, scheduler.drafter
-        drafts = (
-            "none"
-            if not drafter
-            else "its head"
-            if scheduler.head
-            else type(drafter).__name__.removesuffix("Drafter").lower()
-        )
+    def settings(self, engine: Engine, name: str) -> None:
+        memory_plan = engine.memory_plan
+        settings = memory_plan.settings
+        drafts = engine.draft_source or "none"
         self.line(
             f"model: {name}, context {settings.n_ctx}, {settings.n_slots} slots, batch {settings.n_ubatch}, "
             f"cache {settings.type_k}/{settings.type_v}, attention {settings.policy.mode}, drafts: {drafts}"
@@ -50,7 +44,8 @@ class Log:
             for part in ("weights", "kv", "workspace")
         )
         weights, cache, workspace = map(format_bytes, sizes)
-        spare = "no limit" if scheduler.prefixes.host_bytes >> 60 else format_bytes(scheduler.prefixes.host_bytes)
+        limit = engine.max_host_cache_bytes
+        spare = "no limit" if limit == NO_LIMIT else format_bytes(limit)
         self.line(f"memory: weights {weights}, cache {cache}, workspace {workspace}; --cache-ram: {spare}")
 
     def refused(self, what: str, refusal: HttpError) -> None:

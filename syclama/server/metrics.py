@@ -26,17 +26,16 @@ class Metrics(Collector):
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        worker, scheduler = self._worker, self._worker.scheduler
+        worker = self._worker
+        stats = worker.engine.stats()
         for name, about in _TOTALS.items():
-            yield CounterMetricFamily(f"syclama_{name}", about, scheduler.totals[name])
-        running = len(scheduler.running)
+            yield CounterMetricFamily(f"syclama_{name}", about, stats.totals[name])
+        running = len(stats.running)
         yield GaugeMetricFamily("syclama_requests_running", "Answers in slots.", running)
         yield GaugeMetricFamily(
             "syclama_requests_waiting", "Answers in the queue.", max(worker.n_unfinished - running, 0)
         )
         for state, count in worker.pages.items():
             yield GaugeMetricFamily(f"syclama_pages_{state}", f"Pages of the cache that are {state}.", count)
-        yield GaugeMetricFamily(
-            "syclama_cache_ram_bytes", "Sequences in host memory.", scheduler.prefixes.stashed_bytes
-        )
-        yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", scheduler.executor.pages()["all"])
+        yield GaugeMetricFamily("syclama_cache_ram_bytes", "Sequences in host memory.", stats.host_cache_bytes)
+        yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", worker.engine.executor.pages()["all"])

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from syclama import options
+from syclama.options import SamplingOptions
 from syclama.server.bodies import Body, Json, Many, Stop, names
 from syclama.server.errors import HttpError
 from syclama.tokenizer import Tokenizer
@@ -192,7 +192,7 @@ class Sampling(Body):
 
     def _generation(self, tokenizer: Tokenizer, max_tokens: int | None) -> Json:
         """Returns the `GenerationOptions` that the request sets."""
-        generation = self.model_dump(include={*options.table(options.SamplingOptions), "ignore_eos"}, exclude_none=True)
+        generation = self.model_dump(include={*SamplingOptions.declarations(), "ignore_eos"}, exclude_none=True)
         generation["logit_bias"] = self._biases(tokenizer)
         if self.top_k == -1:
             generation["top_k"] = 0

@@ -15,8 +15,9 @@ from starlette.responses import Response, StreamingResponse
 
 from sycl_backend import format_bytes
 from syclama.generation.pooling import PoolingSequence
-from syclama.llm import LLM
 from syclama.llm.answer import Answer, Delta
+from syclama.llm.engine import Engine
+from syclama.llm.output import OutputProcessor, ReplyRules
 from syclama.server import bodies
 from syclama.server.chats import ChatBody
 from syclama.server.errors import HttpError
@@ -56,12 +57,10 @@ class Service:
 
     mailbox: Mailbox  # once the event loop runs
 
-    def __init__(self, llm: LLM, name: str, worker: Worker, log: Log) -> None:
-        self.engine, self.input_processor, self.tokenizer = (
-            llm._engine,
-            llm._engine.input_processor,
-            llm._engine.input_processor.tokenizer,
-        )
+    def __init__(self, engine: Engine, name: str, worker: Worker, log: Log) -> None:
+        self.engine = engine
+        self.input_processor = engine.input_processor
+        self.tokenizer = engine.input_processor.tokenizer
         self.name, self.worker, self.log, self.started = name, worker, log, int(time())
         self._numbers, self._large = count(1), asyncio.Lock()
 
@@ -110,8 +109,7 @@ class Service:
 
     def count_tokens(self, body: ChatBody) -> int:
         self.check_template()
-        template, prompt, _ = self.input_processor.rendered(body.request(self.input_processor))
-        return len(template.tokenize(prompt))
+        return len(self.input_processor.chat_tokens(body.request(self.input_processor)))
 
     async def answer(
         self, request: Request, body: Sampling, prepare: Callable[[], list[Answer]], shapes: Shapes
@@ -168,7 +166,7 @@ class Service:
         sequences = await self.aside(request, prepare)
         step = max(self.input_processor.memory_plan.settings.n_slots - 1, 1)
         waiting = [
-            Answer(sequence, self.tokenizer.stream(), (), None)
+            Answer(sequence, OutputProcessor(self.tokenizer.stream(), (), ReplyRules()))
             for sequence in sorted(sequences, key=lambda sequence: sequence.n_prompt)
         ]
         for first in range(0, len(waiting), step):

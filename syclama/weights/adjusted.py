@@ -1,12 +1,11 @@
 """A model's file as the user wants it read: with other metadata, and with LoRA adapters."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gguf_io import GGUFFile
 from sycl_backend import Error
-from syclama import options
 from syclama.files import file_errors, open_model_file
+from syclama.options import FilePath, ModelOptions
 
 
 class Adapter(NamedTuple):
@@ -16,35 +15,34 @@ class Adapter(NamedTuple):
 
 
 class AdjustedFile(GGUFFile):
-    def __init__(self, file: GGUFFile, asked: Mapping[str, Any]) -> None:
-        """`asked` are checked `ModelOptions`."""
-        overrides = asked["override_kv"] or {}
+    def __init__(self, file: GGUFFile, options: ModelOptions) -> None:
+        overrides = options.override_kv or {}
         super().__init__(file.path, {**file.metadata, **overrides}, file.tensors)
         architecture = self.require("general.architecture", str)
         for key in overrides:
             if key not in file.metadata and not key.startswith((f"{architecture}.", "tokenizer.", "general.")):
                 raise Error(f"{file.path}: there is no key {key} to override; its keys start with '{architecture}.'")
-        changed = {f"{architecture}.{key}": value for key, value in self._rope_keys(architecture, asked).items()}
-        self.metadata, self.overrides = {**self.metadata, **changed}, overrides | changed
-        scales = [*((path, 1.0) for path in asked["lora"] or ()), *(asked["lora_scaled"] or ())]
+        changed = {f"{architecture}.{key}": value for key, value in self._rope_keys(architecture, options).items()}
+        self.metadata, self.overrides = {**self.metadata, **changed}, {**overrides, **changed}
+        scales = [*((path, 1.0) for path in options.lora or ()), *(options.lora_scaled or ())]
         self.adapters = [_open_adapter(path, scale, architecture) for path, scale in scales]
         # For the other ranks, whose working folder may differ.
-        self.asked = {
-            **asked,
+        self.keywords = {
+            **vars(options),
             "lora": None,
             "lora_scaled": [(str(a.file.path.absolute()), a.scale) for a in self.adapters],
         }
 
-    def _rope_keys(self, architecture: str, asked: Mapping[str, Any]) -> dict[str, Any]:
+    def _rope_keys(self, architecture: str, options: ModelOptions) -> dict[str, Any]:
         """As in llama.cpp, 0 stands for the file's own value."""
-        keys = {
-            "rope.freq_base": asked["rope_freq_base"],
-            "rope.scaling.type": asked["rope_scaling"],
-            "rope.scaling.factor": asked["rope_scale"] or (asked["rope_freq_scale"] and 1 / asked["rope_freq_scale"]),
-            "rope.scaling.original_context_length": asked["yarn_orig_ctx"],
+        keys: dict[str, Any] = {
+            "rope.freq_base": options.rope_freq_base,
+            "rope.scaling.type": options.rope_scaling,
+            "rope.scaling.factor": options.rope_scale or (options.rope_freq_scale and 1 / options.rope_freq_scale),
+            "rope.scaling.original_context_length": options.yarn_orig_ctx,
         }
         keys = {key: value for key, value in keys.items() if value}
-        if (factor := keys.get("rope.scaling.factor")) and asked["rope_scaling"] != "none":
+        if (factor := keys.get("rope.scaling.factor")) and options.rope_scaling != "none":
             trained = self.require(f"{architecture}.context_length", int)
             key = "rope.scaling.original_context_length"
             keys.setdefault(key, self.get(f"{architecture}.{key}", int, trained))
@@ -55,7 +53,7 @@ class AdjustedFile(GGUFFile):
         return keys
 
 
-def _open_adapter(path: options.Path, scale: float, architecture: str) -> Adapter:
+def _open_adapter(path: FilePath, scale: float, architecture: str) -> Adapter:
     file = open_model_file(path)
     if (file.get("general.type", str, ""), file.get("adapter.type", str, "")) != ("adapter", "lora"):
         raise Error(f"{file.path}: this is not a LoRA adapter; `syclama convert` makes one from peft's files")
@@ -67,10 +65,10 @@ def _open_adapter(path: options.Path, scale: float, architecture: str) -> Adapte
 
 
 @file_errors()
-def adjusted(file: GGUFFile, given: Mapping[str, Any]) -> GGUFFile:
-    """With the `ModelOptions` among those `given`."""
-    asked = options.checked(options.ModelOptions, options.within(options.ModelOptions, given))
-    return AdjustedFile(file, asked) if any(asked.values()) else file
+def adjusted(file: GGUFFile, options: ModelOptions) -> GGUFFile:
+    """Return the file as `options` change it."""
+    options = ModelOptions.part_of(options)
+    return AdjustedFile(file, options) if any(vars(options).values()) else file
 
 
 def adapters_of(file: GGUFFile) -> list[Adapter]:

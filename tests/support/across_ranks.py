@@ -8,7 +8,8 @@ import numpy as np
 
 import gguf_io
 from syclama.context import Context
-from syclama.placement import Devices, Placement
+from syclama.devices import Devices
+from syclama.placement import Placement
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.settings import ContextSettings
 

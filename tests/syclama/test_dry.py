@@ -5,7 +5,7 @@ import pytest
 
 import syclama
 from syclama.dry import DryPenalty
-from syclama.options import SamplingOptions, checked
+from syclama.options import SamplingOptions
 from tests.support.llama_cpp import llama_cpp_completion
 
 
@@ -25,7 +25,10 @@ def by_definition(history, last_n, allowed, breakers):
 @pytest.mark.parametrize(("last_n", "allowed", "breakers"), [(-1, 2, ()), (20, 1, {(4,)}), (-1, 3, {(4,), (1, 2, 3)})])
 def test_penalties_follow_the_definition_as_a_text_grows(last_n, allowed, breakers):
     rng, asked = np.random.default_rng(0), {"dry_penalty_last_n": last_n, "dry_allowed_length": allowed}
-    repeats, history = DryPenalty(checked(SamplingOptions, asked | {"dry_multiplier": 0.8}), breakers), [0, 1, 0, 1, 0]
+    repeats, history = (
+        DryPenalty(SamplingOptions.from_keywords(asked | {"dry_multiplier": 0.8}), breakers),
+        [0, 1, 0, 1, 0],
+    )
     for step in range(150):
         history += [history[-7 % len(history)] if rng.random() < 0.8 else int(rng.integers(5))] * (1 + (step == 60))
         repeats.penalize(logits := np.zeros(5, np.float32), history)
@@ -33,7 +36,7 @@ def test_penalties_follow_the_definition_as_a_text_grows(last_n, allowed, breake
 
 
 def test_an_endless_repeat_keeps_the_logits_finite():
-    repeats = DryPenalty(checked(SamplingOptions, {"dry_multiplier": 1e6, "dry_base": 9}), {(4,)})
+    repeats = DryPenalty(SamplingOptions.from_keywords({"dry_multiplier": 1e6, "dry_base": 9}), {(4,)})
     repeats.penalize(logits := np.zeros(5, np.float32), [1] * 100_000)
     assert np.isfinite(logits).all() and logits[1] < -1e20
 

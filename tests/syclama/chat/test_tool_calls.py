@@ -152,7 +152,7 @@ def test_every_message_reaches_the_model(tiny, tmp_path, source):
         {"role": role, "content": f"w{n}", "tool_call_id": "a"} if role else call for n, role in enumerate(roles)
     ]
     input_processor = syclama.LLM(tiny.model, chat_template_file=tmp_path / "template")._engine.input_processor
-    text = input_processor.rendered(ChatRequest(messages=messages, tools=TOOLS))[1].text
+    text = input_processor.render(ChatRequest(messages=messages, tools=TOOLS)).text
     assert (places := [text.index(f"w{n}") for n in range(len(roles))]) == sorted(places) and "write_all" in text
     assert source != RESPONSES or "<|result>write=w5" in text
 
@@ -160,7 +160,7 @@ def test_every_message_reaches_the_model(tiny, tmp_path, source):
 def test_a_files_template_for_tools_and_a_last_message_to_continue(tiny, tmp_path):
     keys = {"tokenizer.chat_template": TEMPLATES["generic"], "tokenizer.chat_template.tool_use": TEMPLATES["xml"]}
     llm = syclama.LLM(edited_copy(tiny.path, tmp_path / "model.gguf", keys), temperature=0, max_tokens=6)
-    assert "<s>tools" in llm._engine.input_processor.rendered(ChatRequest(messages=[USER], tools=TOOLS))[1].text
+    assert "<s>tools" in llm._engine.input_processor.render(ChatRequest(messages=[USER], tools=TOOLS)).text
     billed = {"role": "system", "content": "x-anthropic-billing-header: cc_version=2.1; cch=f00;\nBe brief"}
     reply = llm.chat([billed, USER, {"role": "assistant", "content": "It was"}])
     assert reply.text == llm.complete("system\nBe brief</s><s>user\nGo</s><s>assistantIt was").text

@@ -31,8 +31,8 @@ def test_each_request_evaluates_what_is_new_and_little_more(family, tmp_path, na
     options = {"chat_template_file": tmp_path / "template", "type_k": cache, "type_v": cache, "temperature": 0}
     options |= {"max_tokens": 6, "ignore_eos": True, "n_ubatch": 128, "n_ctx": n_ctx, "n_parallel": 1}
     llm, seen = syclama.LLM(family(name)[0], **options, cache_ram=256), []
-    submit = llm._engine.submit
-    llm._engine.submit = lambda sequences: (seen.append(list(sequences[0].tokens)), submit(sequences))
+    submit = llm._engine.add
+    llm._engine.add = lambda sequences: (seen.append(list(sequences[0].tokens)), submit(sequences))
 
     def ask(messages):
         reply = llm.chat(messages)

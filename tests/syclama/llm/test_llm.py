@@ -214,5 +214,5 @@ def test_a_bad_call_is_named_and_starts_nothing(llm, call, fault):
 
 def test_every_option_is_a_flag_and_is_documented(cli):
     flags, page = cli("serve", "--help").out, (ROOT / "docs/python.md").read_text(encoding="utf-8")
-    for name, option in options.table().items():
+    for name, option in options.LLMOptions.declarations().items():
         assert all(re.search(rf"(?<![\w-]){flag}\b", flags) for flag in option.flags) and f"`{name}" in page

@@ -7,7 +7,8 @@ import pytest
 
 import gguf_io
 from syclama.context import Context
-from syclama.placement import Devices, Placement
+from syclama.devices import Devices
+from syclama.placement import Placement
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.settings import ContextSettings
 from tests.support.families import make_family
@@ -38,7 +39,7 @@ def context_for(path, **placement):
 def test_a_model_on_two_devices_gives_transformers_logits(family, tmp_path, name, layers, mixtures):
     path, reference = family(name)
     context, expected = (
-        context_for(path, gpu_layers=layers, cpu_mixtures=mixtures),
+        context_for(path, gpu_layers=layers, cpu_moe_layers=mixtures),
         transformers_logits(reference, TOKENS),
     )
     host, card = (runner.device for runner in context._executor.runners)

@@ -8,6 +8,7 @@ import torch
 
 import syclama
 from syclama.model import open_model
+from syclama.options import PlacementOptions
 from syclama.placement import Placement
 from syclama.runtime.batch import Input, RowCounts, most_sequences
 from syclama.runtime.forward import Passes
@@ -17,7 +18,7 @@ from tests.support.models import edited_copy, random_tokens, transformers_logits
 
 
 def engine_of(path, n_ubatch=64, attn="auto", **placement):
-    model = open_model(path, Placement.of(placement))
+    model = open_model(path, Placement.from_options(PlacementOptions(**placement)))
     settings = ContextSettings.parse(n_ctx=2048, type_k="f32", type_v="f32", n_ubatch=n_ubatch, attn=attn, n_slots=8)
     return model.new_executor(model.plan_memory(settings))
 

@@ -9,7 +9,7 @@ import pytest
 
 from bench.speed import flags as bench_flags
 from syclama import cli as commands
-from syclama.cli import pasted
+from syclama.cli import llama_cpp_flags
 from syclama.cli.console import Parser
 
 PROGRAMS = {"run": "completion", "chat": "cli", "serve": "server", "perplexity": "perplexity", "bench": "bench"}
@@ -30,9 +30,9 @@ def test_the_table_has_every_flag_and_variable_of_llama_cpp(llama_cpp, command):
     assert len(lines) > (30 if command == "bench" else 100)
     for spellings, value in lines:
         for flag in re.findall(FLAGS, spellings):
-            assert (entry := pasted.entry_for(command, flag, ["any"])), flag
+            assert (entry := llama_cpp_flags.entry_for(command, flag, ["any"])), flag
             assert bool(entry.values) == bool(value), flag
-    variables = {entry.variable.replace("_NO_", "_") for entry in pasted.table() if entry.variable}
+    variables = {entry.variable.replace("_NO_", "_") for entry in llama_cpp_flags.table() if entry.variable}
     assert {name.replace("_NO_", "_") for name in re.findall(r"env: (LLAMA_ARG_\w+)", page)} <= variables
 
 
@@ -41,13 +41,13 @@ def test_each_flag_that_works_is_some_commands_and_none_that_is_ours_is_turned_a
     for name, parser in parsers.items():
         commands._module(name).add_arguments(parser)
     ours = {flag for parser in parsers.values() for flag in parser._option_string_actions}
-    for entry in pasted.table():
+    for entry in llama_cpp_flags.table():
         if entry.verdict == "works" and entry.group.get("for") != "bench":
             becomes = entry.group.get("becomes")
             assert ours >= ({becomes.partition("=")[0]} if becomes else set(entry.flags)), entry.flags
     for name, parser in parsers.items():
         for flag in parser._option_string_actions:
-            entry = pasted.entry_for(name, flag, deque(["7"]))
+            entry = llama_cpp_flags.entry_for(name, flag, deque(["7"]))
             assert not entry or entry.verdict == "works", flag
 
 

@@ -1,0 +1,133 @@
+"""From a command's parsed arguments to its options, its model and its engine."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from gguf_io import GGUFFile
+from syclama.cli.console import say
+from syclama.cli.progress import progress
+from syclama.cli.values import unescaped
+from syclama.files import open_model_file, read_text, repository_name, text_of
+from syclama.layers.network import Network
+from syclama.llm.engine import Engine, Frontend
+from syclama.llm.input_processor import InputProcessor
+from syclama.model import Model, open_model
+from syclama.options import ContextOptions, LLMOptions, ModelOptions, PlacementOptions
+from syclama.placement import Placement
+from syclama.runtime.settings import ContextSettings
+from syclama.weights.adjusted import adjusted
+
+
+def read_given(arguments: argparse.Namespace, text: str | None, file: Path | None) -> str | None:
+    """Return the text that one flag gives directly, or another flag in a file. With -e its escapes are read."""
+    if file:
+        text = read_text(file)
+    return unescaped(text) if text and arguments.escape else text
+
+
+def read_piped() -> str:
+    """Return standard input, unless it is a terminal."""
+    return "" if sys.stdin.isatty() else text_of(sys.stdin.buffer, "standard input")
+
+
+def read_placement(arguments: argparse.Namespace) -> Placement:
+    return Placement.from_options(PlacementOptions(**PlacementOptions.known_keywords(vars(arguments))))
+
+
+def open_file(arguments: argparse.Namespace) -> GGUFFile:
+    """Open the model's file, and no device."""
+    name, is_repository = _model_name(arguments)
+    with progress() as report:
+        return adjusted(open_model_file(name, is_repository, report), _model_options(arguments))
+
+
+def read_model(arguments: argparse.Namespace) -> Model:
+    """Open the model and its devices. No weight is read yet."""
+    name, is_repository = _model_name(arguments)
+    with progress() as report:
+        return open_model(name, read_placement(arguments), _model_options(arguments), is_repository, report)
+
+
+def read_settings(arguments: argparse.Namespace, model: Model, **defaults: Any) -> ContextSettings:
+    """Return the settings of a plain context, with `-c max` resolved. The flags overrule the command's `defaults`."""
+    keywords = _keywords(arguments, model.network, defaults)
+    settings = ContextSettings.parse(**ContextOptions.known_keywords(keywords))
+    return model.plan_memory(settings).settings if settings.n_ctx_limit == "memory" else settings
+
+
+def read_options(arguments: argparse.Namespace, network: Network, **defaults: Any) -> LLMOptions:
+    """Return the options of the flags, which overrule the command's `defaults`."""
+    keywords = _keywords(arguments, network, defaults)
+    keywords["logit_bias"] = dict(keywords.get("logit_bias", ()))
+    keywords["override_kv"] = dict(keywords.get("override_kv", ()))
+    keywords["chat_template_kwargs"] = keywords.get("chat_template_kwargs", {}) | _reasoning_variables(arguments)
+    breakers = keywords.get("dry_sequence_breakers", [])
+    while "none" in breakers:  # As in llama.cpp, "none" clears those that came before it.
+        breakers = breakers[breakers.index("none") + 1 :]
+        keywords["dry_sequence_breakers"] = breakers
+    if "stop" in keywords and arguments.escape:
+        keywords["stop"] = [unescaped(text) for text in keywords["stop"]]
+    if "chat_template_file" in keywords:
+        keywords["chat_template_file"] = keywords["chat_template_file"][-1]
+    if arguments.hf_repo_draft is not None:
+        with progress() as report:
+            keywords["model_draft"] = open_model_file(arguments.hf_repo_draft, True, report).path
+    return LLMOptions.from_keywords(keywords)
+
+
+def start_engine(
+    arguments: argparse.Namespace,
+    model: Model,
+    check_model: Callable[[InputProcessor], object] = Frontend.check_model,
+    only_prompt: Sequence[int] | None = None,
+    **defaults: Any,
+) -> Engine:
+    """Load the model, and allocate its cache. `Engine` and `Frontend` explain the other parameters."""
+    options = read_options(arguments, model.network, **model.sampling_defaults, **defaults)
+    engine = Engine(model, options, Frontend(say, progress, check_model), only_prompt)
+    if len(set(vars(arguments).get("chat_template_file", ()))) > 1:
+        say(f"note: --chat-template-file is given twice, and the last counts: {options.chat_template_file}")
+    return engine
+
+
+def _model_name(arguments: argparse.Namespace) -> tuple[str, bool]:
+    """Return the model's name, and whether it can only be a repository."""
+    if arguments.hf_repo is not None:
+        return repository_name(arguments.hf_repo, arguments.hf_file), True
+    if arguments.hf_file:
+        arguments.usage_error("-hff names a file of the repository that -hf names")
+    return arguments.model, False
+
+
+def _model_options(arguments: argparse.Namespace) -> ModelOptions:
+    keywords = ModelOptions.known_keywords(vars(arguments))
+    keywords["override_kv"] = dict(keywords.get("override_kv", ()))
+    return ModelOptions(**keywords)
+
+
+def _keywords(arguments: argparse.Namespace, network: Network, defaults: dict[str, Any]) -> dict[str, Any]:
+    keywords = defaults | LLMOptions.known_keywords(vars(arguments))
+    if keywords.get("n_ctx") == 0:
+        keywords["n_ctx"] = network.n_ctx_train
+    return keywords
+
+
+def _reasoning_variables(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the chat template's variables for --reasoning and --reasoning-effort."""
+    reasoning = vars(arguments).get("reasoning")
+    effort = (vars(arguments).get("reasoning_effort") or "default").strip().lower()
+    variables: dict[str, Any] = {}
+    if reasoning in ("on", "off"):
+        variables["enable_thinking"] = reasoning == "on"
+    if effort == "none":
+        if reasoning == "on":
+            arguments.usage_error(
+                "--reasoning-effort none turns thinking off, and --reasoning on turns it on; give one"
+            )
+        variables["enable_thinking"] = False
+    if effort != "default":
+        variables["reasoning_effort"] = effort
+    return variables

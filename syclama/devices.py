@@ -1,0 +1,97 @@
+"""The open devices of a placement, onto which weights are loaded and contexts allocated.
+
+With several ranks, this process is rank 0. It starts the others, and tells them to do as it does.
+"""
+
+from dataclasses import replace
+
+from gguf_io import GGUFFile
+from sycl_backend import default_backend
+from syclama.layers.network import Network
+from syclama.placement import Placement
+from syclama.ranks import launch
+from syclama.ranks.follower import follow
+from syclama.ranks.group import LeaderExecutor, RankGroup
+from syclama.ranks.wire import RankId
+from syclama.runtime.executor import ModelExecutor
+from syclama.runtime.fit import require_room
+from syclama.runtime.memory_plan import MemoryPlan
+from syclama.weights.adjusted import AdjustedFile
+
+
+class Devices:
+    """Opens a placement's device. Under `mpiexec` only rank 0 returns from that, and the other ranks follow it."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._group: RankGroup | None = None
+        self.rank_id = RankId(0, placement.n_ranks, 0, placement.n_ranks)
+        if placement.split != "none" and launch.mpi_size() > 1:
+            self.rank_id, connections = launch.meet_through_mpi()
+            if self.rank_id.rank:
+                follow(self.rank_id, *connections)
+            placement = replace(placement, n_ranks=self.rank_id.size)
+            # The group is made at once, since it dismisses the other ranks when this process ends.
+            self._group = RankGroup(self.rank_id, connections)
+        self.placement = placement
+        self.device = placement.device_at(self.rank_id)
+        self.descriptions = [self.device.hardware.describe()]
+        self._handles: dict[int, int] = {}  # It maps a network's `id` to the number by which other ranks know it.
+
+    @property
+    def group(self) -> RankGroup:
+        """The other ranks. They are started only now, after the model's file has been checked."""
+        if self._group is None:
+            connections, children = zip(*launch.start_followers(self.rank_id.size), strict=True)
+            self._group = RankGroup(self.rank_id, list(connections), children)
+        return self._group
+
+    def describe(self, file: GGUFFile) -> Network:
+        """Declare this rank's part of a model, without reading its weights."""
+        return self.placement.shard_for(file, self.device.facts)
+
+    def upload(self, network: Network) -> None:
+        """Have each rank and device load its own shard of the weights, unless that has been done."""
+        if network.weights.is_loaded:
+            return
+        has_ranks = self.rank_id.size > 1
+        if has_ranks:
+            self._tell_ranks_to_load(network)
+        network.weights.upload(self.device)
+        if network.host:
+            host_facts = network.host.weights.facts
+            network.host.weights.upload(default_backend().host(host_facts))
+            self.descriptions[1:] = [f"with {host_facts.hardware.describe()}"]
+        if has_ranks:
+            self.descriptions[1:] = self.group.gather_replies()
+
+    def executor(self, memory_plan: MemoryPlan) -> ModelExecutor:
+        """Allocate a context for a model whose weights are loaded."""
+        if self.rank_id.size == 1:
+            return ModelExecutor(self.device, memory_plan)
+        return LeaderExecutor(self.device, memory_plan, self.group, self._handles[id(memory_plan.network)])
+
+    def load(self, memory_plan: MemoryPlan) -> ModelExecutor:
+        """Load the weights and allocate the context, if both fit."""
+        require_room(self.device, memory_plan, memory_plan.unloaded_bytes)
+        self.upload(memory_plan.network)
+        if memory_plan.head:
+            memory_plan.head.network.weights.upload(self.device)
+        return self.executor(memory_plan)
+
+    def close(self) -> None:
+        """Dismiss the other ranks."""
+        if self._group is not None:
+            self._group.close()
+
+    def __str__(self) -> str:
+        text = ", ".join(self.descriptions)
+        return f"{text}, split by {self.placement.split}" if self.rank_id.size > 1 else text
+
+    def _tell_ranks_to_load(self, network: Network) -> None:
+        handle = self.group.handle_for(network)
+        self._handles[id(network)] = handle
+        file = network.weights.file
+        keywords = file.keywords if isinstance(file, AdjustedFile) else {}
+        path = str(file.path.absolute())
+        placement = self.placement
+        self.group.broadcast("model", handle, path, keywords, placement.split, placement.names, placement.threads)

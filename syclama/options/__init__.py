@@ -1,0 +1,44 @@
+"""Every option that Python and the commands share, as frozen dataclasses.
+
+A keyword of `syclama.LLM` and a command's flag set the same field. The field's declaration in groups.py gives its
+default, its check, its flags and its help, and the commands' parsers are built from those.
+"""
+
+from syclama.options.base import Option, Options
+from syclama.options.checks import LONGEST_CONTEXT, FilePath, UpTo
+from syclama.options.groups import (
+    DEFAULT_KV_EXACT,
+    DEFAULT_N_CTX,
+    DEFAULT_N_PARALLEL,
+    MAX_BATCH,
+    MAX_RANKS,
+    AnswerOptions,
+    ContextOptions,
+    DraftOptions,
+    GenerationOptions,
+    LLMOptions,
+    ModelOptions,
+    PlacementOptions,
+    SamplingOptions,
+)
+
+__all__ = [
+    "DEFAULT_KV_EXACT",
+    "DEFAULT_N_CTX",
+    "DEFAULT_N_PARALLEL",
+    "LONGEST_CONTEXT",
+    "MAX_BATCH",
+    "MAX_RANKS",
+    "AnswerOptions",
+    "ContextOptions",
+    "DraftOptions",
+    "FilePath",
+    "GenerationOptions",
+    "LLMOptions",
+    "ModelOptions",
+    "Option",
+    "Options",
+    "PlacementOptions",
+    "SamplingOptions",
+    "UpTo",
+]

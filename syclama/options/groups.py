@@ -1,0 +1,476 @@
+"""The groups of options. Each field is a keyword in Python and a flag of the commands, mostly llama.cpp's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dequant import CACHE_FORMATS
+from graphs.attention import MODES
+from syclama.options import checks
+from syclama.options.base import Options, option
+from syclama.options.checks import LARGEST_FACTOR, FilePath, OneOf, Range, UpTo
+
+MAX_BATCH = 1 << 15
+MAX_PARALLEL = 256
+MAX_RANKS = 64
+DEFAULT_N_CTX = 4096
+DEFAULT_KV_EXACT = 128
+DEFAULT_N_PARALLEL = 4
+
+_FRACTION = Range(float, 0, 1)
+_PENALTY = Range(float, -LARGEST_FACTOR, LARGEST_FACTOR)
+_CACHE_TYPE = OneOf(CACHE_FORMATS)
+_CACHE_TYPES = ", ".join(CACHE_FORMATS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacementOptions(Options):
+    """Which devices run the model, and how it is divided among them."""
+
+    # It is a name, a list of names with commas between them, or an open `Device`.
+    device: Any = option(
+        None,
+        label="the device",
+        check=checks.anything,
+        flags="-dev --device",
+        help="SYCL0, SYCL1, ..., cpu or gpu, or several with -sm (default: the best)",
+    )
+    threads: int | None = option(
+        None,
+        label="the number of threads",
+        check=Range(int, -1),
+        flags="-t --threads",
+        help="threads of the CPU device's kernels (default: its cores)",
+    )
+    n_gpu_layers: int | None = option(
+        None,
+        label="the number of layers",
+        check=Range(int, -2),
+        flags="-ngl --gpu-layers --n-gpu-layers",
+        help="the last N layers run on the device, and the others on the CPU (default: all)",
+    )
+    cpu_moe: bool = option(
+        False,
+        label="cpu_moe",
+        check=checks.switch,
+        flags="-cmoe --cpu-moe",
+        help="keep the experts on the CPU",
+    )
+    n_cpu_moe: int = option(
+        0,
+        label="the number of layers",
+        check=Range(int, 0),
+        flags="-ncmoe --n-cpu-moe",
+        help="keep the experts of the first N layers on the CPU",
+    )
+    split_mode: str | None = option(
+        None,
+        label="a split mode",
+        check=OneOf(("none", "tensor", "context")),
+        flags="-sm --split-mode",
+        help="how ranks divide the model: tensor splits heads and feed-forward columns, and context the "
+        "cache's positions",
+    )
+    ranks: int | None = option(
+        None,
+        label="the number of ranks",
+        check=Range(int, 1, MAX_RANKS),
+        flags="--ranks",
+        help="start this many ranks on one device",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    """How the model's file is read: with other RoPE settings or metadata, and with LoRA adapters."""
+
+    rope_scaling: str | None = option(
+        None,
+        label="a RoPE scaling",
+        check=OneOf(("none", "linear", "yarn")),
+        flags="--rope-scaling",
+        help="none, linear or yarn (default: the model's, or linear)",
+    )
+    rope_scale: float | None = option(
+        None,
+        label="the RoPE scale",
+        check=Range(float, 0, LARGEST_FACTOR),
+        flags="--rope-scale",
+        help="stretch the context by this factor",
+    )
+    rope_freq_scale: float | None = option(
+        None,
+        label="the RoPE frequency scale",
+        check=Range(float, 0, LARGEST_FACTOR),
+        flags="--rope-freq-scale",
+        help="stretch the context by the inverse of this factor",
+    )
+    rope_freq_base: float | None = option(
+        None,
+        label="the RoPE base",
+        check=Range(float, 0, 1e30),
+        flags="--rope-freq-base",
+        help="RoPE's base (default: the model's)",
+    )
+    yarn_orig_ctx: int | None = option(
+        None,
+        label="YaRN's original context",
+        check=Range(int, 0, 1 << 30),
+        flags="--yarn-orig-ctx",
+        help="the length that YaRN stretches (default: the model's)",
+    )
+    override_kv: Mapping[str, Any] | None = option(
+        None,
+        label="override_kv",
+        check=checks.metadata_overrides,
+        flags="--override-kv",
+        help="replace metadata; TYPE is int, float, bool or str",
+    )
+    lora: tuple[FilePath, ...] | None = option(
+        None,
+        label="an adapter",
+        check=checks.paths,
+        flags="--lora",
+        help="apply a LoRA adapter",
+    )
+    lora_scaled: tuple[tuple[FilePath, float], ...] | None = option(
+        None,
+        label="lora_scaled",
+        check=checks.scaled_paths,
+        flags="--lora-scaled",
+        help="apply a LoRA adapter with a scale",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextOptions(Options):
+    """The size and the types of the KV cache, the batch size, and the attention path."""
+
+    # None stands for `DEFAULT_N_CTX`, or for the training length if that is less.
+    n_ctx: int | UpTo | None = option(
+        None,
+        label="the context size",
+        check=checks.context_size,
+        flags="-c --ctx-size",
+        help="tokens; 0 is the training length, and max as much of that as fits",
+    )
+    type_k: str = option(
+        "f16",
+        label="a cache type",
+        check=_CACHE_TYPE,
+        flags="-ctk --cache-type-k",
+        help=f"K's cache type: {_CACHE_TYPES}",
+    )
+    type_v: str = option(
+        "f16",
+        label="a cache type",
+        check=_CACHE_TYPE,
+        flags="-ctv --cache-type-v",
+        help=f"V's cache type: {_CACHE_TYPES}",
+    )
+    n_ubatch: int = option(
+        512,
+        label="the batch size",
+        check=Range(int, 1, MAX_BATCH),
+        flags="-ub --ubatch-size",
+        help="the most tokens in one forward pass",
+    )
+    attn: str = option(
+        "auto",
+        label="an attention path",
+        check=OneOf(MODES),
+        flags="--attn",
+        help=f"the attention path: {', '.join(MODES)}",
+    )
+    workspace_mib: float = option(
+        256,
+        label="the attention workspace",
+        check=Range(float, 0),
+        flags="--attn-workspace",
+        help="the most MiB that attention may use",
+    )
+    rotate_kv: bool = option(
+        True,
+        label="rotate_kv",
+        check=checks.switch,
+        flags="--no-kv-rotate",
+        help="quantize K and V without the Hadamard rotation",
+    )
+    # These positions are the cache's "exact ends". None stands for `DEFAULT_KV_EXACT`, if that costs little memory.
+    kv_exact: int | None = option(
+        None,
+        label="the number of exact positions",
+        check=Range(int, 0, 1 << 30),
+        flags="--kv-exact",
+        help="a quantized cache keeps its first 4 and last N or more positions in FP16; 0 is off",
+    )
+    n_batch: int | None = option(
+        None,
+        label="the batch size",
+        check=Range(int, 1),
+        flags="-b --batch-size",
+        help="an upper limit for -ub",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    """How a token is chosen from the logits. The samplers are llama.cpp's."""
+
+    temperature: float = option(
+        0.8,
+        label="the temperature",
+        check=Range(float, 0),
+        flags="--temp --temperature",
+        help="the temperature; 0 is greedy",
+    )
+    top_k: int = option(
+        40,
+        label="top-k",
+        check=Range(int, 0),
+        flags="--top-k",
+        help="keep this many of the likeliest tokens; 0 is off",
+    )
+    top_p: float = option(
+        0.95,
+        label="top-p",
+        check=_FRACTION,
+        flags="--top-p",
+        help="keep the likeliest tokens up to this probability; 1 is off",
+    )
+    min_p: float = option(
+        0.05,
+        label="min-p",
+        check=_FRACTION,
+        flags="--min-p",
+        help="keep tokens at least this likely, relative to the best; 0 is off",
+    )
+    seed: int | None = option(
+        None,
+        label="the seed",
+        check=Range(int, -1),
+        flags="-s --seed",
+        help="the random seed; -1, the default, is a random one",
+    )
+    repeat_penalty: float = option(
+        1.0,
+        label="the repeat penalty",
+        check=Range(float, 1 / LARGEST_FACTOR, LARGEST_FACTOR),
+        flags="--repeat-penalty",
+        help="divides the logits of recent tokens",
+    )
+    presence_penalty: float = option(
+        0.0,
+        label="the presence penalty",
+        check=_PENALTY,
+        flags="--presence-penalty",
+        help="subtracted from the logits of recent tokens",
+    )
+    frequency_penalty: float = option(
+        0.0,
+        label="the frequency penalty",
+        check=_PENALTY,
+        flags="--frequency-penalty",
+        help="subtracted once for each recent occurrence of a token",
+    )
+    repeat_last_n: int = option(
+        64,
+        label="the number of tokens to penalize",
+        check=Range(int, -1, 1 << 30),
+        flags="--repeat-last-n",
+        help="how many tokens are recent; -1 is all",
+    )
+    logit_bias: Mapping[int, float] | None = option(
+        None,
+        label="the logit bias",
+        check=checks.logit_biases,
+        flags="-l --logit-bias",
+        help="add to a token's logit; TOKEN-BIAS subtracts, and TOKEN-inf bans it",
+    )
+    dry_multiplier: float = option(
+        0.0,
+        label="the DRY multiplier",
+        check=Range(float, 0, LARGEST_FACTOR),
+        flags="--dry-multiplier",
+        help="the penalty of a token that would repeat a passage; 0 is off",
+    )
+    dry_base: float = option(
+        1.75,
+        label="the DRY base",
+        check=Range(float, 0, LARGEST_FACTOR),
+        flags="--dry-base",
+        help="the penalty grows by this factor for each further repeated token",
+    )
+    dry_allowed_length: int = option(
+        2,
+        label="DRY's allowed length",
+        check=Range(int, 0, 1 << 30),
+        flags="--dry-allowed-length",
+        help="tokens that may repeat freely",
+    )
+    dry_penalty_last_n: int = option(
+        -1,
+        label="DRY's number of tokens",
+        check=Range(int, -1, 1 << 30),
+        flags="--dry-penalty-last-n",
+        help="how many tokens DRY looks back; -1 is all",
+    )
+    dry_sequence_breakers: tuple[str, ...] = option(
+        ("\n", ":", '"', "*"),
+        label="sequence breakers",
+        check=checks.sequence_breakers,
+        flags="--dry-sequence-breaker",
+        help="texts that end a passage, or none",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions(SamplingOptions):
+    """The sampling options, and the limits on an answer's length. Each request may set its own."""
+
+    max_tokens: int | None = option(
+        None,
+        label="max_tokens",
+        check=Range(int, 0),
+        flags="-n --predict --n-predict",
+        help="tokens to generate; -1, the default, is to the end",
+    )
+    ignore_eos: bool = option(
+        False,
+        label="ignore_eos",
+        check=checks.switch,
+        flags="--ignore-eos",
+        help="never generate an end token",
+    )
+    reasoning_budget: int | None = option(
+        None,
+        label="the reasoning budget",
+        check=Range(int, -1),
+        flags="--reasoning-budget",
+        help="tokens of reasoning, after which it is closed and the answer follows; -1, the default, is no limit",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerOptions(GenerationOptions):
+    """The generation options, and what an answer's text must keep to."""
+
+    stop: tuple[str, ...] | None = option(
+        None,
+        label="stop",
+        check=checks.texts,
+        flags="-r --reverse-prompt",
+        help="end an answer before this text",
+    )
+    schema: Mapping[str, Any] | None = option(
+        None,
+        label="schema",
+        check=checks.json_schema,
+        flags="-j --json-schema",
+        help="hold answers to this JSON schema",
+    )
+    grammar: str | None = option(
+        None,
+        label="grammar",
+        check=checks.text,
+        flags="--grammar",
+        help="hold answers to this grammar, in GBNF",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftOptions(Options):
+    """Speculative decoding: where draft tokens come from, and how many."""
+
+    model_draft: FilePath | None = option(
+        None,
+        label="the draft model",
+        check=checks.path,
+        flags="-md --model-draft --spec-draft-model",
+        help="a smaller model with the same vocabulary, or an assistant, to guess ahead",
+    )
+    spec_type: str | None = option(
+        None,
+        label="a kind of draft",
+        check=OneOf(("none", "ngram", "draft-mtp")),
+        flags="--spec-type",
+        help="draft-mtp is the model's own head, the default if it has one; ngram guesses from the text so "
+        "far; or none",
+    )
+    draft_max: int = option(
+        15,
+        label="the draft's length",
+        check=Range(int, 0, 255),
+        flags="--draft-max --draft --draft-n --spec-draft-n-max",
+        help="the most tokens to guess",
+    )
+    draft_p_min: float = option(
+        0.5,
+        label="draft_p_min",
+        check=_FRACTION,
+        flags="--draft-p-min --spec-draft-p-min",
+        help="how sure a draft model must be to go on",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LLMOptions(PlacementOptions, ModelOptions, ContextOptions, AnswerOptions, DraftOptions):
+    """All keywords of `syclama.LLM`."""
+
+    # None stands for `DEFAULT_N_PARALLEL`, or for more with an encoder, whose texts are short.
+    n_parallel: int | None = option(
+        None,
+        label="n_parallel",
+        check=Range(int, 1, MAX_PARALLEL),
+        flags="-np --parallel",
+        help="sequences that run side by side",
+    )
+    cache_ram: int | UpTo = option(
+        0,
+        label="cache_ram",
+        check=checks.host_memory_size,
+        flags="-cram --cache-ram",
+        help="MiB of host memory for sequences that lose their place in the cache; -1 is no limit",
+    )
+    prompt_cache: FilePath | None = option(
+        None,
+        label="the prompt cache",
+        check=checks.path,
+        flags="--prompt-cache",
+        help="reuse the prompt that this file holds, and save the new one",
+    )
+    prompt_cache_ro: bool = option(
+        False,
+        label="prompt_cache_ro",
+        check=checks.switch,
+        flags="--prompt-cache-ro",
+        help="reuse the prompt cache, and never write it",
+    )
+    chat_template_file: FilePath | None = option(
+        None,
+        label="the chat template",
+        check=checks.path,
+        flags="--chat-template-file",
+        help="a Jinja template in place of the model's",
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        None,
+        label="chat_template_kwargs",
+        check=checks.json_object,
+        flags="--chat-template-kwargs",
+        help="variables for the template, as JSON",
+    )
+    pooling: str | None = option(
+        None,
+        label="a kind of pooling",
+        check=OneOf(("mean", "cls", "last", "rank")),
+        flags="--pooling",
+        help="how a text's hidden states become its embedding: mean, cls or last (default: the model's, or mean)",
+    )
+    embeddings: bool = option(
+        True,
+        label="embeddings",
+        check=checks.switch,
+        flags="--embeddings --embedding",
+        help="embed with a model that was not made for it, such as a chat model",
+    )
