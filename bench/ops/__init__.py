@@ -1,1 +1,1 @@
-"""syclama-test-ops: every device operation against float64, like llama.cpp's test-backend-ops."""
+"""syclama-test-ops compares every device operation with a float64 reference, like llama.cpp's test-backend-ops."""

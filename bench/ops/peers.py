@@ -1,4 +1,4 @@
-"""PyTorch's attention as a peer: its own, or that of intel-extension-for-pytorch."""
+"""The attention that `perf --peer` compares with: PyTorch's, or that of intel-extension-for-pytorch (IPEX)."""
 
 from collections.abc import Callable
 from importlib import import_module, metadata
@@ -7,10 +7,12 @@ from typing import Any
 from bench.ops.attention import Attention
 from sycl_backend import Device, Error
 
+# These are the values of --peer, and the names to print for them.
 PEERS = {"torch": "PyTorch", "ipex": "IPEX"}
 
 
-def _series(package: str, peer: str) -> str:
+def _release(package: str, peer: str) -> str:
+    """Return the major and minor version of an installed package, such as "2.8"."""
     try:
         return ".".join(metadata.version(package).split(".")[:2])
     except metadata.PackageNotFoundError:
@@ -18,11 +20,13 @@ def _series(package: str, peer: str) -> str:
 
 
 def import_peer(peer: str, device: Device) -> Any:
-    """Returns PyTorch."""
-    own = _series("torch", peer)
-    # Imported beside any other PyTorch, the extension ends the process.
-    if peer == "ipex" and (wanted := _series("intel-extension-for-pytorch", peer)) != own:
-        raise Error(f"intel-extension-for-pytorch needs PyTorch {wanted}, and this is {own}")
+    """Import the peer, check that it can use the device, and return the `torch` module."""
+    torch_release = _release("torch", peer)
+    if peer == "ipex":
+        # The extension ends the process if it is imported with another release of PyTorch, so check first.
+        ipex_release = _release("intel-extension-for-pytorch", peer)
+        if ipex_release != torch_release:
+            raise Error(f"intel-extension-for-pytorch needs PyTorch {ipex_release}, and this is {torch_release}")
     torch = import_module("torch")
     if peer == "ipex":
         import_module("intel_extension_for_pytorch")
@@ -32,16 +36,22 @@ def import_peer(peer: str, device: Device) -> Any:
 
 
 def peer_attention(peer: str, case: Attention, device: Device) -> Callable[[], object]:
-    """PyTorch's SDPA on dense tensors: f32 on a CPU, as our operands are there, and f16 on a GPU."""
-    torch, on_gpu = import_peer(peer, device), device.hardware.kind == "gpu"
+    """Return a function that runs the peer's attention once at the case's sizes, and waits for it.
+
+    The tensors are dense. They are f32 on a CPU and f16 on a GPU, as syclama's operands are.
+    """
+    torch = import_peer(peer, device)
     torch.set_num_threads(device.hardware.compute_units)
-    place = {"device": "xpu", "dtype": torch.float16} if on_gpu else {}
-    q, k, v = (torch.from_numpy(x).transpose(0, 1).contiguous()[None].to(**place) for x in case.random_inputs())
-    # It gets its easiest form: a group's heads as more rows of one head, and no mask to read.
+    on_gpu = device.hardware.kind == "gpu"
+    placement = {"device": "xpu", "dtype": torch.float16} if on_gpu else {}
+    q, k, v = (torch.from_numpy(x).transpose(0, 1).contiguous()[None].to(**placement) for x in case.random_inputs())
+    # The peer gets the form that is easiest for it. A KV head's query heads are rows of one head, and there is no mask.
     q = q.reshape(1, case.nh, -1, case.hsk)
-    # On a GPU the extension takes over PyTorch's function. On a CPU it has an operator of its own.
-    own = peer == "ipex" and not on_gpu
-    attend = torch.ops.torch_ipex.flash_attention if own else torch.nn.functional.scaled_dot_product_attention
+    # On a CPU the extension has its own operator. On a GPU it takes over PyTorch's function.
+    if peer == "ipex" and not on_gpu:
+        attend = torch.ops.torch_ipex.flash_attention
+    else:
+        attend = torch.nn.functional.scaled_dot_product_attention
 
     def run() -> None:
         attend(q, k, v)

@@ -1,4 +1,4 @@
-"""GATED_DELTA_NET and SSM_SCAN: the convolution and the recurrence, over several sequences and batches."""
+"""Cases for the recurrent layers, GATED_DELTA_NET and Mamba-2's SSM_SCAN. Each includes the layer's convolution."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 
 from bench.ops import reference
 from bench.ops.case import NMSE, Case, Workload, require_close, run
-from bench.ops.weights import read_rows, upload_rows
+from bench.ops.transfer import read_rows, upload_rows
 from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rows import Rows
 from graphs.tuning.limits import timed
@@ -18,6 +18,11 @@ from sycl_backend import CommandGraph, Device, ExecutableGraph
 
 @dataclass(frozen=True)
 class GatedDeltaNet(Case):
+    """Runs several sequences through several batches, so that each state must carry over from batch to batch.
+
+    An input row holds each value head's beta, then each value head's alpha, and then the convolution's channels.
+    """
+
     OP = "GATED_DELTA_NET"
     MAMBA: ClassVar[bool] = False
 
@@ -26,65 +31,105 @@ class GatedDeltaNet(Case):
     key_size: int
     value_size: int
     taps: int
-    batches: str  # the first sequence's tokens in each, joined by +. Each further sequence has one more
+    """The length of the convolution."""
+    batches: str
+    """The first sequence's number of tokens in each batch, joined by "+". Each further sequence has one more."""
     n_seqs: int = 1
     adjacent: bool = False
+    """Whether the value heads that share a key head are next to each other."""
 
-    def _prepare(self, device: Device) -> tuple[StatePool, list[np.ndarray], DeltaWeights]:
-        sizes = self.key_heads, self.value_heads, self.key_size, self.value_size, self.taps
-        shape, rng = DeltaShape(*sizes, self.adjacent, self.MAMBA), self.rng()
-        pool = StatePool(shape, 2 * self.n_seqs)
-        device.allocate([pool.buffer])
-        # From heads that forget at once to heads that hardly do.
+    def _shape(self) -> DeltaShape:
+        return DeltaShape(
+            self.key_heads, self.value_heads, self.key_size, self.value_size, self.taps, self.adjacent, self.MAMBA
+        )
+
+    def _input_width(self) -> int:
+        return 2 * self.value_heads + self._shape().channels
+
+    def _random_weights(self) -> list[np.ndarray]:
+        """Return the layer's weights, in the order of the fields of `DeltaWeights`."""
+        rng = self.rng()
+        n_channels = self._shape().channels
+        convolution = rng.standard_normal((self.taps, n_channels))
+        # The heads range from those that hardly forget to those that forget at once.
         decays = -np.geomspace(1e-3, 100, self.value_heads)
-        weights = [rng.standard_normal((self.taps, shape.channels)), decays, rng.standard_normal(self.value_heads)]
-        weights += [rng.standard_normal(shape.channels), rng.standard_normal(self.value_heads)] * self.MAMBA
-        return pool, weights, DeltaWeights(*(device.upload(values.astype(np.float32)) for values in weights))
+        step_biases = rng.standard_normal(self.value_heads)
+        if not self.MAMBA:
+            return [convolution, decays, step_biases]
+        convolution_biases = rng.standard_normal(n_channels)
+        skip_weights = rng.standard_normal(self.value_heads)
+        return [convolution, decays, step_biases, convolution_biases, skip_weights]
+
+    def _upload_layer(self, device: Device) -> tuple[StatePool, DeltaWeights]:
+        pool = StatePool(self._shape(), 2 * self.n_seqs)
+        device.allocate([pool.buffer])
+        return pool, DeltaWeights(*(device.upload(values.astype(np.float32)) for values in self._random_weights()))
 
     def _record(
-        self, device: Device, pool: StatePool, weights: DeltaWeights, slots: Checkpoints, rows: list[np.ndarray]
+        self, device: Device, pool: StatePool, weights: DeltaWeights, slots: Checkpoints, inputs: list[np.ndarray]
     ) -> tuple[CommandGraph, Rows]:
-        graph, shape, heads = CommandGraph(device.facts), pool.shape, self.value_heads
-        counts: dict[Hashable, int] = dict(enumerate(map(len, rows)))
-        moves, x = device.upload(np.array(slots.append(counts), np.int32)), upload_rows(device, np.concatenate(rows))
-        parts = x.columns(2 * heads, shape.channels), x.columns(0, heads), x.columns(heads, heads)
-        out = upload_rows(device, np.zeros((x.count, shape.values)))
-        return graph, delta_rule(graph, pool, moves, len(rows), weights, *parts, out)
+        """Return the graph of one batch, and its output. `inputs` has the input rows of each sequence."""
+        counts: dict[Hashable, int] = {seq: len(rows) for seq, rows in enumerate(inputs)}
+        moves = device.upload(np.array(slots.append(counts), np.int32))
+        rows = upload_rows(device, np.concatenate(inputs))
+        betas = rows.columns(0, self.value_heads)
+        alphas = rows.columns(self.value_heads, self.value_heads)
+        x = rows.columns(2 * self.value_heads, pool.shape.channels)
+        out = upload_rows(device, np.zeros((rows.count, pool.shape.values)))
+        graph = CommandGraph(device.facts)
+        return graph, delta_rule(graph, pool, moves, len(inputs), weights, x, betas, alphas, out)
 
     def check(self, device: Device) -> str:
-        (pool, values, weights), slots = self._prepare(device), Checkpoints(2 * self.n_seqs)
-        rng, width, given, got = self.rng(), 2 * self.value_heads + pool.shape.channels, [], []
-        for count in map(int, self.batches.split("+")):
-            given.append([2 * rng.standard_normal((count + seq, width), np.float32) for seq in range(self.n_seqs)])
-            graph, out = self._record(device, pool, weights, slots, given[-1])
+        rng = self.rng()
+        width = self._input_width()
+        pool, weights = self._upload_layer(device)
+        slots = Checkpoints(2 * self.n_seqs)
+        # Both lists are indexed by batch and then by sequence.
+        inputs = []
+        outputs = []
+        for n_tokens in map(int, self.batches.split("+")):
+            batch = [2 * rng.standard_normal((n_tokens + seq, width), np.float32) for seq in range(self.n_seqs)]
+            graph, out = self._record(device, pool, weights, slots, batch)
             run(device, graph)
-            got.append(np.split(read_rows(device, out), np.cumsum([len(rows) for rows in given[-1]])))
+            inputs.append(batch)
+            outputs.append(np.split(read_rows(device, out), np.cumsum([len(rows) for rows in batch])))
+
         for seq in range(self.n_seqs):
-            rows = np.concatenate([batch[seq] for batch in given])
+            rows = np.concatenate([batch[seq] for batch in inputs])
             betas, alphas, x = np.split(rows, [self.value_heads, 2 * self.value_heads], axis=1)
-            want = reference.recurrence(pool.shape, x, betas, alphas, values)
-            note = require_close(f"sequence {seq}", np.concatenate([batch[seq] for batch in got]), want, NMSE)
+            want = reference.recurrence(pool.shape, x, betas, alphas, self._random_weights())
+            got = np.concatenate([batch[seq] for batch in outputs])
+            note = require_close(f"sequence {seq}", got, want, NMSE)
         return note
 
     def workload(self, device: Device) -> Workload:
-        pool, _, weights = self._prepare(device)
-        rows = self.rng().standard_normal((int(self.batches), 2 * self.value_heads + pool.shape.channels), np.float32)
-        executable = ExecutableGraph(device, self._record(device, pool, weights, Checkpoints(2), [rows])[0])
+        pool, weights = self._upload_layer(device)
+        rows = self.rng().standard_normal((int(self.batches), self._input_width()), np.float32)
+        graph, _ = self._record(device, pool, weights, Checkpoints(2), [rows])
+        executable = ExecutableGraph(device, graph)
+        # Each token takes one multiplication and three multiply-adds for each element of the state.
         flops = 7 * len(rows) * pool.shape.values * self.key_size
         return Workload(lambda: timed(device, executable), flops, pool.shape.state_bytes + rows.nbytes)
 
 
 class SsmScan(GatedDeltaNet):
-    OP, MAMBA = "SSM_SCAN", True
+    """The same test for Mamba-2, which runs through the same operation."""
+
+    OP = "SSM_SCAN"
+    MAMBA = True
 
 
 def cases() -> Iterator[Case]:
+    # Each shape is the key heads, value heads, key size, value size and taps.
     shapes = (2, 6, 128, 128, 4), (3, 3, 32, 48, 2), (1, 2, 256, 16, 1)
     for shape, batches, n_seqs in product(shapes, ("1+1+1+1+1", "2+70+1+5"), (1, 3)):
-        yield GatedDeltaNet(*shape, batches, n_seqs, adjacent=n_seqs > 1 and shape[1] > 3)
+        value_heads = shape[1]
+        yield GatedDeltaNet(*shape, batches, n_seqs, adjacent=n_seqs > 1 and value_heads > 3)
         yield SsmScan(*shape, batches, n_seqs, adjacent=True)
 
 
 def perf_cases() -> Iterator[Case]:
-    yield from (GatedDeltaNet(16, 32, 128, 128, 4, tokens) for tokens in ("1", "512"))
-    yield from (SsmScan(8, 64, 128, 64, 4, tokens, adjacent=True) for tokens in ("1", "512"))
+    for n_tokens in ("1", "512"):
+        yield GatedDeltaNet(16, 32, 128, 128, 4, n_tokens)
+    for n_tokens in ("1", "512"):
+        yield SsmScan(8, 64, 128, 64, 4, n_tokens, adjacent=True)

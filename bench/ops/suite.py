@@ -1,10 +1,10 @@
-"""All cases, and running one."""
+"""The lists of all cases, and the function that checks one."""
 
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from bench.ops import activations, attention_grid, experts, recurrent, weights
+from bench.ops import activations, attention_grid, experts, recurrent, store, weights
 from bench.ops.case import Case, Mismatch
 from bench.ops.guards import GuardedDevice
 from sycl_backend import Error
@@ -12,33 +12,43 @@ from sycl_backend import Error
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of checking or timing one case."""
+
     case: Case
     supported: bool
-    passed: bool  # never true of an unsupported case
+    passed: bool
+    """This is never true for an unsupported case."""
     message: str
+    """A note if the case passed, and otherwise the reason why it failed or is unsupported."""
     figures: dict[str, float] = field(default_factory=dict)
+    """The perf mode's measurements, by the names of their output fields."""
 
 
 def test_cases() -> list[Case]:
-    groups = weights, experts, activations, recurrent, attention_grid
-    return list(dict.fromkeys(case for group in groups for case in group.cases()))
+    """Return the cases of the test mode, without duplicates."""
+    modules = weights, experts, activations, store, recurrent, attention_grid
+    return list(dict.fromkeys(case for module in modules for case in module.cases()))
 
 
 def perf_cases() -> list[Case]:
-    return [case for group in (weights, experts, recurrent, attention_grid) for case in group.perf_cases()]
+    modules = weights, experts, recurrent, attention_grid
+    return [case for module in modules for case in module.perf_cases()]
 
 
-def chosen(cases: list[Case], ops: Collection[str], pattern: re.Pattern[str]) -> list[Case]:
+def select(cases: list[Case], ops: Collection[str], pattern: re.Pattern[str]) -> list[Case]:
+    """Return the cases of `ops` whose parameters match `pattern`. Empty `ops` means all operations."""
     return [case for case in cases if (not ops or case.OP in ops) and pattern.search(case.params)]
 
 
 def check(case: Case, device: GuardedDevice) -> Result:
+    """Run one case. A wrong result, an out-of-bounds write or an error makes it fail."""
     if reason := case.why_unsupported(device):
-        return Result(case, False, False, reason)
+        return Result(case, supported=False, passed=False, message=reason)
     try:
         try:
-            return Result(case, True, True, case.check(device))
+            note = case.check(device)
         finally:
             device.check_guards()
     except (Mismatch, Error) as failure:
-        return Result(case, True, False, str(failure))
+        return Result(case, supported=True, passed=False, message=str(failure))
+    return Result(case, supported=True, passed=True, message=note)

@@ -1,4 +1,4 @@
-"""CPY, GET_ROWS and MUL_MAT: the operations that read and write block formats."""
+"""Cases for CPY, GET_ROWS and MUL_MAT, which are the operations that read or write ggml's block formats."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,112 +8,111 @@ import numpy as np
 
 from bench.ops import reference
 from bench.ops.case import NARROW_NMSE, NMSE, Case, Workload, require_close, require_equal, run
+from bench.ops.transfer import read_rows, upload_matrix, upload_rows
 from dequant import FORMATS, WRITABLE_FORMATS, Strided, convert
 from graphs.gather import gather
-from graphs.matmul import Matrix, embed, matmul
+from graphs.matmul import embed, matmul
 from graphs.matmul.kernels import gpu_kernels, variant_name
 from graphs.matmul.onednn import calls_in
-from graphs.rows import ROW_STEP, Rows
+from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction, gated, rms_norm
 from graphs.tuning import blocks
 from graphs.tuning.limits import timed
-from sycl_backend import CommandGraph, Device, DeviceFacts, ExecutableGraph, round_up
+from sycl_backend import CommandGraph, Device, DeviceFacts, ExecutableGraph
 
-_CODE_BYTES = {"q6_k": np.s_[:192], "q2_k": np.s_[:80], "q3_k": np.s_[:96]}
-_CODE_BYTES |= dict.fromkeys(("tq1_0", "tq2_0", "iq1_m"), np.s_[:48])
-
-
-def upload_rows(device: Device, values: np.ndarray) -> Rows:
-    """With NaN in the padding, which nothing may use."""
-    padded = np.full((len(values), round_up(values.shape[1], ROW_STEP)), np.nan, np.float32)
-    padded[:, : values.shape[1]] = values
-    return Rows(device.upload(padded).at(0), len(values), values.shape[1], padded.shape[1])
-
-
-def read_rows(device: Device, rows: Rows) -> np.ndarray:
-    return np.stack([device.read(rows.part(index, 1).place, rows.width) for index in range(rows.count)])
+# The bytes of a block that can be overwritten without touching its FP16 scales. Most formats start with those scales.
+_DEFAULT_CODE_BYTES = np.s_[4:]
+_CODE_BYTES = {
+    "q6_k": np.s_[:192],
+    "q2_k": np.s_[:80],
+    "q3_k": np.s_[:96],
+    "tq1_0": np.s_[:48],
+    "tq2_0": np.s_[:48],
+    "iq1_m": np.s_[:48],
+}
 
 
-def upload_matrix(
-    device: Device,
-    columns: int,
-    tensors: list[tuple[str, np.ndarray]],
-    affine: bool = False,
-    facts: DeviceFacts | None = None,
-) -> Matrix:
-    matrix = Matrix(facts or device.facts, columns, [(FORMATS[name], len(data)) for name, data in tensors], affine)
-    device.allocate(matrix.buffers)
-    staging = device.buffer(2 * matrix.staging_bytes())
-    for index, (_, data) in enumerate(tensors):
-        matrix.upload(device, index, data, staging)
-    return matrix
+def matmul_limit(graph: CommandGraph, format_name: str) -> float:
+    """Return the NMSE that a matmul may have. It is larger if the matmul rounds its input to 8 bits or to FP16."""
+    uses_onednn = bool(calls_in(graph))
+    uses_xmx = any(kernel.name == "matmul_xmx" for kernel in graph.kernels)
+    return NARROW_NMSE if FORMATS[format_name].quantized or uses_onednn or uses_xmx else NMSE
 
 
-def multiplies_halves(graph: CommandGraph) -> bool:
-    return bool(calls_in(graph)) or any(kernel.name == "matmul_xmx" for kernel in graph.kernels)
+def with_candidate(facts: DeviceFacts, candidate: int, format_names: str, routed: bool) -> DeviceFacts:
+    """Return facts that make prefill use the GPU matmul kernel with this index, or the last one if there are fewer.
 
-
-def passing_over(facts: DeviceFacts, count: int, names: str, routed: bool) -> DeviceFacts:
-    """`facts` with which a prompt passes over our first `count` candidates, or takes the last if there are no more."""
-    formats = [FORMATS[name] for name in names.split("+")]
-    passed = {variant_name(k, f, routed) for f in formats for k in gpu_kernels(facts, f, routed)[:-1][:count]}
-    return facts.with_tuning(rejected=facts.tuning.rejected | passed)
+    It works by marking the earlier kernels as rejected. `format_names` are joined by "+", and `routed` means MoE.
+    """
+    rejected = set()
+    for name in format_names.split("+"):
+        all_but_last = gpu_kernels(facts, FORMATS[name], routed)[:-1]
+        rejected |= {variant_name(kernel, FORMATS[name], routed) for kernel in all_but_last[:candidate]}
+    return facts.with_tuning(rejected=facts.tuning.rejected | rejected)
 
 
 @dataclass(frozen=True)
 class Copy(Case):
-    """Quantizing and dequantizing must equal `gguf`'s, value for value."""
+    """Quantizes or dequantizes rows. Every value must equal the `gguf` package's."""
 
     OP = "CPY"
 
     type_src: str
     type_dst: str
     width: int
-    interleaved: bool  # the source's heads lie [head][token], with gaps between
+    interleaved: bool
+    """Whether the source is laid out as [head, token] with gaps between its rows, rather than as [token, head]."""
 
     def _source(self, n_rows: int) -> np.ndarray:
+        """Return the source's bytes, [rows, bytes]."""
         rng = self.rng()
         if not FORMATS[self.type_dst].quantized:
             return blocks.random_blocks(rng, self.type_src, n_rows, self.width)
-        if self.type_dst == "iq4_nl":  # gguf cannot quantize it
+        if self.type_dst == "iq4_nl":
+            # `gguf` cannot quantize to this type, so the values are ones that it holds exactly.
             return blocks.quantize(blocks.storable(rng, "iq4_nl", (n_rows, self.width)), self.type_src)
         values = rng.standard_normal((n_rows, self.width)) * 10.0 ** rng.integers(-6, 4, (n_rows, 1))
-        # Zeros, constants, both signs of the extreme in either order, and values halfway between codes.
-        values[0], values[1], values[2], values[3] = (
-            0,
-            3,
-            np.resize([2, -2, 1], self.width),
-            np.resize([-2, 2, 1], self.width),
-        )
+        values[0] = 0
+        values[1] = 3
+        # The largest magnitude occurs with both signs, in either order.
+        values[2] = np.resize([2, -2, 1], self.width)
+        values[3] = np.resize([-2, 2, 1], self.width)
+        # These values lie on codes, or halfway between two.
         values[4:8] = rng.integers(-254, 255, (4, self.width)) / 2
         values[4:8, ::32] = 127
         return blocks.quantize(values, self.type_src)
 
+    def _upload_source(self, device: Device, data: np.ndarray) -> Strided:
+        n_tokens, n_heads, row_bytes = data.shape
+        source_format = FORMATS[self.type_src]
+        if not self.interleaved:
+            return Strided.dense(device.upload(data), source_format, n_heads, self.width)
+        with_gaps = np.full((n_heads, 2 * n_tokens, row_bytes), 0xFF, np.uint8)
+        with_gaps[:, ::2] = data.swapaxes(0, 1)
+        return Strided(device.upload(with_gaps), source_format, 2 * with_gaps.strides[1], with_gaps.strides[0])
+
     def check(self, device: Device) -> str:
-        n_tokens, n_heads, source, target = 21, 3, FORMATS[self.type_src], FORMATS[self.type_dst]
+        n_tokens = 21
+        n_heads = 3
         data = self._source(n_tokens * n_heads).reshape(n_tokens, n_heads, -1)
-        if self.interleaved:
-            spread = np.full((n_heads, 2 * n_tokens, data.shape[2]), 0xFF, np.uint8)
-            spread[:, ::2] = data.swapaxes(0, 1)
-            layout = Strided(device.upload(spread), source, 2 * spread.strides[1], spread.strides[0])
-        else:
-            layout = Strided.dense(device.upload(data), source, n_heads, self.width)
-        shape = (n_tokens, n_heads, target.row_bytes(self.width))
-        out, graph = device.buffer(int(np.prod(shape))), CommandGraph(device.facts)
-        convert(graph, layout, Strided.dense(out, target, n_heads, self.width), (n_tokens, n_heads, self.width))
+        source = self._upload_source(device, data)
+        target_format = FORMATS[self.type_dst]
+        out_shape = (n_tokens, n_heads, target_format.row_bytes(self.width))
+        out = device.buffer(int(np.prod(out_shape)))
+        graph = CommandGraph(device.facts)
+        convert(graph, source, Strided.dense(out, target_format, n_heads, self.width), (n_tokens, n_heads, self.width))
         run(device, graph)
-        got, values = device.read(out, shape, np.uint8), blocks.dequantize(data, self.type_src)
-        want = (
-            values
-            if self.type_dst == "iq4_nl"
-            else blocks.dequantize(blocks.quantize(values, self.type_dst), self.type_dst)
-        )
-        return require_equal("the result", blocks.dequantize(got, self.type_dst), want)
+
+        got = blocks.dequantize(device.read(out, out_shape, np.uint8), self.type_dst)
+        want = blocks.dequantize(data, self.type_src)
+        if self.type_dst != "iq4_nl":
+            want = blocks.dequantize(blocks.quantize(want, self.type_dst), self.type_dst)
+        return require_equal("the result", got, want)
 
 
 @dataclass(frozen=True)
 class GetRows(Case):
-    """Embedding lookup in a repacked matrix, and then picking rows of the result."""
+    """Looks up token embeddings in a weight matrix, and then gathers some rows of the result."""
 
     OP = "GET_ROWS"
 
@@ -122,82 +121,114 @@ class GetRows(Case):
     width: int
 
     def check(self, device: Device) -> str:
-        rng, graph = self.rng(), CommandGraph(device.facts)
-        data, tokens = (
-            blocks.random_blocks(rng, self.type, self.rows, self.width),
-            rng.integers(0, self.rows, 40, np.int32),
-        )
-        rows = embed(graph, upload_matrix(device, self.width, [(self.type, data)]), device.upload(tokens), len(tokens))
+        rng = self.rng()
+        data = blocks.random_blocks(rng, self.type, self.rows, self.width)
+        tokens = rng.integers(0, self.rows, 40, np.int32)
         picks = rng.integers(0, len(tokens), 25, np.int32)
-        out = gather(graph, rows, device.upload(picks), upload_rows(device, np.zeros((len(picks), self.width))))
+
+        graph = CommandGraph(device.facts)
+        matrix = upload_matrix(device, self.width, [(self.type, data)])
+        embeddings = embed(graph, matrix, device.upload(tokens), len(tokens))
+        out = gather(graph, embeddings, device.upload(picks), upload_rows(device, np.zeros((len(picks), self.width))))
         run(device, graph)
-        return require_equal("the rows", read_rows(device, out), blocks.dequantize(data, self.type)[tokens[picks]])
+
+        want = blocks.dequantize(data, self.type)[tokens[picks]]
+        return require_equal("the rows", read_rows(device, out), want)
 
 
 @dataclass(frozen=True)
 class MulMat(Case):
+    """Multiplies [n, k] activations by the transpose of [m, k] weights."""
+
     OP = "MUL_MAT"
 
-    type_a: str  # several, joined by +, are stacked in one matrix
-    m: int  # rows of each
-    n: int  # tokens
+    type_a: str
+    """The weights' format. Several formats, joined by "+", give that many tensors stacked in one matrix."""
+    m: int
+    n: int
     k: int
-    before: str = "none"  # or rms_norm, swiglu; or worst: the largest codes times the largest inputs, past FP16
+    before: str = "none"
+    """The operation that is fused into the input: "none", "rms_norm" or "swiglu".
+
+    "worst" fuses nothing, and multiplies the largest codes by inputs that are beyond FP16's range.
+    """
     accumulate: bool = False
-    candidate: int = 0  # of the gpu family's, for a prompt
-    in_place: bool = False  # the result takes the place of the input
+    candidate: int = 0
+    """The index of the GPU kernel that prefill uses."""
+    in_place: bool = False
+    """Whether the result overwrites the input."""
 
     def _graph(self, device: Device) -> CommandGraph:
-        return CommandGraph(passing_over(device.facts, self.candidate, self.type_a, routed=False))
+        return CommandGraph(with_candidate(device.facts, self.candidate, self.type_a, routed=False))
 
     def _input(self, device: Device, rng: np.random.Generator) -> tuple[Rows | LazyRows, np.ndarray]:
+        """Return the input on the device, and its reference values after the fused operation."""
         x, other = rng.standard_normal((2, self.n, self.k), np.float32)
         if self.before == "rms_norm":
-            return rms_norm(upload_rows(device, x), device.upload(other[0]), 1e-5), reference.rms_norm(
-                x, other[0], 1e-5
-            )
+            weight = other[0]
+            normed = rms_norm(upload_rows(device, x), device.upload(weight), 1e-5)
+            return normed, reference.rms_norm(x, weight, 1e-5)
         if self.before == "swiglu":
-            return gated(RowFunction.SWIGLU, upload_rows(device, x), upload_rows(device, other)), reference.swiglu(
-                x, other
-            )
+            activated = gated(RowFunction.SWIGLU, upload_rows(device, x), upload_rows(device, other))
+            return activated, reference.swiglu(x, other)
         if self.before == "worst":
             x = np.sign(x[:, :1]) * np.full_like(x, 1e7)
         return upload_rows(device, x), x.astype(np.float64)
 
     def _weights(self, rng: np.random.Generator, name: str) -> np.ndarray:
         data = blocks.random_blocks(rng, name, self.m, self.k)
-        if self.before == "worst" and (format := FORMATS[name]).quantized:
-            codes = _CODE_BYTES.get(name, np.s_[4:])
-            data.reshape(-1, format.block_bytes)[:, codes] = 0x7F if name == "q8_0" else 0xFF
+        if self.before == "worst" and FORMATS[name].quantized:
+            by_block = data.reshape(-1, FORMATS[name].block_bytes)
+            by_block[:, _CODE_BYTES.get(name, _DEFAULT_CODE_BYTES)] = 0x7F if name == "q8_0" else 0xFF
         return data
 
     def check(self, device: Device) -> str:
-        rng, graph = self.rng(), self._graph(device)
+        rng = self.rng()
         tensors = [(name, self._weights(rng, name)) for name in self.type_a.split("+")]
-        matrix, (x, exact) = upload_matrix(device, self.k, tensors), self._input(device, rng)
-        start = rng.standard_normal((self.n, matrix.padded_rows), np.float32) * self.k**0.5
-        out = upload_rows(device, start)
+        matrix = upload_matrix(device, self.k, tensors)
+        x, x_values = self._input(device, rng)
+        initial = rng.standard_normal((self.n, matrix.padded_rows), np.float32) * self.k**0.5
+        out = upload_rows(device, initial)
         if self.in_place:
             out = x.x if isinstance(x, LazyRows) else x
-            start = read_rows(device, out)
+            initial = read_rows(device, out)
+
+        graph = self._graph(device)
         products = matmul(graph, x, matrix, out, self.accumulate)
         run(device, graph)
-        for (name, data), rows, first in zip(tensors, products, matrix.first_rows, strict=True):
-            want = exact @ blocks.dequantize(data, name).T + self.accumulate * start[:, first : first + self.m]
-            note = require_close(
-                f"the {name} product",
-                read_rows(device, rows),
-                want,
-                NARROW_NMSE if FORMATS[name].quantized or multiplies_halves(graph) else NMSE,
-            )
+
+        for (name, data), rows, first_row in zip(tensors, products, matrix.first_rows, strict=True):
+            want = x_values @ blocks.dequantize(data, name).T
+            if self.accumulate:
+                want += initial[:, first_row : first_row + self.m]
+            note = require_close(f"the {name} product", read_rows(device, rows), want, matmul_limit(graph, name))
         return note
 
     def workload(self, device: Device) -> Workload:
-        rng, graph = self.rng(), self._graph(device)
+        rng = self.rng()
+        # Speed does not depend on the values, so 64 random rows are repeated.
         data = np.tile(blocks.random_blocks(rng, self.type_a, 64, self.k), (self.m // 64, 1))
-        matmul(graph, self._input(device, rng)[0], upload_matrix(device, self.k, [(self.type_a, data)]))
+        x, _ = self._input(device, rng)
+        graph = self._graph(device)
+        matmul(graph, x, upload_matrix(device, self.k, [(self.type_a, data)]))
         executable = ExecutableGraph(device, graph)
         return Workload(lambda: timed(device, executable), 2 * self.m * self.n * self.k, data.nbytes)
+
+
+def _matmul_cases(name: str) -> Iterator[MulMat]:
+    """Yield one format's cases. Most of their sizes are not multiples of a tile or a vector."""
+    odd_k = 3 * FORMATS[name].block_size if FORMATS[name].quantized else 172
+    for n, k in product((1, 2, 3, 4, 5, 9, 31, 33, 70, 170), (odd_k, 2304)):
+        m = 16 if n == 4 else 75
+        before = ("none", "rms_norm", "swiglu")[n % 3]
+        yield MulMat(name, m, n, k, before, accumulate=n % 2 == 1)
+    for n in (1, 8):
+        yield MulMat(name, 64, n, 512, "worst")
+    yield MulMat(name, 40, 1030, 256)
+    for before in ("none", "swiglu"):
+        yield MulMat(name, 75, 1, odd_k, before)
+    for candidate in (1, 2, 3):
+        yield MulMat(name, 75, 70, odd_k, accumulate=candidate == 2, candidate=candidate)
 
 
 def cases() -> Iterator[Case]:
@@ -205,23 +236,22 @@ def cases() -> Iterator[Case]:
         yield Copy("f32", name, 160, interleaved)
     for name, target, interleaved in product(FORMATS, ("f32", "f16"), (False, True)):
         yield Copy(name, target, 512 if FORMATS[name].quantized else 41, interleaved)
-    for name, format in FORMATS.items():
-        yield GetRows(name, 77, 512 if format.quantized else 172)
-    for name, format in FORMATS.items():
-        odd = 3 * format.block_size if format.quantized else 172
-        for n, k in product((1, 2, 3, 4, 5, 9, 31, 33, 70, 170), (odd, 2304)):
-            yield MulMat(name, 16 if n == 4 else 75, n, k, ("none", "rms_norm", "swiglu")[n % 3], accumulate=n % 2 == 1)
-        yield from (MulMat(name, 64, n, 512, "worst") for n in (1, 8))
-        yield MulMat(name, 40, 1030, 256)
-        yield from (MulMat(name, 75, 1, odd, before) for before in ("none", "swiglu"))
-        yield from (MulMat(name, 75, 70, odd, accumulate=n == 2, candidate=n) for n in (1, 2, 3))
-    for name, candidate in product(("q4_0", "f16"), range(3)):  # several work-groups each way, and whole tiles
-        yield from (MulMat(name, 300, n, 64, accumulate=True, candidate=candidate) for n in (64, 128, 257))
+    for name in FORMATS:
+        yield GetRows(name, 77, 512 if FORMATS[name].quantized else 172)
+    for name in FORMATS:
+        yield from _matmul_cases(name)
+    # These have whole tiles, and several work-groups in each direction.
+    for name, candidate, n in product(("q4_0", "f16"), range(3), (64, 128, 257)):
+        yield MulMat(name, 300, n, 64, accumulate=True, candidate=candidate)
     for name, n in product(("q4_0", "f16"), (1, 3, 64)):
         yield MulMat(name, 256, n, 256, "rms_norm", accumulate=True, in_place=True)
-    yield from (MulMat("q4_k+q4_k+q6_k+q8_0+f16", 50, n, 512, "rms_norm") for n in (1, 7, 65))
+    for n in (1, 7, 65):
+        yield MulMat("q4_k+q4_k+q6_k+q8_0+f16", 50, n, 512, "rms_norm")
 
 
 def perf_cases() -> Iterator[Case]:
+    """Yield decode, a small batch and prefill for each format, at the widths of Llama 3.1 8B's feed-forward layer."""
     for name in FORMATS:
-        yield from (MulMat(name, 4 * 14336, 1, 4096), MulMat(name, 4 * 14336, 8, 4096), MulMat(name, 4096, 512, 14336))
+        yield MulMat(name, 4 * 14336, 1, 4096)
+        yield MulMat(name, 4 * 14336, 8, 4096)
+        yield MulMat(name, 4096, 512, 14336)
