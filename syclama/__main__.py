@@ -1,3 +1,5 @@
+"""`python -m syclama` is the `syclama` command."""
+
 import sys
 
 from syclama.cli import main

@@ -19,7 +19,7 @@ def whole_number(name: str, value: Any, lowest: int, highest: int = 1 << 30) -> 
 
 
 def whole_numbers(name: str, values: Any, highest: int) -> list[int]:
-    """`values` as a list of numbers from 0 to `highest`."""
+    """Return `values` as a list of numbers from 0 to `highest`."""
     if isinstance(values, str | bytes) or not np.iterable(values):
         raise Error(f"{name}s must be a sequence of whole numbers, not {type(values).__name__}")
     return [whole_number(f"a {name}", value, 0, highest) for value in values]

@@ -1,4 +1,4 @@
-"""The runtime's way to files: models through gguf_io, and text."""
+"""Opening the files that users name: models, through gguf_io, and text."""
 
 import io
 import os
@@ -15,7 +15,7 @@ MAX_TEXT_BYTES = 16 << 20
 
 @contextmanager
 def file_errors() -> Iterator[None]:
-    """gguf_io imports nothing of ours, so its errors become `Error` here."""
+    """Turn gguf_io's errors into `syclama.Error`, which that package cannot import."""
     try:
         yield
     except gguf_io.FileError as error:
@@ -23,7 +23,7 @@ def file_errors() -> Iterator[None]:
 
 
 def repository_name(repository: str, file: str | None) -> str:
-    """The name that `open_model_file` takes for `-hf REPOSITORY -hff FILE`. The file overrules a `:QUANT`."""
+    """Return the name that `open_model_file` takes for `-hf REPOSITORY -hff FILE`. The file overrules a `:QUANT`."""
     if not file:
         return repository
     return f"{repository.partition(':')[0]}:{file.removeprefix('./')}"
@@ -33,7 +33,7 @@ def repository_name(repository: str, file: str | None) -> str:
 def open_model_file(
     name: str | os.PathLike[str], repository: bool = False, progress: gguf_io.Progress | None = None
 ) -> gguf_io.GGUFFile:
-    """`name` is a file or else a Hugging Face `OWNER/MODEL[:QUANT]`; with `repository`, never a file."""
+    """Open a file, or else fetch a Hugging Face `OWNER/MODEL[:QUANT]`. With `repository`, `name` is never a file."""
     locate = gguf_io.fetch if repository else gguf_io.resolve
     return gguf_io.read(locate(os.fspath(name), progress))
 
@@ -47,7 +47,9 @@ def read_text(path: Path) -> str:
 
 
 def text_of(stream: BinaryIO, name: str) -> str:
-    if len(data := stream.read(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
+    """Read UTF-8 text, without a byte-order mark and with its line ends as \\n. Errors call the stream by `name`."""
+    data = stream.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
         raise Error(f"{name} is longer than the limit of {format_bytes(MAX_TEXT_BYTES)}")
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()

@@ -28,7 +28,7 @@ DEVICE_VARIABLE = re.compile(r"SYCL|OPENCL|ONEAPI|DNNL|^O?CL_|^LD_LIBRARY_PATH$"
 
 @pytest.fixture(scope="module")
 def user_cache(tmp_path_factory):
-    """Empty at first, so that one run converts the model and the next finds it."""
+    """The folder is empty at first, so that one run converts the model and the next finds it."""
     folder = tmp_path_factory.mktemp("cache")
     yield folder
     shutil.rmtree(folder)
@@ -52,7 +52,7 @@ def needed(requirements, extras=frozenset(), seen=None):
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    """Of a new environment, with links to this one's copies of the dependencies, which take minutes to install."""
+    """Return the Python of a new environment. It links to this one's dependencies, which take minutes to install."""
     prefix, packages = tmp_path_factory.mktemp("environment"), Path(sysconfig.get_path("purelib"))
     venv.create(prefix, symlinks=True)
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
@@ -85,7 +85,7 @@ def test_an_installed_copy_runs_from_anywhere(source, python, tmp_path, user_cac
     (elsewhere / "long-prompt.txt").write_text(prompt, encoding="utf-8")
     environment = {name: value for name, value in os.environ.items() if not DEVICE_VARIABLE.search(name)} | {
         "PYTHONPATH": str(installed),
-        "PYTHONVERBOSE": "1",  # names each file that is imported
+        "PYTHONVERBOSE": "1",  # Python then names each file that it imports.
         "XDG_CACHE_HOME": str(user_cache),
         "HF_HOME": huggingface_hub.constants.HF_HOME,
     }
@@ -97,6 +97,10 @@ def test_an_installed_copy_runs_from_anywhere(source, python, tmp_path, user_cac
     assert 1 <= int(re.search(r"^generation: (\d+) tokens", result.stderr, re.MULTILINE)[1]) <= 64
     assert len(list(user_cache.rglob("*.gguf"))) == 1
     assert all((installed / "syclama" / name).exists() for name in ("py.typed", "server/page/page.js"))
+    (distribution,) = metadata.distributions(path=[str(installed)])
+    assert checked(
+        python, "-c", "import syclama; print(syclama.__version__)", env=environment, cwd=elsewhere
+    ).stdout == (f"{distribution.version}\n")
     answer = checked(python, "-c", CHAT, cwd=elsewhere, env=environment).stdout
     assert json.loads(answer) in (True, False)
     for package in PACKAGES:
