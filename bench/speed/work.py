@@ -15,7 +15,7 @@ def _keys_seen(first: int, count: int, window: int | None) -> int:
 
 def _share_read(network: Network, tensor: TensorInfo) -> float:
     """Of a stack of experts, a token reads those that it chose."""
-    return network.count("expert_used_count") / tensor.shape[0] if "_exps" in tensor.name else 1
+    return network.hparams.size_or_zero("expert_used_count") / tensor.shape[0] if "_exps" in tensor.name else 1
 
 
 def prompt_flops(memory_plan: MemoryPlan, test: Test) -> float:

@@ -14,7 +14,7 @@ from syclama.chat.learning import Message
 from syclama.chat.reply import ReplyStart, start_after
 from syclama.files import file_errors
 from syclama.tokenizer import Tokenizer
-from syclama.tokenizer.tokenizer import longest_of
+from syclama.tokenizer.tokenizer import longest_match_regex
 
 _GUARDS = [*map(chr, range(0xFDD0, 0xFDF0))]  # Unicode sets these aside for a program's own use
 _STRETCH, _LONGEST_MARKER = 1 << 16, 1 << 10
@@ -46,7 +46,7 @@ class ChatTemplate:
         names = {name: "" if token is None else tokenizer.piece(token).decode() for name, token in ids.items()}
         ends = [text for token in tokenizer.end_ids if (text := tokenizer.piece(token).decode(errors="replace"))]
         self._habits = Habits(lambda variables, **given: template.render(variables | names | given), source, ends)
-        self.syntax, markers = self._habits.syntax, tokenizer.markers()
+        self.syntax, markers = self._habits.syntax, tokenizer.special_tokens()
         self.visible_tokens = frozenset(
             text for text in markers if text in self.syntax.text and text.strip()
         )  # to the parser
@@ -57,7 +57,9 @@ class ChatTemplate:
         ]
         # Templates look for the marks of reasoning in what the model said earlier.
         spoken = [text for text in guarded if text not in self.syntax.thinking or self.syntax.has_headers]
-        self._markers, self._spoken_markers = (re.compile(f"(?={longest_of(m)})(.)", re.S) for m in (guarded, spoken))
+        self._markers, self._spoken_markers = (
+            re.compile(f"(?={longest_match_regex(m)})(.)", re.S) for m in (guarded, spoken)
+        )
 
     def render(
         self,

@@ -1,7 +1,6 @@
-"""Grouped-query attention with RoPE."""
+"""Grouped-query attention. Under tensor parallelism, each rank holds some of the KV heads and their query heads."""
 
-from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from graphs.norm import Gating, Norm, RowSlices
 from graphs.rope import Rope
@@ -10,70 +9,131 @@ from graphs.rowwise import LazyRows
 from syclama.layers.decoder import Decoder
 from syclama.layers.network import AttentionState
 from syclama.layers.step import Step
+from syclama.weights import Selection
 
 
-def head_size(model: Decoder, key: str = "key_length") -> int:
-    return model.size(f"attention.{key}", model.n_embd // model.layer_size("attention.head_count", model.n_layers - 1))
+class SharedKV(NamedTuple):
+    """An earlier layer whose KV cache another layer reads."""
+
+    layer: int
+    n_kv_heads: int
+
+
+def read_head_dim(model: Decoder, key: str = "key_length") -> int:
+    """Return the size of a head of K, or of V for "value_length". The default is n_embd / n_heads."""
+    n_heads = model.layer_size("attention.head_count", model.n_layers - 1)
+    return model.hparams.size(f"attention.{key}", model.n_embd // n_heads)
 
 
 class Attention:
+    """Projects Q, K and V, and attends. The layer around it applies `out_proj` to the result."""
+
     def __init__(
         self,
         model: Decoder,
-        index: int,
-        rope: Rope | None,
+        layer: int,
         *,
-        head_norms: bool = False,  # Q and K pass through an RMS norm, head by head
-        value_norm: bool = False,  # V does, with no weight; it may then come from K's projection
-        gated: bool = False,  # each head of Q is followed by a gate for that head's result
-        **state: Any,
+        rope: Rope | None,
+        window: int | None = None,
+        scale: float | None = None,
+        softcap: float = 0.0,
+        sinks: bool = False,
+        causal: bool = True,
+        qk_norm: bool = False,
+        v_norm: bool = False,
+        output_gate: bool = False,
+        head_dim: int | None = None,
+        shared_kv: SharedKV | None = None,
     ) -> None:
-        """`state` overrides what the metadata says of the `AttentionState`."""
-        self._index, self._rope, self._gated = index, rope, gated
-        s, divisible = replace(_read_state(model, index), **state), model.weights.divisible_heads
-        kv_heads, heads = divisible(s.n_kv_heads, "KV heads"), divisible(s.n_heads, "heads")
-        self.n_kv_heads = s.n_kv_heads  # undivided
-        self.state = replace(s, n_heads=heads.n_chosen, n_kv_heads=kv_heads.n_chosen)
-        if rope and rope.dims > s.head_dim:
-            raise model.weights.fault(f"RoPE cannot turn {rope.dims} of a head's {s.head_dim} values")
-        rows = {"attn_q": heads.times(s.head_dim * (1 + gated))}
-        if s.kv_source_layer is None:
-            rows |= {"attn_k": kv_heads.times(s.head_dim), "attn_v": kv_heads.times(s.head_dim_v)}
-            if value_norm and not any(f"blk.{index}.{name}.weight" in model.weights for name in ("attn_v", "attn_qkv")):
-                del rows["attn_v"]
-        else:
-            model.weights.ignore(*(f"blk.{index}.{name}." for name in ("attn_k", "attn_v", "attn_k_norm")))
-        self._qkv = model.projection(index, model.n_embd, **rows)
-        self._q_norm = model.norm(index, "attn_q_norm", s.head_dim) if head_norms else None
-        self._k_norm = (
-            model.norm(index, "attn_k_norm", s.head_dim) if head_norms and s.kv_source_layer is None else None
+        """Declare the layer's weights. Sizes come from the file's metadata, and biases are used if the file has them.
+
+        Args:
+            rope: The rotary embedding, or None for a layer with no position embedding (NoPE).
+            window: The length of the sliding window, or None for full attention.
+            scale: The factor on the scores. The default is the file's `attention.scale`, or 1 / sqrt(head_dim).
+            softcap: If this is not 0, scores become softcap * tanh(score / softcap).
+            sinks: Each head has a learned logit that joins the softmax and has no value.
+            causal: If this is False, every token sees the whole sequence.
+            qk_norm: Each head of Q and K passes through an RMS norm before RoPE.
+            v_norm: Each head of V passes through an RMS norm with no weight. V may then share K's projection.
+            output_gate: In Q's projection, each head is followed by a sigmoid gate for that head's output.
+            head_dim: The size of all heads, if it is not the file's.
+            shared_kv: The layer computes no K or V, and reads this other layer's cache.
+        """
+        self._layer = layer
+        self._rope = rope
+        self._has_output_gate = output_gate
+
+        n_heads, n_kv_heads = _read_head_counts(model, layer)
+        # This counts the KV heads of all ranks, whereas `state` counts this rank's.
+        self.n_kv_heads = shared_kv.n_kv_heads if shared_kv else n_kv_heads
+        kv_heads = model.weights.shard.select_heads(self.n_kv_heads, "KV heads")
+        heads = model.weights.shard.select_heads(n_heads, "heads")
+        self.state = state = AttentionState(
+            n_heads=heads.n_selected,
+            n_kv_heads=kv_heads.n_selected,
+            head_dim=head_dim or read_head_dim(model),
+            head_dim_v=head_dim or read_head_dim(model, "value_length"),
+            window=window,
+            scale=scale or model.hparams.number("attention.scale", 0.0) or None,
+            softcap=softcap,
+            sinks=sinks,
+            kv_source_layer=shared_kv.layer if shared_kv else None,
+            causal=causal,
         )
-        self._v_norm = Norm(None, model.epsilon) if value_norm else None
-        self._sinks = model.vector(index, "attn_sinks", heads) if s.sinks else None
-        self.out = model.projection(index, heads.times(s.head_dim_v), attn_output=model.n_embd)
+        if rope and rope.dims > state.head_dim:
+            raise model.weights.error(f"RoPE cannot rotate {rope.dims} of a head's {state.head_dim} values")
+
+        self._q_stride = 2 * state.head_dim if output_gate else state.head_dim
+        outputs: dict[str, Selection] = {"attn_q": heads.times(self._q_stride)}
+        if shared_kv:
+            model.weights.ignore(*(f"blk.{layer}.{name}." for name in ("attn_k", "attn_v", "attn_k_norm")))
+        else:
+            outputs["attn_k"] = kv_heads.times(state.head_dim)
+            file_has_v = model.has_tensor(layer, "attn_v") or model.has_tensor(layer, "attn_qkv")
+            if file_has_v or not v_norm:
+                outputs["attn_v"] = kv_heads.times(state.head_dim_v)
+        self._qkv_proj = model.projection(layer, model.n_embd, **outputs)
+        self._q_norm = model.norm(layer, "attn_q_norm", state.head_dim) if qk_norm else None
+        self._k_norm = model.norm(layer, "attn_k_norm", state.head_dim) if qk_norm and not shared_kv else None
+        self._v_norm = Norm(None, model.epsilon) if v_norm else None
+        self._sinks = model.vector(layer, "attn_sinks", heads) if sinks else None
+        self.out_proj = model.projection(layer, heads.times(state.head_dim_v), attn_output=model.n_embd)
 
     def __call__(self, step: Step, x: LazyRows) -> Rows:
-        state = self.state
+        """Map [tokens, n_embd] to [tokens, n_heads * head_dim_v]."""
+        n_heads = self.state.n_heads
+        head_dim = self.state.head_dim
+        projected_q, *projected_kv = step.matmul(x, self._qkv_proj)
 
-        def normed(rows: Rows, size: int, norm: Norm | None) -> Rows:
-            return step.norm_gate_add(RowSlices.of(rows, size), norm) if norm else rows
+        q = projected_q
+        if self._q_norm or self._has_output_gate:
+            # The copy also leaves out the gates that lie between the heads.
+            q = step.copy(RowSlices(projected_q, n_heads, head_dim, self._q_stride), self._q_norm)
+        kv = self._normalize_kv(step, projected_kv) if projected_kv else None
+        output = step.attention(self._layer, q, kv, self._rope, self._sinks)
 
-        q, *others = step.matmul(x, self._qkv)
-        heads = RowSlices(q, state.n_heads, state.head_dim, state.head_dim * (1 + self._gated))
-        queries, kv = step.norm_gate_add(heads, self._q_norm) if self._q_norm or self._gated else q, None
-        if others:
-            kv = normed(others[0], state.head_dim, self._k_norm), normed(others[-1], state.head_dim_v, self._v_norm)
-        attended = step.attention(self._index, queries, kv, self._rope, self._sinks)
-        if self._gated:
-            gates = heads._replace(rows=q.columns(state.head_dim, q.width - state.head_dim))
-            step.norm_gate_add(RowSlices.of(attended, state.head_dim), gate=(Gating.SIGMOID, gates), out=attended)
-        return attended
+        if self._has_output_gate:
+            from_first_gate = projected_q.columns(head_dim, projected_q.width - head_dim)
+            gates = RowSlices(from_first_gate, n_heads, head_dim, self._q_stride)
+            step.gate(RowSlices.of(output, head_dim), Gating.SIGMOID, gates)
+        return output
+
+    def _normalize_kv(self, step: Step, projected: list[Rows]) -> tuple[Rows, Rows]:
+        """Return K and V. `projected` holds both, or only one matrix if V shares K's projection."""
+        k = projected[0]
+        v = projected[-1]
+        if self._k_norm:
+            k = step.norm(k, self._k_norm, head_dim=self.state.head_dim)
+        if self._v_norm:
+            v = step.norm(v, self._v_norm, head_dim=self.state.head_dim_v)
+        return k, v
 
 
-def _read_state(model: Decoder, index: int) -> AttentionState:
-    n_heads = model.layer_size("attention.head_count", index)
-    n_kv_heads = model.layer_size("attention.head_count_kv", index, n_heads)
+def _read_head_counts(model: Decoder, layer: int) -> tuple[int, int]:
+    """Return the numbers of query heads and of KV heads."""
+    n_heads = model.layer_size("attention.head_count", layer)
+    n_kv_heads = model.layer_size("attention.head_count_kv", layer, n_heads)
     if n_heads % n_kv_heads:
-        raise model.weights.fault(f"its {n_heads} heads do not divide among {n_kv_heads} KV heads")
-    scale = model.real("attention.scale", 0.0) or None
-    return AttentionState(n_heads, n_kv_heads, head_size(model), head_size(model, "value_length"), scale=scale)
+        raise model.weights.error(f"its {n_heads} heads do not divide among {n_kv_heads} KV heads")
+    return n_heads, n_kv_heads

@@ -1,61 +1,78 @@
-"""A model's own draft head: one more block, which guesses a token from the hidden state two before it and the one
-between. Publishers call it multi-token prediction."""
+"""Multi-token prediction (MTP): a model's own draft head for speculative decoding.
 
-from graphs.norm import Norm
+The head is one more layer, stored after the target model's last. From the target's hidden state at position i and the
+token at position i + 1, it predicts the token at position i + 2.
+"""
+
 from graphs.rows import Rows
 from syclama.layers.decoder import Decoder
 from syclama.layers.network import Network
+from syclama.layers.norm import RMSNorm
 from syclama.layers.step import Step
 from syclama.weights import Weights
 
 
-def head_prefix(target: Network) -> str:
+def mtp_prefix(target: Network) -> str:
+    """Return the start of the names of the head's tensors."""
     return f"blk.{len(target.states)}."
 
 
 class MtpHead(Network):
+    """A network of one layer. It shares the target's embeddings and output layer, unless the file has others for it."""
+
     def __init__(self, weights: Weights, target: Decoder) -> None:
-        """It uses the embeddings and output layer of `target`, unless it has its own or they are on another device."""
         super().__init__(weights)
-        model, index, width = type(target)(weights, target), target.n_layers, target.n_embd
-        self.target, self.experts, self.suppressed_tokens = target, model.experts, target.suppressed_tokens
-        self.n_vocab, self.n_embd, self.n_ctx_train = target.n_vocab, width, target.n_ctx_train
-        own = f"{head_prefix(target)}nextn."
+        self.target = target
+        self.n_vocab = target.n_vocab
+        self.n_embd = target.n_embd
+        self.n_ctx_train = target.n_ctx_train
+        self.suppressed_tokens = target.suppressed_tokens
+        # Given a target, an architecture declares no layers. This instance only serves to make the head's.
+        builder = type(target)(weights, target)
+        self.experts = builder.experts
+        layer = target.n_layers
+        prefix = f"{mtp_prefix(target)}nextn."
 
-        def first_of(*names: str) -> str:
-            return next((name for name in names if f"{name}.weight" in weights), names[-1])
+        if f"{prefix}embed_tokens.weight" in weights:
+            self.embeddings = weights.embedding_table(f"{prefix}embed_tokens", self.n_vocab, self.n_embd)
+        elif target.weights.holds(target.embeddings):
+            self.embeddings = target.embeddings
+        else:  # The target's embeddings are on another device.
+            self.embeddings = weights.embedding_table("token_embd", self.n_vocab, self.n_embd)
 
-        table = first_of(f"{own}embed_tokens", "token_embd")
-        shares_table = table == "token_embd" and target.weights.holds(target.embeddings)
-        self.embeddings = target.embeddings if shares_table else weights.table(table, self.n_vocab, width)
-        self._norms = model.norm(index, "nextn.enorm"), model.norm(index, "nextn.hnorm")
-        self._join = weights.projection(own, 2 * width, {"eh_proj": width})
-        self._block = model.block(index)
-        self.states = [*[None] * index, self._block.state]
-        norm = first_of(f"{own}shared_head_norm", "output_norm")
-        self.output_norm = Norm(weights.vector(f"{norm}.weight", width), model.epsilon)
-        has_output = f"{own}shared_head_head.weight" in weights
-        self._output = (
-            weights.projection(own, width, {"shared_head_head": self.n_vocab}) if has_output else target.output
-        )
+        self._embedding_norm = builder.norm(layer, "nextn.enorm")
+        self._hidden_norm = builder.norm(layer, "nextn.hnorm")
+        self._input_proj = weights.projection(prefix, 2 * self.n_embd, {"eh_proj": self.n_embd})
+        self._block = builder.make_layer(layer)
+        # The head's layer keeps its index in the file, so the entries before it are empty.
+        self.states = [*[None] * layer, self._block.state]
+
+        norm_name = f"{prefix}shared_head_norm.weight"
+        if norm_name not in weights:
+            norm_name = "output_norm.weight"
+        self.output_norm = RMSNorm(weights.vector(norm_name, self.n_embd), builder.epsilon)
+        if f"{prefix}shared_head_head.weight" in weights:
+            self._output = weights.projection(prefix, self.n_embd, {"shared_head_head": self.n_vocab})
+        else:
+            self._output = target.output
 
     @property
     def layers(self) -> range:
-        return range(len(self.states))[-1:]
+        return range(len(self.states) - 1, len(self.states))
 
     def first_layer_input(self, step: Step, x: Rows) -> Rows:
-        both = Rows.scratch(x.count, 2 * self.n_embd)
-        for rows, norm, half in zip(
-            (x, step.target_hidden_states()), self._norms, both.split_columns(self.n_embd, self.n_embd), strict=True
-        ):
-            step.norm_gate_add(rows, norm, out=half)
-        return step.matmul(both, self._join)[0]
+        """Concatenate the normalized embedding and the target's normalized hidden state, and project them."""
+        concatenated = Rows.scratch(x.count, 2 * self.n_embd)
+        left, right = concatenated.split_columns(self.n_embd, self.n_embd)
+        step.norm(x, self._embedding_norm, out=left)
+        step.norm(step.target_hidden_states(), self._hidden_norm, out=right)
+        return step.matmul(concatenated, self._input_proj)[0]
 
     def mix(self, step: Step, layer: int, x: Rows) -> Rows:
         return self._block.mix(step, x)
 
-    def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, side: Rows | None) -> None:
+    def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, per_layer_input: Rows | None) -> None:
         self._block.finish(step, x, mixed)
 
     def logits(self, step: Step, x: Rows, out: Rows) -> None:
-        step.matmul(self.final_norm(x), self._output, out)
+        step.matmul(self.output_norm(x), self._output, out)

@@ -1,147 +1,140 @@
-"""What an architecture provides, and the state that its layers declare."""
+"""The interface between an architecture and the runtime.
+
+The runtime records a forward pass as follows, where `x` is the residual stream, [tokens, n_embd]:
+
+    x = first_layer_input(embeddings[tokens] * embedding_factor)
+    for layer in layers:
+        mixed = mix(layer, x)       # attention, or a recurrent layer
+        finish(layer, x, mixed)     # the output projection and the feed-forward network
+    logits(x)
+
+A layer has two halves because only `mix` needs every token. After the last layer that writes to a cache, the runtime
+drops the tokens whose logits nobody asked for.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
 from graphs.matmul import Matrix
-from graphs.norm import Norm
 from graphs.recurrent import DeltaShape
 from graphs.rows import Rows
-from graphs.rowwise import LazyRows, rms_norm
+from syclama.layers.hparams import Hyperparameters
+from syclama.layers.norm import RMSNorm
 from syclama.layers.step import Experts, Step
 from syclama.weights import Weights
 
 
 @dataclass(frozen=True)
 class AttentionState:
-    """A layer's attention, and the cache that the context allocates for it."""
+    """The shape of one layer's attention on this device. The runtime allocates the layer's KV cache from it."""
 
     n_heads: int
     n_kv_heads: int
     head_dim: int
     head_dim_v: int
     window: int | None = None
+    """The length of the sliding window. None means full attention."""
     scale: float | None = None
+    """The factor on the scores. None means 1 / sqrt(head_dim)."""
     softcap: float = 0.0
     sinks: bool = False
-    kv_source_layer: int | None = (
-        None  # the layer whose cache it reads, if it has none. It then runs for wanted rows alone
-    )
-    latent: bool = False  # V is the start of K
-    causal: bool = True  # if not, a sequence must come in one batch, and nothing of it is kept
+    kv_source_layer: int | None = None
+    """The layer whose cache this one reads, if it has none. It then runs only for tokens whose outputs are needed."""
+    latent: bool = False
+    """Whether V is the first `head_dim_v` values of K, as in multi-head latent attention."""
+    causal: bool = True
+    """If this is False, a sequence must come in one batch, and nothing of it stays in the cache."""
 
 
+# A layer keeps a KV cache, a recurrent state of fixed size, or nothing.
 DeclaredState = AttentionState | DeltaShape | None
-POOLINGS = {1: "mean", 2: "cls", 3: "last", 4: "rank"}  # by `pooling_type`
+# These are the values of GGUF's `pooling_type`.
+POOLINGS = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 
 
 class Network(ABC):
-    """An architecture. Its `__init__` declares its weights and sets these attributes. It never names a kernel."""
+    """An architecture. Its constructor declares its weights and sets these attributes. It never names a kernel."""
 
     n_vocab: int
     n_embd: int
     n_ctx_train: int
     states: list[DeclaredState]
+    """What each layer keeps between steps."""
     embeddings: Matrix
     embedding_factor = 1.0
-    output_norm: Norm
-    n_scores = 0  # of a reranker, which has these in place of logits
+    output_norm: RMSNorm
+    suppressed_tokens: list[int]
+    """These tokens are never generated. One example is the placeholder for an image."""
+    n_scores = 0
+    """The number of scores that a reranker gives in place of logits. It is 0 for any other model."""
     is_encoder = False
-    target: "Network | None" = None  # the model that a draft head guesses for, from its hidden states
-    uses_target_cache = False  # a draft head that reads that model's caches, and has none
-    long_rope_after: int | None = None  # a longer context turns its keys at other frequencies
-    per_layer_input_width = 0  # of `per_layer_input`
-    host: "Network | None" = None  # the same model, as the CPU holds its part of it
-    suppressed_tokens: list[int]  # tokens that are never generated, such as those that stand for an image
+    target: "Network | None" = None
+    """If this is a draft head, the model whose hidden states it drafts from."""
+    uses_target_cache = False
+    """Whether this draft head reads its target's KV cache and has none of its own."""
+    long_rope_after: int | None = None
+    """A context longer than this uses other RoPE frequencies, as in Phi 3."""
+    per_layer_input_width = 0
+    host: "Network | None" = None
+    """If part of the model is offloaded, the same model as declared for the CPU."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
-        self.experts: dict[int, Experts] = {}  # by layer
         self.architecture = weights.file.require("general.architecture", str)
-
-    def size(self, key: str, default: int | None = None) -> int:
-        """A positive number from the architecture's metadata."""
-        file, key = self.weights.file, f"{self.architecture}.{key}"
-        value = file.require(key, int) if default is None else file.get(key, int, default)
-        if not 0 < value < 1 << 31:
-            raise self.weights.fault(f"{key} is {value}, and must be a positive 32-bit number")
-        return value
-
-    def count(self, key: str) -> int:
-        """Like `size`, but it may be 0, as it is when it is missing."""
-        return self.weights.file.get(f"{self.architecture}.{key}", int, 0) and self.size(key)
-
-    def each_layer(self, key: str, n_layers: int) -> list[int] | None:
-        """The numbers or flags under `key`, if it is an array."""
-        file, key = self.weights.file, f"{self.architecture}.{key}"
-        if isinstance(file.metadata.get(key, 0), int | float | str):
-            return None
-        values = file.require(key, list)
-        if len(values) < n_layers or not all(isinstance(value, int) and 0 <= value < 1 << 31 for value in values):
-            raise self.weights.fault(f"{key} should hold a whole number for each of the {n_layers} layers")
-        return values[:n_layers]
-
-    def real(self, key: str, default: float | None = None) -> float:
-        file, key = self.weights.file, f"{self.architecture}.{key}"
-        value = file.require(key, float) if default is None else file.get(key, float, default)
-        if not 0 <= value < 3e38:
-            raise self.weights.fault(f"{key} is {value}, and must be finite and not negative")
-        return value
-
-    def flag(self, key: str, default: bool) -> bool:
-        return self.weights.file.get(f"{self.architecture}.{key}", bool, default)
+        self.hparams = Hyperparameters(weights, self.architecture)
+        # Each MoE layer registers its routed experts here, under its index.
+        self.experts: dict[int, Experts] = {}
 
     @property
     def layers(self) -> range:
+        """The indices of the layers that a forward pass runs."""
         return range(len(self.states))
 
     @property
     def generates(self) -> bool:
+        """Whether the model predicts tokens, which an encoder or a reranker does not."""
         return not self.is_encoder and not self.n_scores
 
     @property
     def n_logits(self) -> int:
+        """The width of the output layer."""
         return self.n_vocab if self.generates else self.n_scores
 
     @property
     def pooling(self) -> str | None:
-        return POOLINGS.get(self.count("pooling_type"))
+        return POOLINGS.get(self.hparams.size_or_zero("pooling_type"))
 
     @cached_property
     def last_stateful_layer(self) -> int:
-        """The last with a state of its own, or -1."""
-        keeping = (
-            i
-            for i, s in enumerate(self.states)
-            if s and (not isinstance(s, AttentionState) or s.kv_source_layer is None)
-        )
-        return max(keeping, default=-1)
+        """The index of the last layer that writes a KV cache or a recurrent state, or -1 if none does."""
+        last = -1
+        for layer, state in enumerate(self.states):
+            only_reads = isinstance(state, AttentionState) and state.kv_source_layer is not None
+            if state and not only_reads:
+                last = layer
+        return last
 
     def first_layer_input(self, step: Step, x: Rows) -> Rows:
-        """The first layer's input, from the embeddings."""
+        """Turn the token embeddings into the first layer's input."""
         return x
 
     def per_layer_input(self, step: Step, x: Rows) -> Rows | None:
-        """Rows that `finish` needs for each token, from its embedding."""
+        """Return extra input for `finish`, [tokens, per_layer_input_width]. Only Gemma 4 has any."""
         return None
 
     @abstractmethod
     def mix(self, step: Step, layer: int, x: Rows) -> Rows:
-        """The part of a layer in which tokens meet."""
+        """Record the half of a layer that mixes information between tokens, up to its output projection."""
 
     @abstractmethod
-    def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, side: Rows | None) -> None:
-        """The rest of it, in which each token is on its own. It changes `x`."""
-
-    def final_norm(self, x: Rows) -> LazyRows:
-        assert self.output_norm.weight
-        return rms_norm(x, self.output_norm.weight, self.output_norm.epsilon)
+    def finish(self, step: Step, layer: int, x: Rows, mixed: Rows, per_layer_input: Rows | None) -> None:
+        """Record the half of a layer that treats each token separately. It updates `x` in place."""
 
     def hidden_state(self, step: Step, x: Rows, out: Rows) -> None:
-        """From the last layer's result, which `out` may be."""
-        step.norm_gate_add(x, self.output_norm, out=out)
+        """Write the final hidden states to `out`, which may be `x`, the last layer's output."""
+        step.norm(x, self.output_norm, out=out)
 
     @abstractmethod
     def logits(self, step: Step, x: Rows, out: Rows) -> None:
-        """From the last layer's result."""
+        """Write the logits, [tokens, n_logits], to `out`. `x` is the last layer's output."""

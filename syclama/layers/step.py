@@ -1,12 +1,15 @@
-"""The operations that an architecture is written in. The runtime records them, and decides which device has which."""
+"""The operations that layers and architectures are written in.
+
+Activations are `Rows`, an f32 matrix of shape [tokens, width]. `LazyRows` are rows with a norm or an activation
+function still to be applied, which a matmul fuses into its input.
+"""
 
 from abc import ABC, abstractmethod
-from functools import partial
 from typing import Protocol
 
 from graphs.matmul import Matrix, matmul
-from graphs.moe import Routes, combine, route, route_to_all
-from graphs.norm import norm_gate_add, softcap
+from graphs.moe import Router, Routes, combine, route, route_to_all
+from graphs.norm import Gating, Norm, RowSlices, norm_gate_add, softcap
 from graphs.recurrent import DeltaWeights
 from graphs.rope import Rope
 from graphs.rows import Rows
@@ -14,66 +17,138 @@ from graphs.rowwise import LazyRows
 from sycl_backend import CommandGraph, Place
 from syclama.weights import Projection
 
-SharedExpert = tuple[Rows, Rows | None] | None  # a shared expert's result, and the score of its gate
+# A shared expert's output [tokens, width] and its gate's logit [tokens, 1], if it has a gate. It may be absent.
+SharedExpert = tuple[Rows, Rows | None] | None
 
 
 class Experts(Protocol):
+    """The routed experts of one MoE layer. The runtime may run them on the CPU while a GPU runs the rest."""
+
     n_experts: int
-    width: int
+    width: int  # This is the width of their input and output.
     down: Projection
 
     def __call__(
         self, step: "Step", x: Rows | LazyRows, scores: Rows, out: Rows, add: bool, shared: SharedExpert
     ) -> None:
-        """Write each token's sum over its best experts to `out`, or `add` it there."""
+        """Write each token's weighted sum over its top experts to `out`, or add it to `out` if `add` is set."""
 
 
 class Step(ABC):
+    """One forward pass while it is being recorded. Each method appends kernel launches, and runs nothing.
+
+    The abstract methods need the batch, the KV cache or other devices, so `syclama/runtime/forward.py` provides them.
+    """
+
     def __init__(self, graph: CommandGraph) -> None:
         self.graph = graph
-        self.norm_gate_add, self.softcap = partial(norm_gate_add, graph), partial(softcap, graph)
-        self.route, self.combine = partial(route, graph), partial(combine, graph)
-        self.route_to_all = partial(route_to_all, graph)
-
-    def _multiply(
-        self, x: Rows | LazyRows, projection: Projection, out: Rows | None, add: bool, routes: Routes | None = None
-    ) -> list[Rows]:
-        if not projection.adapter:
-            return matmul(self.graph, x, projection.matrix, out, add, routes)
-        down, up = projection.adapter
-        (thin,) = matmul(self.graph, x, down, routes=routes)  # first, since `out` may be the input
-        out = out or Rows.scratch(thin.count, up.padded_rows // (routes.n_experts if routes else 1))
-        matmul(self.graph, x, projection.matrix, out, add, routes)
-        return matmul(self.graph, thin, up, out, True, routes)
 
     def matmul(
         self, x: Rows | LazyRows, projection: Projection, out: Rows | None = None, routes: Routes | None = None
     ) -> list[Rows]:
-        products = zip(self._multiply(x, projection, out, False, routes), projection.widths, strict=True)
-        return [part for product, widths in products for part in product.split_columns(*widths)]
+        """Multiply `x` by a projection, and return one result for each output that it declares, such as Q, K and V.
+
+        With `routes`, the projection holds a matrix for each expert, and each token meets those that it was routed to.
+        """
+        products = self._multiply(x, projection, out, add=False, routes=routes)
+        results = []
+        for product, widths in zip(products, projection.widths, strict=True):
+            results += product.split_columns(*widths)
+        return results
+
+    def _multiply(
+        self, x: Rows | LazyRows, projection: Projection, out: Rows | None, add: bool, routes: Routes | None = None
+    ) -> list[Rows]:
+        """Compute W x, plus B (A x) if there is a LoRA adapter. Return one product for each of the matrix's tensors."""
+        if not projection.adapter:
+            return matmul(self.graph, x, projection.matrix, out, add, routes)
+        lora_a, lora_b = projection.adapter
+        # A x comes first, because `out` may be the same memory as `x`.
+        (low_rank,) = matmul(self.graph, x, lora_a, routes=routes)
+        n_experts = routes.n_experts if routes else 1
+        out = out or Rows.scratch(low_rank.count, lora_b.padded_rows // n_experts)
+        matmul(self.graph, x, projection.matrix, out, add, routes)
+        return matmul(self.graph, low_rank, lora_b, out, True, routes)
+
+    def norm(
+        self,
+        x: Rows,
+        norm: Norm,
+        *,
+        head_dim: int | None = None,
+        residual: Rows | None = None,
+        scale: float = 1.0,
+        out: Rows | None = None,
+    ) -> Rows:
+        """Compute (residual + norm(x)) * scale. With `head_dim`, each head of a row is normalized separately.
+
+        `out` may be `x` or `residual`.
+        """
+        return norm_gate_add(self.graph, RowSlices.of(x, head_dim), norm, base=residual, factor=scale, out=out)
+
+    def gate(self, x: RowSlices, function: Gating, gates: RowSlices, norm: Norm | None = None) -> Rows:
+        """Replace `x` with norm(x) * function(gates), slice by slice, and return it."""
+        return norm_gate_add(self.graph, x, norm, gate=(function, gates), out=x.rows)
+
+    def copy(self, x: Rows | RowSlices, norm: Norm | None = None, out: Rows | None = None) -> Rows:
+        """Copy rows, or pack slices of them side by side. With `norm`, each row or slice is normalized on the way."""
+        return norm_gate_add(self.graph, x, norm, out=out)
+
+    def add(self, x: Rows, onto: Rows) -> Rows:
+        """Add `x` to `onto` in place, and return `onto`."""
+        return norm_gate_add(self.graph, x, base=onto, out=onto)
+
+    def softcap(self, x: Rows, cap: float) -> None:
+        """Replace `x` with cap * tanh(x / cap)."""
+        softcap(self.graph, x, cap)
+
+    def route(self, scores: Rows, router: Router) -> Routes:
+        """Choose each token's experts from the router's logits, which have shape [tokens, experts]."""
+        return route(self.graph, scores, router)
+
+    def route_to_all(self, n_tokens: int, n_matrices: int) -> Routes:
+        """Route row i of each token to matrix i. This turns the experts' matmul into one with a matrix per head."""
+        return route_to_all(self.graph, n_tokens, n_matrices)
+
+    def combine(self, routes: Routes | None, results: Rows, out: Rows, add: bool, shared: SharedExpert) -> None:
+        """Sum each token's expert outputs by their routing weights. With no `routes`, `results` holds those sums."""
+        combine(self.graph, routes, results, out, add, shared)
 
     @abstractmethod
     def get_rows(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
-        """Each token's row of `table`. A position that was given as an embedding counts as token 0."""
+        """Look up each token's row of `table` by its id, or by its position, and multiply it by `factor`.
+
+        A position whose input is an embedding, not a token, counts as token 0.
+        """
 
     @abstractmethod
     def target_hidden_states(self) -> Rows:
-        """The hidden states that a draft head is given with its tokens."""
+        """Return the hidden states of the target model, which a draft head is given beside its tokens."""
 
     @abstractmethod
     def project(self, x: Rows | LazyRows, projection: Projection, onto: Rows | None = None) -> Rows:
-        """The one product of a projection whose columns may be divided, added `onto` those rows if there are any."""
+        """Multiply by a row-parallel projection, such as attention's output, and all-reduce if it is sharded.
+
+        If `onto` is given, the result is added to it in place, which is how the residual stream is updated.
+        """
 
     @abstractmethod
     def moe(self, layer: int, x: LazyRows, scores: Rows, onto: Rows | None, shared: SharedExpert) -> Rows:
-        """What the network's `experts` of that layer make of `x`, added `onto` those rows if there are any."""
+        """Run `Network.experts[layer]` on whichever device holds them. If `onto` is given, add the result to it."""
 
     @abstractmethod
     def attention(
         self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope | None, sinks: Place | None
     ) -> Rows:
-        """Append K and V to the layer's cache, and attend to it. A layer that reads another's cache has no `kv`."""
+        """Apply RoPE, append K and V to the layer's cache, and attend to the cache.
+
+        `q` is [tokens, n_heads * head_dim], and the result is [tokens, n_heads * head_dim_v]. `kv` is None for a layer
+        that reads another layer's cache.
+        """
 
     @abstractmethod
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
-        """Take the layer's recurrent state through the rows."""
+        """Run a recurrent layer's convolution and scan over the tokens, and update its state.
+
+        `x` holds Q, K and V side by side. `betas` and `alphas` are [tokens, value heads].
+        """

@@ -1,10 +1,10 @@
-"""The architectures, one file each."""
+"""The architectures, one file each, and the table that picks one by a file's `general.architecture`."""
 
 from gguf_io import GGUFFile
 from sycl_backend import DeviceFacts
 from syclama.files import file_errors
 from syclama.layers import Decoder
-from syclama.layers.mtp import MtpHead, head_prefix
+from syclama.layers.mtp import MtpHead, mtp_prefix
 from syclama.layers.network import Network
 from syclama.models.bert import Bert
 from syclama.models.deepseek2 import DeepSeek2
@@ -43,46 +43,53 @@ ARCHITECTURES: dict[str, type[Network]] = {
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
 }
-_ASSISTANT = "gemma4-assistant"
+# This architecture is a draft head for Gemma 4, and cannot run alone.
+_GEMMA4_ASSISTANT = "gemma4-assistant"
 
 
 @file_errors()
 def declare_network(file: GGUFFile, facts: DeviceFacts, shard: Shard | None = None) -> Network:
-    """The file's network, or a device's `shard` of it, checked and sized, with no weight read yet."""
+    """Build the file's network for a device, or the device's `shard` of it.
+
+    Every tensor is checked and sized from the header. `network.weights.upload` loads the data later.
+    """
     weights = Weights(file, facts, shard or Shard())
     name = file.require("general.architecture", str)
     if file.get("general.type", str, "") == "adapter":
-        raise weights.fault("this is an adapter; give it with --lora, beside its model")
-    if name == _ASSISTANT:
-        raise weights.fault("this assistant only drafts; give it with -md, beside its model")
+        raise weights.error("this is an adapter; give it with --lora, beside its model")
+    if name == _GEMMA4_ASSISTANT:
+        raise weights.error("this assistant only drafts; give it with -md, beside its model")
     if name not in ARCHITECTURES:
-        raise weights.fault(f"the architecture {name!r} is not supported; supported are {', '.join(ARCHITECTURES)}")
+        raise weights.error(f"the architecture {name!r} is not supported; supported are {', '.join(ARCHITECTURES)}")
     if "prism.hadamard.version" in file.metadata:
-        raise weights.fault("its weights are stored after a Hadamard rotation, which is not supported")
+        raise weights.error("its weights are stored after a Hadamard rotation, which is not supported")
     network = ARCHITECTURES[name](weights)
     weights.check_all_used()
     if not any(network.states):
-        raise weights.fault("it has no layer in which tokens meet")
+        raise weights.error("it has only feed-forward layers, and a model needs an attention or recurrent layer")
     return network
 
 
 def has_draft_head(file: GGUFFile, target: Network) -> bool:
-    """Whether `file`, which may be that of `target`, has a head that drafts from that model's hidden states."""
+    """Return whether `file` has a head that drafts from the hidden states of `target`. It may be the target's file."""
     name = file.metadata.get("general.architecture")
-    takes_one = (
-        isinstance(target, Decoder) and target.may_have_head and target.generates and name == target.architecture
-    )
-    return name == _ASSISTANT or (takes_one and f"{head_prefix(target)}nextn.eh_proj.weight" in file.tensors)
+    if name == _GEMMA4_ASSISTANT:
+        return True
+    supports_mtp = isinstance(target, Decoder) and target.supports_mtp and target.generates
+    has_mtp_block = f"{mtp_prefix(target)}nextn.eh_proj.weight" in file.tensors
+    return supports_mtp and name == target.architecture and has_mtp_block
 
 
 @file_errors()
 def declare_draft_head(file: GGUFFile, target: Network) -> Network:
-    """It runs whole on the device that has the output layer."""
+    """Build the draft head in `file`. It is never sharded, and runs on the device with the target's output layer."""
     assert isinstance(target, Decoder)
-    weights, is_assistant = (
-        Weights(file, target.weights.facts, Shard()),
-        file.metadata["general.architecture"] == _ASSISTANT,
-    )
-    head = Gemma4Assistant(weights, target) if is_assistant else MtpHead(weights, target)
-    weights.check_all_used("" if is_assistant else head_prefix(target))
+    weights = Weights(file, target.weights.facts, Shard())
+    head: Network
+    if file.metadata["general.architecture"] == _GEMMA4_ASSISTANT:
+        head = Gemma4Assistant(weights, target)
+        weights.check_all_used()
+    else:
+        head = MtpHead(weights, target)
+        weights.check_all_used(mtp_prefix(target))
     return head

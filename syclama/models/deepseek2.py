@@ -1,23 +1,31 @@
-"""DeepSeek V2 and V3, and GLM 4.7 Flash: latent attention, some dense blocks, and then experts."""
+"""DeepSeek V2 and V3, and GLM 4.7 Flash, have pre-norm blocks with multi-head latent attention (MLA).
 
-from syclama.layers import Block, Decoder, FeedForward, LatentAttention, MoE, read_rope, read_router
-from syclama.layers.rope import yarn_gain
+The first few layers are dense. The others are mixtures of experts with a shared expert.
+"""
 
-_GLM_VOCABULARY = 154880  # its first files do not say that a sigmoid chooses the experts
+from syclama.layers import Decoder, FeedForward, LatentAttention, Layer, MoE, read_rope, read_router, yarn_mscale
+
+# The first files of GLM 4.7 Flash do not say that its router uses a sigmoid, so its vocabulary's size identifies it.
+_GLM_N_VOCAB = 154880
 
 
 class DeepSeek2(Decoder):
-    may_have_head = True
+    """The `deepseek2` architecture."""
 
-    def prepare(self) -> None:
-        # With this key, YaRN's gain is on the whole score, and not only on the part that turns.
-        strength = self.real("rope.scaling.yarn_log_multiplier", 0.0)
-        self.rope = read_rope(self, interleaved=True, gain=1.0 if strength else None)
-        self.gain = yarn_gain(self, strength) ** 2
+    supports_mtp = True
 
-    def block(self, index: int) -> Block:
-        attention = LatentAttention(self, index, self.rope, self.gain)
-        if index < self.count("leading_dense_block_count"):
-            return self.plain_block(index, attention, FeedForward(self, index))
-        router = read_router(self, index, sigmoid=self.n_vocab == _GLM_VOCABULARY)
-        return self.plain_block(index, attention, MoE(self, index, router=router))
+    def setup(self) -> None:
+        # With this key, YaRN's factor applies to the whole score, and not only to the part that RoPE rotates.
+        strength = self.hparams.number("rope.scaling.yarn_log_multiplier", 0.0)
+        self.rope = read_rope(self, interleaved=True, mscale=1.0 if strength else None)
+        self.score_factor = yarn_mscale(self, strength) ** 2
+
+    def make_layer(self, layer: int) -> Layer:
+        attention = LatentAttention(self, layer, self.rope, self.score_factor)
+        ffn: FeedForward | MoE
+        if layer < self.hparams.size_or_zero("leading_dense_block_count"):
+            ffn = FeedForward(self, layer)
+        else:
+            router = read_router(self, layer, default_sigmoid=self.n_vocab == _GLM_N_VOCAB)
+            ffn = MoE(self, layer, router=router)
+        return self.transformer_block(layer, attention, ffn)

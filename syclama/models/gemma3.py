@@ -1,19 +1,24 @@
-"""Gemma 3: Gemma 2's blocks with norms on Q and K and no cap. Five in six have a window and their own RoPE."""
+"""Gemma 3 has Gemma 2's blocks, with a norm before and after both attention and the GeGLU network.
 
-from syclama.layers import Attention, Block, read_rope
+An RMS norm on each head of Q and K replaces the soft cap on the scores. Five layers in six have a sliding window, and
+those have a RoPE of their own.
+"""
+
+from syclama.layers import Activation, Attention, FeedForward, Layer, read_sliding_window_rope
 from syclama.models.gemma2 import Gemma2
 
 
 class Gemma3(Gemma2):
-    layers_of_27b = 62
+    """The `gemma3` architecture."""
 
-    def prepare(self) -> None:
-        super().prepare()
-        self.window_rope = read_rope(self, windowed=True)
+    n_layers_of_27b = 62  # The 27B model scales its scores differently, and its depth identifies it.
 
-    def block(self, index: int) -> Block:
-        window = self.window(index, period=6)
-        rope = self.window_rope if window else self.rope
-        return self.gemma_block(
-            index, Attention(self, index, rope, head_norms=True, window=window, scale=self.score_scale())
-        )
+    def setup(self) -> None:
+        super().setup()
+        self.sliding_window_rope = read_sliding_window_rope(self)
+
+    def make_layer(self, layer: int) -> Layer:
+        window = self.sliding_window(layer, full_attention_every=6)
+        rope = self.sliding_window_rope if window else self.rope
+        attention = Attention(self, layer, rope=rope, window=window, scale=self.attention_scale(), qk_norm=True)
+        return self.gemma_block(layer, attention, FeedForward(self, layer, Activation.GEGLU))

@@ -1,50 +1,71 @@
-"""Gemma 4's assistant: a few narrow blocks that guess its next tokens from its hidden state and its own caches."""
+"""Gemma 4's assistant is a draft head for speculative decoding, made of a few narrow Gemma 4 layers.
 
-from graphs.rows import Rows
+Its input is a token's embedding and the hidden state of the target, which is the model that it drafts for. It has no
+KV cache: each layer attends to the cache of the target's last layer with the same window.
+"""
+
+from syclama.layers import Rows, SharedKV, Step
 from syclama.layers.network import AttentionState, Network
-from syclama.layers.step import Step
 from syclama.models.gemma4 import Gemma4
 from syclama.weights import Weights
 
 
 class Gemma4Assistant(Gemma4):
+    """The `gemma4-assistant` architecture."""
+
     uses_target_cache = True
 
     def __init__(self, weights: Weights, target: Network) -> None:
         super().__init__(weights, target)
-        if target.architecture != "gemma4" or self.size("embedding_length_out") != target.n_embd:
-            raise weights.fault(f"this assistant is for another model than {target.weights.file.path.name}")
-        if (
-            not target.weights.holds(target.embeddings)
-            or target.weights.shard.size > 1
-            or target.weights.shard.offload.n_layers
-        ):
-            raise weights.fault("an assistant reads its model's caches, so all layers must run on one device")
-        # The clusters only spare the reference some of the output layer's rows.
+        self._check_target(target)
+        # These token clusters only let the reference skip some rows of the output layer. We compute all rows.
         weights.ignore("masked_embd")
-        for index, state in enumerate(target.states):
+        for layer, state in enumerate(target.states):
             if isinstance(state, AttentionState) and state.kv_source_layer is None:
-                self.lenders[state.window] = index, state.n_kv_heads
-        self.embeddings = weights.table("token_embd", self.n_vocab, self.n_embd)
-        self.declare_blocks()
+                self.kv_by_window[state.window] = SharedKV(layer, state.n_kv_heads)
+
+        # The assistant's own table is only its tied output layer. Its input uses the target's embeddings.
+        self.embeddings = weights.embedding_table("token_embd", self.n_vocab, self.n_embd)
+        self.declare_layers()
         self.declare_output()
-        self.embeddings, self.embedding_factor = target.embeddings, target.embedding_factor
-        self._narrow = weights.projection("nextn.", 2 * target.n_embd, {"pre_projection": self.n_embd})
-        self._widen = weights.projection("nextn.", self.n_embd, {"post_projection": target.n_embd})
-        for own in self.states:
-            assert isinstance(own, AttentionState) and own.kv_source_layer is not None
-            if getattr(target.states[own.kv_source_layer], "head_dim", None) != own.head_dim:
-                raise weights.fault(f"its heads of {own.head_dim} do not suit {target.weights.file.path.name}")
+        self.embeddings = target.embeddings
+        self.embedding_factor = target.embedding_factor
+
+        self._input_proj = weights.projection("nextn.", 2 * target.n_embd, {"pre_projection": self.n_embd})
+        self._hidden_proj = weights.projection("nextn.", self.n_embd, {"post_projection": target.n_embd})
+        self._check_head_sizes(target)
+
+    def _check_target(self, target: Network) -> None:
+        if target.architecture != "gemma4" or self.hparams.size("embedding_length_out") != target.n_embd:
+            raise self.weights.error(f"this assistant is for another model than {target.weights.file.path.name}")
+        shard = target.weights.shard
+        if not target.weights.holds(target.embeddings) or shard.size > 1 or shard.offload.n_layers:
+            raise self.weights.error("an assistant reads its model's caches, so all layers must run on one device")
+
+    def _check_head_sizes(self, target: Network) -> None:
+        for state in self.states:
+            assert isinstance(state, AttentionState) and state.kv_source_layer is not None
+            cached = target.states[state.kv_source_layer]
+            assert isinstance(cached, AttentionState)
+            if cached.head_dim != state.head_dim:
+                raise self.weights.error(
+                    f"its heads of {state.head_dim} do not suit {target.weights.file.path.name}, whose heads have "
+                    f"{cached.head_dim} values; use the assistant that was made for that model"
+                )
 
     def count_layers(self) -> int:
-        self.weights.tensor(f"blk.{self.size('block_count') - 1}.attn_norm.weight")
-        return self.size("block_count")
+        n_layers = self.hparams.size("block_count")
+        self.weights.tensor(f"blk.{n_layers - 1}.attn_norm.weight")  # This fails early if the count is too large.
+        return n_layers
 
     def first_layer_input(self, step: Step, x: Rows) -> Rows:
-        both = Rows.scratch(x.count, 2 * x.width)
-        for rows, half in zip((x, step.target_hidden_states()), both.split_columns(x.width, x.width), strict=True):
-            step.norm_gate_add(rows, out=half)
-        return step.matmul(both, self._narrow)[0]
+        """Concatenate the embedding and the target's hidden state, and project them down to the assistant's width."""
+        concatenated = Rows.scratch(x.count, 2 * x.width)
+        left, right = concatenated.split_columns(x.width, x.width)
+        step.copy(x, out=left)
+        step.copy(step.target_hidden_states(), out=right)
+        return step.matmul(concatenated, self._input_proj)[0]
 
     def hidden_state(self, step: Step, x: Rows, out: Rows) -> None:
-        step.matmul(self.final_norm(x), self._widen, out)
+        """Project back up to the target's width, so that the result can be the input of the next draft step."""
+        step.matmul(self.output_norm(x), self._hidden_proj, out)

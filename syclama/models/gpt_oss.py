@@ -1,13 +1,19 @@
-"""gpt-oss: attention with sinks, windowed in every other block, and a mixture of experts. All of it has biases."""
+"""gpt-oss has pre-norm blocks of attention and a mixture of experts, and biases on every projection.
 
-from graphs.rowwise import RowFunction
-from syclama.layers import Attention, Block, Decoder, MoE, read_rope
+Attention has sinks, and a sliding window in every other layer. The experts use a clamped SwiGLU.
+"""
+
+from syclama.layers import Activation, Attention, Decoder, Layer, MoE, read_rope
 
 
 class GptOss(Decoder):
-    def prepare(self) -> None:
-        self.rope = read_rope(self, round_ramp=False)
+    """The `gpt-oss` architecture."""
 
-    def block(self, index: int) -> Block:
-        attention = Attention(self, index, self.rope, window=self.window(index, period=2), sinks=True)
-        return self.plain_block(index, attention, MoE(self, index, RowFunction.CLAMPED_SWIGLU), "post_attention_norm")
+    def setup(self) -> None:
+        self.rope = read_rope(self, truncate_yarn=False)
+
+    def make_layer(self, layer: int) -> Layer:
+        window = self.sliding_window(layer, full_attention_every=2)
+        attention = Attention(self, layer, rope=self.rope, window=window, sinks=True)
+        ffn = MoE(self, layer, Activation.CLAMPED_SWIGLU)
+        return self.transformer_block(layer, attention, ffn, ffn_norm="post_attention_norm")

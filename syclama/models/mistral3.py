@@ -1,11 +1,18 @@
-"""Ministral 3 and Devstral 2: Llama's blocks, with a weaker YaRN and queries that grow with position."""
+"""Ministral 3 and Devstral 2 have Llama's layers, and differ only in their RoPE.
 
-from syclama.layers import read_rope
-from syclama.layers.rope import yarn_gain
+YaRN's factor on queries and keys is weaker. Queries also grow with their position, which `read_rope` takes from the
+file's `attention.temperature_scale`.
+"""
+
+from syclama.layers import read_rope, yarn_mscale
 from syclama.models.llama import Llama
 
 
 class Mistral3(Llama):
-    def prepare(self) -> None:
-        taken_back = yarn_gain(self, 0.1 * self.real("rope.scaling.yarn_log_multiplier", 0.0))
-        self.rope = read_rope(self, interleaved=True, gain=yarn_gain(self) / taken_back)
+    """The `mistral3` architecture."""
+
+    def setup(self) -> None:
+        # transformers calls this multiplier `mscale_all_dim`.
+        multiplier = self.hparams.number("rope.scaling.yarn_log_multiplier", 0.0)
+        mscale = yarn_mscale(self) / yarn_mscale(self, 0.1 * multiplier)
+        self.rope = read_rope(self, interleaved=True, mscale=mscale)

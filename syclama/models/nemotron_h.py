@@ -1,42 +1,34 @@
-"""Nemotron 3: each layer is one of Mamba-2, attention with no RoPE, or experts with a squared ReLU."""
+"""Nemotron 3 is a hybrid in which each layer has only one part: x = x + part(rms_norm(x)).
 
-from dataclasses import dataclass
+The part is Mamba-2, attention with no RoPE, or a feed-forward network with a squared ReLU, dense or of experts.
+"""
 
-from graphs.rows import Rows
-from graphs.rowwise import RowFunction, rms_norm
-from sycl_backend import Buffer
-from syclama.layers import Attention, Decoder, FeedForward, Mamba, MoE, read_router
-from syclama.layers.decoder import FeedForwardPart, Layer, MixerLayer
-from syclama.layers.step import Step
-
-
-@dataclass
-class FeedLayer:
-    norm: Buffer
-    feed: FeedForwardPart
-    epsilon: float
-    state = None
-
-    def mix(self, step: Step, x: Rows) -> Rows:
-        return x
-
-    def finish(self, step: Step, x: Rows, mixed: Rows) -> None:
-        self.feed(step, rms_norm(x, self.norm, self.epsilon), onto=x)
+from syclama.layers import (
+    Activation,
+    Attention,
+    Decoder,
+    FeedForward,
+    FeedForwardLayer,
+    Layer,
+    Mamba,
+    MixerLayer,
+    MoE,
+    read_router,
+)
 
 
 class NemotronH(Decoder):
-    epsilon_keys = ("layer_norm_rms_epsilon", "layer_norm_epsilon")
+    """The `nemotron_h_moe` architecture. A layer's tensors show which kind it is."""
 
-    def prepare(self) -> None:
-        """Its layers share nothing."""
+    epsilon_keys = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
 
-    def block(self, index: int) -> Layer:
-        norm = self.vector(index, "attn_norm")
-        if f"blk.{index}.ssm_in.weight" in self.weights:
-            return MixerLayer(norm, Mamba(self, index), self.epsilon)
-        if f"blk.{index}.attn_output.weight" in self.weights:
-            return MixerLayer(norm, Attention(self, index, None), self.epsilon)
-        if f"blk.{index}.ffn_up.weight" in self.weights:
-            return FeedLayer(norm, FeedForward(self, index, RowFunction.SQUARED_RELU), self.epsilon)
-        experts = MoE(self, index, RowFunction.SQUARED_RELU, read_router(self, index, sigmoid=True))
-        return FeedLayer(norm, experts, self.epsilon)
+    def make_layer(self, layer: int) -> Layer:
+        norm = self.norm(layer, "attn_norm")
+        if self.has_tensor(layer, "ssm_in"):
+            return MixerLayer(norm, Mamba(self, layer))
+        if self.has_tensor(layer, "attn_output"):
+            return MixerLayer(norm, Attention(self, layer, rope=None))
+        if self.has_tensor(layer, "ffn_up"):
+            return FeedForwardLayer(norm, FeedForward(self, layer, Activation.SQUARED_RELU))
+        router = read_router(self, layer, default_sigmoid=True)
+        return FeedForwardLayer(norm, MoE(self, layer, Activation.SQUARED_RELU, router))

@@ -1,11 +1,18 @@
-"""Qwen 2 and 2.5: Llama's blocks, with biases on Q, K and V. RoPE turns values that are half a head apart."""
+"""Qwen 2 and 2.5 have Llama's pre-norm blocks of attention and SwiGLU.
 
-from syclama.layers import Attention, Block, Decoder, FeedForward, read_rope
+Q, K and V have biases, which a projection picks up from the file by itself. RoPE pairs values that are half a head
+apart (NeoX style), which is `read_rope`'s default.
+"""
+
+from syclama.layers import Attention, Decoder, FeedForward, Layer, read_rope
 
 
 class Qwen2(Decoder):
-    def prepare(self) -> None:
+    """The `qwen2` architecture."""
+
+    def setup(self) -> None:
         self.rope = read_rope(self)
 
-    def block(self, index: int) -> Block:
-        return self.plain_block(index, Attention(self, index, self.rope), FeedForward(self, index))
+    def make_layer(self, layer: int) -> Layer:
+        attention = Attention(self, layer, rope=self.rope)
+        return self.transformer_block(layer, attention, FeedForward(self, layer))

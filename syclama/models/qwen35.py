@@ -1,30 +1,42 @@
-"""Qwen 3.5 and 3.6, dense or a mixture with a shared expert: three gated delta-nets to each gated attention.
+"""Qwen 3.5 and 3.6 are hybrids: three gated delta-net layers come before each layer of gated attention.
 
-RoPE's sections are for images. In text all of them have the token's position, which makes it the usual RoPE.
+The feed-forward network is dense, or a mixture of experts with a shared expert. The multimodal RoPE (M-RoPE) has
+sections for images. For text they all hold the token's position, which makes it the ordinary RoPE.
 """
 
-from syclama.layers import Attention, Block, Decoder, DeltaNet, FeedForward, MoE, read_rope
+from syclama.layers import Attention, Decoder, DeltaNet, FeedForward, Layer, MoE, is_nth_layer, read_rope
+from syclama.layers.blocks import Mixer
 
 
 class Qwen35(Decoder):
-    may_have_head = True
-    deals_heads = True  # its files deal the value heads out to the key heads in turn
+    """The `qwen35` and `qwen35moe` architectures."""
 
-    def prepare(self) -> None:
-        self.weights.ignore("v.", "mm.", "mtp.")  # Ollama keeps vision and a head of its own kind in the same file
-        self.rope, interval = read_rope(self), self.size("full_attention_interval", 4)
-        flags = self.each_layer("attention.recurrent_layers", self.n_layers)
-        if not flags and 0 in (kv_heads := self.each_layer("attention.head_count_kv", self.n_layers) or []):
-            flags = [not count for count in kv_heads]
-        self.recurrent = {
-            index for index in range(self.n_layers) if (flags[index] if flags else (index + 1) % interval)
-        }
+    supports_mtp = True
+    reorders_value_heads = True
+    """Whether files store the delta-net's value heads so that head v belongs to key head v % n_key_heads."""
 
-    def block(self, index: int) -> Block:
-        mixer = (
-            DeltaNet(self, index, adjacent=not self.flag("ssm.v_head_reordered", self.deals_heads))
-            if index in self.recurrent
-            else Attention(self, index, self.rope, head_norms=True, gated=True)
-        )
-        feed = FeedForward(self, index) if self.architecture == "qwen35" else MoE(self, index)
-        return self.plain_block(index, mixer, feed, "post_attention_norm")
+    def setup(self) -> None:
+        # Ollama keeps the vision encoder, and an MTP head in a layout of its own, in the same file.
+        self.weights.ignore("v.", "mm.", "mtp.")
+        self.rope = read_rope(self)
+        self.recurrent_layers = self._find_recurrent_layers()
+
+    def _find_recurrent_layers(self) -> set[int]:
+        """Return the indices of the delta-net layers. Files state them in one of three ways."""
+        interval = self.hparams.size("full_attention_interval", 4)
+        if flags := self.hparams.per_layer("attention.recurrent_layers", self.n_layers):
+            return {layer for layer, is_recurrent in enumerate(flags) if is_recurrent}
+        kv_heads = self.hparams.per_layer("attention.head_count_kv", self.n_layers) or []
+        if 0 in kv_heads:
+            return {layer for layer, n_kv_heads in enumerate(kv_heads) if n_kv_heads == 0}
+        return {layer for layer in range(self.n_layers) if not is_nth_layer(layer, interval)}
+
+    def make_layer(self, layer: int) -> Layer:
+        mixer: Mixer
+        if layer in self.recurrent_layers:
+            is_reordered = self.hparams.flag("ssm.v_head_reordered", self.reorders_value_heads)
+            mixer = DeltaNet(self, layer, adjacent_value_heads=not is_reordered)
+        else:
+            mixer = Attention(self, layer, rope=self.rope, qk_norm=True, output_gate=True)
+        ffn = FeedForward(self, layer) if self.architecture == "qwen35" else MoE(self, layer)
+        return self.transformer_block(layer, mixer, ffn, ffn_norm="post_attention_norm")

@@ -1,7 +1,9 @@
-"""Qwen3-Next: the mixture that Qwen 3.5's came from. Its files keep each key head's value heads side by side."""
+"""Qwen3-Next is the forerunner of Qwen 3.5's mixture of experts, and has the same delta-net and attention layers."""
 
 from syclama.models.qwen35 import Qwen35
 
 
 class Qwen3Next(Qwen35):
-    deals_heads = False
+    """The `qwen3next` architecture. Its files keep the value heads of each delta-net key head side by side."""
+
+    reorders_value_heads = False

@@ -1,4 +1,4 @@
-"""Text to tokens and back, from the vocabulary in a GGUF file. Each kind of vocabulary has its own module."""
+"""Turns text into tokens and back, with the vocabulary in a GGUF file. Each kind of vocabulary has its own module."""
 
 from syclama.tokenizer.stream import TextStream
 from syclama.tokenizer.tokenizer import Tokenizer

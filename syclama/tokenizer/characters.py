@@ -1,7 +1,8 @@
-"""What SentencePiece and Gemma 4 share: characters are merged in pairs, spaces are marked, and bytes fill the gaps.
+"""BPE over characters, which SentencePiece and Gemma 4 share.
 
-The merging is done here because `tokenizers` needs every merge listed and indexed first, which takes seconds for
-Gemma's 262,144 tokens.
+Spaces are written as "▁". Neighbouring symbols merge in pairs, and a character that has no token falls back to byte
+tokens such as <0xE2>. We merge here because `tokenizers` needs every merge listed and indexed first, which takes
+seconds for Gemma's 262,144 tokens.
 """
 
 import heapq
@@ -17,42 +18,46 @@ _BYTE_OF_TEXT = {text: bytes([byte]) for byte, text in enumerate(_TEXT_OF_BYTE)}
 
 
 class CharacterVocabulary(Vocabulary):
+    """A subclass only has to say, in `rank`, which pairs merge first."""
+
     @abstractmethod
     def rank(self, left: str, right: str) -> float | None:
-        """Pairs of lower rank merge first, and a pair with none never does."""
+        """Return a pair's rank. Pairs of lower rank merge first, and a pair with no rank never merges."""
 
     def encode(self, text: str) -> list[int]:
         return self._encode_words(" " + text if self.adds_space else text)
 
     def encode_exactly(self, text: str) -> list[int]:
-        # Inside a token the mark stands for a space, so the character itself has to be spelled in bytes.
+        # Inside a token, "▁" stands for a space. So a real "▁" in the text has to be spelled in byte tokens.
         first, *others = text.split(_SPACE_MARK)
         tokens = self._encode_words(first)
         for part in others:
-            tokens += self._spell(_SPACE_MARK) + self._encode_words(part)
+            tokens += self._byte_fallback(_SPACE_MARK) + self._encode_words(part)
         return tokens
-
-    def _encode_words(self, text: str) -> list[int]:
-        words = self.split(text.replace(" ", _SPACE_MARK))
-        encoded = {word: self._encode_word(word) for word in set(words)}
-        return [token for word in words for token in encoded[word]]
 
     def piece(self, token: int) -> bytes:
         text = self.texts[token]
         return _BYTE_OF_TEXT.get(text) or text.replace(_SPACE_MARK, " ").encode()
 
+    def _encode_words(self, text: str) -> list[int]:
+        words = self.split(text.replace(" ", _SPACE_MARK))
+        # A word that occurs several times is merged only once.
+        tokens_of_word = {word: self._encode_word(word) for word in set(words)}
+        return [token for word in words for token in tokens_of_word[word]]
+
     def split(self, text: str) -> list[str]:
-        """The words, which merge independently, of a text whose spaces are marked."""
+        """Split a text, whose spaces are "▁" by now, into words that no merge can cross."""
         return self._word_boundary.split(text)
 
     @cached_property
     def _word_boundary(self) -> re.Pattern[str]:
-        """Matches before each space that no token joins to the character on its left, so no merge can cross."""
-        joined = {_SPACE_MARK}
+        """This matches before a space, unless some token joins the character on its left to a space."""
+        joined_to_space = {_SPACE_MARK}
         for text in self.texts:
             if text.rfind(_SPACE_MARK) > 0:
-                joined.update(part[-1:] for part in text.split(_SPACE_MARK)[:-1])
-        return re.compile(f"(?<=[^{re.escape(''.join(sorted(joined)))}])(?={_SPACE_MARK})")
+                joined_to_space.update(part[-1:] for part in text.split(_SPACE_MARK)[:-1])
+        characters = re.escape("".join(sorted(joined_to_space)))
+        return re.compile(f"(?<=[^{characters}])(?={_SPACE_MARK})")
 
     def _encode_word(self, word: str) -> list[int]:
         tokens = []
@@ -60,40 +65,45 @@ class CharacterVocabulary(Vocabulary):
             if symbol in self.ids:
                 tokens.append(self.ids[symbol])
             elif len(symbol) > 1:
-                raise self.fault(f"a merge makes {symbol[:80]!r}, which is not in the vocabulary")
+                raise self.error(f"a merge makes {symbol[:80]!r}, which is not in the vocabulary")
             else:
-                tokens += self._spell(symbol)
+                tokens += self._byte_fallback(symbol)
         return tokens
 
-    def _spell(self, character: str) -> list[int]:
+    def _byte_fallback(self, character: str) -> list[int]:
+        """Return the byte tokens of a character, or the unknown token if the vocabulary lacks one of them."""
         texts = [_TEXT_OF_BYTE[byte] for byte in character.encode()]
         if all(text in self.ids for text in texts):
             return [self.ids[text] for text in texts]
         return [self.special_id("unknown") or 0]
 
     def merge(self, word: str) -> list[str]:
-        """Merge the best pair of neighbours, the leftmost among equals, until none is left."""
-        # A symbol sits at the position of its first character, and the positions that it covers are empty.
+        """Merge the best pair of neighbours, the leftmost among equals, until no pair is left. Return the symbols."""
+        # A symbol sits at the index of its first character, and the other indices that it covers hold "".
         symbols = [*word, ""]
+        # For the symbol at each index, this is the index of the symbol before it.
         previous = list(range(-1, len(word)))
-        queue: list[tuple[float, int, str, str]] = []
+        candidates: list[tuple[float, int, str, str]] = []
 
-        def offer(start: int) -> None:
+        def push_pair(start: int) -> None:
+            """Queue the symbol at `start` and the one after it, if they can merge."""
             left = symbols[start]
             right = symbols[start + len(left)]
-            if right and (rank := self.rank(left, right)) is not None:
-                heapq.heappush(queue, (rank, start, left, right))
+            rank = self.rank(left, right) if right else None
+            if rank is not None:
+                heapq.heappush(candidates, (rank, start, left, right))
 
         for start in range(len(word) - 1):
-            offer(start)
-        while queue:
-            _, start, left, right = heapq.heappop(queue)
+            push_pair(start)
+        while candidates:
+            _, start, left, right = heapq.heappop(candidates)
             middle = start + len(left)
             if symbols[start] != left or symbols[middle] != right:
-                continue
-            symbols[start], symbols[middle] = left + right, ""
+                continue  # One of the two has merged with something else since the pair was queued.
+            symbols[start] = left + right
+            symbols[middle] = ""
             previous[middle + len(right)] = start
-            offer(start)
-            if start:
-                offer(previous[start])
+            push_pair(start)
+            if start > 0:
+                push_pair(previous[start])
         return [symbol for symbol in symbols if symbol]

@@ -1,22 +1,25 @@
-"""Text from tokens that arrive one at a time."""
+"""Detokenizes incrementally, as generated tokens arrive one at a time."""
 
 import codecs
 from collections.abc import Callable
 
 
 class TextStream:
-    """Holds back the bytes of a character until its last token arrives."""
+    """A UTF-8 decoder for tokens. One character may span several tokens, so its bytes wait for the last of them."""
 
-    def __init__(self, piece: Callable[[int], bytes]) -> None:
-        self._piece = piece
+    def __init__(self, token_to_bytes: Callable[[int], bytes]) -> None:
+        self._token_to_bytes = token_to_bytes
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
-        return self._decoder.decode(self._piece(token))
+        """Return the characters that this token completes, which may be none."""
+        return self._decoder.decode(self._token_to_bytes(token))
 
     @property
     def is_within_character(self) -> bool:
-        return bool(self._decoder.getstate()[0])
+        """Whether the tokens so far end in the middle of a character."""
+        pending_bytes, _ = self._decoder.getstate()
+        return bool(pending_bytes)
 
     def flush(self) -> str:
         """End the text. A character that was left unfinished becomes U+FFFD."""

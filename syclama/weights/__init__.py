@@ -1,6 +1,7 @@
-"""A model's weights: declared from the file's header, shared out among devices, and then loaded."""
+"""A model's weights. They are declared from the file's header, sharded among devices, and only then loaded."""
 
-from syclama.weights.shard import Extent, Indivisible, Offload, Selection, Shard
-from syclama.weights.weights import Parts, Projection, Weights
+from syclama.weights.selection import Extent, Selection
+from syclama.weights.shard import Indivisible, Offload, Shard
+from syclama.weights.weights import OutputRows, Projection, Weights
 
-__all__ = ["Extent", "Indivisible", "Offload", "Parts", "Projection", "Selection", "Shard", "Weights"]
+__all__ = ["Extent", "Indivisible", "Offload", "OutputRows", "Projection", "Selection", "Shard", "Weights"]

@@ -1,4 +1,4 @@
-"""Tensors that a file does not hold as we need them, and that are computed from its own while it loads."""
+"""Tensors that the file does not hold in the form that we need, and that are computed from it during loading."""
 
 from collections.abc import Callable
 from math import prod
@@ -6,32 +6,43 @@ from math import prod
 import numpy as np
 
 from gguf_io import TensorInfo
-from syclama.weights.source import VECTOR_TYPES
+from syclama.weights.source import FLOAT_TYPES
 
 
-def dequantized(tensor: TensorInfo) -> np.ndarray:
-    if tensor.type in VECTOR_TYPES:
-        return tensor.read().view(VECTOR_TYPES[tensor.type]).astype(np.float32).reshape(tensor.shape)
+def dequantize(tensor: TensorInfo) -> np.ndarray:
+    """Return a whole tensor of any type as f32, computed on the host."""
+    if tensor.type in FLOAT_TYPES:
+        return tensor.read().view(FLOAT_TYPES[tensor.type]).astype(np.float32).reshape(tensor.shape)
     import gguf
 
-    blocks = tensor.read().reshape(prod(tensor.shape[:-1]), -1)
-    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[tensor.type.upper()]).reshape(tensor.shape)
+    rows = tensor.read().reshape(prod(tensor.shape[:-1]), -1)
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor.type.upper()]).reshape(tensor.shape)
 
 
-class Derived(TensorInfo):
-    """It goes by the name of its `origin`, and is f32 if that is."""
+class DerivedTensor(TensorInfo):
+    """Stands in for a tensor of the file, and gets its values from `compute` when it is first read.
 
-    def __init__(self, origin: TensorInfo, shape: tuple[int, ...], make: Callable[[], np.ndarray]) -> None:
-        self.name, self.path, self.shape, self._make = origin.name, origin.path, shape, make
+    It takes the name of `origin`, the tensor that it is computed from. It is f32 if that is, and otherwise f16.
+    """
+
+    def __init__(self, origin: TensorInfo, shape: tuple[int, ...], compute: Callable[[], np.ndarray]) -> None:
+        self.name = origin.name
+        self.path = origin.path
+        self.shape = shape
         self.type = "f32" if origin.type == "f32" else "f16"
-        self.nbytes = prod(shape) * np.dtype(VECTOR_TYPES[self.type]).itemsize
+        self.nbytes = prod(shape) * np.dtype(FLOAT_TYPES[self.type]).itemsize
+        self._compute = compute
         self._bytes: np.ndarray | None = None
 
     def read(self, first: int = 0, nbytes: int | None = None) -> np.ndarray:
+        """Return a copy of `nbytes` bytes from the offset `first` on, or of all that remain."""
         if self._bytes is None:
-            with np.errstate(over="ignore", invalid="ignore"):  # the loaded matrix is checked
-                self._bytes = np.ascontiguousarray(self._make(), VECTOR_TYPES[self.type]).reshape(-1).view(np.uint8)
+            # An overflow is reported later, when the uploaded matrix is checked.
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = np.ascontiguousarray(self._compute(), FLOAT_TYPES[self.type])
+            self._bytes = values.reshape(-1).view(np.uint8)
         return self._bytes[first:][:nbytes].copy()
 
     def release(self) -> None:
+        """Free the computed values once they are on the device."""
         self._bytes = None

@@ -1,101 +1,88 @@
-"""The share of a model that one device holds, and how tensors are cut for it."""
+"""Decides which part of a model one device holds, when the model is spread over several ranks or a GPU and the CPU."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from sycl_backend import Error
+from sycl_backend import Error, ceil_div
+from syclama.weights.selection import Selection
 
-Cut = tuple[range, ...]  # stretches of rows or columns, in order
-_LAYER = re.compile(r"blk\.(\d+)\.")
+_LAYER_PREFIX = re.compile(r"blk\.(\d+)\.")
 
 
 class Indivisible(Error):
-    """The model cannot be cut for this many ranks."""
-
-
-class Selection(NamedTuple):
-    """Some of a tensor's `total` rows or columns."""
-
-    total: int
-    cut: Cut
-
-    def times(self, factor: int) -> "Selection":
-        return Selection(self.total * factor, tuple(scaled(stretch, factor) for stretch in self.cut))
-
-    def part(self, pitch: int, first: int, size: int) -> Cut:
-        """Of `pitch` rows for each chosen one, `size` from `first` on."""
-        return tuple(scaled(range(1), size, each * pitch + first) for stretch in self.cut for each in stretch)
-
-    @property
-    def n_chosen(self) -> int:
-        return length(self.cut)
-
-
-Extent = int | Selection  # all of so many, or some
+    """The model cannot be split among this many ranks."""
 
 
 class Offload(NamedTuple):
-    """What the CPU takes off a card."""
+    """The part of a model that runs on the CPU in place of the GPU, as set by `-ngl` and `--n-cpu-moe`."""
 
-    n_layers: int = 0  # the first ones, with the embeddings
-    n_moe_layers: int = 0  # the experts of this many first layers
+    n_layers: int = 0
+    """The CPU runs this many of the first layers. If there are any, it holds the embeddings too."""
+    n_moe_layers: int = 0
+    """The CPU runs the routed experts of this many of the first layers."""
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One device's part of a model. The default is the whole model."""
+
     split: Literal["none", "tensor", "context"] = "none"
+    """With "tensor", ranks split the heads and the feed-forward columns. With "context", they split the KV cache."""
     rank: int = 0
     size: int = 1
+    """The number of ranks."""
     offload: Offload = Offload()  # noqa: RUF009 - it is immutable
-    is_host: bool = False  # it is the CPU that takes the offload
+    is_host: bool = False
+    """Whether this is the CPU's side of `offload`, and not the GPU's."""
 
     @property
     def period(self) -> int:
-        """It keeps every so many-th position of the cache."""
+        """This rank caches one position in every `period`. It is 1 unless the ranks split the context."""
         return self.size if self.split == "context" else 1
 
-    @property
-    def cuts(self) -> bool:
-        return self.split == "tensor"
-
     def runs_layer(self, layer: int) -> bool:
-        return (layer < self.offload.n_layers) == self.is_host
+        is_offloaded = layer < self.offload.n_layers
+        return is_offloaded == self.is_host
 
     def offloads_experts(self, layer: int) -> bool:
+        """Return whether the CPU runs this layer's experts while the GPU runs the rest of the layer."""
         return self.offload.n_layers <= layer < self.offload.n_moe_layers
 
-    def holds(self, tensor: str) -> bool:
-        if layer := _LAYER.match(tensor):
-            of_experts = "_exps." in tensor or "exp_probs_b" in tensor
-            return (
-                self.is_host if of_experts and self.offloads_experts(int(layer[1])) else self.runs_layer(int(layer[1]))
-            )
-        if tensor.startswith(("output", "cls")):
-            return not self.is_host and not self.rank
+    def holds(self, tensor_name: str) -> bool:
+        """Return whether this device loads a tensor, in whole or in part."""
+        if match := _LAYER_PREFIX.match(tensor_name):
+            layer = int(match[1])
+            belongs_to_experts = "_exps." in tensor_name or "exp_probs_b" in tensor_name
+            if belongs_to_experts and self.offloads_experts(layer):
+                return self.is_host
+            return self.runs_layer(layer)
+        if tensor_name.startswith(("output", "cls")):
+            return self.rank == 0 and not self.is_host
+        # What remains are the embeddings, which go with the first layer.
         return self.runs_layer(0)
 
-    def heads(self, count: int, what: str) -> Selection:
-        if not self.cuts:
-            return Selection(count, (range(count),))
-        if count % self.size:
-            raise Indivisible(f"its {count} {what} do not divide among {self.size} ranks")
-        return Selection(count, (scaled(range(self.rank, self.rank + 1), count // self.size),))
+    def select_heads(self, n_heads: int, description: str) -> Selection:
+        """Return this rank's heads. The `description` names them in the error if they do not divide evenly."""
+        if self.split != "tensor":
+            return Selection.of(n_heads)
+        if n_heads % self.size:
+            raise Indivisible(f"its {n_heads} {description} do not divide among {self.size} ranks")
+        n_per_rank = n_heads // self.size
+        first = self.rank * n_per_rank
+        return Selection(n_heads, (range(first, first + n_per_rank),))
 
-    def columns(self, count: int, step: int, turn: int, what: str) -> Extent:
-        """In whole steps. Ranks take turns at what is left over, so that over the layers they get the same."""
-        if not self.cuts:
-            return count
-        if (n_steps := -(-count // step)) < self.size:
-            raise Indivisible(f"its {count} {what} make {n_steps} blocks, too few for {self.size} ranks")
-        place = (self.rank + turn) % self.size
-        first, end = (min(n_steps * edge // self.size * step, count) for edge in (place, place + 1))
-        return Selection(count, (range(first, end),))
+    def select_columns(self, n_columns: int, block_size: int, layer: int, description: str) -> Selection:
+        """Return this rank's columns of a layer's matrix, in whole blocks.
 
-
-def scaled(stretch: range, factor: int, offset: int = 0) -> range:
-    return range(offset + stretch.start * factor, offset + stretch.stop * factor)
-
-
-def length(cut: Cut) -> int:
-    return sum(map(len, cut))
+        The blocks need not divide evenly. The ranks rotate from layer to layer, so that the extra blocks even out.
+        """
+        if self.split != "tensor":
+            return Selection.of(n_columns)
+        n_blocks = ceil_div(n_columns, block_size)
+        if n_blocks < self.size:
+            raise Indivisible(f"its {n_columns} {description} make {n_blocks} blocks, too few for {self.size} ranks")
+        part = (self.rank + layer) % self.size
+        first_block = n_blocks * part // self.size
+        end_block = n_blocks * (part + 1) // self.size
+        return Selection(n_columns, (range(first_block * block_size, min(end_block * block_size, n_columns)),))

@@ -1,4 +1,4 @@
-"""A matrix's tensor in the file, and the rows and columns of it that this device takes."""
+"""Reads tensors from the model's file: a small one as floats, and a matrix in chunks that stay quantized."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,60 +8,77 @@ import numpy as np
 
 from dequant import Format
 from gguf_io import TensorInfo
-from sycl_backend import Error, ceil_div
-from syclama.weights.shard import Cut, length
+from sycl_backend import Error
+from syclama.weights.selection import Selection
 
-VECTOR_TYPES = {"f32": np.float32, "f16": np.float16}
-
-
-def not_finite(path: Path, name: str) -> Error:
-    return Error(f"{path}: the tensor {name} holds NaN or infinity; the model file may be damaged")
+# A tensor that is not a matrix, such as a norm's weight or a bias, must have one of these types.
+FLOAT_TYPES = {"f32": np.float32, "f16": np.float16}
 
 
-def values_of(tensor: TensorInfo) -> np.ndarray:
-    values = tensor.read().view(VECTOR_TYPES[tensor.type]).astype(np.float32)
-    # A sink of minus infinity is one that is turned off.
-    if not (np.isfinite(values) | ((values == -np.inf) & ("attn_sinks" in tensor.name))).all():
-        raise not_finite(tensor.path, tensor.name)
+def not_finite_error(path: Path, tensor_name: str) -> Error:
+    return Error(f"{path}: the tensor {tensor_name} holds NaN or infinity; the model file may be damaged")
+
+
+def read_floats(tensor: TensorInfo) -> np.ndarray:
+    """Return the values of an f32 or f16 tensor as a flat f32 array, after checking that they are finite."""
+    values = tensor.read().view(FLOAT_TYPES[tensor.type]).astype(np.float32)
+    is_valid = np.isfinite(values)
+    if "attn_sinks" in tensor.name:
+        is_valid |= values == -np.inf  # This turns a sink off.
+    if not is_valid.all():
+        raise not_finite_error(tensor.path, tensor.name)
     return values
 
 
-def indices(cut: Cut) -> np.ndarray:
-    return np.concatenate([np.arange(stretch.start, stretch.stop) for stretch in cut])
-
-
-def _joined(arrays: list[np.ndarray], axis: int) -> np.ndarray:
-    return np.concatenate(arrays, axis) if arrays[1:] else arrays[0]
-
-
 class MatrixSource(NamedTuple):
+    """A weight tensor in the file, [n_experts, rows, columns], and the rows and columns that this device loads."""
+
     weight: TensorInfo
     format: Format
-    n_experts: int  # 1 for a plain matrix
-    rows: Cut  # of each expert
-    columns: Cut
-    scale: TensorInfo | None = None  # one for each expert
+    n_experts: int
+    """This is 1 for a plain matrix."""
+    rows: Selection
+    """The same rows are taken from each expert."""
+    columns: Selection
+    scale: TensorInfo | None = None
+    """This holds one factor for each expert."""
     bias: TensorInfo | None = None
 
     @property
     def n_rows(self) -> int:
-        return self.n_experts * length(self.rows)
+        """The number of rows that this device loads, over all experts."""
+        return self.n_experts * self.rows.n_selected
 
-    def _row_numbers(self) -> np.ndarray:
-        whole = self.weight.nbytes // self.format.row_bytes(self.weight.shape[-1]) // self.n_experts
-        return (np.arange(self.n_experts)[:, None] * whole + indices(self.rows)).ravel()
+    def _row_indices(self) -> np.ndarray:
+        """Return the selected rows' indices in the file's tensor, seen as [n_experts * rows, columns]."""
+        expert_starts = np.arange(self.n_experts)[:, None] * self.rows.total
+        selected = np.concatenate([np.arange(span.start, span.stop) for span in self.rows.ranges])
+        return (expert_starts + selected).ravel()
 
-    def pieces(self, n_rows: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Each `n_rows` of its rows in GGUF's layout, after the number of the first. Only those rows are read."""
-        row_bytes, numbers = self.format.row_bytes(self.weight.shape[-1]), self._row_numbers()
-        spans = [slice(*map(self.format.row_bytes, (stretch.start, stretch.stop))) for stretch in self.columns]
-        for index in range(ceil_div(len(numbers), n_rows)):
-            wanted = numbers[index * n_rows :][:n_rows]
-            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-            stored = _joined([self.weight.read(int(run[0]) * row_bytes, len(run) * row_bytes) for run in runs], 0)
-            yield index * n_rows, _joined([stored.reshape(-1, row_bytes)[:, span] for span in spans], 1)
+    def read_chunks(self, rows_per_chunk: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the index of each chunk's first row, and its bytes in GGUF's layout, [rows, bytes per row].
 
-    def affine(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's factor and offset."""
-        factors = values_of(self.scale).repeat(length(self.rows)) if self.scale else np.ones(self.n_rows)
-        return factors, values_of(self.bias)[self._row_numbers()] if self.bias else np.zeros(self.n_rows)
+        Rows that this device does not hold are never read.
+        """
+        to_bytes = self.format.row_bytes
+        row_bytes = to_bytes(self.weight.shape[-1])
+        byte_spans = [slice(to_bytes(span.start), to_bytes(span.stop)) for span in self.columns.ranges]
+        all_rows = self._row_indices()
+        for first in range(0, len(all_rows), rows_per_chunk):
+            rows = all_rows[first : first + rows_per_chunk]
+            # Consecutive rows take one read.
+            groups = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+            reads = [self.weight.read(int(group[0]) * row_bytes, len(group) * row_bytes) for group in groups]
+            whole_rows = _concatenate(reads, axis=0).reshape(-1, row_bytes)
+            yield first, _concatenate([whole_rows[:, span] for span in byte_spans], axis=1)
+
+    def read_scales_and_biases(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the factor and the bias on the output of each loaded row."""
+        scales = read_floats(self.scale).repeat(self.rows.n_selected) if self.scale else np.ones(self.n_rows)
+        biases = read_floats(self.bias)[self._row_indices()] if self.bias else np.zeros(self.n_rows)
+        return scales, biases
+
+
+def _concatenate(arrays: list[np.ndarray], axis: int) -> np.ndarray:
+    """Concatenate arrays, without copying if there is only one."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)

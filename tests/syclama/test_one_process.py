@@ -52,8 +52,8 @@ def test_a_prompt_cache_is_never_saved_for_weights_that_were_not_loaded(own_copy
 
 
 def test_a_file_that_is_cut_short_is_an_error_and_no_crash(own_copy, tiny, tmp_path, monkeypatch):
-    loaded, pieces = syclama.load(own_copy), MatrixSource.pieces
-    monkeypatch.setattr(MatrixSource, "pieces", lambda *given: os.truncate(own_copy, 100) or pieces(*given))
+    loaded, pieces = syclama.load(own_copy), MatrixSource.read_chunks
+    monkeypatch.setattr(MatrixSource, "read_chunks", lambda *given: os.truncate(own_copy, 100) or pieces(*given))
     with pytest.raises(syclama.Error, match="cut short"):
         syclama.load(own_copy)
     context, tokens = loaded.context(64), loaded.tokenize("It was")
