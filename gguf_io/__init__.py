@@ -1,4 +1,4 @@
-"""Model files: reading, writing, converting and downloading GGUF. No device code.
+"""Reads, writes, converts and downloads GGUF files. This package has no device code.
 
 Opening a local or cached model imports only NumPy. `gguf`, `safetensors` and `huggingface_hub` are slow to import, so
 the functions that need them import them when called.

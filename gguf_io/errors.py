@@ -1,8 +1,8 @@
-"""The exception for a file or repository that cannot be used."""
+"""Defines the errors that this package raises."""
 
 
 class FileError(Exception):
-    """Its message is one line that names the file and the fault."""
+    """A file or repository cannot be used. The message is one line that names the file and the fault."""
 
     def __init__(self, message: str) -> None:
         # Messages quote names from untrusted files, which may hold line breaks and terminal escapes.

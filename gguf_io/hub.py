@@ -1,4 +1,4 @@
-"""Downloads from Hugging Face repositories, with progress, and with failures told in one line."""
+"""Lists and downloads the files of Hugging Face repositories, and reports each failure in one line."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ LISTING_TIMEOUT_SECONDS = 20
 _REPOSITORY_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _HEX_DIGEST = re.compile(r"[0-9a-f]{40,64}")
 _WEIGHTS_FILE = re.compile(r"adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors")
-_DESCRIPTION_FILES = (
+_CONFIG_FILES = (
     "config.json",
     "adapter_config.json",
     "generation_config.json",
@@ -40,14 +40,14 @@ def is_repository_name(name: str) -> bool:
 
 
 def is_file_name(name: str) -> bool:
-    """Whether a file of this name stays inside its repository's folder, on any system."""
+    """Return whether a file of this name stays inside its repository's folder, on any system."""
     if not name.isprintable() or "\\" in name or ":" in name:
         return False
     return all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 def means_repository(name: str | os.PathLike[str]) -> bool:
-    """Whether a name that is not on disk should be looked up on the hub, rather than reported as a mistyped path."""
+    """Return whether a name that is not on disk should be looked up on the hub, and is not a mistyped path."""
     return (
         isinstance(name, str)
         and is_repository_name(name)
@@ -56,14 +56,25 @@ def means_repository(name: str | os.PathLike[str]) -> bool:
     )
 
 
-def cache() -> Path:
+def split_name(name: str) -> tuple[str, str]:
+    """Split `OWNER/MODEL[:SELECTOR]` into the repository and the selector: a quantization, a file or nothing."""
+    repo, colon, selector = name.partition(":")
+    if not is_repository_name(repo) or (colon and not is_file_name(selector)):
+        raise FileError(
+            f"{name!r} is not the name of a Hugging Face repository, which looks like OWNER/MODEL or OWNER/MODEL:QUANT"
+        )
+    return repo, selector
+
+
+def hub_cache() -> Path:
+    """Return Hugging Face's own cache folder."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE)
 
 
 def folder_name(repo: str) -> str:
-    """In that cache."""
+    """Return the name of a repository's folder in Hugging Face's cache."""
     return f"models--{repo.replace('/', '--')}"
 
 
@@ -71,30 +82,31 @@ def list_files(repo: str) -> list[str]:
     import huggingface_hub
 
     api = huggingface_hub.HfApi()
-    with _explained(repo):
-        listing = with_retries(lambda: api.model_info(repo, timeout=LISTING_TIMEOUT_SECONDS), was_reached=False)
+    with _as_file_errors(repo):
+        listing = with_retries(lambda: api.model_info(repo, timeout=LISTING_TIMEOUT_SECONDS), known_online=False)
     return sorted(sibling.rfilename for sibling in listing.siblings or () if is_file_name(sibling.rfilename))
 
 
 def download_parts(repo: str, names: list[str], folder: Path, progress: Progress | None) -> None:
     """Download the files of one model into `folder`. Each gets its name only when it is whole."""
-    with _sole_download(repo, folder):
+    with _download_lock(repo, folder):
         if all((folder / name).is_file() for name in names):
             return  # Another process fetched them while this one waited for the lock.
         for name in names:
             remote = RemoteFile(repo, name, progress)
             # A part that an earlier try left may belong to a version that has since been replaced.
-            if not remote.equals(folder / name):
+            if not remote.matches(folder / name):
                 (folder / name).unlink(missing_ok=True)
                 remote.download(folder, folder / name)
 
 
-def download_description(repo: str, files: list[str]) -> Path:
+def download_configs(repo: str, files: list[str]) -> Path:
     """Download a checkpoint's configuration and tokenizer, and return their folder."""
-    if not {"config.json", "adapter_config.json"} & set(files) or not has_weights(files):
+    has_config = "config.json" in files or "adapter_config.json" in files
+    if not has_config or not has_weights(files):
         raise FileError(f"{repo}: the repository has no config.json with safetensors weights to convert")
-    with _sole_download(repo, cache() / folder_name(repo) / "blobs"):
-        paths = [_add_to_cache(repo, name) for name in _DESCRIPTION_FILES if name in files]
+    with _download_lock(repo, hub_cache() / folder_name(repo) / "blobs"):
+        paths = [_add_to_cache(repo, name) for name in _CONFIG_FILES if name in files]
     return paths[0].parent
 
 
@@ -105,9 +117,9 @@ def has_weights(files: Iterable[str]) -> bool:
 def download_weights(repo: str, files: list[str], progress: Progress | None) -> None:
     """Download a checkpoint's safetensors into Hugging Face's own cache, where other tools share them."""
     for name in filter(_WEIGHTS_FILE.fullmatch, files):
-        root = cache() / folder_name(repo)
+        root = hub_cache() / folder_name(repo)
         blobs = root / "blobs"
-        with _sole_download(repo, blobs):
+        with _download_lock(repo, blobs):
             remote = RemoteFile(repo, name, progress)
             is_cached = (root / "snapshots" / remote.commit / name).exists()
             # The cache keeps a file's bytes under its digest. The library finds them there, and only adds the link.
@@ -117,6 +129,7 @@ def download_weights(repo: str, files: list[str], progress: Progress | None) -> 
 
 
 def _add_to_cache(repo: str, name: str) -> Path:
+    """Have the library download a file into its cache, unless it is there, and return the file's path."""
     import huggingface_hub
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -130,15 +143,17 @@ def _add_to_cache(repo: str, name: str) -> Path:
 
 
 @contextmanager
-def _sole_download(repo: str, folder: Path) -> Iterator[None]:
-    with file_lock(cache_folder() / "locks" / folder_name(repo)), _explained(repo):
+def _download_lock(repo: str, folder: Path) -> Iterator[None]:
+    """Wait until no other process is downloading from the repository. `folder` is where the download will go."""
+    with file_lock(cache_folder() / "locks" / folder_name(repo)), _as_file_errors(repo):
         # The library's own partial files cannot be resumed, and a process that was killed leaves one behind.
         remove_abandoned(folder.rglob("*.incomplete"))
         yield
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _as_file_errors(repo: str) -> Iterator[None]:
+    """Turn whatever the hub's client raises into a `FileError` that says what to do."""
     from huggingface_hub import errors
 
     # The library logs each retry, which would bury the one line that says what went wrong.

@@ -1,4 +1,4 @@
-"""The numbers of the GGUF format, repeated here because importing `gguf` takes longer than opening a model."""
+"""Repeats the constants of the GGUF format, because importing `gguf` takes longer than opening a model."""
 
 import math
 from enum import IntEnum
@@ -9,13 +9,16 @@ VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
 MAX_DIMENSIONS = 4
 
+# These are the ids of the types that a metadata value can have.
 STRING = 8
 ARRAY = 9
-# Metadata value types, as format characters that `struct` and NumPy both read.
+# Each scalar type has a format character that `struct` and NumPy both read.
 SCALAR_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
 
 class TokenType(IntEnum):
+    """These are the values in `tokenizer.ggml.token_type`."""
+
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -25,6 +28,8 @@ class TokenType(IntEnum):
 
 
 class TensorType(NamedTuple):
+    """A ggml type, which stores each block of `block_length` values in `block_bytes` bytes."""
+
     name: str
     block_length: int
     block_bytes: int
@@ -33,6 +38,7 @@ class TensorType(NamedTuple):
         return math.prod(shape) // self.block_length * self.block_bytes
 
 
+# The keys are the values of `enum ggml_type`. A file with any of these opens, whether or not we can run the type.
 TENSOR_TYPES = {
     0: TensorType("f32", 1, 4),
     1: TensorType("f16", 1, 2),
@@ -73,4 +79,5 @@ TENSOR_TYPE_IDS = {tensor_type.name: type_id for type_id, tensor_type in TENSOR_
 
 
 def padded(size: int, alignment: int) -> int:
+    """Round `size` up to a multiple of `alignment`."""
     return size + -size % alignment

@@ -1,29 +1,34 @@
-"""From what a user calls a model to a GGUF file on disk, through the cache."""
+"""Turns what a user calls a model into the path of a GGUF file, downloading or converting it if no cache has it.
+
+A name is a path, or `OWNER/MODEL[:SELECTOR]`, where the selector is a quantization or a file in that Hugging Face
+repository. Below, `ours` is the repository's folder in our cache. The caches of Hugging Face and llama.cpp are read
+too. A "listing" is the names of all of a repository's files, which we save when we download from it.
+"""
 
 import logging
 import os
-import uuid
 from collections.abc import Collection
 from pathlib import Path
 
-from gguf_io import choice, hub, quantizations
+from gguf_io import hub, quantizations, selection
+from gguf_io.auxiliary import is_main_model
+from gguf_io.caches import RepoFolder, other_folders, our_folder
 from gguf_io.conversion import OUTTYPES, convert_repository
 from gguf_io.errors import FileError, UnsupportedFileError
 from gguf_io.parts import part_names
 from gguf_io.progress import Progress
 from gguf_io.reader import read
-from gguf_io.side_files import is_surely_the_model
-from gguf_io.store import LATEST, LISTING, Place, other_places, our_place, split_name
 
-CONVERTED_TYPE = "q8_0"
+# A repository that has only safetensors is converted to this type, unless the selector names another.
+_DEFAULT_OUTTYPE = "q8_0"
 
 
 def resolve(name_or_path: str | os.PathLike[str], progress: Progress | None = None) -> Path:
-    """An existing file as it is, or else the model of the Hugging Face repository of that name."""
+    """Return an existing file as it is, or else fetch the model of the Hugging Face repository of that name."""
     name = os.fspath(name_or_path)
-    path = Path(os.path.expanduser(name))
     if not name:
         raise FileError("the model's name is empty; give a GGUF file or a Hugging Face repository")
+    path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         raise FileError(f"{name}: this is a folder, not a GGUF file; `syclama convert` makes one from safetensors")
     if os.path.exists(path):
@@ -35,133 +40,138 @@ def resolve(name_or_path: str | os.PathLike[str], progress: Progress | None = No
 
 
 def fetch(name: str, progress: Progress | None = None) -> Path:
-    """A repository's model: from a cache, or else its GGUF files downloaded, or else its safetensors converted.
+    """Return a repository's model from a cache, or else download its GGUF files, or else convert its safetensors.
 
     `OWNER/MODEL:QUANT` and `OWNER/MODEL:FILE` get that model or an error. `OWNER/MODEL` gets the nearest to Q4_K_M.
     """
-    repo, selector = split_name(name)
-    if selector.lower() == LATEST:
+    repo, selector = hub.split_name(name)
+    if selector.lower() == selection.LATEST:
         selector = ""
-    ours = our_place(repo)
+    ours = our_folder(repo)
     try:
-        return _cached(ours, selector) or _download(ours, selector, progress)
+        return _find_cached(ours, selector) or _fetch_from_hub(ours, selector, progress)
     except OSError as error:
         raise FileError(f"{ours.folder}: cannot use the cache: {error.strerror}; XDG_CACHE_HOME moves it") from error
 
 
-def _kept_by_others(repo: str, model: str) -> Path | None:
-    return next(filter(None, (place.whole(model) for place in other_places(repo))), None)
-
-
-def _cached(ours: Place, selector: str) -> Path | None:
-    """The model, if it is on disk and the hub's listing would not change the choice."""
-    files = ours.listed()
+def _find_cached(ours: RepoFolder, selector: str) -> Path | None:
+    """Return the model if it is on disk, and if asking the hub for its listing would not change the choice."""
+    files = ours.saved_listing()
     if files is None:
-        # The folder was filled by hand, or there is none.
-        files = _candidates(ours, selector)
+        # The folder was filled by hand, or does not exist.
+        files = _selectable_files(ours, selector)
         if selector:
-            files = _named_exactly(files, selector)
-    if model := _converted_name(ours, files, selector) or choice.choose(files, selector):
-        return ours.whole(model) or _kept_by_others(ours.repo, model)
+            files = _exact_matches(files, selector)
+    model = _converted_name(ours, files, selector) or selection.select(files, selector)
+    if model:
+        return ours.find(model) or _find_in_other_caches(ours.repo, model)
+
     selector = selector or quantizations.DEFAULT
-    # A name in the flat layout may be that of a longer repository's file.
-    for place in (place for place in other_places(ours.repo) if not place.is_flat):
-        model = choice.choose(_named_exactly(_candidates(place, selector), selector), selector)
-        if model and (path := place.whole(model)):
+    for folder in other_folders(ours.repo):
+        # In llama.cpp's flat layout, a file that seems to be this repository's may belong to one with a longer name.
+        if folder.is_flat:
+            continue
+        model = selection.select(_exact_matches(_selectable_files(folder, selector), selector), selector)
+        if model and (path := folder.find(model)):
             return path
     return None
 
 
-def _named_exactly(files: Collection[str], selector: str) -> set[str]:
-    wanted = part_names(selector)[0].removesuffix(".gguf")
-    if choice.names_a_file(selector):
-        return {name for name in files if part_names(name)[0] == f"{wanted}.gguf"}
-    return {name for name in files if choice.names_exactly(wanted, part_names(name)[0])}
+def _find_in_other_caches(repo: str, model: str) -> Path | None:
+    for folder in other_folders(repo):
+        if path := folder.find(model):
+            return path
+    return None
 
 
-def _candidates(place: Place, selector: str) -> set[str]:
-    """A cache holds only some of a repository's files, so a side file there may have no model to be compared with."""
-    files = place.files()
-    if (listed := place.listed()) is not None:
-        models = set(choice.whole_models(listed))
+def _find_offline(ours: RepoFolder, selector: str) -> Path | None:
+    """Return the best model on disk, for when the hub cannot say what the repository has."""
+    for folder in [ours, *other_folders(ours.repo)]:
+        local_selector = selector.replace("/", "_") if folder.is_flat else selector
+        model = selection.select(_selectable_files(folder, local_selector), local_selector)
+        if model and (path := folder.find(model)):
+            return path
+    return None
+
+
+def _exact_matches(files: Collection[str], selector: str) -> set[str]:
+    """Return all parts of the models whose name, or whole quantization label, is the selector."""
+    stem = part_names(selector)[0].removesuffix(".gguf")
+    if selection.is_file_selector(selector):
+        return {name for name in files if part_names(name)[0] == f"{stem}.gguf"}
+    return {name for name in files if selection.matches_exactly(stem, part_names(name)[0])}
+
+
+def _selectable_files(folder: RepoFolder, selector: str) -> set[str]:
+    """Return a folder's files without the auxiliary ones, such as draft models, unless the selector names them.
+
+    A cache holds only some of a repository's files, so an auxiliary file there may have no model to be compared with.
+    """
+    files = folder.gguf_files()
+    listing = folder.saved_listing()
+    if listing is None:
+        models = {model for model in selection.first_parts(files) if is_main_model(model, folder.repo)}
     else:
-        models = {model for model in choice.first_parts(files) if is_surely_the_model(model, place.repo)}
-    if quantizations.label_of(selector) != selector:
-        models.update(choice.files_named(files, selector))
+        models = set(selection.complete_models(listing))
+    if not selection.is_quantization_selector(selector):
+        models.update(selection.files_named(files, selector))
     return {name for name in files if part_names(name)[0] in models}
 
 
-def _stand_in(ours: Place, selector: str) -> Path | None:
-    """The best model on disk, for when the hub cannot say what the repository has."""
-    for place in [ours, *other_places(ours.repo)]:
-        wanted = selector.replace("/", "_") if place.is_flat else selector
-        model = choice.choose(_candidates(place, wanted), wanted)
-        if model and (path := place.whole(model)):
-            return path
-    return None
-
-
-def _download(ours: Place, selector: str, progress: Progress | None) -> Path:
+def _fetch_from_hub(ours: RepoFolder, selector: str, progress: Progress | None) -> Path:
     repo = ours.repo
     try:
         files = hub.list_files(repo)
     except FileError as error:
-        if path := _stand_in(ours, selector):
-            logging.getLogger("syclama").warning("note: %s; using %s", error, path)
-            return path
-        raise
-    if converted := _converted_name(ours, files, selector):
-        _keep_listing(ours.folder, files)
-        if not ours.path(converted).exists():
-            convert_repository(repo, files, ours.path(converted), selector.lower() or CONVERTED_TYPE, progress)
-        return ours.path(converted)
-    model = choice.choose(files, selector)
+        path = _find_offline(ours, selector)
+        if path is None:
+            raise
+        logging.getLogger("syclama").warning("note: %s; using %s", error, path)
+        return path
+
+    if converted_name := _converted_name(ours, files, selector):
+        ours.save_listing(files)
+        path = ours.path(converted_name)
+        if not path.exists():
+            convert_repository(repo, files, path, selector.lower() or _DEFAULT_OUTTYPE, progress)
+        return path
+
+    model = selection.select(files, selector)
     if model is None:
-        raise FileError(f"{repo}: {_why_not(files, selector)}")
-    if missing := choice.missing_parts(model, files):
+        raise FileError(f"{repo}: {_explain_no_match(files, selector)}")
+    if missing := selection.missing_parts(model, files):
         raise FileError(f"{repo}: the repository lacks {missing[0]}, a part of its {selector} model")
-    _keep_listing(ours.folder, files)
-    return _kept_by_others(repo, model) or _download_parts(ours, model, progress)
+    ours.save_listing(files)
+    return _find_in_other_caches(repo, model) or _download_and_check(ours, model, progress)
 
 
-def _converted_name(ours: Place, files: Collection[str], selector: str) -> str | None:
-    """What the conversion is called, if the repository has a checkpoint and no GGUF model, and we write the type."""
-    outtype = selector.lower() or CONVERTED_TYPE
+def _converted_name(ours: RepoFolder, files: Collection[str], selector: str) -> str | None:
+    """Return the name of the file to convert to, if the repository has only a checkpoint and we can write the type."""
+    outtype = selector.lower() or _DEFAULT_OUTTYPE
     if outtype not in OUTTYPES or "config.json" not in files:
         return None
-    models = choice.whole_models(files)
-    # The GGUF files beside a checkpoint may be only its drafter or an adapter.
+    models = selection.complete_models(files)
+    # The GGUF files beside a checkpoint may be only its draft model or an adapter.
     if hub.has_weights(files) and "adapter_config.json" not in files:
-        models = [model for model in models if is_surely_the_model(model, ours.repo)]
+        models = [model for model in models if is_main_model(model, ours.repo)]
     return None if models else f"{ours.folder.name}-{outtype}.gguf"
 
 
-def _why_not(files: Collection[str], selector: str) -> str:
-    if choice.names_a_file(selector):
-        if alike := choice.files_named(files, selector):
-            return f"{selector} may mean several files; name one of: {', '.join(alike)}"
-        return (
-            f"the repository has no file {selector}; it has: {', '.join(choice.first_parts(files)) or 'no GGUF file'}"
-        )
-    if models := choice.whole_models(files):
-        offered = sorted({choice.selector_of(model, files) for model in models})
-        return f"the repository has no {selector} model; it has: {', '.join(offered)}"
+def _explain_no_match(files: Collection[str], selector: str) -> str:
+    if selection.is_file_selector(selector):
+        if ambiguous := selection.files_named(files, selector):
+            return f"{selector} may mean several files; name one of: {', '.join(ambiguous)}"
+        available = ", ".join(selection.first_parts(files)) or "no GGUF file"
+        return f"the repository has no file {selector}; it has: {available}"
+    if models := selection.complete_models(files):
+        selectors = sorted({selection.shortest_selector(model, files) for model in models})
+        return f"the repository has no {selector} model; it has: {', '.join(selectors)}"
     if "config.json" in files:
         return f"the repository has no {selector} model; its safetensors convert to: {', '.join(OUTTYPES).upper()}"
     return "the repository has neither a whole GGUF model nor safetensors to convert"
 
 
-def _keep_listing(folder: Path, files: list[str]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f"{LISTING}.{uuid.uuid4().hex}"
-    try:
-        draft.write_text("\n".join(files), encoding="utf-8", errors="replace")
-        draft.replace(folder / LISTING)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _download_parts(ours: Place, model: str, progress: Progress | None) -> Path:
+def _download_and_check(ours: RepoFolder, model: str, progress: Progress | None) -> Path:
     names = part_names(model)
     hub.download_parts(ours.repo, names, ours.folder, progress)
     try:

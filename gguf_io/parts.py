@@ -1,8 +1,8 @@
-"""The names of a split model's files: `model-00001-of-00003.gguf` and so on."""
+"""Handles the names of a split model's files: `model-00001-of-00003.gguf` and so on."""
 
 import re
 
-_PART_ENDING = re.compile(r"-(\d{5})-of-(\d{5})\.gguf\Z", re.ASCII)
+_PART_ENDING = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf\Z", re.ASCII)
 
 
 def part_ending(number: int, count: int) -> str:
@@ -10,13 +10,17 @@ def part_ending(number: int, count: int) -> str:
 
 
 def model_stem(name: str) -> str:
-    """What the names of all of a model's files start with."""
+    """Return a file's name without its part number and without `.gguf`."""
     return _PART_ENDING.sub("", name).removesuffix(".gguf")
 
 
 def part_names(name: str) -> list[str]:
-    """All files of the model that `name` belongs to, in order. A name with no part number stands alone."""
+    """Return all files of the model that `name` belongs to, in order. A name with no part number stands alone."""
     match = _PART_ENDING.search(name)
-    if match is None or not 1 <= int(match[1]) <= (count := int(match[2])):
+    if match is None:
         return [name]
-    return [name[: match.start()] + part_ending(number, count) for number in range(1, count + 1)]
+    count = int(match["count"])
+    if not 1 <= int(match["number"]) <= count:
+        return [name]
+    stem = name[: match.start()]
+    return [stem + part_ending(number, count) for number in range(1, count + 1)]

@@ -1,4 +1,8 @@
-"""What each value of `tokenizer.ggml.pre` means. The converter recognizes them, and the tokenizer runs them."""
+"""Defines the pre-tokenizer that each value of `tokenizer.ggml.pre` stands for.
+
+A pre-tokenizer splits text into pieces with regular expressions before BPE merges the bytes of each piece. The
+converter recognizes a checkpoint's pre-tokenizer by comparing patterns, so they are spelled as publishers spell them.
+"""
 
 import re
 from typing import NamedTuple
@@ -13,14 +17,16 @@ _THREE_DIGITS = r"\p{N}{1,3}"
 
 
 def _words(numbers: str, marks: bool = False) -> str:
-    """With `marks`, combining marks count as letters."""
-    letters, letter = (r"\p{L}\p{M}", r"[\p{L}\p{M}]") if marks else (r"\p{L}", r"\p{L}")
+    """Return Llama 3's pattern, with `numbers` as its rule for digits. With `marks`, combining marks are letters."""
+    letters = r"\p{L}\p{M}" if marks else r"\p{L}"
+    letter = f"[{letters}]" if marks else letters
     return rf"{_CONTRACTION}|{_WORD_LEAD}{letter}+|{numbers}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _cased_words(numbers: str, ending: str = "") -> str:
-    """Words also end where lower case turns to upper."""
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    """Return GPT-4o's pattern, in which a word also ends where lower case turns to upper. `ending` may follow it."""
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     words = f"{_WORD_LEAD}{upper}*{lower}+{ending}|{_WORD_LEAD}{upper}+{lower}*{ending}"
     return rf"{words}|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
@@ -31,26 +37,31 @@ _DEEPSEEK3 = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
     "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
 )
-_LINE_BREAK, _EAST_ASIAN = "[\r\n]", "[一-龥ࠀ-一가-\ud7ff]+"
-# Letters that have case, less some stretches that DeepSeek's own list leaves out.
+_LINE_BREAK = "[\r\n]"
+_EAST_ASIAN = "[一-龥ࠀ-一가-\ud7ff]+"
+# DeepSeek lists the letters that have case, except for these ranges of code points.
 _UNLISTED = "560-588 10C7-10FF 1C80-1C88 2D00-2D2D A790-A7FA AB30-AB68 10570-105BC 16E40-16E7F 1D400-1DF1E"
-_CASED = r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^" + re.sub(r"(\w+) ?", r"\\x{\1}", _UNLISTED) + "]]+"
+_UNLISTED_RANGES = re.sub(r"(\w+) ?", r"\\x{\1}", _UNLISTED)
+_CASED = r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^" + _UNLISTED_RANGES + "]]+"
 _DEEPSEEK_SIGNS = r"\s?[!-/:-~！-／：-～‘-‟　-。]+"
 
 
 def _without_han(pattern: str) -> str:
+    """Turn GPT-4o's pattern into Kimi's, whose words have no Han characters and whose punctuation takes no "/"."""
     return pattern.replace(r"\p{Lo}\p{M}]", r"\p{Lo}\p{M}&&[^\p{Han}]]").replace(r"[\r\n/]*", r"[\r\n]*")
 
 
 class PreTokenizer(NamedTuple):
+    """The patterns of one pre-tokenizer, and the settings that its name implies."""
+
     patterns: tuple[str, ...]
     """Each splits the pieces that the one before it left. Merges never cross the final pieces."""
     ignore_merges: bool = False
     """A piece that is in the vocabulary is one token, whatever the merges would make of it."""
     add_bos: bool = False
-    """What a file without `tokenizer.ggml.add_bos_token` gets."""
+    """This is the default for a file without `tokenizer.ggml.add_bos_token`."""
     nfc: bool = False
-    """What a file without `tokenizer.ggml.normalizer.nfc` gets: whether its publisher composes accents first."""
+    """This is the default for a file without `tokenizer.ggml.normalizer.nfc`."""
 
 
 PRE_TOKENIZERS = {
@@ -69,7 +80,7 @@ PRE_TOKENIZERS = {
     "smollm": PreTokenizer((EACH_DIGIT, GPT2_WORDS)),
     "tekken": PreTokenizer((_cased_words(EACH_DIGIT),), ignore_merges=True, add_bos=True),
 }
-# Other names that files use for the same ones. The converter writes the first name that fits, so these come last.
+# Files also use these names for the same pre-tokenizers. The converter writes the first name that fits, so these come last.
 _OTHER_NAMES = {
     "dbrx": ("chatglm-bpe", "smaug-bpe"),
     "glm4": ("glm5",),
@@ -83,4 +94,5 @@ _OTHER_NAMES = {
 PRE_TOKENIZERS |= {other: PRE_TOKENIZERS[name] for name, others in _OTHER_NAMES.items() for other in others}
 # These split words as another does, and normalize differently.
 PRE_TOKENIZERS["command-r"] = PRE_TOKENIZERS["smollm"]._replace(nfc=True)
-PRE_TOKENIZERS["megrez"] = PRE_TOKENIZERS["stablelm2"] = PRE_TOKENIZERS["qwen2"]._replace(nfc=False)
+PRE_TOKENIZERS["megrez"] = PRE_TOKENIZERS["qwen2"]._replace(nfc=False)
+PRE_TOKENIZERS["stablelm2"] = PRE_TOKENIZERS["qwen2"]._replace(nfc=False)

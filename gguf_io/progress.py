@@ -1,6 +1,6 @@
-"""How long jobs report their progress."""
+"""Defines the callback through which downloads and conversions report their progress."""
 
 from collections.abc import Callable
 
 Progress = Callable[[str, int, int], None]
-"""Called with what is being done, the bytes done so far, and the bytes in all."""
+"""The arguments are a description of the work, the bytes done so far, and the bytes in all."""

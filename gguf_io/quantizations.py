@@ -1,9 +1,10 @@
-"""The quantization that a GGUF file's name states, and how near it is to the default, Q4_K_M."""
+"""Finds the quantization in a GGUF file's name, and ranks how near it is to the default, Q4_K_M."""
 
 import re
 
 from gguf_io.parts import model_stem
 
+# This matches labels such as Q4_K_M, IQ2_XXS, BF16, MXFP4_MOE and Unsloth's UD-Q4_K_XL.
 _LABEL = re.compile(
     r"(?<![a-z0-9])(?:UD-)?"
     r"(?:[IT]?Q\d(?:_(?:\d|K[A-Z]{0,2}|X{0,2}[SML]|NL|P|R\d+))*|B?F16|F32|(?:MX|NV)?FP\d+(?:_MOE)?)"
@@ -28,19 +29,20 @@ DEFAULT = _NEAREST_FIRST[0]
 
 
 def label_of(name: str) -> str:
-    """The last quantization in a file's path, as it is spelled there, or an empty string."""
+    """Return the last quantization in a file's path, as it is spelled there, or an empty string."""
     labels = _LABEL.findall(model_stem(name))
     return labels[-1] if labels else ""
 
 
 def type_of(name: str) -> str:
-    """The label in upper case, without the prefix of Unsloth's mixes."""
+    """Return the label in upper case, without the prefix of Unsloth's mixes."""
     label = label_of(name).upper().removeprefix("UD-")
     return _SYNONYMS.get(label, label)
 
 
 def distance_from_default(name: str) -> int:
-    kind = type_of(name)
-    if kind not in _NEAREST_FIRST and (mix := _K_QUANT_MIX.fullmatch(kind)):
-        kind = mix[1]
-    return _NEAREST_FIRST.index(kind if kind in _NEAREST_FIRST else _OTHER)
+    """Return a file's place in the order of preference, where the default is 0."""
+    quantization = type_of(name)
+    if quantization not in _NEAREST_FIRST and (mix := _K_QUANT_MIX.fullmatch(quantization)):
+        quantization = mix[1]
+    return _NEAREST_FIRST.index(quantization if quantization in _NEAREST_FIRST else _OTHER)

@@ -1,4 +1,4 @@
-"""A GGUF file, mapped into memory: only the header is read until a tensor's bytes are touched."""
+"""Opens a GGUF file by mapping it into memory. Only the header is read until a tensor's bytes are touched."""
 
 import mmap
 import os
@@ -15,14 +15,14 @@ from gguf_io.errors import FileError
 from gguf_io.header import HeaderParser, TensorEntry
 from gguf_io.parts import part_ending, part_names
 
-Kind = TypeVar("Kind")
+Value = TypeVar("Value")
 Default = TypeVar("Default")
 
-_KIND_NAMES = {int: "an integer", float: "a number", str: "a string", bool: "a boolean", list: "an array"}
+_TYPE_NAMES = {int: "an integer", float: "a number", str: "a string", bool: "a boolean", list: "an array"}
 
 
-class _OpenFile:
-    """It stays the file that was opened, whatever takes its name later."""
+class _MappedFile:
+    """An open file and its mapping. It stays the file that was opened, whatever takes its name later."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,16 +35,21 @@ class _OpenFile:
             if status.st_size == 0:
                 raise FileError(f"{path}: the file is empty")
             self._descriptor = host_os.open_to_read(path)
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
-            self._status = os.fstat(self._descriptor)
+            closer = weakref.finalize(self, os.close, self._descriptor)
+            closer.atexit = False
+            self._status_at_open = os.fstat(self._descriptor)
             self.contents = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise FileError(f"{path}: {error.strerror}") from error
 
     def read(self, start: int, nbytes: int) -> np.ndarray:
-        data, done = np.empty(nbytes, np.uint8), 0
+        data = np.empty(nbytes, np.uint8)
+        done = 0
         try:
-            while done < nbytes and (count := host_os.read_at(self._descriptor, data[done:].data, start + done)):
+            while done < nbytes:
+                count = host_os.read_at(self._descriptor, data[done:].data, start + done)
+                if count == 0:
+                    break
                 done += count
         except OSError as error:
             raise FileError(f"{self.path}: {error.strerror}") from error
@@ -53,31 +58,40 @@ class _OpenFile:
         return data
 
     def check_unchanged(self) -> None:
-        then, now = self._status, os.fstat(self._descriptor)
-        # A writer can set the time of modification back, but not that of change, which losing its name moves too.
-        touched = now.st_ctime_ns != then.st_ctime_ns and now.st_nlink == then.st_nlink
-        if touched or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+        before = self._status_at_open
+        now = os.fstat(self._descriptor)
+        was_modified = now.st_size != before.st_size or now.st_mtime_ns != before.st_mtime_ns
+        # A writer can set mtime back, but not ctime. Unlinking the file also moves ctime, and is harmless.
+        was_touched = now.st_ctime_ns != before.st_ctime_ns and now.st_nlink == before.st_nlink
+        if was_modified or was_touched:
             raise FileError(f"{self.path}: the file has changed since it was opened")
 
 
 class TensorInfo:
     """One tensor. `shape` is in NumPy's order, row length last; `data` is a read-only flat view of its bytes."""
 
-    def __init__(self, name: str, entry: TensorEntry, file: _OpenFile) -> None:
+    def __init__(self, name: str, entry: TensorEntry, file: _MappedFile) -> None:
         self.name = name
         self.type = entry.type
         self.shape = entry.shape
         self.nbytes = entry.nbytes
         self.data = np.frombuffer(file.contents, np.uint8, entry.nbytes, entry.start)
         self._start = entry.start
-        self._file, self.path = file, file.path
+        self._file = file
+        self.path = file.path
 
     def __repr__(self) -> str:
         return f"TensorInfo({self.name!r}, {self.type}, {self.shape})"
 
     def read(self, first: int = 0, nbytes: int | None = None) -> np.ndarray:
-        """A copy of some of its bytes. If the file was cut short this is an error, where touching `data` crashes."""
-        return self._file.read(self._start + first, self.nbytes - first if nbytes is None else nbytes)
+        """Copy bytes from offset `first` on. If the file was cut short this raises, where touching `data` crashes."""
+        if nbytes is None:
+            nbytes = self.nbytes - first
+        return self._file.read(self._start + first, nbytes)
+
+    def check_unchanged(self) -> None:
+        """Raise an error if the tensor's file has been written to since it was opened."""
+        self._file.check_unchanged()
 
     def release(self) -> None:
         """Take the tensor's pages out of this process's memory. `data` stays valid, and reads them again if used."""
@@ -85,31 +99,37 @@ class TensorInfo:
 
 
 class GGUFFile:
+    """A model's metadata and tensors. A split model has the path and the metadata of its first part."""
+
     def __init__(self, path: Path, metadata: Mapping[str, Any], tensors: dict[str, TensorInfo]) -> None:
         self.path = path
         self.metadata = metadata
         self.tensors = tensors
 
     def check_unchanged(self) -> None:
-        for file in {tensor._file for tensor in self.tensors.values()}:
-            file.check_unchanged()
+        """Raise an error if any part of the model has been written to since it was opened."""
+        one_per_part = {tensor.path: tensor for tensor in self.tensors.values()}
+        for tensor in one_per_part.values():
+            tensor.check_unchanged()
 
-    def require(self, key: str, kind: type[Kind]) -> Kind:
-        """The value of `key` as an int, float, str, bool or list."""
+    def require(self, key: str, value_type: type[Value]) -> Value:
+        """Return the value of `key` as an int, float, str, bool or list."""
         if key not in self.metadata:
             raise FileError(f"{self.path}: key {key} is missing")
         value: Any = self.metadata[key]
         if isinstance(value, np.ndarray):
             value = value.tolist()
-        elif kind is float and type(value) is int:
+        elif value_type is float and type(value) is int:
             value = float(value)
-        if type(value) is not kind:
-            raise FileError(f"{self.path}: key {key} is {_KIND_NAMES[type(value)]}, and should be {_KIND_NAMES[kind]}")
+        if type(value) is not value_type:
+            raise FileError(
+                f"{self.path}: key {key} is {_TYPE_NAMES[type(value)]}, and should be {_TYPE_NAMES[value_type]}"
+            )
         return value
 
-    def get(self, key: str, kind: type[Kind], default: Default) -> Kind | Default:
-        """Like `require`, but a missing key gives `default`."""
-        return self.require(key, kind) if key in self.metadata else default
+    def get(self, key: str, value_type: type[Value], default: Default) -> Value | Default:
+        """Return the value of `key` as `require` does, or `default` if the key is missing."""
+        return self.require(key, value_type) if key in self.metadata else default
 
 
 def read(path: str | os.PathLike[str]) -> GGUFFile:
@@ -124,7 +144,7 @@ def read(path: str | os.PathLike[str]) -> GGUFFile:
 
 
 def _read_one(path: Path) -> GGUFFile:
-    file = _OpenFile(path)
+    file = _MappedFile(path)
     metadata, entries = HeaderParser(path, file.contents).parse()
     return GGUFFile(path, metadata, {name: TensorInfo(name, entry, file) for name, entry in entries.items()})
 
@@ -137,11 +157,12 @@ def _join_parts(first: GGUFFile, count: int) -> GGUFFile:
         if not os.path.exists(path):
             raise FileError(f"{path}: part {index + 1} of {count} is missing; put all parts in one folder")
         part = _read_one(path)
-        place = [part.get(f"split.{key}", int, None) for key in ("no", "count", "tensors.count")]
-        if place != [index, count, n_tensors]:
+        split_keys = [part.get(key, int, None) for key in ("split.no", "split.count", "split.tensors.count")]
+        if split_keys != [index, count, n_tensors]:
             raise FileError(f"{path}: this is not part {index + 1} of the model that {first.path.name} starts")
-        if repeated := next((name for name in part.tensors if name in tensors), None):
-            raise FileError(f"{path}: tensor {repeated} is also in an earlier part; the parts do not belong together")
+        for name in part.tensors:
+            if name in tensors:
+                raise FileError(f"{path}: tensor {name} is also in an earlier part; the parts do not belong together")
         tensors |= part.tensors
     if len(tensors) != n_tensors:
         raise FileError(
@@ -152,8 +173,10 @@ def _join_parts(first: GGUFFile, count: int) -> GGUFFile:
 
 
 def _part_paths(first: GGUFFile, count: int) -> list[Path]:
-    path, ending = first.path, part_ending(1, count)
-    if index := first.require("split.no", int):
+    path = first.path
+    ending = part_ending(1, count)
+    index = first.require("split.no", int)
+    if index != 0:
         raise FileError(f"{path}: this is part {index + 1} of {count}; give the first, whose name ends in {ending}")
     names = part_names(path.name)
     if len(names) != count or names[0] != path.name:

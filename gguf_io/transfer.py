@@ -1,4 +1,4 @@
-"""Downloading one large file so that it resumes where it stopped, in this process or a later one.
+"""Downloads one large file from Hugging Face. It resumes where it stopped, in this process or a later one.
 
 `huggingface_hub` deletes what it has received when a download fails, so we use only its HTTP session here.
 """
@@ -6,12 +6,13 @@
 import hashlib
 import os
 import re
+from http import HTTPStatus
 from pathlib import Path
 from typing import BinaryIO
 
 from gguf_io.errors import FileError
 from gguf_io.progress import Progress
-from gguf_io.retries import CutShort, with_retries
+from gguf_io.retries import IncompleteResponse, with_retries
 from host_os import replace_file
 
 # The hub's CDN refuses to send more than 50 GB in one response.
@@ -22,7 +23,8 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 def partial_files(folder: Path) -> dict[Path, str]:
-    """What unfinished downloads have left under `folder`, each with the name of its file in the repository."""
+    """Map each unfinished download under `folder` to the name of its file in the repository."""
+    # A partial file is called NAME.VERSION.partial.
     paths = folder.rglob(f"*.*{_PARTIAL_ENDING}")
     return {path: path.relative_to(folder).as_posix().rsplit(".", 2)[0] for path in paths}
 
@@ -43,9 +45,9 @@ class RemoteFile:
         self.etag = metadata.etag or ""
         self.commit = metadata.commit_hash or ""
 
-    def equals(self, path: Path) -> bool:
+    def matches(self, path: Path) -> bool:
         """Compare a local file's size, and its SHA-256 too if the hub gives one, as it does for large files."""
-        if not path.is_file() or self._size not in (None, path.stat().st_size):
+        if not path.is_file() or not self._has_size(path.stat().st_size):
             return False
         if not _SHA256.fullmatch(self.etag):
             return True
@@ -63,37 +65,44 @@ class RemoteFile:
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
         with partial.open("r+b") as file:
-            for _ in range(2):
-                if self._complete(file, partial):
+            for _attempt in range(2):
+                if self._finish_download(file, partial):
                     os.fsync(file.fileno())
                     replace_file(file, target)
                     return
         raise FileError(f"{self._repo}: {self._name} arrived damaged twice; try again later")
 
-    def _complete(self, file: BinaryIO, partial: Path) -> bool:
+    def _has_size(self, nbytes: int) -> bool:
+        """Compare a size with the hub's. If the hub gives none, any size passes."""
+        return self._size is None or self._size == nbytes
+
+    def _finish_download(self, file: BinaryIO, partial: Path) -> bool:
         """Fetch the rest of the file. If its pieces do not add up to the hub's file, empty it and return False."""
         self._was_resumed = file.seek(0, os.SEEK_END) > 0
         with_retries(lambda: self._receive_rest(file), file.tell)
         file.flush()
-        is_sound = self.equals(partial) if self._was_resumed else self._size in (None, file.tell())
-        if not is_sound:
+        # Only a file that was put together from several responses is worth hashing.
+        is_intact = self.matches(partial) if self._was_resumed else self._has_size(file.tell())
+        if not is_intact:
             file.truncate(0)
-        return is_sound
+        return is_intact
 
     def _receive_rest(self, file: BinaryIO) -> None:
         if self._size is None:
             self._receive(file, "")
             return
-        while (start := file.tell()) < self._size:
+        while file.tell() < self._size:
+            start = file.tell()
             end = min(self._size, start + MAX_RESPONSE_BYTES)
             if end < self._size:
                 self._receive(file, f"bytes={start}-{end - 1}")
             else:
                 self._receive(file, f"bytes={start}-" if start else "")
             if file.tell() < end:
-                raise CutShort(f"the connection closed at byte {file.tell()} of {self._size}")
+                raise IncompleteResponse(f"the connection closed at byte {file.tell()} of {self._size}")
 
     def _receive(self, file: BinaryIO, byte_range: str) -> None:
+        """Append one response to `file`. An empty `byte_range` asks for the whole file."""
         from huggingface_hub import constants, get_session
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
@@ -105,7 +114,7 @@ class RemoteFile:
         with get_session().stream("GET", self._url, headers=headers, timeout=timeout) as response:
             hf_raise_for_status(response)
             # A server that ignores ranges sends the whole file.
-            if response.status_code != 206:
+            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
                 file.seek(0)
                 file.truncate()
             self._was_resumed = file.tell() > 0

@@ -1,4 +1,4 @@
-"""Writing a GGUF file one tensor at a time, so that it appears whole or not at all."""
+"""Writes a GGUF file one tensor at a time, so that it appears whole or not at all."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -44,24 +44,33 @@ def write(
     """
     tensors = list(tensors)
     alignment = int(metadata.get("general.alignment", layout.DEFAULT_ALIGNMENT))
-    with _replacing(Path(path), mode) as partial:
+    with _atomic_replacement(Path(path), mode) as partial:
         _write_header(partial, metadata, tensors, alignment)
         with partial.open("ab") as file:
             for tensor in tensors:
-                file.write(bytes(-file.tell() % alignment))
-                file.write(_encoded(tensor).data)
-            file.write(bytes(-file.tell() % alignment))
+                _pad(file, alignment)
+                file.write(_tensor_bytes(tensor).data)
+            _pad(file, alignment)
             file.flush()
             os.fsync(file.fileno())
 
 
+def _pad(file: BinaryIO, alignment: int) -> None:
+    file.write(bytes(layout.padded(file.tell(), alignment) - file.tell()))
+
+
 def is_read_only(path: Path) -> bool:
-    """The mode is checked too, since the superuser has access to a file that was marked read-only."""
-    return path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
+    """Return whether a file exists and must not be replaced."""
+    if not path.exists():
+        return False
+    # The mode is checked too, since the superuser has access to a file that was marked read-only.
+    has_write_bit = path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
+    return not (has_write_bit and os.access(path, os.W_OK))
 
 
 @contextmanager
-def _replacing(path: Path, mode: int) -> Iterator[Path]:
+def _atomic_replacement(path: Path, mode: int) -> Iterator[Path]:
+    """Yield a temporary file beside `path`, and rename it to `path` if the block ends without an error."""
     target = Path(os.path.realpath(path))
     partial = target.parent / f".syclama-{os.urandom(6).hex()}.part"
     try:
@@ -107,8 +116,8 @@ def _write_header(path: Path, metadata: Mapping[str, Any], tensors: list[LazyTen
     writer.data_alignment = alignment
     for key, value in metadata.items():
         if key != "general.architecture":
-            plain, *value_types = _typed(value)
-            writer.add_key_value(key, plain, *map(gguf.GGUFValueType, value_types))
+            python_value, *value_types = _gguf_value(value)
+            writer.add_key_value(key, python_value, *map(gguf.GGUFValueType, value_types))
     for tensor in tensors:
         raw_type = gguf.GGMLQuantizationType(layout.TENSOR_TYPE_IDS[tensor.type])
         # Any dtype but uint8 tells the library that the shape counts values and not bytes.
@@ -121,8 +130,8 @@ def _write_header(path: Path, metadata: Mapping[str, Any], tensors: list[LazyTen
         writer.close()
 
 
-def _typed(value: Any) -> tuple[Any, ...]:
-    """The value in plain Python types, then its GGUF type, then for an array the type of its items."""
+def _gguf_value(value: Any) -> tuple[Any, ...]:
+    """Return the value in plain Python types, then its GGUF type, then for an array the type of its items."""
     if isinstance(value, str):
         return value, layout.STRING
     if isinstance(value, list | tuple):
@@ -135,10 +144,12 @@ def _typed(value: Any) -> tuple[Any, ...]:
         value = np.float32(value)
     array = np.asarray(value)
     value_type = _VALUE_TYPES[array.dtype]
-    return (array.tolist(), layout.ARRAY, value_type) if array.ndim else (array.item(), value_type)
+    if array.ndim:
+        return array.tolist(), layout.ARRAY, value_type
+    return array.item(), value_type
 
 
-def _encoded(tensor: LazyTensor) -> np.ndarray:
+def _tensor_bytes(tensor: LazyTensor) -> np.ndarray:
     data = np.ascontiguousarray(tensor.produce())
     if data.nbytes != tensor.nbytes:
         raise ValueError(f"{tensor.name} is {data.nbytes} bytes; {tensor.type} {tensor.shape} takes {tensor.nbytes}")

@@ -1,4 +1,4 @@
-"""The weights of a checkpoint, in one safetensors file or several."""
+"""Reads the weights of a Hugging Face checkpoint, which are in one safetensors file or several."""
 
 import re
 from collections.abc import Iterator
@@ -11,54 +11,67 @@ import numpy as np
 from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.errors import FileError
 
-# A model that also sees or hears keeps its language model under one of these, and the rest is left out.
-_LANGUAGE_MODEL = re.compile(r"^(?:model\.language_model\.|language_model\.model\.)")
-_OTHER_SENSES = re.compile(
+PEFT_PREFIX = "base_model.model."
+# A multimodal model keeps its language model under one of these prefixes. Its image and audio encoders are left out.
+_LANGUAGE_MODEL_PREFIX = re.compile(r"^(?:model\.language_model\.|language_model\.model\.)")
+_ENCODER_PREFIX = re.compile(
     r"(?:model\.)?(?:visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\."
 )
 
 
-class StoredTensor(NamedTuple):
+class SourceTensor(NamedTuple):
+    """A tensor in a safetensors file. Its values are not read until `load` is called."""
+
     path: Path
     name: str
     shape: tuple[int, ...]
-    type: str
+    dtype: str
+    """This is spelled as in safetensors, such as "BF16"."""
 
     def load(self) -> np.ndarray:
         # The file is opened for each tensor because a mapping that stayed would keep the whole model resident.
-        with _opened(self.path) as file:
+        with _open_safetensors(self.path) as file:
             return file.get_tensor(self.name)
 
 
-def list_tensors(folder: Path, adapter: bool = False) -> dict[str, StoredTensor]:
-    """The language model's, under the names that they would have in a model for text alone."""
+def list_tensors(paths: list[Path]) -> dict[str, SourceTensor]:
+    """Return the language model's tensors, under the names that they would have in a text-only model."""
     tensors = {}
-    for path in [folder / "adapter_model.safetensors"] if adapter else _shards(folder):
-        with _opened(path) as file:
-            for name in file.keys():  # noqa: SIM118 (the file is not iterable)
-                if not _OTHER_SENSES.match(plain := name.removeprefix("base_model.model.")):
-                    stored, plain = file.get_slice(name), _LANGUAGE_MODEL.sub("model.", plain)
-                    tensor = StoredTensor(path, name, tuple(stored.get_shape()), stored.get_dtype())
-                    tensors[plain.removeprefix("language_model.")] = tensor
+    for path in paths:
+        with _open_safetensors(path) as file:
+            for name in file.keys():  # noqa: SIM118 (The file is not iterable.)
+                if text_name := _text_model_name(name):
+                    header = file.get_slice(name)
+                    tensors[text_name] = SourceTensor(path, name, tuple(header.get_shape()), header.get_dtype())
     return tensors
 
 
-def _shards(folder: Path) -> list[Path]:
-    single, index_path = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
+def weight_files(folder: Path) -> list[Path]:
+    """Return the checkpoint's one safetensors file, or all the shards that its index names."""
+    single_file = folder / "model.safetensors"
+    if single_file.exists():
+        return [single_file]
+    index_path = folder / "model.safetensors.index.json"
     if not index_path.exists():
-        raise FileError(f"{folder}: it has neither {single.name} nor {index_path.name}; only safetensors convert")
+        raise FileError(f"{folder}: it has neither {single_file.name} nor {index_path.name}; only safetensors convert")
     index = JsonConfig.load(index_path)
     names = index.get("weight_map", dict, {}).values()
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise index.fault("weight_map should give each tensor the name of a file in this folder")
+        raise index.error("weight_map should give each tensor the name of a file in this folder")
     return [folder / name for name in sorted(set(names))]
 
 
+def _text_model_name(name: str) -> str | None:
+    """Return a tensor's name without the prefixes of `peft` and of multimodal models, or None for an encoder's."""
+    name = name.removeprefix(PEFT_PREFIX)
+    if _ENCODER_PREFIX.match(name):
+        return None
+    return _LANGUAGE_MODEL_PREFIX.sub("model.", name).removeprefix("language_model.")
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    import ml_dtypes  # noqa: F401 (gives NumPy the bfloat16 type, which safetensors asks for by name)
+def _open_safetensors(path: Path) -> Iterator[Any]:
+    import ml_dtypes  # noqa: F401 (This gives NumPy the bfloat16 type, which safetensors asks for by name.)
     import safetensors
 
     if not path.is_file():

@@ -1,101 +1,158 @@
-"""DeepSeek V2 and V3, and GLM's mixtures, which route as those do. All but `glm4moe` have latent attention."""
+"""Converts DeepSeek V2 and V3 to GGUF, and GLM's mixture-of-experts (MoE) models, which route tokens as those do."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 from gguf_io.conversion.converter import ModelConverter, TensorRule
 from gguf_io.conversion.experts import Experts
-from gguf_io.conversion.rope import RopeSettings
+from gguf_io.conversion.rope import RopeMetadata, read_rope
 
 
-class _DenseThenExperts(ModelConverter):
-    may_have_head = True
-    sigmoid = True
+class _DeepSeekMoe(ModelConverter):
+    """Converts a model whose first layers are dense, and whose other layers have routed and shared experts."""
+
+    supports_mtp = True
+    sigmoid_gating = True
 
     @property
-    def n_dense(self) -> int:
-        kinds, key = self.config.get("mlp_layer_types", list, []), "first_k_dense_replace"
-        if kinds != sorted(map(str, kinds)):
-            raise self.config.fault("only models whose dense layers come first convert")
-        return kinds.count("dense") if kinds else self.config.get(key, int, 0) and self.config.size(key)
+    def n_dense_layers(self) -> int:
+        layer_types = self.config.get("mlp_layer_types", list, [])
+        if not layer_types:
+            return self.config.non_negative_int("first_k_dense_replace")
+        # The types are "dense" and "sparse", so the list is sorted if the dense layers come first.
+        if layer_types != sorted(map(str, layer_types)):
+            raise self.config.error("only models whose dense layers come first convert")
+        return layer_types.count("dense")
 
     def hyperparameters(self) -> dict[str, Any]:
-        routing = Experts.read(self).routing_keys(self.config, self.sigmoid)
-        return super().hyperparameters() | routing | {"leading_dense_block_count": self.n_dense}
+        moe_keys = Experts(self).deepseek_keys(self.sigmoid_gating)
+        return super().hyperparameters() | moe_keys | {"leading_dense_block_count": self.n_dense_layers}
 
-    def feed_forward(self, index: int) -> Iterator[TensorRule]:
-        if index < self.n_dense:
-            yield from super().feed_forward(index)
+    def feed_forward(self, layer: int) -> Iterator[TensorRule]:
+        if layer < self.n_dense_layers:
+            yield from super().feed_forward(layer)
             return
-        yield from (experts := Experts.read(self)).router(self, index, "mlp.gate")
-        yield from experts.tensors(self, index, "mlp.experts")
-        if n_shared := experts.routing_keys(self.config)["expert_shared_count"]:
-            yield from self.dense(index, n_shared * experts.width, "mlp.shared_experts", "_shexp")
+        experts = Experts(self)
+        yield from experts.router(layer, "mlp.gate")
+        yield from experts.tensors(layer, "mlp.experts")
+        if experts.n_shared:
+            # The shared experts are stored as one wide network.
+            yield from self.mlp(layer, experts.n_shared * experts.ffn_size, "mlp.shared_experts", "_shexp")
 
 
-class Glm4Moe(_DenseThenExperts):
+class Glm4Moe(_DeepSeekMoe):
+    """This GLM has DeepSeek's experts, and ordinary attention."""
+
     architecture = "glm4moe"
-    defaults: ClassVar[dict[str, Any]] = {
+    config_defaults: ClassVar[dict[str, Any]] = {
         "partial_rotary_factor": 0.5,
         "first_k_dense_replace": 1,
         "rms_norm_eps": 1e-5,
     }
-    norms: ClassVar[dict[str, str]] = {
+    layer_norms: ClassVar[dict[str, str]] = {
         "attn_norm": "input_layernorm",
         "post_attention_norm": "post_attention_layernorm",
     }
 
-    def attention(self, index: int) -> Iterator[TensorRule]:
-        self.head_norms = self.config.get("use_qk_norm", bool, False)
-        return self.projections(index)
+    def attention(self, layer: int) -> Iterator[TensorRule]:
+        self.has_qk_norm = self.config.get("use_qk_norm", bool, False)
+        return self.attention_projections(layer)
 
 
-class DeepSeek3(_DenseThenExperts):
+class _MlaSizes(NamedTuple):
+    """The sizes of multi-head latent attention. A head's query and key have a part without RoPE and a part with it."""
+
+    kv_rank: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+    q_rank: int
+    """This is 0 if the queries come from one matrix, and not from two of low rank."""
+
+
+class DeepSeek3(_DeepSeekMoe):
+    """DeepSeek V3 has multi-head latent attention (MLA), which caches one compressed vector for all heads."""
+
     architecture = "deepseek2"
-    defaults: ClassVar[dict[str, Any]] = {"first_k_dense_replace": 3}
+    config_defaults: ClassVar[dict[str, Any]] = {"first_k_dense_replace": 3}
 
-    @property
-    def _sizes(self) -> list[int]:
-        return [self.config.size(key) for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")]
+    @cached_property
+    def _mla(self) -> _MlaSizes:
+        return _MlaSizes(
+            kv_rank=self.config.positive_int("kv_lora_rank"),
+            nope_dim=self.config.positive_int("qk_nope_head_dim"),
+            rope_dim=self.config.positive_int("qk_rope_head_dim"),
+            value_dim=self.config.positive_int("v_head_dim"),
+            q_rank=self.config.non_negative_int("q_lora_rank"),
+        )
 
-    @property
-    def _q_rank(self) -> int:
-        return self.config.get("q_lora_rank", int, 0) and self.config.size("q_lora_rank")
-
-    def rope(self) -> RopeSettings:
-        return RopeSettings.read(self.config, self._sizes[2], per_log=0.1)
+    def rope(self) -> RopeMetadata:
+        return read_rope(self.config, self._mla.rope_dim, yarn_log_unit=0.1)
 
     def hyperparameters(self) -> dict[str, Any]:
         if not self.config.get("rope_interleave", bool, True):
-            raise self.config.fault("only models with rope_interleave convert")
-        rank, plain, turned, value = self._sizes
-        sizes = {"head_count_kv": 1, "q_lora_rank": self._q_rank, "kv_lora_rank": rank, "value_length": rank}
-        sizes |= {"key_length": rank + turned, "key_length_mla": plain + turned, "value_length_mla": value}
-        return super().hyperparameters() | {f"attention.{key}": size for key, size in sizes.items()}
+            raise self.config.error("only models with rope_interleave convert")
+        mla = self._mla
+        # The usual keys describe the cache, which has a single head. The "mla" keys describe the model's heads.
+        return super().hyperparameters() | {
+            "attention.head_count_kv": 1,
+            "attention.q_lora_rank": mla.q_rank,
+            "attention.kv_lora_rank": mla.kv_rank,
+            "attention.key_length": mla.kv_rank + mla.rope_dim,
+            "attention.value_length": mla.kv_rank,
+            "attention.key_length_mla": mla.nope_dim + mla.rope_dim,
+            "attention.value_length_mla": mla.value_dim,
+        }
 
-    def attention(self, index: int) -> Iterator[TensorRule]:
-        (rank, plain, turned, value), heads, q_rank = self._sizes, self.n_heads, self._q_rank
-        if q_rank:
-            yield from self.linear(index, "attn_q_a", "self_attn.q_a_proj", (q_rank, self.width))
-            yield self.norm("attn_q_a_norm", "self_attn.q_a_layernorm", q_rank)
-        last = "q_b" if q_rank else "q"
-        yield from self.linear(
-            index, f"attn_{last}", f"self_attn.{last}_proj", (heads * (plain + turned), q_rank or self.width)
-        )
-        yield from self.linear(index, "attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", (rank + turned, self.width))
-        yield self.norm("attn_kv_a_norm", "self_attn.kv_a_layernorm", rank)
-        both, by_head = {"self_attn.kv_b_proj.weight": (heads * (plain + value), rank)}, (heads, plain + value, rank)
+    def attention(self, layer: int) -> Iterator[TensorRule]:
+        mla = self._mla
+        q_size = self.n_heads * (mla.nope_dim + mla.rope_dim)
+        if mla.q_rank:
+            yield from self.linear(layer, "attn_q_a", "self_attn.q_a_proj", (mla.q_rank, self.hidden_size))
+            yield self.norm("attn_q_a_norm", "self_attn.q_a_layernorm", mla.q_rank)
+            yield from self.linear(layer, "attn_q_b", "self_attn.q_b_proj", (q_size, mla.q_rank))
+        else:
+            yield from self.linear(layer, "attn_q", "self_attn.q_proj", (q_size, self.hidden_size))
+
+        latent_shape = (mla.kv_rank + mla.rope_dim, self.hidden_size)
+        yield from self.linear(layer, "attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", latent_shape)
+        yield self.norm("attn_kv_a_norm", "self_attn.kv_a_layernorm", mla.kv_rank)
+        yield from self._split_kv_b()
+        output_shape = (self.hidden_size, self.n_heads * mla.value_dim)
+        yield from self.linear(layer, "attn_output", "self_attn.o_proj", output_shape)
+
+    def _split_kv_b(self) -> Iterator[TensorRule]:
+        """Split the matrix that expands the latent vector into its K part and its V part.
+
+        The K part is transposed, because it is applied to the queries and not to the cache.
+        """
+        mla = self._mla
+        rows_per_head = mla.nope_dim + mla.value_dim
+        source = {"self_attn.kv_b_proj.weight": (self.n_heads * rows_per_head, mla.kv_rank)}
+        by_head = (self.n_heads, rows_per_head, mla.kv_rank)
         yield TensorRule(
-            "attn_k_b.weight", (heads, rank, plain), both, lambda m: m.reshape(by_head)[:, :plain].swapaxes(1, 2)
+            "attn_k_b.weight",
+            (self.n_heads, mla.kv_rank, mla.nope_dim),
+            source,
+            lambda kv_b: kv_b.reshape(by_head)[:, : mla.nope_dim].swapaxes(1, 2),
         )
-        yield TensorRule("attn_v_b.weight", (heads, value, rank), both, lambda m: m.reshape(by_head)[:, plain:])
-        yield from self.linear(index, "attn_output", "self_attn.o_proj", (self.width, heads * value))
+        yield TensorRule(
+            "attn_v_b.weight",
+            (self.n_heads, mla.value_dim, mla.kv_rank),
+            source,
+            lambda kv_b: kv_b.reshape(by_head)[:, mla.nope_dim :],
+        )
 
 
 class DeepSeek2(DeepSeek3):
-    defaults: ClassVar[dict[str, Any]] = {"topk_method": "greedy", "n_shared_experts": 2}
-    sigmoid = False
+    """DeepSeek V2 has V3's tensors, and scores its experts with a softmax."""
+
+    config_defaults: ClassVar[dict[str, Any]] = {"topk_method": "greedy", "n_shared_experts": 2}
+    sigmoid_gating = False
 
 
 class Glm4MoeLite(DeepSeek3):
-    defaults: ClassVar[dict[str, Any]] = {"first_k_dense_replace": 1, "rms_norm_eps": 1e-5}
+    """This GLM is DeepSeek V3 with other defaults."""
+
+    config_defaults: ClassVar[dict[str, Any]] = {"first_k_dense_replace": 1, "rms_norm_eps": 1e-5}

@@ -1,4 +1,4 @@
-"""Nemotron 3's mixtures, in which each layer is Mamba-2, attention, experts or a dense feed-forward block."""
+"""Converts Nemotron 3's hybrid mixture-of-experts (MoE) models to GGUF."""
 
 import re
 from collections.abc import Iterator
@@ -6,86 +6,116 @@ from typing import Any
 
 import numpy as np
 
-from gguf_io.conversion.converter import ModelConverter, TensorRule, copied
+from gguf_io.conversion.converter import ModelConverter, TensorRule, copy_rule, negative_exp
 from gguf_io.conversion.experts import Experts
 from gguf_io.conversion.json_config import JsonConfig
 
-# The letters of `hybrid_override_pattern`, for the names that newer configurations have in its place.
-_LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "moe": "E", "mlp": "-"}
-_SIZES = ("n_groups", "mamba_num_heads", "ssm_state_size", "mamba_head_dim", "conv_kernel")
+# `hybrid_override_pattern` in config.json has one of these letters for each layer.
+_MAMBA = "M"
+_ATTENTION = "*"
+_MOE = "E"
+_MLP = "-"
+# Newer configurations have a list of names, `layers_block_type`, in its place.
+_LETTERS = {
+    "linear_attention": _MAMBA,
+    "mamba": _MAMBA,
+    "full_attention": _ATTENTION,
+    "attention": _ATTENTION,
+    "moe": _MOE,
+    "mlp": _MLP,
+}
 
 
 class NemotronH(ModelConverter):
+    """Each layer is a norm and one "mixer": Mamba-2, attention, experts or a dense feed-forward network."""
+
     architecture = "nemotron_h_moe"
-    activation = ("mlp_hidden_act", "relu2")
-    ends = "model.embeddings", "model.norm_f"
-    ignored = r"mtp\..*"
+    activation_key = "mlp_hidden_act"
+    activations = ("relu2",)
+    embedding_source = "model.embeddings"
+    output_norm_source = "model.norm_f"
+    ignored_sources = r"mtp\..*"
 
     def __init__(self, config: JsonConfig) -> None:
-        named = "".join(_LETTERS.get(str(kind), "?") for kind in config.get("layers_block_type", list, []))
-        self._kinds = named or config.get("hybrid_override_pattern", str, "")
-        if not re.fullmatch(r"[M*E-]{1,4096}", self._kinds) or "E" not in self._kinds:
-            raise config.fault("only models with experts, beside layers of Mamba, attention or feed-forward, convert")
-        super().__init__(JsonConfig(config.path, config.values | {"num_hidden_layers": len(self._kinds)}))
-        self._sizes, self._experts = [config.size(key) for key in _SIZES], Experts.read(self)
-        self._narrow = config.get("moe_latent_size", int, 0) and config.size("moe_latent_size")
-        self._shared = config.size("moe_shared_expert_intermediate_size")
+        listed = "".join(_LETTERS.get(str(name), "?") for name in config.get("layers_block_type", list, []))
+        self._layer_types = listed or config.get("hybrid_override_pattern", str, "")
+        if not re.fullmatch(r"[M*E-]{1,4096}", self._layer_types) or _MOE not in self._layer_types:
+            raise config.error("only models with experts, beside layers of Mamba, attention or feed-forward, convert")
+        super().__init__(config.with_overrides({"num_hidden_layers": len(self._layer_types)}))
+        self._n_groups = config.positive_int("n_groups")
+        self._n_mamba_heads = config.positive_int("mamba_num_heads")
+        self._state_size = config.positive_int("ssm_state_size")
+        self._inner_size = self._n_mamba_heads * config.positive_int("mamba_head_dim")
+        self._conv_kernel = config.positive_int("conv_kernel")
+        self._experts = Experts(self)
+        # If this is not 0, the hidden state is projected down to this size for the routed experts.
+        self._latent_size = config.non_negative_int("moe_latent_size")
+        self._shared_ffn_size = config.positive_int("moe_shared_expert_intermediate_size")
 
-    def renamed(self, name: str) -> str:
-        name = re.sub(r"^backbone\.", "model.", name).replace(".embedding.", ".embeddings.")
+    def normalize_name(self, name: str) -> str:
+        name = re.sub(r"^backbone\.", "model.", name)
+        name = name.replace(".embedding.", ".embeddings.")
         return re.sub(r"\.mixer(?=\.[qkvo]_proj)", ".self_attn", name)
 
     def hyperparameters(self) -> dict[str, Any]:
-        (groups, heads, state, size, taps), config = self._sizes, self.config
-        widths = {"E": self._experts.width, "-": config.size("intermediate_size")}
-        epsilon = config.positive_number("layer_norm_epsilon", 1e-5)
-        return {
-            **super().hyperparameters(),
-            **self._experts.routing_keys(config),
-            **({"moe_latent_size": self._narrow} if self._narrow else {}),
-            "feed_forward_length": [widths.get(kind, 0) for kind in self._kinds],
-            "attention.head_count_kv": [self.n_kv_heads * (kind == "*") for kind in self._kinds],
+        ffn_sizes = {_MOE: self._experts.ffn_size, _MLP: self.config.positive_int("intermediate_size")}
+        epsilon = self.config.positive_number("layer_norm_epsilon", 1e-5)
+        keys = super().hyperparameters() | self._experts.deepseek_keys()
+        if self._latent_size:
+            keys["moe_latent_size"] = self._latent_size
+        # GGUF tells the types of layers apart by the zeros in these two lists. A Mamba layer has a zero in both.
+        return keys | {
+            "feed_forward_length": [ffn_sizes.get(letter, 0) for letter in self._layer_types],
+            "attention.head_count_kv": [self.n_kv_heads if letter == _ATTENTION else 0 for letter in self._layer_types],
             "attention.layer_norm_rms_epsilon": epsilon,
             "attention.layer_norm_epsilon": epsilon,
-            "expert_shared_feed_forward_length": self._shared,
-            "ssm.group_count": groups,
-            "ssm.time_step_rank": heads,
-            "ssm.state_size": state,
-            "ssm.inner_size": heads * size,
-            "ssm.conv_kernel": taps,
+            "expert_shared_feed_forward_length": self._shared_ffn_size,
+            "ssm.group_count": self._n_groups,
+            "ssm.time_step_rank": self._n_mamba_heads,
+            "ssm.state_size": self._state_size,
+            "ssm.inner_size": self._inner_size,
+            "ssm.conv_kernel": self._conv_kernel,
         }
 
-    def block(self, index: int) -> Iterator[TensorRule]:
+    def layer_tensors(self, layer: int) -> Iterator[TensorRule]:
         yield self.norm("attn_norm", "norm")
-        kinds = {"M": self._mamba, "*": self.projections, "E": self._mixture, "-": self.feed_forward}
-        yield from kinds[self._kinds[index]](index)
+        mixers = {_MAMBA: self._mamba, _ATTENTION: self.attention, _MOE: self._moe, _MLP: self.feed_forward}
+        mixer = mixers[self._layer_types[layer]]
+        yield from mixer(layer)
 
-    def dense(self, index: int, width: int, source: str = "mixer", suffix: str = "") -> Iterator[TensorRule]:
-        yield from self.linear(index, f"ffn_up{suffix}", f"{source}.up_proj", (width, self.width))
-        yield from self.linear(index, f"ffn_down{suffix}", f"{source}.down_proj", (self.width, width))
+    def mlp(self, layer: int, ffn_size: int, source: str = "mixer", suffix: str = "") -> Iterator[TensorRule]:
+        """Yield a feed-forward network, which in this model has no gate."""
+        yield from self.linear(layer, f"ffn_up{suffix}", f"{source}.up_proj", (ffn_size, self.hidden_size))
+        yield from self.linear(layer, f"ffn_down{suffix}", f"{source}.down_proj", (self.hidden_size, ffn_size))
 
-    def _mixture(self, index: int) -> Iterator[TensorRule]:
-        experts, width = self._experts, self._narrow or self.width
-        yield from experts.router(self, index, "mixer.gate")
-        yield experts.stacked(self, index, "up", "mixer.experts", "up_proj", (experts.width, width))
-        yield experts.stacked(self, index, "down", "mixer.experts", "down_proj", (width, experts.width))
-        yield from self.dense(index, self._shared, "mixer.shared_experts", "_shexp")
-        if self._narrow:
-            yield from self.linear(index, "ffn_latent_down", "mixer.fc1_latent_proj", (width, self.width))
-            yield from self.linear(index, "ffn_latent_up", "mixer.fc2_latent_proj", (self.width, width))
+    def _moe(self, layer: int) -> Iterator[TensorRule]:
+        experts = self._experts
+        input_size = self._latent_size or self.hidden_size
+        yield from experts.router(layer, "mixer.gate")
+        yield experts.stacked(layer, "ffn_up_exps.weight", "mixer.experts", "up_proj", (experts.ffn_size, input_size))
+        yield experts.stacked(
+            layer, "ffn_down_exps.weight", "mixer.experts", "down_proj", (input_size, experts.ffn_size)
+        )
+        yield from self.mlp(layer, self._shared_ffn_size, "mixer.shared_experts", "_shexp")
+        if self._latent_size:
+            yield from self.linear(layer, "ffn_latent_down", "mixer.fc1_latent_proj", (input_size, self.hidden_size))
+            yield from self.linear(layer, "ffn_latent_up", "mixer.fc2_latent_proj", (self.hidden_size, input_size))
 
-    def _mamba(self, index: int) -> Iterator[TensorRule]:
-        groups, heads, state, size, taps = self._sizes
-        values, channels = heads * size, heads * size + 2 * groups * state
-        yield from self.linear(index, "ssm_in", "mixer.in_proj", (values + channels + heads, self.width))
-        yield from self.linear(index, "ssm_out", "mixer.out_proj", (self.width, values))
-        yield copied("ssm_dt.bias", "mixer.dt_bias", (heads,))
-        if self.has(index, "mixer.conv1d.bias"):
-            yield copied("ssm_conv1d.bias", "mixer.conv1d.bias", (channels,))
-        for name, shape, source, stored, change in (
-            ("conv1d.weight", (channels, taps), "conv1d.weight", (channels, 1, taps), np.asarray),
-            ("a", (heads, 1), "A_log", (heads,), lambda logs: -np.exp(logs.astype(np.float32))),
-            ("d", (heads, 1), "D", (heads,), np.asarray),
-            ("norm.weight", (groups, values // groups), "norm.weight", (values,), np.asarray),
-        ):
-            yield TensorRule(f"ssm_{name}", shape, {f"mixer.{source}": stored}, change, "f32")
+    def _mamba(self, layer: int) -> Iterator[TensorRule]:
+        n_heads = self._n_mamba_heads
+        # The convolution runs over x, B and C. The input projection also gives the gate z, and dt for each head.
+        n_channels = self._inner_size + 2 * self._n_groups * self._state_size
+        in_size = self._inner_size + n_channels + n_heads
+        yield from self.linear(layer, "ssm_in", "mixer.in_proj", (in_size, self.hidden_size))
+        yield from self.linear(layer, "ssm_out", "mixer.out_proj", (self.hidden_size, self._inner_size))
+        yield copy_rule("ssm_dt.bias", "mixer.dt_bias", (n_heads,))
+        if self.has_source(layer, "mixer.conv1d.bias"):
+            yield copy_rule("ssm_conv1d.bias", "mixer.conv1d.bias", (n_channels,))
+
+        # The last four tensors have another shape in GGUF than in the checkpoint, and stay in F32.
+        conv_source = {"mixer.conv1d.weight": (n_channels, 1, self._conv_kernel)}
+        yield TensorRule("ssm_conv1d.weight", (n_channels, self._conv_kernel), conv_source, np.asarray, "f32")
+        yield TensorRule("ssm_a", (n_heads, 1), {"mixer.A_log": (n_heads,)}, negative_exp, "f32")
+        yield TensorRule("ssm_d", (n_heads, 1), {"mixer.D": (n_heads,)}, np.asarray, "f32")
+        norm_shape = (self._n_groups, self._inner_size // self._n_groups)
+        yield TensorRule("ssm_norm.weight", norm_shape, {"mixer.norm.weight": (self._inner_size,)}, np.asarray, "f32")

@@ -1,37 +1,42 @@
+"""Maps the `architectures` entry of a checkpoint's config.json to the class that converts it."""
+
 from gguf_io.conversion import bert, deepseek, gemma, gemma4, gpt_oss, llama, nemotron_h, phi3, qwen, qwen35
 from gguf_io.conversion.converter import ModelConverter
 
-_TEXT_ONLY: dict[str, type[ModelConverter]] = {
-    "Llama": llama.Llama,
-    "Mistral": llama.Mistral,
-    "Mixtral": llama.Mixtral,
-    "Qwen2": qwen.Qwen2,
-    "Qwen3": qwen.Qwen3,
-    "Qwen3Moe": qwen.Qwen3Moe,
-    "Gemma2": gemma.Gemma2,
-    "GptOss": gpt_oss.GptOss,
-    "Ministral3": llama.Mistral3,
-    "Phi3": phi3.Phi3,
-    "Qwen3Next": qwen35.Qwen3Next,
-    "Glm4Moe": deepseek.Glm4Moe,
-    "Glm4MoeLite": deepseek.Glm4MoeLite,
-    "DeepseekV2": deepseek.DeepSeek2,
-    "DeepseekV3": deepseek.DeepSeek3,
-    "NemotronH": nemotron_h.NemotronH,
-    "Gemma4Assistant": gemma4.Gemma4Assistant,
-    "Gemma4UnifiedAssistant": gemma4.Gemma4Assistant,
-}
-_MULTIMODAL: dict[str, type[ModelConverter]] = {
-    "Qwen3_5": qwen35.Qwen35,
-    "Qwen3_5Moe": qwen35.Qwen35Moe,
-    "Gemma3": gemma.Gemma3,
-    "Gemma4": gemma4.Gemma4,
-    "Gemma4Unified": gemma4.Gemma4,
-}
-CONVERTERS = {f"{name}ForCausalLM": converter for name, converter in (_TEXT_ONLY | _MULTIMODAL).items()}
-CONVERTERS |= {f"{name}ForConditionalGeneration": converter for name, converter in _MULTIMODAL.items()}
-CONVERTERS |= {"Mistral3ForConditionalGeneration": llama.Mistral3, "Qwen2Model": qwen.Qwen2, "Qwen3Model": qwen.Qwen3}
-CONVERTERS |= {
+CONVERTERS: dict[str, type[ModelConverter]] = {
+    "LlamaForCausalLM": llama.Llama,
+    "MistralForCausalLM": llama.Mistral,
+    "MixtralForCausalLM": llama.Mixtral,
+    "Qwen2ForCausalLM": qwen.Qwen2,
+    "Qwen3ForCausalLM": qwen.Qwen3,
+    "Qwen3MoeForCausalLM": qwen.Qwen3Moe,
+    "Gemma2ForCausalLM": gemma.Gemma2,
+    "GptOssForCausalLM": gpt_oss.GptOss,
+    "Ministral3ForCausalLM": llama.Mistral3,
+    "Phi3ForCausalLM": phi3.Phi3,
+    "Qwen3NextForCausalLM": qwen35.Qwen3Next,
+    "Glm4MoeForCausalLM": deepseek.Glm4Moe,
+    "Glm4MoeLiteForCausalLM": deepseek.Glm4MoeLite,
+    "DeepseekV2ForCausalLM": deepseek.DeepSeek2,
+    "DeepseekV3ForCausalLM": deepseek.DeepSeek3,
+    "NemotronHForCausalLM": nemotron_h.NemotronH,
+    "Gemma4AssistantForCausalLM": gemma4.Gemma4Assistant,
+    "Gemma4UnifiedAssistantForCausalLM": gemma4.Gemma4Assistant,
+    "Qwen3_5ForCausalLM": qwen35.Qwen35,
+    "Qwen3_5MoeForCausalLM": qwen35.Qwen35Moe,
+    "Gemma3ForCausalLM": gemma.Gemma3,
+    "Gemma4ForCausalLM": gemma4.Gemma4,
+    "Gemma4UnifiedForCausalLM": gemma4.Gemma4,
+    # Of these multimodal checkpoints, only the language model is converted.
+    "Qwen3_5ForConditionalGeneration": qwen35.Qwen35,
+    "Qwen3_5MoeForConditionalGeneration": qwen35.Qwen35Moe,
+    "Gemma3ForConditionalGeneration": gemma.Gemma3,
+    "Gemma4ForConditionalGeneration": gemma4.Gemma4,
+    "Gemma4UnifiedForConditionalGeneration": gemma4.Gemma4,
+    "Mistral3ForConditionalGeneration": llama.Mistral3,
+    # These are embedding models and rerankers.
+    "Qwen2Model": qwen.Qwen2,
+    "Qwen3Model": qwen.Qwen3,
     "BertModel": bert.Bert,
     "BertForMaskedLM": bert.Bert,
     "BertForSequenceClassification": bert.BertClassifier,
