@@ -80,7 +80,7 @@ PRE_TOKENIZERS = {
     "smollm": PreTokenizer((EACH_DIGIT, GPT2_WORDS)),
     "tekken": PreTokenizer((_cased_words(EACH_DIGIT),), ignore_merges=True, add_bos=True),
 }
-# Files also use these names for the same pre-tokenizers. The converter writes the first name that fits, so these come last.
+# These are aliases of the pre-tokenizers above. The converter writes the first name that fits, so they come last.
 _OTHER_NAMES = {
     "dbrx": ("chatglm-bpe", "smaug-bpe"),
     "glm4": ("glm5",),

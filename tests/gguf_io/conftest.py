@@ -1,3 +1,5 @@
+"""Provides a mock of the Hugging Face hub on loopback, empty caches, and files for the hub to serve."""
+
 import threading
 
 import huggingface_hub.constants
@@ -34,6 +36,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
+    """Map the name of each file of a tiny safetensors checkpoint to its bytes."""
     folder = tmp_path_factory.mktemp("checkpoint")
     save_tiny_llama(folder)
     return {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -41,11 +44,13 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(tiny_llama):
+    """Return the bytes of a tiny GGUF model."""
     return tiny_llama("q4_0")[0].read_bytes()
 
 
 @pytest.fixture
 def parts(tmp_path):
+    """Map the name of each part of a split model to its bytes."""
     files = {}
     for index in range(3):
         keys = {"general.architecture": "llama", "split.no": index, "split.count": 3, "split.tensors.count": 3}

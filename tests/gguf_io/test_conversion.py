@@ -1,3 +1,5 @@
+"""Tests the conversion of Hugging Face checkpoints to GGUF, against `transformers`, ggml and llama.cpp."""
+
 import json
 import shutil
 import tracemalloc
@@ -43,8 +45,8 @@ def edit_weights(folder, change):
     safetensors.numpy.save_file(change(safetensors.numpy.load(path.read_bytes())), path)
 
 
-def assert_refused(folder, fault, outtype="f16"):
-    with pytest.raises(FileError, match=fault) as raised:
+def assert_refused(folder, message, outtype="f16"):
+    with pytest.raises(FileError, match=message) as raised:
         converted(folder, outtype)
     assert str(raised.value).startswith(str(folder))
     assert list(folder.parent.iterdir()) == [folder]
@@ -168,7 +170,7 @@ def test_progress_and_memory(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "fault"),
+    ("changes", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel; .* LlamaForCausalLM"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE scaling dynamic does not convert"),
@@ -189,9 +191,9 @@ def test_progress_and_memory(tmp_path):
         ({"vocab_size": 2**30}, "at most"),
     ],
 )
-def test_refused_configurations(folder, changes, fault):
+def test_refused_configurations(folder, changes, message):
     edit_json(folder / "config.json", **changes)
-    assert_refused(folder, fault)
+    assert_refused(folder, message)
 
 
 @pytest.mark.parametrize("changes", [{"pre_tokenizer": {"type": "Whitespace"}}, {"normalizer": {"type": "Lowercase"}}])
@@ -227,7 +229,7 @@ def test_damaged_files_are_named(folder, name, damage):
 
 
 @pytest.mark.parametrize(
-    ("values", "outtype", "fault"),
+    ("values", "outtype", "message"),
     [
         (np.float32("nan"), "f32", "NaNs"),
         (np.float32(1e5), "f16", "too large for f16"),
@@ -235,20 +237,21 @@ def test_damaged_files_are_named(folder, name, damage):
         (np.int8(1), "f16", "is I8"),
     ],
 )
-def test_refused_weights(folder, values, outtype, fault):
+def test_refused_weights(folder, values, outtype, message):
     edit_weights(folder, lambda weights: weights | {"lm_head.weight": np.full((VOCAB_SIZE, 128), values)})
-    assert_refused(folder, fault, outtype)
+    assert_refused(folder, message, outtype)
 
 
 def test_bad_arguments(folder, tmp_path):
-    output, weights = tmp_path / "model.gguf", folder / "model.safetensors"
-    for arguments, fault in [
+    output = tmp_path / "model.gguf"
+    weights = folder / "model.safetensors"
+    for arguments, message in [
         ((folder, output, "q4_k"), "choose from f32, f16, bf16, q8_0, q4_0"),
         ((tmp_path / "absent", output, "f16"), "no such folder"),
         ((weights, output, "f16"), "this is a file"),
         ((folder, tmp_path / "absent" / "model.gguf", "f16"), "there is no folder"),
         ((folder, weights, "f16"), "part of the model"),
     ]:
-        with pytest.raises(FileError, match=fault):
+        with pytest.raises(FileError, match=message):
             convert(*arguments)
     assert "lm_head.weight" in safetensors.numpy.load_file(weights)

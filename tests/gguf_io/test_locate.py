@@ -1,4 +1,4 @@
-"""Fetching through the real `huggingface_hub` client, from a stand-in for the hub on loopback."""
+"""Tests fetching through the real `huggingface_hub` client, from a mock of the hub on loopback."""
 
 import shutil
 import subprocess
@@ -190,14 +190,15 @@ def test_paths_never_reach_the_hub(hub):
 
 
 def test_failures_are_one_line(hub, model, monkeypatch, capfd):
-    def assert_fails(repo, fault):
-        with pytest.raises(FileError, match=f"^{repo}: .*{fault}"):
+    def assert_fails(repo, message):
+        with pytest.raises(FileError, match=f"^{repo}: .*{message}"):
             fetch(repo)
 
     assert_fails("owner/absent", "no such repository")
     hub.files = {"README.md": b"hello"}
     assert_fails(REPO, "neither")
-    hub.files, hub.gated = {"m.gguf": model}, True
+    hub.files = {"m.gguf": model}
+    hub.gated = True
     assert_fails(REPO, "gated")
     hub.shutdown()
     hub.server_close()
@@ -242,9 +243,24 @@ def test_a_file_in_another_cache_is_used_where_it_lies_and_never_removed(hub, mo
     assert gguf_io.remove(REPO) == len(model) and theirs.exists() and not ours.parent.exists()
 
 
+def test_a_repository_that_the_hubs_scan_rejects_is_reported_and_still_loads(hub, model, caplog):
+    path = put_in_other_cache("hub", "m-Q4_K_M.gguf", model)
+    put_in_other_cache("flat", "mmproj-F16.gguf", model)
+    assert [each.parts for each in gguf_io.stored_models()] == [[path]]
+    assert caplog.text == ""
+    refs = path.parents[2] / "refs"
+    refs.mkdir()
+    (refs / "main").write_text("d" * 40)  # This commit has no snapshot.
+    assert gguf_io.stored_models() == []
+    assert "models--owner--model" in caplog.text
+    assert fetch(REPO) == path
+    assert hub.requests == []
+
+
 def test_rm_deletes_the_model_that_its_name_would_fetch(hub, model):
     hub.files = dict.fromkeys(["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"], model)
-    kept, _ = fetch(f"{REPO}:UD-Q4_K_M"), fetch(f"{REPO}:Q4_K_XL")
+    kept = fetch(f"{REPO}:UD-Q4_K_M")
+    fetch(f"{REPO}:Q4_K_XL")
     with pytest.raises(FileError, match="is not among"):
         gguf_io.remove(f"{REPO}:Q4_K_M")
     gguf_io.remove(f"{REPO}:Q4_K_XL")

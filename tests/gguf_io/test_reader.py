@@ -1,3 +1,5 @@
+"""Tests the GGUF reader against the `gguf` library, and on damaged and split files."""
+
 import os
 import random
 import re
@@ -15,7 +17,7 @@ from gguf_io import FileError, layout, read
 
 
 def library_file(path, alignment=None):
-    """A file with every kind of value and several tensor types, written by the `gguf` library."""
+    """Have the `gguf` library write a file with every kind of value and several tensor types."""
     writer = gguf.GGUFWriter(path, "llama")
     if alignment:
         writer.add_custom_alignment(alignment)
@@ -51,14 +53,15 @@ def sample(tmp_path):
 
 
 def patch(path, after, skip, replacement):
+    """Overwrite the bytes that start `skip` bytes past the first occurrence of `after`."""
     contents = bytearray(path.read_bytes())
     start = contents.index(after) + len(after) + skip
     contents[start : start + len(replacement)] = replacement
     path.write_bytes(contents)
 
 
-def assert_refused(path, fault):
-    with pytest.raises(FileError, match=fault) as raised:
+def assert_refused(path, message):
+    with pytest.raises(FileError, match=message) as raised:
         read(path)
     assert str(raised.value).startswith(f"{path}: ") and str(raised.value).isprintable()
 
@@ -74,7 +77,8 @@ def test_tables_equal_the_librarys():
 def test_agrees_with_the_librarys_reader(tmp_path, version, alignment):
     path = library_file(tmp_path / "model.gguf", alignment)
     patch(path, b"GGUF", 0, struct.pack("<I", version))
-    ours, theirs = read(path), gguf.GGUFReader(path)
+    ours = read(path)
+    theirs = gguf.GGUFReader(path)
 
     expected = {key: field.contents() for key, field in theirs.fields.items() if not key.startswith("GGUF.")}
     assert {key: ours.require(key, type(value)) for key, value in expected.items()} == expected
@@ -141,7 +145,7 @@ def u64(*values):
 
 
 @pytest.mark.parametrize(
-    ("after", "skip", "replacement", "fault"),
+    ("after", "skip", "replacement", "message"),
     [
         (b"GGUF", 0, struct.pack(">I", 3), "big-endian"),
         (b"GGUF", 0, u32(1), "version 1"),
@@ -167,9 +171,9 @@ def u64(*values):
         (b"tri.q80", 4, u64(48), "rows of 48 values, and q8_0 needs a multiple of 32"),
     ],
 )
-def test_damage_is_named(sample, after, skip, replacement, fault):
+def test_damage_is_named(sample, after, skip, replacement, message):
     patch(sample, after, skip, replacement)
-    assert_refused(sample, fault)
+    assert_refused(sample, message)
 
 
 @pytest.mark.parametrize("value", [u32(4, 0), u32(4, 24), u32(6) + struct.pack("<f", 32)])
@@ -197,7 +201,8 @@ def test_every_truncation_is_refused(sample):
 
 
 def test_random_damage_is_refused_or_harmless(sample):
-    original, rng = sample.read_bytes(), random.Random(0)
+    original = sample.read_bytes()
+    rng = random.Random(0)
     header_bytes = gguf.GGUFReader(sample).data_offset
     refused = 0
     for _ in range(2000):
@@ -241,7 +246,8 @@ def test_the_first_part_gives_the_whole_model(sample, split, options, count):
 
 
 def test_parts_that_were_merged_again(llama_cpp, sample, split):
-    first, merged = split("--split-max-tensors", "2")[0], sample.with_name("merged.gguf")
+    first = split("--split-max-tensors", "2")[0]
+    merged = sample.with_name("merged.gguf")
     subprocess.run([llama_cpp("llama-gguf-split"), "--merge", first, merged], check=True, capture_output=True)
     assert contents_of(read(merged)) == contents_of(read(sample))
 
@@ -249,8 +255,8 @@ def test_parts_that_were_merged_again(llama_cpp, sample, split):
 def test_faults_among_parts_are_named(sample, split):
     first, second, third, _ = split("--split-max-tensors", "1")
 
-    def assert_third_refused(fault):
-        with pytest.raises(FileError, match=rf"^{re.escape(str(third))}: .*{fault}"):
+    def assert_third_refused(message):
+        with pytest.raises(FileError, match=rf"^{re.escape(str(third))}: .*{message}"):
             read(first)
 
     assert_refused(second, "part 2 of 4; give the first, whose name ends in -00001-of-00004.gguf")

@@ -1,4 +1,4 @@
-"""Downloads through outages, rate limits and interruptions."""
+"""Tests downloads through outages, rate limits and interruptions."""
 
 import struct
 import threading
@@ -16,12 +16,12 @@ from tests.support.hub import REPO, MockHub, cached_models
 pytestmark = pytest.mark.usefixtures("hub", "waits")
 
 NAME = "m-Q4_0.gguf"
-FOR_GOOD = 100  # more failures than any client tries
+FOR_GOOD = 100  # No client retries this many failures.
 
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The pauses between tries, which take no time."""
+    """Record the pauses between tries, and skip them."""
     seconds = []
     monkeypatch.setattr(time, "sleep", seconds.append)
     return seconds
@@ -124,7 +124,7 @@ def test_a_cdn_gets_the_range_and_not_the_token(hub, model, monkeypatch):
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize("step", ["listing", "HEAD", "GET"])
 @pytest.mark.parametrize("kind", ["gguf", "safetensors"])
-def test_a_passing_refusal_is_retried(hub, model, checkpoint, kind, step, status):
+def test_a_transient_http_error_is_retried(hub, model, checkpoint, kind, step, status):
     hub.files = {NAME: model} if kind == "gguf" else checkpoint
     hub.refusals[step] = [(status, {})]
     assert "output.weight" in read(fetch(REPO)).tensors
@@ -143,7 +143,7 @@ def test_the_wait_is_the_one_that_the_hub_asks_for(hub, model, waits, caplog, he
 @pytest.mark.parametrize(
     ("status", "headers", "longest"), [(429, {}, 20), (429, {"Retry-After": "86400"}, 0), (400, {}, 0)]
 )
-def test_a_lasting_refusal_ends_in_one_line(hub, model, waits, status, headers, longest):
+def test_a_lasting_http_error_ends_in_one_line(hub, model, waits, status, headers, longest):
     hub.files = {NAME: model}
     hub.refusals["GET"] = [(status, headers)] * FOR_GOOD
     with pytest.raises(FileError, match=f"Hugging Face answered {status}"):
@@ -161,18 +161,18 @@ def test_rm_frees_an_unfinished_download_and_spares_another_models(hub, model):
     assert files_on_disk() == []
 
 
-@pytest.mark.parametrize("fault", ["unknown type 139", "version 4"])
-def test_a_file_that_we_cannot_run_is_kept(hub, tmp_path, capsys, fault):
+@pytest.mark.parametrize("message", ["unknown type 139", "version 4"])
+def test_a_file_that_we_cannot_run_is_kept(hub, tmp_path, capsys, message):
     tensor = LazyTensor("weight", "f32", (8,), lambda: np.zeros(8, np.float32))
     write(tmp_path / "sound.gguf", {"general.architecture": "llama"}, [tensor])
     data = bytearray((tmp_path / "sound.gguf").read_bytes())
-    if fault == "version 4":
+    if message == "version 4":
         data[4] = 4
     else:
-        data[data.index(b"weight") + len(b"weight") + 4 + 8] = 139  # after the rank and the one dimension
+        data[data.index(b"weight") + len(b"weight") + 4 + 8] = 139  # The type follows the one dimension.
     hub.files = {NAME: bytes(data)}
     for _ in range(2):
         assert main(["pull", REPO]) == 1
-        assert fault in capsys.readouterr().err
+        assert message in capsys.readouterr().err
     assert hub.bytes_sent[NAME] == len(data)
     assert gguf_io.remove(f"{REPO}:Q4_0") == len(data)

@@ -1,3 +1,5 @@
+"""Tests that the GGUF writer agrees with the `gguf` library, and never damages an existing file."""
+
 import os
 import signal
 import stat
@@ -19,7 +21,7 @@ def ones(name, length=5):
 
 @pytest.fixture
 def existing(tmp_path):
-    """An output that is already there, and must be all that the folder holds after a failure."""
+    """Yield an output file that exists already, and check afterwards that it is unchanged and alone."""
     path = tmp_path / "model.gguf"
     path.write_bytes(b"precious")
     yield path
@@ -133,7 +135,8 @@ def test_unwritable_outputs(tmp_path):
 
 
 def test_a_file_that_is_open_can_be_replaced_and_its_reader_keeps_the_old_one(tmp_path):
-    write(path := tmp_path / "модель 模型.gguf", METADATA, [ones("old")])
+    path = tmp_path / "модель 模型.gguf"
+    write(path, METADATA, [ones("old")])
     old = read(path).tensors["old"]
     write(path, METADATA, [ones("new", 9)])
     assert read(path).tensors.keys() == {"new"}

@@ -1,4 +1,4 @@
-"""Which of a repository's files a name gets, from the hub and from the caches."""
+"""Tests which of a repository's files a name selects, from the hub and from the caches."""
 
 from pathlib import Path
 
@@ -22,6 +22,7 @@ def in_repository(path):
 
 
 def with_hff(file, repository=REPO):
+    """Open a file as `-hf REPOSITORY -hff FILE` does, and return its path within the repository."""
     return in_repository(files.open_model_file(files.repository_name(repository, file), True).path)
 
 
@@ -66,7 +67,7 @@ def test_a_split_model_is_as_near_as_a_single_file(hub, model, parts):
 
 
 @pytest.mark.parametrize(
-    "side_file",
+    "auxiliary_file",
     [
         "MTP/m-Q8_0-MTP.gguf",
         "MTP/Q8_0.gguf",
@@ -84,18 +85,18 @@ def test_a_split_model_is_as_near_as_a_single_file(hub, model, parts):
         "m.mmproj-Q8_0.gguf",
     ],
 )
-def test_a_side_file_is_fetched_only_by_its_own_name(hub, model, side_file):
-    hub.files = dict.fromkeys(["m-Q2_K.gguf", side_file], model)
+def test_an_auxiliary_file_is_fetched_only_by_its_own_name(hub, model, auxiliary_file):
+    hub.files = dict.fromkeys(["m-Q2_K.gguf", auxiliary_file], model)
     assert fetch(REPO).name == "m-Q2_K.gguf"
     with pytest.raises(FileError, match=r"no Q8_0 model; it has: Q2_K$"):
         fetch(f"{REPO}:Q8_0")
     hub.files["m-Q8_0.gguf"] = model
     assert in_repository(fetch(f"{REPO}:Q8_0")) == "m-Q8_0.gguf"
     assert in_repository(fetch(REPO)) == "m-Q8_0.gguf"
-    assert with_hff(side_file) == side_file
+    assert with_hff(auxiliary_file) == auxiliary_file
 
 
-def test_a_checkpoint_is_converted_when_its_only_gguf_is_a_side_file(hub, checkpoint, model):
+def test_a_checkpoint_is_converted_when_its_only_gguf_is_an_auxiliary_file(hub, checkpoint, model):
     hub.files = checkpoint | {"m-Q8_0-MTP.gguf": model}
     assert fetch(REPO).name == "model-q8_0.gguf"
 
@@ -128,16 +129,16 @@ def test_hff_gets_the_file_that_it_names(hub, model, parts, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("file", "fault"),
+    ("file", "message"),
     [
         ("F16/model.gguf", "has no file F16/model.gguf; it has: Q4_K_M/model.gguf, Q8_0/model.gguf"),
         ("model.gguf", "name one of: Q4_K_M/model.gguf, Q8_0/model.gguf"),
         ("../model.gguf", "is not the name"),
     ],
 )
-def test_hff_never_gets_another_file(hub, model, file, fault):
+def test_hff_never_gets_another_file(hub, model, file, message):
     hub.files = dict.fromkeys(["Q4_K_M/model.gguf", "Q8_0/model.gguf"], model)
-    with pytest.raises(Error, match=fault):
+    with pytest.raises(Error, match=message):
         with_hff(file)
     assert cached_models() == []
 
