@@ -11,7 +11,8 @@ import numpy as np
 import syclama
 from bench.speed import synthetic
 from syclama.cli.console import Parser, bounded, guarded
-from syclama.generation import Sequence
+from syclama.generation import Prompt, Sequence
+from syclama.generation.drafters import MtpDrafter
 from syclama.runtime.batch import Input
 from syclama.runtime.states import PAGE_SIZE
 from syclama.sampling import Sampler
@@ -31,8 +32,8 @@ def _medians(rounds: int, *actions: Callable[[], object]) -> list[float]:
 
 
 def _steps(llm: syclama.LLM, depth: int) -> None:
-    executor, head = llm._engine.executor, llm._engine.loop.scheduler.head
-    assert head
+    executor, head = llm._engine.executor, llm._engine.loop.core.drafter
+    assert isinstance(head, MtpDrafter)
     logits = np.empty((_DRAFT + 1, llm.model.n_vocab), np.float32)
     executor.forward([Input(range(PAGE_SIZE), range(PAGE_SIZE), 0, "deep")])
     head.executor.forward(
@@ -42,40 +43,46 @@ def _steps(llm: syclama.LLM, depth: int) -> None:
                 range(PAGE_SIZE),
                 0,
                 "deep",
-                carried=np.ones((PAGE_SIZE, executor.memory_plan.network.n_embd), np.float32),
+                target_hidden=np.ones((PAGE_SIZE, executor.memory_plan.network.n_embd), np.float32),
             )
         ]
     )
-    for state in (*executor.states, *head.executor.states):
-        state.repeat_end("deep", PAGE_SIZE, depth // PAGE_SIZE - 1)
+    for cache in (executor.cache, head.executor.cache):
+        cache.repeat_end(PAGE_SIZE, depth // PAGE_SIZE - 1, "deep")
     executor.forward([Input([1], [depth], 0, "deep")])
 
     def step(count: int, rejected: int = 0) -> None:
-        start = executor.length("deep")
+        start = executor.cache.length("deep")
         executor.forward([Input(range(count), range(start, start + count), count, "deep")], logits[:count])
-        executor.truncate(start + count - rejected, "deep")
+        executor.cache.truncate(start + count - rejected, "deep")
         executor.device.wait()
-        assert executor.length("deep") == start + count - rejected
+        assert executor.cache.length("deep") == start + count - rejected
+
+    deep = Sequence(Prompt([1]), Sampler())
+    deep.seq_id = "deep"
 
     def guess() -> None:
-        head.start_at("deep", length := executor.length("deep"))
-        head.draft({"deep": [1] * (length + 1)}, {"deep": _DRAFT})
+        length = executor.cache.length("deep")
+        deep.tokens = [1] * (length + 1)
+        head.resume_at("deep", length)
+        head.propose({deep: _DRAFT})
 
     decode, verify, drafting = _medians(60, lambda: step(1), lambda: step(_DRAFT + 1, _REJECTED), guess)
     tokens = sum(_CHANCE**count for count in range(_DRAFT + 1))
     print(f"at depth {depth}: one token {1e3 * decode:.1f} ms; {_DRAFT} guesses {1e3 * drafting:.1f} ms")
     print(f"verifying {_DRAFT + 1} and rejecting {_REJECTED}: {1e3 * verify:.1f} ms, {verify / decode:.2f} times that")
     print(f"computed speed-up if {_CHANCE:.0%} of guesses are right: {tokens * decode / (verify + drafting):.2f}")
-    executor.free("deep")
+    executor.cache.free("deep")
 
 
 def _random_head(model: syclama.Model) -> None:
     """Each text is from a new `LLM`, which has yet to find out that its head is of no use."""
 
     def speed(spec_type: str) -> float:
-        scheduler = syclama.LLM(model, spec_type=spec_type, n_ctx=1024)._engine.loop.scheduler
+        core = syclama.LLM(model, spec_type=spec_type, n_ctx=1024)._engine.loop.core
         sampler = Sampler(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)
-        scheduler.finish(sequence := Sequence(range(32), sampler, _GENERATED))
+        sequence = Sequence(Prompt(range(32)), sampler, _GENERATED)
+        core.run_to_end(sequence)
         return sequence.times["ended"] - sequence.times["prefilled"]
 
     ratios = [speed("draft-mtp") / speed("none") for _ in range(6)][1:]

@@ -1,4 +1,4 @@
-"""One sequence of tokens, with its cache."""
+"""`Context`, the low-level API: one sequence of tokens with its own KV cache, evaluated in the caller's order."""
 
 import itertools
 import os
@@ -20,15 +20,15 @@ from syclama.runtime import prompt_cache
 from syclama.runtime.batch import Input
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import check_fits, warn_if_untrained
-from syclama.runtime.reuse import reusable_length
 from syclama.runtime.sampling_defaults import sampling_defaults
 from syclama.sampling import Sampler
 
 _HIGHEST_POSITION = (1 << 31) - 1
+_SEQ_ID = 0  # This is the id of a context's lone sequence, and the default id everywhere in the runtime.
 
 
 class Context:
-    """`Model.context` makes one. Threads that share one take turns.
+    """One sequence of tokens and its cache. `Model.context` makes one, and threads that share one take turns.
 
     The cache and the tokens change together, in calls that Ctrl-C cannot cut short.
     """
@@ -39,16 +39,17 @@ class Context:
         end_ids: Callable[[], Collection[int]],
         breakers_of: BreakersOf = lambda texts: (),
     ) -> None:
-        self._executor, self._memory_plan, self._end_ids, self._breakers_of = (
-            executor,
-            executor.memory_plan,
-            end_ids,
-            breakers_of,
-        )
+        """`end_ids` returns the tokens that end generation, and `breakers_of` tokenizes DRY's sequence breakers."""
+        self._executor = executor
+        self._cache = executor.cache
+        self._memory_plan = executor.memory_plan
+        self._end_ids = end_ids
+        self._breakers_of = breakers_of
         self._lock = threading.RLock()
         # The tokens may run ahead of the cache, since a generated one is evaluated only when something follows it.
-        # Those past the end of the positions count on from the last. Positions past the tokens' end mean nothing.
         self._tokens: list[int] = []
+        # These are RoPE's positions. Tokens past the end of this list count on from its last entry, and entries past
+        # the end of the tokens mean nothing.
         self._positions: list[int] = []
         warn_if_untrained(self._memory_plan, stacklevel=4)
 
@@ -58,7 +59,7 @@ class Context:
 
     @property
     def tokens(self) -> list[int]:
-        """What the context holds: all that was evaluated or generated, and not truncated."""
+        """The context's tokens: all that were evaluated or generated, and not truncated."""
         return list(self._tokens)
 
     @property
@@ -73,14 +74,14 @@ class Context:
         uninterrupted(partial(self._truncate, n))
 
     def _truncate(self, n: int) -> None:
-        self._executor.truncate(n)
-        self._tokens = self._tokens[:n]  # a new list, by which a sampler knows to count again
+        self._cache.truncate(n)
+        self._tokens = self._tokens[:n]  # A new list tells the sampler to count repeats afresh.
 
     @synchronized
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens and their cache to a file. Only a prompt cache of this model and cache type is replaced."""
         positions = self._positions_of(0, len(self._tokens))
-        uninterrupted(partial(prompt_cache.save, path, self._executor, 0, self.tokens, positions))
+        uninterrupted(partial(prompt_cache.save, path, self._executor, _SEQ_ID, self.tokens, positions))
 
     @synchronized
     def restore(self, path: str | os.PathLike[str]) -> None:
@@ -92,7 +93,7 @@ class Context:
     def _load(self, saved: prompt_cache.PromptCache) -> None:
         self._truncate(0)
         try:
-            saved.load(self._executor, 0, saved.length)
+            saved.load(self._cache, _SEQ_ID, saved.length)
             self._positions = saved.positions.tolist()
             self._tokens = saved.tokens.tolist()
         except BaseException:
@@ -103,7 +104,7 @@ class Context:
     def eval(
         self, tokens: Sequence[int], all_logits: bool = False, positions: Sequence[int] | None = None
     ) -> np.ndarray:
-        """Append `tokens`, and return the last one's logits, or those of all.
+        """Append `tokens`, and return the last one's logits, [n_vocab], or with `all_logits` [len(tokens), n_vocab].
 
         `positions` are what RoPE sees, and change nothing else. By default they count on from the last token's.
         If it fails or is interrupted, the batches that were finished stay in the context, as `tokens` shows.
@@ -180,7 +181,8 @@ class Context:
         if limit == 0:
             self._next_token(new, None)
             return
-        for _ in itertools.count() if limit is None else range(limit):
+        steps = itertools.count() if limit is None else range(limit)
+        for _ in steps:
             token = self._next_token(new, sampler)
             if token is None:
                 return
@@ -189,7 +191,10 @@ class Context:
 
     @synchronized
     def _next_token(self, new: list[int], sampler: Sampler | None) -> int | None:
-        """Append `new`, and then a token from `sampler`. The caller may change the context between two calls."""
+        """Append `new`, and then a token from `sampler`. Return None if generation is over.
+
+        The lock is held for one token, so the caller may change the context between two calls.
+        """
         network = self._memory_plan.network
         logits = np.empty((1, network.n_vocab), np.float32)
         self._extend(new, None, logits)
@@ -203,6 +208,7 @@ class Context:
         return token
 
     def _checked(self, tokens: Sequence[int]) -> list[int]:
+        """Return the tokens as a list, if they are in the vocabulary and fit in the context."""
         new = whole_numbers("token", tokens, self._memory_plan.network.n_vocab - 1)
         self._check_room(len(new))
         return new
@@ -213,36 +219,43 @@ class Context:
         check_fits(len(self._tokens), n_new, self.n_ctx)
 
     def _positions_of(self, start: int, end: int) -> list[int]:
-        known = min(len(self._positions), len(self._tokens))
-        shift = self._positions[known - 1] + 1 - known if known else 0
-        if end > known:
+        """Return RoPE's positions for the tokens from `start` to `end`, counting on from the last that was given."""
+        n_given = min(len(self._positions), len(self._tokens))
+        shift = self._positions[n_given - 1] + 1 - n_given if n_given else 0
+        if end > n_given:
             whole_number("the last position", end - 1 + shift, 0, _HIGHEST_POSITION)
-        return [*self._positions[start : min(end, known)], *range(max(start, known) + shift, end + shift)]
+        given = self._positions[start : min(end, n_given)]
+        return [*given, *range(max(start, n_given) + shift, end + shift)]
 
     def _extend(self, new: list[int], positions: Sequence[int] | None, logits: np.ndarray) -> None:
-        """Append `new` batch by batch, and fill `logits` with those of the last positions."""
+        """Append `new` batch by batch, and fill `logits` with those of the last positions.
+
+        Earlier tokens that the cache lacks, or cannot continue from exactly, are evaluated again first.
+        """
         self._check_room(len(new))  # A generator may run long after it was made and checked.
         n_ubatch = self._memory_plan.settings.n_ubatch
-        held = len(self._tokens)
-        end = held + len(new)
-        first_wanted = end - len(logits)
-        n_cached = reusable_length(self._executor, 0, first_wanted, first_wanted)
-        if self._executor.length() > n_cached:
-            uninterrupted(partial(self._executor.truncate, n_cached))
+        n_before = len(self._tokens)
+        end = n_before + len(new)
+        first_logit = end - len(logits)
+        n_cached = self._cache.reusable_length(first_logit, position=first_logit)
+        if self._cache.length() > n_cached:
+            uninterrupted(partial(self._cache.truncate, n_cached))
         if end - n_cached > n_ubatch:
             self._memory_plan.check_prefill(n_cached, end)
-        del self._positions[held:]
+
+        del self._positions[n_before:]
         if positions is None:
             pending_positions = self._positions_of(n_cached, end)
         else:
-            pending_positions = [*self._positions_of(n_cached, held), *positions]
-            self._positions += [*self._positions_of(len(self._positions), held), *positions]
+            pending_positions = [*self._positions_of(n_cached, n_before), *positions]
+            self._positions += [*self._positions_of(len(self._positions), n_before), *positions]
         pending = self._tokens[n_cached:] + new
+
         for start in range(n_cached, end, n_ubatch):
             stop = min(start + n_ubatch, end)
             rows = slice(start - n_cached, stop - n_cached)
-            wanted = logits[max(start - first_wanted, 0) : max(stop - first_wanted, 0)]
-            uninterrupted(partial(self._append_batch, start, pending[rows], pending_positions[rows], wanted))
+            batch_logits = logits[max(start - first_logit, 0) : max(stop - first_logit, 0)]
+            uninterrupted(partial(self._append_batch, start, pending[rows], pending_positions[rows], batch_logits))
 
     def _append_batch(self, start: int, tokens: list[int], positions: list[int], logits: np.ndarray) -> None:
         """Evaluate the tokens from `start` on, of which the context may list the first few already."""

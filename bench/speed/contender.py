@@ -87,7 +87,7 @@ class Ours(Contender):
         self.executor = executor
 
     def evaluate(self, tokens: list[int]) -> None:
-        memory_plan, start = self.executor.memory_plan, self.executor.length()
+        memory_plan, start = self.executor.memory_plan, self.executor.cache.length()
         for first in range(0, len(tokens), memory_plan.settings.n_ubatch):
             part = tokens[first : first + memory_plan.settings.n_ubatch]
             wanted = int(first + len(part) == len(tokens))
@@ -95,16 +95,15 @@ class Ours(Contender):
             self.executor.forward([batch], np.empty((wanted, memory_plan.network.n_vocab), np.float32))
 
     def truncate(self, length: int) -> None:
-        self.executor.truncate(length)
-        if self.executor.length() != length:  # a window or a recurrent state could not go back that far
-            self.executor.truncate(0)
+        self.executor.cache.truncate(length)
+        if self.executor.cache.length() != length:  # a window or a recurrent state could not go back that far
+            self.executor.cache.truncate(0)
             self.fill()
 
     def repeat_block(self, copies: int) -> None:
         if self.executor.memory_plan.shard != Shard():  # only this device's pages are at hand
             return self.evaluate(self._tokens[:FILL_BLOCK] * copies)
-        for state in self.executor.states:
-            state.repeat_end(0, FILL_BLOCK, copies)
+        self.executor.cache.repeat_end(FILL_BLOCK, copies)
 
     def prepare(self, warm_up: bool) -> None:
         super().prepare(warm_up)

@@ -21,11 +21,12 @@ from syclama.cli.repeated import Once
 from syclama.cli.summary import speeds, sum_up
 from syclama.files import read_text
 from syclama.generation import Sequence
-from syclama.generation.prefixes import MIN_CACHED_PREFIX, common_prefix_length
 from syclama.llm.cache_file import CacheFile
 from syclama.llm.conversation import Conversation, Show
 from syclama.llm.engine import Engine
 from syclama.llm.request import ChatRequest
+from syclama.runtime.kv_cache import MIN_CACHED_PREFIX
+from syclama.runtime.prompt import common_prefix_length
 
 HELP = "talk to a model, with its own chat template"
 _COMMANDS = "/clear forgets the conversation, /regen answers again, /read FILE adds a file to your next message"

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -104,11 +103,6 @@ def _longest_contexts(
     return {format.name: lengths.longest(format, format) for format in formats}
 
 
-def _cache_figures(memory_plan: MemoryPlan) -> Counter[str]:
-    """Return the sizes and layer counts of each kind of cache, added up."""
-    return sum((state.figures() for state in memory_plan.states), Counter[str]())
-
-
 def _sizes(memory_plan: MemoryPlan) -> dict[str, int]:
     sizes = {"weights": memory_plan.weights_bytes, "kv": memory_plan.kv_bytes, "workspace": memory_plan.workspace_bytes}
     return sizes | {"total": sum(sizes.values())}
@@ -133,7 +127,7 @@ def _print_json(parts: list[_Part], longest_contexts: dict[str, int]) -> None:
 def _json_fields(part: _Part) -> dict[str, Any]:
     memory_plan = part.memory_plan
     sizes = _sizes(memory_plan)
-    figures = _cache_figures(memory_plan)
+    figures = memory_plan.cache_figures()
     return {f"{name}_bytes": size for name, size in sizes.items()} | {
         "attention_workspace_bytes": memory_plan.attention.workspace_bytes,
         "window_saving_bytes": figures["window_saving_bytes"],
@@ -185,7 +179,7 @@ def _print_part(part: _Part) -> None:
 
 def _cache_remarks(memory_plan: MemoryPlan) -> Iterator[str]:
     """Yield a sentence for each thing that makes the cache larger or smaller than its length and type suggest."""
-    figures = _cache_figures(memory_plan)
+    figures = memory_plan.cache_figures()
     n_layers = sum(1 for layer in memory_plan.network.layers if memory_plan.shard.runs_layer(layer))
     kv_exact = memory_plan.settings.kv_exact
     if exact_bytes := figures["exact_bytes"]:

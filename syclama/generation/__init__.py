@@ -1,7 +1,7 @@
-"""Generating: several sequences in one batch, shared prefixes, and drafts to verify."""
+"""Text generation with continuous batching: the scheduler, the engine's step, and speculative decoding."""
 
 from syclama.generation.loop import Loop
-from syclama.generation.scheduler import Scheduler
 from syclama.generation.sequence import Sequence
+from syclama.runtime.prompt import EmbeddingSpan, Prompt
 
-__all__ = ["Loop", "Scheduler", "Sequence"]
+__all__ = ["EmbeddingSpan", "Loop", "Prompt", "Sequence"]

@@ -1,87 +1,96 @@
-"""Which jobs have a slot and pages, and which wait.
+"""The scheduler's queue: which sequences have a slot and room in the cache, and which wait.
 
-One order decides it. Each request's first unfinished job comes before any request's second, and so on. Among equals,
-the job that has waited longest comes first, where a request's next job starts to wait when the one before it starts.
+One order decides it. Each request's first unfinished sequence comes before any request's second, and so on. Among
+equals, the one that has waited longest comes first. A request's next sequence starts to wait when the one before it
+starts.
 
-A job starts as soon as it fits beside the running jobs that come before it. Until then it costs nothing, and later
-jobs may pass it. They are preempted if it then needs their room, so nobody waits for a job that comes after it.
+A sequence starts as soon as it fits beside the running sequences that come before it. Until then it costs nothing, and
+later ones may pass it. They are preempted if it then needs their room, so nobody waits for a sequence that comes
+later in the order.
 """
 
 import heapq
 from collections import Counter, deque
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
-from syclama.generation.checkpoints import Checkpoints
-from syclama.generation.prefixes import Prefixes, common_prefix_length
-from syclama.generation.sequence import Sequence, SequenceGroup, by_group, new_seq_id
-from syclama.runtime.executor import ModelExecutor
-from syclama.runtime.states import PAGE_SIZE
+from syclama.generation.sequence import Sequence, SequenceGroup, by_group
+from syclama.runtime.kv_cache import KVCacheManager
+from syclama.runtime.settings import ContextSettings
 
 
 class _Priority(NamedTuple):
-    """The lower one comes first."""
+    """A sequence's place in the order. The lower one comes first."""
 
-    n_siblings: int  # The running jobs of the same request that started before this one.
-    ticket: int
+    n_siblings: int  # This many running sequences of the same request started before this one.
+    ticket: int  # Tickets are numbered in the order in which sequences begin to wait.
+
+
+@dataclass
+class Admitted:
+    """What one round of admission has changed."""
+
+    new: list[Sequence] = field(default_factory=list)  # These have started to generate for the first time.
+    n_preempted: int = 0
 
 
 class Admission:
-    """Moves jobs between the queue and the slots."""
+    """Moves sequences between the queue and the slots."""
 
-    def __init__(
-        self, executor: ModelExecutor, prefixes: Prefixes, checkpoints: Checkpoints, totals: Counter[str]
-    ) -> None:
-        self._executor = executor
-        self._prefixes = prefixes
-        self._checkpoints = checkpoints
-        self._totals = totals
-        self._n_ubatch = executor.memory_plan.settings.n_ubatch
-        self._n_slots = min(
-            executor.memory_plan.settings.n_sequences, self._n_ubatch
-        )  # Each needs a row in every batch.
-        self._is_encoder = executor.memory_plan.network.is_encoder
+    def __init__(self, cache: KVCacheManager, settings: ContextSettings, is_encoder: bool) -> None:
+        self._cache = cache
+        self._n_ubatch = settings.n_ubatch
+        self._n_slots = min(settings.n_sequences, settings.n_ubatch)  # Each slot needs a row in every batch.
+        self._is_encoder = is_encoder
         self.waiting = deque[Sequence]()
-        self.running: list[Sequence] = []  # In the order in which they started.
+        self.running: list[Sequence] = []  # They are in the order in which they started.
         self._tickets: dict[Sequence, int] = {}
         self._next_ticket = count()
-        # A job that did not fit beside some others is not tried again while all of them are running.
+        # A sequence that did not fit beside some others is not tried again while all of them are running.
         self._blockers: dict[Sequence, set[Sequence]] = {}
 
     def n_pending(self, sequence: Sequence) -> int:
-        """Return how many of the job's tokens are not in the cache."""
-        return len(sequence.tokens) - self._executor.length(sequence.seq_id)
+        """Return how many of the sequence's tokens are not in the cache."""
+        return len(sequence.tokens) - self._cache.length(sequence.seq_id)
 
     def is_decoding(self, sequence: Sequence) -> bool:
         return sequence.n_generated > 0 and self.n_pending(sequence) == 1
 
-    def admit(self, prefill_budget: int) -> None:
-        """Start the jobs that can start. A request starts another only while its prompts leave room in the budget."""
+    def admit(self, prefill_budget: int) -> Admitted:
+        """Start the sequences that can start, in order.
+
+        A request starts another only while its running prompts have fewer than `prefill_budget` tokens to go.
+        """
+        admitted = Admitted()
         queues = by_group(self.waiting)
-        heap = [(self._priority_in_queue(queue[0]), group) for group, queue in queues.items()]
+        heap = [(self._waiting_priority(queue[0]), group) for group, queue in queues.items()]
         heapq.heapify(heap)
         while heap:
             priority, group = heapq.heappop(heap)
             if group not in queues:
                 continue
             sequence = queues[group].popleft()
-            ahead = [other for other, theirs in self._priorities().items() if theirs < priority]
+            ahead = [other for other, theirs in self._running_priorities().items() if theirs < priority]
             if len(ahead) >= self._n_slots:
-                return
+                break
             if not self._has_rows_for(sequence, prefill_budget) or not self._can_start(sequence, ahead):
                 continue
             while len(self.running) >= self._n_slots or not self._fits(sequence, self.running):
-                queues.pop(self._preempt_last().group, None)
+                preempted = self._preempt_last()
+                admitted.n_preempted += 1
+                queues.pop(preempted.group, None)  # Its request starts nothing more in this round.
+            if sequence.generates and sequence.n_cached is None:
+                admitted.new.append(sequence)
             self._start(sequence)
             if queues.get(group):
-                heapq.heappush(heap, (self._priority_in_queue(queues[group][0]), group))
+                heapq.heappush(heap, (self._waiting_priority(queues[group][0]), group))
+        return admitted
 
-    def evict(self) -> Sequence:
-        """Preempt the job that comes last, because the running ones have outgrown the pool."""
-        assert len(self.running) > 1, "a layout holds any one sequence"
+    def preempt_for_room(self) -> Sequence:
+        """Preempt the sequence that comes last, because the running ones have outgrown the cache."""
+        assert len(self.running) > 1, "the cache has room for any one sequence"
         sequence = self._preempt_last()
         self._blockers[sequence] = set(self.running)
         return sequence
@@ -94,102 +103,65 @@ class Admission:
         self._tickets.pop(sequence, None)
         self._blockers.pop(sequence, None)
 
-    def _priority_in_queue(self, sequence: Sequence) -> _Priority:
+    def _waiting_priority(self, sequence: Sequence) -> _Priority:
+        """Return the priority of a request's next sequence, and give it a ticket if it has none."""
         if sequence not in self._tickets:
             self._tickets[sequence] = next(self._next_ticket)
         siblings = [other for other in self.running if other.group is sequence.group]
         return _Priority(len(siblings), self._tickets[sequence])
 
-    def _priorities(self) -> dict[Sequence, _Priority]:
-        """Return those of the running jobs."""
+    def _running_priorities(self) -> dict[Sequence, _Priority]:
         priorities = {}
-        counts = Counter[SequenceGroup]()
+        n_started = Counter[SequenceGroup]()
         for sequence in self.running:
-            priorities[sequence] = _Priority(counts[sequence.group], self._tickets[sequence])
-            counts[sequence.group] += 1
+            priorities[sequence] = _Priority(n_started[sequence.group], self._tickets[sequence])
+            n_started[sequence.group] += 1
         return priorities
 
     def _has_rows_for(self, sequence: Sequence, prefill_budget: int) -> bool:
-        if self._is_encoder:  # It must see a text whole, in one batch.
-            return not self.running or sum(other.n_prompt for other in (*self.running, sequence)) <= prefill_budget
+        """Say whether the next batch would have any rows for `sequence`."""
+        if self._is_encoder:  # An encoder must see each text whole, in one batch.
+            n_tokens = sum(other.n_prompt for other in (*self.running, sequence))
+            return not self.running or n_tokens <= prefill_budget
         siblings = [other for other in self.running if other.group is sequence.group and not self.is_decoding(other)]
         return sum(map(self.n_pending, siblings)) < prefill_budget
 
     def _can_start(self, sequence: Sequence, ahead: list[Sequence]) -> bool:
-        """Say whether `sequence` can start beside the jobs `ahead` of it. No page is copied or evicted to find out."""
+        """Say whether `sequence` can start beside those `ahead` of it. Nothing is copied or evicted to find out."""
         if sequence in self._blockers and self._blockers[sequence].issubset(self.running):
             return False
         self._blockers.pop(sequence, None)
         if sequence.generates and self.running:
-            length, source = self._best_prefix(sequence)
-            if self._is_prefix_coming(sequence, length, ahead):
-                return False
-            if source not in self._prefixes.stashed:
-                self._take_prefix(sequence, length, source)  # Pages that it shares with running jobs count once.
+            match = self._cache.find_prefix(sequence, self.running)
+            if any(self._cache.will_have_longer_prefix(sequence, match, other) for other in ahead):
+                return False  # Waiting for that prefill costs less than repeating it.
+            self._cache.share_prefix(sequence, match)
         if self._fits(sequence, ahead):
             return True
-        self._executor.free(sequence.seq_id)
+        self._cache.free(sequence.seq_id)
         self._blockers[sequence] = set(ahead)
         return False
 
     def _fits(self, sequence: Sequence, others: Collection[Sequence]) -> bool:
-        if not others or self._is_encoder:  # The layout holds any one sequence, and any batch of an encoder.
+        """Say whether the cache could hold `sequence` and `others` until their prefill is done."""
+        if not others or self._is_encoder:  # The cache has room for any one sequence, and any batch of an encoder.
             return True
         counts = {each.seq_id: self.n_pending(each) for each in (*others, sequence)}
         if counts[sequence.seq_id] <= self._n_ubatch:
-            # A short prompt may use pages that a long one will not reach for some steps.
+            # A short prompt may use room that a long one will not reach for some steps.
             counts = {seq_id: min(n_tokens, self._n_ubatch) for seq_id, n_tokens in counts.items()}
-        return self._executor.could_hold(counts)
-
-    def _reusable_tokens(self, sequence: Sequence) -> np.ndarray:
-        """A job that reuses no prefix still resumes where it was preempted. The last token is never reused."""
-        return sequence.token_array() if sequence.reuses_prefix else sequence.token_array()[: sequence.n_evaluated + 1]
-
-    def _best_prefix(self, sequence: Sequence) -> tuple[int, Hashable]:
-        running = [(other.seq_id, other.token_array()) for other in self.running if other.generates]
-        length, source = self._prefixes.best(self._reusable_tokens(sequence), running)
-        return (length, source) if length else (0, None)
-
-    def _is_prefix_coming(self, sequence: Sequence, n_cached: int, ahead: list[Sequence]) -> bool:
-        """Say whether a job has yet to finish a page or more of prefill that this one needs too."""
-        tokens = self._reusable_tokens(sequence)
-        for other in ahead:
-            if other.n_cached is None:
-                continue  # It only reads its prompt, and shares nothing.
-            shared = min(common_prefix_length(tokens, other.token_array()), self._checkpoints.last(other))
-            if shared >= other.n_cached + PAGE_SIZE and shared > max(n_cached, self._executor.length(other.seq_id)):
-                return True
-        return False
-
-    def _take_prefix(self, sequence: Sequence, length: int, source: Hashable) -> None:
-        if length > self._executor.length(sequence.seq_id):
-            self._executor.free(sequence.seq_id)
-            self._prefixes.give(source, sequence.seq_id, length)
+        return self._cache.could_hold(counts)
 
     def _start(self, sequence: Sequence) -> None:
-        if sequence.generates:
-            if not sequence.reuses_prefix:
-                self._executor.free(sequence.seq_id)  # A prompt cache may have filled it.
-            length, source = self._best_prefix(sequence)
-            self._take_prefix(sequence, length, source)
-            self._prefixes.touch(source)
-            self._checkpoints.plan(sequence, source)
-            if sequence.n_cached is None:
-                sequence.n_cached = self._executor.length(sequence.seq_id)
-                self._totals.update(prompt_tokens=sequence.n_prompt, cached_tokens=sequence.n_cached)
+        self._cache.start(sequence, self.running)
         self.waiting.remove(sequence)
         self.running.append(sequence)
 
     def _preempt_last(self) -> Sequence:
-        """The prefix cache gets its sequence, so it is evaluated again only if neither the pool nor RAM keeps that."""
-        priorities = self._priorities()
+        """Move the running sequence that comes last in the order back to the queue."""
+        priorities = self._running_priorities()
         sequence = max(self.running, key=priorities.__getitem__)
         self.running.remove(sequence)
         self.waiting.appendleft(sequence)
-        if sequence.generates:
-            self._checkpoints.keep_whole(sequence)
-            sequence.seq_id = new_seq_id()
-        else:
-            self._executor.free(sequence.seq_id)
-        self._totals["preemptions"] += 1
+        self._cache.preempt(sequence)
         return sequence

@@ -1,79 +1,104 @@
-"""One prompt to continue, and the rules by which its tokens are chosen."""
+"""A sequence: one prompt to continue, the tokens generated so far, and the rules by which the next is chosen."""
 
-from collections import abc, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
-from itertools import count
 from time import perf_counter
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from syclama.generation.prefixes import CheckpointPriority
+from syclama.runtime.kv_cache import CheckpointPriority, new_seq_id
+from syclama.runtime.prompt import Prompt
 from syclama.sampling import Sampler
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
-new_seq_id = count().__next__
 
 
 class Constraint(Protocol):
+    """A rule for which tokens may come next, such as a grammar."""
+
     def choose(self, logits: np.ndarray, sample: Callable[[np.ndarray], int]) -> int:
         """Pick the next token with `sample`, among those that may come next."""
 
     @property
     def is_complete(self) -> bool:
-        """Whether nothing may follow the tokens that were chosen."""
+        """Say whether nothing may follow the tokens that were chosen."""
+
+
+class OutputCounts(NamedTuple):
+    """How many of a sequence's rows in a batch need an output."""
+
+    n_logits: int  # These are the last rows.
+    n_hidden_only: int  # These come just before them, and need hidden states but no logits.
 
 
 class SequenceGroup:
-    """The jobs of one request, such as its prompts or its `n` answers. They have one fair share between them."""
+    """The sequences of one request, such as its prompts or its `n` answers. They have one fair share between them."""
 
-    # Setting this cancels them all at the next step. Unlike a call, an assignment cannot be interrupted.
+    # Setting this cancels them all at the next step. Unlike a call, an assignment cannot be interrupted by Ctrl-C.
     is_abandoned = False
 
 
 class Sequence:
-    """Its callbacks run in the scheduler's thread. Any thread may set `requested_finish`."""
+    """One prompt and its continuation.
 
-    generates = True  # if not, it only reads its prompt, which it neither shares nor keeps
+    Its callbacks run in the thread that takes the engine's step. Any thread may set `requested_finish`.
+    """
+
+    # A subclass that generates nothing only evaluates its prompt, and neither shares nor keeps a prefix.
+    generates = True
 
     def __init__(
         self,
-        prompt: abc.Sequence[int],
+        prompt: Prompt,
         sampler: Sampler,
         max_tokens: int | None = None,
         end_ids: Collection[int] = (),
         constraint: Constraint | None = None,
     ) -> None:
-        self.tokens, self.n_prompt = list(prompt), len(prompt)
-        self.seq_id: Hashable = new_seq_id()
+        self.prompt = prompt
+        self.n_prompt = len(prompt)
+        self.tokens = list(prompt.tokens)  # Generated tokens are appended.
+        self.seq_id: Hashable = new_seq_id()  # The cache knows the sequence by this id.
         self.group = SequenceGroup()
-        self._token_array = np.empty(0, np.int32)
-        self.positions: Callable[[int, int], abc.Sequence[int]] = (
-            range  # RoPE's, of its tokens from one index to another
-        )
-        self.reuses_prefix = True  # If not, its whole prompt is evaluated, whatever the cache holds.
-        self.n_evaluated = 0
-        self._sampler, self._max_tokens, self._end_ids, self._constraint = sampler, max_tokens, end_ids, constraint
-        self.on_token: Callable[[int, np.ndarray], object] = lambda token, logits: None  # a true result stops it
-        self.on_prefilled: Callable[[], None] | None = None  # when its prompt's cache is best kept
+        self._sampler = sampler
+        self._max_tokens = max_tokens
+        self._end_ids = end_ids
+        self._constraint = constraint
+        self._keys: np.ndarray | None = None
+
+        # The caller may set these.
+        self.reuses_prefix = True  # If this is false, the whole prompt is evaluated, whatever the cache has.
+        # A window or a recurrent state, which cannot rewind, should be copied at these lengths for later requests.
+        self.checkpoints: dict[int, CheckpointPriority] = {}
+        # This gets each new token and its logits. A true result stops the sequence.
+        self.on_token: Callable[[int, np.ndarray], object] = lambda token, logits: None
+        # This is called during prefill, at the best moment to save the prompt's cache.
+        self.on_prefilled: Callable[[], None] | None = None
         self.on_end: Callable[[], None] = lambda: None
-        self.requested_finish: FinishReason | None = None
+        self.requested_finish: FinishReason | None = None  # The next step ends the sequence with this reason.
+
+        # The engine sets these.
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
-        self.n_cached: int | None = None  # of the prompt's tokens, that were not evaluated again
-        self.checkpoints: dict[
-            int, CheckpointPriority
-        ] = {}  # lengths that a state which cannot go back should be kept at
-        self.attention_paths: dict[str, None] = {}  # that its attention took
-        self.times: dict[Literal["began", "prefilled", "ended"], float] = {}  # by `perf_counter`
-        self.n_drafted = self.n_accepted = self._n_sampled = 0
+        self.n_evaluated = 0  # This many tokens were in the cache after the latest batch.
+        self.n_cached: int | None = None  # This many prompt tokens came from the cache. It is None until the start.
+        self.n_drafted = 0
+        self.n_accepted = 0
+        self._n_sampled = 0
+        self.attention_paths: dict[str, None] = {}  # This is an ordered set of the paths that its batches took.
+        self.times: dict[Literal["began", "prefilled", "ended"], float] = {}  # These come from `perf_counter`.
 
-    def token_array(self) -> np.ndarray:
-        """Return the tokens for comparing prefixes. Each is converted once, however long the job waits."""
-        if new := self.tokens[len(self._token_array) :]:
-            self._token_array = np.concatenate([self._token_array, np.array(new, np.int32)])
-        return self._token_array
+    def keys(self) -> np.ndarray:
+        """Return the int64 keys that the prefix cache compares: the prompt's, and then the generated tokens' ids."""
+        # Each token is converted once, however often a waiting sequence is looked up.
+        if self._keys is None:
+            self._keys = self.prompt.keys
+        new_tokens = self.tokens[len(self._keys) :]
+        if new_tokens:
+            self._keys = np.concatenate([self._keys, np.array(new_tokens, np.int64)])
+        return self._keys
 
     @property
     def n_generated(self) -> int:
@@ -81,30 +106,33 @@ class Sequence:
 
     @property
     def n_steps(self) -> int:
-        """That its generation took. The first token comes from the prompt's pass, and an end token counts."""
+        """The number of decode steps. The first token comes from prefill and is not counted, but an end token is."""
         return max(self._n_sampled - 1, 0)
 
     def seconds(self) -> tuple[float, float]:
-        """That its prompt and its generation have taken so far."""
+        """Return the seconds that prefill and decode have taken so far."""
         now = self.times.get("ended", perf_counter())
-        began, read = self.times.get("began", now), self.times.get("prefilled", now)
-        return read - began, now - read
+        began = self.times.get("began", now)
+        prefilled = self.times.get("prefilled", now)
+        return prefilled - began, now - prefilled
 
-    def room(self, n_ctx: int) -> int:
-        """How many more tokens it may generate."""
-        spare = n_ctx - len(self.tokens)
-        return spare if self._max_tokens is None else min(spare, self._max_tokens - self.n_generated)
+    def n_remaining(self, n_ctx: int) -> int:
+        """Return how many more tokens may be generated in a context of `n_ctx`."""
+        n_free = n_ctx - len(self.tokens)
+        if self._max_tokens is None:
+            return n_free
+        return min(n_free, self._max_tokens - self.n_generated)
 
-    def wants(self, start: int, end: int) -> tuple[int, int]:
-        """Of those tokens, how many of the last want logits, and how many before them want hidden states alone."""
-        return int(end == len(self.tokens)), 0
+    def output_counts(self, start: int, end: int) -> OutputCounts:
+        """Say which outputs are needed from a batch that evaluates the tokens from `start` to `end`."""
+        return OutputCounts(n_logits=1 if end == len(self.tokens) else 0, n_hidden_only=0)
 
-    def take_hidden(self, start: int, rows: np.ndarray) -> None:
-        """Those that it wanted, of the tokens from `start` on."""
+    def take_hidden_states(self, start: int, rows: np.ndarray) -> None:
+        """Receive the hidden states, [rows, n_embd], of a batch that evaluated the tokens from `start` on."""
 
     def choose(self, logits: np.ndarray, n_ctx: int) -> FinishReason | None:
-        """Sample the next token, and say whether that is the end."""
-        if self.room(n_ctx) <= 0:
+        """Sample the next token from `logits`, [n_vocab], and append it. Return the reason if the sequence ends."""
+        if self.n_remaining(n_ctx) <= 0:
             return "length"
         sample = partial(self._sampler.sample, history=self.tokens)
         token = self._constraint.choose(logits, sample) if self._constraint else sample(logits)
@@ -114,10 +142,11 @@ class Sequence:
         self.tokens.append(token)
         if self.on_token(token, logits) or (self._constraint and self._constraint.is_complete):
             return "stop"
-        return None if self.room(n_ctx) else "length"
+        return None if self.n_remaining(n_ctx) else "length"
 
 
 def by_group(sequences: Iterable[Sequence]) -> dict[SequenceGroup, deque[Sequence]]:
+    """Sort `sequences` into their requests, keeping their order."""
     groups = defaultdict[SequenceGroup, deque[Sequence]](deque)
     for sequence in sequences:
         groups[sequence.group].append(sequence)

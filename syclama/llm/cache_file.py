@@ -8,14 +8,13 @@ import numpy as np
 
 from gguf_io.writer import is_read_only
 from sycl_backend import Error
-from syclama.generation.prefixes import MIN_CACHED_PREFIX, common_prefix_length
 from syclama.notices import note
 from syclama.runtime import prompt_cache
 from syclama.runtime.executor import ModelExecutor
-from syclama.runtime.head import MtpDrafter
+from syclama.runtime.kv_cache import MIN_CACHED_PREFIX
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import require_generation
-from syclama.runtime.reuse import reusable_length
+from syclama.runtime.prompt import are_plain_tokens, common_prefix_length
 
 
 class CacheFile:
@@ -33,9 +32,8 @@ class CacheFile:
         self._tokens = _reusable_tokens(self._saved)
         self._length = self._saved.length if self._saved else 0
         self._n_loaded = 0
-        has_exact_ends = any(state.exact_page_bytes for own in memory_plan.per_device for state in own.states)
         n_exact_saved = self._saved.n_exact if self._saved else 0
-        self._lacks_exact_ends = has_exact_ends and n_exact_saved < memory_plan.settings.kv_exact
+        self._lacks_exact_ends = memory_plan.has_exact_ends and n_exact_saved < memory_plan.settings.kv_exact
         if not read_only:
             self._check_writable()
         elif not self._saved:
@@ -52,20 +50,19 @@ class CacheFile:
         note(f"the prompt cache {self.path} is read-only, so it is used and not updated")
         self.read_only = True
 
-    def restore(
-        self, executor: ModelExecutor, seq_id: Hashable, head: MtpDrafter | None, prompt: Sequence[int] | None
-    ) -> list[int]:
+    def restore(self, executor: ModelExecutor, seq_id: Hashable, prompt: Sequence[int] | None) -> list[int]:
         """Give the empty `seq_id` what fits of the file, or what `prompt` can use of it. Return the restored tokens."""
         if not self._saved:
             return []
         length = min(len(self._tokens), executor.memory_plan.settings.n_ctx)
         if prompt is not None:  # The prompt's last token is always evaluated, since its logits are needed.
             length = min(length, common_prefix_length(self._tokens, np.array(prompt[:-1])))
-        self._saved.load(executor, seq_id, length, head)
+        self._saved.load(executor.cache, seq_id, length)
         if prompt is not None:
-            executor.truncate(reusable_length(executor, seq_id, length, len(prompt) - 1), seq_id)
+            n_reusable = executor.cache.reusable_length(length, len(prompt) - 1, seq_id)
+            executor.cache.truncate(n_reusable, seq_id)
         self._saved = None  # This closes the file, which would keep its disk space after it is replaced.
-        self._n_loaded = executor.length(seq_id)
+        self._n_loaded = executor.cache.length(seq_id)
         return self._tokens[: self._n_loaded].tolist()
 
     def tell_loaded(self) -> None:
@@ -81,15 +78,18 @@ class CacheFile:
     def _n_reusable(self, executor: ModelExecutor, tokens: Sequence[int]) -> int:
         """Count the first of `tokens` that the file, as it was opened, can provide."""
         n_shared = common_prefix_length(self._tokens, np.array(tokens))
-        return n_shared if prompt_cache.can_restore(executor, self._length, n_shared) else 0
+        return n_shared if executor.cache.can_restore(self._length, n_shared) else 0
 
-    def save(self, executor: ModelExecutor, seq_id: Hashable, tokens: Sequence[int], head: MtpDrafter | None) -> None:
-        """Replace the file with `seq_id`, unless it is read-only or holds more of use already."""
-        length = executor.length(seq_id)
-        tokens = tokens[:length]
+    def save(self, executor: ModelExecutor, seq_id: Hashable, keys: np.ndarray) -> None:
+        """Replace the file with `seq_id`, whose prefix keys are `keys`, unless it is read-only or holds more of use."""
+        length = executor.cache.length(seq_id)
+        if not are_plain_tokens(keys[:length]):
+            self._tell(f"prompt cache: {self.path} holds only tokens, so a prompt with embeddings is not saved")
+            return
+        tokens = keys[:length].tolist()
         if self.read_only or not self._is_worth_saving(executor, tokens):
             return
-        prompt_cache.save(self.path, executor, seq_id, tokens, range(length), head)
+        prompt_cache.save(self.path, executor, seq_id, tokens, range(length))
         self._tell(f"prompt cache: {length} tokens saved to {self.path}")
 
     def _is_worth_saving(self, executor: ModelExecutor, tokens: Sequence[int]) -> bool:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from sycl_backend import Error
 from syclama.chat import Message, Part
-from syclama.generation import Sequence
+from syclama.generation import Prompt, Sequence
 from syclama.llm.answer import Answer
 from syclama.llm.engine import Engine
 from syclama.llm.request import ChatRequest
@@ -88,7 +88,7 @@ class Conversation:
                 break
             n_left = None if max_tokens is None else max_tokens - len(generated)
             end_ids = self._input_processor.tokenizer.end_ids
-            answer.sequence = Sequence(prompt, self._sampler, n_left, end_ids, answer.constraint)
+            answer.sequence = Sequence(Prompt(prompt), self._sampler, n_left, end_ids, answer.constraint)
             sequences.append(answer.sequence)
             generated += self._stream(answer, show)
             if answer.sequence.finish_reason != "length":

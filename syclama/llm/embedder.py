@@ -8,6 +8,7 @@ import numpy as np
 
 from sycl_backend import Error
 from syclama.checks import whole_numbers
+from syclama.generation import Prompt
 from syclama.generation.pooling import PoolingSequence
 from syclama.layers.network import Network
 from syclama.llm.input_processor import InputProcessor
@@ -123,13 +124,13 @@ class Embedder:
             raise BadRequest("a text is empty", "input")
         if not self._network.is_encoder:
             self._memory_plan.check_prefill(0, len(tokens))
-            return PoolingSequence(tokens, pooling)
+            return PoolingSequence(Prompt(tokens), pooling)
         # BERT tells a pair's two segments apart. The second one's positions are shifted by the training length,
         # which the model's embedding layer reads as the second token type.
         n_first = n_first_segment or len(tokens)
         shift = self._network.n_ctx_train
         positions = [*range(n_first), *range(shift + n_first, shift + len(tokens))]
-        return PoolingSequence(tokens, pooling, positions)
+        return PoolingSequence(Prompt(tokens, positions=positions), pooling, is_encoder=True)
 
 
 def _results(sequences: Sequence[PoolingSequence]) -> np.ndarray:

@@ -21,10 +21,9 @@ from host_os import available_memory
 from sycl_backend import Error
 from syclama.devices import Devices
 from syclama.files import open_model_file
-from syclama.generation import Loop, Scheduler, Sequence
-from syclama.generation.drafts import ModelDrafter, NgramDrafter, check_same_vocabulary
-from syclama.generation.scheduler import Drafter
-from syclama.generation.sequence import new_seq_id
+from syclama.generation import Loop, Prompt, Sequence
+from syclama.generation.drafter import Drafter
+from syclama.generation.drafters import ModelDrafter, MtpDrafter, NgramDrafter, check_same_vocabulary
 from syclama.llm.answer import Answer, Delta
 from syclama.llm.cache_file import CacheFile
 from syclama.llm.embedder import Embedder
@@ -33,7 +32,7 @@ from syclama.model import Model
 from syclama.options import LLMOptions, UpTo
 from syclama.placement import Placement
 from syclama.runtime.fit import warn_if_untrained
-from syclama.runtime.head import MtpDrafter
+from syclama.runtime.kv_cache import new_seq_id
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import require_generation, settings_for
 from syclama.runtime.settings import ContextSettings
@@ -94,16 +93,17 @@ class Engine:
             self.cache_file = CacheFile(path, self.memory_plan, options.prompt_cache_ro, self._frontend.tell)
         self._saves_on_close = only_prompt is None
 
-        drafter = None
+        drafter: Drafter | None = None
         if settings.n_draft and not settings.head:
             drafter = self._new_drafter(settings.with_n_ctx(self.memory_plan.settings.n_ctx), options.draft_p_min)
         self.executor = model.new_executor(self.memory_plan)
-        self._head = MtpDrafter(self.executor) if self.memory_plan.head else None
-        self.loop = Loop(Scheduler(self.executor, self._head or drafter, host_bytes=self.max_host_cache_bytes))
+        self.cache = self.executor.cache
+        if self.memory_plan.head:
+            drafter = MtpDrafter(self.executor)
+        self.draft_source = drafter.name if drafter else None  # This says in a word or two where drafts come from.
+        self.loop = Loop(self.executor, drafter, self.max_host_cache_bytes)
         warn_if_untrained(self.memory_plan, stacklevel=4)
         self._restored_seq_id = new_seq_id()
-        self._counted_state: object = None
-        self._page_counts: dict[str, int] = {}
         if self.cache_file:
             self._restore(self.cache_file)
         self._frontend.tell(f"device: {model.devices}")
@@ -119,21 +119,12 @@ class Engine:
         """Whether any sequence is waiting or running."""
         return self.loop.busy
 
-    @property
-    def draft_source(self) -> str | None:
-        """Where draft tokens come from, in a word or two, or None if there are none."""
-        if self.memory_plan.head:
-            return "its head"
-        if not self.loop.scheduler.drafter:
-            return None
-        return "model" if self.memory_plan.settings.draft else "ngram"
-
     def add(self, sequences: abc.Sequence[Sequence]) -> None:
         """Queue the sequences of one request. They have one fair share of the engine between them."""
         if self._only_prompt is not None:
             (sequence,) = sequences
             sequence.seq_id = self._restored_seq_id
-            if self.cache_file and self.executor.length(sequence.seq_id) < sequence.n_prompt - 1:
+            if self.cache_file and self.cache.length(sequence.seq_id) < sequence.n_prompt - 1:
                 self._save_after_prefill(sequence, self.cache_file)
         self.loop.submit(sequences)
 
@@ -186,26 +177,11 @@ class Engine:
             raise
 
     def stats(self) -> EngineStats:
-        scheduler = self.loop.scheduler
-        return EngineStats(scheduler.totals, list(scheduler.running), scheduler.prefixes.stashed_bytes)
+        return EngineStats(self.loop.counters, self.loop.running, self.cache.host_bytes_used)
 
     def count_pages(self) -> dict[str, int]:
         """Count the cache's pages that are active, cached for reuse, and free. Call it between steps."""
-        scheduler = self.loop.scheduler
-        running = [sequence.seq_id for sequence in scheduler.running]
-        kept = list(scheduler.prefixes.kept)
-        # Counting takes as long as a small model's step, so it waits for a change.
-        state = (running, kept, self.executor.pages())
-        if state != self._counted_state:
-            active = self.executor.pages(running)
-            both = self.executor.pages([*running, *kept])
-            self._counted_state = state
-            self._page_counts = {
-                "active": active["held"],
-                "cached": both["held"] - active["held"],
-                "free": both["free"],
-            }
-        return self._page_counts
+        return self.cache.page_usage(self.loop.running)._asdict()
 
     def save_prefix(self, tokens: abc.Sequence[int]) -> Sequence:
         """Prefill `tokens` and save them to the prompt cache, which then takes nothing else. Return their sequence.
@@ -214,7 +190,7 @@ class Engine:
         follow must therefore be saved before the first of them.
         """
         assert self.cache_file
-        sequence = Sequence(tokens, Sampler(), max_tokens=0)
+        sequence = Sequence(Prompt(tokens), Sampler(), max_tokens=0)
         self._save_after_prefill(sequence, self.cache_file)
         self._saves_on_close = False
         self.run([sequence])
@@ -266,16 +242,16 @@ class Engine:
         return ModelDrafter(draft_model.new_executor(memory_plan), self.model.n_vocab, settings.n_draft, p_min)
 
     def _restore(self, cache_file: CacheFile) -> None:
-        tokens = cache_file.restore(self.executor, self._restored_seq_id, self._head, self._only_prompt)
+        tokens = cache_file.restore(self.executor, self._restored_seq_id, self._only_prompt)
         if self._only_prompt is not None:
             cache_file.tell_reuse(len(tokens))
         elif tokens:
-            self.loop.scheduler.prefixes.keep(self._restored_seq_id, tokens)
+            self.cache.keep_prefix(self._restored_seq_id, tokens)
 
     def _save_after_prefill(self, sequence: Sequence, cache_file: CacheFile) -> None:
         def save() -> None:
             began = perf_counter()
-            cache_file.save(self.executor, sequence.seq_id, sequence.tokens, self._head)
+            cache_file.save(self.executor, sequence.seq_id, sequence.keys())
             seconds = perf_counter() - began
             # The time of saving does not count against the sequence's speed.
             sequence.times = {moment: at + seconds for moment, at in sequence.times.items()}
@@ -283,10 +259,10 @@ class Engine:
         sequence.on_prefilled = save
 
     def _save_latest(self) -> None:
-        kept = self.loop.scheduler.prefixes.kept
-        if self.cache_file and self._saves_on_close and kept:
-            seq_id, tokens = list(kept.items())[-1]
-            self.cache_file.save(self.executor, seq_id, tokens.tolist(), self._head)
+        latest = self.cache.latest_prefix()
+        if self.cache_file and self._saves_on_close and latest:
+            seq_id, keys = latest
+            self.cache_file.save(self.executor, seq_id, keys)
 
 
 def _host_cache_limit(cache_ram: int | UpTo, memory_plan: MemoryPlan) -> int:

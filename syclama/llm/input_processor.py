@@ -24,8 +24,7 @@ from syclama.chat.patterns import NAME, fill_slots
 from syclama.chat.template import RenderedPrompt
 from syclama.checks import whole_numbers
 from syclama.files import read_text
-from syclama.generation import Sequence
-from syclama.generation.prefixes import CheckpointPriority, common_prefix_length
+from syclama.generation import Prompt, Sequence
 from syclama.generation.sequence import Constraint
 from syclama.llm.answer import Answer
 from syclama.llm.formats import answer_format, callable_tools
@@ -34,8 +33,10 @@ from syclama.llm.messages import plain_messages, plain_tool
 from syclama.llm.output import OutputProcessor, ReplyRules
 from syclama.llm.request import BadRequest, ChatRequest, CompletionRequest, InfillRequest, Request, TextOrTokens
 from syclama.options import AnswerOptions, GenerationOptions, LLMOptions
+from syclama.runtime.kv_cache import CheckpointPriority
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import require_generation
+from syclama.runtime.prompt import common_prefix_length
 from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
 
@@ -177,7 +178,7 @@ class InputProcessor:
         options = self._options_of(request)
         sampler = self.sampler(options, index)
         constraint = self._constraint(rules)
-        sequence = Sequence(prompt, sampler, options.max_tokens, self.tokenizer.end_ids, constraint)
+        sequence = Sequence(Prompt(prompt), sampler, options.max_tokens, self.tokenizer.end_ids, constraint)
         sequence.reuses_prefix = request.cache_prompt
         stops = AnswerOptions.declarations()["stop"].checked(request.stop or self._default_stops)
         output = OutputProcessor(self.tokenizer.stream(rules.marks), stops, rules)

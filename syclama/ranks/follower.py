@@ -9,8 +9,6 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-import numpy as np
-
 from sycl_backend import Error, default_backend
 from sycl_backend.oneccl import CollectiveError, Communicator
 from syclama.files import open_model_file
@@ -60,9 +58,9 @@ class Follower:
         elif order == "drop":
             self._kept.pop(arguments[0], None)
         elif order == "forward":
-            self._kept[arguments[0]].forward([Input(np.array(given), *rest) for given, *rest in arguments[1]])
+            self._kept[arguments[0]].forward([Input.from_plain(plain) for plain in arguments[1]])
         elif order in ("truncate", "fork", "free"):
-            getattr(self._kept[arguments[0]], order)(*arguments[1:])
+            getattr(self._kept[arguments[0]].cache, order)(*arguments[1:])
 
 
 def follow(rank_id: RankId, leader: Connection) -> NoReturn:

@@ -13,8 +13,6 @@ from itertools import count
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
-import numpy as np
-
 from sycl_backend import Device, Error
 from sycl_backend.oneccl import CollectiveError, Communicator
 from syclama.ranks.wire import RankId, receive, send
@@ -105,14 +103,11 @@ class LeaderExecutor(ModelExecutor):
         group.broadcast("executor", self._number, model, memory_plan.settings.as_plain())
         super().__init__(device, memory_plan)
         memory_plan.transfers.communicator = group.communicator
+        self.cache.add_observer(_FollowerCaches(group, self._number))
         group.gather_replies()
 
-    def _announce(self, batch: Sequence[Input]) -> None:
-        plain = [
-            (np.asarray(each.tokens).tolist(), list(each.positions), each.n_logits, each.seq_id, each.n_hidden_only)
-            for each in batch
-        ]
-        self._group.broadcast("forward", self._number, plain)
+    def _before_layers(self, batch: Sequence[Input]) -> None:
+        self._group.broadcast("forward", self._number, [each.as_plain() for each in batch])
 
     def forward(self, batch: Sequence[Input], logits: Any = None, hidden: Any = None) -> None:
         try:
@@ -120,14 +115,19 @@ class LeaderExecutor(ModelExecutor):
         except CollectiveError as error:
             self._group.await_verdict(error)
 
-    def truncate(self, length: int, seq_id: Hashable = 0) -> None:
+
+class _FollowerCaches:
+    """Repeats each change to rank 0's cache on the other ranks."""
+
+    def __init__(self, group: RankGroup, number: int) -> None:
+        self._group = group
+        self._number = number
+
+    def truncate(self, length: int, seq_id: Hashable) -> None:
         self._group.broadcast("truncate", self._number, length, seq_id)
-        super().truncate(length, seq_id)
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         self._group.broadcast("fork", self._number, source, target)
-        super().fork(source, target)
 
     def free(self, seq_id: Hashable) -> None:
         self._group.broadcast("free", self._number, seq_id)
-        super().free(seq_id)

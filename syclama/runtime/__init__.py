@@ -1,1 +1,1 @@
-"""What runs a model: its weights, the memory of a context, and forward passes over batches."""
+"""What runs a model: the memory plan of a context, its cache, and forward passes over batches."""

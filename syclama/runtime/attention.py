@@ -1,4 +1,4 @@
-"""The attention plans of one device's layers, within a workspace that is reserved once."""
+"""Chooses the attention path for each kind of layer in a batch, within a workspace that is reserved once."""
 
 from dataclasses import replace
 
@@ -10,61 +10,93 @@ from syclama.runtime.batch import BatchShape, RowCounts
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import cache_shape
 
+# Layers that declare equal `AttentionState`s are of one kind, and share a plan.
 Plans = dict[AttentionState, Plan]
 
 
-def _rows_of(state: AttentionState, batch: BatchShape) -> RowCounts:
-    return batch.rows if state.kv_source_layer is None else batch.wanted
+def _query_rows(state: AttentionState, batch: BatchShape) -> RowCounts:
+    """Return the rows that a layer attends from. One that reads another's cache has only the rows with outputs."""
+    return batch.rows if state.kv_source_layer is None else batch.outputs
 
 
 class AttentionPlanner:
+    """Plans the attention of one device's layers. It needs only the device's facts, and not the device."""
+
     def __init__(self, network: Network, facts: DeviceFacts, settings: ContextSettings) -> None:
-        self.facts, self._settings, self._shard = facts, settings, network.weights.shard
-        own = (state for layer, state in enumerate(network.states) if self._shard.runs_layer(layer))
-        self._shapes = {state: cache_shape(state, settings) for state in own if isinstance(state, AttentionState)}
-        n_ctx, n_ubatch = settings.n_ctx, settings.n_ubatch
-        fullest = [(n_ubatch, n_ctx, n_ubatch)], [(1, n_ctx, 1)] * min(settings.n_sequences, n_ubatch)
-        largest = [spec for sequences in fullest for spec in self.specs(BatchShape.of(*sequences)).values()]
-        self.workspace_bytes = max((max_workspace_bytes(spec, facts, settings.policy) for spec in largest), default=0)
-        self._fitted = replace(settings.policy, budget=self.workspace_bytes)
+        self.facts = facts
+        self._settings = settings
+        self._shard = network.weights.shard
+        self._cache_shapes = {
+            state: cache_shape(state, settings)
+            for layer, state in enumerate(network.states)
+            if self._shard.runs_layer(layer) and isinstance(state, AttentionState)
+        }
+        self.workspace_bytes = self._max_workspace_bytes()
+        self._policy_within_workspace = replace(settings.policy, budget=self.workspace_bytes)
+
+    def _max_workspace_bytes(self) -> int:
+        """Return the workspace that the largest prefill batch and the largest decode batch need, in a full context."""
+        n_ctx = self._settings.n_ctx
+        n_ubatch = self._settings.n_ubatch
+        prefill = BatchShape.of((n_ubatch, n_ctx, n_ubatch))
+        decode = BatchShape.of(*[(1, n_ctx, 1)] * min(self._settings.n_sequences, n_ubatch))
+        specs = [*self.specs(prefill).values(), *self.specs(decode).values()]
+        return max((max_workspace_bytes(spec, self.facts, self._settings.policy) for spec in specs), default=0)
 
     def specs(self, batch: BatchShape) -> dict[AttentionState, AttentionSpec]:
-        """The attention of each kind of layer that has any rows in this batch."""
-        specs, shard = {}, self._shard
-        for state, shape in self._shapes.items():
-            if counts := _rows_of(state, batch).counts:
-                rows = ((count, batch.lengths[seq_id]) for seq_id, count in counts.items())
-                n_keys = max(min(length, (state.window or length) + count - 1) for count, length in rows)
-                sizes = max(counts.values()), ceil_div(n_keys, shard.period), sum(counts.values()), len(counts)
-                sinks = state.sinks and not shard.rank % shard.period  # they count once
-                features = {"scale": state.scale, "softcap": state.softcap, "sinks": sinks, "causal": state.causal}
-                specs[state] = AttentionSpec(shape, state.n_heads, *sizes, **features)  # type: ignore[arg-type]
-        return specs
+        """Describe the attention of each kind of layer that has any rows in `batch`, without its padding."""
+        return {state: self._spec(state, batch) for state in self._cache_shapes if _query_rows(state, batch).counts}
+
+    def _spec(self, state: AttentionState, batch: BatchShape) -> AttentionSpec:
+        counts = _query_rows(state, batch).counts
+        n_keys = 0
+        for seq_id, count in counts.items():
+            length = batch.lengths[seq_id]
+            n_visible = min(length, state.window + count - 1) if state.window else length
+            n_keys = max(n_keys, n_visible)
+        # When ranks split the context, each has every `period`-th key, and only the first counts the sinks.
+        period = self._shard.period
+        return AttentionSpec(
+            self._cache_shapes[state],
+            state.n_heads,
+            n_queries=max(counts.values()),
+            n_keys=ceil_div(n_keys, period),
+            n_rows=sum(counts.values()),
+            n_sequences=len(counts),
+            scale=state.scale,
+            softcap=state.softcap,
+            sinks=state.sinks and self._shard.rank % period == 0,
+            causal=state.causal,
+        )
 
     def plans(self, batch: BatchShape) -> Plans:
+        """Choose a path for each kind of layer. This raises an `Error` if the path that the user chose cannot run."""
         plans = {}
         for state, spec in self.specs(batch).items():
             plans[state] = plan(spec, self.facts, self._settings.policy)
             if plans[state].workspace_bytes > self.workspace_bytes:
-                plans[state] = plan(spec, self.facts, self._fitted)
+                plans[state] = plan(spec, self.facts, self._policy_within_workspace)
         return plans
 
-    def with_fillers(self, plans: Plans, batch: BatchShape) -> Plans:
-        """The same paths, for the batch's rounded sizes."""
-        padded = {}
+    def padded(self, plans: Plans, batch: BatchShape) -> Plans:
+        """Plan the same paths again, for the batch's sizes with its padding."""
+        padded_plans = {}
         for state, exact in plans.items():
-            n_rows, n_sequences, longest = _rows_of(state, batch).sizes
-            if (n_rows, n_sequences, longest) == (exact.spec.n_rows, exact.spec.n_sequences, exact.spec.n_queries):
-                padded[state] = exact
+            sizes = _query_rows(state, batch).sizes
+            if sizes == (exact.spec.n_rows, exact.spec.n_sequences, exact.spec.n_queries):
+                padded_plans[state] = exact
                 continue
-            spec = replace(exact.spec, n_rows=n_rows, n_sequences=n_sequences, n_queries=longest)
-            on_onednn = isinstance(exact.tiling, OnednnTiling)  # whose calls follow each sequence's own rows
-            policy = replace(self._fitted, mode=exact.path)
-            padded[state] = replace(exact, spec=spec) if on_onednn else plan(spec, self.facts, policy)
-        return padded
+            spec = replace(exact.spec, n_rows=sizes.n_rows, n_sequences=sizes.n_sequences, n_queries=sizes.longest)
+            if isinstance(exact.tiling, OnednnTiling):  # oneDNN is called for each sequence's real rows.
+                padded_plans[state] = replace(exact, spec=spec)
+            else:
+                policy = replace(self._policy_within_workspace, mode=exact.path)
+                padded_plans[state] = plan(spec, self.facts, policy)
+        return padded_plans
 
     def check_prefill(self, start: int, end: int) -> None:
-        """Plan the longest batches from `start` to `end`, so that a path refuses before any work."""
-        for first in range(start, end, self._settings.n_ubatch)[-2:]:
-            last = min(first + self._settings.n_ubatch, end)
+        """Plan the last two batches of a prefill, which have the most keys, so that a path refuses before any work."""
+        n_ubatch = self._settings.n_ubatch
+        for first in range(start, end, n_ubatch)[-2:]:
+            last = min(first + n_ubatch, end)
             self.plans(BatchShape.of((last - first, last, 0)))

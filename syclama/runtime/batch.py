@@ -1,91 +1,123 @@
-"""What a forward pass takes, and the rounded sizes by which its recording is kept."""
+"""The input of a forward pass, and the padding that lets batches of similar sizes share one command graph.
+
+A batch has one row for each new token. Its "output rows" are those that need logits or a hidden state.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sycl_backend import ceil_div, round_up
+from syclama.runtime.prompt import EmbeddingSpan
 
-_FEW = 32  # rows of a lone sequence, up to which each count has a recording of its own
+_MAX_UNPADDED_ROWS = 32  # Up to this many rows of a lone sequence, each count has a graph of its own.
+_MATMUL_TILE_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Input:
-    """The next positions of one sequence. A batch is a list of these."""
+    """The next rows of one sequence. A batch is a list of these."""
 
-    tokens: Sequence[int] | np.ndarray  # or embeddings, float32 [positions, width]
-    positions: Sequence[int]  # for RoPE alone; the cache counts its own
-    n_logits: int  # the last ones, which want logits or hidden states
+    tokens: Sequence[int]
+    positions: Sequence[int]  # Only RoPE sees these. The cache counts its own.
+    n_logits: int  # This many of the last rows need logits, and can have hidden states too.
     seq_id: Hashable = 0
-    n_hidden_only: int = (
-        0  # those before them that want hidden states alone, which come after all the batch's wanted ones
-    )
-    carried: np.ndarray | None = None  # for a draft head: a hidden state for each token
+    n_hidden_only: int = 0  # This many rows before those need hidden states alone.
+    spans: Sequence[EmbeddingSpan] = ()  # These replace the embeddings of some tokens. They count from the first row.
+    target_hidden: np.ndarray | None = None  # A draft head takes its model's hidden states, [rows, n_embd].
 
-    @property
-    def embeddings(self) -> np.ndarray | None:
-        return self.tokens if isinstance(self.tokens, np.ndarray) and self.tokens.ndim == 2 else None
+    def as_plain(self) -> list[Any]:
+        """Convert to lists and numbers, for another rank. Draft heads run on one rank, so their input is left out."""
+        spans = [[span.start, span.embeddings.tolist()] for span in self.spans]
+        tokens = np.asarray(self.tokens).tolist()
+        return [tokens, list(self.positions), self.n_logits, self.seq_id, self.n_hidden_only, spans]
+
+    @classmethod
+    def from_plain(cls, plain: Sequence[Any]) -> "Input":
+        tokens, positions, n_logits, seq_id, n_hidden_only, plain_spans = plain
+        spans = [EmbeddingSpan(start, np.array(embeddings, np.float32)) for start, embeddings in plain_spans]
+        return cls(tokens, positions, n_logits, seq_id, n_hidden_only, spans)
 
 
 def hidden_by_input(batch: Sequence[Input], hidden: np.ndarray) -> list[np.ndarray]:
-    """Each one's rows of a pass's hidden states, in the order of its positions."""
-    counts = [*(each.n_logits for each in batch), *(each.n_hidden_only for each in batch)]
+    """Divide a pass's hidden states among its inputs, and put each input's rows in the order of their positions.
+
+    `hidden` has the rows with logits of all inputs first, and then the hidden-only rows of all inputs.
+    """
+    counts = [each.n_logits for each in batch] + [each.n_hidden_only for each in batch]
     parts = np.split(hidden, np.cumsum(counts))
-    return [
-        np.concatenate([silent, wanted])
-        for wanted, silent in zip(parts[: len(batch)], parts[len(batch) :], strict=False)
-    ]
+    return [np.concatenate([parts[len(batch) + index], parts[index]]) for index in range(len(batch))]
 
 
-def rounded(count: int) -> int:
-    """By an eighth at most once it is large, and never past a multiple of a matmul's tile."""
-    return count if count <= 2 else round_up(count, min(64, max(4, 1 << max(count.bit_length() - 4, 0))))
+def padded_count(count: int) -> int:
+    """Round a count up, by at most an eighth once it is large, and never past a multiple of a matmul's tile."""
+    if count <= 2:
+        return count
+    eighth = 1 << max(count.bit_length() - 4, 0)
+    return round_up(count, min(_MATMUL_TILE_ROWS, max(4, eighth)))
+
+
+def max_padded_sequences(n_sequences: int) -> int:
+    """Return the most sequences that a batch of `n_sequences` can have once its fillers are added."""
+    return padded_count(n_sequences + 3 + n_sequences // 8)
 
 
 class Sizes(NamedTuple):
+    """The sizes of a batch, fillers included."""
+
     n_rows: int
     n_sequences: int
-    longest: int  # no sequence has more rows
+    longest: int  # No sequence has more rows than this.
 
 
 class RowCounts(NamedTuple):
-    """Each sequence's rows. Fillers are sequences with no keys and no state, which bring the sizes to round ones."""
+    """The number of rows of each sequence in a batch, and the padding."""
 
     counts: Mapping[Hashable, int]
-    fillers: list[int]
+    fillers: list[int]  # Each is the number of rows of a dummy sequence, which has no keys and no state.
     sizes: Sizes
 
     @classmethod
     def exact(cls, counts: Mapping[Hashable, int]) -> "RowCounts":
+        """Describe a batch without padding."""
         return cls(counts, [], Sizes(sum(counts.values()), len(counts), max(counts.values(), default=0)))
 
     @classmethod
-    def padded(cls, counts: Mapping[Hashable, int], most_rows: int) -> "RowCounts":
-        n_rows, n_sequences, longest = (exact := cls.exact(counts)).sizes
-        if n_sequences <= 1 and n_rows <= _FEW:
+    def padded(cls, counts: Mapping[Hashable, int], max_rows: int) -> "RowCounts":
+        """Add fillers that bring the batch to round sizes, within `max_rows`."""
+        exact = cls.exact(counts)
+        n_rows, n_sequences, longest = exact.sizes
+        if n_sequences <= 1 and n_rows <= _MAX_UNPADDED_ROWS:
             return exact
-        all_rows = min(rounded(n_rows), most_rows)
-        longest = min(rounded(longest), all_rows) if longest <= _FEW else all_rows
-        spare = all_rows - n_rows
-        all_sequences = rounded(n_sequences + ceil_div(spare, longest))
-        fillers = [max(0, min(longest, spare - index * longest)) for index in range(all_sequences - n_sequences)]
-        return cls(counts, fillers, Sizes(all_rows, all_sequences, longest))
-
-
-def most_sequences(n_sequences: int) -> int:
-    """With the fillers that a batch of so many may get."""
-    return rounded(n_sequences + 3 + n_sequences // 8)
+        padded_rows = min(padded_count(n_rows), max_rows)
+        longest = min(padded_count(longest), padded_rows) if longest <= _MAX_UNPADDED_ROWS else padded_rows
+        n_filler_rows = padded_rows - n_rows
+        padded_sequences = padded_count(n_sequences + ceil_div(n_filler_rows, longest))
+        fillers = []
+        for _ in range(padded_sequences - n_sequences):
+            fillers.append(min(longest, n_filler_rows))
+            n_filler_rows -= fillers[-1]
+        return cls(counts, fillers, Sizes(padded_rows, padded_sequences, longest))
 
 
 class BatchShape(NamedTuple):
+    """All that the cache and the attention planner need to know of a batch."""
+
     rows: RowCounts
-    wanted: RowCounts
-    lengths: Mapping[Hashable, int]  # of each sequence, with its rows
+    outputs: RowCounts  # These count only the output rows, and only the sequences that have any.
+    lengths: Mapping[Hashable, int]  # Each sequence has this length once the batch is appended.
 
     @classmethod
     def of(cls, *sequences: tuple[int, int, int]) -> "BatchShape":
-        """Unpadded, from each sequence's rows, its length with them, and how many of them are wanted."""
-        rows, lengths, wanted = (dict[Hashable, int](enumerate(column)) for column in zip(*sequences, strict=True))
-        return cls(RowCounts.exact(rows), RowCounts.exact({seq_id: n for seq_id, n in wanted.items() if n}), lengths)
+        """Describe an unpadded batch, for planning. Each sequence is (rows, length with those rows, output rows)."""
+        rows: dict[Hashable, int] = {}
+        lengths: dict[Hashable, int] = {}
+        outputs: dict[Hashable, int] = {}
+        for seq_id, (n_rows, length, n_outputs) in enumerate(sequences):
+            rows[seq_id] = n_rows
+            lengths[seq_id] = length
+            if n_outputs:
+                outputs[seq_id] = n_outputs
+        return cls(RowCounts.exact(rows), RowCounts.exact(outputs), lengths)

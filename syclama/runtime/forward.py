@@ -1,4 +1,11 @@
-"""Recording a pass on one device: the layers that it runs, and what it exchanges with the other devices."""
+"""Builds the command graphs of a forward pass on one device: its layers, its output, and its exchanges with others.
+
+A model's file describes its layers as operations of a `Step`. `_ForwardStep` implements those by adding kernels to a
+graph. Building needs no device, and allocates nothing.
+
+A batch's "output rows" are those that need logits or a hidden state. When part of a model is offloaded, the "host" is
+the CPU that runs it, and the "card" is the device that runs the rest.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,186 +20,230 @@ from graphs.recurrent import DeltaWeights, delta_rule
 from graphs.rope import Rope, RopeTable, rope_table
 from graphs.rows import PaddedCount, Rows
 from graphs.rowwise import LazyRows, evaluate
-from sycl_backend import Buffer, CommandGraph, DeviceFacts, Place, Pointer, Scratch
+from sycl_backend import CommandGraph, DeviceFacts, Place, Pointer, Scratch
 from syclama.layers.network import AttentionState, Network
 from syclama.layers.step import SharedExpert, Step
 from syclama.runtime.attention import Plans
+from syclama.runtime.batch_buffers import BatchBuffers, InputList
 from syclama.runtime.settings import ContextSettings
-from syclama.runtime.states import PagedState, RecurrentState, State
+from syclama.runtime.states import LayerState, PagedState, RecurrentState
 from syclama.runtime.transfers import Transfers
 from syclama.weights import Projection
 
-LOGIT_ROWS = 32  # computed at a time; a whole batch of logits would take hundreds of MiB
 
-
-class PassSizes(NamedTuple):
-    """All of a batch that its recording depends on, beside the attention plans. Fillers count."""
+class GraphSizes(NamedTuple):
+    """All that a batch's graph depends on, other than its attention plans. The counts include padding."""
 
     n_rows: int
-    n_wanted: int
+    n_outputs: int
     n_sequences: int = 1
-    has_embeddings: bool = False
-    quantizes_pages: bool = True
+    has_embeddings: bool = False  # Some rows are given as embeddings, and not looked up by token.
+    quantizes_pages: bool = True  # The batch fills a page of a cache that quantizes whole pages, as kv4 and kv2 do.
 
 
-class Passes:
-    """The memory through which batches come and go, and the recordings that use it."""
+class GraphBuilder:
+    """Builds each kind of graph that one device runs for a context."""
 
     def __init__(
-        self, network: Network, states: Sequence[State], transfers: Transfers, settings: ContextSettings
+        self, network: Network, states: Sequence[LayerState], transfers: Transfers, settings: ContextSettings
     ) -> None:
-        self.network, self.transfers, shard = network, transfers, network.weights.shard
-        self.n_ctx, n_ubatch = settings.n_ctx, settings.n_ubatch
-        self.state_of = {layer: state for state in states for layer in state.layers}
-        # How many rows and wanted rows are real. Then for each row its token, its position, and itself if it is given
-        # as an embedding or else -1. Then the rows that are wanted.
-        self.inputs = Buffer(4 * (2 + 4 * n_ubatch))
-        self.logit_rows = min(LOGIT_ROWS, n_ubatch) if shard.holds("output.weight") and network.n_logits else 0
-        # Embeddings arrive here, and the last layer leaves the wanted rows here.
-        self.hidden = Rows.persistent(n_ubatch if shard.runs_layer(0) or not shard.is_host else 0, network.n_embd)
-        self.logits = Rows.persistent(self.logit_rows, network.n_logits)
-        self.buffers = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer]
-        self.results = self.hidden  # where hidden states leave
-        if network.target:
-            self.results = self.carried = Rows.persistent(n_ubatch, network.target.n_embd)
-            self.buffers.append(self.carried.place.buffer)
+        self.network = network
+        self.transfers = transfers
+        self.n_ctx = settings.n_ctx
+        self.state_of_layer = {layer: state for state in states for layer in state.layers}
+        self.buffers = BatchBuffers(network, settings.n_ubatch)
 
-    def layers(self, facts: DeviceFacts, sizes: PassSizes, plans: Plans) -> CommandGraph:
-        step, network, shard = _Forward(self, facts, sizes, plans), self.network, self.network.weights.shard
-        if shard.runs_layer(0):
-            x = network.first_layer_input(step, step.input_rows())
-            side = network.per_layer_input(step, x)
-        else:
-            x, side = step.receive("x", network.n_embd), None
-            side = step.receive("side", network.per_layer_input_width) if network.per_layer_input_width else None
-        if network.uses_target_cache:
-            x = step.wanted(x, final=True)
+    def layers(self, facts: DeviceFacts, sizes: GraphSizes, plans: Plans) -> CommandGraph:
+        """Build the graph of this device's layers. The last layer leaves the output rows in `buffers.hidden`."""
+        step = _ForwardStep(self, facts, sizes, plans)
+        network = self.network
+        shard = network.weights.shard
+        x, per_layer_input = self._first_inputs(step)
+        if network.uses_target_cache:  # No layer keeps anything, so only the output rows matter from the start.
+            x = step.output_rows(x, is_residual=True)
         for layer in filter(shard.runs_layer, network.layers):
             mixed = network.mix(step, layer, x)
-            # Past the last layer that keeps anything, only the wanted rows matter.
-            if layer == network.last_stateful_layer:
-                x, mixed, side = step.wanted(x, final=True), step.wanted(mixed), side and step.wanted(side)
+            if layer == network.last_stateful_layer:  # No later layer keeps anything of the other rows.
+                x = step.output_rows(x, is_residual=True)
+                mixed = step.output_rows(mixed)
+                if per_layer_input:
+                    per_layer_input = step.output_rows(per_layer_input)
                 if not x.count:
                     break
-            network.finish(step, layer, x, mixed, side)
+            network.finish(step, layer, x, mixed, per_layer_input)
         if shard.is_host:
-            step.send(x=x, **({"side": side} if side else {}))
+            step.send("x", x)
+            if per_layer_input:
+                step.send("per-layer input", per_layer_input)
         return step.graph
+
+    def _first_inputs(self, step: "_ForwardStep") -> tuple[Rows, Rows | None]:
+        """Return the residual stream before this device's first layer, and the per-layer input if there is one."""
+        network = self.network
+        if network.weights.shard.runs_layer(0):
+            x = network.first_layer_input(step, step.input_embeddings())
+            return x, network.per_layer_input(step, x)
+        x = step.receive("x", network.n_embd)
+        if not network.per_layer_input_width:
+            return x, None
+        return x, step.receive("per-layer input", network.per_layer_input_width)
 
     def experts(self, facts: DeviceFacts, layer: int, n_rows: int) -> CommandGraph:
-        """The work of a layer's experts, if it has any, for the card that runs the rest of the layer."""
-        step = _Forward(self, facts, PassSizes(n_rows, 0), {})
-        if experts := self.network.experts.get(layer):
-            x, scores = step.receive("x", experts.width, n_rows), step.receive("scores", experts.n_experts, n_rows)
-            experts(step, x, scores, out := Rows.scratch(n_rows, experts.width), False, None)
-            step.send(routed=out)
+        """Build the host's graph for a layer's offloaded experts. It is empty if the layer has none."""
+        step = _ForwardStep(self, facts, GraphSizes(n_rows, 0), {})
+        experts = self.network.experts.get(layer)
+        if experts:
+            x = step.receive("x", experts.width, n_rows)
+            scores = step.receive("scores", experts.n_experts, n_rows)
+            out = Rows.scratch(n_rows, experts.width)
+            experts(step, x, scores, out, add=False, shared=None)
+            step.send("routed", out)
         return step.graph
 
-    def output(self, facts: DeviceFacts, first: int, count: int) -> CommandGraph:
-        step = _Forward(self, facts, PassSizes(count, count), {})
-        self.network.logits(step, self.hidden.part(first, count), self.logits.part(0, count))
+    def logits(self, facts: DeviceFacts, first: int, count: int) -> CommandGraph:
+        """Build the output layer's graph for `count` output rows from `first` on."""
+        step = _ForwardStep(self, facts, GraphSizes(count, count), {})
+        self.network.logits(step, self.buffers.hidden.part(first, count), self.buffers.logits.part(0, count))
         return step.graph
 
     def hidden_states(self, facts: DeviceFacts, count: int) -> CommandGraph:
-        """In place, and so after the logits."""
-        step = _Forward(self, facts, PassSizes(count, count), {})
-        self.network.hidden_state(step, self.hidden.part(0, count), self.results.part(0, count))
+        """Build the final norm's graph. It may work in place, so it must run after the logits."""
+        step = _ForwardStep(self, facts, GraphSizes(count, count), {})
+        self.network.hidden_state(step, self.buffers.hidden.part(0, count), self.buffers.hidden_out.part(0, count))
         return step.graph
 
 
-class _Forward(Step):
-    def __init__(self, passes: Passes, facts: DeviceFacts, sizes: PassSizes, plans: Plans) -> None:
-        super().__init__(CommandGraph(facts))
-        self._passes, self._sizes, self._plans = passes, sizes, plans
-        self._network, self._shard, self._transfers = passes.network, passes.network.weights.shard, passes.transfers
-        self._n_rows = PaddedCount(sizes.n_rows, passes.inputs.at(0))
-        self._n_wanted = PaddedCount(sizes.n_wanted, passes.inputs.at(4))
-        self._tables: dict[tuple[Rope, bool], RopeTable] = {}
+class _ForwardStep(Step):
+    """Implements the operations that depend on the batch, the cache, or how the model is divided among devices."""
 
-    def _input(self, index: int) -> Pointer:
-        return self._passes.inputs.at(4 * (2 + index * self._n_rows))
+    def __init__(self, builder: GraphBuilder, facts: DeviceFacts, sizes: GraphSizes, plans: Plans) -> None:
+        super().__init__(CommandGraph(facts))
+        self._builder = builder
+        self._buffers = builder.buffers
+        self._network = builder.network
+        self._shard = builder.network.weights.shard
+        self._transfers = builder.transfers
+        self._sizes = sizes
+        self._plans = plans
+        self._n_rows = PaddedCount(sizes.n_rows, builder.buffers.real_row_count)
+        self._n_outputs = PaddedCount(sizes.n_outputs, builder.buffers.real_output_count)
+        # Layers with the same RoPE share its table of angles.
+        self._rope_tables: dict[Rope, RopeTable] = {}
+        self._output_rope_tables: dict[Rope, RopeTable] = {}
+
+    def _input_list(self, which: InputList) -> Pointer:
+        return self._buffers.input_list(which, self._sizes.n_rows)
 
     def get_rows(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
-        return embed(self.graph, table, self._input(int(by_position)), self._n_rows, factor)
+        indices = self._input_list(InputList.POSITIONS if by_position else InputList.TOKENS)
+        return embed(self.graph, table, indices, self._n_rows, factor)
 
     def target_hidden_states(self) -> Rows:
-        return self._passes.carried.part(0, self._n_rows)
+        return self._buffers.target_hidden.part(0, self._n_rows)
 
-    def input_rows(self) -> Rows:
+    def input_embeddings(self) -> Rows:
+        """Look up each token's embedding, and replace those that the batch gives."""
         x = self.get_rows(self._network.embeddings, self._network.embedding_factor)
-        return gather(self.graph, self._passes.hidden, self._input(2), x) if self._sizes.has_embeddings else x
+        if not self._sizes.has_embeddings:
+            return x
+        return gather(self.graph, self._buffers.hidden, self._input_list(InputList.EMBEDDING_ROWS), x)
 
-    def wanted(self, rows: Rows, final: bool = False) -> Rows:
-        """The `final` ones are those that the output layer will read."""
-        out = self._passes.hidden.part(0, self._n_wanted) if final else Rows.scratch(self._n_wanted, rows.width)
-        return gather(self.graph, rows, self._input(3), out)
+    def output_rows(self, rows: Rows, is_residual: bool = False) -> Rows:
+        """Gather the output rows. Those of the residual stream go where the output layer will read them."""
+        if is_residual:
+            out = self._buffers.hidden.part(0, self._n_outputs)
+        else:
+            out = Rows.scratch(self._n_outputs, rows.width)
+        return gather(self.graph, rows, self._input_list(InputList.OUTPUT_ROWS), out)
 
-    def send(self, **named: Rows) -> None:
-        """From a card to the CPU that helps it, or back."""
-        for name, rows in named.items():
-            self._transfers.send(self.graph, name, rows)
+    def send(self, name: str, rows: Rows) -> None:
+        """Send rows from the card to the host, or back."""
+        self._transfers.send(self.graph, name, rows)
 
     def receive(self, name: str, width: int, count: int | None = None) -> Rows:
         return self._transfers.receive(self.graph, name, Rows.scratch(count or self._n_rows, width))
 
-    def _adds_base(self, projection: Projection, onto: Rows | None) -> bool:
-        """Of the ranks whose results will be summed, one adds what was there before."""
+    def _adds_residual(self, projection: Projection, onto: Rows | None) -> bool:
+        """Say whether this rank adds its product to `onto`. Of ranks whose products are summed, only rank 0 does."""
         return onto is not None and not (projection.partial and self._shard.rank)
 
-    def _summed(self, projection: Projection, rows: Rows) -> Rows:
+    def _sum_over_ranks(self, projection: Projection, rows: Rows) -> Rows:
         if projection.partial:
             self._transfers.all_reduce(self.graph, rows)
         return rows
 
     def project(self, x: Rows | LazyRows, projection: Projection, onto: Rows | None = None) -> Rows:
-        (product,) = self._multiply(x, projection, onto, self._adds_base(projection, onto))
-        return self._summed(projection, product)
+        (product,) = self._multiply(x, projection, onto, self._adds_residual(projection, onto))
+        return self._sum_over_ranks(projection, product)
 
     def moe(self, layer: int, x: LazyRows, scores: Rows, onto: Rows | None, shared: SharedExpert) -> Rows:
-        experts, (count, width) = self._network.experts[layer], (x.x.count, x.x.width)
+        experts = self._network.experts[layer]
+        count = x.x.count
+        width = x.x.width
         out = onto or Rows.scratch(count, width)
         if not self._shard.offloads_experts(layer):
-            experts(self, x, scores, out, self._adds_base(experts.down, onto), shared)
-            return self._summed(experts.down, out)
-        evaluate(self.graph, x, normed := Rows.scratch(count, width))
-        self.send(x=normed, scores=scores)
-        self._transfers.visit_experts(self.graph, layer, int(count))
-        self.combine(None, self.receive("routed", width, count), out, onto is not None, shared)
+            experts(self, x, scores, out, self._adds_residual(experts.down, onto), shared)
+            return self._sum_over_ranks(experts.down, out)
+        # The host runs the routed experts, and the card adds the shared one.
+        normed = Rows.scratch(count, width)
+        evaluate(self.graph, x, normed)
+        self.send("x", normed)
+        self.send("scores", scores)
+        self._transfers.run_host_experts(self.graph, layer, int(count))
+        routed = self.receive("routed", width, count)
+        self.combine(None, routed, out, onto is not None, shared)
         return out
 
-    def _table(self, rope: Rope, wanted_only: bool) -> RopeTable:
-        if (rope, wanted_only) not in self._tables:
-            self._tables[rope, wanted_only] = (
-                replace(whole := self._table(rope, False), rows=self.wanted(whole.rows))
-                if wanted_only
-                else rope_table(self.graph, rope.for_context(self._passes.n_ctx), self._input(1), self._n_rows)
-            )
-        return self._tables[rope, wanted_only]
+    def _rope_table(self, rope: Rope) -> RopeTable:
+        if rope not in self._rope_tables:
+            positions = self._input_list(InputList.POSITIONS)
+            scaled_rope = rope.for_context(self._builder.n_ctx)
+            self._rope_tables[rope] = rope_table(self.graph, scaled_rope, positions, self._n_rows)
+        return self._rope_tables[rope]
+
+    def _output_rope_table(self, rope: Rope) -> RopeTable:
+        if rope not in self._output_rope_tables:
+            table = self._rope_table(rope)
+            self._output_rope_tables[rope] = replace(table, rows=self.output_rows(table.rows))
+        return self._output_rope_tables[rope]
 
     def attention(
         self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope | None, sinks: Place | None
     ) -> Rows:
-        declared, state = (
-            cast(AttentionState, self._network.states[layer]),
-            cast(PagedState, self._passes.state_of[layer]),
-        )
-        pool, index, plan = state.pools[layer], state.indexes[kv is None], self._plans[declared]
-        slots, fp16_slots = index.slots(plan.spec.n_sequences), index.fp16_slots(plan.spec.n_sequences)
-        table = self._table(rope, kv is None) if rope else None
+        declared = cast(AttentionState, self._network.states[layer])
+        state = cast(PagedState, self._builder.state_of_layer[layer])
+        pool = state.pools[layer]
+        plan = self._plans[declared]
+        n_sequences = plan.spec.n_sequences
+        if kv:
+            index = state.index
+            table = self._rope_table(rope) if rope else None
+        else:  # A layer that reads another's cache has only the output rows.
+            assert state.output_index
+            index = state.output_index
+            table = self._output_rope_table(rope) if rope else None
+
+        slots = index.slots(n_sequences)
+        fp16_slots = index.fp16_slots(n_sequences)
         queries = store(self.graph, pool, q=q, kv=kv, slots=slots, fp16_slots=fp16_slots, table=table)
         if kv and pool.shape.layout.centred and self._sizes.quantizes_pages:
-            quantize_pages(self.graph, pool, index, max_filled_pages(plan.spec.n_rows, plan.spec.n_sequences))
+            quantize_pages(self.graph, pool, index, max_filled_pages(plan.spec.n_rows, n_sequences))
+
         out = Rows.scratch(q.count, declared.n_heads * declared.head_dim_v)
-        if self._network.target and not self._sizes.n_wanted:  # a draft head that only fills its cache
-            return out
-        out = replace(out, stride=out.width) if self._shard.period > 1 else out
-        lse = Scratch(("lse", declared.n_heads), 4 * q.count * declared.n_heads)
-        attend(self.graph, plan, call := AttentionCall(pool, index, queries, out, lse, sinks))
-        if self._shard.period > 1:
-            self._transfers.join_attention(self.graph, plan.spec, call, self._shard.size)
+        if self._network.target and not self._sizes.n_outputs:
+            return out  # A draft head that only fills its cache has no use for the result.
+        splits_context = self._shard.period > 1
+        if splits_context:  # The ranks exchange their results, which must be contiguous for that.
+            out = replace(out, stride=out.width)
+        log_sum_exp = Scratch(("lse", declared.n_heads), 4 * q.count * declared.n_heads)
+        call = AttentionCall(pool, index, queries, out, log_sum_exp, sinks)
+        attend(self.graph, plan, call)
+        if splits_context:
+            self._transfers.merge_attention(self.graph, plan.spec, call, self._shard.size)
         return out
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
-        state = cast(RecurrentState, self._passes.state_of[layer])
-        moves, state.weights[layer] = (state.moves, self._sizes.n_sequences), weights
-        return delta_rule(self.graph, state.pools[layer], *moves, weights, x, betas, alphas)
+        state = cast(RecurrentState, self._builder.state_of_layer[layer])
+        state.weights[layer] = weights  # Undoing a rejected draft needs them again.
+        pool = state.pools[layer]
+        return delta_rule(self.graph, pool, state.updates, self._sizes.n_sequences, weights, x, betas, alphas)

@@ -1,5 +1,10 @@
-"""All memory of a context on one device, described without it. `syclama plan` prints it, and an engine allocates it."""
+"""The buffers that one context needs on one device, computed without allocating them.
 
+`syclama plan` prints a `MemoryPlan`, and a `ModelExecutor` allocates one. To learn how much scratch memory the layers
+need, a plan builds a few sample graphs that between them need as much as any other.
+"""
+
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,16 +16,19 @@ from sycl_backend import Arena, Buffer, CommandGraph, DeviceFacts, footprint
 from syclama.layers.network import Network
 from syclama.runtime.attention import AttentionPlanner
 from syclama.runtime.batch import BatchShape
-from syclama.runtime.forward import Passes, PassSizes
+from syclama.runtime.forward import GraphBuilder, GraphSizes
 from syclama.runtime.settings import ContextSettings
-from syclama.runtime.states import State, states_for
-from syclama.runtime.states.state import Saved
+from syclama.runtime.states import LayerState, SavedTensor, states_for
 from syclama.runtime.transfers import Transfers
 from syclama.weights import Weights
 
 
 class MemoryPlan:
-    """A card's has the layout of the CPU that helps it as its `host`. That of a draft head counts as part of it."""
+    """The cache, the workspace and the kernels of one device.
+
+    If part of the model is offloaded to the CPU, `host` is the CPU's plan, and its bytes are not counted in this one.
+    If the model has a draft head, `head` is its plan, and its bytes are counted, since it is on the same device.
+    """
 
     def __init__(
         self,
@@ -28,83 +36,119 @@ class MemoryPlan:
         facts: DeviceFacts,
         settings: ContextSettings,
         transfers: Transfers | None = None,
-        lent: Sequence[State] = (),
+        target_states: Sequence[LayerState] = (),
         like: "MemoryPlan | None" = None,
     ) -> None:
-        """`like` one with another cache, it is a quick estimate that cannot run: its passes are not recorded anew."""
-        self.network, self.settings, self.shard = network, settings, network.weights.shard
-        self.transfers = transfers = transfers or Transfers()
+        """Plan a context. Only a host's plan is given `transfers`, and only a draft head's is given `target_states`.
+
+        `like` is a plan that differs only in its cache. Its scratch sizes are then reused and no graph is built, which
+        gives a quick estimate that cannot run.
+        """
+        self.network = network
+        self.settings = settings
+        self.shard = network.weights.shard
+        self.transfers = transfers or Transfers()
         self.host: MemoryPlan | None = None
         if network.host:
-            headless = replace(settings, head=None)
-            self.host = MemoryPlan(
-                network.host, network.host.weights.facts, headless, transfers, like=like and like.host
-            )
-        self.states = states_for(network, facts, settings, lent)
+            host_settings = replace(settings, head=None)
+            host_facts = network.host.weights.facts
+            like_host = like.host if like else None
+            self.host = MemoryPlan(network.host, host_facts, host_settings, self.transfers, like=like_host)
+        self.states = states_for(network, facts, settings, target_states)
         self.head: MemoryPlan | None = None
         if settings.head:
-            self.head = MemoryPlan(settings.head, facts, settings.for_head(), lent=self.states, like=like and like.head)
+            like_head = like.head if like else None
+            self.head = MemoryPlan(settings.head, facts, settings.for_head(), target_states=self.states, like=like_head)
         self.attention = AttentionPlanner(network, facts, settings)
-        self.passes = Passes(network, self.states, transfers, settings)
-        self._demands: list[Any] = like._demands if like else [sample.scratch_sizes() for sample in self._record(facts)]
-        self.arena = Arena(*self._demands, {(WORKSPACE, 0): self.attention.workspace_bytes})
+        self.graph_builder = GraphBuilder(network, self.states, self.transfers, settings)
+        self.scratch_sizes: list[Any]
+        if like:
+            self.scratch_sizes = like.scratch_sizes
+        else:
+            self.scratch_sizes = [graph.scratch_sizes() for graph in self._build_samples()]
+        self.arena = Arena(*self.scratch_sizes, {(WORKSPACE, 0): self.attention.workspace_bytes})
 
-    def _record(self, facts: DeviceFacts) -> list[CommandGraph]:
-        """Passes that between them need all the scratch memory and kernels of any other."""
-        network, settings, passes = self.network, self.settings, self.passes
-        samples = [*self._samples(settings.n_ubatch, facts), *self._samples(1, facts)]
-        samples += [passes.output(facts, 0, passes.logit_rows)] if passes.logit_rows else []
-        samples += [passes.hidden_states(facts, settings.n_ubatch)] if network.target else []
+    def _build_samples(self) -> list[CommandGraph]:
+        """Build the sample graphs. This also sets `kernels`, to compile ahead, and `matmuls`, to tune."""
+        facts = self.facts
+        n_ubatch = self.settings.n_ubatch
+        samples = [*self._graphs_for(n_ubatch, facts), *self._graphs_for(1, facts)]
+        n_logit_rows = self.graph_builder.buffers.n_logit_rows
+        if n_logit_rows:
+            samples.append(self.graph_builder.logits(facts, 0, n_logit_rows))
+        if self.network.target:
+            samples.append(self.graph_builder.hidden_states(facts, n_ubatch))
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
-        if facts.hardware.family == "gpu" and settings.n_ubatch >= MIN_PREFILL_TOKENS:
-            samples += self._samples(MIN_PREFILL_TOKENS - 1, facts)
-        noted = (note for sample in samples for note in sample.tunable_ops)
-        self.matmuls = list(dict.fromkeys(note for note in noted if isinstance(note, MatmulCase)))
-        return samples + [each for other in self._other_choices() for each in self._samples(settings.n_ubatch, other)]
+
+        # A GPU multiplies smaller batches with other kernels, so the largest such batch is a sample too.
+        if facts.hardware.family == "gpu" and n_ubatch >= MIN_PREFILL_TOKENS:
+            samples += self._graphs_for(MIN_PREFILL_TOKENS - 1, facts)
+        operations = (operation for sample in samples for operation in sample.tunable_ops)
+        self.matmuls = list(dict.fromkeys(each for each in operations if isinstance(each, MatmulCase)))
+
+        for other_facts in self._other_tuning_results():
+            samples += self._graphs_for(n_ubatch, other_facts)
+        return samples
+
+    def _graphs_for(self, n_rows: int, facts: DeviceFacts) -> Iterator[CommandGraph]:
+        """Build the graphs that this device runs for a batch of `n_rows`."""
+        layers = self.network.layers
+        if any(map(self.shard.runs_layer, layers)):
+            length = self.settings.n_ctx if n_rows == 1 else n_rows
+            plans = self.attention.plans(BatchShape.of((n_rows, length, n_rows)))
+            yield self.graph_builder.layers(facts, GraphSizes(n_rows, n_rows), plans)
+        if self.shard.is_host:
+            for layer in filter(self.shard.offloads_experts, layers):
+                yield self.graph_builder.experts(facts, layer, n_rows)
+
+    def _other_tuning_results(self) -> Iterator[DeviceFacts]:
+        """Yield facts in which each variant of each matmul wins once, so that memory does not depend on tuning."""
+        facts = self.facts.with_overrides(matmul=None).with_tuning(rejected=frozenset())
+        has_a_choice = facts.hardware.kind == "gpu" or self.facts.overrides.matmul or facts.tuning.fastest
+        if not has_a_choice:
+            return
+        candidates = [
+            (case.tuning_key, list(prefill_variants(facts, case.format, bool(case.n_experts))))
+            for case in self.matmuls
+            if case.is_prefill
+        ]
+        for index in range(max((len(variants) for _, variants in candidates), default=0)):
+            winners = frozenset((key, variants[index]) for key, variants in candidates if index < len(variants))
+            yield facts.with_tuning(fastest=winners)
 
     @property
     def facts(self) -> DeviceFacts:
+        """The device's facts, without the kernel variants that have failed since the plan was made."""
         return self.attention.facts
-
-    def _samples(self, n_rows: int, facts: DeviceFacts) -> Iterator[CommandGraph]:
-        """What runs here for a batch of that size."""
-        shard, layers = self.shard, self.network.layers
-        if any(map(shard.runs_layer, layers)):
-            plans = self.attention.plans(
-                BatchShape.of((n_rows, self.settings.n_ctx if n_rows == 1 else n_rows, n_rows))
-            )
-            yield self.passes.layers(facts, PassSizes(n_rows, n_rows), plans)
-        for layer in filter(shard.offloads_experts, layers if shard.is_host else ()):
-            yield self.passes.experts(facts, layer, n_rows)
-
-    def _other_choices(self) -> Iterator[DeviceFacts]:
-        """Each candidate of each matmul wins in one of these, so that memory does not depend on what is measured."""
-        facts = self.facts.with_overrides(matmul=None).with_tuning(rejected=frozenset())
-        if facts.hardware.kind == "gpu" or self.facts.overrides.matmul or facts.tuning.fastest:
-            prompts = (case for case in self.matmuls if case.is_prefill)
-            choices = [
-                [(c.tuning_key, name) for name in prefill_variants(facts, c.format, bool(c.n_experts))] for c in prompts
-            ]
-            for turn in range(max(map(len, choices), default=0)):
-                yield facts.with_tuning(fastest=frozenset(pair for pairs in choices for pair in pairs[turn : turn + 1]))
 
     @property
     def per_device(self) -> list["MemoryPlan"]:
-        """With its host's, as they run."""
+        """The host's plan, if there is one, and then this one. The layers run in that order."""
         return [self.host, self] if self.host else [self]
+
+    def _all_states(self) -> list[LayerState]:
+        return [state for memory_plan in self.per_device for state in memory_plan.states]
 
     @property
     def can_rewind(self) -> bool:
-        """Whether a sequence can go back to any earlier length."""
-        return all(state.can_rewind for memory_plan in self.per_device for state in memory_plan.states)
+        """Whether a sequence can go back to any earlier length. A sliding window or a recurrent state cannot."""
+        return all(state.can_rewind for state in self._all_states())
 
-    def saved(self, length: int, n_exact: int) -> list[tuple[State, Saved]]:
-        """The tensors that hold a sequence of that length."""
-        states = (state for memory_plan in self.per_device for state in memory_plan.states)
-        return [(state, saved) for state in states for saved in state.saved(length, n_exact)]
+    @property
+    def has_exact_ends(self) -> bool:
+        """Whether the cache is quantized, and keeps each sequence's first and last positions in FP16 as well."""
+        return any(state.exact_page_bytes for state in self._all_states())
+
+    def saved_tensors(self, length: int, n_exact: int) -> list[SavedTensor]:
+        """List the tensors that a sequence of `length` is saved as, by a context whose `kv_exact` is `n_exact`."""
+        return [tensor for state in self._all_states() for tensor in state.saved_tensors(length, n_exact)]
+
+    def cache_figures(self) -> Counter[str]:
+        """Return the sizes and layer counts of each kind of cache on this device, added up."""
+        return sum((state.figures() for state in self.states), Counter[str]())
 
     def check_prefill(self, start: int, end: int) -> None:
-        """Refuse, before any work, positions that an attention path cannot take."""
+        """Refuse, before any work, a prefill from `start` to `end` that the chosen attention path cannot take."""
         for memory_plan in self.per_device:
             memory_plan.attention.check_prefill(start, end)
 
@@ -115,7 +159,7 @@ class MemoryPlan:
     @property
     def workspace_buffers(self) -> list[Buffer]:
         indexes = [buffer for state in self.states for buffer in state.index_buffers]
-        return self.passes.buffers + indexes + self.arena.buffers
+        return self.graph_builder.buffers.all + indexes + self.arena.buffers
 
     @property
     def kv_bytes(self) -> int:
@@ -127,7 +171,8 @@ class MemoryPlan:
 
     @property
     def weights(self) -> list[Weights]:
-        return [own.network.weights for own in (self, self.head) if own]
+        """The model's weights on this device, and its draft head's."""
+        return [memory_plan.network.weights for memory_plan in (self, self.head) if memory_plan]
 
     @property
     def weights_bytes(self) -> int:
@@ -135,4 +180,5 @@ class MemoryPlan:
 
     @property
     def unloaded_bytes(self) -> int:
+        """The bytes of weights that are not on the device yet."""
         return sum(weights.nbytes for weights in self.weights if not weights.is_loaded)

@@ -1,4 +1,7 @@
-"""A sequence's cache in a file, still quantized. docs/prompt-cache.md describes the format."""
+"""Reads and writes prompt cache files. Each is a GGUF file with one sequence's tokens and its cache, still quantized.
+
+docs/prompt-cache.md describes the format. The cache manager says which tensors a sequence has, and moves their bytes.
+"""
 
 import hashlib
 import os
@@ -6,7 +9,7 @@ import zlib
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,53 +19,68 @@ from gguf_io.writer import PRIVATE_MODE
 from sycl_backend import Error
 from syclama.files import file_errors
 from syclama.runtime.executor import ModelExecutor
-from syclama.runtime.head import MtpDrafter
+from syclama.runtime.kv_cache import KVCacheManager
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.states import State
-from syclama.runtime.states.state import Saved
+from syclama.runtime.states import SavedTensor, in_file_order
 from syclama.weights.adjusted import AdjustedFile
 
-_KIND, _VERSION = "syclama-prompt-cache", 2
-_HEAD = "head."  # starts the names of a draft head's tensors, which a reader may do without
-_PIECE_BYTES = 8 << 20
+_ARCHITECTURE = "syclama-prompt-cache"
+_VERSION = 2
+_DRAFT_HEAD_PREFIX = "head."  # A draft head's tensors start with this. A reader may do without them.
+_HASHED_PIECE_BYTES = 8 << 20
+
+
+class _TensorHeader(NamedTuple):
+    """What a file's header says of one tensor."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+
+def _tensor_name(tensor: SavedTensor) -> str:
+    prefix = _DRAFT_HEAD_PREFIX if tensor.of_draft_head else ""
+    return f"{prefix}blk.{tensor.layer}.{tensor.name}"
 
 
 def _digest(tensor: TensorInfo) -> bytes:
     digest = hashlib.sha256()
-    for first in range(0, tensor.nbytes, _PIECE_BYTES):
-        digest.update(tensor.read(first, min(_PIECE_BYTES, tensor.nbytes - first)).data)
+    for first in range(0, tensor.nbytes, _HASHED_PIECE_BYTES):
+        digest.update(tensor.read(first, min(_HASHED_PIECE_BYTES, tensor.nbytes - first)).data)
     return f"{tensor.name} {tensor.type} {tensor.shape}".encode() + digest.digest()
 
 
 @lru_cache(maxsize=8)
 def _fingerprint(model: GGUFFile) -> str:
-    """Of all that the cache's values depend on: every tensor, the architecture's keys, overrides and adapters."""
+    """Hash all that the cache's values depend on: every tensor, the architecture's keys, overrides and adapters."""
     prefix = f"{model.metadata['general.architecture']}."
-    keys = sorted(
+    lines = sorted(
         f"{key}={np.asarray(value).tolist()}" for key, value in model.metadata.items() if key.startswith(prefix)
     )
     if isinstance(model, AdjustedFile):
-        keys += sorted(f"override {key}={value!r}" for key, value in model.overrides.items())
-        keys += sorted(f"adapter {_fingerprint(file)} {float(scale)} {alpha}" for file, scale, alpha in model.adapters)
+        lines += sorted(f"override {key}={value!r}" for key, value in model.overrides.items())
+        lines += sorted(f"adapter {_fingerprint(file)} {float(scale)} {alpha}" for file, scale, alpha in model.adapters)
     try:
         with ThreadPoolExecutor() as pool:
             digests = sorted(pool.map(_digest, model.tensors.values()))
         model.check_unchanged()
     except gguf_io.FileError as error:
         raise Error(f"{error}, so no prompt cache can be matched to the loaded weights; load it again") from None
-    return hashlib.sha256("\n".join(keys).encode() + b"".join(digests)).hexdigest()
+    return hashlib.sha256("\n".join(lines).encode() + b"".join(digests)).hexdigest()
 
 
-def _flags(memory_plan: MemoryPlan) -> str:
-    settings, edge = memory_plan.settings, memory_plan.network.long_rope_after
-    size = f" and a -c {'above' if settings.n_ctx > edge else 'of at most'} {edge}" if edge else ""
-    return f"-ctk {settings.type_k} -ctv {settings.type_v}" + " --no-kv-rotate" * (not settings.rotate_kv) + size
-
-
-def _tensors(memory_plan: MemoryPlan, length: int, n_exact: int, prefix: str = "") -> dict[str, tuple[State, Saved]]:
-    """In the file's order: all caches, their exact ends, and then all recurrent states."""
-    pairs = sorted(memory_plan.saved(length, n_exact) if length else (), key=lambda p: (p[1].name, p[1].layer))
-    return {f"{prefix}blk.{saved.layer}.{saved.name}": (state, saved) for state, saved in pairs}
+def _cache_flags(memory_plan: MemoryPlan) -> str:
+    """Describe the settings that the cache's bytes depend on. Files store this text, so it must not change."""
+    settings = memory_plan.settings
+    flags = f"-ctk {settings.type_k} -ctv {settings.type_v}"
+    if not settings.rotate_kv:
+        flags += " --no-kv-rotate"
+    # With LongRoPE, a context above this length rotates its keys at other frequencies.
+    threshold = memory_plan.network.long_rope_after
+    if threshold:
+        side = "above" if settings.n_ctx > threshold else "of at most"
+        flags += f" and a -c {side} {threshold}"
+    return flags
 
 
 @file_errors()
@@ -72,106 +90,124 @@ def save(
     seq_id: Hashable,
     tokens: Sequence[int],
     positions: Sequence[int],
-    head: MtpDrafter | None = None,
 ) -> None:
-    """Replace `path` if it is this model's prompt cache. The cache may lag behind `tokens`."""
+    """Write a sequence to `path`. Its cache may have fewer positions than `tokens`.
+
+    An existing file is replaced only if it is a prompt cache of this model with these cache settings.
+    """
     if not len(tokens):
         raise Error(f"{path}: there is nothing to save, as the context is empty")
+    memory_plan = executor.memory_plan
     if os.path.exists(path):
-        _open(path, executor.memory_plan)
-    memory_plan, length = executor.memory_plan, executor.length(seq_id)
-    checksum, n_exact = length, int(memory_plan.settings.kv_exact)
+        _open_checked(path, memory_plan)
+    cache = executor.cache
+    length = cache.length(seq_id)
+    checksum = length
 
-    def summed(produce: Callable[[], np.ndarray]) -> np.ndarray:
+    def read_and_sum(read: Callable[[], np.ndarray]) -> np.ndarray:
+        """Read one tensor as the writer reaches it, so that only one is in host memory at a time."""
         nonlocal checksum
-        data = np.ascontiguousarray(produce())
+        data = np.ascontiguousarray(read())
         checksum = zlib.crc32(data.data, checksum)
         return data
 
-    tensors = [
-        LazyTensor("tokens", "i32", (2, len(tokens)), partial(summed, lambda: np.array([tokens, positions], np.int32)))
-    ]
-    states = _tensors(memory_plan, length, n_exact)
-    if head and head.is_whole(seq_id, length):
-        states |= _tensors(head.executor.memory_plan, length - 1, n_exact, _HEAD)
-    for name, (state, saved) in states.items():
-        tensors.append(LazyTensor(name, "i8", saved.shape, partial(summed, partial(state.save, seq_id, saved))))
+    token_rows = np.array([tokens, positions], np.int32)
+    tensors = [LazyTensor("tokens", "i32", token_rows.shape, partial(read_and_sum, lambda: token_rows))]
+    for tensor in cache.tensors_to_save(seq_id):
+        read = partial(cache.read_tensor, seq_id, tensor)
+        tensors.append(LazyTensor(_tensor_name(tensor), "i8", tensor.shape, partial(read_and_sum, read)))
     tensors.append(LazyTensor("checksum", "i32", (1,), lambda: np.array([checksum], np.uint32)))
-    facts: dict[str, Any] = {"version": _VERSION, "length": length, "flags": _flags(memory_plan), "exact": n_exact}
-    facts["model"] = _fingerprint(memory_plan.network.weights.file)
-    metadata = {"general.architecture": _KIND} | {f"{_KIND}.{key}": value for key, value in facts.items()}
+    metadata: dict[str, Any] = {
+        "general.architecture": _ARCHITECTURE,
+        f"{_ARCHITECTURE}.version": _VERSION,
+        f"{_ARCHITECTURE}.length": length,
+        f"{_ARCHITECTURE}.flags": _cache_flags(memory_plan),
+        f"{_ARCHITECTURE}.exact": int(memory_plan.settings.kv_exact),
+        f"{_ARCHITECTURE}.model": _fingerprint(memory_plan.network.weights.file),
+    }
     gguf_io.write(path, metadata, tensors, mode=PRIVATE_MODE)  # The tokens spell out a conversation.
 
 
-def can_restore(executor: ModelExecutor, saved_length: int, length: int) -> bool:
-    """Whether a file of `saved_length` positions can give its first `length`. A window or a state may have moved on."""
-    return all(state.can_restore(saved_length, length) for state in executor.states)
-
-
 def _n_exact(file: GGUFFile) -> int:
-    """Version 1 had no exact ends."""
-    return file.get(f"{_KIND}.exact", int, 0)
+    """Return how many of the last positions the file has in FP16 as well. Version 1 had none."""
+    return file.get(f"{_ARCHITECTURE}.exact", int, 0)
+
+
+def _refusal(path: str | os.PathLike[str], reason: str) -> Error:
+    return Error(f"{path}: {reason}; it was left alone, so delete it or name another file")
 
 
 @file_errors()
-def _open(path: str | os.PathLike[str], memory_plan: MemoryPlan) -> GGUFFile:
-    def refuse(why: str) -> Error:
-        return Error(f"{path}: {why}; it was left alone, so delete it or name another file")
-
+def _open_checked(path: str | os.PathLike[str], memory_plan: MemoryPlan) -> GGUFFile:
+    """Open a file, and refuse it unless it is a whole prompt cache of this model with these cache settings."""
     try:
         file = gguf_io.read(path)
-        if file.get("general.architecture", str, "") != _KIND:
-            raise refuse("this is not a prompt cache")
-        if not 1 <= (version := file.require(f"{_KIND}.version", int)) <= _VERSION:
-            raise refuse(f"this prompt cache has version {version}, and this syclama reads versions 1 to {_VERSION}")
-        if file.require(f"{_KIND}.model", str) != _fingerprint(memory_plan.network.weights.file):
-            raise refuse("this prompt cache belongs to another model")
-        if (flags := file.require(f"{_KIND}.flags", str)) != _flags(memory_plan):
-            raise refuse(f"this prompt cache was made with {flags!r}, and this context has {_flags(memory_plan)!r}")
-        checksum = length = file.require(f"{_KIND}.length", int)
+        _check_metadata(path, file, memory_plan)
+        length = file.require(f"{_ARCHITECTURE}.length", int)
         n_exact = _n_exact(file)
     except gguf_io.FileError as error:
-        raise refuse(f"this is not a whole prompt cache ({str(error).removeprefix(f'{path}: ')})") from None
-    n_tokens = file.tensors["tokens"].shape[-1] if "tokens" in file.tensors else -1
-    expected: list[tuple[str, str, tuple[int, ...]]] = [("tokens", "i32", (2, n_tokens))]
-    if plausible := 0 <= length <= n_tokens and n_exact >= 0:
-        expected += [(name, "i8", saved.shape) for name, (_, saved) in _tensors(memory_plan, length, n_exact).items()]
-    found = [(tensor.name, tensor.type, tuple(tensor.shape)) for tensor in file.tensors.values()]
-    expected += [entry for entry in found if entry[0].startswith(_HEAD)]
-    if found != [*expected, ("checksum", "i32", (1,))] or not plausible:
-        raise refuse("this prompt cache is damaged: its tensors do not suit the model")
-    for name, _, _ in expected:
-        checksum = zlib.crc32(file.tensors[name].read().data, checksum)
-    if checksum != file.tensors["checksum"].read().view(np.uint32)[0]:
-        raise refuse("this prompt cache is damaged: its checksum is wrong")
+        detail = str(error).removeprefix(f"{path}: ")
+        raise _refusal(path, f"this is not a whole prompt cache ({detail})") from None
+    if not _has_expected_tensors(file, memory_plan, length, n_exact):
+        raise _refusal(path, "this prompt cache is damaged: its tensors do not suit the model")
+    *tensors, stored_checksum = file.tensors.values()
+    checksum = length
+    for tensor in tensors:
+        checksum = zlib.crc32(tensor.read().data, checksum)
+    if checksum != stored_checksum.read().view(np.uint32)[0]:
+        raise _refusal(path, "this prompt cache is damaged: its checksum is wrong")
     return file
 
 
+def _check_metadata(path: str | os.PathLike[str], file: GGUFFile, memory_plan: MemoryPlan) -> None:
+    if file.get("general.architecture", str, "") != _ARCHITECTURE:
+        raise _refusal(path, "this is not a prompt cache")
+    version = file.require(f"{_ARCHITECTURE}.version", int)
+    if not 1 <= version <= _VERSION:
+        raise _refusal(
+            path, f"this prompt cache has version {version}, and this syclama reads versions 1 to {_VERSION}"
+        )
+    if file.require(f"{_ARCHITECTURE}.model", str) != _fingerprint(memory_plan.network.weights.file):
+        raise _refusal(path, "this prompt cache belongs to another model")
+    saved_flags = file.require(f"{_ARCHITECTURE}.flags", str)
+    flags = _cache_flags(memory_plan)
+    if saved_flags != flags:
+        raise _refusal(path, f"this prompt cache was made with {saved_flags!r}, and this context has {flags!r}")
+
+
+def _has_expected_tensors(file: GGUFFile, memory_plan: MemoryPlan, length: int, n_exact: int) -> bool:
+    """Say whether the file has the tokens, the model's tensors, any of a draft head's, and the checksum, in order."""
+    n_tokens = file.tensors["tokens"].shape[-1] if "tokens" in file.tensors else -1
+    if not 0 <= length <= n_tokens or n_exact < 0:
+        return False
+    found = [_TensorHeader(tensor.name, tensor.type, tuple(tensor.shape)) for tensor in file.tensors.values()]
+    expected = [_TensorHeader("tokens", "i32", (2, n_tokens))]
+    if length:
+        for tensor in in_file_order(memory_plan.saved_tensors(length, n_exact)):
+            expected.append(_TensorHeader(_tensor_name(tensor), "i8", tensor.shape))
+    expected += [header for header in found if header.name.startswith(_DRAFT_HEAD_PREFIX)]
+    expected.append(_TensorHeader("checksum", "i32", (1,)))
+    return found == expected
+
+
 class PromptCache:
-    """A prompt cache that has been checked against a model and its cache settings."""
+    """A prompt cache file that has been checked against a model and its cache settings."""
 
     def __init__(self, path: str | os.PathLike[str], memory_plan: MemoryPlan) -> None:
-        self._file = _open(path, memory_plan)
+        self._file = _open_checked(path, memory_plan)
         self.tokens, self.positions = self._file.tensors["tokens"].read().view(np.int32).reshape(2, -1)
+        self.length = self._file.require(f"{_ARCHITECTURE}.length", int)  # The cache has this many of the tokens.
         self.n_exact = _n_exact(self._file)
-        self.length = self._file.require(f"{_KIND}.length", int)  # of those tokens, that the cache holds
 
     @file_errors()
-    def load(self, executor: ModelExecutor, seq_id: Hashable, length: int, head: MtpDrafter | None = None) -> None:
-        """Give the empty `seq_id` the first `length` positions, or none if a window or a state cannot go back there."""
-        length = min(length, self.length)
-        if self._restore(executor, seq_id, self.length, length, "") and head and head.has_cache:
-            self._restore(head.executor, seq_id, self.length - 1, length - 1, _HEAD)
-            head.start_at(seq_id, length)
+    def load(self, cache: KVCacheManager, seq_id: Hashable, length: int) -> None:
+        """Give the empty `seq_id` the first `length` tokens, or none if a window or a recurrent state has moved on."""
+        cache.restore(seq_id, min(length, self.length), self)
         self._file.check_unchanged()
 
-    def _restore(self, executor: ModelExecutor, seq_id: Hashable, saved_length: int, length: int, prefix: str) -> bool:
-        stored, wanted = self._file.tensors, _tensors(executor.memory_plan, saved_length, _n_exact(self._file), prefix)
-        suits = all(name in stored and tuple(stored[name].shape) == saved.shape for name, (_, saved) in wanted.items())
-        if not length or not suits or not can_restore(executor, saved_length, length):
-            return False
-        for state in executor.states:
-            state.start_at(seq_id, length)
-        for name, (state, saved) in wanted.items():
-            state.restore(seq_id, saved, stored[name].read())
-        return True
+    def has_tensor(self, tensor: SavedTensor) -> bool:
+        stored = self._file.tensors.get(_tensor_name(tensor))
+        return stored is not None and tuple(stored.shape) == tensor.shape
+
+    def read_tensor(self, tensor: SavedTensor) -> np.ndarray:
+        return self._file.tensors[_tensor_name(tensor)].read()

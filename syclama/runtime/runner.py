@@ -1,4 +1,7 @@
-"""A layout's memory on its device, and the recordings that run there."""
+"""`DeviceRunner` allocates one device's part of a context, and runs its command graphs there.
+
+A graph is built the first time that a batch of its padded sizes comes, and is then replayed with new inputs.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -10,61 +13,145 @@ from sycl_backend import CommandGraph, Device, Error, ExecutableGraph
 from sycl_backend.errors import DeviceFault
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch import BatchShape, Input
+from syclama.runtime.batch_buffers import pack_inputs
 from syclama.runtime.fit import require_room
-from syclama.runtime.forward import PassSizes
+from syclama.runtime.forward import GraphSizes
 from syclama.runtime.memory_plan import MemoryPlan
 
-_KEPT_EXECUTABLES = 128
-
-
-def _inputs(batch: Sequence[Input], shape: BatchShape) -> np.ndarray:
-    """As `Passes.inputs` holds them."""
-    tokens, positions, given, wanted = list[int](), list[int](), list[int](), list[int]()
-    silent = list[int]()
-    for each in batch:
-        rows = range(len(tokens), len(tokens) + len(each.tokens))
-        tokens.extend(each.tokens if each.embeddings is None else [0] * len(rows))
-        given.extend([-1] * len(rows) if each.embeddings is None else rows)
-        positions.extend(each.positions)
-        wanted.extend(rows[len(rows) - each.n_logits :])
-        silent.extend(rows[len(rows) - each.n_logits - each.n_hidden_only :][: each.n_hidden_only])
-    wanted += silent
-    spare, spare_wanted = [0] * sum(shape.rows.fillers), [0] * sum(shape.wanted.fillers)
-    lists = tokens + spare + positions + spare + given + spare + wanted + spare_wanted
-    return np.array([len(tokens), len(wanted), *lists], np.int32)
+_MAX_CACHED_GRAPHS = 128
+_GRAPHS_PER_OFFLOADED_LAYER = 8  # On the CPU, each offloaded layer's experts have graphs of their own.
 
 
 class DeviceRunner:
+    """Writes a batch's inputs to one device, runs the layers that it has, and reads the results."""
+
     def __init__(self, device: Device, memory_plan: MemoryPlan) -> None:
-        self.device, self.memory_plan, self._passes = device, memory_plan, memory_plan.passes
+        self.device = device
+        self.memory_plan = memory_plan
+        self._builder = memory_plan.graph_builder
+        self._buffers = memory_plan.graph_builder.buffers
         require_room(device, memory_plan)
-        device.allocate(
-            memory_plan.cache_buffers + memory_plan.workspace_buffers,
-            f"a context of {memory_plan.settings.n_ctx} tokens",
-        )
+        purpose = f"a context of {memory_plan.settings.n_ctx} tokens"
+        device.allocate(memory_plan.cache_buffers + memory_plan.workspace_buffers, purpose)
         for state in memory_plan.states:
             state.attach(device)
+        # The kernels are compiled ahead of the first batch, and these references keep them loaded.
         self._programs = device.programs.prepare(memory_plan.kernels) if memory_plan.kernels else []
+        # The least recently used graph comes first.
         self._executables: OrderedDict[Hashable, ExecutableGraph] = OrderedDict()
-        # Each layer's experts have recordings of their own.
-        self._max_executables = (
-            _KEPT_EXECUTABLES + 8 * memory_plan.shard.is_host * memory_plan.shard.offload.n_moe_layers
+        self._max_executables = _MAX_CACHED_GRAPHS
+        if memory_plan.shard.is_host:
+            self._max_executables += _GRAPHS_PER_OFFLOADED_LAYER * memory_plan.shard.offload.n_moe_layers
+
+    def run_layers(self, batch: Sequence[Input], shape: BatchShape, plans: Plans) -> None:
+        """Run this device's layers. The cache must have been prepared for `shape`."""
+        memory_plan = self.memory_plan
+        shard = memory_plan.shard
+        if shard.is_host and not shard.offload.n_layers:
+            return  # The CPU has only experts, and the card's graph calls `run_experts` for those.
+        self.device.write(self._buffers.inputs, pack_inputs(batch, shape))
+        has_embeddings = shard.runs_layer(0) and any(each.spans for each in batch)
+        if has_embeddings:
+            self._write_embeddings(batch)
+        if memory_plan.network.target:
+            self._write_target_hidden(batch, shape)
+        sizes = GraphSizes(
+            n_rows=shape.rows.sizes.n_rows,
+            n_outputs=shape.outputs.sizes.n_rows,
+            n_sequences=shape.rows.sizes.n_sequences,
+            has_embeddings=has_embeddings,
+            quantizes_pages=any(state.quantizes_pages for state in memory_plan.states),
         )
+        plans = memory_plan.attention.padded(plans, shape)
+        plan_keys = [(plan.path, plan.tiling, plan.spec.n_queries, plan.spec.n_sequences) for plan in plans.values()]
+        self._run_graph((sizes, *plan_keys), lambda: self._builder.layers(memory_plan.facts, sizes, plans))
+
+    def _write_embeddings(self, batch: Sequence[Input]) -> None:
+        """Write each span to its rows of the hidden buffer."""
+        hidden = self._buffers.hidden
+        padding = [(0, 0), (0, hidden.stride - hidden.width)]
+        first_row = 0
+        for each in batch:
+            for span in each.spans:
+                place = hidden.part(first_row + span.start, 1).place
+                self.device.write(place, np.pad(span.embeddings.astype(np.float32), padding))
+            first_row += len(each.tokens)
+
+    def _write_target_hidden(self, batch: Sequence[Input], shape: BatchShape) -> None:
+        """Write the hidden states that a draft head takes from its model."""
+        buffer = self._buffers.target_hidden
+        rows = np.concatenate([each.target_hidden for each in batch if each.target_hidden is not None])
+        padding = [(0, sum(shape.rows.fillers)), (0, buffer.stride - buffer.width)]
+        self.device.write(buffer.place, np.pad(rows, padding))
+
+    def run_experts(self, layer: int, n_rows: int) -> None:
+        """Run a layer's offloaded experts on the rows that the card has sent."""
+        key = ("experts", layer, n_rows)
+        self._run_graph(key, lambda: self._builder.experts(self.memory_plan.facts, layer, n_rows))
+
+    def read_results(self, logits: np.ndarray | None, hidden: np.ndarray | None) -> None:
+        """Run the output layer, fill `logits` and `hidden` with the latest batch's first output rows, and wait."""
+        if logits is not None and len(logits):
+            self._read_logits(logits)
+        if hidden is not None and len(hidden):
+            self._read_hidden_states(hidden)
+        self.device.wait()
+
+    def _read_logits(self, logits: np.ndarray) -> None:
+        buffer = self._buffers.logits
+        chunk_rows = self._buffers.n_logit_rows
+        for first in range(0, len(logits), chunk_rows):
+            count = min(chunk_rows, len(logits) - first)
+            self._run_graph(("logits", first, count), partial(self._logits_graph, first, count))
+            for row in range(count):
+                self.device.read_into(logits[first + row], buffer.part(row, 1).place)
+
+    def _logits_graph(self, first: int, count: int) -> CommandGraph:
+        return self._builder.logits(self.memory_plan.facts, first, count)
+
+    def _read_hidden_states(self, hidden: np.ndarray) -> None:
+        count = len(hidden)
+        self._run_graph(("hidden", count), lambda: self._builder.hidden_states(self.memory_plan.facts, count))
+        buffer = self._buffers.hidden_out
+        hidden[:] = self.device.read(buffer.place, (count, buffer.stride))[:, : buffer.width]
+
+    def truncate(self, seq_id: Hashable, length: int) -> None:
+        """Take this device's states back to a resumable `length`. A recurrent state may need a graph for that."""
+        for state in self.memory_plan.states:
+            if state.truncate(seq_id, length):
+                self._run_graph(("rollback", state), partial(state.rollback_graph, self.memory_plan.facts))
 
     def apply_failures(self) -> bool:
-        """Plan without the variants that have failed in use. Returns whether any is new."""
+        """Stop planning with the kernel variants that have failed on the device. Return whether any is new."""
         facts = self.memory_plan.facts
-        if news := not facts.tuning.rejected.issuperset(self.device.failures):
-            self.memory_plan.attention.facts = facts.with_tuning(
-                rejected=facts.tuning.rejected.union(self.device.failures)
-            )
-            self._executables.clear()
-        return news
+        rejected = facts.tuning.rejected
+        if rejected.issuperset(self.device.failures):
+            return False
+        self.memory_plan.attention.facts = facts.with_tuning(rejected=rejected.union(self.device.failures))
+        self._executables.clear()
+        return True
 
-    def _survives(self, graph: CommandGraph) -> bool:
-        for variants, attempt in graph.probes:
+    def _run_graph(self, key: Hashable, build: Callable[[], CommandGraph]) -> None:
+        """Run the graph that is cached under `key`, after building it if there is none.
+
+        `build` is called again after a kernel variant has failed, and must then use the plan's new facts.
+        """
+        if key not in self._executables:
+            graph = build()
+            while not self._passes_probes(graph):
+                self.apply_failures()
+                graph = build()
+            self._executables[key] = ExecutableGraph(self.device, graph, self.memory_plan.arena)
+            if len(self._executables) > self._max_executables:
+                self._executables.popitem(last=False)
+        self._executables.move_to_end(key)
+        self._executables[key].run()
+
+    def _passes_probes(self, graph: CommandGraph) -> bool:
+        """Try out the kernel variants in `graph` that a driver may reject, and record the first failure."""
+        for variants, probe in graph.probes:
             try:
-                attempt(self.device)
+                probe(self.device)
             except DeviceFault:
                 raise
             except Error as failure:
@@ -72,59 +159,3 @@ class DeviceRunner:
                     self.device.record_failure(variant, str(failure))
                 return False
         return True
-
-    def _replay(self, key: Hashable, record: Callable[[], CommandGraph]) -> None:
-        if key not in self._executables:
-            while not self._survives(graph := record()):
-                self.apply_failures()
-            self._executables[key] = ExecutableGraph(self.device, graph, self.memory_plan.arena)
-            if len(self._executables) > self._max_executables:
-                self._executables.popitem(last=False)
-        self._executables.move_to_end(key)
-        self._executables[key].run()
-
-    def _write_embeddings(self, batch: Sequence[Input]) -> None:
-        hidden, row = self._passes.hidden, 0
-        for each in batch:
-            if each.embeddings is not None:
-                padding = (0, 0), (0, hidden.stride - hidden.width)
-                self.device.write(hidden.part(row, 1).place, np.pad(each.embeddings.astype(np.float32), padding))
-            row += len(each.tokens)
-
-    def run_layers(self, batch: Sequence[Input], shape: BatchShape, plans: Plans) -> None:
-        memory_plan, rows = self.memory_plan, shape.rows.sizes
-        if memory_plan.shard.is_host and not memory_plan.shard.offload.n_layers:
-            return
-        self.device.write(self._passes.inputs, _inputs(batch, shape))
-        if has_embeddings := memory_plan.shard.runs_layer(0) and any(each.embeddings is not None for each in batch):
-            self._write_embeddings(batch)
-        if carried := [each.carried for each in batch if each.carried is not None]:
-            padding = (0, sum(shape.rows.fillers)), (0, self._passes.carried.stride - self._passes.carried.width)
-            self.device.write(self._passes.carried.place, np.pad(np.concatenate(carried), padding))
-        quantizes_pages = any(state.quantizes_pages for state in memory_plan.states)
-        sizes = PassSizes(rows.n_rows, shape.wanted.sizes.n_rows, rows.n_sequences, has_embeddings, quantizes_pages)
-        plans = memory_plan.attention.with_fillers(plans, shape)
-        key = sizes, *((p.path, p.tiling, p.spec.n_queries, p.spec.n_sequences) for p in plans.values())
-        self._replay(key, lambda: self._passes.layers(memory_plan.facts, sizes, plans))
-
-    def go_back(self, seq_id: Hashable, length: int) -> None:
-        for state in self.memory_plan.states:
-            if state.go_back(seq_id, length):
-                self._replay(("again", state), partial(state.record_again, self.memory_plan.facts))
-
-    def run_experts(self, layer: int, n_rows: int) -> None:
-        self._replay(("experts", layer, n_rows), lambda: self._passes.experts(self.memory_plan.facts, layer, n_rows))
-
-    def read_results(self, logits: np.ndarray | None, hidden: np.ndarray | None) -> None:
-        passes, facts = self._passes, self.memory_plan.facts
-        logits = np.empty((0, 0), np.float32) if logits is None else logits
-        for first in range(0, len(logits), passes.logit_rows or 1):
-            count = min(passes.logit_rows, len(logits) - first)
-            self._replay(("logits", first, count), partial(passes.output, facts, first, count))
-            for row in range(count):
-                self.device.read_into(logits[first + row], passes.logits.part(row, 1).place)
-        if hidden is not None and len(hidden):
-            self._replay(("hidden", len(hidden)), partial(passes.hidden_states, facts, len(hidden)))
-            rows = passes.results
-            hidden[:] = self.device.read(rows.place, (len(hidden), rows.stride))[:, : rows.width]
-        self.device.wait()

@@ -38,4 +38,4 @@ class Metrics(Collector):
         for state, count in worker.pages.items():
             yield GaugeMetricFamily(f"syclama_pages_{state}", f"Pages of the cache that are {state}.", count)
         yield GaugeMetricFamily("syclama_cache_ram_bytes", "Sequences in host memory.", stats.host_cache_bytes)
-        yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", worker.engine.executor.pages()["all"])
+        yield GaugeMetricFamily("syclama_pages", "Pages of the cache.", worker.engine.cache.n_pages)

@@ -125,10 +125,10 @@ def test_a_deep_cache_is_really_filled(model):
     context = syclama.load(model).context(2000)
     ours = Ours(Sizes(0, 1, 3 * FILL_BLOCK + 5), context._executor)
     ours.prepare(warm_up=True)
-    (state,), device = ours.executor.states, ours.executor.device
+    (state,), device = ours.executor.cache.store.states, ours.executor.device
     pool, pages = state.pools[0], state.table[0].pages
     first, copied = (device.read(pool.page(pages[index]), pool.shape.page_bytes, np.uint8) for index in (1, 17))
-    assert ours.executor.length() == 3 * FILL_BLOCK + 5 and first.any() and np.array_equal(first, copied)
+    assert ours.executor.cache.length() == 3 * FILL_BLOCK + 5 and first.any() and np.array_equal(first, copied)
 
 
 def test_a_synthetic_model_has_the_real_shapes_and_runs(tmp_path):

@@ -29,8 +29,8 @@ def interrupted_at(moment, action):
 
 
 def assert_pool_is_empty(executor):
-    assert executor.pages()["free"] == executor.pages()["all"]
-    for state in executor.states:
+    assert executor.cache.store.count_pages().free == executor.cache.n_pages
+    for state in executor.cache.store.states:
         owner = state.table if hasattr(state, "table") else state.checkpoints
         assert not owner.sequences
 
@@ -39,6 +39,7 @@ def assert_no_leaks(llm):
     """No job is left, and no sequence but those that the prefix cache lists."""
     loop = llm._engine.loop
     assert not loop.busy
-    for seq in list(loop.scheduler.prefixes.kept):
-        loop.scheduler.prefixes.drop(seq)
+    prefixes = llm._engine.cache.prefixes
+    for seq_id in list(prefixes.on_device):
+        prefixes.drop(seq_id)
     assert_pool_is_empty(llm._engine.executor)

@@ -56,7 +56,7 @@ def test_ctrl_c_at_any_moment_of_a_context(family, name):
     context = syclama.load(path).context(128, "f32", "f32", n_ubatch=4)
     whole = PROMPT + greedy(reference, PROMPT, 2) + [7]
     expected = transformers_logits(reference, whole)[-1]
-    pages = context._executor.pages
+    cache = context._executor.cache
 
     def work():
         context.eval(PROMPT[58:64])
@@ -71,13 +71,13 @@ def test_ctrl_c_at_any_moment_of_a_context(family, name):
         assert worst_nmse(in_another_thread(lambda: context.eval(whole[len(context.tokens) :])), expected) <= 1e-5
         context.truncate(58)
     context.truncate(0)
-    assert moment > 100 and pages()["free"] == pages()["all"]
+    assert moment > 100 and cache.store.count_pages().free == cache.n_pages
 
 
 @pytest.mark.parametrize("n_presses", [1, 3])
 def test_a_real_signal_ends_a_call_after_the_step_that_is_running(tiny, monkeypatch, n_presses):
     llm = syclama.LLM(tiny.model, **OPTIONS)
-    table = llm._engine.executor.states[0].table
+    table = llm._engine.cache.store.states[0].table
     take = table._take
     main = threading.main_thread().ident
     handled = threading.Semaphore(0)

@@ -1,7 +1,11 @@
-"""What layers keep between passes. Only this package knows a cache from a window or a recurrent state."""
+"""What layers keep between batches: a KV cache, a sliding window of one, or a recurrent state.
+
+All kinds implement `LayerState`, so that the cache manager can treat them alike.
+"""
 
 from collections.abc import Sequence
 
+from graphs.cache.exact_ends import IsExact
 from graphs.recurrent import DeltaShape
 from sycl_backend import DeviceFacts
 from syclama.layers.network import AttentionState, Network
@@ -9,25 +13,47 @@ from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states.borrowed import BorrowedState
 from syclama.runtime.states.paged import PAGE_SIZE, PagedState, cache_shape
 from syclama.runtime.states.recurrent import RecurrentState
-from syclama.runtime.states.state import State
+from syclama.runtime.states.state import LayerState, PageCounts, SavedTensor, in_file_order
 
-__all__ = ["PAGE_SIZE", "PagedState", "RecurrentState", "State", "cache_shape", "states_for"]
+__all__ = [
+    "PAGE_SIZE",
+    "IsExact",
+    "LayerState",
+    "PageCounts",
+    "PagedState",
+    "RecurrentState",
+    "SavedTensor",
+    "cache_shape",
+    "in_file_order",
+    "states_for",
+]
 
 
 def states_for(
-    network: Network, facts: DeviceFacts, settings: ContextSettings, lent: Sequence[State] = ()
-) -> list[State]:
-    """Those that the layers on one device declare. A draft head may read those that its model has `lent`."""
+    network: Network, facts: DeviceFacts, settings: ContextSettings, target_states: Sequence[LayerState] = ()
+) -> list[LayerState]:
+    """Make the states of the layers on one device: one for each size of window, and one for all recurrent layers.
+
+    A draft head that has no cache of its own reads `target_states`, which are those of the model that it drafts for.
+    """
     shard = network.weights.shard
-    own = {layer: state for layer, state in enumerate(network.states) if shard.runs_layer(layer)}
-    attending = {layer: state for layer, state in own.items() if isinstance(state, AttentionState)}
-    lenders, states = {state.window: state for state in lent if isinstance(state, PagedState)}, list[State]()
-    for window in dict.fromkeys(state.window for state in attending.values()):
-        alike = {layer: state for layer, state in attending.items() if state.window == window}
-        states.append(
-            BorrowedState(alike, lenders[window], settings)
-            if network.uses_target_cache
-            else PagedState(alike, facts, settings, shard)
-        )
-    recurrent = {layer: state for layer, state in own.items() if isinstance(state, DeltaShape)}
-    return states + ([RecurrentState(recurrent, settings)] if recurrent else [])
+    attention_by_window: dict[int | None, dict[int, AttentionState]] = {}
+    recurrent: dict[int, DeltaShape] = {}
+    for layer, declared in enumerate(network.states):
+        if not shard.runs_layer(layer):
+            continue
+        if isinstance(declared, AttentionState):
+            attention_by_window.setdefault(declared.window, {})[layer] = declared
+        elif isinstance(declared, DeltaShape):
+            recurrent[layer] = declared
+
+    target_by_window = {state.window: state for state in target_states if isinstance(state, PagedState)}
+    states: list[LayerState] = []
+    for window, layers in attention_by_window.items():
+        if network.uses_target_cache:
+            states.append(BorrowedState(layers, target_by_window[window], settings))
+        else:
+            states.append(PagedState(layers, facts, settings, shard))
+    if recurrent:
+        states.append(RecurrentState(recurrent, settings))
+    return states

@@ -1,31 +1,49 @@
-"""The states of the recurrent layers, with a few earlier ones to go back to."""
+"""The states of the recurrent layers, such as Gated DeltaNet's and Mamba's.
+
+A recurrent state has a fixed size and cannot be truncated. Each layer's pool therefore has spare slots with earlier
+states, which a sequence can go back to. To undo a rejected draft, the inputs of a batch's first rows are also kept in a
+journal, and the state is recomputed from the rows that were accepted.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
-from itertools import accumulate
 
 import numpy as np
 
 from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, StatePool, StateUpdate, delta_rule
 from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, footprint
-from syclama.runtime.batch import BatchShape, most_sequences
+from syclama.runtime.batch import BatchShape, max_padded_sequences
 from syclama.runtime.settings import ContextSettings
-from syclama.runtime.states.state import Saved, State
+from syclama.runtime.states.state import LayerState, SavedTensor
 
-CHECKPOINTS = 4  # earlier states that a lone sequence can go back to
+_N_EARLIER_STATES = 4  # A lone sequence can go back to this many.
+_N_ROLLBACK_UPDATES = 3  # A rollback skips the rows before a sequence, updates its state, and skips the rest.
 
 
-class RecurrentState(State):
+def _skip(first_row: int, n_rows: int) -> StateUpdate:
+    """Return an update that reads no slot and writes none."""
+    return StateUpdate(first_row, n_rows, -1, -1)
+
+
+class RecurrentState(LayerState):
+    """Has a pool of slots for each layer, and one table of which slot holds which sequence at which length."""
+
     def __init__(self, declared: Mapping[int, DeltaShape], settings: ContextSettings) -> None:
-        self.layers, self.most_kept = declared.keys(), settings.n_slots + 1
-        n_slots = max(1 + CHECKPOINTS, 2 * settings.n_slots + self.most_kept)
-        self._n_journaled = settings.n_draft and min(settings.n_ubatch, settings.n_sequences * (settings.n_draft + 1))
+        self.layers = declared.keys()
+        self.max_cached_prefixes = settings.n_slots + 1
+        # A running sequence may read one slot and write another.
+        n_slots = max(1 + _N_EARLIER_STATES, 2 * settings.n_slots + self.max_cached_prefixes)
+        self._n_journaled = 0
+        if settings.n_draft:
+            self._n_journaled = min(settings.n_ubatch, settings.n_sequences * (settings.n_draft + 1))
         self.checkpoints = Checkpoints(n_slots, self._n_journaled)
         self.pools = {layer: StatePool(shape, n_slots, self._n_journaled) for layer, shape in declared.items()}
-        self.weights: dict[int, DeltaWeights] = {}  # which the first recording of a pass leaves here
-        self.moves = Buffer(4 * len(StateUpdate._fields) * most_sequences(settings.n_sequences))
+        # Building a forward graph leaves each layer's weights here, for `rollback_graph`.
+        self.weights: dict[int, DeltaWeights] = {}
+        # This holds one `StateUpdate` of int32 fields for each sequence of a batch.
+        self.updates = Buffer(4 * len(StateUpdate._fields) * max_padded_sequences(settings.n_sequences))
         self.buffers = [buffer for pool in self.pools.values() for buffer in pool.buffers]
-        self.index_buffers = [self.moves]
+        self.index_buffers = [self.updates]
 
     def attach(self, device: Device) -> None:
         self._device = device
@@ -34,25 +52,29 @@ class RecurrentState(State):
         return True
 
     def append(self, batch: BatchShape) -> None:
-        counts, fillers, _ = batch.rows
-        firsts = accumulate(fillers, initial=sum(counts.values()))
-        idle = [StateUpdate(first, n_rows, -1, -1) for first, n_rows in zip(firsts, fillers, strict=False)]
-        self._device.write(self.moves, np.array(self.checkpoints.append(counts) + idle, np.int32))
+        updates = list(self.checkpoints.append(batch.rows.counts))
+        first_row = sum(batch.rows.counts.values())
+        for n_rows in batch.rows.fillers:
+            updates.append(_skip(first_row, n_rows))
+            first_row += n_rows
+        self._device.write(self.updates, np.array(updates, np.int32))
 
-    def keepable(self, seq_id: Hashable, length: int) -> int:
+    def resumable_length(self, seq_id: Hashable, length: int) -> int:
         return self.checkpoints.resumable_length(seq_id, length)
 
-    def go_back(self, seq_id: Hashable, length: int) -> bool:
-        if move := self.checkpoints.truncate(seq_id, length):
-            end = move.first_row + move.n_rows
-            moves = StateUpdate(0, move.first_row, -1, -1), move, StateUpdate(end, self._n_journaled - end, -1, -1)
-            self._device.write(self.moves, np.array(moves, np.int32))
-        return bool(move)
+    def truncate(self, seq_id: Hashable, length: int) -> bool:
+        update = self.checkpoints.truncate(seq_id, length)
+        if not update:
+            return False
+        end = update.first_row + update.n_rows
+        updates = [_skip(0, update.first_row), update, _skip(end, self._n_journaled - end)]
+        self._device.write(self.updates, np.array(updates, np.int32))
+        return True
 
-    def record_again(self, facts: DeviceFacts) -> CommandGraph:
+    def rollback_graph(self, facts: DeviceFacts) -> CommandGraph:
         graph = CommandGraph(facts)
         for layer, pool in self.pools.items():
-            delta_rule(graph, pool, self.moves, 3, self.weights[layer], *pool.journal_inputs)
+            delta_rule(graph, pool, self.updates, _N_ROLLBACK_UPDATES, self.weights[layer], *pool.journal_inputs)
         return graph
 
     def fork(self, source: Hashable, target: Hashable) -> None:
@@ -61,14 +83,16 @@ class RecurrentState(State):
     def free(self, seq_id: Hashable) -> None:
         self.checkpoints.free(seq_id)
 
-    def saved(self, length: int, n_exact: int) -> Iterator[Saved]:
-        return (Saved(layer, "state", (pool.shape.state_bytes,)) for layer, pool in self.pools.items())
+    def saved_tensors(self, length: int, n_exact: int) -> Iterator[SavedTensor]:
+        for layer, pool in self.pools.items():
+            yield SavedTensor(layer, "state", (pool.shape.state_bytes,))
 
-    def _slot(self, seq_id: Hashable) -> int:
+    def _current_slot(self, seq_id: Hashable) -> int:
         return self.checkpoints.sequences[seq_id][-1].slot
 
-    def save(self, seq_id: Hashable, tensor: Saved) -> np.ndarray:
-        return self._device.read(self.pools[tensor.layer].slot(self._slot(seq_id)), tensor.shape, np.uint8)
+    def read_tensor(self, seq_id: Hashable, tensor: SavedTensor) -> np.ndarray:
+        place = self.pools[tensor.layer].slot(self._current_slot(seq_id))
+        return self._device.read(place, tensor.shape, np.uint8)
 
     def can_restore(self, saved_length: int, length: int) -> bool:
         return length == saved_length
@@ -76,13 +100,15 @@ class RecurrentState(State):
     def start_at(self, seq_id: Hashable, length: int) -> None:
         self.checkpoints.append({seq_id: length}, use_journal=False)
 
-    def restore(self, seq_id: Hashable, tensor: Saved, data: np.ndarray) -> None:
-        self._device.write(self.pools[tensor.layer].slot(self._slot(seq_id)), data)
+    def write_tensor(self, seq_id: Hashable, tensor: SavedTensor, data: np.ndarray) -> None:
+        place = self.pools[tensor.layer].slot(self._current_slot(seq_id))
+        self._device.write(place, data)
 
     def repeat_end(self, seq_id: Hashable, count: int, copies: int) -> None:
-        """A state's values do not change its cost."""
-        points = self.checkpoints.sequences[seq_id]
-        points[-1] = points[-1]._replace(length=points[-1].length + copies * count)
+        """Change only the length, since a state's values do not affect its cost."""
+        checkpoints = self.checkpoints.sequences[seq_id]
+        current = checkpoints[-1]
+        checkpoints[-1] = current._replace(length=current.length + copies * count)
 
     def traffic(self, first: int, count: int) -> int:
         return count * sum(pool.shape.state_bytes for pool in self.pools.values())

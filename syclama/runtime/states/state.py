@@ -1,8 +1,12 @@
-"""The calls that every kind of state answers."""
+"""The interface of what layers keep between batches: a KV cache, a sliding window of one, or a recurrent state.
+
+A quantized KV cache also keeps the pages at each sequence's start and end in FP16. These are its "exact ends". The
+methods about them do nothing by default.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,113 +15,129 @@ from graphs.cache.exact_ends import IsExact
 from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts
 from syclama.runtime.batch import BatchShape
 
-MOST_KEPT = 64
 
-
-class Saved(NamedTuple):
-    """One layer's tensor in a prompt cache."""
+class SavedTensor(NamedTuple):
+    """Describes one layer's part of a saved sequence, in a prompt cache file or in host memory."""
 
     layer: int
-    name: str
-    shape: tuple[int, ...]
-    pages: tuple[int, ...] = ()  # the numbers of those that it holds, if not all
+    name: str  # This is "kv", "kv_exact" for the FP16 pages, or "state" for a recurrent state.
+    shape: tuple[int, ...]  # The last dimension counts bytes.
+    exact_pages: tuple[int, ...] = ()  # A "kv_exact" tensor holds these of the sequence's pages, counted from 0.
+    of_draft_head: bool = False
 
 
-class State(ABC):
-    """That of all layers of one kind on one device. It is sized without the device, and used once `attach`ed."""
+def in_file_order(tensors: Iterable[SavedTensor]) -> list[SavedTensor]:
+    """Sort tensors as a prompt cache file has them: all KV caches, their FP16 pages, and then all recurrent states."""
+    return sorted(tensors, key=lambda tensor: (tensor.name, tensor.layer))
+
+
+class PageCounts(NamedTuple):
+    """Numbers of a cache's pages."""
+
+    total: int = 0
+    free: int = 0
+    used: int = 0  # The sequences that were asked about have these.
+
+
+class LayerState(ABC):
+    """The state of all layers of one kind on one device. It is sized without the device, and used after `attach`."""
 
     layers: Collection[int]
-    buffers: list[Buffer]  # what the layers keep
-    index_buffers: list[Buffer]  # what tells the kernels of a batch
-    can_rewind = False  # a sequence can go back to any earlier length
-    quantizes_pages = False  # the batch that was appended last completes a group of a centred cache
-    exact_page_bytes = 0  # the size of one page of exact ends in all layers, or 0 if it keeps none
-    most_kept = MOST_KEPT  # finished sequences that there is room for
+    buffers: list[Buffer]  # These hold what the layers keep.
+    index_buffers: list[Buffer]  # These tell the kernels where a batch's sequences are.
+    can_rewind = False  # If this is true, a sequence can go back to any earlier length.
+    # This is true if the latest batch fills a page that is quantized only once it is full, as kv4's and kv2's are.
+    quantizes_pages = False
+    exact_page_bytes = 0  # This is the size of one FP16 page in all layers, or 0 if there are none.
+    max_cached_prefixes = 64  # There is room for this many finished sequences.
 
     @abstractmethod
     def attach(self, device: Device) -> None:
-        """Call once the buffers are allocated."""
+        """Start to use `device`, on which the buffers have been allocated."""
 
     @abstractmethod
     def has_room(self, counts: Mapping[Hashable, int]) -> bool:
-        """For that many more positions of each sequence."""
+        """Say whether each sequence can grow by its count of positions now."""
 
     def could_hold(self, counts: Mapping[Hashable, int]) -> bool:
-        """Whether those sequences could grow by so much, and go on a little, if no other were kept."""
+        """Say whether these sequences could grow by their counts and a little more, if all others were freed."""
         return True
 
     @abstractmethod
     def append(self, batch: BatchShape) -> None:
-        """Make room for the batch's rows, and tell the kernels where."""
+        """Make room for the batch's rows, and tell the kernels where they go."""
 
     @abstractmethod
-    def keepable(self, seq_id: Hashable, length: int) -> int:
-        """The most of the first `length` positions that `seq_id` can go back to and continue from."""
-
-    def is_exact(self, seq_id: Hashable, number: int) -> bool:
-        """Say whether that page of `seq_id` still has the FP16 rows that exact ends need."""
-        return True
-
-    def reusable(self, length: int, position: int, is_exact: IsExact) -> int:
-        """Return how much of a prefix may be kept without making the logits at `position` less exact."""
-        return length
-
-    def keep_ends_on_host(self, n_pages: int) -> int:
-        """Let up to `n_pages` of evicted exact ends wait in host memory. Return the most bytes that they will take."""
-        return 0
+    def resumable_length(self, seq_id: Hashable, length: int) -> int:
+        """Round `length` down to one that the sequence can go back to and continue from."""
 
     @abstractmethod
-    def go_back(self, seq_id: Hashable, length: int) -> bool:
-        """To a length that is `keepable`. Returns whether what `record_again` gives must then run."""
+    def truncate(self, seq_id: Hashable, length: int) -> bool:
+        """Go back to a resumable `length`. Return True if the caller must then run `rollback_graph`."""
 
-    def record_again(self, facts: DeviceFacts) -> CommandGraph:
-        """Take the state once more through some rows of the latest batch."""
+    def rollback_graph(self, facts: DeviceFacts) -> CommandGraph:
+        """Build the graph that recomputes the state from those rows of the latest batch that `truncate` has kept."""
         return CommandGraph(facts)
 
     @abstractmethod
     def fork(self, source: Hashable, target: Hashable) -> None:
-        """They share memory until one of them writes."""
+        """Start `target` as a copy of `source`. They share memory until one of them writes."""
 
     @abstractmethod
-    def free(self, seq_id: Hashable) -> None: ...
+    def free(self, seq_id: Hashable) -> None:
+        """Release a sequence, if it exists."""
+
+    def is_exact(self, seq_id: Hashable, page_number: int) -> bool:
+        """Say whether that page of the sequence still has the FP16 rows that exact ends need."""
+        return True
+
+    def reusable_length(self, length: int, position: int, is_exact: IsExact) -> int:
+        """Return how much of a prefix may be kept without making the logits at `position` less accurate."""
+        return length
+
+    def keep_exact_ends_on_host(self, n_pages: int) -> int:
+        """Let up to `n_pages` evicted FP16 pages wait in host memory. Return the most bytes that they will take."""
+        return 0
 
     @abstractmethod
-    def saved(self, length: int, n_exact: int) -> Iterator[Saved]:
-        """The tensors that a sequence of that length is saved as, by a context with that `kv_exact`."""
+    def saved_tensors(self, length: int, n_exact: int) -> Iterator[SavedTensor]:
+        """List the tensors that a sequence of `length` is saved as, by a context whose `kv_exact` is `n_exact`."""
 
-    def only_exact(self, seq_id: Hashable, tensor: Saved) -> Saved | None:
-        """Leave out of `tensor` the exact ends that `seq_id` has lost. Return None if nothing remains."""
+    def without_lost_pages(self, seq_id: Hashable, tensor: SavedTensor) -> SavedTensor | None:
+        """Leave out of `tensor` the FP16 pages that the sequence has lost. Return None if nothing remains."""
         return tensor
 
     @abstractmethod
-    def save(self, seq_id: Hashable, tensor: Saved) -> np.ndarray: ...
+    def read_tensor(self, seq_id: Hashable, tensor: SavedTensor) -> np.ndarray:
+        """Read one of `saved_tensors` from the device, as bytes of `tensor.shape`."""
 
     @abstractmethod
-    def can_restore(self, saved_length: int, length: int) -> bool: ...
+    def can_restore(self, saved_length: int, length: int) -> bool:
+        """Say whether a sequence that was saved at `saved_length` can give back its first `length` positions."""
 
     def n_restored(self, length: int) -> int:
-        """The positions that `start_at` needs room for."""
+        """Return how many positions `start_at` needs room for."""
         return length
 
     @abstractmethod
     def start_at(self, seq_id: Hashable, length: int) -> None:
-        """Give the empty `seq_id` that length, for `restore` to fill."""
+        """Give an empty sequence that length, for `write_tensor` to fill."""
 
     @abstractmethod
-    def restore(self, seq_id: Hashable, tensor: Saved, data: np.ndarray) -> None: ...
+    def write_tensor(self, seq_id: Hashable, tensor: SavedTensor, data: np.ndarray) -> None:
+        """Restore what `read_tensor` returned."""
 
     @abstractmethod
     def repeat_end(self, seq_id: Hashable, count: int, copies: int) -> None:
-        """Append copies of the last `count` positions, a multiple of any page: a deep context for a benchmark."""
+        """Append copies of the last `count` positions, which are whole pages, to give a benchmark a long context."""
 
-    def pages(self, sequences: Collection[Hashable] = ()) -> Counter[str]:
-        """How many it has in all, how many are free, and how many `sequences` hold."""
-        return Counter()
+    def count_pages(self, seq_ids: Collection[Hashable] = ()) -> PageCounts:
+        return PageCounts()
 
     @abstractmethod
     def traffic(self, first: int, count: int) -> int:
-        """The bytes of it that `count` tokens read, one at a time from position `first` on."""
+        """Return the bytes of this state that decoding `count` tokens reads, from position `first` on."""
 
     @abstractmethod
     def figures(self) -> Counter[str]:
-        """For `syclama plan`."""
+        """Return the counts of layers and bytes that `syclama plan` prints."""

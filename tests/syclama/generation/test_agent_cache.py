@@ -49,7 +49,7 @@ def test_each_request_evaluates_what_is_new_and_little_more(family, tmp_path, na
         agent += [{"role": "user" if step == 25 else "tool", "content": words(7 * step, 4)}]
         if step % 3 == 1:
             other += [{"role": "assistant", "content": ask(other).text}, {"role": "user", "content": words(step, 30)}]
-    assert llm._engine.loop.scheduler.prefixes.stashed_bytes
+    assert llm._engine.cache.host_bytes_used
     assert cache != "f32" or syclama.LLM(llm.model, **options).chat(agent[:-2]).tokens == reply.tokens
 
 
@@ -57,7 +57,7 @@ def test_host_memory_keeps_to_its_limit_and_a_prompt_that_was_given_up_is_not_lo
     llm = syclama.LLM(tiny.model, n_ctx=1024, cache_ram=1, max_tokens=1)
     for first in range(0, 400, 40):
         llm.complete(words(first, 200))
-        assert llm._engine.loop.scheduler.prefixes.stashed_bytes <= 1 << 20
+        assert llm._engine.cache.host_bytes_used <= 1 << 20
     assert llm.complete(words(240, 200)).usage.cached_tokens > 200 > llm.complete(words(0, 200)).usage.cached_tokens
     next(llm.complete(words(5, 200), stream=True, max_tokens=50))
     assert llm.complete(words(5, 200)).usage.cached_tokens > 200

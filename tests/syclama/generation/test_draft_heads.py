@@ -10,7 +10,7 @@ import pytest
 import gguf_io
 import syclama
 from sycl_backend import open_device
-from syclama.generation.pacer import DraftLengthController
+from syclama.generation.draft_length import DraftLengthController
 from tests.support.heads import assistant_logits, head_logits, save_assistant, save_with_head
 from tests.support.llama_cpp import llama_cpp_logits
 from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
@@ -30,29 +30,29 @@ def assistant(tmp_path_factory):
 
 
 def unpaced(llm):
-    llm._engine.loop.scheduler.pacer = None
+    llm._engine.loop.core.draft_length = None
     return llm
 
 
 def totals(llm):
-    return llm._engine.loop.scheduler.totals
+    return llm._engine.loop.counters
 
 
 def watch_guesses(llm):
     """Each draft's text, and the logits of its guesses."""
-    head, drafts = llm._engine.loop.scheduler.head, []
-    draft, forward = head.draft, head.executor.forward
+    head, drafts = llm._engine.loop.core.drafter, []
+    draft, forward = head.propose, head.executor.forward
 
-    def drafting(texts, counts):
-        drafts.extend((list(text), []) for text in texts.values())
-        return draft(texts, counts)
+    def drafting(limits):
+        drafts.extend((list(sequence.tokens), []) for sequence in limits)
+        return draft(limits)
 
     def passing(batch, logits=None, hidden=None):
         forward(batch, logits, hidden)
         if logits is not None:
             drafts[-1][1].append(logits[0].copy())
 
-    head.draft, head.executor.forward = drafting, passing
+    head.propose, head.executor.forward = drafting, passing
     return drafts
 
 
@@ -126,7 +126,7 @@ def test_a_rejected_draft_costs_a_recurrent_model_no_second_pass(family, name):
         at = len(sequence.tokens)
         return [*texts[sequence.n_prompt > 20][at : at + at % 4], 3, 4][:most]
 
-    llm._engine.loop.scheduler.drafter.propose, forward, evaluated = half_right, executor.forward, []
+    llm._engine.loop.core.drafter.guess, forward, evaluated = half_right, executor.forward, []
     executor.forward = lambda batch, *rest: (
         evaluated.extend(len(each.tokens) for each in batch),
         forward(batch, *rest),
@@ -160,7 +160,7 @@ def test_a_head_is_planned_and_left_out_where_it_does_not_fit(headed, cli, monke
     assert llm.model.device.allocated_bytes - held == sizes[0] > sizes[1]
     room = llm.model.device.allocated_bytes + sum(sizes) // 2
     monkeypatch.setattr("sycl_backend.Device.free_bytes", lambda device: room - device.allocated_bytes)
-    assert not syclama.LLM(path)._engine.loop.scheduler.drafter and "draft head is off" in caplog.text
+    assert not syclama.LLM(path)._engine.loop.core.drafter and "draft head is off" in caplog.text
     with pytest.raises(syclama.Error, match="memory"):
         syclama.LLM(path, spec_type="draft-mtp")
 
@@ -198,7 +198,7 @@ def test_the_pacer_loses_little_by_bad_drafts_and_gains_by_good_ones(chance, lea
     while tokens < 500:
         length = pacer.length(1)
         accepted = int(np.cumprod(rng.random(length) < chance).sum())
-        pacer.judge(length, accepted)
-        pacer.time([length], drafting := 0.12 * length, verifying := 1 + 0.1 * length + 0.7 * (length // 4))
+        pacer.record_acceptance(length, accepted)
+        pacer.record_step([length], drafting := 0.12 * length, verifying := 1 + 0.1 * length + 0.7 * (length // 4))
         tokens, seconds = tokens + 1 + accepted, seconds + drafting + verifying
     assert tokens / seconds >= least

@@ -9,9 +9,10 @@ import pytest
 
 import syclama
 from sycl_backend import ceil_div
-from syclama.generation import Sequence
+from syclama.generation import Prompt, Sequence
+from syclama.generation.drafter import SingleSequenceDrafter
 from syclama.generation.pooling import PoolingSequence
-from syclama.runtime.stash import Stash
+from syclama.runtime.kv_cache.host_store import HostCopy
 from syclama.sampling import Sampler
 from tests.support.interrupts import assert_no_leaks, interrupted_at
 from tests.support.models import greedy, random_tokens, transformers_logits, worst_nmse
@@ -34,7 +35,7 @@ def open_llm(family):
 
 
 def answer(prompt, n_tokens):
-    sequence = Sequence(prompt, Sampler(temperature=0), n_tokens)
+    sequence = Sequence(Prompt(prompt), Sampler(temperature=0), n_tokens)
     sequence.rows = []
     sequence.on_token = lambda token, logits: sequence.rows.append(logits.copy())
     return sequence
@@ -79,11 +80,11 @@ def assert_right(reference, sequence):
 @pytest.mark.parametrize("pooling", ["mean", "last"])
 def test_a_text_to_embed_neither_waits_for_an_answer_nor_blocks_the_queue(open_llm, pooling):
     llm, text = open_llm(), random_tokens(200)
-    alone = submit(llm, PoolingSequence(text, pooling))
+    alone = submit(llm, PoolingSequence(Prompt(text), pooling))
     finish_all(llm)
     stream = submit(llm, answer([1, 2], 300))
     steps_until(llm, lambda: stream.n_generated)
-    embedding = submit(llm, PoolingSequence(text, pooling))
+    embedding = submit(llm, PoolingSequence(Prompt(text), pooling))
     short = submit(llm, answer([3, 4], 1))
     assert steps_until(llm, lambda: short.finish_reason) == 1
     assert 1 + steps_until(llm, lambda: embedding.finish_reason) == ceil_div(200 + 2, N_UBATCH // 4)
@@ -95,8 +96,8 @@ def test_waiting_with_a_prefix_in_ram_costs_nothing(open_llm, family, monkeypatc
     llm.complete(document, max_tokens=1)
     llm.complete(random_tokens(600, 1), max_tokens=1)  # It pushes the document out to RAM.
     restored = []
-    restore = Stash.restore
-    monkeypatch.setattr(Stash, "restore", lambda *given: (restored.append(given), restore(*given)))
+    restore = HostCopy.restore
+    monkeypatch.setattr(HostCopy, "restore", lambda *given: (restored.append(given), restore(*given)))
     stream = submit(llm, answer(random_tokens(200, 2), 40))
     steps_until(llm, lambda: stream.n_generated)
     waiting = submit(llm, answer(document + random_tokens(250, 3), 2))
@@ -169,12 +170,12 @@ def test_waiting_for_a_shared_prefix_blocks_nobody(open_llm):
 
 
 def test_drafts_leave_prefill_its_share(open_llm):
-    class Endless:
-        def propose(self, sequence, most):
+    class Endless(SingleSequenceDrafter):
+        def guess(self, sequence, most):
             return [3] * most
 
     llm = open_llm()
-    llm._engine.loop.scheduler.drafter = Endless()
+    llm._engine.loop.core.drafter = Endless()
     stream = submit(llm, answer([1, 2], 200))
     steps_until(llm, lambda: stream.n_generated)
     short = submit(llm, answer([5], 1))
@@ -184,9 +185,9 @@ def test_drafts_leave_prefill_its_share(open_llm):
 @pytest.mark.parametrize("name", ["qwen3moe", "qwen35"])
 def test_a_draft_model_prefills_one_batch_a_step(open_llm, family, name):
     llm = open_llm(name, model_draft=family(name)[0], draft_max=3, draft_p_min=0)
-    scheduler = llm._engine.loop.scheduler
-    scheduler.pacer = None
-    sizes = watch_batches(scheduler.drafter._scheduler.executor)
+    core = llm._engine.loop.core
+    core.draft_length = None
+    sizes = watch_batches(core.drafter.core.executor)
     sequence = submit(llm, answer(random_tokens(400), 30))
     while llm._engine.loop.step_unless(lambda: sequence.finish_reason):
         assert sum(sizes) <= N_UBATCH + 3
@@ -234,7 +235,7 @@ def test_a_job_that_reuses_no_prefix_evaluates_its_whole_prompt(open_llm):
     steps_until(llm, lambda: sequences[-1].n_evaluated)
     submit(llm, answer([5], 1))  # The job whose slot it takes goes on later from where it was.
     finish_all(llm)
-    assert [sequence.n_cached for sequence in sequences] == [0] * N_SLOTS and llm._engine.loop.scheduler.totals[
+    assert [sequence.n_cached for sequence in sequences] == [0] * N_SLOTS and llm._engine.loop.core.counters[
         "preemptions"
     ]
     assert sum(sizes) == N_SLOTS * (100 + 19) + 1
@@ -268,7 +269,7 @@ def random_request(rng, documents, longest):
         own = rng.choice([1, 2, 10, 30, 30, longest - len(shared)])
         prompt = shared + random_tokens(own, rng.randrange(1 << 30))
         n_tokens = 0 if is_embedding else rng.choice([1, 1, 5, 40])
-        request.sequences.append(PoolingSequence(prompt, "mean") if is_embedding else answer(prompt, n_tokens))
+        request.sequences.append(PoolingSequence(Prompt(prompt), "mean") if is_embedding else answer(prompt, n_tokens))
         request.costs.append(ceil_div(len(prompt), LEAST_SHARE) + n_tokens + 3)
     return request
 
@@ -304,11 +305,11 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
     longest = 330
     pages_of_a_job = ceil_div(longest + 40, PAGE) + 1
     llm = open_llm(name, n_ctx=PAGE * (8 if is_crowded else N_SLOTS * pages_of_a_job), **given)
-    loop, scheduler = llm._engine.loop, llm._engine.loop.scheduler
+    loop, core = llm._engine.loop, llm._engine.loop.core
     most_callers = 2 * N_SLOTS if is_crowded else N_SLOTS - 1  # An interrupted call is one more.
     requests, live = [], []
     clock = 0
-    step = scheduler.step
+    step = core.step
 
     def checked_step():
         nonlocal clock
@@ -319,7 +320,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
             assert not request.unfinished_costs or clock < request.all_due
         live[:] = [request for request in live if request.unfinished_costs]
 
-    scheduler.step = checked_step
+    core.step = checked_step
     while len(requests) < 24 or live:
         event = rng.random()
         if event < 0.3 and len(requests) < 24 and len(live) < most_callers:
@@ -349,7 +350,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
     assert_no_leaks(llm)
 
     sequences = [sequence for request in requests for sequence in request.sequences]
-    assert {sequence.finish_reason for sequence in sequences} <= {"length", "stop", "cancelled"} and scheduler.totals[
+    assert {sequence.finish_reason for sequence in sequences} <= {"length", "stop", "cancelled"} and core.counters[
         "preemptions"
     ]
     if cache == "quantized":
@@ -358,7 +359,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
         if sequence.generates and sequence.n_generated:
             assert_right(reference, sequence)
         elif sequence.finish_reason == "stop":
-            alone = submit(llm, PoolingSequence(sequence.tokens, "mean"))
+            alone = submit(llm, PoolingSequence(Prompt(sequence.tokens), "mean"))
             finish_all(llm)
             assert worst_nmse(sequence.result, alone.result) <= 1e-5
     assert llm.complete([5, 6], max_tokens=4, ignore_eos=True).tokens == greedy(reference, [5, 6], 4)

@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 
 import syclama
-from syclama.generation import Scheduler, Sequence
-from syclama.generation.drafts import ModelDrafter, NgramDrafter
+from syclama.generation import Prompt, Sequence
+from syclama.generation.core import EngineCore
+from syclama.generation.drafter import SingleSequenceDrafter
+from syclama.generation.drafters import ModelDrafter, NgramDrafter
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.settings import ContextSettings
 from syclama.sampling import Sampler
+from tests.support.interrupts import assert_pool_is_empty
 from tests.support.models import random_tokens, transformers_logits, worst_nmse
 
 KINDS = ["qwen3moe", "gemma4", "qwen35"]  # every position kept; windows and shared caches; recurrent states
@@ -32,16 +35,16 @@ def executor(family):
 
 
 def watched(prompt, count, sampler=None):
-    sequence = Sequence(prompt, sampler or Sampler(temperature=0), count)
+    sequence = Sequence(Prompt(prompt), sampler or Sampler(temperature=0), count)
     sequence.rows = []
     sequence.on_token = lambda token, logits: sequence.rows.append(logits.copy())
     return sequence
 
 
-def run_all(scheduler, sequences):
-    scheduler.waiting.extend(sequences)
-    while scheduler.busy:
-        scheduler.step()
+def run_all(core, sequences):
+    core.scheduler.waiting.extend(sequences)
+    while core.busy:
+        core.step()
     return sequences
 
 
@@ -56,33 +59,29 @@ def assert_right(reference, sequences):
         )
 
 
-def assert_no_leaks(scheduler):
-    while scheduler.prefixes.kept:
-        scheduler.prefixes.drop_oldest()
-    assert scheduler.executor.pages()["free"] == scheduler.executor.pages()["all"]
-    assert not any(getattr(state, "table", None) and state.table.sequences for state in scheduler.executor.states)
-    assert not any(hasattr(state, "checkpoints") and state.checkpoints.sequences for state in scheduler.executor.states)
+def assert_no_leaks(core):
+    while core.cache.prefixes.on_device:
+        core.cache.prefixes.evict_oldest()
+    assert_pool_is_empty(core.executor)
 
 
 @pytest.mark.parametrize(("name", "attn"), [*((name, "auto") for name in KINDS), ("gemma4", "chunked")])
 def test_jobs_that_share_a_batch_and_a_prefix_do_not_disturb_each_other(executor, family, name, attn):
-    scheduler, shared = Scheduler(executor(name, attn=attn)), random_tokens(150)
+    core, shared = EngineCore(executor(name, attn=attn)), random_tokens(150)
     prompts = [shared[: 30 * index] + random_tokens(1 + 13 * index, index + 1) for index in (5, 0, 4, 1, 2, 3)]
-    sequences = run_all(
-        scheduler, [watched(prompt, 5 + 9 * index) for index, prompt in enumerate([*prompts, prompts[0]])]
-    )
+    sequences = run_all(core, [watched(prompt, 5 + 9 * index) for index, prompt in enumerate([*prompts, prompts[0]])])
     assert_right(family(name)[1], sequences)
     assert name != "qwen3moe" or min(sequences[2].n_cached, sequences[6].n_cached) >= 64
-    assert_no_leaks(scheduler)
+    assert_no_leaks(core)
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_the_next_turn_reuses_the_prompt_though_the_template_rewrote_the_answer(executor, family, name):
-    scheduler, prompt = Scheduler(executor(name, n_slots=1)), random_tokens(300)
-    (first,) = run_all(scheduler, [watched(prompt, 150)])
-    (again,) = run_all(scheduler, [watched(prompt, 2)])
-    (second,) = run_all(scheduler, [watched(prompt[:-2] + random_tokens(100, 1), 3)])
-    (third,) = run_all(scheduler, [watched([*second.tokens, 5], 3)])
+    core, prompt = EngineCore(executor(name, n_slots=1)), random_tokens(300)
+    (first,) = run_all(core, [watched(prompt, 150)])
+    (again,) = run_all(core, [watched(prompt, 2)])
+    (second,) = run_all(core, [watched(prompt[:-2] + random_tokens(100, 1), 3)])
+    (third,) = run_all(core, [watched([*second.tokens, 5], 3)])
     assert (
         first.n_cached == 0 and min(again.n_cached, second.n_cached) >= 292 and third.n_cached == len(second.tokens) - 1
     )
@@ -91,33 +90,33 @@ def test_the_next_turn_reuses_the_prompt_though_the_template_rewrote_the_answer(
 
 @pytest.mark.parametrize("name", KINDS)
 def test_jobs_that_outgrow_the_pool_take_turns(executor, family, name):
-    scheduler = Scheduler(executor(name, n_ctx=400))
-    assert_right(family(name)[1], run_all(scheduler, [watched(random_tokens(20, seed), 200) for seed in range(3)]))
-    assert scheduler.totals["preemptions"]
-    assert_no_leaks(scheduler)
+    core = EngineCore(executor(name, n_ctx=400))
+    assert_right(family(name)[1], run_all(core, [watched(random_tokens(20, seed), 200) for seed in range(3)]))
+    assert core.counters["preemptions"]
+    assert_no_leaks(core)
 
 
 def test_a_long_prompt_does_not_hold_up_a_stream(executor):
-    scheduler, stream, long = Scheduler(executor("qwen3moe")), watched([1, 2], 500), watched(random_tokens(400), 1)
-    scheduler.waiting.append(stream)
-    scheduler.step()
-    scheduler.finish(long)
+    core, stream, long = EngineCore(executor("qwen3moe")), watched([1, 2], 500), watched(random_tokens(400), 1)
+    core.scheduler.waiting.append(stream)
+    core.step()
+    core.run_to_end(long)
     assert stream.n_generated > 400 // 16
 
 
 def test_one_jobs_fault_is_its_own(executor):
     nothing_allowed = Sampler(logit_bias=dict.fromkeys(range(1280), -np.inf))
-    bad, good = run_all(Scheduler(executor("qwen3moe")), [watched([1], 5, nothing_allowed), watched([1], 5)])
+    bad, good = run_all(EngineCore(executor("qwen3moe")), [watched([1], 5, nothing_allowed), watched([1], 5)])
     assert "rules out every token" in str(bad.error) and good.n_generated == 5
 
 
-class HalfRight:
+class HalfRight(SingleSequenceDrafter):
     """Guesses right for a while, and then wrong."""
 
     def __init__(self, tokens):
         self.tokens = tokens
 
-    def propose(self, sequence, most):
+    def guess(self, sequence, most):
         at = len(sequence.tokens)
         return [*self.tokens[at : at + at % 7], 3, 4, 5][:most]
 
@@ -126,20 +125,20 @@ class HalfRight:
 def test_drafts_change_nothing_but_the_number_of_steps(executor, family, name):
     prompt, own = random_tokens(12) * 6, executor(name, n_slots=0)
     for sampler in (lambda: Sampler(temperature=0), lambda: Sampler(seed=1, repeat_penalty=1.2)):
-        (plain,) = run_all(Scheduler(own), [watched(prompt, 130, sampler())])
+        (plain,) = run_all(EngineCore(own), [watched(prompt, 130, sampler())])
         twin_model = ModelDrafter(executor(name, n_slots=1), 1280, 4, 0)
         for drafter in (HalfRight(plain.tokens), twin_model, NgramDrafter(15)):
-            (sequence,) = run_all(Scheduler(own, drafter), [watched(prompt, 130, sampler())])
+            (sequence,) = run_all(EngineCore(own, drafter), [watched(prompt, 130, sampler())])
             assert sequence.tokens == plain.tokens and worst_nmse(np.stack(sequence.rows), np.stack(plain.rows)) < 1e-7
             assert not isinstance(drafter, HalfRight) or 20 < sequence.n_accepted < sequence.n_drafted
         # The draft model does not read the prompt again for each guess.
-        totals = twin_model._scheduler.totals
+        totals = twin_model.core.counters
         assert totals["prompt_tokens"] - totals["cached_tokens"] < 3 * len(plain.tokens)
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(executor):
     drafter = ModelDrafter(executor("gemma4", n_slots=1), 1280, 7, 0)
-    (sequence,) = run_all(Scheduler(executor("gemma4", n_slots=0), drafter), [watched(random_tokens(9), 81)])
+    (sequence,) = run_all(EngineCore(executor("gemma4", n_slots=0), drafter), [watched(random_tokens(9), 81)])
     assert sequence.n_accepted == sequence.n_drafted == 70
 
 
@@ -155,25 +154,25 @@ def test_sampling_with_drafts_keeps_the_models_distribution(executor, family):
     for _ in range(3):
         expected = {(*run, t): p * q for run, p in expected.items() for t, q in likeliest([*prompt, *run]).items()}
 
-    class Likeliest:
-        def propose(self, sequence, most):
+    class Likeliest(SingleSequenceDrafter):
+        def guess(self, sequence, most):
             return [max((run for run in expected if list(run[:1]) == sequence.tokens[3:4]), key=expected.get)[1]][
                 : len(sequence.tokens) == 4
             ]
 
-    scheduler = Scheduler(executor("qwen3moe", n_slots=8, n_ctx=2048), Likeliest())
+    core = EngineCore(executor("qwen3moe", n_slots=8, n_ctx=2048), Likeliest())
     samplers = [Sampler(temperature=1, top_k=2, top_p=1, min_p=0, seed=seed) for seed in range(runs)]
-    sequences = run_all(scheduler, [Sequence(prompt, sampler, 3) for sampler in samplers])
+    sequences = run_all(core, [Sequence(Prompt(prompt), sampler, 3) for sampler in samplers])
     found = Counter(tuple(sequence.tokens[3:]) for sequence in sequences)
-    assert found.keys() == expected.keys() and 0.3 < scheduler.totals["accepted_tokens"] / runs < 0.9
+    assert found.keys() == expected.keys() and 0.3 < core.counters["accepted_tokens"] / runs < 0.9
     # Chi-squared with seven degrees of freedom passes 24.3 once in a thousand times.
     assert sum((found[run] - runs * p) ** 2 / (runs * p) for run, p in expected.items()) < 24.3
 
 
 def test_ngram_guesses_what_followed_before():
-    sequence, drafter = Sequence([1, 2, 3, 4, 5, 6, 7, 9, 1, 2, 3], Sampler()), NgramDrafter(15)
-    assert drafter.propose(sequence, 99) == [4, 5, 6]
+    sequence, drafter = Sequence(Prompt([1, 2, 3, 4, 5, 6, 7, 9, 1, 2, 3]), Sampler()), NgramDrafter(15)
+    assert drafter.guess(sequence, 99) == [4, 5, 6]
     sequence.tokens, sequence.n_drafted, sequence.n_accepted = [*sequence.tokens, 4, 5, 6, 7], 3, 3
-    assert drafter.propose(sequence, 99) == [9, 1, 2, 3, 4, 5, 6]
+    assert drafter.guess(sequence, 99) == [9, 1, 2, 3, 4, 5, 6]
     sequence.tokens.append(8)
-    assert drafter.propose(sequence, 99) == []
+    assert drafter.guess(sequence, 99) == []

@@ -45,8 +45,7 @@ def llm(tiny):
 
 
 def running(llm):
-    scheduler = llm._engine.loop.scheduler
-    return [*scheduler.running, *scheduler.waiting]
+    return llm._engine.loop.core.unfinished
 
 
 def test_chat_equals_transformers_whole_and_streamed(smol, smollm_folder):
@@ -129,7 +128,7 @@ def test_leaving_a_stream_frees_its_sequence_and_streams_may_interleave(llm, tin
     for _ in llm.complete("It was", stream=True, ignore_eos=True):
         assert running(llm)
         break
-    assert not running(llm) and llm._engine.executor.pages()["free"] == llm._engine.executor.pages()["all"]
+    assert not running(llm) and llm._engine.count_pages()["free"] == llm._engine.cache.n_pages
     prompts = [random_tokens(9, seed) for seed in range(6)]  # more than run at once
     streams = [llm.complete(prompt, stream=True, max_tokens=4) for prompt in prompts]
     tokens = [[t for piece in pieces for t in piece.tokens] for pieces in zip(*zip(*streams, strict=True), strict=True)]
@@ -139,9 +138,9 @@ def test_leaving_a_stream_frees_its_sequence_and_streams_may_interleave(llm, tin
 def test_an_interrupt_or_a_fault_in_one_call_leaves_the_others_right(llm, tiny, monkeypatch):
     prompt = random_tokens(9)
     other = llm.complete(prompt, stream=True, max_tokens=9)
-    tokens, scheduler = list(next(other).tokens), llm._engine.loop.scheduler
+    tokens = list(next(other).tokens)
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(scheduler, "_advance", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patched.setattr(llm._engine.loop.core, "_sample", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         llm.complete("It")
     with pytest.raises(syclama.Error, match="rules out every token"):
         llm.complete("It", logit_bias=dict.fromkeys(range(1280), -np.inf))
@@ -161,7 +160,7 @@ def test_drafts_and_placement_change_no_token(tiny, keywords):
         return
     with syclama.LLM(tiny.path, **given) as llm:
         assert llm.complete(prompt, max_tokens=12).tokens == greedy(tiny.reference, prompt, 12)
-        assert (llm._engine.loop.scheduler.totals["accepted_tokens"] > 5) == (keywords == "model_draft")
+        assert (llm._engine.loop.counters["accepted_tokens"] > 5) == (keywords == "model_draft")
         assert len(llm._engine.executor.runners) == 1 + (keywords == "n_gpu_layers")
 
 

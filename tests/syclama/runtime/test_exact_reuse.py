@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import syclama
-from syclama.generation import Scheduler, Sequence
+from syclama.generation import Prompt, Sequence
+from syclama.generation.core import EngineCore
 from syclama.runtime import prompt_cache
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import plan_memory
@@ -36,11 +37,11 @@ class Server:
             n_ctx=n_ctx, type_k=cache[0], type_v=cache[1], n_ubatch=128, kv_exact=128, n_slots=n_slots
         )
         self.executor = ModelExecutor(model.device, plan_memory(model.device, model.network, settings))
-        self.scheduler = Scheduler(self.executor, host_bytes=host_bytes)
+        self.core = EngineCore(self.executor, host_bytes=host_bytes)
 
     def ask(self, prompt, max_tokens=8):
         sequence = new_job(prompt, max_tokens)
-        self.scheduler.finish(sequence)
+        self.core.run_to_end(sequence)
         return sequence
 
     def ask_small_things(self, count=40):
@@ -59,7 +60,7 @@ class Server:
 
 
 def new_job(prompt, max_tokens):
-    sequence = Sequence(prompt, Sampler(temperature=0), max_tokens)
+    sequence = Sequence(Prompt(prompt), Sampler(temperature=0), max_tokens)
     sequence.rows = []
     sequence.on_token = lambda token, logits: sequence.rows.append(logits.copy())
     return sequence
@@ -153,7 +154,7 @@ def test_a_prompt_that_parts_early_from_a_longer_sequence(model, cache, stashed,
     server = Server(model("llama3"), cache, n_slots=1, host_bytes=HOST_BYTES if stashed else 0)
     server.ask(TOKENS + random_tokens(300, 1), 1)
     if stashed:
-        server.scheduler.prefixes.drop_oldest()
+        server.core.cache.prefixes.evict_oldest()
         server.ask(random_tokens(900, 2), 1)  # This overwrites the pages that it had.
     sequence = server.ask([*TOKENS[:shared], 7, 8, 9])
     assert server.error(sequence) < limit
@@ -175,9 +176,9 @@ def test_a_random_mix_in_a_small_pool_with_shared_prefixes_and_preemption(model,
     server = Server(model("llama3"), cache, n_slots=3, n_ctx=1280, host_bytes=HOST_BYTES)
     texts = [random_tokens(700, seed) for seed in range(3)]
     sequences = [new_job(draw.choice(texts)[: draw.randrange(20, 700)], draw.choice([8, 70])) for _ in range(16)]
-    server.scheduler.waiting.extend(sequences)
-    while server.scheduler.busy:
-        server.scheduler.step()
+    server.core.scheduler.waiting.extend(sequences)
+    while server.core.busy:
+        server.core.step()
     assert max(map(server.error, sequences)) < REPAIRED
     assert sum(sequence.n_cached for sequence in sequences) > 1000
 
@@ -190,8 +191,10 @@ def test_a_prompt_cache_that_was_saved_without_its_exact_ends_is_not_taken_for_e
     prompt_cache.save(tmp_path / "saved", first.executor, sequence.seq_id, TOKENS[:900], range(900))
 
     second = Server(model("llama3"), cache)
-    prompt_cache.PromptCache(tmp_path / "saved", second.executor.memory_plan).load(second.executor, "restored", 900)
-    second.scheduler.prefixes.keep("restored", TOKENS[:900])
+    prompt_cache.PromptCache(tmp_path / "saved", second.executor.memory_plan).load(
+        second.executor.cache, "restored", 900
+    )
+    second.core.cache.keep_prefix("restored", TOKENS[:900])
     sequence = second.ask(TOKENS[:905])
     assert second.error(sequence) < REPAIRED
     assert 905 - 256 <= sequence.n_cached <= 905 - 128

@@ -34,7 +34,7 @@ def test_a_recurrent_state_goes_back_to_a_near_checkpoint(family):
     for token in TOKENS[250:300]:
         context.eval([token])
     context.truncate(260)
-    assert 260 - 64 <= context._executor.length() < 260
+    assert 260 - 64 <= context._executor.cache.length() < 260
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import syclama
 from syclama.model import open_model
 from syclama.options import PlacementOptions
 from syclama.placement import Placement
-from syclama.runtime.batch import Input, RowCounts, most_sequences
-from syclama.runtime.forward import Passes
+from syclama.runtime.batch import Input, RowCounts, max_padded_sequences
+from syclama.runtime.forward import GraphBuilder
+from syclama.runtime.prompt import EmbeddingSpan
 from syclama.runtime.settings import ContextSettings
 from tests.support.families import make_family
 from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
@@ -36,7 +37,10 @@ def test_embeddings_in_and_hidden_states_out(family, name, layers):
 
     for number, (wants_logits, wants_hidden) in enumerate([(True, True), (False, True), (True, False)]):
         logits, hidden = np.full((6, 1280), np.nan, np.float32), np.full((6, 256), np.nan, np.float32)
-        batch = [Input(tokens, range(20), 3, ("tokens", number)), Input(embeddings, range(17), 3, ("rows", number))]
+        batch = [
+            Input(tokens, range(20), 3, ("tokens", number)),
+            Input([0] * 17, range(17), 3, ("rows", number), spans=[EmbeddingSpan(0, embeddings)]),
+        ]
         executor.forward(batch, logits if wants_logits else None, hidden if wants_hidden else None)
         assert not wants_logits or worst_nmse(logits, expected_logits) < 1e-8
         assert not wants_hidden or worst_nmse(hidden, expected_hidden) < 1e-8
@@ -53,7 +57,7 @@ def test_fillers_bring_any_batch_to_round_sizes_that_fit():
         _, fillers, (n_rows, n_sequences, longest) = RowCounts.padded(counts, most)
         rows = [*counts.values(), *fillers]
         assert (sum(rows), len(rows)) == (n_rows, n_sequences) and max(rows) <= longest <= n_rows <= most
-        assert n_sequences <= most_sequences(len(counts)) and sum(fillers) <= max(3, n_rows // 8)
+        assert n_sequences <= max_padded_sequences(len(counts)) and sum(fillers) <= max(3, n_rows // 8)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +82,9 @@ def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, t
     texts = [random_tokens(60, seed) for seed in range(5)]
     expected = [transformers_logits(reference, text) for text in texts]
     for counts in ((35,), (1, 2, 3), (1, 1, 1, 1, 1), (2, 33, 1, 1)):
-        spans = [range(executor.length(seq), executor.length(seq) + count) for seq, count in enumerate(counts)]
+        spans = [
+            range(executor.cache.length(seq), executor.cache.length(seq) + count) for seq, count in enumerate(counts)
+        ]
         batch = [
             Input(texts[seq][span.start : span.stop], span, min(len(span), 2), seq) for seq, span in enumerate(spans)
         ]
@@ -90,9 +96,9 @@ def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, t
 
 
 def test_a_busy_server_soon_needs_no_new_recordings(tiny, monkeypatch):
-    recorded, passes, record = [], [], Passes.layers
+    recorded, passes, record = [], [], GraphBuilder.layers
     with syclama.LLM(tiny.model, n_parallel=8, temperature=0, ignore_eos=True) as llm:
-        monkeypatch.setattr(Passes, "layers", lambda *given: recorded.append(len(passes)) or record(*given))
+        monkeypatch.setattr(GraphBuilder, "layers", lambda *given: recorded.append(len(passes)) or record(*given))
         draw, streams, executor = random.Random(0), [], llm._engine.executor
         forward = executor.forward
         executor.forward = lambda batch, logits: (passes.append([len(e.tokens) for e in batch]), forward(batch, logits))

@@ -27,7 +27,7 @@ def test_a_restored_context_gives_the_same_logits(family, tmp_path, name):
     saved.save(path)
     restored.eval([1, 2, 3])
     restored.restore(path)
-    assert restored.tokens == saved.tokens and restored._executor.length() == 203
+    assert restored.tokens == saved.tokens and restored._executor.cache.length() == 203
     assert np.array_equal(restored.eval([4, 5], all_logits=True), saved.eval([4, 5], all_logits=True))
 
 

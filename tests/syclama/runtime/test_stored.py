@@ -19,7 +19,7 @@ TOKENS = [(7 * index * index + index) % 32 for index in range(101)]
 def test_a_prompt_cache_of_version_1(name):
     context = syclama.load(STORED / f"{name}.gguf").context(128, "q8_0", "f16")
     context.restore(STORED / f"{name}.v1.cache")
-    assert context.tokens == TOKENS[:100] and context._executor.length() == 100
+    assert context.tokens == TOKENS[:100] and context._executor.cache.length() == 100
     assert worst_nmse(context.eval(TOKENS[100:]), np.load(STORED / f"{name}.logits.npy")) < 1e-3
 
 
@@ -34,7 +34,7 @@ def test_a_prompt_cache_of_version_2():
     model, tokens = syclama.load(STORED / "llama.gguf"), (3 * TOKENS)[:281]
     restored, fresh = (model.context(320, "kv4", "kv3", kv_exact=16) for _ in range(2))
     restored.restore(STORED / "llama.v2.cache")
-    assert restored.tokens == tokens[:280] and restored._executor.length() == 280
+    assert restored.tokens == tokens[:280] and restored._executor.cache.length() == 280
     logits = restored.eval(tokens[280:])
     assert worst_nmse(logits, fresh.eval(tokens)) < 1e-4
     assert worst_nmse(logits, np.load(STORED / "llama.logits.npy")) < 0.1  # three bits, on peaked random scores

@@ -1,0 +1,235 @@
+"""The engine's step: schedule, draft, run one batch, sample, and finish the sequences that are done.
+
+Only one thread may use an `EngineCore` at a time. `Loop` sees to that.
+"""
+
+from collections import Counter
+from contextlib import suppress
+from time import perf_counter
+
+import numpy as np
+
+from sycl_backend import Error
+from syclama.generation.batch_runner import BatchEntry, BatchRunner
+from syclama.generation.draft_length import DraftLengthController
+from syclama.generation.drafter import Drafter
+from syclama.generation.scheduler import Schedule, Scheduler
+from syclama.generation.sequence import FinishReason, Sequence
+from syclama.runtime.executor import ModelExecutor
+
+# A chat template often rewrites this many of a prompt's last tokens when it renders the next turn.
+_REWRITTEN_TOKENS = 8
+# A cancelled prompt stays in the prefix cache from this many tokens on, since its client may well ask again.
+_MIN_RESUMABLE_TOKENS = 256
+
+
+class EngineCore:
+    """Generates for many sequences with continuous batching, one batch a step."""
+
+    def __init__(
+        self,
+        executor: ModelExecutor,
+        drafter: Drafter | None = None,
+        host_bytes: int = 0,
+        n_rewritten: int = _REWRITTEN_TOKENS,
+    ) -> None:
+        """Prefixes that are evicted from the device may use `host_bytes` of host memory."""
+        self.executor = executor
+        self.cache = executor.cache
+        self.cache.configure_prefix_cache(host_bytes, n_rewritten)
+        self._settings = executor.memory_plan.settings
+        self.scheduler = Scheduler(self.cache, self._settings, executor.memory_plan.network.is_encoder)
+        self._runner = BatchRunner(executor)
+        self.drafter = drafter
+        self.draft_length: DraftLengthController | None = None
+        if drafter and self._settings.n_draft:
+            self.draft_length = DraftLengthController(self._settings.n_draft)
+        # The keys are prompt_tokens, cached_tokens, generated_tokens, drafted_tokens, accepted_tokens and preemptions.
+        self.counters = Counter[str]()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def unfinished(self) -> list[Sequence]:
+        return [*self.scheduler.running, *self.scheduler.waiting]
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+
+    def run_to_end(self, sequence: Sequence) -> None:
+        """Add `sequence`, take steps until it has finished, and raise its error if it has one."""
+        self.add(sequence)
+        try:
+            while not sequence.finish_reason:
+                self.step()
+        finally:
+            if sequence in self.unfinished:
+                self.finish(sequence, "cancelled")
+        if sequence.error:
+            raise sequence.error
+
+    def step(self) -> None:
+        try:
+            self._step()
+        except BaseException:
+            # Whatever a callback raised, each sequence must keep one unevaluated token to continue from.
+            for sequence in self.scheduler.running:
+                self.cache.truncate(len(sequence.tokens) - 1, sequence.seq_id)
+            raise
+
+    def _step(self) -> None:
+        self.finish_cancelled()
+        began = perf_counter()
+        schedule = self.scheduler.schedule()
+        self._count_admissions(schedule)
+
+        drafting_began = perf_counter()
+        drafts = self._propose_drafts(schedule)
+        drafting_ended = perf_counter()
+
+        # Decoding comes first, since a recurrent state can undo a rejected draft only in a batch's first rows.
+        entries = {}
+        for sequence in schedule.decoding:
+            entries[sequence] = self._runner.entry(sequence, 1, drafts.get(sequence, []), self.drafter)
+        for sequence, count in schedule.prefill.items():
+            entries[sequence] = self._runner.entry(sequence, count, [], self.drafter)
+        self._run_batch(entries, began)
+
+        if self.draft_length and entries and not schedule.prefill:
+            lengths = [len(entry.draft) for entry in entries.values()]
+            self.draft_length.record_step(lengths, drafting_ended - drafting_began, perf_counter() - drafting_ended)
+
+    def _count_admissions(self, schedule: Schedule) -> None:
+        self.counters["preemptions"] += schedule.admitted.n_preempted
+        for sequence in schedule.admitted.new:
+            self.counters["prompt_tokens"] += sequence.n_prompt
+            self.counters["cached_tokens"] += sequence.n_cached or 0
+
+    def _propose_drafts(self, schedule: Schedule) -> dict[Sequence, list[int]]:
+        if not self.drafter or not schedule.decoding:
+            return {}
+        n_sequences = len(schedule.decoding)
+        if self.draft_length:
+            length = self.draft_length.length(n_sequences)
+        else:
+            length = self._settings.n_draft or self._settings.n_ubatch
+        # Each sequence needs a row for its own token, and a step yields one token more than it accepts.
+        length = min(length, schedule.n_decode_rows // n_sequences - 1)
+        limits = {}
+        for sequence in schedule.decoding:
+            limit = min(length, sequence.n_remaining(self._settings.n_ctx) - 1)
+            if limit > 0:
+                limits[sequence] = limit
+        return self.drafter.propose(limits)
+
+    def _run_batch(self, entries: dict[Sequence, BatchEntry], began: float) -> None:
+        """Run the model and use its results. Sequences that are preempted to make room are removed from `entries`."""
+        n_rows = {sequence: len(entry.input.tokens) for sequence, entry in entries.items()}
+        for preempted in self.scheduler.make_room(n_rows):
+            entries.pop(preempted, None)
+            self.counters["preemptions"] += 1
+        if not entries:
+            return
+        try:
+            output = self._runner.forward(entries, self.drafter)
+        except Error as error:
+            self._run_separately(entries, began, error)
+            return
+        for sequence, hidden in output.hidden_states.items():
+            self._deliver_hidden_states(sequence, entries[sequence], hidden)
+        for sequence, entry in entries.items():
+            self._record_progress(sequence, began)
+            try:
+                if sequence.generates:
+                    self._sample(sequence, output.logits[sequence], entry.draft)
+                else:
+                    self._pool(sequence, output.logits[sequence])
+            except Error as error:
+                self.fail(sequence, error)
+
+    def _run_separately(self, entries: dict[Sequence, BatchEntry], began: float, error: Error) -> None:
+        """Retry a batch that was refused, as an attention path may do, so that only the sequence at fault fails."""
+        for sequence, entry in entries.items():
+            if len(entries) == 1:
+                self.fail(sequence, error)
+            elif sequence in self.scheduler.running:
+                self._run_batch({sequence: entry}, began)
+
+    def _deliver_hidden_states(self, sequence: Sequence, entry: BatchEntry, hidden: np.ndarray) -> None:
+        start = self.cache.length(sequence.seq_id) - len(entry.input.tokens)
+        sequence.take_hidden_states(start, hidden)
+        if self.drafter and self.drafter.needs_hidden_states and sequence.generates:
+            self.drafter.observe(sequence, start, entry.input.tokens, hidden)
+
+    def _record_progress(self, sequence: Sequence, began: float) -> None:
+        sequence.n_evaluated = self.cache.length(sequence.seq_id)
+        sequence.attention_paths.update(dict.fromkeys(self.executor.latest_paths))
+        sequence.times.setdefault("began", began)
+        if sequence.n_evaluated >= sequence.n_prompt and "prefilled" not in sequence.times:
+            sequence.times["prefilled"] = perf_counter()
+
+    def _pool(self, sequence: Sequence, scores: np.ndarray) -> None:
+        """Advance a sequence that generates nothing. It is done when its whole prompt is evaluated."""
+        for row in scores:
+            sequence.choose(row, self._settings.n_ctx)
+        if sequence.n_evaluated == len(sequence.tokens):
+            self.finish(sequence, "stop")
+
+    def _sample(self, sequence: Sequence, logits: np.ndarray, draft: list[int]) -> None:
+        """Sample from each row of `logits` for as long as the tokens match `draft`. Prefill may have no row yet.
+
+        Each token is sampled as it would be with no draft, so a draft changes only how many tokens a step yields.
+        """
+        if not sequence.n_generated:
+            self.cache.after_prefill_batch(sequence)
+        finish_reason = None
+        n_before = len(sequence.tokens)
+        n_accepted = 0
+        for row, guess in zip(logits, [*draft, None], strict=False):
+            finish_reason = sequence.choose(row, self._settings.n_ctx)
+            if sequence.error:
+                finish_reason = "error"
+            if finish_reason or sequence.tokens[-1] != guess:
+                break
+            n_accepted += 1
+        sequence.n_drafted += len(draft)
+        sequence.n_accepted += n_accepted
+        self.counters["generated_tokens"] += len(sequence.tokens) - n_before
+        self.counters["drafted_tokens"] += len(draft)
+        self.counters["accepted_tokens"] += n_accepted
+        if self.draft_length:
+            # Guesses past the end of the text were never verified, so they do not count as wrong.
+            n_verified = n_accepted if finish_reason else len(draft)
+            self.draft_length.record_acceptance(n_verified, n_accepted)
+        if n_accepted < len(draft):
+            self.cache.truncate(n_before + n_accepted, sequence.seq_id)
+        if finish_reason:
+            self.finish(sequence, finish_reason)
+
+    def finish_cancelled(self) -> None:
+        """Finish the sequences whose callers have asked for that."""
+        for sequence in self.unfinished:
+            if sequence.requested_finish or sequence.group.is_abandoned:
+                self.finish(sequence, sequence.requested_finish or "cancelled")
+
+    def fail(self, sequence: Sequence, error: Exception) -> None:
+        sequence.error = error
+        self.finish(sequence, "error")
+
+    def finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        """Remove `sequence`, release its cache, and call its `on_end`."""
+        self.scheduler.remove(sequence)
+        n_prefilled = min(sequence.n_evaluated, sequence.n_prompt)
+        is_resumable = reason == "cancelled" and n_prefilled >= _MIN_RESUMABLE_TOKENS
+        self.cache.release(sequence, keeps_prefix=reason in ("stop", "length") or is_resumable)
+        sequence.times["ended"] = perf_counter()
+        sequence.finish_reason = reason
+        try:
+            sequence.on_end()
+        except Error as error:
+            sequence.error = sequence.error or error
+            sequence.finish_reason = "error"
+            with suppress(Error):
+                sequence.on_end()  # The caller has yet to hear of the end.

@@ -1,0 +1,39 @@
+"""The interface for speculative decoding. A drafter guesses the next tokens cheaply, and one batch verifies them.
+
+A wrong guess costs time but never changes the text. The drafters themselves are in `syclama.generation.drafters`.
+"""
+
+from abc import ABC, abstractmethod
+from collections import abc
+
+import numpy as np
+
+from syclama.generation.sequence import Sequence
+
+
+class Drafter(ABC):
+    """Guesses how decoding sequences go on."""
+
+    name = "custom"  # The server's log gives this as the source of the drafts.
+    # If this is true, `observe` gets the hidden states of the rows that have logits.
+    needs_hidden_states = False
+    # If this is true too, it gets those of all rows, the whole prompt's included.
+    needs_all_hidden_states = False
+
+    @abstractmethod
+    def propose(self, limits: abc.Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Return up to `limits[sequence]` guesses for each sequence. All tokens but its last are in the cache."""
+
+    def observe(self, sequence: Sequence, start: int, tokens: abc.Sequence[int], hidden: np.ndarray) -> None:  # noqa: B027
+        """Learn that the model has evaluated `tokens` from index `start` on. `hidden` is [rows, n_embd]."""
+
+
+class SingleSequenceDrafter(Drafter):
+    """A drafter that gains nothing from batching, and so guesses for one sequence at a time."""
+
+    def propose(self, limits: abc.Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        return {sequence: self.guess(sequence, limit) for sequence, limit in limits.items()}
+
+    @abstractmethod
+    def guess(self, sequence: Sequence, limit: int) -> list[int]:
+        """Return up to `limit` tokens that may follow `sequence.tokens`."""

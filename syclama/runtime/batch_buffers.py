@@ -1,0 +1,95 @@
+"""The device buffers through which a batch enters the model, and through which its results leave.
+
+The `inputs` buffer holds int32 values. Each list is as long as the batch's padded count:
+
+    the number of real rows
+    the number of real output rows, which are those that need logits or a hidden state
+    for each row, its token
+    for each row, its position
+    for each row, its own index if its embedding is given, or else -1
+    for each output row, its index among all rows
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+
+from graphs.rows import Rows
+from sycl_backend import Buffer, Pointer
+from syclama.layers.network import Network
+from syclama.runtime.batch import BatchShape, Input
+
+_MAX_LOGIT_ROWS = 32  # Logits are computed this many rows at a time, since a whole batch would take hundreds of MiB.
+_N_COUNTS = 2
+_INT_BYTES = 4
+
+
+class InputList(IntEnum):
+    """The lists in the `inputs` buffer, in their order."""
+
+    TOKENS = 0
+    POSITIONS = 1
+    EMBEDDING_ROWS = 2
+    OUTPUT_ROWS = 3
+
+
+class BatchBuffers:
+    """Plans those buffers for one device. A device that lacks the first or the last layer has smaller ones."""
+
+    def __init__(self, network: Network, n_ubatch: int) -> None:
+        shard = network.weights.shard
+        self.inputs = Buffer(_INT_BYTES * (_N_COUNTS + len(InputList) * n_ubatch))
+        # Given embeddings arrive in `hidden`, and the last layer leaves the output rows there.
+        needs_hidden = shard.runs_layer(0) or not shard.is_host
+        self.hidden = Rows.persistent(n_ubatch if needs_hidden else 0, network.n_embd)
+        has_output_layer = shard.holds("output.weight") and network.n_logits
+        self.n_logit_rows = min(_MAX_LOGIT_ROWS, n_ubatch) if has_output_layer else 0
+        self.logits = Rows.persistent(self.n_logit_rows, network.n_logits)
+        self.all = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer]
+        # The final hidden states leave through `hidden_out`.
+        self.hidden_out = self.hidden
+        if network.target:  # A draft head takes and gives hidden states of its target model's width.
+            self.target_hidden = Rows.persistent(n_ubatch, network.target.n_embd)
+            self.hidden_out = self.target_hidden
+            self.all.append(self.target_hidden.place.buffer)
+
+    @property
+    def real_row_count(self) -> Pointer:
+        return self.inputs.at(0)
+
+    @property
+    def real_output_count(self) -> Pointer:
+        return self.inputs.at(_INT_BYTES)
+
+    def input_list(self, which: InputList, n_padded_rows: int) -> Pointer:
+        return self.inputs.at(_INT_BYTES * (_N_COUNTS + which * n_padded_rows))
+
+
+def pack_inputs(batch: Sequence[Input], shape: BatchShape) -> np.ndarray:
+    """Return the contents of the `inputs` buffer for a batch. Its padding is zeros."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    embedding_rows: list[int] = []
+    logit_rows: list[int] = []
+    hidden_only_rows: list[int] = []
+    for each in batch:
+        first_row = len(tokens)
+        tokens.extend(each.tokens)
+        positions.extend(each.positions)
+        embedding_rows.extend([-1] * len(each.tokens))
+        for span in each.spans:
+            rows = range(first_row + span.start, first_row + span.end)
+            embedding_rows[rows.start : rows.stop] = rows
+        first_logit_row = len(tokens) - each.n_logits
+        logit_rows.extend(range(first_logit_row, len(tokens)))
+        hidden_only_rows.extend(range(first_logit_row - each.n_hidden_only, first_logit_row))
+    output_rows = logit_rows + hidden_only_rows
+    padding = [0] * sum(shape.rows.fillers)
+    output_padding = [0] * sum(shape.outputs.fillers)
+    words = [len(tokens), len(output_rows)]
+    words += tokens + padding
+    words += positions + padding
+    words += embedding_rows + padding
+    words += output_rows + output_padding
+    return np.array(words, np.int32)
