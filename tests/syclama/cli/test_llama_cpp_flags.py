@@ -19,7 +19,7 @@ FLAGS = r"-{1,2}[a-zA-Z][\w.-]*"
 def parsed(line):
     command, *words = line.split()
     namespace = bench_flags.parse(words) if command == "bench" else commands._parse([command, *words])
-    return {name: value for name, value in vars(namespace).items() if name != "misuse"}
+    return {name: value for name, value in vars(namespace).items() if name != "usage_error"}
 
 
 @pytest.mark.parametrize("command", PROGRAMS)
