@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C out of the cache's bookkeeping.
+"""Keeps Ctrl-C out of the cache's bookkeeping.
 
 Python raises `KeyboardInterrupt`, and whatever else a signal handler raises, almost anywhere in the main thread. A
 page table or a lock cannot be left halfway through a change, so the main thread hands such work to another thread,
@@ -37,9 +37,11 @@ class _Task:
         self._unfinished.release()
 
     def wait(self, timeout: float) -> None:
+        """Wait for `run` to end, for at most `timeout` seconds. A timeout of -1 is no limit."""
         self._unfinished.acquire(timeout=timeout)
 
     def result(self) -> Any:
+        """Return what the call returned, or raise what it raised."""
         try:
             if self._error:
                 raise self._error
@@ -53,6 +55,7 @@ _queues: dict[int, SimpleQueue[_Task]] = {}
 
 
 def _serve(tasks: SimpleQueue[_Task]) -> None:
+    """Run the main thread's tasks in order, for the life of the process."""
     while True:
         tasks.get().run()
 

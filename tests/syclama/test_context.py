@@ -1,4 +1,4 @@
-"""Evaluating, truncating and generating on a context, against transformers and against fresh contexts."""
+"""A context evaluates, truncates and generates with the results of transformers and of a fresh context."""
 
 import itertools
 import sys
@@ -8,14 +8,15 @@ import pytest
 
 import syclama
 from syclama.runtime import executor
+from syclama.runtime.kv_cache import device_store, manager
 from tests.support.models import edited_copy, greedy, random_tokens, transformers_logits, worst_nmse
 
-BOUND = 5e-5  # the cache is f16
+BOUND = 5e-5  # The cache is f16.
 PROMPT = random_tokens(20)
 
 
 def assert_holds(context, reference, tokens, positions=None):
-    """The context lists `tokens`, and its cache holds them too, since one more token gets the right logits."""
+    """Check that the context lists `tokens`, and that its cache gives one more token the right logits."""
     assert context.tokens == tokens
     positions = list(range(len(tokens)) if positions is None else positions)
     expected = transformers_logits(reference, [*tokens, 7], [*positions, positions[-1] + 1 if positions else 0])
@@ -37,7 +38,8 @@ def test_batches_of_any_size(tiny, sizes):
 
 @pytest.mark.parametrize("n_ubatch", [1, 33, 99, 100, 512])
 def test_a_prompt_is_cut_into_batches(tiny, n_ubatch):
-    tokens, context = random_tokens(100), tiny.model.context(200, n_ubatch=n_ubatch)
+    tokens = random_tokens(100)
+    context = tiny.model.context(200, n_ubatch=n_ubatch)
     expected = transformers_logits(tiny.reference, tokens * 2)
     assert worst_nmse(context.eval(tokens), expected[99]) < BOUND
     assert worst_nmse(context.eval(tokens, all_logits=True), expected[100:]) < BOUND
@@ -59,7 +61,8 @@ def test_ten_turns_give_the_logits_of_a_fresh_context(tiny, attn, cache, paths):
     context = fresh()
     for turn in range(10):
         list(context.generate(random_tokens(70 + turn, seed=turn), max_tokens=5, seed=turn))
-        history, question = context.tokens, random_tokens(50, seed=100 + turn)
+        history = context.tokens
+        question = random_tokens(50, seed=100 + turn)
         expected = fresh().eval(history + question, all_logits=True)[len(history) :]
         # Batches of other sizes round a few of the cache's values the other way.
         assert worst_nmse(context.eval(question, all_logits=True), expected) < (1e-5 if cache == "f16" else 5e-4)
@@ -77,7 +80,8 @@ def test_ten_turns_give_the_logits_of_a_fresh_context(tiny, attn, cache, paths):
     ids=["gaps", "offset", "unordered"],
 )
 def test_positions_are_what_rope_sees(tiny, positions):
-    tokens, context = random_tokens(61), tiny.model.context(64, n_ubatch=40)
+    tokens = random_tokens(61)
+    context = tiny.model.context(64, n_ubatch=40)
     logits = context.eval(tokens, all_logits=True, positions=np.array(positions))
     assert worst_nmse(logits, transformers_logits(tiny.reference, tokens, positions)) < BOUND
     assert_holds(context, tiny.reference, tokens, positions)
@@ -87,7 +91,9 @@ def test_positions_are_what_rope_sees(tiny, positions):
 
 @pytest.mark.parametrize("kept", [0, 1, 63, 64, 65, 199, 200])
 def test_truncating_frees_the_rest(tiny, kept):
-    first, second, context = random_tokens(200), random_tokens(200 - kept, seed=1), tiny.model.context(201)
+    first = random_tokens(200)
+    second = random_tokens(200 - kept, seed=1)
+    context = tiny.model.context(201)
     context.eval(first)
     context.truncate(kept)
     if second:
@@ -106,7 +112,8 @@ def test_two_contexts_share_a_model(tiny):
 
 
 def test_a_context_outlives_its_model_and_shares_nothing_with_its_caller(tiny):
-    context, prompt = syclama.load(tiny.path).context(64), list(PROMPT)
+    context = syclama.load(tiny.path).context(64)
+    prompt = list(PROMPT)
     logits = context.eval(prompt)
     prompt.clear()
     context.tokens.clear()
@@ -125,7 +132,8 @@ def test_a_context_past_the_training_length_works_with_a_warning(tiny_llama):
 
 
 def test_generation_continues_after_the_last_token_yielded(tiny):
-    expected, context = greedy(tiny.reference, PROMPT, 12), tiny.model.context(64)
+    expected = greedy(tiny.reference, PROMPT, 12)
+    context = tiny.model.context(64)
     assert list(context.generate(PROMPT, max_tokens=0)) == []
     assert list(itertools.islice(context.generate([], temperature=0), 5)) == expected[:5]
     assert list(context.generate([], max_tokens=4, temperature=0)) == expected[5:9]
@@ -155,7 +163,8 @@ def test_a_seed_fixes_the_sample(tiny):
 
 @pytest.mark.parametrize("room", [0, 1, 6])
 def test_generation_stops_when_the_context_is_full(tiny, room):
-    context, expected = tiny.model.context(len(PROMPT) + room), greedy(tiny.reference, PROMPT, room)
+    context = tiny.model.context(len(PROMPT) + room)
+    expected = greedy(tiny.reference, PROMPT, room)
     assert list(context.generate(PROMPT, temperature=0)) == expected
     assert list(context.generate([])) == []
     assert context.tokens == PROMPT + expected
@@ -170,8 +179,9 @@ def test_generation_stops_before_an_end_token(tiny, tmp_path):
 
 
 def interrupted_at(line, action):
-    """Run `action` with Ctrl-C before the context's and engine's `line`-th line. False if it ended before that."""
-    files, lines = {syclama.context.__file__, executor.__file__}, itertools.count()
+    """Run `action` with Ctrl-C before the `line`-th line of the traced files. Return False if it ended before that."""
+    files = {syclama.context.__file__, executor.__file__, manager.__file__, device_store.__file__}
+    lines = itertools.count()
 
     def trace(frame, event, _):
         if frame.f_code.co_filename not in files:
@@ -192,12 +202,14 @@ def interrupted_at(line, action):
 
 
 def test_an_interrupt_at_any_line_leaves_the_context_consistent(tiny):
-    held, prompt = random_tokens(60), random_tokens(8, seed=1)
+    earlier = random_tokens(60)
+    prompt = random_tokens(8, seed=1)
     positions = [*range(59), *range(200, 212)]
-    whole = held + prompt + greedy(tiny.reference, held + prompt, 3, positions)
+    whole = earlier + prompt + greedy(tiny.reference, earlier + prompt, 3, positions)
     expected = transformers_logits(tiny.reference, whole, positions)
-    context, lengths = tiny.model.context(128, n_ubatch=4), set()
-    context.eval(held, positions=positions[:60])
+    context = tiny.model.context(128, n_ubatch=4)
+    lengths = set()
+    context.eval(earlier, positions=positions[:60])
     for line in itertools.count():
         if not interrupted_at(line, lambda: list(context.generate(prompt, max_tokens=2, temperature=0))):
             break
@@ -205,13 +217,14 @@ def test_an_interrupt_at_any_line_leaves_the_context_consistent(tiny):
         lengths.add(length)
         assert context.tokens == whole[:length]
         assert worst_nmse(context.eval(whole[length:], all_logits=True), expected[length:]) < BOUND
-        context.truncate(len(held))
-    assert lengths == {60, 64, 68, 69, 70}  # whole batches, then whole tokens
+        context.truncate(len(earlier))
+    assert lengths == {60, 64, 68, 69, 70}  # Whole batches are appended, and then whole tokens.
 
 
 @pytest.mark.parametrize("count", [500, 3000], ids=["one-batch", "several"])
 def test_a_path_that_cannot_take_the_prompt_refuses_all_of_it(tiny, count):
-    context, accepted = tiny.model.context(4096, attn="fused", workspace_mib=1), list(PROMPT)
+    context = tiny.model.context(4096, attn="fused", workspace_mib=1)
+    accepted = list(PROMPT)
     context.eval(PROMPT)
     with pytest.raises(syclama.Error, match=r"fused cannot run: .* over the budget of 1\.0 MiB"):
         while True:

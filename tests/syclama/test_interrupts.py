@@ -25,7 +25,7 @@ CALLS = {
 
 
 def in_another_thread(action):
-    """A lock that was left held would stop that thread, even one that the main thread could take again."""
+    """Run `action` in a new thread, which any lock that was left held would stop, even a reentrant one."""
     results = []
     thread = threading.Thread(target=lambda: results.append(action()), daemon=True)
     thread.start()
@@ -66,8 +66,7 @@ def test_ctrl_c_at_any_moment_of_a_context(family, name):
     for moment in itertools.count(0, 11):
         if not interrupted_at(moment, work):
             break
-        held = context.tokens
-        assert held == whole[: len(held)]
+        assert context.tokens == whole[: len(context.tokens)]
         assert worst_nmse(in_another_thread(lambda: context.eval(whole[len(context.tokens) :])), expected) <= 1e-5
         context.truncate(58)
     context.truncate(0)

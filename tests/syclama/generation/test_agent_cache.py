@@ -1,4 +1,6 @@
-"""What is evaluated again over a day of an agent's work, on models whose states cannot go back."""
+"""These tests count what is evaluated again over an agent's long session, also on models that cannot rewind."""
+
+import os
 
 import pytest
 
@@ -7,7 +9,7 @@ from tests.support.models import PROSE
 from tests.support.templates import TEMPLATES
 
 WORDS = PROSE.read_text(encoding="utf-8").split()
-# As published ones do, it drops the reasoning of all turns before the user's latest words.
+# As published templates do, this one drops the reasoning of all turns before the user's latest words.
 FORGETFUL = "{% set ns = namespace(asked=0) %}{% for m in messages %}{% if m.role == 'user' %}"
 FORGETFUL += "{% set ns.asked = loop.index %}{% endif %}{% endfor %}"
 FORGETFUL += TEMPLATES["xml"].replace("if m.reasoning_content", "if m.reasoning_content and loop.index > ns.asked")
@@ -17,10 +19,9 @@ def words(first, count):
     return " ".join(WORDS[first % 500 :][:count])
 
 
-def shared(first, second):
-    return next(
-        (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+def n_shared(first, second):
+    """Count the leading tokens that two prompts have in common."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 - These are no paths.
 
 
 @pytest.mark.parametrize(
@@ -30,13 +31,19 @@ def test_each_request_evaluates_what_is_new_and_little_more(family, tmp_path, na
     (tmp_path / "template").write_text(FORGETFUL)
     options = {"chat_template_file": tmp_path / "template", "type_k": cache, "type_v": cache, "temperature": 0}
     options |= {"max_tokens": 6, "ignore_eos": True, "n_ubatch": 128, "n_ctx": n_ctx, "n_parallel": 1}
-    llm, seen = syclama.LLM(family(name)[0], **options, cache_ram=256), []
-    submit = llm._engine.add
-    llm._engine.add = lambda sequences: (seen.append(list(sequences[0].tokens)), submit(sequences))
+    llm = syclama.LLM(family(name)[0], **options, cache_ram=256)
+    seen = []
+    add = llm._engine.add
+
+    def record_and_add(sequences):
+        seen.append(list(sequences[0].tokens))
+        add(sequences)
+
+    llm._engine.add = record_and_add
 
     def ask(messages):
         reply = llm.chat(messages)
-        new = len(seen[-1]) - max((shared(seen[-1], earlier) for earlier in seen[:-1]), default=0)
+        new = len(seen[-1]) - max((n_shared(seen[-1], earlier) for earlier in seen[:-1]), default=0)
         assert reply.usage.prompt_tokens - reply.usage.cached_tokens <= new + 64, len(seen)
         return reply
 
@@ -50,10 +57,11 @@ def test_each_request_evaluates_what_is_new_and_little_more(family, tmp_path, na
         if step % 3 == 1:
             other += [{"role": "assistant", "content": ask(other).text}, {"role": "user", "content": words(step, 30)}]
     assert llm._engine.cache.host_bytes_used
-    assert cache != "f32" or syclama.LLM(llm.model, **options).chat(agent[:-2]).tokens == reply.tokens
+    if cache == "f32":
+        assert syclama.LLM(llm.model, **options).chat(agent[:-2]).tokens == reply.tokens
 
 
-def test_host_memory_keeps_to_its_limit_and_a_prompt_that_was_given_up_is_not_lost(tiny):
+def test_host_memory_keeps_to_its_limit_and_a_prompt_that_was_cancelled_is_not_lost(tiny):
     llm = syclama.LLM(tiny.model, n_ctx=1024, cache_ram=1, max_tokens=1)
     for first in range(0, 400, 40):
         llm.complete(words(first, 200))

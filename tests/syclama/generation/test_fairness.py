@@ -17,7 +17,9 @@ from syclama.sampling import Sampler
 from tests.support.interrupts import assert_no_leaks, interrupted_at
 from tests.support.models import greedy, random_tokens, transformers_logits, worst_nmse
 
-N_UBATCH, N_SLOTS, PAGE = 64, 4, 64
+N_UBATCH = 64
+N_SLOTS = 4
+PAGE = 64
 # Prefill has a quarter of a batch at least, and each request in a slot has an equal share of that.
 LEAST_SHARE = N_UBATCH // 4 // N_SLOTS
 EXACT = {"type_k": "f32", "type_v": "f32"}
@@ -35,6 +37,7 @@ def open_llm(family):
 
 
 def answer(prompt, n_tokens):
+    """Return a greedy sequence that keeps the logits of each of its tokens in `rows`."""
     sequence = Sequence(Prompt(prompt), Sampler(temperature=0), n_tokens)
     sequence.rows = []
     sequence.on_token = lambda token, logits: sequence.rows.append(logits.copy())
@@ -42,7 +45,7 @@ def answer(prompt, n_tokens):
 
 
 def submit(llm, *sequences):
-    """Submit one request, and return its first job."""
+    """Submit one request, and return its first sequence."""
     llm._engine.loop.submit(sequences)
     return sequences[0]
 
@@ -79,7 +82,8 @@ def assert_right(reference, sequence):
 
 @pytest.mark.parametrize("pooling", ["mean", "last"])
 def test_a_text_to_embed_neither_waits_for_an_answer_nor_blocks_the_queue(open_llm, pooling):
-    llm, text = open_llm(), random_tokens(200)
+    llm = open_llm()
+    text = random_tokens(200)
     alone = submit(llm, PoolingSequence(Prompt(text), pooling))
     finish_all(llm)
     stream = submit(llm, answer([1, 2], 300))
@@ -92,12 +96,18 @@ def test_a_text_to_embed_neither_waits_for_an_answer_nor_blocks_the_queue(open_l
 
 
 def test_waiting_with_a_prefix_in_ram_costs_nothing(open_llm, family, monkeypatch):
-    llm, document = open_llm(n_ctx=640, cache_ram=64), random_tokens(200)
+    llm = open_llm(n_ctx=640, cache_ram=64)
+    document = random_tokens(200)
     llm.complete(document, max_tokens=1)
     llm.complete(random_tokens(600, 1), max_tokens=1)  # It pushes the document out to RAM.
     restored = []
     restore = HostCopy.restore
-    monkeypatch.setattr(HostCopy, "restore", lambda *given: (restored.append(given), restore(*given)))
+
+    def record_and_restore(*arguments):
+        restored.append(arguments)
+        restore(*arguments)
+
+    monkeypatch.setattr(HostCopy, "restore", record_and_restore)
     stream = submit(llm, answer(random_tokens(200, 2), 40))
     steps_until(llm, lambda: stream.n_generated)
     waiting = submit(llm, answer(document + random_tokens(250, 3), 2))
@@ -160,7 +170,8 @@ def test_lists_take_turns_with_one_slot(open_llm):
 
 
 def test_waiting_for_a_shared_prefix_blocks_nobody(open_llm):
-    llm, document = open_llm(), random_tokens(500)
+    llm = open_llm()
+    document = random_tokens(500)
     submit(llm, answer([*document, 1], 1))
     second = submit(llm, answer([*document, 2], 1))
     short = submit(llm, answer([5], 1))
@@ -171,8 +182,8 @@ def test_waiting_for_a_shared_prefix_blocks_nobody(open_llm):
 
 def test_drafts_leave_prefill_its_share(open_llm):
     class Endless(SingleSequenceDrafter):
-        def guess(self, sequence, most):
-            return [3] * most
+        def guess(self, sequence, limit):
+            return [3] * limit
 
     llm = open_llm()
     llm._engine.loop.core.drafter = Endless()
@@ -195,7 +206,7 @@ def test_a_draft_model_prefills_one_batch_a_step(open_llm, family, name):
     assert sequence.n_accepted == sequence.n_drafted > 0
 
 
-def test_a_refused_batch_fails_only_the_job_that_is_refused(open_llm, monkeypatch):
+def test_a_refused_batch_fails_only_the_sequence_that_is_refused(open_llm, monkeypatch):
     llm = open_llm()
     forward = llm._engine.executor.forward
 
@@ -212,11 +223,13 @@ def test_a_refused_batch_fails_only_the_job_that_is_refused(open_llm, monkeypatc
 
 
 @pytest.mark.parametrize("callback", ["on_token", "on_end"])
-def test_a_callbacks_error_is_its_jobs_alone(open_llm, callback):
+def test_a_callbacks_error_fails_only_its_sequence(open_llm, callback):
     def refuse(*given):
         raise syclama.Error("it does not fit")
 
-    llm, bad, good = open_llm(), answer([1], 2), answer([2], 5)
+    llm = open_llm()
+    bad = answer([1], 2)
+    good = answer([2], 5)
     setattr(bad, callback, refuse)
     submit(llm, bad, good)
     finish_all(llm)
@@ -224,8 +237,9 @@ def test_a_callbacks_error_is_its_jobs_alone(open_llm, callback):
     assert_no_leaks(llm)
 
 
-def test_a_job_that_reuses_no_prefix_evaluates_its_whole_prompt(open_llm):
-    llm, prompt = open_llm(), random_tokens(100)
+def test_a_sequence_that_reuses_no_prefix_evaluates_its_whole_prompt(open_llm):
+    llm = open_llm()
+    prompt = random_tokens(100)
     llm.complete(prompt, max_tokens=1)
     sizes = watch_batches(llm._engine.executor)
     sequences = [answer(prompt, 20) for _ in range(N_SLOTS)]
@@ -233,18 +247,17 @@ def test_a_job_that_reuses_no_prefix_evaluates_its_whole_prompt(open_llm):
         sequence.reuses_prefix = False
     submit(llm, *sequences)
     steps_until(llm, lambda: sequences[-1].n_evaluated)
-    submit(llm, answer([5], 1))  # The job whose slot it takes goes on later from where it was.
+    submit(llm, answer([5], 1))  # The sequence whose slot it takes goes on later from where it was.
     finish_all(llm)
-    assert [sequence.n_cached for sequence in sequences] == [0] * N_SLOTS and llm._engine.loop.core.counters[
-        "preemptions"
-    ]
+    assert [sequence.n_cached for sequence in sequences] == [0] * N_SLOTS
+    assert llm._engine.loop.counters["preemptions"]
     assert sum(sizes) == N_SLOTS * (100 + 19) + 1
     assert sequences[-1].tokens[100:] == llm.complete(prompt, max_tokens=20).tokens
 
 
 @dataclass
 class Request:
-    """One caller's jobs in a random mix, and the steps by which the policy says that they end."""
+    """One caller's sequences in a random mix, and the steps by which the policy says that they end."""
 
     sequences: list[Sequence] = field(default_factory=list)
     costs: list[int] = field(default_factory=list)
@@ -257,10 +270,11 @@ class Request:
 
 
 def random_request(rng, documents, longest):
-    """A job's cost is the most steps that it can take in a slot, even if it was preempted and lost its cache.
+    """Draw a request, and give each of its sequences a cost.
 
-    Each of those steps decodes a token or prefills a share, but for three that stop short: at the prompt's end, and
-    at two checkpoints.
+    A cost is the most steps that a sequence can take in a slot, even if it was preempted and lost its cache. Each of
+    those steps decodes a token or prefills a share, except for three that stop short: one at the prompt's end, and
+    two at checkpoints.
     """
     request = Request()
     is_embedding = rng.random() < 0.25
@@ -292,22 +306,26 @@ CACHES = {
 def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, family, cache, is_crowded):
     """Two bounds follow from the order in `syclama.generation.admission`.
 
-    Always: the job that has waited longest runs, and a request's first job waits only for jobs that were waiting or
-    running when it came. Of each earlier request those are one for each slot and the next, at most.
+    The first always holds. The sequence that has waited longest runs, and a request's first sequence waits only for
+    those that were waiting or running when it came. Each earlier request has at most one of those for each slot, and
+    one more.
 
-    While there are a slot and pages for one job of each request: each request runs in every step, whatever the others
-    ask for. The exception is a wait for a shared prefix, which each other request can cause once for a job.
+    The second holds while there are a slot and pages for one sequence of each request. Each request then runs in every
+    step, whatever the others ask for. The exception is a wait for a shared prefix, which each other request can cause
+    once for each sequence.
     """
     name, given = CACHES[cache]
     reference = family(name)[1]
     rng = random.Random(f"{cache} {is_crowded}")
     documents = [random_tokens(70, 1), random_tokens(130, 2)]
     longest = 330
-    pages_of_a_job = ceil_div(longest + 40, PAGE) + 1
-    llm = open_llm(name, n_ctx=PAGE * (8 if is_crowded else N_SLOTS * pages_of_a_job), **given)
-    loop, core = llm._engine.loop, llm._engine.loop.core
+    pages_of_a_sequence = ceil_div(longest + 40, PAGE) + 1
+    llm = open_llm(name, n_ctx=PAGE * (8 if is_crowded else N_SLOTS * pages_of_a_sequence), **given)
+    loop = llm._engine.loop
+    core = llm._engine.loop.core
     most_callers = 2 * N_SLOTS if is_crowded else N_SLOTS - 1  # An interrupted call is one more.
-    requests, live = [], []
+    requests = []
+    live = []
     clock = 0
     step = core.step
 
@@ -350,9 +368,8 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
     assert_no_leaks(llm)
 
     sequences = [sequence for request in requests for sequence in request.sequences]
-    assert {sequence.finish_reason for sequence in sequences} <= {"length", "stop", "cancelled"} and core.counters[
-        "preemptions"
-    ]
+    assert {sequence.finish_reason for sequence in sequences} <= {"length", "stop", "cancelled"}
+    assert core.counters["preemptions"]
     if cache == "quantized":
         return  # Its logits are near those of transformers only, which test_exact_ends.py measures.
     for sequence in sequences:

@@ -12,7 +12,8 @@ from tests.support.models import random_tokens, transformers_logits, worst_nmse
 OPTIONS = {"type_k": "f32", "type_v": "f32", "n_ctx": 1024, "n_ubatch": 64, "cache_ram": 0}
 TOKENS = random_tokens(200)
 # The span starts and ends inside a batch, and fills the batch in between.
-START, END = 50, 150
+START = 50
+END = 150
 
 
 def generate(llm, *prompts, max_tokens=3):

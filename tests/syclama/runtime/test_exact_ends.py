@@ -1,4 +1,8 @@
-"""Exact ends and the centred cache types, as callers meet them. The operation suite holds them against float64."""
+"""These test exact ends and the centred cache types through the public API.
+
+"Exact ends" are a sequence's first and last positions, which a quantized cache keeps in FP16 too. The "centred" types,
+kv4, kv3 and kv2, quantize each page around its mean. The operation suite compares their kernels with float64.
+"""
 
 import gc
 import json
@@ -32,12 +36,16 @@ def attended(cache, first, end, seq=0):
 
 @pytest.mark.parametrize("setting", CACHES, ids=str)
 def test_batches_drafts_and_other_sequences_change_nothing(setting):
-    whole, cache, pieces = attended(new_cache(*setting), 0, 700), new_cache(*setting, 8192), []
+    whole = attended(new_cache(*setting), 0, 700)
+    cache = new_cache(*setting, 8192)
+    pieces = []
     for first in range(0, 700, 50):
         cache.append(V[:90], K[:90])
-        cache.append(V[:300], K[:300], other := f"other {first}")
+        other = f"other {first}"
+        cache.append(V[:300], K[:300], other)
         cache.truncate(first)
-        cache.fork(0, fork := f"fork {first}")
+        fork = f"fork {first}"
+        cache.fork(0, fork)
         cache.append(V[:7], K[:7], fork)
         pieces += [attended(cache, first, first + 49), attended(cache, first + 49, first + 50)]
         cache.free(other)
@@ -46,7 +54,8 @@ def test_batches_drafts_and_other_sequences_change_nothing(setting):
 
 @pytest.mark.parametrize("setting", CACHES, ids=str)
 def test_going_far_back_takes_rows_from_their_quantized_form_and_memory_follows_the_latest_append(setting):
-    cache, exact = new_cache(*setting), reference.attention(Q[200:300], K[:300], V[:300])[0]
+    cache = new_cache(*setting)
+    exact = reference.attention(Q[200:300], K[:300], V[:300])[0]
     empty = cache.nbytes
     cache.append(*(np.concatenate([side] * 5) for side in (K, V)))
     long = cache.nbytes
@@ -77,7 +86,8 @@ def test_a_centred_type_keeps_its_bits_and_is_near_the_best_levels_for_normal_va
 
 def test_a_row_of_almost_nothing_stays_so_beside_a_large_centre():
     """SmolLM2-1.7B parks most of its attention on such rows, far from both ends."""
-    cache, values = new_cache("f16", "kv2", 0), V[:128].copy()
+    cache = new_cache("f16", "kv2", 0)
+    values = V[:128].copy()
     values[36] = 0.01 * RNG.standard_normal((2, 64))
     cache.append(K[:128], values)
     only = np.where(np.arange(128) == 36, 0, -np.inf)[None, None]
@@ -100,22 +110,26 @@ def test_a_model_is_exact_at_first_and_then_the_same_in_any_batches(family, name
     f16 = in_pieces(model.context(600), 600)
     whole, pieces = (in_pieces(model.context(600, "kv4", "kv3", n, kv_exact=128), n) for n in (600, 37))
     assert np.median(np.abs(whole - f16)[:255]) < np.median(np.abs(whole - f16)[255:]) / 20
-    # A code that tips over shows, so the batches are held against what quantizing costs.
+    # A value that rounds the other way shows, so the difference is compared with what quantizing costs.
     assert nmse(pieces, whole) < nmse(whole, f16) / 20 and nmse(whole, f16) < 0.05
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma4"])
 @pytest.mark.parametrize("setting", CACHES[:2], ids=str)
 def test_a_saved_context_goes_on_as_it_would_have(family, tmp_path, name, setting):
-    model, (*types, exact) = syclama.load(family(name)[0]), setting
-    context, path = model.context(600, *types, kv_exact=exact), tmp_path / "saved"
+    model = syclama.load(family(name)[0])
+    *types, exact = setting
+    context = model.context(600, *types, kv_exact=exact)
+    path = tmp_path / "saved"
     context.eval(TOKENS[:410])
     context.save(path)
     expected = in_pieces(context, 95, TOKENS[410:])
     for n_exact, bound in ((exact, 1e-10), (0, 0.1), (300, 0.1)):
-        (restored := model.context(600, *types, kv_exact=n_exact)).restore(path)
+        restored = model.context(600, *types, kv_exact=n_exact)
+        restored.restore(path)
         assert nmse(in_pieces(restored, 95, TOKENS[410:]), expected) < bound
-    (again := model.context(600, *types, kv_exact=exact)).eval(TOKENS[::-1])
+    again = model.context(600, *types, kv_exact=exact)
+    again.eval(TOKENS[::-1])
     again.restore(path)
     again.save(tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == path.read_bytes()
@@ -131,7 +145,7 @@ def test_clients_and_drafts_get_the_text_that_they_get_alone(tiny):
         assert llm.complete(prompts[0]).usage.cached_tokens == 229
 
 
-def test_the_default_gives_way_and_a_request_does_not(tiny, cli, caplog, monkeypatch):
+def test_exact_ends_are_dropped_to_fit_unless_they_were_asked_for(tiny, cli, caplog, monkeypatch):
     def planned(n_ctx, *flags):
         caplog.clear()
         figures = json.loads(
@@ -144,13 +158,17 @@ def test_the_default_gives_way_and_a_request_does_not(tiny, cli, caplog, monkeyp
     assert exact == 0 and "exact ends are off" in notice and "more than an f16 cache" in notice
 
     gc.collect()
-    device, sizes = tiny.model.device, {}
+    device = tiny.model.device
+    sizes = {}
     for exact in (0, 128):
         figures = json.loads(
             cli("plan", "-m", tiny.path, "-ctk", "kv4", "-ctv", "q8_0", "--kv-exact", exact, "--json").out
         )
-        before, context = device.allocated_bytes, tiny.model.context(4096, "kv4", "q8_0", kv_exact=exact)
-        context.eval(TOKENS), context.truncate(70), context.eval(TOKENS[:3])
+        before = device.allocated_bytes
+        context = tiny.model.context(4096, "kv4", "q8_0", kv_exact=exact)
+        context.eval(TOKENS)
+        context.truncate(70)
+        context.eval(TOKENS[:3])
         sizes[exact] = figures["kv_bytes"] + figures["workspace_bytes"]
         assert device.allocated_bytes - before == sizes[exact]
         del context

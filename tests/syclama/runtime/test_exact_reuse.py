@@ -1,7 +1,10 @@
-"""A quantized prefix that is reused is as true as one that is evaluated afresh, whatever happened to it meanwhile.
+"""A quantized prefix that is reused is as accurate as one that is evaluated afresh, whatever happened to it meanwhile.
 
-Errors are measured against what quantizing costs anyway. A code that tips over makes even two fresh evaluations differ
-by a few hundredths of that. A random model favours no keys, so SmolLM2 shows what the last exact rows are worth.
+A quantized cache keeps a sequence's first and last positions in FP16 too. A cached prefix may lose these "exact ends".
+
+Errors are measured against what quantizing costs anyway. A value that rounds the other way makes even two fresh
+evaluations differ by a few hundredths of that. A random model favours no keys, so SmolLM2 shows what the last exact
+rows are worth.
 """
 
 import functools
@@ -23,12 +26,14 @@ from tests.support.models import PROSE, random_tokens
 TOKENS = random_tokens(1200)
 CACHES = [("kv4", "kv2"), ("q4_0", "q4_0")]
 HOST_BYTES = 64 << 20
-SAME = 0.05  # of what quantizing costs, for a prefix that has kept its exact ends
-REPAIRED = 0.25  # for one whose last positions were evaluated again, and saw quantized rows where exact ones had been
+# A prefix that has kept its exact ends may differ by this share of what quantizing costs.
+SAME = 0.05
+# This is the limit if its last positions were evaluated again, and saw quantized rows where exact ones had been.
+REPAIRED = 0.25
 
 
 class Server:
-    """A scheduler for one model and cache type, which can tell how true its answers are."""
+    """An engine core for one model and cache type, which can tell how accurate its answers are."""
 
     def __init__(self, model, cache, n_slots=2, n_ctx=8192, host_bytes=0):
         self.model = model
@@ -40,7 +45,7 @@ class Server:
         self.core = EngineCore(self.executor, host_bytes=host_bytes)
 
     def ask(self, prompt, max_tokens=8):
-        sequence = new_job(prompt, max_tokens)
+        sequence = new_sequence(prompt, max_tokens)
         self.core.run_to_end(sequence)
         return sequence
 
@@ -49,7 +54,7 @@ class Server:
             self.ask(random_tokens(20, seed), 1)
 
     def error(self, sequence):
-        """The distance of its logits from a fresh context's, as a share of that between those and an f16 cache's."""
+        """Return the distance of its logits from a fresh context's, as a share of theirs from an f16 cache's."""
         tokens = sequence.tokens[:-1]
         fresh = self.model.context(1024, *self.cache, 128, kv_exact=128).eval(tokens, all_logits=True)
         f16 = self.model.context(1024, n_ubatch=128).eval(tokens, all_logits=True)
@@ -59,7 +64,7 @@ class Server:
         return np.square(np.stack(sequence.rows) - fresh[rows]).sum() / cost
 
 
-def new_job(prompt, max_tokens):
+def new_sequence(prompt, max_tokens):
     sequence = Sequence(Prompt(prompt), Sampler(temperature=0), max_tokens)
     sequence.rows = []
     sequence.on_token = lambda token, logits: sequence.rows.append(logits.copy())
@@ -148,12 +153,12 @@ def test_the_next_turn_reuses_nearly_all(model, name, cache):
 
 
 @pytest.mark.parametrize("cache", CACHES, ids="/".join)
-@pytest.mark.parametrize("stashed", [False, True], ids=["kept", "stashed"])
+@pytest.mark.parametrize("on_host", [False, True], ids=["on the device", "on the host"])
 @pytest.mark.parametrize(("shared", "limit"), [(100, SAME), (300, SAME), (830, REPAIRED)])
-def test_a_prompt_that_parts_early_from_a_longer_sequence(model, cache, stashed, shared, limit):
-    server = Server(model("llama3"), cache, n_slots=1, host_bytes=HOST_BYTES if stashed else 0)
+def test_a_prompt_that_diverges_early_from_a_longer_sequence(model, cache, on_host, shared, limit):
+    server = Server(model("llama3"), cache, n_slots=1, host_bytes=HOST_BYTES if on_host else 0)
     server.ask(TOKENS + random_tokens(300, 1), 1)
-    if stashed:
+    if on_host:
         server.core.cache.prefixes.evict_oldest()
         server.ask(random_tokens(900, 2), 1)  # This overwrites the pages that it had.
     sequence = server.ask([*TOKENS[:shared], 7, 8, 9])
@@ -175,7 +180,7 @@ def test_a_random_mix_in_a_small_pool_with_shared_prefixes_and_preemption(model,
     draw = random.Random(0)
     server = Server(model("llama3"), cache, n_slots=3, n_ctx=1280, host_bytes=HOST_BYTES)
     texts = [random_tokens(700, seed) for seed in range(3)]
-    sequences = [new_job(draw.choice(texts)[: draw.randrange(20, 700)], draw.choice([8, 70])) for _ in range(16)]
+    sequences = [new_sequence(draw.choice(texts)[: draw.randrange(20, 700)], draw.choice([8, 70])) for _ in range(16)]
     server.core.scheduler.waiting.extend(sequences)
     while server.core.busy:
         server.core.step()
@@ -191,9 +196,8 @@ def test_a_prompt_cache_that_was_saved_without_its_exact_ends_is_not_taken_for_e
     prompt_cache.save(tmp_path / "saved", first.executor, sequence.seq_id, TOKENS[:900], range(900))
 
     second = Server(model("llama3"), cache)
-    prompt_cache.PromptCache(tmp_path / "saved", second.executor.memory_plan).load(
-        second.executor.cache, "restored", 900
-    )
+    saved = prompt_cache.PromptCache(tmp_path / "saved", second.executor.memory_plan)
+    saved.load(second.executor.cache, "restored", 900)
     second.core.cache.keep_prefix("restored", TOKENS[:900])
     sequence = second.ask(TOKENS[:905])
     assert second.error(sequence) < REPAIRED
@@ -218,7 +222,7 @@ def test_a_context_that_is_truncated_far_back(model, cache, length, limit):
     context = model("llama3").context(2048, *cache, 128, kv_exact=128)
     context.eval(TOKENS + random_tokens(300, 1))
     context.truncate(length)
-    sequence = new_job(TOKENS[: length + 1], 8)
+    sequence = new_sequence(TOKENS[: length + 1], 8)
     sequence.tokens += TOKENS[length + 1 : length + 9]
     sequence.rows = context.eval(TOKENS[length : length + 8], all_logits=True)
     assert Server(model("llama3"), cache).error(sequence) < limit

@@ -1,4 +1,4 @@
-"""Windows, shared caches and recurrent states in a context: going back, their memory, and the other kernel families."""
+"""Windows, shared caches and recurrent states can be truncated, are planned exactly, and run on all kernel families."""
 
 import json
 import warnings
@@ -18,11 +18,12 @@ TOKENS = random_tokens(400)
 @pytest.mark.parametrize("name", ["qwen35", "gemma4"])
 def test_truncating_anywhere_gives_the_logits_of_a_fresh_context(family, name):
     path, reference = family(name)
-    context, rng = syclama.load(path).context(400, "f32", "f32", n_ubatch=64), np.random.default_rng(0)
+    context = syclama.load(path).context(400, "f32", "f32", n_ubatch=64)
+    rng = np.random.default_rng(0)
     context.eval(TOKENS[:200])
     for round_ in range(12):
-        held = len(context.tokens)
-        context.truncate(max(held - int(rng.choice([0, 1, 5, 70, 150])), 0))
+        length = len(context.tokens)
+        context.truncate(max(length - int(rng.choice([0, 1, 5, 70, 150])), 0))
         new = random_tokens(int(rng.choice([1, 3, 40])), round_)
         logits = context.eval(new, all_logits=True)
         assert worst_nmse(logits, transformers_logits(reference, context.tokens)[-len(new) :]) <= 1e-5
@@ -61,7 +62,9 @@ def test_other_kernel_families(family, monkeypatch, tmp_path, name, kernels, all
 
 
 def test_plan_shows_what_windows_save_and_is_what_is_allocated(cli, family):
-    path, n_ctx, token_bytes = family("gemma3")[0], 1024, 2 * (64 + 64) * 2
+    path = family("gemma3")[0]
+    n_ctx = 1024
+    token_bytes = 2 * (64 + 64) * 2
     flags = "plan", "-m", path, "-c", n_ctx, "-ub", 64
     figures = json.loads(cli(*flags, "--json").out)
     assert figures["kv_bytes"] + figures["window_saving_bytes"] == 6 * n_ctx * token_bytes

@@ -84,7 +84,8 @@ def test_chunked_at_32k_is_planned_inside_its_budget(cli, smollm_gguf, budget):
 
 @pytest.mark.parametrize("attn", ["auto", "onednn", "chunked"])
 def test_a_huge_context_costs_a_short_prompt_nothing_but_its_cache(cli, tiny, attn):
-    settings, prompt = {"attn": attn, "workspace_mib": 8}, random_tokens(100)
+    settings = {"attn": attn, "workspace_mib": 8}
+    prompt = random_tokens(100)
     small, huge = (planned(cli, tiny.path, n_ctx=n_ctx, **settings) for n_ctx in (512, 131072))
     assert huge["attention_workspace_bytes"] <= 8 * MIB
     assert huge["workspace_bytes"] <= small["workspace_bytes"] + 8 * MIB
@@ -95,7 +96,7 @@ def test_a_huge_context_costs_a_short_prompt_nothing_but_its_cache(cli, tiny, at
     assert contexts[0].plans == contexts[1].plans
 
 
-# It has a process of its own, where no memory that earlier tests freed can hide a leak.
+# This program has a process of its own, where no memory that earlier tests freed can hide a leak.
 THOUSAND_PROMPTS = """
 import json, sys
 import sycl_backend, syclama
@@ -112,7 +113,7 @@ def evaluate(lengths):
         context.eval([1] * length)
 
 context = syclama.load(sys.argv[1]).context(2000, attn=sys.argv[2])
-evaluate(range(2, 2001, 4))  # fills the caches of recordings and compiled shapes
+evaluate(range(2, 2001, 4))  # This fills the caches of graphs and compiled shapes.
 before = memory()
 evaluate(range(1, 2001, 2))
 growth = [after - start for start, after in zip(before, memory())]

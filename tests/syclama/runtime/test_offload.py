@@ -1,4 +1,4 @@
-"""-ngl and --cpu-moe, with two contexts on the CPU device in place of a card and the CPU."""
+"""These test -ngl and --cpu-moe. Two SYCL contexts on the CPU device stand in for a card and the CPU."""
 
 import json
 
@@ -26,7 +26,7 @@ def context_for(path, **placement):
 
 
 @pytest.mark.parametrize(
-    ("name", "layers", "mixtures"),
+    ("name", "layers", "moe_layers"),
     [
         ("gemma3", 1, 0),
         ("gpt-oss", None, 99),
@@ -36,12 +36,10 @@ def context_for(path, **placement):
         ("deepseek2", None, 99),
     ],
 )
-def test_a_model_on_two_devices_gives_transformers_logits(family, tmp_path, name, layers, mixtures):
+def test_a_model_on_two_devices_gives_transformers_logits(family, tmp_path, name, layers, moe_layers):
     path, reference = family(name)
-    context, expected = (
-        context_for(path, gpu_layers=layers, cpu_moe_layers=mixtures),
-        transformers_logits(reference, TOKENS),
-    )
+    context = context_for(path, gpu_layers=layers, cpu_moe_layers=moe_layers)
+    expected = transformers_logits(reference, TOKENS)
     host, card = (runner.device for runner in context._executor.runners)
     assert host.queue.sycl_context != card.queue.sycl_context
     assert worst_nmse(context.eval(TOKENS[:90]), expected[89]) <= 1e-5
@@ -69,7 +67,8 @@ def test_each_device_holds_only_its_own(cli, family):
     def planned(*flags):
         return json.loads(cli("plan", "-m", path, "--for", "b580", "--json", *flags).out)["parts"]
 
-    (whole,), experts = planned(), sum(tensor.nbytes for name, tensor in tensors.items() if "_exps" in name)
+    (whole,) = planned()
+    experts = sum(tensor.nbytes for name, tensor in tensors.items() if "_exps" in name)
     card, host = planned("--cpu-moe")
     assert (card["weights_bytes"], host["kv_bytes"]) == (whole["weights_bytes"] - experts, 0)
     assert host["weights_bytes"] == pytest.approx(experts, abs=1024)
@@ -101,7 +100,7 @@ def test_a_placement_that_changes_nothing_gets_a_notice(cli, family, name, flags
         assert err == ""
 
 
-def test_run_says_that_the_cpu_helps(cli, family):
+def test_run_says_that_layers_are_offloaded(cli, family):
     flags = "run", "-m", family("qwen3moe")[0], "-p", "It was", "-n", 8, "--temp", 0, "-ctk", "f32", "-ctv", "f32"
-    helped = cli(*flags, "-ngl", 1, "-cmoe")
-    assert helped.out == cli(*flags).out and "), with " in helped.err
+    offloaded = cli(*flags, "-ngl", 1, "-cmoe")
+    assert offloaded.out == cli(*flags).out and "), with " in offloaded.err

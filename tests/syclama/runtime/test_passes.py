@@ -1,4 +1,4 @@
-"""What a forward pass takes and gives, and how few recordings serve all sizes."""
+"""A forward pass takes tokens or embeddings, and a few padded graphs serve batches of all sizes."""
 
 import random
 
@@ -18,7 +18,7 @@ from tests.support.families import make_family
 from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
 
 
-def engine_of(path, n_ubatch=64, attn="auto", **placement):
+def executor_for(path, n_ubatch=64, attn="auto", **placement):
     model = open_model(path, Placement.from_options(PlacementOptions(**placement)))
     settings = ContextSettings.parse(n_ctx=2048, type_k="f32", type_v="f32", n_ubatch=n_ubatch, attn=attn, n_slots=8)
     return model.new_executor(model.plan_memory(settings))
@@ -27,7 +27,8 @@ def engine_of(path, n_ubatch=64, attn="auto", **placement):
 @pytest.mark.parametrize(("name", "layers"), [("qwen35", None), ("gemma3", None), ("gemma3", 2)])
 def test_embeddings_in_and_hidden_states_out(family, name, layers):
     path, reference = family(name)
-    executor, tokens = engine_of(path, n_gpu_layers=layers), random_tokens(20)
+    executor = executor_for(path, n_gpu_layers=layers)
+    tokens = random_tokens(20)
     embeddings = np.random.default_rng(0).standard_normal((17, 256), np.float32)
     with torch.no_grad():
         given = {"input_ids": torch.tensor([tokens])}, {"inputs_embeds": torch.from_numpy(embeddings)[None]}
@@ -36,14 +37,17 @@ def test_embeddings_in_and_hidden_states_out(family, name, layers):
     expected_hidden = np.concatenate([result.hidden_states[-1][0, -3:] for result in results])
 
     for number, (wants_logits, wants_hidden) in enumerate([(True, True), (False, True), (True, False)]):
-        logits, hidden = np.full((6, 1280), np.nan, np.float32), np.full((6, 256), np.nan, np.float32)
+        logits = np.full((6, 1280), np.nan, np.float32)
+        hidden = np.full((6, 256), np.nan, np.float32)
         batch = [
             Input(tokens, range(20), 3, ("tokens", number)),
             Input([0] * 17, range(17), 3, ("rows", number), spans=[EmbeddingSpan(0, embeddings)]),
         ]
         executor.forward(batch, logits if wants_logits else None, hidden if wants_hidden else None)
-        assert not wants_logits or worst_nmse(logits, expected_logits) < 1e-8
-        assert not wants_hidden or worst_nmse(hidden, expected_hidden) < 1e-8
+        if wants_logits:
+            assert worst_nmse(logits, expected_logits) < 1e-8
+        if wants_hidden:
+            assert worst_nmse(hidden, expected_hidden) < 1e-8
 
 
 def test_fillers_bring_any_batch_to_round_sizes_that_fit():
@@ -78,13 +82,12 @@ def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, t
         # Attention in FP16 can tip a near tie between experts. There is no tie when every token takes all six.
         path = edited_copy(path, tmp_path / "all-experts.gguf", {f"{name}.expert_used_count": 6})
         reference = make_family(name, num_experts_per_tok=6)
-    executor = engine_of(path, attn=attn, device="cpu")
+    executor = executor_for(path, attn=attn, device="cpu")
     texts = [random_tokens(60, seed) for seed in range(5)]
     expected = [transformers_logits(reference, text) for text in texts]
     for counts in ((35,), (1, 2, 3), (1, 1, 1, 1, 1), (2, 33, 1, 1)):
-        spans = [
-            range(executor.cache.length(seq), executor.cache.length(seq) + count) for seq, count in enumerate(counts)
-        ]
+        starts = [executor.cache.length(seq) for seq in range(len(counts))]
+        spans = [range(start, start + count) for start, count in zip(starts, counts, strict=True)]
         batch = [
             Input(texts[seq][span.start : span.stop], span, min(len(span), 2), seq) for seq, span in enumerate(spans)
         ]
@@ -95,17 +98,30 @@ def test_padded_batches_give_each_sequence_its_own_logits(family, monkeypatch, t
         assert worst_nmse(logits, right) <= 1e-5
 
 
-def test_a_busy_server_soon_needs_no_new_recordings(tiny, monkeypatch):
-    recorded, passes, record = [], [], GraphBuilder.layers
+def test_a_busy_server_soon_needs_no_new_graphs(tiny, monkeypatch):
+    passes = []  # Each entry has the row counts of one batch.
+    built_at = []  # Each entry is the number of batches that had run when a graph was built.
+    build = GraphBuilder.layers
+
+    def count_and_build(*arguments):
+        built_at.append(len(passes))
+        return build(*arguments)
+
     with syclama.LLM(tiny.model, n_parallel=8, temperature=0, ignore_eos=True) as llm:
-        monkeypatch.setattr(GraphBuilder, "layers", lambda *given: recorded.append(len(passes)) or record(*given))
-        draw, streams, executor = random.Random(0), [], llm._engine.executor
-        forward = executor.forward
-        executor.forward = lambda batch, logits: (passes.append([len(e.tokens) for e in batch]), forward(batch, logits))
+        monkeypatch.setattr(GraphBuilder, "layers", count_and_build)
+        forward = llm._engine.executor.forward
+
+        def count_and_forward(batch, logits):
+            passes.append([len(each.tokens) for each in batch])
+            forward(batch, logits)
+
+        llm._engine.executor.forward = count_and_forward
+        draw = random.Random(0)
+        streams = []
         while len(passes) < 1500:
             if len(streams) < draw.randint(1, 8):
                 prompt = random_tokens(draw.randint(1, 100), len(passes))
                 streams.append(llm.complete(prompt, stream=True, max_tokens=draw.randint(2, 20)))
             streams = [stream for stream in streams if next(stream).finish_reason is None]
     new_mixes = set(map(tuple, passes[750:])) - set(map(tuple, passes[:750]))
-    assert 4 * sum(at > 750 for at in recorded) < len(new_mixes)
+    assert 4 * sum(at > 750 for at in built_at) < len(new_mixes)

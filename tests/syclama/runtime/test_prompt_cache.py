@@ -1,4 +1,4 @@
-"""Saving and restoring a context, from Python and with --prompt-cache."""
+"""A context can be saved and restored, from Python and with --prompt-cache."""
 
 import hashlib
 import re
@@ -20,8 +20,10 @@ TOKENS = random_tokens(230)
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma4", "qwen35"])
 def test_a_restored_context_gives_the_same_logits(family, tmp_path, name):
-    model, path = syclama.load(family(name)[0]), tmp_path / "cache"
-    saved, restored = model.context(300, "q8_0", "q4_0"), model.context(256, "q8_0", "q4_0", n_ubatch=16)
+    model = syclama.load(family(name)[0])
+    path = tmp_path / "cache"
+    saved = model.context(300, "q8_0", "q4_0")
+    restored = model.context(256, "q8_0", "q4_0", n_ubatch=16)
     saved.eval(TOKENS[:200], positions=range(5, 205))
     list(saved.generate([9], max_tokens=3, seed=0))
     saved.save(path)
@@ -53,7 +55,8 @@ def test_another_kernel_family_reads_it(family, tmp_path, monkeypatch):
 
 
 def test_a_damaged_or_foreign_file_is_reported_and_left_alone(tiny, tmp_path, cli):
-    context, path = tiny.model.context(256), tmp_path / "cache"
+    context = tiny.model.context(256)
+    path = tmp_path / "cache"
     context.eval(TOKENS)
     context.save(path)
     good = path.read_bytes()
@@ -90,7 +93,8 @@ def test_a_damaged_or_foreign_file_is_reported_and_left_alone(tiny, tmp_path, cl
 
 
 def test_a_save_that_fails_keeps_the_old_file(tiny, tmp_path, monkeypatch):
-    context, path = tiny.model.context(256), tmp_path / "cache"
+    context = tiny.model.context(256)
+    path = tmp_path / "cache"
     context.eval(TOKENS[:9])
     context.save(path)
     before = path.read_bytes()
@@ -116,7 +120,8 @@ def test_run_evaluates_only_what_the_file_lacks(cli, family, tmp_path, name, aga
         assert status == 0
         return out, int(re.search(r"^prompt: (\d+)", err, re.M)[1])
 
-    cache, (expected, count) = ("--prompt-cache", tmp_path / "cache"), run(text)
+    cache = ("--prompt-cache", tmp_path / "cache")
+    expected, count = run(text)
     assert [run(text, *cache), run(text, *cache)] == [(expected, count), (expected, again)]
     longer, evaluated = run(text + " and then", *cache)
     assert longer == run(text + " and then")[0] and evaluated < 16
@@ -129,7 +134,7 @@ def test_a_piped_document_is_reused_for_another_question(cli, family, pipe, tmp_
     flags = "-m", family(name)[0], "--chat-template-file", TEMPLATE, "-n", 4, "--temp", 0, "-ctk", "f32", "-ctv", "f32"
 
     def ask(document, question, *cache):
-        """Returns the answer, the tokens that the notice calls reused, and the tokens that were evaluated."""
+        """Return the answer, the tokens that the notice calls reused, and the tokens that were evaluated."""
         pipe(document.encode())
         status, out, err = cli("chat", *flags, "-st", "-sys", "Be brief", "-p", question, *cache)
         assert status == 0
@@ -149,7 +154,7 @@ def test_a_piped_document_is_reused_for_another_question(cli, family, pipe, tmp_
 
 
 def complete(model, path, prompt, **options):
-    """Opens an LLM on the prompt cache for one request, and returns how many tokens that reused."""
+    """Open an LLM on the prompt cache for one request, and return how many tokens that reused."""
     with syclama.LLM(model, prompt_cache=path, **options) as llm:
         return llm.complete(prompt, max_tokens=3, temperature=0, ignore_eos=True).usage.cached_tokens
 
@@ -169,7 +174,8 @@ def test_a_new_file_is_private_and_a_replaced_one_keeps_its_mode(tiny, tmp_path)
 
 @pytest.mark.parametrize("how", ["mode", "option"])
 def test_a_read_only_file_is_used_and_never_written(tiny, tmp_path, cli, how):
-    path, text = tmp_path / "cache", PROSE.read_text(encoding="utf-8")
+    path = tmp_path / "cache"
+    text = PROSE.read_text(encoding="utf-8")
     prompt = tiny.model.tokenize(text[:300])
     complete(tiny.model, path, prompt)
     before = path.read_bytes()
@@ -193,7 +199,8 @@ def test_a_read_only_file_is_used_and_never_written(tiny, tmp_path, cli, how):
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma3", "qwen35"])
 def test_opening_and_closing_leaves_the_file_as_it_was(family, tmp_path, name):
-    model, path = syclama.load(family(name)[0]), tmp_path / "cache"
+    model = syclama.load(family(name)[0])
+    path = tmp_path / "cache"
     settings = {"n_ctx": 1024, "type_k": "q8_0", "type_v": "q8_0"}
     complete(model, path, TOKENS, **settings)
     before = path.read_bytes(), path.stat().st_mtime_ns
@@ -215,7 +222,8 @@ def test_a_request_for_the_files_beginning_does_not_cut_it_and_a_new_prompt_repl
 
 
 def test_tokens_at_positions_of_their_own_survive_an_llm_that_cannot_use_them(tiny, tmp_path):
-    context, path = tiny.model.context(256), tmp_path / "cache"
+    context = tiny.model.context(256)
+    path = tmp_path / "cache"
     context.eval(TOKENS[:100], positions=[*range(50), *range(70, 120)])
     context.save(path)
     before = path.read_bytes()
@@ -224,8 +232,9 @@ def test_tokens_at_positions_of_their_own_survive_an_llm_that_cannot_use_them(ti
 
 
 def fingerprint(path):
-    """Files that users keep depend on this staying the same."""
-    reader, digests = gguf.GGUFReader(path), []
+    """Compute a model's fingerprint independently. Files that users keep depend on it staying the same."""
+    reader = gguf.GGUFReader(path)
+    digests = []
     keys = sorted(f"{key}={field.contents()}" for key, field in reader.fields.items() if key.startswith("llama."))
     for tensor in reader.tensors:
         digests.append(f"{tensor.name} f32 {tensor.data.shape}".encode() + hashlib.sha256(tensor.data).digest())
@@ -237,7 +246,8 @@ def test_the_file_is_version_2_as_documented(tiny, tmp_path):
     context.eval(TOKENS[:3])
     context.save(tmp_path / "cache")
     reader = gguf.GGUFReader(tmp_path / "cache")
-    tensors, facts = {t.name: t.data for t in reader.tensors}, {k: f.contents() for k, f in reader.fields.items()}
+    tensors = {t.name: t.data for t in reader.tensors}
+    facts = {k: f.contents() for k, f in reader.fields.items()}
     assert list(tensors) == ["tokens", "blk.0.kv", "blk.1.kv", "checksum"]
     assert [facts[f"syclama-prompt-cache.{key}"] for key in ("version", "length", "flags", "model")] == [
         2,
@@ -246,10 +256,8 @@ def test_the_file_is_version_2_as_documented(tiny, tmp_path):
         fingerprint(tiny.path),
     ]
     assert tensors["tokens"].tolist() == [TOKENS[:3], [0, 1, 2]]
-    assert (
-        zlib.crc32(b"".join(data.tobytes() for data in list(tensors.values())[:3]), 3)
-        == tensors["checksum"].view(np.uint32)[0]
-    )
+    summed_bytes = b"".join(data.tobytes() for data in list(tensors.values())[:3])
+    assert zlib.crc32(summed_bytes, 3) == tensors["checksum"].view(np.uint32)[0]
     layer = tiny.reference(torch.tensor([TOKENS[:3]])).past_key_values.layers[0]
     k, v = np.split(tensors["blk.0.kv"].view(np.uint8), [68], axis=2)
     keys = (

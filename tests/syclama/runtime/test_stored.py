@@ -2,7 +2,7 @@
 
 Release b44ce8e converted two small random models, and saved each one's cache of 100 tokens. The logits beside them
 are those that `transformers` gives for the next token. The file of version 2 has a model of its own, whose heads are
-large enough for a centred type.
+large enough for kv4 and kv3.
 """
 
 import numpy as np
@@ -31,10 +31,13 @@ def test_version_1_opens_in_a_context_with_exact_ends(name):
 
 
 def test_a_prompt_cache_of_version_2():
-    model, tokens = syclama.load(STORED / "llama.gguf"), (3 * TOKENS)[:281]
+    model = syclama.load(STORED / "llama.gguf")
+    tokens = (3 * TOKENS)[:281]
     restored, fresh = (model.context(320, "kv4", "kv3", kv_exact=16) for _ in range(2))
     restored.restore(STORED / "llama.v2.cache")
     assert restored.tokens == tokens[:280] and restored._executor.cache.length() == 280
     logits = restored.eval(tokens[280:])
     assert worst_nmse(logits, fresh.eval(tokens)) < 1e-4
-    assert worst_nmse(logits, np.load(STORED / "llama.logits.npy")) < 0.1  # three bits, on peaked random scores
+    assert (
+        worst_nmse(logits, np.load(STORED / "llama.logits.npy")) < 0.1
+    )  # V has only three bits, and random scores are peaked.
