@@ -1,4 +1,9 @@
-"""The speed-up that the tape's dependencies allow on more cores than this machine has: `python -m bench.scaling`."""
+"""Estimate the speed-up on more CPU cores than this machine has: `python -m bench.scaling`.
+
+On a CPU, a forward pass is one launch, in which worker threads draw numbered pieces of work ("tickets") in order. A
+ticket may have to wait until a number of earlier tickets have finished. This program measures the cycles of each
+ticket, and then simulates more workers. It ignores memory bandwidth.
+"""
 
 import argparse
 import heapq
@@ -10,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.speed import synthetic
-from bench.speed.contender import Ours, Test
+from bench.speed.contexts import SpeedTest, SyclamaContext
 from sycl_backend import default_backend
 from sycl_backend.profile import Profile
 from syclama.cli.console import Parser, bounded, guarded
@@ -20,36 +25,47 @@ from syclama.placement import Placement
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.settings import ContextSettings
 
-_TESTS = Test(512, 0, 0), Test(512, 0, 8192), Test(0, 1, 0), Test(0, 1, 8192)
-_RUNS = 5
+_TESTS = SpeedTest(512, 0, 0), SpeedTest(512, 0, 8192), SpeedTest(0, 1, 0), SpeedTest(0, 1, 8192)
+_N_RUNS = 5
 
 
-def finishing_time(after: Sequence[int], costs: Sequence[float], speeds: Sequence[float]) -> float:
-    """When workers of these `speeds` end, if they draw tickets as tape.cl does."""
-    workers, latest_ends = [(0.0, speed) for speed in sorted(speeds)], [0.0]
-    for n_awaited, cost in zip(after, costs, strict=True):
+def finishing_time(n_awaited: Sequence[int], costs: Sequence[float], speeds: Sequence[float]) -> float:
+    """Return the time at which workers with these `speeds` finish all tickets.
+
+    The first worker to be free draws the next ticket. Ticket i starts once the first `n_awaited[i]` tickets have
+    finished, and takes `costs[i]` divided by its worker's speed.
+    """
+    workers = [(0.0, speed) for speed in sorted(speeds)]  # This is a heap, ordered by the time when each is free.
+    first_n_done_at = [0.0]
+    for n, cost in zip(n_awaited, costs, strict=True):
         free_at, speed = heapq.heappop(workers)
-        end = max(free_at, latest_ends[n_awaited]) + cost / speed
+        end = max(free_at, first_n_done_at[n]) + cost / speed
         heapq.heappush(workers, (end, speed))
-        latest_ends.append(max(latest_ends[-1], end))
-    return latest_ends[-1]
+        first_n_done_at.append(max(first_n_done_at[-1], end))
+    return first_n_done_at[-1]
 
 
-def _speed_ups(contender: Ours, profile: Profile, n_cores: int) -> tuple[float, float]:
-    """On equal cores, and where every other one runs at half the speed."""
-    contender.prepare(warm_up=True)
+def _speed_ups(context: SyclamaContext, profile: Profile, n_cores: int) -> tuple[float, float]:
+    """Return the speed-up over one core, with equal cores and with every other core at half the speed."""
+    context.prepare(warm_up=True)
     profile.tickets.clear()
-    for _ in range(_RUNS):
-        contender.time_once()
-    n_tapes, work, times = len(profile.tickets) // _RUNS, 0.0, np.zeros(2)
-    for index in range(n_tapes):
-        plays = profile.tickets[index::n_tapes]
-        costs = np.median([cycles for _, cycles in plays], axis=0).tolist()
-        work += sum(costs)
-        times += [
-            finishing_time(plays[0][0].tolist(), costs, np.resize(mix, n_cores).tolist()) for mix in (1, (1, 0.5))
-        ]
-    return work / times[0], work / times[1]
+    for _ in range(_N_RUNS):
+        context.time_once()
+
+    equal_speeds = [1.0] * n_cores
+    mixed_speeds = [0.5 if core % 2 else 1.0 for core in range(n_cores)]
+    one_core_time = 0.0
+    equal_time = 0.0
+    mixed_time = 0.0
+    launches_per_run = len(profile.tickets) // _N_RUNS
+    for launch in range(launches_per_run):
+        runs = profile.tickets[launch::launches_per_run]
+        n_awaited = runs[0][0].tolist()
+        costs = np.median([cycles for _, cycles in runs], axis=0).tolist()
+        one_core_time += sum(costs)
+        equal_time += finishing_time(n_awaited, costs, equal_speeds)
+        mixed_time += finishing_time(n_awaited, costs, mixed_speeds)
+    return one_core_time / equal_time, one_core_time / mixed_time
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -57,21 +73,23 @@ def _run(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="syclama-bench-", ignore_cleanup_errors=True) as folder:
         file = open_model_file(synthetic.build(arguments.model, Path(folder)))
         for n_cores in arguments.cores:
-            # The work is cut for that many workers, and the threads that exist do all of it.
-            devices, profile = Devices(Placement(("cpu",))), Profile()
+            # The device claims that many cores, so the work is divided for them. The real threads then do all of it.
+            devices = Devices(Placement(("cpu",)))
+            profile = Profile()
             facts = devices.device.facts.with_hardware(compute_units=n_cores)
             devices.device = default_backend().create_device(devices.device.handle, facts, profile=profile)
-            devices.upload(network := devices.describe(file))
+            network = devices.describe(file)
+            devices.upload(network)
             for test in _TESTS:
                 settings = ContextSettings.parse(n_ctx=test.n_ctx, type_k="q8_0", type_v="q8_0", kv_exact=0)
                 memory_plan = plan_memory(devices.device, network, settings)
-                equal, mixed = _speed_ups(Ours(test, devices.executor(memory_plan)), profile, n_cores)
+                equal, mixed = _speed_ups(SyclamaContext(test, devices.executor(memory_plan)), profile, n_cores)
                 print(f"{n_cores} cores, {test}: {equal:.1f}x, and {mixed:.1f}x with half of them at half the speed")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="python -m bench.scaling", description="Compute the speed-up on many cores.")
-    parser.add_argument("-m", "--model", default="synthetic:llama-3.1-8b:q4_k_m:8", help="a synthetic one")
+    parser.add_argument("-m", "--model", default="synthetic:llama-3.1-8b:q4_k_m:8", help="a synthetic model")
     parser.add_argument("--cores", type=bounded(int, 1, 1024), nargs="+", default=[16, 64])
     arguments = parser.parse_args(argv)
     return guarded(lambda: _run(arguments))

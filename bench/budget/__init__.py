@@ -1,1 +1,4 @@
-"""What each hot kernel costs on a card, counted in the assembly that Intel's compiler makes of it."""
+"""`syclama-test-ops budget` estimates what the main GPU kernels cost, by counting instructions in their assembly.
+
+It needs Intel's compiler but no card. docs/kernels.md explains the figures.
+"""

@@ -1,15 +1,19 @@
-"""The published limits of the cards that can be planned for."""
+"""The published clock rates and memory bandwidths of the cards that `--for` can name."""
 
 from typing import NamedTuple
 
-# A dpas.8x8 occupies an engine's matrix unit for this many cycles, and in each of them one instruction can issue.
+# A dpas.8x8 instruction keeps a vector engine's XMX matrix unit busy for this many cycles. The engine can issue one
+# instruction in each of them, so that many instructions cost no extra time.
 HIDDEN_BY_DPAS = 16
 
 
 class Limits(NamedTuple):
-    chip: str  # as ocloc names it
+    """One card's specifications."""
+
+    chip: str
+    """The chip's name in ocloc, Intel's offline compiler."""
     hertz: float
-    bytes_a_second: float
+    bytes_per_second: float
 
 
 LIMITS = {

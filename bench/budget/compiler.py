@@ -1,4 +1,4 @@
-"""Compiling a kernel for a chip with ocloc, and collecting its assembly."""
+"""Compiling a kernel for a chip with ocloc, Intel's offline GPU compiler, and reading the assembly that it dumps."""
 
 import os
 import re
@@ -16,40 +16,48 @@ from sycl_backend.program import build_options, launch_text
 
 
 def find_ocloc(chip: str) -> list[str]:
-    """The command of the unpacked driver's, or else of one on PATH that knows `chip`."""
+    """Return the command that starts ocloc: the unpacked driver's, or else one on PATH that knows `chip`."""
     try:
         return find_driver().ocloc
     except Error:
-        if (path := which("ocloc")) and not subprocess.run([path, "ids", chip], capture_output=True).returncode:
+        path = which("ocloc")
+        if path and subprocess.run([path, "ids", chip], capture_output=True).returncode == 0:
             return [path]
         raise
 
 
-def _number(pattern: str, path: Path) -> int:
+def _largest_number(pattern: str, path: Path) -> int:
+    """Return the largest number that the pattern's group captures in a file, or 0."""
     return max(map(int, re.findall(pattern, path.read_text())), default=0)
 
 
-def _kept_assembly(folder: Path, entry: str) -> Assembly:
-    """The compiler tries again after a spill, and dumps each attempt. The binary's notes tell which one it kept."""
+def _final_assembly(folder: Path, entry: str) -> Assembly:
+    """Return the assembly that went into the binary.
+
+    After a spill the compiler tries again, and it dumps every attempt. The binary's metadata has the spill size of the
+    attempt that it kept.
+    """
     newest_first = sorted(folder.glob("*.asm"), key=lambda path: -path.stat().st_mtime_ns)
     texts = (path.read_text() for path in newest_first)
     attempts = [read_assembly(text) for text in texts if f"//.kernel {entry}\n" in text]
-    spilled = max((_number(r"spill_size:\s+(\d+)", path) for path in folder.glob("*.zeinfo")), default=None)
+    spilled = max((_largest_number(r"spill_size:\s+(\d+)", path) for path in folder.glob("*.zeinfo")), default=None)
     return next((attempt for attempt in attempts if attempt.spilled_bytes == spilled), attempts[0])
 
 
 def compile_kernel(ocloc: Sequence[str], chip: str, facts: DeviceFacts, kernel: Kernel) -> Assembly:
-    with tempfile.TemporaryDirectory(prefix="syclama-") as name:
-        folder, (text, entry) = Path(name), launch_text(facts, kernel)
+    """Compile a kernel as it would be for a device with `facts`. Private memory is counted as spilled."""
+    text, entry = launch_text(facts, kernel)
+    with tempfile.TemporaryDirectory(prefix="syclama-") as folder_name:
+        folder = Path(folder_name)
         (folder / "kernel.cl").write_text(text, encoding="utf-8")
         command = [*ocloc, "compile", "-file", "kernel.cl", "-device", chip, "-options", build_options(facts, kernel)]
-        environment = os.environ | {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": name}
+        environment = os.environ | {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": folder_name}
         result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
         if result.returncode or not any(folder.glob("*.asm")):
             lines = (result.stdout + result.stderr).splitlines()
             cause = next((line for line in lines if "error" in line.lower()), "it left no assembly")
             raise Error(f"ocloc could not compile {kernel.name} for {chip}: {cause}")
-        assembly = _kept_assembly(folder, entry)
-        # An array that stays in private memory costs as much as a spill, and is not reported as one.
-        private = _number(r"privateMemoryPerWI\W+i32 (\d+)", max(folder.glob("*_codegen.ll")))
-    return replace(assembly, spilled_bytes=assembly.spilled_bytes + private * facts.hardware.lanes)
+        assembly = _final_assembly(folder, entry)
+        # An array that stays in private memory costs as much as a spill, but the compiler does not report it as one.
+        private_per_lane = _largest_number(r"privateMemoryPerWI\W+i32 (\d+)", max(folder.glob("*_codegen.ll")))
+    return replace(assembly, spilled_bytes=assembly.spilled_bytes + private_per_lane * facts.hardware.lanes)

@@ -1,9 +1,12 @@
-"""The budget's rows for matmul, and for the kernels around it."""
+"""The budget's rows for the matmul kernels, the kernel that prepares their input, and Gated DeltaNet.
+
+Each kernel is obtained by recording its operation at a real model's sizes. Nothing is allocated or run.
+"""
 
 from collections.abc import Iterator
 from itertools import product
 
-from bench.budget.rows import Pass, Row, recorded
+from bench.budget.rows import Pass, Row, last_kernel
 from dequant import FORMATS, Format
 from graphs.matmul import Matrix, matmul
 from graphs.matmul.kernels import DECODE_CHUNK, GROUPS, gpu_kernels, variant_name, xmx_shapes
@@ -13,37 +16,53 @@ from graphs.rows import Rows
 from sycl_backend import Buffer, CommandGraph, DeviceFacts
 
 _FORMATS = ("q4_0", "q4_k", "q6_k", "q8_0", "mxfp4", "iq4_xs")
-_COLUMNS, _ROWS = 4096, 14336
-_EXPERTS, _USED, _EXPERT_ROWS = 128, 8, 768
+_N_COLUMNS = 4096
+_N_ROWS = 14336
+_N_EXPERTS = 128
+_N_EXPERTS_USED = 8
+_ROWS_PER_EXPERT = 768
 
 
 def _record(facts: DeviceFacts, format: Format, n_tokens: int, routed: bool, candidate: str = "dot") -> CommandGraph:
+    """Record a matmul that uses the named kernel for prefill. `routed` makes it a MoE matmul."""
     graph = CommandGraph(facts.with_overrides(only_variant=variant_name(candidate, format, routed)))
-    matrix = Matrix(facts, _COLUMNS, [(format, _EXPERTS * _EXPERT_ROWS if routed else _ROWS)])
-    routes = route(graph, Rows.scratch(n_tokens, _EXPERTS), Router(_USED)) if routed else None
-    matmul(graph, Rows.scratch(n_tokens, _COLUMNS), matrix, routes=routes)
+    n_rows = _N_EXPERTS * _ROWS_PER_EXPERT if routed else _N_ROWS
+    matrix = Matrix(facts, _N_COLUMNS, [(format, n_rows)])
+    routes = route(graph, Rows.scratch(n_tokens, _N_EXPERTS), Router(_N_EXPERTS_USED)) if routed else None
+    matmul(graph, Rows.scratch(n_tokens, _N_COLUMNS), matrix, routes=routes)
     return graph
 
 
 def _format_rows(facts: DeviceFacts, format: Format, routed: bool) -> Iterator[Row]:
     label = f"{'experts' if routed else 'matmul'} {format}"
+    # The first tile shape is the default, and its row is called "512 tokens". The others have their own names.
     for index, candidate in enumerate(xmx_shapes(facts, format, routed)):
-        kernel = recorded(_record(facts, format, 512, routed, candidate), "matmul_xmx")
-        yield Row(f"{label} {candidate if index else '512 tokens'}", kernel, Pass())
+        prefill = _record(facts, format, 512, routed, candidate)
+        yield Row(f"{label} {candidate if index else '512 tokens'}", last_kernel(prefill, "matmul_xmx"), Pass())
+
+    decode = _record(facts, format, 1, routed)
     one_chunk = Pass(nbytes=GROUPS * facts.hardware.lanes * format.row_bytes(DECODE_CHUNK))
-    yield Row(f"{label} decode", recorded(_record(facts, format, 1, routed), "matmul_decode"), one_chunk)
+    yield Row(f"{label} decode", last_kernel(decode, "matmul_decode"), one_chunk)
+
+    small_batch = _record(facts, format, 32, routed)
     one_block = Pass(nbytes=facts.hardware.lanes * format.block_bytes)
-    yield Row(f"{label} few tokens", recorded(_record(facts, format, 32, routed), "matmul_dot"), one_block)
+    yield Row(f"{label} few tokens", last_kernel(small_batch, "matmul_dot"), one_block)
+
+
+def _delta_rule_row(facts: DeviceFacts) -> Row:
+    graph = CommandGraph(facts)
+    x = Rows.scratch(1, 64)
+    unused = Buffer(1 << 20)
+    pool = StatePool(DeltaShape(16, 32, 128, 128, 4), 1)
+    delta_rule(graph, pool, unused, 1, DeltaWeights(unused, unused, unused), x, x, x)
+    return Row("delta rule", last_kernel(graph, "delta"))
 
 
 def rows(facts: DeviceFacts) -> Iterator[Row]:
-    """A format's row for 512 tokens is its first candidate, and the others follow by name."""
     for routed, name in product((False, True), _FORMATS):
         yield from _format_rows(facts, FORMATS[name], routed)
-    format = FORMATS["q4_0"]
-    for label, n_tokens, candidate in (("512 tokens", 512, gpu_kernels(facts, format)[0]), ("few tokens", 8, "dot")):
-        yield Row(f"rowwise {label}", recorded(_record(facts, format, n_tokens, False, candidate), "rowwise"))
-    graph, x, anything = CommandGraph(facts), Rows.scratch(1, 64), Buffer(1 << 20)
-    pool = StatePool(DeltaShape(16, 32, 128, 128, 4), 1)
-    delta_rule(graph, pool, anything, 1, DeltaWeights(anything, anything, anything), x, x, x)
-    yield Row("delta rule", recorded(graph, "delta"))
+    q4_0 = FORMATS["q4_0"]
+    for label, n_tokens, candidate in (("512 tokens", 512, gpu_kernels(facts, q4_0)[0]), ("few tokens", 8, "dot")):
+        graph = _record(facts, q4_0, n_tokens, routed=False, candidate=candidate)
+        yield Row(f"rowwise {label}", last_kernel(graph, "rowwise"))
+    yield _delta_rule_row(facts)

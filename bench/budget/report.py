@@ -1,4 +1,4 @@
-"""Measuring the rows for a card, and printing them."""
+"""Compiling the budget's kernels for a card, computing their figures, and printing them."""
 
 import csv
 import json
@@ -21,26 +21,37 @@ from syclama.cli.console import say
 
 @dataclass(frozen=True)
 class Figures:
+    """The result for one kernel. The fields are the columns of CSV and JSON output."""
+
     card: str
     name: str
     kernel: str
     registers: int | None = None
-    spilled_bytes: int | None = None  # for each thread, with its arrays in private memory
-    instructions: float | None = None  # of a pass
+    spilled_bytes: int | None = None
+    """The bytes that each hardware thread spills, including its arrays in private memory."""
+    instructions: float | None = None
+    """The instructions in one pass of the main loop."""
     per_dpas: float | None = None
+    """The instructions for each dpas.8x8, the XMX matrix instruction. This is set if XMX should limit the kernel."""
     per_byte: float | None = None
-    computed_share: float | None = None  # of XMX's peak or of the bandwidth; above 1, instructions are not the limit
+    """The instructions for each byte that is read. This is set if memory should limit the kernel."""
+    computed_share: float | None = None
+    """The share of XMX's peak, or of the bandwidth, that the instructions allow. Above 1, they are not the limit."""
     error: str = ""
 
     def __str__(self) -> str:
-        parts = [f"{self.registers} registers, {self.spilled_bytes} bytes spilled"] * (self.registers is not None)
+        parts = []
+        if self.registers is not None:
+            parts.append(f"{self.registers} registers, {self.spilled_bytes} bytes spilled")
         if self.per_dpas:
             parts.append(f"{self.instructions:g} instructions a pass, {self.per_dpas:.1f} a dpas.8x8")
             parts.append(f"computed: could feed {self.computed_share:.0%} of XMX's peak")
         elif self.per_byte:
             parts.append(f"{self.instructions:g} instructions a pass, {self.per_byte:.3f} a byte")
             parts.append(f"computed: could keep up with {self.computed_share:.0%} of the memory's bandwidth")
-        return f"{self.name}: {'; '.join(parts + [f'FAIL ({self.error})'] * bool(self.error))}"
+        if self.error:
+            parts.append(f"FAIL ({self.error})")
+        return f"{self.name}: {'; '.join(parts)}"
 
 
 def all_rows(card: str) -> list[Row]:
@@ -48,6 +59,7 @@ def all_rows(card: str) -> list[Row]:
 
 
 def figures_of(card: str, row: Row, assembly: Assembly) -> Figures:
+    """Compute a row's figures, assuming that each vector engine issues one instruction per cycle."""
     figures = Figures(card, row.name, row.kernel.name, assembly.registers, assembly.spilled_bytes)
     if row.main is None:
         return figures
@@ -55,37 +67,53 @@ def figures_of(card: str, row: Row, assembly: Assembly) -> Figures:
         instructions, dpas = count_pass(assembly, row.main)
     except Error as error:
         return replace(figures, error=str(error))
-    figures, limits = replace(figures, instructions=instructions), LIMITS[card]
+
+    figures = replace(figures, instructions=instructions)
+    xmx_cycles = HIDDEN_BY_DPAS * dpas
     if not row.main.nbytes:
-        return replace(figures, per_dpas=instructions / dpas, computed_share=HIDDEN_BY_DPAS * dpas / instructions)
-    passes_a_second = CARDS[card].hardware.compute_units * limits.hertz / max(instructions, HIDDEN_BY_DPAS * dpas)
-    share = passes_a_second * row.main.nbytes / limits.bytes_a_second
+        return replace(figures, per_dpas=instructions / dpas, computed_share=xmx_cycles / instructions)
+    limits = LIMITS[card]
+    passes_per_second = CARDS[card].hardware.compute_units * limits.hertz / max(instructions, xmx_cycles)
+    share = passes_per_second * row.main.nbytes / limits.bytes_per_second
     return replace(figures, per_byte=instructions / row.main.nbytes, computed_share=share)
 
 
 def measure(card: str, rows: Sequence[Row]) -> Iterator[Figures]:
+    """Compile the rows' kernels in parallel, and yield their figures in order. A failure goes in `Figures.error`."""
     chip = LIMITS[card].chip
     ocloc = find_ocloc(chip)
 
-    def one(row: Row) -> Figures:
+    def measure_row(row: Row) -> Figures:
         try:
             return figures_of(card, row, compile_kernel(ocloc, chip, CARDS[card], row.kernel))
         except Error as error:
             return Figures(card, row.name, row.kernel.name, error=str(error))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        yield from pool.map(one, rows)
+        yield from pool.map(measure_row, rows)
+
+
+def _assumptions(card: str) -> str:
+    hardware = CARDS[card].hardware
+    limits = LIMITS[card]
+    return (
+        f"{hardware.name} ({limits.chip}), computed and not measured: {hardware.compute_units} vector engines "
+        f"issue an instruction a cycle at {limits.hertz / 1e9:g} GHz, a dpas.8x8 hides {HIDDEN_BY_DPAS}, "
+        f"and memory gives {limits.bytes_per_second / 1e9:g} GB/s"
+    )
 
 
 def run(card: str, pattern: re.Pattern[str], output: str) -> int:
-    if not (rows := [row for row in all_rows(card) if pattern.search(row.name)]):
+    """Print the rows whose names match `pattern`, as "console", "csv" or "json". Return the exit status."""
+    rows = [row for row in all_rows(card) if pattern.search(row.name)]
+    if not rows:
         raise Error(f"no row of the budget matches {pattern.pattern!r}; without -p it lists them all")
-    limits, results = LIMITS[card], []
-    (print if output == "console" else say)(
-        f"{CARDS[card].hardware.name} ({limits.chip}), computed and not measured: {CARDS[card].hardware.compute_units} vector engines "
-        f"issue an instruction a cycle at {limits.hertz / 1e9:g} GHz, a dpas.8x8 hides {HIDDEN_BY_DPAS}, "
-        f"and memory gives {limits.bytes_a_second / 1e9:g} GB/s"
-    )
+    if output == "console":
+        print(_assumptions(card))
+    else:
+        say(_assumptions(card))
+
+    results = []
     for figures in measure(card, rows):
         results.append(asdict(figures))
         if output == "console":
@@ -96,4 +124,4 @@ def run(card: str, pattern: re.Pattern[str], output: str) -> int:
         table.writerows(results)
     elif output == "json":
         print(json.dumps(results, indent=1))
-    return int(any(result["error"] for result in results))
+    return 1 if any(result["error"] for result in results) else 0

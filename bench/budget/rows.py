@@ -1,4 +1,9 @@
-"""A row of the budget: a kernel, what is declared of its main loop, and the count that follows."""
+"""A row of the budget, and the counting of its instructions.
+
+Assembly does not say how often a loop runs. Each row therefore declares the loops inside its kernel's main loop, with
+their trip counts, and `count_pass` checks that declaration against the assembly. "dpas" is the instruction of Intel's
+XMX matrix unit, and is counted in units of dpas.8x8.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +14,12 @@ from sycl_backend import CommandGraph, Error, Kernel
 
 
 class Trips:
-    """An inner loop that runs `count` times for each trip of the loop around it, and the loops inside it."""
+    """Declares a loop that runs `count` times for each trip of the loop around it. `inner` are the loops inside it."""
 
     def __init__(self, count: float, *inner: "Trips") -> None:
-        assert count > 0, "every instruction counts"
-        self.count, self.inner = count, inner
+        assert count > 0, "a loop with no trips would hide its instructions"
+        self.count = count
+        self.inner = inner
 
     def __str__(self) -> str:
         return f"[{', '.join([f'{self.count:g} trips', *map(str, self.inner)])}]"
@@ -21,61 +27,77 @@ class Trips:
 
 @dataclass(frozen=True)
 class Pass:
-    """One trip of a kernel's main loop, by one sub-group."""
+    """Declares one trip of a kernel's main loop, by one sub-group."""
 
-    inner: Sequence[Trips] = ()  # in the order of the code
-    nbytes: float = 0  # that it reads of the weights or the cache, where memory is the limit; otherwise XMX is
-    dpas: float | None = None  # the dpas.8x8 that its arithmetic needs, as a check of the trips
-    loop: int | None = None  # which outermost loop; by default that with the most dpas, and then the longest
+    inner: Sequence[Trips] = ()
+    """The loops directly inside the main loop, in the order of the code."""
+    nbytes: float = 0
+    """The bytes of weights or cache that a pass reads, if memory should limit the kernel. 0 means that XMX should."""
+    dpas: float | None = None
+    """The number of dpas that the arithmetic of a pass needs. If it is given, it is used to check the trip counts."""
+    loop: int | None = None
+    """The index of the main loop among the outermost ones. The default has the most dpas, or else is the longest."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One kernel to report on."""
+
     name: str
     kernel: Kernel
-    main: Pass | None = None  # without one, only registers and spills are reported
+    main: Pass | None = None
+    """Without this declaration, only the registers and spills are reported."""
 
 
 class Count(NamedTuple):
+    """The totals of one pass."""
+
     instructions: float
     dpas: float
 
 
-def recorded(graph: CommandGraph, prefix: str) -> Kernel:
-    """The last kernel of `graph` whose name starts with `prefix`."""
+def last_kernel(graph: CommandGraph, prefix: str) -> Kernel:
+    """Return the last kernel in `graph` whose name starts with `prefix`."""
     return [kernel for kernel in graph.kernels if kernel.name.startswith(prefix)][-1]
 
 
 def _size(loop: Loop) -> tuple[float, int]:
-    return sum(part.dpas for part in loop.walk()), sum(len(part.opcodes) for part in loop.walk())
+    """Return the dpas and the instructions in a loop's code, including its inner loops."""
+    parts = list(loop.walk())
+    return sum(part.dpas for part in parts), sum(len(part.opcodes) for part in parts)
 
 
-def _matches(loop: Loop, declared: Sequence[Trips]) -> bool:
-    pairs = zip(loop.inner, declared, strict=False)
-    return len(loop.inner) == len(declared) and all(_matches(inner, trips.inner) for inner, trips in pairs)
+def _has_nesting(loop: Loop, declared: Sequence[Trips]) -> bool:
+    if len(loop.inner) != len(declared):
+        return False
+    return all(_has_nesting(inner, trips.inner) for inner, trips in zip(loop.inner, declared, strict=True))
 
 
 def _count(loop: Loop, declared: Sequence[Trips]) -> Count:
-    instructions, dpas = float(len(loop.opcodes)), loop.dpas
+    instructions = float(len(loop.opcodes))
+    dpas = loop.dpas
     for inner, trips in zip(loop.inner, declared, strict=True):
-        each = _count(inner, trips.inner)
-        instructions, dpas = instructions + trips.count * each.instructions, dpas + trips.count * each.dpas
+        per_trip = _count(inner, trips.inner)
+        instructions += trips.count * per_trip.instructions
+        dpas += trips.count * per_trip.dpas
     return Count(instructions, dpas)
 
 
 def count_pass(assembly: Assembly, main: Pass) -> Count:
-    """Every instruction, whether or not its branch is taken, with inner loops times their trips."""
+    """Count one pass of the main loop, or raise an error if the assembly does not match the declaration.
+
+    Every instruction counts, whether or not its branch is taken. An inner loop counts once for each trip.
+    """
     if len(assembly.loops) <= (main.loop or 0):
-        raise Error(f"the kernel has {len(assembly.loops)} outermost loops, and so not the one that is declared")
+        raise Error(f"the kernel has {len(assembly.loops)} outermost loops, so it lacks the one that is declared")
     loop = max(assembly.loops, key=_size) if main.loop is None else assembly.loops[main.loop]
-    if not _matches(loop, main.inner):
-        raise Error(
-            f"the main loop is {loop}, but the loops declared in it are {' '.join(map(str, main.inner)) or 'none'}"
-        )
+    if not _has_nesting(loop, main.inner):
+        declared = " ".join(map(str, main.inner)) or "none"
+        raise Error(f"the main loop is {loop}, but the loops declared in it are {declared}")
     if any(opcode.startswith("call") for part in loop.walk() for opcode in part.opcodes):
         raise Error("the main loop calls a function, whose instructions cannot be counted")
     count = _count(loop, main.inner)
-    # For Alchemist the compiler adds a dpas or two of its own, which do no work.
+    # For Alchemist, the compiler adds one or two dpas that do no work.
     if main.dpas and not main.dpas <= count.dpas <= 1.25 * main.dpas:
         raise Error(f"a pass has {count.dpas:g} dpas.8x8 by the declared trips, and should have {main.dpas:g}")
     if not main.nbytes and not count.dpas:

@@ -143,7 +143,8 @@ class Attention(Case):
         }
         biases = [self._bias(rng, sequence) for sequence in sequences]
 
-        options = score_options | {"seq": counts, "bias": None if self.bias == "none" else biases, "path": self.path}
+        options: dict[str, Any] = score_options | {"seq": counts, "path": self.path}
+        options["bias"] = None if self.bias == "none" else biases
         with self._staging(device):
             cache = self._filled_cache(device, sequences)
             options["workspace_mib"] = self._workspace_mib(q, cache, options)

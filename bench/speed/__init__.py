@@ -1,1 +1,1 @@
-"""syclama-bench: prompt and generation speeds, with llama-bench's flags and formats."""
+"""syclama-bench measures prefill and decode speeds, with llama-bench's flags and output formats."""

@@ -1,4 +1,4 @@
-"""The syclama-bench command."""
+"""The syclama-bench command: it checks what it will need, and then prints each measurement as it is made."""
 
 import argparse
 import sys
@@ -9,18 +9,22 @@ from bench.speed.runner import measure_all
 from syclama.cli.console import guarded, say
 
 
-def _varied(arguments: argparse.Namespace) -> list[str]:
-    """The settings that a Markdown table shows: those that are not at their defaults."""
-    defaults = {
-        "n_batch": arguments.batch_size == [2048],
-        "n_ubatch": arguments.ubatch_size == [512],
-        "type_k": arguments.cache_type_k == ["f16"] and not arguments.cache_type,
-        "type_v": arguments.cache_type_v == ["f16"] and not arguments.cache_type,
-        "kv_exact": arguments.kv_exact == [None],
-        "devices": arguments.device == [None] and len(arguments.n_gpu_layers) == 1,
-        "attn": arguments.attn == ["auto"],
+def _changed_settings(arguments: argparse.Namespace) -> list[str]:
+    """Return the output fields whose flags are not at their defaults. A Markdown table has a column for each."""
+
+    def is_default(name: str) -> bool:
+        return getattr(arguments, name) == flags.DEFAULTS[name]
+
+    at_default = {
+        "n_batch": is_default("batch_size"),
+        "n_ubatch": is_default("ubatch_size"),
+        "type_k": is_default("cache_type_k") and not arguments.cache_type,
+        "type_v": is_default("cache_type_v") and not arguments.cache_type,
+        "kv_exact": is_default("kv_exact"),
+        "devices": is_default("device") and len(arguments.n_gpu_layers) == 1,
+        "attn": is_default("attn"),
     }
-    return [name for name, at_default in defaults.items() if not at_default]
+    return [field for field in at_default if not at_default[field]]
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -32,8 +36,11 @@ def _run(arguments: argparse.Namespace) -> None:
         say(f"peer: llama-cpp-python {llama.__version__}, {llama.llama_print_system_info().decode().strip(' |')}")
     if "off" in arguments.flash_attn:
         say("warning: every attention path here is flash attention, so -fa off adds no rows; --attn chooses the path")
-    streams = (arguments.output, sys.stdout), (arguments.output_err, sys.stderr)
-    printers = [output.FORMATS[name](stream, _varied(arguments)) for name, stream in streams if name]
+
+    changed = _changed_settings(arguments)
+    printers = [output.FORMATS[arguments.output](sys.stdout, changed)]
+    if arguments.output_err:
+        printers.append(output.FORMATS[arguments.output_err](sys.stderr, changed))
     rows = []
     try:
         for row in measure_all(arguments):

@@ -1,4 +1,7 @@
-"""llama-bench's flags: each takes a list, may be repeated, and if it is a number takes ranges too."""
+"""The flags of syclama-bench, which are llama-bench's with a few additions.
+
+Most flags are axes. An axis takes a list and may be repeated, and the benchmark measures every combination of values.
+"""
 
 import argparse
 import re
@@ -16,9 +19,10 @@ from syclama.cli.flags import add_options, add_source_arguments
 from syclama.files import repository_name
 
 _LONGEST_RANGE = 1000
-_RANGE = re.compile(r"(-?\d{1,10})(?:-(\d{1,10})(?:([+*])(\d{1,10}))?)?")
-_FLASH_ATTENTION = {"1": "on", "true": "on", "0": "off", "false": "off", "-1": "auto"}
-_DEFAULTS: dict[str, list[Any]] = {
+_RANGE = re.compile(r"(?P<first>-?\d{1,10})(?:-(?P<last>\d{1,10})(?:(?P<operator>[+*])(?P<step>\d{1,10}))?)?")
+_FLASH_ATTN_SYNONYMS = {"1": "on", "true": "on", "0": "off", "false": "off", "-1": "auto"}
+# An axis has these values if its flag is not given. None leaves the choice to syclama.
+DEFAULTS: dict[str, list[Any]] = {
     "n_depth": [0],
     "batch_size": [2048],
     "ubatch_size": [512],
@@ -35,22 +39,24 @@ _DEFAULTS: dict[str, list[Any]] = {
 }
 
 
-def numbers(lowest: int) -> Callable[[str], list[int]]:
-    """Parses `first`, `first-last`, `first-last+step` and `first-last*factor`, with commas between."""
+def _numbers(lowest: int) -> Callable[[str], list[int]]:
+    """Return a parser for a comma-separated list of `first`, `first-last`, `first-last+step` or `first-last*factor`."""
 
     def parse(text: str) -> list[int]:
         values: list[int] = []
         for part in text.split(","):
-            if not (match := _RANGE.fullmatch(part.strip())):
-                raise argparse.ArgumentTypeError(
-                    f"{part!r} is not a number or a range such as 0-8192+2048 or 512-8192*2"
-                )
-            value, last, step = int(match[1]), int(match[2] or match[1]), int(match[4] or 1)
+            match = _RANGE.fullmatch(part.strip())
+            if not match:
+                examples = "0-8192+2048 or 512-8192*2"
+                raise argparse.ArgumentTypeError(f"{part!r} is not a number or a range such as {examples}")
+            value = int(match["first"])
+            last = int(match["last"] or value)
+            step = int(match["step"] or 1)
             if not lowest <= value <= last:
-                raise argparse.ArgumentTypeError(f"{part!r} must rise from {lowest} or more")
+                raise argparse.ArgumentTypeError(f"{part!r} must start at {lowest} or more, and must not descend")
             while value <= last:
                 values.append(value)
-                following = value * step if match[3] == "*" else value + step
+                following = value * step if match["operator"] == "*" else value + step
                 if following <= value or len(values) > _LONGEST_RANGE:
                     raise argparse.ArgumentTypeError(f"{part!r} does not end within {_LONGEST_RANGE} values")
                 value = following
@@ -60,6 +66,8 @@ def numbers(lowest: int) -> Callable[[str], list[int]]:
 
 
 def _words(choices: Collection[str], synonyms: dict[str, str] | None = None) -> Callable[[str], list[str]]:
+    """Return a parser for a comma-separated list of `choices`, in upper or lower case."""
+
     def parse(text: str) -> list[str]:
         words = [(synonyms or {}).get(word, word) for word in map(str.strip, text.lower().split(","))]
         if unknown := [word for word in words if word not in choices]:
@@ -74,30 +82,32 @@ def _names(text: str) -> list[str]:
 
 
 def _pair(text: str) -> list[tuple[int, ...]]:
-    if len(values := numbers(0)(text)) != 2:
+    """Parse the value of -pg. Its two numbers are one value of the axis."""
+    values = _numbers(0)(text)
+    if len(values) != 2:
         raise argparse.ArgumentTypeError(f"{text!r} is not two numbers, such as 512,128")
     return [tuple(values)]
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser(prog="syclama-bench", description="Measure prompt and generation speed, as llama-bench does.")
+def _add_axes(parser: Parser) -> None:
     axes = parser.add_argument_group(
         "axes", "Every combination runs. Give lists (a,b), or ranges (0-8192+2048, 512-8192*2)."
     )
 
     def axis(*flags: str, type: Callable[[str], list[Any]], metavar: str, help: str) -> None:
         action = axes.add_argument(*flags, type=type, action="extend", metavar=metavar, help=help)
-        if default := _DEFAULTS.get(action.dest, [None])[0]:
+        (default,) = DEFAULTS.get(action.dest, [None])
+        if default:
             action.help = f"{help} (default: {default})"
 
     axis("-m", "--model", type=_names, metavar="FILE", help=f"a GGUF file, a repository, or {synthetic.USAGE}")
     axis("-hf", "-hfr", "--hf-repo", type=_names, metavar="OWNER/MODEL[:QUANT]", help="a Hugging Face repository")
-    axis("-p", "--n-prompt", type=numbers(0), metavar="N", help="prompt tokens; 0 for no such test")
-    axis("-n", "--n-gen", type=numbers(0), metavar="N", help="generated tokens; 0 for no such test")
+    axis("-p", "--n-prompt", type=_numbers(0), metavar="N", help="prompt tokens; 0 for no such test")
+    axis("-n", "--n-gen", type=_numbers(0), metavar="N", help="generated tokens; 0 for no such test")
     axis("-pg", type=_pair, metavar="PP,TG", help="a prompt and then generation, as one test")
-    axis("-d", "--n-depth", type=numbers(0), metavar="N", help="tokens in the cache beforehand")
-    axis("-b", "--batch-size", type=numbers(1), metavar="N", help="an upper limit for -ub")
-    axis("-ub", "--ubatch-size", type=numbers(1), metavar="N", help="tokens in a forward pass")
+    axis("-d", "--n-depth", type=_numbers(0), metavar="N", help="tokens in the cache beforehand")
+    axis("-b", "--batch-size", type=_numbers(1), metavar="N", help="an upper limit for -ub")
+    axis("-ub", "--ubatch-size", type=_numbers(1), metavar="N", help="tokens in a forward pass")
     axis("-ctk", "--cache-type-k", type=_words(CACHE_FORMATS), metavar="TYPE", help="K's cache type")
     axis("-ctv", "--cache-type-v", type=_words(CACHE_FORMATS), metavar="TYPE", help="V's cache type")
     axis(
@@ -107,24 +117,32 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="TYPE",
         help="both at once, in place of -ctk and -ctv",
     )
-    axis("--kv-exact", type=numbers(0), metavar="N", help="last positions of a quantized cache that stay in FP16")
+    axis(
+        "--kv-exact",
+        type=_numbers(0),
+        metavar="N",
+        help="last positions of a quantized cache that stay in FP16 (default: 128)",
+    )
     axis("--attn", type=_words(MODES), metavar="PATH", help=", ".join(MODES))
     axis(
         "-fa",
         "--flash-attn",
-        type=_words(("on", "off", "auto"), _FLASH_ATTENTION),
+        type=_words(("on", "off", "auto"), _FLASH_ATTN_SYNONYMS),
         metavar="on|off|auto",
         help="accepted: every path is flash attention",
     )
-    axis("-t", "--threads", type=numbers(1), metavar="N", help="threads on a CPU (default: all)")
+    axis("-t", "--threads", type=_numbers(1), metavar="N", help="threads on a CPU (default: all)")
     axis("-dev", "--device", type=_names, metavar="DEVICE", help="SYCL0, SYCL1, ..., cpu or gpu (default: the best)")
     axis(
-        "-ngl", "--n-gpu-layers", type=numbers(-1), metavar="N", help="layers on the device; the others run on the CPU"
+        "-ngl", "--n-gpu-layers", type=_numbers(-1), metavar="N", help="layers on the device; the others run on the CPU"
     )
-    add_options(parser.add_argument, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe"))
-    parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0)
 
-    add_source_arguments(add := parser.add_argument)
+
+def _add_other_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add_options(add, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe"))
+    parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0)
+    add_source_arguments(add)
     add("--attn-workspace", type=bounded(float, 0), default=256, metavar="MiB", help="(default: 256)")
     add("--no-kv-rotate", action="store_true", help="quantize K and V without the Hadamard rotation")
     add("-r", "--repetitions", type=bounded(int, 1), default=5, metavar="N", help="(default: 5)")
@@ -138,20 +156,30 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--profile", action="store_true", help="print device time by operation, and host time between launches")
     add("--plot", type=Path, metavar="FILE", help="draw speed against depth, as .png, .svg or .pdf")
 
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse and check a command line. Each axis that has an entry in `DEFAULTS` becomes a list of distinct values."""
+    parser = Parser(prog="syclama-bench", description="Measure prefill and decode speed, as llama-bench does.")
+    _add_axes(parser)
+    _add_other_flags(parser)
     arguments = llama_cpp_flags.parse(parser, "bench", sys.argv[1:] if argv is None else argv)
-    arguments.hf_repo = arguments.hf_repo and [repository_name(name, arguments.hf_file) for name in arguments.hf_repo]
+    if arguments.hf_repo:
+        arguments.hf_repo = [repository_name(name, arguments.hf_file) for name in arguments.hf_repo]
     if not arguments.model and not arguments.hf_repo:
         parser.error("give a model with -m or -hf, such as -m synthetic:llama-3.1-8b")
     if arguments.cache_type and (arguments.cache_type_k or arguments.cache_type_v):
         parser.error("-ct sets both cache types, so it cannot stand beside -ctk or -ctv")
-    named = arguments.device
-    for name, default in _DEFAULTS.items():
-        setattr(arguments, name, list(dict.fromkeys(getattr(arguments, name) or default)))
-    if arguments.split_mode in ("tensor", "context") and arguments.device != [None]:
-        arguments.device = [",".join(named)]  # they work together, and are no axis
-    if (arguments.ranks or arguments.split_mode in ("tensor", "context")) and any(
-        len(axis) > 1 for axis in (arguments.device, arguments.threads, arguments.n_gpu_layers)
-    ):
+
+    splits_model = arguments.split_mode in ("tensor", "context")
+    if splits_model and arguments.device:
+        # These devices work together, so they are one value of the axis.
+        arguments.device = [",".join(arguments.device)]
+    for name, default in DEFAULTS.items():
+        values = getattr(arguments, name) or default
+        setattr(arguments, name, list(dict.fromkeys(values)))
+
+    device_axes = (arguments.device, arguments.threads, arguments.n_gpu_layers)
+    if (arguments.ranks or splits_model) and any(len(values) > 1 for values in device_axes):
         parser.error("with several ranks, -dev, -t and -ngl take one setting each")
     if not any([*arguments.n_prompt, *arguments.n_gen, *map(sum, arguments.pg or [])]):
         parser.error("there is nothing to measure: -p and -n are both 0")

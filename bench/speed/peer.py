@@ -1,4 +1,4 @@
-"""The peer: llama.cpp on the CPU, through the C API of `llama-cpp-python`, which pip compiles for this machine."""
+"""Timing llama.cpp on the CPU for `--peer`, through the C API that `llama-cpp-python` exposes."""
 
 import ctypes
 import weakref
@@ -8,52 +8,68 @@ from typing import Any, NamedTuple
 
 import gguf
 
-from bench.speed.contender import FILL_BLOCK, Contender, Test
+from bench.speed.contexts import FILL_BLOCK, SpeedTest, TimedContext
 from dequant.centred import CENTRED_FORMATS
 from sycl_backend import Error
+
+# These are llama.cpp sequence ids. The test runs in the first, and copies of a block pass through the second.
+_TEST_SEQ = 0
+_SCRATCH_SEQ = 1
 
 
 @cache
 def library(verbose: bool) -> Any:
+    """Import and initialize `llama_cpp`, and return the module. Its log is silenced unless `verbose`."""
     import llama_cpp
 
     if not verbose:
-        llama_cpp.quiet = llama_cpp.llama_log_callback(lambda *_: None)  # kept, so that it outlives this call
+        # The callback is stored on the module, so that it outlives this call.
+        llama_cpp.quiet = llama_cpp.llama_log_callback(lambda *_: None)
         llama_cpp.llama_log_set(llama_cpp.quiet, None)
     llama_cpp.llama_backend_init()
     return llama_cpp
 
 
 class PeerSetting(NamedTuple):
+    """The cache types with which llama.cpp runs, and whether it uses flash attention."""
+
     type_k: str
     type_v: str
-    flash: bool
+    flash_attn: bool
 
 
 def settings_for(type_k: str, type_v: str) -> list[PeerSetting]:
-    """Flash attention on and off, of which the faster counts. A quantized V needs it on."""
-    for name in {type_k, type_v} & CENTRED_FORMATS.keys():
-        raise Error(f"llama.cpp has no {name} cache; measure it without --peer, beside q4_0")
+    """Return the settings to try for a cache. Flash attention is tried on and off, but a quantized V needs it on."""
+    for name in (type_k, type_v):
+        if name in CENTRED_FORMATS:
+            raise Error(f"llama.cpp has no {name} cache; measure it without --peer, beside q4_0")
     modes = (True, False) if type_v in ("f32", "f16", "bf16") else (True,)
-    return [PeerSetting(type_k, type_v, flash) for flash in modes]
+    return [PeerSetting(type_k, type_v, flash_attn) for flash_attn in modes]
 
 
 class PeerModel:
-    def __init__(self, path: Path, rewinds: bool, verbose: bool) -> None:
-        """A model with windows or recurrent states neither `rewinds` nor takes copies of a block. Its deep caches are
-        evaluated in full, once, and restored."""
-        self.llama, self.rewinds = library(verbose), rewinds
-        self.filled: dict[tuple[PeerSetting, int], Any] = {}
+    """A model that is loaded in llama.cpp.
+
+    `full_attention` is false if the model has a sliding window or a recurrent state. llama.cpp can neither truncate
+    such a cache nor copy blocks in it. Each depth is then evaluated in full once, saved, and restored for each run.
+    """
+
+    def __init__(self, path: Path, full_attention: bool, verbose: bool) -> None:
+        self.llama = library(verbose)
+        self.full_attention = full_attention
+        self.saved_caches: dict[tuple[PeerSetting, int], Any] = {}  # The key is a setting and a depth.
         self.handle = self.llama.llama_model_load_from_file(bytes(path), self.llama.llama_model_default_params())
         if not self.handle:
             raise Error(f"llama.cpp cannot load {path}; -v shows its log")
         weakref.finalize(self, self.llama.llama_model_free, self.handle)
 
 
-class Peer(Contender):
+class PeerContext(TimedContext):
+    """Runs a test in a llama.cpp context."""
+
     def __init__(
         self,
-        test: Test,
+        test: SpeedTest,
         model: PeerModel,
         n_vocab: int,
         setting: PeerSetting,
@@ -62,25 +78,34 @@ class Peer(Contender):
         n_ubatch: int,
     ) -> None:
         super().__init__(test, n_vocab)
-        self.setting, self._model, self._n_batch, llama = setting, model, n_batch, model.llama
-        options = llama.llama_context_default_params()
-        options.n_ctx, options.n_batch, options.n_ubatch = test.n_ctx, n_batch, n_ubatch
-        options.n_threads = options.n_threads_batch = threads
-        options.type_k, options.type_v = (gguf.GGMLQuantizationType[name.upper()] for name in setting[:2])
-        options.flash_attn_type = int(setting.flash)
-        options.swa_full = False  # as in llama-bench
-        if model.rewinds and test.n_depth >= 2 * FILL_BLOCK:  # copies pass through a second sequence
-            options.n_seq_max, options.kv_unified = 2, True
-        self._context = llama.llama_init_from_model(model.handle, options)
+        self.setting = setting
+        self._model = model
+        self._llama = model.llama
+        self._n_batch = n_batch
+
+        params = self._llama.llama_context_default_params()
+        params.n_ctx = test.n_ctx
+        params.n_batch = n_batch
+        params.n_ubatch = n_ubatch
+        params.n_threads = threads
+        params.n_threads_batch = threads
+        params.type_k = gguf.GGMLQuantizationType[setting.type_k.upper()]
+        params.type_v = gguf.GGMLQuantizationType[setting.type_v.upper()]
+        params.flash_attn_type = int(setting.flash_attn)
+        params.swa_full = False  # llama-bench does the same.
+        if model.full_attention and test.n_depth >= 2 * FILL_BLOCK:
+            # `repeat_block` needs a second sequence in the same cache.
+            params.n_seq_max = 2
+            params.kv_unified = True
+        self._context = self._llama.llama_init_from_model(model.handle, params)
         if not self._context:
-            raise Error(
-                f"llama.cpp cannot make a context with a {setting.type_k}/{setting.type_v} cache; -v shows its log"
-            )
-        weakref.finalize(self, llama.llama_free, self._context)
-        self._memory = llama.llama_get_memory(self._context)
+            cache_types = f"{setting.type_k}/{setting.type_v}"
+            raise Error(f"llama.cpp cannot make a context with a {cache_types} cache; -v shows its log")
+        weakref.finalize(self, self._llama.llama_free, self._context)
+        self._memory = self._llama.llama_get_memory(self._context)
 
     def evaluate(self, tokens: list[int]) -> None:
-        llama = self._model.llama
+        llama = self._llama
         for first in range(0, len(tokens), self._n_batch):
             part = tokens[first : first + self._n_batch]
             array = (llama.llama_token * len(part))(*part)
@@ -89,36 +114,41 @@ class Peer(Contender):
         llama.llama_synchronize(self._context)
 
     def truncate(self, length: int) -> None:
-        llama = self._model.llama
-        llama.llama_memory_seq_rm(self._memory, 0, length if self._model.rewinds else -1, -1)
-        if length and not self._model.rewinds:
-            self._restore(self._model.filled[self.setting, length], 0)
-        if (held := llama.llama_memory_seq_pos_max(self._memory, 0) + 1) != length:
-            raise Error(f"llama.cpp's cache holds {held} positions, where the test needs {length}")
-
-    def _save(self) -> Any:
-        llama = self._model.llama
-        state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
-        llama.llama_state_seq_get_data(self._context, state, len(state), 0)
-        return state
-
-    def _restore(self, state: Any, seq: int) -> None:
-        if not self._model.llama.llama_state_seq_set_data(self._context, state, len(state), seq):
-            raise Error("llama.cpp could not copy its cache; -v shows its log")
+        if self._model.full_attention:
+            self._llama.llama_memory_seq_rm(self._memory, _TEST_SEQ, length, -1)
+        else:
+            self._llama.llama_memory_seq_rm(self._memory, _TEST_SEQ, -1, -1)
+            if length:
+                self._restore(self._model.saved_caches[self.setting, length], _TEST_SEQ)
+        n_positions = self._llama.llama_memory_seq_pos_max(self._memory, _TEST_SEQ) + 1
+        if n_positions != length:
+            raise Error(f"llama.cpp's cache holds {n_positions} positions, where the test needs {length}")
 
     def fill(self) -> None:
-        model, depth = self._model, self.test.n_depth
-        if model.rewinds or not depth:
-            return super().fill()
-        if (self.setting, depth) not in model.filled:
+        depth = self.test.n_depth
+        if self._model.full_attention or not depth:
+            super().fill()
+            return
+        if (self.setting, depth) not in self._model.saved_caches:
             self.evaluate([self._tokens[index % FILL_BLOCK] for index in range(depth)])
-            model.filled[self.setting, depth] = self._save()
+            self._model.saved_caches[self.setting, depth] = self._save()
         self.truncate(depth)
 
     def repeat_block(self, copies: int) -> None:
-        llama, state = self._model.llama, self._save()
+        block = self._save()
         for copy in range(1, copies + 1):
-            self._restore(state, 1)
-            llama.llama_memory_seq_add(self._memory, 1, -1, -1, copy * FILL_BLOCK)
-            llama.llama_memory_seq_cp(self._memory, 1, 0, -1, -1)
-            llama.llama_memory_seq_rm(self._memory, 1, -1, -1)
+            # Load the block into the scratch sequence, shift its positions, and hand it to the test's sequence.
+            self._restore(block, _SCRATCH_SEQ)
+            self._llama.llama_memory_seq_add(self._memory, _SCRATCH_SEQ, -1, -1, copy * FILL_BLOCK)
+            self._llama.llama_memory_seq_cp(self._memory, _SCRATCH_SEQ, _TEST_SEQ, -1, -1)
+            self._llama.llama_memory_seq_rm(self._memory, _SCRATCH_SEQ, -1, -1)
+
+    def _save(self) -> Any:
+        """Return the bytes of the test sequence's cache."""
+        state = (ctypes.c_uint8 * self._llama.llama_state_seq_get_size(self._context, _TEST_SEQ))()
+        self._llama.llama_state_seq_get_data(self._context, state, len(state), _TEST_SEQ)
+        return state
+
+    def _restore(self, state: Any, seq: int) -> None:
+        if not self._llama.llama_state_seq_set_data(self._context, state, len(state), seq):
+            raise Error("llama.cpp could not copy its cache; -v shows its log")

@@ -1,4 +1,7 @@
-"""Running every combination of the flags. All that share a test take turns, so that a noisy spell hits them alike."""
+"""Measuring every combination of syclama-bench's flags.
+
+All contexts that run the same test take turns, one run each per round, so that a noisy moment affects them alike.
+"""
 
 import argparse
 import tempfile
@@ -10,8 +13,9 @@ from itertools import product
 from pathlib import Path
 
 from bench.speed import rows, synthetic
-from bench.speed.contender import Contender, Ours, Test
-from bench.speed.peer import Peer, PeerModel, settings_for
+from bench.speed.contexts import SpeedTest, SyclamaContext, TimedContext
+from bench.speed.output import Row
+from bench.speed.peer import PeerContext, PeerModel, PeerSetting, settings_for
 from gguf_io import GGUFFile
 from sycl_backend import Device, default_backend, open_device
 from sycl_backend.profile import Profile
@@ -27,27 +31,33 @@ from syclama.runtime.fit import plan_memory
 from syclama.runtime.model_settings import require_generation
 from syclama.runtime.settings import ContextSettings
 
-_SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
+# This pause before each run lets the previous context's threads stop spinning.
+_SETTLE_SECONDS = 0.05
+_F16_CACHE = ("f16", "f16")
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedModel:
+    """A model whose weights are on the devices. With `--peer`, llama.cpp has loaded it too."""
+
     name: str
     network: Network
     devices: Devices
     peer: PeerModel | None
 
 
-def _tests(arguments: argparse.Namespace) -> list[Test]:
-    sizes = [*((n, 0) for n in arguments.n_prompt), *((0, n) for n in arguments.n_gen), *(arguments.pg or [])]
-    return [Test(*size, depth) for depth in arguments.n_depth for size in sizes if any(size)]  # type: ignore[call-arg]
-
-
-def _open(name: str, repository: bool, folder: Path) -> GGUFFile:
-    if name.lower().startswith(synthetic.PREFIX):
-        return open_model_file(synthetic.build(name, folder))
-    with progress() as report:
-        return open_model_file(name, repository, report)
+def measure_all(arguments: argparse.Namespace) -> Iterator[Row]:
+    """Yield a row for each combination, as soon as it is measured."""
+    with tempfile.TemporaryDirectory(prefix="syclama-bench-", ignore_cleanup_errors=True) as folder:
+        device_settings = product(arguments.device, arguments.threads, arguments.n_gpu_layers)
+        # Under mpiexec, only rank 0 gets past this line.
+        device_groups = [Devices(_placement(arguments, *setting)) for setting in device_settings]
+        files = {name: _open(name, Path(folder), is_repository=False) for name in arguments.model or []}
+        files |= {name: _open(name, Path(folder), is_repository=True) for name in arguments.hf_repo or []}
+        for (name, file), devices in product(files.items(), device_groups):
+            model = _load(arguments, name, file, devices)
+            for n_batch, n_ubatch, test in product(arguments.batch_size, arguments.ubatch_size, _tests(arguments)):
+                yield from _measure(arguments, model, test, n_batch, n_ubatch)
 
 
 def _placement(arguments: argparse.Namespace, device: str | None, threads: int | None, layers: int | None) -> Placement:
@@ -56,89 +66,132 @@ def _placement(arguments: argparse.Namespace, device: str | None, threads: int |
     return Placement.from_options(PlacementOptions.from_keywords(keywords))
 
 
-def measure_all(arguments: argparse.Namespace) -> Iterator[rows.Row]:
-    sources = [*((name, False) for name in arguments.model or []), *((name, True) for name in arguments.hf_repo or [])]
-    with tempfile.TemporaryDirectory(prefix="syclama-bench-", ignore_cleanup_errors=True) as folder:
-        axes = product(arguments.device, arguments.threads, arguments.n_gpu_layers)
-        # Under mpiexec, only rank 0 gets past this.
-        opened = [Devices(_placement(arguments, *axis)) for axis in axes]
-        files = {name: _open(name, repository, Path(folder)) for name, repository in sources}
-        for (name, file), devices in product(files.items(), opened):
-            if arguments.profile:
-                devices.device = default_backend().create_device(
-                    devices.device.handle, devices.device.facts, profile=Profile()
-                )
-            require_generation(network := devices.describe(file))
-            devices.upload(network)
-            rewinds = all(isinstance(state, AttentionState) and not state.window for state in network.states if state)
-            peer = PeerModel(file.path, rewinds, arguments.verbose) if arguments.peer else None
-            loaded = _Loaded(name, network, devices, peer)
-            for n_batch, n_ubatch, test in product(arguments.batch_size, arguments.ubatch_size, _tests(arguments)):
-                yield from _measure(arguments, loaded, test, n_batch, n_ubatch)
+def _open(name: str, folder: Path, is_repository: bool) -> GGUFFile:
+    """Open a model's file. A synthetic model is first written to `folder`."""
+    if name.lower().startswith(synthetic.PREFIX):
+        return open_model_file(synthetic.build(name, folder))
+    with progress() as report:
+        return open_model_file(name, is_repository, report)
 
 
-def _measure(
-    arguments: argparse.Namespace, loaded: _Loaded, test: Test, n_batch: int, n_ubatch: int
-) -> Iterator[rows.Row]:
-    device, network = loaded.devices.device, loaded.network
-    caches: list[tuple[str, str]] = [(name, name) for name in arguments.cache_type or []]
-    caches = caches or list(product(arguments.cache_type_k, arguments.cache_type_v))
-    ours: dict[Ours, tuple[str, str]] = {}
-    for cache, kv_exact, attn in product(caches, arguments.kv_exact, arguments.attn):
-        context_settings = ContextSettings.parse(
+def _load(arguments: argparse.Namespace, name: str, file: GGUFFile, devices: Devices) -> _LoadedModel:
+    if arguments.profile:
+        # A device can time its launches only if it was created with a profile.
+        devices.device = default_backend().create_device(devices.device.handle, devices.device.facts, profile=Profile())
+    network = devices.describe(file)
+    require_generation(network)
+    devices.upload(network)
+    full_attention = all(isinstance(state, AttentionState) and not state.window for state in network.states if state)
+    peer = PeerModel(file.path, full_attention, arguments.verbose) if arguments.peer else None
+    return _LoadedModel(name, network, devices, peer)
+
+
+def _tests(arguments: argparse.Namespace) -> list[SpeedTest]:
+    sizes = [(n_prompt, 0) for n_prompt in arguments.n_prompt]
+    sizes += [(0, n_gen) for n_gen in arguments.n_gen]
+    sizes += arguments.pg or []
+    return [
+        SpeedTest(n_prompt, n_gen, depth)
+        for depth in arguments.n_depth
+        for n_prompt, n_gen in sizes
+        if n_prompt or n_gen
+    ]
+
+
+def _cache_types(arguments: argparse.Namespace) -> list[tuple[str, str]]:
+    """Return the pairs of K and V types to measure."""
+    if arguments.cache_type:
+        return [(name, name) for name in arguments.cache_type]
+    return list(product(arguments.cache_type_k, arguments.cache_type_v))
+
+
+def _syclama_contexts(
+    arguments: argparse.Namespace, model: _LoadedModel, test: SpeedTest, n_ubatch: int
+) -> dict[SyclamaContext, tuple[str, str]]:
+    """Return a context for each combination of cache and attention settings, with its K and V types."""
+    contexts = {}
+    for (type_k, type_v), kv_exact, attn in product(_cache_types(arguments), arguments.kv_exact, arguments.attn):
+        settings = ContextSettings.parse(
             n_ctx=test.n_ctx,
-            type_k=cache[0],
-            type_v=cache[1],
-            n_ubatch=min(n_batch, n_ubatch),
+            type_k=type_k,
+            type_v=type_v,
+            n_ubatch=n_ubatch,
             attn=attn,
             workspace_mib=arguments.attn_workspace,
             rotate_kv=not arguments.no_kv_rotate,
             kv_exact=kv_exact,
         )
         with progress() as report:
-            memory_plan = plan_memory(device, network, context_settings, report)
-        ours[Ours(test, loaded.devices.executor(memory_plan))] = cache
-    peers = {}
-    if loaded.peer:
-        threads = open_device("cpu", device.facts.hardware.compute_units).hardware.compute_units
-        settings = dict.fromkeys(setting for cache in (*caches, ("f16", "f16")) for setting in settings_for(*cache))
-        peers = {s: Peer(test, loaded.peer, network.n_vocab, s, threads, n_batch, n_ubatch) for s in settings}
+            memory_plan = plan_memory(model.devices.device, model.network, settings, report)
+        context = SyclamaContext(test, model.devices.executor(memory_plan))
+        contexts[context] = (type_k, type_v)
+    return contexts
 
+
+def _peer_contexts(
+    arguments: argparse.Namespace, model: _LoadedModel, test: SpeedTest, n_batch: int, n_ubatch: int
+) -> dict[PeerSetting, PeerContext]:
+    """Return llama.cpp's contexts for each of the cache types and for f16, or none without `--peer`."""
+    if not model.peer:
+        return {}
+    # llama.cpp gets as many threads as syclama has, up to what the CPU offers.
+    threads = open_device("cpu", model.devices.device.hardware.compute_units).hardware.compute_units
+    caches = (*_cache_types(arguments), _F16_CACHE)
+    settings = dict.fromkeys(setting for cache in caches for setting in settings_for(*cache))
+    return {
+        setting: PeerContext(test, model.peer, model.network.n_vocab, setting, threads, n_batch, n_ubatch)
+        for setting in settings
+    }
+
+
+def _measure(
+    arguments: argparse.Namespace, model: _LoadedModel, test: SpeedTest, n_batch: int, n_ubatch: int
+) -> Iterator[Row]:
+    """Time one test in all its contexts, and yield a row for each of syclama's."""
+    contexts = _syclama_contexts(arguments, model, test, min(n_batch, n_ubatch))
+    peers = _peer_contexts(arguments, model, test, n_batch, n_ubatch)
     time.sleep(arguments.delay)
-    profiles = _take_turns(arguments, [*ours, *peers.values()], device, f"{loaded.name}: {test}")
-    for contender, cache in ours.items():
-        row = rows.row(contender, loaded.name, n_batch, n_ubatch, loaded.devices.placement)
-        for role, types in zip(rows.PEER_ROLES, (cache, ("f16", "f16")), strict=True) if peers else ():
-            row |= rows.peer_fields(role, contender, [peers[setting] for setting in settings_for(*types)])
+    profiles = _time_in_turns(arguments, [*contexts, *peers.values()], model.devices.device, f"{model.name}: {test}")
+
+    for context, cache in contexts.items():
+        row = rows.row(context, model.name, n_batch, n_ubatch, model.devices.placement)
+        if peers:
+            row |= rows.peer_fields("peer", context, [peers[setting] for setting in settings_for(*cache)])
+            row |= rows.peer_fields("peer_f16", context, [peers[setting] for setting in settings_for(*_F16_CACHE)])
         yield row
         if arguments.verbose:
-            explain(contender.executor)
+            explain(context.executor)
         if arguments.profile:
-            _print_profile(f"{test}, {'/'.join(cache)} cache, --attn {row['attn']}", contender, profiles[contender])
+            _print_profile(f"{test}, {'/'.join(cache)} cache, --attn {row['attn']}", context, profiles[context])
 
 
-def _take_turns(
-    arguments: argparse.Namespace, contenders: list[Contender], device: Device, title: str
-) -> dict[Contender, Profile]:
-    profiles = {contender: Profile() for contender in contenders}
-    for round_ in range(arguments.repetitions + 1):
+def _time_in_turns(
+    arguments: argparse.Namespace, contexts: list[TimedContext], device: Device, title: str
+) -> dict[TimedContext, Profile]:
+    """Prepare the contexts and time them. Return their profiles, which are empty without `--profile`."""
+    if arguments.progress:
+        say(f"{title}: preparing")
+    for context in contexts:
+        context.prepare(warm_up=not arguments.no_warmup)
+
+    profiles = {context: Profile() for context in contexts}
+    for number in range(1, arguments.repetitions + 1):
         if arguments.progress:
-            say(f"{title}: " + (f"run {round_} of {arguments.repetitions}" if round_ else "preparing"))
-        for contender in contenders:
-            if not round_:
-                contender.prepare(not arguments.no_warmup)
-                continue
+            say(f"{title}: run {number} of {arguments.repetitions}")
+        for context in contexts:
             if arguments.profile:
-                device.profile = profiles[contender]
+                device.profile = profiles[context]
             time.sleep(_SETTLE_SECONDS)
-            contender.time_once()
+            context.time_once()
     if arguments.profile:
-        device.profile = Profile()
+        device.profile = Profile()  # Later launches must not count for the last context.
     return profiles
 
 
-def _print_profile(title: str, contender: Contender, profile: Profile) -> None:
-    total, runs = sum(contender.samples), len(contender.samples)
-    parts = [*Counter(profile.seconds).most_common(), ("host, between launches", total - sum(profile.seconds.values()))]
-    say(f"profile of {title}: {1e3 * total / runs:.1f} ms and {profile.launches // runs} launches a run")
-    say("\n".join(f"  {name:<26}{1e3 * seconds / runs:>10.2f} ms {seconds / total:>6.1%}" for name, seconds in parts))
+def _print_profile(title: str, context: TimedContext, profile: Profile) -> None:
+    total = sum(context.seconds)
+    n_runs = len(context.seconds)
+    host_seconds = total - sum(profile.seconds.values())
+    parts = [*Counter(profile.seconds).most_common(), ("host, between launches", host_seconds)]
+    say(f"profile of {title}: {1e3 * total / n_runs:.1f} ms and {profile.launches // n_runs} launches a run")
+    say("\n".join(f"  {name:<26}{1e3 * seconds / n_runs:>10.2f} ms {seconds / total:>6.1%}" for name, seconds in parts))

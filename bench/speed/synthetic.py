@@ -1,4 +1,7 @@
-"""Random-weight models with a real model's layer shapes, for measuring without a download."""
+"""Writing GGUF models that have random weights and a real model's layer shapes, to measure without a download.
+
+The list of tensors and the metadata come from the converter of the real model's architecture.
+"""
 
 import re
 import zlib
@@ -19,71 +22,111 @@ from graphs.tuning.blocks import random_blocks
 from sycl_backend import Error, round_up
 
 PREFIX = "synthetic:"
-_DISTINCT_ROWS = 256  # repeated through a tensor; speed does not depend on the values
+# Speed does not depend on the values, so a tensor repeats this many random rows.
+_N_DISTINCT_ROWS = 256
+# These are llama-quantize's mixes, each with the type that most of its tensors have.
 _MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}
-_FOR_RAGGED_ROWS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+# llama-quantize uses these types when a row is not a whole number of blocks. For other types it uses iq4_nl.
+_FALLBACK_TYPES = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+# These types have a name in `gguf.LlamaFileType` that is not simply MOSTLY_TYPE.
 _FILE_TYPES = {"f32": "ALL_F32", "q3_k": "MOSTLY_Q3_K_S", "mxfp4": "MOSTLY_MXFP4_MOE"}
-# What a gpt-oss checkpoint holds, beside what every checkpoint must.
-_GPT_OSS_EXTRAS = (*(f"self_attn.{side}_proj.bias" for side in "qkvo"), "mlp.router.bias")
-_GPT_OSS_EXTRAS += ("mlp.experts.gate_up_proj_blocks", "mlp.experts.down_proj_blocks")
+# The converter writes these optional tensors only if a checkpoint has them, and gpt-oss's has them in every layer.
+_GPT_OSS_TENSORS = (
+    "self_attn.q_proj.bias",
+    "self_attn.k_proj.bias",
+    "self_attn.v_proj.bias",
+    "self_attn.o_proj.bias",
+    "mlp.router.bias",
+    "mlp.experts.gate_up_proj_blocks",
+    "mlp.experts.down_proj_blocks",
+)
 TYPES = [*(name for name in FORMATS if name not in _MIXES.values()), *_MIXES]
 USAGE = f"{PREFIX}NAME[:TYPE][:LAYERS], with a NAME of {', '.join(SHAPES)} and a TYPE of {', '.join(TYPES)}"
 
 
 def _parse(name: str) -> tuple[Shape, str, int]:
-    model, *rest = name.lower().removeprefix(PREFIX).split(":")
-    counts, types = [part for part in rest if part.isdecimal()], [part for part in rest if not part.isdecimal()]
+    """Return the shape, the quantization and the number of layers that a name asks for."""
+    model, *parts = name.lower().removeprefix(PREFIX).split(":")
+    counts = [part for part in parts if part.isdecimal()]
+    types = [part for part in parts if not part.isdecimal()]
     if model not in SHAPES or len(counts) > 1 or len(types) > 1 or not set(types) <= set(TYPES):
         raise Error(f"{name!r} is not {USAGE}")
     shape = SHAPES[model]
-    if not 1 <= (layers := int(counts[0][:9]) if counts else shape.period) <= shape.layers:
-        raise Error(f"{model} has 1 to {shape.layers} layers, not {counts[0]}")
-    return shape, types[0] if types else "q4_0", layers
+    # Nine digits are enough to be out of range, and `int` refuses very long numbers.
+    n_layers = int(counts[0][:9]) if counts else shape.period
+    if not 1 <= n_layers <= shape.n_layers:
+        raise Error(f"{model} has 1 to {shape.n_layers} layers, not {counts[0]}")
+    return shape, types[0] if types else "q4_0", n_layers
 
 
-def _tensor_type(mix: str, rule: TensorRule, layers: int, output: str) -> str:
-    """For Q4_0 and the K-quant mixes, the type that llama-quantize would give the tensor."""
-    if rule.type or len(rule.shape) == 1:
-        return rule.type or "f32"
-    chosen, varied = _MIXES.get(mix, mix), re.match(r"blk\.(\d+)\.(attn_v|attn_qkv|ffn_down)", rule.name)
-    layer = int(varied[1]) if varied else 0
-    favoured = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
-    if (rule.name == output and chosen[0] in "qi" and chosen != "q8_0") or (mix in _MIXES and varied and favoured):
+def _gets_more_bits(tensor_name: str, n_layers: int) -> bool:
+    """Return whether llama-quantize's "_M" mixes use Q6_K for this tensor of a layer."""
+    match = re.match(r"blk\.(\d+)\.(attn_v|attn_qkv|ffn_down)", tensor_name)
+    if not match:
+        return False
+    layer = int(match[1])
+    return layer < n_layers // 8 or layer >= 7 * n_layers // 8 or (layer - n_layers // 8) % 3 == 2
+
+
+def _tensor_type(quantization: str, rule: TensorRule, n_layers: int, output_name: str) -> str:
+    """Return a tensor's type. For Q4_0 and the K-quant mixes, this is the type that llama-quantize would choose."""
+    if rule.type:
+        return rule.type
+    if len(rule.shape) == 1:
+        return "f32"
+    chosen = _MIXES.get(quantization, quantization)
+    if rule.name == output_name and chosen.startswith(("q", "i")) and chosen != "q8_0":
         chosen = "q6_k"
-    return _FOR_RAGGED_ROWS.get(chosen, "iq4_nl") if rule.shape[-1] % FORMATS[chosen].block_size else chosen
+    if quantization in _MIXES and _gets_more_bits(rule.name, n_layers):
+        chosen = "q6_k"
+    if rule.shape[-1] % FORMATS[chosen].block_size:
+        return _FALLBACK_TYPES.get(chosen, "iq4_nl")
+    return chosen
 
 
-def _random_tensor(rule: TensorRule, kind: str) -> np.ndarray:
-    rng, (*rows, columns) = np.random.default_rng(zlib.crc32(rule.name.encode())), rule.shape
+def _random_tensor(rule: TensorRule, type_name: str) -> np.ndarray:
+    """Return a tensor's data, scaled so that the activations stay near 1."""
+    *row_shape, n_columns = rule.shape
     if rule.name.endswith(".bias"):
         return np.zeros(rule.shape, np.float32)
-    if not rows and "shexp" not in rule.name:
-        return np.full(columns, -0.1 if rule.name.endswith("ssm_a") else 1, np.float32)
-    spread = 1.0 if rule.name.startswith("token_embd") else columns**-0.5
-    return random_blocks(rng, kind, _DISTINCT_ROWS, columns, spread)[rng.permutation(prod(rows)) % _DISTINCT_ROWS]
+    # The shared expert's gate is the only vector that is multiplied like a matrix. The others are norms and decays.
+    if not row_shape and "shexp" not in rule.name:
+        return np.full(n_columns, -0.1 if rule.name.endswith("ssm_a") else 1, np.float32)
+    rng = np.random.default_rng(zlib.crc32(rule.name.encode()))
+    spread = 1.0 if rule.name.startswith("token_embd") else n_columns**-0.5
+    distinct_rows = random_blocks(rng, type_name, _N_DISTINCT_ROWS, n_columns, spread)
+    return distinct_rows[rng.permutation(prod(row_shape)) % _N_DISTINCT_ROWS]
 
 
 def build(name: str, folder: Path, with_head: bool = False) -> Path:
-    """Write the model. Its vocabulary shrinks with its layers, so that the output layer keeps its share of the work."""
-    shape, mix, layers = _parse(name)
+    """Write the model `synthetic:NAME[:TYPE][:LAYERS]` into `folder`, and return its path.
+
+    The vocabulary shrinks with the layers, so that the output layer keeps its share of the work. `with_head` adds a
+    multi-token prediction block for speculative decoding.
+    """
+    shape, quantization, n_layers = _parse(name)
     path = folder / f"{name.lower().replace(':', '-')}.gguf"
-    config = shape.config(layers, round_up(shape.vocabulary * layers // shape.layers, 32))
-    converter = CONVERTERS[f"{shape.family}ForCausalLM"](JsonConfig(path, config))
+    vocab_size = round_up(shape.vocab_size * n_layers // shape.n_layers, 32)
+    config = JsonConfig(path, shape.config(n_layers, vocab_size))
+    converter = CONVERTERS[f"{shape.family}ForCausalLM"](config)
     if shape.family == "GptOss":
         converter.source_names = {
-            f"model.layers.{index}.{extra}" for index in range(layers) for extra in _GPT_OSS_EXTRAS
+            f"model.layers.{layer}.{tensor}" for layer in range(n_layers) for tensor in _GPT_OSS_TENSORS
         }
     if with_head:
-        converter.source_names = {f"model.layers.{layers}.{part}.weight" for part in ("eh_proj", "enorm")}
-    rules, tensors = list(converter.tensors()), []
-    output = "output.weight" if rules[-1].name == "output.weight" else "token_embd.weight"
+        converter.source_names = {f"model.layers.{n_layers}.{part}.weight" for part in ("eh_proj", "enorm")}
+
+    rules = list(converter.tensors())
+    output_name = "output.weight" if rules[-1].name == "output.weight" else "token_embd.weight"
+    tensors = []
     for rule in rules:
-        kind = _tensor_type(mix, rule, layers, output)
-        tensors.append(gguf_io.LazyTensor(rule.name, kind, rule.shape, partial(_random_tensor, rule, kind)))
+        type_name = _tensor_type(quantization, rule, n_layers, output_name)
+        tensors.append(gguf_io.LazyTensor(rule.name, type_name, rule.shape, partial(_random_tensor, rule, type_name)))
+    file_type = _FILE_TYPES.get(quantization, f"MOSTLY_{quantization.upper()}")
     metadata = {
         "general.architecture": converter.architecture,
         "general.name": name.lower(),
-        "general.file_type": int(gguf.LlamaFileType[_FILE_TYPES.get(mix, f"MOSTLY_{mix.upper()}")]),
+        "general.file_type": int(gguf.LlamaFileType[file_type]),
         "tokenizer.ggml.model": "none",
     }
     gguf_io.write(path, metadata | converter.metadata(), tensors)

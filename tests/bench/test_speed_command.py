@@ -14,8 +14,7 @@ import pytest
 import syclama
 from bench.speed import flags, synthetic
 from bench.speed.cli import main
-from bench.speed.contender import FILL_BLOCK, Ours
-from bench.speed.contender import Test as Sizes
+from bench.speed.contexts import FILL_BLOCK, SpeedTest, SyclamaContext
 from tests.support.models import edited_copy
 
 HOSTILE_NAME = "=1+1 | 'a', \"b\"); DROP TABLE llama_bench; --\n<b>*c*"
@@ -123,7 +122,7 @@ def test_a_peer_that_dies_is_reported_with_the_way_to_build_it(bench, module, ca
 
 def test_a_deep_cache_is_really_filled(model):
     context = syclama.load(model).context(2000)
-    ours = Ours(Sizes(0, 1, 3 * FILL_BLOCK + 5), context._executor)
+    ours = SyclamaContext(SpeedTest(0, 1, 3 * FILL_BLOCK + 5), context._executor)
     ours.prepare(warm_up=True)
     (state,), device = ours.executor.cache.store.states, ours.executor.device
     pool, pages = state.pools[0], state.table[0].pages

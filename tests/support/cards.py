@@ -57,7 +57,7 @@ def dry_run_command(card):
     environment |= {"OCL_ICD_VENDORS": str(driver.vendors), "SetCommandStreamReceiver": "5", "UseAubStream": "0"}
     environment |= {"EnableTimestampWaitForQueues": "0", "EnableTimestampWaitForEvents": "0"}
     environment |= {"CreateMultipleRootDevices": "2"} if card == "two-b580" else {}
-    return [*driver.prefix(Path(sys.prefix, "lib")), sys.executable], environment
+    return [*driver.loader_command(Path(sys.prefix, "lib")), sys.executable], environment
 
 
 def dry_python(card, *arguments, **variables):
