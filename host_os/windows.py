@@ -1,4 +1,7 @@
-"""Windows. linux.py says what each name is for."""
+"""The Windows side of `host_os`. linux.py defines the same names.
+
+Win32 is called through ctypes, which turns its error codes into Python's exceptions.
+"""
 
 import sys
 
@@ -13,83 +16,95 @@ import mmap
 import msvcrt
 import os
 import struct
-import time
-from collections.abc import Collection, Iterable, Iterator
-from ctypes import byref, c_size_t, c_uint32, c_void_p
+from collections.abc import Collection, Iterable
+from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import IO, Any
 
 from host_os.cards import DESKTOP_BYTES
 
 GPU_DRIVER_ADVICE = "install Intel's current graphics driver, which includes OpenCL"
-HAS_RANKS = False  # oneCCL is not made for Windows
+# A model cannot be split over several processes, because oneCCL is not made for Windows.
+HAS_RANKS = False
+# The user ends standard input with these keys.
 END_OF_INPUT = "Ctrl-Z and Enter"
-GIVE_WAY = "SwitchToThread"  # the shortest sleep is a tick of up to 16 ms
+# A CPU kernel calls this function to give up its core. It does not sleep, since that takes a tick of up to 16 ms.
+YIELD_FUNCTION = "SwitchToThread"
+# The first of these environment variables that is set names the parent of the cache folder.
+CACHE_VARIABLES = ("XDG_CACHE_HOME", "LOCALAPPDATA")
+
+# Intel's wheels install these libraries. Each finds its own dependencies, in the same folder.
 LIBRARIES = {"cpu_runtime": "intelocl64.dll", "onednn": "dnnl.dll", "opencl": "OpenCL.dll", "sycl": "sycl9.dll"}
-LIBRARY_NEEDS: dict[str, tuple[str, ...]] = {"opencl": (), "onednn": ()}
+LIBRARY_DEPENDENCIES: dict[str, tuple[str, ...]] = {"opencl": (), "onednn": ()}
+# These are the mangled names of the C++ methods that return the OpenCL handle under a SYCL object.
 NATIVE_HANDLE_SYMBOLS = {
     "context": "?getNative@context@_V1@sycl@@AEBA_KXZ",
     "device": "?getNative@device@_V1@sycl@@AEBA_KXZ",
     "queue": "?getNative@queue@_V1@sycl@@AEBA_KAEAH@Z",
 }
-_GENERIC_READ, _SHARE_ALL, _OPEN_EXISTING, _END_OF_FILE = 1 << 31, 7, 3, 38
-_ESCAPE_SEQUENCES, _PROCESSOR_CORES, _THIS_PROCESS = 4, 0, c_void_p(-1)
-_FLAGS = {"FMA3": "fma", "AVX512VNNI": "avx512_vnni"}  # that NumPy spells in another way than Linux
 
-_kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-_kernel.CreateFileW.restype = ctypes.c_ssize_t
+_GENERIC_READ = 1 << 31
+_FILE_SHARE_READ_WRITE_DELETE = 7
+_OPEN_EXISTING = 3
+_INVALID_HANDLE_VALUE = -1
+_ERROR_HANDLE_EOF = 38
+_ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4
+_RELATION_PROCESSOR_CORE = 0
+_CURRENT_PROCESS = c_void_p(-1)
+_MAX_PATH_CHARACTERS = 32768
+_MAX_READ_BYTES = 1 << 30
+
+# NumPy spells these CPU features in another way than Linux does.
+_LINUX_FLAG_NAMES = {"FMA3": "fma", "AVX512VNNI": "avx512_vnni"}
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel32.CreateFileW.restype = ctypes.c_ssize_t
 
 
 def _handle(descriptor: int) -> c_void_p:
     return c_void_p(msvcrt.get_osfhandle(descriptor))
 
 
-def usual_caches() -> Path:
-    return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
-
-
-@contextlib.contextmanager
-def file_lock(path: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = held.enter_context(path.open("a")).fileno()
-            while not _kernel.LockFile(_handle(descriptor), 0, 0, 1, 0):  # a call that waits would ignore Ctrl-C
-                if ctypes.WinError(ctypes.get_last_error()).errno != errno.EACCES:
-                    break
-                time.sleep(0.1)
-        yield
-
-
 def remove_abandoned(partial_files: Iterable[Path]) -> None:
-    """A file that Python has open cannot be removed."""
+    """Remove those of `partial_files` that no process is writing. Windows refuses to remove the others."""
     for path in partial_files:
         with contextlib.suppress(OSError):
             path.unlink()
 
 
 def open_to_read(path: Path) -> int:
-    """Unlike with `os.open`, others may rename the file meanwhile."""
-    handle = _kernel.CreateFileW(str(path), c_uint32(_GENERIC_READ), _SHARE_ALL, None, _OPEN_EXISTING, 0, None)
-    if handle == -1:
+    """Return a file descriptor. Unlike with `os.open`, others may rename the file while it is open."""
+    handle = _kernel32.CreateFileW(
+        str(path), c_uint32(_GENERIC_READ), _FILE_SHARE_READ_WRITE_DELETE, None, _OPEN_EXISTING, 0, None
+    )
+    if handle == _INVALID_HANDLE_VALUE:
         raise ctypes.WinError(ctypes.get_last_error())
     return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
 
 def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
-    place, count, size = (ctypes.c_uint64 * 4)(0, 0, offset, 0), c_uint32(), min(len(buffer), 1 << 30)  # an OVERLAPPED
-    done = _kernel.ReadFile(_handle(descriptor), byref(ctypes.c_char.from_buffer(buffer)), size, byref(count), place)
-    if not done and (code := ctypes.get_last_error()) != _END_OF_FILE:
-        raise ctypes.WinError(code)
-    return count.value
+    """Read into `buffer` from `offset` on. Return the number of bytes, which may be fewer than the buffer holds."""
+    # An OVERLAPPED structure is four 64-bit words, of which the third is the offset.
+    overlapped = (c_uint64 * 4)(0, 0, offset, 0)
+    n_read = c_uint32()
+    size = min(len(buffer), _MAX_READ_BYTES)
+    first_byte = ctypes.c_char.from_buffer(buffer)
+    if not _kernel32.ReadFile(_handle(descriptor), byref(first_byte), size, byref(n_read), overlapped):
+        code = ctypes.get_last_error()
+        if code != _ERROR_HANDLE_EOF:
+            raise ctypes.WinError(code)
+    return n_read.value
 
 
 def release_pages(mapping: mmap.mmap, start: int, nbytes: int) -> None:
-    """Windows takes them back when it needs them."""
+    """Do nothing. Windows takes a mapped file's pages back when it needs them."""
 
 
 def replace_file(file: IO[Any], target: Path) -> None:
-    """A file that is open cannot be replaced, but it can be moved aside, and removed once it is closed."""
+    """Close `file`, and rename it to `target`.
+
+    If someone has `target` open, it cannot be replaced. It is then moved aside, and a later call removes it.
+    """
     file.close()
     try:
         os.replace(file.name, target)
@@ -100,67 +115,83 @@ def replace_file(file: IO[Any], target: Path) -> None:
         except BaseException:
             aside.rename(target)
             raise
-    remove_abandoned(path for path in target.parent.glob(".*.old") if path.name[:-17] == f".{target.name}")
+    suffix_length = len(".0123456789ab.old")
+    remove_abandoned(path for path in target.parent.glob(".*.old") if path.name[:-suffix_length] == f".{target.name}")
 
 
 def prepare_streams() -> None:
-    """Pipes would be in a code page, and a console would show escape sequences as text."""
+    """Make the standard streams UTF-8 in place of a code page, and make the console obey escape sequences."""
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.encoding != "utf-8":
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
     with contextlib.suppress(OSError):
-        if _kernel.GetConsoleMode(_handle(2), byref(mode := c_uint32())):
-            _kernel.SetConsoleMode(_handle(2), mode.value | _ESCAPE_SEQUENCES)
+        standard_error = _handle(2)
+        mode = c_uint32()
+        if _kernel32.GetConsoleMode(standard_error, byref(mode)):
+            _kernel32.SetConsoleMode(standard_error, mode.value | _ENABLE_VIRTUAL_TERMINAL_PROCESSING)
 
 
 def let_lines_be_edited() -> None:
-    """The console does that."""
+    """Do nothing. The console already gives `input` line editing and history."""
 
 
 def is_closed_pipe(error: OSError) -> bool:
+    # Windows often reports a write to a closed pipe as an invalid argument.
     return isinstance(error, BrokenPipeError) or (error.errno == errno.EINVAL and error.filename is None)
 
 
 def quoted(argument: str) -> str:
-    """For PowerShell."""
+    """Quote `argument` for PowerShell."""
     return "'" + argument.replace("'", "''") + "'"
 
 
 def most_open_files() -> int:
+    """Return a large number, since Windows sets no low limit on open sockets."""
     return 1 << 20
 
 
 def keeping_signal_handlers() -> contextlib.AbstractContextManager[None]:
+    """Do nothing. Only on Linux must signal handlers be restored after the OpenCL CPU runtime loads."""
     return contextlib.nullcontext()
 
 
-def library_folder(packages: Path) -> Path:
-    folder = str((packages / "../../Library/bin").resolve())
+def _fits_code_page(text: str) -> bool:
+    return text.encode("mbcs", "replace").decode("mbcs") == text
+
+
+def _short_path(path: str) -> str:
+    """Return the path's 8.3 form, or else the path itself."""
+    short = (ctypes.c_wchar * _MAX_PATH_CHARACTERS)()
+    return short.value if _kernel32.GetShortPathNameW(path, short, len(short)) else path
+
+
+def library_folder(site_packages: Path) -> Path:
+    """Return the folder in which Intel's wheels put their libraries, and add it to the search path for DLLs."""
+    folder = str((site_packages / "../../Library/bin").resolve())
     # Intel's libraries hold their own paths in the system's code page, and fail if that lacks a letter. They are
-    # therefore loaded by the folder's short name. SYCL also looks up the long one, in the C locale's code page.
-    if is_foreign := not _suits_code_page(folder):
+    # then loaded by the folder's short name. SYCL also looks up the long one, in the C locale's code page.
+    needs_short_name = not _fits_code_page(folder)
+    if needs_short_name:
         locale.setlocale(locale.LC_CTYPE, ".UTF8")
-        if _kernel.GetShortPathNameW(folder, short := (ctypes.c_wchar * 32768)(), len(short)):
-            folder = short.value
+        folder = _short_path(folder)
     os.environ["PATH"] = os.pathsep.join([folder, os.environ.get("PATH", "")])
-    with contextlib.suppress(OSError):  # the library that is missing will be named
+    # If the folder is missing, a later error names the library that is needed.
+    with contextlib.suppress(OSError):
         os.add_dll_directory(folder)
-        if is_foreign:
+        if needs_short_name:
             ctypes.CDLL(os.path.join(folder, LIBRARIES["sycl"]))
     return Path(folder)
 
 
-def _suits_code_page(text: str) -> bool:
-    return text.encode("mbcs", "replace").decode("mbcs") == text
-
-
 def why_runtime_cannot_start(library: Path) -> str | None:
-    if _suits_code_page(str(library)):
+    """Explain why loading the CPU runtime `library` would fail, or return None."""
+    if _fits_code_page(str(library)):
         return None
     return f"Intel's libraries cannot load from {library.parent}; install syclama in a folder with a name in A to Z"
 
 
 def why_runtime_is_hidden(library: Path) -> str | None:
+    """Explain why OpenCL does not list the CPU runtime `library`, if the reason is known."""
     if not ctypes.windll.shell32.IsUserAnAdmin():
         return None
     command = rf"reg add HKLM\SOFTWARE\Khronos\OpenCL\Vendors /v {library.name} /t REG_DWORD /d 0"
@@ -168,10 +199,11 @@ def why_runtime_is_hidden(library: Path) -> str | None:
 
 
 def cpu_flags() -> frozenset[str]:
-    """Windows itself tells few. NumPy does not tell of AMX or AVX-VNNI."""
+    """Return the CPU's features by their Linux names. They come from NumPy, which knows neither AMX nor AVX-VNNI."""
+    # Windows itself reports too few of them.
     from numpy._core._multiarray_umath import __cpu_features__
 
-    return frozenset(_FLAGS.get(name, name.lower()) for name, present in __cpu_features__.items() if present)
+    return frozenset(_LINUX_FLAG_NAMES.get(name, name.lower()) for name, present in __cpu_features__.items() if present)
 
 
 def is_amd() -> bool:
@@ -179,34 +211,52 @@ def is_amd() -> bool:
 
 
 def usable_cores() -> int:
-    size, allowed, every = c_uint32(), c_size_t(), c_size_t()
-    _kernel.GetProcessAffinityMask(_THIS_PROCESS, byref(allowed), byref(every))
-    _kernel.GetLogicalProcessorInformationEx(_PROCESSOR_CORES, None, byref(size))
-    _kernel.GetLogicalProcessorInformationEx(_PROCESSOR_CORES, cores := (ctypes.c_char * size.value)(), byref(size))
-    count = offset = 0
+    """Count the physical cores within this process's affinity."""
+    process_mask = c_size_t()
+    system_mask = c_size_t()
+    _kernel32.GetProcessAffinityMask(_CURRENT_PROCESS, byref(process_mask), byref(system_mask))
+    is_unrestricted = process_mask.value == system_mask.value
+
+    # The first call asks for the size. The second fills in one record for each core.
+    size = c_uint32()
+    _kernel32.GetLogicalProcessorInformationEx(_RELATION_PROCESSOR_CORE, None, byref(size))
+    records = (ctypes.c_char * size.value)()
+    _kernel32.GetLogicalProcessorInformationEx(_RELATION_PROCESSOR_CORE, records, byref(size))
+
+    count = 0
+    offset = 0
     while offset < size.value:
-        length, threads = struct.unpack_from("<4xI24xQ", cores, offset)
-        count, offset = count + bool(allowed.value == every.value or threads & allowed.value), offset + length
+        record_bytes, thread_mask = struct.unpack_from("<4xI24xQ", records, offset)
+        if is_unrestricted or thread_mask & process_mask.value:
+            count += 1
+        offset += record_bytes
     return max(count, 1)
 
 
 def permit_tiles() -> bool:
+    """Return False, since AMX's tile registers are not used on Windows."""
     return False
 
 
 def available_memory() -> int:
-    _kernel.GlobalMemoryStatusEx(status := (ctypes.c_uint64 * 8)(64))  # a MEMORYSTATUSEX, which starts with its size
-    physical, to_commit = status[2], status[4]
-    return int(min(physical, to_commit))
+    """Return the bytes that can be allocated without swapping or passing the commit limit."""
+    # A MEMORYSTATUSEX is eight 64-bit words, and starts with its own size.
+    status = (c_uint64 * 8)(64)
+    _kernel32.GlobalMemoryStatusEx(status)
+    available_physical = status[2]
+    available_to_commit = status[4]
+    return int(min(available_physical, available_to_commit))
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:
-    """They take a privilege that users do not have."""
+    """Do nothing. Huge pages take a privilege that users do not have."""
 
 
 def vram_used_by_others(address: str) -> int:
+    """Return an estimate of the desktop's VRAM, since other processes' use is not measured on Windows."""
     return DESKTOP_BYTES
 
 
 def missing_cards(offered: Collection[str]) -> list[str]:
+    """Return nothing, since cards that the OpenCL driver does not offer are looked for only on Linux."""
     return []

@@ -1,4 +1,8 @@
-"""The device: discovery, memory, building and launching kernels, and the oneDNN binding."""
+"""Everything that touches a device: discovery, memory, building and launching kernels, oneDNN and oneCCL.
+
+Operations record their kernel launches in a `CommandGraph`, which needs only a device's `DeviceFacts`. An
+`ExecutableGraph` then runs that graph on an open `Device`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -46,7 +50,7 @@ __all__ = [
     "xmx_code",
 ]
 
-# Each loads on first use, since `import syclama` needs none of them.
+# Each module is imported when one of its names is first used, since `import syclama` needs none of them.
 _NAMES_BY_MODULE = {
     "arena": "Arena",
     "backend": "Backend default_backend open_device",
@@ -70,5 +74,6 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module 'sycl_backend' has no attribute {name!r}")
 
 
-# No runtime starts here. But whoever starts one, dpnp perhaps, makes the OpenCL loader read its drivers for good.
+# This starts no runtime. It cannot wait, because the OpenCL loader reads its list of drivers only once, when anyone
+# starts a runtime. That may be dpnp.
 register_cpu_runtime()

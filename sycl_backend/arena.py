@@ -1,22 +1,25 @@
-"""Working memory that is allocated once and lent out again and again."""
+"""Scratch memory that is allocated once, and that command graphs take turns to use."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
 from sycl_backend.commands import Event
 from sycl_backend.device import Device
 from sycl_backend.memory import Buffer
 
-Slot = tuple[Hashable, int]  # a kind of scratch, and which of several that are in use at once
+# A slot is named by a kind of scratch buffer, and by an index among those of that kind that are in use at once.
+Slot = tuple[Hashable, int]
 
 
 class Arena:
-    def __init__(self, *demands: Mapping[Slot, int]) -> None:
-        """Slots that are large enough for each of `demands` in turn. The caller allocates their `buffers`."""
+    """A set of scratch buffers, one for each slot. Only one graph uses them at a time."""
+
+    def __init__(self, *scratch_sizes: Mapping[Slot, int]) -> None:
+        """Size each slot, in bytes, for the largest of several graphs' needs. The caller allocates `buffers`."""
         self.slots: dict[Slot, Buffer] = {}
-        for demand in demands:
-            for slot, nbytes in demand.items():
-                if slot not in self.slots or self.slots[slot].nbytes < nbytes:
+        for sizes in scratch_sizes:
+            for slot, nbytes in sizes.items():
+                if not self._fits(slot, nbytes):
                     self.slots[slot] = Buffer(nbytes)
         self._last_use: Event | None = None
 
@@ -24,17 +27,21 @@ class Arena:
     def buffers(self) -> list[Buffer]:
         return list(self.slots.values())
 
-    def grow(self, device: Device, demand: Mapping[Slot, int]) -> "Arena":
-        """Allocate the slots that `demand` lacks or outgrows. Work that is still running keeps its old ones alive."""
-        outgrown = [slot for slot, size in demand.items() if slot not in self.slots or self.slots[slot].nbytes < size]
-        for slot in outgrown:
-            self.slots.pop(slot, None)
-            self.slots[slot] = device.buffer(demand[slot])
+    def _fits(self, slot: Slot, nbytes: int) -> bool:
+        return slot in self.slots and self.slots[slot].nbytes >= nbytes
+
+    def grow(self, device: Device, sizes: Mapping[Slot, int]) -> "Arena":
+        """Allocate the slots that are missing or too small. Work that is still running keeps its old buffers alive."""
+        for slot, nbytes in sizes.items():
+            if not self._fits(slot, nbytes):
+                # Dropping the old buffer first lets its memory count as free.
+                self.slots.pop(slot, None)
+                self.slots[slot] = device.buffer(nbytes)
         return self
 
     @contextmanager
     def acquire(self) -> Iterator[list[Event]]:
-        """Hand the memory out once its last borrower's work is complete. The borrower lists the events it starts."""
+        """Wait until the previous user's work is complete. The new user appends its events to the yielded list."""
         if self._last_use is not None:
             self._last_use.wait()
         events: list[Event] = []
@@ -42,10 +49,3 @@ class Arena:
             yield events
         finally:
             self._last_use = events[-1] if events else None
-
-
-def demand_of(slots: Iterable[tuple[Slot, int]]) -> dict[Slot, int]:
-    demand: dict[Slot, int] = {}
-    for slot, nbytes in slots:
-        demand[slot] = max(demand.get(slot, 0), nbytes)
-    return demand

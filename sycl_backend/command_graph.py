@@ -1,100 +1,126 @@
-"""A list of steps, written down without a device: it can be sized beforehand, and replayed many times."""
+"""A list of kernel launches that is recorded once and run many times, like a CUDA graph.
+
+Recording needs no device, so a graph's memory can be counted beforehand. `ExecutableGraph` runs a graph.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sycl_backend.arena import Slot, demand_of
+from sycl_backend.arena import Slot
 from sycl_backend.device import Device
 from sycl_backend.facts import DeviceFacts
-from sycl_backend.memory import Buffer, Place, Pointer, Scratch
+from sycl_backend.memory import Place, Pointer, Scratch
 from sycl_backend.source import Kernel
 
+# None stands for a pointer that the kernel will not follow.
 Argument = Place | int | float | None
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A step that launches one kernel."""
+
     kernel: Kernel
-    tasks: int  # or work-groups
+    tasks: int
+    """The number of tasks of a TASK kernel, or of work-groups of an ordinary one."""
     arguments: Mapping[str, Argument]
-    grain: int  # the fewest tasks that are worth handing to another core; 0 hands them out one by one
-    independent: bool  # it needs nothing from the step before it, so the two may overlap
+    grain: int
+    """The fewest tasks that are worth handing to another CPU core. With 0, tasks are handed out one by one."""
+    independent: bool
+    """The launch needs nothing from the step before it, so the two may overlap."""
 
 
 @dataclass(frozen=True)
 class HostStep:
-    """Work that Python directs when its turn comes, such as a series of oneDNN calls."""
+    """A step that calls Python when its turn comes, for example to make a series of oneDNN calls."""
 
     name: str
-    action: Callable[[Device, Any], None]  # gets `arguments` with real memory for each scratch
+    action: Callable[[Device, Any], None]
+    """This is called with the device and `arguments`, in which each scratch buffer has been given real memory."""
     arguments: Mapping[str, Argument]
-    kernels: tuple[Kernel, ...] = ()  # those that it will launch
+    kernels: tuple[Kernel, ...] = ()
+    """The action will launch these kernels, so they are built with the graph's."""
 
 
 Step = Launch | HostStep
 
 
 class Probe(NamedTuple):
-    """Something that may fail on a device, and can be tried before any step runs."""
+    """A call that may fail on a device, such as creating a oneDNN primitive, and that can be tried before any step."""
 
-    variants: tuple[str, ...]  # that depend on it, and that others could stand in for
+    variants: tuple[str, ...]
+    """These kernel variants must be avoided if `attempt` raises."""
     attempt: Callable[[Device], object]
 
 
 class CommandGraph:
+    """The steps that operations have recorded for a device with `facts`, in the order in which they will run."""
+
     def __init__(self, facts: DeviceFacts) -> None:
         self.facts = facts
         self.steps: list[Step] = []
-        self.tunable_ops: dict[Hashable, None] = {}  # what operations note for the tuner
+        # Operations describe themselves here for the tuner. The dict serves as an ordered set.
+        self.tunable_ops: dict[Hashable, None] = {}
         self.probes: list[Probe] = []
 
     def launch(
         self, kernel: Kernel, tasks: int, /, grain: int = 1, independent: bool = False, **arguments: Argument
     ) -> None:
-        assert len(arguments) == len(kernel.parameters), f"{kernel.name} takes {[p.name for p in kernel.parameters]}"
+        """Add a `Launch`, unless it has no tasks. `arguments` are the kernel's parameters, by name."""
+        assert len(arguments) == len(kernel.parameters), f"{kernel.name} takes {kernel.parameters}"
         if tasks:
             self.steps.append(Launch(kernel, tasks, arguments, grain, independent))
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [k for step in self.steps for k in (step.kernels if isinstance(step, HostStep) else [step.kernel])]
+        """All kernels that the steps launch, with repeats."""
+        kernels: list[Kernel] = []
+        for step in self.steps:
+            if isinstance(step, HostStep):
+                kernels += step.kernels
+            else:
+                kernels.append(step.kernel)
+        return kernels
 
-    def assign_slots(self) -> dict[Scratch, Slot]:
-        """Give each scratch a slot, which passes to another of its kind after the last step that names it."""
+    def _scratches_by_phase(self) -> list[list[Scratch]]:
+        """List the scratch buffers of each phase, which is a series of steps that may overlap."""
         phases: list[list[Scratch]] = []
         for step in self.steps:
-            if not (phases and isinstance(step, Launch) and step.independent):
+            overlaps_previous = isinstance(step, Launch) and step.independent
+            if not phases or not overlaps_previous:
                 phases.append([])
-            buffers = (a.buffer if isinstance(a, Pointer) else a for a in step.arguments.values())
-            phases[-1] += [buffer for buffer in buffers if isinstance(buffer, Scratch)]
+            for argument in step.arguments.values():
+                buffer = argument.buffer if isinstance(argument, Pointer) else argument
+                if isinstance(buffer, Scratch):
+                    phases[-1].append(buffer)
+        return phases
+
+    def assign_slots(self) -> dict[Scratch, Slot]:
+        """Give each scratch buffer an arena slot. After its last use, the slot passes to another of the same kind."""
+        phases = self._scratches_by_phase()
         last_phase = {scratch: index for index, phase in enumerate(phases) for scratch in phase}
         slots: dict[Scratch, Slot] = {}
-        free: defaultdict[Hashable, list[Slot]] = defaultdict(list)
-        opened = Counter[Hashable]()
+        free_slots: defaultdict[Hashable, list[Slot]] = defaultdict(list)
+        n_slots = Counter[Hashable]()
         for index, phase in enumerate(phases):
             for scratch in phase:
-                if scratch not in slots:
-                    if not free[scratch.kind]:
-                        free[scratch.kind].append((scratch.kind, opened[scratch.kind]))
-                        opened[scratch.kind] += 1
-                    slots[scratch] = free[scratch.kind].pop()
+                if scratch in slots:
+                    continue
+                if free_slots[scratch.kind]:
+                    slots[scratch] = free_slots[scratch.kind].pop()
+                else:
+                    slots[scratch] = (scratch.kind, n_slots[scratch.kind])
+                    n_slots[scratch.kind] += 1
             for scratch in dict.fromkeys(phase):
                 if last_phase[scratch] == index:
-                    free[scratch.kind].append(slots[scratch])
+                    free_slots[scratch.kind].append(slots[scratch])
         return slots
 
     def scratch_sizes(self) -> dict[Slot, int]:
-        """What an arena needs to hold for this recording."""
-        return demand_of((slot, scratch.nbytes) for scratch, slot in self.assign_slots().items())
-
-
-def bind(arguments: Mapping[str, Argument], memory: Mapping[Buffer, Buffer]) -> dict[str, Argument]:
-    """`arguments` with each place as a pointer, and each scratch replaced by its `memory`."""
-    bound = dict(arguments)
-    for name, value in arguments.items():
-        if isinstance(value, Buffer | Pointer):
-            buffer, offset = value.at(0)
-            bound[name] = Pointer(memory.get(buffer, buffer), offset)
-    return bound
+        """Return the bytes that each slot of an arena must have to run this graph."""
+        sizes: dict[Slot, int] = {}
+        for scratch, slot in self.assign_slots().items():
+            sizes[slot] = max(sizes.get(slot, 0), scratch.nbytes)
+        return sizes

@@ -1,4 +1,8 @@
-"""Building kernels into programs, which are kept on disk, and the recent ones in memory."""
+"""Builds kernels into programs. Binaries are cached on disk, and each device keeps its recent programs in memory.
+
+The cpu family of kernels puts many kernels into one program, so that one launch can run them all. The gpu family has
+one program for each kernel.
+"""
 
 import contextlib
 import os
@@ -17,103 +21,124 @@ from sycl_backend.facts import DeviceFacts
 from sycl_backend.locking import synchronized
 from sycl_backend.source import Kernel, without_layout
 
-KEPT_BYTES = 256 << 20
-_REMEMBERED_PROGRAMS = 128
-_MOST_BUILDERS = 4
+MAX_CACHE_BYTES = 256 << 20
+_MAX_PROGRAMS_IN_MEMORY = 128
+_MAX_BUILD_THREADS = 4
 
 
 class Source(NamedTuple):
+    """A program's OpenCL C text, the name of its entry point, and its build options."""
+
     text: str
     entry: str
     options: str
 
 
 class Program(NamedTuple):
-    built: Any  # as its Commands gave it
+    """A built program. `built` is the object that `Commands` returned, and `numbers` gives each kernel's index."""
+
+    built: Any
     entry: str
     numbers: dict[Kernel, int]
 
 
 def target_of(facts: DeviceFacts) -> str:
-    """All that a binary depends on beside its source. CPUs of one name can differ, and variables steer their code."""
-    parts = [facts.hardware.name, facts.hardware.architecture, facts.hardware.driver]
-    if facts.hardware.kind == "cpu":
-        parts += sorted(
-            [*host_os.cpu_flags(), *(f"{k}={v}" for k, v in os.environ.items() if k.startswith("CL_CONFIG"))]
-        )
+    """Describe all that a binary depends on, apart from its source and options."""
+    hardware = facts.hardware
+    parts = [hardware.name, hardware.architecture, hardware.driver]
+    if hardware.kind == "cpu":
+        # CPUs of one name can differ in their features, and CL_CONFIG variables steer the CPU's compiler.
+        variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("CL_CONFIG")]
+        parts += sorted([*host_os.cpu_flags(), *variables])
     return " ".join(parts)
 
 
+def _build_error(device_name: str, entry: str, log: str) -> Error:
+    """Make a one-line error from the first error in a compiler's log. The others become a note."""
+    errors = [line for line in log.splitlines() if "error" in line.lower()]
+    cause = errors[0] if errors else "it gave no reason"
+    error = Error(f"the driver of {device_name} could not build the kernel {entry}: {cause}")
+    error.add_note("\n".join(errors[1:]))
+    return error
+
+
 class Compiler:
-    def __init__(self, folder: Path, limit: int = KEPT_BYTES) -> None:
+    """Builds programs, and caches up to `limit` bytes of their binaries in `folder`."""
+
+    def __init__(self, folder: Path, limit: int = MAX_CACHE_BYTES) -> None:
         self._disk_cache = DiskCache(folder, limit)
 
     def source(self, facts: DeviceFacts, kernels: Sequence[Kernel], divides_exactly: bool) -> Source:
+        """Generate the program for `kernels`. In the gpu family there must be exactly one."""
         options = program.build_options(facts, kernels[0], divides_exactly)
         if facts.hardware.family == "cpu":
-            return Source(program.tape_text(facts, kernels), "run_tape", options)
-        return Source(*program.launch_text(facts, *kernels), options)
+            return Source(program.tape_text(facts, kernels), program.TAPE_ENTRY, options)
+        text, entry = program.launch_text(facts, *kernels)
+        return Source(text, entry, options)
 
     def build(self, commands: Commands, facts: DeviceFacts, kernels: Sequence[Kernel]) -> Program:
+        """Load the program for `kernels` from the disk cache, or else compile it."""
         text, entry, options = self.source(facts, kernels, commands.divides_exactly)
-        key, numbers = (
-            digest(without_layout(text), options, target_of(facts)),
-            {kernel: n for n, kernel in enumerate(kernels)},
-        )
+        key = digest(without_layout(text), options, target_of(facts))
+        numbers = {kernel: number for number, kernel in enumerate(kernels)}
         if binary := self._disk_cache.get(key):
-            with contextlib.suppress(BuildFailure):  # the driver no longer takes it
+            # If the driver no longer accepts the binary, it is built again.
+            with contextlib.suppress(BuildFailure):
                 return Program(commands.load(binary, options), entry, numbers)
         try:
             built, binary = commands.compile(text, options)
-        except BuildFailure as log:
-            cause, *others = [line for line in str(log).splitlines() if "error" in line.lower()] or [
-                "it gave no reason"
-            ]
-            failure = Error(f"the driver of {facts.hardware.name} could not build the kernel {entry}: {cause}")
-            failure.add_note("\n".join(others))
-            raise failure from None
+        except BuildFailure as failure:
+            raise _build_error(facts.hardware.name, entry, str(failure)) from None
         self._disk_cache.put(key, binary)
         return Program(built, entry, numbers)
 
 
 class Programs:
-    """One device's."""
+    """One device's built programs, in a least-recently-used cache."""
 
     def __init__(self, compiler: Compiler, commands: Commands, facts: DeviceFacts) -> None:
-        self._compiler, self._commands, self._facts = compiler, commands, facts
+        self._compiler = compiler
+        self._commands = commands
+        self._facts = facts
         self._recent: OrderedDict[frozenset[Kernel], Program] = OrderedDict()
         self._lock = threading.RLock()
 
     def _build(self, kernels: Sequence[Kernel]) -> Program:
         return self._compiler.build(self._commands, self._facts, kernels)
 
-    def _keep(self, built: Program) -> Program:
-        self._recent[key := frozenset(built.numbers)] = built
+    def _remember(self, built: Program) -> Program:
+        key = frozenset(built.numbers)
+        self._recent[key] = built
         self._recent.move_to_end(key)
-        if len(self._recent) > _REMEMBERED_PROGRAMS:
+        if len(self._recent) > _MAX_PROGRAMS_IN_MEMORY:
             self._recent.popitem(last=False)
         return built
 
+    def _find(self, kernels: frozenset[Kernel]) -> Program | None:
+        if self._facts.hardware.family == "gpu":
+            return self._recent.get(kernels)
+        return next((self._recent[key] for key in reversed(self._recent) if kernels <= key), None)
+
     @synchronized
     def containing(self, kernels: Iterable[Kernel]) -> Program:
-        """A program with all of `kernels`: any number of them in the cpu family, one in the gpu family."""
-        ordered = list(dict.fromkeys(kernels))
-        key = wanted = frozenset(ordered)
-        if self._facts.hardware.family == "cpu":
-            key = next((key for key in reversed(self._recent) if wanted <= key), wanted)
-        return self._keep(self._recent.get(key) or self._build(ordered))
+        """Return a program with all of `kernels`, and build it if need be. The gpu family takes only one kernel."""
+        distinct = list(dict.fromkeys(kernels))
+        return self._remember(self._find(frozenset(distinct)) or self._build(distinct))
 
     @synchronized
     def prepare(self, kernels: Iterable[Kernel]) -> list[Program]:
-        """Build what `kernels` need now, so that the recordings that use some of them share one program."""
+        """Build all that `kernels` need now.
+
+        In the cpu family, later requests for some of them then share one program. A GPU builds several at a time.
+        """
         if self._facts.hardware.family == "cpu":
             return [self.containing(kernels)]
-        each = [[kernel] for kernel in dict.fromkeys(kernels)]
-        missing = [alone for alone in each if frozenset(alone) not in self._recent]
+        singles = [[kernel] for kernel in dict.fromkeys(kernels)]
+        missing = [single for single in singles if frozenset(single) not in self._recent]
         if self._facts.hardware.kind == "gpu" and len(missing) > 1:
             from concurrent.futures import ThreadPoolExecutor
 
-            with ThreadPoolExecutor(min(_MOST_BUILDERS, os.cpu_count() or 1)) as builders:
-                for built in builders.map(self._build, missing):
-                    self._keep(built)
-        return [self.containing(alone) for alone in each]
+            with ThreadPoolExecutor(min(_MAX_BUILD_THREADS, os.cpu_count() or 1)) as pool:
+                for built in pool.map(self._build, missing):
+                    self._remember(built)
+        return [self.containing(single) for single in singles]

@@ -1,7 +1,10 @@
-"""An open device: its in-order queue, its memory, and the work that is still running on it."""
+"""An open device: its in-order queue, its memory, and the work that is still running on it.
+
+The cpu family of kernels shares this process's address space, so its transfers are plain memory copies. The gpu family
+copies through the queue, even when tests run it on a CPU.
+"""
 
 import atexit
-import ctypes
 import threading
 import warnings
 import weakref
@@ -9,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,60 +29,81 @@ from sycl_backend.memory import Buffer, Place, footprint, format_bytes, pack, wr
 from sycl_backend.opencl_commands import OpenClCommands
 from sycl_backend.profile import Profile
 
+# Transfers pass through a pinned host buffer of this size.
 TRANSFER_BYTES = 8 << 20
 
 
 class _Allocation:
+    """Owns one block of unified shared memory (USM). The block counts as free once this object is collected."""
+
     def __init__(self, memory: Any) -> None:
         self.memory = memory
+        self.address = _address_of(memory)
+
+
+def _address_of(usm_memory: Any) -> int:
+    return int(usm_memory.__sycl_usm_array_interface__["data"][0])
 
 
 def _bytes_at(address: int, nbytes: int) -> np.ndarray:
-    return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
+    """View host memory as a writable array of bytes."""
+    interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _context_for(handle: Any) -> Any:
-    """The default one, in which dpnp's arrays live, unless another card shares it: oneDNN builds for them all."""
+def _create_queue(handle: Any, context: Any, profiling: bool, name: str) -> Any:
     from sycl_backend.runtime import dpctl
 
-    usual = handle.sycl_platform.default_context
-    return usual if usual.device_count == 1 else dpctl.SyclContext([handle])
+    properties = ("in_order", "enable_profiling") if profiling else "in_order"
+    try:
+        if context is None:
+            # dpnp's arrays live in the default context. But oneDNN builds its kernels for every device of a context,
+            # so a context that another card shares is not used.
+            default = handle.sycl_platform.default_context
+            context = default if default.device_count == 1 else dpctl.SyclContext([handle])
+        return dpctl.SyclQueue(context, handle, property=properties)
+    except (dpctl.SyclQueueCreationError, dpctl.SyclContextCreationError):
+        raise Error(f"the driver could not open {name}; restart it, or use -dev cpu") from None
 
 
 class Device:
-    guard_bytes = 0  # left free around each buffer, for a subclass that watches them
-    allows_tuning = True  # and heeds those that were made before
+    """An open CPU or GPU. Threads may share it, and get one from `open_device`."""
+
+    guard_bytes = 0
+    """So many bytes are left free around each buffer, for a subclass that checks them for stray writes."""
+    allows_tuning = True
+    """The tuner may try kernels on this device, and may apply what it found earlier."""
 
     def __init__(
         self,
         handle: Any,
         facts: DeviceFacts,
         compiler: Compiler,
-        cache_folder: Path | None,
-        context: Any,
+        cache_folder: Path | None = None,
+        context: Any = None,
         profile: Profile | None = None,
         chip: str | None = None,
     ) -> None:
-        """`handle` and `context` are dpctl's. With a `chip`, kernels come as SPIR-V made for it."""
-        from sycl_backend.runtime import dpctl
+        """Open the `dpctl.SyclDevice` `handle`, in the `dpctl.SyclContext` `context` if one is given.
+
+        A Level Zero context takes no source code. For one, `chip` names the GPU for which SPIR-V must be made.
+        """
         from sycl_backend.sycl_commands import SyclCommands
 
-        self.handle, self.facts, self.profile = handle, facts, profile
+        self.handle = handle
+        self.facts = facts
+        self.profile = profile
         self._cache_folder = cache_folder
-        properties = ("in_order", "enable_profiling") if profile else "in_order"
-        try:
-            self.queue = dpctl.SyclQueue(context or _context_for(handle), handle, property=properties)
-        except (dpctl.SyclQueueCreationError, dpctl.SyclContextCreationError):
-            raise Error(f"the driver could not open {facts.hardware.name}; restart it, or use -dev cpu") from None
-        self.commands: Commands = (
-            SyclCommands(self.queue, facts.hardware.name, chip)
-            if chip
-            else OpenClCommands(self.queue, facts.hardware.name)
-        )
+        name = facts.hardware.name
+        self.queue = _create_queue(handle, context, profile is not None, name)
+        self.commands: Commands = SyclCommands(self.queue, name, chip) if chip else OpenClCommands(self.queue, name)
         self.programs = Programs(compiler, self.commands, facts)
-        self.lock = self._lock = threading.RLock()  # for each use of the queue, so that threads may share it
+        self.lock = threading.RLock()
+        """This must be held for each use of the queue."""
+        self._lock = self.lock  # `synchronized` looks for this name.
         self.allocated_bytes = 0
-        self.failures: dict[str, str] = {}  # variants that failed in use, each with its cause
+        self.failures: dict[str, str] = {}
+        """This maps each kernel variant that failed in this process to the cause."""
         self._running: deque[tuple[Event, object]] = deque()
         atexit.register(self.queue.wait)
 
@@ -88,158 +113,184 @@ class Device:
 
     @property
     def cache_folder(self) -> Path:
+        """The folder under which the tuner keeps its results."""
         return self._cache_folder or host_os.cache_folder()
 
     def record_failure(self, variant: str, cause: str) -> None:
-        """For the rest of this process."""
+        """Note that a oneDNN variant failed, so that it is avoided for the rest of this process, and warn once."""
         if variant not in self.failures:
             self.failures[variant] = cause
-            warnings.warn(
-                f"on {self.facts.hardware.name}, {variant} gives way to our own kernel: {cause}", stacklevel=2
-            )
+            warnings.warn(f"on {self.hardware.name}, {variant} gives way to our own kernel: {cause}", stacklevel=2)
 
     def free_bytes(self) -> int:
-        free = self.facts.hardware.memory_bytes - self.allocated_bytes
-        if self.facts.hardware.discrete:
-            return max(0, free - host_os.vram_used_by_others(self.facts.hardware.pci_address))
+        free = self.hardware.memory_bytes - self.allocated_bytes
+        if self.hardware.discrete:
+            return max(0, free - host_os.vram_used_by_others(self.hardware.pci_address))
         return min(free, host_os.available_memory())
 
     def out_of_memory(self, nbytes: int, free: int, purpose: str, remedy: str = "") -> OutOfMemory:
-        needs = f"{purpose} needs {format_bytes(nbytes)}, and {self.facts.hardware.name} has {format_bytes(free)} free"
-        return OutOfMemory(f"not enough memory: {needs}{remedy and '; ' + remedy}")
+        """Make the error that says that `purpose` needs `nbytes`, where only `free` bytes are left."""
+        message = (
+            f"not enough memory: {purpose} needs {format_bytes(nbytes)}, "
+            f"and {self.hardware.name} has {format_bytes(free)} free"
+        )
+        return OutOfMemory(f"{message}; {remedy}" if remedy else message)
 
     def require_memory(self, nbytes: int, purpose: str, remedy: str = "") -> None:
-        if nbytes > (free := self.free_bytes()):
+        """Raise `OutOfMemory` unless `nbytes` are free."""
+        free = self.free_bytes()
+        if nbytes > free:
             raise self.out_of_memory(nbytes, free, purpose, remedy)
 
     @synchronized
     def allocate(self, buffers: Sequence[Buffer], purpose: str = "this operation") -> None:
-        """Back `buffers` with as few allocations as the device's limit allows."""
-        limit = self.facts.hardware.max_allocation_bytes
-        if (largest := max((footprint([buffer]) for buffer in buffers), default=0)) > limit:
+        """Give each of `buffers` an address, with as few allocations as the device's limit allows."""
+        limit = self.hardware.max_allocation_bytes
+        largest = max((footprint([buffer]) for buffer in buffers), default=0)
+        if largest > limit:
             raise OutOfMemory(
-                f"{purpose} needs {format_bytes(largest)} in one piece, and {self.facts.hardware.name} allocates at most "
+                f"{purpose} needs {format_bytes(largest)} in one piece, and {self.hardware.name} allocates at most "
                 f"{format_bytes(limit)}; use a smaller batch or workspace"
             )
-        if (total := footprint(buffers)) > host_os.HUGE_PAGE:
+        total = footprint(buffers)
+        # A small allocation is not worth asking the system how much memory is free.
+        if total > host_os.HUGE_PAGE:
             self.require_memory(total, purpose)
         for size, members in pack(buffers, limit, self.guard_bytes):
             allocation = self._allocate(size, purpose)
             for buffer, offset in members:
-                buffer.allocation, buffer.address = allocation, allocation.memory._pointer + offset
+                buffer.allocation = allocation
+                buffer.address = allocation.address + offset
 
     def _allocate(self, size: int, purpose: str) -> _Allocation:
         from sycl_backend.runtime import dpctl
 
         try:
-            memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=128)
+            allocation = _Allocation(dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=128))
         except dpctl.memory.USMAllocationError:
-            raise OutOfMemory(
-                f"not enough memory: {self.facts.hardware.name} refused {format_bytes(size)} for {purpose}"
-            ) from None
-        if self.facts.hardware.kind == "cpu" and size >= 2 * host_os.HUGE_PAGE:
-            lead = -memory._pointer % host_os.HUGE_PAGE
-            host_os.advise_huge_pages(memory._pointer + lead, size - lead)
-        allocation = _Allocation(memory)
-        self._count(size)
-        weakref.finalize(allocation, self._count, -size)
+            refusal = f"{self.hardware.name} refused {format_bytes(size)} for {purpose}"
+            raise OutOfMemory(f"not enough memory: {refusal}") from None
+        if self.hardware.kind == "cpu" and size >= 2 * host_os.HUGE_PAGE:
+            padding = -allocation.address % host_os.HUGE_PAGE
+            host_os.advise_huge_pages(allocation.address + padding, size - padding)
+        self._count_bytes(size)
+        weakref.finalize(allocation, self._count_bytes, -size)
         return allocation
 
-    def _count(self, nbytes: int) -> None:
+    def _count_bytes(self, nbytes: int) -> None:
         self.allocated_bytes += nbytes
 
     def buffer(self, nbytes: int) -> Buffer:
+        """Allocate one buffer. Its memory is freed when nothing refers to it any more."""
         buffer = Buffer(nbytes)
         self.allocate([buffer])
         return buffer
 
     def upload(self, array: np.ndarray) -> Buffer:
+        """Allocate a buffer, and copy `array` into it."""
         buffer = self.buffer(array.nbytes)
         self.write(buffer, array)
         return buffer
 
     def _host_view(self, place: Place, nbytes: int) -> np.ndarray:
-        """A CPU device's memory is this process's own. Copying it here saves the queue's 50 us a transfer."""
+        """Wait for queued work, and view a CPU device's memory directly. That saves the queue's 50 us a transfer."""
         self.wait()
         return _bytes_at(place.at(0).address, nbytes)
 
     @cached_property
-    def _transit(self) -> Buffer:
+    def _pinned(self) -> Buffer:
         """Host memory that the driver knows. It would have to pin any other, such as a mapped file, for each copy."""
         from sycl_backend.runtime import dpctl
 
         try:
             memory = dpctl.memory.MemoryUSMHost(TRANSFER_BYTES, queue=self.queue)
         except dpctl.memory.USMAllocationError:
-            raise OutOfMemory(f"not enough memory on the host for transfers to {self.facts.hardware.name}") from None
-        return wrap_memory(memory._pointer, TRANSFER_BYTES, memory)
+            raise OutOfMemory(f"not enough memory on the host for transfers to {self.hardware.name}") from None
+        return wrap_memory(_address_of(memory), TRANSFER_BYTES, memory)
 
-    def _pieces(self, array: np.ndarray, place: Place) -> Iterator[tuple[np.ndarray, np.ndarray, Place]]:
-        """Each piece of `array`, the transit memory of its size, and its place on the device."""
+    def _transfer_chunks(self, array: np.ndarray, place: Place) -> Iterator[tuple[np.ndarray, np.ndarray, Place]]:
+        """Yield each chunk of the byte array `array`, pinned memory of its size, and its place on the device."""
         for first in range(0, array.size, TRANSFER_BYTES):
-            piece = array[first : first + TRANSFER_BYTES]
-            yield piece, _bytes_at(self._transit.address, piece.size), place.at(first)
+            chunk = array[first : first + TRANSFER_BYTES]
+            yield chunk, _bytes_at(self._pinned.address, chunk.size), place.at(first)
 
     @synchronized
     def write(self, place: Place, array: np.ndarray) -> None:
-        """Copy `array` in, after all queued work. It returns when done, so the caller may overwrite the array."""
+        """Copy `array` to the device, after all queued work. The caller may overwrite the array once this returns."""
         source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if self.facts.hardware.family == "cpu":
+        if self.hardware.family == "cpu":
             self._host_view(place, source.size)[:] = source
             return
-        for piece, transit, target in self._pieces(source, place):
-            transit[:] = piece
-            self._transfer(target, self._transit, piece.size)
+        for chunk, pinned, target in self._transfer_chunks(source, place):
+            pinned[:] = chunk
+            self._copy_and_wait(target, self._pinned, chunk.size)
 
     @synchronized
     def stage(self, array: np.ndarray, staging: Buffer) -> Buffer:
-        """Memory from which the next launch can read `array`, which must not change until then. A CPU needs no copy."""
-        if self.facts.hardware.family != "cpu":
+        """Return a buffer from which the next launch can read `array`, which must not change until then.
+
+        A GPU gets a copy in `staging`. A CPU reads the array where it is.
+        """
+        if self.hardware.family != "cpu":
             self.write(staging, array)
             return staging
-        self.wait()  # so that lent arrays do not pile up
+        # Waiting releases the arrays that were staged before, so that they do not pile up.
+        self.wait()
         source = np.ascontiguousarray(array)
         return wrap_memory(source.ctypes.data, source.nbytes, source)
 
     @synchronized
     def read_into(self, array: np.ndarray, place: Place) -> None:
-        """Fill the contiguous `array`, after all queued work."""
+        """Fill the contiguous `array` from the device, after all queued work."""
         target = array.reshape(-1).view(np.uint8)
-        if self.facts.hardware.family == "cpu":
+        if self.hardware.family == "cpu":
             target[:] = self._host_view(place, target.size)
             return
-        for piece, transit, source in self._pieces(target, place):
-            transit[:] = 0  # a driver that executes nothing then gives zeros, and not the last upload
-            self._transfer(self._transit, source, piece.size)
-            piece[:] = transit
+        for chunk, pinned, source in self._transfer_chunks(target, place):
+            # A driver that executes nothing then gives zeros, and not the last upload.
+            pinned[:] = 0
+            self._copy_and_wait(self._pinned, source, chunk.size)
+            chunk[:] = pinned
 
-    def _transfer(self, target: Place, source: Place, nbytes: int) -> None:
+    def _copy_and_wait(self, target: Place, source: Place, nbytes: int) -> None:
         try:
             self.copy(target, source, nbytes)
-        finally:  # even when interrupted, since the next transfer writes over the transit memory
+        finally:
+            # Wait even after Ctrl-C, since the next transfer overwrites the pinned memory.
             self.wait()
 
     def read(self, place: Place, shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
+        """Copy from the device into a new array, after all queued work."""
         array = np.empty(shape, dtype)
         self.read_into(array, place)
         return array
 
     @synchronized
     def copy(self, target: Place, source: Place, nbytes: int) -> None:
-        if self.facts.hardware.family == "cpu":
-            return self.write(target, self._host_view(source, nbytes))
-        self.retain(self.commands.copy(target.at(0), source.at(0), nbytes), (target, source))
+        """Copy within the device, after all queued work. The copy may still be running when this returns."""
+        if self.hardware.family == "cpu":
+            self.write(target, self._host_view(source, nbytes))
+            return
+        event = self.commands.copy(target.at(0), source.at(0), nbytes)
+        self.retain(event, (target, source))
 
     @synchronized
     def retain(self, event: Event, owner: object) -> None:
-        """Keep `owner`, and so all memory that it refers to, until `event` is complete."""
+        """Keep `owner` alive, and so all memory that it refers to, until `event` is complete."""
         self._running.append((event, owner))
-        while len(self._running) > 1 and self._running[0][0].is_complete():
+        while len(self._running) > 1:
+            oldest_event, _ = self._running[0]
+            if not oldest_event.is_complete():
+                break
             self._running.popleft()
 
     @synchronized
     def wait(self) -> None:
-        if self._running:
-            self.commands.finish()
-            while self._running:
-                self._running.popleft()[0].wait()  # it has ended, but may have failed
+        """Wait for all queued work, and raise if any of it failed."""
+        if not self._running:
+            return
+        self.commands.finish()
+        while self._running:
+            event, _ = self._running.popleft()
+            # The command has ended, but only its event tells whether it failed.
+            event.wait()

@@ -1,4 +1,4 @@
-"""A device's facts, the kernels that it can run, and its rank among the others."""
+"""Reads a device's facts from its driver, lists the sets of kernels that it can run, and ranks it among the others."""
 
 import os
 from dataclasses import dataclass
@@ -11,114 +11,171 @@ from sycl_backend.facts import DeviceFacts
 from sycl_backend.generations import decode_version, fused_head_size, gpu_architecture, gpu_facts
 from sycl_backend.hardware import Hardware, InstructionSet
 
-_WORTHWHILE_ENGINES = 80  # an integrated GPU with fewer, and no XMX, has less arithmetic than the CPU beside it
+# An integrated GPU with fewer vector engines, and no XMX matrix unit, has less arithmetic than the CPU beside it.
+_MIN_USEFUL_VECTOR_ENGINES = 80
+
+# These are CPU features, as /proc/cpuinfo names them.
 _AVX2_FLAGS = {"avx2", "fma", "f16c"}
 _AVX512_FLAGS = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_AVX512_VNNI_FLAGS = {*_AVX512_FLAGS, "avx512_vnni"}
 _AMX_FLAGS = {"amx_tile", "amx_int8", "amx_bf16"}
+
+# These are values of CL_CONFIG_CPU_TARGET_ARCH, with which the user can make the compiler target an older CPU.
 _AMX_TARGETS = {"sapphirerapids", "graniterapids"}
 _AVX512_VNNI_TARGETS = {"cascadelake", "icelake-client", "icelake-server", *_AMX_TARGETS}
-# No CPU of their kind has run these yet, so they run only when they are named.
+_AVX2_TARGETS = {"core-avx2", "skx", *_AVX512_VNNI_TARGETS}
+
+# No CPU of their kind has run these kernels yet, so they run only when SYCLAMA_KERNELS names them.
 OPT_IN: set[InstructionSet] = {"avx-vnni", "amx"}
+
+# SYCLAMA_KERNELS also accepts these other spellings.
+_KERNEL_ALIASES = {"amx-twin": "amx-emulated"}
 
 
 @dataclass(frozen=True)
 class DiscoveredDevice:
-    label: str  # SYCL0, SYCL1, ..., best first
+    """A device that can be opened. Labels are SYCL0, SYCL1 and so on, best first. `handle` is a `dpctl.SyclDevice`."""
+
+    label: str
     facts: DeviceFacts
-    handle: Any  # a dpctl device
+    handle: Any
 
 
 def instruction_sets(flags: frozenset[str], target: str) -> list[InstructionSet]:
-    """The kernel variants that run, best last. An intrinsic that the compiler's target lacks aborts the process."""
-    native = target in ("", "auto")
-    sets: list[InstructionSet] = ["plain"]
-    if flags >= _AVX2_FLAGS and (native or target in {"core-avx2", "skx", *_AVX512_VNNI_TARGETS}):
-        sets.append("avx2")
-        has_wide = flags >= _AVX512_FLAGS | {"avx512_vnni"} and (native or target in _AVX512_VNNI_TARGETS)
-        if not has_wide and flags >= _AVX512_FLAGS and (native or target == "skx"):
-            sets.append("avx512")
-        if has_wide or ("avx_vnni" in flags and native):  # AVX-512 has the same products at half its width
-            sets.append("avx-vnni")
-        if has_wide:
-            sets.append("avx512-vnni")
-        if has_wide and flags >= _AMX_FLAGS and (native or target in _AMX_TARGETS):
+    """List the instruction sets that both the CPU's `flags` and the compiler's `target` allow, best last.
+
+    The target matters because an intrinsic that it lacks aborts the process.
+    """
+    is_native = target in ("", "auto")
+    if not (flags >= _AVX2_FLAGS and (is_native or target in _AVX2_TARGETS)):
+        return ["plain"]
+    sets: list[InstructionSet] = ["plain", "avx2"]
+    if flags >= _AVX512_VNNI_FLAGS and (is_native or target in _AVX512_VNNI_TARGETS):
+        # AVX-512 has AVX-VNNI's products too, at half its width.
+        sets += ["avx-vnni", "avx512-vnni"]
+        if flags >= _AMX_FLAGS and (is_native or target in _AMX_TARGETS):
             sets.append("amx")
+        return sets
+    if flags >= _AVX512_FLAGS and (is_native or target == "skx"):
+        sets.append("avx512")
+    if "avx_vnni" in flags and is_native:
+        sets.append("avx-vnni")
     return sets
 
 
 def host_instruction_sets() -> list[InstructionSet]:
+    """List the instruction sets that this process can use, best last."""
     sets = instruction_sets(host_os.cpu_flags(), os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""))
     return [isa for isa in sets if isa != "amx" or host_os.permit_tiles()]
 
 
+def _cpu_family_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
+    """Describe a CPU once for each instruction set. The name "cpu" stands for the best one that is not opt-in."""
+    base = facts.with_hardware(family="cpu", xmx=False, amx=False, block_2d=False).with_overrides(only_variant=None)
+    variants: dict[str, DeviceFacts] = {}
+    for isa in host_instruction_sets():
+        variants[isa] = base.with_hardware(
+            isa=isa,
+            lanes=16 if isa in ("avx512", "avx512-vnni", "amx") else 8,
+            amx=isa == "amx",
+            winograd=isa == "avx512-vnni" and host_os.is_amd(),
+        )
+        if isa not in OPT_IN:
+            variants["cpu"] = variants[isa]
+    without_amx = variants.get("avx512-vnni", variants["plain"])
+    variants["amx-emulated"] = without_amx.with_hardware(lanes=16, amx=True, winograd=False)
+    return variants
+
+
 def kernel_variants(facts: DeviceFacts) -> dict[str, DeviceFacts]:
-    """What SYCLAMA_KERNELS may name on this device."""
-    gpu, variants = facts, dict[str, DeviceFacts]()
+    """Map each value that SYCLAMA_KERNELS may have on this device to the facts that select those kernels."""
+    variants: dict[str, DeviceFacts] = {}
+    gpu = facts
     if facts.hardware.kind == "cpu":
-        own = facts.with_hardware(family="cpu", xmx=False, amx=False, block_2d=False).with_overrides(only_variant=None)
-        for isa in host_instruction_sets():
-            lanes, winograd = (
-                16 if isa in ("avx512", "avx512-vnni", "amx") else 8,
-                isa == "avx512-vnni" and host_os.is_amd(),
-            )
-            variants[isa] = own.with_hardware(isa=isa, lanes=lanes, amx=isa == "amx", winograd=winograd)
-            if isa not in OPT_IN:
-                variants["cpu"] = variants[isa]
-        variants["amx-emulated"] = variants.get("avx512-vnni", variants["plain"]).with_hardware(
-            lanes=16, amx=True, winograd=False
-        )
+        variants = _cpu_family_variants(facts)
+        # A CPU can run the GPU kernels too, as Battlemage would (16 lanes) or as Alchemist would (8 lanes).
         gpu = facts.with_hardware(
-            amx=False, winograd=False, family="gpu", isa="plain", lanes=16, xmx=True, block_2d=True
+            family="gpu", isa="plain", amx=False, winograd=False, lanes=16, xmx=True, block_2d=True
         )
-        variants |= {"gpu-16": gpu, "gpu-8": gpu.with_hardware(lanes=8, block_2d=False)}
-    no_xmx = variants.get("gpu-8", gpu).with_hardware(xmx=False)
-    return variants | {"gpu": gpu, "gpu-no-xmx": no_xmx, "gpu-plain": gpu.with_overrides(only_variant="")}
+        variants["gpu-16"] = gpu
+        variants["gpu-8"] = gpu.with_hardware(lanes=8, block_2d=False)
+    variants["gpu"] = gpu
+    variants["gpu-no-xmx"] = variants.get("gpu-8", gpu).with_hardware(xmx=False)
+    variants["gpu-plain"] = gpu.with_overrides(only_variant="")
+    return variants
 
 
 def with_kernels(facts: DeviceFacts, kernels: str) -> DeviceFacts:
-    kernels = kernels.replace("amx-twin", "amx-emulated")
-    if kernels not in (variants := kernel_variants(facts)):
-        raise Error(
-            f"{facts.hardware.name} cannot run the '{kernels}' kernels; SYCLAMA_KERNELS may be {', '.join(variants)}"
-        )
-    return variants[kernels]
+    """Change `facts` so that they select the kernels named by `kernels`, a value of SYCLAMA_KERNELS."""
+    variants = kernel_variants(facts)
+    name = _KERNEL_ALIASES.get(kernels, kernels)
+    if name not in variants:
+        choices = ", ".join(variants)
+        raise Error(f"{facts.hardware.name} cannot run the '{kernels}' kernels; SYCLAMA_KERNELS may be {choices}")
+    return variants[name]
 
 
-def read_facts(device: Any) -> DeviceFacts:
-    name, units, memory = device.name.strip(), device.max_compute_units, device.global_mem_size
-    if device.is_cpu:
-        cores = min(units, host_os.usable_cores())
-        facts = DeviceFacts(Hardware(name, "cpu", "cpu", "x86-64", cores, memory, device.max_mem_alloc_size))
-        return with_kernels(facts.with_hardware(driver=device.driver_version, runtime_threads=units), "cpu")
-    architecture = gpu_architecture(*decode_version(opencl.ip_version(device)))
-    facts = gpu_facts(name, architecture, units, memory, discrete=not opencl.shares_host_memory(device))
-    # The driver knows better than the generation: Arrow Lake has XMX and Meteor Lake has not.
-    xmx = "cl_intel_subgroup_matrix_multiply_accumulate" in opencl.extensions(device)
-    return facts.with_hardware(
-        max_allocation_bytes=min(facts.hardware.max_allocation_bytes, device.max_mem_alloc_size),
-        driver=device.driver_version,
-        pci_address=opencl.pci_address(device),
+def _read_cpu_facts(handle: Any) -> DeviceFacts:
+    hardware = Hardware(
+        name=handle.name.strip(),
+        kind="cpu",
+        family="cpu",
+        architecture="x86-64",
+        compute_units=min(handle.max_compute_units, host_os.usable_cores()),
+        memory_bytes=handle.global_mem_size,
+        max_allocation_bytes=handle.max_mem_alloc_size,
+        driver=handle.driver_version,
+        runtime_threads=handle.max_compute_units,
+    )
+    return with_kernels(DeviceFacts(hardware), "cpu")
+
+
+def _read_gpu_facts(handle: Any) -> DeviceFacts:
+    architecture = gpu_architecture(*decode_version(opencl.ip_version(handle)))
+    discrete = not opencl.shares_host_memory(handle)
+    typical = gpu_facts(handle.name.strip(), architecture, handle.max_compute_units, handle.global_mem_size, discrete)
+    # The driver knows better than the generation does: Arrow Lake has XMX, and Meteor Lake has not.
+    extensions = opencl.extensions(handle)
+    xmx = "cl_intel_subgroup_matrix_multiply_accumulate" in extensions
+    return typical.with_hardware(
+        max_allocation_bytes=min(typical.hardware.max_allocation_bytes, handle.max_mem_alloc_size),
+        driver=handle.driver_version,
+        pci_address=opencl.pci_address(handle),
         xmx=xmx,
-        fused_head_size=fused_head_size(architecture, xmx, device.driver_version),
-        block_2d="cl_intel_subgroup_2d_block_io" in opencl.extensions(device),
-        lanes=min(device.sub_group_sizes),
+        fused_head_size=fused_head_size(architecture, xmx, handle.driver_version),
+        block_2d="cl_intel_subgroup_2d_block_io" in extensions,
+        lanes=min(handle.sub_group_sizes),
     )
 
 
-def as_asked(facts: DeviceFacts) -> DeviceFacts:
-    """With the kernels that the environment names."""
-    kernels, matmul = (os.environ.get(f"SYCLAMA_{name}", "").strip().lower() for name in ("KERNELS", "MATMUL"))
-    if matmul not in ("", "auto", "onednn", "own"):
+def read_facts(handle: Any) -> DeviceFacts:
+    """Ask the driver about a `dpctl.SyclDevice`."""
+    return _read_cpu_facts(handle) if handle.is_cpu else _read_gpu_facts(handle)
+
+
+def with_environment(facts: DeviceFacts) -> DeviceFacts:
+    """Apply SYCLAMA_KERNELS and SYCLAMA_MATMUL to `facts`."""
+    kernels = os.environ.get("SYCLAMA_KERNELS", "").strip().lower()
+    matmul = os.environ.get("SYCLAMA_MATMUL", "").strip().lower() or "auto"
+    if matmul not in ("auto", "onednn", "own"):
         raise Error(f"SYCLAMA_MATMUL is {matmul!r}, and may be auto, onednn or own")
-    facts = with_kernels(facts, kernels) if kernels else facts
-    return facts if matmul in ("", "auto") else facts.with_overrides(matmul=matmul)
+    if kernels:
+        facts = with_kernels(facts, kernels)
+    if matmul != "auto":
+        facts = facts.with_overrides(matmul=matmul)
+    return facts
 
 
 def preference(facts: DeviceFacts) -> tuple[int, int]:
-    """Cards come first, the largest before the others, and a weak integrated GPU last."""
-    if facts.hardware.kind == "cpu":
+    """Return a sort key. The order is discrete GPUs (largest first), strong integrated GPUs, the CPU, weak GPUs."""
+    hardware = facts.hardware
+    if hardware.kind == "cpu":
         return 2, 0
-    strong = facts.hardware.xmx or (
-        facts.hardware.architecture != "unknown" and facts.hardware.compute_units >= _WORTHWHILE_ENGINES
-    )
-    return 0 if facts.hardware.discrete else 1 if strong else 3, -facts.hardware.memory_bytes
+    has_many_engines = hardware.architecture != "unknown" and hardware.compute_units >= _MIN_USEFUL_VECTOR_ENGINES
+    if hardware.discrete:
+        rank = 0
+    elif hardware.xmx or has_many_engines:
+        rank = 1
+    else:
+        rank = 3
+    return rank, -hardware.memory_bytes

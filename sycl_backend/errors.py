@@ -1,4 +1,4 @@
-"""The exception that every mistake a user can make derives from, and the kinds that callers tell apart."""
+"""The base class of every error that is shown to the user as one line, and the kinds that callers tell apart."""
 
 
 class Error(Exception):
@@ -6,8 +6,8 @@ class Error(Exception):
 
 
 class OutOfMemory(Error):
-    """Memory ran out. That may pass, so it says nothing about a kernel."""
+    """Memory ran out. That may be temporary, so the tuner does not hold it against a kernel."""
 
 
 class DeviceFault(Error):
-    """The device was reset or lost, and what it holds can no longer be trusted."""
+    """The device was reset or lost, and its memory can no longer be trusted."""

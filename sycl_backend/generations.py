@@ -1,4 +1,4 @@
-"""What sets Intel's GPU generations apart, and the cards that can be planned for by name."""
+"""What sets Intel's GPU generations apart, and the cards that `syclama plan` knows by name."""
 
 import re
 from typing import NamedTuple
@@ -6,53 +6,69 @@ from typing import NamedTuple
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.hardware import Hardware
 
-# Some drivers report more, but kernels built with default options address 4 GiB of one allocation.
+# Some drivers report more, but kernels built with default options address only 4 GiB of one allocation.
 MAX_ALLOCATION_BYTES = (4 << 30) - (1 << 20)
 
 
 class Generation(NamedTuple):
-    sub_group: int  # the narrowest, which XMX needs
+    """The traits that all GPUs of one architecture share."""
+
+    sub_group: int
+    """The narrowest sub-group size, which is the one that the matrix unit needs."""
     xmx: bool
-    # Drivers reset a GPU whose kernel does not yield for about 0.6 s. At a tenth of a vector engine's peak, this much
-    # attention takes it 0.15 s at the most.
-    flops_a_call_and_unit: int
-    unfused_head_sizes: tuple[int, ...] = ()  # those for which llama.cpp avoids oneDNN's fused kernel
+    """Whether it has XMX, Intel's matrix unit."""
+    max_flops_per_unit: int
+    """One attention launch may do this much work for each vector engine.
+
+    Drivers reset a GPU whose kernel does not yield for about 0.6 s. At a tenth of the engine's peak, this much takes
+    0.15 s at the most.
+    """
+    unfused_head_sizes: tuple[int, ...] = ()
+    """For these head sizes, llama.cpp avoids oneDNN's fused attention kernel."""
 
 
 GENERATIONS = {
-    "xe-lp": Generation(8, False, 1 << 28),
-    "xe-lpg": Generation(8, False, 1 << 28),
-    "alchemist": Generation(8, True, 1 << 29, (64,)),
-    "ponte-vecchio": Generation(16, True, 1 << 31),
-    "battlemage": Generation(16, True, 1 << 31),
-    "xe2": Generation(16, True, 1 << 31),
-    "xe3": Generation(16, True, 1 << 31),
-    "unknown": Generation(8, False, 1 << 28),
+    "xe-lp": Generation(sub_group=8, xmx=False, max_flops_per_unit=1 << 28),
+    "xe-lpg": Generation(sub_group=8, xmx=False, max_flops_per_unit=1 << 28),
+    "alchemist": Generation(sub_group=8, xmx=True, max_flops_per_unit=1 << 29, unfused_head_sizes=(64,)),
+    "ponte-vecchio": Generation(sub_group=16, xmx=True, max_flops_per_unit=1 << 31),
+    "battlemage": Generation(sub_group=16, xmx=True, max_flops_per_unit=1 << 31),
+    "xe2": Generation(sub_group=16, xmx=True, max_flops_per_unit=1 << 31),
+    "xe3": Generation(sub_group=16, xmx=True, max_flops_per_unit=1 << 31),
+    "unknown": Generation(sub_group=8, xmx=False, max_flops_per_unit=1 << 28),
 }
 
 
 def decode_version(version: int) -> tuple[int, int]:
-    """The architecture and release in CL_DEVICE_IP_VERSION_INTEL, such as (20, 1) for the B580."""
+    """Split CL_DEVICE_IP_VERSION_INTEL into its major and release numbers, such as (20, 1) for the B580."""
     if version >> 22:
         return version >> 22, version >> 14 & 0xFF
-    # Drivers up to 2022 give a byte each to the generation, a family of its own numbering, and "discrete".
-    major, family, discrete = version >> 16, version >> 8 & 0xFF, version & 0xFF
-    return major, {7: 55 if discrete else 70, 8: 60}.get(family, 0)
+    # Drivers up to 2022 give one byte each to the major number, a family in their own numbering, and "discrete".
+    major = version >> 16
+    family = version >> 8 & 0xFF
+    discrete = version & 0xFF
+    release_by_family = {7: 55 if discrete else 70, 8: 60}
+    return major, release_by_family.get(family, 0)
 
 
 def gpu_architecture(major: int, release: int) -> str:
+    """Return the key of `GENERATIONS` for an IP version."""
     if major == 12:
-        generations = ((55, "xe-lp"), (60, "alchemist"), (70, "ponte-vecchio"))
-        return next((name for limit, name in generations if release < limit), "xe-lpg")
+        if release < 55:
+            return "xe-lp"
+        if release < 60:
+            return "alchemist"
+        return "ponte-vecchio" if release < 70 else "xe-lpg"
     if major == 20:
         return "battlemage" if release < 4 else "xe2"
     return "xe3" if major >= 30 else "unknown"
 
 
 def fused_head_size(architecture: str, xmx: bool, driver: str = "") -> int:
-    """oneDNN's fused attention is made of micro-kernels, which drivers are only sure to take from 24.22 on."""
-    release = re.match(r"(\d\d)\.(\d+)\.\d+$", driver)
-    if release and (int(release[1]), int(release[2])) < (24, 22):
+    """Return the largest head size for which oneDNN has a fused attention kernel, or 0 if it has none."""
+    # That kernel is made of micro-kernels, which drivers are only sure to accept from version 24.22 on.
+    version = re.match(r"(\d\d)\.(\d+)\.\d+$", driver)
+    if version and (int(version[1]), int(version[2])) < (24, 22):
         return 0
     if not xmx:
         return 256 if architecture == "xe-lpg" else 0
@@ -60,7 +76,7 @@ def fused_head_size(architecture: str, xmx: bool, driver: str = "") -> int:
 
 
 def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: int, discrete: bool) -> DeviceFacts:
-    """A GPU as its generation has it. `compute_units` counts vector engines."""
+    """Describe a GPU that is typical of its generation. `compute_units` counts vector engines."""
     generation = GENERATIONS[architecture]
     hardware = Hardware(
         name=name,
@@ -74,7 +90,7 @@ def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: in
         xmx=generation.xmx,
         block_2d=generation.sub_group == 16,
         lanes=generation.sub_group,
-        max_flops_per_launch=compute_units * generation.flops_a_call_and_unit,
+        max_flops_per_launch=compute_units * generation.max_flops_per_unit,
         fused_head_size=fused_head_size(architecture, generation.xmx),
         unfused_head_sizes=generation.unfused_head_sizes,
     )
@@ -87,9 +103,9 @@ def _card(name: str, architecture: str, compute_units: int, gib: int) -> DeviceF
 
 
 CARDS = {
-    "a770": _card("A770", "alchemist", 512, 16),
-    "b580": _card("B580", "battlemage", 160, 12),
-    "b50": _card("Pro B50", "battlemage", 128, 16),
-    "b60": _card("Pro B60", "battlemage", 160, 24),
-    "b70": _card("Pro B70", "battlemage", 256, 32),
+    "a770": _card("A770", "alchemist", compute_units=512, gib=16),
+    "b580": _card("B580", "battlemage", compute_units=160, gib=12),
+    "b50": _card("Pro B50", "battlemage", compute_units=128, gib=16),
+    "b60": _card("Pro B60", "battlemage", compute_units=160, gib=24),
+    "b70": _card("Pro B70", "battlemage", compute_units=256, gib=32),
 }

@@ -1,37 +1,46 @@
-"""The gpu family's way to run launches: one after another, with their arguments set once."""
+"""Runs a list of launches of GPU kernels, each as one OpenCL launch. tape.py does the same job for CPU kernels."""
 
-import ctypes
 from collections.abc import Sequence
-from typing import Any
 
-from sycl_backend.command_graph import Launch
-from sycl_backend.commands import Event, Invocation
+from sycl_backend.command_graph import Argument, Launch
+from sycl_backend.commands import Event, Invocation, Scalar, Value
 from sycl_backend.device import Device
-from sycl_backend.memory import round_up
+from sycl_backend.memory import Pointer, round_up
 from sycl_backend.program import TASKS_IN_GROUP
+from sycl_backend.source import Parameter
 
-_SCALARS: dict[str, Any] = {"int": ctypes.c_int32, "long": ctypes.c_int64, "float": ctypes.c_float}
+
+def _value(parameter: Parameter, argument: Argument) -> Value:
+    if not parameter.is_pointer:
+        return Scalar(parameter.declaration, argument)
+    assert argument is None or isinstance(argument, Pointer), f"{parameter.name} must be a pointer"
+    return argument
 
 
 def _invocation(device: Device, launch: Launch) -> Invocation:
-    kernel, given = launch.kernel, launch.arguments
-    built, entry, _ = device.programs.containing([kernel])
-    values = [given[p.name] if p.is_pointer else _SCALARS[p.declaration](given[p.name]) for p in kernel.parameters]
+    kernel = launch.kernel
+    program = device.programs.containing([kernel])
+    values = [_value(parameter, launch.arguments[parameter.name]) for parameter in kernel.parameters]
     if kernel.group_size is not None:
-        return Invocation(built, entry, values, launch.tasks * kernel.group_size, kernel.group_size)
+        return Invocation(program.built, program.entry, values, launch.tasks * kernel.group_size, kernel.group_size)
+    # A TASK kernel gets one work-item for each task. Its entry point takes their number, to idle the spare ones.
     work_items = round_up(launch.tasks, TASKS_IN_GROUP)
-    return Invocation(built, entry, [ctypes.c_int32(launch.tasks), *values], work_items, TASKS_IN_GROUP)
+    return Invocation(program.built, program.entry, [Scalar("int", launch.tasks), *values], work_items, TASKS_IN_GROUP)
 
 
 class Launcher:
+    """A list of launches whose arguments are set once, so that submitting them again costs little."""
+
     def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
         self._device = device
         self._calls = [device.commands.bind(_invocation(device, launch)) for launch in launches]
         self._names = [launch.kernel.name for launch in launches]
 
     def submit(self) -> Event:
+        """Queue the launches, and return the last one's event. With a profile, also wait for each and time it."""
         commands = self._device.commands
-        if not (profile := self._device.profile):
+        profile = self._device.profile
+        if not profile:
             return commands.submit(self._calls)
         events = [commands.submit([call]) for call in self._calls]
         for event, name in zip(events, self._names, strict=True):

@@ -1,4 +1,4 @@
-"""Letting threads share an object."""
+"""A decorator that lets threads share an object."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -8,7 +8,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def synchronized(method: Function) -> Function:
-    """The method holds its object's `_lock` while it runs."""
+    """Make `method` hold its object's `_lock` while it runs."""
 
     @wraps(method)
     def locked(self: Any, *arguments: Any, **options: Any) -> Any:

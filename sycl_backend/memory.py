@@ -1,17 +1,18 @@
-"""Device memory. A buffer is described first and backed later, so that a plan can count it without a device."""
+"""Device memory. A buffer is described first and allocated later, so that a plan can count it without a device."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+# Buffers that share an allocation start at multiples of this many bytes.
 ALIGNMENT = 256
-
-
-def round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
 
 
 def ceil_div(value: int, step: int) -> int:
     return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
 
 
 def format_bytes(count: int) -> str:
@@ -22,20 +23,26 @@ def format_bytes(count: int) -> str:
 
 
 class Buffer:
-    """`nbytes` of device memory, with an address once `Device.allocate` has backed it."""
+    """`nbytes` of device memory. Its address is 0 until `Device.allocate` has been called on it."""
 
     def __init__(self, nbytes: int, holds_addresses: bool = False) -> None:
-        """A kernel that gets a buffer that `holds_addresses` may reach any of the device's memory through it."""
-        self.nbytes, self.holds_addresses = nbytes, holds_addresses
+        """Set `holds_addresses` for a table of pointers, through which a kernel may reach any device memory."""
+        self.nbytes = nbytes
+        self.holds_addresses = holds_addresses
         self.address = 0
-        self.allocation: Any = None  # shared with its neighbours, and freed with the last of them
+        # This keeps the memory alive. Several buffers may share one allocation, which is freed with the last of them.
+        self.allocation: Any = None
 
     def at(self, offset: int) -> "Pointer":
+        """Point `offset` bytes into the buffer."""
         return Pointer(self, offset)
 
 
 class Scratch(Buffer):
-    """Memory that a recording needs between two of its steps. An arena's slot of the same `kind` stands in for it."""
+    """A temporary buffer between steps of a command graph.
+
+    It is never allocated itself. When the graph runs, an `Arena` slot of the same `kind` takes its place.
+    """
 
     def __init__(self, kind: Hashable, nbytes: int) -> None:
         super().__init__(nbytes)
@@ -43,10 +50,13 @@ class Scratch(Buffer):
 
 
 class Pointer(NamedTuple):
+    """A byte offset into a buffer. It can be made before the buffer is allocated."""
+
     buffer: Buffer
     offset: int
 
     def at(self, offset: int) -> "Pointer":
+        """Point `offset` bytes further."""
         return Pointer(self.buffer, self.offset + offset)
 
     @property
@@ -55,29 +65,37 @@ class Pointer(NamedTuple):
         return self.buffer.address + self.offset
 
 
+# A place is any location in device memory. A buffer stands for its first byte, and `at(0)` makes either a pointer.
 Place = Buffer | Pointer
 
 
 def wrap_memory(address: int, nbytes: int, owner: object) -> Buffer:
+    """Make a buffer for memory that `owner` allocated. The buffer keeps `owner` alive."""
     buffer = Buffer(nbytes)
-    buffer.address, buffer.allocation = address, owner
+    buffer.address = address
+    buffer.allocation = owner
     return buffer
 
 
 def footprint(buffers: Iterable[Buffer]) -> int:
-    """The bytes that allocating `buffers` takes."""
+    """Count the bytes that allocating `buffers` takes, with their alignment."""
     return sum(round_up(buffer.nbytes, ALIGNMENT) for buffer in buffers)
 
 
 def pack(buffers: Iterable[Buffer], limit: int, gap: int) -> Iterator[tuple[int, list[tuple[Buffer, int]]]]:
-    """Share out `buffers`, `gap` bytes apart, among allocations of at most `limit`: each one's size and offsets."""
-    size, members = gap, list[tuple[Buffer, int]]()
+    """Group `buffers` in order, with `gap` bytes around each, into allocations of at most `limit` bytes.
+
+    Yield each allocation's size, and its buffers with their offsets.
+    """
+    size = gap
+    members: list[tuple[Buffer, int]] = []
     for buffer in buffers:
-        step = footprint([buffer]) + gap
-        if members and size + step > limit:
+        needed = footprint([buffer]) + gap
+        if members and size + needed > limit:
             yield size, members
-            size, members = gap, []
+            size = gap
+            members = []
         members.append((buffer, size))
-        size += step
+        size += needed
     if members:
         yield size, members

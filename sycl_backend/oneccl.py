@@ -1,4 +1,4 @@
-"""oneCCL's collectives, through its C API."""
+"""All-reduce and all-gather between processes, through the C API of oneCCL, which is Intel's counterpart of NCCL."""
 
 import os
 import sys
@@ -22,45 +22,56 @@ int onecclCommInitRank(void **communicator, size_t n_ranks, UniqueId, int rank);
 int onecclAllReduce(void *sent, void *received, size_t count, int type, int operation, void *communicator, void *queue);
 int onecclAllGather(const void *sent, void *received, size_t count, int type, void *communicator, void *queue);
 """
-_FLOAT32, _SUM = 7, 0
-_SETTINGS = {
+_ONECCL_FLOAT32 = 7
+_ONECCL_SUM = 0
+
+_ENVIRONMENT = {
     "CCL_PLUGIN": "ONECCL_LEGACY_CPU",
     "CCL_ATL_TRANSPORT": "ofi",
     "CCL_PROCESS_LAUNCHER": "none",
     "CCL_LOG_LEVEL": "error",
-    # A thread of its own would spin against the caller: on two cores that made each collective take 10 ms.
+    # A worker thread would spin against the caller. On two cores that made each collective take 10 ms.
     "CCL_WORKER_OFFLOAD": "0",
 }
-_ON_ONE_HOST = {"CCL_KVS_IFACE": "lo", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+# When all ranks are on one machine, they talk over the loopback interface.
+_SINGLE_HOST_ENVIRONMENT = {"CCL_KVS_IFACE": "lo", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 
 @contextmanager
 def _without_standard_output() -> Iterator[None]:
-    """As it starts, oneCCL announces there even the setting that tells it to be quiet."""
+    """Keep oneCCL off standard output. As it starts, it announces there even the setting that tells it to be quiet.
+
+    If the user has asked for its log, that goes to standard error.
+    """
     sys.stdout.flush()
-    kept = os.dup(1)
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno() if os.environ["CCL_LOG_LEVEL"] == "error" else 2, 1)
+    saved_stdout = os.dup(1)
+    with open(os.devnull, "wb") as null_device:
+        is_quiet = os.environ["CCL_LOG_LEVEL"] == "error"
+        os.dup2(null_device.fileno() if is_quiet else 2, 1)
     try:
         yield
     finally:
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(saved_stdout, 1)
+        os.close(saved_stdout)
 
 
 class CollectiveError(Error):
-    """Most often, another rank has died."""
+    """A call to oneCCL failed. Most often, another rank has died."""
 
 
 class Communicator:
-    """One rank's end. Settings that the environment has already are kept."""
+    """One rank's connection to a group of `size` ranks, of which `local_size` are on this machine."""
 
     def __init__(self, rank: int, size: int, local_rank: int, local_size: int) -> None:
         import cffi
 
-        self.rank, self.size = rank, size
-        local = {"CCL_LOCAL_RANK": str(local_rank), "CCL_LOCAL_SIZE": str(local_size)}
-        for name, value in (_SETTINGS | local | (_ON_ONE_HOST if local_size == size else {})).items():
+        self.rank = rank
+        self.size = size
+        environment = _ENVIRONMENT | {"CCL_LOCAL_RANK": str(local_rank), "CCL_LOCAL_SIZE": str(local_size)}
+        if local_size == size:
+            environment |= _SINGLE_HOST_ENVIRONMENT
+        # Variables that the user has set are kept.
+        for name, value in environment.items():
             os.environ.setdefault(name, value)
         self._ffi = cffi.FFI()
         self._ffi.cdef(_DECLARATIONS)
@@ -68,47 +79,61 @@ class Communicator:
         self._handle = self._ffi.new("void **")
 
     def _call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._library, f"oneccl{name}")(*arguments):
-            raise CollectiveError(
-                f"oneCCL failed in {name}: {self._ffi.string(self._library.onecclGetErrorString(status)).decode()}"
-            )
+        status = getattr(self._library, f"oneccl{name}")(*arguments)
+        if status:
+            cause = self._ffi.string(self._library.onecclGetErrorString(status)).decode()
+            raise CollectiveError(f"oneCCL failed in {name}: {cause}")
 
     def unique_id(self) -> bytes:
-        """Rank 0 makes it, and all ranks `join` with it."""
+        """Create the group's id. Rank 0 calls this, and sends the result to the other ranks."""
+        identifier = self._ffi.new("UniqueId *")
         with _without_standard_output():
-            self._call("GetUniqueId", identity := self._ffi.new("UniqueId *"))
-        return bytes(self._ffi.buffer(identity))
+            self._call("GetUniqueId", identifier)
+        return bytes(self._ffi.buffer(identifier))
 
     def join(self, unique_id: bytes) -> None:
-        identity = self._ffi.from_buffer("UniqueId *", unique_id)
+        """Join the group. Every rank must call this, with rank 0's `unique_id`."""
+        identifier = self._ffi.from_buffer("UniqueId *", unique_id)
         with _without_standard_output():
-            self._call("CommInitRank", self._handle, self.size, identity[0], self.rank)
+            self._call("CommInitRank", self._handle, self.size, identifier[0], self.rank)
 
     def all_reduce(self, device: Device, place: Pointer, count: int) -> None:
         """Replace `count` floats by their sums over the ranks."""
-        self._run(device, place, count, place, count, lambda a, b: ("AllReduce", a, b, count, _FLOAT32, _SUM))
+
+        def reduce(sent: Any, received: Any) -> None:
+            self._call(
+                "AllReduce", sent, received, count, _ONECCL_FLOAT32, _ONECCL_SUM, self._handle[0], self._ffi.NULL
+            )
+
+        self._run(reduce, device, place, count, place, count)
 
     def all_gather(self, device: Device, source: Pointer, count: int, target: Pointer) -> None:
-        self._run(device, source, count, target, count * self.size, lambda a, b: ("AllGather", a, b, count, _FLOAT32))
+        """Collect `count` floats from each rank into `target`, as [rank][count]."""
+
+        def gather(sent: Any, received: Any) -> None:
+            self._call("AllGather", sent, received, count, _ONECCL_FLOAT32, self._handle[0], self._ffi.NULL)
+
+        self._run(gather, device, source, count, target, count * self.size)
 
     def _run(
         self,
+        collective: Callable[[Any, Any], None],
         device: Device,
         source: Pointer,
         n_sent: int,
         target: Pointer,
         n_received: int,
-        call: Callable[[Any, Any], Any],
     ) -> None:
+        """Wait for the device, and call `collective` with host pointers to the floats to send and to receive."""
         device.wait()
-        began, ffi = time.perf_counter(), self._ffi
+        start = time.perf_counter()
         if device.hardware.family == "cpu":
-            self._call(
-                *call(*(ffi.cast("void *", place.address) for place in (source, target))), self._handle[0], ffi.NULL
-            )
-        else:  # oneCCL reaches a GPU's memory through Level Zero only, and ours belongs to OpenCL
-            sent, received = device.read(source, n_sent), np.empty(n_received, np.float32)
-            self._call(*call(ffi.from_buffer(sent), ffi.from_buffer(received)), self._handle[0], ffi.NULL)
+            collective(self._ffi.cast("void *", source.address), self._ffi.cast("void *", target.address))
+        else:
+            # oneCCL reaches a GPU's memory only through Level Zero, and ours belongs to OpenCL.
+            sent = device.read(source, n_sent)
+            received = np.empty(n_received, np.float32)
+            collective(self._ffi.from_buffer(sent), self._ffi.from_buffer(received))
             device.write(target, received)
         if device.profile:
-            device.profile.seconds["collectives, with waiting"] += time.perf_counter() - began
+            device.profile.seconds["collectives, with waiting"] += time.perf_counter() - start

@@ -1,103 +1,132 @@
-"""OpenCL's C API, on the objects that lie under dpctl's. Unlike dpctl it reports every fault, and gives binaries."""
+"""OpenCL's C API through cffi, and queries of a device that dpctl does not offer.
 
-import ctypes
+We call OpenCL on the handles that lie under dpctl's objects, because OpenCL reports every fault and returns a built
+program's binary, and dpctl does neither. In this file a `device` is a `dpctl.SyclDevice`.
+"""
+
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 from host_os import NATIVE_HANDLE_SYMBOLS
-from sycl_backend.libraries import library_path
+from sycl_backend.libraries import library_path, symbol_address
 
-_TYPES = {"p": c_void_p, "i": c_int, "u": c_uint, "z": c_size_t, "s": c_char_p}
-# The result's type, and then the parameters'.
-_FUNCTIONS = {
-    "BuildProgram": "ipupspp",
-    "CreateKernel": "ppsp",
-    "CreateProgramWithBinary": "ppuppppp",
-    "CreateProgramWithSource": "ppuppp",
-    "EnqueueMarkerWithWaitList": "ipupp",
-    "EnqueueNDRangeKernel": "ippupppupp",
-    "Finish": "ip",
-    "Flush": "ip",
-    "GetDeviceInfo": "ipuzpp",
-    "GetEventInfo": "ipuzpp",
-    "GetEventProfilingInfo": "ipuzpp",
-    "GetExtensionFunctionAddressForPlatform": "pps",
-    "GetProgramBuildInfo": "ippuzpp",
-    "GetProgramInfo": "ipuzpp",
-    "ReleaseEvent": "ip",
-    "ReleaseKernel": "ip",
-    "ReleaseProgram": "ip",
-    "SetKernelArg": "ipuzp",
-    "SetKernelExecInfo": "ipuzp",
-    "WaitForEvents": "iup",
-}
-_EXTENSION_FUNCTIONS = {"EnqueueMemcpyINTEL": "ipuppzupp", "SetKernelArgMemPointerINTEL": "ipup"}
-_SINGLE_FP_CONFIG, _EXTENSIONS, _PLATFORM, _HOST_UNIFIED_MEMORY = 0x101B, 0x1030, 0x1031, 0x1035
-_PCI_BUS_INFO, _IP_VERSION_INTEL = 0x410F, 0x4250
-_CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 7
+# Handles and device addresses are declared as integers, which is how Python holds them.
+_DECLARATIONS = """
+typedef uintptr_t handle;
+handle clCreateProgramWithSource(handle context, unsigned count, char **texts, size_t *lengths, int *status);
+handle clCreateProgramWithBinary(handle context, unsigned n_devices, handle *devices, size_t *lengths, char **binaries,
+                                 int *binary_status, int *status);
+int clBuildProgram(handle program, unsigned n_devices, handle *devices, const char *options, void *notify, void *data);
+handle clCreateKernel(handle program, const char *name, int *status);
+int clSetKernelArg(handle kernel, unsigned index, size_t size, void *value);
+int clSetKernelExecInfo(handle kernel, unsigned key, size_t size, void *value);
+int clEnqueueNDRangeKernel(handle queue, handle kernel, unsigned n_dims, size_t *offset, size_t *global_size,
+                           size_t *local_size, unsigned n_waits, handle *waits, handle *event);
+int clEnqueueMarkerWithWaitList(handle queue, unsigned n_waits, handle *waits, handle *event);
+int clFlush(handle queue);
+int clFinish(handle queue);
+int clWaitForEvents(unsigned count, handle *events);
+int clGetDeviceInfo(handle device, unsigned key, size_t size, void *value, size_t *size_needed);
+int clGetEventInfo(handle event, unsigned key, size_t size, void *value, size_t *size_needed);
+int clGetEventProfilingInfo(handle event, unsigned key, size_t size, void *value, size_t *size_needed);
+int clGetProgramInfo(handle program, unsigned key, size_t size, void *value, size_t *size_needed);
+int clGetProgramBuildInfo(handle program, handle device, unsigned key, size_t size, void *value, size_t *size_needed);
+void *clGetExtensionFunctionAddressForPlatform(handle platform, const char *name);
+int clReleaseEvent(handle event);
+int clReleaseKernel(handle kernel);
+int clReleaseProgram(handle program);
+
+typedef int (*clSetKernelArgMemPointerINTEL_fn)(handle kernel, unsigned index, uintptr_t address);
+typedef int (*clEnqueueMemcpyINTEL_fn)(handle queue, unsigned blocking, uintptr_t target, uintptr_t source, size_t size,
+                                       unsigned n_waits, handle *waits, handle *event);
+typedef handle (*get_native_fn)(uintptr_t sycl_object, int *unused);
+"""
+_USM_FUNCTIONS = ("clSetKernelArgMemPointerINTEL", "clEnqueueMemcpyINTEL")
+
+_CL_DEVICE_SINGLE_FP_CONFIG = 0x101B
+_CL_DEVICE_EXTENSIONS = 0x1030
+_CL_DEVICE_PLATFORM = 0x1031
+_CL_DEVICE_HOST_UNIFIED_MEMORY = 0x1035
+_CL_DEVICE_PCI_BUS_INFO_KHR = 0x410F
+_CL_DEVICE_IP_VERSION_INTEL = 0x4250
+_CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 7
 
 
-def _declared(signatures: dict[str, str], find: Callable[[str], Any]) -> SimpleNamespace:
-    kinds = {name: ctypes.CFUNCTYPE(*map(_TYPES.__getitem__, letters)) for name, letters in signatures.items()}
-    return SimpleNamespace(**{name: kind(find(f"cl{name}")) for name, kind in kinds.items()})
+@cache
+def ffi() -> Any:
+    """Return the `cffi.FFI` that knows OpenCL's types."""
+    import cffi
+
+    interface = cffi.FFI()
+    interface.cdef(_DECLARATIONS)
+    return interface
 
 
 @cache
 def api() -> SimpleNamespace:
-    loader = ctypes.CDLL(library_path("opencl"))
-    return _declared(_FUNCTIONS, lambda name: (name, loader))
+    """Return the core functions, by their C names."""
+    loader = ffi().dlopen(library_path("opencl"))
+    return SimpleNamespace(**{name: getattr(loader, name) for name in dir(loader)})
 
 
 def usm_api(device: Any) -> SimpleNamespace:
-    platform, find = _number(device, _PLATFORM), api().GetExtensionFunctionAddressForPlatform
-    return _declared(_EXTENSION_FUNCTIONS, lambda name: find(platform, name.encode()))
+    """Return the functions of Intel's extension for unified shared memory (USM), which each driver has for itself."""
+    platform = _integer_info(device, _CL_DEVICE_PLATFORM)
+    functions = {}
+    for name in _USM_FUNCTIONS:
+        address = api().clGetExtensionFunctionAddressForPlatform(platform, name.encode())
+        functions[name] = ffi().cast(f"{name}_fn", address)
+    return SimpleNamespace(**functions)
 
 
 def native(sycl_object: Any) -> int:
-    """The OpenCL handle under a dpctl device, context or queue."""
-    symbol = NATIVE_HANDLE_SYMBOLS[type(sycl_object).__name__.removeprefix("Sycl").lower()]
-    function = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)((symbol, ctypes.CDLL(library_path("sycl"))))
-    return int(function(sycl_object.addressof_ref(), byref(c_int())))
+    """Return the OpenCL handle under a dpctl device, context or queue, by calling SYCL's C++ method getNative."""
+    kind = type(sycl_object).__name__.removeprefix("Sycl").lower()
+    get_native = ffi().cast("get_native_fn", symbol_address("sycl", NATIVE_HANDLE_SYMBOLS[kind]))
+    # Only a queue's method takes the second argument. The others ignore it.
+    return int(get_native(sycl_object.addressof_ref(), ffi().new("int *")))
 
 
-def query(function: Any, *arguments: Any) -> bytes:
-    """The answer to a clGet...Info call; empty where the driver does not know the question."""
-    size = c_size_t()
-    if function(*arguments, 0, None, byref(size)):
+def query(function: Callable[..., int], *arguments: int) -> bytes:
+    """Call a clGet...Info function, and return its answer. That is empty if the driver does not know the key."""
+    size = ffi().new("size_t *")
+    status = function(*arguments, 0, ffi().NULL, size)
+    if status:
         return b""
-    answer = ctypes.create_string_buffer(size.value)
-    function(*arguments, size.value, answer, None)
-    return answer.raw
+    answer = ffi().new("char[]", size[0])
+    function(*arguments, size[0], answer, ffi().NULL)
+    return bytes(ffi().buffer(answer))
 
 
 def _info(device: Any, key: int) -> bytes:
-    return query(api().GetDeviceInfo, native(device), key)
+    return query(api().clGetDeviceInfo, native(device), key)
 
 
-def _number(device: Any, key: int) -> int:
+def _integer_info(device: Any, key: int) -> int:
     return int.from_bytes(_info(device, key), "little")
 
 
 def extensions(device: Any) -> frozenset[str]:
-    return frozenset(_info(device, _EXTENSIONS).rstrip(b"\0").decode().split())
+    return frozenset(_info(device, _CL_DEVICE_EXTENSIONS).rstrip(b"\0").decode().split())
 
 
 def shares_host_memory(device: Any) -> bool:
-    return bool(_number(device, _HOST_UNIFIED_MEMORY))
+    return bool(_integer_info(device, _CL_DEVICE_HOST_UNIFIED_MEMORY))
 
 
 def divides_exactly(device: Any) -> bool:
-    return bool(_number(device, _SINGLE_FP_CONFIG) & _CORRECTLY_ROUNDED_DIVIDE_SQRT)
+    """Tell whether the device can round f32 division and square roots correctly."""
+    return bool(_integer_info(device, _CL_DEVICE_SINGLE_FP_CONFIG) & _CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT)
 
 
 def ip_version(device: Any) -> int:
-    return _number(device, _IP_VERSION_INTEL)
+    """Return the number that encodes an Intel GPU's architecture, or 0 if the driver does not tell."""
+    return _integer_info(device, _CL_DEVICE_IP_VERSION_INTEL)
 
 
 def pci_address(device: Any) -> str:
-    """Such as 0000:03:00.0, or empty."""
-    numbers = memoryview(_info(device, _PCI_BUS_INFO)).cast("I")
+    """Return an address such as 0000:03:00.0, or an empty string if the driver does not tell."""
+    numbers = memoryview(_info(device, _CL_DEVICE_PCI_BUS_INFO_KHR)).cast("I")
     return "{:04x}:{:02x}:{:02x}.{:x}".format(*numbers) if numbers else ""

@@ -1,4 +1,4 @@
-"""dpctl. Importing it starts the SYCL runtime, so this module is imported only where a device is needed."""
+"""Imports dpctl, the Python binding of SYCL. That starts the runtime, so import this only where a device is needed."""
 
 import dpctl
 import dpctl.memory

@@ -1,5 +1,9 @@
-"""A queue in a caller's Level Zero context, which only dpctl reaches, and which takes kernels as SPIR-V."""
+"""Builds and launches kernels through dpctl, for a caller whose arrays live in a Level Zero context.
 
+OpenCL cannot reach such a context, and it takes kernels only as SPIR-V. This implements `Commands` in commands.py.
+"""
+
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,8 +17,18 @@ from sycl_backend.memory import Pointer
 from sycl_backend.runtime import dpctl
 from sycl_backend.spirv import compile_to_spirv
 
+# dpctl takes a kernel's scalar arguments only as ctypes objects.
+_SCALAR_TYPES: dict[str, Any] = {
+    "int": ctypes.c_int32,
+    "long": ctypes.c_int64,
+    "ulong": ctypes.c_uint64,
+    "float": ctypes.c_float,
+}
+
 
 class SyclEvent:
+    """The completion of a queued command, as a `dpctl.SyclEvent` reports it."""
+
     def __init__(self, event: Any) -> None:
         self._event = event
 
@@ -25,28 +39,36 @@ class SyclEvent:
         return bool(self._event.execution_status == dpctl.event_status_type.complete)
 
     def seconds(self) -> float:
+        """Wait for the command, and return how long it ran."""
         self.wait()
         return float(self._event.profiling_info_end - self._event.profiling_info_start) / 1e9
 
 
 class SyclCommands:
+    """An in-order `dpctl.SyclQueue`. `name` is the device's, for error messages, and SPIR-V is made for `chip`."""
+
     divides_exactly = True
 
     def __init__(self, queue: Any, name: str, chip: str) -> None:
-        self._queue, self._name, self._chip = queue, name, chip
-        self._word, self._n_finished = dpctl.memory.MemoryUSMDevice(8, queue=queue), 0
+        self._queue = queue
+        self._name = name
+        self._chip = chip
+        # These 8 bytes stand in for null pointers, which dpctl cannot pass. `finish` also uses them.
+        self._spare_memory = dpctl.memory.MemoryUSMDevice(8, queue=queue)
+        self._n_finished = 0
 
     def _fault(self, cause: object) -> DeviceFault:
         return DeviceFault(f"{self._name} was reset or lost ({cause}); start again")
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (dpctl.SyclKernelSubmitError, RuntimeError) as failure:
             raise self._fault(failure) from None
 
     def compile(self, text: str, options: str) -> tuple[Any, bytes]:
+        """Build OpenCL C. Return the program, and the SPIR-V from which `load` makes it again."""
         binary = compile_to_spirv(text, options, self._chip)
         return self.load(binary, options), binary
 
@@ -56,39 +78,61 @@ class SyclCommands:
         except dpctl.program.SyclProgramCompilationError:
             raise BuildFailure from None
 
-    def _usm(self, place: Pointer, nbytes: int = 1) -> Any:
-        interface: dict[str, Any] = {"data": (place.address, False), "shape": (nbytes,), "typestr": "|u1"}
-        interface |= {"strides": None, "version": 1, "syclobj": self._queue}
-        described = SimpleNamespace(__sycl_usm_array_interface__=interface, owner=place.buffer.allocation)
+    def _as_usm_memory(self, pointer: Pointer, nbytes: int = 1) -> Any:
+        """Wrap device memory in the object that dpctl takes for it. The object keeps the memory alive."""
+        interface = {
+            "data": (pointer.address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "strides": None,
+            "version": 1,
+            "syclobj": self._queue,
+        }
+        described = SimpleNamespace(__sycl_usm_array_interface__=interface, owner=pointer.buffer.allocation)
         return dpctl.memory.as_usm_memory(described)
 
     def _argument(self, value: Value) -> Any:
+        if value is None:
+            return self._spare_memory
         if isinstance(value, Pointer):
-            return self._usm(value) if value.offset < value.buffer.nbytes else self._word
-        return self._word if value is None else value
+            # A driver refuses an address just past an allocation.
+            is_inside = value.offset < value.buffer.nbytes
+            return self._as_usm_memory(value) if is_inside else self._spare_memory
+        return _SCALAR_TYPES[value.c_type](value.value)
 
     def bind(self, invocation: Invocation) -> Any:
-        program, entry, values, work_items, group_size = invocation
-        return program.get_sycl_kernel(entry), [*map(self._argument, values)], [work_items], [group_size]
+        """Return the arguments of `SyclQueue.submit_async` for one launch."""
+        kernel = invocation.program.get_sycl_kernel(invocation.entry)
+        arguments = [self._argument(value) for value in invocation.values]
+        return kernel, arguments, [invocation.work_items], [invocation.group_size]
 
     def submit(self, calls: Sequence[Any]) -> SyclEvent:
-        with self._translated():
-            return SyclEvent([self._queue.submit_async(*call) for call in calls][-1])
+        """Queue the calls, and return the last one's event."""
+        with self._translating_errors():
+            events = [self._queue.submit_async(*call) for call in calls]
+        return SyclEvent(events[-1])
 
     def copy(self, target: Pointer, source: Pointer, nbytes: int) -> SyclEvent:
-        with self._translated():
-            return SyclEvent(self._queue.memcpy_async(self._usm(target, nbytes), self._usm(source, nbytes), nbytes))
+        with self._translating_errors():
+            target_memory = self._as_usm_memory(target, nbytes)
+            source_memory = self._as_usm_memory(source, nbytes)
+            return SyclEvent(self._queue.memcpy_async(target_memory, source_memory, nbytes))
 
     def mark(self) -> SyclEvent:
-        with self._translated():
+        """Return an event for all that is queued so far, oneDNN's work included."""
+        with self._translating_errors():
             return SyclEvent(self._queue.submit_barrier())
 
     def finish(self) -> None:
-        """dpctl's waits swallow faults, so a number must come back from the device to show that it still works."""
+        """Wait until the queue is empty, and raise if the device has failed.
+
+        dpctl's waits swallow faults. So a number is sent to the device, and must come back to show that it works.
+        """
         self._n_finished += 1
-        sent, returned = np.array([self._n_finished], np.int64), np.zeros(1, np.int64)
-        with self._translated():
-            self._queue.memcpy(self._word, sent.view(np.uint8), 8)
-            self._queue.memcpy(returned.view(np.uint8), self._word, 8)
+        sent = np.array([self._n_finished], np.int64)
+        returned = np.zeros(1, np.int64)
+        with self._translating_errors():
+            self._queue.memcpy(self._spare_memory, sent.view(np.uint8), sent.nbytes)
+            self._queue.memcpy(returned.view(np.uint8), self._spare_memory, returned.nbytes)
         if returned != sent:
             raise self._fault("it no longer answers")

@@ -1,4 +1,4 @@
-"""oneDNN's fused attention graph and its matmul primitive. The library loads on first use."""
+"""Bindings for oneDNN's fused attention and its matmul. The library loads on first use."""
 
 from sycl_backend.onednn.graph import SdpaShape, partition
 from sycl_backend.onednn.matmul import TYPE_BITS, MatmulCall, MatmulShape

@@ -1,6 +1,5 @@
-"""oneDNN's C API through cffi: the declarations that we use, and handles that free themselves."""
+"""Loads oneDNN's C API through cffi, turns its statuses into errors, and makes its handles free themselves."""
 
-from copy import copy
 from functools import cache
 from typing import Any
 
@@ -76,57 +75,65 @@ int dnnl_graph_tensor_destroy(void *);
 int dnnl_graph_sycl_interop_compiled_partition_execute_v2(void *, void *stream, size_t, void **, size_t, void **,
                                                           void *scratchpad, void *dependencies, void *event);
 """
-_OUT_OF_MEMORY = 1
-COMPILED_SHAPES = 16  # kept at a time, so that memory stays flat over prompts of any lengths
+_DNNL_OUT_OF_MEMORY = 1
+# oneDNN keeps this many compiled attention shapes, so that memory stays flat over prompts of any lengths.
+COMPILED_SHAPES = 16
+
+
+@cache
+def _load() -> tuple[Any, Any]:
+    """Load oneDNN. Return the `cffi.FFI` that knows its types, and its functions."""
+    import cffi
+
+    ffi = cffi.FFI()
+    ffi.cdef(_DECLARATIONS)
+    return ffi, ffi.dlopen(libraries.load_dependencies("onednn"))
 
 
 class Library:
-    _remedy = "use --attn tiled"
+    """Calls oneDNN's functions by their names without `dnnl_`. A failed call raises an error that ends in `remedy`."""
 
-    def __init__(self) -> None:
-        import cffi
-
-        self.ffi = cffi.FFI()
-        self.ffi.cdef(_DECLARATIONS)
-        self._dnnl = self.ffi.dlopen(libraries.with_needs("onednn"))
+    def __init__(self, remedy: str) -> None:
+        self._remedy = remedy
+        self.ffi, self._functions = _load()
         self.call("graph_set_compiled_partition_cache_capacity", COMPILED_SHAPES)
         self.call("set_primitive_cache_capacity", 8 * COMPILED_SHAPES)
 
+    def call_unchecked(self, name: str, *arguments: Any) -> Any:
+        """Call a function, and return its result as it is."""
+        return getattr(self._functions, f"dnnl_{name}")(*arguments)
+
     def call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._dnnl, f"dnnl_{name}")(*arguments):
-            cause = self.ffi.string(self._dnnl.dnnl_status2str(status)).decode()
-            raise (OutOfMemory if status == _OUT_OF_MEMORY else Error)(
-                f"oneDNN failed in {name} ({cause}); {self._remedy}"
-            )
-
-    def ask(self, name: str, *arguments: Any) -> Any:
-        """The result of a function that returns no status."""
-        return getattr(self._dnnl, f"dnnl_{name}")(*arguments)
-
-    def advising(self, remedy: str) -> "Library":
-        """The same library, whose errors end with `remedy`."""
-        twin = copy(self)
-        twin._remedy = remedy
-        return twin
+        """Call a function that returns a status, and raise unless it succeeded."""
+        status = self.call_unchecked(name, *arguments)
+        if status:
+            cause = self.ffi.string(self._functions.dnnl_status2str(status)).decode()
+            error_class = OutOfMemory if status == _DNNL_OUT_OF_MEMORY else Error
+            raise error_class(f"oneDNN failed in {name} ({cause}); {self._remedy}")
 
     def get(self, name: str, c_type: str, handle: Any) -> Any:
-        """The answer of a function that takes `handle` and a place to put it."""
+        """Call a getter that takes `handle` and a pointer to a `c_type`, and return what it wrote there."""
         answer = self.ffi.new(f"{c_type} *")
         self.call(name, handle, answer)
         return answer[0]
 
-    def own(self, kind: str, handle: Any) -> Any:
-        return self.ffi.gc(handle, getattr(self._dnnl, f"dnnl_{kind}_destroy"))
+    def take_ownership(self, kind: str, handle: Any) -> Any:
+        """Return a handle that calls dnnl_`kind`_destroy when it is collected."""
+        return self.ffi.gc(handle, getattr(self._functions, f"dnnl_{kind}_destroy"))
 
-    def create(self, kind: str, *arguments: Any, how: str = "") -> Any:
+    def create(self, kind: str, *arguments: Any, suffix: str = "") -> Any:
+        """Call dnnl_`kind`_create`suffix`, and return the new handle, which frees itself."""
         handle = self.ffi.new("void **")
-        self.call(f"{kind}_create{how}", handle, *arguments)
-        return self.own(kind.removeprefix("sycl_interop_").removeprefix("matmul_"), handle[0])
+        self.call(f"{kind}_create{suffix}", handle, *arguments)
+        # The destroy functions are named without these prefixes.
+        base_kind = kind.removeprefix("sycl_interop_").removeprefix("matmul_")
+        return self.take_ownership(base_kind, handle[0])
 
     def pointer(self, address: int) -> Any:
         return self.ffi.cast("void *", address)
 
 
 @cache
-def library() -> Library:
-    return Library()
+def library(remedy: str = "use --attn tiled") -> Library:
+    """Return oneDNN, which loads on first use. `remedy` tells the user how to do without it if a call fails."""
+    return Library(remedy)

@@ -1,36 +1,52 @@
-"""oneDNN's matmul primitive: describing one without a device, creating it, and calling it on a device's own queue."""
+"""oneDNN's matmul primitive: describing one without a device, creating it, and running it on a device's queue."""
 
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sycl_backend.device import Device
 from sycl_backend.errors import Error
 from sycl_backend.memory import Place, format_bytes
 from sycl_backend.onednn.engine import engine_and_stream
-from sycl_backend.onednn.library import Library, library
+from sycl_backend.onednn.library import library
 
 TYPE_BITS = {"f32": 32, "f16": 16, "s8": 8, "s4": 4}
-_TYPES = {"f16": 1, "f32": 3, "s8": 5, "s4": 11}
-_INPUTS, _WEIGHTS, _SCALES_OF, _FIRST_POST_OPERAND = 1, 33, 4096, 32768 | 2
-_PORTS = {
-    "inputs": _INPUTS,
-    "input_scales": _SCALES_OF | _INPUTS,
-    "weights": _WEIGHTS,
-    "weight_scales": _SCALES_OF | _WEIGHTS,
-    "factors": _FIRST_POST_OPERAND,
-    "results": 17,
-    "scratchpad": 80,
+
+# These numbers are the values of enums and macros in dnnl_types.h.
+_DATA_TYPES = {"f16": 1, "f32": 3, "s8": 5, "s4": 11}
+_ARG_SRC = 1
+_ARG_SRC_1 = 2
+_ARG_DST = 17
+_ARG_WEIGHTS = 33
+_ARG_SCRATCHPAD = 80
+_ARG_ATTR_SCALES = 4096
+_ARG_FIRST_POST_OP = 32768
+_FPMATH_STRICT = 0
+_FPMATH_F16 = 2
+_SCRATCHPAD_MODE_USER = 1
+_BINARY_MUL = 0x1FFF1
+_QUERY_IMPLEMENTATION_NAME = 8
+_QUERY_SCRATCHPAD = 136
+
+# This maps our name for each tensor to oneDNN's number for that argument.
+_ARGUMENTS = {
+    "inputs": _ARG_SRC,
+    "input_scales": _ARG_ATTR_SCALES | _ARG_SRC,
+    "weights": _ARG_WEIGHTS,
+    "weight_scales": _ARG_ATTR_SCALES | _ARG_WEIGHTS,
+    "factors": _ARG_FIRST_POST_OP | _ARG_SRC_1,
+    "results": _ARG_DST,
+    "scratchpad": _ARG_SCRATCHPAD,
 }
-_STRICT_MATH, _F16_MATH, _USER_SCRATCHPAD, _MULTIPLY = 0, 2, 1, 0x1FFF1
-_IMPLEMENTATION, _SCRATCHPAD = 8, 136
-_REMEMBERED_PRIMITIVES = 256
+_MAX_CACHED_PRIMITIVES = 256
 _REMEDY = "set SYCLAMA_MATMUL=own"
 
 
 class _Tensor(NamedTuple):
+    """A matrix. Its strides count elements."""
+
     type: str
     dims: tuple[int, int]
     strides: tuple[int, int]
@@ -38,23 +54,30 @@ class _Tensor(NamedTuple):
 
 @dataclass(frozen=True)
 class MatmulShape:
-    """`batch` products, one after another in memory, of [token][column] inputs and [row][column] weights.
+    """`batch` products, one after another in memory, of inputs [token][column] and weights [row][column].
 
-    Integers have a scale for each `group` columns: FP16 and [token][group] for inputs, and [group][row] for weights.
+    The results are f32 [token][row]. Types are keys of `TYPE_BITS`.
     """
 
     batch: int
     n_tokens: int
     n_rows: int
     columns: int
-    result_stride: int  # of the f32 results, which are [token][row]
+    result_stride: int
+    """The number of floats from one token's results to the next one's."""
     input_type: str
     weight_type: str
     group: int = 0
-    scale_type: str = ""  # of the weights
-    by_column: bool = False  # the weights are [column][row]
-    factors: bool = False  # each token's results are multiplied by an f32 of its own
-    adds: bool = False  # and then added to what is there
+    """Integer operands have a scale for each `group` columns: FP16 [token][group] for the inputs, and
+    [group][row] for the weights. It is 0 if the weights are floating-point."""
+    scale_type: str = ""
+    """The type of the weights' scales."""
+    by_column: bool = False
+    """The weights are stored transposed, as [column][row]."""
+    factors: bool = False
+    """Each token's results are multiplied by an f32 factor of that token."""
+    adds: bool = False
+    """The results, after any factor, are added to what the output holds."""
 
     def __str__(self) -> str:
         sizes = f"{self.batch} x {self.n_tokens} x {self.columns} x {self.n_rows}"
@@ -62,7 +85,10 @@ class MatmulShape:
 
     @property
     def tensors(self) -> dict[str, _Tensor]:
-        m, n, k = self.n_tokens, self.n_rows, self.columns
+        """The operands of one product, by name, as oneDNN sees them: (m x k) times (k x n)."""
+        m = self.n_tokens
+        n = self.n_rows
+        k = self.columns
         tensors = {
             "inputs": _Tensor(self.input_type, (m, k), (k, 1)),
             "weights": _Tensor(self.weight_type, (k, n), (n, 1) if self.by_column else (1, k)),
@@ -77,80 +103,97 @@ class MatmulShape:
         return tensors
 
 
-@cache
-def _library() -> Library:
-    return library().advising(_REMEDY)
-
-
-def _describe(tensor: _Tensor, batch: int) -> Any:
-    dims, strides = list(tensor.dims), list(tensor.strides)
+def _memory_descriptor(tensor: _Tensor, batch: int) -> Any:
+    dims = list(tensor.dims)
+    strides = list(tensor.strides)
     if batch > 1:
-        dims, strides = [batch, *dims], [max(size * step for size, step in zip(dims, strides, strict=True)), *strides]
-    return _library().create("memory_desc", len(dims), dims, _TYPES[tensor.type], strides, how="_with_strides")
+        batch_stride = max(size * stride for size, stride in zip(dims, strides, strict=True))
+        dims.insert(0, batch)
+        strides.insert(0, batch_stride)
+    data_type = _DATA_TYPES[tensor.type]
+    return library(_REMEDY).create("memory_desc", len(dims), dims, data_type, strides, suffix="_with_strides")
 
 
 class MatmulPrimitive:
+    """oneDNN's compiled matmul for one shape on one device. Creating it fails if oneDNN has no fast kernel for that."""
+
     def __init__(self, device: Device, shape: MatmulShape) -> None:
-        dnnl, self._shape = _library(), shape
+        dnnl = library(_REMEDY)
+        self._shape = shape
         self._engine, self.stream = engine_and_stream(device)
-        self._layouts = layouts = {name: _describe(tensor, shape.batch) for name, tensor in shape.tensors.items()}
-        operands = layouts["inputs"], layouts["weights"], dnnl.ffi.NULL, layouts["results"]
-        self._plan = dnnl.create("matmul_primitive_desc", self._engine, *operands, self._attributes())
+        self._layouts = {name: _memory_descriptor(tensor, shape.batch) for name, tensor in shape.tensors.items()}
+        no_bias = dnnl.ffi.NULL
+        operands = (self._layouts["inputs"], self._layouts["weights"], no_bias, self._layouts["results"])
+        self._descriptor = dnnl.create("matmul_primitive_desc", self._engine, *operands, self._attributes())
+
         name = dnnl.ffi.new("char **")
-        dnnl.call("primitive_desc_query", self._plan, _IMPLEMENTATION, 0, name)
+        dnnl.call("primitive_desc_query", self._descriptor, _QUERY_IMPLEMENTATION_NAME, 0, name)
         self.implementation: str = dnnl.ffi.string(name[0]).decode()
-        # Its other GPU implementations are the reference, and a wrapper that may hide the reference.
+        # oneDNN's other GPU implementations are its slow reference, and a wrapper that may hide the reference.
         if device.hardware.kind == "gpu" and not self.implementation.startswith("jit:"):
             raise Error(f"on {device.hardware.name}, oneDNN has only {self.implementation} for the {shape}; {_REMEDY}")
-        pad = dnnl.ask("primitive_desc_query_md", self._plan, _SCRATCHPAD, 0)
-        self.scratchpad_bytes: int = dnnl.ask("memory_desc_get_size", pad)
+
+        scratchpad = dnnl.call_unchecked("primitive_desc_query_md", self._descriptor, _QUERY_SCRATCHPAD, 0)
+        self.scratchpad_bytes: int = dnnl.call_unchecked("memory_desc_get_size", scratchpad)
         if self.scratchpad_bytes:
-            layouts["scratchpad"] = pad
-        self.handle = dnnl.create("primitive", self._plan)
+            self._layouts["scratchpad"] = scratchpad
+        self.handle = dnnl.create("primitive", self._descriptor)
 
     def _attributes(self) -> Any:
-        dnnl, shape = _library(), self._shape
-        attributes, after = dnnl.create("primitive_attr"), dnnl.create("post_ops")
-        dnnl.call("primitive_attr_set_scratchpad_mode", attributes, _USER_SCRATCHPAD)
+        dnnl = library(_REMEDY)
+        shape = self._shape
+        attributes = dnnl.create("primitive_attr")
+        dnnl.call("primitive_attr_set_scratchpad_mode", attributes, _SCRATCHPAD_MODE_USER)
         # Without this a GPU may add partial sums in any order, and a prompt's logits would vary from run to run.
-        dnnl.call("primitive_attr_set_deterministic", attributes, 1)
-        every_axis = 7 if shape.batch > 1 else 3
+        dnnl.call("primitive_attr_set_deterministic", attributes, True)
+
+        # The scales vary along every axis, so this mask has a bit for each.
+        axes = 0b111 if shape.batch > 1 else 0b11
         if shape.group:
-            scales = every_axis, 2, [shape.group, 1], _TYPES[shape.scale_type]
-            dnnl.call("primitive_attr_set_scales", attributes, _WEIGHTS, *scales)
+            scale_type = _DATA_TYPES[shape.scale_type]
+            dnnl.call("primitive_attr_set_scales", attributes, _ARG_WEIGHTS, axes, 2, [shape.group, 1], scale_type)
         if shape.input_type == "s8":
-            dnnl.call("primitive_attr_set_scales", attributes, _INPUTS, every_axis, 2, [1, shape.group], _TYPES["f16"])
-        elif shape.group:  # integer weights are to be opened to the inputs' type
-            mode = _F16_MATH if shape.input_type == "f16" else _STRICT_MATH
-            dnnl.call("primitive_attr_set_fpmath_mode_v2", attributes, mode, 1)
+            dnnl.call("primitive_attr_set_scales", attributes, _ARG_SRC, axes, 2, [1, shape.group], _DATA_TYPES["f16"])
+        elif shape.group:
+            # This tells oneDNN to dequantize the integer weights to the inputs' type.
+            mode = _FPMATH_F16 if shape.input_type == "f16" else _FPMATH_STRICT
+            dnnl.call("primitive_attr_set_fpmath_mode_v2", attributes, mode, True)
+
+        post_ops = dnnl.create("post_ops")
         if shape.factors:
-            dnnl.call("post_ops_append_binary", after, _MULTIPLY, self._layouts["factors"])
+            dnnl.call("post_ops_append_binary", post_ops, _BINARY_MUL, self._layouts["factors"])
         if shape.adds:
-            dnnl.call("post_ops_append_sum", after, 1.0, 0, 0)
-        dnnl.call("primitive_attr_set_post_ops", attributes, after)
+            dnnl.call("post_ops_append_sum", post_ops, 1.0, 0, 0)
+        dnnl.call("primitive_attr_set_post_ops", attributes, post_ops)
         return attributes
 
     def memories(self, places: Mapping[str, Place]) -> dict[int, Any]:
-        dnnl = _library()
+        """Wrap each tensor's device memory in a oneDNN memory object, keyed by oneDNN's number for that argument."""
+        dnnl = library(_REMEDY)
         return {
-            _PORTS[name]: dnnl.create("memory", layout, self._engine, dnnl.pointer(places[name].at(0).address))
+            _ARGUMENTS[name]: dnnl.create("memory", layout, self._engine, dnnl.pointer(places[name].at(0).address))
             for name, layout in self._layouts.items()
         }
 
 
-@lru_cache(maxsize=_REMEMBERED_PRIMITIVES)
+@lru_cache(maxsize=_MAX_CACHED_PRIMITIVES)
 def matmul_primitive(device: Device, shape: MatmulShape) -> MatmulPrimitive:
     return MatmulPrimitive(device, shape)
 
 
 class MatmulCall:
-    """A host step's action. Its arguments are the shape's `tensors`, and a `scratchpad` of `scratchpad_bytes`."""
+    """A callable that runs one matmul, as the action of a command graph's `HostStep`.
+
+    It is called with a place for each of the shape's `tensors`, and a "scratchpad" of `scratchpad_bytes`.
+    """
 
     def __init__(self, shape: MatmulShape, scratchpad_bytes: int) -> None:
-        self.shape, self.scratchpad_bytes = shape, scratchpad_bytes
+        self.shape = shape
+        self.scratchpad_bytes = scratchpad_bytes
         self._bound_to: Mapping[str, Place] | None = None
 
     def primitive(self, device: Device) -> MatmulPrimitive:
+        """Create the primitive, or take it from the cache, and check that the planned scratchpad is enough."""
         primitive = matmul_primitive(device, self.shape)
         if primitive.scratchpad_bytes > self.scratchpad_bytes:
             raise Error(
@@ -162,20 +205,22 @@ class MatmulCall:
     def _bind(self, device: Device, places: Mapping[str, Place]) -> None:
         self._primitive = self.primitive(device)
         self._memories = self._primitive.memories(places)
-        self._arguments = _library().ffi.new("exec_arg[]", list(self._memories.items()))
+        self._arguments = library(_REMEDY).ffi.new("exec_arg[]", list(self._memories.items()))
         self._bound_to = places
 
     def __call__(self, device: Device, places: Mapping[str, Place]) -> None:
-        if places is not self._bound_to:  # a replay passes the same mapping each time
+        # An executable graph passes the same mapping each time it runs.
+        if places is not self._bound_to:
             self._bind(device, places)
-        dnnl, stream = _library(), self._primitive.stream
-        # A GPU's queue keeps the order. On a CPU oneDNN runs on the host, beside the queue.
-        waits = device.hardware.kind == "cpu" or device.profile
-        if waits:
+        dnnl = library(_REMEDY)
+        stream = self._primitive.stream
+        # A GPU's queue keeps the order. On a CPU, oneDNN runs on the host, outside the queue.
+        must_wait = device.hardware.kind == "cpu" or device.profile is not None
+        if must_wait:
             device.wait()
-        began = time.perf_counter()
+        start = time.perf_counter()
         dnnl.call("primitive_execute", self._primitive.handle, stream, len(self._arguments), self._arguments)
-        if waits:
+        if must_wait:
             dnnl.call("stream_wait", stream)
         if device.profile:
-            device.profile.seconds["oneDNN matmul"] += time.perf_counter() - began
+            device.profile.seconds["oneDNN matmul"] += time.perf_counter() - start

@@ -1,9 +1,9 @@
-"""Compiling and running the SDPA graph on a device's own queue."""
+"""Compiles oneDNN's graph for scaled dot-product attention (SDPA), and runs it on a device's queue."""
 
 import time
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from sycl_backend.device import Device
 from sycl_backend.errors import Error
@@ -12,68 +12,105 @@ from sycl_backend.onednn.engine import engine_and_stream
 from sycl_backend.onednn.graph import Partition, SdpaShape, logical_tensors, partition
 from sycl_backend.onednn.library import COMPILED_SHAPES, library
 
+# The caller supplies these tensors. Any other tensor that leaves a partition lives in the scratch memory.
 _PORTS = ("q", "k", "v", "scale", "cap", "mask", "out", "lse")
 
 
+class _CompiledPartition(NamedTuple):
+    """A part of the graph, oneDNN's kernel for it, and the description of the scratchpad that the kernel needs."""
+
+    partition: Partition
+    handle: Any
+    scratchpad: Any
+
+    @property
+    def scratchpad_bytes(self) -> int:
+        return int(self.scratchpad.dims[0]) if self.scratchpad.ndims else 0
+
+
 class Sdpa:
+    """Attention of one shape, compiled for one device. Running it needs `scratch_bytes` of scratch memory."""
+
     def __init__(self, device: Device, shape: SdpaShape) -> None:
+        self._device = device
         self._engine, self._stream = engine_and_stream(device)
-        self._device, self._logical = device, logical_tensors(shape)
+        self._logical_tensors = logical_tensors(shape)
         partitions = partition(shape, device.hardware.kind)
-        # oneDNN has no pattern with both a softcap and an additive mask, so that graph runs in several partitions.
+        # oneDNN has no pattern with both a softcap and an additive mask, so only that graph may be several partitions.
         if not all(part.supported for part in partitions) or (len(partitions) > 1 and not shape.softcap):
             raise Error(
                 f"oneDNN does not take the {shape.type} attention graph on {device.hardware.name}; use --attn tiled"
             )
-        self._stages = [(part, *self._compile(part)) for part in partitions]
-        # The scratch memory holds oneDNN's scratchpad, and then the tensors that pass between partitions.
-        self.scratch_bytes = round_up(max(pad.dims[0] if pad.ndims else 0 for _, _, pad in self._stages), ALIGNMENT)
-        self._between: dict[str, int] = {}
-        for name in (name for part in partitions for name in part.outputs if name not in _PORTS):
-            self._between[name] = self.scratch_bytes
-            self.scratch_bytes += round_up(shape.tensors[name].nbytes, ALIGNMENT)
+        self._compiled = [self._compile(part) for part in partitions]
 
-    def _compile(self, part: Partition) -> tuple[Any, Any]:
+        # The scratch memory holds oneDNN's scratchpad, and then the tensors that pass between partitions.
+        self.scratch_bytes = round_up(max(compiled.scratchpad_bytes for compiled in self._compiled), ALIGNMENT)
+        self._intermediate_offsets: dict[str, int] = {}
+        for part in partitions:
+            for name in part.outputs:
+                if name not in _PORTS:
+                    self._intermediate_offsets[name] = self.scratch_bytes
+                    self.scratch_bytes += round_up(shape.tensors[name].nbytes, ALIGNMENT)
+
+    def _compile(self, part: Partition) -> _CompiledPartition:
         dnnl = library()
-        compiled, scratchpad = dnnl.create("graph_compiled_partition", part.handle), dnnl.ffi.new("logical_tensor *")
-        inputs, outputs = ([self._logical[name] for name in names] for names in (part.inputs, part.outputs))
+        handle = dnnl.create("graph_compiled_partition", part.handle)
+        inputs = [self._logical_tensors[name] for name in part.inputs]
+        outputs = [self._logical_tensors[name] for name in part.outputs]
         dnnl.call(
-            "graph_partition_compile", part.handle, compiled, len(inputs), inputs, len(outputs), outputs, self._engine
+            "graph_partition_compile", part.handle, handle, len(inputs), inputs, len(outputs), outputs, self._engine
         )
-        dnnl.call("graph_compiled_partition_get_scratchpad_logical_tensor", compiled, scratchpad)
-        return compiled, scratchpad
+        scratchpad = dnnl.ffi.new("logical_tensor *")
+        dnnl.call("graph_compiled_partition_get_scratchpad_logical_tensor", handle, scratchpad)
+        return _CompiledPartition(part, handle, scratchpad)
 
     def execute(self, ports: Mapping[str, Place], scratch: Place, scratch_bytes: int) -> None:
-        """Run the graph to its end."""
+        """Run attention, and wait until it has ended. `ports` has the tensors that `SdpaShape.tensors` describes."""
         if self.scratch_bytes > scratch_bytes:
             raise Error(
                 f"oneDNN wants {format_bytes(self.scratch_bytes)} of scratch where {format_bytes(scratch_bytes)} "
                 f"was planned, so it has not fused this shape; use --attn tiled"
             )
-        dnnl = library()
-        places = {**ports, **{name: scratch.at(offset) for name, offset in self._between.items()}}
-
-        def tensor(logical: Any, place: Place) -> Any:
-            return dnnl.create("graph_tensor", logical, self._engine, dnnl.pointer(place.at(0).address))
-
-        if self._device.hardware.kind == "cpu":  # there oneDNN runs on the host, which our launches do not hold back
+        places = dict(ports)
+        for name, offset in self._intermediate_offsets.items():
+            places[name] = scratch.at(offset)
+        # On a CPU, oneDNN runs on the host, and does not wait for the launches that are queued.
+        if self._device.hardware.kind == "cpu":
             self._device.wait()
-        began = time.perf_counter()
-        for part, compiled, scratchpad in self._stages:
-            inputs, outputs = (
-                [tensor(self._logical[n], places[n]) for n in names] for names in (part.inputs, part.outputs)
+        start = time.perf_counter()
+        for compiled in self._compiled:
+            self._execute_partition(compiled, places, scratch)
+        # While profiling, each launch has been waited for, so all of this time is oneDNN's.
+        if self._device.profile:
+            self._device.profile.seconds["oneDNN SDPA"] += time.perf_counter() - start
+
+    def _tensor(self, logical_tensor: Any, place: Place) -> Any:
+        dnnl = library()
+        return dnnl.create("graph_tensor", logical_tensor, self._engine, dnnl.pointer(place.at(0).address))
+
+    def _execute_partition(self, compiled: _CompiledPartition, places: Mapping[str, Place], scratch: Place) -> None:
+        dnnl = library()
+        inputs = [self._tensor(self._logical_tensors[name], places[name]) for name in compiled.partition.inputs]
+        outputs = [self._tensor(self._logical_tensors[name], places[name]) for name in compiled.partition.outputs]
+        scratchpad = self._tensor(compiled.scratchpad, scratch)
+        try:
+            dnnl.call(
+                "graph_sycl_interop_compiled_partition_execute_v2",
+                compiled.handle,
+                self._stream,
+                len(inputs),
+                inputs,
+                len(outputs),
+                outputs,
+                scratchpad,
+                dnnl.ffi.NULL,
+                dnnl.ffi.NULL,
             )
-            pad, null = tensor(scratchpad, scratch), dnnl.ffi.NULL
-            try:
-                arguments = (compiled, self._stream, len(inputs), inputs, len(outputs), outputs, pad, null, null)
-                dnnl.call("graph_sycl_interop_compiled_partition_execute_v2", *arguments)
-            finally:
-                self._synchronize()
-        if self._device.profile:  # launches are waited for while profiling, so all of this time is oneDNN's
-            self._device.profile.seconds["oneDNN SDPA"] += time.perf_counter() - began
+        finally:
+            self._synchronize()
 
     def _synchronize(self) -> None:
-        """oneDNN's work has no event of ours, so nothing else keeps its workspace from going back to the arena."""
+        """Wait for oneDNN. Its work has no event of ours, so nothing else keeps its memory from being reused."""
         library().call("stream_wait", self._stream)
 
 

@@ -1,4 +1,4 @@
-"""Choosing a device and its kernels, building programs, and sharing out memory."""
+"""These tests cover choosing a device and its kernels, and dividing work and memory."""
 
 import pytest
 
@@ -7,6 +7,7 @@ from dequant import F16
 from graphs.attention import AttentionSpec
 from graphs.attention.onednn_layout import OnednnTiling, workspace_regions
 from graphs.cache import CacheShape, HeadLayout
+from host_os import cache_folder
 from sycl_backend import Buffer, CommandGraph, Error, Kernel, Scratch, open_device
 from sycl_backend.discovery import instruction_sets, kernel_variants, preference, read_facts
 from sycl_backend.generations import gpu_architecture
@@ -71,7 +72,8 @@ def test_workers_follow_affinity_physical_cores_and_the_quota(files, cores, tmp_
 
 
 def test_onednn_gets_room_for_all_its_threads_however_few_workers_we_take(monkeypatch):
-    handle, spec = open_device("cpu").handle, AttentionSpec(CacheShape(2, HeadLayout(64, 64, F16, F16)), 4, 32, 32, 32)
+    handle = open_device("cpu").handle
+    spec = AttentionSpec(CacheShape(2, HeadLayout(64, 64, F16, F16)), 4, 32, 32, 32)
 
     def scratch(cores):
         monkeypatch.setattr(host_os, "usable_cores", lambda: cores)
@@ -109,6 +111,34 @@ def test_unknown_devices_and_kernels_are_named(monkeypatch):
         open_device("cpu")
 
 
+@pytest.mark.parametrize("spelling", ["amx-emulated", "amx-twin"])
+def test_emulated_amx_has_two_spellings(spelling, monkeypatch):
+    monkeypatch.setenv("SYCLAMA_KERNELS", spelling)
+    assert open_device("cpu").hardware.describe().endswith("amx-emulated)")
+
+
+@pytest.mark.parametrize("xdg_cache_home", [None, "", "relative", "absolute"])
+def test_the_cache_folder_moves_only_to_an_absolute_path(xdg_cache_home, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    expected = tmp_path / ".cache"
+    if xdg_cache_home == "absolute":
+        expected = tmp_path / "elsewhere"
+        monkeypatch.setenv("XDG_CACHE_HOME", str(expected))
+    elif xdg_cache_home is not None:
+        monkeypatch.setenv("XDG_CACHE_HOME", xdg_cache_home)
+    assert cache_folder() == expected / "syclama"
+
+
+def test_a_lock_that_cannot_be_made_does_not_stop_the_work(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    for path in (tmp_path / "file" / "lock", tmp_path / "folder"):
+        with host_os.file_lock(path):
+            (tmp_path / f"ran-{path.name}").touch()
+    assert len(list(tmp_path.glob("ran-*"))) == 2
+
+
 def test_a_kernel_that_does_not_build_gives_the_compilers_reason():
     with pytest.raises(Error, match=r"could not build.*undeclared_name"):
         open_device().programs.containing([Kernel("broken", "TASK void broken(int task) { undeclared_name; }\n")])
@@ -133,7 +163,8 @@ def test_buffers_are_packed_under_the_allocation_limit():
 
 def test_scratches_share_a_slot_only_when_their_lives_do_not_overlap():
     step = Kernel("step", "TASK void step(int task, global int *source, global int *target) {}\n")
-    graph, (a, b, c, d) = CommandGraph(open_device("cpu").facts), (Scratch("rows", 4) for _ in range(4))
+    graph = CommandGraph(open_device("cpu").facts)
+    a, b, c, d = (Scratch("rows", 4) for _ in range(4))
     graph.launch(step, 1, source=a, target=b)
     graph.launch(step, 1, source=b, target=c)
     graph.launch(step, 1, independent=True, source=c, target=d)

@@ -1,4 +1,4 @@
-"""Faults that a card's owner would meet first. Those that need the GPU driver are in tests/dry."""
+"""These are the faults that a card's owner would meet first. Those that need the GPU driver are in tests/dry."""
 
 import ctypes
 import os
@@ -25,6 +25,7 @@ KV = np.ones((3000, 1, 32), np.float32)
 
 
 def python(program, **variables):
+    """Run `program` in a new process that does not inherit our OpenCL driver list, and return all that it prints."""
     environment = {name: value for name, value in os.environ.items() if name != "OCL_ICD_FILENAMES"} | variables
     result = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120
@@ -64,19 +65,23 @@ def test_versions_in_the_old_encoding_and_the_new(version, name):
 
 
 def test_a_weak_integrated_gpu_comes_after_the_cpu():
-    weak, old = gpu_facts("a UHD 730", "xe-lp", 24, 8 << 30, False), gpu_facts("an Iris Pro", "unknown", 96, 1, False)
+    weak = gpu_facts("a UHD 730", "xe-lp", 24, 8 << 30, False)
+    old = gpu_facts("an Iris Pro", "unknown", 96, 1, False)
     lunar_lake = gpu_facts("an Arc 140V", "xe2", 64, 16 << 30, False)
     best_first = [CARDS["b580"], lunar_lake, INTEGRATED, CPU, weak, old]
     assert sorted(best_first[3:] + best_first[:3], key=preference) == best_first
 
 
 def test_a_device_that_cannot_be_described_leaves_the_others_working(monkeypatch):
-    (cpu,), calls = dpctl.get_devices(backend="opencl", device_type="cpu"), []
+    (cpu,) = dpctl.get_devices(backend="opencl", device_type="cpu")
+    calls = []
     monkeypatch.setattr(dpctl, "get_devices", lambda backend: [cpu, cpu])
 
     def first_fails(handle):
         calls.append(handle)
-        return read_facts(handle) if calls[1:] else min(())
+        if len(calls) == 1:
+            raise ValueError("the driver lists no sub-group sizes")
+        return read_facts(handle)
 
     backend = Backend(default_backend().compiler, read_facts=first_fails)
     assert backend.open("cpu").facts.hardware.kind == "cpu"
@@ -85,7 +90,8 @@ def test_a_device_that_cannot_be_described_leaves_the_others_working(monkeypatch
 
 
 def test_a_failed_command_is_an_error_then_and_ever_after():
-    device, loader = fresh_device(), ctypes.CDLL(libraries.library_path("opencl"))
+    device = fresh_device()
+    loader = ctypes.CDLL(libraries.library_path("opencl"))
     cache = syclama.KVCache(1, 32, 3000, device=device)
     loader.clCreateUserEvent.restype = ctypes.c_void_p
     failed = loader.clCreateUserEvent(ctypes.c_void_p(device.commands.context), None)
@@ -96,13 +102,14 @@ def test_a_failed_command_is_an_error_then_and_ever_after():
             cache.append(KV[:4], KV[:4])
 
 
-@pytest.mark.parametrize("call", ["EnqueueNDRangeKernel", "Finish", "CreateKernel", "Flush"])
+@pytest.mark.parametrize("call", ["clEnqueueNDRangeKernel", "clFinish", "clCreateKernel", "clFlush"])
 @pytest.mark.parametrize(("status", "said"), [(-5, "was reset"), (-6, "memory|resources"), (-54, "refused|resources")])
 def test_any_call_that_a_driver_refuses_is_one_line(monkeypatch, call, status, said):
     def refuse(*arguments):
-        if call != "CreateKernel":
+        if call != "clCreateKernel":
             return status
-        arguments[-1]._obj.value = status
+        arguments[-1][0] = status
+        return 0
 
     cache = syclama.KVCache(1, 32, 3000, device=fresh_device(only=""))
     monkeypatch.setattr(opencl.api(), call, refuse)
@@ -125,10 +132,17 @@ def test_faults_are_errors_in_a_level_zero_context_too(fault):
 
 
 def test_the_driver_is_given_no_memory_that_it_would_have_to_pin(monkeypatch, tmp_path):
-    device, sides = fresh_device(), set()
+    device = fresh_device()
+    sides = set()
     np.arange(5 << 20, dtype=np.int32).tofile(tmp_path / "weights")
-    mapped, copy = np.memmap(tmp_path / "weights", np.int32, "r"), device.commands.copy
-    monkeypatch.setattr(device.commands, "copy", lambda *given: sides.update(given[:2]) or copy(*given))
+    mapped = np.memmap(tmp_path / "weights", np.int32, "r")
+    real_copy = device.commands.copy
+
+    def watched_copy(target, source, nbytes):
+        sides.update([target, source])
+        return real_copy(target, source, nbytes)
+
+    monkeypatch.setattr(device.commands, "copy", watched_copy)
     buffer = device.upload(mapped)
     assert np.array_equal(device.read(buffer, len(mapped), np.int32), mapped)
     (host,) = {side.buffer for side in sides} - {buffer}
@@ -136,20 +150,29 @@ def test_the_driver_is_given_no_memory_that_it_would_have_to_pin(monkeypatch, tm
 
 
 def test_onednns_path_builds_only_the_chunks_that_are_new(tiny_llama, monkeypatch):
-    context, built = syclama.load(tiny_llama()[0], "cpu").context(4096, attn="chunked", n_ubatch=64), []
-    context.eval([1] * 1984), context.eval([1] * 64), context.eval([1] * 64)
+    context = syclama.load(tiny_llama()[0], "cpu").context(4096, attn="chunked", n_ubatch=64)
+    for n_tokens in (1984, 64, 64):
+        context.eval([1] * n_tokens)
     assert context.plans[0].tiling.keys == 1024
-    make = ExecutableGraph.__init__
-    monkeypatch.setattr(ExecutableGraph, "__init__", lambda *given: built.append(given) or make(*given))
-    context.truncate(2048), context.eval([1] * 64)
+    built = []
+    real_init = ExecutableGraph.__init__
+
+    def counting_init(*arguments):
+        built.append(arguments)
+        real_init(*arguments)
+
+    monkeypatch.setattr(ExecutableGraph, "__init__", counting_init)
+    context.truncate(2048)
+    context.eval([1] * 64)
     assert not built
     context.eval([1] * 64)
-    assert len(built) == 2 * 2  # before and after the last chunk's call, in each of two layers
+    # Each of two layers builds one graph before the last chunk's oneDNN call, and one after it.
+    assert len(built) == 2 * 2
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """A function that writes a file of /proc or /sys."""
+    """Return a function that writes a file into a made-up /proc or /sys."""
     monkeypatch.setattr(cards, "ROOT", tmp_path)
 
     def write(name, text):
@@ -159,7 +182,7 @@ def machine(monkeypatch, tmp_path):
     return write
 
 
-def test_what_other_programs_hold_of_a_card_is_not_free(machine, tmp_path):
+def test_vram_that_other_programs_use_is_not_free(machine, tmp_path):
     clients = [(11, 1, ADDRESS, "vram0:\t3145728 KiB"), (12, 1, ADDRESS, "vram0:\t3145728 KiB")]
     clients += [
         (13, 2, ADDRESS, "local0:\t1024 MiB"),
@@ -174,7 +197,8 @@ def test_what_other_programs_hold_of_a_card_is_not_free(machine, tmp_path):
         (tmp_path / f"proc/{process}/fd").mkdir()
         (tmp_path / f"proc/{process}/fd/7").symlink_to("/dev/dri/renderD128")
     machine("sys/bus/pci/devices/0000:05:00.0/drm/card1/card1-DP-1/enabled", "enabled\n")
-    handle, card = fresh_device().handle, CARDS["b580"].with_hardware(kind="cpu", pci_address=ADDRESS)
+    handle = fresh_device().handle
+    card = CARDS["b580"].with_hardware(kind="cpu", pci_address=ADDRESS)
     assert default_backend().create_device(handle, card).free_bytes() == card.hardware.memory_bytes - (4 << 30)
     with_display = default_backend().create_device(handle, card.with_hardware(pci_address="0000:05:00.0"))
     assert with_display.free_bytes() == card.hardware.memory_bytes - cards.DESKTOP_BYTES

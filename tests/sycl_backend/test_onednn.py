@@ -1,4 +1,4 @@
-"""The SDPA graph, as oneDNN sees it."""
+"""oneDNN accepts our attention graph, runs it, and needs no more scratch memory than we plan."""
 
 import os
 import subprocess
@@ -41,5 +41,5 @@ def test_the_planned_scratch_is_enough_for_large_heads_on_a_cpu(n_queries, n_key
     device = open_device("cpu")
     spec = AttentionSpec(CacheShape(1, HeadLayout(512, 512, F16, F16)), 1, n_queries, n_keys, n_queries)
     tiling = OnednnTiling(1, n_queries, n_keys)
-    wanted = compiled_sdpa(device, sdpa_shape(spec, "f32", tiling)).scratch_bytes
-    assert wanted <= workspace_regions(spec, device.facts, tiling)["scratch"]
+    needed = compiled_sdpa(device, sdpa_shape(spec, "f32", tiling)).scratch_bytes
+    assert needed <= workspace_regions(spec, device.facts, tiling)["scratch"]

@@ -21,8 +21,8 @@ def device():
 
 
 @contextmanager
-def held(device, arena, seconds=0.5):
-    """Starts a kernel in `arena`, and yields the flag that lets it end. Another thread sets that after `seconds`."""
+def running_kernel(device, arena, seconds=0.5):
+    """Start a kernel in `arena`, and yield the flag that lets it end. Another thread sets the flag after `seconds`."""
     flag = device.upload(np.zeros(1, np.int32))
     released = ctypes.c_int.from_address(flag.address)
     graph = CommandGraph(device.facts)
@@ -41,9 +41,9 @@ def held(device, arena, seconds=0.5):
         device.wait()
 
 
-def test_the_arena_is_not_lent_while_its_last_event_is_open(device):
+def test_the_arena_cannot_be_acquired_while_its_last_event_is_open(device):
     arena = Arena()
-    with held(device, arena) as released, arena.acquire():
+    with running_kernel(device, arena) as released, arena.acquire():
         assert released.value
 
 
@@ -51,7 +51,7 @@ def test_memory_is_not_freed_while_an_event_that_uses_it_is_open(device):
     device.wait()
     gc.collect()
     before = device.allocated_bytes
-    with held(device, Arena(), seconds=600) as released:
+    with running_kernel(device, Arena(), seconds=600) as released:
         gc.collect()
         assert not released.value
         assert device.allocated_bytes >= before + (1 << 20)
@@ -61,19 +61,26 @@ def test_memory_is_not_freed_while_an_event_that_uses_it_is_open(device):
 
 def test_a_transfer_waits_for_queued_work(device):
     target = device.buffer(4)
-    with held(device, Arena()) as released:
+    with running_kernel(device, Arena()) as released:
         device.write(target, np.ones(1, np.int32))
         assert released.value
 
 
 def test_a_onednn_call_has_ended_when_it_returns(device, monkeypatch):
     shape = SdpaShape("f32", 1, 2, 32, 32, 64, 64)
-    sdpa, names = compiled_sdpa(device, shape), ("q", "k", "v", "scale", "cap", "mask", "out", "lse")
+    sdpa = compiled_sdpa(device, shape)
+    names = ("q", "k", "v", "scale", "cap", "mask", "out", "lse")
     ports = {name: device.upload(np.full(shape.tensors[name].dims, name == "v", np.float32)) for name in names}
     scratch = device.buffer(sdpa.scratch_bytes)
-    calls, call = [], library().call
-    monkeypatch.setattr(library(), "call", lambda name, *arguments: (calls.append(name), call(name, *arguments)))
-    with held(device, Arena()) as released:
+    calls = []
+    real_call = library().call
+
+    def watched_call(name, *arguments):
+        calls.append(name)
+        real_call(name, *arguments)
+
+    monkeypatch.setattr(library(), "call", watched_call)
+    with running_kernel(device, Arena()) as released:
         sdpa.execute(ports, scratch, sdpa.scratch_bytes)
         # Read past the queue, as a new owner of the memory would.
         assert released.value and ctypes.c_float.from_address(ports["out"].address).value == pytest.approx(1)
