@@ -1,4 +1,10 @@
-"""Attention over the paged cache: a spec describes a call, the planner picks a path, and `attend` records it."""
+"""Attention over the paged KV cache, in two steps: plan, then run.
+
+An `AttentionSpec` describes a call's sizes and features. `plan` chooses a path for it, and needs no device. `attend`
+then adds that path's kernel launches to a command graph, for the buffers in an `AttentionCall`.
+
+The paths are `tiled` (flash attention, for prefill), `split` (flash decoding), and `fused` and `chunked` (oneDNN).
+"""
 
 from dataclasses import replace
 
@@ -8,7 +14,8 @@ from graphs.attention.planner import MODES, PATHS, Policy, max_workspace_bytes, 
 from graphs.attention.spec import AttentionSpec, Plan
 from sycl_backend import CommandGraph, Scratch
 
-WORKSPACE = "attention workspace"  # its kind of scratch
+WORKSPACE = "attention workspace"
+"""The kind of scratch memory that all layers share as their workspace."""
 
 __all__ = [
     "MODES",
@@ -24,6 +31,12 @@ __all__ = [
 
 
 def attend(graph: CommandGraph, plan: Plan, call: AttentionCall) -> None:
+    """Add one attention call to `graph`.
+
+    A quantized cache may keep a sequence's first and latest positions in FP16 pages too: its exact ends. Those keys are
+    attended to first, and the planned path merges their results with its own.
+    """
     if call.pool.fp16_pool:
         call = replace(call, exact=exact_ends.record(graph, plan.spec, call))
-    PATHS[plan.path].record(graph, plan, call, Scratch(WORKSPACE, plan.workspace_bytes))
+    workspace = Scratch(WORKSPACE, plan.workspace_bytes)
+    PATHS[plan.path].record(graph, plan, call, workspace)

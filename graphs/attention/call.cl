@@ -1,96 +1,229 @@
-// What every attention kernel is told, and the rules that all of them share: who sees which key, with what bias.
+// The parameters that all attention kernels share, and the rules that they all follow: which keys a query sees, what
+// is added to its scores, how the keys are divided among tasks, and where the results go. This file has no kernel.
+//
+// A row is one query and one head. Each kernel gives a row's output and its log-sum-exp (lse), so that results over
+// different keys can be merged afterwards.
+//
+// A quantized cache may have "exact ends": a sequence's first few and latest positions are also kept in FP16 pages.
+// The kernel then runs twice, over the quantized keys before a query's "edge" and over the FP16 keys from it on.
+//
+// Constants from Python:
+//   HEAD_V     the head size of V
+//   PADDED_K   the head size of Q and K, rounded up to 16
+
+// One sequence of the batch. `Segment` in graphs/cache/batch.py writes the same fields in the same order.
 typedef struct {
-    int first_row, n_rows, length, pages_offset, first_key, position, period, bias_origin, bias_row_stride, bias_head_stride;
-    int side, phase, n_exact, edge_step;
+    int first_row;     // The index of its first query among the batch's tokens.
+    int n_rows;        // The number of its queries.
+    int length;        // No query sees a key from here on.
+    int pages_offset;  // The index of its page 0 in the batch's page table.
+    int first_key;     // No query sees a key before this one.
+    int position;      // The position of its first query, counted from that of key 0.
+    int period;        // The distance between the positions of neighbouring keys.
+    int bias_origin;   // The index in `biases` of head 0, query 0 and key 0.
+    int bias_row_stride;
+    int bias_head_stride;
+    int side;       // BEFORE_EDGE or FROM_EDGE, or 0 if the cache has no exact ends.
+    int phase;      // The position of key 0.
+    int n_exact;    // A query sees at least this many of the latest positions in FP16.
+    int edge_step;  // The edge lies at a multiple of this.
 } Segment;
 #define BEFORE_EDGE 1
 #define FROM_EDGE 2
 
-#define CALL_PARAMETERS global const uchar *segments, int n_segments, global const int *pages, global const float *queries, \
-    int n_heads, float score_scale, int causal, int window, float softcap, int has_bias, global const float *biases,      \
-    int has_alibi, global const float *slopes
-typedef struct { int causal, window, has_bias, has_alibi; float softcap; global const float *biases, *slopes; } Rules;
-#define THE_RULES ((Rules){causal, window, has_bias, has_alibi, softcap, biases, slopes})
-#define SEGMENT(index) ((global const Segment *)segments)[index]
+// `segments` is an array of Segment, `pages` the page table, and `queries` is [token][head][padded head size].
+// A `window` or `softcap` of 0 is off. `slopes` has ALiBi's slope for each head.
+#define CALL_PARAMETERS                                                                                              \
+    global const uchar *segments, int n_segments, global const int *pages, global const float *queries, int n_heads, \
+        float score_scale, int causal, int window, float softcap, int has_bias, global const float *biases,          \
+        int has_alibi, global const float *slopes
 
-// A kernel's result for one range of keys: [split][token][head][HEAD_V], and each row's log-sum-exp.
-#define RESULT_PARAMETERS global float *out, int out_stride, global float *lse, int n_tokens, int n_splits, int with_first
-#define RESULT_ROW(split, token, head) (out + ((size_t)(split) * n_tokens + (token)) * out_stride + (head) * HEAD_V)
-#define RESULT_LSE(split, token, head) lse[((size_t)(split) * n_tokens + (token)) * n_heads + (head)]
+// The keys are divided into `n_splits` splits, each with a result of its own. If `has_first_split` is 1, one more split
+// follows them. It has the first keys of the exact ends, which a second array of segments describes.
+#define RESULT_PARAMETERS \
+    global float *out, int out_stride, global float *lse, int n_tokens, int n_splits, int has_first_split
 
-// Over exact ends, one more split has each sequence's first keys, which a second list of segments describes.
-#define ALL_SPLITS (n_splits + with_first)
-#define OWN_SPLIT (split == n_splits ? 0 : split)
-#define OWN_SEGMENT(index) SEGMENT((index) + (split == n_splits ? n_segments : 0))
+// A GPU takes a long range of keys in several launches, so that none trips its driver's watchdog.
+#define LAUNCH_PARAMETERS int launch, int n_launches
 
-typedef struct { int first, end; } Span;
+// The row_max of a row that has seen no key yet. It is finite, so that differences are never NaN.
+#define NO_SCORE (-FLT_MAX)
 
-INLINE int position_of(Segment segment, int query) { return segment.position + query; }
+// What masks and changes scores. A kernel fills it from its CALL_PARAMETERS.
+typedef struct {
+    int causal;
+    int window;
+    int has_bias;
+    int has_alibi;
+    float softcap;
+    global const float *biases;
+    global const float *slopes;
+} ScoreRules;
 
-// Key j lies at position j * period. The period is 1, unless a cache's positions are dealt out among several devices.
+// The keys from `first` up to, but not including, `end`.
+typedef struct {
+    int first;
+    int end;
+} KeyRange;
+
+INLINE KeyRange intersect(KeyRange a, KeyRange b) {
+    return (KeyRange){max(a.first, b.first), min(a.end, b.end)};
+}
+
+INLINE Segment segment_at(global const uchar *segments, int index) {
+    return ((global const Segment *)segments)[index];
+}
+
+INLINE int position_of(Segment segment, int query) {
+    return segment.position + query;
+}
+
+// Counts the keys at or before `position`. Key j lies at position j * period. The period is 1, unless several devices
+// take turns to hold a cache's positions.
 INLINE int keys_up_to(Segment segment, int position) {
     const uint past = max(0, position + segment.period);
     return segment.period == 1 ? past : past / segment.period;
 }
 
-INLINE Span visible_keys(Rules rules, Segment segment, int query) {
-    int position = position_of(segment, query);
-    Span keys = {segment.first_key, segment.length};
-    if (rules.window) keys.first = max(keys.first, keys_up_to(segment, position - rules.window));
-    if (rules.causal) keys.end = min(keys.end, keys_up_to(segment, position));
-    const uint reach = max(0, position + segment.phase + 1 - segment.n_exact);
-    const int edge = keys_up_to(segment, reach - reach % segment.edge_step - segment.phase - 1);
-    return (Span){max(keys.first, segment.side == FROM_EDGE ? edge : 0), min(keys.end, segment.side == BEFORE_EDGE ? edge : INT_MAX)};
+// Returns the first of the latest keys that the query at `position` sees in FP16.
+INLINE int exact_edge(Segment segment, int position) {
+    const uint latest_edge = max(0, position + segment.phase + 1 - segment.n_exact);
+    return keys_up_to(segment, latest_edge - latest_edge % segment.edge_step - segment.phase - 1);
 }
 
-// Rows that share a KV head are numbered query by query, and cut into blocks. Each sequence starts a new one.
-typedef struct { int segment, first_row, n_rows; } Block;
+INLINE KeyRange visible_keys(ScoreRules rules, Segment segment, int query) {
+    const int position = position_of(segment, query);
+    KeyRange keys = {segment.first_key, segment.length};
+    if (rules.window) {
+        keys.first = max(keys.first, keys_up_to(segment, position - rules.window));
+    }
+    if (rules.causal) {
+        keys.end = min(keys.end, keys_up_to(segment, position));
+    }
+    const int edge = exact_edge(segment, position);
+    keys.first = max(keys.first, segment.side == FROM_EDGE ? edge : 0);
+    keys.end = min(keys.end, segment.side == BEFORE_EDGE ? edge : INT_MAX);
+    return keys;
+}
 
-// Past the last block, it has no rows.
-INLINE Block find_block(global const uchar *segments, int n_segments, int number, int block_rows, int group) {
-    for (int index = 0; index < n_segments; index++) {
-        int n_rows = SEGMENT(index).n_rows * group, first = number * block_rows;
-        if (first < n_rows) return (Block){index, first, min(block_rows, n_rows - first)};
+// Returns a row's bias, which is indexed by the key's absolute position.
+INLINE global const float *bias_row(ScoreRules rules, Segment segment, int query, int head) {
+    return rules.biases +
+           ((long)segment.bias_origin + query * segment.bias_row_stride + head * segment.bias_head_stride);
+}
+
+// Returns what the bias and ALiBi add to a score.
+INLINE float score_bias(ScoreRules rules, Segment segment, int query, int head, int key) {
+    const float bias = rules.has_bias ? bias_row(rules, segment, query, head)[key] : 0;
+    return rules.has_alibi ? fma(rules.slopes[head], (float)(key - position_of(segment, query)), bias) : bias;
+}
+
+// What a task or a work-group has to do. Its number counts splits first, then KV heads, and then units.
+typedef struct {
+    int split;
+    int kv_head;
+    int unit;  // A sequence in the `split` kernels, and a block of rows in the `tiled` ones.
+} Work;
+
+INLINE Work find_work(int task, int n_splits, int has_first_split, int n_kv_heads) {
+    const int all_splits = n_splits + has_first_split;
+    return (Work){task % all_splits, task / all_splits % n_kv_heads, task / all_splits / n_kv_heads};
+}
+
+// Returns a sequence's segment. The extra split, of the first keys, takes it from the second array.
+INLINE Segment segment_of_split(global const uchar *segments, int n_segments, int sequence, int split, int n_splits) {
+    return segment_at(segments, sequence + (split == n_splits ? n_segments : 0));
+}
+
+// Returns one of `n_shares` shares of `keys`. Shares meet at multiples of `step`, and may be empty.
+INLINE KeyRange share_of_keys(KeyRange keys, int share, int n_shares, int step) {
+    const int origin = keys.first / step * step;
+    const int size = ROUND_UP((max(keys.end - origin, 0) + n_shares - 1) / n_shares, step);
+    return intersect(keys, (KeyRange){origin + share * size, origin + (share + 1) * size});
+}
+
+// Returns a split's share of `keys`. The extra split's keys are no more than one `step`, so share 0 has them all.
+INLINE KeyRange keys_of_split(KeyRange keys, int split, int n_splits, int step) {
+    return share_of_keys(keys, split == n_splits ? 0 : split, n_splits, step);
+}
+
+// The same, within this launch's share of `keys`.
+INLINE KeyRange keys_of_launch(KeyRange keys, int launch, int n_launches, int split, int n_splits, int step) {
+    return keys_of_split(share_of_keys(keys, launch, n_launches, step), split, n_splits, step);
+}
+
+// A sequence's rows that share a KV head are numbered query by query: row = query * gqa_ratio + head in the group.
+// The `tiled` kernels cut them into blocks, and each sequence starts a new block.
+typedef struct {
+    int sequence;
+    int first_row;
+    int n_rows;
+} RowBlock;
+
+// Finds the batch's block with this `number`. Past the last block, the result has no rows.
+INLINE RowBlock find_row_block(global const uchar *segments, int n_segments, int number, int block_rows,
+                               int gqa_ratio) {
+    for (int sequence = 0; sequence < n_segments; sequence++) {
+        const int n_rows = segment_at(segments, sequence).n_rows * gqa_ratio;
+        const int first_row = number * block_rows;
+        if (first_row < n_rows) {
+            return (RowBlock){sequence, first_row, min(block_rows, n_rows - first_row)};
+        }
         number -= (n_rows + block_rows - 1) / block_rows;
     }
-    return (Block){0, 0, 0};
+    return (RowBlock){0, 0, 0};
 }
 
-INLINE Span keys_of_block(Rules rules, Segment segment, Block block, int group) {
-    return (Span){visible_keys(rules, segment, block.first_row / group).first,
-                  visible_keys(rules, segment, (block.first_row + block.n_rows - 1) / group).end};
+// Returns the keys that any row of the block sees.
+INLINE KeyRange keys_of_block(ScoreRules rules, Segment segment, RowBlock block, int gqa_ratio) {
+    const int first_key = visible_keys(rules, segment, block.first_row / gqa_ratio).first;
+    const int last_query = (block.first_row + block.n_rows - 1) / gqa_ratio;
+    return (KeyRange){first_key, visible_keys(rules, segment, last_query).end};
 }
 
-// One split's share of `keys`. Shares meet at multiples of `step`, and may be empty.
-INLINE Span share_of(Span keys, int split, int n_splits, int step) {
-    int origin = keys.first / step * step, size = ROUND_UP((max(keys.end - origin, 0) + n_splits - 1) / n_splits, step);
-    return (Span){max(keys.first, origin + split * size), min(keys.end, origin + (split + 1) * size)};
+INLINE global const float *query_row(global const float *queries, int n_heads, int token, int head) {
+    return queries + ((size_t)token * n_heads + head) * PADDED_K;
 }
 
-// A query's bias, indexed by absolute key position.
-INLINE global const float *bias_row(Rules rules, Segment segment, int query, int head) {
-    return rules.biases + ((long)segment.bias_origin + query * segment.bias_row_stride + head * segment.bias_head_stride);
+// Where a kernel writes. `out` is [split][token][head][HEAD_V], with `out_stride` floats from one token to the next.
+// `lse` is [split][token][head], as a natural logarithm.
+typedef struct {
+    global float *out;
+    int out_stride;
+    global float *lse;
+    int n_tokens;
+    int n_heads;
+} Results;
+
+INLINE global float *result_row(Results results, int split, int token, int head) {
+    return results.out + ((size_t)split * results.n_tokens + token) * results.out_stride + head * HEAD_V;
 }
 
-INLINE float score_offset(Rules rules, Segment segment, int query, int head, int key) {
-    float offset = rules.has_bias ? bias_row(rules, segment, query, head)[key] : 0;
-    return rules.has_alibi ? fma(rules.slopes[head], (float)(key - position_of(segment, query)), offset) : offset;
+INLINE global float *result_lse(Results results, int split, int token, int head) {
+    return results.lse + (((size_t)split * results.n_tokens + token) * results.n_heads + head);
 }
 
-// The running maximum of a row that has seen no key yet. It is finite, so that differences are never NaN.
-#define NO_SCORE (-FLT_MAX)
+// Returns the log-sum-exp that the launches before this one have left.
+INLINE float earlier_lse(Results results, int launch, int split, int token, int head) {
+    return launch ? *result_lse(results, split, token, head) : -INFINITY;
+}
 
-// A GPU takes a long range of keys in `n_rounds` launches, to stay under its driver's watchdog.
-#define ROUND_PARAMETERS int round, int n_rounds
-#define OWN_SHARE(keys, step) share_of(share_of(keys, round, n_rounds, step), OWN_SPLIT, n_splits, step)
-#define EARLIER_LSE(token, head) (round ? RESULT_LSE(split, token, head) : -INFINITY)
+// A row's new result is acc * acc_factor + the earlier launches' result * earlier_factor.
+typedef struct {
+    float acc_factor;
+    float earlier_factor;
+    float lse;
+} Normalizer;
 
-// A row's result is its sums times `gain`, plus the earlier rounds' result times `kept`.
-typedef struct { float gain, kept, lse; } Joined;
-
-// This round's weights add up to `total` times 2^top.
-INLINE Joined join_rounds(float top, float total, float earlier_lse) {
-    const float own = total != 0 ? top + log2(total) : -INFINITY, earlier = earlier_lse * LOG2_E;
-    const float highest = fmax(fmax(own, earlier), NO_SCORE), both = exp2(own - highest) + exp2(earlier - highest);
-    return (Joined){total != 0 ? exp2(own - highest) / both / total : 0, both != 0 ? exp2(earlier - highest) / both : 0, (highest + log2(both)) * LN_2};
+// Joins this launch, whose weights add up to row_sum * 2^row_max, with the earlier ones. Their lse is a natural log.
+INLINE Normalizer join_launches(float row_max, float row_sum, float earlier) {
+    const float new_log2 = row_sum != 0 ? row_max + log2(row_sum) : -INFINITY;
+    const float earlier_log2 = earlier * LOG2_E;
+    const float highest = fmax(fmax(new_log2, earlier_log2), NO_SCORE);
+    const float total = exp2(new_log2 - highest) + exp2(earlier_log2 - highest);
+    Normalizer normalizer;
+    normalizer.acc_factor = row_sum != 0 ? exp2(new_log2 - highest) / total / row_sum : 0;
+    normalizer.earlier_factor = total != 0 ? exp2(earlier_log2 - highest) / total : 0;
+    normalizer.lse = (highest + log2(total)) * LN_2;
+    return normalizer;
 }

@@ -1,4 +1,4 @@
-"""The memory that one attention call works on."""
+"""The device memory that one attention call reads and writes, and the kernel arguments that name it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,30 +10,47 @@ from sycl_backend import Argument, Place, read_cl
 
 
 class ExactParts(NamedTuple):
-    """The results over the exact ends, for the last merge: [part][token][head]."""
+    """Partial results over the exact ends: the first and latest positions, which a quantized cache keeps in FP16."""
 
     out: Place | None = None
+    """The outputs, as f32 [part][token][head][V's head size]."""
     lse: Place | None = None
+    """Their log-sum-exps, as f32 [part][token][head]."""
     n_parts: int = 0
 
 
 @dataclass(frozen=True)
 class AttentionCall:
+    """The buffers of one attention call. All but the cache's pages and the batch's index are f32."""
+
     pool: PagePool
+    """The pages of K and V."""
     batch: BatchIndex
-    queries: Place  # from `store`
-    out: Rows  # [token][head][V's head size]
-    lse: Place  # [token][head], natural log
+    """Each sequence's queries, length and page table."""
+    queries: Place
+    """Q as `graphs.cache.store` returns it: [token][head][head size, rounded up to 16]."""
+    out: Rows
+    """The result, as [token][head][V's head size]."""
+    lse: Place
+    """The natural log-sum-exp of each row of scores is written here, as [token][head]."""
     sinks: Place | None = None
+    """Each head's sink logit."""
     bias: Place | None = None
+    """All sequences' biases. `batch` says where each one lies."""
     slopes: Place | None = None
-    exact: ExactParts = ExactParts()  # noqa: RUF009 - a tuple
+    """Each head's ALiBi slope."""
+    exact: ExactParts = ExactParts()  # noqa: RUF009 - A tuple is immutable.
+    """`attend` fills this in, for the last merge."""
 
     def needs_last_merge(self, spec: AttentionSpec) -> bool:
+        """Say whether even a result over all of the path's keys must still go through the merge kernel.
+
+        Only that kernel counts sinks and exact ends, and undoes the Hadamard rotation of V.
+        """
         return bool(spec.sinks or spec.cache.layout.rotation_v or self.exact.n_parts)
 
     def arguments(self, spec: AttentionSpec) -> dict[str, Argument]:
-        """A kernel's POOL_PARAMETERS and CALL_PARAMETERS."""
+        """Return the values of a kernel's POOL_PARAMETERS and CALL_PARAMETERS."""
         return self.pool.arguments | {
             "segments": self.batch.buffer,
             "n_segments": spec.n_sequences,
@@ -52,4 +69,5 @@ class AttentionCall:
 
 
 def call_code(layout: HeadLayout) -> str:
+    """Return the source that every attention kernel starts with: the cache's readers, and call.cl."""
     return layout.code() + read_cl(__file__, "call")

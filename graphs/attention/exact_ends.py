@@ -1,4 +1,9 @@
-"""The exact ends' share of a call, whatever path the quantized keys take. `tiled` or `split` reads their twins."""
+"""Attention over a quantized cache's exact ends.
+
+Most of the error of a quantized cache comes from a sequence's first few keys and its latest ones. So the cache keeps
+those positions, its "exact ends", in FP16 pages too. Whatever path the quantized keys take, the `split` path's kernels
+attend to the FP16 pages, and leave partial results for the call's last merge.
+"""
 
 from dataclasses import replace
 
@@ -8,27 +13,51 @@ from graphs.attention.spec import AttentionSpec
 from graphs.cache.exact_ends import ExactEnds
 from sycl_backend import CommandGraph, Scratch
 
-_SPARE_ROWS = 16  # a batch with fewer rows may divide its last keys into splits
+_FLOAT_BYTES = 4
+_MAX_SPLIT_TOKENS = 16
+"""A small batch may divide its latest keys into splits, as long as splits times tokens is no more than this."""
 
 
 def exact_ends_spec(spec: AttentionSpec) -> AttentionSpec:
-    """It does not depend on the length, and so nor does the recording."""
+    """Describe the part of `spec` that reads the FP16 pages.
+
+    The result does not depend on the sequences' lengths, so one recorded launch serves all of them.
+    """
     ends = ExactEnds.of(spec.cache)
-    n_keys = min(ends.n_last + ends.step, spec.cache.window or 1 << 31) + spec.n_queries
-    return replace(spec, cache=spec.cache.fp16_shape, n_keys=n_keys, sinks=False)
+    n_latest = ends.n_last + ends.step
+    if spec.cache.window:
+        n_latest = min(n_latest, spec.cache.window)
+    return replace(spec, cache=spec.cache.fp16_shape, n_keys=n_latest + spec.n_queries, sinks=False)
 
 
-def record(graph: CommandGraph, whole: AttentionSpec, call: AttentionCall) -> ExactParts:
+def record(graph: CommandGraph, whole_spec: AttentionSpec, call: AttentionCall) -> ExactParts:
+    """Add the launches over the FP16 pages to `graph`, and return where their results will be."""
     assert call.pool.fp16_pool and call.batch.fp16_index
-    spec, facts, with_first = exact_ends_spec(whole), graph.facts, whole.cache.exact > 0
-    n_splits = min(split.count_splits(spec, facts), max(_SPARE_ROWS // spec.n_rows, 1))
-    variant = split.variant(spec, facts, split.Tiling(n_splits, split.is_wide(spec, facts)))
-    width, most_rows = spec.n_heads * spec.cache.layout.head_dim_v, spec.n_rows + max(spec.n_rows, _SPARE_ROWS)
-    out = Scratch(("exact parts", width), 4 * most_rows * width)
-    lse = Scratch(("exact lse", spec.n_heads), 4 * most_rows * spec.n_heads)
-    arguments = replace(call, pool=call.pool.fp16_pool, batch=call.batch.fp16_index).arguments(spec)
-    arguments |= {"pages": call.batch.fp16_index.pages(2 * spec.n_sequences, spec.n_rows), "out": out, "lse": lse}
-    arguments |= {"out_stride": width, "n_tokens": spec.n_rows, "n_splits": n_splits, "with_first": with_first}
-    for own in variant.launches:
-        graph.launch(variant.kernel, variant.tasks * (n_splits + with_first), 0, False, **arguments, **own)
-    return ExactParts(out, lse, n_splits + with_first)
+    spec = exact_ends_spec(whole_spec)
+    max_splits = max(_MAX_SPLIT_TOKENS // spec.n_rows, 1)
+    n_splits = min(split.count_splits(spec, graph.facts), max_splits)
+    choice = split.choose_kernel(spec, graph.facts, n_splits)
+    # The first keys are one more split. With exact ends turned off, only a page that is not full yet is in FP16.
+    has_first_split = whole_spec.cache.exact > 0
+    n_parts = n_splits + 1 if has_first_split else n_splits
+
+    out_stride = spec.n_heads * spec.cache.layout.head_dim_v
+    max_tokens = spec.n_rows + max(spec.n_rows, _MAX_SPLIT_TOKENS)
+    out = Scratch(("exact parts", out_stride), _FLOAT_BYTES * max_tokens * out_stride)
+    lse = Scratch(("exact lse", spec.n_heads), _FLOAT_BYTES * max_tokens * spec.n_heads)
+
+    fp16_call = replace(call, pool=call.pool.fp16_pool, batch=call.batch.fp16_index)
+    arguments = fp16_call.arguments(spec)
+    arguments |= {
+        # This index has two segments for each sequence: one for its latest keys, and one for its first.
+        "pages": fp16_call.batch.pages(2 * spec.n_sequences, spec.n_rows),
+        "out": out,
+        "out_stride": out_stride,
+        "lse": lse,
+        "n_tokens": spec.n_rows,
+        "n_splits": n_splits,
+        "has_first_split": has_first_split,
+    }
+    for extra_arguments in choice.launches:
+        graph.launch(choice.kernel, choice.tasks_per_split * n_parts, 0, False, **arguments, **extra_arguments)
+    return ExactParts(out, lse, n_parts)

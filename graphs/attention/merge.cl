@@ -1,85 +1,179 @@
-// The one merge. It joins partial results, each an output and its log-sum-exp, into `out` and `lse`: the splits of a
-// decode, or one chunk with the chunks before it (`carry`). A sink is one more part, with its logit as log-sum-exp
-// and no output. The last merge (`finish`) counts the sinks and the exact ends, and turns a rotated V back.
-// A task is a token and a head.
-// Row (part, token, head) of the parts is `part * part_rows + token * token_rows + head * head_rows`.
-#define MERGE_PARAMETERS global const uchar *parts, global const float *part_lse, int n_parts, int part_rows, int token_rows,  \
-    int head_rows, int row_pitch, int staged, global const int *seen, global const float *part_scale, int n_part_heads,        \
-    global float *out, int out_stride, global float *lse, int n_heads, int carry, int finish, int has_sinks, global const float *sinks, \
-    global const float *exact, global const float *exact_lse, int n_exact_parts, int exact_rows
+// Merges partial attention results. Each part is an output and its log-sum-exp (lse) over some of a row's keys, and the
+// merged output is their average, weighted by exp(lse). All paths use this one merge: for the splits of a decode step,
+// for oneDNN's chunks, and for the results of several devices.
+//
+// One task merges one token and head. On a GPU it is a work-group, whose items each hold every WORK_ITEMS-th channel.
+//
+// Constants from Python:
+//   HEAD_V       the head size of V
+//   ROTATION_V   the order of the Hadamard matrix that V was multiplied by when it was stored, or 0
+//   HALF_PARTS   whether `parts` is FP16, not f32
+//   GROUPED      whether a task is a work-group
+//   WORK_ITEMS   the size of a work-group, which is 64
 
-// With GROUPED, a task is a work-group, and each of its work-items has every ITEMS-th value.
+// parts, part_lse    The row of (part, token, head) is part * part_rows + token * token_rows + head * head_rows. A row
+//                    of `parts` is `row_pitch` values long, and the parts cover `n_part_heads` heads.
+// from_onednn        If set, `sees_keys` says whether each row saw any key, and the outputs lack the factor
+// `part_scale`. out, lse           The result is [token][head][HEAD_V] and [token][head], with `out_stride` floats to a
+// token. accumulate         If set, `out` and `lse` hold an earlier result, which counts as one more part. is_last The
+// last merge of a call counts the sinks, and undoes V's rotation. A sink is a part with no
+//                    output, whose lse is its logit.
+// exact, exact_lse   These are the parts over the exact ends, the positions that a quantized cache also keeps in FP16.
+//                    Each has `exact_rows` rows.
+#define MERGE_PARAMETERS                                                                                            \
+    global const uchar *parts, global const float *part_lse, int n_parts, int part_rows, int token_rows,            \
+        int head_rows, int row_pitch, int from_onednn, global const int *sees_keys, global const float *part_scale, \
+        int n_part_heads, global float *out, int out_stride, global float *lse, int n_heads, int accumulate,        \
+        int is_last, int has_sinks, global const float *sinks, global const float *exact,                           \
+        global const float *exact_lse, int n_exact_parts, int exact_rows
+
 #if GROUPED
-#define N_SUMS ((HEAD_V + ITEMS - 1) / ITEMS)
-#define EACH_SUM UNROLL for (int i = 0, at = LOCAL_ID; i < N_SUMS; i++, at += ITEMS) if (HEAD_V % ITEMS == 0 || at < HEAD_V)
-typedef float sum_t;
-#define LOAD_SUM(row) (row)[at]
-#define LOAD_HALF(row) vload_half(at, row)
-#define STORE_SUM(value, row) (row)[at] = value
+// A work-item holds N_ACC single channels. The loop is unrolled, so that they stay in registers.
+#define N_ACC ((HEAD_V + WORK_ITEMS - 1) / WORK_ITEMS)
+#define ACC_LOOP UNROLL
+typedef float acc_t;
 
-// The Hadamard matrix of order 64 is that of order 8 along each of two axes.
-INLINE float rotated(float x, local float *shared) {
-    UNROLL for (int step = 1; step < 64; step *= 8) {
+INLINE int channel_of(int i) {
+    return LOCAL_ID + i * WORK_ITEMS;
+}
+INLINE bool is_in_row(int i) {
+    return HEAD_V % WORK_ITEMS == 0 || channel_of(i) < HEAD_V;
+}
+INLINE acc_t load_floats(global const float *row, int i) {
+    return row[channel_of(i)];
+}
+INLINE acc_t load_halves(global const half *row, int i) {
+    return vload_half(channel_of(i), row);
+}
+INLINE void store_floats(acc_t value, global float *row, int i) {
+    row[channel_of(i)] = value;
+}
+
+// Multiplies the work-group's 64 values by the Hadamard matrix, which is that of order 8 along each of two axes.
+INLINE float hadamard64(float x, local float *exchange) {
+    UNROLL
+    for (int stride = 1; stride < 64; stride *= 8) {
         BARRIER;
-        shared[LOCAL_ID] = x;
+        exchange[LOCAL_ID] = x;
         BARRIER;
-        const int own = LOCAL_ID / step % 8;
+        const int row = LOCAL_ID / stride % 8;
         x = 0;
-        UNROLL for (int j = 0; j < 8; j++) x += (popcount(own & j) & 1 ? -1 : 1) * shared[LOCAL_ID + (j - own) * step];
+        UNROLL
+        for (int column = 0; column < 8; column++) {
+            const int sign = popcount(row & column) & 1 ? -1 : 1;
+            x += sign * exchange[LOCAL_ID + (column - row) * stride];
+        }
     }
     return x / 8;
 }
-
-WORK_GROUP_SIZE(ITEMS)
-kernel void merge_gpu(MERGE_PARAMETERS) {
-    local float shared[ITEMS];
-    const int task = get_group_id(0);
 #else
-#define N_SUMS ((HEAD_V + 15) / 16)
-#define EACH_SUM NO_UNROLL for (int i = 0; i < N_SUMS; i++)
-typedef float16 sum_t;
-#define LOAD_SUM(row) load_masked(row, 16 * i, HEAD_V)
-#define LOAD_HALF(row) vload_half16(i, row)
-#define STORE_SUM(value, row) store_masked(value, row, 16 * i, HEAD_V)
+// A task holds the whole row, in N_ACC vectors.
+#define N_ACC ((HEAD_V + 15) / 16)
+#define ACC_LOOP NO_UNROLL
+typedef float16 acc_t;
 
-TASK void merge(int task, MERGE_PARAMETERS) {
+INLINE bool is_in_row(int i) {
+    return true;
+}
+INLINE acc_t load_floats(global const float *row, int i) {
+    return load_masked(row, 16 * i, HEAD_V);
+}
+INLINE acc_t load_halves(global const half *row, int i) {
+    return vload_half16(i, row);
+}
+INLINE void store_floats(acc_t values, global float *row, int i) {
+    store_masked(values, row, 16 * i, HEAD_V);
+}
 #endif
-    int token = task / n_part_heads, head = task % n_part_heads, first = token * token_rows + head * head_rows;
-    out += (size_t)token * out_stride + head * HEAD_V, lse += (size_t)token * n_heads + head;
-    // oneDNN gives a row that saw no key the log-sum-exp 0, where it should be minus infinity.
-    if (staged && !seen[first]) n_parts = 0;
-    float carried = carry ? *lse : -INFINITY, sink = finish && has_sinks ? sinks[head] : -INFINITY;
-    float top = MAX(MAX(carried, sink), -FLT_MAX);
-    for (int part = 0; part < n_parts; part++) top = MAX(top, part_lse[first + part * part_rows]);
-    for (int part = 0; part < n_exact_parts; part++) top = MAX(top, exact_lse[part * exact_rows + task]);
 
-    sum_t sums[N_SUMS];
-    float total = exp(carried - top);
-    EACH_SUM sums[i] = carry ? LOAD_SUM(out) * total : 0;
-    for (int part = 0; part < n_parts; part++) {
-        size_t row = first + part * part_rows;
-        float weight = exp(part_lse[row] - top), gain = staged ? weight * *part_scale : weight;
-        total += weight;
-        EACH_SUM {
-            sum_t values = HALF_PARTS ? LOAD_HALF((global const half *)parts + row * row_pitch)
-                                      : LOAD_SUM((global const float *)parts + row * row_pitch);
-            sums[i] = fma(values, (sum_t)gain, sums[i]);
+// Adds `weight` times a row of FP16 or f32 values, which starts at index `start` of `values`.
+INLINE void add_weighted(acc_t *acc, global const void *values, size_t start, const bool is_half, float weight) {
+    ACC_LOOP
+    for (int i = 0; i < N_ACC; i++) {
+        if (is_in_row(i)) {
+            const acc_t value = is_half ? load_halves((global const half *)values + start, i)
+                                        : load_floats((global const float *)values + start, i);
+            acc[i] = fma(value, (acc_t)weight, acc[i]);
         }
     }
-    for (int part = 0; part < n_exact_parts; part++) {
-        size_t row = part * exact_rows + task;
-        float weight = exp(exact_lse[row] - top);
-        total += weight;
-        EACH_SUM sums[i] = fma(LOAD_SUM(exact + row * HEAD_V), (sum_t)weight, sums[i]);
-    }
-    total += exp(sink - top);
+}
+
+// The two forms of the kernel share one body.
 #if GROUPED
-    if (finish && ROTATION_V) UNROLL for (int i = 0; i < N_SUMS; i++) sums[i] = rotated(sums[i], shared);
-    barrier(CLK_GLOBAL_MEM_FENCE);  // all have read `lse`
-    if (LOCAL_ID == 0)
+WORK_GROUP_SIZE(WORK_ITEMS)
+kernel void merge_gpu(MERGE_PARAMETERS) {
+    local float exchange[WORK_ITEMS];
+    const int task = get_group_id(0);
 #else
-    if (finish) rotate_vectors(sums, N_SUMS, ROTATION_V);
+TASK void merge(int task, MERGE_PARAMETERS) {
 #endif
-    *lse = total != 0 ? top + log(total) : -INFINITY;
-    EACH_SUM STORE_SUM(total != 0 ? sums[i] * (1 / total) : 0, out);
+    const int token = task / n_part_heads;
+    const int head = task % n_part_heads;
+    const int first_row = token * token_rows + head * head_rows;
+    out += (size_t)token * out_stride + head * HEAD_V;
+    lse += (size_t)token * n_heads + head;
+    // oneDNN gives a row that saw no key the log-sum-exp 0, where it should be minus infinity.
+    if (from_onednn && !sees_keys[first_row]) {
+        n_parts = 0;
+    }
+
+    const float earlier = accumulate ? *lse : -INFINITY;
+    const float sink = is_last && has_sinks ? sinks[head] : -INFINITY;
+    float row_max = MAX(earlier, sink);
+    row_max = MAX(row_max, -FLT_MAX);
+    for (int part = 0; part < n_parts; part++) {
+        row_max = MAX(row_max, part_lse[first_row + part * part_rows]);
+    }
+    for (int part = 0; part < n_exact_parts; part++) {
+        row_max = MAX(row_max, exact_lse[part * exact_rows + task]);
+    }
+
+    acc_t acc[N_ACC];
+    float row_sum = exp(earlier - row_max);
+    ACC_LOOP
+    for (int i = 0; i < N_ACC; i++) {
+        if (is_in_row(i)) {
+            acc[i] = accumulate ? load_floats(out, i) * row_sum : 0;
+        }
+    }
+    for (int part = 0; part < n_parts; part++) {
+        const size_t row = first_row + part * part_rows;
+        const float weight = exp(part_lse[row] - row_max);
+        const float scaled_weight = from_onednn ? weight * *part_scale : weight;
+        row_sum += weight;
+        add_weighted(acc, parts, row * row_pitch, HALF_PARTS, scaled_weight);
+    }
+    for (int part = 0; part < n_exact_parts; part++) {
+        const size_t row = part * exact_rows + task;
+        const float weight = exp(exact_lse[row] - row_max);
+        row_sum += weight;
+        add_weighted(acc, exact, row * HEAD_V, false, weight);
+    }
+    row_sum += exp(sink - row_max);
+
+    // The Hadamard matrix is its own inverse.
+#if GROUPED
+    if (is_last && ROTATION_V) {
+        UNROLL
+        for (int i = 0; i < N_ACC; i++) {
+            acc[i] = hadamard64(acc[i], exchange);
+        }
+    }
+    barrier(CLK_GLOBAL_MEM_FENCE);  // All work-items must have read `lse` before one of them writes it.
+    const bool writes_lse = LOCAL_ID == 0;
+#else
+    if (is_last) {
+        rotate_vectors(acc, N_ACC, ROTATION_V);
+    }
+    const bool writes_lse = true;
+#endif
+    if (writes_lse) {
+        *lse = row_sum != 0 ? row_max + log(row_sum) : -INFINITY;
+    }
+    ACC_LOOP
+    for (int i = 0; i < N_ACC; i++) {
+        if (is_in_row(i)) {
+            store_floats(row_sum != 0 ? acc[i] * (1 / row_sum) : 0, out, i);
+        }
+    }
 }

@@ -1,4 +1,4 @@
-"""Joining partial attention results by their log-sum-exp."""
+"""Merges partial attention results, each over some of the keys, by their log-sum-exp. The kernel is merge.cl."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,31 +9,41 @@ from graphs.cache import HeadLayout
 from graphs.cache.store import hadamard_code
 from sycl_backend import CommandGraph, Kernel, Place, ceil_div, constants, read_cl
 
-_ITEMS = 64  # in a GPU's work-group: one for each value of a rotated block of V
+_FLOAT_BYTES = 4
+_WORK_ITEMS = 64
+"""A GPU's work-group has one item for each value in a block of V's Hadamard rotation."""
 
 
 @dataclass(frozen=True)
 class PartialResults:
-    """Partial results, with the steps in rows between parts, tokens and heads."""
+    """The outputs and log-sum-exps of `count` parts. A row is one part, token and head. The default has no parts."""
 
     out: Place | None = None
     lse: Place | None = None
     count: int = 0
-    steps: tuple[int, int, int] = (0, 0, 0)
-    row_pitch: int = 0  # in values
+    row_strides: tuple[int, int, int] = (0, 0, 0)
+    """The distances, in rows, between neighbouring parts, tokens and heads."""
+    row_pitch: int = 0
+    """The number of values from one row of `out` to the next."""
     half: bool = False
-    seen: Place | None = None  # for oneDNN's results: whether each row saw any key,
-    scale: Place | None = None  # and the factor that staging took out of V
+    """`out` is FP16, not f32."""
+    sees_keys: Place | None = None
+    """For oneDNN's results only, an int for each row says whether it saw any key."""
+    scale: Place | None = None
+    """For oneDNN's results only, this float undoes the scaling that made V fit FP16."""
 
 
 @cache
 def _kernel(head_dim_v: int, rotation: int, half: bool, grouped: bool) -> Kernel:
-    sizes = constants(HEAD_V=head_dim_v, ROTATION_V=rotation, HALF_PARTS=half, GROUPED=grouped, ITEMS=_ITEMS)
-    name, group_size = ("merge_gpu", _ITEMS) if grouped else ("merge", None)
-    return Kernel(name, sizes, hadamard_code(), read_cl(__file__, "merge"), group_size=group_size)
+    sizes = constants(HEAD_V=head_dim_v, ROTATION_V=rotation, HALF_PARTS=half, GROUPED=grouped, WORK_ITEMS=_WORK_ITEMS)
+    source = sizes + hadamard_code() + read_cl(__file__, "merge")
+    if grouped:
+        return Kernel("merge_gpu", source, group_size=_WORK_ITEMS)
+    return Kernel("merge", source)
 
 
 def merge_kernel(layout: HeadLayout, grouped: bool, half: bool = False) -> Kernel:
+    """Return the kernel for f32 or `half` parts. If `grouped`, a work-group merges each row, as suits a GPU."""
     return _kernel(layout.head_dim_v, layout.rotation_v, half, grouped)
 
 
@@ -43,16 +53,24 @@ def merge(
     call: AttentionCall,
     parts: PartialResults,
     *,
-    carry: bool,
+    accumulate: bool,
     grouped: bool,
-    finish: bool = True,
+    is_last: bool = True,
     tokens: range | None = None,
     heads: range | None = None,
 ) -> None:
-    """Join `parts` into the call's result, for some of its `tokens` and `heads` or, as the last must, for all."""
-    exact = call.exact if finish else ExactParts()
+    """Merge `parts` into `call.out` and `call.lse`. With `accumulate`, what those already hold is one more part.
+
+    The last merge of a call also counts the sinks and the results over the cache's FP16 pages (`call.exact`), and
+    undoes V's rotation. It must cover all rows. An earlier merge may cover only some `tokens` and `heads`.
+    """
     layout = spec.cache.layout
-    tokens, heads = tokens or range(spec.n_rows), heads or range(spec.n_heads)
+    exact = call.exact if is_last else ExactParts()
+    tokens = tokens or range(spec.n_rows)
+    heads = heads or range(spec.n_heads)
+    part_rows, token_rows, head_rows = parts.row_strides
+    first_value = tokens.start * call.out.stride + heads.start * layout.head_dim_v
+    first_row = tokens.start * spec.n_heads + heads.start
     graph.launch(
         merge_kernel(layout, grouped, parts.half),
         len(tokens) * len(heads),
@@ -60,22 +78,22 @@ def merge(
         parts=parts.out,
         part_lse=parts.lse,
         n_parts=parts.count,
-        part_rows=parts.steps[0],
-        token_rows=parts.steps[1],
-        head_rows=parts.steps[2],
+        part_rows=part_rows,
+        token_rows=token_rows,
+        head_rows=head_rows,
         row_pitch=parts.row_pitch,
-        staged=parts.seen is not None,
-        seen=parts.seen,
+        from_onednn=parts.sees_keys is not None,
+        sees_keys=parts.sees_keys,
         part_scale=parts.scale,
         n_part_heads=len(heads),
-        out=call.out.place.at(4 * (tokens.start * call.out.stride + heads.start * layout.head_dim_v)),
+        out=call.out.place.at(_FLOAT_BYTES * first_value),
         out_stride=call.out.stride,
-        lse=call.lse.at(4 * (tokens.start * spec.n_heads + heads.start)),
+        lse=call.lse.at(_FLOAT_BYTES * first_row),
         n_heads=spec.n_heads,
-        carry=carry,
-        finish=finish,
+        accumulate=accumulate,
+        is_last=is_last,
         has_sinks=spec.sinks,
-        sinks=call.sinks.at(4 * heads.start) if call.sinks else None,
+        sinks=call.sinks.at(_FLOAT_BYTES * heads.start) if call.sinks else None,
         exact=exact.out,
         exact_lse=exact.lse,
         n_exact_parts=exact.n_parts,

@@ -1,4 +1,8 @@
-"""Sizing oneDNN's calls: which shapes it fuses, and where each staged tensor lies in the workspace."""
+"""Sizes the calls of oneDNN's attention (SDPA), for the `fused` and `chunked` paths.
+
+oneDNN cannot read a paged or quantized cache, so Q, K, V and a mask are first "staged": copied to dense tensors in the
+workspace. This module says which shapes oneDNN has a fused kernel for, and how large each staged tensor is.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,96 +13,135 @@ from sycl_backend import DeviceFacts, round_up
 from sycl_backend.memory import ALIGNMENT
 from sycl_backend.onednn import SdpaShape
 
-_MOST_QUERIES = 1024  # in a call
-_FUSED_SCRATCH = 64 << 10
+_MAX_QUERIES_PER_CALL = 1024
+_FUSED_SCRATCH_BYTES = 64 << 10
+_SCALAR_BYTES = 16
 
 
 class OnednnTiling(NamedTuple):
-    """The most that one call takes."""
+    """The most KV heads, queries and keys that one call of oneDNN takes."""
 
     kv_heads: int
     queries: int
     keys: int
-    optional: bool = False  # oneDNN was our choice and not the caller's, so `tiled` steps in if it fails
+    optional: bool = False
+    """The planner chose oneDNN, and the user did not ask for it. So the `tiled` path takes over if it fails."""
 
 
-def bucket(count: int) -> int:
-    """A length to pad `count` to, by an eighth at most once it is long, since each shape costs oneDNN a compilation."""
-    return round_up(count, max(32, 1 << max(count.bit_length() - 4, 0)))
+def padded_length(length: int) -> int:
+    """Round a length up, since oneDNN compiles each new shape. A long one grows by an eighth at most."""
+    eighth = 1 << max(length.bit_length() - 4, 0)
+    return round_up(length, max(32, eighth))
 
 
 def variant_name(layout: HeadLayout) -> str:
+    """Return the name under which the tuner knows oneDNN's attention."""
     return f"oneDNN's attention over {layout}"
 
 
 def why_not_trusted(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
+    """Say why oneDNN must not run on this device, or return None if it may."""
     name = variant_name(spec.cache.layout)
-    return f"{name} failed its trial or a call on this device" if name in facts.tuning.rejected else None
+    if name in facts.tuning.rejected:
+        return f"{name} failed its trial or a call on this device"
+    return None
 
 
 def why_not_fused(spec: AttentionSpec, facts: DeviceFacts) -> str | None:
-    """Why oneDNN would run its reference implementation, which holds all scores in memory; None if it would not."""
+    """Say why oneDNN would run its reference code, which holds all scores in memory. Return None if it would not."""
     layout = spec.cache.layout
-    obstacles = {
-        "oneDNN's SDPA is a reference implementation on a CPU": facts.hardware.kind == "cpu",
-        "oneDNN's fused kernel needs XMX, which this GPU lacks": not facts.hardware.xmx
-        and not facts.hardware.fused_head_size,
-        f"oneDNN's fused kernel needs driver 24.22 or later, and this is {facts.hardware.driver}": not facts.hardware.fused_head_size,
-        "oneDNN's fused kernel has no softcap": spec.softcap != 0,
-        "oneDNN's fused kernel needs equal K and V head sizes": layout.head_dim != layout.head_dim_v,
-        f"oneDNN's fused kernel takes head sizes up to {facts.hardware.fused_head_size}": layout.head_dim
-        > facts.hardware.fused_head_size,
-        f"oneDNN's fused kernel is not trusted with heads of {layout.head_dim} on {facts.hardware.architecture}": (
-            layout.head_dim in facts.hardware.unfused_head_sizes
-        ),
-    }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    hardware = facts.hardware
+    if hardware.kind == "cpu":
+        return "oneDNN's SDPA is a reference implementation on a CPU"
+    if not hardware.fused_head_size:
+        if not hardware.xmx:
+            return "oneDNN's fused kernel needs XMX, which this GPU lacks"
+        return f"oneDNN's fused kernel needs driver 24.22 or later, and this is {hardware.driver}"
+    if spec.softcap != 0:
+        return "oneDNN's fused kernel has no softcap"
+    if layout.head_dim != layout.head_dim_v:
+        return "oneDNN's fused kernel needs equal K and V head sizes"
+    if layout.head_dim > hardware.fused_head_size:
+        return f"oneDNN's fused kernel takes head sizes up to {hardware.fused_head_size}"
+    if layout.head_dim in hardware.unfused_head_sizes:
+        return f"oneDNN's fused kernel is not trusted with heads of {layout.head_dim} on {hardware.architecture}"
+    return None
 
 
-def sdpa_shape(spec: AttentionSpec, graph_type: str, tiling: OnednnTiling) -> SdpaShape:
+def sdpa_shape(spec: AttentionSpec, dtype: str, tiling: OnednnTiling) -> SdpaShape:
+    """Describe one call of the size of `tiling`, with tensors of `dtype`, which is "f16" or "f32"."""
     layout = spec.cache.layout
-    sizes = tiling.kv_heads, spec.gqa_ratio, tiling.queries, tiling.keys, layout.padded_k, layout.padded_v
-    return SdpaShape(graph_type, *sizes, head_masks=spec.bias or spec.alibi, softcap=spec.softcap != 0)
+    return SdpaShape(
+        dtype,
+        tiling.kv_heads,
+        spec.gqa_ratio,
+        tiling.queries,
+        tiling.keys,
+        layout.padded_k,
+        layout.padded_v,
+        head_masks=spec.bias or spec.alibi,
+        softcap=spec.softcap != 0,
+    )
 
 
 def _scratch_bytes(spec: AttentionSpec, facts: DeviceFacts, shape: SdpaShape) -> int:
+    """Return an upper bound on the scratchpad that oneDNN will ask for."""
     if why_not_fused(spec, facts) is None:
-        return _FUSED_SCRATCH
+        return _FUSED_SCRATCH_BYTES
+    hardware = facts.hardware
     tensors = shape.tensors
-    # The scores, before and after softmax, and on a CPU a panel of 64 columns that each thread packs for each matmul.
-    scores = 2 * tensors["masked"].nbytes + 4 * tensors["lse"].nbytes
-    if facts.hardware.kind == "gpu":
-        return scores + tensors["weights"].nbytes + _FUSED_SCRATCH
-    panel = 4 * 64 * (shape.head_dim + min(shape.n_keys, 1024) + 64)
-    return scores + max(facts.hardware.compute_units, facts.hardware.runtime_threads) * panel
+    # The reference code keeps the scores from before and after softmax.
+    scores_bytes = 2 * tensors["masked"].nbytes + 4 * tensors["lse"].nbytes
+    if hardware.kind == "gpu":
+        return scores_bytes + tensors["weights"].nbytes + _FUSED_SCRATCH_BYTES
+    # On a CPU, each thread also packs a panel of 64 columns for each matmul.
+    panel_bytes = 4 * 64 * (shape.head_dim + min(shape.n_keys, 1024) + 64)
+    n_threads = max(hardware.compute_units, hardware.runtime_threads)
+    return scores_bytes + n_threads * panel_bytes
+
+
+def _staged_bytes(spec: AttentionSpec, dtype: str, tiling: OnednnTiling) -> dict[str, int]:
+    """Return the size of each dense tensor. K and V are staged for all heads at once, and the rest for one call."""
+    one_call = sdpa_shape(spec, dtype, tiling).tensors
+    all_heads = sdpa_shape(spec, dtype, tiling._replace(kv_heads=spec.cache.n_kv_heads)).tensors
+    sizes = {name: one_call[name].nbytes for name in ("q", "mask", "out")}
+    return sizes | {name: all_heads[name].nbytes for name in ("k", "v")}
 
 
 def workspace_regions(spec: AttentionSpec, facts: DeviceFacts, tiling: OnednnTiling) -> dict[str, int]:
-    """The bytes of each part of the workspace, in order. K and V are staged for all heads at once."""
-    sizes = dict.fromkeys(("peaks", "scale", "cap", "out_scale"), 16)
-    for prefix, kind in {"": facts.staging_type, "wide_": facts.hardware.onednn_type}.items():
-        if not prefix or kind != facts.staging_type:
-            call = sdpa_shape(spec, kind, tiling).tensors
-            all_heads = sdpa_shape(spec, kind, tiling._replace(kv_heads=spec.cache.n_kv_heads)).tensors
-            sizes |= {prefix + name: call[name].nbytes for name in ("q", "mask", "out")}
-            sizes |= {prefix + name: all_heads[name].nbytes for name in ("k", "v")}
-    sizes["lse"] = sizes["seen"] = call["lse"].nbytes
-    sizes["scratch"] = _scratch_bytes(spec, facts, sdpa_shape(spec, facts.hardware.onednn_type, tiling))
+    """Return the bytes of each region of the workspace, in order. Their names are those of stage.cl's parameters."""
+    onednn_type = facts.hardware.onednn_type
+    sizes = dict.fromkeys(("absmax", "scale", "cap", "out_scale"), _SCALAR_BYTES)
+    sizes |= _staged_bytes(spec, facts.staging_type, tiling)
+    if onednn_type != facts.staging_type:
+        # Tests make a CPU stage in FP16. oneDNN takes only f32 there, so each tensor has a wider copy.
+        sizes |= {f"wide_{name}": size for name, size in _staged_bytes(spec, onednn_type, tiling).items()}
+    shape = sdpa_shape(spec, onednn_type, tiling)
+    sizes["lse"] = shape.tensors["lse"].nbytes
+    sizes["sees_keys"] = sizes["lse"]
+    sizes["scratch"] = _scratch_bytes(spec, facts, shape)
     return {name: round_up(size, ALIGNMENT) for name, size in sizes.items()}
 
 
 def tilings(spec: AttentionSpec, keys: int) -> Iterator[OnednnTiling]:
-    """The ways to take `keys` keys a call, from the fewest calls to the least memory."""
-    n_kv_heads, queries = spec.cache.n_kv_heads, min(bucket(spec.n_queries), _MOST_QUERIES)
-    yield from (OnednnTiling(heads, queries, keys) for heads in range(n_kv_heads, 0, -1) if n_kv_heads % heads == 0)
-    yield from (OnednnTiling(1, fewer, keys) for fewer in (512, 256, 128, 64, 32, 16, 8) if fewer < queries)
+    """Yield the ways to take `keys` keys in each call, from the one with fewest calls to the one with least memory."""
+    n_kv_heads = spec.cache.n_kv_heads
+    max_queries = min(padded_length(spec.n_queries), _MAX_QUERIES_PER_CALL)
+    for kv_heads in range(n_kv_heads, 0, -1):
+        if n_kv_heads % kv_heads == 0:
+            yield OnednnTiling(kv_heads, max_queries, keys)
+    for queries in (512, 256, 128, 64, 32, 16, 8):
+        if queries < max_queries:
+            yield OnednnTiling(1, queries, keys)
 
 
-def proposal(spec: AttentionSpec, facts: DeviceFacts, tiling: OnednnTiling) -> Proposal:
+def propose_tiling(spec: AttentionSpec, facts: DeviceFacts, tiling: OnednnTiling) -> Proposal:
+    """Add the workspace's size and a description to `tiling`."""
     staging = f"{facts.staging_type} staging"
     if facts.staging_type == "f32":
         staging += ", as oneDNN has no f16 graph on this device"
     elif facts.hardware.onednn_type == "f32":
         staging += ", widened to f32 for the graph"
     calls = f"{tiling.kv_heads} KV heads, {tiling.queries} queries and {tiling.keys} keys a call"
-    return Proposal(tiling, sum(workspace_regions(spec, facts, tiling).values()), f"{staging}; {calls}")
+    workspace_bytes = sum(workspace_regions(spec, facts, tiling).values())
+    return Proposal(tiling, workspace_bytes, f"{staging}; {calls}")

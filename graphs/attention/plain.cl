@@ -1,28 +1,65 @@
-// Attention at its plainest, for any device. A task is one query, head and split, and walks its keys one by one.
-TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS) {
-    int head = task % n_heads, token = task / n_heads % n_tokens, split = task / n_heads / n_tokens, index = 0;
-    while (token >= SEGMENT(index).first_row + SEGMENT(index).n_rows) index++;
-    Segment segment = OWN_SEGMENT(index);
-    int query = token - segment.first_row;
-    global const float *q = queries + ((size_t)token * n_heads + head) * PADDED_K;
-    Span keys = OWN_SHARE(visible_keys(THE_RULES, segment, query), 4);
+// The simplest attention kernel. A GPU uses it when its fast kernels have failed their checks. Read it first: the other
+// kernels compute the same online softmax, a tile at a time.
+//
+// A task is one query, one head and one split of the keys. It reads its keys from the paged cache one by one, in f32,
+// and writes an output and a log-sum-exp. The parameters and the masking rules are those of call.cl.
+//
+// Constants from Python:
+//   HEAD_V               the head size of V
+//   PADDED_K, PADDED_V   the head sizes, rounded up to 16
 
-    float top = NO_SCORE, total = 0;
-    float16 sums[PADDED_V / 16] = {0};
-    for (int key = keys.first; key < keys.end; key++) {
-        KeyRows rows = rows_at(THE_POOL, pages + segment.pages_offset, head / (n_heads / n_kv_heads), key);
-        float16 products = 0;
-        for (int i = 0; i < PADDED_K / 16; i++) products = fma(vload16(i, q), read_k(rows, i), products);
-        float score = sum16(products) * score_scale;
-        if (softcap != 0) score = softcap * tanh(score / softcap);
-        score += score_offset(THE_RULES, segment, query, head, key);
-        float new_top = MAX(top, score), fade = exp(top - new_top), weight = exp(score - new_top);
-        for (int i = 0; i < PADDED_V / 16; i++) sums[i] = fma(read_v(rows, i), (float16)weight, sums[i] * fade);
-        top = new_top, total = fma(total, fade, weight);
+// Splits meet at multiples of this many keys.
+#define SPLIT_STEP 4
+
+TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, LAUNCH_PARAMETERS) {
+    const ScoreRules rules = {causal, window, has_bias, has_alibi, softcap, biases, slopes};
+    const Results results = {out, out_stride, lse, n_tokens, n_heads};
+    const int head = task % n_heads;
+    const int token = task / n_heads % n_tokens;
+    const int split = task / n_heads / n_tokens;
+    int sequence = 0;
+    while (token >= segment_at(segments, sequence).first_row + segment_at(segments, sequence).n_rows) {
+        sequence++;
     }
-    const Joined joined = join_rounds(top * LOG2_E, total, EARLIER_LSE(token, head));
-    global float *result = RESULT_ROW(split, token, head);
-    for (int i = 0; i < PADDED_V / 16; i++)
-        store_masked(sums[i] * joined.gain + (round ? load_masked(result, 16 * i, HEAD_V) * joined.kept : 0), result, 16 * i, HEAD_V);
-    RESULT_LSE(split, token, head) = joined.lse;
+    const Segment segment = segment_of_split(segments, n_segments, sequence, split, n_splits);
+    const int query = token - segment.first_row;
+    global const float *q = query_row(queries, n_heads, token, head);
+    const KeyRange visible = visible_keys(rules, segment, query);
+    const KeyRange keys = keys_of_launch(visible, launch, n_launches, split, n_splits, SPLIT_STEP);
+
+    float row_max = NO_SCORE;
+    float row_sum = 0;
+    float16 acc[PADDED_V / 16] = {0};
+    for (int key = keys.first; key < keys.end; key++) {
+        const int kv_head = head / (n_heads / n_kv_heads);
+        const KeyRows rows = rows_at(THE_POOL, pages + segment.pages_offset, kv_head, key);
+        float16 qk = 0;
+        for (int i = 0; i < PADDED_K / 16; i++) {
+            qk = fma(vload16(i, q), read_k(rows, i), qk);
+        }
+        float score = sum16(qk) * score_scale;
+        if (softcap != 0) {
+            score = softcap * tanh(score / softcap);
+        }
+        score += score_bias(rules, segment, query, head, key);
+
+        const float new_max = MAX(row_max, score);
+        const float rescale = exp(row_max - new_max);
+        const float weight = exp(score - new_max);
+        for (int i = 0; i < PADDED_V / 16; i++) {
+            acc[i] = fma(read_v(rows, i), (float16)weight, acc[i] * rescale);
+        }
+        row_max = new_max;
+        row_sum = fma(row_sum, rescale, weight);
+    }
+
+    const float earlier = earlier_lse(results, launch, split, token, head);
+    const Normalizer normalizer = join_launches(row_max * LOG2_E, row_sum, earlier);
+    global float *result = result_row(results, split, token, head);
+    for (int i = 0; i < PADDED_V / 16; i++) {
+        const float16 added = acc[i] * normalizer.acc_factor;
+        const float16 kept = launch ? load_masked(result, 16 * i, HEAD_V) * normalizer.earlier_factor : 0;
+        store_masked(added + kept, result, 16 * i, HEAD_V);
+    }
+    *result_lse(results, split, token, head) = normalizer.lse;
 }

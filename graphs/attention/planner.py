@@ -1,11 +1,21 @@
-"""Choosing a path. Planning is a pure function of the spec, the device's facts and the policy."""
+"""Chooses the path that an attention call takes. Planning is a pure function, which needs no device.
+
+- `split` is flash decoding, for a single query or a few.
+- `tiled` is our flash attention kernel, for prefill.
+- `fused` dequantizes all of K and V, and calls oneDNN's attention once.
+- `chunked` calls oneDNN for one chunk of keys at a time, within a fixed workspace.
+
+The "gate" is the rule for when oneDNN's paths come first: the batch has at least GATE_QUERIES queries, and the cache is
+f16 or has at least GATE_KEYS keys. The mode "onednn" follows the gate alone. The mode "auto" also heeds what the tuner
+has measured, and otherwise uses oneDNN only where it has a fused kernel.
+"""
 
 import math
 import os
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Real
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from dequant import F16
 from graphs.attention import chunked, fused, split, tiled
@@ -16,14 +26,22 @@ from graphs.cache.exact_ends import FIRST_EXACT
 from sycl_backend import CommandGraph, DeviceFacts, Error, Place, TuningKey
 
 MODES = ("auto", "onednn", "fused", "chunked", "tiled", "split")
-GATE_QUERIES, GATE_KEYS = 32, 1024
+GATE_QUERIES = 32
+GATE_KEYS = 1024
+TIMED_QUERIES = (32, 128, 512)
+"""The tuner times the paths at each of these batch sizes, and a batch follows the result for the nearest."""
 _ONEDNN_PATHS = ("fused", "chunked")
-TIMED_QUERIES = (32, 128, 512)  # the tuner races the paths at each, and a batch follows the nearest
+_KERNEL_PATHS = ("tiled", "split")
 
 
 class Path(Protocol):
-    def propose(self, spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal: ...
-    def record(self, graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Place) -> None: ...
+    """What the module of each path provides."""
+
+    def propose(self, spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
+        """Say how the path would run `spec` in at most `budget` bytes of workspace, or raise `Unsuitable`."""
+
+    def record(self, graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Place) -> None:
+        """Add the path's steps to `graph`."""
 
 
 PATHS: dict[str, Path] = {"fused": fused, "chunked": chunked, "tiled": tiled, "split": split}
@@ -31,26 +49,33 @@ PATHS: dict[str, Path] = {"fused": fused, "chunked": chunked, "tiled": tiled, "s
 
 @dataclass(frozen=True)
 class Policy:
+    """The user's settings that steer the planner."""
+
     mode: str = "auto"
-    budget: int = 256 << 20  # bytes of workspace
+    """One of MODES. The name of a path forces that path, except that a single query always takes `split`."""
+    budget: int = 256 << 20
+    """The most bytes of workspace that a call may use."""
     onednn_allowed: bool = True
+    """If False, the modes "auto" and "onednn" never choose oneDNN."""
 
     @classmethod
     def parse(cls, mode: str, workspace_mib: float) -> "Policy":
-        """The policy for a user's settings and environment."""
+        """Check a user's settings, and read llama.cpp's variable GGML_SYCL_FA_ONEDNN."""
         name = str(mode).strip().lower()
         if name not in MODES:
             raise Error(f"{mode!r} is not an attention path; use one of {', '.join(MODES)}")
         if not isinstance(workspace_mib, Real) or not 0 <= workspace_mib < math.inf:
             raise Error(f"the attention workspace must be 0 MiB or more, not {workspace_mib!r}")
-        return cls(name, int(workspace_mib * (1 << 20)), os.environ.get("GGML_SYCL_FA_ONEDNN", "").strip() != "0")
+        onednn_allowed = os.environ.get("GGML_SYCL_FA_ONEDNN", "").strip() != "0"
+        return cls(name, int(workspace_mib * (1 << 20)), onednn_allowed)
 
 
 def path_tuning_key(spec: AttentionSpec) -> TuningKey:
-    n_queries = next((count for count in TIMED_QUERIES if spec.n_queries < 2 * count), TIMED_QUERIES[-1])
+    """Return the key under which the tuner stores the fastest path for batches like this one."""
+    nearest = next((count for count in TIMED_QUERIES if spec.n_queries < 2 * count), TIMED_QUERIES[-1])
     return TuningKey.of(
         "attention",
-        queries=n_queries,
+        queries=nearest,
         heads=spec.n_heads,
         kv_heads=spec.cache.n_kv_heads,
         **spec.cache.layout.tuning_parameters,
@@ -58,110 +83,150 @@ def path_tuning_key(spec: AttentionSpec) -> TuningKey:
     )
 
 
-def _measured_winner(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
-    """Which of tiled, split and onednn was fastest here."""
+def _measured_fastest(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
+    """Return which of "tiled", "split" and "onednn" the tuner found fastest, or None if no measurement applies."""
     if policy.mode != "auto" or spec.n_queries < GATE_QUERIES or not facts.tuning.fastest:
         return None
     key = path_tuning_key(spec)
-    return next((path for path in ("tiled", "split", "onednn") if (key, path) in facts.tuning.fastest), None)
+    for path in ("tiled", "split", "onednn"):
+        if (key, path) in facts.tuning.fastest:
+            return path
+    return None
 
 
-def _why_gate_is_shut(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
-    layout, winner = spec.cache.layout, _measured_winner(spec, facts, policy)
+def _why_not_onednn(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> str | None:
+    """Say why the mode "auto" or "onednn" passes over oneDNN's paths, or return None if it tries them first."""
+    fastest = _measured_fastest(spec, facts, policy)
     if not policy.onednn_allowed:
         return "GGML_SYCL_FA_ONEDNN=0 turns oneDNN off"
     if spec.n_queries < GATE_QUERIES:
         return f"oneDNN's gate needs {GATE_QUERIES} queries, and this batch has {spec.n_queries}"
-    if distrust := why_not_trusted(spec, facts):
-        return distrust
-    if policy.mode == "auto" and facts.overrides.only_variant == "":
-        return "only plain kernels were asked for"
-    if policy.mode == "auto" and winner != "onednn" and (obstacle := why_not_fused(spec, facts)):
-        return obstacle
-    if winner not in (None, "onednn"):
-        return f"{winner} measured faster on this device"
-    if spec.n_keys < GATE_KEYS and not layout.type_k == layout.type_v == F16:
+    if reason := why_not_trusted(spec, facts):
+        return reason
+    if policy.mode == "auto":
+        if facts.overrides.only_variant == "":
+            return "only plain kernels were asked for"
+        if fastest != "onednn" and (reason := why_not_fused(spec, facts)):
+            return reason
+    if fastest in _KERNEL_PATHS:
+        return f"{fastest} measured faster on this device"
+    layout = spec.cache.layout
+    is_f16 = layout.type_k == F16 and layout.type_v == F16
+    if spec.n_keys < GATE_KEYS and not is_f16:
         return f"oneDNN's gate needs {GATE_KEYS} keys unless K and V are f16, and there are {spec.n_keys}"
     return None
 
 
 def may_use_onednn(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> bool:
+    """Say whether the planner would try one of oneDNN's paths."""
     if policy.mode in PATHS:
         return policy.mode in _ONEDNN_PATHS and spec.n_queries > 1
-    return not _why_gate_is_shut(spec, facts, policy)
+    return _why_not_onednn(spec, facts, policy) is None
 
 
-def _shortlist(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> tuple[dict[str, str], dict[str, str]]:
-    """The paths to try in order, each with what speaks for it, and the reasons against the others."""
-    if policy.mode in PATHS and spec.n_queries > 1:
-        return {policy.mode: "it was asked for"}, dict.fromkeys(PATHS, f"{policy.mode} was asked for")
+class _Shortlist(NamedTuple):
+    """The paths that the planner will try, before it knows whether they fit."""
+
+    reasons_for: dict[str, str]
+    """The paths to try, in order, each with the reason to give if it is chosen."""
+    reasons_against: dict[str, str]
+    """The reason to give for each path if it is not chosen."""
+
+
+def _shortlist(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> _Shortlist:
     if spec.n_queries == 1:
-        return {"split": "a single query is decode"}, dict.fromkeys(PATHS, "it is for batches of queries")
-    few = spec.n_queries < GATE_QUERIES
+        return _Shortlist({"split": "a single query is decode"}, dict.fromkeys(PATHS, "it is for batches of queries"))
+    if policy.mode in PATHS and spec.n_queries > 1:
+        return _Shortlist({policy.mode: "it was asked for"}, dict.fromkeys(PATHS, f"{policy.mode} was asked for"))
+
     against = {
-        "tiled": f"{spec.n_queries} queries are too few to share out" if few else "oneDNN's gate is open",
+        "tiled": "oneDNN's gate is open",
         "split": f"it is for fewer than {GATE_QUERIES} queries",
         "chunked": "all keys fit the budget at once",
     }
-    own = {"split": f"the batch has fewer than {GATE_QUERIES} queries"} if few else {"tiled": "oneDNN was passed over"}
-    if (winner := _measured_winner(spec, facts, policy)) in ("tiled", "split"):
-        own = {winner: "it measured fastest on this device"}
-        against |= dict.fromkeys(("tiled", "split"), f"{winner} measured faster on this device")
-    if shut := _why_gate_is_shut(spec, facts, policy):
-        return own, against | dict.fromkeys(_ONEDNN_PATHS, shut)
-    gate = f"{spec.n_queries} queries and {spec.n_keys} keys pass oneDNN's gate"
-    gate += ", where it measured fastest on this device" if winner else ""
-    return {"fused": gate, "chunked": f"{gate}, and fused does not fit", **own}, against
+    fastest = _measured_fastest(spec, facts, policy)
+    if spec.n_queries < GATE_QUERIES:
+        our_kernel = {"split": f"the batch has fewer than {GATE_QUERIES} queries"}
+        against["tiled"] = f"{spec.n_queries} queries are too few to share out"
+    elif fastest in _KERNEL_PATHS:
+        our_kernel = {fastest: "it measured fastest on this device"}
+        against |= dict.fromkeys(_KERNEL_PATHS, f"{fastest} measured faster on this device")
+    else:
+        our_kernel = {"tiled": "oneDNN was passed over"}
+
+    if reason := _why_not_onednn(spec, facts, policy):
+        return _Shortlist(our_kernel, against | dict.fromkeys(_ONEDNN_PATHS, reason))
+    passes = f"{spec.n_queries} queries and {spec.n_keys} keys pass oneDNN's gate"
+    if fastest:
+        passes += ", where it measured fastest on this device"
+    return _Shortlist({"fused": passes, "chunked": f"{passes}, and fused does not fit", **our_kernel}, against)
 
 
-def _about_ends(spec: AttentionSpec) -> str:
+def _describe_fp16_keys(spec: AttentionSpec) -> str:
+    """Return the end of a plan's detail, if a quantized cache keeps some of its keys in FP16 too."""
     if not spec.cache.has_fp16_pages:
         return ""
-    which = f"the first {FIRST_EXACT} and last {spec.cache.exact} or more keys" if spec.cache.exact else "open groups"
-    return f"; {which} are exact, and go through our own f16 kernel"
+    if spec.cache.exact:
+        keys = f"the first {FIRST_EXACT} and last {spec.cache.exact} or more keys"
+    else:
+        keys = "the keys of pages that are not full"
+    return f"; {keys} are exact, and go through our own f16 kernel"
 
 
 @lru_cache(maxsize=256)
 def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
-    candidates, against = _shortlist(spec, facts, policy)
+    """Choose the first path on the shortlist that fits. Only a path that the user has forced can fail to."""
+    reasons_for, reasons_against = _shortlist(spec, facts, policy)
     budget = min(policy.budget, facts.hardware.max_allocation_bytes)
-    for path, reason in candidates.items():
-        if path in _ONEDNN_PATHS and (distrust := why_not_trusted(spec, facts)):
-            raise Error(f"attention path {path} cannot run: {distrust}; use tiled")
+    for path, reason in reasons_for.items():
+        if path in _ONEDNN_PATHS and (failure := why_not_trusted(spec, facts)):
+            raise Error(f"attention path {path} cannot run: {failure}; use tiled")
         try:
-            offer = PATHS[path].propose(spec, facts, budget)
+            proposal = PATHS[path].propose(spec, facts, budget)
         except Unsuitable as obstacle:
-            against[path] = str(obstacle)
-            remedy = "raise --attn-workspace (workspace_mib in Python), or " * obstacle.budget_helps
+            reasons_against[path] = str(obstacle)
+            budget_helps = obstacle.budget_helps
             continue
-        reasons = (f"{path}: {reason}", *(f"{other}: {against[other]}" for other in PATHS if other != path))
-        tiling = offer.tiling
+        reasons = [f"{path}: {reason}"]
+        reasons += [f"{other}: {reasons_against[other]}" for other in PATHS if other != path]
+        tiling = proposal.tiling
         if isinstance(tiling, OnednnTiling) and policy.mode != path:
             tiling = tiling._replace(optional=True)
-        return Plan(path, offer.workspace_bytes, reasons, offer.detail + _about_ends(spec), spec, tiling)
-    remedy += "use chunked" if path == "fused" else "use tiled"
-    raise Error(f"attention path {path} cannot run: {against[path]}; {remedy}")
+        detail = proposal.detail + _describe_fp16_keys(spec)
+        return Plan(path, proposal.workspace_bytes, tuple(reasons), detail, spec, tiling)
+
+    remedy = "use chunked" if path == "fused" else "use tiled"
+    if budget_helps:
+        remedy = f"raise --attn-workspace (workspace_mib in Python), or {remedy}"
+    raise Error(f"attention path {path} cannot run: {reasons_against[path]}; {remedy}")
 
 
 def max_workspace_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Policy) -> int:
-    """A workspace in which `largest`, and every call with fewer queries or keys, gets the path that `policy` gives it.
+    """Return the workspace to set aside for `largest` and for every call with fewer queries or keys.
 
-    A path takes the largest calls that fit, so planning again with this as the budget only ever shrinks them.
+    With the result as its budget, each such call still takes the path that `policy` gives it. A path makes the largest
+    oneDNN calls that fit, so the smaller budget can only shrink those.
     """
-    if facts.hardware.kind == "gpu":  # a card's memory is planned before anything is measured on it
+    if facts.hardware.kind == "gpu":
+        # A GPU's memory is planned before anything is measured on it.
         facts = facts.with_tuning(fastest=frozenset())
     budget = min(policy.budget, facts.hardware.max_allocation_bytes)
     try:
-        top = plan(largest, facts, policy)
+        largest_plan = plan(largest, facts, policy)
     except Error:
+        # A forced `fused` path may still serve the shorter contexts.
         if policy.mode != "fused" or why_not_trusted(largest, facts):
             raise
         return budget
-    # Short of `largest`, fused runs for as long as it fits, in up to all of the budget.
-    if policy.mode in ("auto", "onednn") and top.path != "fused" and not _why_gate_is_shut(largest, facts, policy):
+    # With fewer keys than `largest`, `fused` runs for as long as it fits, and so may take all of the budget.
+    follows_gate = policy.mode in ("auto", "onednn")
+    if follows_gate and largest_plan.path != "fused" and not _why_not_onednn(largest, facts, policy):
         return budget
-    counts = [count for count in (*range(1, GATE_QUERIES), *TIMED_QUERIES) if count <= largest.n_queries]
-    small = (
-        replace(largest, n_queries=count, n_rows=min(count * largest.n_sequences, largest.n_rows)) for count in counts
-    )
-    return max(top.workspace_bytes, *(plan(spec, facts, policy).workspace_bytes for spec in small))
+    # A smaller batch may take the `split` path, and need room for the results of its splits.
+    workspace_bytes = largest_plan.workspace_bytes
+    for n_queries in (*range(1, GATE_QUERIES), *TIMED_QUERIES):
+        if n_queries <= largest.n_queries:
+            n_rows = min(n_queries * largest.n_sequences, largest.n_rows)
+            smaller = replace(largest, n_queries=n_queries, n_rows=n_rows)
+            workspace_bytes = max(workspace_bytes, plan(smaller, facts, policy).workspace_bytes)
+    return workspace_bytes

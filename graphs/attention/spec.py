@@ -9,45 +9,58 @@ from sycl_backend import format_bytes
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """The sizes and features of one attention call over a batch of sequences. It names no memory."""
+
     cache: CacheShape
     n_heads: int
-    n_queries: int  # of the sequence that has most
-    n_keys: int  # that the queries of one sequence can see, at most
-    n_rows: int  # queries of all sequences
+    """The number of query heads."""
+    n_queries: int
+    """The largest number of queries that any one sequence has in the batch."""
+    n_keys: int
+    """The largest number of keys that any one sequence's queries can see."""
+    n_rows: int
+    """The number of queries of all sequences together."""
     n_sequences: int = 1
     causal: bool = True
     scale: float | None = None
+    """The factor of Q times K. None means 1 / sqrt(head size)."""
     softcap: float = 0.0
+    """Scores become softcap * tanh(score / softcap), unless this is 0."""
     sinks: bool = False
+    """Each head has a logit that joins its softmax, and adds nothing to its output."""
     bias: bool = False
+    """A tensor is added to the scores."""
     alibi: bool = False
 
     @property
     def gqa_ratio(self) -> int:
-        """Query heads for each KV head."""
+        """The number of query heads that share each KV head."""
         return self.n_heads // self.cache.n_kv_heads
-
-    def keys_within(self, flops: int) -> int:
-        """How many keys the longest sequence's queries can attend to in that much work."""
-        layout = self.cache.layout
-        return flops // (2 * self.n_queries * self.n_heads * (layout.head_dim + layout.head_dim_v))
 
     @property
     def score_scale(self) -> float:
         return self.cache.layout.head_dim**-0.5 if self.scale is None else self.scale
 
+    def keys_within(self, flops: int) -> int:
+        """Return how many keys `n_queries` queries can attend to in `flops` operations."""
+        layout = self.cache.layout
+        flops_per_key = 2 * self.n_queries * self.n_heads * (layout.head_dim + layout.head_dim_v)
+        return flops // flops_per_key
+
 
 @dataclass(frozen=True)
 class Proposal:
-    """How a path would run a spec."""
+    """How one path would run a spec. The planner turns the first that it gets into the `Plan`."""
 
-    tiling: Hashable  # the path's own sizes
+    tiling: Hashable
+    """The sizes that the path has chosen, in a type of its own."""
     workspace_bytes: int
     detail: str
+    """A description of the kernel and its sizes, for the user."""
 
 
 class Unsuitable(Exception):
-    """A path cannot run a spec. The message says why."""
+    """A path cannot run a spec. The message says why, and `budget_helps` whether a larger workspace would do."""
 
     def __init__(self, reason: str, budget_helps: bool = True) -> None:
         super().__init__(reason)
@@ -56,18 +69,27 @@ class Unsuitable(Exception):
 
 @dataclass(frozen=True)
 class Plan:
+    """The path that an attention call takes, the memory that it needs, and the reasons for the choice."""
+
     path: str
+    """One of "fused", "chunked", "tiled" and "split"."""
     workspace_bytes: int
-    reasons: tuple[str, ...]  # "path: why", first for the chosen path and then for each that was passed over
+    reasons: tuple[str, ...]
+    """Lines of the form "path: why". The first is for the chosen path, and the rest for those that were passed over."""
     detail: str
+    """A description of the kernel and its sizes."""
     spec: AttentionSpec = field(repr=False)
     tiling: Hashable = field(repr=False)
+    """The sizes that the path has chosen. Plans whose tilings differ cannot share a recorded command graph."""
 
     def __str__(self) -> str:
-        spec, layout = self.spec, self.spec.cache.layout
-        head = (
+        spec = self.spec
+        layout = spec.cache.layout
+        summary = (
             f"{self.path}: {spec.n_queries} queries, {spec.n_keys} keys, {layout.type_k}/{layout.type_v} cache, "
             f"workspace {format_bytes(self.workspace_bytes)} ({self.detail})"
         )
-        chosen, *others = self.reasons
-        return "\n".join([head, f"  because {chosen.partition(': ')[2]}", *(f"  not {reason}" for reason in others)])
+        why_chosen = self.reasons[0].partition(": ")[2]
+        lines = [summary, f"  because {why_chosen}"]
+        lines += [f"  not {reason}" for reason in self.reasons[1:]]
+        return "\n".join(lines)

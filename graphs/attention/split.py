@@ -1,4 +1,9 @@
-"""The `split` path, for decode: keys are shared out among compute units, and the partial results merged."""
+"""The `split` path is flash decoding, for decode and other small batches.
+
+There are too few queries to keep a device busy, so each sequence's keys are divided into splits, which run in parallel
+and are then merged. This module counts the splits and sizes the CPU kernel, split_cpu.cl. It leaves GPU kernels to
+split_gpu.py. A row is one query and one head.
+"""
 
 import math
 from functools import cache
@@ -6,86 +11,100 @@ from typing import NamedTuple
 
 from graphs.attention import split_gpu, tiled
 from graphs.attention.call import AttentionCall, call_code
-from graphs.attention.direct import Variant, parts_bytes, record_splits
+from graphs.attention.launch import KernelChoice, record_splits, split_workspace_bytes
 from graphs.attention.spec import AttentionSpec, Plan, Proposal
 from graphs.cache import HeadLayout
 from sycl_backend import CommandGraph, DeviceFacts, Kernel, Place, ceil_div, constants, read_cl
 
-_FEWEST_KEYS = 128  # in a split
-_TASKS_A_UNIT = 8
-_MOST_SPLITS = 128
+_MIN_KEYS_PER_SPLIT = 128
+_MAX_SPLITS = 128
+_TASKS_PER_UNIT = 8
+_MAX_BLOCK_KEYS = 64
 
 
-class Tiling(NamedTuple):
+class SplitTiling(NamedTuple):
+    """What the recorded launches depend on, beside the batch's size."""
+
     n_splits: int
-    wide: bool
-    n_launches: int = 1  # for the watchdog
+    uses_tiled_kernel: bool
+    n_launches: int
+    """A GPU's watchdog may call for more than one."""
 
 
-class CpuShape(NamedTuple):
-    rows: int  # that share each block once it is in registers
-    keys: int  # between two steps of softmax
-
-
-def _wide_rows(lanes: int) -> int:
-    """From this many rows of one KV head on, filling the lanes with rows, as `tiled` does, is faster on a CPU."""
+def _cpu_tiled_rows(lanes: int) -> int:
+    """From this many rows of one KV head on, the tiled kernel, which has a row in each lane, is faster on a CPU."""
     return 5 * lanes // 2
 
 
-def cpu_shape(group: int, page_size: int, lanes: int) -> CpuShape:
-    """Each row has two accumulators, and they may take half the registers. A tile of keys lies in one page."""
-    return CpuShape(ceil_div(group, ceil_div(group, lanes // 2)), min(page_size, 64))
+def _uses_tiled_kernel(spec: AttentionSpec, facts: DeviceFacts) -> bool:
+    n_rows = spec.n_queries * spec.gqa_ratio
+    if facts.hardware.family == "cpu":
+        return n_rows >= _cpu_tiled_rows(facts.hardware.lanes)
+    return n_rows > split_gpu.MAX_ROWS
+
+
+def _cpu_tile_rows(gqa_ratio: int, lanes: int) -> int:
+    """Return how many rows use each key once it is in registers. A KV head's query heads are divided evenly."""
+    # Each row has two accumulators, and they may take half of the registers. A CPU has two registers for each lane.
+    max_rows = lanes // 2
+    return ceil_div(gqa_ratio, ceil_div(gqa_ratio, max_rows))
 
 
 @cache
-def _cpu_kernel(layout: HeadLayout, shape: CpuShape, lanes: int) -> Kernel:
-    """The variant for a head size, a group size and a page size."""
-    tile = constants(ROWS=shape.rows, KEYS=shape.keys, MAX_PASSES=ceil_div(_wide_rows(lanes), shape.rows))
-    across = layout.type_k.gathered_code("k_lanes_"), layout.type_v.gathered_code("v_lanes_")
-    files = (read_cl(__file__, name) for name in ("split_keys_cpu", "split_values_cpu", "split_cpu"))
-    return Kernel("attention_split", tile, call_code(layout), *across, *files)
+def _cpu_kernel(layout: HeadLayout, tile_rows: int, block_keys: int, lanes: int) -> Kernel:
+    max_tiles = ceil_div(_cpu_tiled_rows(lanes), tile_rows)
+    return Kernel(
+        "attention_split",
+        constants(ROWS=tile_rows, BLOCK_N=block_keys, MAX_TILES=max_tiles),
+        call_code(layout),
+        layout.type_k.gathered_code("k_lanes_"),
+        layout.type_v.gathered_code("v_lanes_"),
+        read_cl(__file__, "split_keys_cpu"),
+        read_cl(__file__, "split_values_cpu"),
+        read_cl(__file__, "split_cpu"),
+    )
 
 
 def count_splits(spec: AttentionSpec, facts: DeviceFacts, budget: float = math.inf) -> int:
-    """Enough tasks to keep every unit busy to the end. A power of two, so that few recordings serve all lengths."""
-    tasks, enough = spec.cache.n_kv_heads * spec.n_sequences, _TASKS_A_UNIT * facts.hardware.compute_units
-    if (
-        facts.hardware.kind == "gpu"
-    ):  # there a task is a work-group, and each of its sub-groups takes one of a unit's threads
-        enough = ceil_div(enough * facts.hardware.lanes, split_gpu.SPLIT_ITEMS)
-    wanted = min(ceil_div(enough, tasks), spec.n_keys // _FEWEST_KEYS, _MOST_SPLITS)
-    n_splits = 1 << max(wanted.bit_length() - 1, 0)
-    while n_splits > 1 and parts_bytes(spec, n_splits) > budget:
+    """Return enough splits to keep every compute unit busy to the end, if their results fit `budget` bytes.
+
+    The number is a power of two, so that a few recorded graphs serve all lengths.
+    """
+    hardware = facts.hardware
+    tasks_to_fill = _TASKS_PER_UNIT * hardware.compute_units
+    if hardware.kind == "gpu":
+        # There a task is a work-group, and each of its sub-groups takes one of a unit's threads.
+        tasks_to_fill = ceil_div(tasks_to_fill * hardware.lanes, split_gpu.WORK_ITEMS)
+    splits_to_fill = ceil_div(tasks_to_fill, spec.cache.n_kv_heads * spec.n_sequences)
+    limit = min(splits_to_fill, spec.n_keys // _MIN_KEYS_PER_SPLIT, _MAX_SPLITS)
+    n_splits = 1 << max(limit.bit_length() - 1, 0)
+    while n_splits > 1 and split_workspace_bytes(spec, n_splits) > budget:
         n_splits //= 2
     return n_splits
 
 
-def is_wide(spec: AttentionSpec, facts: DeviceFacts) -> bool:
-    return spec.n_queries * spec.gqa_ratio >= (
-        _wide_rows(facts.hardware.lanes) if facts.hardware.family == "cpu" else split_gpu.SPLIT_ROWS + 1
-    )
-
-
-def variant(spec: AttentionSpec, facts: DeviceFacts, tiling: Tiling) -> Variant:
-    if tiling.wide:
-        return tiled.tiled_variant(spec, facts, tiling.n_splits)
+def choose_kernel(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> KernelChoice:
+    """Choose the kernel and its launches. With many rows for each KV head, it is the `tiled` path's."""
+    if _uses_tiled_kernel(spec, facts):
+        return tiled.choose_kernel(spec, facts, n_splits)
     if facts.hardware.family == "gpu":
-        return split_gpu.split_variant(spec, facts, tiling.n_splits)
+        return split_gpu.choose_kernel(spec, facts, n_splits)
     layout = spec.cache.layout
-    kernel = _cpu_kernel(
-        layout, cpu_shape(spec.gqa_ratio, spec.cache.page_size, facts.hardware.lanes), facts.hardware.lanes
-    )
-    return Variant(kernel, spec.n_sequences * spec.cache.n_kv_heads, tiled.cpu_operands(layout))
+    lanes = facts.hardware.lanes
+    block_keys = min(spec.cache.page_size, _MAX_BLOCK_KEYS)  # A block of keys must lie in one page.
+    kernel = _cpu_kernel(layout, _cpu_tile_rows(spec.gqa_ratio, lanes), block_keys, lanes)
+    return KernelChoice(kernel, spec.n_sequences * spec.cache.n_kv_heads, tiled.describe_cpu_operands(layout))
 
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
-    tiling = Tiling(count_splits(spec, facts, budget), is_wide(spec, facts))
-    chosen = variant(spec, facts, tiling)
-    about = f"{chosen.about}, keys in {tiling.n_splits} parts"
-    return Proposal(tiling._replace(n_launches=len(chosen.launches)), parts_bytes(spec, tiling.n_splits), about)
+    """Any budget will do, because a single split needs no workspace."""
+    n_splits = count_splits(spec, facts, budget)
+    choice = choose_kernel(spec, facts, n_splits)
+    tiling = SplitTiling(n_splits, _uses_tiled_kernel(spec, facts), len(choice.launches))
+    return Proposal(tiling, split_workspace_bytes(spec, n_splits), f"{choice.detail}, keys in {n_splits} parts")
 
 
 def record(graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Place) -> None:
-    assert isinstance(plan.tiling, Tiling)
-    chosen = variant(plan.spec, graph.facts, plan.tiling)
-    record_splits(graph, plan.spec, call, chosen, plan.tiling.n_splits, workspace)
+    assert isinstance(plan.tiling, SplitTiling)
+    choice = choose_kernel(plan.spec, graph.facts, plan.tiling.n_splits)
+    record_splits(graph, plan.spec, call, choice, plan.tiling.n_splits, workspace)

@@ -1,96 +1,213 @@
-// The first half of split_cpu.cl: the scores of ROWS queries for a tile of KEYS keys.
-// `keys` is the tile's first slot, `next` the tile to prefetch, and `real` the part that holds keys of this task.
-#define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
+// Q times K for the CPU's decode kernel (split_cpu.cl). A row is one query and one head. `compute_scores` gives the
+// scores of ROWS rows for BLOCK_N neighbouring keys of one page, and reads K straight from the cache. There is one
+// version for quantized keys and one for floating-point keys. In both:
+//   keys     is the first of the BLOCK_N rows of K, which are K_ROW_BYTES apart
+//   next     is the same for the keys that come next, which are prefetched
+//   valid    says which of the BLOCK_N slots hold keys. The other slots' scores are left undefined.
+//   scores   is [row][key]
+//
+// Constants from Python:
+//   ROWS, BLOCK_N   as above
+//   LANES           the number of 32-bit lanes in a `vfloat` or `vint`
+//   PADDED_K        the head size, rounded up to 16
+//   k_...           K's format. k_CODE_BITS is 0 for a floating-point one, and k_BLOCK_BYTES is then one value's size.
 
 #if k_CODE_BITS
-// Quantized keys are turned to lie across the lanes, and their codes multiply Q as 16-bit integers.
-#define BLOCKS_K (PADDED_K / 32)
-typedef struct { int words[ROWS][PADDED_K / 2]; float sums[ROWS][BLOCKS_K], step[ROWS]; float16 values[ROWS][k_CENTRED ? PADDED_K / 16 : 1]; } Queries;
+// A quantized value is code * scale + bias, with one scale and bias for each block of 32. Each lane takes one key, and
+// its codes multiply Q as 16-bit integers.
+#define K_BLOCKS (PADDED_K / 32)
 
-INLINE void set_query(Queries *queries, int r, global const float *q, float factor) {
-    float16 peaks = 1e-30f;
-    NO_UNROLL for (int i = 0; i < PADDED_K / 16; i++) peaks = MAX(peaks, fabs(vload16(i, q)));
-    float peak = max16(peaks), inverse = 32767 / peak;
-    queries->step[r] = factor * (peak / 32767);
-    NO_UNROLL for (int block = 0; block < BLOCKS_K; block++) {
+typedef struct {
+    int words[ROWS][PADDED_K / 2];     // Each word holds two of Q's 16-bit integers.
+    float block_sums[ROWS][K_BLOCKS];  // These sums of the integers multiply the blocks' biases.
+    float scale[ROWS];
+    float16 floats[ROWS][k_CENTRED ? PADDED_K / 16 : 1];  // Only a centred type needs Q in f32.
+} Queries;
+
+// Quantizes `q` times `factor` into row `r`.
+INLINE void load_query(Queries *queries, int r, global const float *q, float factor) {
+    float16 magnitudes = 1e-30f;
+    NO_UNROLL
+    for (int i = 0; i < PADDED_K / 16; i++) {
+        magnitudes = MAX(magnitudes, fabs(vload16(i, q)));
+    }
+    const float absmax = max16(magnitudes);
+    const float inverse_scale = 32767 / absmax;
+    queries->scale[r] = factor * (absmax / 32767);
+    NO_UNROLL
+    for (int block = 0; block < K_BLOCKS; block++) {
         float16 sums = 0;
-        UNROLL for (int i = 2 * block; i < 2 * block + 2; i++) {
-            float16 rounded = fma(vload16(i, q), (float16)inverse, (float16)ROUNDING_MAGIC);
-            // A word of codes opens into its even and its odd bytes.
+        UNROLL
+        for (int i = 2 * block; i < 2 * block + 2; i++) {
+            // Adding ROUNDING_MAGIC leaves the nearest integer in the float's low bits.
+            const float16 rounded = fma(vload16(i, q), (float16)inverse_scale, (float16)ROUNDING_MAGIC);
+            // Four codes are unpacked into their even and their odd bytes, so Q takes the order 0, 2, 1, 3.
             vstore8(as_int8(convert_short16(as_int16(rounded)).s021346578a9bcedf), i, queries->words[r]);
             sums += rounded - ROUNDING_MAGIC;
-            if (k_CENTRED) queries->values[r][i] = vload16(i, q) * factor;
-        }
-        queries->sums[r][block] = sum16(sums);
-    }
-}
-
-NOINLINE void score(const Queries *queries, global const uchar *keys, global const uchar *next, Span real, float scores[][KEYS]) {
-    NO_UNROLL for (int j = real.first / LANES * LANES; j < real.end; j += LANES) {
-        vfloat totals[ROWS];
-        EACH_ROW totals[r] = 0;
-        NO_UNROLL for (int block = 0; block < BLOCKS_K; block++) {
-            UNROLL for (int line = 0; line < LANES * k_BLOCK_BYTES; line += 64)
-                PREFETCH_L2(next + j * K_ROW_BYTES + block * LANES * k_BLOCK_BYTES + line);
-            k_lanes_RegisterBlock gathered;
-            k_lanes_gather_block(keys + j * K_ROW_BYTES + block * k_BLOCK_BYTES, K_ROW_BYTES, &gathered);
-            vint sums[ROWS];
-            EACH_ROW sums[r] = 0;
-            UNROLL for (int word = 0; word < 8; word++) {
-                vshort four = AS(vshort, k_lanes_codes(&gathered, 0, word));
-                vint even = AS(vint, k_SIGNED_CODES ? four << (short)8 >> (short)8 : four & (short)255), odd = AS(vint, four >> (short)8);
-                EACH_ROW sums[r] = dot_shorts(sums[r], even, (vint)queries->words[r][16 * block + 2 * word]);
-                EACH_ROW sums[r] = dot_shorts(sums[r], odd, (vint)queries->words[r][16 * block + 2 * word + 1]);
+            if (k_CENTRED) {
+                queries->floats[r][i] = vload16(i, q) * factor;
             }
-            EACH_ROW totals[r] = fma(TO_FLOATS(sums[r]), k_lanes_scale(&gathered, 0, 0), totals[r]);
-#if !k_SIGNED_CODES
-            EACH_ROW totals[r] = fma((vfloat)queries->sums[r][block], k_lanes_bias(&gathered, 0, 0), totals[r]);
-#endif
         }
-        EACH_ROW store_lanes(totals[r] * queries->step[r], scores[r] + j);
+        queries->block_sums[r][block] = sum16(sums);
     }
 }
 
-// From the scores of a centred type's levels to those of its keys. A tile is one group.
-NOINLINE void frame_scores(const Queries *queries, Centring frame, Centring next, float scores[][KEYS]) {
-    UNROLL for (int line = 0; line < CENTRED_PAGE_SIZE + PADDED_K; line += 32) PREFETCH_L2(next.step + line);
-    float16 sums[ROWS];
-    EACH_ROW sums[r] = 0;
-    NO_UNROLL for (int i = 0; i < PADDED_K / 16; i++) EACH_ROW sums[r] = fma(queries->values[r][i], vload_half16(i, frame.centre), sums[r]);
-    UNROLL for (int i = 0; i < KEYS / 16; i++) {
-        const float16 steps = vload_half16(i, frame.step);
-        EACH_ROW vstore16(fma(vload16(i, scores[r]), steps, centre_weights(steps) * sum16(sums[r])), i, scores[r]);
+// Adds the products of each row with one quantized block of LANES keys.
+INLINE void add_block(const Queries *queries, int block, const k_lanes_RegisterBlock *k, vfloat *qk) {
+    vint dots[ROWS];
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+        dots[r] = 0;
+    }
+    UNROLL
+    for (int word = 0; word < 8; word++) {
+        const vshort codes = AS(vshort, k_lanes_codes(k, 0, word));
+        const vint even = AS(vint, k_SIGNED_CODES ? codes << (short)8 >> (short)8 : codes & (short)255);
+        const vint odd = AS(vint, codes >> (short)8);
+        UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            dots[r] = dot_shorts(dots[r], even, (vint)queries->words[r][16 * block + 2 * word]);
+        }
+        UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            dots[r] = dot_shorts(dots[r], odd, (vint)queries->words[r][16 * block + 2 * word + 1]);
+        }
+    }
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+        qk[r] = fma(TO_FLOATS(dots[r]), k_lanes_scale(k, 0, 0), qk[r]);
+    }
+#if !k_SIGNED_CODES
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+        qk[r] = fma((vfloat)queries->block_sums[r][block], k_lanes_bias(k, 0, 0), qk[r]);
+    }
+#endif
+}
+
+NOINLINE void compute_scores(const Queries *queries, global const uchar *keys, global const uchar *next, KeyRange valid,
+                             float scores[][BLOCK_N]) {
+    NO_UNROLL
+    for (int j = valid.first / LANES * LANES; j < valid.end; j += LANES) {
+        vfloat qk[ROWS];
+        UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            qk[r] = 0;
+        }
+        NO_UNROLL
+        for (int block = 0; block < K_BLOCKS; block++) {
+            UNROLL
+            for (int line = 0; line < LANES * k_BLOCK_BYTES; line += 64) {
+                PREFETCH_L2(next + j * K_ROW_BYTES + block * LANES * k_BLOCK_BYTES + line);
+            }
+            // This transposes the same block of LANES keys, so that each lane has one key's.
+            k_lanes_RegisterBlock k;
+            k_lanes_gather_block(keys + j * K_ROW_BYTES + block * k_BLOCK_BYTES, K_ROW_BYTES, &k);
+            add_block(queries, block, &k, qk);
+        }
+        UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            store_lanes(qk[r] * queries->scale[r], scores[r] + j);
+        }
+    }
+}
+
+// A centred type (kv4, kv3, kv2) stores a key as levels, times the key's step, plus the mean of its page: the centre.
+// This turns the scores of the levels into those of the keys. BLOCK_N is one page, and some keys go without the centre.
+NOINLINE void apply_k_centring(const Queries *queries, Centring centring, Centring next, float scores[][BLOCK_N]) {
+    UNROLL
+    for (int line = 0; line < CENTRED_PAGE_SIZE + PADDED_K; line += 32) {
+        PREFETCH_L2(next.step + line);
+    }
+    float16 q_centre[ROWS];
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+        q_centre[r] = 0;
+    }
+    NO_UNROLL
+    for (int i = 0; i < PADDED_K / 16; i++) {
+        UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            q_centre[r] = fma(queries->floats[r][i], vload_half16(i, centring.centre), q_centre[r]);
+        }
+    }
+    UNROLL
+    for (int i = 0; i < BLOCK_N / 16; i++) {
+        const float16 steps = vload_half16(i, centring.step);
+        UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            vstore16(fma(vload16(i, scores[r]), steps, centre_weights(steps) * sum16(q_centre[r])), i, scores[r]);
+        }
     }
 }
 
 #else
-// A floating-point key's values lie across the lanes, and are summed afterwards.
-typedef struct { float16 values[PADDED_K / 16][ROWS]; } Queries;
+// A floating-point key's channels lie across the lanes, which are added up afterwards.
+typedef struct {
+    float16 floats[PADDED_K / 16][ROWS];
+} Queries;
 
-INLINE void set_query(Queries *queries, int r, global const float *q, float factor) {
-    NO_UNROLL for (int i = 0; i < PADDED_K / 16; i++) queries->values[i][r] = vload16(i, q) * factor;
+// Copies `q` times `factor` into row `r`.
+INLINE void load_query(Queries *queries, int r, global const float *q, float factor) {
+    NO_UNROLL
+    for (int i = 0; i < PADDED_K / 16; i++) {
+        queries->floats[i][r] = vload16(i, q) * factor;
+    }
 }
 
-// Sums neighbouring lanes: three rounds turn eight vectors into their eight totals.
-INLINE float8 fold(float8 a, float8 b) { return (float8)(a.s02, b.s02, a.s46, b.s46) + (float8)(a.s13, b.s13, a.s57, b.s57); }
-INLINE float8 totals_of(const float8 *x) {
-    float8 low = fold(fold(x[0], x[1]), fold(x[2], x[3])), high = fold(fold(x[4], x[5]), fold(x[6], x[7]));
+// Adds neighbouring lanes of two vectors, as x86's haddps does.
+INLINE float8 add_neighbours(float8 a, float8 b) {
+    return (float8)(a.s02, b.s02, a.s46, b.s46) + (float8)(a.s13, b.s13, a.s57, b.s57);
+}
+
+// Returns the sum of the lanes of each of eight vectors.
+INLINE float8 sum_each_of_eight(const float8 *x) {
+    const float8 low = add_neighbours(add_neighbours(x[0], x[1]), add_neighbours(x[2], x[3]));
+    const float8 high = add_neighbours(add_neighbours(x[4], x[5]), add_neighbours(x[6], x[7]));
     return (float8)(low.lo, high.lo) + (float8)(low.hi, high.hi);
 }
 
-NOINLINE void score(const Queries *queries, global const uchar *keys, global const uchar *next, Span real, float scores[][KEYS]) {
-    float8 partial[ROWS][KEYS];
-    if (real.end - real.first < KEYS) NO_UNROLL for (int j = 0; j < KEYS; j++) EACH_ROW partial[r][j] = 0;
-    NO_UNROLL for (int j = real.first; j < real.end; j++) {
-        float16 sums[ROWS];
-        EACH_ROW sums[r] = 0;
-        _Pragma("unroll 8") for (uint i = 0; i < PADDED_K / 16; i++) {
-            if (i * 16 * k_BLOCK_BYTES % 64 == 0) PREFETCH_L2(next + j * K_ROW_BYTES + i * 16 * k_BLOCK_BYTES);
-            float16 k = k_dequantize16(keys + j * K_ROW_BYTES, i);
-            EACH_ROW sums[r] = fma(queries->values[i][r], k, sums[r]);
+NOINLINE void compute_scores(const Queries *queries, global const uchar *keys, global const uchar *next, KeyRange valid,
+                             float scores[][BLOCK_N]) {
+    float8 partial[ROWS][BLOCK_N];
+    if (valid.end - valid.first < BLOCK_N) {
+        NO_UNROLL
+        for (int j = 0; j < BLOCK_N; j++) {
+            UNROLL
+            for (int r = 0; r < ROWS; r++) {
+                partial[r][j] = 0;
+            }
         }
-        EACH_ROW partial[r][j] = sums[r].lo + sums[r].hi;
     }
-    NO_UNROLL for (int r = 0; r < ROWS; r++) NO_UNROLL for (int j = 0; j < KEYS; j += 8) vstore8(totals_of(partial[r] + j), 0, scores[r] + j);
+    NO_UNROLL
+    for (int j = valid.first; j < valid.end; j++) {
+        float16 qk[ROWS];
+        UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            qk[r] = 0;
+        }
+#pragma unroll 8
+        for (uint i = 0; i < PADDED_K / 16; i++) {
+            if (i * 16 * k_BLOCK_BYTES % 64 == 0) {
+                PREFETCH_L2(next + j * K_ROW_BYTES + i * 16 * k_BLOCK_BYTES);
+            }
+            const float16 k = k_dequantize16(keys + j * K_ROW_BYTES, i);
+            UNROLL
+            for (int r = 0; r < ROWS; r++) {
+                qk[r] = fma(queries->floats[i][r], k, qk[r]);
+            }
+        }
+        UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            partial[r][j] = qk[r].lo + qk[r].hi;
+        }
+    }
+    NO_UNROLL
+    for (int r = 0; r < ROWS; r++) {
+        NO_UNROLL
+        for (int j = 0; j < BLOCK_N; j += 8) {
+            vstore8(sum_each_of_eight(partial[r] + j), 0, scores[r] + j);
+        }
+    }
 }
 #endif

@@ -1,68 +1,106 @@
-"""The `tiled` path: our flash-attention kernel, which reads blocks straight from the cache and needs no workspace."""
+"""The `tiled` path is flash attention for prefill. It reads the paged cache directly, and needs no workspace.
+
+This module sizes the CPU kernel, tiled_cpu.cl, and leaves GPUs to tiled_gpu.py. A row is one query and one head. A tile
+is the rows that the CPU multiplies at once, one in each lane of a few vectors. A task takes a block of several tiles,
+which share each key that it dequantizes.
+"""
 
 from functools import cache
 
 from graphs.attention import tiled_gpu
 from graphs.attention.call import AttentionCall, call_code
-from graphs.attention.direct import Variant, record_splits
+from graphs.attention.launch import KernelChoice, record_splits
 from graphs.attention.spec import AttentionSpec, Plan, Proposal
 from graphs.cache import HeadLayout
-from sycl_backend import Argument, CommandGraph, DeviceFacts, Kernel, Place, ceil_div, constants, read_cl
+from sycl_backend import CommandGraph, DeviceFacts, Kernel, Place, ceil_div, constants, read_cl
 
-# A block's queries and sums stay in L2, which is twice as large on CPUs with AVX-512. Its rows share each opened key.
-_BLOCK_BYTES_A_LANE = 40 << 10
-_STACK_BYTES = 3 << 19
-_TASKS_A_CORE = 4
+_BLOCK_BYTES_PER_LANE = 40 << 10
+"""A block's queries and accumulators should stay in L2, which is twice as large on CPUs with AVX-512's 16 lanes."""
+_MIN_ROWS_PER_LANE = 24
+"""With fewer rows in a block, dequantizing the keys costs more than overflowing L2 does."""
+_MAX_STACK_BYTES = 3 << 19
+_TASKS_PER_CORE = 4
 
 
-def _tile_vectors(facts: DeviceFacts) -> int:
-    """Of rows, in a register tile. AVX2's product of shorts needs a register more than an FMA does."""
+def _row_vectors(facts: DeviceFacts) -> int:
+    """Return the number of vectors of rows in a tile. AVX2's product of shorts needs one register more than an FMA."""
     return 2 if facts.hardware.isa == "avx2" else 3
 
 
-def _max_tiles(layout: HeadLayout, lanes: int, vectors: int) -> int:
-    row_bytes = (2 if layout.type_k.quantized else 4) * layout.padded_k + 4 * layout.padded_v
-    fewest = min(24 * lanes, _STACK_BYTES // row_bytes)  # with fewer, opening keys costs more than leaving L2
-    return max(_BLOCK_BYTES_A_LANE * lanes // row_bytes, fewest) // (vectors * lanes)
+def _max_tiles(layout: HeadLayout, lanes: int, row_vectors: int) -> int:
+    """Return the most tiles in a block."""
+    q_value_bytes = 2 if layout.type_k.quantized else 4
+    row_bytes = q_value_bytes * layout.padded_k + 4 * layout.padded_v
+    rows_in_l2 = _BLOCK_BYTES_PER_LANE * lanes // row_bytes
+    min_rows = min(_MIN_ROWS_PER_LANE * lanes, _MAX_STACK_BYTES // row_bytes)
+    return max(rows_in_l2, min_rows) // (row_vectors * lanes)
+
+
+def _uses_amx(layout: HeadLayout, facts: DeviceFacts) -> bool:
+    """AMX multiplies only integers here, 64 channels at a time."""
+    is_all_quantized = layout.type_k.quantized and layout.type_v.quantized
+    return facts.hardware.amx and is_all_quantized and layout.padded_k % 64 == 0
+
+
+def _columns(layout: HeadLayout, facts: DeviceFacts) -> int:
+    """Return the number of keys, or of V's channels, whose sums for one tile fit the registers."""
+    if _uses_amx(layout, facts):
+        return 16
+    if facts.hardware.winograd and layout.type_k.quantized:
+        return 4
+    return facts.hardware.lanes // 2
 
 
 @cache
-def _cpu_kernel(layout: HeadLayout, lanes: int, vectors: int, columns: int, on_tiles: bool) -> Kernel:
-    tile = constants(VECS=vectors, COLUMNS=columns, MAX_TILES=_max_tiles(layout, lanes, vectors), ON_TILES=on_tiles)
-    products = read_cl(__file__, "tiled_amx") if on_tiles else ""
-    return Kernel("attention_tiled", tile, call_code(layout), products, read_cl(__file__, "tiled_cpu"))
+def _cpu_kernel(layout: HeadLayout, lanes: int, row_vectors: int, columns: int, use_amx: bool) -> Kernel:
+    max_tiles = _max_tiles(layout, lanes, row_vectors)
+    return Kernel(
+        "attention_tiled",
+        constants(ROW_VECTORS=row_vectors, COLUMNS=columns, MAX_TILES=max_tiles, USE_AMX=use_amx),
+        call_code(layout),
+        read_cl(__file__, "tiled_amx" if use_amx else "tiled_simd"),
+        read_cl(__file__, "tiled_cpu"),
+    )
 
 
-def cpu_operands(layout: HeadLayout) -> str:
-    """The narrowest that the kernels multiply."""
+def describe_cpu_operands(layout: HeadLayout) -> str:
+    """Name the narrowest type that the CPU kernels multiply."""
     return "int16 operands" if layout.quantized else "f32 operands"
 
 
-def tiled_variant(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) -> Variant:
-    if facts.hardware.family == "gpu":
-        return tiled_gpu.tiled_variant(spec, facts, n_splits)
-    layout, n_kv_heads, vectors = spec.cache.layout, spec.cache.n_kv_heads, _tile_vectors(facts)
-    rows, tile_rows = spec.n_rows * spec.gqa_ratio, vectors * facts.hardware.lanes
-    n_tiles = ceil_div(rows, tile_rows)
-    for_all_cores = ceil_div(_TASKS_A_CORE * facts.hardware.compute_units, n_kv_heads * n_splits)
-    n_blocks = max(for_all_cores, ceil_div(n_tiles, _max_tiles(layout, facts.hardware.lanes, vectors)))
-    block_rows = ceil_div(n_tiles, n_blocks) * tile_rows
-    # Each sequence starts a block of its own.
-    n_blocks = ceil_div(rows, block_rows) + spec.n_sequences - 1
-    launch: dict[str, Argument] = {"block_rows": block_rows, "n_blocks": n_blocks}
-    on_tiles = facts.hardware.amx and layout.type_k.quantized and layout.type_v.quantized and layout.padded_k % 64 == 0
-    about = cpu_operands(layout) + " on AMX" * on_tiles
-    columns = (
-        16 if on_tiles else 4 if facts.hardware.winograd and layout.type_k.quantized else facts.hardware.lanes // 2
+def choose_kernel(spec: AttentionSpec, facts: DeviceFacts, n_splits: int = 1) -> KernelChoice:
+    """Choose the kernel and its launches. The `split` path uses it too, over several splits of the keys."""
+    hardware = facts.hardware
+    if hardware.family == "gpu":
+        return tiled_gpu.choose_kernel(spec, facts, n_splits)
+    layout = spec.cache.layout
+    row_vectors = _row_vectors(facts)
+    tile_rows = row_vectors * hardware.lanes
+    rows_per_kv_head = spec.n_rows * spec.gqa_ratio
+    n_tiles = ceil_div(rows_per_kv_head, tile_rows)
+
+    blocks_to_fill_cores = ceil_div(_TASKS_PER_CORE * hardware.compute_units, spec.cache.n_kv_heads * n_splits)
+    blocks_to_fit_cache = ceil_div(n_tiles, _max_tiles(layout, hardware.lanes, row_vectors))
+    block_rows = ceil_div(n_tiles, max(blocks_to_fill_cores, blocks_to_fit_cache)) * tile_rows
+    # Each sequence starts a new block.
+    n_blocks = ceil_div(rows_per_kv_head, block_rows) + spec.n_sequences - 1
+
+    use_amx = _uses_amx(layout, facts)
+    kernel = _cpu_kernel(layout, hardware.lanes, row_vectors, _columns(layout, facts), use_amx)
+    detail = describe_cpu_operands(layout)
+    if use_amx:
+        detail += " on AMX"
+    return KernelChoice(
+        kernel, n_blocks * spec.cache.n_kv_heads, detail, ({"block_rows": block_rows, "n_blocks": n_blocks},)
     )
-    kernel = _cpu_kernel(layout, facts.hardware.lanes, vectors, columns, on_tiles)
-    return Variant(kernel, n_blocks * n_kv_heads, about, (launch,))
 
 
 def propose(spec: AttentionSpec, facts: DeviceFacts, budget: int) -> Proposal:
-    variant = tiled_variant(spec, facts)
-    return Proposal(len(variant.launches), 0, variant.about)
+    """Any budget will do. The tiling is the number of launches, since only that varies with the number of keys."""
+    choice = choose_kernel(spec, facts)
+    return Proposal(tiling=len(choice.launches), workspace_bytes=0, detail=choice.detail)
 
 
 def record(graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Place) -> None:
-    record_splits(graph, plan.spec, call, tiled_variant(plan.spec, graph.facts), 1, workspace)
+    choice = choose_kernel(plan.spec, graph.facts)
+    record_splits(graph, plan.spec, call, choice, n_splits=1, workspace=workspace)

@@ -1,27 +1,69 @@
-// The products of tiled_cpu.cl on AMX, which has none for shorts. A short is its signed high byte times 256 plus its
-// unsigned low byte, so four products of bytes give the very same sums.
+// The matrix product of the CPU's tiled attention kernel (tiled_cpu.cl), on AMX. The kernel multiplies 16-bit integers,
+// and AMX has no product for those. But a short is 256 times its signed high byte plus its unsigned low byte, so four
+// products of bytes give exactly the same sums.
+//
+// A word is 32 bits, and holds two shorts or four bytes. `vint` and `vfloat` are vectors of 16 lanes, and a lane is a
+// row of attention. The macros ending in _TILE work on AMX's eight tile registers, each of 16 x 64 bytes.
+//
+// Constants from Python:
+//   ROW_VECTORS   the number of vectors of rows in one product
 
-// Two words of shorts become a word of their low bytes and one of their high bytes.
+// Turns two words of shorts into one word of their four low bytes and one of their four high bytes.
 INLINE void split_bytes(vint *first, vint *second) {
-    const vint a = *first, b = *second;
-    *first = (a & 0x00ff00ff) | (b & 0x00ff00ff) << 8, *second = (a >> 8 & 0x00ff00ff) | (b & ~0x00ff00ff);
+    const vint a = *first;
+    const vint b = *second;
+    *first = (a & 0x00ff00ff) | (b & 0x00ff00ff) << 8;
+    *second = (a >> 8 & 0x00ff00ff) | (b & ~0x00ff00ff);
 }
 
-// sums[c][r] = the sum over n of rows[n][r] times columns[c * count + n], for 16 columns. Along n, both hold 16 words of
-// low bytes and then 16 of high ones.
-INLINE void multiply_planes(const int count, const vint rows[][VECS], const int *columns, vfloat sums[][VECS]) {
+// AMX's instructions need a tile's number as a literal.
+#define SUM_LOW 0     // low bytes times low bytes
+#define SUM_MIDDLE 1  // low times high, and high times low
+#define SUM_HIGH 2    // high times high
+#define COLUMNS_LOW 4
+#define COLUMNS_HIGH 5
+#define ROWS_LOW 6
+#define ROWS_HIGH 7
+
+// Computes sums[c][r], the sum over n of rows[n][r] times columns[c * n_words + n], for 16 columns. Along n, both
+// operands alternate between 16 words of low bytes and 16 words of high bytes, as `split_bytes` makes them.
+INLINE void multiply_on_amx(const int n_words, const vint rows[][ROW_VECTORS], const int *columns,
+                            vfloat sums[][ROW_VECTORS]) {
     DECLARE_TILES;
-    vint parts[VECS][3][16];
-    UNROLL for (int r = 0; r < VECS; r++) {
-        ZERO_TILE(0), ZERO_TILE(1), ZERO_TILE(2);
-        UNROLL for (int n = 0; n < count; n += 32) {
-            if (r == 0 || count > 32) LOAD_TILE(4, columns + n, 4 * count), LOAD_TILE(5, columns + n + 16, 4 * count);
-            LOAD_TILE(6, rows[n] + r, 64 * VECS), MULTIPLY_BYTES(0, 4, u, 6, u), MULTIPLY_BYTES(1, 5, s, 6, u);
-            LOAD_TILE(7, rows[n + 16] + r, 64 * VECS), MULTIPLY_BYTES(2, 5, s, 7, s), MULTIPLY_BYTES(1, 4, u, 7, s);
+    vint partial[ROW_VECTORS][3][16];
+    UNROLL
+    for (int r = 0; r < ROW_VECTORS; r++) {
+        ZERO_TILE(SUM_LOW);
+        ZERO_TILE(SUM_MIDDLE);
+        ZERO_TILE(SUM_HIGH);
+        UNROLL
+        for (int n = 0; n < n_words; n += 32) {
+            // Columns of only 32 words stay in their tiles for all vectors of rows.
+            if (r == 0 || n_words > 32) {
+                LOAD_TILE(COLUMNS_LOW, columns + n, 4 * n_words);
+                LOAD_TILE(COLUMNS_HIGH, columns + n + 16, 4 * n_words);
+            }
+            // `u` marks an operand as unsigned, and `s` as signed.
+            LOAD_TILE(ROWS_LOW, rows[n] + r, 64 * ROW_VECTORS);
+            MULTIPLY_BYTES(SUM_LOW, COLUMNS_LOW, u, ROWS_LOW, u);
+            MULTIPLY_BYTES(SUM_MIDDLE, COLUMNS_HIGH, s, ROWS_LOW, u);
+            LOAD_TILE(ROWS_HIGH, rows[n + 16] + r, 64 * ROW_VECTORS);
+            MULTIPLY_BYTES(SUM_HIGH, COLUMNS_HIGH, s, ROWS_HIGH, s);
+            MULTIPLY_BYTES(SUM_MIDDLE, COLUMNS_LOW, u, ROWS_HIGH, s);
         }
-        STORE_TILE(0, parts[r][0], 64), STORE_TILE(2, parts[r][2], 64), STORE_TILE(1, parts[r][1], 64);
+        STORE_TILE(SUM_LOW, partial[r][SUM_LOW], 64);
+        STORE_TILE(SUM_HIGH, partial[r][SUM_HIGH], 64);
+        STORE_TILE(SUM_MIDDLE, partial[r][SUM_MIDDLE], 64);
     }
-    // A part may wrap around, and the whole does not.
-    UNROLL for (int c = 0; c < 16; c++) UNROLL for (int r = 0; r < VECS; r++)
-        sums[c][r] = TO_FLOATS(AS(vint, AS(vuint, parts[r][0][c]) + AS(vuint, parts[r][1][c] << 8) + AS(vuint, parts[r][2][c] << 16)));
+    // The terms are added as unsigned numbers, because one of them may wrap around. Their total does not.
+    UNROLL
+    for (int c = 0; c < 16; c++) {
+        UNROLL
+        for (int r = 0; r < ROW_VECTORS; r++) {
+            vuint total = AS(vuint, partial[r][SUM_LOW][c]);
+            total += AS(vuint, partial[r][SUM_MIDDLE][c] << 8);
+            total += AS(vuint, partial[r][SUM_HIGH][c] << 16);
+            sums[c][r] = TO_FLOATS(AS(vint, total));
+        }
+    }
 }

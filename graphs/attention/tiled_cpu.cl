@@ -1,310 +1,540 @@
-// Flash attention for CPUs. A task is a block of rows that share one KV head (a row is a query and a head), over one
-// split of their keys. It opens KEYS keys from the cache at a time and runs all of its tiles of rows over them.
-// Rows lie across the lanes and K and V are broadcast, so softmax has no horizontal step. A register tile is VECS
-// vectors of rows by COLUMNS keys, or output channels. Scores are in base 2.
+// Flash attention for CPUs, used in prefill. The kernel is `attention_tiled`, at the end.
 //
-// A quantized K or V is multiplied as 16-bit integers, two products to a lane, which doubles the rate of f32:
+// A row is one query and one head. A task is a block of rows that share a KV head, over one split of their keys. It
+// dequantizes BLOCK_N keys from the paged cache at a time, and then, for each tile of its rows:
+//   1. multiplies Q by K                          compute_scores
+//   2. applies softcap, biases and the mask       apply_rules
+//   3. takes a step of online softmax, in base 2  softmax_step
+//   4. adds the weights times V to `acc`          accumulate_values
+// Each lane of a vector (`vfloat`, `vint`) is a row, and K and V are broadcast, so softmax never sums across lanes. The
+// products are in tiled_simd.cl and tiled_amx.cl.
+//
+// A quantized K or V is multiplied as 16-bit integers, two to a 32-bit word, which doubles the rate of f32:
 // - Each row of Q and K is scaled to a length of 32767, so no dot product can pass 2^31.
-// - Each row of V is scaled to a peak of V_PEAK, and the logarithm of that scale joins the key's score, so that one
-//   large row costs the others no precision. Weights are scaled to P_PEAK; KEYS * P_PEAK * V_PEAK is below 2^31.
-// Either rounds about as finely as FP16, and far more finely than the cache did. ON_TILES, tiled_amx.cl multiplies them.
-#define KEYS 64
-#define TILE_ROWS (VECS * LANES)
-#define SHORT_K (k_CODE_BITS > 0)
-#define SHORT_V (v_CODE_BITS > 0)
-#define K_WORDS (SHORT_K ? PADDED_K / 2 : PADDED_K)
-#define P_WORDS (SHORT_V ? KEYS / 2 : KEYS)
-// One line of padding keeps a column of V from falling into a single set of the L1 cache.
+// - Each row of V is scaled to a largest magnitude of V_MAX. The logarithm of that scale joins the key's score, so that
+//   one large row costs the others no precision.
+// - Weights are scaled to P_MAX, and BLOCK_N * P_MAX * V_MAX is below 2^31.
+// That rounds about as finely as FP16, and far more finely than the cache did. Otherwise a word is one float.
+//
+// Constants from Python:
+//   LANES                the number of floats in a vector
+//   ROW_VECTORS          the number of vectors of rows in a tile
+//   COLUMNS              the number of keys, or of channels of V, whose sums for one tile fit the registers
+//   MAX_TILES            the most tiles in a block of rows
+//   USE_AMX, WINOGRAD    which products to use. Winograd's need a "correction" for each row and each column.
+//   HEAD_V               the head size of V
+//   PADDED_K, PADDED_V   the head sizes, rounded up to 16
+//   k_..., v_...         the cache's formats. CODE_BITS is 0 for a floating-point one.
+
+#define BLOCK_N 64
+#define TILE_ROWS (ROW_VECTORS * LANES)
+#define INT16_K (k_CODE_BITS > 0)
+#define INT16_V (v_CODE_BITS > 0)
+// The words in a row of Q or K, and in a row of softmax weights (P).
+#define K_WORDS (INT16_K ? PADDED_K / 2 : PADDED_K)
+#define P_WORDS (INT16_V ? BLOCK_N / 2 : BLOCK_N)
+// One cache line of padding keeps a column of V from falling into a single set of the L1 cache.
 #define V_PITCH (PADDED_V + 16)
-#define V_PEAK 2047
-#define P_PEAK 16383
-// Where WINOGRAD, six words of every eight take Winograd's trick (see vectors.cl), and a sum begins at its two `starts`.
-#define PAIRED_WORDS 6
-#define EACH_VECTOR UNROLL for (int r = 0; r < VECS; r++)
-#define EACH_SUM UNROLL for (int c = 0; c < COLUMNS; c++) EACH_VECTOR
+#define V_MAX 2047
+#define P_MAX 16383
+#define PREFETCH_DISTANCE 8  // in keys
 
+// TILE_ROWS rows and their softmax state. Every vector has one row in each lane.
 typedef struct {
-    vint q[K_WORDS][VECS], q_start[VECS];
-    vfloat out[PADDED_V][VECS];
-    vfloat q_scale[VECS], top[VECS], total[VECS], slope[VECS];
-    vint first_key[VECS], end_key[VECS], position[VECS];
+    vint q[K_WORDS][ROW_VECTORS];
+    vint q_correction[ROW_VECTORS];
+    vfloat acc[PADDED_V][ROW_VECTORS];
+    vfloat q_scale[ROW_VECTORS];
+    vfloat row_max[ROW_VECTORS];
+    vfloat row_sum[ROW_VECTORS];
+    vfloat alibi_slope[ROW_VECTORS];
+    vint first_key[ROW_VECTORS];
+    vint end_key[ROW_VECTORS];
+    vint position[ROW_VECTORS];
     global const float *bias[TILE_ROWS];
-    Span any, all;  // the keys that some of its rows see, and that all of them see
-} Tile;
+    KeyRange visible_to_any;
+    KeyRange visible_to_all;
+} RowTile;
 
+// BLOCK_N keys, dequantized to words. In 16 bits, a word of `v` holds the same channel of two neighbouring keys.
 typedef struct {
-    int k[KEYS][K_WORDS] ALIGNED, v[P_WORDS][V_PITCH] ALIGNED, k_start[KEYS], v_start[PADDED_V] ALIGNED;
-#if ON_TILES
-    int v_by_channel[PADDED_V][P_WORDS] ALIGNED;
+    int k[BLOCK_N][K_WORDS] ALIGNED;
+    int v[P_WORDS][V_PITCH] ALIGNED;
+    int k_correction[BLOCK_N];
+    int v_correction[PADDED_V] ALIGNED;
+#if USE_AMX
+    int v_transposed[PADDED_V][P_WORDS] ALIGNED;
 #endif
-    float k_scale[KEYS], v_log_scale[KEYS], v_inverse_scale[KEYS];
-    // Zeros, until a key is opened that has overflowed its cache type. The exponentials would hide that key's scores.
+    float k_scale[BLOCK_N];
+    float v_log_scale[BLOCK_N];
+    float v_inverse_scale[BLOCK_N];
+    // This is zero until a key is loaded that has overflowed its cache type, and NaN from then on. It is added to the
+    // results, because the exponentials would hide that key's scores.
     float16 nan_unless_finite;
-} Opened;
+} KVBlock;
 
-INLINE vint add_shorts(vint a, vint b) { return AS(vint, AS(vshort, a) + AS(vshort, b)); }
-
-// The start of each lane, for words that lie `step` vectors apart.
-INLINE vint start_of(const int count, const vint *words, const int step) {
-    vint own = 0;
-    UNROLL for (int n = 0; n < count; n += 2) if (n % 8 < PAIRED_WORDS) own = dot_shorts(own, words[n * step], words[(n + 1) * step]);
-    return -own;
+// Rounds values * factor to integers, which end up in the low 16 bits of each lane.
+INLINE int16 round_scaled(float16 values, float factor) {
+    return as_int16(fma(values, (float16)factor, (float16)ROUNDING_MAGIC));
 }
 
-// Turns a row of Q or K into words, and returns the scale that they are in.
-INLINE float to_words(const float16 *row, int *words, int *start) {
-#if SHORT_K
-    float16 squares = 0, peaks = 0;
-    UNROLL for (int i = 0; i < PADDED_K / 16; i++) squares = fma(row[i], row[i], squares), peaks = MAX(peaks, fabs(row[i]));
+// Turns a row of Q or K into words, and returns the scale by which they must be multiplied.
+INLINE float pack_row(const float16 *row, int *words, int *correction) {
+#if INT16_K
+    float16 squares = 0;
+    float16 absmax = 0;
+    UNROLL
+    for (int i = 0; i < PADDED_K / 16; i++) {
+        squares = fma(row[i], row[i], squares);
+        absmax = MAX(absmax, fabs(row[i]));
+    }
     float length = sqrt(sum16(squares)) + 1e-18f;
-    // A short must hold the sum of two values. Unlike fmax, this comparison keeps a length that is NaN.
-    if (WINOGRAD && length < 2.001f * max16(peaks)) length = 2.001f * max16(peaks);
-    const float inverse = 32767 / length;
-    UNROLL for (int i = 0; i < PADDED_K / 16; i += 2) {
-        // Any order serves, since Q and K share it.
-        int16 low = as_int16(fma(row[i], (float16)inverse, (float16)ROUNDING_MAGIC));
-        int16 high = as_int16(fma(row[i + 1], (float16)inverse, (float16)ROUNDING_MAGIC));
+    // For Winograd's trick a short must hold the sum of two values. Unlike fmax, this keeps a length that is NaN.
+    if (WINOGRAD && length < 2.001f * max16(absmax)) {
+        length = 2.001f * max16(absmax);
+    }
+    const float inverse_scale = 32767 / length;
+    UNROLL
+    for (int i = 0; i < PADDED_K / 16; i += 2) {
+        // The order of the channels does not matter, since Q and K share it.
+        const int16 low = round_scaled(row[i], inverse_scale);
+        const int16 high = round_scaled(row[i + 1], inverse_scale);
         vstore16((low & 0xffff) | high << 16, i / 2, words);
     }
-#if ON_TILES
-    UNROLL for (int i = 0; i < K_WORDS / 16; i += 2) split_bytes((vint *)words + i, (vint *)words + i + 1);
+#if USE_AMX
+    UNROLL
+    for (int i = 0; i < K_WORDS / 16; i += 2) {
+        split_bytes((vint *)words + i, (vint *)words + i + 1);
+    }
 #elif WINOGRAD
-    int16 own = 0;
-    UNROLL for (int i = 0; i < K_WORDS / 16; i++) own = dot_shorts(own, vload16(i, words), vload16(i, words).s1032547698badcfe);
-    const int8 even = own.even;
-    *start = -(even.s0 + even.s1 + even.s2 + even.s4 + even.s5 + even.s6);
+    // Multiply each word by its neighbour. The last pair of every eight words does not take the trick.
+    int16 products = 0;
+    UNROLL
+    for (int i = 0; i < K_WORDS / 16; i++) {
+        products = dot_shorts(products, vload16(i, words), vload16(i, words).s1032547698badcfe);
+    }
+    const int8 pairs = products.even;
+    *correction = -(pairs.s0 + pairs.s1 + pairs.s2 + pairs.s4 + pairs.s5 + pairs.s6);
 #endif
     return length * (1.0f / 32767);
 #else
-    UNROLL for (int i = 0; i < PADDED_K / 16; i++) vstore16(as_int16(row[i]), i, words);
+    UNROLL
+    for (int i = 0; i < PADDED_K / 16; i++) {
+        vstore16(as_int16(row[i]), i, words);
+    }
     return 1;
 #endif
 }
 
-INLINE void open_key(KeyRows rows, int j, Opened *opened) {
+// Dequantizes one key's K and V into slot `j` of the block.
+INLINE void load_key(KeyRows rows, int j, KVBlock *kv) {
     float16 row[MAX(PADDED_K, PADDED_V) / 16];
-    UNROLL for (int i = 0; i < PADDED_K / 16; i++) row[i] = read_k(rows, i);
-    opened->k_scale[j] = to_words(row, opened->k[j], opened->k_start + j);
-#if SHORT_K
-    opened->nan_unless_finite.s0 += 0 * opened->k_scale[j];
+    UNROLL
+    for (int i = 0; i < PADDED_K / 16; i++) {
+        row[i] = read_k(rows, i);
+    }
+    kv->k_scale[j] = pack_row(row, kv->k[j], kv->k_correction + j);
+#if INT16_K
+    kv->nan_unless_finite.s0 += 0 * kv->k_scale[j];
 #else
     float16 zeros = 0;
-    UNROLL for (int i = 0; i < PADDED_K / 16; i++) zeros += 0 * row[i];
-    opened->nan_unless_finite += zeros;
+    UNROLL
+    for (int i = 0; i < PADDED_K / 16; i++) {
+        zeros += 0 * row[i];
+    }
+    kv->nan_unless_finite += zeros;
 #endif
-#if SHORT_V
-    float16 peaks = 1e-12f;
-    UNROLL for (int i = 0; i < PADDED_V / 16; i++) row[i] = read_v(rows, i), peaks = MAX(peaks, fabs(row[i]));
-    float inverse = opened->v_inverse_scale[j] = V_PEAK / max16(peaks);
-    UNROLL for (int i = 0; i < PADDED_V / 16; i++) {
-        int16 rounded = as_int16(fma(row[i], (float16)inverse, (float16)ROUNDING_MAGIC));
-        int *pair = opened->v[j / 2];
+
+#if INT16_V
+    float16 absmax = 1e-12f;
+    UNROLL
+    for (int i = 0; i < PADDED_V / 16; i++) {
+        row[i] = read_v(rows, i);
+        absmax = MAX(absmax, fabs(row[i]));
+    }
+    const float inverse_scale = V_MAX / max16(absmax);
+    kv->v_inverse_scale[j] = inverse_scale;
+    UNROLL
+    for (int i = 0; i < PADDED_V / 16; i++) {
+        // An even key fills the low halves of the words, and the odd key after it fills the high halves.
+        const int16 rounded = round_scaled(row[i], inverse_scale);
+        int *pair = kv->v[j / 2];
         vstore16(j % 2 ? vload16(i, pair) | rounded << 16 : rounded & 0xffff, i, pair);
     }
 #else
-    UNROLL for (int i = 0; i < PADDED_V / 16; i++) vstore16(as_int16(read_v(rows, i)), i, opened->v[j]);
+    UNROLL
+    for (int i = 0; i < PADDED_V / 16; i++) {
+        vstore16(as_int16(read_v(rows, i)), i, kv->v[j]);
+    }
 #endif
 }
 
-// A slot outside `keys` may hold anything, so the nearest real key stands in for it. It is masked either way.
-NOINLINE void open_keys(Pool pool, global const int *pages, int head, int start, Span keys, Opened *opened) {
-    NO_UNROLL for (int j = 0; j < KEYS; j++) {
-        int key = clamp(start + j, keys.first, keys.end - 1);
-        KeyRows ahead = rows_at(pool, pages, head, min(key + 8, keys.end - 1));
-        UNROLL for (int line = 0; line < K_ROW_BYTES; line += 64) PREFETCH_L2(ahead.k + line);
-        UNROLL for (int line = 0; line < V_ROW_BYTES; line += 64) PREFETCH_L2(ahead.v + line);
-        open_key(rows_at(pool, pages, head, key), j, opened);
-    }
-#if SHORT_V
-    NO_UNROLL for (int j = 0; j < KEYS; j += LANES) store_lanes(-log2(load_lanes(opened->v_inverse_scale + j)), opened->v_log_scale + j);
-#endif
-#if ON_TILES
-    NO_UNROLL for (int d = 0; d < PADDED_V; d += 16) {
-        UNROLL for (int j = 0; j < 16; j++) split_bytes((vint *)(opened->v[j] + d), (vint *)(opened->v[j + 16] + d));
-        NO_UNROLL for (int c = d; c < d + 16; c++) UNROLL for (int j = 0; j < P_WORDS; j++) opened->v_by_channel[c][j] = opened->v[j][c];
-    }
-#elif WINOGRAD && SHORT_V
-    NO_UNROLL for (int d = 0; d < PADDED_V; d += LANES)
-        store_lanes(start_of(P_WORDS, (const vint *)(opened->v[0] + d), V_PITCH / LANES), opened->v_start + d);
-#endif
-}
-
-// sums[c][r] = the sum over n of rows[n][r] times columns[c * column_step + n * step].
-INLINE void multiply(const bool shorts, const int count, const vint rows[][VECS], const int *columns, const int column_step,
-                     const int step, const vint *row_starts, const int *column_starts, vfloat sums[][VECS]) {
-#define COLUMN(n) (vint)columns[c * column_step + (n) * step]
-    vint whole[COLUMNS][VECS];
-    if (shorts && WINOGRAD) {
-        EACH_SUM whole[c][r] = row_starts[r] + column_starts[c];
-        NO_UNROLL for (long n = 0; n < count; n += 8) {
-            UNROLL for (int i = 0; i < PAIRED_WORDS; i += 2) EACH_SUM whole[c][r] =
-                dot_shorts(whole[c][r], add_shorts(rows[n + i][r], COLUMN(n + i + 1)), add_shorts(rows[n + i + 1][r], COLUMN(n + i)));
-            UNROLL for (int i = PAIRED_WORDS; i < 8; i++) EACH_SUM whole[c][r] = dot_shorts(whole[c][r], rows[n + i][r], COLUMN(n + i));
+// Dequantizes the BLOCK_N keys from `start` on. A cache slot outside `keys` may hold anything, so the nearest real key
+// stands in for it. It is masked either way.
+NOINLINE void load_kv_block(Pool pool, global const int *pages, int kv_head, int start, KeyRange keys, KVBlock *kv) {
+    NO_UNROLL
+    for (int j = 0; j < BLOCK_N; j++) {
+        const int key = clamp(start + j, keys.first, keys.end - 1);
+        const KeyRows ahead = rows_at(pool, pages, kv_head, min(key + PREFETCH_DISTANCE, keys.end - 1));
+        UNROLL
+        for (int line = 0; line < K_ROW_BYTES; line += 64) {
+            PREFETCH_L2(ahead.k + line);
         }
-        EACH_SUM sums[c][r] = TO_FLOATS(whole[c][r]);
-    } else if (shorts) {
-        EACH_SUM whole[c][r] = 0;
-        _Pragma("unroll 4") for (long n = 0; n < count; n++)
-            EACH_SUM whole[c][r] = dot_shorts(whole[c][r], rows[n][r], COLUMN(n));
-        EACH_SUM sums[c][r] = TO_FLOATS(whole[c][r]);
-    } else {
-        EACH_SUM sums[c][r] = 0;
-        _Pragma("unroll 4") for (long n = 0; n < count; n++)
-            EACH_SUM sums[c][r] = fma(AS(vfloat, rows[n][r]), AS(vfloat, COLUMN(n)), sums[c][r]);
+        UNROLL
+        for (int line = 0; line < V_ROW_BYTES; line += 64) {
+            PREFETCH_L2(ahead.v + line);
+        }
+        load_key(rows_at(pool, pages, kv_head, key), j, kv);
     }
-}
-
-NOINLINE void score(const Tile *tile, const Opened *opened, vfloat scores[][VECS]) {
-    NO_UNROLL for (int j = 0; j < KEYS; j += COLUMNS) {
-        vfloat sums[COLUMNS][VECS];
-#if ON_TILES
-        multiply_planes(K_WORDS, tile->q, opened->k[j], sums);
-#else
-        multiply(SHORT_K, K_WORDS, tile->q, opened->k[j], K_WORDS, 1, tile->q_start, opened->k_start + j, sums);
+#if INT16_V
+    NO_UNROLL
+    for (int j = 0; j < BLOCK_N; j += LANES) {
+        store_lanes(-log2(load_lanes(kv->v_inverse_scale + j)), kv->v_log_scale + j);
+    }
 #endif
-        EACH_SUM scores[j + c][r] = (SHORT_K ? sums[c][r] * opened->k_scale[j + c] : sums[c][r]) * tile->q_scale[r];
+#if USE_AMX
+    NO_UNROLL
+    for (int first = 0; first < PADDED_V; first += 16) {
+        UNROLL
+        for (int j = 0; j < 16; j++) {
+            split_bytes((vint *)(kv->v[j] + first), (vint *)(kv->v[j + 16] + first));
+        }
+        NO_UNROLL
+        for (int channel = first; channel < first + 16; channel++) {
+            UNROLL
+            for (int j = 0; j < P_WORDS; j++) {
+                kv->v_transposed[channel][j] = kv->v[j][channel];
+            }
+        }
+    }
+#elif WINOGRAD && INT16_V
+    NO_UNROLL
+    for (int channel = 0; channel < PADDED_V; channel += LANES) {
+        const vint corrections = winograd_correction(P_WORDS, (const vint *)(kv->v[0] + channel), V_PITCH / LANES);
+        store_lanes(corrections, kv->v_correction + channel);
+    }
+#endif
+}
+
+// Step 1. `scores` is [key][vector of rows].
+NOINLINE void compute_scores(const RowTile *tile, const KVBlock *kv, vfloat scores[][ROW_VECTORS]) {
+    NO_UNROLL
+    for (int j = 0; j < BLOCK_N; j += COLUMNS) {
+        vfloat qk[COLUMNS][ROW_VECTORS];
+#if USE_AMX
+        multiply_on_amx(K_WORDS, tile->q, kv->k[j], qk);
+#else
+        const Columns k = {kv->k[j], K_WORDS, 1, kv->k_correction + j};
+        if (INT16_K) {
+            multiply_shorts(K_WORDS, tile->q, tile->q_correction, k, qk);
+        } else {
+            multiply_floats(K_WORDS, tile->q, k, qk);
+        }
+#endif
+        UNROLL
+        for (int c = 0; c < COLUMNS; c++) {
+            UNROLL
+            for (int r = 0; r < ROW_VECTORS; r++) {
+                const vfloat product = INT16_K ? qk[c][r] * kv->k_scale[j + c] : qk[c][r];
+                scores[j + c][r] = product * tile->q_scale[r];
+            }
+        }
     }
 }
 
-NOINLINE void apply_rules(const Rules *rules, const Tile *tile, int start, Span keys, vfloat scores[][VECS]) {
+// Step 2. `start` is the block's first key, and `keys` are those of the whole task.
+NOINLINE void apply_rules(const ScoreRules *rules, const RowTile *tile, int start, KeyRange keys,
+                          vfloat scores[][ROW_VECTORS]) {
     const float cap = rules->softcap * LOG2_E;
-    if (cap != 0) NO_UNROLL for (int j = 0; j < KEYS; j++) EACH_VECTOR scores[j][r] = CONCAT(softcap, LANES)(scores[j][r], cap);
-    if (rules->has_alibi)
-        NO_UNROLL for (int j = 0; j < KEYS; j++)
-            EACH_VECTOR scores[j][r] = fma(tile->slope[r], TO_FLOATS(start + j - tile->position[r]), scores[j][r]);
-    if (rules->has_bias)
-        NO_UNROLL for (int row = 0; row < TILE_ROWS; row++)
-            NO_UNROLL for (int key = max(start, keys.first); key < min(start + KEYS, keys.end); key++)
+    if (cap != 0) {
+        NO_UNROLL
+        for (int j = 0; j < BLOCK_N; j++) {
+            UNROLL
+            for (int r = 0; r < ROW_VECTORS; r++) {
+                scores[j][r] = CONCAT(softcap, LANES)(scores[j][r], cap);
+            }
+        }
+    }
+    if (rules->has_alibi) {
+        NO_UNROLL
+        for (int j = 0; j < BLOCK_N; j++) {
+            UNROLL
+            for (int r = 0; r < ROW_VECTORS; r++) {
+                scores[j][r] = fma(tile->alibi_slope[r], TO_FLOATS(start + j - tile->position[r]), scores[j][r]);
+            }
+        }
+    }
+    if (rules->has_bias) {
+        NO_UNROLL
+        for (int row = 0; row < TILE_ROWS; row++) {
+            NO_UNROLL
+            for (int key = max(start, keys.first); key < min(start + BLOCK_N, keys.end); key++) {
                 ((float *)scores[key - start])[row] += LOG2_E * tile->bias[row][key];
-    if (start < tile->all.first || start + KEYS > tile->all.end)
-        NO_UNROLL for (int j = 0; j < KEYS; j++)
-            EACH_VECTOR scores[j][r] = start + j >= tile->first_key[r] && start + j < tile->end_key[r] ? scores[j][r] : -INFINITY;
+            }
+        }
+    }
+    if (start < tile->visible_to_all.first || start + BLOCK_N > tile->visible_to_all.end) {
+        NO_UNROLL
+        for (int j = 0; j < BLOCK_N; j++) {
+            UNROLL
+            for (int r = 0; r < ROW_VECTORS; r++) {
+                const vint is_visible = start + j >= tile->first_key[r] && start + j < tile->end_key[r];
+                scores[j][r] = is_visible ? scores[j][r] : -INFINITY;
+            }
+        }
+    }
 }
 
-// P_PEAK * 2^x for x <= 0, to 4e-6: enough for a weight that is then rounded to 14 bits.
-INLINE vfloat peak_exp2(vfloat x) {
+// Returns P_MAX * 2^x for x <= 0, to 4e-6, which is enough for a weight that is then rounded to 14 bits. A polynomial
+// gives the power of x's fraction, and its integer part is added to the float's exponent.
+INLINE vfloat scaled_exp2(vfloat x) {
     x = MAX(x, (vfloat)(-100.0f));
-    vfloat whole = x + ROUNDING_MAGIC, f = x - (whole - ROUNDING_MAGIC);
-    vfloat p = fma((vfloat)(P_PEAK * 9.5828497e-3f), f, (vfloat)(P_PEAK * 5.5906423e-2f));
-    p = fma(fma(fma(p, f, (vfloat)(P_PEAK * 0.24024099f)), f, (vfloat)(P_PEAK * 0.69312419f)), f, (vfloat)P_PEAK);
-    return AS(vfloat, AS(vint, p) + (AS(vint, whole) << 23));
+    const vfloat rounded = x + ROUNDING_MAGIC;
+    const vfloat fraction = x - (rounded - ROUNDING_MAGIC);
+    vfloat power = fma((vfloat)(P_MAX * 9.5828497e-3f), fraction, (vfloat)(P_MAX * 5.5906423e-2f));
+    power = fma(power, fraction, (vfloat)(P_MAX * 0.24024099f));
+    power = fma(power, fraction, (vfloat)(P_MAX * 0.69312419f));
+    power = fma(power, fraction, (vfloat)P_MAX);
+    return AS(vfloat, AS(vint, power) + (AS(vint, rounded) << 23));
 }
 
-// Turns scores into weights relative to their own maximum. The sums so far then count `fade` times, and the new `gain`.
-NOINLINE void weigh(Tile *tile, const Opened *opened, vfloat scores[][VECS], vint weights[][VECS], vfloat *fade, vfloat *gain) {
-    vfloat peak[VECS], total[VECS];
-    EACH_VECTOR peak[r] = NO_SCORE, total[r] = 0;
-    _Pragma("unroll 2") for (int j = 0; j < KEYS; j++) EACH_VECTOR {
-        if (SHORT_V) scores[j][r] += opened->v_log_scale[j];
-        peak[r] = MAX(scores[j][r], peak[r]);
+// Step 3. The weights are relative to this block's own maximum, so that they fill their 16 bits. The new `acc` is then
+// acc * rescale + (weights times V) * block_scale.
+NOINLINE void softmax_step(RowTile *tile, const KVBlock *kv, vfloat scores[][ROW_VECTORS], vint weights[][ROW_VECTORS],
+                           vfloat *rescale, vfloat *block_scale) {
+    vfloat block_max[ROW_VECTORS];
+    vfloat block_sum[ROW_VECTORS];
+    UNROLL
+    for (int r = 0; r < ROW_VECTORS; r++) {
+        block_max[r] = NO_SCORE;
+        block_sum[r] = 0;
     }
-    NO_UNROLL for (int j = 0; j < P_WORDS; j++) EACH_VECTOR {
-#if SHORT_V
-        vfloat even = peak_exp2(scores[2 * j][r] - peak[r]), odd = peak_exp2(scores[2 * j + 1][r] - peak[r]);
-        total[r] = fma(even, (vfloat)opened->v_inverse_scale[2 * j], total[r]);
-        total[r] = fma(odd, (vfloat)opened->v_inverse_scale[2 * j + 1], total[r]);
-        weights[j][r] = (AS(vint, even + ROUNDING_MAGIC) & 0xffff) | AS(vint, odd + ROUNDING_MAGIC) << 16;
+#pragma unroll 2
+    for (int j = 0; j < BLOCK_N; j++) {
+        UNROLL
+        for (int r = 0; r < ROW_VECTORS; r++) {
+            if (INT16_V) {
+                scores[j][r] += kv->v_log_scale[j];
+            }
+            block_max[r] = MAX(scores[j][r], block_max[r]);
+        }
+    }
+    NO_UNROLL
+    for (int j = 0; j < P_WORDS; j++) {
+        UNROLL
+        for (int r = 0; r < ROW_VECTORS; r++) {
+#if INT16_V
+            // The weights include V's scales, and the sum must not.
+            const vfloat even = scaled_exp2(scores[2 * j][r] - block_max[r]);
+            const vfloat odd = scaled_exp2(scores[2 * j + 1][r] - block_max[r]);
+            block_sum[r] = fma(even, (vfloat)kv->v_inverse_scale[2 * j], block_sum[r]);
+            block_sum[r] = fma(odd, (vfloat)kv->v_inverse_scale[2 * j + 1], block_sum[r]);
+            weights[j][r] = (AS(vint, even + ROUNDING_MAGIC) & 0xffff) | AS(vint, odd + ROUNDING_MAGIC) << 16;
 #else
-        vfloat weight = exp2_lanes(scores[j][r] - peak[r]);
-        total[r] += weight, weights[j][r] = AS(vint, weight);
+            const vfloat weight = exp2_lanes(scores[j][r] - block_max[r]);
+            block_sum[r] += weight;
+            weights[j][r] = AS(vint, weight);
 #endif
+        }
     }
-#if ON_TILES
-    NO_UNROLL for (int j = 0; j < 16; j++) EACH_VECTOR split_bytes(&weights[j][r], &weights[j + 16][r]);
+#if USE_AMX
+    NO_UNROLL
+    for (int j = 0; j < 16; j++) {
+        UNROLL
+        for (int r = 0; r < ROW_VECTORS; r++) {
+            split_bytes(&weights[j][r], &weights[j + 16][r]);
+        }
+    }
 #endif
-    EACH_VECTOR {
-        vfloat top = MAX(tile->top[r], peak[r]);
-        fade[r] = exp2_lanes(tile->top[r] - top), gain[r] = exp2_lanes(peak[r] - top);
-        if (SHORT_V) gain[r] *= 1.0f / P_PEAK;
-        gain[r] = peak[r] > NO_SCORE ? gain[r] : 0;
-        tile->top[r] = top, tile->total[r] = fma(tile->total[r], fade[r], total[r] * gain[r]);
+    UNROLL
+    for (int r = 0; r < ROW_VECTORS; r++) {
+        const vfloat new_max = MAX(tile->row_max[r], block_max[r]);
+        rescale[r] = exp2_lanes(tile->row_max[r] - new_max);
+        block_scale[r] = exp2_lanes(block_max[r] - new_max);
+        if (INT16_V) {
+            block_scale[r] *= 1.0f / P_MAX;
+        }
+        block_scale[r] = block_max[r] > NO_SCORE ? block_scale[r] : 0;
+        tile->row_max[r] = new_max;
+        tile->row_sum[r] = fma(tile->row_sum[r], rescale[r], block_sum[r] * block_scale[r]);
     }
 }
 
-NOINLINE void gather_values(Tile *tile, const Opened *opened, const vint weights[][VECS], const vfloat *fade, const vfloat *gain) {
-    vint starts[VECS];
-    EACH_VECTOR starts[r] = start_of(P_WORDS, weights[0] + r, VECS);
-    NO_UNROLL for (int d = 0; d < PADDED_V; d += COLUMNS) {
-        vfloat sums[COLUMNS][VECS];
-#if ON_TILES
-        multiply_planes(P_WORDS, weights, opened->v_by_channel[d], sums);
-#else
-        multiply(SHORT_V, P_WORDS, weights, opened->v[0] + d, 1, V_PITCH, starts, opened->v_start + d, sums);
+// Step 4.
+NOINLINE void accumulate_values(RowTile *tile, const KVBlock *kv, const vint weights[][ROW_VECTORS],
+                                const vfloat *rescale, const vfloat *block_scale) {
+#if !USE_AMX
+    vint corrections[ROW_VECTORS];
+    UNROLL
+    for (int r = 0; r < ROW_VECTORS; r++) {
+        corrections[r] = winograd_correction(P_WORDS, weights[0] + r, ROW_VECTORS);
+    }
 #endif
-        EACH_SUM tile->out[d + c][r] = fma(sums[c][r], gain[r], tile->out[d + c][r] * fade[r]);
+    NO_UNROLL
+    for (int channel = 0; channel < PADDED_V; channel += COLUMNS) {
+        vfloat pv[COLUMNS][ROW_VECTORS];
+#if USE_AMX
+        multiply_on_amx(P_WORDS, weights, kv->v_transposed[channel], pv);
+#else
+        const Columns v = {kv->v[0] + channel, 1, V_PITCH, kv->v_correction + channel};
+        if (INT16_V) {
+            multiply_shorts(P_WORDS, weights, corrections, v, pv);
+        } else {
+            multiply_floats(P_WORDS, weights, v, pv);
+        }
+#endif
+        UNROLL
+        for (int c = 0; c < COLUMNS; c++) {
+            UNROLL
+            for (int r = 0; r < ROW_VECTORS; r++) {
+                tile->acc[channel + c][r] = fma(pv[c][r], block_scale[r], tile->acc[channel + c][r] * rescale[r]);
+            }
+        }
+    }
+}
+
+// Puts one row of Q into a lane of the tile. Lanes are counted through all of the tile's vectors.
+INLINE void load_query(RowTile *tile, int lane, global const float *q, float score_scale) {
+    float16 row[PADDED_K / 16];
+    int words[K_WORDS] ALIGNED;
+    NO_UNROLL
+    for (int i = 0; i < PADDED_K / 16; i++) {
+        row[i] = vload16(i, q);
+    }
+    const float scale = pack_row(row, words, (int *)tile->q_correction + lane);
+    ((float *)tile->q_scale)[lane] = scale * score_scale * LOG2_E;
+#pragma unroll 8
+    for (int n = 0; n < K_WORDS; n++) {
+        ((int *)tile->q[n])[lane] = words[n];
+    }
+}
+
+// Notes what `apply_rules` needs to know of a row. The lanes must be set in order.
+INLINE void set_row_rules(RowTile *tile, int lane, ScoreRules rules, Segment segment, KeyRange keys, int query,
+                          int head) {
+    const KeyRange visible = intersect(visible_keys(rules, segment, query), keys);
+    ((int *)tile->first_key)[lane] = visible.first;
+    ((int *)tile->end_key)[lane] = visible.end;
+    ((int *)tile->position)[lane] = position_of(segment, query);
+    ((float *)tile->alibi_slope)[lane] = rules.has_alibi ? rules.slopes[head] * LOG2_E : 0;
+    tile->bias[lane] = bias_row(rules, segment, query, head);
+    // Neither end of the range ever falls from one row to the next.
+    if (lane == 0) {
+        tile->visible_to_any.first = visible.first;
+        tile->visible_to_all.end = visible.end;
+    }
+    tile->visible_to_all.first = visible.first;
+    tile->visible_to_any.end = visible.end;
+}
+
+INLINE void reset_softmax(RowTile *tile) {
+    UNROLL
+    for (int r = 0; r < ROW_VECTORS; r++) {
+        tile->row_max[r] = NO_SCORE;
+        tile->row_sum[r] = 0;
+    }
+    NO_UNROLL
+    for (int channel = 0; channel < PADDED_V; channel++) {
+        UNROLL
+        for (int r = 0; r < ROW_VECTORS; r++) {
+            tile->acc[channel][r] = 0;
+        }
+    }
+}
+
+// Divides `acc` by `row_sum`, and gives each row's log-sum-exp. A row that saw no key gets 0 and minus infinity.
+INLINE void normalize_tile(RowTile *tile, float nan_unless_finite, vfloat *row_lse) {
+    vfloat factor[ROW_VECTORS];
+    UNROLL
+    for (int r = 0; r < ROW_VECTORS; r++) {
+        const vint saw_keys = tile->row_max[r] > NO_SCORE;
+        factor[r] = (saw_keys ? 1 / tile->row_sum[r] : 0) + nan_unless_finite;
+        row_lse[r] = saw_keys ? (tile->row_max[r] + log2(tile->row_sum[r])) * LN_2 : -INFINITY;
+        row_lse[r] += nan_unless_finite;
+    }
+    NO_UNROLL
+    for (int channel = 0; channel < PADDED_V; channel++) {
+        UNROLL
+        for (int r = 0; r < ROW_VECTORS; r++) {
+            tile->acc[channel][r] *= factor[r];
+        }
     }
 }
 
 TASK void attention_tiled(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, int block_rows, int n_blocks) {
+    const ScoreRules rules = {causal, window, has_bias, has_alibi, softcap, biases, slopes};
+    const Results results = {out, out_stride, lse, n_tokens, n_heads};
+    const Work work = find_work(task, n_splits, has_first_split, n_kv_heads);
+    const int gqa_ratio = n_heads / n_kv_heads;
     // The last blocks see the most keys, so they go first.
-    const int split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
-    const Block block = find_block(segments, n_segments, n_blocks - 1 - task / ALL_SPLITS / n_kv_heads, block_rows, group);
-    if (!block.n_rows) return;
-    const Segment segment = OWN_SEGMENT(block.segment);
-    const Rules rules = THE_RULES;
-    const int first_row = block.first_row, n_rows = block.n_rows, n_tiles = (n_rows + TILE_ROWS - 1) / TILE_ROWS;
-    const Span keys = share_of(keys_of_block(rules, segment, block, group), OWN_SPLIT, n_splits, KEYS);
-
-    Tile tiles[MAX_TILES];
-    NO_UNROLL for (int row = 0; row < n_tiles * TILE_ROWS; row++) {
-        // Spare lanes repeat the last row.
-        int real = first_row + min(row, n_rows - 1), query = real / group, head = kv_head * group + real % group, lane = row % TILE_ROWS;
-        Tile *tile = tiles + row / TILE_ROWS;
-        float16 q[PADDED_K / 16];
-        int words[K_WORDS] ALIGNED;
-        NO_UNROLL for (int i = 0; i < PADDED_K / 16; i++) q[i] = vload16(i, queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K);
-        ((float *)tile->q_scale)[lane] = to_words(q, words, (int *)tile->q_start + lane) * score_scale * LOG2_E;
-        _Pragma("unroll 8") for (int n = 0; n < K_WORDS; n++) ((int *)tile->q[n])[lane] = words[n];
-        Span seen = visible_keys(rules, segment, query);
-        seen = (Span){max(seen.first, keys.first), min(seen.end, keys.end)};
-        ((int *)tile->first_key)[lane] = seen.first, ((int *)tile->end_key)[lane] = seen.end;
-        ((int *)tile->position)[lane] = position_of(segment, query);
-        ((float *)tile->slope)[lane] = has_alibi ? slopes[head] * LOG2_E : 0;
-        tile->bias[lane] = bias_row(rules, segment, query, head);
-        if (lane == 0) tile->any.first = seen.first, tile->all.end = seen.end;
-        tile->all.first = seen.first, tile->any.end = seen.end;
+    const RowBlock block = find_row_block(segments, n_segments, n_blocks - 1 - work.unit, block_rows, gqa_ratio);
+    if (!block.n_rows) {
+        return;
     }
-    NO_UNROLL for (int t = 0; t < n_tiles; t++) {
-        EACH_VECTOR tiles[t].top[r] = NO_SCORE, tiles[t].total[r] = 0;
-        NO_UNROLL for (int d = 0; d < PADDED_V; d++) EACH_VECTOR tiles[t].out[d][r] = 0;
+    const Segment segment = segment_of_split(segments, n_segments, block.sequence, work.split, n_splits);
+    const int n_tiles = (block.n_rows + TILE_ROWS - 1) / TILE_ROWS;
+    const KeyRange keys = keys_of_split(keys_of_block(rules, segment, block, gqa_ratio), work.split, n_splits, BLOCK_N);
+
+    RowTile tiles[MAX_TILES];
+    NO_UNROLL
+    for (int i = 0; i < n_tiles * TILE_ROWS; i++) {
+        const int row = block.first_row + min(i, block.n_rows - 1);  // Spare lanes repeat the last row.
+        const int query = row / gqa_ratio;
+        const int head = work.kv_head * gqa_ratio + row % gqa_ratio;
+        const int lane = i % TILE_ROWS;
+        RowTile *tile = tiles + i / TILE_ROWS;
+        load_query(tile, lane, query_row(queries, n_heads, segment.first_row + query, head), score_scale);
+        set_row_rules(tile, lane, rules, segment, keys, query, head);
+    }
+    NO_UNROLL
+    for (int t = 0; t < n_tiles; t++) {
+        reset_softmax(tiles + t);
     }
 
-    Opened opened;
-    opened.nan_unless_finite = 0;
-    vfloat scores[KEYS][VECS], fade[VECS], gain[VECS];
-    vint weights[P_WORDS][VECS];
-#if ON_TILES
+    KVBlock kv;
+    kv.nan_unless_finite = 0;
+    vfloat scores[BLOCK_N][ROW_VECTORS];
+    vfloat rescale[ROW_VECTORS];
+    vfloat block_scale[ROW_VECTORS];
+    vint weights[P_WORDS][ROW_VECTORS];
+#if USE_AMX
     configure_tiles();
 #endif
-    NO_UNROLL for (int start = keys.first / KEYS * KEYS; start < keys.end && keys.first < keys.end; start += KEYS) {
-        open_keys(THE_POOL, pages + segment.pages_offset, kv_head, start, keys, &opened);
-        NO_UNROLL for (Tile *tile = tiles; tile < tiles + n_tiles; tile++) {
-            if (start >= tile->any.end || start + KEYS <= tile->any.first) continue;
-            score(tile, &opened, scores);
+    NO_UNROLL
+    for (int start = keys.first / BLOCK_N * BLOCK_N; start < keys.end && keys.first < keys.end; start += BLOCK_N) {
+        load_kv_block(THE_POOL, pages + segment.pages_offset, work.kv_head, start, keys, &kv);
+        NO_UNROLL
+        for (RowTile *tile = tiles; tile < tiles + n_tiles; tile++) {
+            if (start >= tile->visible_to_any.end || start + BLOCK_N <= tile->visible_to_any.first) {
+                continue;
+            }
+            compute_scores(tile, &kv, scores);
             apply_rules(&rules, tile, start, keys, scores);
-            weigh(tile, &opened, scores, weights, fade, gain);
-            gather_values(tile, &opened, weights, fade, gain);
+            softmax_step(tile, &kv, scores, weights, rescale, block_scale);
+            accumulate_values(tile, &kv, weights, rescale, block_scale);
         }
     }
-#if ON_TILES
+#if USE_AMX
     release_tiles();
 #endif
 
-    const float nan_unless_finite = sum16(opened.nan_unless_finite);
-    NO_UNROLL for (int t = 0; t < n_tiles; t++) {
-        Tile *tile = tiles + t;
-        EACH_VECTOR {
-            vint seen = tile->top[r] > NO_SCORE;
-            gain[r] = (seen ? 1 / tile->total[r] : 0) + nan_unless_finite;
-            tile->top[r] = seen ? (tile->top[r] + log2(tile->total[r])) * LN_2 : -INFINITY;
-            tile->top[r] += nan_unless_finite;
-        }
-        NO_UNROLL for (int d = 0; d < PADDED_V; d++) EACH_VECTOR tile->out[d][r] *= gain[r];
-        NO_UNROLL for (int lane = 0; lane < min(TILE_ROWS, n_rows - t * TILE_ROWS); lane++) {
-            int row = first_row + t * TILE_ROWS + lane, token = segment.first_row + row / group, head = kv_head * group + row % group;
-            global float *result = RESULT_ROW(split, token, head);
-            _Pragma("unroll 8") for (int d = 0; d < HEAD_V; d++) result[d] = ((const float *)tile->out[d])[lane];
-            RESULT_LSE(split, token, head) = ((const float *)tile->top)[lane];
+    const float nan_unless_finite = sum16(kv.nan_unless_finite);
+    NO_UNROLL
+    for (int t = 0; t < n_tiles; t++) {
+        RowTile *tile = tiles + t;
+        vfloat row_lse[ROW_VECTORS];
+        normalize_tile(tile, nan_unless_finite, row_lse);
+        NO_UNROLL
+        for (int lane = 0; lane < min(TILE_ROWS, block.n_rows - t * TILE_ROWS); lane++) {
+            const int row = block.first_row + t * TILE_ROWS + lane;
+            const int token = segment.first_row + row / gqa_ratio;
+            const int head = work.kv_head * gqa_ratio + row % gqa_ratio;
+            global float *result = result_row(results, work.split, token, head);
+#pragma unroll 8
+            for (int channel = 0; channel < HEAD_V; channel++) {
+                result[channel] = ((const float *)tile->acc[channel])[lane];
+            }
+            *result_lse(results, work.split, token, head) = ((const float *)row_lse)[lane];
         }
     }
 }

@@ -1,246 +1,529 @@
-// Flash attention for GPUs. A work-group is a block of rows that share one KV head (a row is a query and a head). It
-// opens KEYS keys at a time into local memory as FP16, and each sub-group takes them 16 at a time for LANES rows.
-// A lane is a row. K and V are the A operands of matrix_mad, and Q and the weights are B, so scores come out in the
-// lane that needs them next: softmax has no step across lanes, and the weights never leave their registers.
-// Where a head outgrows the registers, SLICES sub-groups share the rows. Each holds a slice of Q and of the output,
-// and their products meet in local memory, where they share out the keys to turn the sums into scores.
+// Flash attention for GPUs, used in prefill. The kernel is `attention_tiled_gpu`, at the end.
+//
+// A row is one query and one head. A work-group takes BLOCK_M rows that share a KV head, over one split of their keys.
+// It dequantizes BLOCK_N keys at a time from the paged cache into local memory, as FP16. Each sub-group then takes them
+// 16 at a time for its LANES rows: Q times K, the mask, a step of online softmax in base 2, and the weights times V.
+//
+// `matrix_mad(a, b, sums)` is the product of XMX, Intel's matrix unit, or its emulation. It multiplies an A operand of
+// 8 x 16 by a B operand of 16 x LANES, and a lane holds one column of B and of the sums. Here a lane is a row: K and V
+// are A, and Q and the weights are B. So scores come out in the lane that needs them next, softmax never sums across
+// lanes, and the weights never leave their registers.
+//
+// Where a head is too large for the registers, SLICES sub-groups share the same rows. Each holds one slice of the
+// channels of Q and of `acc`, and their partial scores are added up in local memory.
 //
 // FP16 cannot hold every value, so each row of Q, K and V is scaled by a power of two. V's exponent joins its key's
-// score, so that one large row costs the others no precision. Scores are in base 2.
-#define BLOCK_ROWS (ITEMS / SLICES)
-#define PIECES_K (PADDED_K / 16)
-#define PIECES_V (PADDED_V / 16)
-#define OWN_K ((PIECES_K + SLICES - 1) / SLICES)
-#define OWN_V ((PIECES_V + SLICES - 1) / SLICES)
-// Over Q or the sums. Unrolled, they stay in a GPU's registers, and keep the CPU's compiler busy for far longer.
-#if ON_GPU
-#define OVER_ARRAY REPEAT
-#else
-#define OVER_ARRAY(i, count, statement) NO_UNROLL for (int i = 0; i < count; i++) { statement; }
-#endif
-#define EACH_OUTPUT(statement) OVER_ARRAY(i, 2 * OWN_V, statement)
+// score, so that one large row costs the others no precision.
+//
+// Intel's compiler shapes this code in two ways. REPEAT(i, n, statement) and ON_GPU_REPEAT unroll a loop in the
+// preprocessor, since arrays stay in registers only if their indices are constants. They also compile the steps from n
+// to 15, hence `i % 8`. And OPAQUE_ZERO gives a 0 that the compiler cannot see through, which stops it from hoisting so
+// much that registers spill.
+//
+// Constants from Python:
+//   WORK_ITEMS, LANES      the sizes of a work-group and of a sub-group
+//   BLOCK_N, SLICES        as above
+//   XMX, BLOCK_2D          whether the device has XMX, and whether it has 2D block loads and prefetch
+//   HAS_SOFTCAP, HAS_BIAS  whether scores have a softcap, and whether they have a bias or ALiBi
+//   K_IS_HALF, V_IS_HALF   whether the cache holds FP16, which needs no scaling
+//   HEAD_V                 the head size of V
+//   PADDED_K, PADDED_V     the head sizes, rounded up to 16
+//   k_tile_..., v_tile_... the cache's readers. A lane reads one key, a sub-block of 32 channels at a time.
+
+#define BLOCK_M (WORK_ITEMS / SLICES)
+// The numbers of 16-channel vectors in a whole row, and in one slice of it.
+#define K_VECTORS (PADDED_K / 16)
+#define V_VECTORS (PADDED_V / 16)
+#define SLICE_K_VECTORS ((K_VECTORS + SLICES - 1) / SLICES)
+#define SLICE_V_VECTORS ((V_VECTORS + SLICES - 1) / SLICES)
+// A lane's `acc` is this many vectors of eight channels.
+#define ACC_VECTORS (2 * SLICE_V_VECTORS)
+// An A operand is this many halves.
+#define A_SIZE 128
+
 // Wide registers leave room to keep addresses and to load ahead, but not with compilers from before 2D loads.
 #if LANES == 16 && (!ON_GPU || defined(cl_intel_subgroup_2d_block_io))
-#define ROOMY 1
+#define SPARE_REGISTERS 1
 #else
-#define ROOMY 0
+#define SPARE_REGISTERS 0
 #endif
 
+// ---- Dequantizing K and V into local memory
+
+// BLOCK_N keys, as A operands.
 typedef struct {
-    ushort k[KEYS * 32 * k_tile_SUB_BLOCKS] ALIGNED;  // [piece of 16 values][key][value]
-    ushort v[KEYS * 32 * v_tile_SUB_BLOCKS] ALIGNED;  // [step of 16 keys][channel][key]
-    float k_factor[KEYS] ALIGNED, v_shift[KEYS], v_gain[KEYS];
-    float k_bounds[KEYS][k_tile_SUB_BLOCKS] ALIGNED, v_bounds[KEYS][v_tile_SUB_BLOCKS] ALIGNED;
-} Opened;
-#define K_AT(piece, key) (opened->k + 16 * (KEYS * (piece) + (key)))
-#define V_AT(step, channel) (opened->v + 16 * (32 * v_tile_SUB_BLOCKS * (step) + (channel)))
+    ushort k[BLOCK_N * 32 * k_tile_SUB_BLOCKS] ALIGNED;  // [vector of 16 channels][key][channel]
+    ushort v[BLOCK_N * 32 * v_tile_SUB_BLOCKS] ALIGNED;  // [tile of 16 keys][channel][key]
+    float k_scale[BLOCK_N] ALIGNED;                      // This undoes the scaling of each row of K.
+    float v_exponent[BLOCK_N];                           // Each row of V was multiplied by 2^v_exponent,
+    float v_factor[BLOCK_N];                             // which is v_factor.
+    float k_bounds[BLOCK_N][k_tile_SUB_BLOCKS]
+        ALIGNED;  // No value in a sub-block has a larger magnitude than its bound.
+    float v_bounds[BLOCK_N][v_tile_SUB_BLOCKS] ALIGNED;
+} KVBlock;
 
-// To open keys, a lane is key `j`, and SHARES sub-groups deal out the runs of its rows. Each run is opened once.
-#define SHARES (ITEMS / KEYS)
-#define EACH_RUN(count) NO_UNROLL for (int run = share; run < count; run += SHARES)
-#define OWN_RUNS(count, statement) { if (count <= SHARES) { const int run = share; if (count == SHARES || run < count) { statement; } } else EACH_RUN(count) { statement; } }
-
-INLINE void bound_runs(KeyTile strip, int j, int share, local Opened *opened) {
-    if (!K_IS_HALF) OWN_RUNS(k_tile_SUB_BLOCKS, opened->k_bounds[j][run] = k_tile_sub_block_bound(k_tile_read_sub_block(strip.rows.k, strip.rows.k_centring, strip.key, run, false)));
-    if (!V_IS_HALF) OWN_RUNS(v_tile_SUB_BLOCKS, opened->v_bounds[j][run] = v_tile_sub_block_bound(v_tile_read_sub_block(strip.rows.v, strip.rows.v_centring, strip.key, run, false)));
+INLINE int k_offset(int vector, int key) {
+    return 16 * (BLOCK_N * vector + key);
 }
 
-INLINE float row_bound(local const float *bounds, const int n_runs) {
+INLINE int v_offset(int key_tile, int channel) {
+    return 16 * (32 * v_tile_SUB_BLOCKS * key_tile + channel);
+}
+
+// To dequantize, each lane takes one key, and this many sub-groups share out the sub-blocks of the same keys.
+#define LOAD_SHARES (WORK_ITEMS / BLOCK_N)
+
+// Runs `statement` with `index` set to each of `count` sub-blocks that falls to this `share`. If no share has more than
+// one, it makes no loop.
+#define FOR_SHARE(index, share, count, statement)                      \
+    if (count <= LOAD_SHARES) {                                        \
+        const int index = share;                                       \
+        if (count == LOAD_SHARES || index < count) {                   \
+            statement;                                                 \
+        }                                                              \
+    } else {                                                           \
+        NO_UNROLL                                                      \
+        for (int index = share; index < count; index += LOAD_SHARES) { \
+            statement;                                                 \
+        }                                                              \
+    }
+
+// With `whole` false, only what the sub-block's bound depends on is read.
+INLINE k_tile_SubBlock k_sub_block(KeyTile tile, int index, const bool whole) {
+    return k_tile_read_sub_block(tile.rows.k, tile.rows.k_centring, tile.key, index, whole);
+}
+
+INLINE v_tile_SubBlock v_sub_block(KeyTile tile, int index, const bool whole) {
+    return v_tile_read_sub_block(tile.rows.v, tile.rows.v_centring, tile.key, index, whole);
+}
+
+// The first pass over the block's key `j` finds the bounds, from which its scales follow.
+INLINE void store_bounds(KeyTile tile, int j, int share, local KVBlock *kv) {
+    if (!K_IS_HALF) {
+        FOR_SHARE(i, share, k_tile_SUB_BLOCKS,
+                  kv->k_bounds[j][i] = k_tile_sub_block_bound(k_sub_block(tile, i, false)));
+    }
+    if (!V_IS_HALF) {
+        FOR_SHARE(i, share, v_tile_SUB_BLOCKS,
+                  kv->v_bounds[j][i] = v_tile_sub_block_bound(v_sub_block(tile, i, false)));
+    }
+}
+
+INLINE float row_bound(local const float *bounds, const int n_sub_blocks) {
     float bound = bounds[0];
-    REPEAT(i, n_runs - 1, bound = fmax(bound, bounds[i + 1]));
-    REPEAT(i, n_runs - 17, bound = fmax(bound, bounds[i + 17]));
+    // A row has up to 32 sub-blocks, and one REPEAT has at most 16 steps.
+    REPEAT(i, MIN(n_sub_blocks - 1, 16), bound = fmax(bound, bounds[i + 1]));
+    REPEAT(i, n_sub_blocks - 17, bound = fmax(bound, bounds[i + 17]));
     return bound;
 }
 
-INLINE void open_k(k_tile_SubBlock run, float factor, local ushort *own) {
-    REPEAT(part, 2, *(local int8 *)(own + 16 * KEYS * part) = to_halves(k_tile_sub_block_values(run, part, factor)));
+INLINE void store_k(KeyTile tile, int index, int exponent, int j, local KVBlock *kv) {
+    const k_tile_SubBlock sub_block = k_sub_block(tile, index, true);
+    const float factor = power_of_two(exponent);
+    local ushort *row = kv->k + k_offset(2 * index, j);
+    REPEAT(part, 2, {
+        const int8 halves = to_halves(k_tile_sub_block_values(sub_block, part, factor));
+        *(local int8 *)(row + k_offset(part, 0)) = halves;
+    });
 }
 
-INLINE void open_v(v_tile_SubBlock run, float factor, local ushort *channels, int j) {
-    REPEAT(part, 2, const ushort16 halves = as_ushort16(convert_half16(v_tile_sub_block_values(run, part, factor)));
-           write_column(channels + 256 * part, j % 16, halves.lo); write_column(channels + 256 * part + 128, j % 16, halves.hi));
+// V is transposed: a key is a column of the A operands.
+INLINE void store_v(KeyTile tile, int index, int exponent, int j, int key_tile, local KVBlock *kv) {
+    const v_tile_SubBlock sub_block = v_sub_block(tile, index, true);
+    const float factor = power_of_two(exponent);
+    local ushort *operands = kv->v + v_offset(key_tile, 32 * index);
+    REPEAT(part, 2, {
+        const ushort16 halves = as_ushort16(convert_half16(v_tile_sub_block_values(sub_block, part, factor)));
+        write_a_column(operands + 2 * A_SIZE * part, j % 16, halves.lo);
+        write_a_column(operands + 2 * A_SIZE * part + A_SIZE, j % 16, halves.hi);
+    });
 }
 
-INLINE void open_runs(KeyTile strip, int j, int step, int share, local Opened *opened) {
-    const int k_shift = K_IS_HALF ? 0 : fp16_scale_exponent(row_bound(opened->k_bounds[j], k_tile_SUB_BLOCKS), -60, 60);
-    const int v_shift = V_IS_HALF ? 0 : fp16_scale_exponent(row_bound(opened->v_bounds[j], v_tile_SUB_BLOCKS), -50, 30);
-    if (share == 0) opened->k_factor[j] = power_of_two(-k_shift), opened->v_shift[j] = v_shift, opened->v_gain[j] = power_of_two(v_shift);
-    // In the other order, kv3 spills on Alchemist.
-    OWN_RUNS(v_tile_SUB_BLOCKS, open_v(v_tile_read_sub_block(strip.rows.v, strip.rows.v_centring, strip.key, run, true), power_of_two(v_shift), V_AT(step, 32 * run), j));
-    OWN_RUNS(k_tile_SUB_BLOCKS, open_k(k_tile_read_sub_block(strip.rows.k, strip.rows.k_centring, strip.key, run, true), power_of_two(k_shift), K_AT(2 * run, j)));
+// The second pass over key `j` scales its values, and stores them as FP16. `key_tile` is j / 16.
+INLINE void store_values(KeyTile tile, int j, int key_tile, int share, local KVBlock *kv) {
+    const int k_exponent = K_IS_HALF ? 0 : fp16_scale_exponent(row_bound(kv->k_bounds[j], k_tile_SUB_BLOCKS), -60, 60);
+    const int v_exponent = V_IS_HALF ? 0 : fp16_scale_exponent(row_bound(kv->v_bounds[j], v_tile_SUB_BLOCKS), -50, 30);
+    if (share == 0) {
+        kv->k_scale[j] = power_of_two(-k_exponent);
+        kv->v_exponent[j] = v_exponent;
+        kv->v_factor[j] = power_of_two(v_exponent);
+    }
+    // With K before V, the kv3 cache type spills registers on Alchemist.
+    FOR_SHARE(i, share, v_tile_SUB_BLOCKS, store_v(tile, i, v_exponent, j, key_tile, kv));
+    FOR_SHARE(i, share, k_tile_SUB_BLOCKS, store_k(tile, i, k_exponent, j, kv));
 }
 
-// Returns the positive factor that its scores need. Without `zero`, the compiler would keep halves, and pack them for each use.
+// Finds this lane's key, for a sub-group whose first lane has number `first` of the block that begins at `start`.
+INLINE KeyTile lane_key(KeySource source, int start, int first) {
+    return key_tile_at(source, start + (first & ~15), (first & 15) + LANE);
+}
+
+// ---- Scores
+
+// Loads this slice of a row of Q as B operands, and returns the positive factor that turns its products into scores.
+// Without `zero`, the compiler would keep single halves, and pack them again for each use.
 INLINE float load_query(global const float *row, float scale, int slice, int zero, int8 *q) {
-    float peak = 0;
-    NO_UNROLL for (int i = 0; i < PIECES_K; i++) peak = fmax(peak, max16(fabs(vload16(i, row))));
-    int shift = fp16_scale_exponent(peak, -60, 60);
-    OVER_ARRAY(i, OWN_K, q[i] = to_halves(vload16(min(slice * OWN_K + i, PIECES_K - 1), row) * copysign(power_of_two(shift), scale)) | zero);
-    return MAX(FLT_MIN, power_of_two(-shift) * fabs(scale));
+    float absmax = 0;
+    NO_UNROLL
+    for (int i = 0; i < K_VECTORS; i++) {
+        absmax = fmax(absmax, max16(fabs(vload16(i, row))));
+    }
+    const int exponent = fp16_scale_exponent(absmax, -60, 60);
+    ON_GPU_REPEAT(i, SLICE_K_VECTORS, {
+        const float16 values = vload16(min(slice * SLICE_K_VECTORS + i, K_VECTORS - 1), row);
+        q[i] = to_halves(values * copysign(power_of_two(exponent), scale)) | zero;
+    });
+    return MAX(FLT_MIN, power_of_two(-exponent) * fabs(scale));
 }
 
-typedef struct { int query, head; float factor; Span seen, seen_by_all; } Row;
+// The compiler keeps loads in the order in which they are written. So a batch of this many A operands is loaded before
+// the first of them is used.
+#define LOADS_AT_ONCE (XMX && SPARE_REGISTERS ? 4 : 1)
 
-INLINE float16 mask(float16 x, const int count, int key, Row row) {
-    float8 low = x.lo, high = x.hi;
-    if (key < row.seen_by_all.first || key + count > row.seen_by_all.end) {
-        const uint below = (1u << clamp(row.seen.first - key, 0, 16)) - 1, visible = (1u << clamp(row.seen.end - key, 0, 16)) - 1 & ~below;
-        REPEAT(i, 8, low[i % 8] = visible & 1u << i ? low[i % 8] : -INFINITY; high[i % 8] = visible & 256u << i ? high[i % 8] : -INFINITY);
+// Q times 16 keys takes this many products: one for each vector of the slice and each eight keys.
+#define QK_PRODUCTS (2 * SLICE_K_VECTORS)
+
+// These give the order of those products. The two eights of keys take turns, except with 8 lanes: for Alchemist, the
+// compiler adds an idle product to each series that shares its B operand.
+INLINE int vector_of_product(int product) {
+    return LANES == 8 ? product % SLICE_K_VECTORS : product / 2;
+}
+
+INLINE int eight_of_product(int product) {
+    return LANES == 8 ? product / SLICE_K_VECTORS % 2 : product % 2;
+}
+
+// The last slice may reach past the head's end.
+INLINE bool is_qk_product(int product, int slice) {
+    if (product >= QK_PRODUCTS) {
+        return false;
+    }
+    return K_VECTORS % SLICES == 0 || slice * SLICE_K_VECTORS + vector_of_product(product) < K_VECTORS;
+}
+
+INLINE void multiply_qk_batch(local const ushort *keys, const int8 *q, int zero, int slice, int first_product,
+                              float8 *qk) {
+    xmx_a_t k[4];
+    REPEAT(i, LOADS_AT_ONCE, {
+        const int product = first_product + i;
+        if (is_qk_product(product, slice)) {
+            k[i % 4] =
+                load_local_a(keys + k_offset(vector_of_product(product), 0) + A_SIZE * eight_of_product(product));
+        }
+    });
+    REPEAT(i, LOADS_AT_ONCE, {
+        const int product = first_product + i;
+        if (is_qk_product(product, slice)) {
+            const int eight = eight_of_product(product);
+            qk[eight] = matrix_mad(k[i % 4], q[vector_of_product(product)] | zero, qk[eight]);
+        }
+    });
+}
+
+// Returns this lane's row of Q times the block's 16 keys from `first` on, over the channels of this slice.
+INLINE float16 multiply_qk(local const KVBlock *kv, int first, const int8 *q, int zero, int slice) {
+    float8 qk[2] = {0, 0};
+    local const ushort *keys = kv->k + k_offset(slice * SLICE_K_VECTORS, first);
+    ON_GPU_REPEAT(batch, (QK_PRODUCTS + LOADS_AT_ONCE - 1) / LOADS_AT_ONCE,
+                  multiply_qk_batch(keys, q, zero, slice, batch * LOADS_AT_ONCE, qk));
+    return (float16)(qk[0], qk[1]);
+}
+
+// A lane's row.
+typedef struct {
+    int query;
+    int head;
+    float q_factor;
+    KeyRange visible;
+    KeyRange visible_to_all;  // Every row of the sub-group sees these keys.
+} Row;
+
+// Sets the scores that the row does not see to minus infinity. They are those of `n_keys` keys from `key` on.
+INLINE float16 apply_mask(float16 scores, const int n_keys, int key, Row row) {
+    float8 low = scores.lo;
+    float8 high = scores.hi;
+    if (key < row.visible_to_all.first || key + n_keys > row.visible_to_all.end) {
+        // Bit i stands for key + i.
+        const uint before_first = (1u << clamp(row.visible.first - key, 0, 16)) - 1;
+        const uint before_end = (1u << clamp(row.visible.end - key, 0, 16)) - 1;
+        const uint visible = before_end & ~before_first;
+        REPEAT(i, 8, {
+            low[i % 8] = visible & (1u << i) ? low[i % 8] : -INFINITY;
+            high[i % 8] = visible & (256u << i) ? high[i % 8] : -INFINITY;
+        });
     }
     return (float16)(low, high);
 }
 
-// From the products of `count` keys, the first of which is number `first` of those opened at `start`, to their scores.
-// Masking costs least before the row's factor, which is positive, but a softcap would undo it.
-INLINE float16 apply_rules(float16 x, const int count, int start, int first, local const Opened *opened, Rules rules, Segment segment, Row row) {
-    const int key = start + first;
-#define OF_KEYS(values) (count == 16 ? vload16(0, values + first) : count == 8 ? vload8(0, values + first).s0123456701234567 : vload4(0, values + first).s0123012301230123)
-    if (!K_IS_HALF) x *= OF_KEYS(opened->k_factor);
-    if (!SOFTCAP_USED) x = mask(x, count, key, row);
-    const float16 v_shift = V_IS_HALF ? 0 : OF_KEYS(opened->v_shift);
-    x = SOFTCAP_USED ? mask(softcap16(x * row.factor, rules.softcap * LOG2_E) - v_shift, count, key, row) : fma(x, row.factor, -v_shift);
-    if (OFFSETS_USED)
-        REPEAT(i, count, if (key + i >= row.seen.first && key + i < row.seen.end) x[i] += LOG2_E * score_offset(rules, segment, row.query, row.head, key + i));
-    return x;
+// Loads a float for each of 4, 8 or 16 keys, and repeats them to fill the vector.
+INLINE float16 load_for_keys(local const float *values, const int n_keys) {
+    if (n_keys == 16) {
+        return vload16(0, values);
+    }
+    if (n_keys == 8) {
+        return vload8(0, values).s0123456701234567;
+    }
+    return vload4(0, values).s0123012301230123;
 }
 
-// Eight output channels from `first` on, of which only those below HEAD_V exist.
+// Turns the products of `n_keys` keys into their scores. The keys begin at number `first` of the block, which itself
+// begins at key `start`. Masking costs least before the row's factor, which is positive, but a softcap would undo it.
+INLINE float16 apply_rules(float16 scores, const int n_keys, int start, int first, local const KVBlock *kv,
+                           ScoreRules rules, Segment segment, Row row) {
+    const int key = start + first;
+    if (!K_IS_HALF) {
+        scores *= load_for_keys(kv->k_scale + first, n_keys);
+    }
+    if (!HAS_SOFTCAP) {
+        scores = apply_mask(scores, n_keys, key, row);
+    }
+    const float16 v_exponent = V_IS_HALF ? 0 : load_for_keys(kv->v_exponent + first, n_keys);
+    if (HAS_SOFTCAP) {
+        scores = softcap16(scores * row.q_factor, rules.softcap * LOG2_E) - v_exponent;
+        scores = apply_mask(scores, n_keys, key, row);
+    } else {
+        scores = fma(scores, row.q_factor, -v_exponent);
+    }
+    if (HAS_BIAS) {
+        REPEAT(i, n_keys, {
+            if (key + i >= row.visible.first && key + i < row.visible.end) {
+                scores[i] += LOG2_E * score_bias(rules, segment, row.query, row.head, key + i);
+            }
+        });
+    }
+    return scores;
+}
+
+// With several slices, each adds up the partial products of this many of the 16 keys, and applies the rules to them.
+#define KEYS_PER_SLICE (SLICES < 4 ? 8 : 4)
+
+// The slices exchange floats through arrays of [sub-group, or set of slices][key][lane].
+INLINE local uint *exchange_at(local uint *array, int owner, int key) {
+    return array + LANES * (16 * owner + key);
+}
+
+// Adds up all slices' products of KEYS_PER_SLICE keys. `first` points to those of slice 0.
+INLINE float16 sum_slices(local const uint *first, int zero) {
+    float8 sums = read_floats(first, KEYS_PER_SLICE);
+#if SLICES <= 4
+    REPEAT(i, SLICES - 1, sums += read_floats(first + (i + 1) * 16 * LANES, KEYS_PER_SLICE));
+#else
+    NO_UNROLL
+    for (int i = 1 + zero; i < SLICES; i++) {
+        sums += read_floats(first + i * 16 * LANES, KEYS_PER_SLICE);
+    }
+#endif
+    return (float16)(sums, sums);
+}
+
+// ---- Softmax, and the weights times V
+
+// Takes a step of online softmax over 16 keys, and returns their weights. `v_factors` is that of the first key on.
+INLINE float16 softmax_step(float16 scores, local const float *v_factors, uint zero, float *row_max, float *row_sum,
+                            float8 *acc) {
+    float new_max = scores[0];
+    REPEAT(i, 15, new_max = fmax(new_max, scores[(i + 1) % 16]));
+    new_max = fp16_softmax_max(new_max);
+    // Far into a row, its maximum seldom grows.
+    if (new_max > *row_max) {
+        const float rescale = native_exp2(*row_max - new_max);
+        *row_max = new_max;
+        *row_sum *= rescale;
+        ON_GPU_REPEAT(i, ACC_VECTORS, acc[i] *= rescale);
+    }
+    // This is scores - row_max. For a plain subtraction, the compiler would first copy the scores side by side.
+    const float opaque_one = as_float(as_uint(1.0f) + zero);
+    const float16 weights = native_exp2(fma(scores, opaque_one, -*row_max));
+    // The weights are divided by V's factors, and the sum must not be.
+    const float16 factors = V_IS_HALF ? 1 : vload16(0, v_factors);
+    REPEAT(i, 16, *row_sum = fma(weights[i], factors[i], *row_sum));
+    return weights;
+}
+
+// Where the last slice reaches past the head's end, it multiplies the last channels again. A branch would make the
+// compiler hold two copies of `acc`.
+INLINE void multiply_pv_batch(local const ushort *values, int8 weights, int slice, int first_vector, float8 *acc) {
+    xmx_a_t v[4];
+    REPEAT(i, LOADS_AT_ONCE, {
+        const int vector = first_vector + i;
+        if (vector < ACC_VECTORS) {
+            const int last_in_head = 2 * (V_VECTORS - slice * SLICE_V_VECTORS) - 1;
+            const int operand = V_VECTORS % SLICES ? min(vector, last_in_head) : vector;
+            v[i % 4] = load_local_a(values + A_SIZE * operand);
+        }
+    });
+    REPEAT(i, LOADS_AT_ONCE, {
+        const int vector = first_vector + i;
+        if (vector < ACC_VECTORS) {
+            acc[vector] = matrix_mad(v[i % 4], weights, acc[vector]);
+        }
+    });
+}
+
+// Adds the FP16 weights times the block's 16 rows of V from `first` on, over the channels of this slice.
+INLINE void accumulate_values(local const KVBlock *kv, int first, int8 weights, int slice, float8 *acc) {
+    local const ushort *values = kv->v + v_offset(first / 16, 16 * slice * SLICE_V_VECTORS);
+    ON_GPU_REPEAT(batch, (ACC_VECTORS + LOADS_AT_ONCE - 1) / LOADS_AT_ONCE,
+                  multiply_pv_batch(values, weights, slice, batch * LOADS_AT_ONCE, acc));
+}
+
+// ---- The result
+
+// These load and store the eight output channels from `first` on. Only those below HEAD_V exist.
 INLINE float8 load_channels(global const float *row, int first) {
     float8 values = 0;
-    if (first + 8 <= HEAD_V) values = vload8(0, row + first);
-    else if (first < HEAD_V) REPEAT(c, HEAD_V % 8, values[c % 8] = row[first + c]);
+    if (first + 8 <= HEAD_V) {
+        values = vload8(0, row + first);
+    } else if (first < HEAD_V) {
+        REPEAT(i, HEAD_V % 8, values[i % 8] = row[first + i]);
+    }
     return values;
 }
 
 INLINE void store_channels(float8 values, global float *row, int first) {
-    if (first + 8 <= HEAD_V) vstore8(values, 0, row + first);
-    else if (first < HEAD_V) REPEAT(c, HEAD_V % 8, row[first + c] = values[c % 8]);
+    if (first + 8 <= HEAD_V) {
+        vstore8(values, 0, row + first);
+    } else if (first < HEAD_V) {
+        REPEAT(i, HEAD_V % 8, row[first + i] = values[i % 8]);
+    }
 }
 
-// The compiler keeps loads in the order in which they are written, so AT_ONCE A operands are asked for before their use.
-#define AT_ONCE (XMX && ROOMY ? 4 : 1)
-#define EACH_AT_ONCE(count, statement) FOUR_STEPS(i, AT_ONCE * batch, MIN(count, AT_ONCE * (batch + 1)), statement)
-INLINE float16 multiply_keys(local const Opened *opened, int first, const int8 *q, int zero, int slice) {
-    float8 sums[2] = {0, 0};
-    local const ushort *own = K_AT(slice * OWN_K, first);
-    // For Alchemist the compiler adds an idle product to each series that shares its B, so the two eights take turns only elsewhere.
-#define PIECE_OF_I (LANES == 8 ? i % OWN_K : i / 2)
-#define EIGHT_OF_I (LANES == 8 ? i / OWN_K % 2 : i % 2)
-#define EACH_OF_K(statement) EACH_AT_ONCE(2 * OWN_K, if (PIECES_K % SLICES == 0 || slice * OWN_K + PIECE_OF_I < PIECES_K) statement)
-    OVER_ARRAY(batch, (2 * OWN_K + AT_ONCE - 1) / AT_ONCE, xmx_a_t k[4]; EACH_OF_K(k[i % 4] = load_local_a(own + 16 * KEYS * PIECE_OF_I + 128 * EIGHT_OF_I))
-           EACH_OF_K(sums[EIGHT_OF_I] = matrix_mad(k[i % 4], q[PIECE_OF_I] | zero, sums[EIGHT_OF_I])));
-    return (float16)(sums[0], sums[1]);
+// Returns the number of the block's row `index` within its sequence. Spare lanes repeat the last row.
+INLINE int row_number(RowBlock block, int index) {
+    return block.first_row + min(index, block.n_rows - 1);
 }
 
-// The slices' products of SHARED_KEYS keys from `first` on, added up.
-#define SHARED_KEYS (SLICES < 4 ? 8 : 4)
-INLINE float16 add_slices(local const uint *first, int zero) {
-    float8 sums = read_floats(first, SHARED_KEYS);
-    if (SLICES <= 4) REPEAT(i, SLICES - 1, sums += read_floats(first + (i + 1) * 16 * LANES, SHARED_KEYS))
-    else NO_UNROLL for (int i = 1 + zero; i < SLICES; i++) sums += read_floats(first + i * 16 * LANES, SHARED_KEYS);
-    return (float16)(sums, sums);
-}
-
-// A slice past the head's end is multiplied too: a branch would make the compiler hold two copies of the sums.
-INLINE void add_values(local const Opened *opened, int first, int8 weights, int slice, float8 *sums) {
-    local const ushort *own = V_AT(first / 16, 16 * slice * OWN_V);
-#define EACH_OF_V(statement) EACH_AT_ONCE(2 * OWN_V, statement)
-    OVER_ARRAY(batch, (2 * OWN_V + AT_ONCE - 1) / AT_ONCE, xmx_a_t v[4];
-           EACH_OF_V(v[i % 4] = load_local_a(own + 128 * (PIECES_V % SLICES ? min(i, 2 * (PIECES_V - slice * OWN_V) - 1) : i)))
-           EACH_OF_V(sums[i] = matrix_mad(v[i % 4], weights, sums[i])));
-}
-
-WORK_GROUP_SIZE(ITEMS)
-kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, ROUND_PARAMETERS, int n_blocks) {
-    local Opened opened;
+WORK_GROUP_SIZE(WORK_ITEMS)
+kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, LAUNCH_PARAMETERS, int n_blocks) {
+    local KVBlock kv;
 #if SLICES > 1
-    local uint partial[16 * ITEMS] ALIGNED, whole[16 * BLOCK_ROWS] ALIGNED;  // [sub-group, or its slices together][key][lane]
-#define PARTIAL(sub_group, key) (partial + LANES * (16 * (sub_group) + (key)))
-#define WHOLE(key) (whole + LANES * (16 * (SUB_GROUP / SLICES) + (key)))
+    local uint slice_products[16 * WORK_ITEMS] ALIGNED;
+    local uint shared_scores[16 * BLOCK_M] ALIGNED;
 #endif
-    const int task = get_group_id(0), split = task % ALL_SPLITS, kv_head = task / ALL_SPLITS % n_kv_heads, group = n_heads / n_kv_heads;
-    const Block block = find_block(segments, n_segments, n_blocks - 1 - task / ALL_SPLITS / n_kv_heads, BLOCK_ROWS, group);
-    if (!block.n_rows) return;
-    const Segment segment = OWN_SEGMENT(block.segment);
-    const Rules rules = THE_RULES;
-    const Span keys = OWN_SHARE(keys_of_block(rules, segment, block, group), 16);
+    const ScoreRules rules = {causal, window, has_bias, has_alibi, softcap, biases, slopes};
+    const Results results = {out, out_stride, lse, n_tokens, n_heads};
+    const Work work = find_work(get_group_id(0), n_splits, has_first_split, n_kv_heads);
+    const int gqa_ratio = n_heads / n_kv_heads;
+    // The last blocks see the most keys, so they go first.
+    const RowBlock block = find_row_block(segments, n_segments, n_blocks - 1 - work.unit, BLOCK_M, gqa_ratio);
+    if (!block.n_rows) {
+        return;
+    }
+    const Segment segment = segment_of_split(segments, n_segments, block.sequence, work.split, n_splits);
+    const KeyRange block_keys = keys_of_block(rules, segment, block, gqa_ratio);
+    const KeyRange keys = keys_of_launch(block_keys, launch, n_launches, work.split, n_splits, 16);
+    const KeySource source = {THE_POOL, pages + segment.pages_offset, work.kv_head, keys};
 
-    // Spare lanes repeat the last row. Spare sub-groups only help to open keys.
-    const int slice = SUB_GROUP % SLICES, first_own = SUB_GROUP / SLICES * LANES;
-#define ROW_NUMBER(lane) (block.first_row + min(first_own + (lane), block.n_rows - 1))
-    const int query = ROW_NUMBER(LANE) / group, head = kv_head * group + ROW_NUMBER(LANE) % group;
-    const bool working = first_own < block.n_rows;
-    Span seen = visible_keys(rules, segment, query);
-    seen = (Span){max(seen.first, keys.first), min(seen.end, keys.end)};
-    const Span seen_by_all = {sub_group_reduce_max(seen.first), -sub_group_reduce_max(-seen.end)};
-    int8 q[OWN_K];
-    const float q_factor = load_query(queries + ((size_t)(segment.first_row + query) * n_heads + head) * PADDED_K, score_scale * LOG2_E, slice, OPAQUE_ZERO(page_shift), q);
-    const Row row = {query, head, q_factor, seen, seen_by_all};
+    const int slice = SUB_GROUP % SLICES;
+    const int first_row = SUB_GROUP / SLICES * LANES;
+    Row row;
+    row.query = row_number(block, first_row + LANE) / gqa_ratio;
+    row.head = work.kv_head * gqa_ratio + row_number(block, first_row + LANE) % gqa_ratio;
+    const bool has_rows = first_row < block.n_rows;  // A sub-group without rows only helps to dequantize.
+    row.visible = intersect(visible_keys(rules, segment, row.query), keys);
+    row.visible_to_all.first = sub_group_reduce_max(row.visible.first);
+    row.visible_to_all.end = -sub_group_reduce_max(-row.visible.end);
+    int8 q[SLICE_K_VECTORS];
+    global const float *q_row = query_row(queries, n_heads, segment.first_row + row.query, row.head);
+    row.q_factor = load_query(q_row, score_scale * LOG2_E, slice, OPAQUE_ZERO(page_shift), q);
 
-    float8 sums[2 * OWN_V];
-    EACH_OUTPUT(sums[i] = 0);
-    float top = NO_SCORE, total = 0;
-#define STRIP_FROM(start, first_j) find_key_tile(THE_POOL, pages + segment.pages_offset, kv_head, (start) + (first_j & ~15), (first_j & 15) + LANE, keys.first, keys.end)
+    float8 acc[ACC_VECTORS];
+    ON_GPU_REPEAT(i, ACC_VECTORS, acc[i] = 0);
+    float row_max = NO_SCORE;
+    float row_sum = 0;
     int start = keys.first & ~15;
-    KeyTile strip;  // where it can be prefetched, it is found a pass ahead
-    if (BLOCK_2D && keys.first < keys.end) strip = STRIP_FROM(start, get_sub_group_id() * LANES % KEYS);
+    // Where the device can prefetch, each lane finds its key one block ahead.
+    KeyTile tile;
+    if (BLOCK_2D && keys.first < keys.end) {
+        tile = lane_key(source, start, get_sub_group_id() * LANES % BLOCK_N);
+    }
 
-    NO_UNROLL for (; start < keys.end && keys.first < keys.end; start += KEYS) {
-        const uint zero = OPAQUE_ZERO(start), first_item = (get_sub_group_id() + (ROOMY ? 0 : zero)) * LANES;
-        const int share = first_item / KEYS, first_j = first_item % KEYS, j = first_j + LANE + zero, step = first_j / 16;
-        const bool opens = ITEMS % KEYS == 0 || share < SHARES;
-        if (!BLOCK_2D) strip = STRIP_FROM(start, first_j);
-        if (opens) bound_runs(strip, j, share, &opened);
+    NO_UNROLL
+    for (; start < keys.end && keys.first < keys.end; start += BLOCK_N) {
+        // Dequantize the block. This lane has its key `j`.
+        const uint zero = OPAQUE_ZERO(start);
+        const uint first_item = (get_sub_group_id() + (SPARE_REGISTERS ? 0 : zero)) * LANES;
+        const int share = first_item / BLOCK_N;
+        const int first_j = first_item % BLOCK_N;
+        const int j = first_j + LANE + zero;
+        const int key_tile = first_j / 16;
+        const bool has_share = WORK_ITEMS % BLOCK_N == 0 || share < LOAD_SHARES;
+        if (!BLOCK_2D) {
+            tile = lane_key(source, start, first_j);
+        }
+        if (has_share) {
+            store_bounds(tile, j, share, &kv);
+        }
         BARRIER;
-        if (opens) open_runs(strip, j, step, share, &opened);
-        if (BLOCK_2D) strip = STRIP_FROM(start + KEYS, first_j);
-        prefetch_rows(strip.rows.k, K_ROW_BYTES, share, SHARES), prefetch_rows(strip.rows.v, V_ROW_BYTES, share, SHARES);
+        if (has_share) {
+            store_values(tile, j, key_tile, share, &kv);
+        }
+        if (BLOCK_2D) {
+            tile = lane_key(source, start + BLOCK_N, first_j);
+        }
+        prefetch_rows(tile.rows.k, K_ROW_BYTES, share, LOAD_SHARES);
+        prefetch_rows(tile.rows.v, V_ROW_BYTES, share, LOAD_SHARES);
         BARRIER;
 
-        if (SLICES == 1 && !working) continue;
-        NO_UNROLL for (int first = 0; first < min(KEYS, keys.end - start); first += 16) {
-#define PRODUCTS multiply_keys(&opened, first, q, XMX ? 0 : OPAQUE_ZERO(first + start), slice)
-#if SLICES > 1
-            if (working) {
-                const float16 products = PRODUCTS;
-                write_floats(PARTIAL(SUB_GROUP, 0), products.lo, 8), write_floats(PARTIAL(SUB_GROUP, 8), products.hi, 8);
-            }
-            BARRIER;
-            const int own = SHARED_KEYS * slice;
-            if (working && (SHARED_KEYS * SLICES == 16 || own < 16)) {
-                const float16 products = add_slices(PARTIAL(SUB_GROUP - slice, own), zero);
-                write_floats(WHOLE(own), apply_rules(products, SHARED_KEYS, start, first + own, &opened, rules, segment, row).lo, SHARED_KEYS);
-            }
-            BARRIER;
-            if (!working) continue;
-            const float16 scores = (float16)(read_floats(WHOLE(0), 8), read_floats(WHOLE(8), 8));
+        // With slices, the loop below has barriers, which every sub-group must reach.
+        if (SLICES == 1 && !has_rows) {
+            continue;
+        }
+        NO_UNROLL
+        for (int first = 0; first < min(BLOCK_N, keys.end - start); first += 16) {
+            // Without XMX, the compiler would otherwise convert all of Q to f32 before the loop.
+            const int q_zero = XMX ? 0 : OPAQUE_ZERO(first + start);
+#if SLICES == 1
+            const float16 qk = multiply_qk(&kv, first, q, q_zero, slice);
+            const float16 scores = apply_rules(qk, 16, start, first, &kv, rules, segment, row);
 #else
-            const float16 scores = apply_rules(PRODUCTS, 16, start, first, &opened, rules, segment, row);
-#endif
-            // Far into a row its maximum seldom grows.
-            float peak = scores[0];
-            REPEAT(i, 15, peak = fmax(peak, scores[(i + 1) % 16]));
-            peak = weight_base(peak);
-            if (peak > top) {
-                const float fade = native_exp2(top - peak);
-                top = peak, total *= fade;
-                EACH_OUTPUT(sums[i] *= fade);
+            if (has_rows) {
+                const float16 qk = multiply_qk(&kv, first, q, q_zero, slice);
+                write_floats(exchange_at(slice_products, SUB_GROUP, 0), qk.lo, 8);
+                write_floats(exchange_at(slice_products, SUB_GROUP, 8), qk.hi, 8);
             }
-            // For a plain subtraction the compiler would first copy the scores side by side.
-            const float16 weights = native_exp2(fma(scores, as_float(as_uint(1.0f) + zero), -top));
-            const float16 gains = V_IS_HALF ? 1 : vload16(0, opened.v_gain + first);
-            REPEAT(i, 16, total = fma(weights[i], gains[i], total));
-            add_values(&opened, first, to_halves(weights), slice, sums);
+            BARRIER;
+            const int slice_key = KEYS_PER_SLICE * slice;
+            if (has_rows && (KEYS_PER_SLICE * SLICES == 16 || slice_key < 16)) {
+                const float16 qk = sum_slices(exchange_at(slice_products, SUB_GROUP - slice, slice_key), zero);
+                local uint *destination = exchange_at(shared_scores, SUB_GROUP / SLICES, slice_key);
+                const float16 some_scores =
+                    apply_rules(qk, KEYS_PER_SLICE, start, first + slice_key, &kv, rules, segment, row);
+                write_floats(destination, some_scores.lo, KEYS_PER_SLICE);
+            }
+            BARRIER;
+            if (!has_rows) {
+                continue;
+            }
+            const float8 low_scores = read_floats(exchange_at(shared_scores, SUB_GROUP / SLICES, 0), 8);
+            const float8 high_scores = read_floats(exchange_at(shared_scores, SUB_GROUP / SLICES, 8), 8);
+            const float16 scores = (float16)(low_scores, high_scores);
+#endif
+            const float16 weights = softmax_step(scores, kv.v_factor + first, zero, &row_max, &row_sum, acc);
+            accumulate_values(&kv, first, to_halves(weights), slice, acc);
         }
     }
 
-    // Finding the row again saves the loop some registers.
-    const int lane = LANE + OPAQUE_ZERO(start), token = segment.first_row + ROW_NUMBER(lane) / group, out_head = kv_head * group + ROW_NUMBER(lane) % group;
-    const Joined joined = join_rounds(top, total, EARLIER_LSE(token, out_head));
-    if (round) barrier(CLK_GLOBAL_MEM_FENCE);  // all slices and spare lanes have read it
-    if (first_own + lane >= block.n_rows) return;
-    global float *result = RESULT_ROW(split, token, out_head);
-#define CHANNEL (16 * slice * OWN_V + 8 * i)
-    EACH_OUTPUT(store_channels(sums[i] * joined.gain + (round ? load_channels(result, CHANNEL) * joined.kept : 0), result, CHANNEL));
-    if (slice == 0) RESULT_LSE(split, token, out_head) = joined.lse;
+    // The row's token and head are computed again, so that they take no registers during the loop.
+    const int lane = LANE + OPAQUE_ZERO(start);
+    const int token = segment.first_row + row_number(block, first_row + lane) / gqa_ratio;
+    const int head = work.kv_head * gqa_ratio + row_number(block, first_row + lane) % gqa_ratio;
+    const Normalizer normalizer =
+        join_launches(row_max, row_sum, earlier_lse(results, launch, work.split, token, head));
+    if (launch) {
+        barrier(CLK_GLOBAL_MEM_FENCE);  // All slices and spare lanes must read the earlier lse before it changes.
+    }
+    if (first_row + lane >= block.n_rows) {
+        return;
+    }
+    global float *result = result_row(results, work.split, token, head);
+    ON_GPU_REPEAT(i, ACC_VECTORS, {
+        const int channel = 16 * slice * SLICE_V_VECTORS + 8 * i;
+        const float8 added = acc[i] * normalizer.acc_factor;
+        const float8 kept = launch ? load_channels(result, channel) * normalizer.earlier_factor : 0;
+        store_channels(added + kept, result, channel);
+    });
+    if (slice == 0) {
+        *result_lse(results, work.split, token, head) = normalizer.lse;
+    }
 }

@@ -1,42 +1,60 @@
-"""Cutting a GPU's attention into launches, each short enough for the driver's watchdog."""
+"""Cuts a GPU's attention into several launches, because the driver's watchdog resets a GPU whose kernel runs too long.
+
+Each launch takes a share of the keys, and joins its result with that of the launches before it.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
 
-from graphs.attention.direct import Variant
+from graphs.attention.launch import KernelChoice
 from graphs.attention.spec import AttentionSpec
 from sycl_backend import DeviceFacts, ceil_div
 
-# `max_flops_per_launch` is estimated for a device's fastest kernel. These many of its operations count for one on the vector
-# units alone, and for one in the plain kernel, which keeps its sums in memory and opens each key again for every row.
-VECTOR_COST, PLAIN_COST = 8, 32
-_THREADS_A_UNIT = 4  # that it takes to keep one busy
+# A device's `max_flops_per_launch` is estimated for its fastest kernel. The others count as this many times slower.
+VECTOR_SLOWDOWN = 8
+"""For a kernel that uses the vector units, and not the XMX matrix units."""
+PLAIN_SLOWDOWN = 32
+"""For the plain kernel, which keeps its sums in memory and dequantizes each key again for every row."""
+
+_THREADS_PER_UNIT = 4
+"""It takes this many hardware threads to keep a compute unit busy."""
 
 
-class Load(NamedTuple):
+class TaskCost(NamedTuple):
     """What one task of a kernel does for each of its keys."""
 
-    rows: int  # with spare ones, which can take as long
-    cost: int  # of an operation
-    fewest_keys: int  # that it takes at a time
+    rows: int
+    """The number of (query, head) rows. Unused ones count too, since they can take as long."""
+    slowdown: int
+    min_keys: int
+    """The task takes at least this many keys at a time."""
 
 
-def count_rounds(variant: Variant, spec: AttentionSpec, facts: DeviceFacts, n_splits: int, load: Load) -> int:
-    """A power of two, so that few recordings serve all lengths."""
+def _count_launches(
+    choice: KernelChoice, spec: AttentionSpec, facts: DeviceFacts, n_splits: int, cost: TaskCost
+) -> int:
+    """Return a power of two, so that a few recorded graphs serve all lengths."""
     layout = spec.cache.layout
-    # Tasks that are too few to fill the device end no sooner for that.
-    filling = ceil_div(
-        _THREADS_A_UNIT * facts.hardware.compute_units * facts.hardware.lanes, variant.kernel.group_size or 1
-    )
-    rows = max(variant.tasks * n_splits, filling) * load.rows
-    keys = facts.hardware.max_flops_per_launch // (2 * load.cost * rows * (layout.head_dim + layout.head_dim_v))
-    rounds = ceil_div(spec.n_keys, n_splits * load.fewest_keys * max(keys // load.fewest_keys, 1))
-    return 1 << max(rounds - 1, 0).bit_length()
+    hardware = facts.hardware
+    # A launch with too few tasks to fill the device ends no sooner than one that just fills it.
+    work_items_to_fill = _THREADS_PER_UNIT * hardware.compute_units * hardware.lanes
+    tasks_to_fill = ceil_div(work_items_to_fill, choice.kernel.group_size or 1)
+    n_rows = max(choice.tasks_per_split * n_splits, tasks_to_fill) * cost.rows
+    flops_per_key = 2 * cost.slowdown * n_rows * (layout.head_dim + layout.head_dim_v)
+    max_keys = hardware.max_flops_per_launch // flops_per_key
+    keys_per_task = max(max_keys // cost.min_keys, 1) * cost.min_keys
+    n_launches = ceil_div(spec.n_keys, n_splits * keys_per_task)
+    return 1 << max(n_launches - 1, 0).bit_length()
 
 
-def in_rounds(variant: Variant, spec: AttentionSpec, facts: DeviceFacts, n_splits: int, load: Load) -> Variant:
-    """`variant`, of one launch, in as many as it needs. Each adds its share of the keys to the last one's result."""
-    n_rounds, (arguments,) = count_rounds(variant, spec, facts, n_splits, load), variant.launches
-    launches = tuple(arguments | {"round": number, "n_rounds": n_rounds} for number in range(n_rounds))
-    about = variant.about + f", in {n_rounds} launches for the watchdog" * (n_rounds > 1)
-    return replace(variant, about=about, launches=launches)
+def cut_into_launches(
+    choice: KernelChoice, spec: AttentionSpec, facts: DeviceFacts, n_splits: int, cost: TaskCost
+) -> KernelChoice:
+    """Replace the single launch of `choice` by as many as the watchdog calls for."""
+    n_launches = _count_launches(choice, spec, facts, n_splits, cost)
+    (arguments,) = choice.launches
+    launches = tuple(arguments | {"launch": number, "n_launches": n_launches} for number in range(n_launches))
+    detail = choice.detail
+    if n_launches > 1:
+        detail += f", in {n_launches} launches for the watchdog"
+    return replace(choice, detail=detail, launches=launches)

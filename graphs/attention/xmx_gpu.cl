@@ -1,31 +1,75 @@
-// What the attention kernels need beside xmx.cl: writing its A operands, and its product of bytes.
+// Helpers that the two attention kernels on XMX, Intel's matrix units, share: tiled_gpu.cl and split_xmx.cl.
+//
+// XMX multiplies an A operand of 8 x 16 FP16 values by a B operand of 16 x LANES. Each lane of a sub-group holds one
+// column of B and of the sums. In local memory, an A operand is 128 halves, row after row. Each Intel instruction here
+// has an emulation beside it, with which the kernels run on the CPU device in tests.
+//
+// REPEAT(i, n, statement) unrolls a loop in the preprocessor. It also compiles the steps from n to 15, which never run,
+// so an index into a vector of 8 is written `i % 8`.
+//
+// Constants from Python:
+//   LANES    the size of a sub-group, 8 or 16
+//   ON_GPU   0 on the CPU device
+//   XMX      0 if the products are to be emulated
 
-// What to take from scores so that the largest weight is 2^14, which keeps small ones clear of FP16's denormals.
-// From a huge score, rounding may take more than FP16 has room for.
-INLINE float weight_base(float peak) { return peak - (peak - 14) > 15 ? peak : peak - 14; }
+// Where a work-group finds its keys in the paged cache.
+typedef struct {
+    Pool pool;
+    global const int *pages;
+    int kv_head;
+    KeyRange keys;
+} KeySource;
 
-// Column `column` of an A in local memory. A sub-group writes LANES neighbouring columns.
+// Finds the 16 keys from `tile_start` on, a multiple of 16, of which this lane reads number `key`. A key outside the
+// work-group's range is replaced by the nearest one inside it.
+INLINE KeyTile key_tile_at(KeySource source, int tile_start, int key) {
+    return find_key_tile(source.pool, source.pages, source.kv_head, tile_start, key, source.keys.first,
+                         source.keys.end);
+}
+
+// Returns what to subtract from base-2 scores so that the largest weight is 2^14, which keeps small weights clear of
+// FP16's denormals. From a huge score, subtracting 14 may round to more than FP16 has room for, so it is left alone.
+INLINE float fp16_softmax_max(float max_score) {
+    const float lowered = max_score - 14;
+    return max_score - lowered > 15 ? max_score : lowered;
+}
+
+// Writes one column of an A operand in local memory. A sub-group writes LANES neighbouring columns at once, so with
+// 16 lanes, lane l must pass column l.
 #if ON_GPU && LANES == 16
 void __attribute__((overloadable)) intel_sub_group_block_write_us8(local ushort *at, ushort8 values);
-INLINE void write_column(local ushort *a, int column, ushort8 values) { intel_sub_group_block_write_us8(a, values); }
+
+INLINE void write_a_column(local ushort *a, int column, ushort8 values) {
+    intel_sub_group_block_write_us8(a, values);
+}
 #else
-INLINE void write_column(local ushort *a, int column, ushort8 values) { REPEAT(i, 8, a[16 * i + column] = values[i % 8]); }
+INLINE void write_a_column(local ushort *a, int column, ushort8 values) {
+    REPEAT(i, 8, a[16 * i + column] = values[i % 8]);
+}
 #endif
 
-// Each lane's floats, in local memory as [value][lane]. They are written four or eight at a time, and read likewise.
+// These write and read the first `count` floats of each lane, which is 4 or 8. In local memory they are [value][lane].
 #if ON_GPU
 void __attribute__((overloadable)) intel_sub_group_block_write4(local uint *at, uint4 values);
 void __attribute__((overloadable)) intel_sub_group_block_write8(local uint *at, uint8 values);
 uint4 __attribute__((overloadable)) intel_sub_group_block_read4(local const uint *at);
+
 INLINE void write_floats(local uint *at, float8 values, const int count) {
-    if (count == 8) intel_sub_group_block_write8(at, as_uint8(values));
-    else intel_sub_group_block_write4(at, as_uint4(values.lo));
+    if (count == 8) {
+        intel_sub_group_block_write8(at, as_uint8(values));
+    } else {
+        intel_sub_group_block_write4(at, as_uint4(values.lo));
+    }
 }
+
 INLINE float8 read_floats(local const uint *at, const int count) {
     return as_float8(count == 8 ? intel_sub_group_block_read8(at) : (uint8)(intel_sub_group_block_read4(at), (uint4)0));
 }
 #else
-INLINE void write_floats(local uint *at, float8 values, const int count) { REPEAT(i, count, at[i * LANES + LANE] = as_uint(values[i % 8])); }
+INLINE void write_floats(local uint *at, float8 values, const int count) {
+    REPEAT(i, count, at[i * LANES + LANE] = as_uint(values[i % 8]));
+}
+
 INLINE float8 read_floats(local const uint *at, const int count) {
     float8 values = 0;
     REPEAT(i, count, values[i % 8] = as_float(at[i * LANES + LANE]));
@@ -33,20 +77,28 @@ INLINE float8 read_floats(local const uint *at, const int count) {
 }
 #endif
 
-// As matrix_mad, for signed bytes: A is 8 x 32, and B is 32 x LANES.
+// byte_matrix_mad returns sums + A times B, for signed bytes. A is 8 x 32, and B is 32 x LANES.
 #if ON_GPU && XMX
 int8 __attribute__((overloadable)) intel_sub_group_i8_i8_matrix_mad_k32(xmx_a_t a, int8 b, int8 sums);
-INLINE int8 byte_matrix_mad(xmx_a_t a, int8 b, int8 sums) { return intel_sub_group_i8_i8_matrix_mad_k32(a, b, sums); }
+
+INLINE int8 byte_matrix_mad(xmx_a_t a, int8 b, int8 sums) {
+    return intel_sub_group_i8_i8_matrix_mad_k32(a, b, sums);
+}
 #else
-INLINE int byte_row_times(int own, int16 even, int16 odd, int sum) {
-    REPEAT(k, 16, const int pair = sub_group_broadcast(own, k * LANES / 16) >> (k % (16 / LANES) * 16);
-           sum += (char)pair * even[k] + (char)(pair >> 8) * odd[k]);
+// Adds one row of A, which is spread over the lanes, times this lane's column of B, given as its even and odd bytes.
+INLINE int add_byte_row(int row_part, int16 even, int16 odd, int sum) {
+    REPEAT(k, 16, {
+        const int pair = sub_group_broadcast(row_part, k * LANES / 16) >> (k % (16 / LANES) * 16);
+        sum += (char)pair * even[k] + (char)(pair >> 8) * odd[k];
+    });
     return sum;
 }
 
 NOINLINE int8 byte_matrix_mad(xmx_a_t a, int8 b, int8 sums) {
     const int16 pairs = convert_int16(as_short16(b));
-    REPEAT(m, 8, sums[m % 8] = byte_row_times(a[m % 8], pairs << 24 >> 24, pairs >> 8, sums[m % 8]));
+    const int16 even = pairs << 24 >> 24;
+    const int16 odd = pairs >> 8;
+    REPEAT(row, 8, sums[row % 8] = add_byte_row(a[row % 8], even, odd, sums[row % 8]));
     return sums;
 }
 #endif

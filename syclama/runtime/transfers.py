@@ -53,7 +53,7 @@ class Transfers:
         places = {"out": call.out.place, "lse": call.lse.at(0), "all_out": all_out.at(0), "all_lse": all_lse.at(0)}
         graph.steps.append(HostStep("all-gather", run, places))
         parts = PartialResults(all_out, all_lse, n_ranks, (n_results, spec.n_heads, 1), head_dim)
-        merge(graph, spec, call, parts, carry=False, finish=False, grouped=False)
+        merge(graph, spec, call, parts, accumulate=False, is_last=False, grouped=False)
 
     def send(self, graph: CommandGraph, name: str, rows: Rows) -> None:
         """Copy `rows` to host memory, where the other device's `receive` finds them under `name`."""

@@ -33,7 +33,7 @@ FAULTS = {
     ),
     "a sink counted once per chunk": (
         "graphs/attention/merge.cl",
-        "finish && has_sinks",
+        "is_last && has_sinks",
         "has_sinks",
         "path=chunked.*window=40.*stage_f16=0",
     ),
@@ -45,8 +45,8 @@ FAULTS = {
     ),
     "a fully masked chunk merged as it is": (
         "graphs/attention/merge.cl",
-        "if (staged && !seen[first]) n_parts = 0;",
-        "",
+        "from_onednn && !sees_keys[first_row]",
+        "false",
         "nb=300.*path=chunked.*stage_f16=0",
     ),
 }

@@ -1,4 +1,4 @@
-"""Which path runs and why, for devices that need not be here."""
+"""These tests check which path the planner picks and why. The devices need not be present."""
 
 from dataclasses import replace
 
@@ -64,7 +64,7 @@ def test_a_path_that_is_asked_for_runs_for_two_queries_or_more(mode):
 
 
 @pytest.mark.parametrize(("mode", "budget"), [("fused", 64 * MIB), ("chunked", 1024)])
-def test_or_says_why_it_cannot(mode, budget):
+def test_a_path_that_is_asked_for_says_why_it_cannot_run(mode, budget):
     with pytest.raises(Error, match=f"{mode} cannot run: .* needs .* over the budget of .*; raise --attn-workspace"):
         plan(spec(512, 1 << 15), BATTLEMAGE, Policy(mode, budget))
 
@@ -99,12 +99,15 @@ def test_alchemist_keeps_heads_of_64_off_onednn():
 
 @pytest.mark.parametrize("facts", [*CARDS.values(), INTEGRATED])
 def test_no_call_is_long_enough_to_trip_the_watchdog(facts):
-    long, flops_a_key = spec(512, 1 << 18), 2 * 512 * 32 * 256
-    chunked, tiled = (plan(long, facts, Policy(mode, 4 << 30)) for mode in ("onednn", "tiled"))
+    long = spec(512, 1 << 18)
+    flops_per_key = 2 * 512 * 32 * 256
+    chunked = plan(long, facts, Policy("onednn", 4 << 30))
+    tiled = plan(long, facts, Policy("tiled", 4 << 30))
     assert chunked.path == "chunked" and "watchdog" in str(chunked)
     with pytest.raises(Error, match=r"watchdog, and there are \d+; use chunked"):
         plan(long, facts, Policy("fused", 4 << 30))
-    assert max(chunked.tiling.keys, long.n_keys / tiled.tiling) * flops_a_key <= facts.hardware.max_flops_per_launch
+    n_launches = tiled.tiling
+    assert max(chunked.tiling.keys, long.n_keys / n_launches) * flops_per_key <= facts.hardware.max_flops_per_launch
 
 
 def test_auto_follows_what_was_measured_and_onednn_keeps_its_gate():
@@ -117,6 +120,5 @@ def test_auto_follows_what_was_measured_and_onednn_keeps_its_gate():
     assert [p.path for p in plans] == ["split"] * 3 + ["tiled"] * 2 + ["fused"] * 2
     assert all("measured fastest on this device" in p.reasons[0] for p in plans[1:])
     assert [plan(spec(count, 4096), tuned, Policy("onednn")).path for count in counts[1:]] == ["fused"] * 6
-    assert max_workspace_bytes(spec(128, 4096), tuned, Policy()) == max_workspace_bytes(
-        spec(128, 4096), BATTLEMAGE, Policy()
-    )
+    untuned_bytes = max_workspace_bytes(spec(128, 4096), BATTLEMAGE, Policy())
+    assert max_workspace_bytes(spec(128, 4096), tuned, Policy()) == untuned_bytes

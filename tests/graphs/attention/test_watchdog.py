@@ -1,4 +1,4 @@
-"""A long call of any of a GPU's own attention kernels is cut into launches, for the driver's watchdog."""
+"""A long call of any GPU attention kernel is cut into launches, so that none trips the driver's watchdog."""
 
 import pytest
 
@@ -13,23 +13,22 @@ from sycl_backend.generations import CARDS
 from tests.support.devices import INTEGRATED, fresh_device
 
 SHAPE = CacheShape(8, HeadLayout(128, 128, FORMATS["q8_0"], FORMATS["q8_0"]))
-HEADS, KEYS = 32, 1 << 20
+HEADS = 32
+KEYS = 1 << 20
 
 
-def flops_a_launch(facts, path, n_queries, n_sequences):
-    """Of the longest launch, if keys are shared out evenly among those that a recording has."""
+def flops_per_launch(facts, path, n_queries, n_sequences):
+    """Record a call, and return the work of one launch, given that the launches share the keys evenly."""
     spec = AttentionSpec(SHAPE, HEADS, n_queries, KEYS, n_queries * n_sequences, n_sequences)
-    graph, anything = CommandGraph(facts), Buffer(1)
-    batch, out = BatchIndex(n_sequences, spec.n_rows, 1), Rows.scratch(spec.n_rows, HEADS * 128)
-    attend(
-        graph,
-        plan(spec, facts, Policy(path)),
-        AttentionCall(PagePool(facts, SHAPE, 1), batch, anything, out, anything),
-    )
+    graph = CommandGraph(facts)
+    unused = Buffer(1)
+    batch = BatchIndex(n_sequences, spec.n_rows, 1)
+    out = Rows.scratch(spec.n_rows, HEADS * 128)
+    call = AttentionCall(PagePool(facts, SHAPE, 1), batch, unused, out, unused)
+    attend(graph, plan(spec, facts, Policy(path)), call)
     launches = [step.arguments for step in graph.steps if step.kernel.name.startswith("attention")]
-    assert [(each["round"], each["n_rounds"]) for each in launches] == [
-        (n, len(launches)) for n in range(len(launches))
-    ]
+    numbering = [(arguments["launch"], arguments["n_launches"]) for arguments in launches]
+    assert numbering == [(number, len(launches)) for number in range(len(launches))]
     return 2 * spec.n_rows * HEADS * 256 * KEYS / len(launches)
 
 
@@ -40,16 +39,12 @@ def flops_a_launch(facts, path, n_queries, n_sequences):
 )
 def test_every_kernel_keeps_the_whole_batch_under_the_cap(facts, path, n_queries, n_sequences):
     spec = AttentionSpec(SHAPE, HEADS, n_queries, KEYS, n_queries)
+    cap = facts.hardware.max_flops_per_launch
     for name in split_gpu.candidates(spec, facts) or tiled_gpu.candidates(spec, facts):
-        slower = 4 if facts.hardware.xmx and "on XMX" not in name else 1
-        assert (
-            slower * flops_a_launch(facts.with_overrides(only_variant=name), path, n_queries, n_sequences)
-            <= facts.hardware.max_flops_per_launch
-        )
-    assert (
-        16 * flops_a_launch(facts.with_overrides(only_variant=""), path, n_queries, n_sequences)
-        <= facts.hardware.max_flops_per_launch
-    )
+        slowdown = 4 if facts.hardware.xmx and "on XMX" not in name else 1
+        assert slowdown * flops_per_launch(facts.with_overrides(only_variant=name), path, n_queries, n_sequences) <= cap
+    only_plain = facts.with_overrides(only_variant="")
+    assert 16 * flops_per_launch(only_plain, path, n_queries, n_sequences) <= cap
 
 
 def test_an_ordinary_call_is_one_launch():
@@ -59,7 +54,7 @@ def test_an_ordinary_call_is_one_launch():
 
 
 @pytest.mark.parametrize(
-    ("changes", "path", "n_queries", "about"),
+    ("changes", "path", "n_queries", "detail"),
     [
         ({}, "tiled", 33, "f16 operands on XMX"),
         ({}, "split", 9, "f16 operands on XMX"),
@@ -69,10 +64,17 @@ def test_an_ordinary_call_is_one_launch():
         ({"only": ""}, "split", 2, "plain kernel"),
     ],
 )
-def test_launches_add_up_to_the_right_result(monkeypatch, changes, path, n_queries, about):
-    """The holes leave some rows blind in some launches, and one in all of them."""
-    details, planner = [], syclama.plan_attention
-    monkeypatch.setattr(syclama, "plan_attention", lambda *a, **k: details.append(made := planner(*a, **k)) or made)
+def test_launches_add_up_to_the_right_result(monkeypatch, changes, path, n_queries, detail):
+    """The bias hides all of a launch's keys from some rows, and all keys of every launch from one row."""
+    plans = []
+    plan_attention = syclama.plan_attention
+
+    def keep_plan(*arguments, **options):
+        plans.append(plan_attention(*arguments, **options))
+        return plans[-1]
+
+    monkeypatch.setattr(syclama, "plan_attention", keep_plan)
     case = Attention(32, 32, 2, 2, 300, n_queries, "q8_0", "q4_0", path, sinks=True, bias="holes", seqs=2)
     case.check(fresh_device(max_flops_per_launch=1, **changes))
-    assert about in details[-1].detail and "launches for the watchdog" in details[-1].detail
+    assert detail in plans[-1].detail
+    assert "launches for the watchdog" in plans[-1].detail
