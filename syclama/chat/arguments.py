@@ -1,172 +1,213 @@
-"""Reading a call's arguments into JSON as they arrive."""
+"""Parses a tool call's arguments in the model's own syntax, and streams them out as a JSON object.
+
+The methods are generators that pause when the text runs out: read `yield from` as a plain call (see `cursor.py`).
+"""
 
 import json
 import re
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from syclama.chat.cursor import Cursor, Malformed, Waiting
+from syclama.chat.cursor import Cursor, ParseError, Parsing
 from syclama.chat.expectation import Expect, Expectation, ToolInput
-from syclama.chat.patterns import atoms, cut
-from syclama.chat.syntax import Bracketed, Calls, Tagged
+from syclama.chat.patterns import is_blank, lexemes, split_after
+from syclama.chat.syntax import BracketedSyntax, TaggedSyntax
 from syclama.chat.tools import Tool
-from syclama.chat.values import Values, Write, inside, read_value
+from syclama.chat.values import ValueParser, Write, json_escape, read_value
 from syclama.grammar.schema import type_of
 
-_TAGGED_KEY = re.compile(r"[^<>\"'\n]*")
+_TAGGED_KEY_CHARACTERS = re.compile(r"[^<>\"'\n]*")
 
 
-class _Arguments:
-    """Writes the JSON of one call's arguments, a piece at a time."""
+class _ArgumentParser:
+    """Writes the JSON of one call's arguments piece by piece. `expect` is None unless decoding is constrained."""
 
     def __init__(self, cursor: Cursor, tool: Tool, write: Write, expect: Expect | None) -> None:
         self._cursor = cursor
         self._tool = tool
         self._write = write
         self._expect = expect
-        self._has_begun = False
+        self._has_written_key = False
 
-    def _begin(self, key: str) -> None:
-        self._write(f'{", " if self._has_begun else "{"}"{inside(key)}": ')
-        self._has_begun = True
+    def _write_key(self, key: str) -> None:
+        before = ", " if self._has_written_key else "{"
+        self._write(f'{before}"{json_escape(key)}": ')
+        self._has_written_key = True
 
-    def _end(self) -> None:
-        self._write("}" if self._has_begun else "{}")
+    def _write_end(self) -> None:
+        self._write("}" if self._has_written_key else "{}")
 
-    def _expect_input(self, closing: str, is_escaped: bool = False, padding: str = "") -> None:
-        """Hold the string that starts here to the grammar of a custom tool."""
+    def _expect_tool_input(self, closing: str, is_escaped: bool = False, padding: str = "") -> None:
+        """If this is a custom tool, constrain the string that starts here to the tool's grammar."""
         if self._expect and self._tool.input_grammar:
             tool_input = ToolInput(self._tool.input_grammar, closing, is_escaped, padding)
-            self._expect(Expectation(self._cursor.at, tool_input=tool_input))
+            self._expect(Expectation(self._cursor.position, tool_input=tool_input))
 
 
-class BracketedArguments(_Arguments):
-    """Arguments as in JSON, or as in a Python call."""
+class BracketedArgumentParser(_ArgumentParser):
+    """Parses arguments such as `{"city": "Paris"}` or `(city="Paris")`."""
 
-    def read(self, form: Bracketed) -> Waiting[None]:
+    def parse(self, syntax: BracketedSyntax) -> Parsing[None]:
         cursor = self._cursor
-        values = Values(cursor, form.quote)
-        if quote := (yield from values.open_string()):
-            return (yield from self._from_string(values, quote))
-        yield from cursor.need(form.opening)
-        while not (yield from cursor.take(form.closing)):
-            self._begin((yield from values.key(form.assign)))
-            if quote := (yield from values.open_string()):
-                self._expect_input(quote, is_escaped=quote != form.quote)
-                yield from values.string(quote, self._write)
-            else:
-                yield from values.value(self._write)
-            if (yield from cursor.peek()) != form.closing:
-                yield from cursor.need(",")
-        self._end()
+        values = ValueParser(cursor, syntax.raw_quote)
+        quote = yield from values.accept_quote()
+        if quote:
+            yield from self._parse_quoted_object(values, quote)
+            return
 
-    def _from_string(self, values: Values, quote: str) -> Waiting[None]:
-        pieces: list[str] = []
-        yield from values.rest_of_string(quote, pieces.append)
-        if not isinstance(arguments := read_value("".join(pieces) or "{}"), dict):
-            raise Malformed
+        yield from cursor.require(syntax.opening)
+        while not (yield from cursor.accept(syntax.closing)):
+            key = yield from values.read_key(syntax.assign)
+            self._write_key(key)
+            quote = yield from values.accept_quote()
+            if quote:
+                self._expect_tool_input(quote, is_escaped=quote != syntax.raw_quote)
+                yield from values.stream_string(quote, self._write)
+            else:
+                yield from values.stream_value(self._write)
+            if (yield from cursor.peek()) != syntax.closing:
+                yield from cursor.require(",")
+        self._write_end()
+
+    def _parse_quoted_object(self, values: ValueParser, quote: str) -> Parsing[None]:
+        """Parse arguments that are JSON inside a string, as OpenAI's API has them."""
+        text = yield from values.read_string(quote)
+        arguments = read_value(text or "{}")
+        if not isinstance(arguments, dict):
+            raise ParseError
         self._write(json.dumps(arguments, ensure_ascii=False))
 
 
-class TaggedArguments(_Arguments):
-    """Arguments between tags. Strings have no quotes there, so the schema must say what a value is."""
+class TaggedArgumentParser(_ArgumentParser):
+    """Parses arguments such as `<parameter=days>3</parameter>`.
 
-    def read(self, form: Tagged, calls: Calls, is_marked: bool) -> Waiting[None]:
-        """Unless the call `is_marked`, it lacks its outer marks, and may end without them too."""
-        self._form = form
-        self._opening = calls.opening
-        self._is_marked = is_marked
+    A string has no quotes there, so the tool's schema decides whether that is the number 3 or the string "3". Some
+    syntaxes also state it in the tag, which is the `declared_string` of the methods below. In the others, that is None.
+    """
+
+    def parse(self, syntax: TaggedSyntax, call_opening: str, has_opening_marker: bool) -> Parsing[None]:
+        """Parse up to the pattern `syntax.end`, which is not consumed.
+
+        `call_opening` is the pattern that would start a further call. A call that lacks its opening marker, such as
+        <tool_call>, may lack the closing one too.
+        """
+        self._syntax = syntax
+        self._call_opening = call_opening
+        self._has_opening_marker = has_opening_marker
         cursor = self._cursor
-        before_key = form.first
-        while (yield from cursor.take(before_key)):
-            key = (yield from cursor.take_run(_TAGGED_KEY)).strip()
-            start = cursor.at
-            yield from cursor.need(form.assign)
-            says_string = atoms(cursor.text[start : cursor.at]) == atoms(form.string_assign)
-            self._begin(key)
-            yield from self._value(key, says_string if form.string_assign else None)
-            before_key = form.next
-        if not (yield from self._is_end(cursor.at)):
-            raise Malformed
-        self._end()
 
-    def _value(self, key: str, says_string: bool | None) -> Waiting[None]:
-        """Some syntaxes have a tag that `says_string` or not. It is None in the others."""
+        before_key = syntax.before_first
+        while (yield from cursor.accept(before_key)):
+            key = (yield from cursor.read_while(_TAGGED_KEY_CHARACTERS)).strip()
+            assign_start = cursor.position
+            yield from cursor.require(syntax.assign)
+            declared_string = None
+            if syntax.string_assign:
+                assign = cursor.text[assign_start : cursor.position]
+                declared_string = lexemes(assign) == lexemes(syntax.string_assign)
+            self._write_key(key)
+            yield from self._parse_value(key, declared_string)
+            before_key = syntax.before_next
+        if not (yield from self._is_end_of_call(cursor.position)):
+            raise ParseError
+        self._write_end()
+
+    def _parse_value(self, key: str, declared_string: bool | None) -> Parsing[None]:
         cursor = self._cursor
-        before, after = self._form.padding
-        if (yield from cursor.has(before, cursor.at)):
-            cursor.at += len(before)
-        self._expect_input(self._form.close.strip(), padding=after)
-        if (yield from self._is_surely_string(key, says_string)):
-            self._write('"')
-            yield from self._text(lambda text: self._write(inside(text)))
-            self._write('"')
-            return
-        pieces: list[str] = []
-        yield from self._text(pieces.append)
-        self._write(json.dumps(self._meaning(key, "".join(pieces), says_string), ensure_ascii=False))
+        left_padding, right_padding = self._syntax.padding
+        if (yield from cursor.has_literal(left_padding, cursor.position)):
+            cursor.position += len(left_padding)
+        self._expect_tool_input(self._syntax.after_value.strip(), padding=right_padding)
 
-    def _is_surely_string(self, key: str, says_string: bool | None) -> Waiting[bool]:
-        """Whether the value is its own text, which can then be passed on before it has ended."""
+        if (yield from self._is_surely_string(key, declared_string)):
+            self._write('"')
+            yield from self._stream_raw_value(lambda text: self._write(json_escape(text)))
+            self._write('"')
+        else:
+            pieces: list[str] = []
+            yield from self._stream_raw_value(pieces.append)
+            value = self._interpret(key, "".join(pieces), declared_string)
+            self._write(json.dumps(value, ensure_ascii=False))
+
+    def _is_surely_string(self, key: str, declared_string: bool | None) -> Parsing[bool]:
+        """Return whether the value is simply its own text, so that it can be streamed before it has ended."""
         cursor = self._cursor
         types = self._tool.types_of(key)
-        if "string" not in types or says_string is False:
+        has_other_types = bool(types - {"string", "null"})
+        if "string" not in types or declared_string is False:
             return False
-        if not self._tool.takes_any_string(key):
-            if types - {"string", "null"} or (yield from cursor.peek()) in ("'", '"'):
-                return False
-        elif says_string:
-            return True
-        for word in ("null", "None") if "null" in types else ():
-            if (yield from cursor.past(f"{word} {self._form.close}", cursor.at)):
-                return False
-        return types <= {"string", "null"}
+        if self._tool.takes_any_string(key):
+            if declared_string:
+                return True
+        elif has_other_types or (yield from cursor.peek()) in ("'", '"'):
+            # Only some strings fit, such as an enum's, and the model may have put one in quotes.
+            return False
+        if "null" in types:
+            for word in ("null", "None"):
+                if (yield from cursor.has_pattern(f"{word} {self._syntax.after_value}", cursor.position)):
+                    return False
+        return not has_other_types
 
-    def _meaning(self, key: str, text: str, says_string: bool | None) -> Any:
+    def _interpret(self, key: str, text: str, declared_string: bool | None) -> Any:
         """Return the text itself or the value that it spells, whichever fits the schema."""
-        readings: list[Any] = [text]
-        with suppress(Malformed):
-            spelled = read_value(text)
-            prefers_text = isinstance(spelled, str) if says_string is None else says_string
-            readings = [text, spelled] if prefers_text else [spelled, text]
+        candidates: list[Any] = [text]
+        with suppress(ParseError):
+            parsed = read_value(text)
+            prefers_text = isinstance(parsed, str) if declared_string is None else declared_string
+            candidates = [text, parsed] if prefers_text else [parsed, text]
         if "string" not in self._tool.types_of(key):
-            return next((value for value in readings if type_of(value) != "string"), text)
-        return next((value for value in readings if self._tool.takes(key, value)), text)
+            return next((value for value in candidates if type_of(value) != "string"), text)
+        return next((value for value in candidates if self._tool.takes(key, value)), text)
 
-    def _text(self, write: Write) -> Waiting[None]:
-        """The closing tag ends it only before a further argument or the call's end."""
+    def _stream_raw_value(self, write: Write) -> Parsing[None]:
+        """Consume a value and its closing tag, and write the value's text.
+
+        The text may itself hold the closing tag. So that ends it only before a further argument or the call's end.
+        """
         cursor = self._cursor
-        form = self._form
-        if form.has_cdata and (yield from cursor.take("<![CDATA[")):
-            form = replace(form, close="]]>" + form.close)
-            self._expect_input("]]>")
-        padding = form.padding[1]
-        special = re.compile(f"[{re.escape(padding + form.close.strip()[0])}]")
-        while not cursor.is_over:
-            if text := (yield from cursor.up_to(special)):
+        closing = self._syntax.after_value
+        if self._syntax.has_cdata and (yield from cursor.accept("<![CDATA[")):
+            closing = "]]>" + closing
+            self._expect_tool_input("]]>")
+        _, padding = self._syntax.padding
+        stop = re.compile(f"[{re.escape(padding + closing.strip()[0])}]")
+
+        while not cursor.at_end:
+            text = yield from cursor.read_until(stop)
+            if text:
                 write(text)
                 continue
-            start = cursor.at
-            tag = start + len(padding) if (yield from cursor.has(padding, start)) else start
-            if not (yield from cursor.ahead(tag)).isspace() and (end := (yield from cursor.past(form.close, tag))):
-                cursor.at = end
-                if (yield from cursor.past(form.next, end)) or (yield from self._is_end(end)):
+            end = yield from self._end_of_closing_tag(closing, padding)
+            if end is not None:
+                has_next_argument = yield from cursor.has_pattern(self._syntax.before_next, end)
+                if has_next_argument or (yield from self._is_end_of_call(end)):
+                    cursor.position = end
                     return
-            write(cursor.text[start : start + 1])
-            cursor.at = start + 1
-        raise Malformed
+            write(cursor.read_character())
+        raise ParseError
 
-    def _is_end(self, at: int) -> Waiting[bool]:
+    def _end_of_closing_tag(self, closing: str, padding: str) -> Parsing[int | None]:
+        """Return the end of the closing tag at the cursor, or None. Only `padding` may stand before it."""
         cursor = self._cursor
-        first, rest = cut(self._form.end, 1)
-        if (inner := (yield from cursor.past(first, at))) is None:
-            skips_first = bool(atoms(rest)) and (yield from cursor.past(rest, at))
-            return bool(skips_first) or not (yield from cursor.ahead((yield from cursor.past_space(at))))
-        if (
-            not self._is_marked
-            or (yield from cursor.past(rest, inner))
-            or (yield from cursor.past(self._opening, inner))
-        ):
+        start = cursor.position
+        if (yield from cursor.has_literal(padding, start)):
+            start += len(padding)
+        if (yield from cursor.text_at(start)).isspace():
+            return None  # Any further white space belongs to the value.
+        return (yield from cursor.end_of_pattern(closing, start))
+
+    def _is_end_of_call(self, at: int) -> Parsing[bool]:
+        """Return whether the arguments end here. Models may leave out either half of `</function></tool_call>`."""
+        cursor = self._cursor
+        inner_tag, outer_tags = split_after(self._syntax.end, 1)
+        after_inner = yield from cursor.end_of_pattern(inner_tag, at)
+        if after_inner is None:
+            if not is_blank(outer_tags) and (yield from cursor.has_pattern(outer_tags, at)):
+                return True
+            return (yield from cursor.next_visible(at)) == ""
+        if not self._has_opening_marker:
             return True
-        return not (yield from cursor.ahead((yield from cursor.past_space(inner))))
+        for following in (outer_tags, self._call_opening):
+            if (yield from cursor.has_pattern(following, after_inner)):
+                return True
+        return (yield from cursor.next_visible(after_inner)) == ""

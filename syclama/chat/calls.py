@@ -1,210 +1,301 @@
-"""Reading tool calls, in a template's syntax or in one that is near it."""
+"""Parses tool calls, in the template's syntax or in one of the near misses that models make of it.
+
+The methods are generators that pause when the text runs out: read `yield from` as a plain call (see `cursor.py`). They
+raise `ParseError` if the text is no call after all. The `_expect_*` methods consume nothing. They tell constrained
+decoding what may come next.
+"""
 
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from syclama.chat.arguments import BracketedArguments, TaggedArguments
-from syclama.chat.cursor import Cursor, Malformed, Waiting
+from syclama.chat.arguments import BracketedArgumentParser, TaggedArgumentParser
+from syclama.chat.cursor import Cursor, ParseError, Parsing
 from syclama.chat.expectation import Expect, Expectation
-from syclama.chat.patterns import NAME, SPACE, atoms, cut, is_mark, regex, tails
-from syclama.chat.syntax import Bracketed, Calls
+from syclama.chat.message import Part
+from syclama.chat.patterns import NAME, SPACE, inner_suffixes, is_blank, is_marker, lexemes, split_after, to_regex
+from syclama.chat.syntax import BracketedSyntax, CallSyntax
 from syclama.chat.tools import Tool, arguments_grammar
-from syclama.chat.values import Values
+from syclama.chat.values import ValueParser
 from syclama.grammar.lark import Grammar, either, escaped
 from syclama.grammar.schema import Schema
 
-_NAME = re.compile(r"[\w.:-]*")
-_NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name", "tool", "function"), ("arguments", "parameters", "args", "input")
-
-
-class Part(NamedTuple):
-    """A call first comes as "begin" and pieces of "arguments". It comes again as one "call" when it is complete, and
-    as "content" with its name if it breaks off."""
-
-    kind: Literal["content", "reasoning", "call", "begin", "arguments"]
-    text: str  # a call's arguments, as JSON
-    name: str = ""
+_NAME_CHARACTERS = re.compile(r"[\w.:-]*")
+# In a call that is a JSON object, models use any of these keys.
+_NAME_KEYS = ("name", "tool_name", "tool", "function")
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")
 
 
 class Trigger(NamedTuple):
+    """A pattern with which a tool call may start. It is blank for a call that is a bare JSON object."""
+
     pattern: str
-    is_marked: bool  # it is the syntax's own, and could be nothing else. Any other must name a known tool
+    is_certain: bool
+    """Whether it has the syntax's own marker, and can be nothing but a call. Otherwise a known tool must follow."""
 
 
-def triggers_of(calls: Calls, thinking_end: str) -> list[Trigger]:
-    """What a call may start with, the longest first."""
-    opening, between, _ = calls.around_objects or (calls.opening, calls.between, "")
-    others = [*tails(opening), *([between, *tails(between)] if between and atoms(between) else [])]
-    if calls.around_objects or atoms(opening) == atoms(thinking_end):
-        others.append("")
-    marked = any(map(is_mark, atoms(opening))) and atoms(opening) != atoms(thinking_end)
-    unique = {atoms(pattern): pattern for pattern in others if atoms(pattern) != atoms(opening)}
-    return [Trigger(opening, marked), *(Trigger(unique[key], False) for key in sorted(unique, key=len, reverse=True))]
+def find_triggers(syntax: CallSyntax, end_of_reasoning: str) -> list[Trigger]:
+    """Return the syntax's own opening, and then the shorter ways in which models start a call, the longest first."""
+    delimiters = syntax.around_objects or syntax
+    opening = delimiters.opening
+    # In some templates, a call follows the reasoning with no marker of its own.
+    is_end_of_reasoning = lexemes(opening) == lexemes(end_of_reasoning)
+    is_certain = any(map(is_marker, lexemes(opening))) and not is_end_of_reasoning
+
+    variants = inner_suffixes(opening)
+    if delimiters.between and not is_blank(delimiters.between):
+        variants += [delimiters.between, *inner_suffixes(delimiters.between)]
+    if syntax.around_objects or is_end_of_reasoning:
+        variants.append("")
+    distinct = {lexemes(pattern): pattern for pattern in variants if lexemes(pattern) != lexemes(opening)}
+    longest_first = [distinct[key] for key in sorted(distinct, key=len, reverse=True)]
+    return [Trigger(opening, is_certain), *(Trigger(pattern, False) for pattern in longest_first)]
 
 
-def start_of_call(calls: Calls, tools: Mapping[str, Tool], pattern: str) -> str:
-    """An expression for `pattern`, a tool's name, and all before its arguments."""
-    return f"({'|'.join(regex(pattern + NAME + calls.head.rstrip(), name) for name in tools)})"
+def call_start_regex(syntax: CallSyntax, tools: Mapping[str, Tool], before_name: str) -> str:
+    """Return a regular expression for the pattern `before_name`, any tool's name, and the text up to its arguments."""
+    pattern = before_name + NAME + syntax.head.rstrip()
+    return f"({'|'.join(to_regex(pattern, name) for name in tools)})"
 
 
-class CallReader:
+class CallParser:
+    """One attempt to parse the calls at the cursor. After a `ParseError`, its attributes say how far it got."""
+
     def __init__(
         self,
         cursor: Cursor,
-        calls: Calls,
+        syntax: CallSyntax,
         tools: Mapping[str, Tool],
         emit: Callable[[Part], object],
         expect: Expect | None,
         is_strict: bool,
     ) -> None:
-        """If it `is_strict`, all of a call is expected as the syntax has it, and otherwise its name and arguments."""
-        self._cursor, self._calls, self._tools, self._emit, self._expect = cursor, calls, tools, emit, expect
-        self._is_strict, self._pieces, self.unfinished = is_strict, list[str](), ""  # the name of one that has begun
-        self.n_calls, self.start = 0, cursor.at  # of the text that is in no complete call
+        """Prepare to parse. `emit` receives the parts of each call, and `expect` is None if decoding is free.
 
-    def read(self, trigger: Trigger) -> Waiting[None]:
-        """All calls that come in a row."""
-        cursor, calls = self._cursor, self._calls
-        _, between, closing = calls.around_objects or ("", calls.between, calls.closing)
-        yield from cursor.need(trigger.pattern)
-        if calls.around_objects and self._is_strict and trigger.is_marked:
-            inner = cut(calls.opening, len(atoms(trigger.pattern)))[1]
-            self._expect_prefix(SPACE + start_of_call(calls, self._tools, inner.lstrip()))
+        With `is_strict`, decoding must follow the syntax exactly. Otherwise only names and arguments are constrained.
+        """
+        self._cursor = cursor
+        self._syntax = syntax
+        self._tools = tools
+        self._emit = emit
+        self._expect = expect
+        self._is_strict = is_strict
+        self._argument_pieces: list[str] = []
+        self.n_complete_calls = 0
+        # This is the tool of the call that has begun and is not yet complete, if there is one.
+        self.open_call_name = ""
+        # The text from this index on belongs to no complete call.
+        self.unparsed_start = cursor.position
+
+    def parse(self, trigger: Trigger) -> Parsing[None]:
+        """Parse the trigger, all calls that follow in a row, and the text that closes them."""
+        cursor = self._cursor
+        syntax = self._syntax
+        delimiters = syntax.around_objects or syntax
+        yield from cursor.require(trigger.pattern)
+        if syntax.around_objects and self._is_strict and trigger.is_certain:
+            _, rest_of_opening = split_after(syntax.opening, len(lexemes(trigger.pattern)))
+            self._expect_prefix(SPACE + call_start_regex(syntax, self._tools, rest_of_opening.lstrip()))
+
         while True:
-            yield from self._object(trigger) if calls.around_objects else self._plain(trigger.is_marked)
-            self.start = cursor.at
-            if calls.around_objects:
-                yield from cursor.take(",")
+            if syntax.around_objects:
+                yield from self._parse_object_call(trigger)
+                self.unparsed_start = cursor.position
+                # The objects may stand in a JSON array.
+                yield from cursor.accept(",")
                 if (yield from cursor.peek()) == "{":
                     continue
-                yield from cursor.take("]")
-            if between is None or not atoms(between) or not (yield from cursor.take(between)):
+                yield from cursor.accept("]")
+            else:
+                yield from self._parse_named_call(trigger.is_certain)
+                self.unparsed_start = cursor.position
+            between = delimiters.between or ""
+            if is_blank(between) or not (yield from cursor.accept(between)):
                 break
-        yield from cursor.take_most(closing)
+        yield from cursor.accept_leniently(delimiters.closing)
 
-    def _write(self, text: str) -> None:
-        if text:
-            self._pieces.append(text)
-            self._emit(Part("arguments", text, self.unfinished))
+    def _parse_named_call(self, is_certain: bool) -> Parsing[None]:
+        """Parse a call that is the tool's name, the pattern `head`, and the arguments."""
+        cursor = self._cursor
+        if is_certain:
+            self._expect_name()
+        name = yield from self._accept_known_name()
+        if name is None:
+            # After the syntax's own marker, even a tool that does not exist makes a call, for the client to refuse.
+            if not is_certain:
+                raise ParseError
+            name = yield from cursor.read_while(_NAME_CHARACTERS)
+            if not name:
+                raise ParseError
+            yield from cursor.require(self._syntax.head, name)
+        yield from self.parse_arguments(name, is_certain)
 
-    def _expect_one_of(self, *grammars: Grammar) -> None:
-        """With no grammar, any text may follow."""
-        if self._expect:
-            self._expect(Expectation(self._cursor.at, grammars))
+    def _accept_known_name(self) -> Parsing[str | None]:
+        """Consume the name of one of the tools and the pattern `head`, and return the name, or else None."""
+        cursor = self._cursor
+        start = yield from cursor.end_of_space(cursor.position)
+        for name in sorted(self._tools, key=len, reverse=True):
+            if not (yield from cursor.has_literal(name, start)):
+                continue
+            end_of_name = start + len(name)
+            following = yield from cursor.text_at(end_of_name)
+            if re.match(r"[\w.-]", following):
+                continue  # This is only the start of a longer name.
+            end_of_head = yield from cursor.end_of_pattern(self._syntax.head, end_of_name, name)
+            if end_of_head is not None:
+                cursor.position = end_of_head
+                return name
+        return None
 
-    def _expect_prefix(self, expression: str) -> None:
-        self._expect_one_of(Grammar.of_prefix(expression))
+    def _parse_object_call(self, trigger: Trigger) -> Parsing[None]:
+        """Parse a call that is a JSON object. Its fields may come in any order, and unknown ones are skipped."""
+        cursor = self._cursor
+        values = ValueParser(cursor)
+        yield from cursor.accept("[")
+        yield from cursor.require("{")
+        is_json = (yield from cursor.peek()) == '"'  # A Python dict would have single quotes.
+        # A strict call is constrained as a whole. Any other that is surely a call is constrained field by field.
+        constrains_fields = trigger.is_certain and not self._is_strict
 
-    def _begin(self, name: str) -> Tool:
-        self.unfinished, self._pieces = name, []
-        self._emit(Part("begin", "", name))
-        return self._tools.get(name) or Tool(Schema({}))
+        name = ""
+        arguments_before_name = None
+        is_complete = False
+        while not (yield from cursor.accept("}")):
+            if is_complete and not (yield from cursor.peek()):
+                break  # The reply has ended without the last brace.
+            key = yield from values.read_key(":")
+            if key in _ARGUMENTS_KEYS and name and not is_complete:
+                yield from self.parse_arguments(name, trigger.is_certain, is_canonical=is_json)
+                is_complete = True
+            elif key == "function" and not name and (yield from cursor.peek()) == "{":
+                # OpenAI's shape nests the call: {"type": "function", "function": {"name": ...}}.
+                yield from self._parse_object_call(trigger)
+                is_complete = True
+            elif key in _NAME_KEYS and not name:
+                if constrains_fields and is_json:
+                    self._expect_quoted_name()
+                name = self._check_name((yield from values.read_value()), trigger.is_certain)
+            elif key in _ARGUMENTS_KEYS:
+                arguments_before_name = yield from values.read_value()
+            elif key in ("type", "id") or name or is_complete or not is_blank(trigger.pattern):
+                yield from values.read_value()
+            else:
+                raise ParseError  # A bare object that starts with another key is ordinary JSON in the content.
+            if constrains_fields and name and not is_complete:
+                self._expect_arguments_field(name, may_close=arguments_before_name is not None)
+            yield from cursor.accept(",")
 
-    def _complete(self, is_canonical: bool) -> None:
-        """If the call `is_canonical`, it is written just as the syntax has it, and so what follows is known."""
-        self._emit(Part("call", "".join(self._pieces), self.unfinished))
-        self.unfinished = ""
-        self.n_calls += 1
-        # If the rest of its object is malformed, the call must not be read a second time.
-        self.start = self._cursor.at
-        calls = self._calls
-        following = []
-        if self._is_strict and is_canonical:
-            following.append(Grammar(f"/{SPACE}{regex(calls.closing.strip())}/"))
-            if calls.between:
-                following.append(Grammar.of_prefix(SPACE + start_of_call(calls, self._tools, calls.between)))
-        self._expect_one_of(*following)
+        if not is_complete:
+            self._emit_whole_call(name, arguments_before_name, trigger.is_certain)
 
-    def arguments(self, name: str, is_marked: bool = True, is_canonical: bool = True) -> Waiting[None]:
-        form = self._calls.arguments
-        tool = self._begin(name)
+    def _check_name(self, name: Any, is_certain: bool) -> str:
+        """Return the value of an object's name field. It may name an unknown tool only if this is surely a call."""
+        if isinstance(name, str) and name in self._tools:
+            return name
+        if isinstance(name, str) and is_certain and name and _NAME_CHARACTERS.fullmatch(name):
+            return name
+        raise ParseError
+
+    def _emit_whole_call(self, name: str, arguments: Any, is_certain: bool) -> None:
+        """Emit a call that could not be streamed, because its arguments came before its name or not at all."""
+        if arguments is None and is_certain:
+            arguments = {}
+        if not name or not isinstance(arguments, dict):
+            raise ParseError
+        self._begin_call(name)
+        self._write_arguments(json.dumps(arguments, ensure_ascii=False))
+        self._complete_call(is_canonical=False)
+
+    def parse_arguments(self, name: str, is_certain: bool = True, is_canonical: bool = True) -> Parsing[None]:
+        """Parse the arguments at the cursor, and emit them as a call to `name`.
+
+        A call is canonical if it has so far been written just as the template would write it.
+        """
+        syntax = self._syntax.arguments
+        tool = self._begin_call(name)
 
         def grammars(is_permissive: bool = True) -> list[Grammar]:
-            grammar = arguments_grammar(tool.schema, form, is_permissive)
+            grammar = arguments_grammar(tool.schema, syntax, is_permissive)
             return [grammar] if grammar else []
 
         if self._expect:
-            self._expect(Expectation(self._cursor.at, grammars(is_permissive=False), grammars))
-        if isinstance(form, Bracketed):
-            yield from BracketedArguments(self._cursor, tool, self._write, self._expect).read(form)
+            self._expect(Expectation(self._cursor.position, grammars(is_permissive=False), permissive=grammars))
+        if isinstance(syntax, BracketedSyntax):
+            bracketed = BracketedArgumentParser(self._cursor, tool, self._write_arguments, self._expect)
+            yield from bracketed.parse(syntax)
         else:
-            yield from TaggedArguments(self._cursor, tool, self._write, self._expect).read(form, self._calls, is_marked)
-        self._complete(is_marked and is_canonical)
+            tagged = TaggedArgumentParser(self._cursor, tool, self._write_arguments, self._expect)
+            yield from tagged.parse(syntax, self._syntax.opening, has_opening_marker=is_certain)
+        self._complete_call(is_certain and is_canonical)
+
+    # These emit a call's parts.
+
+    def _begin_call(self, name: str) -> Tool:
+        """Emit the start of a call, and return its tool. An unknown tool takes any arguments."""
+        self.open_call_name = name
+        self._argument_pieces = []
+        self._emit(Part("begin", "", name))
+        return self._tools.get(name) or Tool(Schema({}))
+
+    def _write_arguments(self, text: str) -> None:
+        if text:
+            self._argument_pieces.append(text)
+            self._emit(Part("arguments", text, self.open_call_name))
+
+    def _complete_call(self, is_canonical: bool) -> None:
+        self._emit(Part("call", "".join(self._argument_pieces), self.open_call_name))
+        self.open_call_name = ""
+        self.n_complete_calls += 1
+        # If the rest of its object is malformed, the call must not be read a second time.
+        self.unparsed_start = self._cursor.position
+
+        # Only after a canonical call do we know what must follow: the closing text, or another call.
+        syntax = self._syntax
+        following = []
+        if self._is_strict and is_canonical:
+            following.append(Grammar(f"/{SPACE}{to_regex(syntax.closing.strip())}/"))
+            if syntax.between:
+                following.append(Grammar.of_prefix(SPACE + call_start_regex(syntax, self._tools, syntax.between)))
+        self._expect_one_of(*following)
+
+    # These tell constrained decoding what may come next.
+
+    def _expect_one_of(self, *grammars: Grammar) -> None:
+        """Expect text that matches one of the grammars. With no grammar, lift the constraint."""
+        if self._expect:
+            self._expect(Expectation(self._cursor.position, grammars))
+
+    def _expect_prefix(self, expression: str) -> None:
+        """Expect text that starts with a match of a regular expression."""
+        self._expect_one_of(Grammar.of_prefix(expression))
 
     def _expect_name(self) -> None:
-        """Expect a tool's name, and the mark that tells that it has ended."""
-        head, form = self._calls.head, self._calls.arguments
-        if self._is_strict and atoms(head):
-            return self._expect_prefix(start_of_call(self._calls, self._tools, ""))
-        following = [head] if atoms(head) else [form.opening] if isinstance(form, Bracketed) else [form.first, form.end]
-        marks = either(regex(cut(pattern, 1)[0]) for pattern in following)
-        self._expect_prefix(f"{SPACE}{either(map(escaped, self._tools))}{marks}")
+        """Expect a tool's name, and enough after it to show that the name has ended."""
+        head = self._syntax.head
+        arguments = self._syntax.arguments
+        if self._is_strict and not is_blank(head):
+            self._expect_prefix(call_start_regex(self._syntax, self._tools, ""))
+            return
+        if not is_blank(head):
+            following = [head]
+        elif isinstance(arguments, BracketedSyntax):
+            following = [arguments.opening]
+        else:
+            following = [arguments.before_first, arguments.end]
+        first_lexemes = either(to_regex(split_after(pattern, 1)[0]) for pattern in following)
+        self._expect_prefix(f"{SPACE}{either(map(escaped, self._tools))}{first_lexemes}")
 
-    def _expect_before_arguments(self, name: str, may_close: bool) -> None:
-        """After a field of a call's object, a tool that needs arguments must still get them."""
+    def _expect_quoted_name(self) -> None:
+        names = "|".join(escaped(json.dumps(name)) for name in self._tools)
+        self._expect_prefix(f"{SPACE}({names})")
+
+    def _expect_arguments_field(self, name: str, may_close: bool) -> None:
+        """Keep a call's object from closing while its tool still lacks required arguments."""
         if may_close or name not in self._tools or not self._tools[name].needs_arguments:
-            return self._expect_one_of()
-        key = either(_ARGUMENT_KEYS)
-        usual = Grammar.of_prefix(f'{SPACE},{SPACE}"{key}"{SPACE}:')
-        other_field = Grammar.of_prefix(f"""{SPACE},{SPACE}["']?[A-Za-z_]+["']?{SPACE}:""")
+            self._expect_one_of()
+            return
+        arguments_field = Grammar.of_prefix(f'{SPACE},{SPACE}"{either(_ARGUMENTS_KEYS)}"{SPACE}:')
+        any_field = Grammar.of_prefix(f"""{SPACE},{SPACE}["']?[A-Za-z_]+["']?{SPACE}:""")
         if self._expect:
-            self._expect(Expectation(self._cursor.at, [usual], lambda: [other_field]))
-
-    def _plain(self, is_marked: bool) -> Waiting[None]:
-        cursor, head = self._cursor, self._calls.head
-        if is_marked:
-            self._expect_name()
-        start = yield from cursor.past_space(cursor.at)
-        for name in sorted(self._tools, key=len, reverse=True):
-            if not (yield from cursor.has(name, start)):
-                continue
-            after = yield from cursor.ahead(end := start + len(name))
-            if re.match(r"[\w.-]", after):
-                continue
-            if (past_head := (yield from cursor.past(head, end, name))) is not None:
-                cursor.at = past_head
-                return (yield from self.arguments(name, is_marked))
-        if not is_marked or not (name := (yield from cursor.take_run(_NAME))):
-            raise Malformed
-        yield from cursor.need(head, name)
-        yield from self.arguments(name)
-
-    def _object(self, trigger: Trigger) -> Waiting[None]:
-        """Its fields may come in any order, and with others."""
-        cursor, values, name, early, is_done = self._cursor, Values(self._cursor), "", None, False
-        yield from cursor.take("[")
-        yield from cursor.need("{")
-        is_marked, is_json = trigger.is_marked, (yield from cursor.peek()) == '"'
-        while not (yield from cursor.take("}")) and not (is_done and not (yield from cursor.peek())):
-            key = yield from values.key(":")
-            if key in _ARGUMENT_KEYS and name and not is_done:
-                yield from self.arguments(name, is_marked, is_canonical=is_json)
-                is_done = True
-            elif key == "function" and not name and (yield from cursor.peek()) == "{":
-                yield from self._object(trigger)
-                is_done = True
-            elif key in _NAME_KEYS and not name:
-                if is_marked and is_json and not self._is_strict:
-                    names = "|".join(escaped(json.dumps(each)) for each in self._tools)
-                    self._expect_prefix(f"{SPACE}({names})")
-                name = yield from values.whole()
-                if not isinstance(name, str) or not (
-                    name in self._tools or (is_marked and name and _NAME.fullmatch(name))
-                ):
-                    raise Malformed
-            elif atoms(trigger.pattern) or name or is_done or key in (*_ARGUMENT_KEYS, "type", "id"):
-                value = yield from values.whole()
-                early = value if key in _ARGUMENT_KEYS else early
-            else:
-                raise Malformed
-            if name and not is_done and is_marked and not self._is_strict:
-                self._expect_before_arguments(name, may_close=early is not None)
-            yield from cursor.take(",")
-        if not is_done:
-            if not name or not isinstance(early, dict if not is_marked else dict | None):
-                raise Malformed
-            self._begin(name)
-            self._write(json.dumps(early or {}, ensure_ascii=False))
-            self._complete(is_canonical=False)
+            self._expect(Expectation(self._cursor.position, [arguments_field], permissive=lambda: [any_field]))

@@ -1,4 +1,8 @@
-"""What a reply's parser expects next, for a constraint to enforce."""
+"""The link from the reply's parser to constrained decoding.
+
+The parser reads the reply while it is generated. When it reaches a place whose form is known, such as a tool's
+arguments, it states an `Expectation`. The sampler then masks the tokens that would break it, until the next one.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,34 +13,40 @@ from syclama.grammar.schema import Schema
 
 @dataclass(frozen=True)
 class ToolInput:
-    """A string inside a call, whose own text must keep to a Lark grammar."""
+    """The one string argument of a custom tool. Its text, once unescaped, must match a Lark grammar."""
 
     grammar: str
     closing: str
+    """The quote or tag that ends the string."""
     is_escaped: bool = False
-    padding: str = ""  # It may stand before `closing`, and is no part of the text.
+    """Whether the model writes the string with JSON's escapes."""
+    padding: str = ""
+    """White space that may stand before `closing`, and is not part of the text."""
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """The text from `start` on must keep to one of `grammars`. If there are none, any text will do."""
+    """The reply's text from index `start` on must match one of `grammars`. If there are none, any text will do."""
 
     start: int = 0
     grammars: Sequence[Grammar] = ()
-    # These allow more, but only a model that is sure of a token may turn to them. They are built when it does.
     permissive: Callable[[], Sequence[Grammar]] = tuple
-    # If this is set, it adds to the expectation before it, and does not replace that.
+    """Builds grammars that allow more. They are used only if the model is sure of a token that `grammars` forbid."""
     tool_input: ToolInput | None = None
+    """If this is set, it applies on top of the previous expectation, and does not replace it."""
 
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """What the content of an answer must keep to."""
+    """The format that a request demands of the reply's content, from its JSON schema or its grammar."""
 
     grammar: Grammar
     permissive: Callable[[], Sequence[Grammar]] = tuple
+    """This has the same meaning as in `Expectation`."""
     schema: Schema | None = None
-    may_reason: bool = False  # The model may open its reasoning first, which the grammar does not cover.
+    may_reason: bool = False
+    """Whether the model may reason first. The grammar then covers only what follows the reasoning."""
 
 
+# The parser calls such a function with each new expectation.
 Expect = Callable[[Expectation], None]

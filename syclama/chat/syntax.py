@@ -1,90 +1,132 @@
-"""How a model marks its reasoning and its tool calls. Each text here is a pattern: see patterns.py.
+"""Describes how a model marks its reasoning and its tool calls. `analysis.py` infers this from its chat template.
 
-Calls are `opening` NAME `head` ARGUMENTS, then `between` NAME `head` ARGUMENTS for each further one, then `closing`.
+Each string here is a pattern: fixed text in which white space does not matter, and which may have a slot for the
+tool's name or the call's id (see `patterns.py`).
 """
 
 import json
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from syclama.chat.patterns import NAME, fill_slots
 
 
 @dataclass(frozen=True)
-class Bracketed:
-    """Arguments as JSON has them, or much like it."""
+class BracketedSyntax:
+    """Arguments in brackets, such as `{"city": "Paris"}` or `(city="Paris")`. The defaults describe JSON."""
 
     opening: str = "{"
     assign: str = ":"
     closing: str = "}"
     quotes_keys: bool = True
-    quote: str = ""  # a mark that stands at both ends of a string, in which nothing is then escaped
+    raw_quote: str = ""
+    """A marker at both ends of a string, such as Gemma's <|"|>. Nothing is escaped inside it."""
 
 
 @dataclass(frozen=True)
-class Tagged:
-    """`first` KEY `assign` VALUE `close`, then `next` KEY and so on, and then `end`. A string is written as it is."""
+class TaggedSyntax:
+    """Arguments between tags, such as `<parameter=city>Paris</parameter>`. A string has no quotes and no escapes.
 
-    first: str
+    The layout is `before_first` KEY `assign` VALUE `after_value`, then `before_next` KEY and so on, and then `end`.
+    """
+
+    before_first: str
     assign: str
-    close: str
-    next: str
+    after_value: str
+    before_next: str
     end: str
-    padding: tuple[str, str]  # white space around a value, which is no part of it
-    string_assign: str  # what `assign` is exactly, if it tells a string from other values
-    has_cdata: bool  # a string may stand in XML's CDATA
+    padding: tuple[str, str]
+    """The white space before and after a value that is not part of it."""
+    string_assign: str
+    """If `assign` states the value's type, as in `string="true">`, this is its text for a string. If not, it is ""."""
+    has_cdata: bool
+    """Whether a string may be wrapped in XML's CDATA."""
 
 
-@dataclass(frozen=True)
-class Calls:
+class ObjectDelimiters(NamedTuple):
+    """The text around calls that are whole JSON objects, such as `{"name": "weather", "arguments": {...}}`."""
+
     opening: str
-    head: str
-    arguments: Bracketed | Tagged
     between: str | None
     closing: str
-    # If a call is one JSON object with its name in it: what comes before the first, between two, and after the last.
-    around_objects: tuple[str, str | None, str] | None = None
 
-    def written(self, calls: list[tuple[str, Any]]) -> str:
-        """Of a syntax whose arguments are JSON."""
-        starts = (self.between or self.opening if n else self.opening for n in range(len(calls)))
-        pieces = (
-            fill_slots(start + NAME + self.head, name, n) + json.dumps(arguments, ensure_ascii=False)
-            for n, (start, (name, arguments)) in enumerate(zip(starts, calls, strict=True))
-        )
-        return "".join(pieces) + self.closing
+
+@dataclass(frozen=True)
+class CallSyntax:
+    """The layout is `opening` NAME `head` ARGUMENTS, then `between` NAME `head` ARGUMENTS and so on, and `closing`."""
+
+    opening: str
+    head: str
+    arguments: BracketedSyntax | TaggedSyntax
+    between: str | None
+    """This is None if the template renders only one call in a message."""
+    closing: str
+    around_objects: ObjectDelimiters | None = None
+    """This is set if each call is a JSON object. It is then parsed as JSON, so its fields may come in any order."""
+
+    def render(self, calls: list[tuple[str, Any]]) -> str:
+        """Write calls, given as (name, arguments), in this syntax. Its arguments must be JSON."""
+        text = ""
+        for index, (name, arguments) in enumerate(calls):
+            before_name = self.between if index > 0 and self.between else self.opening
+            text += fill_slots(before_name + NAME + self.head, name, index)
+            text += json.dumps(arguments, ensure_ascii=False)
+        return text + self.closing
 
 
 @dataclass(frozen=True)
 class ReplySyntax:
-    calls: Calls
+    """The syntax of a whole reply: reasoning, then content, then tool calls."""
+
+    calls: CallSyntax
     thinking: tuple[str, str] = ("<think>", "</think>")
+    """The patterns before and after the reasoning."""
     around_content: tuple[str, str] = ("", "")
-    is_generic: bool = False  # the template knows nothing of its calls
-    has_headers: bool = False  # a reply is several messages, each of which says what it is
+    """The patterns before and after the content."""
+    is_generic: bool = False
+    """Whether the template has no syntax for calls, so that we teach the model `GENERIC_CALLS` in the prompt."""
+    has_headers: bool = False
+    """Whether a reply is several messages, each with a header that says what it is, as in gpt-oss's Harmony."""
 
     @cached_property
     def text(self) -> str:
-        """All of its patterns, to look for a vocabulary's tokens in."""
+        """All patterns joined together, in which to look for the special tokens that the parser must see."""
+        text = _join_strings(astuple(self))
+        if self.has_headers:
+            text += " <|start|> <|channel|> <|constrain|> <|message|> <|end|>"
+        return text
 
-        def flat(value: Any) -> str:
-            return " ".join(map(flat, value)) if isinstance(value, tuple) else value if isinstance(value, str) else ""
-
-        return flat(astuple(self)) + " <|start|> <|channel|> <|constrain|> <|message|> <|end|>" * self.has_headers
-
-    def generic(self) -> "ReplySyntax":
+    def with_generic_calls(self) -> "ReplySyntax":
         return replace(self, calls=GENERIC_CALLS, is_generic=True)
 
 
-GENERIC_CALLS = Calls(
-    '<tool_call>[{"name": "', '", "arguments": ', Bracketed(), '}, {"name": "', "}]</tool_call>",
-    ("<tool_call>", "", "</tool_call>"),
-)  # fmt: skip
-# gpt-oss writes its headers in another order than its template does, so they cannot be learned.
+def _join_strings(value: Any) -> str:
+    """Join all strings in nested tuples with spaces."""
+    if isinstance(value, tuple):
+        return " ".join(map(_join_strings, value))
+    return value if isinstance(value, str) else ""
+
+
+GENERIC_CALLS = CallSyntax(
+    opening='<tool_call>[{"name": "',
+    head='", "arguments": ',
+    arguments=BracketedSyntax(),
+    between='}, {"name": "',
+    closing="}]</tool_call>",
+    around_objects=ObjectDelimiters("<tool_call>", "", "</tool_call>"),
+)
+
+# gpt-oss writes the fields of a header in another order than its template does, so its syntax cannot be inferred.
 HARMONY = ReplySyntax(
-    Calls("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", Bracketed(), None, ""),
-    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
-    ("<|channel|>final<|message|>", ""),
+    calls=CallSyntax(
+        opening="<|channel|>commentary to=functions.",
+        head=" <|constrain|>json<|message|>",
+        arguments=BracketedSyntax(),
+        between=None,
+        closing="",
+    ),
+    thinking=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    around_content=("<|channel|>final<|message|>", ""),
     has_headers=True,
 )

@@ -1,65 +1,94 @@
-"""A model's chat template, run in Jinja's sandbox as `transformers` runs it."""
+"""Renders messages into a prompt with the model's chat template, and tokenizes that prompt.
+
+A message may quote a special token, such as <|im_end|>. That must stay plain text, or a user could forge a turn. So
+before rendering, a guard character is inserted into each such quotation. The tokenizer then does not recognize the
+token, and drops the guard afterwards. The special tokens that the template itself writes have no guard.
+"""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from itertools import pairwise
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from gguf_io import GGUFFile
 from sycl_backend import Error
-from syclama.chat.habits import Habits
-from syclama.chat.learning import Message
-from syclama.chat.reply import ReplyStart, start_after
+from syclama.chat.capabilities import TemplateCapabilities
+from syclama.chat.jinja import compile_template
+from syclama.chat.message import Message
+from syclama.chat.polyfills import apply_polyfills
+from syclama.chat.reply import ReplyStart, find_reply_start
 from syclama.files import file_errors
 from syclama.tokenizer import Tokenizer
 from syclama.tokenizer.tokenizer import longest_match_regex
 
-_GUARDS = [*map(chr, range(0xFDD0, 0xFDF0))]  # Unicode sets these aside for a program's own use
-_STRETCH, _LONGEST_MARKER = 1 << 16, 1 << 10
-_FOR_TRAINING = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+# Unicode sets these noncharacters aside for a program's own use.
+_GUARDS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
+# A long text is searched in chunks, because one search holds the GIL and would keep other threads waiting.
+_CHUNK_CHARACTERS = 1 << 16
+_MAX_TOKEN_CHARACTERS = 1 << 10
+_MAX_ERROR_CHARACTERS = 300
 
 
 class RenderedPrompt(NamedTuple):
+    """The text of a prompt, before it is tokenized."""
+
     text: str
-    guard: str  # stands inside each marker that came from a message, and so is only text
+    guard: str
+    """The character in `text` that keeps the special tokens quoted by messages from being recognized."""
     start: ReplyStart = "open"
+    """Whether the prompt ends at the very start of the reply, inside its reasoning, or inside its content."""
 
 
 class ChatTemplateError(Error):
-    """Its `detail` may quote the messages."""
+    """The template raised an error on the messages. `detail` is the part of the text that may quote them, if any."""
 
-    def __init__(self, detail: str, is_its_own: bool) -> None:
-        super().__init__(f"the chat template refused the messages: {detail}")
-        self.detail = "" if is_its_own else detail
+    def __init__(self, reason: str, may_quote_messages: bool) -> None:
+        super().__init__(f"the chat template refused the messages: {reason}")
+        self.detail = reason if may_quote_messages else ""
 
 
 class ChatTemplate:
+    """A model's chat template, and the `syntax` of reasoning and tool calls that was inferred from it."""
+
     @file_errors()
     def __init__(self, file: GGUFFile, tokenizer: Tokenizer, source: str | None = None) -> None:
-        source = file.get("tokenizer.chat_template", str, "") if source is None else source
+        """Compile and probe the Jinja in `source`, which by default is the file's own template."""
+        if source is None:
+            source = file.get("tokenizer.chat_template", str, "")
         if not source:
             raise Error(f"{file.path} has no chat template; give one with --chat-template-file")
-        self._tokenizer, self.source, template = tokenizer, source, _compile(source)
-        ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-        names = {name: "" if token is None else tokenizer.piece(token).decode() for name, token in ids.items()}
-        ends = [text for token in tokenizer.end_ids if (text := tokenizer.piece(token).decode(errors="replace"))]
-        self._habits = Habits(lambda variables, **given: template.render(variables | names | given), source, ends)
-        self.syntax, markers = self._habits.syntax, tokenizer.special_tokens()
-        self.visible_tokens = frozenset(
-            text for text in markers if text in self.syntax.text and text.strip()
-        )  # to the parser
+        self.source = source
+        self._tokenizer = tokenizer
+
+        template = compile_template(source)
+        token_variables = {
+            "bos_token": "" if tokenizer.bos_id is None else tokenizer.piece(tokenizer.bos_id).decode(),
+            "eos_token": "" if tokenizer.eos_id is None else tokenizer.piece(tokenizer.eos_id).decode(),
+        }
+        end_pieces = [tokenizer.piece(token) for token in tokenizer.end_ids]
+        end_texts = [piece.decode(errors="replace") for piece in end_pieces if piece]
+        self._capabilities = TemplateCapabilities(
+            lambda variables: template.render(variables | token_variables), source, end_texts
+        )
+        self.syntax = self._capabilities.syntax
+
+        special_tokens = tokenizer.special_tokens()
+        # Generated text hides control tokens, but the reply's parser must see those that the syntax uses.
+        self.visible_tokens = frozenset(text for text in special_tokens if text in self.syntax.text and text.strip())
+
+        # Guard every control token, and every other special token that is a marker in this template.
+        template_text = source + self.syntax.text
         guarded = [
             text
-            for text, control in markers.items()
-            if control or (text[0] in "<[" and text in source + self.syntax.text)
+            for text, is_control in special_tokens.items()
+            if is_control or (text[0] in "<[" and text in template_text)
         ]
-        # Templates look for the marks of reasoning in what the model said earlier.
-        spoken = [text for text in guarded if text not in self.syntax.thinking or self.syntax.has_headers]
-        self._markers, self._spoken_markers = (
-            re.compile(f"(?={longest_match_regex(m)})(.)", re.S) for m in (guarded, spoken)
-        )
+        self._guarded_tokens = _token_starts_regex(guarded)
+        # Templates look for the markers of reasoning in what the model said earlier, so those must stay intact.
+        if not self.syntax.has_headers:
+            guarded = [text for text in guarded if text not in self.syntax.thinking]
+        self._guarded_tokens_of_assistant = _token_starts_regex(guarded)
 
     def render(
         self,
@@ -68,92 +97,113 @@ class ChatTemplate:
         options: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> RenderedPrompt:
-        """The prompt for the assistant's next turn, or for the rest of its last message if that calls nothing.
+        """Return the prompt for the assistant's next turn.
 
-        `options` are further variables, such as enable_thinking. Without `add_generation_prompt`, the prompt ends
-        where the template ends the last message, whoever wrote that.
+        If the last message is the assistant's and calls no tool, the prompt continues that message instead. Without
+        `add_generation_prompt`, it ends where the template ends the last message, whoever wrote that. `options` are
+        further variables for the template, such as `enable_thinking`.
         """
-        try:
-            given = json.dumps([messages, tools, options], ensure_ascii=False)
-        except (TypeError, ValueError) as error:
-            raise Error(f"messages and tools may hold only what JSON can: {error}") from None
-        if (guard := next((each for each in _GUARDS if each not in given), None)) is None:
-            raise Error("the messages hold all of the noncharacters U+FDD0 to U+FDEF; remove one")
-        safe = [
-            _guarded(message, self._spoken_markers if message["role"] == "assistant" else self._markers, guard)
-            for message in messages
-        ]
-        is_begun = len(safe) > 1 and safe[-1]["role"] == "assistant" and not safe[-1].get("tool_calls")
-        begun = safe.pop() if is_begun and add_generation_prompt else {}
-        tools, variables = _guarded([tools or None, dict(options or {})], self._markers, guard)
-        try:
-            text = self._habits.render(safe, tools, variables, add_generation_prompt)
-        except Exception as error:  # a template is a program, and may fail in any way
-            detail = str(error).replace(guard, "")[:300]
-            raise ChatTemplateError(detail, detail in self.source) from None
-        prompt = RenderedPrompt(text, guard, start_after(self.syntax, text))
-        return self._continued(prompt, begun.get("reasoning_content") or "", begun.get("content") or "")
+        guard = _choose_guard([messages, tools, options])
+        guarded_messages = [self._guard_message(message, guard) for message in messages]
+        tools = _insert_guards(tools or None, self._guarded_tokens, guard)
+        variables = _insert_guards(dict(options or {}), self._guarded_tokens, guard)
 
-    def _continued(self, prompt: RenderedPrompt, reasoning: str, content: str) -> RenderedPrompt:
-        (opening, closing), text, is_open = self.syntax.thinking, prompt.text, prompt.start == "reasoning"
-        if is_open and content.lstrip().startswith(opening):
-            content = content.lstrip().removeprefix(opening).lstrip()
-            reasoning, closed, content = content.partition(closing)
-            content = content.lstrip() if closed else ""
+        continued: Message = {}
+        if add_generation_prompt and len(messages) > 1 and _is_assistant_text(messages[-1]):
+            continued = guarded_messages.pop()
+
+        try:
+            renderable = apply_polyfills(self._capabilities, guarded_messages, tools)
+            # With the generic syntax, a polyfill has described the tools, and the template must not do so again.
+            template_tools = None if self.syntax.is_generic else tools
+            text = self._capabilities.render(renderable, template_tools, add_generation_prompt, variables)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            reason = str(error).replace(guard, "")[:_MAX_ERROR_CHARACTERS]
+            raise ChatTemplateError(reason, may_quote_messages=reason not in self.source) from None
+
+        prompt = RenderedPrompt(text, guard, find_reply_start(self.syntax, text))
+        return self._continue(prompt, continued.get("reasoning_content") or "", continued.get("content") or "")
+
+    def _guard_message(self, message: Message, guard: str) -> Message:
+        is_assistant = message["role"] == "assistant"
+        tokens = self._guarded_tokens_of_assistant if is_assistant else self._guarded_tokens
+        return _insert_guards(message, tokens, guard)
+
+    def _continue(self, prompt: RenderedPrompt, reasoning: str, content: str) -> RenderedPrompt:
+        """Append the reasoning and the content with which the assistant's reply must start."""
+        opening, closing = self.syntax.thinking
+        text = prompt.text
+        is_in_reasoning = prompt.start == "reasoning"
+        if is_in_reasoning and content.lstrip().startswith(opening):
+            # The content opens the reasoning, which the template has done already.
+            after_opening = content.lstrip().removeprefix(opening).lstrip()
+            reasoning, _, content = after_opening.partition(closing)
+            content = content.lstrip()
+
         if reasoning:
-            text, is_open = text + opening * (not is_open) + reasoning, True
+            if not is_in_reasoning:
+                text += opening
+            text += reasoning
+            is_in_reasoning = True
         if not content:
-            return prompt._replace(text=text, start="reasoning" if is_open else prompt.start)
-        text += self.end_of_reasoning * is_open + self.syntax.around_content[0].lstrip("\n")
-        return RenderedPrompt(text + content, prompt.guard, "content")
+            return RenderedPrompt(text, prompt.guard, "reasoning" if is_in_reasoning else prompt.start)
+
+        if is_in_reasoning:
+            text += self.end_of_reasoning
+        before_content, _ = self.syntax.around_content
+        return RenderedPrompt(text + before_content.lstrip("\n") + content, prompt.guard, "content")
 
     @property
     def end_of_reasoning(self) -> str:
-        closing = self.syntax.thinking[1]
+        """The text that closes the reasoning, with the line breaks that models put around a tag like </think>."""
+        _, closing = self.syntax.thinking
         return f"\n{closing}\n\n" if closing.startswith("</") else closing
 
     def tokenize(self, prompt: RenderedPrompt) -> list[int]:
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(prompt.text, special=True, guard=prompt.guard)
-        return tokens[1:] if tokenizer.add_bos and tokens[1:2] == [tokenizer.bos_id] else tokens
+        # Many templates write BOS themselves, and the tokenizer has then added a second one.
+        has_double_bos = tokenizer.add_bos and tokens[1:2] == [tokenizer.bos_id]
+        return tokens[1:] if has_double_bos else tokens
 
 
-def _guarded(value: Any, markers: re.Pattern[str], guard: str) -> Any:
-    if isinstance(value, str):
-        pieces = []
-        for first in range(0, len(value), _STRETCH):  # one long search would keep other threads waiting
-            found = markers.finditer(value, first, first + _STRETCH + _LONGEST_MARKER)
-            cuts = [first, *(match.end() for match in found if match.start() < first + _STRETCH), first + _STRETCH]
-            pieces.append(guard.join(value[start:end] for start, end in pairwise(cuts)))
-        return "".join(pieces)
-    if isinstance(value, dict):
-        return {_guarded(key, markers, guard): _guarded(item, markers, guard) for key, item in value.items()}
-    return [_guarded(item, markers, guard) for item in value] if isinstance(value, list) else value
+def _is_assistant_text(message: Message) -> bool:
+    return message["role"] == "assistant" and not message.get("tool_calls")
 
 
-def _raise(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _compile(source: str) -> Any:
-    # Jinja is slow to import, and a run with no template starts without it.
-    from jinja2 import TemplateError
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Sandbox(ImmutableSandboxedEnvironment):
-        def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-            # Some templates build lists of their own. The messages that they could reach are copies.
-            return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
-
-    jinja = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    # Jinja's own filter escapes for HTML.
-    jinja.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, "default": list, **options}
-    )
-    jinja.globals |= {"raise_exception": _raise, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+def _choose_guard(template_input: Any) -> str:
+    """Return a guard character that occurs nowhere in the input."""
     try:
-        return jinja.from_string(
-            _FOR_TRAINING.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
-        )
-    except (TemplateError, RecursionError) as error:
-        raise Error(f"the chat template is not valid Jinja: {error}") from None
+        text = json.dumps(template_input, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise Error(f"messages and tools may hold only what JSON can: {error}") from None
+    for guard in _GUARDS:
+        if guard not in text:
+            return guard
+    raise Error("the messages hold all of the noncharacters U+FDD0 to U+FDEF; remove one")
+
+
+def _token_starts_regex(token_texts: list[str]) -> re.Pattern[str]:
+    """Return a pattern that matches the first character of each of these tokens, even where they overlap."""
+    return re.compile(f"(?={longest_match_regex(token_texts)})(.)", re.S)
+
+
+def _insert_guards(value: Any, token_starts: re.Pattern[str], guard: str) -> Any:
+    """Return a copy of a JSON value, with `guard` after the first character of each token in any of its strings."""
+    if isinstance(value, list):
+        return [_insert_guards(item, token_starts, guard) for item in value]
+    if isinstance(value, dict):
+        return {
+            _insert_guards(key, token_starts, guard): _insert_guards(item, token_starts, guard)
+            for key, item in value.items()
+        }
+    if not isinstance(value, str):
+        return value
+    chunks = []
+    for start in range(0, len(value), _CHUNK_CHARACTERS):
+        end = start + _CHUNK_CHARACTERS
+        # A token that starts in this chunk may end in the next one.
+        matches = token_starts.finditer(value, start, end + _MAX_TOKEN_CHARACTERS)
+        cuts = [start, *(match.end() for match in matches if match.start() < end), end]
+        chunks.append(guard.join(value[left:right] for left, right in pairwise(cuts)))
+    return "".join(chunks)
