@@ -1,4 +1,4 @@
-"""Models and oracles that the whole test session shares."""
+"""Settings and fixtures for all tests: the kernel compiler, test models, and the external programs to compare with."""
 
 import functools
 import gc
@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # Two workers share the cores, and the oracles' threads would spin against each other.
+    # Two workers share the cores, so the threads of PyTorch and BLAS would spin against each other.
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ.setdefault(name, "1")
     os.environ.setdefault("SYCLAMA_ARC_DRIVER", str(host_os.cache_folder() / "arc-driver"))
@@ -32,18 +32,19 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    # Every full collection would walk the million objects that PyTorch and transformers import.
+    # Otherwise every full garbage collection would walk the million objects that PyTorch and transformers import.
     gc.freeze()
 
 
 @pytest.fixture(scope="session")
 def kernel_folder(pytestconfig):
+    """The folder of compiled kernels, which is kept between test runs."""
     return pytestconfig.cache.mkdir("kernels")
 
 
 @pytest.fixture
 def optimized(kernel_folder):
-    """Kernels are built as they are for users."""
+    """Build kernels with full optimization during this test, as they are built for users."""
     usual = default_backend()
     use_backend(Backend(Compiler(kernel_folder)))
     yield
@@ -52,17 +53,17 @@ def optimized(kernel_folder):
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    """SmolLM2-135M-Instruct as Hugging Face publishes it."""
+    """The folder of SmolLM2-135M-Instruct, as Hugging Face publishes it."""
     from huggingface_hub import hf_hub_download
 
-    # By name, since not every mirror of the hub lists a repository's files.
+    # The files are fetched by name, because not every mirror of the hub lists a repository's files.
     paths = [hf_hub_download(SMOLLM, name) for name in SMOLLM_FILES]
     return Path(paths[0]).parent
 
 
 @pytest.fixture(scope="session")
 def smollm_gguf(smollm_folder, tmp_path_factory):
-    """A function from an output type to SmolLM2 converted to it."""
+    """`smollm_gguf(outtype)` returns the path of SmolLM2, converted to that type."""
     folder = tmp_path_factory.mktemp("smollm")
 
     @functools.cache
@@ -78,7 +79,7 @@ def smollm_gguf(smollm_folder, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def program():
-    """A function from the name of a program to its path. Without it a test is skipped, or fails in CI."""
+    """`program(name)` returns a program's path. If it is missing, the test is skipped, or fails in CI."""
 
     def find(name):
         if path := shutil.which(name):
@@ -91,25 +92,29 @@ def program():
 
 @pytest.fixture(scope="session")
 def llama_cpp(program):
+    """This is `program`, under the name that tests use to find llama.cpp's tools."""
     return program
 
 
 @pytest.fixture(autouse=True)
-def no_remembered_trials(monkeypatch, tmp_path):
+def empty_cache_folder(monkeypatch, tmp_path):
+    """Give each test its own cache folder, so that it sees no tuning results from other tests or from the user."""
     monkeypatch.setattr("host_os.cache_folder", lambda: tmp_path)
 
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """A function from a name in `FAMILIES` to that small model: its GGUF file in f32, and its `transformers` twin."""
+    """`family(name)` returns a small random model from `FAMILIES`: its f32 GGUF file and its `transformers` model."""
     root = tmp_path_factory.mktemp("families")
 
     @functools.cache
     def make(name):
-        folder = root / name.replace("phi3", "phi")  # llama.cpp expects Phi 3's own tokens of a model of that name
-        model = save_family(folder, name)
-        gguf_io.convert(folder, root / f"{name}.gguf", "f32")
-        return root / f"{name}.gguf", model
+        # The folder's name becomes the model's, and llama.cpp expects Phi 3's special tokens in a model named "phi3".
+        folder = root / name.replace("phi3", "phi")
+        reference = save_family(folder, name)
+        path = root / f"{name}.gguf"
+        gguf_io.convert(folder, path, "f32")
+        return path, reference
 
     yield make
     shutil.rmtree(root, ignore_errors=True)
@@ -117,13 +122,13 @@ def family(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
-    """A function from `LlamaConfig` overrides to a small random model: its GGUF file and its `transformers` twin."""
+    """`tiny_llama(outtype, **config)` returns a small random Llama: its GGUF file and its `transformers` model."""
 
     def make(outtype="f32", **overrides):
         folder = tmp_path_factory.mktemp("tiny-llama")
-        model = save_tiny_llama(folder, **overrides)
+        reference = save_tiny_llama(folder, **overrides)
         path = folder / f"tiny-{outtype}.gguf"
         gguf_io.convert(folder, path, outtype)
-        return path, model
+        return path, reference
 
     return make

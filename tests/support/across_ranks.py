@@ -1,4 +1,8 @@
-"""Rank 0 of a real group, as a program: it runs each model of a JSON list in pieces, and saves the logits."""
+"""A program that runs models across several real processes (ranks), and saves their logits.
+
+It is rank 0, and starts the other ranks itself. Its argument is the JSON of `[n_ranks, tokens, cases]`, where each case
+is `[model file, split mode, cache type, attention path, output file]`.
+"""
 
 import json
 import sys
@@ -13,20 +17,22 @@ from syclama.placement import Placement
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.settings import ContextSettings
 
-# One token leaves a rank with no key. Then a prompt, a short batch, and decode.
+# The tokens are cut into batches here. The first batch has one token, which leaves some rank with no key. Later batches
+# cover prefill, a short batch and decode.
 CUTS = [1, 2, 290, 295, 296, 297]
-N_EXACT = 70
+N_EXACT = 70  # This many recent positions of a quantized cache stay in FP16.
 
 
 def logits_in_pieces(context, tokens):
+    """Return the logits of all tokens, evaluated in several batches, in a context that has been used before."""
     context.eval(tokens[:9])
     context.truncate(0)
     return np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(tokens, CUTS)])
 
 
 if __name__ == "__main__":
-    size, tokens, cases = json.loads(sys.argv[1])
-    devices = Devices(Placement(("cpu",), split="tensor", n_ranks=size))
+    n_ranks, tokens, cases = json.loads(sys.argv[1])
+    devices = Devices(Placement(("cpu",), split="tensor", n_ranks=n_ranks))
     for path, split, cache, attn, output in cases:
         devices.placement = replace(devices.placement, split=split)
         network = devices.describe(gguf_io.read(path))

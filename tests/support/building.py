@@ -1,36 +1,42 @@
-"""Compilers for tests."""
+"""Kernel compilers for tests: one that compiles faster, and one that injects faults."""
 
 import copy
 import re
 
 from sycl_backend.compiler import Compiler
 
-# Unoptimized, sub-groups are emulated, and these would then run for longer than they take to optimize.
+# Without optimization, sub-groups are emulated slowly. These kernels would lose more time in running than they save.
 _LONG_RUNNING = {"attention_tiled_gpu", "attention_plain"}
 
 
 class QuickCompiler(Compiler):
-    """Builds the gpu family for the CPU quickly. Optimizing a kernel takes up to 30 times as long as the rest."""
+    """Skips optimization for GPU kernels that run on the CPU. Optimizing takes up to 30 times as long as the rest."""
 
     def source(self, facts, kernels, divides_exactly):
         source = super().source(facts, kernels, divides_exactly)
-        quick = (facts.hardware.kind, facts.hardware.family) == ("cpu", "gpu") and kernels[0].name not in _LONG_RUNNING
-        return source._replace(options=source.options + " -cl-opt-disable" * quick)
+        gpu_kernel_on_cpu = facts.hardware.kind == "cpu" and facts.hardware.family == "gpu"
+        if gpu_kernel_on_cpu and kernels[0].name not in _LONG_RUNNING:
+            return source._replace(options=source.options + " -cl-opt-disable")
+        return source
 
 
 class FaultInjectingCompiler(QuickCompiler):
-    """`faults` maps a regular expression for a kernel's text to a statement that such a kernel starts with."""
+    """Breaks chosen kernels, to show that a test notices.
+
+    `faults` maps a regular expression to a statement. If a kernel's source matches the expression, the statement is
+    inserted at the start of its body.
+    """
 
     def __init__(self, folder, faults):
         super().__init__(folder)
         self.faults = faults
 
     def source(self, facts, kernels, divides_exactly):
-        return super().source(facts, [self._planted(kernel) for kernel in kernels], divides_exactly)
+        return super().source(facts, [self._with_faults(kernel) for kernel in kernels], divides_exactly)
 
-    def _planted(self, kernel):
-        planted = copy.copy(kernel)
+    def _with_faults(self, kernel):
+        faulty = copy.copy(kernel)
         for pattern, statement in self.faults.items():
             if re.search(pattern, kernel.text, re.DOTALL):
-                planted.text = re.sub(rf"(void {kernel.name}\([^)]*\) \{{)", rf"\1 {statement}", planted.text)
-        return planted
+                faulty.text = re.sub(rf"(void {kernel.name}\([^)]*\) \{{)", rf"\1 {statement}", faulty.text)
+        return faulty

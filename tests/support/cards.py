@@ -1,4 +1,7 @@
-"""Dry runs: Intel's GPU driver presents a card that is not there, compiles for it, and executes nothing."""
+"""Dry runs, in which Intel's GPU driver simulates a card. It compiles and checks launches, but executes nothing.
+
+The driver reads its debug settings from the environment when it loads, so each dry run is a new process.
+"""
 
 import inspect
 import json
@@ -14,7 +17,7 @@ from bench.driver import find_driver
 from sycl_backend import Error
 
 ROOT = Path(__file__).resolve().parents[2]
-# The driver's name for each chip, and its slices x sub-slices x vector engines.
+# Each card has the driver's name for its chip, and its slices x sub-slices x vector engines.
 CHIPS = {
     "a770": ("acm-g10", "8x4x16"),
     "b580": ("bmg-g21", "5x4x8"),
@@ -26,6 +29,7 @@ CHIPS = {
     "a770-debian-12": ("dg2", "8x4x16"),
 }
 _SYSTEM_DRIVER = Path("/etc/OpenCL/vendors/intel.icd")
+# This program calls a function by name, and writes its result to a file as JSON.
 _CALL = """
 import importlib, json, pathlib, sys
 module, name, arguments, out = sys.argv[1:]
@@ -33,47 +37,73 @@ pathlib.Path(out).write_text(json.dumps(getattr(importlib.import_module(module),
 """
 
 
-def _without(what):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(str(what))
+def _skip_or_fail(reason):
+    """Skip the test because a driver is missing. In CI, where the drivers must be present, fail it."""
+    stop = pytest.fail if os.environ.get("CI") else pytest.skip
+    stop(str(reason))
+
+
+def require_driver():
+    """Return Intel's current driver, or skip the test if it has not been unpacked."""
+    try:
+        return find_driver()
+    except Error as error:
+        _skip_or_fail(error)
 
 
 def dry_run_command(card):
-    """The command that starts Python, and its environment."""
-    family, engines = CHIPS[card]
-    settings = {"NEOReadDebugKeys": "1", "ProductFamilyOverride": family, "HardwareInfoOverride": engines}
-    settings |= {"AUBDumpCaptureFileName": os.devnull, "SYCLAMA_TUNE": "off", "PYTHONPATH": str(ROOT)}
-    environment = {name: value for name, value in os.environ.items() if name != "SYCLAMA_KERNELS"} | settings
-    # Receiver 5 discards the commands, and 1 writes them to the capture file. 2 and 4 would call a simulator.
+    """Return the command and the environment that start Python with a simulated card."""
+    chip, engines = CHIPS[card]
+    environment = {name: value for name, value in os.environ.items() if name != "SYCLAMA_KERNELS"}
+    environment |= {
+        "NEOReadDebugKeys": "1",
+        "ProductFamilyOverride": chip,
+        "HardwareInfoOverride": engines,
+        "AUBDumpCaptureFileName": os.devnull,
+        "SYCLAMA_TUNE": "off",
+        "PYTHONPATH": str(ROOT),
+    }
+    # Command stream receiver 5 discards the commands, and 1 writes them to the capture file. Receivers 2 and 4 would
+    # connect to a simulator.
     if card == "a770-debian-12":
         if not _SYSTEM_DRIVER.exists():
-            _without("the intel-opencl-icd package is not installed")
-        # Without a revision it presents the chip's first stepping, whose work-groups are half as large as a card's.
+            _skip_or_fail("the intel-opencl-icd package is not installed")
+        # Without a revision, the driver takes the chip's first stepping, whose work-groups are half the real size.
         environment |= {"SetCommandStreamReceiver": "1", "ForceDeviceId": "56a0", "OverrideRevision": "8"}
         return [sys.executable], environment
-    try:
-        driver = find_driver()
-    except Error as error:
-        _without(error)
-    environment |= {"OCL_ICD_VENDORS": str(driver.vendors), "SetCommandStreamReceiver": "5", "UseAubStream": "0"}
-    environment |= {"EnableTimestampWaitForQueues": "0", "EnableTimestampWaitForEvents": "0"}
-    environment |= {"CreateMultipleRootDevices": "2"} if card == "two-b580" else {}
+
+    driver = require_driver()
+    environment |= {
+        "OCL_ICD_VENDORS": str(driver.vendors),
+        "SetCommandStreamReceiver": "5",
+        "UseAubStream": "0",
+        "EnableTimestampWaitForQueues": "0",
+        "EnableTimestampWaitForEvents": "0",
+    }
+    if card == "two-b580":
+        environment["CreateMultipleRootDevices"] = "2"
     return [*driver.loader_command(Path(sys.prefix, "lib")), sys.executable], environment
 
 
 def dry_python(card, *arguments, **variables):
-    """The finished process of `python ARGUMENTS`, which must succeed."""
+    """Run `python ARGUMENTS` with a simulated card and extra environment `variables`. It must succeed."""
     python, environment = dry_run_command(card)
+    command = [*python, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
-        command, environment = [*python, *map(str, arguments)], environment | variables
-        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=1800)
+        result = subprocess.run(
+            command, cwd=folder, env=environment | variables, capture_output=True, text=True, timeout=1800
+        )
     assert result.returncode == 0, f"exit {result.returncode}: {result.stderr[-3000:]}"
     return result
 
 
 def dry_call(card, function, *arguments, **variables):
-    """What a module's `function` returns on `card`, and the process's standard output. Values travel as JSON."""
+    """Call a module-level function with a simulated card. Return its result and the process's standard output.
+
+    The arguments and the result are passed as JSON.
+    """
     module = ".".join(Path(inspect.getfile(function)).relative_to(ROOT).with_suffix("").parts)
+    encoded_arguments = json.dumps(arguments, default=str)
     with tempfile.NamedTemporaryFile("r") as out:
-        given = json.dumps(arguments, default=str)
-        printed = dry_python(card, "-c", _CALL, module, function.__name__, given, out.name, **variables).stdout
-        return json.load(out), printed
+        process = dry_python(card, "-c", _CALL, module, function.__name__, encoded_arguments, out.name, **variables)
+        return json.load(out), process.stdout

@@ -1,4 +1,4 @@
-"""Values of the request types that the `openai` and `anthropic` packages declare."""
+"""Generates example requests from the type annotations in the `openai` and `anthropic` client packages."""
 
 import os
 import types
@@ -14,7 +14,7 @@ _MOST_LITERALS = 8
 
 
 def _members(kind):
-    """Returns the members of a union, or else the one type, with no wrapper around any."""
+    """Return the members of a union, or else the one type, without wrappers such as `Required`."""
     if isinstance(kind, te.TypeAliasType):
         return _members(kind.__value__)
     origin = te.get_origin(kind)
@@ -22,7 +22,7 @@ def _members(kind):
         return _members(te.get_args(kind)[0])
     if origin in (typing.Union, types.UnionType):
         return [member for each in te.get_args(kind) for member in _members(each)]
-    # A pydantic model stands for an answer that is passed back, and has a TypedDict of the same shape beside it.
+    # A pydantic model is a response that the client may send back. The union also has a TypedDict of the same shape.
     is_answer = origin is None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
     return [] if kind is type(None) or is_answer else [kind]
 
@@ -37,7 +37,7 @@ def _is_required(hint):
 
 
 def variants(kind, depth) -> Iterator[tuple[str, object]]:
-    """Yields labelled values: one for each member of a union, and one for each field of an object, down to `depth`.
+    """Yield labelled values: one for each member of a union, and one for each field of an object, down to `depth`.
 
     An object has its required fields, and at most one other. A label reads like `tools[function].strict`.
     """
@@ -56,20 +56,23 @@ def variants(kind, depth) -> Iterator[tuple[str, object]]:
 
 
 def _objects(kind, depth):
+    """Yield a TypedDict with only its required fields, and then with each variant of each field."""
     fields = _fields(kind)
-    least = {name: next(variants(hint, 0))[1] for name, hint in fields.items() if name == "type" or _is_required(hint)}
-    tag = least.get("role") if least.get("type", "message") == "message" else least["type"]
+    minimal = {
+        name: next(variants(hint, 0))[1] for name, hint in fields.items() if name == "type" or _is_required(hint)
+    }
+    tag = minimal.get("role") if minimal.get("type", "message") == "message" else minimal["type"]
     prefix = f"[{tag}]" if tag else ""
-    yield prefix, least
+    yield prefix, minimal
     if depth > 0:
         for name, hint in fields.items():
             for label, value in variants(hint, depth - 1):
-                if name not in least or value != least[name]:
-                    yield f"{prefix}.{name}{label}", least | {name: value}
+                if name not in minimal or value != minimal[name]:
+                    yield f"{prefix}.{name}{label}", minimal | {name: value}
 
 
 def requests(kind, depth=3) -> Iterator[tuple[str, dict]]:
-    """Yields each variant of each field of a request's type, as a label and a body with that one field."""
+    """Yield each variant of each field of a request's type, as a label and a body with that one field."""
     for name, hint in _fields(kind).items():
         for label, value in variants(hint, depth):
             yield name + label, {name: value}

@@ -1,4 +1,7 @@
-"""The kernel variants that this machine runs, and facts for devices that it lacks."""
+"""Devices for tests: the CPU with each set of kernels that it can run, and descriptions of devices that are absent.
+
+A variant is a value of SYCLAMA_KERNELS. The "gpu" variants run the GPU kernels on the CPU, with emulated instructions.
+"""
 
 from functools import cache
 
@@ -8,10 +11,11 @@ from sycl_backend.discovery import OPT_IN, host_instruction_sets, with_kernels
 from sycl_backend.generations import CARDS, gpu_facts
 
 _OPT_IN = [isa for isa in host_instruction_sets() if isa in OPT_IN]
-# The default first. "plain-16" has the shapes of AVX-512 on an AMD core, so that every machine tests them.
+# The first variant is this CPU's default. "plain-16" exists only in tests. It has the vector shapes that AVX-512 has on
+# an AMD core, so that every machine tests those.
 VARIANTS = [isa for isa in reversed(host_instruction_sets()) if isa not in OPT_IN]
 VARIANTS += ["plain-16", "gpu-16", "gpu-8", "gpu-no-xmx", "gpu-plain"]
-# With those that differ only in matmul and attention.
+# These add the variants that differ from the others only in matmul and attention.
 MATMUL_VARIANTS = [*VARIANTS, *_OPT_IN, "amx-emulated"]
 
 CPU = DeviceFacts(Hardware("a CPU", "cpu", "cpu", "x86-64", 8, 32 << 30, 16 << 30, isa="avx2", lanes=8))
@@ -20,7 +24,10 @@ INTEGRATED = gpu_facts("an Iris Xe", "xe-lp", 96, 12 << 30, discrete=False)
 
 
 def fresh_device(backend=None, only=None, **changes):
-    """The CPU with the gpu family, as a new process would open it."""
+    """Return the CPU with the GPU kernels, as a new process would open it.
+
+    `only` forces one tuning candidate, and `changes` override fields of its `Hardware`.
+    """
     found = default_backend().select("cpu")
     facts = with_kernels(found.facts, "gpu-16").with_hardware(**changes)
     return (backend or default_backend()).create_device(found.handle, facts.with_overrides(only_variant=only))
@@ -28,8 +35,9 @@ def fresh_device(backend=None, only=None, **changes):
 
 @cache
 def guarded_device(variant):
+    """Return the CPU with a variant's kernels, and with guard memory around each buffer."""
     found = default_backend().select("cpu")
     facts = with_kernels(found.facts, variant.replace("plain-16", "plain"))
-    return default_backend().create_device(
-        found.handle, facts.with_hardware(lanes=16, winograd=True) if variant == "plain-16" else facts, GuardedDevice
-    )
+    if variant == "plain-16":
+        facts = facts.with_hardware(lanes=16, winograd=True)
+    return default_backend().create_device(found.handle, facts, GuardedDevice)

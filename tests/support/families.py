@@ -1,9 +1,12 @@
-"""A small random model of each architecture, made by `transformers`. Rows are 256 long, so that K-quants apply."""
+"""Small random `transformers` models of each architecture, which serve as references.
+
+Matrix rows have 256 values, so that K-quants can be applied to them.
+"""
 
 from tests.support.vocabularies import VOCAB_SIZE, save_tokenizer
 
 WINDOW = 24
-_SIZES = {
+SIZES = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 256,
     "intermediate_size": 256,
@@ -27,7 +30,7 @@ _GEMMA3 = _GEMMA | {
     "num_hidden_layers": 6,
     "rope_parameters": {"full_attention": _LINEAR, "sliding_attention": {"rope_type": "default", "rope_theta": 500.0}},
 }
-_GEMMA4 = {
+GEMMA4 = {
     "sliding_window": WINDOW,
     "layer_types": _ALTERNATING,
     "global_head_dim": 128,
@@ -48,13 +51,13 @@ _GROUPED = _ROUTED | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
 _LATENT = {"kv_lora_rank": 256, "q_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 96}
 _LATENT |= {"num_key_value_heads": 4}
 _MSCALE = _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
-_GROWING = {"mscale": 1.0, "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 32, "factor": 32.0}
-_LONG = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
-_LONG |= {"short_factor": [1 + i / 20 for i in range(24)], "long_factor": [1 + i / 2 for i in range(24)]}
+_QUERY_SCALING = {"mscale": 1.0, "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 32, "factor": 32.0}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+_LONGROPE |= {"short_factor": [1 + i / 20 for i in range(24)], "long_factor": [1 + i / 2 for i in range(24)]}
 _NEMOTRON = _ROUTED | {"layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention", "moe"]}
 _NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 64, "n_groups": 2, "chunk_size": 32}
 _NEMOTRON |= {"moe_shared_expert_intermediate_size": 512, "num_hidden_layers": 5, "use_mamba_kernels": False}
-# Each has its class in `transformers`, and its settings.
+# Each family has the name of its class in `transformers`, and the settings of its configuration.
 FAMILIES = {
     "llama3": ("Llama", {"rope_parameters": _LLAMA3, "attention_bias": True, "mlp_bias": True}),
     "mistral": ("Mistral", {"rope_parameters": _LINEAR, "sliding_window": None}),
@@ -69,7 +72,7 @@ FAMILIES = {
     "qwen35moe": ("Qwen3_5Moe", _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 256}),
     "gemma4": (
         "Gemma4",
-        _GEMMA4
+        GEMMA4
         | {
             "num_hidden_layers": 4,
             "layer_types": _ALTERNATING * 2,
@@ -81,12 +84,12 @@ FAMILIES = {
     ),
     "gemma4moe": (
         "Gemma4",
-        _GEMMA4
+        GEMMA4
         | _EXPERTS
         | {"enable_moe_block": True, "top_k_experts": 3, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
-    "mistral3": ("Ministral3", {"rope_parameters": _MSCALE | _GROWING}),
-    "phi3": ("Phi3", {"rope_parameters": _LONG, "original_max_position_embeddings": 32}),
+    "mistral3": ("Ministral3", {"rope_parameters": _MSCALE | _QUERY_SCALING}),
+    "phi3": ("Phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32}),
     "qwen3next": (
         "Qwen3Next",
         _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 256, "rope_parameters": {"rope_theta": 1e3}},
@@ -95,14 +98,14 @@ FAMILIES = {
     "deepseek2": ("DeepseekV3", _GROUPED | _LATENT | {"rope_parameters": _MSCALE}),
     "nemotron_h_moe": ("NemotronH", _NEMOTRON),
 }
-# Further classes and settings of those architectures.
+# These are further classes and settings of the same GGUF architectures.
 VARIANTS = {
     "glm-flash": ("Glm4MoeLite", _ROUTED | _LATENT),
     "deepseek-v2": ("DeepseekV2", _ROUTED | _LATENT | {"q_lora_rank": None}),
     "nemotron-latent": ("NemotronH", _NEMOTRON | {"moe_latent_size": 128}),
-    "phi3-short": ("Phi3", {"rope_parameters": _LONG, "original_max_position_embeddings": 512}),
+    "phi3-short": ("Phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 512}),
 }
-# Here llama.cpp does not follow `transformers`: docs/models.md lists how.
+# For these, llama.cpp differs from `transformers`. docs/models.md lists the differences.
 DISPUTED = {
     "mistral-window": ("Mistral", {"sliding_window": WINDOW}),
     "gemma3-scale": ("Gemma3", _GEMMA3 | {"query_pre_attn_scalar": 40}),
@@ -110,12 +113,42 @@ DISPUTED = {
 }
 
 
+def _randomize_vector(name, weight, model_type, generator):
+    """Fill the weight of a norm, or a similar scale."""
+    gain = 1.0
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        # Gemma 4 does not scale its attention scores down, so it needs a smaller gain.
+        gain = 0.55 if model_type.startswith("gemma4") else 1.7
+    weight.uniform_(0.7 * gain, 1.3 * gain, generator=generator)
+    # These models add 1 to the weights of their norms.
+    adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    if adds_one and not name.endswith("linear_attn.norm.weight"):
+        weight -= 1.0
+    if name.endswith("router.scale"):
+        weight *= 16
+
+
+def _randomize_matrix(name, weight, model_type, generator):
+    gain = 1.7 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1.0
+    fan_in = weight.shape[-1]
+    if model_type == "gpt_oss":
+        fan_in = weight.shape[1]
+        # gpt-oss clamps its experts' activations at 7, so they must be large enough to reach that.
+        if name.endswith("gate_up_proj"):
+            gain = 3.0
+        elif name.endswith("down_proj"):
+            gain = 0.1
+    weight.normal_(0, gain * fan_in**-0.5, generator=generator)
+
+
 def randomize(model, seed=0):
-    """With the usual small weights attention is almost uniform, and a wrong RoPE, window or sink goes unseen."""
+    """Give a model random weights that make its attention peaked, and return it.
+
+    With the usual small weights, attention is almost uniform, and a wrong RoPE, window or sink would go unnoticed.
+    """
     import torch
 
-    generator, kind = torch.Generator().manual_seed(seed), model.config.model_type
-    unscaled, offset = kind.startswith("gemma4"), kind.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    generator = torch.Generator().manual_seed(seed)
     for name, weight in model.requires_grad_(False).state_dict().items():
         if name.endswith("sinks"):
             weight.uniform_(3, 8, generator=generator)
@@ -124,31 +157,25 @@ def randomize(model, seed=0):
         elif name.endswith("bias"):
             weight.normal_(0, 0.3, generator=generator)
         elif weight.ndim == 1:
-            gain = (0.55 if unscaled else 1.7) if name.endswith(("q_norm.weight", "k_norm.weight")) else 1.0
-            weight.uniform_(0.7 * gain, 1.3 * gain, generator=generator)
-            weight -= float(offset and not name.endswith("linear_attn.norm.weight"))
-            weight *= 16 if name.endswith("router.scale") else 1
+            _randomize_vector(name, weight, model.config.model_type, generator)
         else:
-            gain = 1.7 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1.0
-            # gpt-oss clamps its experts' activations at 7.
-            gain = 3.0 if kind == "gpt_oss" and name.endswith("gate_up_proj") else gain
-            gain = 0.1 if kind == "gpt_oss" and name.endswith("down_proj") else gain
-            fan_in = weight.shape[1 if kind == "gpt_oss" else -1]
-            weight.normal_(0, gain * fan_in**-0.5, generator=generator)
+            _randomize_matrix(name, weight, model.config.model_type, generator)
     return model.eval()
 
 
 def make_family(name, **overrides):
+    """Return the named `transformers` model. `overrides` change its configuration."""
     import transformers
 
     kind, settings = (FAMILIES | VARIANTS | DISPUTED)[name]
     architecture = getattr(transformers, f"{kind}ForCausalLM")
     # The other implementations of attention leave out softcaps.
-    config = architecture.config_class(**_SIZES | settings | overrides, attn_implementation="eager")
+    config = architecture.config_class(**SIZES | settings | overrides, attn_implementation="eager")
     return randomize(architecture(config))
 
 
 def save_family(folder, name, **overrides):
+    """Save the named model and a tokenizer as a checkpoint, and return the model."""
     model = make_family(name, **overrides)
     model.save_pretrained(folder)
     save_tokenizer(folder, "gemma4" if name.startswith("gemma4") else "llama-bpe")

@@ -19,9 +19,10 @@ class MockHub(ThreadingHTTPServer):
         self.files = {}
         self.gated = False
         self.honours_ranges = True
-        self.refusals = {"listing": [], "HEAD": [], "GET": []}  # a status and headers for each of the next requests
-        self.cuts = {}  # for a file, the offsets at which its next responses break off
-        self.cdn = None  # another hub, to which requests for a file's bytes are redirected
+        # For each kind of request, these are the statuses and headers with which the next ones are refused.
+        self.refusals = {"listing": [], "HEAD": [], "GET": []}
+        self.cuts = {}  # For each file, these are the offsets at which its next responses break off.
+        self.cdn = None  # Requests for a file's bytes are redirected to this other `MockHub`.
         self.requests = []
         self.tokens = []
         self.bytes_sent = {}
@@ -90,17 +91,20 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def cached_models():
+    """Return the GGUF files under the cache folder of the `hub` fixture."""
     return list(Path("cache").rglob("*.gguf"))
 
 
-def put_in_other_cache(memory_plan, name, data):
-    folder = {
-        "hub": Path("huggingface/models--owner--model/snapshots", COMMIT),
-        "llama.cpp": Path("cache/llama.cpp/models--owner--model/snapshots", COMMIT),
-        "flat": Path("cache/llama.cpp"),
-    }[memory_plan]
-    (path := folder / (f"owner_model_{name}" if memory_plan == "flat" else name)).parent.mkdir(
-        parents=True, exist_ok=True
-    )
+def put_in_other_cache(layout, name, data):
+    """Write a file of the repository into another tool's cache, and return its path.
+
+    `layout` is "hub" for Hugging Face's cache, "llama.cpp" for that program's, or "flat" for its older one.
+    """
+    path = {
+        "hub": Path("huggingface/models--owner--model/snapshots", COMMIT, name),
+        "llama.cpp": Path("cache/llama.cpp/models--owner--model/snapshots", COMMIT, name),
+        "flat": Path("cache/llama.cpp", f"owner_model_{name}"),
+    }[layout]
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)
     return path.absolute()

@@ -1,11 +1,11 @@
-"""Pressing Ctrl-C at a chosen moment, and looking for what it left behind."""
+"""Simulating Ctrl-C at a chosen moment, and checking that it leaked no pages or sequences."""
 
 import itertools
 import sys
 
 
 def interrupted_at(moment, action):
-    """Run `action` with Ctrl-C at its `moment`-th chance. Returns False if it ended before that.
+    """Run `action` with Ctrl-C at its `moment`-th chance. Return False if it ended before that.
 
     Python looks for signals when a function starts and when a built-in one returns, so those are the chances.
     """
@@ -29,6 +29,7 @@ def interrupted_at(moment, action):
 
 
 def assert_pool_is_empty(executor):
+    """Check that every page of the KV cache is free, and that no layer knows any sequence."""
     assert executor.cache.store.count_pages().free == executor.cache.n_pages
     for state in executor.cache.store.states:
         owner = state.table if hasattr(state, "table") else state.checkpoints
@@ -36,7 +37,7 @@ def assert_pool_is_empty(executor):
 
 
 def assert_no_leaks(llm):
-    """No job is left, and no sequence but those that the prefix cache lists."""
+    """Check that no request is left, and that the cache holds only the sequences that the prefix cache lists."""
     loop = llm._engine.loop
     assert not loop.busy
     prefixes = llm._engine.cache.prefixes

@@ -1,4 +1,4 @@
-"""Models and text to test with, and what `transformers` makes of them."""
+"""Models and texts for tests, and the reference results that `transformers` computes for them."""
 
 import copy
 from pathlib import Path
@@ -33,8 +33,8 @@ TINY_LLAMA = {
     "rms_norm_eps": 1e-5,
     "tie_word_embeddings": False,
 }
-# Scores then have a standard deviation near 3. With the usual small weights attention is almost uniform, and a
-# wrong RoPE or mask goes unseen.
+# With this gain, attention scores have a standard deviation near 3. With the usual small weights, attention is almost
+# uniform, and a wrong RoPE or mask would go unnoticed.
 QUERY_KEY_GAIN = 1.7
 
 
@@ -57,7 +57,7 @@ def save_tiny_llama(folder, seed=0, **overrides):
 
 
 def transformers_logits(model, tokens, positions=None):
-    """Float32 logits, [tokens, vocabulary]."""
+    """Return the float32 logits of a `transformers` model, [tokens, vocabulary]."""
     import torch
 
     ids = torch.tensor([[int(token) for token in tokens]])
@@ -68,15 +68,16 @@ def transformers_logits(model, tokens, positions=None):
 
 
 def greedy(model, prompt, count, positions=None):
-    """The `count` tokens that follow `prompt` in transformers."""
+    """Return the `count` tokens that a `transformers` model generates greedily after `prompt`."""
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(int(transformers_logits(model, tokens, positions and positions[: len(tokens)])[-1].argmax()))
+        logits = transformers_logits(model, tokens, positions[: len(tokens)] if positions else None)
+        tokens.append(int(logits[-1].argmax()))
     return tokens[len(prompt) :]
 
 
 def with_weights_of(path, model):
-    """A copy of `model` with each weight rounded, by the `gguf` library, to the type that it has in the file."""
+    """Return a copy of `model` in which the `gguf` library has rounded each weight to its type in the file."""
     import gguf
     import torch
 
@@ -90,7 +91,10 @@ def with_weights_of(path, model):
 
 
 def edited_copy(source, target, metadata=(), tensors=()):
-    """Copy a GGUF file. `metadata` maps keys to new values, and `tensors` names to (type, shape, data); None drops."""
+    """Copy a GGUF file with changes, and return `target`.
+
+    `metadata` maps keys to new values, and `tensors` maps names to (type, shape, data). None removes an entry.
+    """
     file = gguf_io.read(source)
     values = {**file.metadata, **dict(metadata)}
     contents = {name: (tensor.type, tensor.shape, tensor.data) for name, tensor in file.tensors.items()} | dict(tensors)
@@ -104,7 +108,7 @@ def random_tokens(count, seed=0):
 
 
 def worst_nmse(found, expected):
-    """Of the worst row, since one wrong token would vanish in a mean."""
+    """Return the normalized mean squared error of the worst row. One wrong token would vanish in a mean."""
     assert found.shape == expected.shape
     worst = (np.square(found - expected).sum(-1) / np.square(expected).sum(-1)).max()
     # Python's max and sorted would drop a NaN, and a test that wants a difference would take it for one.

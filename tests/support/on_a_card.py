@@ -1,4 +1,7 @@
-"""What runs inside a dry run. It imports little, since each card takes a process of its own."""
+"""Functions that tests call inside a dry run, where Intel's driver simulates a card and executes nothing.
+
+Each call starts a new process, so this module imports little.
+"""
 
 import ctypes
 import os
@@ -13,31 +16,40 @@ PATHS = "tiled", "split", "fused", "chunked", "onednn", "auto"
 
 
 def detected():
+    """Return the `Hardware` of each device as a dict. The CPU comes last."""
     return [asdict(found.facts.hardware) for found in default_backend().devices]
 
 
-def run_models(files, centred_too):
-    """For each card and file: what each setting of --attn took for a prompt, and then what decode took."""
+def _attention_paths(model, with_kv4):
+    """Return the path that prefill takes under each value of --attn, and the path of decode under "decode"."""
+    paths = {}
+    for path in PATHS:
+        context = model.context(1024, "q8_0", "q8_0", attn=path)
+        context.eval([1] * 1024)
+        paths[path] = context.plans[-1].path
+    context.truncate(512)
+    context.eval([1] * 5)
+    list(context.generate([1], 3))
+    if with_kv4:
+        # Truncating into a quantized page, and then completing it, runs the kernels that only kv4 and kv3 have.
+        context = model.context(1024, "kv4", "kv3", kv_exact=128)
+        context.eval([1] * 1020)
+        context.truncate(127)
+        context.eval([1])
+        context.eval([1])
+    return paths | {"decode": context.plans[-1].path}
+
+
+def run_models(files, with_kv4):
+    """Run each model on each card. Return the detected devices, and the attention paths of each run."""
     warnings.simplefilter("error")
-    ran = []
-    for found in default_backend().devices[:-1]:
-        for file in files:
-            model, paths = syclama.load(file, found.label), {}
-            for path in PATHS:
-                context = model.context(1024, "q8_0", "q8_0", attn=path)
-                context.eval([1] * 1024)
-                paths[path] = context.plans[-1].path
-            context.truncate(512)
-            context.eval([1] * 5), list(context.generate([1], 3))
-            if centred_too:
-                context = model.context(1024, "kv4", "kv3", kv_exact=128)
-                context.eval([1] * 1020), context.truncate(127), context.eval([1]), context.eval([1])
-            ran.append(paths | {"decode": context.plans[-1].path})
-    return detected(), ran
+    cards = default_backend().devices[:-1]
+    runs = [_attention_paths(syclama.load(file, card.label), with_kv4) for card in cards for file in files]
+    return detected(), runs
 
 
 def compile_graphs(shapes):
-    """oneDNN says on standard output which implementation it takes."""
+    """Compile attention for each shape. With ONEDNN_VERBOSE, oneDNN prints which implementation it takes."""
     device = syclama.KVCache(1, 32, 16)._device
     for shape in shapes:
         print("shape", flush=True)
@@ -46,16 +58,25 @@ def compile_graphs(shapes):
 
 
 def long_prompt(file, n_tokens):
-    """The paths, the bytes that were allocated at the end, and the most at any time."""
+    """Prefill and decode. Return the attention paths, the bytes allocated at the end, and the most at any time."""
     model = syclama.load(file)
-    device, context = model.device, model.context(n_tokens + 8, "q8_0", "q8_0")
-    peak, allocate = [device.allocated_bytes], device.allocate
-    device.allocate = lambda *given: (allocate(*given), peak.append(device.allocated_bytes))
-    context.eval([1] * n_tokens), context.eval([1])
-    return [plan.path for plan in context.plans], device.allocated_bytes, max(peak)
+    device = model.device
+    context = model.context(n_tokens + 8, "q8_0", "q8_0")
+    totals = [device.allocated_bytes]
+    allocate = device.allocate
+
+    def allocate_and_record(*arguments):
+        allocate(*arguments)
+        totals.append(device.allocated_bytes)
+
+    device.allocate = allocate_and_record
+    context.eval([1] * n_tokens)
+    context.eval([1])
+    return [plan.path for plan in context.plans], device.allocated_bytes, max(totals)
 
 
 def first_context(file):
+    """Make a context with tuning on, and return the message of the error that this raises, if any."""
     os.environ["SYCLAMA_TUNE"] = "auto"
     try:
         syclama.load(file).context(16)

@@ -1,9 +1,14 @@
-"""Random JSON schemas with values that fit them, and the many ways to write a value in JSON."""
+"""Random JSON schemas with values that fit them, and the many ways to write a value in JSON.
+
+Each generator takes a `random.Random`, and returns a schema together with a value that fits it.
+"""
 
 import json
 
+# These characters include all that JSON or a tool-call syntax might have to escape.
 _LETTERS = "abXY019 _-/\\\"'<>&{}[],:\n\t\x01\x7féÿ中\u2028🦙"
 _KEYS = ("a", "ab", "name", "name_full", "type", "x-y", "größe", "two words", "中")
+# Each pattern and each format has a string that fits it.
 _PATTERNS = {
     r"^[a-zé]{2,4}$": "éab",
     r"^\d{3}-\w+$": "012-a_B",
@@ -97,15 +102,27 @@ def random_object(random, depth=0, definitions=None):
 
 def random_value(random, depth, definitions):
     """Return a schema and a value that fits it. What the schema refers to is added to `definitions`."""
-    kind = random.randrange(9 if depth < 3 else 5)
-    if kind < 4:
-        return (_integer, _number, _string, _constant)[kind](random)
-    if kind == 4:
-        return random.choice([({"type": "boolean"}, random.random() < 0.5), ({"type": ["integer", "null"]}, None)])
-    if kind < 7:
-        return (_array, random_object)[kind - 5](random, depth, definitions)
+    kinds = ["integer", "number", "string", "constant", "boolean or null"]
+    if depth < 3:
+        kinds += ["array", "object", "optional", "reference"]
+    kind = random.choice(kinds)
+    match kind:
+        case "integer":
+            return _integer(random)
+        case "number":
+            return _number(random)
+        case "string":
+            return _string(random)
+        case "constant":
+            return _constant(random)
+        case "boolean or null":
+            return random.choice([({"type": "boolean"}, random.random() < 0.5), ({"type": ["integer", "null"]}, None)])
+        case "array":
+            return _array(random, depth, definitions)
+        case "object":
+            return random_object(random, depth, definitions)
     schema, value = random_value(random, depth + 1, definitions)
-    if kind == 7:
+    if kind == "optional":
         return {"anyOf": [{"type": "null"}, schema]}, value
     name = f"d{len(definitions)}"
     definitions[name] = schema

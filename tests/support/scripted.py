@@ -1,4 +1,7 @@
-"""A model that wants to write a given reply. Only its logits are replaced, so sampling and grammars run as usual."""
+"""Making a model write a given reply, and writing tool calls in each syntax.
+
+Only the model's logits are replaced, so sampling and grammars run as usual.
+"""
 
 import contextlib
 import json
@@ -15,13 +18,13 @@ SOURCES = TEMPLATES | {"headed": HEADED}
 
 @contextlib.contextmanager
 def scripted_replies(llm, *replies):
-    """The model is sure of the first reply that it can still complete, and falls back on the next where it must.
+    """Make the model prefer the first of `replies` that still matches what it has written.
 
-    Once it has left all of them, its logits are random.
+    If a grammar forbids that reply, the model falls back on the next. Once none matches, its logits are random.
     """
     tokenizer = llm.model.tokenizer
     pieces = tokenizer.pieces()
-    per_slice = {piece: token for token, piece in enumerate(pieces) if piece and not tokenizer.is_control(token)}
+    token_by_piece = {piece: token for token, piece in enumerate(pieces) if piece and not tokenizer.is_control(token)}
     choose = Sequence.choose
     noise = np.random.default_rng(0)
 
@@ -30,8 +33,9 @@ def scripted_replies(llm, *replies):
         logits = noise.standard_normal(len(logits), np.float32)
         possible = [reply.encode() for reply in replies if reply.encode().startswith(written)]
         for rank, reply in reversed(list(enumerate(possible[:4]))):
+            # Favour the tokens that continue the reply, the longest most. At its end, favour the end tokens.
             rest = reply[len(written) :]
-            starts = [per_slice[rest[:size]] for size in range(24, 0, -1) if rest[:size] in per_slice]
+            starts = [token_by_piece[rest[:size]] for size in range(24, 0, -1) if rest[:size] in token_by_piece]
             for place, token in enumerate(dict.fromkeys(starts or tokenizer.end_ids)):
                 logits[token] = 1000 - 200 * rank - 8 * place
         return choose(sequence, logits, n_ctx)
@@ -52,6 +56,7 @@ def call_in(syntax, name, arguments, dumps=json.dumps, literal=repr):
     """Write a call as a model with that template would. `dumps` writes JSON, and `literal` a Python value."""
 
     def text_or(write):
+        """Return the arguments as text. Strings stay as they are, and `write` formats the other values."""
         return {key: value if isinstance(value, str) else write(value) for key, value in arguments.items()}
 
     match syntax:
@@ -90,6 +95,7 @@ def call_in(syntax, name, arguments, dumps=json.dumps, literal=repr):
 
 
 def _between_marks(value):
+    """Write a value as Gemma 4 does, with bare keys and with strings between <|"|> marks."""
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_between_marks(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

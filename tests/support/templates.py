@@ -1,5 +1,6 @@
-"""Small chat templates, one for each kind of call syntax that published ones have."""
+"""Small chat templates, with one for each kind of tool-call syntax that published templates have."""
 
+# Most templates are this one, with CALL replaced by an entry of `_CALLS`. There, `f` is the call's function.
 _FRAME = """
 {%- macro quoted(v) %}{% if v is string %}<|"|>{{ v }}<|"|>
 {%- elif v is mapping %}{ {%- for k, x in v|dictsort %}{{ k }}:{{ quoted(x) }}{{ "," if not loop.last }}{% endfor -%} }
@@ -30,7 +31,7 @@ _CALLS = {
 }
 TEMPLATES = {name: _FRAME.replace("CALL", call) for name, call in _CALLS.items()}
 TEMPLATES["generic"] = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n"
-# Like gpt-oss's, it drops every system message but the first.
+# Like gpt-oss's template, this one puts a call's name in the message's header, and keeps only the first system message.
 HEADED = """
 {%- if tools %}<|start|>tools {{ tools|tojson }}<|end|>{% endif %}
 {%- for m in messages if m.role != "system" or m is sameas(messages[0]) %}<|start|>{{ m.role }}
@@ -38,8 +39,8 @@ HEADED = """
 {{- m.tool_calls[0].function.arguments|tojson }}</s>
 {%- else %}{{ "<|channel|>final" if m.role == "assistant" }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}
 {%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
-# Like Qwen's, it takes one system message, and drops the reasoning of the turns before the user's latest words.
-# With the variable `show`, it refuses, and its reason is the conversation as it would have rendered it.
+# Like Qwen's template, this one allows only one system message, and drops the reasoning before the user's last message.
+# If the variable `show` is set, it raises an error whose message is the rendered conversation, so a test can read that.
 ONE_SYSTEM = """
 {%- set ns = namespace(asked=0) %}
 {%- for m in messages %}{% if m.role == "user" %}{% set ns.asked = loop.index %}{% endif %}{% endfor %}

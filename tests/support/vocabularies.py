@@ -1,4 +1,4 @@
-"""Small tokenizers of each supported kind, trained on the test prose and laid out as published ones are."""
+"""Small tokenizers of each supported kind. They are trained on the test prose, and laid out as published ones are."""
 
 import inspect
 import json
@@ -21,7 +21,7 @@ SAMPLES = {
     "empty": "",
 }
 
-# What makes the pre-tokenizers differ: changes of case, combining marks, slashes after punctuation.
+# The pre-tokenizers differ on these: changes of case, combining marks, and slashes after punctuation.
 WORD_SHAPES = "getHTTPResponse's camelCase DON'T McDonald's नमस्ते दुनिया สวัสดี a://b;\n/c 20251225 "
 
 _TEKKEN_PATTERN = (
@@ -46,8 +46,10 @@ def save_tokenizer(folder, kind):
     """Write the tokenizer's files into a checkpoint's folder, and return it. Its BOS is token 1 and its EOS token 2."""
     if kind.startswith("gemma"):
         tokenizer = _gemma(kind)
+    elif kind == "sentencepiece":
+        tokenizer = _sentencepiece()
     else:
-        tokenizer = _sentencepiece() if kind == "sentencepiece" else _byte_level(kind)
+        tokenizer = _byte_level(kind)
     tokenizer.add_tokens([tokenizers.AddedToken(USER_TOKEN, normalized=False)])
     tokenizer.add_special_tokens(FAMILY_TOKENS.get(kind, []))
     bos, eos = map(tokenizer.id_to_token, (1, 2))
@@ -65,6 +67,7 @@ def _train(tokenizer, vocab_size, extra="", **options):
 
 
 def _pattern(kind):
+    """Return the regular expression with which the real tokenizer of this kind splits text into words."""
     from transformers.convert_slow_tokenizer import TikTokenConverter
     from transformers.models.qwen2 import tokenization_qwen2
     from transformers.models.qwen3_5 import tokenization_qwen3_5
@@ -82,10 +85,9 @@ def _byte_level(kind):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=kind in ("gpt-4o", "llama-bpe", "tekken")))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     options = {"special_tokens": ["<unk>", "<s>", "</s>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
-    # Trained with no splitting, so that merges would cross any boundary that a pre-tokenizer failed to make.
-    _train(
-        tokenizer, 1200, WORD_SHAPES if kind in ("gpt-4o", "qwen35", "tekken") else "", max_token_length=8, **options
-    )
+    extra_text = WORD_SHAPES if kind in ("gpt-4o", "qwen35", "tekken") else ""
+    # Training does not split words, so merges will cross any boundary that a faulty pre-tokenizer fails to make.
+    _train(tokenizer, 1200, extra_text, max_token_length=8, **options)
     if kind == "gpt-2":
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     else:

@@ -1,4 +1,4 @@
-"""Small models, and a way to call the command line, for the runtime's tests."""
+"""Fixtures for the tests of the `syclama` package: a tiny model, and a way to run its commands."""
 
 import io
 from pathlib import Path
@@ -14,13 +14,17 @@ from tests.support.vocabularies import VOCAB_SIZE, save_tokenizer
 
 
 class Tiny(NamedTuple):
+    """A small random model, in each form that tests need."""
+
     path: Path
     model: syclama.Model
-    reference: Any  # the same weights in transformers
-    tokenizer: Any  # of the tokenizers library
+    reference: Any  # This is the same model in `transformers`.
+    tokenizer: Any  # This is its tokenizer in the `tokenizers` library.
 
 
 class Outcome(NamedTuple):
+    """A command's exit status, standard output and standard error."""
+
     status: int
     out: str
     err: str
@@ -30,7 +34,8 @@ class Outcome(NamedTuple):
 def tiny(tmp_path_factory):
     """A small random model with f32 weights and a tokenizer. Its BOS is token 1."""
     folder = tmp_path_factory.mktemp("tiny")
-    reference, tokenizer = save_tiny_llama(folder, vocab_size=VOCAB_SIZE), save_tokenizer(folder, "llama-bpe")
+    reference = save_tiny_llama(folder, vocab_size=VOCAB_SIZE)
+    tokenizer = save_tokenizer(folder, "llama-bpe")
     path = folder / "tiny.gguf"
     gguf_io.convert(folder, path, "f32")
     return Tiny(path, syclama.load(path), reference, tokenizer)
@@ -38,7 +43,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs `syclama ARGUMENTS` in this process, where kernels are built already."""
+    """`cli(*arguments)` runs the `syclama` command in this process, which has its kernels built already."""
 
     def call(*arguments):
         capsys.readouterr()
@@ -53,5 +58,5 @@ def cli(capsys):
 
 @pytest.fixture
 def pipe(monkeypatch):
-    """Puts bytes on standard input."""
+    """`pipe(data)` puts bytes on standard input."""
     return lambda data: monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n"))
