@@ -1,4 +1,4 @@
-"""The budget's reading of assembly, on small written samples, and its command."""
+"""Tests of how the budget reads and counts GPU assembly, on small made-up samples, and of its command."""
 
 import json
 
@@ -17,14 +17,16 @@ JUMP = "(W&~f0.1) jmpi  _0_1"
 
 
 def sample(*blocks, notes=""):
-    """Each block is the numbers of its successors, and then its instructions."""
+    """Write assembly and parse it. Each block is the numbers of its successors, followed by its instructions."""
     lines = ["//.kernel sample", "//.thread_config numGRF=256, numAcc=8", notes]
     for number, (successors, *instructions) in enumerate(blocks):
-        names, mark = ", ".join(f"B{to:03}" for to in successors), "[inDivergent],  " * (number % 2)
+        names = ", ".join(f"B{to:03}" for to in successors)
+        mark = "[inDivergent],  " if number % 2 else ""
         lines += [f"// B{number:03}: {mark}Preds:{{}},  Succs:{{{names}}}", f"_0_{number}:", *instructions]
     return read_assembly("\n".join(lines))
 
 
+# Blocks 1 to 3 are a loop, with block 2 as its inner loop. Block 4 is a longer loop that has no dpas.
 NESTED = sample(
     ([1], ADD),
     ([2], ADD, SYNC),
@@ -75,10 +77,10 @@ def test_what_cannot_be_counted_is_an_error():
 
 def test_shares_follow_from_the_cards_limits():
     kernel = Kernel("sample", "kernel void sample(int n) {}", group_size=16)
-    feeding = figures_of("b70", Row("", kernel, Pass()), sample(([0], DPAS, *[ADD] * 31)))
-    assert (feeding.per_dpas, feeding.computed_share) == (32, 0.5)
-    reading = figures_of("b70", Row("", kernel, Pass(nbytes=16)), sample(([0], *[ADD] * 32)))
-    assert (reading.per_byte, reading.computed_share) == (2, pytest.approx(256 * 2.8 / 2 / 608))
+    xmx_bound = figures_of("b70", Row("", kernel, Pass()), sample(([0], DPAS, *[ADD] * 31)))
+    assert (xmx_bound.per_dpas, xmx_bound.computed_share) == (32, 0.5)
+    memory_bound = figures_of("b70", Row("", kernel, Pass(nbytes=16)), sample(([0], *[ADD] * 32)))
+    assert (memory_bound.per_byte, memory_bound.computed_share) == (2, pytest.approx(256 * 2.8 / 2 / 608))
 
 
 def test_without_the_driver_an_ocloc_serves_only_the_chips_that_it_knows(program, monkeypatch, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""syclama-test-ops: what it prints, and that it notices faults."""
+"""Tests of what syclama-test-ops prints, and of its ability to notice faults."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ from bench.ops.weights import MulMat
 from tests.support.devices import VARIANTS, guarded_device
 
 ROOT = Path(__file__).resolve().parents[2]
-# For each: the file, its sound text, the faulty text, and a pattern for some cases that meet it.
+# Each fault has a file, the correct text in it, the faulty text, and a pattern that selects cases which it breaks.
 FAULTS = {
     "a window off by one": (
         "graphs/attention/call.cl",
@@ -54,6 +54,8 @@ FAULTS = {
 
 @pytest.fixture
 def command(capsys):
+    """`command(flags)` runs syclama-test-ops, and returns its status, standard output and standard error."""
+
     def call(text):
         status = main(shlex.split(text))
         return status, *capsys.readouterr()
@@ -62,20 +64,20 @@ def command(capsys):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails_the_suite(command, tmp_path, fault):
-    file, sound, faulty, pattern = FAULTS[fault]
+def test_an_injected_fault_fails_the_suite(command, tmp_path, fault):
+    file, correct, faulty, pattern = FAULTS[fault]
     for package in ("sycl_backend", "dequant", "graphs", "gguf_io", "syclama", "bench"):
         shutil.copytree(ROOT / package, tmp_path / package)
     text = (ROOT / file).read_text(encoding="utf-8")
-    assert text.count(sound) == 1
-    (tmp_path / file).write_text(text.replace(sound, faulty), encoding="utf-8")
+    assert text.count(correct) == 1
+    (tmp_path / file).write_text(text.replace(correct, faulty), encoding="utf-8")
 
     program = [sys.executable, "-c", "import sys, bench.ops.cli as cli; sys.exit(cli.main())", "-p", pattern]
     result = subprocess.run(program, cwd=tmp_path, env=os.environ, capture_output=True, text=True, timeout=300)
     passed, total = map(int, re.search(r"(\d+)/(\d+) tests passed\n$", result.stdout).groups())
     assert result.returncode == 1 and passed < total
 
-    # The line that it prints runs that case alone, which passes without the fault.
+    # The printed command runs only the failed case, which passes without the fault.
     status, out, _ = command(re.search(r"to run it alone: syclama-test-ops (.*)", result.stdout)[1])
     assert status == 0 and out.endswith("\n1/1 tests passed\n")
 

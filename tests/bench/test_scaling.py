@@ -1,4 +1,4 @@
-"""The speed-up that is computed for cores that this machine lacks."""
+"""Tests of `bench.scaling`, which estimates the speed-up on more cores than this machine has."""
 
 import re
 
@@ -8,11 +8,11 @@ from bench import scaling
 
 
 @pytest.mark.parametrize(
-    ("after", "speeds", "time"),
+    ("n_awaited", "speeds", "time"),
     [([0, 0, 0, 0], [1] * 4, 6), ([0, 1, 2, 3], [1] * 4, 24), ([0, 0, 0, 3], [1] * 4, 12), ([0] * 4, [1, 0.4], 18)],
 )
-def test_tickets_wait_for_those_before_them_and_for_a_free_worker(after, speeds, time):
-    assert scaling.finishing_time(after, [6] * 4, speeds) == time
+def test_tickets_wait_for_those_before_them_and_for_a_free_worker(n_awaited, speeds, time):
+    assert scaling.finishing_time(n_awaited, [6] * 4, speeds) == time
 
 
 def test_a_speed_up_lies_between_one_and_the_cores(capsys):
@@ -20,7 +20,8 @@ def test_a_speed_up_lies_between_one_and_the_cores(capsys):
     printed = capsys.readouterr().out
     speed_ups = [float(figure) for figure in re.findall(r"([\d.]+)x", printed)]
     assert "not measured" in printed and len(speed_ups) == 8
-    # Each line has four equal cores, and then two whole and two half ones. At worst one of the slowest does all.
+    # Each line has a figure for four equal cores, and one for two fast and two half-speed cores. At worst, one of the
+    # slowest cores does all the work.
     assert all(1 <= equal <= 4 for equal in speed_ups[::2])
     assert all(0.5 <= mixed <= 3 for mixed in speed_ups[1::2])
     assert max(speed_ups) > 1

@@ -1,4 +1,4 @@
-"""syclama-bench: its flags, rows and formats. No test judges a speed."""
+"""Tests of syclama-bench's flags, rows and output formats. No test judges a speed."""
 
 import csv
 import io
@@ -28,6 +28,8 @@ def model(tiny_llama):
 
 @pytest.fixture
 def bench(capsys, model):
+    """`bench(flags)` runs syclama-bench on the model, and returns its status, standard output and standard error."""
+
     def call(text, *more):
         try:
             status = main(["-m", str(model), "-r", "2", *text.split(), *map(str, more)])
@@ -122,12 +124,16 @@ def test_a_peer_that_dies_is_reported_with_the_way_to_build_it(bench, module, ca
 
 def test_a_deep_cache_is_really_filled(model):
     context = syclama.load(model).context(2000)
-    ours = SyclamaContext(SpeedTest(0, 1, 3 * FILL_BLOCK + 5), context._executor)
-    ours.prepare(warm_up=True)
-    (state,), device = ours.executor.cache.store.states, ours.executor.device
-    pool, pages = state.pools[0], state.table[0].pages
-    first, copied = (device.read(pool.page(pages[index]), pool.shape.page_bytes, np.uint8) for index in (1, 17))
-    assert ours.executor.cache.length() == 3 * FILL_BLOCK + 5 and first.any() and np.array_equal(first, copied)
+    timed = SyclamaContext(SpeedTest(0, 1, 3 * FILL_BLOCK + 5), context._executor)
+    timed.prepare(warm_up=True)
+    cache = timed.executor.cache
+    (state,) = cache.store.states
+    pool = state.pools[0]
+    pages = state.table[0].pages
+    # Page 17 lies in the second copy of the block, at the place that page 1 has in the original.
+    first, copied = (timed.executor.device.read(pool.page(pages[i]), pool.shape.page_bytes, np.uint8) for i in (1, 17))
+    assert cache.length() == 3 * FILL_BLOCK + 5
+    assert first.any() and np.array_equal(first, copied)
 
 
 def test_a_synthetic_model_has_the_real_shapes_and_runs(tmp_path):
