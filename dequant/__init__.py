@@ -1,4 +1,4 @@
-"""Block formats: one description each, with its device code to quantize and dequantize."""
+"""The formats of weights and of the KV cache, each with its device code to dequantize, and some to quantize too."""
 
 from dequant.convert import Strided, convert
 from dequant.format import Format

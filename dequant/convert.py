@@ -1,4 +1,4 @@
-"""Quantizing and dequantizing on the device, between any two layouts of rows."""
+"""Quantizes and dequantizes rows on the device, between any two formats and layouts."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +9,7 @@ from sycl_backend import CommandGraph, Kernel, Place, ceil_div, read_cl
 
 @dataclass(frozen=True)
 class Strided:
-    """[outer][inner] rows of `format`, such as tokens and heads. Strides are in bytes."""
+    """Describes an [outer][inner] array of rows in `format`, such as tokens and heads. Strides are in bytes."""
 
     place: Place
     format: Format
@@ -18,7 +18,9 @@ class Strided:
 
     @classmethod
     def dense(cls, place: Place, format: Format, n_inner: int, width: int) -> "Strided":
-        return cls(place, format, n_inner * format.row_bytes(width), format.row_bytes(width))
+        """Describe rows of `width` values that have no gaps between them."""
+        row_bytes = format.row_bytes(width)
+        return cls(place, format, n_inner * row_bytes, row_bytes)
 
 
 @cache
@@ -29,7 +31,9 @@ def convert_kernel(source: Format, target: Format) -> Kernel:
 def convert(graph: CommandGraph, source: Strided, target: Strided, shape: tuple[int, int, int]) -> None:
     """Copy `shape` = (outer, inner, width) values from `source` to `target`, changing their format."""
     n_outer, n_inner, width = shape
-    assert width % source.format.block_size == width % target.format.block_size == 0 and target.format.writable
+    assert width % source.format.block_size == 0
+    assert width % target.format.block_size == 0
+    assert target.format.writable
     graph.launch(
         convert_kernel(source.format, target.format),
         n_outer * n_inner * ceil_div(width, 32),

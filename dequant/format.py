@@ -1,31 +1,66 @@
-"""The description of a block format, and its device code."""
+"""The description of a format of weights or of the KV cache, and the device code that reads and writes it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cache
+
+import numpy as np
 
 from dequant.grids import grid_code
 from sycl_backend import constants, read_cl, scoped
 
 
 @dataclass(frozen=True)
-class Format:
-    """How GGUF stores `block` values in `block_bytes`. Its reader and writer are in formats/<name>.cl.
+class RandomBlocks:
+    """How to turn random bytes into plausible blocks, for the tuner, the benchmarks and the tests.
 
-    A block is read as 32-bit words. If its size is not a multiple of four, the rest is its *head*, at byte `extra_at`.
-    A quantized value is `code * scale + bias`; codes have `code_bits`, and `values_per_scale` of them share scale and bias.
+    Any bytes are valid codes, so only the scales need setting. They should give values with a mean near 0 and a
+    standard deviation near 1.
+    """
+
+    fp16_fields: Mapping[int, float] = field(default_factory=dict)
+    """The byte offset of each FP16 number in a block, with a typical value for it."""
+    set_scales: Callable[[np.ndarray, np.ndarray], None] | None = None
+    """A format whose scales are not plain FP16 numbers has this instead. It changes uint8 [blocks, block_bytes] in
+    place, so that each block's values are about as large as its entry in float32 [blocks, 1]."""
+    saturable_bytes: range | None = None
+    """The overflow tests set these bytes of each block to 0xFF. The default is all but the first four."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """How `block_size` values are stored in `block_bytes`. The device code for it is in formats/<name>.cl.
+
+    A quantized value is `code * scale + bias`, where the code is a small integer (a "quant" in ggml's words). The
+    kernels read a block in sub-blocks of 32 values.
     """
 
     name: str
+    """ggml's name of the type, in lower case."""
     block_size: int
     block_bytes: int
     extra_at: int = 0
-    code_bits: int = 0  # 0 for floating point
-    signed: bool = False  # codes are signed bytes that would fit in `code_bits`, and there is no bias
+    """Kernels read a block as 32-bit words. The extra bytes that fill no word lie at this offset: first or last."""
+    code_bits: int = 0
+    """Every code fits in this many bits once it is unpacked. It is 0 for floating point."""
+    signed: bool = False
+    """The codes are signed, and there is no bias."""
     values_per_scale: int = 32
-    zero_point: float = 0  # the code that stands for zero, where the bias follows from the scale
-    centred: bool = False  # a cache type of our own: see centred.cl
-    grid: bool = False  # codes are points of a grid: see grids.cl
-    writable: bool = True  # the device can quantize to it, so that a cache can hold it
+    """This many neighbouring values share a scale and a bias: 32 or 16."""
+    zero_point: float = 0
+    """If the bias is always `-zero_point * scale`, this is the code that stands for zero. Otherwise it is 0."""
+    fp16_scale: bool = False
+    """FP16 holds every scale exactly, because it is stored as one and not as a product."""
+    grid: bool = False
+    """The block holds indices into a codebook, as the i-quants do. See grids.cl."""
+    centred: bool = False
+    """It is kv4, kv3 or kv2: a KV cache format that stores a row's difference from a mean of rows. See centred.cl."""
+    writable: bool = False
+    """Its device code has a `quantize` function too, so the KV cache can have this format."""
+    random_blocks: RandomBlocks = field(default=RandomBlocks(), compare=False, repr=False)
+    reference: Callable[[np.ndarray], np.ndarray] | None = field(default=None, compare=False, repr=False)
+    """Kernels are checked against the `gguf` package. For a format that it cannot dequantize, this NumPy function
+    takes its place. It turns uint8 [blocks, block_bytes] into float32 [blocks, block_size]."""
 
     def __str__(self) -> str:
         return self.name
@@ -36,19 +71,45 @@ class Format:
 
     @property
     def bits(self) -> float:
-        """Of a value, without a centred type's steps and centres."""
+        """The bits per value. For a centred format it leaves out the scales and means, which are stored apart."""
         return 8 * self.block_bytes / self.block_size
 
     @property
     def extra_bytes(self) -> int:
+        """The number of bytes in a block that do not fill a 32-bit word."""
         return self.block_bytes % 4
 
     def row_bytes(self, values: int) -> int:
         return values // self.block_size * self.block_bytes
 
-    def _code(self, access: str, **more: int) -> str:
-        described = constants(
-            more,
+    @cache  # noqa: B019 - Formats live as long as the process.
+    def row_code(self, prefix: str = "") -> str:
+        """Return device code for rows of blocks in GGUF's layout. Every name that it defines starts with `prefix`."""
+        before_reader = constants(IN_ROWS=True) + read_cl(__file__, "rows") + read_cl(__file__, "quantizers")
+        return scoped(prefix, self._with_reader(before_reader, read_cl(__file__, "rows_values")))
+
+    def interleaved_code(self, vectors: bool = False, in_registers: bool = False) -> str:
+        """Return device code for weights whose rows are interleaved for matmul. See interleaved.cl.
+
+        With `vectors` it reads a row in each vector lane, and otherwise one row. With `in_registers` it reads a block
+        that was loaded before, and otherwise it reads memory.
+        """
+        layout = constants(IN_ROWS=False, VECTORS=vectors, IN_REGISTERS=in_registers)
+        return self._with_reader(layout + read_cl(__file__, "interleaved"), read_cl(__file__, "interleaved_values"))
+
+    def xmx_code(self) -> str:
+        """Return device code that dequantizes interleaved weights to FP16 for a GPU's matrix units."""
+        return self.interleaved_code(in_registers=True) + read_cl(__file__, "xmx_weights")
+
+    def gathered_code(self, prefix: str) -> str:
+        """Return device code with which a CPU reads a KV cache row in each vector lane. Floats need none."""
+        if not self.quantized:
+            return ""
+        return scoped(prefix, self.interleaved_code(vectors=True, in_registers=True))
+
+    def _with_reader(self, before_reader: str, after_reader: str) -> str:
+        """Put this format's reader between the code that it calls and the code that calls it."""
+        description = constants(
             BLOCK_SIZE=self.block_size,
             BLOCK_BYTES=self.block_bytes,
             EXTRA_AT=self.extra_at,
@@ -59,23 +120,8 @@ class Format:
             TWICE_ZERO_POINT=int(2 * self.zero_point),
             CENTRED=self.centred,
         )
-        shared = read_cl(__file__, access) + read_cl(__file__, "codes") + (grid_code(self.name) if self.grid else "")
-        own = read_cl(__file__, "centred" if self.centred else f"formats/{self.name}")
-        return described + shared + own + read_cl(__file__, f"{access}_values")
-
-    @cache  # noqa: B019 - formats live as long as the process
-    def row_code(self, prefix: str = "") -> str:
-        """Device code for rows of blocks as GGUF lays them out: see rows.cl. Its names start with `prefix`."""
-        return scoped(prefix, self._code("rows", IN_ROWS=1))
-
-    def interleaved_code(self, vectors: bool = False, in_registers: bool = False) -> str:
-        """Device code for interleaved weights, read a vector of rows or one row at a time: see lanes.cl."""
-        return self._code("lanes", IN_ROWS=0, VECTORS=vectors, IN_REGISTERS=in_registers)
-
-    def pair_code(self) -> str:
-        """`interleaved_code` for gathered blocks, with the way to open them for XMX: see pairs.cl."""
-        return self.interleaved_code(in_registers=True) + read_cl(__file__, "pairs")
-
-    def gathered_code(self, prefix: str) -> str:
-        """Device code that reads a quantized cache type's blocks across the lanes, one row to a lane."""
-        return scoped(prefix, self.interleaved_code(vectors=True, in_registers=True)) if self.quantized else ""
+        helpers = read_cl(__file__, "codes")
+        if self.grid:
+            helpers += grid_code(self.name)
+        reader = read_cl(__file__, "centred" if self.centred else f"formats/{self.name}")
+        return description + before_reader + helpers + reader + after_reader

@@ -1,1 +1,4 @@
-"""One module a block format, each with its FORMAT and a .cl file of the same name."""
+"""The weight formats. Each has a module here that defines FORMAT, and a .cl file of the same name with its reader.
+
+Adding those two files adds a format: CONTRIBUTING.md has the recipe.
+"""

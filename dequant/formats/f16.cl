@@ -1,8 +1,26 @@
+// The reader and writer of F16. It is IEEE half precision. With IN_ROWS the values lie one after another, as in a GGUF
+// file or the KV cache. Otherwise they are weights that were repacked for matmul: see ../interleaved.cl.
 #if IN_ROWS
-INLINE float16 dequantize16(global const uchar *row, uint index) { return vload_half16(index, (global const half *)row); }
-INLINE void quantize(global uchar *row, int index, const float16 *x) { vstore_half16_rte(*x, index, (global half *)row); }
-INLINE float read_one(global const uchar *row, int index) { return vload_half(index, (global const half *)row); }
-INLINE void write_one(global uchar *row, int index, float x) { vstore_half_rte(x, index, (global half *)row); }
+// Returns 16 values, from value 16 * index on.
+INLINE float16 dequantize16(global const uchar *row, uint index) {
+    return vload_half16(index, (global const half *)row);
+}
+
+// Stores 16 values, from value 16 * index on.
+INLINE void quantize(global uchar *row, int index, const float16 *x) {
+    vstore_half16_rte(*x, index, (global half *)row);
+}
+
+INLINE float read_one(global const uchar *row, int index) {
+    return vload_half(index, (global const half *)row);
+}
+
+INLINE void write_one(global uchar *row, int index, float x) {
+    vstore_half_rte(x, index, (global half *)row);
+}
 #else
-INLINE real_t float_value(block_t block) { return extra_fp16(block); }
+// A block is one value. It fills no 32-bit word, so it is read as the block's extra bytes.
+INLINE real_t float_value(block_t block) {
+    return extra_fp16(block);
+}
 #endif

@@ -1,7 +1,24 @@
-"""IQ1_S's grid, with a shift for each point and a scale for each two."""
+"""IQ1_M picks each eight values from IQ1_S's ternary codebook, with a shift for each 8 and a scale for each 16."""
 
-from dequant.format import Format
+import numpy as np
+
+from dequant.format import Format, RandomBlocks
+
+
+def _set_random_scales(blocks: np.ndarray, gain: np.ndarray) -> None:
+    """Set a block's FP16 factor, which is spread over the high nibbles of bytes 49, 51, 53 and 55."""
+    factor_bits = (0.13 * gain).astype(np.float16).view(np.uint16)
+    nibbles = (factor_bits >> np.arange(0, 16, 4)) & 15
+    blocks[:, 49::2] = (blocks[:, 49::2] & 15) | (nibbles << 4)
+
 
 FORMAT = Format(
-    "iq1_m", block_size=256, block_bytes=56, values_per_scale=16, code_bits=5, signed=True, grid=True, writable=False
+    "iq1_m",
+    block_size=256,
+    block_bytes=56,
+    code_bits=5,
+    signed=True,
+    values_per_scale=16,
+    grid=True,
+    random_blocks=RandomBlocks(set_scales=_set_random_scales, saturable_bytes=range(48)),
 )

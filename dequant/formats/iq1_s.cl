@@ -1,8 +1,29 @@
-// A half, the low bytes of 32 indices, then 16 bits a run: four times three upper bits, a 3-bit scale, a shift's sign.
-INLINE word_t point_index(block_t block, int run, int point) {
-    return bits_at(block, run, 8 * point, 8) | bits_at(block, 8, 16 * run + 3 * point, 3) << 8;
+// The reader of IQ1_S. A block of 256 values has 50 bytes, in this order:
+//
+//   extra       An FP16 factor of all the scales.
+//   words 0-7   The low bytes of 32 indices.
+//   words 8-11  16 bits for each sub-block: the upper three bits of its four indices, a 3-bit scale, and the sign of
+//               its shift.
+//
+// Each index picks eight values of -1, 0 or 1 from a codebook of 2,048, and these are shifted up or down by an eighth.
+// A code is 8 times such a value.
+//
+// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `point` counts codebook entries, `word`
+// four codes and `part` 16. ../grids.cl looks up each `point_index`, and passes the entry to `to_codes`, `four` bytes
+// at a time. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
+// interface and the helpers.
+
+INLINE word_t point_index(block_t block, int sub, int point) {
+    const word_t low_bits = bits_at(block, sub, 8 * point, 8);
+    const word_t high_bits = bits_at(block, 8, 16 * sub + 3 * point, 3);
+    return low_bits | (high_bits << 8);
 }
-INLINE word_t to_codes(word_t four, block_t block, int run, int word) {
-    return in_eighths(four, bits_at(block, 8, 16 * run + 15, 1));
+
+INLINE word_t to_codes(word_t four, block_t block, int sub, int word) {
+    const word_t shift_down = bits_at(block, 8, 16 * sub + 15, 1);
+    return in_eighths(four, shift_down);
 }
-INLINE real_t scale(block_t block, int run, int part) { return odd_times(bits_at(block, 8, 16 * run + 12, 3), extra_fp16(block)) * 0.125f; }
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return odd_multiple(bits_at(block, 8, 16 * sub + 12, 3), extra_fp16(block)) * 0.125f;
+}

@@ -1,6 +1,26 @@
-// A half, then for each point a 9-bit index under seven signs, then sixteen 4-bit scales.
-INLINE word_t point_index(block_t block, int run, int point) { return bits_at(block, 2 * run, 16 * point, 9); }
-INLINE word_t to_codes(word_t four, block_t block, int run, int word) {
-    return with_signs(four, with_parity(bits_at(block, 2 * run, 16 * (word >> 1) + 9, 7)), word);
+// The reader of IQ2_XS. A block of 256 values has 74 bytes, in this order:
+//
+//   extra        An FP16 factor of all the scales.
+//   words 0-15   16 bits for each eight values: a 9-bit index, and then seven signs.
+//   words 16-17  A 4-bit scale for each 16 values.
+//
+// Each index picks eight magnitudes from a codebook of 512. Of each eight signs, seven are stored, and the last makes
+// the number of negative values even.
+//
+// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `point` counts codebook entries, `word`
+// four codes and `part` 16. ../grids.cl looks up each `point_index`, and passes the entry to `to_codes`, `four` bytes
+// at a time. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
+// interface and the helpers.
+
+INLINE word_t point_index(block_t block, int sub, int point) {
+    return bits_at(block, 2 * sub, 16 * point, 9);
 }
-INLINE real_t scale(block_t block, int run, int part) { return odd_times(bits_at(block, 16, 8 * run + 4 * part, 4), extra_fp16(block)) * 0.125f; }
+
+INLINE word_t to_codes(word_t four, block_t block, int sub, int word) {
+    const word_t signs = with_parity(bits_at(block, 2 * sub, 16 * (word >> 1) + 9, 7));
+    return with_signs(four, signs, word);
+}
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return odd_multiple(bits_at(block, 16, 8 * sub + 4 * part, 4), extra_fp16(block)) * 0.125f;
+}

@@ -1,6 +1,26 @@
-// A half, then for each run four indices, and a word of four times seven signs under a 4-bit scale.
-INLINE word_t point_index(block_t block, int run, int point) { return bits_at(block, 2 * run, 8 * point, 8); }
-INLINE word_t to_codes(word_t four, block_t block, int run, int word) {
-    return with_signs(four, with_parity(bits_at(block, 2 * run + 1, 7 * (word >> 1), 7)), word);
+// The reader of IQ2_XXS. A block of 256 values has 66 bytes, in this order:
+//
+//   extra       An FP16 factor of all the scales.
+//   words 0-15  Two words for each sub-block. The first has four indices. The second has four times seven signs, and
+//               then a 4-bit scale.
+//
+// Each index picks eight magnitudes from a codebook of 256. Of each eight signs, seven are stored, and the last makes
+// the number of negative values even.
+//
+// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `point` counts codebook entries, `word`
+// four codes and `part` 16. ../grids.cl looks up each `point_index`, and passes the entry to `to_codes`, `four` bytes
+// at a time. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
+// interface and the helpers.
+
+INLINE word_t point_index(block_t block, int sub, int point) {
+    return bits_at(block, 2 * sub, 8 * point, 8);
 }
-INLINE real_t scale(block_t block, int run, int part) { return odd_times(read_word(block, 2 * run + 1) >> 28, extra_fp16(block)) * 0.125f; }
+
+INLINE word_t to_codes(word_t four, block_t block, int sub, int word) {
+    const word_t signs = with_parity(bits_at(block, 2 * sub + 1, 7 * (word >> 1), 7));
+    return with_signs(four, signs, word);
+}
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return odd_multiple(read_word(block, 2 * sub + 1) >> 28, extra_fp16(block)) * 0.125f;
+}

@@ -1,25 +1,47 @@
-// A half scale, then 16 bytes of nibbles that index IQ4_LEVELS.
-INLINE code_t codes(block_t block, int run, int word) { return look_up(as_uint4(IQ4_LEVELS), nibbles(block, 0, word)); }
-INLINE real_t scale(block_t block, int run, int part) { return extra_fp16(block); }
+// The reader of IQ4_NL. A block of 32 values has 18 bytes, in this order:
+//
+//   extra      The FP16 scale.
+//   words 0-3  A nibble for each value, which picks its code from IQ4_LEVELS. The low nibbles are values 0 to 15, and
+//              the high ones 16 to 31.
+//
+// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and `part` 16.
+// A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the interface
+// and the helpers.
 
-#if IN_ROWS
-// Each value's nearest level. `sums` gathers the two sums of the fit, in ggml's order.
-INLINE uchar8 choose_levels(float8 x, float inverse, float2 *sums) {
-    const float16 levels = convert_float16(IQ4_LEVELS);
-    float8 taken = levels[0];
-    int8 chosen = 0;
-    UNROLL for (int level = 1; level < 16; level++) {
-        int8 reaches = x * inverse >= 0.5f * (levels[level - 1] + levels[level]);
-        chosen = reaches ? level : chosen, taken = reaches ? levels[level] : taken;
-    }
-    UNROLL for (int i = 0; i < 8; i++) *sums += x[i] * x[i] * taken[i] * (float2)(x[i], taken[i]);
-    return convert_uchar8(chosen);
+INLINE code_t codes(block_t block, int sub, int word) {
+    return look_up(as_uint4(IQ4_LEVELS), nibbles(block, 0, word));
 }
 
-// The extreme value takes the lowest level. The scale is then the least-squares fit, weighted by the values' squares.
+INLINE real_t scale(block_t block, int sub, int part) {
+    return extra_fp16(block);
+}
+
+#if IN_ROWS
+// Returns the index of the level that is nearest to each x * inverse. It also adds to the two sums of the least-squares
+// fit, in ggml's order: `sums->x` gets x^2 * level * x, and `sums->y` gets x^2 * level * level.
+INLINE uchar8 choose_levels(float8 x, float inverse, float2 *sums) {
+    const float16 levels = convert_float16(IQ4_LEVELS);
+    float8 nearest = levels[0];
+    int8 indices = 0;
+    UNROLL
+    for (int level = 1; level < 16; level++) {
+        const int8 reaches = x * inverse >= 0.5f * (levels[level - 1] + levels[level]);
+        indices = reaches ? level : indices;
+        nearest = reaches ? levels[level] : nearest;
+    }
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+        *sums += x[i] * x[i] * nearest[i] * (float2)(x[i], nearest[i]);
+    }
+    return convert_uchar8(indices);
+}
+
+// Quantizes the 32 values `x` into block `index` of a KV cache row, as ggml does. The value of largest magnitude takes
+// the lowest level. The scale is then the least-squares fit, weighted by the squares of the values.
 INLINE void quantize(global uchar *row, int index, const float16 *x) {
     global uchar *block = row + index * BLOCK_BYTES;
-    float peak = extreme(x), inverse = fabs(peak) < 1e-15f ? 0 : 1 / (peak / -127);
+    const float peak = signed_absmax(x);
+    const float inverse = fabs(peak) < 1e-15f ? 0 : 1 / (peak / -127);
     float2 sums = 0;
     uchar16 packed = 0;
     if (inverse != 0) {
@@ -28,7 +50,7 @@ INLINE void quantize(global uchar *row, int index, const float16 *x) {
         packed.lo |= choose_levels(x[1].lo, inverse, &sums) << (uchar)4;
         packed.hi |= choose_levels(x[1].hi, inverse, &sums) << (uchar)4;
     }
-    put_half(block, sums.y > 0 ? sums.x / sums.y : 0);
+    store_fp16(block, sums.y > 0 ? sums.x / sums.y : 0);
     vstore16(packed, 0, block + 2);
 }
 #endif

@@ -1,5 +1,14 @@
-"""4-bit indices into a table of unevenly spaced levels, with a scale."""
+"""IQ4_NL has 4-bit indices into 16 unevenly spaced levels, and an FP16 scale for each 32."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("iq4_nl", block_size=32, block_bytes=18, code_bits=8, signed=True)
+FORMAT = Format(
+    "iq4_nl",
+    block_size=32,
+    block_bytes=18,
+    code_bits=8,
+    signed=True,
+    fp16_scale=True,
+    writable=True,
+    random_blocks=RandomBlocks(fp16_fields={0: 0.015}),
+)

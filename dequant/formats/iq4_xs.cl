@@ -1,5 +1,18 @@
-// A half, each run's two upper bits of scale, each run's lower nibble, then 16 bytes of nibbles for each run.
-INLINE code_t codes(block_t block, int run, int word) { return look_up(as_uint4(IQ4_LEVELS), nibbles(block, 2 + 4 * run, word)); }
-INLINE real_t scale(block_t block, int run, int part) {
-    return to_real((bits_at(block, 1, 4 * run, 4) | bits_at(block, 0, 16 + 2 * run, 2) << 4) - 32u) * low_fp16(read_word(block, 0));
+// The reader of IQ4_XS. A block of 256 values has 136 bytes, in this order:
+//
+//   word 0      An FP16 factor of all the scales, and then the upper two bits of each sub-block's scale.
+//   word 1      The lower four bits of each scale. A scale is stored with 32 added.
+//   words 2-33  For each sub-block, 16 bytes of nibbles that pick its codes from IQ4_LEVELS.
+//
+// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and `part` 16.
+// A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+
+INLINE code_t codes(block_t block, int sub, int word) {
+    return look_up(as_uint4(IQ4_LEVELS), nibbles(block, 2 + 4 * sub, word));
+}
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    const word_t low_bits = bits_at(block, 1, 4 * sub, 4);
+    const word_t high_bits = bits_at(block, 0, 16 + 2 * sub, 2);
+    return to_real((low_bits | (high_bits << 4)) - 32u) * low_fp16(read_word(block, 0));
 }

@@ -1,5 +1,12 @@
-"""Eight runs of IQ4_NL's indices, each with a 6-bit scale."""
+"""IQ4_XS has 4-bit indices into 16 unevenly spaced levels, and a 6-bit scale for each 32."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("iq4_xs", block_size=256, block_bytes=136, code_bits=8, signed=True, writable=False)
+FORMAT = Format(
+    "iq4_xs",
+    block_size=256,
+    block_bytes=136,
+    code_bits=8,
+    signed=True,
+    random_blocks=RandomBlocks(fp16_fields={0: 0.00078}),
+)

@@ -1,4 +1,24 @@
-// An exponent, then 16 bytes of nibbles. Exponents 0 and 1, whose values are all below 1e-37, read as zero.
-INLINE code_t codes(block_t block, int run, int word) { return fp4_codes(nibbles(block, 0, word)); }
-INLINE real_t scale(block_t block, int run, int part) { return from_bits((max(widen_bits(extra_bits(block)), 1u) - 1u) << 23); }
-INLINE real_t bias(block_t block, int run, int part) { return -FP4_ZERO * scale(block, run, part); }
+// The reader of MXFP4. A block of 32 values has 17 bytes, in this order:
+//
+//   extra      One byte, the exponent of the scale (E8M0).
+//   words 0-3  A 4-bit float (E2M1) for each value. The low nibbles are values 0 to 15, and the high ones 16 to 31.
+//
+// A code is twice the float's value plus FP4_ZERO_POINT, so the scale is half of the stored one.
+//
+// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
+// `part` 16. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
+// interface and the helpers.
+
+INLINE code_t codes(block_t block, int sub, int word) {
+    return fp4_codes(nibbles(block, 0, word));
+}
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    // Exponents 0 and 1, whose values are all below 1e-37, read as zero.
+    const word_t halved = max(extra_bits(block), 1u) - 1u;
+    return from_bits(halved << 23);
+}
+
+INLINE real_t bias(block_t block, int sub, int part) {
+    return -FP4_ZERO_POINT * scale(block, sub, part);
+}

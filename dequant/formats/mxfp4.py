@@ -1,5 +1,20 @@
-"""4-bit floats that share a power of two."""
+"""MXFP4 has 4-bit floats (E2M1), and a power of two as the scale of each 32."""
 
-from dequant.format import Format
+import numpy as np
 
-FORMAT = Format("mxfp4", block_size=32, block_bytes=17, code_bits=5, zero_point=12, writable=False)
+from dequant.format import Format, RandomBlocks
+
+
+def _set_random_scales(blocks: np.ndarray, gain: np.ndarray) -> None:
+    """Set the exponent, which is a block's first byte."""
+    blocks[:, :1] = np.rint(np.log2(gain) + 125.5)
+
+
+FORMAT = Format(
+    "mxfp4",
+    block_size=32,
+    block_bytes=17,
+    code_bits=5,
+    zero_point=12,
+    random_blocks=RandomBlocks(set_scales=_set_random_scales),
+)

@@ -1,5 +1,21 @@
-"""Four runs of 16 4-bit floats, each with an unsigned 8-bit float for a scale."""
+"""NVFP4 has 4-bit floats (E2M1), and an unsigned 8-bit float as the scale of each 16."""
 
-from dequant.format import Format
+import numpy as np
 
-FORMAT = Format("nvfp4", block_size=64, block_bytes=36, code_bits=5, values_per_scale=16, zero_point=12, writable=False)
+from dequant.format import Format, RandomBlocks
+
+
+def _set_random_scales(blocks: np.ndarray, gain: np.ndarray) -> None:
+    """Set a block's first four bytes to scales that differ a little, and are neither zero nor NaN."""
+    blocks[:, :4] = np.clip(8 * np.log2(gain) + 36 + blocks[:, :4] % 16, 1, 126)
+
+
+FORMAT = Format(
+    "nvfp4",
+    block_size=64,
+    block_bytes=36,
+    code_bits=5,
+    values_per_scale=16,
+    zero_point=12,
+    random_blocks=RandomBlocks(set_scales=_set_random_scales),
+)

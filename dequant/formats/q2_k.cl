@@ -1,8 +1,21 @@
-// 16 bytes that each hold a scale under a minimum, 64 bytes of bit pairs, then a half for scales and one for minima.
-INLINE code_t codes(block_t block, int run, int word) { return bit_pairs(block, 4, run, word); }
-INLINE real_t scale(block_t block, int run, int part) {
-    return to_real(bits_at(block, 0, 16 * run + 8 * part, 4)) * low_fp16(read_word(block, 20));
+// The reader of Q2_K. A block of 256 values has 84 bytes, in this order:
+//
+//   words 0-3   A byte for each 16 values: the scale in its low nibble, and in its high one the minimum, which is
+//               subtracted.
+//   words 4-19  Two bits for each code. Each 32 bytes hold four sub-blocks, the first in their lowest bits.
+//   word 20     An FP16 factor of all the scales, and then one of all the minimums.
+//
+// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
+// `part` 16. A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+
+INLINE code_t codes(block_t block, int sub, int word) {
+    return bit_pairs(block, 4, sub, word);
 }
-INLINE real_t bias(block_t block, int run, int part) {
-    return to_real(bits_at(block, 0, 16 * run + 8 * part + 4, 4)) * -low_fp16(read_word(block, 20) >> 16);
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return to_real(bits_at(block, 0, 16 * sub + 8 * part, 4)) * low_fp16(read_word(block, 20));
+}
+
+INLINE real_t bias(block_t block, int sub, int part) {
+    return to_real(bits_at(block, 0, 16 * sub + 8 * part + 4, 4)) * -low_fp16(read_word(block, 20) >> 16);
 }

@@ -1,5 +1,12 @@
-"""Sixteen runs of 16 2-bit codes, each with a 4-bit scale and minimum."""
+"""Q2_K has 2-bit codes, and a 4-bit scale and minimum for each 16."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("q2_k", block_size=256, block_bytes=84, code_bits=2, values_per_scale=16, writable=False)
+FORMAT = Format(
+    "q2_k",
+    block_size=256,
+    block_bytes=84,
+    code_bits=2,
+    values_per_scale=16,
+    random_blocks=RandomBlocks(fp16_fields={80: 0.07, 82: 0.105}, saturable_bytes=range(80)),
+)

@@ -1,6 +1,6 @@
-"""Sixteen runs of 16 3-bit codes around 4, each with a 6-bit scale."""
+"""Q3_K has 3-bit codes, of which 4 stands for zero, and a 6-bit scale for each 16."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
 FORMAT = Format(
     "q3_k",
@@ -10,5 +10,5 @@ FORMAT = Format(
     code_bits=3,
     values_per_scale=16,
     zero_point=4,
-    writable=False,
+    random_blocks=RandomBlocks(fp16_fields={108: 0.023}, saturable_bytes=range(96)),
 )

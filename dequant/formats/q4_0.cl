@@ -1,13 +1,31 @@
-// A half scale, then 16 bytes of nibbles.
-INLINE code_t codes(block_t block, int run, int word) { return nibbles(block, 0, word); }
-INLINE real_t scale(block_t block, int run, int part) { return extra_fp16(block); }
-INLINE real_t bias(block_t block, int run, int part) { return -8 * extra_fp16(block); }
+// The reader of Q4_0. A block of 32 values has 18 bytes, in this order:
+//
+//   extra      The FP16 scale.
+//   words 0-3  A nibble for each code. The low nibbles are codes 0 to 15, and the high ones 16 to 31.
+//
+// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
+// `part` 16. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
+// interface and the helpers.
+
+INLINE code_t codes(block_t block, int sub, int word) {
+    return nibbles(block, 0, word);
+}
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return extra_fp16(block);
+}
+
+INLINE real_t bias(block_t block, int sub, int part) {
+    return -8 * extra_fp16(block);
+}
 
 #if IN_ROWS
+// Quantizes the 32 values `x` into block `index` of a KV cache row, as ggml does.
 INLINE void quantize(global uchar *row, int index, const float16 *x) {
     global uchar *block = row + index * BLOCK_BYTES;
-    float step = extreme(x) / -8, inverse = reciprocal(step);
-    put_half(block, step);
-    put_nibbles(block + 2, truncate_to(x[0] * inverse + 8.5f, 15), truncate_to(x[1] * inverse + 8.5f, 15));
+    const float step = signed_absmax(x) / -8;
+    const float inverse = reciprocal(step);
+    store_fp16(block, step);
+    store_nibbles(block + 2, truncate_to(x[0] * inverse + 8.5f, 15), truncate_to(x[1] * inverse + 8.5f, 15));
 }
 #endif

@@ -1,5 +1,14 @@
-"""4-bit codes around 8, with a scale."""
+"""Q4_0 has 4-bit codes, of which 8 stands for zero, and an FP16 scale for each 32."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("q4_0", block_size=32, block_bytes=18, code_bits=4, zero_point=8)
+FORMAT = Format(
+    "q4_0",
+    block_size=32,
+    block_bytes=18,
+    code_bits=4,
+    zero_point=8,
+    fp16_scale=True,
+    writable=True,
+    random_blocks=RandomBlocks(fp16_fields={0: 0.22}),
+)

@@ -1,5 +1,13 @@
-"""4-bit codes with a scale and a minimum."""
+"""Q4_1 has 4-bit codes, and an FP16 scale and minimum for each 32."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("q4_1", block_size=32, block_bytes=20, code_bits=4)
+FORMAT = Format(
+    "q4_1",
+    block_size=32,
+    block_bytes=20,
+    code_bits=4,
+    fp16_scale=True,
+    writable=True,
+    random_blocks=RandomBlocks(fp16_fields={0: 0.22, 2: -1.6}),
+)

@@ -1,4 +1,20 @@
-// Two halves, 12 bytes of scales and minima, then 128 bytes of nibbles in which two runs share each 32 bytes.
-INLINE code_t codes(block_t block, int run, int word) { return paired_nibbles(block, 4, run, word); }
-INLINE real_t scale(block_t block, int run, int part) { return six_bit_factor(block, run, 0); }
-INLINE real_t bias(block_t block, int run, int part) { return -six_bit_factor(block, run, 1); }
+// The reader of Q4_K. A block of 256 values has 144 bytes, in this order:
+//
+//   word 0      An FP16 factor of all the scales, and then one of all the minimums.
+//   words 1-3   A 6-bit scale and a 6-bit minimum for each sub-block. The minimum is subtracted.
+//   words 4-35  A nibble for each code. Each 32 bytes hold two sub-blocks, the first in their low nibbles.
+//
+// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
+// `part` 16. A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+
+INLINE code_t codes(block_t block, int sub, int word) {
+    return paired_nibbles(block, 4, sub, word);
+}
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return six_bit_factor(block, sub, K_QUANT_SCALE);
+}
+
+INLINE real_t bias(block_t block, int sub, int part) {
+    return -six_bit_factor(block, sub, K_QUANT_MINIMUM);
+}

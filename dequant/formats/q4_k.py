@@ -1,5 +1,11 @@
-"""Eight runs of 4-bit codes, each with a 6-bit scale and minimum."""
+"""Q4_K has 4-bit codes, and a 6-bit scale and minimum for each 32."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("q4_k", block_size=256, block_bytes=144, code_bits=4, writable=False)
+FORMAT = Format(
+    "q4_k",
+    block_size=256,
+    block_bytes=144,
+    code_bits=4,
+    random_blocks=RandomBlocks(fp16_fields={0: 0.0039, 2: 0.029}),
+)

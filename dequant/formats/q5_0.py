@@ -1,5 +1,14 @@
-"""5-bit codes around 16, with a scale."""
+"""Q5_0 has 5-bit codes, of which 16 stands for zero, and an FP16 scale for each 32."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("q5_0", block_size=32, block_bytes=22, code_bits=5, zero_point=16)
+FORMAT = Format(
+    "q5_0",
+    block_size=32,
+    block_bytes=22,
+    code_bits=5,
+    zero_point=16,
+    fp16_scale=True,
+    writable=True,
+    random_blocks=RandomBlocks(fp16_fields={0: 0.11}),
+)

@@ -1,16 +1,36 @@
-// A half scale, a half minimum, 32 fifth bits, then 16 bytes of nibbles.
-INLINE code_t codes(block_t block, int run, int word) { return nibbles(block, 2, word) | fifth_bits(read_word(block, 1), word); }
-INLINE real_t scale(block_t block, int run, int part) { return low_fp16(read_word(block, 0)); }
-INLINE real_t bias(block_t block, int run, int part) { return low_fp16(read_word(block, 0) >> 16); }
+// The reader of Q5_1. A block of 32 values has 24 bytes, in this order:
+//
+//   word 0     The FP16 scale, and then the FP16 minimum, which is the bias.
+//   word 1     The fifth bit of each code.
+//   words 2-5  The low four bits of each code. The low nibbles are codes 0 to 15, and the high ones 16 to 31.
+//
+// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
+// `part` 16. A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+
+INLINE code_t codes(block_t block, int sub, int word) {
+    return nibbles(block, 2, word) | fifth_bits(read_word(block, 1), word);
+}
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return low_fp16(read_word(block, 0));
+}
+
+INLINE real_t bias(block_t block, int sub, int part) {
+    return low_fp16(read_word(block, 0) >> 16);
+}
 
 #if IN_ROWS
+// Quantizes the 32 values `x` into block `index` of a KV cache row, as ggml does.
 INLINE void quantize(global uchar *row, int index, const float16 *x) {
     global uchar *block = row + index * BLOCK_BYTES;
-    float low = lowest(x), step = (highest(x) - low) / 31, inverse = reciprocal(step);
-    int16 first = truncate_to((x[0] - low) * inverse + 0.5f, 31), second = truncate_to((x[1] - low) * inverse + 0.5f, 31);
-    put_half(block, step);
-    put_half(block + 2, low);
-    put_fifth_bits(block + 4, first, second);
-    put_nibbles(block + 8, first, second);
+    const float minimum = block_min(x);
+    const float step = (block_max(x) - minimum) / 31;
+    const float inverse = reciprocal(step);
+    const int16 first = truncate_to((x[0] - minimum) * inverse + 0.5f, 31);
+    const int16 second = truncate_to((x[1] - minimum) * inverse + 0.5f, 31);
+    store_fp16(block, step);
+    store_fp16(block + 2, minimum);
+    store_fifth_bits(block + 4, first, second);
+    store_nibbles(block + 8, first, second);
 }
 #endif

@@ -1,5 +1,13 @@
-"""5-bit codes with a scale and a minimum."""
+"""Q5_1 has 5-bit codes, and an FP16 scale and minimum for each 32."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("q5_1", block_size=32, block_bytes=24, code_bits=5)
+FORMAT = Format(
+    "q5_1",
+    block_size=32,
+    block_bytes=24,
+    code_bits=5,
+    fp16_scale=True,
+    writable=True,
+    random_blocks=RandomBlocks(fp16_fields={0: 0.11, 2: -1.7}),
+)

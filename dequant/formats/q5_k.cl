@@ -1,6 +1,23 @@
-// As Q4_K, with 32 bytes before the nibbles: bit r of byte i is the fifth bit of code i of run r.
-INLINE code_t codes(block_t block, int run, int word) {
-    return paired_nibbles(block, 12, run, word) | (read_code_words(block, 4 + word) >> run << 4 & 0x10101010u);
+// The reader of Q5_K. A block of 256 values has 176 bytes, in this order:
+//
+//   word 0       An FP16 factor of all the scales, and then one of all the minimums.
+//   words 1-3    A 6-bit scale and a 6-bit minimum for each sub-block. The minimum is subtracted.
+//   words 4-11   The fifth bits. Bit s of byte i belongs to code i of sub-block s.
+//   words 12-43  The low four bits of each code. Each 32 bytes hold two sub-blocks, the first in their low nibbles.
+//
+// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
+// `part` 16. A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+
+INLINE code_t codes(block_t block, int sub, int word) {
+    const code_t low_bits = paired_nibbles(block, 12, sub, word);
+    const code_t fifth_bit = ((read_code_words(block, 4 + word) >> sub) << 4) & 0x10101010u;
+    return low_bits | fifth_bit;
 }
-INLINE real_t scale(block_t block, int run, int part) { return six_bit_factor(block, run, 0); }
-INLINE real_t bias(block_t block, int run, int part) { return -six_bit_factor(block, run, 1); }
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return six_bit_factor(block, sub, K_QUANT_SCALE);
+}
+
+INLINE real_t bias(block_t block, int sub, int part) {
+    return -six_bit_factor(block, sub, K_QUANT_MINIMUM);
+}

@@ -1,5 +1,11 @@
-"""Eight runs of 5-bit codes, each with a 6-bit scale and minimum."""
+"""Q5_K has 5-bit codes, and a 6-bit scale and minimum for each 32."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("q5_k", block_size=256, block_bytes=176, code_bits=5, writable=False)
+FORMAT = Format(
+    "q5_k",
+    block_size=256,
+    block_bytes=176,
+    code_bits=5,
+    random_blocks=RandomBlocks(fp16_fields={0: 0.0019, 2: 0.029}),
+)

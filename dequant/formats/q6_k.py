@@ -1,6 +1,6 @@
-"""Sixteen runs of 16 6-bit codes around 32, each with an 8-bit scale."""
+"""Q6_K has 6-bit codes, of which 32 stands for zero, and a signed 8-bit scale for each 16."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
 FORMAT = Format(
     "q6_k",
@@ -10,5 +10,5 @@ FORMAT = Format(
     code_bits=6,
     values_per_scale=16,
     zero_point=32,
-    writable=False,
+    random_blocks=RandomBlocks(fp16_fields={208: 0.00073}, saturable_bytes=range(192)),
 )

@@ -1,15 +1,32 @@
-// A half scale, then 32 signed bytes.
-INLINE code_t codes(block_t block, int run, int word) { return read_code_words(block, word); }
-INLINE real_t scale(block_t block, int run, int part) { return extra_fp16(block); }
+// The reader of Q8_0. A block of 32 values has 34 bytes, in this order:
+//
+//   extra      The FP16 scale.
+//   words 0-7  A signed byte for each code.
+//
+// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and `part` 16.
+// A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the interface
+// and the helpers.
+
+INLINE code_t codes(block_t block, int sub, int word) {
+    return read_code_words(block, word);
+}
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return extra_fp16(block);
+}
 
 #if IN_ROWS
+// Quantizes the 32 values `x` into block `index` of a KV cache row, as ggml does.
 INLINE void quantize(global uchar *row, int index, const float16 *x) {
     global uchar *block = row + index * BLOCK_BYTES;
-    float step = max16(MAX(fabs(x[0]), fabs(x[1]))) / 127, inverse = reciprocal(step);
-    put_half(block, step);
-    // Adding the float just below a half, then truncating, rounds halves away from zero.
-    UNROLL for (int i = 0; i < 2; i++) {
-        int16 rounded = convert_int16(x[i] * inverse + copysign((float16)0x1.fffffep-2f, x[i]));
+    const float step = max16(MAX(fabs(x[0]), fabs(x[1]))) / 127;
+    const float inverse = reciprocal(step);
+    store_fp16(block, step);
+    // Adding the float just below one half and then truncating rounds as roundf does: ties go away from zero.
+    const float16 almost_half = 0x1.fffffep-2f;
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        const int16 rounded = convert_int16(x[i] * inverse + copysign(almost_half, x[i]));
         vstore16(convert_char16(rounded), i, (global char *)block + 2);
     }
 }

@@ -1,5 +1,14 @@
-"""Signed 8-bit codes with a scale."""
+"""Q8_0 has signed 8-bit codes, and an FP16 scale for each 32."""
 
-from dequant.format import Format
+from dequant.format import Format, RandomBlocks
 
-FORMAT = Format("q8_0", block_size=32, block_bytes=34, code_bits=8, signed=True)
+FORMAT = Format(
+    "q8_0",
+    block_size=32,
+    block_bytes=34,
+    code_bits=8,
+    signed=True,
+    fp16_scale=True,
+    writable=True,
+    random_blocks=RandomBlocks(fp16_fields={0: 0.0135}),
+)

@@ -1,4 +1,21 @@
-// 64 bytes of bit pairs, then a half.
-INLINE code_t codes(block_t block, int run, int word) { return bit_pairs(block, 0, run, word); }
-INLINE real_t scale(block_t block, int run, int part) { return extra_fp16(block); }
-INLINE real_t bias(block_t block, int run, int part) { return -extra_fp16(block); }
+// The reader of TQ2_0. A block of 256 values has 66 bytes, in this order:
+//
+//   words 0-15  Two bits for each code. The codes 0, 1 and 2 stand for -1, 0 and 1. Each 32 bytes hold four sub-blocks,
+//               the first in their lowest bits.
+//   extra       The FP16 scale.
+//
+// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
+// `part` 16. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
+// interface and the helpers.
+
+INLINE code_t codes(block_t block, int sub, int word) {
+    return bit_pairs(block, 0, sub, word);
+}
+
+INLINE real_t scale(block_t block, int sub, int part) {
+    return extra_fp16(block);
+}
+
+INLINE real_t bias(block_t block, int sub, int part) {
+    return -extra_fp16(block);
+}

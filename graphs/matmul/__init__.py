@@ -1,4 +1,4 @@
-"""Weight matrices, and the operations that read them."""
+"""Quantized weight matrices on the device, and the two operations that read them: matmul and embedding lookup."""
 
 from graphs.matmul.embed import embed
 from graphs.matmul.matrix import Matrix

@@ -1,67 +1,141 @@
-// Matmul for CPUs. Weight rows lie across the lanes and inputs are broadcast, so there is no horizontal sum. A task is a
-// tile of GROUPS * LANES rows, for all tokens, or for all that chose one expert.
-// A few tokens stream the weights straight from memory, so that arithmetic and loads overlap. More tokens open a slab
-// of the tile into L1 once, and run over it TOKENS at a time: GROUPS * TOKENS accumulators, which is what AVX2's 16
-// registers leave room for. Both ways give the same bits. The products are in cpu_runs.cl or cpu_q4_k.cl.
-#define STREAMED_TOKENS 8
-#define TOKEN_BLOCK 512
-#define PREFETCH_BYTES 6144  // past the next block, whose scales may lie at its end
-#define RUN_BYTES (BLOCKS_IN_RUN * GROUP_BLOCK_BYTES / RUNS_IN_BLOCK)
+// The matmul for CPUs. A task multiplies GROUPS * LANES weight rows by all tokens, or by all that chose one expert.
+//
+// Each vector lane has its own weight row and the activations are broadcast, so no horizontal sum is needed. The
+// weights lie in groups of LANES interleaved rows (see dequant/interleaved.cl). The activations lie as
+// [tile of tokens][sub-block of 32 columns][token], an ActivationBlock each (see ../operand.cl).
+//
+// There are two ways through the weights, and both give the same bits:
+//   - A few tokens stream them straight from memory, so that arithmetic and loads overlap.
+//   - More tokens unpack a panel of columns into L1 once, and pass over it TOKENS at a time. That takes GROUPS * TOKENS
+//     accumulators, which is what AVX2's 16 registers leave room for.
+//
+// The inner kernel is cpu_generic.cl or cpu_q4_k.cl. It defines `Unpacked`, `unpack`, PANEL_SUBS and `multiply_panel`,
+// and for streaming `StreamSums` and `stream_sub_block`. common.cl describes the arguments.
+//
+// Constants from kernels.py: GROUPS, TOKENS, ROUTED (the weights are MoE experts) and OPERAND (the activations' type).
+#define MAX_STREAMED_TOKENS 8
+#define TOKENS_PER_PASS 512  // The weights are unpacked once for this many tokens, whose totals are on the stack.
+#define PREFETCH_BYTES 6144  // This reaches past the next block, whose scales may lie at its end.
+#define GROUP_SUB_BYTES (BLOCKS_PER_SUB * GROUP_BLOCK_BYTES / SUBS_PER_BLOCK)
 
-// A run's share of prefetches goes with each turn of a rolled loop. A whole K-quant block's at once overfill the queue
-// of cache misses, and halve the speed.
-INLINE void prefetch_run(block_t block, int run) {
-    UNROLL for (int line = 0; line < RUN_BYTES; line += 64) PREFETCH(block + run * RUN_BYTES + line);
-}
-
-INLINE void stream_tokens(const int n_tokens, int n_real, block_t block, int n_runs, global const ActivationBlock *x, int x_step, Target target) {
-    NO_UNROLL for (int group = 0; group < GROUPS; group++) {
-        Stream stream = {0};
-        NO_UNROLL for (int at = 0; at < n_runs; at += RUNS_IN_BLOCK, block = next_block(block, BLOCKS_IN_RUN))
-            NO_UNROLL for (int run = 0; run < RUNS_IN_BLOCK; run++) {
-                prefetch_run(block + PREFETCH_BYTES, run);
-                stream_run(n_tokens, block, run, x + (at + run) * x_step, &stream);
-            }
-        UNROLL for (int t = 0; t < n_tokens; t++) if (t < n_real) put(target, t, group, stream.totals[t][0]);
+// Prefetches one sub-block's share of the bytes from `block` on. The prefetches of a whole K-quant block at once would
+// overfill the queue of cache misses and halve the speed, so each turn of a loop that is not unrolled issues its share.
+INLINE void prefetch_sub_block(block_t block, int sub) {
+    UNROLL
+    for (int line = 0; line < GROUP_SUB_BYTES; line += 64) {
+        PREFETCH(block + sub * GROUP_SUB_BYTES + line);
     }
 }
 
-INLINE void multiply_tokens(block_t tile, int n_runs, global const ActivationBlock *x, int n_tokens, Target target) {
-    Opened slab[SLAB_RUNS][GROUPS];
-    vfloat kept[TOKEN_BLOCK][GROUPS];
-    int group_blocks = n_runs * BLOCKS_IN_RUN / RUNS_IN_BLOCK;
-    NO_UNROLL for (int token = 0; token < ROUND_UP(n_tokens, TOKENS); token++) UNROLL for (int g = 0; g < GROUPS; g++) kept[token][g] = 0;
-    NO_UNROLL for (int first = 0; first < n_runs; first += SLAB_RUNS) {
-        int count = min(SLAB_RUNS, n_runs - first);
-        NO_UNROLL for (int group = 0; group < GROUPS; group++)
-            NO_UNROLL for (uint at = first; at < first + count; at++) {
-                block_t block = next_block(tile, group * group_blocks + at / RUNS_IN_BLOCK * BLOCKS_IN_RUN);
-                prefetch_run(block, SLAB_RUNS + at % RUNS_IN_BLOCK);
-                open_run(block, at % RUNS_IN_BLOCK, &slab[at - first][group]);
+// Streams the weights past `n_tokens`, of which the first `n_real` are stored. A token's sub-blocks lie `x_step` apart.
+INLINE void stream_tokens(const int n_tokens, int n_real, block_t block, int n_subs, global const ActivationBlock *x,
+                          int x_step, Output output) {
+    NO_UNROLL
+    for (int group = 0; group < GROUPS; group++) {
+        StreamSums sums = {0};
+        NO_UNROLL
+        for (int first_sub = 0; first_sub < n_subs; first_sub += SUBS_PER_BLOCK) {
+            NO_UNROLL
+            for (int sub = 0; sub < SUBS_PER_BLOCK; sub++) {
+                prefetch_sub_block(block + PREFETCH_BYTES, sub);
+                stream_sub_block(n_tokens, block, sub, x + (first_sub + sub) * x_step, &sums);
             }
-        NO_UNROLL for (int token = 0; token < n_tokens; token += TOKENS)
-            multiply_slab(slab, count, x + (size_t)token * n_runs + first * TOKENS, n_runs * TOKENS, kept + token);
+            block = next_block(block, BLOCKS_PER_SUB);
+        }
+        UNROLL
+        for (int t = 0; t < n_tokens; t++) {
+            if (t < n_real) {
+                store_group(output, t, group, sums.totals[t][0]);
+            }
+        }
     }
-    NO_UNROLL for (int token = 0; token < n_tokens; token++)
-        UNROLL for (int g = 0; g < GROUPS; g++) put(target, token, g, kept[token][g]);
 }
 
-TASK void matmul(int task, PRODUCT_PARAMETERS, int tile, int is_padded, global const int *real_count) {
-    n_tokens = is_padded ? *real_count : n_tokens;
-    const int n_runs = columns / 32, row_tiles = TASK_ROWS / (GROUPS * LANES), row = task % row_tiles * GROUPS * LANES;
-    const int start = ROUTED ? spans[task / row_tiles * 2] : 0, count = ROUTED ? spans[task / row_tiles * 2 + 1] : n_tokens;
-    if (!count) return;
-    const int slab_row = SLAB_ROW(row, start);
-    if (!IN_SLAB(slab_row)) return;
-    block_t rows = weights + (size_t)(slab_row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES;
-    global const ActivationBlock *x = (global const ActivationBlock *)operand + (size_t)start * n_runs;
-    if (count == 1) return stream_tokens(1, 1, rows, n_runs, x, tile, TARGET(row, slab_row, start));
+// Multiplies the task's `rows` by up to TOKENS_PER_PASS tokens, one panel of columns after another.
+INLINE void multiply_by_panels(block_t rows, int n_subs, global const ActivationBlock *x, int n_tokens, Output output) {
+    Unpacked panel[PANEL_SUBS][GROUPS];
+    vfloat totals[TOKENS_PER_PASS][GROUPS];
+    const int blocks_per_row = n_subs * BLOCKS_PER_SUB / SUBS_PER_BLOCK;
+    NO_UNROLL
+    for (int token = 0; token < ROUND_UP(n_tokens, TOKENS); token++) {
+        UNROLL
+        for (int g = 0; g < GROUPS; g++) {
+            totals[token][g] = 0;
+        }
+    }
+    NO_UNROLL
+    for (int first_sub = 0; first_sub < n_subs; first_sub += PANEL_SUBS) {
+        const int panel_subs = min(PANEL_SUBS, n_subs - first_sub);
+        NO_UNROLL
+        for (int group = 0; group < GROUPS; group++) {
+            NO_UNROLL
+            for (uint sub = first_sub; sub < first_sub + panel_subs; sub++) {
+                const block_t block = next_block(rows, group * blocks_per_row + sub / SUBS_PER_BLOCK * BLOCKS_PER_SUB);
+                prefetch_sub_block(block, PANEL_SUBS + sub % SUBS_PER_BLOCK);
+                unpack(block, sub % SUBS_PER_BLOCK, &panel[sub - first_sub][group]);
+            }
+        }
+        NO_UNROLL
+        for (int token = 0; token < n_tokens; token += TOKENS) {
+            global const ActivationBlock *x_tile = x + (size_t)token * n_subs + first_sub * TOKENS;
+            multiply_panel(panel, panel_subs, x_tile, n_subs * TOKENS, totals + token);
+        }
+    }
+    NO_UNROLL
+    for (int token = 0; token < n_tokens; token++) {
+        UNROLL
+        for (int g = 0; g < GROUPS; g++) {
+            store_group(output, token, g, totals[token][g]);
+        }
+    }
+}
+
+// `tile` is the number of tokens in a tile of the operand: 1 or TOKENS. If the batch `is_padded`, `real_count` says how
+// many of its tokens are real.
+TASK void matmul(int task, MATMUL_PARAMETERS, int tile, int is_padded, global const int *real_count) {
+    if (is_padded) {
+        n_tokens = *real_count;
+    }
+    const Matmul op = {MATMUL_ARGUMENTS};
+    const int n_subs = columns / 32;
+    const int row_tiles = rows_per_token(&op) / (GROUPS * LANES);
+    const int row = task % row_tiles * GROUPS * LANES;
+    const int first_token = ROUTED ? expert_ranges[task / row_tiles * 2] : 0;
+    const int count = ROUTED ? expert_ranges[task / row_tiles * 2 + 1] : n_tokens;
+    if (count == 0) {
+        return;
+    }
+    const int slab_row = slab_row_of(&op, row, first_token);
+    if (!in_slab(&op, slab_row)) {
+        return;
+    }
+    const block_t rows = weights + (size_t)(slab_row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES;
+    global const ActivationBlock *x = (global const ActivationBlock *)operand + (size_t)first_token * n_subs;
+
+    if (count == 1) {
+        stream_tokens(1, 1, rows, n_subs, x, tile, tile_output(&op, row, slab_row, first_token));
+        return;
+    }
 #if OPERAND != FLOATS
-    if (count == 2) return stream_tokens(2, 2, rows, n_runs, x, TOKENS, TARGET(row, slab_row, start));
-    NO_UNROLL for (int first = 0; first < count && count <= STREAMED_TOKENS; first += TOKENS)
-        stream_tokens(TOKENS, count - first, rows, n_runs, x + (size_t)first * n_runs, TOKENS, TARGET(row, slab_row, start + first));
-    if (count <= STREAMED_TOKENS) return;
+    if (count == 2) {
+        stream_tokens(2, 2, rows, n_subs, x, TOKENS, tile_output(&op, row, slab_row, first_token));
+        return;
+    }
+    // The test stands in the loop's condition. With an `if` around the loop, the compiler allocates registers
+    // differently.
+    const bool streams = count <= MAX_STREAMED_TOKENS;
+    NO_UNROLL
+    for (int done = 0; done < count && streams; done += TOKENS) {
+        const Output output = tile_output(&op, row, slab_row, first_token + done);
+        stream_tokens(TOKENS, count - done, rows, n_subs, x + (size_t)done * n_subs, TOKENS, output);
+    }
+    if (streams) {
+        return;
+    }
 #endif
-    NO_UNROLL for (int first = 0; first < count; first += TOKEN_BLOCK)
-        multiply_tokens(rows, n_runs, x + (size_t)first * n_runs, min(TOKEN_BLOCK, count - first), TARGET(row, slab_row, start + first));
+    NO_UNROLL
+    for (int done = 0; done < count; done += TOKENS_PER_PASS) {
+        const Output output = tile_output(&op, row, slab_row, first_token + done);
+        multiply_by_panels(rows, n_subs, x + (size_t)done * n_subs, min(TOKENS_PER_PASS, count - done), output);
+    }
 }

@@ -1,4 +1,4 @@
-"""Looking up token embeddings, in the same repacked matrix that tied models multiply by for their logits."""
+"""Looks up token embeddings. It reads a matrix in matmul's layout, so a model with tied embeddings needs one copy."""
 
 from functools import cache
 
@@ -7,6 +7,8 @@ from graphs.matmul.matrix import Matrix
 from graphs.rows import Rows
 from sycl_backend import CommandGraph, Kernel, Place, read_cl
 
+_VALUES_PER_TASK = 16
+
 
 @cache
 def _kernel(format: Format) -> Kernel:
@@ -14,11 +16,13 @@ def _kernel(format: Format) -> Kernel:
 
 
 def embed(graph: CommandGraph, matrix: Matrix, tokens: Place, n_tokens: int, factor: float = 1.0) -> Rows:
+    """Record the lookup of int32 [n_tokens] `tokens`. Return their rows of `matrix`, dequantized and times `factor`."""
     out = Rows.scratch(n_tokens, matrix.columns)
+    # Each allocation of the matrix gets a launch, which skips the tokens whose rows lie in another.
     for slab in matrix.slabs:
         graph.launch(
             _kernel(slab.format),
-            n_tokens * out.stride // 16,
+            n_tokens * out.stride // _VALUES_PER_TASK,
             grain=64,
             slab=slab.buffer,
             first_row=slab.first_row,

@@ -1,4 +1,16 @@
-"""The matmul kernels, and the candidates that they offer for a prompt."""
+"""Our own matmul kernels: which one serves a device and a batch, how it is built, and how many tasks it has.
+
+    cpu     cpu.cl         Any batch on a CPU.
+    amx     cpu_amx.cl     Prefill with quantized weights on a CPU with AMX.
+    xmx     gpu_xmx.cl     Prefill on a GPU's matrix units, in several tile shapes.
+    dot     gpu_dot.cl     A few tokens on a GPU, or any number where there is no XMX.
+    decode  gpu_decode.cl  One token on a GPU.
+    plain   plain.cl       Any batch on a GPU on which `dot` or `decode` failed the tuner's check.
+
+Every kernel gives each vector lane its own weight row, so rows come in groups of as many as the device has lanes.
+`routed` means that the weights are the experts of an MoE layer. A candidate is the name of a kernel that the tuner may
+choose for prefill, such as "dot" or "xmx 32x64".
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -8,129 +20,181 @@ from graphs.moe import CPU_TILE, DOT_TILE, XMX_TILE
 from graphs.rowwise import Operand, gates_code
 from sycl_backend import DeviceFacts, Kernel, ceil_div, constants, read_cl, xmx_code
 
-GROUPS = 2  # of rows in a register tile, each as many as there are lanes
-DECODE_CHUNK = 256  # the columns of quantized weights that a sub-group takes at a time
-AMX_TILE = 32  # tokens
-_PLAIN_TOKENS, _SHARES = 4, 8
+GROUPS = 2  # A register tile has this many groups of rows, unless an XmxShape says otherwise.
+DECODE_CHUNK = 256  # A sub-group of the decode kernel takes this many columns of quantized weights at a time.
+AMX_TILE = 32  # The AMX kernel takes this many tokens at a time.
+_FLOAT_DECODE_CHUNK = 32
+_PLAIN_TOKENS = 4
+_K_SPLITS = 8  # This many sub-groups share the columns in the dot and decode kernels.
 
 
-class Shape(NamedTuple):
-    """How matmul_xmx divides its work."""
+class XmxShape(NamedTuple):
+    """How the XMX kernel divides its work."""
 
-    groups: int  # of rows, in a sub-group
-    tokens: int  # of a sub-group
-    down: int  # sub-groups of a work-group that take the same tokens
-    abreast: int  # and the same rows
+    groups: int
+    """A sub-group computes this many groups of rows."""
+    tokens: int
+    """It computes them for this many tokens."""
+    row_sub_groups: int
+    """A work-group is this many sub-groups along the rows."""
+    token_sub_groups: int
+    """It is this many along the tokens."""
 
 
-# For sub-groups of 16, the first loads least for each product, the second opens each weight half as often, and the
-# third makes twice as many sub-groups, for small matrices. Those of 8 load twice as much, and gain from more rows.
+# The keys are sub-group sizes, and the first shape is the default. With 16 lanes, the first loads least for each
+# product, the second dequantizes each weight half as often, and the third makes twice as many sub-groups, for small
+# matrices. Sub-groups of 8 load twice as much, and gain from more rows.
 _DENSE_SHAPES = {
-    16: (Shape(2, 64, 8, 2), Shape(1, 128, 8, 2), Shape(1, 64, 8, 2)),
-    8: (Shape(2, 64, 8, 2), Shape(4, 32, 4, 4)),
+    16: (XmxShape(2, 64, 8, 2), XmxShape(1, 128, 8, 2), XmxShape(1, 64, 8, 2)),
+    8: (XmxShape(2, 64, 8, 2), XmxShape(4, 32, 4, 4)),
 }
-# Neighbouring tiles of choices seldom share an expert, so none are abreast.
+# Neighbouring tiles of tokens seldom share an expert, so a work-group takes only one tile.
 _EXPERT_SHAPES = {
-    16: (Shape(2, XMX_TILE, 8, 1), Shape(1, XMX_TILE, 8, 1)),
-    8: (Shape(2, XMX_TILE, 8, 1), Shape(4, XMX_TILE, 8, 1)),
+    16: (XmxShape(2, XMX_TILE, 8, 1), XmxShape(1, XMX_TILE, 8, 1)),
+    8: (XmxShape(2, XMX_TILE, 8, 1), XmxShape(4, XMX_TILE, 8, 1)),
 }
-MOST_TOKENS = max(shape.tokens for shapes in _DENSE_SHAPES.values() for shape in shapes)
+MAX_XMX_TOKENS = max(shape.tokens for shapes in _DENSE_SHAPES.values() for shape in shapes)
 
 
-class Method(NamedTuple):
-    """A kind of kernel, and the input that it takes."""
+class KernelConfig(NamedTuple):
+    """One of the kernels, with the form in which it takes the activations."""
 
-    kernel: str  # cpu, amx, xmx, dot, decode or plain
+    kind: str
+    """It is cpu, amx, xmx, dot, decode or plain."""
     operand: Operand
-    tile: int  # tokens whose inputs lie side by side
-    routed: bool  # it multiplies by experts
-    shape: Shape | None = None
+    tile: int
+    """The activations of this many tokens lie side by side."""
+    routed: bool
+    xmx_shape: XmxShape | None = None
 
 
-def variant_name(kernel: str, format: Format, routed: bool) -> str:
-    return f"{kernel} matmul of {format} {'experts' if routed else 'weights'}"
+def variant_name(candidate: str, format: Format, routed: bool) -> str:
+    """Return the name under which the tuner checks and times `candidate` on one format."""
+    return f"{candidate} matmul of {format} {'experts' if routed else 'weights'}"
 
 
-def xmx_shapes(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, Shape]:
-    """By their rows and tokens. F32 weights would lose precision on XMX."""
-    shapes = (
-        (_EXPERT_SHAPES if routed else _DENSE_SHAPES)[facts.hardware.lanes]
-        if facts.hardware.xmx and format != F32
-        else ()
-    )
-    # Four groups of large blocks with wide codes take longer to open than to multiply, and seconds to compile.
-    most = GROUPS if format.block_size > 32 and format.code_bits > 4 else 4
-    return {
-        f"xmx {shape.groups * facts.hardware.lanes}x{shape.tokens}": shape for shape in shapes if shape.groups <= most
-    }
+def xmx_shapes(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, XmxShape]:
+    """Return the XMX candidates, each named after a sub-group's rows and tokens."""
+    # F32 weights would lose precision on XMX.
+    if not facts.hardware.xmx or format == F32:
+        return {}
+    lanes = facts.hardware.lanes
+    shapes = _EXPERT_SHAPES[lanes] if routed else _DENSE_SHAPES[lanes]
+    # Four groups of large blocks with wide codes take longer to dequantize than to multiply, and seconds to compile.
+    max_groups = GROUPS if format.block_size > 32 and format.code_bits > 4 else 4
+    return {f"xmx {shape.groups * lanes}x{shape.tokens}": shape for shape in shapes if shape.groups <= max_groups}
 
 
 def gpu_kernels(facts: DeviceFacts, format: Format, routed: bool = False) -> list[str]:
-    """The fast kernels that this device has for `format`."""
+    """Return a GPU's candidates for `format`, the likeliest to be fastest first."""
     return [*xmx_shapes(facts, format, routed), "dot"]
 
 
-def choose_method(facts: DeviceFacts, format: Format, n_tokens: int, routed: bool, candidate: str | None) -> Method:
-    """For experts, `n_tokens` is the tile that their choices were grouped in. Only prompts have a `candidate`."""
-    operand = Operand.BYTES if format.quantized else Operand.FLOATS
-    if facts.hardware.amx and format.quantized and n_tokens >= AMX_TILE:
-        return Method("amx", Operand.BFLOATS, AMX_TILE, routed)
-    if facts.hardware.family == "cpu":
-        # AVX2's byte product saturates on 8-bit weights, and its short product is as fast as any way around that.
-        operand = Operand.SHORTS if facts.hardware.sums_pairs and format.code_bits == 8 else operand
-        operand = Operand.BLOCK_CODES if format.name == "q4_k" else operand
-        return Method("cpu", operand, CPU_TILE if n_tokens > 1 else 1, routed)
+def choose_config(
+    facts: DeviceFacts, format: Format, n_tokens: int, routed: bool, candidate: str | None
+) -> KernelConfig:
+    """Choose the kernel for a batch. Only prefill has a `candidate`.
+
+    If the weights are `routed`, `n_tokens` is the size of the tiles into which each expert's tokens were sorted.
+    """
+    hardware = facts.hardware
+    if hardware.amx and format.quantized and n_tokens >= AMX_TILE:
+        return KernelConfig("amx", Operand.BFLOATS, AMX_TILE, routed)
+    if hardware.family == "cpu":
+        tile = CPU_TILE if n_tokens > 1 else 1
+        return KernelConfig("cpu", _cpu_operand(facts, format), tile, routed)
     if candidate not in (None, "dot"):
         shape = xmx_shapes(facts, format, routed)[candidate]
-        tile = XMX_TILE if routed else min(other.tokens for other in _DENSE_SHAPES[facts.hardware.lanes])
-        return Method("xmx", Operand.HALVES, tile, routed, shape)
+        # All shapes read the same tiles, so that one copy of the activations serves them all.
+        tile = XMX_TILE if routed else min(other.tokens for other in _DENSE_SHAPES[hardware.lanes])
+        return KernelConfig("xmx", Operand.HALVES, tile, routed, shape)
+    # The tuner checks the dot and decode kernels together, under the name of the first.
     if not facts.allows(variant_name("dot", format, routed)):
-        return Method("plain", Operand.FLOATS, 1, routed)
-    return Method("dot", operand, DOT_TILE, routed) if n_tokens > 1 else Method("decode", Operand.FLOATS, 1, routed)
+        return KernelConfig("plain", Operand.FLOATS, 1, routed)
+    if n_tokens <= 1:
+        return KernelConfig("decode", Operand.FLOATS, 1, routed)
+    operand = Operand.BYTES if format.quantized else Operand.FLOATS
+    return KernelConfig("dot", operand, DOT_TILE, routed)
 
 
-def _plain_tokens(method: Method) -> int:
-    return 1 if method.routed else _PLAIN_TOKENS
+def _cpu_operand(facts: DeviceFacts, format: Format) -> Operand:
+    if not format.quantized:
+        return Operand.FLOATS
+    if format.name == "q4_k":
+        return Operand.BLOCK_CODES  # It has its own inner kernel, cpu_q4_k.cl.
+    # AVX2's byte product saturates on 8-bit weights, and its product of shorts is as fast as any way around that.
+    if facts.hardware.sums_pairs and format.code_bits == 8:
+        return Operand.SHORTS
+    return Operand.BYTES
 
 
-def kernel_for(format: Format, method: Method, facts: DeviceFacts) -> Kernel:
-    # One CPU kernel takes a single token and many.
-    method = method._replace(tile=CPU_TILE) if method.kernel == "cpu" else method
-    return _kernel(format, method, facts.hardware.lanes, facts.hardware.block_2d and facts.hardware.lanes == 16)
+def kernel_for(format: Format, config: KernelConfig, facts: DeviceFacts) -> Kernel:
+    if config.kind == "cpu":
+        # One build of this kernel serves both tile sizes. It is told which at its launch.
+        config = config._replace(tile=CPU_TILE)
+    lanes = facts.hardware.lanes
+    return _build_kernel(format, config, lanes, block_2d=facts.hardware.block_2d and lanes == 16)
 
 
 @cache
-def _kernel(format: Format, method: Method, lanes: int, block_2d: bool) -> Kernel:
-    tokens = _plain_tokens(method) if method.kernel == "plain" else method.tile
-    groups, tokens = method.shape[:2] if method.shape else (GROUPS, tokens)
-    shared = constants(TOKENS=tokens, GROUPS=groups, ROUTED=method.routed) + method.operand.code()
-    shared += read_cl(__file__, "product")
-    if method.kernel == "cpu":
-        files = "cpu_sums", "cpu_q4_k" if method.operand == Operand.BLOCK_CODES else "cpu_runs", "cpu"
-        return Kernel(
-            "matmul", shared, format.interleaved_code(vectors=True), *(read_cl(__file__, file) for file in files)
+def _build_kernel(format: Format, config: KernelConfig, lanes: int, block_2d: bool) -> Kernel:
+    """Put a kernel's text together: its constants, the shared code, the format's reader, and its own file."""
+    common = constants(TOKENS=_tokens_at_a_time(config), GROUPS=_groups_at_a_time(config), ROUTED=config.routed)
+    common += config.operand.code() + _source("common")
+    loads = constants(BLOCK_2D=block_2d) + _source("gpu_loads")
+
+    if config.kind == "cpu":
+        inner_kernel = "cpu_q4_k" if config.operand == Operand.BLOCK_CODES else "cpu_generic"
+        reader = format.interleaved_code(vectors=True)
+        return Kernel("matmul", common, reader, _source("cpu_tile"), _source(inner_kernel), _source("cpu"))
+    if config.kind == "amx":
+        return Kernel("matmul_amx", common, format.interleaved_code(vectors=True), _source("cpu_amx"))
+    if config.kind == "plain":
+        return Kernel("matmul_plain", common, format.interleaved_code(), _source("plain"))
+    if config.xmx_shape:
+        shape = config.xmx_shape
+        tiling = constants(
+            TILE=config.tile, ROW_SUB_GROUPS=shape.row_sub_groups, TOKEN_SUB_GROUPS=shape.token_sub_groups
         )
-    if method.kernel == "amx":
-        return Kernel("matmul_amx", shared, format.interleaved_code(vectors=True), read_cl(__file__, "amx_cpu"))
-    if method.kernel == "plain":
-        return Kernel("matmul_plain", shared, format.interleaved_code(), read_cl(__file__, "portable"))
-    name, body = f"matmul_{method.kernel}", read_cl(__file__, f"gpu_{method.kernel}")
-    shared += format.pair_code() if method.shape else format.interleaved_code(in_registers=True)
-    loads = constants(BLOCK_2D=block_2d) + read_cl(__file__, "gpu_loads")
-    if shape := method.shape:
-        tile = constants(TILE=method.tile, DOWN=shape.down, ABREAST=shape.abreast) + xmx_code(True)
-        size = shape.down * shape.abreast * lanes
-        return Kernel(name, shared, loads, tile, body, group_size=size, large_registers=True)
-    if method.kernel == "decode":
-        shared += loads + gates_code(grouped=True) + constants(CHUNK=DECODE_CHUNK if format.quantized else 32)
-    return Kernel(name, shared, constants(SHARES=_SHARES), body, group_size=_SHARES * lanes)
+        parts = [common, format.xmx_code(), loads, tiling, xmx_code(True), _source("gpu_xmx")]
+        group_size = shape.row_sub_groups * shape.token_sub_groups * lanes
+        return Kernel("matmul_xmx", *parts, group_size=group_size, large_registers=True)
+
+    parts = [common, format.interleaved_code(in_registers=True), constants(K_SPLITS=_K_SPLITS)]
+    if config.kind == "dot":
+        return Kernel("matmul_dot", *parts, _source("gpu_dot"), group_size=_K_SPLITS * lanes)
+    chunk = DECODE_CHUNK if format.quantized else _FLOAT_DECODE_CHUNK
+    parts += [loads, gates_code(grouped=True), constants(CHUNK=chunk)]
+    return Kernel("matmul_decode", *parts, _source("gpu_decode"), group_size=_K_SPLITS * lanes)
 
 
-def count_tasks(method: Method, n_rows: int, n_tokens: int, n_spans: int, lanes: int) -> int:
-    if shape := method.shape:
-        return ceil_div(n_rows, shape.down * shape.groups * lanes) * ceil_div(n_tokens, shape.abreast * shape.tokens)
-    if method.kernel in ("cpu", "amx"):
-        return n_rows // (GROUPS * lanes) * n_spans
-    if method.kernel == "plain":
-        return n_rows * ceil_div(n_tokens, _plain_tokens(method))
-    return n_rows // (lanes if method.kernel == "dot" else GROUPS * lanes) * ceil_div(n_tokens, method.tile)
+def count_tasks(config: KernelConfig, n_rows: int, n_tokens: int, n_expert_ranges: int, lanes: int) -> int:
+    """Return the tasks or work-groups of a launch. `n_expert_ranges` is the most experts in use, or 1 with no MoE."""
+    rows = _groups_at_a_time(config) * lanes
+    tokens = _tokens_at_a_time(config)
+    if config.kind in ("cpu", "amx"):
+        return n_rows // rows * n_expert_ranges
+    if config.xmx_shape:
+        shape = config.xmx_shape
+        return ceil_div(n_rows, shape.row_sub_groups * rows) * ceil_div(n_tokens, shape.token_sub_groups * tokens)
+    if config.kind == "plain":
+        return n_rows * ceil_div(n_tokens, tokens)
+    if config.kind == "dot":
+        return n_rows // lanes * ceil_div(n_tokens, tokens)
+    return n_rows // rows * n_tokens
+
+
+def _tokens_at_a_time(config: KernelConfig) -> int:
+    if config.xmx_shape:
+        return config.xmx_shape.tokens
+    if config.kind == "plain" and not config.routed:
+        return _PLAIN_TOKENS
+    return config.tile
+
+
+def _groups_at_a_time(config: KernelConfig) -> int:
+    return config.xmx_shape.groups if config.xmx_shape else GROUPS
+
+
+def _source(name: str) -> str:
+    return read_cl(__file__, name)

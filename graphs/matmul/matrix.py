@@ -1,9 +1,13 @@
-"""Weight matrices on the device: still quantized, with their rows interleaved as dequant/lanes.cl describes."""
+"""A weight matrix on the device. It stays quantized, and is repacked as it is uploaded.
+
+Repacking interleaves as many rows as the device has vector lanes, so that each lane can multiply its own row (see
+repack.cl). Rows and columns are padded with zeros to multiples of ROW_STEP, so that the kernels have no edge cases.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate, groupby
+from itertools import groupby
 
 import numpy as np
 
@@ -22,12 +26,12 @@ from sycl_backend import (
     round_up,
 )
 
-STAGING_BYTES = 8 << 20
+STAGING_BYTES = 8 << 20  # A model's weights go to the device through a buffer of this size.
 
 
 @dataclass(frozen=True)
 class Slab:
-    """Neighbouring rows of one format in one allocation."""
+    """One allocation of a matrix. It holds neighbouring rows of one format."""
 
     format: Format
     first_row: int
@@ -41,63 +45,84 @@ def repack_kernel() -> Kernel:
 
 
 class Matrix:
-    """One or more tensors that multiply the same input, such as Q, K and V, stacked so that one matmul serves all."""
+    """One or more tensors that multiply the same input, such as Q, K and V, stacked so that one matmul serves all.
+
+    Making one only plans its memory. The caller allocates its `buffers`, and then calls `upload` for each tensor.
+    """
 
     def __init__(
         self, facts: DeviceFacts, columns: int, tensors: Sequence[tuple[Format, int]], affine: bool = False
     ) -> None:
-        """`tensors` gives each one's format and number of rows. With `affine`, each row has a factor and an offset."""
-        self.columns, self.tensors = columns, tensors
+        """`tensors` has each one's format and number of rows. With `affine`, results get a factor and a bias."""
+        self.columns = columns
         self.padded_columns = round_up(columns, ROW_STEP)
-        *self.first_rows, self.padded_rows = accumulate((round_up(rows, ROW_STEP) for _, rows in tensors), initial=0)
+        self.tensors = tensors
+        self.first_rows: list[int] = []  # Each tensor starts at this row of the stack.
+        self.padded_rows = 0
+        for _, n_rows in tensors:
+            self.first_rows.append(self.padded_rows)
+            self.padded_rows += round_up(n_rows, ROW_STEP)
         self.slabs = list(self._cut_slabs(facts.hardware.max_allocation_bytes))
+        # This is float32 [2, padded_rows]: the factors, and then the biases.
         self.affine = Buffer(2 * 4 * self.padded_rows) if affine else None
 
-    def _cut_slabs(self, limit: int) -> Iterator[Slab]:
-        first = 0
+    def _cut_slabs(self, max_allocation_bytes: int) -> Iterator[Slab]:
+        """Start a new slab wherever the format changes, or the device's largest allocation is full."""
+        first_row = 0
         for format, neighbours in groupby(self.tensors, lambda tensor: tensor[0]):
-            end = first + sum(round_up(rows, ROW_STEP) for _, rows in neighbours)
+            end_row = first_row + sum(round_up(n_rows, ROW_STEP) for _, n_rows in neighbours)
             row_bytes = format.row_bytes(self.padded_columns)
-            most = max(1, limit // round_up(row_bytes * ROW_STEP, 256)) * ROW_STEP
-            for start in range(first, end, most):
-                n_rows = min(most, end - start)
+            max_rows = max(1, max_allocation_bytes // round_up(row_bytes * ROW_STEP, 256)) * ROW_STEP
+            for start in range(first_row, end_row, max_rows):
+                n_rows = min(max_rows, end_row - start)
                 yield Slab(format, start, n_rows, Buffer(n_rows * row_bytes))
-            first = end
+            first_row = end_row
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [slab.buffer for slab in self.slabs] + ([self.affine] if self.affine else [])
+        buffers = [slab.buffer for slab in self.slabs]
+        if self.affine:
+            buffers.append(self.affine)
+        return buffers
 
     def write_affine(self, device: Device, index: int, factors: np.ndarray, offsets: np.ndarray) -> None:
-        """What each row of tensor `index` is multiplied by, and what is then added."""
+        """Make row i of tensor `index` give `product * factors[i] + offsets[i]`."""
         assert self.affine
-        for first, values in ((0, factors), (self.padded_rows, offsets)):
+        for start, values in ((0, factors), (self.padded_rows, offsets)):
             padded = np.pad(values.astype(np.float32), (0, -len(values) % ROW_STEP))
-            device.write(self.affine.at(4 * (first + self.first_rows[index])), padded)
-
-    def rows_within(self, index: int, staging: Buffer) -> int:
-        return staging.nbytes // (self.tensors[index][0].row_bytes(self.columns) * ROW_STEP) * ROW_STEP
-
-    def upload(self, device: Device, index: int, rows: np.ndarray, staging: Buffer, first: int = 0) -> None:
-        """Fill tensor `index` from row `first` on with `rows` in GGUF's layout, a piece at a time through `staging`."""
-        format, origin, most = self.tensors[index][0], self.first_rows[index] + first, self.rows_within(index, staging)
-        for slab in self.slabs:
-            end = min(origin + len(rows), slab.first_row + slab.n_rows)
-            for start in range(max(origin, slab.first_row), end, most):
-                piece = rows[start - origin : min(start + most, end) - origin]
-                target = slab.buffer.at((start - slab.first_row) * format.row_bytes(self.padded_columns))
-                self._repack(device, format, device.stage(piece, staging), len(piece), target)
+            device.write(self.affine.at(4 * (start + self.first_rows[index])), padded)
 
     def staging_bytes(self) -> int:
-        """The least that `upload` can work with."""
+        """Return the size of the smallest staging buffer that `upload` can work with."""
         return max(format.row_bytes(self.columns) for format, _ in self.tensors) * ROW_STEP
 
+    def rows_within(self, index: int, staging: Buffer) -> int:
+        """Return how many rows of tensor `index` go through `staging` at a time."""
+        format, _ = self.tensors[index]
+        return staging.nbytes // (format.row_bytes(self.columns) * ROW_STEP) * ROW_STEP
+
+    def upload(self, device: Device, index: int, rows: np.ndarray, staging: Buffer, first: int = 0) -> None:
+        """Fill tensor `index` from row `first` on with `rows`, which are uint8 [rows, row bytes] in GGUF's layout."""
+        format, _ = self.tensors[index]
+        first_row = self.first_rows[index] + first
+        rows_at_a_time = self.rows_within(index, staging)
+        for slab in self.slabs:
+            end_row = min(first_row + len(rows), slab.first_row + slab.n_rows)
+            for start in range(max(first_row, slab.first_row), end_row, rows_at_a_time):
+                stop = min(start + rows_at_a_time, end_row)
+                chunk = rows[start - first_row : stop - first_row]
+                target = slab.buffer.at((start - slab.first_row) * format.row_bytes(self.padded_columns))
+                self._repack(device, format, device.stage(chunk, staging), len(chunk), target)
+
     def _repack(self, device: Device, format: Format, source: Buffer, n_rows: int, target: Place) -> None:
+        """Interleave and pad `n_rows` rows on the device, right away."""
+        n_groups = round_up(n_rows, ROW_STEP) // device.hardware.lanes
+        padded_blocks = self.padded_columns // format.block_size
+        blocks_per_task = ceil_div(ROW_STEP, format.block_size)
         graph = CommandGraph(device.facts)
-        padded_blocks, span = self.padded_columns // format.block_size, ceil_div(ROW_STEP, format.block_size)
         graph.launch(
             repack_kernel(),
-            round_up(n_rows, ROW_STEP) // device.hardware.lanes * padded_blocks // span,
+            n_groups * padded_blocks // blocks_per_task,
             grain=256,
             source=source,
             n_rows=n_rows,
@@ -106,6 +131,6 @@ class Matrix:
             padded_blocks=padded_blocks,
             block_bytes=format.block_bytes,
             extra_at=format.extra_at,
-            span=span,
+            blocks_per_task=blocks_per_task,
         )
         ExecutableGraph(device, graph).run()

@@ -1,4 +1,8 @@
-"""Activations times a weight matrix, or times the experts that each token chose."""
+"""The matmul operation: activations times a weight matrix, or times the MoE experts that each token chose.
+
+Two providers can do the work: our own kernels, and oneDNN. Each offers candidates for prefill, and the tuner checks and
+times those on the user's device. Smaller batches always take our own kernels.
+"""
 
 import warnings
 from collections import defaultdict
@@ -6,10 +10,10 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from dequant import F32, Format
-from graphs.matmul import onednn, own
+from graphs.matmul import onednn, own_kernels
 from graphs.matmul.kernels import variant_name
 from graphs.matmul.matrix import Matrix
-from graphs.matmul.product import Piece, Product
+from graphs.matmul.product import MatmulProblem, Subproblem
 from graphs.moe import Routes
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction
@@ -17,39 +21,32 @@ from sycl_backend import CommandGraph, DeviceFacts, Error, TuningKey
 from sycl_backend.command_graph import Probe
 
 
-class Multiplier(Protocol):
+class MatmulProvider(Protocol):
+    """A module that can record matmuls."""
+
     def candidates(self, facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
-        """Its ways to multiply a prompt, the likeliest to be fastest first."""
+        """Name its ways to do prefill, the likeliest to be fastest first. `routed` means the weights are experts."""
 
-    def record(self, graph: CommandGraph, product: Product, pieces: Mapping[Piece, str | None]) -> None:
-        """Each piece has its candidate, or None if there was no choice or none is allowed."""
-
-
-MULTIPLIERS: dict[str, Multiplier] = {"own": own, "onednn": onednn}
+    def record(self, graph: CommandGraph, problem: MatmulProblem, choices: Mapping[Subproblem, str | None]) -> None:
+        """Record each subproblem with its candidate. That is None if it is no prefill, or no candidate is allowed."""
 
 
-def prefill_variants(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, tuple[str, str]]:
-    """The multiplier and candidate that each variant's name stands for."""
-    return {
-        variant_name(candidate, format, routed): (name, candidate)
-        for name, multiplier in MULTIPLIERS.items()
-        if facts.overrides.matmul in (None, name) or format == F32
-        for candidate in multiplier.candidates(facts, format, routed)
-    }
+# The keys are also the values of SYCLAMA_MATMUL.
+PROVIDERS: dict[str, MatmulProvider] = {"own": own_kernels, "onednn": onednn}
 
 
 class MatmulCase(NamedTuple):
-    """All of a piece that the choice of a kernel, or its code, may depend on."""
+    """Everything about one launch that the choice of a kernel, or its code, may depend on. The tuner tries each."""
 
     format: Format
-    n_rows: int  # of one expert
+    n_rows: int  # In an MoE layer, these are the rows of one expert.
     columns: int
-    n_experts: int  # 0 for a plain matrix
-    n_used: int
+    n_experts: int  # A dense layer has 0.
+    n_used: int  # Each token goes to this many experts.
     is_prefill: bool
-    function: RowFunction
+    function: RowFunction  # The matmul applies this norm or activation to its input.
     accumulate: bool
-    affine: bool
+    affine: bool  # Each row's results get a factor and a bias.
 
     @property
     def tuning_key(self) -> TuningKey:
@@ -57,29 +54,6 @@ class MatmulCase(NamedTuple):
         return TuningKey.of(
             operation, format=self.format.name, experts=self.n_experts, rows=self.n_rows, columns=self.columns
         )
-
-
-def _case_of(product: Product, piece: Piece) -> MatmulCase:
-    matrix, routes = product.matrix, product.routes
-    n_experts, n_used = (routes.n_experts, routes.n_used) if routes else (0, 0)
-    features = product.is_prefill, product.x.function, product.accumulate, matrix.affine is not None
-    return MatmulCase(piece.slab.format, piece.n_rows, matrix.columns, n_experts, n_used, *features)
-
-
-def _choose(facts: DeviceFacts, case: MatmulCase) -> tuple[str, str | None]:
-    if not case.is_prefill:
-        return "own", None
-    if facts.overrides.matmul == "onednn" and case.format == F32:
-        warnings.warn(
-            "SYCLAMA_MATMUL=onednn leaves f32 weights to our own kernel, which keeps them exact", stacklevel=1
-        )
-    variants = prefill_variants(facts, case.format, bool(case.n_experts))
-    if variant := facts.pick(case.tuning_key, variants):
-        return variants[variant]
-    if facts.overrides.matmul == "onednn" and case.format != F32:
-        obstacle = "failed" if variants else "has no optimized kernel"
-        raise Error(f"oneDNN {obstacle} on {facts.hardware.name} for the {case.tuning_key}; unset SYCLAMA_MATMUL")
-    return "own", None
 
 
 def matmul(
@@ -90,25 +64,94 @@ def matmul(
     accumulate: bool = False,
     routes: Routes | None = None,
 ) -> list[Rows]:
-    """`x` times each tensor of `matrix`. With `accumulate`, the product is added to what `out` holds.
+    """Record [tokens, columns] `x` times each [rows, columns] tensor of `matrix`. Return each one's [tokens, rows].
 
-    With `routes`, each tensor is a stack of experts. `x` has a row for each token or choice, and the products have
-    one for each choice.
+    The results lie side by side in `out`, or in new scratch memory. With `accumulate`, they are added to `out`.
+
+    With `routes`, each tensor is a stack of experts. A choice is one token's use of one expert. `x` has a row for each
+    token or for each choice, and the results have one for each choice.
     """
-    pending, n_experts = x if isinstance(x, LazyRows) else LazyRows(x), routes.n_experts if routes else 1
-    assert pending.x.width == matrix.columns
-    out = out or Rows.scratch(routes.n_choices if routes else pending.x.count, matrix.padded_rows // n_experts)
-    product, shares = Product(pending, matrix, out, accumulate, routes), defaultdict[str, dict[Piece, str | None]](dict)
-    for piece in product.pieces() if out.count else ():
-        graph.tunable_ops[case := _case_of(product, piece)] = None
-        name, candidate = _choose(graph.facts, case)
-        shares[name][piece] = candidate
-    for name, pieces in shares.items():
-        first = len(graph.steps)
-        MULTIPLIERS[name].record(graph, product, pieces)
-        if name == "onednn" and not graph.facts.overrides.matmul:
-            variants = tuple(variant_name(c or "", piece.slab.format, bool(routes)) for piece, c in pieces.items())
-            (added := CommandGraph(graph.facts)).steps = graph.steps[first:]
-            graph.probes += [Probe(variants, call.primitive) for call in onednn.calls_in(added)]
-    tensors = zip(matrix.first_rows, matrix.tensors, strict=True)
-    return [out.columns(first // n_experts, rows // n_experts) for first, (_, rows) in tensors]
+    lazy = x if isinstance(x, LazyRows) else LazyRows(x)
+    assert lazy.x.width == matrix.columns
+    n_experts = routes.n_experts if routes else 1
+    if out is None:
+        out = Rows.scratch(routes.n_choices if routes else lazy.x.count, matrix.padded_rows // n_experts)
+    if out.count:
+        _record(graph, MatmulProblem(lazy, matrix, out, accumulate, routes))
+    return [
+        out.columns(first_row // n_experts, n_rows // n_experts)
+        for first_row, (_, n_rows) in zip(matrix.first_rows, matrix.tensors, strict=True)
+    ]
+
+
+def prefill_variants(facts: DeviceFacts, format: Format, routed: bool) -> dict[str, tuple[str, str]]:
+    """Map the name by which the tuner knows each way to do prefill to its provider and candidate."""
+    return {
+        variant_name(candidate, format, routed): (name, candidate)
+        for name, provider in PROVIDERS.items()
+        if facts.overrides.matmul in (None, name) or format == F32
+        for candidate in provider.candidates(facts, format, routed)
+    }
+
+
+def _record(graph: CommandGraph, problem: MatmulProblem) -> None:
+    """Choose a provider for each subproblem, and let each provider record its own."""
+    choices_by_provider: defaultdict[str, dict[Subproblem, str | None]] = defaultdict(dict)
+    for subproblem in problem.subproblems():
+        case = _case_of(problem, subproblem)
+        graph.tunable_ops[case] = None
+        provider, candidate = _choose(graph.facts, case)
+        choices_by_provider[provider][subproblem] = candidate
+    for provider, choices in choices_by_provider.items():
+        first_step = len(graph.steps)
+        PROVIDERS[provider].record(graph, problem, choices)
+        if provider == "onednn" and not graph.facts.overrides.matmul:
+            _add_onednn_probes(graph, first_step, choices, routed=problem.routes is not None)
+
+
+def _case_of(problem: MatmulProblem, subproblem: Subproblem) -> MatmulCase:
+    return MatmulCase(
+        format=subproblem.slab.format,
+        n_rows=subproblem.n_rows,
+        columns=problem.matrix.columns,
+        n_experts=problem.routes.n_experts if problem.routes else 0,
+        n_used=problem.routes.n_used if problem.routes else 0,
+        is_prefill=problem.is_prefill,
+        function=problem.input.function,
+        accumulate=problem.accumulate,
+        affine=problem.matrix.affine is not None,
+    )
+
+
+def _choose(facts: DeviceFacts, case: MatmulCase) -> tuple[str, str | None]:
+    """Return the provider and the candidate for `case`."""
+    if not case.is_prefill:
+        return "own", None
+    onednn_forced = facts.overrides.matmul == "onednn"
+    if onednn_forced and case.format == F32:
+        warnings.warn(
+            "SYCLAMA_MATMUL=onednn leaves f32 weights to our own kernel, which keeps them exact", stacklevel=1
+        )
+    variants = prefill_variants(facts, case.format, routed=case.n_experts > 0)
+    variant = facts.pick(case.tuning_key, variants)
+    if variant:
+        return variants[variant]
+    if onednn_forced and case.format != F32:
+        obstacle = "failed" if variants else "has no optimized kernel"
+        raise Error(f"oneDNN {obstacle} on {facts.hardware.name} for the {case.tuning_key}; unset SYCLAMA_MATMUL")
+    return "own", None
+
+
+def _add_onednn_probes(
+    graph: CommandGraph, first_step: int, choices: Mapping[Subproblem, str | None], routed: bool
+) -> None:
+    """Have the oneDNN primitives from `first_step` on created before the graph runs.
+
+    oneDNN may refuse a shape that the tuner did not try. Its variants are then rejected, and others take their place.
+    """
+    variants = tuple(
+        variant_name(candidate or "", subproblem.slab.format, routed) for subproblem, candidate in choices.items()
+    )
+    new_steps = CommandGraph(graph.facts)
+    new_steps.steps = graph.steps[first_step:]
+    graph.probes += [Probe(variants, call.primitive) for call in onednn.calls_in(new_steps)]

@@ -1,218 +1,318 @@
-"""Prompt matmul through oneDNN: stage the inputs, and then for each slab of rows stage its weights and multiply."""
+"""Records a prefill matmul that runs through oneDNN.
+
+oneDNN cannot read ggml's blocks, so our kernels stage the operands: they copy them into plain arrays of FP16 or of
+integers with scales. The activations are staged once. Then, for some weight rows at a time, the weights are staged,
+oneDNN multiplies, and a last kernel moves the results into place if oneDNN could not write them there itself.
+
+A call is a batch of equal products, here called tiles, and a tile has a fixed number of slots for input rows. A slot
+holds a token, or in an MoE layer a choice (one token's use of one expert), or nothing. onednn_tiling.py cuts the calls.
+"""
 
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from dequant import F16, F32, Strided, convert
-from graphs.matmul import own
-from graphs.matmul.onednn_forms import Form, InputForm, as_on_a_gpu, candidates, form_of
-from graphs.matmul.onednn_staging import SHARES, SPAN, input_kernel, tile_kernel, weight_kernel
-from graphs.matmul.onednn_tiling import Block, Tiling
-from graphs.matmul.product import Piece, Product
+from graphs.matmul import own_kernels
+from graphs.matmul.onednn_formats import InputFormat, StagedFormat, as_on_a_gpu, candidates, staged_format
+from graphs.matmul.onednn_staging import ROW_SPLITS, SUBS_PER_TASK, input_kernel, tile_kernel, weight_kernel
+from graphs.matmul.onednn_tiling import CallSlots, Tiling
+from graphs.matmul.product import MatmulProblem, Subproblem
+from graphs.moe import Routes
 from sycl_backend import Argument, CommandGraph, HostStep, Pointer, Scratch, ceil_div
 from sycl_backend.onednn import TYPE_BITS, MatmulCall, MatmulShape
 
 __all__ = ["calls_in", "candidates", "record"]
 
-_SCRATCHPAD_BYTES = 1 << 20  # on a GPU, or for each of a CPU's threads
+_SCRATCHPAD_BYTES = 1 << 20  # oneDNN gets this much on a GPU, or for each of a CPU's threads.
+
+# Staged operands are passed around by the names that oneDNN's calls and our kernels give them.
+_Arrays = dict[str, Pointer]
 
 
 def calls_in(graph: CommandGraph) -> list[MatmulCall]:
-    """One for each shape. `call.primitive(device)` creates its primitive, which names its `implementation`."""
+    """Return the graph's oneDNN matmul calls, one for each shape."""
     actions = (step.action for step in graph.steps if isinstance(step, HostStep))
-    return list({action.shape: action for action in actions if isinstance(action, MatmulCall)}.values())
+    calls_by_shape = {action.shape: action for action in actions if isinstance(action, MatmulCall)}
+    return list(calls_by_shape.values())
 
 
-def record(graph: CommandGraph, product: Product, pieces: Mapping[Piece, str | None]) -> None:
-    forms = {
-        piece: form_of(graph.facts, piece.slab.format, candidate) for piece, candidate in pieces.items() if candidate
-    }
-    assert len(forms) == len(pieces)
-    recorder = _Recorder(graph, product)
-    if product.routes or graph.facts.hardware.family == "cpu":
-        _leave_room_for_own_kernels(graph, product, pieces)
+def record(graph: CommandGraph, problem: MatmulProblem, choices: Mapping[Subproblem, str | None]) -> None:
+    """Record the subproblems in `choices`, each with its candidate from onednn_formats.py."""
+    formats = {}
+    for subproblem, candidate in choices.items():
+        assert candidate
+        formats[subproblem] = staged_format(graph.facts, subproblem.slab.format, candidate)
+
+    recorder = _Recorder(graph, problem)
+    if problem.routes:
+        recorder.fill_tiles(problem.routes)
+    recorder.measure_inputs()
+    if problem.routes or graph.facts.hardware.family == "cpu":
+        _leave_room_for_own_kernels(graph, problem, choices)
     # All of the input is read before any result is written, since the two may share memory.
-    wanted = dict.fromkeys(form.inputs for form in forms.values())
-    inputs = {form: recorder.stage_inputs(form, number) for number, form in enumerate(wanted)}
-    for piece, form in forms.items():
-        recorder.multiply(piece, form, inputs[form.inputs])
+    input_formats = dict.fromkeys(staged.inputs for staged in formats.values())
+    inputs = {format: recorder.stage_inputs(format, number) for number, format in enumerate(input_formats)}
+    for subproblem, staged in formats.items():
+        recorder.multiply(subproblem, staged, inputs[staged.inputs])
 
 
-def _leave_room_for_own_kernels(graph: CommandGraph, product: Product, pieces: Mapping[Piece, str | None]) -> None:
-    """The largest batch's memory must serve those that are no prompt: among many experts, even hundreds of tokens."""
-    unplayed = CommandGraph(graph.facts)
-    own.record(unplayed, product, dict.fromkeys(pieces))
-    given = [place.at(0).buffer for place in (product.x.x.place, product.x.other, product.out.place) if place]
-    room = {str(number): scratch for number, scratch in enumerate(unplayed.assign_slots()) if scratch not in given}
+def _leave_room_for_own_kernels(
+    graph: CommandGraph, problem: MatmulProblem, choices: Mapping[Subproblem, str | None]
+) -> None:
+    """Add a step that does nothing but name the scratch memory that our own kernels would use.
+
+    A context sizes its memory from its largest batch. That must also serve the batches that are too small for oneDNN,
+    and among many experts those can have hundreds of tokens.
+    """
+    own_graph = CommandGraph(graph.facts)
+    own_kernels.record(own_graph, problem, dict.fromkeys(choices))
+    places = (problem.input.x.place, problem.input.other, problem.out.place)
+    callers_buffers = [place.at(0).buffer for place in places if place]
+    room = {
+        str(number): scratch
+        for number, scratch in enumerate(own_graph.assign_slots())
+        if scratch not in callers_buffers
+    }
     graph.steps.append(HostStep("room for smaller batches", lambda device, places: None, room))
 
 
 def _scratch(name: str, nbytes: int) -> Pointer:
-    """No two of one name are in use at once, so each gets the same slot of an arena whatever the batch."""
+    """Make a scratch buffer. No two of one name are in use at once, so each gets the same memory whatever the batch."""
     return Scratch(("oneDNN matmul", name), nbytes).at(0)
 
 
+class _Call(NamedTuple):
+    """The weight rows and the input rows of one oneDNN call."""
+
+    subproblem: Subproblem
+    first_row: int  # This counts from the subproblem's first row.
+    n_rows: int
+    slots: CallSlots
+
+
 class _Recorder:
-    def __init__(self, graph: CommandGraph, product: Product) -> None:
-        self.graph, self.product, self.facts = graph, product, graph.facts
-        self.tiling, self.columns = Tiling(self.facts, product), product.matrix.padded_columns
-        self.pad_bytes = _SCRATCHPAD_BYTES * ((os.cpu_count() or 1) if self.facts.hardware.kind == "cpu" else 1)
-        self.scratchpad = _scratch("scratchpad", self.pad_bytes)
-        self.experts = self.sources = None
-        if routes := product.routes:
-            self.experts = _scratch("experts", 4 * self.tiling.most_tiles)
-            self.sources = _scratch("sources", 4 * self.tiling.most_places)
-            graph.launch(
-                tile_kernel("fill_tiles"),
-                self.tiling.most_places // self.tiling.tile,
-                grain=8,
-                size=self.tiling.tile,
-                n_spans=routes.n_ranges,
-                spans=routes.expert_ranges,
-                owners=routes.sorted_choices,
-                chosen=routes.expert_ids,
-                experts=self.experts,
-                sources=self.sources,
-            )
-        x = product.x.x
-        self.measures = _scratch("measures", 4 * 2 * SHARES * x.count)
-        tasks = x.count * SHARES * self.facts.hardware.threads_per_row
-        graph.launch(input_kernel("measure_inputs"), tasks, 16, False, **self._input, measures=self.measures)
+    """Records the steps of one matmul, and keeps the scratch buffers that they share."""
 
-    @property
-    def _input(self) -> dict[str, Argument]:
-        """A kernel's INPUT_PARAMETERS."""
-        pending, x = self.product.x, self.product.x.x
-        rows: dict[str, Argument] = {"x": x.place, "x_stride": x.stride, "width": x.width}
-        return rows | {"function": pending.function, "other": pending.other, "other_stride": pending.other_stride}
+    def __init__(self, graph: CommandGraph, problem: MatmulProblem) -> None:
+        self._graph = graph
+        self._problem = problem
+        self._facts = graph.facts
+        self._tiling = Tiling(graph.facts, problem)
+        self._columns = problem.matrix.padded_columns
+        n_threads = (os.cpu_count() or 1) if graph.facts.hardware.kind == "cpu" else 1
+        self._scratchpad_bytes = _SCRATCHPAD_BYTES * n_threads
+        self._scratchpad = _scratch("scratchpad", self._scratchpad_bytes)
+        self._statistics = _scratch("statistics", 4 * 2 * ROW_SPLITS * problem.n_input_rows)
+        # Only an MoE layer has these two tables.
+        self._tile_experts = _scratch("tile experts", 4 * self._tiling.max_tiles) if problem.routes else None
+        self._slot_choices = _scratch("slot choices", 4 * self._tiling.max_slots) if problem.routes else None
 
-    def _place_bytes(self, form: InputForm) -> dict[str, int]:
-        """Of each array that holds a place's input."""
-        sizes = {"inputs": self.columns * TYPE_BITS[form.type] // 8, "factors": 4}
-        if form.type == "s8":
-            sizes["input_scales"] = self.columns // 32 * 2
-        if form.sum_run:
-            sizes["sums"] = self.columns // form.sum_run * 4
-        return sizes
-
-    def stage_inputs(self, form: InputForm, number: int) -> dict[str, Pointer]:
-        tiling, routes, x = self.tiling, self.product.routes, self.product.x.x
-        sizes = self._place_bytes(form)
-        staged = {name: _scratch(f"{name} {number}", size * tiling.most_places) for name, size in sizes.items()}
-        self.graph.launch(
-            input_kernel("stage_inputs", form),
-            (tiling.n_tiles * tiling.tile if routes else x.count) * self.columns // 32,
-            256,
-            False,
-            **self._input,
-            epsilon=self.product.x.epsilon,
-            measures=self.measures,
-            routed=routes is not None,
-            sources=self.sources,
-            repeats=routes.n_choices // x.count if routes else 1,
-            **{name: staged.get(name) for name in ("inputs", "input_scales", "sums", "factors")},
+    def fill_tiles(self, routes: Routes) -> None:
+        """Record the launch that gives each tile an expert, and each slot one of that expert's choices."""
+        self._graph.launch(
+            tile_kernel("fill_tiles"),
+            self._tiling.max_slots // self._tiling.tile_size,
+            grain=8,
+            tile_size=self._tiling.tile_size,
+            n_ranges=routes.n_ranges,
+            expert_ranges=routes.expert_ranges,
+            sorted_choices=routes.sorted_choices,
+            expert_ids=routes.expert_ids,
+            tile_experts=self._tile_experts,
+            slot_choices=self._slot_choices,
         )
-        return staged
 
-    def multiply(self, piece: Piece, form: Form, inputs: dict[str, Pointer]) -> None:
-        tiling, step = self.tiling, self.tiling.rows_in_call(form, piece.n_rows)
-        most_rows = step * tiling.most_tiles_in_call(form, piece.n_rows)
-        weights = {name: _scratch(name, size * most_rows) for name, size in form.row_bytes(self.columns).items()}
-        results = _scratch("results", 4 * tiling.most_in_call * step)
-        for first_row in range(0, piece.n_rows, step):
-            n_rows = min(step, piece.n_rows - first_row)
-            for block in tiling.blocks(form, piece.n_rows):
-                chunk = self._chunk(piece, block, first_row, n_rows)
-                if tiling.routed or not block.first_place:
-                    self.graph.launch(
-                        weight_kernel(piece.slab.format, form),
-                        block.n_tiles * n_rows * ceil_div(self.columns, 32 * SPAN),
-                        64,
-                        False,
-                        slab=piece.slab.buffer,
-                        columns=self.columns,
-                        **chunk,
-                        **{name: weights.get(name) for name in ("weights", "weight_scales", "minimums")},
-                    )
-                sizes = self._place_bytes(form.inputs)
-                operands = weights | {name: inputs[name].at(block.first_place * sizes[name]) for name in inputs}
-                out = self.product.out.place.at(4 * (piece.first_column + first_row))
-                out = out if tiling.routed else out.at(4 * block.first_place * self.product.out.stride)
-                shape = MatmulShape(block.n_tiles, block.tile, n_rows, self.columns, n_rows, "f16", "f16")
-                if self._writes_in_place(block):
-                    shape = replace(shape, result_stride=self.product.out.stride, factors=True)
-                    # `results` is named all the same, so that there is room for it when a batch is smaller.
-                    operands |= {"results": out, "unused": results}
-                    self._products(replace(shape, adds=self.product.accumulate), form, operands)
-                else:
-                    self._products(shape, form, operands | {"results": results})
-                    self._place_results(piece, block, chunk, n_rows, results, operands["factors"], out)
+    def measure_inputs(self) -> None:
+        """Record the launch that finds each input row's largest magnitude and its sum of squares."""
+        self._graph.launch(
+            input_kernel("measure_inputs"),
+            self._problem.n_input_rows * ROW_SPLITS * self._facts.hardware.threads_per_row,
+            grain=16,
+            independent=False,
+            **self._input_arguments(),
+            statistics=self._statistics,
+        )
 
-    def _chunk(self, piece: Piece, block: Block, first_row: int, n_rows: int) -> dict[str, Argument]:
-        """A kernel's CHUNK_PARAMETERS."""
+    def stage_inputs(self, format: InputFormat, number: int) -> _Arrays:
+        """Record the staging of all activations in `format`. Each format of one matmul has its own `number`."""
+        tiling = self._tiling
+        routes = self._problem.routes
+        n_input_rows = self._problem.n_input_rows
+        arrays = {
+            name: _scratch(f"{name} {number}", slot_bytes * tiling.max_slots)
+            for name, slot_bytes in self._slot_bytes(format).items()
+        }
+        n_slots = tiling.n_tiles * tiling.tile_size if routes else n_input_rows
+        self._graph.launch(
+            input_kernel("stage_inputs", format),
+            n_slots * self._columns // 32,
+            grain=256,
+            independent=False,
+            **self._input_arguments(),
+            epsilon=self._problem.input.epsilon,
+            statistics=self._statistics,
+            routed=routes is not None,
+            slot_choices=self._slot_choices,
+            repeats=routes.n_choices // n_input_rows if routes else 1,
+            inputs=arrays["inputs"],
+            input_scales=arrays.get("input_scales"),
+            sums=arrays.get("sums"),
+            factors=arrays["factors"],
+        )
+        return arrays
+
+    def multiply(self, subproblem: Subproblem, staged: StagedFormat, inputs: _Arrays) -> None:
+        """Record all calls for one allocation of the weights, each after the staging of its weights."""
+        tiling = self._tiling
+        rows_per_call = tiling.rows_per_call(staged, subproblem.n_rows)
+        staged_rows = rows_per_call * tiling.max_call_tiles(staged, subproblem.n_rows)
+        weights = {
+            name: _scratch(name, row_bytes * staged_rows) for name, row_bytes in staged.row_bytes(self._columns).items()
+        }
+        results = _scratch("results", 4 * tiling.max_call_slots * rows_per_call)
+        slot_bytes = self._slot_bytes(staged.inputs)
+        for first_row in range(0, subproblem.n_rows, rows_per_call):
+            n_rows = min(rows_per_call, subproblem.n_rows - first_row)
+            for slots in tiling.calls(staged, subproblem.n_rows):
+                call = _Call(subproblem, first_row, n_rows, slots)
+                # In a dense layer, the later tokens find the weights staged already.
+                if tiling.routed or slots.first_slot == 0:
+                    self._stage_weights(call, staged, weights)
+                call_inputs = {name: array.at(slots.first_slot * slot_bytes[name]) for name, array in inputs.items()}
+                self._multiply_staged(call, staged, weights | call_inputs, results)
+
+    def _input_arguments(self) -> dict[str, Argument]:
+        """Return the arguments for INPUT_PARAMETERS in onednn_inputs.cl."""
+        source = self._problem.input
         return {
-            "slab_rows": piece.slab.n_rows,
-            "first_row": first_row - piece.first_row,
-            "n_rows": n_rows,
-            "expert_rows": piece.n_rows if self.experts else 0,
-            "experts": self.experts and self.experts.at(4 * block.first_place // block.tile),
+            "x": source.x.place,
+            "x_stride": source.x.stride,
+            "width": source.x.width,
+            "function": source.function,
+            "other": source.other,
+            "other_stride": source.other_stride,
         }
 
-    def _writes_in_place(self, block: Block) -> bool:
-        """Whether oneDNN's results need nothing but their factors, and each has its row in the product."""
-        whole = not self.tiling.routed and block.first_place + block.tile <= self.product.out.count
-        return whole and not self.product.matrix.affine and as_on_a_gpu(self.facts)
+    def _row_arguments(self, call: _Call) -> dict[str, Argument]:
+        """Return the arguments for CALL_ROWS_PARAMETERS in onednn_tiles.cl."""
+        first_tile = call.slots.first_slot // call.slots.tile_size
+        return {
+            "slab_rows": call.subproblem.slab.n_rows,
+            "first_row": call.first_row - call.subproblem.first_row,
+            "n_rows": call.n_rows,
+            "expert_rows": call.subproblem.n_rows if self._tiling.routed else 0,
+            "tile_experts": self._tile_experts.at(4 * first_tile) if self._tile_experts else None,
+        }
 
-    def _products(self, in_halves: MatmulShape, form: Form, operands: dict[str, Pointer]) -> None:
-        types = {"input_type": form.inputs.type, "weight_type": form.weight_type, "scale_type": form.scale_type}
-        self._call(replace(in_halves, group=form.group, **types), operands)  # type: ignore[arg-type]
-        if form.inputs.sum_run:
-            shape = replace(in_halves, columns=2 * self.columns // form.group, by_column=True, adds=True)
-            self._call(shape, operands | {"inputs": operands["sums"], "weights": operands["minimums"]})
+    def _slot_bytes(self, format: InputFormat) -> dict[str, int]:
+        """Return the bytes that one slot takes in each array of staged activations."""
+        sizes = {"inputs": self._columns * TYPE_BITS[format.type] // 8, "factors": 4}
+        if format.type == "s8":
+            sizes["input_scales"] = self._columns // 32 * 2
+        if format.values_per_sum:
+            sizes["sums"] = self._columns // format.values_per_sum * 4
+        return sizes
 
-    def _call(self, shape: MatmulShape, operands: dict[str, Pointer]) -> None:
-        if self.facts.hardware.onednn_type == "f32":
+    def _stage_weights(self, call: _Call, staged: StagedFormat, weights: _Arrays) -> None:
+        slab = call.subproblem.slab
+        self._graph.launch(
+            weight_kernel(slab.format, staged),
+            call.slots.n_tiles * call.n_rows * ceil_div(self._columns, 32 * SUBS_PER_TASK),
+            grain=64,
+            independent=False,
+            slab=slab.buffer,
+            columns=self._columns,
+            **self._row_arguments(call),
+            weights=weights["weights"],
+            weight_scales=weights.get("weight_scales"),
+            minimums=weights.get("minimums"),
+        )
+
+    def _multiply_staged(self, call: _Call, staged: StagedFormat, operands: _Arrays, results: Pointer) -> None:
+        """Record one call. It writes straight to the output if it can, and otherwise by way of `results`."""
+        problem = self._problem
+        out = problem.out.place.at(4 * (call.subproblem.first_column + call.first_row))
+        if not self._tiling.routed:
+            out = out.at(4 * call.slots.first_slot * problem.out.stride)
+        shape = MatmulShape(
+            batch=call.slots.n_tiles,
+            n_tokens=call.slots.tile_size,
+            n_rows=call.n_rows,
+            columns=self._columns,
+            result_stride=call.n_rows,
+            input_type="f16",
+            weight_type="f16",
+        )
+        if self._can_write_output(call.slots):
+            shape = replace(shape, result_stride=problem.out.stride, factors=True, adds=problem.accumulate)
+            # `results` is named all the same, so that there is room for it when a batch is smaller.
+            self._record_products(shape, staged, operands | {"results": out, "unused": results})
+        else:
+            self._record_products(shape, staged, operands | {"results": results})
+            self._place_results(call, results, operands["factors"], out)
+
+    def _can_write_output(self, slots: CallSlots) -> bool:
+        """Tell whether every slot has its own row of the output, and results need nothing but their token's factor."""
+        if self._tiling.routed or self._problem.matrix.affine or not as_on_a_gpu(self._facts):
+            return False
+        return slots.first_slot + slots.tile_size <= self._problem.out.count
+
+    def _record_products(self, fp16_shape: MatmulShape, staged: StagedFormat, operands: _Arrays) -> None:
+        """Record the main product, and one that adds the weights' minimums times the activations' sums."""
+        main_shape = replace(
+            fp16_shape,
+            input_type=staged.inputs.type,
+            weight_type=staged.weight_type,
+            group=staged.group_size,
+            scale_type=staged.scale_type,
+        )
+        self._record_onednn_call(main_shape, operands)
+        if staged.has_minimums:
+            # Each minimum is two FP16 numbers, so it takes two columns.
+            shape = replace(fp16_shape, columns=2 * self._columns // staged.group_size, by_column=True, adds=True)
+            self._record_onednn_call(shape, operands | {"inputs": operands["sums"], "weights": operands["minimums"]})
+
+    def _record_onednn_call(self, shape: MatmulShape, operands: _Arrays) -> None:
+        arguments = operands | {"scratchpad": self._scratchpad}
+        # On most CPUs oneDNN takes no FP16.
+        if self._facts.hardware.onednn_type == "f32":
             if shape.input_type == "f16":
-                wide = self._widened("inputs", operands["inputs"], shape.batch * shape.n_tokens * shape.columns)
-                shape, operands = replace(shape, input_type="f32"), operands | wide
+                n_values = shape.batch * shape.n_tokens * shape.columns
+                arguments["inputs"] = self._to_fp32("inputs", operands["inputs"], n_values)
+                shape = replace(shape, input_type="f32")
             if shape.weight_type == "f16":
-                wide = self._widened("weights", operands["weights"], shape.batch * shape.n_rows * shape.columns)
-                shape, operands = replace(shape, weight_type="f32"), operands | wide
-        arguments = operands | {"scratchpad": self.scratchpad}
-        self.graph.steps.append(HostStep("oneDNN matmul", MatmulCall(shape, self.pad_bytes), arguments))
+                n_values = shape.batch * shape.n_rows * shape.columns
+                arguments["weights"] = self._to_fp32("weights", operands["weights"], n_values)
+                shape = replace(shape, weight_type="f32")
+        self._graph.steps.append(HostStep("oneDNN matmul", MatmulCall(shape, self._scratchpad_bytes), arguments))
 
-    def _widened(self, name: str, halves: Pointer, count: int) -> dict[str, Pointer]:
-        """Most CPU engines take no FP16."""
-        wide = _scratch(f"wide {name}", 2 * halves.buffer.nbytes)
-        convert(self.graph, Strided(halves, F16, 0, 0), Strided(wide, F32, 0, 0), (1, 1, count))
-        return {name: wide}
+    def _to_fp32(self, name: str, halves: Pointer, n_values: int) -> Pointer:
+        floats = _scratch(f"wide {name}", 2 * halves.buffer.nbytes)
+        convert(self._graph, Strided(halves, F16, 0, 0), Strided(floats, F32, 0, 0), (1, 1, n_values))
+        return floats
 
-    def _place_results(
-        self,
-        piece: Piece,
-        block: Block,
-        chunk: dict[str, Argument],
-        n_rows: int,
-        results: Pointer,
-        factors: Pointer,
-        out: Pointer,
-    ) -> None:
-        product, matrix = self.product, self.product.matrix
-        n_places = block.n_places if self.sources else min(block.n_places, product.out.count - block.first_place)
-        self.graph.launch(
+    def _place_results(self, call: _Call, results: Pointer, factors: Pointer, out: Pointer) -> None:
+        problem = self._problem
+        matrix = problem.matrix
+        slots = call.slots
+        n_slots = slots.n_slots
+        if not self._tiling.routed:
+            n_slots = min(n_slots, problem.out.count - slots.first_slot)
+        self._graph.launch(
             tile_kernel("place_results"),
-            n_places * n_rows // 16,
-            256,
-            False,
+            n_slots * call.n_rows // 16,
+            grain=256,
+            independent=False,
             results=results,
             factors=factors,
-            **chunk,
-            size=block.tile,
-            sources=self.sources and self.sources.at(4 * block.first_place),
-            affine=matrix.affine and matrix.affine.at(4 * piece.slab.first_row),
+            **self._row_arguments(call),
+            tile_size=slots.tile_size,
+            slot_choices=self._slot_choices.at(4 * slots.first_slot) if self._slot_choices else None,
+            affine=matrix.affine.at(4 * call.subproblem.slab.first_row) if matrix.affine else None,
             affine_stride=matrix.padded_rows if matrix.affine else 0,
             out=out,
-            out_stride=product.out.stride,
-            accumulate=product.accumulate,
+            out_stride=problem.out.stride,
+            accumulate=problem.accumulate,
         )

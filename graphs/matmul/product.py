@@ -1,4 +1,4 @@
-"""One matmul, and the pieces of it that a launch or a call takes."""
+"""The description of one matmul, and of the parts into which the allocations of its weights cut it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,38 +9,53 @@ from graphs.moe import Routes
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows
 
+# From this many tokens on, arithmetic limits a matmul and not memory. In an MoE layer the count is for each expert.
 MIN_PREFILL_TOKENS = 64
-PROMPT_CHOICES = 12  # for each expert
+MIN_PREFILL_TOKENS_PER_EXPERT = 12
 
 
-class Piece(NamedTuple):
+class Subproblem(NamedTuple):
+    """The part of a matmul that reads one slab, that is, one allocation of the weights. It takes one kernel launch."""
+
     slab: Slab
-    n_rows: int  # of the result
-    first_column: int  # of the result
-    first_row: int  # of its tensor, at which the slab starts
+    n_rows: int
+    """Each token meets this many weight rows: the slab's, or in an MoE layer those of one expert."""
+    first_column: int
+    """The results go to the output from this column on."""
+    first_row: int
+    """In an MoE layer, the slab starts at this row of the tensor. It is negative if another tensor comes first."""
 
 
 @dataclass(frozen=True)
-class Product:
-    x: LazyRows
+class MatmulProblem:
+    """Stands for `out = input @ matrix.T`, or `out += ...` with `accumulate`."""
+
+    input: LazyRows
+    """These are the activations, perhaps with a norm or a gated activation that the matmul has yet to apply."""
     matrix: Matrix
     out: Rows
     accumulate: bool
     routes: Routes | None
+    """In an MoE layer, this says which experts each token chose. Each tensor of the matrix is then a stack of them."""
+
+    @property
+    def n_input_rows(self) -> int:
+        return self.input.x.count
 
     @property
     def is_prefill(self) -> bool:
-        """Whether arithmetic limits it, and not memory. Only then is there a choice of candidates."""
+        """Whether there are so many tokens that arithmetic is the limit. Only then is there a choice of kernels."""
         if self.routes:
-            return self.routes.n_choices >= PROMPT_CHOICES * self.routes.n_experts
-        return self.x.x.count >= MIN_PREFILL_TOKENS
+            return self.routes.n_choices >= MIN_PREFILL_TOKENS_PER_EXPERT * self.routes.n_experts
+        return self.n_input_rows >= MIN_PREFILL_TOKENS
 
-    def pieces(self) -> Iterator[Piece]:
-        matrix, routes = self.matrix, self.routes
-        for slab in matrix.slabs:
-            if not routes:
-                yield Piece(slab, slab.n_rows, slab.first_row, 0)
+    def subproblems(self) -> Iterator[Subproblem]:
+        """Yield one for each slab, or in an MoE layer one for each tensor that has rows in each slab."""
+        for slab in self.matrix.slabs:
+            if not self.routes:
+                yield Subproblem(slab, slab.n_rows, slab.first_row, 0)
                 continue
-            for origin, (_, rows) in zip(matrix.first_rows, matrix.tensors, strict=True):
-                if origin < slab.first_row + slab.n_rows and slab.first_row < origin + rows:
-                    yield Piece(slab, rows // routes.n_experts, origin // routes.n_experts, slab.first_row - origin)
+            n_experts = self.routes.n_experts
+            for start, (_, n_rows) in zip(self.matrix.first_rows, self.matrix.tensors, strict=True):
+                if start < slab.first_row + slab.n_rows and slab.first_row < start + n_rows:
+                    yield Subproblem(slab, n_rows // n_experts, start // n_experts, slab.first_row - start)

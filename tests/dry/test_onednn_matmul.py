@@ -10,7 +10,7 @@ from bench.budget.compiler import compile_kernel, find_ocloc
 from dequant import FORMATS
 from graphs.matmul import Matrix, matmul, onednn
 from graphs.matmul.kernels import variant_name
-from graphs.matmul.onednn_forms import form_of
+from graphs.matmul.onednn_formats import staged_format
 from graphs.moe import Router, route
 from graphs.rows import Rows
 from sycl_backend import CommandGraph, Error, ExecutableGraph, open_device
@@ -53,7 +53,7 @@ def implementations(everything):
     """Each primitive's, or why it was refused. A sample has each kind of operands once or twice."""
     device, found, chance = open_device("gpu"), {}, random.Random(0)
     forms = {
-        form_of(device.facts, FORMATS[name], way)._replace(zero_code=0): (name, way)
+        staged_format(device.facts, FORMATS[name], way)._replace(zero_point=0): (name, way)
         for name, way in offers(device.facts)
     }
     if everything:

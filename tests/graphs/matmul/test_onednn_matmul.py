@@ -9,7 +9,7 @@ from bench.ops.weights import read_rows, upload_matrix, upload_rows
 from dequant import F32, FORMATS
 from graphs.matmul import Matrix, matmul, onednn
 from graphs.matmul.kernels import variant_name
-from graphs.matmul.onednn_forms import BYTES, COMPRESSED, HALVES
+from graphs.matmul.onednn_formats import BYTES, COMPRESSED, HALVES
 from graphs.moe import Router, route
 from graphs.rows import Rows
 from graphs.rowwise import RowFunction, gated, rms_norm
