@@ -1,27 +1,51 @@
-// Finds values that are not finite, which quantizing or a clamp would otherwise turn into plausible ones.
+// The kernels that look for NaN and infinity, which quantizing or a clamp would otherwise turn into plausible values.
+// Each sets `*found` to 1 if it finds one, and otherwise leaves it.
+//
+// Constants from Python:
+//   CODE_BITS  0 builds check_floats. Anything else builds check_scales, after the reader of a quantized format, from
+//              which SIGNED_CODES, GROUP_BLOCK_BYTES, block_t, scale and bias come
+
 #if CODE_BITS
-// Quantized weights are finite if their scales are. A task is one block of LANES rows.
+// Quantized weights are finite if their scales and biases are. The blocks of LANES rows are interleaved in
+// GROUP_BLOCK_BYTES, and a task is one such group.
 TASK void check_scales(int task, global const uchar *slab, global int *found) {
-    float zero = 0;
-    NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
+    // Zero times a finite number is zero, and zero times anything else is NaN.
+    float zero_or_nan = 0;
+    NO_UNROLL
+    for (int lane = 0; lane < LANES; lane++) {
         const block_t block = {slab + (size_t)task * GROUP_BLOCK_BYTES, lane};
-        zero += 0 * scale(block, 0, 0);
+        zero_or_nan += 0 * scale(block, 0, 0);
 #if !SIGNED_CODES
-        zero += 0 * bias(block, 0, 0);
+        zero_or_nan += 0 * bias(block, 0, 0);
 #endif
     }
-    if (zero != 0) *found = 1;
+    if (zero_or_nan != 0) {
+        *found = 1;
+    }
 }
 #else
-// Floats of any width, in rows of `n_words`. A float is too large if adding `addend` to its bits under `mask` carries
-// into its sign bit. A task is 64 words.
-TASK void check_floats(int task, global const uint *words, int n_words, long stride, int mask, int addend, global int *found) {
-    const int tasks_in_row = (n_words + 63) / 64, first = task % tasks_in_row * 64, end = min(first + 64, n_words);
-    words += task / tasks_in_row * stride;
-    uint16 carried = 0;
-    int at = first;
-    NO_UNROLL for (; at + 16 <= end; at += 16) carried |= (vload16(0, words + at) & (uint)mask) + (uint)addend;
-    NO_UNROLL for (; at < end; at++) carried.s0 |= (words[at] & mask) + addend;
-    if (any((carried & ~(uint)mask) != 0)) *found = 1;
+#define TASK_WORDS 64
+
+// Checks floats of any width, in rows of `n_words` 32-bit words that start `stride` words apart. A task is TASK_WORDS
+// of one row. A float is too large if adding `addend` to its bits under `mask` carries out of the mask.
+TASK void check_floats(int task, global const uint *words, int n_words, long stride, int mask, int addend,
+                       global int *found) {
+    const int tasks_per_row = (n_words + TASK_WORDS - 1) / TASK_WORDS;
+    const int first = task % tasks_per_row * TASK_WORDS;
+    const int end = min(first + TASK_WORDS, n_words);
+    words += task / tasks_per_row * stride;
+    uint16 sums = 0;
+    int i = first;
+    NO_UNROLL
+    for (; i + 16 <= end; i += 16) {
+        sums |= (vload16(0, words + i) & (uint)mask) + (uint)addend;
+    }
+    NO_UNROLL
+    for (; i < end; i++) {
+        sums.s0 |= (words[i] & mask) + addend;
+    }
+    if (any((sums & ~(uint)mask) != 0)) {
+        *found = 1;
+    }
 }
 #endif

@@ -1,4 +1,8 @@
-"""Looking for NaN and infinity on the device. Each check sets the int at `found` to 1, or leaves it."""
+"""Looks for NaN and infinity in activations and weights, on the device.
+
+Each check sets the int at `found` to 1 if it finds any, and otherwise leaves it. So the caller zeroes that int first,
+and several checks may share it.
+"""
 
 import math
 from functools import cache
@@ -10,38 +14,75 @@ from graphs.matmul.matrix import Slab
 from graphs.rows import ROW_STEP, Rows
 from sycl_backend import CommandGraph, Kernel, Place, ceil_div, constants, read_cl
 
-_EXPONENTS = {"f32": 0x7F80_0000, "bf16": 0x7F80_7F80, "f16": 0x7C00_7C00}  # their bits in a word
-_SIGN = 1 << 31  # the sign bit of an f32
+# These are the exponents' bits in a 32-bit word, which holds one f32 or two 16-bit floats.
+_EXPONENT_MASKS = {"f32": 0x7F80_0000, "bf16": 0x7F80_7F80, "f16": 0x7C00_7C00}
+_F32_SIGN_BIT = 1 << 31
+_TASK_WORDS = 64  # finite.cl has the same number.
 
 
 @cache
-def _kernel(format: Format | None) -> Kernel:
-    if format is None:
-        return Kernel("check_floats", constants(CODE_BITS=0), read_cl(__file__, "finite"))
+def _floats_kernel() -> Kernel:
+    return Kernel("check_floats", constants(CODE_BITS=0), read_cl(__file__, "finite"))
+
+
+@cache
+def _scales_kernel(format: Format) -> Kernel:
     return Kernel("check_scales", format.interleaved_code(), read_cl(__file__, "finite"))
 
 
 def _check_floats(
-    graph: CommandGraph, place: Place, shape: tuple[int, int], stride: int, mask: int, addend: int, found: Place
+    graph: CommandGraph, words: Place, found: Place, *, n_rows: int, n_words: int, stride: int, mask: int, addend: int
 ) -> None:
-    n_rows, n_words = shape
-    sizes = {"n_words": n_words, "stride": stride, "mask": mask, "addend": addend}
-    graph.launch(_kernel(None), n_rows * ceil_div(n_words, 64), 256, False, words=place, **sizes, found=found)
+    """Look for a word in which `(word & mask) + addend` carries out of the mask. Rows are `stride` words apart."""
+    graph.launch(
+        _floats_kernel(),
+        n_rows * ceil_div(n_words, _TASK_WORDS),
+        grain=256,
+        independent=False,
+        words=words,
+        n_words=n_words,
+        stride=stride,
+        mask=mask,
+        addend=addend,
+        found=found,
+    )
 
 
 def check_rows(graph: CommandGraph, rows: Rows, found: Place, limit: float = math.inf) -> None:
     """Look for NaN, and for magnitudes of `limit` or more."""
     # Positive floats are ordered as their bits are, and NaN comes after infinity.
-    addend = _SIGN - int(np.float32(limit).view(np.uint32))
-    _check_floats(graph, rows.place, (rows.count, rows.width), rows.stride, _SIGN - 1, addend, found)
+    limit_bits = int(np.float32(limit).view(np.uint32))
+    _check_floats(
+        graph,
+        rows.place,
+        found,
+        n_rows=rows.count,
+        n_words=rows.width,
+        stride=rows.stride,
+        mask=_F32_SIGN_BIT - 1,
+        addend=_F32_SIGN_BIT - limit_bits,
+    )
 
 
 def check_weights(graph: CommandGraph, slab: Slab, found: Place) -> None:
+    """Look through a slab, which is one allocation of a weight matrix. Of quantized weights, only scales can be bad."""
     format = slab.format
     if format.quantized:
         tasks = slab.buffer.nbytes // (graph.facts.hardware.lanes * format.block_bytes)
-        return graph.launch(_kernel(format), tasks, 1024, slab=slab.buffer, found=found)
+        graph.launch(_scales_kernel(format), tasks, grain=1024, slab=slab.buffer, found=found)
+        return
+    # The order of the values does not matter, so each ROW_STEP rows count as one, which is whole words.
     n_words = slab.buffer.nbytes // slab.n_rows * ROW_STEP // 4
-    exponents = _EXPONENTS[format.name]
-    lowest_bits = exponents & ~(exponents << 1)
-    _check_floats(graph, slab.buffer, (slab.n_rows // ROW_STEP, n_words), n_words, exponents, lowest_bits, found)
+    # NaN and infinity have an exponent of all ones, and only that carries when 1 is added to it.
+    exponents = _EXPONENT_MASKS[format.name]
+    lowest_exponent_bits = exponents & ~(exponents << 1)
+    _check_floats(
+        graph,
+        slab.buffer,
+        found,
+        n_rows=slab.n_rows // ROW_STEP,
+        n_words=n_words,
+        stride=n_words,
+        mask=exponents,
+        addend=lowest_exponent_bits,
+    )

@@ -1,4 +1,4 @@
-"""Picking some tokens' rows."""
+"""Copies selected rows of activations, such as those of the tokens whose logits are needed."""
 
 from functools import cache
 
@@ -12,6 +12,7 @@ def _kernel() -> Kernel:
 
 
 def gather(graph: CommandGraph, x: Rows, indices: Place, out: Rows) -> Rows:
+    """Set each row of `out` to the row of `x` that its int in `indices` names. An index of -1 leaves it as it is."""
     graph.launch(
         _kernel(),
         out.count * out.stride // 16,

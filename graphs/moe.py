@@ -1,4 +1,9 @@
-"""Sending tokens to experts and bringing their results back, all on the device: see moe.cl."""
+"""Routing for a mixture of experts (MoE): selecting each token's top-k experts, and summing their results.
+
+All of it runs on the device, so the host never waits for the router. A *choice* is one expert of one token: choice
+`token * n_used + j` is the token's j-th best. `route` makes the tables of choices, the experts' matmuls read them, and
+`combine` sums their rows. The kernels are in moe.cl.
+"""
 
 from functools import cache
 from itertools import accumulate as running_sums
@@ -7,53 +12,94 @@ from typing import NamedTuple
 from graphs.rows import Rows, real_count
 from sycl_backend import Argument, CommandGraph, DeviceFacts, Kernel, Place, Scratch, read_cl, round_up
 
-CPU_TILE, DOT_TILE, XMX_TILE = 4, 8, 32  # choices that each kind of matmul takes at a time
-_XMX_CHOICES = 12  # for each expert; with fewer, XMX would multiply mostly padding
+# Each kind of matmul takes this many choices of one expert at a time.
+CPU_TILE = 4
+DOT_TILE = 8
+XMX_TILE = 32
+_MIN_XMX_CHOICES = 12  # With fewer choices than this for each expert, XMX would multiply mostly padding.
 
 
 class Router(NamedTuple):
-    """How a token's scores become its experts and their shares. By default, a softmax over the best alone."""
+    """How a token's router logits become its experts and their weights.
+
+    By default, the `n_used` highest logits are selected, and their weights are a softmax over those alone.
+
+    Attributes:
+        sigmoid: The weights are each logit's sigmoid, in place of a softmax over all experts.
+        normalized: The selected weights are divided by their sum.
+        factor: The weights are multiplied by this in the end.
+        biases: A float for each expert, which is added to its weight for the selection alone.
+        n_groups: The experts form this many equal groups, and only those of the best `n_groups_used` are selected.
+    """
 
     n_used: int
-    sigmoid: bool = False  # in place of a softmax over all
-    normalized: bool = True  # the chosen shares add up to `factor`
+    sigmoid: bool = False
+    normalized: bool = True
     factor: float = 1.0
-    biases: Place | None = None  # added to the shares for choosing alone
+    biases: Place | None = None
     n_groups: int = 1
     n_groups_used: int = 1
 
 
+def _matmul_tile(facts: DeviceFacts, n_tokens: int, n_choices: int, n_experts: int) -> int:
+    if facts.hardware.family == "cpu":
+        return CPU_TILE if n_tokens > 1 else 1
+    if n_choices <= n_experts:
+        return 1
+    return XMX_TILE if n_choices >= _MIN_XMX_CHOICES * n_experts else DOT_TILE
+
+
 class Routes:
-    """Which experts each of `n_tokens` goes to."""
+    """The device tables that say which experts each token goes to.
+
+    A matmul reads one expert's inputs from consecutive rows, so choices are sorted by expert, and each expert's rows
+    are padded to a multiple of `tile`. With a `tile` of 1, `route` does not sort them.
+
+    Attributes:
+        n_ranges: The most experts that can have a choice.
+        n_sorted_rows: The most rows that the sorted choices can take, padding included.
+        max_sorted_rows: The same for the widest tile. Memory is sized by it, so the largest batch's serves all others.
+        expert_ids: The expert of each choice.
+        expert_weights: The weight of each choice's result.
+        sorted_rows: The sorted row of each choice.
+        sorted_choices: The choice in each sorted row, or -1 for padding.
+        expert_ranges: `n_ranges` pairs: an expert's first sorted row, and its number of choices, which may be 0.
+        counts: The number of choices of each expert.
+    """
 
     def __init__(self, facts: DeviceFacts, n_tokens: int, n_experts: int, n_used: int) -> None:
-        self.n_experts, self.n_used, self.n_choices = n_experts, n_used, n_tokens * n_used
-        if facts.hardware.family == "cpu":
-            self.tile = CPU_TILE if n_tokens > 1 else 1
-        elif self.n_choices > n_experts:
-            self.tile = XMX_TILE if self.n_choices >= _XMX_CHOICES * n_experts else DOT_TILE
-        else:
-            self.tile = 1
+        self.n_experts = n_experts
+        self.n_used = n_used
+        self.n_choices = n_tokens * n_used
+        self.tile = _matmul_tile(facts, n_tokens, self.n_choices, n_experts)
         self.n_ranges = min(self.n_choices, n_experts)
-        self.n_sorted_rows = self._count_places(self.tile)
-        # Memory follows the widest tile, so that the largest batch's serves every smaller one.
-        self.max_sorted_rows = self._count_places(CPU_TILE if facts.hardware.family == "cpu" else XMX_TILE)
-        sizes = *[round_up(self.n_choices, 16)] * 3, self.max_sorted_rows, 2 * self.n_ranges, n_experts
-        *starts, end = running_sums(sizes, initial=0)
-        tables = Scratch("routes", 4 * end)
-        self.expert_ids, self.expert_weights, self.sorted_rows, self.sorted_choices, self.expert_ranges, self.counts = (
-            tables.at(4 * i) for i in starts
-        )
+        self.n_sorted_rows = self._count_sorted_rows(self.tile)
+        self.max_sorted_rows = self._count_sorted_rows(CPU_TILE if facts.hardware.family == "cpu" else XMX_TILE)
 
-    def _count_places(self, tile: int) -> int:
+        # The tables share one allocation. Their entries have 4 bytes, and kernels read choices 16 at a time.
+        padded_choices = round_up(self.n_choices, 16)
+        lengths = [padded_choices, padded_choices, padded_choices, self.max_sorted_rows, 2 * self.n_ranges, n_experts]
+        memory = Scratch("routes", 4 * sum(lengths))
+        tables = [memory.at(4 * start) for start in running_sums(lengths[:-1], initial=0)]
+        self.expert_ids = tables[0]
+        self.expert_weights = tables[1]
+        self.sorted_rows = tables[2]
+        self.sorted_choices = tables[3]
+        self.expert_ranges = tables[4]
+        self.counts = tables[5]
+
+    def _count_sorted_rows(self, tile: int) -> int:
         return round_up(self.n_choices + self.n_ranges * (tile - 1), tile)
 
     @property
     def arguments(self) -> dict[str, Argument]:
-        """A kernel's ROUTES_PARAMETERS."""
+        """The arguments for a kernel's ROUTES_PARAMETERS."""
         return {
-            name: getattr(self, name)
-            for name in ("expert_ids", "expert_weights", "sorted_rows", "sorted_choices", "expert_ranges")
+            "expert_ids": self.expert_ids,
+            "expert_weights": self.expert_weights,
+            "sorted_rows": self.sorted_rows,
+            "sorted_choices": self.sorted_choices,
+            "expert_ranges": self.expert_ranges,
         }
 
 
@@ -62,52 +108,71 @@ def _kernel(name: str) -> Kernel:
     return Kernel(name, read_cl(__file__, "moe"))
 
 
-def _weigh(graph: CommandGraph, scores: Rows, router: Router) -> tuple[Rows, Rows]:
-    """What the experts are ranked by, and their shares."""
-    ranks, weights = Rows.scratch(scores.count, scores.width), Rows.scratch(scores.count, scores.width)
+def _weigh_experts(graph: CommandGraph, logits: Rows, router: Router) -> tuple[Rows, Rows]:
+    """Return the scores by which experts are selected, and the experts' weights. Both are [token][expert]."""
+    scores = Rows.scratch(logits.count, logits.width)
+    weights = Rows.scratch(logits.count, logits.width)
     graph.launch(
         _kernel("weigh_experts"),
-        scores.count,
-        8,
-        scores=scores.place,
-        scores_stride=scores.stride,
-        n_experts=scores.width,
+        logits.count,
+        grain=8,
+        logits=logits.place,
+        logits_stride=logits.stride,
+        n_experts=logits.width,
         sigmoid=router.sigmoid,
         has_biases=router.biases is not None,
         biases=router.biases,
         n_groups=router.n_groups,
         n_groups_used=router.n_groups_used,
-        ranks=ranks.place,
+        scores=scores.place,
         weights=weights.place,
-        stride=ranks.stride,
+        stride=scores.stride,
     )
-    return ranks, weights
+    return scores, weights
 
 
-def route_to_all(graph: CommandGraph, n_tokens: int, n_matrices: int) -> Routes:
-    """Each token goes to every matrix in turn, as its heads do to their own."""
-    routes = Routes(graph.facts, n_tokens, n_matrices, n_matrices)
-    sizes = {"n_tokens": n_tokens, "n_experts": n_matrices, "tile": routes.tile}
-    graph.launch(_kernel("sort_all_choices"), routes.n_sorted_rows, 256, False, **sizes, **routes.arguments)
-    return routes
+def _sort_by_expert(graph: CommandGraph, routes: Routes) -> None:
+    graph.launch(
+        _kernel("count_choices"),
+        routes.n_experts,
+        grain=16,
+        expert_ids=routes.expert_ids,
+        n_choices=routes.n_choices,
+        counts=routes.counts,
+    )
+    graph.launch(
+        _kernel("sort_choices"),
+        routes.n_experts,
+        grain=16,
+        independent=False,
+        counts=routes.counts,
+        tile=routes.tile,
+        n_experts=routes.n_experts,
+        n_choices=routes.n_choices,
+        n_sorted_rows=routes.n_sorted_rows,
+        n_ranges=routes.n_ranges,
+        **routes.arguments,
+    )
 
 
-def route(graph: CommandGraph, scores: Rows, router: Router) -> Routes:
-    """Choose each token's experts, and group the choices by expert."""
-    n_used, is_plain = router.n_used, router == Router(router.n_used, factor=router.factor)
-    scores, weights = (scores, None) if is_plain else _weigh(graph, scores, router)
-    routes = Routes(graph.facts, scores.count, scores.width, n_used)
-    n_experts, n_choices = routes.n_experts, routes.n_choices
+def route(graph: CommandGraph, logits: Rows, router: Router) -> Routes:
+    """Select each token's experts from its router `logits`, which are [token][expert], and sort them by expert."""
+    # The default router selects on the logits themselves, which saves a launch.
+    scores = logits
+    weights = None
+    if router != Router(router.n_used, factor=router.factor):
+        scores, weights = _weigh_experts(graph, logits, router)
+    routes = Routes(graph.facts, scores.count, scores.width, router.n_used)
     graph.launch(
         _kernel("select_top_k"),
         scores.count * graph.facts.hardware.threads_per_row,
-        8,
-        False,
+        grain=8,
+        independent=False,
         scores=scores.place,
         stride=scores.stride,
-        n_experts=n_experts,
-        n_used=n_used,
-        grouped=routes.tile > 1,
+        n_experts=routes.n_experts,
+        n_used=router.n_used,
+        will_be_sorted=routes.tile > 1,
         has_weights=weights is not None,
         weights=weights.place if weights else None,
         normalized=router.normalized,
@@ -116,19 +181,26 @@ def route(graph: CommandGraph, scores: Rows, router: Router) -> Routes:
         **routes.arguments,
     )
     if routes.tile > 1:
-        counts = routes.counts
-        graph.launch(
-            _kernel("count_choices"), n_experts, 16, expert_ids=routes.expert_ids, n_choices=n_choices, counts=counts
-        )
-        sizes = {
-            "n_experts": n_experts,
-            "n_choices": n_choices,
-            "n_sorted_rows": routes.n_sorted_rows,
-            "n_ranges": routes.n_ranges,
-        }
-        graph.launch(
-            _kernel("sort_choices"), n_experts, 16, False, counts=counts, tile=routes.tile, **sizes, **routes.arguments
-        )
+        _sort_by_expert(graph, routes)
+    return routes
+
+
+def route_to_all(graph: CommandGraph, n_tokens: int, n_matrices: int) -> Routes:
+    """Return routes in which each token's choice j is matrix j.
+
+    This makes a batched matmul of the experts' matmul. Latent attention multiplies each head by its own matrix so.
+    """
+    routes = Routes(graph.facts, n_tokens, n_matrices, n_matrices)
+    graph.launch(
+        _kernel("sort_all_choices"),
+        routes.n_sorted_rows,
+        grain=256,
+        independent=False,
+        n_tokens=n_tokens,
+        n_experts=n_matrices,
+        tile=routes.tile,
+        **routes.arguments,
+    )
     return routes
 
 
@@ -140,12 +212,14 @@ def combine(
     accumulate: bool,
     shared: tuple[Rows, Rows | None] | None = None,
 ) -> None:
-    """`results` has a row for each choice, or with no `routes` each token's sum already.
+    """Write the weighted sum of each token's `results` to `out`, or add it to `out` if `accumulate`.
 
-    `shared` is a shared expert's result, and the score of its gate if it has one.
+    Args:
+        results: A row for each choice. With no `routes`, it has each token's sum already.
+        shared: A shared expert's result, which is added too, and the logit of its sigmoid gate if it has one.
     """
-    gates = shared[1] if shared else None
     assert results.stride == out.stride
+    shared_result, gates = shared or (None, None)
     graph.launch(
         _kernel("combine"),
         out.count * out.stride // 16,
@@ -154,8 +228,8 @@ def combine(
         expert_weights=routes.expert_weights if routes else None,
         n_used=routes.n_used if routes else 0,
         stride=out.stride,
-        has_shared=shared is not None,
-        shared=shared[0].place if shared else None,
+        has_shared=shared_result is not None,
+        shared=shared_result.place if shared_result else None,
         gates=gates.place if gates else None,
         gate_stride=gates.stride if gates else 0,
         out=out.place,

@@ -1,4 +1,7 @@
-"""The norms, gates and sums that no matmul follows, and that so take a pass of their own."""
+"""One fused pass for the norms, gates and residual sums that no matmul follows.
+
+A norm or an activation before a matmul needs no pass of its own: see `rowwise`.
+"""
 
 from enum import IntEnum
 from functools import cache
@@ -7,38 +10,44 @@ from typing import NamedTuple
 from graphs.rows import Rows
 from sycl_backend import CommandGraph, Kernel, Place, ceil_div, constants, read_cl
 
-_SHARED_VALUES = 4096  # the fewest that are worth handing to another core
+_MIN_VALUES_PER_CORE = 4096  # Fewer values than this are not worth handing to another core.
+_NO_GATE = 0
 
 
 class RowSlices(NamedTuple):
-    """Pieces of each row, such as heads, that start `pitch` apart."""
+    """Each row of `rows` as `n_slices` slices of `size` values, such as heads, which start `pitch` values apart."""
 
     rows: Rows
-    n_pieces: int
+    n_slices: int
     size: int
     pitch: int
 
     @classmethod
     def of(cls, rows: Rows, size: int | None = None) -> "RowSlices":
+        """Cut `rows` into adjacent slices of `size`. With no `size`, each row is one slice."""
         size = size or rows.width
         return cls(rows, rows.width // size, size, size)
 
 
 class Norm(NamedTuple):
+    """The parameters of an RMS norm, or of a layer norm if it has a bias. Weights and biases are f32."""
+
     weight: Place | None
     epsilon: float
-    bias: Place | None = None  # makes it a layer norm, which takes the mean out first
-    per_slice: bool = False  # each piece has weights of its own
+    bias: Place | None = None
+    per_slice: bool = False  # Each slice has weights of its own. Otherwise all slices share one slice's worth.
 
 
 class Gating(IntEnum):
+    """The function that a gate's values go through before they multiply the result."""
+
     SILU = 1
     SIGMOID = 2
 
 
 @cache
-def _kernel(name: str) -> Kernel:
-    return Kernel(name, constants(SILU=Gating.SILU), read_cl(__file__, "norm"))
+def _kernel() -> Kernel:
+    return Kernel("norm_gate_add", constants(SILU=Gating.SILU), read_cl(__file__, "norm"))
 
 
 def norm_gate_add(
@@ -51,29 +60,33 @@ def norm_gate_add(
     factor: float = 1.0,
     out: Rows | None = None,
 ) -> Rows:
-    """(base + the norm of each piece of x * gate) * factor. `out` may be `x` or `base`."""
-    rows, n_pieces, size, pitch = x if isinstance(x, RowSlices) else RowSlices.of(x)
-    out = out or Rows.scratch(rows.count, n_pieces * size)
+    """Return `(base + norm(x) * gating(gate)) * factor`, where each slice of `x` is normalized alone.
+
+    Every part is optional, so with none this copies `x`. The result's slices are adjacent. `out` may be `x` or `base`.
+    """
+    slices = x if isinstance(x, RowSlices) else RowSlices.of(x)
+    out = out or Rows.scratch(slices.rows.count, slices.n_slices * slices.size)
+    gating, gate_slices = gate or (_NO_GATE, None)
     graph.launch(
-        _kernel("norm_gate_add"),
-        rows.count * n_pieces * graph.facts.hardware.threads_per_row,
-        grain=ceil_div(_SHARED_VALUES, size),
-        x=rows.place,
-        x_stride=rows.stride,
-        x_pitch=pitch,
-        size=size,
-        n_pieces=n_pieces,
+        _kernel(),
+        slices.rows.count * slices.n_slices * graph.facts.hardware.threads_per_row,
+        grain=ceil_div(_MIN_VALUES_PER_CORE, slices.size),
+        x=slices.rows.place,
+        x_stride=slices.rows.stride,
+        x_pitch=slices.pitch,
+        size=slices.size,
+        n_slices=slices.n_slices,
         normalize=norm is not None,
         epsilon=norm.epsilon if norm else 0.0,
         has_weight=bool(norm and norm.weight),
         weight=norm.weight if norm else None,
         has_bias=bool(norm and norm.bias),
         bias=norm.bias if norm else None,
-        weight_pitch=size if norm and norm.per_slice else 0,
-        gating=gate[0] if gate else 0,
-        gate=gate[1].rows.place if gate else None,
-        gate_stride=gate[1].rows.stride if gate else 0,
-        gate_pitch=gate[1].pitch if gate else 0,
+        weight_pitch=slices.size if norm and norm.per_slice else 0,
+        gating=gating,
+        gate=gate_slices.rows.place if gate_slices else None,
+        gate_stride=gate_slices.rows.stride if gate_slices else 0,
+        gate_pitch=gate_slices.pitch if gate_slices else 0,
         has_base=base is not None,
         base=base.place if base else None,
         base_stride=base.stride if base else 0,
@@ -82,7 +95,3 @@ def norm_gate_add(
         out_stride=out.stride,
     )
     return out
-
-
-def softcap(graph: CommandGraph, x: Rows, cap: float) -> None:
-    graph.launch(_kernel("softcap"), x.count * x.stride // 16, grain=_SHARED_VALUES // 16, x=x.place, cap=cap)

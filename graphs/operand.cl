@@ -1,28 +1,63 @@
-// A run of 32 input values as a matmul reads it. Runs lie in the order [tile of tokens][run][token of the tile].
-// Integer codes have a scale for each run, in f32, so that activations may pass FP16's range.
+// The layouts in which a matmul reads its activations (its operand). rowwise.cl and rowwise_gpu.cl write them.
+//
+// An ActivationBlock is 32 consecutive values of one token, as a Q8_1 block is in ggml. A matmul takes a tile of tokens
+// at a time, so blocks lie in the order [tile of tokens][block][token in the tile]. Integer codes have their scale in
+// f32, so that activations may pass FP16's range. WORDS is the number of 32-bit words that hold a block's values.
+//
+// 16-bit values are stored in the order 0 2 1 3 within each four, because a word of weights unpacks into its even bytes
+// and its odd bytes.
+//
+// Constants from Python:
+//   OPERAND     the layout: FLOATS, SHORTS, BYTES, HALVES, BFLOATS or BLOCK_CODES, from Operand in rowwise.py
+//   GPU_FAMILY  1 for the GPU's kernels
+
 #if OPERAND == HALVES
-// XMX takes no runs: first comes each token's factor, and then FP16 values in the order [tile][16 values][token].
-// They are ordered 0 2 1 3 in each four, since a word of weights opens into its even and its odd bytes.
+// FP16 values for XMX have no blocks. First comes an f32 factor for each token, and from byte HALVES_AT on the values
+// follow in the order [tile of tokens][16 values][token in the tile].
 #define HALVES_AT(n_tokens) (4 * ROUND_UP(n_tokens, 32))
+
 #elif OPERAND == BFLOATS
-// A tile's runs are what AMX loads. Values are ordered as shorts are.
+// These are BF16 values. The same block of all tokens in a tile is what AMX loads at once.
 #define WORDS 16
-typedef struct { int words[WORDS]; } ActivationBlock;
-INLINE uint16 to_bfloats(float16 x) { return (as_uint16(x) + 0x8000u) >> 16; }
+typedef struct {
+    int words[WORDS];
+} ActivationBlock;
+
+// Rounds to BF16, and returns each value's bits in the low half of a word.
+INLINE uint16 to_bfloats(float16 x) {
+    return (as_uint16(x) + 0x8000u) >> 16;
+}
+
 #elif OPERAND == FLOATS
 #define WORDS 32
-typedef struct { float words[WORDS]; } ActivationBlock;
+typedef struct {
+    float words[WORDS];
+} ActivationBlock;
+
 #elif OPERAND == BLOCK_CODES
-// For cpu_q4_k.cl. Eight runs share their scale, and codes leave room in a byte for a weight to be added.
-// A run's sum of products begins at `start`, or at `paired_start`, so that it ends as one with codes from their middle.
-typedef struct { int words[8]; float scale, sum; int start, paired_start; } ActivationBlock;
+// These are 8-bit codes for the CPU's Q4_K matmul. Eight blocks have the same scale, as in ggml's Q8_K. Codes stay
+// within 119 of zero, which leaves room in a byte to add a weight, as Winograd's inner product does.
+typedef struct {
+    int words[8];
+    float scale;
+    float sum;  // This is the sum of the values that the codes stand for.
+    // A dot product with weights from 0 to 15 starts at `start`, and so ends as if they had been from -8 to 7.
+    int start;
+    // Winograd's inner product starts here instead, which also takes out the products of the codes with each other.
+    int paired_start;
+} ActivationBlock;
+
 #else
-// Shorts are ordered 0 2 1 3 in each four, since a word of weights opens into its even and its odd bytes.
+// These are 16-bit (SHORTS) or 8-bit (BYTES) codes, and a value is code * scale.
 #define WORDS (OPERAND == SHORTS ? 16 : 8)
-// `sum` and `part_sums` are those of the values that the codes stand for: a weight's bias multiplies them.
+typedef struct {
+    int words[WORDS];
+    float scale;
+    float sum;  // This is the sum of the values that the codes stand for, which a weight's bias multiplies.
 #if GPU_FAMILY
-typedef struct { int words[WORDS]; float scale, sum, part_sums[2]; } ActivationBlock;
+    float part_sums[2];  // These are the same sum over the first 16 values and over the last 16.
 #else
-typedef struct { int words[WORDS]; float scale, sum; int code_sums[2]; } ActivationBlock;
+    int code_sums[2];  // These are the sums of the first 16 codes and of the last 16.
 #endif
+} ActivationBlock;
 #endif

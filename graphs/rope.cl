@@ -1,13 +1,26 @@
-// The cosines and sines of a batch, computed once for all layers and heads. A task is one token and frequency.
-// A token's row holds `dims` cosines and then `dims` sines, signed so that x * cosine + partner * sine turns x.
-// Its query's factor comes last.
+// Computes RoPE's cosines and sines for a batch, once for all layers and heads. cache/store.cl applies them.
+// A task is one token and one frequency. The kernel needs no constants from Python.
+//
+// A token's row of `table` is [`dims` cosines][`dims` sines][the factor of its queries]. The sines are signed so that
+// each value of a head becomes value * cosine + partner * sine. Partners are neighbours if `interleaved`, and otherwise
+// lie dims / 2 apart (NeoX).
 TASK void rope_table(int task, global const int *positions, global const float *frequencies, int dims, int interleaved,
                      float magnitude, float query_growth, int original_length, global float *table, int stride) {
-    int token = task / (dims / 2), pair = task % (dims / 2);
-    int first = interleaved ? 2 * pair : pair, second = interleaved ? first + 1 : first + dims / 2;
-    float angle = positions[token] * frequencies[pair], cosine = magnitude * cos(angle), sine = magnitude * sin(angle);
+    const int token = task / (dims / 2);
+    const int pair = task % (dims / 2);
+    const int first = interleaved ? 2 * pair : pair;
+    const int second = interleaved ? first + 1 : first + dims / 2;
+    const float angle = positions[token] * frequencies[pair];
+    const float cosine = magnitude * cos(angle);
+    const float sine = magnitude * sin(angle);
+
     global float *row = table + (size_t)token * stride;
-    row[first] = row[second] = cosine;
-    row[dims + first] = -sine, row[dims + second] = sine;
-    if (!pair) row[2 * dims] = 1 + query_growth * log(1.0f + positions[token] / original_length);
+    row[second] = cosine;
+    row[first] = cosine;
+    row[dims + first] = -sine;
+    row[dims + second] = sine;
+    if (pair == 0) {
+        // The division rounds down, so the factor is 1 within the length that the model was first trained on.
+        row[2 * dims] = 1 + query_growth * log(1.0f + positions[token] / original_length);
+    }
 }

@@ -1,4 +1,7 @@
-"""Rotary position embedding. The table is made here; the step that stores K and V applies it."""
+"""Rotary position embedding (RoPE).
+
+This module computes a batch's cosines and sines, once for all layers. `graphs.cache.store` applies them to Q and K.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,21 +12,36 @@ from sycl_backend import CommandGraph, Kernel, Place, read_cl
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: Place  # dims / 2 floats, in radians a position
-    dims: int  # the leading values of a head that turn
-    interleaved: bool  # pairs are neighbours, and otherwise dims / 2 apart
+    """The parameters of one kind of RoPE.
+
+    Attributes:
+        frequencies: `dims / 2` floats on the device, in radians per position. Any scaling is in them already.
+        dims: The number of a head's leading values that are rotated.
+        interleaved: Pairs are neighbours. Otherwise they lie `dims / 2` apart, as in NeoX.
+        magnitude: The factor of the cosines and sines, such as YaRN's attention factor.
+        query_growth: A query is multiplied by `1 + query_growth * log(1 + position // original_length)`.
+        original_length: The context length that the model was first trained on.
+        long_frequencies: The frequencies for a context that is longer than that, as in LongRoPE.
+    """
+
+    frequencies: Place
+    dims: int
+    interleaved: bool
     magnitude: float = 1.0
-    query_growth: float = 0.0  # a query is multiplied by 1 + this * log(1 + position // original_length)
+    query_growth: float = 0.0
     original_length: int = 1
-    long_frequencies: Place | None = None  # for a context that is longer than the original length
+    long_frequencies: Place | None = None
 
     def for_context(self, n_ctx: int) -> "Rope":
+        """Return this RoPE with the frequencies that a context of `n_ctx` tokens uses."""
         is_long = n_ctx > self.original_length
         return replace(self, frequencies=self.long_frequencies) if is_long and self.long_frequencies else self
 
 
 @dataclass(frozen=True)
 class RopeTable:
+    """A batch's table. Each token's row is [`dims` cosines][`dims` signed sines][the factor of its queries]."""
+
     rope: Rope
     rows: Rows
 
@@ -34,6 +52,7 @@ def _kernel() -> Kernel:
 
 
 def rope_table(graph: CommandGraph, rope: Rope, positions: Place, n_tokens: int) -> RopeTable:
+    """Compute the table for `positions`, which is an int for each token, on the device."""
     rows = Rows.scratch(n_tokens, 2 * rope.dims + 1)
     graph.launch(
         _kernel(),

@@ -1,15 +1,20 @@
-"""Activations: one row of f32 for each token."""
+"""`Rows`, the type of all activations on a device: a matrix of f32 with one row for each token."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 from sycl_backend import Argument, Buffer, Pointer, Scratch, round_up
 
-ROW_STEP = 32  # rows, and the matrices that make them, are padded to this, so that matmul has no edge cases
+# Rows of activations, and the weight matrices that make them, are padded to this, so that matmul has no edge cases.
+ROW_STEP = 32
+_FLOAT_BYTES = 4
 
 
 class PaddedCount(int):
-    """A count of rows of which the last few are padding. The int at `real_at` says how many are not, at each replay."""
+    """A number of rows of which the last few may be padding.
+
+    A batch is padded to one of a few sizes, so that its recorded graph can be used again. Before each run, the number
+    of real rows is written to the int at `real_at`, on the device.
+    """
 
     real_at: Pointer
 
@@ -20,39 +25,54 @@ class PaddedCount(int):
 
 
 def real_count(count: int) -> dict[str, Argument]:
-    """The arguments of a kernel that spares itself the work on padding."""
-    real = count.real_at if isinstance(count, PaddedCount) else None
-    return {"is_padded": real is not None, "real_count": real}
+    """Return the arguments `is_padded` and `real_count`, for a kernel that skips the work on padding rows."""
+    real_at = count.real_at if isinstance(count, PaddedCount) else None
+    return {"is_padded": real_at is not None, "real_count": real_at}
 
 
 @dataclass(frozen=True)
 class Rows:
+    """A view of `count` rows of `width` floats, which start at `place` and lie `stride` floats apart."""
+
     place: Pointer
     count: int
     width: int
-    stride: int  # in floats
+    stride: int
 
     @classmethod
     def scratch(cls, count: int, width: int) -> "Rows":
+        """Return temporary rows. A command graph reuses their memory after the last launch that names them."""
         stride = round_up(width, ROW_STEP)
-        return cls(Scratch(("rows", stride), 4 * count * stride).at(0), count, width, stride)
+        memory = Scratch(("rows", stride), _FLOAT_BYTES * count * stride)
+        return cls(memory.at(0), count, width, stride)
 
     @classmethod
     def persistent(cls, count: int, width: int) -> "Rows":
-        """In a buffer of their own, which the caller allocates."""
+        """Return rows in a buffer of their own, `place.buffer`, which the caller allocates."""
         stride = round_up(width, ROW_STEP)
-        return cls(Buffer(4 * count * stride).at(0), count, width, stride)
+        memory = Buffer(_FLOAT_BYTES * count * stride)
+        return cls(memory.at(0), count, width, stride)
 
     def split(self, n_pieces: int) -> "Rows":
-        """Each row's equal pieces, as rows of their own."""
-        assert self.width == self.stride and self.width % n_pieces == 0
-        return Rows(self.place, self.count * n_pieces, self.width // n_pieces, self.width // n_pieces)
+        """Reshape [count][width] to [count * n_pieces][width / n_pieces], such as a row for each head."""
+        assert self.width == self.stride
+        assert self.width % n_pieces == 0
+        width = self.width // n_pieces
+        return Rows(self.place, self.count * n_pieces, width, width)
 
     def columns(self, first: int, width: int) -> "Rows":
-        return replace(self, place=self.place.at(4 * first), width=width)
+        """Return a view of `width` columns from `first` on."""
+        return replace(self, place=self.place.at(_FLOAT_BYTES * first), width=width)
 
     def split_columns(self, *widths: int) -> list["Rows"]:
-        return [self.columns(first, width) for first, width in zip(accumulate(widths, initial=0), widths, strict=False)]
+        """Return views of consecutive columns, one for each of `widths`."""
+        views = []
+        first = 0
+        for width in widths:
+            views.append(self.columns(first, width))
+            first += width
+        return views
 
     def part(self, first: int, count: int) -> "Rows":
-        return replace(self, place=self.place.at(4 * first * self.stride), count=count)
+        """Return a view of `count` rows from `first` on."""
+        return replace(self, place=self.place.at(_FLOAT_BYTES * first * self.stride), count=count)

@@ -1,4 +1,8 @@
-"""RMS norm and gated activations. The step that prepares a matmul's input computes them, in no pass of their own."""
+"""RMS norm and the feed-forward activations, fused into the step that prepares a matmul's input.
+
+A matmul reads its input in a layout of its own (an `Operand`), often quantized, so a kernel must rewrite every row
+anyway. `rms_norm` and `gated` therefore launch nothing. They return `LazyRows`, which that kernel computes on the way.
+"""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -6,46 +10,71 @@ from functools import cache
 
 from graphs.moe import Routes
 from graphs.rows import ROW_STEP, Rows
-from sycl_backend import CommandGraph, Kernel, Place, ceil_div, constants, read_cl, round_up
+from sycl_backend import Argument, CommandGraph, Kernel, Place, ceil_div, constants, read_cl, round_up
 
-_ITEMS = 256  # in a GPU's work-group
-_PART_VALUES = 1024  # the fewest of a row that are worth another core
+_WORK_GROUP_SIZE = 256
+_VALUES_PER_WORK_ITEM = 4
+_MIN_VALUES_PER_CORE = 1024  # Less of a row than this is not worth handing to another core.
+_BLOCK_SIZE = 32
 
 
 class RowFunction(IntEnum):
+    """What is applied to each row. gates.cl implements the activations."""
+
     IDENTITY = 0
     RMS_NORM = 1
     SWIGLU = 2
     GEGLU = 3
-    CLAMPED_SWIGLU = 4
+    CLAMPED_SWIGLU = 4  # This is gpt-oss's form.
     SQUARED_RELU = 5
     GELU = 6
 
     @property
     def has_gate(self) -> bool:
+        """Whether this activation has two inputs, gate and up."""
         return self in (RowFunction.SWIGLU, RowFunction.GEGLU, RowFunction.CLAMPED_SWIGLU)
 
 
 class Operand(IntEnum):
-    """The forms in which a matmul takes its input: see operand.cl."""
+    """The layouts in which a matmul takes its input, in blocks of 32 values. operand.cl describes each."""
 
     FLOATS = 0
-    SHORTS = 1
-    BYTES = 2
-    HALVES = 3
-    BFLOATS = 4
-    BLOCK_CODES = 5
+    SHORTS = 1  # These are 16-bit integer codes, with a scale for each block.
+    BYTES = 2  # These are 8-bit codes, like ggml's Q8_1.
+    HALVES = 3  # These are FP16 values for XMX, with a factor for each token.
+    BFLOATS = 4  # These are BF16 values for AMX.
+    BLOCK_CODES = 5  # These are 8-bit codes with one scale for eight blocks, like ggml's Q8_K.
 
     def row_bytes(self, width: int) -> int:
-        return round_up(width, ROW_STEP) // 32 * (128, 80, 48, 64, 64, 48)[self] + 4 * (self == Operand.HALVES)
+        """Return the bytes that one token's `width` values take."""
+        n_blocks = round_up(width, ROW_STEP) // _BLOCK_SIZE
+        factor_bytes = 4 if self == Operand.HALVES else 0
+        return n_blocks * _BLOCK_BYTES[self] + factor_bytes
 
     def code(self) -> str:
-        return constants({form.name: form for form in Operand}, OPERAND=self) + read_cl(__file__, "operand")
+        """Return the device code that declares this layout."""
+        names = {operand.name: operand for operand in Operand}
+        return constants(names, OPERAND=self) + read_cl(__file__, "operand")
+
+
+_BLOCK_BYTES = {
+    Operand.FLOATS: 128,
+    Operand.SHORTS: 80,
+    Operand.BYTES: 48,
+    Operand.HALVES: 64,
+    Operand.BFLOATS: 64,
+    Operand.BLOCK_CODES: 48,
+}
 
 
 @dataclass(frozen=True)
 class LazyRows:
-    """A function of `x` that has not been computed yet."""
+    """A function of `x` that has not been computed yet.
+
+    Attributes:
+        other: The norm's weight, or the activation's `up` input.
+        other_stride: The floats between two tokens' rows of `other`. It is 0 for a weight, which all tokens share.
+    """
 
     x: Rows
     function: RowFunction = RowFunction.IDENTITY
@@ -59,65 +88,85 @@ def rms_norm(x: Rows, weight: Place, epsilon: float) -> LazyRows:
 
 
 def gated(function: RowFunction, gate: Rows, up: Rows | None = None) -> LazyRows:
-    """A function with no gate takes one input."""
+    """Return the activation of `gate`, times `up`. An activation with one input takes it as `gate`."""
     up = up or gate
     return LazyRows(gate, function, up.place, up.stride)
 
 
 def gates_code(grouped: bool) -> str:
-    return constants({function.name: function for function in RowFunction}, GROUPED=grouped) + read_cl(
-        __file__, "gates"
-    )
+    """Return the activations' device code: for a GPU's work-group kernel if `grouped`, and else for a TASK kernel."""
+    names = {function.name: function for function in RowFunction}
+    return constants(names, GROUPED=grouped) + read_cl(__file__, "gates")
 
 
 @cache
 def _kernel(operand: Operand, grouped: bool) -> Kernel:
     name = "rowwise_gpu" if grouped else "rowwise"
-    parts = constants(ITEMS=_ITEMS), operand.code(), gates_code(grouped), read_cl(__file__, name)
-    return Kernel(name, *parts, group_size=_ITEMS if grouped else None)
+    return Kernel(
+        name,
+        constants(ITEMS=_WORK_GROUP_SIZE),
+        operand.code(),
+        gates_code(grouped),
+        read_cl(__file__, name),
+        group_size=_WORK_GROUP_SIZE if grouped else None,
+    )
+
+
+def _parts_per_row(n_rows: int, width: int, operand: Operand, grouped: bool, compute_units: int) -> int:
+    """Return how many tasks share a row. Rows are split only if there are too few to keep the device busy."""
+    if operand == Operand.HALVES or not 0 < n_rows < compute_units:
+        return 1
+    if grouped:
+        return ceil_div(width, _VALUES_PER_WORK_ITEM * _WORK_GROUP_SIZE)
+    return min(compute_units // n_rows, ceil_div(width, _MIN_VALUES_PER_CORE))
 
 
 def to_operand(
     graph: CommandGraph,
-    pending: LazyRows,
+    lazy: LazyRows,
     operand: Operand,
     tile: int,
     out: Place,
     grouped: bool,
     routes: Routes | None = None,
 ) -> None:
-    """Compute `pending` in the form that a matmul reads, with the runs of `tile` tokens side by side.
+    """Compute `lazy`, and write it to `out` in the layout that a matmul reads.
 
-    With `routes`, it has a row for each token or for each choice, and each choice goes to its place.
+    Args:
+        tile: The number of tokens that the matmul takes at a time. Their blocks are interleaved.
+        grouped: Use the GPU's work-group kernel.
+        routes: For a MoE layer, which experts each token goes to. `out` then gets a row for each choice of an expert,
+            sorted by expert. `lazy` has a row for each token, or one for each choice.
     """
-    x, n_parts = pending.x, 1
-    count = routes.n_choices if routes else x.count
-    if operand != Operand.HALVES and 0 < count < (units := graph.facts.hardware.compute_units):
-        n_parts = ceil_div(x.width, 4 * _ITEMS) if grouped else min(units // count, ceil_div(x.width, _PART_VALUES))
-    more = {"n_tokens": routes.n_sorted_rows if routes else count} if grouped else {}
+    x = lazy.x
+    n_rows = routes.n_choices if routes else x.count
+    n_parts = _parts_per_row(n_rows, x.width, operand, grouped, graph.facts.hardware.compute_units)
+    gpu_arguments: dict[str, Argument] = {}
+    if grouped:
+        gpu_arguments["n_out_rows"] = routes.n_sorted_rows if routes else n_rows
     graph.launch(
         _kernel(operand, grouped),
-        count * n_parts,
+        n_rows * n_parts,
         grain=1,
         independent=False,
         x=x.place,
         x_stride=x.stride,
         width=x.width,
-        function=pending.function,
-        other=pending.other,
-        other_stride=pending.other_stride,
-        epsilon=pending.epsilon,
+        function=lazy.function,
+        other=lazy.other,
+        other_stride=lazy.other_stride,
+        epsilon=lazy.epsilon,
         out=out,
         tile=tile,
         n_parts=n_parts,
-        repeats=count // (x.count or 1),
+        repeats=n_rows // max(x.count, 1),
         routed=routes is not None,
-        places=routes.sorted_rows if routes else None,
-        **more,
+        sorted_rows=routes.sorted_rows if routes else None,
+        **gpu_arguments,
     )
 
 
-def evaluate(graph: CommandGraph, pending: LazyRows, out: Rows) -> None:
-    """Compute `pending` as plain rows."""
-    assert out.stride == round_up(pending.x.width, ROW_STEP)
-    to_operand(graph, pending, Operand.FLOATS, 1, out.place, grouped=graph.facts.hardware.family == "gpu")
+def evaluate(graph: CommandGraph, lazy: LazyRows, out: Rows) -> None:
+    """Compute `lazy` as plain rows of floats, for a use other than a matmul."""
+    assert out.stride == round_up(lazy.x.width, ROW_STEP)
+    to_operand(graph, lazy, Operand.FLOATS, 1, out.place, grouped=graph.facts.hardware.family == "gpu")

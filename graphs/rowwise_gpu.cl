@@ -1,58 +1,126 @@
-// rowwise.cl for a GPU. A work-item has four neighbouring values, so eight lanes make a run. A token has `n_parts`
-// work-groups, which write different parts of it; each reads the whole row where it needs its norm or peak.
-INLINE float4 load4(global const float *row, int at, int width) {
-    if (at + 4 <= width) return vload4(0, row + at);
-    return (float4)(at < width ? row[at] : 0, at + 1 < width ? row[at + 1] : 0, at + 2 < width ? row[at + 2] : 0, 0);
+// Prepares a matmul's input on a GPU: it applies an RMS norm or an activation to each token's row, and writes the
+// result in one of the layouts that operand.cl describes. rowwise.cl does the same on a CPU.
+//
+// A row has `n_parts` work-groups, which write different parts of it, so that a batch of few tokens still fills the
+// GPU. Each reads the whole row if it needs its norm or its largest magnitude. A work-item has four neighbouring
+// values, so that loads are contiguous across a sub-group, and eight lanes make a block of 32 values.
+//
+// Constants from Python:
+//   ITEMS    the size of a work-group
+//   OPERAND  the layout to write: FLOATS, BYTES or HALVES. HALVES needs `n_parts` to be 1
+//   IDENTITY, RMS_NORM and the activations of gates.cl  the values of `function`
+
+// Loads four values from `column` on, with zeros in place of those past the row's end.
+INLINE float4 load4_masked(global const float *row, int column, int width) {
+    if (column + 4 <= width) {
+        return vload4(0, row + column);
+    }
+    const float first = column < width ? row[column] : 0;
+    const float second = column + 1 < width ? row[column + 1] : 0;
+    const float third = column + 2 < width ? row[column + 2] : 0;
+    return (float4)(first, second, third, 0);
 }
 
-// All but the norm's factor.
-INLINE float4 applied(int function, global const float *x, global const float *other, int at, int width) {
-    float4 value = load4(x, at, width);
-    if (function == IDENTITY) return value;
-    return function == RMS_NORM ? value * load4(other, at, width) : gated(function, value, load4(other, at, width));
+// Returns four values of the function's result. An RMS norm's factor, 1 / rms, is left to the caller.
+INLINE float4 apply_function(int function, global const float *x, global const float *other, int column, int width) {
+    const float4 values = load4_masked(x, column, width);
+    if (function == IDENTITY) {
+        return values;
+    }
+    if (function == RMS_NORM) {
+        return values * load4_masked(other, column, width);
+    }
+    return gated(function, values, load4_masked(other, column, width));
 }
 
-INLINE float largest4(float4 x) { return fmax(fmax(fabs(x.x), fabs(x.y)), fmax(fabs(x.z), fabs(x.w))); }
+INLINE float max_abs4(float4 x) {
+    return fmax(fmax(fabs(x.x), fabs(x.y)), fmax(fabs(x.z), fabs(x.w)));
+}
 
+#if OPERAND != HALVES && OPERAND != FLOATS
+// Eight neighbouring lanes quantize one block to bytes, and this lane's `values` become its word number `word`.
+// Lanes past the row's end take part in the shuffles, and write nothing.
+INLINE void write_bytes(global ActivationBlock *block, int word, float4 values, bool is_in_row) {
+    const float max_abs = cluster_max(max_abs4(values), 8);
+    const float4 codes = rint(values * (max_abs > 1e-30f ? 127 / max_abs : 0));
+    const float step = max_abs * (1.0f / 127);
+    const float half_sum = cluster_sum(codes.x + codes.y + codes.z + codes.w, 4) * step;
+    const float other_half_sum = intel_sub_group_shuffle_xor(half_sum, 4);
+    if (is_in_row) {
+        block->words[word] = as_int(convert_char4(codes));
+    }
+    if (is_in_row && word == 0) {
+        // One store fills `scale`, `sum` and both `part_sums`.
+        vstore4((float4)(step, half_sum + other_half_sum, half_sum, other_half_sum), 0, &block->scale);
+    }
+}
+#endif
+
+// `other` is the norm's weight, or the activation's `up` input. `out` has `n_out_rows`, in tiles of `tile`.
+// For MoE, each row of `x` is used `repeats` times, once for each of its experts, and `sorted_rows` maps the result's
+// rows to those of `out`.
 WORK_GROUP_SIZE(ITEMS)
 kernel void rowwise_gpu(global const float *x, int x_stride, int width, int function, global const float *other,
-                        int other_stride, float epsilon, global uchar *out, int tile, PLACING_PARAMETERS, int n_tokens, int n_parts) {
-    local float2 shared[ITEMS / LANES];
-    const int task = get_group_id(0) / n_parts, runs = (width + 31) / 32, token = PLACE_OF(task);
-    x += (size_t)(task / repeats) * x_stride, other += (size_t)(task / repeats) * other_stride;
-    float squares = 0, peak = 0;
+                        int other_stride, float epsilon, global uchar *out, int tile, int repeats, int routed,
+                        global const int *sorted_rows, int n_out_rows, int n_parts) {
+    local float2 partials[ITEMS / LANES];  // Each sub-group leaves its sum of squares and its largest magnitude here.
+    const int row = get_group_id(0) / n_parts;
+    const int n_blocks = (width + 31) / 32;
+    const int out_row = routed ? sorted_rows[row] : row;
+    x += (size_t)(row / repeats) * x_stride;
+    other += (size_t)(row / repeats) * other_stride;
+
+    float squares = 0;
+    float max_abs = 0;
     if (function == RMS_NORM || OPERAND == HALVES) {
-        for (int at = 4 * LOCAL_ID; at < width; at += 4 * ITEMS) {
-            if (function == RMS_NORM) squares += dot(load4(x, at, width), load4(x, at, width));
-            if (OPERAND == HALVES) peak = fmax(peak, largest4(applied(function, x, other, at, width)));
+        for (int column = 4 * LOCAL_ID; column < width; column += 4 * ITEMS) {
+            if (function == RMS_NORM) {
+                squares += dot(load4_masked(x, column, width), load4_masked(x, column, width));
+            }
+            if (OPERAND == HALVES) {
+                max_abs = fmax(max_abs, max_abs4(apply_function(function, x, other, column, width)));
+            }
         }
-        float2 own = (float2)(sub_group_reduce_add(squares), sub_group_reduce_max(peak));
-        if (LANE == 0) shared[SUB_GROUP] = own;
+        const float2 partial = (float2)(sub_group_reduce_add(squares), sub_group_reduce_max(max_abs));
+        if (LANE == 0) {
+            partials[SUB_GROUP] = partial;
+        }
         BARRIER;
         squares = 0;
-        for (int i = 0; i < ITEMS / LANES; i++) squares += shared[i].x, peak = fmax(peak, shared[i].y);
+        for (int i = 0; i < ITEMS / LANES; i++) {
+            squares += partials[i].x;
+            max_abs = fmax(max_abs, partials[i].y);
+        }
     }
-    const float factor = function == RMS_NORM ? rsqrt(squares / width + epsilon) : 1;
+    const float norm_factor = function == RMS_NORM ? rsqrt(squares / width + epsilon) : 1;
+
 #if OPERAND == HALVES
-    const int shift = fp16_scale_exponent(peak, -120, 120);
-    if (LOCAL_ID == 0) ((global float *)out)[token] = factor * power_of_two(-shift);
-    global half *halves = (global half *)(out + HALVES_AT(n_tokens)) + ((size_t)(token / tile) * 2 * runs * tile + token % tile) * 16;
-    for (int at = 4 * LOCAL_ID; at < 32 * runs; at += 4 * ITEMS)
-        vstore_half4_rte(applied(function, x, other, at, width).xzyw * power_of_two(shift), 0, halves + at / 16 * tile * 16 + at % 16);
+    // A power of two brings the row into FP16's range. The token's factor takes that back, and holds the norm's too.
+    const int exponent = fp16_scale_exponent(max_abs, -120, 120);
+    if (LOCAL_ID == 0) {
+        ((global float *)out)[out_row] = norm_factor * power_of_two(-exponent);
+    }
+    // The values are ordered [tile of tokens][16 values][token in the tile], and 0 2 1 3 within each four.
+    global half *halves = (global half *)(out + HALVES_AT(n_out_rows));
+    halves += ((size_t)(out_row / tile) * 2 * n_blocks * tile + out_row % tile) * 16;
+    for (int column = 4 * LOCAL_ID; column < 32 * n_blocks; column += 4 * ITEMS) {
+        const float4 values = apply_function(function, x, other, column, width).xzyw * power_of_two(exponent);
+        vstore_half4_rte(values, 0, halves + column / 16 * tile * 16 + column % 16);
+    }
 #else
     for (int start = get_group_id(0) % n_parts * 4 * ITEMS; start < width; start += n_parts * 4 * ITEMS) {
-        const int at = start + 4 * LOCAL_ID, word = LOCAL_ID % 8;
-        global ActivationBlock *run = (global ActivationBlock *)out + ((size_t)(token / tile) * runs + at / 32) * tile + token % tile;
-        float4 values = applied(function, x, other, at, width) * factor;
+        const int column = start + 4 * LOCAL_ID;
+        const int word = LOCAL_ID % 8;
+        global ActivationBlock *block =
+            (global ActivationBlock *)out + ((size_t)(out_row / tile) * n_blocks + column / 32) * tile + out_row % tile;
+        const float4 values = apply_function(function, x, other, column, width) * norm_factor;
+        const bool is_in_row = column < 32 * n_blocks;
 #if OPERAND == FLOATS
-        if (at < 32 * runs) vstore4(values, word, run->words);
+        if (is_in_row) {
+            vstore4(values, word, block->words);
+        }
 #else
-        peak = cluster_max(largest4(values), 8);
-        float4 rounded = rint(values * (peak > 1e-30f ? 127 / peak : 0));
-        float step = peak * (1.0f / 127), part_sum = cluster_sum(rounded.x + rounded.y + rounded.z + rounded.w, 4) * step;
-        float other_sum = intel_sub_group_shuffle_xor(part_sum, 4);
-        if (at < 32 * runs) run->words[word] = as_int(convert_char4(rounded));
-        if (at < 32 * runs && word == 0) vstore4((float4)(step, part_sum + other_sum, part_sum, other_sum), 0, &run->scale);
+        write_bytes(block, word, values, is_in_row);
 #endif
     }
 #endif

@@ -1,34 +1,53 @@
-"""One layer's pages on the device."""
+"""The device memory of one layer's KV cache, and reading and writing its pages from the host."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from graphs.cache.shape import CacheShape
+from graphs.cache.shape import CENTRE_PART, CacheShape
 from sycl_backend import Argument, Buffer, Device, DeviceFacts, Pointer
+
+_ONE_SLAB_SHIFT = 30  # No pool has 2^30 pages, so with this shift every page lies in slab 0.
+_ADDRESS_BYTES = 8
 
 
 class PagePool:
+    """One layer's pages. The caller allocates `buffers`, and then calls `write_addresses`.
+
+    The pages lie in one allocation (a slab). If that would pass the device's limit, they lie in several slabs, each
+    with a power of two of pages, and kernels find those through a table of addresses.
+
+    Attributes:
+        fp16_pool: The pages in which a quantized cache keeps some positions in FP16, or None.
+    """
+
     def __init__(self, facts: DeviceFacts, shape: CacheShape, n_pages: int, n_fp16_pages: int = 0) -> None:
         self.shape = shape
         self.fp16_pool = PagePool(facts, shape.fp16_shape, n_fp16_pages) if n_fp16_pages else None
-        # Past the device's allocation limit the pages lie in several slabs, each a power of two of them.
-        fitting = facts.hardware.max_allocation_bytes // shape.page_bytes
-        self._slab_shift = 30 if n_pages <= fitting else max(fitting.bit_length() - 1, 0)
-        step = 1 << self._slab_shift
-        self._slabs = [Buffer(min(step, n_pages - first) * shape.page_bytes) for first in range(0, n_pages, step)]
-        self._addresses = Buffer(8 * len(self._slabs), holds_addresses=True) if len(self._slabs) > 1 else None
+        max_slab_pages = facts.hardware.max_allocation_bytes // shape.page_bytes
+        if n_pages <= max_slab_pages:
+            self._slab_shift = _ONE_SLAB_SHIFT
+        else:
+            self._slab_shift = max(max_slab_pages.bit_length() - 1, 0)
+        slab_pages = 1 << self._slab_shift
+        self._slabs = [
+            Buffer(min(slab_pages, n_pages - first) * shape.page_bytes) for first in range(0, n_pages, slab_pages)
+        ]
+        self._addresses: Buffer | None = None
+        if len(self._slabs) > 1:
+            self._addresses = Buffer(_ADDRESS_BYTES * len(self._slabs), holds_addresses=True)
 
     @property
     def buffers(self) -> list[Buffer]:
-        return (
-            self._slabs
-            + ([self._addresses] if self._addresses else [])
-            + (self.fp16_pool.buffers if self.fp16_pool else [])
-        )
+        buffers = list(self._slabs)
+        if self._addresses:
+            buffers.append(self._addresses)
+        if self.fp16_pool:
+            buffers += self.fp16_pool.buffers
+        return buffers
 
     def write_addresses(self, device: Device) -> None:
-        """Call once the buffers are allocated."""
+        """Fill the table of the slabs' addresses. Call this once the buffers are allocated."""
         if self._addresses:
             device.write(self._addresses, np.array([slab.address for slab in self._slabs], np.uint64))
         if self.fp16_pool:
@@ -36,7 +55,7 @@ class PagePool:
 
     @property
     def arguments(self) -> dict[str, Argument]:
-        """A kernel's POOL_PARAMETERS."""
+        """The arguments for a kernel's POOL_PARAMETERS, which pool.cl defines."""
         return {
             "first_slab": self._slabs[0],
             "slabs": self._addresses,
@@ -46,46 +65,69 @@ class PagePool:
         }
 
     @property
-    def twin_arguments(self) -> dict[str, Argument]:
-        own = self.fp16_pool or self
-        return {"twin_slab": own._slabs[0], "twin_slabs": own._addresses, "twin_slab_shift": own._slab_shift}
+    def fp16_arguments(self) -> dict[str, Argument]:
+        """The arguments with which a kernel finds the FP16 pages. If there are none, it ignores them."""
+        arguments = (self.fp16_pool or self).arguments
+        return {
+            "fp16_slab": arguments["first_slab"],
+            "fp16_slabs": arguments["slabs"],
+            "fp16_slab_shift": arguments["slab_shift"],
+        }
 
     def page(self, page: int) -> Pointer:
         slab, index = divmod(page, 1 << self._slab_shift)
         return self._slabs[slab].at(index * self.shape.page_bytes)
 
-    def _part_ends(self) -> np.ndarray:
-        return np.cumsum([size for side in self.shape.layout.parts for size in side])[:-1]
-
-    def _parts(self, page: np.ndarray) -> list[np.ndarray]:
-        """Those of a page's K and V, each as a view of [token][head][bytes]."""
-        shape = self.shape
-        parts = np.split(page.reshape(shape.n_kv_heads, -1), shape.page_size * self._part_ends(), 1)
-        return [part.reshape(shape.n_kv_heads, shape.page_size, -1).swapaxes(0, 1) for part in parts]
-
     def read_tokens(self, device: Device, pages: Sequence[int]) -> np.ndarray:
-        """The blocks in `pages` as [token][head][K's bytes, then V's], whatever the layout of a page."""
+        """Return the bytes of `pages`, still quantized, as [token][head][K's bytes, then V's].
+
+        A prompt cache stores this order, which does not depend on the layout of a page.
+        """
         shape = self.shape
         tokens = np.empty((len(pages), shape.page_size, shape.n_kv_heads, shape.layout.token_bytes), np.uint8)
-        for page, rows in zip(pages, tokens, strict=True):
-            np.concatenate(self._parts(device.read(self.page(page), shape.page_bytes, np.uint8)), axis=2, out=rows)
+        for page, page_tokens in zip(pages, tokens, strict=True):
+            contents = device.read(self.page(page), shape.page_bytes, np.uint8)
+            np.concatenate(self._split_page(contents), axis=2, out=page_tokens)
         return tokens.reshape(-1, *tokens.shape[2:])
 
-    def clear_unused_rows(self, tokens: np.ndarray) -> None:
-        """Of what `read_tokens` gave for slots that hold no token, keep only their shares of the centres."""
-        is_centre = (index == 2 for side in self.shape.layout.parts for index in range(len(side)))
-        for part, kept in zip(np.split(tokens, self._part_ends(), axis=2), is_centre, strict=True):
-            part *= kept
-
     def write_tokens(self, device: Device, pages: Sequence[int], tokens: np.ndarray) -> None:
-        """The inverse of `read_tokens`. The last page need not be full."""
+        """Write what `read_tokens` returned into `pages`. The last page need not be full."""
+        page_size = self.shape.page_size
         for index, page in enumerate(pages):
-            rows = tokens[index * self.shape.page_size :][: self.shape.page_size]
-            parts = self._parts(contents := np.zeros(self.shape.page_bytes, np.uint8))
-            for part, values in zip(parts, np.split(rows, self._part_ends(), axis=2), strict=True):
-                part[: len(rows)] = values
+            page_tokens = tokens[index * page_size : (index + 1) * page_size]
+            contents = np.zeros(self.shape.page_bytes, np.uint8)
+            for target, source in zip(self._split_page(contents), self._split_tokens(page_tokens), strict=True):
+                target[: len(page_tokens)] = source
             device.write(self.page(page), contents)
 
+    def clear_unused_rows(self, tokens: np.ndarray) -> None:
+        """Zero in place what `read_tokens` returned for slots that hold no token.
+
+        A centred type spreads its page's mean over all of the page's slots, so those bytes stay.
+        """
+        k_parts, v_parts = self.shape.layout.parts
+        part_numbers = [*range(len(k_parts)), *range(len(v_parts))]
+        for number, part in zip(part_numbers, self._split_tokens(tokens), strict=True):
+            if number != CENTRE_PART:
+                part[...] = 0
+
     def copy_pages(self, device: Device, copies: Iterable[tuple[int, int]], origin: "PagePool | None" = None) -> None:
+        """Copy each (target, source). The sources are pages of `origin`, or else of this pool."""
+        source_pool = origin or self
         for target, source in copies:
-            device.copy(self.page(target), (origin or self).page(source), self.shape.page_bytes)
+            device.copy(self.page(target), source_pool.page(source), self.shape.page_bytes)
+
+    def _part_boundaries(self) -> np.ndarray:
+        """Return the offsets at which a token's bytes divide into the parts of K and V: blocks, step and centre."""
+        k_parts, v_parts = self.shape.layout.parts
+        return np.cumsum([*k_parts, *v_parts])[:-1]
+
+    def _split_tokens(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """Return a view [token][head][bytes] of each part of `tokens`, which is in the order of `read_tokens`."""
+        return np.split(tokens, self._part_boundaries(), axis=2)
+
+    def _split_page(self, contents: np.ndarray) -> list[np.ndarray]:
+        """Return a view [token][head][bytes] of each part of a page, which is [head][part][token][bytes]."""
+        shape = self.shape
+        parts = np.split(contents.reshape(shape.n_kv_heads, -1), shape.page_size * self._part_boundaries(), axis=1)
+        return [part.reshape(shape.n_kv_heads, shape.page_size, -1).swapaxes(0, 1) for part in parts]

@@ -1,51 +1,106 @@
-// The gated delta rule. For each token, S = decay * S + key * rate * (value - decay * key . S), and out = query . S.
-// Mamba-2's scan is the same with nothing recalled: S = decay * S + key * rate * value, and out = query . S + skip * value.
-// Columns of S do not meet, so a task is a strip of 16, which stays in L1 for all of a sequence's tokens. One pass
-// over it updates it, and takes both its product with this query and its product with the next key.
-// This is also the plain kernel of a GPU.
-#define CHAINS 4  // of sums, since one would wait on each FMA
-#define USED_CHAINS (LANES == 16 ? 4 : 2)  // AVX2 has registers for no more
-#if GPU_FAMILY
-#define AHEAD(address) (void)0
-#else
-#define AHEAD(address) PREFETCH(address)
+// The recurrence of the gated delta rule and of Mamba-2, for a CPU. It is also a GPU's plain kernel.
+// Each value head has a state S, a KEY x VALUE matrix, and each token does this:
+//
+//   delta rule  S = decay * S + key x beta * (value - decay * key . S)    out = query . S
+//   Mamba-2     S = decay * S + key x beta * value                        out = query . S + skip * value
+//
+// Here `x` is the outer product. Columns of S are independent, so a task is 16 columns (a column tile) of one sequence.
+// That tile stays in L1 for all of the sequence's tokens. One pass over it updates it, and takes its products with both
+// this token's query and the next token's key. state.cl, which comes before this file, describes the layouts.
+//
+// Constants from Python:
+//   KEY    the key heads' size
+//   MAMBA  1 for Mamba-2
+//   LANES  the device's vector width
+
+// A single sum would wait for each FMA's latency, so rows add to several sums in turn.
+#define CHAINS 4
+// The main loop has two kinds of sum, and AVX2 has registers for only two of each.
+#define MAIN_CHAINS (LANES == 16 ? 4 : 2)
+
+INLINE float16 sum_chains(const float16 *chains) {
+    return (chains[0] + chains[1]) + (chains[2] + chains[3]);
+}
+
+INLINE void prefetch_on_cpu(global const void *address) {
+#if !GPU_FAMILY
+    PREFETCH(address);
 #endif
+}
 
-INLINE float16 total_of(const float16 *chains) { return (chains[0] + chains[1]) + (chains[2] + chains[3]); }
-
-TASK void delta(int task, STATE_PARAMETERS, PREPARED_PARAMETERS) {
-    const StateUpdate move = MOVE(task / STRIPS);
-    if (move.target < 0) return;
-    const int strip = task % STRIPS;
-    global float16 *state = (global float16 *)(SLOT(move.target) + TAIL_FLOATS) + strip * KEY;
-    global const float16 *before = (global const float16 *)(SLOT(move.source) + TAIL_FLOATS) + strip * KEY;
-    if (move.source < 0) {
-        NO_UNROLL for (int i = 0; i < KEY; i++) state[i] = 0;
-        before = state;
+TASK void delta(int task, STATE_PARAMETERS, RECURRENCE_PARAMETERS) {
+    const StateUpdate update = read_update(updates, task / COLUMN_TILES);
+    if (update.target < 0) {
+        return;
     }
-    global const float *row = prepared + (size_t)move.first_row * stride;
-    out += (size_t)move.first_row * out_stride;
-    float16 recalled[CHAINS] = {0};
-    NO_UNROLL for (int i = 0; i < KEY && !MAMBA; i += CHAINS)
-        UNROLL for (int c = 0; c < CHAINS; c++) {
-            AHEAD(before + KEY + i + c);
-            recalled[c] = fma(before[i + c], (float16)row[KEY_AT(strip) + i + c], recalled[c]);
+    const int tile = task % COLUMN_TILES;
+    global float16 *state = (global float16 *)(slot_address(slots, update.target) + CONV_STATE_FLOATS) + tile * KEY;
+    // The first token reads the source slot, and later tokens read what the one before them wrote.
+    global const float16 *previous =
+        (global const float16 *)(slot_address(slots, update.source) + CONV_STATE_FLOATS) + tile * KEY;
+    if (update.source < 0) {
+        NO_UNROLL
+        for (int i = 0; i < KEY; i++) {
+            state[i] = 0;
         }
-    NO_UNROLL for (int token = 0; token < move.n_rows; token++, row += stride, out += out_stride, before = state) {
-        global const float *query = row + QUERY_AT(strip), *key = row + KEY_AT(strip), *rates = row + RATES_AT(HEAD_OF(strip));
-        global const float *next_key = token + 1 < move.n_rows ? key + stride : key;
-        UNROLL for (int i = 0; i < KEY; i += 16) AHEAD(query + 2 * stride + i), AHEAD(key + 3 * stride + i);
-        AHEAD(rates + 2 * stride), AHEAD(row + 2 * stride + VALUES_AT + 16 * strip), AHEAD(out + 2 * out_stride + 16 * strip);
-        const float16 decay = rates[0], value = vload16(strip, row + VALUES_AT);
-        const float16 change = rates[1] * (MAMBA ? value : value - decay * total_of(recalled));
-        float16 answer[CHAINS] = {MAMBA ? value * skips[HEAD_OF(strip)] : 0};
-        UNROLL for (int c = 0; c < CHAINS; c++) recalled[c] = 0;
-        NO_UNROLL for (long i = 0; i < KEY; i += CHAINS)
-            UNROLL for (int c = 0; c < CHAINS; c++) {
-                const float16 updated = state[i + c] = fma(change, (float16)key[i + c], before[i + c] * decay);
-                answer[c % USED_CHAINS] = fma(updated, (float16)query[i + c], answer[c % USED_CHAINS]);
-                recalled[c % USED_CHAINS] = fma(updated, (float16)next_key[i + c], recalled[c % USED_CHAINS]);
+        previous = state;
+    }
+    global const float *row = prepared + (size_t)update.first_row * stride;
+    out += (size_t)update.first_row * out_stride;
+
+    // `key_sums` adds up to key . S. The first token needs a pass of its own for it.
+    float16 key_sums[CHAINS] = {0};
+    if (!MAMBA) {
+        NO_UNROLL
+        for (int i = 0; i < KEY; i += CHAINS) {
+            UNROLL
+            for (int chain = 0; chain < CHAINS; chain++) {
+                prefetch_on_cpu(previous + KEY + i + chain);  // This is the next task's tile.
+                key_sums[chain] = fma(previous[i + chain], (float16)row[key_offset(tile) + i + chain], key_sums[chain]);
             }
-        vstore16(total_of(answer), strip, out);
+        }
+    }
+
+    NO_UNROLL
+    for (int token = 0; token < update.n_rows; token++) {
+        global const float *query = row + query_offset(tile);
+        global const float *key = row + key_offset(tile);
+        global const float *decay_and_beta = row + decay_offset(value_head_of(tile));
+        global const float *next_key = token + 1 < update.n_rows ? key + stride : key;
+
+        // Prefetch what the pass after the next one will use.
+        UNROLL
+        for (int i = 0; i < KEY; i += 16) {
+            prefetch_on_cpu(query + 2 * stride + i);
+            prefetch_on_cpu(key + 3 * stride + i);
+        }
+        prefetch_on_cpu(decay_and_beta + 2 * stride);
+        prefetch_on_cpu(row + 2 * stride + FIRST_VALUE_CHANNEL + 16 * tile);
+        prefetch_on_cpu(out + 2 * out_stride + 16 * tile);
+
+        const float16 decay = decay_and_beta[0];
+        const float16 value = vload16(tile, row + FIRST_VALUE_CHANNEL);
+        const float16 change = decay_and_beta[1] * (MAMBA ? value : value - decay * sum_chains(key_sums));
+        float16 query_sums[CHAINS] = {MAMBA ? value * skips[value_head_of(tile)] : 0};
+        UNROLL
+        for (int chain = 0; chain < CHAINS; chain++) {
+            key_sums[chain] = 0;
+        }
+        NO_UNROLL
+        for (long i = 0; i < KEY; i += CHAINS) {
+            UNROLL
+            for (int j = 0; j < CHAINS; j++) {
+                const float16 updated = fma(change, (float16)key[i + j], previous[i + j] * decay);
+                state[i + j] = updated;
+                const int chain = j % MAIN_CHAINS;
+                query_sums[chain] = fma(updated, (float16)query[i + j], query_sums[chain]);
+                key_sums[chain] = fma(updated, (float16)next_key[i + j], key_sums[chain]);
+            }
+        }
+        vstore16(sum_chains(query_sums), tile, out);
+
+        row += stride;
+        out += out_stride;
+        previous = state;
     }
 }

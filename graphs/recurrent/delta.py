@@ -1,6 +1,12 @@
-"""The gated delta rule, with the short convolution before it: a linear attention whose memory does not grow.
+"""The gated delta rule (Gated DeltaNet), with its short convolution: a linear attention whose memory does not grow.
 
-Mamba-2's scan is a simpler case of it, whose B, C and x are the keys, queries and values here.
+Each value head has a state S, a [key size][value size] matrix. With `x` as the outer product, each token does
+
+    S = decay * S + key x beta * (value - decay * key . S)
+    out = query . S
+
+Mamba-2's scan is a simpler case, with nothing subtracted from the value. Its C, B and x are the queries, keys and
+values here.
 """
 
 from dataclasses import dataclass
@@ -8,63 +14,93 @@ from functools import cache
 from typing import NamedTuple
 
 from graphs.rows import Rows
-from sycl_backend import Argument, Buffer, CommandGraph, Kernel, Place, Pointer, constants, read_cl
+from sycl_backend import Buffer, CommandGraph, DeviceFacts, Kernel, Place, Pointer, constants, read_cl
 
-HEAD_STEP = 16  # head sizes are multiples of this
-MAX_KEY_SIZE = 256  # for which a state fits a GPU's registers
+HEAD_STEP = 16  # Head sizes must be multiples of this.
+MAX_KEY_SIZE = 256  # Up to this key size, a state fits a GPU's registers.
+_SUB_GROUPS = 4  # A work-group of delta_gpu.cl has this many.
 
 
 @dataclass(frozen=True)
 class DeltaShape:
+    """The sizes of one recurrent layer.
+
+    Attributes:
+        taps: The width of the convolution.
+        adjacent: Value heads that share a key head are neighbours. Otherwise they take the key heads in turn.
+        mamba: The layer is Mamba-2.
+    """
+
     key_heads: int
     value_heads: int
     key_size: int
     value_size: int
     taps: int
-    adjacent: bool = False  # value heads that share a key head lie side by side
+    adjacent: bool = False
     mamba: bool = False
 
     @property
     def values(self) -> int:
+        """The width of a token's values, and so of its result."""
         return self.value_heads * self.value_size
 
     @property
     def channels(self) -> int:
+        """The width of a token's input: its queries, its keys and its values."""
         return 2 * self.key_heads * self.key_size + self.values
 
     @property
     def state_bytes(self) -> int:
+        """The bytes of one sequence's state: the convolution's last inputs, and the heads' matrices, in f32."""
         return 4 * ((self.taps - 1) * self.channels + self.values * self.key_size)
 
     @property
     def variant(self) -> str:
-        """The name of its fast GPU kernel."""
+        """The name under which the tuner checks this shape's fast GPU kernel."""
         rule = "Mamba-2 scan" if self.mamba else "delta rule"
         return f"{rule} with {self.key_heads}/{self.value_heads} heads of {self.key_size}/{self.value_size}"
 
 
 class DeltaWeights(NamedTuple):
-    taps: Place  # [taps][channels]
-    decays: Place  # for each value head: the logarithm of its decay in a step of 1
+    """A recurrent layer's small weights, in f32.
+
+    Attributes:
+        taps: The convolution's weights, as [taps][channels].
+        decays: For each value head, the logarithm of its decay in a time step of 1. Mamba calls it A.
+        step_biases: For each value head, the bias of its time step, which is `softplus(alpha + bias)`.
+        tap_biases: The convolution's bias for each channel. Only Mamba has it.
+        skips: For each value head, how much of the value is added to the result. Only Mamba has it, as D.
+    """
+
+    taps: Place
+    decays: Place
     step_biases: Place
-    tap_biases: Place | None = None  # these two are Mamba's alone
+    tap_biases: Place | None = None
     skips: Place | None = None
 
 
 class StatePool:
-    """One layer's states on the device: see state.cl."""
+    """One layer's recurrent states on the device, one in each slot. The caller allocates `buffers`.
+
+    Attributes:
+        journal: The inputs of the latest batch's first `n_journaled` rows. If a speculative draft is only partly
+            accepted, the accepted rows are run again from here.
+    """
 
     def __init__(self, shape: DeltaShape, n_slots: int, n_journaled: int = 0) -> None:
-        """Its journal has the inputs of a batch's first `n_journaled` rows, so that some of them can be run again."""
-        self.shape, self.buffer = shape, Buffer(n_slots * shape.state_bytes)
+        self.shape = shape
+        self.buffer = Buffer(n_slots * shape.state_bytes)
         self.journal = Rows.persistent(n_journaled, shape.channels + 2 * shape.value_heads)
-        self.buffers = [self.buffer] + [self.journal.place.buffer] * bool(n_journaled)
+        self.buffers = [self.buffer]
+        if n_journaled:
+            self.buffers.append(self.journal.place.buffer)
 
     @property
     def journal_inputs(self) -> tuple[Rows, Rows, Rows]:
-        """The journal's `x`, `betas` and `alphas`."""
-        columns, channels, heads = self.journal.columns, self.shape.channels, self.shape.value_heads
-        return columns(0, channels), columns(channels, heads), columns(channels + heads, heads)
+        """The journal as the arguments `x`, `betas` and `alphas` of `delta_rule`."""
+        shape = self.shape
+        x, betas, alphas = self.journal.split_columns(shape.channels, shape.value_heads, shape.value_heads)
+        return x, betas, alphas
 
     def slot(self, index: int) -> Pointer:
         return self.buffer.at(index * self.shape.state_bytes)
@@ -72,45 +108,93 @@ class StatePool:
 
 @cache
 def _kernel(name: str, file: str, shape: DeltaShape, group_size: int | None = None) -> Kernel:
-    heads = constants(KEY_HEADS=shape.key_heads, VALUE_HEADS=shape.value_heads, KEY=shape.key_size)
-    sizes = heads + constants(VALUE=shape.value_size, TAPS=shape.taps, ADJACENT=shape.adjacent, MAMBA=shape.mamba)
+    sizes = constants(
+        KEY_HEADS=shape.key_heads,
+        VALUE_HEADS=shape.value_heads,
+        KEY=shape.key_size,
+        VALUE=shape.value_size,
+        TAPS=shape.taps,
+        ADJACENT=shape.adjacent,
+        MAMBA=shape.mamba,
+    )
     return Kernel(name, sizes, read_cl(__file__, "state"), read_cl(__file__, file), group_size=group_size)
+
+
+def _recurrence_kernel(facts: DeviceFacts, shape: DeltaShape) -> Kernel:
+    if facts.hardware.family == "gpu" and facts.allows(shape.variant):
+        return _kernel("delta_gpu", "delta_gpu", shape, _SUB_GROUPS * facts.hardware.lanes)
+    return _kernel("delta", "delta", shape)
 
 
 def delta_rule(
     graph: CommandGraph,
     pool: StatePool,
-    moves: Place,
-    n_moves: int,
+    updates: Place,
+    n_updates: int,
     weights: DeltaWeights,
     x: Rows,
     betas: Rows,
     alphas: Rows,
     out: Rows | None = None,
 ) -> Rows:
-    """Take the states through the rows of `x`, as `moves` says, and return what each token's query finds."""
-    facts, shape = graph.facts, pool.shape
-    assert betas.stride == alphas.stride
-    state: dict[str, Argument] = {"slots": pool.buffer, "moves": moves}
-    inputs: dict[str, Argument] = state | {"x": x.place, "x_stride": x.stride}
-    rows = Rows.scratch(x.count, shape.channels + 2 * shape.value_heads)
-    prepared: dict[str, Argument] = {"prepared": rows.place, "stride": rows.stride}
-    rates: dict[str, Argument] = {"betas": betas.place, "alphas": alphas.place, "rate_stride": betas.stride}
-    n_heads = 2 * shape.key_heads + shape.value_heads
-    convolve, keep = (_kernel(name, "convolve", shape) for name in ("convolve", "save_conv_state"))
-    own, n_journaled = weights._asdict(), pool.journal.count if x.count > 1 and x.place != pool.journal.place else 0
-    skips, journal = (
-        own.pop("skips"),
-        {"journal": pool.journal.place if n_journaled else None, "n_journaled": n_journaled},
-    )
-    graph.launch(convolve, x.count * n_heads, 16, False, **inputs, **rates, **own, **journal, **prepared)
-    graph.launch(keep, n_moves * shape.channels // 16, 256, False, **inputs)
+    """Run the convolution and the recurrence over a batch, and return each token's result: [token][shape.values].
 
-    fast = facts.hardware.family == "gpu" and facts.allows(shape.variant)
-    kernel = (
-        _kernel("delta_gpu", "delta_gpu", shape, 4 * facts.hardware.lanes) if fast else _kernel("delta", "delta", shape)
+    Args:
+        updates: A `StateUpdate` for each sequence, on the device: its rows, and the slots that it reads and writes.
+        x: The inputs before the convolution, as [token][queries, keys, values].
+        betas: The logit of beta, as [token][value head]. Mamba ignores it, and uses the time step as beta.
+        alphas: The time step before its bias and softplus, as [token][value head].
+    """
+    assert betas.stride == alphas.stride
+    shape = pool.shape
+    # One token has no draft to roll back, and a run over the journal must not write it.
+    writes_journal = x.count > 1 and x.place != pool.journal.place
+    n_journaled = pool.journal.count if writes_journal else 0
+    # A prepared row has the convolved channels, and then each value head's decay and beta.
+    prepared = Rows.scratch(x.count, shape.channels + 2 * shape.value_heads)
+    graph.launch(
+        _kernel("convolve", "convolve", shape),
+        x.count * (2 * shape.key_heads + shape.value_heads),
+        grain=16,
+        independent=False,
+        slots=pool.buffer,
+        updates=updates,
+        x=x.place,
+        x_stride=x.stride,
+        betas=betas.place,
+        alphas=alphas.place,
+        rate_stride=betas.stride,
+        taps=weights.taps,
+        decays=weights.decays,
+        step_biases=weights.step_biases,
+        tap_biases=weights.tap_biases,
+        journal=pool.journal.place if n_journaled else None,
+        n_journaled=n_journaled,
+        prepared=prepared.place,
+        stride=prepared.stride,
+    )
+    graph.launch(
+        _kernel("save_conv_state", "convolve", shape),
+        n_updates * shape.channels // 16,
+        grain=256,
+        independent=False,
+        slots=pool.buffer,
+        updates=updates,
+        x=x.place,
+        x_stride=x.stride,
     )
     out = out or Rows.scratch(x.count, shape.values)
-    results: dict[str, Argument] = {"skips": skips, "out": out.place, "out_stride": out.stride}
-    graph.launch(kernel, n_moves * shape.values // 16, 2, True, **state, **prepared, **results)
+    graph.launch(
+        _recurrence_kernel(graph.facts, shape),
+        n_updates * shape.values // 16,
+        grain=2,
+        independent=True,  # It need not wait for save_conv_state, which writes another part of each slot.
+        slots=pool.buffer,
+        updates=updates,
+        prepared=prepared.place,
+        stride=prepared.stride,
+        skips=weights.skips,
+        out=out.place,
+        out_stride=out.stride,
+    )
     return out

@@ -1,22 +1,64 @@
-// A slot holds one sequence's state: the last TAPS - 1 inputs of each channel, and then a KEY x VALUE matrix for each
-// value head, in strips of 16 columns. Channels are the queries and keys of the key heads, and then the values.
-#define CHANNELS (2 * KEY_HEADS * KEY + VALUE_HEADS * VALUE)
-#define TAIL_FLOATS ((TAPS - 1) * CHANNELS)
-#define STRIPS (VALUE_HEADS * VALUE / 16)
-#define SLOT_FLOATS (TAIL_FLOATS + STRIPS * KEY * 16)
+// The layouts that the kernels of a recurrent layer share: the gated delta rule (Gated DeltaNet) and Mamba-2's scan.
+//
+// A token's channels are [queries of the key heads][keys of the key heads][values of the value heads].
+//
+// A slot holds one sequence's state, in f32:
+//   the convolution's state  its last TAPS - 1 inputs, as [input][channel]
+//   the recurrent state      a KEY x VALUE matrix for each value head, as [column tile][row][16 columns]
+// A column tile is 16 columns of one head's matrix. Tiles are numbered through all heads.
+//
+// convolve.cl writes a prepared row for each token: [its channels][value head][decay, beta].
+//
+// Constants from Python:
+//   KEY_HEADS, VALUE_HEADS  the numbers of heads. Several value heads may share one key head
+//   KEY, VALUE              the head sizes, which are multiples of 16
+//   TAPS                    the width of the convolution
+//   ADJACENT                1 if value heads that share a key head are neighbours, and 0 if they take key heads in turn
+//   MAMBA                   1 for Mamba-2, whose C, B and x are the queries, keys and values here
 
-// One sequence's rows take its state from slot `source`, or from zeros if that is -1, to slot `target`, which may be
-// the same. A target of -1 marks padding. checkpoints.py has the same fields.
-typedef struct { int first_row, n_rows, source, target; } StateUpdate;
-#define STATE_PARAMETERS global float *slots, global const uchar *moves
-#define MOVE(index) ((global const StateUpdate *)moves)[index]
-#define SLOT(index) (slots + (size_t)(index) * SLOT_FLOATS)
+#define FIRST_VALUE_CHANNEL (2 * KEY_HEADS * KEY)
+#define CHANNELS (FIRST_VALUE_CHANNEL + VALUE_HEADS * VALUE)
+#define COLUMN_TILES (VALUE_HEADS * VALUE / 16)
+#define CONV_STATE_FLOATS ((TAPS - 1) * CHANNELS)
+#define SLOT_FLOATS (CONV_STATE_FLOATS + COLUMN_TILES * KEY * 16)
 
-// A prepared row holds a token's channels, and then each value head's decay and its rate of learning.
-// Value heads are dealt out to the key heads in turn, unless those that share one are ADJACENT.
-#define PREPARED_PARAMETERS global const float *prepared, int stride, global const float *skips, global float *out, int out_stride
-#define HEAD_OF(strip) ((strip) / (VALUE / 16))
-#define QUERY_AT(strip) ((ADJACENT ? HEAD_OF(strip) / (VALUE_HEADS / KEY_HEADS) : HEAD_OF(strip) % KEY_HEADS) * KEY)
-#define KEY_AT(strip) (KEY_HEADS * KEY + QUERY_AT(strip))
-#define VALUES_AT (2 * KEY_HEADS * KEY)
-#define RATES_AT(head) (CHANNELS + 2 * (head))
+// One sequence's rows of a batch take its state from one slot to another, or to the same.
+// StateUpdate in checkpoints.py has the same fields.
+typedef struct {
+    int first_row;
+    int n_rows;
+    int source;  // With -1, the state starts as zeros.
+    int target;  // With -1, the rows are padding.
+} StateUpdate;
+
+#define STATE_PARAMETERS global float *slots, global const uchar *updates
+#define RECURRENCE_PARAMETERS \
+    global const float *prepared, int stride, global const float *skips, global float *out, int out_stride
+
+INLINE StateUpdate read_update(global const uchar *updates, size_t index) {
+    return ((global const StateUpdate *)updates)[index];
+}
+
+INLINE global float *slot_address(global float *slots, int slot) {
+    return slots + (size_t)slot * SLOT_FLOATS;
+}
+
+INLINE int value_head_of(int column_tile) {
+    return column_tile / (VALUE / 16);
+}
+
+// The next three return offsets in a prepared row.
+INLINE int query_offset(int column_tile) {
+    const int value_head = value_head_of(column_tile);
+    const int key_head = ADJACENT ? value_head / (VALUE_HEADS / KEY_HEADS) : value_head % KEY_HEADS;
+    return key_head * KEY;
+}
+
+INLINE int key_offset(int column_tile) {
+    return KEY_HEADS * KEY + query_offset(column_tile);
+}
+
+// A head's beta follows its decay.
+INLINE int decay_offset(int value_head) {
+    return CHANNELS + 2 * value_head;
+}

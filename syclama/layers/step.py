@@ -9,11 +9,12 @@ from typing import Protocol
 
 from graphs.matmul import Matrix, matmul
 from graphs.moe import Router, Routes, combine, route, route_to_all
-from graphs.norm import Gating, Norm, RowSlices, norm_gate_add, softcap
+from graphs.norm import Gating, Norm, RowSlices, norm_gate_add
 from graphs.recurrent import DeltaWeights
 from graphs.rope import Rope
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows
+from graphs.softcap import softcap
 from sycl_backend import CommandGraph, Place
 from syclama.weights import Projection
 

@@ -133,8 +133,8 @@ FAULTS = {
         "exact += exact_rows * HEAD_V * (n_exact_parts > 1); n_exact_parts -= n_exact_parts > 1;",
         "kv4",
     ),
-    "a row of kv4 is not sealed": (r"k_CODE_BITS 4.*void quantize_rows", "task -= task % 16 == 5;", "kv4"),
-    "kv3's centres lack channels": (r"k_BLOCK_BYTES 12.*void find_centres", "task -= task % PIECES == 1;", "kv3"),
+    "a row of kv4 is not quantized": (r"k_CODE_BITS 4.*void quantize_rows", "task -= task % 16 == 5;", "kv4"),
+    "kv3's centres lack channels": (r"k_BLOCK_BYTES 12.*void find_centres", "task -= task % VECTORS_KV == 1;", "kv3"),
     "kv2's rows take another head's": (r"k_BLOCK_BYTES 8.*void quantize_rows", "task &= ~CENTRED_PAGE_SIZE;", "kv2"),
 }
 

@@ -20,10 +20,11 @@ from graphs.gather import gather
 from graphs.matmul import Matrix, embed, matmul
 from graphs.matmul.matrix import repack_kernel
 from graphs.moe import Router, combine, route, route_to_all
-from graphs.norm import norm_gate_add, softcap
+from graphs.norm import norm_gate_add
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
+from graphs.softcap import softcap
 from graphs.tuning import limits
 from sycl_backend import Buffer, CommandGraph
 from sycl_backend.generations import CARDS, gpu_facts
