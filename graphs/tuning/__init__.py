@@ -1,4 +1,4 @@
-"""Checking and timing the candidates for a job on the user's own device, and remembering what was found."""
+"""The autotuner. It checks and times the kernels that can do an operation on the user's device, and remembers that."""
 
 from graphs.tuning.attention import attention_benchmarks
 from graphs.tuning.benchmark import Benchmark

@@ -1,7 +1,12 @@
-"""Attention, for the tuner: the kernels of each path, and the race between the paths."""
+"""The tuner's benchmarks for attention: one for the kernels of each path, and one that compares the paths.
+
+The paths are `split` (flash decoding, for few queries), `tiled` (flash attention, for many), and oneDNN's `fused` and
+`chunked`. A quantized cache may keep its first and last positions in FP16. These "exact ends" are attended to as a
+small FP16 cache of their own, so they get benchmarks of their own.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,18 +16,35 @@ from graphs.attention.exact_ends import exact_ends_spec
 from graphs.attention.planner import GATE_QUERIES, TIMED_QUERIES, may_use_onednn, path_tuning_key
 from graphs.cache import BatchIndex, BiasSpan, PagePool, PageTable, store
 from graphs.tuning import blocks, centred, reference
-from graphs.tuning.benchmark import NARROW_NMSE, Benchmark, Expected, Workload, normal, repeat_start, upload_rows
-from sycl_backend import CommandGraph, Device, DeviceFacts, TuningKey, round_up
+from graphs.tuning.benchmark import (
+    LOW_PRECISION_NMSE,
+    Benchmark,
+    Expected,
+    Workload,
+    random_normal,
+    repeat_start,
+    upload_rows,
+)
+from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, TuningKey, ceil_div, round_up
 
-_KV_HEADS, _QUERIES, _KEYS, _WINDOW = 2, 40, 300, 200  # of a trial
-_SPREAD = 3  # of scores; near zero, softmax is an average and hides its errors
+# A trial, which checks a kernel's results, has these sizes.
+_TRIAL_KV_HEADS = 2
+_TRIAL_QUERIES = 40
+_TRIAL_KEYS = 300
+_TRIAL_WINDOW = 200
+# The scores get this standard deviation. Near zero, softmax would be an average, and would hide its errors.
+_SCORE_SPREAD = 3
+# This limits the normalized mean squared error of the log-sum-exp.
 _LSE_NMSE = 1e-5
-_TIMED_KEYS, _DECODED_KEYS = {"gpu": 4096, "cpu": 1024}, {"gpu": 65536, "cpu": 8192}
+# Timings use this many keys, by the kind of device.
+_PREFILL_KEYS = {"gpu": 4096, "cpu": 1024}
+_DECODE_KEYS = {"gpu": 65536, "cpu": 8192}
 
 
-def _sized(spec: AttentionSpec, n_queries: int, n_keys: int) -> AttentionSpec:
-    spec = replace(spec, cache=replace(spec.cache, exact=0))
-    return replace(spec, n_queries=n_queries, n_rows=n_queries, n_keys=n_keys, n_sequences=1, scale=None)
+def _resized(spec: AttentionSpec, n_queries: int, n_keys: int) -> AttentionSpec:
+    """Change `spec` to one sequence of the given size, with no exact ends and the default scale."""
+    cache = replace(spec.cache, exact=0)
+    return replace(spec, cache=cache, n_queries=n_queries, n_rows=n_queries, n_keys=n_keys, n_sequences=1, scale=None)
 
 
 def _with_cache(spec: AttentionSpec, n_kv_heads: int, window: int | None) -> AttentionSpec:
@@ -30,74 +52,138 @@ def _with_cache(spec: AttentionSpec, n_kv_heads: int, window: int | None) -> Att
     return replace(spec, cache=cache, n_heads=n_kv_heads * spec.gqa_ratio)
 
 
-def _random_side(
-    rng: np.random.Generator, format: Format, shape: tuple[int, int, int]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Its bytes and its values."""
+class _CacheData(NamedTuple):
+    """Keys or values, as the stored bytes [token][head][byte] and as the numbers [token][head][channel] they hold."""
+
+    stored: np.ndarray
+    values: np.ndarray
+
+
+def _random_cache_data(rng: np.random.Generator, format: Format, shape: tuple[int, int, int]) -> _CacheData:
+    # The centred types, kv4, kv3 and kv2, are our own, so the gguf package cannot make or read them.
     if format.centred:
-        return centred.random_tokens(rng, int(format.bits), shape)
-    stored = blocks.random_blocks(rng, format.name, shape[0] * shape[1], shape[2])
-    return stored.reshape(*shape[:2], -1), blocks.dequantize(stored, format.name).reshape(shape)
+        return _CacheData(*centred.random_tokens(rng, int(format.bits), shape))
+    n_tokens, n_heads, head_dim = shape
+    stored = blocks.random_blocks(rng, format.name, n_tokens * n_heads, head_dim)
+    return _CacheData(stored.reshape(n_tokens, n_heads, -1), blocks.dequantize(stored, format.name).reshape(shape))
 
 
-class _Case:
-    """One sequence in a cache of its own, with no exact ends. Past `n_distinct` keys, whole pages of them repeat."""
+def _upload_optional(device: Device, values: np.ndarray | None) -> Buffer | None:
+    return None if values is None else device.upload(values)
+
+
+class _AttentionCase:
+    """Random inputs for one sequence, on the device and on the host.
+
+    Only the first `n_distinct` keys are random. Any further pages of the cache are copies of those.
+    """
 
     def __init__(self, device: Device, spec: AttentionSpec, n_distinct: int) -> None:
-        shape, layout, rng = spec.cache, spec.cache.layout, np.random.default_rng(0)
-        self.spec, table = spec, PageTable(spec.n_keys, shape.page_size, shape.window)
-        pool, batch = PagePool(device.facts, shape, table.n_pages), BatchIndex(1, spec.n_rows, table.n_pages)
-        device.allocate([*pool.buffers, batch.buffer], "tuning")
-        pool.write_addresses(device)
-        table.append({0: spec.n_keys})
-        batch.write(device, table, {0: spec.n_rows}, biases=[BiasSpan(0, spec.n_keys, 0)])
-        n_stored = round_up(n_distinct, shape.page_size)
-        k = _random_side(rng, layout.type_k, (n_stored, shape.n_kv_heads, layout.padded_k))
-        v = _random_side(rng, layout.type_v, (n_stored, shape.n_kv_heads, layout.padded_v))
-        v = (k[0][..., :0], k[1]) if layout.latent else v
-        tokens, self._kv = np.concatenate([k[0], v[0]], axis=2), (k[1][:n_distinct], v[1][:n_distinct])
-        pool.write_tokens(device, table[0].pages[: -(-n_distinct // shape.page_size)], tokens)
-        if n_distinct < spec.n_keys:
-            repeat_start(device, pool.page(0).buffer, n_distinct // shape.page_size * shape.page_bytes)
-        self._q = _SPREAD * normal(1, spec.n_rows, spec.n_heads, layout.head_dim)
-        self._extras: dict[str, Any] = {
-            "sinks": 7 + normal(2, spec.n_heads) if spec.sinks else None,
-            "bias": normal(3, 1, spec.n_rows, spec.n_keys) if spec.bias else None,
-            "alibi": np.geomspace(0.5, 0.005, spec.n_heads, dtype=np.float32) if spec.alibi else None,
-        }
-        self._places = [None if values is None else device.upload(values) for values in self._extras.values()]
-        self._queries, self._pool, self._batch = upload_rows(device, self._q.reshape(spec.n_rows, -1)), pool, batch
+        self._spec = spec
+        self._fill_cache(device, n_distinct)
+
+        layout = spec.cache.layout
+        self._q = _SCORE_SPREAD * random_normal(1, spec.n_rows, spec.n_heads, layout.head_dim)
+        self._sinks = 7 + random_normal(2, spec.n_heads) if spec.sinks else None
+        self._bias = random_normal(3, 1, spec.n_rows, spec.n_keys) if spec.bias else None
+        self._slopes = np.geomspace(0.5, 0.005, spec.n_heads, dtype=np.float32) if spec.alibi else None
+
+        self._device_sinks = _upload_optional(device, self._sinks)
+        self._device_bias = _upload_optional(device, self._bias)
+        self._device_slopes = _upload_optional(device, self._slopes)
+        self._device_q = upload_rows(device, self._q.reshape(spec.n_rows, -1))
         self._out = upload_rows(device, np.zeros((spec.n_rows, spec.n_heads * layout.head_dim_v)))
         self._lse = upload_rows(device, np.zeros((spec.n_rows, spec.n_heads)), padded=False)
 
+    def _fill_cache(self, device: Device, n_distinct: int) -> None:
+        spec = self._spec
+        shape = spec.cache
+        layout = shape.layout
+        table = PageTable(spec.n_keys, shape.page_size, shape.window)
+        self._pool = PagePool(device.facts, shape, table.n_pages)
+        self._batch = BatchIndex(1, spec.n_rows, table.n_pages)
+        device.allocate([*self._pool.buffers, self._batch.buffer], "tuning")
+        self._pool.write_addresses(device)
+        table.append({0: spec.n_keys})
+        self._batch.write(device, table, {0: spec.n_rows}, biases=[BiasSpan(0, spec.n_keys, 0)])
+
+        rng = np.random.default_rng(0)
+        n_stored = round_up(n_distinct, shape.page_size)
+        k = _random_cache_data(rng, layout.type_k, (n_stored, shape.n_kv_heads, layout.padded_k))
+        if layout.latent:
+            # In multi-head latent attention (MLA), the values are the first channels of the keys.
+            v = k
+            stored = k.stored
+        else:
+            v = _random_cache_data(rng, layout.type_v, (n_stored, shape.n_kv_heads, layout.padded_v))
+            stored = np.concatenate([k.stored, v.stored], axis=2)
+        self._k = k.values[:n_distinct, :, : layout.head_dim]
+        self._v = v.values[:n_distinct, :, : layout.head_dim_v]
+
+        self._pool.write_tokens(device, table[0].pages[: ceil_div(n_distinct, shape.page_size)], stored)
+        if n_distinct < spec.n_keys:
+            repeat_start(device, self._pool.page(0).buffer, n_distinct // shape.page_size * shape.page_bytes)
+
     def record(self, graph: CommandGraph, path: str) -> None:
-        queries = store(graph, self._pool, q=self._queries)
-        sinks, bias, slopes = self._places
-        call = AttentionCall(self._pool, self._batch, queries, self._out, self._lse.place, sinks, bias, slopes)
-        attend(graph, plan(self.spec, graph.facts, Policy(path)), call)
+        queries = store(graph, self._pool, q=self._device_q)
+        call = AttentionCall(
+            self._pool,
+            self._batch,
+            queries,
+            self._out,
+            self._lse.place,
+            self._device_sinks,
+            self._device_bias,
+            self._device_slopes,
+        )
+        attend(graph, plan(self._spec, graph.facts, Policy(path)), call)
 
     def expected(self) -> list[Expected]:
-        spec, layout = self.spec, self.spec.cache.layout
-        k, v = self._kv[0][..., : layout.head_dim], self._kv[1][..., : layout.head_dim_v]
-        k = reference.rotate(k, "v" if layout.latent else "k", layout.type_k.name) if layout.rotation_k else k
-        v = reference.rotate(v, "v", layout.type_v.name) if layout.rotation_v else v
+        """Compute the output and the log-sum-exp with NumPy."""
+        spec = self._spec
+        layout = spec.cache.layout
+        # A quantized cache holds its rows after a Hadamard rotation. That is its own inverse, so this undoes it.
+        k = self._k
+        if layout.rotation_k:
+            k = reference.rotate(k, "v" if layout.latent else "k", layout.type_k.name)
+        v = self._v
+        if layout.rotation_v:
+            v = reference.rotate(v, "v", layout.type_v.name)
         out, lse = reference.attention(
-            self._q, k, v, spec.causal, spec.cache.window, softcap=spec.softcap, **self._extras
+            self._q,
+            k,
+            v,
+            causal=spec.causal,
+            window=spec.cache.window,
+            sinks=self._sinks,
+            bias=self._bias,
+            softcap=spec.softcap,
+            alibi=self._slopes,
         )
-        return [Expected(self._out, out.reshape(spec.n_rows, -1), NARROW_NMSE), Expected(self._lse, lse, _LSE_NMSE)]
+        return [
+            Expected(self._out, out.reshape(spec.n_rows, -1), LOW_PRECISION_NMSE),
+            Expected(self._lse, lse, _LSE_NMSE),
+        ]
 
 
 def _workload(device: Device, spec: AttentionSpec, n_queries: int, path: str | None) -> Workload:
-    """With no `path`, each variant is one."""
-    kind, layout = device.hardware.kind, spec.cache.layout
-    spec = spec if kind == "gpu" else _with_cache(spec, 1, spec.cache.window)
-    n_keys = (_DECODED_KEYS if n_queries == 1 else _TIMED_KEYS)[kind]
-    n_keys = max(spec.cache.page_size, min(n_keys, (spec.cache.window or n_keys) + n_queries - 1))
-    case = _Case(device, _sized(spec, n_queries, n_keys), spec.cache.page_size)
-    pairs = n_queries * (n_keys - (n_queries - 1) / 2) if spec.causal else n_queries * n_keys
-    flops = (
-        2 * min(pairs, n_queries * (spec.cache.window or n_keys)) * spec.n_heads * (layout.head_dim + layout.head_dim_v)
-    )
+    """Make a case to time on `path`. If that is None, the name of the variant that is timed is the path."""
+    kind = device.hardware.kind
+    layout = spec.cache.layout
+    window = spec.cache.window
+    page_size = spec.cache.page_size
+    if kind == "cpu":
+        spec = _with_cache(spec, 1, window)
+    n_keys = _DECODE_KEYS[kind] if n_queries == 1 else _PREFILL_KEYS[kind]
+    if window:
+        n_keys = min(n_keys, window + n_queries - 1)
+    n_keys = max(page_size, n_keys)
+    case = _AttentionCase(device, _resized(spec, n_queries, n_keys), n_distinct=page_size)
+
+    keys_per_query = n_keys - (n_queries - 1) / 2 if spec.causal else n_keys
+    if window:
+        keys_per_query = min(keys_per_query, window)
+    flops = 2 * n_queries * keys_per_query * spec.n_heads * (layout.head_dim + layout.head_dim_v)
 
     def record(graph: CommandGraph, variant: str) -> None:
         case.record(graph, path or variant.replace("onednn", "chunked"))
@@ -107,38 +193,49 @@ def _workload(device: Device, spec: AttentionSpec, n_queries: int, path: str | N
 
 @dataclass(frozen=True)
 class _KernelBenchmark(Benchmark):
-    path: str  # tiled, split, or fused for oneDNN
+    """Chooses among the kernels of one `path`: tiled, split, or fused, whose only variant is oneDNN."""
+
+    path: str
     spec: AttentionSpec
 
     @property
     def key(self) -> TuningKey:
         if self.path == "fused":
             return TuningKey.of("oneDNN attention", **self.spec.cache.layout.tuning_parameters)
-        return (tiled_gpu.tuning_key if self.path == "tiled" else split_gpu.tuning_key)(self.spec)
+        if self.path == "tiled":
+            return tiled_gpu.tuning_key(self.spec)
+        return split_gpu.tuning_key(self.spec)
 
     def variants(self, facts: DeviceFacts) -> list[str]:
         if self.path == "fused":
             return [onednn_layout.variant_name(self.spec.cache.layout)]
-        candidates = tiled_gpu.candidates if self.path == "tiled" else split_gpu.candidates
-        return candidates(self.spec, facts) if facts.hardware.family == "gpu" else []
+        if facts.hardware.family != "gpu":
+            return []
+        if self.path == "tiled":
+            return tiled_gpu.candidates(self.spec, facts)
+        return split_gpu.candidates(self.spec, facts)
 
     def has_plain_kernel(self, facts: DeviceFacts) -> bool:
         return self.path != "fused"
 
     def trial(self, device: Device, graph: CommandGraph) -> list[Expected]:
-        """oneDNN's reference implementation gives itself away by wanting more scratch memory than the plan has."""
-        spec = _with_cache(self.spec, _KV_HEADS, self.spec.cache.window and _WINDOW)
-        case = _Case(device, spec, _KEYS)
+        # This also fails if oneDNN falls back to its slow reference code, which wants more scratch than is planned.
+        window = _TRIAL_WINDOW if self.spec.cache.window else None
+        case = _AttentionCase(device, _with_cache(self.spec, _TRIAL_KV_HEADS, window), _TRIAL_KEYS)
         case.record(graph, self.path)
         return case.expected()
 
     def workload(self, device: Device) -> Workload | None:
+        if self.path == "fused":
+            return None
         n_queries = TIMED_QUERIES[-1] if self.path == "tiled" else self.spec.n_queries
-        return None if self.path == "fused" else _workload(device, self.spec, n_queries, self.path)
+        return _workload(device, self.spec, n_queries, self.path)
 
 
 @dataclass(frozen=True)
-class _PathRace(Benchmark):
+class _PathBenchmark(Benchmark):
+    """Chooses among whole paths, for one number of queries."""
+
     is_choice_of_kernels = False
 
     spec: AttentionSpec
@@ -149,38 +246,55 @@ class _PathRace(Benchmark):
         return path_tuning_key(self.spec)
 
     def variants(self, facts: DeviceFacts) -> list[str]:
-        trusted = self.with_onednn and not onednn_layout.why_not_trusted(self.spec, facts)
-        return ["onednn"] * trusted + ["tiled", "split"]
+        if self.with_onednn and not onednn_layout.why_not_trusted(self.spec, facts):
+            return ["onednn", "tiled", "split"]
+        return ["tiled", "split"]
 
-    def forcing(self, facts: DeviceFacts, variant: str) -> DeviceFacts:
+    def facts_forcing(self, facts: DeviceFacts, variant: str) -> DeviceFacts:
+        # The workload itself names the path, and each path uses its best kernel.
         return facts
 
     def workload(self, device: Device) -> Workload:
         return _workload(device, self.spec, self.spec.n_queries, None)
 
 
+def _split_benchmarks(spec: AttentionSpec, facts: DeviceFacts, smaller_too: bool) -> list[Benchmark]:
+    """Make one benchmark for each set of `split` kernels, with the most queries that those kernels take."""
+    query_counts = range(1, min(spec.n_queries, GATE_QUERIES) + 1) if smaller_too else [spec.n_queries]
+    spec_by_variants = {}
+    for n_queries in query_counts:
+        resized = _resized(spec, n_queries, _TRIAL_KEYS)
+        if variants := split_gpu.candidates(resized, facts):
+            spec_by_variants[tuple(variants)] = resized
+    return [_KernelBenchmark("split", resized) for resized in spec_by_variants.values()]
+
+
 def attention_benchmarks(
     spec: AttentionSpec, facts: DeviceFacts, policy: Policy, smaller_too: bool = False
 ) -> list[Benchmark]:
-    """What a plan for `spec` may take, and with `smaller_too` what those for fewer queries may."""
-    unmeasured, small = facts.with_tuning(fastest=frozenset(), rejected=frozenset()), _sized(spec, _QUERIES, _KEYS)
-    counts = range(1, min(spec.n_queries, GATE_QUERIES) + 1) if smaller_too else [spec.n_queries]
-    # One trial for each kernel, with the most queries that it takes.
-    decoding = {tuple(split_gpu.candidates(s := _sized(spec, count, _KEYS), facts)): s for count in counts}
-    benchmarks: list[Benchmark] = [_KernelBenchmark("split", each) for variants, each in decoding.items() if variants]
+    """List the benchmarks for all that a plan for `spec` may use. `smaller_too` covers calls with fewer queries too."""
+    trial_spec = _resized(spec, _TRIAL_QUERIES, _TRIAL_KEYS)
+    benchmarks = _split_benchmarks(spec, facts, smaller_too)
     if spec.n_queries > 1 or not benchmarks:
-        benchmarks.append(_KernelBenchmark("tiled", small))
+        benchmarks.append(_KernelBenchmark("tiled", trial_spec))
     if spec.cache.has_fp16_pages:
         benchmarks += attention_benchmarks(exact_ends_spec(spec), facts, Policy("split"), smaller_too)
-    races = (
+
+    compares_paths = (
         smaller_too
         and policy.mode == "auto"
         and spec.n_queries >= GATE_QUERIES
         and facts.overrides.only_variant is None
     )
-    # A CPU is tuned only when that is asked for, and oneDNN's reference implementation then has its chance.
-    entrant = policy.onednn_allowed and (facts.hardware.kind == "cpu" or not onednn_layout.why_not_fused(spec, facts))
-    if may_use_onednn(spec, unmeasured, policy) or (races and entrant):
-        benchmarks.append(_KernelBenchmark("fused", small))
-    timed = [count for count in TIMED_QUERIES if races and count // 2 <= spec.n_queries]
-    return benchmarks + [_PathRace(_sized(spec, count, _KEYS), entrant) for count in timed]
+    # A CPU is tuned only on request, and then even oneDNN's unfused implementation gets its chance.
+    onednn_competes = policy.onednn_allowed and (
+        facts.hardware.kind == "cpu" or not onednn_layout.why_not_fused(spec, facts)
+    )
+    untuned = facts.with_tuning(fastest=frozenset(), rejected=frozenset())
+    if may_use_onednn(spec, untuned, policy) or (compares_paths and onednn_competes):
+        benchmarks.append(_KernelBenchmark("fused", trial_spec))
+    if compares_paths:
+        for n_queries in TIMED_QUERIES:
+            if n_queries // 2 <= spec.n_queries:
+                benchmarks.append(_PathBenchmark(_resized(spec, n_queries, _TRIAL_KEYS), onednn_competes))
+    return benchmarks

@@ -1,4 +1,8 @@
-"""What the tuner needs to know of something that several kernels can do."""
+"""The interface through which the tuner tests and times an operation, and helpers that make test data.
+
+A *variant* is one kernel, or one oneDNN call, that can do the operation. A *trial* runs a variant on a small case, and
+compares its result with NumPy's. A *workload* is a case of a realistic size, on which the variants are timed.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,67 +13,80 @@ import numpy as np
 from graphs.rows import ROW_STEP, Rows
 from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, TuningKey, round_up
 
-NARROW_NMSE, F32_NMSE = 5e-4, 1e-6
-PLAIN = "the plain kernel"  # what runs when no variant is allowed
+# These limit the normalized mean squared error (NMSE) of kernels with 8- or 16-bit operands, and with f32 operands.
+LOW_PRECISION_NMSE = 5e-4
+F32_NMSE = 1e-6
+# This stands in for a variant's name when the operation's simple fallback kernel is meant.
+PLAIN = "the plain kernel"
 
 
 class Expected(NamedTuple):
+    """After a trial, `rows` on the device must match the float64 `values`, with an NMSE of at most `limit`."""
+
     rows: Rows
-    values: np.ndarray  # from the host, in float64
-    limit: float  # of the normalized mean squared error
+    values: np.ndarray
+    limit: float
 
 
 class Workload(NamedTuple):
-    record: Callable[[CommandGraph, str], None]  # a variant
+    """A case to time. `record(graph, variant)` adds it to a graph. It does `flops`, and must read `nbytes`."""
+
+    record: Callable[[CommandGraph, str], None]
     flops: float
-    nbytes: float  # that it must read
+    nbytes: float
 
 
 class Benchmark(ABC):
-    """Equal contests share their trials, and contests of one name their timings."""
+    """One operation at one shape, which several variants can do.
 
-    is_choice_of_kernels = True  # and not of paths, whose kernels have contests of their own
+    Subclasses are frozen dataclasses. Equal benchmarks share their trials, and those with one `key` share timings.
+    """
+
+    is_choice_of_kernels = True
+    """It is False if the variants are whole attention paths. Those need no trial, as their kernels have their own."""
 
     @property
     @abstractmethod
     def key(self) -> TuningKey:
-        """As the operation gives it to `DeviceFacts.pick`."""
+        """The key with which the operation asks `DeviceFacts.pick` for the fastest variant."""
 
     @abstractmethod
-    def variants(self, facts: DeviceFacts) -> list[str]: ...
+    def variants(self, facts: DeviceFacts) -> list[str]:
+        """Name the variants that fit the device. Until they are timed, the first is used."""
 
     def has_plain_kernel(self, facts: DeviceFacts) -> bool:
+        """Tell whether there is a fallback for the case that all variants fail."""
         return facts.hardware.family == "gpu"
 
-    def forcing(self, facts: DeviceFacts, variant: str) -> DeviceFacts:
-        return (
-            facts.with_overrides(only_variant="", matmul=None)
-            if variant == PLAIN
-            else facts.with_overrides(only_variant=variant)
-        )
+    def facts_forcing(self, facts: DeviceFacts, variant: str) -> DeviceFacts:
+        """Change `facts` so that the operation has no choice but `variant`."""
+        if variant == PLAIN:
+            return facts.with_overrides(only_variant="", matmul=None)
+        return facts.with_overrides(only_variant=variant)
 
     def trial(self, device: Device, graph: CommandGraph) -> list[Expected]:
-        """Record a small case."""
+        """Record a small case in `graph`, whose facts force one variant, and return what it must compute."""
         raise NotImplementedError
 
     def workload(self, device: Device) -> Workload | None:
-        """A case of a real size, or None if there is nothing to time."""
+        """Prepare a case of a realistic size, or return None if there is nothing to time."""
         return None
 
 
 def upload_rows(device: Device, values: np.ndarray, padded: bool = True) -> Rows:
+    """Upload a matrix as f32. With `padded`, each row is filled with zeros to the stride that kernels expect."""
     count, width = values.shape
     stride = round_up(width, ROW_STEP) if padded else width
     buffer = device.upload(np.pad(values.astype(np.float32), ((0, 0), (0, stride - width))))
     return Rows(buffer.at(0), count, width, stride)
 
 
-def normal(seed: int, *shape: int) -> np.ndarray:
+def random_normal(seed: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def repeat_start(device: Device, buffer: Buffer, nbytes: int) -> None:
-    """Fill `buffer` with copies of its first `nbytes`."""
+    """Fill `buffer` with copies of its first `nbytes`, which is much quicker than making more random data."""
     while nbytes < buffer.nbytes:
         device.copy(buffer.at(nbytes), buffer, min(nbytes, buffer.nbytes - nbytes))
         nbytes *= 2

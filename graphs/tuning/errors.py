@@ -1,4 +1,4 @@
-"""How far a kernel's result lies from its reference, for the tuner's trials and for syclama-test-ops."""
+"""Measures how far a kernel's result lies from its reference, for the tuner's trials and for syclama-test-ops."""
 
 import numpy as np
 
@@ -10,13 +10,13 @@ _TINY = 1e-300
 
 
 def nmse(found: np.ndarray, expected: np.ndarray) -> float:
-    """The normalized mean squared error of a whole result."""
+    """Return the normalized mean squared error (NMSE) of a whole result."""
     expected = expected.astype(np.float64)
     return float(np.square(found - expected).sum() / max(np.square(expected).sum(), _TINY))
 
 
 def worst_row_nmse(found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest error of a row, since one wrong row among thousands vanishes in the mean.
+    """Return the largest NMSE of a row, since one wrong row among thousands vanishes in the mean.
 
     A row that is smaller than the average one is measured against that, because its terms may have cancelled.
     """
@@ -29,7 +29,7 @@ def worst_row_nmse(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def why_wrong(found: np.ndarray, expected: np.ndarray, limit: float) -> str | None:
-    """Describes the error that is over `limit`, or gives None. A NaN is over any limit."""
+    """Describe the error that is over `limit`, or return None. A NaN is over any limit."""
     with np.errstate(all="ignore"):
         whole = nmse(found, expected)
         worst_row = worst_row_nmse(found, expected)

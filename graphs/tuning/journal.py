@@ -1,4 +1,8 @@
-"""The tuner's entries on disk, one file each, for one device, driver and version of the code."""
+"""Keeps the tuner's outcomes on disk, one small file each, for one device, driver and version of the code.
+
+It is a write-ahead journal. An entry is marked as begun before a kernel is tried. If the kernel hangs or kills the
+process, the next process finds that mark, and knows which kernel to avoid.
+"""
 
 import contextlib
 import json
@@ -7,92 +11,133 @@ import threading
 from collections.abc import Iterator
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from host_os import file_lock
 from sycl_backend import Device, TuningKey
 from sycl_backend.compiler import target_of
 from sycl_backend.disk_cache import DiskCache, digest
 
-Key = tuple[str, TuningKey | str, str]  # "trial" or "timing", the job, and the variant
-Entry = dict[str, Any]  # {"fault": why}, {"speed": [...]}, {"begun": True}, or for a trial that passed {}
-_KEPT_BYTES = 4 << 20
+_MAX_CACHE_BYTES = 4 << 20
+
+
+class EntryKey(NamedTuple):
+    """Identifies one trial of a kernel variant's correctness, or one timing of it."""
+
+    kind: Literal["trial", "timing"]
+    subject: TuningKey | str
+    """A timing has its benchmark's key here. A trial depends on more details, and has the benchmark's `repr`."""
+    variant: str
+
+
+# An entry has one of four forms:
+#   {"begun": True}                      The attempt has started and not ended.
+#   {"fault": reason}                    It failed.
+#   {"speed": [seconds, flops, nbytes]}  A timing succeeded.
+#   {}                                   A trial passed, or a timing was skipped.
+Entry = dict[str, Any]
 
 
 @cache
 def _code_version() -> str:
-    """Of all that makes and launches kernels."""
+    """Hash oneDNN's version and all our source files that make or launch kernels."""
     from importlib import metadata
 
     root = Path(__file__).parents[2]
-    files = (p for name in ("sycl_backend", "dequant", "graphs") for p in sorted((root / name).rglob("*.[pc][yl]")))
-    return digest(metadata.version("onednn"), *(path.read_text(encoding="utf-8") for path in files))
+    texts = []
+    for package in ("sycl_backend", "dequant", "graphs"):
+        # The pattern matches .py and .cl files.
+        for path in sorted((root / package).rglob("*.[pc][yl]")):
+            texts.append(path.read_text(encoding="utf-8"))
+    return digest(metadata.version("onednn"), *texts)
 
 
 @contextlib.contextmanager
-def _catching_ctrl_c() -> Iterator[None]:
-    """Commands let Ctrl-C end the process at once, which here would look like a candidate's doing."""
-    main = threading.current_thread() is threading.main_thread()
-    if lethal := main and signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+def _ctrl_c_as_exception() -> Iterator[None]:
+    """Make Ctrl-C raise KeyboardInterrupt. Our commands let it kill the process, which would look like a crash here."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    is_fatal = is_main_thread and signal.getsignal(signal.SIGINT) == signal.SIG_DFL
+    if is_fatal:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
     finally:
-        if lethal:
+        if is_fatal:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+def _encode(key: EntryKey, entry: Entry) -> bytes:
+    # `vars` turns a TuningKey into a JSON object.
+    return json.dumps([key, entry], default=vars).encode()
+
+
+def _decode(data: bytes) -> tuple[EntryKey, Entry]:
+    (kind, subject, variant), entry = json.loads(data)
+    if kind == "timing":
+        subject = TuningKey.of(subject["operation"], **dict(subject["parameters"]))
+    return EntryKey(kind, subject, variant), entry
+
+
 class Journal:
+    """One device's entries. `entries` is the copy in memory, and every change also goes to the disk."""
+
     def __init__(self, device: Device) -> None:
-        self._facts, self._folder = device.facts, device.cache_folder
-        self._disk_cache = DiskCache(self._folder / "tuning", _KEPT_BYTES)
-        self.entries: dict[Key, Entry] = {}
+        self._facts = device.facts
+        self._folder = device.cache_folder
+        self._disk_cache = DiskCache(self._folder / "tuning", _MAX_CACHE_BYTES)
+        self.entries: dict[EntryKey, Entry] = {}
         self._read()
 
     @cached_property
     def _prefix(self) -> str:
-        facts = self._facts
-        kernels = (
-            facts.hardware.family,
-            facts.hardware.isa,
-            facts.hardware.lanes,
-            facts.hardware.xmx,
-            facts.hardware.amx,
-            facts.hardware.block_2d,
-            facts.hardware.compute_units,
+        """The start of this device's file names. It changes with anything that makes old outcomes invalid."""
+        hardware = self._facts.hardware
+        kernel_choice = (
+            hardware.family,
+            hardware.isa,
+            hardware.lanes,
+            hardware.xmx,
+            hardware.amx,
+            hardware.block_2d,
+            hardware.compute_units,
         )
-        return digest(target_of(facts), str(kernels), _code_version())[:16]
+        return digest(target_of(self._facts), str(kernel_choice), _code_version())[:16]
 
-    def _file(self, key: Key) -> str:
+    def _file_name(self, key: EntryKey) -> str:
         return f"{self._prefix}-{digest(repr(key))[:32]}"
 
     def _read(self) -> None:
-        for data in self._disk_cache.starting_with(self._prefix) if self._disk_cache.folder.is_dir() else ():
-            (kind, subject, variant), entry = json.loads(data)
-            if kind == "timing":
-                subject = TuningKey.of(subject["operation"], **dict(subject["parameters"]))
-            self.entries[kind, subject, variant] = entry
+        # A machine that has never tuned anything is spared the hashing of the source files.
+        if self._disk_cache.folder.is_dir():
+            self.entries.update(map(_decode, self._disk_cache.starting_with(self._prefix)))
 
-    def write(self, key: Key, entry: Entry) -> None:
+    def is_finished(self, key: EntryKey) -> bool:
+        return key in self.entries and "begun" not in self.entries[key]
+
+    def write(self, key: EntryKey, entry: Entry) -> None:
         self.entries[key] = entry
-        self._disk_cache.put(self._file(key), json.dumps([key, entry], default=vars).encode(), durable="begun" in entry)
+        # A kernel can take the whole machine down, so the mark must really be on the disk.
+        self._disk_cache.put(self._file_name(key), _encode(key, entry), durable="begun" in entry)
 
-    def erase(self, key: Key) -> None:
+    def erase(self, key: EntryKey) -> None:
         self.entries.pop(key, None)
-        self._disk_cache.remove(self._file(key))
+        self._disk_cache.remove(self._file_name(key))
 
     @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """Processes take turns, for the timings' sake. So an entry that is only begun is that of a dead one."""
+    def exclusive(self) -> Iterator[None]:
+        """Wait until no other process is tuning, since it would disturb the timings, and read what it has written.
+
+        Within the body, an entry that is only begun must therefore be that of a process that died.
+        """
         with file_lock(self._folder / "tuning.lock"):
             self.entries = {key: entry for key, entry in self.entries.items() if "begun" not in entry}
             self._read()
             yield
 
     @contextlib.contextmanager
-    def attempting(self, key: Key) -> Iterator[None]:
-        """The entry says that it is begun until it is written. If an exception comes first, there is none."""
-        with _catching_ctrl_c():
+    def attempting(self, key: EntryKey) -> Iterator[None]:
+        """Mark the entry as begun until the body writes its outcome. If an exception comes first, erase the mark."""
+        with _ctrl_c_as_exception():
             try:
                 self.write(key, {"begun": True})
                 yield

@@ -1,42 +1,74 @@
-// The device's physical limits. Each task writes what it computed, so that none of it can be optimized away.
+// These microbenchmarks measure a device's peak arithmetic and its memory bandwidth.
+//
+// A task is one work-item on a GPU, and one turn of a core's loop on a CPU. Each task writes what it computed, so that
+// none of its work can be optimized away.
+//
+// Constants from Python (limits.py):
+//   CPU_FAMILY  the kernels use a CPU's vectors
+//   CHAINS      the number of independent accumulators, which must be enough to hide the instruction's latency
+//   WITH_XMX    matrix_mad, the multiply-add of a GPU's XMX matrix unit, is available
 #if CPU_FAMILY
 typedef vfloat chain_t;
 #else
 typedef float chain_t;
 #endif
 
-// CHAINS independent chains of multiply-adds, enough to hide their latency.
+// Each task does rounds * CHAINS fused multiply-adds on a chain_t.
 TASK void multiply_add(int task, int rounds, float factor, global float *out) {
     chain_t chains[CHAINS];
-    UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = task + c;
-    _Pragma("unroll 4") for (int round = 0; round < rounds; round++)
-        UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = fma(chains[c], (chain_t)factor, (chain_t)factor);
-    UNROLL for (int c = 1; c < CHAINS; c++) chains[0] += chains[c];
+    UNROLL
+    for (int chain = 0; chain < CHAINS; chain++) {
+        chains[chain] = task + chain;
+    }
+#pragma unroll 4
+    for (int round = 0; round < rounds; round++) {
+        UNROLL
+        for (int chain = 0; chain < CHAINS; chain++) {
+            chains[chain] = fma(chains[chain], (chain_t)factor, (chain_t)factor);
+        }
+    }
+    UNROLL
+    for (int chain = 1; chain < CHAINS; chain++) {
+        chains[0] += chains[chain];
+    }
     ((global chain_t *)out)[task] = chains[0];
 }
 
-// A core reads a run of memory; a GPU's work-items read side by side.
-TASK void stream(int task, int n_tasks_in_all, int count, global const uint *data, global uint *out) {
-    uint16 total = 0;
-    _Pragma("unroll 4") for (int i = 0; i < count; i++) {
+// Each task sums `count` lines of 64 bytes. A core reads consecutive lines, and prefetches 32 lines ahead.
+// On a GPU, neighbouring work-items read neighbouring lines, so that their loads coalesce.
+TASK void stream(int task, int task_count, int count, global const uint *data, global uint *out) {
+    uint16 sum = 0;
+#pragma unroll 4
+    for (int i = 0; i < count; i++) {
 #if CPU_FAMILY
         PREFETCH(data + 16 * ((size_t)task * count + i + 32));
-        total += vload16((size_t)task * count + i, data);
+        sum += vload16((size_t)task * count + i, data);
 #else
-        total += vload16((size_t)i * n_tasks_in_all + task, data);
+        sum += vload16((size_t)i * task_count + task, data);
 #endif
     }
-    vstore16(total, task, out);
+    vstore16(sum, task, out);
 }
 
 #if WITH_XMX
-// The same for the matrix unit. The tasks of a sub-group work together.
+// The tasks of a sub-group together do rounds * CHAINS matrix multiply-adds, each of 8 x 16 by 16 x LANES.
 TASK void multiply_matrices(int task, int rounds, global float *out) {
     float8 chains[CHAINS];
-    UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = task + c;
-    NO_UNROLL for (int round = 0; round < rounds; round++)
-        UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = matrix_mad((xmx_a_t)(xmx_a_word_t)task, (int8)task, chains[c]);
-    UNROLL for (int c = 1; c < CHAINS; c++) chains[0] += chains[c];
+    UNROLL
+    for (int chain = 0; chain < CHAINS; chain++) {
+        chains[chain] = task + chain;
+    }
+    NO_UNROLL
+    for (int round = 0; round < rounds; round++) {
+        UNROLL
+        for (int chain = 0; chain < CHAINS; chain++) {
+            chains[chain] = matrix_mad((xmx_a_t)(xmx_a_word_t)task, (int8)task, chains[chain]);
+        }
+    }
+    UNROLL
+    for (int chain = 1; chain < CHAINS; chain++) {
+        chains[0] += chains[chain];
+    }
     out[task] = sum8(chains[0]);
 }
 #endif

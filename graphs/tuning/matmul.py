@@ -1,6 +1,7 @@
-"""Matmul, for the tuner."""
+"""The tuner's benchmark for a product of activations and weights, in a dense layer or a mixture of experts."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,28 +12,72 @@ from graphs.moe import Router, route
 from graphs.rows import ROW_STEP, Rows
 from graphs.rowwise import LazyRows, RowFunction, gated, rms_norm
 from graphs.tuning import blocks, reference
-from graphs.tuning.benchmark import NARROW_NMSE, Benchmark, Expected, Workload, normal, repeat_start, upload_rows
-from sycl_backend import CommandGraph, Device, DeviceFacts, TuningKey, ceil_div
+from graphs.tuning.benchmark import (
+    LOW_PRECISION_NMSE,
+    Benchmark,
+    Expected,
+    Workload,
+    random_normal,
+    repeat_start,
+    upload_rows,
+)
+from sycl_backend import CommandGraph, Device, DeviceFacts, Hardware, TuningKey, ceil_div
 
-_ROWS, _EXPERTS, _USED = 96, 3, 2  # of a trial
-_TIMED_TOKENS = {"gpu": 512, "cpu": 128}
-_TIMED_BYTES = {"gpu": 192 << 20, "cpu": 8 << 20}  # of a prompt's weights, at the most
-_STREAMED_BYTES = 192 << 20  # of decode's, which must not fit in a cache
-_CHOICES = 16  # for each expert, at the least
+# A trial, which checks a kernel's results, has these sizes. The rows are those of all experts together.
+_TRIAL_ROWS = 96
+_TRIAL_EXPERTS = 3
+_TRIAL_EXPERTS_USED = 2
+_TRIAL_PREFILL_TOKENS = (70,)
+_TRIAL_DECODE_TOKENS = (1, 5)
+_EPSILON = 1e-5
+
+# Prefill is timed with this many tokens, and at most this many bytes of weights, by the kind of device.
+_PREFILL_TOKENS = {"gpu": 512, "cpu": 128}
+_MAX_PREFILL_BYTES = {"gpu": 192 << 20, "cpu": 8 << 20}
+_MIN_TOKENS_PER_EXPERT = 16
+# Decode is timed with this many bytes of weights, which must not fit in a cache.
+_DECODE_BYTES = 192 << 20
 
 
-def _pending(device: Device, function: RowFunction, x: np.ndarray) -> tuple[LazyRows, np.ndarray]:
-    """`function` of `x`, for the device and from the host."""
-    rows, other = upload_rows(device, x), normal(3, *x.shape)
+class _WorkloadSize(NamedTuple):
+    """`n_rows` are those of one expert. A dense matrix has 0 experts, and counts as 1 that is used."""
+
+    n_tokens: int
+    n_rows: int
+    n_experts: int
+    n_used: int
+
+
+def _make_input(device: Device, function: RowFunction, x: np.ndarray) -> tuple[LazyRows, np.ndarray]:
+    """Apply the norm or activation that is fused into the matmul to `x`, lazily on the device and now with NumPy."""
+    rows = upload_rows(device, x)
     if function == RowFunction.IDENTITY:
         return LazyRows(rows), x.astype(np.float64)
+    second = random_normal(3, *x.shape)
     if function == RowFunction.RMS_NORM:
-        return rms_norm(rows, device.upload(other[0]), 1e-5), reference.rms_norm(x, other[0], 1e-5)
-    return gated(function, rows, upload_rows(device, other)), getattr(reference, function.name.lower())(x, other)
+        norm_weight = second[0]
+        return rms_norm(rows, device.upload(norm_weight), _EPSILON), reference.rms_norm(x, norm_weight, _EPSILON)
+    activation = getattr(reference, function.name.lower())
+    return gated(function, rows, upload_rows(device, second)), activation(x, second)
+
+
+def _random_affine(n_rows: int) -> np.ndarray:
+    """Make a scale and a bias for each output row, as [2][row]."""
+    return random_normal(5, 2, n_rows)
+
+
+def _select_experts(products: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Keep each token's best experts of `products`, [token][expert * row]. The result is [token * choice][row]."""
+    n_tokens, n_experts = scores.shape
+    chosen = np.argsort(-scores)[:, :_TRIAL_EXPERTS_USED, None]
+    selected = np.take_along_axis(products.reshape(n_tokens, n_experts, -1), chosen, 1)
+    return selected.reshape(n_tokens * _TRIAL_EXPERTS_USED, -1)
 
 
 @dataclass(frozen=True)
 class MatmulBenchmark(Benchmark):
+    """Chooses among the kernels, ours and oneDNN's, for one of a model's matmuls in prefill or in decode."""
+
     case: MatmulCase
 
     @property
@@ -40,70 +85,86 @@ class MatmulBenchmark(Benchmark):
         return self.case.tuning_key
 
     def variants(self, facts: DeviceFacts) -> list[str]:
-        format, routed = self.case.format, bool(self.case.n_experts)
+        format = self.case.format
+        routed = self.case.n_experts > 0
         if self.case.is_prefill:
             return list(prefill_variants(facts, format, routed))
         return [variant_name("dot" if facts.hardware.family == "gpu" else "cpu", format, routed)]
 
-    def _matrix(self, device: Device, n_rows: int, n_distinct: int) -> tuple[Matrix, np.ndarray]:
-        """Random weights, of which the first `n_distinct` rows repeat, and those rows' blocks."""
-        format, columns = self.case.format, self.case.columns
+    def _random_matrix(self, device: Device, n_rows: int, n_distinct: int) -> tuple[Matrix, np.ndarray]:
+        """Upload weights whose first `n_distinct` rows are random and then repeat. Also return those rows' bytes."""
+        format = self.case.format
+        columns = self.case.columns
         matrix = Matrix(device.facts, columns, [(format, n_rows)], self.case.affine)
         device.allocate(matrix.buffers, "tuning")
         data = blocks.random_blocks(np.random.default_rng(0), format.name, n_distinct, columns, columns**-0.5)
         matrix.upload(device, 0, data, device.buffer(data.nbytes))
         repeat_start(device, matrix.slabs[0].buffer, n_distinct * format.row_bytes(matrix.padded_columns))
         if matrix.affine:
-            matrix.write_affine(device, 0, *normal(5, 2, n_rows))
+            matrix.write_affine(device, 0, *_random_affine(n_rows))
         return matrix, data
 
     def trial(self, device: Device, graph: CommandGraph) -> list[Expected]:
-        case, expected = self.case, []
-        matrix, data = self._matrix(device, _ROWS, _ROWS)
+        case = self.case
+        matrix, data = self._random_matrix(device, _TRIAL_ROWS, _TRIAL_ROWS)
         weights = blocks.dequantize(data, case.format.name)
-        factors, offsets = normal(5, 2, _ROWS) if case.affine else (1, 0)
-        for n_tokens in (70,) if case.is_prefill else (1, 5):
-            x, exact = _pending(device, case.function, normal(2, n_tokens, case.columns))
-            product, routes = exact @ weights.T * factors + offsets, None
+        outputs = []
+        for n_tokens in _TRIAL_PREFILL_TOKENS if case.is_prefill else _TRIAL_DECODE_TOKENS:
+            device_x, host_x = _make_input(device, case.function, random_normal(2, n_tokens, case.columns))
+            expected = host_x @ weights.T
+            if case.affine:
+                scales, biases = _random_affine(_TRIAL_ROWS)
+                expected = expected * scales + biases
+            routes = None
             if case.n_experts:
-                routes = route(graph, upload_rows(device, scores := normal(4, n_tokens, _EXPERTS)), Router(_USED))
-                chosen = np.argsort(-scores)[:, :_USED, None]
-                product = np.take_along_axis(product.reshape(n_tokens, _EXPERTS, -1), chosen, 1)
-                product = product.reshape(n_tokens * _USED, -1)
-            out = upload_rows(device, start := normal(1, *product.shape))
-            matmul(graph, x, matrix, out, case.accumulate, routes)
-            expected.append(Expected(out, product + case.accumulate * start, NARROW_NMSE))
-        return expected
+                scores = random_normal(4, n_tokens, _TRIAL_EXPERTS)
+                routes = route(graph, upload_rows(device, scores), Router(_TRIAL_EXPERTS_USED))
+                expected = _select_experts(expected, scores)
+            initial_out = random_normal(1, *expected.shape)
+            if case.accumulate:
+                expected = expected + initial_out
+            out = upload_rows(device, initial_out)
+            matmul(graph, device_x, matrix, out, case.accumulate, routes)
+            outputs.append(Expected(out, expected, LOW_PRECISION_NMSE))
+        return outputs
+
+    def _rows_within(self, nbytes: int, hardware: Hardware) -> int:
+        """Count the weight rows, a multiple of ROW_STEP, that fit both in `nbytes` and in half of an allocation."""
+        limit = min(nbytes, hardware.max_allocation_bytes // 2)
+        row_bytes = self.case.format.row_bytes(self.case.columns)
+        return max(1, limit // (row_bytes * ROW_STEP)) * ROW_STEP
+
+    def _workload_size(self, hardware: Hardware) -> _WorkloadSize:
+        case = self.case
+        if not case.is_prefill:
+            return _WorkloadSize(n_tokens=1, n_rows=self._rows_within(_DECODE_BYTES, hardware), n_experts=0, n_used=1)
+        max_rows = self._rows_within(_MAX_PREFILL_BYTES[hardware.kind], hardware)
+        n_rows = min(case.n_rows, max_rows)
+        n_tokens = _PREFILL_TOKENS[hardware.kind]
+        if not case.n_experts:
+            return _WorkloadSize(n_tokens, n_rows, n_experts=0, n_used=1)
+        # Take fewer experts than the model has, but give each as many tokens as it would get in the model.
+        n_experts = min(case.n_experts, max_rows // n_rows)
+        n_used = min(case.n_used, n_experts)
+        tokens_per_expert = max(n_tokens * case.n_used // case.n_experts, _MIN_TOKENS_PER_EXPERT)
+        return _WorkloadSize(ceil_div(tokens_per_expert * n_experts, n_used), n_rows, n_experts, n_used)
 
     def workload(self, device: Device) -> Workload | None:
-        case, facts = self.case, device.facts
-        row_bytes, n_tokens, n_experts = (
-            case.format.row_bytes(case.columns),
-            _TIMED_TOKENS[facts.hardware.kind],
-            case.n_experts,
-        )
-        most_bytes = min(
-            _TIMED_BYTES[facts.hardware.kind] if case.is_prefill else _STREAMED_BYTES,
-            facts.hardware.max_allocation_bytes // 2,
-        )
-        most_rows = max(1, most_bytes // (row_bytes * ROW_STEP)) * ROW_STEP
-        n_rows, n_used = min(case.n_rows, most_rows), 1
-        if not case.is_prefill:
-            if n_experts:
-                return None
-            n_rows, n_tokens = most_rows, 1
-        elif n_experts:  # fewer of them, each with as many tokens
-            n_experts = min(n_experts, most_rows // n_rows)
-            n_used = min(case.n_used, n_experts)
-            n_tokens = ceil_div(max(n_tokens * case.n_used // case.n_experts, _CHOICES) * n_experts, n_used)
-        matrix, _ = self._matrix(device, n_rows * max(n_experts, 1), ROW_STEP)
-        x, _ = _pending(device, case.function, normal(2, n_tokens, case.columns))
-        scores = upload_rows(device, normal(4, n_tokens, n_experts)) if n_experts else None
-        out = Rows(device.buffer(4 * n_tokens * n_used * n_rows).at(0), n_tokens * n_used, n_rows, n_rows)
+        case = self.case
+        if case.n_experts and not case.is_prefill:
+            return None
+        n_tokens, n_rows, n_experts, n_used = self._workload_size(device.hardware)
+        matrix, _ = self._random_matrix(device, n_rows * max(n_experts, 1), ROW_STEP)
+        x, _ = _make_input(device, case.function, random_normal(2, n_tokens, case.columns))
+        scores = upload_rows(device, random_normal(4, n_tokens, n_experts)) if n_experts else None
+        n_outputs = n_tokens * n_used
+        out = Rows(device.buffer(4 * n_outputs * n_rows).at(0), n_outputs, n_rows, n_rows)
         device.write(out.place, np.zeros(n_rows, np.float32))
         repeat_start(device, out.place.buffer, 4 * n_rows)
 
         def record(graph: CommandGraph, variant: str) -> None:
-            matmul(graph, x, matrix, out, case.accumulate, route(graph, scores, Router(n_used)) if scores else None)
+            routes = route(graph, scores, Router(n_used)) if scores else None
+            matmul(graph, x, matrix, out, case.accumulate, routes)
 
-        return Workload(record, 2 * out.count * n_rows * case.columns, matrix.padded_rows * row_bytes)
+        flops = 2 * n_outputs * n_rows * case.columns
+        return Workload(record, flops, matrix.padded_rows * case.format.row_bytes(case.columns))

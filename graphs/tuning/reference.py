@@ -1,4 +1,4 @@
-"""The operations in plain float64 NumPy."""
+"""Reference implementations of the operations in plain float64 NumPy, against which the kernels are checked."""
 
 import math
 from collections.abc import Sequence
@@ -22,40 +22,62 @@ def attention(
     softcap: float | None = None,
     alibi: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The output and log-sum-exp of the newest queries, over every key that the sequence ever had."""
-    (n_queries, n_heads, size), (n_keys, n_kv_heads, _) = q.shape, k.shape
+    """Attend with q [query][head][channel] to k and v [key][KV head][channel]. The queries are the newest positions.
+
+    `sinks` and `alibi` (its slopes) have one value for each head, and `bias` is [head or 1][query][key].
+    Return the output [query][head][channel], and the log-sum-exp of the scores [query][head].
+    """
+    n_queries, n_heads, head_dim = q.shape
+    n_keys, n_kv_heads, _ = k.shape
     q, k, v = (array.astype(np.float64).swapaxes(0, 1) for array in (q, k, v))
-    scores = (q.reshape(n_kv_heads, -1, size) @ k.swapaxes(1, 2)).reshape(n_heads, n_queries, n_keys)
-    scores *= size**-0.5 if scale is None else scale
+
+    scores = (q.reshape(n_kv_heads, -1, head_dim) @ k.swapaxes(1, 2)).reshape(n_heads, n_queries, n_keys)
+    scores *= head_dim**-0.5 if scale is None else scale
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
+    # This is the key's position minus the query's, as [query][key].
     distance = np.arange(n_keys) - np.arange(n_keys - n_queries, n_keys)[:, None]
     if bias is not None:
         scores += bias[:, :, :n_keys]
     if alibi is not None:
         scores += alibi[:, None, None] * distance
-    scores[:, (causal & (distance > 0)) | (distance <= -(window or np.inf))] = -np.inf
+    if causal:
+        scores[:, distance > 0] = -np.inf
+    if window:
+        scores[:, distance <= -window] = -np.inf
+
+    # A sink is a score that joins the softmax and has no value. The floors make a wholly masked row give zeros.
     sink = np.full((n_heads, 1, 1), -np.inf) if sinks is None else sinks.reshape(n_heads, 1, 1)
-    top = np.maximum(np.maximum(scores.max(-1, keepdims=True), sink), -1e300)
-    weights = np.exp(scores - top)
-    total = weights.sum(-1, keepdims=True) + np.exp(sink - top)
-    out = (weights.reshape(n_kv_heads, -1, n_keys) @ v).reshape(n_heads, n_queries, -1) / np.maximum(total, 1e-300)
+    row_max = np.maximum(np.maximum(scores.max(-1, keepdims=True), sink), -1e300)
+    weights = np.exp(scores - row_max)
+    row_sum = weights.sum(-1, keepdims=True) + np.exp(sink - row_max)
+    out = (weights.reshape(n_kv_heads, -1, n_keys) @ v).reshape(n_heads, n_queries, -1) / np.maximum(row_sum, 1e-300)
     with np.errstate(divide="ignore"):
-        return out.swapaxes(0, 1), (top + np.log(total))[..., 0].T
+        lse = row_max + np.log(row_sum)
+    return out.swapaxes(0, 1), lse[..., 0].T
 
 
 @cache
 def _hadamard(order: int) -> np.ndarray:
-    return np.kron([[1, 1], [1, -1]], _hadamard(order // 2)) / np.sqrt(2) if order > 1 else np.ones((1, 1))
+    """Return the orthonormal Hadamard matrix whose size is `order`, a power of two."""
+    if order == 1:
+        return np.ones((1, 1))
+    return np.kron([[1, 1], [1, -1]], _hadamard(order // 2)) / np.sqrt(2)
 
 
 def rotate(x: np.ndarray, side: str, cache_type: str) -> np.ndarray:
-    """llama.cpp's rotation of a quantized cache: K over the largest power of two that divides it, V in blocks of 64.
-    A centred type turns K at any size."""
-    size = x.shape[-1]
-    if (size % 64 and not (side == "k" and cache_type in CENTRED_FORMATS)) or cache_type in ("f32", "f16", "bf16"):
+    """Apply llama.cpp's Hadamard rotation of a quantized cache to the last axis. `side` is "k" or "v".
+
+    K is rotated over the largest power of two that divides the head size, and V in blocks of 64. Heads that are no
+    multiple of 64 are not rotated, except K in the centred types, which are our own kv4, kv3 and kv2.
+    """
+    if cache_type in ("f32", "f16", "bf16"):
         return x
-    order = size & -size if side == "k" else 64
+    head_dim = x.shape[-1]
+    rotates_any_size = side == "k" and cache_type in CENTRED_FORMATS
+    if head_dim % 64 and not rotates_any_size:
+        return x
+    order = head_dim & -head_dim if side == "k" else 64
     return (x.reshape(-1, order) @ _hadamard(order)).reshape(x.shape)
 
 
@@ -68,6 +90,7 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -x.astype(np.float64)))
 
 
+# The activations below are looked up by name, and all take two arguments, although only the gated ones use the second.
 def swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate * sigmoid(gate) * up
 
@@ -86,30 +109,63 @@ def geglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
 
 
 def clamped_swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """Compute gpt-oss's activation."""
     gate = np.minimum(gate, 7)
     return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
+
+
+def _causal_convolution(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Convolve each channel of x [token][channel] with its weights [tap][channel]. The last tap is the newest token."""
+    padded = np.pad(x.astype(np.float64), ((len(weights) - 1, 0), (0, 0)))
+    return np.sum([padded[tap : tap + len(x)] * weight for tap, weight in enumerate(weights)], axis=0)
+
+
+def _l2_normalize(x: np.ndarray) -> np.ndarray:
+    return x / np.sqrt(np.square(x).sum(-1, keepdims=True) + 1e-6)
 
 
 def recurrence(
     shape: DeltaShape, x: np.ndarray, betas: np.ndarray, alphas: np.ndarray, weights: Sequence[np.ndarray]
 ) -> np.ndarray:
-    """A whole sequence from an empty state. `weights` are the values of `DeltaWeights`."""
-    (taps, decays, step_biases, *of_mamba), n_tokens = weights, len(x)
-    padded, steps = np.pad(x.astype(np.float64), ((shape.taps - 1, 0), (0, 0))), np.logaddexp(0, alphas + step_biases)
-    mixed = np.sum([padded[i : i + n_tokens] * tap for i, tap in enumerate(taps)], axis=0)
-    mixed += of_mamba[0] if shape.mamba else 0
-    q, k, v = np.split(swiglu(mixed, np.ones(1)), np.array([1, 2]) * shape.key_heads * shape.key_size, axis=1)
-    heads = np.arange(shape.value_heads)
-    partners = heads // (shape.value_heads // shape.key_heads) if shape.adjacent else heads % shape.key_heads
-    q, k = (side.reshape(n_tokens, shape.key_heads, -1)[:, partners] for side in (q, k))
+    """Run the gated delta rule, or Mamba-2's scan, over a whole sequence from an empty state.
+
+    `x` is [token][channel], with q, k and v side by side. `betas` and `alphas` are [token][value head]. `weights` are
+    the arrays of `DeltaWeights`, in the order of its fields. The result is [token][value head * value channel].
+    """
+    conv_weights, log_decays, step_biases = weights[:3]
+    n_tokens = len(x)
+    convolved = _causal_convolution(x, conv_weights)
+    if shape.mamba:
+        conv_biases = weights[3]
+        convolved += conv_biases
+    activated = convolved * sigmoid(convolved)
+    key_channels = shape.key_heads * shape.key_size
+    q, k, v = np.split(activated, [key_channels, 2 * key_channels], axis=1)
+
+    # Several value heads may share one key head.
+    value_heads = np.arange(shape.value_heads)
+    if shape.adjacent:
+        key_heads = value_heads // (shape.value_heads // shape.key_heads)
+    else:
+        key_heads = value_heads % shape.key_heads
+    q = q.reshape(n_tokens, shape.key_heads, -1)[:, key_heads]
+    k = k.reshape(n_tokens, shape.key_heads, -1)[:, key_heads]
+    v = v.reshape(n_tokens, shape.value_heads, -1)
     if not shape.mamba:
-        q, k = (side / np.sqrt(np.square(side).sum(-1, keepdims=True) + 1e-6) for side in (q, k))
-        q /= np.sqrt(shape.key_size)
-    v, rates = v.reshape(n_tokens, shape.value_heads, -1), steps if shape.mamba else sigmoid(betas)
-    state, out = np.zeros((shape.value_heads, shape.key_size, shape.value_size)), np.empty_like(v)
-    for t in range(n_tokens):
-        state *= np.exp(decays * steps[t])[:, None, None]
-        news = v[t] if shape.mamba else v[t] - np.einsum("hk,hkv->hv", k[t], state)
-        state += np.einsum("h,hk,hv->hkv", rates[t], k[t], news)
-        out[t] = np.einsum("hk,hkv->hv", q[t], state)
-    return (out + v * of_mamba[1][:, None] if shape.mamba else out).reshape(n_tokens, -1)
+        q = _l2_normalize(q) / np.sqrt(shape.key_size)
+        k = _l2_normalize(k)
+
+    time_steps = np.logaddexp(0, alphas + step_biases)  # This is softplus.
+    write_strengths = time_steps if shape.mamba else sigmoid(betas)
+    state = np.zeros((shape.value_heads, shape.key_size, shape.value_size))
+    out = np.empty_like(v)
+    for token in range(n_tokens):
+        state *= np.exp(log_decays * time_steps[token])[:, None, None]
+        # The delta rule writes only what the state does not yet predict for this key.
+        written = v[token] if shape.mamba else v[token] - np.einsum("hk,hkv->hv", k[token], state)
+        state += np.einsum("h,hk,hv->hkv", write_strengths[token], k[token], written)
+        out[token] = np.einsum("hk,hkv->hv", q[token], state)
+    if shape.mamba:
+        skips = weights[4]
+        out += v * skips[:, None]
+    return out.reshape(n_tokens, -1)

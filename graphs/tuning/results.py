@@ -1,4 +1,4 @@
-"""What trials and timings found on a device."""
+"""What the tuner has found on a device: which kernel variants are faulty, and how fast the others are."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from sycl_backend import DeviceFacts, TuningKey
 
 
 class Speed(NamedTuple):
+    """The best time of a workload that does `flops` operations and reads `nbytes`."""
+
     seconds: float
     flops: float
     nbytes: float
@@ -16,33 +18,49 @@ class Speed(NamedTuple):
 
 @dataclass(frozen=True)
 class TuningResults:
-    faults: Mapping[str, str] = field(default_factory=dict)  # by variant
-    speeds: Mapping[TuningKey, Mapping[str, Speed]] = field(default_factory=dict)  # by contest and variant
+    """The outcome of all trials and timings so far. A variant is one kernel, or oneDNN call, known by its name."""
 
-    def ranking(self, benchmark: TuningKey) -> list[str]:
-        """The right variants that were timed, fastest first."""
-        speeds = self.speeds.get(benchmark, {})
+    faults: Mapping[str, str] = field(default_factory=dict)
+    """This maps each variant that failed to the reason."""
+    speeds: Mapping[TuningKey, Mapping[str, Speed]] = field(default_factory=dict)
+    """For each operation and shape that was timed, this has the speed of each variant."""
+
+    def ranking(self, key: TuningKey) -> list[str]:
+        """List the variants that were timed for `key` and are not faulty, fastest first."""
+        speeds = self.speeds.get(key, {})
         return sorted((variant for variant in speeds if variant not in self.faults), key=speeds.__getitem__)
 
     def applied_to(self, facts: DeviceFacts) -> DeviceFacts:
-        winners = frozenset(
-            (benchmark, variant) for benchmark in self.speeds for variant in self.ranking(benchmark)[:1]
-        )
-        return facts.with_tuning(
-            rejected=facts.tuning.rejected.union(self.faults), fastest=facts.tuning.fastest | winners
-        )
+        """Return facts with which planning avoids the faulty variants, and picks the fastest ones."""
+        fastest = set(facts.tuning.fastest)
+        for key in self.speeds:
+            if ranking := self.ranking(key):
+                fastest.add((key, ranking[0]))
+        return facts.with_tuning(rejected=facts.tuning.rejected.union(self.faults), fastest=frozenset(fastest))
 
     def explain(self, benchmarks: Iterable[Benchmark], facts: DeviceFacts) -> Iterator[str]:
-        for name, benchmark in {benchmark.key: benchmark for benchmark in benchmarks}.items():
-            variants = benchmark.variants(facts.with_overrides(matmul=None))
-            faults = [f"; not {variant}: {self.faults[variant]}" for variant in variants if variant in self.faults]
-            chosen, timed = facts.pick(name, benchmark.variants(facts)) or PLAIN, self.ranking(name)
-            if timed[:1] == [chosen] and timed[1:]:
-                times = ", ".join(f"{1e3 * self.speeds[name][variant].seconds:.3f}" for variant in timed)
-                yield f"choice for {name}: {chosen}, the fastest of {len(timed)} ({times} ms){''.join(faults)}"
-            elif benchmark.is_choice_of_kernels and (
-                faults or (variants[1:] and (facts.hardware.family == "gpu" or facts.overrides.matmul))
-            ):
-                forced = benchmark.variants(facts) != variants
-                why = f"as SYCLAMA_MATMUL={facts.overrides.matmul} asks" if forced else "the first candidate, untimed"
-                yield f"choice for {name}: {chosen}, {why}{''.join(faults)}"
+        """Yield a line for each operation that had a choice, which says what was chosen and why."""
+        by_key = {benchmark.key: benchmark for benchmark in benchmarks}
+        for key, benchmark in by_key.items():
+            if explanation := self._explain_choice(benchmark, facts):
+                yield f"choice for {key}: {explanation}"
+
+    def _explain_choice(self, benchmark: Benchmark, facts: DeviceFacts) -> str | None:
+        key = benchmark.key
+        variants = benchmark.variants(facts)
+        all_variants = benchmark.variants(facts.with_overrides(matmul=None))
+        chosen = facts.pick(key, variants) or PLAIN
+        faults = "".join(f"; not {name}: {self.faults[name]}" for name in all_variants if name in self.faults)
+
+        ranking = self.ranking(key)
+        if len(ranking) > 1 and ranking[0] == chosen:
+            times = ", ".join(f"{1e3 * self.speeds[key][variant].seconds:.3f}" for variant in ranking)
+            return f"{chosen}, the fastest of {len(ranking)} ({times} ms){faults}"
+
+        # A CPU's untimed default is not worth a line.
+        is_notable = len(all_variants) > 1 and (facts.hardware.family == "gpu" or facts.overrides.matmul)
+        if not benchmark.is_choice_of_kernels or not (faults or is_notable):
+            return None
+        if variants != all_variants:
+            return f"{chosen}, as SYCLAMA_MATMUL={facts.overrides.matmul} asks{faults}"
+        return f"{chosen}, the first candidate, untimed{faults}"

@@ -1,4 +1,10 @@
-"""Checking candidates against the host, timing the right ones, and doing neither twice."""
+"""The autotuner's loop. It checks kernel variants against NumPy, times the correct ones, and does neither twice.
+
+A *variant* is one kernel, or one oneDNN call, that can do an operation. A `Benchmark` lists an operation's variants.
+It makes a small *trial* to check one, and a *workload* to time it. Outcomes are kept on disk, in a `Journal`.
+
+SYCLAMA_TUNE may be auto (tune GPUs), on (tune CPUs too), or off (neither tune nor use earlier results).
+"""
 
 import contextlib
 import os
@@ -13,16 +19,22 @@ import numpy as np
 from graphs.attention import MODES
 from graphs.tuning.benchmark import PLAIN, Benchmark, Workload
 from graphs.tuning.errors import why_wrong
-from graphs.tuning.journal import Entry, Journal, Key
+from graphs.tuning.journal import Entry, EntryKey, Journal
+from graphs.tuning.limits import timed
 from graphs.tuning.results import Speed, TuningResults
 from sycl_backend import CommandGraph, Device, DeviceFacts, Error, ExecutableGraph, TuningKey
 from sycl_backend.errors import DeviceFault, OutOfMemory
 from sycl_backend.locking import synchronized
 
-Progress = Callable[[str, int, int], None]  # what, done, total
-SECONDS = 60.0  # for one model. Only the trials of kernels that will be used can outlast it
-_TIMING_SECONDS, _MOST_RUNS = 0.05, 10
-_KILLED = "an earlier process hung or died while trying it"
+# This is called with a label, the number of steps that are done, and their total.
+Progress = Callable[[str, int, int], None]
+
+# Tuning one model may take this long. Only the trials of kernels that will be used can outlast it.
+BUDGET_SECONDS = 60.0
+# A workload is repeated until its runs have taken this long, or are this many.
+_TIMING_SECONDS = 0.05
+_MAX_RUNS = 10
+_DIED = "an earlier process hung or died while trying it"
 
 
 def _mode() -> str:
@@ -32,143 +44,212 @@ def _mode() -> str:
     return mode
 
 
-def _trial_key(benchmark: Benchmark, variant: str) -> Key:
-    return "trial", repr(benchmark), variant
+def _trial_key(benchmark: Benchmark, variant: str) -> EntryKey:
+    return EntryKey("trial", repr(benchmark), variant)
+
+
+def _timing_key(benchmark: Benchmark, variant: str) -> EntryKey:
+    return EntryKey("timing", benchmark.key, variant)
+
+
+class _TimeBudget:
+    """Decides whether there is time left for another variant."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + 0.9 * seconds
+        self._longest_step = 0.0
+
+    def allows_step(self) -> bool:
+        # A step builds kernels, which cannot be cut short, and each winner may need further trials.
+        return time.monotonic() + 3 * self._longest_step < self._deadline
+
+    def note_step(self, seconds: float) -> None:
+        self._longest_step = max(self._longest_step, seconds)
 
 
 class Tuner:
-    def __init__(self, device: Device, seconds: float = SECONDS) -> None:
-        self._device, self._seconds, self._lock = device, seconds, device.lock
-        self._settled: set[tuple[Benchmark, bool]] = set()
+    """Tunes one device, and gives planning its results. Get the device's tuner from `tuner_of`."""
+
+    def __init__(self, device: Device, seconds: float = BUDGET_SECONDS) -> None:
+        self._device = device
+        self._seconds = seconds
+        self._lock = device.lock
+        # `tune` has dealt with these benchmarks, with or without timing.
+        self._tuned: set[tuple[Benchmark, bool]] = set()
         self._warned: set[str] = set()
-        self._known: tuple[int, DeviceFacts] | None = None  # with the number of setbacks that they include
+        # `facts` is cached until the journal changes, or the device's failures become more.
+        self._cached_facts: DeviceFacts | None = None
+        self._n_cached_failures = 0
 
     @cached_property
     def _journal(self) -> Journal:
         return Journal(self._device)
 
     @property
-    def _remembers(self) -> bool:
+    def _is_enabled(self) -> bool:
+        """Whether the journal is read and written at all."""
         return self._device.allows_tuning and _mode() != "off"
 
     @property
     def is_active(self) -> bool:
-        """Whether it works unasked."""
-        return self._remembers and (self._device.hardware.kind == "gpu" or _mode() == "on")
+        """Whether models are tuned as they load, without the user running `syclama tune`."""
+        return self._is_enabled and (self._device.hardware.kind == "gpu" or _mode() == "on")
 
     @synchronized
     def tuning_results(self) -> TuningResults:
-        faults, speeds = dict(self._device.failures), defaultdict[TuningKey, dict[str, Speed]](dict)
-        for (_, name, variant), entry in self._journal.entries.items() if self._remembers else ():
+        """Collect the journal's outcomes, and the variants that have failed in this process."""
+        faults = dict(self._device.failures)
+        speeds = defaultdict[TuningKey, dict[str, Speed]](dict)
+        entries = self._journal.entries if self._is_enabled else {}
+        for key, entry in entries.items():
             if "fault" in entry:
-                # A path's name is the same for every contest, so its fault only keeps it from winning this one.
-                faults |= {variant: entry["fault"]} if variant not in MODES else {}
-            elif "speed" in entry and isinstance(name, TuningKey):
-                speeds[name][variant] = Speed(*entry["speed"])
+                # An attention path has the same name at every shape, so its fault only keeps it from winning here.
+                if key.variant not in MODES:
+                    faults[key.variant] = entry["fault"]
+            elif "speed" in entry and isinstance(key.subject, TuningKey):
+                speeds[key.subject][key.variant] = Speed(*entry["speed"])
         return TuningResults(faults, dict(speeds))
 
     def facts(self) -> DeviceFacts:
-        """The device's, with all that has been found."""
-        if not self._device.failures and not (self._remembers and self._journal.entries):
+        """Return the device's facts, with all results so far applied."""
+        n_failures = len(self._device.failures)
+        if n_failures == 0 and not (self._is_enabled and self._journal.entries):
             return self._device.facts
-        if not self._known or self._known[0] != len(self._device.failures):
-            self._known = len(self._device.failures), self.tuning_results().applied_to(self._device.facts)
-        return self._known[1]
+        facts = self._cached_facts
+        if facts is None or self._n_cached_failures != n_failures:
+            facts = self.tuning_results().applied_to(self._device.facts)
+            self._cached_facts = facts
+            self._n_cached_failures = n_failures
+        return facts
 
     @synchronized
     def tune(
         self, benchmarks: Sequence[Benchmark], progress: Progress | None = None, timing: bool = True
     ) -> TuningResults:
-        """Check the variants that `benchmarks` will use, and with `timing` race all candidates, unless that was done."""
-        if new := [benchmark for benchmark in benchmarks if (benchmark, timing) not in self._settled]:
-            if any(self._to_check(benchmark) or (timing and self._to_time(benchmark)) for benchmark in new):
-                with self._journal.alone():
-                    self._work(new, progress, timing)
-            self._warn(new)
-            self._settled.update((benchmark, timing) for benchmark in new)
+        """Check the variants that `benchmarks` will use, and with `timing` time all others too. Skip what is known."""
+        new = [benchmark for benchmark in benchmarks if (benchmark, timing) not in self._tuned]
+        if new:
+            if any(self._has_work(benchmark, timing) for benchmark in new):
+                with self._journal.exclusive():
+                    self._run(new, progress, timing)
+            self._warn_of_faults(new)
+            self._tuned.update((benchmark, timing) for benchmark in new)
         return self.tuning_results()
 
     def retune(self, benchmarks: Sequence[Benchmark], progress: Progress | None = None) -> TuningResults:
-        """Forget what was found for `benchmarks`, and time even those that have no choice."""
-        if not self._remembers:
+        """Forget what was found for `benchmarks`, and tune them again. Even a lone variant is timed."""
+        if not self._is_enabled:
             raise Error("SYCLAMA_TUNE=off forbids tuning; unset it")
-        with self._journal.alone():
-            names, variants = (
-                {benchmark.key for benchmark in benchmarks},
-                {v for benchmark in benchmarks for v in benchmark.variants(self._device.facts)},
-            )
-            for key, entry in list(self._journal.entries.items()):
-                stale = key[1] in names if key[0] == "timing" else key[2] in variants
-                if "begun" not in entry and (stale or (key[2] in variants and "fault" in entry)):
-                    self._journal.erase(key)
-            self._work(benchmarks, progress, timing=True, lone_too=True)
+        with self._journal.exclusive():
+            self._forget(benchmarks)
+            self._run(benchmarks, progress, timing=True, time_lone_variants=True)
         return self.tuning_results()
 
-    def _done(self, key: Key) -> bool:
-        return "begun" not in self._journal.entries.get(key, {"begun": True})
+    def _forget(self, benchmarks: Sequence[Benchmark]) -> None:
+        """Erase the benchmarks' timings, and their variants' trials and faults. A dead process's mark stays."""
+        tuning_keys = {benchmark.key for benchmark in benchmarks}
+        variants = {variant for benchmark in benchmarks for variant in benchmark.variants(self._device.facts)}
+        for key, entry in list(self._journal.entries.items()):
+            is_their_timing = key.kind == "timing" and key.subject in tuning_keys
+            is_their_verdict = key.variant in variants and (key.kind == "trial" or "fault" in entry)
+            if "begun" not in entry and (is_their_timing or is_their_verdict):
+                self._journal.erase(key)
 
-    def _to_check(self, benchmark: Benchmark) -> str | None:
-        """The variant that `job` would use, if it has had no trial."""
+    def _has_work(self, benchmark: Benchmark, timing: bool) -> bool:
+        return bool(self._unchecked_choice(benchmark) or (timing and self._untimed_variants(benchmark)))
+
+    def _unchecked_choice(self, benchmark: Benchmark) -> str | None:
+        """Return the variant that the operation would use now, if that has had no trial."""
         facts = self.facts()
-        if not benchmark.is_choice_of_kernels or not (variants := benchmark.variants(facts)):
+        variants = benchmark.variants(facts) if benchmark.is_choice_of_kernels else []
+        if not variants:
             return None
-        variant = facts.pick(benchmark.key, variants) or (PLAIN if benchmark.has_plain_kernel(facts) else None)
-        return variant if variant and not self._done(_trial_key(benchmark, variant)) else None
+        choice = facts.pick(benchmark.key, variants)
+        if choice is None and benchmark.has_plain_kernel(facts):
+            choice = PLAIN
+        if choice is None or self._journal.is_finished(_trial_key(benchmark, choice)):
+            return None
+        return choice
 
-    def _to_time(self, benchmark: Benchmark, lone_too: bool = False) -> list[str]:
+    def _untimed_variants(self, benchmark: Benchmark, time_lone_variants: bool = False) -> list[str]:
         facts = self.facts()
-        allowed = list(filter(facts.allows, benchmark.variants(facts)))
-        return [v for v in allowed if not self._done(("timing", benchmark.key, v))] if allowed[1:] or lone_too else []
+        allowed = [variant for variant in benchmark.variants(facts) if facts.allows(variant)]
+        if len(allowed) < 2 and not time_lone_variants:
+            return []
+        return [variant for variant in allowed if not self._journal.is_finished(_timing_key(benchmark, variant))]
 
-    def _work(
-        self, benchmarks: Sequence[Benchmark], progress: Progress | None, timing: bool, lone_too: bool = False
+    def _run(
+        self, benchmarks: Sequence[Benchmark], progress: Progress | None, timing: bool, time_lone_variants: bool = False
     ) -> None:
-        began, total = time.monotonic(), len(benchmarks) * (1 + timing)
-        report = partial(progress or (lambda *_: None), f"tuning for {self._device.hardware.name}")
-        for key in [key for key, entry in self._journal.entries.items() if "begun" in entry]:
-            self._journal.write(key, {"fault": _KILLED})
-        self._known = None
-        for number, benchmark in enumerate(benchmarks):
-            report(number, total)
+        """Check each benchmark's present choice, and then time the variants. The caller holds the journal's lock."""
+        budget = _TimeBudget(self._seconds)
+        n_steps = 2 * len(benchmarks) if timing else len(benchmarks)
+
+        def report(n_done: int) -> None:
+            if progress:
+                progress(f"tuning for {self._device.hardware.name}", n_done, n_steps)
+
+        self._blame_unfinished_attempts()
+        for index, benchmark in enumerate(benchmarks):
+            report(index)
             self._check_choice(benchmark)
-        longest = 0.0
-        for number, benchmark in enumerate(benchmarks if timing else (), len(benchmarks)):
-            report(number, total)
-            workload = cache(partial(benchmark.workload, self._device))
-            for variant in self._to_time(benchmark, lone_too):
-                # A step builds kernels, which cannot be cut short, and each winner may need further trials.
-                if (start := time.monotonic()) + 3 * longest >= began + 0.9 * self._seconds:
-                    self._journal.write(("timing", benchmark.key, variant), {})
-                    continue
-                with contextlib.suppress(OutOfMemory):  # it is timed when there is room
-                    if self._passes(benchmark, variant):
-                        self._attempt(
-                            ("timing", benchmark.key, variant), partial(self._time, benchmark, variant, workload)
-                        )
-                longest = max(longest, time.monotonic() - start)
-            for sibling in (other for other in benchmarks if other.key == benchmark.key):
-                self._check_choice(sibling)
-        report(total, total)
+        if timing:
+            for index, benchmark in enumerate(benchmarks):
+                report(len(benchmarks) + index)
+                self._time_variants(benchmark, budget, time_lone_variants)
+                # All benchmarks with this key now choose the winner, which needs a trial with each of them.
+                for other in benchmarks:
+                    if other.key == benchmark.key:
+                        self._check_choice(other)
+        report(n_steps)
+
+    def _blame_unfinished_attempts(self) -> None:
+        """Record a fault for each attempt that an earlier process began and never ended."""
+        for key, entry in list(self._journal.entries.items()):
+            if "begun" in entry:
+                self._journal.write(key, {"fault": _DIED})
+        self._cached_facts = None
+
+    def _time_variants(self, benchmark: Benchmark, budget: _TimeBudget, time_lone_variants: bool) -> None:
+        # The workload is made once, and only if a variant is really timed.
+        make_workload = cache(partial(benchmark.workload, self._device))
+        for variant in self._untimed_variants(benchmark, time_lone_variants):
+            key = _timing_key(benchmark, variant)
+            if not budget.allows_step():
+                # An empty entry keeps the next start from taking this up again.
+                self._journal.write(key, {})
+                continue
+            start = time.monotonic()
+            # Without memory nothing is recorded, so the variant is timed later, when there is room.
+            with contextlib.suppress(OutOfMemory):
+                if self._passes_trial(benchmark, variant):
+                    self._attempt(key, partial(self._measure, benchmark, variant, make_workload))
+            budget.note_step(time.monotonic() - start)
 
     def _check_choice(self, benchmark: Benchmark) -> None:
-        while variant := self._to_check(benchmark):
-            if not self._passes(benchmark, variant) and variant == PLAIN:
-                fault = self._journal.entries[_trial_key(benchmark, PLAIN)]["fault"]
-                for innocent in (*benchmark.variants(self._device.facts), PLAIN):  # the fault lies with the device
-                    self._journal.erase(_trial_key(benchmark, innocent))
-                self._known = None
-                raise Error(
-                    f"no kernel for the {benchmark.key} works on {self._device.hardware.name}: {fault}; use -dev cpu"
-                )
+        """Try the variant that the operation would use, and its successors, until one passes."""
+        while variant := self._unchecked_choice(benchmark):
+            if self._passes_trial(benchmark, variant) or variant != PLAIN:
+                continue
+            fault = self._journal.entries[_trial_key(benchmark, PLAIN)]["fault"]
+            # Even the plain kernel failed, so the fault lies with the device, and no variant is blamed.
+            for tried in (*benchmark.variants(self._device.facts), PLAIN):
+                self._journal.erase(_trial_key(benchmark, tried))
+            self._cached_facts = None
+            raise Error(
+                f"no kernel for the {benchmark.key} works on {self._device.hardware.name}: {fault}; use -dev cpu"
+            )
 
-    def _passes(self, benchmark: Benchmark, variant: str) -> bool:
+    def _passes_trial(self, benchmark: Benchmark, variant: str) -> bool:
         if not benchmark.is_choice_of_kernels:
             return True
-        if not self._done(key := _trial_key(benchmark, variant)):
-            self._attempt(key, partial(self._check, benchmark, variant))
+        key = _trial_key(benchmark, variant)
+        if not self._journal.is_finished(key):
+            self._attempt(key, partial(self._run_trial, benchmark, variant))
         return "fault" not in self._journal.entries[key]
 
-    def _attempt(self, key: Key, action: Callable[[], Entry]) -> None:
+    def _attempt(self, key: EntryKey, action: Callable[[], Entry]) -> None:
+        """Run a trial or a timing, and write its outcome to the journal. An error becomes the variant's fault."""
         try:
             with self._journal.attempting(key):
                 try:
@@ -178,45 +259,46 @@ class Tuner:
                 except Error as failure:
                     self._journal.write(key, {"fault": str(failure)})
                     if isinstance(failure, DeviceFault):
-                        raise DeviceFault(f"{failure}. The next start leaves out {key[2]}") from None
+                        raise DeviceFault(f"{failure}. The next start leaves out {key.variant}") from None
         finally:
-            self._known = None
+            self._cached_facts = None
 
-    def _check(self, benchmark: Benchmark, variant: str) -> Entry:
-        graph = CommandGraph(benchmark.forcing(self._device.facts, variant))
-        expected = benchmark.trial(self._device, graph)
+    def _run_trial(self, benchmark: Benchmark, variant: str) -> Entry:
+        graph = CommandGraph(benchmark.facts_forcing(self._device.facts, variant))
+        outputs = benchmark.trial(self._device, graph)
         ExecutableGraph(self._device, graph).run()
-        for rows, right, limit in expected:
-            found = self._device.read(rows.place, (rows.count, rows.stride))[:, : rows.width].astype(np.float64)
-            if error := why_wrong(found, right, limit):
+        for rows, expected, limit in outputs:
+            padded = self._device.read(rows.place, (rows.count, rows.stride))
+            if error := why_wrong(padded[:, : rows.width].astype(np.float64), expected, limit):
                 return {"fault": f"its results are wrong, with {error}"}
         return {}
 
-    def _time(self, benchmark: Benchmark, variant: str, make_workload: Callable[[], Workload | None]) -> Entry:
-        if not (workload := make_workload()):
+    def _measure(self, benchmark: Benchmark, variant: str, make_workload: Callable[[], Workload | None]) -> Entry:
+        workload = make_workload()
+        if workload is None:
             return {}
-        graph = CommandGraph(benchmark.forcing(self.facts(), variant))
+        graph = CommandGraph(benchmark.facts_forcing(self.facts(), variant))
         workload.record(graph, variant)
-        executable, times = ExecutableGraph(self._device, graph), list[float]()
-        # The first run also builds oneDNN's kernels and wakes the device.
-        while len(times) < 2 or (len(times) < _MOST_RUNS and sum(times[1:]) < _TIMING_SECONDS):
-            self._device.wait()
-            began = time.perf_counter()
-            executable.run()
-            self._device.wait()
-            times.append(time.perf_counter() - began)
+        executable = ExecutableGraph(self._device, graph)
+        self._device.wait()
+        times: list[float] = []
+        # The first run also builds oneDNN's kernels and wakes the device, so it does not count towards the limit.
+        while len(times) < 2 or (len(times) < _MAX_RUNS and sum(times[1:]) < _TIMING_SECONDS):
+            times.append(timed(self._device, executable))
         return {"speed": [min(times), workload.flops, workload.nbytes]}
 
-    def _warn(self, benchmarks: Sequence[Benchmark]) -> None:
-        faults, facts = self.tuning_results().faults, self._device.facts
-        for variant in dict.fromkeys(v for benchmark in benchmarks for v in benchmark.variants(facts) if v in faults):
-            if variant not in self._warned and variant not in self._device.failures:
-                self._warned.add(variant)
-                warnings.warn(
-                    f"on {facts.hardware.name}, {variant} is passed over: {faults[variant]}. Please report this with the file "
-                    f"from 'syclama-test-ops --report FILE'. 'syclama tune' tries it again",
-                    stacklevel=2,
-                )
+    def _warn_of_faults(self, benchmarks: Sequence[Benchmark]) -> None:
+        faults = self.tuning_results().faults
+        for benchmark in benchmarks:
+            for variant in benchmark.variants(self._device.facts):
+                # The device has already warned of its own failures.
+                if variant in faults and variant not in self._warned and variant not in self._device.failures:
+                    self._warned.add(variant)
+                    warnings.warn(
+                        f"on {self._device.hardware.name}, {variant} is passed over: {faults[variant]}. Please report "
+                        "this with the file from 'syclama-test-ops --report FILE'. 'syclama tune' tries it again",
+                        stacklevel=2,
+                    )
 
 
 @cache

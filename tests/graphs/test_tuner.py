@@ -1,4 +1,4 @@
-"""The tuner, on the CPU device, with faults planted in its candidates."""
+"""These tests run the tuner on the CPU device, with faults injected into the kernels that it tries."""
 
 import json
 import os
@@ -32,13 +32,14 @@ ROOT = Path(__file__).resolve().parents[2]
 Q, K, V = (np.random.default_rng(seed).standard_normal((40, 2, 32), np.float32) for seed in range(3))
 OWN, COMPRESSED, HALVES = (f"{kind} matmul of q8_0 weights" for kind in ("cpu", "oneDNN compressed", "oneDNN FP16"))
 IN_OWN, IN_COMPRESSED = r"void matmul\(", r"WEIGHT_BITS 8\n.*void stage_weights\("
-SLOW, ENDLESS = (f"for (volatile int spin = 0; spin < 3000000; spin += {step});" for step in (1, 0))
+SLOW = "for (volatile int spin = 0; spin < 3000000; spin += 1);"
+ENDLESS = "for (volatile int spin = 0; spin < 3000000; spin += 0);"
 TOKENS = random_tokens(70)
 
 
 @pytest.fixture
 def backend(kernel_folder, tmp_path, monkeypatch):
-    """A function from faults to a backend as a new process would have it."""
+    """Return a function that makes a fresh backend, as a new process would, whose compiler injects `faults`."""
     monkeypatch.setenv("SYCLAMA_TUNE", "on")
     usual = default_backend()
     yield lambda faults={}: use_backend(Backend(FaultInjectingCompiler(kernel_folder, faults), tmp_path))
@@ -47,18 +48,20 @@ def backend(kernel_folder, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def model(tiny_llama):
-    """A file, and the logits that it should give."""
+    """Return a model file, and the logits that it should give."""
     path, reference = tiny_llama("q8_0", num_hidden_layers=1)
     return path, transformers_logits(with_weights_of(path, reference), TOKENS)
 
 
-def right_context(model, device):
+def checked_context(model, device):
+    """Load the model on `device`, check its logits, and return the context."""
     context = syclama.load(model[0], device).context(70, attn="tiled")
     assert worst_nmse(context.eval(TOKENS, all_logits=True), model[1]) < 2e-3
     return context
 
 
 def chosen(context):
+    """Return the variants that won the timings of prefill matmuls."""
     return {variant for key, variant in context._layout.facts.tuning.fastest if key.operation == "prefill matmul"}
 
 
@@ -70,32 +73,33 @@ def attend(device, q=Q, **options):
 
 
 def entries(folder):
+    """Read the journal from the disk, as pairs of a key and an entry. Each file starts with a checksum."""
     return [json.loads(path.read_bytes()[32:]) for path in folder.glob("tuning/*") if "." not in path.name]
 
 
 def test_a_slow_candidate_and_a_wrong_one_are_passed_over_and_that_is_remembered(backend, model, monkeypatch, tmp_path):
     faults = {IN_OWN: SLOW, IN_COMPRESSED: "return;"}
     with pytest.warns(UserWarning, match=f"{COMPRESSED} is passed over: its results are wrong"):
-        context = right_context(model, backend(faults).open("cpu"))
+        context = checked_context(model, backend(faults).open("cpu"))
     assert chosen(context) == {HALVES}
     assert f"{HALVES}, the fastest of 2" in next(choices(context._engine.device, context._layout))
 
     monkeypatch.setattr(Tuner, "_attempt", None)
     with pytest.warns(UserWarning, match=f"{COMPRESSED} is passed over"):
-        assert chosen(right_context(model, backend(faults).open("cpu"))) == {HALVES}
+        assert chosen(checked_context(model, backend(faults).open("cpu"))) == {HALVES}
     monkeypatch.delenv("SYCLAMA_TUNE")
-    assert chosen(right_context(model, backend(faults).open("cpu"))) == {HALVES}
+    assert chosen(checked_context(model, backend(faults).open("cpu"))) == {HALVES}
     assert test_ops(["-o", "RMS_NORM", "--report", str(tmp_path / "report.json")]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
     assert COMPRESSED in report["tuning"]["faults"] and HALVES in report["device"]["fastest"].values()
     monkeypatch.setenv("SYCLAMA_TUNE", "off")
-    assert chosen(right_context(model, backend().open("cpu"))) == set()
+    assert chosen(checked_context(model, backend().open("cpu"))) == set()
 
 
 @pytest.mark.parametrize("mode", ["auto", "off"])
-def test_unasked_the_cpu_is_not_tuned(backend, model, monkeypatch, tmp_path, mode):
+def test_the_cpu_is_tuned_only_on_request(backend, model, monkeypatch, tmp_path, mode):
     monkeypatch.setenv("SYCLAMA_TUNE", mode)
-    right_context(model, backend().open("cpu"))
+    checked_context(model, backend().open("cpu"))
     assert not entries(tmp_path)
 
 
@@ -117,35 +121,37 @@ def test_a_candidate_that_a_process_died_in_is_left_out(backend, model, kernel_f
     program = (
         "import pathlib, signal, sys, syclama.cli, sycl_backend.backend as b, tests.support.building as t\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a shell's background job inherits it ignored
-        f"compiler = t.PlantingCompiler(pathlib.Path({str(kernel_folder)!r}), {faults!r})\n"
+        f"compiler = t.FaultInjectingCompiler(pathlib.Path({str(kernel_folder)!r}), {faults!r})\n"
         f"b.use_backend(b.Backend(compiler, pathlib.Path({str(tmp_path)!r})))\n"
         f"sys.exit(syclama.cli.main(['tune', '-m', {str(model[0])!r}, '-c', '70']))"
     )
     with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stderr=subprocess.DEVNULL) as process:
         try:
-            while process.poll() is None and not any(k[2] == COMPRESSED and "begun" in e for k, e in entries(tmp_path)):
+            while process.poll() is None and not any(
+                key[2] == COMPRESSED and "begun" in entry for key, entry in entries(tmp_path)
+            ):
                 time.sleep(0.01)
             process.send_signal(stop)
             assert process.wait(120) == (-stop if blamed else 128 + stop)
         finally:
             process.kill()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        context = right_context(model, backend(faults if blamed else {}).open("cpu"))
+        context = checked_context(model, backend(faults if blamed else {}).open("cpu"))
     assert any("hung or died" in str(warning.message) for warning in caught) == blamed
     assert (COMPRESSED in context._layout.facts.tuning.rejected) == blamed
 
 
 def test_timing_stops_when_its_time_is_up_and_is_not_taken_up_at_the_next_start(backend, model, monkeypatch):
     monkeypatch.setenv("SYCLAMA_TUNE", "off")
-    jobs = benchmarks_of(right_context(model, backend().open("cpu"))._layout)
+    benchmarks = benchmarks_of(checked_context(model, backend().open("cpu"))._layout)
     monkeypatch.setenv("SYCLAMA_TUNE", "on")
     steps = []
-    assert not Tuner(backend().open("cpu"), seconds=0).tune(jobs, lambda *step: steps.append(step[1:])).speeds
-    assert steps[0] == (0, 2 * len(jobs)) and steps[-1] == (2 * len(jobs),) * 2
-    assert not Tuner(backend().open("cpu")).tune(jobs).speeds
+    assert not Tuner(backend().open("cpu"), seconds=0).tune(benchmarks, lambda *step: steps.append(step[1:])).speeds
+    assert steps[0] == (0, 2 * len(benchmarks)) and steps[-1] == (2 * len(benchmarks),) * 2
+    assert not Tuner(backend().open("cpu")).tune(benchmarks).speeds
 
 
-def test_sound_kernels_pass_in_silence_and_are_tried_again_for_a_new_driver(backend, tmp_path):
+def test_correct_kernels_pass_without_a_warning_and_are_tried_again_for_a_new_driver(backend, tmp_path):
     with warnings.catch_warnings(action="error"):
         assert "plain" not in attend(fresh_device(backend()), Q[-1:]).detail.replace("plain twin", "")
         tried = len(entries(tmp_path))
@@ -186,7 +192,7 @@ def failing(error):
     return fail
 
 
-def test_a_full_device_is_no_verdict(backend, monkeypatch, tmp_path):
+def test_running_out_of_memory_is_not_held_against_a_kernel(backend, monkeypatch, tmp_path):
     device = fresh_device(backend())
     cache = syclama.KVCache(2, 32, 40, device=device)
     cache.append(K, V)
@@ -258,11 +264,11 @@ def test_matmul_goes_on_when_onednn_fails_on_a_real_shape_unless_it_was_asked_fo
     assert tuner_of(device).facts().tuning.rejected == winners
     monkeypatch.setitem(os.environ, "SYCLAMA_MATMUL", "oneDNN")
     with pytest.raises(syclama.Error, match="oneDNN failed"):
-        right_context(model, backend().open("cpu"))
+        checked_context(model, backend().open("cpu"))
 
 
 @pytest.mark.parametrize("name", ["TUNE", "MATMUL"])
 def test_a_wrong_setting_is_named(backend, model, monkeypatch, name):
     monkeypatch.setenv(f"SYCLAMA_{name}", "quick")
     with pytest.raises(syclama.Error, match=f"SYCLAMA_{name} is 'quick', and may be"):
-        right_context(model, backend().open("cpu"))
+        checked_context(model, backend().open("cpu"))
