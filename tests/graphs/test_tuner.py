@@ -22,7 +22,7 @@ from sycl_backend.errors import DeviceFault, OutOfMemory
 from sycl_backend.onednn import MatmulCall
 from sycl_backend.onednn.sdpa import Sdpa
 from syclama.cli import main
-from syclama.runtime.fit import benchmarks_of, choices
+from syclama.runtime.fit import benchmarks_of, kernel_choices
 from tests.support.building import FaultInjectingCompiler
 from tests.support.devices import fresh_device
 from tests.support.models import random_tokens, transformers_logits, with_weights_of, worst_nmse
@@ -31,7 +31,9 @@ test_ops.__test__ = False
 ROOT = Path(__file__).resolve().parents[2]
 Q, K, V = (np.random.default_rng(seed).standard_normal((40, 2, 32), np.float32) for seed in range(3))
 OWN, COMPRESSED, HALVES = (f"{kind} matmul of q8_0 weights" for kind in ("cpu", "oneDNN compressed", "oneDNN FP16"))
-IN_OWN, IN_COMPRESSED = r"void matmul\(", r"WEIGHT_BITS 8\n.*void stage_weights\("
+# These patterns select the kernel that gets a fault. The two statements after them are faults.
+IN_OWN = r"void matmul\("
+IN_COMPRESSED = r"WEIGHT_BITS 8\n.*void stage_weights\("
 SLOW = "for (volatile int spin = 0; spin < 3000000; spin += 1);"
 ENDLESS = "for (volatile int spin = 0; spin < 3000000; spin += 0);"
 TOKENS = random_tokens(70)
@@ -62,7 +64,7 @@ def checked_context(model, device):
 
 def chosen(context):
     """Return the variants that won the timings of prefill matmuls."""
-    return {variant for key, variant in context._layout.facts.tuning.fastest if key.operation == "prefill matmul"}
+    return {variant for key, variant in context._memory_plan.facts.tuning.fastest if key.operation == "prefill matmul"}
 
 
 def attend(device, q=Q, **options):
@@ -82,7 +84,7 @@ def test_a_slow_candidate_and_a_wrong_one_are_passed_over_and_that_is_remembered
     with pytest.warns(UserWarning, match=f"{COMPRESSED} is passed over: its results are wrong"):
         context = checked_context(model, backend(faults).open("cpu"))
     assert chosen(context) == {HALVES}
-    assert f"{HALVES}, the fastest of 2" in next(choices(context._engine.device, context._layout))
+    assert f"{HALVES}, the fastest of 2" in next(kernel_choices(context._executor.device, context._memory_plan))
 
     monkeypatch.setattr(Tuner, "_attempt", None)
     with pytest.warns(UserWarning, match=f"{COMPRESSED} is passed over"):
@@ -138,12 +140,12 @@ def test_a_candidate_that_a_process_died_in_is_left_out(backend, model, kernel_f
     with warnings.catch_warnings(record=True, action="always") as caught:
         context = checked_context(model, backend(faults if blamed else {}).open("cpu"))
     assert any("hung or died" in str(warning.message) for warning in caught) == blamed
-    assert (COMPRESSED in context._layout.facts.tuning.rejected) == blamed
+    assert (COMPRESSED in context._memory_plan.facts.tuning.rejected) == blamed
 
 
 def test_timing_stops_when_its_time_is_up_and_is_not_taken_up_at_the_next_start(backend, model, monkeypatch):
     monkeypatch.setenv("SYCLAMA_TUNE", "off")
-    benchmarks = benchmarks_of(checked_context(model, backend().open("cpu"))._layout)
+    benchmarks = benchmarks_of(checked_context(model, backend().open("cpu"))._memory_plan)
     monkeypatch.setenv("SYCLAMA_TUNE", "on")
     steps = []
     assert not Tuner(backend().open("cpu"), seconds=0).tune(benchmarks, lambda *step: steps.append(step[1:])).speeds
@@ -153,7 +155,7 @@ def test_timing_stops_when_its_time_is_up_and_is_not_taken_up_at_the_next_start(
 
 def test_correct_kernels_pass_without_a_warning_and_are_tried_again_for_a_new_driver(backend, tmp_path):
     with warnings.catch_warnings(action="error"):
-        assert "plain" not in attend(fresh_device(backend()), Q[-1:]).detail.replace("plain twin", "")
+        assert "plain" not in attend(fresh_device(backend()), Q[-1:]).detail
         tried = len(entries(tmp_path))
         attend(fresh_device(backend()), Q[-1:])
         assert len(entries(tmp_path)) == tried > 0
