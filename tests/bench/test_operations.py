@@ -1,4 +1,8 @@
-"""A seeded sample of syclama-test-ops' cases, on every kernel variant that this machine runs."""
+"""Runs a seeded sample of the cases of syclama-test-ops, on every kernel variant that this machine can run.
+
+"Exact ends" are the first and last positions of a quantized cache, which it keeps in FP16. The "centred" cache types
+are kv4, kv3 and kv2.
+"""
 
 import random
 import re
@@ -16,7 +20,8 @@ from sycl_backend import Backend
 from tests.support.building import FaultInjectingCompiler
 from tests.support.devices import MATMUL_VARIANTS, VARIANTS, guarded_device
 
-BEST = VARIANTS[0]
+BEST = VARIANTS[0]  # This is the default on this machine, so it gets the most cases.
+ALL = 99  # As the size of a sample, this takes everything.
 
 
 @cache
@@ -31,8 +36,12 @@ def assert_pass(cases, variant):
 
 
 def sample_of_kinds(cases, kind, n_kinds, each, seed):
-    """Cases of one kind share their kernels, and building those takes most of the time."""
-    kinds, draw = defaultdict(list), random.Random(seed)
+    """Group the cases by the function `kind`, and return `each` random cases from each of `n_kinds` random groups.
+
+    Cases of one kind share their kernels, and building kernels takes most of the time.
+    """
+    draw = random.Random(seed)
+    kinds = defaultdict(list)
     for case in cases:
         kinds[kind(case)].append(case)
     chosen = draw.sample(list(kinds.values()), min(n_kinds, len(kinds)))
@@ -41,9 +50,10 @@ def sample_of_kinds(cases, kind, n_kinds, each, seed):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantizing_and_dequantizing_equal_gguf(name):
-    assert_pass(
-        [case for case in cases_of("CPY") if name == (case.type_dst if case.type_src == "f32" else case.type_src)], BEST
-    )
+    def block_format(case):
+        return case.type_dst if case.type_src == "f32" else case.type_src
+
+    assert_pass([case for case in cases_of("CPY") if block_format(case) == name], BEST)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -61,12 +71,12 @@ def test_norms_and_gates(variant):
 @pytest.mark.parametrize("variant", MATMUL_VARIANTS)
 def test_matmul_of_each_format(variant):
     cases = [case for case in cases_of("MUL_MAT") if case.n < 100 or variant == BEST]
-    # The gpu family builds a program for each kernel, which makes its cases slow here. Its variants share the formats.
+    # Each GPU kernel is built as its own program, which is slow, so each GPU variant takes half of the formats.
     if variant.startswith("gpu"):
         formats = list(FORMATS)[VARIANTS.index(variant) % 2 :: 2]
-        cases = sample_of_kinds([c for c in cases if c.type_a in formats], lambda case: case.type_a, 99, 2, variant)
-    n_formats = 99 if variant in VARIANTS else 6
-    cases = sample_of_kinds(cases, lambda case: case.type_a, n_formats, 99 if variant == BEST else 8, variant)
+        cases = sample_of_kinds([c for c in cases if c.type_a in formats], lambda case: case.type_a, ALL, 2, variant)
+    n_formats = ALL if variant in VARIANTS else 6
+    cases = sample_of_kinds(cases, lambda case: case.type_a, n_formats, ALL if variant == BEST else 8, variant)
     stacked = [case for case in cases_of("MUL_MAT") if "+" in case.type_a and variant not in VARIANTS]
     assert_pass(cases + stacked, variant)
 
@@ -96,11 +106,13 @@ def test_attention_on_each_variant(variant):
     def layout(case):
         return case.hsk, case.hsv, case.type_K, case.type_V
 
-    # The gpu family is slow on a CPU, and its variants take different layouts.
-    n_layouts, cases = 1 if variant.startswith("gpu") else 2, cases_of("FLASH_ATTN_EXT")
-    cases = [case for case in cases if not case.exact and not case.is_centred]  # those have a test of their own
+    # The GPU kernels are slow on a CPU, so each of their variants takes just one layout.
+    n_layouts = 1 if variant.startswith("gpu") else 2
+    # Exact ends and the centred types have their own test.
+    cases = [case for case in cases_of("FLASH_ATTN_EXT") if not case.exact and not case.is_centred]
     if variant not in VARIANTS:
-        n_layouts, cases = 1, [c for c in cases if c.type_K == c.type_V == "q8_0" and c.hsk == 128]
+        n_layouts = 1
+        cases = [case for case in cases if case.type_K == case.type_V == "q8_0" and case.hsk == 128]
         cases = [replace(case, path="tiled", budget=100) for case in cases]
     assert_pass(sample_of_kinds(cases, layout, n_layouts, 14, variant), variant)
 
@@ -117,15 +129,16 @@ def test_fp16_staging_of_each_cache_type(name):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_exact_ends_and_centred_types_on_every_path(variant, pytestconfig):
-    cases, turn = list(attention_grid.ends_cases()), VARIANTS.index(variant)
+    cases = list(attention_grid.ends_cases())
     if variant != BEST and not pytestconfig.getoption("exhaustive"):
         types = list(dict.fromkeys(case.type_K for case in cases))
         paths = ("tiled", "split", "chunked") if variant == "gpu-16" else ("tiled", "split")
-        cases = [case for case in cases if case.type_K == types[(turn + 2) % len(types)] and case.path in paths]
+        type_k = types[(VARIANTS.index(variant) + 2) % len(types)]  # The variants take the types in turn.
+        cases = [case for case in cases if case.type_K == type_k and case.path in paths]
     assert_pass(cases, variant)
 
 
-# A pattern in a kernel's text, what that kernel then starts with, and the K type of the cases that must notice.
+# Each fault has a pattern for a kernel's source, a statement to insert in it, and the K type of the cases it breaks.
 FAULTS = {
     "the first keys are left out": (r"void merge\(", "if (n_exact_parts > 1) n_exact_parts--;", "q4_0"),
     "the last keys are taken for the first": (

@@ -1,4 +1,7 @@
-"""On Intel's driver, oneDNN takes an optimized matmul for all that we give it. `--exhaustive` crosses everything."""
+"""Dry runs that check that oneDNN has an optimized GPU kernel for every matmul that syclama gives it.
+
+In a dry run, Intel's driver simulates a card and executes nothing. `--exhaustive` tries every format and shape.
+"""
 
 import random
 from itertools import product
@@ -16,11 +19,11 @@ from graphs.rows import Rows
 from sycl_backend import CommandGraph, Error, ExecutableGraph, open_device
 from sycl_backend.generations import CARDS
 from sycl_backend.onednn import MatmulCall, MatmulShape
-from tests.support.cards import dry_call, dry_run_command
+from tests.support.cards import dry_call, require_driver
 
 SOME_CARDS = ["b70", "a770", "meteor-lake"]
 OTHER_CARDS = ["b580", "lunar-lake", "panther-lake", "a770-debian-12"]
-# Tokens, rows, columns, experts, and whether the result is added. One column stands for one block.
+# Each shape is the tokens, rows, columns and experts, and whether the result is accumulated. 1 column means one block.
 SHAPES = [
     (512, 6144, 4096, 0, False),
     (512, 4096, 14336, 0, True),
@@ -37,7 +40,9 @@ SMALL_SHAPES = [(64, 256, 256, 0, True), (70, 256, 256, 0, False), (64, 64, 256,
 
 
 def record(facts, name, candidate, shape):
-    format, (n_tokens, n_rows, columns, n_experts, accumulate) = FORMATS[name], shape
+    """Record a matmul that uses the named tuning candidate. Return its graph and its weight matrix."""
+    n_tokens, n_rows, columns, n_experts, accumulate = shape
+    format = FORMATS[name]
     graph = CommandGraph(facts.with_overrides(only_variant=variant_name(candidate, format, n_experts > 0)))
     matrix = Matrix(facts, max(columns, format.block_size), [(format, n_rows * (n_experts or 1))])
     routes = route(graph, Rows.scratch(n_tokens, n_experts), Router(min(8, n_experts // 4))) if n_experts else None
@@ -45,21 +50,30 @@ def record(facts, name, candidate, shape):
     return graph, matrix
 
 
-def offers(facts):
-    return [(name, way) for name, format in FORMATS.items() for way in onednn.candidates(facts, format, False)]
+def formats_and_candidates(facts):
+    """Return each weight format's name with each of its oneDNN candidates."""
+    return [
+        (name, candidate) for name, format in FORMATS.items() for candidate in onednn.candidates(facts, format, False)
+    ]
 
 
 def implementations(everything):
-    """Each primitive's, or why it was refused. A sample has each kind of operands once or twice."""
-    device, found, chance = open_device("gpu"), {}, random.Random(0)
-    forms = {
-        staged_format(device.facts, FORMATS[name], way)._replace(zero_point=0): (name, way)
-        for name, way in offers(device.facts)
+    """Return the implementation that oneDNN takes for each matmul shape, or the error with which it was refused.
+
+    Unless `everything` is set, each combination of operand types is tried in only one or two shapes.
+    """
+    device = open_device("gpu")
+    by_operand_types = {
+        staged_format(device.facts, FORMATS[name], candidate)._replace(zero_point=0): (name, candidate)
+        for name, candidate in formats_and_candidates(device.facts)
     }
     if everything:
-        cases = list(product(offers(device.facts), SHAPES))
+        cases = list(product(formats_and_candidates(device.facts), SHAPES))
     else:
-        cases = [(offer, shape) for offer in forms.values() for shape in chance.sample(SHAPES, 1 + device.hardware.xmx)]
+        rng = random.Random(0)
+        n_shapes = 2 if device.hardware.xmx else 1
+        cases = [(offer, shape) for offer in by_operand_types.values() for shape in rng.sample(SHAPES, n_shapes)]
+    found = {}
     for (name, candidate), shape in cases:
         calls = onednn.calls_in(record(device.facts, name, candidate, shape)[0])
         assert calls, f"{candidate} did not take {name} in {shape}"
@@ -82,7 +96,7 @@ def test_every_matmul_is_optimized_and_fits_its_scratchpad(card, pytestconfig):
 
 
 def run_and_refuse():
-    """Runs each candidate, and returns the answer to a product that oneDNN has only its reference for."""
+    """Run each candidate. Then return the error for a matmul of which oneDNN has only a reference implementation."""
     device = open_device("gpu")
     for candidate, shape in product(onednn.candidates(device.facts, FORMATS["q4_k"], False), SMALL_SHAPES):
         graph, matrix = record(device.facts, "q4_k", candidate, shape)
@@ -103,9 +117,13 @@ def test_the_driver_accepts_the_calls_and_the_reference_is_refused():
 
 @pytest.mark.parametrize("card", ["b70", "a770"])
 def test_staging_kernels_do_not_spill(card, pytestconfig):
-    dry_run_command(card)
-    facts, chip, everything = CARDS[card], LIMITS[card].chip, pytestconfig.getoption("exhaustive")
-    chosen = [offer for offer in offers(facts) if everything or offer[0] == ("q4_k" if card == "b70" else "q6_k")]
+    require_driver()
+    facts = CARDS[card]
+    chip = LIMITS[card].chip
+    chosen = formats_and_candidates(facts)
+    if not pytestconfig.getoption("exhaustive"):
+        sample_format = "q4_k" if card == "b70" else "q6_k"
+        chosen = [(name, candidate) for name, candidate in chosen if name == sample_format]
     kernels = {kernel: offer for offer in chosen for kernel in record(facts, *offer, SMALL_SHAPES[-1])[0].kernels}
     spills = {
         (k.name, *offer): compile_kernel(find_ocloc(chip), chip, facts, k).spilled_bytes for k, offer in kernels.items()

@@ -5,7 +5,7 @@ import pytest
 
 from bench.ops import reference
 from bench.ops.case import NARROW_NMSE, require_close, run
-from bench.ops.weights import read_rows, upload_matrix, upload_rows
+from bench.ops.transfer import read_rows, upload_matrix, upload_rows
 from dequant import F32, FORMATS
 from graphs.matmul import Matrix, matmul, onednn
 from graphs.matmul.kernels import variant_name
