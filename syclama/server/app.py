@@ -1,4 +1,4 @@
-"""The routes behind their guards, and running them."""
+"""Builds the web application from the routes of all protocols, and runs it with uvicorn."""
 
 import asyncio
 import signal
@@ -24,19 +24,27 @@ from starlette.routing import Route
 from syclama.llm.engine import Engine
 from syclama.server import anthropic, chat_completions, embeddings, llama_cpp, models, openai, responses
 from syclama.server.connections import ACCEPTED_AT_ONCE, Connection
+from syclama.server.delta_stream import DeltaDispatcher
 from syclama.server.errors import HttpError
-from syclama.server.exchange import Mailbox
 from syclama.server.guards import Guards
+from syclama.server.json_output import json_response
 from syclama.server.log import Log
 from syclama.server.metrics import Metrics
-from syclama.server.service import Service, as_json
+from syclama.server.service import Service
 from syclama.server.worker import Worker
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
-_BACKLOG = 1024
-_SWITCH_SECONDS = 2e-4  # a step needs Python's lock many times, and would wait 5 ms each time beside a busy thread
-_PAGE = {"/": ("index.html", "text/html"), "/page.css": ("page.css", "text/css")}
-_PAGE |= {f"/{name}": (name, "text/javascript") for name in ("page.js", "markdown.js")}
+
+_LISTEN_BACKLOG = 1024
+# An engine step takes the GIL many times. Beside a busy thread, it would by default wait 5 ms each time.
+_GIL_SWITCH_SECONDS = 2e-4
+# This maps each path of the chat page to its file and media type.
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/markdown.js": ("markdown.js", "text/javascript"),
+}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -46,111 +54,147 @@ _PAGE_HEADERS = {
 
 
 async def _page(service: Service, request: Request) -> Response:
-    name, kind = _PAGE[request.scope["path"]]
-    return Response((Path(__file__).with_name("page") / name).read_bytes(), headers=_PAGE_HEADERS, media_type=kind)
+    name, media_type = _PAGE_FILES[request.scope["path"]]
+    content = (Path(__file__).with_name("page") / name).read_bytes()
+    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
 
 async def _health(service: Service, request: Request) -> Response:
-    return as_json({"status": "ok"})
+    return json_response({"status": "ok"})
 
 
-class Routes:
+class Router:
+    """Wraps every handler in the checks of origin and API key, and turns its exceptions into error responses."""
+
     def __init__(self, service: Service, guards: Guards) -> None:
-        self._service, self._guards, self._metrics = service, guards, Metrics(service.worker)
+        self._service = service
+        self._guards = guards
+        self._metrics = Metrics(service.worker)
 
     def application(self, on_start: Callable[[], None]) -> Starlette:
+        """Return the application, which starts the engine's thread when it starts and joins it when it stops."""
         service = self._service
 
         @asynccontextmanager
         async def lifespan(app: Starlette) -> AsyncIterator[None]:
-            service.mailbox = Mailbox(service.worker)
-            asyncio.get_running_loop().set_exception_handler(self._on_fault)
+            service.dispatcher = DeltaDispatcher(service.worker)
+            asyncio.get_running_loop().set_exception_handler(self._on_loop_exception)
             service.worker.start()
             on_start()
             yield
             await run_in_threadpool(service.worker.join)
 
+        return Starlette(routes=self._routes(), exception_handlers={HTTPException: self._no_route}, lifespan=lifespan)
+
+    def _routes(self) -> list[Route]:
         posts = openai.POSTS | chat_completions.POSTS | responses.POSTS
         posts |= anthropic.POSTS | embeddings.POSTS | llama_cpp.POSTS
-        gets = models.GETS | llama_cpp.GETS | {"/metrics": self._report}
-        open_to_all = dict.fromkeys(_PAGE, _page) | dict.fromkeys(("/health", "/v1/health"), _health)
-        routes = [
-            Route(path, self._guarded(handler, needs_key), methods=[method, "OPTIONS"])
-            for method, handlers, needs_key in (("POST", posts, True), ("GET", gets, True), ("GET", open_to_all, False))
-            for path, handler in handlers.items()
+        gets = models.GETS | llama_cpp.GETS | {"/metrics": self._report_metrics}
+        public_gets = dict.fromkeys(_PAGE_FILES, _page) | {"/health": _health, "/v1/health": _health}
+        return [
+            *(self._route("POST", path, handler, needs_key=True) for path, handler in posts.items()),
+            *(self._route("GET", path, handler, needs_key=True) for path, handler in gets.items()),
+            *(self._route("GET", path, handler, needs_key=False) for path, handler in public_gets.items()),
         ]
-        return Starlette(routes=routes, exception_handlers={HTTPException: self._no_route}, lifespan=lifespan)
 
-    def _on_fault(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        self._service.log.warn(f"{context['message']}: {context.get('exception')}")
+    def _route(self, method: str, path: str, handler: Handler, needs_key: bool) -> Route:
+        async def respond(request: Request) -> Response:
+            self._guards.check_origin(request.headers)
+            if request.method == "OPTIONS":
+                return _cors_preflight_response(request)
+            if needs_key:
+                self._guards.check_key(request.headers)
+            return await handler(self._service, request)
 
-    async def _report(self, service: Service, request: Request) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    def _refused(self, request: Request, refusal: HttpError, headers: dict[str, str] | None = None) -> Response:
-        self._service.log.refused(self._service.label(request), refusal)
-        is_anthropics = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
-        body = anthropic.error_body(refusal) if is_anthropics else refusal.body
-        return as_json(body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else headers)
-
-    async def _no_route(self, request: Request, error: Any) -> Response:
-        refusal = HttpError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
-        return self._refused(request, refusal, error.headers)
-
-    def _guarded(self, handler: Handler, needs_key: bool) -> Callable[[Request], Awaitable[Response]]:
-        async def handle(request: Request) -> Response:
+        async def endpoint(request: Request) -> Response:
             try:
-                self._guards.check_origin(request.headers)
-                if request.method == "OPTIONS":
-                    response = _permission(request)
-                else:
-                    if needs_key:
-                        self._guards.check_key(request.headers)
-                    response = await handler(self._service, request)
-            except Exception as error:
-                if (refusal := HttpError.of(error)).status == 500 and refusal is not error:
+                response = await respond(request)
+            except Exception as exception:
+                error = HttpError.from_exception(exception)
+                is_bug = error.status == 500 and error is not exception
+                if is_bug:
                     traceback.print_exc()
-                response = self._refused(request, refusal)
-            if self._guards.names(origin := request.headers.get("origin", "")):
+                response = self._error_response(request, error)
+            origin = request.headers.get("origin", "")
+            if self._guards.is_listed_origin(origin):
                 response.headers.update({"Access-Control-Allow-Origin": origin, "Vary": "Origin"})
             if needs_key:
                 self._metrics.responses.labels(response.status_code).inc()
             return response
 
-        return handle
+        return Route(path, endpoint, methods=[method, "OPTIONS"])
+
+    def _on_loop_exception(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        self._service.log.warn(f"{context['message']}: {context.get('exception')}")
+
+    async def _report_metrics(self, service: Service, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _no_route(self, request: Request, exception: Any) -> Response:
+        message = f"{exception.detail}: {request.method} {request.scope['path'][:200]}"
+        return self._error_response(request, HttpError(exception.status_code, message), exception.headers)
+
+    def _error_response(self, request: Request, error: HttpError, headers: dict[str, str] | None = None) -> Response:
+        """Log an error, and return it in the format of the client's protocol."""
+        self._service.log.request_failed(self._service.label(request), error)
+        is_anthropic = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+        body = anthropic.error_body(error) if is_anthropic else error.openai_body
+        if error.status == 429:
+            headers = {"Retry-After": "1"}
+        return json_response(body, error.status, headers)
 
 
-def _permission(request: Request) -> Response:
-    """For a browser that asks before it sends. It counts only with the origin's name, which is added later."""
-    allowed = {"Methods": "GET, POST", "Headers": request.headers.get("access-control-request-headers", "")}
-    headers = {f"Access-Control-Allow-{key}": value for key, value in (allowed | {"Private-Network": "true"}).items()}
+def _cors_preflight_response(request: Request) -> Response:
+    """Answer a browser that asks before it sends. This grants nothing unless the caller adds the allowed origin."""
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": request.headers.get("access-control-request-headers", ""),
+        "Access-Control-Allow-Private-Network": "true",
+    }
     return Response(status_code=204, headers=headers)
 
 
+class _Server(uvicorn.Server):
+    """A uvicorn server that also stops the engine's thread on a signal."""
+
+    def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
+        super().__init__(config)
+        self._worker = worker
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # asyncio uses one number both for the backlog and for how many connections it accepts at once.
+        for listener in sockets or ():
+            listener.listen(_LISTEN_BACKLOG)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._worker.stop()
+        self.should_exit = True
+        signal.signal(sig, signal.SIG_DFL)  # A second signal ends the process at once.
+
+
 def serve(
-    engine: Engine, name: str, listener: socket.socket, max_queue: int, guards: Guards, tell: Callable[[str], None]
+    engine: Engine, name: str, listener: socket.socket, max_queue: int, guards: Guards, write_log: Callable[[str], None]
 ) -> None:
-    """Returns after SIGINT or SIGTERM, once every unfinished request has been told."""
-    worker, log = Worker(engine, max_queue), Log(tell)
-    host, port = listener.getsockname()[:2]
-
-    class Server(uvicorn.Server):
-        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            await super().startup(sockets)
-            listener.listen(_BACKLOG)  # asyncio has one number for this and for how many it accepts at once
-
-        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            worker.stop()
-            self.should_exit = True
-            signal.signal(sig, signal.SIG_DFL)  # a second one does not wait
-
+    """Serve the model under `name`. Return after SIGINT or SIGTERM, once every unfinished request has got an error."""
+    worker = Worker(engine, max_queue)
+    log = Log(write_log)
     log.settings(engine, name)
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     warnings.showwarning = lambda message, *_: log.warn(str(message))
     warnings.filterwarnings("always", module="syclama")
-    routes = Routes(Service(engine, name, worker, log), guards)
-    application = routes.application(
-        lambda: log.line(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}")
+
+    host, port = listener.getsockname()[:2]
+    if ":" in host:
+        host = f"[{host}]"
+    router = Router(Service(engine, name, worker, log), guards)
+    config = uvicorn.Config(
+        router.application(on_start=lambda: log.line(f"listening on http://{host}:{port}")),
+        http=Connection,
+        ws="none",
+        loop="asyncio",
+        backlog=ACCEPTED_AT_ONCE,
+        log_level="error",
+        timeout_graceful_shutdown=10,
     )
-    options: dict[str, Any] = {"http": Connection, "ws": "none", "loop": "asyncio", "backlog": ACCEPTED_AT_ONCE}
-    Server(uvicorn.Config(application, log_level="error", timeout_graceful_shutdown=10, **options)).run([listener])
+    _Server(config, worker).run([listener])

@@ -1,5 +1,9 @@
-"""Reading a request's body, in any protocol. A field is read, is known to be harmless, or gets a 400 that names it."""
+"""Parses and validates a request's JSON body, in any protocol.
 
+No field is dropped silently. Each one is either read, or known not to change the answer, or gets a 400 that names it.
+"""
+
+import codecs
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -12,16 +16,17 @@ from syclama.server.errors import HttpError
 MAX_CHOICES = 16
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
-_MOST_FIELDS = 256
-# Parsing holds Python's lock, so what would take long is refused by counting.
-_MOST_CONTAINERS = 300_000
-_MOST_ITEMS = 1_200_000
+_MAX_FIELDS = 256
+# Parsing holds the GIL, so a body that would take long is refused after counting its brackets and commas.
+_MAX_CONTAINERS = 300_000
+_MAX_ITEMS = 1_200_000
 
 Item = TypeVar("Item")
-Many = Annotated[list[Item], Field(fail_fast=True)]
+# Validation of such a list stops at its first bad item.
+ListOf = Annotated[list[Item], Field(fail_fast=True)]
 Token = Annotated[int, Field(ge=0, lt=1 << 31)]
 Stop = Annotated[str, Field(max_length=256)]
-StopList = Annotated[Many[Stop], Field(max_length=32)]
+StopList = Annotated[ListOf[Stop], Field(max_length=32)]
 Stops = Stop | StopList
 Name = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 Json = dict[str, Any]
@@ -32,66 +37,68 @@ _LONE_SURROGATE = re.compile(
     rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH_SURROGATE, _LOW_SURROGATE, _LOW_SURROGATE, _HIGH_SURROGATE)
 )
 _UNESCAPED_SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
-# In the place of an error, pydantic puts the name of a union's member among the names of fields.
+# In the location of an error, pydantic puts the name of a union's member among the names of fields.
 _UNION_MEMBER = re.compile(r"str|int|float|bool|[A-Z]\w*|.*[\[-].*")
 
 
-def names(listed: str) -> frozenset[str]:
+def name_set(listed: str) -> frozenset[str]:
+    """Return the names in a text that separates them with spaces."""
     return frozenset(listed.split())
 
 
 class Body(BaseModel):
-    """An object in a request. A null counts as missing, and 40.0 as a whole number."""
+    """The base of every JSON object in a request. A null counts as missing, and 40.0 as a whole number."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
 
     # These fields are not read, and would not change the answer.
-    HARMLESS: ClassVar[frozenset[str]] = frozenset()
-    # These fields ask for what we cannot do, except at the listed values.
-    ONLY_AT: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    IGNORED_FIELDS: ClassVar[frozenset[str]] = frozenset()
+    # These fields are not read either, so they are accepted only with the listed values, which match what we do.
+    SUPPORTED_VALUES: ClassVar[Mapping[str, Sequence[Any]]] = {}
     # Nobody can tell what an unknown field would have changed, so as a rule it is refused.
     ACCEPTS_UNKNOWN: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
-    def _normalized(cls, given: Any) -> Any:
+    def _drop_nulls_and_whole_floats(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        if len(given) > _MOST_FIELDS:
-            raise ValueError(f"it has more than {_MOST_FIELDS} fields")
+        if len(given) > _MAX_FIELDS:
+            raise ValueError(f"it has more than {_MAX_FIELDS} fields")
         return {key: _whole_as_int(value) for key, value in given.items() if value is not None}
 
     def unsupported(self) -> Iterator[str]:
-        """Yields this object's fields that ask for something which we do not do."""
+        """Yield this object's fields that ask for something which we do not do."""
         for name, value in (self.model_extra or {}).items():
-            if name in self.ONLY_AT and value not in self.ONLY_AT[name]:
+            if name in self.SUPPORTED_VALUES and value not in self.SUPPORTED_VALUES[name]:
                 yield name
 
     def unknown(self) -> Iterator[str]:
-        """Yields this object's fields that we know nothing of, unless they are empty."""
+        """Yield this object's fields that we know nothing of, unless they are empty."""
         for name, value in (self.model_extra or {}).items():
-            is_known = name in self.HARMLESS or name in self.ONLY_AT
+            is_known = name in self.IGNORED_FIELDS or name in self.SUPPORTED_VALUES
             if not is_known and not self.ACCEPTS_UNKNOWN and value not in ("", [], {}):
                 yield name
 
     def objects(self, path: str = "") -> Iterator[tuple[str, "Body"]]:
-        """Yields this object and each one inside it, with the path that leads to its fields."""
+        """Yield this object and each one inside it, with the path that leads to its fields."""
         yield path, self
         for name, value in vars(self).items():
             if isinstance(value, Body):
                 yield from value.objects(f"{path}{name}.")
+            # A list of tokens can be very long, and holds no objects.
             elif isinstance(value, list) and value and not isinstance(value[0], int):
                 for index, part in enumerate(value):
                     if isinstance(part, Body):
                         yield from part.objects(f"{path}{name}.{index}.")
 
     def hosted_tools(self) -> list[str]:
-        """Returns the types of the offered tools that only their vendor's server could run."""
+        """Return the types of the offered tools that only their vendor's server could run."""
         return []
 
 
-class Record(Body):
-    """A part of a conversation. Clients send these back with notes of their own and of other servers in them."""
+class LenientBody(Body):
+    """An object that may have unknown fields. Clients send a conversation back with notes of their own in it."""
 
     ACCEPTS_UNKNOWN = True
 
@@ -109,33 +116,34 @@ def _without_lone_surrogates(body: bytes) -> bytes:
     return _UNESCAPED_SURROGATE.sub("\ufffd".encode(), body)
 
 
-def _place(fault: ErrorDetails) -> list[str]:
-    return [str(step) for step in fault["loc"] if not _UNION_MEMBER.fullmatch(str(step))]
+def _field_path(problem: ErrorDetails) -> list[str]:
+    return [str(step) for step in problem["loc"] if not _UNION_MEMBER.fullmatch(str(step))]
 
 
-def _progress(fault: ErrorDetails) -> tuple[int, bool]:
-    """Where a field has several forms, the fault of the form that matched furthest says most."""
-    has_right_type = not fault["type"].endswith("_type")
-    return len(_place(fault)), has_right_type
+def _specificity(problem: ErrorDetails) -> tuple[int, bool]:
+    """Rank a validation error. Where a field has several forms, that of the form that matched furthest says most."""
+    has_right_type = not problem["type"].endswith("_type")
+    return len(_field_path(problem)), has_right_type
 
 
-Kind = TypeVar("Kind", bound=Body)
+BodyType = TypeVar("BodyType", bound=Body)
 
 
-def parse(kind: type[Kind], body: bytes) -> Kind:
-    if body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS or body.count(b",") > _MOST_ITEMS:
-        raise HttpError(400, f"the body has more than {_MOST_CONTAINERS:,} brackets or {_MOST_ITEMS:,} commas")
+def parse(body_type: type[BodyType], body: bytes) -> BodyType:
+    """Validate a JSON body, or raise a 400 that names the first bad field."""
+    if body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS or body.count(b",") > _MAX_ITEMS:
+        raise HttpError(400, f"the body has more than {_MAX_CONTAINERS:,} brackets or {_MAX_ITEMS:,} commas")
     try:
-        return kind.model_validate_json(_without_lone_surrogates(body.removeprefix(b"\xef\xbb\xbf")))
+        return body_type.model_validate_json(_without_lone_surrogates(body.removeprefix(codecs.BOM_UTF8)))
     except ValidationError as error:
-        fault = max(error.errors(include_url=False, include_input=False)[:8], key=_progress)
-        place = ".".join(_place(fault))[:200]
-        reason = fault["msg"].removeprefix("Value error, ")
-        raise HttpError(400, f"{place or 'the body'}: {reason}", place or None) from None
+        problem = max(error.errors(include_url=False, include_input=False)[:8], key=_specificity)
+        location = ".".join(_field_path(problem))[:200]
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise HttpError(400, f"{location or 'the body'}: {reason}", location or None) from None
 
 
 def check_fields(body: Body, tolerates_unknown: bool) -> list[str]:
-    """Refuses the fields that we cannot honour. Returns the unknown ones, if those are tolerated."""
+    """Refuse the fields that we cannot honour. Return the unknown ones, if those are tolerated."""
     refused = []
     unknown = []
     for path, part in body.objects():
@@ -144,6 +152,7 @@ def check_fields(body: Body, tolerates_unknown: bool) -> list[str]:
     if not tolerates_unknown:
         refused += unknown
     if refused:
-        message = f"this server cannot honour {', '.join(refused[:8])}; leave {'them' if refused[1:] else 'it'} out"
+        pronoun = "them" if len(refused) > 1 else "it"
+        message = f"this server cannot honour {', '.join(refused[:8])}; leave {pronoun} out"
         raise HttpError(400, message, refused[0], "unsupported_parameter")
     return unknown

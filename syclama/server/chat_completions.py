@@ -1,4 +1,8 @@
-"""OpenAI's chat completions."""
+"""Serves OpenAI's /v1/chat/completions.
+
+A `Delta` is what is new in one generated choice: its parts are pieces of content, of reasoning or of tool calls.
+A call comes as "begin" and pieces of "arguments", and then once more as a whole "call".
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal, Self
@@ -8,18 +12,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from syclama.chat import Part
-from syclama.llm import request as asked
+from syclama.llm import request as llm_request
 from syclama.llm.answer import Delta
 from syclama.llm.input_processor import InputProcessor
 from syclama.server import chats
-from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, Many, Name, Record, names
+from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, LenientBody, ListOf, Name, name_set
 from syclama.server.custom_tools import Grammar, InputStream, custom_tool, input_of
-from syclama.server.openai import MAX_LOGPROBS, Generating, TextShapes, scored
+from syclama.server.formatter import is_new_output, new_call_id
+from syclama.server.openai import MAX_LOGPROBS, CompletionFormatter, OpenAIBody, logprobs_entry
 from syclama.server.service import Service
-from syclama.server.shapes import call_id, streamed
 
 
-class ContentPart(Record):
+class ContentPart(LenientBody):
     """A part of a message's content."""
 
     type: Literal["text", "refusal"]
@@ -27,21 +31,21 @@ class ContentPart(Record):
     refusal: str | None = None
 
 
-class CalledFunction(Record):
+class CalledFunction(LenientBody):
     """The name and arguments of an earlier call."""
 
     name: Name
     arguments: str | Json = "{}"
 
 
-class CalledCustomTool(Record):
+class CalledCustomTool(LenientBody):
     """The name and text of an earlier call to a custom tool."""
 
     name: Name
     input: str = ""
 
 
-class ToolCall(Record):
+class ToolCall(LenientBody):
     """An earlier call, of either kind."""
 
     id: str = ""
@@ -49,22 +53,22 @@ class ToolCall(Record):
     custom: CalledCustomTool | None = None
 
 
-class Message(Record):
+class Message(LenientBody):
     """A message of the conversation."""
 
-    ONLY_AT = {"audio": (), "images": ([],)}
+    SUPPORTED_VALUES = {"audio": (), "images": ([],)}
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Many[ContentPart] = ""
+    content: str | ListOf[ContentPart] = ""
     refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: Many[ToolCall] = Field(default_factory=list)
+    tool_calls: ListOf[ToolCall] = Field(default_factory=list)
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
 
 
-class Function(Record):
+class Function(LenientBody):
     """The definition of a function, or in a choice only its name."""
 
     name: Name
@@ -72,7 +76,7 @@ class Function(Record):
     parameters: Json = chats.NO_PARAMETERS
     strict: bool = False
 
-    def plain(self) -> Json:
+    def to_openai(self) -> Json:
         return chats.function_tool(self.name, self.description, self.parameters, self.strict)
 
 
@@ -83,18 +87,18 @@ class InputFormat(Body):
     grammar: Grammar | None = None
 
 
-class CustomTool(Record):
+class CustomTool(LenientBody):
     """The definition of a custom tool, or in a choice only its name."""
 
     name: Name
     description: str = ""
     format: InputFormat = InputFormat()
 
-    def plain(self) -> Json:
+    def to_openai(self) -> Json:
         return custom_tool(self.name, self.description, self.format.grammar)
 
 
-class Tool(Record):
+class Tool(LenientBody):
     """A tool of either kind."""
 
     type: Literal["function", "custom"]
@@ -118,7 +122,7 @@ class AllowedTools(Body):
     """The tools that may be called, of those that the model sees."""
 
     mode: Literal["auto", "required"]
-    tools: Many[Tool] = Field(max_length=MAX_TOOLS)
+    tools: ListOf[Tool] = Field(max_length=MAX_TOOLS)
 
 
 class AllowedToolChoice(Body):
@@ -128,19 +132,19 @@ class AllowedToolChoice(Body):
     allowed_tools: AllowedTools
 
 
-class ChatRequest(Generating, chats.ChatBody):
+class ChatRequest(OpenAIBody, chats.ChatBody):
     """The body of /v1/chat/completions."""
 
-    HARMLESS = chats.ChatBody.HARMLESS | names("prediction")
-    ONLY_AT = {**chats.ChatBody.ONLY_AT, "modalities": (["text"],), "web_search_options": ()}
+    IGNORED_FIELDS = chats.ChatBody.IGNORED_FIELDS | name_set("prediction")
+    SUPPORTED_VALUES = {**chats.ChatBody.SUPPORTED_VALUES, "modalities": (["text"],), "web_search_options": ()}
 
-    messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: ListOf[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolChoice = "auto"
     parallel_tool_calls: bool = True
-    functions: Many[Function] = Field([], max_length=MAX_TOOLS)  # This and the next are the older form of tools.
+    functions: ListOf[Function] = Field([], max_length=MAX_TOOLS)  # This and the next are the older form of tools.
     function_call: Literal["none", "auto"] | Function | None = None
     verbosity: chats.Verbosity | None = None
 
@@ -152,10 +156,11 @@ class ChatRequest(Generating, chats.ChatBody):
 
     @property
     def n_top_logprobs(self) -> int | None:
+        """Number of likeliest tokens to report beside each chosen one. None turns log probabilities off."""
         n_top_logprobs = self.top_logprobs or self.n_probs
         return n_top_logprobs if n_top_logprobs or self.logprobs else None
 
-    def _choice(self) -> str | Json:
+    def _tool_choice(self) -> str | Json:
         choice = self.function_call or self.tool_choice
         if isinstance(choice, Function):
             return chats.named_tool(choice.name)
@@ -166,18 +171,20 @@ class ChatRequest(Generating, chats.ChatBody):
             return chats.allowed_tools(allowed.mode, [tool.definition.name for tool in allowed.tools])
         return choice
 
-    def request(self, input_processor: InputProcessor) -> asked.ChatRequest:
+    def to_request(self, input_processor: InputProcessor) -> llm_request.ChatRequest:
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        tools = [tool.definition.plain() for tool in self.tools] + [function.plain() for function in self.functions]
-        fields = self.fields(input_processor.tokenizer, self.n_top_logprobs)
-        fields["tool_choice"] = self._choice()
+        tools = [tool.definition.to_openai() for tool in self.tools] + [
+            function.to_openai() for function in self.functions
+        ]
+        fields = self.openai_fields(input_processor.tokenizer, self.n_top_logprobs)
+        fields["tool_choice"] = self._tool_choice()
         # The older form has room for one call in a message.
         fields["parallel_tool_calls"] = self.parallel_tool_calls and not self.functions
-        return self.chat(chats.with_verbosity(messages, self.verbosity), tools, fields)
+        return self.build_chat_request(chats.with_verbosity(messages, self.verbosity), tools, fields)
 
 
 @dataclass
-class _Progress:
+class _ChoiceState:
     """What has been sent of one choice."""
 
     has_role: bool = False
@@ -185,73 +192,81 @@ class _Progress:
     input: InputStream = field(default_factory=InputStream)  # It belongs to the latest call.
 
 
-class ChatShapes(TextShapes):
-    """The answers of /v1/chat/completions."""
+class ChatFormatter(CompletionFormatter):
+    """Writes the responses of /v1/chat/completions."""
 
-    prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    id_prefix = "chatcmpl"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatRequest) -> None:
         super().__init__(service, body, body.n_top_logprobs is not None)
-        self._has_older_form = bool(body.functions)
+        self._uses_legacy_functions = bool(body.functions)
         self._custom_names = {tool.definition.name for tool in body.tools if tool.type == "custom"}
-        self._progress = [_Progress() for _ in range(body.n)]
+        self._states = [_ChoiceState() for _ in range(body.n)]
 
     def _whole_call(self, part: Part) -> Json:
         if part.name in self._custom_names:
-            return {"id": call_id(), "type": "custom", "custom": {"name": part.name, "input": input_of(part.text)}}
-        return {"id": call_id(), "type": "function", "function": {"name": part.name, "arguments": part.text}}
+            return {"id": new_call_id(), "type": "custom", "custom": {"name": part.name, "input": input_of(part.text)}}
+        return {"id": new_call_id(), "type": "function", "function": {"name": part.name, "arguments": part.text}}
 
-    def _stream_call(self, part: Part, progress: _Progress, calls: list[Json]) -> None:
-        """Adds a part of a call to the `calls` of a chunk."""
+    def _stream_call(self, part: Part, state: _ChoiceState, calls: list[Json]) -> None:
+        """Add a part of a call to the `calls` of a chunk."""
         is_custom = part.name in self._custom_names
-        kind, key = ("custom", "input") if is_custom else ("function", "arguments")
+        kind = "custom" if is_custom else "function"
+        key = "input" if is_custom else "arguments"
         if part.kind == "begin":
-            calls.append({"index": progress.n_calls, "id": call_id(), kind: {"name": part.name, key: ""}})
+            calls.append({"index": state.n_calls, "id": new_call_id(), kind: {"name": part.name, key: ""}})
             if not is_custom:  # The only type that OpenAI's client allows in a chunk is function.
                 calls[-1]["type"] = "function"
-            progress.n_calls += 1
-            progress.input = InputStream()
+            state.n_calls += 1
+            state.input = InputStream()
             return
         if is_custom:
-            text = progress.input.finish(part.text) if part.kind == "call" else progress.input.push(part.text)
+            text = state.input.finish(part.text) if part.kind == "call" else state.input.push(part.text)
         else:
+            # A whole call only repeats the pieces that have been sent.
             text = "" if part.kind == "call" else part.text
-        if text and not calls:
-            calls.append({"index": progress.n_calls - 1, kind: {key: ""}})
-        if text:
-            calls[-1][kind][key] += text
+        if not text:
+            return
+        if not calls:
+            calls.append({"index": state.n_calls - 1, kind: {key: ""}})
+        calls[-1][kind][key] += text
 
-    def _text(self, delta: Delta, whole: bool) -> Json:
-        progress = self._progress[delta.choice]
-        message: Json = {} if progress.has_role else {"role": "assistant"}
-        progress.has_role = True
+    def _text(self, delta: Delta, is_full_response: bool) -> Json:
+        state = self._states[delta.choice]
+        message: Json = {} if state.has_role else {"role": "assistant"}
+        state.has_role = True
         calls: list[Json] = []
-        for part in filter(streamed, delta.parts):
+        for part in filter(is_new_output, delta.parts):
             if part.kind in ("content", "reasoning"):
                 key = "content" if part.kind == "content" else "reasoning_content"
                 message[key] = message.get(key, "") + part.text
-            elif whole:
+            elif is_full_response:
                 calls.append(self._whole_call(part))
             else:
-                self._stream_call(part, progress, calls)
-        if calls and self._has_older_form:
+                self._stream_call(part, state, calls)
+        if calls and self._uses_legacy_functions:
             message["function_call"] = calls[0]["function"]
         elif calls:
             message["tool_calls"] = calls
-        choice: Json = {"message": {"content": None if calls else ""} | message} if whole else {"delta": message}
-        if self._has_older_form and delta.finish == "tool_calls":
+        choice: Json
+        if is_full_response:
+            message = {"content": None if calls else ""} | message
+            choice = {"message": message}
+        else:
+            choice = {"delta": message}
+        if self._uses_legacy_functions and delta.finish == "tool_calls":
             choice["finish_reason"] = "function_call"
         return choice
 
-    def _scores(self, delta: Delta) -> Json:
-        return {"content": [scored(self._tokenizer, scores) for scores in delta.logprobs]}
+    def _logprobs_field(self, delta: Delta) -> Json:
+        return {"content": [logprobs_entry(self._tokenizer, logprobs) for logprobs in delta.logprobs]}
 
 
 async def chat(service: Service, request: Request) -> Response:
-    body = await service.read(request, ChatRequest)
-    return await service.answer(request, body, lambda: service.chat(body), ChatShapes(service, body))
+    body = await service.read_body(request, ChatRequest)
+    return await service.generate(request, body, lambda: service.prepare_chat(body), ChatFormatter(service, body))
 
 
 POSTS = {"/v1/chat/completions": chat, "/chat/completions": chat}

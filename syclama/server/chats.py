@@ -1,4 +1,8 @@
-"""What the three chat protocols share: the controls of reasoning, and the step to the library's `ChatRequest`."""
+"""Holds what the three chat protocols share: the controls of reasoning, and the step to the library's `ChatRequest`.
+
+The protocols are OpenAI's Chat Completions and Responses, and Anthropic's Messages. Each converts its messages and
+tools to the format of Chat Completions, which is what the library takes.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -7,16 +11,16 @@ from pydantic import Field, model_validator
 
 from syclama.llm.input_processor import InputProcessor
 from syclama.llm.request import ChatRequest
-from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, names
+from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, name_set
 from syclama.server.errors import HttpError
-from syclama.server.sampling import Sampling
+from syclama.server.sampling import SamplingBody
 
 # An agent cannot take a tool's image back, so this note stands for it, and the request is not refused.
-UNSEEN = "[something that is not text, which this model cannot read]"
+NON_TEXT_PLACEHOLDER = "[something that is not text, which this model cannot read]"
 NO_PARAMETERS = {"type": "object", "properties": {}}
 Budget = Annotated[int, Field(ge=-1)]
 Verbosity = Literal["low", "medium", "high"]
-_MOST_PARTS = 50_000
+_MAX_PARTS = 50_000
 _LISTS_OF_PARTS = ("messages", "input", "system", "content", "output", "summary", "tool_calls")
 _VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
@@ -24,7 +28,7 @@ _VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "high": "Give thor
 class Thinking(Body):
     """This is Anthropic's control of reasoning. DeepSeek's and GLM's clients send it in chat completions too."""
 
-    HARMLESS = names("block_binding")
+    IGNORED_FIELDS = name_set("block_binding")
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: Budget | None = None
     display: str | None = None
@@ -38,37 +42,37 @@ class Thinking(Body):
 class Reasoning(Body):
     """This is the control of reasoning in OpenAI's responses. OpenRouter's clients send it in chat completions."""
 
-    HARMLESS = names("summary generate_summary")  # The reasoning is returned whole.
-    ONLY_AT = {"mode": ("standard",), "exclude": (False,), "experimental": ()}
+    IGNORED_FIELDS = name_set("summary generate_summary")  # The reasoning is returned whole.
+    SUPPORTED_VALUES = {"mode": ("standard",), "exclude": (False,), "experimental": ()}
     effort: str | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     enabled: bool | None = None
     max_tokens: Budget | None = None
 
 
-def _first_given(*values: Any) -> Any:
+def _first_not_none(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
 def _has_too_many_parts(body: Json) -> bool:
-    """Counts the messages and all their parts before any is validated, since that takes seconds for a great many."""
+    """Count the messages and all their parts before any is validated, since that takes seconds for a great many."""
     n_parts = 0
     unread = [body]
     while unread:
         part = unread.pop()
         lists = [part[key] for key in _LISTS_OF_PARTS if isinstance(part.get(key), list)]
         n_parts += sum(map(len, lists))
-        if n_parts > _MOST_PARTS:
+        if n_parts > _MAX_PARTS:
             return True
         candidates = [part.get("source"), *(inner for each in lists for inner in each)]
         unread += [inner for inner in candidates if isinstance(inner, dict)]
     return False
 
 
-class ChatBody(Sampling):
+class ChatBody(SamplingBody):
     """The base of each body that holds a conversation."""
 
-    ONLY_AT = {**Sampling.ONLY_AT, "add_special_tokens": (False,)}
+    SUPPORTED_VALUES = {**SamplingBody.SUPPORTED_VALUES, "add_special_tokens": (False,)}
 
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
@@ -85,21 +89,22 @@ class ChatBody(Sampling):
     @classmethod
     def _within_the_limit(cls, given: Any) -> Any:
         if isinstance(given, dict) and _has_too_many_parts(given):
-            raise ValueError(f"it may have at most {MAX_MESSAGES} messages or items, with {_MOST_PARTS} parts in all")
+            raise ValueError(f"it may have at most {MAX_MESSAGES} messages or items, with {_MAX_PARTS} parts in all")
         return given
 
-    def request(self, input_processor: InputProcessor) -> ChatRequest:
-        """Returns what the body asks for, in the library's terms."""
+    def to_request(self, input_processor: InputProcessor) -> ChatRequest:
+        """Return what the body asks for, in the library's terms."""
         raise NotImplementedError
 
     def effort(self) -> str | None:
         return self.reasoning.effort or self.reasoning_effort
 
     def _template_variables(self) -> Json:
+        """Return the chat template's variables for reasoning, from whichever of the many fields the client used."""
         variables: Json = {}
         if effort := self.effort():
             variables["reasoning_effort"] = effort
-        thinks = _first_given(
+        thinks = _first_not_none(
             self.enable_thinking,
             self.thinking.is_on if self.thinking else None,
             self.reasoning.enabled,
@@ -110,11 +115,12 @@ class ChatBody(Sampling):
             variables["enable_thinking"] = thinks
         return variables
 
-    def _budget(self, variables: Json) -> int | None:
+    def _reasoning_budget(self, variables: Json) -> int | None:
+        """Return the most tokens that reasoning may take, or None if the request does not say."""
         # Some templates have no switch for reasoning, and a budget of 0 turns it off there too.
         if variables.get("enable_thinking") is False and not self.chat_template_kwargs.get("enable_thinking"):
             return 0
-        return _first_given(
+        return _first_not_none(
             self.thinking.budget_tokens if self.thinking else None,
             self.reasoning.max_tokens,
             self.reasoning_budget,
@@ -123,8 +129,8 @@ class ChatBody(Sampling):
             self.thinking_token_budget,
         )
 
-    def chat(self, messages: list[Json], tools: Sequence[Json], fields: Json) -> ChatRequest:
-        """`messages` and `tools` are in OpenAI's shapes, and `fields` are the other fields of the `ChatRequest`."""
+    def build_chat_request(self, messages: list[Json], tools: Sequence[Json], fields: Json) -> ChatRequest:
+        """`messages` and `tools` are in OpenAI's format, and `fields` are the request's other keywords."""
         n_calls = sum(len(message.get("tool_calls", ())) for message in messages)
         if max(len(messages), n_calls) > MAX_MESSAGES or len(tools) > MAX_TOOLS:
             limits = f"{MAX_MESSAGES:,} messages and results, as many calls, and {MAX_TOOLS} tools"
@@ -141,7 +147,8 @@ class ChatBody(Sampling):
             messages = [*messages, {"role": "assistant", "content": ""}]
 
         variables = self._template_variables()
-        if (budget := self._budget(variables)) is not None:
+        budget = self._reasoning_budget(variables)
+        if budget is not None:
             fields["generation"]["reasoning_budget"] = budget
         return ChatRequest(
             messages=messages,
@@ -153,7 +160,7 @@ class ChatBody(Sampling):
 
 
 def drop_earlier_reasoning(messages: list[Json], n_turns_kept: int) -> None:
-    """Keeps the reasoning since the user last spoke, and that of so many turns before."""
+    """Remove reasoning in place, except since the last user message and in `n_turns_kept` turns before it."""
     n_turns = 0
     for message in reversed(messages):
         if message["role"] == "user":
@@ -164,14 +171,14 @@ def drop_earlier_reasoning(messages: list[Json], n_turns_kept: int) -> None:
 
 
 def with_verbosity(messages: list[Json], verbosity: Verbosity | None) -> list[Json]:
-    """Open models have no such setting, so they are told in words, after the first system messages."""
+    """Add the verbosity as an instruction after the first system messages, since open models have no such setting."""
     if verbosity not in _VERBOSITY_INSTRUCTIONS:
         return messages
-    place = 0
-    while place < len(messages) and messages[place]["role"] in ("system", "developer"):
-        place += 1
+    index = 0
+    while index < len(messages) and messages[index]["role"] in ("system", "developer"):
+        index += 1
     instruction = {"role": "system", "content": _VERBOSITY_INSTRUCTIONS[verbosity]}
-    return [*messages[:place], instruction, *messages[place:]]
+    return [*messages[:index], instruction, *messages[index:]]
 
 
 def function_tool(name: str, description: str, parameters: Json, strict: bool) -> Json:
@@ -182,8 +189,10 @@ def function_tool(name: str, description: str, parameters: Json, strict: bool) -
 
 
 def named_tool(name: str) -> Json:
+    """Return the `tool_choice` that forces a call of one tool."""
     return {"type": "function", "function": {"name": name}}
 
 
 def allowed_tools(mode: str, allowed: Sequence[str]) -> Json:
+    """Return the `tool_choice` that limits calls to some tools. `mode` is "auto" or "required"."""
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named_tool(name) for name in allowed]}}

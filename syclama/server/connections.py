@@ -1,4 +1,4 @@
-"""Connections that ask nothing must not use up the files that a process may open."""
+"""Closes idle connections, so that they cannot use up the file descriptors that the process may open."""
 
 from typing import Any
 
@@ -7,34 +7,46 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from host_os import most_open_files
 
-_PATIENCE_SECONDS = 20  # for a request's headers
 ACCEPTED_AT_ONCE = 8
-_SPARE_FILES = 96  # for the runtime, and for connections that were accepted before any could be closed
+# A client has this long to send a request's headers.
+_IDLE_TIMEOUT_SECONDS = 20
+# These descriptors are kept for the runtime, and for connections that were accepted before any could be closed.
+_RESERVED_FILES = 96
 
 
 class Connection(H11Protocol):
+    """An HTTP/1.1 connection that times out when idle. If there are too many, it evicts the one idle for longest."""
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._since, self._timer = self.loop.time(), self.loop.call_later(_PATIENCE_SECONDS, self._check)
-        others = [each for each in self.connections if not each.transport.is_closing()]
-        if len(others) > max(most_open_files() - _SPARE_FILES, ACCEPTED_AT_ONCE):
-            idle = [each for each in others if isinstance(each, Connection) and each._is_idle(or_slow=True)]
-            min(idle, key=lambda each: each._since).transport.abort()
+        self.idle_since = self.loop.time()
+        self._timer = self.loop.call_later(_IDLE_TIMEOUT_SECONDS, self._close_if_timed_out)
+        open_connections = [each for each in self.connections if not each.transport.is_closing()]
+        if len(open_connections) > max(most_open_files() - _RESERVED_FILES, ACCEPTED_AT_ONCE):
+            # This connection is idle itself, so there always is one to evict.
+            evictable = [each for each in open_connections if isinstance(each, Connection) and each.is_evictable]
+            oldest = min(evictable, key=lambda each: each.idle_since)
+            oldest.transport.abort()
 
     def on_response_complete(self) -> None:
-        self._since = self.loop.time()
+        self.idle_since = self.loop.time()
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def _is_idle(self, or_slow: bool = False) -> bool:
-        cycle = self.cycle
-        return cycle is None or cycle.response_complete or (or_slow and self.conn.their_state is SEND_BODY)
+    @property
+    def is_idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
 
-    def _check(self) -> None:
-        if self._is_idle() and self.loop.time() - self._since >= _PATIENCE_SECONDS:
+    @property
+    def is_evictable(self) -> bool:
+        """A connection may also be evicted while its client is still sending a body."""
+        return self.is_idle or self.conn.their_state is SEND_BODY
+
+    def _close_if_timed_out(self) -> None:
+        if self.is_idle and self.loop.time() - self.idle_since >= _IDLE_TIMEOUT_SECONDS:
             self.transport.close()
         else:
-            self._timer = self.loop.call_later(_PATIENCE_SECONDS, self._check)
+            self._timer = self.loop.call_later(_IDLE_TIMEOUT_SECONDS, self._close_if_timed_out)

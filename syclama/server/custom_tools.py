@@ -1,4 +1,4 @@
-"""OpenAI's custom tools, which take free text. The model sees each as a function with one argument, `input`."""
+"""Supports OpenAI's custom tools, which take free text. The model sees a function with one argument, `input`."""
 
 import json
 import re
@@ -23,6 +23,7 @@ class Grammar(Body):
 
 
 def custom_tool(name: str, description: str, grammar: Grammar | None) -> Json:
+    """Return the function that stands for a custom tool, in the format of Chat Completions."""
     function: Json = {"name": name, "description": description, "parameters": _PARAMETERS}
     if grammar:
         function["input_grammar"] = {"syntax": grammar.syntax, "definition": grammar.definition}
@@ -33,7 +34,7 @@ def custom_tool(name: str, description: str, grammar: Grammar | None) -> Json:
 
 
 def input_of(arguments: str) -> str:
-    """Returns the text of a complete call."""
+    """Return the text of a complete call."""
     text = json.loads(arguments).get("input", "")
     return well_formed(text) if isinstance(text, str) else json.dumps(text)
 
@@ -42,11 +43,12 @@ class InputStream:
     """Takes a call's arguments piece by piece, as JSON, and gives the text of `input` as it becomes known."""
 
     def __init__(self) -> None:
-        self.text = ""  # This much has been given.
+        self.text = ""  # This is the text that has been returned so far.
         self._unread = ""
         self._has_started = False
 
     def push(self, piece: str) -> str:
+        """Take more of the JSON, and return the characters of `input` that it completes."""
         self._unread += piece
         if not self._has_started:
             start = _START_OF_INPUT.match(self._unread)
@@ -62,7 +64,7 @@ class InputStream:
         return new
 
     def finish(self, arguments: str) -> str:
-        """Returns the rest of the text, given the arguments of the complete call."""
+        """Return the rest of the text, given the arguments of the complete call."""
         rest = input_of(arguments)[len(self.text) :]
         self.text += rest
         return rest

@@ -1,10 +1,10 @@
-"""Refusals. Each protocol has its own shape for them."""
+"""Defines the error that ends a request with an HTTP status, and maps other exceptions to it."""
 
 from typing import Any
 
 from sycl_backend import Error
 
-_TYPES = {
+_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -14,18 +14,21 @@ _TYPES = {
 
 
 class HttpError(Exception):
-    """An error that the client is told of, with its HTTP status."""
+    """An error that the client is told of. `param` and `code` are the fields of those names in OpenAI's errors."""
 
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None, private: str = ""
     ) -> None:
         """The `private` part of the message may quote the request, and stays out of the log."""
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
-        self.reason = message.replace(private, "(the client was told more)") if private else message
+        self.status = status
+        self.param = param
+        self.code = code
+        self.log_message = message.replace(private, "(the client was told more)") if private else message
 
     @classmethod
-    def of(cls, error: Exception) -> "HttpError":
+    def from_exception(cls, error: Exception) -> "HttpError":
+        """The library's own `Error` means bad input. Any unknown exception is our bug, and becomes a 500."""
         if isinstance(error, HttpError):
             return error
         if isinstance(error, RecursionError):
@@ -33,15 +36,14 @@ class HttpError(Exception):
         if not isinstance(error, Error):
             return cls(500, "the server failed; its log says how")
         code = getattr(error, "code", None)
-        # An answer that breaks its schema gets a 400 too, since clients would repeat a 500 unasked.
+        # An answer that breaks its schema gets a 400 too, since clients would retry a 500 unasked.
         status = 501 if code == "not_supported" else 400
         return cls(status, str(error), getattr(error, "field", None), code, getattr(error, "detail", ""))
 
     @property
-    def kind(self) -> str:
-        return _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+    def error_type(self) -> str:
+        return _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
 
     @property
-    def body(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
-        return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}
+    def openai_body(self) -> dict[str, Any]:
+        return {"error": {"message": str(self), "type": self.error_type, "param": self.param, "code": self.code}}

@@ -1,4 +1,7 @@
-"""llama.cpp's own routes."""
+"""Serves the routes that only llama.cpp's server has, such as /completion, /infill, /tokenize and /props.
+
+A `Delta` is what is new in one generated choice since its last delta.
+"""
 
 from collections import abc
 from collections.abc import Iterator
@@ -10,35 +13,36 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from syclama.generation import Sequence
-from syclama.llm import request as asked
+from syclama.llm import request as llm_request
 from syclama.llm.answer import Answer, Delta
 from syclama.server import chat_completions, openai
-from syclama.server.bodies import MAX_CHOICES, Body, Json, Many, Record, Token, names
-from syclama.server.lines import LineLimits
-from syclama.server.service import Service, as_json, with_long_list
-from syclama.server.shapes import Shapes, event, filled_context, joined, timings
+from syclama.server.bodies import MAX_CHOICES, Body, Json, LenientBody, ListOf, Token, name_set
+from syclama.server.formatter import Formatter, hit_context_limit, join_deltas, sse_event, timings
+from syclama.server.json_output import json_response, json_response_with_list
+from syclama.server.line_limits import LineLimits
+from syclama.server.service import Service
 from syclama.tokenizer import Tokenizer
 
 
-class CompletionRequest(openai.Generating):
+class CompletionRequest(openai.OpenAIBody):
     """The body of /completion."""
 
     # Front ends send the fields of many runtimes at once, and in this protocol those of the others mean nothing.
     ACCEPTS_UNKNOWN = True
-    prompt: str | Many[Token] | Many[str | Many[Token]] | Many[str | Token] = ""
+    prompt: str | ListOf[Token] | ListOf[str | ListOf[Token]] | ListOf[str | Token] = ""
     n_cmpl: int | None = Field(None, ge=1, le=MAX_CHOICES)
     logprobs: int | bool = 0
     return_tokens: bool = False
-    response_fields: Many[str] = Field([], max_length=256)
+    response_fields: ListOf[str] = Field([], max_length=256)
     n_indent: int = Field(0, ge=0)
     t_max_predict_ms: int = Field(-1, ge=-1)
 
-    def request_fields(self, tokenizer: Tokenizer) -> Json:
+    def completion_fields(self, tokenizer: Tokenizer) -> Json:
         n_top_logprobs = self.n_probs or min(max(int(self.logprobs), 0), openai.MAX_LOGPROBS)
-        return self.fields(tokenizer, n_top_logprobs or None) | {"n": self.n_cmpl or self.n}
+        return self.openai_fields(tokenizer, n_top_logprobs or None) | {"n": self.n_cmpl or self.n}
 
 
-class OtherFile(Record):
+class OtherFile(LenientBody):
     """A file that gives context to the one being filled in."""
 
     filename: str = "other"
@@ -51,17 +55,17 @@ class InfillRequest(CompletionRequest):
     prompt: str = ""
     input_prefix: str = ""
     input_suffix: str = ""
-    input_extra: Many[OtherFile] = Field([], max_length=1024)
+    input_extra: ListOf[OtherFile] = Field([], max_length=1024)
 
-    def _idle_samplers(self) -> frozenset[str]:
+    def _no_op_samplers(self) -> frozenset[str]:
         """llama.cpp's editor plugins always list its infill sampler, which we lack, and have no setting for that."""
-        return super()._idle_samplers() | {"infill", "i"}
+        return super()._no_op_samplers() | {"infill", "i"}
 
 
 class Tokenize(Body):
     """The body of /tokenize."""
 
-    HARMLESS = names("model")
+    IGNORED_FIELDS = name_set("model")
     content: str
     add_special: bool = False
     parse_special: bool = True
@@ -71,12 +75,12 @@ class Tokenize(Body):
 class Detokenize(Body):
     """The body of /detokenize."""
 
-    HARMLESS = names("model")
-    tokens: Many[Token]
+    IGNORED_FIELDS = name_set("model")
+    tokens: ListOf[Token]
 
 
-def _selected(piece: Json, paths: abc.Sequence[str]) -> Json:
-    """A path such as timings/prompt_n names an inner field, and becomes its key."""
+def _select_fields(piece: Json, paths: abc.Sequence[str]) -> Json:
+    """Keep only the `response_fields`. A path such as timings/prompt_n names an inner field, and becomes its key."""
     selected = {}
     for path in paths:
         value: Any = piece
@@ -87,8 +91,8 @@ def _selected(piece: Json, paths: abc.Sequence[str]) -> Json:
     return selected
 
 
-class CompletionShapes(Shapes):
-    """The answers of /completion and /infill."""
+class LlamaCppFormatter(Formatter):
+    """Writes the responses of /completion and /infill."""
 
     def __init__(self, service: Service, body: CompletionRequest) -> None:
         self._service = service
@@ -102,22 +106,23 @@ class CompletionShapes(Shapes):
                 LineLimits(sequence, self._body.n_indent, self._body.t_max_predict_ms) for sequence in self.sequences
             ]
 
-    def trimmed(self, delta: Delta) -> Delta:
-        return self._limits[delta.choice].applied(delta) if self._limits else delta
+    def trim(self, delta: Delta) -> Delta:
+        return self._limits[delta.choice].apply(delta) if self._limits else delta
 
-    def _ending(self, sequence: Sequence, delta: Delta) -> Json:
+    def _stop_fields(self, sequence: Sequence, delta: Delta) -> Json:
         stop_type = "eos" if delta.stop is None else "word"
         if delta.finish == "length":
             stop_type = "limit"
         return {
             "stop_type": stop_type,
             "stopping_word": delta.stop or "",
-            "truncated": filled_context(sequence, delta, self._service.input_processor.n_ctx),
+            "truncated": hit_context_limit(sequence, delta, self._service.input_processor.n_ctx),
             "model": self._service.name,
             "tokens_cached": sequence.n_cached or 0,
         }
 
     def _piece(self, delta: Delta) -> Json:
+        """Return one event of a stream, or for the joined deltas of an answer its full response."""
         sequence = self.sequences[delta.choice]
         body = self._body
         piece = {
@@ -132,99 +137,110 @@ class CompletionShapes(Shapes):
         if delta.logprobs:
             tokenizer = self._service.tokenizer
             piece["completion_probabilities"] = [
-                openai.scored(tokenizer, each, with_ids=True) for each in delta.logprobs
+                openai.logprobs_entry(tokenizer, each, with_ids=True) for each in delta.logprobs
             ]
         if delta.finish or body.timings_per_token:
             piece["timings"] = timings(sequence)
         if not delta.finish:
             return piece
-        piece |= self._ending(sequence, delta)
-        return _selected(piece, body.response_fields) if body.response_fields else piece
+        piece |= self._stop_fields(sequence, delta)
+        return _select_fields(piece, body.response_fields) if body.response_fields else piece
 
-    def whole(self, gathered: abc.Sequence[abc.Sequence[Delta]]) -> Json | list[Json]:
-        pieces = [self._piece(joined(deltas)) for deltas in gathered]
+    def full_response(self, deltas_by_choice: abc.Sequence[abc.Sequence[Delta]]) -> Json | list[Json]:
+        pieces = [self._piece(join_deltas(deltas)) for deltas in deltas_by_choice]
         return pieces if len(pieces) > 1 else pieces[0]
 
-    def events(self, delta: Delta) -> Iterator[str]:
-        yield event(self._piece(delta))
+    def delta_events(self, delta: Delta) -> Iterator[str]:
+        yield sse_event(self._piece(delta))
 
-    def sign_of_life(self, news: Json | None) -> str:
-        return event(self._piece(Delta(0, [], [])) | news) if news else super().sign_of_life(news)
+    def keep_alive(self, progress: Json | None) -> str:
+        if not progress:
+            return super().keep_alive(progress)
+        return sse_event(self._piece(Delta(0, [], [])) | progress)
+
+
+def _tokenize_mixed_prompt(service: Service, parts: list[str | int]) -> list[int]:
+    """Tokenize one prompt in which texts and tokens take turns. Only a text at its very start may get a BOS token."""
+    service.input_processor.refuse_if_huge(" ".join(map(str, parts)))
+    tokens = []
+    for index, part in enumerate(parts):
+        if isinstance(part, int):
+            tokens.append(part)
+        else:
+            tokens += service.tokenizer.encode(part, True, bos=None if index == 0 else False)
+    return tokens
 
 
 async def complete(service: Service, request: Request) -> Response:
-    body, tokenizer = await service.read(request, CompletionRequest), service.tokenizer
+    body = await service.read_body(request, CompletionRequest)
 
     def prepare() -> list[Answer]:
-        given: Any = body.prompt
-        if isinstance(given, list) and {str, int} == set(map(type, given)):  # one prompt, of text and tokens in turn
-            service.input_processor.refuse_if_huge(" ".join(map(str, given)))
-            parts = (
-                [p] if isinstance(p, int) else tokenizer.encode(p, True, None if not n else False)
-                for n, p in enumerate(given)
-            )
-            given = [token for part in parts for token in part]
-        prompts = openai.listed_prompts(given, body.n_cmpl or body.n)
-        return service.input_processor.complete(
-            asked.CompletionRequest(prompts=prompts, **body.request_fields(service.tokenizer))
-        )
+        prompt: Any = body.prompt
+        if isinstance(prompt, list) and set(map(type, prompt)) == {str, int}:
+            prompt = _tokenize_mixed_prompt(service, prompt)
+        prompts = openai.split_prompts(prompt, body.n_cmpl or body.n)
+        fields = body.completion_fields(service.tokenizer)
+        return service.input_processor.complete(llm_request.CompletionRequest(prompts=prompts, **fields))
 
-    return await service.answer(request, body, prepare, CompletionShapes(service, body))
+    return await service.generate(request, body, prepare, LlamaCppFormatter(service, body))
 
 
 async def infill(service: Service, request: Request) -> Response:
-    body = await service.read(request, InfillRequest)
+    body = await service.read_body(request, InfillRequest)
 
     def prepare() -> list[Answer]:
         files = [(file.filename, file.text) for file in body.input_extra]
         texts: Json = {"prefix": body.input_prefix, "suffix": body.input_suffix, "begun": body.prompt}
         return service.input_processor.infill(
-            asked.InfillRequest(**texts, other_files=files, **body.request_fields(service.tokenizer))
+            llm_request.InfillRequest(**texts, other_files=files, **body.completion_fields(service.tokenizer))
         )
 
-    return await service.answer(request, body, prepare, CompletionShapes(service, body))
+    return await service.generate(request, body, prepare, LlamaCppFormatter(service, body))
 
 
 async def apply_template(service: Service, request: Request) -> Response:
-    body = await service.read(request, chat_completions.ChatRequest)
+    body = await service.read_body(request, chat_completions.ChatRequest)
     service.check_template()
     input_processor = service.input_processor
-    prompt = await service.aside(request, lambda: input_processor.render(body.request(input_processor)))
-    return as_json({"prompt": prompt.text.replace(prompt.guard, "")})
+    prompt = await service.in_thread(request, lambda: input_processor.render(body.to_request(input_processor)))
+    # The guard is a character that keeps a special token's text inside a message from being read as that token.
+    return json_response({"prompt": prompt.text.replace(prompt.guard, "")})
 
 
 async def tokenize(service: Service, request: Request) -> Response:
-    body, tokenizer = await service.read(request, Tokenize), service.tokenizer
+    body = await service.read_body(request, Tokenize)
+    tokenizer = service.tokenizer
 
     def with_piece(token: int) -> Json:
+        """As in llama.cpp, a piece that is not valid UTF-8 is given as a list of bytes."""
         piece = tokenizer.piece(token)
-        return {
-            "id": token,
-            "piece": text if (text := piece.decode(errors="ignore")).encode() == piece else list(piece),
-        }
+        try:
+            return {"id": token, "piece": piece.decode()}
+        except UnicodeDecodeError:
+            return {"id": token, "piece": list(piece)}
 
     def result() -> Response:
-        tokens = tokenizer.encode(body.content, body.parse_special, None if body.add_special else False)
-        known = {token: with_piece(token) for token in set(tokens)} if body.with_pieces else {}
-        return with_long_list({}, "tokens", [known[token] for token in tokens] if known else tokens)
+        tokens = tokenizer.encode(body.content, body.parse_special, bos=None if body.add_special else False)
+        if not body.with_pieces:
+            return json_response_with_list({}, "tokens", tokens)
+        entries = {token: with_piece(token) for token in set(tokens)}
+        return json_response_with_list({}, "tokens", [entries[token] for token in tokens])
 
-    return await service.aside(request, result)
+    return await service.in_thread(request, result)
 
 
 async def detokenize(service: Service, request: Request) -> Response:
-    body = await service.read(request, Detokenize)
-    return as_json({"content": await service.aside(request, lambda: service.tokenizer.decode(body.tokens))})
+    body = await service.read_body(request, Detokenize)
+    return json_response({"content": await service.in_thread(request, lambda: service.tokenizer.decode(body.tokens))})
 
 
 async def props(service: Service, request: Request) -> Response:
     input_processor = service.input_processor
-    settings, defaults = (
-        input_processor.memory_plan.settings,
-        {k: v for k, v in vars(input_processor.defaults).items() if k != "logit_bias"},
-    )
+    settings = input_processor.memory_plan.settings
+    defaults = {name: value for name, value in vars(input_processor.defaults).items() if name != "logit_bias"}
     limit = defaults["max_tokens"]
     cache = {"type_k": settings.type_k.name, "type_v": settings.type_v.name, "pages": service.worker.pages}
-    return as_json(
+    return json_response(
         {
             "default_generation_settings": {
                 "n_ctx": input_processor.n_ctx,
@@ -242,23 +258,40 @@ async def props(service: Service, request: Request) -> Response:
     )
 
 
-def _work_of(sequence: Sequence) -> Json:
-    counts = {"n_prompt_tokens": sequence.n_prompt, "n_prompt_tokens_cache": sequence.n_cached or 0}
-    counts["n_prompt_tokens_processed"] = min(sequence.n_evaluated, sequence.n_prompt)
-    return counts | {"next_token": [{"has_next_token": True, "n_decoded": sequence.n_generated}]}
+def _slot_progress(sequence: Sequence) -> Json:
+    return {
+        "n_prompt_tokens": sequence.n_prompt,
+        "n_prompt_tokens_cache": sequence.n_cached or 0,
+        "n_prompt_tokens_processed": min(sequence.n_evaluated, sequence.n_prompt),
+        "next_token": [{"has_next_token": True, "n_decoded": sequence.n_generated}],
+    }
 
 
 async def slots(service: Service, request: Request) -> Response:
-    """All slots share one pool, so a request's place in this list may change."""
-    running, settings = (
-        dict(enumerate(service.engine.stats().running)),
-        service.input_processor.memory_plan.settings,
-    )
-    common = {"n_ctx": settings.n_ctx, "speculative": bool(service.engine.draft_source)}
-    places = [{"id": n, "is_processing": n in running} | common for n in range(settings.n_slots)]
-    return as_json([place | (_work_of(running[n]) if n in running else {}) for n, place in enumerate(places)])
+    """List the slots. They all share one pool of cache pages, so a request's place in this list may change."""
+    running = service.engine.stats().running
+    settings = service.input_processor.memory_plan.settings
+    entries = []
+    for slot in range(settings.n_slots):
+        is_processing = slot < len(running)
+        entry = {
+            "id": slot,
+            "is_processing": is_processing,
+            "n_ctx": settings.n_ctx,
+            "speculative": bool(service.engine.draft_source),
+        }
+        if is_processing:
+            entry |= _slot_progress(running[slot])
+        entries.append(entry)
+    return json_response(entries)
 
 
-POSTS = {"/completion": complete, "/completions": complete, "/infill": infill, "/apply-template": apply_template}
-POSTS |= {"/tokenize": tokenize, "/detokenize": detokenize}
+POSTS = {
+    "/completion": complete,
+    "/completions": complete,
+    "/infill": infill,
+    "/apply-template": apply_template,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+}
 GETS = {"/props": props, "/slots": slots}

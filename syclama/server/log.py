@@ -1,4 +1,4 @@
-"""The server's log. No text of a prompt or an answer goes into it, and no key."""
+"""Writes the server's log. No text of a prompt or an answer goes into it, and no API key."""
 
 from collections import abc
 from collections.abc import Callable, Iterable
@@ -9,27 +9,36 @@ from sycl_backend import format_bytes
 from syclama.generation import Sequence
 from syclama.llm.engine import NO_LIMIT, Engine
 from syclama.server.errors import HttpError
-from syclama.server.shapes import timings
+from syclama.server.formatter import timings
 
-_MOST_WARNINGS, _SECONDS_BETWEEN_REPEATS = 200, 60
+_MAX_LINE_LENGTH = 600
+_MAX_REMEMBERED_WARNINGS = 200
+_SECONDS_BETWEEN_REPEATS = 60
 
 
 class Log:
-    def __init__(self, tell: Callable[[str], None]) -> None:
-        self._tell, self._warned = tell, dict[str, float]()
+    """Formats each kind of log line. A `label` names a request, as in `#7 POST /v1/messages`."""
+
+    def __init__(self, write_line: Callable[[str], None]) -> None:
+        self._write_line = write_line
+        self._last_warned: dict[str, float] = {}
 
     def line(self, text: str) -> None:
-        """A client's words cannot start a line of their own, or reach the terminal as controls."""
-        with suppress(OSError):  # a log that has lost its reader is no reason to stop
-            self._tell("".join(char if char.isprintable() else "?" for char in text[:600]))
+        """Write one line. What a client sent cannot start another, or reach the terminal as control characters."""
+        printable = "".join(char if char.isprintable() else "?" for char in text[:_MAX_LINE_LENGTH])
+        # A log that has lost its reader is no reason to stop serving.
+        with suppress(OSError):
+            self._write_line(printable)
 
     def warn(self, text: str) -> None:
-        """At most once a minute."""
-        if monotonic() - self._warned.get(text, -_SECONDS_BETWEEN_REPEATS) >= _SECONDS_BETWEEN_REPEATS:
-            if len(self._warned) >= _MOST_WARNINGS:
-                self._warned.clear()
-            self._warned[text] = monotonic()
-            self.line(f"warning: {text}")
+        """Write a warning, unless the same one was written within the last minute."""
+        now = monotonic()
+        if text in self._last_warned and now - self._last_warned[text] < _SECONDS_BETWEEN_REPEATS:
+            return
+        if len(self._last_warned) >= _MAX_REMEMBERED_WARNINGS:
+            self._last_warned.clear()
+        self._last_warned[text] = now
+        self.line(f"warning: {text}")
 
     def settings(self, engine: Engine, name: str) -> None:
         memory_plan = engine.memory_plan
@@ -39,42 +48,48 @@ class Log:
             f"model: {name}, context {settings.n_ctx}, {settings.n_slots} slots, batch {settings.n_ubatch}, "
             f"cache {settings.type_k}/{settings.type_v}, attention {settings.policy.mode}, drafts: {drafts}"
         )
-        sizes = (
-            sum(getattr(own, f"{part}_bytes") for own in memory_plan.per_device)
-            for part in ("weights", "kv", "workspace")
-        )
-        weights, cache, workspace = map(format_bytes, sizes)
+        weights = format_bytes(sum(plan.weights_bytes for plan in memory_plan.per_device))
+        kv_cache = format_bytes(sum(plan.kv_bytes for plan in memory_plan.per_device))
+        workspace = format_bytes(sum(plan.workspace_bytes for plan in memory_plan.per_device))
         limit = engine.max_host_cache_bytes
-        spare = "no limit" if limit == NO_LIMIT else format_bytes(limit)
-        self.line(f"memory: weights {weights}, cache {cache}, workspace {workspace}; --cache-ram: {spare}")
+        cache_ram = "no limit" if limit == NO_LIMIT else format_bytes(limit)
+        self.line(f"memory: weights {weights}, cache {kv_cache}, workspace {workspace}; --cache-ram: {cache_ram}")
 
-    def refused(self, what: str, refusal: HttpError) -> None:
-        self.line(f"{what} {refusal.status}: {refusal.reason}")
+    def ignored_fields(self, path: str, fields: Iterable[str]) -> None:
+        names = sorted({name[:60] for name in fields})[:16]
+        if names:
+            self.warn(f"{path} does not honour {', '.join(names)}")
 
-    def left_out(self, what: str, fields: Iterable[str]) -> None:
-        if names := sorted({name[:60] for name in fields})[:16]:
-            self.warn(f"{what} does not honour {', '.join(names)}")
+    def prefill_progress(self, label: str, sequence: Sequence) -> None:
+        text = f"{label}: prompt at {sequence.n_evaluated} of {sequence.n_prompt} tokens"
+        n_prefilled = sequence.n_evaluated - (sequence.n_cached or 0)
+        milliseconds = timings(sequence)["prompt_ms"]
+        if n_prefilled > 0 and milliseconds:
+            text += f", {1e3 * n_prefilled / milliseconds:.0f} tokens/s"
+        self.line(text)
 
-    def reading(self, what: str, sequence: Sequence) -> None:
-        figures, done = timings(sequence), sequence.n_evaluated - (sequence.n_cached or 0)
-        speed = f", {1e3 * done / figures['prompt_ms']:.0f} tokens/s" if done > 0 and figures["prompt_ms"] else ""
-        self.line(f"{what}: prompt at {sequence.n_evaluated} of {sequence.n_prompt} tokens{speed}")
+    def request_failed(self, label: str, error: HttpError) -> None:
+        self.line(f"{label} {error.status}: {error.log_message}")
 
-    def answered(self, what: str, sequences: abc.Sequence[Sequence]) -> None:
-        figures, paths = (
-            [timings(sequence) for sequence in sequences],
-            {path: None for sequence in sequences for path in sequence.attention_paths},
+    def request_finished(self, label: str, sequences: abc.Sequence[Sequence]) -> None:
+        """Write a request's token counts, summed over its sequences, and the speeds of the fastest."""
+        all_timings = [timings(sequence) for sequence in sequences]
+        n_prefilled = sum(each["prompt_n"] for each in all_timings)
+        n_cached = sum(each["cache_n"] for each in all_timings)
+        prefill_speed = max(each["prompt_per_second"] for each in all_timings)
+        prefill = (
+            f"prompt {n_prefilled + n_cached} tokens, {n_cached} cached, {n_prefilled} new at {prefill_speed:.1f}/s"
         )
-        prompt, cached, generated = (
-            sum(each[key] for each in figures) for key in ("prompt_n", "cache_n", "predicted_n")
-        )
-        speeds = [max(each[f"{name}_per_second"] for each in figures) for name in ("prompt", "predicted")]
-        drafted, accepted = (
-            sum(sequence.n_drafted for sequence in sequences),
-            sum(sequence.n_accepted for sequence in sequences),
-        )
-        self.line(
-            f"{what}: prompt {prompt + cached} tokens, {cached} cached, {prompt} new at {speeds[0]:.1f}/s; "
-            f"generated {generated} at {speeds[1]:.1f}/s{f', {accepted} of {drafted} drafts right' * bool(drafted)}; "
-            f"attention {'+'.join(paths) or 'none'}; {sequences[-1].finish_reason or 'cancelled'}"
-        )
+
+        n_generated = sum(each["predicted_n"] for each in all_timings)
+        decode_speed = max(each["predicted_per_second"] for each in all_timings)
+        decode = f"generated {n_generated} at {decode_speed:.1f}/s"
+        n_drafted = sum(sequence.n_drafted for sequence in sequences)
+        if n_drafted:
+            n_accepted = sum(sequence.n_accepted for sequence in sequences)
+            decode += f", {n_accepted} of {n_drafted} drafts right"
+
+        attention_paths = dict.fromkeys(path for sequence in sequences for path in sequence.attention_paths)
+        attention = "+".join(attention_paths) or "none"
+        finish_reason = sequences[-1].finish_reason or "cancelled"
+        self.line(f"{label}: {prefill}; {decode}; attention {attention}; {finish_reason}")

@@ -1,4 +1,4 @@
-"""The list of models. OpenAI's and Anthropic's clients ask at the same path, so each entry has the fields of both."""
+"""Serves /v1/models. OpenAI's and Anthropic's clients use the same path, so an entry has the fields of both."""
 
 from datetime import UTC, datetime
 
@@ -7,10 +7,11 @@ from starlette.responses import Response
 
 from syclama.server.bodies import Json
 from syclama.server.errors import HttpError
-from syclama.server.service import Service, as_json
+from syclama.server.json_output import json_response
+from syclama.server.service import Service
 
 
-def _card(service: Service) -> Json:
+def _model_entry(service: Service) -> Json:
     n_ctx = service.input_processor.n_ctx
     for_openai = {"object": "model", "created": service.started, "owned_by": "syclama", "max_model_len": n_ctx}
     for_anthropic = {
@@ -24,15 +25,15 @@ def _card(service: Service) -> Json:
     return {"id": service.name} | for_openai | for_anthropic
 
 
-async def models(service: Service, request: Request) -> Response:
+async def list_models(service: Service, request: Request) -> Response:
     page = {"has_more": False, "first_id": service.name, "last_id": service.name}
-    return as_json({"object": "list", "data": [_card(service)]} | page)
+    return json_response({"object": "list", "data": [_model_entry(service)]} | page)
 
 
-async def model(service: Service, request: Request) -> Response:
+async def get_model(service: Service, request: Request) -> Response:
     if request.path_params["name"] != service.name:
         raise HttpError(404, f"the only model here is {service.name}", "model", "model_not_found")
-    return as_json(_card(service))
+    return json_response(_model_entry(service))
 
 
-GETS = {"/v1/models": models, "/models": models, "/v1/models/{name:path}": model}
+GETS = {"/v1/models": list_models, "/models": list_models, "/v1/models/{name:path}": get_model}

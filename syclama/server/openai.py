@@ -1,4 +1,7 @@
-"""OpenAI's completions, and what its chat completions share with them."""
+"""Serves OpenAI's /v1/completions, and holds what /v1/chat/completions shares with it.
+
+A `Delta` is what is new in one generated choice: its parts are pieces of content, of reasoning or of tool calls.
+"""
 
 import secrets
 import time
@@ -10,13 +13,13 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from syclama.llm import request as asked
+from syclama.llm import request as llm_request
 from syclama.llm.answer import Answer, Delta, Logprobs
-from syclama.server.bodies import MAX_CHOICES, Body, Json, Many, Stops, Token, names
+from syclama.server.bodies import MAX_CHOICES, Body, Json, ListOf, Stops, Token, name_set
 from syclama.server.errors import HttpError
-from syclama.server.sampling import Sampling
+from syclama.server.formatter import Formatter, join_deltas, sse_event, timings
+from syclama.server.sampling import SamplingBody
 from syclama.server.service import Service
-from syclama.server.shapes import Shapes, event, joined, timings
 from syclama.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 20
@@ -25,15 +28,15 @@ MAX_LOGPROBS = 20
 class StreamOptions(Body):
     """What a stream carries beside the answer."""
 
-    HARMLESS = names("include_obfuscation")
+    IGNORED_FIELDS = name_set("include_obfuscation")
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class Schema(Body):
-    """A JSON schema for the answer. It is held strictly, whatever `strict` says."""
+    """A JSON schema for the answer. It is enforced strictly, whatever `strict` says."""
 
-    HARMLESS = names("name strict description")
+    IGNORED_FIELDS = name_set("name strict description")
     schema_: Json | None = Field(default=None, alias="schema")
 
 
@@ -43,7 +46,8 @@ class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Schema | None = None
 
-    def wanted(self) -> Json | None:
+    def answer_schema(self) -> Json | None:
+        """Return the JSON schema that the answer must fit, or None for free text."""
         if self.type == "text" and "type" in self.model_fields_set:
             return None
         if self.json_schema and self.json_schema.schema_ is not None:
@@ -55,8 +59,8 @@ class ResponseFormat(Schema):
         return {"type": "object"}
 
 
-class Generating(Sampling):
-    """The fields of completions and chat completions alike."""
+class OpenAIBody(SamplingBody):
+    """The fields that completions and chat completions share."""
 
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -66,41 +70,43 @@ class Generating(Sampling):
     stop: Stops = []
     response_format: ResponseFormat = ResponseFormat()
 
-    def fields(self, tokenizer: Tokenizer, n_top_logprobs: int | None) -> Json:
+    def openai_fields(self, tokenizer: Tokenizer, n_top_logprobs: int | None) -> Json:
+        """Return the keywords of the library's `Request`."""
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return self.common(tokenizer, limit, self.stop, self.response_format.wanted()) | {
-            "n": self.n,
-            "n_top_logprobs": n_top_logprobs,
-        }
+        fields = self.request_fields(tokenizer, limit, self.stop, self.response_format.answer_schema())
+        return fields | {"n": self.n, "n_top_logprobs": n_top_logprobs}
 
 
-class CompletionRequest(Generating):
+class CompletionRequest(OpenAIBody):
     """The body of /v1/completions."""
 
-    ONLY_AT = {**Generating.ONLY_AT, "suffix": ("",), "add_special_tokens": (True,)}
-    prompt: str | Many[Token] | Many[str] | Many[Many[Token]]
+    SUPPORTED_VALUES = {**OpenAIBody.SUPPORTED_VALUES, "suffix": ("",), "add_special_tokens": (True,)}
+    prompt: str | ListOf[Token] | ListOf[str] | ListOf[ListOf[Token]]
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
 
     @property
     def n_top_logprobs(self) -> int | None:
-        return (self.n_probs or None) if self.logprobs is None else self.logprobs
+        """Number of likeliest tokens to report beside each chosen one. None turns log probabilities off."""
+        if self.logprobs is not None:
+            return self.logprobs
+        return self.n_probs or None
 
 
-class TextShapes(Shapes):
-    """The answers of /v1/completions."""
+class CompletionFormatter(Formatter):
+    """Writes the responses of /v1/completions. The formatter of chat completions overrides what differs."""
 
-    prefix = "cmpl"
-    whole_object = "text_completion"
+    id_prefix = "cmpl"
+    response_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, service: Service, body: Generating, logprobs: bool) -> None:
+    def __init__(self, service: Service, body: OpenAIBody, has_logprobs: bool) -> None:
         self._tokenizer = service.tokenizer
         self._body = body
-        self._logprobs = logprobs
+        self._has_logprobs = has_logprobs
         self._text_offsets = Counter[int]()
-        self._head = {
-            "id": f"{self.prefix}-{secrets.token_hex(12)}",
+        self._common_fields = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": service.name,
         }
@@ -126,14 +132,14 @@ class TextShapes(Shapes):
     def _totals(self) -> Json:
         return {"usage": self._usage(), "timings": timings(self.sequences[0])}
 
-    def whole(self, gathered: Sequence[Sequence[Delta]]) -> Json:
-        choices = [self._choice(joined(deltas), whole=True) for deltas in gathered]
-        return self._head | {"object": self.whole_object, "choices": choices} | self._totals()
+    def full_response(self, deltas_by_choice: Sequence[Sequence[Delta]]) -> Json:
+        choices = [self._choice(join_deltas(deltas), is_full_response=True) for deltas in deltas_by_choice]
+        return self._common_fields | {"object": self.response_object, "choices": choices} | self._totals()
 
     def _chunk(self, choices: list[Json], more: Json) -> str:
-        return event(self._head | {"object": self.chunk_object, "choices": choices} | more)
+        return sse_event(self._common_fields | {"object": self.chunk_object, "choices": choices} | more)
 
-    def events(self, delta: Delta) -> Iterator[str]:
+    def delta_events(self, delta: Delta) -> Iterator[str]:
         if not (delta.parts or delta.logprobs or delta.finish):
             return
         more = {}
@@ -141,69 +147,93 @@ class TextShapes(Shapes):
             more["timings"] = timings(self.sequences[delta.choice])
         if self._body.stream_options.continuous_usage_stats:
             more["usage"] = self._usage()
-        yield self._chunk([self._choice(delta, whole=False)], more)
+        yield self._chunk([self._choice(delta, is_full_response=False)], more)
 
-    def sign_of_life(self, news: Json | None) -> str:
-        return self._chunk([self._choice(Delta(0, [], []), whole=False)], news) if news else super().sign_of_life(news)
+    def keep_alive(self, progress: Json | None) -> str:
+        if not progress:
+            return super().keep_alive(progress)
+        empty_choice = self._choice(Delta(0, [], []), is_full_response=False)
+        return self._chunk([empty_choice], progress)
 
-    def closing(self) -> Iterator[str]:
+    def end_events(self) -> Iterator[str]:
         if self._body.stream_options.include_usage:
             yield self._chunk([], self._totals())
         yield "data: [DONE]\n\n"
 
-    def _choice(self, delta: Delta, whole: bool) -> Json:
-        logprobs = self._scores(delta) if self._logprobs else None
-        return {"index": delta.choice, "logprobs": logprobs, "finish_reason": delta.finish} | self._text(delta, whole)
+    def _choice(self, delta: Delta, is_full_response: bool) -> Json:
+        logprobs = self._logprobs_field(delta) if self._has_logprobs else None
+        return {"index": delta.choice, "logprobs": logprobs, "finish_reason": delta.finish} | self._text(
+            delta, is_full_response
+        )
 
-    def _text(self, delta: Delta, whole: bool) -> Json:
+    def _text(self, delta: Delta, is_full_response: bool) -> Json:
+        """Return the fields of a choice that hold its output."""
         return {"text": "".join(part.text for part in delta.parts)}
 
-    def _spelled(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         return self._tokenizer.piece(token).decode(errors="backslashreplace")
 
-    def _scores(self, delta: Delta) -> Json:
-        tokens = [self._spelled(scores[0][0]) for scores in delta.logprobs]
+    def _logprobs_field(self, delta: Delta) -> Json:
+        tokens = []
+        token_logprobs = []
+        top_logprobs = []
         offsets = []
-        for token in tokens:
+        for chosen, *likeliest in delta.logprobs:
+            token, logprob = chosen
+            text = self._token_text(token)
+            tokens.append(text)
+            token_logprobs.append(logprob)
+            top_logprobs.append({self._token_text(other): value for other, value in (*likeliest, chosen)})
             offsets.append(self._text_offsets[delta.choice])
-            self._text_offsets[delta.choice] += len(token)
+            self._text_offsets[delta.choice] += len(text)
         return {
             "tokens": tokens,
-            "token_logprobs": [scores[0][1] for scores in delta.logprobs],
-            "top_logprobs": [{self._spelled(t): value for t, value in (*s[1:], s[0])} for s in delta.logprobs],
+            "token_logprobs": token_logprobs,
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
 
 
-def scored(tokenizer: Tokenizer, scores: Logprobs, with_ids: bool = False) -> Json:
-    def entry(token: int, value: float) -> Json:
+def logprobs_entry(tokenizer: Tokenizer, logprobs: Logprobs, with_ids: bool = False) -> Json:
+    """Return one token's log probabilities in the format of chat completions. The chosen token comes first."""
+
+    def entry(token: int, logprob: float) -> Json:
         piece = tokenizer.piece(token)
-        spelled = {"token": piece.decode(errors="backslashreplace"), "logprob": value, "bytes": list(piece)}
-        return spelled | ({"id": token} if with_ids else {})
+        fields = {"token": piece.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(piece)}
+        if with_ids:
+            fields["id"] = token
+        return fields
 
-    return entry(*scores[0]) | {"top_logprobs": [entry(*each) for each in scores[1:]]}
+    chosen, *likeliest = logprobs
+    return entry(*chosen) | {"top_logprobs": [entry(token, logprob) for token, logprob in likeliest]}
 
 
-def listed_prompts(given: Any, n_each: int) -> list[Any]:
-    prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-    if len(prompts) * n_each > MAX_CHOICES:
+def split_prompts(prompt: Any, n_choices: int) -> list[Any]:
+    """Return the field `prompt` as a list of prompts. It may be one text, one list of tokens, or a list of those."""
+    is_one_prompt = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    prompts = [prompt] if is_one_prompt else prompt
+    if len(prompts) * n_choices > MAX_CHOICES:
         raise HttpError(400, f"a request may ask for at most {MAX_CHOICES} answers", "prompt")
     return prompts
 
 
 async def complete(service: Service, request: Request) -> Response:
-    body = await service.read(request, CompletionRequest)
+    body = await service.read_body(request, CompletionRequest)
     if body.echo and body.n_top_logprobs is not None:
         raise HttpError(
             400, "the prompt's own log probabilities are not computed, so echo cannot have logprobs", "echo"
         )
 
     def prepare() -> list[Answer]:
-        prompts = listed_prompts(body.prompt, body.n)
-        fields = body.fields(service.tokenizer, body.n_top_logprobs)
-        return service.input_processor.complete(asked.CompletionRequest(prompts=prompts, echo=body.echo, **fields))
+        prompts = split_prompts(body.prompt, body.n)
+        fields = body.openai_fields(service.tokenizer, body.n_top_logprobs)
+        return service.input_processor.complete(
+            llm_request.CompletionRequest(prompts=prompts, echo=body.echo, **fields)
+        )
 
-    return await service.answer(request, body, prepare, TextShapes(service, body, body.n_top_logprobs is not None))
+    return await service.generate(
+        request, body, prepare, CompletionFormatter(service, body, body.n_top_logprobs is not None)
+    )
 
 
 POSTS = {"/v1/completions": complete}

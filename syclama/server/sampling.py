@@ -1,4 +1,8 @@
-"""The fields that every generating route takes, whatever its protocol: ours, llama.cpp's and vLLM's."""
+"""Defines the request fields that every generating route takes, whatever its protocol: ours, llama.cpp's and vLLM's.
+
+In a body's class, `IGNORED_FIELDS` are accepted and not read, and `SUPPORTED_VALUES` are accepted only with the listed
+values.
+"""
 
 import json
 import math
@@ -8,12 +12,12 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from syclama.options import SamplingOptions
-from syclama.server.bodies import Body, Json, Many, Stop, names
+from syclama.server.bodies import Body, Json, ListOf, Stop, name_set
 from syclama.server.errors import HttpError
 from syclama.tokenizer import Tokenizer
 
-_MOST_BIASES = 1 << 18
-_MOST_BIASED_CHARACTERS = 1 << 16
+_MAX_BIASES = 1 << 18
+_MAX_BIASED_CHARACTERS = 1 << 16
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # llama.cpp keeps -1 in 32 bits, and its clients send that back.
 
 # These are our samplers, in the order in which they run, with the options that turn each one off.
@@ -28,15 +32,15 @@ _SAMPLERS: dict[str, Json] = {
 _SAMPLER_SPELLINGS = {"e": "penalties", "d": "dry", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 _SAMPLER_SPELLINGS |= {"nucleus": "top_p", "temp": "temperature"}
 # These do nothing at the only settings that we accept for them, so their place in the order does not matter.
-_IDLE_SAMPLERS = names("top_n_sigma s typ_p typical_p typical typ y tfs_z f xtc x adaptive_p a")
+_NO_OP_SAMPLERS = name_set("top_n_sigma s typ_p typical_p typical typ y tfs_z f xtc x adaptive_p a")
 
-_LLAMA_CPP_HARMLESS = names(
+_LLAMA_CPP_IGNORED = name_set(
     "id_slot slot_id n_keep n_discard n_cache_reuse t_max_prompt_ms verbose sse_ping_interval backend_sampling "
     "penalize_nl reasoning_control speculative speculative.n_max speculative.n_min speculative.p_min speculative.type "
     # Each of these only tunes a sampler that must be off.
     "mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay"
 )
-_LLAMA_CPP_ONLY_AT: dict[str, tuple[Any, ...]] = {
+_LLAMA_CPP_SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "typical_p": (1,),
     "typ_p": (1,),
     "tfs_z": (1,),
@@ -62,8 +66,8 @@ _LLAMA_CPP_ONLY_AT: dict[str, tuple[Any, ...]] = {
     "reasoning_budget_message": ("",),
     "parse_tool_calls": (True,),
 }
-_VLLM_HARMLESS = names("priority request_id session_id stream_interval guided_decoding_backend")
-_VLLM_ONLY_AT: dict[str, tuple[Any, ...]] = {
+_VLLM_IGNORED = name_set("priority request_id session_id stream_interval guided_decoding_backend")
+_VLLM_SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
     "early_stopping": (False,),
@@ -86,20 +90,20 @@ _VLLM_ONLY_AT: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _parsed_if_text(given: Any) -> Any:
+def _parse_if_text(given: Any) -> Any:
     return json.loads(given) if isinstance(given, str) else given
 
 
-SchemaOrItsText = Annotated[Json, BeforeValidator(_parsed_if_text)]
-Choices = Annotated[Many[str], Field(min_length=1, max_length=10_000)]
+SchemaOrJsonText = Annotated[Json, BeforeValidator(_parse_if_text)]
+Choices = Annotated[ListOf[str], Field(min_length=1, max_length=10_000)]
 
 
 class StructuredOutputs(Body):
-    """This is how vLLM's clients hold an answer to a form."""
+    """vLLM's clients ask for constrained decoding with this object."""
 
-    HARMLESS = names("disable_fallback")
-    ONLY_AT = {"disable_any_whitespace": (False,), "disable_additional_properties": (False,)}
-    schema_: SchemaOrItsText | None = Field(default=None, alias="json")
+    IGNORED_FIELDS = name_set("disable_fallback")
+    SUPPORTED_VALUES = {"disable_any_whitespace": (False,), "disable_additional_properties": (False,)}
+    schema_: SchemaOrJsonText | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
@@ -107,6 +111,7 @@ class StructuredOutputs(Body):
 
 
 def _regex_of_choices(choices: list[str] | None) -> str | None:
+    """Return a regular expression that matches exactly the given texts."""
     if choices is None:
         return None
     # Every dialect reads an escape by number in the same way.
@@ -114,13 +119,13 @@ def _regex_of_choices(choices: list[str] | None) -> str | None:
     return f"({'|'.join(escaped)})"
 
 
-class Sampling(Body):
+class SamplingBody(Body):
     """The base of each body that asks for generated text."""
 
-    HARMLESS = _LLAMA_CPP_HARMLESS | _VLLM_HARMLESS
-    HARMLESS |= names("model user metadata store service_tier safety_identifier stream_options cache_control")
-    HARMLESS |= names("prompt_cache_key prompt_cache_retention prompt_cache_options keep_alive")
-    ONLY_AT = _LLAMA_CPP_ONLY_AT | _VLLM_ONLY_AT
+    IGNORED_FIELDS = _LLAMA_CPP_IGNORED | _VLLM_IGNORED
+    IGNORED_FIELDS |= name_set("model user metadata store service_tier safety_identifier stream_options cache_control")
+    IGNORED_FIELDS |= name_set("prompt_cache_key prompt_cache_retention prompt_cache_options keep_alive")
+    SUPPORTED_VALUES = _LLAMA_CPP_SUPPORTED_VALUES | _VLLM_SUPPORTED_VALUES
 
     stream: bool = False
     return_progress: bool = False
@@ -143,21 +148,21 @@ class Sampling(Body):
     dry_base: float | None = None
     dry_allowed_length: int | None = None
     dry_penalty_last_n: int | None = None
-    dry_sequence_breakers: Many[Stop] | None = None
-    samplers: Stop | Annotated[Many[Stop], Field(max_length=32)] | None = None
+    dry_sequence_breakers: ListOf[Stop] | None = None
+    samplers: Stop | Annotated[ListOf[Stop], Field(max_length=32)] | None = None
     grammar: str | None = None
     json_schema: Json | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: SchemaOrItsText | None = None
+    guided_json: SchemaOrJsonText | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
     chat_template_kwargs: Json = {}
 
-    def _biases(self, tokenizer: Tokenizer) -> dict[int, float]:
+    def _logit_biases(self, tokenizer: Tokenizer) -> dict[int, float]:
         """OpenAI maps tokens to numbers. llama.cpp also takes pairs, a text for all its tokens, and false for never."""
-        if len(self.logit_bias) > _MOST_BIASES:
-            raise HttpError(400, f"logit_bias has more than {_MOST_BIASES} entries", "logit_bias")
+        if len(self.logit_bias) > _MAX_BIASES:
+            raise HttpError(400, f"logit_bias has more than {_MAX_BIASES} entries", "logit_bias")
         pairs = self.logit_bias
         if isinstance(pairs, dict):
             pairs = [(int(key) if re.fullmatch(r"-?[0-9]{1,18}", key) else key, bias) for key, bias in pairs.items()]
@@ -171,29 +176,34 @@ class Sampling(Body):
                     raise HttpError(400, "logit_bias should give tokens or texts a bias from -100 to 100", "logit_bias")
             if isinstance(target, str):
                 n_characters += max(len(target), 1)
-            if n_characters > _MOST_BIASED_CHARACTERS:
-                raise HttpError(400, f"logit_bias has more than {_MOST_BIASED_CHARACTERS} characters", "logit_bias")
-            for token in tokenizer.encode(target, bos=False) if isinstance(target, str) else [target]:
+            if n_characters > _MAX_BIASED_CHARACTERS:
+                raise HttpError(400, f"logit_bias has more than {_MAX_BIASED_CHARACTERS} characters", "logit_bias")
+            tokens = tokenizer.encode(target, bos=False) if isinstance(target, str) else [target]
+            for token in tokens:
                 biases[token] = biases.get(token, 0) + (-math.inf if bias is False else bias)
         return biases
 
-    def _idle_samplers(self) -> frozenset[str]:
-        return _IDLE_SAMPLERS
+    def _no_op_samplers(self) -> frozenset[str]:
+        return _NO_OP_SAMPLERS
 
     def _samplers_turned_off(self) -> Json:
-        """llama.cpp's `samplers` lists those that are to run, in their order."""
+        """Return the options that turn off each sampler that llama.cpp's field `samplers` does not list."""
         if self.samplers is None:
             return {}
         spelled = (name.replace("-", "_") for name in self.samplers)
-        listed = [_SAMPLER_SPELLINGS.get(name, name) for name in spelled if name not in self._idle_samplers()]
+        listed = [_SAMPLER_SPELLINGS.get(name, name) for name in spelled if name not in self._no_op_samplers()]
         if listed != [name for name in _SAMPLERS if name in listed]:
             raise HttpError(400, f"samplers can only be some of {', '.join(_SAMPLERS)}, in that order", "samplers")
-        return {key: value for name, off in _SAMPLERS.items() if name not in listed for key, value in off.items()}
+        options: Json = {}
+        for name, turning_off in _SAMPLERS.items():
+            if name not in listed:
+                options |= turning_off
+        return options
 
-    def _generation(self, tokenizer: Tokenizer, max_tokens: int | None) -> Json:
-        """Returns the `GenerationOptions` that the request sets."""
+    def _generation_options(self, tokenizer: Tokenizer, max_tokens: int | None) -> Json:
+        """Return the `GenerationOptions` that the request sets."""
         generation = self.model_dump(include={*SamplingOptions.declarations(), "ignore_eos"}, exclude_none=True)
-        generation["logit_bias"] = self._biases(tokenizer)
+        generation["logit_bias"] = self._logit_biases(tokenizer)
         if self.top_k == -1:
             generation["top_k"] = 0
         if self.seed is not None:
@@ -208,8 +218,9 @@ class Sampling(Body):
         return generation | self._samplers_turned_off()
 
     def _constraint(self, schema: Json | None) -> Json:
-        """Returns the one field of a request that holds its answer to a form, if any does."""
+        """Return the request's schema, grammar or regex as a dict of one item, or an empty one if it has none."""
         structured = self.structured_outputs
+        # This maps each place where a constraint may be given to its kind and its value.
         offers: dict[str, tuple[str, Any]] = {
             "the response format": ("schema", schema),
             "json_schema": ("schema", self.json_schema),
@@ -224,13 +235,15 @@ class Sampling(Body):
             "guided_choice": ("regex", _regex_of_choices(self.guided_choice)),
             "structured_outputs.choice": ("regex", _regex_of_choices(structured.choice)),
         }
-        given = {name: offer for name, offer in offers.items() if offer[1] is not None}
-        chosen = list(given.values())
-        if any(offer != chosen[0] for offer in chosen):
+        given = {name: (kind, value) for name, (kind, value) in offers.items() if value is not None}
+        constraints = list(given.values())
+        if any(constraint != constraints[0] for constraint in constraints):
             raise HttpError(400, f"an answer can keep to only one of {' and '.join(given)}", list(given)[-1])
-        return dict(chosen)
+        return dict(constraints)
 
-    def common(self, tokenizer: Tokenizer, max_tokens: int | None, stop: Any, schema: Json | None = None) -> Json:
-        """Returns the fields that any `Request` has. The arguments come from the protocol's own fields."""
-        fields = {"generation": self._generation(tokenizer, max_tokens), "stop": stop}
+    def request_fields(
+        self, tokenizer: Tokenizer, max_tokens: int | None, stop: Any, schema: Json | None = None
+    ) -> Json:
+        """Return the keywords of the library's `Request`. The arguments come from the protocol's own fields."""
+        fields = {"generation": self._generation_options(tokenizer, max_tokens), "stop": stop}
         return fields | {"cache_prompt": self.cache_prompt} | self._constraint(schema)

@@ -1,4 +1,8 @@
-"""The body of a request for one of Anthropic's messages."""
+"""Defines the body of a request to Anthropic's /v1/messages, and converts it to the library's `ChatRequest`.
+
+In a body's class, `IGNORED_FIELDS` are accepted and not read, and `SUPPORTED_VALUES` are accepted only with the listed
+values.
+"""
 
 import json
 from collections.abc import Iterator
@@ -7,30 +11,31 @@ from typing import Literal
 
 from pydantic import Field, ValidationError
 
-from syclama.llm import request as asked
+from syclama.llm import request as llm_request
 from syclama.llm.input_processor import InputProcessor
 from syclama.server import chats
-from syclama.server.anthropic.history import Content, Message, text_of, translated
-from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, Many, Record, StopList, names
+from syclama.server.anthropic.history import Content, Message, text_of, to_chat_messages
+from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, LenientBody, ListOf, StopList, name_set
 from syclama.server.errors import HttpError
 
 # Anthropic's own server runs the tools whose types start so. The client runs the others.
 _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "wait")
 
 
-class Tool(Record):
+class Tool(LenientBody):
     """A tool that the client defines, or one of Anthropic's, which has only a type and a name."""
 
     type: str = "custom"
     name: str = Field(default="", pattern=r"^[\w.:-]{1,128}$")
     description: str = ""
     input_schema: Json = chats.NO_PARAMETERS
-    input_examples: Many[Json] = []
+    input_examples: ListOf[Json] = []
     strict: bool = False
-    allowed_callers: Many[str] = ["direct"]
+    allowed_callers: ListOf[str] = ["direct"]
 
     @property
     def is_hosted(self) -> bool:
+        """A hosted tool is one that only Anthropic's server could run. It is accepted, and hidden from the model."""
         return self.type.startswith(_HOSTED_TOOLS)
 
     def unsupported(self) -> Iterator[str]:
@@ -43,7 +48,7 @@ class Tool(Record):
         elif "direct" not in self.allowed_callers:
             yield "allowed_callers"
 
-    def plain(self) -> Json:
+    def to_openai(self) -> Json:
         examples = [f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
         description = "\n".join([self.description, *examples])
         return chats.function_tool(self.name, description, self.input_schema, self.strict)
@@ -56,7 +61,7 @@ class ToolChoice(Body):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
-    def plain(self) -> str | Json:
+    def to_openai(self) -> str | Json:
         if self.type == "tool":
             return chats.named_tool(self.name)
         return "required" if self.type == "any" else self.type
@@ -72,7 +77,7 @@ class Format(Body):
 class Output(Body):
     """The settings of the answer."""
 
-    ONLY_AT = {"task_budget": ()}
+    SUPPORTED_VALUES = {"task_budget": ()}
     format: Format | None = None
     effort: str | None = None
 
@@ -94,18 +99,18 @@ class Edit(Body):
 class ContextManagement(Body):
     """The changes that the server is to make to the history."""
 
-    edits: Many[Edit] = Field(default=[], max_length=16)
+    edits: ListOf[Edit] = Field(default=[], max_length=16)
 
 
 class Messages(chats.ChatBody):
     """The body of /v1/messages."""
 
-    HARMLESS = chats.ChatBody.HARMLESS | names(
+    IGNORED_FIELDS = chats.ChatBody.IGNORED_FIELDS | name_set(
         "betas anthropic_beta anthropic_version speed inference_geo diagnostics user_profile_id workspace_id "
         "billing_policy server_timeout_minutes fallbacks fallback_credit_token safeguards"
     )
-    ONLY_AT = {
-        **chats.ChatBody.ONLY_AT,
+    SUPPORTED_VALUES = {
+        **chats.ChatBody.SUPPORTED_VALUES,
         "compaction": (),
         "container": (),
         "mcp_servers": ([],),
@@ -113,11 +118,11 @@ class Messages(chats.ChatBody):
         "thread": ({"type": "create"},),  # Nothing is stored, so a thread cannot be continued.
     }
 
-    messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: str | Many[Content] = ""
+    messages: ListOf[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | ListOf[Content] = ""
     max_tokens: int | None = Field(None, ge=0)
     stop_sequences: StopList = []
-    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     output_config: Output = Output()
     output_format: Format | None = None
@@ -128,13 +133,16 @@ class Messages(chats.ChatBody):
 
     def effort(self) -> str | None:
         efforts = [message.output_config.effort for message in self.messages if message.output_config]
-        return next(filter(None, (*reversed(efforts), self.output_config.effort, super().effort())), None)
+        # The latest message that sets an effort overrules the earlier ones, and the request's own fields.
+        by_priority = [*reversed(efforts), self.output_config.effort, super().effort()]
+        return next(filter(None, by_priority), None)
 
     def _tools(self) -> list[Json]:
-        """System messages may add tools and take them away."""
+        """Return the tools that the model sees, after system messages have added and removed theirs."""
         known = {tool.name: tool for tool in self.tools}
         removed = set()
-        for block in (block for message in self.messages if message.role == "system" for block in message.blocks):
+        system_blocks = [block for message in self.messages if message.role == "system" for block in message.blocks]
+        for block in system_blocks:
             name = str(block.tool.get("name"))
             if block.type == "tool_addition" and "definition" in block.tool:
                 tool = _added_tool(block.tool["definition"])
@@ -144,21 +152,21 @@ class Messages(chats.ChatBody):
                 removed.discard(name)
             elif block.type == "tool_removal":
                 removed.add(name)
-        return [tool.plain() for name, tool in known.items() if name not in removed and not tool.is_hosted]
+        return [tool.to_openai() for name, tool in known.items() if name not in removed and not tool.is_hosted]
 
-    def request(self, input_processor: InputProcessor) -> asked.ChatRequest:
-        messages = translated(self.messages)
+    def to_request(self, input_processor: InputProcessor) -> llm_request.ChatRequest:
+        messages = to_chat_messages(self.messages)
         if system := text_of(self.system, "system"):
             messages.insert(0, {"role": "system", "content": system})
         for edit in self.context_management.edits:
             if isinstance(edit.keep, KeptTurns) and edit.keep.type == "thinking_turns":
                 chats.drop_earlier_reasoning(messages, edit.keep.value)
-        wanted = self.output_config.format or self.output_format
-        schema = wanted.schema_ if wanted else None
-        fields = self.common(input_processor.tokenizer, self.max_tokens, self.stop_sequences, schema)
-        fields["tool_choice"] = self.tool_choice.plain()
+        output_format = self.output_config.format or self.output_format
+        schema = output_format.schema_ if output_format else None
+        fields = self.request_fields(input_processor.tokenizer, self.max_tokens, self.stop_sequences, schema)
+        fields["tool_choice"] = self.tool_choice.to_openai()
         fields["parallel_tool_calls"] = not self.tool_choice.disable_parallel_tool_use
-        chat = self.chat(messages, self._tools(), fields)
+        chat = self.build_chat_request(messages, self._tools(), fields)
         # In this protocol thinking is off, unless the request or the server's own settings say otherwise.
         if "enable_thinking" in input_processor.template_variables:
             return chat

@@ -1,23 +1,24 @@
-"""OpenAI's responses, with nothing stored: each request brings its whole conversation."""
+"""Serves OpenAI's Responses API. Nothing is stored, so each request brings its whole conversation."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from syclama.server.responses.answers import ResponseShapes
+from syclama.server.json_output import json_response
 from syclama.server.responses.body import Responses
-from syclama.server.service import Service, as_json
+from syclama.server.responses.formatter import ResponsesFormatter
+from syclama.server.service import Service
 
 
 async def respond(service: Service, request: Request) -> Response:
-    body = await service.read(request, Responses)
-    shapes = await service.aside(request, lambda: ResponseShapes(service, body))
-    return await service.answer(request, body, lambda: service.chat(body), shapes)
+    body = await service.read_body(request, Responses)
+    shapes = await service.in_thread(request, lambda: ResponsesFormatter(service, body))
+    return await service.generate(request, body, lambda: service.prepare_chat(body), shapes)
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
-    body = await service.read(request, Responses)
-    count = await service.aside(request, lambda: service.count_tokens(body))
-    return as_json({"object": "response.input_tokens", "input_tokens": count})
+    body = await service.read_body(request, Responses)
+    count = await service.in_thread(request, lambda: service.count_tokens(body))
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
 POSTS = {"/v1/responses": respond, "/responses": respond}

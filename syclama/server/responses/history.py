@@ -1,4 +1,4 @@
-"""From the items of a response's input to messages in the shapes of chat completions."""
+"""Converts the input items of OpenAI's Responses API to messages in the format of chat completions."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,29 +6,29 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from syclama.server.bodies import MAX_TOOLS, Json, Many, Record, names
-from syclama.server.chats import UNSEEN, Reasoning
+from syclama.server.bodies import MAX_TOOLS, Json, LenientBody, ListOf, name_set
+from syclama.server.chats import NON_TEXT_PLACEHOLDER, Reasoning
 from syclama.server.errors import HttpError
 from syclama.server.responses.tools import Tool, full_name
 
-_TEXTS = names("input_text output_text text reasoning_text summary_text refusal")
-_READ = names(
+_TEXT_TYPES = name_set("input_text output_text text reasoning_text summary_text refusal")
+_SUPPORTED_TYPES = name_set(
     "message reasoning function_call function_call_output custom_tool_call custom_tool_call_output "
     "current_time_reminder configuration_update additional_tools tool_search_output"
 )
 # These items tell of what OpenAI's own server did. What the model made of it is in the text that follows them.
-_PASSED_OVER = names(
+_SKIPPED_TYPES = name_set(
     "web_search_call file_search_call code_interpreter_call image_generation_call tool_search_call "
     "mcp_list_tools mcp_approval_request mcp_approval_response mcp_call clock_call clock_call_output "
     "program program_output reasoning_deadline "
     "video_metadata_call video_metadata_call_output video_read_call video_read_call_output"
 )
 # The client ran these tools for another model. They are shown as calls of functions.
-_CLIENT_CALLS = names("local_shell_call shell_call apply_patch_call computer_call")
+_CLIENT_CALLS = name_set("local_shell_call shell_call apply_patch_call computer_call")
 _CLIENT_OUTPUTS = frozenset(f"{kind}_output" for kind in _CLIENT_CALLS)
 
 
-class Content(Record):
+class Content(LenientBody):
     """A part of a message, of reasoning or of a tool's result."""
 
     type: str
@@ -36,32 +36,33 @@ class Content(Record):
     refusal: str = ""
 
 
-class Item(Record):
+class Item(LenientBody):
     """An item of any type. Each type uses a few of the fields."""
 
     type: str = "message"
     role: Literal["user", "assistant", "system", "developer"] = "user"
-    content: str | Many[Content] = ""
-    summary: Many[Content] = Field(default_factory=list)
+    content: str | ListOf[Content] = ""
+    summary: ListOf[Content] = Field(default_factory=list)
     call_id: str = ""
     name: str = ""
     namespace: str = ""
     arguments: str = "{}"
     input: str = ""
-    output: str | Many[Content] = ""
+    output: str | ListOf[Content] = ""
     current_time: str = ""
     reasoning: Reasoning | None = None
-    tools: Many[Tool] | Json = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: ListOf[Tool] | Json = Field(default_factory=list, max_length=MAX_TOOLS)
 
     @model_validator(mode="before")
     @classmethod
-    def _in_a_form_that_is_read(cls, given: Any) -> Any:
+    def _normalize_type(cls, given: Any) -> Any:
+        """Rewrite the calls of OpenAI's client tools as function calls, and keep only the type of unread items."""
         if not isinstance(given, dict):
             return given
         if not given.get("type") and given.get("role") is None and given.get("content") is None:
             return {"type": "item_reference"}  # A reference is the one item that may be only an id.
         kind = given.get("type") or "message"
-        if not isinstance(kind, str) or kind in _READ:
+        if not isinstance(kind, str) or kind in _SUPPORTED_TYPES:
             return given
         call_id = given.get("call_id") or given.get("id") or ""
         if kind in _CLIENT_CALLS:
@@ -69,13 +70,15 @@ class Item(Record):
             name = kind.removesuffix("_call")
             return {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}
         if kind in _CLIENT_OUTPUTS:
-            output = UNSEEN if kind == "computer_call_output" else given.get("output") or given.get("status") or ""
+            output = given.get("output") or given.get("status") or ""
+            if kind == "computer_call_output":
+                output = NON_TEXT_PLACEHOLDER
             text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
             return {"type": "function_call_output", "call_id": call_id, "output": text}
         return {"type": kind}
 
     def unsupported(self) -> Iterator[str]:
-        if self.type not in _READ and self.type not in _PASSED_OVER:
+        if self.type not in _SUPPORTED_TYPES and self.type not in _SKIPPED_TYPES:
             yield f"type={self.type}"
         if isinstance(self.tools, dict):
             yield "tools"
@@ -89,14 +92,14 @@ def _text(content: str | Sequence[Content], is_result: bool = False) -> str:
         return content
     texts = []
     for part in content:
-        if part.type not in _TEXTS and not is_result:
+        if part.type not in _TEXT_TYPES and not is_result:
             raise HttpError(400, f"this model reads only text, and no part of the type {part.type[:40]}", "input")
-        texts.append((part.text or part.refusal) if part.type in _TEXTS else UNSEEN)
+        texts.append((part.text or part.refusal) if part.type in _TEXT_TYPES else NON_TEXT_PLACEHOLDER)
     return "\n".join(texts)
 
 
-def _turn(items: Sequence[Item]) -> Json:
-    """The reasoning, words and calls of one turn are items of their own."""
+def _assistant_message(items: Sequence[Item]) -> Json:
+    """Merge the items of one assistant turn, whose reasoning, text and calls each are an item of their own."""
     words = []
     thoughts = []
     calls = []
@@ -117,7 +120,7 @@ def _turn(items: Sequence[Item]) -> Json:
     }
 
 
-def translated(items: Sequence[Item]) -> list[Json]:
+def to_chat_messages(items: Sequence[Item]) -> list[Json]:
     messages = []
     turn: list[Item] = []
     for item in items:
@@ -132,9 +135,9 @@ def translated(items: Sequence[Item]) -> list[Json]:
                 turn.append(item)
             continue
         if turn:
-            messages.append(_turn(turn))
+            messages.append(_assistant_message(turn))
             turn = []
         messages.append(message)
     if turn:
-        messages.append(_turn(turn))
+        messages.append(_assistant_message(turn))
     return messages

@@ -1,4 +1,4 @@
-"""The tools of a request for a response, and the choice among them."""
+"""Defines the tools of OpenAI's Responses API and the choice among them, and converts both for chat completions."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from syclama.server import chats
-from syclama.server.bodies import MAX_TOOLS, Body, Json, Many, Record, names
+from syclama.server.bodies import MAX_TOOLS, Body, Json, LenientBody, ListOf, name_set
 from syclama.server.custom_tools import Grammar, custom_tool
 from syclama.server.errors import HttpError
 
@@ -35,10 +35,10 @@ class GrammarFormat(Grammar):
     type: Literal["grammar"]
 
 
-class Tool(Record):
+class Tool(LenientBody):
     """A function, a custom tool, a namespace of those, or one of OpenAI's tools."""
 
-    ONLY_AT = {"async": (False,)}
+    SUPPORTED_VALUES = {"async": (False,)}
     type: str
     name: str = ""
     namespace: str = ""  # Only a choice has one.
@@ -46,11 +46,12 @@ class Tool(Record):
     parameters: Json = chats.NO_PARAMETERS
     strict: bool = False
     format: GrammarFormat | FreeText = FreeText()
-    allowed_callers: Many[str] = ["direct"]
-    tools: "Many[Tool]" = Field(default=[], max_length=MAX_TOOLS)
+    allowed_callers: ListOf[str] = ["direct"]
+    tools: "ListOf[Tool]" = Field(default=[], max_length=MAX_TOOLS)
 
     @property
     def is_hosted(self) -> bool:
+        """A hosted tool is one that only OpenAI's server could run. It is accepted, and hidden from the model."""
         return self.type.startswith(_HOSTED_TOOLS)
 
     def unsupported(self) -> Iterator[str]:
@@ -64,13 +65,13 @@ class Tool(Record):
             yield "allowed_callers"
         yield from super().unsupported()
 
-    def plain(self, name: str) -> Json:
+    def to_openai(self, name: str) -> Json:
         if self.type == "custom":
             return custom_tool(name, self.description, self.format if isinstance(self.format, Grammar) else None)
         return chats.function_tool(name, self.description, self.parameters, self.strict)
 
 
-class Offered(NamedTuple):
+class CallableTool(NamedTuple):
     """A tool that the model can call."""
 
     tool: Tool
@@ -78,17 +79,18 @@ class Offered(NamedTuple):
 
 
 def full_name(namespace: str, name: str) -> str:
+    """Return the name that the model sees for a tool."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-def offered(tools: Sequence[Tool]) -> dict[str, Offered]:
-    """Returns the tools that the model can call, by the names that it sees."""
+def callable_tools(tools: Sequence[Tool]) -> dict[str, CallableTool]:
+    """Return the tools that the model can call, by the names that it sees."""
     found = []
     for tool in tools:
         if tool.type == "namespace":
-            found += [Offered(inner, tool.name) for inner in tool.tools]
+            found += [CallableTool(inner, tool.name) for inner in tool.tools]
         else:
-            found.append(Offered(tool, ""))
+            found.append(CallableTool(tool, ""))
     return {
         full_name(each.namespace, each.tool.name): each for each in found if each.tool.type in ("function", "custom")
     }
@@ -97,14 +99,14 @@ def offered(tools: Sequence[Tool]) -> dict[str, Offered]:
 class ToolChoice(Body):
     """One tool that must be called, or the tools that may be."""
 
-    HARMLESS = names("server_label")
+    IGNORED_FIELDS = name_set("server_label")
     type: str
     name: str = ""
     namespace: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: Many[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: ListOf[Tool] = Field(default=[], max_length=MAX_TOOLS)
 
-    def plain(self, tools: dict[str, Offered]) -> Json:
+    def to_openai(self, tools: dict[str, CallableTool]) -> Json:
         if self.type in ("function", "custom"):
             return chats.named_tool(_name_among(tools, self.namespace, self.name))
         if self.type != "allowed_tools":
@@ -119,8 +121,8 @@ class ToolChoice(Body):
         return chats.allowed_tools(self.mode, allowed)
 
 
-def _name_among(tools: dict[str, Offered], namespace: str, name: str) -> str:
-    """A choice need not say which namespace its tool is in."""
+def _name_among(tools: dict[str, CallableTool], namespace: str, name: str) -> str:
+    """Return the full name of a chosen tool. A choice need not say which namespace its tool is in."""
     if namespace or name in tools:
         return full_name(namespace, name)
     return next((full for full, each in tools.items() if each.tool.name == name), name)

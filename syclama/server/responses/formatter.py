@@ -1,4 +1,8 @@
-"""Answers in the shapes of OpenAI's responses."""
+"""Writes responses in the format of OpenAI's Responses API.
+
+A `Delta` is the output that is new since the last one. A `BlockBuilder` sorts it into blocks of content, of reasoning
+and of tool calls, and reports when a block starts, gains a piece, or ends. Each block becomes one output item.
+"""
 
 import secrets
 import time
@@ -8,18 +12,18 @@ from itertools import count
 from typing import Any
 
 from syclama.llm.answer import Delta
-from syclama.server.blocks import Block, Blocks
+from syclama.server.blocks import Block, BlockBuilder
 from syclama.server.bodies import Json
 from syclama.server.custom_tools import InputStream, input_of
 from syclama.server.errors import HttpError
-from syclama.server.openai import scored
+from syclama.server.formatter import Formatter, sse_event, timings, with_whole_calls
+from syclama.server.openai import logprobs_entry
 from syclama.server.responses.body import Responses
-from syclama.server.responses.tools import offered
+from syclama.server.responses.tools import callable_tools
 from syclama.server.service import Service
-from syclama.server.shapes import Shapes, event, timings, unstreamed
 
 
-def _echoed(body: Responses) -> Json:
+def _echoed_settings(body: Responses) -> Json:
     """A response repeats the settings of its request."""
     always = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p", "top_logprobs"}
     always |= {"metadata", "truncation"}
@@ -28,18 +32,18 @@ def _echoed(body: Responses) -> Json:
     return echoed | body.model_dump(include=as_given, exclude_unset=True, by_alias=True)
 
 
-class ResponseShapes(Shapes):
-    """The answer of /v1/responses."""
+class ResponsesFormatter(Formatter):
+    """Writes the response of /v1/responses, which has one choice."""
 
     def __init__(self, service: Service, body: Responses) -> None:
         self._tokenizer = service.tokenizer
-        self._tools = offered(body.all_tools())
-        self._blocks = Blocks()
+        self._tools = callable_tools(body.all_tools())
+        self._builder = BlockBuilder()
         self._sequence_numbers = count()
         self._inputs: dict[int, InputStream] = defaultdict(InputStream)  # Each call of a custom tool has one.
         self._logprobs: dict[int, list[Json]] = defaultdict(list)  # Each block of text has those of its tokens.
         self._unplaced_logprobs: list[Json] = []  # The text of these tokens has not come yet.
-        self._head = _echoed(body) | {
+        self._common_fields = _echoed_settings(body) | {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
@@ -70,7 +74,8 @@ class ResponseShapes(Shapes):
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         item |= {"call_id": block.id, "name": block.name}
-        if (known := self._tools.get(block.name)) and known.namespace:
+        known = self._tools.get(block.name)
+        if known and known.namespace:
             item |= {"name": known.tool.name, "namespace": known.namespace}
         if not self._is_custom(block):
             return item | {"type": "function_call", "arguments": block.text if done else ""}
@@ -90,67 +95,73 @@ class ResponseShapes(Shapes):
 
     def _response(self, finish: str | None) -> Json:
         if not finish:
-            return self._head | {"status": "in_progress", "output": []}
+            return self._common_fields | {"status": "in_progress", "output": []}
         ending: Json = {"status": "completed"}
         if finish == "length":
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        output = [self._item(block, done=True) for block in self._blocks.all]
-        return self._head | ending | {"output": output, "usage": self._usage(), "timings": timings(self.sequences[0])}
+        output = [self._item(block, done=True) for block in self._builder.blocks]
+        return (
+            self._common_fields
+            | ending
+            | {"output": output, "usage": self._usage(), "timings": timings(self.sequences[0])}
+        )
 
     def _place_logprobs(self, block: Block) -> list[Json]:
-        """Returns the log probabilities of the tokens that made the block's latest piece."""
+        """Return the log probabilities of the tokens that made the block's latest piece."""
         logprobs = self._unplaced_logprobs
         self._unplaced_logprobs = []
         if block.kind != "content":
             return []
         if len(block.pieces) == 1:  # The tokens before the text, such as the end of the reasoning, are not its own.
             n_spare = sum(len(each["bytes"]) for each in logprobs) - len(block.text.encode())
-            while logprobs[1:] and len(logprobs[0]["bytes"]) <= n_spare:
+            while len(logprobs) > 1 and len(logprobs[0]["bytes"]) <= n_spare:
                 n_spare -= len(logprobs.pop(0)["bytes"])
         self._logprobs[block.index] += logprobs
         return logprobs
 
     def _changes(self, delta: Delta) -> Iterator[tuple[str, Block, list[Json]]]:
-        self._unplaced_logprobs += [scored(self._tokenizer, scores) for scores in delta.logprobs]
-        for change, block in self._blocks.add(delta):
-            yield change, block, self._place_logprobs(block) if change == "piece" else []
+        """Yield each change to the blocks, with the log probabilities of the text that it adds."""
+        self._unplaced_logprobs += [logprobs_entry(self._tokenizer, scores) for scores in delta.logprobs]
+        for change, block in self._builder.add(delta):
+            logprobs = self._place_logprobs(block) if change == "piece" else []
+            yield change, block, logprobs
 
-    def whole(self, gathered: Sequence[Sequence[Delta]]) -> Json:
-        for delta in gathered[0]:
-            for _ in self._changes(unstreamed(delta)):
+    def full_response(self, deltas_by_choice: Sequence[Sequence[Delta]]) -> Json:
+        for delta in deltas_by_choice[0]:
+            for _ in self._changes(with_whole_calls(delta)):
                 pass
-        return self._response(gathered[0][-1].finish)
+        return self._response(deltas_by_choice[0][-1].finish)
 
     def _event(self, kind: str, **fields: Any) -> str:
         body = {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
-        return event(body, named=True)
+        return sse_event(body, named=True)
 
-    def opening(self) -> Iterator[str]:
+    def start_events(self) -> Iterator[str]:
         return (self._event(kind, response=self._response(None)) for kind in ("created", "in_progress"))
 
-    def _text_events(self, change: str, block: Block, logprobs: list[Json], place: Json) -> Iterator[str]:
-        place = place | {"content_index": 0}
+    def _text_events(self, change: str, block: Block, logprobs: list[Json], location: Json) -> Iterator[str]:
+        location = location | {"content_index": 0}
         if change == "start":
-            yield self._event("content_part.added", **place, part=self._part(block, done=False))
+            yield self._event("content_part.added", **location, part=self._part(block, done=False))
         elif change == "piece" and block.kind == "content":
-            yield self._event("output_text.delta", **place, delta=block.pieces[-1], logprobs=logprobs)
+            yield self._event("output_text.delta", **location, delta=block.pieces[-1], logprobs=logprobs)
         elif change == "piece":
-            yield self._event("reasoning_text.delta", **place, delta=block.pieces[-1])
+            yield self._event("reasoning_text.delta", **location, delta=block.pieces[-1])
         else:
             if block.kind == "content":
-                yield self._event("output_text.done", **place, text=block.text, logprobs=self._logprobs[block.index])
+                yield self._event("output_text.done", **location, text=block.text, logprobs=self._logprobs[block.index])
             else:
-                yield self._event("reasoning_text.done", **place, text=block.text)
-            yield self._event("content_part.done", **place, part=self._part(block, done=True))
+                yield self._event("reasoning_text.done", **location, text=block.text)
+            yield self._event("content_part.done", **location, part=self._part(block, done=True))
 
-    def _function_events(self, change: str, block: Block, place: Json) -> Iterator[str]:
+    def _function_events(self, change: str, block: Block, location: Json) -> Iterator[str]:
         if change == "piece":
-            yield self._event("function_call_arguments.delta", **place, delta=block.pieces[-1])
+            yield self._event("function_call_arguments.delta", **location, delta=block.pieces[-1])
         elif change == "end":
             name = self._item(block, done=False)["name"]
-            yield self._event("function_call_arguments.done", **place, arguments=block.text, name=name)
+            yield self._event("function_call_arguments.done", **location, arguments=block.text, name=name)
 
-    def _custom_tool_events(self, change: str, block: Block, place: Json) -> Iterator[str]:
+    def _custom_tool_events(self, change: str, block: Block, location: Json) -> Iterator[str]:
         stream = self._inputs[block.index]
         text = ""
         if change == "piece":
@@ -158,33 +169,35 @@ class ResponseShapes(Shapes):
         elif change == "end" and block.is_complete:
             text = stream.finish(block.text)
         if text:
-            yield self._event("custom_tool_call_input.delta", **place, delta=text)
+            yield self._event("custom_tool_call_input.delta", **location, delta=text)
         if change == "end":
-            yield self._event("custom_tool_call_input.done", **place, input=stream.text)
+            yield self._event("custom_tool_call_input.done", **location, input=stream.text)
 
-    def events(self, delta: Delta) -> Iterator[str]:
+    def delta_events(self, delta: Delta) -> Iterator[str]:
         for change, block, logprobs in self._changes(delta):
-            place = {"output_index": block.index, "item_id": f"item_{block.id}"}
+            location = {"output_index": block.index, "item_id": f"item_{block.id}"}
             if change == "start":
                 yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
             if block.kind != "call":
-                yield from self._text_events(change, block, logprobs, place)
+                yield from self._text_events(change, block, logprobs, location)
             elif self._is_custom(block):
-                yield from self._custom_tool_events(change, block, place)
+                yield from self._custom_tool_events(change, block, location)
             else:
-                yield from self._function_events(change, block, place)
+                yield from self._function_events(change, block, location)
             if change == "end":
                 yield self._event("output_item.done", output_index=block.index, item=self._item(block, done=True))
         if delta.finish:
             response = self._response(delta.finish)
             yield self._event(response["status"], response=response)
 
-    def sign_of_life(self, news: Json | None) -> str:
-        """Codex counts the time since the last event, and a comment is none."""
-        return self._event("in_progress", response=self._response(None), **news or {})
+    def keep_alive(self, progress: Json | None) -> str:
+        """Send a real event, because Codex times out on the last event and does not count a comment as one."""
+        return self._event("in_progress", response=self._response(None), **(progress or {}))
 
-    def failure(self, refusal: HttpError) -> str:
+    def error_event(self, http_error: HttpError) -> str:
         """The protocol has a fixed list of codes, so our own goes into the type."""
-        code = "invalid_prompt" if refusal.status == 400 and refusal.code != "schema_violation" else "server_error"
-        error = {"code": code, "type": refusal.code or refusal.kind, "message": str(refusal)}
+        code = (
+            "invalid_prompt" if http_error.status == 400 and http_error.code != "schema_violation" else "server_error"
+        )
+        error = {"code": code, "type": http_error.code or http_error.error_type, "message": str(http_error)}
         return self._event("failed", response=self._response(None) | {"status": "failed", "error": error})
