@@ -1,8 +1,12 @@
-"""From a schema to a grammar for its values, as JSON or in a notation that is much like it.
+"""Compiles a JSON schema to a grammar in llguidance's Lark notation, for JSON or a notation that is much like it.
 
-Each schema has two grammars. The usual one is what a model is steered by. The permissive one adds what is valid but
+Each schema has two grammars. The default one is what a model is steered by. The permissive one adds what is valid but
 should be the model's own idea: keys that the schema does not name, needless escapes, `3.0` for an integer, and more
-white space.
+white space. A grammar may allow more than its schema, since the finished answer is validated too.
+
+`AllOf` is a list of schemas that a value must all fit, and an `Alternative` is one way to fit them. In Lark, a terminal
+is a regular expression. A rule may have a 64-bit parameter: `name::_` defines such a rule, `name::0x0` starts it at 0,
+and `%if` puts a condition on the parameter of one production.
 """
 
 import json
@@ -19,12 +23,12 @@ from syclama.grammar.schema import AllOf, Alternative, Schema
 from syclama.grammar.strings import EscapedSpelling, RawSpelling, Strings
 
 # White space is limited, since a small model can fill its context with it.
-_USUAL_SPACE = r"( |\n[ \t]{0,20})?"
+_DEFAULT_SPACE = r"( |\n[ \t]{0,20})?"
 _PERMISSIVE_SPACE = r"[ \t\r\n]{0,128}"
 _WORDS = {None: ("null", "None"), True: ("true", "True"), False: ("false", "False")}
-_MOST_VALUE_RULES = 4096  # Further values are left to the final check.
-_MOST_COUNTED_ITEMS = 10_000
-_MOST_LEADING_ITEMS = 1024
+_MAX_VALUE_RULES = 4096  # Further ones are left to the validation of the answer.
+_MAX_COUNTED_ITEMS = 10_000
+_MAX_LEADING_ITEMS = 1024
 _PARAMETER_BITS = 64
 _LARGEST_EXACT_DOUBLE = 1 << 53
 
@@ -54,7 +58,7 @@ class Compiler:
         self.is_permissive = is_permissive
         self.definitions = Definitions()
         self.raw = RawSpelling(self.definitions)
-        self.space = _PERMISSIVE_SPACE if is_permissive else _USUAL_SPACE
+        self.space = _PERMISSIVE_SPACE if is_permissive else _DEFAULT_SPACE
         self._notation = notation
         quotes = "\"'" if notation.is_python else '"'
         self._spellings = {
@@ -80,7 +84,7 @@ class Compiler:
             return None
         distinct = {json.dumps(schema): schema for schema in schemas if schema not in (True, {})}
         key = tuple(sorted(distinct))
-        if key not in self._rules and len(self._rules) >= _MOST_VALUE_RULES:
+        if key not in self._rules and len(self._rules) >= _MAX_VALUE_RULES:
             key = ()
         if key not in self._rules:
             self._rules[key] = self.definitions.new_rule()
@@ -109,7 +113,8 @@ class Compiler:
         rules = []
         for alternative in self.schema.alternatives(schemas):
             choices = self.schema.choices(alternative)
-            for each in [alternative] if choices is None else map(_only, choices):
+            candidates = [alternative] if choices is None else map(_constant_alternative, choices)
+            for each in candidates:
                 if "object" in each.types and (rule := self._object(each, syntax)):
                     rules.append(rule)
         return rules
@@ -149,16 +154,18 @@ class Compiler:
             values.rules.append(rule)
 
     def _add_constant(self, values: Values, value: Any) -> None:
+        """Add one value of an `enum` or a `const`. A permissive grammar takes a number in any spelling."""
         if value is None or isinstance(value, bool):
             words = _WORDS[value] if self._notation.is_python else _WORDS[value][:1]
             values.scalars += map(literal, words)
         elif isinstance(value, int | float):
             values.scalars.append(literal(json.dumps(value)))
             bound = Bound(Decimal(str(value)), is_exclusive=False)
-            if self.is_permissive and len(f"{bound.value:f}") < 30 and (spellings := numbers(bound, bound)):
+            is_short = len(f"{bound.value:f}") < 30
+            if self.is_permissive and is_short and (spellings := numbers(bound, bound)):
                 values.scalars.append(spellings)
         else:
-            self._add_types(values, _only(value))
+            self._add_types(values, _constant_alternative(value))
 
     def _add_numbers(self, values: Values, alternative: Alternative) -> None:
         lower, upper = alternative.bounds
@@ -176,44 +183,46 @@ class Compiler:
         return object_rule(self.schema, alternative, syntax, self.definitions, self.is_permissive)
 
     def _array(self, alternative: Alternative) -> str | None:
-        least = min(alternative.at_least("minItems"), _MOST_COUNTED_ITEMS)
-        most = alternative.at_most("maxItems")
-        if most is not None and most > _MOST_COUNTED_ITEMS:
-            most = None
+        """Return the steps of an array that fits `alternative`, or None if none can."""
+        min_items = min(alternative.at_least("minItems"), _MAX_COUNTED_ITEMS)
+        max_items = alternative.at_most("maxItems")
+        if max_items is not None and max_items > _MAX_COUNTED_ITEMS:
+            max_items = None
         n_listed = max(map(len, alternative.values_of("prefixItems")), default=0)
-        n_leading = min(n_listed, _MOST_LEADING_ITEMS)
+        n_leading = min(n_listed, _MAX_LEADING_ITEMS)
         # The last of these stands for every item after the leading ones.
         items: list[str] = []
         later = alternative.item(None) if n_leading == n_listed else []
         for schemas in [*map(alternative.item, range(n_leading)), later]:
-            if len(items) == most or not (item := self.value(schemas)):
-                most = len(items)
+            item = None if len(items) == max_items else self.value(schemas)
+            if not item:
+                max_items = len(items)
                 break
             items.append(item)
-        if most is not None and least > most:
+        if max_items is not None and min_items > max_items:
             return None
         opening = rf"/\[{self.space}/"
         closing = rf"/{self.space}\]/"
         comma = self._braces.separator
         if not items:
             return f"{opening} {closing}"
-        if not n_leading and (unique := self._unique_items(alternative, least, most)):
+        if not n_leading and (unique := self._unique_items(alternative, min_items, max_items)):
             return f"{opening} {unique} {closing}"
         rest = '""'
         if len(items) > n_leading:
-            n_more = None if most is None else most - len(items)
-            rest = repeated(f"({comma} {items[-1]})", max(least - len(items), 0), n_more)
-        return f"{opening} {self._one_after_another(items, rest, least)} {closing}"
+            n_more = None if max_items is None else max_items - len(items)
+            rest = repeated(f"({comma} {items[-1]})", max(min_items - len(items), 0), n_more)
+        return f"{opening} {self._item_sequence(items, rest, min_items)} {closing}"
 
-    def _one_after_another(self, items: list[str], rest: str, least: int) -> str:
-        """Return a rule for `items` and then `rest`, which may end after `least` items.
+    def _item_sequence(self, items: list[str], rest: str, min_items: int) -> str:
+        """Return a rule for `items` and then `rest`, which may end after `min_items` items.
 
         Its parameter counts the items. A chain of rules would do too, but a long one overflows llguidance's stack.
         """
         if len(items) == 1:
-            return self.definitions.rule([f"{items[0]} {rest}"] if least else [f"{items[0]} {rest}", '""'])
+            return self.definitions.rule([f"{items[0]} {rest}"] if min_items else [f"{items[0]} {rest}", '""'])
         name = self.definitions.new_rule()
-        productions = [f'"" %if ge(_, {least})']
+        productions = [f'"" %if ge(_, {min_items})']
         for index, item in enumerate(items):
             separator = self._braces.separator if index else ""
             following = rest if index == len(items) - 1 else f"{name}::incr(_)"
@@ -221,22 +230,22 @@ class Compiler:
         self.definitions.define(f"{name}::_", productions)
         return f"{name}::0x0"
 
-    def _unique_items(self, alternative: Alternative, least: int, most: int | None) -> str | None:
-        """Hold `uniqueItems` among a few constants. A bit of the rule's parameter tells that one has been used."""
+    def _unique_items(self, alternative: Alternative, min_items: int, max_items: int | None) -> str | None:
+        """Enforce `uniqueItems` among a few constants. A bit of the rule's parameter tells that one has been used."""
         choices = [self.schema.choices(each) for each in self.schema.alternatives(alternative.item(None))]
         if not any(alternative.values_of("uniqueItems")) or None in choices:
             return None
         constants = list({json.dumps(value): value for each in choices for value in each or ()}.values())
-        if not least <= len(constants) < _PARAMETER_BITS:
+        if not min_items <= len(constants) < _PARAMETER_BITS:
             return None
-        most = len(constants) if most is None else min(most, len(constants))
+        max_items = len(constants) if max_items is None else min(max_items, len(constants))
         name = self.definitions.new_rule()
 
         def productions() -> Iterator[str]:
-            yield f'"" %if bit_count_ge(_, {least})'
+            yield f'"" %if bit_count_ge(_, {min_items})'
             for bit, constant in enumerate(constants):
                 item = f"{self.value([{'const': constant}])} {name}::set_bit({bit})"
-                may_follow = f"and(bit_count_gt(_, 0), bit_count_lt(_, {most}))"
+                may_follow = f"and(bit_count_gt(_, 0), bit_count_lt(_, {max_items}))"
                 yield f"{item} %if bit_count_eq(_, 0)"
                 yield f"{self._braces.separator} {item} %if and(bit_clear({bit}), {may_follow})"
 
@@ -245,13 +254,14 @@ class Compiler:
 
 
 class Brackets(ObjectSyntax):
-    """Objects as in JSON, or as in a Python call."""
+    """The syntax of objects in JSON, or of the arguments of a Python call."""
 
     def __init__(self, compiler: Compiler, opening: str, assign: str, closing: str, has_bare_keys: bool) -> None:
         self._compiler = compiler
         self._assign = f"/{compiler.space}{escaped(assign)}{compiler.space}/"
         self._has_bare_keys = has_bare_keys
         never = rf"\n{{}}{escaped(assign)}"
+        # A key without quotes has no sign of the syntax in it, and no white space at its ends.
         self._bare_key = rf"""/[^\s"'<,){never}]([^{never}]*[^\s{never}])?/"""
         self.opening = f"/{escaped(opening)}{compiler.space}/"
         self.separator = f"/{compiler.space},{compiler.space}/"
@@ -268,10 +278,11 @@ class Brackets(ObjectSyntax):
             # A key with a sign of the syntax in it can only be written in quotes.
             needs_quotes = not all(key.isidentifier() for key in keys.choices or ())
             spellings = [bare, *spellings] if needs_quotes or compiler.is_permissive else [bare]
-        return f"{compiler.definitions.terminal(f'{either(spellings)} {self._assign}')} {value}"
+        key = compiler.definitions.terminal(f"{either(spellings)} {self._assign}")
+        return f"{key} {value}"
 
 
-def _only(value: Any) -> Alternative:
+def _constant_alternative(value: Any) -> Alternative:
     """Return the alternative that an array or an object alone fits, in which an object's keys may have any order."""
     if isinstance(value, list):
         items = [{"const": item} for item in value]
@@ -284,7 +295,10 @@ def _only(value: Any) -> Alternative:
 
 
 def _multiples(divisor: float, lower: Bound | None, upper: Bound | None, is_integer: bool) -> str | None:
-    """Only llguidance's own numbers can follow a remainder. It takes divisors of a few digits, and exact doubles."""
+    """Return a rule for the multiples of `divisor` in a range, or None if llguidance cannot build one.
+
+    Only its own JSON numbers can track a remainder. It takes divisors of a few digits, and bounds that a double holds.
+    """
     from llguidance import LLMatcher
 
     schema: dict[str, Any] = {"type": "integer" if is_integer else "number", "multipleOf": divisor}
@@ -292,7 +306,8 @@ def _multiples(divisor: float, lower: Bound | None, upper: Bound | None, is_inte
         if bound and abs(bound.value) < _LARGEST_EXACT_DOUBLE:
             schema[f"exclusive{keyword}" if bound.is_exclusive else keyword.lower()] = float(bound.value)
     rule = f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
-    return None if LLMatcher.validate_grammar_with_warnings(f"start: {rule}")[0] else rule
+    is_invalid, _messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    return None if is_invalid else rule
 
 
 def json_grammar(schema: Schema, is_permissive: bool) -> Grammar | None:

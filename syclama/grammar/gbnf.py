@@ -1,4 +1,4 @@
-"""llama.cpp's GBNF grammars, translated so that they accept just what they accept there.
+"""Translates llama.cpp's GBNF grammars to llguidance's Lark notation, so that they accept just the same texts.
 
 llama.cpp matches character by character, and llguidance has a greedy lexer. So a grammar with no recursion becomes one
 terminal, and in any other each character is a terminal of its own.
@@ -15,10 +15,10 @@ from syclama.grammar.strings import character_class, complement
 LONGEST_GRAMMAR = 1 << 16  # It is counted in characters.
 MOST_RULES = 500
 # These limits keep llguidance's recursion within its stack.
-_DEEPEST_GROUP = 64
-_DEEPEST_TERMINAL = 200
-_MOST_GROUPS = 4000
-_MOST_REPEATS = 100_000
+_MAX_GROUP_DEPTH = 64
+_MAX_TERMINAL_DEPTH = 200
+_MAX_GROUPS = 4000
+_MAX_REPEATS = 100_000
 
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
 _SPACE = re.compile(r"([ \t]|#[^\r\n]*)*")
@@ -26,7 +26,7 @@ _SPACE_AND_LINE_ENDS = re.compile(r"([ \t\r\n]|#[^\r\n]*)*")
 _CHARACTER = re.compile(r"""\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[trn\\"\[\]-])|[^\\]""")
 _TOKEN = re.compile(r"(!?)(<\[([0-9]{1,9})\]>|<[^>]*>)")
 _REPETITION = re.compile(r"[*+?]|\{\s*([0-9]{1,9})\s*(,\s*([0-9]{0,9})\s*)?\}")
-_SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _LETTER_ESCAPES = {"t": "\t", "r": "\r", "n": "\n"}
 
 
@@ -36,57 +36,59 @@ class _Parser:
     def __init__(self, text: str, token_of: Callable[[str], int]) -> None:
         self._text = text
         self._token_of = token_of
-        self._at = 0
-        self.numbers: dict[str, int] = {}
+        self._position = 0
+        self.rule_ids: dict[str, int] = {}
         self.bodies: dict[int, str] = {}
-        self.names_tokens = False
+        self.has_token_references = False
 
     def parse(self) -> None:
-        self._take(_SPACE_AND_LINE_ENDS)
-        while self._at < len(self._text):
-            number = self._number(self._need(_NAME, "a rule's name")[0])
-            self._take(_SPACE)
-            self._need(re.compile("::="), "::=")
-            self._take(_SPACE_AND_LINE_ENDS)
-            self.bodies[number] = self._alternatives(depth=0)
-            self._need(re.compile(r"[\r\n]|\Z"), "the end of the line")
-            self._take(_SPACE_AND_LINE_ENDS)
-        self._number("root")
-        for name, number in self.numbers.items():
-            if number not in self.bodies:
+        self._accept(_SPACE_AND_LINE_ENDS)
+        while self._position < len(self._text):
+            rule_id = self._rule_id(self._expect(_NAME, "a rule's name")[0])
+            self._accept(_SPACE)
+            self._expect(re.compile("::="), "::=")
+            self._accept(_SPACE_AND_LINE_ENDS)
+            self.bodies[rule_id] = self._alternatives(depth=0)
+            self._expect(re.compile(r"[\r\n]|\Z"), "the end of the line")
+            self._accept(_SPACE_AND_LINE_ENDS)
+        self._rule_id("root")
+        for name, rule_id in self.rule_ids.items():
+            if rule_id not in self.bodies:
                 raise ValueError(f"there is no rule {name!r}")
 
-    def _number(self, name: str) -> int:
-        return self.numbers.setdefault(name, len(self.numbers))
+    def _rule_id(self, name: str) -> int:
+        return self.rule_ids.setdefault(name, len(self.rule_ids))
 
     def _group(self, body: str) -> str:
-        if len(self.numbers) >= _MOST_GROUPS:
-            raise ValueError(f"it has more than {_MOST_GROUPS} groups")
-        number = self._number(f"group {len(self.numbers)}")
-        self.bodies[number] = body
-        return f"@{number}"
+        """Give an expression a rule of its own, and return the reference to it."""
+        if len(self.rule_ids) >= _MAX_GROUPS:
+            raise ValueError(f"it has more than {_MAX_GROUPS} groups")
+        rule_id = self._rule_id(f"group {len(self.rule_ids)}")
+        self.bodies[rule_id] = body
+        return f"@{rule_id}"
 
-    def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := pattern.match(self._text, self._at):
-            self._at = found.end()
+    def _accept(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Move past a match of `pattern`, if there is one here, and return it."""
+        if found := pattern.match(self._text, self._position):
+            self._position = found.end()
         return found
 
-    def _need(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
-        if found := self._take(pattern):
+    def _expect(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
+        if found := self._accept(pattern):
             return found
-        line = self._text.count("\n", 0, self._at) + 1
-        raise ValueError(f"line {line} needs {what} at {self._text[self._at : self._at + 20]!r}")
+        line = self._text.count("\n", 0, self._position) + 1
+        raise ValueError(f"line {line} needs {what} at {self._text[self._position : self._position + 20]!r}")
 
-    def _skip(self, sign: str) -> bool:
-        is_there = self._text.startswith(sign, self._at)
+    def _accept_text(self, text: str) -> bool:
+        is_there = self._text.startswith(text, self._position)
         if is_there:
-            self._at += len(sign)
+            self._position += len(text)
         return is_there
 
     def _alternatives(self, depth: int) -> str:
         options = [self._sequence(depth)]
-        while self._skip("|"):
-            self._take(_SPACE_AND_LINE_ENDS)
+        while self._accept_text("|"):
+            self._accept(_SPACE_AND_LINE_ENDS)
             options.append(self._sequence(depth))
         return " | ".join(options)
 
@@ -95,50 +97,55 @@ class _Parser:
         space = _SPACE_AND_LINE_ENDS if depth else _SPACE
         items = []
         while item := self._item(depth):
-            self._take(space)
-            while repetition := self._take(_REPETITION):
+            self._accept(space)
+            while repetition := self._accept(_REPETITION):
                 item = repeated(self._group(item), *_counts(repetition))
-                self._take(space)
+                self._accept(space)
             items.append(item)
         return " ".join(items) or '""'
 
     def _character(self) -> int:
-        text = self._need(_CHARACTER, "a character")[0]
-        if len(text) <= 2:
-            return ord(_LETTER_ESCAPES.get(text[1], text[1]) if len(text) == 2 else text)
+        """Read one character or escape, and return its code point."""
+        text = self._expect(_CHARACTER, "a character")[0]
+        if len(text) == 1:
+            return ord(text)
+        if len(text) == 2:
+            return ord(_LETTER_ESCAPES.get(text[1], text[1]))
         return min(int(text[2:], 16), sys.maxunicode)
 
     def _item(self, depth: int) -> str | None:
-        if self._skip('"'):
+        if self._accept_text('"'):
             characters = []
-            while not self._skip('"'):
+            while not self._accept_text('"'):
                 characters.append(literal(chr(self._character())))
             return " ".join(characters) or '""'
-        if self._skip("["):
-            return self._class()
-        if self._skip("."):
+        if self._accept_text("["):
+            return self._character_class()
+        if self._accept_text("."):
             return "/(?s:.)/"
-        if self._skip("("):
-            if depth >= _DEEPEST_GROUP:
-                raise ValueError(f"it has more than {_DEEPEST_GROUP} levels of parentheses")
-            self._take(_SPACE_AND_LINE_ENDS)
+        if self._accept_text("("):
+            if depth >= _MAX_GROUP_DEPTH:
+                raise ValueError(f"it has more than {_MAX_GROUP_DEPTH} levels of parentheses")
+            self._accept(_SPACE_AND_LINE_ENDS)
             body = self._alternatives(depth + 1)
-            self._need(re.compile(r"\)"), "a closing parenthesis")
+            self._expect(re.compile(r"\)"), "a closing parenthesis")
             return self._group(body)
-        if token := self._take(_TOKEN):
-            self.names_tokens = True
-            number = token[3] or self._token_of(token[2])
-            return f"<[^{number}]>" if token[1] else f"<[{number}]>"
-        if name := self._take(_NAME):
-            return f"@{self._number(name[0])}"
+        if token := self._accept(_TOKEN):
+            self.has_token_references = True
+            is_negated, token_name, listed_id = token.groups()
+            token_id = listed_id or self._token_of(token_name)
+            return f"<[^{token_id}]>" if is_negated else f"<[{token_id}]>"
+        if name := self._accept(_NAME):
+            return f"@{self._rule_id(name[0])}"
         return None
 
-    def _class(self) -> str:
-        is_negated = self._skip("^")
+    def _character_class(self) -> str:
+        is_negated = self._accept_text("^")
         ranges = []
-        while not self._skip("]"):
-            first = last = self._character()
-            if not self._text.startswith("-]", self._at) and self._skip("-"):
+        while not self._accept_text("]"):
+            first = self._character()
+            last = first
+            if not self._text.startswith("-]", self._position) and self._accept_text("-"):
                 last = self._character()
             if first <= last:
                 ranges.append((first, last))
@@ -146,25 +153,32 @@ class _Parser:
 
 
 def _counts(repetition: re.Match[str]) -> tuple[int, int | None]:
-    if repetition[0] in _SIGNS:
-        return _SIGNS[repetition[0]]
-    least = int(repetition[1])
-    most = least if not repetition[2] else int(repetition[3]) if repetition[3] else None
-    if max(least, most or 0) > _MOST_REPEATS or (most is not None and most < least):
-        raise ValueError(f"the counts of {repetition[0]} must be in order, and at most {_MOST_REPEATS}")
-    return least, most
+    """Return the least and the most repeats that a quantifier allows. None means no limit."""
+    if repetition[0] in _QUANTIFIERS:
+        return _QUANTIFIERS[repetition[0]]
+    min_count = int(repetition[1])
+    max_count: int | None
+    if not repetition[2]:  # {n}
+        max_count = min_count
+    elif repetition[3]:  # {n,m}
+        max_count = int(repetition[3])
+    else:  # {n,}
+        max_count = None
+    if max(min_count, max_count or 0) > _MAX_REPEATS or (max_count is not None and max_count < min_count):
+        raise ValueError(f"the counts of {repetition[0]} must be in order, and at most {_MAX_REPEATS}")
+    return min_count, max_count
 
 
 def _is_regular(bodies: dict[int, str]) -> bool:
-    """Whether no rule leads back to itself, and they nest little enough to form one terminal."""
-    uses = {number: set(map(int, re.findall(r"@([0-9]+)", body))) for number, body in bodies.items()}
+    """Return whether no rule leads back to itself, and they nest little enough to form one terminal."""
+    uses = {rule_id: set(map(int, re.findall(r"@([0-9]+)", body))) for rule_id, body in bodies.items()}
     depths: dict[int, int] = {}
     try:
-        for number in TopologicalSorter(uses).static_order():
-            depths[number] = 1 + max((depths[used] for used in uses[number]), default=0)
+        for rule_id in TopologicalSorter(uses).static_order():
+            depths[rule_id] = 1 + max((depths[used] for used in uses[rule_id]), default=0)
     except CycleError:
         return False
-    return max(depths.values()) <= _DEEPEST_TERMINAL
+    return max(depths.values()) <= _MAX_TERMINAL_DEPTH
 
 
 def gbnf_grammar(text: str, token_of: Callable[[str], int]) -> Grammar:
@@ -173,7 +187,8 @@ def gbnf_grammar(text: str, token_of: Callable[[str], int]) -> Grammar:
         raise ValueError(f"it has more than {LONGEST_GRAMMAR} characters or {MOST_RULES} rules")
     parser = _Parser(text, token_of)
     parser.parse()
-    is_by_character = parser.names_tokens or not _is_regular(parser.bodies)
+    is_by_character = parser.has_token_references or not _is_regular(parser.bodies)
+    # In Lark, a name in lower case is a rule, and one in upper case is a terminal.
     prefix = "g" if is_by_character else "G"
-    definitions = "\n".join(f"@{number}: {body}" for number, body in parser.bodies.items())
-    return Grammar(f"{prefix}{parser.numbers['root']}", definitions.replace("@", prefix), is_by_character)
+    definitions = "\n".join(f"@{rule_id}: {body}" for rule_id, body in parser.bodies.items())
+    return Grammar(f"{prefix}{parser.rule_ids['root']}", definitions.replace("@", prefix), is_by_character)

@@ -1,4 +1,4 @@
-"""Writing grammars in llguidance's Lark notation.
+"""Helps to write grammars in llguidance's Lark notation.
 
 A terminal has an upper-case name and is one regular expression, which may use `&` and `~`. The lexer is greedy and
 never goes back, so terminals that can start at the same place must also end at the same place, or differ early.
@@ -26,11 +26,11 @@ def either(options: Iterable[str]) -> str:
     return f"({'|'.join(dict.fromkeys(options))})"
 
 
-def repeated(item: str, least: int, most: int | None) -> str:
-    """Repeat a name or a group, with no upper limit if `most` is None."""
-    if most == 0:
+def repeated(item: str, min_count: int, max_count: int | None) -> str:
+    """Repeat a name or a group, with no upper limit if `max_count` is None."""
+    if max_count == 0:
         return '""'
-    return f"{item}{{{least},{'' if most is None else most}}}"
+    return f"{item}{{{min_count},{'' if max_count is None else max_count}}}"
 
 
 @dataclass(frozen=True)

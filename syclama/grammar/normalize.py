@@ -1,7 +1,7 @@
-"""JSON schemas as programs write them, brought to draft 2020-12 with no remarks and no outside references."""
+"""Rewrites JSON schemas, as programs write them, to draft 2020-12 with no annotations and no outside references."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,10 +12,10 @@ JsonSchema = dict[str, Any] | bool
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 DEFINITIONS = "#/$defs/"  # Every reference of a normalized schema starts with this.
 
-MOST_PARTS = 20_000
-DEEPEST = 120
+MAX_PARTS = 20_000
+MAX_DEPTH = 120
 # If a definition refers back to itself, the levels of all definitions together are limited instead.
-_MOST_LEVELS_IN_CYCLES = 400
+_MAX_LEVELS_IN_CYCLES = 400
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _SUBSCHEMAS = (
@@ -33,6 +33,12 @@ class SchemaError(Error):
     """A schema that cannot be used. Its message is the reason alone, and may quote the schema."""
 
 
+def _children(value: Any) -> Collection[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()
+
+
 def _parts(value: Any) -> Iterator[tuple[int, Any]]:
     """Yield every value inside `value` with its level, and refuse a schema that is too large."""
     pending = [(1, value)]
@@ -40,9 +46,9 @@ def _parts(value: Any) -> Iterator[tuple[int, Any]]:
     while pending:
         level, part = pending.pop()
         count += 1
-        children = part.values() if isinstance(part, Mapping) else part if isinstance(part, list | tuple) else ()
-        if count + len(pending) + len(children) > MOST_PARTS:
-            raise SchemaError(f"it has more than {MOST_PARTS} parts")
+        children = _children(part)
+        if count + len(pending) + len(children) > MAX_PARTS:
+            raise SchemaError(f"it has more than {MAX_PARTS} parts")
         pending += [(level + 1, child) for child in children]
         yield level, part
 
@@ -53,9 +59,12 @@ def _reference_of(part: Any) -> str | None:
     return next((part[keyword] for keyword in _REFERENCES if isinstance(part.get(keyword), str)), None)
 
 
-def _require(condition: bool, complaint: str) -> None:
+def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise ValueError(complaint)
+        raise ValueError(message)
+
+
+# Each of the following functions checks and normalizes the value of a keyword, or raises a ValueError.
 
 
 def _number(value: Any) -> float:
@@ -110,21 +119,27 @@ def _constant(value: Any) -> Any:
 
 def _in_current_draft(schema: Mapping[str, Any]) -> dict[str, Any]:
     """Rewrite the spellings of older drafts and of OpenAPI."""
-    own = dict(schema)
-    if isinstance(own.get("items"), list | tuple):
-        own["prefixItems"] = own.pop("items")
-        own["items"] = own.get("additionalItems", True)
+    rewritten = dict(schema)
+    if isinstance(rewritten.get("items"), list | tuple):
+        rewritten["prefixItems"] = rewritten.pop("items")
+        rewritten["items"] = rewritten.get("additionalItems", True)
     for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(own.get(exclusive), bool) and own.pop(exclusive) and inclusive in own:
-            own[exclusive] = own.pop(inclusive)
-    if isinstance(dependencies := own.get("dependencies"), Mapping):
-        own["dependentRequired"] = {key: value for key, value in dependencies.items() if isinstance(value, list)}
-        own["dependentSchemas"] = {key: value for key, value in dependencies.items() if not isinstance(value, list)}
-    return own
+        # In draft 4, the exclusive keyword is a flag on the inclusive one.
+        if not isinstance(rewritten.get(exclusive), bool):
+            continue
+        is_exclusive = rewritten.pop(exclusive)
+        if is_exclusive and inclusive in rewritten:
+            rewritten[exclusive] = rewritten.pop(inclusive)
+    if isinstance(dependencies := rewritten.get("dependencies"), Mapping):
+        rewritten["dependentRequired"] = {key: value for key, value in dependencies.items() if isinstance(value, list)}
+        rewritten["dependentSchemas"] = {
+            key: value for key, value in dependencies.items() if not isinstance(value, list)
+        }
+    return rewritten
 
 
 class _Normalizer:
-    """One pass over a schema and all that it refers to."""
+    """Normalizes one schema. A "target" is a part that a reference names, and becomes a numbered definition."""
 
     def __init__(self, root: Any, is_strict: bool) -> None:
         self._root = root
@@ -135,7 +150,7 @@ class _Normalizer:
                 if isinstance(part, Mapping) and isinstance(name := part.get(keyword), str):
                     self._named.setdefault((prefix + name).removesuffix("#"), part)
         self._targets: list[Any] = []
-        self._numbers: dict[int, int] = {}  # It maps a target's identity to its place in `_targets`.
+        self._target_indices: dict[int, int] = {}  # It maps a target's identity to its place in `_targets`.
         self._readers: dict[str, Callable[[Any], Any]] = {
             "type": _types,
             "const": _constant,
@@ -175,7 +190,7 @@ class _Normalizer:
 
     def _check_depth(self) -> None:
         """llguidance and the validator follow references by recursion, which a long chain would overflow."""
-        too_deep = SchemaError(f"with its references it is more than {DEEPEST} levels deep")
+        too_deep = SchemaError(f"with its references it is more than {MAX_DEPTH} levels deep")
         depths: dict[int, int | None] = {}  # A target that is still being measured has None.
         n_levels = 0
         n_parts = 0
@@ -189,25 +204,26 @@ class _Normalizer:
                 depth = max(level for level, _ in parts)
                 n_levels += depth
                 n_parts += len(parts)
-                if above + depth > DEEPEST or n_parts > 8 * MOST_PARTS:
+                if above + depth > MAX_DEPTH or n_parts > 8 * MAX_PARTS:
                     raise too_deep
                 for level, part in parts:
                     if (reference := _reference_of(part)) is not None:
                         depth = max(depth, level + depth_of(self._target(reference), above + level))
                 depths[id(target)] = depth
-            has_cycle = has_cycle or depths[id(target)] is None
+            if depths[id(target)] is None:
+                has_cycle = True
             return depths[id(target)] or 0
 
-        if depth_of(self._root, 0) > DEEPEST or (has_cycle and n_levels > _MOST_LEVELS_IN_CYCLES):
+        if depth_of(self._root, 0) > MAX_DEPTH or (has_cycle and n_levels > _MAX_LEVELS_IN_CYCLES):
             raise too_deep
 
     def _reference(self, reference: str) -> str:
         target = self._target(reference)
         _require(target is not None, f"{reference!r} names nothing inside the schema")
-        if id(target) not in self._numbers:
-            self._numbers[id(target)] = len(self._targets)
+        if id(target) not in self._target_indices:
+            self._target_indices[id(target)] = len(self._targets)
             self._targets.append(target)
-        return f"{DEFINITIONS}{self._numbers[id(target)]}"
+        return f"{DEFINITIONS}{self._target_indices[id(target)]}"
 
     def _each(self, parts: Any) -> list[JsonSchema]:
         return [self._schema(part) for part in _list(parts)]

@@ -1,4 +1,8 @@
-"""Terminals for the numbers in a range. They compare digits, so they are exact at any size."""
+"""Builds the regular expressions for the JSON numbers in a range. They compare digits, and are exact at any size.
+
+A "terminal" is an expression in llguidance's Lark notation: regular expressions between slashes, which `&` intersects
+and `~` complements.
+"""
 
 import math
 from decimal import Decimal
@@ -10,8 +14,8 @@ _WHOLE = "(0|[1-9][0-9]*)"
 _FRACTION = r"(\.[0-9]+)?"
 _LARGEST_EXPONENT = 308  # A double can hold no larger one.
 _SMALLEST_EXPONENT = -999
-# A bound with more digits than this would give a huge terminal, so it is left to the final check.
-_MOST_DIGITS = 60
+# A bound with more digits would give a huge terminal, so it is left to the validation of the answer.
+_MAX_DIGITS = 60
 
 
 class Bound(NamedTuple):
@@ -65,6 +69,7 @@ def _naturals(low: int, high: int | None) -> str:
 
 
 def _signed(low: int | None, high: int | None, minus: str = "-", plus: str = "") -> list[str]:
+    """Return alternatives for the integers from `low` to `high`, with these patterns for their signs."""
     options = []
     if low is None or low < 0:
         nearest = 1 if high is None else max(1, -high)
@@ -79,23 +84,24 @@ def _exponents(low: int, high: int) -> str:
 
 
 def _is_manageable(bound: Bound) -> bool:
-    return len(f"{bound.value:f}") <= _MOST_DIGITS
+    return len(f"{bound.value:f}") <= _MAX_DIGITS
 
 
 def integers(lower: Bound | None, upper: Bound | None, is_permissive: bool) -> str | None:
     """Return a terminal for the integers in a range, or None if there are none. Only a permissive one takes `3.0`."""
-    low = high = None
+    low = None
+    high = None
     if lower and _is_manageable(lower):
         low = math.floor(lower.value) + 1 if lower.is_exclusive else math.ceil(lower.value)
     if upper and _is_manageable(upper):
         high = math.ceil(upper.value) - 1 if upper.is_exclusive else math.floor(upper.value)
     if low is not None and high is not None and low > high:
         return None
-    plain = either(_signed(low, high))
+    digits_only = either(_signed(low, high))
     if not is_permissive:
-        return f"/{plain}/"
+        return f"/{digits_only}/"
     exponent = r"([eE]\+?[0-9]{1,2})?" if low is None and high is None else ""
-    return rf"/{plain}(\.0{{1,20}})?{exponent}/"
+    return rf"/{digits_only}(\.0{{1,20}})?{exponent}/"
 
 
 def _fraction_above(digits: str, is_exclusive: bool) -> str:
@@ -110,6 +116,7 @@ def _fraction_above(digits: str, is_exclusive: bool) -> str:
 
 
 def _plain_above(bound: Bound) -> str:
+    """Match the unsigned numbers from a bound on that have no exponent."""
     whole, _, fraction = f"{bound.value.copy_abs():f}".partition(".")
     larger_whole = _naturals(int(whole) + 1, None) + _FRACTION
     return either([larger_whole, whole + _fraction_above(fraction.rstrip("0"), bound.is_exclusive)])
@@ -121,9 +128,9 @@ def _magnitudes_above(bound: Bound) -> str:
     if not bound.value:
         return f"/{_plain_above(bound)}|{mantissa}{_exponents(_SMALLEST_EXPONENT, _LARGEST_EXPONENT)}/"
     exponent = bound.value.adjusted()
-    own_mantissa = Bound(Decimal(f"{bound.value:e}".partition("e")[0]), bound.is_exclusive)
+    bound_mantissa = Bound(Decimal(f"{bound.value:e}".partition("e")[0]), bound.is_exclusive)
     larger_exponent = mantissa + _exponents(exponent + 1, _LARGEST_EXPONENT)
-    same_exponent = f"(/{_plain_above(own_mantissa)}/ & /{mantissa}/) /{_exponents(exponent, exponent)}/"
+    same_exponent = f"(/{_plain_above(bound_mantissa)}/ & /{mantissa}/) /{_exponents(exponent, exponent)}/"
     return f"(/{_plain_above(bound)}|{larger_exponent}/ | {same_exponent})"
 
 

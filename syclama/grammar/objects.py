@@ -1,7 +1,10 @@
-"""Rules for an object whose keys may come in any order.
+"""Builds the grammar rules for a JSON object whose keys may come in any order.
 
 llguidance lets a rule have a 64-bit parameter, and a production a condition on it. Here the parameter remembers which
 keys have come, so that none comes twice and the object cannot close without the required ones.
+
+An `Alternative` is one way to fit a schema, and `AllOf` is a list of schemas that a value must all fit. A permissive
+grammar also allows what is valid but should be the model's own idea, such as keys that the schema does not name.
 """
 
 from abc import ABC, abstractmethod
@@ -14,9 +17,9 @@ from syclama.grammar.strings import Strings
 
 _PARAMETER_BITS = 64
 # A model that never sees the schema cannot guess a required key, and would go on inventing others without end.
-_MOST_UNNAMED_BEFORE_REQUIRED = 7
-_MOST_COUNTED = 1 << 12
-_MOST_DEPENDENCIES = 8
+_MAX_UNNAMED_BEFORE_REQUIRED = 7
+_MAX_COUNTED = 1 << 12
+_MAX_DEPENDENCIES = 8
 
 
 class ObjectSyntax(ABC):
@@ -39,22 +42,24 @@ class ObjectSyntax(ABC):
 
 
 class _Member(NamedTuple):
+    """A key, or a set of keys, with the schemas of its value and its effect on the rule's parameter."""
+
     keys: Strings
     schemas: AllOf
     conditions: list[str]  # The member may come only if all of them hold.
     change: str  # It is applied to the parameter afterwards. llguidance takes only one.
 
 
-class _Parameter:
+class _ParameterBits:
     """Hands out the bits of a rule's parameter."""
 
     def __init__(self) -> None:
         self.n_used = 0
 
-    def counter(self, most: int) -> str:
-        """Return a range of bits that can count to `most`."""
+    def counter(self, maximum: int) -> str:
+        """Return a range of bits that can count to `maximum`."""
         start = self.n_used
-        self.n_used += max(most.bit_length(), 1)
+        self.n_used += max(maximum.bit_length(), 1)
         return f"[{start}:{self.n_used}]"
 
 
@@ -79,7 +84,7 @@ def _sum_reaches(total: int, counter: str, bits: range) -> str:
 
 
 def _invites_other_keys(alternative: Alternative) -> bool:
-    """Whether the schema asks for keys that it does not name, and does not merely fail to forbid them."""
+    """Return whether the schema asks for keys that it does not name, and does not merely fail to forbid them."""
     inviting = ("additionalProperties", "patternProperties", "propertyNames", "minProperties")
     return not alternative.values_of("properties") or any(map(alternative.values_of, inviting))
 
@@ -89,26 +94,28 @@ def _members(schema: Schema, alternative: Alternative, is_permissive: bool) -> t
     required = alternative.required
     named = {key: schema.property_of(alternative, key) for key in alternative.named_keys}
     named = {key: schemas for key, schemas in named.items() if schema.alternatives(schemas)}
-    most = alternative.at_most("maxProperties")
-    if not named.keys() >= set(required) or (most is not None and most < len(required)):
+    maximum = alternative.at_most("maxProperties")
+    if not named.keys() >= set(required) or (maximum is not None and maximum < len(required)):
         return None
 
-    least_optional = min(alternative.at_least("minProperties") - len(required), _MOST_COUNTED)
-    most_optional = most - len(required) if most is not None and most < _MOST_COUNTED else None
+    min_optional = min(alternative.at_least("minProperties") - len(required), _MAX_COUNTED)
+    max_optional = maximum - len(required) if maximum is not None and maximum < _MAX_COUNTED else None
 
     # Each named key has a bit while they last, the required ones first. The other keys are only counted.
-    parameter = _Parameter()
-    n_other = parameter.counter(max(_MOST_UNNAMED_BEFORE_REQUIRED, least_optional, most_optional or 0))
+    parameter = _ParameterBits()
+    n_other = parameter.counter(max(_MAX_UNNAMED_BEFORE_REQUIRED, min_optional, max_optional or 0))
     n_counted = parameter.counter(len(required))
     first_bit = parameter.n_used
     bits = dict(zip(named, range(first_bit, _PARAMETER_BITS), strict=False))
-    counted = {key: index for index, key in enumerate(key for key in named if key in required and key not in bits)}
+    # The required keys that got no bit share a counter, so the default grammar takes them in a fixed order.
+    required_without_bit = [key for key in named if key in required and key not in bits]
+    counted = {key: index for index, key in enumerate(required_without_bit)}
     optional_bits = range(first_bit + len(required) - len(counted), first_bit + len(bits))
     has_required = [f"eq({n_counted}, {len(counted)})"]
     if optional_bits.start > first_bit:
         has_required.append(f"is_ones([{first_bit}:{optional_bits.start}])")
-    has_enough = [_sum_reaches(least_optional, n_other, optional_bits)] if least_optional > 0 else []
-    has_room = [] if most_optional is None else [f"not({_sum_reaches(most_optional, n_other, optional_bits)})"]
+    has_enough = [_sum_reaches(min_optional, n_other, optional_bits)] if min_optional > 0 else []
+    has_room = [] if max_optional is None else [f"not({_sum_reaches(max_optional, n_other, optional_bits)})"]
 
     members = []
     for key, schemas in named.items():
@@ -126,7 +133,7 @@ def _members(schema: Schema, alternative: Alternative, is_permissive: bool) -> t
     if is_permissive or _invites_other_keys(alternative):
         may_come = _all(has_required)
         if is_permissive:
-            may_come = f"or({may_come}, lt({n_other}, {_MOST_UNNAMED_BEFORE_REQUIRED}))"
+            may_come = f"or({may_come}, lt({n_other}, {_MAX_UNNAMED_BEFORE_REQUIRED}))"
         for keys, schemas in schema.other_properties(alternative):
             members.append(_Member(keys, schemas, [*has_room, may_come], f"incr({n_other})"))
 
@@ -137,7 +144,7 @@ def _members(schema: Schema, alternative: Alternative, is_permissive: bool) -> t
         for needed in needed_keys
         if key in bits and needed in bits
     ]
-    return members, [*has_enough, *has_required, *dependencies[:_MOST_DEPENDENCIES]]
+    return members, [*has_enough, *has_required, *dependencies[:_MAX_DEPENDENCIES]]
 
 
 def object_rule(

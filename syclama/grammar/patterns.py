@@ -1,11 +1,11 @@
-"""A schema's `pattern` and `format`, as regular expressions in Python's syntax."""
+"""Translates a JSON schema's `pattern` and `format` to regular expressions in Python's syntax."""
 
 import re
 import sys
 from functools import lru_cache
 
-LONGEST_PATTERN = 1 << 11
-_LONGEST_TRANSLATION = 1 << 17
+MAX_PATTERN_LENGTH = 1 << 11
+_MAX_TRANSLATION_LENGTH = 1 << 17
 
 # JSON Schema follows ECMA-262, where these classes are ASCII. Python's take digits and letters of any script.
 _CLASSES = {
@@ -14,6 +14,7 @@ _CLASSES = {
     r"\w": "0-9A-Z_a-z",
     r"\W": r"\x00-/:-@\[-\^`{-\U0010ffff",
 }
+# This splits a pattern into escapes, openings of a class or a named group, and single characters.
 _PIECE = re.compile(r"\\[pPu]\{[^{}]*\}|\\[pP][A-Z]|\\k<\w+>|\\.|\(\?<(?=\w)|\[\^?\]?|.", re.DOTALL)
 
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
@@ -33,7 +34,7 @@ _HEX = "[0-9A-Fa-f]"
 
 
 def _ipv6() -> str:
-    """Eight groups, of which `::` stands for one or more, and an IPv4 address for the last two."""
+    """Match eight groups, of which `::` stands for one or more, and an IPv4 address for the last two."""
     group = f"{_HEX}{{1,4}}"
     options = [f"({group}:){{6}}({group}:{group}|{_IPV4})"]
     for n_before in range(8):
@@ -59,7 +60,7 @@ _FORMATS = {
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "uri": f"[A-Za-z][A-Za-z0-9+.-]*:{_URI_TEXT}(#{_URI_TEXT})?",
 }
-# The standard makes any other format a remark, which constrains nothing.
+# The standard makes any other format an annotation, which constrains nothing.
 FORMATS = {name: rf"^(?:{pattern})\Z" for name, pattern in _FORMATS.items()}
 
 
@@ -77,6 +78,7 @@ def code_points(character_class: str) -> tuple[tuple[int, int], ...]:
 
 
 def _class_members(piece: str) -> str | None:
+    r"""Return what stands between the brackets of a class such as `\d`, or None if `piece` is no such class."""
     if piece[:2] in (r"\p", r"\P"):
         return "".join(rf"\U{first:08x}-\U{last:08x}" for first, last in code_points(piece))
     return _CLASSES.get(piece)
@@ -98,13 +100,13 @@ def _translated(piece: str, is_in_class: bool) -> str:
 @lru_cache(maxsize=256)
 def python_pattern(pattern: str) -> str:
     """Translate a pattern from ECMA-262's syntax. Raise ValueError if it is no regular expression."""
-    if len(pattern) > LONGEST_PATTERN:
-        raise ValueError(f"it is longer than {LONGEST_PATTERN} characters")
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise ValueError(f"it is longer than {MAX_PATTERN_LENGTH} characters")
     translation = ""
     is_in_class = False
     for piece in _PIECE.findall(pattern):
         translation += _translated(piece, is_in_class)
-        if len(translation) > _LONGEST_TRANSLATION:
+        if len(translation) > _MAX_TRANSLATION_LENGTH:
             raise ValueError("it names too many Unicode properties")
         if piece[0] != "\\" and (piece[0] == "[" or piece == "]"):
             is_in_class = not piece.endswith("]")

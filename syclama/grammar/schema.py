@@ -1,7 +1,7 @@
-"""A JSON schema as plain alternatives, which a grammar can follow one by one.
+"""Splits a JSON schema into plain alternatives, which a grammar can follow one by one.
 
 The alternatives together allow every valid value. Where a keyword has no such form, as `not` mostly has none, they
-allow more, and the final check finds the difference.
+allow more, and the finished answer is validated against the schema itself.
 """
 
 import json
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 AllOf = Sequence[JsonSchema]  # A value must fit each of these.
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-# Choices inside choices multiply, so past these limits a further `anyOf` is left to the final check.
-_MOST_COMBINATIONS = 256
-_MOST_STEPS = 200_000
+# Choices inside choices multiply, so past these limits a further `anyOf` is only validated afterwards.
+_MAX_COMBINATIONS = 256
+_MAX_STEPS = 200_000
 
 
 def type_of(value: Any) -> str:
@@ -33,7 +33,7 @@ def type_of(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Alternative:
-    """One way to fit a schema: a value that fits all of `parts`, whose `anyOf`, `allOf` and `$ref` are spent."""
+    """One way to fit a schema: a value that fits all of `parts`, whose `anyOf`, `allOf` and `$ref` are resolved."""
 
     parts: tuple[dict[str, Any], ...] = ()
 
@@ -55,12 +55,14 @@ class Alternative:
 
     @cached_property
     def choices(self) -> list[Any] | None:
-        """The values of an `enum` or a `const`. Other keywords may still rule some out."""
+        """These are the values of an `enum` or a `const`. Other keywords may still rule some out."""
         lists = [*([value] for value in self.values_of("const")), *self.values_of("enum")]
         return min(lists, key=len, default=None)
 
     @property
     def bounds(self) -> tuple[Bound | None, Bound | None]:
+        """These are the tightest lower and upper bound of a number."""
+
         def named(keyword: str) -> list[Bound]:
             return [Bound(Decimal(str(value)), keyword.startswith("exclusive")) for value in self.values_of(keyword)]
 
@@ -79,14 +81,14 @@ class Alternative:
 
     @property
     def named_keys(self) -> list[str]:
-        """Every key that it mentions, with the required ones first."""
+        """These are all the keys that it mentions, with the required ones first."""
         declared = [key for properties in self.values_of("properties") for key in properties]
         dependent = [key for needs in self.values_of("dependentRequired") for keys in needs.values() for key in keys]
         required = set(self.required)
         return sorted(dict.fromkeys([*declared, *self.required, *dependent]), key=lambda key: key not in required)
 
     def item(self, index: int | None) -> AllOf:
-        """The schemas of an array's item. None stands for any item past the `prefixItems`."""
+        """Return the schemas of an array's item. None stands for any item past the `prefixItems`."""
         schemas = []
         for part in self.parts:
             prefix = part.get("prefixItems", ())
@@ -135,7 +137,7 @@ class Schema:
         if key not in self._alternatives:
             found = [Alternative()]
             for schema in schemas:
-                found = self._narrowed(found, schema, frozenset())
+                found = self._intersect(found, schema, frozenset())
             self._alternatives[key] = [each for each in found if each.types and self.choices(each) != []]
         return self._alternatives[key]
 
@@ -150,15 +152,16 @@ class Schema:
 
     def property_of(self, alternative: Alternative, key: str) -> AllOf:
         """Return the schemas of the value that an object has under `key`."""
-        if (names := alternative.values_of("propertyNames")) and self._validator.violation(names, key):
+        key_schemas = alternative.values_of("propertyNames")
+        if key_schemas and self._validator.violation(key_schemas, key):
             return [False]
         schemas = []
         for part in alternative.parts:
-            own = [part["properties"][key]] if key in part.get("properties", ()) else []
+            direct = [part["properties"][key]] if key in part.get("properties", ()) else []
             for pattern, schema in part.get("patternProperties", {}).items():
                 if self._validator.matches(pattern, key):
-                    own.append(schema)
-            schemas += own or [part.get("additionalProperties", True)]
+                    direct.append(schema)
+            schemas += direct or [part.get("additionalProperties", True)]
         return schemas
 
     def other_properties(self, alternative: Alternative) -> Iterator[tuple[Strings, AllOf]]:
@@ -175,29 +178,30 @@ class Schema:
             for pattern in patterns:
                 schemas = []
                 for part in alternative.parts:
-                    own = part.get("patternProperties")
-                    schemas.append(own.get(pattern, True) if own else part.get("additionalProperties", True))
+                    direct = part.get("patternProperties")
+                    schemas.append(direct.get(pattern, True) if direct else part.get("additionalProperties", True))
                 yield replace(keys, patterns=(*keys.patterns, pattern)), schemas
             yield replace(keys, excluded_patterns=patterns), alternative.values_of("additionalProperties")
 
     def _definition(self, reference: str) -> JsonSchema:
         return self._definitions[reference.removeprefix(DEFINITIONS)]
 
-    def _narrowed(self, found: list[Alternative], schema: JsonSchema, followed: frozenset[str]) -> list[Alternative]:
+    def _intersect(self, found: list[Alternative], schema: JsonSchema, followed: frozenset[str]) -> list[Alternative]:
         """Return the ways to fit one of `found` and `schema` too. The references in `followed` led here."""
         self._n_steps += len(found) + 1
-        if isinstance(schema, bool) or self._n_steps > _MOST_STEPS:
+        if isinstance(schema, bool) or self._n_steps > _MAX_STEPS:
             return [] if schema is False else found
-        own = {keyword: value for keyword, value in schema.items() if keyword not in ("$ref", "allOf", "anyOf")}
-        parts = [part for part in (own, *self._implied(schema)) if part]
+        direct = {keyword: value for keyword, value in schema.items() if keyword not in ("$ref", "allOf", "anyOf")}
+        parts = [part for part in (direct, *self._implied(schema)) if part]
         found = [Alternative((*each.parts, *parts)) for each in found]
-        if (reference := schema.get("$ref")) and reference not in followed:
-            found = self._narrowed(found, self._definition(reference), followed | {reference})
+        reference = schema.get("$ref")
+        if reference and reference not in followed:
+            found = self._intersect(found, self._definition(reference), followed | {reference})
         for part in schema.get("allOf", ()):
-            found = self._narrowed(found, part, followed)
+            found = self._intersect(found, part, followed)
         for options in _choices_in(schema):
-            if len(found) == 1 or len(found) * len(options) <= _MOST_COMBINATIONS:
-                found = [each for option in options for each in self._narrowed(found, option, followed)]
+            if len(found) == 1 or len(found) * len(options) <= _MAX_COMBINATIONS:
+                found = [each for option in options for each in self._intersect(found, option, followed)]
         return [each for each in found if each.types]
 
     def _implied(self, schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -248,10 +252,12 @@ def _choices_in(schema: dict[str, Any]) -> Iterator[list[JsonSchema]]:
         yield schema["anyOf"]
     if "oneOf" in schema:
         keys = [_sole_required_key(option) for option in schema["oneOf"]]
-        exclusive = set(filter(None, keys[:_MOST_COMBINATIONS]))
-        yield [
-            {"allOf": [option], "properties": dict.fromkeys(sorted(exclusive - {key}), False)} if exclusive else option
-            for option, key in zip(schema["oneOf"], keys, strict=True)
-        ]
+        exclusive = set(filter(None, keys[:_MAX_COMBINATIONS]))
+        options = []
+        for option, key in zip(schema["oneOf"], keys, strict=True):
+            # Where an option only requires a key, a value that fits another option must not have that key.
+            forbidden = dict.fromkeys(sorted(exclusive - {key}), False)
+            options.append({"allOf": [option], "properties": forbidden} if exclusive else option)
+        yield options
     if "if" in schema:
         yield [{"allOf": [schema["if"], schema.get("then", True)]}, {"allOf": [schema.get("else", True)]}]

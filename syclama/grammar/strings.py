@@ -1,4 +1,9 @@
-"""Terminals for the inside of a string, in which a character may stand as itself or as an escape."""
+"""Builds the terminals for the inside of a string, in which a character may stand as itself or as an escape.
+
+A terminal is an expression in llguidance's Lark notation: regular expressions between slashes, which `&` intersects and
+`~` complements. A schema's pattern describes the characters, and not how they are escaped. So it is parsed with
+Python's own parser, and each of its characters is replaced by all the ways to write it.
+"""
 
 import os
 import re
@@ -15,7 +20,7 @@ from syclama.grammar.numbers import digit_range
 from syclama.grammar.patterns import code_points
 
 Ranges = Sequence[tuple[int, int]]  # Each range of code points includes both of its ends.
-_Items = Sequence[tuple[Any, Any]]  # A regular expression, as Python's parser gives it.
+_Items = Sequence[tuple[Any, Any]]  # This is a regular expression, as Python's parser gives it.
 
 _SURROGATES = [(0xD800, 0xDFFF)]
 _EVERYTHING = [(0, sys.maxunicode)]
@@ -23,8 +28,8 @@ _LAST_IN_ONE_UNIT = 0xFFFF
 _SHORT_ESCAPES = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", '"': '"', "\\": "\\", "/": "/"}
 # No encoder writes these by number. Some do so with quotes, `<`, `>` and `&`, for the sake of HTML.
 _PLAIN = [(code, code) for code in range(0x20, 0x7F) if chr(code) not in "\"'<>&"]
-_MOST_REPEATS = 1 << 20
-_DEEPEST_GROUP = 40
+_MAX_REPEATS = 1 << 20
+_MAX_GROUP_DEPTH = 40
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ def character_class(ranges: Ranges) -> str:
 
 
 def _numbered(letter: str, first: int, last: int, width: int) -> str:
+    r"""Match the escapes, such as `\u00e9`, of a range of code points."""
     return rf"\\{letter}{digit_range(first, last, width, base=16)}"
 
 
@@ -95,7 +101,7 @@ def _surrogate_pairs(first: int, last: int) -> list[str]:
 
 
 class RawSpelling:
-    """Strings that are written as they are, as between XML tags."""
+    """Builds terminals for strings that are written as they are, as between XML tags."""
 
     def __init__(self, definitions: Definitions) -> None:
         self._definitions = definitions
@@ -121,11 +127,13 @@ class RawSpelling:
         """Write the common start of sorted texts once. Otherwise each mask would try thousands of them one by one."""
         shared = os.path.commonprefix(texts)  # noqa: RUF071 - These are no paths.
         rests = [text[len(shared) :] for text in texts]
-        if len(rests) == 1 or depth >= _DEEPEST_GROUP:
+        if len(rests) == 1 or depth >= _MAX_GROUP_DEPTH:
             options = [self._spelled(rest) for rest in rests]
         else:
             options = [self._trie(list(group), depth + 1) for _, group in groupby(rests, key=lambda rest: rest[:1])]
-        return self._spelled(shared) + ("" if options == [""] and shared else either(options))
+        if shared and options == [""]:
+            return self._spelled(shared)
+        return self._spelled(shared) + either(options)
 
     def _spelled(self, text: str) -> str:
         for char in set(text) - self._spellings.keys():
@@ -137,11 +145,11 @@ class RawSpelling:
         """Return a terminal for all of `strings`. For a pattern that no automaton can follow, it allows more."""
         if strings.choices is not None:
             return self._definitions.terminal(self._choices(strings.choices))
-        most = strings.max_length if (strings.max_length or 0) <= _MOST_REPEATS else None
-        least = min(strings.min_length, _MOST_REPEATS)
+        max_count = strings.max_length if (strings.max_length or 0) <= _MAX_REPEATS else None
+        min_count = min(strings.min_length, _MAX_REPEATS)
         conditions = []
-        if least or most is not None or not strings.patterns:
-            conditions.append(repeated(self._one_of(_EVERYTHING), least, most))
+        if min_count or max_count is not None or not strings.patterns:
+            conditions.append(repeated(self._one_of(_EVERYTHING), min_count, max_count))
         conditions += [self._matching(pattern) for pattern in strings.patterns]
         if strings.excluded:
             conditions.append("~" + self._choices(strings.excluded))
@@ -153,13 +161,15 @@ class RawSpelling:
         return self._definitions.terminal(" & ".join(conditions))
 
     def _matching(self, pattern: str) -> str:
+        """Return a terminal for the strings in which `pattern` is found."""
         parsed = _parser.parse(pattern)
         self._dot = _EVERYTHING if parsed.state.flags & re.DOTALL else complement(_points("\n"))
         if parsed.state.flags & (re.IGNORECASE | re.MULTILINE):
-            return self._definitions.terminal(self._anything_instead())
+            return self._definitions.terminal(self._overapproximate())
         return self._definitions.terminal(self._anywhere(list(parsed), 0))
 
-    def _anything_instead(self) -> str:
+    def _overapproximate(self) -> str:
+        """Match any text, in place of a part of a pattern that cannot be translated."""
         self._is_exact = False
         return self._any_text()
 
@@ -167,16 +177,17 @@ class RawSpelling:
         """Match the texts in which `items` are found, at the start if they say so."""
         if items and items[0][0] is codes.AT and items[0][1] in (codes.AT_BEGINNING, codes.AT_BEGINNING_STRING):
             return self._to_the_end(items[1:], depth)
-        if len(items) == 1 and (branches := _branches(items[0])) and depth < _DEEPEST_GROUP:
+        branches = _branches(items[0]) if items and depth < _MAX_GROUP_DEPTH else []
+        if len(items) == 1 and branches:
             return self._definitions.terminal(either(self._anywhere(branch, depth + 1) for branch in branches))
-        if items and len(branches := _branches(items[0])) == 1 and depth < _DEEPEST_GROUP:
+        if len(branches) == 1:
             return self._anywhere([*branches[0], *items[1:]], depth + 1)
         return f"{self._any_text()} {self._to_the_end(items, depth)}"
 
     def _to_the_end(self, items: _Items, depth: int) -> str:
         """Match the rest of a text, if it starts with `items`. Only here can `$` and a lookahead be followed."""
-        if depth > _DEEPEST_GROUP:
-            return self._anything_instead()
+        if depth > _MAX_GROUP_DEPTH:
+            return self._overapproximate()
         steps: list[str] = []
         for index, (code, argument) in enumerate(items):
             is_last = index == len(items) - 1
@@ -185,7 +196,8 @@ class RawSpelling:
             if is_last and (branches := _branches((code, argument))):
                 ending = either(self._to_the_end(branch, depth + 1) for branch in branches)
                 return " ".join([*steps, self._definitions.terminal(ending)])
-            if code in (codes.ASSERT, codes.ASSERT_NOT) and argument[0] > 0:
+            is_lookahead = code in (codes.ASSERT, codes.ASSERT_NOT) and argument[0] > 0
+            if is_lookahead:
                 ending = self._after_lookahead(code is codes.ASSERT, list(argument[1]), items[index + 1 :], depth + 1)
                 return " ".join([*steps, self._definitions.terminal(ending)])
             steps.append(self._item(code, argument, depth))
@@ -208,6 +220,7 @@ class RawSpelling:
         return self._definitions.terminal(" ".join(steps) or '""')
 
     def _item(self, code: Any, argument: Any, depth: int) -> str:
+        """Return the terminal for one node of a parsed pattern, whose opcode is `code`."""
         if code is codes.LITERAL:
             return self._one_of([(argument, argument)])
         if code is codes.NOT_LITERAL:
@@ -216,21 +229,23 @@ class RawSpelling:
             return self._one_of(self._dot)
         if code is codes.IN:
             return self._one_of(_members(argument))
-        if depth > _DEEPEST_GROUP:
-            return self._anything_instead()
-        if code in (codes.MAX_REPEAT, codes.MIN_REPEAT) and argument[0] <= _MOST_REPEATS:
-            least, most, items = argument
-            return repeated(self._sequence(items, depth + 1), least, most if most <= _MOST_REPEATS else None)
+        if depth > _MAX_GROUP_DEPTH:
+            return self._overapproximate()
+        if code in (codes.MAX_REPEAT, codes.MIN_REPEAT) and argument[0] <= _MAX_REPEATS:
+            min_count, max_count, items = argument
+            return repeated(
+                self._sequence(items, depth + 1), min_count, max_count if max_count <= _MAX_REPEATS else None
+            )
         if branches := _branches((code, argument)):
             return self._definitions.terminal(either(self._sequence(branch, depth + 1) for branch in branches))
         if code in (codes.AT, codes.ASSERT, codes.ASSERT_NOT):
             self._is_exact = False
             return '""'
-        return self._anything_instead()
+        return self._overapproximate()
 
 
 class EscapedSpelling(RawSpelling):
-    """Strings between quotes, with JSON's escapes and perhaps Python's too."""
+    """Builds terminals for strings between quotes, with JSON's escapes and perhaps Python's too."""
 
     def __init__(self, definitions: Definitions, quote: str, is_python: bool, escapes_anything: bool) -> None:
         """Unless it `escapes_anything`, a constrained string has its ASCII letters and signs as themselves."""

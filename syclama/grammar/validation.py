@@ -1,4 +1,4 @@
-"""Checking a value against a normalized schema with the `jsonschema` package, in bounded time.
+"""Checks a value against a normalized schema with the `jsonschema` package, in bounded time.
 
 Schemas come from clients, and are checked in the thread that runs every request. So a pattern has a time limit, the
 references that are followed are counted, and no reference leaves the schema.
@@ -18,8 +18,8 @@ from syclama.grammar.normalize import JsonSchema, SchemaError
 from syclama.grammar.patterns import FORMATS
 
 _SECONDS_FOR_PATTERNS = 1.0
-_MOST_REFERENCES = 50_000
-_MOST_KEYWORDS_NAMED = 6
+_MAX_REFERENCES = 50_000
+_MAX_KEYWORDS_NAMED = 6
 _TOO_COSTLY = "checking a value against it takes too long"
 
 
@@ -50,7 +50,7 @@ class Validator:
         self._definitions = definitions
         self._has_pattern_properties = has_pattern_properties
         self._seconds_left = _SECONDS_FOR_PATTERNS
-        self._references_left = _MOST_REFERENCES
+        self._references_left = _MAX_REFERENCES
         keywords = {"$ref": self._ref, "pattern": self._pattern, "format": self._format, "multipleOf": _multiple_of}
         self._class = validators.extend(Draft202012Validator, keywords)
 
@@ -75,7 +75,7 @@ class Validator:
         if error is None:
             return None
         keywords = dict.fromkeys(str(cause.validator or "false") for cause in _causes(error))
-        return Violation(list(keywords)[:_MOST_KEYWORDS_NAMED], f"at {error.json_path}, {error.message}"[:300])
+        return Violation(list(keywords)[:_MAX_KEYWORDS_NAMED], f"at {error.json_path}, {error.message}"[:300])
 
     def _with_listed_keys(self, part: Any, keys: set[str]) -> Any:
         """Replace each key pattern by a list of the keys that it matches, since `jsonschema` gives it no time limit."""

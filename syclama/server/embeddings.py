@@ -144,7 +144,7 @@ async def embed_as_llama_cpp(service: Service, request: Request) -> Response:
 async def rerank(service: Service, request: Request) -> Response:
     body = await service.read_body(request, Rerank)
     embedder = service.engine.embedder
-    # A classifier gives one logit. A generative reranker scores several tokens, and gives a probability.
+    # With one class, a score is a logit. With several, it is the probability of the first.
     n_scores = service.input_processor.memory_plan.network.n_scores
     if (body.documents is None) == (body.texts is None):
         raise HttpError(400, "the body needs either documents or texts", "documents")

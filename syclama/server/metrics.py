@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""Collects what /metrics reports, in Prometheus's format."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from syclama.server.worker import Worker
 
+# This maps each of the engine's counters to its description.
 _TOTALS = {
     "prompt_tokens": "Tokens in prompts.",
     "cached_tokens": "Tokens in prompts that were not evaluated again.",
@@ -19,8 +20,11 @@ _TOTALS = {
 
 
 class Metrics(Collector):
+    """Counts responses by status, and reads all other figures from the engine each time that they are scraped."""
+
     def __init__(self, worker: Worker) -> None:
-        self._worker, self.registry = worker, CollectorRegistry()
+        self._worker = worker
+        self.registry = CollectorRegistry()
         self.responses = Counter("syclama_responses", "Responses by status.", ["status"], registry=self.registry)
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -28,13 +32,12 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         worker = self._worker
         stats = worker.engine.stats()
-        for name, about in _TOTALS.items():
-            yield CounterMetricFamily(f"syclama_{name}", about, stats.totals[name])
-        running = len(stats.running)
-        yield GaugeMetricFamily("syclama_requests_running", "Answers in slots.", running)
-        yield GaugeMetricFamily(
-            "syclama_requests_waiting", "Answers in the queue.", max(worker.n_unfinished - running, 0)
-        )
+        for name, description in _TOTALS.items():
+            yield CounterMetricFamily(f"syclama_{name}", description, stats.totals[name])
+        n_running = len(stats.running)
+        n_waiting = max(worker.n_unfinished - n_running, 0)
+        yield GaugeMetricFamily("syclama_requests_running", "Answers in slots.", n_running)
+        yield GaugeMetricFamily("syclama_requests_waiting", "Answers in the queue.", n_waiting)
         for state, count in worker.pages.items():
             yield GaugeMetricFamily(f"syclama_pages_{state}", f"Pages of the cache that are {state}.", count)
         yield GaugeMetricFamily("syclama_cache_ram_bytes", "Sequences in host memory.", stats.host_cache_bytes)

@@ -17,7 +17,7 @@ TAGGED = ("xml", "pairs", "typed")
 
 @pytest.fixture(scope="module")
 def llm_with(tiny, tmp_path_factory):
-    """A function from the name of a call syntax to a random model that has it."""
+    """Return a function from the name of a call syntax to a random model that has it."""
 
     @functools.cache
     def make(syntax):

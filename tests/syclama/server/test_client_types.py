@@ -1,4 +1,4 @@
-"""The protocols against the types of the `openai` and `anthropic` packages: all they may send, and all we answer."""
+"""Tests all that the `openai` and `anthropic` packages may send, and all that we answer, against their types."""
 
 import json
 import re
@@ -14,7 +14,9 @@ from tests.support.client_types import requests
 from tests.support.server import serving
 from tests.support.templates import ONE_SYSTEM
 
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 PARAMETERS = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 PARAMETERS["additionalProperties"] = False
@@ -142,7 +144,7 @@ def test_completions_and_embeddings(server):
 
 
 def chat_both_ways(server, **fields):
-    """Returns the whole answer, and the deltas and the last reason of its stream."""
+    """Return the whole answer, and the deltas and the last reason of its stream."""
     body = {"messages": HELLO, "max_tokens": 80, "stream_options": {"include_usage": True}} | fields
     whole = validated(chat.ChatCompletion, server.post(CHAT, body))
     *chunks, totals = validated_events(chat.ChatCompletionChunk, server.post(CHAT, body | {"stream": True}))
@@ -194,7 +196,7 @@ def test_chat_with_the_older_functions(server):
 
 
 def response_both_ways(server, **fields):
-    """Returns the whole response, and the events of its stream."""
+    """Return the whole response, and the events of its stream."""
     body = {"input": "Hello", "max_output_tokens": 80} | fields
     whole = validated(responses.Response, server.post(RESPONSES, body))
     events = validated_events(responses.ResponseStreamEvent, server.post(RESPONSES, body | {"stream": True}))
@@ -248,7 +250,7 @@ def test_a_responses_allowed_tools(server):
 
 
 def message_both_ways(server, **fields):
-    """Returns the whole message, and the deltas of the blocks in its stream."""
+    """Return the whole message, and the deltas of the blocks in its stream."""
     body = {"messages": HELLO, "max_tokens": 80} | fields
     whole = validated(anthropic.types.Message, server.post(MESSAGES, body))
     events = validated_events(anthropic.types.RawMessageStreamEvent, server.post(MESSAGES, body | {"stream": True}))

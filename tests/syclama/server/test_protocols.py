@@ -1,4 +1,4 @@
-"""Anthropic's and OpenAI's own clients, llama.cpp's routes, the guards, the log, and the page in a browser."""
+"""Tests Anthropic's and OpenAI's own clients, llama.cpp's routes, the guards, the log, and the page in a browser."""
 
 import json
 import re
@@ -21,7 +21,8 @@ HELLO = [{"role": "user", "content": SECRET}]
 
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
-    folder, tokens = tmp_path_factory.mktemp("served"), gguf_io.read(tiny.path).require("tokenizer.ggml.tokens", list)
+    folder = tmp_path_factory.mktemp("served")
+    tokens = gguf_io.read(tiny.path).require("tokenizer.ggml.tokens", list)
     keys = {f"tokenizer.ggml.fim_{role}_token_id": len(tokens) - n for n, role in enumerate(("pre", "suf", "mid"), 1)}
     (folder / "keys").write_bytes(b"\xef\xbb\xbfother\r\nkey\r\n")
     flags = "--chat-template-file", TEMPLATE, "-ub", 64, "--temp", 0, "--cors-origins", "https://Named.example/"
@@ -75,7 +76,7 @@ def test_anthropics_client_through_a_call_and_its_result(server, llm, streams):
 
     thought = create(messages=HELLO, max_tokens=5, thinking={"type": "enabled", "budget_tokens": 1024})
     assert [block.type for block in thought.content] == ["thinking"]
-    stop = expected.text.rstrip("\ufffd")[-3:]  # a random model may end within a character
+    stop = expected.text.rstrip("\ufffd")[-3:]  # A random model may end within a character.
     stopped = create(messages=messages, system=system(2), tools=tools, max_tokens=9, stop_sequences=[stop])
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", stop)
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as refused:
@@ -148,10 +149,8 @@ def test_llama_cpps_routes(server, llm):
     *pieces, last = server.post(
         "/completion", {"prompt": prompt, "n_predict": 5, "stream": True, "return_progress": True}
     )
-    whole, expected = (
-        server.post("/completion", {"prompt": prompt, "n_predict": 5, "n_probs": 2}),
-        llm.complete(prompt, max_tokens=5),
-    )
+    whole = server.post("/completion", {"prompt": prompt, "n_predict": 5, "n_probs": 2})
+    expected = llm.complete(prompt, max_tokens=5)
     assert "".join(piece["content"] for piece in (*pieces, last)) == whole["content"] == expected.text
     assert [piece["prompt_progress"]["processed"] for piece in pieces if "prompt_progress" in piece][-1] == 200
     assert (last["stop_type"], last["timings"]["prompt_n"], whole["timings"]["cache_n"]) == ("limit", 200, 199)
@@ -238,11 +237,9 @@ def test_the_page_in_a_browser(server, program):
 
     with sync_playwright() as playwright:
         quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        page, address, asked = (
-            playwright.chromium.launch(executable_path=chromium, args=quiet).new_page(),
-            f"http://127.0.0.1:{server.port}/",
-            [],
-        )
+        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
+        address = f"http://127.0.0.1:{server.port}/"
+        asked = []
         expect.set_options(timeout=60_000)
         page.on("request", lambda request: asked.append(request.url))
         page.on("dialog", lambda dialog: asked.append("a script ran"))

@@ -1,4 +1,4 @@
-"""What a request's history and fields do to the prompt and the answer, in each protocol."""
+"""Tests what a request's history and fields do to the prompt and the answer, in each protocol."""
 
 import json
 import random
@@ -12,7 +12,10 @@ from tests.support.models import random_tokens
 from tests.support.server import serving
 from tests.support.templates import ONE_SYSTEM
 
-CHAT, COMPLETE, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+COMPLETE = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hi"}]
 ASKED = "<s>user\nHi</s>"
 BEGUN = "<s>assistant\n"
@@ -64,7 +67,7 @@ def prompt_in_python(tiny, template, messages):
 
 
 def text_of(answer):
-    """Returns the text of any protocol's answer."""
+    """Return the text of any protocol's answer."""
     if "choices" in answer:
         choice = answer["choices"][0]
         return choice["text"] if "text" in choice else choice["message"]["content"]
@@ -198,11 +201,13 @@ def test_tools_that_the_history_adds_or_removes(server):
     def count(path, **fields):
         return server.post(path, fields)["input_tokens"]
 
-    path, tool = f"{RESPONSES}/input_tokens", {"type": "function", "name": "f"}
+    path = f"{RESPONSES}/input_tokens"
+    tool = {"type": "function", "name": "f"}
     added = {"type": "additional_tools", "role": "developer", "tools": [tool]}
     assert count(path, input=[*HELLO, added]) == count(path, input=HELLO, tools=[tool]) > count(path, input=HELLO)
 
-    path, tool = f"{MESSAGES}/count_tokens", {"name": "f", "input_schema": {"type": "object"}}
+    path = f"{MESSAGES}/count_tokens"
+    tool = {"name": "f", "input_schema": {"type": "object"}}
     addition = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool}}
     removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}}
     added, removed = ([*HELLO, {"role": "system", "content": [block]}] for block in (addition, removal))

@@ -1,4 +1,4 @@
-"""The official client against a real server process with SmolLM2."""
+"""Tests OpenAI's own client against a real server process with SmolLM2."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -58,7 +58,8 @@ def test_chat_equals_transformers_whole_and_streamed(server, reference):
 
 
 def test_completions_stop_strings_and_seeds(server):
-    create, prompt = server.client.completions.create, "One, two, three,"
+    create = server.client.completions.create
+    prompt = "One, two, three,"
     (plain,) = create(prompt=prompt, logprobs=2, **GREEDY).choices
     assert plain.text.startswith(" four, five, six") and plain.finish_reason == "length"
     assert "".join(plain.logprobs.tokens) == plain.text and plain.logprobs.text_offset[:2] == [0, 5]
@@ -88,7 +89,8 @@ def test_penalties_and_bias_reach_the_sampler(server, reference):
 
 
 def test_the_other_routes(server, reference):
-    client, root = server.client, f"http://127.0.0.1:{server.port}"
+    client = server.client
+    root = f"http://127.0.0.1:{server.port}"
     assert [model.id for model in client.models.list()] == ["smol"] == [client.models.retrieve("smol").id]
     tokens = client.post(f"{root}/tokenize", body={"content": "héllo 🦙"}, cast_to=object)["tokens"]
     assert tokens == reference[0].encode("héllo 🦙")

@@ -1,4 +1,4 @@
-"""A server with a small random model: tools, bad requests, clients that leave, and a long mixed run."""
+"""Tests a server with a small random model on tools, bad requests, clients that leave, and a long mixed run."""
 
 import json
 import random
@@ -13,7 +13,8 @@ import pytest
 from tests.support.models import TEMPLATE, random_tokens
 from tests.support.server import serving
 
-CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETE = "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "It was", "ignore_eos": True, "stream": True}
 PARAMETERS = {
@@ -177,7 +178,8 @@ def test_a_stream_goes_on_beside_hostile_inputs(server):
 
     with ThreadPoolExecutor(1) as pool:
         for path, body, status in hostile_inputs():
-            data, times = json.dumps(body).encode(), []
+            data = json.dumps(body).encode()
+            times = []
             answer = pool.submit(refused, path, data)
             while not answer.done() or not times:
                 connection = server.send(COMPLETE, ENDLESS | {"max_tokens": 50})
@@ -197,10 +199,8 @@ def test_idle_connections_and_a_hangup_that_is_to_be_ignored(tiny):
 
 
 def test_stopping_tells_the_clients_and_keeps_the_latest_prompt(tiny, tmp_path):
-    flags, body = (
-        ("-m", tiny.path, "--prompt-cache", tmp_path / "cache"),
-        {"prompt": random_tokens(200), "max_tokens": 1},
-    )
+    flags = ("-m", tiny.path, "--prompt-cache", tmp_path / "cache")
+    body = {"prompt": random_tokens(200), "max_tokens": 1}
     with serving(*flags) as first:
         assert first.call(COMPLETE, body)[0] == 200 and first.call(CHAT, {"messages": HELLO})[0] == 400
         response = first.send(COMPLETE, ENDLESS).getresponse()
