@@ -23,8 +23,8 @@ class RandomBlocks:
     set_scales: Callable[[np.ndarray, np.ndarray], None] | None = None
     """A format whose scales are not plain FP16 numbers has this instead. It changes uint8 [blocks, block_bytes] in
     place, so that each block's values are about as large as its entry in float32 [blocks, 1]."""
-    saturable_bytes: range | None = None
-    """The overflow tests set these bytes of each block to 0xFF. The default is all but the first four."""
+    saturable_bytes: slice = field(default_factory=lambda: slice(4, None))
+    """The overflow tests set these bytes of each block to 0xFF, so they must not include an FP16 number."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Format:
     values_per_scale: int = 32
     """This many neighbouring values share a scale and a bias: 32 or 16."""
     zero_point: float = 0
-    """If the bias is always `-zero_point * scale`, this is the code that stands for zero. Otherwise it is 0."""
+    """If the bias is always `-zero_point * scale`, this is the code that stands for zero. Otherwise it is 0.
+    For weights it must be a whole number."""
     fp16_scale: bool = False
     """FP16 holds every scale exactly, because it is stored as one and not as a product."""
     grid: bool = False

@@ -20,17 +20,6 @@ from graphs.tuning import blocks
 from graphs.tuning.limits import timed
 from sycl_backend import CommandGraph, Device, DeviceFacts, ExecutableGraph
 
-# The bytes of a block that can be overwritten without touching its FP16 scales. Most formats start with those scales.
-_DEFAULT_CODE_BYTES = np.s_[4:]
-_CODE_BYTES = {
-    "q6_k": np.s_[:192],
-    "q2_k": np.s_[:80],
-    "q3_k": np.s_[:96],
-    "tq1_0": np.s_[:48],
-    "tq2_0": np.s_[:48],
-    "iq1_m": np.s_[:48],
-}
-
 
 def matmul_limit(graph: CommandGraph, format_name: str) -> float:
     """Return the NMSE that a matmul may have. It is larger if the matmul rounds its input to 8 bits or to FP16."""
@@ -179,7 +168,7 @@ class MulMat(Case):
         data = blocks.random_blocks(rng, name, self.m, self.k)
         if self.before == "worst" and FORMATS[name].quantized:
             by_block = data.reshape(-1, FORMATS[name].block_bytes)
-            by_block[:, _CODE_BYTES.get(name, _DEFAULT_CODE_BYTES)] = 0x7F if name == "q8_0" else 0xFF
+            by_block[:, FORMATS[name].random_blocks.saturable_bytes] = 0x7F if name == "q8_0" else 0xFF
         return data
 
     def check(self, device: Device) -> str:

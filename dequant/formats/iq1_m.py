@@ -20,5 +20,5 @@ FORMAT = Format(
     signed=True,
     values_per_scale=16,
     grid=True,
-    random_blocks=RandomBlocks(set_scales=_set_random_scales, saturable_bytes=range(48)),
+    random_blocks=RandomBlocks(set_scales=_set_random_scales, saturable_bytes=slice(48)),
 )

@@ -8,5 +8,5 @@ FORMAT = Format(
     block_bytes=84,
     code_bits=2,
     values_per_scale=16,
-    random_blocks=RandomBlocks(fp16_fields={80: 0.07, 82: 0.105}, saturable_bytes=range(80)),
+    random_blocks=RandomBlocks(fp16_fields={80: 0.07, 82: 0.105}, saturable_bytes=slice(80)),
 )

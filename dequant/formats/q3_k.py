@@ -10,5 +10,5 @@ FORMAT = Format(
     code_bits=3,
     values_per_scale=16,
     zero_point=4,
-    random_blocks=RandomBlocks(fp16_fields={108: 0.023}, saturable_bytes=range(96)),
+    random_blocks=RandomBlocks(fp16_fields={108: 0.023}, saturable_bytes=slice(96)),
 )

@@ -10,5 +10,5 @@ FORMAT = Format(
     code_bits=6,
     values_per_scale=16,
     zero_point=32,
-    random_blocks=RandomBlocks(fp16_fields={208: 0.00073}, saturable_bytes=range(192)),
+    random_blocks=RandomBlocks(fp16_fields={208: 0.00073}, saturable_bytes=slice(192)),
 )

@@ -10,5 +10,5 @@ FORMAT = Format(
     code_bits=2,
     zero_point=1,
     fp16_scale=True,
-    random_blocks=RandomBlocks(fp16_fields={64: 0.8}, saturable_bytes=range(48)),
+    random_blocks=RandomBlocks(fp16_fields={64: 0.8}, saturable_bytes=slice(48)),
 )

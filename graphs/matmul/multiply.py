@@ -13,7 +13,7 @@ from dequant import F32, Format
 from graphs.matmul import onednn, own_kernels
 from graphs.matmul.kernels import variant_name
 from graphs.matmul.matrix import Matrix
-from graphs.matmul.product import MatmulProblem, Subproblem
+from graphs.matmul.problem import MatmulProblem, Subproblem
 from graphs.moe import Routes
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction

@@ -18,7 +18,7 @@ from graphs.matmul import own_kernels
 from graphs.matmul.onednn_formats import InputFormat, StagedFormat, as_on_a_gpu, candidates, staged_format
 from graphs.matmul.onednn_staging import ROW_SPLITS, SUBS_PER_TASK, input_kernel, tile_kernel, weight_kernel
 from graphs.matmul.onednn_tiling import CallSlots, Tiling
-from graphs.matmul.product import MatmulProblem, Subproblem
+from graphs.matmul.problem import MatmulProblem, Subproblem
 from graphs.moe import Routes
 from sycl_backend import Argument, CommandGraph, HostStep, Pointer, Scratch, ceil_div
 from sycl_backend.onednn import TYPE_BITS, MatmulCall, MatmulShape

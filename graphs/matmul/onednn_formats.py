@@ -87,9 +87,8 @@ def candidates(facts: DeviceFacts, format: Format, routed: bool) -> list[str]:
 def staged_format(facts: DeviceFacts, format: Format, candidate: str) -> StagedFormat:
     if candidate == HALVES:
         return StagedFormat(InputFormat("f16"), "f16")
-    # A bias that is a whole multiple of the scale goes into the integers.
-    has_whole_zero_point = format.zero_point > 0 and format.zero_point % 1 == 0
-    if format.signed or has_whole_zero_point:
+    if format.signed or format.zero_point:
+        # There is no bias, or it is a whole multiple of the scale and goes into the integers.
         zero_point = int(format.zero_point)
         values_per_sum = 0
     else:

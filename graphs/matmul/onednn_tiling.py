@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphs.matmul.onednn_formats import StagedFormat
-from graphs.matmul.product import MatmulProblem
+from graphs.matmul.problem import MatmulProblem
 from graphs.rows import ROW_STEP
 from sycl_backend import DeviceFacts, ceil_div, round_up
 

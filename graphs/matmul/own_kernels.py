@@ -19,7 +19,7 @@ from graphs.matmul.kernels import (
     gpu_kernels,
     kernel_for,
 )
-from graphs.matmul.product import MatmulProblem, Subproblem
+from graphs.matmul.problem import MatmulProblem, Subproblem
 from graphs.moe import CPU_TILE
 from graphs.rows import real_count
 from graphs.rowwise import LazyRows, Operand, evaluate, to_operand

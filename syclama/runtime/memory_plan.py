@@ -11,7 +11,7 @@ from typing import Any
 
 from graphs.attention import WORKSPACE
 from graphs.matmul.multiply import MatmulCase, prefill_variants
-from graphs.matmul.product import MIN_PREFILL_TOKENS
+from graphs.matmul.problem import MIN_PREFILL_TOKENS
 from sycl_backend import Arena, Buffer, CommandGraph, DeviceFacts, footprint
 from syclama.layers.network import Network
 from syclama.runtime.attention import AttentionPlanner
