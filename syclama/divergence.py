@@ -1,4 +1,7 @@
-"""What a cache setting costs: how far its predictions lie from those with an f16 cache, on the same tokens."""
+"""Measures what a KV cache setting costs: the KL divergence of its predictions from those with an f16 cache.
+
+As for perplexity, the text comes in chunks of the context's size, and only the second half of each is scored.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,69 +11,99 @@ import numpy as np
 from sycl_backend import Error
 from syclama.context import Context
 
-SHORTEST_RECALL = 8
-_ROWS_AT_ONCE = 16  # of logits, so that they stay in the CPU's cache
-_BLOCKS = 32  # neighbouring tokens' errors go together, so the error is estimated from the means of so many stretches
+_MIN_RECALL_TOKENS = 8
+# Logits are compared this many rows at a time, so that they stay in the CPU's cache.
+_ROWS_AT_ONCE = 16
+# Neighbouring tokens have correlated errors, so a standard error is estimated from the means of this many blocks.
+_N_BLOCKS = 32
 
 
 class Mean(NamedTuple):
+    """A mean over tokens, and its standard error."""
+
     value: float
-    error: float  # one standard error
+    error: float
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Mean":
-        means = [block.mean() for block in np.array_split(values, min(_BLOCKS, len(values)))]
-        return cls(float(values.mean()), float(np.std(means) / np.sqrt(max(len(means) - 1, 1))))
+        block_means = [block.mean() for block in np.array_split(values, min(_N_BLOCKS, len(values)))]
+        error = np.std(block_means) / np.sqrt(max(len(block_means) - 1, 1))
+        return cls(float(values.mean()), float(error))
 
 
 class Divergence(NamedTuple):
+    """How one context's predictions compare with the reference's, over `n_scored` tokens."""
+
     kl: Mean
-    kl_99: float  # its 99th percentile
-    same_top: Mean  # how often the likeliest token is that of the f16 cache
-    right: Mean  # and how often it is the text's next
+    kl_99: float
+    """The 99th percentile of the KL divergence."""
+    same_top: Mean
+    """How often the likeliest token is the reference's likeliest."""
+    right: Mean
+    """How often the likeliest token is the text's next one."""
     n_scored: int
 
 
 def recall_chunks(candidates: Sequence[int], size: int, count: int, bos: int | None) -> list[list[int]]:
-    """Random tokens, said twice. The second time, only keys from half a context back can predict them."""
-    if size < SHORTEST_RECALL:
-        raise Error(f"a context of {size} tokens is too short to say a passage twice; use -c {SHORTEST_RECALL} or more")
-    rng, lead = np.random.default_rng(0), [] if bos is None else [bos]
-    return [lead + 2 * rng.choice(candidates, (size - len(lead)) // 2).tolist() for _ in range(count)]
+    """Return `count` chunks that each hold a passage of random tokens twice.
 
-
-def _log_probabilities(logits: np.ndarray) -> np.ndarray:
-    if not np.isfinite(logits).all():
-        raise Error("the model's logits are not finite; its weights may be damaged")
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)).astype(np.float32)
-
-
-def _scores(exact: np.ndarray, logits: np.ndarray, following: np.ndarray) -> Iterator[np.ndarray]:
-    """For each token: its KL, whether the likeliest tokens agree, and whether ours is right."""
-    for first in range(0, len(logits), _ROWS_AT_ONCE):
-        rows = np.s_[first : first + _ROWS_AT_ONCE]
-        p, q = _log_probabilities(exact[rows]), _log_probabilities(logits[rows])
-        kl, top = (np.exp(p) * (p - q)).sum(-1, dtype=np.float64), q.argmax(-1)
-        yield np.stack([kl.clip(0), top == p.argmax(-1), top == following[rows]])
+    Only the keys from half a context back can predict the repetition, so this tests how well the cache keeps them.
+    """
+    if size < _MIN_RECALL_TOKENS:
+        raise Error(
+            f"a context of {size} tokens is too short to say a passage twice; use -c {_MIN_RECALL_TOKENS} or more"
+        )
+    rng = np.random.default_rng(0)
+    start = [] if bos is None else [bos]
+    chunks = []
+    for _ in range(count):
+        passage = rng.choice(candidates, (size - len(start)) // 2).tolist()
+        chunks.append(start + passage + passage)
+    return chunks
 
 
 def divergences(contexts: Sequence[Context], chunks: Sequence[list[int]], n_batch: int) -> Iterator[list[Divergence]]:
-    """Each context's from the first, after each chunk. They run in turns, so no logits are kept past a batch."""
-    scores: list[list[np.ndarray]] = [[] for _ in contexts]
+    """After each chunk, yield every context's divergence so far from the first context, which is the reference.
+
+    The contexts take turns batch by batch, so no logits are kept for longer than one batch.
+    """
+    reference = contexts[0]
+    scores_by_context: list[list[np.ndarray]] = [[] for _ in contexts]
     for chunk in chunks:
         middle = len(chunk) // 2
         for context in contexts:
             context.truncate(0)
             context.eval(chunk[:middle])
         for start in range(middle, len(chunk) - 1, n_batch):
-            batch = np.array(chunk[start : start + n_batch + 1])
-            exact = contexts[0].eval(batch[:-1].tolist(), all_logits=True)
-            for context, own in zip(contexts, scores, strict=True):
-                logits = exact if context is contexts[0] else context.eval(batch[:-1].tolist(), all_logits=True)
-                own += _scores(exact, logits, batch[1:])
-        joined = (np.concatenate(own, axis=1) for own in scores)
-        yield [
-            Divergence(Mean.of(kl), np.quantile(kl, 0.99), Mean.of(same), Mean.of(right), len(kl))
-            for kl, same, right in joined
-        ]
+            end = min(start + n_batch, len(chunk) - 1)
+            tokens = chunk[start:end]
+            next_tokens = np.array(chunk[start + 1 : end + 1])
+            reference_logits = reference.eval(tokens, all_logits=True)
+            for context, scores in zip(contexts, scores_by_context, strict=True):
+                logits = reference_logits if context is reference else context.eval(tokens, all_logits=True)
+                scores += _score_tokens(reference_logits, logits, next_tokens)
+        yield [_summarize(scores) for scores in scores_by_context]
+
+
+def _score_tokens(reference_logits: np.ndarray, logits: np.ndarray, next_tokens: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield arrays of shape [3, tokens]: the KL divergence, whether the top tokens agree, and whether ours is right."""
+    for first in range(0, len(logits), _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        log_p = _log_softmax(reference_logits[rows])
+        log_q = _log_softmax(logits[rows])
+        kl = (np.exp(log_p) * (log_p - log_q)).sum(-1, dtype=np.float64)
+        top_tokens = log_q.argmax(-1)
+        # Rounding can make a tiny divergence negative.
+        yield np.stack([kl.clip(0), top_tokens == log_p.argmax(-1), top_tokens == next_tokens[rows]])
+
+
+def _summarize(scores: list[np.ndarray]) -> Divergence:
+    kl, same_top, right = np.concatenate(scores, axis=1)
+    return Divergence(Mean.of(kl), np.quantile(kl, 0.99), Mean.of(same_top), Mean.of(right), len(kl))
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise Error("the model's logits are not finite; its weights may be damaged")
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)).astype(np.float32)

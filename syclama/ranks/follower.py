@@ -1,4 +1,7 @@
-"""A rank other than 0: it does as it is told until it is dismissed, or rank 0 is gone."""
+"""The main loop of every rank but 0. It repeats rank 0's operations on its own shard of the model.
+
+It runs until rank 0 sends "stop" or dies. Rank 0 starts this module as a program, unless `mpiexec` started the ranks.
+"""
 
 import os
 import queue
@@ -9,9 +12,10 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from sycl_backend import Error, default_backend
+from sycl_backend import Device, Error, default_backend
 from sycl_backend.oneccl import CollectiveError, Communicator
 from syclama.files import open_model_file
+from syclama.layers.network import Network
 from syclama.models import declare_network
 from syclama.options import ModelOptions
 from syclama.ranks.devices import device_for
@@ -23,72 +27,91 @@ from syclama.runtime.settings import ContextSettings
 from syclama.weights.adjusted import adjusted
 from syclama.weights.shard import Shard
 
-_VERDICT_SECONDS = 3  # for rank 0 to find out who has died
+# A failed collective usually means that another rank has died. Rank 0 gets this long to report that first.
+_ERROR_DELAY_SECONDS = 3
 
 
 class Follower:
+    """Holds this rank's models and executors. Rank 0 refers to each by a number, its handle."""
+
     def __init__(self, rank_id: RankId, leader: Connection) -> None:
-        self._rank_id, self._leader = rank_id, leader
-        self._kept: dict[int, Any] = {}  # models and engines
+        self._rank_id = rank_id
+        self._leader = leader
+        self._models: dict[int, tuple[Network, Device]] = {}
+        self._executors: dict[int, ModelExecutor] = {}
 
-    def join(self, unique_id: str) -> None:
-        self._communicator = Communicator(*self._rank_id)
-        self._communicator.join(bytes.fromhex(unique_id))
+    def run_command(self, command: list[Any]) -> None:
+        match command:
+            case ["join", unique_id]:
+                self._communicator = Communicator(*self._rank_id)
+                self._communicator.join(bytes.fromhex(unique_id))
+            case ["model", *arguments]:
+                self._load_model(*arguments)
+            case ["executor", *arguments]:
+                self._create_executor(*arguments)
+            case ["drop", handle]:
+                self._models.pop(handle, None)
+                self._executors.pop(handle, None)
+            case ["forward", handle, batch]:
+                self._executors[handle].forward([Input.from_plain(plain) for plain in batch])
+            case ["truncate", handle, length, seq_id]:
+                self._executors[handle].cache.truncate(length, seq_id)
+            case ["fork", handle, source, target]:
+                self._executors[handle].cache.fork(source, target)
+            case ["free", handle, seq_id]:
+                self._executors[handle].cache.free(seq_id)
+            case _:
+                # Ignoring it would leave rank 0 waiting for ever.
+                raise Error(f"rank 0 sent the unknown command {command[0]!r}; run the same version on all ranks")
 
-    def model(
-        self, number: int, path: str, asked: dict[str, Any], split: Any, devices: list[str], threads: int | None
+    def _load_model(
+        self, handle: int, path: str, options: dict[str, Any], split: Any, device_names: list[str], threads: int | None
     ) -> None:
-        device = device_for(default_backend(), self._rank_id, devices, threads)
-        shard = Shard(split, self._rank_id.rank, self._rank_id.size)
-        network = declare_network(adjusted(open_model_file(path), ModelOptions(**asked)), device.facts, shard)
+        device = device_for(default_backend(), self._rank_id, device_names, threads)
+        file = adjusted(open_model_file(path), ModelOptions(**options))
+        network = declare_network(file, device.facts, Shard(split, self._rank_id.rank, self._rank_id.size))
         network.weights.upload(device)
-        self._kept[number] = network, device
-        send(self._leader, "answer", device.hardware.describe())
+        self._models[handle] = (network, device)
+        send(self._leader, "reply", device.hardware.describe())
 
-    def executor(self, number: int, model: int, settings: dict[str, Any]) -> None:
-        network, device = self._kept[model]
+    def _create_executor(self, handle: int, model_handle: int, settings: dict[str, Any]) -> None:
+        network, device = self._models[model_handle]
         memory_plan = plan_memory(device, network, ContextSettings.from_plain(settings))
         memory_plan.transfers.communicator = self._communicator
-        self._kept[number] = ModelExecutor(device, memory_plan)
-        send(self._leader, "answer", device.allocated_bytes)
-
-    def obey(self, order: str, *arguments: Any) -> None:
-        if order in ("join", "model", "executor"):
-            getattr(self, order)(*arguments)
-        elif order == "drop":
-            self._kept.pop(arguments[0], None)
-        elif order == "forward":
-            self._kept[arguments[0]].forward([Input.from_plain(plain) for plain in arguments[1]])
-        elif order in ("truncate", "fork", "free"):
-            getattr(self._kept[arguments[0]].cache, order)(*arguments[1:])
+        self._executors[handle] = ModelExecutor(device, memory_plan)
+        send(self._leader, "reply", device.allocated_bytes)
 
 
 def follow(rank_id: RankId, leader: Connection) -> NoReturn:
-    orders = queue.SimpleQueue[list[Any]]()
-
-    def listen() -> None:
-        """It ends the process itself, since the main thread may be inside a collective."""
-        while (order := receive(leader)) and order != ["stop"]:
-            orders.put(order)
-        if not order and rank_id.rank == 1:
-            print("\nerror: rank 0 has died, so the other ranks have stopped", file=sys.stderr, flush=True)
-        os._exit(int(not order))
-
-    threading.Thread(target=listen, daemon=True).start()
+    """Run rank 0's commands until the process ends."""
+    commands = queue.SimpleQueue[list[Any]]()
+    threading.Thread(target=_listen, args=(rank_id, leader, commands), daemon=True).start()
     follower = Follower(rank_id, leader)
     try:
         while True:
-            follower.obey(*orders.get())
+            follower.run_command(commands.get())
     except Exception as error:
         if isinstance(error, CollectiveError):
-            time.sleep(_VERDICT_SECONDS)
+            time.sleep(_ERROR_DELAY_SECONDS)
         elif not isinstance(error, Error):
             traceback.print_exc()
         send(leader, "error", str(error))
+    # Rank 0 prints the error and sends "stop", on which the listening thread ends the process.
     while True:
         time.sleep(60)
 
 
+def _listen(rank_id: RankId, leader: Connection, commands: queue.SimpleQueue[list[Any]]) -> NoReturn:
+    """Queue rank 0's commands. This thread ends the process, because the main one may be stuck in a collective."""
+    while command := receive(leader):
+        if command == ["stop"]:
+            os._exit(0)
+        commands.put(command)
+    if rank_id.rank == 1:  # One message is enough for all ranks.
+        print("\nerror: rank 0 has died, so the other ranks have stopped", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
 if __name__ == "__main__":
     descriptor, rank, size = map(int, sys.argv[1:])
-    follow(RankId(rank, size, rank, size), Connection(descriptor))
+    follow(RankId(rank, size, local_rank=rank, local_size=size), Connection(descriptor))

@@ -1,4 +1,4 @@
-"""Orders and answers between ranks, as JSON."""
+"""The messages between rank 0 and the other ranks. Each is a JSON list whose first item names its kind."""
 
 import json
 from multiprocessing.connection import Connection
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class RankId(NamedTuple):
-    """A rank's place among all, and among those on its host."""
+    """A process's index among all `size` ranks, and among the `local_size` ranks on its host."""
 
     rank: int
     size: int
@@ -19,7 +19,7 @@ def send(connection: Connection, *message: Any) -> None:
 
 
 def receive(connection: Connection) -> list[Any] | None:
-    """None if the other side is gone."""
+    """Wait for the next message. Return None if the other process is gone."""
     try:
         return json.loads(connection.recv_bytes())
     except (EOFError, OSError):
