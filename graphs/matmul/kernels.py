@@ -1,7 +1,7 @@
 """Our own matmul kernels: which one serves a device and a batch, how it is built, and how many tasks it has.
 
     cpu     cpu.cl         Any batch on a CPU.
-    amx     cpu_amx.cl     Prefill with quantized weights on a CPU with AMX.
+    amx     amx_cpu.cl     Prefill with quantized weights on a CPU with AMX.
     xmx     gpu_xmx.cl     Prefill on a GPU's matrix units, in several tile shapes.
     dot     gpu_dot.cl     A few tokens on a GPU, or any number where there is no XMX.
     decode  gpu_decode.cl  One token on a GPU.
@@ -148,7 +148,7 @@ def _build_kernel(format: Format, config: KernelConfig, lanes: int, block_2d: bo
         reader = format.interleaved_code(vectors=True)
         return Kernel("matmul", common, reader, _source("cpu_tile"), _source(inner_kernel), _source("cpu"))
     if config.kind == "amx":
-        return Kernel("matmul_amx", common, format.interleaved_code(vectors=True), _source("cpu_amx"))
+        return Kernel("matmul_amx", common, format.interleaved_code(vectors=True), _source("amx_cpu"))
     if config.kind == "plain":
         return Kernel("matmul_plain", common, format.interleaved_code(), _source("plain"))
     if config.xmx_shape:

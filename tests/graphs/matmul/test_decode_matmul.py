@@ -1,4 +1,4 @@
-"""What the gpu family records for one token: a matmul prepares its own input, unless it would overwrite it."""
+"""Checks the launches of a GPU's decode matmul. It prepares its own input, unless it would overwrite that input."""
 
 import pytest
 
@@ -17,30 +17,38 @@ def matrix(columns, rows):
     return Matrix(FACTS, columns, [(FORMATS["q4_k"], rows)])
 
 
-def names(graph):
+def kernel_names(graph):
     return [kernel.name for kernel in graph.kernels]
 
 
 @pytest.mark.parametrize("routes", [None, Routes(FACTS, 1, 8, 2)], ids=["dense", "experts"])
 def test_a_feed_forward_block_is_two_launches(routes):
-    graph, x, copies = CommandGraph(FACTS), Rows.scratch(1, 256), routes.n_experts if routes else 1
-    (inner,) = matmul(graph, rms_norm(x, Buffer(1024), 1e-5), matrix(256, 1024 * copies), routes=routes)
-    hidden = gated(RowFunction.SWIGLU, inner.columns(0, 512), inner.columns(512, 512))
-    matmul(graph, hidden, matrix(512, 256 * copies), None if routes else x, not routes, routes)
-    assert names(graph) == ["matmul_decode"] * 2
+    graph = CommandGraph(FACTS)
+    x = Rows.scratch(1, 256)
+    n_experts = routes.n_experts if routes else 1
+    (gate_and_up,) = matmul(graph, rms_norm(x, Buffer(1024), 1e-5), matrix(256, 1024 * n_experts), routes=routes)
+    hidden = gated(RowFunction.SWIGLU, gate_and_up.columns(0, 512), gate_and_up.columns(512, 512))
+    down = matrix(512, 256 * n_experts)
+    if routes:
+        matmul(graph, hidden, down, routes=routes)
+    else:
+        matmul(graph, hidden, down, out=x, accumulate=True)
+    assert kernel_names(graph) == ["matmul_decode"] * 2
 
 
 def test_an_input_that_the_result_replaces_is_copied_first():
-    graph, x = CommandGraph(FACTS), Rows.scratch(1, 256)
+    graph = CommandGraph(FACTS)
+    x = Rows.scratch(1, 256)
     matmul(graph, x, matrix(256, 256), x, accumulate=True)
-    assert names(graph) == ["rowwise_gpu", "matmul_decode"]
+    assert kernel_names(graph) == ["rowwise_gpu", "matmul_decode"]
 
 
 def test_one_token_needs_no_slot_that_a_larger_batch_lacks():
-    def demand(n_tokens):
+    def scratch_sizes(n_tokens):
         graph = CommandGraph(FACTS)
         matmul(graph, Rows.scratch(n_tokens, 256), matrix(256, 256))
         return graph.scratch_sizes()
 
-    one, many = demand(1), demand(5)
+    one = scratch_sizes(1)
+    many = scratch_sizes(5)
     assert all(nbytes <= many.get(slot, 0) for slot, nbytes in one.items())

@@ -1,4 +1,4 @@
-"""The operands that oneDNN's matmul gets, checked by value: its CPU engine multiplies what a GPU would be given."""
+"""Checks the operands that oneDNN's matmul gets. Its CPU engine multiplies what a GPU would be given."""
 
 import numpy as np
 import pytest
@@ -32,12 +32,14 @@ def device(request):
 
 
 def graph_for(device, name=None, candidate=None, routed=False, stage_f16=True):
-    only = candidate and variant_name(candidate, FORMATS[name], routed)
+    """Make a graph whose matmuls go through oneDNN, and through `candidate` for the format `name` if one is given."""
+    only = variant_name(candidate, FORMATS[name], routed) if candidate else None
     return CommandGraph(device.facts.with_overrides(matmul="onednn", stage_f16=stage_f16, only_variant=only))
 
 
 def run_through_onednn(device, graph):
-    assert onednn.calls_in(graph) and not any(kernel.name.startswith("matmul") for kernel in graph.kernels)
+    assert onednn.calls_in(graph)
+    assert not any(kernel.name.startswith("matmul") for kernel in graph.kernels)
     run(device, graph)
 
 
@@ -47,10 +49,12 @@ def weights_of(data, name):
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name] != F32])
 def test_every_candidate_gets_the_weights_that_gguf_reads(device, name):
-    rng, columns = np.random.default_rng(0), 512 if FORMATS[name].quantized else 172
+    rng = np.random.default_rng(0)
+    columns = 512 if FORMATS[name].quantized else 172
     data = blocks.random_blocks(rng, name, 20, columns)
-    matrix, weights = upload_matrix(device, columns, [(name, data)]), weights_of(data, name)
-    # FP16 holds these and their sums, so that only the weights can be at fault. They are past its range.
+    matrix = upload_matrix(device, columns, [(name, data)])
+    weights = weights_of(data, name)
+    # FP16 has enough digits for these and their sums, so only the weights can be at fault. They are past its range.
     x = rng.integers(-8, 9, (64, columns)) * 2.0 ** rng.integers(-30, 30, (64, 1))
     sizes = np.abs(x).max(1, keepdims=True)
     for candidate in onednn.candidates(graph_for(device).facts, FORMATS[name], False):
@@ -63,9 +67,12 @@ def test_every_candidate_gets_the_weights_that_gguf_reads(device, name):
 
 @pytest.mark.parametrize("candidate", LIMITS)
 def test_the_largest_codes_times_inputs_past_fp16(device, candidate):
-    data, x = blocks.random_blocks(np.random.default_rng(1), "q4_k", 32, 512), np.full((64, 512), 2.0**24 - 1)
-    data.reshape(-1, 144)[:, 4:], x[::2] = 0xFF, -1e7
-    graph, out = graph_for(device, "q4_k", candidate), upload_rows(device, np.zeros((64, 32)))
+    data = blocks.random_blocks(np.random.default_rng(1), "q4_k", 32, 512)
+    x = np.full((64, 512), 2.0**24 - 1)
+    data.reshape(-1, 144)[:, 4:] = 0xFF
+    x[::2] = -1e7
+    graph = graph_for(device, "q4_k", candidate)
+    out = upload_rows(device, np.zeros((64, 32)))
     matmul(graph, upload_rows(device, x), upload_matrix(device, 512, [("q4_k", data)]), out)
     run_through_onednn(device, graph)
     require_close("the product", read_rows(device, out), x @ weights_of(data, "q4_k").T, LIMITS[candidate])
@@ -82,33 +89,38 @@ def test_the_largest_codes_times_inputs_past_fp16(device, candidate):
     indirect=["device"],
 )
 def test_stacked_tensors_in_several_slabs_add_to_their_result(device, n_tokens, affine, stage_f16):
-    rng, graph = np.random.default_rng(2), graph_for(device, stage_f16=stage_f16)
+    rng = np.random.default_rng(2)
+    graph = graph_for(device, stage_f16=stage_f16)
     tensors = [(name, blocks.random_blocks(rng, name, 75, 256)) for name in ("q4_k", "q6_k", "f16")]
     matrix = upload_matrix(device, 256, tensors, affine, device.facts.with_hardware(max_allocation_bytes=64 * 210))
     assert len(matrix.slabs) > len(tensors)
     factors, offsets = rng.standard_normal((2, 3, 75)) if affine else (np.ones((3, 75)), np.zeros((3, 75)))
-    for index in range(3 * affine):
-        matrix.write_affine(device, index, factors[index], 16 * offsets[index])
-    x, norm = rng.standard_normal((n_tokens, 256), np.float32), rng.standard_normal(256, np.float32)
+    if affine:
+        for index in range(3):
+            matrix.write_affine(device, index, factors[index], 16 * offsets[index])
+    x = rng.standard_normal((n_tokens, 256), np.float32)
+    norm = rng.standard_normal(256, np.float32)
     start = 16 * rng.standard_normal((n_tokens, matrix.padded_rows), np.float32)
     normed = rms_norm(upload_rows(device, x), device.upload(norm), 1e-5)
     results = matmul(graph, normed, matrix, upload_rows(device, start), accumulate=True)
     run_through_onednn(device, graph)
     for index, ((name, data), first) in enumerate(zip(tensors, matrix.first_rows, strict=True)):
-        want = reference.rms_norm(x, norm, 1e-5) @ weights_of(data, name).T * factors[index] + 16 * offsets[index]
-        require_close(name, read_rows(device, results[index]), want + start[:, first : first + 75], 1e-6)
+        expected = reference.rms_norm(x, norm, 1e-5) @ weights_of(data, name).T * factors[index] + 16 * offsets[index]
+        require_close(name, read_rows(device, results[index]), expected + start[:, first : first + 75], 1e-6)
 
 
 @pytest.mark.parametrize(("n_tokens", "n_rows", "stage_f16"), [(1100, 32, True), (64, 4128, True), (1100, 4128, False)])
 def test_more_tokens_or_rows_than_a_call_takes(device, n_tokens, n_rows, stage_f16):
-    rng, graph = np.random.default_rng(3), graph_for(device, stage_f16=stage_f16)
-    data, (gate, up) = blocks.random_blocks(rng, "q4_1", n_rows, 32), rng.standard_normal((2, n_tokens, 32), np.float32)
+    rng = np.random.default_rng(3)
+    graph = graph_for(device, stage_f16=stage_f16)
+    data = blocks.random_blocks(rng, "q4_1", n_rows, 32)
+    gate, up = rng.standard_normal((2, n_tokens, 32), np.float32)
     out = upload_rows(device, np.zeros((n_tokens, n_rows)))
     x = gated(RowFunction.SWIGLU, upload_rows(device, gate), upload_rows(device, up))
     matmul(graph, x, upload_matrix(device, 32, [("q4_1", data)]), out)
     run_through_onednn(device, graph)
-    want = reference.swiglu(gate, up) @ weights_of(data, "q4_1").T
-    require_close("the product", device.read(out.place, want.shape), want, 1e-6)
+    expected = reference.swiglu(gate, up) @ weights_of(data, "q4_1").T
+    require_close("the product", device.read(out.place, expected.shape), expected, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -122,9 +134,13 @@ def test_more_tokens_or_rows_than_a_call_takes(device, n_tokens, n_rows, stage_f
     indirect=["device"],
 )
 def test_experts(device, candidate, skew, for_each_choice):
-    """Two stacked tensors, cut across allocations inside an expert. A skew leaves some experts with no token."""
-    rng, graph = np.random.default_rng(4), graph_for(device, "q4_1", candidate, routed=True)
-    n_tokens, n_experts, n_used, n_rows = 300, 40, 2, 64
+    """Two stacked tensors are cut across allocations inside an expert. A skew leaves some experts with no token."""
+    rng = np.random.default_rng(4)
+    graph = graph_for(device, "q4_1", candidate, routed=True)
+    n_tokens = 300
+    n_experts = 40
+    n_used = 2
+    n_rows = 64
     tensors = [("q4_1", blocks.random_blocks(rng, "q4_1", n_experts * n_rows, 64)) for _ in range(2)]
     matrix = upload_matrix(device, 64, tensors, True, device.facts.with_hardware(max_allocation_bytes=101 * 32 * 40))
     factors, offsets = rng.standard_normal((2, 2, n_experts * n_rows))
@@ -133,34 +149,41 @@ def test_experts(device, candidate, skew, for_each_choice):
     scores = (rng.standard_normal((n_tokens, n_experts)) + skew * rng.standard_normal(n_experts)).astype(np.float32)
     x = rng.standard_normal((n_tokens * n_used if for_each_choice else n_tokens, 64), np.float32)
     start = rng.standard_normal((n_tokens * n_used, 2 * n_rows), np.float32)
-    routes, out = route(graph, upload_rows(device, scores), Router(n_used)), upload_rows(device, start)
+    routes = route(graph, upload_rows(device, scores), Router(n_used))
+    out = upload_rows(device, start)
     matmul(graph, upload_rows(device, x), matrix, out, True, routes)
     run_through_onednn(device, graph)
 
-    chosen, inputs = np.argsort(-scores)[:, :n_used].ravel(), x if for_each_choice else x.repeat(n_used, 0)
+    chosen = np.argsort(-scores)[:, :n_used].ravel()
+    inputs = x if for_each_choice else x.repeat(n_used, 0)
     products = [inputs @ weights_of(data, name).T * factors[i] + offsets[i] for i, (name, data) in enumerate(tensors)]
-    want = np.hstack([p.reshape(-1, n_experts, n_rows)[np.arange(len(chosen)), chosen] for p in products]) + start
-    require_close("the products", device.read(out.place, want.shape), want, LIMITS[candidate])
+    expected = np.hstack([p.reshape(-1, n_experts, n_rows)[np.arange(len(chosen)), chosen] for p in products]) + start
+    require_close("the products", device.read(out.place, expected.shape), expected, LIMITS[candidate])
 
 
-def test_a_recording_follows_its_inputs_and_its_arena(device):
-    rng, graph = np.random.default_rng(5), graph_for(device)
-    data, (x, out) = blocks.random_blocks(rng, "q4_1", 32, 32), (upload_rows(device, np.zeros((64, 32))) for _ in "xo")
+def test_a_graph_reads_new_inputs_whichever_executable_runs_it(device):
+    rng = np.random.default_rng(5)
+    graph = graph_for(device)
+    data = blocks.random_blocks(rng, "q4_1", 32, 32)
+    x = upload_rows(device, np.zeros((64, 32)))
+    out = upload_rows(device, np.zeros((64, 32)))
     matmul(graph, x, upload_matrix(device, 32, [("q4_1", data)]), out)
-    first, second = ExecutableGraph(device, graph), ExecutableGraph(device, graph)
+    first = ExecutableGraph(device, graph)
+    second = ExecutableGraph(device, graph)
     for executable in (first, first, second, first):
-        device.write(x.place, values := rng.standard_normal((64, 32), np.float32))
+        values = rng.standard_normal((64, 32), np.float32)
+        device.write(x.place, values)
         executable.run()
         require_close("the product", read_rows(device, out), values @ weights_of(data, "q4_1").T, 1e-6)
 
 
 def record_layer(facts, n_tokens):
-    graph, formats = CommandGraph(facts), [FORMATS["q4_k"], FORMATS["q6_k"]]
+    """Record one dense matmul and one over 128 experts."""
+    graph = CommandGraph(facts)
+    formats = [FORMATS["q4_k"], FORMATS["q6_k"]]
     matmul(graph, Rows.scratch(n_tokens, 2048), Matrix(facts, 2048, [(format, 9216) for format in formats]))
-    routes, experts = (
-        route(graph, Rows.scratch(n_tokens, 128), Router(8)),
-        Matrix(facts, 2048, [(formats[0], 128 * 768)]),
-    )
+    routes = route(graph, Rows.scratch(n_tokens, 128), Router(8))
+    experts = Matrix(facts, 2048, [(formats[0], 128 * 768)])
     matmul(graph, Rows.scratch(n_tokens, 2048), experts, routes=routes)
     return graph
 
@@ -170,7 +193,8 @@ def record_layer(facts, n_tokens):
 def test_the_largest_batch_leaves_room_for_all_others_and_shapes_are_few(kind, largest):
     facts = (CARDS["b70"] if kind == "gpu" else guarded_device(CPU_FAMILY).facts).with_overrides(matmul="onednn")
     samples = (largest, 63, 1) if kind == "gpu" else (largest, 1)
-    slots, shapes = Arena(*(record_layer(facts, n).scratch_sizes() for n in samples)).slots, set()
+    slots = Arena(*(record_layer(facts, n).scratch_sizes() for n in samples)).slots
+    shapes = set()
     for n_tokens in range(2, largest, largest // 25):
         graph = record_layer(facts, n_tokens)
         assert all(slot in slots and nbytes <= slots[slot].nbytes for slot, nbytes in graph.scratch_sizes().items())
@@ -179,8 +203,8 @@ def test_the_largest_batch_leaves_room_for_all_others_and_shapes_are_few(kind, l
 
 
 def test_staged_weights_fit_a_cards_l2():
-    demand = record_layer(CARDS["a770"].with_overrides(matmul="onednn"), 512).scratch_sizes()
-    staged = [demand[("oneDNN matmul", name), 0] for name in ("weights", "weight_scales", "minimums")]
+    sizes = record_layer(CARDS["a770"].with_overrides(matmul="onednn"), 512).scratch_sizes()
+    staged = [sizes[("oneDNN matmul", name), 0] for name in ("weights", "weight_scales", "minimums")]
     assert sum(staged) <= 16 << 20
 
 
