@@ -1,4 +1,4 @@
-"""Learning a template's syntax, reading replies in it, and holding a model to its tools' schemas."""
+"""Checks that a template's syntax is inferred, that replies in it are parsed, and that calls fit their schemas."""
 
 import functools
 import json
@@ -23,12 +23,16 @@ KINDS = {"text": {"type": "string"}, "n": {"$ref": "#/$defs/n"}, "days": {"items
 KINDS |= {"warm": {"enum": [True, False]}, "note": {"type": ["string", "null"]}, "code": {"oneOf": [{"enum": ["7"]}]}}
 SCHEMA = {"type": "object", "properties": KINDS, "$defs": {"n": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("write", "write_all")]
-MARKS = '</tool_call> </function> </parameter> </value> </arg> <tool_call|> [TOOL_CALLS] <|done|> "}} é🦙\n\\n '
-ARGUMENTS = {"text": f"end it with {MARKS}", "n": None, "days": ["a", "b"], "warm": True, "note": "12", "code": "7"}
+# A string argument may hold any syntax's closing markers.
+MARKERS = '</tool_call> </function> </parameter> </value> </arg> <tool_call|> [TOOL_CALLS] <|done|> "}} é🦙\n\\n '
+ARGUMENTS = {"text": f"end it with {MARKERS}", "n": None, "days": ["a", "b"], "warm": True, "note": "12", "code": "7"}
 JSON = '{"text": "12", "n": 3}'
-CALL, THOUGHT, SAID = ("call", JSON, "write"), ("reasoning", "Hm,\nso.", ""), ("content", "Let me <see>.", "")
+CALL = ("call", JSON, "write")
+THOUGHT = ("reasoning", "Hm,\nso.", "")
+SAID = ("content", "Let me <see>.", "")
 XML = "<function=write>\n<parameter=text>\n12\n</parameter>\n<parameter=n>\n3\n</parameter>\n</function>"
 OBJECT = f'{{"name": "write", "arguments": {JSON}}}'
+# Each case has the name of a template, a reply, and the parts that the reply must be parsed into.
 REPLIES = [
     ("object", f"<think>\nHm,\nso.\n</think>\n\nLet me <see>.\n<tool_call>{OBJECT}</tool_call>", [THOUGHT, SAID, CALL]),
     ("object", "<tool_call>{oops}</tool_call>", [("content", "<tool_call>{oops}</tool_call>", "")]),
@@ -61,22 +65,28 @@ def template(tiny):
 
 
 def pieces_of(template, text, step):
+    """Push a reply `step` characters at a time. Return the parts that came while it streamed, and those at its end."""
     parser = ReplyParser(template.syntax, tools=dict.fromkeys(("write", "write_all"), Tool(Schema(SCHEMA))))
-    return [
-        part for start in range(0, len(text), step) for part in parser.push(text[start : start + step])
-    ], parser.finish()
+    streamed = []
+    for start in range(0, len(text), step):
+        streamed += parser.push(text[start : start + step])
+    return streamed, parser.finish()
 
 
 def parsed(template, text, step):
+    """Return a reply's complete calls, and its reasoning and content with consecutive pieces joined."""
     parts = []
     for kind, piece, name in chain(*pieces_of(template, text, step)):
-        if kind not in ("begin", "arguments"):
-            parts.append((kind, parts.pop()[1] + piece if parts and parts[-1][0] == kind != "call" else piece, name))
+        if kind in ("begin", "arguments"):
+            continue
+        if kind != "call" and parts and parts[-1][0] == kind:
+            piece = parts.pop()[1] + piece
+        parts.append((kind, piece, name))
     return parts
 
 
 def written(template, *calls):
-    """The calls as the template renders them."""
+    """Return the text that the template renders for calls, which are given as (name, arguments)."""
     message = {
         "role": "assistant",
         "content": "",
@@ -93,13 +103,19 @@ def test_replies_parse_alike_however_they_are_cut(template, name, text, expected
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_what_a_template_writes_is_read_back_typed_and_as_it_comes(template, name):
-    own, calls = template(name), [("write_all", ARGUMENTS), ("write", {})][: 1 if name in ("bare", "headed") else 2]
-    assert own.syntax.is_generic == (name == "generic")
-    text = written(own, *calls).replace(own.render([USER]).guard, "")
+    chat_template = template(name)
+    calls = [("write_all", ARGUMENTS)]
+    if name not in ("bare", "headed"):  # These two render only one call in a message.
+        calls.append(("write", {}))
+    assert chat_template.syntax.is_generic == (name == "generic")
+    text = written(chat_template, *calls).replace(chat_template.render([USER]).guard, "")
     for step in (1, 999):
-        assert [(tool, json.loads(arguments)) for _, arguments, tool in parsed(own, text, step)] == calls
-    early = pieces_of(own, text[: text.index("it with") + 7], 1)[0]
-    assert early[0] == ("begin", "", "write_all") and "".join(part.text for part in early).endswith('"end it with')
+        assert [(tool, json.loads(arguments)) for _, arguments, tool in parsed(chat_template, text, step)] == calls
+
+    # A string argument streams before it has ended.
+    early, _ = pieces_of(chat_template, text[: text.index("it with") + 7], 1)
+    assert early[0] == ("begin", "", "write_all")
+    assert "".join(part.text for part in early).endswith('"end it with')
 
 
 class Place(pydantic.BaseModel):
@@ -128,8 +144,10 @@ def test_a_random_model_keeps_to_a_tools_schema(tiny, tmp_path, name):
         Order.model_validate_json(json.dumps(reply.tool_calls[0].arguments), strict=True)
 
 
+# This template needs the user and the assistant to alternate, and takes no other role.
 FUSSY = """{% for m in messages %}{% if m.role != ["user", "assistant"][loop.index0 % 2] %}{{ raise_exception("No") }}
 {% endif %}{{ m.role }}: {{ m.content }}{% endfor %}"""
+# Like Gemma 4's first template, this one renders a tool's result only inside the message that called it.
 RESPONSES = (
     TEMPLATES["quoted"]
     .replace("in messages", 'in messages if m.role != "tool"')
@@ -153,7 +171,9 @@ def test_every_message_reaches_the_model(tiny, tmp_path, source):
     ]
     input_processor = syclama.LLM(tiny.model, chat_template_file=tmp_path / "template")._engine.input_processor
     text = input_processor.render(ChatRequest(messages=messages, tools=TOOLS)).text
-    assert (places := [text.index(f"w{n}") for n in range(len(roles))]) == sorted(places) and "write_all" in text
+    places = [text.index(f"w{n}") for n in range(len(roles))]
+    assert places == sorted(places)
+    assert "write_all" in text
     assert source != RESPONSES or "<|result>write=w5" in text
 
 

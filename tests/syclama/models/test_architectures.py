@@ -1,4 +1,4 @@
-"""Each architecture against transformers and llama.cpp. `pytest -rP` prints the errors."""
+"""Compares a random model of each architecture with transformers and llama.cpp. `pytest -rP` prints the errors."""
 
 import copy
 
@@ -14,13 +14,15 @@ from tests.support.families import DISPUTED, FAMILIES, VARIANTS, WINDOW, make_fa
 from tests.support.llama_cpp import llama_cpp_logits
 from tests.support.models import PROSE, random_tokens, transformers_logits, worst_nmse
 
-TOKENS = random_tokens(160)  # far enough past the window for a page to be evicted
+# These go far enough past the sliding window for a page to be evicted.
+TOKENS = random_tokens(160)
 
 
 @pytest.mark.parametrize("name", FAMILIES | VARIANTS | DISPUTED)
 def test_logits_match_transformers_and_llama_cpp(family, llama_cpp, name):
     path, reference = family(name)
-    model, expected = syclama.load(path), transformers_logits(reference, TOKENS)
+    model = syclama.load(path)
+    expected = transformers_logits(reference, TOKENS)
     context = model.context(len(TOKENS), "f32", "f32")
     at_once = worst_nmse(context.eval(TOKENS, all_logits=True), expected)
     context.truncate(0)
@@ -28,11 +30,10 @@ def test_logits_match_transformers_and_llama_cpp(family, llama_cpp, name):
     print(f"{name}: NMSE {at_once:.0e} in one batch, {one_by_one:.0e} token by token")
     assert max(at_once, one_by_one) <= 1e-5
 
-    tokens, theirs = llama_cpp_logits(
-        llama_cpp, path, PROSE.read_text(encoding="utf-8")[:300], "-c", "256", "-fa", "off"
-    )
+    prompt = PROSE.read_text(encoding="utf-8")[:300]
+    tokens, theirs = llama_cpp_logits(llama_cpp, path, prompt, "-c", "256", "-fa", "off")
     assert len(tokens) > 2 * WINDOW
-    # Batches that want no logits, and one that wants its last.
+    # With small batches, the first ones need no logits at all, and the final one needs only its last token's.
     ours = model.context(256, "f32", "f32", n_ubatch=40).eval(tokens)
     assert worst_nmse(ours, transformers_logits(reference, tokens)[-1]) <= 1e-5
     print(f"{name}: NMSE {worst_nmse(ours, theirs):.0e} from llama.cpp")
@@ -43,8 +44,9 @@ def test_no_architecture_is_left_out():
     assert set(ARCHITECTURES) - {"llama", "bert"} <= set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "nemotron_h_moe"])  # which has none of them
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "nemotron_h_moe"])
 def test_the_models_show_a_wrong_rope_window_or_sink(family, name):
+    """Check that the random models are sensitive to such mistakes. Nemotron has no RoPE, window or sinks."""
     reference = family(name)[1]
     right = transformers_logits(reference, TOKENS)
     wrong = [transformers_logits(reference, TOKENS, [position + position // 50 for position in range(len(TOKENS))])]
@@ -58,7 +60,7 @@ def test_the_models_show_a_wrong_rope_window_or_sink(family, name):
 
 
 @pytest.mark.parametrize("name", ["mistral3", "glm4moe", "deepseek2", "nemotron_h_moe"])
-def test_layers_of_their_own_on_the_gpu_kernels(family, monkeypatch, name):
+def test_unusual_layers_match_on_the_gpu_kernels(family, monkeypatch, name):
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
     path, reference = family(name)
     context = syclama.load(path).context(128, "f32", "f32")
@@ -67,18 +69,18 @@ def test_layers_of_their_own_on_the_gpu_kernels(family, monkeypatch, name):
 
 
 def logits_with_rounded_latents(reference, ggml_type):
-    """The logits of transformers when the `gguf` package rounds each latent and each key's turning part."""
+    """Return the logits of transformers when the `gguf` package quantizes each latent and each key's RoPE part."""
 
     def rounded(values):
         return torch.from_numpy(gguf.dequantize(gguf.quantize(values.numpy(), ggml_type), ggml_type))
 
-    def round_turning_part(module, inputs, output):
-        latent, turning = output.tensor_split([reference.config.kv_lora_rank], dim=-1)
-        return torch.cat([latent, rounded(turning.contiguous())], dim=-1)
+    def round_rope_part(module, inputs, output):
+        latent, rope_part = output.tensor_split([reference.config.kv_lora_rank], dim=-1)
+        return torch.cat([latent, rounded(rope_part.contiguous())], dim=-1)
 
     model = copy.deepcopy(reference)
     for layer in model.model.layers:
-        layer.self_attn.kv_a_proj_with_mqa.register_forward_hook(round_turning_part)
+        layer.self_attn.kv_a_proj_with_mqa.register_forward_hook(round_rope_part)
         layer.self_attn.kv_a_layernorm.register_forward_hook(lambda module, inputs, output: rounded(output))
     return transformers_logits(model, TOKENS)
 
@@ -88,13 +90,12 @@ def logits_with_rounded_latents(reference, ggml_type):
     [("", "auto", "q8_0"), ("", "chunked", "q8_0"), ("", "auto", "kv4"), ("gpu-16", "tiled", "q8_0")],
 )
 def test_a_latent_is_held_once_and_quantized(tmp_path, monkeypatch, kernels, attn, cache):
-    """With dense layers alone, since an error that tips the choice of an expert is no small one."""
+    """The model has only dense layers, because an error that tips the choice of an expert would be a large one."""
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     reference = save_family(tmp_path, "glm-flash", mlp_layer_types=["dense"] * 2, kv_lora_rank=512)
     gguf_io.convert(tmp_path, tmp_path / "model.gguf", "f32")
-    context = syclama.load(tmp_path / "model.gguf").context(
-        8192, cache, "f16", attn=attn, kv_exact=16 * (attn == "auto")
-    )
+    kv_exact = 16 if attn == "auto" else 0
+    context = syclama.load(tmp_path / "model.gguf").context(8192, cache, "f16", attn=attn, kv_exact=kv_exact)
     logits = np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(TOKENS, [156, 159])])
     expected = transformers_logits(reference, TOKENS)
     ggml_type = gguf.GGMLQuantizationType.Q4_0 if cache == "kv4" else gguf.GGMLQuantizationType.Q8_0
@@ -103,7 +104,5 @@ def test_a_latent_is_held_once_and_quantized(tmp_path, monkeypatch, kernels, att
     print(f"{cache}: NMSE {ours:.1e}, and {theirs:.1e} with ggml's rounding")
     # kv4 must be no worse than q4_0. Our q8_0 is ggml's after a rotation, and may not lose half a bit to it.
     assert ours <= (theirs if cache == "kv4" else 2 * theirs)
-    assert context._memory_plan.kv_bytes < 2 * 8192 * 576 * 1.3 and {plan.path for plan in context.plans} >= {
-        "split",
-        attn,
-    } - {"auto"}
+    assert context._memory_plan.kv_bytes < 2 * 8192 * 576 * 1.3
+    assert {plan.path for plan in context.plans} >= {"split", attn} - {"auto"}

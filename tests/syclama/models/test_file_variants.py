@@ -1,4 +1,4 @@
-"""The other ways in which checkpoints and GGUF files hold the same model."""
+"""Checks the other ways in which checkpoints and GGUF files hold the same model, such as with fused tensors."""
 
 import json
 import subprocess
@@ -25,6 +25,7 @@ def floats(tensor):
 
 
 def entry(values):
+    """Return an f32 tensor in the form that `edited_copy` takes."""
     return "f32", values.shape, np.ascontiguousarray(values, np.float32)
 
 
@@ -39,9 +40,10 @@ def rewritten(source, folder, config, weights):
     return folder / "model.gguf"
 
 
-def test_fused_tensors_scales_and_a_block_for_further_tokens(family, tmp_path):
+def test_fused_tensors_scales_and_an_mtp_block(family, tmp_path):
     path, reference = family("qwen35moe")
-    tensors, changes = gguf_io.read(path).tensors, {}
+    tensors = gguf_io.read(path).tensors
+    changes = {}
     for fused, *parts in [
         ("blk.0.attn_qkv_gate", "attn_qkv", "attn_gate"),
         ("blk.0.ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
@@ -63,7 +65,8 @@ def test_fused_tensors_scales_and_a_block_for_further_tokens(family, tmp_path):
 
 def test_qwen_from_ollamas_store_runs_as_text(family, tmp_path):
     path, reference = family("qwen35")
-    tensors, changes = gguf_io.read(path).tensors, {"v.blk.0.attn_q.weight": entry(np.ones((2, 2)))}
+    tensors = gguf_io.read(path).tensors
+    changes = {"v.blk.0.attn_q.weight": entry(np.ones((2, 2)))}
     changes["mtp.layers.0.mlp.up_proj.weight"] = entry(np.ones((2, 2)))
     for name in ("blk.0.ssm_dt", "blk.2.ssm_dt"):
         changes |= {f"{name}.bias": None, name: entry(floats(tensors[f"{name}.bias"]))}
@@ -75,7 +78,9 @@ def test_qwen_from_ollamas_store_runs_as_text(family, tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen3next", "deepseek2"])
 def test_older_files_with_the_checkpoints_own_fused_tensors(family, tmp_path, name):
-    (path, reference), changes, keys = family(name), {}, {}
+    path, reference = family(name)
+    changes = {}
+    keys = {}
     for index, layer in enumerate(reference.model.layers):
         if name == "deepseek2":
             changes |= {f"blk.{index}.attn_{side}_b.weight": None for side in "kv"}
@@ -102,11 +107,12 @@ def test_a_file_split_by_llama_cpp_runs(family, llama_cpp, tmp_path):
         ("gpt-oss-ramp", 2, ["rope.scaling.yarn_truncate", "attention.sliding_window_pattern"]),
     ],
 )
-def test_what_llama_cpps_files_leave_unsaid(tmp_path, name, layers, dropped):
+def test_defaults_replace_the_keys_that_llama_cpp_does_not_write(tmp_path, name, layers, dropped):
     sizes = {"num_hidden_layers": layers, "hidden_size": 64, "intermediate_size": 32, "query_pre_attn_scalar": 16}
     reference = make_family(name, **sizes)
     reference.save_pretrained(tmp_path)
-    gguf_io.convert(tmp_path, path := tmp_path / "model.gguf", "f32")
+    path = tmp_path / "model.gguf"
+    gguf_io.convert(tmp_path, path, "f32")
     edited = edited_copy(path, tmp_path / "less.gguf", {f"{name.removesuffix('-ramp')}.{key}": None for key in dropped})
     assert worst_nmse(logits_of(edited), transformers_logits(reference, TOKENS)) <= 1e-5
 
@@ -115,7 +121,7 @@ def test_what_llama_cpps_files_leave_unsaid(tmp_path, name, layers, dropped):
     ("name", "prefix"),
     [("gemma3", "language_model.model."), ("gemma4", "model.language_model."), ("qwen35", "model.language_model.")],
 )
-def test_the_language_model_of_a_checkpoint_that_also_sees(family, tmp_path, name, prefix):
+def test_the_language_model_of_a_multimodal_checkpoint_converts(family, tmp_path, name, prefix):
     path = family(name)[0]
 
     def nested(config):
@@ -124,14 +130,14 @@ def test_the_language_model_of_a_checkpoint_that_also_sees(family, tmp_path, nam
             "text_config": config,
         }
 
-    def with_eyes(weights):
+    def with_vision_tensors(weights):
         extra = {"qwen35": "mtp.fc.weight", "gemma4": f"{prefix}layers.3.self_attn.k_proj.weight"}
         others = dict.fromkeys(
             ("model.visual.proj", "vision_tower.x", extra.get(name, "multi_modal_projector.x")), np.int8([1])
         )
         return {key.replace("model.", prefix, 1): values for key, values in weights.items()} | others
 
-    converted = rewritten(path.with_suffix(""), tmp_path, nested, with_eyes)
+    converted = rewritten(path.with_suffix(""), tmp_path, nested, with_vision_tensors)
     assert np.array_equal(logits_of(converted), logits_of(path))
 
 
@@ -139,7 +145,8 @@ def test_gpt_oss_keeps_its_published_mxfp4_blocks(family, tmp_path):
     import torch
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    rng, packed = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    packed = {}
 
     def quantized(weights):
         for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
@@ -148,7 +155,8 @@ def test_gpt_oss_keeps_its_published_mxfp4_blocks(family, tmp_path):
             packed[f"{name}_scales"] = rng.integers(118, 125, (experts, rows, columns // 32), np.uint8)
         return weights | packed
 
-    source, marked = family("gpt-oss")[0].with_suffix(""), {"quantization_config": {"quant_method": "mxfp4"}}
+    source = family("gpt-oss")[0].with_suffix("")
+    marked = {"quantization_config": {"quant_method": "mxfp4"}}
     tensors = gguf_io.read(rewritten(source, tmp_path, lambda config: config | marked, quantized)).tensors
     for name, part, rows in (
         ("gate", "gate_up", np.s_[::2]),

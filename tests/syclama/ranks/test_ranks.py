@@ -1,4 +1,4 @@
-"""Real ranks on the CPU device, joined by oneCCL."""
+"""Runs models on several real processes, which share the CPU device and communicate through oneCCL."""
 
 import json
 import os
@@ -14,6 +14,8 @@ import pytest
 
 import gguf_io
 import syclama
+from syclama.ranks.follower import Follower
+from syclama.ranks.wire import RankId
 from tests.support.across_ranks import N_EXACT, logits_in_pieces
 from tests.support.llama_cpp import llama_cpp_quantize
 from tests.support.models import random_tokens, worst_nmse
@@ -21,12 +23,13 @@ from tests.support.server import serving
 
 SYCLAMA = [sys.executable, "-m", "syclama"]
 TOKENS = random_tokens(298)
-# Dense, with biases; windowed, with shared caches; a mixture, with sinks and windows; and one with delta-nets.
+# In order, these have biases, windows and shared caches, experts and sinks, and delta-nets.
 MODELS = ["llama3", "gemma4", "gpt-oss", "qwen35moe"]
 MODES = ["tensor", "context"]
 
 
 def run_on_ranks(size, cases, folder, **environment):
+    """Return the logits on `size` ranks for each case, which is (file, split mode, cache type, attention path)."""
     listed = [[str(path), *rest, str(folder / f"{index}.npy")] for index, (path, *rest) in enumerate(cases)]
     command = [sys.executable, "-m", "tests.support.across_ranks", json.dumps([size, TOKENS, listed])]
     root = Path(__file__).parents[3]
@@ -61,37 +64,42 @@ def test_three_ranks_share_a_quantized_cache(family, tmp_path):
 
 
 def test_ranks_share_a_centred_cache(family, tmp_path):
-    """By context their groups are other ones than a lone device's, so they round otherwise, but no worse."""
+    """A centred type, such as kv4, stores each row as its difference from the mean of a group of positions.
+
+    Ranks that split the context form other groups than one device does, so they round differently, but no worse.
+    """
     path = family("llama3")[0]
     by_tensor, by_context = run_on_ranks(2, [(path, split, "kv4", "auto") for split in MODES], tmp_path)
-    alone, exact = run_alone(path, "kv4"), run_alone(path, "f32")
+    alone = run_alone(path, "kv4")
+    exact = run_alone(path, "f32")
     cost = np.square(alone - exact).mean()
-    assert np.square(by_tensor - alone).mean() < cost / 20 and np.square(by_context - exact).mean() < 1.3 * cost
+    assert np.square(by_tensor - alone).mean() < cost / 20
+    assert np.square(by_context - exact).mean() < 1.3 * cost
 
 
-def test_the_gpu_familys_way_to_the_collectives(family, tmp_path):
+def test_the_collectives_work_with_the_gpu_kernels(family, tmp_path):
     cases = [(family("mistral-window")[0], split, "f32", "auto") for split in MODES]
     assert_ranks_agree(2, cases, tmp_path, 1e-5, SYCLAMA_KERNELS="gpu-plain")
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_rank_holds_its_share(cli, family, name):
+def test_each_rank_holds_only_its_shard(cli, family, name):
     path = family(name)[0]
-    outer = {key: t.nbytes for key, t in gguf_io.read(path).tensors.items() if not key.startswith("blk.")}
+    tensors = gguf_io.read(path).tensors
+    outside_layers = {key: tensor.nbytes for key, tensor in tensors.items() if not key.startswith("blk.")}
 
     def planned(*flags):
-        return json.loads(cli("plan", "-m", path, "-c", 8192, "-ctk", "f32", "-ctv", "f32", "--json", *flags).out)[
-            "parts"
-        ]
+        outcome = cli("plan", "-m", path, "-c", 8192, "-ctk", "f32", "-ctv", "f32", "--json", *flags)
+        return json.loads(outcome.out)["parts"]
 
     (whole,) = planned()
     for rank, part in enumerate(planned("-sm", "tensor", "--ranks", 2)):
-        own = sum(size for key, size in outer.items() if not rank or key != "output.weight")
-        assert part["weights_bytes"] - own <= 0.6 * (whole["weights_bytes"] - sum(outer.values()))
+        # Every rank holds the embeddings, and only rank 0 holds the output layer.
+        unsharded = sum(size for key, size in outside_layers.items() if rank == 0 or key != "output.weight")
+        assert part["weights_bytes"] - unsharded <= 0.6 * (whole["weights_bytes"] - sum(outside_layers.values()))
         assert part["kv_bytes"] <= 0.6 * whole["kv_bytes"]
-    assert [part["kv_bytes"] <= 0.6 * whole["kv_bytes"] for part in planned("-sm", "context", "--ranks", 2)] == [
-        True
-    ] * 2
+    first, second = planned("-sm", "context", "--ranks", 2)
+    assert max(first["kv_bytes"], second["kv_bytes"]) <= 0.6 * whole["kv_bytes"]
     assert "rank 1:\nweights" in cli("plan", "-m", path, "--ranks", 2, "--for", "b580").out
 
 
@@ -111,6 +119,13 @@ def test_what_cannot_be_divided_is_refused_with_the_counts_that_work(cli, family
     ]:
         status, _, err = cli("run", "-m", path, "-p", "a", *flags.split())
         assert status == 1 and re.fullmatch(f"error: .*{fault}.*\n", err)
+
+
+def test_a_follower_reports_a_command_that_it_does_not_know():
+    """Rank 0 would otherwise wait for ever for the reply."""
+    follower = Follower(RankId(rank=1, size=2, local_rank=1, local_size=2), leader=None)
+    with pytest.raises(syclama.Error, match="unknown command 'sing'"):
+        follower.run_command(["sing", 0])
 
 
 def is_running(pid):
@@ -165,7 +180,8 @@ def test_under_the_users_mpiexec(cli, tiny):
 
 
 def test_a_server_on_two_ranks_shares_prefixes(tiny):
-    prompt, context = random_tokens(200), tiny.model.context(256, "f32", "f32")
+    prompt = random_tokens(200)
+    context = tiny.model.context(256, "f32", "f32")
     with serving("-m", tiny.path, "-sm", "context", "--ranks", 2, "-ctk", "f32", "-ctv", "f32") as server:
         for length, cached in ((200, 0), (150, 149)):
             answer = server.client.completions.create(

@@ -1,3 +1,5 @@
+"""Compares each kind of tokenizer with Hugging Face's and llama.cpp's, and checks its errors."""
+
 import functools
 import json
 import random
@@ -29,6 +31,8 @@ from tests.support.vocabularies import (
 
 
 class Case(NamedTuple):
+    """A GGUF file, our tokenizer for it, and the Hugging Face tokenizer that it was converted from."""
+
     path: Path
     ours: Tokenizer
     theirs: tokenizers.Tokenizer
@@ -43,10 +47,12 @@ def smollm(smollm_folder, smollm_gguf):
 
 
 def converted_keys(folder, kind, n_vocab=VOCAB_SIZE):
+    """Return the GGUF metadata that the converter makes of the tokenizer in a folder."""
     return vocabulary_metadata(folder, JsonConfig(folder / "config.json", {"model_type": f"{kind}_text"}), n_vocab)
 
 
 def opened(path, keys):
+    """Write a GGUF file that has only this metadata, and return our tokenizer for it."""
     gguf_io.write(path, {"general.architecture": "llama", **keys}, [])
     return Tokenizer(gguf_io.read(path))
 
@@ -68,27 +74,10 @@ def case(request, case_of):
 
 
 def jumble():
-    parts = [
-        " ",
-        "  ",
-        " " * 9,
-        "\n",
-        "\r\n",
-        "\t",
-        "the",
-        "ll",
-        "e",
-        "'s",
-        "'LL",
-        "1234",
-        "5",
-        ".",
-        "--",
-        "é",
-        "日",
-        "🦙",
-    ]
-    return "".join(random.Random(0).choices(parts, k=3000))
+    """Return a random mix of the pieces on which pre-tokenizers differ."""
+    spaces = [" ", "  ", " " * 9, "\n", "\r\n", "\t"]
+    others = ["the", "ll", "e", "'s", "'LL", "1234", "5", ".", "--", "é", "日", "🦙"]
+    return "".join(random.Random(0).choices(spaces + others, k=3000))
 
 
 def with_control_tokens(case):
@@ -116,18 +105,20 @@ def test_each_pre_tokenizer_splits_as_in_llama_cpp(llama_cpp, case_of, tmp_path)
     keys = converted_keys(case_of("qwen35").path.parent, "qwen35")
     del keys["tokenizer.ggml.add_bos_token"]
     text = "".join([*SAMPLES.values(), WORD_SHAPES.encode("ascii", "ignore").decode(), jumble()])
-    for name in sorted(PRE_TOKENIZERS.keys() - {"glm5", "pixtral"}):  # one is too new for it; one was corrected
-        own = text.lower() if name == "kimi-k2" else text  # its publisher ends a word at a capital, and llama.cpp not
-        ours = opened(tmp_path / "model.gguf", keys | {"tokenizer.ggml.pre": name}).encode(own)
-        assert np.array_equal(ours, llama_cpp_tokens(llama_cpp, tmp_path / "model.gguf", own)), name
+    # glm5 is too new for this build of llama.cpp, and its pixtral has since been corrected.
+    for name in sorted(PRE_TOKENIZERS.keys() - {"glm5", "pixtral"}):
+        # Kimi's publisher ends a word at a capital letter, and llama.cpp does not.
+        sample = text.lower() if name == "kimi-k2" else text
+        ours = opened(tmp_path / "model.gguf", keys | {"tokenizer.ggml.pre": name}).encode(sample)
+        assert np.array_equal(ours, llama_cpp_tokens(llama_cpp, tmp_path / "model.gguf", sample)), name
 
 
-# Decomposed accents, marks out of order, Hangul jamo, characters that NFC replaces, and one that only NFKC would.
+# This has decomposed accents, marks out of order, Hangul jamo, characters that NFC replaces, and one for NFKC only.
 DECOMPOSED = "cafe\u0301 Vie\u0302\u0323t \u1112\u1161\u11ab \u212b \u0958 \uf900 \ufb01n "
 
 
 def with_normalizer(folder, kind, normalizer):
-    """A tokenizer of the `tokenizers` library, and the keys that it converts to."""
+    """Return a Hugging Face tokenizer with this normalizer, and the metadata that it converts to."""
     theirs = save_tokenizer(folder, kind)
     theirs.normalizer = normalizer
     theirs.save(str(folder / "tokenizer.json"))
@@ -207,8 +198,10 @@ def test_a_published_wordpiece_file_keeps_case_if_its_vocabulary_does(tmp_path, 
 
 def test_phi_3_drops_white_space_after_its_markers(llama_cpp, case_of, tmp_path):
     keys = converted_keys(case_of("sentencepiece").path.parent, "sentencepiece") | {"general.name": "Phi 3.5 or Phi3"}
-    keys["tokenizer.ggml.tokens"][-1], keys["tokenizer.ggml.token_type"][-1] = "<|endoftext|>", 3
-    ours, text = opened(tmp_path / "model.gguf", keys), f"<s> a{USER_TOKEN}\n the</s>  sea<|endoftext|> of"
+    keys["tokenizer.ggml.tokens"][-1] = "<|endoftext|>"
+    keys["tokenizer.ggml.token_type"][-1] = 3  # This makes it a control token.
+    ours = opened(tmp_path / "model.gguf", keys)
+    text = f"<s> a{USER_TOKEN}\n the</s>  sea<|endoftext|> of"
     assert ours.encode(text, True) == llama_cpp_tokens(llama_cpp, tmp_path / "model.gguf", text, True)
 
 
@@ -290,7 +283,8 @@ def test_the_stream_never_splits_a_character(case):
 
 
 def test_an_unfinished_character_is_flushed_as_a_replacement(case):
-    stream, tokens = case.ours.stream(), case.ours.encode("a🦙")[:-1]
+    stream = case.ours.stream()
+    tokens = case.ours.encode("a🦙")[:-1]
     assert "".join(map(stream.push, tokens)).strip() == "a"
     assert stream.flush() == "\ufffd"
     assert case.ours.decode(tokens) == "a\ufffd"

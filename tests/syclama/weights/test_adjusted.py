@@ -1,4 +1,4 @@
-"""LoRA adapters against the merged model, and RoPE's flags and overrides against transformers."""
+"""Compares LoRA adapters with the merged model, and the RoPE flags and metadata overrides with transformers."""
 
 import copy
 
@@ -20,7 +20,7 @@ def logits_of(path, **options):
 
 @pytest.fixture
 def adapt(family, cli, tmp_path):
-    """Gives the model's file, a converted adapter for it, and the merged model."""
+    """`adapt(name)` returns a family's GGUF file, a random LoRA adapter for it, and the model with that merged in."""
     import peft
     import torch
 
@@ -31,7 +31,8 @@ def adapt(family, cli, tmp_path):
         adapted = peft.get_peft_model(
             copy.deepcopy(onto or reference), peft.LoraConfig(**settings, init_lora_weights=False)
         )
-        adapted.save_pretrained(folder := tmp_path / str(seed))
+        folder = tmp_path / str(seed)
+        adapted.save_pretrained(folder)
         base = path.with_name(name.replace("phi3", "phi"))
         outcome = cli("convert", folder, "-o", folder / "lora.gguf", "--outtype", outtype, "--base", base)
         assert outcome.status == 0, outcome.err
@@ -64,15 +65,13 @@ def test_an_adapter_gives_the_merged_models_logits(adapt, family, llama_cpp, nam
 def test_adapters_add_up_with_their_scales_and_leave_quantized_weights_alone(adapt, llama_cpp, tmp_path):
     path, first, merged = adapt("qwen3", scale=-0.5)
     _, second, merged = adapt("qwen3", 1, merged, target_modules=["v_proj", "down_proj"], outtype="f16")
-    both, expected = {"lora": second, "lora_scaled": {first: -0.5}}, transformers_logits(merged, TOKENS)
+    both = {"lora": second, "lora_scaled": {first: -0.5}}
+    expected = transformers_logits(merged, TOKENS)
     assert worst_nmse(logits_of(path, **both), expected) <= 1e-5
     small = llama_cpp_quantize(llama_cpp, path, tmp_path / "small.gguf", "Q8_0")
     assert worst_nmse(logits_of(small, **both), expected) < 3 * worst_nmse(logits_of(small), logits_of(path))
-    assert {
-        tensor.type
-        for tensor in syclama.load(small, **both).network.weights.matrix_tensors
-        if "lora" not in tensor.name
-    } == {"q8_0"}
+    tensors = syclama.load(small, **both).network.weights.matrix_tensors
+    assert {tensor.type for tensor in tensors if "lora" not in tensor.name} == {"q8_0"}
 
 
 def test_the_commands_take_adapters_and_a_prompt_cache_knows_them(adapt, family, cli, tmp_path):
@@ -84,7 +83,8 @@ def test_the_commands_take_adapters_and_a_prompt_cache_knows_them(adapt, family,
     ]
     assert outs[0] == outs[1] != outs[2] == outs[3]
     run += "--prompt-cache", tmp_path / "cache"
-    assert cli(*run, "--lora", adapter).status == 0 and "restored" in cli(*run, "--lora", adapter).err
+    assert cli(*run, "--lora", adapter).status == 0
+    assert "restored" in cli(*run, "--lora", adapter).err
     for other in (
         [],
         ["--lora-scaled", adapter, 2],
@@ -126,7 +126,8 @@ def test_the_commands_take_adapters_and_a_prompt_cache_knows_them(adapt, family,
     ],
 )
 def test_rope_can_be_changed_as_in_llama_cpp(family, llama_cpp, options, theirs, flags):
-    path, reference = family("qwen2")[0], make_family("qwen2", rope_parameters=theirs)
+    path = family("qwen2")[0]
+    reference = make_family("qwen2", rope_parameters=theirs)
     assert worst_nmse(logits_of(path, **options), transformers_logits(reference, TOKENS)) <= 1e-5
     tokens, logits = llama_cpp_logits(llama_cpp, path, "It was a dark night " * 9, "-c", "256", *flags.split())
     assert worst_nmse(logits, transformers_logits(reference, tokens)[-1]) <= 1e-3

@@ -1,4 +1,4 @@
-"""Files from llama-quantize lose no more here than in llama.cpp.
+"""Checks that a file from llama-quantize loses no more accuracy here than it does in llama.cpp.
 
 `--exhaustive` crosses every model and type, against llama-cpp-python from the `peers` extra.
 """
@@ -23,7 +23,8 @@ SAMPLE = [
     ("qwen35moe", "Q3_K_L"),
     ("qwen2", "iq2_xxs"),
 ]
-N_CTX, DEPTH = 256, 16
+N_CTX = 256
+DEPTH = 16
 
 
 def pytest_generate_tests(metafunc):
@@ -41,9 +42,12 @@ def mean_kl(expected, found):
 
 
 def both_runtimes(peer, path, n_chunks):
+    """Return our logits and llama.cpp's for the second half of each chunk of the prose."""
     chunks, theirs = peer(path, PROSE, N_CTX, n_chunks)
     model = syclama.load(path)
-    context, bos, ours = model.context(N_CTX), model.tokenize(""), []
+    context = model.context(N_CTX)
+    bos = model.tokenize("")
+    ours = []
     for chunk in chunks.tolist():
         context.truncate(0)
         ours.append(context.eval(bos + chunk[len(bos) :], all_logits=True)[N_CTX // 2 : -1])
@@ -52,12 +56,15 @@ def both_runtimes(peer, path, n_chunks):
 
 @pytest.fixture(scope="module")
 def peer(llama_cpp, pytestconfig):
+    """This function gets llama.cpp's predictions for a file."""
     everything = pytestconfig.getoption("exhaustive")
     return native_logits if everything else functools.partial(llama_cpp_log_probabilities, llama_cpp)
 
 
 @pytest.fixture(scope="module")
 def original(llama_cpp, peer, family, smollm_gguf, tmp_path_factory):
+    """`original(name)` returns an f32 model's file, its number of chunks, its imatrix and both runtimes' logits."""
+
     @functools.lru_cache(1)
     def measure(name):
         path, n_chunks = (smollm_gguf("f32"), 2) if name == "smollm" else (family(name)[0], 4)
@@ -69,11 +76,11 @@ def original(llama_cpp, peer, family, smollm_gguf, tmp_path_factory):
 
 def test_logits_stay_as_close_as_llama_cpps(llama_cpp, peer, original, tmp_path, name, kind):
     source, n_chunks, importance, exact = original(name)
-    # One type for the blocks' matrices. llama-quantize has no file type for some, and takes those tensor by tensor.
-    each = [] if kind in MIXES else ["--tensor-type", f"blk.*(attn|ffn|ssm_out)={kind}"]
+    # llama-quantize has no file type for some tensor types, so a single type is set for the layers' matrices by name.
+    overrides = [] if kind in MIXES else ["--tensor-type", f"blk.*(attn|ffn|ssm_out)={kind}"]
     path = tmp_path / "quantized.gguf"
-    llama_cpp_quantize(llama_cpp, source, path, "Q8_0" if each else kind, "--imatrix", importance, *each)
-    assert not each or kind in {tensor.type for tensor in gguf_io.read(path).tensors.values()}
+    llama_cpp_quantize(llama_cpp, source, path, "Q8_0" if overrides else kind, "--imatrix", importance, *overrides)
+    assert not overrides or kind in {tensor.type for tensor in gguf_io.read(path).tensors.values()}
     ours, theirs = map(mean_kl, exact, both_runtimes(peer, path, n_chunks))
     path.unlink()
     print(f"{name} {kind}: mean KL {ours:.3e}, llama.cpp {theirs:.3e}, ratio {ours / theirs:.2f}")
