@@ -147,7 +147,7 @@ INLINE KeyRange keys_of_split(KeyRange keys, int split, int n_splits, int step) 
     return share_of_keys(keys, split == n_splits ? 0 : split, n_splits, step);
 }
 
-// The same, within this launch's share of `keys`.
+// Returns a split's share of the keys that fall to this launch.
 INLINE KeyRange keys_of_launch(KeyRange keys, int launch, int n_launches, int split, int n_splits, int step) {
     return keys_of_split(share_of_keys(keys, launch, n_launches, step), split, n_splits, step);
 }

@@ -13,10 +13,11 @@
 
 // parts, part_lse    The row of (part, token, head) is part * part_rows + token * token_rows + head * head_rows. A row
 //                    of `parts` is `row_pitch` values long, and the parts cover `n_part_heads` heads.
-// from_onednn        If set, `sees_keys` says whether each row saw any key, and the outputs lack the factor
-// `part_scale`. out, lse           The result is [token][head][HEAD_V] and [token][head], with `out_stride` floats to a
-// token. accumulate         If set, `out` and `lse` hold an earlier result, which counts as one more part. is_last The
-// last merge of a call counts the sinks, and undoes V's rotation. A sink is a part with no
+// from_onednn        If set, `sees_keys` says whether each row saw any key, and the parts must be multiplied by
+//                    `part_scale`.
+// out, lse           The result is [token][head][HEAD_V] and [token][head], with `out_stride` floats to a token.
+// accumulate         If set, `out` and `lse` hold an earlier result, which counts as one more part.
+// is_last            The last merge of a call counts the sinks, and undoes V's rotation. A sink is a part with no
 //                    output, whose lse is its logit.
 // exact, exact_lse   These are the parts over the exact ends, the positions that a quantized cache also keeps in FP16.
 //                    Each has `exact_rows` rows.
@@ -36,15 +37,19 @@ typedef float acc_t;
 INLINE int channel_of(int i) {
     return LOCAL_ID + i * WORK_ITEMS;
 }
+
 INLINE bool is_in_row(int i) {
     return HEAD_V % WORK_ITEMS == 0 || channel_of(i) < HEAD_V;
 }
+
 INLINE acc_t load_floats(global const float *row, int i) {
     return row[channel_of(i)];
 }
+
 INLINE acc_t load_halves(global const half *row, int i) {
     return vload_half(channel_of(i), row);
 }
+
 INLINE void store_floats(acc_t value, global float *row, int i) {
     row[channel_of(i)] = value;
 }
@@ -75,12 +80,15 @@ typedef float16 acc_t;
 INLINE bool is_in_row(int i) {
     return true;
 }
+
 INLINE acc_t load_floats(global const float *row, int i) {
     return load_masked(row, 16 * i, HEAD_V);
 }
+
 INLINE acc_t load_halves(global const half *row, int i) {
     return vload_half16(i, row);
 }
+
 INLINE void store_floats(acc_t values, global float *row, int i) {
     store_masked(values, row, 16 * i, HEAD_V);
 }

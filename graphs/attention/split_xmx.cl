@@ -96,8 +96,7 @@ INLINE xmx_a_t q_operand(local const Queries *q, int operand, int part) {
 }
 
 // Adds the products of all eight rows with sub-block `index` of this lane's key.
-INLINE float8 add_sub_block(KeyTile tile, int index, local const Queries *q, float8 scores) {
-    const k_tile_SubBlock sub_block = k_tile_read_sub_block(tile.rows.k, tile.rows.k_centring, tile.key, index, true);
+INLINE float8 add_sub_block(k_tile_SubBlock sub_block, int index, local const Queries *q, float8 scores) {
 #if K_IS_HALF
     REPEAT(i, 2, {
         if (i == 0 || !sub_block.short_run) {
@@ -125,6 +124,11 @@ INLINE float8 add_sub_block(KeyTile tile, int index, local const Queries *q, flo
 #endif
 }
 
+// This is computed afresh at each use. From one variable, the compiler would make slower address arithmetic.
+INLINE int sub_block_index(int batch, int i) {
+    return batch * SUB_BLOCKS_AT_ONCE + i;
+}
+
 // Step 1. Returns the products of all eight rows with this lane's key.
 INLINE float8 compute_scores(KeyTile tile, local const Queries *q, int zero) {
     float8 scores = 0;
@@ -132,9 +136,10 @@ INLINE float8 compute_scores(KeyTile tile, local const Queries *q, int zero) {
     NO_UNROLL
     for (int batch = first_batch; batch * SUB_BLOCKS_AT_ONCE < k_tile_SUB_BLOCKS; batch++) {
         REPEAT(i, SUB_BLOCKS_AT_ONCE, {
-            const int index = batch * SUB_BLOCKS_AT_ONCE + i;
-            if (k_tile_SUB_BLOCKS % SUB_BLOCKS_AT_ONCE == 0 || index < k_tile_SUB_BLOCKS) {
-                scores = add_sub_block(tile, index, q, scores);
+            if (k_tile_SUB_BLOCKS % SUB_BLOCKS_AT_ONCE == 0 || sub_block_index(batch, i) < k_tile_SUB_BLOCKS) {
+                const k_tile_SubBlock k =
+                    k_tile_read_sub_block(tile.rows.k, tile.rows.k_centring, tile.key, sub_block_index(batch, i), true);
+                scores = add_sub_block(k, sub_block_index(batch, i), q, scores);
             }
         });
     }
@@ -292,10 +297,10 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     const Segment segment = segment_of_split(segments, n_segments, work.unit, work.split, n_splits);
     const KeyRange all_keys = {segment.first_key, segment.length};
     const KeyRange keys = keys_of_launch(all_keys, launch, n_launches, work.split, n_splits, 16);
-    const KeySource source = {THE_POOL, pages + segment.pages_offset, work.kv_head, keys};
+    const KeySource source = {THE_POOL, pages, segment.pages_offset, work.kv_head, keys};
 
-    // Sub-group n has the softmax and the result of row n, and lane n has its sums of V. Spare ones repeat the last
-    // row.
+    // Sub-group n has the softmax and the result of row n, and lane n has its sums of V.
+    // Spare sub-groups and lanes repeat the last row.
     const int n_rows = segment.n_rows * gqa_ratio;
     const int group_row = min(SUB_GROUP, n_rows - 1);
     const int lane_row = min(LANE, n_rows - 1);

@@ -57,8 +57,8 @@ typedef struct {
     float k_scale[BLOCK_N] ALIGNED;                      // This undoes the scaling of each row of K.
     float v_exponent[BLOCK_N];                           // Each row of V was multiplied by 2^v_exponent,
     float v_factor[BLOCK_N];                             // which is v_factor.
-    float k_bounds[BLOCK_N][k_tile_SUB_BLOCKS]
-        ALIGNED;  // No value in a sub-block has a larger magnitude than its bound.
+    // No value in a sub-block has a larger magnitude than its bound.
+    float k_bounds[BLOCK_N][k_tile_SUB_BLOCKS] ALIGNED;
     float v_bounds[BLOCK_N][v_tile_SUB_BLOCKS] ALIGNED;
 } KVBlock;
 
@@ -318,9 +318,9 @@ INLINE float16 sum_slices(local const uint *first, int zero) {
 
 // ---- Softmax, and the weights times V
 
-// Takes a step of online softmax over 16 keys, and returns their weights. `v_factors` is that of the first key on.
-INLINE float16 softmax_step(float16 scores, local const float *v_factors, uint zero, float *row_max, float *row_sum,
-                            float8 *acc) {
+// Takes a step of online softmax over the block's 16 keys from `first` on, and returns their weights.
+INLINE float16 softmax_step(float16 scores, local const KVBlock *kv, int first, uint zero, float *row_max,
+                            float *row_sum, float8 *acc) {
     float new_max = scores[0];
     REPEAT(i, 15, new_max = fmax(new_max, scores[(i + 1) % 16]));
     new_max = fp16_softmax_max(new_max);
@@ -335,7 +335,7 @@ INLINE float16 softmax_step(float16 scores, local const float *v_factors, uint z
     const float opaque_one = as_float(as_uint(1.0f) + zero);
     const float16 weights = native_exp2(fma(scores, opaque_one, -*row_max));
     // The weights are divided by V's factors, and the sum must not be.
-    const float16 factors = V_IS_HALF ? 1 : vload16(0, v_factors);
+    const float16 factors = V_IS_HALF ? 1 : vload16(0, kv->v_factor + first);
     REPEAT(i, 16, *row_sum = fma(weights[i], factors[i], *row_sum));
     return weights;
 }
@@ -412,7 +412,7 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     const Segment segment = segment_of_split(segments, n_segments, block.sequence, work.split, n_splits);
     const KeyRange block_keys = keys_of_block(rules, segment, block, gqa_ratio);
     const KeyRange keys = keys_of_launch(block_keys, launch, n_launches, work.split, n_splits, 16);
-    const KeySource source = {THE_POOL, pages + segment.pages_offset, work.kv_head, keys};
+    const KeySource source = {THE_POOL, pages, segment.pages_offset, work.kv_head, keys};
 
     const int slice = SUB_GROUP % SLICES;
     const int first_row = SUB_GROUP / SLICES * LANES;
@@ -499,7 +499,7 @@ kernel void attention_tiled_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             const float8 high_scores = read_floats(exchange_at(shared_scores, SUB_GROUP / SLICES, 8), 8);
             const float16 scores = (float16)(low_scores, high_scores);
 #endif
-            const float16 weights = softmax_step(scores, kv.v_factor + first, zero, &row_max, &row_sum, acc);
+            const float16 weights = softmax_step(scores, &kv, first, zero, &row_max, &row_sum, acc);
             accumulate_values(&kv, first, to_halves(weights), slice, acc);
         }
     }

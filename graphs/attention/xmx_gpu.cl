@@ -15,7 +15,8 @@
 // Where a work-group finds its keys in the paged cache.
 typedef struct {
     Pool pool;
-    global const int *pages;
+    global const int *pages;  // The batch's page table.
+    int pages_offset;         // The sequence's place in it. Adding this only at each use saves instructions.
     int kv_head;
     KeyRange keys;
 } KeySource;
@@ -23,8 +24,8 @@ typedef struct {
 // Finds the 16 keys from `tile_start` on, a multiple of 16, of which this lane reads number `key`. A key outside the
 // work-group's range is replaced by the nearest one inside it.
 INLINE KeyTile key_tile_at(KeySource source, int tile_start, int key) {
-    return find_key_tile(source.pool, source.pages, source.kv_head, tile_start, key, source.keys.first,
-                         source.keys.end);
+    global const int *pages = source.pages + source.pages_offset;
+    return find_key_tile(source.pool, pages, source.kv_head, tile_start, key, source.keys.first, source.keys.end);
 }
 
 // Returns what to subtract from base-2 scores so that the largest weight is 2^14, which keeps small weights clear of
