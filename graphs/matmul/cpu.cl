@@ -93,9 +93,7 @@ INLINE void multiply_by_panels(block_t rows, int n_subs, global const Activation
 // `tile` is the number of tokens in a tile of the operand: 1 or TOKENS. If the batch `is_padded`, `real_count` says how
 // many of its tokens are real.
 TASK void matmul(int task, MATMUL_PARAMETERS, int tile, int is_padded, global const int *real_count) {
-    if (is_padded) {
-        n_tokens = *real_count;
-    }
+    n_tokens = is_padded ? *real_count : n_tokens;
     const Matmul op = {MATMUL_ARGUMENTS};
     const int n_subs = columns / 32;
     const int row_tiles = rows_per_token(&op) / (GROUPS * LANES);
@@ -123,13 +121,12 @@ TASK void matmul(int task, MATMUL_PARAMETERS, int tile, int is_padded, global co
     }
     // The test stands in the loop's condition. With an `if` around the loop, the compiler allocates registers
     // differently.
-    const bool streams = count <= MAX_STREAMED_TOKENS;
     NO_UNROLL
-    for (int done = 0; done < count && streams; done += TOKENS) {
+    for (int done = 0; done < count && count <= MAX_STREAMED_TOKENS; done += TOKENS) {
         const Output output = tile_output(&op, row, slab_row, first_token + done);
         stream_tokens(TOKENS, count - done, rows, n_subs, x + (size_t)done * n_subs, TOKENS, output);
     }
-    if (streams) {
+    if (count <= MAX_STREAMED_TOKENS) {
         return;
     }
 #endif
