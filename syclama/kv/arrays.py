@@ -1,133 +1,121 @@
-"""Callers' arrays: checking them, and the recorded steps that carry them to and from the device."""
+"""Gives callers' arrays one interface, whether they come from NumPy, dpnp, PyTorch or anything else with DLPack.
 
-from collections.abc import Hashable, Mapping
-from math import inf, prod
-from typing import Any, NamedTuple
+Nothing is copied here. A result goes back to the caller as the same kind of array that it passed.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from dequant import F32, FORMATS, Strided, convert
-from graphs.finite import check_rows
-from graphs.rows import Rows
-from sycl_backend import CommandGraph, Device, Error, HostStep, Pointer, Scratch
-from sycl_backend.interop import shares_context
-from sycl_backend.memory import wrap_memory
-from syclama.checks import whole_number
-from syclama.kv.kinds import Given, given, is_foreign
+from sycl_backend import Error
 
-_INPUT_FORMATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+# These are DLPack's device types.
+_DLPACK_CPU = 1
+_DLPACK_ONEAPI = 14
 
 
-def checked_heads(name: str, array: Any, n_heads: int | None, size: int) -> Given:
-    """`array`, if it is [tokens, heads, size] of a type that the device reads."""
-    found = given(name, array)
-    if found.type not in _INPUT_FORMATS:
-        raise Error(f"{name} has type {found.type}, and must be {', '.join(_INPUT_FORMATS)}")
-    if len(shape := found.shape) != 3 or shape[2] != size or n_heads not in (None, shape[1]):
-        raise Error(f"{name} has shape {shape}, and this cache needs (tokens, {n_heads or 'heads'}, {size})")
-    return found
+@dataclass(frozen=True)
+class CallerArray:
+    """A caller's array, or a result that will be handed to the caller.
+
+    Attributes:
+        view: Its memory, as a NumPy array if that is host memory, and otherwise as a dpnp array.
+        dtype: The name of its type. This may be bfloat16 where the view has int16.
+        to_caller: Turns an array of the view's kind into one of the caller's kind.
+        is_numpy: The caller passed a NumPy array, which is always copied.
+    """
+
+    view: Any
+    dtype: str
+    to_caller: Callable[[Any], Any]
+    is_numpy: bool = False
+
+    @property
+    def queue(self) -> Any:
+        """Its `dpctl` queue, or None if it is in host memory."""
+        return getattr(self.view, "sycl_queue", None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.view.shape)
+
+    def to_numpy(self) -> np.ndarray:
+        """Return its values in host memory. This copies them if they are on a device."""
+        import ml_dtypes
+
+        array = self.view.asnumpy() if self.queue else self.view
+        return array.view(ml_dtypes.bfloat16) if self.dtype == "bfloat16" else array
+
+    def new_result(self, shape: tuple[int, ...]) -> "CallerArray":
+        """Return an uninitialized float32 array of the same kind, in the same kind of memory."""
+        if not self.queue:
+            return replace(self, view=np.empty(shape, np.float32), dtype="float32")
+        import dpnp
+
+        view = dpnp.empty(shape, dtype="f4", usm_type=self.view.usm_type, sycl_queue=self.queue)
+        return replace(self, view=view, dtype="float32")
+
+    def unwrap(self) -> Any:
+        """Return it as the caller's kind of array."""
+        return self.to_caller(self.view)
 
 
-def real_array(name: str, values: Any) -> np.ndarray:
+def is_dlpack_array(array: Any) -> bool:
+    """Say whether `array` has DLPack and is not NumPy's."""
+    return not isinstance(array, np.ndarray) and hasattr(array, "__dlpack_device__")
+
+
+def wrap_array(name: str, array: Any) -> CallerArray:
+    """Wrap the argument `name`. This waits until the work that the caller has queued on `array` is complete."""
+    if isinstance(array, np.ndarray):
+        # A type of the other byte order has the same name, and must not pass for the native one.
+        dtype = array.dtype.name if array.dtype.isnative else str(array.dtype)
+        return CallerArray(array, dtype, np.asarray, is_numpy=True)
+    if not is_dlpack_array(array):
+        raise Error(f"{name} is a {type(array).__name__}, and must be a NumPy or dpnp array, or a DLPack tensor")
     try:
-        array = given(name, values).on_host() if is_foreign(values) else np.asarray(values)
-    except (TypeError, ValueError) as error:
-        raise Error(f"{name} is not an array: {error}") from None
-    if array.dtype.kind not in "fiu" and array.dtype.name not in _INPUT_FORMATS:
-        raise Error(f"{name} has type {array.dtype}, and must hold real numbers")
+        wrapped = _wrap_torch(array) if type(array).__module__.startswith("torch") else _wrap_other(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"{name} cannot be read through DLPack: {error}") from None
+    if wrapped.queue:
+        wrapped.queue.wait()
+    return wrapped
+
+
+def _unchanged(array: Any) -> Any:
     return array
 
 
-def row_counts(seq: Any, n_rows: int) -> dict[Hashable, int]:
-    """Each sequence's number of rows, from a name or from a dict of them."""
-    if not isinstance(seq, Mapping):
-        return {sequence_name(seq): n_rows}
-    counts = {name: whole_number(f"the row count of sequence {name!r}", count, 0) for name, count in seq.items()}
-    if sum(counts.values()) != n_rows:
-        raise Error(f"seq lists {sum(counts.values())} rows, {counts}, and the arrays have {n_rows}")
-    return counts
+def _dlpack_view(array: Any) -> Any:
+    device_type = int(array.__dlpack_device__()[0])
+    if device_type == _DLPACK_CPU:
+        return np.from_dlpack(array)
+    if device_type != _DLPACK_ONEAPI:
+        raise BufferError("it is neither in host memory nor on a SYCL device")
+    import dpnp
+
+    return dpnp.from_dlpack(array)
 
 
-def sequence_name(seq: Any) -> Hashable:
-    if not isinstance(seq, Hashable):
-        raise Error(f"a sequence is named by a number or a string, not by {seq!r}")
-    return seq
+def _wrap_other(array: Any) -> CallerArray:
+    is_dpnp = hasattr(array, "asnumpy") and hasattr(array, "sycl_queue")
+    if is_dpnp:
+        return CallerArray(array, array.dtype.name, _unchanged)
+    view = _dlpack_view(array)
+    namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
+    return CallerArray(view, view.dtype.name, namespace.from_dlpack if namespace else _unchanged)
 
 
-def upload(graph: CommandGraph, name: str, array: np.ndarray) -> Scratch:
-    place = Scratch(name, array.nbytes)
-    graph.steps.append(HostStep("upload", lambda device, to: device.write(to[name], array), {name: place}))
-    return place
-
-
-def reaches(device: Device, array: Given) -> bool:
-    """Whether the device's kernels can work on the array where it is."""
-    if array.queue:
-        return shares_context(device, array.queue)
-    return device.hardware.family == "cpu" and not array.is_numpy
-
-
-def _in_place(view: Any) -> tuple[Pointer, tuple[int, ...]]:
-    """The address of a view's first value, and its strides in bytes."""
-    if isinstance(view, np.ndarray):
-        return wrap_memory(view.ctypes.data, view.nbytes, view).at(0), view.strides
-    described = view.__sycl_usm_array_interface__
-    steps = described["strides"] or [prod(view.shape[axis + 1 :]) for axis in range(view.ndim)]
-    address = described["data"][0] + described.get("offset", 0) * view.itemsize
-    return wrap_memory(address, view.nbytes, view).at(0), tuple(step * view.itemsize for step in steps)
-
-
-def input_rows(graph: CommandGraph, device: Device, name: str, array: Given) -> Rows:
-    """[tokens, heads, size] as f32 rows. Other types and orders of heads are changed on the device."""
-    format, (n_tokens, n_heads, size) = FORMATS[_INPUT_FORMATS[array.type]], array.shape
-    source = None
-    if n_tokens and reaches(device, array):
-        place, strides = _in_place(array.view)
-        if strides[2] != format.block_bytes:
-            place, strides = _in_place(given(name, array.view.copy(order="C")).view)
-        source = Strided(place, format, strides[0], strides[1])
-    source = source or Strided.dense(upload(graph, name, array.on_host()), format, n_heads, size)
-    if format != F32 or source.inner_stride != 4 * size or not 0 <= source.outer_stride < 1 << 32:
-        wide = Strided.dense(Scratch(f"wide {name}", 4 * n_tokens * n_heads * size), F32, n_heads, size)
-        convert(graph, source, source := wide, (n_tokens, n_heads, size))
-    return Rows(source.place.at(0), n_tokens, n_heads * size, source.outer_stride // 4)
-
-
-class RangeCheck(NamedTuple):
-    """Rows that must hold no NaN and no magnitude of `limit` or more, and the error's message if they do."""
-
-    rows: Rows
-    message: str
-    limit: float = inf
-
-
-def check_ranges(graph: CommandGraph, *checks: RangeCheck) -> list[Error]:
-    """Once the recording has run, the list holds an error for each check that failed. Quantizing would hide a NaN."""
-    faults: list[Error] = []
-    found = upload(graph, "found", np.zeros(len(checks), np.int32))
-    for index, check in enumerate(checks):
-        check_rows(graph, check.rows, found.at(4 * index), check.limit)
-
-    def judge(device: Device, at: Any) -> None:
-        flags = device.read(at["found"], len(checks), np.int32)
-        faults.extend(Error(check.message) for check, failed in zip(checks, flags, strict=True) if failed)
-
-    graph.steps.append(HostStep("download", judge, {"found": found}))
-    return faults
-
-
-def output_place(device: Device, name: str, array: Given) -> Pointer:
-    """Where kernels write `array`, which is new and dense. `deliver` follows them."""
-    return _in_place(array.view)[0] if reaches(device, array) else Scratch(name, array.view.nbytes).at(0)
-
-
-def deliver(graph: CommandGraph, place: Pointer, array: Given) -> None:
-    def copy(device: Device, at: Any) -> None:
-        if array.queue:
-            array.view[...] = device.read(at["at"], array.shape)
-            array.queue.wait()
-        else:
-            device.read_into(array.view, at["at"])
-
-    if isinstance(place.buffer, Scratch):
-        graph.steps.append(HostStep("download", copy, {"at": place}))
+def _wrap_torch(tensor: Any) -> CallerArray:
+    torch = sys.modules["torch"]  # The caller has imported it. We do not depend on it.
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise BufferError("it wants a gradient, which is not computed; use torch.no_grad()")
+    if tensor.device.type == "xpu":
+        torch.xpu.current_stream(tensor.device).synchronize()
+    plain = tensor.detach()
+    if tensor.dtype == torch.bfloat16:
+        plain = plain.view(torch.int16)  # Neither NumPy nor dpnp takes bfloat16 through DLPack.
+    return CallerArray(_dlpack_view(plain), str(tensor.dtype).removeprefix("torch."), torch.from_dlpack)

@@ -1,9 +1,11 @@
-"""syclama.attention and syclama.plan_attention"""
+"""`syclama.attention` and `syclama.plan_attention`: attention from a caller's queries to a `KVCache`.
 
-import math
-from collections.abc import Hashable, Mapping
+A call checks its arguments and makes a plan, which says which kernels will run and how much workspace they need. It
+then records a command graph for this call alone, runs it, and waits for it.
+"""
+
+from collections.abc import Hashable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,19 +16,20 @@ from graphs.cache import BiasSpan, store
 from graphs.rows import Rows
 from graphs.tuning import attention_benchmarks, tuner_of
 from sycl_backend import CommandGraph, DeviceFacts, Error
-from syclama.kv.arrays import (
-    RangeCheck,
-    check_ranges,
+from syclama.kv.arguments import (
+    Sequences,
+    VisibleBias,
     checked_heads,
-    deliver,
-    input_rows,
-    output_place,
-    real_array,
+    finite_number,
+    per_head_values,
     row_counts,
-    upload,
+    visible_biases,
 )
-from syclama.kv.cache import KVCache, Sequences
-from syclama.kv.kinds import Given
+from syclama.kv.arrays import CallerArray
+from syclama.kv.cache import KVCache
+from syclama.kv.range_checks import RangeCheck, check_ranges
+from syclama.kv.storage import CacheStorage
+from syclama.kv.transfers import download, input_rows, output_place, upload
 
 _OVERFLOW = (
     "the result is not finite: a score has overflowed, or a key or value was too large for the cache's type; "
@@ -36,117 +39,21 @@ _OVERFLOW = (
 
 @dataclass(frozen=True)
 class _Request:
-    """A call's arguments, checked."""
+    """A call's checked arguments, and its plan.
+
+    Attributes:
+        facts: The device's facts, with the tuning results that the plan was made for.
+        counts: The number of queries of each sequence that has any.
+        biases: The bias of each of those sequences, or none.
+    """
 
     plan: Plan
     facts: DeviceFacts
-    q: Given
+    q: CallerArray
     counts: dict[Hashable, int]
-    per_head: dict[str, np.ndarray]
-    biases: list[tuple[np.ndarray, int]]  # each sequence's visible columns, and the position of the first
-
-
-def _finite(name: str, value: Any) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value) or abs(float(value)) > 1e30:
-        raise Error(f"{name} must be a finite number, not {value!r}")
-    return float(value)
-
-
-def _per_head(name: str, values: ArrayLike, n_heads: int) -> np.ndarray:
-    array = real_array(name, values)
-    if array.shape not in ((n_heads,), (1, n_heads, 1, 1)):
-        raise Error(f"{name} has shape {array.shape}, and {n_heads} heads need ({n_heads},) or (1, {n_heads}, 1, 1)")
-    if np.isnan(array).any():
-        raise Error(f"{name} holds NaN")
-    with np.errstate(over="ignore"):
-        narrow = array.astype(np.float32)
-    # A sink of minus infinity is no sink.
-    if np.isposinf(narrow).any() or (name == "alibi" and np.isinf(narrow).any()):
-        raise Error(f"{name} holds infinity")
-    return narrow
-
-
-def _visible_bias(bias: ArrayLike, n_heads: int, n_rows: int, keys: range) -> tuple[np.ndarray, int]:
-    array = real_array("bias", bias)
-    if array.ndim != 3 or array.shape[0] not in (1, n_heads) or array.shape[1] != n_rows:
-        raise Error(f"bias has shape {array.shape}, and must be ({n_heads} or 1, {n_rows}, {keys.stop} or more)")
-    if array.shape[2] < keys.stop:
-        raise Error(
-            f"bias covers {array.shape[2]} key positions, and the sequence has {keys.stop}, counting evicted ones"
-        )
-    return array[:, :, keys.start : keys.stop], keys.start
-
-
-def _turn_at(cache: KVCache) -> Any:
-    if not isinstance(cache, KVCache):
-        raise Error(f"cache is a {type(cache).__name__}, and must be a syclama.KVCache")
-    return cache._lock
-
-
-def _check(
-    q: Any,
-    cache: KVCache,
-    seq: Sequences,
-    causal: bool,
-    scale: float | None,
-    sinks: ArrayLike | None,
-    bias: Any,
-    softcap: float | None,
-    alibi: ArrayLike | None,
-    policy: Policy,
-) -> _Request:
-    shape = cache._pool.shape
-    q = checked_heads("q", q, None, shape.layout.head_dim)
-    n_rows, n_heads, _ = q.shape
-    if not n_rows or not n_heads or n_heads % shape.n_kv_heads:
-        raise Error(
-            f"q has shape {q.shape}, and needs a query or more, with a multiple of the cache's {shape.n_kv_heads} heads"
-        )
-    listed = row_counts(seq, n_rows)
-    counts = {name: count for name, count in listed.items() if count}
-    keys = {name: cache._table.visible(name, count, causal) for name, count in counts.items()}
-
-    biases = []
-    if bias is not None:
-        each = bias if isinstance(seq, Mapping) else [bias]
-        if not isinstance(each, list | tuple) or len(each) != len(listed):
-            raise Error(f"seq names {len(listed)} sequences, so bias must be a list of {len(listed)} arrays")
-        biases = [_visible_bias(b, n_heads, listed[n], keys[n]) for n, b in zip(listed, each, strict=True) if listed[n]]
-        if (total := sum(array.size for array, _ in biases)) >> 30:
-            raise Error(f"the visible part of bias has {total} values, and the limit is {1 << 30}; pass fewer queries")
-    if (cap := 0.0 if softcap is None else _finite("softcap", softcap)) < 0:
-        raise Error(f"softcap must be positive, not {softcap}")
-    given = {"sinks": sinks, "alibi": alibi}
-    per_head = {name: _per_head(name, values, n_heads) for name, values in given.items() if values is not None}
-    spec = AttentionSpec(
-        shape,
-        n_heads,
-        n_queries=max(counts.values()),
-        n_keys=max(map(len, keys.values())),
-        n_rows=n_rows,
-        n_sequences=len(counts),
-        causal=bool(causal),
-        scale=None if scale is None else _finite("scale", scale),
-        softcap=cap,
-        sinks=sinks is not None,
-        bias=bias is not None,
-        alibi=alibi is not None,
-    )
-    if (tuner := tuner_of(cache._device)).is_active:
-        tuner.tune(attention_benchmarks(spec, tuner.facts(), policy), timing=False)
-    return _Request(plan(spec, facts := tuner.facts(), policy), facts, q, counts, per_head, biases)
-
-
-def _join_biases(biases: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, list[BiasSpan]]:
-    joined, spans, start = np.empty(sum(array.size for array, _ in biases), np.float32), [], 0
-    for array, first_key in biases:
-        with np.errstate(over="ignore"):  # float64's lowest value, used as a mask, becomes minus infinity
-            joined[start : start + array.size].reshape(array.shape)[...] = array
-        spans.append(BiasSpan(start - first_key, array.shape[2], array[0].size if len(array) > 1 else 0))
-        start += array.size
-    if not np.isfinite(joined.max(initial=0)):
-        raise Error("bias holds NaN or plus infinity")
-    return joined, spans
+    sinks: np.ndarray | None
+    alibi: np.ndarray | None
+    biases: list[VisibleBias]
 
 
 def plan_attention(
@@ -163,9 +70,11 @@ def plan_attention(
     workspace_mib: float = 256,
     return_lse: bool = False,
 ) -> Plan:
-    """What `attention` would do with the same arguments: its path, its workspace, and the reasons."""
-    with _turn_at(cache):
-        return _check(q, cache, seq, causal, scale, sinks, bias, softcap, alibi, Policy.parse(path, workspace_mib)).plan
+    """Return what `attention` would do with the same arguments: its path, its workspace, and the reasons."""
+    storage = _storage_of(cache)
+    with storage.lock:
+        policy = Policy.parse(path, workspace_mib)
+        return _plan_request(q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy).plan
 
 
 def attention(
@@ -189,41 +98,123 @@ def attention(
     It is an array of `q`'s kind: NumPy, dpnp or PyTorch.
     For several sequences, `seq` maps each to its number of rows in `q`, in order, and `bias` is a list.
     """
-    with _turn_at(cache):
-        request = _check(q, cache, seq, causal, scale, sinks, bias, softcap, alibi, Policy.parse(path, workspace_mib))
-        return _attend(cache, request, return_lse)
+    storage = _storage_of(cache)
+    with storage.lock:
+        policy = Policy.parse(path, workspace_mib)
+        request = _plan_request(q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy)
+        out, lse = _run(storage, request)
+        return (out.unwrap(), lse.unwrap()) if return_lse else out.unwrap()
 
 
-def _attend(cache: KVCache, request: _Request, return_lse: bool) -> Any:
-    cache._meet(q := request.q)
-    device, index, (n_rows, n_heads, _) = cache._device, cache._reach(request.counts), q.shape
-    size = cache._pool.shape.layout.head_dim_v
-    out, lse = q.empty_like((n_rows, n_heads, size)), q.empty_like((n_rows, n_heads))
-    joined, spans = _join_biases(request.biases)
+def _storage_of(cache: KVCache) -> CacheStorage:
+    if not isinstance(cache, KVCache):
+        raise Error(f"cache is a {type(cache).__name__}, and must be a syclama.KVCache")
+    return cache.storage
+
+
+def _plan_request(
+    q: Any,
+    storage: CacheStorage,
+    seq: Sequences,
+    causal: bool,
+    scale: float | None,
+    sinks: ArrayLike | None,
+    bias: Any,
+    softcap: float | None,
+    alibi: ArrayLike | None,
+    policy: Policy,
+) -> _Request:
+    """Check the arguments of `attention`, and plan the call."""
+    shape = storage.shape
+    queries = checked_heads("q", q, None, shape.layout.head_dim)
+    n_rows, n_heads, _ = queries.shape
+    if not n_rows or not n_heads or n_heads % shape.n_kv_heads:
+        raise Error(
+            f"q has shape {queries.shape}, and needs a query or more, with a multiple of the cache's "
+            f"{shape.n_kv_heads} heads"
+        )
+    all_counts = row_counts(seq, n_rows)
+    counts = {name: count for name, count in all_counts.items() if count}
+    keys = {name: storage.table.visible(name, count, causal) for name, count in counts.items()}
+
+    biases = [] if bias is None else visible_biases(bias, seq, n_heads, all_counts, keys)
+    cap = 0.0 if softcap is None else finite_number("softcap", softcap)
+    if cap < 0:
+        raise Error(f"softcap must be positive, not {softcap}")
+    # A sink of minus infinity is no sink.
+    sink_logits = None if sinks is None else per_head_values("sinks", sinks, n_heads, allow_minus_infinity=True)
+    slopes = None if alibi is None else per_head_values("alibi", alibi, n_heads)
+    spec = AttentionSpec(
+        shape,
+        n_heads,
+        n_queries=max(counts.values()),
+        n_keys=max(len(visible) for visible in keys.values()),
+        n_rows=n_rows,
+        n_sequences=len(counts),
+        causal=bool(causal),
+        scale=None if scale is None else finite_number("scale", scale),
+        softcap=cap,
+        sinks=sinks is not None,
+        bias=bias is not None,
+        alibi=alibi is not None,
+    )
+
+    # On a GPU, the tuner checks each kernel's results before its first use. A lone call is not worth timing them.
+    tuner = tuner_of(storage.device)
+    if tuner.is_active:
+        tuner.tune(attention_benchmarks(spec, tuner.facts(), policy), timing=False)
+    facts = tuner.facts()
+    return _Request(plan(spec, facts, policy), facts, queries, counts, sink_logits, slopes, biases)
+
+
+def _concatenate_biases(biases: list[VisibleBias]) -> tuple[np.ndarray, list[BiasSpan]]:
+    """Return all `biases` as one flat float32 array, and where each lies in it."""
+    flat = np.empty(sum(bias.values.size for bias in biases), np.float32)
+    spans = []
+    start = 0
+    for values, first_key in biases:
+        with np.errstate(over="ignore"):  # float64's lowest value, used as a mask, becomes minus infinity.
+            flat[start : start + values.size].reshape(values.shape)[...] = values
+        n_heads, n_queries, n_keys = values.shape
+        head_stride = n_queries * n_keys if n_heads > 1 else 0
+        spans.append(BiasSpan(origin=start - first_key, row_stride=n_keys, head_stride=head_stride))
+        start += values.size
+    if not np.isfinite(flat.max(initial=0)):
+        raise Error("bias holds NaN or plus infinity")
+    return flat, spans
+
+
+def _run(storage: CacheStorage, request: _Request) -> tuple[CallerArray, CallerArray]:
+    """Run the call, and return its output and each row's log-sum-exp."""
+    q = request.q
+    storage.adapt_to(q)
+    device = storage.device
+    index = storage.prepare_to_attend(request.counts)
+    n_rows, n_heads, _ = q.shape
+    head_dim_v = storage.shape.layout.head_dim_v
+    out = q.new_result((n_rows, n_heads, head_dim_v))
+    lse = q.new_result((n_rows, n_heads))
+    flat_bias, bias_spans = _concatenate_biases(request.biases)
 
     graph = CommandGraph(request.facts)
-    extras = {name: upload(graph, name, array) for name, array in request.per_head.items()}
-    bias_place = upload(graph, "bias", joined) if spans else None
-    queries = store(graph, cache._pool, q=(given := input_rows(graph, device, "q", q)))
-    rows = Rows(output_place(device, "out", out), n_rows, n_heads * size, n_heads * size)
-    call = AttentionCall(
-        cache._pool,
-        index,
-        queries,
-        rows,
-        output_place(device, "lse", lse),
-        extras.get("sinks"),
-        bias_place,
-        extras.get("alibi"),
-    )
-    attend(graph, request.plan, call)
-    faults = check_ranges(graph, RangeCheck(given, "q holds NaN or infinity"), RangeCheck(rows, _OVERFLOW))
-    deliver(graph, rows.place, out)
-    deliver(graph, call.lse.at(0), lse)
-    executable = cache._prepare(graph)
-    index.write(device, cache._table, request.counts, biases=spans)
+    sinks = None if request.sinks is None else upload(graph, "sinks", request.sinks)
+    slopes = None if request.alibi is None else upload(graph, "alibi", request.alibi)
+    bias = upload(graph, "bias", flat_bias) if bias_spans else None
+    q_rows = input_rows(graph, device, "q", q)
+    # With no K and V, this only pads Q and gives it the rotation that the keys have.
+    queries = store(graph, storage.pool, q=q_rows)
+    out_width = n_heads * head_dim_v
+    out_rows = Rows(output_place(device, "out", out), n_rows, out_width, out_width)
+    lse_place = output_place(device, "lse", lse)
+    attend(graph, request.plan, AttentionCall(storage.pool, index, queries, out_rows, lse_place, sinks, bias, slopes))
+    errors = check_ranges(graph, RangeCheck(q_rows, "q holds NaN or infinity"), RangeCheck(out_rows, _OVERFLOW))
+    download(graph, out_rows.place, out)
+    download(graph, lse_place, lse)
+
+    executable = storage.finalize(graph)
+    index.write(device, storage.table, request.counts, biases=bias_spans)
     executable.run()
     device.wait()
-    if faults:
-        raise faults[0]
-    return (out.result(), lse.result()) if return_lse else out.result()
+    if errors:
+        raise errors[0]
+    return out, lse

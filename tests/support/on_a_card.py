@@ -50,7 +50,7 @@ def run_models(files, with_kv4):
 
 def compile_graphs(shapes):
     """Compile attention for each shape. With ONEDNN_VERBOSE, oneDNN prints which implementation it takes."""
-    device = syclama.KVCache(1, 32, 16)._device
+    device = syclama.KVCache(1, 32, 16).storage.device
     for shape in shapes:
         print("shape", flush=True)
         print("scratch", compiled_sdpa(device, SdpaShape(**shape)).scratch_bytes, flush=True)

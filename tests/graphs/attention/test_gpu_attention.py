@@ -45,7 +45,7 @@ def test_a_sequence_whose_pages_lie_in_three_allocations(changes, paths):
     for first in range(0, 160, 16):
         cache.append(k[first : first + 16], v[first : first + 16])
         cache.append(filler, filler, "another")
-    assert len({id(cache._pool.page(page).buffer.allocation) for page in cache._table[0].pages}) == 3
+    assert len({id(cache.storage.pool.page(page).buffer.allocation) for page in cache.storage.table[0].pages}) == 3
     assert_right(q[-1:], cache, k, v, "split")
     for path in paths:
         assert_right(q, cache, k, v, path)
