@@ -38,7 +38,7 @@ FAULTS = {
         "path=chunked.*window=40.*stage_f16=0",
     ),
     "a bias read at the cache slot": (
-        "syclama/kv/operation.py",
+        "syclama/kv/arguments.py",
         "array[:, :, keys.start : keys.stop]",
         "array[:, :, : len(keys)]",
         "hsk=64,hsv=64.*kv=1024.*type_K=q8_0,type_V=q8_0.*window=[1-9].*bias=[hs]",

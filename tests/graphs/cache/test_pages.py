@@ -1,4 +1,4 @@
-"""The cache's bookkeeping, with no device."""
+"""Tests the KV cache's page table, which needs no device."""
 
 import pytest
 
@@ -33,7 +33,7 @@ def test_a_window_and_a_batch_are_room_enough_for_ever(page_size, batch):
     table = PageTable(1024 + batch, page_size, window=1024)
     for _ in range(5000 // batch):
         table.append({0: batch})
-        table.truncate(0, table[0].length - batch)  # a rejected draft
+        table.truncate(0, table[0].length - batch)  # A draft is rejected.
         table.append({0: batch})
     with pytest.raises(Error, match=r"cannot roll back to 2000 positions.*keep at least \d+"):
         table.truncate(0, 2000)

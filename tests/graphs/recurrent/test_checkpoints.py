@@ -1,4 +1,4 @@
-"""The bookkeeping of recurrent states, against slots that hold each state's whole history."""
+"""Tests the allocation of recurrent states to slots. In place of a state, a slot holds all the tokens that made it."""
 
 import random
 
@@ -6,32 +6,41 @@ import pytest
 
 from graphs.recurrent import Checkpoints
 
+N_SLOTS = 6
+SEQUENCES = range(3)
+
 
 @pytest.mark.parametrize("seed", range(20))
-def test_every_move_reads_its_own_sequences_state(seed):
-    draw, book, slots, histories = random.Random(seed), Checkpoints(6), {-1: ()}, dict.fromkeys(range(3), ())
+def test_every_update_reads_the_state_of_its_own_sequence(seed):
+    rng = random.Random(seed)
+    checkpoints = Checkpoints(N_SLOTS)
+    slots = {-1: ()}
+    histories = dict.fromkeys(SEQUENCES, ())
     for step in range(300):
-        seq, other = draw.sample(range(3), 2)
-        if (action := draw.random()) < 0.15:
-            kept = book.resumable_length(seq, draw.randint(0, len(histories[seq])))
-            book.truncate(seq, kept)
+        seq, other = rng.sample(SEQUENCES, 2)
+        action = rng.random()
+        if action < 0.15:
+            kept = checkpoints.resumable_length(seq, rng.randint(0, len(histories[seq])))
+            checkpoints.truncate(seq, kept)
             histories[seq] = histories[seq][:kept]
         elif action < 0.3:
-            book.fork(seq, other)
+            checkpoints.fork(seq, other)
             histories[other] = histories[seq]
         else:
-            counts = {seq: draw.choice([1, 1, 9]) for seq in draw.sample(range(3), draw.randint(1, 3))}
-            moves = book.append(counts)
-            for (seq, count), move in zip(counts.items(), moves, strict=True):
-                assert slots[move.source] == histories[seq] and 0 <= move.target < 6
-                assert all(move.target not in (rest.source, rest.target) for rest in moves if rest is not move)
-                slots[move.target] = histories[seq] = histories[seq] + ((step, seq),) * count
+            counts = {seq: rng.choice([1, 1, 9]) for seq in rng.sample(SEQUENCES, rng.randint(1, 3))}
+            updates = checkpoints.append(counts)
+            for (seq, count), update in zip(counts.items(), updates, strict=True):
+                assert slots[update.source] == histories[seq]
+                assert 0 <= update.target < N_SLOTS
+                assert all(update.target not in (rest.source, rest.target) for rest in updates if rest is not update)
+                histories[seq] += ((step, seq),) * count
+                slots[update.target] = histories[seq]
 
 
 def test_checkpoints_thin_out_with_age():
-    book = Checkpoints(5)
+    checkpoints = Checkpoints(5)
     for count in [512] * 16 + [1] * 1000:
-        book.append({0: count})
+        checkpoints.append({0: count})
     end = 16 * 512 + 1000
     for back in (10, 100, 1000, 3000):
-        assert end - book.resumable_length(0, end - back) <= 4 * back + 512
+        assert end - checkpoints.resumable_length(0, end - back) <= 4 * back + 512

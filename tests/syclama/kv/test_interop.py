@@ -1,4 +1,4 @@
-"""dpnp arrays and PyTorch tensors, in place and copied, and kernels that come as SPIR-V."""
+"""Tests `KVCache` and `attention` on dpnp arrays and PyTorch tensors, and with kernels that come as SPIR-V."""
 
 import warnings
 
@@ -12,10 +12,9 @@ from sycl_backend import Device, interop
 from sycl_backend.runtime import dpctl
 from tests.support.models import worst_nmse
 
-Q, K, V = (
-    np.random.default_rng(n).standard_normal(shape, np.float32)
-    for n, shape in enumerate([(40, 4, 64), *[(70, 2, 64)] * 2])
-)
+Q = np.random.default_rng(0).standard_normal((40, 4, 64), np.float32)
+K = np.random.default_rng(1).standard_normal((70, 2, 64), np.float32)
+V = np.random.default_rng(2).standard_normal((70, 2, 64), np.float32)
 EXPECTED, LSE = reference.attention(Q, K, V)
 
 
@@ -28,7 +27,7 @@ def dpnp():
 
 @pytest.fixture
 def moved(monkeypatch):
-    """The sizes of what goes between the host and a device."""
+    """This list gets the size of each copy between the host and a device."""
     sizes = []
     for name, index in (("write", 1), ("read_into", 0)):
         original = getattr(Device, name)
@@ -78,17 +77,19 @@ def test_dpnp_arrays_are_used_in_place(dpnp, moved, monkeypatch, layout, kernels
 
 
 def test_work_is_ordered_with_the_callers_queue(dpnp):
-    cache, queue = syclama.KVCache(2, 64, 128, "f32", "f32"), dpctl.SyclQueue("opencl:cpu")
+    cache = syclama.KVCache(2, 64, 128, "f32", "f32")
+    queue = dpctl.SyclQueue("opencl:cpu")
     k, v, q, slow = (dpnp.asarray(x, sycl_queue=queue) for x in (K, V, Q, np.ones(1 << 24, np.float32)))
 
     def late(array):
-        """Still being computed when it is passed."""
+        """Return a copy of `array` that is still being computed."""
         result = dpnp.zeros_like(array)
         result += array * dpnp.max(dpnp.cos(dpnp.sin(slow) * 0))
         return result
 
-    cache.append(given := late(k), late(v))
-    given[...] = 0
+    late_k = late(k)
+    cache.append(late_k, late(v))
+    late_k[...] = 0
     assert worst_nmse((syclama.attention(late(q), cache) * 1).asnumpy(), EXPECTED) < 1e-5
 
 
@@ -101,7 +102,7 @@ def test_arrays_from_another_context_are_copied_with_one_warning(dpnp):
 
 @pytest.fixture
 def as_level_zero(monkeypatch, optimized):
-    """Makes the CPU device take SPIR-V alone, as a GPU does in a Level Zero context."""
+    """Make the CPU device take SPIR-V alone, as a GPU does in a Level Zero context."""
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-16")
     monkeypatch.setattr(interop, "takes_source", lambda handle: False)
     monkeypatch.setattr(interop, "chip_of", lambda handle: "pvc")
@@ -111,7 +112,8 @@ def test_kernels_are_built_through_ocloc_where_source_is_not_taken(dpnp, as_leve
     program("ocloc")
     monkeypatch.setattr(dpctl.program, "create_program_from_source", None)
     monkeypatch.setattr(Device, "allows_tuning", False)
-    q, k, v = (dpnp.asarray(x, sycl_queue=queue) for queue in [other_queue()] for x in (Q, K, V))
+    queue = other_queue()
+    q, k, v = (dpnp.asarray(x, sycl_queue=queue) for x in (Q, K, V))
     with warnings.catch_warnings(action="error"):
         cache = syclama.KVCache(2, 64, 128, "q8_0", "q8_0", rotate=True)
         cache.append(k, v)
@@ -143,19 +145,23 @@ def test_a_tensor_on_a_sycl_device_goes_through_dlpack(dpnp, moved):
         """It shows nothing but DLPack, as a tensor of torch.xpu does."""
 
         def __init__(self, array):
-            self.array, self.__dlpack__, self.__dlpack_device__ = array, array.__dlpack__, array.__dlpack_device__
+            self.array = array
+            self.__dlpack__ = array.__dlpack__
+            self.__dlpack_device__ = array.__dlpack_device__
 
         def __array_namespace__(self):
             return type("namespace", (), {"from_dlpack": lambda array: Tensor(dpnp.from_dlpack(array))})
 
-    cache, (q, k, v) = syclama.KVCache(2, 64, 128, "f32", "f32"), (Tensor(dpnp.asarray(x)) for x in (Q, K, V))
+    cache = syclama.KVCache(2, 64, 128, "f32", "f32")
+    q, k, v = (Tensor(dpnp.asarray(x)) for x in (Q, K, V))
     cache.append(k, v)
     out = syclama.attention(q, cache, sinks=Tensor(dpnp.full(4, -99.0)))
     assert isinstance(out, Tensor) and max(moved) < 500 and worst_nmse(out.array.asnumpy(), EXPECTED) < 1e-9
 
 
 def test_tensors_that_cannot_be_used_are_named():
-    cache, k = syclama.KVCache(2, 64, 128), torch.from_numpy(K)
+    cache = syclama.KVCache(2, 64, 128)
+    k = torch.from_numpy(K)
     for bad, fault in [(k.double(), "type float64"), (k.clone().requires_grad_(), "no_grad"), (k.to("meta"), "DLPack")]:
         with pytest.raises(syclama.Error, match=fault):
             cache.append(bad, k)

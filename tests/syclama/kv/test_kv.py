@@ -1,4 +1,4 @@
-"""KVCache and attention: memory, and what they refuse. The operation suite judges their numbers."""
+"""Tests the memory that `KVCache` and `attention` use, and what they refuse. bench/ops checks their numbers."""
 
 import gc
 
@@ -12,7 +12,8 @@ from graphs.tuning import blocks
 from sycl_backend import default_backend, open_device
 from tests.support.models import worst_nmse
 
-Q, KV = np.ones((3, 4, 64), np.float32), np.ones((20, 2, 64), np.float32)
+Q = np.ones((3, 4, 64), np.float32)
+KV = np.ones((20, 2, 64), np.float32)
 
 
 def normal(seed, *shape):
@@ -30,12 +31,15 @@ def cache():
 def test_chunked_over_32k_keys_is_right_inside_its_budget(budget):
     # oneDNN's scratchpad lies in the workspace, and the guards would show it running over.
     device = default_backend().create_device(open_device().handle, open_device().facts, GuardedDevice)
-    q, k, v = 3 * normal(0, 128, 8, 128), normal(1, 1 << 15, 2, 128), normal(2, 1 << 15, 2, 128)
+    q = 3 * normal(0, 128, 8, 128)
+    k = normal(1, 1 << 15, 2, 128)
+    v = normal(2, 1 << 15, 2, 128)
     cache = syclama.KVCache(2, 128, len(k), "q8_0", "q8_0", device=device)
     cache.append(k, v)
     syclama.attention(q, cache, path="tiled")
-    before, options = device.allocated_bytes, {"path": "chunked", "workspace_mib": budget}
-    out, plan = syclama.attention(q, cache, **options), syclama.plan_attention(q, cache, **options)
+    before = device.allocated_bytes
+    out = syclama.attention(q, cache, path="chunked", workspace_mib=budget)
+    plan = syclama.plan_attention(q, cache, path="chunked", workspace_mib=budget)
 
     assert device.allocated_bytes - before == plan.workspace_bytes + 2 * device.guard_bytes
     assert plan.workspace_bytes <= budget << 20
@@ -45,9 +49,14 @@ def test_chunked_over_32k_keys_is_right_inside_its_budget(budget):
 
 
 def test_a_windowed_cache_at_position_100_000_is_as_small_as_at_10_000_and_right():
-    device, window, step = open_device(), 1024, 500
-    cache, used = syclama.KVCache(1, 64, window + step, window=window), {}
-    q, k, v = 3 * normal(0, 2, 2, 64), *(normal(seed, 100_000, 1, 64).astype(np.float16) for seed in (1, 2))
+    device = open_device()
+    window = 1024
+    step = 500
+    cache = syclama.KVCache(1, 64, window + step, window=window)
+    used = {}
+    q = 3 * normal(0, 2, 2, 64)
+    k = normal(1, 100_000, 1, 64).astype(np.float16)
+    v = normal(2, 100_000, 1, 64).astype(np.float16)
     bias = normal(3, 1, 2, len(k))
     for end in range(step, len(k) + 1, step):
         cache.append(k[end - step : end], v[end - step : end])
@@ -60,7 +69,10 @@ def test_a_windowed_cache_at_position_100_000_is_as_small_as_at_10_000_and_right
 
 
 def test_the_caller_may_overwrite_what_it_passed():
-    q, k, v, cache = normal(0, 40, 2, 64), normal(1, 500, 1, 64), normal(2, 500, 1, 64), syclama.KVCache(1, 64, 500)
+    q = normal(0, 40, 2, 64)
+    k = normal(1, 500, 1, 64)
+    v = normal(2, 500, 1, 64)
+    cache = syclama.KVCache(1, 64, 500)
     expected, _ = reference.attention(q, k.astype(np.float16), v.astype(np.float16))
     cache.append(k, v)
     k[:] = v[:] = np.nan

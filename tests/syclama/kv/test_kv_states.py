@@ -10,7 +10,9 @@ from bench.ops import reference
 from graphs.tuning import blocks
 from tests.support.models import worst_nmse
 
-NAMES, PAGE, SIZE = st.sampled_from("abc"), 16, 32
+NAMES = st.sampled_from("abc")
+PAGE = 16
+SIZE = 32
 PATHS = st.sampled_from(["tiled", "split", "fused", "chunked"])
 
 
@@ -18,9 +20,11 @@ class CacheAgainstDenseModel(RuleBasedStateMachine):
     @initialize(window=st.sampled_from([None, 1, 16, 21, 40]), pages=st.sampled_from([6, 12, 40]))
     def start(self, window, pages):
         self.cache = syclama.KVCache(2, SIZE, pages * PAGE, "q8_0", "q8_0", window=window, page_size=PAGE)
-        self.window, self.pages, self.rng = window, pages, np.random.default_rng(0)
-        self.dense = {}  # each sequence's K and V, [tokens, 2, heads, size]
-        self.latest = {}  # how many of its tokens came with its latest append
+        self.window = window
+        self.pages = pages
+        self.rng = np.random.default_rng(0)
+        self.dense = {}  # This has each sequence's K and V, as [tokens, 2, heads, size].
+        self.latest = {}  # This has how many of its tokens came with its latest append.
 
     def existing(self, data):
         return data.draw(st.sampled_from(sorted(self.dense)))
@@ -35,7 +39,8 @@ class CacheAgainstDenseModel(RuleBasedStateMachine):
             assert "full" in str(error) and sum(-(-length // PAGE) for length in lengths) > self.pages
             return
         for name, rows in zip(counts, np.split(new, np.cumsum(list(counts.values()))[:-1]), strict=True):
-            self.dense[name], self.latest[name] = np.concatenate([self.dense.get(name, new[:0]), rows]), len(rows)
+            self.dense[name] = np.concatenate([self.dense.get(name, new[:0]), rows])
+            self.latest[name] = len(rows)
         self.attend(counts, path)
 
     def attend(self, counts, path):
@@ -58,14 +63,17 @@ class CacheAgainstDenseModel(RuleBasedStateMachine):
         except syclama.Error as error:
             assert "evicted" in str(error) and self.window and back > self.latest[name]
             return
-        self.dense[name], self.latest[name] = self.dense[name][:length], max(self.latest[name] - back, 0)
+        self.dense[name] = self.dense[name][:length]
+        self.latest[name] = max(self.latest[name] - back, 0)
 
     @precondition(lambda self: 0 < len(self.dense) < 3)
     @rule(data=st.data())
     def fork(self, data):
-        source, target = self.existing(data), min(set("abc") - set(self.dense))
+        source = self.existing(data)
+        target = min(set("abc") - set(self.dense))
         self.cache.fork(source, target)
-        self.dense[target], self.latest[target] = self.dense[source], self.latest[source]
+        self.dense[target] = self.dense[source]
+        self.latest[target] = self.latest[source]
 
     @precondition(lambda self: self.dense)
     @rule(data=st.data())
@@ -85,7 +93,7 @@ class CacheAgainstDenseModel(RuleBasedStateMachine):
             for name in self.dense:
                 self.cache.free(name)
             whole = np.ones((self.pages * PAGE, 2, SIZE), np.float32)
-            self.cache.append(whole, whole)  # it fits only if no page has leaked
+            self.cache.append(whole, whole)  # This fits only if no page has leaked.
 
 
 TestCache = CacheAgainstDenseModel.TestCase

@@ -73,6 +73,27 @@ def test_logits_match_transformers(load, reference, weights, cache, path):
     assert divergence <= BOUNDS[weights, cache]
 
 
+def test_kv4_kv2_is_as_much_closer_to_an_f16_cache_than_q4_0_as_the_readme_says(load):
+    """The README claims 9 times less KL on prose, at the least, than llama.cpp's q4_0, which has no exact ends.
+
+    As in docs/accuracy.md, the second half of 2,048 tokens is scored, where three keys in four or more are quantized.
+    """
+    model = load("f16")
+    tokens = model.tokenize(PROSE.read_text(encoding="utf-8"))[:2048]
+    assert len(tokens) == 2048
+
+    def scored_logits(type_k, type_v, kv_exact):
+        context = model.context(2048, type_k, type_v, kv_exact=kv_exact)
+        context.eval(tokens[:1024])
+        return context.eval(tokens[1024:], all_logits=True)
+
+    expected = scored_logits("f16", "f16", kv_exact=0)
+    q4_0 = mean_kl(expected, scored_logits("q4_0", "q4_0", kv_exact=0))
+    centred = mean_kl(expected, scored_logits("kv4", "kv2", kv_exact=128))
+    print(f"mean KL from an f16 cache: q4_0 {q4_0:.2e}, kv4/kv2 {centred:.2e}")
+    assert 0 < centred <= q4_0 / 9
+
+
 def test_the_gpu_kernels_match_transformers(smollm_gguf, reference, optimized):
     """A short sample. With SYCLAMA_KERNELS set, the test above runs them in full."""
     tokens, expected = reference
