@@ -119,7 +119,7 @@ class Step(ABC):
     def get_rows(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
         """Look up each token's row of `table` by its id, or by its position, and multiply it by `factor`.
 
-        A position whose input is an embedding, not a token, counts as token 0.
+        A position whose input is an embedding counts as the placeholder token that the prompt has there.
         """
 
     @abstractmethod

@@ -288,6 +288,12 @@ def random_request(rng, documents, longest):
     return request
 
 
+def slot_filling_request():
+    """Return a request that takes every slot for 40 steps, so that the next request must preempt part of it."""
+    sequences = [answer([token], 40) for token in range(N_SLOTS)]
+    return Request(sequences, costs=[1 + 40 + 3] * N_SLOTS)
+
+
 CACHES = {
     "plain": ("qwen3moe", {}),
     "quantized": ("qwen3moe", {"type_k": "q8_0", "type_v": "q8_0"}),
@@ -342,7 +348,7 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
     while len(requests) < 24 or live:
         event = rng.random()
         if event < 0.3 and len(requests) < 24 and len(live) < most_callers:
-            request = random_request(rng, documents, longest)
+            request = random_request(rng, documents, longest) if requests else slot_filling_request()
             earlier = [sum(sorted(other.unfinished_costs)[-N_SLOTS - 1 :]) for other in live]
             request.first_due = clock + sum(earlier) + request.costs[0]
             if not is_crowded:
@@ -357,6 +363,8 @@ def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, f
             requests.append(request)
             live.append(request)
             loop.submit(request.sequences)
+            if len(requests) == 1:
+                loop.step_unless(lambda: False)  # It takes the slots before another request can come.
         elif 0.3 <= event < 0.315 and live:
             loop.cancel(rng.choice(live).sequences)
         elif 0.315 <= event < 0.35:
