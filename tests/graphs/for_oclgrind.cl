@@ -19,9 +19,15 @@
 #undef as_half
 #undef as_half2
 #undef as_half16
-float as_half(ushort bits) { return vload_half(0, (const half *)&bits); }
-float2 as_half2(int bits) { return vload_half2(0, (const half *)&bits); }
-float16 as_half16(int8 bits) { return vload_half16(0, (const half *)&bits); }
+float as_half(ushort bits) {
+    return vload_half(0, (const half *)&bits);
+}
+float2 as_half2(int bits) {
+    return vload_half2(0, (const half *)&bits);
+}
+float16 as_half16(int8 bits) {
+    return vload_half16(0, (const half *)&bits);
+}
 #define convert_half2 two_half_bits
 ushort2 two_half_bits(float2 x) {
     ushort2 bits;
