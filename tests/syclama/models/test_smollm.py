@@ -1,4 +1,4 @@
-"""A real model against transformers and llama.cpp. `pytest -rP` prints the divergences."""
+"""Compares a real model, SmolLM2, with transformers and llama.cpp. `pytest -rP` prints the divergences."""
 
 import functools
 import warnings
@@ -17,7 +17,8 @@ from tests.support.models import PROSE, transformers_logits
 N_TOKENS = 1500
 # The split path has one kernel for many rows and another for few, and its last tokens are plain decode.
 SPLIT_PIECES = [31] * 40 + [4] * 50 + [1] * 60
-BOUNDS = {("f16", "f16"): 1e-4, ("f16", "q8_0"): 2e-3, ("q8_0", "q8_0"): 1e-2}  # by the types of weights and cache
+# These are the limits on the mean KL divergence, by the types of the weights and of the cache.
+BOUNDS = {("f16", "f16"): 1e-4, ("f16", "q8_0"): 2e-3, ("q8_0", "q8_0"): 1e-2}
 PATHS = ["tiled", "fused", "chunked", "split"]
 SAMPLE = [
     (("f16", "f16"), "tiled"),
@@ -95,7 +96,7 @@ def test_kv4_kv2_is_as_much_closer_to_an_f16_cache_than_q4_0_as_the_readme_says(
 
 
 def test_the_gpu_kernels_match_transformers(smollm_gguf, reference, optimized):
-    """A short sample. With SYCLAMA_KERNELS set, the test above runs them in full."""
+    """This is a short sample. With SYCLAMA_KERNELS set, `test_logits_match_transformers` runs them in full."""
     tokens, expected = reference
     with warnings.catch_warnings(action="error"):
         context = syclama.load(smollm_gguf("q8_0"), fresh_device()).context(128, "q8_0", "q8_0")
