@@ -99,7 +99,7 @@ INLINE xmx_a_t q_operand(local const Queries *q, int operand, int part) {
 INLINE float8 add_sub_block(k_tile_SubBlock sub_block, int index, local const Queries *q, float8 scores) {
 #if K_IS_HALF
     REPEAT(i, 2, {
-        if (i == 0 || !sub_block.short_run) {
+        if (i == 0 || !sub_block.is_short) {
             const int8 k = as_int8(vload8(0, k_tile_sub_block_words(sub_block, i)));
             const xmx_a_t q_high = q_operand(q, 2 * index + i, HIGH_PART);
             scores = matrix_mad(q_operand(q, 2 * index + i, LOW_PART), k, scores);

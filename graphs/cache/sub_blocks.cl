@@ -132,18 +132,18 @@ INLINE float16 sub_block_values(SubBlock sub_block, const int part, float factor
 // A floating-point sub-block is only an address. Its values are loaded when they are used.
 typedef struct {
     global const uint *words;
-    bool short_run;  // The row ends after the sub-block's first 16 values.
+    bool is_short;  // The row ends after the sub-block's first 16 values.
 } SubBlock;
 
 INLINE SubBlock read_sub_block(global uchar *rows, Centring centring, int key, int index, const bool needs_values) {
     const uint offset_in_tile = key * ROW_BYTES + index * 32 * BLOCK_BYTES;
-    const bool short_run = ROW_VALUES % 32 && index == SUB_BLOCKS - 1;
-    return (SubBlock){(global const uint *)(rows + offset_in_tile), short_run};
+    const bool is_short = ROW_VALUES % 32 && index == SUB_BLOCKS - 1;
+    return (SubBlock){(global const uint *)(rows + offset_in_tile), is_short};
 }
 
 // Returns the address of 16 values. A short sub-block gives its first part for the second too, to stay in the row.
 INLINE global const uint *sub_block_words(SubBlock sub_block, const int part) {
-    return sub_block.words + (sub_block.short_run ? 0 : part * 4 * BLOCK_BYTES);
+    return sub_block.words + (sub_block.is_short ? 0 : part * 4 * BLOCK_BYTES);
 }
 
 INLINE float16 sub_block_values(SubBlock sub_block, const int part, float factor) {
