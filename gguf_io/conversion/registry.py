@@ -1,6 +1,6 @@
 """Maps the `architectures` entry of a checkpoint's config.json to the class that converts it."""
 
-from gguf_io.conversion import bert, deepseek, gemma, gemma4, gpt_oss, llama, nemotron_h, phi3, qwen, qwen35
+from gguf_io.conversion import bert, deepseek, gemma, gemma4, gpt_oss, llama, nemotron_h, phi3, qwen, qwen35, smollm3
 from gguf_io.conversion.converter import ModelConverter
 
 CONVERTERS: dict[str, type[ModelConverter]] = {
@@ -20,6 +20,7 @@ CONVERTERS: dict[str, type[ModelConverter]] = {
     "DeepseekV2ForCausalLM": deepseek.DeepSeek2,
     "DeepseekV3ForCausalLM": deepseek.DeepSeek3,
     "NemotronHForCausalLM": nemotron_h.NemotronH,
+    "SmolLM3ForCausalLM": smollm3.SmolLM3,
     "Gemma4AssistantForCausalLM": gemma4.Gemma4Assistant,
     "Gemma4UnifiedAssistantForCausalLM": gemma4.Gemma4Assistant,
     "Qwen3_5ForCausalLM": qwen35.Qwen35,

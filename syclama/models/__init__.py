@@ -22,6 +22,7 @@ from syclama.models.qwen2 import Qwen2
 from syclama.models.qwen3 import Qwen3
 from syclama.models.qwen3next import Qwen3Next
 from syclama.models.qwen35 import Qwen35
+from syclama.models.smollm3 import SmolLM3
 from syclama.weights import Shard, Weights
 
 ARCHITECTURES: dict[str, type[Network]] = {
@@ -42,6 +43,7 @@ ARCHITECTURES: dict[str, type[Network]] = {
     "qwen3next": Qwen3Next,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
+    "smollm3": SmolLM3,
 }
 # This architecture is a draft head for Gemma 4, and cannot run alone.
 _GEMMA4_ASSISTANT = "gemma4-assistant"

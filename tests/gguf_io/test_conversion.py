@@ -16,6 +16,7 @@ from tests.support.models import save_tiny_llama, transformers_logits
 from tests.support.vocabularies import SAMPLES, VOCAB_SIZE, save_tokenizer
 
 PROMPT = SAMPLES["prose"][:240]
+SMOLLM3 = {"architectures": ["SmolLM3ForCausalLM"]}
 
 
 @pytest.fixture(scope="module")
@@ -176,6 +177,10 @@ def test_progress_and_memory(tmp_path):
         ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE scaling dynamic does not convert"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True}, "use_sliding_window"),
+        (SMOLLM3 | {"use_sliding_window": True}, "use_sliding_window"),
+        (SMOLLM3 | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention in layer_types"),
+        (SMOLLM3 | {"no_rope_layers": [1, 0]}, r"no_rope_layers is \[1, 0\]"),
+        (SMOLLM3 | {"no_rope_layer_interval": 2}, "no_rope_layer_interval is 2"),
         ({"architectures": ["Qwen3MoeForCausalLM"]}, "norm_topk_prob"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),

@@ -97,6 +97,7 @@ FAMILIES = {
     "glm4moe": ("Glm4Moe", _GROUPED | {"use_qk_norm": True, "attention_bias": True}),
     "deepseek2": ("DeepseekV3", _GROUPED | _LATENT | {"rope_parameters": _MSCALE}),
     "nemotron_h_moe": ("NemotronH", _NEMOTRON),
+    "smollm3": ("SmolLM3", {"num_hidden_layers": 8}),
 }
 # These are further classes and settings of the same GGUF architectures.
 VARIANTS = {
