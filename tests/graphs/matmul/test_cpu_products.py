@@ -52,8 +52,7 @@ def test_rows_of_one_channel_do_not_overflow_their_shorts():
 _BUILD_FOR_AMX = """
 from dataclasses import replace
 from dequant import FORMATS
-from graphs.attention import AttentionSpec
-from graphs.attention import tiled
+from graphs.attention import AttentionSpec, tiled
 from graphs.cache import CacheShape, HeadLayout
 from graphs.matmul.kernels import choose_config, kernel_for
 from sycl_backend import default_backend
@@ -61,7 +60,8 @@ from sycl_backend import default_backend
 found, q4_k, q8_0 = default_backend().select("cpu"), FORMATS["q4_k"], FORMATS["q8_0"]
 facts = found.facts.with_hardware(isa="amx", amx=True, winograd=False, lanes=16)
 spec = AttentionSpec(CacheShape(2, HeadLayout(64, 64, q8_0, q8_0)), 8, 512, 2048, 512)
-kernels = [kernel_for(q4_k, choose_config(facts, q4_k, 512, False, None), facts), tiled.choose_kernel(spec, facts).kernel]
+kernels = [kernel_for(q4_k, choose_config(facts, q4_k, 512, False, None), facts)]
+kernels.append(tiled.choose_kernel(spec, facts).kernel)
 default_backend().create_device(found.handle, facts).programs.containing(kernels)
 """
 
