@@ -1,4 +1,4 @@
-"""What the CPU's integer products must keep to, beside the operation suite's limits."""
+"""Checks the CPU's integer products for what the operation suite does not cover: equal bits, overflow, and AMX."""
 
 import os
 import subprocess
@@ -18,10 +18,13 @@ from tests.support.devices import VARIANTS, guarded_device
 
 @pytest.mark.parametrize("variant", [variant for variant in VARIANTS if not variant.startswith("gpu")])
 def test_a_token_gets_the_same_bits_alone_and_in_a_batch(variant):
-    device, rng = guarded_device(variant), np.random.default_rng(1)
+    device = guarded_device(variant)
+    rng = np.random.default_rng(1)
     # Rows of the lowest and the highest codes meet inputs of one sign, which gives the largest sums.
     tensors = [(name, blocks.random_blocks(rng, name, 32, 5120)) for name in ("q4_k", "q6_k")]
-    tensors[0][1][:2].reshape(2, -1, 144)[:, :, 16:] = [[[0]], [[255]]]
+    q4_k_blocks = tensors[0][1].reshape(32, -1, 144)
+    q4_k_blocks[0, :, 16:] = 0
+    q4_k_blocks[1, :, 16:] = 255
     x = np.vstack([np.ones(5120), -np.ones(5120), *rng.standard_normal((4, 5120))]).astype(np.float32)
     matrix = upload_matrix(device, 5120, tensors)
 
@@ -45,8 +48,8 @@ def test_rows_of_one_channel_do_not_overflow_their_shorts():
     cache = syclama.KVCache(1, 64, 128, "q8_0", "q8_0")
     cache.append(k, v)
     weights = np.exp(q[:, 0].astype(np.float64) @ k[:, 0].T / 8)
-    want = weights / weights.sum(axis=1, keepdims=True) @ v[:, 0]
-    np.testing.assert_allclose(syclama.attention(q, cache, causal=False, path="tiled")[:, 0], want, atol=3e-3)
+    expected = weights / weights.sum(axis=1, keepdims=True) @ v[:, 0]
+    np.testing.assert_allclose(syclama.attention(q, cache, causal=False, path="tiled")[:, 0], expected, atol=3e-3)
 
 
 _BUILD_FOR_AMX = """
@@ -57,7 +60,9 @@ from graphs.cache import CacheShape, HeadLayout
 from graphs.matmul.kernels import choose_config, kernel_for
 from sycl_backend import default_backend
 
-found, q4_k, q8_0 = default_backend().select("cpu"), FORMATS["q4_k"], FORMATS["q8_0"]
+found = default_backend().select("cpu")
+q4_k = FORMATS["q4_k"]
+q8_0 = FORMATS["q8_0"]
 facts = found.facts.with_hardware(isa="amx", amx=True, winograd=False, lanes=16)
 spec = AttentionSpec(CacheShape(2, HeadLayout(64, 64, q8_0, q8_0)), 8, 512, 2048, 512)
 kernels = [kernel_for(q4_k, choose_config(facts, q4_k, 512, False, None), facts)]
