@@ -162,8 +162,9 @@ TASK void merge(int task, MERGE_PARAMETERS) {
     // The Hadamard matrix is its own inverse.
 #if GROUPED
     if (is_last && ROTATION_V) {
-        UNROLL
-        for (int i = 0; i < N_ACC; i++) {
+        // The GPU compiler does not unroll a loop here, which would put `acc` in memory. REPEAT has only 16 steps.
+        REPEAT(i, MIN(N_ACC, 16), acc[i] = hadamard64(acc[i], exchange));
+        for (int i = 16; i < N_ACC; i++) {
             acc[i] = hadamard64(acc[i], exchange);
         }
     }
