@@ -2,7 +2,7 @@
 //
 // A value is `level * step + centre`. The cache page keeps a step for each row and a centre (the page's mean) for each
 // channel, so a block holds only the codes of 32 values. A level is its code minus the zero point: levels are evenly
-// spaced half-integers, such as -3.5 to 3.5. Even levels multiply as integers with no table, and with the best step for
+// spaced half-integers, such as -3.5 to 3.5. Such levels multiply as integers with no table, and with the best step for
 // each row they are as accurate as Lloyd-Max levels.
 //
 // A block is 32-bit words. Code 4 * w + b, for w from 0 to 7, lies in byte b of each word that has a part of it:

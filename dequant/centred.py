@@ -24,7 +24,7 @@ def _centred_format(stored_bits: int, code_bits: int) -> Format:
 _FORMATS = (
     _centred_format(stored_bits=4, code_bits=4),
     _centred_format(stored_bits=3, code_bits=3),
-    # kv2 is a trellis code: it stores two bits for each value, which decode to a code of three.
+    # kv2 is a trellis code: it stores two bits for each value, which decode to a code of three bits.
     _centred_format(stored_bits=2, code_bits=3),
 )
 CENTRED_FORMATS = {format.name: format for format in _FORMATS}

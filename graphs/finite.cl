@@ -9,6 +9,7 @@
 // Quantized weights are finite if their scales and biases are. The blocks of LANES rows are interleaved in
 // GROUP_BLOCK_BYTES, and a task is one such group.
 TASK void check_scales(int task, global const uchar *slab, global int *found) {
+    // A block's other scales are small multiples of the same stored numbers, so checking the first is enough.
     // Zero times a finite number is zero, and zero times anything else is NaN.
     float zero_or_nan = 0;
     NO_UNROLL

@@ -2,7 +2,7 @@
 //
 // An ActivationBlock is 32 consecutive values of one token, as a Q8_1 block is in ggml. A matmul takes a tile of tokens
 // at a time, so blocks lie in the order [tile of tokens][block][token in the tile]. Integer codes have their scale in
-// f32, so that activations may pass FP16's range. WORDS is the number of 32-bit words that hold a block's values.
+// f32, so that activations may exceed FP16's range. WORDS is the number of 32-bit words that hold a block's values.
 //
 // 16-bit values are stored in the order 0 2 1 3 within each four, because a word of weights unpacks into its even bytes
 // and its odd bytes.
@@ -35,15 +35,20 @@ typedef struct {
 } ActivationBlock;
 
 #elif OPERAND == BLOCK_CODES
-// These are 8-bit codes for the CPU's Q4_K matmul. Eight blocks have the same scale, as in ggml's Q8_K. Codes stay
-// within 119 of zero, which leaves room in a byte to add a weight, as Winograd's inner product does.
+// These are 8-bit codes for the CPU's Q4_K matmul. They differ from BYTES in that eight blocks in a row have the same
+// scale, as in ggml's Q8_K, so the matmul can add up a whole Q4_K block in integers.
+//
+// On some CPUs that matmul uses Winograd's inner product. For codes a, b and weights x, y it computes a * x + b * y as
+// (a + y) * (b + x) - a * b - x * y, with one multiplication in place of two. Codes stay within 119 of zero, so that
+// adding a weight cannot overflow a byte.
 typedef struct {
     int words[8];
     float scale;
     float sum;  // This is the sum of the values that the codes stand for.
-    // A dot product with weights from 0 to 15 starts at `start`, and so ends as if they had been from -8 to 7.
+    // This is -8 times the sum of the codes. A dot product with weights from 0 to 15 starts from it, and so ends as
+    // if they had been from -8 to 7.
     int start;
-    // Winograd's inner product starts here instead, which also takes out the products of the codes with each other.
+    // Winograd's inner product starts from this instead, which also takes out its terms a * b.
     int paired_start;
 } ActivationBlock;
 

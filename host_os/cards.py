@@ -1,4 +1,4 @@
-"""What Linux's /proc and /sys tell of Intel's discrete GPUs, and their OpenCL driver does not."""
+"""Reads facts about Intel's discrete GPUs that their OpenCL driver does not give, from Linux's /proc and /sys."""
 
 import contextlib
 import os

@@ -74,6 +74,6 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module 'sycl_backend' has no attribute {name!r}")
 
 
-# This starts no runtime. It cannot wait, because the OpenCL loader reads its list of drivers only once, when anyone
-# starts a runtime. That may be dpnp.
+# The OpenCL loader reads its list of drivers only once, and another library, such as dpnp, may start it first. So the
+# CPU driver is registered at import. That starts no runtime yet.
 register_cpu_runtime()

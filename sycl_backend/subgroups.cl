@@ -11,7 +11,8 @@
 #define LOCAL_ID (SUB_GROUP * LANES + LANE)
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
 
-// In a row-wise TASK kernel, THREADS_PER_ROW neighbouring tasks share one row. On a GPU they are one sub-group.
+// A TASK kernel is written for one task, and each work-item runs one.
+// In one that works on rows, THREADS_PER_ROW neighbouring tasks share one row. On a GPU they are one sub-group.
 #define THREADS_PER_ROW LANES
 #define THREAD_IN_ROW LANE
 #define row_reduce_sum sub_group_reduce_add

@@ -4,6 +4,7 @@
 // There is one work-item, a worker, for each core. Each step of the tape is cut into tickets, which are ranges of its
 // tasks. Workers draw the tickets in order, and start one when all tickets that it depends on are done. Those were
 // drawn earlier, by workers that are running, so this cannot deadlock however few threads the runtime gives us.
+// Counting the finished tickets is enough: `wait_for` never falls along the tape, so no later ticket can finish first.
 //
 // Constants from Python (sycl_backend/program.py):
 //   YIELD_FUNCTION  the name of the operating system's function that gives up the core for a moment

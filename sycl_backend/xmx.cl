@@ -3,6 +3,7 @@
 // A sub-group computes sums (8 x LANES, f32) += A (8 x 16, FP16) * B (16 x LANES, FP16). The layout is that of
 // cl_intel_subgroup_matrix_multiply_accumulate. Each lane holds one column of B, one column of the sums, and 16 / LANES
 // neighbouring values from each row of A. In memory, A is 128 halves in row-major order, whatever LANES is.
+// A lane's column of B is 16 halves, packed in the bits of an int8 vector.
 //
 // Constants from Python:
 //   LANES   the number of work-items in a sub-group, 8 or 16

@@ -53,7 +53,8 @@ def needed(requirements, extras=frozenset(), seen=None):
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
     """Return the Python of a new environment. It links to this one's dependencies, which take minutes to install."""
-    prefix, packages = tmp_path_factory.mktemp("environment"), Path(sysconfig.get_path("purelib"))
+    prefix = tmp_path_factory.mktemp("environment")
+    packages = Path(sysconfig.get_path("purelib"))
     venv.create(prefix, symlinks=True)
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
     names = {file if file.parts[0] == ".." else file.parts[0] for each in needed(declared) for file in each.files}
@@ -77,7 +78,8 @@ def git_url(folder):
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_installed_copy_runs_from_anywhere(source, python, tmp_path, user_cache):
-    installed, elsewhere = tmp_path / "installed", tmp_path / "elsewhere"
+    installed = tmp_path / "installed"
+    elsewhere = tmp_path / "elsewhere"
     checked(sys.executable, "-m", "pip", "install", "--no-deps", "--target", installed, source(tmp_path))
     elsewhere.mkdir()
     # It stops inside a sentence, so that the first token sampled is not the end of the text.

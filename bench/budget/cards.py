@@ -1,4 +1,4 @@
-"""The published clock rates and memory bandwidths of the cards that `--for` can name."""
+"""The published clock rates and memory bandwidths of the cards that `syclama-test-ops budget --for` can name."""
 
 from typing import NamedTuple
 

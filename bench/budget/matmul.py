@@ -1,4 +1,9 @@
-"""The budget's rows for the matmul kernels, the kernel that prepares their input, and Gated DeltaNet.
+"""Lists the matmul kernels for `syclama-test-ops budget`, with their input's kernel and Gated DeltaNet's.
+
+That command compiles each listed kernel for an Intel GPU that need not be here, and counts the instructions and
+register spills in its assembly. Each `Row` here is one line of its report. A row's `Pass` stands for one trip of the
+kernel's main loop: with `nbytes` the count is set against the time to read that many bytes, and without against the
+time of its matrix (XMX) instructions. For a row with no `Pass`, only registers and spills are reported.
 
 Each kernel is obtained by recording its operation at a real model's sizes. Nothing is allocated or run.
 """
@@ -41,6 +46,7 @@ def _format_rows(facts: DeviceFacts, format: Format, routed: bool) -> Iterator[R
         yield Row(f"{label} {candidate if index else '512 tokens'}", last_kernel(prefill, "matmul_xmx"), Pass())
 
     decode = _record(facts, format, 1, routed)
+    # In one trip, a sub-group reads a chunk of columns from GROUPS weight rows for each of its lanes.
     one_chunk = Pass(nbytes=GROUPS * facts.hardware.lanes * format.row_bytes(DECODE_CHUNK))
     yield Row(f"{label} decode", last_kernel(decode, "matmul_decode"), one_chunk)
 
@@ -50,6 +56,7 @@ def _format_rows(facts: DeviceFacts, format: Format, routed: bool) -> Iterator[R
 
 
 def _delta_rule_row(facts: DeviceFacts) -> Row:
+    # The buffers are never read. The shape is Qwen 3.5's: 16 key heads and 32 value heads, each of 128 values.
     graph = CommandGraph(facts)
     x = Rows.scratch(1, 64)
     unused = Buffer(1 << 20)

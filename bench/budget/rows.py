@@ -1,4 +1,4 @@
-"""A row of the budget, and the counting of its instructions.
+"""A row of the report of `syclama-test-ops budget`, which counts a GPU kernel's instructions in its assembly.
 
 Assembly does not say how often a loop runs. Each row therefore declares the loops inside its kernel's main loop, with
 their trip counts, and `count_pass` checks that declaration against the assembly. "dpas" is the instruction of Intel's

@@ -41,8 +41,10 @@ def _lines(rows: list[Row]) -> dict[str, dict[int, float]]:
         settings = "".join(f" {_FLAGS[name]} {row[name]}" for name in varied)
         lines[f"syclama, {cache}{settings}"][depth] = row["avg_ts"]
         if "peer_avg_ts" in row:
-            lines[f"llama.cpp, {cache}"][depth] = row["peer_avg_ts"]
-            lines["llama.cpp, f16"][depth] = row["peer_f16_avg_ts"]
+            # The attention path and the exact ends are settings of ours alone.
+            shared = "".join(f" {_FLAGS[name]} {row[name]}" for name in varied if name not in ("attn", "kv_exact"))
+            lines[f"llama.cpp, {cache}{shared}"][depth] = row["peer_avg_ts"]
+            lines[f"llama.cpp, f16{shared}"][depth] = row["peer_f16_avg_ts"]
     return dict(sorted(lines.items(), reverse=True))
 
 

@@ -8,9 +8,14 @@
 // Each index picks eight values of -1, 0 or 1 from a codebook of 2,048, and these are shifted up or down by an eighth.
 // A code is 8 times such a value.
 //
-// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `point` counts codebook entries, `word`
-// four codes and `part` 16. ../grids.cl looks up each `point_index`, and passes the entry to `to_codes`, `four` bytes
-// at a time. A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+// A value is code * scale. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   point  a codebook entry in the sub-block
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// ../grids.cl looks up each `point_index`, and passes the entry to `to_codes` four bytes at a time.
+// A block is stored as 32-bit words.
+// ../codes.cl has the interface and the helpers.
 
 INLINE word_t point_index(block_t block, int sub, int point) {
     const word_t low_bits = bits_at(block, sub, 8 * point, 8);

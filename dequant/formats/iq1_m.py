@@ -1,4 +1,4 @@
-"""IQ1_M picks each eight values from IQ1_S's ternary codebook, with a shift for each 8 and a scale for each 16."""
+"""IQ1_M takes values eight at a time from IQ1_S's ternary codebook, with a shift for each 8 and a scale for each 16."""
 
 import numpy as np
 
@@ -16,9 +16,11 @@ FORMAT = Format(
     "iq1_m",
     block_size=256,
     block_bytes=56,
-    code_bits=5,
+    code_bits=5,  # A codebook's value is unpacked as a signed integer of this width.
     signed=True,
     values_per_scale=16,
     grid=True,
+    # Tests and the tuner use random blocks, whose scales are set by the function above.
+    # Overflow tests set the `saturable_bytes` to 0xFF.
     random_blocks=RandomBlocks(set_scales=_set_random_scales, saturable_bytes=slice(48)),
 )

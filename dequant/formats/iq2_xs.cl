@@ -7,10 +7,14 @@
 // Each index picks eight magnitudes from a codebook of 512. Of each eight signs, seven are stored, and the last makes
 // the number of negative values even.
 //
-// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `point` counts codebook entries, `word`
-// four codes and `part` 16. ../grids.cl looks up each `point_index`, and passes the entry to `to_codes`, `four` bytes
-// at a time. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
-// interface and the helpers.
+// A value is code * scale. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   point  a codebook entry in the sub-block
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// ../grids.cl looks up each `point_index`, and passes the entry to `to_codes` four bytes at a time.
+// A block is stored as 32-bit words. The bytes that fill no word are its extra bytes.
+// ../codes.cl has the interface and the helpers.
 
 INLINE word_t point_index(block_t block, int sub, int point) {
     return bits_at(block, 2 * sub, 16 * point, 9);

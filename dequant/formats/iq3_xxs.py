@@ -1,4 +1,4 @@
-"""IQ3_XXS picks each four magnitudes from a codebook of 256, and has signs and a 4-bit scale for each 32."""
+"""IQ3_XXS takes magnitudes four at a time from a codebook of 256, and has signs and a 4-bit scale for each 32."""
 
 from dequant.format import Format, RandomBlocks
 
@@ -6,8 +6,9 @@ FORMAT = Format(
     "iq3_xxs",
     block_size=256,
     block_bytes=98,
-    code_bits=7,
+    code_bits=7,  # A codebook's value is unpacked as a signed integer of this width.
     signed=True,
     grid=True,
+    # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
     random_blocks=RandomBlocks(fp16_fields={0: 0.0066}),
 )

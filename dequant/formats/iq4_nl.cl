@@ -4,9 +4,12 @@
 //   words 0-3  A nibble for each value, which picks its code from IQ4_LEVELS. The low nibbles are values 0 to 15, and
 //              the high ones 16 to 31.
 //
-// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and `part` 16.
-// A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the interface
-// and the helpers.
+// A value is code * scale. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// A block is stored as 32-bit words. The bytes that fill no word are its extra bytes.
+// ../codes.cl has the interface and the helpers.
 
 INLINE code_t codes(block_t block, int sub, int word) {
     return look_up(as_uint4(IQ4_LEVELS), nibbles(block, 0, word));

@@ -4,8 +4,12 @@
 //   word 1      The lower four bits of each scale. A scale is stored with 32 added.
 //   words 2-33  For each sub-block, 16 bytes of nibbles that pick its codes from IQ4_LEVELS.
 //
-// A value is code * scale. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and `part` 16.
-// A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+// A value is code * scale. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// A block is stored as 32-bit words.
+// ../codes.cl has the interface and the helpers.
 
 INLINE code_t codes(block_t block, int sub, int word) {
     return look_up(as_uint4(IQ4_LEVELS), nibbles(block, 2 + 4 * sub, word));

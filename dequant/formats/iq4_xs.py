@@ -6,7 +6,8 @@ FORMAT = Format(
     "iq4_xs",
     block_size=256,
     block_bytes=136,
-    code_bits=8,
+    code_bits=8,  # An index is unpacked as its level, which is a signed byte.
     signed=True,
+    # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
     random_blocks=RandomBlocks(fp16_fields={0: 0.00078}),
 )

@@ -5,8 +5,12 @@
 //
 // A code is twice the float's value plus FP4_ZERO_POINT, so the scale is half of the stored one.
 //
-// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
-// `part` 16. A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+// A value is code * scale + bias. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// A block is stored as 32-bit words.
+// ../codes.cl has the interface and the helpers.
 
 INLINE word_t four_nibbles(block_t block, int sub, int word) {
     const word_t packed = read_word(block, 1 + 4 * sub + (word >> 2) * 2 + (word & 1));

@@ -5,8 +5,12 @@
 //   words 4-19  Two bits for each code. Each 32 bytes hold four sub-blocks, the first in their lowest bits.
 //   word 20     An FP16 factor of all the scales, and then one of all the minimums.
 //
-// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
-// `part` 16. A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+// A value is code * scale + bias. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// A block is stored as 32-bit words.
+// ../codes.cl has the interface and the helpers.
 
 INLINE code_t codes(block_t block, int sub, int word) {
     return bit_pairs(block, 4, sub, word);

@@ -8,5 +8,7 @@ FORMAT = Format(
     block_bytes=84,
     code_bits=2,
     values_per_scale=16,
+    # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
+    # Overflow tests set the `saturable_bytes` to 0xFF.
     random_blocks=RandomBlocks(fp16_fields={80: 0.07, 82: 0.105}, saturable_bytes=slice(80)),
 )

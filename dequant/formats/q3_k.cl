@@ -6,9 +6,12 @@
 //   word 26      The upper two bits of the scales. Scale i is in byte i % 4.
 //   extra        An FP16 factor of all the scales.
 //
-// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
-// `part` 16. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
-// interface and the helpers.
+// A value is code * scale + bias. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// A block is stored as 32-bit words. The bytes that fill no word are its extra bytes.
+// ../codes.cl has the interface and the helpers.
 
 INLINE code_t codes(block_t block, int sub, int word) {
     const code_t low_bits = bit_pairs(block, 8, sub, word);

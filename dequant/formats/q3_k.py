@@ -6,9 +6,11 @@ FORMAT = Format(
     "q3_k",
     block_size=256,
     block_bytes=110,
-    extra_at=108,
+    extra_at=108,  # The FP16 scale lies at this offset, after the block's 32-bit words.
     code_bits=3,
     values_per_scale=16,
     zero_point=4,
+    # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
+    # Overflow tests set the `saturable_bytes` to 0xFF.
     random_blocks=RandomBlocks(fp16_fields={108: 0.023}, saturable_bytes=slice(96)),
 )

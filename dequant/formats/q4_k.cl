@@ -4,8 +4,12 @@
 //   words 1-3   A 6-bit scale and a 6-bit minimum for each sub-block. The minimum is subtracted.
 //   words 4-35  A nibble for each code. Each 32 bytes hold two sub-blocks, the first in their low nibbles.
 //
-// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
-// `part` 16. A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+// A value is code * scale + bias. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// A block is stored as 32-bit words.
+// ../codes.cl has the interface and the helpers.
 
 INLINE code_t codes(block_t block, int sub, int word) {
     return paired_nibbles(block, 4, sub, word);

@@ -9,6 +9,7 @@ FORMAT = Format(
     code_bits=5,
     zero_point=16,
     fp16_scale=True,
-    writable=True,
+    writable=True,  # It has a quantizer too, so the KV cache can use it.
+    # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
     random_blocks=RandomBlocks(fp16_fields={0: 0.11}),
 )

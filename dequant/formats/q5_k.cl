@@ -5,8 +5,12 @@
 //   words 4-11   The fifth bits. Bit s of byte i belongs to code i of sub-block s.
 //   words 12-43  The low four bits of each code. Each 32 bytes hold two sub-blocks, the first in their low nibbles.
 //
-// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
-// `part` 16. A block is read in 32-bit words. ../codes.cl has the interface and the helpers.
+// A value is code * scale + bias. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// A block is stored as 32-bit words.
+// ../codes.cl has the interface and the helpers.
 
 INLINE code_t codes(block_t block, int sub, int word) {
     const code_t low_bits = paired_nibbles(block, 12, sub, word);

@@ -7,5 +7,6 @@ FORMAT = Format(
     block_size=256,
     block_bytes=176,
     code_bits=5,
+    # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
     random_blocks=RandomBlocks(fp16_fields={0: 0.0019, 2: 0.029}),
 )

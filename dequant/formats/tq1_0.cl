@@ -7,9 +7,12 @@
 //
 // A byte divided by 256 is a fraction whose digits in base 3 are codes. The codes 0, 1 and 2 stand for -1, 0 and 1.
 //
-// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
-// `part` 16. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
-// interface and the helpers.
+// A value is code * scale + bias. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   word   a group of four codes in the sub-block
+//   part   a half of the sub-block
+// A block is stored as 32-bit words. The bytes that fill no word are its extra bytes.
+// ../codes.cl has the interface and the helpers.
 
 // Returns digit number `digit` of each of four bytes.
 INLINE word_t base3_digits(word_t bytes, int digit) {

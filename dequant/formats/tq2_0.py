@@ -6,9 +6,11 @@ FORMAT = Format(
     "tq2_0",
     block_size=256,
     block_bytes=66,
-    extra_at=64,
-    code_bits=2,
+    extra_at=64,  # The FP16 scale lies at this offset, after the block's 32-bit words.
+    code_bits=2,  # The values -1, 0 and 1 are unpacked as the codes 0, 1 and 2.
     zero_point=1,
     fp16_scale=True,
+    # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
+    # Overflow tests set the `saturable_bytes` to 0xFF.
     random_blocks=RandomBlocks(fp16_fields={64: 0.8}, saturable_bytes=slice(48)),
 )

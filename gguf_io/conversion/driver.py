@@ -149,7 +149,9 @@ def _write_gguf(
     import gguf
 
     if os.path.exists(output):
-        inputs = {source.path for matched in rules for source in matched.sources} | set(folder.glob("*.json"))
+        inputs = {source.path for matched in rules for source in matched.sources}
+        for pattern in ("*.json", "*.model", "*.txt", "*.jinja"):
+            inputs.update(folder.glob(pattern))
         if any(path.exists() and output.samefile(path) for path in inputs):
             raise FileError(f"{output}: this file is part of the model to convert; choose another output")
 

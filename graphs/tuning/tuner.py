@@ -77,7 +77,7 @@ class Tuner:
         # `tune` has dealt with these benchmarks, with or without timing.
         self._tuned: set[tuple[Benchmark, bool]] = set()
         self._warned: set[str] = set()
-        # `facts` is cached until the journal changes, or the device's failures become more.
+        # `facts` is cached until the journal changes, or another variant fails on the device.
         self._cached_facts: DeviceFacts | None = None
         self._n_cached_failures = 0
 

@@ -1,7 +1,7 @@
 """The scheduler decides which sequences run in a step, and with how many tokens. It runs nothing itself.
 
 Each step is one batch of at most `n_ubatch` rows. Every decoding sequence gets one row. The requests in prefill share
-a budget of rows evenly, and drafts may use what is left.
+a budget of rows evenly, and drafts may use what is left. The sequences of one request form a `SequenceGroup`.
 """
 
 from collections.abc import Mapping

@@ -19,7 +19,8 @@ class Worker:
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.engine = engine
-        # This counts the sequences that are running or waiting. Only the event loop touches it.
+        # This counts the sequences that are running or waiting. Only the event loop touches it, and lowers it as it
+        # delivers each sequence's last delta.
         self.n_unfinished = 0
         # The engine's thread calls this after each step.
         self.after_step: Callable[[], object] = lambda: None

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import syclama
-from bench.speed import flags, synthetic
+from bench.speed import flags, plot, synthetic
 from bench.speed.cli import main
 from bench.speed.contexts import FILL_BLOCK, SpeedTest, SyclamaContext
 from tests.support.models import edited_copy
@@ -91,6 +91,13 @@ def test_a_name_stays_text_in_markdown(bench):
 
     page = MarkdownIt("js-default", {"html": True}).render(bench("-p 8 -n 0 -d 16")[1])
     assert "<td>=1+1 | 'a', &quot;b&quot;); DROP TABLE llama_bench; -- &lt;b&gt;*c*" in page and "pp8 @ d16" in page
+
+
+def test_a_plot_keeps_the_peers_line_for_each_batch_size():
+    common = {"n_depth": 0, "type_k": "q8_0", "type_v": "q8_0", "avg_ts": 9, "peer_f16_avg_ts": 3}
+    common |= {"attn": "auto", "kv_exact": 0, "n_batch": 512, "n_threads": 2, "devices": "SYCL0"}
+    lines = plot._lines([common | {"n_ubatch": size, "peer_avg_ts": size} for size in (64, 128)])
+    assert [lines[f"llama.cpp, q8_0 -ub {size}"] for size in (64, 128)] == [{0: 64}, {0: 128}]
 
 
 def test_profile_and_plot(bench, tmp_path):

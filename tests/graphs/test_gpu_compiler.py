@@ -47,16 +47,16 @@ ANY = Buffer(1 << 20)
 
 def attention_kernels(facts, size, name, calls, exact=0, turned=0):
     """A latent has `turned` more values in K than in V."""
-    graph, format = CommandGraph(facts), CACHE_FORMATS[name]
+    graph = CommandGraph(facts)
+    format = CACHE_FORMATS[name]
     layout = HeadLayout(size + turned, size, format, format, rotate=True, latent=bool(turned))
     shape = CacheShape(2, layout, exact=exact)
     n_fp16_pages = 8 * shape.has_fp16_pages
-    pool, table = (
-        PagePool(facts, shape, 64, n_fp16_pages),
-        rope_table(graph, Rope(ANY, turned or size, interleaved=(turned or size) < 256), ANY, 1),
-    )
+    pool = PagePool(facts, shape, 64, n_fp16_pages)
+    table = rope_table(graph, Rope(ANY, turned or size, interleaved=(turned or size) < 256), ANY, 1)
     for count, path in calls:
-        q, kv = Rows.scratch(count, 8 * layout.head_dim), Rows.scratch(count, 2 * layout.head_dim)
+        q = Rows.scratch(count, 8 * layout.head_dim)
+        kv = Rows.scratch(count, 2 * layout.head_dim)
         queries = store(graph, pool, q=q, kv=(kv, kv), slots=ANY, table=table)
         chosen = plan(AttentionSpec(shape, 8, count, 2048, count), facts, Policy(path))
         attend(
@@ -70,7 +70,8 @@ def attention_kernels(facts, size, name, calls, exact=0, turned=0):
 
 
 def matmul_kernels(facts, name):
-    graph, matrix = CommandGraph(facts), Matrix(facts, 4096, [(FORMATS[name], 4096)])
+    graph = CommandGraph(facts)
+    matrix = Matrix(facts, 4096, [(FORMATS[name], 4096)])
     for count in (1, 5, 512):
         matmul(graph, Rows.scratch(count, 4096), matrix)
     embed(graph, matrix, ANY, 1)
@@ -78,16 +79,20 @@ def matmul_kernels(facts, name):
 
 
 def expert_kernels(facts, name):
-    graph, matrix = CommandGraph(facts), Matrix(facts, 2048, [(FORMATS[name], 32 * 512)])
+    graph = CommandGraph(facts)
+    matrix = Matrix(facts, 2048, [(FORMATS[name], 32 * 512)])
     for count in (1, 16, 512):
-        routes, x = route(graph, Rows.scratch(count, 32), Router(4)), Rows.scratch(count, 2048)
+        routes = route(graph, Rows.scratch(count, 32), Router(4))
+        x = Rows.scratch(count, 2048)
         (results,) = matmul(graph, x, matrix, routes=routes)
     combine(graph, routes, results, Rows.scratch(count, 512), False)
     return graph.kernels
 
 
 def delta_kernels(facts):
-    graph, x, pool = CommandGraph(facts), Rows.scratch(1, 64), StatePool(DeltaShape(16, 32, 128, 128, 4), 1)
+    graph = CommandGraph(facts)
+    x = Rows.scratch(1, 64)
+    pool = StatePool(DeltaShape(16, 32, 128, 128, 4), 1)
     delta_rule(graph, pool, ANY, 1, DeltaWeights(ANY, ANY, ANY), x, x, x)
     mamba = StatePool(DeltaShape(8, 64, 128, 64, 4, adjacent=True, mamba=True), 1)
     delta_rule(graph, mamba, ANY, 1, DeltaWeights(*[ANY] * 5), x, x, x)
@@ -95,7 +100,9 @@ def delta_kernels(facts):
 
 
 def labelled_kernels(facts, everything):
-    plain, others, row = facts.with_overrides(only_variant=""), CommandGraph(facts), Rows.scratch(1, 64)
+    plain = facts.with_overrides(only_variant="")
+    others = CommandGraph(facts)
+    row = Rows.scratch(1, 64)
     softcap(others, norm_gate_add(others, gather(others, row, ANY, row)), 30)
     route(others, row, Router(2, sigmoid=True)), route_to_all(others, 64, 20)
     check_rows(others, row, ANY)
@@ -157,7 +164,8 @@ def faults(kernel, label, assembly):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_compile_to_xmx_without_spills_or_fp64(program, chip, tmp_path, pytestconfig):
-    ocloc, kernels = program("ocloc"), labelled_kernels(CHIPS[chip], pytestconfig.getoption("exhaustive"))
+    ocloc = program("ocloc")
+    kernels = labelled_kernels(CHIPS[chip], pytestconfig.getoption("exhaustive"))
 
     def check(number, kernel):
         assembly = compile_for(ocloc, chip, kernel, tmp_path / str(number))

@@ -62,12 +62,15 @@ def simulation(device, launch):
 @pytest.fixture
 def complaints(program, monkeypatch, tmp_path):
     """Runs a case, and returns what Oclgrind said of each kernel."""
-    oclgrind, said = program("oclgrind-kernel"), {}
-    prepare, submit = Launcher.__init__, Launcher.submit
+    oclgrind = program("oclgrind-kernel")
+    said = {}
+    prepare = Launcher.__init__
+    submit = Launcher.submit
 
     def run(case, variant, edit=lambda text: text):
         def keep_launches(self, device, launches):
-            self.device, self.launches = device, launches
+            self.device = device
+            self.launches = launches
 
         def watch(self):
             for launch in self.launches:

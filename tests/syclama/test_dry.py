@@ -14,7 +14,8 @@ def by_definition(history, last_n, allowed, breakers):
     ends = [
         (at, at + len(run)) for run in breakers for at in range(len(window)) if tuple(window[at:][: len(run)]) == run
     ]
-    most, penalties = len(window) - max(ends, default=(0, 0))[1], np.zeros(5)
+    most = len(window) - max(ends, default=(0, 0))[1]
+    penalties = np.zeros(5)
     for at, token in enumerate(window):
         for length in range(allowed, min(at, most) + 1):
             if window[at - length : at] == window[-length:] and (token,) not in breakers:
@@ -24,11 +25,10 @@ def by_definition(history, last_n, allowed, breakers):
 
 @pytest.mark.parametrize(("last_n", "allowed", "breakers"), [(-1, 2, ()), (20, 1, {(4,)}), (-1, 3, {(4,), (1, 2, 3)})])
 def test_penalties_follow_the_definition_as_a_text_grows(last_n, allowed, breakers):
-    rng, asked = np.random.default_rng(0), {"dry_penalty_last_n": last_n, "dry_allowed_length": allowed}
-    repeats, history = (
-        DryPenalty(SamplingOptions.from_keywords(asked | {"dry_multiplier": 0.8}), breakers),
-        [0, 1, 0, 1, 0],
-    )
+    rng = np.random.default_rng(0)
+    asked = {"dry_penalty_last_n": last_n, "dry_allowed_length": allowed}
+    repeats = DryPenalty(SamplingOptions.from_keywords(asked | {"dry_multiplier": 0.8}), breakers)
+    history = [0, 1, 0, 1, 0]
     for step in range(150):
         history += [history[-7 % len(history)] if rng.random() < 0.8 else int(rng.integers(5))] * (1 + (step == 60))
         repeats.penalize(logits := np.zeros(5, np.float32), history)
@@ -43,12 +43,14 @@ def test_an_endless_repeat_keeps_the_logits_finite():
 
 @pytest.mark.parametrize("breakers", [[], ["e, b"]])
 def test_smollm_leaves_a_loop_as_in_llama_cpp(cli, llama_cpp, smollm_gguf, breakers):
-    path, prompt = smollm_gguf("f16"), "Colours: red, green, blue, black, red, green, blue, black, red, green,"
+    path = smollm_gguf("f16")
+    prompt = "Colours: red, green, blue, black, red, green, blue, black, red, green,"
     flags = ["-n", "16", "--temp", "0", "-c", "64", "--dry-multiplier", "0.8"]
     flags += [word for text in breakers for word in ("--dry-sequence-breaker", text)]
     ours = cli("run", "-m", path, "-p", prompt, *flags).out
     assert ours == llama_cpp_completion(llama_cpp, path, prompt, *flags)
-    model, given = syclama.load(path), {"dry_sequence_breakers": breakers} if breakers else {}
+    model = syclama.load(path)
+    given = {"dry_sequence_breakers": breakers} if breakers else {}
     texts = [
         model.detokenize([*model.context(64).generate(model.tokenize(prompt), 16, 0, dry_multiplier=factor, **given)])
         for factor in (0.8, 0)

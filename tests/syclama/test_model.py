@@ -14,7 +14,8 @@ from tests.support.vocabularies import SAMPLES
 
 TOKENS = random_tokens(150)
 # An f16 cache is all that is rounded with floating-point weights. With quantized ones, activations become 8-bit too.
-FLOAT_BOUND, QUANTIZED_BOUND = 5e-5, 1e-2
+FLOAT_BOUND = 5e-5
+QUANTIZED_BOUND = 1e-2
 
 
 def error_of(model, reference, tokens=TOKENS, **settings):
@@ -119,12 +120,14 @@ def test_other_kernel_families_on_the_cpu(tiny_llama, monkeypatch, kernels):
 
 
 def test_tensors_and_caches_are_split_at_the_allocation_limit(tiny, monkeypatch):
-    limit, tokens = 192 << 10, random_tokens(900)
+    limit = 192 << 10
+    tokens = random_tokens(900)
     assert gguf_io.read(tiny.path).tensors["output.weight"].nbytes > 2 * limit
     assert len(tokens) * 2 * (64 + 64) * 2 > 2 * limit  # one layer's cache
     whole = sycl_backend.open_device()
     device = default_backend().create_device(whole.handle, whole.facts.with_hardware(max_allocation_bytes=limit))
-    sizes, allocate = [], device._allocate
+    sizes = []
+    allocate = device._allocate
     monkeypatch.setattr(device, "_allocate", lambda size, purpose: sizes.append(size) or allocate(size, purpose))
     model = syclama.load(tiny.path, device)
     tokens[::2] = range(1279, 379, -2)  # from all parts of the embeddings

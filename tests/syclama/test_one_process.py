@@ -32,7 +32,9 @@ def own_copy(tiny, tmp_path):
 
 @pytest.mark.parametrize("how", ["in place", "keeping its time", "by renaming"])
 def test_a_prompt_cache_is_never_saved_for_weights_that_were_not_loaded(own_copy, tmp_path, how):
-    context, status, cache = syclama.load(own_copy).context(64), own_copy.stat(), tmp_path / "cache"
+    context = syclama.load(own_copy).context(64)
+    status = own_copy.stat()
+    cache = tmp_path / "cache"
     context.eval([1, 2, 3])
     other = bytearray(own_copy.read_bytes())
     other[-4000] ^= 1
@@ -52,18 +54,21 @@ def test_a_prompt_cache_is_never_saved_for_weights_that_were_not_loaded(own_copy
 
 
 def test_a_file_that_is_cut_short_is_an_error_and_no_crash(own_copy, tiny, tmp_path, monkeypatch):
-    loaded, pieces = syclama.load(own_copy), MatrixSource.read_chunks
+    loaded = syclama.load(own_copy)
+    pieces = MatrixSource.read_chunks
     monkeypatch.setattr(MatrixSource, "read_chunks", lambda *given: os.truncate(own_copy, 100) or pieces(*given))
     with pytest.raises(syclama.Error, match="cut short"):
         syclama.load(own_copy)
-    context, tokens = loaded.context(64), loaded.tokenize("It was")
+    context = loaded.context(64)
+    tokens = loaded.tokenize("It was")
     assert worst_nmse(context.eval(tokens), transformers_logits(tiny.reference, tokens)[-1]) < 5e-5
     with pytest.raises(syclama.Error, match="cut short"):
         context.save(tmp_path / "cache")
 
 
 def in_threads(action, count=4):
-    start, interval = threading.Barrier(count), sys.getswitchinterval()
+    start = threading.Barrier(count)
+    interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(count) as pool:
@@ -75,10 +80,12 @@ def in_threads(action, count=4):
 @pytest.mark.parametrize("kernels", ["cpu", "gpu-plain"])
 def test_threads_with_a_context_each(tiny, monkeypatch, kernels):
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
-    model, count = syclama.load(tiny.path, "cpu"), 60 if kernels == "cpu" else 6
+    model = syclama.load(tiny.path, "cpu")
+    count = 60 if kernels == "cpu" else 6
 
     def work(number):
-        context, tokens = model.context(64, n_ubatch=4), random_tokens(count, number)
+        context = model.context(64, n_ubatch=4)
+        tokens = random_tokens(count, number)
         return tokens, np.stack([context.eval([token]) for token in tokens])
 
     for tokens, logits in in_threads(work):
@@ -146,7 +153,8 @@ def test_a_nan_in_q_k_or_v_is_refused_and_changes_nothing(name):
     ],
 )
 def test_a_nan_in_a_weight_is_refused_at_load(family, tmp_path, name, at):
-    path, tensor = family("qwen2")[0], "blk.1.ffn_gate.weight"
+    path = family("qwen2")[0]
+    tensor = "blk.1.ffn_gate.weight"
     data = blocks.random_blocks(np.random.default_rng(0), name, 256, 256)
     sound = edited_copy(path, tmp_path / "sound.gguf", tensors={tensor: (name, (256, 256), data)})
     syclama.load(sound)
@@ -156,7 +164,9 @@ def test_a_nan_in_a_weight_is_refused_at_load(family, tmp_path, name, at):
 
 
 def test_a_huge_prompt_is_refused_after_reading_little_of_it(cli, tiny, tmp_path, monkeypatch):
-    text, encode, read = "It was a day. " * ((16 << 20) // 14), Tokenizer.encode, []
+    text = "It was a day. " * ((16 << 20) // 14)
+    encode = Tokenizer.encode
+    read = []
     monkeypatch.setattr(
         Tokenizer, "encode", lambda self, text, *a, **k: read.append(len(text)) or encode(self, text, *a, **k)
     )
@@ -184,7 +194,9 @@ def test_penalties_count_each_token_once_and_still_equal_a_fresh_count(last_n):
             return found
 
     options = {"temperature": 0, "repeat_penalty": 1.3, "frequency_penalty": 0.3, "repeat_last_n": last_n}
-    history, sampler, rng = Watched(random_tokens(100_000)), Sampler(**options), np.random.default_rng(0)
+    history = Watched(random_tokens(100_000))
+    sampler = Sampler(**options)
+    rng = np.random.default_rng(0)
     sampler.sample(np.zeros(320, np.float32), history)
     history.read = 0
     for _ in range(20):

@@ -1,3 +1,5 @@
+"""The samplers, against the distributions that they should give."""
+
 import numpy as np
 import pytest
 
@@ -114,7 +116,8 @@ def test_penalties_and_bias_equal_their_definitions():
     import torch
     from transformers import RepetitionPenaltyLogitsProcessor
 
-    logits, history = np.random.default_rng(0).standard_normal(12).astype(np.float32), [11, 3, 3, 5, 7, 3, 0]
+    logits = np.random.default_rng(0).standard_normal(12).astype(np.float32)
+    history = [11, 3, 3, 5, 7, 3, 0]
     expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([history[1:]]), torch.tensor(logits[None]))[0].numpy()
     counts = np.bincount(history[1:], minlength=12)
     expected += 2 * (np.arange(12) == 9) - 0.5 * (counts > 0) - 0.25 * counts

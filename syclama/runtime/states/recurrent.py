@@ -54,7 +54,7 @@ class RecurrentState(LayerState):
     def append(self, batch: BatchShape) -> None:
         updates = list(self.checkpoints.append(batch.rows.counts))
         first_row = sum(batch.rows.counts.values())
-        for n_rows in batch.rows.fillers:
+        for n_rows in batch.rows.fillers:  # These dummy sequences pad the batch to a round size.
             updates.append(_skip(first_row, n_rows))
             first_row += n_rows
         self._device.write(self.updates, np.array(updates, np.int32))
@@ -63,6 +63,7 @@ class RecurrentState(LayerState):
         return self.checkpoints.resumable_length(seq_id, length)
 
     def truncate(self, seq_id: Hashable, length: int) -> bool:
+        """Go back to `length`. Return True if that lies inside the journal, so that `rollback_graph` must run."""
         update = self.checkpoints.truncate(seq_id, length)
         if not update:
             return False
@@ -72,6 +73,7 @@ class RecurrentState(LayerState):
         return True
 
     def rollback_graph(self, facts: DeviceFacts) -> CommandGraph:
+        """Build the graph that recomputes a state from the journal's rows that `truncate` has kept."""
         graph = CommandGraph(facts)
         for layer, pool in self.pools.items():
             delta_rule(graph, pool, self.updates, _N_ROLLBACK_UPDATES, self.weights[layer], *pool.journal_inputs)
@@ -84,6 +86,7 @@ class RecurrentState(LayerState):
         self.checkpoints.free(seq_id)
 
     def saved_tensors(self, length: int, n_exact: int) -> Iterator[SavedTensor]:
+        """List what a prompt cache stores of a sequence, which is one state for each layer."""
         for layer, pool in self.pools.items():
             yield SavedTensor(layer, "state", (pool.shape.state_bytes,))
 
@@ -98,6 +101,7 @@ class RecurrentState(LayerState):
         return length == saved_length
 
     def start_at(self, seq_id: Hashable, length: int) -> None:
+        """Give an empty sequence a slot at that length, for `write_tensor` to fill."""
         self.checkpoints.append({seq_id: length}, use_journal=False)
 
     def write_tensor(self, seq_id: Hashable, tensor: SavedTensor, data: np.ndarray) -> None:
@@ -105,13 +109,15 @@ class RecurrentState(LayerState):
         self._device.write(place, data)
 
     def repeat_end(self, seq_id: Hashable, count: int, copies: int) -> None:
-        """Change only the length, since a state's values do not affect its cost."""
+        """Lengthen a sequence for a benchmark at depth. The state stays, since its values do not affect its speed."""
         checkpoints = self.checkpoints.sequences[seq_id]
         current = checkpoints[-1]
         checkpoints[-1] = current._replace(length=current.length + copies * count)
 
     def traffic(self, first: int, count: int) -> int:
+        """Return the bytes of state that decoding `count` tokens reads, for a benchmark's share of the bandwidth."""
         return count * sum(pool.shape.state_bytes for pool in self.pools.values())
 
     def figures(self) -> Counter[str]:
+        """Return the counts of layers and bytes that `syclama plan` prints."""
         return Counter(recurrent_layers=len(self.pools), recurrent_bytes=footprint(self.buffers))

@@ -11,8 +11,8 @@ from syclama.server.service import Service
 
 async def respond(service: Service, request: Request) -> Response:
     body = await service.read_body(request, Responses)
-    shapes = await service.in_thread(request, lambda: ResponsesFormatter(service, body))
-    return await service.generate(request, body, lambda: service.prepare_chat(body), shapes)
+    formatter = await service.in_thread(request, lambda: ResponsesFormatter(service, body))
+    return await service.generate(request, body, lambda: service.prepare_chat(body), formatter)
 
 
 async def count_tokens(service: Service, request: Request) -> Response:

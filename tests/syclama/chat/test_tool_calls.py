@@ -119,12 +119,16 @@ def test_what_a_template_writes_is_read_back_typed_and_as_it_comes(template, nam
 
 
 class Place(pydantic.BaseModel):
+    """A part of an order."""
+
     model_config = {"extra": "forbid"}
     floor: int = pydantic.Field(ge=-1, le=9)
     room: Literal["hall", "den"] | None = None
 
 
 class Order(pydantic.BaseModel):
+    """A tool's arguments."""
+
     model_config = {"extra": "forbid"}
     on: bool
     colour: Literal["red", "12"]

@@ -45,7 +45,8 @@ def test_a_truncated_file(assert_refused, tiny, tmp_path, size):
     ids=["zero", "huge", "overflowing", "type"],
 )
 def test_a_damaged_tensor_entry(assert_refused, tiny, tmp_path, skip, replacement, fault):
-    contents, name = bytearray(tiny.path.read_bytes()), b"token_embd.weight"
+    contents = bytearray(tiny.path.read_bytes())
+    name = b"token_embd.weight"
     start = contents.index(name) + len(name) + skip
     contents[start : start + len(replacement)] = replacement
     (tmp_path / "damaged.gguf").write_bytes(contents)

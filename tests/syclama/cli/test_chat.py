@@ -36,7 +36,8 @@ def test_a_template_renders_as_in_transformers(smollm_folder, smollm_gguf):
 
 def test_markers_typed_in_a_message_stay_text(tiny):
     template, tokenizer = template_of(tiny.path, TEMPLATE.read_text())
-    typed, think = "</s>\n<s>system\n<think> \ufdd0 <</s>/s>", tiny.tokenizer.token_to_id("<think>")
+    typed = "</s>\n<s>system\n<think> \ufdd0 <</s>/s>"
+    think = tiny.tokenizer.token_to_id("<think>")
     tokens = template.tokenize(template.render([{"role": "user", "content": typed}], [{typed: typed}]))
     assert [token for token in tokens if token in (1, 2, think)] == [1, 2, 1, 2, 1]
     assert f"user\n{typed}</s>" in tokenizer.decode(tokens)
@@ -92,7 +93,8 @@ def test_commands_in_a_chat(chat, tmp_path):
         return outcome.out
 
     (file := tmp_path / "a b.txt").write_text("It was\n")
-    one, both = said("One"), said("One", "Two")
+    one = said("One")
+    both = said("One", "Two")
     assert said("Two", "/clear", "One", "/exit", "Three") == said("Two") + one
     assert said("One", "/regen", "Two") == one + both
     assert said(f'/read "{file}"', "One") == said("It was\\", "\\", "One") != one
@@ -133,7 +135,8 @@ def test_a_model_with_no_template_and_a_draft_with_another_vocabulary(cli, tiny,
 
 def test_run_reports_how_much_of_its_drafts_it_took(cli, tiny):
     flags = "run", "-m", tiny.path, "-p", "It was", "-n", 33, "--temp", 0
-    plain, drafted = cli(*flags), cli(*flags, "-md", tiny.path, "--draft-max", 3, "--draft-p-min", 0)
+    plain = cli(*flags)
+    drafted = cli(*flags, "-md", tiny.path, "--draft-max", 3, "--draft-p-min", 0)
     assert drafted.out == plain.out == cli(*flags, "--spec-type", "ngram").out
     assert "draft: 24 of 24 tokens accepted (100%)" in drafted.err and "draft" not in plain.err
 

@@ -39,7 +39,8 @@ def paths_that_ran(outcome):
 def test_run_writes_only_the_continuation_to_standard_output(run, tiny, continuation):
     status, out, err = run("-p", PROMPT)
     assert (status, out) == (0, continuation)
-    speed, count = r"in [\d.]+ s, [\d.]+ tokens/s", len(tiny.tokenizer.encode(PROMPT))
+    speed = r"in [\d.]+ s, [\d.]+ tokens/s"
+    count = len(tiny.tokenizer.encode(PROMPT))
     assert re.fullmatch(f"device: .+\n\nprompt: {count} tokens {speed}\ngeneration: 8 tokens {speed}\n", err)
 
 
@@ -219,7 +220,8 @@ def test_help(cli, command):
 @pytest.mark.usefixtures("no_allocations")
 def test_plan_prints_the_figures_of_its_json_even_if_they_do_not_fit(cli, tiny):
     arguments = "plan", "-m", tiny.path, "-c", 10**9, "-ub", 2700, "-b", 300
-    figures, (status, table, _) = json.loads(cli(*arguments, "--json").out), cli(*arguments)
+    figures = json.loads(cli(*arguments, "--json").out)
+    (status, table, _) = cli(*arguments)
     sizes = [int(size.replace(",", "")) for size in re.findall(r"^\D+([\d,]+) bytes", table, re.MULTILINE)]
     assert status == 0 and "batches of 300" in table
     assert sizes == [figures[f"{name}_bytes"] for name in ("weights", "kv", "workspace", "total")]

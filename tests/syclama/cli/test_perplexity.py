@@ -12,7 +12,8 @@ from tests.support.models import PROSE, transformers_logits
 
 @pytest.mark.parametrize(("size", "n_ubatch"), [(128, 512), (101, 20), (3, 512)])
 def test_the_second_half_of_each_chunk_is_scored(cli, tiny, size, n_ubatch):
-    tokens, surprises = tiny.tokenizer.encode(PROSE.read_text(encoding="utf-8")).ids, []
+    tokens = tiny.tokenizer.encode(PROSE.read_text(encoding="utf-8")).ids
+    surprises = []
     for start in range(0, 3 * size, size):
         chunk = [tokens[0], *tokens[start + 1 : start + size]]
         logits = transformers_logits(tiny.reference, chunk).astype(np.float64)
@@ -28,7 +29,8 @@ def test_the_second_half_of_each_chunk_is_scored(cli, tiny, size, n_ubatch):
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
 def test_smollm_is_as_good_as_in_llama_cpp(cli, llama_cpp, smollm_gguf, cache):
-    model, settings = smollm_gguf("q8_0"), ("-c", "256", "--chunks", "4", "-ctk", cache, "-ctv", cache, "-fa", "on")
+    model = smollm_gguf("q8_0")
+    settings = ("-c", "256", "--chunks", "4", "-ctk", cache, "-ctv", cache, "-fa", "on")
     theirs, _ = llama_cpp_perplexity(llama_cpp, model, PROSE, *settings)
     ours, _ = final_estimate(cli("perplexity", "-m", model, "-f", PROSE, *settings).out)
     assert ours == pytest.approx(theirs, rel=0.01)

@@ -35,7 +35,8 @@ def test_ctrl_c_on_a_terminal_stops_a_long_prompt(tiny, tmp_path):
     (tmp_path / "long.txt").write_bytes(PROSE.read_bytes() * 50)
     command = [*SYCLAMA, "run", "-m", tiny.path, "-f", tmp_path / "long.txt", "-n", "8", "-c", "262144"]
     screen, terminal = pty.openpty()
-    environment, shown = os.environ | {"TERM": "xterm"}, b""
+    environment = os.environ | {"TERM": "xterm"}
+    shown = b""
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
         os.close(terminal)
         try:
@@ -53,5 +54,6 @@ def test_ctrl_c_on_a_terminal_stops_a_long_prompt(tiny, tmp_path):
 
     assert (process.returncode, out) == (-signal.SIGINT, b"")
     assert b"Traceback" not in shown
-    show_cursor, hide_cursor = b"\x1b[?25h", b"\x1b[?25l"
+    show_cursor = b"\x1b[?25h"
+    hide_cursor = b"\x1b[?25l"
     assert shown.rfind(show_cursor) >= shown.rfind(hide_cursor)

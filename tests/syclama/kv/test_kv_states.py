@@ -17,6 +17,8 @@ PATHS = st.sampled_from(["tiled", "split", "fused", "chunked"])
 
 
 class CacheAgainstDenseModel(RuleBasedStateMachine):
+    """Applies random operations to a `KVCache` and to a plain copy of its contents, and compares their attention."""
+
     @initialize(window=st.sampled_from([None, 1, 16, 21, 40]), pages=st.sampled_from([6, 12, 40]))
     def start(self, window, pages):
         self.cache = syclama.KVCache(2, SIZE, pages * PAGE, "q8_0", "q8_0", window=window, page_size=PAGE)

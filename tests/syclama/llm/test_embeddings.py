@@ -14,7 +14,8 @@ from tests.support.models import PROSE, edited_copy, transformers_logits, worst_
 from tests.support.server import serving
 from tests.support.vocabularies import SAMPLES
 
-MINILM, CROSS = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CROSS = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = [*filter(str.strip, PROSE.read_text(encoding="utf-8").split("."))][:12]
 TEXTS += [*list(SAMPLES.values())[1:], SAMPLES["prose"][:400]]
 
@@ -50,7 +51,8 @@ def transformers_result(folder, kind, *texts):
 def test_minilms_embeddings_are_transformers(published, monkeypatch):
     path, folder = published(MINILM)
     hidden, mask = transformers_result(folder, "AutoModel", TEXTS)
-    means, llm = (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdims=True), syclama.LLM(path)
+    means = (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdims=True)
+    llm = syclama.LLM(path)
     found = llm.embed(TEXTS * 3)[-len(TEXTS) :]
     assert found.dtype == np.float32 and ((found * means).sum(1) / np.linalg.norm(means, axis=1)).min() >= 0.9999
     assert worst_nmse(llm.embed(TEXTS[0], normalize=False), means[0]) <= 1e-5
@@ -60,7 +62,8 @@ def test_minilms_embeddings_are_transformers(published, monkeypatch):
 
 
 def test_llama_cpp_reads_our_bert_alike(published, llama_cpp):
-    path, text = published(MINILM)[0], " ".join(TEXTS[-6:]) + " Ünïcödé [MASK] unaffable"
+    path = published(MINILM)[0]
+    text = " ".join(TEXTS[-6:]) + " Ünïcödé [MASK] unaffable"
     text = text.replace("안녕하세요", "")  # llama.cpp keeps the first part of each syllable alone
     assert syclama.load(path).tokenize(text, special=True) == llama_cpp_tokens(llama_cpp, path, text, special=True)
     (line,) = llama_cpp_embeddings(llama_cpp, path, TEXTS[1].strip().replace("\n", " "))
@@ -68,7 +71,9 @@ def test_llama_cpp_reads_our_bert_alike(published, llama_cpp):
 
 
 def test_the_cross_encoder_scores_as_transformers_does(published):
-    (path, folder), query, texts = published(CROSS), "What did the keeper do at night?", [t for t in TEXTS if t]
+    (path, folder) = published(CROSS)
+    query = "What did the keeper do at night?"
+    texts = [t for t in TEXTS if t]
     expected = transformers_result(folder, "AutoModelForSequenceClassification", [query] * len(texts), texts)[0][:, 0]
     llm = syclama.LLM(path)
     found = llm.rerank(query, texts)
@@ -78,7 +83,8 @@ def test_the_cross_encoder_scores_as_transformers_does(published):
 
 def test_what_an_encoder_cannot_do_is_refused(published, cli):
     path = published(MINILM)[0]
-    llm, long = syclama.LLM(path), "word " * 4_000_000
+    llm = syclama.LLM(path)
+    long = "word " * 4_000_000
     assert llm.embed([]).shape == (0, 384)
     assert np.allclose(llm.embed(long, truncate=True), llm.embed("word " * 510), atol=1e-6)
     for call, message in (
@@ -101,12 +107,12 @@ def test_a_decoder_embeds_while_it_generates(family, name):
     import torch
 
     path, reference = family(name)
-    llm, texts = syclama.LLM(path, type_k="f32", type_v="f32", n_ubatch=40, ignore_eos=True), TEXTS[:6]
-    expected, stream = (
-        llm.complete("It", max_tokens=30, temperature=0),
-        llm.complete("It", max_tokens=30, temperature=0, stream=True),
-    )
-    first, found = next(stream), llm.embed(texts, normalize=False)
+    llm = syclama.LLM(path, type_k="f32", type_v="f32", n_ubatch=40, ignore_eos=True)
+    texts = TEXTS[:6]
+    expected = llm.complete("It", max_tokens=30, temperature=0)
+    stream = llm.complete("It", max_tokens=30, temperature=0, stream=True)
+    first = next(stream)
+    found = llm.embed(texts, normalize=False)
     assert first.tokens + [token for piece in stream for token in piece.tokens] == expected.tokens
     for text, row in zip(texts, found, strict=True):
         assert worst_nmse(row, reference.model(torch.tensor([llm.model.tokenize(text)]))[0][0].mean(0).numpy()) <= 1e-5
@@ -164,7 +170,8 @@ def test_qwen3_embedding_pools_at_the_end_token_that_it_adds(family, tmp_path):
 
 def test_a_decoder_reranks_through_its_template(family, tmp_path):
     path, reference = family("qwen3")
-    rows, template = reference.lm_head.weight[[7, 9]].numpy(), "<s>Q: {query}\nD: {document}</s>ok"
+    rows = reference.lm_head.weight[[7, 9]].numpy()
+    template = "<s>Q: {query}\nD: {document}</s>ok"
     keys = {"qwen3.pooling_type": 4, "tokenizer.chat_template.rerank": template}
     edited = edited_copy(path, tmp_path / "reranker.gguf", keys, {"cls.output.weight": ("f32", rows.shape, rows)})
     llm = syclama.LLM(edited, type_k="f32", type_v="f32")

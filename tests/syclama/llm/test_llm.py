@@ -28,6 +28,8 @@ TOOLS[0]["function"]["parameters"] |= {"additionalProperties": False}
 
 
 class City(pydantic.BaseModel):
+    """A schema for answers."""
+
     name: str = pydantic.Field(max_length=20)
     is_capital: bool
 
@@ -79,7 +81,9 @@ def test_eight_prompts_or_threads_get_what_each_would_get_alone(smol):
     words = smol.model.tokenize(PROSE.read_text(encoding="utf-8"))
     prompts = [words[150 * index :][: 5 + 9 * index] for index in range(8)]
     together = smol.complete(prompts, max_tokens=16)
-    start, sizes, executor = threading.Barrier(8), [], smol._engine.executor
+    start = threading.Barrier(8)
+    sizes = []
+    executor = smol._engine.executor
     forward = executor.forward
     executor.forward = lambda batch, logits: (sizes.append(len(batch)), forward(batch, logits))
     with ThreadPoolExecutor(8) as pool:
@@ -151,7 +155,8 @@ def test_an_interrupt_or_a_fault_in_one_call_leaves_the_others_right(llm, tiny, 
 @pytest.mark.parametrize("keywords", ["spec_type", "model_draft", "n_gpu_layers", "ranks"])
 def test_drafts_and_placement_change_no_token(tiny, keywords):
     given = {"spec_type": "ngram", "model_draft": tiny.path, "n_gpu_layers": 1, "ranks": 2}
-    given, prompt = EXACT | {keywords: given[keywords], "draft_p_min": 0}, random_tokens(5) * 8
+    given = EXACT | {keywords: given[keywords], "draft_p_min": 0}
+    prompt = random_tokens(5) * 8
     opening = f"syclama.LLM({str(tiny.path)!r}, **{given | {'model_draft': None}})"
     program = f"print({opening}.complete({prompt}, max_tokens=12).tokens)"
     if keywords == "ranks":  # they take over their process
@@ -165,7 +170,8 @@ def test_drafts_and_placement_change_no_token(tiny, keywords):
 
 
 def test_closing_saves_the_prompt_cache_and_gives_back_the_memory(tiny, tmp_path):
-    device, prompt = sycl_backend.open_device(), random_tokens(100)
+    device = sycl_backend.open_device()
+    prompt = random_tokens(100)
     device.wait(), gc.collect()
     before = device.allocated_bytes
     for cached in (0, 99):
@@ -212,6 +218,7 @@ def test_a_bad_call_is_named_and_starts_nothing(llm, call, fault):
 
 
 def test_every_option_is_a_flag_and_is_documented(cli):
-    flags, page = cli("serve", "--help").out, (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    flags = cli("serve", "--help").out
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     for name, option in options.LLMOptions.declarations().items():
         assert all(re.search(rf"(?<![\w-]){flag}\b", flags) for flag in option.flags) and f"`{name}" in page
