@@ -23,7 +23,7 @@ _NEAREST_FIRST = (
     *("Q5_K_S", "Q5_0", "Q5_K_M", "Q5_K", "Q5_1", "Q3_K_L", "Q3_K_M", "Q3_K", "Q6_K"),
     *("IQ3_M", "Q3_K_S", "IQ3_S", "IQ3_XS", "IQ3_XXS", "Q8_0", "Q8_K"),
     *("Q2_K", "Q2_K_S", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "TQ2_0", "TQ1_0"),
-    *("F16", "BF16", "F32", _OTHER, "IQ1_M", "IQ1_S"),
+    *("F16", "BF16", "F32", _OTHER, "IQ1_M", "IQ1_S", "Q1_0"),
 )
 DEFAULT = _NEAREST_FIRST[0]
 

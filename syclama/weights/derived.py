@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from gguf_io import TensorInfo
+from graphs.tuning import blocks
 from syclama.weights.source import FLOAT_TYPES
 
 
@@ -13,10 +14,8 @@ def dequantize(tensor: TensorInfo) -> np.ndarray:
     """Return a whole tensor of any type as f32, computed on the host."""
     if tensor.type in FLOAT_TYPES:
         return tensor.read().view(FLOAT_TYPES[tensor.type]).astype(np.float32).reshape(tensor.shape)
-    import gguf
-
     rows = tensor.read().reshape(prod(tensor.shape[:-1]), -1)
-    return gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor.type.upper()]).reshape(tensor.shape)
+    return blocks.dequantize(rows, tensor.type).reshape(tensor.shape)
 
 
 class DerivedTensor(TensorInfo):

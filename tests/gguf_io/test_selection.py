@@ -45,6 +45,7 @@ def go_offline(monkeypatch):
         ("m-Q8_0.gguf", ["m-Q4_0.gguf", "mmproj-Q4_K_M.gguf"]),
         ("sub/m-Q4_0.gguf", ["m-Q4_0_4_4.gguf", "m-Q8_0-00001-of-00002.gguf"]),
         ("m-fp16.gguf", ["m-BF16.gguf", "m-IQ4_KS.gguf", "m-IQ1_M.gguf"]),
+        ("m-IQ1_S.gguf", ["m-Q1_0.gguf"]),
         ("m-imatrix-IQ4_XS.gguf", ["m-Q8_0.gguf", "m-BF16.imatrix.gguf"]),
         ("m-MTP-Q8_0.gguf", ["mtp-m-Q4_K_M.gguf", "MTP/m-Q4_K_M.gguf"]),
         ("Eagle-7B-Q8_0.gguf", ["Eagle-7B-Q4_K_M-draft.gguf"]),
