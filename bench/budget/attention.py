@@ -1,4 +1,9 @@
-"""The budget's rows for the attention kernels, and for those that write the KV cache.
+"""Lists the attention kernels, and those that write the KV cache, for `syclama-test-ops budget`.
+
+That command compiles each listed kernel for an Intel GPU that need not be here, and counts the instructions and
+register spills in its assembly. Each `Row` here is one line of its report. Assembly does not say how often a loop runs,
+so a row's `Pass` describes one trip of the kernel's main loop: the `Trips` of each loop inside it, and the matrix
+instructions (dpas) or the bytes that it stands for. The "tiled" kernel does prefill, and the "split" kernel decode.
 
 Each kernel is obtained by recording its operation at a real model's sizes. Nothing is allocated or run. The "centred"
 cache types are kv4, kv3 and kv2, which store a mean (the centre) for each page and quantize the differences from it.
@@ -22,6 +27,7 @@ _N_HEADS = 32
 _N_KV_HEADS = 8
 _N_KEYS = 8192
 _N_PAGES = 256
+_N_PREFILL = 512
 
 
 def _record(facts: DeviceFacts, spec: AttentionSpec, path: str) -> CommandGraph:
@@ -49,6 +55,7 @@ def _record(facts: DeviceFacts, spec: AttentionSpec, path: str) -> CommandGraph:
 def _tiled_pass(shape: tiled_gpu.TiledShape, head_size: int) -> Pass:
     """A pass dequantizes a tile of keys. Its inner loop takes 16 of them at a time, for one slice of K and of V."""
     n_steps = shape.keys // 16
+    # `count_pass` checks this count of dpas, for Q times K and for P times V together, against the assembly.
     return Pass([Trips(n_steps)], dpas=n_steps * head_size / shape.slices / 4)
 
 
@@ -57,8 +64,8 @@ def _split_pass(shape: split_gpu.SplitShape, layout: HeadLayout, lanes: int) -> 
 
     The kernel is the same for any GQA group of up to eight query heads.
     """
-    n_sub_blocks = layout.head_dim // 32
-    n_sub_groups = shape.items // lanes
+    n_sub_blocks = layout.head_dim // 32  # A head is dequantized in sub-blocks of 32 values.
+    n_sub_groups = shape.items // lanes  # A work-group has `shape.items` work-items.
     keys_per_lane = shape.keys // shape.items
     steps_per_key = ceil_div(n_sub_blocks, lanes // 4)
     # The compiler removes a loop that has only one trip.
@@ -77,8 +84,8 @@ def rows(facts: DeviceFacts) -> Iterator[Row]:
     for name, head_size in product(_FORMATS, _HEAD_SIZES):
         format = CACHE_FORMATS[name]
         layout = HeadLayout(head_size, head_size, format, format, rotate=format.quantized)
-        cache = CacheShape(_N_KV_HEADS, layout, exact=128)
-        prefill_spec = AttentionSpec(cache, _N_HEADS, 512, _N_KEYS, 512)
+        cache = CacheShape(_N_KV_HEADS, layout, exact=128)  # The last 128 positions are kept in FP16, as by default.
+        prefill_spec = AttentionSpec(cache, _N_HEADS, _N_PREFILL, _N_KEYS, _N_PREFILL)
         decode_spec = AttentionSpec(cache, _N_HEADS, 1, _N_KEYS, 1)
         tiled_shape = tiled_gpu.chosen_shape(prefill_spec, facts)
         split_shape = split_gpu.chosen_shape(decode_spec, facts)

@@ -1,4 +1,4 @@
-"""Compiling the budget's kernels for a card, computing their figures, and printing them."""
+"""Runs `syclama-test-ops budget`: it compiles kernels for a card, and prints what their instructions would cost."""
 
 import csv
 import json

@@ -1,10 +1,16 @@
-"""The lists of attention cases.
+"""The attention cases of syclama-test-ops, each of which is compared with float64 NumPy.
 
-A case's first arguments are the head sizes of K and V, the KV heads, the query heads for each KV head, the keys and the
-queries. Cases with the same head layout (sizes and cache types) stand together, because they share compiled kernels.
+`Attention(hsk, hsv, nh, nr, kv, nb, type_k, type_v, path)` has test-backend-ops' names: the head sizes of K and V, the
+KV heads, the query heads for each KV head, the keys and the queries. Cases with the same head layout (sizes and cache
+types) stand together, because they share compiled kernels. These are the less usual fields:
 
-A case's `exact` is the number of recent positions that a quantized cache keeps in FP16, its "exact ends". The "centred"
-types kv4, kv3 and kv2 always keep some.
+- `path` is the way to compute attention. "tiled" and "split" are our kernels for prefill and decode. "fused" is one
+  call of oneDNN, and "chunked" is several. "onednn" and "auto" leave the choice to the planner.
+- `budget` limits the workspace, as a percentage of what the path would like.
+- `stage_f16` makes a CPU prepare oneDNN's operands in FP16, as a GPU does.
+- `bias="holes"` hides scattered keys with a bias of minus infinity.
+- `exact` is the number of last positions that a quantized cache keeps in FP16, beside its first four. These are its
+  "exact ends". The "centred" types kv4, kv3 and kv2 always keep some.
 """
 
 import random
@@ -105,7 +111,7 @@ def hard_cases() -> Iterator[Attention]:
 
 
 def ends_cases() -> Iterator[Attention]:
-    """Yield exact ends and each centred type on each path. The FP16 boundary moves within or at each batch."""
+    """Yield exact ends and each centred type on each path, at lengths where pages pass from FP16 to quantized."""
     settings = (("q4_0", "q4_0", 100), ("kv4", "kv3", 128), ("kv3", "kv2", 0), ("kv2", "kv4", 1))
     for (type_k, type_v, exact), path in product(settings, _PATHS):
         base = Attention(64, 64, 2, 3, 420, 70, type_k, type_v, path, exact=exact, stage_f16=True, sinks=True)

@@ -134,6 +134,8 @@ class Engine:
 
     def cancel(self, sequences: abc.Sequence[Sequence]) -> None:
         """End the sequences of one request now, or after the step that is running."""
+        if not sequences:
+            return
         sequences[0].group.is_abandoned = True  # This comes first, since Ctrl-C can interrupt the call below.
         if not all(sequence.finish_reason for sequence in sequences):
             self.loop.cancel(sequences)
@@ -184,7 +186,7 @@ class Engine:
         return self.cache.page_usage(self.loop.running)._asdict()
 
     def save_prefix(self, tokens: abc.Sequence[int]) -> Sequence:
-        """Prefill `tokens` and save them to the prompt cache, which then takes nothing else. Return their sequence.
+        """Prefill `tokens` and save them to the prompt cache, which is not saved again. Return their sequence.
 
         A recurrent or windowed model cannot go back in a saved sequence. A document that several questions will
         follow must therefore be saved before the first of them.

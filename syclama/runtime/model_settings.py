@@ -51,12 +51,18 @@ def settings_for(
 def _with_drafts(
     network: Network, settings: ContextSettings, options: DraftOptions, draft_file: GGUFFile | None
 ) -> ContextSettings:
-    """Choose the source of drafts: none, n-grams, a smaller model, or a draft head (MTP)."""
+    """Choose the source of drafts. The first of these rules that applies counts.
+
+    1. There are none with `--spec-type none` or `--draft-max 0`.
+    2. `--spec-type ngram` takes n-grams.
+    3. A draft file is a smaller model, unless it holds only a draft head (MTP) or `--spec-type draft-mtp` is given.
+    4. The draft file's head is used, or else the model's own. That is the default, and gives way if it cannot run.
+    """
     spec_type = options.spec_type
     head_file = draft_file or network.weights.file
     has_head = has_draft_head(head_file, network)
     if draft_file and spec_type not in (None, "draft-mtp"):
-        raise Error("model_draft and spec_type are two sources of drafts; give one")
+        raise Error(f"model_draft and spec_type {spec_type} name two sources of drafts; give one")
     if spec_type == "draft-mtp" and not has_head:
         remedy = "use --spec-type ngram, or -md with a smaller model"
         raise Error(f"{head_file.path} has no draft head for this model; {remedy}")
@@ -67,7 +73,6 @@ def _with_drafts(
     drafting = replace(settings, n_draft=options.draft_max)
     if spec_type == "ngram":
         return drafting
-    # A whole model may have a head too, and drafts as a model unless its head is asked for.
     if draft_file and (not has_head or (not spec_type and _is_whole_model(draft_file, network))):
         return replace(drafting, draft=declare_network(draft_file, network.weights.facts))
     if was_asked_for:
@@ -80,6 +85,7 @@ def _with_drafts(
 
 
 def _is_whole_model(draft_file: GGUFFile, network: Network) -> bool:
+    """Whether a file that has a head for `network` also has layers of its own, and is not just that head."""
     is_same_architecture = draft_file.metadata["general.architecture"] == network.architecture
     return is_same_architecture and "blk.0.attn_norm.weight" in draft_file.tensors
 

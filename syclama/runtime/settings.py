@@ -25,14 +25,17 @@ class ContextSettings:
     rotate_kv: bool
     # A quantized cache keeps its first 4 and its last `kv_exact` positions in FP16. These are its "exact ends".
     kv_exact: int = 0
-    # This many sequences run side by side, and finished ones are kept for reuse. 0 stands for one lone sequence.
+    # This many sequences run side by side, and the cache keeps finished ones for reuse. 0 stands for a context that
+    # has one sequence and keeps no other, which takes less memory than one slot.
     n_slots: int = 0
     n_draft: int = 0  # A draft has at most this many tokens.
     head: Network | None = None  # A draft head (MTP) runs on the same device, from the model's hidden states.
     draft: Network | None = None  # A whole smaller model may draft instead.
 
-    # What the user did not ask for may give way to memory. fit.py decides that.
-    n_ctx_limit: Literal["training length", "memory"] | None = None  # `n_ctx` may be lowered to stay within it.
+    # These mark the values that the user did not ask for, which fit.py may lower or drop.
+    # `n_ctx` is exact if this is None. Otherwise it is cut to the model's training length, and with "memory" also to
+    # what fits on the device.
+    n_ctx_limit: Literal["training length", "memory"] | None = None
     may_drop_kv_exact: bool = False
     may_drop_head: bool = False
 
@@ -42,7 +45,7 @@ class ContextSettings:
         if options.n_ctx is None:
             n_ctx = DEFAULT_N_CTX
             n_ctx_limit = "training length"
-        elif isinstance(options.n_ctx, UpTo):
+        elif isinstance(options.n_ctx, UpTo):  # It stands for as much as fits, as `-c max` does.
             n_ctx = options.n_ctx.most
             n_ctx_limit = "memory"
         else:
@@ -82,7 +85,7 @@ class ContextSettings:
         return replace(self, kv_exact=kv_exact, may_drop_kv_exact=False)
 
     def for_draft(self) -> "ContextSettings":
-        """Return the settings of the draft model's own context."""
+        """Return the settings of the draft model's own context, whose slots keep its prefixes between drafts."""
         return replace(self, n_slots=self.n_sequences, n_draft=0, draft=None)
 
     def for_head(self) -> "ContextSettings":
@@ -92,7 +95,7 @@ class ContextSettings:
         return replace(self, n_ubatch=n_ubatch, policy=policy, n_draft=0, head=None)
 
     def as_plain(self) -> dict[str, Any]:
-        """Return the settings as JSON for another rank, which drafts nothing and may change nothing."""
+        """Return the settings as JSON for another rank. It verifies drafts but makes none, and keeps rank 0's sizes."""
         final = replace(self, head=None, draft=None, n_ctx_limit=None, may_drop_kv_exact=False)
         return vars(final) | {"type_k": self.type_k.name, "type_v": self.type_v.name, "policy": vars(self.policy)}
 

@@ -11,7 +11,7 @@ from syclama.runtime.kv_cache.prefix_cache import PrefixCache
 from syclama.runtime.kv_cache.request import MIN_CACHED_PREFIX, CheckpointPriority, Request, new_seq_id
 from syclama.runtime.states import PAGE_SIZE
 
-_MIN_SPACING = MIN_CACHED_PREFIX // 3  # Two checkpoints of a prompt are at least this many tokens apart.
+_MIN_SPACING = MIN_CACHED_PREFIX // 3  # A prompt's checkpoints are this many tokens apart, but for its last one.
 
 
 class Checkpoints:
@@ -21,13 +21,15 @@ class Checkpoints:
         self._store = store
         self._prefixes = prefixes
         self._keeps_copies = is_enabled and not store.can_rewind
-        # The next request may differ in this many of a prompt's last tokens.
+        # A chat template often renders a prompt's last few tokens differently in the next turn, so the last copy is
+        # taken this many tokens early. The owner sets it. At 0 the prompt's end is the only checkpoint.
         self.n_rewritten = 0
-        # This has the id of each request's latest copy, which its finished sequence must not replace.
+        # This has the id of each request's latest copy. When the finished sequence joins the prefix cache, it must not
+        # evict that copy, from which the next turn will start.
         self._latest: dict[Request, Hashable] = {}
 
     def last_length(self, request: Request) -> int:
-        """Return the length at which the whole prompt is kept. It is a little early if the state cannot rewind."""
+        """Return the length of a prompt's last checkpoint, which is `n_rewritten` short if the state cannot rewind."""
         is_worth_a_copy = self._keeps_copies and request.n_prompt > PAGE_SIZE and request.generates
         if not self._store.can_rewind and (request.on_prefilled or is_worth_a_copy):
             return max(request.n_prompt - self.n_rewritten, 1)
@@ -50,9 +52,9 @@ class Checkpoints:
             return
         start = self._store.length(request.seq_id)
         last = self.last_length(request)
-        if start >= last:
+        if start >= last:  # The source is already the copy that this request would take.
             self._latest.setdefault(request, source)
-        if not self.n_rewritten:
+        if not self.n_rewritten:  # These prompts only ever grow, as a draft model's do.
             return
         n_shared = self._prefixes.longest_shared(request.keys())
         if start + MIN_CACHED_PREFIX <= n_shared < last - MIN_CACHED_PREFIX:
