@@ -4,13 +4,17 @@
 //
 // Constants from format.py: CODE_BITS (0 for floating point) and SIGNED_CODES. Constants of the device: LANES, ON_GPU.
 #if CODE_BITS
-// No instruction converts the codes. A byte below the exponent of 1024 is the FP16 number 1024 + byte, so an XOR with
-// this makes two such numbers, from which 1024 is then subtracted. A signed byte is also moved up by 128, to 1152.
+// The codes become FP16 with no conversion instruction, as in the Marlin kernels. The FP16 number 1024 has the bits
+// 0x6400, and its lowest mantissa bit is worth 1. So 0x6400 ^ code is the number 1024 + code, and subtracting 1024
+// leaves the code. FP16_OFFSETS does that for the two 16-bit halves of a word at once. For a signed code it also flips
+// the sign bit, which adds 128, and so 1152 is subtracted.
 #define FP16_OFFSETS (SIGNED_CODES ? 0x64806480u : 0x64006400u)
 
 #if ON_GPU
-// Intel's compiler would part the two halves of each word and join them again, in five times the instructions. In its
-// virtual assembly, one instruction takes a whole register as 2 * LANES halves. These macros build that text.
+// Given OpenCL's half2, Intel's compiler would split each word into its two FP16 numbers ("halves") and join them
+// again, in five times the instructions. In its virtual assembly (vISA), one instruction takes a whole register as
+// 2 * LANES halves. These macros build that text. In vISA, "(M1_NM, n)" runs an instruction on n elements with no lane
+// mask, "X(i,0)" is register i of the variable X, and "<1>" and "<1;1,0>" say that the elements are consecutive.
 #if LANES == 16
 #define HALVES_IN_REGISTER "32"
 #define HALVES_IN_OPERAND "256"
@@ -19,7 +23,7 @@
 #define HALVES_IN_OPERAND "128"
 #endif
 // clang-format off
-// Declares `name` as a view of `operand` that has `count` FP16 numbers.
+// Declares `name` as a view of the general registers of `operand`, with `count` FP16 numbers.
 #define AS_HALVES(name, count, operand) ".decl " name " v_type=G type=hf num_elts=" count " alias=<" operand ",0>\n"
 // Sets register `i` of `to` to `operation` of the same register of `from` and the `others`.
 #define ON_REGISTER(i, operation, to, from, others) \
@@ -89,7 +93,8 @@ INLINE int8 dequantize_for_xmx(block_t block, int sub, int part) {
 #endif
 }
 #else
-// Loads 16 floating-point weights, from the block of LANES interleaved rows at `start` on.
+// Loads 16 floating-point weights of this lane's row. A block is one weight here, and one block of all LANES
+// interleaved rows takes GROUP_BLOCK_BYTES. `load_values` reads eight such blocks, beginning at its address.
 INLINE int8 load_floats_for_xmx(global const uchar *start) {
     const float16 weights = (float16)(load_values(start), load_values(start + 8 * GROUP_BLOCK_BYTES));
     return to_halves(weights.s021346578a9bcedf);

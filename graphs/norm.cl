@@ -1,8 +1,9 @@
-// One fused pass for the norms, gates and residual sums that no matmul follows:
+// One kernel for those norms, gates and residual sums that cannot be fused into the input of a matmul:
 //
 //     out = (base + (norm(x) * weight + bias) * gate(g)) * factor
 //
 // Every step but the factor may be left out. The norm is an RMS norm, or a layer norm if there is a bias.
+// A bias always comes with a norm.
 //
 // A token's row is cut into `n_slices` slices of `size` values, such as heads, and each slice has a norm of its own.
 // The slices of x, the gate and the weights start `*_pitch` floats apart, and those of `base` and `out` lie side by

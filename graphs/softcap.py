@@ -14,5 +14,5 @@ def _kernel() -> Kernel:
 
 
 def softcap(graph: CommandGraph, x: Rows, cap: float) -> None:
-    """Replace `x` with `cap * tanh(x / cap)`, and the padding between its rows too."""
+    """Replace `x` with `cap * tanh(x / cap)`. Rows are padded to a multiple of 16 values, which is capped too."""
     graph.launch(_kernel(), x.count * x.stride // 16, grain=_MIN_VALUES_PER_CORE // 16, x=x.place, cap=cap)

@@ -11,7 +11,7 @@
 // A value is code * scale. The functions below take these indices:
 //   sub    a sub-block of 32 values
 //   point  a codebook entry in the sub-block
-//   word   a group of four codes in the sub-block
+//   word   a group of four codes in the sub-block, which fills one word once it is unpacked
 //   part   a half of the sub-block
 // ../grids.cl looks up each `point_index`, and passes the entry to `to_codes` four bytes at a time.
 // A block is stored as 32-bit words. The bytes that fill no word are its extra bytes.

@@ -5,9 +5,12 @@
 //
 // A code is twice its bit. Zero then lies at the code 1, and the kernels need a whole number there.
 //
-// A value is code * scale + bias. `sub` counts sub-blocks of 32 values, and within one `word` counts four codes and
-// `part` 16. A block is read in 32-bit words, and the bytes that fill no word are its extra bytes. ../codes.cl has the
-// interface and the helpers.
+// A value is code * scale + bias. The functions below take these indices:
+//   sub    a sub-block of 32 values
+//   word   a group of four codes in the sub-block, which fills one word once it is unpacked
+//   part   a half of the sub-block
+// A block is stored as 32-bit words. The bytes that fill no word are its extra bytes.
+// ../codes.cl has the interface and the helpers.
 
 INLINE code_t codes(block_t block, int sub, int word) {
     // The shift moves each bit from bit 4 of its byte to bit 1.

@@ -3,11 +3,11 @@
 //   words 0-3   A byte for each 16 values: the scale in its low nibble, and in its high one the minimum, which is
 //               subtracted.
 //   words 4-19  Two bits for each code. Each 32 bytes hold four sub-blocks, the first in their lowest bits.
-//   word 20     An FP16 factor of all the scales, and then one of all the minimums.
+//   word 20     Two FP16 factors: d for all the scales, and dmin for all the minimums.
 //
 // A value is code * scale + bias. The functions below take these indices:
 //   sub    a sub-block of 32 values
-//   word   a group of four codes in the sub-block
+//   word   a group of four codes in the sub-block, which fills one word once it is unpacked
 //   part   a half of the sub-block
 // A block is stored as 32-bit words.
 // ../codes.cl has the interface and the helpers.

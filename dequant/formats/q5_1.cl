@@ -6,7 +6,7 @@
 //
 // A value is code * scale + bias. The functions below take these indices:
 //   sub    a sub-block of 32 values
-//   word   a group of four codes in the sub-block
+//   word   a group of four codes in the sub-block, which fills one word once it is unpacked
 //   part   a half of the sub-block
 // A block is stored as 32-bit words.
 // ../codes.cl has the interface and the helpers.
