@@ -140,11 +140,12 @@ TASK void store(int task, POOL_PARAMETERS, global const int *slots, int n_q, int
         return;
     }
 
-    const KeyRows rows = rows_in_page(THE_POOL, slots[token] >> page_shift, head % n_kv, slots[token]);
+    const int kv_head = is_v ? head - n_kv : head;
+    const KeyRows rows = rows_in_page(THE_POOL, slots[token] >> page_shift, kv_head, slots[token]);
 #if HAS_FP16_PAGES
     const fp16_Pool fp16_pool = {fp16_slab, fp16_slabs, fp16_slab_shift, page_shift, n_kv_heads};
     const int fp16_slot = fp16_slots[token];
-    const fp16_KeyRows fp16_rows = fp16_rows_in_page(fp16_pool, fp16_slot >> page_shift, head % n_kv, fp16_slot);
+    const fp16_KeyRows fp16_rows = fp16_rows_in_page(fp16_pool, fp16_slot >> page_shift, kv_head, fp16_slot);
 #endif
     if (!is_v) {
 #if HAS_FP16_PAGES
@@ -160,7 +161,7 @@ TASK void store(int task, POOL_PARAMETERS, global const int *slots, int n_q, int
         return;
     }
 
-    load_rotated(x, v + token * v_stride + (head - n_kv) * HEAD_V, HEAD_V, 0, first_vector, ROTATION_V);
+    load_rotated(x, v + token * v_stride + kv_head * HEAD_V, HEAD_V, 0, first_vector, ROTATION_V);
 #if HAS_FP16_PAGES
     FOR_EACH_PIECE(i, first_vector, 16, PADDED_V) {
         fp16_v_quantize(fp16_rows.v, first_vector + i, x + i);
