@@ -17,8 +17,8 @@ from tests.support.devices import guarded_device
 
 FEATURES = {"sinks": True, "bias": "heads", "alibi": True, "softcap": 5, "rotate": True, "page": 16}
 ROUTING = {"select_top_k", "count_choices", "sort_choices", "combine"}
-SEALING = {"find_centres", "quantize_rows"}
-WATCHED_TASKS = {*ROUTING, *SEALING, "convolve", "save_conv_state"}
+CENTRING = {"find_centres", "quantize_rows"}
+WATCHED_TASKS = {*ROUTING, *CENTRING, "convolve", "save_conv_state"}
 CASES = [
     (MulMat("q4_k", 32, 3, 512, "rms_norm", accumulate=True), {"rowwise_gpu", "matmul_dot"}),
     (MulMat("f16", 32, 1, 1100, "swiglu"), {"matmul_decode"}),
@@ -34,7 +34,7 @@ CASES = [
     (Attention(40, 72, 1, 3, 270, 2, "f32", "bf16", "split", **FEATURES), {"attention_split_gpu", "merge_gpu"}),
     (Attention(256, 32, 1, 3, 20, 2, "q4_0", "q8_0", "tiled", page=16), {"attention_tiled_gpu"}),
     (Attention(48, 256, 1, 6, 150, 1, "f16", "q4_0", "split", window=140, page=16), {"attention_split_xmx"}),
-    (Attention(64, 64, 1, 2, 150, 1, "kv3", "kv2", "split", exact=8), {"attention_split_xmx", "merge_gpu", *SEALING}),
+    (Attention(64, 64, 1, 2, 150, 1, "kv3", "kv2", "split", exact=8), {"attention_split_xmx", "merge_gpu", *CENTRING}),
 ]
 
 
