@@ -28,8 +28,8 @@ class Placement:
     threads: int | None = None
     split: Split = "none"
     n_ranks: int = 1  # Each rank is a process with one device.
-    gpu_layers: int | None = None  # The last this many layers run on the device, and the others on the CPU.
-    cpu_moe_layers: int = 0  # The experts of the first this many layers stay on the CPU.
+    gpu_layers: int | None = None  # This is -ngl N: the last N layers run on the device, and the others on the CPU.
+    cpu_moe_layers: int = 0  # This is --n-cpu-moe N: the experts of the first N layers stay on the CPU.
     backend: Backend = field(default_factory=default_backend)
 
     @classmethod
@@ -91,7 +91,7 @@ class Placement:
         most_cpu_layers = min([*shared_layers, whole.last_stateful_layer])
         if n_cpu_layers > most_cpu_layers:
             if shared_layers:
-                harm = "part layers that share a cache"
+                harm = "separate layers that share a cache"
             else:
                 harm = "leave the device no attention or recurrent layer, and it needs one"
             raise Error(f"-ngl {self.gpu_layers} would {harm}; use -ngl {n_layers - most_cpu_layers} or more")

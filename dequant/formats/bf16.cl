@@ -25,7 +25,10 @@ INLINE void write_one(global uchar *row, int index, float x) {
     ((global ushort *)row)[index] = ROUND_TO_BF16(as_uint(x));
 }
 #else
-// A block is one value. It fills no 32-bit word, so it is read as the block's extra bytes.
+// Matmul reads every format by blocks, through `block_t`. Depending on the kernel, that stands for one weight row's
+// block or for the same block of several rows, and `real_t` is a float or a vector with a lane for each row.
+// In this format a block is one value.
+// It fills no 32-bit word, so it is read as the block's extra bytes.
 INLINE real_t float_value(block_t block) {
     return from_bits(extra_bits(block) << 16);
 }

@@ -19,7 +19,10 @@ INLINE void write_one(global uchar *row, int index, float x) {
     vstore_half_rte(x, index, (global half *)row);
 }
 #else
-// A block is one value. It fills no 32-bit word, so it is read as the block's extra bytes.
+// Matmul reads every format by blocks, through `block_t`. Depending on the kernel, that stands for one weight row's
+// block or for the same block of several rows, and `real_t` is a float or a vector with a lane for each row.
+// In this format a block is one value.
+// It fills no 32-bit word, so it is read as the block's extra bytes.
 INLINE real_t float_value(block_t block) {
     return extra_fp16(block);
 }

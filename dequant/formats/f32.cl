@@ -19,7 +19,10 @@ INLINE void write_one(global uchar *row, int index, float x) {
     ((global float *)row)[index] = x;
 }
 #else
-// A block is one value. It is read as one 32-bit word.
+// Matmul reads every format by blocks, through `block_t`. Depending on the kernel, that stands for one weight row's
+// block or for the same block of several rows, and `real_t` is a float or a vector with a lane for each row.
+// In this format a block is one value.
+// It is read as one 32-bit word.
 INLINE real_t float_value(block_t block) {
     return from_bits(read_word(block, 0));
 }

@@ -21,6 +21,6 @@ FORMAT = Format(
     values_per_scale=16,
     grid=True,
     # Tests and the tuner use random blocks, whose scales are set by the function above.
-    # Overflow tests set the `saturable_bytes` to 0xFF.
+    # To see that no integer sum overflows, some tests fill the `saturable_bytes`, which hold codes, with 0xFF.
     random_blocks=RandomBlocks(set_scales=_set_random_scales, saturable_bytes=slice(48)),
 )

@@ -1,4 +1,4 @@
-"""IQ3_S takes magnitudes four at a time from a codebook of 512, and has signs and a 4-bit scale for each 32."""
+"""IQ3_S takes magnitudes four at a time from a codebook of 512, and has signs and a 4-bit scale for each 32 values."""
 
 from dequant.format import Format, RandomBlocks
 

@@ -1,4 +1,4 @@
-"""IQ4_NL has 4-bit indices into 16 unevenly spaced levels, and an FP16 scale for each 32."""
+"""IQ4_NL has 4-bit indices into 16 unevenly spaced levels, and an FP16 scale for each 32 values."""
 
 from dequant.format import Format, RandomBlocks
 

@@ -1,4 +1,4 @@
-"""MXFP4 has 4-bit floats (E2M1), and a power of two as the scale of each 32."""
+"""MXFP4 has 4-bit floats (E2M1), and a power of two as the scale of each 32 values."""
 
 import numpy as np
 

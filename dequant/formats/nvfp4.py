@@ -1,4 +1,4 @@
-"""NVFP4 has 4-bit floats (E2M1), and an unsigned 8-bit float as the scale of each 16."""
+"""NVFP4 has 4-bit floats (E2M1), and an unsigned 8-bit float as the scale of each 16 values."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Q1_0 has one bit for each value, which is its sign, and an FP16 scale for each 128."""
+"""Q1_0 has one bit for each value, which is its sign, and an FP16 scale for each 128 values."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Q2_K has 2-bit codes, and a 4-bit scale and minimum for each 16."""
+"""Q2_K has 2-bit codes, and a 4-bit scale and minimum for each 16 values."""
 
 from dequant.format import Format, RandomBlocks
 
@@ -9,6 +9,6 @@ FORMAT = Format(
     code_bits=2,
     values_per_scale=16,
     # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
-    # Overflow tests set the `saturable_bytes` to 0xFF.
+    # To see that no integer sum overflows, some tests fill the `saturable_bytes`, which hold codes, with 0xFF.
     random_blocks=RandomBlocks(fp16_fields={80: 0.07, 82: 0.105}, saturable_bytes=slice(80)),
 )

@@ -1,4 +1,4 @@
-"""Q3_K has 3-bit codes, of which 4 stands for zero, and a 6-bit scale for each 16."""
+"""Q3_K has 3-bit codes, of which 4 stands for zero, and a 6-bit scale for each 16 values."""
 
 from dequant.format import Format, RandomBlocks
 
@@ -11,6 +11,6 @@ FORMAT = Format(
     values_per_scale=16,
     zero_point=4,
     # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
-    # Overflow tests set the `saturable_bytes` to 0xFF.
+    # To see that no integer sum overflows, some tests fill the `saturable_bytes`, which hold codes, with 0xFF.
     random_blocks=RandomBlocks(fp16_fields={108: 0.023}, saturable_bytes=slice(96)),
 )

@@ -1,4 +1,4 @@
-"""Q4_0 has 4-bit codes, of which 8 stands for zero, and an FP16 scale for each 32."""
+"""Q4_0 has 4-bit codes, of which 8 stands for zero, and an FP16 scale for each 32 values."""
 
 from dequant.format import Format, RandomBlocks
 

@@ -1,4 +1,4 @@
-"""Q4_1 has 4-bit codes, and an FP16 scale and minimum for each 32."""
+"""Q4_1 has 4-bit codes, and an FP16 scale and minimum for each 32 values."""
 
 from dequant.format import Format, RandomBlocks
 

@@ -1,4 +1,4 @@
-"""Q4_K has 4-bit codes, and a 6-bit scale and minimum for each 32."""
+"""Q4_K has 4-bit codes, and a 6-bit scale and minimum for each 32 values."""
 
 from dequant.format import Format, RandomBlocks
 

@@ -1,4 +1,4 @@
-"""Q5_0 has 5-bit codes, of which 16 stands for zero, and an FP16 scale for each 32."""
+"""Q5_0 has 5-bit codes, of which 16 stands for zero, and an FP16 scale for each 32 values."""
 
 from dequant.format import Format, RandomBlocks
 

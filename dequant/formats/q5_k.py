@@ -1,4 +1,4 @@
-"""Q5_K has 5-bit codes, and a 6-bit scale and minimum for each 32."""
+"""Q5_K has 5-bit codes, and a 6-bit scale and minimum for each 32 values."""
 
 from dequant.format import Format, RandomBlocks
 

@@ -1,4 +1,4 @@
-"""Q6_K has 6-bit codes, of which 32 stands for zero, and a signed 8-bit scale for each 16."""
+"""Q6_K has 6-bit codes, of which 32 stands for zero, and a signed 8-bit scale for each 16 values."""
 
 from dequant.format import Format, RandomBlocks
 
@@ -11,6 +11,6 @@ FORMAT = Format(
     values_per_scale=16,
     zero_point=32,
     # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
-    # Overflow tests set the `saturable_bytes` to 0xFF.
+    # To see that no integer sum overflows, some tests fill the `saturable_bytes`, which hold codes, with 0xFF.
     random_blocks=RandomBlocks(fp16_fields={208: 0.00073}, saturable_bytes=slice(192)),
 )

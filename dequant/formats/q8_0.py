@@ -1,4 +1,4 @@
-"""Q8_0 has signed 8-bit codes, and an FP16 scale for each 32."""
+"""Q8_0 has signed 8-bit codes, and an FP16 scale for each 32 values."""
 
 from dequant.format import Format, RandomBlocks
 

@@ -1,4 +1,4 @@
-"""TQ2_0 has ternary values in two bits each, and an FP16 scale for each 256."""
+"""TQ2_0 has ternary values in two bits each, and an FP16 scale for each 256 values."""
 
 from dequant.format import Format, RandomBlocks
 
@@ -11,6 +11,6 @@ FORMAT = Format(
     zero_point=1,
     fp16_scale=True,
     # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
-    # Overflow tests set the `saturable_bytes` to 0xFF.
+    # To see that no integer sum overflows, some tests fill the `saturable_bytes`, which hold codes, with 0xFF.
     random_blocks=RandomBlocks(fp16_fields={64: 0.8}, saturable_bytes=slice(48)),
 )

@@ -1,4 +1,4 @@
-"""When the `prompt_cache` of an `LLM` is restored and saved. runtime/prompt_cache.py reads and writes the file."""
+"""Decides when `--prompt-cache FILE` is restored and saved. runtime/prompt_cache.py reads and writes the file."""
 
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -18,7 +18,7 @@ from syclama.runtime.prompt import are_plain_tokens, common_prefix_length
 
 
 class CacheFile:
-    """A prompt cache's file, which is replaced only by a sequence that is worth what the file would lose."""
+    """A prompt cache's file. It holds one sequence, which `_is_worth_saving` guards against needless replacement."""
 
     def __init__(self, path: Path, memory_plan: MemoryPlan, read_only: bool, tell: Callable[[str], None]) -> None:
         """Check the file, so that a wrong one is refused before any weight is loaded."""
@@ -32,6 +32,8 @@ class CacheFile:
         self._tokens = _reusable_tokens(self._saved)
         self._length = self._saved.length if self._saved else 0
         self._n_loaded = 0
+        # A quantized cache keeps its last `kv_exact` positions in FP16 too, as its "exact ends". A file that has fewer
+        # of those than this context is worth saving again, even with the same tokens.
         n_exact_saved = self._saved.n_exact if self._saved else 0
         self._lacks_exact_ends = memory_plan.has_exact_ends and n_exact_saved < memory_plan.settings.kv_exact
         if not read_only:
@@ -81,7 +83,10 @@ class CacheFile:
         return n_shared if executor.cache.can_restore(self._length, n_shared) else 0
 
     def save(self, executor: ModelExecutor, seq_id: Hashable, keys: np.ndarray) -> None:
-        """Replace the file with `seq_id`, whose prefix keys are `keys`, unless it is read-only or holds more of use."""
+        """Replace the file with `seq_id`, unless it is read-only or holds more of use.
+
+        The `keys` identify the sequence's positions for the prefix cache. For plain text they are its tokens.
+        """
         length = executor.cache.length(seq_id)
         if not are_plain_tokens(keys[:length]):
             self._tell(f"prompt cache: {self.path} holds only tokens, so a prompt with embeddings is not saved")
@@ -93,12 +98,15 @@ class CacheFile:
         self._tell(f"prompt cache: {length} tokens saved to {self.path}")
 
     def _is_worth_saving(self, executor: ModelExecutor, tokens: Sequence[int]) -> bool:
+        """A sequence is saved if it adds tokens, unless that would in effect only cut the file short."""
         n_shared = self._n_reusable(executor, tokens)
         n_gained = len(tokens) - n_shared
         n_lost = self._length - n_shared
-        # A request for the file's beginning leaves that beginning and a few new tokens. The rest is worth more.
-        only_shortens = n_gained < min(n_shared, MIN_CACHED_PREFIX) <= n_lost
-        return (n_gained > 0 or self._lacks_exact_ends) and not only_shortens
+        # A request that shares the file's beginning and adds little must not replace the long rest of the file.
+        little = min(n_shared, MIN_CACHED_PREFIX)
+        if n_gained < little and n_lost >= little:
+            return False
+        return n_gained > 0 or self._lacks_exact_ends
 
 
 def _reusable_tokens(saved: prompt_cache.PromptCache | None) -> np.ndarray:
