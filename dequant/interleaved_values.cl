@@ -1,11 +1,17 @@
 // Loading and dequantizing that build on a format's reader: `codes`, `scale` and `bias` (see codes.cl), or
-// `float_value` for a floating-point format. The weights are groups of LANES interleaved rows: see interleaved.cl.
+// `float_value` for a floating-point format.
+//
+// A block is read as 32-bit words, and the one or two bytes that are left over, usually an FP16 scale, are its "extra"
+// bytes. Weights lie in groups of LANES rows. One block of a whole group takes GROUP_BLOCK_BYTES, in this order, so
+// that one load gets the same word of every row. Its extra bytes start at GROUP_EXTRAS_AT.
+//
+//   [word 0 of each row][word 1 of each row] ... [the extra bytes of each row]
 //
 // Constants from format.py: BLOCK_SIZE, BLOCK_BYTES, EXTRA_BYTES (BLOCK_BYTES modulo 4), CODE_BITS (0 for floating
-// point), SIGNED_CODES, CENTRED (one of the KV cache types of centred.cl), and POINT_WORDS (set for the i-quants).
+// point), SIGNED_CODES, CENTRED (set for the KV cache types kv4, kv3 and kv2), and POINT_WORDS (set for i-quants).
 // VECTORS and IN_REGISTERS select one of the four sections below.
 
-// One work-item reads one row from memory. The embedding lookup, the plain matmul and oneDNN's staging do that.
+// One work-item reads one row from memory. The embedding lookup, the plain matmul and copies for oneDNN do that.
 #if !VECTORS && !IN_REGISTERS
 // Returns the first block of `row`.
 INLINE block_t row_start(global const uchar *matrix, int row, int columns) {
@@ -57,7 +63,7 @@ INLINE void gather_block(global const uchar *block, const int stride, RegisterBl
     const int n_words = BLOCK_BYTES / 4;
     global const uchar *words = block + EXTRA_BYTES;
     if (CENTRED) {
-        // These blocks have four words or fewer. Reading past a short one is faster, and stays within its cache page.
+        // These blocks have four words or fewer. Reading past a short one is faster, and stays in the KV cache's page.
         vuint four[4];
         transpose_words(words, stride, four);
         UNROLL

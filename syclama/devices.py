@@ -1,6 +1,8 @@
-"""The open devices of a placement, onto which weights are loaded and contexts allocated.
+"""The open devices on which a model runs. Weights are loaded onto them, and contexts are allocated there.
 
-With several ranks, this process is rank 0. It starts the others, and tells them to do as it does.
+The user's `Placement` names one of three arrangements. The whole model may be on one device. A card may have help from
+the CPU, whose layers or experts are then a network's `host`. Or the model is sharded across several processes, the
+ranks. This process is then rank 0, which starts the others and tells them to do as it does.
 """
 
 from dataclasses import replace
@@ -20,21 +22,21 @@ from syclama.weights.adjusted import AdjustedFile
 
 
 class Devices:
-    """Opens a placement's device. Under `mpiexec` only rank 0 returns from that, and the other ranks follow it."""
+    """Opens this process's device. Under `mpiexec`, every rank but 0 stays in the constructor and serves rank 0."""
 
     def __init__(self, placement: Placement) -> None:
         self._group: RankGroup | None = None
-        self.rank_id = RankId(0, placement.n_ranks, 0, placement.n_ranks)
+        self.rank_id = RankId(rank=0, size=placement.n_ranks, local_rank=0, local_size=placement.n_ranks)
         if placement.split != "none" and launch.mpi_size() > 1:
             self.rank_id, connections = launch.meet_through_mpi()
             if self.rank_id.rank:
-                follow(self.rank_id, *connections)
+                follow(self.rank_id, *connections)  # It never returns.
             placement = replace(placement, n_ranks=self.rank_id.size)
             # The group is made at once, since it dismisses the other ranks when this process ends.
             self._group = RankGroup(self.rank_id, connections)
         self.placement = placement
         self.device = placement.device_at(self.rank_id)
-        self.descriptions = [self.device.hardware.describe()]
+        self.descriptions = [self.device.hardware.describe()]  # These name each device in use for the user.
         self._handles: dict[int, int] = {}  # It maps a network's `id` to the number by which other ranks know it.
 
     @property
@@ -74,7 +76,7 @@ class Devices:
         """Load the weights and allocate the context, if both fit."""
         require_room(self.device, memory_plan, memory_plan.unloaded_bytes)
         self.upload(memory_plan.network)
-        if memory_plan.head:
+        if memory_plan.head:  # A draft head for speculative decoding runs on rank 0 alone.
             memory_plan.head.network.weights.upload(self.device)
         return self.executor(memory_plan)
 

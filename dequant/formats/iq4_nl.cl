@@ -19,7 +19,7 @@ INLINE real_t scale(block_t block, int sub, int part) {
     return extra_fp16(block);
 }
 
-// IN_ROWS is set where blocks lie one after another, as in the KV cache. Only there are values also written.
+// IN_ROWS is set where blocks lie one after another, as in the KV cache. Only that layout has a quantizer.
 #if IN_ROWS
 // Returns the index of the level that is nearest to each x * inverse. It also adds to the two sums of the least-squares
 // fit, in ggml's order: `sums->x` gets x^2 * level * x, and `sums->y` gets x^2 * level * level.

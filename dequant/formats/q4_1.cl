@@ -22,7 +22,7 @@ INLINE real_t bias(block_t block, int sub, int part) {
     return low_fp16(read_word(block, 0) >> 16);
 }
 
-// IN_ROWS is set where blocks lie one after another, as in the KV cache. Only there are values also written.
+// IN_ROWS is set where blocks lie one after another, as in the KV cache. Only that layout has a quantizer.
 #if IN_ROWS
 // Quantizes the 32 values `x` into block `index` of a KV cache row, as ggml does.
 INLINE void quantize(global uchar *row, int index, const float16 *x) {

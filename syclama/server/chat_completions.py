@@ -1,7 +1,11 @@
 """Serves OpenAI's /v1/chat/completions.
 
 A `Delta` is what is new in one generated choice: its parts are pieces of content, of reasoning or of tool calls.
-A call comes as "begin" and pieces of "arguments", and then once more as a whole "call".
+A call comes as "begin" and pieces of "arguments", and then once more as a whole "call". A response that is not
+streamed is given only the whole calls.
+
+A "custom" tool takes free text, and not JSON. The model calls it as a function whose one argument is that text.
+`input_of` takes the text out of the arguments again, and an `InputStream` does so while they arrive.
 """
 
 from dataclasses import dataclass, field
@@ -56,6 +60,7 @@ class ToolCall(LenientBody):
 class Message(LenientBody):
     """A message of the conversation."""
 
+    # These fields are accepted only with the listed values, or as null. A null in any field counts as left out.
     SUPPORTED_VALUES = {"audio": (), "images": ([],)}
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | ListOf[ContentPart] = ""
@@ -238,6 +243,7 @@ class ChatFormatter(CompletionFormatter):
         message: Json = {} if state.has_role else {"role": "assistant"}
         state.has_role = True
         calls: list[Json] = []
+        # A call that broke off comes again as content. The filter drops that, since its pieces have been sent.
         for part in filter(is_new_output, delta.parts):
             if part.kind in ("content", "reasoning"):
                 key = "content" if part.kind == "content" else "reasoning_content"

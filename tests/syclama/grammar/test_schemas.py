@@ -8,7 +8,9 @@ import re
 import jsonschema
 import pytest
 
+import gguf_io
 import syclama
+from tests.support.models import edited_copy
 from tests.support.schemas import any_json, random_object
 from tests.support.scripted import SOURCES, call_in, scripted_replies
 
@@ -142,6 +144,19 @@ def test_a_call_that_the_model_chose_is_steered_to_its_schema(llm_with, syntax):
         ({"n": 1, "other": "7"}, {"n": 1, "code": "7"}),
     ):
         assert arguments_of(llm_with(syntax), schema, *(call_in(syntax, "act", a) for a in (wrong, right))) == right
+
+
+@pytest.mark.parametrize("space", ["", "\n"])
+def test_a_closing_mark_of_one_token_does_not_skip_a_required_argument(tiny, tmp_path, space):
+    """In GLM's syntax that token ends the tool's name and the whole call at once."""
+    tokens = gguf_io.read(tiny.path).metadata["tokenizer.ggml.tokens"]
+    tokens = ["</tool_call>" if token == "<think>" else token for token in tokens]
+    metadata = {"tokenizer.ggml.tokens": tokens}
+    metadata["tokenizer.chat_template"] = SOURCES["pairs"].replace("<key>", f"{space}<key>")
+    edited_copy(tiny.path, tmp_path / "glm.gguf", metadata)
+    llm = syclama.LLM(tmp_path / "glm.gguf", max_tokens=100, seed=0)
+    replies = [call_in("pairs", "act", arguments).replace("<key>", f"{space}<key>") for arguments in ({}, {"it": 5})]
+    assert "it" in arguments_of(llm, of_one({"const": 5}), *replies)
 
 
 def test_a_call_with_only_a_name_gets_its_required_argument(llm_with):
