@@ -7,6 +7,9 @@ A template renders past assistant messages the way the model writes new ones. So
 
 the text before "zzfirst" opens a call, the text between "zzka" and "zzva" assigns a value, and so on. Texts are
 compared by lexemes, which are markers such as <tool_call>, words and single signs, so white space does not matter.
+
+If a template has no syntax for calls, the prompt teaches the model a "generic" one. Harmony, the format of gpt-oss, is
+recognized and not inferred. It is the only syntax that `has_headers`.
 """
 
 import json
@@ -186,6 +189,7 @@ class TemplateAnalyzer:
 
     def _infer_calls(self) -> CallSyntax:
         pieces = self._cut_calls()
+        # In brackets a comma follows a number. Otherwise a closing tag does.
         if lexemes(pieces.number_separator)[:1] == (",",):
             return self._bracketed_calls(pieces)
         return self._tagged_calls(pieces)
@@ -300,6 +304,7 @@ def _with_slots(text: str) -> str:
         text = text.replace(name, NAME)
     for call_id in probes.CALL_IDS:
         text = text.replace(call_id, WORD)
+    # A digit that stands alone is taken for the call's index.
     return re.sub(r"(?<![\w<])[0-9](?![\w>])", NUMBER, text)
 
 

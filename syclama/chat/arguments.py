@@ -83,6 +83,9 @@ class TaggedArgumentParser(_ArgumentParser):
 
     A string has no quotes there, so the tool's schema decides whether that is the number 3 or the string "3". Some
     syntaxes also state it in the tag, which is the `declared_string` of the methods below. In the others, that is None.
+
+    The syntax's layout is `before_first` KEY `assign` VALUE `after_value`, then `before_next` KEY and so on, and then
+    `end`. Its `padding` is the white space before and after a value that is not part of it.
     """
 
     def parse(self, syntax: TaggedSyntax, call_opening: str, has_opening_marker: bool) -> Parsing[None]:

@@ -3,6 +3,10 @@
 The methods are generators that pause when the text runs out: read `yield from` as a plain call (see `cursor.py`). They
 raise `ParseError` if the text is no call after all. The `_expect_*` methods consume nothing. They tell constrained
 decoding what may come next.
+
+A syntax's layout is `opening` NAME `head` ARGUMENTS, with `between` before each further name and `closing` at the end.
+Each of those is a pattern: fixed text in which white space does not matter. If the calls are whole JSON objects, they
+are parsed as JSON instead, and `around_objects` has the patterns outside them.
 """
 
 import json

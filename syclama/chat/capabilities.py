@@ -2,6 +2,8 @@
 
 Templates differ widely. Some raise an error on a system message, and others drop it silently. So we render messages
 that hold a made-up word, and look for that word in the prompt. `polyfills.py` makes up for what the template lacks.
+
+A syntax `is_generic` if none for tool calls could be inferred from the template. The prompt then teaches one of ours.
 """
 
 import json

@@ -31,7 +31,7 @@ class Expectation:
     start: int = 0
     grammars: Sequence[Grammar] = ()
     permissive: Callable[[], Sequence[Grammar]] = tuple
-    """Builds grammars that allow more. They are used only if the model is sure of a token that `grammars` forbid."""
+    """Builds grammars that allow more. They are used if the model gives over 50% to a token that `grammars` forbid."""
     tool_input: ToolInput | None = None
     """If this is set, it applies on top of the previous expectation, and does not replace it."""
 

@@ -1,7 +1,7 @@
 """Made-up tools and messages with which a chat template is probed.
 
-Every value starts with "zz" or is an odd number, so it cannot be confused with the template's own text. Finding these
-values in the rendered prompt shows what the template writes around each of them.
+Every value starts with "zz" or is an unusual number, so it cannot be confused with the template's own text. Finding
+these values in the rendered prompt shows what the template writes around each of them.
 """
 
 from typing import Any

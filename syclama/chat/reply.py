@@ -4,7 +4,9 @@ The parser is one long-running generator. `push` appends text and resumes it. It
 more text, and pauses there. So read `yield from` as a plain call (see `cursor.py`). Its results are not yielded: they
 collect in a list, which `push` returns.
 
-A `pattern` is fixed text of the model's syntax, such as `</think>`, in which white space does not matter.
+A `pattern` is fixed text of the model's syntax, such as `</think>`, in which white space does not matter. A `Trigger`
+is a pattern with which a tool call may start. An `Expectation` tells constrained decoding which grammars the text must
+match from some index on.
 """
 
 import re
@@ -58,6 +60,7 @@ class ReplyParser:
         self._syntax = syntax
         self._tools = tools or {}
         self._answer = answer
+        # A strict call is held to the exact syntax. A generic syntax is one that only our prompt has taught the model.
         self._is_strict = must_call or syntax.is_generic
         self._triggers = find_triggers(syntax.calls, syntax.thinking[1]) if tools else []
         if must_call:
@@ -352,7 +355,7 @@ class ReplyParser:
         if not answer or not self._expect:
             return
         grammars = [answer.grammar]
-        # The model may take one of these other ways only if it is sure of it.
+        # The model may take one of these other ways only with a token to which it gives over 50%.
         alternatives = []
         if self._tools and not syntax.has_headers:
             opening = syntax.calls.opening

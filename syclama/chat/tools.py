@@ -2,7 +2,9 @@
 
 Grammars are written in llguidance's dialect of Lark. There, `/.../` is a regular expression, `a & b` matches what both
 match, and `~a` matches what `a` does not. A permissive grammar allows more spellings than the usual one, and is used
-only when the model is sure of a token that the usual one forbids.
+only when the model gives over 50% to a token that the usual one forbids.
+
+`AllOf` is a list of schemas that a value must all fit, and `Strings` describes a set of strings.
 """
 
 from dataclasses import dataclass
@@ -156,7 +158,7 @@ class _TaggedObject(ObjectSyntax):
         return self._compiler.raw_before(strings, self._closing_text)
 
     def _padded_string(self, strings: Strings, may_be_container: bool) -> str:
-        """Return a terminal for these strings, with or without the syntax's padding around them."""
+        """Return a terminal for these strings, with or without the white space that the template pads them with."""
         text = self._raw_text(strings)
         if self._syntax.has_cdata:
             text = self._terminal(f"{text} | {literal('<![CDATA[')} {text} {literal(']]>')}")

@@ -59,6 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         engine = loading.start_engine(
             arguments,
             model,
+            # This compiles the chat template, so that a bad one is refused before any weight is read.
             check_model=lambda input_processor: input_processor.template,
             n_ctx=flags.CONVERSATION_N_CTX,
             n_parallel=1,
@@ -79,7 +80,11 @@ def _joined(*texts: str | None) -> str:
 
 
 def _save_document(engine: Engine, system: str | None, message: str, document: str) -> list[Sequence]:
-    """Save the prompt up to the document's end, if the model could not go back there later. Return what ran."""
+    """Save the prompt up to the document's end in the --prompt-cache file, and return the sequences that ran.
+
+    A recurrent or windowed model cannot cut a saved sequence short. So it can reuse the document for another question
+    only if it was saved without this one. Other models need no such step.
+    """
     if not engine.cache_file or engine.cache_file.read_only or engine.memory_plan.can_rewind:
         return []
     system_messages = [{"role": "system", "content": system}] if system else []

@@ -1,4 +1,8 @@
-"""`syclama perplexity --kl-divergence` and `--recall` print how far each cache setting strays from an f16 cache."""
+"""`syclama perplexity --kl-divergence` and `--recall` print how far each cache setting strays from an f16 cache.
+
+With --recall, each chunk holds a passage of random tokens twice, so only keys from far back can predict its second
+half. In the table, "right" or "recalled" is how often the likeliest token is the one that comes next.
+"""
 
 import re
 from dataclasses import replace
@@ -17,7 +21,7 @@ from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.settings import ContextSettings
 
 USUAL_CACHES = "q8_0,q4_0:0,q4_0,kv4/kv3,kv4/kv2"
-# A setting is K's type, V's type if it differs, and the number of last positions that are kept in FP16.
+# A setting is K/V:EXACT: K's type, V's type if it differs, and the number of last positions that are kept in FP16.
 _SETTING = re.compile(r"(?P<k>\w+)(?:/(?P<v>\w+))?(?::(?P<exact>[0-9]{1,9}))?")
 _SMALLEST_BATCH = 32  # oneDNN's attention paths need this many queries.
 
@@ -49,6 +53,7 @@ def compare(
         memory_plan.check_prefill(chunk_size // 2, chunk_size - 1)
     executors = [model.new_executor(memory_plan) for memory_plan in memory_plans]
     say(f"device: {model.devices}")
+    # `end_ids` is a function. Nothing is generated here, so it returns no tokens.
     contexts = [Context(executor, end_ids=frozenset) for executor in executors]
     for number, results in enumerate(divergences(contexts, chunks, max(reference.n_ubatch, _SMALLEST_BATCH)), 1):
         means = ", ".join(f"{result.kl.value:.6f}" for result in results[1:])

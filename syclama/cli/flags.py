@@ -25,11 +25,12 @@ from syclama.runtime.sampling_defaults import OPTIONS_BY_KEY
 
 AddArgument = Callable[..., object]  # This is the `add_argument` method of a parser or of a group.
 
-# This is the default context of `chat` and `serve`. A coding agent's first request has a third of it.
+# By default, `chat` and `serve` take as much of this context as fits. A coding agent's first request fills a third.
 CONVERSATION_N_CTX = UpTo(32768)
 CONVERSATION_N_CTX_HELP = f"as much of {CONVERSATION_N_CTX.most} and the training length as fits"
 
 _FLASH_ATTENTION_ON = ("on", "auto", "1", "-1", "true", "enabled")
+# These options are declared with a default of None, so the help shows the value that they usually get.
 _AUTOMATIC_DEFAULTS = {"n_ctx": DEFAULT_N_CTX, "kv_exact": DEFAULT_KV_EXACT, "n_parallel": DEFAULT_N_PARALLEL}
 # These are argparse's keywords for the options that a command line spells in its own way.
 _SPELLINGS: dict[str, dict[str, Any]] = {
@@ -41,7 +42,7 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "grammar": {"action": Once},
     "chat_template_file": {"action": "append"},
     "chat_template_kwargs": {"type": values.json_object, "action": Merged, "metavar": "JSON"},
-    "embeddings": {"const": True},  # It is on by default only in Python.
+    "embeddings": {"const": True},  # Its default is True only in Python, so the flag must not invert that.
     "n_gpu_layers": {"type": values.gpu_layers},
     "max_tokens": {"type": values.token_limit},
     "logit_bias": {"type": values.logit_bias, "action": "append", "metavar": "TOKEN+BIAS"},

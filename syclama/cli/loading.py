@@ -85,7 +85,11 @@ def start_engine(
     only_prompt: Sequence[int] | None = None,
     **defaults: Any,
 ) -> Engine:
-    """Load the model, and allocate its cache. `Engine` and `Frontend` explain the other parameters."""
+    """Load the model, and allocate its cache. The flags overrule the command's `defaults`.
+
+    `check_model` may refuse the model before any weight is read. If a command knows its `only_prompt`, no memory is set
+    aside for other sequences.
+    """
     options = read_options(arguments, model.network, **model.sampling_defaults, **defaults)
     engine = Engine(model, options, Frontend(say, progress, check_model), only_prompt)
     if len(set(vars(arguments).get("chat_template_file", ()))) > 1:

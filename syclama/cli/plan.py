@@ -1,4 +1,9 @@
-"""`syclama plan` prints the memory that a model and its context will take. It loads no weight and starts no rank."""
+"""`syclama plan` prints the memory that a model and its context will take. It loads no weight and starts no rank.
+
+A rank is one of the processes that share a model. A `MemoryPlan` lists the buffers of one device, and its `host` is the
+plan for the layers or experts that are left to the CPU. "Facts" are what planning knows of a device: its hardware, and
+what tuning found. An attention `Plan` names the way in which attention will be computed (its "path"), and says why.
+"""
 
 import argparse
 import json
@@ -68,6 +73,7 @@ def _plan_rank(
     network = placement.shard_for(file, device.facts if device else CARDS[arguments.card], rank)
     options = loading.read_options(arguments, network)
     draft_file = open_model_file(options.model_draft) if options.model_draft else None
+    # Without --parallel, the plan is that of `syclama run`, which sets no memory aside for other sequences.
     settings = settings_for(network, options, draft_file, is_lone_sequence=options.n_parallel is None)
     if rank > 0:  # Only rank 0 drafts.
         settings = replace(settings, head=None, draft=None)
@@ -113,6 +119,7 @@ def _attention_plans(memory_plan: MemoryPlan) -> list[Plan]:
     settings = memory_plan.settings
     plans: list[Plan] = []
     for n_tokens in (settings.n_ubatch, 1):
+        # The batch is one sequence, given as (new tokens, length with them, rows of logits).
         plans += memory_plan.attention.plans(BatchShape.of((n_tokens, settings.n_ctx, 1))).values()
     return list(dict.fromkeys(plans))
 

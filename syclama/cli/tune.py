@@ -1,4 +1,7 @@
-"""`syclama tune` checks and times a model's candidate kernels again, and prints each beside the device's limit."""
+"""`syclama tune` checks and times a model's candidate kernels again, and prints each beside the device's limit.
+
+A `Benchmark` is one operation at one shape, and its variants are the kernels or oneDNN calls that can do it.
+"""
 
 import argparse
 from dataclasses import dataclass

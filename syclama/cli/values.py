@@ -58,14 +58,14 @@ class ScaledAdapters(argparse.Action):
 
 
 def gpu_layers(text: str) -> float:
-    """A negative number stands for all layers."""
+    """llama.cpp takes -1 and -2, and here both stand for all layers."""
     if text.lower() in ("all", "auto"):
         return -1
     return bounded(int, -2)(text)
 
 
 def token_limit(text: str) -> float | None:
-    """A negative number stands for no limit."""
+    """llama.cpp takes -1 and -2, and here both stand for no limit."""
     limit = bounded(int, -2)(text)
     return limit if limit >= 0 else None
 

@@ -6,7 +6,7 @@ white space. A grammar may allow more than its schema, since the finished answer
 
 `AllOf` is a list of schemas that a value must all fit, and an `Alternative` is one way to fit them. In Lark, a terminal
 is a regular expression. A rule may have a 64-bit parameter: `name::_` defines such a rule, `name::0x0` starts it at 0,
-and `%if` puts a condition on the parameter of one production.
+and `%if` puts a condition on the parameter of one production. "Steps" are a series of terminals and rules.
 """
 
 import json
@@ -26,9 +26,10 @@ from syclama.grammar.strings import EscapedSpelling, RawSpelling, Strings
 _DEFAULT_SPACE = r"( |\n[ \t]{0,20})?"
 _PERMISSIVE_SPACE = r"[ \t\r\n]{0,128}"
 _WORDS = {None: ("null", "None"), True: ("true", "True"), False: ("false", "False")}
-_MAX_VALUE_RULES = 4096  # Further ones are left to the validation of the answer.
-_MAX_COUNTED_ITEMS = 10_000
-_MAX_LEADING_ITEMS = 1024
+# These limit a grammar's size. What lies beyond them is left to the validation of the answer.
+_MAX_VALUE_RULES = 4096
+_MAX_COUNTED_ITEMS = 10_000  # This is for `minItems` and `maxItems`.
+_MAX_LEADING_ITEMS = 1024  # This is for `prefixItems`.
 _PARAMETER_BITS = 64
 _LARGEST_EXACT_DOUBLE = 1 << 53
 
@@ -85,7 +86,7 @@ class Compiler:
         distinct = {json.dumps(schema): schema for schema in schemas if schema not in (True, {})}
         key = tuple(sorted(distinct))
         if key not in self._rules and len(self._rules) >= _MAX_VALUE_RULES:
-            key = ()
+            key = ()  # With no schemas, the rule takes any value.
         if key not in self._rules:
             self._rules[key] = self.definitions.new_rule()
             self._pending.append((self._rules[key], [distinct[text] for text in key]))
@@ -143,7 +144,7 @@ class Compiler:
         if "boolean" in types:
             self._add_constant(values, True)
             self._add_constant(values, False)
-        if "integer" in types:
+        if "integer" in types:  # The types include "integer" whenever they include "number".
             self._add_numbers(values, alternative)
         strings = alternative.strings
         if "string" in types and (strings.max_length is None or strings.min_length <= strings.max_length):
@@ -195,7 +196,7 @@ class Compiler:
         later = alternative.item(None) if n_leading == n_listed else []
         for schemas in [*map(alternative.item, range(n_leading)), later]:
             item = None if len(items) == max_items else self.value(schemas)
-            if not item:
+            if not item:  # No item can stand here, so the array ends before it.
                 max_items = len(items)
                 break
             items.append(item)
@@ -283,7 +284,7 @@ class Brackets(ObjectSyntax):
 
 
 def _constant_alternative(value: Any) -> Alternative:
-    """Return the alternative that an array or an object alone fits, in which an object's keys may have any order."""
+    """Return an alternative that only this array or object fits, with keys in any order. For a scalar, nothing fits."""
     if isinstance(value, list):
         items = [{"const": item} for item in value]
         return Alternative(({"type": ["array"], "prefixItems": items, "items": False, "minItems": len(items)},))
@@ -297,7 +298,8 @@ def _constant_alternative(value: Any) -> Alternative:
 def _multiples(divisor: float, lower: Bound | None, upper: Bound | None, is_integer: bool) -> str | None:
     """Return a rule for the multiples of `divisor` in a range, or None if llguidance cannot build one.
 
-    Only its own JSON numbers can track a remainder. It takes divisors of a few digits, and bounds that a double holds.
+    Only the numbers of llguidance's built-in `%json` can track a remainder. That takes divisors of a few digits, and
+    bounds that a double holds.
     """
     from llguidance import LLMatcher
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 ANY_TEXT = "/(?s:.*)/"
-NO_TEXT = r"/[^\x{0}-\x{10ffff}]/"
+NO_TEXT = r"/[^\x{0}-\x{10ffff}]/"  # This matches nothing, not even the empty text.
 
 
 def escaped(text: str) -> str:

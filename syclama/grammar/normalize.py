@@ -12,7 +12,7 @@ JsonSchema = dict[str, Any] | bool
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 DEFINITIONS = "#/$defs/"  # Every reference of a normalized schema starts with this.
 
-MAX_PARTS = 20_000
+MAX_PARTS = 20_000  # A part is any JSON value inside the schema, at any level.
 MAX_DEPTH = 120
 # If a definition refers back to itself, the levels of all definitions together are limited instead.
 _MAX_LEVELS_IN_CYCLES = 400
@@ -182,7 +182,7 @@ class _Normalizer:
             return self._named.get("#" + fragment)
         target = self._named.get(document)
         for step in unquote(fragment).split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
+            step = step.replace("~1", "/").replace("~0", "~")  # These are the escapes of a JSON pointer.
             if isinstance(target, list | tuple):
                 target = {str(index): item for index, item in enumerate(target)}
             target = target.get(step) if isinstance(target, Mapping) else None

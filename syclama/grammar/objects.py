@@ -1,7 +1,9 @@
 """Builds the grammar rules for a JSON object whose keys may come in any order.
 
 llguidance lets a rule have a 64-bit parameter, and a production a condition on it. Here the parameter remembers which
-keys have come, so that none comes twice and the object cannot close without the required ones.
+keys have come, so that none comes twice and the object cannot close without the required ones. `name::_` defines
+such a rule, `name::0x0` starts it at 0, `%if` gives a condition, and `[a:b]` is a range of the parameter's bits.
+"Steps" are a series of terminals and rules.
 
 An `Alternative` is one way to fit a schema, and `AllOf` is a list of schemas that a value must all fit. A permissive
 grammar also allows what is valid but should be the model's own idea, such as keys that the schema does not name.
@@ -18,6 +20,7 @@ from syclama.grammar.strings import Strings
 _PARAMETER_BITS = 64
 # A model that never sees the schema cannot guess a required key, and would go on inventing others without end.
 _MAX_UNNAMED_BEFORE_REQUIRED = 7
+# Higher counts of keys, and further pairs of `dependentRequired`, are left to the validation of the answer.
 _MAX_COUNTED = 1 << 12
 _MAX_DEPENDENCIES = 8
 

@@ -146,6 +146,7 @@ class Schema:
         if alternative.choices is None:
             return None
         keywords = [keyword for part in alternative.parts for keyword in part if keyword != "type"]
+        # If only types stand beside the `enum` or `const`, and its values have them, there is nothing to validate.
         if len(keywords) == 1 and all(type_of(value) in alternative.types for value in alternative.choices):
             return alternative.choices
         return [value for value in alternative.choices if not self._validator.violation(alternative.parts, value)]
@@ -205,7 +206,11 @@ class Schema:
         return [each for each in found if each.types]
 
     def _implied(self, schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """Yield plain keywords that follow from `not` and `unevaluatedProperties`."""
+        """Yield plain keywords that follow from `not` and `unevaluatedProperties`.
+
+        The latter becomes `additionalProperties`, beside every key that some subschema may evaluate. If a subschema
+        may evaluate any key at all, nothing follows.
+        """
         if key := _sole_required_key(schema.get("not")):
             yield {"properties": {key: False}}
         if "unevaluatedProperties" not in schema:
@@ -260,4 +265,5 @@ def _choices_in(schema: dict[str, Any]) -> Iterator[list[JsonSchema]]:
             options.append({"allOf": [option], "properties": forbidden} if exclusive else option)
         yield options
     if "if" in schema:
+        # The second option lacks the negation of `if`, so it allows more than the schema does.
         yield [{"allOf": [schema["if"], schema.get("then", True)]}, {"allOf": [schema.get("else", True)]}]

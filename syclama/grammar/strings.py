@@ -20,13 +20,13 @@ from syclama.grammar.numbers import digit_range
 from syclama.grammar.patterns import code_points
 
 Ranges = Sequence[tuple[int, int]]  # Each range of code points includes both of its ends.
-_Items = Sequence[tuple[Any, Any]]  # This is a regular expression, as Python's parser gives it.
+_Items = Sequence[tuple[Any, Any]]  # Python's parser gives a regular expression as (opcode, argument) pairs.
 
 _SURROGATES = [(0xD800, 0xDFFF)]
 _EVERYTHING = [(0, sys.maxunicode)]
-_LAST_IN_ONE_UNIT = 0xFFFF
+_LAST_IN_ONE_UNIT = 0xFFFF  # A higher code point takes two UTF-16 units, and so two \u escapes.
 _SHORT_ESCAPES = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", '"': '"', "\\": "\\", "/": "/"}
-# No encoder writes these by number. Some do so with quotes, `<`, `>` and `&`, for the sake of HTML.
+# No JSON encoder writes these as \u escapes. Some do so with quotes, `<`, `>` and `&`, for the sake of HTML.
 _PLAIN = [(code, code) for code in range(0x20, 0x7F) if chr(code) not in "\"'<>&"]
 _MAX_REPEATS = 1 << 20
 _MAX_GROUP_DEPTH = 40
@@ -156,7 +156,7 @@ class RawSpelling:
         for pattern in strings.excluded_patterns:
             self._is_exact = True
             matching = self._matching(pattern)
-            if self._is_exact:
+            if self._is_exact:  # The complement of a set that is too large would rule out valid texts.
                 conditions.append("~" + matching)
         return self._definitions.terminal(" & ".join(conditions))
 
@@ -196,7 +196,7 @@ class RawSpelling:
             if is_last and (branches := _branches((code, argument))):
                 ending = either(self._to_the_end(branch, depth + 1) for branch in branches)
                 return " ".join([*steps, self._definitions.terminal(ending)])
-            is_lookahead = code in (codes.ASSERT, codes.ASSERT_NOT) and argument[0] > 0
+            is_lookahead = code in (codes.ASSERT, codes.ASSERT_NOT) and argument[0] > 0  # A lookbehind has -1.
             if is_lookahead:
                 ending = self._after_lookahead(code is codes.ASSERT, list(argument[1]), items[index + 1 :], depth + 1)
                 return " ".join([*steps, self._definitions.terminal(ending)])
@@ -238,6 +238,7 @@ class RawSpelling:
             )
         if branches := _branches((code, argument)):
             return self._definitions.terminal(either(self._sequence(branch, depth + 1) for branch in branches))
+        # An anchor or a lookaround cannot be followed here. Leaving it out allows more.
         if code in (codes.AT, codes.ASSERT, codes.ASSERT_NOT):
             self._is_exact = False
             return '""'
@@ -286,6 +287,7 @@ def _branches(item: tuple[Any, Any]) -> list[_Items]:
     code, argument = item
     if code is codes.BRANCH:
         return [list(branch) for branch in argument[1]]
+    # A group's argument is (number, flags added, flags removed, items).
     if code is codes.SUBPATTERN and not argument[1] and not argument[2]:
         return [list(argument[3])]
     return []

@@ -24,7 +24,7 @@ _TOO_COSTLY = "checking a value against it takes too long"
 
 
 class Violation(NamedTuple):
-    """How a value breaks a schema. The `detail` quotes both, and the keywords quote neither."""
+    """How a value breaks a schema. `detail` may quote both, while `keywords` only names the failed keywords."""
 
     keywords: list[str]
     detail: str

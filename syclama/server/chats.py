@@ -18,7 +18,7 @@ from syclama.server.sampling import SamplingBody
 # An agent cannot take a tool's image back, so this note stands for it, and the request is not refused.
 NON_TEXT_PLACEHOLDER = "[something that is not text, which this model cannot read]"
 NO_PARAMETERS = {"type": "object", "properties": {}}
-Budget = Annotated[int, Field(ge=-1)]
+Budget = Annotated[int, Field(ge=-1)]  # This is the most tokens that reasoning may take, and -1 is no limit.
 Verbosity = Literal["low", "medium", "high"]
 _MAX_PARTS = 50_000
 _LISTS_OF_PARTS = ("messages", "input", "system", "content", "output", "summary", "tool_calls")
@@ -138,7 +138,7 @@ class ChatBody(SamplingBody):
         if self.reasoning.context == "current_turn":
             drop_earlier_reasoning(messages, n_turns_kept=0)
 
-        # The library continues a last message from the assistant, unless it is told otherwise.
+        # The library continues a last message from the assistant. An empty one after it makes it start a new turn.
         ends_with_answer = bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
         if self.continue_final_message and not ends_with_answer:
             message = "continue_final_message needs a last message from the assistant"

@@ -7,6 +7,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from host_os import most_open_files
 
+# The event loop accepts at most this many connections in one go, before any can be evicted.
 ACCEPTED_AT_ONCE = 8
 # A client has this long to send a request's headers.
 _IDLE_TIMEOUT_SECONDS = 20
@@ -38,6 +39,7 @@ class Connection(H11Protocol):
 
     @property
     def is_idle(self) -> bool:
+        # uvicorn's `cycle` is the latest request with its response. It is None before the first request.
         return self.cycle is None or self.cycle.response_complete
 
     @property

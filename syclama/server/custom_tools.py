@@ -9,7 +9,8 @@ from syclama.server.bodies import Body, Json
 
 _PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _START_OF_INPUT = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-# The first half of a surrogate pair waits for the second.
+# This matches the inside of a JSON string, up to its closing quote or to an escape that has not arrived whole. The
+# first half of a surrogate pair waits for the second.
 _COMPLETE_CHARACTERS = re.compile(
     r'(?:[^"\\]++|\\["\\/bfnrt]|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}|\\u(?![dD][89abAB])[0-9a-fA-F]{4})*+'
 )

@@ -39,6 +39,7 @@ class DeltaDispatcher:
         while self._pending:
             queue, delta = self._pending.popleft()
             if delta.finish is not None:
+                # This frees the sequence's place in the server's queue.
                 self.worker.n_unfinished -= 1
             queue.put_nowait(delta)
 

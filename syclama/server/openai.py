@@ -48,6 +48,7 @@ class ResponseFormat(Schema):
 
     def answer_schema(self) -> Json | None:
         """Return the JSON schema that the answer must fit, or None for free text."""
+        # A schema counts even with no type, but not if the client has asked for "text".
         if self.type == "text" and "type" in self.model_fields_set:
             return None
         if self.json_schema and self.json_schema.schema_ is not None:

@@ -190,6 +190,7 @@ class SamplingBody(Body):
         """Return the options that turn off each sampler that llama.cpp's field `samplers` does not list."""
         if self.samplers is None:
             return {}
+        # In a string such as "kpt", each letter names a sampler.
         spelled = (name.replace("-", "_") for name in self.samplers)
         listed = [_SAMPLER_SPELLINGS.get(name, name) for name in spelled if name not in self._no_op_samplers()]
         if listed != [name for name in _SAMPLERS if name in listed]:

@@ -128,6 +128,7 @@ class Service:
         self.worker.check_capacity()
         sequences = await self.in_thread(request, prepare)
         batch_size = max(self.input_processor.memory_plan.settings.n_slots - 1, 1)
+        # These generate no text. They are wrapped as answers only so that a `DeltaStream` can wait for their end.
         answers = [
             Answer(sequence, OutputProcessor(self.tokenizer.stream(), (), ReplyRules()))
             for sequence in sorted(sequences, key=lambda sequence: sequence.n_prompt)

@@ -30,6 +30,7 @@ _PIECES = {
 
 def error_body(error: HttpError) -> Json:
     message = str(error)
+    # That error's first two numbers are the prompt's tokens and the context's size.
     numbers = [int(digits) for digits in re.findall(r"\d+", message)] if error.code == "context_length_exceeded" else []
     if len(numbers) >= 2:
         # By these words Claude Code knows to shorten its conversation.

@@ -110,6 +110,7 @@ def _document_text(source: str | Source, role: str) -> str | None:
 
 def _block_text(block: Content, role: str) -> str:
     if block.type == "text":
+        # Claude Code's billing line differs in each request, and would leave no prefix to reuse.
         return without_billing(block.text) if role == "system" else block.text
     if block.type == "search_result" and isinstance(block.source, str):
         return "\n".join(filter(None, (block.title, block.source, text_of(block.content, role))))

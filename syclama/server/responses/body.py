@@ -1,7 +1,7 @@
 """Defines the body of a request to OpenAI's /v1/responses, and converts it to the library's `ChatRequest`.
 
 In a body's class, `IGNORED_FIELDS` are accepted and not read, and `SUPPORTED_VALUES` are accepted only with the listed
-values.
+values. A hosted tool is one that only OpenAI's server could run. It is accepted, and hidden from the model.
 """
 
 from typing import Annotated, Any, Literal

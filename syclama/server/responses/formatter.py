@@ -2,6 +2,8 @@
 
 A `Delta` is the output that is new since the last one. A `BlockBuilder` sorts it into blocks of content, of reasoning
 and of tool calls, and reports when a block starts, gains a piece, or ends. Each block becomes one output item.
+
+A custom tool takes free text. The model calls it as a function with one argument, from which the text is unwrapped.
 """
 
 import secrets
@@ -37,6 +39,7 @@ class ResponsesFormatter(Formatter):
 
     def __init__(self, service: Service, body: Responses) -> None:
         self._tokenizer = service.tokenizer
+        # This maps each name that the model may call to the client's tool and its namespace.
         self._tools = callable_tools(body.all_tools())
         self._builder = BlockBuilder()
         self._sequence_numbers = count()
