@@ -23,6 +23,7 @@ def _candidates(spec: AttentionSpec, facts: DeviceFacts) -> Iterator[OnednnTilin
     """Yield tilings from the fastest to the one that needs least memory. A chunk's length is a power of two."""
     all_keys = 1 << (padded_length(spec.n_keys) - 1).bit_length()
     keys = min(_MAX_CHUNK_KEYS[facts.hardware.kind], all_keys)
+    # A GPU's driver has a watchdog that ends a launch if it runs too long.
     keys_under_watchdog = spec.keys_within(facts.hardware.max_flops_per_launch)
     while keys > max(keys_under_watchdog, _SHORT_CHUNK_KEYS):
         keys //= 2

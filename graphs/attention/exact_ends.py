@@ -37,11 +37,13 @@ def record(graph: CommandGraph, whole_spec: AttentionSpec, call: AttentionCall) 
     max_splits = max(_MAX_SPLIT_TOKENS // spec.n_rows, 1)
     n_splits = min(split.count_splits(spec, graph.facts), max_splits)
     choice = split.choose_kernel(spec, graph.facts, n_splits)
-    # The first keys are one more split. With exact ends turned off, only a page that is not full yet is in FP16.
+    # The first keys are one more split. There are none with exact ends turned off, when a kv4, kv3 or kv2 cache still
+    # has its latest keys in FP16, because it can quantize only whole pages.
     has_first_split = whole_spec.cache.exact > 0
     n_parts = n_splits + 1 if has_first_split else n_splits
 
     out_stride = spec.n_heads * spec.cache.layout.head_dim_v
+    # This is room for the first keys' split, and for as many others as `max_splits` allows.
     max_tokens = spec.n_rows + max(spec.n_rows, _MAX_SPLIT_TOKENS)
     out = Scratch(("exact parts", out_stride), _FLOAT_BYTES * max_tokens * out_stride)
     lse = Scratch(("exact lse", spec.n_heads), _FLOAT_BYTES * max_tokens * spec.n_heads)

@@ -109,8 +109,13 @@ def _staged_bytes(spec: AttentionSpec, dtype: str, tiling: OnednnTiling) -> dict
 
 
 def workspace_regions(spec: AttentionSpec, facts: DeviceFacts, tiling: OnednnTiling) -> dict[str, int]:
-    """Return the bytes of each region of the workspace, in order. Their names are those of stage.cl's parameters."""
+    """Return the bytes of each region of the workspace, in order.
+
+    Most are named after stage.cl's parameters. `out` and `lse` take oneDNN's output and log-sum-exp, and `scratch` is
+    its scratchpad. `sees_keys` has an int for each query and head, which says whether the mask left it any key.
+    """
     onednn_type = facts.hardware.onednn_type
+    # These hold the largest magnitudes of Q, K and V, and the factors for the scores, the softcap and the output.
     sizes = dict.fromkeys(("absmax", "scale", "cap", "out_scale"), _SCALAR_BYTES)
     sizes |= _staged_bytes(spec, facts.staging_type, tiling)
     if onednn_type != facts.staging_type:

@@ -52,7 +52,7 @@ def _staging_kernels(layout: HeadLayout, half: bool) -> dict[str, Kernel]:
 
 
 def record(graph: CommandGraph, plan: Plan, call: AttentionCall, workspace: Place) -> None:
-    """Add one step that the host directs, since the number of oneDNN calls depends on each batch's lengths."""
+    """Add one step that calls back into Python, since the number of oneDNN calls depends on each batch's lengths."""
     facts = graph.facts
     layout = plan.spec.cache.layout
     half = facts.staging_type == "f16"
@@ -224,7 +224,10 @@ class _OnednnRunner:
             convert(self._graph, wide, narrow, extent)
 
     def _stage_keys(self, chunk: KeyChunk) -> None:
-        """Stage the chunk's K and V for all heads. FP16 first needs the largest magnitudes of Q, K and V."""
+        """Stage the chunk's K and V for all heads.
+
+        In FP16, each of Q, K and V is scaled to fit the type's range, so their three largest magnitudes come first.
+        """
         layout = self._spec.cache.layout
         n_kv_heads = self._spec.cache.n_kv_heads
         n_kv_rows = chunk.padded_keys * n_kv_heads

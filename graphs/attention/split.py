@@ -45,7 +45,8 @@ def _uses_tiled_kernel(spec: AttentionSpec, facts: DeviceFacts) -> bool:
 
 def _cpu_tile_rows(gqa_ratio: int, lanes: int) -> int:
     """Return how many rows use each key once it is in registers. A KV head's query heads are divided evenly."""
-    # Each row has two accumulators, and they may take half of the registers. A CPU has two registers for each lane.
+    # Each row has two accumulators, and they may take half of the vector registers. There are 16 of those with AVX2's
+    # 8 lanes, and 32 with AVX-512's 16.
     max_rows = lanes // 2
     return ceil_div(gqa_ratio, ceil_div(gqa_ratio, max_rows))
 

@@ -113,7 +113,8 @@ NOINLINE void compute_scores(const Queries *queries, global const uchar *keys, g
 }
 
 // A centred type (kv4, kv3, kv2) stores a key as levels, times the key's step, plus the mean of its page: the centre.
-// This turns the scores of the levels into those of the keys. BLOCK_N is one page, and some keys go without the centre.
+// This turns the scores of the levels into those of the keys. BLOCK_N is one page. A key that is nearer to zero than to
+// the centre is stored without it, and `centre_weights` is then 0 in place of 1.
 NOINLINE void apply_k_centring(const Queries *queries, Centring centring, Centring next, float scores[][BLOCK_N]) {
     UNROLL
     for (int line = 0; line < CENTRED_PAGE_SIZE + PADDED_K; line += 32) {

@@ -52,8 +52,8 @@ INLINE float16 read_accumulator(const Accumulator *acc, int r, int index) {
 }
 
 // A centred type (kv4, kv3, kv2) stores a row of V as levels, times the row's step, plus the mean of its page: the
-// centre. This accumulates the centre, and multiplies the weights by the steps. BLOCK_N is one page, and some rows go
-// without the centre.
+// centre. This accumulates the centre, and multiplies the weights by the steps. BLOCK_N is one page. A row that is
+// nearer to zero than to the centre is stored without it, and `centre_weights` is then 0 in place of 1.
 NOINLINE void apply_v_centring(Accumulator *acc, Centring centring, Centring next, float weights[][BLOCK_N],
                                const float *rescale) {
     UNROLL

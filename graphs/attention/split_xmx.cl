@@ -7,7 +7,7 @@
 // of B and of the sums. K and V go from the cache to XMX through registers alone. A lane reads one key, a sub-block of
 // 32 channels at a time, and each sub-block is read once for all rows. For each BLOCK_N keys there are three steps:
 //   1. compute_scores: sub-groups share out the keys. K's codes are B as they stand. Q is A, as 16-bit integers that
-//      take one product for each of their two bytes. Against an FP16 K, Q is the sum of two halves.
+//      take one product for each of their two bytes. Against an FP16 K, Q is the sum of two FP16 numbers.
 //   2. softmax_step: sub-group n turns the scores of row n into FP16 weights, in base 2.
 //   3. accumulate_values: a sub-group has one sub-block of V's channels as A, in FP16. The weights are B, so that each
 //      lane sums one row.
@@ -26,6 +26,7 @@
 //   K_IS_HALF, V_IS_HALF   whether the cache holds FP16, not quantized blocks
 //   HEAD_V, PADDED_K       the head size of V, and that of K rounded up to 16
 //   k_..., v_...           the cache's formats. k_tile_SUB_BLOCKS is the number of sub-blocks in a row of K.
+//   k_TWICE_ZERO_POINT     twice the code that stands for 0 in K, or 0 if the format has no such fixed point
 
 #define ROWS 8
 #define SUB_GROUPS (WORK_ITEMS / LANES)

@@ -19,6 +19,7 @@ _BLOCK_BYTES_PER_LANE = 40 << 10
 _MIN_ROWS_PER_LANE = 24
 """With fewer rows in a block, dequantizing the keys costs more than overflowing L2 does."""
 _MAX_STACK_BYTES = 3 << 19
+"""A block lies on its task's stack, so its queries and accumulators may take no more than these 1.5 MiB."""
 _TASKS_PER_CORE = 4
 
 

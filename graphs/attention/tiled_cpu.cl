@@ -9,19 +9,21 @@
 // Each lane of a vector (`vfloat`, `vint`) is a row, and K and V are broadcast, so softmax never sums across lanes. The
 // products are in tiled_simd.cl and tiled_amx.cl.
 //
-// A quantized K or V is multiplied as 16-bit integers, two to a 32-bit word, which doubles the rate of f32:
-// - Each row of Q and K is scaled to a length of 32767, so no dot product can pass 2^31.
+// The products work on 32-bit words. With a floating-point K or V, a word is one float. A quantized one is multiplied
+// as 16-bit integers, two to a word, which doubles the rate of f32:
+// - Each row of Q and K is scaled to a Euclidean length of 32767, so no dot product can pass 2^31.
 // - Each row of V is scaled to a largest magnitude of V_MAX. The logarithm of that scale joins the key's score, so that
 //   one large row costs the others no precision.
 // - Weights are scaled to P_MAX, and BLOCK_N * P_MAX * V_MAX is below 2^31.
-// That rounds about as finely as FP16, and far more finely than the cache did. Otherwise a word is one float.
+// That rounds about as finely as FP16, and far more finely than the cache did.
 //
 // Constants from Python:
 //   LANES                the number of floats in a vector
 //   ROW_VECTORS          the number of vectors of rows in a tile
 //   COLUMNS              the number of keys, or of channels of V, whose sums for one tile fit the registers
 //   MAX_TILES            the most tiles in a block of rows
-//   USE_AMX, WINOGRAD    which products to use. Winograd's need a "correction" for each row and each column.
+//   USE_AMX, WINOGRAD    which products to use. Winograd's trick computes a * x + b * y as (a + y) * (b + x) plus two
+//                        "corrections", -a * b and -x * y, which are summed beforehand for each row and each column.
 //   HEAD_V               the head size of V
 //   PADDED_K, PADDED_V   the head sizes, rounded up to 16
 //   k_..., v_...         the cache's formats. CODE_BITS is 0 for a floating-point one.

@@ -55,7 +55,7 @@ class Segment(NamedTuple):
         position: The position of the first row, counted from that of key 0.
         period: The distance between the positions of neighbouring keys.
         phase: The position of key 0. This and the next two matter only to find the edge.
-        n_exact: A query's edge lies at least this many positions before its end.
+        n_exact: A query sees at least this many of the latest positions in FP16, its own included.
         edge_step: Edges are multiples of this.
     """
 
@@ -116,6 +116,7 @@ class BatchIndex:
         self.segments: list[Segment] = []
         self.fp16_index: BatchIndex | None = None
         if n_fp16_pages:
+            # Sequences may share FP16 pages, so each may list them all. Each also lists the page of its first keys.
             max_listed = min(max_sequences * n_fp16_pages, max_pages) + max_sequences
             self.fp16_index = BatchIndex(2 * max_sequences, max_rows, max_listed, phase, period)
             self.page_pairs = Buffer(_PAIR_BYTES * max(n_fp16_pages, max_filled_pages(max_rows, max_sequences)))

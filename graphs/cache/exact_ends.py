@@ -71,9 +71,10 @@ class ExactEnds(NamedTuple):
         """Return how many FP16 pages are enough for `n_sequences` whose batches have `n_rows` in all."""
         per_sequence = ceil_div(self.span, page_size)
         if self.n_first:
-            per_sequence += 1
+            per_sequence += 1  # The first keys have a page of their own.
         if self.step % page_size:
             per_sequence += 1  # The edge may lie inside a page.
+        # A sequence with r rows in the batch needs up to ceil((r - 1) / page_size) more. This bounds their sum.
         for_batch = min(n_rows, (n_rows + n_sequences * (page_size - 2)) // page_size)
         for_copy_of_shared_page = 1
         return n_sequences * per_sequence + for_batch + for_copy_of_shared_page
@@ -96,7 +97,8 @@ class ExactEnds(NamedTuple):
         if not length or has_exact_ends(length):
             return length
 
-        # A shorter prefix may still have its exact ends. From `restart` down, it needs none of its last rows.
+        # A shorter prefix may still have its exact ends. One that ends at `restart` or before may do without its last
+        # FP16 rows, since the query at `position` sees none of them exactly.
         restart = self.edge(position - 1) // page_size * page_size
         for end in range(length // page_size * page_size, restart, -page_size):
             if has_exact_ends(end):

@@ -50,7 +50,7 @@ def dequantize_pages(graph: CommandGraph, pool: PagePool, index: BatchIndex, n_p
 
 
 def prepare_pages(device: Device, pools: Collection[PagePool], index: BatchIndex, updates: PageUpdates) -> None:
-    """Do all in `updates` that must happen before a batch, in each of `pools`, which share one page table."""
+    """Carry out the updates that must come before a batch, in each of `pools`, which share one page table."""
 
     def convert(conversion: _Conversion, pairs: Sequence[PagePair]) -> None:
         if not pairs:

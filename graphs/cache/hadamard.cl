@@ -1,4 +1,4 @@
-// The fast Walsh-Hadamard transform, with which K, V and Q are rotated before the cache quantizes them.
+// The fast Walsh-Hadamard transform. It rotates K and V before the cache quantizes them, and Q to match K.
 //
 // A rotation of `order` multiplies each `order` consecutive values by the orthonormal Hadamard matrix, which is its own
 // inverse. That spreads an outlier over its whole block, and leaves dot products as they are. `order` is a power of two
@@ -32,6 +32,7 @@ INLINE void rotate_vectors(float16 *x, const int n_vectors, const int order) {
     for (int distance = 1; distance < order / 16; distance *= 2) {
         NO_UNROLL
         for (int pair = 0; pair < n_vectors / 2; pair++) {
+            // This is `pair` with a 0 inserted at the bit of `distance`.
             const int i = 2 * pair - (pair & (distance - 1));
             const float16 low = x[i];
             const float16 high = x[i + distance];

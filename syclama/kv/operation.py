@@ -159,7 +159,8 @@ def _plan_request(
         alibi=alibi is not None,
     )
 
-    # On a GPU, the tuner checks each kernel's results before its first use. A lone call is not worth timing them.
+    # On a GPU, the tuner checks each kernel's results before its first use. Timing the kernels too would cost more
+    # than it could save in one call.
     tuner = tuner_of(storage.device)
     if tuner.is_active:
         tuner.tune(attention_benchmarks(spec, tuner.facts(), policy), timing=False)
