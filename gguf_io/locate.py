@@ -66,6 +66,7 @@ def _find_cached(ours: RepoFolder, selector: str) -> Path | None:
     if model:
         return ours.find(model) or _find_in_other_caches(ours.repo, model)
 
+    # Another program's cache has no listing, and the hub may have a better match. So only an exact one counts.
     selector = selector or quantizations.DEFAULT
     for folder in other_folders(ours.repo):
         # In llama.cpp's flat layout, a file that seems to be this repository's may belong to one with a longer name.

@@ -39,7 +39,8 @@ _DEEPSEEK3 = (
 )
 _LINE_BREAK = "[\r\n]"
 _EAST_ASIAN = "[一-龥ࠀ-一가-\ud7ff]+"
-# DeepSeek lists the letters that have case, except for these ranges of code points.
+# DeepSeek's pattern spells out the letters that have case, but leaves out these ranges of hexadecimal code points.
+# `_CASED` is the same set, written as a difference.
 _UNLISTED = "560-588 10C7-10FF 1C80-1C88 2D00-2D2D A790-A7FA AB30-AB68 10570-105BC 16E40-16E7F 1D400-1DF1E"
 _UNLISTED_RANGES = re.sub(r"(\w+) ?", r"\\x{\1}", _UNLISTED)
 _CASED = r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^" + _UNLISTED_RANGES + "]]+"

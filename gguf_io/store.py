@@ -110,6 +110,7 @@ def _snapshot_folders() -> Iterator[RepoFolder]:
 
 def _flat_folders() -> list[RepoFolder]:
     """Return the repositories in llama.cpp's older layout, where all files share one folder. Manifests name them."""
+    # A manifest is called manifest=OWNER=MODEL=TAG.json.
     manifests = caches.llama_cpp_cache().glob("manifest=*=*=*.json")
     repos = {"/".join(path.name.split("=")[1:3]) for path in manifests}
     # A longer name goes first, since a shorter one may be its prefix.
@@ -134,6 +135,7 @@ def _models_in(folder: RepoFolder) -> Iterator[StoredModel]:
         # Whatever we fetched is shown, even a projector, so that it can be removed.
         if folder.owner != caches.SYCLAMA and is_never_a_model(model):
             continue
+        # Without the repository's list of files, a quantization would not select an auxiliary file such as a draft.
         if listing is None and not is_main_model(model, folder.repo):
             selector = model_stem(model)
         else:

@@ -37,7 +37,7 @@ def write(
 ) -> None:
     """Write a GGUF file, replacing `path` only once all of it is on disk.
 
-    A new file gets `mode`, less the umask. A file that is replaced keeps its permissions, and a read-only one stays.
+    A new file gets `mode`, less the umask. A replaced file keeps its permissions, and a read-only one is an error.
 
     `metadata` must hold `general.architecture`. Values take the types that llama.cpp expects of most keys: an int is
     a uint32, a float a float32, and a list of ints holds int32. NumPy scalars and arrays keep their own type.

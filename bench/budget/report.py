@@ -1,4 +1,8 @@
-"""Runs `syclama-test-ops budget`: it compiles kernels for a card, and prints what their instructions would cost."""
+"""Runs `syclama-test-ops budget`: it compiles kernels for a card, and prints what their instructions would cost.
+
+Nothing runs on the card. A `Row` is one kernel, and its `main` declares a "pass": one trip of its main loop. XMX is a
+vector engine's matrix unit, and dpas is the instruction that drives it.
+"""
 
 import csv
 import json
@@ -69,7 +73,9 @@ def figures_of(card: str, row: Row, assembly: Assembly) -> Figures:
         return replace(figures, error=str(error))
 
     figures = replace(figures, instructions=instructions)
+    # Each dpas keeps XMX busy for `HIDDEN_BY_DPAS` cycles, in which the engine can issue other instructions.
     xmx_cycles = HIDDEN_BY_DPAS * dpas
+    # A pass declares the bytes that it reads only if memory, and not XMX, should limit the kernel.
     if not row.main.nbytes:
         return replace(figures, per_dpas=instructions / dpas, computed_share=xmx_cycles / instructions)
     limits = LIMITS[card]

@@ -32,7 +32,7 @@ def _centred_values(rng: np.random.Generator, bits: int, shape: tuple[int, int, 
     """Return values for a centred cache, and the values that it must hold for them. Both are already rotated.
 
     The values lie so near to quantization levels that rounding on the device cannot change a code. Each group is some
-    levels and their opposites, whose mean is zero, plus a centre and a little noise.
+    levels and their opposites, whose mean is zero, plus a centre and a little noise. A row's "step" is its scale.
     """
     n_keys, n_heads, head_size = shape
     half_groups = (ceil_div(n_keys, centred.GROUP), centred.GROUP // 2, n_heads, head_size)
@@ -86,6 +86,7 @@ class Attention(Case):
     type_K: str = "f16"
     type_V: str = "f16"
     path: str = "auto"
+    """The implementation of attention to ask for, such as oneDNN's "fused" graph or our "tiled" kernel."""
     causal: bool = True
     window: int = 0
     sinks: bool = False
@@ -302,6 +303,7 @@ class Attention(Case):
         # A centred type keeps its newest positions in FP16 even when `exact` is 0.
         exact_k = self._exact_values(sequence.k, sequence.stored_k, "k", self.type_K)
         exact_v = self._exact_values(sequence.v, sequence.stored_v, "v", self.type_V)
+        # The recent FP16 keys start at a multiple of `step`, so a query may see more than `exact` of them.
         is_exact = reference.exact_keys(len(q), len(sequence.k), self.exact, step=128 if self.is_centred else 64)
         quantized = (sequence.stored_k, sequence.stored_v)
         return reference.attention_with_exact_ends(q, quantized, (exact_k, exact_v), is_exact, **options)

@@ -21,6 +21,7 @@ class GatedDeltaNet(Case):
     """Runs several sequences through several batches, so that each state must carry over from batch to batch.
 
     An input row holds each value head's beta, then each value head's alpha, and then the convolution's channels.
+    Beta sets how strongly a token writes to the state, and alpha how fast the state decays.
     """
 
     OP = "GATED_DELTA_NET"
@@ -61,6 +62,7 @@ class GatedDeltaNet(Case):
         return [convolution, decays, step_biases, convolution_biases, skip_weights]
 
     def _upload_layer(self, device: Device) -> tuple[StatePool, DeltaWeights]:
+        # A batch may read a sequence's state from one slot and write it to another, so each sequence gets two.
         pool = StatePool(self._shape(), 2 * self.n_seqs)
         device.allocate([pool.buffer])
         return pool, DeltaWeights(*(device.upload(values.astype(np.float32)) for values in self._random_weights()))
@@ -70,6 +72,7 @@ class GatedDeltaNet(Case):
     ) -> tuple[CommandGraph, Rows]:
         """Return the graph of one batch, and its output. `inputs` has the input rows of each sequence."""
         counts: dict[Hashable, int] = {seq: len(rows) for seq, rows in enumerate(inputs)}
+        # For each sequence, this has its rows in the batch and the slots of its old and its new state.
         moves = device.upload(np.array(slots.append(counts), np.int32))
         rows = upload_rows(device, np.concatenate(inputs))
         betas = rows.columns(0, self.value_heads)

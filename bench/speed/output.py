@@ -161,6 +161,7 @@ class Markdown(Printer):
             "t/s": f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
             "path": row["attn_path"],
             "workspace": format_bytes(row["workspace_bytes"]),
+            # The limit is the device's measured arithmetic speed for prefill, and its memory bandwidth for decode.
             "of limit": f"{row['limit_share']:.0%} of {row['limit_kind']}" if row["limit_kind"] else "",
             **_peer_cells(row, "peer", "llama.cpp"),
             **_peer_cells(row, "peer_f16", "llama.cpp f16"),

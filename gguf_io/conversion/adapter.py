@@ -2,6 +2,7 @@
 
 For a weight of shape [rows, columns], an adapter holds A [rank, columns] and B [rows, rank], and adds a multiple of
 B @ A. Where the base model's conversion reorders a weight's rows or columns, those of B or A are reordered alike.
+That conversion is a list of rules, each of which builds one GGUF tensor from tensors of the checkpoint, its "sources".
 """
 
 import re

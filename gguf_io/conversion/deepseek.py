@@ -88,6 +88,7 @@ class DeepSeek3(_DeepSeekMoe):
         )
 
     def rope(self) -> RopeMetadata:
+        # This architecture stores YaRN's `mscale_all_dim` multiplied by 0.1.
         return read_rope(self.config, self._mla.rope_dim, yarn_log_unit=0.1)
 
     def hyperparameters(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Converts the router and the experts of a mixture-of-experts (MoE) layer.
 
 GGUF stacks one matrix of all experts into a tensor of shape [n_experts, outputs, inputs]. A checkpoint holds them
-either stacked too, or as a tensor for each expert.
+either stacked too, or as a tensor for each expert. A rule says how to build one GGUF tensor, and `source` is the
+checkpoint's name for the module that it comes from.
 """
 
 from collections.abc import Iterator

@@ -78,6 +78,7 @@ def _repack_mxfp4(rows: slice, exponents: np.ndarray, values: np.ndarray) -> np.
     first_half, second_half = np.split(values[:, rows], 2, axis=-1)
     blocks = np.empty((*first_half.shape[:-1], 1 + _MXFP4_VALUE_BYTES), np.uint8)
     blocks[..., 0] = exponents[:, rows]
+    # Byte 0 is the exponent. The checkpoint's low nibbles hold the even values, and its high nibbles the odd ones.
     blocks[..., 1::2] = (first_half & 0x0F) | (second_half << 4)
     blocks[..., 2::2] = (first_half >> 4) | (second_half & 0xF0)
     return blocks

@@ -41,7 +41,7 @@ class Mistral(Llama):
 
 
 class Mistral3(Mistral):
-    """Ministral 3 has an architecture of its own, which can store YaRN's `mscale_all_dim`."""
+    """Ministral 3 has an architecture of its own, which stores YaRN's `mscale_all_dim` unscaled (a unit of 1)."""
 
     architecture = "mistral3"
 

@@ -85,6 +85,7 @@ class Qwen35(ModelConverter):
 
     def hyperparameters(self) -> dict[str, Any]:
         sizes = self._sizes
+        # Multimodal RoPE divides its pairs among time, height and width. GGUF has a fourth section, which stays empty.
         sections = self.config.section("rope_parameters").get("mrope_section", list, [11, 11, 10])
         if len(sections) != 3 or not all(type(size) is int and 0 <= size < 1 << 16 for size in sections):
             raise self.config.error("mrope_section should be three whole numbers")

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from gguf_io.conversion.llama import Llama
 
-# The architecture implies this, so a file cannot name other layers.
+# Every fourth layer has no RoPE. GGUF has no key for this, so a checkpoint with another pattern cannot be converted.
 _NO_ROPE_EVERY = 4
 
 
@@ -21,7 +21,8 @@ class SmolLM3(Llama):
 
     def hyperparameters(self) -> dict[str, Any]:
         self.reject_option("use_sliding_window")
-        # `transformers` masks such a layer by its window even without use_sliding_window.
+        # `transformers` masks a "sliding_attention" layer by its window even without use_sliding_window.
+        # With a period of 1, a config.json without `layer_types` has full attention in every layer.
         if any(self.layers_of_type("sliding_attention", period=1)):
             raise self.config.error("models with sliding_attention in layer_types cannot be converted")
         self._check_layers_without_rope()

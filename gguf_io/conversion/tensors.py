@@ -1,4 +1,7 @@
-"""Checks a converter's rules against the checkpoint's tensors, and quantizes what the rules build."""
+"""Checks a converter's rules against the checkpoint's tensors, and quantizes what the rules build.
+
+A rule says how to build one GGUF tensor from tensors of the Hugging Face checkpoint, which are its "sources".
+"""
 
 import re
 from functools import partial

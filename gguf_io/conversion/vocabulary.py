@@ -185,7 +185,10 @@ def _wordpiece_keys(path: Path, definition: Json, tokens: list[str], types: list
 
 
 def _adds_space(path: Path, definition: Json) -> bool:
-    """Return whether a SentencePiece tokenizer puts a space before the text. It may do little else to the text."""
+    """Return whether a SentencePiece tokenizer puts a space before the text.
+
+    Apart from that, it may only replace spaces with "▁". GGUF can describe no other step, so any other is an error.
+    """
     steps = pipeline_steps(definition["normalizer"], "normalizers") + pipeline_steps(
         definition["pre_tokenizer"], "pretokenizers"
     )

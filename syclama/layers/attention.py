@@ -1,4 +1,7 @@
-"""Grouped-query attention. Under tensor parallelism, each rank holds some of the KV heads and their query heads."""
+"""Grouped-query attention. Under tensor parallelism, each rank holds some of the KV heads and their query heads.
+
+A `Selection` names the heads that this rank loads, and `times(size)` turns it into their rows of a weight matrix.
+"""
 
 from typing import NamedTuple
 

@@ -33,6 +33,7 @@ class DeltaNet:
 
         outputs: dict[str, OutputRows]
         values_per_key = shape.value_heads // shape.key_heads
+        # A file may fuse Q, K, V and the gate into `ssm_in`, and beta and alpha into `ssm_ba`.
         if model.has_tensor(layer, "ssm_in"):
             value_width = values_per_key * shape.value_size
             outputs = {"ssm_in": _deinterleave(key_heads, [shape.key_size, shape.key_size, value_width, value_width])}

@@ -32,6 +32,7 @@ class FeedForwardWeights:
         down = f"ffn_down{suffix}"
 
         weights = model.weights
+        # `feed_forward_length` is the dense network's size. An expert's is read from its down matrix.
         if suffix:
             n_ff = weights.tensor(f"blk.{layer}.{down}.weight").shape[-1]
         else:
@@ -41,6 +42,7 @@ class FeedForwardWeights:
 
         outputs: dict[str, OutputRows]
         if model.has_fused_gate_up:
+            # `ffn_up` holds the gate's rows and then its own, so it gives two outputs.
             outputs = {up: [hidden, hidden]}
         elif activation.has_gate:
             outputs = {gate: hidden, up: hidden}

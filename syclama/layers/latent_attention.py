@@ -80,8 +80,9 @@ class LatentAttention:
         latent = kv.columns(0, self._kv_lora_rank)
         step.norm(latent, self._latent_norm, out=latent)
 
-        # Absorb each head's key matrix into its query. `split` views [tokens, heads * size] as [tokens * heads, size].
+        # Each head has its own matrix, so the heads run as the experts of an MoE matmul, with fixed routes.
         head_routes = step.route_to_all(q.count, n_heads)
+        # Absorb each head's key matrix into its query. `split` views [tokens, heads * size] as [tokens * heads, size].
         absorbed_q = Rows.scratch(q.count, n_heads * self.state.head_dim)
         q_nope, q_rope = q.split(n_heads).split_columns(self._nope_dim, self._rope.dims)
         absorbed_nope, absorbed_rope = absorbed_q.split(n_heads).split_columns(self._kv_lora_rank, self._rope.dims)

@@ -54,7 +54,7 @@ class MoE:
 
         shared: SharedExpert = None
         if self._shared_expert:
-            # This is a plain matmul, so that one all-reduce serves the shared and the routed experts.
+            # `step.project` would all-reduce this output. This way, one all-reduce serves the routed experts too.
             (shared_output,) = step.matmul(self._shared_expert.hidden(step, x), self._shared_expert.down)
             shared = (shared_output, shared_gate[0] if shared_gate else None)
         return step.moe(self._layer, x, router_logits, onto, shared)

@@ -27,7 +27,8 @@ class MtpHead(Network):
         self.n_embd = target.n_embd
         self.n_ctx_train = target.n_ctx_train
         self.suppressed_tokens = target.suppressed_tokens
-        # Given a target, an architecture declares no layers. This instance only serves to make the head's.
+        # The head's layer is built like the target's, so a second instance of the target's class makes it. Given a
+        # target, that class's constructor only reads sizes, and declares no layers of its own.
         builder = type(target)(weights, target)
         self.experts = builder.experts
         layer = target.n_layers

@@ -76,8 +76,9 @@ class Network(ABC):
     long_rope_after: int | None = None
     """A context longer than this uses other RoPE frequencies, as in Phi 3."""
     per_layer_input_width = 0
+    """The number of values that `per_layer_input` gives for each token, over all layers."""
     host: "Network | None" = None
-    """If part of the model is offloaded, the same model as declared for the CPU."""
+    """If the CPU runs some of a GPU's layers or experts, this is the same model as declared for the CPU."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights

@@ -18,7 +18,8 @@ from graphs.softcap import softcap
 from sycl_backend import CommandGraph, Place
 from syclama.weights import Projection
 
-# A shared expert's output [tokens, width] and its gate's logit [tokens, 1], if it has a gate. It may be absent.
+# This is a shared expert's output [tokens, width], and its gate's logit [tokens, 1] if it has a gate. It is None for a
+# layer with no shared expert.
 SharedExpert = tuple[Rows, Rows | None] | None
 
 

@@ -15,7 +15,8 @@ class DeepSeek2(Decoder):
     supports_mtp = True
 
     def setup(self) -> None:
-        # With this key, YaRN's factor applies to the whole score, and not only to the part that RoPE rotates.
+        # With this key, YaRN's factor is 1 + strength * log(scaling factor), and applies to the whole score and not
+        # only to the part that RoPE rotates. RoPE then adds no factor, and the score gets one for Q and one for K.
         strength = self.hparams.number("rope.scaling.yarn_log_multiplier", 0.0)
         self.rope = read_rope(self, interleaved=True, mscale=1.0 if strength else None)
         self.score_factor = yarn_mscale(self, strength) ** 2

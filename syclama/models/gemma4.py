@@ -57,6 +57,8 @@ class Gemma4(Gemma3):
             head_dim = self.hparams.size("attention.key_length_swa", head_dim)
 
         shared_kv = None
+        # The last layers read the cache of an earlier layer with the same window. In the assistant, which is Gemma 4's
+        # draft head, every layer reads one of its target model's.
         if self.uses_target_cache or layer >= self.n_layers - self.hparams.size_or_zero("attention.shared_kv_layers"):
             if window not in self.kv_by_window:
                 raise self.weights.error(f"layer {layer} has no cache, and no earlier layer with its window has one")

@@ -104,6 +104,8 @@ class Tokenizer:
 
     def encode_prefix(self, text: str, count: int, special: bool = False) -> list[int]:
         """Return the text's first `count` tokens, without BOS or EOS. Little more of the text than that is read."""
+        # The first guess is a generous 8 characters for each token. The cut may change the last tokens before it, so
+        # the text is read until there are some to spare.
         n_characters = max(8 * count, _CHUNK_CHARACTERS)
         while True:
             tokens = self.encode(text[:n_characters], special, bos=False)
@@ -136,6 +138,7 @@ class Tokenizer:
 
         False proves nothing: the caller must still count the tokens.
         """
+        # At about 4 characters for each token, a shorter text is cheap enough for the caller to count in full.
         if len(text) <= max(4 * limit, _CHUNK_CHARACTERS):
             return False
         lower_bound = 0
@@ -220,10 +223,10 @@ class Tokenizer:
         }
 
     def sequences_containing(self, texts: tuple[str, ...]) -> TokenSequences:
-        """Return the token sequences that spell one of `texts`. The DRY sampler finds its sequence breakers so.
+        """Return the token sequences that spell one of `texts`. These are the DRY sampler's sequence breakers.
 
-        A sequence is one token that contains a text, or a token that ends with its start and then the tokens of its
-        rest.
+        A sequence is either one token that contains a whole text, or a token that ends with the start of a text,
+        followed by the tokens for the rest of that text.
         """
         latest_texts, sequences = self._latest_sequences
         if latest_texts != texts:

@@ -15,7 +15,7 @@ _NO_TOKEN = (-1, 2**32 - 1)
 
 def encode_with(tokenizer: Any, text: str) -> list[int]:
     """Encode text with a tokenizer of Hugging Face's `tokenizers` library."""
-    # The library releases the GIL only while it encodes a batch, but a batch costs a short text more.
+    # The library releases the GIL only while it encodes a batch, but for a short text a batch is slower.
     if len(text) > _LONG_TEXT_CHARACTERS:
         return tokenizer.encode_batch_fast([text])[0].ids
     return tokenizer.encode(text).ids

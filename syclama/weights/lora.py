@@ -2,6 +2,8 @@
 
 One projection may have several tensors (Q, K and V, say), and several adapters may adapt each. All of their A matrices
 are stacked into one, and each tensor's B matrices are set side by side. So LoRA always adds two matmuls.
+In this file, "rank" is LoRA's inner dimension and never a process. A `MatrixSource` is one tensor of the projection,
+with the rows and columns of it that this device loads.
 """
 
 from collections.abc import Mapping, Sequence

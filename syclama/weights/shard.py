@@ -53,6 +53,7 @@ class Shard:
         """Return whether this device loads a tensor, in whole or in part."""
         if match := _LAYER_PREFIX.match(tensor_name):
             layer = int(match[1])
+            # `exp_probs_b` is the router's bias. It goes with the experts, whose device chooses among them.
             belongs_to_experts = "_exps." in tensor_name or "exp_probs_b" in tensor_name
             if belongs_to_experts and self.offloads_experts(layer):
                 return self.is_host

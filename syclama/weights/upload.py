@@ -30,6 +30,7 @@ def upload_matrices(device: Device, matrices: Matrices, staging: Buffer) -> None
                 matrix.upload(device, index, rows, staging, first_row)
             if isinstance(source.weight, DerivedTensor):
                 source.weight.release()
+            # An affine matrix also has a factor and a bias for each row's output.
             if matrix.affine:
                 matrix.write_affine(device, index, *source.read_scales_and_biases())
 
@@ -43,6 +44,7 @@ def check_finite(device: Device, matrices: Matrices, scratch: Buffer) -> None:
     device.write(scratch, is_damaged)
     graph = CommandGraph(device.facts)
     for index, matrix in enumerate(matrices):
+        # A slab is one device allocation. A large matrix, or one of mixed formats, has several.
         for slab in matrix.slabs:
             check_weights(graph, slab, scratch.at(index * is_damaged.itemsize))
     ExecutableGraph(device, graph).run()
