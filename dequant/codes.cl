@@ -92,6 +92,7 @@ INLINE code_t fp4_codes(code_t floats) {
     const code_t negative = ((floats >> 3) & 0x01010101u) * 15u;
     const code_t two_if_last = past_four & (past_four << 1) & 0x02020202u;
     const code_t magnitudes = (floats & 0x07070707u) + past_four + two_if_last;
+    // `negative` is 15 in the bytes whose sign bit is set, and (m ^ 15) - 15 is -m.
     return (magnitudes ^ negative) + FP4_ZERO_POINT * 0x01010101u - negative;
 #else
     const char16 doubled = (char16)(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);

@@ -50,7 +50,8 @@ def _check_floats(
 
 def check_rows(graph: CommandGraph, rows: Rows, found: Place, limit: float = math.inf) -> None:
     """Look for NaN, and for magnitudes of `limit` or more."""
-    # Positive floats are ordered as their bits are, and NaN comes after infinity.
+    # Positive floats are ordered as their bits are, and NaN comes after infinity. So the addend carries a magnitude
+    # into the sign bit exactly if it is at the limit or past it.
     limit_bits = int(np.float32(limit).view(np.uint32))
     _check_floats(
         graph,
@@ -71,7 +72,8 @@ def check_weights(graph: CommandGraph, slab: Slab, found: Place) -> None:
         tasks = slab.buffer.nbytes // (graph.facts.hardware.lanes * format.block_bytes)
         graph.launch(_scales_kernel(format), tasks, grain=1024, slab=slab.buffer, found=found)
         return
-    # The order of the values does not matter, so each ROW_STEP rows count as one, which is whole words.
+    # The order of the values does not matter. So ROW_STEP rows are checked as one long row, which always fills a whole
+    # number of words.
     n_words = slab.buffer.nbytes // slab.n_rows * ROW_STEP // 4
     # NaN and infinity have an exponent of all ones, and only that carries when 1 is added to it.
     exponents = _EXPONENT_MASKS[format.name]

@@ -8,6 +8,7 @@
 typedef float4 values_t;
 
 INLINE float4 sigmoid_of(float4 x) {
+    // The exponent stops at 126, so that the power of two stays finite.
     return 1 / (1 + native_exp2(fmin(-LOG2_E * x, 126)));
 }
 #else
@@ -26,7 +27,7 @@ INLINE values_t gated(int function, values_t gate, values_t up) {
     }
     values_t argument = gate;  // As it is, this gives SwiGLU.
     if (function == GELU) {
-        // This polynomial meets the exact GELU, the form with erf, to 4e-6.
+        // With this fitted polynomial as the sigmoid's argument, the result is within 4e-6 of GELU's form with erf.
         const values_t square = gate * gate;
         values_t polynomial = fma(square, 2.3458135e-6f, -6.3850087e-5f);
         polynomial = fma(polynomial, square, -2.2874881e-4f);

@@ -80,7 +80,8 @@ TASK void weigh_experts(int token, global const float *logits, int logits_stride
 }
 
 // Returns the scores of the 16 experts from `first` on, with minus infinity for those that were selected already.
-// Experts are selected by falling score, and of equal scores the lower number first, so the last one tells which.
+// Experts are selected by falling score, and of equal scores the lower number first. So no list is needed: the selected
+// ones are those up to `last_expert` in that order.
 INLINE float16 unselected_scores(global const float *scores, int first, int n_experts, float last_score,
                                  int last_expert) {
     const float16 values = load_masked(scores, first, n_experts);
@@ -97,7 +98,8 @@ TASK void select_top_k(int task, global const float *scores, int stride, int n_e
                        global const float *weights, int normalized, float factor) {
     const int token = task / THREADS_PER_ROW;
     const int first_choice = token * n_used;
-    // A padding token goes to the experts of the last real token, whose weights are read anyway.
+    // If the batch `is_padded`, only its first `*real_count` tokens are real. A padding token goes to the experts of
+    // the last real one, whose weights are read anyway.
     const int source_token = is_padded ? min(token, *real_count - 1) : token;
     scores += (size_t)source_token * stride;
     weights += (size_t)source_token * stride;

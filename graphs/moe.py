@@ -1,6 +1,6 @@
 """Routing for a mixture of experts (MoE): selecting each token's top-k experts, and summing their results.
 
-All of it runs on the device, so the host never waits for the router. A *choice* is one expert of one token: choice
+All of it runs on the device, so Python never waits for the router. A *choice* is one expert of one token: choice
 `token * n_used + j` is the token's j-th best. `route` makes the tables of choices, the experts' matmuls read them, and
 `combine` sums their rows. The kernels are in moe.cl.
 """
@@ -42,6 +42,7 @@ class Router(NamedTuple):
 
 
 def _matmul_tile(facts: DeviceFacts, n_tokens: int, n_choices: int, n_experts: int) -> int:
+    """Return how many choices of one expert the matmul will take at a time. With 1, they need no sorting."""
     if facts.hardware.family == "cpu":
         return CPU_TILE if n_tokens > 1 else 1
     if n_choices <= n_experts:
@@ -188,7 +189,8 @@ def route(graph: CommandGraph, logits: Rows, router: Router) -> Routes:
 def route_to_all(graph: CommandGraph, n_tokens: int, n_matrices: int) -> Routes:
     """Return routes in which each token's choice j is matrix j.
 
-    This makes a batched matmul of the experts' matmul. Latent attention multiplies each head by its own matrix so.
+    With these, the experts' matmul serves as a batched matmul. Latent attention uses that to multiply each head by its
+    own matrix.
     """
     routes = Routes(graph.facts, n_tokens, n_matrices, n_matrices)
     graph.launch(

@@ -20,6 +20,7 @@ TASK void rope_table(int task, global const int *positions, global const float *
     row[dims + first] = -sine;
     row[dims + second] = sine;
     if (pair == 0) {
+        // Some models, such as Mistral 3, scale queries up with their position. For the others `query_growth` is 0.
         // The division rounds down, so the factor is 1 within the length that the model was first trained on.
         row[2 * dims] = 1 + query_growth * log(1.0f + positions[token] / original_length);
     }

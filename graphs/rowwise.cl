@@ -9,11 +9,13 @@
 //   IDENTITY, RMS_NORM and the activations of gates.cl  the values of `function`
 //   WINOGRAD  1 if the CPU's Q4_K matmul uses Winograd's inner product, which needs `paired_start`
 
+// BLOCK_CODES is the input of the CPU's Q4_K matmul. Eight of its blocks share one scale, as in ggml's Q8_K.
 #define BLOCKS_PER_SCALE (OPERAND == BLOCK_CODES ? 8 : 1)
 
 #if OPERAND == SHORTS
 #define MAX_CODE 32767
 #elif OPERAND == BLOCK_CODES
+// Winograd's inner product adds a weight from -8 to 7 to a code, and the sum must fit in a byte.
 #define MAX_CODE 119
 #else
 #define MAX_CODE 127
@@ -41,9 +43,11 @@ INLINE float write_code_sums(global ActivationBlock *block, const float16 *codes
 #if OPERAND == BLOCK_CODES
     const float16 pair_sums = codes[0] + codes[1];
     const float sum = sum16(pair_sums);
+    // The matmul starts its dot product from this, which has the effect of subtracting 8 from each 4-bit weight.
     block->start = -8 * sum;
     if (WINOGRAD) {
         // The matmul pairs code i with code i + 16 for i below 12, and multiplies the other codes plainly.
+        // This takes two unwanted terms out of each pair's result: the product of its codes, and 128 times the first.
         block->paired_start = -sum16(IOTA16 < 12 ? (codes[1] + 128) * codes[0] : 8 * pair_sums);
     }
 #else

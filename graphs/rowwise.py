@@ -57,6 +57,7 @@ class Operand(IntEnum):
         return constants(names, OPERAND=self) + read_cl(__file__, "operand")
 
 
+# A block of 32 values takes this many bytes. Integer codes are followed by 16 bytes of scale and sums.
 _BLOCK_BYTES = {
     Operand.FLOATS: 128,
     Operand.SHORTS: 80,
@@ -114,6 +115,7 @@ def _kernel(operand: Operand, grouped: bool) -> Kernel:
 
 def _parts_per_row(n_rows: int, width: int, operand: Operand, grouped: bool, compute_units: int) -> int:
     """Return how many tasks share a row. Rows are split only if there are too few to keep the device busy."""
+    # A row of HALVES is never split, since all of it shares one factor.
     if operand == Operand.HALVES or not 0 < n_rows < compute_units:
         return 1
     if grouped:

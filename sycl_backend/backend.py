@@ -1,4 +1,7 @@
-"""Finds the machine's devices, chooses one by name, and opens it."""
+"""Finds the machine's devices, chooses one by name, and opens it.
+
+A device's *facts* are plain data that describe its hardware and the kernels that it will use. Planning needs only them.
+"""
 
 import os
 import threading
@@ -84,6 +87,8 @@ class Backend:
                 problems.append(f"a device is left out, since its driver does not describe it ({failure!r})")
         usable.sort(key=lambda pair: preference(pair[0]))
         addresses = [facts.hardware.pci_address for facts, _ in usable if facts.hardware.discrete]
+        # Report the cards that the machine has and no driver lists. That can be told only if each listed card has a
+        # PCI address, and no selector hides cards on purpose.
         if all(addresses) and "ONEAPI_DEVICE_SELECTOR" not in os.environ:
             problems += host_os.missing_cards(addresses)
         devices = tuple(DiscoveredDevice(f"SYCL{index}", *pair) for index, pair in enumerate(usable))

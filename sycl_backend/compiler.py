@@ -117,6 +117,7 @@ class Programs:
     def _find(self, kernels: frozenset[Kernel]) -> Program | None:
         if self._facts.hardware.family == "gpu":
             return self._recent.get(kernels)
+        # On a CPU, any program that has all of these kernels will do.
         return next((self._recent[key] for key in reversed(self._recent) if kernels <= key), None)
 
     @synchronized

@@ -60,6 +60,7 @@ class ExecutableGraph:
             assert scratch.nbytes <= memory[scratch].nbytes, "the arena is too small"
         steps = [replace(step, arguments=_bind(step.arguments, memory)) for step in graph.steps]
         kernels = graph.kernels
+        # These references keep the programs loaded, even if the device's cache drops them.
         self._programs = device.programs.prepare(kernels) if kernels else []
         self._segments = _split_into_segments(device, steps)
 

@@ -41,6 +41,7 @@ GENERATIONS = {
 
 def decode_version(version: int) -> tuple[int, int]:
     """Split CL_DEVICE_IP_VERSION_INTEL into its major and release numbers, such as (20, 1) for the B580."""
+    # Newer drivers put the major number in the top 10 bits, and the release in the 8 bits below those.
     if version >> 22:
         return version >> 22, version >> 14 & 0xFF
     # Drivers up to 2022 give one byte each to the major number, a family in their own numbering, and "discrete".

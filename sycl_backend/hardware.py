@@ -15,7 +15,9 @@ class Hardware:
 
     name: str
     kind: Literal["cpu", "gpu"]
+    """What the device really is."""
     family: Family
+    """Which kernels it runs."""
     architecture: str
     """One of x86-64, xe-lp, xe-lpg, alchemist, ponte-vecchio, battlemage, xe2, xe3 and unknown."""
     compute_units: int

@@ -93,7 +93,7 @@ INLINE float power_of_two(int exponent) {
 }
 
 // Returns the exponent e for which peak * 2^e lies between 2^13 and 2^14, clamped to [lowest, highest].
-// At that scale FP16 holds the peak, and every value that matters beside it.
+// At that scale FP16 holds the peak, and every value that matters beside it. 140 is 13 plus FP32's exponent bias.
 INLINE int fp16_scale_exponent(float peak, int lowest, int highest) {
     return clamp(140 - (int)(as_uint(peak) >> 23), lowest, highest);
 }

@@ -1,6 +1,8 @@
 """Generates a program's full text and build options: the shared headers, the kernels, and an entry point.
 
 A TASK kernel is a function that does one task of many. It is no OpenCL kernel, so its entry point is generated here.
+On a GPU, each kernel gets a program of its own. On a CPU, one program holds many kernels, and runs a *tape*: a list of
+launches, whose arguments are encoded as 64-bit words.
 """
 
 from collections.abc import Sequence

@@ -6,7 +6,10 @@ from dequant.format import Format, RandomBlocks
 
 
 def _set_random_scales(blocks: np.ndarray, gain: np.ndarray) -> None:
-    """Set a block's FP16 factor, which is spread over the high nibbles of bytes 49, 51, 53 and 55."""
+    """Set each block's FP16 factor, so that its random values are about as large as its `gain`.
+
+    The factor's bits are spread over the high nibbles of bytes 49, 51, 53 and 55.
+    """
     factor_bits = (0.13 * gain).astype(np.float16).view(np.uint16)
     nibbles = (factor_bits >> np.arange(0, 16, 4)) & 15
     blocks[:, 49::2] = (blocks[:, 49::2] & 15) | (nibbles << 4)

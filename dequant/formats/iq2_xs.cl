@@ -25,6 +25,7 @@ INLINE word_t to_codes(word_t four, block_t block, int sub, int word) {
     return with_signs(four, signs, word);
 }
 
+// For a 4-bit scale n, `odd_multiple` gives (2 * n + 1) * factor. The result is ggml's d * (0.5 + n) * 0.25.
 INLINE real_t scale(block_t block, int sub, int part) {
     return odd_multiple(bits_at(block, 16, 8 * sub + 4 * part, 4), extra_fp16(block)) * 0.125f;
 }

@@ -24,6 +24,7 @@ INLINE code_t codes(block_t block, int sub, int word) {
 INLINE real_t scale(block_t block, int sub, int part) {
     const word_t bits = bits_at(block, 0, 16 * sub + 8 * part, 8);
     // Moved up, the bits are the exponent and mantissa of an FP16 number that is 256 times too small.
+    // The factor is 128 and not 256, because the codes are doubled.
     return 128 * low_fp16(bits == 127u ? (word_t)0 : (bits & 127u) << 7);
 }
 

@@ -19,6 +19,7 @@ FORMAT = Format(
     code_bits=2,  # The reader doubles each bit, so that the zero point is a whole number.
     zero_point=1,
     fp16_scale=True,
+    # Tests and the tuner use random blocks, with a typical FP16 number at each of these byte offsets.
     random_blocks=RandomBlocks(fp16_fields={0: 1.0}),
     reference=_dequantize,
 )

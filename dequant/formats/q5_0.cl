@@ -19,6 +19,7 @@ INLINE real_t scale(block_t block, int sub, int part) {
     return extra_fp16(block);
 }
 
+// The code 16 stands for zero.
 INLINE real_t bias(block_t block, int sub, int part) {
     return -16 * extra_fp16(block);
 }

@@ -28,6 +28,7 @@ INLINE real_t scale(block_t block, int sub, int part) {
     return to_real(shifted & 0xff000000u) * (extra_fp16(block) * 0x1p-24f);
 }
 
+// The code 32 stands for zero.
 INLINE real_t bias(block_t block, int sub, int part) {
     return -32 * scale(block, sub, part);
 }

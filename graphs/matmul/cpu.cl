@@ -16,6 +16,7 @@
 #define MAX_STREAMED_TOKENS 8
 #define TOKENS_PER_PASS 512  // The weights are unpacked once for this many tokens, whose totals are on the stack.
 #define PREFETCH_BYTES 6144  // This reaches past the next block, whose scales may lie at its end.
+// These are the bytes of 32 columns, which is one sub-block, in a group of rows.
 #define GROUP_SUB_BYTES (BLOCKS_PER_SUB * GROUP_BLOCK_BYTES / SUBS_PER_BLOCK)
 
 // Prefetches one sub-block's share of the bytes from `block` on. The prefetches of a whole K-quant block at once would
@@ -98,11 +99,13 @@ TASK void matmul(int task, MATMUL_PARAMETERS, int tile, int is_padded, global co
     const int n_subs = columns / 32;
     const int row_tiles = rows_per_token(&op) / (GROUPS * LANES);
     const int row = task % row_tiles * GROUPS * LANES;
+    // `expert_ranges` has two ints for each expert in use: its first token in the operand, and its number of tokens.
     const int first_token = ROUTED ? expert_ranges[task / row_tiles * 2] : 0;
     const int count = ROUTED ? expert_ranges[task / row_tiles * 2 + 1] : n_tokens;
     if (count == 0) {
         return;
     }
+    // `weights` is one slab, that is, one allocation of the matrix. An expert in another slab is left to that launch.
     const int slab_row = slab_row_of(&op, row, first_token);
     if (!in_slab(&op, slab_row)) {
         return;
@@ -119,8 +122,8 @@ TASK void matmul(int task, MATMUL_PARAMETERS, int tile, int is_padded, global co
         stream_tokens(2, 2, rows, n_subs, x, TOKENS, tile_output(&op, row, slab_row, first_token));
         return;
     }
-    // The test stands in the loop's condition. With an `if` around the loop, the compiler allocates registers
-    // differently.
+    // Up to MAX_STREAMED_TOKENS tokens are streamed, TOKENS at a time. That limit stands in the loop's condition,
+    // because with an `if` around the loop the compiler allocates registers differently.
     NO_UNROLL
     for (int done = 0; done < count && count <= MAX_STREAMED_TOKENS; done += TOKENS) {
         const Output output = tile_output(&op, row, slab_row, first_token + done);

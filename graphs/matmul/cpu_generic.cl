@@ -96,8 +96,8 @@ INLINE void dot_part(const int n_tokens, const int n_groups, const int part, con
             sums[t][g] = dot_shorts(sums[t][g], w[g].words[j], (vint)x[t].words[j]);
         });
 #elif AVX2
-    // Words are summed in shorts for as long as that cannot overflow: 16 products of a 4-bit code and 127 are below
-    // 2^15.
+    // Words are summed in shorts for as long as that cannot overflow. Each adds two products to a short, and each
+    // product is below 2^CODE_BITS * 128, so 128 >> CODE_BITS words stay below 2^15.
     const int n_safe_words = MIN(128 >> CODE_BITS, WORDS / PARTS);
     UNROLL
     for (int at = first; at < end; at += n_safe_words) {

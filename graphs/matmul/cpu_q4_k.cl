@@ -12,7 +12,8 @@
 //   AVX2            The CPU has AVX2's byte product and not VNNI's.
 //   WINOGRAD        The CPU has more vector adders than multipliers.
 
-// A sub-block's sum must fit in a short, so the codes count from 8. AVX2 sums in two shorts, and does not need that.
+// A sub-block's sum must fit in a short, so the codes are taken as -8 to 7, and the bias makes up for that. AVX2 sums
+// in two shorts, and can leave them as 0 to 15.
 #define ZERO_POINT (AVX2 ? 0 : 8)
 // A panel of unpacked weights in L1 has this many sub-blocks.
 #define PANEL_SUBS (256 / LANES)
@@ -98,6 +99,7 @@ INLINE void add_sub_block(const int n_tokens, const int n_groups, const int n_pa
         }
     }
 #endif
+    // Without AVX2 the scale's upper short is zero, so only the lower short of each sum counts.
     FOR_TILE(t, n_tokens, g, n_groups) {
         block_sums[t][g] = dot_shorts(block_sums[t][g], AS(vint, sums[t][g]), w[g].scale);
     }

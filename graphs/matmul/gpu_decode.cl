@@ -10,6 +10,8 @@
 // The weights lie in groups of LANES interleaved rows (see dequant/interleaved.cl), and a quantized one is
 // code * scale + bias. The operand is plain rows of floats. common.cl describes the shared arguments.
 //
+// ON_GPU_REPEAT(i, count, statement) is a loop over i, which the preprocessor unrolls for a GPU.
+//
 // Constants from Python: GROUPS, K_SPLITS, CHUNK, ROUTED (the weights are MoE experts), and the format's BLOCK_SIZE,
 // CODE_BITS (0 for floating point), SIGNED_CODES and VALUES_PER_SCALE.
 
@@ -77,6 +79,7 @@ INLINE float prepare_chunk(Input input, int first, InputChunk *chunk) {
     }
     const bool within_row = first + PER_LANE * LANE < input.width;
     const float lane_peak = fmax(fmax(peaks.x, peaks.y), fmax(peaks.z, peaks.w));
+    // The neighbouring lanes that hold 32 values between them share one scale.
     const float peak = cluster_max(lane_peak, 32 / PER_LANE);
     const float inverse = peak > 1e-30f ? 127 / peak : 0;
     chunk->scale = within_row ? peak * (1.0f / 127) : 0;
@@ -84,6 +87,7 @@ INLINE float prepare_chunk(Input input, int first, InputChunk *chunk) {
     int code_sums[PER_LANE / 16] = {0};
     UNROLL
     for (int i = 0; i < PER_LANE / 4; i++) {
+        // Adding ROUNDING_MAGIC leaves the nearest integer in the float's low bits.
         chunk->words[i] = as_int(convert_char4(as_int4(fma(values[i], inverse, ROUNDING_MAGIC))));
         if (!SIGNED_CODES) {
             code_sums[i / 4 % PARTS] = dot4(code_sums[i / 4 % PARTS], chunk->words[i], 0x01010101);
@@ -181,7 +185,8 @@ INLINE float multiply_chunk(global const uchar *group, int first, int columns, c
 }
 #endif
 
-// A row of the input serves `repeats` choices of experts.
+// In an MoE layer each `token` here is a choice, that is, one token's use of one expert. A row of the input then serves
+// `repeats` neighbouring choices.
 WORK_GROUP_SIZE(K_SPLITS *LANES)
 kernel void matmul_decode(MATMUL_PARAMETERS, int x_stride, int width, int function, global const float *other,
                           int other_stride, float epsilon, int repeats) {
@@ -190,8 +195,8 @@ kernel void matmul_decode(MATMUL_PARAMETERS, int x_stride, int width, int functi
     const Matmul op = {MATMUL_ARGUMENTS};
     const int token = get_group_id(0) % n_tokens;
     const int row = get_group_id(0) / n_tokens * GROUPS * LANES;
-    // A work-group with nothing to do gets no columns, but does not return yet. The CPU device's compiler mishandles a
-    // return before a barrier.
+    // A work-group has nothing to do if it got padding, or an expert that lies in another slab (allocation). It gets no
+    // columns, but does not return yet, because the CPU device's compiler mishandles a return before a barrier.
     const int slab_row = !ROUTED || is_token(&op, token) ? slab_row_of(&op, row, token) : -1;
     const int end = in_slab(&op, slab_row) ? columns : 0;
 

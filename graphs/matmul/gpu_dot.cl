@@ -8,6 +8,8 @@
 // code * scale + bias. The activations lie as [tile of TOKENS][sub-block of 32 columns][token], an ActivationBlock each
 // (see ../operand.cl). common.cl describes the arguments.
 //
+// ON_GPU_REPEAT(i, count, statement) is a loop over i, which the preprocessor unrolls for a GPU.
+//
 // Constants from Python: TOKENS, K_SPLITS, ROUTED (the weights are MoE experts), and the format's BLOCK_SIZE, CODE_BITS
 // (0 for floating point), SIGNED_CODES and VALUES_PER_SCALE.
 #if CODE_BITS
@@ -80,8 +82,8 @@ kernel void matmul_dot(MATMUL_PARAMETERS) {
     const int token_tiles = (n_tokens + TOKENS - 1) / TOKENS;
     const int first_token = get_group_id(0) % token_tiles * TOKENS;
     const int row = get_group_id(0) / token_tiles * LANES;
-    // A work-group with nothing to do gets no columns, but does not return yet. The CPU device's compiler mishandles a
-    // return before a barrier.
+    // A work-group has nothing to do if it got padding, or an expert that lies in another slab (allocation). It gets no
+    // columns, but does not return yet, because the CPU device's compiler mishandles a return before a barrier.
     const int slab_row = !ROUTED || is_token(&op, first_token) ? slab_row_of(&op, row, first_token) : -1;
     const int n_subs = in_slab(&op, slab_row) ? columns / 32 : 0;
 

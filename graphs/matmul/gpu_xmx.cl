@@ -12,6 +12,8 @@
 // each token, and then FP16 values as [tile of TILE tokens][slice][token][16] (see ../operand.cl). common.cl describes
 // the arguments.
 //
+// ON_GPU_REPEAT(i, count, statement) is a loop over i, which the preprocessor unrolls for a GPU.
+//
 // Constants from Python: GROUPS, TOKENS, TILE, ROW_SUB_GROUPS, TOKEN_SUB_GROUPS, ROUTED (the weights are MoE experts),
 // BLOCK_2D (the GPU has 2D block loads), and the format's BLOCK_SIZE and CODE_BITS (0 for floating point).
 #define TILES (TOKENS / TILE)
@@ -35,7 +37,7 @@ typedef struct {
     uint group_bytes;
 } Weights;
 
-// Returns the token to which sum number `index` belongs. A 2D load parts the two tokens in each line, so with it a
+// Returns the token to which sum number `index` belongs. A 2D load separates the two tokens in each line, so with it a
 // tile's even tokens come first, and then its odd ones.
 INLINE int token_of_sum(int index) {
 #if BLOCK_2D

@@ -72,6 +72,7 @@ class Matrix:
         for format, neighbours in groupby(self.tensors, lambda tensor: tensor[0]):
             end_row = first_row + sum(round_up(n_rows, ROW_STEP) for _, n_rows in neighbours)
             row_bytes = format.row_bytes(self.padded_columns)
+            # A slab has a multiple of ROW_STEP rows, and its size is rounded up to 256 bytes when it is allocated.
             max_rows = max(1, max_allocation_bytes // round_up(row_bytes * ROW_STEP, 256)) * ROW_STEP
             for start in range(first_row, end_row, max_rows):
                 n_rows = min(max_rows, end_row - start)

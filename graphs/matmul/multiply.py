@@ -2,6 +2,9 @@
 
 Two providers can do the work: our own kernels, and oneDNN. Each offers candidates for prefill, and the tuner checks and
 times those on the user's device. Smaller batches always take our own kernels.
+
+A matrix may lie in several allocations, called slabs. The part of a matmul that reads one slab is a subproblem, and
+each subproblem gets its own choice of provider.
 """
 
 import warnings
@@ -89,6 +92,7 @@ def prefill_variants(facts: DeviceFacts, format: Format, routed: bool) -> dict[s
     return {
         variant_name(candidate, format, routed): (name, candidate)
         for name, provider in PROVIDERS.items()
+        # SYCLAMA_MATMUL may name one provider. That does not apply to f32 weights, for which oneDNN has no candidate.
         if facts.overrides.matmul in (None, name) or format == F32
         for candidate in provider.candidates(facts, format, routed)
     }

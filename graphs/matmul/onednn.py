@@ -27,7 +27,13 @@ __all__ = ["calls_in", "candidates", "record"]
 
 _SCRATCHPAD_BYTES = 1 << 20  # oneDNN gets this much on a GPU, or for each of a CPU's threads.
 
-# Staged operands are passed around by the names that oneDNN's calls and our kernels give them.
+# Staged operands are passed around by the names that oneDNN's calls and our kernels give them:
+#   inputs, weights              The values themselves.
+#   input_scales, weight_scales  Their scales, if they are integers.
+#   factors                      A float for each slot, by which its results must be multiplied. It has the RMS norm's
+#                                factor, and undoes the scaling that fitted the slot's input into FP16's range.
+#   minimums, sums               oneDNN knows no minimums. If the weights have them, a second, small matmul multiplies
+#                                them by the sums of the activations that they meet.
 _Arrays = dict[str, Pointer]
 
 

@@ -56,7 +56,7 @@ def _dense_tile_size(n_tokens: int) -> int:
 class Tiling:
     """The calls of one matmul.
 
-    In a dense layer, a call is one tile of tokens. In an MoE layer, the host never learns how many choices an expert
+    In a dense layer, a call is one tile of tokens. In an MoE layer, Python never learns how many choices an expert
     got. Each expert's choices fill tiles of one size, each tile gets a copy of its expert's weights, and the calls
     cover as many tiles as any routing can need.
 
@@ -73,7 +73,9 @@ class Tiling:
             # A tile has room for one and a half times the mean number of choices, so most experts need only one.
             roomy_size = _power_of_two_above(ceil_div(3 * routes.n_choices, 2 * routes.n_experts))
             self.tile_size = min(max(roomy_size, _MIN_EXPERT_TILE), _TILE_STEP)
+            # At most `n_ranges` experts are in use, and each may leave all but one slot of its last tile empty.
             self.n_tiles = (routes.n_choices + routes.n_ranges * (self.tile_size - 1)) // self.tile_size
+            # All calls have the same number of tiles, so the last one may reach past `n_tiles`.
             self.max_slots = round_up(routes.n_choices + routes.n_ranges * self.tile_size, _TILE_STEP) + _MAX_CALL_SLOTS
             self.max_call_slots = _MAX_CALL_SLOTS
         else:

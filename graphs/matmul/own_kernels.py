@@ -65,6 +65,7 @@ def _possible_forms(facts: DeviceFacts, problem: MatmulProblem) -> set[_InputFor
     """Return every form that a batch of several tokens could need, whatever its size and the tuner's choices."""
     routed = problem.routes is not None
     untuned = facts.with_tuning(rejected=frozenset()).with_overrides(only_variant=None)
+    # Only the AMX kernel needs a batch of AMX_TILE. It never takes experts, whose tiles on a CPU are smaller.
     batch_sizes = [CPU_TILE] if routed else [CPU_TILE, AMX_TILE]
     forms = {
         _input_form(choose_config(untuned, slab.format, batch_size, routed, candidate))
@@ -73,6 +74,7 @@ def _possible_forms(facts: DeviceFacts, problem: MatmulProblem) -> set[_InputFor
         for candidate in candidates(facts, slab.format, routed)
     }
     if facts.hardware.family == "gpu":
+        # The plain kernel steps in if the tuner rejects the others.
         forms.add(_InputForm("plain", Operand.FLOATS))
     return forms
 

@@ -23,7 +23,7 @@ class Subproblem(NamedTuple):
     first_column: int
     """The results go to the output from this column on."""
     first_row: int
-    """In an MoE layer, the slab starts at this row of the tensor. It is negative if another tensor comes first."""
+    """In an MoE layer, the slab starts at this row of the tensor. It is negative if the slab starts before it."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ class _AttentionCase:
 
         layout = spec.cache.layout
         self._q = _SCORE_SPREAD * random_normal(1, spec.n_rows, spec.n_heads, layout.head_dim)
+        # A sink must be about as large as the highest scores to have any effect on the softmax.
         self._sinks = 7 + random_normal(2, spec.n_heads) if spec.sinks else None
         self._bias = random_normal(3, 1, spec.n_rows, spec.n_keys) if spec.bias else None
         self._slopes = np.geomspace(0.5, 0.005, spec.n_heads, dtype=np.float32) if spec.alibi else None
@@ -186,6 +187,7 @@ def _workload(device: Device, spec: AttentionSpec, n_queries: int, path: str | N
     flops = 2 * n_queries * keys_per_query * spec.n_heads * (layout.head_dim + layout.head_dim_v)
 
     def record(graph: CommandGraph, variant: str) -> None:
+        # The variant "onednn" stands for both of oneDNN's paths, and is timed on the chunked one.
         case.record(graph, path or variant.replace("onednn", "chunked"))
 
     return Workload(record, flops, n_keys * spec.cache.n_kv_heads * layout.token_bytes)
@@ -280,6 +282,7 @@ def attention_benchmarks(
     if spec.cache.has_fp16_pages:
         benchmarks += attention_benchmarks(exact_ends_spec(spec), facts, Policy("split"), smaller_too)
 
+    # Paths are timed against each other only where the planner may choose. Below GATE_QUERIES it consults no timing.
     compares_paths = (
         smaller_too
         and policy.mode == "auto"
@@ -295,6 +298,7 @@ def attention_benchmarks(
         benchmarks.append(_KernelBenchmark("fused", trial_spec))
     if compares_paths:
         for n_queries in TIMED_QUERIES:
+            # A batch follows the timing of the nearest size, so each timing serves batches from half its size on.
             if n_queries // 2 <= spec.n_queries:
                 benchmarks.append(_PathBenchmark(_resized(spec, n_queries, _TRIAL_KEYS), onednn_competes))
     return benchmarks

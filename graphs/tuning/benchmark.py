@@ -2,6 +2,8 @@
 
 A *variant* is one kernel, or one oneDNN call, that can do the operation. A *trial* runs a variant on a small case, and
 compares its result with NumPy's. A *workload* is a case of a realistic size, on which the variants are timed.
+
+A device's *facts* are its hardware, what tuning has found, and any overrides. Operations choose their variants by them.
 """
 
 from abc import ABC, abstractmethod

@@ -27,7 +27,7 @@ def quantize(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def dequantize(blocks: np.ndarray, name: str) -> np.ndarray:
-    """Turn uint8 [..., row bytes] into float32 [..., width]. A format that `gguf` cannot read brings a reference."""
+    """Turn uint8 [..., row bytes] into float32 [..., width]. If `gguf` lacks the format, its `reference` is used."""
     format = FORMATS[name]
     if format.reference is None:
         return _gguf().quants.dequantize(blocks, _ggml_type(name))
@@ -63,7 +63,8 @@ def storable(rng: np.random.Generator, name: str, shape: tuple[int, ...], spread
     """Return random values that quantizing to `name` leaves as they are, even after a little rounding."""
     if name != "iq4_nl":
         return dequantize(quantize(spread * rng.standard_normal(shape, np.float32), name), name)
-    # `gguf` cannot quantize IQ4_NL. Quantizing gives a block's largest magnitude the lowest level, so one code gets it.
+    # `gguf` cannot quantize IQ4_NL, so random blocks are used. A quantizer gives the lowest level to a block's largest
+    # magnitude. It finds the same scale again only if that level occurs, so each block's first code is set to 0.
     blocks = random_blocks(rng, name, int(np.prod(shape)) // 32, 32, spread)
     blocks[:, 2] &= 0xF0
     return dequantize(blocks, name).reshape(shape)

@@ -11,6 +11,7 @@ import numpy as np
 GROUP = 64
 _BLOCK = 32
 # By bits a value: the step that suits values from a standard normal distribution, and the middle of the codes' range.
+# kv2 stores two bits a value, but they decode to a code of three: see `_trellis_codes`.
 _NORMAL_STEPS = {4: 0.335, 3: 0.586, 2: 0.49}
 _MIDDLES = {4: 7.5, 3: 3.5, 2: 3.5}
 # kv2's trellis visits the channels of a block in this order.
@@ -39,7 +40,8 @@ def _trellis_codes(x: np.ndarray) -> np.ndarray:
     """
     values = x.reshape(-1, _BLOCK)[:, _RING_ORDER]
     low_bits = np.array([(three >> 1 & 1) + 2 * (three.bit_count() % 2) for three in range(8)])
-    # The best code for each choice of three ring bits, with the newest lowest, is [block][position][three bits].
+    # This is the best code for each choice of three ring bits, as [block][position][three bits]. The newest ring bit is
+    # the lowest. The high bit picks the nearer of the levels low_bits - 3.5 and low_bits + 0.5.
     codes = low_bits + np.where(values[..., None] > low_bits - 1.5, 4, 0)
     squared_errors = np.square(values[..., None] - (codes - 3.5))
 
@@ -104,6 +106,7 @@ def _pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
     elif bits == 3:
         planes = [_pack_fields(blocks & 3, 2), _pack_fields(blocks >> 2, 1)]
     else:
+        # A code's lowest bit is the ring's bit before its own.
         ring = np.roll(blocks[..., _RING_ORDER] & 1, -1, -1)
         planes = [np.packbits(ring, -1, bitorder="little"), _pack_fields(blocks >> 2, 1)]
     return np.concatenate(planes, -1).reshape(*codes.shape[:-1], -1)

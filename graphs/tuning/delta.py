@@ -61,6 +61,7 @@ class DeltaBenchmark(Benchmark):
 
         n_tokens = _BATCHES * _TOKENS_PER_BATCH
         x = random_normal(1, n_tokens, shape.channels)
+        # For each token and head, beta sets how strongly the delta rule writes, and alpha sets the time step.
         betas, alphas = random_normal(2, 2, n_tokens, shape.value_heads)
         inputs = [upload_rows(device, values) for values in (x, betas, alphas)]
         out = upload_rows(device, np.zeros((n_tokens, shape.values)))

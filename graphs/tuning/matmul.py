@@ -40,7 +40,7 @@ _DECODE_BYTES = 192 << 20
 
 
 class _WorkloadSize(NamedTuple):
-    """`n_rows` are those of one expert. A dense matrix has 0 experts, and counts as 1 that is used."""
+    """In an MoE layer, `n_rows` are those of one expert. For a dense matrix, `n_experts` is 0 and `n_used` is 1."""
 
     n_tokens: int
     n_rows: int
@@ -89,6 +89,7 @@ class MatmulBenchmark(Benchmark):
         routed = self.case.n_experts > 0
         if self.case.is_prefill:
             return list(prefill_variants(facts, format, routed))
+        # Decode has no choice to make. On a GPU, the name "dot" covers the kernels for one token and for a few.
         return [variant_name("dot" if facts.hardware.family == "gpu" else "cpu", format, routed)]
 
     def _random_matrix(self, device: Device, n_rows: int, n_distinct: int) -> tuple[Matrix, np.ndarray]:

@@ -131,6 +131,8 @@ def recurrence(
 
     `x` is [token][channel], with q, k and v side by side. `betas` and `alphas` are [token][value head]. `weights` are
     the arrays of `DeltaWeights`, in the order of its fields. The result is [token][value head * value channel].
+
+    Beta sets how strongly the delta rule writes. Alpha sets the time step, over which the state decays.
     """
     conv_weights, log_decays, step_biases = weights[:3]
     n_tokens = len(x)

@@ -68,8 +68,10 @@ class MatmulShape:
     input_type: str
     weight_type: str
     group: int = 0
-    """Integer operands have a scale for each `group` columns: FP16 [token][group] for the inputs, and
-    [group][row] for the weights. It is 0 if the weights are floating-point."""
+    """In an integer operand, this many columns share a scale. It is 0 if the weights are floating-point.
+
+    The inputs' scales are FP16 [token][columns / group], and the weights' are [columns / group][row].
+    """
     scale_type: str = ""
     """The type of the weights' scales."""
     by_column: bool = False
