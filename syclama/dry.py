@@ -85,6 +85,7 @@ class DryPenalty:
         last = len(history) - 1
         if history is self._history and self._n_tokens == last < len(self._tokens):
             self._tokens[last] = history[last]
+            # A passage that ends in the new token matches one token more than the passage just before it did.
             length_before = np.zeros(last + 1, np.int32)
             length_before[self._match_ends + 1] = self._match_lengths
             self._match_ends = np.flatnonzero(self._tokens[:last] == history[last])

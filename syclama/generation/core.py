@@ -113,9 +113,10 @@ class EngineCore:
         n_sequences = len(schedule.decoding)
         if self.draft_length:
             length = self.draft_length.length(n_sequences)
-        else:
+        else:  # The settings give no limit for this drafter, so only the batch limits it.
             length = self._settings.n_draft or self._settings.n_ubatch
-        # Each sequence needs a row for its own token, and a step yields one token more than it accepts.
+        # Both limits leave one spare. A sequence needs a row for its own last token, and a step yields one token more
+        # than the guesses that it accepts.
         length = min(length, schedule.n_decode_rows // n_sequences - 1)
         limits = {}
         for sequence in schedule.decoding:
@@ -150,7 +151,10 @@ class EngineCore:
                 self.fail(sequence, error)
 
     def _run_separately(self, entries: dict[Sequence, BatchEntry], began: float, error: Error) -> None:
-        """Retry a batch that was refused, as an attention path may do, so that only the sequence at fault fails."""
+        """Retry a failed batch one sequence at a time, so that only the sequence at fault fails.
+
+        A batch can fail because the chosen way to compute attention refuses its sizes.
+        """
         for sequence, entry in entries.items():
             if len(entries) == 1:
                 self.fail(sequence, error)

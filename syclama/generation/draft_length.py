@@ -25,7 +25,8 @@ _SAVING_PER_TOKEN = 0.3
 # Probes may take this share of the time, and their budget can be saved up to this many steps' worth.
 _PROBE_SHARE = 0.01
 _MAX_PROBE_BUDGET_STEPS = 4
-# While the first drafts are all accepted, this many double in length. Timings are still too few to hold them back.
+# Until the first guess is rejected, each draft doubles the length (3, 7, 15, ...), since there are too few timings to
+# choose by. That ends after this many drafts.
 _N_DOUBLING_DRAFTS = 16
 
 
@@ -66,6 +67,7 @@ class DraftLengthController:
             return min(_FIRST_LENGTH, self._max_length) if chance > 0.5 else 0
 
         def tokens_per_second(length: int) -> float:
+            # A step yields one token for sure, and each guess only if it and all guesses before it are accepted.
             expected_tokens = sum(chance**count for count in range(length + 1))
             return expected_tokens / self._step_seconds(measured, length)
 

@@ -47,7 +47,7 @@ class Loop:
         return self.core.counters
 
     def submit(self, sequences: Iterable[Sequence]) -> None:
-        """Add the sequences of one request. They join the first one's group, and so have one share between them."""
+        """Add the sequences of one request. They form one group, which the scheduler gives one fair share."""
         sequences = list(sequences)
         for sequence in sequences:
             sequence.group = sequences[0].group

@@ -34,7 +34,10 @@ class OutputCounts(NamedTuple):
 
 
 class SequenceGroup:
-    """The sequences of one request, such as its prompts or its `n` answers. They have one fair share between them."""
+    """The sequences of one request, such as its prompts or its `n` answers.
+
+    The scheduler shares prefill among groups, so that a request with many sequences cannot crowd out the others.
+    """
 
     # Setting this cancels them all at the next step. Unlike a call, an assignment cannot be interrupted by Ctrl-C.
     is_abandoned = False
@@ -87,7 +90,8 @@ class Sequence:
         self.n_drafted = 0
         self.n_accepted = 0
         self._n_sampled = 0
-        self.attention_paths: dict[str, None] = {}  # This is an ordered set of the paths that its batches took.
+        # This is an ordered set of the ways in which its batches computed attention.
+        self.attention_paths: dict[str, None] = {}
         self.times: dict[Literal["began", "prefilled", "ended"], float] = {}  # These come from `perf_counter`.
 
     def keys(self) -> np.ndarray:

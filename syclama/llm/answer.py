@@ -84,7 +84,7 @@ class Answer:
                 sequence.error = error
                 sequence.finish_reason = "error"
         reason: str | None = sequence.finish_reason
-        if reason == "length" and self.output.stop is not None:
+        if reason == "length" and self.output.stop is not None:  # The text that was held back had a stop string.
             reason = "stop"
         if reason == "stop" and self.output.n_calls:
             reason = "tool_calls"

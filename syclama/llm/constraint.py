@@ -2,6 +2,11 @@
 
 A token is first sampled as it would be with no constraint, and stands if it is allowed. Only otherwise is a mask
 computed and the token sampled again, as in llama.cpp.
+
+What is allowed changes as the reply goes on. A parser reads the reply, and states an "expectation" wherever the form of
+the next text is known, such as at a tool's arguments. An expectation has grammars, and llguidance follows each with a
+"matcher". It also has "permissive" grammars, which add valid but unusual text, such as `3.0` for an integer. Those take
+over if the model is sure of a token that the usual ones forbid.
 """
 
 import codecs
@@ -33,18 +38,18 @@ class _State:
     expectation: Expectation = field(default_factory=Expectation)
     matchers: tuple[llguidance.LLMatcher, ...] = ()
     is_permissive: bool = False
-    tool_input: InputMatcher | None = None
+    tool_input: InputMatcher | None = None  # Inside a custom tool's string, the tool's own grammar applies as well.
 
 
 class ReplyConstraint:
-    """Chooses the tokens of one reply, by what a parser of its own expects."""
+    """Chooses the tokens of one reply. It has its own parser, since it must try tokens that may be refused."""
 
     def __init__(self, matchers: Matchers, rules: ReplyRules) -> None:
         self._matchers = matchers
         self._rules = rules
         self._parser = rules.new_parser(constrains=True)
         self._written = rules.opening.encode()
-        self._forced = deque[int]()
+        self._forced = deque[int]()  # These tokens close the reasoning, and come next whatever the model prefers.
         self._n_reasoning_tokens = 0
         self._has_closed_reasoning = False
         self._state = _State()
@@ -73,7 +78,7 @@ class ReplyConstraint:
         if self._advance(token, lambda: log_probabilities(logits, token, 0)[0][1] > _SURE):
             return token
         masked = np.where(self._mask(), logits, -np.inf)
-        # A token of the mask may still reach into the next step of a call, in a way that this does not allow.
+        # The mask covers only the current expectation. A token in it may reach into the next one, and break that.
         for _ in range(_MOST_RETRIES):
             masked[token] = -np.inf
             if masked.max() == -np.inf:
@@ -148,12 +153,14 @@ class ReplyConstraint:
         was_reasoning = parser.is_reasoning
         parser.push(_split(written)[0][len(parser.text) :])
         expectations = parser.take_expectations()
+        # The last forced token is followed by gpt-oss's next header, which must not start more reasoning.
         if len(self._forced) == 1 and template.syntax.has_headers:
             expectations.append(Expectation(len(parser.text), [Grammar.of_prefix(_HEADERS_OF_ANSWERS)]))
         reached: _State | None = state
         for expectation in expectations:
             reached = reached and self._entered(reached, expectation, written, is_sure)
-        # A mark of several tokens cannot be refused at its last one. Such reasoning is closed again at once.
+        # Reasoning that we closed may not reopen, so a token that holds the whole opening mark, such as <think>, is
+        # refused. A mark of several tokens cannot be refused at its last one. Such reasoning is closed again at once.
         is_whole_mark = template.syntax.thinking[0].strip().encode() in written[len(self._written) :]
         reopens = self._has_closed_reasoning and is_whole_mark and parser.is_reasoning and not was_reasoning
         if reached and not reopens:
@@ -180,11 +187,12 @@ class ReplyConstraint:
             return _State(expectation)
         if matchers := self._matchers.after(expectation.grammars, text):
             return _State(expectation, tuple(matchers))
+        # The parser may state an expectation late, when tokens that were already accepted have broken it.
         earlier = _since(expectation, self._written)
         is_too_late = bool(earlier) and not self._matchers.after(expectation.grammars, earlier)
         if (is_too_late or is_sure()) and (matchers := self._matchers.after(expectation.permissive(), text)):
             return _State(expectation, tuple(matchers), is_permissive=True)
-        # What was broken by earlier tokens cannot be mended by another one here. The final check finds it.
+        # What was broken by earlier tokens cannot be mended here. The check of the finished reply finds it.
         return _State(expectation) if is_too_late else None
 
 
@@ -195,5 +203,6 @@ def _split(written: bytes) -> tuple[str, bytes]:
 
 
 def _since(expectation: Expectation, written: bytes) -> bytes:
+    """Return the part of `written` that `expectation` covers. Its `start` counts characters, not bytes."""
     text, unfinished = _split(written)
     return text[expectation.start :].encode() + unfinished if expectation.start <= len(text) else b""

@@ -17,6 +17,7 @@ class Conversation:
     """A history of messages, and the engine that answers them. If the context fills up, an answer still goes on."""
 
     def __init__(self, engine: Engine, system: str | None, tell: Callable[[str], None]) -> None:
+        """`system` is the system message, and `tell` shows the user a notice, such as that turns were forgotten."""
         self._engine = engine
         self._input_processor = engine.input_processor
         self._n_ctx = engine.input_processor.n_ctx
@@ -113,7 +114,10 @@ class Conversation:
         return self._input_processor.chat_tokens(ChatRequest(messages=messages))
 
     def _forget_turns(self, question: Message, n_generated: int) -> None:
-        """All that is left must be evaluated again, so this frees half the context, and not just enough."""
+        """Forget the oldest turns until half the context is free.
+
+        Freeing just enough would soon need repeating, and each time all remaining turns must be evaluated again.
+        """
         n_turns = len(self.turns) // 2
         count = 1
         while count < n_turns and len(self._prompt(question, count)) + n_generated > self._n_ctx // 2:

@@ -1,10 +1,10 @@
-"""Reading a JSON object whose end is missing, as that of a call which `max_tokens` cut."""
+"""Reads a JSON object whose end is missing, such as the arguments of a tool call that `max_tokens` cut short."""
 
 import json
 import re
 from typing import Any
 
-# A string, which may be open, or a sign that gives JSON its structure.
+# This matches a string, whose closing quote may be missing, or else a bracket or a comma.
 _TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+)(?P<quote>")?|[{}\[\],]')
 _CLOSING = {"{": "}", "[": "]"}
 

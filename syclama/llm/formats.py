@@ -1,4 +1,8 @@
-"""From a request's schema, grammar and tools to what its answers must keep to."""
+"""Compiles a request's JSON schema, grammar and tools for constrained decoding, or refuses them.
+
+Grammars end up in Lark, the notation that llguidance reads. A schema also gets a "permissive" grammar, which adds valid
+but unusual text. It is used only if the model is sure of a token that the usual grammar forbids.
+"""
 
 import re
 from collections.abc import Mapping
@@ -17,6 +21,7 @@ from syclama.llm.messages import plain_tool
 from syclama.llm.request import BadRequest, ChatRequest, Request
 from syclama.tokenizer import Tokenizer
 
+# This matches the start of a rule, up to its colon, so that rules can be counted without parsing the grammar.
 _LARK_DEFINITION = re.compile(r"^\s*[?!]?[\w-]+[^\n:\"/]*:", re.MULTILINE)
 
 
@@ -33,7 +38,7 @@ def _regex_grammar(regex: str) -> Grammar:
 
     if len(regex) > LONGEST_GRAMMAR:
         raise ValueError(f"it has more than {LONGEST_GRAMMAR} characters")
-    return Grammar(f"/{regex_to_lark(regex, 'dw')}/")
+    return Grammar(f"/{regex_to_lark(regex, 'dw')}/")  # With "dw", \d and \w match only ASCII, as in JavaScript.
 
 
 def _schema_format(given: Any) -> AnswerFormat:
@@ -90,6 +95,7 @@ def _input_grammar(given: Any) -> str | None:
 
 
 def _tool(given: Mapping[str, Any], syntax: ReplySyntax, must_call: bool) -> Tool:
+    # The client of a required or strict call counts on it to fit its schema, so only then is a bad schema refused.
     is_promised = must_call or given["function"].get("strict") is True
     parameters = plain_tool(given)["function"]["parameters"]
     try:

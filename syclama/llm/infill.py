@@ -18,6 +18,7 @@ def infill_tokens(tokenizer: Tokenizer, request: InfillRequest, n_ctx: int) -> l
         return tokenizer.encode_prefix(text, n_ctx + 1)
 
     tokens = list(tokenizer.bos_and_eos[0])
+    # A request names neither its repository nor its own file, so "project" and "file" stand in for those names.
     if repository_mark is not None and file_mark is not None:
         tokens += [repository_mark, *encode("project\n")]
     for name, text in request.other_files:

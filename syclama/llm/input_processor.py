@@ -193,6 +193,7 @@ class InputProcessor:
         return ReplyConstraint(self._matchers(rules.marks), rules)
 
     def _matchers(self, marks: frozenset[str]) -> "Matchers":
+        """Return llguidance's view of the vocabulary, in which the special tokens `marks` count as their text."""
         from syclama.llm.matchers import Matchers
 
         if marks not in self._matchers_by_marks:
@@ -215,6 +216,7 @@ class InputProcessor:
         """Render `messages` with the request's tools and variables."""
         tools = [plain_tool(tool) for tool in request.tools]
         template = self._template_for(request)
+        # If a template has no syntax for calls, our own prompt teaches one. That is left out when no call is allowed.
         if template.syntax.is_generic and request.tool_choice == "none":
             tools = []
         variables: dict[str, Any] = {**self.template_variables, **request.template_variables}
@@ -236,7 +238,7 @@ class InputProcessor:
             reasoning_budget=None if budget == -1 else budget,
         )
         if must_call:
-            # The answer is begun for the model, as far as the call is known.
+            # The prompt gets the call's start, so that the model must go on with it. A lone tool's name is added too.
             opening = template.end_of_reasoning if prompt.start == "reasoning" else ""
             if len(tools) > 1:
                 return replace(rules, opening=opening + fill_slots(syntax.calls.opening), must_call=True)
@@ -244,7 +246,7 @@ class InputProcessor:
             opening += fill_slots(syntax.calls.opening + NAME + syntax.calls.head.rstrip(), name)
             return replace(rules, opening=opening, must_call=True, most_calls=1)
         if answer:
-            # A model may open its reasoning before the answer, unless the grammar itself covers that mark.
+            # A model may reason before its answer, unless the answer itself may start with a mark such as <think>.
             mark = syntax.thinking[0].strip()
             has_marks = mark in template.source or mark in template.visible_tokens or any(syntax.around_content)
             may_reason = has_marks and not self._matchers(rules.marks).allows_start(answer.grammar, mark)

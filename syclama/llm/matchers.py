@@ -1,4 +1,8 @@
-"""llguidance's matchers, which tell the tokens that a grammar allows next, for one model's vocabulary."""
+"""llguidance's matchers, which tell the tokens that a grammar allows next, for one model's vocabulary.
+
+A matcher follows one grammar through one text. "Marks" are the special tokens that belong to a reply's syntax, such as
+<think> or <tool_call>. A grammar can match those by their text, and cannot match the text of other control tokens.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -17,7 +21,10 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 def _limits(is_by_character: bool = False) -> llguidance.LLParserLimits:
-    """These bound the work for one token, during which every other request waits."""
+    """Bound the work for one token, during which every other request waits.
+
+    A grammar that `is_by_character` has a terminal for each character, and so needs far more parser items.
+    """
     return llguidance.LLParserLimits(
         max_items_in_row=50_000,
         step_max_items=4_000_000 if is_by_character else 200_000,
@@ -72,12 +79,13 @@ class Matchers:
         self.pieces = pieces + [b""] * (n_vocab - len(pieces))
         for token in hidden:
             self.pieces[token] = b""
+        # These are the single bytes and the marks. `InputMatcher` tries each of them, where a mask cannot tell.
         self.short_tokens = [token for token, piece in enumerate(self.pieces) if len(piece) == 1 or token in shown]
 
     def encode(self, text: str) -> list[int]:
         """Return the tokens of a text that follows other text."""
         tokens = []
-        for index, part in enumerate(self._mark_pattern.split(text)):
+        for index, part in enumerate(self._mark_pattern.split(text)):  # Plain text and marks alternate.
             tokens += [self._marks[part]] if index % 2 else self._model_tokenizer.encode_continuation(part)
         return tokens
 

@@ -1,4 +1,4 @@
-"""From messages and tools in OpenAI's shapes to what templates expect."""
+"""Checks messages and tools in OpenAI's shapes, and converts them to the plain form that chat templates expect."""
 
 import json
 import re
@@ -104,6 +104,7 @@ def _message(given: Any) -> dict[str, Any]:
 
     if not message.get("reasoning_content") and isinstance(given.get("reasoning"), str):
         message["reasoning_content"] = given["reasoning"]  # This is vLLM's and OpenRouter's name for it.
+    # gpt-oss's template refuses a message that has calls, content and reasoning all together.
     if message.get("reasoning_content") and not (calls and message["content"]):
         message["thinking"] = message["reasoning_content"]  # This is gpt-oss's name for it.
     return message

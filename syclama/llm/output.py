@@ -1,4 +1,8 @@
-"""From a reply's tokens to its reasoning, content and tool calls, with stop strings and the final check."""
+"""Turns a reply's tokens into reasoning, content and tool calls, and applies the stop strings.
+
+It also checks what the client was promised: that the answer, or a strict tool's call, fits its JSON schema, and that a
+required call was made. Constrained decoding alone cannot ensure that, since a grammar may allow more than its schema.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,9 +24,9 @@ _VIOLATION = "schema_violation"
 class ReplyRules:
     """How a reply is read, and what it must keep to. With no template, all of it is content."""
 
-    answer: AnswerFormat | None = None
+    answer: AnswerFormat | None = None  # The content must match this schema or grammar.
     template: ChatTemplate | None = None
-    start: ReplyStart = "open"
+    start: ReplyStart = "open"  # The prompt ends at the reply's very start, inside its reasoning or inside its content.
     opening: str = ""  # The reply starts with this text, which is part of the prompt.
     tools: Mapping[str, Tool] = field(default_factory=dict)
     must_call: bool = False
@@ -135,7 +139,7 @@ class OutputProcessor:
         for part in parts:
             if self.is_done:
                 break
-            if part.kind == "content" and not part.name:
+            if part.kind == "content" and not part.name:  # Content with a name is the text of a call that broke off.
                 text, self.stop = self._scanner.push(part.text, self._stops)
                 kept += self._content_parts(text)
                 continue

@@ -1,4 +1,10 @@
-"""Holding the text inside a string to a grammar, as a custom tool asks for."""
+"""Holds the input of a custom tool to the tool's grammar, while the model writes it.
+
+A custom tool, as in OpenAI's API, takes one string. The model writes that inside its own syntax for calls: either with
+JSON's escapes up to a quote, or as it is up to a closing tag. The grammar describes the plain text, so `InputMatcher`
+decodes the escapes and finds the string's end. A token may stop halfway through either. Those bytes are then held
+back, and the token is allowed only if they can still lead to something that the grammar accepts.
+"""
 
 import copy
 import re
@@ -10,7 +16,9 @@ from syclama.chat.values import read_value
 from syclama.llm.matchers import Matchers
 
 _HEX = rb"[0-9a-fA-F]"
+# JSON writes a character above U+FFFF as a pair of escapes: a high surrogate, D800 to DBFF, and then a low one.
 _PAIR = rb"\\u[dD][89abAB]%b{2}\\u%b{4}" % (_HEX, _HEX)
+# This matches one complete escape, of JSON or of Python. A high surrogate alone is not complete.
 _ESCAPE = re.compile(rb"%b|\\u(?![dD][89abAB])%b{4}|\\x%b{2}|\\U%b{8}|\\[^uxU]" % (_PAIR, _HEX, _HEX, _HEX), re.DOTALL)
 _SHORT_ESCAPES = [bytes([code]) for code in b"\"'\\/\b\f\n\r\t"]
 _NUMBERED_START = re.compile(rb"\\([uxU])(%b*)" % _HEX)
@@ -34,6 +42,7 @@ def _code_points(start: bytes) -> list[range]:
         return [range(0x110000)]
     if not start.startswith(b"\\u"):
         return [_numbers(start)]
+    # The escape may be the start of a surrogate pair, whose halves have six bytes each and give ten bits each.
     highs = _numbers(start[:6], 0xD800, 0xDBFF)
     lows = _numbers(start[6:], 0xDC00, 0xDFFF) if start[6:8] in b"\\u" else range(0)
     points = [_numbers(start)]
@@ -111,6 +120,7 @@ class InputMatcher:
 
     def _allows_any(self, points: range) -> bool:
         """Say whether the grammar takes one of these characters next. If not, their escape would lead nowhere."""
+        # This is a binary search. A span is dropped whole if the grammar refuses the bytes that all of it starts with.
         spans = [(max(points.start, first), min(points.stop - 1, last)) for first, last in _UTF8_RANGES]
         while spans:
             first, last = spans.pop()
@@ -125,6 +135,7 @@ class InputMatcher:
         return False
 
     def _read_raw(self) -> bool:
+        """Read a string that has no escapes. White space, the `padding`, may stand before its closing tag."""
         padding = self._rules.padding.encode()
         text, closing, _ = self._held.partition(self._closing)
         if closing:
@@ -133,4 +144,5 @@ class InputMatcher:
         starts = range(max(len(text) - len(endings[0]), 0), len(text) + 1)
         start = next(at for at in starts if any(ending.startswith(text[at:]) for ending in endings))
         self._held = text[start:]
+        # The held bytes must be possible either as the string's end, or as more of its text.
         return self._consume(text[:start]) and (self._matcher.is_accepting() or self._could_consume(self._held))

@@ -1,6 +1,7 @@
 """The input of a forward pass, and the padding that lets batches of similar sizes share one command graph.
 
-A batch has one row for each new token. Its "output rows" are those that need logits or a hidden state.
+A batch has one row for each new token. Its "output rows" are those that need logits or a hidden state. The padding
+comes as "fillers", which are dummy sequences that bring the numbers of rows and of sequences up to round ones.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -61,6 +62,7 @@ def padded_count(count: int) -> int:
 
 def max_padded_sequences(n_sequences: int) -> int:
     """Return the most sequences that a batch of `n_sequences` can have once its fillers are added."""
+    # Padding adds at most 3 rows or an eighth of the rows, and each filler can take as many as the longest sequence.
     return padded_count(n_sequences + 3 + n_sequences // 8)
 
 

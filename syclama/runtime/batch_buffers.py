@@ -40,7 +40,8 @@ class BatchBuffers:
     def __init__(self, network: Network, n_ubatch: int) -> None:
         shard = network.weights.shard
         self.inputs = Buffer(_INT_BYTES * (_N_COUNTS + len(InputList) * n_ubatch))
-        # Given embeddings arrive in `hidden`, and the last layer leaves the output rows there.
+        # Given embeddings arrive in `hidden`, and the last layer leaves the output rows there. Only a CPU that runs
+        # nothing but a GPU's offloaded experts has no use for it.
         needs_hidden = shard.runs_layer(0) or not shard.is_host
         self.hidden = Rows.persistent(n_ubatch if needs_hidden else 0, network.n_embd)
         has_output_layer = shard.holds("output.weight") and network.n_logits

@@ -1,4 +1,8 @@
-"""`ModelExecutor` runs one batch through a model's layers, on whichever devices of this process they were placed."""
+"""`ModelExecutor` runs one batch through a model's layers, on whichever devices of this process they were placed.
+
+When part of a model is offloaded, the "host" is the CPU that runs it. An attention "path" is one way to compute
+attention, such as oneDNN's fused graph or our tiled kernel, and a `Plan` is the path that was chosen for a batch.
+"""
 
 import weakref
 from collections import Counter

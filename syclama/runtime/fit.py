@@ -1,4 +1,9 @@
-"""Planning a context for a device: what the user left open gives way to memory, and the kernels are tuned."""
+"""Fits a context to a device: it lowers the defaults that memory cannot hold, and has the kernels tuned.
+
+A `MemoryPlan` lists a context's buffers without allocating them. It is made from a device's "facts", which are its
+hardware and what tuning has found. A `Room` is a function that returns the bytes that a plan's device has left for the
+cache and the workspace.
+"""
 
 import warnings
 from collections.abc import Iterator

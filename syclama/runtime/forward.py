@@ -38,7 +38,7 @@ class GraphSizes(NamedTuple):
     n_outputs: int
     n_sequences: int = 1
     has_embeddings: bool = False  # Some rows are given as embeddings, and not looked up by token.
-    quantizes_pages: bool = True  # The batch fills a page of a cache that quantizes whole pages, as kv4 and kv2 do.
+    quantizes_pages: bool = True  # The batch fills a page of a cache that quantizes whole pages, such as kv4.
 
 
 class GraphBuilder:
@@ -62,6 +62,7 @@ class GraphBuilder:
         if network.uses_target_cache:  # No layer keeps anything, so only the output rows matter from the start.
             x = step.output_rows(x, is_residual=True)
         for layer in filter(shard.runs_layer, network.layers):
+            # `mix` is the half of a layer that mixes tokens, such as attention. `finish` treats each row separately.
             mixed = network.mix(step, layer, x)
             if layer == network.last_stateful_layer:  # No later layer keeps anything of the other rows.
                 x = step.output_rows(x, is_residual=True)
@@ -226,6 +227,7 @@ class _ForwardStep(Step):
         slots = index.slots(n_sequences)
         fp16_slots = index.fp16_slots(n_sequences)
         queries = store(self.graph, pool, q=q, kv=kv, slots=slots, fp16_slots=fp16_slots, table=table)
+        # The centred types (kv4, kv3, kv2) subtract a page's mean, so a page is quantized only once it is full.
         if kv and pool.shape.layout.centred and self._sizes.quantizes_pages:
             quantize_pages(self.graph, pool, index, max_filled_pages(plan.spec.n_rows, n_sequences))
 

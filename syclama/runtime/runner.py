@@ -1,6 +1,10 @@
 """`DeviceRunner` allocates one device's part of a context, and runs its command graphs there.
 
 A graph is built the first time that a batch of its padded sizes comes, and is then replayed with new inputs.
+
+When part of a model is offloaded, the "host" is the CPU that runs it, and the "card" is the device that runs the rest.
+A "variant" is one of several kernels that can do an operation. If one fails on the device, that is recorded in the
+device's "facts", from which graphs are planned, and the graphs are built again without it.
 """
 
 from collections import OrderedDict

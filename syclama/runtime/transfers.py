@@ -43,6 +43,7 @@ class Transfers:
         n_results = spec.n_rows * spec.n_heads
         head_dim = spec.cache.layout.head_dim_v
         assert call.out.stride == spec.n_heads * head_dim
+        # These hold every rank's float32 results, in the order [rank, row, head].
         all_out = Scratch(("gathered", "out"), 4 * n_ranks * n_results * head_dim)
         all_lse = Scratch(("gathered", "lse"), 4 * n_ranks * n_results)
 

@@ -74,6 +74,8 @@ class PrefixCache:
         def replaces(other_id: Hashable, other: DeviceEntry | HostEntry) -> bool:
             if other_id == spared:
                 return False
+            # A state that cannot rewind cannot stand in for a shorter one. A checkpoint of higher priority then stays,
+            # and so does every one at which conversations branch.
             if other.priority > min(priority, CheckpointPriority.TURN) and not self._store.can_rewind:
                 return False
             return common_prefix_length(keys, other.keys) == len(other.keys)

@@ -3,7 +3,7 @@
 Each layer has a pool of pages, and one page table serves them all, since they keep the same positions.
 
 A quantized cache also has FP16 copies of the pages at each sequence's start and end, its "exact ends". The "centred"
-types, kv4 and kv2, quantize a page around its mean, and so only once it is full. Until then it is in FP16 alone.
+types (kv4, kv3, kv2) quantize a page around its mean, and so only once it is full. Until then it is in FP16 alone.
 """
 
 from collections import Counter
@@ -31,7 +31,8 @@ from syclama.runtime.states.state import LayerState, PageCounts, SavedTensor
 from syclama.weights import Shard
 
 PAGE_SIZE = 64  # A page holds this many positions on each device.
-# Dequantizing on another device may round this share of the bytes otherwise. Quantizing changes a tenth or more.
+# A saved FP16 row counts as exact if more than this share of its bytes differ from its dequantized form. Another
+# device's rounding may change up to this share, whereas quantizing changes a tenth or more.
 _MAX_CHANGED_BY_ROUNDING = 0.02
 
 
@@ -127,7 +128,7 @@ class PagedState(LayerState):
         max_sequences = max_padded_sequences(settings.n_sequences)
         max_pages = settings.n_sequences * self._n_pages
         period = self._shard.period
-        phase = self._shard.rank % period
+        phase = self._shard.rank % period  # When ranks split the context, each keeps one position in every `period`.
         return BatchIndex(max_sequences, settings.n_ubatch, max_pages, phase, period, self._n_fp16_pages)
 
     def attach(self, device: Device) -> None:

@@ -46,7 +46,7 @@ class LayerState(ABC):
     buffers: list[Buffer]  # These hold what the layers keep.
     index_buffers: list[Buffer]  # These tell the kernels where a batch's sequences are.
     can_rewind = False  # If this is true, a sequence can go back to any earlier length.
-    # This is true if the latest batch fills a page that is quantized only once it is full, as kv4's and kv2's are.
+    # This is true if the latest batch fills a page that is quantized only once it is full, as in kv4, kv3 and kv2.
     quantizes_pages = False
     exact_page_bytes = 0  # This is the size of one FP16 page in all layers, or 0 if there are none.
     max_cached_prefixes = 64  # There is room for this many finished sequences.
