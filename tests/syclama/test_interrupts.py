@@ -77,7 +77,7 @@ def test_ctrl_c_at_any_moment_of_a_context(family, name):
 def test_a_real_signal_ends_a_call_after_the_step_that_is_running(tiny, monkeypatch, n_presses):
     llm = syclama.LLM(tiny.model, **OPTIONS)
     table = llm._engine.cache.store.states[0].table
-    take = table._take
+    take = table._allocate
     main = threading.main_thread().ident
     handled = threading.Semaphore(0)
     n_pages = 0
@@ -102,7 +102,7 @@ def test_a_real_signal_ends_a_call_after_the_step_that_is_running(tiny, monkeypa
     previous = signal.signal(signal.SIGINT, handle)
     try:
         with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-            patched.setattr(table, "_take", take_and_press)
+            patched.setattr(table, "_allocate", take_and_press)
             llm.complete(random_tokens(400))
     finally:
         signal.signal(signal.SIGINT, previous)
