@@ -8,18 +8,20 @@ from pathlib import Path
 
 _PACKAGES_FOLDER = Path(__file__).parents[1]
 _COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/")
-_NAME_OR_LINE_DIRECTIVE = re.compile(r"#line .*|\b[A-Za-z_]\w*")
+_NAME_OR_LINE_DIRECTIVE = re.compile(r"(#line .*|\b[A-Za-z_]\w*)")
 
 # Except for a macro, a definition is recognized by starting in the first column. It may then span any number of lines.
-_MACRO = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
-_FUNCTION = re.compile(r"^(?:INLINE|NOINLINE|TASK)\b[^(;{]*?\b(\w+)\s*\(", re.MULTILINE)
-_TABLE = re.compile(r"^(?:static\s+)?constant\b[^(;{=\[]*?\b(\w+)\s*[\[=]", re.MULTILINE)
-_TAG = re.compile(r"^(?:typedef\s+)?(?:struct|union|enum)\s+(\w+)\s*\{", re.MULTILINE)
-_ENUM_BODY = re.compile(r"^(?:typedef\s+)?enum\b[^;{(]*\{([^}]*)\}", re.MULTILINE)
+# These patterns run at every start. Each begins with a plain character, which is much quicker to search for than ^.
+_MACRO = re.compile(r"\n[ \t]*#[ \t]*define[ \t]+(\w+)")
+_FUNCTION = re.compile(r"\n(?:INLINE|NOINLINE|TASK)\b[^(;{]*?\b(\w+)\s*\(")
+_TABLE = re.compile(r"\n(?:static\s+)?constant\b[^(;{=\[]*?\b(\w+)\s*[\[=]")
+_TAG = re.compile(r"\n(?:typedef\s+)?(?:struct|union|enum)\s+(\w+)\s*\{")
+_ENUM_BODY = re.compile(r"\n(?:typedef\s+)?enum\b[^;{(]*\{([^}]*)\}")
 _ENUMERATOR = re.compile(r"(?:^|,)\s*(\w+)\s*(?==|,|\Z)")
-_TYPEDEF_START = re.compile(r"^typedef\b", re.MULTILINE)
+_TYPEDEF_START = re.compile(r"\ntypedef\b")
 _TYPEDEF_TOKEN = re.compile(r"[A-Za-z_]\w*|[{}\[\]();]")
-_ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\([^()]*\))*\)\)|\bALIGNED\b")
+_ATTRIBUTE = re.compile(r"__attribute__\s*\(\((?:[^()]|\([^()]*\))*\)\)")
+_ALIGNED = re.compile(r"ALIGNED\b(?<!\wALIGNED)")
 
 
 @cache
@@ -76,8 +78,9 @@ def _typedef_names(text: str) -> Iterator[str]:
 
 def defined_names(text: str) -> set[str]:
     """Find the macros, functions, tables, types and enumerators that `text` defines. It must have no comments."""
+    text = "\n" + text
     names = set(_MACRO.findall(text))
-    text = _ATTRIBUTE.sub("", text)
+    text = _ALIGNED.sub("", _ATTRIBUTE.sub("", text))
     for pattern in (_FUNCTION, _TABLE, _TAG):
         names.update(pattern.findall(text))
     for body in _ENUM_BODY.findall(text):
@@ -89,7 +92,8 @@ def defined_names(text: str) -> set[str]:
 def scoped(prefix: str, text: str) -> str:
     """Put `prefix` before every name that `text` defines, so that one program can hold the text twice."""
     defined = defined_names(text)
-    return _NAME_OR_LINE_DIRECTIVE.sub(lambda match: prefix + match[0] if match[0] in defined else match[0], text)
+    pieces = _NAME_OR_LINE_DIRECTIVE.split(text)
+    return "".join([prefix + piece if piece in defined else piece for piece in pieces])
 
 
 @dataclass(frozen=True)
@@ -128,7 +132,9 @@ class Kernel:
 
     def _read_parameters(self) -> list[Parameter]:
         """List the parameters that a launch must supply, which leaves out a TASK's own number."""
-        signature = re.search(rf"\b(?:TASK|kernel)\s+void\s+{self.name}\s*\(([^)]*)\)", self.text)
+        functions = re.finditer(rf"void\s+{self.name}\s*\(([^)]*)\)", self.text)
+        entry_points = (each for each in functions if self.text[: each.start()].rstrip().endswith(("TASK", "kernel")))
+        signature = next(entry_points, None)
         assert signature, f"{self.name} is not defined"
         listing = re.sub(r"\w+_PARAMETERS", lambda macro: self._expand(macro[0]), signature[1])
         declared = re.findall(r"([^,]*?)(\w+)\s*(?:,|$)", listing)
@@ -136,6 +142,6 @@ class Kernel:
         return parameters[1:] if self.group_size is None else parameters
 
     def _expand(self, macro: str) -> str:
-        definition = re.search(rf"^#define {macro}\b(.*)", self.text.replace("\\\n", ""), re.MULTILINE)
+        definition = re.search(rf"#define {macro}\b(.*)", self.text.replace("\\\n", ""))
         assert definition, f"{macro} is not defined"
         return definition[1]
