@@ -17,6 +17,7 @@ from syclama.cli import llama_cpp_flags
 from syclama.cli.console import Parser, bounded
 from syclama.cli.flags import add_options, add_source_arguments
 from syclama.files import repository_name
+from syclama.options import DEFAULT_KV_EXACT
 
 _LONGEST_RANGE = 1000
 _RANGE = re.compile(r"(?P<first>-?\d{1,10})(?:-(?P<last>\d{1,10})(?:(?P<operator>[+*])(?P<step>\d{1,10}))?)?")
@@ -121,7 +122,7 @@ def _add_axes(parser: Parser) -> None:
         "--kv-exact",
         type=_numbers(0),
         metavar="N",
-        help="last positions of a quantized cache that stay in FP16 (default: 128)",
+        help=f"last positions of a quantized cache that stay in FP16 (default: {DEFAULT_KV_EXACT})",
     )
     axis("--attn", type=_words(MODES), metavar="PATH", help=", ".join(MODES))
     axis(

@@ -10,7 +10,7 @@ from functools import partial
 
 from syclama.generation.core import EngineCore
 from syclama.generation.drafter import Drafter
-from syclama.generation.sequence import FinishReason, Sequence
+from syclama.generation.sequence import Sequence
 from syclama.interrupts import uninterrupted
 from syclama.runtime.executor import ModelExecutor
 
@@ -66,12 +66,12 @@ class Loop:
         uninterrupted(step)
         return True
 
-    def cancel(self, sequences: Iterable[Sequence], finish_reason: FinishReason = "cancelled") -> None:
+    def cancel(self, sequences: Iterable[Sequence]) -> None:
         """Finish `sequences` now, or after the step that is running.
 
         It does not wait for that step, since a stream's generator may be collected in the midst of it.
         """
-        uninterrupted(partial(self._cancel, list(sequences), finish_reason), _CANCEL_SECONDS)
+        uninterrupted(partial(self._cancel, list(sequences)), _CANCEL_SECONDS)
 
     def close(self, error: Exception, then: Callable[[], None] = lambda: None) -> None:
         """Make unfinished and later sequences fail with `error`. `then` runs while no other thread uses the core."""
@@ -113,9 +113,9 @@ class Loop:
                 self.core.fail(sequence, error)
             raise
 
-    def _cancel(self, sequences: list[Sequence], finish_reason: FinishReason) -> None:
+    def _cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            sequence.requested_finish = finish_reason
+            sequence.requested_finish = "cancelled"
         self._has_cancellations = True
         self._finish_cancelled()
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from syclama.grammar.lark import ANY_TEXT, Definitions, Grammar, either, escaped, literal, repeated
+from syclama.grammar.lark import ANY_TEXT, PARAMETER_BITS, Definitions, Grammar, either, escaped, literal, repeated
 from syclama.grammar.numbers import Bound, integers, numbers
 from syclama.grammar.objects import ObjectSyntax, object_rule
 from syclama.grammar.schema import AllOf, Alternative, Schema
@@ -30,7 +30,6 @@ _WORDS = {None: ("null", "None"), True: ("true", "True"), False: ("false", "Fals
 _MAX_VALUE_RULES = 4096
 _MAX_COUNTED_ITEMS = 10_000  # This is for `minItems` and `maxItems`.
 _MAX_LEADING_ITEMS = 1024  # This is for `prefixItems`.
-_PARAMETER_BITS = 64
 _LARGEST_EXACT_DOUBLE = 1 << 53
 
 
@@ -237,7 +236,7 @@ class Compiler:
         if not any(alternative.values_of("uniqueItems")) or None in choices:
             return None
         constants = list({json.dumps(value): value for each in choices for value in each or ()}.values())
-        if not min_items <= len(constants) < _PARAMETER_BITS:
+        if not min_items <= len(constants) < PARAMETER_BITS:
             return None
         max_items = len(constants) if max_items is None else min(max_items, len(constants))
         name = self.definitions.new_rule()

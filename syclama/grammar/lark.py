@@ -7,6 +7,7 @@ never goes back, so terminals that can start at the same place must also end at 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+PARAMETER_BITS = 64  # A rule may have one parameter of this width.
 ANY_TEXT = "/(?s:.*)/"
 NO_TEXT = r"/[^\x{0}-\x{10ffff}]/"  # This matches nothing, not even the empty text.
 

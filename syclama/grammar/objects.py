@@ -13,11 +13,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from syclama.grammar.lark import Definitions
+from syclama.grammar.lark import PARAMETER_BITS, Definitions
 from syclama.grammar.schema import AllOf, Alternative, Schema
 from syclama.grammar.strings import Strings
 
-_PARAMETER_BITS = 64
 # A model that never sees the schema cannot guess a required key, and would go on inventing others without end.
 _MAX_UNNAMED_BEFORE_REQUIRED = 7
 # Higher counts of keys, and further pairs of `dependentRequired`, are left to the validation of the answer.
@@ -109,7 +108,7 @@ def _members(schema: Schema, alternative: Alternative, is_permissive: bool) -> t
     n_other = parameter.counter(max(_MAX_UNNAMED_BEFORE_REQUIRED, min_optional, max_optional or 0))
     n_counted = parameter.counter(len(required))
     first_bit = parameter.n_used
-    bits = dict(zip(named, range(first_bit, _PARAMETER_BITS), strict=False))
+    bits = dict(zip(named, range(first_bit, PARAMETER_BITS), strict=False))
     # The required keys that got no bit share a counter, so the default grammar takes them in a fixed order.
     required_without_bit = [key for key in named if key in required and key not in bits]
     counted = {key: index for index, key in enumerate(required_without_bit)}

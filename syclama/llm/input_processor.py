@@ -32,7 +32,7 @@ from syclama.llm.infill import infill_tokens
 from syclama.llm.messages import plain_messages, plain_tool
 from syclama.llm.output import OutputProcessor, ReplyRules
 from syclama.llm.request import BadRequest, ChatRequest, CompletionRequest, InfillRequest, Request, TextOrTokens
-from syclama.options import AnswerOptions, GenerationOptions, LLMOptions
+from syclama.options import GenerationOptions, LLMOptions, checks
 from syclama.runtime.kv_cache import CheckpointPriority
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import require_generation
@@ -180,7 +180,7 @@ class InputProcessor:
         constraint = self._constraint(rules)
         sequence = Sequence(Prompt(prompt), sampler, options.max_tokens, self.tokenizer.end_ids, constraint)
         sequence.reuses_prefix = request.cache_prompt
-        stops = AnswerOptions.declarations()["stop"].checked(request.stop or self._default_stops)
+        stops = checks.texts("stop", request.stop or self._default_stops)
         output = OutputProcessor(self.tokenizer.stream(rules.marks), stops, rules)
         return Answer(sequence, output, constraint, request.n_top_logprobs)
 

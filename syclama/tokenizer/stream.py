@@ -15,12 +15,6 @@ class TextStream:
         """Return the characters that this token completes, which may be none."""
         return self._decoder.decode(self._token_to_bytes(token))
 
-    @property
-    def is_within_character(self) -> bool:
-        """Whether the tokens so far end in the middle of a character."""
-        pending_bytes, _ = self._decoder.getstate()
-        return bool(pending_bytes)
-
     def flush(self) -> str:
         """End the text. A character that was left unfinished becomes U+FFFD."""
         return self._decoder.decode(b"", final=True)
