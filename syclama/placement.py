@@ -14,7 +14,7 @@ from syclama.options import MAX_RANKS, PlacementOptions
 from syclama.ranks import launch
 from syclama.ranks.devices import device_for
 from syclama.ranks.wire import RankId
-from syclama.weights.shard import Indivisible, Offload, Shard
+from syclama.weights.shard import Indivisible, Offload, Shard, belongs_to_experts
 
 Split = Literal["none", "tensor", "context"]
 _ALL_LAYERS = 1 << 30
@@ -70,10 +70,10 @@ class Placement:
         if rank == 0:
             self._note_unused(whole, facts, offload)
         if self.n_ranks > 1:
-            if any(offload):
+            if offload:
                 raise Error("-ngl and --cpu-moe cannot be combined with several ranks")
             return self._shard_of_rank(file, facts, rank)
-        if not any(offload):
+        if not offload:
             return whole
         network = declare_network(file, facts, Shard(offload=offload))
         host_facts = self.backend.host_facts(self.threads)
@@ -81,7 +81,7 @@ class Placement:
         return network
 
     def _offload(self, whole: Network) -> Offload:
-        """Return how many of the first layers run on the CPU, and how many keep their experts there."""
+        """Return the layers and the tensors that the user has put on the CPU."""
         n_layers = len(whole.states)
         n_cpu_layers = 0
         if self.gpu_layers and 0 < self.gpu_layers < n_layers:
@@ -95,14 +95,13 @@ class Placement:
             else:
                 harm = "leave the device no attention or recurrent layer, and it needs one"
             raise Error(f"-ngl {self.gpu_layers} would {harm}; use -ngl {n_layers - most_cpu_layers} or more")
-        n_moe_layers = min(self.cpu_moe_layers, n_layers)
-        return Offload(n_cpu_layers, n_moe_layers if _has_experts(whole, n_moe_layers) else 0)
+        return Offload(n_cpu_layers, _expert_tensors(whole, min(self.cpu_moe_layers, n_layers)))
 
     def _note_unused(self, whole: Network, facts: DeviceFacts, offload: Offload) -> None:
         """Tell the user of each option that changes nothing for this model and device."""
-        if self.cpu_moe_layers and not offload.n_moe_layers:
+        if self.cpu_moe_layers and not offload.tensors:
             flag = "--cpu-moe" if self.cpu_moe_layers == _ALL_LAYERS else f"--n-cpu-moe {self.cpu_moe_layers}"
-            if _has_experts(whole, len(whole.layers)):
+            if _expert_tensors(whole, len(whole.layers)):
                 note(f"{flag} is ignored: this model's experts begin in a later layer; raise it")
             else:
                 note(f"{flag} is ignored: this model has no experts; -ngl N keeps whole layers on the CPU")
@@ -111,7 +110,7 @@ class Placement:
         name = facts.hardware.name
         if self.gpu_layers == 0:
             note(f"-ngl 0 is ignored: all layers run on {name}, which was named; use -dev cpu for the CPU")
-        if self.threads is not None and self.threads > 0 and not any(offload):
+        if self.threads is not None and self.threads > 0 and not offload:
             note(f"-t is ignored: it sets the threads of the CPU's kernels, and all layers run on {name}")
 
     def _shard_of_rank(self, file: GGUFFile, facts: DeviceFacts, rank: int) -> Network:
@@ -130,7 +129,8 @@ class Placement:
             raise Error(f"{file.path}: {obstacle}; {advice}, and -sm context takes any") from None
 
 
-def _has_experts(network: Network, n_layers: int) -> bool:
-    """Whether any of the first `n_layers` layers is a mixture of experts (MoE)."""
+def _expert_tensors(network: Network, n_layers: int) -> frozenset[str]:
+    """Return the names of the routed experts' tensors in the first `n_layers` layers."""
     prefixes = tuple(f"blk.{layer}." for layer in range(n_layers))
-    return any("_exps." in name and name.startswith(prefixes) for name in network.weights.file.tensors)
+    names = network.weights.file.tensors
+    return frozenset(name for name in names if belongs_to_experts(name) and name.startswith(prefixes))

@@ -80,7 +80,7 @@ def row(context: SyclamaContext, model_name: str, n_batch: int, n_ubatch: int, p
         "type_k": settings.type_k.name,
         "type_v": settings.type_v.name,
         "n_gpu_layers": placement.gpu_layers,
-        "n_cpu_moe": executor.memory_plan.shard.offload.n_moe_layers,
+        "n_cpu_moe": max(executor.memory_plan.shard.offload.expert_layers, default=-1) + 1,
         "split_mode": placement.split,
         "main_gpu": 0,
         "no_kv_offload": False,

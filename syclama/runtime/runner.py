@@ -52,7 +52,7 @@ class DeviceRunner:
         self.largest_batch = BatchMatmuls(0, Counter())  # If any batch has run matmuls in int8, this one has.
         self._max_executables = _MAX_CACHED_GRAPHS
         if memory_plan.shard.is_host:
-            self._max_executables += _GRAPHS_PER_OFFLOADED_LAYER * memory_plan.shard.offload.n_moe_layers
+            self._max_executables += _GRAPHS_PER_OFFLOADED_LAYER * len(memory_plan.shard.offload.expert_layers)
 
     def run_layers(self, batch: Sequence[Input], shape: BatchShape, plans: Plans) -> None:
         """Run this device's layers. The cache must have been prepared for `shape`."""

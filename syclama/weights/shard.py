@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Literal
 
 from sycl_backend import Error, ceil_div
 from syclama.weights.selection import Selection
@@ -14,13 +15,34 @@ class Indivisible(Error):
     """The model cannot be split among this many ranks."""
 
 
-class Offload(NamedTuple):
-    """The part of a model that runs on the CPU in place of the GPU, as set by `-ngl` and `--n-cpu-moe`."""
+def layer_of(tensor_name: str) -> int | None:
+    """Return the index of the layer that a tensor belongs to, if any."""
+    match = _LAYER_PREFIX.match(tensor_name)
+    return int(match[1]) if match else None
+
+
+def belongs_to_experts(tensor_name: str) -> bool:
+    """`exp_probs_b` is the router's bias. It goes with the routed experts, whose device chooses among them."""
+    return "_exps." in tensor_name or "exp_probs_b" in tensor_name
+
+
+@dataclass(frozen=True)
+class Offload:
+    """The part of a model that lives in host memory and not on the GPU. It is false if there is none."""
 
     n_layers: int = 0
-    """The CPU runs this many of the first layers. If there are any, it holds the embeddings too."""
-    n_moe_layers: int = 0
-    """The CPU runs the routed experts of this many of the first layers."""
+    """The CPU has this many of the first layers, with their caches. If there are any, it holds the embeddings too."""
+    tensors: frozenset[str] = frozenset()
+    """The CPU holds these tensors of the other layers. A layer's routed experts are either all here or not at all."""
+
+    def __bool__(self) -> bool:
+        return bool(self.n_layers or self.tensors)
+
+    @cached_property
+    def expert_layers(self) -> frozenset[int]:
+        """The layers that run on the GPU, but whose routed experts the CPU holds."""
+        layers = (layer_of(name) for name in self.tensors if belongs_to_experts(name))
+        return frozenset(layer for layer in layers if layer is not None and layer >= self.n_layers)
 
 
 @dataclass(frozen=True)
@@ -32,7 +54,7 @@ class Shard:
     rank: int = 0
     size: int = 1
     """The number of ranks."""
-    offload: Offload = Offload()  # noqa: RUF009 - it is immutable
+    offload: Offload = Offload()
     is_host: bool = False
     """Whether this is the CPU's side of `offload`, and not the GPU's."""
 
@@ -47,16 +69,14 @@ class Shard:
 
     def offloads_experts(self, layer: int) -> bool:
         """Return whether the CPU runs this layer's experts while the GPU runs the rest of the layer."""
-        return self.offload.n_layers <= layer < self.offload.n_moe_layers
+        return layer in self.offload.expert_layers
 
     def holds(self, tensor_name: str) -> bool:
         """Return whether this device loads a tensor, in whole or in part."""
-        if match := _LAYER_PREFIX.match(tensor_name):
-            layer = int(match[1])
-            # `exp_probs_b` is the router's bias. It goes with the experts, whose device chooses among them.
-            belongs_to_experts = "_exps." in tensor_name or "exp_probs_b" in tensor_name
-            if belongs_to_experts and self.offloads_experts(layer):
-                return self.is_host
+        if tensor_name in self.offload.tensors:
+            return self.is_host
+        layer = layer_of(tensor_name)
+        if layer is not None:
             return self.runs_layer(layer)
         if tensor_name.startswith(("output", "cls")):
             return self.rank == 0 and not self.is_host
