@@ -8,7 +8,6 @@ ranks. This process is then rank 0, which starts the others and tells them to do
 from dataclasses import replace
 
 from gguf_io import GGUFFile
-from sycl_backend import default_backend
 from syclama.layers.network import Network
 from syclama.placement import Placement
 from syclama.ranks import launch
@@ -19,6 +18,7 @@ from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.first_run import checked
 from syclama.runtime.fit import require_room
 from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.stages import device_of
 from syclama.weights.adjusted import AdjustedFile
 
 
@@ -59,11 +59,10 @@ class Devices:
         has_ranks = self.rank_id.size > 1
         if has_ranks:
             self._tell_ranks_to_load(network)
-        network.weights.upload(self.device)
+        for stage in reversed(network.per_device):
+            stage.weights.upload(device_of(stage, self.device))
         if network.host:
-            host_facts = network.host.weights.facts
-            network.host.weights.upload(default_backend().host(host_facts))
-            self.descriptions[1:] = [f"with {host_facts.hardware.describe()}"]
+            self.descriptions[1:] = [f"with {network.host.weights.facts.hardware.describe()}"]
         if has_ranks:
             self.descriptions[1:] = self.group.gather_replies()
 
@@ -76,7 +75,8 @@ class Devices:
 
     def upload_for(self, memory_plan: MemoryPlan) -> None:
         """Load the weights that a plan needs, if they fit beside its context."""
-        require_room(self.device, memory_plan, memory_plan.unloaded_bytes)
+        for plan in (*memory_plan.earlier_cards, memory_plan):
+            require_room(device_of(plan.network, self.device), plan, plan.unloaded_bytes)
         self.upload(memory_plan.network)
         if memory_plan.head:  # A draft head for speculative decoding runs on rank 0 alone.
             memory_plan.head.network.weights.upload(self.device)

@@ -20,6 +20,7 @@ from functools import cached_property
 from graphs.matmul import Matrix
 from graphs.recurrent import DeltaShape
 from graphs.rows import Rows
+from sycl_backend import Device
 from syclama.layers.hparams import Hyperparameters
 from syclama.layers.norm import RMSNorm
 from syclama.layers.step import Experts, Step
@@ -82,6 +83,10 @@ class Network(ABC):
     """The number of values that `per_layer_input` gives for each token, over all layers."""
     host: "Network | None" = None
     """If the CPU runs some of a GPU's layers or experts, this is the same model as declared for the CPU."""
+    earlier_cards: "tuple[Network, ...]" = ()
+    """If cards divide the layers, this is the last card's part, and these are the others', in their layers' order."""
+    card: Device | None = None
+    """For one of the `earlier_cards`, its open device. A card that is only planned for has none."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -89,6 +94,11 @@ class Network(ABC):
         self.hparams = Hyperparameters(weights, self.architecture)
         # Each MoE layer registers its routed experts here, under its index.
         self.experts: dict[int, Experts] = {}
+
+    @property
+    def per_device(self) -> "list[Network]":
+        """The parts of the model in the order in which their layers run: the CPU's, the earlier cards', and this."""
+        return [part for part in (self.host, *self.earlier_cards, self) if part]
 
     @cached_property
     def layers(self) -> Sequence[int]:

@@ -19,7 +19,7 @@ from graphs import sampling
 from graphs.attention import Plan
 from graphs.attention.tiled import uses_int8
 from graphs.vocabulary import VocabularySubset
-from sycl_backend import Device, Error, default_backend
+from sycl_backend import Device, Error
 from syclama.layers.network import AttentionState
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch import BatchShape, Input, RowCounts
@@ -30,6 +30,7 @@ from syclama.runtime.kv_cache import KVCacheManager
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.pending import PendingToken, resolved
 from syclama.runtime.runner import DeviceRunner
+from syclama.runtime.stages import device_of
 
 
 class _PlanKind(NamedTuple):
@@ -38,7 +39,7 @@ class _PlanKind(NamedTuple):
     path: str
     int8: bool
     layer_kind: AttentionState
-    is_host: bool
+    stage: int  # This is the index of its runner.
 
 
 class ModelExecutor:
@@ -47,18 +48,15 @@ class ModelExecutor:
     def __init__(self, device: Device, memory_plan: MemoryPlan) -> None:
         self.device = device
         self.memory_plan = memory_plan
-        # If part of the model is offloaded, the CPU's runner comes first.
-        self.runners: list[DeviceRunner] = []
+        # The CPU's runner comes first, if it has a part. The last runner, on `device`, has the output layer.
+        self.runners = [DeviceRunner(device_of(plan.network, device), plan) for plan in memory_plan.per_device]
         if memory_plan.host:
-            host_runner = DeviceRunner(default_backend().host(memory_plan.host.facts), memory_plan.host)
-            self.runners.append(host_runner)
             # A strong reference would make a cycle, which would keep the memory after the executor is gone.
-            memory_plan.transfers.host = weakref.proxy(host_runner)
-        self.runners.append(DeviceRunner(device, memory_plan))
+            memory_plan.transfers.host = weakref.proxy(self.runners[0])
         self.cache = KVCacheManager(self.runners, caches_prefixes=memory_plan.settings.n_slots > 0)
         self._sampler = DeviceSampler(self.runners[-1]) if memory_plan.graph_builder.buffers.can_sample else None
-        # A batch that starts on the CPU, or on several ranks, needs its tokens on the host.
-        self._takes_pending_tokens = not memory_plan.host and memory_plan.shard.size == 1
+        # A batch that starts on another device, or on several ranks, needs its tokens on the host.
+        self._takes_pending_tokens = len(self.runners) == 1 and memory_plan.shard.size == 1
         # This has the latest attention plan for each path and kind of layer, the most recent last.
         self.plans: dict[_PlanKind, Plan] = {}
         self.peak_workspace_bytes = 0  # No attention plan that has run needed more.
@@ -171,16 +169,15 @@ class ModelExecutor:
     def int8_uses(self) -> list[Int8Use]:
         """Whether the matmuls and the attention that have run on each device used 8-bit integers, and why not."""
         uses = []
-        for runner in self.runners:
-            is_host = runner.memory_plan.shard.is_host
-            plans = [plan for kind, plan in list(self.plans.items()) if kind.is_host == is_host]
+        for stage, runner in enumerate(self.runners):
+            plans = [plan for kind, plan in list(self.plans.items()) if kind.stage == stage]
             uses += uses_of(runner.memory_plan, runner.largest_batch, plans)
         return uses
 
     def _record_plans(self, runner: DeviceRunner, plans: Plans) -> None:
         """Keep what `--explain` and the benchmarks report."""
         for layer_kind, plan in plans.items():
-            key = _PlanKind(plan.path, uses_int8(plan), layer_kind, runner.memory_plan.shard.is_host)
+            key = _PlanKind(plan.path, uses_int8(plan), layer_kind, self.runners.index(runner))
             self.plans.pop(key, None)
             self.plans[key] = plan
             self.latest_paths.append(plan.path)

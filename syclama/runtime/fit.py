@@ -21,7 +21,7 @@ from graphs.tuning import (
     attention_benchmarks,
     tuner_of,
 )
-from sycl_backend import Device, DeviceFacts, Error, default_backend, footprint, format_bytes
+from sycl_backend import Device, DeviceFacts, Error, footprint, format_bytes
 from syclama.layers.network import Network
 from syclama.notices import note
 from syclama.runtime.batch import BatchShape
@@ -31,22 +31,29 @@ from syclama.runtime.lengths import sized_to_fit, what_would_fit
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.room import Room, fits
 from syclama.runtime.settings import ContextSettings
+from syclama.runtime.stages import device_of
 from syclama.runtime.states import states_for
 
 
 def plan_memory(
     device: Device, network: Network, settings: ContextSettings, progress: Progress | None = None
 ) -> MemoryPlan:
-    """Return a plan that uses the kernels which the tuner finds right and fastest on `device`."""
+    """Return a plan that uses the kernels which the tuner finds right and fastest on `device` and earlier cards."""
     tuner = tuner_of(device)
     memory_plan = affordable_plan(network, tuner.facts(), settings, partial(_room, device))
     note_what_on_leaves_out(memory_plan)
+    plans = [*memory_plan.earlier_cards, memory_plan]
+    tuned = [_tuned_facts(device_of(plan.network, device), plan, progress) for plan in plans]
+    if tuned == [plan.facts for plan in plans]:
+        return memory_plan
+    return MemoryPlan(network, tuned[-1], memory_plan.settings)
+
+
+def _tuned_facts(device: Device, memory_plan: MemoryPlan, progress: Progress | None) -> DeviceFacts:
+    tuner = tuner_of(device)
     if not tuner.is_active:
-        return memory_plan
-    facts = tuner.tune(benchmarks_of(memory_plan), progress).applied_to(device.facts)
-    if facts == memory_plan.facts:
-        return memory_plan
-    return MemoryPlan(network, facts, memory_plan.settings)
+        return memory_plan.facts
+    return tuner.tune(benchmarks_of(memory_plan), progress).applied_to(device.facts)
 
 
 def affordable_plan(network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> MemoryPlan:
@@ -99,9 +106,7 @@ def _f16_cache_bytes(memory_plan: MemoryPlan) -> int:
 
 def _room(device: Device, memory_plan: MemoryPlan) -> int:
     """Return the bytes that are left for a cache and workspace once the weights are loaded."""
-    if memory_plan.shard.is_host:
-        device = default_backend().host(memory_plan.facts)
-    return device.free_bytes() - memory_plan.unloaded_bytes
+    return device_of(memory_plan.network, device).free_bytes() - memory_plan.unloaded_bytes
 
 
 def benchmarks_of(memory_plan: MemoryPlan) -> list[Benchmark]:

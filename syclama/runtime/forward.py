@@ -83,7 +83,7 @@ class GraphBuilder:
                 if not x.count:
                     break
             network.finish(step, layer, x, mixed, per_layer_input)
-        if shard.is_host:
+        if not shard.is_last:
             step.send("x", x)
             if per_layer_input:
                 step.send("per-layer input", per_layer_input)
@@ -211,7 +211,7 @@ class ForwardStep(Step):
         return gather(self.graph, rows, self._input_list(InputList.OUTPUT_ROWS), out)
 
     def send(self, name: str, rows: Rows) -> None:
-        """Send rows from the card to the host, or back."""
+        """Send rows to another device of this process."""
         self._transfers.send(self.graph, name, rows)
 
     def receive(self, name: str, width: int, count: int | None = None) -> Rows:

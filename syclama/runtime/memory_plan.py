@@ -20,6 +20,7 @@ from syclama.runtime.attention import AttentionPlanner
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.forward import GraphBuilder, GraphSizes
 from syclama.runtime.settings import ContextSettings
+from syclama.runtime.stages import latest_facts
 from syclama.runtime.states import LayerState, SavedTensor, states_for
 from syclama.runtime.transfers import Transfers
 from syclama.weights import Weights
@@ -32,6 +33,7 @@ class MemoryPlan:
     """The cache, the workspace and the kernels of one device.
 
     If part of the model is offloaded to the CPU, `host` is the CPU's plan, and its bytes are not counted in this one.
+    Nor are those of `earlier_cards`, which are the other cards' plans if several divide the layers.
     If the model has a draft head, `head` is its plan, and its bytes are counted, since it is on the same device.
     """
 
@@ -44,7 +46,7 @@ class MemoryPlan:
         target_states: Sequence[LayerState] = (),
         like: "MemoryPlan | None" = None,
     ) -> None:
-        """Plan a context. Only a host's plan is given `transfers`, and only a draft head's is given `target_states`.
+        """Plan a context. Only an earlier stage is given `transfers`, and only a draft head is given `target_states`.
 
         `like` is a plan that differs only in its cache. Its scratch sizes are then reused and no graph is built, which
         gives a quick estimate that cannot run.
@@ -53,12 +55,11 @@ class MemoryPlan:
         self.settings = settings
         self.shard = network.weights.shard
         self.transfers = transfers or Transfers()
-        self.host: MemoryPlan | None = None
-        if network.host:
-            host_settings = replace(settings, head=None)
-            host_facts = network.host.weights.facts
-            like_host = like.host if like else None
-            self.host = MemoryPlan(network.host, host_facts, host_settings, self.transfers, like=like_host)
+        self.host = self._plan_stage(network.host, like.host if like else None) if network.host else None
+        self.earlier_cards = [
+            self._plan_stage(stage, like.earlier_cards[index] if like else None)
+            for index, stage in enumerate(network.earlier_cards)
+        ]
         self.states = states_for(network, facts, settings, target_states)
         self.head: MemoryPlan | None = None
         if settings.head:
@@ -72,6 +73,10 @@ class MemoryPlan:
         else:
             self.scratch_sizes = [graph.scratch_sizes() for graph in self._build_samples()]
         self.arena = Arena(*self.scratch_sizes, {(WORKSPACE, 0): self.attention.workspace_bytes})
+
+    def _plan_stage(self, stage: Network, like: "MemoryPlan | None") -> "MemoryPlan":
+        """Plan the same context on the device of an earlier stage."""
+        return MemoryPlan(stage, latest_facts(stage), replace(self.settings, head=None), self.transfers, like=like)
 
     def _build_samples(self) -> list[CommandGraph]:
         """Build the sample graphs. This also sets `kernels`, to compile, and `matmuls` and `fused_experts`, to tune."""
@@ -158,8 +163,8 @@ class MemoryPlan:
 
     @property
     def per_device(self) -> list["MemoryPlan"]:
-        """The host's plan, if there is one, and then this one. The layers run in that order."""
-        return [self.host, self] if self.host else [self]
+        """The host's plan, the earlier cards' and this one. The layers run in that order."""
+        return [plan for plan in (self.host, *self.earlier_cards, self) if plan]
 
     def _all_states(self) -> list[LayerState]:
         return [state for memory_plan in self.per_device for state in memory_plan.states]

@@ -57,6 +57,15 @@ class Shard:
     offload: Offload = Offload()
     is_host: bool = False
     """Whether this is the CPU's side of `offload`, and not the GPU's."""
+    first_layer: int = 0
+    """If cards divide the layers, this card's begin here."""
+    end_layer: int | None = None
+    """The next card's layers begin here. It is None on the last card."""
+
+    @property
+    def is_last(self) -> bool:
+        """Whether this device runs the last layer. Any other sends the residual stream on to the next device."""
+        return not self.is_host and self.end_layer is None
 
     @property
     def period(self) -> int:
@@ -65,7 +74,9 @@ class Shard:
 
     def runs_layer(self, layer: int) -> bool:
         is_offloaded = layer < self.offload.n_layers
-        return is_offloaded == self.is_host
+        if is_offloaded or self.is_host:
+            return is_offloaded and self.is_host
+        return self.first_layer <= layer and (self.end_layer is None or layer < self.end_layer)
 
     def offloads_experts(self, layer: int) -> bool:
         """Return whether the CPU runs this layer's experts while the GPU runs the rest of the layer."""
@@ -79,7 +90,7 @@ class Shard:
         if layer is not None:
             return self.runs_layer(layer)
         if tensor_name.startswith(("output", "cls")):
-            return self.rank == 0 and not self.is_host
+            return self.rank == 0 and self.is_last
         # What remains are the embeddings, which go with the first layer.
         return self.runs_layer(0)
 

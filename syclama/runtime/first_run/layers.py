@@ -49,6 +49,7 @@ def one_layer_of_each_kind(memory_plan: MemoryPlan) -> Network:
 
     view = copy.copy(network)
     view.host = None
+    view.earlier_cards = ()
     view.layers = sorted(layers)
     view.states = [state if layer in layers else None for layer, state in enumerate(network.states)]
     vars(view).pop("last_stateful_layer", None)  # It was cached for all layers.
