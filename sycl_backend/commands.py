@@ -63,8 +63,11 @@ class Commands(Protocol):
     def submit(self, calls: Sequence[Any]) -> Event:
         """Queue the calls, and return the last one's event."""
 
-    def copy(self, target: Pointer, source: Pointer, nbytes: int) -> Event:
-        """Queue a copy."""
+    def copy(self, target: Pointer, source: Pointer, nbytes: int, after: Sequence[Any] = ()) -> Event:
+        """Queue a copy. It also waits for the events in `after`, which may be another queue's."""
+
+    def wait_on_device(self, events: Sequence[Any]) -> Event:
+        """Make all later commands wait for `events`, which may be another queue's. The host does not wait."""
 
     def touch(self, memory: Pointer) -> bool:
         """Copy a byte within an allocation, and wait. Return False if the device has no room to hold the allocation."""

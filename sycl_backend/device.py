@@ -21,6 +21,7 @@ from numpy.typing import DTypeLike
 import host_os
 from sycl_backend.commands import Commands, Event
 from sycl_backend.compiler import Compiler, Programs
+from sycl_backend.copy_queue import CopyQueue
 from sycl_backend.errors import Error, OutOfMemory
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.hardware import Hardware
@@ -32,6 +33,8 @@ from sycl_backend.transfer_queue import HALF_BYTES, Transfer, TransferQueue
 
 # Transfers pass through a pinned host buffer of this size.
 TRANSFER_BYTES = 8 << 20
+# Weights are pinned in pieces of about this size, so that a driver that has a limit still takes most of what it can.
+_PINNED_PIECE_BYTES = 1 << 30
 
 
 class _Allocation:
@@ -89,15 +92,13 @@ class Device:
 
         A Level Zero context takes no source code. For one, `chip` names the GPU for which SPIR-V must be made.
         """
-        from sycl_backend.sycl_commands import SyclCommands
-
         self.handle = handle
         self.facts = facts
         self.profile = profile
         self._cache_folder = cache_folder
-        name = facts.hardware.name
-        self.queue = _create_queue(handle, context, profile is not None, name)
-        self.commands: Commands = SyclCommands(self.queue, name, chip) if chip else OpenClCommands(self.queue, name)
+        self._chip = chip
+        self.queue, self.commands = self._open_queue(context)
+        self._copy_queue: CopyQueue | None = None
         self.programs = Programs(compiler, self.commands, facts)
         self.lock = threading.RLock()
         """This must be held for each use of the queue."""
@@ -106,7 +107,23 @@ class Device:
         self.failures: dict[str, str] = {}
         """This maps each kernel variant that failed in this process to the cause."""
         self._running: deque[tuple[Event, object]] = deque()
-        atexit.register(self.queue.wait)
+
+    def _open_queue(self, context: Any) -> tuple[Any, Commands]:
+        from sycl_backend.sycl_commands import SyclCommands
+
+        name = self.hardware.name
+        queue = _create_queue(self.handle, context, self.profile is not None, name)
+        atexit.register(queue.wait)
+        return queue, SyclCommands(queue, name, self._chip) if self._chip else OpenClCommands(queue, name)
+
+    @property
+    @synchronized
+    def copy_queue(self) -> CopyQueue:
+        """The second queue, which copies from host memory beside the kernels. It is opened at its first use."""
+        if self._copy_queue is None:
+            _, commands = self._open_queue(self.queue.sycl_context)
+            self._copy_queue = CopyQueue(commands, self.commands, self.lock, self.retain)
+        return self._copy_queue
 
     @property
     def hardware(self) -> Hardware:
@@ -163,6 +180,24 @@ class Device:
                 buffer.allocation = allocation
                 buffer.address = allocation.address + offset
 
+    @synchronized
+    def allocate_pinned(self, buffers: Sequence[Buffer], card: "Device") -> list[Buffer]:
+        """Give this CPU's `buffers` memory that `card` copies from at full speed. Return those that were refused it."""
+        limit = card.hardware.max_allocation_bytes
+        refused = [buffer for buffer in buffers if footprint([buffer]) > limit]
+        fitting = [buffer for buffer in buffers if footprint([buffer]) <= limit]
+        for size, members in pack(fitting, min(limit, _PINNED_PIECE_BYTES), gap=0):
+            try:
+                allocation = card.pinned_buffer(max(size, 1))
+            except OutOfMemory:
+                refused += [buffer for buffer, _ in members]
+                continue
+            self._adopt(allocation, size)
+            for buffer, offset in members:
+                buffer.allocation = allocation
+                buffer.address = allocation.address + offset
+        return refused
+
     def _allocate(self, size: int, purpose: str) -> _Allocation:
         from sycl_backend.runtime import dpctl
 
@@ -173,12 +208,16 @@ class Device:
             raise OutOfMemory(refusal) from None
         if self.hardware.discrete and size > host_os.HUGE_PAGE and not self._touch(allocation, size):
             raise OutOfMemory(refusal)
+        self._adopt(allocation, size)
+        return allocation
+
+    def _adopt(self, allocation: _Allocation | Buffer, size: int) -> None:
+        """Count a new allocation as this device's until it is collected."""
         if self.hardware.kind == "cpu" and size >= 2 * host_os.HUGE_PAGE:
             padding = -allocation.address % host_os.HUGE_PAGE
             host_os.advise_huge_pages(allocation.address + padding, size - padding)
         self._count_bytes(size)
         weakref.finalize(allocation, self._count_bytes, -size)
-        return allocation
 
     def _touch(self, allocation: _Allocation, size: int) -> bool:
         """Use a new allocation once, and tell whether the card had room for it.
@@ -209,7 +248,7 @@ class Device:
         self.wait()
         return _bytes_at(place.at(0).address, nbytes)
 
-    def _allocate_pinned(self, nbytes: int) -> Buffer:
+    def pinned_buffer(self, nbytes: int) -> Buffer:
         """Allocate host memory that the driver knows. It would have to pin any other for each copy."""
         from sycl_backend.runtime import dpctl
 
@@ -221,11 +260,11 @@ class Device:
 
     @cached_property
     def _pinned(self) -> Buffer:
-        return self._allocate_pinned(TRANSFER_BYTES)
+        return self.pinned_buffer(TRANSFER_BYTES)
 
     @cached_property
     def _transfer_queue(self) -> TransferQueue:
-        pinned = self._allocate_pinned(2 * HALF_BYTES)
+        pinned = self.pinned_buffer(2 * HALF_BYTES)
         view = _bytes_at(pinned.address, pinned.nbytes)
         return TransferQueue(pinned, view, self.lock, self._queue_copy, self._wait_for)
 
@@ -333,11 +372,12 @@ class Device:
 
     @synchronized
     def wait(self) -> None:
-        """Wait for all queued work, and raise if any of it failed."""
-        if not self._running:
-            return
-        self.commands.finish()
+        """Wait for all queued work, and raise if any of it failed. Copies that nothing has acquired may go on."""
+        if self._running:
+            self.commands.finish()
         while self._running:
             event, _ = self._running.popleft()
             # The command has ended, but only its event tells whether it failed.
             event.wait()
+        if self._copy_queue:
+            self._copy_queue.release_completed()

@@ -25,6 +25,7 @@ int clSetKernelExecInfo(handle kernel, unsigned key, size_t size, void *value);
 int clEnqueueNDRangeKernel(handle queue, handle kernel, unsigned n_dims, size_t *offset, size_t *global_size,
                            size_t *local_size, unsigned n_waits, handle *waits, handle *event);
 int clEnqueueMarkerWithWaitList(handle queue, unsigned n_waits, handle *waits, handle *event);
+int clEnqueueBarrierWithWaitList(handle queue, unsigned n_waits, handle *waits, handle *event);
 int clFlush(handle queue);
 int clFinish(handle queue);
 int clWaitForEvents(unsigned count, handle *events);

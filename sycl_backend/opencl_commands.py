@@ -208,10 +208,18 @@ class OpenClCommands:
         last = calls[-1]
         return self._enqueue_and_flush(f"launching {last.invocation.entry}", enqueue, *last.arguments)
 
-    def copy(self, target: Pointer, source: Pointer, nbytes: int) -> OpenClEvent:
+    def _wait_list(self, events: Sequence[OpenClEvent]) -> tuple[int, Any]:
+        return len(events), [event.handle for event in events] or self._ffi.NULL
+
+    def copy(self, target: Pointer, source: Pointer, nbytes: int, after: Sequence[OpenClEvent] = ()) -> OpenClEvent:
         blocking = False
-        arguments = (self.handle, blocking, target.address, source.address, nbytes, 0, self._ffi.NULL)
+        arguments = (self.handle, blocking, target.address, source.address, nbytes, *self._wait_list(after))
         return self._enqueue_and_flush("copying", self._usm.clEnqueueMemcpyINTEL, *arguments)
+
+    def wait_on_device(self, events: Sequence[OpenClEvent]) -> OpenClEvent:
+        """Make all later commands wait for `events`, which may be another queue's. The host does not wait."""
+        barrier = self._cl.clEnqueueBarrierWithWaitList
+        return self._enqueue_and_flush("running", barrier, self.handle, *self._wait_list(events))
 
     def touch(self, memory: Pointer) -> bool:
         """Copy a byte within an allocation, and wait. Return False if the device has no room to hold the allocation."""

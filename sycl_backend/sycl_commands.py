@@ -30,18 +30,18 @@ class SyclEvent:
     """The completion of a queued command, as a `dpctl.SyclEvent` reports it."""
 
     def __init__(self, event: Any) -> None:
-        self._event = event
+        self.native = event
 
     def wait(self) -> None:
-        self._event.wait()
+        self.native.wait()
 
     def is_complete(self) -> bool:
-        return bool(self._event.execution_status == dpctl.event_status_type.complete)
+        return bool(self.native.execution_status == dpctl.event_status_type.complete)
 
     def seconds(self) -> float:
         """Wait for the command, and return how long it ran."""
         self.wait()
-        return float(self._event.profiling_info_end - self._event.profiling_info_start) / 1e9
+        return float(self.native.profiling_info_end - self._event.profiling_info_start) / 1e9
 
 
 class SyclCommands:
@@ -112,11 +112,18 @@ class SyclCommands:
             events = [self._queue.submit_async(*call) for call in calls]
         return SyclEvent(events[-1])
 
-    def copy(self, target: Pointer, source: Pointer, nbytes: int) -> SyclEvent:
+    def copy(self, target: Pointer, source: Pointer, nbytes: int, after: Sequence[SyclEvent] = ()) -> SyclEvent:
+        if after:
+            self.wait_on_device(after)
         with self._translating_errors():
             target_memory = self._as_usm_memory(target, nbytes)
             source_memory = self._as_usm_memory(source, nbytes)
             return SyclEvent(self._queue.memcpy_async(target_memory, source_memory, nbytes))
+
+    def wait_on_device(self, events: Sequence[SyclEvent]) -> SyclEvent:
+        """Make all later commands wait for `events`, which may be another queue's. The host does not wait."""
+        with self._translating_errors():
+            return SyclEvent(self._queue.submit_barrier([event.native for event in events]))
 
     def touch(self, memory: Pointer) -> bool:
         """Copy a byte within an allocation, and wait. Return False if the device has no room to hold the allocation."""

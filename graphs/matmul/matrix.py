@@ -68,6 +68,7 @@ class Matrix:
     ) -> None:
         """`tensors` has each one's format and number of rows. With `affine`, results get a factor and a bias."""
         self.columns = columns
+        self.lanes = facts.hardware.lanes  # This many rows are interleaved.
         self.padded_columns = round_up(columns, ROW_STEP)
         self.tensors = tensors
         self.first_rows: list[int] = []  # Each tensor starts at this row of the stack.

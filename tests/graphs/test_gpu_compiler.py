@@ -20,6 +20,7 @@ from graphs.finite import check_rows, check_weights
 from graphs.gather import gather
 from graphs.int8 import Int8Prefill
 from graphs.matmul import Matrix, embed, grouped, matmul
+from graphs.matmul.host_rows import interleave_kernel
 from graphs.matmul.matrix import repack_kernel
 from graphs.moe import Router, combine, route, route_to_all
 from graphs.norm import norm_gate_add
@@ -153,7 +154,7 @@ def labelled_kernels(facts, everything):
     groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])
     groups["plain"] = matmul_kernels(plain, "q4_0") + attention_kernels(plain, 64, "f16", [(1, "split")])
     groups["plain"] += delta_kernels(plain)
-    groups["other"] = [*others.kernels, repack_kernel(), convert_kernel(F16, FORMATS["f32"])]
+    groups["other"] = [*others.kernels, repack_kernel(), interleave_kernel(), convert_kernel(F16, FORMATS["f32"])]
     groups["other"] += [limits._kernel(name, "gpu") for name in ("multiply_add", "stream")]
     groups["other"] += [limits._kernel("multiply_matrices", "gpu")] * facts.hardware.xmx
     return {kernel: label for label, kernels in reversed(groups.items()) for kernel in kernels}

@@ -1,0 +1,81 @@
+"""A device's second queue, on which copies from host memory run while the first queue runs kernels.
+
+This is the one place that orders the two queues. Both rules are kept by events on the device, so the host never waits:
+
+- A copy starts only after all that the first queue was given before it. So it overwrites nothing that is still read.
+- `acquire` makes the first queue's later work start after the copies into a buffer. So no kernel reads them early.
+
+Both queues are in order, and an event only ever waits for an older one. So work that Ctrl-C or a failure leaves half
+queued runs to its end, and needs no cleaning up.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from sycl_backend.commands import Commands, Event
+from sycl_backend.memory import Buffer, Pointer
+
+
+class Copy(NamedTuple):
+    """`source` is host memory. The link runs at full speed only if it comes from `Device.allocate_pinned`."""
+
+    target: Pointer
+    source: Pointer
+    nbytes: int
+
+
+class CopyQueue:
+    """Orders the copies of `commands` against the work of `main`, which is the device's first queue."""
+
+    def __init__(
+        self,
+        commands: Commands,
+        main: Commands,
+        lock: AbstractContextManager[Any],
+        retain: Callable[[Event, Any], None],
+    ) -> None:
+        """`retain` tells the device of work on its first queue, so that its own waits include that work."""
+        self._retain = retain
+        self.commands = commands
+        self._main = main
+        self._lock = lock
+        self._last_copy_into = WeakKeyDictionary[Buffer, Event]()
+        self._running: deque[tuple[Event, Copy]] = deque()  # These keep their memory alive.
+
+    def start(self, copies: Sequence[Copy]) -> None:
+        """Queue `copies`. They run after the first queue's earlier work, and beside its later work."""
+        with self._lock:
+            self.release_completed()
+            earlier_work = [self._main.mark()]
+            for copy in copies:
+                event = None
+                try:
+                    event = self.commands.copy(*copy, after=earlier_work)
+                finally:
+                    # Ctrl-C may come after the driver has taken the copy, and before its event is known.
+                    event = event or self.commands.mark()
+                    self._running.append((event, copy))
+                    self._last_copy_into[copy.target.buffer] = event
+
+    def acquire(self, buffers: Iterable[Buffer]) -> None:
+        """Make the first queue's later work start after all copies into `buffers` that have been queued."""
+        with self._lock:
+            events = [self._last_copy_into[buffer] for buffer in buffers if buffer in self._last_copy_into]
+            if events:
+                self._retain(self._main.wait_on_device(events), None)
+
+    def release_completed(self) -> None:
+        """Let go of the memory of the copies that have ended, and raise if any of them failed."""
+        with self._lock:
+            while self._running and self._running[0][0].is_complete():
+                self._running.popleft()
+
+    def wait(self) -> None:
+        """Make the host wait for all copies."""
+        with self._lock:
+            while self._running:
+                self._running[0][0].wait()
+                self._running.popleft()

@@ -1,0 +1,45 @@
+"""Rows that cross from the host must equal those that the card would have repacked from the file itself."""
+
+import numpy as np
+import pytest
+
+from dequant import FORMATS
+from graphs.matmul import Matrix
+from graphs.matmul.host_rows import fetch, host_rows
+from sycl_backend import CommandGraph, ExecutableGraph, default_backend
+
+N_ROWS = 96
+N_COLUMNS = 768
+
+
+def interleaved(rows, format, lanes):
+    """Repack GGUF's rows as repack.cl describes it."""
+    blocks = rows.reshape(len(rows) // lanes, lanes, -1, format.block_bytes).transpose(0, 2, 1, 3)
+    is_extra = np.zeros(format.block_bytes, bool)
+    is_extra[format.extra_at :][: format.block_bytes % 4] = True
+    words = blocks[..., ~is_extra].reshape(*blocks.shape[:3], -1, 4).swapaxes(2, 3)
+    parts = [part.reshape(*blocks.shape[:2], -1) for part in (words, blocks[..., is_extra])]
+    return np.concatenate(parts, axis=2).reshape(len(rows), -1)
+
+
+@pytest.mark.parametrize(("host_lanes", "card_lanes"), [(8, 16), (16, 8), (16, 16)])
+def test_rows_arrive_in_the_layout_of_the_card(host_lanes, card_lanes):
+    backend = default_backend()
+    cpu = backend.select("cpu")
+    card = backend.create_device(cpu.handle, cpu.facts.with_hardware(family="gpu", lanes=card_lanes, isa="plain"))
+    host = backend.host(backend.host_facts())
+    for format in FORMATS.values():
+        row_bytes = format.row_bytes(N_COLUMNS)
+        rows = np.random.default_rng(0).integers(0, 256, (N_ROWS, row_bytes), np.uint8)
+        matrix = Matrix(host.facts.with_hardware(lanes=host_lanes), N_COLUMNS, [(format, N_ROWS)])
+        assert not host.allocate_pinned(matrix.buffers, card)
+        host.write(matrix.slabs[0].buffer, interleaved(rows, format, host_lanes))
+        ((_, span),) = host_rows(matrix, range(32, N_ROWS))
+        target = card.buffer(span.nbytes)
+        graph = CommandGraph(card.facts)
+        copy = fetch(graph, span, target, card.buffer(span.nbytes))
+        card.copy_queue.start([copy])
+        card.copy_queue.acquire([copy.target.buffer])
+        ExecutableGraph(card, graph).run()
+        arrived = card.read(target, (span.n_rows, row_bytes), np.uint8)
+        assert np.array_equal(arrived, interleaved(rows, format, card_lanes)[32:]), format
