@@ -295,7 +295,7 @@ TASK void sort_all_choices(int task, int n_tokens, int n_experts, int tile, int 
 
 // Sums each token's rows of `results` by their weights. If `n_used` is 0, `results` has each token's sum already.
 // `shared` is a shared expert's result. It is scaled by the sigmoid of the token's gate, unless `gate_stride` is 0.
-// A task is 16 values.
+// A choice of weight 0 may have been left to another device, and its row may hold anything. A task is 16 values.
 TASK void combine(int task, global const float *results, global const float *expert_weights, int n_used, int stride,
                   int has_shared, global const float *shared, global const float *gates, int gate_stride,
                   global float *out, int accumulate) {
@@ -304,7 +304,9 @@ TASK void combine(int task, global const float *results, global const float *exp
     float16 sum = accumulate ? vload16(task, out) : 0;
     NO_UNROLL
     for (size_t choice = token * n_used; choice < (token + 1) * n_used; choice++) {
-        sum = fma(vload16(vector, results + choice * stride), (float16)expert_weights[choice], sum);
+        const float weight = expert_weights[choice];
+        const float16 values = vload16(vector, results + choice * stride);
+        sum = weight == 0 ? sum : fma(values, (float16)weight, sum);
     }
     if (n_used == 0) {
         sum += vload16(task, results);

@@ -5,9 +5,13 @@ All of it runs on the device, so Python never waits for the router. A *choice* i
 `combine` sums their rows. The kernels are in moe.cl.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate as running_sums
 from typing import NamedTuple
+
+import numpy as np
 
 from graphs.rows import Rows, real_count
 from sycl_backend import (
@@ -78,6 +82,7 @@ class Routes:
     are padded to a multiple of `tile`. With a `tile` of 1, `route` does not sort them.
 
     Attributes:
+        n_matrices: The matrices in each tensor of the weights. Those are the experts, or else the slots of a cache.
         n_ranges: The most experts that can have a choice.
         n_sorted_rows: The most rows that the sorted choices can take, padding included.
         max_sorted_rows: The same if they are sorted. Memory is sized by it, so the largest batch's serves all others.
@@ -90,21 +95,28 @@ class Routes:
         tiles: `n_tiles` triples: a tile's expert, its first sorted row, and its number of choices, which may be 0.
     """
 
-    def __init__(self, facts: DeviceFacts, n_tokens: int, n_experts: int, n_used: int) -> None:
+    def __init__(
+        self, facts: DeviceFacts, n_tokens: int, n_experts: int, n_used: int, may_sort: bool = True, n_slots: int = 0
+    ) -> None:
+        """With `n_slots`, `expert_ids` names the slots in which a cache holds some of the experts."""
         self.n_experts = n_experts
+        self.n_matrices = n_slots or n_experts
         self.n_used = n_used
         self.n_choices = n_tokens * n_used
         on_cpu = facts.hardware.family == "cpu"
         sorted_tile = CPU_TILE if on_cpu else DOT_TILE
+        if not may_sort:
+            sorted_tile = 1
         is_worth_sorting = n_tokens > 1 if on_cpu else self.n_choices > n_experts
         self.tile = sorted_tile if is_worth_sorting else 1
-        self.n_ranges = min(self.n_choices, n_experts)
+        self.n_ranges = min(self.n_choices, n_experts) if may_sort else self.n_choices
         self.n_sorted_rows = self._count_sorted_rows(self.tile)
         self.max_sorted_rows = self._count_sorted_rows(sorted_tile)
         self.n_tiles = round_up(self._count_sorted_rows(GROUPED_TILE) // GROUPED_TILE, TILES_IN_BAND)
 
         # Kernels read choices 16 at a time.
-        choice_lengths = 3 * [round_up(self.n_choices, 16)]
+        self._padded_choices = round_up(self.n_choices, 16)
+        choice_lengths = 3 * [self._padded_choices]
         tables = _int_tables("routes", *choice_lengths, self.max_sorted_rows, 2 * self.n_ranges, 3 * self.n_tiles)
         self.expert_ids = tables[0]
         self.expert_weights = tables[1]
@@ -115,6 +127,46 @@ class Routes:
 
     def _count_sorted_rows(self, tile: int) -> int:
         return round_up(self.n_choices + self.n_ranges * (tile - 1), tile)
+
+    @property
+    def choices_bytes(self) -> int:
+        """The bytes from `expert_ids` on that `unpack_choices` needs."""
+        return 2 * 4 * self._padded_choices
+
+    def unpack_choices(self, data: np.ndarray) -> tuple[list[int], np.ndarray]:
+        """Return each choice's expert and weight, from bytes that were read from the device."""
+        expert_ids, weights = data.view(np.int32).reshape(2, -1)[:, : self.n_choices]
+        return expert_ids.tolist(), weights.view(np.float32)
+
+    def pack(self, expert_ids: Sequence[int], weights: np.ndarray) -> np.ndarray:
+        """Return the tables for choices that the host has made, to be written at `expert_ids`. They have no `tiles`.
+
+        The matmuls and `combine` skip a choice whose expert is negative.
+        """
+        groups = defaultdict[int, list[int]](list)
+        for choice, expert in enumerate(expert_ids):
+            groups[max(expert, -1) if self.tile > 1 else choice].append(choice)
+        sorted_rows = [0] * self.n_choices
+        sorted_choices = [-1] * self.max_sorted_rows
+        ranges: list[int] = []
+        first_row = 0
+        # In a sort, the skipped choices come last, where their rows need no padding.
+        for _, choices in sorted(groups.items(), reverse=self.tile > 1):
+            is_skipped = expert_ids[choices[0]] < 0
+            for row, choice in enumerate(choices, first_row):
+                sorted_rows[choice] = row
+                sorted_choices[row] = -1 if is_skipped else choice
+            if not is_skipped:
+                ranges += [first_row, len(choices)]
+            first_row += round_up(len(choices), self.tile)
+
+        by_choice = np.zeros((3, self._padded_choices), np.int32)
+        by_choice[0, : self.n_choices] = expert_ids
+        by_choice[1, : self.n_choices] = weights.view(np.int32)
+        by_choice[1, by_choice[0] < 0] = 0
+        by_choice[2, : self.n_choices] = sorted_rows
+        ranges += [0] * (2 * self.n_ranges - len(ranges))
+        return np.concatenate([by_choice.ravel(), np.array(sorted_choices + ranges, np.int32)])
 
     @property
     def arguments(self) -> dict[str, Argument]:
@@ -207,14 +259,14 @@ def _sort_by_expert(graph: CommandGraph, routes: Routes) -> None:
     )
 
 
-def route(graph: CommandGraph, logits: Rows, router: Router) -> Routes:
+def route(graph: CommandGraph, logits: Rows, router: Router, may_sort: bool = True) -> Routes:
     """Select each token's experts from its router `logits`, which are [token][expert], and sort them by expert."""
     # The default router selects on the logits themselves, which saves a launch.
     scores = logits
     weights = None
     if router != Router(router.n_used, factor=router.factor):
         scores, weights = _weigh_experts(graph, logits, router)
-    routes = Routes(graph.facts, scores.count, scores.width, router.n_used)
+    routes = Routes(graph.facts, scores.count, scores.width, router.n_used, may_sort)
     graph.launch(
         _kernel("select_top_k"),
         scores.count * graph.facts.hardware.threads_per_row,

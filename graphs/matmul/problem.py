@@ -48,7 +48,8 @@ class MatmulProblem:
     def is_prefill(self) -> bool:
         """Whether there are so many tokens that arithmetic is the limit. Only then is there a choice of kernels."""
         if self.routes:
-            return self.routes.n_choices >= MIN_PREFILL_TOKENS_PER_EXPERT * self.routes.n_experts
+            is_sorted = self.routes.tile > 1
+            return is_sorted and self.routes.n_choices >= MIN_PREFILL_TOKENS_PER_EXPERT * self.routes.n_experts
         return self.n_input_rows >= MIN_PREFILL_TOKENS
 
     def subproblems(self) -> Iterator[Subproblem]:
@@ -57,7 +58,7 @@ class MatmulProblem:
             if not self.routes:
                 yield Subproblem(slab, slab.n_rows, slab.first_row, 0)
                 continue
-            n_experts = self.routes.n_experts
+            n_experts = self.routes.n_matrices
             for start, (_, n_rows) in zip(self.matrix.first_rows, self.matrix.tensors, strict=True):
                 if start < slab.first_row + slab.n_rows and slab.first_row < start + n_rows:
                     yield Subproblem(slab, n_rows // n_experts, start // n_experts, slab.first_row - start)

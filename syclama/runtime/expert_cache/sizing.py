@@ -1,0 +1,54 @@
+"""How much of a card's memory the cache of experts gets by default. The rules come from bench/expert_cache.py.
+
+Each layer whose experts are in host memory costs a trip through the host, and each prompt's batch must bring those
+experts over the link. So whole layers stay on the card beside the cache, and not all memory goes to it.
+"""
+
+from syclama.layers.network import Network
+from syclama.weights.shard import belongs_to_experts, layer_of
+
+MIB = 1 << 20
+_WANTED_SHARE = 1 / 4  # The cache is to hold this share of the experts in host memory.
+_MAX_USED_SHARE = 1 / 8  # If a token uses more of a layer's experts than this, whole layers do better.
+_MIN_TOKENS_HELD = 2  # A cache that holds the experts of fewer tokens costs more than it saves.
+
+
+def cached_layers(network: Network) -> list[int]:
+    """Return the layers that this card runs, but whose routed experts are in host memory."""
+    shard = network.weights.shard
+    if shard.is_host:
+        return []
+    return [layer for layer in network.experts if shard.runs_layer(layer) and shard.offloads_experts(layer)]
+
+
+def host_bytes(network: Network) -> int:
+    """Return the size of the experts that this card may cache."""
+    layers = set(cached_layers(network))
+    tensors = network.weights.file.tensors
+    names = [name for name in network.weights.shard.offload.tensors if belongs_to_experts(name)]
+    return sum(tensors[name].nbytes for name in names if layer_of(name) in layers)
+
+
+def _used_share(network: Network) -> float:
+    metadata = network.weights.file.metadata
+    prefix = metadata["general.architecture"]
+    return float(metadata[f"{prefix}.expert_used_count"] / metadata[f"{prefix}.expert_count"])
+
+
+def wanted_bytes(network: Network) -> int:
+    """Return the memory that does more in a cache than it would for whole layers. It is 0 if a cache would lose."""
+    n_bytes = sum(map(host_bytes, network.per_device))
+    if not n_bytes or not network.generates or _used_share(network) > _MAX_USED_SHARE:
+        return 0
+    return int(n_bytes * _WANTED_SHARE)
+
+
+def default_mib(network: Network, spare_bytes: int) -> int:
+    """Return the size of the cache where nothing else has a use for `spare_bytes`. It is 0 if a cache would lose."""
+    # A card that shares the host's memory would only hold the same weights twice.
+    if not wanted_bytes(network) or not network.weights.facts.hardware.discrete:
+        return 0
+    n_bytes = sum(map(host_bytes, network.per_device))
+    if spare_bytes < _MIN_TOKENS_HELD * _used_share(network) * n_bytes:
+        return 0
+    return min(spare_bytes, n_bytes) // MIB
