@@ -62,6 +62,7 @@ class Backend:
         self._read_facts = read_facts
         self.compiler = compiler or Compiler(self.folder / "kernels")
         self._opened: dict[Hashable, Device] = {}
+        self._contexts: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
     @property
@@ -154,28 +155,35 @@ class Backend:
                 self._opened[key] = Device(handle, facts, self.compiler, self._folder, context=context, chip=chip)
         return self._opened[key]
 
-    def open(self, name: str | None = None, threads: int | None = None) -> Device:
-        """Open the device that `select` finds. On a CPU, kernels run on `threads` threads."""
+    def open(self, name: str | None = None, threads: int | None = None, context_number: int = 0) -> Device:
+        """Open the device that `select` finds. On a CPU, kernels run on `threads` threads.
+
+        Each `context_number` above 0 has a context of its own, so that one device can stand in for several.
+        """
         device = self.select(name)
-        return self.shared_device(device.handle, _with_threads(device, threads))
+        context = self._separate_context(device.handle, context_number) if context_number else None
+        return self.shared_device(device.handle, _with_threads(device, threads), context)
 
     def host_facts(self, threads: int | None = None) -> DeviceFacts:
         """Describe the CPU as it runs the layers that do not fit on a GPU."""
         return with_kernels(_with_threads(self._find("cpu"), threads), "cpu")
 
-    @cached_property
-    def _host_context(self) -> Any:
+    @synchronized
+    def _separate_context(self, handle: Any, name: Hashable) -> Any:
         from sycl_backend.runtime import dpctl
 
-        # Without the list, dpctl would return the default context.
-        return dpctl.SyclContext([self._find("cpu").handle])
+        if (handle, name) not in self._contexts:
+            # Without the list, dpctl would return the default context.
+            self._contexts[handle, name] = dpctl.SyclContext([handle])
+        return self._contexts[handle, name]
 
     def host(self, facts: DeviceFacts) -> Device:
         """Open the CPU for the layers that do not fit on a GPU.
 
         It gets a context of its own, so that no pointer crosses between the two devices by accident.
         """
-        return self.shared_device(self._find("cpu").handle, facts, self._host_context)
+        handle = self._find("cpu").handle
+        return self.shared_device(handle, facts, self._separate_context(handle, "host"))
 
 
 _default: Backend | None = None

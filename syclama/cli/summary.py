@@ -8,12 +8,18 @@ from syclama.llm.engine import Engine
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.first_run import explain_check
 from syclama.runtime.fit import kernel_choices
+from syclama.runtime.layer_split import describe_card
 
 
 def explain(executor: ModelExecutor) -> None:
     """Print the tuner's kernels, what the first-run check found, the attention paths, and any use of int8."""
-    lines = list(kernel_choices(executor.device, executor.memory_plan))
-    lines += explain_check(executor.device, executor.memory_plan)
+    cards = [runner for runner in executor.runners if not runner.memory_plan.shard.is_host]
+    lines = []
+    for card in cards:
+        if len(cards) > 1:
+            lines.append(f"{describe_card(card.memory_plan.network)}:")
+        lines += kernel_choices(card.device, card.memory_plan)
+        lines += explain_check(card.device, card.memory_plan)
     lines += [f"attention {plan}" for plan in executor.plans.values()]
     lines += map(str, executor.int8_uses)
     say("\n".join(lines))

@@ -21,6 +21,17 @@ class EmbeddingSpan(NamedTuple):
         return self.start + len(self.embeddings)
 
 
+def spans_between(spans: Sequence[EmbeddingSpan], start: int, end: int) -> list[EmbeddingSpan]:
+    """Cut `spans` to the tokens from `start` to `end`, and count their starts from `start`."""
+    parts = []
+    for span in spans:
+        first = max(span.start, start)
+        last = min(span.end, end)
+        if first < last:
+            parts.append(EmbeddingSpan(first - start, span.embeddings[first - span.start : last - span.start]))
+    return parts
+
+
 class Prompt:
     """The input of one sequence. It does not change once it is made."""
 
@@ -63,13 +74,7 @@ class Prompt:
 
     def spans_between(self, start: int, end: int) -> list[EmbeddingSpan]:
         """Return the parts of the spans that lie from `start` to `end`, with their starts counted from `start`."""
-        parts = []
-        for span in self.spans:
-            first = max(span.start, start)
-            last = min(span.end, end)
-            if first < last:
-                parts.append(EmbeddingSpan(first - start, span.embeddings[first - span.start : last - span.start]))
-        return parts
+        return spans_between(self.spans, start, end)
 
     @cached_property
     def keys(self) -> np.ndarray:

@@ -13,6 +13,7 @@ from syclama.layers.network import Network
 from syclama.runtime.first_run.fallback import Search
 from syclama.runtime.fit import benchmarks_of, require_room
 from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.stages import device_of
 
 _MAX_CACHE_BYTES = 1 << 20
 
@@ -49,7 +50,10 @@ def _with_latest_results(device: Device, memory_plan: MemoryPlan) -> MemoryPlan:
 
 
 def checked(device: Device, memory_plan: MemoryPlan) -> MemoryPlan:
-    """Return the plan, or one like it without the kernels that are wrong on `device`. Its weights must be loaded."""
+    """Return the plan, or one like it without the kernels that are wrong on its cards. Its weights must be loaded."""
+    earlier = [checked(device_of(plan.network, device), plan) for plan in memory_plan.earlier_cards]
+    if earlier != memory_plan.earlier_cards:
+        memory_plan = MemoryPlan(memory_plan.network, memory_plan.facts, memory_plan.settings)
     if not tuner_of(device).is_active:
         return memory_plan
     memory_plan = _with_latest_results(device, memory_plan)
@@ -71,7 +75,7 @@ def _warn_of(faults: Mapping[str, str], device_name: str) -> None:
 
 
 def run_check(device: Device, memory_plan: MemoryPlan) -> MemoryPlan:
-    """Do what `checked` does, even if the check has passed before."""
+    """Do for this plan's own card what `checked` does, even if the check has passed before."""
     require_room(device, memory_plan)
     name = device.hardware.name
     _records(device).remove(_record_key(memory_plan))

@@ -105,8 +105,8 @@ class Pair:
         n_output_rows = sum(each.n_logits for each in batch)
         buffers = self.builder.buffers
         logits = np.empty((min(n_output_rows, buffers.n_logit_rows), self.network.n_logits), np.float32)
-        # The first rank alone has the final norm.
-        hidden = None if self.plan.shard.rank else np.empty((n_output_rows, buffers.hidden_out.width), np.float32)
+        has_final_norm = self.plan.shard.holds("output_norm.weight")
+        hidden = np.empty((n_output_rows, buffers.hidden_out.width), np.float32) if has_final_norm else None
         self.executor.forward(batch, logits, hidden)
 
     def _input(self, seq_id: int, start: int, n_rows: int, n_outputs: int) -> Input:
