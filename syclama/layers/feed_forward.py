@@ -4,7 +4,7 @@ from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction, gated
 from syclama.layers.decoder import Decoder
 from syclama.layers.step import Step
-from syclama.weights import OutputRows
+from syclama.weights import OutputRows, Projection
 
 Activation = RowFunction
 
@@ -58,6 +58,11 @@ class FeedForward(FeedForwardWeights):
     ) -> None:
         super().__init__(model, layer, activation, suffix)
         self._activation = activation
+        self.number = model.add_feed_forward(self)
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [self.gate_up, self.down]
 
     def hidden(self, step: Step, x: LazyRows) -> LazyRows:
         """Return the input of the down matrix."""
@@ -65,4 +70,7 @@ class FeedForward(FeedForwardWeights):
 
     def __call__(self, step: Step, x: LazyRows, onto: Rows | None = None) -> Rows:
         """Return the output, [tokens, n_embd]. If `onto` is given, the output is added to it in place."""
+        return step.feed_forward(self, x, onto)
+
+    def compute(self, step: Step, x: LazyRows, onto: Rows | None) -> Rows:
         return step.project(self.hidden(step, x), self.down, onto)

@@ -6,6 +6,7 @@ from graphs.rowwise import LazyRows
 from syclama.layers.decoder import Decoder
 from syclama.layers.feed_forward import Activation, FeedForward, FeedForwardWeights
 from syclama.layers.step import ExpertWeights, Step
+from syclama.weights import Projection
 
 # These are the values of GGUF's `expert_gating_func`.
 _SOFTMAX = 1
@@ -21,9 +22,17 @@ class MoE:
     """
 
     def __init__(
-        self, model: Decoder, layer: int, activation: Activation = Activation.SWIGLU, router: Router | None = None
+        self,
+        model: Decoder,
+        layer: int,
+        activation: Activation = Activation.SWIGLU,
+        router: Router | None = None,
+        has_router_input: bool = False,
     ) -> None:
-        """Declare the weights. The default `router` takes a softmax over the top experts' logits, as Mixtral does."""
+        """Declare the weights. The default `router` takes a softmax over the top experts' logits, as Mixtral does.
+
+        With `has_router_input`, the router reads other rows than the experts do, and the caller uses `compute`.
+        """
         self._layer = layer
         is_latent = model.has_tensor(layer, "ffn_latent_down")
         latent_width = model.hparams.size("moe_latent_size") if is_latent else 0
@@ -35,14 +44,25 @@ class MoE:
         self._router_proj = model.projection(layer, model.n_embd, **router_outputs)
 
         # The runtime looks the experts up on the model, because it may run them on another device.
-        model.experts[layer] = _RoutedExperts(model, layer, activation, router, latent_width)
+        model.experts[layer] = self._experts = _RoutedExperts(model, layer, activation, router, latent_width)
         has_shared_expert = model.has_tensor(layer, "ffn_down_shexp")
         self._shared_expert = FeedForward(model, layer, activation, "_shexp") if has_shared_expert else None
         self._to_latent = model.projection(layer, model.n_embd, ffn_latent_down=latent_width) if is_latent else None
         self._from_latent = model.projection(layer, latent_width, ffn_latent_up=model.n_embd) if is_latent else None
+        self.number = -1 if has_router_input else model.add_feed_forward(self)
 
-    def __call__(self, step: Step, x: LazyRows, onto: Rows | None = None, router_input: LazyRows | None = None) -> Rows:
+    @property
+    def projections(self) -> list[Projection]:
+        routed = [self._router_proj, self._experts.gate_up, self._experts.down]
+        shared = self._shared_expert.projections if self._shared_expert else []
+        latent = [projection for projection in (self._to_latent, self._from_latent) if projection]
+        return routed + shared + latent
+
+    def __call__(self, step: Step, x: LazyRows, onto: Rows | None = None) -> Rows:
         """Return the output, [tokens, n_embd]. If `onto` is given, the output is added to it in place."""
+        return step.feed_forward(self, x, onto)
+
+    def compute(self, step: Step, x: LazyRows, onto: Rows | None, router_input: LazyRows | None = None) -> Rows:
         router_logits, *shared_gate = step.matmul(router_input or x, self._router_proj)
 
         if self._to_latent and self._from_latent:
@@ -53,10 +73,12 @@ class MoE:
             return step.project(routed, self._from_latent, onto)
 
         shared = None
-        if self._shared_expert:
+        if self._shared_expert and self._shared_expert.down.partial:
             # `step.project` would all-reduce this output. This way, one all-reduce serves the routed experts too.
             (shared_output,) = step.matmul(self._shared_expert.hidden(step, x), self._shared_expert.down)
             shared = SharedExpert(shared_output, *shared_gate)
+        elif self._shared_expert:
+            shared = SharedExpert(self._shared_expert(step, x), *shared_gate)
         return step.moe(self._layer, x, router_logits, onto, shared)
 
 

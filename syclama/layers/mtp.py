@@ -38,7 +38,7 @@ class MtpHead(Network):
 
         if f"{prefix}embed_tokens.weight" in weights:
             self.embeddings = weights.embedding_table(f"{prefix}embed_tokens", self.n_vocab, self.n_embd)
-        elif target.weights.holds(target.embeddings):
+        elif target.weights.holds(target.embeddings) or target.weights.is_offloaded(target.embeddings):
             self.embeddings = target.embeddings
         else:  # The target's embeddings are on another device.
             self.embeddings = weights.embedding_table("token_embd", self.n_vocab, self.n_embd)

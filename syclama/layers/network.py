@@ -23,7 +23,7 @@ from graphs.rows import Rows
 from sycl_backend import Device
 from syclama.layers.hparams import Hyperparameters
 from syclama.layers.norm import RMSNorm
-from syclama.layers.step import Experts, Step
+from syclama.layers.step import Experts, FeedForwardBlock, Step
 from syclama.weights import Projection, Weights
 
 
@@ -94,6 +94,12 @@ class Network(ABC):
         self.hparams = Hyperparameters(weights, self.architecture)
         # Each MoE layer registers its routed experts here, under its index.
         self.experts: dict[int, Experts] = {}
+        self.feed_forwards: list[FeedForwardBlock] = []
+
+    def add_feed_forward(self, block: FeedForwardBlock) -> int:
+        """Register a block that the CPU may run for a card, and return its number."""
+        self.feed_forwards.append(block)
+        return len(self.feed_forwards) - 1
 
     @property
     def per_device(self) -> "list[Network]":

@@ -36,12 +36,25 @@ class Experts(Protocol):
 
     n_experts: int
     width: int  # This is the width of their input and output.
+    gate_up: Projection
     down: Projection
 
     def __call__(
         self, step: "Step", x: LazyRows, scores: Rows, out: Rows, add: bool, shared: SharedExpert | None
     ) -> None:
         """Write each token's weighted sum over its top experts to `out`, or add it to `out` if `add` is set."""
+
+
+class FeedForwardBlock(Protocol):
+    """A dense feed-forward network or a mixture of experts. The CPU runs all of it at once if it has all weights."""
+
+    number: int  # This is its index in `Network.feed_forwards`.
+
+    @property
+    def projections(self) -> list[Projection]: ...
+
+    def compute(self, step: "Step", x: LazyRows, onto: Rows | None) -> Rows:
+        """Return the output, [tokens, n_embd]. If `onto` is given, the output is added to it in place."""
 
 
 class Step(ABC):
@@ -170,6 +183,10 @@ class Step(ABC):
 
         If `onto` is given, the result is added to it in place, which is how the residual stream is updated.
         """
+
+    @abstractmethod
+    def feed_forward(self, block: FeedForwardBlock, x: LazyRows, onto: Rows | None) -> Rows:
+        """Compute a block on whichever device holds its weights. If `onto` is given, add the result to it."""
 
     @abstractmethod
     def moe(self, layer: int, x: LazyRows, scores: Rows, onto: Rows | None, shared: SharedExpert | None) -> Rows:

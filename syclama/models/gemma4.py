@@ -98,7 +98,7 @@ class DenseAndMoE:
         self._router_norm = RMSNorm(router_weight, model.epsilon)
         self._pre_moe_norm = model.norm(layer, "pre_ffw_norm_2")
         self._dense = FeedForward(model, layer, Activation.GEGLU)
-        self._moe = MoE(model, layer, Activation.GEGLU)
+        self._moe = MoE(model, layer, Activation.GEGLU, has_router_input=True)
         self._post_dense_norm = model.norm(layer, "post_ffw_norm_1")
         self._post_moe_norm = model.norm(layer, "post_ffw_norm_2")
 
@@ -106,7 +106,7 @@ class DenseAndMoE:
         """Return the sum. `x` is the residual stream with the dense network's norm still to be applied."""
         output = step.norm(self._dense(step, x), self._post_dense_norm, residual=onto, out=onto)
         unnormalized = x.x
-        routed = self._moe(step, self._pre_moe_norm(unnormalized), router_input=self._router_norm(unnormalized))
+        routed = self._moe.compute(step, self._pre_moe_norm(unnormalized), None, self._router_norm(unnormalized))
         return step.norm(routed, self._post_moe_norm, residual=output, out=output)
 
 

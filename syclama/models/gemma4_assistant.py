@@ -39,7 +39,7 @@ class Gemma4Assistant(Gemma4):
         if target.architecture != "gemma4" or self.hparams.size("embedding_length_out") != target.n_embd:
             raise self.weights.error(f"this assistant is for another model than {target.weights.file.path.name}")
         shard = target.weights.shard
-        if not target.weights.holds(target.embeddings) or shard.size > 1 or shard.offload.n_layers:
+        if shard.size > 1 or not shard.runs_layer(0):
             raise self.weights.error("an assistant reads its model's caches, so all layers must run on one device")
 
     def _check_head_sizes(self, target: Network) -> None:

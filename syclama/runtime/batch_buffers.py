@@ -48,11 +48,12 @@ class BatchBuffers:
         shard = network.weights.shard
         self.inputs = Buffer(_INT_BYTES * (_N_COUNTS + len(InputList) * n_ubatch))
         # Given embeddings arrive in `hidden`, and the last layer leaves the output rows there. Only a CPU that runs
-        # nothing but a GPU's offloaded experts has no use for it.
+        # nothing but jobs for a card has no use for it.
         needs_hidden = shard.runs_layer(0) or not shard.is_host
         self.hidden = Rows.persistent(n_ubatch if needs_hidden else 0, network.n_embd)
-        has_output_layer = shard.holds("output.weight") and network.n_logits
-        self.n_logit_rows = min(_MAX_LOGIT_ROWS, n_ubatch) if has_output_layer else 0
+        has_output_layer = shard.gives_logits and network.n_logits
+        self.max_logit_rows = min(_MAX_LOGIT_ROWS, n_ubatch)
+        self.n_logit_rows = self.max_logit_rows if has_output_layer else 0
         self.logits = Rows.persistent(self.n_logit_rows, network.n_logits)
         self.all = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer]
         # The final hidden states leave through `hidden_out`.

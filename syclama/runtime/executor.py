@@ -53,10 +53,13 @@ class ModelExecutor:
         if memory_plan.host:
             # A strong reference would make a cycle, which would keep the memory after the executor is gone.
             memory_plan.transfers.host = weakref.proxy(self.runners[0])
+            self.runners[0].pin_job_buffers(device)
         self.cache = KVCacheManager(self.runners, caches_prefixes=memory_plan.settings.n_slots > 0)
         self._sampler = DeviceSampler(self.runners[-1]) if memory_plan.graph_builder.buffers.can_sample else None
+        self._host_multiplies = memory_plan.host_multiplies
         # A batch that starts on another device, or on several ranks, needs its tokens on the host.
-        self._takes_pending_tokens = len(self.runners) == 1 and memory_plan.shard.size == 1
+        is_alone = not self._host_multiplies and not memory_plan.earlier_cards
+        self._takes_pending_tokens = is_alone and memory_plan.shard.size == 1
         # This has the latest attention plan for each path and kind of layer, the most recent last.
         self.plans: dict[_PlanKind, Plan] = {}
         self.peak_workspace_bytes = 0  # No attention plan that has run needed more.
@@ -144,7 +147,7 @@ class ModelExecutor:
         outputs = Counter({each.seq_id: each.n_logits for each in batch if each.n_logits})
         outputs.update({each.seq_id: each.n_hidden_only for each in batch if each.n_hidden_only})
         lengths = {seq_id: starts[seq_id] + n_rows for seq_id, n_rows in rows.items()}
-        if self.memory_plan.host:  # The CPU would compute the padding's experts in full, so there is no padding.
+        if self._host_multiplies:  # The CPU would compute the padding in full, so there is no padding.
             return BatchShape(RowCounts.exact(rows), RowCounts.exact(outputs), lengths)
         n_ubatch = self.memory_plan.settings.n_ubatch
         return BatchShape(RowCounts.padded(rows, n_ubatch), RowCounts.padded(outputs, n_ubatch), lengths)

@@ -18,18 +18,19 @@ from graphs.cache.batch import max_filled_pages
 from graphs.gather import gather
 from graphs.int8 import Int8Prefill
 from graphs.matmul import Matrix, embed
-from graphs.moe import SharedExpert
+from graphs.moe import Routes, SharedExpert
 from graphs.recurrent import DeltaWeights, delta_rule
 from graphs.rope import Rope, RopeTable, rope_table
-from graphs.rows import PaddedCount, Rows
-from graphs.rowwise import LazyRows, evaluate
+from graphs.rows import ROW_STEP, PaddedCount, Rows
+from graphs.rowwise import LazyRows, RowFunction, evaluate
 from graphs.vocabulary import VocabularySubset, suppress_others
-from sycl_backend import Buffer, CommandGraph, DeviceFacts, Place, Pointer, Scratch
+from sycl_backend import Buffer, CommandGraph, DeviceFacts, Place, Pointer, Scratch, round_up
 from syclama.layers.network import AttentionState, Network
-from syclama.layers.step import Step
+from syclama.layers.step import FeedForwardBlock, Step
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch_buffers import BatchBuffers, InputList
 from syclama.runtime.hidden_pool import HiddenStatePool
+from syclama.runtime.host_jobs import ExpertsJob, FeedForwardJob, HostJob, LookUpJob, MatmulJob, dense_rows
 from syclama.runtime.int8_rule import Int8Rule
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import LayerState, PagedState, RecurrentState
@@ -100,16 +101,11 @@ class GraphBuilder:
             return x, None
         return x, step.receive("per-layer input", network.per_layer_input_width)
 
-    def experts(self, facts: DeviceFacts, layer: int, n_rows: int) -> CommandGraph:
-        """Build the host's graph for a layer's offloaded experts. It is empty if the layer has none."""
+    def host_job(self, facts: DeviceFacts, job: HostJob, n_rows: int) -> CommandGraph:
+        """Build the host's graph for a job that a card gives it."""
         step = self.new_step(facts, GraphSizes(n_rows, 0), {})
-        experts = self.network.experts.get(layer)
-        if experts:
-            x = step.receive("x", experts.width, n_rows)
-            scores = step.receive("scores", experts.n_experts, n_rows)
-            out = Rows.scratch(n_rows, experts.width)
-            experts(step, LazyRows(x), scores, out, add=False, shared=None)
-            step.send("routed", out)
+        out = dense_rows(self.transfers.from_host.at(0), n_rows, job.out_width)
+        job.record(step, self.network, self.transfers.to_host.at(0), out)
         return step.graph
 
     def logits(
@@ -190,7 +186,19 @@ class ForwardStep(Step):
 
     def get_rows(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> Rows:
         indices = self._input_list(InputList.POSITIONS if by_position else InputList.TOKENS)
-        return embed(self.graph, table, indices, self._n_rows, factor)
+        number = self.offloaded_table_number(table)
+        if number is None:
+            return embed(self.graph, table, indices, self._n_rows, factor)
+        rows = Rows.scratch(self._n_rows, table.columns)
+        self._transfers.round_trip(self.graph, LookUpJob(number, 1, table.columns, factor), indices, rows)
+        return rows
+
+    def offloaded_table_number(self, table: Matrix) -> int | None:
+        """Return the index of an embedding table that is in host memory. A draft head may use its target's."""
+        for network in (self._network, self._network.target):
+            if network and table in network.weights.tables and network.weights.is_offloaded(table):
+                return network.weights.tables.index(table)
+        return None
 
     def target_hidden_states(self) -> Rows:
         return self._buffers.target_hidden.part(0, self._n_rows)
@@ -214,8 +222,49 @@ class ForwardStep(Step):
         """Send rows to another device of this process."""
         self._transfers.send(self.graph, name, rows)
 
-    def receive(self, name: str, width: int, count: int | None = None) -> Rows:
-        return self._transfers.receive(self.graph, name, Rows.scratch(count or self._n_rows, width))
+    def receive(self, name: str, width: int) -> Rows:
+        return self._transfers.receive(self.graph, name, Rows.scratch(self._n_rows, width))
+
+    def needs_host(self, projection: Projection, n_rows: int) -> bool:
+        """Say whether the CPU multiplies a batch of `n_rows` by a projection for this card."""
+        return projection.is_offloaded
+
+    def on_host(self, job: HostJob, x: LazyRows, out: Rows | None = None, onto: Rows | None = None) -> Rows:
+        """Have the CPU run a job on `x`. Its results go to `out` or to new rows, or are added to `onto`."""
+        count = x.x.count
+        is_dense = out and out.stride == round_up(job.out_width, ROW_STEP)
+        results = out if out and is_dense else Rows.scratch(count, job.out_width)
+        if not count:
+            return onto or out or results
+        sent = x.x
+        if x.function != RowFunction.IDENTITY or sent.stride != sent.width or sent.width % ROW_STEP:
+            sent = Rows.scratch(count, x.x.width)
+            evaluate(self.graph, x, sent)
+        self._transfers.round_trip(self.graph, job, sent.place, results)
+        if onto:
+            return self.add(results.columns(0, onto.width), onto)
+        if out and not is_dense:
+            return self.copy(results.columns(0, out.width), out=out)
+        return results
+
+    def _multiply(
+        self, x: Rows | LazyRows, projection: Projection, out: Rows | None, add: bool, routes: Routes | None = None
+    ) -> list[Rows]:
+        lazy = x if isinstance(x, LazyRows) else LazyRows(x)
+        if not self.needs_host(projection, lazy.x.count):
+            return super()._multiply(x, projection, out, add, routes)
+        job = MatmulJob.of(projection)
+        results = self.on_host(job, lazy, onto=out) if add else self.on_host(job, lazy, out=out)
+        matrix = projection.matrix
+        return [
+            results.columns(first_row // job.n_heads, n_rows // job.n_heads)
+            for first_row, (_, n_rows) in zip(matrix.first_rows, matrix.tensors, strict=True)
+        ]
+
+    def feed_forward(self, block: FeedForwardBlock, x: LazyRows, onto: Rows | None) -> Rows:
+        if not all(self.needs_host(projection, x.x.count) for projection in block.projections):
+            return block.compute(self, x, onto)
+        return self.on_host(FeedForwardJob(block.number, x.x.width, x.x.width), x, onto=onto)
 
     def _adds_residual(self, projection: Projection, onto: Rows | None) -> bool:
         """Say whether this rank adds its product to `onto`. Of ranks whose products are summed, only rank 0 does."""
@@ -235,16 +284,18 @@ class ForwardStep(Step):
         count = x.x.count
         width = x.x.width
         out = onto or Rows.scratch(count, width)
-        if not self._shard.offloads_experts(layer):
+        if not self.needs_host(experts.down, count):
             experts(self, x, scores, out, self._adds_residual(experts.down, onto), shared)
             return self._sum_over_ranks(experts.down, out)
         # The host runs the routed experts, and the card adds the shared one.
-        normed = Rows.scratch(count, width)
-        evaluate(self.graph, x, normed)
-        self.send("x", normed)
-        self.send("scores", scores)
-        self._transfers.run_host_experts(self.graph, layer, int(count))
-        routed = self.receive("routed", width, count)
+        job = ExpertsJob.of(self._network, layer)
+        sent = Scratch("for the host's experts", job.sent_bytes(count)).at(0)
+        sent_x, sent_scores = job.inputs(sent, count)
+        evaluate(self.graph, x, sent_x)
+        self.copy(scores, out=sent_scores)
+        routed = Rows.scratch(count, width)
+        if count:
+            self._transfers.round_trip(self.graph, job, sent, routed)
         self.combine(routed, out, onto is not None, shared)
         return out
 

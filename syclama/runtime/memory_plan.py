@@ -19,6 +19,7 @@ from syclama.layers.network import Network
 from syclama.runtime.attention import AttentionPlanner
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.forward import GraphBuilder, GraphSizes
+from syclama.runtime.host_jobs import HostJob, LookUpJob, host_jobs, one_job_of_each_shape
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import latest_facts
 from syclama.runtime.states import LayerState, SavedTensor, states_for
@@ -46,7 +47,7 @@ class MemoryPlan:
         target_states: Sequence[LayerState] = (),
         like: "MemoryPlan | None" = None,
     ) -> None:
-        """Plan a context. Only an earlier stage is given `transfers`, and only a draft head is given `target_states`.
+        """Plan a context. All stages and a draft head share `transfers`. Only a draft head is given `target_states`.
 
         `like` is a plan that differs only in its cache. Its scratch sizes are then reused and no graph is built, which
         gives a quick estimate that cannot run.
@@ -64,9 +65,11 @@ class MemoryPlan:
         self.head: MemoryPlan | None = None
         if settings.head:
             like_head = like.head if like else None
-            self.head = MemoryPlan(settings.head, facts, settings.for_head(), target_states=self.states, like=like_head)
+            self.head = MemoryPlan(settings.head, facts, settings.for_head(), self.transfers, self.states, like_head)
         self.attention = AttentionPlanner(network, facts, settings)
         self.graph_builder = GraphBuilder(network, self.states, self.transfers, settings)
+        self.jobs: list[HostJob] = like.jobs if like else host_jobs(network)
+        self.job_buffers = self._plan_job_buffers()
         self.scratch_sizes: list[Any]
         if like:
             self.scratch_sizes = like.scratch_sizes
@@ -77,6 +80,25 @@ class MemoryPlan:
     def _plan_stage(self, stage: Network, like: "MemoryPlan | None") -> "MemoryPlan":
         """Plan the same context on the device of an earlier stage."""
         return MemoryPlan(stage, latest_facts(stage), replace(self.settings, head=None), self.transfers, like=like)
+
+    def _max_job_rows(self, job: HostJob, n_tokens: int) -> int:
+        return job.max_rows(self.network, n_tokens, min(n_tokens, self.graph_builder.buffers.max_logit_rows))
+
+    def _plan_job_buffers(self) -> list[Buffer]:
+        """Size the pinned memory for the largest input and the largest results of a host's jobs."""
+        if not self.jobs:
+            return []
+        rows = {job: self._max_job_rows(job, self.settings.n_ubatch) for job in self.jobs}
+        self.transfers.to_host = Buffer(max(job.sent_bytes(n_rows) for job, n_rows in rows.items()))
+        self.transfers.from_host = Buffer(max(job.result_bytes(n_rows) for job, n_rows in rows.items()))
+        return [self.transfers.to_host, self.transfers.from_host]
+
+    @property
+    def host_multiplies(self) -> bool:
+        """Whether the CPU does more for the cards than to look up embeddings."""
+        if not self.host:
+            return False
+        return bool(self.shard.offload.n_layers) or not all(isinstance(job, LookUpJob) for job in self.host.jobs)
 
     def _build_samples(self) -> list[CommandGraph]:
         """Build the sample graphs. This also sets `kernels`, to compile, and `matmuls` and `fused_experts`, to tune."""
@@ -131,9 +153,8 @@ class MemoryPlan:
             length = self.settings.n_ctx if n_rows == 1 else n_rows
             plans = self.attention.plans(BatchShape.of((n_rows, length, n_rows)))
             yield self.graph_builder.layers(facts, GraphSizes(n_rows, n_rows), plans)
-        if self.shard.is_host:
-            for layer in filter(self.shard.offloads_experts, layers):
-                yield self.graph_builder.experts(facts, layer, n_rows)
+        for job in one_job_of_each_shape(self.network, self.jobs):
+            yield self.graph_builder.host_job(facts, job, self._max_job_rows(job, n_rows))
 
     def _other_tuning_results(self) -> Iterator[DeviceFacts]:
         """Yield facts in which each variant of each matmul wins once, so that memory does not depend on tuning."""
@@ -207,7 +228,8 @@ class MemoryPlan:
 
     @property
     def workspace_bytes(self) -> int:
-        return footprint(self.workspace_buffers) + (self.head.workspace_bytes if self.head else 0)
+        own_bytes = footprint(self.workspace_buffers + self.job_buffers)
+        return own_bytes + (self.head.workspace_bytes if self.head else 0)
 
     @property
     def weights(self) -> list[Weights]:

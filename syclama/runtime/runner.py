@@ -23,12 +23,13 @@ from syclama.runtime.batch_buffers import pack_inputs
 from syclama.runtime.fit import require_room
 from syclama.runtime.forward import GraphSizes
 from syclama.runtime.hidden_pool import PooledState
+from syclama.runtime.host_jobs import HostJob
 from syclama.runtime.int8_report import BatchMatmuls
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.pending import PendingToken
 
 _MAX_CACHED_GRAPHS = 256
-_GRAPHS_PER_OFFLOADED_LAYER = 8  # On the CPU, each offloaded layer's experts have graphs of their own.
+_GRAPHS_PER_HOST_JOB = 8  # On the CPU, each job that a card gives it has graphs of its own.
 
 
 class DeviceRunner:
@@ -50,16 +51,14 @@ class DeviceRunner:
         # The least recently used graph comes first.
         self._executables: OrderedDict[Hashable, ExecutableGraph] = OrderedDict()
         self.largest_batch = BatchMatmuls(0, Counter())  # If any batch has run matmuls in int8, this one has.
-        self._max_executables = _MAX_CACHED_GRAPHS
-        if memory_plan.shard.is_host:
-            self._max_executables += _GRAPHS_PER_OFFLOADED_LAYER * len(memory_plan.shard.offload.expert_layers)
+        self._max_executables = _MAX_CACHED_GRAPHS + _GRAPHS_PER_HOST_JOB * len(memory_plan.jobs)
 
     def run_layers(self, batch: Sequence[Input], shape: BatchShape, plans: Plans) -> None:
         """Run this device's layers. The cache must have been prepared for `shape`."""
         memory_plan = self.memory_plan
         shard = memory_plan.shard
         if shard.is_host and not shard.offload.n_layers:
-            return  # The CPU has only experts, and the card's graph calls `run_experts` for those.
+            return  # The CPU has only single tensors, and the card's graph calls `run_job` for those.
         self.device.queue_write(self._buffers.inputs, pack_inputs(batch, shape))
         self._take_pending_tokens(batch, shape)
         has_embeddings = shard.runs_layer(0) and any(each.spans for each in batch)
@@ -132,10 +131,18 @@ class DeviceRunner:
         self.device.queue_write(pool.indices, indices)
         self.run_graph((pool, count), lambda: self._builder.to_pool(self.memory_plan.facts, count, pool))
 
-    def run_experts(self, layer: int, n_rows: int) -> None:
-        """Run a layer's offloaded experts on the rows that the card has sent."""
-        key = ("experts", layer, n_rows)
-        self.run_graph(key, lambda: self._builder.experts(self.memory_plan.facts, layer, n_rows))
+    def pin_job_buffers(self, card: Device) -> None:
+        """Allocate the memory through which the inputs and the results of this host's jobs pass."""
+        buffers = self.memory_plan.job_buffers
+        # Memory that the driver would not pin works too, with slower copies.
+        self.device.allocate(self.device.allocate_pinned(buffers, card), "the CPU's part of a batch")
+        for buffer in buffers:  # A driver that executes nothing then sends zeros.
+            self.device.write(buffer, np.zeros(buffer.nbytes, np.uint8))
+
+    def run_job(self, job: HostJob, n_rows: int) -> None:
+        """Run a job on the rows that a card has sent, and wait for it."""
+        self.run_graph((job, n_rows), lambda: self._builder.host_job(self.memory_plan.facts, job, n_rows))
+        self.device.wait()
 
     def read_results(self, logits: np.ndarray | None, hidden: np.ndarray | None) -> None:
         """Run the output layer, fill `logits` and `hidden` with the latest batch's first output rows, and wait."""

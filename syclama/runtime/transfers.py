@@ -11,21 +11,26 @@ import numpy as np
 from graphs.attention import AttentionCall, AttentionSpec
 from graphs.attention.merge import PartialResults, merge
 from graphs.rows import Rows
-from sycl_backend import CommandGraph, Device, HostStep, Scratch
+from sycl_backend import Buffer, CommandGraph, Device, HostStep, Place, Scratch
 from sycl_backend.oneccl import Communicator
+from syclama.runtime.host_jobs import HostJob
 
 
-class ExpertRunner(Protocol):
-    """The CPU's runner, which has the offloaded experts."""
+class HostRunner(Protocol):
+    """The CPU's runner, which has the offloaded weights."""
 
-    def run_experts(self, layer: int, n_rows: int) -> None: ...
+    def run_job(self, job: HostJob, n_rows: int) -> None:
+        """Turn the rows in `Transfers.to_host` into results in `Transfers.from_host`, and wait for those."""
 
 
 class Transfers:
-    """Adds transfers to graphs. Graphs can be built at once, but run only when these two attributes are set."""
+    """Adds transfers to graphs. Graphs can be built at once, but run only when these attributes are set."""
 
     communicator: Communicator  # This connects the ranks, if there are several.
-    host: ExpertRunner  # This is needed if experts are offloaded.
+    host: HostRunner  # This is needed if tensors are offloaded.
+    # A job's input and its results pass through this pinned memory, where the CPU's kernels work on them in place.
+    to_host: Buffer
+    from_host: Buffer
 
     def __init__(self) -> None:
         self._in_transit: dict[str, np.ndarray] = {}  # These rows were sent and are not yet received.
@@ -78,10 +83,20 @@ class Transfers:
         graph.steps.append(HostStep("receive", run, {"rows": rows.place}))
         return rows
 
-    def run_host_experts(self, graph: CommandGraph, layer: int, n_rows: int) -> None:
-        """Make the card's graph wait while the CPU runs a layer's offloaded experts."""
+    def round_trip(self, graph: CommandGraph, job: HostJob, sent: Place, results: Rows) -> None:
+        """Make the card's graph wait while the CPU turns what is `sent` into `results`.
+
+        The copy back is only queued. Yet the CPU cannot overwrite its source too early: every job begins by waiting
+        for a copy that is later in the same queue, or in that of a card which has waited for this one's results.
+        """
+        n_rows = int(results.count)
+        sent_bytes = job.sent_bytes(n_rows)
+        result_bytes = job.result_bytes(n_rows)
 
         def run(device: Device, places: Any) -> None:
-            self.host.run_experts(layer, n_rows)
+            device.copy(self.to_host, places["sent"], sent_bytes)
+            device.wait()
+            self.host.run_job(job, n_rows)
+            device.copy(places["results"], self.from_host, result_bytes)
 
-        graph.steps.append(HostStep("experts", run, {}))
+        graph.steps.append(HostStep("round trip", run, {"sent": sent, "results": results.place}))

@@ -33,10 +33,21 @@ class Offload:
     n_layers: int = 0
     """The CPU has this many of the first layers, with their caches. If there are any, it holds the embeddings too."""
     tensors: frozenset[str] = frozenset()
-    """The CPU holds these tensors of the other layers. A layer's routed experts are either all here or not at all."""
+    """The CPU holds these tensors of the other layers. Each of `Weights.tensor_groups` is here whole or not at all."""
 
     def __bool__(self) -> bool:
         return bool(self.n_layers or self.tensors)
+
+    def __repr__(self) -> str:
+        # A set's order differs between processes, and the first-run check's record is found by this text.
+        return f"Offload({self.n_layers}, {sorted(self.tensors)})"
+
+    def serves_a_card(self, tensor_name: str) -> bool:
+        """Return whether the CPU holds a tensor for a part of the model that a card runs."""
+        if tensor_name not in self.tensors:
+            return False
+        layer = layer_of(tensor_name)
+        return layer is None or layer >= self.n_layers
 
     @cached_property
     def expert_layers(self) -> frozenset[int]:
@@ -68,6 +79,11 @@ class Shard:
         return not self.is_host and self.end_layer is None
 
     @property
+    def gives_logits(self) -> bool:
+        """Whether the logits end up on this device, wherever the output layer's matrix is."""
+        return self.rank == 0 and self.is_last
+
+    @property
     def period(self) -> int:
         """This rank caches one position in every `period`. It is 1 unless the ranks split the context."""
         return self.size if self.split == "context" else 1
@@ -82,6 +98,10 @@ class Shard:
         """Return whether the CPU runs this layer's experts while the GPU runs the rest of the layer."""
         return layer in self.offload.expert_layers
 
+    def leaves_to_host(self, tensor_name: str) -> bool:
+        """Return whether this is a card, which needs the CPU's help to use a tensor."""
+        return not self.is_host and self.offload.serves_a_card(tensor_name)
+
     def holds(self, tensor_name: str) -> bool:
         """Return whether this device loads a tensor, in whole or in part."""
         if tensor_name in self.offload.tensors:
@@ -90,7 +110,7 @@ class Shard:
         if layer is not None:
             return self.runs_layer(layer)
         if tensor_name.startswith(("output", "cls")):
-            return self.rank == 0 and self.is_last
+            return self.gives_logits
         # What remains are the embeddings, which go with the first layer.
         return self.runs_layer(0)
 

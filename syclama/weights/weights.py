@@ -9,6 +9,7 @@ An axis is given as a size, or as a `Selection` of the rows or columns that this
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -22,7 +23,7 @@ from syclama.files import file_errors
 from syclama.weights.adjusted import adapters_of
 from syclama.weights.lora import lora_sources
 from syclama.weights.selection import Extent, Selection
-from syclama.weights.shard import Indivisible, Shard
+from syclama.weights.shard import Indivisible, Shard, belongs_to_experts, layer_of
 from syclama.weights.source import FLOAT_TYPES, MatrixSource, read_floats
 from syclama.weights.upload import allocate_staging, check_finite, upload_matrices
 
@@ -49,10 +50,18 @@ class Projection:
     """Whether this rank holds only some of the columns, so that its result needs an all-reduce."""
     adapter: tuple[Matrix, Matrix] | None = None
     """LoRA's matrices A and B. They add B (A x) to the result."""
+    number: int = -1
+    """Its index in `Weights.projections`, which is the same on every device."""
+    is_offloaded: bool = False
+    """Whether this is a card's view of a projection whose matrices are in host memory."""
+    ranges: tuple[range, ...] | None = None
+    """The rows that a view from `only_rows` computes."""
 
     def only_rows(self, ranges: Sequence[range] | None) -> "Projection":
         """Return a view whose results are valid only for these rows of the matrix. None stands for all."""
-        return self if ranges is None else replace(self, matrix=self.matrix.only_rows(ranges))
+        if ranges is None:
+            return self
+        return replace(self, matrix=self.matrix.only_rows(ranges), ranges=tuple(ranges))
 
 
 class Weights:
@@ -63,6 +72,9 @@ class Weights:
         self.facts = facts
         self.shard = shard
         self.is_loaded = False
+        # These are in the order of their declaration, whichever device holds them.
+        self.projections: list[Projection] = []
+        self.tables: list[Matrix] = []
         self._adapters = adapters_of(file)
         self._matrices: dict[Matrix, list[MatrixSource]] = {}
         self._other_devices_matrices: dict[Matrix, list[MatrixSource]] = {}
@@ -152,22 +164,29 @@ class Weights:
     def table_from(self, tensor: TensorInfo, n_rows: int, n_columns: int) -> Matrix:
         """Declare a table for a tensor that need not be in the file."""
         source = MatrixSource(tensor, self._format(tensor), 1, Selection.of(n_rows), Selection.of(n_columns))
-        return self._add_matrix([source])
+        self.tables.append(self._add_matrix([source]))
+        return self.tables[-1]
 
     def tied_output(self, table: Matrix) -> Projection:
-        """Use the embedding table as the output layer. The device with the output layer then loads the table too."""
-        if table in self._other_devices_matrices and self.shard.holds("output.weight"):
+        """Use the embedding table as the output layer.
+
+        The device with the output layer then loads the table too, unless the table itself was put in host memory.
+        """
+        sources = self.sources_of(table)
+        name = self.name_of(table)
+        if name not in self.shard.offload.tensors:
+            name = "output.weight"
+        if table in self._other_devices_matrices and self.shard.holds(name):
             self._matrices[table] = self._other_devices_matrices.pop(table)
-        sources = self._matrices.get(table) or self._other_devices_matrices[table]
         n_vocab = sources[0].n_rows
-        adapter = self._declare_lora(sources, [{"output.weight": range(n_vocab)}])
-        return Projection(table, [[n_vocab]], adapter=adapter)
+        adapter = self._declare_lora(sources, [{"output.weight": range(n_vocab)}], beside=name)
+        return self._add_projection(Projection(table, [[n_vocab]], adapter=adapter))
 
     def per_head_projection(self, tensor: TensorInfo, heads: Selection) -> Projection:
         """Declare a tensor of shape [heads, rows, columns]. Its matrices are multiplied as experts' are."""
         *_, n_rows, n_columns = tensor.shape
         source = MatrixSource(tensor, self._format(tensor), 1, heads.times(n_rows), Selection.of(n_columns))
-        return Projection(self._add_matrix([source]), [[n_rows]])
+        return self._add_projection(Projection(self._add_matrix([source]), [[n_rows]]))
 
     def projection(
         self, prefix: str, n_inputs: Extent, outputs: Mapping[str, OutputRows], n_experts: int = 0
@@ -199,7 +218,13 @@ class Weights:
             sources = [source._replace(bias=None) for source in sources]
         widths = [[part.n_selected for part in parts] for parts in stored_outputs.values()]
         matrix = self._add_matrix(sources)
-        return Projection(matrix, widths, is_partial, self._declare_lora(sources, list(lora_rows.values())))
+        adapter = self._declare_lora(sources, list(lora_rows.values()), beside=self.name_of(matrix))
+        return self._add_projection(Projection(matrix, widths, is_partial, adapter))
+
+    def _add_projection(self, projection: Projection) -> Projection:
+        is_offloaded = self.is_offloaded(projection.matrix)
+        self.projections.append(replace(projection, number=len(self.projections), is_offloaded=is_offloaded))
+        return self.projections[-1]
 
     def _stored_name(self, prefix: str, name: str) -> str:
         """Return the name of the fused tensor that holds `name` in this file, or `name` itself."""
@@ -230,7 +255,7 @@ class Weights:
         return MatrixSource(weight, format, n_experts or 1, rows, columns, scale, bias)
 
     def _declare_lora(
-        self, sources: list[MatrixSource], rows_by_name: list[dict[str, range]]
+        self, sources: list[MatrixSource], rows_by_name: list[dict[str, range]], beside: str
     ) -> tuple[Matrix, Matrix] | None:
         """Declare the matrices A and B for a projection, if any adapter has tensors for it."""
         found = lora_sources(self._adapters, sources, rows_by_name)
@@ -241,7 +266,7 @@ class Weights:
             self._undeclared.pop(f"{name}.lora_a", None)
             self._undeclared.pop(f"{name}.lora_b", None)
         a_source, b_sources = found
-        return self._add_matrix([a_source], beside=names[0]), self._add_matrix(b_sources, beside=names[0])
+        return self._add_matrix([a_source], beside), self._add_matrix(b_sources, beside)
 
     def _add_matrix(self, sources: list[MatrixSource], beside: str = "") -> Matrix:
         """Register a matrix. It goes to the device that holds its first tensor, or the tensor named by `beside`."""
@@ -260,9 +285,33 @@ class Weights:
         """Return whether this device loads a declared matrix."""
         return matrix in self._matrices
 
+    def is_offloaded(self, matrix: Matrix) -> bool:
+        """Return whether this is a card that has a declared table or projection's matrix in host memory."""
+        return self.shard.leaves_to_host(self.name_of(matrix))
+
     def sources_of(self, matrix: Matrix) -> list[MatrixSource]:
-        """Return the file's tensors that fill a matrix which this device loads."""
-        return self._matrices[matrix]
+        """Return the file's tensors that fill a declared matrix."""
+        return self._matrices.get(matrix) or self._other_devices_matrices[matrix]
+
+    def name_of(self, matrix: Matrix) -> str:
+        """Return the name of a declared matrix's first tensor, which decides where the matrix goes."""
+        return self.sources_of(matrix)[0].weight.name
+
+    @cached_property
+    def tensor_groups(self) -> list[tuple[str, ...]]:
+        """The names of all tensors that can go to host memory, in the groups that can only go together.
+
+        A group is an embedding table, the tensors that are stacked into one matmul, or a layer's routed experts.
+        """
+        groups: dict[str | int | None, dict[str, None]] = defaultdict(dict)
+        for matrix in (*self.tables, *(projection.matrix for projection in self.projections)):
+            name = self.name_of(matrix)
+            group = groups[layer_of(name) if belongs_to_experts(name) else name]
+            group.update(dict.fromkeys(source.weight.name for source in self.sources_of(matrix)))
+        for name in filter(belongs_to_experts, self.file.tensors):
+            if layer_of(name) in groups:  # The experts of a draft head have no group, and stay with it.
+                groups[layer_of(name)][name] = None
+        return [tuple(group) for group in groups.values()]
 
     @property
     def matrix_tensors(self) -> list[TensorInfo]:

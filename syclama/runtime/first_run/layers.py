@@ -6,13 +6,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from graphs.rows import Rows
-from sycl_backend import CommandGraph, Device, HostStep, Pointer
+from graphs.rows import ROW_STEP, Rows
+from sycl_backend import CommandGraph, Device, HostStep, Place, Pointer, round_up
 from sycl_backend.command_graph import Launch
 from sycl_backend.oneccl import Communicator
 from syclama.layers.network import AttentionState, Network
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.forward import GraphSizes
+from syclama.runtime.host_jobs import HostJob, LookUpJob
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.transfers import Transfers
 
@@ -72,17 +73,21 @@ class _EqualRanks:
 
 
 class LocalTransfers(Transfers):
-    """Lets one device run its shard alone. Offloaded experts return their input, and offloaded layers give zeros."""
+    """Lets one device run its shard alone. The host's jobs repeat their input, and other stages give zeros."""
 
     def __init__(self, n_ranks: int) -> None:
         super().__init__()
         self.communicator = cast(Communicator, _EqualRanks(n_ranks))
 
-    def run_host_experts(self, graph: CommandGraph, layer: int, n_rows: int) -> None:
+    def round_trip(self, graph: CommandGraph, job: HostJob, sent: Place, results: Rows) -> None:
         def run(device: Device, places: Any) -> None:
-            self._in_transit["routed"] = self._in_transit.pop("x")
+            values = np.zeros((results.count, results.stride), np.float32)
+            if not isinstance(job, LookUpJob):
+                x = device.read(places["sent"], (results.count, round_up(job.in_width, ROW_STEP)))
+                values[:] = x[:, np.arange(results.stride) % job.in_width]
+            device.write(places["results"], values)
 
-        graph.steps.append(HostStep("experts", run, {}))
+        graph.steps.append(HostStep("round trip", run, {"sent": sent, "results": results.place}))
 
     def receive(self, graph: CommandGraph, name: str, rows: Rows) -> Rows:
         def run(device: Device, places: Any) -> None:

@@ -21,11 +21,14 @@ from syclama.layers.feed_forward import FeedForwardWeights
 from syclama.runtime.attention import Plans
 from syclama.runtime.first_run.replay import Replay
 from syclama.runtime.forward import ForwardStep, GraphBuilder, GraphSizes
+from syclama.runtime.host_jobs import HostJob
 from syclama.weights import Projection
 
 # These methods give no result that could be compared. What they launch counts towards the next operation.
 _NOT_OPERATIONS = {"input_embeddings", "target_hidden_states", "route_to_all", "send", "receive"}
-_LEAVES = (Rows, Pointer, Buffer, Projection, Matrix, Routes)
+# These only decide which device does something.
+_NOT_OPERATIONS |= {"feed_forward", "needs_host", "offloaded_table_number"}
+_LEAVES = (Rows, Pointer, Buffer, Projection, Matrix, Routes, HostJob)
 
 # A launch is known by its kernel, and a step on the host or a call of oneDNN by its name.
 Launched = Kernel | str
@@ -76,7 +79,9 @@ def _shape_of(leaf: Any) -> Hashable:
     if isinstance(leaf, Rows):
         return leaf.width
     if isinstance(leaf, Projection):
-        return tuple(map(_shape_of, [leaf.matrix, *(leaf.adapter or ())]))
+        return leaf.is_offloaded, *map(_shape_of, [leaf.matrix, *(leaf.adapter or ())])
+    if isinstance(leaf, HostJob):
+        return leaf.out_width
     if isinstance(leaf, Matrix):
         return leaf.columns, tuple(leaf.tensors), leaf.affine is not None
     return leaf if isinstance(leaf, int) else type(leaf).__name__
@@ -168,9 +173,18 @@ class _WatchedStep(ForwardStep):
         self._is_in_operation = False
         self._n_listed_steps = 0
 
+    def _is_the_hosts(self, arguments: dict[str, Any]) -> bool:
+        """Say whether the CPU does this lookup or matmul. The card's part of a matmul is then `on_host`."""
+        if "table" in arguments:
+            return self.offloaded_table_number(arguments["table"]) is not None
+        if "projection" not in arguments:
+            return False
+        x = arguments["x"]
+        return self.needs_host(arguments["projection"], x.x.count if isinstance(x, LazyRows) else x.count)
+
     def call(self, method: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Call a method of the base class. If no other method has called it, it is an operation."""
-        if self._is_in_operation:
+        if self._is_in_operation or self._is_the_hosts(arguments):
             return method(self, **arguments)
         graph = self.graph
         first_step = len(graph.steps)
