@@ -3,8 +3,10 @@
 import mmap
 import os
 import stat
+import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +28,8 @@ class _MappedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._lock = threading.Lock()
+        self._n_users = 0
         try:
             status = path.stat()
             if stat.S_ISDIR(status.st_mode):
@@ -57,13 +61,33 @@ class _MappedFile:
             raise FileError(f"{self.path}: the file has been cut short since it was opened")
         return data
 
+    def _was_modified(self, now: os.stat_result) -> bool:
+        before = self._status_at_open
+        return now.st_size != before.st_size or now.st_mtime_ns != before.st_mtime_ns
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._n_users += 1
+                if self._n_users == 1:
+                    host_os.hold_off_writers(self._descriptor)
+            # Renaming the file or changing its mode moves only ctime, and must not stop a running server.
+            if self._was_modified(os.fstat(self._descriptor)):
+                raise FileError(f"{self.path}: the file has changed while its weights were in use; load it again")
+            yield
+        finally:
+            with self._lock:
+                self._n_users -= 1
+                if not self._n_users:
+                    host_os.admit_writers(self._descriptor)
+
     def check_unchanged(self) -> None:
         before = self._status_at_open
         now = os.fstat(self._descriptor)
-        was_modified = now.st_size != before.st_size or now.st_mtime_ns != before.st_mtime_ns
         # A writer can set mtime back, but not ctime. Unlinking the file also moves ctime, and is harmless.
         was_touched = now.st_ctime_ns != before.st_ctime_ns and now.st_nlink == before.st_nlink
-        if was_modified or was_touched:
+        if self._was_modified(now) or was_touched:
             raise FileError(f"{self.path}: the file has changed since it was opened")
 
 
@@ -92,6 +116,14 @@ class TensorInfo:
     def check_unchanged(self) -> None:
         """Raise an error if the tensor's file has been written to since it was opened."""
         self._file.check_unchanged()
+
+    def file_in_use(self) -> AbstractContextManager[None]:
+        """Guard a body that touches `data`: raise if the file has been modified, and have writers wait for its end."""
+        return self._file.in_use()
+
+    def advise_random_reads(self) -> None:
+        """Tell the system that `data` is read a few scattered rows at a time, so that reading ahead is wasted."""
+        host_os.advise_random_reads(self._file.contents, self._start, self.nbytes)
 
     def release(self) -> None:
         """Take the tensor's pages out of this process's memory. `data` stays valid, and reads them again if used."""

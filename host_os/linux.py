@@ -109,6 +109,28 @@ def release_pages(mapping: mmap.mmap, start: int, nbytes: int) -> None:
     mapping.madvise(mmap.MADV_DONTNEED, start - misalignment, misalignment + nbytes)
 
 
+def advise_random_reads(mapping: mmap.mmap, start: int, nbytes: int) -> None:
+    """Have a page fault in this range of a mapped file read only its own page."""
+    misalignment = start % mmap.PAGESIZE
+    mapping.madvise(mmap.MADV_RANDOM, start - misalignment, misalignment + nbytes)
+
+
+def hold_off_writers(descriptor: int) -> None:
+    """Make other processes wait if they open the file for writing or truncate it, until `admit_writers`.
+
+    They wait for at most /proc/sys/fs/lease-break-time. Only a file's owner may do this, on most file systems.
+    """
+    with contextlib.suppress(OSError):
+        # The holder of a lease gets a signal when a writer comes. The default one would end this process.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+
+
+def admit_writers(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
 def replace_file(file: IO[Any], target: Path) -> None:
     """Rename an open file to `target`. Whoever has the old `target` open keeps its contents."""
     os.replace(file.name, target)
@@ -219,9 +241,14 @@ def permit_tiles() -> bool:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Return the bytes that can be allocated without swapping or passing a container's limit."""
+    """Return the bytes that can be allocated without swapping, or passing a container's limit or `ulimit -d`."""
     available_kib = int(_proc_field("meminfo", "MemAvailable")[0])
-    return min([available_kib << 10, *cgroups.memory_limits(root)])
+    limits = [available_kib << 10, *cgroups.memory_limits(root)]
+    data_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    if data_limit != resource.RLIM_INFINITY:
+        data_kib = int(_proc_field("self/status", "VmData")[0])
+        limits.append(max(0, data_limit - (data_kib << 10)))
+    return min(limits)
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:

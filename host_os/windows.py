@@ -100,6 +100,18 @@ def release_pages(mapping: mmap.mmap, start: int, nbytes: int) -> None:
     """Do nothing. Windows takes a mapped file's pages back when it needs them."""
 
 
+def advise_random_reads(mapping: mmap.mmap, start: int, nbytes: int) -> None:
+    """Do nothing. Windows takes no such advice for a mapping."""
+
+
+def hold_off_writers(descriptor: int) -> None:
+    """Do nothing. Windows refuses to truncate a file that is mapped."""
+
+
+def admit_writers(descriptor: int) -> None:
+    """Do nothing, as `hold_off_writers` does."""
+
+
 def replace_file(file: IO[Any], target: Path) -> None:
     """Close `file`, and rename it to `target`.
 

@@ -18,7 +18,17 @@ if TYPE_CHECKING:
     from sycl_backend.executable_graph import ExecutableGraph
     from sycl_backend.facts import DeviceFacts, TuningKey
     from sycl_backend.hardware import Hardware
-    from sycl_backend.memory import Buffer, Place, Pointer, Scratch, ceil_div, footprint, format_bytes, round_up
+    from sycl_backend.memory import (
+        Buffer,
+        MappedBuffer,
+        Place,
+        Pointer,
+        Scratch,
+        ceil_div,
+        footprint,
+        format_bytes,
+        round_up,
+    )
     from sycl_backend.source import Kernel, constants, read_cl, scoped, xmx_code
 
 __all__ = [
@@ -34,6 +44,7 @@ __all__ = [
     "Hardware",
     "HostStep",
     "Kernel",
+    "MappedBuffer",
     "Place",
     "Pointer",
     "Scratch",
@@ -58,7 +69,7 @@ _NAMES_BY_MODULE = {
     "errors": "Error",
     "facts": "DeviceFacts TuningKey",
     "hardware": "Hardware",
-    "memory": "Buffer Place Pointer Scratch ceil_div footprint format_bytes round_up",
+    "memory": "Buffer MappedBuffer Place Pointer Scratch ceil_div footprint format_bytes round_up",
     "command_graph": "Argument CommandGraph HostStep",
     "executable_graph": "ExecutableGraph",
     "source": "Kernel constants read_cl scoped xmx_code",

@@ -49,6 +49,15 @@ class Scratch(Buffer):
         self.kind = kind
 
 
+class MappedBuffer(Buffer):
+    """Read-only bytes of a file that is mapped into this process. Only a CPU's kernels can read them in place."""
+
+    def attach(self, address: int, owner: object) -> None:
+        """Give the buffer its address, in place of an allocation. `owner` keeps the mapping alive."""
+        self.address = address
+        self.allocation = owner
+
+
 class Pointer(NamedTuple):
     """A byte offset into a buffer. It can be made before the buffer is allocated."""
 

@@ -4,7 +4,7 @@
 // are BF16. A panel of columns is dequantized into L1 once, and meets the tokens 32 at a time. That uses all eight tile
 // registers: four for the sums of 2 x 16 tokens by 2 x 16 rows, and two for each operand.
 //
-// The weights lie in groups of 16 interleaved rows (see dequant/interleaved.cl). The activations lie as
+// The weights come in groups of 16 interleaved rows (see weight_rows_cpu.cl). The activations lie as
 // [tile of 32 tokens][sub-block][token], 32 BF16 values each (see ../operand.cl). common.cl describes the arguments.
 //
 // Constants from Python: GROUPS (2), LANES (16), TOKENS (32), WORDS (16 in a sub-block of BF16), and the format's
@@ -50,11 +50,12 @@ INLINE void dequantize_to_bf16(block_t block, int sub, vint *words) {
 }
 
 // Multiplies the task's `rows` by up to TOKENS_PER_PASS tokens, one panel of columns after another.
-INLINE void multiply_by_panels(block_t rows, int n_subs, global const ActivationBlock *x, int n_tokens, Output output) {
+INLINE void multiply_by_panels(WeightRows rows, int n_subs, global const ActivationBlock *x, int n_tokens,
+                               Output output) {
     DECLARE_TILES;
     vint panel[PANEL_SUBS][GROUPS][WORDS];
     vfloat totals[TOKENS_PER_PASS][GROUPS];
-    const int subs_per_block = BLOCK_SIZE / 32;
+    Span span;
     const int totals_stride = sizeof(totals[0]);
     NO_UNROLL
     for (int first_sub = 0; first_sub < n_subs; first_sub += PANEL_SUBS) {
@@ -63,8 +64,8 @@ INLINE void multiply_by_panels(block_t rows, int n_subs, global const Activation
         for (int group = 0; group < GROUPS; group++) {
             NO_UNROLL
             for (uint sub = first_sub; sub < first_sub + panel_subs; sub++) {
-                const block_t block = next_block(rows, (group * n_subs + sub) / subs_per_block);
-                dequantize_to_bf16(block, sub % subs_per_block, panel[sub - first_sub][group]);
+                const block_t block = span_for_panel(rows, group, sub, first_sub, &span);
+                dequantize_to_bf16(block, sub % SPAN_SUBS, panel[sub - first_sub][group]);
             }
         }
         NO_UNROLL
@@ -111,12 +112,12 @@ INLINE void multiply_by_panels(block_t rows, int n_subs, global const Activation
 }
 
 // If the batch `is_padded`, `real_count` says how many of its tokens are real.
-TASK void matmul_amx(int task, MATMUL_PARAMETERS, int is_padded, global const int *real_count) {
+TASK void matmul_amx(int task, MATMUL_PARAMETERS, int is_padded, global const int *real_count, global ulong *damage) {
     const Matmul op = {MATMUL_ARGUMENTS};
     const int n_subs = columns / 32;
     const int row = task * GROUPS * LANES;
     const int count = is_padded ? *real_count : n_tokens;
-    const block_t rows = weights + (size_t)(row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES;
+    const WeightRows rows = weight_rows(weights, row, columns, damage);
     configure_tiles();
     NO_UNROLL
     for (int done = 0; done < count; done += TOKENS_PER_PASS) {

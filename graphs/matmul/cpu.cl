@@ -1,7 +1,7 @@
 // The matmul for CPUs. A task multiplies GROUPS * LANES weight rows by all tokens, or by all that chose one expert.
 //
 // Each vector lane has its own weight row and the activations are broadcast, so no horizontal sum is needed. The
-// weights lie in groups of LANES interleaved rows (see dequant/interleaved.cl). The activations lie as
+// weights come in groups of LANES interleaved rows (see weight_rows_cpu.cl). The activations lie as
 // [tile of tokens][sub-block of 32 columns][token], an ActivationBlock each (see ../operand.cl).
 //
 // There are two ways through the weights, and with quantized weights both give the same bits:
@@ -31,16 +31,25 @@ INLINE void prefetch_sub_block(block_t block, int sub) {
 }
 
 // Streams the weights past `n_tokens`, of which the first `n_real` are stored. A tile of the operand has `tile` tokens.
-INLINE void stream_tokens(const int n_tokens, int n_real, block_t block, int n_subs, global const ActivationBlock *x,
+INLINE void stream_tokens(const int n_tokens, int n_real, WeightRows rows, int n_subs, global const ActivationBlock *x,
                           int tile, Output output) {
+    block_t block = rows.start;
     NO_UNROLL
     for (int group = 0; group < GROUPS; group++) {
         StreamSums sums = {0};
         NO_UNROLL
         for (int first_sub = 0; first_sub < n_subs; first_sub += SUBS_PER_BLOCK) {
+#if MAPPED
+            Span span;
+            block = repack_span(rows, group, first_sub, &span);
+#endif
             NO_UNROLL
             for (int sub = 0; sub < SUBS_PER_BLOCK; sub++) {
+#if MAPPED
+                prefetch_later_group(rows, group, 1, first_sub + sub);
+#else
                 prefetch_sub_block(block + PREFETCH_BYTES, sub);
+#endif
                 stream_sub_block(n_tokens, block, sub, x + (first_sub + sub) * tile, n_subs * TOKENS, &sums);
             }
             block = next_block(block, BLOCKS_PER_SUB);
@@ -59,7 +68,7 @@ INLINE void stream_tokens(const int n_tokens, int n_real, block_t block, int n_s
 }
 
 // Streams the weights past up to STREAM_TOKENS tokens. Each size is one more loop to compile, so 5 and 7 are padded.
-INLINE void stream_batch(int count, block_t rows, int n_subs, global const ActivationBlock *x, Output output) {
+INLINE void stream_batch(int count, WeightRows rows, int n_subs, global const ActivationBlock *x, Output output) {
     if (count <= 2) {
         stream_tokens(2, count, rows, n_subs, x, TOKENS, output);
     } else if (count == 3) {
@@ -74,10 +83,11 @@ INLINE void stream_batch(int count, block_t rows, int n_subs, global const Activ
 }
 
 // Multiplies the task's `rows` by up to TOKENS_PER_PASS tokens, one panel of columns after another.
-INLINE void multiply_by_panels(block_t rows, int n_subs, global const ActivationBlock *x, int n_tokens, Output output) {
+INLINE void multiply_by_panels(WeightRows rows, int n_subs, global const ActivationBlock *x, int n_tokens,
+                               Output output) {
     Unpacked panel[PANEL_SUBS][GROUPS];
     vfloat totals[TOKENS_PER_PASS][GROUPS];
-    const int blocks_per_row = n_subs * BLOCKS_PER_SUB / SUBS_PER_BLOCK;
+    Span span;
     NO_UNROLL
     for (int token = 0; token < ROUND_UP(n_tokens, TOKENS); token++) {
         UNROLL
@@ -92,8 +102,10 @@ INLINE void multiply_by_panels(block_t rows, int n_subs, global const Activation
         for (int group = 0; group < GROUPS; group++) {
             NO_UNROLL
             for (uint sub = first_sub; sub < first_sub + panel_subs; sub++) {
-                const block_t block = next_block(rows, group * blocks_per_row + sub / SUBS_PER_BLOCK * BLOCKS_PER_SUB);
-                prefetch_sub_block(block, PANEL_SUBS + sub % SUBS_PER_BLOCK);
+                const block_t block = span_for_panel(rows, group, sub, first_sub, &span);
+                if (!MAPPED) {
+                    prefetch_sub_block(block, PANEL_SUBS + sub % SUBS_PER_BLOCK);
+                }
                 unpack(block, sub % SUBS_PER_BLOCK, &panel[sub - first_sub][group]);
             }
         }
@@ -114,7 +126,8 @@ INLINE void multiply_by_panels(block_t rows, int n_subs, global const Activation
 
 // `tile` is the number of tokens in a tile of the operand: 1 or TOKENS. If the batch `is_padded`, `real_count` says how
 // many of its tokens are real.
-TASK void matmul(int task, MATMUL_PARAMETERS, int tile, int is_padded, global const int *real_count) {
+TASK void matmul(int task, MATMUL_PARAMETERS, int tile, int is_padded, global const int *real_count,
+                 global ulong *damage) {
     n_tokens = is_padded ? *real_count : n_tokens;
     const Matmul op = {MATMUL_ARGUMENTS};
     const int n_subs = columns / 32;
@@ -131,7 +144,7 @@ TASK void matmul(int task, MATMUL_PARAMETERS, int tile, int is_padded, global co
     if (!in_slab(&op, slab_row)) {
         return;
     }
-    const block_t rows = weights + (size_t)(slab_row / LANES) * (columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES;
+    const WeightRows rows = weight_rows(weights, slab_row, columns, damage);
     global const ActivationBlock *x = (global const ActivationBlock *)operand + (size_t)first_token * n_subs;
 
     if (count == 1) {

@@ -96,6 +96,8 @@ class KernelConfig(NamedTuple):
     xmx_shape: XmxShape | None = None
     k_splits: int = _K_SPLITS
     """In the float, dot and decode kernels, this many sub-groups share the columns."""
+    mapped: bool = False
+    """The cpu and amx kernels can read weights that are still in the file's layout."""
 
 
 def variant_name(candidate: str, format: Format, routed: bool) -> str:
@@ -188,10 +190,10 @@ def _build_kernel(format: Format, config: KernelConfig, lanes: int) -> Kernel:
 
     if config.kind == "cpu":
         inner_kernel = "cpu_q4_k" if config.operand == Operand.BLOCK_CODES else "cpu_generic"
-        reader = format.interleaved_code(vectors=True)
+        reader = cpu_reader(format, config.mapped)
         return Kernel("matmul", common, reader, _source("cpu_tile"), _source(inner_kernel), _source("cpu"))
     if config.kind == "amx":
-        return Kernel("matmul_amx", common, format.interleaved_code(vectors=True), _source("amx_cpu"))
+        return Kernel("matmul_amx", common, cpu_reader(format, config.mapped), _source("amx_cpu"))
     if config.kind == "plain":
         return Kernel("matmul_plain", common, format.interleaved_code(), _source("plain"))
     if config.xmx_shape:
@@ -205,6 +207,11 @@ def _build_kernel(format: Format, config: KernelConfig, lanes: int) -> Kernel:
         return Kernel("matmul_dot", *parts, _source("gpu_dot"), group_size=config.k_splits * lanes)
     parts += [_source("gpu_prefetch"), gates_code(grouped=True), constants(CHUNK=decode_chunk(format))]
     return Kernel("matmul_decode", *parts, _source("gpu_decode"), group_size=config.k_splits * lanes)
+
+
+def cpu_reader(format: Format, mapped: bool) -> str:
+    """Return the code with which a CPU's kernels reach weights, a row in each vector lane."""
+    return format.interleaved_code(vectors=True) + constants(MAPPED=mapped) + _source("weight_rows_cpu")
 
 
 def _build_xmx_kernel(format: Format, config: KernelConfig, shape: XmxShape, lanes: int, common: str) -> Kernel:

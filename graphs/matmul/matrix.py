@@ -2,6 +2,8 @@
 
 Repacking interleaves as many rows as the device has vector lanes, so that each lane can multiply its own row (see
 repack.cl). Rows and columns are padded with zeros to multiples of ROW_STEP, so that the kernels have no edge cases.
+
+On a CPU, a matrix may instead be mapped. It then stays in the model's file, and the kernels repack what they read.
 """
 
 import copy
@@ -21,6 +23,7 @@ from sycl_backend import (
     DeviceFacts,
     ExecutableGraph,
     Kernel,
+    MappedBuffer,
     Place,
     Pointer,
     ceil_div,
@@ -79,6 +82,8 @@ class Matrix:
         self.slabs = list(self._cut_slabs(facts.hardware.max_allocation_bytes))
         # This is float32 [2, padded_rows]: the factors, and then the biases.
         self.affine = Buffer(2 * 4 * self.padded_rows) if affine else None
+        # Only a mapped matrix has this uint64. A kernel that meets NaN or infinity in it writes their address there.
+        self.damage: Buffer | None = None
 
     def _cut_slabs(self, max_allocation_bytes: int) -> Iterator[Slab]:
         """Start a new slab wherever the format changes, or the device's largest allocation is full."""
@@ -94,8 +99,25 @@ class Matrix:
             first_row = end_row
 
     @property
+    def is_mapped(self) -> bool:
+        return self.damage is not None
+
+    def keep_in_file(self, damage: Buffer) -> None:
+        """Give each tensor a slab in GGUF's layout, whose buffer the caller attaches to the file.
+
+        The file has no padding. So the columns must be a multiple of ROW_STEP, and for a matmul the rows too.
+        """
+        assert self.columns == self.padded_columns
+        self.damage = damage
+        self.slabs = [
+            Slab(format, first_row, n_rows, MappedBuffer(n_rows * format.row_bytes(self.columns)))
+            for first_row, (format, n_rows) in zip(self.first_rows, self.tensors, strict=True)
+        ]
+
+    @property
     def buffers(self) -> list[Buffer]:
-        buffers = [slab.buffer for slab in self.slabs]
+        """The buffers that must be allocated."""
+        buffers = [] if self.is_mapped else [slab.buffer for slab in self.slabs]
         if self.affine:
             buffers.append(self.affine)
         return buffers

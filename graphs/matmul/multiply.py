@@ -169,6 +169,10 @@ def _record(graph: CommandGraph, problem: MatmulProblem) -> None:
             graph.notes.append(obstacle or Int8Outcome.SMALL_BATCH)
         else:
             provider, candidate = _choose(graph.facts, case)
+            if provider == "onednn" and problem.matrix.is_mapped:
+                if graph.facts.overrides.matmul:
+                    raise Error("oneDNN cannot multiply mapped weights; unset SYCLAMA_MATMUL, or use --load-mode none")
+                provider, candidate = "own", None
             choices_by_provider[provider][subproblem] = candidate
             graph.notes.append(Int8Outcome.RAN if provider == "int8" else obstacle or Int8Outcome.SLOWER)
     for provider, choices in choices_by_provider.items():

@@ -138,6 +138,7 @@ def _prepare_input(
     arguments: dict[str, Argument] = {"operand": place}
     if graph.facts.hardware.family == "cpu":
         arguments |= real_count(problem.n_input_rows)
+        arguments["damage"] = problem.matrix.damage
     if config.kind == "cpu":
         arguments["tile"] = config.tile
     return arguments
@@ -196,7 +197,7 @@ def _launch(
     n_tasks = count_tasks(config, subproblem.n_rows, n_tokens, n_expert_ranges, graph.facts.hardware.lanes)
     weight_bytes = n_expert_ranges * subproblem.n_rows * slab.format.row_bytes(matrix.padded_columns)
     graph.launch(
-        kernel_for(slab.format, config, graph.facts),
+        kernel_for(slab.format, config._replace(mapped=matrix.is_mapped), graph.facts),
         n_tasks,
         grain=ceil_div(_MIN_BYTES_PER_CORE * n_tasks, weight_bytes),
         independent=independent,

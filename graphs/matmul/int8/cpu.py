@@ -12,6 +12,7 @@ from dequant import Format
 from graphs.cache.store import hadamard_code
 from graphs.matmul import own_kernels
 from graphs.matmul.int8.rotation import hadamard_size, rotation_code
+from graphs.matmul.kernels import cpu_reader
 from graphs.matmul.problem import MatmulProblem, Subproblem
 from graphs.rows import ROW_STEP, real_count
 from graphs.rowwise import pending_row_code
@@ -89,13 +90,13 @@ def _tokens_kernel(tiling: _Tiling) -> Kernel:
 
 
 @cache
-def _matmul_kernel(format: Format, tiling: _Tiling, amx: bool) -> Kernel:
+def _matmul_kernel(format: Format, tiling: _Tiling, amx: bool, mapped: bool) -> Kernel:
     return Kernel(
         "matmul_int8",
         constants(VECTOR="vshort", VECTORS_PER_SUB=_SUB_VECTORS),
         _shared_code(tiling),
         constants(GROUPS=_GROUPS, SUB_STRIDE=_SUB_STRIDE, MAX_TASK_ROWS=_MAX_TASK_ROWS),
-        format.interleaved_code(vectors=True),
+        cpu_reader(format, mapped),
         read_cl(__file__, "shorts_cpu"),
         read_cl(__file__, "weights_cpu"),
         read_cl(__file__, "products_amx_cpu" if amx else "products_cpu"),
@@ -142,7 +143,7 @@ def record(graph: CommandGraph, problem: MatmulProblem, choices: Mapping[Subprob
         for first_row, task_rows, n_tasks in cut_tasks(slab.n_rows, max_task_rows, hardware.compute_units):
             row_offset = 4 * (slab.first_row + first_row)
             graph.launch(
-                _matmul_kernel(slab.format, tiling, hardware.amx),
+                _matmul_kernel(slab.format, tiling, hardware.amx, matrix.is_mapped),
                 n_tasks,
                 grain=0,
                 # The launches write different results, so only the first has to wait for the tokens.
@@ -158,6 +159,7 @@ def record(graph: CommandGraph, problem: MatmulProblem, choices: Mapping[Subprob
                 workspace=workspace,
                 worker_bytes=worker_bytes,
                 words_offset=rotated_bytes,
+                damage=matrix.damage,
                 **token_arguments,
             )
 

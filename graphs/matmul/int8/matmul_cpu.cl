@@ -61,6 +61,27 @@ INLINE void multiply_panel(const Panel *panel, global const Chunk *x, global con
     }
 }
 
+// This is room for one panel of a group of mapped rows, once it is interleaved.
+typedef struct {
+    uchar bytes[MAPPED ? PANEL_COLUMNS / 32 / SPAN_SUBS * GROUP_SPAN_BYTES : 1] ALIGNED;
+} PanelSpans;
+
+// Returns the first block of a group's `n_subs` interleaved sub-blocks from `first_sub` on.
+INLINE block_t panel_of_group(WeightRows rows, int group, int first_sub, int n_subs, PanelSpans *spans) {
+#if MAPPED
+    NO_UNROLL
+    for (uint sub = 0; sub < n_subs; sub++) {
+        prefetch_later_group(rows, group, 1, first_sub + sub);
+        if (sub % SPAN_SUBS == 0) {
+            repack_span(rows, group, first_sub + sub, spans->bytes + sub / SPAN_SUBS * GROUP_SPAN_BYTES);
+        }
+    }
+    return as_block(spans);
+#else
+    return rows.start + (size_t)group * LANES * rows.row_bytes + first_sub / SPAN_SUBS * GROUP_SPAN_BYTES;
+#endif
+}
+
 // A task takes `task_rows` of the `weights`. `affine` has a factor for each row's results, and `affine_stride` further
 // on a bias, unless that stride is 0. Each worker has `worker_bytes` of `workspace`: first for the rotated values of a
 // group, and from `words_offset` on for a panel. If the batch `is_padded`, `real_count` has its real tokens.
@@ -68,11 +89,11 @@ TASK void matmul_int8(int task, global const uchar *weights, int task_rows, int 
                       global const Chunk *codes, global const TokenScale *scales, int n_tokens, int padded_tokens,
                       int is_padded, global const int *real_count, global float *out, int out_stride, int accumulate,
                       global const float *affine, int affine_stride, global uchar *workspace, int worker_bytes,
-                      int words_offset) {
+                      int words_offset, global ulong *damage) {
     n_tokens = is_padded ? *real_count : n_tokens;
     const int first_row = task * task_rows;
-    const size_t group_bytes = (size_t)(columns / BLOCK_SIZE) * GROUP_BLOCK_BYTES;
-    const block_t rows = weights + first_row / LANES * group_bytes;
+    const WeightRows rows = weight_rows(weights, first_row, columns, damage);
+    PanelSpans spans;
     // The helpers serve the stack too, so they take private pointers. A CPU has only one address space.
     const ulong own_memory = (ulong)(workspace + WORKER * worker_bytes);
     vshort *rotated = (vshort *)own_memory;
@@ -89,7 +110,7 @@ TASK void matmul_int8(int task, global const uchar *weights, int task_rows, int 
         write_signs(first_column, panel_columns, signs);
         NO_UNROLL
         for (int group = 0; group < task_rows / LANES; group++) {
-            const block_t start = next_block(rows + group * group_bytes, first_column / BLOCK_SIZE);
+            const block_t start = panel_of_group(rows, group, first_column / 32, panel_columns / 32, &spans);
             vint *words = strip_words(&panel, group / GROUPS) + group % GROUPS;
             panel.scales[group] = requantize_group(start, panel_columns, hadamard_size, (int *)signs, rotated, words);
             panel.biases[group] = 0;
