@@ -23,6 +23,7 @@ class Gemma4Assistant(Gemma4):
         for layer, state in enumerate(target.states):
             if isinstance(state, AttentionState) and state.kv_source_layer is None:
                 self.kv_by_window[state.window] = SharedKV(layer, state.n_kv_heads)
+        self._check_placement(target)
 
         # The assistant's own table is only its tied output layer. Its input uses the target's embeddings.
         self.embeddings = weights.embedding_table("token_embd", self.n_vocab, self.n_embd)
@@ -38,9 +39,18 @@ class Gemma4Assistant(Gemma4):
     def _check_target(self, target: Network) -> None:
         if target.architecture != "gemma4" or self.hparams.size("embedding_length_out") != target.n_embd:
             raise self.weights.error(f"this assistant is for another model than {target.weights.file.path.name}")
-        shard = target.weights.shard
-        if shard.size > 1 or not shard.runs_layer(0):
-            raise self.weights.error("an assistant reads its model's caches, so all layers must run on one device")
+
+    def _check_placement(self, target: Network) -> None:
+        weights = target.weights
+        if weights.shard.size > 1:
+            raise self.weights.error("an assistant reads its model's caches, so it cannot run with several ranks")
+        first_read = min(shared.layer for shared in self.kv_by_window.values())
+        has_embeddings = weights.holds(target.embeddings) or weights.is_offloaded(target.embeddings)
+        if not weights.shard.runs_layer(first_read) or not has_embeddings:
+            raise self.weights.error(
+                f"an assistant reads its model's embeddings, and its caches from layer {first_read} on, so those must "
+                "be on the last card; change -ngl or -ts"
+            )
 
     def _check_head_sizes(self, target: Network) -> None:
         for state in self.states:

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from sycl_backend import Device, Error
 from sycl_backend.oneccl import CollectiveError, Communicator
 from syclama.ranks.wire import RankId, receive, send
-from syclama.runtime.batch import BatchShape, Input
+from syclama.runtime.batch import Input
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.memory_plan import MemoryPlan
 
@@ -142,9 +142,9 @@ class LeaderExecutor(ModelExecutor):
     def _before_layers(self, batch: Sequence[Input]) -> None:
         self._group.broadcast("forward", self._handle, [sequence.as_plain() for sequence in batch])
 
-    def _run_layers(self, batch: Sequence[Input], shape: BatchShape) -> None:
+    def _run_layers(self, *arguments: Any, **keywords: Any) -> None:
         try:
-            super()._run_layers(batch, shape)
+            super()._run_layers(*arguments, **keywords)
         except CollectiveError as error:
             self._group.fail(error)
 

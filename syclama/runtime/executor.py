@@ -8,9 +8,10 @@ attention, such as oneDNN's fused graph or our tiled kernel, and a `Plan` is the
 
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from graphs.attention.tiled import uses_int8
 from graphs.vocabulary import VocabularySubset
 from sycl_backend import Device, Error
 from syclama.layers.network import AttentionState
+from syclama.runtime import pipeline
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch import BatchShape, Input, RowCounts
 from syclama.runtime.device_sampler import DeviceSampler
@@ -73,8 +75,9 @@ class ModelExecutor:
         `logits` is [rows with logits, n_vocab], in the batch's order. `hidden` is [output rows, n_embd], and gets what
         the output layer reads: first for the rows with logits, and then for the hidden-only rows.
         """
-        with self._appending(batch):
-            self.runners[-1].read_results(logits, hidden)
+        with self._appending(batch) as plain_batch:
+            read_results = partial(pipeline.read_part, self.runners[-1].read_results, logits, hidden)
+            self._run_layers(pipeline.parts_of(plain_batch, self.memory_plan), read_results)
 
     def limit_vocabulary(self, subset: VocabularySubset | None) -> None:
         """Give later batches minus infinity for the tokens outside `subset`, and skip their rows. None ends that."""
@@ -100,7 +103,11 @@ class ModelExecutor:
         previous one's tokens are sampled. It leaves that one's logits readable, and truncating the cache undoes it.
         """
         assert self._sampler
-        with self._appending(batch, is_undoable=is_ahead):
+        with self._appending(batch) as plain_batch:
+            parts = pipeline.parts_of(plain_batch, self.memory_plan)
+            if any(part.n_outputs for part in parts[:-1]):  # Only the last part's output rows stay on the device.
+                parts = [pipeline.whole(plain_batch)]
+            self._run_layers(parts, is_undoable=is_ahead)
             if hidden:
                 self.runners[-1].keep_hidden_states(hidden)
             return self._sampler.queue(picks, n_candidates, is_ahead) if picks else []
@@ -112,15 +119,14 @@ class ModelExecutor:
         return self.cache.has_room(dict.fromkeys(seq_ids, 1))
 
     @contextmanager
-    def _appending(self, batch: Sequence[Input], is_undoable: bool = False) -> Iterator[None]:
-        """Queue the layers. If that fails, or the body does, take the batch out of the cache again."""
+    def _appending(self, batch: Sequence[Input]) -> Iterator[Sequence[Input]]:
+        """Yield the batch as the runners can take it. If the body fails, take the batch out of the cache again."""
         self._check_spans(batch)
         if not self._takes_pending_tokens:
             batch = [self._with_plain_tokens(each) for each in batch]
         starts = {each.seq_id: self.cache.length(each.seq_id) for each in batch}
         try:
-            self._run_layers(batch, self._shape(batch, starts)._replace(is_undoable=is_undoable))
-            yield
+            yield batch
         except BaseException:
             for seq_id, start in starts.items():
                 self.cache.truncate(start, seq_id)
@@ -155,18 +161,38 @@ class ModelExecutor:
     def _before_layers(self, batch: Sequence[Input]) -> None:
         """Let a subclass act once `batch` has been planned, and so can no longer be refused."""
 
-    def _run_layers(self, batch: Sequence[Input], shape: BatchShape) -> None:
+    def _run_layers(
+        self,
+        parts: Sequence[pipeline.Part],
+        after_part: Callable[[pipeline.Part], None] | None = None,
+        is_undoable: bool = False,
+    ) -> None:
+        """Queue the layers for a batch's parts. `after_part` is called while the last device has a part's outputs."""
+        lengths = {each.seq_id: self.cache.length(each.seq_id) for each in parts[0].batch}
+        shapes = []
+        for part in parts:
+            shapes.append(self._shape(part.batch, lengths)._replace(is_undoable=is_undoable))
+            lengths = dict(shapes[-1].lengths)
         # Planning comes first, since an attention path may refuse the batch.
-        plans_by_runner = [runner.memory_plan.attention.plans(shape) for runner in self.runners]
-        self._before_layers(batch)
-        self.latest_paths = []
-        self.cache.allocate(shape)
-        for runner, plans in zip(self.runners, plans_by_runner, strict=True):
-            runner.run_layers(batch, shape, plans)
+        plans = [[runner.memory_plan.attention.plans(shape) for runner in self.runners] for shape in shapes]
+        for part in parts:
+            self._before_layers(part.batch)
+
+        def run(index: int, stage: int) -> None:
+            runner = self.runners[stage]
+            self.cache.allocate(shapes[index], runner)
+            runner.run_layers(parts[index].batch, shapes[index], plans[index][stage])
             if runner.apply_failures():  # A kernel variant has failed, and another one has done its work.
-                self._record_plans(runner, runner.memory_plan.attention.plans(shape))
-            else:
-                self._record_plans(runner, plans)
+                for later in range(index, len(parts)):
+                    plans[later][stage] = runner.memory_plan.attention.plans(shapes[later])
+            if after_part and runner is self.runners[-1]:
+                after_part(parts[index])
+
+        pipeline.run_overlapped(len(parts), len(self.runners), run)
+        self.latest_paths = []
+        for plans_by_runner in plans:
+            for stage, stage_plans in enumerate(plans_by_runner):
+                self._record_plans(stage, stage_plans)
 
     @property
     def int8_uses(self) -> list[Int8Use]:
@@ -177,10 +203,10 @@ class ModelExecutor:
             uses += uses_of(runner.memory_plan, runner.largest_batch, plans)
         return uses
 
-    def _record_plans(self, runner: DeviceRunner, plans: Plans) -> None:
+    def _record_plans(self, stage: int, plans: Plans) -> None:
         """Keep what `--explain` and the benchmarks report."""
         for layer_kind, plan in plans.items():
-            key = _PlanKind(plan.path, uses_int8(plan), layer_kind, self.runners.index(runner))
+            key = _PlanKind(plan.path, uses_int8(plan), layer_kind, stage)
             self.plans.pop(key, None)
             self.plans[key] = plan
             self.latest_paths.append(plan.path)

@@ -1,9 +1,10 @@
-"""The steps of a graph that reach past its own device: to the other ranks, or between a card and the CPU.
+"""The steps of a graph that reach past its own device: to the other ranks, to the next card, or to the CPU.
 
 Each method adds a `HostStep`, which is a Python function that the graph calls between two kernels. That function gets
 the device, and the addresses of the places that the step has named.
 """
 
+import threading
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +24,13 @@ class HostRunner(Protocol):
         """Turn the rows in `Transfers.to_host` into results in `Transfers.from_host`, and wait for those."""
 
 
+class _InTransit(threading.local):
+    """The rows that were sent and are not yet received. Each part of a batch has a thread, and so its own rows."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, np.ndarray] = {}
+
+
 class Transfers:
     """Adds transfers to graphs. Graphs can be built at once, but run only when these attributes are set."""
 
@@ -33,7 +41,7 @@ class Transfers:
     from_host: Buffer
 
     def __init__(self) -> None:
-        self._in_transit: dict[str, np.ndarray] = {}  # These rows were sent and are not yet received.
+        self._in_transit = _InTransit()
 
     def all_reduce(self, graph: CommandGraph, rows: Rows) -> None:
         """Replace `rows` with their sum over all ranks."""
@@ -68,7 +76,7 @@ class Transfers:
             padded = np.empty((rows.count, rows.stride), np.float32)
             n_values = (rows.count - 1) * rows.stride + rows.width  # The last row may have no padding after it.
             device.read_into(padded.reshape(-1)[:n_values], places["rows"])
-            self._in_transit[name] = padded[:, : rows.width]
+            self._in_transit.rows[name] = padded[:, : rows.width]
 
         graph.steps.append(HostStep("send", run, {"rows": rows.place}))
 
@@ -77,7 +85,7 @@ class Transfers:
 
         def run(device: Device, places: Any) -> None:
             padded = np.zeros((rows.count, rows.stride), np.float32)
-            padded[:, : rows.width] = self._in_transit.pop(name)
+            padded[:, : rows.width] = self._in_transit.rows.pop(name)
             device.write(places["rows"], padded)
 
         graph.steps.append(HostStep("receive", run, {"rows": rows.place}))

@@ -91,7 +91,7 @@ class LocalTransfers(Transfers):
 
     def receive(self, graph: CommandGraph, name: str, rows: Rows) -> Rows:
         def run(device: Device, places: Any) -> None:
-            self._in_transit.setdefault(name, np.zeros(1))
+            self._in_transit.rows.setdefault(name, np.zeros(1))
 
         graph.steps.append(HostStep("receive", run, {}))
         return super().receive(graph, name, rows)

@@ -55,8 +55,9 @@ class DeviceKVStore:
         is_exact = {state: partial(state.is_exact, seq_id) for state in self.states}
         return longest_exact_prefix(length, position, partial(self.resumable_length, seq_id), is_exact)
 
-    def allocate(self, shape: BatchShape) -> None:
-        for state in self.states:
+    def allocate(self, shape: BatchShape, runner: DeviceRunner) -> None:
+        """The devices take a batch one after another, and agree on its sequences' lengths again once all have."""
+        for state in runner.memory_plan.states:
             state.append(shape)
 
     def truncate(self, length: int, seq_id: Hashable) -> None:

@@ -98,9 +98,9 @@ class KVCacheManager:
             self.prefixes.evict_oldest()
         return True
 
-    def allocate(self, shape: BatchShape) -> None:
-        """Extend the batch's sequences by its rows, and tell the kernels where those go."""
-        self.store.allocate(shape)
+    def allocate(self, shape: BatchShape, runner: DeviceRunner) -> None:
+        """Extend the batch's sequences by its rows on one device, and tell its kernels where those go."""
+        self.store.allocate(shape, runner)
 
     def truncate(self, length: int, seq_id: Hashable = 0) -> None:
         """Keep at most `length` tokens. A window or a recurrent state may keep fewer, as `length()` then shows."""
