@@ -8,6 +8,9 @@ ranks. This process is then rank 0, which starts the others and tells them to do
 from dataclasses import replace
 
 from gguf_io import GGUFFile
+from graphs.tuning import tuner_of
+from sycl_backend.errors import OutOfMemory
+from syclama.fitting import Together, alone, choose
 from syclama.layers.network import Network
 from syclama.placement import Placement
 from syclama.ranks import launch
@@ -16,8 +19,9 @@ from syclama.ranks.group import LeaderExecutor, RankGroup
 from syclama.ranks.wire import RankId
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.first_run import checked
-from syclama.runtime.fit import require_room
+from syclama.runtime.fit import require_room, room_on
 from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import device_of
 from syclama.weights.adjusted import AdjustedFile
 
@@ -52,6 +56,23 @@ class Devices:
         """Declare this rank's part of a model, without reading its weights."""
         return self.placement.shard_for(file, self.device.facts)
 
+    def fit(
+        self, network: Network, settings: ContextSettings, together: Together = alone
+    ) -> tuple[Network, ContextSettings]:
+        """Place a model that is still to load so that such a context fits, if the user has left that to syclama.
+
+        Return the model as it is then declared, and the context's settings with all that was chosen for them.
+        """
+        if network.weights.is_loaded or not self.placement.is_automatic(self.device.facts):
+            return network, settings
+        facts = tuner_of(self.device).facts()
+        fit = choose(self.placement, network, facts, settings, room_on(self.device), together)
+        if fit.shortage:
+            raise OutOfMemory(f"not enough memory: {fit.shortage}")
+        if fit.network is not network:
+            self.placement = fit.placement
+        return fit.network, fit.settings
+
     def upload(self, network: Network) -> None:
         """Have each rank and device load its own shard of the weights, unless that has been done."""
         if network.weights.is_loaded:
@@ -75,8 +96,9 @@ class Devices:
 
     def upload_for(self, memory_plan: MemoryPlan) -> None:
         """Load the weights that a plan needs, if they fit beside its context."""
+        advice = "" if memory_plan.network.weights.is_loaded else self.placement.how_to_fit(memory_plan.facts)
         for plan in (*memory_plan.earlier_cards, memory_plan):
-            require_room(device_of(plan.network, self.device), plan, plan.unloaded_bytes)
+            require_room(device_of(plan.network, self.device), plan, plan.unloaded_bytes, advice)
         self.upload(memory_plan.network)
         if memory_plan.head:  # A draft head for speculative decoding runs on rank 0 alone.
             memory_plan.head.network.weights.upload(self.device)

@@ -9,13 +9,14 @@ from gguf_io import Progress
 from syclama.context import Context
 from syclama.devices import Devices
 from syclama.files import open_model_file
+from syclama.fitting import Together, alone
 from syclama.layers.network import Network
-from syclama.options import ContextOptions, ModelOptions, PlacementOptions
+from syclama.options import ContextOptions, LLMOptions, LoadOptions, ModelOptions
 from syclama.placement import Placement
-from syclama.runtime import fit
 from syclama.runtime.executor import ModelExecutor
+from syclama.runtime.fit import plan_memory
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.model_settings import require_generation
+from syclama.runtime.model_settings import require_generation, settings_for
 from syclama.runtime.sampling_defaults import sampling_defaults
 from syclama.runtime.settings import ContextSettings
 from syclama.tokenizer import Tokenizer
@@ -62,9 +63,14 @@ class Model:
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens)
 
+    def fit(self, settings: ContextSettings, together: Together = alone) -> ContextSettings:
+        """Choose what stays in host memory, unless that is settled. It may replace `network`. See `Devices.fit`."""
+        self.network, settings = self.devices.fit(self.network, settings, together)
+        return settings
+
     def plan_memory(self, settings: ContextSettings, progress: Progress | None = None) -> MemoryPlan:
         """Plan a context's buffers without allocating them. Kernels that are new to this device are tuned first."""
-        return fit.plan_memory(self.device, self.network, settings, progress)
+        return plan_memory(self.device, self.network, settings, progress)
 
     def new_executor(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Allocate a context, and load the weights if that is still to do, once both are known to fit."""
@@ -121,9 +127,13 @@ def open_model(
 def load(path: str | os.PathLike[str], device: str | None = None, **keywords: Any) -> Model:
     """Load a GGUF file or a Hugging Face repository (OWNER/MODEL[:QUANT]) onto `device`, or onto the best one.
 
-    The `keywords` are those of `ModelOptions`, such as `lora` and `rope_scale`.
+    The `keywords` are those of `LoadOptions`, such as `lora` and `n_cpu_moe`. The weights are placed before any context
+    exists, so `n_ctx` and its kin describe the context that fitting must leave room for.
     """
-    placement = Placement.from_options(PlacementOptions(device=device))
-    model = open_model(path, placement, ModelOptions.from_keywords(keywords))
+    options = LoadOptions.from_keywords(keywords | {"device": device})
+    model = open_model(path, Placement.from_options(options), options)
+    if model.devices.placement.is_automatic(model.device.facts):
+        # An LLM's context is a little larger than a plain one, and either may follow.
+        model.fit(settings_for(model.network, LLMOptions(**vars(options)), draft_file=None))
     model.devices.upload(model.network)
     return model

@@ -10,7 +10,7 @@ from sycl_backend import Backend, Device, DeviceFacts, Error, default_backend
 from syclama.layers.network import AttentionState, Network
 from syclama.models import declare_network
 from syclama.notices import note
-from syclama.options import MAX_RANKS, PlacementOptions
+from syclama.options import AUTO_GPU_LAYERS, MAX_RANKS, PlacementOptions
 from syclama.ranks import launch
 from syclama.ranks.devices import device_for
 from syclama.ranks.wire import RankId
@@ -31,6 +31,7 @@ class Placement:
     gpu_layers: int | None = None  # This is -ngl N: the last N layers run on the device, and the others on the CPU.
     cpu_moe_layers: int = 0  # This is --n-cpu-moe N: the experts of the first N layers stay on the CPU.
     backend: Backend = field(default_factory=default_backend)
+    fit: bool = False  # This is --fit: syclama.fitting may place the model, unless the fields above do.
 
     @classmethod
     def from_options(cls, options: PlacementOptions) -> "Placement":
@@ -51,7 +52,36 @@ class Placement:
         if splits_without_ranks_flag and n_ranks == 1 and launch.mpi_size() == 1:
             raise Error(f"-sm {split} needs several ranks: name devices with -dev A,B, or use --ranks N or mpiexec")
         cpu_moe_layers = _ALL_LAYERS if options.cpu_moe else options.n_cpu_moe
-        return cls(devices, options.threads, split, n_ranks, options.n_gpu_layers, cpu_moe_layers)
+        return cls(devices, options.threads, split, n_ranks, options.n_gpu_layers, cpu_moe_layers, fit=options.fit)
+
+    def is_automatic(self, facts: DeviceFacts) -> bool:
+        """Whether fitting chooses what stays in host memory. That gains nothing on a device which shares that memory."""
+        return self.fit and facts.hardware.discrete and self.n_ranks == 1 and not self._given_flags()
+
+    def _given_flags(self) -> list[str]:
+        """List the flags with which the user has placed weights."""
+        is_given = {
+            "-ngl": self.gpu_layers not in (None, AUTO_GPU_LAYERS),
+            "-cmoe" if self.cpu_moe_layers == _ALL_LAYERS else "-ncmoe": bool(self.cpu_moe_layers),
+        }
+        return [flag for flag in is_given if is_given[flag]]
+
+    def how_to_fit(self, facts: DeviceFacts) -> str:
+        """Say how to turn fitting on, where the user's flags have turned it off and it could help."""
+        obstacles = self._given_flags()
+        if not self.fit:
+            obstacles.append("--fit off")
+        if not obstacles or not facts.hardware.discrete or self.n_ranks > 1:
+            return ""
+        return f"without {' and '.join(obstacles)}, syclama keeps in host memory what the card has no room for"
+
+    def flags(self, n_layers: int) -> list[str]:
+        """Return the words that ask for this placement of a model's layers. They have -ngl, which turns fitting off."""
+        has_count = self.gpu_layers is not None and 0 <= self.gpu_layers < n_layers
+        words = ["-ngl", str(self.gpu_layers if has_count else n_layers)]
+        if self.cpu_moe_layers:
+            words += ["-ncmoe", str(min(self.cpu_moe_layers, n_layers))]
+        return words
 
     @property
     def names(self) -> tuple[str | Device, ...]:
@@ -66,9 +96,9 @@ class Placement:
     def shard_for(self, file: GGUFFile, facts: DeviceFacts, rank: int = 0) -> Network:
         """Declare the part of the model that `rank` holds on a device like `facts`. Its `host` is the CPU's part."""
         whole = declare_network(file, facts)
-        offload = self._offload(whole)
+        offload = self.offload_of(whole)
         if rank == 0:
-            self._note_unused(whole, facts, offload)
+            self.note_unused(whole, facts, offload)
         if self.n_ranks > 1:
             if offload:
                 raise Error("-ngl and --cpu-moe cannot be combined with several ranks")
@@ -80,24 +110,22 @@ class Placement:
         network.host = declare_network(file, host_facts, Shard(offload=offload, is_host=True))
         return network
 
-    def _offload(self, whole: Network) -> Offload:
+    def offload_of(self, whole: Network) -> Offload:
         """Return the layers and the tensors that the user has put on the CPU."""
         n_layers = len(whole.states)
         n_cpu_layers = 0
         if self.gpu_layers and 0 < self.gpu_layers < n_layers:
             n_cpu_layers = n_layers - self.gpu_layers
-        attention_states = [state for state in whole.states if isinstance(state, AttentionState)]
-        shared_layers = [state.kv_source_layer for state in attention_states if state.kv_source_layer is not None]
-        most_cpu_layers = min([*shared_layers, whole.last_stateful_layer])
-        if n_cpu_layers > most_cpu_layers:
-            if shared_layers:
+        most = most_cpu_layers(whole)
+        if n_cpu_layers > most:
+            if _shared_layers(whole):
                 harm = "separate layers that share a cache"
             else:
                 harm = "leave the device no attention or recurrent layer, and it needs one"
-            raise Error(f"-ngl {self.gpu_layers} would {harm}; use -ngl {n_layers - most_cpu_layers} or more")
+            raise Error(f"-ngl {self.gpu_layers} would {harm}; use -ngl {n_layers - most} or more")
         return Offload(n_cpu_layers, _expert_tensors(whole, min(self.cpu_moe_layers, n_layers)))
 
-    def _note_unused(self, whole: Network, facts: DeviceFacts, offload: Offload) -> None:
+    def note_unused(self, whole: Network, facts: DeviceFacts, offload: Offload) -> None:
         """Tell the user of each option that changes nothing for this model and device."""
         if self.cpu_moe_layers and not offload.tensors:
             flag = "--cpu-moe" if self.cpu_moe_layers == _ALL_LAYERS else f"--n-cpu-moe {self.cpu_moe_layers}"
@@ -110,7 +138,7 @@ class Placement:
         name = facts.hardware.name
         if self.gpu_layers == 0:
             note(f"-ngl 0 is ignored: all layers run on {name}, which was named; use -dev cpu for the CPU")
-        if self.threads is not None and self.threads > 0 and not offload:
+        if self.threads is not None and self.threads > 0 and not offload and not self.is_automatic(facts):
             note(f"-t is ignored: it sets the threads of the CPU's kernels, and all layers run on {name}")
 
     def _shard_of_rank(self, file: GGUFFile, facts: DeviceFacts, rank: int) -> Network:
@@ -127,6 +155,17 @@ class Placement:
             counts = ", ".join(str(n_ranks) for n_ranks in range(2, MAX_RANKS + 1) if divides(n_ranks))
             advice = f"the rank counts that work are {counts}" if counts else "no count of ranks above 1 works"
             raise Error(f"{file.path}: {obstacle}; {advice}, and -sm context takes any") from None
+
+
+def most_cpu_layers(network: Network) -> int:
+    """Return how many of the first layers the CPU can run for a card."""
+    return min([*_shared_layers(network), network.last_stateful_layer])
+
+
+def _shared_layers(network: Network) -> list[int]:
+    """List the layers whose cache a later layer reads."""
+    attention_states = [state for state in network.states if isinstance(state, AttentionState)]
+    return [state.kv_source_layer for state in attention_states if state.kv_source_layer is not None]
 
 
 def _expert_tensors(network: Network, n_layers: int) -> frozenset[str]:

@@ -146,6 +146,8 @@ def _add_other_flags(parser: Parser) -> None:
     add = parser.add_argument
     add_options(add, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe"))
     parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0)
+    about = "keep in host memory what the card has no room for, and leave this many MiB free (default: off)"
+    add("-fitt", "--fit-target", type=bounded(int, 0, 1 << 30), metavar="MiB", help=about)
     add_source_arguments(add)
     add("--attn-workspace", type=bounded(float, 0), default=256, metavar="MiB", help="(default: 256)")
     add("--no-kv-rotate", action="store_true", help="quantize K and V without the Hadamard rotation")

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -54,7 +54,9 @@ def measure_all(arguments: argparse.Namespace) -> Iterator[Row]:
         device_groups = [Devices(_placement(arguments, *setting)) for setting in device_settings]
         files = {name: _open(name, Path(folder), is_repository=False) for name in arguments.model or []}
         files |= {name: _open(name, Path(folder), is_repository=True) for name in arguments.hf_repo or []}
+        asked_for = {devices: devices.placement for devices in device_groups}
         for (name, file), devices in product(files.items(), device_groups):
+            devices.placement = asked_for[devices]  # Fitting may have replaced it for the previous model.
             model = _load(arguments, name, file, devices)
             for n_batch, n_ubatch, test in product(arguments.batch_size, arguments.ubatch_size, _tests(arguments)):
                 yield from _measure(arguments, model, test, n_batch, n_ubatch)
@@ -64,6 +66,7 @@ def measure_all(arguments: argparse.Namespace) -> Iterator[Row]:
 def _placement(arguments: argparse.Namespace, device: str | None, threads: int | None, layers: int | None) -> Placement:
     swept = {"device": None if device == "auto" else device, "threads": threads, "n_gpu_layers": layers}
     keywords = PlacementOptions.known_keywords(vars(arguments)) | swept
+    keywords["fit"] = arguments.fit_target is not None  # As in llama-bench, a model is fitted only on request.
     return Placement.from_options(PlacementOptions.from_keywords(keywords))
 
 
@@ -81,8 +84,17 @@ def _load(arguments: argparse.Namespace, name: str, file: GGUFFile, devices: Dev
         devices.device = default_backend().create_device(devices.device.handle, devices.device.facts, profile=Profile())
     network = devices.describe(file)
     require_generation(network)
+    largest = max(_tests(arguments), key=lambda test: test.n_ctx)
+    n_ubatch = max(arguments.ubatch_size, key=lambda size: size or 0)
+    contexts = _context_settings(arguments, largest, max(arguments.batch_size), n_ubatch)
+    network, _ = devices.fit(network, contexts[0], lambda first: [_sized_like(first, each) for each in contexts])
     devices.upload(network)
     return _LoadedModel(name, network, devices, _load_peers(arguments, network, devices))
+
+
+def _sized_like(first: ContextSettings, other: ContextSettings) -> ContextSettings:
+    """A test's contexts are all in memory at once, each with the batch that fitting tries for the first."""
+    return replace(other, n_ubatch=first.n_ubatch)
 
 
 def _load_peers(arguments: argparse.Namespace, network: Network, devices: Devices) -> list[Peer]:
@@ -120,14 +132,13 @@ def _cache_types(arguments: argparse.Namespace) -> list[CacheTypes]:
     return list(product(arguments.cache_type_k, arguments.cache_type_v))
 
 
-def _syclama_contexts(
-    arguments: argparse.Namespace, model: _LoadedModel, test: SpeedTest, n_batch: int, n_ubatch: int | None
-) -> dict[SyclamaContext, CacheTypes]:
-    """Return a context for each combination of cache, attention and int8 settings, with its K and V types."""
-    contexts = {}
+def _context_settings(
+    arguments: argparse.Namespace, test: SpeedTest, n_batch: int, n_ubatch: int | None
+) -> list[ContextSettings]:
+    """List each combination of cache, attention and int8 settings."""
     combinations = product(_cache_types(arguments), arguments.kv_exact, arguments.attn, arguments.int8_prefill)
-    for (type_k, type_v), kv_exact, attn, int8_prefill in combinations:
-        settings = ContextSettings.parse(
+    return [
+        ContextSettings.parse(
             n_ctx=test.n_ctx,
             type_k=type_k,
             type_v=type_v,
@@ -138,11 +149,22 @@ def _syclama_contexts(
             rotate_kv=not arguments.no_kv_rotate,
             kv_exact=kv_exact,
             int8_prefill=int8_prefill,
+            fit_target=arguments.fit_target,
         )
+        for (type_k, type_v), kv_exact, attn, int8_prefill in combinations
+    ]
+
+
+def _syclama_contexts(
+    arguments: argparse.Namespace, model: _LoadedModel, test: SpeedTest, n_batch: int, n_ubatch: int | None
+) -> dict[SyclamaContext, CacheTypes]:
+    """Return a context for each combination of settings, with its K and V types."""
+    contexts = {}
+    for settings in _context_settings(arguments, test, n_batch, n_ubatch):
         with progress() as report:
             memory_plan = plan_memory(model.devices.device, model.network, settings, report)
         context = SyclamaContext(test, model.devices.executor(memory_plan))
-        contexts[context] = (type_k, type_v)
+        contexts[context] = (settings.type_k.name, settings.type_v.name)
     return contexts
 
 

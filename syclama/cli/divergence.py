@@ -5,6 +5,7 @@ half. In the table, "right" or "recalled" is how often the likeliest token is th
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from dequant import F16, cache_format
@@ -41,14 +42,20 @@ def compared_settings(listed: str, settings: ContextSettings) -> list[ContextSet
     return compared
 
 
+def all_settings(listed: str | None, settings: ContextSettings) -> list[ContextSettings]:
+    """Return the settings of the reference, an f16 cache without int8, and then those that are compared with it."""
+    compared = compared_settings(listed, settings)
+    return [replace(compared[0], type_k=F16, type_v=F16, int8_prefill="off"), *compared]
+
+
 def compare(
-    model: Model, compared: list[ContextSettings], chunks: list[list[int]], is_recall: bool, explains: bool
+    model: Model, contexts_settings: Sequence[ContextSettings], chunks: list[list[int]], is_recall: bool, explains: bool
 ) -> None:
-    """Run the chunks through an f16 cache without int8 and each compared one, and print a table with a row for each."""
-    reference = replace(compared[0], type_k=F16, type_v=F16, int8_prefill="off")
+    """Run the chunks through a context for each of `all_settings`, and print a table with a row for each."""
+    reference = contexts_settings[0]
     chunk_size = len(chunks[0])
     with progress() as report:
-        memory_plans = [model.plan_memory(settings, report) for settings in (reference, *compared)]
+        memory_plans = [model.plan_memory(settings, report) for settings in contexts_settings]
     for memory_plan in memory_plans:
         memory_plan.check_prefill(chunk_size // 2, chunk_size - 1)
     executors = [model.new_executor(memory_plan) for memory_plan in memory_plans]

@@ -43,7 +43,9 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "chat_template_file": {"action": "append"},
     "chat_template_kwargs": {"type": values.json_object, "action": Merged, "metavar": "JSON"},
     "embeddings": {"const": True},  # Its default is True only in Python, so the flag must not invert that.
-    "n_gpu_layers": {"type": values.gpu_layers},
+    "n_gpu_layers": {"type": values.gpu_layers, "metavar": "N"},
+    "fit": {"type": values.on_or_off, "nargs": "?", "const": True, "metavar": "on|off"},
+    "fit_target": {"type": values.margins, "metavar": "MiB"},
     "max_tokens": {"type": values.token_limit},
     "logit_bias": {"type": values.logit_bias, "action": "append", "metavar": "TOKEN+BIAS"},
     "override_kv": {"type": values.metadata_overrides, "action": "extend", "metavar": "KEY=TYPE:VALUE"},
@@ -106,7 +108,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, **default_help: str) ->
     add_options(context.add_argument, ContextOptions.declarations(), **default_help)
 
     add = parser.add_argument_group("device").add_argument
-    add_options(add, PlacementOptions.declarations())
+    add_options(add, PlacementOptions.declarations(), fit="on")
     about = "accepted: every path is flash attention"
     add("-fa", "--flash-attn", type=str.lower, nargs="?", choices=_FLASH_ATTENTION_ON, metavar="on", help=about)
 

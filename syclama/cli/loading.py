@@ -12,6 +12,7 @@ from syclama.cli.console import say
 from syclama.cli.progress import progress
 from syclama.cli.values import unescaped
 from syclama.files import open_model_file, read_text, repository_name, text_of
+from syclama.fitting import Together, alone
 from syclama.layers.network import Network
 from syclama.llm.engine import Engine, Frontend
 from syclama.llm.input_processor import InputProcessor
@@ -52,12 +53,17 @@ def read_model(arguments: argparse.Namespace) -> Model:
         return open_model(name, read_placement(arguments), _model_options(arguments), is_repository, report)
 
 
-def read_settings(arguments: argparse.Namespace, model: Model, **defaults: Any) -> ContextSettings:
-    """Return the settings of a plain context, with `-c max` resolved. The flags overrule the command's `defaults`."""
+def read_settings(
+    arguments: argparse.Namespace, model: Model, together: Together = alone, **defaults: Any
+) -> ContextSettings:
+    """Return the settings of a plain context, with `-c max` resolved, and fit the model for it.
+
+    The flags overrule the command's `defaults`.
+    """
     keywords = _keywords(arguments, model.network, defaults)
     settings = ContextSettings.parse(**ContextOptions.known_keywords(keywords))
     # These commands hold a whole batch's logits on the host, and may open several contexts, so the batch stays small.
-    settings = replace(settings, n_ubatch_limit=None)
+    settings = model.fit(replace(settings, n_ubatch_limit=None), together)
     return model.plan_memory(settings).settings if settings.n_ctx_limit == "memory" else settings
 
 

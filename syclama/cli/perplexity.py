@@ -1,6 +1,7 @@
 """`syclama perplexity` scores a text as llama-perplexity does. divergence.py has its comparison of cache types."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from syclama.cli import divergence, flags, loading
@@ -11,6 +12,7 @@ from syclama.cli.summary import explain
 from syclama.context import Context
 from syclama.divergence import recall_chunks
 from syclama.files import read_text
+from syclama.fitting import alone
 from syclama.model import Model
 from syclama.perplexity import cut_chunks, estimates
 from syclama.runtime.model_settings import require_generation
@@ -52,7 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
                 default_chunk = min(default_chunk, max(len(tokens), _DEFAULT_CHUNK))
         # The rounding of int8 would hide a good cache's small error, so a comparison has it only on request.
         int8_prefill = "off" if compares else "auto"
-        settings = loading.read_settings(arguments, model, n_ctx=default_chunk, int8_prefill=int8_prefill)
+        together = partial(divergence.all_settings, arguments.kl_divergence) if compares else alone
+        settings = loading.read_settings(arguments, model, together, n_ctx=default_chunk, int8_prefill=int8_prefill)
         if text is None:
             chunks = recall_chunks(tokenizer.normal_token_ids, settings.n_ctx, max(arguments.chunks, 1), bos)
         else:
@@ -60,8 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
             if arguments.chunks > 0:
                 chunks = chunks[: arguments.chunks]
         if compares:
-            compared = divergence.compared_settings(arguments.kl_divergence, settings)
-            divergence.compare(model, compared, chunks, arguments.recall, arguments.explain)
+            divergence.compare(model, together(settings), chunks, arguments.recall, arguments.explain)
         else:
             _print_perplexity(model, settings, chunks, arguments.explain)
 

@@ -9,7 +9,6 @@ import argparse
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -17,19 +16,21 @@ from dequant import CACHE_FORMATS, cache_format
 from gguf_io import GGUFFile
 from graphs.attention import Plan
 from graphs.tuning import tuner_of
-from sycl_backend import Device, default_backend, format_bytes
+from sycl_backend import DeviceFacts, format_bytes
 from sycl_backend.generations import CARDS
 from syclama.cli import flags, loading
 from syclama.files import open_model_file
+from syclama.fitting import Fit, choose, flags_of, shortage_of
 from syclama.options import LONGEST_CONTEXT, LLMOptions
 from syclama.placement import Placement
 from syclama.ranks.wire import RankId
 from syclama.runtime.batch import BatchShape
-from syclama.runtime.fit import affordable_plan
+from syclama.runtime.fit import affordable_plan, room_on
 from syclama.runtime.int8_report import planned_uses
-from syclama.runtime.lengths import ContextLengths, what_would_fit
+from syclama.runtime.lengths import ContextLengths
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import settings_for
+from syclama.runtime.room import Room, draft_plan, margins
 from syclama.runtime.settings import ContextSettings
 
 HELP = "print the memory that a model and context will take, without loading weights"
@@ -37,11 +38,23 @@ HELP = "print the memory that a model and context will take, without loading wei
 
 @dataclass(frozen=True)
 class _Part:
-    """The plan of one device or rank, and the bytes that are free there."""
+    """The plan of one device, rank or draft model, and the bytes that are free for it."""
 
     title: str
     memory_plan: MemoryPlan
     free_bytes: int
+    fits: bool
+
+
+@dataclass(frozen=True)
+class _Report:
+    """All that the command prints. Of several ranks, only the first has flags and a table of contexts."""
+
+    parts: list[_Part]
+    shortage: str | None  # It says why the plan does not fit, and what would.
+    flags: str
+    margin_bytes: int
+    longest_contexts: dict[str, int]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,60 +66,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
+    """Return the exit status, which is 1 if the plan does not fit."""
     placement = loading.read_placement(arguments)
     file = loading.open_file(arguments)
-    parts, longest_contexts = _plan_rank(arguments, placement, file, rank=0)
-    for rank in range(1, placement.n_ranks):
-        parts += _plan_rank(arguments, placement, file, rank)[0]
+    reports = [_plan_rank(arguments, placement, file, rank) for rank in range(placement.n_ranks)]
+    parts = [part for each in reports for part in each.parts]
+    shortage = next((each.shortage for each in reports if each.shortage), None)
+    report = replace(reports[0], parts=parts, shortage=shortage)
     if arguments.json:
-        _print_json(parts, longest_contexts)
+        _print_json(report)
     else:
-        _print_text(parts, longest_contexts)
+        _print_text(report)
+    return 1 if shortage else 0
 
 
-def _plan_rank(
-    arguments: argparse.Namespace, placement: Placement, file: GGUFFile, rank: int
-) -> tuple[list[_Part], dict[str, int]]:
-    """Return a rank's parts, and for rank 0 also the longest context of each cache type."""
+def _plan_rank(arguments: argparse.Namespace, placement: Placement, file: GGUFFile, rank: int) -> _Report:
     rank_id = RankId(rank, placement.n_ranks, rank, placement.n_ranks)
     device = None if arguments.card else placement.device_at(rank_id)
     network = placement.shard_for(file, device.facts if device else CARDS[arguments.card], rank)
     options = loading.read_options(arguments, network)
     draft_file = open_model_file(options.model_draft) if options.model_draft else None
     # Without --parallel, the plan is that of `syclama run`, which sets no memory aside for other sequences.
-    settings = settings_for(network, options, draft_file, is_lone_sequence=options.n_parallel is None)
+    asked = settings_for(network, options, draft_file, is_lone_sequence=options.n_parallel is None)
     if rank > 0:  # Only rank 0 drafts.
-        settings = replace(settings, head=None, draft=None)
+        asked = replace(asked, head=None, draft=None)
     facts = tuner_of(device).facts() if device else network.weights.facts
-    memory_plan = affordable_plan(network, facts, settings, partial(_room_beside_weights, device))
+    room = room_on(device)
+    fit = choose(placement, network, facts, asked, room)
+    if fit.memory_plan:
+        memory_plan = fit.memory_plan
+        shortage = fit.shortage
+    else:
+        memory_plan = affordable_plan(network, facts, asked, room)
+        shortage = shortage_of(memory_plan, room, placement.how_to_fit(facts))
 
     longest_contexts = {}
     if rank == 0 and network.generates:
-        longest_contexts = _longest_contexts(memory_plan, settings, options, device)
+        longest_contexts = _longest_contexts(fit, facts, options, room)
+    chosen_flags = flags_of(fit.placement, memory_plan, has_dropped_head=bool(asked.head and not memory_plan.head))
+    margin = margins(memory_plan, room)[-1]
+    return _Report(_parts(memory_plan, rank, room), shortage, chosen_flags, margin, longest_contexts)
+
+
+def _parts(memory_plan: MemoryPlan, rank: int, room: Room) -> list[_Part]:
     titled = {"device": memory_plan, "CPU": memory_plan.host} if memory_plan.host else {f"rank {rank}": memory_plan}
-    return [_Part(title, plan, _free_bytes(plan, device)) for title, plan in titled.items()], longest_contexts
+    parts = [_part(title, plan, room(plan)) for title, plan in titled.items()]
+    if draft := draft_plan(memory_plan):
+        left = room(memory_plan) - memory_plan.kv_bytes - memory_plan.workspace_bytes
+        parts.append(_part("draft model", draft, max(left, 0) - draft.unloaded_bytes))
+    return parts
 
 
-def _free_bytes(memory_plan: MemoryPlan, device: Device | None) -> int:
-    """All the memory of a card that is not here counts as free."""
-    if memory_plan.shard.is_host:
-        device = default_backend().host(memory_plan.facts)
-    return device.free_bytes() if device else memory_plan.facts.hardware.memory_bytes
+def _part(title: str, memory_plan: MemoryPlan, room_bytes: int) -> _Part:
+    fits = memory_plan.kv_bytes + memory_plan.workspace_bytes <= room_bytes
+    return _Part(title, memory_plan, room_bytes + memory_plan.unloaded_bytes, fits)
 
 
-def _room_beside_weights(device: Device | None, memory_plan: MemoryPlan) -> int:
-    return _free_bytes(memory_plan, device) - memory_plan.weights_bytes
-
-
-def _longest_contexts(
-    memory_plan: MemoryPlan, settings: ContextSettings, options: LLMOptions, device: Device | None
-) -> dict[str, int]:
-    """Return the size that `-c max` would give with each cache type, the largest type first."""
-    # A small -c may have cut the batch of `settings`.
-    n_ubatch = ContextSettings.from_options(replace(options, n_ctx=LONGEST_CONTEXT)).n_ubatch
-    unlimited = replace(settings, n_ctx=LONGEST_CONTEXT, n_ubatch=n_ubatch)
-    lengths = ContextLengths(memory_plan.network, memory_plan.facts, unlimited, partial(_room_beside_weights, device))
+def _longest_contexts(fit: Fit, facts: DeviceFacts, options: LLMOptions, room: Room) -> dict[str, int]:
+    """Return the size that `-c max` would give with this placement and each cache type, the largest type first."""
+    # A small -c may have cut the batch, and fitting may have raised it.
+    uncut = ContextSettings.from_options(replace(options, n_ctx=LONGEST_CONTEXT))
+    unlimited = replace(fit.settings, n_ctx=LONGEST_CONTEXT, n_ubatch=max(uncut.n_ubatch, fit.settings.n_ubatch))
+    lengths = ContextLengths(fit.network, facts, unlimited, room)
     formats = sorted(map(cache_format, CACHE_FORMATS), key=lambda format: -format.bits)
     return {format.name: lengths.longest(format, format) for format in formats}
 
@@ -126,11 +148,18 @@ def _attention_plans(memory_plan: MemoryPlan) -> list[Plan]:
     return list(dict.fromkeys(plans))
 
 
-def _print_json(parts: list[_Part], longest_contexts: dict[str, int]) -> None:
+def _print_json(report: _Report) -> None:
     """The first part's fields also stand at the top level, since most models have only one part."""
-    listed = [{"part": part.title} | _json_fields(part) for part in parts]
-    whole = {"fits": all(part["fits"] for part in listed), "parts": listed, "longest_contexts": longest_contexts}
-    print(json.dumps(_json_fields(parts[0]) | whole, indent=2))
+    listed = [{"part": part.title} | _json_fields(part) for part in report.parts]
+    whole = {
+        "fits": not report.shortage,
+        "shortage": report.shortage,
+        "flags": report.flags,
+        "margin_bytes": report.margin_bytes,
+        "parts": listed,
+        "longest_contexts": report.longest_contexts,
+    }
+    print(json.dumps(_json_fields(report.parts[0]) | whole, indent=2))
 
 
 def _json_fields(part: _Part) -> dict[str, Any]:
@@ -146,7 +175,8 @@ def _json_fields(part: _Part) -> dict[str, Any]:
         "n_ctx": memory_plan.settings.n_ctx,
         "n_ubatch": memory_plan.settings.n_ubatch,
         "device": memory_plan.facts.hardware.name,
-        "fits": sizes["total"] <= part.free_bytes,
+        "free_bytes": part.free_bytes,
+        "fits": part.fits,
         "attention": [
             {"path": plan.path, "workspace_bytes": plan.workspace_bytes, "reasons": plan.reasons}
             for plan in _attention_plans(memory_plan)
@@ -155,20 +185,27 @@ def _json_fields(part: _Part) -> dict[str, Any]:
     }
 
 
-def _print_text(parts: list[_Part], longest_contexts: dict[str, int]) -> None:
+def _print_text(report: _Report) -> None:
+    parts = report.parts
+    longest_contexts = report.longest_contexts
     first = parts[0].memory_plan
     for part in parts:
         if len(parts) > 1:
             print(f"{part.title}:" if part.memory_plan is first else f"\n{part.title}:")
         _print_part(part)
     if longest_contexts:
-        print(f"\nThe longest contexts that fit, of the {first.network.n_ctx_train:,} tokens that it was trained for:")
+        print(
+            f"\nThe longest contexts with this placement, of the {first.network.n_ctx_train:,} tokens that it was "
+            f"trained for.\nAbove {first.settings.fit_ctx:,} tokens they leave a margin of "
+            f"{format_bytes(report.margin_bytes)} (--fit-target), which -c N may use:"
+        )
         for n_ctx, names in groupby(longest_contexts, longest_contexts.get):
             shown = f"{n_ctx:,}" if n_ctx else "none"
             print(f"{shown:>10}  {', '.join(names)}")
     print("\nAttention with the context full:", *_attention_plans(first), sep="\n")
     int8_uses = [use for memory_plan in first.per_device for use in planned_uses(memory_plan)]
     print("\nPrefill of a full batch:", *int8_uses, sep="\n")
+    print(f"\nIt does not fit: {report.shortage}" if report.shortage else f"\nIt fits, with {report.flags}")
 
 
 def _print_part(part: _Part) -> None:
@@ -186,8 +223,6 @@ def _print_part(part: _Part) -> None:
         print(f"{label:<10}{size:>16,} bytes {format_bytes(size):>11}   {remarks.get(name, '')}".rstrip())
     for line in _cache_remarks(memory_plan):
         print(f"\n{line}")
-    if sizes["total"] > part.free_bytes:
-        print(f"\nIt does not fit: {what_would_fit(memory_plan, part.free_bytes - sizes['weights'])}")
 
 
 def _cache_remarks(memory_plan: MemoryPlan) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typing import Any
 from sycl_backend import Error
 from syclama.cli.console import bounded
 from syclama.files import read_text
-from syclama.options import LONGEST_CONTEXT, UpTo
+from syclama.options import LONGEST_CONTEXT, UpTo, checks
 
 _BOOLEANS = {"true": True, "false": False}
 
@@ -57,11 +57,22 @@ class ScaledAdapters(argparse.Action):
         setattr(namespace, self.dest, [*getattr(namespace, self.dest, ()), *adapters])
 
 
-def gpu_layers(text: str) -> float:
-    """llama.cpp takes -1 and -2, and here both stand for all layers."""
+def gpu_layers(text: str) -> float | str:
     if text.lower() in ("all", "auto"):
-        return -1
-    return bounded(int, -2)(text)
+        return text
+    return bounded(int, checks.ALL_GPU_LAYERS)(text)
+
+
+def on_or_off(text: str) -> bool:
+    try:
+        return checks.on_or_off("it", text)
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def margins(text: str) -> list[float]:
+    """llama.cpp takes commas or slashes between the cards' margins."""
+    return [bounded(int, 0, 1 << 30)(part) for part in re.split("[,/]", text)]
 
 
 def token_limit(text: str) -> float | None:

@@ -80,7 +80,7 @@ class Engine:
         self._frontend = frontend or Frontend()
         self._only_prompt = only_prompt
 
-        settings, self.memory_plan = self._plan(options)
+        self.memory_plan = self._plan(options)
         self.input_processor = InputProcessor(self.memory_plan, model.tokenizer, options)
         self.embedder = Embedder(self.input_processor, options.pooling, options.embeddings)
         if only_prompt is not None:
@@ -94,8 +94,9 @@ class Engine:
         self._saves_on_close = only_prompt is None
 
         drafter: Drafter | None = None
+        settings = self.memory_plan.settings
         if settings.n_draft and not settings.head:
-            drafter = self._new_drafter(settings.with_n_ctx(self.memory_plan.settings.n_ctx), options.draft_p_min)
+            drafter = self._new_drafter(settings, options.draft_p_min)
         self.executor = model.new_executor(self.memory_plan)
         self.cache = self.executor.cache
         if self.memory_plan.head:
@@ -220,18 +221,18 @@ class Engine:
             while self.loop.step_unless(is_done):
                 report(f"prompt of {showing.n_prompt} tokens", showing.n_evaluated, showing.n_prompt)
 
-    def _plan(self, options: LLMOptions) -> tuple[ContextSettings, MemoryPlan]:
-        """Return the settings that were asked for, and the plan of what fits."""
+    def _plan(self, options: LLMOptions) -> MemoryPlan:
+        """Place the model, if that is still open, and return the plan of what fits."""
         network = self.model.network
         draft_file = None
         with self._frontend.progress() as report:
             if options.model_draft is not None:
                 draft_file = open_model_file(options.model_draft, progress=report)
             settings = settings_for(network, options, draft_file, is_lone_sequence=self._only_prompt is not None)
-            memory_plan = self.model.plan_memory(settings, report)
+            memory_plan = self.model.plan_memory(self.model.fit(settings), report)
         if draft_file:
             check_same_vocabulary(network.weights.file, draft_file)
-        return settings, memory_plan
+        return memory_plan
 
     def _new_drafter(self, settings: ContextSettings, p_min: float) -> Drafter:
         """A draft model runs whole on rank 0's device. With none, drafts come from n-grams."""

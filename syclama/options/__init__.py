@@ -5,7 +5,7 @@ default, its check, its flags and its help, and the commands' parsers are built 
 """
 
 from syclama.options.base import Option, Options
-from syclama.options.checks import LONGEST_CONTEXT, FilePath, UpTo
+from syclama.options.checks import AUTO_GPU_LAYERS, LONGEST_CONTEXT, FilePath, UpTo
 from syclama.options.groups import (
     DEFAULT_KV_EXACT,
     DEFAULT_N_CTX,
@@ -20,12 +20,14 @@ from syclama.options.groups import (
     DraftOptions,
     GenerationOptions,
     LLMOptions,
+    LoadOptions,
     ModelOptions,
     PlacementOptions,
     SamplingOptions,
 )
 
 __all__ = [
+    "AUTO_GPU_LAYERS",
     "DEFAULT_KV_EXACT",
     "DEFAULT_N_CTX",
     "DEFAULT_N_PARALLEL",
@@ -41,6 +43,7 @@ __all__ = [
     "FilePath",
     "GenerationOptions",
     "LLMOptions",
+    "LoadOptions",
     "ModelOptions",
     "Option",
     "Options",

@@ -17,6 +17,11 @@ from sycl_backend import Error
 FilePath = str | os.PathLike[str]
 LONGEST_CONTEXT = 1 << 30
 LARGEST_FACTOR = 1e6  # Logits stay finite under a penalty or a bias of this size.
+AUTO_GPU_LAYERS = -1
+ALL_GPU_LAYERS = -2
+_GPU_LAYERS = {"auto": AUTO_GPU_LAYERS, "all": ALL_GPU_LAYERS}
+_ON = ("on", "true", "1", "enabled")
+_OFF = ("off", "false", "0", "disabled")
 _MOST_BREAKERS = 32
 _LONGEST_BREAKER = 40  # llama.cpp too reads only this many characters of one.
 
@@ -75,6 +80,27 @@ def anything(label: str, value: Any) -> Any:
 
 def switch(label: str, value: Any) -> bool:
     return bool(value)
+
+
+def on_or_off(label: str, value: Any) -> bool:
+    """Accept a boolean, or one of llama.cpp's words for one."""
+    word = str(value).strip().lower()
+    if word not in _ON + _OFF:
+        raise Error(f"{label} must be on or off, not {value!r}")
+    return word in _ON
+
+
+def gpu_layers(label: str, value: Any) -> int:
+    """Accept a number of layers, or "auto" or "all", which are -1 and -2 as in llama.cpp."""
+    if isinstance(value, str):
+        return _GPU_LAYERS[OneOf(_GPU_LAYERS)(label, value)]
+    return int(Range(int, ALL_GPU_LAYERS)(label, value))
+
+
+def margins(label: str, value: Any) -> tuple[int, ...]:
+    """Accept a number of MiB, or a list with one for each card."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    return tuple(int(Range(int, 0, 1 << 30)(label, each)) for each in listed)
 
 
 def text(label: str, value: Any) -> str:

@@ -45,12 +45,19 @@ class PlacementOptions(Options):
         flags="-t --threads",
         help="threads of the CPU device's kernels (default: its cores)",
     )
+    fit: bool = option(
+        True,
+        label="fit",
+        check=checks.on_or_off,
+        flags="-fit --fit",
+        help="keep in host memory what the card has no room for, unless other flags place the model",
+    )
     n_gpu_layers: int | None = option(
         None,
         label="the number of layers",
-        check=Range(int, -2),
+        check=checks.gpu_layers,
         flags="-ngl --gpu-layers --n-gpu-layers",
-        help="the last N layers run on the device, and the others on the CPU (default: all)",
+        help="the last N layers run on the device, and the others on the CPU; or all, or auto for --fit (default: auto)",
     )
     cpu_moe: bool = option(
         False,
@@ -221,6 +228,20 @@ class ContextOptions(Options):
         check=OneOf(INT8_PREFILL_MODES),
         flags="--int8-prefill",
         help="prefill in 8-bit integers: on, off, or auto for where it is faster and costs little accuracy",
+    )
+    fit_target: tuple[int, ...] | None = option(
+        None,
+        label="the margin in MiB",
+        check=checks.margins,
+        flags="-fitt --fit-target",
+        help="MiB to leave free, or a list with one for each card (default: 512, or 5%% of what the weights leave)",
+    )
+    fit_ctx: int = option(
+        DEFAULT_N_CTX,
+        label="the shortest context",
+        check=Range(int, 1, checks.LONGEST_CONTEXT),
+        flags="-fitc --fit-ctx",
+        help="a context that is sized to fit has at least this many tokens, even if weights must leave the card",
     )
 
 
@@ -425,7 +446,12 @@ class DraftOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LLMOptions(PlacementOptions, ModelOptions, ContextOptions, AnswerOptions, DraftOptions):
+class LoadOptions(PlacementOptions, ModelOptions, ContextOptions):
+    """All keywords of `syclama.load`. Those of a context only say what to leave room for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LLMOptions(LoadOptions, AnswerOptions, DraftOptions):
     """All keywords of `syclama.LLM`."""
 
     # None stands for `DEFAULT_N_PARALLEL`, or for more with an encoder, whose texts are short.

@@ -8,9 +8,8 @@ cache and the workspace.
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
-from dequant import F16
+from dequant import F16, Format
 from graphs.recurrent import DeltaShape
 from graphs.tuning import (
     Benchmark,
@@ -40,7 +39,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """Return a plan that uses the kernels which the tuner finds right and fastest on `device` and earlier cards."""
     tuner = tuner_of(device)
-    memory_plan = affordable_plan(network, tuner.facts(), settings, partial(_room, device))
+    memory_plan = affordable_plan(network, tuner.facts(), settings, room_on(device))
     note_what_on_leaves_out(memory_plan)
     plans = [*memory_plan.earlier_cards, memory_plan]
     tuned = [_tuned_facts(device_of(plan.network, device), plan, progress) for plan in plans]
@@ -78,35 +77,46 @@ def _with_affordable_exact_ends(memory_plan: MemoryPlan, facts: DeviceFacts, roo
     They are dropped if they do not fit, or if they make a short cache larger than an f16 one would be.
     """
     settings = memory_plan.settings
-    quantized_bytes = sum(plan.kv_bytes for plan in memory_plan.per_device)
-    f16_bytes = sum(_f16_cache_bytes(plan) for plan in memory_plan.per_device)
-    if quantized_bytes <= f16_bytes and fits(memory_plan, room):
+    do_pay = exact_ends_pay(memory_plan)
+    if do_pay and fits(memory_plan, room):
         return memory_plan
     without = MemoryPlan(memory_plan.network, facts, settings.with_kv_exact(0))
     if not fits(without, room):
         return without  # Loading it fails with advice, so a notice would add nothing.
     start = f"exact ends are off, since with them a cache of {settings.n_ctx} tokens would"
-    if quantized_bytes > f16_bytes:
-        remedy = f"use an f16 cache, or ask for them with --kv-exact {settings.kv_exact}"
-        note(f"{start} take more than an f16 cache's {format_bytes(f16_bytes)}; {remedy}")
-    else:
+    if do_pay:
         note(f"{start} not fit in memory")
+    else:
+        remedy = f"use an f16 cache, or ask for them with --kv-exact {settings.kv_exact}"
+        note(f"{start} take more than an f16 cache's {format_bytes(cache_bytes_in(memory_plan, F16, F16))}; {remedy}")
     return without
 
 
-def _f16_cache_bytes(memory_plan: MemoryPlan) -> int:
-    """Return the size that this plan's cache would have in f16."""
-    settings = replace(memory_plan.settings, type_k=F16, type_v=F16)
-    states = states_for(memory_plan.network, memory_plan.facts, settings)
-    size = footprint([buffer for state in states for buffer in state.buffers])
+def exact_ends_pay(memory_plan: MemoryPlan) -> bool:
+    """Whether the cache, with its exact ends, is no larger than an f16 one."""
+    return sum(plan.kv_bytes for plan in memory_plan.per_device) <= cache_bytes_in(memory_plan, F16, F16)
+
+
+def cache_bytes_in(memory_plan: MemoryPlan, type_k: Format, type_v: Format) -> int:
+    """Return the size that this plan's cache would have with other types, on all its devices."""
+    size = 0
+    for plan in memory_plan.per_device:
+        states = states_for(plan.network, plan.facts, replace(plan.settings, type_k=type_k, type_v=type_v))
+        size += footprint([buffer for state in states for buffer in state.buffers])
     if memory_plan.head and not memory_plan.head.network.uses_target_cache:
-        size += _f16_cache_bytes(memory_plan.head)
+        size += cache_bytes_in(memory_plan.head, type_k, type_v)
     return size
 
 
-def _room(device: Device, memory_plan: MemoryPlan) -> int:
-    """Return the bytes that are left for a cache and workspace once the weights are loaded."""
-    return device_of(memory_plan.network, device).free_bytes() - memory_plan.unloaded_bytes
+def room_on(device: Device | None) -> Room:
+    """Return the room of a model whose last stage runs on `device`. All the memory of an absent card counts as free."""
+
+    def room(memory_plan: MemoryPlan) -> int:
+        stage_device = device_of(memory_plan.network, device)
+        free = stage_device.free_bytes() if stage_device else memory_plan.facts.hardware.memory_bytes
+        return free - memory_plan.unloaded_bytes
+
+    return room
 
 
 def benchmarks_of(memory_plan: MemoryPlan) -> list[Benchmark]:
@@ -132,7 +142,7 @@ def kernel_choices(device: Device, memory_plan: MemoryPlan) -> Iterator[str]:
     return tuner_of(device).tuning_results().explain(benchmarks_of(memory_plan), memory_plan.facts)
 
 
-def require_room(device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0) -> None:
+def require_room(device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0, advice: str = "") -> None:
     """Raise an error that says what would fit, unless the plan does, beside `weights_bytes` that are still to load."""
     needed = weights_bytes + memory_plan.kv_bytes + memory_plan.workspace_bytes
     free = device.free_bytes()
@@ -141,7 +151,8 @@ def require_room(device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0
     purpose = f"a context of {memory_plan.settings.n_ctx} tokens"
     if weights_bytes:
         purpose = f"the model with {purpose}"
-    raise device.out_of_memory(needed, free, purpose, what_would_fit(memory_plan, free - weights_bytes))
+    remedy = what_would_fit(memory_plan, free - weights_bytes)
+    raise device.out_of_memory(needed, free, purpose, f"{remedy}; {advice}" if advice else remedy)
 
 
 def check_fits(n_in_use: int, n_new: int, n_ctx: int) -> None:

@@ -53,6 +53,8 @@ class ContextSettings:
     n_ubatch_limit: int | None = None
     may_drop_kv_exact: bool = False
     may_drop_head: bool = False
+    fit_target: tuple[int, ...] = ()  # These are the MiB that each card keeps free. room.py has the default.
+    fit_ctx: int = DEFAULT_N_CTX  # A context that is sized to fit is at least this long, if it can be.
 
     @classmethod
     def from_options(cls, options: ContextOptions, n_slots: int = 0) -> "ContextSettings":
@@ -79,6 +81,8 @@ class ContextSettings:
             n_ctx_limit=n_ctx_limit,
             n_ubatch_limit=None if options.n_ubatch else min(LARGEST_DEFAULT_N_UBATCH, n_batch),
             may_drop_kv_exact=options.kv_exact is None,
+            fit_target=options.fit_target or (),
+            fit_ctx=options.fit_ctx,
         )
 
     @classmethod
@@ -107,6 +111,10 @@ class ContextSettings:
     def with_kv_exact(self, kv_exact: int) -> "ContextSettings":
         return replace(self, kv_exact=kv_exact, may_drop_kv_exact=False)
 
+    def pinned(self) -> "ContextSettings":
+        """Return the settings as if the user had asked for each of their values."""
+        return replace(self, n_ctx_limit=None, n_ubatch_limit=None, may_drop_kv_exact=False, may_drop_head=False)
+
     def without_optional_parts(self) -> "ContextSettings":
         """Return the settings without the draft head and the exact ends, unless the user asked for them."""
         settings = self.with_kv_exact(0) if self.may_drop_kv_exact else self
@@ -126,7 +134,7 @@ class ContextSettings:
 
     def as_plain(self) -> dict[str, Any]:
         """Return the settings as JSON for another rank. It verifies drafts but makes none, and keeps rank 0's sizes."""
-        final = replace(self, head=None, draft=None, n_ctx_limit=None, n_ubatch_limit=None, may_drop_kv_exact=False)
+        final = replace(self.pinned(), head=None, draft=None)
         return vars(final) | {"type_k": self.type_k.name, "type_v": self.type_v.name, "policy": vars(self.policy)}
 
     @classmethod
@@ -135,4 +143,5 @@ class ContextSettings:
         fields["type_k"] = cache_format(plain["type_k"])
         fields["type_v"] = cache_format(plain["type_v"])
         fields["policy"] = Policy(**plain["policy"])
+        fields["fit_target"] = tuple(plain["fit_target"])
         return cls(**fields)

@@ -1,0 +1,236 @@
+"""Chooses what stays in host memory, and the batch size, for a model whose placement the user has left open.
+
+Building a `MemoryPlan` takes time, so the search does arithmetic on the tensors' sizes, and builds a plan only to check
+its guess. The guess is then corrected by what that plan has to spare. Two or three plans usually settle it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from sycl_backend import DeviceFacts
+from syclama.fitting import report
+from syclama.fitting.steps import Steps
+from syclama.layers.network import Network
+from syclama.models import declare_draft_head
+from syclama.notices import note
+from syclama.placement import Placement
+from syclama.runtime.batch_size import larger_batches
+from syclama.runtime.fit import affordable_plan, exact_ends_pay
+from syclama.runtime.lengths import ContextLengths
+from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.room import Room, draft_plan, spare_by_device
+from syclama.runtime.settings import ContextSettings
+from syclama.weights.shard import Offload, belongs_to_experts
+
+# Given the settings of a context, it lists those of all contexts that the caller will hold at once.
+Together = Callable[[ContextSettings], Sequence[ContextSettings]]
+
+# In the time that one byte crosses the link, a card does about this much arithmetic: 60 TFLOP/s against 12 GB/s.
+_FLOPS_PER_LINK_BYTE = 5000
+# A batch is large enough once its weights cross the link in this share of the time that multiplying them takes.
+_LINK_SHARE = 0.5
+# An expert gets only a small part of a batch, so a MoE model needs a large one however little is offloaded.
+_SMALLEST_MOE_BATCH = 2048
+
+
+def alone(settings: ContextSettings) -> Sequence[ContextSettings]:
+    return [settings]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A placement, the model as declared for it, and the settings of the context that it has room for."""
+
+    placement: Placement
+    network: Network
+    settings: ContextSettings
+    memory_plan: MemoryPlan | None = None
+    """This is None if nothing had to leave the card. The settings are then the caller's own, with their defaults."""
+    shortage: str | None = None
+    """If nothing fits, this says why, and what to do."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """One of the steps, planned exactly."""
+
+    step: int
+    memory_plan: MemoryPlan
+    spare_bytes: int  # The cards have this much left beside the margin. It is negative if the step does not fit.
+
+
+def choose(
+    placement: Placement,
+    network: Network,
+    facts: DeviceFacts,
+    settings: ContextSettings,
+    room: Room,
+    together: Together = alone,
+) -> Fit:
+    """Fit a model to its card, and tell the user if any of it had to leave. `network` is as `placement` declares it.
+
+    A placement that the user has set is kept. So is any on a CPU or an integrated GPU, whose memory is the host's.
+    """
+    if not placement.is_automatic(facts):
+        return Fit(placement, network, settings)
+    return _Search(placement, network, facts, settings, room, together).run()
+
+
+class _Search:
+    def __init__(
+        self,
+        placement: Placement,
+        network: Network,
+        facts: DeviceFacts,
+        settings: ContextSettings,
+        room: Room,
+        together: Together,
+    ) -> None:
+        self._network = network
+        self._facts = facts
+        self._room = room
+        self._together = together
+        self._asked = settings
+        self._settings = _shortest(network, settings)
+        self._whole = MemoryPlan(network, facts, self._settings)
+        self._steps = Steps(placement, self._whole)
+        self._networks = {0: network}
+
+    def run(self) -> Fit:
+        # No weight leaves the card only for the sake of a margin that nobody asked for.
+        if self._spare_bytes(self._whole, with_margin=bool(self._asked.fit_target)) >= 0:
+            placement = self._steps.placements[0]
+            placement.note_unused(self._network, self._facts, Offload())
+            return Fit(placement, self._network, self._asked)
+        if exact_ends_pay(self._whole):  # Otherwise a large batch would count against them, and they would be dropped.
+            self._settings = self._settings.with_kv_exact(self._settings.kv_exact)
+        missing_bytes = -self._spare_bytes(self._whole)
+        trial = self._fastest(self._steps.first_that_frees(missing_bytes))
+        return self._accept(trial) if trial else self._last_resort()
+
+    def _fastest(self, guess: int) -> _Trial | None:
+        """Find the step and the batch size. A large batch may push weights off the card, but never attention."""
+        steps = self._steps
+        if guess <= steps.last_free:
+            if trial := self._least(self._settings, guess, steps.last_free):
+                return trial
+            guess = steps.last_free + 1
+        if guess <= steps.last_with_all_layers:
+            for n_ubatch in self._streaming_batches(steps.weights_bytes(guess)):
+                larger = replace(self._settings, n_ubatch=n_ubatch)
+                if trial := self._least(larger, guess, steps.last_with_all_layers):
+                    return trial
+        return self._least(self._settings, guess, steps.last)
+
+    def _streaming_batches(self, offloaded_bytes: int) -> list[int]:
+        """List the batches above the usual size that are worth their memory, the largest first.
+
+        Each offloaded weight crosses the link once for a batch, whatever its size.
+        """
+        flops_per_token = 2 * _n_active_weights(self._network)
+        enough = offloaded_bytes * _FLOPS_PER_LINK_BYTE / (_LINK_SHARE * flops_per_token)
+        if self._network.experts:
+            enough = max(enough, _SMALLEST_MOE_BATCH)
+        sizes = larger_batches(self._network, self._facts, self._settings)
+        return [size for size in sizes if size < 2 * enough]
+
+    def _least(self, settings: ContextSettings, guess: int, last: int) -> _Trial | None:
+        """Return the first step up to `last` that fits with these settings, if any does."""
+        steps = self._steps
+        best = None
+        lowest = 1
+        highest = last
+        while lowest <= highest:
+            trial = self._try(min(max(guess, lowest), highest), settings)
+            guess = steps.first_that_frees(steps.freed_bytes(trial.step) - trial.spare_bytes)
+            if trial.spare_bytes < 0:
+                lowest = trial.step + 1
+                continue
+            best = trial
+            highest = trial.step - 1
+            if guess > highest:
+                break
+        return best
+
+    def _try(self, step: int, settings: ContextSettings) -> _Trial:
+        network, settings = self._declared(step, settings)
+        memory_plan = MemoryPlan(network, self._facts, settings)
+        return _Trial(step, memory_plan, self._spare_bytes(memory_plan))
+
+    def _declared(self, step: int, settings: ContextSettings) -> tuple[Network, ContextSettings]:
+        """Declare the model for a step. A draft head shares weights with its model, and so is declared again too."""
+        if step not in self._networks:
+            self._networks[step] = self._steps.placements[step].shard_for(self._network.weights.file, self._facts)
+        network = self._networks[step]
+        if settings.head:
+            settings = replace(settings, head=declare_draft_head(settings.head.weights.file, network))
+        return network, settings
+
+    def _spare_bytes(self, memory_plan: MemoryPlan, with_margin: bool = True) -> int:
+        """Return what the cards have left. If one is short of memory, the others' spare bytes do not help it."""
+        contexts = [
+            memory_plan if settings == memory_plan.settings else MemoryPlan(memory_plan.network, self._facts, settings)
+            for settings in self._together(memory_plan.settings)
+        ]
+        spare = spare_by_device(contexts[0], draft_plan(memory_plan), self._room, with_margin)
+        on_cards = []
+        for index, plan in enumerate(contexts[0].per_device):
+            others = [context.per_device[index] for context in contexts[1:]]
+            if not plan.shard.is_host:
+                on_cards.append(spare[index] - sum(other.kv_bytes + other.workspace_bytes for other in others))
+        return sum(min(nbytes, 0) for nbytes in on_cards) or sum(on_cards)
+
+    def _accept(self, trial: _Trial) -> Fit:
+        """Give what the step leaves over to the sizes that the user has left open."""
+        network = trial.memory_plan.network
+        settings = trial.memory_plan.settings
+        is_streamed = trial.step > self._steps.last_free
+        if is_streamed:
+            settings = replace(settings, n_ubatch_limit=None)
+        if self._asked.n_ctx_limit == "memory" and settings.n_ctx < self._longest_asked:
+            lengths = ContextLengths(network, self._facts, replace(settings, n_ctx=self._asked.n_ctx), self._room)
+            settings = settings.with_n_ctx(max(settings.n_ctx, lengths.longest(settings.type_k, settings.type_v)))
+        return self._finish(trial.step, network, settings)
+
+    def _last_resort(self) -> Fit:
+        """Give up the margin, the usual batch size and the optional parts, if that is what it takes."""
+        step = self._steps.last_with_all_layers
+        return self._finish(step, *self._declared(step, _shortest(self._network, self._asked)), keeps_margin=False)
+
+    def _finish(self, step: int, network: Network, settings: ContextSettings, keeps_margin: bool = True) -> Fit:
+        placement = self._steps.placements[step]
+        memory_plan = affordable_plan(network, self._facts, settings, self._room)
+        shortage = report.shortage_of(memory_plan, self._room)
+        if not shortage and not keeps_margin and settings.fit_target:
+            shortage = report.missed_target(memory_plan, self._spare_bytes(memory_plan, with_margin=False))
+        if not shortage and step:
+            is_cut = self._asked.n_ctx_limit == "memory" and settings.n_ctx < self._longest_asked
+            missing_bytes = -self._spare_bytes(self._whole, with_margin=bool(settings.fit_target))
+            note(report.summary(placement, memory_plan, self._whole, missing_bytes, is_cut))
+        return Fit(placement, network, memory_plan.settings.pinned(), memory_plan, shortage)
+
+    @property
+    def _longest_asked(self) -> int:
+        return min(self._asked.n_ctx, self._network.n_ctx_train)
+
+
+def _shortest(network: Network, settings: ContextSettings) -> ContextSettings:
+    """Return the settings with the context that there must be room for. No weight leaves for more than that."""
+    if settings.n_ctx_limit is None:
+        return settings
+    n_ctx = min(settings.n_ctx, network.n_ctx_train)
+    if settings.n_ctx_limit == "memory":
+        n_ctx = min(n_ctx, settings.fit_ctx)
+    return settings.with_n_ctx(n_ctx)
+
+
+def _n_active_weights(network: Network) -> float:
+    """Count the weights of the layers that one token is multiplied with."""
+    hparams = network.hparams
+    share_of_experts = hparams.size_or_zero("expert_used_count") / max(hparams.size_or_zero("expert_count"), 1)
+    return sum(
+        prod(tensor.shape) * (share_of_experts if belongs_to_experts(name) else 1)
+        for name, tensor in network.weights.file.tensors.items()
+        if name.startswith("blk.")
+    )
