@@ -42,7 +42,7 @@ def compared_settings(listed: str, settings: ContextSettings) -> list[ContextSet
     return compared
 
 
-def all_settings(listed: str | None, settings: ContextSettings) -> list[ContextSettings]:
+def all_settings(listed: str, settings: ContextSettings) -> list[ContextSettings]:
     """Return the settings of the reference, an f16 cache without int8, and then those that are compared with it."""
     compared = compared_settings(listed, settings)
     return [replace(compared[0], type_k=F16, type_v=F16, int8_prefill="off"), *compared]

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
                 default_chunk = min(default_chunk, max(len(tokens), _DEFAULT_CHUNK))
         # The rounding of int8 would hide a good cache's small error, so a comparison has it only on request.
         int8_prefill = "off" if compares else "auto"
-        together = partial(divergence.all_settings, arguments.kl_divergence) if compares else alone
+        together = partial(divergence.all_settings, arguments.kl_divergence or "") if compares else alone
         settings = loading.read_settings(arguments, model, together, n_ctx=default_chunk, int8_prefill=int8_prefill)
         if text is None:
             chunks = recall_chunks(tokenizer.normal_token_ids, settings.n_ctx, max(arguments.chunks, 1), bos)

@@ -229,6 +229,13 @@ class ContextOptions(Options):
         flags="--int8-prefill",
         help="prefill in 8-bit integers: on, off, or auto for where it is faster and costs little accuracy",
     )
+    moe_cache_mib: int | None = option(
+        None,
+        label="the size of the expert cache",
+        check=Range(int, 0, 1 << 30),
+        flags="--moe-cache-mib",
+        help="MiB on the card for recently used experts that live on the CPU; 0 is off (default: what is left)",
+    )
     fit_target: tuple[int, ...] | None = option(
         None,
         label="the margin in MiB",

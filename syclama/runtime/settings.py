@@ -44,6 +44,7 @@ class ContextSettings:
     draft: Network | None = None  # A whole smaller model may draft instead.
     is_drafter: bool = False  # This is the context of such a head or model.
     max_shared_prefill: int = 256  # This limits `n_shared_prefill`.
+    moe_cache_mib: int | None = None  # This is the size of the card's cache of experts. None takes no memory.
 
     # These mark the values that the user did not ask for, which fit.py may change or drop.
     # `n_ctx` is exact if this is None. Otherwise it is cut to the model's training length, and with "memory" also to
@@ -81,6 +82,7 @@ class ContextSettings:
             n_ctx_limit=n_ctx_limit,
             n_ubatch_limit=None if options.n_ubatch else min(LARGEST_DEFAULT_N_UBATCH, n_batch),
             may_drop_kv_exact=options.kv_exact is None,
+            moe_cache_mib=options.moe_cache_mib,
             fit_target=options.fit_target or (),
             fit_ctx=options.fit_ctx,
         )
@@ -124,13 +126,14 @@ class ContextSettings:
 
     def for_draft(self) -> "ContextSettings":
         """Return the settings of the draft model's own context, whose slots keep its prefixes between drafts."""
-        return replace(self, n_slots=self.n_sequences, n_ubatch_limit=None, n_draft=0, draft=None, is_drafter=True)
+        drafting = replace(self, n_draft=0, draft=None, is_drafter=True, moe_cache_mib=0)
+        return replace(drafting, n_slots=self.n_sequences, n_ubatch_limit=None)
 
     def for_head(self) -> "ContextSettings":
         """Return the settings of the draft head's own context."""
         n_ubatch = min(self.n_ubatch, max(_HEAD_BATCH, self.n_slots))
         policy = Policy.parse("auto", _HEAD_WORKSPACE_MIB)
-        return replace(self, n_ubatch=n_ubatch, policy=policy, n_draft=0, head=None, is_drafter=True)
+        return replace(self, n_ubatch=n_ubatch, policy=policy, n_draft=0, head=None, is_drafter=True, moe_cache_mib=0)
 
     def as_plain(self) -> dict[str, Any]:
         """Return the settings as JSON for another rank. It verifies drafts but makes none, and keeps rank 0's sizes."""
