@@ -55,7 +55,7 @@ class Placement:
         return cls(devices, options.threads, split, n_ranks, options.n_gpu_layers, cpu_moe_layers, fit=options.fit)
 
     def is_automatic(self, facts: DeviceFacts) -> bool:
-        """Whether fitting chooses what stays in host memory. That gains nothing on a device which shares that memory."""
+        """Whether fitting chooses what stays in host memory. Only a discrete card gains from that."""
         return self.fit and facts.hardware.discrete and self.n_ranks == 1 and not self._given_flags()
 
     def _given_flags(self) -> list[str]:

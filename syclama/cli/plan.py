@@ -28,9 +28,10 @@ from syclama.runtime.batch import BatchShape
 from syclama.runtime.fit import affordable_plan, room_on
 from syclama.runtime.int8_report import planned_uses
 from syclama.runtime.lengths import ContextLengths
+from syclama.runtime.margin import draft_plan, margins
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import settings_for
-from syclama.runtime.room import Room, draft_plan, margins
+from syclama.runtime.room import Room
 from syclama.runtime.settings import ContextSettings
 
 HELP = "print the memory that a model and context will take, without loading weights"

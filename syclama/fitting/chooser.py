@@ -18,8 +18,9 @@ from syclama.placement import Placement
 from syclama.runtime.batch_size import larger_batches
 from syclama.runtime.fit import affordable_plan, exact_ends_pay
 from syclama.runtime.lengths import ContextLengths
+from syclama.runtime.margin import draft_plan, spare_by_device
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.room import Room, draft_plan, spare_by_device
+from syclama.runtime.room import Room
 from syclama.runtime.settings import ContextSettings
 from syclama.weights.shard import Offload, belongs_to_experts
 

@@ -7,8 +7,9 @@ from sycl_backend import Error, format_bytes
 from syclama.placement import Placement
 from syclama.runtime.fit import cache_bytes_in
 from syclama.runtime.lengths import what_would_fit
+from syclama.runtime.margin import draft_plan, spare_by_device
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.room import Room, draft_plan, spare_by_device
+from syclama.runtime.room import Room
 
 # These are the K and V types that docs/accuracy.md recommends, the most accurate first.
 _SMALLER_CACHES = (("q8_0", "q8_0"), ("kv4", "kv3"))
@@ -33,8 +34,8 @@ def flags_of(placement: Placement, memory_plan: MemoryPlan, has_dropped_head: bo
 def summary(placement: Placement, memory_plan: MemoryPlan, whole: MemoryPlan, missing_bytes: int, is_cut: bool) -> str:
     """Return the one line for a model of which some has left the card.
 
-    `whole` is its plan on the card alone, which was `missing_bytes` too large. A context `is_cut` if its length was left
-    to syclama, and it is shorter than it might be.
+    `whole` is its plan on the card alone, which was `missing_bytes` too large. A context `is_cut` if its length was
+    left to syclama, and it is shorter than it might be.
     """
     host = memory_plan.host
     offloaded_bytes = host.weights_bytes + host.kv_bytes if host else 0

@@ -57,7 +57,7 @@ class PlacementOptions(Options):
         label="the number of layers",
         check=checks.gpu_layers,
         flags="-ngl --gpu-layers --n-gpu-layers",
-        help="the last N layers run on the device, and the others on the CPU; or all, or auto for --fit (default: auto)",
+        help="the last N layers run on the device, and the others on the CPU; or all or auto (default: auto)",
     )
     cpu_moe: bool = option(
         False,

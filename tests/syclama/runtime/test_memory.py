@@ -152,9 +152,9 @@ def test_planning_for_a_card_that_is_not_here(cli, tiny, card, path):
 
 def test_the_contexts_that_are_offered_are_the_largest_that_fit(cli, tiny):
     def figures(flags):
-        return json.loads(cli("plan", "-m", tiny.path, "--for", "b580", "--json", *flags.split()).out)
+        return json.loads(cli("plan", "-m", tiny.path, "--for", "b580", "--fit", "off", "--json", *flags.split()).out)
 
-    offers = re.findall(r"-c (\d+) (-ctk \w+ -ctv \w+)", cli("plan", "-m", tiny.path, "--for", "b580", "-c", 10**8).out)
+    offers = re.findall(r"-c (\d+) (-ctk \w+ -ctv \w+)", figures(f"-c {10**8}")["shortage"])
     assert [types.split()[1] for _, types in offers] == ["f16", "q8_0", "q4_0"]
     for size, types in offers:
         offered = figures(f"-c {size} {types}")
