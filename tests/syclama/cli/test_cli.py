@@ -223,7 +223,7 @@ def test_plan_prints_the_figures_of_its_json_even_if_they_do_not_fit(cli, tiny):
     figures = json.loads(cli(*arguments, "--json").out)
     (status, table, _) = cli(*arguments)
     sizes = [int(size.replace(",", "")) for size in re.findall(r"^\D+([\d,]+) bytes", table, re.MULTILINE)]
-    assert status == 0 and "batches of 300" in table
+    assert status == 1 and "batches of 300" in table
     assert sizes == [figures[f"{name}_bytes"] for name in ("weights", "kv", "workspace", "total")]
 
 
