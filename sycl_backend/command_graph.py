@@ -6,6 +6,7 @@ Recording needs no device, so a graph's memory can be counted beforehand. `Execu
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from sycl_backend.arena import Slot
@@ -107,24 +108,27 @@ class CommandGraph:
         return phases
 
     def assign_slots(self) -> dict[Scratch, Slot]:
-        """Give each scratch buffer an arena slot. After its last use, the slot passes to another of the same kind."""
+        """Give each scratch buffer an arena slot. After its last use, the slot passes to another of the same kind.
+
+        A buffer takes the lowest free slot, so that steps which repeat, as a model's layers do, take the same slots.
+        """
         phases = self._scratches_by_phase()
         last_phase = {scratch: index for index, phase in enumerate(phases) for scratch in phase}
         slots: dict[Scratch, Slot] = {}
-        free_slots: defaultdict[Hashable, list[Slot]] = defaultdict(list)
+        free_indices: defaultdict[Hashable, list[int]] = defaultdict(list)
         n_slots = Counter[Hashable]()
         for index, phase in enumerate(phases):
             for scratch in phase:
                 if scratch in slots:
                     continue
-                if free_slots[scratch.kind]:
-                    slots[scratch] = free_slots[scratch.kind].pop()
+                if free_indices[scratch.kind]:
+                    slots[scratch] = (scratch.kind, heappop(free_indices[scratch.kind]))
                 else:
                     slots[scratch] = (scratch.kind, n_slots[scratch.kind])
                     n_slots[scratch.kind] += 1
             for scratch in dict.fromkeys(phase):
                 if last_phase[scratch] == index:
-                    free_slots[scratch.kind].append(slots[scratch])
+                    heappush(free_indices[scratch.kind], slots[scratch][1])
         return slots
 
     def scratch_sizes(self) -> dict[Slot, int]:

@@ -21,6 +21,7 @@ from dequant import F16
 from graphs.attention import chunked, fused, split, tiled
 from graphs.attention.call import AttentionCall
 from graphs.attention.gpu import ScoreFeatures
+from graphs.attention.launch import split_workspace_bytes
 from graphs.attention.onednn_layout import OnednnTiling, why_not_fused, why_not_trusted
 from graphs.attention.spec import AttentionSpec, Plan, Proposal, Unsuitable
 from graphs.cache.exact_ends import FIRST_EXACT
@@ -219,6 +220,7 @@ def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
     raise Error(f"attention path {path} cannot run: {reasons_against[path]}; {remedy}")
 
 
+@lru_cache(maxsize=256)
 def max_workspace_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Policy) -> int:
     """Return the workspace to set aside for `largest` and for every call with fewer queries or keys.
 
@@ -246,5 +248,12 @@ def max_workspace_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Poli
         if n_queries <= largest.n_queries:
             n_rows = min(n_queries * largest.n_sequences, largest.n_rows)
             smaller = replace(largest, n_queries=n_queries, n_rows=n_rows)
-            workspace_bytes = max(workspace_bytes, plan(smaller, facts, policy).workspace_bytes)
+            workspace_bytes = max(workspace_bytes, _workspace_bytes(smaller, facts, policy, budget))
     return workspace_bytes
+
+
+def _workspace_bytes(spec: AttentionSpec, facts: DeviceFacts, policy: Policy, budget: int) -> int:
+    """Return the workspace of a call's plan. That of a small batch is known without choosing its kernel."""
+    if spec.n_queries < GATE_QUERIES and policy.mode not in PATHS:
+        return split_workspace_bytes(spec, split.count_splits(spec, facts, budget))
+    return plan(spec, facts, policy).workspace_bytes

@@ -6,8 +6,10 @@ for each operation in `graphs` to say.
 """
 
 import math
+from weakref import WeakKeyDictionary
 
 from dequant import F16, FORMATS
+from gguf_io import GGUFFile
 from graphs.int8 import Int8Prefill
 from graphs.matmul import Matrix
 from syclama.layers.network import Network
@@ -17,6 +19,8 @@ from syclama.runtime.settings import ContextSettings
 _MOST_BITS = 5.1
 # Models are trained for these formats, which then store them exactly.
 _LOSSLESS_FORMATS = ("q1_0", "tq1_0", "tq2_0")
+# Fitting a model makes many plans of one file.
+_bits_by_file = WeakKeyDictionary[GGUFFile, float]()
 
 
 class Int8Rule:
@@ -57,9 +61,16 @@ def effective_bits(network: Network) -> float:
     Each further bit leaves a quarter of the squared error, so a mixed file is close to its coarsest common format.
     Experts do not count: they never run in int8, and some models were trained with them as they are stored.
     """
+    file = network.weights.file
+    if file not in _bits_by_file:
+        _bits_by_file[file] = _bits_of_dense_layers(file)
+    return _bits_by_file[file]
+
+
+def _bits_of_dense_layers(file: GGUFFile) -> float:
     n_weights = 0
     squared_error = 0.0
-    for name, tensor in network.weights.file.tensors.items():
+    for name, tensor in file.tensors.items():
         if name.startswith("blk.") and len(tensor.shape) == 2 and tensor.type in FORMATS:
             size = math.prod(tensor.shape)
             n_weights += size

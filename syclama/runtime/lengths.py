@@ -1,6 +1,5 @@
-"""Finding the longest context that fits in memory, with one cache type or another, by bisecting over memory plans."""
+"""Finding the longest context that fits in memory, with one cache type or another, by a search over memory plans."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,13 +11,29 @@ from syclama.notices import note
 from syclama.options import DEFAULT_N_CTX, LONGEST_CONTEXT
 from syclama.runtime.batch_size import larger_batches
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.room import Room, fits_with_others
+from syclama.runtime.room import Room, spare_bytes
 from syclama.runtime.settings import ContextSettings
 
 _STEP_TOKENS = 256
+_MAX_INTERPOLATIONS = 8  # A search that has not ended by then goes on by bisection.
 _SMALLER_CACHES = ("q8_0", "q4_0")
 # A context that is sized to fit keeps this much of its length, and may give the rest to a larger batch.
 _KEPT_FRACTION = 0.9
+
+
+class _PlansByLength:
+    """Makes exact plans, which cannot run. Scratch sizes do not depend on the length, so they are found only once."""
+
+    def __init__(self, network: Network, facts: DeviceFacts) -> None:
+        self._network = network
+        self._facts = facts
+        self._first_plans: dict[ContextSettings, MemoryPlan] = {}
+
+    def plan(self, settings: ContextSettings) -> MemoryPlan:
+        key = replace(settings, n_ctx=0)
+        memory_plan = MemoryPlan(self._network, self._facts, settings, like=self._first_plans.get(key))
+        self._first_plans.setdefault(key, memory_plan)
+        return memory_plan
 
 
 class ContextLengths:
@@ -32,28 +47,29 @@ class ContextLengths:
         self._short_n_ctx = min(self._settings.n_ctx, DEFAULT_N_CTX)
         # Planning a forward pass is slow. One plan for each batch size lends its scratch sizes to estimates.
         self._base_plans: dict[tuple[Network, int], MemoryPlan] = {}
+        self._exact_plans = _PlansByLength(network, facts)
 
     def longest(self, type_k: Format, type_v: Format) -> int:
         """Return the longest context, or 0. A long one must leave a margin of memory, and a short one may use it."""
         settings = replace(self._settings, type_k=type_k, type_v=type_v)
+        if min(self._room(plan) for plan in self._base_plan(self._network, settings).per_device) <= 0:
+            return 0
         n_ctx = self._longest_with_margin(settings)
         if n_ctx >= self._short_n_ctx:
             return n_ctx
-        if min(self._room(plan) for plan in self._base_plan(self._network, settings).per_device) <= 0:
-            return 0
-        return _longest(settings.with_n_ctx(self._short_n_ctx), partial(self._fits, with_margin=False))
+        return _longest(settings.with_n_ctx(self._short_n_ctx), partial(self._spare_bytes, with_margin=False))
 
     def _longest_with_margin(self, settings: ContextSettings) -> int:
         """Return the longest context that leaves room for a larger default batch, if that shortens it only a little."""
-        fits = partial(self._fits, with_margin=True)
-        n_ctx = _longest(settings, fits)
+        spare = partial(self._spare_bytes, with_margin=True)
+        n_ctx = _longest(settings, spare)
         shortest = max(self._short_n_ctx, round_up(int(_KEPT_FRACTION * n_ctx), _STEP_TOKENS))
         if n_ctx < shortest:
             return n_ctx
         for n_ubatch in larger_batches(self._network, self._facts, settings):
             larger = replace(settings, n_ubatch=n_ubatch)
-            if fits(larger.with_n_ctx(shortest)):
-                return _longest(larger, fits)
+            if spare(larger.with_n_ctx(shortest)) >= 0:
+                return _longest(larger, spare)
         return n_ctx
 
     def _base_plan(self, network: Network, settings: ContextSettings) -> MemoryPlan:
@@ -67,14 +83,14 @@ class ContextLengths:
     def _estimate(self, network: Network, settings: ContextSettings) -> MemoryPlan:
         return MemoryPlan(network, self._facts, settings, like=self._base_plan(network, settings))
 
-    def _fits(self, settings: ContextSettings, with_margin: bool) -> bool:
+    def _spare_bytes(self, settings: ContextSettings, with_margin: bool) -> int:
         """With a margin an estimate will do, and without one the plan is exact."""
         if with_margin:
             memory_plan = self._estimate(self._network, settings)
         else:
-            memory_plan = MemoryPlan(self._network, self._facts, settings)
+            memory_plan = self._exact_plans.plan(settings)
         draft = self._estimate(settings.draft, settings.for_draft()) if settings.draft else None
-        return fits_with_others(memory_plan, draft, self._room, with_margin)
+        return spare_bytes(memory_plan, draft, self._room, with_margin)
 
 
 def sized_to_fit(network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> ContextSettings:
@@ -103,38 +119,62 @@ def what_would_fit(memory_plan: MemoryPlan, room: int) -> str:
     settings = memory_plan.settings
     if settings.may_drop_kv_exact:
         settings = settings.with_kv_exact(0)
+    plans = _PlansByLength(memory_plan.network, memory_plan.facts)
 
-    def fits(other_settings: ContextSettings) -> bool:
-        other = MemoryPlan(memory_plan.network, memory_plan.facts, other_settings)
-        return other.kv_bytes + other.workspace_bytes <= room
+    def spare(other_settings: ContextSettings) -> int:
+        other = plans.plan(other_settings)
+        return room - other.kv_bytes - other.workspace_bytes
 
     choices = []
     for candidate in (settings, *_smaller_caches(settings)):
-        if n_ctx := _longest(candidate, fits):
+        if room > 0 and (n_ctx := _longest(candidate, spare)):
             choices.append(_flags(n_ctx, candidate))
     if len(choices) > 1:
         return f"the largest contexts that fit are {', '.join(choices)}"
     if choices:
         return f"the largest context that fits is {choices[0]}"
     remedy = "use a smaller quantization of the model"
-    if memory_plan.facts.hardware.kind == "gpu":
-        remedy += ", -ngl or --cpu-moe"
     return f"no context fits beside its {format_bytes(memory_plan.weights_bytes)} of weights; {remedy}"
 
 
-def _longest(settings: ContextSettings, fits: Callable[[ContextSettings], bool]) -> int:
-    """Return the longest context up to `settings.n_ctx` that `fits`. It is 0 if the settings do not suit the model."""
+def _longest(settings: ContextSettings, spare: Callable[[ContextSettings], int]) -> int:
+    """Return the longest context up to `settings.n_ctx` that leaves `spare` bytes of 0 or more.
 
-    def is_too_long(n_steps: int) -> bool:
-        try:
-            return not fits(settings.with_n_ctx(min(n_steps * _STEP_TOKENS, settings.n_ctx)))
-        except Error:
-            return True
-
+    It is 0 if the settings do not suit the model. Lengths are counted in steps.
+    """
     most_steps = ceil_div(settings.n_ctx, _STEP_TOKENS)
-    if not is_too_long(most_steps):
-        return settings.n_ctx
-    return _STEP_TOKENS * bisect_left(range(1, most_steps), True, key=is_too_long)
+    fitting = 0
+    too_long = most_steps + 1
+    measured: list[tuple[int, int]] = []
+    n_steps = most_steps
+    while too_long - fitting > 1:
+        try:
+            spare_now = spare(settings.with_n_ctx(min(n_steps * _STEP_TOKENS, settings.n_ctx)))
+            measured.append((n_steps, spare_now))
+        except Error:
+            spare_now = -1
+            measured.clear()
+        if spare_now >= 0:
+            fitting = n_steps
+        else:
+            too_long = n_steps
+        n_steps = _next_length(measured, fitting, too_long)
+    return min(fitting * _STEP_TOKENS, settings.n_ctx)
+
+
+def _next_length(measured: list[tuple[int, int]], fitting: int, too_long: int) -> int:
+    """Return the length to try between those two, given the (length, spare bytes) of the tries so far.
+
+    Memory grows almost in proportion to the length, so the line through the last two tries nearly finds the answer.
+    """
+    middle = (fitting + too_long) // 2
+    if not 2 <= len(measured) <= _MAX_INTERPOLATIONS:
+        return middle
+    (length_before, spare_before), (length, spare) = measured[-2:]
+    bytes_per_step = (spare_before - spare) / (length - length_before)
+    if bytes_per_step <= 0:
+        return middle
+    return min(max(length + int(spare // bytes_per_step), fitting + 1), too_long - 1)
 
 
 def _smaller_caches(settings: ContextSettings) -> list[ContextSettings]:

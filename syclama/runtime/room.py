@@ -18,6 +18,12 @@ def fits(memory_plan: MemoryPlan, room: Room) -> bool:
 
 def fits_with_others(memory_plan: MemoryPlan, draft: MemoryPlan | None, room: Room, with_margin: bool) -> bool:
     """Whether the context fits beside its draft model's, and beside the other ranks that share its memory."""
+    return spare_bytes(memory_plan, draft, room, with_margin) >= 0
+
+
+def spare_bytes(memory_plan: MemoryPlan, draft: MemoryPlan | None, room: Room, with_margin: bool) -> int:
+    """Return what `fits_with_others` leaves on the fullest device. It is negative if the context does not fit."""
+    spare = []
     for plan in memory_plan.per_device:
         free = room(plan)
         needed = plan.kv_bytes + plan.workspace_bytes
@@ -27,6 +33,5 @@ def fits_with_others(memory_plan: MemoryPlan, draft: MemoryPlan | None, room: Ro
             needed += draft.unloaded_bytes + draft.kv_bytes + draft.workspace_bytes
         if with_margin:
             needed += max(_MARGIN_BYTES, int(_MARGIN_FRACTION * free))
-        if needed > free:
-            return False
-    return True
+        spare.append(free - needed)
+    return min(spare)
