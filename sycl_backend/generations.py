@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from sycl_backend.errors import Error
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.hardware import Hardware
 
@@ -98,15 +99,48 @@ def gpu_facts(name: str, architecture: str, compute_units: int, memory_bytes: in
     return DeviceFacts(hardware)
 
 
-def _card(name: str, architecture: str, compute_units: int, gib: int) -> DeviceFacts:
+def _usable_bytes(gib: int) -> int:
     # The driver keeps about a twentieth of a card's memory.
-    return gpu_facts(f"Intel Arc {name}", architecture, compute_units, (gib << 30) * 19 // 20, discrete=True)
+    return (gib << 30) * 19 // 20
 
 
-CARDS = {
+def _card(name: str, architecture: str, compute_units: int, gib: int) -> DeviceFacts:
+    return gpu_facts(f"Intel Arc {name}", architecture, compute_units, _usable_bytes(gib), discrete=True)
+
+
+ARC_CARDS = {
+    "a310": _card("A310", "alchemist", compute_units=96, gib=4),
+    "a380": _card("A380", "alchemist", compute_units=128, gib=6),
+    "a580": _card("A580", "alchemist", compute_units=384, gib=8),
+    "a750": _card("A750", "alchemist", compute_units=448, gib=8),
+    "a770-8gb": _card("A770 8 GB", "alchemist", compute_units=512, gib=8),
     "a770": _card("A770", "alchemist", compute_units=512, gib=16),
+    "a40": _card("Pro A40", "alchemist", compute_units=128, gib=6),
+    "a50": _card("Pro A50", "alchemist", compute_units=128, gib=6),
+    "a60": _card("Pro A60", "alchemist", compute_units=256, gib=12),
+    "b570": _card("B570", "battlemage", compute_units=144, gib=10),
     "b580": _card("B580", "battlemage", compute_units=160, gib=12),
     "b50": _card("Pro B50", "battlemage", compute_units=128, gib=16),
     "b60": _card("Pro B60", "battlemage", compute_units=160, gib=24),
+    "b65": _card("Pro B65", "battlemage", compute_units=160, gib=32),
     "b70": _card("Pro B70", "battlemage", compute_units=256, gib=32),
 }
+# The budget has the figures of these cards, and tests let them stand for all.
+CARDS = {name: ARC_CARDS[name] for name in ("a770", "b580", "b50", "b60", "b70")}
+
+_WORDS_AROUND_A_NAME = re.compile(r"\((?:r|tm)\)|intel|arc|pro|graphics|limited edition|[®™]")
+_NAME_AND_MEMORY = re.compile(r"([ab])[\s_-]*(\d+)(?:[\s_:(-]+(\d{1,3})\s*(?:g|gi?b)?\)?)?")
+
+
+def card_named(text: str) -> DeviceFacts:
+    """Return the Arc card of a name as people write it, such as `b580`, `Arc Pro B60` or `A770 8GB`."""
+    words = _WORDS_AROUND_A_NAME.sub(" ", text.lower()).strip(" _-")
+    if match := _NAME_AND_MEMORY.fullmatch(words):
+        series, number, gib = match.groups()
+        for name, facts in ARC_CARDS.items():
+            if gib is None and name == series + number:
+                return facts
+            has_that_memory = gib and facts.hardware.memory_bytes == _usable_bytes(int(gib))
+            if has_that_memory and name.partition("-")[0] == series + number:
+                return facts
+    raise Error(f"{text!r} is not an Arc card; use one of {', '.join(ARC_CARDS)}")
