@@ -65,6 +65,7 @@ class Attention:
         """
         self._layer = layer
         self._rope = rope
+        model.ropes[layer] = rope
         self._has_output_gate = output_gate
 
         n_heads, n_kv_heads = _read_head_counts(model, layer)

@@ -38,6 +38,7 @@ class LatentAttention:
 
         self._layer = layer
         self._rope = rope
+        model.ropes[layer] = rope
         self._nope_dim = nope_dim
         self._v_dim = v_dim
         self._kv_lora_rank = kv_lora_rank

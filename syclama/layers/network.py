@@ -19,6 +19,7 @@ from functools import cached_property
 
 from graphs.matmul import Matrix
 from graphs.recurrent import DeltaShape
+from graphs.rope import Rope
 from graphs.rows import Rows
 from sycl_backend import Device
 from syclama.layers.hparams import Hyperparameters
@@ -94,6 +95,8 @@ class Network(ABC):
         self.hparams = Hyperparameters(weights, self.architecture)
         # Each MoE layer registers its routed experts here, under its index.
         self.experts: dict[int, Experts] = {}
+        # Each attention layer registers its RoPE likewise.
+        self.ropes: dict[int, Rope | None] = {}
         self.feed_forwards: list[FeedForwardBlock] = []
 
     def add_feed_forward(self, block: FeedForwardBlock) -> int:

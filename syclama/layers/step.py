@@ -5,6 +5,7 @@ function still to be applied, which a matmul fuses into its input.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from graphs.experts import ExpertMatrices, fused_experts
@@ -145,10 +146,13 @@ class Step(ABC):
             fused_experts(self.graph, x, matrices, route(self.graph, scores, router), out, add, shared)
             return
         # The fused kernels failed their check. In small parts, the batch needs little memory without them.
-        for first in range(0, scores.count, case.max_unfused_tokens):
+        for first in self._starts_of_parts(scores.count, case.max_unfused_tokens):
             part = (first, min(case.max_unfused_tokens, scores.count - first))
             shared_part = shared and shared.part(*part)
             self._unfused_experts(weights, x.part(*part), scores.part(*part), out.part(*part), add, shared_part)
+
+    def _starts_of_parts(self, n_rows: int, part_size: int) -> Sequence[int]:
+        return range(0, n_rows, part_size)
 
     def _unfused_experts(
         self, weights: ExpertWeights, x: LazyRows, scores: Rows, out: Rows, add: bool, shared: SharedExpert | None

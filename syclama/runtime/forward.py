@@ -9,6 +9,7 @@ the CPU that runs it, and the "card" is the device that runs the rest.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple, cast
 
 from graphs import sampling
@@ -32,6 +33,7 @@ from syclama.runtime.batch_buffers import BatchBuffers, InputList
 from syclama.runtime.hidden_pool import HiddenStatePool
 from syclama.runtime.host_jobs import ExpertsJob, FeedForwardJob, HostJob, LookUpJob, MatmulJob, dense_rows
 from syclama.runtime.int8_rule import Int8Rule
+from syclama.runtime.sample_layers import sample_layers
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import LayerState, PagedState, RecurrentState
 from syclama.runtime.transfers import Transfers
@@ -46,6 +48,7 @@ class GraphSizes(NamedTuple):
     n_sequences: int = 1
     has_embeddings: bool = False  # Some rows are given as embeddings, and not looked up by token.
     quantizes_pages: bool = True  # The batch fills a page of a cache that quantizes whole pages, such as kv4.
+    is_sample: bool = False  # The graph is only to be measured, so it leaves out whatever repeats. It cannot run.
 
 
 class GraphBuilder:
@@ -61,6 +64,10 @@ class GraphBuilder:
         self.buffers = BatchBuffers(network, settings)
         self.int8_rule = Int8Rule(network, settings)
 
+    @cached_property
+    def _sample_layers(self) -> list[int]:
+        return sample_layers(self.network)
+
     def new_step(self, facts: DeviceFacts, sizes: GraphSizes, plans: Plans) -> "ForwardStep":
         """Start a graph. The first-run check overrides this, to watch each operation."""
         return ForwardStep(self, facts, sizes, plans)
@@ -73,7 +80,7 @@ class GraphBuilder:
         x, per_layer_input = self._first_inputs(step)
         if network.uses_target_cache:  # No layer keeps anything, so only the output rows matter from the start.
             x = step.output_rows(x, is_residual=True)
-        for layer in filter(shard.runs_layer, network.layers):
+        for layer in self._sample_layers if sizes.is_sample else filter(shard.runs_layer, network.layers):
             # `mix` is the half of a layer that mixes tokens, such as attention. `finish` treats each row separately.
             mixed = network.mix(step, layer, x)
             if layer == network.last_stateful_layer:  # No later layer keeps anything of the other rows.
@@ -180,6 +187,11 @@ class ForwardStep(Step):
 
     def _int8_for(self, matrix: Matrix) -> Int8Prefill:
         return self._builder.int8_rule.for_matrix(matrix)
+
+    def _starts_of_parts(self, n_rows: int, part_size: int) -> Sequence[int]:
+        starts = super()._starts_of_parts(n_rows, part_size)
+        # The parts between the first and the last are all alike.
+        return sorted({*starts[:2], starts[-1]}) if self._sizes.is_sample else starts
 
     def _input_list(self, which: InputList) -> Pointer:
         return self._buffers.input_list(which, self._sizes.n_rows)

@@ -85,10 +85,7 @@ class ContextLengths:
 
     def _spare_bytes(self, settings: ContextSettings, with_margin: bool) -> int:
         """With a margin an estimate will do, and without one the plan is exact."""
-        if with_margin:
-            memory_plan = self._estimate(self._network, settings)
-        else:
-            memory_plan = self._exact_plans.plan(settings)
+        memory_plan = self._estimate(self._network, settings) if with_margin else self._exact_plans.plan(settings)
         draft = self._estimate(settings.draft, settings.for_draft()) if settings.draft else None
         return spare_bytes(memory_plan, draft, self._room, with_margin)
 

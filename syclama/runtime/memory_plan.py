@@ -1,12 +1,14 @@
 """The buffers that one context needs on one device, computed without allocating them.
 
 `syclama plan` prints a `MemoryPlan`, and a `ModelExecutor` allocates one. To learn how much scratch memory the layers
-need, a plan builds a few sample graphs that between them need as much as any other.
+need, a plan builds a few sample graphs that between them need as much as any other. They have only the layers that
+sample_layers.py chooses.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from graphs import sampling, vocabulary
@@ -152,9 +154,13 @@ class MemoryPlan:
         if any(map(self.shard.runs_layer, layers)):
             length = self.settings.n_ctx if n_rows == 1 else n_rows
             plans = self.attention.plans(BatchShape.of((n_rows, length, n_rows)))
-            yield self.graph_builder.layers(facts, GraphSizes(n_rows, n_rows), plans)
-        for job in one_job_of_each_shape(self.network, self.jobs):
+            yield self.graph_builder.layers(facts, GraphSizes(n_rows, n_rows, is_sample=True), plans)
+        for job in self._sample_jobs:
             yield self.graph_builder.host_job(facts, job, self._max_job_rows(job, n_rows))
+
+    @cached_property
+    def _sample_jobs(self) -> list[HostJob]:
+        return list(one_job_of_each_shape(self.network, self.jobs))
 
     def _other_tuning_results(self) -> Iterator[DeviceFacts]:
         """Yield facts in which each variant of each matmul wins once, so that memory does not depend on tuning."""
