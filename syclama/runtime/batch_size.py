@@ -12,7 +12,7 @@ from sycl_backend import DeviceFacts
 from syclama.layers.network import Network
 from syclama.notices import note
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.room import Room, fits, fits_with_others
+from syclama.runtime.room import Room, draft_plan, fits, fits_with_others
 from syclama.runtime.settings import ContextSettings
 
 _SMALLEST_BATCH = 64
@@ -61,8 +61,7 @@ def with_largest_batch(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
     for n_ubatch in sizes:
         settings = replace(settings, n_ubatch=n_ubatch)
         larger = MemoryPlan(network, facts, settings)
-        draft = MemoryPlan(settings.draft, facts, settings.for_draft()) if settings.draft else None
-        if fits_with_others(larger, draft, room, with_margin=True):
+        if fits_with_others(larger, draft_plan(larger), room, with_margin=True):
             return larger
     return memory_plan
 

@@ -8,7 +8,7 @@ from dequant import F16, Format, cache_format
 from sycl_backend import DeviceFacts, Error, ceil_div, format_bytes, round_up
 from syclama.layers.network import Network
 from syclama.notices import note
-from syclama.options import DEFAULT_N_CTX, LONGEST_CONTEXT
+from syclama.options import LONGEST_CONTEXT
 from syclama.runtime.batch_size import larger_batches
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.room import Room, spare_bytes
@@ -44,7 +44,7 @@ class ContextLengths:
         self._facts = facts
         self._room = room
         self._settings = settings.with_n_ctx(min(settings.n_ctx, network.n_ctx_train))
-        self._short_n_ctx = min(self._settings.n_ctx, DEFAULT_N_CTX)
+        self._short_n_ctx = min(self._settings.n_ctx, settings.fit_ctx)
         # Planning a forward pass is slow. One plan for each batch size lends its scratch sizes to estimates.
         self._base_plans: dict[tuple[Network, int], MemoryPlan] = {}
         self._exact_plans = _PlansByLength(network, facts)
@@ -108,7 +108,7 @@ def sized_to_fit(network: Network, facts: DeviceFacts, settings: ContextSettings
         note(f"the context is {n_ctx} tokens, the most that fits in memory{advice}")
     elif n_ctx and settings.n_ctx == LONGEST_CONTEXT:
         note(f"the context is {n_ctx} tokens, all that the model was trained for")
-    return settings.with_n_ctx(n_ctx or min(most, DEFAULT_N_CTX))
+    return settings.with_n_ctx(n_ctx or min(most, settings.fit_ctx))
 
 
 def what_would_fit(memory_plan: MemoryPlan, room: int) -> str:
