@@ -7,16 +7,22 @@ This is the one place that orders the two queues. Both rules are kept by events 
 
 Both queues are in order, and an event only ever waits for an older one. So work that Ctrl-C or a failure leaves half
 queued runs to its end, and needs no cleaning up.
+
+A copy from a mapped file is the exception, since the host must read the file. A thread does that and queues the copy,
+beside the caller, who goes on to queue kernels. `acquire` waits for that thread.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from sycl_backend.bounce import BOUNCE_BYTES, BounceBuffers
 from sycl_backend.commands import Commands, Event
-from sycl_backend.memory import Buffer, Pointer
+from sycl_backend.memory import Buffer, MappedBuffer, Pointer
 
 
 class Copy(NamedTuple):
@@ -36,6 +42,7 @@ class CopyQueue:
         main: Commands,
         lock: AbstractContextManager[Any],
         retain: Callable[[Event, Any], None],
+        pinned_buffer: Callable[[int], Buffer],
     ) -> None:
         """`retain` tells the device of work on its first queue, so that its own waits include that work."""
         self._retain = retain
@@ -44,25 +51,54 @@ class CopyQueue:
         self._lock = lock
         self._last_copy_into = WeakKeyDictionary[Buffer, Event]()
         self._running: deque[tuple[Event, Copy]] = deque()  # These keep their memory alive.
+        self._pinned_buffer = pinned_buffer
+        self._thread = ThreadPoolExecutor(1, "syclama-copies")  # It starts with its first job.
+        self._jobs: deque[tuple[Future[None], set[Buffer]]] = deque()  # Each is listed with the buffers that it fills.
+
+    @cached_property
+    def _bounce(self) -> BounceBuffers:
+        return BounceBuffers(self.commands, self._pinned_buffer(BOUNCE_BYTES))
 
     def start(self, copies: Sequence[Copy]) -> None:
         """Queue `copies`. They run after the first queue's earlier work, and beside its later work."""
         with self._lock:
             self.release_completed()
             earlier_work = [self._main.mark()]
-            for copy in copies:
-                event = None
-                try:
+            # While the thread has jobs, all copies go through it, so that they stay in order.
+            if self._jobs or any(isinstance(copy.source.buffer, MappedBuffer) for copy in copies):
+                job = self._thread.submit(self._queue, list(copies), earlier_work)
+                self._jobs.append((job, {copy.target.buffer for copy in copies}))
+            else:
+                self._queue(copies, earlier_work)
+
+    def _queue(self, copies: Sequence[Copy], earlier_work: Sequence[Event]) -> None:
+        """The thread calls this without the lock, which its caller may hold while it waits for the thread."""
+        for copy in copies:
+            event = None
+            try:
+                if isinstance(copy.source.buffer, MappedBuffer):
+                    self._bounce.copy(*copy, after=earlier_work)
+                else:
                     event = self.commands.copy(*copy, after=earlier_work)
-                finally:
-                    # Ctrl-C may come after the driver has taken the copy, and before its event is known.
-                    event = event or self.commands.mark()
-                    self._running.append((event, copy))
-                    self._last_copy_into[copy.target.buffer] = event
+            finally:
+                # Ctrl-C may come after the driver has taken the copy, and before its event is known.
+                event = event or self.commands.mark()
+                self._running.append((event, copy))
+                self._last_copy_into[copy.target.buffer] = event
+
+    def _finish_job(self) -> None:
+        """Wait until the thread's oldest job has queued its copies, and raise if it failed."""
+        job, _ = self._jobs[0]
+        job.exception()  # Ctrl-C here leaves the job listed.
+        self._jobs.popleft()
+        job.result()
 
     def acquire(self, buffers: Iterable[Buffer]) -> None:
         """Make the first queue's later work start after all copies into `buffers` that have been queued."""
         with self._lock:
+            buffers = set(buffers)
+            while any(targets & buffers for _, targets in self._jobs):
+                self._finish_job()
             events = [self._last_copy_into[buffer] for buffer in buffers if buffer in self._last_copy_into]
             if events:
                 self._retain(self._main.wait_on_device(events), None)
@@ -70,12 +106,16 @@ class CopyQueue:
     def release_completed(self) -> None:
         """Let go of the memory of the copies that have ended, and raise if any of them failed."""
         with self._lock:
+            while self._jobs and self._jobs[0][0].done():
+                self._finish_job()
             while self._running and self._running[0][0].is_complete():
                 self._running.popleft()
 
     def wait(self) -> None:
         """Make the host wait for all copies."""
         with self._lock:
+            while self._jobs:
+                self._finish_job()
             while self._running:
                 self._running[0][0].wait()
                 self._running.popleft()

@@ -122,7 +122,7 @@ class Device:
         """The second queue, which copies from host memory beside the kernels. It is opened at its first use."""
         if self._copy_queue is None:
             _, commands = self._open_queue(self.queue.sycl_context)
-            self._copy_queue = CopyQueue(commands, self.commands, self.lock, self.retain)
+            self._copy_queue = CopyQueue(commands, self.commands, self.lock, self.retain, self.pinned_buffer)
         return self._copy_queue
 
     @property

@@ -1,7 +1,10 @@
 """Device memory. A buffer is described first and allocated later, so that a plan can count it without a device."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
+
+import numpy as np
 
 # Buffers that share an allocation start at multiples of this many bytes.
 ALIGNMENT = 256
@@ -52,10 +55,15 @@ class Scratch(Buffer):
 class MappedBuffer(Buffer):
     """Read-only bytes of a file that is mapped into this process. Only a CPU's kernels can read them in place."""
 
-    def attach(self, address: int, owner: object) -> None:
-        """Give the buffer its address, in place of an allocation. `owner` keeps the mapping alive."""
-        self.address = address
-        self.allocation = owner
+    in_use: Callable[[], AbstractContextManager[None]]
+    """It guards a body that reads the bytes against changes to the file."""
+
+    def attach(self, data: np.ndarray, in_use: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        """Give the buffer the memory of `data`, in place of an allocation."""
+        assert data.nbytes == self.nbytes
+        self.address = data.ctypes.data
+        self.allocation = data
+        self.in_use = in_use
 
 
 class Pointer(NamedTuple):

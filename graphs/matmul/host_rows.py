@@ -11,6 +11,7 @@ from typing import Protocol
 
 from dequant import Format
 from graphs.matmul.matrix import Matrix
+from graphs.matmul.repack import repack
 from graphs.rows import ROW_STEP
 from sycl_backend import CommandGraph, Hardware, Kernel, Place, Pointer, ceil_div, read_cl
 from sycl_backend.copy_queue import Copy
@@ -83,6 +84,29 @@ class RepackedRows:
         )
 
 
+@dataclass(frozen=True)
+class MappedRows:
+    """`HostRows` that are mapped from the model's file, in GGUF's layout. They need no padding."""
+
+    place: Pointer
+    n_rows: int
+    format: Format
+    columns: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.n_rows * self.format.row_bytes(self.columns)
+
+    def part(self, first: int, n_rows: int) -> "MappedRows":
+        return replace(self, place=self.place.at(first * self.format.row_bytes(self.columns)), n_rows=n_rows)
+
+    def has_layout_of(self, card: Hardware) -> bool:
+        return False
+
+    def rearrange(self, graph: CommandGraph, landed: Place, target: Place) -> None:
+        repack(graph, self.format, landed, self.n_rows, self.columns, target)
+
+
 def host_rows(matrix: Matrix, rows: range) -> Iterator[tuple[int, HostRows]]:
     """Yield the spans that hold `rows` of the host's `matrix`, each with its first row.
 
@@ -92,7 +116,11 @@ def host_rows(matrix: Matrix, rows: range) -> Iterator[tuple[int, HostRows]]:
         first = max(rows.start, slab.first_row)
         end = min(rows.stop, slab.first_row + slab.n_rows)
         if first < end:
-            whole = RepackedRows(slab.buffer.at(0), slab.n_rows, slab.format, matrix.padded_columns, matrix.lanes)
+            whole: HostRows
+            if matrix.is_mapped:
+                whole = MappedRows(slab.buffer.at(0), slab.n_rows, slab.format, matrix.columns)
+            else:
+                whole = RepackedRows(slab.buffer.at(0), slab.n_rows, slab.format, matrix.padded_columns, matrix.lanes)
             yield first, whole.part(first - slab.first_row, end - first)
 
 

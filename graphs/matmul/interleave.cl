@@ -1,4 +1,4 @@
-// Changes repacked weights of any format between groups of 8 interleaved rows and groups of 16 (see repack.cl). A CPU
+// Changes repacked weights of any format between groups of 8 interleaved rows and groups of 16 (see repack.py). A CPU
 // and the card that it streams weights to may differ in that.
 //
 // A "wide" group of 16 rows takes the same bytes as the two "narrow" groups of its halves. A task moves one word of 8

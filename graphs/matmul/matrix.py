@@ -1,7 +1,7 @@
 """A weight matrix on the device. It stays quantized, and is repacked as it is uploaded.
 
 Repacking interleaves as many rows as the device has vector lanes, so that each lane can multiply its own row (see
-repack.cl). Rows and columns are padded with zeros to multiples of ROW_STEP, so that the kernels have no edge cases.
+repack.py). Rows and columns are padded with zeros to multiples of ROW_STEP, so that the kernels have no edge cases.
 
 On a CPU, a matrix may instead be mapped. It then stays in the model's file, and the kernels repack what they read.
 """
@@ -9,12 +9,12 @@ On a CPU, a matrix may instead be mapped. It then stays in the model's file, and
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import groupby
 
 import numpy as np
 
 from dequant import Format
+from graphs.matmul.repack import repack
 from graphs.rows import ROW_STEP
 from sycl_backend import (
     Buffer,
@@ -22,12 +22,8 @@ from sycl_backend import (
     Device,
     DeviceFacts,
     ExecutableGraph,
-    Kernel,
     MappedBuffer,
-    Place,
     Pointer,
-    ceil_div,
-    read_cl,
     round_up,
 )
 
@@ -53,11 +49,6 @@ class _BufferPart(Buffer):
 
     def at(self, offset: int) -> Pointer:
         return self._start.at(offset)
-
-
-@cache
-def repack_kernel() -> Kernel:
-    return Kernel("repack", read_cl(__file__, "repack"))
 
 
 class Matrix:
@@ -167,25 +158,6 @@ class Matrix:
                 stop = min(start + rows_at_a_time, end_row)
                 chunk = rows[start - first_row : stop - first_row]
                 target = slab.buffer.at((start - slab.first_row) * format.row_bytes(self.padded_columns))
-                self._repack(device, format, device.stage(chunk, staging), len(chunk), target)
-
-    def _repack(self, device: Device, format: Format, source: Buffer, n_rows: int, target: Place) -> None:
-        """Interleave and pad `n_rows` rows on the device, right away."""
-        n_groups = round_up(n_rows, ROW_STEP) // device.hardware.lanes
-        padded_blocks = self.padded_columns // format.block_size
-        blocks_per_task = ceil_div(ROW_STEP, format.block_size)
-        graph = CommandGraph(device.facts)
-        graph.launch(
-            repack_kernel(),
-            n_groups * padded_blocks // blocks_per_task,
-            grain=256,
-            source=source,
-            n_rows=n_rows,
-            n_blocks=self.columns // format.block_size,
-            target=target,
-            padded_blocks=padded_blocks,
-            block_bytes=format.block_bytes,
-            extra_at=format.extra_at,
-            blocks_per_task=blocks_per_task,
-        )
-        ExecutableGraph(device, graph).run()
+                graph = CommandGraph(device.facts)
+                repack(graph, format, device.stage(chunk, staging), len(chunk), self.columns, target)
+                ExecutableGraph(device, graph).run()

@@ -96,7 +96,7 @@ def matmul(
     """
     lazy = x if isinstance(x, LazyRows) else LazyRows(x)
     assert lazy.x.width == matrix.columns
-    n_experts = routes.n_experts if routes else 1
+    n_experts = routes.n_matrices if routes else 1
     out = out or result_rows(lazy.x.count, matrix, routes)
     if out.count:
         _record(graph, MatmulProblem(lazy, matrix, out, accumulate, routes, int8))
@@ -111,7 +111,7 @@ def result_rows(n_tokens: int, matrix: Matrix, routes: Routes | None) -> Rows:
     if not routes:
         return Rows.scratch(n_tokens, matrix.padded_rows)
     # These have their own kind. If they took turns with the tokens' rows, all of those would need as much memory.
-    width = matrix.padded_rows // routes.n_experts
+    width = matrix.padded_rows // routes.n_matrices
     return Rows(Scratch(("choices", width), 4 * routes.n_choices * width).at(0), routes.n_choices, width, width)
 
 

@@ -24,6 +24,7 @@ from syclama.models.qwen3next import Qwen3Next
 from syclama.models.qwen35 import Qwen35
 from syclama.models.smollm3 import SmolLM3
 from syclama.weights import Shard, Weights
+from syclama.weights.mapped import load_mode_of
 
 ARCHITECTURES: dict[str, type[Network]] = {
     "bert": Bert,
@@ -69,6 +70,8 @@ def declare_network(file: GGUFFile, facts: DeviceFacts, shard: Shard | None = No
     weights.check_all_used()
     if not any(network.states):
         raise weights.error("it has only feed-forward layers, and a model needs an attention or recurrent layer")
+    if load_mode_of(file) == "mmap":
+        weights.mapped.keep_all()
     return network
 
 

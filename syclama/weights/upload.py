@@ -26,8 +26,9 @@ def upload_matrices(device: Device, matrices: Matrices, staging: Buffer) -> None
     """Fill the matrices, which must be allocated already. The host holds one chunk of rows at a time."""
     for matrix, sources in matrices.items():
         for index, source in enumerate(sources):
-            for first_row, rows in source.read_chunks(matrix.rows_within(index, staging)):
-                matrix.upload(device, index, rows, staging, first_row)
+            if not matrix.is_mapped:
+                for first_row, rows in source.read_chunks(matrix.rows_within(index, staging)):
+                    matrix.upload(device, index, rows, staging, first_row)
             if isinstance(source.weight, DerivedTensor):
                 source.weight.release()
             # An affine matrix also has a factor and a bias for each row's output.
@@ -38,14 +39,15 @@ def upload_matrices(device: Device, matrices: Matrices, staging: Buffer) -> None
 def check_finite(device: Device, matrices: Matrices, scratch: Buffer) -> None:
     """Raise an error if a matrix holds NaN or infinity. `scratch` needs room for an int32 for each matrix.
 
-    The logits would not show such damage, because quantizing and clamping the activations hides a NaN.
+    The logits would not show such damage, because quantizing and clamping the activations hides a NaN. Mapped
+    matrices are left out, since that would read them. The CPU's kernels check what they read of those.
     """
     is_damaged = np.zeros(len(matrices), np.int32)
     device.write(scratch, is_damaged)
     graph = CommandGraph(device.facts)
     for index, matrix in enumerate(matrices):
         # A slab is one device allocation. A large matrix, or one of mixed formats, has several.
-        for slab in matrix.slabs:
+        for slab in () if matrix.is_mapped else matrix.slabs:
             check_weights(graph, slab, scratch.at(index * is_damaged.itemsize))
     ExecutableGraph(device, graph).run()
     device.read_into(is_damaged, scratch)

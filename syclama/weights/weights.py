@@ -18,10 +18,12 @@ from dequant import FORMATS, Format
 from gguf_io import GGUFFile, TensorInfo
 from graphs.matmul import Matrix
 from graphs.rows import ROW_STEP
-from sycl_backend import Buffer, Device, DeviceFacts, Error, footprint
+from sycl_backend import Buffer, Device, DeviceFacts, Error, footprint, format_bytes
 from syclama.files import file_errors
+from syclama.notices import note
 from syclama.weights.adjusted import adapters_of
 from syclama.weights.lora import lora_sources
+from syclama.weights.mapped import MappedWeights, load_mode_of
 from syclama.weights.selection import Extent, Selection
 from syclama.weights.shard import Indivisible, Shard, belongs_to_experts, layer_of
 from syclama.weights.source import FLOAT_TYPES, MatrixSource, read_floats
@@ -78,6 +80,8 @@ class Weights:
         self._adapters = adapters_of(file)
         self._matrices: dict[Matrix, list[MatrixSource]] = {}
         self._other_devices_matrices: dict[Matrix, list[MatrixSource]] = {}
+        is_the_cpu = facts.hardware.family == "cpu" and (shard.is_host or not shard.offload)
+        self.mapped = MappedWeights(self._matrices, is_possible=is_the_cpu and load_mode_of(file) != "none")
         # Each small tensor has its buffer, and the function that will read its values.
         self._vectors: list[tuple[Buffer, Callable[[], np.ndarray]]] = []
         self._undeclared = dict(file.tensors)
@@ -158,13 +162,14 @@ class Weights:
     # These declare matrices, which stay quantized on the device.
 
     def embedding_table(self, name: str, n_rows: int, n_columns: int) -> Matrix:
-        """Declare `<name>.weight` as a table to look rows up in."""
+        """Declare `<name>.weight` as a table to look rows up in. `mapped.keep` leaves a huge one in the file."""
         return self.table_from(self.tensor(f"{name}.weight", (n_rows, n_columns)), n_rows, n_columns)
 
     def table_from(self, tensor: TensorInfo, n_rows: int, n_columns: int) -> Matrix:
         """Declare a table for a tensor that need not be in the file."""
         source = MatrixSource(tensor, self._format(tensor), 1, Selection.of(n_rows), Selection.of(n_columns))
         self.tables.append(self._add_matrix([source]))
+        self.mapped.tables.add(self.tables[-1])
         return self.tables[-1]
 
     def tied_output(self, table: Matrix) -> Projection:
@@ -178,6 +183,7 @@ class Weights:
             name = "output.weight"
         if table in self._other_devices_matrices and self.shard.holds(name):
             self._matrices[table] = self._other_devices_matrices.pop(table)
+        self.mapped.tables.discard(table)
         n_vocab = sources[0].n_rows
         adapter = self._declare_lora(sources, [{"output.weight": range(n_vocab)}], beside=name)
         return self._add_projection(Projection(table, [[n_vocab]], adapter=adapter))
@@ -325,7 +331,7 @@ class Weights:
 
     @property
     def nbytes(self) -> int:
-        """The device memory that the weights need."""
+        """The device memory that the weights need. Mapped ones need none."""
         return footprint(self.buffers)
 
     @file_errors()
@@ -336,6 +342,7 @@ class Weights:
         device.allocate(self.buffers, purpose)
         for buffer, read in self._vectors:
             device.write(buffer, read().astype(np.float32))
+        self.mapped.attach()
         staging = allocate_staging(device, self._matrices)
         upload_matrices(device, self._matrices, staging)
         self.file.check_unchanged()
@@ -343,6 +350,10 @@ class Weights:
             adapter.file.check_unchanged()
         check_finite(device, self._matrices, staging)
         self.is_loaded = True
+        if self.mapped.lacks_memory:
+            mapped = format_bytes(self.mapped.nbytes)
+            total = format_bytes(self.nbytes + self.mapped.nbytes)
+            note(f"{mapped} of the CPU's {total} of weights do not fit in memory, and stay mapped from the file")
 
 
 def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from graphs.gather import gather
 from graphs.int8 import Int8Prefill
 from graphs.matmul import Matrix, embed, grouped, matmul
 from graphs.matmul.host_rows import interleave_kernel
-from graphs.matmul.matrix import repack_kernel
+from graphs.matmul.repack import repack_kernel
 from graphs.moe import Router, combine, route, route_to_all
 from graphs.norm import norm_gate_add
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
@@ -47,7 +47,7 @@ CHIPS = {
 SOME_WEIGHTS = ["q4_0", "q6_k", "f16"]
 SOME_EXPERTS = ["mxfp4"]
 SOME_CACHES = [(64, "f16"), (128, "q8_0"), (128, "kv3"), (256, "q4_0"), (512, "q8_0"), (96, "bf16")]
-COLD = {"matmul_plain", "attention_plain", "repack"}
+COLD = {"matmul_plain", "attention_plain"}
 NEED_2D_LOADS = {"stage_tiles", "attention_tiled_staged"}  # tests/dry compiles these.
 ANY = Buffer(1 << 20)
 
@@ -154,7 +154,7 @@ def labelled_kernels(facts, everything):
     groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])
     groups["plain"] = matmul_kernels(plain, "q4_0") + attention_kernels(plain, 64, "f16", [(1, "split")])
     groups["plain"] += delta_kernels(plain)
-    groups["other"] = [*others.kernels, repack_kernel(), interleave_kernel(), convert_kernel(F16, FORMATS["f32"])]
+    groups["other"] = [*others.kernels, repack_kernel("gpu"), interleave_kernel(), convert_kernel(F16, FORMATS["f32"])]
     groups["other"] += [limits._kernel(name, "gpu") for name in ("multiply_add", "stream")]
     groups["other"] += [limits._kernel("multiply_matrices", "gpu")] * facts.hardware.xmx
     return {kernel: label for label, kernels in reversed(groups.items()) for kernel in kernels}

@@ -1,4 +1,4 @@
-"""The work of the kernel that rearranges weights which were streamed from host memory."""
+"""The work of the kernels that rearrange weights which were streamed from host memory."""
 
 from bench.budget.work import Call, Work
 from sycl_backend import ceil_div
@@ -9,4 +9,8 @@ def _interleave(call: Call) -> Work:
     return Work(activations=2 * n_blocks * call["block_bytes"])
 
 
-KERNELS = {"interleave": _interleave}
+def _repack(call: Call) -> Work:
+    return Work(activations=2 * call["n_rows"] * call["n_blocks"] * call["block_bytes"])
+
+
+KERNELS = {"interleave": _interleave, "repack": _repack}

@@ -36,7 +36,7 @@ def test_matmul_and_lookup_read_the_file_and_find_its_damage(name, variant):
     matrix = Matrix(device.facts, COLUMNS, [(format, N_ROWS)])
     matrix.keep_in_file(damage)
     assert not matrix.buffers
-    matrix.slabs[0].buffer.attach(data.ctypes.data, data)
+    matrix.slabs[0].buffer.attach(data)
 
     x = rng.standard_normal((70, COLUMNS), np.float32)
     batches = [(1, Int8Prefill.OFF), (5, Int8Prefill.OFF), (70, Int8Prefill.OFF)]

@@ -6,7 +6,7 @@
 //   [word 0 of each row][word 1 of each row] ... [the extra bytes of each row]
 //
 // Rows and blocks past the end of the source are padding, and become zeros.
-// Constants of the device: LANES and GPU_FAMILY.
+// Constants of the device: LANES.
 
 // Interleaves one block of each of `n_real` rows, which lie `stride` bytes apart. The extra bytes are at `extra_at`.
 INLINE void repack_block(global const uchar *source, int stride, int n_real, global uchar *target, int block_bytes,
@@ -17,8 +17,7 @@ INLINE void repack_block(global const uchar *source, int stride, int n_real, glo
     global uint *words = (global uint *)target;
     global uchar *extras = (global uchar *)(words + n_words * LANES);
     int done = 0;
-#if !GPU_FAMILY
-    // A CPU transposes four words at a time in its registers, if the group has no padding.
+    // Four words at a time are transposed in registers, if the group has no padding.
     NO_UNROLL
     for (; n_real >= LANES && done + 4 <= n_words; done += 4) {
         vuint four[4];
@@ -28,7 +27,6 @@ INLINE void repack_block(global const uchar *source, int stride, int n_real, glo
             store_lanes(four[i], words + (done + i) * LANES);
         }
     }
-#endif
     NO_UNROLL
     for (int i = done; i < n_words; i++) {
         NO_UNROLL
