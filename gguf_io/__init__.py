@@ -6,7 +6,7 @@ the functions that need them import them when called.
 
 from gguf_io.conversion import OUTTYPES, convert
 from gguf_io.errors import FileError
-from gguf_io.locate import fetch, resolve
+from gguf_io.locate import fetch, inspect, resolve
 from gguf_io.progress import Progress
 from gguf_io.reader import GGUFFile, TensorInfo, read
 from gguf_io.store import remove, stored_models
@@ -21,6 +21,7 @@ __all__ = [
     "TensorInfo",
     "convert",
     "fetch",
+    "inspect",
     "read",
     "remove",
     "resolve",

@@ -6,6 +6,7 @@ an entry for each tensor, padding, and the tensors' data. All numbers are little
 
 import mmap
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,9 +35,18 @@ class TensorEntry(NamedTuple):
 class HeaderParser:
     """Reads one header from front to back. Each `_read` method advances the position."""
 
-    def __init__(self, path: Path, contents: mmap.mmap) -> None:
+    def __init__(
+        self,
+        path: Path,
+        contents: mmap.mmap | bytearray,
+        file_size: int = 0,
+        fetch: Callable[[int], None] | None = None,
+    ) -> None:
+        """`contents` is the whole file, or else the start of one of `file_size`, which `fetch` extends to a length."""
         self._path = path
         self._contents = contents
+        self._file_size = file_size if fetch else len(contents)
+        self._fetch = fetch
         self._position = 0
         self._limit = min(len(contents), MAX_HEADER_BYTES)
         self._current_item = "the header"  # Error messages name what was being read.
@@ -59,16 +69,26 @@ class HeaderParser:
     def _unsupported_error(self, message: str) -> FileError:
         return UnsupportedFileError(f"{self._path}: {message}")
 
+    def _reach(self, end: int) -> int:
+        """Make the bytes up to `end` readable, if the header may be that long. Return the new limit."""
+        if not self._fetch or end > min(self._file_size, MAX_HEADER_BYTES):
+            raise self._overrun_error()
+        self._fetch(end)
+        self._limit = min(len(self._contents), MAX_HEADER_BYTES)
+        return self._limit
+
     def _overrun_error(self) -> FileError:
-        if self._limit == len(self._contents):
+        if self._file_size <= MAX_HEADER_BYTES:
             return self._error(f"the file ends inside {self._current_item}; it is truncated or damaged")
         return self._error(
             f"{self._current_item} takes the header past {MAX_HEADER_BYTES >> 20} MiB; the file is damaged"
         )
 
     def _check_signature(self) -> None:
+        if self._fetch and self._file_size:
+            self._reach(1)
         if self._contents[: len(layout.MAGIC)] != layout.MAGIC:
-            raise self._error(f"not a GGUF file: it starts with {self._contents[:8]!r}")
+            raise self._error(f"not a GGUF file: it starts with {bytes(self._contents[:8])!r}")
         self._position = len(layout.MAGIC)
         version = self._read_bytes(4)
         if int.from_bytes(version, "big") in layout.VERSIONS:
@@ -81,8 +101,8 @@ class HeaderParser:
         start = self._position
         self._position += size
         if self._position > self._limit:
-            raise self._overrun_error()
-        return self._contents[start : self._position]
+            self._reach(self._position)
+        return bytes(self._contents[start : self._position])
 
     def _read_scalar(self, code: str) -> Any:
         """Read one number. `code` is its format character in `struct`: "I" for 32 bits, or "Q" for 64."""
@@ -108,15 +128,14 @@ class HeaderParser:
         length_at = _LENGTH.unpack_from
         end = self._position
         strings = []
-        try:
-            for _ in range(count):
-                start = end + 8
-                end = start + length_at(contents, end)[0]
-                if end > limit:
-                    raise self._overrun_error()
-                strings.append(contents[start:end].decode("utf-8", "replace"))
-        except struct.error:
-            raise self._overrun_error() from None
+        for _ in range(count):
+            start = end + 8
+            if start > limit:
+                limit = self._reach(start)
+            end = start + length_at(contents, end)[0]
+            if end > limit:
+                limit = self._reach(end)
+            strings.append(contents[start:end].decode("utf-8", "replace"))
         self._position = end
         return strings
 
@@ -192,9 +211,9 @@ class HeaderParser:
             if entry.start < end:
                 raise self._error(f"tensor {name} overlaps the one before it; the file is damaged")
             end = entry.start + entry.nbytes
-            if end > len(self._contents):
+            if end > self._file_size:
                 raise self._error(
-                    f"tensor {name} of shape {entry.shape} ends at byte {end}, and the file has {len(self._contents)}; "
+                    f"tensor {name} of shape {entry.shape} ends at byte {end}, and the file has {self._file_size}; "
                     "it is truncated or damaged"
                 )
         return placed

@@ -82,7 +82,7 @@ def list_files(repo: str) -> list[str]:
     import huggingface_hub
 
     api = huggingface_hub.HfApi()
-    with _as_file_errors(repo):
+    with as_file_errors(repo):
         listing = with_retries(lambda: api.model_info(repo, timeout=LISTING_TIMEOUT_SECONDS), known_online=False)
     return sorted(sibling.rfilename for sibling in listing.siblings or () if is_file_name(sibling.rfilename))
 
@@ -145,14 +145,14 @@ def _add_to_cache(repo: str, name: str) -> Path:
 @contextmanager
 def _download_lock(repo: str, folder: Path) -> Iterator[None]:
     """Wait until no other process is downloading from the repository. `folder` is where the download will go."""
-    with file_lock(cache_folder() / "locks" / folder_name(repo)), _as_file_errors(repo):
+    with file_lock(cache_folder() / "locks" / folder_name(repo)), as_file_errors(repo):
         # The library's own partial files cannot be resumed, and a process that was killed leaves one behind.
         remove_abandoned(folder.rglob("*.incomplete"))
         yield
 
 
 @contextmanager
-def _as_file_errors(repo: str) -> Iterator[None]:
+def as_file_errors(repo: str) -> Iterator[None]:
     """Turn whatever the hub's client raises into a `FileError` that says what to do."""
     from huggingface_hub import errors
 

@@ -7,7 +7,8 @@ too. A "listing" is the names of all of a repository's files, which we save when
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from gguf_io import hub, quantizations, selection
@@ -17,7 +18,8 @@ from gguf_io.conversion import OUTTYPES, convert_repository
 from gguf_io.errors import FileError, UnsupportedFileError
 from gguf_io.parts import part_names
 from gguf_io.progress import Progress
-from gguf_io.reader import read
+from gguf_io.reader import GGUFFile, read
+from gguf_io.remote import read_header
 
 # A repository that has only safetensors is converted to this type, unless the selector names another.
 _DEFAULT_OUTTYPE = "q8_0"
@@ -25,6 +27,11 @@ _DEFAULT_OUTTYPE = "q8_0"
 
 def resolve(name_or_path: str | os.PathLike[str], progress: Progress | None = None) -> Path:
     """Return an existing file as it is, or else fetch the model of the Hugging Face repository of that name."""
+    return _existing_file(name_or_path) or fetch(os.fspath(name_or_path), progress)
+
+
+def _existing_file(name_or_path: str | os.PathLike[str]) -> Path | None:
+    """Return the file that a name stands for, or None if it stands for a repository."""
     name = os.fspath(name_or_path)
     if not name:
         raise FileError("the model's name is empty; give a GGUF file or a Hugging Face repository")
@@ -35,7 +42,7 @@ def resolve(name_or_path: str | os.PathLike[str], progress: Progress | None = No
         return path
     repo = name.partition(":")[0]
     if isinstance(name_or_path, str) and not name.lower().endswith(".gguf") and hub.means_repository(repo):
-        return fetch(name, progress)
+        return None
     raise FileError(f"{name}: no such file")
 
 
@@ -44,12 +51,41 @@ def fetch(name: str, progress: Progress | None = None) -> Path:
 
     `OWNER/MODEL:QUANT` and `OWNER/MODEL:FILE` get that model or an error. `OWNER/MODEL` gets the nearest to Q4_K_M.
     """
-    repo, selector = hub.split_name(name)
-    if selector.lower() == selection.LATEST:
-        selector = ""
-    ours = our_folder(repo)
-    try:
+    ours, selector = _folder_and_selector(name)
+    with _cache_errors(ours):
         return _find_cached(ours, selector) or _fetch_from_hub(ours, selector, progress)
+
+
+def inspect(name_or_path: str | os.PathLike[str], is_repository: bool = False) -> GGUFFile:
+    """Open the model that `resolve` or `fetch` would give, but download nothing. If it is not here, it cannot load."""
+    if not is_repository and (path := _existing_file(name_or_path)):
+        return read(path)
+    ours, selector = _folder_and_selector(os.fspath(name_or_path))
+    with _cache_errors(ours):
+        if path := _find_cached(ours, selector):
+            return read(path)
+        try:
+            files = hub.list_files(ours.repo)
+        except FileError as error:
+            return read(_instead_of_the_hub(ours, selector, error))
+        if converted_name := _converted_name(ours, files, selector):
+            if path := ours.find(converted_name):
+                return read(path)
+            raise FileError(f"{ours.repo}: the repository has no GGUF file to read; `syclama pull` converts it to one")
+        model = _select_whole(ours.repo, files, selector)
+        path = ours.find(model) or _find_in_other_caches(ours.repo, model)
+    return read(path) if path else read_header(ours.repo, model)
+
+
+def _folder_and_selector(name: str) -> tuple[RepoFolder, str]:
+    repo, selector = hub.split_name(name)
+    return our_folder(repo), "" if selector.lower() == selection.LATEST else selector
+
+
+@contextmanager
+def _cache_errors(ours: RepoFolder) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise FileError(f"{ours.folder}: cannot use the cache: {error.strerror}; XDG_CACHE_HOME moves it") from error
 
@@ -124,11 +160,7 @@ def _fetch_from_hub(ours: RepoFolder, selector: str, progress: Progress | None) 
     try:
         files = hub.list_files(repo)
     except FileError as error:
-        path = _find_offline(ours, selector)
-        if path is None:
-            raise
-        logging.getLogger("syclama").warning("note: %s; using %s", error, path)
-        return path
+        return _instead_of_the_hub(ours, selector, error)
 
     if converted_name := _converted_name(ours, files, selector):
         ours.save_listing(files)
@@ -137,13 +169,28 @@ def _fetch_from_hub(ours: RepoFolder, selector: str, progress: Progress | None) 
             convert_repository(repo, files, path, selector.lower() or _DEFAULT_OUTTYPE, progress)
         return path
 
+    model = _select_whole(repo, files, selector)
+    ours.save_listing(files)
+    return _find_in_other_caches(repo, model) or _download_and_check(ours, model, progress)
+
+
+def _instead_of_the_hub(ours: RepoFolder, selector: str, error: FileError) -> Path:
+    """Return the best model on disk and say so, or else raise the hub's error."""
+    path = _find_offline(ours, selector)
+    if path is None:
+        raise error
+    logging.getLogger("syclama").warning("note: %s; using %s", error, path)
+    return path
+
+
+def _select_whole(repo: str, files: Collection[str], selector: str) -> str:
+    """Return the model that `selector` means, or raise an error if the repository lacks it or a part of it."""
     model = selection.select(files, selector)
     if model is None:
         raise FileError(f"{repo}: {_explain_no_match(files, selector)}")
     if missing := selection.missing_parts(model, files):
         raise FileError(f"{repo}: the repository lacks {missing[0]}, a part of its {selector} model")
-    ours.save_listing(files)
-    return _find_in_other_caches(repo, model) or _download_and_check(ours, model, progress)
+    return model
 
 
 def _converted_name(ours: RepoFolder, files: Collection[str], selector: str) -> str | None:

@@ -5,7 +5,7 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -169,10 +169,15 @@ def read(path: str | os.PathLike[str]) -> GGUFFile:
 
     A mapping lasts as long as any of its tensors or their views.
     """
-    file = _read_one(Path(path))
+    return read_parts(Path(path), _read_one, os.path.exists)
+
+
+def read_parts(path: Path, read_part: Callable[[Path], GGUFFile], exists: Callable[[Path], bool]) -> GGUFFile:
+    """Open a model from its first part on, wherever its parts are."""
+    file = read_part(path)
     # A file that was merged from parts keeps the key, with a count of 0.
     count = file.get("split.count", int, 0)
-    return _join_parts(file, count) if count > 1 else file
+    return _join_parts(file, count, read_part, exists) if count > 1 else file
 
 
 def _read_one(path: Path) -> GGUFFile:
@@ -181,14 +186,16 @@ def _read_one(path: Path) -> GGUFFile:
     return GGUFFile(path, metadata, {name: TensorInfo(name, entry, file) for name, entry in entries.items()})
 
 
-def _join_parts(first: GGUFFile, count: int) -> GGUFFile:
+def _join_parts(
+    first: GGUFFile, count: int, read_part: Callable[[Path], GGUFFile], exists: Callable[[Path], bool]
+) -> GGUFFile:
     paths = _part_paths(first, count)
     n_tensors = first.require("split.tensors.count", int)
     tensors = dict(first.tensors)
     for index, path in enumerate(paths[1:], 1):
-        if not os.path.exists(path):
+        if not exists(path):
             raise FileError(f"{path}: part {index + 1} of {count} is missing; put all parts in one folder")
-        part = _read_one(path)
+        part = read_part(path)
         split_keys = [part.get(key, int, None) for key in ("split.no", "split.count", "split.tensors.count")]
         if split_keys != [index, count, n_tensors]:
             raise FileError(f"{path}: this is not part {index + 1} of the model that {first.path.name} starts")

@@ -6,9 +6,11 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from gguf_io.errors import FileError
 from gguf_io.progress import Progress
@@ -17,6 +19,8 @@ from host_os import replace_file
 
 # The hub's CDN refuses to send more than 50 GB in one response.
 MAX_RESPONSE_BYTES = 32 << 30
+# A server that ignores ranges sends a file from its start. To reach a range, at most this much of it is thrown away.
+MAX_SKIPPED_BYTES = 256 << 20
 
 _PARTIAL_ENDING = ".partial"
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -44,6 +48,31 @@ class RemoteFile:
         self._was_resumed = False
         self.etag = metadata.etag or ""
         self.commit = metadata.commit_hash or ""
+
+    @property
+    def size(self) -> int:
+        if self._size is None:
+            raise FileError(f"{self._repo}: the server does not give the size of {self._name}; use `syclama pull`")
+        return self._size
+
+    def read(self, start: int, end: int) -> bytes:
+        """Fetch the bytes from `start` to `end`, and store nothing."""
+        return with_retries(lambda: self._read_once(start, end))
+
+    def _read_once(self, start: int, end: int) -> bytes:
+        data = bytearray()
+        with self._get(f"bytes={start}-{end - 1}") as response:
+            position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+            if start - position > MAX_SKIPPED_BYTES:
+                raise FileError(f"{self._repo}: the server cannot send a part of {self._name}; use `syclama pull`")
+            for chunk in response.iter_bytes():
+                data += chunk[max(start - position, 0) : max(end - position, 0)]
+                position += len(chunk)
+                if position > end:  # A response that ends here is read to its end, so that its connection is reused.
+                    break
+        if position < end:
+            raise IncompleteResponse(f"the connection closed at byte {position} of {self._size}")
+        return bytes(data)
 
     def matches(self, path: Path) -> bool:
         """Compare a local file's size, and its SHA-256 too if the hub gives one, as it does for large files."""
@@ -102,7 +131,21 @@ class RemoteFile:
                 raise IncompleteResponse(f"the connection closed at byte {file.tell()} of {self._size}")
 
     def _receive(self, file: BinaryIO, byte_range: str) -> None:
-        """Append one response to `file`. An empty `byte_range` asks for the whole file."""
+        """Append one response to `file`."""
+        with self._get(byte_range) as response:
+            # A server that ignores ranges sends the whole file.
+            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                file.seek(0)
+                file.truncate()
+            self._was_resumed = file.tell() > 0
+            for chunk in response.iter_bytes():
+                file.write(chunk)
+                if self._progress and self._size:
+                    self._progress(f"Downloading {self._name}", file.tell(), self._size)
+
+    @contextmanager
+    def _get(self, byte_range: str) -> Iterator[Any]:
+        """Yield a response whose body is still to be read. An empty `byte_range` asks for the whole file."""
         from huggingface_hub import constants, get_session
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
@@ -113,12 +156,4 @@ class RemoteFile:
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with get_session().stream("GET", self._url, headers=headers, timeout=timeout) as response:
             hf_raise_for_status(response)
-            # A server that ignores ranges sends the whole file.
-            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-                file.seek(0)
-                file.truncate()
-            self._was_resumed = file.tell() > 0
-            for chunk in response.iter_bytes():
-                file.write(chunk)
-                if self._progress and self._size:
-                    self._progress(f"Downloading {self._name}", file.tell(), self._size)
+            yield response

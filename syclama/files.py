@@ -38,6 +38,12 @@ def open_model_file(
     return gguf_io.read(locate(os.fspath(name), progress))
 
 
+@file_errors()
+def inspect_model_file(name: str | os.PathLike[str], repository: bool = False) -> gguf_io.GGUFFile:
+    """Open a model as `open_model_file` does, but only to plan it. Of one that is not here, the header is fetched."""
+    return gguf_io.inspect(os.fspath(name), repository)
+
+
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:

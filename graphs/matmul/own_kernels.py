@@ -7,6 +7,7 @@ of the weights. kernels.py chooses and builds the kernels.
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from dequant import Format
@@ -26,6 +27,7 @@ from graphs.moe import CPU_TILE
 from graphs.rows import real_count
 from graphs.rowwise import LazyRows, Operand, evaluate, to_operand
 from sycl_backend import Argument, CommandGraph, DeviceFacts, Pointer, Scratch, ceil_div, round_up
+from sycl_backend.hardware import Hardware
 
 # When one token streams the weights, fewer bytes than this are not worth handing to another core.
 _MIN_BYTES_PER_CORE = 8192
@@ -67,22 +69,22 @@ def record(graph: CommandGraph, problem: MatmulProblem, choices: Mapping[Subprob
             _launch(graph, problem, subproblem, config, inputs[form], independent=index > 0)
 
 
-def _possible_forms(facts: DeviceFacts, problem: MatmulProblem) -> set[_InputForm]:
+@lru_cache(maxsize=1024)
+def _possible_forms(hardware: Hardware, formats: tuple[Format, ...], routed: bool) -> frozenset[_InputForm]:
     """Return every form that a batch of several tokens could need, whatever its size and the tuner's choices."""
-    routed = problem.routes is not None
-    untuned = facts.with_tuning(rejected=frozenset()).with_overrides(only_variant=None)
+    untuned = DeviceFacts(hardware)
     # Only the AMX kernel needs a batch of AMX_TILE. It never takes experts, whose tiles on a CPU are smaller.
     batch_sizes = [CPU_TILE] if routed else [CPU_TILE, AMX_TILE]
     forms = {
-        _input_form(choose_config(untuned, slab.format, batch_size, routed, candidate))
+        _input_form(choose_config(untuned, format, batch_size, routed, candidate))
         for batch_size in batch_sizes
-        for slab in problem.matrix.slabs
-        for candidate in candidates(facts, slab.format, routed)
+        for format in formats
+        for candidate in candidates(untuned, format, routed)
     }
-    if facts.hardware.family == "gpu":
+    if hardware.family == "gpu":
         # The plain kernel steps in if the tuner rejects the others.
         forms.add(_InputForm("plain", Operand.FLOATS))
-    return forms
+    return frozenset(forms)
 
 
 def _operand_rows(facts: DeviceFacts, problem: MatmulProblem) -> int:
@@ -106,7 +108,9 @@ def operand_scratch(facts: DeviceFacts, problem: MatmulProblem) -> Scratch:
     n_rows = _operand_rows(facts, problem)
     # Subproblems of one format and size take the same form, which limits how many forms are needed at once.
     max_forms = len({(subproblem.slab.format, subproblem.n_rows) for subproblem in problem.subproblems()})
-    row_sizes = sorted((form.operand.row_bytes(columns) for form in _possible_forms(facts, problem)), reverse=True)
+    formats = tuple(slab.format for slab in problem.matrix.slabs)
+    forms = _possible_forms(facts.hardware, formats, problem.routes is not None)
+    row_sizes = sorted((form.operand.row_bytes(columns) for form in forms), reverse=True)
     kind = "experts' operands" if problem.routes else ("operands", problem.matrix.padded_columns)
     return Scratch(kind, n_rows * sum(row_sizes[:max_forms]))
 

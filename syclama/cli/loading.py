@@ -11,7 +11,7 @@ from gguf_io import GGUFFile
 from syclama.cli.console import say
 from syclama.cli.progress import progress
 from syclama.cli.values import unescaped
-from syclama.files import open_model_file, read_text, repository_name, text_of
+from syclama.files import inspect_model_file, open_model_file, read_text, repository_name, text_of
 from syclama.fitting import Together, alone
 from syclama.layers.network import Network
 from syclama.llm.engine import Engine, Frontend
@@ -39,11 +39,13 @@ def read_placement(arguments: argparse.Namespace) -> Placement:
     return Placement.from_options(PlacementOptions(**PlacementOptions.known_keywords(vars(arguments))))
 
 
-def open_file(arguments: argparse.Namespace) -> GGUFFile:
-    """Open the model's file, and no device."""
-    name, is_repository = _model_name(arguments)
-    with progress() as report:
-        return adjusted(open_model_file(name, is_repository, report), _model_options(arguments))
+def inspect_files(arguments: argparse.Namespace) -> tuple[GGUFFile, GGUFFile | None]:
+    """Open the files of the model and of its draft model, to plan them. Nothing is downloaded, and no device opened."""
+    file = adjusted(inspect_model_file(*_model_name(arguments)), _model_options(arguments), inspect_model_file)
+    if arguments.hf_repo_draft is not None:
+        return file, inspect_model_file(arguments.hf_repo_draft, repository=True)
+    draft_name = vars(arguments).get("model_draft")
+    return file, inspect_model_file(draft_name) if draft_name else None
 
 
 def read_model(arguments: argparse.Namespace) -> Model:
@@ -81,9 +83,6 @@ def read_options(arguments: argparse.Namespace, network: Network, **defaults: An
         keywords["stop"] = [unescaped(text) for text in keywords["stop"]]
     if "chat_template_file" in keywords:
         keywords["chat_template_file"] = keywords["chat_template_file"][-1]
-    if arguments.hf_repo_draft is not None:
-        with progress() as report:
-            keywords["model_draft"] = open_model_file(arguments.hf_repo_draft, True, report).path
     return LLMOptions.from_keywords(keywords)
 
 
@@ -99,6 +98,9 @@ def start_engine(
     `check_model` may refuse the model before any weight is read. If a command knows its `only_prompt`, no memory is set
     aside for other sequences.
     """
+    if arguments.hf_repo_draft is not None:
+        with progress() as report:
+            defaults["model_draft"] = open_model_file(arguments.hf_repo_draft, True, report).path
     options = read_options(arguments, model.network, **model.sampling_defaults, **defaults)
     engine = Engine(model, options, Frontend(say, progress, check_model), only_prompt)
     if len(set(vars(arguments).get("chat_template_file", ()))) > 1:

@@ -16,10 +16,9 @@ from dequant import CACHE_FORMATS, cache_format
 from gguf_io import GGUFFile
 from graphs.attention import Plan
 from graphs.tuning import tuner_of
-from sycl_backend import DeviceFacts, format_bytes
-from sycl_backend.generations import CARDS
+from sycl_backend import DeviceFacts, Error, format_bytes
+from sycl_backend.generations import ARC_CARDS, card_named
 from syclama.cli import flags, loading
-from syclama.files import open_model_file
 from syclama.fitting import Fit, choose, flags_of, shortage_of
 from syclama.options import LONGEST_CONTEXT, LLMOptions
 from syclama.placement import Placement
@@ -60,18 +59,25 @@ class _Report:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_arguments(parser)
-    about = "plan for this Arc card, which need not be here"
-    parser.add_argument("--for", dest="card", type=str.lower, choices=CARDS, help=about)
+    about = "plan for this Arc card, which need not be here: " + ", ".join(ARC_CARDS)
+    parser.add_argument("--for", dest="card", type=_card, help=about)
     flags.add_options(parser.add_argument, ["n_parallel"], n_parallel="as for run; chat has 1, and serve 4")
     flags.add_draft_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def _card(text: str) -> DeviceFacts:
+    try:
+        return card_named(text)
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Return the exit status, which is 1 if the plan does not fit."""
     placement = loading.read_placement(arguments)
-    file = loading.open_file(arguments)
-    reports = [_plan_rank(arguments, placement, file, rank) for rank in range(placement.n_ranks)]
+    file, draft_file = loading.inspect_files(arguments)
+    reports = [_plan_rank(arguments, placement, file, draft_file, rank) for rank in range(placement.n_ranks)]
     parts = [part for each in reports for part in each.parts]
     shortage = next((each.shortage for each in reports if each.shortage), None)
     report = replace(reports[0], parts=parts, shortage=shortage)
@@ -82,12 +88,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if shortage else 0
 
 
-def _plan_rank(arguments: argparse.Namespace, placement: Placement, file: GGUFFile, rank: int) -> _Report:
+def _plan_rank(
+    arguments: argparse.Namespace, placement: Placement, file: GGUFFile, draft_file: GGUFFile | None, rank: int
+) -> _Report:
     rank_id = RankId(rank, placement.n_ranks, rank, placement.n_ranks)
     device = None if arguments.card else placement.device_at(rank_id)
-    network = placement.shard_for(file, device.facts if device else CARDS[arguments.card], rank)
+    network = placement.shard_for(file, device.facts if device else arguments.card, rank)
     options = loading.read_options(arguments, network)
-    draft_file = open_model_file(options.model_draft) if options.model_draft else None
     # Without --parallel, the plan is that of `syclama run`, which sets no memory aside for other sequences.
     asked = settings_for(network, options, draft_file, is_lone_sequence=options.n_parallel is None)
     if rank > 0:  # Only rank 0 drafts.

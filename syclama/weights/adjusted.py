@@ -3,6 +3,7 @@
 The file on disk is not changed. The rest of the code reads the view like any other `GGUFFile`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gguf_io import GGUFFile
@@ -11,6 +12,7 @@ from syclama.files import file_errors, open_model_file
 from syclama.options import FilePath, ModelOptions
 
 _MAX_CONTEXT_LENGTH = 1 << 30
+OpenFile = Callable[[FilePath], GGUFFile]
 
 
 class Adapter(NamedTuple):
@@ -24,7 +26,7 @@ class Adapter(NamedTuple):
 class AdjustedFile(GGUFFile):
     """The same tensors as `file`, with the metadata that `options` ask for and with their adapters opened."""
 
-    def __init__(self, file: GGUFFile, options: ModelOptions) -> None:
+    def __init__(self, file: GGUFFile, options: ModelOptions, open_file: OpenFile) -> None:
         overrides = options.override_kv or {}
         super().__init__(file.path, {**file.metadata, **overrides}, file.tensors)
         architecture = self.require("general.architecture", str)
@@ -37,8 +39,10 @@ class AdjustedFile(GGUFFile):
         # This holds every key that the user has set, by any flag.
         self.overrides = {**overrides, **rope_keys}
 
-        self.adapters = [_open_adapter(path, 1.0, architecture) for path in options.lora or ()]
-        self.adapters += [_open_adapter(path, scale, architecture) for path, scale in options.lora_scaled or ()]
+        self.adapters = [_open_adapter(open_file(path), 1.0, architecture) for path in options.lora or ()]
+        self.adapters += [
+            _open_adapter(open_file(path), scale, architecture) for path, scale in options.lora_scaled or ()
+        ]
 
         # The other ranks build the same view from these options. Their working folder may differ from ours.
         absolute_adapters = [(str(adapter.file.path.absolute()), adapter.scale) for adapter in self.adapters]
@@ -73,18 +77,17 @@ class AdjustedFile(GGUFFile):
 
 
 @file_errors()
-def adjusted(file: GGUFFile, options: ModelOptions) -> GGUFFile:
-    """Return the file as `options` change it, or the file itself if they change nothing."""
+def adjusted(file: GGUFFile, options: ModelOptions, open_file: OpenFile = open_model_file) -> GGUFFile:
+    """Return the file as `options` change it, or the file itself if they change nothing. `open_file` opens adapters."""
     options = ModelOptions.part_of(options)
-    return AdjustedFile(file, options) if any(vars(options).values()) else file
+    return AdjustedFile(file, options, open_file) if any(vars(options).values()) else file
 
 
 def adapters_of(file: GGUFFile) -> list[Adapter]:
     return file.adapters if isinstance(file, AdjustedFile) else []
 
 
-def _open_adapter(path: FilePath, scale: float, model_architecture: str) -> Adapter:
-    file = open_model_file(path)
+def _open_adapter(file: GGUFFile, scale: float, model_architecture: str) -> Adapter:
     if file.get("general.type", str, "") != "adapter" or file.get("adapter.type", str, "") != "lora":
         raise Error(f"{file.path}: this is not a LoRA adapter; `syclama convert` makes one from peft's files")
     architecture = file.require("general.architecture", str)
