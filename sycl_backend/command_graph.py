@@ -43,6 +43,8 @@ class HostStep:
     arguments: Mapping[str, Argument]
     kernels: tuple[Kernel, ...] = ()
     """The action will launch these kernels, so they are built with the graph's."""
+    only_queues: bool = False
+    """The action only gives the device commands, as a launch does, so the host need not wait before it."""
 
 
 Step = Launch | HostStep

@@ -26,7 +26,7 @@ from sycl_backend.errors import Error, OutOfMemory
 from sycl_backend.facts import DeviceFacts
 from sycl_backend.hardware import Hardware
 from sycl_backend.locking import synchronized
-from sycl_backend.memory import Buffer, Place, footprint, format_bytes, pack, wrap_memory
+from sycl_backend.memory import ALIGNMENT, Buffer, Place, footprint, format_bytes, pack, wrap_memory
 from sycl_backend.opencl_commands import OpenClCommands
 from sycl_backend.profile import Profile
 from sycl_backend.transfer_queue import HALF_BYTES, Transfer, TransferQueue
@@ -187,9 +187,8 @@ class Device:
         refused = [buffer for buffer in buffers if footprint([buffer]) > limit]
         fitting = [buffer for buffer in buffers if footprint([buffer]) <= limit]
         for size, members in pack(fitting, min(limit, _PINNED_PIECE_BYTES), gap=0):
-            try:
-                allocation = card.pinned_buffer(max(size, 1))
-            except OutOfMemory:
+            allocation = card.try_to_pin(max(size, ALIGNMENT))
+            if allocation is None:
                 refused += [buffer for buffer, _ in members]
                 continue
             self._adopt(allocation, size)
@@ -197,6 +196,18 @@ class Device:
                 buffer.allocation = allocation
                 buffer.address = allocation.address + offset
         return refused
+
+    @synchronized
+    def try_to_pin(self, nbytes: int) -> Buffer | None:
+        """Return pinned memory, or None if the driver refuses it. It may do so only at the memory's first use."""
+        self.wait()
+        try:
+            memory = self.pinned_buffer(nbytes)
+            if self.hardware.discrete and not self.commands.touch(memory.at(0)):
+                return None
+        except OutOfMemory:
+            return None
+        return memory
 
     def _allocate(self, size: int, purpose: str) -> _Allocation:
         from sycl_backend.runtime import dpctl

@@ -29,7 +29,7 @@ def _bind(arguments: Mapping[str, Argument], memory: Mapping[Buffer, Buffer]) ->
 
 def _run_host_step(device: Device, step: HostStep) -> None:
     # On a CPU, oneDNN runs on the host, and does not wait for the launches that are queued.
-    if device.hardware.kind == "cpu":
+    if device.hardware.kind == "cpu" and not step.only_queues:
         device.wait()
     step.action(device, step.arguments)
 
@@ -63,8 +63,9 @@ class ExecutableGraph:
         # These references keep the programs loaded, even if the device's cache drops them.
         self._programs = device.programs.prepare(kernels) if kernels else []
         self._segments = _split_into_segments(device, steps)
-        # The host itself writes to a CPU's tape, and a host step may do anything.
-        self._only_queues = device.hardware.family == "gpu" and all(isinstance(step, Launch) for step in steps)
+        # The host itself writes to a CPU's tape, and most host steps may do anything.
+        all_queue = all(isinstance(step, Launch) or step.only_queues for step in steps)
+        self._only_queues = device.hardware.family == "gpu" and all_queue
 
     def run(self) -> None:
         """Queue the steps. They may still be running when this returns."""

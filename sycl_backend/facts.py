@@ -36,6 +36,8 @@ class TunedChoices:
     """These variants gave wrong results or failed on this device."""
     fastest: frozenset[tuple[TuningKey, str]] = frozenset()
     """Each key that was timed is paired with its fastest variant."""
+    rates: frozenset[tuple[TuningKey, float]] = frozenset()
+    """A few keys, such as the link's, are paired with the bytes or operations a second that were measured."""
 
 
 @dataclass(frozen=True)

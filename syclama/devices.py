@@ -23,6 +23,7 @@ from syclama.runtime.fit import require_room, room_on
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import device_of
+from syclama.runtime.streaming.pinning import pinned_weights
 from syclama.weights.adjusted import AdjustedFile
 
 
@@ -80,9 +81,12 @@ class Devices:
         has_ranks = self.rank_id.size > 1
         if has_ranks:
             self._tell_ranks_to_load(network)
-        for stage in reversed(network.per_device):
-            stage.weights.upload(device_of(stage, self.device))
+        cards = {card: device_of(card, self.device) for card in (network, *network.earlier_cards)}
+        for card, device in cards.items():
+            card.weights.upload(device)
         if network.host:
+            pinned = [(device, pinned_weights(card, network.host)) for card, device in cards.items()]
+            network.host.weights.upload(device_of(network.host, self.device), pinned)
             self.descriptions[1:] = [f"with {network.host.weights.facts.hardware.describe()}"]
         if has_ranks:
             self.descriptions[1:] = self.group.gather_replies()

@@ -53,6 +53,8 @@ class Benchmark(ABC):
 
     is_choice_of_kernels = True
     """It is False if the variants are whole attention paths. Those need no trial, as their kernels have their own."""
+    is_always_timed = False
+    """It is timed even with a lone variant, since planning needs its rate."""
 
     @property
     def depends_on_size(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphs.tuning.benchmark import PLAIN, Benchmark
+from graphs.tuning.streaming import RATE_OPERATIONS
 from sycl_backend import DeviceFacts, TuningKey
 
 
@@ -35,10 +36,16 @@ class TuningResults:
     def applied_to(self, facts: DeviceFacts) -> DeviceFacts:
         """Return facts with which planning avoids the faulty variants, and picks the fastest ones."""
         fastest = set(facts.tuning.fastest)
-        for key in self.speeds:
-            if ranking := self.ranking(key):
+        rates = dict(facts.tuning.rates)
+        for key, speeds in self.speeds.items():
+            if not (ranking := self.ranking(key)):
+                continue
+            if key.operation in RATE_OPERATIONS:
+                rates[key] = speeds[ranking[0]].flops / speeds[ranking[0]].seconds
+            else:
                 fastest.add((key, ranking[0]))
-        return facts.with_tuning(rejected=facts.tuning.rejected.union(self.faults), fastest=frozenset(fastest))
+        rejected = facts.tuning.rejected.union(self.faults)
+        return facts.with_tuning(rejected=rejected, fastest=frozenset(fastest), rates=frozenset(rates.items()))
 
     def explain(self, benchmarks: Iterable[Benchmark], facts: DeviceFacts) -> Iterator[str]:
         """Yield a line for each operation that had a choice, which says what was chosen and why."""

@@ -203,7 +203,7 @@ class Tuner:
         allowed = [
             variant for variant in benchmark.variants(facts) if facts.allows(benchmark.kernel_of(facts, variant))
         ]
-        if len(allowed) < 2 and not time_lone_variants:
+        if len(allowed) < 2 and not (time_lone_variants or benchmark.is_always_timed):
             return []
         return [variant for variant in allowed if not self._is_timed(benchmark, variant)]
 

@@ -102,6 +102,7 @@ class Attention:
         self._k_norm = model.norm(layer, "attn_k_norm", state.head_dim) if qk_norm and not shared_kv else None
         self._v_norm = Norm(None, model.epsilon) if v_norm else None
         self._sinks = model.vector(layer, "attn_sinks", heads) if sinks else None
+        model.sinks[layer] = self._sinks
         self.out_proj = model.projection(layer, heads.times(state.head_dim_v), attn_output=model.n_embd)
 
     def __call__(self, step: Step, x: LazyRows) -> Rows:

@@ -51,6 +51,7 @@ class DeltaNet:
         # Ollama's files leave ".bias" out of this name.
         dt_name = f"{prefix}ssm_dt" if f"{prefix}ssm_dt" in weights else f"{prefix}ssm_dt.bias"
         self._scan_weights = DeltaWeights(conv, log_decay, weights.vector(dt_name, value_heads))
+        model.scan_weights[layer] = self._scan_weights
         self._norm = model.norm(layer, "ssm_norm", shape.value_size)
         self.out_proj = model.projection(layer, values, ssm_out=model.n_embd)
 

@@ -44,6 +44,7 @@ class Mamba:
             conv_bias = weights.constant(np.zeros(channels.n_selected))
         skip = weights.vector(f"{prefix}d", heads, 1)
         self._scan_weights = DeltaWeights(conv, log_decay, dt_bias, conv_bias, skip)
+        model.scan_weights[layer] = self._scan_weights
 
         self._group_size = shape.values // shape.key_heads
         norm_weight = weights.vector(f"{prefix}norm.weight", groups, self._group_size)

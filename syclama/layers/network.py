@@ -18,14 +18,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from graphs.matmul import Matrix
-from graphs.recurrent import DeltaShape
+from graphs.recurrent import DeltaShape, DeltaWeights
 from graphs.rope import Rope
 from graphs.rows import Rows
-from sycl_backend import Device
+from sycl_backend import Device, Place
 from syclama.layers.hparams import Hyperparameters
 from syclama.layers.norm import RMSNorm
 from syclama.layers.step import Experts, FeedForwardBlock, Step
 from syclama.weights import Projection, Weights
+from syclama.weights.streamed import StreamedWeights
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,10 @@ class Network(ABC):
     """If cards divide the layers, this is the last card's part, and these are the others', in their layers' order."""
     card: Device | None = None
     """For one of the `earlier_cards`, its open device. A card that is only planned for has none."""
+    streamed: StreamedWeights | None = None
+    """On a card, the weights in host memory that large batches bring to it."""
+    is_streamed_from = False
+    """Whether this is the CPU's part, and a card streams weights from it."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -97,6 +102,9 @@ class Network(ABC):
         self.experts: dict[int, Experts] = {}
         # Each attention layer registers its RoPE likewise.
         self.ropes: dict[int, Rope | None] = {}
+        # With these too, the CPU can run just the attention or the recurrent step of a layer that a card streams.
+        self.sinks: dict[int, Place | None] = {}
+        self.scan_weights: dict[int, DeltaWeights] = {}
         self.feed_forwards: list[FeedForwardBlock] = []
 
     def add_feed_forward(self, block: FeedForwardBlock) -> int:

@@ -113,6 +113,7 @@ class BatchShape(NamedTuple):
     outputs: RowCounts  # These count only the output rows, and only the sequences that have any.
     lengths: Mapping[Hashable, int]  # Each sequence has this length once the batch is appended.
     is_undoable: bool = False  # Even a recurrent state must be able to go back to before this batch.
+    is_streamed: bool = False  # The cards multiply the weights in host memory too.
 
     @classmethod
     def of(cls, *sequences: tuple[int, int, int]) -> "BatchShape":

@@ -94,6 +94,10 @@ class Shard:
             return is_offloaded and self.is_host
         return self.first_layer <= layer and (self.end_layer is None or layer < self.end_layer)
 
+    def runs_streamed(self, layer: int) -> bool:
+        """Return whether this device runs a layer in a streamed batch. The first card then takes over the CPU's."""
+        return not self.is_host and self.runs_layer(max(layer, self.offload.n_layers))
+
     def offloads_experts(self, layer: int) -> bool:
         """Return whether the CPU runs this layer's experts while the GPU runs the rest of the layer."""
         return layer in self.offload.expert_layers

@@ -77,6 +77,7 @@ class Weights:
         # These are in the order of their declaration, whichever device holds them.
         self.projections: list[Projection] = []
         self.tables: list[Matrix] = []
+        self.named_vectors: list[tuple[str, Buffer]] = []
         self._adapters = adapters_of(file)
         self._matrices: dict[Matrix, list[MatrixSource]] = {}
         self._other_devices_matrices: dict[Matrix, list[MatrixSource]] = {}
@@ -145,6 +146,7 @@ class Weights:
         shape = (rows.total, *inner_shape)
         tensor = self._float_tensor(name, shape)
         buffer = Buffer(_F32_BYTES * rows.n_selected * prod(inner_shape))
+        self.named_vectors.append((name, buffer))
         if self.shard.holds(name):
             self._vectors.append((buffer, lambda: transform(read_floats(tensor).reshape(shape)[rows.indices()])))
         return buffer
@@ -334,12 +336,27 @@ class Weights:
         """The device memory that the weights need. Mapped ones need none."""
         return footprint(self.buffers)
 
+    def _allocate(self, device: Device, pinned: Sequence[tuple[Device, Sequence[Buffer]]], purpose: str) -> None:
+        allocated: set[Buffer] = set()
+        for card, buffers in pinned:
+            refused = device.allocate_pinned(buffers, card)
+            allocated |= set(buffers) - set(refused)
+            if refused:
+                note(
+                    f"the driver of {card.hardware.name} would not pin {format_bytes(footprint(refused))} of the "
+                    "weights in host memory, so those reach the card more slowly"
+                )
+        device.allocate([buffer for buffer in self.buffers if buffer not in allocated], purpose)
+
     @file_errors()
-    def upload(self, device: Device) -> None:
-        """Allocate all declared buffers on the device, and fill them from the file."""
+    def upload(self, device: Device, pinned: Sequence[tuple[Device, Sequence[Buffer]]] = ()) -> None:
+        """Allocate all declared buffers on the device, and fill them from the file.
+
+        On a host, `pinned` pairs each card with the buffers that it will copy from.
+        """
         purpose = f"the model {self.file.path.name}"
         device.require_memory(self.nbytes, purpose, "no context fits; use a smaller quantization of the model")
-        device.allocate(self.buffers, purpose)
+        self._allocate(device, pinned, purpose)
         for buffer, read in self._vectors:
             device.write(buffer, read().astype(np.float32))
         self.mapped.attach()
