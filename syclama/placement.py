@@ -1,4 +1,4 @@
-"""Where a model runs: on one device, on a card with some layers or experts on the CPU, or sharded across ranks."""
+"""Where a model runs: on one device, on a card with some layers or tensors on the CPU, or sharded across ranks."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,7 +14,8 @@ from syclama.options import AUTO_GPU_LAYERS, MAX_RANKS, PlacementOptions
 from syclama.ranks import launch
 from syclama.ranks.devices import device_for
 from syclama.ranks.wire import RankId
-from syclama.weights.shard import Indivisible, Offload, Shard, belongs_to_experts
+from syclama.runtime.offloaded_tensors import OffloadedTensors, expert_tensors, feed_forward_tensors, with_overrides
+from syclama.weights.shard import Indivisible, Offload, Shard
 
 Split = Literal["none", "tensor", "context"]
 _ALL_LAYERS = 1 << 30
@@ -30,6 +31,8 @@ class Placement:
     n_ranks: int = 1  # Each rank is a process with one device.
     gpu_layers: int | None = None  # This is -ngl N: the last N layers run on the device, and the others on the CPU.
     cpu_moe_layers: int = 0  # This is --n-cpu-moe N: the experts of the first N layers stay on the CPU.
+    cpu_ffn_layers: int = 0  # This is --n-cpu-ffn N: so do the dense feed-forward weights of the first N layers.
+    tensor_overrides: tuple[str, ...] = ()  # Each is one PATTERN=BUFFER_TYPE of -ot. They go before the two above.
     backend: Backend = field(default_factory=default_backend)
     fit: bool = False  # This is --fit: syclama.fitting may place the model, unless the fields above do.
 
@@ -52,7 +55,17 @@ class Placement:
         if splits_without_ranks_flag and n_ranks == 1 and launch.mpi_size() == 1:
             raise Error(f"-sm {split} needs several ranks: name devices with -dev A,B, or use --ranks N or mpiexec")
         cpu_moe_layers = _ALL_LAYERS if options.cpu_moe else options.n_cpu_moe
-        return cls(devices, options.threads, split, n_ranks, options.n_gpu_layers, cpu_moe_layers, fit=options.fit)
+        return cls(
+            devices,
+            options.threads,
+            split,
+            n_ranks,
+            options.n_gpu_layers,
+            cpu_moe_layers,
+            cpu_ffn_layers=options.n_cpu_ffn,
+            tensor_overrides=options.override_tensor or (),
+            fit=options.fit,
+        )
 
     def is_automatic(self, facts: DeviceFacts) -> bool:
         """Whether fitting chooses what stays in host memory. Only a discrete card gains from that."""
@@ -63,6 +76,8 @@ class Placement:
         is_given = {
             "-ngl": self.gpu_layers not in (None, AUTO_GPU_LAYERS),
             "-cmoe" if self.cpu_moe_layers == _ALL_LAYERS else "-ncmoe": bool(self.cpu_moe_layers),
+            "-ncffn": bool(self.cpu_ffn_layers),
+            "-ot": bool(self.tensor_overrides),
         }
         return [flag for flag in is_given if is_given[flag]]
 
@@ -81,6 +96,10 @@ class Placement:
         words = ["-ngl", str(self.gpu_layers if has_count else n_layers)]
         if self.cpu_moe_layers:
             words += ["-ncmoe", str(min(self.cpu_moe_layers, n_layers))]
+        if self.cpu_ffn_layers:
+            words += ["-ncffn", str(min(self.cpu_ffn_layers, n_layers))]
+        if self.tensor_overrides:
+            words += ["-ot", ",".join(self.tensor_overrides)]
         return words
 
     @property
@@ -101,7 +120,7 @@ class Placement:
             self.note_unused(whole, facts, offload)
         if self.n_ranks > 1:
             if offload:
-                raise Error("-ngl and --cpu-moe cannot be combined with several ranks")
+                raise Error("-ngl, --cpu-moe, --n-cpu-ffn and -ot cannot be combined with several ranks")
             return self._shard_of_rank(file, facts, rank)
         if not offload:
             return whole
@@ -123,16 +142,25 @@ class Placement:
             else:
                 harm = "leave the device no attention or recurrent layer, and it needs one"
             raise Error(f"-ngl {self.gpu_layers} would {harm}; use -ngl {n_layers - most} or more")
-        return Offload(n_cpu_layers, _expert_tensors(whole, min(self.cpu_moe_layers, n_layers)))
+        return Offload(n_cpu_layers, self._offloaded_tensors(whole, n_cpu_layers).names)
+
+    def _offloaded_tensors(self, whole: Network, n_cpu_layers: int) -> OffloadedTensors:
+        by_count = expert_tensors(whole, self.cpu_moe_layers) | feed_forward_tensors(whole, self.cpu_ffn_layers)
+        return with_overrides(whole, self.tensor_overrides, by_count, n_cpu_layers)
 
     def note_unused(self, whole: Network, facts: DeviceFacts, offload: Offload) -> None:
         """Tell the user of each option that changes nothing for this model and device."""
-        if self.cpu_moe_layers and not offload.tensors:
+        if self.cpu_moe_layers and not expert_tensors(whole, self.cpu_moe_layers):
             flag = "--cpu-moe" if self.cpu_moe_layers == _ALL_LAYERS else f"--n-cpu-moe {self.cpu_moe_layers}"
-            if _expert_tensors(whole, len(whole.layers)):
+            if whole.experts:
                 note(f"{flag} is ignored: this model's experts begin in a later layer; raise it")
             else:
-                note(f"{flag} is ignored: this model has no experts; -ngl N keeps whole layers on the CPU")
+                note(f"{flag} is ignored: this model has no experts; --n-cpu-ffn N is the flag for dense models")
+        if self.cpu_ffn_layers and not feed_forward_tensors(whole, self.cpu_ffn_layers):
+            remedy = "--n-cpu-moe N is the flag for experts" if whole.experts else "raise it"
+            note(f"--n-cpu-ffn {self.cpu_ffn_layers} is ignored: those layers have no dense feed-forward; {remedy}")
+        for notice in self._offloaded_tensors(whole, offload.n_layers).notices:
+            note(notice)
         if facts.hardware.kind == "cpu":
             return
         name = facts.hardware.name
@@ -166,10 +194,3 @@ def _shared_layers(network: Network) -> list[int]:
     """List the layers whose cache a later layer reads."""
     attention_states = [state for state in network.states if isinstance(state, AttentionState)]
     return [state.kv_source_layer for state in attention_states if state.kv_source_layer is not None]
-
-
-def _expert_tensors(network: Network, n_layers: int) -> frozenset[str]:
-    """Return the names of the routed experts' tensors in the first `n_layers` layers."""
-    prefixes = tuple(f"blk.{layer}." for layer in range(n_layers))
-    names = network.weights.file.tensors
-    return frozenset(name for name in names if belongs_to_experts(name) and name.startswith(prefixes))

@@ -23,6 +23,7 @@ def _changed_settings(arguments: argparse.Namespace) -> list[str]:
         "type_v": is_default("cache_type_v") and not arguments.cache_type,
         "kv_exact": is_default("kv_exact"),
         "devices": is_default("device") and len(arguments.n_gpu_layers) == 1,
+        "tensor_buft_overrides": is_default("override_tensor"),
         "attn": is_default("attn"),
         "int8_prefill": is_default("int8_prefill"),
     }

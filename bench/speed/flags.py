@@ -37,6 +37,7 @@ DEFAULTS: dict[str, list[Any]] = {
     "threads": [None],
     "device": [None],
     "n_gpu_layers": [-1],
+    "override_tensor": [""],
     "n_prompt": [512],
     "n_gen": [128],
 }
@@ -82,6 +83,11 @@ def _words(choices: Collection[str], synonyms: dict[str, str] | None = None) -> 
 
 def _names(text: str) -> list[str]:
     return text.split(",")
+
+
+def _override_groups(text: str) -> list[str]:
+    """Parse the value of -ot. Commas separate values of the axis, except in a pattern's `{1,2}`."""
+    return re.split(r",(?!\d*\})", text)
 
 
 def _pair(text: str) -> list[tuple[int, ...]]:
@@ -140,12 +146,15 @@ def _add_axes(parser: Parser) -> None:
     axis(
         "-ngl", "--n-gpu-layers", type=_numbers(-1), metavar="N", help="layers on the device; the others run on the CPU"
     )
+    axis(
+        "-ot", "--override-tensor", type=_override_groups, metavar="PATTERN=CPU;...", help="tensors to keep on the CPU"
+    )
 
 
 def _add_other_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add_options(add, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe"))
-    parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0)
+    add_options(add, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe", "n_cpu_ffn"))
+    parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0, n_cpu_ffn=0)
     about = "keep in host memory what the card has no room for, and leave this many MiB free (default: off)"
     add("-fitt", "--fit-target", type=bounded(int, 0, 1 << 30), metavar="MiB", help=about)
     add_source_arguments(add)
@@ -202,9 +211,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         values = getattr(arguments, name) or default
         setattr(arguments, name, list(dict.fromkeys(values)))
 
-    device_axes = (arguments.device, arguments.threads, arguments.n_gpu_layers)
+    device_axes = (arguments.device, arguments.threads, arguments.n_gpu_layers, arguments.override_tensor)
     if (arguments.ranks or splits_model) and any(len(values) > 1 for values in device_axes):
-        parser.error("with several ranks, -dev, -t and -ngl take one setting each")
+        parser.error("with several ranks, -dev, -t, -ngl and -ot take one setting each")
     if not any([*arguments.n_prompt, *arguments.n_gen, *map(sum, arguments.pg or [])]):
         parser.error("there is nothing to measure: -p and -n are both 0")
     return arguments

@@ -25,6 +25,7 @@ _OPTIONAL_COLUMNS = {
     "type_v": "type_v",
     "kv_exact": "kv_exact",
     "devices": "dev",
+    "tensor_buft_overrides": "ot",
     "attn": "attn",
     "int8_prefill": "int8",
 }
@@ -167,7 +168,11 @@ class Markdown(Printer):
             "params": f"{n_params / 1e6:.2f} M" if n_params < 1e9 else f"{n_params / 1e9:.2f} B",
             "backend": row["backends"],
             "threads": str(row["n_threads"]),
-            **{title: str(row[name]) for name, title in _OPTIONAL_COLUMNS.items() if name in self.changed},
+            **{
+                title: _escape_markdown(str(row[name]))
+                for name, title in _OPTIONAL_COLUMNS.items()
+                if name in self.changed
+            },
             "test": str(SpeedTest(row["n_prompt"], row["n_gen"], row["n_depth"])),
             "t/s": f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
             "path": row["attn_path"],

@@ -87,7 +87,7 @@ def row(context: SyclamaContext, model_name: str, n_batch: int, n_ubatch: int, p
         "flash_attn": 1,
         "devices": "/".join(device_labels * ranks_per_device),
         "tensor_split": "0.00",
-        "tensor_buft_overrides": "none",
+        "tensor_buft_overrides": ";".join(placement.tensor_overrides) or "none",
         "embeddings": False,
         "no_op_offload": 0,
         "no_host": False,

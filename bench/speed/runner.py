@@ -49,7 +49,9 @@ class _LoadedModel:
 def measure_all(arguments: argparse.Namespace) -> Iterator[Row]:
     """Yield a row for each combination, as soon as it is measured."""
     with tempfile.TemporaryDirectory(prefix="syclama-bench-", ignore_cleanup_errors=True) as folder:
-        device_settings = product(arguments.device, arguments.threads, arguments.n_gpu_layers)
+        device_settings = product(
+            arguments.device, arguments.threads, arguments.n_gpu_layers, arguments.override_tensor
+        )
         # Under mpiexec, only rank 0 gets past this line.
         device_groups = [Devices(_placement(arguments, *setting)) for setting in device_settings]
         files = {name: _open(name, Path(folder), is_repository=False) for name in arguments.model or []}
@@ -63,9 +65,11 @@ def measure_all(arguments: argparse.Namespace) -> Iterator[Row]:
             del model  # The peers must free their copies before they load the next model.
 
 
-def _placement(arguments: argparse.Namespace, device: str | None, threads: int | None, layers: int | None) -> Placement:
+def _placement(
+    arguments: argparse.Namespace, device: str | None, threads: int | None, layers: int | None, overrides: str
+) -> Placement:
     swept = {"device": None if device == "auto" else device, "threads": threads, "n_gpu_layers": layers}
-    keywords = PlacementOptions.known_keywords(vars(arguments)) | swept
+    keywords = PlacementOptions.known_keywords(vars(arguments)) | swept | {"override_tensor": overrides}
     keywords["fit"] = arguments.fit_target is not None  # As in llama-bench, a model is fitted only on request.
     return Placement.from_options(PlacementOptions.from_keywords(keywords))
 

@@ -49,6 +49,7 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": values.token_limit},
     "logit_bias": {"type": values.logit_bias, "action": "append", "metavar": "TOKEN+BIAS"},
     "override_kv": {"type": values.metadata_overrides, "action": "extend", "metavar": "KEY=TYPE:VALUE"},
+    "override_tensor": {"action": "append", "metavar": "PATTERN=CPU,..."},
     "lora": {"type": lambda text: text.split(","), "action": "extend", "metavar": "FILE"},
     "lora_scaled": {"action": values.ScaledAdapters, "nargs": "+", "metavar": "FILE:SCALE"},
     "device": {"action": Once, "metavar": "DEVICE"},

@@ -9,6 +9,7 @@ from graphs.attention import MODES
 from syclama.options import checks
 from syclama.options.base import Options, option
 from syclama.options.checks import LARGEST_FACTOR, FilePath, OneOf, Range, UpTo
+from syclama.options.tensor_overrides import tensor_overrides
 
 MAX_BATCH = 1 << 15
 MAX_PARALLEL = 256
@@ -72,6 +73,20 @@ class PlacementOptions(Options):
         check=Range(int, 0),
         flags="-ncmoe --n-cpu-moe",
         help="keep the experts of the first N layers on the CPU",
+    )
+    n_cpu_ffn: int = option(
+        0,
+        label="the number of layers",
+        check=Range(int, 0),
+        flags="-ncffn --n-cpu-ffn",
+        help="keep the dense feed-forward weights of the first N layers on the CPU",
+    )
+    override_tensor: Any = option(
+        None,
+        label="override_tensor",
+        check=tensor_overrides,
+        flags="-ot --override-tensor",
+        help="keep the tensors whose names match a regular expression on the CPU, or with =SYCL0 on the card",
     )
     split_mode: str | None = option(
         None,

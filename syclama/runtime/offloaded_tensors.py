@@ -73,7 +73,7 @@ def with_overrides(
         elif not new:
             notices.append(f"-ot {text} is ignored: an earlier pattern matches all its tensors, and the first one wins")
         elif override.card is not None and any(_is_in_first_layers(name, n_cpu_layers) for name in new):
-            notices.append(f"-ot {text} does not apply to the {n_cpu_layers} layers that -ngl leaves on the CPU")
+            notices.append(f"-ot {text} does not apply to the layers that -ngl leaves on the CPU")
         elif override.card:
             notices.append(f"-ot {text} keeps each tensor on the card that runs its layer; -ts divides the layers")
     to_host |= decided
