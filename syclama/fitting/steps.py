@@ -12,9 +12,11 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import Any
 
+from syclama.layers.network import Network
 from syclama.placement import Placement, most_cpu_layers
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.weights.shard import Shard
+from syclama.runtime.offloaded_tensors import feed_forward_tensors, has_tied_embeddings
+from syclama.weights.shard import Shard, layer_of
 
 
 class Steps:
@@ -27,10 +29,18 @@ class Steps:
         self._weights_bytes: dict[int, int] = {}
 
         self.placements = [replace(placement, fit=False, gpu_layers=n_layers)]
+        if overrides := _lookup_table_overrides(self._network):
+            self._add(tensor_overrides=overrides)
         self.last_free = len(self.placements) - 1
         """Up to this step, no matmul has left the card."""
         for layer in sorted(self._network.experts):
             self._add(cpu_moe_layers=layer + 1)
+        self.last_of_experts = len(self.placements) - 1
+        """Up to this step, the card has all dense weights."""
+        dense_layers = {layer_of(name) for name in feed_forward_tensors(self._network, n_layers)}
+        for layer in range(n_layers):
+            if layer in dense_layers:
+                self._add(cpu_ffn_layers=layer + 1)
         self.last_with_all_layers = len(self.placements) - 1
         """Up to this step, the card runs every layer's attention."""
         for n_cpu_layers in range(1, most_cpu_layers(self._network) + 1):
@@ -56,3 +66,11 @@ class Steps:
     def first_that_frees(self, nbytes: int) -> int:
         """Return the first step that is estimated to free this much, or else the last."""
         return bisect_left(range(self.last), nbytes, key=self.freed_bytes)
+
+
+def _lookup_table_overrides(network: Network) -> tuple[str, ...]:
+    """Return the values of `-ot` for the embedding tables that no matmul reads. Gemma 4 has a second, large one."""
+    names = ["per_layer_token_embd.weight"]
+    if not has_tied_embeddings(network):
+        names.append("token_embd.weight")
+    return tuple(f"^{name}=CPU" for name in names if name in network.weights)
