@@ -69,8 +69,7 @@ class Steps:
 
 
 def _lookup_table_overrides(network: Network) -> tuple[str, ...]:
-    """Return the values of `-ot` for the embedding tables that no matmul reads. Gemma 4 has a second, large one."""
-    names = ["per_layer_token_embd.weight"]
-    if not has_tied_embeddings(network):
-        names.append("token_embd.weight")
-    return tuple(f"^{name}=CPU" for name in names if name in network.weights)
+    """Return a value of `-ot` for the embedding tables that no matmul reads. It needs no quoting in any shell."""
+    # The longer name is that of Gemma 4's second table. The shorter one matches both tables.
+    name = "per_layer_token_embd.weight" if has_tied_embeddings(network) else "token_embd.weight"
+    return (f"{name}=CPU",) if name in network.weights else ()
