@@ -5,8 +5,10 @@ an entry for each tensor, padding, and the tensors' data. All numbers are little
 """
 
 import mmap
+import re
 import struct
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,16 @@ MAX_COUNT = 1 << 22
 MAX_NAME_BYTES = 1024
 
 _LENGTH = struct.Struct("<Q")
+_VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")
+_SHORT_STRING_BYTES = 48
+_STRINGS_PER_MATCH = 256
+
+
+@cache
+def _short_strings() -> re.Pattern[bytes]:
+    """Return a pattern for `_STRINGS_PER_MATCH` short strings, which passes them much faster than a loop."""
+    strings = (re.escape(_LENGTH.pack(length)) + b".{%d}" % length for length in range(_SHORT_STRING_BYTES))
+    return re.compile(b"(?:%b){%d}" % (b"|".join(strings), _STRINGS_PER_MATCH), re.DOTALL)
 
 
 class TensorEntry(NamedTuple):
@@ -51,12 +63,15 @@ class HeaderParser:
         self._limit = min(len(contents), MAX_HEADER_BYTES)
         self._current_item = "the header"  # Error messages name what was being read.
 
-    def parse(self) -> tuple[dict[str, Any], dict[str, TensorEntry]]:
-        """Return the metadata and the tensors, whose offsets count from the start of the file."""
+    def parse(self, with_vocabulary: bool = True) -> tuple[dict[str, Any], dict[str, TensorEntry]]:
+        """Return the metadata and the tensors, whose offsets count from the start of the file.
+
+        Unless it is `with_vocabulary`, the lists of tokens and merges are empty. They are most of a header.
+        """
         self._check_signature()
         n_tensors = self._read_count("tensors")
         n_keys = self._read_count("keys")
-        metadata = self._read_metadata(n_keys)
+        metadata = self._read_metadata(n_keys, with_vocabulary)
         alignment = metadata.get("general.alignment", layout.DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
             raise self._error("general.alignment is not a power of two")
@@ -139,12 +154,21 @@ class HeaderParser:
         self._position = end
         return strings
 
+    def _skip_strings(self, count: int) -> None:
+        n_matches, n_others = divmod(count, _STRINGS_PER_MATCH)
+        for _ in range(n_matches):
+            if match := _short_strings().match(self._contents, self._position, self._limit):
+                self._position = match.end()
+            else:
+                self._read_strings(_STRINGS_PER_MATCH)
+        self._read_strings(n_others)
+
     def _scalar_format(self, value_type: int) -> str:
         if value_type not in layout.SCALAR_FORMATS:
             raise self._unsupported_error(f"{self._current_item} has the unsupported value type {value_type}")
         return layout.SCALAR_FORMATS[value_type]
 
-    def _read_value(self) -> Any:
+    def _read_value(self, skips_strings: bool) -> Any:
         value_type = self._read_scalar("I")
         if value_type == layout.STRING:
             return self._read_strings(1)[0]
@@ -152,12 +176,15 @@ class HeaderParser:
             return self._read_scalar(self._scalar_format(value_type))
         item_type = self._read_scalar("I")
         count = self._read_count("items")
+        if item_type == layout.STRING and skips_strings:
+            self._skip_strings(count)
+            return []
         if item_type == layout.STRING:
             return self._read_strings(count)
         dtype = np.dtype("<" + self._scalar_format(item_type))
         return np.frombuffer(self._read_bytes(count * dtype.itemsize), dtype)
 
-    def _read_metadata(self, count: int) -> dict[str, Any]:
+    def _read_metadata(self, count: int, with_vocabulary: bool) -> dict[str, Any]:
         metadata: dict[str, Any] = {}
         for _ in range(count):
             self._current_item = "the metadata"
@@ -165,7 +192,7 @@ class HeaderParser:
             if key in metadata:
                 raise self._error(f"key {key} appears twice")
             self._current_item = f"key {key}"
-            metadata[key] = self._read_value()
+            metadata[key] = self._read_value(skips_strings=key in _VOCABULARY_KEYS and not with_vocabulary)
         return metadata
 
     def _read_tensor_entries(self, count: int) -> dict[str, TensorEntry]:

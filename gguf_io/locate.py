@@ -57,24 +57,33 @@ def fetch(name: str, progress: Progress | None = None) -> Path:
 
 
 def inspect(name_or_path: str | os.PathLike[str], is_repository: bool = False) -> GGUFFile:
-    """Open the model that `resolve` or `fetch` would give, but download nothing. If it is not here, it cannot load."""
-    if not is_repository and (path := _existing_file(name_or_path)):
-        return read(path)
-    ours, selector = _folder_and_selector(os.fspath(name_or_path))
-    with _cache_errors(ours):
-        if path := _find_cached(ours, selector):
-            return read(path)
-        try:
-            files = hub.list_files(ours.repo)
-        except FileError as error:
-            return read(_instead_of_the_hub(ours, selector, error))
-        if converted_name := _converted_name(ours, files, selector):
-            if path := ours.find(converted_name):
-                return read(path)
-            raise FileError(f"{ours.repo}: the repository has no GGUF file to read; `syclama pull` converts it to one")
-        model = _select_whole(ours.repo, files, selector)
-        path = ours.find(model) or _find_in_other_caches(ours.repo, model)
-    return read(path) if path else read_header(ours.repo, model)
+    """Open the model that `resolve` or `fetch` would give, but only to plan it: it has no vocabulary, and may not load.
+
+    Of a model that is not here, only the header is fetched.
+    """
+    path = None if is_repository else _existing_file(name_or_path)
+    if path is None:
+        ours, selector = _folder_and_selector(os.fspath(name_or_path))
+        with _cache_errors(ours):
+            found = _find_cached(ours, selector) or _find_with_listing(ours, selector)
+        if isinstance(found, str):
+            return read_header(ours.repo, found)
+        path = found
+    return read(path, with_vocabulary=False)
+
+
+def _find_with_listing(ours: RepoFolder, selector: str) -> Path | str:
+    """Return the model's path if it is on disk, and otherwise its name in the repository."""
+    try:
+        files = hub.list_files(ours.repo)
+    except FileError as error:
+        return _instead_of_the_hub(ours, selector, error)
+    if converted_name := _converted_name(ours, files, selector):
+        if path := ours.find(converted_name):
+            return path
+        raise FileError(f"{ours.repo}: the repository has no GGUF file to read; `syclama pull` converts it to one")
+    model = _select_whole(ours.repo, files, selector)
+    return ours.find(model) or _find_in_other_caches(ours.repo, model) or model
 
 
 def _folder_and_selector(name: str) -> tuple[RepoFolder, str]:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -164,12 +165,13 @@ class GGUFFile:
         return self.require(key, value_type) if key in self.metadata else default
 
 
-def read(path: str | os.PathLike[str]) -> GGUFFile:
+def read(path: str | os.PathLike[str], with_vocabulary: bool = True) -> GGUFFile:
     """Open and validate a GGUF file, or all parts of a split one given the first.
 
-    A mapping lasts as long as any of its tensors or their views.
+    A mapping lasts as long as any of its tensors or their views. Leaving out the vocabulary empties the lists of
+    tokens and merges, which planning does not need.
     """
-    return read_parts(Path(path), _read_one, os.path.exists)
+    return read_parts(Path(path), partial(_read_one, with_vocabulary=with_vocabulary), os.path.exists)
 
 
 def read_parts(path: Path, read_part: Callable[[Path], GGUFFile], exists: Callable[[Path], bool]) -> GGUFFile:
@@ -180,9 +182,9 @@ def read_parts(path: Path, read_part: Callable[[Path], GGUFFile], exists: Callab
     return _join_parts(file, count, read_part, exists) if count > 1 else file
 
 
-def _read_one(path: Path) -> GGUFFile:
+def _read_one(path: Path, with_vocabulary: bool) -> GGUFFile:
     file = _MappedFile(path)
-    metadata, entries = HeaderParser(path, file.contents).parse()
+    metadata, entries = HeaderParser(path, file.contents).parse(with_vocabulary)
     return GGUFFile(path, metadata, {name: TensorInfo(name, entry, file) for name, entry in entries.items()})
 
 

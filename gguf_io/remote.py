@@ -30,7 +30,7 @@ class _RemotePart:
         with hub.as_file_errors(repo):
             self._file = RemoteFile(repo, name, None)
             parser = HeaderParser(self.path, self._start, self._file.size, self._fetch_up_to)
-            self.metadata, self.entries = parser.parse()
+            self.metadata, self.entries = parser.parse(with_vocabulary=False)
 
     def _fetch_up_to(self, end: int) -> None:
         done = len(self._start)

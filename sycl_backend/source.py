@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 _PACKAGES_FOLDER = Path(__file__).parents[1]
@@ -89,6 +89,7 @@ def defined_names(text: str) -> set[str]:
     return names
 
 
+@cache
 def scoped(prefix: str, text: str) -> str:
     """Put `prefix` before every name that `text` defines, so that one program can hold the text twice."""
     defined = defined_names(text)
@@ -128,9 +129,9 @@ class Kernel:
         self.text = "".join(parts)
         self.group_size = group_size
         self.large_registers = large_registers
-        self.parameters = self._read_parameters()
 
-    def _read_parameters(self) -> list[Parameter]:
+    @cached_property
+    def parameters(self) -> list[Parameter]:
         """List the parameters that a launch must supply, which leaves out a TASK's own number."""
         functions = re.finditer(rf"void\s+{self.name}\s*\(([^)]*)\)", self.text)
         entry_points = (each for each in functions if self.text[: each.start()].rstrip().endswith(("TASK", "kernel")))

@@ -231,6 +231,8 @@ def max_workspace_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Poli
         # A GPU's memory is planned before anything is measured on it.
         facts = facts.with_tuning(fastest=frozenset())
     budget = min(policy.budget, facts.hardware.max_allocation_bytes)
+    if _always_splits(largest, policy):
+        return _smaller_batches_bytes(largest, facts, policy, budget)
     try:
         largest_plan = plan(largest, facts, policy)
     except Error:
@@ -242,8 +244,16 @@ def max_workspace_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Poli
     follows_gate = policy.mode in ("auto", "onednn")
     if follows_gate and largest_plan.path != "fused" and not _why_not_onednn(largest, facts, policy):
         return budget
-    # A smaller batch may take the `split` path, and need room for the results of its splits.
-    workspace_bytes = largest_plan.workspace_bytes
+    return max(largest_plan.workspace_bytes, _smaller_batches_bytes(largest, facts, policy, budget))
+
+
+def _always_splits(spec: AttentionSpec, policy: Policy) -> bool:
+    return spec.n_queries == 1 or (spec.n_queries < GATE_QUERIES and policy.mode not in PATHS)
+
+
+def _smaller_batches_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Policy, budget: int) -> int:
+    """A smaller batch may take the `split` path, and need room for the results of its splits."""
+    workspace_bytes = 0
     for n_queries in (*range(1, GATE_QUERIES), *TIMED_QUERIES):
         if n_queries <= largest.n_queries:
             n_rows = min(n_queries * largest.n_sequences, largest.n_rows)
@@ -254,6 +264,6 @@ def max_workspace_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Poli
 
 def _workspace_bytes(spec: AttentionSpec, facts: DeviceFacts, policy: Policy, budget: int) -> int:
     """Return the workspace of a call's plan. That of a small batch is known without choosing its kernel."""
-    if spec.n_queries < GATE_QUERIES and policy.mode not in PATHS:
+    if _always_splits(spec, policy):
         return split_workspace_bytes(spec, split.count_splits(spec, facts, budget))
     return plan(spec, facts, policy).workspace_bytes

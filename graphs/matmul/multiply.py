@@ -11,6 +11,7 @@ each subproblem gets its own choice of provider.
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from dequant import F32, Format
@@ -115,9 +116,10 @@ def result_rows(n_tokens: int, matrix: Matrix, routes: Routes | None) -> Rows:
     return Rows(Scratch(("choices", width), 4 * routes.n_choices * width).at(0), routes.n_choices, width, width)
 
 
+@lru_cache(maxsize=1024)
 def prefill_variants(
     facts: DeviceFacts, format: Format, routed: bool, int8: Int8Prefill = Int8Prefill.OFF
-) -> dict[str, tuple[str, str]]:
+) -> Mapping[str, tuple[str, str]]:
     """Map the name by which the tuner knows each way to do prefill to its provider and candidate."""
     names = ["own", "onednn"]
     # SYCLAMA_MATMUL may name one provider. oneDNN has no candidate for experts or f32 weights, so those ignore it.

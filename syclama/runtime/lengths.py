@@ -42,12 +42,19 @@ class ContextLengths:
     def __init__(self, network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> None:
         self._network = network
         self._facts = facts
-        self._room = room
+        self._measure_room = room
+        self._room_by_network: dict[Network, int] = {}
         self._settings = settings.with_n_ctx(min(settings.n_ctx, network.n_ctx_train))
         self._short_n_ctx = min(self._settings.n_ctx, settings.fit_ctx)
         # Planning a forward pass is slow. One plan for each batch size lends its scratch sizes to estimates.
         self._base_plans: dict[tuple[Network, int], MemoryPlan] = {}
         self._exact_plans = _PlansByLength(network, facts)
+
+    def _room(self, memory_plan: MemoryPlan) -> int:
+        """Ask each device only once. That is quicker, and all lengths are then judged by the same free memory."""
+        if memory_plan.network not in self._room_by_network:
+            self._room_by_network[memory_plan.network] = self._measure_room(memory_plan)
+        return self._room_by_network[memory_plan.network]
 
     def longest(self, type_k: Format, type_v: Format) -> int:
         """Return the longest context, or 0. A long one must leave a margin of memory, and a short one may use it."""

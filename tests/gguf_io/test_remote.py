@@ -56,6 +56,18 @@ def test_only_the_header_and_the_tensors_that_are_read_are_fetched(served, large
     assert len(served.requests) == n_requests
 
 
+def test_the_vocabulary_is_passed_over(hub, tmp_path):
+    tokens = [f"\n\0é{n}" * (100 if n % 1000 == 7 else 1) for n in range(9_001)] + [""]
+    metadata = {"general.architecture": "llama", "tokenizer.ggml.tokens": tokens, "after": "it"}
+    gguf_io.write(tmp_path / NAME, metadata, [])
+    hub.files = {NAME: (tmp_path / NAME).read_bytes()}
+    for name in (REPO, tmp_path / NAME):
+        assert gguf_io.inspect(name).metadata == metadata | {"tokenizer.ggml.tokens": []}
+    hub.files[NAME] = hub.files[NAME][:100_000]
+    with pytest.raises(FileError, match=r"ends inside key tokenizer\.ggml\.tokens"):
+        gguf_io.inspect(REPO)
+
+
 def test_a_lost_connection_and_a_busy_server_are_tried_again(served, large, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     served.cuts[NAME] = [1000]
