@@ -53,7 +53,8 @@ def _kernel() -> Kernel:
 
 def rope_table(graph: CommandGraph, rope: Rope, positions: Place, n_tokens: int) -> RopeTable:
     """Compute the table for `positions`, which is an int for each token, on the device."""
-    rows = Rows.scratch(n_tokens, 2 * rope.dims + 1)
+    # The table outlives its layer. As a kind of its own, it does not change which slots the layers' rows take.
+    rows = Rows.scratch(n_tokens, 2 * rope.dims + 1, kind="RoPE table")
     graph.launch(
         _kernel(),
         n_tokens * rope.dims // 2,

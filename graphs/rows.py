@@ -1,6 +1,6 @@
 """`Rows`, the type of all activations on a device: a matrix of f32 with one row for each token."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sycl_backend import Argument, Buffer, Pointer, Scratch, round_up
 
@@ -40,10 +40,10 @@ class Rows:
     stride: int
 
     @classmethod
-    def scratch(cls, count: int, width: int) -> "Rows":
-        """Return temporary rows. A command graph reuses their memory after the last launch that names them."""
+    def scratch(cls, count: int, width: int, kind: str = "rows") -> "Rows":
+        """Return temporary rows. After the last launch that names them, their memory passes to others of `kind`."""
         stride = round_up(width, ROW_STEP)
-        memory = Scratch(("rows", stride), _FLOAT_BYTES * count * stride)
+        memory = Scratch((kind, stride), _FLOAT_BYTES * count * stride)
         return cls(memory.at(0), count, width, stride)
 
     @classmethod
@@ -62,7 +62,7 @@ class Rows:
 
     def columns(self, first: int, width: int) -> "Rows":
         """Return a view of `width` columns from `first` on."""
-        return replace(self, place=self.place.at(_FLOAT_BYTES * first), width=width)
+        return Rows(self.place.at(_FLOAT_BYTES * first), self.count, width, self.stride)
 
     def split_columns(self, *widths: int) -> list["Rows"]:
         """Return views of consecutive columns, one for each of `widths`."""
@@ -75,4 +75,4 @@ class Rows:
 
     def part(self, first: int, count: int) -> "Rows":
         """Return a view of `count` rows from `first` on."""
-        return replace(self, place=self.place.at(_FLOAT_BYTES * first * self.stride), count=count)
+        return Rows(self.place.at(_FLOAT_BYTES * first * self.stride), count, self.width, self.stride)

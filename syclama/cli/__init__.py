@@ -43,6 +43,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    is_own_process = argv is None
     if argv is None:
         # The process is ours. At Python's usual pace, the collector takes a tenth of the time to the first token.
         gc.set_threshold(20_000)
@@ -50,4 +51,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     from syclama.cli.console import guarded
 
     arguments = _parse(list(argv))
+    if is_own_process:
+        gc.freeze()  # No later collection, nor the one at exit, need visit what the imports have made.
     return guarded(lambda: arguments.action(arguments), arguments.has_output)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gguf_io import GGUFFile
 from syclama.cli.console import say
@@ -14,13 +14,15 @@ from syclama.cli.values import unescaped
 from syclama.files import inspect_model_file, open_model_file, read_text, repository_name, text_of
 from syclama.fitting import Together, alone
 from syclama.layers.network import Network
-from syclama.llm.engine import Engine, Frontend
-from syclama.llm.input_processor import InputProcessor
 from syclama.model import Model, open_model
 from syclama.options import ContextOptions, LLMOptions, ModelOptions, PlacementOptions
 from syclama.placement import Placement
 from syclama.runtime.settings import ContextSettings
 from syclama.weights.adjusted import adjusted
+
+if TYPE_CHECKING:
+    from syclama.llm.engine import Engine
+    from syclama.llm.input_processor import InputProcessor
 
 
 def read_given(arguments: argparse.Namespace, text: str | None, file: Path | None) -> str | None:
@@ -89,15 +91,17 @@ def read_options(arguments: argparse.Namespace, network: Network, **defaults: An
 def start_engine(
     arguments: argparse.Namespace,
     model: Model,
-    check_model: Callable[[InputProcessor], object] = Frontend.check_model,
+    check_model: Callable[["InputProcessor"], object] = lambda input_processor: None,
     only_prompt: Sequence[int] | None = None,
     **defaults: Any,
-) -> Engine:
+) -> "Engine":
     """Load the model, and allocate its cache. The flags overrule the command's `defaults`.
 
     `check_model` may refuse the model before any weight is read. If a command knows its `only_prompt`, no memory is set
     aside for other sequences.
     """
+    from syclama.llm.engine import Engine, Frontend  # It is slow to import, and `syclama plan` needs none.
+
     if arguments.hf_repo_draft is not None:
         with progress() as report:
             defaults["model_draft"] = open_model_file(arguments.hf_repo_draft, True, report).path

@@ -1,13 +1,14 @@
 """Chooses the few layers whose graph needs the same scratch memory and kernels as the graph of all layers.
 
 A scratch buffer takes the lowest free slot of its kind. So what a layer needs depends only on the layer's own kind, and
-on the buffers that outlive it: the residual stream, and the tables of RoPE's angles, which last from their first use to
-their last. The layers at which those begin or end are all kept, and so is one of each kind between any two of them.
+on the rows that outlive it, such as the residual stream. The layers at which those begin or end are "boundaries". They
+are all kept, and so is one layer of each kind between any two of them.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from graphs.rope import Rope
 from syclama.layers.network import AttentionState, Network
 from syclama.weights.adjusted import adapters_of
 from syclama.weights.shard import layer_of
@@ -33,29 +34,32 @@ def sample_layers(network: Network) -> list[int]:
     """Return the layers that stand for all that this device runs, in order."""
     layers = list(filter(network.weights.shard.runs_layer, network.layers))
     kinds = _layer_kinds(network)
-    boundaries = _boundaries(network, layers)
+    boundaries = {*layers[-1:], network.last_stateful_layer}
+    # A table of RoPE's angles lasts from its first use to its last, and the tables that overlap need a slot each.
+    table_ends: set[int] = set()
+    for (_, reads_other_cache), users in _users_of_rope_tables(network, layers).items():
+        table_ends |= {users[0], users[-1]}
+        if reads_other_cache:  # Such layers have a copy of the table's output rows, which takes an ordinary slot.
+            boundaries |= {users[0], users[-1]}
+
     sample = []
     seen: set[Hashable] = set()
     for layer in layers:
         if layer in boundaries:
             seen.clear()
-        elif kinds[layer] in seen:
-            continue
-        else:
+            sample.append(layer)
+        elif layer in table_ends or kinds[layer] not in seen:
             seen.add(kinds[layer])
-        sample.append(layer)
+            sample.append(layer)
     return sample
 
 
-def _boundaries(network: Network, layers: Sequence[int]) -> set[int]:
-    """Return the layers at which a buffer that several layers use begins or ends."""
-    users_by_table = defaultdict(list)
+def _users_of_rope_tables(network: Network, layers: Sequence[int]) -> dict[tuple[Rope, bool], list[int]]:
+    """Group the layers by their RoPE, and by whether they read another layer's cache."""
+    users = defaultdict(list)
     for layer in layers:
         state = network.states[layer]
-        if isinstance(state, AttentionState) and network.ropes.get(layer):
-            # A layer that reads another's cache has a table for the output rows alone.
-            users_by_table[network.ropes[layer], state.kv_source_layer is None].append(layer)
-    boundaries = {*layers[:1], *layers[-1:], network.last_stateful_layer}
-    for users in users_by_table.values():
-        boundaries |= {users[0], users[-1]}
-    return boundaries
+        rope = network.ropes.get(layer)
+        if rope and isinstance(state, AttentionState):
+            users[rope, state.kv_source_layer is not None].append(layer)
+    return users

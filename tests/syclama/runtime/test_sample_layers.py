@@ -52,7 +52,7 @@ def test_one_offloaded_layer_among_others(monkeypatch):
     file = describe("qwen3-30b-a3b:q4_0:10")
     tensors = frozenset(name for name in file.tensors if name.startswith("blk.6.") and "_exps" in name)
     network = declare_network(file, CARDS["b580"], Shard(offload=Offload(2, tensors)))
-    assert sample_layers(network) == [2, 3, 6, 9]
+    assert sample_layers(network) == [2, 6, 9]
     assert_equals_all_layers(network, monkeypatch)
 
 
@@ -64,7 +64,7 @@ def test_a_rank_whose_columns_vary_by_layer(monkeypatch):
 def test_a_layer_that_differs_only_in_having_no_rope():
     network = declare_network(describe("llama-3.2-1b:q4_0:8"), CARDS["b580"])
     network.ropes[5] = None
-    assert sample_layers(network) == [0, 1, 5, 7]
+    assert sample_layers(network) == [0, 5, 7]
 
 
 def test_scratch_sizes_do_not_depend_on_the_length():
