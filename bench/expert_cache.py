@@ -48,7 +48,7 @@ class _Link:
         self.busy_until = 0.0
         self._copy_us = copy_us
 
-    def start_copy(self, expert: int, slot: int) -> Callable[[], bool]:
+    def start_copy(self, expert: int, slot: int, number: int) -> Callable[[], bool]:
         end = max(self.now, self.busy_until) + self._copy_us
         self.busy_until = end
         return lambda: self.now >= end

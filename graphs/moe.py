@@ -69,9 +69,9 @@ class Router(NamedTuple):
     n_groups_used: int = 1
 
 
-def _int_tables(kind: str, *lengths: int) -> list[Pointer]:
-    """Return tables of 4-byte entries that share one scratch buffer."""
-    memory = Scratch(kind, 4 * sum(lengths))
+def _int_tables(kind: str, *lengths: int, memory: Pointer | None = None) -> list[Pointer]:
+    """Return tables of 4-byte entries that follow each other at `memory`, or in one new scratch buffer."""
+    memory = memory or Scratch(kind, 4 * sum(lengths)).at(0)
     return [memory.at(4 * start) for start in running_sums(lengths[:-1], initial=0)]
 
 
@@ -96,9 +96,19 @@ class Routes:
     """
 
     def __init__(
-        self, facts: DeviceFacts, n_tokens: int, n_experts: int, n_used: int, may_sort: bool = True, n_slots: int = 0
+        self,
+        facts: DeviceFacts,
+        n_tokens: int,
+        n_experts: int,
+        n_used: int,
+        may_sort: bool = True,
+        n_slots: int = 0,
+        memory: Pointer | None = None,
     ) -> None:
-        """With `n_slots`, `expert_ids` names the slots in which a cache holds some of the experts."""
+        """The tables take `nbytes` at `memory`, or else scratch memory of their own.
+
+        With `n_slots`, `expert_ids` names the slots in which a cache holds some of the experts.
+        """
         self.n_experts = n_experts
         self.n_matrices = n_slots or n_experts
         self.n_used = n_used
@@ -117,7 +127,9 @@ class Routes:
         # Kernels read choices 16 at a time.
         self._padded_choices = round_up(self.n_choices, 16)
         choice_lengths = 3 * [self._padded_choices]
-        tables = _int_tables("routes", *choice_lengths, self.max_sorted_rows, 2 * self.n_ranges, 3 * self.n_tiles)
+        lengths = [*choice_lengths, self.max_sorted_rows, 2 * self.n_ranges, 3 * self.n_tiles]
+        self.nbytes = 4 * sum(lengths)
+        tables = _int_tables("routes", *lengths, memory=memory)
         self.expert_ids = tables[0]
         self.expert_weights = tables[1]
         self.sorted_rows = tables[2]
@@ -136,7 +148,8 @@ class Routes:
     def unpack_choices(self, data: np.ndarray) -> tuple[list[int], np.ndarray]:
         """Return each choice's expert and weight, from bytes that were read from the device."""
         expert_ids, weights = data.view(np.int32).reshape(2, -1)[:, : self.n_choices]
-        return expert_ids.tolist(), weights.view(np.float32)
+        # The host finds weights by these numbers, and a dry run or a faulty kernel may give any.
+        return np.clip(expert_ids, 0, self.n_experts - 1).tolist(), weights.view(np.float32)
 
     def pack(self, expert_ids: Sequence[int], weights: np.ndarray) -> np.ndarray:
         """Return the tables for choices that the host has made, to be written at `expert_ids`. They have no `tiles`.
@@ -259,14 +272,14 @@ def _sort_by_expert(graph: CommandGraph, routes: Routes) -> None:
     )
 
 
-def route(graph: CommandGraph, logits: Rows, router: Router, may_sort: bool = True) -> Routes:
+def route(graph: CommandGraph, logits: Rows, router: Router, into: Routes | None = None) -> Routes:
     """Select each token's experts from its router `logits`, which are [token][expert], and sort them by expert."""
     # The default router selects on the logits themselves, which saves a launch.
     scores = logits
     weights = None
     if router != Router(router.n_used, factor=router.factor):
         scores, weights = _weigh_experts(graph, logits, router)
-    routes = Routes(graph.facts, scores.count, scores.width, router.n_used, may_sort)
+    routes = into or Routes(graph.facts, scores.count, scores.width, router.n_used)
     graph.launch(
         _kernel("select_top_k"),
         scores.count * graph.facts.hardware.threads_per_row,

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -31,6 +31,14 @@ class Copy(NamedTuple):
     target: Pointer
     source: Pointer
     nbytes: int
+
+
+def _has_ended(event: Event | None) -> bool:
+    if event and not event.is_complete():
+        return False
+    if event:
+        event.wait()  # It returns at once. OpenCL promises that a command's writes are seen only after a wait.
+    return True
 
 
 class CopyQueue:
@@ -53,14 +61,19 @@ class CopyQueue:
         self._running: deque[tuple[Event, Copy]] = deque()  # These keep their memory alive.
         self._pinned_buffer = pinned_buffer
         self._thread = ThreadPoolExecutor(1, "syclama-copies")  # It starts with its first job.
-        self._jobs: deque[tuple[Future[None], set[Buffer]]] = deque()  # Each is listed with the buffers that it fills.
+        self._jobs: deque[tuple[Future[Event | None], set[Buffer]]] = (
+            deque()
+        )  # Each is listed with the buffers that it fills.
 
     @cached_property
     def _bounce(self) -> BounceBuffers:
         return BounceBuffers(self.commands, self._pinned_buffer(BOUNCE_BYTES))
 
-    def start(self, copies: Sequence[Copy]) -> None:
-        """Queue `copies`. They run after the first queue's earlier work, and beside its later work."""
+    def start(self, copies: Sequence[Copy]) -> Callable[[], bool]:
+        """Queue `copies`. They run after the first queue's earlier work, and beside its later work.
+
+        Return a function that tells whether they have ended. Once it has said so, kernels need no `acquire`.
+        """
         with self._lock:
             self.release_completed()
             earlier_work = [self._main.mark()]
@@ -68,11 +81,12 @@ class CopyQueue:
             if self._jobs or any(isinstance(copy.source.buffer, MappedBuffer) for copy in copies):
                 job = self._thread.submit(self._queue, list(copies), earlier_work)
                 self._jobs.append((job, {copy.target.buffer for copy in copies}))
-            else:
-                self._queue(copies, earlier_work)
+                return lambda: job.done() and _has_ended(job.result())
+            return partial(_has_ended, self._queue(copies, earlier_work))
 
-    def _queue(self, copies: Sequence[Copy], earlier_work: Sequence[Event]) -> None:
-        """The thread calls this without the lock, which its caller may hold while it waits for the thread."""
+    def _queue(self, copies: Sequence[Copy], earlier_work: Sequence[Event]) -> Event | None:
+        """Return the last copy's event. The thread calls this without the lock, which its waiting caller may hold."""
+        event = None
         for copy in copies:
             event = None
             try:
@@ -85,6 +99,7 @@ class CopyQueue:
                 event = event or self.commands.mark()
                 self._running.append((event, copy))
                 self._last_copy_into[copy.target.buffer] = event
+        return event
 
     def _finish_job(self) -> None:
         """Wait until the thread's oldest job has queued its copies, and raise if it failed."""

@@ -87,6 +87,7 @@ class Model:
         rotate_kv: bool = ContextOptions.rotate_kv,
         kv_exact: int | None = None,
         int8_prefill: str = ContextOptions.int8_prefill,
+        moe_cache_mib: int | None = None,
     ) -> Context:
         """Allocate a KV cache for `n_ctx` tokens, and all working memory. None leaves a size to syclama."""
         require_generation(self.network)
@@ -100,6 +101,7 @@ class Model:
             rotate_kv=rotate_kv,
             kv_exact=kv_exact,
             int8_prefill=int8_prefill,
+            moe_cache_mib=moe_cache_mib,
         )
         memory_plan = self.plan_memory(ContextSettings.from_options(options))
         # The tokenizer is built only when text is generated, so a file with none can still be evaluated.

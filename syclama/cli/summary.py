@@ -22,6 +22,8 @@ def explain(executor: ModelExecutor) -> None:
         lines += explain_check(card.device, card.memory_plan)
     lines += [f"attention {plan}" for plan in executor.plans.values()]
     lines += map(str, executor.int8_uses)
+    caches = [plan.expert_cache for plan in executor.memory_plan.per_device]
+    lines += [f"expert cache: room for {cache}" for cache in caches if cache.n_slots]
     say("\n".join(lines))
 
 
@@ -34,6 +36,10 @@ def sum_up(engine: Engine, explains: bool) -> None:
         accepted = totals["accepted_tokens"]
         rate = f" ({accepted / drafted:.0%})" if drafted else ""
         say(f"draft: {accepted} of {drafted} tokens accepted{rate}")
+    experts = engine.executor.expert_totals
+    if n_used := experts["hits"] + experts["misses"]:
+        hits = experts["hits"]
+        say(f"expert cache: {hits} of {n_used} were hits ({hits / n_used:.0%}), and {experts['copied']} were copied in")
 
 
 def speeds(sequences: abc.Sequence[Sequence]) -> list[str]:

@@ -88,12 +88,12 @@ class _RoutedExperts(FeedForwardWeights):
     def __init__(self, model: Decoder, layer: int, activation: Activation, router: Router | None, width: int) -> None:
         self.n_experts, n_used = _read_expert_counts(model)
         super().__init__(model, layer, activation, "_exps", self.n_experts, width)
-        self._weights = ExpertWeights(router or Router(n_used), self.gate_up, activation, self.down)
+        self.weights = ExpertWeights(router or Router(n_used), self.gate_up, activation, self.down)
 
     def __call__(
         self, step: Step, x: LazyRows, scores: Rows, out: Rows, add: bool, shared: SharedExpert | None
     ) -> None:
-        step.routed_experts(self._weights, x, scores, out, add, shared)
+        step.routed_experts(self.weights, x, scores, out, add, shared)
 
 
 def read_router(model: Decoder, layer: int, default_sigmoid: bool) -> Router:

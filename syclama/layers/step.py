@@ -39,6 +39,7 @@ class Experts(Protocol):
     width: int  # This is the width of their input and output.
     gate_up: Projection
     down: Projection
+    weights: ExpertWeights
 
     def __call__(
         self, step: "Step", x: LazyRows, scores: Rows, out: Rows, add: bool, shared: SharedExpert | None
@@ -157,7 +158,12 @@ class Step(ABC):
     def _unfused_experts(
         self, weights: ExpertWeights, x: LazyRows, scores: Rows, out: Rows, add: bool, shared: SharedExpert | None
     ) -> None:
-        routes = route(self.graph, scores, weights.router)
+        self.chosen_experts(weights, x, route(self.graph, scores, weights.router), out, add, shared)
+
+    def chosen_experts(
+        self, weights: ExpertWeights, x: LazyRows, routes: Routes, out: Rows, add: bool, shared: SharedExpert | None
+    ) -> None:
+        """Do as `routed_experts` does, for tokens that have been routed already."""
         hidden = gated(weights.activation, *self.matmul(x, weights.gate_up, routes=routes))
         (results,) = self.matmul(hidden, weights.down, routes=routes)
         combine(self.graph, routes, results, out, add, shared)

@@ -56,7 +56,7 @@ class Frontend:
 class EngineStats:
     """A snapshot of the engine's work, which any thread may take."""
 
-    totals: Mapping[str, int]  # These count tokens and preemptions since the start.
+    totals: Mapping[str, int]  # These count tokens, preemptions and cached experts since the start.
     running: list[Sequence]
     host_cache_bytes: int  # This much host memory holds sequences that lost their place on the device.
 
@@ -180,7 +180,8 @@ class Engine:
             raise
 
     def stats(self) -> EngineStats:
-        return EngineStats(self.loop.counters, self.loop.running, self.cache.host_bytes_used)
+        totals = {f"expert_cache_{name}": count for name, count in self.executor.expert_totals.items()}
+        return EngineStats({**self.loop.counters, **totals}, self.loop.running, self.cache.host_bytes_used)
 
     def count_pages(self) -> dict[str, int]:
         """Count the cache's pages that are active, cached for reuse, and free. Call it between steps."""

@@ -56,6 +56,8 @@ class ModelExecutor:
             # A strong reference would make a cycle, which would keep the memory after the executor is gone.
             memory_plan.transfers.host = weakref.proxy(self.runners[0])
             self.runners[0].pin_job_buffers(device)
+        for runner in self.runners:
+            runner.memory_plan.expert_cache.attach(runner.device)
         self.cache = KVCacheManager(self.runners, caches_prefixes=memory_plan.settings.n_slots > 0)
         self._sampler = DeviceSampler(self.runners[-1]) if memory_plan.graph_builder.buffers.can_sample else None
         self._host_multiplies = memory_plan.host_multiplies
@@ -202,6 +204,12 @@ class ModelExecutor:
             plans = [plan for kind, plan in list(self.plans.items()) if kind.stage == stage]
             uses += uses_of(runner.memory_plan, runner.largest_batch, plans)
         return uses
+
+    @property
+    def expert_totals(self) -> dict[str, int]:
+        """The "hits" and "misses" of the cards' caches of experts, and the experts that were "copied" into them."""
+        caches = [runner.memory_plan.expert_cache for runner in self.runners]
+        return {name: sum(cache.totals[name] for cache in caches) for name in caches[0].totals}
 
     def _record_plans(self, stage: int, plans: Plans) -> None:
         """Keep what `--explain` and the benchmarks report."""

@@ -25,6 +25,7 @@ from syclama.layers.network import Network
 from syclama.notices import note
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.batch_size import with_batch_that_fits, with_largest_batch
+from syclama.runtime.expert_cache import sizing
 from syclama.runtime.int8_report import note_what_on_leaves_out
 from syclama.runtime.lengths import sized_to_fit, what_would_fit
 from syclama.runtime.memory_plan import MemoryPlan
@@ -68,7 +69,43 @@ def affordable_plan(network: Network, facts: DeviceFacts, settings: ContextSetti
         note("the model's draft head is off, since it would not fit in memory")
     if settings.may_drop_kv_exact and settings.is_quantized:
         memory_plan = _with_affordable_exact_ends(memory_plan, facts, room)
+    _note_unused_expert_cache(memory_plan)
     return with_largest_batch(memory_plan, room)
+
+
+def _note_unused_expert_cache(memory_plan: MemoryPlan) -> None:
+    mib = memory_plan.settings.moe_cache_mib
+    plans = memory_plan.per_device
+    if not mib or any(plan.expert_cache.n_slots for plan in plans):
+        return
+    if not any(sizing.cached_layers(plan.network) for plan in plans):
+        reason = "no layer runs on the card with its routed experts alone in host memory"
+    elif sizing.VARIANT in memory_plan.facts.tuning.rejected:
+        reason = "the cache has failed its check on this card; 'syclama tune' tries again"
+    else:
+        reason = "it is too small for this model's experts"
+    note(f"--moe-cache-mib {mib} is ignored: {reason}")
+
+
+def with_default_expert_cache(memory_plan: MemoryPlan, spare_bytes: int) -> MemoryPlan:
+    """Give `spare_bytes` of the card to a cache of experts, unless the user has sized it or it would not pay."""
+    network = memory_plan.network
+    facts = memory_plan.facts
+    mib = sizing.default_mib(network, spare_bytes)
+    if memory_plan.settings.moe_cache_mib is not None or not mib or sizing.VARIANT in facts.tuning.rejected:
+        return memory_plan
+    cached = MemoryPlan(network, facts, replace(memory_plan.settings, moe_cache_mib=mib))
+    # Running experts on the card may take some more scratch memory, which the cache then gives up.
+    growth = _card_workspace_bytes(cached) - _card_workspace_bytes(memory_plan)
+    if growth <= spare_bytes:
+        return cached
+    scratch_bytes = growth - sum(plan.expert_cache_bytes for plan in cached.per_device)
+    mib = sizing.default_mib(network, spare_bytes - scratch_bytes)
+    return MemoryPlan(network, facts, replace(memory_plan.settings, moe_cache_mib=mib)) if mib else memory_plan
+
+
+def _card_workspace_bytes(memory_plan: MemoryPlan) -> int:
+    return sum(plan.workspace_bytes for plan in (*memory_plan.earlier_cards, memory_plan))
 
 
 def _with_affordable_exact_ends(memory_plan: MemoryPlan, facts: DeviceFacts, room: Room) -> MemoryPlan:
@@ -152,6 +189,8 @@ def require_room(device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0
     if weights_bytes:
         purpose = f"the model with {purpose}"
     remedy = what_would_fit(memory_plan, free - weights_bytes)
+    if memory_plan.expert_cache_bytes:
+        remedy = f"{remedy}; or lower --moe-cache-mib, which takes {format_bytes(memory_plan.expert_cache_bytes)}"
     raise device.out_of_memory(needed, free, purpose, f"{remedy}; {advice}" if advice else remedy)
 
 

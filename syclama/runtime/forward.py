@@ -30,6 +30,7 @@ from syclama.layers.network import AttentionState, Network
 from syclama.layers.step import FeedForwardBlock, Step
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch_buffers import BatchBuffers, InputList
+from syclama.runtime.expert_cache.cache import ExpertCache
 from syclama.runtime.hidden_pool import HiddenStatePool
 from syclama.runtime.host_jobs import ExpertsJob, FeedForwardJob, HostJob, LookUpJob, MatmulJob, dense_rows
 from syclama.runtime.int8_rule import Int8Rule
@@ -63,6 +64,7 @@ class GraphBuilder:
         self.state_of_layer = {layer: state for state in states for layer in state.layers}
         self.buffers = BatchBuffers(network, settings)
         self.int8_rule = Int8Rule(network, settings)
+        self.expert_cache: ExpertCache | None = None  # Without one, the CPU runs all offloaded experts.
 
     @cached_property
     def _sample_layers(self) -> list[int]:
@@ -299,6 +301,10 @@ class ForwardStep(Step):
         if not self.needs_host(experts.down, count):
             experts(self, x, scores, out, self._adds_residual(experts.down, onto), shared)
             return self._sum_over_ranks(experts.down, out)
+        cache = self._builder.expert_cache
+        if cache and cache.serves(layer, count):
+            cache.record(self, layer, x, scores, out, onto is not None, shared)
+            return out
         # The host runs the routed experts, and the card adds the shared one.
         job = ExpertsJob.of(self._network, layer)
         sent = Scratch("for the host's experts", job.sent_bytes(count)).at(0)

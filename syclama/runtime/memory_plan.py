@@ -20,6 +20,9 @@ from sycl_backend import Arena, Buffer, CommandGraph, DeviceFacts, footprint
 from syclama.layers.network import Network
 from syclama.runtime.attention import AttentionPlanner
 from syclama.runtime.batch import BatchShape
+from syclama.runtime.expert_cache.cache import ExpertCache
+from syclama.runtime.expert_cache.job import MAX_CACHED_TOKENS, jobs_for_misses
+from syclama.runtime.expert_cache.sizing import MIB, share_of
 from syclama.runtime.forward import GraphBuilder, GraphSizes
 from syclama.runtime.host_jobs import HostJob, LookUpJob, host_jobs, one_job_of_each_shape
 from syclama.runtime.settings import ContextSettings
@@ -58,8 +61,11 @@ class MemoryPlan:
         self.settings = settings
         self.shard = network.weights.shard
         self.transfers = transfers or Transfers()
-        self.host = self._plan_stage(network.host, like.host if like else None) if network.host else None
-        self.earlier_cards = [
+        self.host: MemoryPlan | None = None
+        if network.host:
+            self.transfers.host_network = network.host
+            self.host = self._plan_stage(network.host, like.host if like else None)
+        self.earlier_cards: list[MemoryPlan] = [
             self._plan_stage(stage, like.earlier_cards[index] if like else None)
             for index, stage in enumerate(network.earlier_cards)
         ]
@@ -70,7 +76,12 @@ class MemoryPlan:
             self.head = MemoryPlan(settings.head, facts, settings.for_head(), self.transfers, self.states, like_head)
         self.attention = AttentionPlanner(network, facts, settings)
         self.graph_builder = GraphBuilder(network, self.states, self.transfers, settings)
+        cache_bytes = share_of(network, network, MIB * (settings.moe_cache_mib or 0))
+        self.expert_cache = ExpertCache.within(cache_bytes, network, facts, self.transfers)
+        self.graph_builder.expert_cache = self.expert_cache
         self.jobs: list[HostJob] = like.jobs if like else host_jobs(network)
+        if settings.moe_cache_mib and not like:
+            self.jobs += jobs_for_misses(self.jobs, network)
         self.job_buffers = self._plan_job_buffers()
         self.scratch_sizes: list[Any]
         if like:
@@ -81,7 +92,10 @@ class MemoryPlan:
 
     def _plan_stage(self, stage: Network, like: "MemoryPlan | None") -> "MemoryPlan":
         """Plan the same context on the device of an earlier stage."""
-        return MemoryPlan(stage, latest_facts(stage), replace(self.settings, head=None), self.transfers, like=like)
+        settings = replace(self.settings, head=None)
+        if settings.moe_cache_mib and not stage.weights.shard.is_host:
+            settings = replace(settings, moe_cache_mib=share_of(stage, self.network, settings.moe_cache_mib))
+        return MemoryPlan(stage, latest_facts(stage), settings, self.transfers, like=like)
 
     def _max_job_rows(self, job: HostJob, n_tokens: int) -> int:
         return job.max_rows(self.network, n_tokens, min(n_tokens, self.graph_builder.buffers.max_logit_rows))
@@ -108,6 +122,8 @@ class MemoryPlan:
         n_ubatch = self.settings.n_ubatch
         samples = [*self._graphs_for(n_ubatch, facts), *self._graphs_for(1, facts)]
         samples += self._output_graphs()
+        if self.expert_cache.n_slots:
+            samples += self._graphs_for(min(n_ubatch, MAX_CACHED_TOKENS), facts)
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
 
         # A GPU multiplies smaller batches with other kernels, so the largest such batch is a sample too.
@@ -226,7 +242,7 @@ class MemoryPlan:
     @property
     def workspace_buffers(self) -> list[Buffer]:
         indexes = [buffer for state in self.states for buffer in state.index_buffers]
-        return self.graph_builder.buffers.all + indexes + self.arena.buffers
+        return self.graph_builder.buffers.all + indexes + self.arena.buffers + self.expert_cache.buffers
 
     @property
     def kv_bytes(self) -> int:
@@ -236,6 +252,11 @@ class MemoryPlan:
     def workspace_bytes(self) -> int:
         own_bytes = footprint(self.workspace_buffers + self.job_buffers)
         return own_bytes + (self.head.workspace_bytes if self.head else 0)
+
+    @property
+    def expert_cache_bytes(self) -> int:
+        """This part of `workspace_bytes` caches experts that are in host memory."""
+        return footprint(self.expert_cache.buffers)
 
     @property
     def weights(self) -> list[Weights]:

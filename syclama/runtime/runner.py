@@ -139,9 +139,12 @@ class DeviceRunner:
         for buffer in buffers:  # A driver that executes nothing then sends zeros.
             self.device.write(buffer, np.zeros(buffer.nbytes, np.uint8))
 
-    def run_job(self, job: HostJob, n_rows: int) -> None:
-        """Run a job on the rows that a card has sent, and wait for it."""
+    def start_job(self, job: HostJob, n_rows: int) -> None:
+        """Queue a job on the rows that a card has sent."""
         self.run_graph((job, n_rows), lambda: self._builder.host_job(self.memory_plan.facts, job, n_rows))
+
+    def run_job(self, job: HostJob, n_rows: int) -> None:
+        self.start_job(job, n_rows)
         self.device.wait()
 
     def read_results(self, logits: np.ndarray | None, hidden: np.ndarray | None) -> None:

@@ -14,11 +14,17 @@ from graphs.attention.merge import PartialResults, merge
 from graphs.rows import Rows
 from sycl_backend import Buffer, CommandGraph, Device, HostStep, Place, Scratch
 from sycl_backend.oneccl import Communicator
+from syclama.layers.network import Network
 from syclama.runtime.host_jobs import HostJob
 
 
 class HostRunner(Protocol):
     """The CPU's runner, which has the offloaded weights."""
+
+    device: Device
+
+    def start_job(self, job: HostJob, n_rows: int) -> None:
+        """Do as `run_job` does, but leave it to the caller to wait for `device`."""
 
     def run_job(self, job: HostJob, n_rows: int) -> None:
         """Turn the rows in `Transfers.to_host` into results in `Transfers.from_host`, and wait for those."""
@@ -36,6 +42,7 @@ class Transfers:
 
     communicator: Communicator  # This connects the ranks, if there are several.
     host: HostRunner  # This is needed if tensors are offloaded.
+    host_network: Network
     # A job's input and its results pass through this pinned memory, where the CPU's kernels work on them in place.
     to_host: Buffer
     from_host: Buffer

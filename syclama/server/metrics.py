@@ -16,6 +16,9 @@ _TOTALS = {
     "drafted_tokens": "Tokens guessed for speculative decoding.",
     "accepted_tokens": "Guessed tokens that were right.",
     "preemptions": "Times that an answer had to wait because the cache was full.",
+    "expert_cache_hits": "Uses of offloaded experts that the card's cache had.",
+    "expert_cache_misses": "Uses of offloaded experts that it left to the CPU.",
+    "expert_cache_copied": "Experts copied into that cache.",
 }
 
 

@@ -8,6 +8,7 @@ from syclama.layers.network import Network
 from syclama.weights.shard import belongs_to_experts, layer_of
 
 MIB = 1 << 20
+VARIANT = "the cache of experts"  # The first-run check may reject it under this name.
 _WANTED_SHARE = 1 / 4  # The cache is to hold this share of the experts in host memory.
 _MAX_USED_SHARE = 1 / 8  # If a token uses more of a layer's experts than this, whole layers do better.
 _MIN_TOKENS_HELD = 2  # A cache that holds the experts of fewer tokens costs more than it saves.
@@ -18,7 +19,11 @@ def cached_layers(network: Network) -> list[int]:
     shard = network.weights.shard
     if shard.is_host:
         return []
-    return [layer for layer in network.experts if shard.runs_layer(layer) and shard.offloads_experts(layer)]
+    layers = [layer for layer in network.experts if shard.runs_layer(layer) and shard.offloads_experts(layer)]
+    # Where the router is in host memory too, the CPU runs the whole block, and the card never learns its choices.
+    blocks = [block.projections for block in network.feed_forwards]
+    on_host = {each.matrix for block in blocks if all(each.is_offloaded for each in block) for each in block}
+    return [layer for layer in layers if network.experts[layer].down.matrix not in on_host]
 
 
 def host_bytes(network: Network) -> int:
@@ -27,6 +32,12 @@ def host_bytes(network: Network) -> int:
     tensors = network.weights.file.tensors
     names = [name for name in network.weights.shard.offload.tensors if belongs_to_experts(name)]
     return sum(tensors[name].nbytes for name in names if layer_of(name) in layers)
+
+
+def share_of(stage: Network, network: Network, size: int) -> int:
+    """Return the part of a cache's `size` that one of the model's cards gets, by the experts that each lacks."""
+    own_bytes = host_bytes(stage) if size else 0
+    return size * own_bytes // sum(map(host_bytes, network.per_device)) if own_bytes else 0
 
 
 def _used_share(network: Network) -> float:

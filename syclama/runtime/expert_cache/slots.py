@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 MISSING = -1
 # Each time a layer runs, at most this many of its misses are copied in. More would raise the hit rate a little, but a
@@ -10,6 +11,14 @@ COPIES_PER_LAYER = 1
 MAX_COPIES = 4  # While so many copies have yet to end, no other starts. So a slow link never delays a token.
 
 _Key = tuple[int, int]  # These are a layer and one of its experts.
+# This takes an expert, its slot, and a number below MAX_COPIES that no other copy under way has. It returns a function
+# that tells whether the expert has arrived.
+StartCopy = Callable[[int, int, int], Callable[[], bool]]
+
+
+class _Copy(NamedTuple):
+    number: int
+    has_arrived: Callable[[], bool]
 
 
 class ExpertSlots:
@@ -21,12 +30,12 @@ class ExpertSlots:
     def __init__(self, n_slots: int) -> None:
         self._free = list(reversed(range(n_slots)))
         self._slots: OrderedDict[_Key, int] = OrderedDict()  # The least recently used comes first.
-        self._arriving: dict[_Key, Callable[[], bool]] = {}  # Their copies end in this order.
+        self._arriving: dict[_Key, _Copy] = {}  # These copies end in this order.
 
     def look_up(self, layer: int, experts: Sequence[int]) -> list[int]:
         """Return the slot of each of `experts`, or MISSING, and count them as used."""
-        for key, has_arrived in list(self._arriving.items()):
-            if not has_arrived():
+        for key, copy in list(self._arriving.items()):
+            if not copy.has_arrived():
                 break
             del self._arriving[key]
         slots = []
@@ -37,11 +46,8 @@ class ExpertSlots:
             slots.append(MISSING if key in self._arriving else self._slots.get(key, MISSING))
         return slots
 
-    def admit(self, layer: int, experts: Sequence[int], start_copy: Callable[[int, int], Callable[[], bool]]) -> int:
-        """Start to copy in the first misses among `experts`, which were just looked up. Return how many.
-
-        `start_copy(expert, slot)` returns a function that tells whether the expert has arrived.
-        """
+    def admit(self, layer: int, experts: Sequence[int], start_copy: StartCopy) -> int:
+        """Start to copy in the first misses among `experts`, which were just looked up. Return how many."""
         keys = dict.fromkeys((layer, expert) for expert in experts)
         missing = [key for key in keys if key not in self._slots and key not in self._arriving]
         n_started = 0
@@ -51,8 +57,10 @@ class ExpertSlots:
                 if oldest is None or oldest in keys or oldest in self._arriving:
                     break
                 self._free.append(self._slots.pop(oldest))
-            # After Ctrl-C between any two of these lines, no expert has a slot that lacks its weights.
-            self._arriving[key] = start_copy(key[1], self._free[-1])
-            self._slots[key] = self._free.pop()
+            # Ctrl-C between these lines may lose the slot, but never gives an expert one that lacks its weights.
+            slot = self._free.pop()
+            number = min(set(range(MAX_COPIES)).difference(copy.number for copy in self._arriving.values()))
+            self._arriving[key] = _Copy(number, start_copy(key[1], slot, number))
+            self._slots[key] = slot
             n_started += 1
         return n_started

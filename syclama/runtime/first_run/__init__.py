@@ -11,6 +11,7 @@
     reference.py    Computes the same operation on the CPU device.
     replay.py       Tells which of a wrong operation's kernels is at fault.
     sampling.py     Checks the kernels that sample on the card.
+    expert_cache.py Checks the card's cache of experts.
 
 docs/first-run-check.md explains the method.
 """

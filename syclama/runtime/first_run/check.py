@@ -36,6 +36,7 @@ def _record_key(memory_plan: MemoryPlan) -> str:
     choices = [facts.pick(benchmark.key, benchmark.variants(facts)) for benchmark in benchmarks_of(memory_plan)]
     # With `-c max`, the size follows the free memory, and a slightly different one runs the same kernels.
     settings = replace(memory_plan.settings, n_ctx=1 << (memory_plan.settings.n_ctx - 1).bit_length())
+    settings = replace(settings, moe_cache_mib=min(memory_plan.expert_cache.n_slots, 1))  # Its size does the same.
     networks = [_describe_network(plan.network) for plan in (memory_plan, memory_plan.head) if plan]
     kernels = repr((choices, sorted(facts.tuning.rejected), facts.overrides))
     return digest(setup_digest(facts), kernels, repr(settings.as_plain()), *networks)
@@ -46,7 +47,9 @@ def _with_latest_results(device: Device, memory_plan: MemoryPlan) -> MemoryPlan:
     facts = tuner_of(device).facts()
     if facts.tuning.rejected <= memory_plan.facts.tuning.rejected:
         return memory_plan
-    return MemoryPlan(memory_plan.network, facts, memory_plan.settings)
+    # An earlier card reaches the host through the transfers that all stages share.
+    transfers = None if memory_plan.shard.is_last else memory_plan.transfers
+    return MemoryPlan(memory_plan.network, facts, memory_plan.settings, transfers)
 
 
 def checked(device: Device, memory_plan: MemoryPlan) -> MemoryPlan:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from graphs import sampling, vocabulary
 from sycl_backend import Device, DeviceFacts, Error, Kernel
+from syclama.runtime.expert_cache import sizing as expert_cache
 from syclama.runtime.first_run.operations import Launched
 from syclama.runtime.first_run.replay import Replay
 from syclama.runtime.first_run.sampling import SAMPLING
@@ -25,6 +26,7 @@ _DESCRIPTIONS = {
     "delta_rule": "a recurrent layer",
     "get_rows": "the embeddings",
     "moe": "a mixture of experts",
+    expert_cache.VARIANT: "a mixture of experts",
     "output_rows": "selecting rows",
     "project": "a matmul",
     "matmul": "a matmul",
@@ -108,8 +110,8 @@ class Search:
         """Return a variant that the failed operation uses. It is one that launches a suspect, if there is any."""
         if failed.name == SAMPLING:
             return sampling.VARIANT
-        if failed.name == vocabulary.VARIANT:
-            return vocabulary.VARIANT
+        if failed.name in (vocabulary.VARIANT, expert_cache.VARIANT):
+            return failed.name
         facts = without_variants(self._memory_plan.facts, left_out)
         variants = dict.fromkeys(
             benchmark.kernel_of(facts, variant)

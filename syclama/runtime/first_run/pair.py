@@ -34,7 +34,8 @@ def watched_plan(
 ) -> MemoryPlan:
     """Plan a context that needs no other device, and whose graphs list their operations."""
     transfers = LocalTransfers(network.weights.shard.size)
-    memory_plan = MemoryPlan(network, facts, replace(settings, head=None), transfers, target_states)
+    # A cache of experts needs the host, so it has a check of its own.
+    memory_plan = MemoryPlan(network, facts, replace(settings, head=None, moe_cache_mib=0), transfers, target_states)
     memory_plan.graph_builder = WatchedBuilder(network, memory_plan.states, transfers, settings)
     return memory_plan
 

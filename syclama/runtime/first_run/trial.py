@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sycl_backend import Device, DeviceFacts
 from syclama.runtime.first_run.batches import Batch, covering_batches, graphs_of, long_context
 from syclama.runtime.first_run.comparison import MAX_FULLY_COMPARED_ROWS, Mismatch
+from syclama.runtime.first_run.expert_cache import check_expert_cache
 from syclama.runtime.first_run.layers import one_layer_of_each_kind
 from syclama.runtime.first_run.operations import Launched, operations_in
 from syclama.runtime.first_run.pair import Pair
@@ -53,7 +54,7 @@ def run_trial(
         pairs.append(Pair(card, head.network, facts, head.settings, seed, target=pairs[0]))
     for pair in pairs:
         pair.builder.replay = replay
-        if failed := _try(pair):
+        if failed := _try(pair, memory_plan):
             return failed
     comparisons = [pair.comparison for pair in pairs]
     return Passed(
@@ -63,7 +64,7 @@ def run_trial(
     )
 
 
-def _try(pair: Pair) -> Failed | None:
+def _try(pair: Pair, users_plan: MemoryPlan) -> Failed | None:
     before_batch: list[Launched] = []
     try:
         if pair.executor.samples_on_device:
@@ -76,6 +77,8 @@ def _try(pair: Pair) -> Failed | None:
             _run_batch(pair, batch)
         if pair.plan.uses_vocabulary_subsets:
             check_vocabulary_subsets(pair)
+        if not pair.target:
+            check_expert_cache(pair.executor.device, users_plan, pair.plan.facts, pair.comparison, pair.random)
     except Mismatch as mismatch:
         launched = (*mismatch.launched, *before_batch)
         unproven = tuple(each for each in launched if each not in pair.comparison.passed)
