@@ -1,8 +1,8 @@
 """The open devices on which a model runs. Weights are loaded onto them, and contexts are allocated there.
 
-The user's `Placement` names one of three arrangements. The whole model may be on one device. A card may have help from
-the CPU, whose layers or experts are then a network's `host`. Or the model is sharded across several processes, the
-ranks. This process is then rank 0, which starts the others and tells them to do as it does.
+The user's `Placement` names one of three arrangements. The whole model may be on one device. It may be divided among
+several cards and the CPU, whose parts are then a network's `earlier_cards` and its `host`. Or it is sharded across
+several processes, the ranks. This process is then rank 0, which starts the others and tells them to do as it does.
 """
 
 from dataclasses import replace
@@ -12,7 +12,7 @@ from graphs.tuning import tuner_of
 from sycl_backend.errors import OutOfMemory
 from syclama.fitting import Together, alone, choose
 from syclama.layers.network import Network
-from syclama.placement import Placement
+from syclama.placement import RANK_SPLITS, Placement
 from syclama.ranks import launch
 from syclama.ranks.follower import follow
 from syclama.ranks.group import LeaderExecutor, RankGroup
@@ -20,6 +20,7 @@ from syclama.ranks.wire import RankId
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.first_run import checked
 from syclama.runtime.fit import require_room, room_on
+from syclama.runtime.layer_split import describe_card
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import device_of
@@ -33,7 +34,7 @@ class Devices:
     def __init__(self, placement: Placement) -> None:
         self._group: RankGroup | None = None
         self.rank_id = RankId(rank=0, size=placement.n_ranks, local_rank=0, local_size=placement.n_ranks)
-        if placement.split != "none" and launch.mpi_size() > 1:
+        if placement.split in RANK_SPLITS and launch.mpi_size() > 1:
             self.rank_id, connections = launch.meet_through_mpi()
             if self.rank_id.rank:
                 follow(self.rank_id, *connections)  # It never returns.
@@ -64,7 +65,9 @@ class Devices:
 
         Return the model as it is then declared, and the context's settings with all that was chosen for them.
         """
-        if network.weights.is_loaded or not self.placement.is_automatic(self.device.facts):
+        if network.weights.is_loaded or not (
+            self.placement.is_automatic(self.device.facts) or self.placement.chooses_split
+        ):
             return network, settings
         facts = tuner_of(self.device).facts()
         fit = choose(self.placement, network, facts, settings, room_on(self.device), together)
@@ -84,10 +87,11 @@ class Devices:
         cards = {card: device_of(card, self.device) for card in (network, *network.earlier_cards)}
         for card, device in cards.items():
             card.weights.upload(device)
+        self.descriptions = [describe_card(card) for card in (*network.earlier_cards, network)]
         if network.host:
             pinned = [(device, pinned_weights(card, network.host)) for card, device in cards.items()]
             network.host.weights.upload(device_of(network.host, self.device), pinned)
-            self.descriptions[1:] = [f"with {network.host.weights.facts.hardware.describe()}"]
+            self.descriptions.append(f"with {network.host.weights.facts.hardware.describe()}")
         if has_ranks:
             self.descriptions[1:] = self.group.gather_replies()
 

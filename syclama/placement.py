@@ -1,7 +1,9 @@
-"""Where a model runs: on one device, on a card with some layers or tensors on the CPU, or sharded across ranks."""
+"""Where a model runs: on one device, divided among cards and the CPU, or sharded across ranks."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, cast
 
 from gguf_io import GGUFFile
@@ -14,10 +16,13 @@ from syclama.options import AUTO_GPU_LAYERS, MAX_RANKS, PlacementOptions
 from syclama.ranks import launch
 from syclama.ranks.devices import device_for
 from syclama.ranks.wire import RankId
+from syclama.runtime.cards import Card, discrete_cards, open_cards, with_a_share
+from syclama.runtime.layer_split import cuts_for, declare_on_cards
 from syclama.runtime.offloaded_tensors import OffloadedTensors, expert_tensors, feed_forward_tensors, with_overrides
 from syclama.weights.shard import Indivisible, Offload, Shard
 
-Split = Literal["none", "tensor", "context"]
+Split = Literal["none", "layer", "tensor", "context"]
+RANK_SPLITS = ("tensor", "context")  # These need a process for each device.
 _ALL_LAYERS = 1 << 30
 
 
@@ -35,6 +40,9 @@ class Placement:
     tensor_overrides: tuple[str, ...] = ()  # Each is one PATTERN=BUFFER_TYPE of -ot. They go before the two above.
     backend: Backend = field(default_factory=default_backend)
     fit: bool = False  # This is --fit: syclama.fitting may place the model, unless the fields above do.
+    tensor_split: tuple[float, ...] = ()  # This is -ts. Without it, the cards' shares follow their free memory.
+    may_add_cards: bool = False  # The user has left it open on which devices the model runs.
+    absent_cards: tuple[DeviceFacts, ...] = ()  # A plan is made for these, in place of the machine's own.
 
     @classmethod
     def from_options(cls, options: PlacementOptions) -> "Placement":
@@ -43,17 +51,14 @@ class Placement:
             devices = (options.device,)
         elif options.device is not None:
             devices = tuple(re.split("[,/]", str(options.device)))
-        split = cast(Split, options.split_mode or ("tensor" if options.ranks else "none"))
-        n_ranks = options.ranks or max(len(devices), 1)
-        splits_without_ranks_flag = split != "none" and not options.ranks
-        if (n_ranks > 1 or splits_without_ranks_flag) and not HAS_RANKS:
-            raise Error("several ranks need Linux, since oneCCL does; use one device, with -ngl or --cpu-moe, or WSL2")
-        if len(devices) > 1 and n_ranks != len(devices):
-            raise Error(f"--ranks {n_ranks} does not suit the {len(devices)} devices of -dev")
-        if n_ranks > 1 and split == "none":
-            raise Error(f"{n_ranks} devices or ranks need -sm tensor or -sm context")
-        if splits_without_ranks_flag and n_ranks == 1 and launch.mpi_size() == 1:
-            raise Error(f"-sm {split} needs several ranks: name devices with -dev A,B, or use --ranks N or mpiexec")
+        # As in llama.cpp, shares that are all 0 stand for the default.
+        shares = tuple(map(float, options.tensor_split)) if options.tensor_split and any(options.tensor_split) else ()
+        split = _split_of(options, len(devices), shares)
+        n_ranks = _count_ranks(options, split, len(devices))
+        if options.split_mode == "none":
+            devices = _main_device(devices, options.main_gpu)
+        elif options.main_gpu:
+            note("-mg is ignored: it chooses the card only with -sm none")
         cpu_moe_layers = _ALL_LAYERS if options.cpu_moe else options.n_cpu_moe
         return cls(
             devices,
@@ -65,6 +70,8 @@ class Placement:
             cpu_ffn_layers=options.n_cpu_ffn,
             tensor_overrides=options.override_tensor or (),
             fit=options.fit,
+            tensor_split=shares if split == "layer" else (),
+            may_add_cards=not devices and split == "none" and not options.split_mode,
         )
 
     def is_automatic(self, facts: DeviceFacts) -> bool:
@@ -94,6 +101,10 @@ class Placement:
         """Return the words that ask for this placement of a model's layers. They have -ngl, which turns fitting off."""
         has_count = self.gpu_layers is not None and 0 <= self.gpu_layers < n_layers
         words = ["-ngl", str(self.gpu_layers if has_count else n_layers)]
+        if self.may_add_cards and self.devices:
+            words += ["-dev", ",".join(map(str, self.devices))]
+        if self.tensor_split:
+            words += ["-ts", ",".join(f"{share:g}" for share in self.tensor_split)]
         if self.cpu_moe_layers:
             words += ["-ncmoe", str(min(self.cpu_moe_layers, n_layers))]
         if self.cpu_ffn_layers:
@@ -107,26 +118,68 @@ class Placement:
         """The devices to open. With none, the best one is taken. As in llama.cpp, `-ngl 0` means the CPU."""
         if not self.devices and self.gpu_layers == 0:
             return ("cpu",)
+        if not self.devices and self.split == "layer":
+            return discrete_cards(self.backend)
         return self.devices
 
+    @cached_property
+    def cards(self) -> list[Card]:
+        """The devices that get layers under `-sm layer`, in the order of their layers."""
+        if self.absent_cards:
+            return [Card(facts) for facts in with_a_share(self.absent_cards, self.tensor_split)]
+        if not self.devices and self.gpu_layers == 0:
+            return open_cards(self.backend, self.names, self.threads)
+        return open_cards(self.backend, with_a_share(self.names or (None,), self.tensor_split), self.threads)
+
+    @property
+    def n_cards(self) -> int:
+        """The number of devices of this process that get layers, apart from the CPU as their host."""
+        return len(self.cards) if self.split == "layer" else 1
+
+    @property
+    def chooses_split(self) -> bool:
+        """Whether several cards divide the layers, and the user has not said how."""
+        return self.n_cards > 1 and not self.tensor_split
+
+    def over_all_cards(self) -> "Placement | None":
+        """Return this placement with its layers divided among all cards, if there are several and the user allows it.
+
+        The best card comes last, so that it is still the one with the output layer.
+        """
+        if not self.may_add_cards or self.split != "none":
+            return None
+        labels = discrete_cards(self.backend)
+        return replace(self, devices=labels[::-1], split="layer") if len(labels) > 1 else None
+
     def device_at(self, rank_id: RankId) -> Device:
+        """Open a rank's device. Of cards that divide the layers, it is the last."""
+        if self.split == "layer":
+            device = self.cards[-1].device
+            assert device
+            return device
         return device_for(self.backend, rank_id, self.names, self.threads)
 
-    def shard_for(self, file: GGUFFile, facts: DeviceFacts, rank: int = 0) -> Network:
-        """Declare the part of the model that `rank` holds on a device like `facts`. Its `host` is the CPU's part."""
+    def shard_for(self, file: GGUFFile, facts: DeviceFacts, rank: int = 0, is_repeat: bool = False) -> Network:
+        """Declare the part of the model that `rank` holds on a device like `facts`. Its `host` is the CPU's part.
+
+        If this `is_repeat`, the user has already been told of the options that change nothing.
+        """
         whole = declare_network(file, facts)
         offload = self.offload_of(whole)
-        if rank == 0:
+        if rank == 0 and not is_repeat:
             self.note_unused(whole, facts, offload)
         if self.n_ranks > 1:
             if offload:
                 raise Error("-ngl, --cpu-moe, --n-cpu-ffn and -ot cannot be combined with several ranks")
             return self._shard_of_rank(file, facts, rank)
-        if not offload:
-            return whole
-        network = declare_network(file, facts, Shard(offload=offload))
-        host_facts = self.backend.host_facts(self.threads)
-        network.host = declare_network(file, host_facts, Shard(offload=offload, is_host=True))
+        if self.n_cards > 1:
+            shares = [share for share in self.tensor_split if share] or [card.free_bytes() + 1 for card in self.cards]
+            network = declare_on_cards(file, self.cards, cuts_for(whole, offload.n_layers, shares), offload)
+        else:
+            network = declare_network(file, facts, Shard(offload=offload)) if offload else whole
+        if offload:
+            host_facts = self.backend.host_facts(self.threads)
+            network.host = declare_network(file, host_facts, Shard(offload=offload, is_host=True))
         return network
 
     def offload_of(self, whole: Network) -> Offload:
@@ -170,19 +223,60 @@ class Placement:
             note(f"-t is ignored: it sets the threads of the CPU's kernels, and all layers run on {name}")
 
     def _shard_of_rank(self, file: GGUFFile, facts: DeviceFacts, rank: int) -> Network:
+        split = cast(Literal["tensor", "context"], self.split)
+
         def divides(n_ranks: int) -> bool:
             try:
-                declare_network(file, facts, Shard(self.split, 0, n_ranks))
+                declare_network(file, facts, Shard(split, 0, n_ranks))
             except Indivisible:
                 return False
             return True
 
         try:
-            return declare_network(file, facts, Shard(self.split, rank, self.n_ranks))
+            return declare_network(file, facts, Shard(split, rank, self.n_ranks))
         except Indivisible as obstacle:
             counts = ", ".join(str(n_ranks) for n_ranks in range(2, MAX_RANKS + 1) if divides(n_ranks))
             advice = f"the rank counts that work are {counts}" if counts else "no count of ranks above 1 works"
             raise Error(f"{file.path}: {obstacle}; {advice}, and -sm context takes any") from None
+
+
+def _split_of(options: PlacementOptions, n_devices: int, shares: Sequence[float]) -> Split:
+    """Return the split mode that the options name or imply."""
+    if options.split_mode:
+        split = cast(Split, options.split_mode)
+    elif options.ranks:
+        split = "tensor"
+    else:
+        split = "layer" if n_devices > 1 or shares else "none"
+    if split in RANK_SPLITS and len(set(shares)) > 1:
+        raise Error(f"with -sm {split} all devices take equal shares; leave -ts out, or use -sm layer")
+    if split == "none" and len(shares) > 1:
+        note("-ts is ignored: -sm none uses one device")
+    return split
+
+
+def _count_ranks(options: PlacementOptions, split: Split, n_devices: int) -> int:
+    if split not in RANK_SPLITS:
+        if options.ranks and options.ranks > 1:
+            raise Error(f"{options.ranks} ranks need -sm tensor or -sm context")
+        return 1
+    n_ranks = options.ranks or max(n_devices, 1)
+    if (n_ranks > 1 or not options.ranks) and not HAS_RANKS:
+        raise Error("several ranks need Linux, since oneCCL does; use -sm layer, -ngl or --cpu-moe, or WSL2")
+    if n_devices > 1 and n_ranks != n_devices:
+        raise Error(f"--ranks {n_ranks} does not suit the {n_devices} devices of -dev")
+    if not options.ranks and n_ranks == 1 and launch.mpi_size() == 1:
+        raise Error(f"-sm {split} needs several ranks: name devices with -dev A,B, or use --ranks N or mpiexec")
+    return n_ranks
+
+
+def _main_device(devices: tuple[str | Device, ...], index: int) -> tuple[str | Device, ...]:
+    """Return the one device of `-sm none`. `index` counts among `devices`, or else among all that the machine has."""
+    if not devices:
+        return (f"SYCL{index}",) if index else ()
+    if index >= len(devices):
+        raise Error(f"-mg {index} is past the end of -dev; the first device is 0")
+    return (devices[index],)
 
 
 def most_cpu_layers(network: Network) -> int:

@@ -153,6 +153,7 @@ def _add_axes(parser: Parser) -> None:
 
 def _add_other_flags(parser: Parser) -> None:
     add = parser.add_argument
+    add_options(add, ("tensor_split", "main_gpu"))
     add_options(add, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe", "n_cpu_ffn"))
     parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0, n_cpu_ffn=0)
     about = "keep in host memory what the card has no room for, and leave this many MiB free (default: off)"
@@ -204,7 +205,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             parser.error("--openvino-model needs --peer openvino, and one model in -m or -hf")
 
     splits_model = arguments.split_mode in ("tensor", "context")
-    if splits_model and arguments.device:
+    splits_layers = arguments.split_mode == "layer" or hasattr(arguments, "tensor_split")
+    if (splits_model or splits_layers) and arguments.device:
         # These devices work together, so they are one value of the axis.
         arguments.device = [",".join(arguments.device)]
     for name, default in DEFAULTS.items():

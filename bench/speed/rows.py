@@ -57,7 +57,7 @@ def row(context: SyclamaContext, model_name: str, n_batch: int, n_ubatch: int, p
     backend = default_backend()
     all_hardware = [found.facts.hardware for found in backend.devices]
     device_labels = [backend.select(str(name)).label for name in placement.names or ["0"]]
-    ranks_per_device = placement.n_ranks // len(device_labels)
+    ranks_per_device = max(placement.n_ranks // len(device_labels), 1)
     cache_is_quantized = settings.type_k.quantized or settings.type_v.quantized
     nanoseconds = 1e9 * np.array(context.seconds)
     limit_kind, limit_share = _limit_share(context)
@@ -86,7 +86,7 @@ def row(context: SyclamaContext, model_name: str, n_batch: int, n_ubatch: int, p
         "no_kv_offload": False,
         "flash_attn": 1,
         "devices": "/".join(device_labels * ranks_per_device),
-        "tensor_split": "0.00",
+        "tensor_split": "/".join(f"{share:.2f}" for share in placement.tensor_split or [0]),
         "tensor_buft_overrides": ";".join(placement.tensor_overrides) or "none",
         "embeddings": False,
         "no_op_offload": 0,

@@ -52,6 +52,7 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "override_tensor": {"action": "append", "metavar": "PATTERN=CPU,..."},
     "lora": {"type": lambda text: text.split(","), "action": "extend", "metavar": "FILE"},
     "lora_scaled": {"action": values.ScaledAdapters, "nargs": "+", "metavar": "FILE:SCALE"},
+    "tensor_split": {"metavar": "N0,N1,..."},
     "device": {"action": Once, "metavar": "DEVICE"},
 }
 

@@ -7,6 +7,7 @@ also accepts again.
 import math
 import operator
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -190,6 +191,19 @@ def host_memory_size(label: str, value: Any) -> int | UpTo:
     if isinstance(value, UpTo):
         return value
     return int(Range(int, -1)(label, value))
+
+
+def shares(label: str, value: Any) -> tuple[float, ...]:
+    """Accept proportions, as numbers or as a text with commas or slashes between them."""
+    listed = re.split("[,/]+", value) if isinstance(value, str) else value
+    complaint = f"{label} must be numbers of 0 or more, one for each device, such as 3,1"
+    try:
+        numbers = tuple(float(each) for each in listed)
+    except (TypeError, ValueError, OverflowError):
+        raise Error(complaint) from None
+    if not all(number in Range(float, 0) for number in numbers):
+        raise Error(complaint)
+    return numbers
 
 
 def logit_biases(label: str, value: Any) -> dict[int, float]:

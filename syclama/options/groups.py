@@ -1,6 +1,6 @@
 """The groups of options. Each field is a keyword in Python and a flag of the commands, mostly llama.cpp's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ class PlacementOptions(Options):
         label="the device",
         check=checks.anything,
         flags="-dev --device",
-        help="SYCL0, SYCL1, ..., cpu or gpu, or several with -sm (default: the best)",
+        help="SYCL0, SYCL1, ..., cpu or gpu, or several with commas between them (default: the best)",
     )
     threads: int | None = option(
         None,
@@ -91,10 +91,24 @@ class PlacementOptions(Options):
     split_mode: str | None = option(
         None,
         label="a split mode",
-        check=OneOf(("none", "tensor", "context")),
+        check=OneOf(("none", "layer", "tensor", "context")),
         flags="-sm --split-mode",
-        help="how ranks divide the model: tensor splits heads and feed-forward columns, and context the "
-        "cache's positions",
+        help="how devices divide the model: layer gives each some layers, tensor splits heads and feed-forward "
+        "columns, context splits the cache's positions, and none uses one device",
+    )
+    tensor_split: Sequence[float] | str | None = option(
+        None,
+        label="the tensor split",
+        check=checks.shares,
+        flags="-ts --tensor-split",
+        help="each device's share of the layers, such as 3,1 (default: by free memory)",
+    )
+    main_gpu: int = option(
+        0,
+        label="the main GPU",
+        check=Range(int, 0),
+        flags="-mg --main-gpu",
+        help="with -sm none, the index of the card to use",
     )
     ranks: int | None = option(
         None,

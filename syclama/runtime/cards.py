@@ -1,9 +1,11 @@
 """Finds and opens the cards among which one process divides a model's layers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from sycl_backend import Backend, Device, DeviceFacts, Error
+
+NameOrFacts = TypeVar("NameOrFacts")
 
 
 class Card(NamedTuple):
@@ -22,9 +24,11 @@ def discrete_cards(backend: Backend) -> tuple[str, ...]:
     return tuple(found.label for found in backend.devices if found.facts.hardware.discrete)
 
 
-def open_cards(backend: Backend, names: Sequence[str], threads: int | None) -> list[Card]:
+def open_cards(backend: Backend, names: Sequence[str | Device | None], threads: int | None) -> list[Card]:
     """Open the named devices. Each further mention of the CPU gets a context of its own, as another card would have."""
-    found = [backend.select(name) for name in names]
+    if isinstance(names[0], Device):
+        return [Card(names[0].facts, names[0])]
+    found = [backend.select(name and str(name)) for name in names]
     labels = [each.label for each in found]
     cards = []
     for index, each in enumerate(found):
@@ -36,8 +40,12 @@ def open_cards(backend: Backend, names: Sequence[str], threads: int | None) -> l
     return cards
 
 
-def check_shares(shares: Sequence[float], n_cards: int) -> None:
-    """Refuse a `-ts` that gives layers to a card that is not there."""
+def with_a_share(cards: Sequence[NameOrFacts], shares: Sequence[float]) -> Sequence[NameOrFacts]:
+    """Return the cards to which `-ts` gives any layers. Without `shares`, all get some."""
+    if not shares:
+        return cards
+    n_cards = len(cards)
     if any(shares[n_cards:]):
         there = "is one device" if n_cards == 1 else f"are {n_cards} devices"
         raise Error(f"-ts has {len(shares)} shares, and there {there}; give one for each device of -dev")
+    return [card for card, share in zip(cards, shares, strict=False) if share]

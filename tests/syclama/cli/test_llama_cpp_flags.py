@@ -61,7 +61,7 @@ def test_each_flag_that_works_is_some_commands_and_none_that_is_ours_is_turned_a
         ("chat -m a -cnv -ot .ffn_.*_exps.=CPU --mirostat 0 -fa", "chat -m a -ot=.ffn_.*_exps.=CPU", 2),
         ("serve -m a --spec-type ngram-mod --spec-draft-n-max 3 -np -1", "serve -m a --spec-type ngram --draft 3", 1),
         ("perplexity -m a -f b -s 1 --kl-divergence q8_0", "perplexity -m a -f b --kl-divergence=q8_0", 1),
-        ("bench -m a -mmp 0 -nkvo 0 -sm layer -r 2 -fa 0,1", "bench -m a --repetitions 2 -fa off,on", 3),
+        ("bench -m a -mmp 0 -nkvo 0 -sm row -r 2 -fa 0,1", "bench -m a --repetitions 2 -fa off,on", 3),
     ],
 )
 def test_flags_work_or_get_a_notice(capsys, theirs, ours, n_notices):
@@ -74,7 +74,6 @@ def test_flags_work_or_get_a_notice(capsys, theirs, ours, n_notices):
     [
         ("run -sys Hello", "use `syclama chat`"),
         ("run -cnv", "use `syclama chat`"),
-        ("run -ts 3,1", "use -dev A,B"),
         ("run --mirostat 2", "--top-k"),
         ("run --mlock=1", "takes no value"),
         ("run -tb", "expected a value"),

@@ -112,7 +112,7 @@ def test_what_cannot_be_divided_is_refused_with_the_counts_that_work(cli, family
             "3 KV heads do not divide among 2 ranks; the rank counts that work are 3, and",
         ),
         (blocks, "--ranks 2", "cut through the q4_k blocks .* no count of ranks above 1 works"),
-        (blocks, "-dev cpu,cpu", "need -sm tensor or -sm context"),
+        (blocks, "-sm layer --ranks 2", "need -sm tensor or -sm context"),
         (blocks, "-sm tensor", "needs several ranks"),
         (blocks, "-sm context --ranks 2 -ngl 1", "cannot be combined"),
         (blocks, f"-sm context --ranks 2 --prompt-cache {tmp_path}/cache", "cannot be combined"),
