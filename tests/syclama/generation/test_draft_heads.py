@@ -56,6 +56,23 @@ def test_the_assistants_guesses_are_transformers(family, assistant, cache, limit
     assert_guesses(llm, functools.partial(assistant_logits, reference, theirs), limit)
 
 
+def test_a_head_shares_its_models_tensors_in_host_memory(model_with_head):
+    path, reference, head = model_with_head("qwen35")
+    llm = syclama.LLM(path, **EXACT, n_ubatch=64, draft_max=3, override_tensor="token_embd|^output=CPU")
+    assert_guesses(llm, functools.partial(head_logits, reference, head))
+    on_card = [tensor.name for weights in llm._engine.memory_plan.weights for tensor in weights.matrix_tensors]
+    assert all(name.startswith("blk.") for name in on_card)
+
+
+def test_the_assistant_looks_its_tokens_up_in_host_memory(family, assistant, pytestconfig):
+    if not pytestconfig.getoption("exhaustive"):
+        pytest.skip("it needs --exhaustive")
+    path, reference = family("gemma4")
+    draft, theirs = assistant
+    llm = syclama.LLM(path, **EXACT, model_draft=draft, draft_max=3, override_tensor="token_embd=CPU")
+    assert_guesses(llm, functools.partial(assistant_logits, reference, theirs))
+
+
 def test_heads_on_the_gpu_kernels(model_with_head, family, assistant, monkeypatch):
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
     path, reference, head = model_with_head("qwen35")

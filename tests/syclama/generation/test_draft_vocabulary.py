@@ -76,12 +76,14 @@ def test_a_small_output_layer_is_cut_less_than_a_large_one():
     assert n_slices("smollm2-135m") < n_slices("llama-3.1-8b")
 
 
-@pytest.mark.parametrize("source", ["head", "offloaded head", "assistant"])
+@pytest.mark.parametrize("source", ["head", "offloaded head", "offloaded output", "assistant"])
 def test_a_heads_logits_are_those_of_its_whole_output_layer(
     with_head, family, tmp_path, monkeypatch, pytestconfig, source
 ):
     path = with_head
     options = {"device": "cpu", "n_gpu_layers": 1} if source == "offloaded head" else {}
+    if source == "offloaded output":
+        options = {"override_tensor": "token_embd|^output=CPU"}
     if source == "assistant":
         if not pytestconfig.getoption("exhaustive"):
             pytest.skip("it needs --exhaustive")

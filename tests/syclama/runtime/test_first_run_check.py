@@ -209,6 +209,19 @@ def test_layers_whose_weights_differ_in_format_are_of_two_kinds(family, quantize
     assert one_layer_of_each_kind(plan).layers == [0, 3, 5]  # Layer 3 has no RoPE.
 
 
+@pytest.mark.parametrize("pattern", ["token_embd|exps|shexp|ssm_out|attn_q|^output", "ffn_"])
+def test_the_check_covers_a_cards_part_of_a_round_trip(hybrid, request, pattern):
+    if pattern == "ffn_":
+        request.getfixturevalue("exhaustive")
+    card = new_card()
+    plan = loaded_plan(card, hybrid, **SMALL, override_tensor=f"{pattern}=CPU")
+    outcome = trial_of(card, plan)
+    assert isinstance(outcome, Passed) and "round trip" in outcome.launched
+    if pattern == "ffn_":
+        with planted_fault(lambda kernel: kernel.name == "norm_gate_add"):
+            assert isinstance(trial_of(card, plan), Failed)
+
+
 def test_a_fault_in_loading_weights_is_caught(hybrid):
     card = new_card()
     with planted_fault(lambda kernel: kernel.name == "repack"):

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -142,7 +143,9 @@ def jobs(monkeypatch):
         ("deepseek2", None, r".", {"LookUp": 1, "FeedForward": 2, "Matmul": 11}),
     ],
 )
-def test_offloaded_tensors_give_transformers_logits(family, tmp_path, jobs, name, layers, pattern, trips):
+def test_offloaded_tensors_give_transformers_logits(family, tmp_path, pytestconfig, jobs, name, layers, pattern, trips):
+    if name not in ("gemma3", "deepseek2") and not pytestconfig.getoption("exhaustive"):
+        pytest.skip("it needs --exhaustive")
     path, reference = family(name)
     context = context_for(path, gpu_layers=layers, tensor_overrides=(f"{pattern}=CPU",))
     expected = transformers_logits(reference, TOKENS)
@@ -156,11 +159,38 @@ def test_offloaded_tensors_give_transformers_logits(family, tmp_path, jobs, name
     assert jobs == trips
 
 
-@pytest.mark.parametrize("pattern", ["token_embd", "ffn_|output"])
-def test_several_sequences_generate_what_transformers_does(family, pattern):
-    path, reference = family("qwen3moe")
+@pytest.mark.parametrize(("pattern", "runs_ahead"), [("token_embd", True), ("ffn_|output", False)])
+def test_several_sequences_on_the_gpu_kernels_generate_what_transformers_does(family, monkeypatch, pattern, runs_ahead):
+    monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
+    path, reference = family("qwen3")
     llm = syclama.LLM(path, type_k="f32", type_v="f32", n_ctx=256, n_parallel=3, override_tensor=f"{pattern}=CPU")
-    prompts = [TOKENS[:5], TOKENS[5:22], TOKENS[22:]]
+    assert llm._engine.loop.core.executor.can_run_ahead([]) == runs_ahead
+    prompts = [TOKENS[:2], TOKENS[2:5], TOKENS[5:12]]
     for prompt, result in zip(prompts, llm.complete(prompts, max_tokens=5, temperature=0), strict=True):
         logits = transformers_logits(reference, np.array([*prompt, *result.tokens]))
         assert list(result.tokens) == logits[len(prompt) - 1 : -1].argmax(1).tolist()
+
+
+def test_a_round_trip_is_one_copy_each_way_and_one_wait(family, monkeypatch):
+    monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-no-xmx")
+    context = context_for(family("qwen3")[0], cpu_ffn_layers=1)
+    card = context._executor.device
+    transfers = context._executor.memory_plan.transfers
+    assert type(transfers.to_host.allocation.allocation).__name__ == "MemoryUSMHost"
+    context.eval(TOKENS[:1])
+    calls = mock.Mock()
+    run_job = DeviceRunner.run_job
+    monkeypatch.setattr(DeviceRunner, "run_job", lambda *arguments: calls.job() and run_job(*arguments))
+    for name in ("copy", "wait", "read_into", "write"):
+        getattr(calls, name).side_effect = getattr(card, name)
+        monkeypatch.setattr(card, name, getattr(calls, name))
+    context.eval(TOKENS[1:2])
+    job = calls.mock_calls.index(mock.call.job())
+    row_bytes = 4 * context._executor.memory_plan.network.n_embd
+    assert calls.mock_calls[job - 2 : job + 2] == [
+        mock.call.copy(transfers.to_host, mock.ANY, row_bytes),
+        mock.call.wait(),
+        mock.call.job(),
+        mock.call.copy(mock.ANY, transfers.from_host, row_bytes),
+    ]
+    assert [name for name, *_ in calls.mock_calls].count("read_into") == 1  # That reads the logits.

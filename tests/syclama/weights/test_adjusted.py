@@ -62,6 +62,15 @@ def test_an_adapter_gives_the_merged_models_logits(adapt, family, llama_cpp, nam
     assert worst_nmse(theirs, transformers_logits(merged, tokens)[-1]) <= 1e-3
 
 
+def test_an_adapter_follows_its_matrix_into_host_memory(adapt):
+    path, adapter, merged = adapt("qwen2")
+    with syclama.LLM(path, n_ctx=256, lora=adapter, override_tensor="attn_q|ffn_|token_embd=CPU") as llm:
+        logits = llm.model.context(256, "f32", "f32").eval(TOKENS, all_logits=True)
+        host_tensors = llm.model.network.host.weights.matrix_tensors
+    assert worst_nmse(logits, transformers_logits(merged, TOKENS)) <= 1e-5
+    assert "blk.0.ffn_down.weight.lora_b" in [tensor.name for tensor in host_tensors]
+
+
 def test_adapters_add_up_with_their_scales_and_leave_quantized_weights_alone(adapt, llama_cpp, tmp_path):
     path, first, merged = adapt("qwen3", scale=-0.5)
     _, second, merged = adapt("qwen3", 1, merged, target_modules=["v_proj", "down_proj"], outtype="f16")
