@@ -13,8 +13,6 @@ from syclama.layers.network import Network
 from syclama.options.tensor_overrides import TensorOverride
 from syclama.weights.shard import belongs_to_experts, layer_of
 
-EMBEDDINGS_OVERRIDE = "^token_embd.weight=CPU"
-"""This value of `-ot` names the token embedding table alone, and not Gemma's `per_layer_token_embd`."""
 _DENSE_FEED_FORWARD = (".ffn_gate.weight", ".ffn_up.weight", ".ffn_down.weight")
 _MAX_SEARCH_SECONDS = 2.0
 
