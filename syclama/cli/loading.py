@@ -67,7 +67,9 @@ def read_settings(
     keywords = _keywords(arguments, model.network, defaults)
     settings = ContextSettings.parse(**ContextOptions.known_keywords(keywords))
     # These commands hold a whole batch's logits on the host, and may open several contexts, so the batch stays small.
-    settings = model.fit(replace(settings, n_ubatch_limit=None), together)
+    settings = replace(settings, n_ubatch_limit=None)
+    # Nor do they decode, which is all that a cache of experts is for.
+    settings = model.fit(replace(settings, moe_cache_mib=settings.moe_cache_mib or 0), together)
     return model.plan_memory(settings).settings if settings.n_ctx_limit == "memory" else settings
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
+import host_os
 from sycl_backend import DeviceFacts
 from syclama.fitting import report
 from syclama.fitting.steps import Steps
@@ -16,7 +17,8 @@ from syclama.models import declare_draft_head
 from syclama.notices import note
 from syclama.placement import Placement
 from syclama.runtime.batch_size import larger_batches
-from syclama.runtime.fit import affordable_plan, exact_ends_pay
+from syclama.runtime.expert_cache import sizing
+from syclama.runtime.fit import affordable_plan, exact_ends_pay, with_default_expert_cache
 from syclama.runtime.lengths import ContextLengths
 from syclama.runtime.margin import draft_plan, spare_by_device
 from syclama.runtime.memory_plan import MemoryPlan
@@ -33,6 +35,8 @@ _FLOPS_PER_LINK_BYTE = 5000
 _LINK_SHARE = 0.5
 # An expert gets only a small part of a batch, so a MoE model needs a large one however little is offloaded.
 _SMALLEST_MOE_BATCH = 2048
+# A large batch and the buffers for streaming push about this much more off the card.
+_HOST_SLACK_BYTES = 2 << 30
 
 
 def alone(settings: ContextSettings) -> Sequence[ContextSettings]:
@@ -47,7 +51,7 @@ class Fit:
     network: Network
     settings: ContextSettings
     memory_plan: MemoryPlan | None = None
-    """This is None if nothing had to leave the card. The settings are then the caller's own, with their defaults."""
+    """This is None if there was nothing to choose. The settings are then the caller's own, with their defaults."""
     shortage: str | None = None
     """If nothing fits, this says why, and what to do."""
 
@@ -58,7 +62,7 @@ class _Trial:
 
     step: int
     memory_plan: MemoryPlan
-    spare_bytes: int  # The cards have this much left beside the margin. It is negative if the step does not fit.
+    spare_bytes: int  # The cards have this much left beside margin and reserve. It is negative if they do not fit.
 
 
 def choose(
@@ -71,11 +75,32 @@ def choose(
 ) -> Fit:
     """Fit a model to its card, and tell the user if any of it had to leave. `network` is as `placement` declares it.
 
-    A placement that the user has set is kept. So is any on a CPU or an integrated GPU, whose memory is the host's.
+    A placement that the user has set is kept, and only the cache of experts is sized for it. Nothing leaves a CPU or an
+    integrated GPU, whose memory is the host's.
     """
-    if not placement.is_automatic(facts):
+    if placement.is_automatic(facts):
+        return _Search(placement, network, facts, settings, room, together).run()
+    if not (placement.fit and facts.hardware.discrete and sizing.wanted_bytes(network)):
         return Fit(placement, network, settings)
-    return _Search(placement, network, facts, settings, room, together).run()
+    memory_plan = affordable_plan(network, facts, settings, room)
+    memory_plan = with_default_expert_cache(memory_plan, _spare_on_cards(memory_plan, room, together))
+    shortage = report.shortage_of(memory_plan, room, placement.how_to_fit(facts))
+    return Fit(placement, network, memory_plan.settings.pinned(), memory_plan, shortage)
+
+
+def _spare_on_cards(memory_plan: MemoryPlan, room: Room, together: Together, with_margin: bool = True) -> int:
+    """Return what the cards have left. If one is short of memory, the others' spare bytes do not help it."""
+    first, *others = (
+        memory_plan if each == memory_plan.settings else MemoryPlan(memory_plan.network, memory_plan.facts, each)
+        for each in together(memory_plan.settings)
+    )
+    spare = spare_by_device(first, draft_plan(memory_plan), room, with_margin)
+    on_cards = []
+    for index, plan in enumerate(first.per_device):
+        beside = [other.per_device[index] for other in others]
+        if not plan.shard.is_host:
+            on_cards.append(spare[index] - sum(each.kv_bytes + each.workspace_bytes for each in beside))
+    return sum(min(nbytes, 0) for nbytes in on_cards) or sum(on_cards)
 
 
 class _Search:
@@ -107,8 +132,18 @@ class _Search:
         if exact_ends_pay(self._whole):  # Otherwise a large batch would count against them, and they would be dropped.
             self._settings = self._settings.with_kv_exact(self._settings.kv_exact)
         missing_bytes = -self._spare_bytes(self._whole)
+        self._steps.expert_cache_share = self._expert_cache_share(missing_bytes)
         trial = self._fastest(self._steps.first_that_frees(missing_bytes))
         return self._accept(trial) if trial else self._last_resort()
+
+    def _expert_cache_share(self, missing_bytes: int) -> float:
+        """More experts leave to make room for their cache, unless the user has sized it or the host would run short."""
+        share = sizing.wanted_share(self._network)
+        is_failed = sizing.VARIANT in self._facts.tuning.rejected
+        host_bytes = (missing_bytes + _HOST_SLACK_BYTES) / (1 - share)
+        if self._asked.moe_cache_mib is not None or is_failed or host_bytes > host_os.available_memory():
+            return 0.0
+        return share
 
     def _fastest(self, guess: int) -> _Trial | None:
         """Find the step and the batch size. A large batch may push weights off the card, but never attention."""
@@ -157,7 +192,7 @@ class _Search:
     def _try(self, step: int, settings: ContextSettings) -> _Trial:
         network, settings = self._declared(step, settings)
         memory_plan = MemoryPlan(network, self._facts, settings)
-        return _Trial(step, memory_plan, self._spare_bytes(memory_plan))
+        return _Trial(step, memory_plan, self._spare_bytes(memory_plan) - self._steps.reserved_bytes(step))
 
     def _declared(self, step: int, settings: ContextSettings) -> tuple[Network, ContextSettings]:
         """Declare the model for a step. A draft head shares weights with its model, and so is declared again too."""
@@ -169,18 +204,7 @@ class _Search:
         return network, settings
 
     def _spare_bytes(self, memory_plan: MemoryPlan, with_margin: bool = True) -> int:
-        """Return what the cards have left. If one is short of memory, the others' spare bytes do not help it."""
-        contexts = [
-            memory_plan if settings == memory_plan.settings else MemoryPlan(memory_plan.network, self._facts, settings)
-            for settings in self._together(memory_plan.settings)
-        ]
-        spare = spare_by_device(contexts[0], draft_plan(memory_plan), self._room, with_margin)
-        on_cards = []
-        for index, plan in enumerate(contexts[0].per_device):
-            others = [context.per_device[index] for context in contexts[1:]]
-            if not plan.shard.is_host:
-                on_cards.append(spare[index] - sum(other.kv_bytes + other.workspace_bytes for other in others))
-        return sum(min(nbytes, 0) for nbytes in on_cards) or sum(on_cards)
+        return _spare_on_cards(memory_plan, self._room, self._together, with_margin)
 
     def _accept(self, trial: _Trial) -> Fit:
         """Give what the step leaves over to the sizes that the user has left open."""
@@ -190,7 +214,12 @@ class _Search:
         if is_streamed:
             settings = replace(settings, n_ubatch_limit=None)
         if self._asked.n_ctx_limit == "memory" and settings.n_ctx < self._longest_asked:
-            lengths = ContextLengths(network, self._facts, replace(settings, n_ctx=self._asked.n_ctx), self._room)
+            reserved_bytes = self._steps.reserved_bytes(trial.step)
+
+            def room(plan: MemoryPlan) -> int:
+                return self._room(plan) - (0 if plan.shard.is_host else reserved_bytes)
+
+            lengths = ContextLengths(network, self._facts, replace(settings, n_ctx=self._asked.n_ctx), room)
             settings = settings.with_n_ctx(max(settings.n_ctx, lengths.longest(settings.type_k, settings.type_v)))
         return self._finish(trial.step, network, settings)
 
@@ -202,6 +231,8 @@ class _Search:
     def _finish(self, step: int, network: Network, settings: ContextSettings, keeps_margin: bool = True) -> Fit:
         placement = self._steps.placements[step]
         memory_plan = affordable_plan(network, self._facts, settings, self._room)
+        if sizing.wanted_bytes(network):
+            memory_plan = with_default_expert_cache(memory_plan, self._spare_bytes(memory_plan))
         shortage = report.shortage_of(memory_plan, self._room)
         if not shortage and not keeps_margin and settings.fit_target:
             shortage = report.missed_target(memory_plan, self._spare_bytes(memory_plan, with_margin=False))

@@ -28,7 +28,10 @@ def flags_of(placement: Placement, memory_plan: MemoryPlan, has_dropped_head: bo
         words += ["--kv-exact", str(settings.kv_exact)]
     if has_dropped_head:
         words += ["--spec-type", "none"]
-    return shlex.join([*words, *placement.flags(len(memory_plan.network.states))])
+    words += placement.flags(len(memory_plan.network.states))
+    if memory_plan.shard.offload.expert_layers:
+        words += ["--moe-cache-mib", str(settings.moe_cache_mib or 0)]
+    return shlex.join(words)
 
 
 def summary(placement: Placement, memory_plan: MemoryPlan, whole: MemoryPlan, missing_bytes: int, is_cut: bool) -> str:
@@ -74,6 +77,8 @@ def shortage_of(memory_plan: MemoryPlan, room: Room, advice: str = "") -> str | 
         purpose = "the model" if len(spare) == 1 else "its part of the model"
         needs = f"{purpose} with a context of {plan.settings.n_ctx} tokens needs {format_bytes(free_bytes - nbytes)}"
         remedies = [what_would_fit(plan, plan.kv_bytes + plan.workspace_bytes + nbytes)]
+        if plan.expert_cache_bytes:
+            remedies.append(f"or lower --moe-cache-mib, which takes {format_bytes(plan.expert_cache_bytes)}")
         if advice and not plan.shard.is_host:
             remedies.append(advice)
         return f"{needs}, and {plan.facts.hardware.name} has {format_bytes(free_bytes)} free; {'; '.join(remedies)}"

@@ -27,6 +27,8 @@ class Steps:
         n_layers = len(self._network.states)
         self._cache_bytes_per_layer = whole.kv_bytes // n_layers
         self._weights_bytes: dict[int, int] = {}
+        self.expert_cache_share = 0.0
+        """The card is to cache this share of the experts that have left it."""
 
         self.placements = [replace(placement, fit=False, gpu_layers=n_layers)]
         if overrides := _lookup_table_overrides(self._network):
@@ -58,10 +60,16 @@ class Steps:
             self._weights_bytes[step] = sum(tensor.nbytes for name, tensor in tensors.items() if host.holds(name))
         return self._weights_bytes[step]
 
+    def reserved_bytes(self, step: int) -> int:
+        """Return the memory that a step keeps for a cache of experts. No dense weight ever leaves for that."""
+        if not self.last_free < step < self.last_of_experts:
+            return 0
+        return int(self.expert_cache_share * (self.weights_bytes(step) - self.weights_bytes(self.last_free)))
+
     def freed_bytes(self, step: int) -> int:
-        """Estimate the card's memory that a step frees. Only a `MemoryPlan` knows it exactly."""
+        """Estimate the card's memory that a step frees, less its reserve. Only a `MemoryPlan` knows it exactly."""
         n_cpu_layers = max(step - self.last_with_all_layers, 0)
-        return self.weights_bytes(step) + n_cpu_layers * self._cache_bytes_per_layer
+        return self.weights_bytes(step) - self.reserved_bytes(step) + n_cpu_layers * self._cache_bytes_per_layer
 
     def first_that_frees(self, nbytes: int) -> int:
         """Return the first step that is estimated to free this much, or else the last."""

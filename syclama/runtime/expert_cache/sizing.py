@@ -46,12 +46,16 @@ def _used_share(network: Network) -> float:
     return float(metadata[f"{prefix}.expert_used_count"] / metadata[f"{prefix}.expert_count"])
 
 
+def wanted_share(network: Network) -> float:
+    """Return the share of the host's experts that a cache should hold. It is 0 if a cache would lose."""
+    if not network.experts or not network.generates or _used_share(network) > _MAX_USED_SHARE:
+        return 0.0
+    return _WANTED_SHARE
+
+
 def wanted_bytes(network: Network) -> int:
-    """Return the memory that does more in a cache than it would for whole layers. It is 0 if a cache would lose."""
-    n_bytes = sum(map(host_bytes, network.per_device))
-    if not n_bytes or not network.generates or _used_share(network) > _MAX_USED_SHARE:
-        return 0
-    return int(n_bytes * _WANTED_SHARE)
+    """Return the memory that does more in a cache than it would for whole layers."""
+    return int(sum(map(host_bytes, network.per_device)) * wanted_share(network))
 
 
 def default_mib(network: Network, spare_bytes: int) -> int:
