@@ -28,6 +28,8 @@ from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction
 from sycl_backend import CommandGraph, DeviceFacts, Error, Scratch, TuningKey
 from sycl_backend.command_graph import Probe
+from sycl_backend.facts import Overrides
+from sycl_backend.hardware import Hardware
 
 
 class MatmulProvider(Protocol):
@@ -63,18 +65,23 @@ class MatmulCase(NamedTuple):
 
     @property
     def tuning_key(self) -> TuningKey:
-        operation = "prefill matmul" if self.is_prefill else "decode matmul"
-        if self.is_small_batch:
-            operation = "small-batch matmul"
-        return TuningKey.of(
-            operation,
-            format=self.format.name,
-            experts=self.n_experts,
-            rows=self.n_rows,
-            columns=self.columns,
-            int8=None if self.int8 == Int8Prefill.OFF else self.int8.value,
-            tokens=self.from_tokens,
-        )
+        return _tuning_key(self)
+
+
+@lru_cache(maxsize=1024)
+def _tuning_key(case: MatmulCase) -> TuningKey:
+    operation = "prefill matmul" if case.is_prefill else "decode matmul"
+    if case.is_small_batch:
+        operation = "small-batch matmul"
+    return TuningKey.of(
+        operation,
+        format=case.format.name,
+        experts=case.n_experts,
+        rows=case.n_rows,
+        columns=case.columns,
+        int8=None if case.int8 == Int8Prefill.OFF else case.int8.value,
+        tokens=case.from_tokens,
+    )
 
 
 def matmul(
@@ -116,11 +123,18 @@ def result_rows(n_tokens: int, matrix: Matrix, routes: Routes | None) -> Rows:
     return Rows(Scratch(("choices", width), 4 * routes.n_choices * width).at(0), routes.n_choices, width, width)
 
 
-@lru_cache(maxsize=1024)
 def prefill_variants(
     facts: DeviceFacts, format: Format, routed: bool, int8: Int8Prefill = Int8Prefill.OFF
 ) -> Mapping[str, tuple[str, str]]:
     """Map the name by which the tuner knows each way to do prefill to its provider and candidate."""
+    return _prefill_variants(facts.hardware, facts.overrides, format, routed, int8)
+
+
+@lru_cache(maxsize=1024)
+def _prefill_variants(
+    hardware: Hardware, overrides: Overrides, format: Format, routed: bool, int8: Int8Prefill
+) -> Mapping[str, tuple[str, str]]:
+    facts = DeviceFacts(hardware, overrides=overrides)  # What is offered does not depend on tuning.
     names = ["own", "onednn"]
     # SYCLAMA_MATMUL may name one provider. oneDNN has no candidate for experts or f32 weights, so those ignore it.
     if facts.overrides.matmul and not routed and format != F32:
@@ -134,6 +148,19 @@ def prefill_variants(
         for name in names
         for candidate in PROVIDERS[name].candidates(facts, format, routed)
     }
+
+
+def variants_by_scratch(facts: DeviceFacts, case: MatmulCase) -> list[str]:
+    """Name the variants of a prefill `case` that differ in the scratch memory that they need, with int8 last.
+
+    For dense weights, all of our own kernels take the same buffer, and so do all of the int8 kernels.
+    """
+    variants = prefill_variants(facts, case.format, routed=case.n_experts > 0, int8=case.int8)
+    firsts: dict[tuple[str, str], str] = {}
+    for variant, (provider, candidate) in sorted(variants.items(), key=lambda item: item[1][0] == "int8"):
+        has_own_scratch = provider == "onednn" or case.n_experts
+        firsts.setdefault((provider, candidate if has_own_scratch else ""), variant)
+    return list(firsts.values())
 
 
 def timed_variants(facts: DeviceFacts, case: MatmulCase) -> list[str]:

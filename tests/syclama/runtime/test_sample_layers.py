@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 from bench.speed.synthetic import describe
+from graphs.matmul.multiply import prefill_variants
 from sycl_backend.generations import CARDS
 from syclama.models import declare_network
 from syclama.runtime import memory_plan
+from syclama.runtime.batch import BatchShape
 from syclama.runtime.forward import GraphSizes
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.sample_layers import sample_layers
@@ -73,3 +75,18 @@ def test_scratch_sizes_do_not_depend_on_the_length():
     long = SETTINGS.with_n_ctx(100_000)
     exact = MemoryPlan(network, CARDS["b580"], long)
     assert MemoryPlan(network, CARDS["b580"], long, like=short).workspace_bytes == exact.workspace_bytes
+
+
+@pytest.mark.parametrize("card", ["a770", "b580"])
+def test_there_is_room_for_whichever_variant_the_tuner_picks(card):
+    facts = CARDS[card]
+    plan = MemoryPlan(declare_network(describe("qwen3.5-9b:q4_k_m:4"), facts), facts, SETTINGS)
+    n_rows = SETTINGS.n_ubatch
+    plans = plan.attention.plans(BatchShape.of((n_rows, n_rows, n_rows)))
+    offers = {case.tuning_key: prefill_variants(facts, case.format, False, case.int8) for case in plan.matmuls}
+    for variant in {variant for variants in offers.values() for variant in variants}:
+        candidate = variant.partition(" matmul of ")[0]
+        winners = [(key, each) for key in offers for each in offers[key] if each.startswith(f"{candidate} matmul")]
+        tuned = facts.with_tuning(fastest=frozenset(winners))
+        needed = plan.graph_builder.layers(tuned, GraphSizes(n_rows, n_rows), plans).scratch_sizes()
+        assert all(nbytes <= plan.arena.slots[slot].nbytes for slot, nbytes in needed.items())
