@@ -1,4 +1,4 @@
-"""The figures from which `syclama-test-ops budget` computes, for each card that `--for` can name.
+"""The figures from which `syclama-test-ops budget` computes, for each card that its `--for` can name.
 
 Clock rates and sizes are published. The rest was measured on a B70 by others, and is assumed for the other cards.
 """
