@@ -27,6 +27,8 @@ HAS_RANKS = True
 END_OF_INPUT = "Ctrl-D"
 # A CPU kernel calls this function, with a number of microseconds, to give up its core.
 YIELD_FUNCTION = "usleep"
+# A CPU kernel can call mincore and madvise, to have parts of a mapped file read ahead.
+HAS_MADVISE = True
 # The first of these environment variables that is set names the parent of the cache folder.
 CACHE_VARIABLES = ("XDG_CACHE_HOME",)
 

@@ -30,6 +30,8 @@ HAS_RANKS = False
 END_OF_INPUT = "Ctrl-Z and Enter"
 # A CPU kernel calls this function to give up its core. It does not sleep, since that takes a tick of up to 16 ms.
 YIELD_FUNCTION = "SwitchToThread"
+# A CPU kernel cannot call mincore and madvise, so only page faults read a mapped file.
+HAS_MADVISE = False
 # The first of these environment variables that is set names the parent of the cache folder.
 CACHE_VARIABLES = ("XDG_CACHE_HOME", "LOCALAPPDATA")
 

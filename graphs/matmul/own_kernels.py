@@ -23,6 +23,7 @@ from graphs.matmul.kernels import (
     kernel_for,
 )
 from graphs.matmul.problem import MatmulProblem, Subproblem
+from graphs.matmul.read_ahead import read_ahead
 from graphs.moe import CPU_TILE
 from graphs.rows import real_count
 from graphs.rowwise import LazyRows, Operand, evaluate, to_operand
@@ -60,6 +61,7 @@ def record(graph: CommandGraph, problem: MatmulProblem, choices: Mapping[Subprob
     forms = {_input_form(config): config for config in configs.values()}
     places = _place_operands(graph.facts, problem, forms)
     inputs = {form: _prepare_input(graph, problem, config, places[form]) for form, config in forms.items()}
+    read_ahead(graph, problem)
     for index, (subproblem, config) in enumerate(configs.items()):
         form = _input_form(config)
         if config.kind == "grouped":

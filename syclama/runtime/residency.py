@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from sycl_backend import Device
+from sycl_backend import Device, DeviceFacts
 from syclama.layers.network import Network
+from syclama.runtime.margin import default_margin
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.room import Room
+from syclama.runtime.settings import ContextSettings
 from syclama.weights import Weights
 
-# The larger of these is left for the compiler, other programs, and the pages of the mapped weights themselves.
-_MARGIN_BYTES = 512 << 20
-_MARGIN_FRACTION = 0.05
+# Weights that load before any context is planned leave this much for one, or this share of their own size if less.
+_CONTEXT_BYTES = 1 << 30
+_CONTEXT_FRACTION = 0.125
 
 
 def with_weights_that_fit(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
@@ -25,9 +27,20 @@ def with_weights_that_fit(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
     return MemoryPlan(memory_plan.network, memory_plan.facts, memory_plan.settings) if has_changed else memory_plan
 
 
+def leave_room_for_fit_ctx(
+    network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room
+) -> None:
+    """Map weights before a context is sized to fit. None is mapped for more than `--fit-ctx` tokens."""
+    if any(stage.weights.mapped.more_bytes for stage in network.per_device):
+        shortest = settings.with_n_ctx(min(settings.n_ctx, settings.fit_ctx, network.n_ctx_train))
+        with_weights_that_fit(MemoryPlan(network, facts, shortest), room)
+
+
 def leave_room_for_contexts(weights: Weights, device: Device) -> None:
     """Map what does not fit, of weights that are loaded before any context is planned."""
-    _map_what_does_not_fit(weights, device.free_bytes() - weights.nbytes, min(_MARGIN_BYTES, weights.nbytes // 8))
+    if weights.shard.size == 1 and weights.mapped.more_bytes:
+        context_bytes = min(_CONTEXT_BYTES, int(_CONTEXT_FRACTION * weights.nbytes))
+        _map_what_does_not_fit(weights, device.free_bytes() - weights.nbytes, context_bytes)
 
 
 def _map_what_does_not_fit(weights: Weights, room_bytes: int, context_bytes: int) -> bool:
@@ -35,7 +48,8 @@ def _map_what_does_not_fit(weights: Weights, room_bytes: int, context_bytes: int
     mappable = weights.mapped.more_bytes
     if context_bytes > room_bytes + mappable:
         context_bytes = 0  # Mapping cannot save this context. The error then names one that fits.
-    margin = max(_MARGIN_BYTES, int(_MARGIN_FRACTION * (room_bytes + weights.nbytes)))
+    # The margin serves the compiler, other programs, and the pages of the mapped weights themselves.
+    margin = default_margin(room_bytes + weights.nbytes)
     # A small model could never free the margin, so it stays resident for as long as it fits at all.
     least_spare = margin if mappable > margin else 0
     if room_bytes - context_bytes >= least_spare:
