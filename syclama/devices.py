@@ -22,6 +22,7 @@ from syclama.runtime.first_run import checked
 from syclama.runtime.fit import require_room, room_on
 from syclama.runtime.layer_split import describe_card
 from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.residency import leave_room_for_contexts
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import device_of
 from syclama.runtime.streaming.pinning import pinned_weights
@@ -78,6 +79,12 @@ class Devices:
         return fit.network, fit.settings
 
     def upload(self, network: Network) -> None:
+        """Load the weights before any context is planned, unless that has been done."""
+        for stage in network.per_device:
+            leave_room_for_contexts(stage.weights, device_of(stage, self.device))
+        self._upload(network)
+
+    def _upload(self, network: Network) -> None:
         """Have each rank and device load its own shard of the weights, unless that has been done."""
         if network.weights.is_loaded:
             return
@@ -107,7 +114,7 @@ class Devices:
         advice = "" if memory_plan.network.weights.is_loaded else self.placement.how_to_fit(memory_plan.facts)
         for plan in (*memory_plan.earlier_cards, memory_plan):
             require_room(device_of(plan.network, self.device), plan, plan.unloaded_bytes, advice)
-        self.upload(memory_plan.network)
+        self._upload(memory_plan.network)
         if memory_plan.head:  # A draft head for speculative decoding runs on rank 0 alone.
             memory_plan.head.network.weights.upload(self.device)
 

@@ -154,7 +154,7 @@ def _add_axes(parser: Parser) -> None:
 def _add_other_flags(parser: Parser) -> None:
     add = parser.add_argument
     add_options(add, ("tensor_split", "main_gpu"))
-    add_options(add, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe", "n_cpu_ffn"))
+    add_options(add, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe", "n_cpu_ffn", "load_mode"))
     parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0, n_cpu_ffn=0)
     about = "keep in host memory what the card has no room for, and leave this many MiB free (default: off)"
     add("-fitt", "--fit-target", type=bounded(int, 0, 1 << 30), metavar="MiB", help=about)

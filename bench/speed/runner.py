@@ -26,11 +26,12 @@ from syclama.cli.summary import explain
 from syclama.devices import Devices
 from syclama.files import open_model_file
 from syclama.layers.network import Network
-from syclama.options import DEFAULT_N_UBATCH, PlacementOptions
+from syclama.options import DEFAULT_N_UBATCH, ModelOptions, PlacementOptions
 from syclama.placement import Placement
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.model_settings import require_generation
 from syclama.runtime.settings import ContextSettings
+from syclama.weights.adjusted import adjusted
 
 # This pause before each run lets the previous context's threads stop spinning.
 _SETTLE_SECONDS = 0.05
@@ -86,7 +87,7 @@ def _load(arguments: argparse.Namespace, name: str, file: GGUFFile, devices: Dev
     if arguments.profile:
         # A device can time its launches only if it was created with a profile.
         devices.device = default_backend().create_device(devices.device.handle, devices.device.facts, profile=Profile())
-    network = devices.describe(file)
+    network = devices.describe(adjusted(file, ModelOptions(load_mode=vars(arguments).get("load_mode"))))
     require_generation(network)
     largest = max(_tests(arguments), key=lambda test: test.n_ctx)
     n_ubatch = max(arguments.ubatch_size, key=lambda size: size or 0)

@@ -175,6 +175,7 @@ def _json_fields(part: _Part) -> dict[str, Any]:
     sizes = _sizes(memory_plan)
     figures = memory_plan.cache_figures()
     return {f"{name}_bytes": size for name, size in sizes.items()} | {
+        "mapped_bytes": memory_plan.network.weights.mapped.nbytes,
         "attention_workspace_bytes": memory_plan.attention.workspace_bytes,
         "window_saving_bytes": figures["window_saving_bytes"],
         "recurrent_bytes": figures["recurrent_bytes"],
@@ -226,6 +227,8 @@ def _print_part(part: _Part) -> None:
         "workspace": f"batches of {settings.n_ubatch}; {for_attention} of it for attention",
         "total": f"of {format_bytes(part.free_bytes)} free on {memory_plan.facts.hardware.describe()}",
     }
+    if mapped_bytes := memory_plan.network.weights.mapped.nbytes:
+        remarks["weights"] = f"resident; {format_bytes(mapped_bytes)} more stay mapped from the file"
     for name, size in sizes.items():
         label = "KV cache" if name == "kv" else name
         print(f"{label:<10}{size:>16,} bytes {format_bytes(size):>11}   {remarks.get(name, '')}".rstrip())

@@ -121,7 +121,7 @@ class PlacementOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
-    """How the model's file is read: with other RoPE settings or metadata, and with LoRA adapters."""
+    """How the model's file is read: with other RoPE settings or metadata, with LoRA adapters, and mapped or not."""
 
     rope_scaling: str | None = option(
         None,
@@ -178,6 +178,14 @@ class ModelOptions(Options):
         check=checks.scaled_paths,
         flags="--lora-scaled",
         help="apply a LoRA adapter with a scale",
+    )
+    load_mode: str | None = option(
+        None,
+        label="a load mode",
+        check=OneOf(("auto", "mmap", "none")),
+        flags="-lm --load-mode",
+        help="the CPU's weights stay mapped from the file: mmap, none, or auto for those that do not fit in memory "
+        "(default: auto)",
     )
 
 

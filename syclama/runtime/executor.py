@@ -31,6 +31,7 @@ from syclama.runtime.int8_report import Int8Use, uses_of
 from syclama.runtime.kv_cache import KVCacheManager
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.pending import PendingToken, resolved
+from syclama.runtime.residency import guarding_mapped_weights
 from syclama.runtime.runner import DeviceRunner
 from syclama.runtime.stages import device_of
 
@@ -128,7 +129,8 @@ class ModelExecutor:
             batch = [self._with_plain_tokens(each) for each in batch]
         starts = {each.seq_id: self.cache.length(each.seq_id) for each in batch}
         try:
-            yield batch
+            with guarding_mapped_weights(self.memory_plan.network):
+                yield batch
         except BaseException:
             for seq_id, start in starts.items():
                 self.cache.truncate(start, seq_id)

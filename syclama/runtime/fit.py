@@ -29,6 +29,7 @@ from syclama.runtime.expert_cache import sizing
 from syclama.runtime.int8_report import note_what_on_leaves_out
 from syclama.runtime.lengths import sized_to_fit, what_would_fit
 from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.residency import leave_room_for_fit_ctx, with_weights_that_fit
 from syclama.runtime.room import Room, fits
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import device_of
@@ -61,8 +62,10 @@ def affordable_plan(network: Network, facts: DeviceFacts, settings: ContextSetti
     if settings.n_ctx_limit == "training length":
         settings = settings.with_n_ctx(min(settings.n_ctx, network.n_ctx_train))
     elif settings.n_ctx_limit == "memory":
+        leave_room_for_fit_ctx(network, facts, settings, room)
         settings = sized_to_fit(network, facts, settings, room)
-    memory_plan = with_batch_that_fits(MemoryPlan(network, facts, settings), room)
+    memory_plan = with_weights_that_fit(MemoryPlan(network, facts, settings), room)
+    memory_plan = with_batch_that_fits(memory_plan, room)
     settings = memory_plan.settings
     if settings.head and settings.may_drop_head and not fits(memory_plan, room):
         memory_plan = MemoryPlan(network, facts, replace(settings, head=None, n_draft=0))

@@ -23,13 +23,19 @@ def with_weights_that_fit(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
         weights = plan.network.weights
         # The other ranks make no plan of their own before they load.
         if plan.shard.size == 1 and weights.mapped.more_bytes:
-            has_changed |= _map_what_does_not_fit(weights, room(plan), plan.kv_bytes + plan.workspace_bytes)
+            has_changed |= _map_what_does_not_fit(weights, room(plan), _bytes_to_make_room_for(plan))
     return MemoryPlan(memory_plan.network, memory_plan.facts, memory_plan.settings) if has_changed else memory_plan
 
 
-def leave_room_for_fit_ctx(
-    network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room
-) -> None:
+def _bytes_to_make_room_for(memory_plan: MemoryPlan) -> int:
+    """A draft head that nobody asked for is not worth reading weights from the disk, so its bytes are taken off."""
+    nbytes = memory_plan.kv_bytes + memory_plan.workspace_bytes
+    if (head := memory_plan.head) and memory_plan.settings.may_drop_head:
+        nbytes -= head.unloaded_bytes + head.kv_bytes + head.workspace_bytes
+    return nbytes
+
+
+def leave_room_for_fit_ctx(network: Network, facts: DeviceFacts, settings: ContextSettings, room: Room) -> None:
     """Map weights before a context is sized to fit. None is mapped for more than `--fit-ctx` tokens."""
     if any(stage.weights.mapped.more_bytes for stage in network.per_device):
         shortest = settings.with_n_ctx(min(settings.n_ctx, settings.fit_ctx, network.n_ctx_train))

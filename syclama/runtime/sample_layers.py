@@ -18,11 +18,12 @@ def _layer_kinds(network: Network) -> dict[int, Hashable]:
     """Describe each layer by all that its steps depend on: its state, its RoPE, its tensors and where those lie."""
     weights = network.weights
     shard = weights.shard
+    mapped = weights.mapped.names
     tensors = defaultdict(list)
     for file in (weights.file, *(adapter.file for adapter in adapters_of(weights.file))):
         for name, tensor in file.tensors.items():
             role = name.split(".", 2)[-1]
-            tensors[layer_of(name)].append((role, tensor.type, tensor.shape, shard.holds(name)))
+            tensors[layer_of(name)].append((role, tensor.type, tensor.shape, shard.holds(name), name in mapped))
     kinds: dict[int, Hashable] = {}
     for layer in network.layers:
         turn = layer % shard.size  # Ranks take turns to get the columns that do not divide evenly.

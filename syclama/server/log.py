@@ -49,6 +49,8 @@ class Log:
             f"cache {settings.type_k}/{settings.type_v}, attention {settings.policy.mode}, drafts: {drafts}"
         )
         weights = format_bytes(sum(plan.weights_bytes for plan in memory_plan.per_device))
+        if mapped_bytes := sum(plan.network.weights.mapped.nbytes for plan in memory_plan.per_device):
+            weights += f" and {format_bytes(mapped_bytes)} mapped"
         kv_cache = format_bytes(sum(plan.kv_bytes for plan in memory_plan.per_device))
         workspace = format_bytes(sum(plan.workspace_bytes for plan in memory_plan.per_device))
         limit = engine.max_host_cache_bytes

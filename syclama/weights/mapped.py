@@ -71,6 +71,11 @@ class MappedWeights:
         return sum(_slab_bytes(matrix) for matrix in self._matrices if matrix.is_mapped)
 
     @property
+    def names(self) -> set[str]:
+        """The names of the tensors that are mapped."""
+        return {tensor.name for _, _, tensor in self._tensors()}
+
+    @property
     def more_bytes(self) -> int:
         """The bytes of resident weights that could still be mapped."""
         return sum(_slab_bytes(matrix) for matrix in self._matrices if self._can_map(matrix))

@@ -54,14 +54,14 @@ def test_each_flag_that_works_is_some_commands_and_none_that_is_ours_is_turned_a
 @pytest.mark.parametrize(
     ("theirs", "ours", "n_notices"),
     [
-        ("run -m a --mlock --no-mmap --no-warmup -no-cnv -tb 4", "run -m a", 5),
+        ("run -m a --mlock --no-mmap --no-warmup -no-cnv -tb 4", "run -m a -lm none", 4),
         ("run -m a --ctx_size 9 --top_k -1 --color -np 1 -sm row -n -2", "run -m a -c 9 --top-k 0 -n -1", 3),
         ("run -ma -n8 -pHello -c=9 --temp=0", "run -m a -n 8 -p Hello -c 9 --temp 0", 0),
         ("run -m a -p --mlock", "run -m a --prompt=--mlock", 0),
         ("chat -m a -cnv -ot .ffn_.*_exps.=CPU --mirostat 0 -fa", "chat -m a -ot=.ffn_.*_exps.=CPU", 2),
         ("serve -m a --spec-type ngram-mod --spec-draft-n-max 3 -np -1", "serve -m a --spec-type ngram --draft 3", 1),
         ("perplexity -m a -f b -s 1 --kl-divergence q8_0", "perplexity -m a -f b --kl-divergence=q8_0", 1),
-        ("bench -m a -mmp 0 -nkvo 0 -sm row -r 2 -fa 0,1", "bench -m a --repetitions 2 -fa off,on", 3),
+        ("bench -m a -mmp 0 -nkvo 0 -sm row -r 2 -fa 0,1", "bench -m a -lm none --repetitions 2 -fa off,on", 2),
     ],
 )
 def test_flags_work_or_get_a_notice(capsys, theirs, ours, n_notices):
@@ -106,14 +106,14 @@ def test_variables_count_as_flags_and_the_command_line_goes_first(monkeypatch, c
         "CTX_SIZE": "9",
         "PORT": "1",
         "CPU_MOE": "On",
-        "MMAP": "0",
+        "REPACK": "0",
         "MLOCK": "no",
     }.items():
         monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
     assert "LLAMA_ARG_MLOCK is 'no'" in cli("run").err
     monkeypatch.setenv("LLAMA_ARG_MLOCK", "false")
     assert [parsed(line) for line in ("serve", "run -hf b/c --ctx-size 7", "bench -m d")] == expected
-    assert re.fullmatch("(note: LLAMA_ARG_MMAP is ignored: .*\n){2}", capsys.readouterr().err)
+    assert re.fullmatch("(note: LLAMA_ARG_REPACK is ignored: .*\n){2}", capsys.readouterr().err)
     monkeypatch.setenv("LLAMA_ARG_SSL_KEY_FILE", "key")
     assert isinstance(commands._parse(["run"]), argparse.Namespace)
     assert "LLAMA_ARG_SSL_KEY_FILE is not supported" in cli("serve").err

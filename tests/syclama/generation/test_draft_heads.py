@@ -163,7 +163,7 @@ def test_a_head_is_planned_and_left_out_where_it_does_not_fit(model_with_head, c
     monkeypatch.setattr("sycl_backend.Device.free_bytes", lambda device: room - device.allocated_bytes)
     assert not syclama.LLM(path)._engine.loop.core.drafter and "draft head is off" in caplog.text
     with pytest.raises(syclama.Error, match="memory"):
-        syclama.LLM(path, spec_type="draft-mtp")
+        syclama.LLM(path, spec_type="draft-mtp", load_mode="none")
 
 
 def test_the_commands_use_a_head_unasked_or_from_a_file_of_its_own(model_with_head, family, assistant, cli, tmp_path):
