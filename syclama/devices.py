@@ -66,9 +66,7 @@ class Devices:
 
         Return the model as it is then declared, and the context's settings with all that was chosen for them.
         """
-        if network.weights.is_loaded or not (
-            self.placement.is_automatic(self.device.facts) or self.placement.chooses_split
-        ):
+        if network.weights.is_loaded:
             return network, settings
         facts = tuner_of(self.device).facts()
         fit = choose(self.placement, network, facts, settings, room_on(self.device), together)
