@@ -19,6 +19,7 @@ from syclama.runtime.first_run import explain_check, run_check
 from syclama.runtime.fit import benchmarks_of
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.settings import ContextSettings
+from syclama.runtime.stages import device_of
 
 HELP = "check and time the kernels that a model may use on this device, and remember the fastest"
 
@@ -57,9 +58,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     model = loading.read_model(arguments)
-    device = model.device
     settings = loading.read_settings(arguments, model)
-    memory_plan = MemoryPlan(model.network, device.facts, settings)
+    cards = _cards_of(model, MemoryPlan(model.network, model.device.facts, settings))
+    for index, (device, memory_plan) in enumerate(cards):
+        if index:
+            print()
+        _retune(device, memory_plan)
+    if tuner_of(model.device).is_active:
+        print("", *_check_again(model, settings), sep="\n")
+
+
+def _cards_of(model: Model, memory_plan: MemoryPlan) -> list[tuple[Device, MemoryPlan]]:
+    """Pair each device that has layers of its own with its plan. The CPU's part beside a card is never tuned."""
+    return [(device_of(plan.network, model.device), plan) for plan in (*memory_plan.earlier_cards, memory_plan)]
+
+
+def _retune(device: Device, memory_plan: MemoryPlan) -> None:
     benchmarks = [benchmark for benchmark in benchmarks_of(memory_plan) if benchmark.variants(device.facts)]
     with progress() as report:
         results = tuner_of(device).retune(benchmarks, report)
@@ -68,19 +82,17 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"measured limits: {roofline}")
     for benchmark in {benchmark.key: benchmark for benchmark in benchmarks}.values():
         _print_variants(benchmark, device.facts, results, roofline)
-    if tuner_of(device).is_active:
-        print(f"\n{_check_again(model, settings)}")
 
 
-def _check_again(model: Model, settings: ContextSettings) -> str:
-    """Load the model, run the first-run check, and return its outcome."""
+def _check_again(model: Model, settings: ContextSettings) -> list[str]:
+    """Load the model, run the first-run check, and return its outcome on each card."""
     memory_plan = model.plan_memory(settings)
     try:
         model.devices.upload_for(memory_plan)
     except OutOfMemory as error:
-        return f"first-run check: not run: {error}"
-    (outcome,) = explain_check(model.device, run_check(model.device, memory_plan))
-    return outcome
+        return [f"first-run check: not run: {error}"]
+    cards = _cards_of(model, memory_plan)
+    return [line for device, plan in cards for line in explain_check(device, run_check(device, plan))]
 
 
 def _print_variants(benchmark: Benchmark, facts: DeviceFacts, results: TuningResults, roofline: _Roofline) -> None:

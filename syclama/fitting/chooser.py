@@ -10,15 +10,15 @@ from math import prod
 
 import host_os
 from sycl_backend import DeviceFacts
-from syclama.fitting import report
+from syclama.fitting import division, report
 from syclama.fitting.steps import Steps
 from syclama.layers.network import Network
-from syclama.models import declare_draft_head
 from syclama.notices import note
 from syclama.placement import Placement
 from syclama.runtime.batch_size import larger_batches
 from syclama.runtime.expert_cache import sizing
 from syclama.runtime.fit import affordable_plan, exact_ends_pay, with_default_expert_cache
+from syclama.runtime.layer_split import allowed_cuts
 from syclama.runtime.lengths import ContextLengths
 from syclama.runtime.margin import draft_plan, spare_by_device
 from syclama.runtime.memory_plan import MemoryPlan
@@ -76,20 +76,83 @@ def choose(
     """Fit a model to its card, and tell the user if any of it had to leave. `network` is as `placement` declares it.
 
     A placement that the user has set is kept, and only the cache of experts is sized for it. Nothing leaves a CPU or an
-    integrated GPU, whose memory is the host's.
+    integrated GPU, whose memory is the host's. Further cards, if they may be used, come before host memory.
     """
+    all_cards = placement.over_all_cards() if placement.fit and facts.hardware.discrete else None
+    adds_cards = False
+    if all_cards and len(allowed_cuts(network, network.weights.shard.offload.n_layers)) >= len(all_cards.devices) - 1:
+        on_one = MemoryPlan(network, facts, _shortest(network, settings))
+        if _spare_on_cards(on_one, room, together, with_margin=bool(settings.fit_target)) < 0:
+            adds_cards = True
+            placement = all_cards
+            network = placement.shard_for(network.weights.file, facts, is_repeat=True)
+            settings = division.settings_on(network, settings)
+    if placement.chooses_split:
+        network = _with_even_cuts(placement, network, facts, settings, room, together)
+        settings = division.settings_on(network, settings)
+    fit = _choose_on_cards(placement, network, facts, settings, room, together)
+    fit = replace(fit, placement=division.with_cuts_of(fit.network, fit.placement))
+    has_told = placement.is_automatic(facts) and fit.memory_plan
+    if adds_cards and not has_told and not fit.shortage:
+        note(report.added_cards(fit.placement, facts))
+    return fit
+
+
+def _with_even_cuts(
+    placement: Placement,
+    network: Network,
+    facts: DeviceFacts,
+    settings: ContextSettings,
+    room: Room,
+    together: Together,
+) -> Network:
+    """Declare the model with the cuts that suit the context. If its length is open, that is the longest that fits."""
+    memory_plan = MemoryPlan(network, facts, _shortest(network, settings))
+    spare = _spare_by_card(memory_plan, room, together)
+    sizes_expert_cache = placement.fit and settings.moe_cache_mib is None
+    reserved_bytes = min(sizing.wanted_bytes(network), max(sum(spare), 0)) if sizes_expert_cache else 0
+    memory_plan = division.balanced(placement, memory_plan, spare, reserved_bytes)
+    if settings.n_ctx_limit != "memory" or sum(spare) <= reserved_bytes:
+        return memory_plan.network
+    network = memory_plan.network
+    settings = division.settings_on(network, settings)
+    n_ctx = ContextLengths(network, facts, settings, room).longest(settings.type_k, settings.type_v)
+    if n_ctx <= memory_plan.settings.n_ctx:
+        return network
+    longest = MemoryPlan(network, facts, settings.with_n_ctx(n_ctx))
+    return division.balanced(placement, longest, _spare_by_card(longest, room, together)).network
+
+
+def _choose_on_cards(
+    placement: Placement,
+    network: Network,
+    facts: DeviceFacts,
+    settings: ContextSettings,
+    room: Room,
+    together: Together,
+) -> Fit:
     if placement.is_automatic(facts):
         return _Search(placement, network, facts, settings, room, together).run()
     if not (placement.fit and facts.hardware.discrete and sizing.wanted_bytes(network)):
         return Fit(placement, network, settings)
     memory_plan = affordable_plan(network, facts, settings, room)
-    memory_plan = with_default_expert_cache(memory_plan, _spare_on_cards(memory_plan, room, together))
+    memory_plan = _with_expert_cache(memory_plan, room, together)
     shortage = report.shortage_of(memory_plan, room, placement.how_to_fit(facts))
     return Fit(placement, network, memory_plan.settings.pinned(), memory_plan, shortage)
 
 
+def _with_expert_cache(memory_plan: MemoryPlan, room: Room, together: Together) -> MemoryPlan:
+    spare_bytes = division.spare_for_expert_cache(memory_plan, _spare_by_card(memory_plan, room, together))
+    return with_default_expert_cache(memory_plan, spare_bytes)
+
+
 def _spare_on_cards(memory_plan: MemoryPlan, room: Room, together: Together, with_margin: bool = True) -> int:
     """Return what the cards have left. If one is short of memory, the others' spare bytes do not help it."""
+    on_cards = _spare_by_card(memory_plan, room, together, with_margin)
+    return sum(min(nbytes, 0) for nbytes in on_cards) or sum(on_cards)
+
+
+def _spare_by_card(memory_plan: MemoryPlan, room: Room, together: Together, with_margin: bool = True) -> list[int]:
     first, *others = (
         memory_plan if each == memory_plan.settings else MemoryPlan(memory_plan.network, memory_plan.facts, each)
         for each in together(memory_plan.settings)
@@ -100,7 +163,7 @@ def _spare_on_cards(memory_plan: MemoryPlan, room: Room, together: Together, wit
         beside = [other.per_device[index] for other in others]
         if not plan.shard.is_host:
             on_cards.append(spare[index] - sum(each.kv_bytes + each.workspace_bytes for each in beside))
-    return sum(min(nbytes, 0) for nbytes in on_cards) or sum(on_cards)
+    return on_cards
 
 
 class _Search:
@@ -192,16 +255,19 @@ class _Search:
     def _try(self, step: int, settings: ContextSettings) -> _Trial:
         network, settings = self._declared(step, settings)
         memory_plan = MemoryPlan(network, self._facts, settings)
-        return _Trial(step, memory_plan, self._spare_bytes(memory_plan) - self._steps.reserved_bytes(step))
+        reserved_bytes = self._steps.reserved_bytes(step)
+        placement = self._steps.placements[step]
+        if placement.chooses_split:
+            spare = _spare_by_card(memory_plan, self._room, self._together)
+            memory_plan = division.balanced(placement, memory_plan, spare, reserved_bytes)
+            self._networks[step] = memory_plan.network
+        return _Trial(step, memory_plan, self._spare_bytes(memory_plan) - reserved_bytes)
 
     def _declared(self, step: int, settings: ContextSettings) -> tuple[Network, ContextSettings]:
-        """Declare the model for a step. A draft head shares weights with its model, and so is declared again too."""
         if step not in self._networks:
             self._networks[step] = self._steps.placements[step].shard_for(self._network.weights.file, self._facts)
         network = self._networks[step]
-        if settings.head:
-            settings = replace(settings, head=declare_draft_head(settings.head.weights.file, network))
-        return network, settings
+        return network, division.settings_on(network, settings)
 
     def _spare_bytes(self, memory_plan: MemoryPlan, with_margin: bool = True) -> int:
         return _spare_on_cards(memory_plan, self._room, self._together, with_margin)
@@ -217,7 +283,7 @@ class _Search:
             reserved_bytes = self._steps.reserved_bytes(trial.step)
 
             def room(plan: MemoryPlan) -> int:
-                return self._room(plan) - (0 if plan.shard.is_host else reserved_bytes)
+                return self._room(plan) - sizing.share_of(plan.network, network, reserved_bytes)
 
             lengths = ContextLengths(network, self._facts, replace(settings, n_ctx=self._asked.n_ctx), room)
             settings = settings.with_n_ctx(max(settings.n_ctx, lengths.longest(settings.type_k, settings.type_v)))
@@ -226,13 +292,16 @@ class _Search:
     def _last_resort(self) -> Fit:
         """Give up the margin, the usual batch size and the optional parts, if that is what it takes."""
         step = self._steps.last_with_all_layers
-        return self._finish(step, *self._declared(step, _shortest(self._network, self._asked)), keeps_margin=False)
+        settings = _shortest(self._network, self._asked)
+        if self._steps.placements[step].chooses_split:
+            self._try(step, settings)  # It finds the step's cuts.
+        return self._finish(step, *self._declared(step, settings), keeps_margin=False)
 
     def _finish(self, step: int, network: Network, settings: ContextSettings, keeps_margin: bool = True) -> Fit:
-        placement = self._steps.placements[step]
+        placement = division.with_cuts_of(network, self._steps.placements[step])
         memory_plan = affordable_plan(network, self._facts, settings, self._room)
         if sizing.wanted_bytes(network):
-            memory_plan = with_default_expert_cache(memory_plan, self._spare_bytes(memory_plan))
+            memory_plan = _with_expert_cache(memory_plan, self._room, self._together)
         shortage = report.shortage_of(memory_plan, self._room)
         if not shortage and not keeps_margin and settings.fit_target:
             shortage = report.missed_target(memory_plan, self._spare_bytes(memory_plan, with_margin=False))

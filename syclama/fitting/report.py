@@ -3,7 +3,7 @@
 import shlex
 
 from dequant import F16, cache_format
-from sycl_backend import Error, format_bytes
+from sycl_backend import DeviceFacts, Error, format_bytes
 from syclama.placement import Placement
 from syclama.runtime.fit import cache_bytes_in
 from syclama.runtime.lengths import what_would_fit
@@ -43,7 +43,7 @@ def summary(placement: Placement, memory_plan: MemoryPlan, whole: MemoryPlan, mi
     host = memory_plan.host
     offloaded_bytes = host.weights_bytes + host.kv_bytes if host else 0
     flags = flags_of(placement, memory_plan, has_dropped_head=bool(whole.head and not memory_plan.head))
-    name = memory_plan.facts.hardware.name
+    name = f"{placement.n_cards} cards" if placement.n_cards > 1 else memory_plan.facts.hardware.name
     clauses = [f"to fit {name}, {format_bytes(offloaded_bytes)} stay in host memory: {flags}"]
     if gain := _gain_of_smaller_cache(whole, missing_bytes):
         clauses.append(gain)
@@ -52,11 +52,18 @@ def summary(placement: Placement, memory_plan: MemoryPlan, whole: MemoryPlan, mi
     return "; ".join(clauses)
 
 
+def added_cards(placement: Placement, best: DeviceFacts) -> str:
+    """Return the one line for a model that takes more cards than the `best`."""
+    flags = f"-dev {','.join(map(str, placement.devices))} -ts {','.join(map(str, placement.tensor_split))}"
+    return f"{best.hardware.name} alone is too small, so {placement.n_cards} cards divide the layers: {flags}"
+
+
 def _gain_of_smaller_cache(whole: MemoryPlan, missing_bytes: int) -> str | None:
     """Name the most accurate cache that would gain enough to matter."""
+    kv_bytes = sum(plan.kv_bytes for plan in whole.per_device)
     for name_k, name_v in _SMALLER_CACHES:
         try:
-            saved_bytes = whole.kv_bytes - cache_bytes_in(whole, cache_format(name_k), cache_format(name_v))
+            saved_bytes = kv_bytes - cache_bytes_in(whole, cache_format(name_k), cache_format(name_v))
         except Error:  # This model's heads do not suit the type.
             continue
         flags = f"-ctk {name_k} -ctv {name_v}"

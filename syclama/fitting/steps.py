@@ -14,6 +14,7 @@ from typing import Any
 
 from syclama.layers.network import Network
 from syclama.placement import Placement, most_cpu_layers
+from syclama.runtime.layer_split import allowed_cuts
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.offloaded_tensors import feed_forward_tensors, has_tied_embeddings
 from syclama.weights.shard import Shard, layer_of
@@ -25,7 +26,7 @@ class Steps:
     def __init__(self, placement: Placement, whole: MemoryPlan) -> None:
         self._network = whole.network
         n_layers = len(self._network.states)
-        self._cache_bytes_per_layer = whole.kv_bytes // n_layers
+        self._cache_bytes_per_layer = sum(plan.kv_bytes for plan in whole.per_device) // n_layers
         self._weights_bytes: dict[int, int] = {}
         self.expert_cache_share = 0.0
         """The card is to cache this share of the experts that have left it."""
@@ -46,7 +47,8 @@ class Steps:
         self.last_with_all_layers = len(self.placements) - 1
         """Up to this step, the card runs every layer's attention."""
         for n_cpu_layers in range(1, most_cpu_layers(self._network) + 1):
-            self._add(gpu_layers=n_layers - n_cpu_layers)
+            if len(allowed_cuts(self._network, n_cpu_layers)) >= placement.n_cards - 1:  # Each card keeps a layer.
+                self._add(gpu_layers=n_layers - n_cpu_layers)
         self.last = len(self.placements) - 1
 
     def _add(self, **changes: Any) -> None:

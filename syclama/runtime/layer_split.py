@@ -16,6 +16,7 @@ from sycl_backend import Error, footprint
 from syclama.layers.network import AttentionState, Network
 from syclama.models import declare_network
 from syclama.runtime.cards import Card
+from syclama.runtime.expert_cache.sizing import cached_layers
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.weights.shard import Offload, Shard, layer_of
 
@@ -78,6 +79,17 @@ def describe_card(stage: Network) -> str:
     return f"{name} for " + (f"layers {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}")
 
 
+def shares_of(network: Network) -> tuple[int, ...]:
+    """Return the shares that give a network's cuts, as numbers of layers."""
+    cuts = [stage.weights.shard.first_layer for stage in (*network.earlier_cards, network)][1:]
+    return _shares_between(network, cuts)
+
+
+def _shares_between(network: Network, cuts: Sequence[int]) -> tuple[int, ...]:
+    ends = [network.weights.shard.offload.n_layers, *cuts, len(network.states) + 1]
+    return tuple(end - first for first, end in pairwise(ends))
+
+
 def _bytes_by_layer(plan: MemoryPlan) -> Counter[int]:
     """Return the bytes that each of a card's layers takes with it if it moves: its weights and its cache."""
     network = plan.network
@@ -92,19 +104,26 @@ def _bytes_by_layer(plan: MemoryPlan) -> Counter[int]:
     return sizes
 
 
-def balanced_shares(memory_plan: MemoryPlan, usable_bytes: Sequence[int]) -> tuple[int, ...]:
-    """Return the shares with which the fullest card uses the smallest part of its `usable_bytes`.
+def balanced_shares(memory_plan: MemoryPlan, spare_by_card: Sequence[int], reserved_bytes: int = 0) -> tuple[int, ...]:
+    """Return the shares with which the fullest card uses the smallest part of the memory that it may.
 
-    `memory_plan` has the layers on the same cards, cut anywhere. All else that it plans for a card, such as the
-    workspace, the output layer and a draft head, stays there. The shares are numbers of layers.
+    `memory_plan` has the layers on the same cards, cut anywhere, and leaves them `spare_by_card`. The workspace, the
+    output layer and a draft head stay where they are. A cache of experts, with `reserved_bytes` more than the plan has
+    for it, goes with the layers that it serves.
     """
     plans = [*memory_plan.earlier_cards, memory_plan]
     by_layer = Counter[int]()
     fixed_bytes = []
-    for plan in plans:
+    usable_bytes = []
+    for plan, spare_bytes in zip(plans, spare_by_card, strict=True):
         sizes = _bytes_by_layer(plan)
         by_layer.update(sizes)
-        fixed_bytes.append(plan.weights_bytes + plan.kv_bytes + plan.workspace_bytes - sizes.total())
+        planned_bytes = plan.weights_bytes + plan.kv_bytes + plan.workspace_bytes
+        fixed_bytes.append(planned_bytes - sizes.total() - plan.expert_cache_bytes)
+        usable_bytes.append(planned_bytes + spare_bytes)
+    expert_cache_bytes = reserved_bytes + sum(plan.expert_cache_bytes for plan in plans)
+    served = [layer for plan in plans for layer in cached_layers(plan.network)]
+    by_layer.update({layer: expert_cache_bytes // len(served) for layer in served})
     first_layer = memory_plan.shard.offload.n_layers
     n_layers = len(memory_plan.network.states)
     bytes_before = list(accumulate((by_layer[layer] for layer in range(n_layers)), initial=0))
@@ -126,4 +145,4 @@ def balanced_shares(memory_plan: MemoryPlan, usable_bytes: Sequence[int]) -> tup
         return min(choices, default=(inf, ()))
 
     _, cuts = best(0, first_layer)
-    return tuple(end - first for first, end in pairwise([first_layer, *cuts, n_layers + 1]))
+    return _shares_between(memory_plan.network, cuts)
