@@ -19,6 +19,7 @@ from syclama.ranks.wire import RankId
 from syclama.runtime.cards import Card, discrete_cards, open_cards, with_a_share
 from syclama.runtime.layer_split import cuts_for, declare_on_cards
 from syclama.runtime.offloaded_tensors import OffloadedTensors, expert_tensors, feed_forward_tensors, with_overrides
+from syclama.runtime.streaming.policy import StreamingPolicy
 from syclama.weights.shard import Indivisible, Offload, Shard
 
 Split = Literal["none", "layer", "tensor", "context"]
@@ -43,6 +44,7 @@ class Placement:
     tensor_split: tuple[float, ...] = ()  # This is -ts. Without it, the cards' shares follow their free memory.
     may_add_cards: bool = False  # The user has left it open on which devices the model runs.
     absent_cards: tuple[DeviceFacts, ...] = ()  # A plan is made for these, in place of the machine's own.
+    streaming: StreamingPolicy = field(default_factory=StreamingPolicy)
 
     @classmethod
     def from_options(cls, options: PlacementOptions) -> "Placement":
@@ -70,6 +72,7 @@ class Placement:
             cpu_ffn_layers=options.n_cpu_ffn,
             tensor_overrides=options.override_tensor or (),
             fit=options.fit,
+            streaming=StreamingPolicy.from_options(options),
             tensor_split=shares if split == "layer" else (),
             may_add_cards=not devices and split == "none" and not options.split_mode,
         )
@@ -178,9 +181,16 @@ class Placement:
         else:
             network = declare_network(file, facts, Shard(offload=offload)) if offload else whole
         if offload:
-            host_facts = self.backend.host_facts(self.threads)
+            host_facts = self._host_facts(network)
             network.host = declare_network(file, host_facts, Shard(offload=offload, is_host=True))
+            self.streaming.apply(network)
         return network
+
+    def _host_facts(self, network: Network) -> DeviceFacts:
+        """A card's driver pins no more in one piece than it allocates, so the host cuts its matrices as a card does."""
+        facts = self.backend.host_facts(self.threads)
+        devices = [facts, *(card.weights.facts for card in network.per_device)]
+        return facts.with_hardware(max_allocation_bytes=min(each.hardware.max_allocation_bytes for each in devices))
 
     def offload_of(self, whole: Network) -> Offload:
         """Return the layers and the tensors that the user has put on the CPU."""

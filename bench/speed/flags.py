@@ -156,6 +156,9 @@ def _add_other_flags(parser: Parser) -> None:
     add_options(add, ("tensor_split", "main_gpu"))
     add_options(add, ("split_mode", "ranks", "cpu_moe", "n_cpu_moe", "n_cpu_ffn", "load_mode"))
     parser.set_defaults(split_mode=None, ranks=None, cpu_moe=False, n_cpu_moe=0, n_cpu_ffn=0)
+    add_options(add, ["op_offload_min_batch"])
+    about = "with 1, large batches stream no weights to the card (default: 0)"
+    add("-nopo", "--no-op-offload", type=bounded(int, 0, 1), default=0, metavar="0|1", help=about)
     about = "keep in host memory what the card has no room for, and leave this many MiB free (default: off)"
     add("-fitt", "--fit-target", type=bounded(int, 0, 1 << 30), metavar="MiB", help=about)
     add_source_arguments(add)

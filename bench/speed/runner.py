@@ -71,6 +71,7 @@ def _placement(
 ) -> Placement:
     swept = {"device": None if device == "auto" else device, "threads": threads, "n_gpu_layers": layers}
     keywords = PlacementOptions.known_keywords(vars(arguments)) | swept | {"override_tensor": overrides}
+    keywords["op_offload"] = not arguments.no_op_offload
     keywords["fit"] = arguments.fit_target is not None  # As in llama-bench, a model is fitted only on request.
     return Placement.from_options(PlacementOptions.from_keywords(keywords))
 

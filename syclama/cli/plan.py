@@ -32,6 +32,7 @@ from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import settings_for
 from syclama.runtime.room import Room
 from syclama.runtime.settings import ContextSettings
+from syclama.runtime.streaming.report import describe_streaming, streaming_figures
 
 HELP = "print the memory that a model and context will take, without loading weights"
 
@@ -164,6 +165,7 @@ def _print_json(report: _Report) -> None:
         "shortage": report.shortage,
         "flags": report.flags,
         "margin_bytes": report.margin_bytes,
+        "streaming": streaming_figures(report.parts[0].memory_plan),
         "parts": listed,
         "longest_contexts": report.longest_contexts,
     }
@@ -213,7 +215,7 @@ def _print_text(report: _Report) -> None:
             print(f"{shown:>10}  {', '.join(names)}")
     print("\nAttention with the context full:", *_attention_plans(first), sep="\n")
     int8_uses = [use for memory_plan in first.per_device for use in planned_uses(memory_plan)]
-    print("\nPrefill of a full batch:", *int8_uses, sep="\n")
+    print("\nPrefill of a full batch:", *int8_uses, *describe_streaming(first), sep="\n")
     print(f"\nIt does not fit: {report.shortage}" if report.shortage else f"\nIt fits, with {report.flags}")
 
 

@@ -9,6 +9,7 @@ from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.first_run import explain_check
 from syclama.runtime.fit import kernel_choices
 from syclama.runtime.layer_split import describe_card
+from syclama.runtime.streaming.report import describe_streaming
 
 
 def explain(executor: ModelExecutor) -> None:
@@ -22,6 +23,7 @@ def explain(executor: ModelExecutor) -> None:
         lines += explain_check(card.device, card.memory_plan)
     lines += [f"attention {plan}" for plan in executor.plans.values()]
     lines += map(str, executor.int8_uses)
+    lines += describe_streaming(executor.memory_plan)
     caches = [plan.expert_cache for plan in executor.memory_plan.per_device]
     lines += [f"expert cache: room for {cache}" for cache in caches if cache.n_slots]
     say("\n".join(lines))

@@ -88,6 +88,21 @@ class PlacementOptions(Options):
         flags="-ot --override-tensor",
         help="keep the tensors whose names match a regular expression on the CPU, or with =SYCL0 on the card",
     )
+    op_offload: bool = option(
+        True,
+        label="op_offload",
+        check=checks.switch,
+        flags="--no-op-offload",
+        help="let the CPU multiply the weights in host memory in large batches too, and never stream them to the card",
+    )
+    op_offload_min_batch: int | None = option(
+        None,
+        label="the smallest streamed batch",
+        check=Range(int, 1),
+        flags="--op-offload-min-batch",
+        help="stream weights in host memory to the card for batches of at least N tokens (default: where the "
+        "measured link is faster than the CPU)",
+    )
     split_mode: str | None = option(
         None,
         label="a split mode",

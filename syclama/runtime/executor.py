@@ -62,6 +62,8 @@ class ModelExecutor:
         self.cache = KVCacheManager(self.runners, caches_prefixes=memory_plan.settings.n_slots > 0)
         self._sampler = DeviceSampler(self.runners[-1]) if memory_plan.graph_builder.buffers.can_sample else None
         self._host_multiplies = memory_plan.host_multiplies
+        self.crossing = memory_plan.crossing()
+        self.n_streamed_batches = 0
         # A batch that starts on another device, or on several ranks, needs its tokens on the host.
         is_alone = not self._host_multiplies and not memory_plan.earlier_cards
         self._takes_pending_tokens = is_alone and memory_plan.shard.size == 1
@@ -157,10 +159,12 @@ class ModelExecutor:
         outputs = Counter({each.seq_id: each.n_logits for each in batch if each.n_logits})
         outputs.update({each.seq_id: each.n_hidden_only for each in batch if each.n_hidden_only})
         lengths = {seq_id: starts[seq_id] + n_rows for seq_id, n_rows in rows.items()}
-        if self._host_multiplies:  # The CPU would compute the padding in full, so there is no padding.
+        is_streamed = self.crossing is not None and self.crossing.streams(sum(rows.values()))
+        if self._host_multiplies and not is_streamed:  # The CPU would compute the padding in full, so there is none.
             return BatchShape(RowCounts.exact(rows), RowCounts.exact(outputs), lengths)
         n_ubatch = self.memory_plan.settings.n_ubatch
-        return BatchShape(RowCounts.padded(rows, n_ubatch), RowCounts.padded(outputs, n_ubatch), lengths)
+        padded_rows = RowCounts.padded(rows, n_ubatch)
+        return BatchShape(padded_rows, RowCounts.padded(outputs, n_ubatch), lengths, is_streamed=is_streamed)
 
     def _before_layers(self, batch: Sequence[Input]) -> None:
         """Let a subclass act once `batch` has been planned, and so can no longer be refused."""
@@ -193,6 +197,7 @@ class ModelExecutor:
                 after_part(parts[index])
 
         pipeline.run_overlapped(len(parts), len(self.runners), run)
+        self.n_streamed_batches += sum(shape.is_streamed for shape in shapes)
         self.latest_paths = []
         for plans_by_runner in plans:
             for stage, stage_plans in enumerate(plans_by_runner):

@@ -34,6 +34,7 @@ from syclama.runtime.room import Room, fits
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import device_of
 from syclama.runtime.states import states_for
+from syclama.runtime.streaming.crossing import streaming_benchmarks
 
 
 def plan_memory(
@@ -163,7 +164,8 @@ def benchmarks_of(memory_plan: MemoryPlan) -> list[Benchmark]:
     """Return every operation of a context for which the tuner chooses a kernel."""
     settings = memory_plan.settings
     matmuls = [MatmulBenchmark(case, settings.n_ubatch) for case in memory_plan.matmuls]
-    benchmarks: list[Benchmark] = [each for each in matmuls if not each.case.from_tokens]
+    benchmarks = streaming_benchmarks(memory_plan.network) if memory_plan.streaming_buffers else []
+    benchmarks += [each for each in matmuls if not each.case.from_tokens]
     benchmarks += [ExpertsBenchmark(case) for case in memory_plan.fused_experts]
     benchmarks += [DeltaBenchmark(state) for state in memory_plan.network.states if isinstance(state, DeltaShape)]
     for n_tokens in (1, settings.n_ubatch):  # These are the sizes of decode and of prefill.

@@ -9,7 +9,6 @@ the CPU that runs it, and the "card" is the device that runs the rest.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple, cast
 
 from graphs import sampling
@@ -37,6 +36,9 @@ from syclama.runtime.int8_rule import Int8Rule
 from syclama.runtime.sample_layers import sample_layers
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import LayerState, PagedState, RecurrentState
+from syclama.runtime.streaming.buffers import StreamingBuffers
+from syclama.runtime.streaming.crossing import can_stream
+from syclama.runtime.streaming.host_mixers import MixerJob
 from syclama.runtime.transfers import Transfers
 from syclama.weights import Projection
 
@@ -50,6 +52,7 @@ class GraphSizes(NamedTuple):
     has_embeddings: bool = False  # Some rows are given as embeddings, and not looked up by token.
     quantizes_pages: bool = True  # The batch fills a page of a cache that quantizes whole pages, such as kv4.
     is_sample: bool = False  # The graph is only to be measured, so it leaves out whatever repeats. It cannot run.
+    is_streamed: bool = False  # The cards multiply the weights in host memory too. See streaming/.
 
 
 class GraphBuilder:
@@ -65,10 +68,19 @@ class GraphBuilder:
         self.buffers = BatchBuffers(network, settings)
         self.int8_rule = Int8Rule(network, settings)
         self.expert_cache: ExpertCache | None = None  # Without one, the CPU runs all offloaded experts.
+        self.streaming: StreamingBuffers | None = None
+        if network.streamed and can_stream(network.streamed, settings.n_ubatch):
+            self.streaming = StreamingBuffers(network.streamed, network.weights.facts.hardware)
+        self._sample_layers: dict[bool, list[int]] = {}
 
-    @cached_property
-    def _sample_layers(self) -> list[int]:
-        return sample_layers(self.network)
+    def layers_of(self, sizes: GraphSizes) -> list[int]:
+        """Return the layers that this device's graph has."""
+        if not sizes.is_sample:
+            shard = self.network.weights.shard
+            return list(filter(shard.runs_streamed if sizes.is_streamed else shard.runs_layer, self.network.layers))
+        if sizes.is_streamed not in self._sample_layers:
+            self._sample_layers[sizes.is_streamed] = sample_layers(self.network, sizes.is_streamed)
+        return self._sample_layers[sizes.is_streamed]
 
     def new_step(self, facts: DeviceFacts, sizes: GraphSizes, plans: Plans) -> "ForwardStep":
         """Start a graph. The first-run check overrides this, to watch each operation."""
@@ -82,7 +94,7 @@ class GraphBuilder:
         x, per_layer_input = self._first_inputs(step)
         if network.uses_target_cache:  # No layer keeps anything, so only the output rows matter from the start.
             x = step.output_rows(x, is_residual=True)
-        for layer in self._sample_layers if sizes.is_sample else filter(shard.runs_layer, network.layers):
+        for layer in self.layers_of(sizes):
             # `mix` is the half of a layer that mixes tokens, such as attention. `finish` treats each row separately.
             mixed = network.mix(step, layer, x)
             if layer == network.last_stateful_layer:  # No later layer keeps anything of the other rows.
@@ -97,6 +109,8 @@ class GraphBuilder:
             step.send("x", x)
             if per_layer_input:
                 step.send("per-layer input", per_layer_input)
+        if sizes.is_streamed and self.streaming:
+            self.streaming.stream(step.graph)
         return step.graph
 
     def _first_inputs(self, step: "ForwardStep") -> tuple[Rows, Rows | None]:
@@ -110,10 +124,10 @@ class GraphBuilder:
             return x, None
         return x, step.receive("per-layer input", network.per_layer_input_width)
 
-    def host_job(self, facts: DeviceFacts, job: HostJob, n_rows: int) -> CommandGraph:
-        """Build the host's graph for a job that a card gives it."""
-        step = self.new_step(facts, GraphSizes(n_rows, 0), {})
-        out = dense_rows(self.transfers.from_host.at(0), n_rows, job.out_width)
+    def host_job(self, facts: DeviceFacts, job: HostJob, sizes: GraphSizes, plans: Plans) -> CommandGraph:
+        """Build the host's graph for a job that a card gives it. All but a `MixerJob` need only the number of rows."""
+        step = self.new_step(facts, sizes, plans)
+        out = dense_rows(self.transfers.from_host.at(0), sizes.n_rows, job.out_width)
         job.record(step, self.network, self.transfers.to_host.at(0), out)
         return step.graph
 
@@ -241,7 +255,23 @@ class ForwardStep(Step):
 
     def needs_host(self, projection: Projection, n_rows: int) -> bool:
         """Say whether the CPU multiplies a batch of `n_rows` by a projection for this card."""
-        return projection.is_offloaded
+        streaming = self._builder.streaming
+        is_streamed = self._sizes.is_streamed and streaming is not None and projection.matrix in streaming.matrices
+        return projection.is_offloaded and not is_streamed
+
+    def mixes_on_host(self, layer: int) -> bool:
+        """Say whether this card runs a layer whose cache is the CPU's, as it does in a streamed batch."""
+        return self._sizes.is_streamed and not self._shard.is_host and layer < self._shard.offload.n_layers
+
+    def _mix_on_host(self, layer: int, *inputs: Rows) -> Rows:
+        job = MixerJob.of(self._network, layer)
+        count = inputs[0].count
+        sent = Scratch("for the host's mixer", job.sent_bytes(count)).at(0)
+        for rows, sent_rows in zip(inputs, job.inputs(sent, count), strict=False):  # A latent V is not sent.
+            self.copy(rows, out=sent_rows)
+        mixed = Rows.scratch(count, job.out_width)
+        self._transfers.round_trip(self.graph, job, sent, mixed)
+        return mixed
 
     def on_host(self, job: HostJob, x: LazyRows, out: Rows | None = None, onto: Rows | None = None) -> Rows:
         """Have the CPU run a job on `x`. Its results go to `out` or to new rows, or are added to `onto`."""
@@ -333,6 +363,8 @@ class ForwardStep(Step):
     def attention(
         self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope | None, sinks: Place | None
     ) -> Rows:
+        if kv and self.mixes_on_host(layer):
+            return self._mix_on_host(layer, q, *kv)
         declared = cast(AttentionState, self._network.states[layer])
         state = cast(PagedState, self._builder.state_of_layer[layer])
         pool = state.pools[layer]
@@ -367,6 +399,8 @@ class ForwardStep(Step):
         return out
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
+        if self.mixes_on_host(layer):
+            return self._mix_on_host(layer, x, betas, alphas)
         state = cast(RecurrentState, self._builder.state_of_layer[layer])
         state.weights[layer] = weights  # Undoing a rejected draft needs them again.
         pool = state.pools[layer]

@@ -28,6 +28,8 @@ from syclama.runtime.host_jobs import HostJob, LookUpJob, host_jobs, one_job_of_
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import latest_facts
 from syclama.runtime.states import LayerState, SavedTensor, states_for
+from syclama.runtime.streaming.crossing import Crossing, find_crossing
+from syclama.runtime.streaming.host_mixers import MixerJob, mixer_jobs
 from syclama.runtime.transfers import Transfers
 from syclama.weights import Weights
 
@@ -79,7 +81,7 @@ class MemoryPlan:
         cache_bytes = share_of(network, network, MIB * (settings.moe_cache_mib or 0))
         self.expert_cache = ExpertCache.within(cache_bytes, network, facts, self.transfers)
         self.graph_builder.expert_cache = self.expert_cache
-        self.jobs: list[HostJob] = like.jobs if like else host_jobs(network)
+        self.jobs: list[HostJob] = like.jobs if like else [*host_jobs(network), *mixer_jobs(network)]
         if settings.moe_cache_mib and not like:
             self.jobs += jobs_for_misses(self.jobs, network)
         self.job_buffers = self._plan_job_buffers()
@@ -115,6 +117,11 @@ class MemoryPlan:
         if not self.host:
             return False
         return bool(self.shard.offload.n_layers) or not all(isinstance(job, LookUpJob) for job in self.host.jobs)
+
+    def crossing(self) -> Crossing | None:
+        """Return the batch size from which the cards stream weights, if they have any to stream."""
+        cards = [(plan.network, plan.facts) for plan in self.per_device if plan.graph_builder.streaming]
+        return find_crossing(cards) if cards else None
 
     def _build_samples(self) -> list[CommandGraph]:
         """Build the sample graphs. This also sets `kernels`, to compile, and `matmuls` and `fused_experts`, to tune."""
@@ -166,13 +173,20 @@ class MemoryPlan:
 
     def _graphs_for(self, n_rows: int, facts: DeviceFacts) -> Iterator[CommandGraph]:
         """Build the graphs that this device runs for a batch of `n_rows`."""
-        layers = self.network.layers
-        if any(map(self.shard.runs_layer, layers)):
+        builder = self.graph_builder
+        sizes = GraphSizes(n_rows, n_rows, is_sample=True)
+        plans = {}
+        if builder.layers_of(sizes):
             length = self.settings.n_ctx if n_rows == 1 else n_rows
             plans = self.attention.plans(BatchShape.of((n_rows, length, n_rows)))
-            yield self.graph_builder.layers(facts, GraphSizes(n_rows, n_rows, is_sample=True), plans)
+            # A streamed graph has every matmul, so it alone shows what other tuning results would need.
+            if facts is self.facts or not builder.streaming:
+                yield builder.layers(facts, sizes, plans)
+            if builder.streaming:
+                yield builder.layers(facts, sizes._replace(is_streamed=True), plans)
         for job in self._sample_jobs:
-            yield self.graph_builder.host_job(facts, job, self._max_job_rows(job, n_rows))
+            job_sizes = sizes if isinstance(job, MixerJob) else GraphSizes(self._max_job_rows(job, n_rows), 0)
+            yield builder.host_job(facts, job, job_sizes, plans)
 
     @cached_property
     def _sample_jobs(self) -> list[HostJob]:
@@ -242,7 +256,13 @@ class MemoryPlan:
     @property
     def workspace_buffers(self) -> list[Buffer]:
         indexes = [buffer for state in self.states for buffer in state.index_buffers]
-        return self.graph_builder.buffers.all + indexes + self.arena.buffers + self.expert_cache.buffers
+        for_host_weights = self.streaming_buffers + self.expert_cache.buffers
+        return self.graph_builder.buffers.all + indexes + self.arena.buffers + for_host_weights
+
+    @property
+    def streaming_buffers(self) -> list[Buffer]:
+        """The part of the workspace through which streamed weights pass."""
+        return self.graph_builder.streaming.buffers if self.graph_builder.streaming else []
 
     @property
     def kv_bytes(self) -> int:

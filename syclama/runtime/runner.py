@@ -10,6 +10,7 @@ device's "facts", from which graphs are planned, and the graphs are built again 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,9 +28,22 @@ from syclama.runtime.host_jobs import HostJob
 from syclama.runtime.int8_report import BatchMatmuls
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.pending import PendingToken
+from syclama.runtime.streaming.host_mixers import MixerJob
 
 _MAX_CACHED_GRAPHS = 256
 _GRAPHS_PER_HOST_JOB = 8  # On the CPU, each job that a card gives it has graphs of its own.
+
+
+class _PlannedBatch(NamedTuple):
+    """All that a graph of layers is built from."""
+
+    sizes: GraphSizes
+    plans: Plans
+
+    @property
+    def key(self) -> Hashable:
+        plans = self.plans.values()
+        return self.sizes, *((plan.path, plan.tiling, plan.spec.n_queries, plan.spec.n_sequences) for plan in plans)
 
 
 class DeviceRunner:
@@ -52,6 +66,7 @@ class DeviceRunner:
         self._executables: OrderedDict[Hashable, ExecutableGraph] = OrderedDict()
         self.largest_batch = BatchMatmuls(0, Counter())  # If any batch has run matmuls in int8, this one has.
         self._max_executables = _MAX_CACHED_GRAPHS + _GRAPHS_PER_HOST_JOB * len(memory_plan.jobs)
+        self._latest_batch = _PlannedBatch(GraphSizes(0, 0), {})
 
     def run_layers(self, batch: Sequence[Input], shape: BatchShape, plans: Plans) -> None:
         """Run this device's layers. The cache must have been prepared for `shape`."""
@@ -72,14 +87,15 @@ class DeviceRunner:
             n_sequences=shape.rows.sizes.n_sequences,
             has_embeddings=has_embeddings,
             quantizes_pages=any(state.quantizes_pages for state in memory_plan.states),
+            is_streamed=shape.is_streamed,
         )
         plans = memory_plan.attention.padded(plans, shape)
-        plan_keys = [(plan.path, plan.tiling, plan.spec.n_queries, plan.spec.n_sequences) for plan in plans.values()]
-        self.run_graph((sizes, *plan_keys), partial(self._build_layers, sizes, plans))
+        self._latest_batch = _PlannedBatch(sizes, plans)
+        self.run_graph(self._latest_batch.key, partial(self._build_layers, sizes, plans))
 
     def _build_layers(self, sizes: GraphSizes, plans: Plans) -> CommandGraph:
         graph = self._builder.layers(self.memory_plan.facts, sizes, plans)
-        if sizes.n_rows >= self.largest_batch.n_tokens:
+        if sizes.n_rows >= self.largest_batch.n_tokens and self._builder.layers_of(sizes):
             self.largest_batch = BatchMatmuls(sizes.n_rows, int8_outcomes(graph))
         return graph
 
@@ -141,7 +157,8 @@ class DeviceRunner:
 
     def start_job(self, job: HostJob, n_rows: int) -> None:
         """Queue a job on the rows that a card has sent."""
-        self.run_graph((job, n_rows), lambda: self._builder.host_job(self.memory_plan.facts, job, n_rows))
+        batch = self._latest_batch if isinstance(job, MixerJob) else _PlannedBatch(GraphSizes(n_rows, 0), {})
+        self.run_graph((job, batch.key), lambda: self._builder.host_job(self.memory_plan.facts, job, *batch))
 
     def run_job(self, job: HostJob, n_rows: int) -> None:
         self.start_job(job, n_rows)

@@ -31,9 +31,10 @@ def _layer_kinds(network: Network) -> dict[int, Hashable]:
     return kinds
 
 
-def sample_layers(network: Network) -> list[int]:
+def sample_layers(network: Network, is_streamed: bool = False) -> list[int]:
     """Return the layers that stand for all that this device runs, in order."""
-    layers = list(filter(network.weights.shard.runs_layer, network.layers))
+    shard = network.weights.shard
+    layers = list(filter(shard.runs_streamed if is_streamed else shard.runs_layer, network.layers))
     kinds = _layer_kinds(network)
     boundaries = {*layers[-1:], network.last_stateful_layer}
     # A table of RoPE's angles lasts from its first use to its last, and the tables that overlap need a slot each.
@@ -61,6 +62,7 @@ def _users_of_rope_tables(network: Network, layers: Sequence[int]) -> dict[tuple
     for layer in layers:
         state = network.states[layer]
         rope = network.ropes.get(layer)
-        if rope and isinstance(state, AttentionState):
+        # The CPU applies the RoPE of its own layers, even where a card streams them.
+        if rope and isinstance(state, AttentionState) and network.weights.shard.runs_layer(layer):
             users[rope, state.kv_source_layer is not None].append(layer)
     return users

@@ -96,7 +96,9 @@ def _sizes_and_plans(memory_plan: MemoryPlan, batch: Batch) -> tuple[GraphSizes,
     rows = RowCounts.padded(dict(enumerate(batch.rows)), memory_plan.settings.n_ubatch)
     shape = BatchShape(rows, rows, dict.fromkeys(rows.counts, batch.planned_length))
     plans = memory_plan.attention.padded(memory_plan.attention.plans(shape), shape)
-    return GraphSizes(rows.sizes.n_rows, rows.sizes.n_rows, rows.sizes.n_sequences), plans
+    crossing = memory_plan.crossing()
+    is_streamed = crossing is not None and crossing.streams(sum(batch.rows))
+    return GraphSizes(rows.sizes.n_rows, rows.sizes.n_rows, rows.sizes.n_sequences, is_streamed=is_streamed), plans
 
 
 def graphs_of(memory_plan: MemoryPlan, batch: Batch) -> Iterator[CommandGraph]:

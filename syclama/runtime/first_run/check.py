@@ -38,7 +38,7 @@ def _record_key(memory_plan: MemoryPlan) -> str:
     settings = replace(memory_plan.settings, n_ctx=1 << (memory_plan.settings.n_ctx - 1).bit_length())
     settings = replace(settings, moe_cache_mib=min(memory_plan.expert_cache.n_slots, 1))  # Its size does the same.
     networks = [_describe_network(plan.network) for plan in (memory_plan, memory_plan.head) if plan]
-    kernels = repr((choices, sorted(facts.tuning.rejected), facts.overrides))
+    kernels = repr((choices, sorted(facts.tuning.rejected), facts.overrides, memory_plan.crossing()))
     return digest(setup_digest(facts), kernels, repr(settings.as_plain()), *networks)
 
 

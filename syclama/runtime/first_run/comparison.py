@@ -163,7 +163,7 @@ class Comparison:
         x = operation.arguments.get("x")
         if isinstance(x, LazyRows) and x.function == RowFunction.RMS_NORM and x.other:
             # A few of a norm's weights may be huge. Their inputs are made small, as those of real activations are.
-            weights = np.abs(self._card.read(x.other, x.x.width))
+            weights = np.abs(self._reference.read_vector(x.other, x.x.width))
             typical = np.median(weights) or 1.0
             _columns(inputs, x.x)[:] *= typical / np.maximum(weights, typical)
         if operation.name == "attention":

@@ -11,6 +11,7 @@ from itertools import count
 from typing import NamedTuple
 
 from graphs import sampling, vocabulary
+from graphs.tuning import streaming
 from sycl_backend import Device, DeviceFacts, Error, Kernel
 from syclama.runtime.expert_cache import sizing as expert_cache
 from syclama.runtime.first_run.operations import Launched
@@ -127,4 +128,7 @@ class Search:
             if failed.launched not in launched:
                 remaining = {each for launches in launched for each in launches}
                 n_suspects_removed[variant] = len(set(failed.suspects) - remaining)
+        # Without streaming, the CPU would do the operation. That is the last resort, as it hides any kernel's fault.
+        if len(n_suspects_removed) > 1:
+            n_suspects_removed.pop(streaming.VARIANT, None)
         return max(n_suspects_removed, key=n_suspects_removed.__getitem__, default=None)

@@ -20,24 +20,29 @@ from syclama.runtime.transfers import Transfers
 _FLOAT_BYTES = 4
 
 
-def _kind_of(memory_plan: MemoryPlan, layer: int) -> Hashable:
+def _kind_of(memory_plan: MemoryPlan, layer: int, sizes: GraphSizes) -> Hashable:
     """Describe what a layer launches. A kernel is built for its weights' format, so formats tell kinds apart too."""
     network = memory_plan.network
     plans = memory_plan.attention.plans(BatchShape.of((1, 1, 1)))
-    step = memory_plan.graph_builder.new_step(memory_plan.facts, GraphSizes(1, 1), plans)
+    step = memory_plan.graph_builder.new_step(memory_plan.facts, sizes, plans)
     x = Rows.scratch(1, network.n_embd)
     per_layer_input = Rows.scratch(1, network.per_layer_input_width)
     network.finish(step, layer, x, network.mix(step, layer, x), per_layer_input)
     launches = [each for each in step.graph.steps if isinstance(each, Launch)]
-    return network.states[layer], *((launch.kernel, launch.tasks) for launch in launches)
+    streaming = memory_plan.graph_builder.streaming
+    # Streamed weights lie at offsets of other buffers, so they count as a kind of their own.
+    is_streamed = sizes.is_streamed and streaming is not None and layer in streaming.layers
+    return network.states[layer], is_streamed, *((launch.kernel, launch.tasks) for launch in launches)
 
 
 def one_layer_of_each_kind(memory_plan: MemoryPlan) -> Network:
     """Return a view of the plan's network that has fewer layers. It shares the weights."""
     network = memory_plan.network
     first_of_kind: dict[Hashable, int] = {}
-    for layer in filter(memory_plan.shard.runs_layer, network.layers):
-        first_of_kind.setdefault(_kind_of(memory_plan, layer), layer)
+    for is_streamed in (False, True) if memory_plan.streaming_buffers else (False,):
+        sizes = GraphSizes(1, 1, is_streamed=is_streamed)
+        for layer in memory_plan.graph_builder.layers_of(sizes):
+            first_of_kind.setdefault(_kind_of(memory_plan, layer, sizes), layer)
     layers = set(first_of_kind.values())
 
     # A layer that reads another's cache needs that one, and so may a draft head's.

@@ -27,7 +27,7 @@ from syclama.weights import Projection
 # These methods give no result that could be compared. What they launch counts towards the next operation.
 _NOT_OPERATIONS = {"input_embeddings", "target_hidden_states", "route_to_all", "send", "receive"}
 # These only decide which device does something.
-_NOT_OPERATIONS |= {"feed_forward", "needs_host", "offloaded_table_number"}
+_NOT_OPERATIONS |= {"feed_forward", "needs_host", "mixes_on_host", "offloaded_table_number"}
 _LEAVES = (Rows, Pointer, Buffer, Projection, Matrix, Routes, HostJob)
 
 # A launch is known by its kernel, and a step on the host or a call of oneDNN by its name.
@@ -96,6 +96,8 @@ class Operation:
     """These are by the parameters' names. An MoE layer also has its `experts` here."""
     results: list[Rows]
     launched: tuple[Launched, ...]
+    has_host_experts: bool = False
+    """It is an MoE layer whose routed experts the CPU runs in this batch."""
 
     @cached_property
     def inputs(self) -> list[Rows]:
@@ -114,7 +116,7 @@ class Operation:
     def kind(self) -> Hashable:
         """Operations of one kind differ only in the values of their weights, and in the size of the batch."""
         arguments = {name: value for name, value in self.arguments.items() if name != "layer"}
-        return self.name, *map(_shape_of, leaves_of(arguments))
+        return self.name, self.has_host_experts, *map(_shape_of, leaves_of(arguments))
 
     @cached_property
     def identity(self) -> Hashable:
@@ -174,7 +176,9 @@ class _WatchedStep(ForwardStep):
         self._n_listed_steps = 0
 
     def _is_the_hosts(self, arguments: dict[str, Any]) -> bool:
-        """Say whether the CPU does this lookup or matmul. The card's part of a matmul is then `on_host`."""
+        """Say whether the CPU does this operation. The card's part of it is then an operation of its own."""
+        if "q" in arguments or "betas" in arguments:  # It is attention, or a recurrent step.
+            return self.mixes_on_host(arguments["layer"])
         if "table" in arguments:
             return self.offloaded_table_number(arguments["table"]) is not None
         if "projection" not in arguments:
@@ -197,10 +201,13 @@ class _WatchedStep(ForwardStep):
 
         launched = list(launched_by(graph.steps[self._n_listed_steps :]))
         launched += [variant for probe in graph.probes[first_probe:] for variant in probe.variants]
+        has_host_experts = False
         if method.__name__ == "moe":
-            arguments = arguments | {"experts": self._network.experts[arguments["layer"]]}
+            experts = self._network.experts[arguments["layer"]]
+            arguments = arguments | {"experts": experts}
+            has_host_experts = self.needs_host(experts.down, arguments["scores"].count)
         results = results_of(returned, arguments)
-        operation = Operation(method.__name__, arguments, results, tuple(dict.fromkeys(launched)))
+        operation = Operation(method.__name__, arguments, results, tuple(dict.fromkeys(launched)), has_host_experts)
         operations_in(graph).append(operation)
         if watcher := self._watched_builder.watcher:
             graph.steps.insert(first_step, callback(partial(watcher.before, operation), operation.inputs))

@@ -15,7 +15,7 @@ from graphs.attention import Policy
 from graphs.matmul import Matrix, embed
 from graphs.moe import Routes
 from graphs.rows import Rows
-from sycl_backend import Buffer, CommandGraph, Device, ExecutableGraph, Pointer, default_backend
+from sycl_backend import Buffer, CommandGraph, Device, ExecutableGraph, Place, Pointer, default_backend
 from syclama.runtime.attention import AttentionPlanner
 from syclama.runtime.batch import BatchShape, Input, RowCounts
 from syclama.runtime.batch_buffers import pack_inputs
@@ -120,6 +120,14 @@ class Reference:
         (values,) = self._cpu_results(graph, [rows])
         return values
 
+    def read_vector(self, place: Place, size: int) -> np.ndarray:
+        """Read one of the card's small weights, such as a norm's. One that it streams is in host memory."""
+        buffer, offset = place.at(0)
+        for vector in self._network.streamed.vectors if self._network.streamed else ():
+            if vector.on_card is buffer:
+                return self._cpu.read(vector.on_host.at(offset), size)
+        return self._card.read(place, size)
+
     def compared_columns(self, operation: Operation) -> np.ndarray | slice:
         """Return those columns of the operation's results that `compute` gives."""
         spans = self._vocabulary_spans(operation.arguments.get("projection"))
@@ -149,7 +157,7 @@ class Reference:
         experts = arguments.pop("experts", None)
         on_cpu = self._converter(step, rows_on_cpu, n_tokens)
         arguments = map_leaves(arguments, on_cpu)
-        if experts and not self._network.weights.shard.offloads_experts(arguments["layer"]):
+        if experts and not operation.has_host_experts:
             self._network.experts[arguments["layer"]] = map_leaves(experts, on_cpu)
         returned = getattr(step, operation.name)(**arguments)
         if experts:
@@ -165,7 +173,7 @@ class Reference:
                 return rows_on_cpu(leaf)
             if isinstance(leaf, Pointer | Buffer):  # It is a small weight, such as a norm's.
                 buffer, offset = leaf.at(0)
-                return self._cpu.upload(self._card.read(buffer, buffer.nbytes, np.uint8)).at(offset)
+                return self._cpu.upload(self.read_vector(buffer, buffer.nbytes // FLOAT_BYTES)).at(offset)
             if isinstance(leaf, Projection):
                 if leaf.matrix not in loaded:
                     loaded[leaf.matrix] = self._load_projection(leaf)
@@ -178,7 +186,7 @@ class Reference:
 
     def _load_projection(self, projection: Projection) -> Projection:
         spans = self._vocabulary_spans(projection)
-        loaded = replace(projection, matrix=self._load(projection.matrix, spans))
+        loaded = replace(projection, matrix=self._load(projection.matrix, spans), is_offloaded=False)
         if spans:
             loaded = replace(loaded, widths=[[sum(map(len, spans))]])
         if projection.adapter:
