@@ -7,8 +7,12 @@ from bench.budget import model_report, report, targets
 from sycl_backend.generations import CARDS
 from syclama.cli.console import bounded
 from syclama.options import LONGEST_CONTEXT, MAX_BATCH
+from syclama.runtime.streaming.crossing import ASSUMED_LINK_BYTES_PER_SECOND
 
 _MODEL_FLAGS = {
+    "n_ctx": "-c",
+    "fit": "--fit",
+    "link": "--link",
     "type_k": "-ctk",
     "type_v": "-ctv",
     "n_ubatch": "-ub",
@@ -28,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     batch = bounded(int, 1, MAX_BATCH)
     add("-n", dest="n_tokens", type=batch, default=1, metavar="N", help="a sequence's tokens in a step (default: 1)")
     add("-np", dest="n_parallel", type=bounded(int, 1, 256), metavar="N", help="the sequences in a step (default: 1)")
+    add("-c", dest="n_ctx", type=depth, metavar="N", help="the context to leave room for (default: what -d needs)")
+    about = "on streams what the card has no room for, as syclama run does; off costs it as if it fitted (default: on)"
+    add("--fit", type=str.lower, choices=("on", "off"), help=about)
+    about = f"the speed of the link to the host (default: {ASSUMED_LINK_BYTES_PER_SECOND / 1e9:g})"
+    add("--link", type=bounded(float, 0.1, 1000), metavar="GB/s", help=about)
     add("-ctk", dest="type_k", metavar="TYPE", help="the cache type of K, as for syclama run")
     add("-ctv", dest="type_v", metavar="TYPE", help="the cache type of V, as for syclama run")
     add("-ub", dest="n_ubatch", type=batch, metavar="N", help="the tokens in a batch, as for syclama run")

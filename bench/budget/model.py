@@ -1,38 +1,47 @@
 """Computes what a whole model would take on a card, from the command graphs that would run there.
 
-The model is declared and its memory planned as `syclama plan --for` does it, so nothing is loaded or allocated.
+The model is declared and its memory planned as `syclama plan --for` does it, so nothing is loaded or allocated. If
+fitting leaves weights in host memory, link.py adds the time for which a streamed batch waits for them.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from bench.budget.cards import HOST_WAIT_SECONDS, LIMITS
+from bench.budget.link import Timeline, uses_link
 from bench.budget.routing import Routing
 from bench.budget.totals import Coster, Total, Totals
 from bench.budget.work import Batch, Context
 from gguf_io import GGUFFile
 from graphs.attention.planner import GATE_QUERIES, path_tuning_key
 from graphs.rows import Rows
-from sycl_backend import DeviceFacts, TuningKey
+from graphs.tuning.streaming import LINK_KEY
+from sycl_backend import DeviceFacts, Error, HostStep, TuningKey
 from sycl_backend.command_graph import Step as GraphStep
 from sycl_backend.generations import CARDS
+from syclama.fitting import choose
 from syclama.layers.network import AttentionState, Network
 from syclama.layers.step import Step
 from syclama.models import declare_network
 from syclama.options import LLMOptions
+from syclama.placement import Placement
 from syclama.runtime.batch import BatchShape, RowCounts
 from syclama.runtime.fit import affordable_plan
 from syclama.runtime.forward import GraphSizes
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import settings_for
 from syclama.runtime.states import PAGE_SIZE, PagedState
+from syclama.runtime.streaming.crossing import ASSUMED_LINK_BYTES_PER_SECOND
 from syclama.sampling import Sampler
 
 Choices = dict[TuningKey, str]
+_HOST_BYTES = 1 << 50
+_LAYER_START = "start of a layer"
 
 
 class Estimate(NamedTuple):
@@ -83,39 +92,79 @@ def _layer_counts(network: Network) -> dict[int, int]:
 
 
 class _SomeLayers:
-    """Stands in for a network, but has only some of its layers, and notes at which step each of them starts."""
+    """Stands in for a network, but has only some of its layers, and marks the step at which each of them starts."""
 
     def __init__(self, network: Network, layers: Iterable[int]) -> None:
         self._network = network
         self.layers = sorted(layers)
-        self.first_steps: dict[int, int] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._network, name)
 
     def mix(self, step: Step, layer: int, x: Rows) -> Any:
-        self.first_steps[layer] = len(step.graph.steps)
+        step.graph.steps.append(HostStep(_LAYER_START, lambda device, places: None, {"layer": layer}))
         return self._network.mix(step, layer, x)
+
+
+def _steps_by_layer(steps: Iterable[GraphStep]) -> dict[int | None, list[GraphStep]]:
+    """Cut a graph of `_SomeLayers` at its marks. The steps before the first layer come under None."""
+    latest: list[GraphStep] = []
+    by_layer: dict[int | None, list[GraphStep]] = {None: latest}
+    for step in steps:
+        if isinstance(step, HostStep) and step.name == _LAYER_START:
+            latest = by_layer.setdefault(cast(int, step.arguments["layer"]), [])
+        else:
+            latest.append(step)
+    return by_layer
 
 
 class ModelBudget:
     """One model with one context on one card."""
 
     def __init__(
-        self, card: str, file: GGUFFile, options: LLMOptions, tunes: bool = True, dump: Path | None = None
+        self,
+        card: str,
+        file: GGUFFile,
+        options: LLMOptions,
+        tunes: bool = True,
+        dump: Path | None = None,
+        fits: bool = False,
+        link_bytes_per_second: float = ASSUMED_LINK_BYTES_PER_SECOND,
     ) -> None:
-        """If it `tunes`, each operation takes its fastest candidate, as with the tuner, and otherwise its first."""
+        """If it `tunes`, each operation takes its fastest candidate, as with the tuner, and otherwise its first.
+
+        If it `fits`, a model that is too large is placed as `--fit` would place it.
+        """
         self._card = card
         self._tunes = tunes
         self._coster = Coster(card, dump)
-        self._network = declare_network(file, CARDS[card])
-        settings = settings_for(self._network, options, None, is_lone_sequence=options.n_parallel is None)
-        self.memory_plan = affordable_plan(self._network, CARDS[card], settings, self.room)
+        self._link_bytes_per_second = link_bytes_per_second
+        facts = CARDS[card].with_tuning(rates=frozenset([(LINK_KEY, link_bytes_per_second)]))
+        whole = declare_network(file, facts)
+        settings = settings_for(whole, options, None, is_lone_sequence=options.n_parallel is None)
+        fit = choose(Placement(fit=fits, absent_cards=(facts,)), whole, facts, settings, self.room)
+        self.placement = fit.placement
+        self._network = fit.network
+        self.memory_plan = fit.memory_plan or affordable_plan(self._network, facts, settings, self.room)
         self._layer_counts = _layer_counts(self._network)
 
     def room(self, memory_plan: MemoryPlan) -> int:
-        """Return the bytes that the weights leave of the card's memory."""
+        """Return the bytes that the weights leave of the card's memory. The host is taken to have enough."""
+        if memory_plan.shard.is_host:
+            return _HOST_BYTES
         return CARDS[self._card].hardware.memory_bytes - memory_plan.weights_bytes
+
+    def why_not_costed(self, n_rows: int) -> str | None:
+        """Say why a batch of `n_rows` has no computed time, which is so if the CPU does a part of it."""
+        if self.memory_plan.shard.offload.n_layers:
+            return "the CPU runs the attention of some layers"
+        if self.memory_plan.host_multiplies and not self._is_streamed(n_rows):
+            return f"in a batch of {n_rows:,}, the CPU multiplies the weights in host memory"
+        return None
+
+    def _is_streamed(self, n_rows: int) -> bool:
+        crossing = self.memory_plan.crossing()
+        return crossing is not None and crossing.streams(n_rows)
 
     def prefill(self, n_tokens: int) -> Estimate:
         """Cost a whole prompt from an empty cache, with logits for its last token."""
@@ -129,14 +178,14 @@ class ModelBudget:
             choices = self._choose(batches[-1]) | choices
         totals = Totals()
         for batch in batches:
-            totals.add_all(self._cost(batch, choices, {}))
+            totals.add_all(self._cost(batch, choices, {}, with_link=True))
         return Estimate(n_tokens, totals, choices)
 
     def step(self, depth: int, n_tokens: int = 1, n_sequences: int = 1) -> Estimate:
         """Cost one step that gives logits for `n_tokens` more tokens of each sequence."""
         batch = Batch(n_tokens, depth, n_tokens, n_sequences)
         choices = self._choose(batch)
-        return Estimate(batch.n_rows, self._cost(batch, choices, {}), choices)
+        return Estimate(batch.n_rows, self._cost(batch, choices, {}, with_link=True), choices)
 
     def _choose(self, batch: Batch) -> Choices:
         """Try each operation's candidates in turn, and keep the one with which `batch` takes least time."""
@@ -161,14 +210,24 @@ class ModelBudget:
         outputs = RowCounts.padded(dict.fromkeys(sequences, batch.n_outputs) if batch.n_outputs else {}, n_ubatch)
         return BatchShape(rows, outputs, dict.fromkeys(sequences, batch.depth + batch.n_tokens))
 
-    def _cost(self, batch: Batch, choices: Choices, offers: dict[TuningKey, list[str]]) -> Totals:
-        """Add up one pass. `offers` gets the candidates of its operations."""
+    def _cost(
+        self, batch: Batch, choices: Choices, offers: dict[TuningKey, list[str]], with_link: bool = False
+    ) -> Totals:
+        """Add up one pass. `offers` gets the candidates of its operations. Choosing among those needs no link."""
+        if reason := self.why_not_costed(batch.n_rows):
+            raise Error(f"the budget knows only the card's time, and {reason}; use --fit off to cost the card alone")
         card = CARDS[self._card]
         facts = _ListeningFacts(card.hardware, offers=offers).with_tuning(fastest=frozenset(choices.items()))
         context = Context(facts, LIMITS[self._card], batch)
         totals = Totals()
-        for steps, steps_context, times in self._layer_steps(context):
-            totals.add_all(self._coster.totals(steps, steps_context), times)
+        if with_link and self.memory_plan.host:
+            timeline = Timeline(self._link_bytes_per_second)
+            for steps, steps_context, _ in self._layer_steps(context, dict.fromkeys(self._network.layers, 1)):
+                totals.add_all(timeline.run(steps, partial(self._coster.totals, context=steps_context)))
+        else:
+            for steps, steps_context, times in self._layer_steps(context, self._layer_counts):
+                kernels = [step for step in steps if not uses_link(step)]
+                totals.add_all(self._coster.totals(kernels, steps_context), times)
         builder = self.memory_plan.graph_builder
         n_outputs = batch.n_outputs * batch.n_sequences
         chunk_rows = builder.buffers.n_logit_rows
@@ -179,7 +238,7 @@ class ModelBudget:
         totals.add("waiting for the host", Total(on_instructions=HOST_WAIT_SECONDS))
         return totals
 
-    def _layer_steps(self, context: Context) -> Iterator[tuple[list[GraphStep], Context, int]]:
+    def _layer_steps(self, context: Context, counts: dict[int, int]) -> Iterator[tuple[list[GraphStep], Context, int]]:
         """Record the layers as `DeviceRunner` does. Yield each one's steps, with the number of layers like it."""
         batch = context.batch
         shape = self._shape(batch)
@@ -191,15 +250,15 @@ class ModelBudget:
             n_outputs=shape.outputs.sizes.n_rows,
             n_sequences=shape.rows.sizes.n_sequences,
             quantizes_pages=batch.depth % PAGE_SIZE + batch.n_tokens >= PAGE_SIZE,
+            is_streamed=self._is_streamed(batch.n_rows),
         )
-        network = _SomeLayers(self._network, self._layer_counts)
+        network = _SomeLayers(self._network, counts)
         builder = copy(self.memory_plan.graph_builder)
         builder.network = cast(Network, network)
-        steps = builder.layers(context.facts, sizes, plans).steps
-
-        starts = list(network.first_steps.values())
-        yield steps[: starts[0]], context, 1
-        for layer, start, end in zip(network.first_steps, starts, [*starts[1:], len(steps)], strict=True):
+        for layer, steps in _steps_by_layer(builder.layers(context.facts, sizes, plans).steps).items():
+            if layer is None:
+                yield steps, context, 1
+                continue
             layer_context = self._with_experts(context, layer)
             declared = self._network.states[layer]
             if isinstance(declared, AttentionState) and declared in plans:
@@ -210,7 +269,7 @@ class ModelBudget:
                 if declared.kv_source_layer is not None:  # Such a layer attends only from the rows with outputs.
                     depth = batch.depth + batch.n_tokens - batch.n_outputs
                     layer_context = replace(layer_context, batch=batch._replace(n_tokens=batch.n_outputs, depth=depth))
-            yield steps[start:end], layer_context, self._layer_counts[layer]
+            yield steps, layer_context, counts[layer]
 
     def _with_experts(self, context: Context, layer: int) -> Context:
         network = self._network

@@ -14,7 +14,10 @@ from gguf_io import GGUFFile
 from sycl_backend import Error, format_bytes
 from syclama.cli.console import say
 from syclama.files import open_model_file
+from syclama.fitting import flags_of
 from syclama.options import LLMOptions
+from syclama.runtime.streaming.crossing import ASSUMED_LINK_BYTES_PER_SECOND
+from syclama.runtime.streaming.report import streaming_figures
 
 
 def open_model(name: str) -> GGUFFile:
@@ -62,8 +65,12 @@ def run(arguments: argparse.Namespace) -> int:
     n_sequences = arguments.n_parallel or 1
     names = ("type_k", "type_v", "n_ubatch", "n_parallel", "int8_prefill")
     given = {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
-    options = LLMOptions.from_keywords(given | {"n_ctx": n_sequences * (depth + n_tokens), "spec_type": "none"})
-    budget = ModelBudget(arguments.card, open_model(arguments.model), options, dump=arguments.dump)
+    n_ctx = max(arguments.n_ctx or 0, n_sequences * (depth + n_tokens))
+    options = LLMOptions.from_keywords(given | {"n_ctx": n_ctx, "spec_type": "none"})
+    link = 1e9 * arguments.link if arguments.link else ASSUMED_LINK_BYTES_PER_SECOND
+    file = open_model(arguments.model)
+    fits = arguments.fit != "off"
+    budget = ModelBudget(arguments.card, file, options, dump=arguments.dump, fits=fits, link_bytes_per_second=link)
     memory_plan = budget.memory_plan
     settings = memory_plan.settings
     if n_tokens * n_sequences > settings.n_ubatch:
@@ -81,6 +88,14 @@ def run(arguments: argparse.Namespace) -> int:
     show(f"{arguments.model}: K {settings.type_k}, V {settings.type_v}, batches of {settings.n_ubatch:,}")
     if (excess := memory_plan.kv_bytes + memory_plan.workspace_bytes - budget.room(memory_plan)) > 0:
         show(f"It needs {format_bytes(excess)} more memory than this card has, and is costed as if it fitted.")
+    if streaming := streaming_figures(memory_plan):
+        show(
+            f"With {flags_of(budget.placement, memory_plan)}, a batch of {streaming['min_batch']:,} tokens or more "
+            f"streams {format_bytes(streaming['bytes_per_batch'])} over a link of {link / 1e9:g} GB/s."
+        )
+    if len(chosen) > 1 and (reason := budget.why_not_costed(n_tokens * n_sequences)):
+        show(f"The step is left out: {reason}.")
+        chosen.remove(step_name)
     if arguments.output == "json":
         print(json.dumps([_as_json(name, jobs[name]()) for name in chosen], indent=1))
         return 0

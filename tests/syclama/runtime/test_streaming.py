@@ -192,9 +192,7 @@ def test_the_crossing_follows_the_link_and_the_cpu(family):
     assert slower.reason == "link 3.0 GB/s, measured; CPU 1,000 GOP/s, assumed"
     assert crossing(rejected=frozenset([VARIANT])).n_tokens is None
     placement = replace(placement, streaming=StreamingPolicy(forced_min_batch=7))
-    forced = placement.shard_for(
-        gguf_io.read(path), CARDS["b580"]
-    )
+    forced = placement.shard_for(gguf_io.read(path), CARDS["b580"])
     with pytest.raises(Error, match="leave out --op-offload-min-batch"):
         crossing(forced, rejected=frozenset([VARIANT]))
 
