@@ -29,8 +29,11 @@ class Machine:
     host_gbs: float = 50
     link_gbs: float = 12
     rest_us: float = 100  # The card needs this long for all else in a layer.
-    trip_us: float = 150  # A layer with experts in host memory loses this on the way there and back.
-    lookup_us: float = 50  # A cache adds this to the trip.
+    trip_us: float = 100  # A layer with experts in host memory loses this on the way there and back.
+    lookup_us: float = 40  # A cache adds this to the trip.
+    # While the CPU computes the misses, Python needs this long to start the card on the hits, and then to start a copy.
+    launch_us: float = 40
+    start_copy_us: float = 80
 
 
 class Outcome(NamedTuple):
@@ -72,10 +75,14 @@ def replay(trace: np.ndarray, n_host_layers: int, n_slots: int, machine: Machine
                 continue
             link.now += machine.trip_us + (machine.lookup_us if n_slots else 0)
             n_misses = slots.look_up(layer, experts).count(MISSING)
-            slots.admit(layer, experts, link.start_copy)
+            n_copies = slots.admit(layer, experts, link.start_copy)
             # While a copy runs, the CPU has only the bandwidth that the link leaves.
-            host_gbs = machine.host_gbs - (machine.link_gbs if link.busy_until > link.now else 0)
-            link.now += expert_kb * max(n_misses / host_gbs, (n_used - n_misses) / machine.card_gbs)
+            missed_kb = n_misses * expert_kb
+            shared_us = min(max(link.busy_until - link.now, 0), missed_kb / (machine.host_gbs - machine.link_gbs))
+            cpu_us = (missed_kb + shared_us * machine.link_gbs) / machine.host_gbs
+            card_us = (n_used - n_misses) * expert_kb / machine.card_gbs
+            python_us = n_copies * machine.start_copy_us
+            link.now += max(cpu_us, machine.launch_us + max(card_us, python_us))
             n_hits += n_used - n_misses
     return Outcome(link.now / (n_tokens * n_layers), n_hits / (n_tokens * n_host_layers * n_used))
 

@@ -5,8 +5,8 @@ All of it runs on the device, so Python never waits for the router. A *choice* i
 `combine` sums their rows. The kernels are in moe.cl.
 """
 
+from array import array
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate as running_sums
 from typing import NamedTuple
@@ -145,41 +145,50 @@ class Routes:
         """The bytes from `expert_ids` on that `unpack_choices` needs."""
         return 2 * 4 * self._padded_choices
 
-    def unpack_choices(self, data: np.ndarray) -> tuple[list[int], np.ndarray]:
-        """Return each choice's expert and weight, from bytes that were read from the device."""
-        expert_ids, weights = data.view(np.int32).reshape(2, -1)[:, : self.n_choices]
-        # The host finds weights by these numbers, and a dry run or a faulty kernel may give any.
-        return np.clip(expert_ids, 0, self.n_experts - 1).tolist(), weights.view(np.float32)
+    def unpack_choices(self, data: np.ndarray) -> tuple[list[int], list[int]]:
+        """Return each choice's expert and the bits of its weight, from bytes that were read from the device.
 
-    def pack(self, expert_ids: Sequence[int], weights: np.ndarray) -> np.ndarray:
+        This and `pack` work on lists, since each call of NumPy would cost more than a token's few choices do.
+        """
+        words = data.view(np.int32).tolist()
+        # The host finds weights by these numbers, and a dry run or a faulty kernel may give any.
+        expert_ids = [word % self.n_experts for word in words[: self.n_choices]]
+        return expert_ids, words[self._padded_choices :][: self.n_choices]
+
+    def pack(self, expert_ids: list[int], weight_bits: list[int]) -> np.ndarray:
         """Return the tables for choices that the host has made, to be written at `expert_ids`. They have no `tiles`.
 
         The matmuls and `combine` skip a choice whose expert is negative.
         """
-        groups = defaultdict[int, list[int]](list)
-        for choice, expert in enumerate(expert_ids):
-            groups[max(expert, -1) if self.tile > 1 else choice].append(choice)
-        sorted_rows = [0] * self.n_choices
-        sorted_choices = [-1] * self.max_sorted_rows
-        ranges: list[int] = []
-        first_row = 0
-        # In a sort, the skipped choices come last, where their rows need no padding.
-        for _, choices in sorted(groups.items(), reverse=self.tile > 1):
-            is_skipped = expert_ids[choices[0]] < 0
-            for row, choice in enumerate(choices, first_row):
-                sorted_rows[choice] = row
-                sorted_choices[row] = -1 if is_skipped else choice
-            if not is_skipped:
-                ranges += [first_row, len(choices)]
-            first_row += round_up(len(choices), self.tile)
+        sorted_rows, sorted_choices, ranges = self._sorted(expert_ids) if self.tile > 1 else self._unsorted(expert_ids)
+        weights = [bits if expert >= 0 else 0 for expert, bits in zip(expert_ids, weight_bits, strict=True)]
+        padding = [0] * (self._padded_choices - self.n_choices)
+        words = expert_ids + padding + weights + padding + sorted_rows + padding
+        words += sorted_choices + [-1] * (self.max_sorted_rows - len(sorted_choices))
+        words += ranges + [0] * (2 * self.n_ranges - len(ranges))
+        return np.frombuffer(array("i", words), np.int32)
 
-        by_choice = np.zeros((3, self._padded_choices), np.int32)
-        by_choice[0, : self.n_choices] = expert_ids
-        by_choice[1, : self.n_choices] = weights.view(np.int32)
-        by_choice[1, by_choice[0] < 0] = 0
-        by_choice[2, : self.n_choices] = sorted_rows
-        ranges += [0] * (2 * self.n_ranges - len(ranges))
-        return np.concatenate([by_choice.ravel(), np.array(sorted_choices + ranges, np.int32)])
+    def _unsorted(self, expert_ids: list[int]) -> tuple[list[int], list[int], list[int]]:
+        """Return `sorted_rows`, `sorted_choices` and `expert_ranges`, with each choice in its own row."""
+        choices = [choice if expert >= 0 else -1 for choice, expert in enumerate(expert_ids)]
+        ranges = [word for choice in choices if choice >= 0 for word in (choice, 1)]
+        return list(range(self.n_choices)), choices, ranges
+
+    def _sorted(self, expert_ids: list[int]) -> tuple[list[int], list[int], list[int]]:
+        """Return the same, sorted by expert. The skipped choices come last, where their rows need no padding."""
+        choices_of = defaultdict[int, list[int]](list)
+        for choice, expert in enumerate(expert_ids):
+            choices_of[max(expert, -1)].append(choice)
+        sorted_rows = [0] * self.n_choices
+        sorted_choices: list[int] = []
+        ranges: list[int] = []
+        for expert, choices in sorted(choices_of.items(), reverse=True):
+            for row, choice in enumerate(choices, len(sorted_choices)):
+                sorted_rows[choice] = row
+            if expert >= 0:
+                ranges += [len(sorted_choices), len(choices)]
+                sorted_choices += choices + [-1] * (-len(choices) % self.tile)
+        return sorted_rows, sorted_choices, ranges
 
     @property
     def arguments(self) -> dict[str, Argument]:

@@ -88,10 +88,11 @@ class ExpertPool:
                 held_row = held.first_rows[index] + expert * n_rows
                 cached_row = cached.first_rows[index] + slot * n_rows
                 # The slot may lie in two allocations, and so may the expert.
-                for slab in cached.only_rows([range(cached_row, cached_row + n_rows)]).slabs:
-                    start = held_row + slab.first_row - cached_row
+                for slab in cached.slabs:
+                    start = held_row + slab.first_row - cached_row  # The slab's first row stands for this one.
+                    wanted = range(max(start, held_row), min(start + slab.n_rows, held_row + n_rows))
                     row_bytes = slab.format.row_bytes(cached.padded_columns)
-                    for first, rows in host_rows(held, range(start, start + slab.n_rows)):
+                    for first, rows in host_rows(held, wanted):
                         yield fetch(graph, rows, slab.buffer.at((first - start) * row_bytes), landed)
                         landed = landed.at(rows.n_rows * row_bytes)
                 if held.affine and cached.affine:
