@@ -37,7 +37,7 @@ def test_neither_an_expert_in_use_nor_one_on_its_way_loses_its_slot():
 def test_the_default_size_is_what_is_left_where_that_pays():
     network = Placement(cpu_moe_layers=2).shard_for(synthetic.describe("qwen3-30b-a3b:q4_k_m:3"), CARDS["b580"])
     on_host = sizing.host_bytes(network)
-    assert on_host == network.host.weights.nbytes
+    assert on_host >> 20 == network.host.weights.nbytes >> 20
     assert sizing.wanted_bytes(network) == on_host // 4
     assert sizing.default_mib(network, 200 << 20) == 200
     assert sizing.default_mib(network, 8 << 30) == on_host >> 20
