@@ -146,3 +146,15 @@ def test_the_plan_is_that_of_the_downloaded_model(hub, model, capsys, flags):
     hub.requests.clear()
     assert plan() == from_header
     assert not hub.requests
+
+
+def test_a_model_that_reads_small_tensors_as_it_is_declared(hub, family, capsys, monkeypatch):
+    monkeypatch.setattr(remote, "_REQUEST_BYTES", 1)
+    path = family("gemma4")[0]
+    hub.files = {NAME: path.read_bytes()}
+    outputs = []
+    for name in (REPO, str(path)):
+        assert main(["plan", "-m", name, "--for", "b580", "-ot", "ffn_up=CPU", "--json"]) == 0
+        outputs.append([part["total_bytes"] for part in json.loads(capsys.readouterr().out)["parts"]])
+    assert outputs[0] == outputs[1]
+    assert hub.bytes_sent[NAME] < path.stat().st_size / 2
