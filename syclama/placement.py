@@ -154,6 +154,17 @@ class Placement:
         labels = discrete_cards(self.backend)
         return replace(self, devices=labels[::-1], split="layer") if len(labels) > 1 else None
 
+    def on_absent_cards(self, cards: tuple[DeviceFacts, ...]) -> "Placement":
+        """Return the placement for a plan on cards that need not be here. Several count as they would in `-dev`."""
+        split = "layer" if len(cards) > 1 and self.may_add_cards else self.split
+        return replace(self, split=split, absent_cards=cards, may_add_cards=False)
+
+    def absent_card_at(self, rank: int) -> DeviceFacts:
+        """Return the card that `device_at` would open, if it were here."""
+        if self.split == "layer":
+            return self.cards[-1].facts
+        return self.absent_cards[rank % len(self.absent_cards)]
+
     def device_at(self, rank_id: RankId) -> Device:
         """Open a rank's device. Of cards that divide the layers, it is the last."""
         if self.split == "layer":

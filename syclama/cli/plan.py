@@ -26,6 +26,7 @@ from syclama.ranks.wire import RankId
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.fit import affordable_plan, room_on
 from syclama.runtime.int8_report import planned_uses
+from syclama.runtime.layer_split import describe_layers
 from syclama.runtime.lengths import ContextLengths
 from syclama.runtime.margin import draft_plan, margins
 from syclama.runtime.memory_plan import MemoryPlan
@@ -60,16 +61,18 @@ class _Report:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_arguments(parser)
-    about = "plan for this Arc card, which need not be here: " + ", ".join(ARC_CARDS)
-    parser.add_argument("--for", dest="card", type=_card, help=about)
+    about = "plan for this Arc card, or for several with commas between them, which need not be here: " + ", ".join(
+        ARC_CARDS
+    )
+    parser.add_argument("--for", dest="cards", metavar="CARD", type=_cards, help=about)
     flags.add_options(parser.add_argument, ["n_parallel"], n_parallel="as for run; chat has 1, and serve 4")
     flags.add_draft_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _card(text: str) -> DeviceFacts:
+def _cards(text: str) -> tuple[DeviceFacts, ...]:
     try:
-        return card_named(text)
+        return tuple(map(card_named, text.split(",")))
     except Error as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -77,6 +80,8 @@ def _card(text: str) -> DeviceFacts:
 def run(arguments: argparse.Namespace) -> int:
     """Return the exit status, which is 1 if the plan does not fit."""
     placement = loading.read_placement(arguments)
+    if arguments.cards:
+        placement = placement.on_absent_cards(arguments.cards)
     file, draft_file = loading.inspect_files(arguments)
     reports = [_plan_rank(arguments, placement, file, draft_file, rank) for rank in range(placement.n_ranks)]
     parts = [part for each in reports for part in each.parts]
@@ -93,8 +98,8 @@ def _plan_rank(
     arguments: argparse.Namespace, placement: Placement, file: GGUFFile, draft_file: GGUFFile | None, rank: int
 ) -> _Report:
     rank_id = RankId(rank, placement.n_ranks, rank, placement.n_ranks)
-    device = None if arguments.card else placement.device_at(rank_id)
-    network = placement.shard_for(file, device.facts if device else arguments.card, rank)
+    device = None if arguments.cards else placement.device_at(rank_id)
+    network = placement.shard_for(file, device.facts if device else placement.absent_card_at(rank), rank)
     options = loading.read_options(arguments, network)
     # Without --parallel, the plan is that of `syclama run`, which sets no memory aside for other sequences.
     asked = settings_for(network, options, draft_file, is_lone_sequence=options.n_parallel is None)
@@ -107,7 +112,7 @@ def _plan_rank(
         memory_plan = fit.memory_plan
         shortage = fit.shortage
     else:
-        memory_plan = affordable_plan(network, facts, asked, room)
+        memory_plan = affordable_plan(fit.network, facts, fit.settings, room)
         shortage = shortage_of(memory_plan, room, placement.how_to_fit(facts))
 
     longest_contexts = {}
@@ -119,7 +124,13 @@ def _plan_rank(
 
 
 def _parts(memory_plan: MemoryPlan, rank: int, room: Room) -> list[_Part]:
-    titled = {"device": memory_plan, "CPU": memory_plan.host} if memory_plan.host else {f"rank {rank}": memory_plan}
+    if memory_plan.earlier_cards:
+        cards = (*memory_plan.earlier_cards, memory_plan)
+        titled = {f"card {index}, {describe_layers(plan.network)}": plan for index, plan in enumerate(cards)}
+    else:
+        titled = {"device" if memory_plan.host else f"rank {rank}": memory_plan}
+    if memory_plan.host:
+        titled["CPU"] = memory_plan.host
     parts = [_part(title, plan, room(plan)) for title, plan in titled.items()]
     if draft := draft_plan(memory_plan):
         left = room(memory_plan) - memory_plan.kv_bytes - memory_plan.workspace_bytes
@@ -214,7 +225,8 @@ def _print_text(report: _Report) -> None:
             shown = f"{n_ctx:,}" if n_ctx else "none"
             print(f"{shown:>10}  {', '.join(names)}")
     print("\nAttention with the context full:", *_attention_plans(first), sep="\n")
-    int8_uses = [use for memory_plan in first.per_device for use in planned_uses(memory_plan)]
+    last_card = next(part.memory_plan for part in parts if part.memory_plan.shard.is_last)
+    int8_uses = dict.fromkeys(str(use) for memory_plan in last_card.per_device for use in planned_uses(memory_plan))
     print("\nPrefill of a full batch:", *int8_uses, *describe_streaming(first), sep="\n")
     print(f"\nIt does not fit: {report.shortage}" if report.shortage else f"\nIt fits, with {report.flags}")
 

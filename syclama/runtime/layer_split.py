@@ -75,8 +75,12 @@ def describe_card(stage: Network) -> str:
     name = stage.weights.facts.hardware.describe()
     if shard.is_last and not stage.earlier_cards:
         return name
-    layers = list(filter(shard.runs_layer, stage.layers))
-    return f"{name} for " + (f"layers {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}")
+    return f"{name} for {describe_layers(stage)}"
+
+
+def describe_layers(stage: Network) -> str:
+    layers = list(filter(stage.weights.shard.runs_layer, stage.layers))
+    return f"layers {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
 
 
 def shares_of(network: Network) -> tuple[int, ...]:
