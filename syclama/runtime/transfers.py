@@ -5,14 +5,16 @@ the device, and the addresses of the places that the step has named.
 """
 
 import threading
+from collections import deque
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 
 from graphs.attention import AttentionCall, AttentionSpec
 from graphs.attention.merge import PartialResults, merge
-from graphs.rows import Rows
-from sycl_backend import Buffer, CommandGraph, Device, HostStep, Place, Scratch
+from graphs.rows import ROW_STEP, Rows
+from sycl_backend import Buffer, CommandGraph, Device, HostStep, Place, Scratch, round_up
 from sycl_backend.oneccl import Communicator
 from syclama.layers.network import Network
 from syclama.runtime.host_jobs import HostJob
@@ -49,6 +51,8 @@ class Transfers:
 
     def __init__(self) -> None:
         self._in_transit = _InTransit()
+        # Rows that have been received leave their array here, so only the first batch of a larger size allocates one.
+        self._spare_arrays: deque[np.ndarray] = deque()
 
     def all_reduce(self, graph: CommandGraph, rows: Rows) -> None:
         """Replace `rows` with their sum over all ranks."""
@@ -78,22 +82,30 @@ class Transfers:
 
     def send(self, graph: CommandGraph, name: str, rows: Rows) -> None:
         """Copy `rows` to host memory, where the other device's `receive` finds them under `name`."""
+        assert rows.stride == round_up(rows.width, ROW_STEP)
+        n_values = rows.count * rows.stride
 
         def run(device: Device, places: Any) -> None:
-            padded = np.empty((rows.count, rows.stride), np.float32)
-            n_values = (rows.count - 1) * rows.stride + rows.width  # The last row may have no padding after it.
-            device.read_into(padded.reshape(-1)[:n_values], places["rows"])
-            self._in_transit.rows[name] = padded[:, : rows.width]
+            array = self._take_array(n_values)
+            device.read_into(array[:n_values], places["rows"])
+            self._in_transit.rows[name] = array
 
         graph.steps.append(HostStep("send", run, {"rows": rows.place}))
+
+    def _take_array(self, n_values: int) -> np.ndarray:
+        with suppress(IndexError):
+            array = self._spare_arrays.popleft()
+            if array.size >= n_values:
+                return array
+        return np.empty(n_values, np.float32)
 
     def receive(self, graph: CommandGraph, name: str, rows: Rows) -> Rows:
         """Fill `rows` with what was sent under `name`, and return them."""
 
         def run(device: Device, places: Any) -> None:
-            padded = np.zeros((rows.count, rows.stride), np.float32)
-            padded[:, : rows.width] = self._in_transit.rows.pop(name)
-            device.write(places["rows"], padded)
+            array = self._in_transit.rows.pop(name)
+            device.queue_write(places["rows"], array[: rows.count * rows.stride])
+            self._spare_arrays.append(array)
 
         graph.steps.append(HostStep("receive", run, {"rows": rows.place}))
         return rows

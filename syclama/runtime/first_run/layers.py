@@ -96,7 +96,7 @@ class LocalTransfers(Transfers):
 
     def receive(self, graph: CommandGraph, name: str, rows: Rows) -> Rows:
         def run(device: Device, places: Any) -> None:
-            self._in_transit.rows.setdefault(name, np.zeros(1))
+            device.write(places["rows"], np.zeros((rows.count, rows.stride), np.float32))
 
-        graph.steps.append(HostStep("receive", run, {}))
-        return super().receive(graph, name, rows)
+        graph.steps.append(HostStep("receive", run, {"rows": rows.place}))
+        return rows
