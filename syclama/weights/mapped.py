@@ -116,8 +116,8 @@ class MappedWeights:
 
 def load_mode_of(file: GGUFFile) -> str:
     """Return the `--load-mode` that the file was opened with."""
-    mode: str | None = file.keywords.get("load_mode") if isinstance(file, AdjustedFile) else None
-    return mode or "auto"
+    mode = file.keywords["load_mode"] if isinstance(file, AdjustedFile) else None
+    return str(mode or "auto")
 
 
 def _slab_bytes(matrix: Matrix) -> int:

@@ -48,6 +48,19 @@ def test_the_host_maps_its_part_of_a_split_file(family, llama_cpp, tmp_path):
     assert worst_nmse(logits_of(model.context(128, "f32", "f32")), transformers_logits(reference, TOKENS)) <= 1e-5
 
 
+def test_mapped_weights_are_streamed_to_a_card_and_fill_its_cache_of_experts(family):
+    path, reference = family("qwen3moe")
+    model = syclama.load(path, "cpu", load_mode="mmap", cpu_moe=True, op_offload_min_batch=33)
+    context = model.context(128, "f32", "f32", n_ubatch=40, moe_cache_mib=7)
+    executor = context._executor
+    logits = [context.eval(TOKENS[:33], all_logits=True)]
+    for token in TOKENS[33:]:
+        logits.append(context.eval([token], all_logits=True))
+        executor.device.copy_queue.wait()
+    assert worst_nmse(np.concatenate(logits), transformers_logits(reference, TOKENS)) <= 1e-5
+    assert executor.n_streamed_batches == 1 and executor.memory_plan.expert_cache.totals["hits"]
+
+
 def test_tables_and_experts_are_mapped_first_and_no_more_than_must_be(cli, tmp_path, monkeypatch):
     path = write_sparse("qwen3-30b-a3b:q4_k_m:8", tmp_path / "model.gguf")
     tensors = gguf_io.read(path).tensors
