@@ -6,25 +6,26 @@ sample_layers.py chooses.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from graphs import sampling, vocabulary
 from graphs.attention import WORKSPACE
 from graphs.experts import ExpertsCase
-from graphs.matmul.multiply import MatmulCase, prefill_variants
+from graphs.matmul.multiply import MatmulCase, variants_by_scratch
 from graphs.matmul.problem import MIN_PREFILL_TOKENS
 from sycl_backend import Arena, Buffer, CommandGraph, DeviceFacts, footprint
+from sycl_backend.arena import Slot
 from syclama.layers.network import Network
-from syclama.runtime.attention import AttentionPlanner
+from syclama.runtime.attention import AttentionPlanner, Plans
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.expert_cache.cache import ExpertCache
 from syclama.runtime.expert_cache.job import MAX_CACHED_TOKENS, jobs_for_misses
 from syclama.runtime.expert_cache.sizing import MIB, share_of
 from syclama.runtime.forward import GraphBuilder, GraphSizes
 from syclama.runtime.host_jobs import HostJob, LookUpJob, host_jobs, one_job_of_each_shape
+from syclama.runtime.samples import Needs, remembered, settings_key, without_cache_types
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import latest_facts
 from syclama.runtime.states import LayerState, SavedTensor, states_for
@@ -85,11 +86,7 @@ class MemoryPlan:
         if settings.moe_cache_mib and not like:
             self.jobs += jobs_for_misses(self.jobs, network)
         self.job_buffers = self._plan_job_buffers()
-        self.scratch_sizes: list[Any]
-        if like:
-            self.scratch_sizes = like.scratch_sizes
-        else:
-            self.scratch_sizes = [graph.scratch_sizes() for graph in self._build_samples()]
+        self.scratch_sizes: list[dict[Slot, int]] = like.scratch_sizes if like else self._measure_samples()
         self.arena = Arena(*self.scratch_sizes, {(WORKSPACE, 0): self.attention.workspace_bytes})
 
     def _plan_stage(self, stage: Network, like: "MemoryPlan | None") -> "MemoryPlan":
@@ -123,19 +120,19 @@ class MemoryPlan:
         cards = [(plan.network, plan.facts) for plan in self.per_device if plan.graph_builder.streaming]
         return find_crossing(cards) if cards else None
 
-    def _build_samples(self) -> list[CommandGraph]:
-        """Build the sample graphs. This also sets `kernels`, to compile, and `matmuls` and `fused_experts`, to tune."""
+    def _measure_samples(self) -> list[dict[Slot, int]]:
+        """Return the scratch sizes. Also set `kernels`, to compile, and `matmuls` and `fused_experts`, to tune."""
         facts = self.facts
         n_ubatch = self.settings.n_ubatch
-        samples = [*self._graphs_for(n_ubatch, facts), *self._graphs_for(1, facts)]
-        samples += self._output_graphs()
+        full_batch = self._needs_of(n_ubatch)
+        samples = [full_batch, self._needs_of(1), Needs.of(self._output_graphs())]
         if self.expert_cache.n_slots:
-            samples += self._graphs_for(min(n_ubatch, MAX_CACHED_TOKENS), facts)
+            samples.append(self._needs_of(min(n_ubatch, MAX_CACHED_TOKENS)))
         self.kernels = [kernel for sample in samples for kernel in sample.kernels]
 
         # A GPU multiplies smaller batches with other kernels, so the largest such batch is a sample too.
         if facts.hardware.family == "gpu" and n_ubatch >= MIN_PREFILL_TOKENS:
-            samples += self._graphs_for(MIN_PREFILL_TOKENS - 1, facts)
+            samples.append(self._needs_of(MIN_PREFILL_TOKENS - 1))
         operations = dict.fromkeys(operation for sample in samples for operation in sample.tunable_ops)
         self.matmuls = [each for each in operations if isinstance(each, MatmulCase)]
         self.fused_experts = [each for each in operations if isinstance(each, ExpertsCase)]
@@ -143,17 +140,38 @@ class MemoryPlan:
         # The ranges of a subset take the kernels that the tuner has chosen for other sizes, or else the default ones.
         if self.uses_vocabulary_subsets:
             subset = vocabulary.subset_with_unequal_ranges(self.network.n_vocab)
-            for count in (1, self.graph_builder.buffers.n_logit_rows):
-                samples.append(self.graph_builder.logits(facts, 0, count, subset=subset))
-                self.kernels += samples[-1].kernels
+            counts = (1, self.graph_builder.buffers.n_logit_rows)
+            samples.append(Needs.of(self.graph_builder.logits(facts, 0, count, subset=subset) for count in counts))
+            self.kernels += samples[-1].kernels
 
+        samples.append(self._needs_of_other_kernels(full_batch))
+        return [Needs.joined(samples).scratch_sizes]
+
+    def _key_of(self, n_rows: int) -> Hashable:
+        n_cached_experts = self.expert_cache.n_slots if n_rows <= MAX_CACHED_TOKENS else 0
+        return self.facts, n_rows, n_cached_experts
+
+    def _needs_of(self, n_rows: int) -> Needs:
+        """Measure the graphs of a batch with the kernels that will run."""
+        key = (self._key_of(n_rows), settings_key(self.settings), *self._sample_plans(n_rows).values())
+        return remembered(self.network, key, lambda: Needs.of(self._graphs_for(n_rows, self.facts)))
+
+    def _needs_of_other_kernels(self, full_batch: Needs) -> Needs:
+        """Measure what other matmul kernels would add to a `full_batch`. That does not depend on the cache's types."""
+        n_ubatch = self.settings.n_ubatch
+
+        def measure() -> Needs:
+            graphs = (graph for facts in self._other_facts() for graph in self._graphs_for(n_ubatch, facts))
+            return Needs.of(graphs).scratch_beyond(full_batch)
+
+        key = ("other kernels", self._key_of(n_ubatch), without_cache_types(settings_key(self.settings)))
+        return remembered(self.network, key, measure)
+
+    def _other_facts(self) -> Iterator[DeviceFacts]:
         # Without the fused kernels, experts take a batch in parts of the largest size that is never fused.
         if fused := {case.variant for case in self.fused_experts}:
-            samples += self._graphs_for(n_ubatch, facts.with_tuning(rejected=facts.tuning.rejected | fused))
-
-        for other_facts in self._other_tuning_results():
-            samples += self._graphs_for(n_ubatch, other_facts)
-        return samples
+            yield self.facts.with_tuning(rejected=self.facts.tuning.rejected | fused)
+        yield from self._other_tuning_results()
 
     def _output_graphs(self) -> Iterator[CommandGraph]:
         """Build the largest graphs that turn the last layer's output into logits, candidates and hidden states."""
@@ -171,14 +189,16 @@ class MemoryPlan:
         if pool:
             yield builder.to_pool(self.facts, min(n_ubatch, pool.rows.count), pool)
 
+    def _sample_plans(self, n_rows: int) -> Plans:
+        length = self.settings.n_ctx if n_rows == 1 else n_rows
+        return self.attention.plans(BatchShape.of((n_rows, length, n_rows)))
+
     def _graphs_for(self, n_rows: int, facts: DeviceFacts) -> Iterator[CommandGraph]:
         """Build the graphs that this device runs for a batch of `n_rows`."""
         builder = self.graph_builder
         sizes = GraphSizes(n_rows, n_rows, is_sample=True)
-        plans = {}
+        plans = self._sample_plans(n_rows)
         if builder.layers_of(sizes):
-            length = self.settings.n_ctx if n_rows == 1 else n_rows
-            plans = self.attention.plans(BatchShape.of((n_rows, length, n_rows)))
             # A streamed graph has every matmul, so it alone shows what other tuning results would need.
             if facts is self.facts or not builder.streaming:
                 yield builder.layers(facts, sizes, plans)
@@ -198,11 +218,7 @@ class MemoryPlan:
         has_a_choice = facts.hardware.kind == "gpu" or self.facts.overrides.matmul or facts.tuning.fastest
         if not has_a_choice:
             return
-        candidates = [
-            (case.tuning_key, list(prefill_variants(facts, case.format, bool(case.n_experts), case.int8)))
-            for case in self.matmuls
-            if case.is_prefill
-        ]
+        candidates = [(case.tuning_key, variants_by_scratch(facts, case)) for case in self.matmuls if case.is_prefill]
         for index in range(max((len(variants) for _, variants in candidates), default=0)):
             winners = frozenset((key, variants[index]) for key, variants in candidates if index < len(variants))
             yield facts.with_tuning(fastest=winners)

@@ -24,6 +24,7 @@ from syclama.weights.streamed import StreamedWeight, StreamedWeights
 
 # A piece of this size takes a card about twenty times as long as its launch does.
 _PIECE_BYTES = 16 << 20
+_PLACES = (Buffer, Pointer)
 
 
 class _Rearrangement(NamedTuple):
@@ -140,8 +141,9 @@ class StreamingBuffers:
         steps = graph.steps
         first_uses: dict[_Weight, int] = {}
         last_uses: dict[_Weight, int] = {}
-        for index, step in enumerate(steps):
-            for weight in self._weights_in(step):
+        weights_by_step = [self._weights_in(step) for step in steps]
+        for index, weights in enumerate(weights_by_step):
+            for weight in weights:
                 first_uses.setdefault(weight, index)
                 last_uses[weight] = index
 
@@ -165,10 +167,10 @@ class StreamingBuffers:
                 self._start(graph, starts[index])
             if index in arrivals:
                 self._receive(graph, arrivals[index])
-            graph.steps.append(self._bound(step))
+            graph.steps.append(self._bound(step) if weights_by_step[index] else step)
 
     def _weights_in(self, step: Step) -> list[_Weight]:
-        buffers = (each.at(0).buffer for each in step.arguments.values() if isinstance(each, Buffer | Pointer))
+        buffers = [each.at(0).buffer for each in step.arguments.values() if isinstance(each, _PLACES)]
         return [self._weights[buffer] for buffer in buffers if buffer in self._weights]
 
     def _start(self, graph: CommandGraph, weights: list[_Weight]) -> None:
@@ -188,15 +190,13 @@ class StreamingBuffers:
 
     def _bound(self, step: Step) -> Step:
         """Point a step's arguments at the streaming buffers."""
-        if not self._weights_in(step):
-            return step
         arguments = {name: self._bound_argument(argument) for name, argument in step.arguments.items()}
         if isinstance(step, Launch):  # The launch before it may now be one that rearranges its weights.
             return replace(step, arguments=arguments, independent=False)
         return replace(step, arguments=arguments)
 
     def _bound_argument(self, argument: Argument) -> Argument:
-        if not isinstance(argument, Buffer | Pointer):
+        if not isinstance(argument, _PLACES):
             return argument
         buffer, offset = argument.at(0)
         return self._buffer_of[self._weights[buffer]].at(offset) if buffer in self._weights else argument

@@ -1,13 +1,16 @@
 """A plan measures graphs of a few layers. It must find just what the graphs of all layers need."""
 
+from copy import copy
 from dataclasses import replace
 
 import pytest
 
 from bench.speed.synthetic import describe
+from dequant import F16
 from graphs.matmul.multiply import prefill_variants
 from sycl_backend.generations import CARDS
 from syclama.models import declare_network
+from syclama.placement import Placement
 from syclama.runtime import memory_plan
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.forward import GraphSizes
@@ -29,7 +32,7 @@ def assert_equals_all_layers(network, monkeypatch, settings=SETTINGS):
     assert len(sample_layers(network)) < len(run_layers)
     quick = MemoryPlan(network, network.weights.facts, settings)
     monkeypatch.setattr(memory_plan, "GraphSizes", lambda *sizes, is_sample: GraphSizes(*sizes))
-    assert needs(quick) == needs(MemoryPlan(network, network.weights.facts, settings))
+    assert needs(quick) == needs(MemoryPlan(copy(network), network.weights.facts, settings))
 
 
 @pytest.mark.parametrize(
@@ -90,3 +93,19 @@ def test_there_is_room_for_whichever_variant_the_tuner_picks(card):
         tuned = facts.with_tuning(fastest=frozenset(winners))
         needed = plan.graph_builder.layers(tuned, GraphSizes(n_rows, n_rows), plans).scratch_sizes()
         assert all(nbytes <= plan.arena.slots[slot].nbytes for slot, nbytes in needed.items())
+
+
+def test_a_plan_is_the_same_whichever_plans_came_before_it():
+    facts = CARDS["b580"]
+    file = describe("qwen3-30b-a3b:q4_k_m:3")
+    network = Placement(cpu_moe_layers=2).shard_for(file, facts)
+    for changes in (
+        {},
+        {"moe_cache_mib": 200},
+        {"type_k": F16, "type_v": F16},
+        {"n_ctx": 256, "kv_exact": 0},
+        {"n_ubatch": 8},
+        {"n_ubatch": 8, "moe_cache_mib": 200},
+    ):
+        settings = replace(SETTINGS, **changes)
+        assert needs(MemoryPlan(network, facts, settings)) == needs(MemoryPlan(copy(network), facts, settings))
