@@ -14,15 +14,16 @@ from syclama.cli.values import unescaped
 from syclama.files import inspect_model_file, open_model_file, read_text, repository_name, text_of
 from syclama.fitting import Together, alone
 from syclama.layers.network import Network
-from syclama.model import Model, open_model
 from syclama.options import ContextOptions, LLMOptions, ModelOptions, PlacementOptions
 from syclama.placement import Placement
 from syclama.runtime.settings import ContextSettings
 from syclama.weights.adjusted import adjusted
 
+# These are slow to import, and `syclama plan` needs none of them.
 if TYPE_CHECKING:
     from syclama.llm.engine import Engine
     from syclama.llm.input_processor import InputProcessor
+    from syclama.model import Model
 
 
 def read_given(arguments: argparse.Namespace, text: str | None, file: Path | None) -> str | None:
@@ -50,15 +51,17 @@ def inspect_files(arguments: argparse.Namespace) -> tuple[GGUFFile, GGUFFile | N
     return file, inspect_model_file(draft_name) if draft_name else None
 
 
-def read_model(arguments: argparse.Namespace) -> Model:
+def read_model(arguments: argparse.Namespace) -> "Model":
     """Open the model and its devices. No weight is read yet."""
+    from syclama.model import open_model
+
     name, is_repository = _model_name(arguments)
     with progress() as report:
         return open_model(name, read_placement(arguments), _model_options(arguments), is_repository, report)
 
 
 def read_settings(
-    arguments: argparse.Namespace, model: Model, together: Together = alone, **defaults: Any
+    arguments: argparse.Namespace, model: "Model", together: Together = alone, **defaults: Any
 ) -> ContextSettings:
     """Return the settings of a plain context, with `-c max` resolved, and fit the model for it.
 
@@ -92,7 +95,7 @@ def read_options(arguments: argparse.Namespace, network: Network, **defaults: An
 
 def start_engine(
     arguments: argparse.Namespace,
-    model: Model,
+    model: "Model",
     check_model: Callable[["InputProcessor"], object] = lambda input_processor: None,
     only_prompt: Sequence[int] | None = None,
     **defaults: Any,
@@ -102,7 +105,7 @@ def start_engine(
     `check_model` may refuse the model before any weight is read. If a command knows its `only_prompt`, no memory is set
     aside for other sequences.
     """
-    from syclama.llm.engine import Engine, Frontend  # It is slow to import, and `syclama plan` needs none.
+    from syclama.llm.engine import Engine, Frontend
 
     if arguments.hf_repo_draft is not None:
         with progress() as report:
