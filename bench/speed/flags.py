@@ -161,6 +161,7 @@ def _add_other_flags(parser: Parser) -> None:
     add("-nopo", "--no-op-offload", type=bounded(int, 0, 1), default=0, metavar="0|1", help=about)
     about = "keep in host memory what the card has no room for, and leave this many MiB free (default: off)"
     add("-fitt", "--fit-target", type=bounded(int, 0, 1 << 30), metavar="MiB", help=about)
+    add_options(add, ["moe_cache_mib"])
     add_source_arguments(add)
     add("--attn-workspace", type=bounded(float, 0), default=256, metavar="MiB", help="(default: 256)")
     add("--no-kv-rotate", action="store_true", help="quantize K and V without the Hadamard rotation")

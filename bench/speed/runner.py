@@ -45,6 +45,7 @@ class _LoadedModel:
     network: Network
     devices: Devices
     peers: list[Peer]
+    moe_cache_mib: int | None  # Fitting may have chosen it.
 
 
 def measure_all(arguments: argparse.Namespace) -> Iterator[Row]:
@@ -93,14 +94,16 @@ def _load(arguments: argparse.Namespace, name: str, file: GGUFFile, devices: Dev
     largest = max(_tests(arguments), key=lambda test: test.n_ctx)
     n_ubatch = max(arguments.ubatch_size, key=lambda size: size or 0)
     contexts = _context_settings(arguments, largest, max(arguments.batch_size), n_ubatch)
-    network, _ = devices.fit(network, contexts[0], lambda first: [_sized_like(first, each) for each in contexts])
+    # What is left would make a cache of experts for only one context, and the others could not be compared with it.
+    first = replace(contexts[0], moe_cache_mib=contexts[0].moe_cache_mib or 0) if contexts[1:] else contexts[0]
+    network, fitted = devices.fit(network, first, lambda tried: [_sized_like(tried, each) for each in contexts])
     devices.upload(network)
-    return _LoadedModel(name, network, devices, _load_peers(arguments, network, devices))
+    return _LoadedModel(name, network, devices, _load_peers(arguments, network, devices), fitted.moe_cache_mib)
 
 
 def _sized_like(first: ContextSettings, other: ContextSettings) -> ContextSettings:
-    """A test's contexts are all in memory at once, each with the batch that fitting tries for the first."""
-    return replace(other, n_ubatch=first.n_ubatch)
+    """A test's contexts are all in memory at once, each with the sizes that fitting tries for the first."""
+    return replace(other, n_ubatch=first.n_ubatch, moe_cache_mib=first.moe_cache_mib)
 
 
 def _load_peers(arguments: argparse.Namespace, network: Network, devices: Devices) -> list[Peer]:
@@ -156,6 +159,7 @@ def _context_settings(
             kv_exact=kv_exact,
             int8_prefill=int8_prefill,
             fit_target=arguments.fit_target,
+            moe_cache_mib=vars(arguments).get("moe_cache_mib"),
         )
         for (type_k, type_v), kv_exact, attn, int8_prefill in combinations
     ]
@@ -167,6 +171,7 @@ def _syclama_contexts(
     """Return a context for each combination of settings, with its K and V types."""
     contexts = {}
     for settings in _context_settings(arguments, test, n_batch, n_ubatch):
+        settings = replace(settings, moe_cache_mib=model.moe_cache_mib)
         with progress() as report:
             memory_plan = plan_memory(model.devices.device, model.network, settings, report)
         context = SyclamaContext(test, model.devices.executor(memory_plan))

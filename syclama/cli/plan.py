@@ -28,10 +28,9 @@ from syclama.runtime.fit import affordable_plan, room_on
 from syclama.runtime.int8_report import planned_uses
 from syclama.runtime.layer_split import describe_layers
 from syclama.runtime.lengths import ContextLengths
-from syclama.runtime.margin import draft_plan, margins
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import settings_for
-from syclama.runtime.room import Room
+from syclama.runtime.room import Room, draft_plan, margins
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.streaming.report import describe_streaming, streaming_figures
 
@@ -190,6 +189,7 @@ def _json_fields(part: _Part) -> dict[str, Any]:
     return {f"{name}_bytes": size for name, size in sizes.items()} | {
         "mapped_bytes": memory_plan.network.weights.mapped.nbytes,
         "attention_workspace_bytes": memory_plan.attention.workspace_bytes,
+        "expert_cache_bytes": memory_plan.expert_cache_bytes,
         "window_saving_bytes": figures["window_saving_bytes"],
         "recurrent_bytes": figures["recurrent_bytes"],
         "exact_bytes": figures["exact_bytes"],
@@ -251,7 +251,7 @@ def _print_part(part: _Part) -> None:
 
 
 def _cache_remarks(memory_plan: MemoryPlan) -> Iterator[str]:
-    """Yield a sentence for each thing that makes the cache larger or smaller than its length and type suggest."""
+    """Yield a sentence for each thing that makes the cache or the workspace larger or smaller than expected."""
     figures = memory_plan.cache_figures()
     n_layers = sum(1 for layer in memory_plan.network.layers if memory_plan.shard.runs_layer(layer))
     kv_exact = memory_plan.settings.kv_exact
@@ -268,6 +268,8 @@ def _cache_remarks(memory_plan: MemoryPlan) -> Iterator[str]:
         yield f"{count} of {n_layers} layers read an earlier layer's cache."
     if count := figures["latent_layers"]:
         yield f"{count} of {n_layers} layers keep one latent for K and V, in K's type."
+    if expert_cache_bytes := memory_plan.expert_cache_bytes:
+        yield f"The cache of experts takes {format_bytes(expert_cache_bytes)} of the workspace (--moe-cache-mib)."
     if head := memory_plan.head:
         size = format_bytes(head.weights_bytes + head.kv_bytes + head.workspace_bytes)
         yield f"The draft head takes {size} of all this; --spec-type none leaves it out."

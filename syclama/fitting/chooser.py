@@ -17,12 +17,11 @@ from syclama.notices import note
 from syclama.placement import Placement
 from syclama.runtime.batch_size import larger_batches
 from syclama.runtime.expert_cache import sizing
-from syclama.runtime.fit import affordable_plan, exact_ends_pay, with_default_expert_cache
+from syclama.runtime.fit import affordable_plan, exact_ends_pay, with_affordable_defaults, with_default_expert_cache
 from syclama.runtime.layer_split import allowed_cuts
 from syclama.runtime.lengths import ContextLengths
-from syclama.runtime.margin import draft_plan, spare_by_device
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.room import Room
+from syclama.runtime.room import Room, draft_plan, spare_by_device
 from syclama.runtime.settings import ContextSettings
 from syclama.weights.shard import Offload, belongs_to_experts
 
@@ -35,6 +34,8 @@ _FLOPS_PER_LINK_BYTE = 5000
 _LINK_SHARE = 0.5
 # An expert gets only a small part of a batch, so a MoE model needs a large one however little is offloaded.
 _SMALLEST_MOE_BATCH = 2048
+# This share of the layers may leave the card for a larger batch, but only if some have left anyway.
+_LAYERS_FOR_A_BATCH = 1 / 8
 # A large batch and the buffers for streaming push about this much more off the card.
 _HOST_SLACK_BYTES = 2 << 30
 
@@ -209,7 +210,7 @@ class _Search:
         return share
 
     def _fastest(self, guess: int) -> _Trial | None:
-        """Find the step and the batch size. A large batch may push weights off the card, but never attention."""
+        """Find the step and the batch size. A large batch is worth more weights off the card."""
         steps = self._steps
         if guess <= steps.last_free:
             if trial := self._least(self._settings, guess, steps.last_free):
@@ -220,7 +221,19 @@ class _Search:
                 larger = replace(self._settings, n_ubatch=n_ubatch)
                 if trial := self._least(larger, guess, steps.last_with_all_layers):
                     return trial
-        return self._least(self._settings, guess, steps.last)
+        trial = self._least(self._settings, guess, steps.last)
+        if trial and trial.step > steps.last_with_all_layers:
+            return self._with_larger_batch(trial)
+        return trial
+
+    def _with_larger_batch(self, trial: _Trial) -> _Trial:
+        """Where whole layers must leave anyway, a few more may leave for a batch that streams all the rest faster."""
+        steps = self._steps
+        last = min(trial.step + int(_LAYERS_FOR_A_BATCH * len(self._network.states)), steps.last)
+        for n_ubatch in self._streaming_batches(steps.weights_bytes(trial.step)):
+            if larger := self._least(replace(self._settings, n_ubatch=n_ubatch), last, last):
+                return larger
+        return trial
 
     def _streaming_batches(self, offloaded_bytes: int) -> list[int]:
         """List the batches above the usual size that are worth their memory, the largest first.
@@ -253,6 +266,8 @@ class _Search:
         return best
 
     def _try(self, step: int, settings: ContextSettings) -> _Trial:
+        if step > self._steps.last_free:  # The search has chosen the batch size.
+            settings = replace(settings, n_ubatch_limit=None)
         network, settings = self._declared(step, settings)
         memory_plan = MemoryPlan(network, self._facts, settings)
         reserved_bytes = self._steps.reserved_bytes(step)
@@ -274,11 +289,9 @@ class _Search:
 
     def _accept(self, trial: _Trial) -> Fit:
         """Give what the step leaves over to the sizes that the user has left open."""
-        network = trial.memory_plan.network
-        settings = trial.memory_plan.settings
-        is_streamed = trial.step > self._steps.last_free
-        if is_streamed:
-            settings = replace(settings, n_ubatch_limit=None)
+        memory_plan = trial.memory_plan
+        network = memory_plan.network
+        settings = memory_plan.settings
         if self._asked.n_ctx_limit == "memory" and settings.n_ctx < self._longest_asked:
             reserved_bytes = self._steps.reserved_bytes(trial.step)
 
@@ -286,8 +299,9 @@ class _Search:
                 return self._room(plan) - sizing.share_of(plan.network, network, reserved_bytes)
 
             lengths = ContextLengths(network, self._facts, replace(settings, n_ctx=self._asked.n_ctx), room)
-            settings = settings.with_n_ctx(max(settings.n_ctx, lengths.longest(settings.type_k, settings.type_v)))
-        return self._finish(trial.step, network, settings)
+            n_ctx = max(settings.n_ctx, lengths.longest(settings.type_k, settings.type_v))
+            memory_plan = MemoryPlan(network, self._facts, settings.with_n_ctx(n_ctx))
+        return self._finish(trial.step, memory_plan)
 
     def _last_resort(self) -> Fit:
         """Give up the margin, the usual batch size and the optional parts, if that is what it takes."""
@@ -295,11 +309,14 @@ class _Search:
         settings = _shortest(self._network, self._asked)
         if self._steps.placements[step].chooses_split:
             self._try(step, settings)  # It finds the step's cuts.
-        return self._finish(step, *self._declared(step, settings), keeps_margin=False)
+        network, settings = self._declared(step, settings)
+        return self._finish(step, MemoryPlan(network, self._facts, settings), keeps_margin=False)
 
-    def _finish(self, step: int, network: Network, settings: ContextSettings, keeps_margin: bool = True) -> Fit:
+    def _finish(self, step: int, memory_plan: MemoryPlan, keeps_margin: bool = True) -> Fit:
+        network = memory_plan.network
+        settings = memory_plan.settings
         placement = division.with_cuts_of(network, self._steps.placements[step])
-        memory_plan = affordable_plan(network, self._facts, settings, self._room)
+        memory_plan = with_affordable_defaults(memory_plan, self._room)
         if sizing.wanted_bytes(network):
             memory_plan = _with_expert_cache(memory_plan, self._room, self._together)
         shortage = report.shortage_of(memory_plan, self._room)

@@ -7,9 +7,8 @@ from sycl_backend import DeviceFacts, Error, format_bytes
 from syclama.placement import Placement
 from syclama.runtime.fit import cache_bytes_in
 from syclama.runtime.lengths import what_would_fit
-from syclama.runtime.margin import draft_plan, spare_by_device
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.room import Room
+from syclama.runtime.room import Room, draft_plan, spare_by_device
 
 # These are the K and V types that docs/accuracy.md recommends, the most accurate first.
 _SMALLER_CACHES = (("q8_0", "q8_0"), ("kv4", "kv3"))

@@ -65,7 +65,14 @@ def affordable_plan(network: Network, facts: DeviceFacts, settings: ContextSetti
     elif settings.n_ctx_limit == "memory":
         leave_room_for_fit_ctx(network, facts, settings, room)
         settings = sized_to_fit(network, facts, settings, room)
-    memory_plan = with_weights_that_fit(MemoryPlan(network, facts, settings), room)
+    return with_affordable_defaults(MemoryPlan(network, facts, settings), room)
+
+
+def with_affordable_defaults(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
+    """Do the same for a plan whose context has its final length."""
+    network = memory_plan.network
+    facts = memory_plan.facts
+    memory_plan = with_weights_that_fit(memory_plan, room)
     memory_plan = with_batch_that_fits(memory_plan, room)
     settings = memory_plan.settings
     if settings.head and settings.may_drop_head and not fits(memory_plan, room):

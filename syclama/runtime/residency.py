@@ -5,9 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 from sycl_backend import Device, DeviceFacts
 from syclama.layers.network import Network
-from syclama.runtime.margin import default_margin
 from syclama.runtime.memory_plan import MemoryPlan
-from syclama.runtime.room import Room
+from syclama.runtime.room import Room, default_margin
 from syclama.runtime.settings import ContextSettings
 from syclama.weights import Weights
 

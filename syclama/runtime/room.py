@@ -50,11 +50,15 @@ def margins(memory_plan: MemoryPlan, room: Room) -> list[int]:
     sizes = []
     for plan in memory_plan.per_device:
         if plan.shard.is_host or not targets:
-            sizes.append(max(_MARGIN_BYTES, int(_MARGIN_FRACTION * room(plan))))
+            sizes.append(default_margin(room(plan)))
         else:
             sizes.append(targets[0] << 20)
             targets = targets[1:] or targets
     return sizes
+
+
+def default_margin(free_bytes: int) -> int:
+    return max(_MARGIN_BYTES, int(_MARGIN_FRACTION * free_bytes))
 
 
 def draft_plan(memory_plan: MemoryPlan) -> MemoryPlan | None:
