@@ -320,8 +320,12 @@ class _Search:
         if sizing.wanted_bytes(network):
             memory_plan = _with_expert_cache(memory_plan, self._room, self._together)
         shortage = report.shortage_of(memory_plan, self._room)
-        if not shortage and not keeps_margin and settings.fit_target:
-            shortage = report.missed_target(memory_plan, self._spare_bytes(memory_plan, with_margin=False))
+        if not shortage and not keeps_margin:
+            spare_bytes = self._spare_bytes(memory_plan, with_margin=False)
+            if spare_bytes < 0:
+                shortage = report.too_many_contexts(memory_plan, len(self._together(settings)), -spare_bytes)
+            elif settings.fit_target and self._spare_bytes(memory_plan) < 0:
+                shortage = report.missed_target(memory_plan, spare_bytes)
         if not shortage and step:
             is_cut = self._asked.n_ctx_limit == "memory" and settings.n_ctx < self._longest_asked
             missing_bytes = -self._spare_bytes(self._whole, with_margin=bool(settings.fit_target))

@@ -99,3 +99,11 @@ def missed_target(memory_plan: MemoryPlan, free_bytes: int) -> str:
         f"no placement leaves the {target} MiB of --fit-target free on {name}; "
         f"use --fit-target {free_bytes >> 20} or less, or a shorter context"
     )
+
+
+def too_many_contexts(memory_plan: MemoryPlan, n_contexts: int, missing_bytes: int) -> str:
+    """Say that the contexts of a comparison do not fit at once, though one would."""
+    return (
+        f"{n_contexts} contexts of {memory_plan.settings.n_ctx} tokens need {format_bytes(missing_bytes)} more than "
+        f"{memory_plan.facts.hardware.name} has free; compare fewer settings at a time, or use a shorter context"
+    )

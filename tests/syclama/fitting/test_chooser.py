@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -137,19 +136,23 @@ def test_nothing_leaves_for_the_default_margin_or_from_shared_memory():
     assert fitted(DENSE, whole // 2, facts=integrated).network.host is None
 
 
-def test_a_draft_model_and_other_contexts_are_counted(plan, sparse):
+def test_a_draft_model_is_counted(plan, sparse):
     draft = sparse("llama-3.1-8b:q4_k_m:1")
     chosen = plan(DENSE, f"-md {shlex.quote(str(draft))}", 1300)
     card, host, drafter = chosen["parts"]
     assert (host["part"], drafter["part"]) == ("CPU", "draft model")
     assert card["total_bytes"] + drafter["total_bytes"] <= 1300 * MIB
 
-    def three(settings):
-        return [settings, replace(settings, kv_exact=1), replace(settings, kv_exact=2)]
 
-    mib = whole_mib(DENSE, n_ctx=512)
-    one = fitted(DENSE, mib, three, n_ctx=512, fit_target=0).memory_plan
-    assert one.weights_bytes + 3 * (one.kv_bytes + one.workspace_bytes) <= mib * MIB
+def test_contexts_that_are_held_at_once_are_all_counted():
+    def copies(count):
+        return lambda settings: [settings] * count
+
+    options = {"n_ctx": 512, "fit_target": 0}
+    mib = whole_mib(DENSE, **options)
+    one = fitted(DENSE, mib, copies(2), **options).memory_plan
+    assert one.weights_bytes + 2 * (one.kv_bytes + one.workspace_bytes) <= mib * MIB
+    assert "50 contexts of 512 tokens need" in fitted(DENSE, mib, copies(50), **options).shortage
 
 
 @pytest.mark.parametrize("flags", ["-ngl ALL", "--fit off", "-ncffn 1"])
