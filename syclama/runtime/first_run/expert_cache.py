@@ -37,7 +37,8 @@ class _Host:
         self._builder = builder
 
     def start_job(self, job: HostJob, n_rows: int) -> None:
-        ExecutableGraph(self.device, self._builder.host_job(self.device.facts, job, n_rows)).run()
+        graph = self._builder.host_job(self.device.facts, job, GraphSizes(n_rows, 0), {})
+        ExecutableGraph(self.device, graph).run()
 
     def run_job(self, job: HostJob, n_rows: int) -> None:
         self.start_job(job, n_rows)
