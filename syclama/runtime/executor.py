@@ -56,7 +56,7 @@ class ModelExecutor:
         if memory_plan.host:
             # A strong reference would make a cycle, which would keep the memory after the executor is gone.
             memory_plan.transfers.host = weakref.proxy(self.runners[0])
-            self.runners[0].pin_job_buffers(device)
+            self.runners[0].allocate_job_buffers([runner.device for runner in self.runners[1:]])
         for runner in self.runners:
             runner.memory_plan.expert_cache.attach(runner.device)
         self.cache = KVCacheManager(self.runners, caches_prefixes=memory_plan.settings.n_slots > 0)

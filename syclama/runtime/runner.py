@@ -147,11 +147,13 @@ class DeviceRunner:
         self.device.queue_write(pool.indices, indices)
         self.run_graph((pool, count), lambda: self._builder.to_pool(self.memory_plan.facts, count, pool))
 
-    def pin_job_buffers(self, card: Device) -> None:
+    def allocate_job_buffers(self, cards: Sequence[Device]) -> None:
         """Allocate the memory through which the inputs and the results of this host's jobs pass."""
         buffers = self.memory_plan.job_buffers
-        # Memory that the driver would not pin works too, with slower copies.
-        self.device.allocate(self.device.allocate_pinned(buffers, card), "the CPU's part of a batch")
+        # Intel's driver aborts if one card copies from memory that was pinned for another. Memory that is not pinned
+        # serves any card, with slower copies.
+        unpinned = self.device.allocate_pinned(buffers, cards[0]) if len(cards) == 1 else buffers
+        self.device.allocate(unpinned, "the CPU's part of a batch")
         for buffer in buffers:  # A driver that executes nothing then sends zeros.
             self.device.write(buffer, np.zeros(buffer.nbytes, np.uint8))
 
