@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from sycl_backend import Error, ceil_div
@@ -15,6 +15,7 @@ class Indivisible(Error):
     """The model cannot be split among this many ranks."""
 
 
+@lru_cache(maxsize=4096)
 def layer_of(tensor_name: str) -> int | None:
     """Return the index of the layer that a tensor belongs to, if any."""
     match = _LAYER_PREFIX.match(tensor_name)

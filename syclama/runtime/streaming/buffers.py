@@ -28,11 +28,20 @@ _PLACES = (Buffer, Pointer)
 
 
 class _Rearrangement(NamedTuple):
-    """One launch, which moves `rows` between two offsets of a streaming buffer."""
+    """Moves `rows` between two offsets of a streaming buffer, with one launch for each `piece_rows` of them."""
 
     rows: HostRows
     landed_at: int
     target_at: int
+    piece_rows: int
+    row_bytes: int  # A row takes this much in the card's layout.
+
+    def record(self, graph: CommandGraph, buffer: Buffer) -> None:
+        landed_at = self.landed_at
+        for first in range(0, self.rows.n_rows, self.piece_rows):
+            piece = self.rows.part(first, min(self.piece_rows, self.rows.n_rows - first))
+            piece.rearrange(graph, buffer.at(landed_at), buffer.at(self.target_at + first * self.row_bytes))
+            landed_at += piece.nbytes
 
 
 class _Part(NamedTuple):
@@ -74,10 +83,7 @@ def _slab_weight(matrix: StreamedWeight[Matrix], slab: Slab, card: Hardware) -> 
         # The rows land so that they end one piece past their target. No piece then overwrites what is still to move.
         landed_at = target_at + (round_up(rows.n_rows, ROW_STEP) + piece_rows) * row_bytes - rows.nbytes
         weight.parts.append(_Part(rows.place, rows.nbytes, landed_at))
-        for first in range(0, rows.n_rows, piece_rows):
-            piece = rows.part(first, min(piece_rows, rows.n_rows - first))
-            weight.rearrangements.append(_Rearrangement(piece, landed_at, target_at + first * row_bytes))
-            landed_at += piece.nbytes
+        weight.rearrangements.append(_Rearrangement(rows, landed_at, target_at, piece_rows, row_bytes))
     return weight
 
 
@@ -185,8 +191,8 @@ class StreamingBuffers:
         buffers = [self._buffer_of[weight] for weight in weights]
         graph.steps.append(HostStep("acquire copies", AcquireCopies(buffers), {}, only_queues=True))
         for weight, buffer in zip(weights, buffers, strict=True):
-            for rows, landed_at, target_at in weight.rearrangements:
-                rows.rearrange(graph, buffer.at(landed_at), buffer.at(target_at))
+            for rearrangement in weight.rearrangements:
+                rearrangement.record(graph, buffer)
 
     def _bound(self, step: Step) -> Step:
         """Point a step's arguments at the streaming buffers."""
