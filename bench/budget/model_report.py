@@ -17,7 +17,7 @@ from syclama.files import open_model_file
 from syclama.fitting import flags_of
 from syclama.options import LLMOptions
 from syclama.runtime.streaming.crossing import ASSUMED_LINK_BYTES_PER_SECOND
-from syclama.runtime.streaming.report import streaming_figures
+from syclama.runtime.streaming_report import streaming_figures
 
 
 def open_model(name: str) -> GGUFFile:

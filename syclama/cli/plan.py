@@ -32,7 +32,7 @@ from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import settings_for
 from syclama.runtime.room import Room, draft_plan, margins
 from syclama.runtime.settings import ContextSettings
-from syclama.runtime.streaming.report import describe_streaming, streaming_figures
+from syclama.runtime.streaming_report import describe_streaming, streaming_figures
 
 HELP = "print the memory that a model and context will take, without loading weights"
 

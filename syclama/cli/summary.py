@@ -9,7 +9,7 @@ from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.first_run import explain_check
 from syclama.runtime.fit import kernel_choices
 from syclama.runtime.layer_split import describe_card
-from syclama.runtime.streaming.report import describe_streaming
+from syclama.runtime.streaming_report import describe_streaming
 
 
 def explain(executor: ModelExecutor) -> None:

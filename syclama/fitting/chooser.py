@@ -6,7 +6,6 @@ its guess. The guess is then corrected by what that plan has to spare. Two or th
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 
 import host_os
 from sycl_backend import DeviceFacts
@@ -15,7 +14,7 @@ from syclama.fitting.steps import Steps
 from syclama.layers.network import Network
 from syclama.notices import note
 from syclama.placement import Placement
-from syclama.runtime.batch_size import larger_batches
+from syclama.runtime.batch_size import larger_batches, tokens_as_slow_as_the_link
 from syclama.runtime.expert_cache import sizing
 from syclama.runtime.fit import affordable_plan, exact_ends_pay, with_affordable_defaults, with_default_expert_cache
 from syclama.runtime.layer_split import allowed_cuts
@@ -23,13 +22,11 @@ from syclama.runtime.lengths import ContextLengths
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.room import Room, draft_plan, spare_by_device
 from syclama.runtime.settings import ContextSettings
-from syclama.weights.shard import Offload, belongs_to_experts
+from syclama.weights.shard import Offload
 
 # Given the settings of a context, it lists those of all contexts that the caller will hold at once.
 Together = Callable[[ContextSettings], Sequence[ContextSettings]]
 
-# In the time that one byte crosses the link, a card does about this much arithmetic: 60 TFLOP/s against 12 GB/s.
-_FLOPS_PER_LINK_BYTE = 5000
 # A batch is large enough once its weights cross the link in this share of the time that multiplying them takes.
 _LINK_SHARE = 0.5
 # An expert gets only a small part of a batch, so a MoE model needs a large one however little is offloaded.
@@ -240,11 +237,10 @@ class _Search:
 
         Each offloaded weight crosses the link once for a batch, whatever its size.
         """
-        flops_per_token = 2 * _n_active_weights(self._network)
-        enough = offloaded_bytes * _FLOPS_PER_LINK_BYTE / (_LINK_SHARE * flops_per_token)
+        enough = tokens_as_slow_as_the_link(self._network, offloaded_bytes) / _LINK_SHARE
         if self._network.experts:
             enough = max(enough, _SMALLEST_MOE_BATCH)
-        sizes = larger_batches(self._network, self._facts, self._settings)
+        sizes = larger_batches(self._network, self._facts, self._settings, offloaded_bytes)
         return [size for size in sizes if size < 2 * enough]
 
     def _least(self, settings: ContextSettings, guess: int, last: int) -> _Trial | None:
@@ -345,14 +341,3 @@ def _shortest(network: Network, settings: ContextSettings) -> ContextSettings:
     if settings.n_ctx_limit == "memory":
         n_ctx = min(n_ctx, settings.fit_ctx)
     return settings.with_n_ctx(n_ctx)
-
-
-def _n_active_weights(network: Network) -> float:
-    """Count the weights of the layers that one token is multiplied with."""
-    hparams = network.hparams
-    share_of_experts = hparams.size_or_zero("expert_used_count") / max(hparams.size_or_zero("expert_count"), 1)
-    return sum(
-        prod(tensor.shape) * (share_of_experts if belongs_to_experts(name) else 1)
-        for name, tensor in network.weights.file.tensors.items()
-        if name.startswith("blk.")
-    )

@@ -17,6 +17,7 @@ MAX_RANKS = 64
 DEFAULT_N_CTX = 4096
 DEFAULT_N_UBATCH = 512
 LARGEST_DEFAULT_N_UBATCH = 4096
+LARGEST_STREAMED_N_UBATCH = 8192  # The default goes up to this if streaming the weights is what takes the time.
 DEFAULT_KV_EXACT = 128
 DEFAULT_N_PARALLEL = 4
 
@@ -236,7 +237,8 @@ class ContextOptions(Options):
         label="the batch size",
         check=Range(int, 1, MAX_BATCH),
         flags="-ub --ubatch-size",
-        help="the most tokens in one forward pass (default: what fits, up to 4096 on a GPU and 2048 on a CPU)",
+        help="the most tokens in one forward pass (default: what fits, up to 4096 on a GPU, 8192 if it streams "
+        "much, and 2048 on a CPU)",
     )
     attn: str = option(
         "auto",

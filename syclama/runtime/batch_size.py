@@ -6,26 +6,53 @@ sliding window and the FP16 copies of a quantized cache's last positions must ea
 """
 
 from dataclasses import replace
+from math import prod
 
 from graphs.int8 import Int8Prefill
 from sycl_backend import DeviceFacts
 from syclama.layers.network import Network
 from syclama.notices import note
+from syclama.options import LARGEST_DEFAULT_N_UBATCH
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.room import Room, draft_plan, fits, fits_with_others
 from syclama.runtime.settings import ContextSettings
+from syclama.weights.shard import belongs_to_experts
 
 _SMALLEST_BATCH = 64
 # With this many tokens, requantizing takes a CPU about a twentieth of a matmul's time, so more would gain little.
 _LARGEST_CPU_BATCH = 2048
+# In the time that one byte crosses the link, a card does about this much arithmetic: 60 TFLOP/s against 12 GB/s.
+_FLOPS_PER_LINK_BYTE = 5000
+# A batch grows past the usual limit only if the link would take this many times as long as the card at that limit.
+_LINK_BOUND = 1.5
 
 
-def larger_batches(network: Network, facts: DeviceFacts, settings: ContextSettings) -> list[int]:
+def _n_active_weights(network: Network) -> float:
+    """Count the weights of the layers that one token is multiplied with."""
+    hparams = network.hparams
+    share_of_experts = hparams.size_or_zero("expert_used_count") / max(hparams.size_or_zero("expert_count"), 1)
+    return sum(
+        prod(tensor.shape) * (share_of_experts if belongs_to_experts(name) else 1)
+        for name, tensor in network.weights.file.tensors.items()
+        if name.startswith("blk.")
+    )
+
+
+def tokens_as_slow_as_the_link(network: Network, streamed_bytes: int) -> float:
+    """Estimate the batch that a card multiplies in the time that `streamed_bytes` take to reach it."""
+    return streamed_bytes * _FLOPS_PER_LINK_BYTE / (2 * _n_active_weights(network))
+
+
+def larger_batches(
+    network: Network, facts: DeviceFacts, settings: ContextSettings, streamed_bytes: int = 0
+) -> list[int]:
     """List the batch sizes that may replace the one in `settings` on a GPU, the largest first."""
     # Without XMX a larger batch is no faster, and its launches would come near the driver's time limit.
     if facts.hardware.kind != "gpu" or not facts.hardware.xmx:
         return []
-    return _sizes_up_to(settings.n_ctx, network, settings)
+    if streamed_bytes and tokens_as_slow_as_the_link(network, streamed_bytes) > _LINK_BOUND * LARGEST_DEFAULT_N_UBATCH:
+        return _sizes_up_to(settings.n_ctx, network, settings)
+    return _sizes_up_to(min(settings.n_ctx, LARGEST_DEFAULT_N_UBATCH), network, settings)
 
 
 def _larger_cpu_batches(memory_plan: MemoryPlan) -> list[int]:
@@ -53,7 +80,8 @@ def with_largest_batch(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
     network = memory_plan.network
     facts = memory_plan.facts
     settings = memory_plan.settings
-    sizes = larger_batches(network, facts, settings)
+    cards = [plan.graph_builder.streaming for plan in memory_plan.per_device]
+    sizes = larger_batches(network, facts, settings, sum(card.link_bytes for card in cards if card))
     if facts.hardware.kind == "cpu":
         sizes = _larger_cpu_batches(memory_plan)
         # A CPU is slow enough that answers which stream beside a prompt must not wait for more of its tokens.

@@ -112,6 +112,22 @@ def test_costing_each_kind_of_layer_once_misses_no_launch(monkeypatch):
     assert sampled == budget_of(**arguments).prefill(700).totals
 
 
+@pytest.mark.parametrize("link", [1e9, 1e15])
+def test_a_streamed_prompt_overlaps_the_link_with_the_kernels(monkeypatch, link):
+    monkeypatch.setattr(Coster, "totals", lambda self, steps, context: Totals(kernels=Total(0, 1e-3 * len(steps))))
+    options = LLMOptions.from_keywords({"n_ctx": 8192, "n_ubatch": 8192, "moe_cache_mib": 0})
+    file = synthetic.describe("synthetic:qwen3-30b-a3b:q4_k_m")
+    budget = model.ModelBudget("b580", file, options, tunes=False, fits=True, link_bytes_per_second=link)
+    totals = budget.prefill(8192).totals
+    on_link = budget.memory_plan.graph_builder.streaming.link_bytes / link
+    on_card = totals["kernels"].seconds
+    assert max(on_link, on_card) < totals.seconds
+    # A slow link hides some of the kernels, and a fast one is hidden by them.
+    assert totals.seconds < (on_link + 0.9 * on_card if link == 1e9 else 1.001 * on_card)
+    with pytest.raises(Error, match="the CPU multiplies the weights in host memory"):
+        budget.step(100)
+
+
 def test_the_fastest_candidate_is_taken(monkeypatch):
     def favour_onednn(self, steps, context):
         n_own = sum(isinstance(step, Launch) and step.kernel.name.startswith("matmul") for step in steps)

@@ -85,6 +85,10 @@ def test_matmul_for_a_subset_of_the_vocabulary(variant):
     assert_pass(cases_of("MUL_MAT_SUBSET"), variant)
 
 
+def test_streamed_rows():
+    assert_pass(cases_of("STREAM_ROWS"), "gpu-16")
+
+
 @pytest.mark.parametrize("variant", MATMUL_VARIANTS)
 def test_matmul_of_each_format(variant):
     cases = [case for case in cases_of("MUL_MAT") if case.n < 100 or variant == BEST]

@@ -5,5 +5,4 @@ crossing.py     Finds the smallest batch for which that is faster than the CPU.
 host_mixers.py  Hands attention and recurrent steps of the CPU's layers back to the CPU, which has their caches.
 pinning.py      Chooses the weights that the host keeps in pinned memory.
 policy.py       Reads the flags, and tells each card what it streams.
-report.py       Describes all that for `syclama plan` and `--explain`.
 """

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from bench.ops.streaming import interleaved
 from bench.ops.transfer import upload_matrix
 from dequant import FORMATS
 from graphs.matmul import Matrix
@@ -12,16 +13,6 @@ from tests.support.devices import fresh_device
 
 N_ROWS = 96
 N_COLUMNS = 768
-
-
-def interleaved(rows, format, lanes):
-    """Repack GGUF's rows as repack_cpu.cl describes it."""
-    blocks = rows.reshape(len(rows) // lanes, lanes, -1, format.block_bytes).transpose(0, 2, 1, 3)
-    is_extra = np.zeros(format.block_bytes, bool)
-    is_extra[format.extra_at :][: format.block_bytes % 4] = True
-    words = blocks[..., ~is_extra].reshape(*blocks.shape[:3], -1, 4).swapaxes(2, 3)
-    parts = [part.reshape(*blocks.shape[:2], -1) for part in (words, blocks[..., is_extra])]
-    return np.concatenate(parts, axis=2).reshape(len(rows), -1)
 
 
 @pytest.mark.parametrize(("host_lanes", "card_lanes"), [(8, 16), (16, 8), (16, 16), (None, 8), (None, 16)])

@@ -9,6 +9,7 @@ import pytest
 
 import gguf_io
 import syclama
+from bench.speed.synthetic import describe
 from graphs.tuning.streaming import LINK_KEY, VARIANT
 from sycl_backend import Device, Error
 from sycl_backend.generations import CARDS
@@ -17,7 +18,7 @@ from syclama.context import Context
 from syclama.devices import Devices
 from syclama.options import PlacementOptions
 from syclama.placement import Placement
-from syclama.runtime.fit import plan_memory
+from syclama.runtime.fit import affordable_plan, plan_memory
 from syclama.runtime.host_jobs import LookUpJob
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.runner import DeviceRunner
@@ -220,3 +221,16 @@ def test_plan_counts_the_buffers_and_shows_the_crossing(cli, family, monkeypatch
     monkeypatch.setenv("GGML_OP_OFFLOAD_MIN_BATCH", "many")
     assert cli(*flags).err.count("\n") == 1
     assert "cannot be combined" in cli(*flags, "--no-op-offload", "--op-offload-min-batch", 8).err
+
+
+def test_the_default_batch_passes_4096_only_where_the_link_takes_the_time():
+    file = describe("qwen3-30b-a3b:q4_k_m")
+
+    def default_batch(placement, **keywords):
+        network = placement.shard_for(file, CARDS["b70"])
+        settings = ContextSettings.parse(n_ctx=16384, **keywords)
+        return affordable_plan(network, CARDS["b70"], settings, lambda plan: 16 << 30).settings.n_ubatch
+
+    assert default_batch(Placement(cpu_moe_layers=48)) == 8192
+    assert default_batch(Placement(cpu_moe_layers=48), n_batch=4096) == 4096
+    assert default_batch(Placement(cpu_moe_layers=8)) == 4096
