@@ -12,7 +12,7 @@ from graphs.int8 import Int8Prefill
 from sycl_backend import DeviceFacts
 from syclama.layers.network import Network
 from syclama.notices import note
-from syclama.options import LARGEST_DEFAULT_N_UBATCH
+from syclama.options import LARGEST_DEFAULT_N_UBATCH, LARGEST_STREAMED_N_UBATCH
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.room import Room, draft_plan, fits, fits_with_others
 from syclama.runtime.settings import ContextSettings
@@ -50,9 +50,11 @@ def larger_batches(
     # Without XMX a larger batch is no faster, and its launches would come near the driver's time limit.
     if facts.hardware.kind != "gpu" or not facts.hardware.xmx:
         return []
-    if streamed_bytes and tokens_as_slow_as_the_link(network, streamed_bytes) > _LINK_BOUND * LARGEST_DEFAULT_N_UBATCH:
-        return _sizes_up_to(settings.n_ctx, network, settings)
-    return _sizes_up_to(min(settings.n_ctx, LARGEST_DEFAULT_N_UBATCH), network, settings)
+    most = LARGEST_DEFAULT_N_UBATCH
+    if streamed_bytes and settings.n_ctx >= LARGEST_STREAMED_N_UBATCH:
+        is_link_bound = tokens_as_slow_as_the_link(network, streamed_bytes) > _LINK_BOUND * most
+        most = LARGEST_STREAMED_N_UBATCH if is_link_bound else most
+    return _sizes_up_to(min(settings.n_ctx, most), network, settings)
 
 
 def _larger_cpu_batches(memory_plan: MemoryPlan) -> list[int]:
