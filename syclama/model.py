@@ -135,9 +135,9 @@ def load(path: str | os.PathLike[str], device: str | None = None, **keywords: An
     options = LoadOptions.from_keywords(keywords | {"device": device})
     model = open_model(path, Placement.from_options(options), options)
     placement = model.devices.placement
-    if placement.is_automatic(model.device.facts) or placement.chooses_split:
+    if placement.is_automatic(model.device.facts) or placement.chooses_split or placement.over_all_cards():
         # An LLM's context is a little larger than a plain one, and either may follow. Neither caches experts unasked.
-        expected = LLMOptions(**vars(options) | {"moe_cache_mib": options.moe_cache_mib or 0})
+        expected = LLMOptions.from_keywords(vars(options) | {"moe_cache_mib": options.moe_cache_mib or 0})
         model.fit(settings_for(model.network, expected, draft_file=None))
     model.devices.upload(model.network)
     return model

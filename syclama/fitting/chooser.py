@@ -84,7 +84,7 @@ def choose(
             adds_cards = True
             placement = all_cards
             network = placement.shard_for(network.weights.file, facts, is_repeat=True)
-            settings = division.settings_on(network, settings)
+            settings = division.with_targets_reversed(division.settings_on(network, settings), placement.n_cards)
     if placement.chooses_split:
         network = _with_even_cuts(placement, network, facts, settings, room, together)
         settings = division.settings_on(network, settings)

@@ -19,6 +19,14 @@ def settings_on(network: Network, settings: ContextSettings) -> ContextSettings:
     return replace(settings, head=declare_draft_head(settings.head.weights.file, network))
 
 
+def with_targets_reversed(settings: ContextSettings, n_cards: int) -> ContextSettings:
+    """`--fit-target` lists the machine's cards with the best first, and cards that fitting adds have it last."""
+    targets = settings.fit_target
+    if len(targets) < 2:
+        return settings
+    return replace(settings, fit_target=(targets + targets[-1:] * n_cards)[:n_cards][::-1])
+
+
 def balanced(
     placement: Placement, memory_plan: MemoryPlan, spare_by_card: Sequence[int], reserved_bytes: int = 0
 ) -> MemoryPlan:

@@ -28,7 +28,7 @@ def open_cards(backend: Backend, names: Sequence[str | Device | None], threads: 
     """Open the named devices. Each further mention of the CPU gets a context of its own, as another card would have."""
     if isinstance(names[0], Device):
         return [Card(names[0].facts, names[0])]
-    found = [backend.select(name and str(name)) for name in names]
+    found = [backend.select(None if name is None else str(name)) for name in names]
     labels = [each.label for each in found]
     cards = []
     for index, each in enumerate(found):
