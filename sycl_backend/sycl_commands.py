@@ -41,7 +41,7 @@ class SyclEvent:
     def seconds(self) -> float:
         """Wait for the command, and return how long it ran."""
         self.wait()
-        return float(self.native.profiling_info_end - self._event.profiling_info_start) / 1e9
+        return float(self.native.profiling_info_end - self.native.profiling_info_start) / 1e9
 
 
 class SyclCommands:

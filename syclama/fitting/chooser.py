@@ -13,6 +13,7 @@ from syclama.fitting import division, report
 from syclama.fitting.steps import Steps
 from syclama.layers.network import Network
 from syclama.notices import note
+from syclama.options import LARGEST_DEFAULT_N_UBATCH
 from syclama.placement import Placement
 from syclama.runtime.batch_size import larger_batches, tokens_as_slow_as_the_link
 from syclama.runtime.expert_cache import sizing
@@ -216,7 +217,9 @@ class _Search:
         if guess <= steps.last_with_all_layers:
             for n_ubatch in self._streaming_batches(steps.weights_bytes(guess)):
                 larger = replace(self._settings, n_ubatch=n_ubatch)
-                if trial := self._least(larger, guess, steps.last_with_all_layers):
+                # A batch past the usual limit must leave the cache of experts its share, so some experts must stay.
+                last = steps.last_of_experts - 1 if n_ubatch > LARGEST_DEFAULT_N_UBATCH else steps.last_with_all_layers
+                if trial := self._least(larger, guess, last):
                     return trial
         trial = self._least(self._settings, guess, steps.last)
         if trial and trial.step > steps.last_with_all_layers:
