@@ -40,7 +40,7 @@ def summary(placement: Placement, memory_plan: MemoryPlan, whole: MemoryPlan, mi
     left to syclama, and it is shorter than it might be.
     """
     host = memory_plan.host
-    offloaded_bytes = host.weights_bytes + host.kv_bytes if host else 0
+    offloaded_bytes = host.weights_bytes + host.network.weights.mapped.nbytes + host.kv_bytes if host else 0
     flags = flags_of(placement, memory_plan, has_dropped_head=bool(whole.head and not memory_plan.head))
     name = f"{placement.n_cards} cards" if placement.n_cards > 1 else memory_plan.facts.hardware.name
     clauses = [f"to fit {name}, {format_bytes(offloaded_bytes)} stay in host memory: {flags}"]

@@ -89,6 +89,12 @@ def test_the_one_line_has_flags_that_repeat_the_plan(plan, name, flags, mib):
     assert repeated["err"] == ""
 
 
+def test_the_one_line_counts_mapped_weights(plan):
+    chosen = plan(DENSE, "--load-mode mmap", 900)
+    said_mib = float(re.search(r"([\d.]+) MiB stay in host memory", chosen["err"])[1])
+    assert said_mib == pytest.approx(chosen["parts"][1]["mapped_bytes"] / MIB, abs=1)
+
+
 def test_a_dense_model_gives_up_embeddings_then_feed_forward_weights_then_layers():
     options = {"n_ctx": 16384, "fit_target": 0, "n_ubatch": 256, "workspace_mib": 16}
     whole = whole_mib(DENSE, **options)
