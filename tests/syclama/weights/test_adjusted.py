@@ -62,9 +62,10 @@ def test_an_adapter_gives_the_merged_models_logits(adapt, family, llama_cpp, nam
     assert worst_nmse(theirs, transformers_logits(merged, tokens)[-1]) <= 1e-3
 
 
-def test_an_adapter_follows_its_matrix_into_host_memory(adapt):
+@pytest.mark.parametrize("streaming", [{}, {"op_offload_min_batch": 2}])
+def test_an_adapter_follows_its_matrix_into_host_memory(adapt, streaming):
     path, adapter, merged = adapt("qwen2")
-    with syclama.LLM(path, n_ctx=256, lora=adapter, override_tensor="attn_q|ffn_|token_embd=CPU") as llm:
+    with syclama.LLM(path, n_ctx=256, lora=adapter, override_tensor="attn_q|ffn_|token_embd=CPU", **streaming) as llm:
         logits = llm.model.context(256, "f32", "f32").eval(TOKENS, all_logits=True)
         host_tensors = llm.model.network.host.weights.matrix_tensors
     assert worst_nmse(logits, transformers_logits(merged, TOKENS)) <= 1e-5
