@@ -22,6 +22,7 @@ class Rope:
         query_growth: A query is multiplied by `1 + query_growth * log(1 + position // original_length)`.
         original_length: The context length that the model was first trained on.
         long_frequencies: The frequencies for a context that is longer than that, as in LongRoPE.
+        sections: With multimodal RoPE (M-RoPE), the numbers of pairs that follow an image's rows and its columns.
     """
 
     frequencies: Place
@@ -31,6 +32,7 @@ class Rope:
     query_growth: float = 0.0
     original_length: int = 1
     long_frequencies: Place | None = None
+    sections: tuple[int, int] | None = None
 
     def for_context(self, n_ctx: int) -> "Rope":
         """Return this RoPE with the frequencies that a context of `n_ctx` tokens uses."""

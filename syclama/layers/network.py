@@ -83,6 +83,8 @@ class Network(ABC):
     """A context longer than this uses other RoPE frequencies, as in Phi 3."""
     per_layer_input_width = 0
     """The number of values that `per_layer_input` gives for each token, over all layers."""
+    n_deepstack_layers = 0
+    """After each of this many first layers, a span adds another n_embd of its values to the residual stream."""
     host: "Network | None" = None
     """If the CPU runs some of a GPU's layers or experts, this is the same model as declared for the CPU."""
     earlier_cards: "tuple[Network, ...]" = ()
@@ -131,6 +133,16 @@ class Network(ABC):
     def n_logits(self) -> int:
         """The width of the output layer."""
         return self.n_vocab if self.generates else self.n_scores
+
+    @property
+    def span_width(self) -> int:
+        """The number of values in each row of a span: its embedding, and then one for each deepstack layer."""
+        return self.n_embd * (1 + self.n_deepstack_layers)
+
+    @property
+    def uses_mrope(self) -> bool:
+        """Whether RoPE sees the row and the column of an image's tokens. Positions then follow `mrope_positions`."""
+        return any(rope and rope.sections for rope in self.ropes.values())
 
     @property
     def pooling(self) -> str | None:

@@ -33,14 +33,14 @@ class Input:
 
     def as_plain(self) -> list[Any]:
         """Convert to lists and numbers, for another rank. Draft heads run on one rank, so their input is left out."""
-        spans = [[span.start, span.embeddings.tolist()] for span in self.spans]
+        spans = [[span.start, span.embeddings.tolist(), *span[2:]] for span in self.spans]
         tokens = np.asarray(self.tokens).tolist()
         return [tokens, list(self.positions), self.n_logits, self.seq_id, self.n_hidden_only, spans]
 
     @classmethod
     def from_plain(cls, plain: Sequence[Any]) -> "Input":
         tokens, positions, n_logits, seq_id, n_hidden_only, plain_spans = plain
-        spans = [EmbeddingSpan(start, np.array(embeddings, np.float32)) for start, embeddings in plain_spans]
+        spans = [EmbeddingSpan(start, np.array(rows, np.float32), *rest) for start, rows, *rest in plain_spans]
         return cls(tokens, positions, n_logits, seq_id, n_hidden_only, spans)
 
 

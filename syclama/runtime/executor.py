@@ -146,12 +146,12 @@ class ModelExecutor:
         return replace(rows, tokens=[token if token < n_vocab else 0 for token in map(resolved, rows.tokens)])
 
     def _check_spans(self, batch: Sequence[Input]) -> None:
-        n_embd = self.memory_plan.network.n_embd
+        needed = self.memory_plan.network.span_width
         for each in batch:
             for span in each.spans:
                 width = span.embeddings.shape[1]
-                if width != n_embd:
-                    raise Error(f"a span's embeddings have {width} values each, and this model needs {n_embd}")
+                if width != needed:
+                    raise Error(f"a span's embeddings have {width} values each, and this model needs {needed}")
 
     def _shape(self, batch: Sequence[Input], starts: Mapping[Hashable, int]) -> BatchShape:
         rows = {each.seq_id: len(each.tokens) for each in batch}

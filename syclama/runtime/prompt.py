@@ -14,7 +14,10 @@ class EmbeddingSpan(NamedTuple):
     """A stretch of a prompt whose input rows are given, such as an image's, and not looked up by token."""
 
     start: int  # This is the index of the first token that the span replaces.
-    embeddings: np.ndarray  # The shape is [n_tokens, n_embd].
+    embeddings: np.ndarray  # The shape is [n_tokens, Network.span_width].
+    is_two_way: bool = False  # The span's tokens attend to each other in both directions.
+    grid: tuple[int, int] | None = None  # An image has this many rows and columns of tokens. Only M-RoPE reads it.
+    offset: int = 0  # If the span was cut from a longer one, this many of that one's tokens came before it.
 
     @property
     def end(self) -> int:
@@ -28,7 +31,9 @@ def spans_between(spans: Sequence[EmbeddingSpan], start: int, end: int) -> list[
         first = max(span.start, start)
         last = min(span.end, end)
         if first < last:
-            parts.append(EmbeddingSpan(first - start, span.embeddings[first - span.start : last - span.start]))
+            n_skipped = first - span.start
+            embeddings = span.embeddings[n_skipped : last - span.start]
+            parts.append(span._replace(start=first - start, embeddings=embeddings, offset=span.offset + n_skipped))
     return parts
 
 
@@ -43,7 +48,7 @@ class Prompt:
         `spans` are in order and do not overlap. `positions` are what RoPE sees, and by default count from 0.
         """
         self.tokens = tuple(tokens)
-        self.spans = tuple(EmbeddingSpan(span.start, np.array(span.embeddings, np.float32)) for span in spans)
+        self.spans = tuple(span._replace(embeddings=np.array(span.embeddings, np.float32)) for span in spans)
         self._positions = None if positions is None else tuple(positions)
         self._check()
 
@@ -86,13 +91,28 @@ class Prompt:
         keys = np.array(self.tokens, np.int64)
         for span in self.spans:
             # Each row's key covers the whole span, so that spans which differ anywhere share no row.
-            digest = hashlib.sha256(span.embeddings.tobytes()).hexdigest()
+            digest = hashlib.sha256(span.embeddings.tobytes()).hexdigest() + repr(span[2:])
             for index in range(span.start, span.end):
                 keys[index] = _hashed_key(f"token {keys[index]} is row {index - span.start} of {digest}")
         if self._positions:
             for index in np.flatnonzero(np.diff(self._positions, prepend=-1) != 1).tolist():
                 keys[index] = _hashed_key(f"key {keys[index]} is at {self._positions[index]}")
         return keys
+
+
+def mrope_positions(n_tokens: int, images: Sequence[tuple[int, tuple[int, int]]]) -> list[int]:
+    """Return a prompt's positions under M-RoPE. `images` has each one's first token and its grid, in order.
+
+    All tokens of an image have one position, to which RoPE adds their row or their column. The text after the image
+    goes on after the highest of those sums.
+    """
+    steps = np.ones(n_tokens, np.int64)  # The next token's position is this much higher than each token's.
+    for start, (n_rows, n_columns) in images:
+        last = start + n_rows * n_columns - 1
+        steps[start:last] = 0
+        steps[last] = max(n_rows, n_columns)
+    positions: list[int] = (np.cumsum(steps) - steps).tolist()
+    return positions
 
 
 def _hashed_key(text: str) -> int:
