@@ -4,7 +4,18 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from bench.ops import activations, attention_grid, experts, recurrent, sampling, store, streaming, vocabulary, weights
+from bench.ops import (
+    activations,
+    attention_grid,
+    experts,
+    patch_grid,
+    recurrent,
+    sampling,
+    store,
+    streaming,
+    vocabulary,
+    weights,
+)
 from bench.ops.case import Case, Mismatch
 from bench.ops.guards import GuardedDevice
 from sycl_backend import Error
@@ -26,7 +37,8 @@ class Result:
 
 def test_cases() -> list[Case]:
     """Return the cases of the test mode, without duplicates."""
-    modules = weights, experts, activations, store, recurrent, sampling, vocabulary, streaming, attention_grid
+    modules = [weights, experts, activations, store, recurrent, sampling, vocabulary, streaming, attention_grid]
+    modules += [patch_grid]
     return list(dict.fromkeys(case for module in modules for case in module.cases()))
 
 

@@ -85,6 +85,11 @@ def test_matmul_for_a_subset_of_the_vocabulary(variant):
     assert_pass(cases_of("MUL_MAT_SUBSET"), variant)
 
 
+@pytest.mark.parametrize("variant", [BEST, "gpu-16"])
+def test_pooling_positions_and_clamping(variant):
+    assert_pass([case for op in ("POOL_2D", "ADD_AXIS_POSITIONS", "CLAMP") for case in cases_of(op)], variant)
+
+
 def test_streamed_rows():
     assert_pass(cases_of("STREAM_ROWS"), "gpu-16")
 
