@@ -4,13 +4,23 @@
 // A token's row of `table` is [`dims` cosines][`dims` sines][the factor of its queries]. The sines are signed so that
 // each value of a head becomes value * cosine + partner * sine. Partners are neighbours if `interleaved`, and otherwise
 // lie dims / 2 apart (NeoX).
+//
+// For multimodal RoPE (M-RoPE), `grid_offsets` is [token][2], a token's row and column in its image. The pairs take
+// turns: the first sees the position alone, the second adds the row to it, the third adds the column, and so on, until
+// `n_row_pairs` and `n_column_pairs` are used up. If both are 0, `grid_offsets` may be null.
 TASK void rope_table(int task, global const int *positions, global const float *frequencies, int dims, int interleaved,
-                     float magnitude, float query_growth, int original_length, global float *table, int stride) {
+                     float magnitude, float query_growth, int original_length, global float *table, int stride,
+                     global const int *grid_offsets, int n_row_pairs, int n_column_pairs) {
     const int token = task / (dims / 2);
     const int pair = task % (dims / 2);
     const int first = interleaved ? 2 * pair : pair;
     const int second = interleaved ? first + 1 : first + dims / 2;
-    const float angle = positions[token] * frequencies[pair];
+    int position = positions[token];
+    const int axis = pair % 3;
+    if (axis && pair / 3 < (axis == 1 ? n_row_pairs : n_column_pairs)) {
+        position += grid_offsets[2 * token + axis - 1];
+    }
+    const float angle = position * frequencies[pair];
     const float cosine = magnitude * cos(angle);
     const float sine = magnitude * sin(angle);
 

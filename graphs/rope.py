@@ -53,8 +53,15 @@ def _kernel() -> Kernel:
     return Kernel("rope_table", read_cl(__file__, "rope"))
 
 
-def rope_table(graph: CommandGraph, rope: Rope, positions: Place, n_tokens: int) -> RopeTable:
-    """Compute the table for `positions`, which is an int for each token, on the device."""
+def rope_table(
+    graph: CommandGraph, rope: Rope, positions: Place, n_tokens: int, grid_offsets: Place | None = None
+) -> RopeTable:
+    """Compute the table for `positions`, which is an int for each token, on the device.
+
+    `grid_offsets` has two ints for each token, its row and its column in an image, which M-RoPE adds to its position.
+    Text needs none, since for it M-RoPE is the ordinary RoPE.
+    """
+    n_row_pairs, n_column_pairs = rope.sections if rope.sections and grid_offsets else (0, 0)
     # The table outlives its layer. As a kind of its own, it does not change which slots the layers' rows take.
     rows = Rows.scratch(n_tokens, 2 * rope.dims + 1, kind="RoPE table")
     graph.launch(
@@ -70,5 +77,8 @@ def rope_table(graph: CommandGraph, rope: Rope, positions: Place, n_tokens: int)
         original_length=rope.original_length,
         table=rows.place,
         stride=rows.stride,
+        grid_offsets=grid_offsets,
+        n_row_pairs=n_row_pairs,
+        n_column_pairs=n_column_pairs,
     )
     return RopeTable(rope, rows)

@@ -53,6 +53,8 @@ class RopeCase(Case):
     n_dims: int
     interleaved: bool
     last_position: int
+    sections: tuple[int, int] | None = None
+    """With M-RoPE, the numbers of pairs that follow an image's rows and its columns."""
 
     def check(self, device: Device) -> str:
         rng = self.rng()
@@ -61,12 +63,13 @@ class RopeCase(Case):
         q, k, v = rng.standard_normal((3, n_tokens, n_heads, self.head), np.float32)
         frequencies = (1e4 ** (-np.arange(0, self.n_dims, 2) / self.n_dims)).astype(np.float32)
         positions = rng.integers(0, self.last_position, n_tokens, np.int32)
+        grid_offsets = rng.integers(0, 50, (n_tokens, 2), np.int32)
         slots = np.arange(n_tokens, dtype=np.int32)
 
         graph = CommandGraph(device.facts)
         pool = _new_pool(device, n_heads, HeadLayout(self.head, self.head, F32, F32))
-        rope = Rope(device.upload(frequencies), self.n_dims, self.interleaved)
-        table = rope_table(graph, rope, device.upload(positions), n_tokens)
+        rope = Rope(device.upload(frequencies), self.n_dims, self.interleaved, sections=self.sections)
+        table = rope_table(graph, rope, device.upload(positions), n_tokens, device.upload(grid_offsets))
         q_rows, k_rows, v_rows = (upload_rows(device, x.reshape(n_tokens, -1)) for x in (q, k, v))
         queries = store(graph, pool, q=q_rows, kv=(k_rows, v_rows), slots=device.upload(slots), table=table)
         # The heads of the rotated queries are padded, so they are copied to a dense array.
@@ -75,8 +78,11 @@ class RopeCase(Case):
         convert(graph, padded, Strided.dense(q_out, F32, n_heads, self.head), q.shape)
         run(device, graph)
 
+        pair_positions = np.tile(positions[:, None], len(frequencies))
+        for axis, n_pairs in enumerate(self.sections or ()):
+            pair_positions[:, 1 + axis : 3 * n_pairs : 3] += grid_offsets[:, [axis]]
         # The angles are computed in f32, as they are when models are trained.
-        angles = positions[:, None].astype(np.float32) * frequencies
+        angles = pair_positions.astype(np.float32) * frequencies
         got_k, got_v = _read_cache(device, pool, slots)
         require_close("V", got_v, v, 0)
         require_close("K", got_k, reference.rope(k, angles, self.interleaved), NMSE)
@@ -130,6 +136,8 @@ def cases() -> Iterator[Case]:
     rope_sizes = ((64, 64), (256, 64), (80, 20), (100, 100))
     for (head, n_dims), interleaved, last_position in product(rope_sizes, (True, False), (100, 1 << 20)):
         yield RopeCase(head, n_dims, interleaved, last_position)
+    yield RopeCase(64, 64, False, 100, sections=(9, 7))
+    yield RopeCase(256, 64, False, 1 << 20, sections=(11, 10))
     for name, cache_format in WRITABLE_FORMATS.items():
         if cache_format.quantized:
             yield SetRows(name, 96, rotate=False)

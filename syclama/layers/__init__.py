@@ -19,7 +19,7 @@ from syclama.layers.latent_attention import LatentAttention
 from syclama.layers.mamba import Mamba
 from syclama.layers.moe import MoE, read_router
 from syclama.layers.norm import RMSNorm
-from syclama.layers.rope import read_rope, read_sliding_window_rope, yarn_mscale
+from syclama.layers.rope import read_mrope, read_rope, read_sliding_window_rope, yarn_mscale
 from syclama.layers.step import Step
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "activate",
     "is_nth_layer",
     "read_head_dim",
+    "read_mrope",
     "read_rope",
     "read_router",
     "read_sliding_window_rope",

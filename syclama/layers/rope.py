@@ -1,6 +1,7 @@
 """Computes RoPE's frequencies from a file's metadata, with linear, Llama 3, YaRN or LongRoPE scaling."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -63,6 +64,18 @@ def read_rope(
 
     on_device = weights.constant(np.where(frequencies < _MIN_FREQUENCY, 0, frequencies))
     return Rope(on_device, dims, interleaved, magnitude, query_growth, original_length, long_frequencies)
+
+
+def read_mrope(model: Decoder, default_sections: tuple[int, int, int]) -> Rope:
+    """Return the model's interleaved multimodal RoPE (M-RoPE), as Qwen3-VL and its successors have it.
+
+    The sections are the numbers of pairs for time, rows and columns. Time takes all pairs that the others leave.
+    """
+    key = f"{model.architecture}.rope.dimension_sections"
+    sections = model.weights.file.get(key, list, list(default_sections))
+    if len(sections) not in (3, 4) or not all(isinstance(size, int) and 0 <= size < _MAX_DIMS for size in sections):
+        raise model.weights.error(f"{key} should hold three or four whole numbers")
+    return replace(read_rope(model), sections=(sections[1], sections[2]))
 
 
 def read_sliding_window_rope(model: Decoder) -> Rope:

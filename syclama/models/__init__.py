@@ -21,6 +21,7 @@ from syclama.models.phi3 import Phi3
 from syclama.models.qwen2 import Qwen2
 from syclama.models.qwen3 import Qwen3
 from syclama.models.qwen3next import Qwen3Next
+from syclama.models.qwen3vl import Qwen3VL
 from syclama.models.qwen35 import Qwen35
 from syclama.models.smollm3 import SmolLM3
 from syclama.weights import Shard, Weights
@@ -42,6 +43,8 @@ ARCHITECTURES: dict[str, type[Network]] = {
     "qwen3": Qwen3,
     "qwen3moe": Qwen3,
     "qwen3next": Qwen3Next,
+    "qwen3vl": Qwen3VL,
+    "qwen3vlmoe": Qwen3VL,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
     "smollm3": SmolLM3,

@@ -1,10 +1,10 @@
 """Qwen 3.5 and 3.6 are hybrids: three gated delta-net layers come before each layer of gated attention.
 
-The feed-forward network is dense, or a mixture of experts with a shared expert. The multimodal RoPE (M-RoPE) has
-sections for images. For text they all hold the token's position, which makes it the ordinary RoPE.
+The feed-forward network is dense, or a mixture of experts with a shared expert. Multimodal RoPE (M-RoPE) tells
+the attention layers the row and the column of an image's tokens.
 """
 
-from syclama.layers import Attention, Decoder, DeltaNet, FeedForward, Layer, MoE, is_nth_layer, read_rope
+from syclama.layers import Attention, Decoder, DeltaNet, FeedForward, Layer, MoE, is_nth_layer, read_mrope
 from syclama.layers.blocks import Mixer
 
 
@@ -18,7 +18,7 @@ class Qwen35(Decoder):
     def setup(self) -> None:
         # Ollama keeps the vision encoder, and an MTP head in a layout of its own, in the same file.
         self.weights.ignore("v.", "mm.", "mtp.")
-        self.rope = read_rope(self)
+        self.rope = read_mrope(self, default_sections=(11, 11, 10))
         self.recurrent_layers = self._find_recurrent_layers()
 
     def _find_recurrent_layers(self) -> set[int]:

@@ -23,6 +23,7 @@ from syclama.options import MAX_BATCH
 from syclama.runtime.batch import BatchShape, Input
 from syclama.runtime.hidden_pool import HiddenStatePool
 from syclama.runtime.settings import ContextSettings
+from syclama.runtime.span_inputs import SpanInputs
 
 _MAX_LOGIT_ROWS = 32  # Logits are computed this many rows at a time, since a whole batch would take hundreds of MiB.
 # Predicted tokens take turns in this many slots. That is enough for the drafts of a step, which one batch verifies.
@@ -55,7 +56,8 @@ class BatchBuffers:
         self.max_logit_rows = min(_MAX_LOGIT_ROWS, n_ubatch)
         self.n_logit_rows = self.max_logit_rows if has_output_layer else 0
         self.logits = Rows.persistent(self.n_logit_rows, network.n_logits)
-        self.all = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer]
+        self.span_inputs = SpanInputs(network, n_ubatch)
+        self.all = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer, *self.span_inputs.buffers]
         # The final hidden states leave through `hidden_out`.
         self.hidden_out = self.hidden
         if network.target:  # A draft head takes and gives hidden states of its target model's width.

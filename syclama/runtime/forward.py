@@ -105,6 +105,8 @@ class GraphBuilder:
                 if not x.count:
                     break
             network.finish(step, layer, x, mixed, per_layer_input)
+            if sizes.has_embeddings and layer < network.n_deepstack_layers:
+                step.add(step.deepstack_features(layer), onto=x)
         if not shard.is_last:
             step.send("x", x)
             if per_layer_input:
@@ -238,6 +240,11 @@ class ForwardStep(Step):
             return x
         return gather(self.graph, self._buffers.hidden, self._input_list(InputList.EMBEDDING_ROWS), x)
 
+    def deepstack_features(self, layer: int) -> Rows:
+        """Return what the batch's spans add to a layer's output, for the rows that the residual stream still has."""
+        features = self._buffers.span_inputs.deepstack_features(self.graph, layer, self._n_rows)
+        return features if layer < self._network.last_stateful_layer else self.output_rows(features)
+
     def output_rows(self, rows: Rows, is_residual: bool = False) -> Rows:
         """Gather the output rows. Those of the residual stream go where the output layer will read them."""
         if is_residual:
@@ -351,7 +358,8 @@ class ForwardStep(Step):
         if rope not in self._rope_tables:
             positions = self._input_list(InputList.POSITIONS)
             scaled_rope = rope.for_context(self._builder.n_ctx)
-            self._rope_tables[rope] = rope_table(self.graph, scaled_rope, positions, self._n_rows)
+            grid_offsets = self._buffers.span_inputs.grid_offsets if self._sizes.has_embeddings else None
+            self._rope_tables[rope] = rope_table(self.graph, scaled_rope, positions, self._n_rows, grid_offsets)
         return self._rope_tables[rope]
 
     def _output_rope_table(self, rope: Rope) -> RopeTable:

@@ -196,7 +196,8 @@ class MemoryPlan:
     def _graphs_for(self, n_rows: int, facts: DeviceFacts) -> Iterator[CommandGraph]:
         """Build the graphs that this device runs for a batch of `n_rows`."""
         builder = self.graph_builder
-        sizes = GraphSizes(n_rows, n_rows, is_sample=True)
+        # Of all that is given as embeddings, only deepstack's features need scratch memory.
+        sizes = GraphSizes(n_rows, n_rows, has_embeddings=self.network.n_deepstack_layers > 0, is_sample=True)
         plans = self._sample_plans(n_rows)
         if builder.layers_of(sizes):
             # A streamed graph has every matmul, so it alone shows what other tuning results would need.

@@ -28,6 +28,7 @@ from syclama.runtime.host_jobs import HostJob
 from syclama.runtime.int8_report import BatchMatmuls
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.pending import PendingToken
+from syclama.runtime.span_inputs import spans_of
 from syclama.runtime.streaming.host_mixers import MixerJob
 
 _MAX_CACHED_GRAPHS = 256
@@ -76,8 +77,10 @@ class DeviceRunner:
             return  # The CPU has only single tensors, and the card's graph calls `run_job` for those.
         self.device.queue_write(self._buffers.inputs, pack_inputs(batch, shape))
         self._take_pending_tokens(batch, shape)
-        has_embeddings = shard.runs_layer(0) and any(each.spans for each in batch)
+        has_embeddings = any(each.spans for each in batch)
         if has_embeddings:
+            self._buffers.span_inputs.start_batch(self.device, batch, shape.rows.sizes.n_rows)
+        if has_embeddings and shard.runs_layer(0):
             self._write_embeddings(batch)
         if memory_plan.network.target:
             self._write_target_hidden(batch, shape)
@@ -111,12 +114,9 @@ class DeviceRunner:
         """Write each span to its rows of the hidden buffer."""
         hidden = self._buffers.hidden
         padding = [(0, 0), (0, hidden.stride - hidden.width)]
-        first_row = 0
-        for each in batch:
-            for span in each.spans:
-                place = hidden.part(first_row + span.start, 1).place
-                self.device.write(place, np.pad(span.embeddings.astype(np.float32), padding))
-            first_row += len(each.tokens)
+        for span in spans_of(batch):
+            embeddings = span.embeddings[:, : hidden.width]  # Any further values are deepstack's.
+            self.device.write(hidden.part(span.start, 1).place, np.pad(embeddings.astype(np.float32), padding))
 
     def _write_target_hidden(self, batch: Sequence[Input], shape: BatchShape) -> None:
         """Write the hidden states that a draft head takes from its model."""

@@ -41,7 +41,8 @@ def test_logits_match_transformers_and_llama_cpp(family, llama_cpp, name):
 
 
 def test_no_architecture_is_left_out():
-    assert set(ARCHITECTURES) - {"llama", "bert"} <= set(FAMILIES)
+    """Qwen3-VL has no class for text alone, and is compared in tests/syclama/vision/test_qwen3vl.py."""
+    assert set(ARCHITECTURES) - {"llama", "bert", "qwen3vl", "qwen3vlmoe"} <= set(FAMILIES)
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "nemotron_h_moe"])
