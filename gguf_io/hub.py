@@ -30,6 +30,9 @@ _CONFIG_FILES = (
     "special_tokens_map.json",
     "vocab.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "1_Pooling/config.json",
     "2_Dense/config.json",
 )

@@ -16,6 +16,7 @@ from sycl_backend.compiler import Compiler
 from tests.support.building import QuickCompiler
 from tests.support.families import save_family
 from tests.support.models import SMOLLM, SMOLLM_FILES, save_tiny_llama
+from tests.support.vision import make_vision_model
 
 
 def pytest_addoption(parser):
@@ -117,6 +118,14 @@ def family(tmp_path_factory):
         return path, reference
 
     yield make
+    shutil.rmtree(root, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """`vision_model(name)` returns a small random model from `VISION_FAMILIES`, with its f32 files."""
+    root = tmp_path_factory.mktemp("vision")
+    yield functools.cache(lambda name: make_vision_model(root / name, name))
     shutil.rmtree(root, ignore_errors=True)
 
 

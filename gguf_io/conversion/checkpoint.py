@@ -1,7 +1,7 @@
 """Reads the weights of a Hugging Face checkpoint, which are in one safetensors file or several."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.errors import FileError
 
 PEFT_PREFIX = "base_model.model."
-# A multimodal model keeps its language model under one of these prefixes. Its image and audio encoders are left out.
-_LANGUAGE_MODEL_PREFIX = re.compile(r"^(?:model\.language_model\.|language_model\.model\.)")
+# A multimodal model keeps its language model under one of these prefixes, and its encoders under one of the next.
+_LANGUAGE_MODEL_PREFIX = re.compile(r"^(?:model\.language_model\.|model\.text_model\.|language_model\.model\.)")
 _ENCODER_PREFIX = re.compile(
-    r"(?:model\.)?(?:visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\."
+    r"(?:model\.)?(?:visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|connector)\."
 )
 
 
@@ -36,13 +36,22 @@ class SourceTensor(NamedTuple):
 
 def list_tensors(paths: list[Path]) -> dict[str, SourceTensor]:
     """Return the language model's tensors, under the names that they would have in a text-only model."""
+    return _list_renamed(paths, _text_model_name)
+
+
+def list_encoder_tensors(paths: list[Path]) -> dict[str, SourceTensor]:
+    """Return the tensors of the image and audio encoders, under their names without a leading `model.`."""
+    return _list_renamed(paths, _encoder_name)
+
+
+def _list_renamed(paths: list[Path], rename: Callable[[str], str | None]) -> dict[str, SourceTensor]:
     tensors = {}
     for path in paths:
         with _open_safetensors(path) as file:
             for name in file.keys():  # noqa: SIM118 (The file is not iterable.)
-                if text_name := _text_model_name(name):
+                if new_name := rename(name):
                     header = file.get_slice(name)
-                    tensors[text_name] = SourceTensor(path, name, tuple(header.get_shape()), header.get_dtype())
+                    tensors[new_name] = SourceTensor(path, name, tuple(header.get_shape()), header.get_dtype())
     return tensors
 
 
@@ -67,6 +76,11 @@ def _text_model_name(name: str) -> str | None:
     if _ENCODER_PREFIX.match(name):
         return None
     return _LANGUAGE_MODEL_PREFIX.sub("model.", name).removeprefix("language_model.")
+
+
+def _encoder_name(name: str) -> str | None:
+    name = name.removeprefix(PEFT_PREFIX)
+    return name.removeprefix("model.") if _ENCODER_PREFIX.match(name) else None
 
 
 @contextmanager

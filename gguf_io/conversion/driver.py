@@ -1,5 +1,6 @@
 """Runs a conversion: checks all that can be checked first, and then quantizes and writes one tensor at a time."""
 
+import logging
 import os
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,11 @@ import numpy as np
 
 from gguf_io import hub
 from gguf_io.conversion.adapter import ADAPTER_CONFIG, Adapter
+from gguf_io.conversion.checkpoint import list_encoder_tensors, list_tensors, weight_files
 from gguf_io.conversion.converter import ModelConverter
 from gguf_io.conversion.json_config import JsonConfig, valid_unicode
 from gguf_io.conversion.pooling import pooling_metadata
-from gguf_io.conversion.registry import CONVERTERS
+from gguf_io.conversion.registry import CONVERTERS, PROJECTOR_CONVERTERS
 from gguf_io.conversion.sampling import sampling_metadata
 from gguf_io.conversion.tensors import MatchedRule, lazy_tensor, match_rules
 from gguf_io.conversion.vocabulary import vocabulary_metadata
@@ -53,9 +55,11 @@ def convert(
     outtype: str,
     progress: Progress | None = None,
     base: str | None = None,
-) -> None:
+    with_projector: bool = True,
+) -> list[Path]:
     """Convert a Hugging Face folder, or the repository of that name, to a GGUF file with matrices of `outtype`.
 
+    Return the files that were written: `output`, and for a model that takes images `projector_beside(output)`.
     A LoRA adapter needs the configuration of its `base` model, which is by default the one that it names.
     """
     outtype = outtype.lower()
@@ -67,16 +71,31 @@ def convert(
     checkpoint = _find_checkpoint(source)
     if checkpoint.is_adapter:
         _convert_adapter(checkpoint, base, output, outtype, progress)
-    elif base:
+        return [output]
+    if base:
         raise FileError(f"{checkpoint.name}: this is no adapter, so it takes no base model")
-    else:
-        _convert_model(checkpoint, output, outtype, progress)
+    _convert_model(checkpoint, output, outtype, progress)
+    projector = projector_beside(output)
+    if with_projector and _convert_projector(checkpoint, projector, outtype, progress):
+        return [output, projector]
+    return [output]
+
+
+def projector_beside(model: Path) -> Path:
+    """Return the path of the projector that is converted with a model."""
+    return model.with_name(f"mmproj-{model.name}")
 
 
 def convert_repository(repo: str, files: list[str], output: Path, outtype: str, progress: Progress | None) -> None:
     """Convert the model in a repository whose `files` have been listed already."""
     checkpoint = _Checkpoint(repo, hub.download_configs(repo, files), files)
     _convert_model(checkpoint, output, outtype, progress)
+
+
+def convert_projector(repo: str, files: list[str], output: Path, outtype: str, progress: Progress | None) -> bool:
+    """Convert the image encoder in a repository whose `files` have been listed, and return whether there is one."""
+    checkpoint = _Checkpoint(repo, hub.download_configs(repo, files), files)
+    return _convert_projector(checkpoint, output, outtype, progress)
 
 
 def _find_checkpoint(source: str | os.PathLike[str], advice: str = "") -> _Checkpoint:
@@ -92,9 +111,13 @@ def _find_checkpoint(source: str | os.PathLike[str], advice: str = "") -> _Check
     return _Checkpoint(name, hub.download_configs(name, files), files)
 
 
+def _architecture(config: JsonConfig) -> str:
+    return ", ".join(map(str, config.get("architectures", list, []))) or "not given"
+
+
 def _converter_for(folder: Path) -> ModelConverter:
     config = JsonConfig.load(folder / "config.json")
-    architecture = ", ".join(map(str, config.get("architectures", list, []))) or "not given"
+    architecture = _architecture(config)
     if architecture not in CONVERTERS:
         raise config.error(f"the architecture is {architecture}; those that convert are: {', '.join(CONVERTERS)}")
     converter_class = CONVERTERS[architecture]
@@ -118,10 +141,41 @@ def _convert_model(checkpoint: _Checkpoint, output: Path, outtype: str, progress
         **vocabulary_metadata(folder, converter.config, converter.n_vocab),
     }
     checkpoint.download_weights(progress)
-    rules = match_rules(folder, converter)
+    rules = match_rules(folder, list_tensors(weight_files(folder)), converter)
     # Only the weights show whether there is a multi-token prediction head, which changes some keys.
     metadata |= converter.metadata()
     _write_gguf(folder, rules, metadata, output, outtype, progress)
+
+
+def _convert_projector(checkpoint: _Checkpoint, output: Path, outtype: str, progress: Progress | None) -> bool:
+    """Return whether a projector was written. An encoder that does not convert leaves a model that still reads text."""
+    folder = checkpoint.folder
+    config = JsonConfig.load(folder / "config.json")
+    if config.values.get("vision_config") is None:
+        return False
+    architecture = _architecture(config)
+    if architecture not in PROJECTOR_CONVERTERS:
+        return _skip_projector(f"{checkpoint.name}: the image encoder of {architecture} does not convert")
+    checkpoint.download_weights(progress)
+    try:
+        converter = PROJECTOR_CONVERTERS[architecture](config, _converter_for(folder).hidden_size)
+        rules = match_rules(folder, list_encoder_tensors(weight_files(folder)), converter)
+        metadata = {
+            "general.architecture": "clip",
+            "general.type": "mmproj",
+            "general.name": valid_unicode(checkpoint.model_name),
+            **converter.metadata(),
+        }
+    except FileError as error:
+        return _skip_projector(str(error))
+    # llama.cpp's converter writes no projector with fewer than 8 bits either.
+    _write_gguf(folder, rules, metadata, output, "q8_0" if outtype == "q4_0" else outtype, progress)
+    return True
+
+
+def _skip_projector(reason: str) -> bool:
+    logging.getLogger("syclama").warning("note: %s; no projector is written, so the model takes text only", reason)
+    return False
 
 
 def _convert_adapter(

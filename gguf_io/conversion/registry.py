@@ -1,7 +1,21 @@
-"""Maps the `architectures` entry of a checkpoint's config.json to the class that converts it."""
+"""Maps the `architectures` entry of a checkpoint's config.json to the classes that convert it."""
 
-from gguf_io.conversion import bert, deepseek, gemma, gemma4, gpt_oss, llama, nemotron_h, phi3, qwen, qwen35, smollm3
+from gguf_io.conversion import (
+    bert,
+    deepseek,
+    gemma,
+    gemma4,
+    gpt_oss,
+    llama,
+    nemotron_h,
+    phi3,
+    qwen,
+    qwen35,
+    smollm3,
+    smolvlm,
+)
 from gguf_io.conversion.converter import ModelConverter
+from gguf_io.conversion.projector import ProjectorConverter
 
 CONVERTERS: dict[str, type[ModelConverter]] = {
     "LlamaForCausalLM": llama.Llama,
@@ -28,7 +42,9 @@ CONVERTERS: dict[str, type[ModelConverter]] = {
     "Gemma3ForCausalLM": gemma.Gemma3,
     "Gemma4ForCausalLM": gemma4.Gemma4,
     "Gemma4UnifiedForCausalLM": gemma4.Gemma4,
-    # Of these multimodal checkpoints, only the language model is converted.
+    # These are the language models of multimodal checkpoints.
+    "Idefics3ForConditionalGeneration": smolvlm.SmolVLM,
+    "SmolVLMForConditionalGeneration": smolvlm.SmolVLM,
     "Qwen3_5ForConditionalGeneration": qwen35.Qwen35,
     "Qwen3_5MoeForConditionalGeneration": qwen35.Qwen35Moe,
     "Gemma3ForConditionalGeneration": gemma.Gemma3,
@@ -41,4 +57,9 @@ CONVERTERS: dict[str, type[ModelConverter]] = {
     "BertModel": bert.Bert,
     "BertForMaskedLM": bert.Bert,
     "BertForSequenceClassification": bert.BertClassifier,
+}
+
+PROJECTOR_CONVERTERS: dict[str, type[ProjectorConverter]] = {
+    "Idefics3ForConditionalGeneration": smolvlm.SmolVLMProjector,
+    "SmolVLMForConditionalGeneration": smolvlm.SmolVLMProjector,
 }

@@ -60,7 +60,10 @@ def special_token_keys(
 def chat_template_metadata(folder: Path, tokenizer_config: JsonConfig) -> dict[str, Any]:
     """Return the default chat template and any named ones, under their full keys."""
     path = folder / "chat_template.jinja"
-    entries = read_text(path) if path.exists() else (tokenizer_config.values.get("chat_template") or [])
+    # An older multimodal checkpoint has its processor's template, which knows of images, in a JSON file of its own.
+    processor_config = JsonConfig.load(folder / "chat_template.json", optional=True)
+    config = processor_config if processor_config.values.get("chat_template") else tokenizer_config
+    entries = read_text(path) if path.exists() else (config.values.get("chat_template") or [])
     if not isinstance(entries, list):
         entries = [{"name": "default", "template": entries}]
     templates = {}
@@ -69,7 +72,7 @@ def chat_template_metadata(folder: Path, tokenizer_config: JsonConfig) -> dict[s
             case {"name": str(name), "template": str(template)}:
                 templates[re.sub(r"\W", "_", name, flags=re.ASCII)] = valid_unicode(template)
             case _:
-                raise tokenizer_config.error("chat_template should be a string, or a list of names and templates")
+                raise config.error("chat_template should be a string, or a list of names and templates")
 
     keys: dict[str, Any] = {}
     if "default" in templates:

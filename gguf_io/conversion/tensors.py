@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gguf_io import layout
-from gguf_io.conversion.checkpoint import SourceTensor, list_tensors, weight_files
+from gguf_io.conversion.checkpoint import SourceTensor
 from gguf_io.conversion.converter import ModelConverter, TensorRule
+from gguf_io.conversion.projector import ProjectorConverter
 from gguf_io.errors import FileError
 from gguf_io.writer import LazyTensor
 
@@ -28,9 +29,10 @@ class MatchedRule(NamedTuple):
     sources: list[SourceTensor]
 
 
-def match_rules(folder: Path, converter: ModelConverter) -> list[MatchedRule]:
-    """Find the sources of every rule, and check that no tensor of the checkpoint is left over. No values are read."""
-    listed = list_tensors(weight_files(folder))
+def match_rules(
+    folder: Path, listed: dict[str, SourceTensor], converter: ModelConverter | ProjectorConverter
+) -> list[MatchedRule]:
+    """Find the sources of every rule, and check that none of the `listed` tensors is left over. No values are read."""
     tensors = {converter.normalize_name(name): tensor for name, tensor in listed.items()}
     converter.source_names = tensors.keys()
 
@@ -62,7 +64,7 @@ def _check_source(source: SourceTensor, shape: tuple[int, ...], tensor_type: str
     if source.shape != shape:
         raise FileError(f"{source.path}: {source.name} has shape {source.shape}, and config.json says {shape}")
     # A rule with a fixed quantized type repacks bytes that the checkpoint has quantized already.
-    dtypes = _FLOAT_DTYPES if tensor_type in (None, "f32") else ("U8",)
+    dtypes = _FLOAT_DTYPES if tensor_type in (None, "f32", "f16") else ("U8",)
     if source.dtype not in dtypes:
         raise FileError(f"{source.path}: tensor {source.name} is {source.dtype}, not {' or '.join(dtypes)}")
 

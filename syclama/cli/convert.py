@@ -16,9 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--outfile", type=Path, required=True, metavar="FILE", help="the GGUF file to write")
     parser.add_argument("--outtype", type=str.lower, choices=gguf_io.OUTTYPES, default="f16", help="(default: f16)")
     parser.add_argument("--base", metavar="MODEL", help="an adapter's model, as a folder or name (default: its own)")
+    parser.add_argument("--no-mmproj", action="store_true", help="write no projector for a model that takes images")
 
 
 def run(arguments: argparse.Namespace) -> None:
     with progress() as report:
-        gguf_io.convert(arguments.source, arguments.outfile, arguments.outtype, report, arguments.base)
-    say(f"wrote {arguments.outfile} ({format_bytes(arguments.outfile.stat().st_size)})")
+        model, *projectors = gguf_io.convert(
+            arguments.source, arguments.outfile, arguments.outtype, report, arguments.base, not arguments.no_mmproj
+        )
+    say(f"wrote {model} ({format_bytes(model.stat().st_size)})")
+    for projector in projectors:
+        say(f"wrote {projector} ({format_bytes(projector.stat().st_size)}), the projector; give it to --mmproj")
