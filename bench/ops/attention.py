@@ -163,6 +163,8 @@ class Attention(Case):
 
         options: dict[str, Any] = score_options | self._kernel_options | {"seq": counts}
         options["bias"] = None if self.bias == "none" else biases
+        spans = [self._two_way_span(sequence) for sequence in sequences]
+        options["two_way"] = dict(enumerate(spans))
         with self._staging(device):
             cache = self._filled_cache(device, sequences)
             options["workspace_mib"] = self._workspace_mib(q, cache, options)
@@ -172,14 +174,19 @@ class Attention(Case):
             raise Mismatch(f"{plan.path} ran in place of {self.path}")
 
         q_by_sequence = np.split(q, np.cumsum(list(counts.values()))[:-1])
+        score_options["window"] = self.window or None
         expected = [
-            self._expected(queries, sequence, score_options | {"window": self.window or None, "bias": bias})
-            for queries, sequence, bias in zip(q_by_sequence, sequences, biases, strict=True)
+            self._expected(queries, sequence, score_options | {"bias": bias, "two_way": span})
+            for queries, sequence, bias, span in zip(q_by_sequence, sequences, biases, spans, strict=True)
         ]
         want_out, want_lse = (np.concatenate(parts) for parts in zip(*expected, strict=True))
         limit, lse_limit = self._nmse_limits(plan)
         _check_lse(lse, want_lse, lse_limit)
         return f"{plan.path}, {require_close('the output', out, want_out, limit)}"
+
+    def _two_way_span(self, sequence: _Sequence) -> range:
+        """Return the positions that all see each other."""
+        return range(0)
 
     def _as_input(self, array: np.ndarray, keep_f32: bool = False) -> np.ndarray:
         """Give an array the type and the strides that this case passes in."""
@@ -371,6 +378,25 @@ class Int8Attention(Attention):
         if reason := why_not_int8(spec, device.facts):
             return f"not 8-bit integers: {reason}"
         return None
+
+
+@dataclass(frozen=True)
+class TwoWayAttention(Attention):
+    """Causal attention with a span of positions that all see each other, as an image's do in Gemma."""
+
+    two_way: int = 0
+    """The length of the span, which may begin before the first query."""
+    after: int = 0
+    """The number of queries that follow it. A sequence with fewer queries has fewer of these too."""
+
+    def _two_way_span(self, sequence: _Sequence) -> range:
+        end = len(sequence.k) - self.after * sequence.n_queries // self.nb
+        return range(max(end - self.two_way, 0), end)
+
+
+@dataclass(frozen=True)
+class TwoWayInt8Attention(TwoWayAttention, Int8Attention):
+    """The same, with prefill in 8-bit integers."""
 
 
 def _check_lse(lse: np.ndarray, want: np.ndarray, limit: float) -> None:

@@ -11,6 +11,7 @@ types) stand together, because they share compiled kernels. These are the less u
 - `bias="holes"` hides scattered keys with a bias of minus infinity.
 - `exact` is the number of last positions that a quantized cache keeps in FP16, beside its first four. These are its
   "exact ends". The "centred" types kv4, kv3 and kv2 always keep some.
+- `two_way` is the length of a span whose queries all see each other, and `after` the number of queries that follow it.
 - `int8` marks the cases of prefill in 8-bit integers.
 """
 
@@ -19,7 +20,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from bench.ops.attention import Attention, Int8Attention
+from bench.ops.attention import Attention, Int8Attention, TwoWayAttention, TwoWayInt8Attention
 from dequant import CACHE_FORMATS
 from graphs.attention.tiled import MAX_INT8_HEAD_SIZE
 from graphs.cache.shape import PAGE_SIZES
@@ -159,9 +160,32 @@ def int8_cases() -> Iterator[Attention]:
             yield _with_random_features(case, rng)
 
 
+def two_way_cases() -> Iterator[Attention]:
+    """Yield a span that attends both ways, as an image does in Gemma, on each path and with each cache type."""
+    for name, form in product(_TYPES, (*_PATHS, "int8")):
+        is_quantized = CACHE_FORMATS[name].quantized
+        if form == "int8" and not is_quantized:
+            continue
+        kind = TwoWayInt8Attention if form == "int8" else TwoWayAttention
+        path = "tiled" if form == "int8" else form
+        # The span crosses tiles, chunks of keys, blocks of queries and the edge of the exact ends.
+        base = kind(64, 64, 2, 3, 420, 200, name, name, path, two_way=150, after=21, budget=30)
+        yield base
+        yield replace(base, window=40, seqs=3, exact=37 if is_quantized else 0, stage_f16=True, sinks=True)
+        if name in ("f16", "q8_0", "kv4"):
+            exact = 100 if is_quantized else 0
+            # The span is a whole sequence, with the first exact keys in it.
+            yield replace(base, kv=150, nb=150, after=0, exact=exact)
+            # A layer that reads another's cache has only the span's last rows.
+            yield replace(base, nb=40, after=5, exact=exact, window=100)
+            if kind is TwoWayAttention:
+                yield replace(base, nb=7, two_way=4, after=1, exact=exact, seqs=2)
+            yield replace(base, hsk=256, hsv=256, nh=1, nr=2, kv=1300, nb=300, two_way=256, window=1024, exact=exact)
+
+
 def cases() -> list[Attention]:
     """Return all test cases, without duplicates."""
-    found = [*hard_cases(), *ends_cases(), *few_queries_cases(), *draft_cases(), *int8_cases()]
+    found = [*hard_cases(), *ends_cases(), *few_queries_cases(), *draft_cases(), *int8_cases(), *two_way_cases()]
     for layout in _layouts():
         found += _layout_cases(*layout)
     return list(dict.fromkeys(found))

@@ -27,6 +27,9 @@ typedef struct {
     int phase;      // The position of key 0.
     int n_exact;    // A query sees at least this many of the latest positions in FP16.
     int edge_step;  // The edge lies at a multiple of this.
+    // The queries from the first of these to the last, such as an image's, all see up to the last one's position.
+    int first_two_way;
+    int last_two_way;
 } Segment;
 #define BEFORE_EDGE 1
 #define FROM_EDGE 2
@@ -91,6 +94,7 @@ INLINE int exact_edge(Segment segment, int position) {
     return keys_up_to(segment, latest_edge - latest_edge % segment.edge_step - segment.phase - 1);
 }
 
+// Neither end of the range ever falls from one query to the next. The kernels rely on that.
 INLINE KeyRange visible_keys(ScoreRules rules, Segment segment, int query) {
     const int position = position_of(segment, query);
     KeyRange keys = {segment.first_key, segment.length};
@@ -98,7 +102,8 @@ INLINE KeyRange visible_keys(ScoreRules rules, Segment segment, int query) {
         keys.first = max(keys.first, keys_up_to(segment, position - rules.window));
     }
     if (rules.causal) {
-        keys.end = min(keys.end, keys_up_to(segment, position));
+        const int last_seen = query < segment.first_two_way ? query : max(query, segment.last_two_way);
+        keys.end = min(keys.end, keys_up_to(segment, position_of(segment, last_seen)));
     }
     const int edge = exact_edge(segment, position);
     keys.first = max(keys.first, segment.side == FROM_EDGE ? edge : 0);

@@ -44,7 +44,7 @@ class Epilogue(NamedTuple):
 
 def _sees_any(spec: AttentionSpec, segment: Segment, queries: range, keys: range) -> bool:
     """Say whether causality and the window let any of a sequence's `queries` see any of `keys`."""
-    if spec.causal and keys[0] >= segment.keys_up_to(segment.position + queries[-1]):
+    if spec.causal and keys[0] >= segment.causal_end(queries[-1]):
         return False
     window = spec.cache.window
     return window is None or keys[-1] >= segment.keys_up_to(segment.position + queries[0] - window)

@@ -57,6 +57,8 @@ class Segment(NamedTuple):
         phase: The position of key 0. This and the next two matter only to find the edge.
         n_exact: A query sees at least this many of the latest positions in FP16, its own included.
         edge_step: Edges are multiples of this.
+        first_two_way: The rows from this one to `last_two_way`, such as an image's, all see up to the last one's
+            position. Both count from `first_row`, and may be negative. A window still hides earlier keys.
     """
 
     first_row: int
@@ -73,10 +75,17 @@ class Segment(NamedTuple):
     phase: int = 0
     n_exact: int = 0
     edge_step: int = 1
+    first_two_way: int = 0
+    last_two_way: int = -1
 
     def keys_up_to(self, position: int) -> int:
         """Return the number of keys at or before `position`, which is counted from that of key 0."""
         return max(0, position + self.period) // self.period
+
+    def causal_end(self, query: int) -> int:
+        """Return the first key that a causal mask hides from the sequence's row `query`."""
+        last_seen = query if query < self.first_two_way else max(query, self.last_two_way)
+        return self.keys_up_to(self.position + last_seen)
 
 
 _SEGMENT_BYTES = _INT_BYTES * len(Segment._fields)
@@ -146,6 +155,7 @@ class BatchIndex:
         updates: PageUpdates | None = None,
         biases: Sequence[BiasSpan] = (),
         fillers: Sequence[int] = (),
+        two_way: Mapping[Hashable, range] | None = None,
     ) -> None:
         """Upload the index of a batch.
 
@@ -154,13 +164,20 @@ class BatchIndex:
             updates: What `table.append` returned, if the batch stores K and V.
             biases: A span for each sequence, or none.
             fillers: The numbers of rows of further sequences that only pad the batch. They see and store nothing.
+            two_way: For some of the sequences, a range of positions that all see each other despite a causal mask.
         """
         segments: list[Segment] = []
         pages = array("i")
         n_real_rows = 0
         for index, (seq, n_rows) in enumerate(counts.items()):
             bias = biases[index] if biases else BiasSpan()
-            segments.append(self._segment(table, seq, n_real_rows, n_rows, len(pages), bias))
+            segment = self._segment(table, seq, n_real_rows, n_rows, len(pages), bias)
+            if two_way and seq in two_way:
+                start = table[seq].length - n_rows
+                segment = segment._replace(
+                    first_two_way=two_way[seq].start - start, last_two_way=two_way[seq].stop - 1 - start
+                )
+            segments.append(segment)
             pages += table[seq].pages
             n_real_rows += n_rows
         segments += self._padding_segments(n_real_rows, fillers)

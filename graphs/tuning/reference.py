@@ -17,6 +17,7 @@ def score_offsets(
     window: int | None,
     bias: np.ndarray | None,
     alibi: np.ndarray | None,
+    two_way: range = range(0),
 ) -> np.ndarray:
     """Return what masks and biases add to the scores of the queries at `positions`, as [head or 1][query][key]."""
     distance = np.arange(n_keys) - positions[:, None]
@@ -26,7 +27,8 @@ def score_offsets(
     if alibi is not None:
         offsets = offsets + alibi[:, None, None] * distance
     if causal:
-        offsets[:, distance > 0] = -np.inf
+        are_both_in_span = np.isin(positions, two_way)[:, None] & np.isin(np.arange(n_keys), two_way)
+        offsets[:, (distance > 0) & ~are_both_in_span] = -np.inf
     if window:
         offsets[:, distance <= -window] = -np.inf
     return offsets
@@ -43,10 +45,12 @@ def attention(
     bias: np.ndarray | None = None,
     softcap: float | None = None,
     alibi: np.ndarray | None = None,
+    two_way: range = range(0),
 ) -> tuple[np.ndarray, np.ndarray]:
     """Attend with q [query][head][channel] to k and v [key][KV head][channel]. The queries are the newest positions.
 
     `sinks` and `alibi` (its slopes) have one value for each head, and `bias` is [head or 1][query][key].
+    The positions in `two_way` see each other, as far as the window allows.
     Return the output [query][head][channel], and the log-sum-exp of the scores [query][head].
     """
     n_queries, n_heads, head_dim = q.shape
@@ -57,7 +61,7 @@ def attention(
     scores *= head_dim**-0.5 if scale is None else scale
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
-    scores += score_offsets(np.arange(n_keys - n_queries, n_keys), n_keys, causal, window, bias, alibi)
+    scores += score_offsets(np.arange(n_keys - n_queries, n_keys), n_keys, causal, window, bias, alibi, two_way)
 
     # A sink is a score that joins the softmax and has no value. The floors make a wholly masked row give zeros.
     sink = np.full((n_heads, 1, 1), -np.inf) if sinks is None else sinks.reshape(n_heads, 1, 1)

@@ -110,6 +110,24 @@ def _visible_bias(bias: ArrayLike, n_heads: int, n_rows: int, keys: range) -> Vi
     return VisibleBias(array[:, :, keys.start : keys.stop], keys.start)
 
 
+def two_way_spans(two_way: Any, seq: Sequences, lengths: Mapping[Hashable, int]) -> dict[Hashable, range]:
+    """Return the two-way span of each sequence that has one. `lengths` has the sequences with any queries.
+
+    `two_way` is one range if `seq` names one sequence, and a mapping from names to ranges if `seq` is a mapping.
+    """
+    if two_way is None:
+        return {}
+    spans = two_way if isinstance(seq, Mapping) else {seq: two_way}
+    if not isinstance(spans, Mapping):
+        raise Error("seq names several sequences, so two_way must map their names to ranges")
+    for name, span in spans.items():
+        if name not in lengths:
+            raise Error(f"two_way names sequence {name!r}, which has no queries")
+        if not isinstance(span, range) or span.step != 1 or not 0 <= span.start <= span.stop <= lengths[name]:
+            raise Error(f"two_way must be a range within the {lengths[name]} positions of {name!r}, not {span!r}")
+    return dict(spans)
+
+
 def _real_array(name: str, values: Any) -> np.ndarray:
     """Return `values` as a NumPy array of real numbers, of any type and shape."""
     try:

@@ -4,7 +4,7 @@ A call checks its arguments and makes a plan, which says which kernels will run 
 then records a command graph for this call alone, runs it, and waits for it.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from syclama.kv.arguments import (
     finite_number,
     per_head_values,
     row_counts,
+    two_way_spans,
     visible_biases,
 )
 from syclama.kv.arrays import CallerArray
@@ -46,6 +47,7 @@ class _Request:
         facts: The device's facts, with the tuning results that the plan was made for.
         counts: The number of queries of each sequence that has any.
         biases: The bias of each of those sequences, or none.
+        two_way: The positions that all see each other, in some of those sequences.
     """
 
     plan: Plan
@@ -55,6 +57,7 @@ class _Request:
     sinks: np.ndarray | None
     alibi: np.ndarray | None
     biases: list[VisibleBias]
+    two_way: dict[Hashable, range]
 
 
 def plan_attention(
@@ -71,12 +74,13 @@ def plan_attention(
     workspace_mib: float = 256,
     return_lse: bool = False,
     int8: bool = False,
+    two_way: range | Mapping[Any, range] | None = None,
 ) -> Plan:
     """Return what `attention` would do with the same arguments: its path, its workspace, and the reasons."""
     storage = _storage_of(cache)
     with storage.lock:
         policy = Policy.parse(path, workspace_mib)
-        return _plan_request(q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy, int8).plan
+        return _plan_request(q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy, int8, two_way).plan
 
 
 def attention(
@@ -93,6 +97,7 @@ def attention(
     workspace_mib: float = 256,
     return_lse: bool = False,
     int8: bool = False,
+    two_way: range | Mapping[Any, range] | None = None,
 ) -> Any:
     """Attend from `q`, [queries, heads, head_dim] at the newest positions of `seq`, to `cache`.
 
@@ -101,11 +106,12 @@ def attention(
     It is an array of `q`'s kind: NumPy, dpnp or PyTorch.
     For several sequences, `seq` maps each to its number of rows in `q`, in order, and `bias` is a list.
     `int8` lets prefill over a quantized cache multiply 8-bit integers, which is faster and less exact.
+    The positions in `two_way`, such as an image's, see each other's keys despite `causal`.
     """
     storage = _storage_of(cache)
     with storage.lock:
         policy = Policy.parse(path, workspace_mib)
-        request = _plan_request(q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy, int8)
+        request = _plan_request(q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy, int8, two_way)
         out, lse = _run(storage, request)
         return (out.unwrap(), lse.unwrap()) if return_lse else out.unwrap()
 
@@ -128,6 +134,7 @@ def _plan_request(
     alibi: ArrayLike | None,
     policy: Policy,
     int8: bool,
+    two_way: Any,
 ) -> _Request:
     """Check the arguments of `attention`, and plan the call."""
     shape = storage.shape
@@ -143,6 +150,7 @@ def _plan_request(
     keys = {name: storage.table.visible(name, count, causal) for name, count in counts.items()}
 
     biases = [] if bias is None else visible_biases(bias, seq, n_heads, all_counts, keys)
+    spans = two_way_spans(two_way, seq, {name: visible.stop for name, visible in keys.items()})
     cap = 0.0 if softcap is None else finite_number("softcap", softcap)
     if cap < 0:
         raise Error(f"softcap must be positive, not {softcap}")
@@ -173,7 +181,7 @@ def _plan_request(
     if tuner.is_active:
         tuner.tune(attention_benchmarks(spec, tuner.facts(), policy), timing=False)
     facts = tuner.facts()
-    return _Request(plan(spec, facts, policy), facts, queries, counts, sink_logits, slopes, biases)
+    return _Request(plan(spec, facts, policy), facts, queries, counts, sink_logits, slopes, biases, spans)
 
 
 def _concatenate_biases(biases: list[VisibleBias]) -> tuple[np.ndarray, list[BiasSpan]]:
@@ -221,7 +229,7 @@ def _run(storage: CacheStorage, request: _Request) -> tuple[CallerArray, CallerA
     download(graph, lse_place, lse)
 
     executable = storage.finalize(graph)
-    index.write(device, storage.table, request.counts, biases=bias_spans)
+    index.write(device, storage.table, request.counts, biases=bias_spans, two_way=request.two_way)
     executable.run()
     device.wait()
     if errors:

@@ -42,6 +42,7 @@ class Attention:
         softcap: float = 0.0,
         sinks: bool = False,
         causal: bool = True,
+        two_way_spans: bool = False,
         qk_norm: bool = False,
         v_norm: bool = False,
         output_gate: bool = False,
@@ -57,6 +58,7 @@ class Attention:
             softcap: If this is not 0, scores become softcap * tanh(score / softcap).
             sinks: Each head has a learned logit that joins the softmax and has no value.
             causal: If this is False, every token sees the whole sequence.
+            two_way_spans: The tokens of a two-way span see all its later ones. The window hides only earlier keys.
             qk_norm: Each head of Q and K passes through an RMS norm before RoPE.
             v_norm: Each head of V passes through an RMS norm with no weight. V may then share K's projection.
             output_gate: In Q's projection, each head is followed by a sigmoid gate for that head's output.
@@ -84,6 +86,7 @@ class Attention:
             sinks=sinks,
             kv_source_layer=shared_kv.layer if shared_kv else None,
             causal=causal,
+            two_way_spans=two_way_spans,
         )
         if rope and rope.dims > state.head_dim:
             raise model.weights.error(f"RoPE cannot rotate {rope.dims} of a head's {state.head_dim} values")

@@ -49,6 +49,8 @@ class AttentionState:
     """Whether V is the first `head_dim_v` values of K, as in multi-head latent attention."""
     causal: bool = True
     """If this is False, a sequence must come in one batch, and nothing of it stays in the cache."""
+    two_way_spans: bool = False
+    """Whether the tokens of a span that `is_two_way` see its later ones too. Layers with one `window` must agree."""
 
 
 # A layer keeps a KV cache, a recurrent state of fixed size, or nothing.

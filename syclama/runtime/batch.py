@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sycl_backend import ceil_div, round_up
+from sycl_backend import Error, ceil_div, round_up
 from syclama.runtime.hidden_pool import HiddenState
 from syclama.runtime.prompt import EmbeddingSpan
 
@@ -52,6 +52,22 @@ def output_rows_by_input(batch: Sequence[Input]) -> list[list[int]]:
     counts = [each.n_logits for each in batch] + [each.n_hidden_only for each in batch]
     parts = [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
     return [[*parts[len(batch) + index], *parts[index]] for index in range(len(batch))]
+
+
+def two_way_positions(batch: Sequence[Input], starts: Mapping[Hashable, int]) -> dict[Hashable, range]:
+    """Return where each input's two-way span lies in its sequence, which had `starts` tokens before the batch."""
+    positions = {}
+    for each in batch:
+        start = starts[each.seq_id]
+        for span in each.spans:
+            if not span.is_two_way:
+                continue
+            if span.offset:
+                raise Error("a batch begins inside a span that attends both ways; give the whole span in one batch")
+            if each.seq_id in positions:
+                raise Error("a batch has two spans of one sequence that attend both ways; end it before the second")
+            positions[each.seq_id] = range(start + span.start, start + span.end)
+    return positions
 
 
 def padded_count(count: int) -> int:
@@ -114,6 +130,7 @@ class BatchShape(NamedTuple):
     lengths: Mapping[Hashable, int]  # Each sequence has this length once the batch is appended.
     is_undoable: bool = False  # Even a recurrent state must be able to go back to before this batch.
     is_streamed: bool = False  # The cards multiply the weights in host memory too.
+    two_way: Mapping[Hashable, range] | None = None  # These positions of each sequence all see each other.
 
     @classmethod
     def of(cls, *sequences: tuple[int, int, int]) -> "BatchShape":

@@ -24,7 +24,7 @@ from sycl_backend import Device, Error
 from syclama.layers.network import AttentionState
 from syclama.runtime import pipeline
 from syclama.runtime.attention import Plans
-from syclama.runtime.batch import BatchShape, Input, RowCounts
+from syclama.runtime.batch import BatchShape, Input, RowCounts, two_way_positions
 from syclama.runtime.device_sampler import DeviceSampler
 from syclama.runtime.hidden_pool import PooledState
 from syclama.runtime.int8_report import Int8Use, uses_of
@@ -179,7 +179,8 @@ class ModelExecutor:
         lengths = {each.seq_id: self.cache.length(each.seq_id) for each in parts[0].batch}
         shapes = []
         for part in parts:
-            shapes.append(self._shape(part.batch, lengths)._replace(is_undoable=is_undoable))
+            two_way = two_way_positions(part.batch, lengths)
+            shapes.append(self._shape(part.batch, lengths)._replace(is_undoable=is_undoable, two_way=two_way))
             lengths = dict(shapes[-1].lengths)
         # Planning comes first, since an attention path may refuse the batch.
         plans = [[runner.memory_plan.attention.plans(shape) for runner in self.runners] for shape in shapes]

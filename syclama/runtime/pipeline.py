@@ -6,6 +6,7 @@ graph, for each call of oneDNN's attention and for the residual stream at its en
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from threading import Event
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from syclama.runtime.batch import Input
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.prompt import spans_between
+from syclama.runtime.two_way import TwoWaySpans
 
 # Each part reads all weights again, so a smaller one would lose more than the overlap gains.
 PART_ROWS = 512
@@ -51,8 +53,9 @@ def parts_of(batch: Sequence[Input], memory_plan: MemoryPlan) -> list[Part]:
     first_logit = n_rows - rows.n_logits
     first_hidden_only = first_logit - rows.n_hidden_only
     parts = []
-    for start in range(0, n_rows, part_rows):
-        end = min(start + part_rows, n_rows)
+    two_way = TwoWaySpans(rows.spans)
+    cuts = {two_way.round_up(cut) for cut in range(0, n_rows, part_rows)}
+    for start, end in pairwise(sorted({*cuts, n_rows})):
         logit_rows = range(rows.n_logits)[max(start - first_logit, 0) : max(end - first_logit, 0)]
         hidden_only_rows = range(rows.n_logits, rows.n_logits + rows.n_hidden_only)
         hidden_only_rows = hidden_only_rows[max(start - first_hidden_only, 0) : max(end - first_hidden_only, 0)]

@@ -81,6 +81,9 @@ class PagedState(LayerState):
         self.layers = declared.keys()
         self.window = first_state.window
         self.can_rewind = self.window is None
+        # The layers share one index, which is where the kernels find a two-way span.
+        self._has_two_way_spans = first_state.two_way_spans
+        assert all(state.two_way_spans == first_state.two_way_spans for state in declared.values())
         self._n_ctx = settings.n_ctx
         self._shard = shard
         # When ranks split the context, a page of the table covers this many positions on all of them together.
@@ -167,9 +170,12 @@ class PagedState(LayerState):
         updates = self.table.append(batch.rows.counts)
         self._apply(updates)
         self.quantizes_pages = bool(updates.quantize_after)
-        self.index.write(self._device, self.table, batch.rows.counts, updates, fillers=batch.rows.fillers)
+        two_way = batch.two_way if self._has_two_way_spans else None
+        rows = batch.rows
+        self.index.write(self._device, self.table, rows.counts, updates, fillers=rows.fillers, two_way=two_way)
         if self.output_index:
-            self.output_index.write(self._device, self.table, batch.outputs.counts, fillers=batch.outputs.fillers)
+            outputs = batch.outputs
+            self.output_index.write(self._device, self.table, outputs.counts, fillers=outputs.fillers, two_way=two_way)
 
     def resumable_length(self, seq_id: Hashable, length: int) -> int:
         if seq_id not in self.table.sequences:

@@ -25,8 +25,11 @@ def upload_rows(device, array):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize(("path", "n_queries"), [("tiled", 40), ("split", 2)])
-def test_a_rank_attends_to_its_own_positions_alone(variant, path, n_queries):
+@pytest.mark.parametrize(
+    ("path", "n_queries", "two_way"),
+    [("tiled", 40, range(0)), ("split", 2, range(0)), ("tiled", 40, range(265, 291)), ("split", 4, range(290, 299))],
+)
+def test_a_rank_attends_to_its_own_positions_alone(variant, path, n_queries, two_way):
     device = guarded_device(variant)
     rng = np.random.default_rng(0)
     q = 3 * rng.standard_normal((n_queries, 2, HEAD_SIZE), np.float32)
@@ -42,7 +45,7 @@ def test_a_rank_attends_to_its_own_positions_alone(variant, path, n_queries):
     store(store_graph, pool, kv=(upload_rows(device, k), upload_rows(device, v)), slots=batch.slots(1))
     ExecutableGraph(device, store_graph).run()
 
-    batch.write(device, table, {0: n_queries})
+    batch.write(device, table, {0: n_queries}, two_way={0: two_way})
     graph = CommandGraph(device.facts)
     queries = store(graph, pool, q=upload_rows(device, q))
     out = upload_rows(device, np.zeros_like(q))
@@ -53,7 +56,7 @@ def test_a_rank_attends_to_its_own_positions_alone(variant, path, n_queries):
 
     hide_other_ranks = np.where(np.arange(LENGTH) % N_RANKS == RANK, 0, -np.inf)
     bias = np.broadcast_to(hide_other_ranks, (1, n_queries, LENGTH))
-    expected = reference.attention(q, k, v, window=WINDOW, bias=bias)[0]
+    expected = reference.attention(q, k, v, window=WINDOW, bias=bias, two_way=two_way)[0]
     assert chosen.path == path
     assert worst_nmse(device.read(out.place, q.shape), expected) <= 1e-5
     device.check_guards()
