@@ -190,6 +190,13 @@ class Weights:
         adapter = self._declare_lora(sources, [{"output.weight": range(n_vocab)}], beside=name)
         return self._add_projection(Projection(table, [[n_vocab]], adapter=adapter))
 
+    def projection_from(self, tensor: TensorInfo, bias_name: str = "") -> Projection:
+        """Declare a projection for a matrix that need not be in the file, with the named bias if the file has that."""
+        n_rows, n_columns = tensor.shape
+        bias = self._float_tensor(bias_name, (n_rows,)) if bias_name in self else None
+        source = MatrixSource(tensor, self._format(tensor), 1, Selection.of(n_rows), Selection.of(n_columns), bias=bias)
+        return self._add_projection(Projection(self._add_matrix([source]), [[n_rows]]))
+
     def per_head_projection(self, tensor: TensorInfo, heads: Selection) -> Projection:
         """Declare a tensor of shape [heads, rows, columns]. Its matrices are multiplied as experts' are."""
         *_, n_rows, n_columns = tensor.shape
