@@ -34,6 +34,8 @@ class AttentionSpec:
     alibi: bool = False
     int8: Int8Prefill = Int8Prefill.OFF
     """Whether prefill over a quantized cache may round Q, K, V and the softmax weights to 8 bits."""
+    int16: bool = False
+    """Whether a CPU's prefill may multiply an f16 cache in 16-bit integers, which round about as finely as FP16."""
 
     @property
     def gqa_ratio(self) -> int:

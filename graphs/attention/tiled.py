@@ -83,6 +83,11 @@ def _register_tile(layout: HeadLayout, bits: OperandBits, facts: DeviceFacts) ->
     return 2 if hardware.isa == "avx2" else 3, hardware.lanes // 2
 
 
+def products_code() -> str:
+    """Return the device code of a register tile's products on the vector units. The int16 matmul uses it too."""
+    return read_cl(__file__, "tiled_simd")
+
+
 @cache
 def _cpu_kernel(
     layout: HeadLayout, bits: OperandBits, lanes: int, row_vectors: int, columns: int, use_amx: bool
@@ -93,7 +98,7 @@ def _cpu_kernel(
         constants(ROW_VECTORS=row_vectors, COLUMNS=columns, MAX_TILES=max_tiles, USE_AMX=use_amx),
         constants(INT16_K=bits.k == 16, INT16_V=bits.v == 16),
         call_code(layout),
-        read_cl(__file__, "tiled_amx" if use_amx else "tiled_simd"),
+        read_cl(__file__, "tiled_amx") if use_amx else products_code(),
         read_cl(__file__, "tiled_softmax_cpu"),
         read_cl(__file__, "tiled_bytes_cpu" if bits == INT8 else "tiled_shorts_cpu"),
         read_cl(__file__, "tiled_cpu"),
@@ -124,6 +129,14 @@ def describe_cpu_operands(layout: HeadLayout) -> str:
     return "int16 operands" if layout.quantized else "f32 operands"
 
 
+def _operand_bits(spec: AttentionSpec, facts: DeviceFacts) -> OperandBits:
+    """Return a CPU's operands without int8. In 16 bits, a row of K must fill whole vectors."""
+    layout = spec.cache.layout
+    if not spec.int16 or facts.hardware.isa == "plain":
+        return OperandBits.of(layout)
+    return OperandBits(32 if layout.padded_k % 32 else 16, 16)
+
+
 def choose_kernel(
     spec: AttentionSpec,
     facts: DeviceFacts,
@@ -140,7 +153,7 @@ def choose_kernel(
     if hardware.family == "gpu":
         return tiled_gpu.choose_kernel(spec, facts, n_splits)
     layout = spec.cache.layout
-    bits = bits or OperandBits.of(layout)
+    bits = bits or _operand_bits(spec, facts)
     row_vectors, columns = _register_tile(layout, bits, facts)
     tile_rows = row_vectors * hardware.lanes
     rows_per_kv_head = spec.n_rows * spec.gqa_ratio
@@ -155,6 +168,8 @@ def choose_kernel(
     use_amx = _uses_amx(layout, bits, facts)
     kernel = _cpu_kernel(layout, bits, hardware.lanes, row_vectors, columns, use_amx)
     detail = "8-bit integers" if bits == INT8 else describe_cpu_operands(layout)
+    if spec.int16 and bits.v == 16:
+        detail = "int16 operands"
     if use_amx:
         detail += " on AMX"
     arguments: dict[str, Argument] = {

@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 from dequant import F32, Format
 from graphs.int8 import Int8Prefill
 from graphs.matmul import int8 as int8_kernels
+from graphs.matmul import int16 as int16_kernels
 from graphs.matmul import onednn, own_kernels, split_k
 from graphs.matmul.int8.gpu import TIMED_BATCHES, UNTUNED_MIN_TOKENS
 from graphs.matmul.int8.outcome import Int8Outcome
@@ -92,6 +93,7 @@ def matmul(
     accumulate: bool = False,
     routes: Routes | None = None,
     int8: Int8Prefill = Int8Prefill.OFF,
+    int16: bool = False,
 ) -> list[Rows]:
     """Record [tokens, columns] `x` times each [rows, columns] tensor of `matrix`. Return each one's [tokens, rows].
 
@@ -101,13 +103,17 @@ def matmul(
     token or for each choice, and the results have one for each choice.
 
     `int8` says whether a dense prefill may round each token and each weight row to 8 bits, with one scale for each.
+    `int16` lets a CPU's dense prefill multiply 16-bit weights in integers, which round about as finely as FP16.
     """
     lazy = x if isinstance(x, LazyRows) else LazyRows(x)
     assert lazy.x.width == matrix.columns
     n_experts = routes.n_matrices if routes else 1
     out = out or result_rows(lazy.x.count, matrix, routes)
-    if out.count:
-        _record(graph, MatmulProblem(lazy, matrix, out, accumulate, routes, int8))
+    problem = MatmulProblem(lazy, matrix, out, accumulate, routes, int8)
+    if int16 and int16_kernels.suits(graph.facts, problem):
+        int16_kernels.record(graph, problem)
+    elif out.count:
+        _record(graph, problem)
     return [
         out.columns(first_row // n_experts, n_rows // n_experts)
         for first_row, (_, n_rows) in zip(matrix.first_rows, matrix.tensors, strict=True)

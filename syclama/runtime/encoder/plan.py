@@ -72,6 +72,7 @@ class EncoderPlan:
             n_rows=n_patches,
             causal=False,
             scale=attention.scale,
+            int16=True,
         )
 
     def attention_plan(self, n_tokens: int) -> Plan | None:
