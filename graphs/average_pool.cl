@@ -1,28 +1,25 @@
-// Averages each square of `size` x `size` patches into one token, and standardizes it:
+// Averages each `n_patches` consecutive rows of `x` into one row of `out`, a token, and standardizes it:
 //
 //     out = (mean * factor - bias) * scale
 //
-// `x` has a row of `width` floats for each patch, and `out` for each token, both in reading order. An image is
-// `n_columns` tokens wide. Rows start `*_stride` floats apart. `bias` and `scale` have `width` floats, and count only
-// if `standardize` is set. A task is 16 values of a token. The kernel needs no constants from Python.
-TASK void average_pool(int task, global const float *x, int x_stride, int width, int n_columns, int size, float factor,
+// Rows have `width` floats, and start `*_stride` floats apart. `bias` and `scale` have `width` floats too, and count
+// only if `standardize` is set. A task is 16 values of a token. The kernel needs no constants from Python.
+TASK void average_pool(int task, global const float *x, int x_stride, int width, int n_patches, float factor,
                        int standardize, global const float *bias, global const float *scale, global float *out,
                        int out_stride) {
     const int tasks_per_token = (width + 15) / 16;
-    const int token = task / tasks_per_token;
-    const int channel = 16 * (task % tasks_per_token);
-    const int patches_per_row = n_columns * size;
-    const size_t first_patch = token / n_columns * size * patches_per_row + token % n_columns * size;
+    const size_t token = task / tasks_per_token;
+    const int column = 16 * (task % tasks_per_token);
+    x += token * n_patches * x_stride;
 
     float16 sum = 0;
     NO_UNROLL
-    for (int i = 0; i < size * size; i++) {
-        const size_t patch = first_patch + i / size * patches_per_row + i % size;
-        sum += load_masked(x + patch * x_stride, channel, width);
+    for (int patch = 0; patch < n_patches; patch++) {
+        sum += load_masked(x + patch * x_stride, column, width);
     }
-    float16 values = sum * (factor / (size * size));
+    float16 values = sum * (factor / n_patches);
     if (standardize) {
-        values = (values - load_masked(bias, channel, width)) * load_masked(scale, channel, width);
+        values = (values - load_masked(bias, column, width)) * load_masked(scale, column, width);
     }
-    store_masked(values, out + (size_t)token * out_stride, channel, width);
+    store_masked(values, out + token * out_stride, column, width);
 }

@@ -5,6 +5,7 @@ from gguf_io.conversion import (
     deepseek,
     gemma,
     gemma4,
+    gemma_projectors,
     gpt_oss,
     llama,
     nemotron_h,
@@ -60,6 +61,9 @@ CONVERTERS: dict[str, type[ModelConverter]] = {
 }
 
 PROJECTOR_CONVERTERS: dict[str, type[ProjectorConverter]] = {
+    "Gemma3ForConditionalGeneration": gemma_projectors.Gemma3Projector,
+    "Gemma4ForConditionalGeneration": gemma_projectors.Gemma4Projector,
+    "Gemma4UnifiedForConditionalGeneration": gemma_projectors.Gemma4UnifiedProjector,
     "Idefics3ForConditionalGeneration": smolvlm.SmolVLMProjector,
     "SmolVLMForConditionalGeneration": smolvlm.SmolVLMProjector,
 }

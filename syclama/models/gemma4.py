@@ -3,6 +3,8 @@
 All sizes add a norm on V, larger heads in the full-attention layers, and a learned factor on each layer's output. The
 small models also have per-layer embeddings, and their last layers read the KV caches of earlier ones. The MoE model
 runs its experts beside the dense feed-forward network.
+
+An image's tokens see each other both ways only in the layers with a window, and only if the projector asks for that.
 """
 
 from typing import NamedTuple
@@ -70,6 +72,7 @@ class Gemma4(Gemma3):
             rope=self.sliding_window_rope if window else self.rope,
             window=window,
             scale=1.0,
+            two_way_spans=window is not None,
             qk_norm=True,
             v_norm=True,
             head_dim=head_dim,

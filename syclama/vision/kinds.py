@@ -4,10 +4,16 @@ from gguf_io import GGUFFile
 from sycl_backend import DeviceFacts
 from syclama.files import file_errors
 from syclama.vision.encoder import ImageEncoder
+from syclama.vision.gemma3 import Gemma3
+from syclama.vision.gemma4uv import Gemma4UV
+from syclama.vision.gemma4v import Gemma4V
 from syclama.vision.idefics3 import Idefics3
 from syclama.weights import Shard, Weights
 
 KINDS: dict[str, type[ImageEncoder]] = {
+    "gemma3": Gemma3,
+    "gemma4uv": Gemma4UV,
+    "gemma4v": Gemma4V,
     "idefics3": Idefics3,
 }
 _AUDIO_PREFIXES = ("a.", "mm.a.")

@@ -9,12 +9,14 @@ The last rows may be padding, in whole tokens. No real row sees them.
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from graphs.average_pool import Standardization, average_pool
+from graphs.clamp import clamp
 from graphs.int8 import Int8Prefill
 from graphs.matmul import Matrix, matmul
 from graphs.norm import Norm, RowSlices, norm_gate_add
 from graphs.patches import PatchRope
 from graphs.rows import Rows
-from graphs.rowwise import LazyRows
+from graphs.rowwise import LazyRows, evaluate
 from sycl_backend import CommandGraph, Place
 from syclama.weights import Projection
 
@@ -58,6 +60,20 @@ class EncoderStep(ABC):
     def add(self, x: Rows, onto: Rows) -> Rows:
         """Add `x` to `onto` in place, and return `onto`."""
         return norm_gate_add(self.graph, x, base=onto, out=onto)
+
+    def clamp(self, x: Rows | LazyRows, low: float, high: float, *, in_place: bool = False) -> Rows:
+        """Return `x` with its values limited to the range from `low` to `high`."""
+        if isinstance(x, Rows):
+            return clamp(self.graph, x, low, high, out=x if in_place else None)
+        computed = Rows.scratch(x.x.count, x.x.width)
+        evaluate(self.graph, x, computed)
+        return clamp(self.graph, computed, low, high, out=computed)
+
+    def average_patches(
+        self, x: Rows, n_patches: int, factor: float = 1.0, standardization: Standardization | None = None
+    ) -> Rows:
+        """Return the mean of each token's `n_patches` rows, times `factor`, and then standardized."""
+        return average_pool(self.graph, x, n_patches, factor, standardization)
 
     def concatenate_patches(self, x: Rows, n_patches: int) -> Rows:
         """Put each token's `n_patches` rows side by side, which is a pixel shuffle. This may be a view of `x`."""

@@ -86,8 +86,8 @@ def test_matmul_for_a_subset_of_the_vocabulary(variant):
 
 
 @pytest.mark.parametrize("variant", [BEST, "gpu-16"])
-def test_pooling_positions_and_clamping(variant):
-    assert_pass([case for op in ("POOL_2D", "ADD_AXIS_POSITIONS", "CLAMP") for case in cases_of(op)], variant)
+def test_pooling_and_clamping(variant):
+    assert_pass([case for op in ("POOL_1D", "CLAMP") for case in cases_of(op)], variant)
 
 
 def test_streamed_rows():

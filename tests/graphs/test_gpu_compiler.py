@@ -13,6 +13,7 @@ import pytest
 from dequant import CACHE_FORMATS, F16, FORMATS
 from dequant.convert import convert_kernel
 from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan, tiled_gpu
+from graphs.average_pool import average_pool
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
 from graphs.cache.fp16_pages import dequantize_pages, quantize_pages
 from graphs.clamp import clamp
@@ -25,7 +26,6 @@ from graphs.matmul.host_rows import interleave_kernel
 from graphs.matmul.repack import repack_kernel
 from graphs.moe import Router, combine, route, route_to_all
 from graphs.norm import norm_gate_add
-from graphs.patch_grid import AxisPositions, add_axis_positions, average_pool
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
@@ -127,7 +127,7 @@ def labelled_kernels(facts, everything):
     route(others, row, Router(2, sigmoid=True)), route_to_all(others, 64, 20)
     matmul(others, Rows.scratch(512, 2048), Matrix(facts, 2048, [(FORMATS["f32"], 288)]))
     check_rows(others, row, ANY)
-    average_pool(others, add_axis_positions(others, clamp(others, row, 0, 1), (1, 1), AxisPositions(ANY, ANY)), 1, 1)
+    average_pool(others, clamp(others, row, 0, 1), 1)
     top_k(others, row, 64, ANY, ANY, ANY), suppress_tokens(others, row, ANY, 1), take_tokens(others, ANY, 1, ANY, 64)
     suppress_others(others, row, VocabularySubset(row.width, frozenset([0])))
     check_weights(others, Matrix(facts, 4096, [(FORMATS["q4_k"], 4096)]).slabs[0], ANY)

@@ -161,7 +161,7 @@ def randomize(model, seed=0):
             weight.normal_(0, 0.3, generator=generator)
         elif weight.ndim == 1:
             _randomize_vector(name, weight, model.config.model_type, generator)
-        else:
+        elif weight.ndim:  # A scalar, such as the bound of a clipped layer, keeps its value.
             _randomize_matrix(name, weight, model.config.model_type, generator)
     return model.eval()
 

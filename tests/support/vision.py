@@ -11,13 +11,17 @@ import numpy as np
 from PIL import Image
 
 import gguf_io
-from tests.support import vision_smolvlm
+from tests.support import vision_gemma, vision_smolvlm
 from tests.support.families import randomize
 from tests.support.vision_family import VisionFamily
 from tests.support.vocabularies import save_tokenizer
 
 VISION_FAMILIES: dict[str, VisionFamily] = {
     "idefics3": vision_smolvlm.IDEFICS3,
+    "gemma3": vision_gemma.GEMMA3,
+    "gemma4v-causal": vision_gemma.GEMMA4_CAUSAL,
+    "gemma4v": vision_gemma.GEMMA4_TWO_WAY,
+    "gemma4uv": vision_gemma.GEMMA4_UNIFIED,
 }
 
 
@@ -36,8 +40,9 @@ class VisionModel(NamedTuple):
 
         ids = torch.tensor([[int(token) for token in tokens]])
         inputs = self.family.image_inputs(self.reference, ids, tiles) if tiles else {}
+        inputs.setdefault("attention_mask", torch.ones_like(ids))
         with torch.no_grad():
-            return self.reference(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs).logits[0].numpy()
+            return self.reference(input_ids=ids, **inputs).logits[0].numpy()
 
 
 def save_vision_family(folder, name):

@@ -1,4 +1,4 @@
-"""Cases for the operations that Gemma's image encoders add: POOL_2D, ADD_AXIS_POSITIONS and CLAMP."""
+"""Cases for the operations that Gemma's image encoders add: POOL_1D and CLAMP."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,11 +7,10 @@ import numpy as np
 
 from bench.ops.case import NMSE, Case, require_close, require_equal, run
 from bench.ops.transfer import read_rows, upload_rows
+from graphs.average_pool import Standardization, average_pool
 from graphs.clamp import clamp
-from graphs.patch_grid import AxisPositions, Standardization, add_axis_positions, average_pool
 from sycl_backend import CommandGraph, Device
 
-_N_IMAGES = 2
 _POOL_FACTOR = 34.0
 # With the factor, this takes the means past the range of FP16.
 _POOL_OFFSET = 3000.0
@@ -19,21 +18,19 @@ _POOL_OFFSET = 3000.0
 
 @dataclass(frozen=True)
 class Pool(Case):
-    """Averages squares of `k` by `k` patches, in images of `rows` by `columns` such squares."""
+    """Averages `k` consecutive rows for each of `n` tokens."""
 
-    OP = "POOL_2D"
+    OP = "POOL_1D"
 
-    rows: int
-    columns: int
+    n: int
     k: int
     width: int
     standardize: bool
 
     def check(self, device: Device) -> str:
         rng = self.rng()
-        shape = (_N_IMAGES * self.rows, self.k, self.columns, self.k, self.width)
-        x = _POOL_OFFSET * (1 + rng.standard_normal(shape, np.float32))
-        want = _POOL_FACTOR * x.astype(np.float64).mean(axis=(1, 3)).reshape(-1, self.width)
+        x = _POOL_OFFSET * (1 + rng.standard_normal((self.n, self.k, self.width), np.float32))
+        want = _POOL_FACTOR * x.astype(np.float64).mean(axis=1)
         standardization = None
         if self.standardize:
             bias = _POOL_FACTOR * _POOL_OFFSET * rng.random(self.width, np.float32)
@@ -43,36 +40,11 @@ class Pool(Case):
 
         graph = CommandGraph(device.facts)
         patches = upload_rows(device, x.reshape(-1, self.width))
-        pooled = average_pool(graph, patches, self.columns * self.k, self.k, _POOL_FACTOR, standardization)
+        pooled = average_pool(graph, patches, self.k, _POOL_FACTOR, standardization)
         # The result is in scratch memory, which only the graph can read.
         out = clamp(graph, pooled, -np.inf, np.inf, upload_rows(device, np.zeros_like(want)))
         run(device, graph)
         return require_close("the result", read_rows(device, out), want, NMSE)
-
-
-@dataclass(frozen=True)
-class AddAxisPositions(Case):
-    """Adds the embeddings of its row and its column to each patch."""
-
-    OP = "ADD_AXIS_POSITIONS"
-
-    rows: int
-    columns: int
-    width: int
-
-    def check(self, device: Device) -> str:
-        rng = self.rng()
-        x = rng.standard_normal((_N_IMAGES, self.rows, self.columns, self.width), np.float32)
-        by_column = rng.standard_normal((self.columns, self.width), np.float32)
-        by_row = rng.standard_normal((self.rows, 1, self.width), np.float32)
-        want = (x.astype(np.float64) + by_column + by_row).reshape(-1, self.width)
-
-        graph = CommandGraph(device.facts)
-        patches = upload_rows(device, x.reshape(-1, self.width))
-        tables = AxisPositions(device.upload(by_column), device.upload(by_row))
-        add_axis_positions(graph, patches, (self.rows, self.columns), tables)
-        run(device, graph)
-        return require_close("the result", read_rows(device, patches), want, NMSE)
 
 
 @dataclass(frozen=True)
@@ -100,9 +72,7 @@ class Clamp(Case):
 
 
 def cases() -> Iterator[Case]:
-    yield Pool(2, 5, 3, 768, standardize=False)
-    yield Pool(3, 1, 4, 72, standardize=True)
-    yield AddAxisPositions(3, 7, 768)
-    yield AddAxisPositions(5, 1, 72)
+    yield Pool(10, 9, 768, standardize=False)
+    yield Pool(3, 16, 72, standardize=True)
     yield Clamp(9, 768, -0.5, 1.25)
     yield Clamp(3, 72, -np.inf, 0.25)
