@@ -100,15 +100,16 @@ class Context:
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace what the context holds with what `save` wrote, on any device. A refused file changes nothing."""
         saved = prompt_cache.PromptCache(path, self._memory_plan)
-        check_fits(0, len(saved.tokens), self.n_ctx)
-        uninterrupted(partial(self._load, saved))
+        tokens, positions = saved.tokens_and_positions()
+        check_fits(0, len(tokens), self.n_ctx)
+        uninterrupted(partial(self._load, saved, tokens.tolist(), positions.tolist()))
 
-    def _load(self, saved: prompt_cache.PromptCache) -> None:
+    def _load(self, saved: prompt_cache.PromptCache, tokens: list[int], positions: list[int]) -> None:
         self._truncate(0)
         try:
             saved.load(self._cache, _SEQ_ID, saved.length)
-            self._positions = saved.positions.tolist()
-            self._tokens = saved.tokens.tolist()
+            self._positions = positions
+            self._tokens = tokens
         except BaseException:
             self._truncate(0)
             raise

@@ -7,6 +7,7 @@ From messages to a prompt:
 - `template` is the entry point. `jinja` compiles the template.
 - `analysis` renders the made-up messages of `probes`, and infers the model's `syntax` for reasoning and tool calls.
 - `capabilities` finds what the template can render, and `polyfills` rewrites the messages to make up for the rest.
+- `images` keeps the place of each image in the text.
 
 From a reply to its parts, while it streams:
 

@@ -7,6 +7,7 @@ A syntax `is_generic` if none for tool calls could be inferred from the template
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
@@ -40,6 +41,10 @@ class TemplateCapabilities:
         self._render = render
         self._quirk = _Quirk.NONE
         self.syntax = ReplySyntax(GENERIC_CALLS, is_generic=True)
+        # Some templates of models that see, such as SmolVLM's first one, take content only as a list of parts.
+        self._needs_parts = False
+        as_parts = {"role": "user", "content": [{"type": "text", "text": _PROBE}]}
+        self._needs_parts = not self._renders(text_message("user", _PROBE)) and self._renders(as_parts)
         # Take the first quirk with which tool calls work. Failing that, take the first with which plain text does.
         has_text_syntax = False
         for quirk in _Quirk:
@@ -74,6 +79,8 @@ class TemplateCapabilities:
         messages = json.loads(json.dumps(messages))  # This is a deep copy, since a template may change them.
         variables = variables or {}
         for message in messages:
+            if self._needs_parts and isinstance(message.get("content"), str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
             if quirk is _Quirk.ARGUMENTS_AS_STRING:
                 for call in message.get("tool_calls", ()):
                     call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
@@ -91,6 +98,16 @@ class TemplateCapabilities:
         except Exception:  # A template is a program, and may fail in any way.
             return False
         return prompt.count(sought) >= max(json.dumps(messages).count(sought), 1)
+
+    def writes_for_image(self, marker: str) -> bool:
+        """Return whether the template writes `marker` for an image part, and keeps it in its place among the text."""
+        before = {"type": "text", "text": "zzbefore"}
+        after = {"type": "text", "text": _PROBE}
+        try:
+            prompt = self.render([{"role": "user", "content": [before, {"type": "image"}, after]}], None, True)
+        except Exception:  # A template is a program, and may fail in any way.
+            return False
+        return bool(re.search(rf"{re.escape(marker)}\s*{_PROBE}", prompt.partition(before["text"])[2]))
 
     @cached_property
     def supports_system(self) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from gguf_io import GGUFFile
 from sycl_backend import Error
+from syclama.chat import images
 from syclama.chat.capabilities import TemplateCapabilities
 from syclama.chat.jinja import compile_template
 from syclama.chat.message import Message
@@ -38,6 +39,12 @@ class RenderedPrompt(NamedTuple):
     """The character in `text` that keeps the special tokens quoted by messages from being recognized."""
     start: ReplyStart = "open"
     """Whether the prompt ends at the very start of the reply, inside its reasoning, or inside its content."""
+    image_delimiter: str = ""
+    """If the messages have images, `text` has each one's number between two of this character."""
+
+    def pieces(self) -> list[str | int]:
+        """Return the texts of the prompt, and between them the numbers of its images."""
+        return images.split_at_marks(self.text, self.image_delimiter)
 
 
 class ChatTemplateError(Error):
@@ -52,8 +59,11 @@ class ChatTemplate:
     """A model's chat template, and the `syntax` of reasoning and tool calls that was inferred from it."""
 
     @file_errors()
-    def __init__(self, file: GGUFFile, tokenizer: Tokenizer, source: str | None = None) -> None:
-        """Compile and probe the Jinja in `source`, which by default is the file's own template."""
+    def __init__(self, file: GGUFFile, tokenizer: Tokenizer, source: str | None = None, image_marker: str = "") -> None:
+        """Compile and probe the Jinja in `source`, which by default is the file's own template.
+
+        `image_marker` is what this model's templates write for an image, if it can see.
+        """
         if source is None:
             source = file.get("tokenizer.chat_template", str, "")
         if not source:
@@ -72,13 +82,15 @@ class ChatTemplate:
             lambda variables: template.render(variables | token_variables), source, end_texts
         )
         self.syntax = self._capabilities.syntax
+        self._image_marker = image_marker
+        self._takes_image_parts = bool(image_marker) and self._capabilities.writes_for_image(image_marker)
 
         special_tokens = tokenizer.special_tokens()
         # Generated text hides control tokens, but the reply's parser must see those that the syntax uses.
         self.visible_tokens = frozenset(text for text in special_tokens if text in self.syntax.text and text.strip())
 
         # Guard every control token, and every other special token that is a marker in this template.
-        template_text = source + self.syntax.text
+        template_text = source + self.syntax.text + image_marker
         guarded = [
             text
             for text, is_control in special_tokens.items()
@@ -102,9 +114,14 @@ class ChatTemplate:
         If the last message is the assistant's and calls no tool, the prompt continues that message instead. Without
         `add_generation_prompt`, it ends where the template ends the last message, whoever wrote that. `options` are
         further variables for the template, such as `enable_thinking`.
+
+        A message's content is a text, or a list of the parts {"type": "text", "text": ...} and {"type": "image"}.
         """
         guard = _choose_guard([messages, tools, options])
         guarded_messages = [self._guard_message(message, guard) for message in messages]
+        n_images = images.count_images(messages)
+        delimiter = _choose_guard([messages, tools, options, guard]) if n_images else ""
+        guarded_messages = images.with_marks(guarded_messages, delimiter)
         tools = _insert_guards(tools or None, self._guarded_tokens, guard)
         variables = _insert_guards(dict(options or {}), self._guarded_tokens, guard)
 
@@ -114,6 +131,8 @@ class ChatTemplate:
 
         try:
             renderable = apply_polyfills(self._capabilities, guarded_messages, tools)
+            if n_images and self._takes_image_parts:
+                renderable = [images.with_image_parts(message, delimiter) for message in renderable]
             # With the generic syntax, a polyfill has described the tools, and the template must not do so again.
             template_tools = None if self.syntax.is_generic else tools
             text = self._capabilities.render(renderable, template_tools, add_generation_prompt, variables)
@@ -121,7 +140,11 @@ class ChatTemplate:
             reason = str(error).replace(guard, "")[:_MAX_ERROR_CHARACTERS]
             raise ChatTemplateError(reason, may_quote_messages=reason not in self.source) from None
 
-        prompt = RenderedPrompt(text, guard, find_reply_start(self.syntax, text))
+        if n_images:
+            text = images.without_markers(text, self._image_marker, delimiter)
+        prompt = RenderedPrompt(text, guard, find_reply_start(self.syntax, text), delimiter)
+        if not set(prompt.pieces()).issuperset(range(n_images)):
+            raise ChatTemplateError("it leaves out a message that has an image", may_quote_messages=False)
         return self._continue(prompt, continued.get("reasoning_content") or "", continued.get("content") or "")
 
     def _guard_message(self, message: Message, guard: str) -> Message:
@@ -146,12 +169,12 @@ class ChatTemplate:
             text += reasoning
             is_in_reasoning = True
         if not content:
-            return RenderedPrompt(text, prompt.guard, "reasoning" if is_in_reasoning else prompt.start)
+            return prompt._replace(text=text, start="reasoning" if is_in_reasoning else prompt.start)
 
         if is_in_reasoning:
             text += self.end_of_reasoning
         before_content, _ = self.syntax.around_content
-        return RenderedPrompt(text + before_content.lstrip("\n") + content, prompt.guard, "content")
+        return prompt._replace(text=text + before_content.lstrip("\n") + content, start="content")
 
     @property
     def end_of_reasoning(self) -> str:
@@ -160,6 +183,7 @@ class ChatTemplate:
         return f"\n{closing}\n\n" if closing.startswith("</") else closing
 
     def tokenize(self, prompt: RenderedPrompt) -> list[int]:
+        """Tokenize a prompt that has no image, or the text before its first."""
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(prompt.text, special=True, guard=prompt.guard)
         # Many templates write BOS themselves, and the tokenizer has then added a second one.

@@ -1,7 +1,6 @@
 """`syclama chat` holds a conversation on the terminal, or answers messages from standard input."""
 
 import argparse
-import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,26 +9,30 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
 import host_os
 from sycl_backend import Error
-from syclama.chat import Part
+from syclama.chat import Message, Part
 from syclama.cli import flags, loading
 from syclama.cli.console import interruptible, say, write
+from syclama.cli.paths import typed_paths
 from syclama.cli.repeated import Once
 from syclama.cli.summary import speeds, sum_up
 from syclama.files import read_text
-from syclama.generation import Sequence
+from syclama.generation import Prompt, Sequence
 from syclama.llm.cache_file import CacheFile
-from syclama.llm.conversation import Conversation, Show
+from syclama.llm.conversation import Conversation, Show, user_message
 from syclama.llm.engine import Engine
+from syclama.llm.image_files import read_image_file
+from syclama.llm.input_processor import InputProcessor
 from syclama.llm.request import ChatRequest
 from syclama.runtime.kv_cache import MIN_CACHED_PREFIX
 from syclama.runtime.prompt import common_prefix_length
 
 HELP = "talk to a model, with its own chat template"
-_COMMANDS = "/clear forgets the conversation, /regen answers again, /read FILE adds a file to your next message"
+_COMMANDS = (
+    "/clear forgets the conversation, /regen answers again,\n"
+    "/read FILE adds a text file to your next message, /image FILE adds an image"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_first = partial(group.add_mutually_exclusive_group().add_argument, action=Once)
     add_first("-p", "--prompt", metavar="TEXT", help="the first message")
     add_first("-f", "--file", type=Path, help="a UTF-8 file that holds it")
+    parser.set_defaults(image=[])
     group.add_argument("-st", "--single-turn", action="store_true", help="answer once; piped text comes before -p")
     about = "print speeds after each answer (default: yes)"
     group.add_argument("--show-timings", action=argparse.BooleanOptionalAction, default=True, help=about)
@@ -54,22 +58,24 @@ def run(arguments: argparse.Namespace) -> int:
     first = _joined(document, question)  # In this order, a prompt cache serves other questions about the document.
     if arguments.single_turn and not first and not sys.stdin.isatty():
         raise Error("there is no message: give one with -p or -f, or on standard input")
+    images = [read_image_file(name) for name in arguments.image]
     model = loading.read_model(arguments)
+
+    def check_model(input_processor: InputProcessor) -> None:
+        """Refuse a bad chat template or a bad image before any weight is read."""
+        input_processor.template  # noqa: B018 - This compiles it.
+        for name, image in zip(arguments.image, images, strict=True):
+            _check_image(input_processor, name, image)
+
     with interruptible():
-        engine = loading.start_engine(
-            arguments,
-            model,
-            # This compiles the chat template, so that a bad one is refused before any weight is read.
-            check_model=lambda input_processor: input_processor.template,
-            n_ctx=flags.CONVERSATION_N_CTX,
-            n_parallel=1,
-        )
+        engine = loading.start_engine(arguments, model, check_model, n_ctx=flags.CONVERSATION_N_CTX, n_parallel=1)
     with engine:
         summary = _Summary(engine.cache_file, arguments.show_timings)
-        if _joined(document) and _joined(question):
+        if arguments.single_turn and (_joined(document) or images) and _joined(question):
             with interruptible():
-                summary.sequences += _save_document(engine, system, first, _joined(document))
-        status = _converse(Conversation(engine, system, say), first, summary, arguments.single_turn)
+                summary.sequences += _save_document(engine, system, images, first, _joined(document))
+        attachments = _Attachments(engine.input_processor, images)
+        status = _converse(Conversation(engine, system, say), first, attachments, summary, arguments.single_turn)
         sum_up(engine, arguments.explain)
     return status
 
@@ -79,8 +85,17 @@ def _joined(*texts: str | None) -> str:
     return "\n\n".join(text.removesuffix("\n") for text in texts if text and text.strip())
 
 
-def _save_document(engine: Engine, system: str | None, message: str, document: str) -> list[Sequence]:
-    """Save the prompt up to the document's end in the --prompt-cache file, and return the sequences that ran.
+def _check_image(input_processor: InputProcessor, name: str, image: bytes) -> None:
+    try:
+        input_processor.check_image(image)
+    except Error as error:
+        raise Error(f"{name}: {error}") from None
+
+
+def _save_document(
+    engine: Engine, system: str | None, images: list[bytes], message: str, document: str
+) -> list[Sequence]:
+    """Save the prompt up to the end of the images and the document in --prompt-cache. Return the sequences that ran.
 
     A recurrent or windowed model cannot cut a saved sequence short. So it can reuse the document for another question
     only if it was saved without this one. Other models need no such step.
@@ -89,15 +104,41 @@ def _save_document(engine: Engine, system: str | None, message: str, document: s
         return []
     system_messages = [{"role": "system", "content": system}] if system else []
 
-    def tokens_for(text: str) -> list[int]:
+    def prompt_for(text: str) -> Prompt:
         engine.input_processor.refuse_if_huge(text)
-        messages = [*system_messages, {"role": "user", "content": text}]
-        return engine.input_processor.chat_tokens(ChatRequest(messages=messages))
+        messages = [*system_messages, user_message(text, images)]
+        return engine.input_processor.chat_prompt(ChatRequest(messages=messages))
 
-    tokens = tokens_for(message)
-    engine.input_processor.check(len(tokens), needs_room=False)
-    n_shared = common_prefix_length(np.array(tokens), np.array(tokens_for(document)))
-    return [engine.save_prefix(tokens[:n_shared])] if n_shared > MIN_CACHED_PREFIX else []
+    prompt = prompt_for(message)
+    engine.input_processor.check(len(prompt), needs_room=False)
+    n_shared = common_prefix_length(prompt.keys, prompt_for(document).keys)
+    return [engine.save_prefix(prompt.prefix(n_shared))] if n_shared > MIN_CACHED_PREFIX else []
+
+
+class _Attachments:
+    """The texts of /read and the images of /image, which go with the next message."""
+
+    def __init__(self, input_processor: InputProcessor, images: list[bytes]) -> None:
+        self._input_processor = input_processor
+        self._texts: list[str] = []
+        self._images = list(images)
+
+    def add_text(self, name: str) -> None:
+        self._texts.append(read_text(Path(name)))
+
+    def add_image(self, name: str) -> None:
+        image = read_image_file(name)
+        _check_image(self._input_processor, name, image)
+        self._images.append(image)
+
+    def clear(self) -> None:
+        self._texts = []
+        self._images = []
+
+    def take_with(self, text: str) -> Message:
+        message = user_message(_joined(*self._texts, text), self._images)
+        self.clear()
+        return message
 
 
 class _Summary:
@@ -117,10 +158,11 @@ class _Summary:
         self.sequences = []
 
 
-def _converse(conversation: Conversation, first: str, summary: _Summary, is_single_turn: bool) -> int:
+def _converse(
+    conversation: Conversation, first: str, attachments: _Attachments, summary: _Summary, is_single_turn: bool
+) -> int:
     """Answer `first` and then each message of standard input. Return the command's exit status."""
     status = 0
-    attached: list[str] = []  # These texts came from /read, and go with the next message.
     for number, line in enumerate(chain([first] if first else [], _messages())):
         # A first message from a flag or a pipe is text, even if it looks like a command.
         words = [] if first and number == 0 else line.strip().split(maxsplit=1)
@@ -130,18 +172,19 @@ def _converse(conversation: Conversation, first: str, summary: _Summary, is_sing
                     break
                 case ["/clear"]:
                     conversation.turns = []
-                    attached = []
+                    attachments.clear()
                     say("[the conversation is forgotten]")
-                case ["/read"]:
-                    raise Error("/read needs the name of a file")
-                case ["/read", name]:
-                    attached.append(read_text(Path(os.path.expanduser(name.strip("\"'")))))
-                    say(f"[{name} goes with your next message]")
+                case ["/read" | "/image" as command]:
+                    raise Error(f"{command} needs the name of a file")
+                case ["/read" | "/image" as command, names]:
+                    add = attachments.add_text if command == "/read" else attachments.add_image
+                    for name in typed_paths(names):
+                        add(name)
+                        say(f"[{name} goes with your next message]")
                 case ["/regen"]:
                     _answer(conversation, conversation.answer_again, summary)
                 case _:
-                    message = _joined(*attached, line)
-                    attached = []
+                    message = attachments.take_with(line)
                     _answer(conversation, partial(conversation.answer, message), summary)
                     if is_single_turn:
                         break

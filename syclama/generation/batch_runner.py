@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from syclama.generation.drafter import Drafter
+from syclama.generation.image_encoding import ImageEncoding
 from syclama.generation.sequence import Sequence
 from syclama.logits import Logits
 from syclama.runtime.batch import Input, output_rows_by_input
@@ -51,8 +52,9 @@ class RunningBatch:
 class BatchRunner:
     """Runs the model over a step's sequences. It neither chooses them nor samples."""
 
-    def __init__(self, executor: ModelExecutor) -> None:
+    def __init__(self, executor: ModelExecutor, images: ImageEncoding | None) -> None:
         self._executor = executor
+        self._images = images
         self._network = executor.memory_plan.network
         # This buffer is reused, and grows to the largest batch.
         self._logits = np.empty((0, self._network.n_logits), np.float32)
@@ -70,7 +72,9 @@ class BatchRunner:
             n_logits=n_logits + len(draft),
             seq_id=sequence.seq_id,
             n_hidden_only=n_hidden_only,
-            spans=sequence.prompt.spans_between(start, start + count),
+            spans=sequence.prompt.spans_between(
+                start, start + count, self._images.embeddings if self._images else None
+            ),
         )
         return BatchEntry(start, rows, draft)
 

@@ -1,4 +1,4 @@
-"""The engine's step: schedule, draft, run one batch, sample, and finish the sequences that are done.
+"""The engine's step: schedule, encode images, draft, run one batch, sample, and finish the sequences that are done.
 
 Only one thread may use an `EngineCore` at a time. `Loop` sees to that.
 
@@ -16,9 +16,11 @@ from sycl_backend import Error
 from syclama.generation.batch_runner import BatchEntry, BatchRunner, RunningBatch
 from syclama.generation.draft_length import DraftLengthController
 from syclama.generation.drafter import Drafter
+from syclama.generation.image_encoding import ImageEncoding
 from syclama.generation.scheduler import Schedule, Scheduler
 from syclama.generation.sequence import FinishReason, Sequence
 from syclama.logits import Logits
+from syclama.runtime.encoder import EncoderRunner
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.pending import resolved
 
@@ -37,20 +39,23 @@ class EngineCore:
         drafter: Drafter | None = None,
         host_bytes: int = 0,
         n_rewritten: int = _REWRITTEN_TOKENS,
+        encoder: EncoderRunner | None = None,
     ) -> None:
-        """Prefixes that are evicted from the device may use `host_bytes` of host memory."""
+        """Prefixes that are evicted from the device may use `host_bytes` of host memory. Images need an `encoder`."""
         self.executor = executor
         self.cache = executor.cache
         self.cache.configure_prefix_cache(host_bytes, n_rewritten)
         self._settings = executor.memory_plan.settings
         self.scheduler = Scheduler(self.cache, self._settings, executor.memory_plan.network.is_encoder)
-        self._runner = BatchRunner(executor)
+        self.images = ImageEncoding(encoder, self.cache) if encoder else None
+        self._runner = BatchRunner(executor, self.images)
         self._ahead: RunningBatch | None = None  # The cache already counts this batch's tokens.
         self.drafter = drafter
         self.draft_length: DraftLengthController | None = None
         if drafter and self._settings.n_draft:
             self.draft_length = DraftLengthController(self._settings.n_draft)
-        # The keys are prompt_tokens, cached_tokens, generated_tokens, drafted_tokens, accepted_tokens and preemptions.
+        # The keys are prompt_tokens, cached_tokens, generated_tokens, drafted_tokens, accepted_tokens, preemptions and
+        # encoded_tiles.
         self.counters = Counter[str]()
 
     @property
@@ -96,6 +101,7 @@ class EngineCore:
             return
         schedule = self.scheduler.schedule()
         self._count_admissions(schedule)
+        prefill = self._encode_images(schedule.prefill, began)
 
         drafting_began = perf_counter()
         drafts = self._propose_drafts(schedule)
@@ -105,9 +111,10 @@ class EngineCore:
         entries = {}
         for sequence in schedule.decoding:
             entries[sequence] = self._runner.entry(sequence, 1, drafts.get(sequence, []), self.drafter)
-        for sequence, count in schedule.prefill.items():
+        for sequence, count in prefill.items():
             entries[sequence] = self._runner.entry(sequence, count, [], self.drafter)
         self._run_batch(entries, began)
+        self._release_embeddings()
 
         if self.draft_length and entries and not schedule.prefill:
             lengths = [len(entry.draft) for entry in entries.values()]
@@ -118,6 +125,28 @@ class EngineCore:
         for sequence in schedule.admitted.new:
             self.counters["prompt_tokens"] += sequence.n_prompt
             self.counters["cached_tokens"] += sequence.n_cached or 0
+
+    def _encode_images(self, prefill: dict[Sequence, int], began: float) -> dict[Sequence, int]:
+        """Encode one tile, if any of `prefill` needs it. Return the part that has all its embeddings."""
+        images = self.images
+        chosen = images.whose_turn(prefill) if images else None
+        if not images or not chosen:
+            return prefill
+        chosen.times.setdefault("began", began)
+        try:
+            images.encode_next(chosen, prefill[chosen])
+            self.counters["encoded_tiles"] += 1
+        except Error as error:
+            self.fail(chosen, error)
+        return {
+            sequence: count
+            for sequence, count in prefill.items()
+            if not sequence.finish_reason and not images.missing(sequence, count)
+        }
+
+    def _release_embeddings(self) -> None:
+        if self.images:
+            self.images.release(self.scheduler.running, self.scheduler.waiting)
 
     def _propose_drafts(self, schedule: Schedule) -> dict[Sequence, list[int]]:
         if not self.drafter or not schedule.decoding:
@@ -280,6 +309,7 @@ class EngineCore:
         n_prefilled = min(sequence.n_evaluated, sequence.n_prompt)
         is_resumable = reason == "cancelled" and n_prefilled >= _MIN_RESUMABLE_TOKENS
         self.cache.release(sequence, keeps_prefix=reason in ("stop", "length") or is_resumable)
+        self._release_embeddings()
         sequence.times["ended"] = perf_counter()
         sequence.finish_reason = reason
         try:

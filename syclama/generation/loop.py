@@ -12,6 +12,7 @@ from syclama.generation.core import EngineCore
 from syclama.generation.drafter import Drafter
 from syclama.generation.sequence import Sequence
 from syclama.interrupts import uninterrupted
+from syclama.runtime.encoder import EncoderRunner
 from syclama.runtime.executor import ModelExecutor
 
 # A cancellation waits no longer than this. The garbage collector may cancel a stream while its thread holds a lock
@@ -22,9 +23,15 @@ _CANCEL_SECONDS = 2
 class Loop:
     """Threads take turns with the core. Ctrl-C never cuts a turn short: it is raised when the turn is over."""
 
-    def __init__(self, executor: ModelExecutor, drafter: Drafter | None = None, host_bytes: int = 0) -> None:
-        """Prefixes that are evicted from the device may use `host_bytes` of host memory."""
-        self.core = EngineCore(executor, drafter, host_bytes)
+    def __init__(
+        self,
+        executor: ModelExecutor,
+        drafter: Drafter | None = None,
+        host_bytes: int = 0,
+        encoder: EncoderRunner | None = None,
+    ) -> None:
+        """Prefixes that are evicted from the device may use `host_bytes` of host memory. Images need an `encoder`."""
+        self.core = EngineCore(executor, drafter, host_bytes, encoder=encoder)
         self._arrived = deque[Sequence]()  # The next turn adds these to the core.
         self._turn = threading.Condition()
         self._is_turn_taken = False
@@ -43,7 +50,7 @@ class Loop:
 
     @property
     def counters(self) -> Counter[str]:
-        """The totals of prompt, cached, generated, drafted and accepted tokens, and of preemptions."""
+        """The totals of prompt, cached, generated, drafted and accepted tokens, of preemptions and of encoded tiles."""
         return self.core.counters
 
     def submit(self, sequences: Iterable[Sequence]) -> None:

@@ -88,6 +88,7 @@ class Sequence:
         self.error: Exception | None = None
         self.n_evaluated = 0  # This many tokens were in the cache after the latest batch.
         self.n_cached: int | None = None  # This many prompt tokens came from the cache. It is None until the start.
+        self.n_encoded = 0  # The images that end within this many tokens have been encoded, or need not be.
         self.n_drafted = 0
         self.n_accepted = 0
         self._n_sampled = 0
@@ -104,6 +105,15 @@ class Sequence:
         if new_tokens:
             self._keys = np.concatenate([self._keys, np.array(new_tokens, np.int64)])
         return self._keys
+
+    def text_tokens(self) -> list[int]:
+        """Return the tokens without the placeholders of the prompt's spans."""
+        tokens = []
+        start = 0
+        for span in self.prompt.spans:
+            tokens += self.tokens[start : span.start]
+            start = span.end
+        return tokens + self.tokens[start:]
 
     @property
     def n_generated(self) -> int:

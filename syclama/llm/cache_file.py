@@ -14,7 +14,7 @@ from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.kv_cache import MIN_CACHED_PREFIX
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import require_generation
-from syclama.runtime.prompt import are_plain_tokens, common_prefix_length
+from syclama.runtime.prompt import common_prefix_length
 
 
 class CacheFile:
@@ -29,7 +29,7 @@ class CacheFile:
         self.read_only = read_only
         self._tell = tell
         self._saved = prompt_cache.PromptCache(path, memory_plan) if path.exists() else None
-        self._tokens = _reusable_tokens(self._saved)
+        self._keys = self._saved.keys() if self._saved else np.zeros(0, np.int64)
         self._length = self._saved.length if self._saved else 0
         self._n_loaded = 0
         # A quantized cache keeps its last `kv_exact` positions in FP16 too, as its "exact ends". A file that has fewer
@@ -53,19 +53,19 @@ class CacheFile:
         self.read_only = True
 
     def restore(self, executor: ModelExecutor, seq_id: Hashable, prompt: Sequence[int] | None) -> list[int]:
-        """Give the empty `seq_id` what fits of the file, or what `prompt` can use of it. Return the restored tokens."""
+        """Give the empty `seq_id` what fits of the file, or what `prompt` can use of it. Return the restored keys."""
         if not self._saved:
             return []
-        length = min(len(self._tokens), executor.memory_plan.settings.n_ctx)
+        length = min(len(self._keys), executor.memory_plan.settings.n_ctx)
         if prompt is not None:  # The prompt's last token is always evaluated, since its logits are needed.
-            length = min(length, common_prefix_length(self._tokens, np.array(prompt[:-1])))
+            length = min(length, common_prefix_length(self._keys, np.array(prompt[:-1])))
         self._saved.load(executor.cache, seq_id, length)
         if prompt is not None:
             n_reusable = executor.cache.reusable_length(length, len(prompt) - 1, seq_id)
             executor.cache.truncate(n_reusable, seq_id)
         self._saved = None  # This closes the file, which would keep its disk space after it is replaced.
         self._n_loaded = executor.cache.length(seq_id)
-        return self._tokens[: self._n_loaded].tolist()
+        return self._keys[: self._n_loaded].tolist()
 
     def tell_loaded(self) -> None:
         """Say how many of the file's tokens are ready, where no prompt is known yet."""
@@ -77,9 +77,9 @@ class CacheFile:
         if self._length:
             self._tell(f"prompt cache: {n_reused} of its {self._length} tokens restored from {self.path}")
 
-    def _n_reusable(self, executor: ModelExecutor, tokens: Sequence[int]) -> int:
-        """Count the first of `tokens` that the file, as it was opened, can provide."""
-        n_shared = common_prefix_length(self._tokens, np.array(tokens))
+    def _n_reusable(self, executor: ModelExecutor, keys: np.ndarray) -> int:
+        """Count the first of `keys` that the file, as it was opened, can provide."""
+        n_shared = common_prefix_length(self._keys, keys)
         return n_shared if executor.cache.can_restore(self._length, n_shared) else 0
 
     def save(self, executor: ModelExecutor, seq_id: Hashable, keys: np.ndarray) -> None:
@@ -88,29 +88,19 @@ class CacheFile:
         The `keys` identify the sequence's positions for the prefix cache. For plain text they are its tokens.
         """
         length = executor.cache.length(seq_id)
-        if not are_plain_tokens(keys[:length]):
-            self._tell(f"prompt cache: {self.path} holds only tokens, so a prompt with embeddings is not saved")
+        keys = keys[:length]
+        if self.read_only or not self._is_worth_saving(executor, keys):
             return
-        tokens = keys[:length].tolist()
-        if self.read_only or not self._is_worth_saving(executor, tokens):
-            return
-        prompt_cache.save(self.path, executor, seq_id, tokens, range(length))
+        prompt_cache.save_prefix(self.path, executor, seq_id, keys)
         self._tell(f"prompt cache: {length} tokens saved to {self.path}")
 
-    def _is_worth_saving(self, executor: ModelExecutor, tokens: Sequence[int]) -> bool:
+    def _is_worth_saving(self, executor: ModelExecutor, keys: np.ndarray) -> bool:
         """A sequence is saved if it adds tokens, unless that would in effect only cut the file short."""
-        n_shared = self._n_reusable(executor, tokens)
-        n_gained = len(tokens) - n_shared
+        n_shared = self._n_reusable(executor, keys)
+        n_gained = len(keys) - n_shared
         n_lost = self._length - n_shared
         # A request that shares the file's beginning and adds little must not replace the long rest of the file.
         little = min(n_shared, MIN_CACHED_PREFIX)
         if n_gained < little and n_lost >= little:
             return False
         return n_gained > 0 or self._lacks_exact_ends
-
-
-def _reusable_tokens(saved: prompt_cache.PromptCache | None) -> np.ndarray:
-    """A `Context` may have saved tokens at positions of its own, which no request can have."""
-    if not saved:
-        return np.zeros(0, np.int32)
-    return saved.tokens[: common_prefix_length(saved.positions, np.arange(saved.length))].copy()

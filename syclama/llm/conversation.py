@@ -1,5 +1,6 @@
 """The conversation of `syclama chat`, which keeps within its context by forgetting its oldest turns."""
 
+from collections import abc
 from collections.abc import Callable, Iterable
 from contextlib import closing
 
@@ -11,6 +12,14 @@ from syclama.llm.engine import Engine
 from syclama.llm.request import ChatRequest
 
 Show = Callable[[Iterable[Part]], None]
+
+
+def user_message(text: str, images: abc.Sequence[bytes] = ()) -> Message:
+    """Return a question, after the images that it is about. Each of those is a file's bytes."""
+    if not images:
+        return {"role": "user", "content": text}
+    parts = [{"type": "image", "image": image} for image in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
 class Conversation:
@@ -36,13 +45,12 @@ class Conversation:
         if self._running:
             self._running.requested_finish = "stop"
 
-    def answer(self, text: str, show: Show) -> list[Sequence]:
-        """Answer a message, and return the sequences that it took.
+    def answer(self, question: Message, show: Show) -> list[Sequence]:
+        """Answer a `user_message`, and return the sequences that it took.
 
         A message that is refused, or stopped before its answer has begun, leaves no trace in the history.
         """
         self._is_stopped = False
-        question = {"role": "user", "content": text}
         # The question must fit by itself, since all earlier turns can be forgotten.
         alone = ChatRequest(messages=[*self._system_messages, question], needs_room=False)
         (answer,) = self._input_processor.chat(alone)
@@ -69,7 +77,7 @@ class Conversation:
         self.turns = self.turns[:-2]
         n_answers = self._n_answers
         try:
-            return self.answer(last_turn[0]["content"], show)
+            return self.answer(last_turn[0], show)
         finally:
             if self._n_answers == n_answers:
                 self.turns += last_turn
@@ -80,7 +88,7 @@ class Conversation:
         sequences: list[Sequence] = []
         generated: list[int] = []
         while len(generated) != max_tokens and not self._is_stopped:
-            prompt = self._prompt(question) + generated
+            prompt = self._prompt(question).followed_by(generated)
             if len(prompt) >= self._n_ctx:
                 if self.turns:
                     self._forget_turns(question, len(generated))
@@ -89,7 +97,7 @@ class Conversation:
                 break
             n_left = None if max_tokens is None else max_tokens - len(generated)
             end_ids = self._input_processor.tokenizer.end_ids
-            answer.sequence = Sequence(Prompt(prompt), self._sampler, n_left, end_ids, answer.constraint)
+            answer.sequence = Sequence(prompt, self._sampler, n_left, end_ids, answer.constraint)
             sequences.append(answer.sequence)
             generated += self._stream(answer, show)
             if answer.sequence.finish_reason != "length":
@@ -109,9 +117,9 @@ class Conversation:
                 show(delta.parts)
         return tokens
 
-    def _prompt(self, question: Message, n_forgotten: int = 0) -> list[int]:
+    def _prompt(self, question: Message, n_forgotten: int = 0) -> Prompt:
         messages = [*self._system_messages, *self.turns[2 * n_forgotten :], question]
-        return self._input_processor.chat_tokens(ChatRequest(messages=messages))
+        return self._input_processor.chat_prompt(ChatRequest(messages=messages))
 
     def _forget_turns(self, question: Message, n_generated: int) -> None:
         """Forget the oldest turns until half the context is free.

@@ -187,14 +187,14 @@ class Engine:
         """Count the cache's pages that are active, cached for reuse, and free. Call it between steps."""
         return self.cache.page_usage(self.loop.running)._asdict()
 
-    def save_prefix(self, tokens: abc.Sequence[int]) -> Sequence:
-        """Prefill `tokens` and save them to the prompt cache, which is not saved again. Return their sequence.
+    def save_prefix(self, prompt: Prompt) -> Sequence:
+        """Prefill `prompt` and save it to the prompt cache, which is not saved again. Return their sequence.
 
         A recurrent or windowed model cannot go back in a saved sequence. A document that several questions will
         follow must therefore be saved before the first of them.
         """
         assert self.cache_file
-        sequence = Sequence(Prompt(tokens), Sampler(), max_tokens=0)
+        sequence = Sequence(prompt, Sampler(), max_tokens=0)
         self._save_after_prefill(sequence, self.cache_file)
         self._saves_on_close = False
         self.run([sequence])
@@ -220,6 +220,7 @@ class Engine:
             return
         with self._frontend.progress() as report:
             while self.loop.step_unless(is_done):
+                _report_images(report, showing)
                 report(f"prompt of {showing.n_prompt} tokens", showing.n_evaluated, showing.n_prompt)
 
     def _plan(self, options: LLMOptions) -> MemoryPlan:
@@ -246,11 +247,11 @@ class Engine:
         return ModelDrafter(draft_model.new_executor(memory_plan), self.model.network, settings.n_draft, p_min)
 
     def _restore(self, cache_file: CacheFile) -> None:
-        tokens = cache_file.restore(self.executor, self._restored_seq_id, self._only_prompt)
+        keys = cache_file.restore(self.executor, self._restored_seq_id, self._only_prompt)
         if self._only_prompt is not None:
-            cache_file.tell_reuse(len(tokens))
-        elif tokens:
-            self.cache.keep_prefix(self._restored_seq_id, tokens)
+            cache_file.tell_reuse(len(keys))
+        elif keys:
+            self.cache.keep_prefix(self._restored_seq_id, keys)
 
     def _save_after_prefill(self, sequence: Sequence, cache_file: CacheFile) -> None:
         def save() -> None:
@@ -267,6 +268,17 @@ class Engine:
         if self.cache_file and self._saves_on_close and latest:
             seq_id, keys = latest
             self.cache_file.save(self.executor, seq_id, keys)
+
+
+def _report_images(report: Progress, sequence: Sequence) -> None:
+    """Show how far the encoder is with the images that the cache did not have."""
+    if sequence.n_cached is None:
+        return
+    spans = sequence.prompt.images_between(sequence.n_cached, sequence.n_prompt)
+    if spans:
+        n_ready = max(sequence.n_encoded, sequence.n_evaluated)
+        n_done = sum(span.n_tokens for span in spans if span.end <= n_ready)
+        report("encoding images", n_done, sum(span.n_tokens for span in spans))
 
 
 def _host_cache_limit(cache_ram: int | UpTo, memory_plan: MemoryPlan) -> int:

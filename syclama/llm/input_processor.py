@@ -1,7 +1,7 @@
 """The input processor turns a request into answers that are ready to generate.
 
-It renders the chat template, tokenizes, and builds each answer's sampler and grammar. All that can refuse a request
-happens here, in the caller's thread, so that a bad request costs the running ones nothing.
+It renders the chat template, tokenizes, decodes images, and builds each answer's sampler and grammar. All that can
+refuse a request happens here, in the caller's thread, so that a bad request costs the running ones nothing.
 """
 
 import math
@@ -28,10 +28,20 @@ from syclama.generation import Prompt, Sequence
 from syclama.generation.sequence import Constraint
 from syclama.llm.answer import Answer
 from syclama.llm.formats import answer_format, callable_tools
+from syclama.llm.image_parts import ImageData
+from syclama.llm.images import ImageProcessor, Layout
 from syclama.llm.infill import infill_tokens
-from syclama.llm.messages import plain_messages, plain_tool
+from syclama.llm.messages import images_of, plain_messages, plain_tool, text_in
 from syclama.llm.output import OutputProcessor, ReplyRules
-from syclama.llm.request import BadRequest, ChatRequest, CompletionRequest, InfillRequest, Request, TextOrTokens
+from syclama.llm.request import (
+    BadRequest,
+    ChatRequest,
+    CompletionRequest,
+    InfillRequest,
+    Request,
+    TextOrTokens,
+    TextWithImages,
+)
 from syclama.options import GenerationOptions, LLMOptions, checks
 from syclama.runtime.kv_cache import CheckpointPriority
 from syclama.runtime.memory_plan import MemoryPlan
@@ -39,31 +49,39 @@ from syclama.runtime.model_settings import require_generation
 from syclama.runtime.prompt import common_prefix_length
 from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
+from syclama.vision import ImageEncoder
 
 if TYPE_CHECKING:  # llguidance is slow to import, and most runs have no schema.
     from syclama.llm.matchers import Matchers
 
 _UNKNOWN_TEXT = "\u2026"  # It stands for a message whose words are not known yet.
+_MAX_IMAGES = 1024  # Even a tiny file may take a tenth of a second to resize, and counting tokens has no other limit.
 
 
-def too_long(n_prompt: int | None, n_ctx: int) -> BadRequest:
+def too_long(n_prompt: int | None, n_ctx: int, has_images: bool = False) -> BadRequest:
     """Return the error for a prompt that does not fit. `n_prompt` is None if the prompt was too long to count."""
     count = n_prompt or f"more than {n_ctx}"
     room = f"{n_ctx} with the answer" if n_prompt == n_ctx else n_ctx
     message = f"the prompt has {count} tokens, and the context holds {room}; raise -c (n_ctx in Python)"
+    if has_images:
+        message += ", or lower --image-max-tokens"
     return BadRequest(message, code="context_length_exceeded")
 
 
 class InputProcessor:
     """Prepares the requests of one engine, whose options are the defaults for what a request leaves out."""
 
-    def __init__(self, memory_plan: MemoryPlan, tokenizer: Tokenizer, options: LLMOptions) -> None:
+    def __init__(
+        self, memory_plan: MemoryPlan, tokenizer: Tokenizer, options: LLMOptions, encoder: ImageEncoder | None = None
+    ) -> None:
         self.memory_plan = memory_plan
         self.tokenizer = tokenizer
         self.n_ctx = memory_plan.settings.n_ctx
         self.defaults = GenerationOptions.part_of(options)
         self.template_variables = options.chat_template_kwargs or {}
         self._network = memory_plan.network
+        self._images = ImageProcessor(encoder, tokenizer, self._network, None) if encoder else None
+        self._image_marker = encoder.template_marker if encoder else ""
         self._default_stops = options.stop or ()
         self._matchers_by_marks: dict[frozenset[str], Matchers] = {}
         self._template_source = None
@@ -81,22 +99,29 @@ class InputProcessor:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._network.weights.file, self.tokenizer, self._template_source)
+        return ChatTemplate(self._network.weights.file, self.tokenizer, self._template_source, self._image_marker)
 
     @property
     def has_template(self) -> bool:
         return bool(self._template_source) or "tokenizer.chat_template" in self._network.weights.file.metadata
+
+    @property
+    def sees_images(self) -> bool:
+        return self._images is not None
 
     def complete(self, request: CompletionRequest) -> list[Answer]:
         """Return `request.n` answers for each prompt, in the prompts' order."""
         answers = []
         rules = ReplyRules(self._format_of(request))
         for prompt in request.prompts:
-            tokens = self._prompt_tokens(prompt, request.needs_room)
+            if isinstance(prompt, TextWithImages):
+                tokenized = self._prompt_with_images(prompt, request.needs_room)
+            else:
+                tokenized = Prompt(self._prompt_tokens(prompt, request.needs_room))
             for index in range(request.n):
-                answer = self._new_answer(request, tokens, index, rules)
+                answer = self._new_answer(request, tokenized, index, rules)
                 if request.echo:
-                    answer.output.echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
+                    answer.output.echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(tokenized.tokens)
                 answers.append(answer)
         return answers
 
@@ -107,44 +132,60 @@ class InputProcessor:
 
     def chat(self, request: ChatRequest) -> list[Answer]:
         messages = plain_messages(request.messages)
+        images = self._images_of(request)
         # A template may leave out what the model said, but not what it is asked.
-        self.refuse_if_huge("\n".join(message["content"] for message in messages if message["role"] != "assistant"))
+        self.refuse_if_huge("\n".join(text_in(message) for message in messages if message["role"] != "assistant"))
         require_generation(self._network)
         template = self._template_for(request)
-        prompt = self._render(request, messages)
-        self.refuse_if_huge(prompt.text)
-        rules = self._reply_rules(request, template, prompt)
-        tokens = template.tokenize(prompt._replace(text=prompt.text + rules.opening))
-        self.check(len(tokens), request.needs_room)
-        checkpoints = self._checkpoints(request, messages, prompt, tokens)
-        answers = [self._new_answer(request, tokens, index, rules) for index in range(request.n)]
+        rendered = self._render(request, messages)
+        self.refuse_if_huge(rendered.text)
+        rules = self._reply_rules(request, template, rendered)
+        layouts = self._lay_out(images, max_tokens=self.n_ctx)
+        prompt = self._tokenize(request, rendered._replace(text=rendered.text + rules.opening), layouts)
+        self.check(len(prompt), request.needs_room, has_images=bool(images))
+        checkpoints = self._checkpoints(request, messages, rendered, layouts, prompt)
+        answers = [self._new_answer(request, prompt, index, rules) for index in range(request.n)]
         for answer in answers:
             answer.sequence.checkpoints = dict(checkpoints)
         return answers
 
     def render(self, request: ChatRequest) -> RenderedPrompt:
-        """Apply the chat template to a request, without checking that the result fits."""
+        """Apply the chat template to a request, without checking that the result fits. An image becomes its marker."""
         require_generation(self._network)
-        return self._render(request, plain_messages(request.messages))
+        messages = plain_messages(request.messages)
+        self._images_of(request)
+        rendered = self._render(request, messages)
+        text = "".join(piece if isinstance(piece, str) else self._image_marker for piece in rendered.pieces())
+        return rendered._replace(text=text, image_delimiter="")
+
+    def chat_prompt(self, request: ChatRequest) -> Prompt:
+        """Return a request's prompt, without checking that it fits."""
+        require_generation(self._network)
+        messages = plain_messages(request.messages)
+        images = self._images_of(request)
+        return self._tokenize(request, self._render(request, messages), self._lay_out(images))
 
     def chat_tokens(self, request: ChatRequest) -> list[int]:
-        """Return the tokens of a request's prompt, without checking that they fit."""
-        prompt = self.render(request)
-        return self._template_for(request).tokenize(prompt)
+        """Return the tokens of a request's prompt, with a placeholder for each token of an image."""
+        return list(self.chat_prompt(request).tokens)
+
+    def check_image(self, image: ImageData) -> None:
+        """Refuse an image that no message could hold."""
+        self._image_processor().lay_out(image)
 
     def refuse_if_huge(self, text: str) -> None:
         """Refuse a text that cannot fit without tokenizing it, since megabytes would take seconds and gigabytes."""
         if self.tokenizer.surely_exceeds(text, self.n_ctx):
             raise too_long(None, self.n_ctx)
 
-    def check(self, n_prompt: int, needs_room: bool) -> None:
+    def check(self, n_prompt: int, needs_room: bool, has_images: bool = False) -> None:
         """Refuse a prompt of that length if it cannot run, or if it `needs_room` for an answer and leaves none."""
         require_generation(self._network)
         if not n_prompt:
             raise Error("the prompt is empty")
         longest = self.n_ctx - 1 if needs_room else self.n_ctx
         if n_prompt > longest:
-            raise too_long(n_prompt, self.n_ctx)
+            raise too_long(n_prompt, self.n_ctx, has_images)
         self.memory_plan.check_prefill(0, n_prompt)
 
     def sampler(self, options: GenerationOptions, index: int = 0) -> Sampler:
@@ -174,11 +215,61 @@ class InputProcessor:
         self.check(len(tokens), needs_room)
         return tokens
 
-    def _new_answer(self, request: Request, prompt: list[int], index: int, rules: ReplyRules) -> Answer:
+    def _prompt_with_images(self, given: TextWithImages, needs_room: bool) -> Prompt:
+        processor = self._image_processor()
+        self.refuse_if_huge("".join(piece for piece in given.pieces if isinstance(piece, str)))
+        layouts = iter(self._lay_out([piece for piece in given.pieces if isinstance(piece, bytes)], self.n_ctx))
+        pieces = [piece if isinstance(piece, str) else next(layouts) for piece in given.pieces]
+        prompt = processor.prompt(pieces, lambda text: self.tokenizer.encode(text, special=True))
+        self.check(len(prompt), needs_room, has_images=True)
+        return prompt
+
+    def _image_processor(self) -> ImageProcessor:
+        if not self._images:
+            raise BadRequest(
+                "no projector is loaded, so the model cannot see images; give one with --mmproj (mmproj in Python)",
+                "messages",
+            )
+        return self._images
+
+    def _images_of(self, request: ChatRequest) -> list[ImageData]:
+        """Return the data of a request's images, if the model can take them. None is decoded yet."""
+        images = images_of(request.messages)
+        if images:
+            self._image_processor()
+        return images
+
+    def _lay_out(self, images: list[ImageData], max_tokens: float = math.inf) -> list[Layout]:
+        """Decode and resize the images in turn. Refuse the rest unread once they have more than `max_tokens`."""
+        if len(images) > _MAX_IMAGES:
+            raise BadRequest(f"the prompt has {len(images)} images, and the limit is {_MAX_IMAGES}", "messages")
+        layouts = []
+        n_tokens = 0
+        for number, image in enumerate(images, 1):
+            if n_tokens > max_tokens:
+                raise too_long(None, self.n_ctx, has_images=True)
+            try:
+                layouts.append(self._image_processor().lay_out(image))
+            except Error as error:
+                which = f"image {number} of {len(images)}: " if len(images) > 1 else ""
+                raise BadRequest(f"{which}{error}", "messages") from None
+            n_tokens += sum(piece.n_tokens for piece in layouts[-1] if not isinstance(piece, str))
+        return layouts
+
+    def _tokenize(self, request: ChatRequest, rendered: RenderedPrompt, layouts: list[Layout]) -> Prompt:
+        template = self._template_for(request)
+        if not layouts:
+            return Prompt(template.tokenize(rendered))
+        pieces = [piece if isinstance(piece, str) else layouts[piece] for piece in rendered.pieces()]
+        return self._image_processor().prompt(
+            pieces, lambda text: template.tokenize(rendered._replace(text=text)), rendered.guard
+        )
+
+    def _new_answer(self, request: Request, prompt: Prompt, index: int, rules: ReplyRules) -> Answer:
         options = self._options_of(request)
         sampler = self.sampler(options, index)
         constraint = self._constraint(rules)
-        sequence = Sequence(Prompt(prompt), sampler, options.max_tokens, self.tokenizer.end_ids, constraint)
+        sequence = Sequence(prompt, sampler, options.max_tokens, self.tokenizer.end_ids, constraint)
         sequence.reuses_prefix = request.cache_prompt
         stops = checks.texts("stop", request.stop or self._default_stops)
         output = OutputProcessor(self.tokenizer.stream(rules.marks), stops, rules)
@@ -207,7 +298,7 @@ class InputProcessor:
         source = file.metadata.get("tokenizer.chat_template.tool_use")
         if self._template_source or not source or not isinstance(source, str):
             return self.template
-        return ChatTemplate(file, self.tokenizer, source)
+        return ChatTemplate(file, self.tokenizer, source, self._image_marker)
 
     def _template_for(self, request: ChatRequest) -> ChatTemplate:
         return self._tool_template if request.tools else self.template
@@ -254,7 +345,12 @@ class InputProcessor:
         return replace(rules, answer=answer)
 
     def _checkpoints(
-        self, request: ChatRequest, messages: list[Message], prompt: RenderedPrompt, tokens: list[int]
+        self,
+        request: ChatRequest,
+        messages: list[Message],
+        rendered: RenderedPrompt,
+        layouts: list[Layout],
+        prompt: Prompt,
     ) -> dict[int, CheckpointPriority]:
         """Return the lengths at which a later prompt is likely to part from this one.
 
@@ -274,8 +370,8 @@ class InputProcessor:
         for priority, later_messages in later_conversations.items():
             with suppress(Error):  # A template may refuse the made-up messages.
                 later_text = self._render(request, later_messages).text
-                shared_text = os.path.commonprefix([prompt.text, later_text])  # noqa: RUF071 - These are no paths.
-                shared = self._template_for(request).tokenize(prompt._replace(text=shared_text))
+                shared_text = os.path.commonprefix([rendered.text, later_text])  # noqa: RUF071 - These are no paths.
+                shared = self._tokenize(request, rendered._replace(text=shared_text), layouts).tokens
                 # The last shared token could merge with the text that follows it.
-                checkpoints[common_prefix_length(np.array(shared[:-1]), np.array(tokens))] = priority
+                checkpoints[common_prefix_length(np.array(shared[:-1]), np.array(prompt.tokens))] = priority
         return checkpoints

@@ -13,6 +13,7 @@ from sycl_backend import Error
 from syclama.generation.pooling import PoolingSequence
 from syclama.llm.answer import Answer, Delta
 from syclama.llm.engine import CLOSED, Engine
+from syclama.llm.image_files import with_files_read
 from syclama.llm.reply import Reply, reply_of
 from syclama.llm.request import BadRequest, ChatRequest, CompletionRequest, TextOrTokens
 from syclama.model import Model, open_model
@@ -113,12 +114,13 @@ class LLM:
         """Answer messages in OpenAI's shape, or a string from the user, through the model's own template.
 
         It takes the keywords of `complete`, and `tools`, `tool_choice`, `parallel_tool_calls` and
-        `chat_template_kwargs`.
+        `chat_template_kwargs`. A content's parts may include OpenAI's `image_url` with a data URL, and
+        `{"type": "image", "image": ...}` with a path, a file's bytes or a Pillow image.
         """
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         request = ChatRequest(
-            messages=messages,
+            messages=with_files_read(messages),
             tools=keywords.pop("tools", None) or (),
             tool_choice=keywords.pop("tool_choice", "auto"),
             parallel_tool_calls=keywords.pop("parallel_tool_calls", True),

@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from syclama.llm.cut_json import read_cut_object
+from syclama.llm.image_parts import ImageData, image_of, is_image_part
 from syclama.llm.request import BadRequest
 
 # Each role that a message may have, and the one by which templates know it.
@@ -43,7 +45,7 @@ def _text_of_part(part: Any) -> str:
     match part:
         case {"text": str(text)} | {"refusal": str(text)}:
             return text
-    raise BadRequest("a message's content must be text, or a list of parts that are text", "messages")
+    raise BadRequest("a message's content must be text, or a list of parts that are text or images", "messages")
 
 
 def _text_of(content: Any) -> str:
@@ -51,6 +53,21 @@ def _text_of(content: Any) -> str:
         return content or ""
     parts = content if isinstance(content, Sequence) else [None]
     return "\n".join(_text_of_part(part) for part in parts)
+
+
+def _has_images(content: Any) -> bool:
+    return isinstance(content, list | tuple) and any(map(is_image_part, content))
+
+
+def _parts_of(content: Sequence[Any]) -> list[dict[str, str]]:
+    """Return the parts of a content that has images, without their data. Texts in a row become one."""
+    parts = []
+    for are_images, run in groupby(content, is_image_part):
+        if are_images:
+            parts += [{"type": "image"} for _ in run]
+        else:
+            parts.append({"type": "text", "text": _text_of(list(run))})
+    return parts
 
 
 def _arguments(given: Any) -> Mapping[str, Any]:
@@ -89,7 +106,13 @@ def _message(given: Any) -> dict[str, Any]:
         raise BadRequest(f"each message must be a dict whose role is one of {', '.join(_ROLES)}", "messages")
     message = {key: given[key] for key in ("name", "reasoning_content", "tool_call_id") if given.get(key) is not None}
     message["role"] = _ROLES[given["role"]]
-    message["content"] = _text_of(given.get("content") or given.get("refusal"))
+    if not _has_images(given.get("content")):
+        message["content"] = _text_of(given.get("content") or given.get("refusal"))
+    elif message["role"] in ("user", "tool"):
+        message["content"] = _parts_of(given["content"])
+    else:
+        role = given["role"]
+        raise BadRequest(f"a message of the role {role} cannot hold an image; put it in a user's message", "messages")
     if message["role"] == "system":
         message["content"] = without_billing(message["content"])
 
@@ -111,10 +134,22 @@ def _message(given: Any) -> dict[str, Any]:
 
 
 def plain_messages(given: Any) -> list[dict[str, Any]]:
-    """Returns the messages with content as one string, and arguments as an object."""
+    """Returns the messages with arguments as an object, and content as one string unless it has images."""
     if not isinstance(given, Sequence) or not given:
         raise BadRequest("messages must be a string, or a list of one message or more", "messages")
     return [well_formed(_message(message)) for message in given]
+
+
+def images_of(given: Sequence[Any]) -> list[ImageData]:
+    """Returns the data of each image, in order, from messages that `plain_messages` has accepted."""
+    contents = [message["content"] for message in given if _has_images(message.get("content"))]
+    return [image_of(part) for content in contents for part in content if is_image_part(part)]
+
+
+def text_in(message: Mapping[str, Any]) -> str:
+    """Returns the content of one of `plain_messages`, without its images."""
+    content = message["content"]
+    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
 
 
 def plain_tool(given: Any) -> dict[str, Any]:

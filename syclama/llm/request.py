@@ -9,6 +9,13 @@ from sycl_backend import Error
 TextOrTokens = str | Sequence[int]
 
 
+@dataclass(frozen=True)
+class TextWithImages:
+    """A prompt with no chat template: texts with special tokens, and the bytes of image files, in order."""
+
+    pieces: Sequence[str | bytes]
+
+
 class BadRequest(Error):
     """A request that is refused. It names the `field` at fault, or has a `code`, for protocols that pass those on.
 
@@ -43,7 +50,7 @@ class Request:
 class CompletionRequest(Request):
     """Continue each prompt as it is, with no chat template."""
 
-    prompts: Sequence[TextOrTokens]
+    prompts: Sequence[TextOrTokens | TextWithImages]
     echo: bool = False  # If so, each answer's text starts with its prompt.
 
 
@@ -59,7 +66,10 @@ class InfillRequest(Request):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest(Request):
-    """Answer a conversation. Messages, tools and the choice among tools are in OpenAI's shapes."""
+    """Answer a conversation. Messages, tools and the choice among tools are in OpenAI's shapes.
+
+    An image part holds the image's data, and never its path or its address. See `image_parts.py`.
+    """
 
     messages: Sequence[Any]
     tools: Sequence[Any] = ()

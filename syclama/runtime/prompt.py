@@ -1,13 +1,16 @@
 """A prompt: its tokens, the spans that are given as embeddings, and the keys by which the prefix cache compares it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from sycl_backend import Error
+from syclama.vision import Tile
+
+_KEY_MASK = (1 << 62) - 1  # This leaves room to count a tile's rows on from its hash.
 
 
 class EmbeddingSpan(NamedTuple):
@@ -22,6 +25,24 @@ class EmbeddingSpan(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.embeddings)
+
+
+class ImageSpan(NamedTuple):
+    """A stretch of a prompt that stands for one tile of an image. It is encoded only if a batch needs its rows."""
+
+    start: int
+    grid: tuple[int, int]  # It has this many rows and columns of tokens.
+    key: bytes  # This is the tile's key.
+    is_two_way: bool
+    load_tile: Callable[[], Tile]
+
+    @property
+    def n_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.n_tokens
 
 
 def spans_between(spans: Sequence[EmbeddingSpan], start: int, end: int) -> list[EmbeddingSpan]:
@@ -41,14 +62,17 @@ class Prompt:
     """The input of one sequence. It does not change once it is made."""
 
     def __init__(
-        self, tokens: Sequence[int], spans: Sequence[EmbeddingSpan] = (), positions: Sequence[int] | None = None
+        self,
+        tokens: Sequence[int],
+        spans: Sequence[EmbeddingSpan | ImageSpan] = (),
+        positions: Sequence[int] | None = None,
     ) -> None:
         """Make a prompt of `tokens`, which include a placeholder for each row of each span.
 
         `spans` are in order and do not overlap. `positions` are what RoPE sees, and by default count from 0.
         """
         self.tokens = tuple(tokens)
-        self.spans = tuple(span._replace(embeddings=np.array(span.embeddings, np.float32)) for span in spans)
+        self.spans = tuple(map(_own_copy, spans))
         self._positions = None if positions is None else tuple(positions)
         self._check()
 
@@ -58,7 +82,7 @@ class Prompt:
             raise Error(f"the prompt has {n_tokens} tokens but {len(self._positions)} positions; give one for each")
         previous_end = 0
         for span in self.spans:
-            if span.embeddings.ndim != 2:
+            if isinstance(span, EmbeddingSpan) and span.embeddings.ndim != 2:
                 raise Error(f"a span's embeddings have the shape {span.embeddings.shape}; give [n_tokens, n_embd]")
             if span.start < previous_end or span.end > n_tokens:
                 raise Error(
@@ -77,9 +101,40 @@ class Prompt:
         shift = self._positions[-1] + 1 - len(self)
         return [*self._positions[start:end], *range(max(start, len(self)) + shift, end + shift)]
 
-    def spans_between(self, start: int, end: int) -> list[EmbeddingSpan]:
-        """Return the parts of the spans that lie from `start` to `end`, with their starts counted from `start`."""
-        return spans_between(self.spans, start, end)
+    def images_between(self, start: int, end: int) -> list[ImageSpan]:
+        """Return the tiles that have any token from `start` to `end`."""
+        return [span for span in self._overlapping(start, end) if isinstance(span, ImageSpan)]
+
+    def spans_between(
+        self, start: int, end: int, encoded: Mapping[bytes, np.ndarray] | None = None
+    ) -> list[EmbeddingSpan]:
+        """Return the parts of the spans that lie from `start` to `end`, with their starts counted from `start`.
+
+        `encoded` has the embeddings of `images_between` those, by their keys.
+        """
+        spans = []
+        for span in self._overlapping(start, end):
+            if isinstance(span, ImageSpan):
+                assert encoded
+                span = EmbeddingSpan(span.start, encoded[span.key], span.is_two_way, span.grid)
+            spans.append(span)
+        return spans_between(spans, start, end)
+
+    def _overlapping(self, start: int, end: int) -> list[EmbeddingSpan | ImageSpan]:
+        if start >= min(end, len(self)):  # Each decode step comes here.
+            return []
+        return [span for span in self.spans if span.start < end and span.end > start]
+
+    def prefix(self, length: int) -> "Prompt":
+        """Return a prompt of the first `length` tokens, or of fewer if that would cut a span."""
+        length = min([length, *(span.start for span in self.spans if span.end > length)])
+        spans = [span for span in self.spans if span.end <= length]
+        return Prompt(self.tokens[:length], spans, self._positions and self._positions[:length])
+
+    def followed_by(self, tokens: Sequence[int]) -> "Prompt":
+        """Return a prompt that goes on with `tokens`, as if they had been generated."""
+        positions = self.positions(0, len(self) + len(tokens)) if self._positions else None
+        return Prompt([*self.tokens, *tokens], self.spans, positions)
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -89,14 +144,22 @@ class Prompt:
         position is not one more than the position before it.
         """
         keys = np.array(self.tokens, np.int64)
+        positions = np.array(self._positions or np.arange(len(self)), "<i8")
+        is_shifted = np.diff(positions, prepend=-1) != 1
+        # Each row's key covers the whole span, so that spans which differ anywhere share no row.
         for span in self.spans:
-            # Each row's key covers the whole span, so that spans which differ anywhere share no row.
-            digest = hashlib.sha256(span.embeddings.tobytes()).hexdigest() + repr(span[2:])
-            for index in range(span.start, span.end):
-                keys[index] = _hashed_key(f"token {keys[index]} is row {index - span.start} of {digest}")
-        if self._positions:
-            for index in np.flatnonzero(np.diff(self._positions, prepend=-1) != 1).tolist():
-                keys[index] = _hashed_key(f"key {keys[index]} is at {self._positions[index]}")
+            rows = slice(span.start, span.end)
+            if isinstance(span, ImageSpan):
+                # A history may have a hundred thousand such rows, so one hash serves a tile and its positions.
+                digest = hashlib.sha256(span.key + positions[rows].tobytes()).hexdigest()
+                keys[rows] = -1 - (_hashed_key(digest) & _KEY_MASK) - np.arange(span.n_tokens)
+                is_shifted[rows] = False
+            else:
+                digest = hashlib.sha256(span.embeddings.tobytes()).hexdigest() + repr(span[2:])
+                for index in range(span.start, span.end):
+                    keys[index] = _hashed_key(f"token {keys[index]} is row {index - span.start} of {digest}")
+        for index in np.flatnonzero(is_shifted).tolist():
+            keys[index] = _hashed_key(f"key {keys[index]} is at {positions[index]}")
         return keys
 
 
@@ -113,6 +176,12 @@ def mrope_positions(n_tokens: int, images: Sequence[tuple[int, tuple[int, int]]]
         steps[last] = max(n_rows, n_columns)
     positions: list[int] = (np.cumsum(steps) - steps).tolist()
     return positions
+
+
+def _own_copy(span: EmbeddingSpan | ImageSpan) -> EmbeddingSpan | ImageSpan:
+    if isinstance(span, ImageSpan):
+        return span
+    return span._replace(embeddings=np.array(span.embeddings, np.float32))
 
 
 def _hashed_key(text: str) -> int:

@@ -21,11 +21,14 @@ from syclama.files import file_errors
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.kv_cache import KVCacheManager
 from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.prompt import are_plain_tokens, common_prefix_length
 from syclama.runtime.states import SavedTensor, in_file_order
 from syclama.weights.adjusted import AdjustedFile
 
 _ARCHITECTURE = "syclama-prompt-cache"
-_VERSION = 2
+_VERSION = 3
+# Version 3 has the prefix cache's keys in place of tokens. Only images need those, so text is saved as version 2.
+_VERSION_WITH_TOKENS = 2
 _DRAFT_HEAD_PREFIX = "head."  # A draft head's tensors start with this. A reader may do without them.
 _HASHED_PIECE_BYTES = 8 << 20
 
@@ -83,7 +86,6 @@ def _cache_flags(memory_plan: MemoryPlan) -> str:
     return flags
 
 
-@file_errors()
 def save(
     path: str | os.PathLike[str],
     executor: ModelExecutor,
@@ -97,6 +99,28 @@ def save(
     """
     if not len(tokens):
         raise Error(f"{path}: there is nothing to save, as the context is empty")
+    rows = np.array([tokens, positions], np.int32)
+    _write(path, executor, seq_id, _VERSION_WITH_TOKENS, _TensorHeader("tokens", "i32", rows.shape), rows)
+
+
+def save_prefix(path: str | os.PathLike[str], executor: ModelExecutor, seq_id: Hashable, keys: np.ndarray) -> None:
+    """Write a request's sequence as `save` does. `keys` has the prefix cache's key for each position in its cache."""
+    if are_plain_tokens(keys):
+        save(path, executor, seq_id, keys.tolist(), range(len(keys)))
+    else:
+        _write(path, executor, seq_id, _VERSION, _TensorHeader("keys", "i64", keys.shape), keys)
+
+
+@file_errors()
+def _write(
+    path: str | os.PathLike[str],
+    executor: ModelExecutor,
+    seq_id: Hashable,
+    version: int,
+    first: _TensorHeader,
+    first_data: np.ndarray,
+) -> None:
+    """The `first` tensor says what the sequence is, by its tokens or by its keys."""
     memory_plan = executor.memory_plan
     if os.path.exists(path):
         _open_checked(path, memory_plan)
@@ -111,15 +135,14 @@ def save(
         checksum = zlib.crc32(data.data, checksum)
         return data
 
-    token_rows = np.array([tokens, positions], np.int32)
-    tensors = [LazyTensor("tokens", "i32", token_rows.shape, partial(read_and_sum, lambda: token_rows))]
+    tensors = [LazyTensor(first.name, first.type, first.shape, partial(read_and_sum, lambda: first_data))]
     for tensor in cache.tensors_to_save(seq_id):
         read = partial(cache.read_tensor, seq_id, tensor)
         tensors.append(LazyTensor(_tensor_name(tensor), "i8", tensor.shape, partial(read_and_sum, read)))
     tensors.append(LazyTensor("checksum", "i32", (1,), lambda: np.array([checksum], np.uint32)))
     metadata: dict[str, Any] = {
         "general.architecture": _ARCHITECTURE,
-        f"{_ARCHITECTURE}.version": _VERSION,
+        f"{_ARCHITECTURE}.version": version,
         f"{_ARCHITECTURE}.length": length,
         f"{_ARCHITECTURE}.flags": _cache_flags(memory_plan),
         f"{_ARCHITECTURE}.exact": int(memory_plan.settings.kv_exact),
@@ -131,6 +154,10 @@ def save(
 def _n_exact(file: GGUFFile) -> int:
     """Return how many of the last positions the file has in FP16 as well. Version 1 had none."""
     return file.get(f"{_ARCHITECTURE}.exact", int, 0)
+
+
+def _has_keys(file: GGUFFile) -> bool:
+    return file.require(f"{_ARCHITECTURE}.version", int) > _VERSION_WITH_TOKENS
 
 
 def _refusal(path: str | os.PathLike[str], reason: str) -> Error:
@@ -177,11 +204,15 @@ def _check_metadata(path: str | os.PathLike[str], file: GGUFFile, memory_plan: M
 
 def _has_expected_tensors(file: GGUFFile, memory_plan: MemoryPlan, length: int, n_exact: int) -> bool:
     """Say whether the file has the tokens, the model's tensors, any of a draft head's, and the checksum, in order."""
-    n_tokens = file.tensors["tokens"].shape[-1] if "tokens" in file.tensors else -1
-    if not 0 <= length <= n_tokens or n_exact < 0:
+    if _has_keys(file):
+        first = _TensorHeader("keys", "i64", (length,))
+    else:
+        n_tokens = file.tensors["tokens"].shape[-1] if "tokens" in file.tensors else -1
+        first = _TensorHeader("tokens", "i32", (2, n_tokens))
+    if not 0 <= length <= first.shape[-1] or n_exact < 0:
         return False
     found = [_TensorHeader(tensor.name, tensor.type, tuple(tensor.shape)) for tensor in file.tensors.values()]
-    expected = [_TensorHeader("tokens", "i32", (2, n_tokens))]
+    expected = [first]
     if length:
         for tensor in in_file_order(memory_plan.saved_tensors(length, n_exact)):
             expected.append(_TensorHeader(_tensor_name(tensor), "i8", tensor.shape))
@@ -195,9 +226,25 @@ class PromptCache:
 
     def __init__(self, path: str | os.PathLike[str], memory_plan: MemoryPlan) -> None:
         self._file = _open_checked(path, memory_plan)
-        self.tokens, self.positions = self._file.tensors["tokens"].read().view(np.int32).reshape(2, -1)
         self.length = self._file.require(f"{_ARCHITECTURE}.length", int)  # The cache has this many of the tokens.
         self.n_exact = _n_exact(self._file)
+
+    @file_errors()
+    def tokens_and_positions(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return all that a `Context` needs to evaluate the sequence again."""
+        if _has_keys(self._file):
+            raise Error(f"{self._file.path}: this prompt cache has images, which a Context cannot hold; give it to LLM")
+        tokens, positions = self._file.tensors["tokens"].read().view(np.int32).reshape(2, -1)
+        return tokens, positions
+
+    @file_errors()
+    def keys(self) -> np.ndarray:
+        """Return the prefix cache's keys for the positions that a request can reuse."""
+        if _has_keys(self._file):
+            return self._file.tensors["keys"].read().view(np.int64).reshape(-1).copy()
+        tokens, positions = self.tokens_and_positions()
+        # A `Context` may have saved tokens at positions of its own, which no request can have.
+        return tokens[: common_prefix_length(positions, np.arange(self.length))].astype(np.int64)
 
     @file_errors()
     def load(self, cache: KVCacheManager, seq_id: Hashable, length: int) -> None:

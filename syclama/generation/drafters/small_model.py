@@ -23,7 +23,7 @@ from syclama.logits import Logits
 from syclama.runtime.batch import Input
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.pending import PendingToken, resolved
-from syclama.runtime.prompt import Prompt, are_plain_tokens
+from syclama.runtime.prompt import Prompt
 from syclama.sampling import Sampler, log_probabilities
 
 # N-gram lookup fills a batch of the draft model up to this many rows, which take little longer than one.
@@ -79,10 +79,10 @@ class ModelDrafter(SingleSequenceDrafter):
         self._logits = np.empty((_ROWS_WITH_LOOKUP, self._network.n_vocab), np.float32)
 
     def guess(self, sequence: Sequence, limit: int) -> list[int]:
-        keys = sequence.keys()
-        if not are_plain_tokens(keys) or keys.max() >= self._n_vocab:
-            return []  # The draft model cannot read the target's embeddings, or a token that it lacks.
-        request = Sequence(Prompt(sequence.tokens), self._greedy)
+        text = sequence.text_tokens()  # The draft model cannot see, so it guesses from the text around the images.
+        if not text or max(text) >= self._n_vocab:
+            return []  # It cannot read a token that it lacks.
+        request = Sequence(Prompt(text), self._greedy)
         if self._catch_up_one_batch(request):
             return []
         limit = min(limit, self._max_length)
@@ -109,7 +109,7 @@ class ModelDrafter(SingleSequenceDrafter):
             self._calibration.record(history.probabilities, sequence.n_accepted - history.n_accepted)
         probabilities = []
         chances: list[float] = []  # Each is the chance that a guess and all before it are accepted.
-        for token, probability, needs_batch in self._guesses(sequence, history.ngrams, request):
+        for token, probability, needs_batch in self._guesses(history.ngrams, request):
             if token >= self._n_vocab or probability < self._min_probability:
                 break
             request.tokens.append(token)
@@ -125,14 +125,15 @@ class ModelDrafter(SingleSequenceDrafter):
         history.n_accepted = sequence.n_accepted
         return request.tokens[request.n_prompt :][:length]
 
-    def _guesses(self, sequence: Sequence, ngrams: NgramIndex, request: Sequence) -> Iterator[tuple[int, float, bool]]:
+    def _guesses(self, ngrams: NgramIndex, request: Sequence) -> Iterator[tuple[int, float, bool]]:
         """Yield each guess, its probability, and whether the next needs another batch.
 
         The caller appends each guess to the request's tokens before it takes the next.
         """
+        text = list(request.tokens)
         while True:
             began = perf_counter()
-            looked_up = ngrams.continuation(sequence.tokens, request.tokens, self._room_for_lookup(request))
+            looked_up = ngrams.continuation(text, request.tokens, self._room_for_lookup(request))
             batch = self._next_batch(request, request.tokens + looked_up, n_logits=1 + len(looked_up))
             if not batch:
                 return

@@ -78,11 +78,16 @@ def test_positions_reach_rope_and_the_prefix_cache(family):
     assert_logits_of(reference, TOKENS, shifted, positions)
 
 
-def test_a_prompt_cache_file_takes_no_span(family, tmp_path):
+def test_a_prompt_cache_file_has_a_span_for_the_next_run(family, tmp_path):
     path, reference = family("qwen3moe")
     with syclama.LLM(path, **OPTIONS, prompt_cache=tmp_path / "saved") as llm:
         generate(llm, with_span(reference, TOKENS))
-    assert not (tmp_path / "saved").exists()
+    with syclama.LLM(path, **OPTIONS, prompt_cache=tmp_path / "saved") as llm:
+        (again,) = generate(llm, with_span(reference, TOKENS))
+    assert again.n_cached == len(TOKENS) - 1
+    assert_logits_of(reference, TOKENS, again)
+    with pytest.raises(syclama.Error, match="has images, which a Context cannot hold"):
+        syclama.load(path).context(1024, "f32", "f32").restore(tmp_path / "saved")
 
 
 def test_a_span_of_the_wrong_width_fails_only_its_own_sequence(family):

@@ -72,14 +72,14 @@ def test_a_damaged_or_foreign_file_is_reported_and_left_alone(tiny, tmp_path, cl
     nudged = weight.data.copy()
     nudged[9000] ^= 1
     sibling = edited_copy(tiny.path, tmp_path / "sibling.gguf", tensors={weight.name: ("f32", weight.shape, nudged)})
-    newer = edited_copy(path, tmp_path / "newer", {"syclama-prompt-cache.version": 3}).read_bytes()
+    newer = edited_copy(path, tmp_path / "newer", {"syclama-prompt-cache.version": 4}).read_bytes()
     for contents, fault in [
         (b"", "not a whole prompt cache"),
         (b"my notes, which I need to keep", "not a whole prompt cache"),
         (good[:-5000], "not a whole prompt cache"),
         (good[:-5000] + bytes([good[-5000] ^ 4]) + good[-4999:], "checksum is wrong"),
         (tiny.path.read_bytes(), "not a prompt cache"),
-        (newer, "version 3"),
+        (newer, "version 4"),
         (made_by(syclama.load(sibling).context(8)), "another model"),
         (made_by(tiny.model.context(8, "f32")), "made with '-ctk f32 -ctv f16'"),
     ]:
