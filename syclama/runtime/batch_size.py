@@ -105,10 +105,11 @@ def with_batch_that_fits(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
         return memory_plan
     least = settings.without_optional_parts()
     while not fits(MemoryPlan(network, facts, least), room):
-        least = replace(least, n_ubatch=least.n_ubatch // 2)
+        n_ubatch = max(least.n_ubatch // 2, settings.min_n_ubatch)
         # Each slot needs a row in every batch.
-        if least.n_ubatch < max(_SMALLEST_BATCH, settings.n_slots):
+        if not max(_SMALLEST_BATCH, settings.n_slots) <= n_ubatch < least.n_ubatch:
             return memory_plan
+        least = replace(least, n_ubatch=n_ubatch)
     if least.n_ubatch == settings.n_ubatch:
         return memory_plan
     note(f"batches have {least.n_ubatch} tokens, since larger ones would not fit in memory")

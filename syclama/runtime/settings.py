@@ -7,6 +7,7 @@ from dequant import Format, cache_format
 from graphs.attention import Policy
 from sycl_backend import ceil_div
 from syclama.layers.network import Network
+from syclama.notices import note
 from syclama.options import (
     DEFAULT_KV_EXACT,
     DEFAULT_N_CTX,
@@ -16,6 +17,7 @@ from syclama.options import (
     ContextOptions,
     UpTo,
 )
+from syclama.runtime.batch import padded_count
 
 # A draft head attends with a few queries at a time, so it needs only small batches and little workspace.
 _HEAD_BATCH = 128
@@ -52,6 +54,7 @@ class ContextSettings:
     n_ctx_limit: Literal["training length", "memory"] | None = None
     # `n_ubatch` is exact if this is None. Otherwise it may grow to what memory allows, up to this. See batch_size.py.
     n_ubatch_limit: int | None = None
+    min_n_ubatch: int = 0  # Fitting does not take `n_ubatch` below this, which a two-way span needs.
     may_drop_kv_exact: bool = False
     may_drop_head: bool = False
     fit_target: tuple[int, ...] = ()  # These are the MiB that each card keeps free. room.py has the default.
@@ -109,6 +112,16 @@ class ContextSettings:
     def with_n_ctx(self, n_ctx: int) -> "ContextSettings":
         """Return the settings for a context of just that size."""
         return replace(self, n_ctx=n_ctx, n_ubatch=min(self.n_ubatch, n_ctx), n_ctx_limit=None)
+
+    def with_room_for_span(self, n_tokens: int) -> "ContextSettings":
+        """Return settings whose batch holds a two-way span of `n_tokens`, beside a row for each other sequence."""
+        n_rows = min(n_tokens + self.n_sequences - 1, self.n_ctx)
+        if n_rows <= self.n_ubatch:
+            return replace(self, min_n_ubatch=min(padded_count(n_rows), self.n_ubatch))
+        n_ubatch = min(padded_count(n_rows), self.n_ctx)
+        if n_ubatch > (self.n_ubatch_limit or 0):  # The user has asked for less, with -ub or -b.
+            note(f"batches have {n_ubatch} tokens, not {self.n_ubatch}, since this model needs an image in one batch")
+        return replace(self, n_ubatch=n_ubatch, min_n_ubatch=n_ubatch)
 
     def with_kv_exact(self, kv_exact: int) -> "ContextSettings":
         return replace(self, kv_exact=kv_exact, may_drop_kv_exact=False)

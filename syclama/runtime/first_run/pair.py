@@ -13,7 +13,7 @@ from graphs.attention import WORKSPACE
 from graphs.cache import ExactEndsTable
 from graphs.cache.fp16_pages import dequantize_pages
 from sycl_backend import Arena, CommandGraph, Device, DeviceFacts
-from syclama.layers.network import Network
+from syclama.layers.network import AttentionState, Network
 from syclama.runtime.batch import Input
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.first_run.batches import Batch, StretchedPlanner, long_context
@@ -22,11 +22,13 @@ from syclama.runtime.first_run.layers import LocalTransfers
 from syclama.runtime.first_run.operations import Launched, WatchedBuilder, launched_by
 from syclama.runtime.first_run.reference import Reference
 from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.prompt import EmbeddingSpan
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import PAGE_SIZE, LayerState, PagedState
 
 _N_PREFILL_OUTPUTS = 3  # As in a real prompt, only the last rows have outputs.
 _SPARE_PAGES_PER_SEQUENCE = 4
+_MIN_ROWS_AROUND_SPAN = 4
 
 
 def watched_plan(
@@ -119,7 +121,20 @@ class Pair:
         else:  # RoPE's angles are largest at the end of the user's context.
             positions += self.full_plan.settings.n_ctx - self.plan.settings.n_ctx
         target_hidden = [np.ones(network.target.n_embd, np.float32)] * n_rows if network.target else []
-        return Input(tokens, positions.tolist(), n_outputs, seq_id, target_hidden=target_hidden)
+        spans = self._two_way_spans(n_rows)
+        return Input(tokens, positions.tolist(), n_outputs, seq_id, spans=spans, target_hidden=target_hidden)
+
+    def _two_way_spans(self, n_rows: int) -> list[EmbeddingSpan]:
+        """Put a span in the middle of an input, if the model has layers that attend both ways in one.
+
+        The kernels are the same with a span as without, so the rows on its two sides still check the causal mask.
+        """
+        network = self.network
+        is_two_way = any(isinstance(state, AttentionState) and state.two_way_spans for state in network.states)
+        if not is_two_way or network.target or n_rows < _MIN_ROWS_AROUND_SPAN:
+            return []
+        embeddings = self.random.standard_normal((n_rows // 2, network.span_width), np.float32)
+        return [EmbeddingSpan(n_rows // 4, embeddings, is_two_way=True)]
 
     def lose_exact_ends(self) -> list[Launched]:
         """Drop sequence 0's FP16 pages, as a cached prefix may. Return what the next batch launches to refill them."""

@@ -17,7 +17,7 @@ from graphs.moe import Routes
 from graphs.rows import Rows
 from sycl_backend import Buffer, CommandGraph, Device, ExecutableGraph, Place, Pointer, default_backend
 from syclama.runtime.attention import AttentionPlanner
-from syclama.runtime.batch import BatchShape, Input, RowCounts
+from syclama.runtime.batch import BatchShape, Input, RowCounts, two_way_positions
 from syclama.runtime.batch_buffers import pack_inputs
 from syclama.runtime.first_run.layers import LocalTransfers
 from syclama.runtime.first_run.operations import Operation, callback, map_leaves, results_of
@@ -89,7 +89,8 @@ class Reference:
         rows = RowCounts.exact({each.seq_id: len(each.tokens) for each in batch})
         outputs = RowCounts.exact({each.seq_id: each.n_logits for each in batch})
         lengths = {each.seq_id: start + len(each.tokens) for each, start in zip(batch, starts, strict=True)}
-        shape = BatchShape(rows, outputs, lengths)
+        two_way = two_way_positions(batch, dict(zip(lengths, starts, strict=True)))
+        shape = BatchShape(rows, outputs, lengths, two_way=two_way)
         self._plans = self._planner.plans(shape)
         for state in self.states:
             state.append(shape)

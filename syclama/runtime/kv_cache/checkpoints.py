@@ -10,6 +10,7 @@ from syclama.runtime.kv_cache.device_store import DeviceKVStore
 from syclama.runtime.kv_cache.prefix_cache import PrefixCache
 from syclama.runtime.kv_cache.request import MIN_CACHED_PREFIX, CheckpointPriority, Request, new_seq_id
 from syclama.runtime.states import PAGE_SIZE
+from syclama.runtime.two_way import TwoWaySpans
 
 _MIN_SPACING = MIN_CACHED_PREFIX // 3  # A prompt's checkpoints are this many tokens apart, but for its last one.
 
@@ -32,7 +33,8 @@ class Checkpoints:
         """Return the length of a prompt's last checkpoint, which is `n_rewritten` short if the state cannot rewind."""
         is_worth_a_copy = self._keeps_copies and request.n_prompt > PAGE_SIZE and request.generates
         if not self._store.can_rewind and (request.on_prefilled or is_worth_a_copy):
-            return max(request.n_prompt - self.n_rewritten, 1)
+            # A template rewrites no image, and the next turn should not have to encode one again.
+            return max(request.n_prompt - self.n_rewritten, 1, *(span.end for span in request.prompt.spans))
         return request.n_prompt
 
     def next_pause(self, request: Request, length: int) -> int:
@@ -59,8 +61,10 @@ class Checkpoints:
         n_shared = self._prefixes.longest_shared(request.keys())
         if start + MIN_CACHED_PREFIX <= n_shared < last - MIN_CACHED_PREFIX:
             candidates = candidates | {n_shared: CheckpointPriority.BRANCH}
+        two_way = TwoWaySpans(request.prompt.spans)
+        allowed = [(min(two_way.round_up(length), last), priority) for length, priority in candidates.items()]
         previous = start
-        for length, priority in sorted((min(length, last), priority) for length, priority in candidates.items()):
+        for length, priority in sorted(allowed):
             is_far_enough = length >= previous + _MIN_SPACING and length >= MIN_CACHED_PREFIX
             if length == last or is_far_enough:
                 request.checkpoints[length] = priority

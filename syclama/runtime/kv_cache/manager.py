@@ -23,6 +23,7 @@ from syclama.runtime.kv_cache.request import Request, new_seq_id
 from syclama.runtime.prompt import common_prefix_length
 from syclama.runtime.runner import DeviceRunner
 from syclama.runtime.states import PAGE_SIZE, SavedTensor, in_file_order
+from syclama.runtime.two_way import TwoWaySpans
 
 
 class PageUsage(NamedTuple):
@@ -123,7 +124,7 @@ class KVCacheManager:
     def find_prefix(self, request: Request, running: Iterable[Request]) -> PrefixMatch:
         """Find the longest prefix that the cache or a running request can give `request`. Nothing is changed."""
         running_keys = {other.seq_id: other.keys() for other in running if other.generates}
-        return self.prefixes.find(_reusable_keys(request), running_keys)
+        return self.prefixes.find(_reusable_keys(request), running_keys, TwoWaySpans(request.prompt.spans))
 
     def will_have_longer_prefix(self, request: Request, match: PrefixMatch, other: Request) -> bool:
         """Say whether the running `other` has yet to finish a page or more of prefill that `request` needs too."""
@@ -149,12 +150,20 @@ class KVCacheManager:
             return
         if not request.reuses_prefix:
             self.free(request.seq_id)  # A prompt cache file may have filled it.
+        self.rewind_out_of_span(request)
         match = self.find_prefix(request, running)
         self._load_prefix(request, match)
         self.prefixes.touch(match.source)
         self._checkpoints.plan(request, match.source)
         if request.n_cached is None:
             request.n_cached = self.length(request.seq_id)
+
+    def rewind_out_of_span(self, request: Request) -> None:
+        """Go back to before a two-way span, if a truncation or a restored file has left `request` inside one."""
+        two_way = TwoWaySpans(request.prompt.spans)
+        length = self.length(request.seq_id)
+        if two_way.round_down(length) < length:
+            self.truncate(two_way.round_down(length), request.seq_id)  # A window that cannot go there keeps nothing.
 
     def max_prefill_tokens(self, request: Request) -> int:
         """Return how many tokens one batch may add to `request`. Prefill pauses at each checkpoint."""

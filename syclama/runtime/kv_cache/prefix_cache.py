@@ -16,6 +16,7 @@ from syclama.runtime.kv_cache.device_store import DeviceKVStore, DraftHeadCache
 from syclama.runtime.kv_cache.host_store import HostCopy, HostEntry, HostKVStore
 from syclama.runtime.kv_cache.request import MIN_CACHED_PREFIX, CheckpointPriority
 from syclama.runtime.prompt import common_prefix_length
+from syclama.runtime.two_way import TwoWaySpans
 
 # Up to one part in this many of the host memory holds the exact ends of prefixes that are still on the device.
 _EXACT_ENDS_SHARE = 4
@@ -159,13 +160,21 @@ class PrefixCache:
         n_shared = common_prefix_length(keys, self.on_device[seq_id].keys)
         return self._store.reusable_length(seq_id, n_shared, position)
 
-    def find(self, keys: np.ndarray, running: Mapping[Hashable, np.ndarray]) -> PrefixMatch:
+    def find(self, keys: np.ndarray, running: Mapping[Hashable, np.ndarray], two_way: TwoWaySpans) -> PrefixMatch:
         """Find the longest prefix of `keys` in the cache or among the `running` sequences, which map ids to keys.
 
-        The last token is always left out, since its logits are needed.
+        The last token is always left out, since its logits are needed. No prefix ends inside a `two_way` span.
         """
-        keys = keys[:-1]
-        position = len(keys)
+        position = len(keys) - 1
+        limit = position
+        while True:
+            match = self._longest(keys[:limit], position, running)
+            limit = two_way.round_down(match.length)
+            if limit == match.length:
+                return match
+
+    def _longest(self, keys: np.ndarray, position: int, running: Mapping[Hashable, np.ndarray]) -> PrefixMatch:
+        """Find the longest prefix of `keys` for a prompt that first needs logits at `position`."""
         best = PrefixMatch()
         for seq_id in reversed(self.on_device):
             length = self._reusable_length(seq_id, keys, position)

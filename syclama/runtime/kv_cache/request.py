@@ -7,6 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
+from syclama.runtime.prompt import Prompt
+
 # Evaluating fewer tokens than this again costs less than a checkpoint or a copy to host memory.
 MIN_CACHED_PREFIX = 48
 
@@ -29,6 +31,7 @@ class Request(Protocol):
     """The cache manager's view of a `syclama.generation.Sequence`."""
 
     seq_id: Hashable  # The cache knows the sequence by this id.
+    prompt: Prompt
     tokens: list[int]  # These are the prompt's tokens, and then the generated ones.
     n_prompt: int
     n_evaluated: int  # This many tokens were in the cache after the sequence's latest batch.

@@ -91,3 +91,24 @@ def test_the_longest_context_leaves_room_for_a_cheap_batch(network):
     settings = chosen(network, 2 * MARGIN, n_ctx="max")
     assert settings.n_ubatch > 512
     assert 0.9 * small_batches.n_ctx <= settings.n_ctx < small_batches.n_ctx
+
+
+@pytest.mark.parametrize(
+    ("options", "n_tokens", "n_ubatch", "is_noted"),
+    [
+        ({"n_ubatch": 64}, 256, 288, True),
+        ({"n_batch": 64}, 256, 288, True),
+        ({"n_ubatch": 259}, 256, 259, False),
+        ({}, 1120, 1152, False),
+        ({"n_ctx": 1000}, 1120, 1000, False),
+    ],
+)
+def test_a_batch_holds_a_two_way_span_beside_the_other_slots(caplog, options, n_tokens, n_ubatch, is_noted):
+    assert ContextSettings.parse(4, **options).with_room_for_span(n_tokens).n_ubatch == n_ubatch
+    assert (f"batches have {n_ubatch} tokens" in caplog.text) == is_noted
+
+
+def test_the_batch_never_shrinks_below_a_two_way_span(network):
+    settings = ContextSettings.parse(n_ctx=8192).with_room_for_span(280)
+    assert affordable_plan(network, B70, settings, lambda plan: bytes_with(network, 288)).settings.n_ubatch == 288
+    assert affordable_plan(network, B70, settings, lambda plan: bytes_with(network, 128)).settings.n_ubatch >= 288

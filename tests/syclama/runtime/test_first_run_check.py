@@ -184,6 +184,14 @@ def test_a_fault_in_any_kernel_of_a_draft_head_is_caught(exhaustive, quantized, 
     assert_each_fault_is_caught(new_card(), quantized("gemma4"), **SMALL | Q8_0, model_draft=assistant)
 
 
+def test_a_card_that_ignores_two_way_spans_is_caught(exhaustive, quantized, monkeypatch):
+    card = new_card()
+    plan = loaded_plan(card, quantized("gemma3"), n_ctx=128, n_ubatch=8, **Q8_0)
+    assert isinstance(trial_of(card, plan), Passed)
+    monkeypatch.setattr("syclama.runtime.executor.two_way_positions", lambda batch, starts: {})
+    assert trial_of(card, plan).name == "attention"
+
+
 @pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss", "gemma4", "deepseek2"])
 def test_the_batches_launch_all_that_a_card_ever_does(quantized, name, request):
     """Graphs are only built here, so the card can be a real one, with its largest batch and a long context."""

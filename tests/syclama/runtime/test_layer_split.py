@@ -86,9 +86,10 @@ def assert_transformers_logits(model, placement, layers, tmp_path):
         assert worst_nmse(logits, expected[90:]) <= 1e-5
 
 
-def test_the_parts_of_a_batch_fill_its_rows_as_one_device_does(family, small_parts):
+@pytest.mark.parametrize(("is_two_way", "n_largest_part"), [(False, 8), (True, 19)])
+def test_the_parts_of_a_batch_fill_its_rows_as_one_device_does(family, small_parts, is_two_way, n_largest_part):
     path, _ = family("gemma3")
-    span = EmbeddingSpan(5, np.random.default_rng(0).normal(size=(14, 256)).astype(np.float32))
+    span = EmbeddingSpan(5, np.random.default_rng(0).normal(size=(14, 256)).astype(np.float32), is_two_way)
     rows = Input(TOKENS[:35], range(35), n_logits=5, n_hidden_only=20, spans=[span])
     results = []
     for device in (TWO, "cpu"):
@@ -98,7 +99,7 @@ def test_the_parts_of_a_batch_fill_its_rows_as_one_device_does(family, small_par
         executor.forward([rows], logits, hidden)
         results.append((logits, hidden, executor.runners[-1].largest_batch.n_tokens))
     (logits, hidden, n_part_rows), (expected_logits, expected_hidden, n_padded_rows) = results
-    assert (n_part_rows, n_padded_rows) == (8, 36)
+    assert (n_part_rows, n_padded_rows) == (n_largest_part, 36)
     assert worst_nmse(logits, expected_logits) <= 1e-5 and worst_nmse(hidden, expected_hidden) <= 1e-5
 
 
