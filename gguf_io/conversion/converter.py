@@ -98,8 +98,9 @@ class ModelConverter:
                 f"{self.activation_key} is {activation}, and the {self.architecture} architecture needs {needed}"
             )
 
-        # The driver sets this to the names of the checkpoint's tensors, once the weights have been downloaded.
+        # The driver sets these from the checkpoint's tensors, once the weights have been downloaded.
         self.source_names: Collection[str] = ()
+        self.source_shapes: Mapping[str, Shape] = {}
         if self.supports_mtp:
             # An incomplete MTP head is left out, and so is a second one.
             self.ignored_sources += (

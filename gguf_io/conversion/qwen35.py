@@ -13,6 +13,7 @@ import numpy as np
 from gguf_io.conversion.converter import ModelConverter, TensorRule, copy_rule, negative_exp, plus_one
 from gguf_io.conversion.experts import Experts
 from gguf_io.conversion.qwen import check_qwen_moe
+from gguf_io.conversion.rope import read_mrope_sections
 
 # This maps the names under Qwen's "mtp." to DeepSeek's names for the same tensors, which the base class expects.
 _MTP_NAMES = {
@@ -85,14 +86,10 @@ class Qwen35(ModelConverter):
 
     def hyperparameters(self) -> dict[str, Any]:
         sizes = self._sizes
-        # Multimodal RoPE divides its pairs among time, height and width. GGUF has a fourth section, which stays empty.
-        sections = self.config.section("rope_parameters").get("mrope_section", list, [11, 11, 10])
-        if len(sections) != 3 or not all(type(size) is int and 0 <= size < 1 << 16 for size in sections):
-            raise self.config.error("mrope_section should be three whole numbers")
         # An MTP head follows the last layer, and always has full attention.
         with_mtp_head = [*self._is_recurrent, False]
         return super().hyperparameters() | {
-            "rope.dimension_sections": [*sections, 0],
+            "rope.dimension_sections": read_mrope_sections(self.config, default=[11, 11, 10]),
             "attention.recurrent_layers": with_mtp_head if self.has_mtp_head else self._is_recurrent,
             "full_attention_interval": with_mtp_head.index(False) + 1,
             "ssm.group_count": sizes.n_key_heads,

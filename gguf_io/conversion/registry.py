@@ -11,6 +11,7 @@ from gguf_io.conversion import (
     nemotron_h,
     phi3,
     qwen,
+    qwen3vl,
     qwen35,
     smollm3,
     smolvlm,
@@ -46,6 +47,8 @@ CONVERTERS: dict[str, type[ModelConverter]] = {
     # These are the language models of multimodal checkpoints.
     "Idefics3ForConditionalGeneration": smolvlm.SmolVLM,
     "SmolVLMForConditionalGeneration": smolvlm.SmolVLM,
+    "Qwen3VLForConditionalGeneration": qwen3vl.Qwen3VL,
+    "Qwen3VLMoeForConditionalGeneration": qwen3vl.Qwen3VLMoe,
     "Qwen3_5ForConditionalGeneration": qwen35.Qwen35,
     "Qwen3_5MoeForConditionalGeneration": qwen35.Qwen35Moe,
     "Gemma3ForConditionalGeneration": gemma.Gemma3,
@@ -66,4 +69,8 @@ PROJECTOR_CONVERTERS: dict[str, type[ProjectorConverter]] = {
     "Gemma4UnifiedForConditionalGeneration": gemma_projectors.Gemma4UnifiedProjector,
     "Idefics3ForConditionalGeneration": smolvlm.SmolVLMProjector,
     "SmolVLMForConditionalGeneration": smolvlm.SmolVLMProjector,
+    "Qwen3VLForConditionalGeneration": qwen3vl.Qwen3VLProjector,
+    "Qwen3VLMoeForConditionalGeneration": qwen3vl.Qwen3VLProjector,
+    "Qwen3_5ForConditionalGeneration": qwen3vl.Qwen35Projector,
+    "Qwen3_5MoeForConditionalGeneration": qwen3vl.Qwen35Projector,
 }

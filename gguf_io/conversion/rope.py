@@ -66,6 +66,14 @@ def read_rope(config: JsonConfig, head_dim: int, yarn_log_unit: float = 0) -> Ro
     return RopeMetadata(keys, tensors)
 
 
+def read_mrope_sections(config: JsonConfig, default: list[int]) -> list[int]:
+    """Return how multimodal RoPE divides its pairs among time, height and width. GGUF's fourth section stays empty."""
+    sections = _merged_settings(config).get("mrope_section", list, default)
+    if len(sections) != 3 or not all(type(size) is int and 0 <= size < _MAX_ROTARY_DIM for size in sections):
+        raise config.error("mrope_section should be three whole numbers")
+    return [*sections, 0]
+
+
 def _merged_settings(config: JsonConfig) -> JsonConfig:
     """Gather the settings from all the places where a version of `transformers` has kept them."""
     # Version 5 moved rope_theta and rope_scaling into rope_parameters, which may differ by layer type.

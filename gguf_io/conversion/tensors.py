@@ -35,6 +35,8 @@ def match_rules(
     """Find the sources of every rule, and check that none of the `listed` tensors is left over. No values are read."""
     tensors = {converter.normalize_name(name): tensor for name, tensor in listed.items()}
     converter.source_names = tensors.keys()
+    if isinstance(converter, ModelConverter):
+        converter.source_shapes = {name: tensor.shape for name, tensor in tensors.items()}
 
     matched = []
     used: set[str] = set()

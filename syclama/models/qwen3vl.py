@@ -13,8 +13,8 @@ class Qwen3VL(Decoder):
     def setup(self) -> None:
         self.rope = read_mrope(self, default_sections=(24, 20, 20))
         self.n_deepstack_layers = self.hparams.size_or_zero("n_deepstack_layers")
-        if self.n_deepstack_layers > self.n_layers:
-            raise self.weights.error(f"n_deepstack_layers is {self.n_deepstack_layers}, of {self.n_layers} layers")
+        if self.n_deepstack_layers >= self.n_layers:  # The last layer gives only the rows that need logits.
+            raise self.weights.error(f"n_deepstack_layers must be less than its {self.n_layers} layers")
 
     def make_layer(self, layer: int) -> Layer:
         attention = Attention(self, layer, rope=self.rope, qk_norm=True)

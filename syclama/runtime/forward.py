@@ -106,7 +106,7 @@ class GraphBuilder:
                     break
             network.finish(step, layer, x, mixed, per_layer_input)
             if sizes.has_embeddings and layer < network.n_deepstack_layers:
-                step.add(step.deepstack_features(layer), onto=x)
+                step.add(self.buffers.span_inputs.deepstack_features(step.graph, layer, x.count), onto=x)
         if not shard.is_last:
             step.send("x", x)
             if per_layer_input:
@@ -239,11 +239,6 @@ class ForwardStep(Step):
         if not self._sizes.has_embeddings:
             return x
         return gather(self.graph, self._buffers.hidden, self._input_list(InputList.EMBEDDING_ROWS), x)
-
-    def deepstack_features(self, layer: int) -> Rows:
-        """Return what the batch's spans add to a layer's output, for the rows that the residual stream still has."""
-        features = self._buffers.span_inputs.deepstack_features(self.graph, layer, self._n_rows)
-        return features if layer < self._network.last_stateful_layer else self.output_rows(features)
 
     def output_rows(self, rows: Rows, is_residual: bool = False) -> Rows:
         """Gather the output rows. Those of the residual stream go where the output layer will read them."""

@@ -8,6 +8,7 @@ from syclama.vision.gemma3 import Gemma3
 from syclama.vision.gemma4uv import Gemma4UV
 from syclama.vision.gemma4v import Gemma4V
 from syclama.vision.idefics3 import Idefics3
+from syclama.vision.qwen3vl import Qwen3VLMerger
 from syclama.weights import Shard, Weights
 
 KINDS: dict[str, type[ImageEncoder]] = {
@@ -15,6 +16,7 @@ KINDS: dict[str, type[ImageEncoder]] = {
     "gemma4uv": Gemma4UV,
     "gemma4v": Gemma4V,
     "idefics3": Idefics3,
+    "qwen3vl_merger": Qwen3VLMerger,
 }
 _AUDIO_PREFIXES = ("a.", "mm.a.")
 

@@ -11,13 +11,17 @@ import numpy as np
 from PIL import Image
 
 import gguf_io
-from tests.support import vision_gemma, vision_smolvlm
+from tests.support import vision_gemma, vision_qwen3vl, vision_smolvlm
 from tests.support.families import randomize
 from tests.support.vision_family import VisionFamily
 from tests.support.vocabularies import save_tokenizer
 
 VISION_FAMILIES: dict[str, VisionFamily] = {
     "idefics3": vision_smolvlm.IDEFICS3,
+    "qwen3vl": vision_qwen3vl.QWEN3VL,
+    "qwen3vlmoe": vision_qwen3vl.QWEN3VLMOE,
+    "qwen35": vision_qwen3vl.QWEN35,
+    "qwen35moe": vision_qwen3vl.QWEN35MOE,
     "gemma3": vision_gemma.GEMMA3,
     "gemma4v-causal": vision_gemma.GEMMA4_CAUSAL,
     "gemma4v": vision_gemma.GEMMA4_TWO_WAY,
