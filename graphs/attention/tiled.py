@@ -83,11 +83,6 @@ def _register_tile(layout: HeadLayout, bits: OperandBits, facts: DeviceFacts) ->
     return 2 if hardware.isa == "avx2" else 3, hardware.lanes // 2
 
 
-def products_code() -> str:
-    """Return the device code of a register tile's products on the vector units. The int16 matmul uses it too."""
-    return read_cl(__file__, "tiled_simd")
-
-
 @cache
 def _cpu_kernel(
     layout: HeadLayout, bits: OperandBits, lanes: int, row_vectors: int, columns: int, use_amx: bool
@@ -98,7 +93,7 @@ def _cpu_kernel(
         constants(ROW_VECTORS=row_vectors, COLUMNS=columns, MAX_TILES=max_tiles, USE_AMX=use_amx),
         constants(INT16_K=bits.k == 16, INT16_V=bits.v == 16),
         call_code(layout),
-        read_cl(__file__, "tiled_amx") if use_amx else products_code(),
+        read_cl(__file__, "tiled_amx" if use_amx else "tiled_simd"),
         read_cl(__file__, "tiled_softmax_cpu"),
         read_cl(__file__, "tiled_bytes_cpu" if bits == INT8 else "tiled_shorts_cpu"),
         read_cl(__file__, "tiled_cpu"),

@@ -8,7 +8,6 @@ from functools import cache
 from typing import NamedTuple
 
 from dequant import F32, Format
-from graphs.attention.tiled import products_code
 from graphs.matmul.problem import MatmulProblem
 from graphs.rowwise import pending_row_code
 from sycl_backend import (
@@ -69,7 +68,7 @@ def _matmul_kernel(format: Format, tiling: _Tiling) -> Kernel:
         _layout_code(tiling),
         constants(MAX_TASK_TOKENS=round_up(_MAX_TASK_TOKENS, tiling.tokens)),
         format.interleaved_code(vectors=True),
-        products_code(),
+        read_cl(__file__, "../../attention/tiled_simd"),
         read_cl(__file__, "matmul_cpu"),
     )
 
