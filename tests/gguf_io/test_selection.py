@@ -113,9 +113,9 @@ def test_a_drafter_in_another_cache_does_not_stand_in_for_the_model(model, monke
 
 
 def test_the_command_line_passes_on_the_folder_of_hff(hub, model):
-    hub.files = dict.fromkeys(["Q4_K_M/model.gguf", "Q8_0/model.gguf"], model)
+    hub.files = {"Q4_K_M/model.gguf": b"This is no model.", "Q8_0/model.gguf": model}
     assert main(["plan", "-hf", REPO, "-hff", "Q8_0/model.gguf"]) == 0
-    assert cached_models() == [FOLDER / "Q8_0/model.gguf"]
+    assert main(["plan", "-hf", REPO, "-hff", "Q4_K_M/model.gguf"]) == 1
 
 
 def test_hff_gets_the_file_that_it_names(hub, model, parts, monkeypatch):
