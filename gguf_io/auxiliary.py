@@ -20,6 +20,10 @@ _OTHER_NETWORKS = r"vision|visual|projector|clip|encoder|vocoder|vae|tokenizer"
 _AUXILIARY_WORD = re.compile(rf"(?<![a-z0-9])(?:{_DRAFTERS}|{_ADAPTERS}|{_OTHER_NETWORKS})(?![a-z0-9])", re.IGNORECASE)
 
 
+def is_projector(name: str) -> bool:
+    return "mmproj" in name.lower()
+
+
 def is_never_a_model(name: str) -> bool:
     """Return whether the file is a projector, a bare vocabulary or an importance matrix."""
     if _NEVER_A_MODEL.search(name):

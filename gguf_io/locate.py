@@ -30,6 +30,11 @@ def resolve(name_or_path: str | os.PathLike[str], progress: Progress | None = No
     return _existing_file(name_or_path) or fetch(os.fspath(name_or_path), progress)
 
 
+def names_repository(name_or_path: str | os.PathLike[str]) -> bool:
+    """Say whether `resolve` takes this for a repository."""
+    return _existing_file(name_or_path) is None
+
+
 def _existing_file(name_or_path: str | os.PathLike[str]) -> Path | None:
     """Return the file that a name stands for, or None if it stands for a repository."""
     name = os.fspath(name_or_path)
@@ -52,7 +57,7 @@ def fetch(name: str, progress: Progress | None = None) -> Path:
     `OWNER/MODEL:QUANT` and `OWNER/MODEL:FILE` get that model or an error. `OWNER/MODEL` gets the nearest to Q4_K_M.
     """
     ours, selector = _folder_and_selector(name)
-    with _cache_errors(ours):
+    with cache_errors(ours):
         return _find_cached(ours, selector) or _fetch_from_hub(ours, selector, progress)
 
 
@@ -64,7 +69,7 @@ def inspect(name_or_path: str | os.PathLike[str], is_repository: bool = False) -
     path = None if is_repository else _existing_file(name_or_path)
     if path is None:
         ours, selector = _folder_and_selector(os.fspath(name_or_path))
-        with _cache_errors(ours):
+        with cache_errors(ours):
             found = _find_cached(ours, selector) or _find_with_listing(ours, selector)
         if isinstance(found, str):
             return read_header(ours.repo, found)
@@ -92,7 +97,7 @@ def _folder_and_selector(name: str) -> tuple[RepoFolder, str]:
 
 
 @contextmanager
-def _cache_errors(ours: RepoFolder) -> Iterator[None]:
+def cache_errors(ours: RepoFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -180,7 +185,7 @@ def _fetch_from_hub(ours: RepoFolder, selector: str, progress: Progress | None) 
 
     model = _select_whole(repo, files, selector)
     ours.save_listing(files)
-    return _find_in_other_caches(repo, model) or _download_and_check(ours, model, progress)
+    return _find_in_other_caches(repo, model) or download_and_check(ours, model, progress)
 
 
 def _instead_of_the_hub(ours: RepoFolder, selector: str, error: FileError) -> Path:
@@ -228,7 +233,7 @@ def _explain_no_match(files: Collection[str], selector: str) -> str:
     return "the repository has neither a whole GGUF model nor safetensors to convert"
 
 
-def _download_and_check(ours: RepoFolder, model: str, progress: Progress | None) -> Path:
+def download_and_check(ours: RepoFolder, model: str, progress: Progress | None) -> Path:
     names = part_names(model)
     hub.download_parts(ours.repo, names, ours.folder, progress)
     try:

@@ -10,11 +10,15 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from gguf_io import quantizations
-from gguf_io.auxiliary import without_auxiliary_files
+from gguf_io.auxiliary import is_projector, without_auxiliary_files
 from gguf_io.parts import model_stem, part_names
 
 # As in llama.cpp and Ollama, this selector means the same as none.
 LATEST = "latest"
+# A projector that lacks the model's own type has the first of these. As in llama.cpp, the size is near the model's.
+_FLOAT_TYPES = ("F16", "BF16", "F32")
+_PROJECTOR_TYPES_OF_FLOAT_MODELS = (*_FLOAT_TYPES, "Q8_0")
+_PROJECTOR_TYPES_OF_QUANTIZED_MODELS = ("Q8_0", *_FLOAT_TYPES)
 
 
 def first_parts(files: Collection[str]) -> list[str]:
@@ -51,6 +55,34 @@ def select(files: Collection[str], selector: str) -> str | None:
         return is_auxiliary, is_inexact, is_incomplete, *_tie_breakers(model)
 
     return min(candidates, key=rank, default=None)
+
+
+def select_projector(files: Collection[str], model: str) -> str | None:
+    """Return the projector for a model, if there is any. A repository may have several types, and several models."""
+    model_type = quantizations.type_of(model)
+    types = (model_type, *_PROJECTOR_TYPES_OF_FLOAT_MODELS)
+    if model_type not in _FLOAT_TYPES:
+        types = _PROJECTOR_TYPES_OF_QUANTIZED_MODELS
+    model_words = _words(model)
+    model_folders = list(PurePosixPath(model).parents)
+
+    def rank(projector: str) -> tuple[int, ...]:
+        folder = PurePosixPath(projector).parent
+        distance = model_folders.index(folder) if folder in model_folders else len(model_folders)
+        # A word that the model's name lacks, such as another size, suggests another model.
+        words = _words(projector) - {"mmproj", "model"}
+        projector_type = quantizations.type_of(projector)
+        type_rank = types.index(projector_type) if projector_type in types else len(types)
+        return distance, len(words - model_words), -len(words & model_words), type_rank
+
+    projectors = [name for name in first_parts(files) if is_projector(name) and not missing_parts(name, files)]
+    return min(projectors, key=rank, default=None)
+
+
+def _words(name: str) -> set[str]:
+    """Return the words of a file's name, without its quantization."""
+    stem = _stem_without_folder(name).replace(quantizations.label_of(name), "")
+    return set(re.findall(r"[a-z0-9]+", stem.lower()))
 
 
 def is_file_selector(selector: str) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gguf_io import caches, hub, selection
-from gguf_io.auxiliary import is_main_model, is_never_a_model
+from gguf_io.auxiliary import is_main_model, is_never_a_model, is_projector
 from gguf_io.caches import RepoFolder
 from gguf_io.errors import FileError
 from gguf_io.parts import model_stem, part_names
@@ -47,7 +47,10 @@ def stored_models() -> list[StoredModel]:
 
 
 def remove(name: str) -> int:
-    """Delete our copy of a model, or of all of a repository's, with unfinished downloads. Return the bytes freed."""
+    """Delete our copy of a model, or of all of a repository's, with unfinished downloads. Return the bytes freed.
+
+    A model's projector goes with it, unless another model that is on disk needs it.
+    """
     repo, selector = hub.split_name(name)
     ours = caches.our_folder(repo)
     # This maps each path on disk to the name of its file in the repository.
@@ -57,6 +60,8 @@ def remove(name: str) -> int:
         known_files = set(on_disk.values()) | (ours.saved_listing() or set())
         model = selection.select(known_files, "" if selector.lower() == selection.LATEST else selector)
         parts = part_names(model) if model else []
+        if model and not is_projector(model) and set(parts) & set(on_disk.values()):
+            parts += _projector_of_only(ours, model, known_files)
         to_delete = [path for path, file in on_disk.items() if file in parts]
 
     if not ours.folder.is_dir() or (selector and not to_delete):
@@ -70,6 +75,16 @@ def remove(name: str) -> int:
     if len(to_delete) == len(on_disk):
         shutil.rmtree(ours.folder)
     return nbytes
+
+
+def _projector_of_only(ours: RepoFolder, model: str, known_files: set[str]) -> list[str]:
+    """Return the files of a model's projector, unless another model on disk has the same one."""
+    projector = selection.select_projector(known_files, model)
+    stored = {name for folder in (ours, *caches.other_folders(ours.repo)) for name in folder.gguf_files()}
+    others = [name for name in selection.complete_models(stored) if name != model]
+    if projector is None or any(selection.select_projector(known_files, name) == projector for name in others):
+        return []
+    return part_names(projector)
 
 
 def _not_ours_error(name: str, repo: str, selector: str) -> FileError:

@@ -17,6 +17,7 @@ from syclama.ranks import launch
 from syclama.ranks.follower import follow
 from syclama.ranks.group import LeaderExecutor, RankGroup
 from syclama.ranks.wire import RankId
+from syclama.runtime.encoder import EncoderPlan, EncoderRunner
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.first_run import checked
 from syclama.runtime.fit import require_room, room_on
@@ -119,7 +120,13 @@ class Devices:
     def load(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Load the weights and allocate the context, if both fit."""
         self.upload_for(memory_plan)
-        return self.executor(memory_plan)
+        executor = self.executor(memory_plan)
+        if planned := memory_plan.settings.image_plan:
+            device = self.device if memory_plan.own_image_plan else self.placement.backend.host(planned.facts)
+            # The new plan takes as many bytes, with the kernels that the tuner has chosen since.
+            facts = tuner_of(device).facts()
+            executor.image_encoder = EncoderRunner(device, EncoderPlan(planned.encoder, facts, planned.max_tokens))
+        return executor
 
     def close(self) -> None:
         """Dismiss the other ranks."""

@@ -39,6 +39,12 @@ def open_model_file(
 
 
 @file_errors()
+def repository_of(name: str | os.PathLike[str], repository: bool = False) -> str | None:
+    """Return the name if `open_model_file` takes it for a repository, and None if it is a file's."""
+    return os.fspath(name) if repository or gguf_io.names_repository(os.fspath(name)) else None
+
+
+@file_errors()
 def inspect_model_file(name: str | os.PathLike[str], repository: bool = False) -> gguf_io.GGUFFile:
     """Open a model as `open_model_file` does, but only to plan it. Of one that is not here, the header is fetched."""
     return gguf_io.inspect(os.fspath(name), repository)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from gguf_io import Progress
 from syclama.context import Context
 from syclama.devices import Devices
-from syclama.files import open_model_file
+from syclama.files import open_model_file, repository_of
 from syclama.fitting import Together, alone
 from syclama.layers.network import Network
 from syclama.options import ContextOptions, LLMOptions, LoadOptions, ModelOptions
@@ -17,9 +17,11 @@ from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.fit import plan_memory
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import require_generation, settings_for
+from syclama.runtime.projector import open_projector
 from syclama.runtime.sampling_defaults import sampling_defaults
 from syclama.runtime.settings import ContextSettings
 from syclama.tokenizer import Tokenizer
+from syclama.vision import ImageEncoder
 from syclama.weights.adjusted import adjusted
 
 
@@ -29,10 +31,13 @@ class Model:
     The members that docs/python.md does not list serve the rest of this package, and may change.
     """
 
-    def __init__(self, network: Network, devices: Devices) -> None:
+    def __init__(self, network: Network, devices: Devices, repository: str | None = None) -> None:
+        """`repository` is the name by which the model was fetched, if it was."""
         self.network = network
         self.devices = devices
         self.device = devices.device
+        self._repository = repository
+        self._image_encoders: dict[tuple[object, ...], ImageEncoder | None] = {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -62,6 +67,16 @@ class Model:
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens)
+
+    def open_projector(self, options: LLMOptions, progress: Progress | None = None) -> ImageEncoder | None:
+        """Declare the image encoder that `options` name, or else the repository's. Engines share its weights."""
+        # Weights that are loaded have left no room for an encoder that nobody asked for.
+        repository = None if self.network.weights.is_loaded else self._repository
+        key = (options.mmproj, options.no_mmproj, options.mmproj_offload)
+        if key not in self._image_encoders:
+            threads = self.devices.placement.threads
+            self._image_encoders[key] = open_projector(self.network, options, repository, threads, progress)
+        return self._image_encoders[key]
 
     def fit(self, settings: ContextSettings, together: Together = alone) -> ContextSettings:
         """Choose what stays in host memory, unless that is settled. It may replace `network`. See `Devices.fit`."""
@@ -123,7 +138,7 @@ def open_model(
     devices = Devices(placement)
     file = open_model_file(name, is_repository, progress)
     network = devices.describe(adjusted(file, options or ModelOptions()))
-    return Model(network, devices)
+    return Model(network, devices, repository_of(name, is_repository))
 
 
 def load(path: str | os.PathLike[str], device: str | None = None, **keywords: Any) -> Model:

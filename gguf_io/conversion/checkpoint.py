@@ -70,6 +70,15 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
+def encoder_weight_files(folder: Path) -> list[Path]:
+    """Return those of `weight_files` that hold an encoder's tensors. Only the index of the shards need be there."""
+    index = JsonConfig.load(folder / "model.safetensors.index.json", optional=True)
+    if not index.values or (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    shards = [shard for name, shard in index.get("weight_map", dict, {}).items() if _encoder_name(name)]
+    return [path for path in weight_files(folder) if path.name in shards]
+
+
 def _text_model_name(name: str) -> str | None:
     """Return a tensor's name without the prefixes of `peft` and of multimodal models, or None for an encoder's."""
     name = name.removeprefix(PEFT_PREFIX)

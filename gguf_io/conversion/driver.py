@@ -10,7 +10,7 @@ import numpy as np
 
 from gguf_io import hub
 from gguf_io.conversion.adapter import ADAPTER_CONFIG, Adapter
-from gguf_io.conversion.checkpoint import list_encoder_tensors, list_tensors, weight_files
+from gguf_io.conversion.checkpoint import encoder_weight_files, list_encoder_tensors, list_tensors, weight_files
 from gguf_io.conversion.converter import ModelConverter
 from gguf_io.conversion.json_config import JsonConfig, valid_unicode
 from gguf_io.conversion.pooling import pooling_metadata
@@ -18,7 +18,7 @@ from gguf_io.conversion.registry import CONVERTERS, PROJECTOR_CONVERTERS
 from gguf_io.conversion.sampling import sampling_metadata
 from gguf_io.conversion.tensors import MatchedRule, lazy_tensor, match_rules
 from gguf_io.conversion.vocabulary import vocabulary_metadata
-from gguf_io.errors import FileError
+from gguf_io.errors import FileError, UnsupportedFileError
 from gguf_io.progress import Progress
 from gguf_io.writer import LazyTensor, write
 
@@ -76,8 +76,11 @@ def convert(
         raise FileError(f"{checkpoint.name}: this is no adapter, so it takes no base model")
     _convert_model(checkpoint, output, outtype, progress)
     projector = projector_beside(output)
-    if with_projector and _convert_projector(checkpoint, projector, outtype, progress):
-        return [output, projector]
+    try:
+        if with_projector and _convert_projector(checkpoint, projector, outtype, progress):
+            return [output, projector]
+    except UnsupportedFileError as error:
+        logging.getLogger("syclama").warning("note: %s; no projector is written, so the model takes text only", error)
     return [output]
 
 
@@ -148,18 +151,20 @@ def _convert_model(checkpoint: _Checkpoint, output: Path, outtype: str, progress
 
 
 def _convert_projector(checkpoint: _Checkpoint, output: Path, outtype: str, progress: Progress | None) -> bool:
-    """Return whether a projector was written. An encoder that does not convert leaves a model that still reads text."""
+    """Return whether the checkpoint has an image encoder. Raise `UnsupportedFileError` if that does not convert."""
     folder = checkpoint.folder
     config = JsonConfig.load(folder / "config.json")
     if config.values.get("vision_config") is None:
         return False
     architecture = _architecture(config)
     if architecture not in PROJECTOR_CONVERTERS:
-        return _skip_projector(f"{checkpoint.name}: the image encoder of {architecture} does not convert")
-    checkpoint.download_weights(progress)
+        raise UnsupportedFileError(f"{checkpoint.name}: the image encoder of {architecture} does not convert")
+    # The model may have been converted long ago, and its other shards deleted since.
+    paths = encoder_weight_files(folder)
+    hub.download_weights(checkpoint.name, [name for name in checkpoint.repo_files if folder / name in paths], progress)
     try:
         converter = PROJECTOR_CONVERTERS[architecture](config, _converter_for(folder).hidden_size)
-        rules = match_rules(folder, list_encoder_tensors(weight_files(folder)), converter)
+        rules = match_rules(folder, list_encoder_tensors(paths), converter)
         metadata = {
             "general.architecture": "clip",
             "general.type": "mmproj",
@@ -167,15 +172,10 @@ def _convert_projector(checkpoint: _Checkpoint, output: Path, outtype: str, prog
             **converter.metadata(),
         }
     except FileError as error:
-        return _skip_projector(str(error))
+        raise UnsupportedFileError(str(error)) from error
     # llama.cpp's converter writes no projector with fewer than 8 bits either.
     _write_gguf(folder, rules, metadata, output, "q8_0" if outtype == "q4_0" else outtype, progress)
     return True
-
-
-def _skip_projector(reason: str) -> bool:
-    logging.getLogger("syclama").warning("note: %s; no projector is written, so the model takes text only", reason)
-    return False
 
 
 def _convert_adapter(

@@ -14,6 +14,7 @@ from syclama.options import (
     ContextOptions,
     DraftOptions,
     GenerationOptions,
+    ImageOptions,
     LLMOptions,
     ModelOptions,
     Option,
@@ -116,7 +117,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, **default_help: str) ->
 
 
 def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = False) -> None:
-    """Add the flags of sampling, formats and drafts. A command that `chats` also gets those of the chat template."""
+    """Add the flags of sampling, formats and drafts. A command that `chats` also gets templates and images."""
     group = parser.add_argument_group("generation")
     add = group.add_argument
     default_help = {name: f"the model's, or {getattr(GenerationOptions, name)}" for name in OPTIONS_BY_KEY.values()}
@@ -140,6 +141,12 @@ def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = Fals
         add("--jinja", action="store_true", help="accepted: templates are always Jinja")
     add_explain(add)
     add_draft_arguments(parser)
+    if chats:
+        add_image_arguments(parser)
+
+
+def add_image_arguments(parser: argparse.ArgumentParser) -> None:
+    add_options(parser.add_argument_group("images").add_argument, ImageOptions.declarations())
 
 
 def add_draft_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from gguf_io import GGUFFile
 from syclama.cli.console import say
 from syclama.cli.progress import progress
 from syclama.cli.values import unescaped
-from syclama.files import inspect_model_file, open_model_file, read_text, repository_name, text_of
+from syclama.files import inspect_model_file, open_model_file, read_text, repository_name, repository_of, text_of
 from syclama.fitting import Together, alone
 from syclama.layers.network import Network
 from syclama.options import ContextOptions, LLMOptions, ModelOptions, PlacementOptions
@@ -49,6 +49,11 @@ def inspect_files(arguments: argparse.Namespace) -> tuple[GGUFFile, GGUFFile | N
         return file, inspect_model_file(arguments.hf_repo_draft, repository=True)
     draft_name = vars(arguments).get("model_draft")
     return file, inspect_model_file(draft_name) if draft_name else None
+
+
+def read_repository(arguments: argparse.Namespace) -> str | None:
+    """Return the model's name if that is a repository's."""
+    return repository_of(*_model_name(arguments))
 
 
 def read_model(arguments: argparse.Namespace) -> "Model":

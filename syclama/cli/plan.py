@@ -30,6 +30,7 @@ from syclama.runtime.layer_split import describe_layers
 from syclama.runtime.lengths import ContextLengths
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import settings_for
+from syclama.runtime.projector import inspect_projector
 from syclama.runtime.room import Room, draft_plan, margins
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.streaming_report import describe_streaming, streaming_figures
@@ -66,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--for", dest="cards", metavar="CARD", type=_cards, help=about)
     flags.add_options(parser.add_argument, ["n_parallel"], n_parallel="as for run; chat has 1, and serve 4")
     flags.add_draft_arguments(parser)
+    flags.add_image_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -100,8 +102,11 @@ def _plan_rank(
     device = None if arguments.cards else placement.device_at(rank_id)
     network = placement.shard_for(file, device.facts if device else placement.absent_card_at(rank), rank)
     options = loading.read_options(arguments, network)
+    image_encoder = None
+    if rank == 0:
+        image_encoder = inspect_projector(network, options, loading.read_repository(arguments), placement.threads)
     # Without --parallel, the plan is that of `syclama run`, which sets no memory aside for other sequences.
-    asked = settings_for(network, options, draft_file, is_lone_sequence=options.n_parallel is None)
+    asked = settings_for(network, options, draft_file, image_encoder, is_lone_sequence=options.n_parallel is None)
     if rank > 0:  # Only rank 0 drafts.
         asked = replace(asked, head=None, draft=None)
     facts = tuner_of(device).facts() if device else network.weights.facts
@@ -190,6 +195,7 @@ def _json_fields(part: _Part) -> dict[str, Any]:
         "mapped_bytes": memory_plan.network.weights.mapped.nbytes,
         "attention_workspace_bytes": memory_plan.attention.workspace_bytes,
         "expert_cache_bytes": memory_plan.expert_cache_bytes,
+        "image_encoder_bytes": memory_plan.own_image_plan.nbytes if memory_plan.own_image_plan else 0,
         "window_saving_bytes": figures["window_saving_bytes"],
         "recurrent_bytes": figures["recurrent_bytes"],
         "exact_bytes": figures["exact_bytes"],
@@ -273,3 +279,11 @@ def _cache_remarks(memory_plan: MemoryPlan) -> Iterator[str]:
     if head := memory_plan.head:
         size = format_bytes(head.weights_bytes + head.kv_bytes + head.workspace_bytes)
         yield f"The draft head takes {size} of all this; --spec-type none leaves it out."
+    if image_plan := memory_plan.settings.image_plan:
+        weights = format_bytes(image_plan.weights_bytes)
+        workspace = format_bytes(image_plan.workspace_bytes)
+        where = "of all this" if memory_plan.own_image_plan else "of host memory besides"
+        yield (
+            f"The image encoder takes {format_bytes(image_plan.nbytes)} {where}: {weights} of weights, and {workspace} "
+            f"for tiles of up to {image_plan.max_tile_tokens} tokens; --no-mmproj leaves it out."
+        )

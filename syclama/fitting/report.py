@@ -5,7 +5,7 @@ import shlex
 from dequant import F16, cache_format
 from sycl_backend import DeviceFacts, Error, format_bytes
 from syclama.placement import Placement
-from syclama.runtime.fit import cache_bytes_in
+from syclama.runtime.fit import cache_bytes_in, image_encoder_advice
 from syclama.runtime.lengths import what_would_fit
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.room import Room, draft_plan, spare_by_device
@@ -46,6 +46,8 @@ def summary(placement: Placement, memory_plan: MemoryPlan, whole: MemoryPlan, mi
     clauses = [f"to fit {name}, {format_bytes(offloaded_bytes)} stay in host memory: {flags}"]
     if gain := _gain_of_smaller_cache(whole, missing_bytes):
         clauses.append(gain)
+    if gain := image_encoder_advice(memory_plan):
+        clauses.append(gain)
     if is_cut:
         clauses.append("for a longer context, which moves more off the card, give -c N")
     return "; ".join(clauses)
@@ -85,6 +87,8 @@ def shortage_of(memory_plan: MemoryPlan, room: Room, advice: str = "") -> str | 
         remedies = [what_would_fit(plan, plan.kv_bytes + plan.workspace_bytes + nbytes)]
         if plan.expert_cache_bytes:
             remedies.append(f"or lower --moe-cache-mib, which takes {format_bytes(plan.expert_cache_bytes)}")
+        if gain := image_encoder_advice(plan):
+            remedies.append(gain)
         if advice and not plan.shard.is_host:
             remedies.append(advice)
         return f"{needs}, and {plan.facts.hardware.name} has {format_bytes(free_bytes)} free; {'; '.join(remedies)}"

@@ -102,7 +102,7 @@ class Engine:
         if self.memory_plan.head:
             drafter = MtpDrafter(self.executor)
         self.draft_source = drafter.name if drafter else None  # This says in a word or two where drafts come from.
-        self.loop = Loop(self.executor, drafter, self.max_host_cache_bytes)
+        self.loop = Loop(self.executor, drafter, self.max_host_cache_bytes, self.executor.image_encoder)
         warn_if_untrained(self.memory_plan, stacklevel=4)
         self._restored_seq_id = new_seq_id()
         if self.cache_file:
@@ -230,7 +230,10 @@ class Engine:
         with self._frontend.progress() as report:
             if options.model_draft is not None:
                 draft_file = open_model_file(options.model_draft, progress=report)
-            settings = settings_for(network, options, draft_file, is_lone_sequence=self._only_prompt is not None)
+            is_lone_sequence = self._only_prompt is not None
+            # A lone prompt is made of tokens, so it has no image.
+            image_encoder = None if is_lone_sequence else self.model.open_projector(options, report)
+            settings = settings_for(network, options, draft_file, image_encoder, is_lone_sequence)
             memory_plan = self.model.plan_memory(self.model.fit(settings), report)
         if draft_file:
             check_same_vocabulary(network.weights.file, draft_file)

@@ -49,7 +49,6 @@ from syclama.runtime.model_settings import require_generation
 from syclama.runtime.prompt import common_prefix_length
 from syclama.sampling import Sampler
 from syclama.tokenizer import Tokenizer
-from syclama.vision import ImageEncoder
 
 if TYPE_CHECKING:  # llguidance is slow to import, and most runs have no schema.
     from syclama.llm.matchers import Matchers
@@ -71,16 +70,15 @@ def too_long(n_prompt: int | None, n_ctx: int, has_images: bool = False) -> BadR
 class InputProcessor:
     """Prepares the requests of one engine, whose options are the defaults for what a request leaves out."""
 
-    def __init__(
-        self, memory_plan: MemoryPlan, tokenizer: Tokenizer, options: LLMOptions, encoder: ImageEncoder | None = None
-    ) -> None:
+    def __init__(self, memory_plan: MemoryPlan, tokenizer: Tokenizer, options: LLMOptions) -> None:
         self.memory_plan = memory_plan
         self.tokenizer = tokenizer
         self.n_ctx = memory_plan.settings.n_ctx
         self.defaults = GenerationOptions.part_of(options)
         self.template_variables = options.chat_template_kwargs or {}
         self._network = memory_plan.network
-        self._images = ImageProcessor(encoder, tokenizer, self._network, None) if encoder else None
+        encoder = memory_plan.image_encoder
+        self._images = ImageProcessor(encoder, tokenizer, self._network, options.image_max_tokens) if encoder else None
         self._image_marker = encoder.template_marker if encoder else ""
         self._default_stops = options.stop or ()
         self._matchers_by_marks: dict[frozenset[str], Matchers] = {}

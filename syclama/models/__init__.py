@@ -63,6 +63,8 @@ def declare_network(file: GGUFFile, facts: DeviceFacts, shard: Shard | None = No
     name = file.require("general.architecture", str)
     if file.get("general.type", str, "") == "adapter":
         raise weights.error("this is an adapter; give it with --lora, beside its model")
+    if name == "clip":
+        raise weights.error("this is a projector; give it with --mmproj, beside its model")
     if name == _GEMMA4_ASSISTANT:
         raise weights.error("this assistant only drafts; give it with -md, beside its model")
     if name not in ARCHITECTURES:

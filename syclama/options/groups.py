@@ -507,12 +507,46 @@ class DraftOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageOptions(Options):
+    """The projector, which is the file of the model's image encoder, and the size of images."""
+
+    mmproj: FilePath | None = option(
+        None,
+        label="the projector",
+        check=checks.path,
+        flags="-mm --mmproj",
+        help="the model's projector, which lets it take images (default: that of the model's repository)",
+    )
+    no_mmproj: bool = option(
+        False,
+        label="no_mmproj",
+        check=checks.switch,
+        flags="--no-mmproj --no-mmproj-auto",
+        help="take text only: neither fetch nor load a projector",
+    )
+    mmproj_offload: bool = option(
+        True,
+        label="mmproj_offload",
+        check=checks.switch,
+        flags="--no-mmproj-offload",
+        help="encode images on the CPU, and leave the card's memory to the model",
+    )
+    image_max_tokens: int | None = option(
+        None,
+        label="the most tokens of an image",
+        check=Range(int, 1, MAX_BATCH),
+        flags="--image-max-tokens",
+        help="scale an image down to at most this many tokens (default: the model's)",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadOptions(PlacementOptions, ModelOptions, ContextOptions):
     """All keywords of `syclama.load`. Those of a context only say what to leave room for."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class LLMOptions(LoadOptions, AnswerOptions, DraftOptions):
+class LLMOptions(LoadOptions, AnswerOptions, DraftOptions, ImageOptions):
     """All keywords of `syclama.LLM`."""
 
     # None stands for `DEFAULT_N_PARALLEL`, or for more with an encoder, whose texts are short.

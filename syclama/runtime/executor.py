@@ -26,6 +26,7 @@ from syclama.runtime import pipeline
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch import BatchShape, Input, RowCounts, two_way_positions
 from syclama.runtime.device_sampler import DeviceSampler
+from syclama.runtime.encoder import EncoderRunner
 from syclama.runtime.hidden_pool import PooledState
 from syclama.runtime.int8_report import Int8Use, uses_of
 from syclama.runtime.kv_cache import KVCacheManager
@@ -62,6 +63,7 @@ class ModelExecutor:
         self.cache = KVCacheManager(self.runners, caches_prefixes=memory_plan.settings.n_slots > 0)
         self._sampler = DeviceSampler(self.runners[-1]) if memory_plan.graph_builder.buffers.can_sample else None
         self._host_multiplies = memory_plan.host_multiplies
+        self.image_encoder: EncoderRunner | None = None  # `Devices.load` sets it, if the plan has one.
         self.crossing = memory_plan.crossing()
         self.n_streamed_batches = 0
         # A batch that starts on another device, or on several ranks, needs its tokens on the host.

@@ -203,7 +203,18 @@ def require_room(device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0
     remedy = what_would_fit(memory_plan, free - weights_bytes)
     if memory_plan.expert_cache_bytes:
         remedy = f"{remedy}; or lower --moe-cache-mib, which takes {format_bytes(memory_plan.expert_cache_bytes)}"
+    if gain := image_encoder_advice(memory_plan):
+        remedy = f"{remedy}; {gain}"
     raise device.out_of_memory(needed, free, purpose, f"{remedy}; {advice}" if advice else remedy)
+
+
+def image_encoder_advice(memory_plan: MemoryPlan) -> str | None:
+    """Say how to get back the memory of an image encoder on the plan's device, if there is one."""
+    image_plan = memory_plan.own_image_plan
+    if not image_plan:
+        return None
+    flags = "--no-mmproj-offload or --no-mmproj" if memory_plan.facts.hardware.discrete else "--no-mmproj"
+    return f"{flags} would free the image encoder's {format_bytes(image_plan.nbytes)}"
 
 
 def check_fits(n_in_use: int, n_new: int, n_ctx: int) -> None:

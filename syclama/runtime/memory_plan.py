@@ -20,6 +20,7 @@ from sycl_backend.arena import Slot
 from syclama.layers.network import Network
 from syclama.runtime.attention import AttentionPlanner, Plans
 from syclama.runtime.batch import BatchShape
+from syclama.runtime.encoder import EncoderPlan
 from syclama.runtime.expert_cache.cache import ExpertCache
 from syclama.runtime.expert_cache.job import MAX_CACHED_TOKENS, jobs_for_misses
 from syclama.runtime.expert_cache.sizing import MIB, share_of
@@ -32,6 +33,7 @@ from syclama.runtime.states import LayerState, SavedTensor, states_for
 from syclama.runtime.streaming.crossing import Crossing, find_crossing
 from syclama.runtime.streaming.host_mixers import MixerJob, mixer_jobs
 from syclama.runtime.transfers import Transfers
+from syclama.vision import ImageEncoder
 from syclama.weights import Weights
 
 # A drafter with fewer tokens than this always takes its whole output layer, which costs it little.
@@ -44,6 +46,7 @@ class MemoryPlan:
     If part of the model is offloaded to the CPU, `host` is the CPU's plan, and its bytes are not counted in this one.
     Nor are those of `earlier_cards`, which are the other cards' plans if several divide the layers.
     If the model has a draft head, `head` is its plan, and its bytes are counted, since it is on the same device.
+    So are those of an image encoder, unless it runs on the CPU beside a card.
     """
 
     def __init__(
@@ -91,7 +94,7 @@ class MemoryPlan:
 
     def _plan_stage(self, stage: Network, like: "MemoryPlan | None") -> "MemoryPlan":
         """Plan the same context on the device of an earlier stage."""
-        settings = replace(self.settings, head=None)
+        settings = replace(self.settings, head=None, image_plan=None)
         if settings.moe_cache_mib and not stage.weights.shard.is_host:
             settings = replace(settings, moe_cache_mib=share_of(stage, self.network, settings.moe_cache_mib))
         return MemoryPlan(stage, latest_facts(stage), settings, self.transfers, like=like)
@@ -282,13 +285,24 @@ class MemoryPlan:
         return self.graph_builder.streaming.buffers if self.graph_builder.streaming else []
 
     @property
+    def image_encoder(self) -> ImageEncoder | None:
+        """The model's image encoder, on whichever device it runs."""
+        return self.settings.image_plan.encoder if self.settings.image_plan else None
+
+    @property
+    def own_image_plan(self) -> EncoderPlan | None:
+        """The image encoder's plan, if it runs on this device."""
+        plan = self.settings.image_plan
+        return plan if plan and plan.facts.hardware.family == self.facts.hardware.family else None
+
+    @property
     def kv_bytes(self) -> int:
         return footprint(self.cache_buffers) + (self.head.kv_bytes if self.head else 0)
 
     @property
     def workspace_bytes(self) -> int:
         own_bytes = footprint(self.workspace_buffers + self.job_buffers)
-        return own_bytes + (self.head.workspace_bytes if self.head else 0)
+        return own_bytes + sum(plan.workspace_bytes for plan in (self.head, self.own_image_plan) if plan)
 
     @property
     def expert_cache_bytes(self) -> int:
@@ -297,8 +311,11 @@ class MemoryPlan:
 
     @property
     def weights(self) -> list[Weights]:
-        """The model's weights on this device, and its draft head's."""
-        return [memory_plan.network.weights for memory_plan in (self, self.head) if memory_plan]
+        """The model's weights on this device, its draft head's, and its image encoder's."""
+        weights = [memory_plan.network.weights for memory_plan in (self, self.head) if memory_plan]
+        if image_plan := self.own_image_plan:
+            weights.append(image_plan.encoder.weights)
+        return weights
 
     @property
     def weights_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""What the kind of model and the options for speculative decoding add to a context's settings.
+"""What the kind of model and the options for drafts and images add to a context's settings.
 
 The engine and `syclama plan` both get their settings here, so that they agree.
 """
@@ -11,8 +11,10 @@ from syclama.layers.network import Network
 from syclama.models import declare_draft_head, declare_network, has_draft_head
 from syclama.notices import note
 from syclama.options import DEFAULT_N_PARALLEL, DraftOptions, LLMOptions
+from syclama.runtime.encoder import EncoderPlan
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import PAGE_SIZE
+from syclama.vision import ImageEncoder
 
 _DEFAULT_ENCODER_SLOTS = 64  # Most texts to embed are short, so many fit in one batch.
 
@@ -28,7 +30,11 @@ def require_generation(network: Network) -> None:
 
 
 def settings_for(
-    network: Network, options: LLMOptions, draft_file: GGUFFile | None, is_lone_sequence: bool = False
+    network: Network,
+    options: LLMOptions,
+    draft_file: GGUFFile | None,
+    image_encoder: ImageEncoder | None = None,
+    is_lone_sequence: bool = False,
 ) -> ContextSettings:
     """Return the settings for `options`, whose `model_draft` has been opened as `draft_file`.
 
@@ -45,6 +51,11 @@ def settings_for(
         require_generation(network)
     if network.is_encoder:
         return _for_encoder(network, settings)
+    if image_encoder:
+        image_plan = EncoderPlan(image_encoder, image_encoder.weights.facts, options.image_max_tokens)
+        settings = replace(settings, image_plan=image_plan)
+        if image_encoder.is_two_way:
+            settings = settings.with_room_for_span(image_plan.max_tile_tokens)
     return _with_drafts(network, settings, options, draft_file)
 
 

@@ -63,7 +63,7 @@ def remembered(network: Network, key: Hashable, measure: Callable[[], Needs]) ->
 
 def settings_key(settings: ContextSettings) -> ContextSettings:
     """Leave out what the graph of the layers depends on only through its attention plans and the cache of experts."""
-    return replace(settings.pinned(), n_ctx=0, moe_cache_mib=None, head=None, draft=None)
+    return replace(settings.pinned(), n_ctx=0, moe_cache_mib=None, head=None, draft=None, image_plan=None)
 
 
 def without_cache_types(settings: ContextSettings) -> ContextSettings:

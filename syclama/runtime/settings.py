@@ -18,6 +18,7 @@ from syclama.options import (
     UpTo,
 )
 from syclama.runtime.batch import padded_count
+from syclama.runtime.encoder import EncoderPlan
 
 # A draft head attends with a few queries at a time, so it needs only small batches and little workspace.
 _HEAD_BATCH = 128
@@ -44,6 +45,7 @@ class ContextSettings:
     n_draft: int = 0  # A draft has at most this many tokens.
     head: Network | None = None  # A draft head (MTP) runs on the same device, from the model's hidden states.
     draft: Network | None = None  # A whole smaller model may draft instead.
+    image_plan: EncoderPlan | None = None  # An image encoder's memory does not depend on the other settings.
     is_drafter: bool = False  # This is the context of such a head or model.
     max_shared_prefill: int = 256  # This limits `n_shared_prefill`.
     moe_cache_mib: int | None = None  # This is the size of the card's cache of experts. None takes no memory.
@@ -139,18 +141,19 @@ class ContextSettings:
 
     def for_draft(self) -> "ContextSettings":
         """Return the settings of the draft model's own context, whose slots keep its prefixes between drafts."""
-        drafting = replace(self, n_draft=0, draft=None, is_drafter=True, moe_cache_mib=0)
+        drafting = replace(self, n_draft=0, draft=None, image_plan=None, is_drafter=True, moe_cache_mib=0)
         return replace(drafting, n_slots=self.n_sequences, n_ubatch_limit=None)
 
     def for_head(self) -> "ContextSettings":
         """Return the settings of the draft head's own context."""
         n_ubatch = min(self.n_ubatch, max(_HEAD_BATCH, self.n_slots))
         policy = Policy.parse("auto", _HEAD_WORKSPACE_MIB)
-        return replace(self, n_ubatch=n_ubatch, policy=policy, n_draft=0, head=None, is_drafter=True, moe_cache_mib=0)
+        drafting = replace(self, n_draft=0, head=None, image_plan=None, is_drafter=True, moe_cache_mib=0)
+        return replace(drafting, n_ubatch=n_ubatch, policy=policy)
 
     def as_plain(self) -> dict[str, Any]:
         """Return the settings as JSON for another rank. It verifies drafts but makes none, and keeps rank 0's sizes."""
-        final = replace(self.pinned(), head=None, draft=None)
+        final = replace(self.pinned(), head=None, draft=None, image_plan=None)
         return vars(final) | {"type_k": self.type_k.name, "type_v": self.type_v.name, "policy": vars(self.policy)}
 
     @classmethod

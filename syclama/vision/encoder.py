@@ -56,6 +56,8 @@ class Linear:
 class ImageEncoder(ABC):
     """A projector file's network. A subclass declares its weights in `setup`, which reads no data."""
 
+    architectures: ClassVar[tuple[str, ...]] = ()
+    """The architectures of the language models that this kind is made for. Empty means any."""
     placeholder: ClassVar[str]
     """The text of the token that stands in the prompt for each embedding."""
     template_marker: ClassVar[str]

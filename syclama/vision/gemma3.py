@@ -22,6 +22,7 @@ class Gemma3(SiglipEncoder):
     """The projector type `gemma3`."""
 
     # The model's own <image_soft_token> is missing from the vocabulary of many GGUF files.
+    architectures = ("gemma3",)
     placeholder = "<pad>"
     template_marker = "<start_of_image>"
     is_two_way = True

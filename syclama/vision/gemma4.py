@@ -29,6 +29,7 @@ class Gemma4Encoder(ImageEncoder):
     """A subclass's `setup` sets `merge`, and calls `setup_gemma4`."""
 
     # This is token 0, whose per-layer embeddings the small models give to an image's tokens.
+    architectures = ("gemma4",)
     placeholder = "<pad>"
     template_marker = "<|image|>"
     n_position_terms = 2

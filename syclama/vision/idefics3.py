@@ -23,6 +23,7 @@ _MAX_EDGE = 4096  # `transformers` makes no image larger, whatever the model ask
 class Idefics3(SiglipEncoder):
     """The projector type `idefics3`."""
 
+    architectures = ("llama",)
     placeholder = "<image>"
     template_marker = "<image>"
 

@@ -50,7 +50,7 @@ def check_expert_cache(
 ) -> None:
     """Try one layer of each layout, in a small cache. Raise `Mismatch` if the results are wrong."""
     network = memory_plan.network
-    settings = replace(memory_plan.settings, head=None)
+    settings = replace(memory_plan.settings, head=None, image_plan=None)
     pools = memory_plan.expert_cache.one_layer_of_each_pool
     if not pools or VARIANT in facts.tuning.rejected:
         return

@@ -37,7 +37,8 @@ def watched_plan(
     """Plan a context that needs no other device, and whose graphs list their operations."""
     transfers = LocalTransfers(network.weights.shard.size)
     # A cache of experts needs the host, so it has a check of its own.
-    memory_plan = MemoryPlan(network, facts, replace(settings, head=None, moe_cache_mib=0), transfers, target_states)
+    alone = replace(settings, head=None, image_plan=None, moe_cache_mib=0)
+    memory_plan = MemoryPlan(network, facts, alone, transfers, target_states)
     memory_plan.graph_builder = WatchedBuilder(network, memory_plan.states, transfers, settings)
     return memory_plan
 
