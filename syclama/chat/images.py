@@ -35,14 +35,15 @@ def _with_marks(message: Message, delimiter: str, numbers: Iterator[int]) -> Mes
 def with_image_parts(message: Message, delimiter: str) -> Message:
     """Turn a user's text with marks into a list of parts, in which each image is followed by its mark.
 
-    A tool's result stays a text, since some templates drop the images of one.
+    One more delimiter tells `without_markers` that the text before the mark is the template's and not a message's. A
+    tool's result stays a text, since some templates drop the images of one.
     """
     if message["role"] != "user" or delimiter not in message["content"]:
         return message
     parts: list[dict[str, Any]] = []
     for piece in split_at_marks(message["content"], delimiter):
         if isinstance(piece, int):
-            parts += [{"type": "image"}, {"type": "text", "text": _mark(piece, delimiter)}]
+            parts += [{"type": "image"}, {"type": "text", "text": delimiter + _mark(piece, delimiter)}]
         elif piece:
             parts.append({"type": "text", "text": piece})
     return message | {"content": parts}
@@ -58,7 +59,7 @@ def split_at_marks(text: str, delimiter: str) -> list[str | int]:
 
 def without_markers(text: str, marker: str, delimiter: str) -> str:
     """Put each mark in the place of the `marker` that the template wrote for its image, before any white space."""
-    return re.sub(rf"{re.escape(marker)}(\s*)({delimiter}[0-9]+{delimiter})", r"\2\1", text)
+    return re.sub(rf"{re.escape(marker)}(\s*){delimiter}({delimiter}[0-9]+{delimiter})", r"\2\1", text)
 
 
 def _mark(number: int, delimiter: str) -> str:

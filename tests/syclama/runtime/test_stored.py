@@ -2,13 +2,17 @@
 
 Release b44ce8e converted two small random models, and saved each one's cache of 100 tokens. The logits beside them
 are those that `transformers` gives for the next token. The file of version 2 has a model of its own, whose heads are
-large enough for kv4 and kv3.
+large enough for kv4 and kv3. The file of version 3 is that model's too. It has an image whose embeddings were those of
+the tokens that it replaces.
 """
 
 import numpy as np
 import pytest
 
 import syclama
+from syclama.generation import Sequence
+from syclama.runtime.prompt import ImageSpan, Prompt
+from syclama.sampling import Sampler
 from tests.support.models import PROSE, worst_nmse
 
 STORED = PROSE.with_name("stored")
@@ -41,3 +45,18 @@ def test_a_prompt_cache_of_version_2():
     assert (
         worst_nmse(logits, np.load(STORED / "llama.logits.npy")) < 0.1
     )  # V has only three bits, and random scores are peaked.
+
+
+def test_a_prompt_cache_of_version_3():
+    image = ImageSpan(10, (4, 5), b"the key of a tile", is_two_way=False, load_tile=pytest.fail)
+    prompt = Prompt([*TOKENS[: image.start], *[0] * image.n_tokens, *TOKENS[image.end :]], [image])
+    sequence = Sequence(prompt, Sampler(temperature=0), max_tokens=1)
+    rows = []
+    sequence.on_token = lambda token, logits: rows.append(np.array(logits))
+    options = {"n_ctx": 320, "type_k": "f16", "type_v": "f16"}
+    with syclama.LLM(
+        STORED / "llama.gguf", prompt_cache=STORED / "llama.v3.cache", prompt_cache_ro=True, **options
+    ) as llm:
+        llm._engine.run([sequence])
+        assert sequence.n_cached == 100
+        assert worst_nmse(rows[0], llm.model.context(**options).eval(TOKENS)) < 1e-4
