@@ -14,7 +14,7 @@ from sycl_backend import Error
 from syclama.chat import Message, Part
 from syclama.cli import flags, loading
 from syclama.cli.console import interruptible, say, write
-from syclama.cli.paths import typed_paths
+from syclama.cli.paths import comma_separated, typed_paths
 from syclama.cli.repeated import Once
 from syclama.cli.summary import speeds, sum_up
 from syclama.files import read_text
@@ -44,7 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_first = partial(group.add_mutually_exclusive_group().add_argument, action=Once)
     add_first("-p", "--prompt", metavar="TEXT", help="the first message")
     add_first("-f", "--file", type=Path, help="a UTF-8 file that holds it")
-    parser.set_defaults(image=[])
+    about = "an image for the first message; repeat the flag, or put commas between several"
+    group.add_argument("--image", type=comma_separated, action="extend", default=[], metavar="FILE", help=about)
     group.add_argument("-st", "--single-turn", action="store_true", help="answer once; piped text comes before -p")
     about = "print speeds after each answer (default: yes)"
     group.add_argument("--show-timings", action=argparse.BooleanOptionalAction, default=True, help=about)
