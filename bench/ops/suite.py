@@ -8,6 +8,7 @@ from bench.ops import (
     activations,
     attention_grid,
     experts,
+    patches,
     pooling,
     recurrent,
     sampling,
@@ -38,7 +39,7 @@ class Result:
 def test_cases() -> list[Case]:
     """Return the cases of the test mode, without duplicates."""
     modules = [weights, experts, activations, store, recurrent, sampling, vocabulary, streaming, attention_grid]
-    modules += [pooling]
+    modules += [patches, pooling]
     return list(dict.fromkeys(case for module in modules for case in module.cases()))
 
 

@@ -16,8 +16,7 @@ import numpy as np
 
 from graphs.matmul.int8.outcome import int8_outcomes
 from graphs.vocabulary import VocabularySubset
-from sycl_backend import CommandGraph, Device, Error, ExecutableGraph
-from sycl_backend.errors import DeviceFault
+from sycl_backend import CommandGraph, Device, ExecutableGraph
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch import BatchShape, Input
 from syclama.runtime.batch_buffers import pack_inputs
@@ -28,6 +27,7 @@ from syclama.runtime.host_jobs import HostJob
 from syclama.runtime.int8_report import BatchMatmuls
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.pending import PendingToken
+from syclama.runtime.probes import passes_probes
 from syclama.runtime.span_inputs import spans_of
 from syclama.runtime.streaming.host_mixers import MixerJob
 
@@ -218,7 +218,7 @@ class DeviceRunner:
         """
         if key not in self._executables:
             graph = build()
-            while not self._passes_probes(graph):
+            while not passes_probes(self.device, graph):
                 self.apply_failures()
                 graph = build()
             self._executables[key] = ExecutableGraph(self.device, graph, self.memory_plan.arena)
@@ -226,16 +226,3 @@ class DeviceRunner:
                 self._executables.popitem(last=False)
         self._executables.move_to_end(key)
         self._executables[key].run()
-
-    def _passes_probes(self, graph: CommandGraph) -> bool:
-        """Try out the kernel variants in `graph` that a driver may reject, and record the first failure."""
-        for variants, probe in graph.probes:
-            try:
-                probe(self.device)
-            except DeviceFault:
-                raise
-            except Error as failure:
-                for variant in variants:
-                    self.device.record_failure(variant, str(failure))
-                return False
-        return True

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from graphs.average_pool import Standardization, average_pool
 from graphs.clamp import clamp
-from graphs.int8 import Int8Prefill
-from graphs.matmul import Matrix, matmul
+from graphs.matmul import matmul
 from graphs.norm import Norm, RowSlices, norm_gate_add
 from graphs.patches import PatchRope
 from graphs.rows import Rows
@@ -43,15 +42,11 @@ class EncoderStep(ABC):
 
     def matmul(self, x: Rows | LazyRows, projection: Projection, onto: Rows | None = None) -> list[Rows]:
         """Return one product for each output that the projection declares. With `onto`, add to that in place."""
-        matrix = projection.matrix
-        products = matmul(self.graph, x, matrix, onto, accumulate=onto is not None, int8=self._int8_for(matrix))
+        products = matmul(self.graph, x, projection.matrix, onto, accumulate=onto is not None, int16=True)
         results = []
         for product, widths in zip(products, projection.widths, strict=True):
             results += product.split_columns(*widths)
         return results
-
-    def _int8_for(self, matrix: Matrix) -> Int8Prefill:
-        return Int8Prefill.OFF
 
     def norm(self, x: Rows, norm: Norm, *, head_dim: int | None = None, onto: Rows | None = None) -> Rows:
         """Return norm(x), or add it to `onto` in place. With `head_dim`, each head is normalized separately."""

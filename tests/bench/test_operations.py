@@ -90,6 +90,16 @@ def test_pooling_and_clamping(variant):
     assert_pass([case for op in ("POOL_1D", "CLAMP") for case in cases_of(op)], variant)
 
 
+@pytest.mark.parametrize("variant", [BEST, "gpu-16"])
+def test_pixels_and_positions_of_patches(variant):
+    assert_pass([case for op in ("IM2COL", "ADD_TABLE_ROWS", "ROPE_2D") for case in cases_of(op)], variant)
+
+
+@pytest.mark.parametrize("variant", [each for each in MATMUL_VARIANTS if each.startswith("avx")])
+def test_int16_matmul(variant):
+    assert_pass([case for case in cases_of("MUL_MAT_INT16") if variant == BEST or case.type_a == "f16"], variant)
+
+
 def test_streamed_rows():
     assert_pass(cases_of("STREAM_ROWS"), "gpu-16")
 

@@ -26,6 +26,7 @@ from graphs.matmul.host_rows import interleave_kernel
 from graphs.matmul.repack import repack_kernel
 from graphs.moe import Router, combine, route, route_to_all
 from graphs.norm import norm_gate_add
+from graphs.patches import PatchRope, add_table_rows, patch_pixels, patch_rope_table
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
@@ -127,6 +128,8 @@ def labelled_kernels(facts, everything):
     route(others, row, Router(2, sigmoid=True)), route_to_all(others, 64, 20)
     matmul(others, Rows.scratch(512, 2048), Matrix(facts, 2048, [(FORMATS["f32"], 288)]))
     check_rows(others, row, ANY)
+    add_table_rows(others, patch_pixels(others, ANY, ANY, ANY, 4, [0] * 3, [1] * 3, row), ANY, ANY, ANY, 4)
+    patch_rope_table(others, PatchRope(ANY, 72, columns_first=False), ANY, 1)
     average_pool(others, clamp(others, row, 0, 1), 1)
     top_k(others, row, 64, ANY, ANY, ANY), suppress_tokens(others, row, ANY, 1), take_tokens(others, ANY, 1, ANY, 64)
     suppress_others(others, row, VocabularySubset(row.width, frozenset([0])))

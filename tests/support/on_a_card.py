@@ -8,9 +8,14 @@ import os
 import warnings
 from dataclasses import asdict
 
+from PIL import Image
+
+import gguf_io
 import syclama
 from sycl_backend import default_backend
 from sycl_backend.onednn import SdpaShape, compiled_sdpa
+from syclama.runtime.encoder import EncoderPlan, EncoderRunner
+from syclama.vision import Tile, declare_encoder
 
 PATHS = "tiled", "split", "fused", "chunked", "onednn", "auto"
 
@@ -91,3 +96,20 @@ def first_context(file):
         syclama.load(file).context(16)
     except syclama.Error as error:
         return str(error)
+
+
+def encode_images(projectors, max_tokens):
+    """Encode a tile with each projector. Return the bytes that each has allocated by then, and those of its plan."""
+    warnings.simplefilter("error")
+    device = default_backend().open()
+    assert device.hardware.kind == "gpu"
+    runners = []
+    sizes = []
+    for path in projectors:
+        encoder = declare_encoder(gguf_io.read(path), device.facts)
+        before = device.allocated_bytes
+        runners.append(EncoderRunner(device, EncoderPlan(encoder, device.facts, max_tokens)))
+        pieces = encoder.lay_out(Image.new("RGB", (900, 700)), max_tokens)
+        runners[-1].encode([piece for piece in pieces if isinstance(piece, Tile)][:1])
+        sizes.append((device.allocated_bytes - before, runners[-1].plan.nbytes))
+    return sizes

@@ -17,7 +17,7 @@ _NO_SLOT = -1
 
 
 class TileBuffers:
-    """They fit any tile of up to `max_tokens`. The caller allocates `all`."""
+    """They fit any tile of up to `max_tokens`."""
 
     def __init__(self, encoder: ImageEncoder, facts: DeviceFacts, max_tokens: int) -> None:
         self._encoder = encoder
@@ -40,6 +40,11 @@ class TileBuffers:
             heads = HeadLayout(attention.head_dim, attention.head_dim, F16, F16)
             self.pool = PagePool(facts, CacheShape(attention.n_kv_heads, heads, page_size=_PAGE_SIZE), n_pages)
             self.all += self.pool.buffers + self.index.buffers
+
+    def allocate(self, device: Device) -> None:
+        device.allocate(self.all, "the image encoder")
+        if self.pool:
+            self.pool.write_addresses(device)
 
     def write_shape(self, device: Device, tile: Tile, n_padded_tokens: int) -> None:
         """Write all that depends only on the tile's shape. Padding rows repeat the first patch, and store no keys."""

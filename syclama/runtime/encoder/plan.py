@@ -6,6 +6,7 @@ from dataclasses import replace
 from graphs.attention import WORKSPACE, AttentionSpec, Plan, Policy, max_workspace_bytes, plan
 from graphs.matmul.multiply import MatmulCase, variants_by_scratch
 from graphs.matmul.problem import MIN_PREFILL_TOKENS
+from graphs.tuning import Benchmark, MatmulBenchmark, attention_benchmarks
 from sycl_backend import Arena, Buffer, CommandGraph, DeviceFacts, footprint, round_up
 from syclama.runtime.encoder.buffers import TileBuffers
 from syclama.runtime.encoder.forward import TileStep
@@ -26,23 +27,46 @@ class EncoderPlan:
         self.max_tokens = max_tokens
         self.max_tile_tokens = encoder.max_tile_tokens(max_tokens)
         self.buffers = TileBuffers(encoder, facts, self.max_tile_tokens)
-        self.policy = policy or Policy()
+        self.policy = policy or Policy.parse("auto", Policy.budget >> 20)
         spec = self.attention_spec(self.max_tile_tokens)
         self._attention_bytes = max_workspace_bytes(spec, facts, self.policy) if spec else 0
 
-        largest = self.graph(self.max_tile_tokens)
-        samples = [largest, *map(self.graph, self._small_sizes())]
-        self.kernels = largest.kernels
+        samples = [self.graph(n_tokens) for n_tokens in (self.max_tile_tokens, *self._small_sizes())]
         operations = dict.fromkeys(operation for sample in samples for operation in sample.tunable_ops)
         self.matmuls = [each for each in operations if isinstance(each, MatmulCase)]
         samples += [self.graph(self.max_tile_tokens, other) for other in self._other_tuning_results()]
         self.arena = Arena(*(sample.scratch_sizes() for sample in samples), {(WORKSPACE, 0): self._attention_bytes})
 
-    def _small_sizes(self) -> set[int]:
+    def with_facts(self, facts: DeviceFacts) -> "EncoderPlan":
+        """Plan again for other results of tuning. That needs no more memory."""
+        return self if facts == self.facts else EncoderPlan(self.encoder, facts, self.max_tokens, self.policy)
+
+    @property
+    def _min_tile_tokens(self) -> int:
+        """A kind whose tiles all have one size keeps that size under any limit."""
+        return self.encoder.max_tile_tokens(1)
+
+    def _small_sizes(self) -> list[int]:
         """Return the sizes at which matmuls of patches or of tokens take other kernels than the largest tile's."""
         largest_small_batch = MIN_PREFILL_TOKENS - 1
         sizes = {1, max(1, largest_small_batch // self.encoder.merge**2), largest_small_batch}
-        return {size for size in sizes if size < self.max_tile_tokens}
+        return [size for size in sorted(sizes) if self._min_tile_tokens <= size < self.max_tile_tokens]
+
+    @property
+    def sample_sizes(self) -> list[int]:
+        """Sizes of tile that between them launch every kernel, from the largest down."""
+        halves = {self.max_tile_tokens >> shift for shift in range(self.max_tile_tokens.bit_length())}
+        sizes = {self.padded(size) for size in (*halves, *self._small_sizes()) if size >= self._min_tile_tokens}
+        return sorted(sizes, reverse=True)
+
+    @property
+    def benchmarks(self) -> list[Benchmark]:
+        """Every operation for which the tuner chooses a kernel."""
+        n_patches = self.max_tile_tokens * self.encoder.merge**2
+        benchmarks: list[Benchmark] = [MatmulBenchmark(case, n_patches) for case in self.matmuls]
+        if spec := self.attention_spec(self.max_tile_tokens):
+            benchmarks += attention_benchmarks(spec, self.facts, self.policy, smaller_too=True)
+        return list(dict.fromkeys(benchmarks))
 
     def _other_tuning_results(self) -> Iterator[DeviceFacts]:
         """Yield facts in which each variant of each matmul wins once, so that memory does not depend on tuning."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sycl_backend import CommandGraph, Device, Error, ExecutableGraph
-from sycl_backend.errors import DeviceFault
+from sycl_backend import Device, Error, ExecutableGraph
 from syclama.runtime.encoder.plan import EncoderPlan
+from syclama.runtime.probes import passes_probes
 from syclama.vision import Tile
 
 _MAX_CACHED_GRAPHS = 16
@@ -26,9 +26,8 @@ class EncoderRunner:
         device.require_memory(needed, purpose, "lower --image-max-tokens or the context's size, or use --no-mmproj")
         if not weights.is_loaded:
             weights.upload(device)
-        device.allocate(plan.workspace_buffers, purpose)
-        if plan.buffers.pool:
-            plan.buffers.pool.write_addresses(device)
+        plan.buffers.allocate(device)
+        device.allocate(plan.arena.buffers, purpose)
         self.n_encoded_tiles = 0
         self._written_grid: tuple[int, int] | None = None
         # The least recently used graph comes first.
@@ -64,7 +63,7 @@ class EncoderRunner:
         self._apply_failures()
         if n_tokens not in self._executables:
             graph = self.plan.graph(n_tokens)
-            while not self._passes_probes(graph):
+            while not passes_probes(self.device, graph):
                 self._apply_failures()
                 graph = self.plan.graph(n_tokens)
             self._executables[n_tokens] = ExecutableGraph(self.device, graph, self.plan.arena)
@@ -79,15 +78,3 @@ class EncoderRunner:
         if not facts.tuning.rejected.issuperset(self.device.failures):
             self.plan.facts = facts.with_tuning(rejected=facts.tuning.rejected.union(self.device.failures))
             self._executables.clear()
-
-    def _passes_probes(self, graph: CommandGraph) -> bool:
-        for variants, probe in graph.probes:
-            try:
-                probe(self.device)
-            except DeviceFault:
-                raise
-            except Error as failure:
-                for variant in variants:
-                    self.device.record_failure(variant, str(failure))
-                return False
-        return True

@@ -12,10 +12,12 @@
     replay.py       Tells which of a wrong operation's kernels is at fault.
     sampling.py     Checks the kernels that sample on the card.
     expert_cache.py Checks the card's cache of experts.
+    image_encoder.py, image_operations.py   Check an image encoder, whose operations have no state.
 
 docs/first-run-check.md explains the method.
 """
 
 from syclama.runtime.first_run.check import checked, explain_check, run_check
+from syclama.runtime.first_run.image_encoder import checked_encoder, run_encoder_check
 
-__all__ = ["checked", "explain_check", "run_check"]
+__all__ = ["checked", "checked_encoder", "explain_check", "run_check", "run_encoder_check"]

@@ -18,7 +18,7 @@ from syclama.runtime.stages import device_of
 _MAX_CACHE_BYTES = 1 << 20
 
 
-def _records(device: Device) -> DiskCache:
+def records(device: Device) -> DiskCache:
     """Each record says that a check has passed, in the words of `--explain`."""
     return DiskCache(device.cache_folder / "checks", _MAX_CACHE_BYTES)
 
@@ -60,12 +60,12 @@ def checked(device: Device, memory_plan: MemoryPlan) -> MemoryPlan:
     if not tuner_of(device).is_active:
         return memory_plan
     memory_plan = _with_latest_results(device, memory_plan)
-    if _records(device).get(_record_key(memory_plan)):
+    if records(device).get(_record_key(memory_plan)):
         return memory_plan
     return run_check(device, memory_plan)
 
 
-def _warn_of(faults: Mapping[str, str], device_name: str) -> None:
+def warn_of(faults: Mapping[str, str], device_name: str) -> None:
     first, *others = faults
     subject = f"{first} and {len(others)} more (see --explain) are" if others else f"{first} is"
     operations = " and in ".join(dict.fromkeys(faults.values()))
@@ -81,7 +81,7 @@ def run_check(device: Device, memory_plan: MemoryPlan) -> MemoryPlan:
     """Do for this plan's own card what `checked` does, even if the check has passed before."""
     require_room(device, memory_plan)
     name = device.hardware.name
-    _records(device).remove(_record_key(memory_plan))
+    records(device).remove(_record_key(memory_plan))
     if all(found.facts.hardware.kind != "cpu" for found in default_backend().devices):
         warnings.warn(f"the model's results on {name} are not checked, since there is no CPU device", stacklevel=1)
         return memory_plan
@@ -94,7 +94,7 @@ def run_check(device: Device, memory_plan: MemoryPlan) -> MemoryPlan:
     for variant, operation in faults.items():
         tuner_of(device).reject(variant, f"its results in {operation} differ from the CPU's")
     if faults:
-        _warn_of(faults, name)
+        warn_of(faults, name)
     latest = _with_latest_results(device, memory_plan)
     if latest is not memory_plan:  # The tuner may prefer other successors than those that the search has tried.
         return checked(device, latest)
@@ -104,7 +104,7 @@ def run_check(device: Device, memory_plan: MemoryPlan) -> MemoryPlan:
         f"{passed.n_comparisons} results of {n_kernels} kernels agree with the CPU's; "
         f"the largest error is {passed.worst_excess:.0%} of its limit"
     )
-    _records(device).put(_record_key(memory_plan), record.encode())
+    records(device).put(_record_key(memory_plan), record.encode())
     return memory_plan
 
 
@@ -112,5 +112,5 @@ def explain_check(device: Device, memory_plan: MemoryPlan) -> list[str]:
     """Return a line that says what the check found. A CPU gets none, unless SYCLAMA_TUNE=on."""
     if not tuner_of(device).is_active:
         return ["first-run check: skipped, as SYCLAMA_TUNE=off asks"] if device.hardware.kind == "gpu" else []
-    record = _records(device).get(_record_key(memory_plan))
+    record = records(device).get(_record_key(memory_plan))
     return [f"first-run check: {record.decode() if record else 'not run'}"]

@@ -1,0 +1,50 @@
+"""Every kind of image encoder runs on a simulated card within its plan, and none of its kernels spills."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gguf_io
+from bench.budget.compiler import compile_kernel
+from sycl_backend.generations import CARDS
+from syclama.runtime.encoder import EncoderPlan
+from syclama.vision import KINDS, declare_encoder
+from tests.support import on_a_card
+from tests.support.cards import CHIPS, dry_call, require_driver
+
+MAX_TOKENS = 280
+
+
+@pytest.fixture(scope="module")
+def projectors(vision_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("projectors")
+    return [gguf_io.convert(vision_model(kind).folder, folder / f"{kind}.gguf", "f16")[1] for kind in KINDS]
+
+
+@pytest.fixture(params=["b70", "a770", "b580"])
+def card(request, pytestconfig):
+    if request.param != "b70" and not pytestconfig.getoption("exhaustive"):
+        pytest.skip("it needs --exhaustive")
+    return request.param
+
+
+def test_a_card_runs_each_encoder_within_its_plan(card, projectors):
+    sizes, _ = dry_call(card, on_a_card.encode_images, projectors, MAX_TOKENS)
+    assert len(sizes) == len(KINDS)
+    assert all(allocated == planned for allocated, planned in sizes)
+
+
+def test_no_kernel_of_an_encoder_spills(card, projectors):
+    facts = CARDS[card]
+    ocloc = require_driver().ocloc
+    kernels = {}
+    for path in projectors:
+        plan = EncoderPlan(declare_encoder(gguf_io.read(path), facts), facts, MAX_TOKENS)
+        kernels |= dict.fromkeys(plan.graph(plan.max_tile_tokens).kernels)
+
+    def spilled_bytes(kernel):
+        return compile_kernel(ocloc, CHIPS[card][0], facts, kernel).spilled_bytes
+
+    with ThreadPoolExecutor(2) as pool:
+        spills = zip(kernels, pool.map(spilled_bytes, kernels), strict=True)
+        assert [(kernel.name, nbytes) for kernel, nbytes in spills if nbytes] == []
