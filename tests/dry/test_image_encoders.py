@@ -11,6 +11,7 @@ from syclama.runtime.encoder import EncoderPlan
 from syclama.vision import KINDS, declare_encoder
 from tests.support import on_a_card
 from tests.support.cards import CHIPS, dry_call, require_driver
+from tests.support.vision_kinds import family_of
 
 MAX_TOKENS = 280
 
@@ -18,7 +19,7 @@ MAX_TOKENS = 280
 @pytest.fixture(scope="module")
 def projectors(vision_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("projectors")
-    return [gguf_io.convert(vision_model(kind).folder, folder / f"{kind}.gguf", "f16")[1] for kind in KINDS]
+    return [gguf_io.convert(vision_model(family_of(kind)).folder, folder / f"{kind}.gguf", "f16")[1] for kind in KINDS]
 
 
 @pytest.fixture(params=["b70", "a770", "b580"])

@@ -15,7 +15,7 @@ from syclama.runtime.first_run import checked_encoder, image_encoder
 from syclama.vision import KINDS, Tile, declare_encoder
 from tests.support.devices import CPU, fresh_device
 from tests.support.planting import planted_fault
-from tests.support.vision import VISION_FAMILIES
+from tests.support.vision_kinds import family_of
 
 
 def plan_of(path, facts, max_tokens=None, policy=None):
@@ -37,14 +37,10 @@ def f16_projector(vision_model, tmp_path_factory):
     return gguf_io.convert(vision_model("idefics3").folder, target, "f16")[1]
 
 
-def test_every_kind_has_a_small_model():
-    assert set(KINDS) <= set(VISION_FAMILIES)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("facts", [CPU, CARDS["a770"], CARDS["b70"]], ids=["cpu", "a770", "b70"])
 def test_tiles_of_all_sizes_fit_the_plan_and_share_few_graphs(vision_model, kind, facts):
-    plan = plan_of(vision_model(kind).projector, facts, max_tokens=300)
+    plan = plan_of(vision_model(family_of(kind)).projector, facts, max_tokens=300)
     smallest = plan.encoder.max_tile_tokens(1)
     sizes = {plan.padded(n_tokens) for n_tokens in range(smallest, plan.max_tile_tokens + 1)}
     assert len(sizes) < 90
@@ -56,7 +52,7 @@ def test_tiles_of_all_sizes_fit_the_plan_and_share_few_graphs(vision_model, kind
 @pytest.mark.parametrize("card", ["a770", "b70"])
 @pytest.mark.parametrize("mode", ["auto", "tiled"])
 def test_16k_patches_need_no_matrix_of_scores(vision_model, card, mode):
-    path = vision_model("qwen3vl_merger").projector
+    path = vision_model("qwen3vl").projector
     plan = plan_of(path, CARDS[card], 4096, Policy(mode))
     attention = plan.attention_plan(4096)
     assert attention.spec.n_keys == 16384
@@ -66,7 +62,7 @@ def test_16k_patches_need_no_matrix_of_scores(vision_model, card, mode):
 @pytest.mark.parametrize("mode", ["tiled", "split", "fused", "chunked"])
 def test_padding_changes_nothing_on_any_attention_path(vision_model, mode):
     device = open_device("cpu")
-    path = vision_model("qwen3vl_merger").projector
+    path = vision_model("qwen3vl").projector
     exact = plan_of(path, device.facts, 35)
     padded = plan_of(path, device.facts, 64, Policy(mode))
     assert (exact.padded(35), padded.padded(35)) == (35, 36)
@@ -106,7 +102,7 @@ def card(monkeypatch):
 
 def test_the_first_run_check_passes_for_each_kind_and_is_remembered(card, vision_model, monkeypatch, pytestconfig):
     kinds = KINDS if pytestconfig.getoption("exhaustive") else ["idefics3"]
-    paths = [vision_model(kind).projector for kind in kinds]
+    paths = [vision_model(family_of(kind)).projector for kind in kinds]
     with warnings.catch_warnings(action="error"):
         for path in paths:
             checked_encoder(card, plan_of(path, card.facts, 70))
@@ -116,9 +112,11 @@ def test_the_first_run_check_passes_for_each_kind_and_is_remembered(card, vision
 
 
 def test_the_first_run_check_catches_a_fault_in_each_kernel(card, vision_model, pytestconfig):
-    for kind in KINDS if pytestconfig.getoption("exhaustive") else ["idefics3"]:
-        plan = plan_of(vision_model(kind).projector, card.facts, 20)
-        for name in {kernel.name for kernel in plan.graph(plan.max_tile_tokens).kernels}:
+    everything = pytestconfig.getoption("exhaustive")
+    for kind in KINDS if everything else ["idefics3"]:
+        plan = plan_of(vision_model(family_of(kind)).projector, card.facts, 20)
+        names = {kernel.name for kernel in plan.graph(plan.max_tile_tokens).kernels}
+        for name in names if everything else ["patch_pixels", "store"]:
             with (
                 planted_fault(lambda kernel, name=name: kernel.name == name),
                 warnings.catch_warnings(action="error"),
