@@ -68,6 +68,8 @@ class EngineCore:
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
+        if error := self.scheduler.why_refused(sequence):
+            self.fail(sequence, error)
 
     def run_to_end(self, sequence: Sequence) -> None:
         """Add `sequence`, take steps until it has finished, and raise its error if it has one."""

@@ -157,6 +157,12 @@ def test_a_span_that_fills_a_batch_waits_for_the_streams_to_end(new_core, family
     assert_right(family, "gemma3", *run_all(core, watched(prompt_of(2), 20), watched(prompt_of(1, 64, 1, seed=1))))
 
 
+def test_a_span_that_is_longer_than_a_batch_fails_alone(new_core):
+    bad, good = run_all(new_core(), watched(prompt_of(1, 65, 1)), watched(prompt_of(5)))
+    assert "a span of 65 tokens attends both ways, and a batch has only 64" in str(bad.error)
+    assert good.finish_reason == "length"
+
+
 def test_the_executor_refuses_a_batch_that_it_would_get_wrong(new_core):
     executor = new_core().executor
     prompt = prompt_of(1, 10, 1, 10)
