@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -43,6 +43,7 @@ _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
+    "/images.js": ("images.js", "text/javascript"),
     "/markdown.js": ("markdown.js", "text/javascript"),
 }
 _PAGE_HEADERS = {
@@ -104,7 +105,9 @@ class Router:
                 return _cors_preflight_response(request)
             if needs_key:
                 self._guards.check_key(request.headers)
-            return await handler(self._service, request)
+            # This frees what a request holds for its body, however the request ends.
+            with ExitStack() as request.state.resources:
+                return await handler(self._service, request)
 
         async def endpoint(request: Request) -> Response:
             try:

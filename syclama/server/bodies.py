@@ -57,6 +57,8 @@ class Body(BaseModel):
     SUPPORTED_VALUES: ClassVar[Mapping[str, Sequence[Any]]] = {}
     # Nobody can tell what an unknown field would have changed, so as a rule it is refused.
     ACCEPTS_UNKNOWN: ClassVar[bool] = False
+    # A request's body that may hold images may be larger than others.
+    TAKES_IMAGES: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -95,6 +97,10 @@ class Body(BaseModel):
     def hosted_tools(self) -> list[str]:
         """Return the types of the offered tools that only their vendor's server could run."""
         return []
+
+    def image_texts(self) -> Sequence[str]:
+        """Return the URL or base64 text of each image that is in this object's own fields."""
+        return ()
 
 
 class LenientBody(Body):
@@ -142,11 +148,11 @@ def parse(body_type: type[BodyType], body: bytes) -> BodyType:
         raise HttpError(400, f"{location or 'the body'}: {reason}", location or None) from None
 
 
-def check_fields(body: Body, tolerates_unknown: bool) -> list[str]:
-    """Refuse the fields that we cannot honour. Return the unknown ones, if those are tolerated."""
+def check_fields(objects: Sequence[tuple[str, Body]], tolerates_unknown: bool) -> list[str]:
+    """Refuse the fields of a body's `objects` that we cannot honour. Return the unknown ones, if tolerated."""
     refused = []
     unknown = []
-    for path, part in body.objects():
+    for path, part in objects:
         refused += [path + name[:80] for name in part.unsupported()]
         unknown += [path + name[:80] for name in part.unknown()]
     if not tolerates_unknown:

@@ -8,6 +8,7 @@ A "custom" tool takes free text, and not JSON. The model calls it as a function 
 `input_of` takes the text out of the arguments again, and an `InputStream` does so while they arrive.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
@@ -23,16 +24,31 @@ from syclama.server import chats
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, LenientBody, ListOf, Name, name_set
 from syclama.server.custom_tools import Grammar, InputStream, custom_tool, input_of
 from syclama.server.formatter import is_new_output, new_call_id
+from syclama.server.images import ImageReader, part_of
 from syclama.server.openai import MAX_LOGPROBS, CompletionFormatter, OpenAIBody, logprobs_entry
 from syclama.server.service import Service
+
+
+class ImageUrl(LenientBody):
+    """An image's URL. Its `detail` is not read, since --image-max-tokens decides that for all images."""
+
+    url: str = ""
 
 
 class ContentPart(LenientBody):
     """A part of a message's content."""
 
-    type: Literal["text", "refusal"]
+    type: Literal["text", "refusal", "image_url", "image"]
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None
+    image: str | None = None  # This is the form of Python's API, where it may also be a path.
+
+    def image_texts(self) -> Sequence[str]:
+        if self.type not in ("image_url", "image"):
+            return ()
+        url = self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url
+        return [url or self.image or ""]
 
 
 class CalledFunction(LenientBody):
@@ -71,6 +87,14 @@ class Message(LenientBody):
     tool_calls: ListOf[ToolCall] = Field(default_factory=list)
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
+
+    def to_library(self, images: ImageReader) -> Json:
+        message = self.model_dump(exclude_none=True)
+        if isinstance(self.content, list):
+            for index, part in enumerate(self.content):
+                for url in part.image_texts():
+                    message["content"][index] = part_of(images.read(url, self.role, part.type))
+        return message
 
 
 class Function(LenientBody):
@@ -176,8 +200,8 @@ class ChatRequest(OpenAIBody, chats.ChatBody):
             return chats.allowed_tools(allowed.mode, [tool.definition.name for tool in allowed.tools])
         return choice
 
-    def to_request(self, input_processor: InputProcessor) -> llm_request.ChatRequest:
-        messages = [message.model_dump(exclude_none=True) for message in self.messages]
+    def to_request(self, input_processor: InputProcessor, images: ImageReader) -> llm_request.ChatRequest:
+        messages = [message.to_library(images) for message in self.messages]
         tools = [tool.definition.to_openai() for tool in self.tools] + [
             function.to_openai() for function in self.functions
         ]
@@ -272,7 +296,9 @@ class ChatFormatter(CompletionFormatter):
 
 async def chat(service: Service, request: Request) -> Response:
     body = await service.read_body(request, ChatRequest)
-    return await service.generate(request, body, lambda: service.prepare_chat(body), ChatFormatter(service, body))
+    return await service.generate(
+        request, body, lambda: service.prepare_chat(request, body), ChatFormatter(service, body)
+    )
 
 
 POSTS = {"/v1/chat/completions": chat, "/chat/completions": chat}

@@ -13,10 +13,9 @@ from syclama.llm.input_processor import InputProcessor
 from syclama.llm.request import ChatRequest
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, name_set
 from syclama.server.errors import HttpError
+from syclama.server.images import ImageReader
 from syclama.server.sampling import SamplingBody
 
-# An agent cannot take a tool's image back, so this note stands for it, and the request is not refused.
-NON_TEXT_PLACEHOLDER = "[something that is not text, which this model cannot read]"
 NO_PARAMETERS = {"type": "object", "properties": {}}
 Budget = Annotated[int, Field(ge=-1)]  # This is the most tokens that reasoning may take, and -1 is no limit.
 Verbosity = Literal["low", "medium", "high"]
@@ -73,6 +72,7 @@ class ChatBody(SamplingBody):
     """The base of each body that holds a conversation."""
 
     SUPPORTED_VALUES = {**SamplingBody.SUPPORTED_VALUES, "add_special_tokens": (False,)}
+    TAKES_IMAGES = True
 
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
@@ -92,7 +92,7 @@ class ChatBody(SamplingBody):
             raise ValueError(f"it may have at most {MAX_MESSAGES} messages or items, with {_MAX_PARTS} parts in all")
         return given
 
-    def to_request(self, input_processor: InputProcessor) -> ChatRequest:
+    def to_request(self, input_processor: InputProcessor, images: ImageReader) -> ChatRequest:
         """Return what the body asks for, in the library's terms."""
         raise NotImplementedError
 

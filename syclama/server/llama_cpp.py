@@ -200,9 +200,8 @@ async def infill(service: Service, request: Request) -> Response:
 
 async def apply_template(service: Service, request: Request) -> Response:
     body = await service.read_body(request, chat_completions.ChatRequest)
-    service.check_template()
     input_processor = service.input_processor
-    prompt = await service.in_thread(request, lambda: input_processor.render(body.to_request(input_processor)))
+    prompt = await service.in_thread(request, lambda: input_processor.render(service.chat_request(request, body)))
     # The guard is a character that keeps a special token's text inside a message from being read as that token.
     return json_response({"prompt": prompt.text.replace(prompt.guard, "")})
 
@@ -250,7 +249,7 @@ async def props(service: Service, request: Request) -> Response:
             "model_alias": service.name,
             "model_path": input_processor.memory_plan.network.weights.file.path.name,
             "chat_template": input_processor.template.source if input_processor.has_template else "",
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": input_processor.sees_images, "audio": False},
             "build_info": f"syclama {version('syclama')}",
             "device": str(service.engine.model.devices),
             "cache": cache | {"ram_bytes": service.engine.stats().host_cache_bytes},

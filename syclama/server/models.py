@@ -22,12 +22,17 @@ def _model_entry(service: Service) -> Json:
         "max_input_tokens": n_ctx,
         "max_tokens": n_ctx,
     }
-    return {"id": service.name} | for_openai | for_anthropic
+    inputs = ["text", "image"] if service.input_processor.sees_images else ["text"]
+    for_llama_cpp = {"architecture": {"input_modalities": inputs, "output_modalities": ["text"]}}
+    return {"id": service.name} | for_openai | for_anthropic | for_llama_cpp
 
 
 async def list_models(service: Service, request: Request) -> Response:
     page = {"has_more": False, "first_id": service.name, "last_id": service.name}
-    return json_response({"object": "list", "data": [_model_entry(service)]} | page)
+    # llama.cpp tells its clients to look for "multimodal" in this second list.
+    capabilities = ["completion", "multimodal"] if service.input_processor.sees_images else ["completion"]
+    models = [{"name": service.name, "model": service.name, "capabilities": capabilities}]
+    return json_response({"object": "list", "data": [_model_entry(service)], "models": models} | page)
 
 
 async def get_model(service: Service, request: Request) -> Response:

@@ -12,28 +12,30 @@ from time import monotonic, time
 from typing import TypeVar
 
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from sycl_backend import format_bytes
 from syclama.generation.pooling import PoolingSequence
 from syclama.llm.answer import Answer, Delta
 from syclama.llm.engine import Engine
 from syclama.llm.output import OutputProcessor, ReplyRules
-from syclama.server import bodies
+from syclama.llm.request import ChatRequest
+from syclama.server import bodies, large_bodies
 from syclama.server.chats import ChatBody
 from syclama.server.delta_stream import DeltaDispatcher, DeltaStream
 from syclama.server.errors import HttpError
 from syclama.server.formatter import Formatter, prefill_progress
+from syclama.server.images import ImageReader
 from syclama.server.json_output import json_response
 from syclama.server.log import Log
+from syclama.server.receiver import BodyReceiver
 from syclama.server.sampling import SamplingBody
 from syclama.server.worker import Worker
 
-MAX_BODY_BYTES = 8 << 20
-# Requests larger than this are prepared one at a time, since tokenizing takes 100 times their size in memory.
+# Requests with more text than this are prepared one at a time, since tokenizing takes 100 times its size in memory.
 _LARGE_BODY_BYTES = 1 << 20
-_BODY_TIMEOUT_SECONDS = 60
+# This many requests may decode images at once. The largest image takes over a gigabyte while it is decoded.
+_DECODES_AT_ONCE = 2
 _KEEP_ALIVE_SECONDS = 3
 _PREFILL_LOG_SECONDS = 3
 # These agents gain fields with each release, which their users cannot leave out, and they work without them.
@@ -58,6 +60,8 @@ class Service:
         self.started = int(time())
         self._request_numbers = count(1)
         self._large_request_lock = asyncio.Lock()
+        self._decode_slots = asyncio.Semaphore(_DECODES_AT_ONCE)
+        self._receiver = BodyReceiver()
 
     def label(self, request: Request) -> str:
         """Return the name of a request in the log, such as `#7 POST /v1/messages`."""
@@ -67,13 +71,20 @@ class Service:
 
     async def read_body(self, request: Request, body_type: type[bodies.BodyType]) -> bodies.BodyType:
         """Receive and validate a request's JSON body. Fields that are accepted but not honoured go to the log."""
-        data = await _receive_body(request)
+        data = await self._receiver.receive(request, body_type.TAKES_IMAGES)
+        request.state.decodes_images = False
         request.state.is_large = len(data) > _LARGE_BODY_BYTES
         is_from_agent = bool(_CODING_AGENTS.match(request.headers.get("user-agent", "")))
 
         def parse() -> bodies.BodyType:
-            body = bodies.parse(body_type, bytes(data))
-            unknown_fields = bodies.check_fields(body, tolerates_unknown=is_from_agent)
+            body, cut_strings = large_bodies.parse(body_type, data)
+            request.state.cut_strings = cut_strings
+            request.state.resources.callback(cut_strings.clear)
+            objects = list(body.objects())
+            unknown_fields = bodies.check_fields(objects, tolerates_unknown=is_from_agent)
+            image_sizes = [cut_strings.size_of(text) for _, part in objects for text in part.image_texts()]
+            request.state.is_large = len(data) - sum(image_sizes) > _LARGE_BODY_BYTES
+            request.state.decodes_images = bool(image_sizes) and self.input_processor.sees_images
             hosted_tools = [f"tools.type={tool_type}" for tool_type in body.hosted_tools()]
             self.log.ignored_fields(request.scope["path"], unknown_fields + hosted_tools)
             return body
@@ -82,20 +93,25 @@ class Service:
 
     async def in_thread(self, request: Request, work: Callable[[], Result]) -> Result:
         """Do slow work for a request in another thread, so that the streams of other requests go on."""
-        async with self._large_request_lock if request.state.is_large else nullcontext():
+        # A request waits for its turn here, where it holds none of the threads that other requests need.
+        decode_slot = self._decode_slots if request.state.decodes_images else nullcontext()
+        large_request_lock = self._large_request_lock if request.state.is_large else nullcontext()
+        async with decode_slot, large_request_lock:
             return await run_in_threadpool(work)
 
-    def check_template(self) -> None:
+    def image_reader(self, request: Request) -> ImageReader:
+        return ImageReader(self.input_processor.sees_images, request.state.cut_strings)
+
+    def chat_request(self, request: Request, body: ChatBody) -> ChatRequest:
         if not self.input_processor.has_template and self.input_processor.memory_plan.network.generates:
             raise HttpError(400, "the model has no chat template; start the server with --chat-template-file")
+        return body.to_request(self.input_processor, self.image_reader(request))
 
-    def prepare_chat(self, body: ChatBody) -> list[Answer]:
-        self.check_template()
-        return self.input_processor.chat(body.to_request(self.input_processor))
+    def prepare_chat(self, request: Request, body: ChatBody) -> list[Answer]:
+        return self.input_processor.chat(self.chat_request(request, body))
 
-    def count_tokens(self, body: ChatBody) -> int:
-        self.check_template()
-        return len(self.input_processor.chat_tokens(body.to_request(self.input_processor)))
+    def count_tokens(self, request: Request, body: ChatBody) -> int:
+        return len(self.input_processor.chat_tokens(self.chat_request(request, body)))
 
     async def generate(
         self, request: Request, body: SamplingBody, prepare: Callable[[], list[Answer]], formatter: Formatter
@@ -103,6 +119,7 @@ class Service:
         """Queue the answers that `prepare` builds, and return them as one JSON response or as a stream of events."""
         self.worker.check_capacity()  # A request that would be turned away is not worth tokenizing.
         answers = await self.in_thread(request, prepare)
+        request.state.resources.close()  # The images' files are not needed while the answers wait and run.
         formatter.begin(answers)
         stream = DeltaStream(self.dispatcher, answers, request.receive)
         label = self.label(request)
@@ -185,19 +202,3 @@ class Service:
             yield formatter.error_event(error)
         else:
             yield "".join(formatter.end_events())
-
-
-async def _receive_body(request: Request) -> bytearray:
-    too_large = HttpError(413, f"the body is larger than the limit of {format_bytes(MAX_BODY_BYTES)}")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
-            async for chunk in request.stream():
-                if len(data) + len(chunk) > MAX_BODY_BYTES:
-                    raise too_large
-                data += chunk
-    except (TimeoutError, ClientDisconnect):
-        raise HttpError(408, f"the body did not arrive whole within {_BODY_TIMEOUT_SECONDS} seconds") from None
-    return data

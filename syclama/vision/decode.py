@@ -8,7 +8,8 @@ import os
 import re
 import threading
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -107,6 +108,12 @@ def decode(source: ImageSource) -> "Image":
             raise _failure("the image", error) from None
 
 
+def count_pixels(data: bytes, name: str) -> int:
+    """Return the number of pixels that a file's header declares. Errors call the file by `name`."""
+    with _quiet_pillow, _opened(io.BytesIO(data), name) as image:
+        return image.width * image.height
+
+
 def _decode_path(path: str) -> "Image":
     name = path if path.isprintable() and 0 < len(path) <= 300 else repr(path[:60])
     try:
@@ -124,18 +131,25 @@ def _decode_path(path: str) -> "Image":
 
 
 def _decode_file(file: IO[bytes], name: str) -> "Image":
+    # Loading a PNG file ignores the checksums of its pixels. Verifying reads them, and leaves the image unusable.
+    with _opened(file, name) as image:
+        image.verify()
+    with _opened(file, name) as image:
+        image.load()
+        return _as_shown(image, _orientation(image))
+
+
+@contextmanager
+def _opened(file: IO[bytes], name: str) -> Iterator["Image"]:
+    """Read an image's header. What goes wrong, then or inside the block, becomes an `Error`."""
     import PIL.Image
 
+    file.seek(0)
     first_bytes = file.read(1024)
     try:
         image = PIL.Image.open(file, formats=_FORMATS)
         _check_size(image, name)
-        if image.format == "PNG":
-            # Loading ignores the checksums of the pixels. Verifying reads them, and leaves the image unusable.
-            image.verify()
-            image = PIL.Image.open(file, formats=_FORMATS)
-        image.load()
-        return _as_shown(image, _orientation(image))
+        yield image
     except Error:
         raise
     except PIL.UnidentifiedImageError:

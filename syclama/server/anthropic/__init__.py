@@ -13,12 +13,16 @@ __all__ = ["POSTS", "error_body"]
 
 async def messages(service: Service, request: Request) -> Response:
     body = await service.read_body(request, Messages)
-    return await service.generate(request, body, lambda: service.prepare_chat(body), MessageFormatter(service, body))
+    return await service.generate(
+        request, body, lambda: service.prepare_chat(request, body), MessageFormatter(service, body)
+    )
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
     body = await service.read_body(request, Messages)
-    return json_response({"input_tokens": await service.in_thread(request, lambda: service.count_tokens(body))})
+    return json_response(
+        {"input_tokens": await service.in_thread(request, lambda: service.count_tokens(request, body))}
+    )
 
 
 POSTS = {"/v1/messages": messages, "/v1/messages/count_tokens": count_tokens}

@@ -14,9 +14,10 @@ from pydantic import Field, ValidationError
 from syclama.llm import request as llm_request
 from syclama.llm.input_processor import InputProcessor
 from syclama.server import chats
-from syclama.server.anthropic.history import Content, Message, text_of, to_chat_messages
+from syclama.server.anthropic.history import Content, Message, to_chat_messages, to_content
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, LenientBody, ListOf, StopList, name_set
 from syclama.server.errors import HttpError
+from syclama.server.images import ImageReader
 
 # Anthropic's own server runs the tools whose types start so. The client runs the others.
 _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "wait")
@@ -154,9 +155,9 @@ class Messages(chats.ChatBody):
                 removed.add(name)
         return [tool.to_openai() for name, tool in known.items() if name not in removed and not tool.is_hosted]
 
-    def to_request(self, input_processor: InputProcessor) -> llm_request.ChatRequest:
-        messages = to_chat_messages(self.messages)
-        if system := text_of(self.system, "system"):
+    def to_request(self, input_processor: InputProcessor, images: ImageReader) -> llm_request.ChatRequest:
+        messages = to_chat_messages(self.messages, images)
+        if system := to_content(self.system, "system", images):
             messages.insert(0, {"role": "system", "content": system})
         for edit in self.context_management.edits:
             if isinstance(edit.keep, KeptTurns) and edit.keep.type == "thinking_turns":

@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 
 from syclama.llm.messages import without_billing
 from syclama.server.bodies import Json, LenientBody, ListOf
-from syclama.server.chats import NON_TEXT_PLACEHOLDER
 from syclama.server.errors import HttpError
+from syclama.server.images import NON_TEXT_PLACEHOLDER, ImageReader, Piece, content_of, joined
 
 # These blocks tell of what Anthropic's own server did. What the model made of it is in the text that follows them.
 _SKIPPED_TYPES = re.compile(r"\w+_tool_(use|result|listing)|redacted_thinking|fallback")
@@ -33,11 +33,12 @@ def _decode_base64(data: str) -> str:
 
 
 class Source(LenientBody):
-    """Where a document's content is."""
+    """Where a document's or an image's content is."""
 
     type: str
     media_type: str = ""
     data: str = ""
+    url: str = ""
     content: "str | ListOf[Content]" = ""
 
 
@@ -69,6 +70,18 @@ class Content(LenientBody):
                 return {"type": kind}
         return given
 
+    def unsupported(self) -> Iterator[str]:
+        match self.model_extra:
+            case {"transformations": {"oversized_image": "error"}}:  # We always scale an image to suit the model.
+                yield "transformations.oversized_image"
+
+    def image_texts(self) -> Sequence[str]:
+        if self.type != "image":
+            return ()
+        if isinstance(self.source, str):
+            return [self.source]
+        return [self.source.data if self.source.type == "base64" else self.source.url]
+
     @property
     def reasoning(self) -> str:
         if self.signature.startswith(_TEXT_SIGNATURE_PREFIX):
@@ -95,91 +108,98 @@ class Message(LenientBody):
         return [Content(type="text", text=self.content)] if isinstance(self.content, str) else self.content
 
 
-def _document_text(source: str | Source, role: str) -> str | None:
-    """Return a document's text, or None if it is not text."""
+def _document_pieces(source: str | Source, role: str, images: ImageReader) -> list[Piece] | None:
+    """Return a document's texts and images, or None if it is of another kind, such as PDF."""
     if isinstance(source, str):
         return None
     if source.type == "text":
-        return source.data
+        return [source.data]
     if source.type == "content":
-        return text_of(source.content, role)
+        return _pieces(source.content, role, images)
     if source.type == "base64" and source.media_type.startswith("text/"):
-        return _decode_base64(source.data)
+        return [_decode_base64(source.data)]
     return None
 
 
-def _block_text(block: Content, role: str) -> str:
+def _block_pieces(block: Content, role: str, images: ImageReader) -> list[Piece]:
     if block.type == "text":
         # Claude Code's billing line differs in each request, and would leave no prefix to reuse.
-        return without_billing(block.text) if role == "system" else block.text
+        return [without_billing(block.text) if role == "system" else block.text]
+    if block.type == "image":
+        is_base64 = isinstance(block.source, Source) and block.source.type == "base64"
+        return [images.read(text, role, block.type, is_base64) for text in block.image_texts()]
     if block.type == "search_result" and isinstance(block.source, str):
-        return "\n".join(filter(None, (block.title, block.source, text_of(block.content, role))))
+        return joined(filter(None, [block.title, block.source, *_pieces(block.content, role, images)]), "\n")
     if block.type == "document":
-        text = _document_text(block.source, role)
-        if text is not None:
-            return "\n".join(filter(None, (block.title, block.context, text)))
+        pieces = _document_pieces(block.source, role, images)
+        if pieces is not None:
+            return joined(filter(None, [block.title, block.context, *pieces]), "\n")
     if block.type == "tool_reference":
-        return f"The tool {block.tool_name} is available."
+        return [f"The tool {block.tool_name} is available."]
     if role == "tool":
-        return NON_TEXT_PLACEHOLDER
-    message = f"this model reads only text, and cannot take this block of the type {block.type[:40]}"
+        return [NON_TEXT_PLACEHOLDER]
+    message = f"this server reads only text and images, and cannot take this block of the type {block.type[:40]}"
     raise HttpError(400, message, "messages")
 
 
-def text_of(content: str | Sequence[Content], role: str) -> str:
+def _pieces(content: str | Sequence[Content], role: str, images: ImageReader) -> list[Piece]:
     if isinstance(content, str):
-        return content
-    return "\n\n".join(filter(None, (_block_text(block, role) for block in content)))
+        return [content]
+    return joined((piece for block in content for piece in _block_pieces(block, role, images) if piece), "\n\n")
 
 
-def _tool_message(block: Content) -> Json:
-    text = text_of(block.content, "tool")
+def to_content(content: str | Sequence[Content], role: str, images: ImageReader) -> str | list[Json]:
+    return content_of(_pieces(content, role, images), "\n\n")
+
+
+def _tool_message(block: Content, images: ImageReader, reminders: str = "") -> Json:
+    pieces = _pieces(block.content, "tool", images)
     if block.is_error or block.status == "failed":
-        text = f"Error: {text}"
-    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
+        pieces = joined(["Error: ", *pieces], "")
+    content = content_of(filter(None, [*pieces, reminders]), "\n\n")
+    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
 
-def _is_message_text(block: Content) -> bool:
+def _is_message_content(block: Content) -> bool:
     is_elsewhere = block.type in ("tool_result", "tool_use", "thinking", "tool_addition", "tool_removal")
     return not is_elsewhere and not _SKIPPED_TYPES.fullmatch(block.type)
 
 
 def _is_reminder(block: Content) -> bool:
     text = block.text.strip()
-    return text.startswith("<system-reminder>") and text.endswith("</system-reminder>")
+    return block.type == "text" and text.startswith("<system-reminder>") and text.endswith("</system-reminder>")
 
 
-def _convert_message(message: Message) -> Iterator[Json]:
+def _convert_message(message: Message, images: ImageReader) -> Iterator[Json]:
     """Yield the messages for one of Anthropic's. Each tool result in it becomes a message of its own."""
     blocks = message.blocks
-    results = [_tool_message(block) for block in blocks if block.type == "tool_result"]
-    text_blocks = [block for block in blocks if _is_message_text(block)]
-    text = text_of(text_blocks, message.role)
+    results = [block for block in blocks if block.type == "tool_result"]
+    own_blocks = [block for block in blocks if _is_message_content(block)]
+    if message.role != "assistant" and results and all(_is_reminder(block) for block in own_blocks):
+        # Claude Code puts its reminders after the results. As the user's words they would start a new turn, and
+        # templates drop the reasoning of earlier turns.
+        yield from (_tool_message(block, images) for block in results[:-1])
+        yield _tool_message(results[-1], images, "\n\n".join(block.text for block in own_blocks))
+        return
+    yield from (_tool_message(block, images) for block in results)
+    content = to_content(own_blocks, message.role, images)
     if message.role == "assistant":
         calls = [block for block in blocks if block.type == "tool_use"]
-        yield from results
         yield {
             "role": "assistant",
-            "content": text,
+            "content": content,
             "tool_calls": [{"id": call.id, "function": {"name": call.name, "arguments": call.input}} for call in calls],
             "reasoning_content": "".join(block.reasoning for block in blocks) or None,
         }
-    elif results and all(_is_reminder(block) for block in text_blocks):
-        # Claude Code puts its reminders after the results. As the user's words they would start a new turn, and
-        # templates drop the reasoning of earlier turns.
-        results[-1]["content"] = "\n\n".join(filter(None, (results[-1]["content"], text)))
-        yield from results
-    else:
-        yield from results
-        if text or message.role == "user":
-            yield {"role": message.role, "content": text}
+    elif content or message.role == "user":
+        yield {"role": message.role, "content": content}
 
 
-def to_chat_messages(messages: Sequence[Message]) -> list[Json]:
+def to_chat_messages(messages: Sequence[Message], images: ImageReader) -> list[Json]:
     """Convert a conversation. A message that is cleared at the next user message is dropped once there is one."""
     last_of_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
     converted: list[Json] = []
     for index, message in enumerate(messages):
         if message.clear_at == "never" or index > last_of_user:
-            converted += _convert_message(message)
+            converted += _convert_message(message, images)
     return converted

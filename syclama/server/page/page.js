@@ -1,3 +1,4 @@
+import { attach, listenForImages, offerImages, takeImages, thumbnail } from "./images.js";
 import { element, markdown } from "./markdown.js";
 
 const STATUS_EVERY = 2000;
@@ -24,6 +25,7 @@ async function showStatus() {
     const props = await (await call("props")).json(), { pages, type_k, type_v, ram_bytes } = props.cache;
     const all = pages.active + pages.cached + pages.free || 1, share = (part) => `${count((100 * part) / all)}%`;
     byId("model").textContent = `${props.model_alias}\n${props.device}`;
+    offerImages(props.modalities.vision);
     byId("used").value = 1 - pages.free / all;
     byId("cache").textContent = `${count(props.default_generation_settings.n_ctx)} tokens, ${type_k}/${type_v}
 ${share(pages.active)} in use, ${share(pages.cached)} kept for reuse
@@ -68,9 +70,10 @@ function addAnswer(answer) {
   return [article, () => (waiting ||= Boolean(requestAnimationFrame(draw)))];
 }
 
-async function ask(text) {
-  const question = { role: "user", content: text }, answer = { role: "assistant", content: "", reasoning_content: "" };
-  const asked = Object.assign(element("article", text), { className: "user" }), history = messages;
+async function ask(text, images) {
+  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const question = { role: "user", content: images.length ? parts : text }, answer = { role: "assistant", content: "", reasoning_content: "" };
+  const asked = Object.assign(element("article", ...images.map(thumbnail), text), { className: "user" }), history = messages;
   const system = byId("system").value.trim() ? [{ role: "system", content: byId("system").value }] : [];
   byId("turns").append(asked);
   asked.scrollIntoView();
@@ -91,6 +94,7 @@ async function ask(text) {
   asked.remove();
   article.remove();
   byId("message").value ||= text;
+  if (history === messages) images.forEach(attach);
 }
 
 function setRunning(controller) {
@@ -101,12 +105,13 @@ function setRunning(controller) {
 
 byId("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
-  const text = byId("message").value;
-  if (running || !text.trim()) return;
+  if (running) return;
+  const text = byId("message").value, images = takeImages();
+  if (!text.trim() && !images.length) return;
   byId("message").value = "";
   complain("");
   setRunning(new AbortController());
-  await ask(text);
+  await ask(text, images);
   setRunning(null);
   showStatus();
 });
@@ -123,5 +128,6 @@ byId("clear").addEventListener("click", () => {
   complain("");
 });
 byId("key").addEventListener("change", showStatus);
+listenForImages(complain);
 setInterval(showStatus, STATUS_EVERY);
 showStatus();

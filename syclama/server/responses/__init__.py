@@ -12,12 +12,12 @@ from syclama.server.service import Service
 async def respond(service: Service, request: Request) -> Response:
     body = await service.read_body(request, Responses)
     formatter = await service.in_thread(request, lambda: ResponsesFormatter(service, body))
-    return await service.generate(request, body, lambda: service.prepare_chat(body), formatter)
+    return await service.generate(request, body, lambda: service.prepare_chat(request, body), formatter)
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
     body = await service.read_body(request, Responses)
-    count = await service.in_thread(request, lambda: service.count_tokens(body))
+    count = await service.in_thread(request, lambda: service.count_tokens(request, body))
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 

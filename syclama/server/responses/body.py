@@ -12,6 +12,7 @@ from syclama.llm import request as llm_request
 from syclama.llm.input_processor import InputProcessor
 from syclama.server import chats
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, ListOf, name_set
+from syclama.server.images import ImageReader
 from syclama.server.openai import MAX_LOGPROBS, Schema
 from syclama.server.responses.history import Item, to_chat_messages
 from syclama.server.responses.tools import Tool, ToolChoice, callable_tools
@@ -94,8 +95,8 @@ class Responses(chats.ChatBody):
     def hosted_tools(self) -> list[str]:
         return [tool.type for tool in self.all_tools() if tool.is_hosted]
 
-    def to_request(self, input_processor: InputProcessor) -> llm_request.ChatRequest:
-        messages = to_chat_messages(self.items)
+    def to_request(self, input_processor: InputProcessor, images: ImageReader) -> llm_request.ChatRequest:
+        messages = to_chat_messages(self.items, images)
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
         for item in self.items:

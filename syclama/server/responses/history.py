@@ -7,11 +7,14 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from syclama.server.bodies import MAX_TOOLS, Json, LenientBody, ListOf, name_set
-from syclama.server.chats import NON_TEXT_PLACEHOLDER, Reasoning
+from syclama.server.chat_completions import ImageUrl
+from syclama.server.chats import Reasoning
 from syclama.server.errors import HttpError
+from syclama.server.images import NON_TEXT_PLACEHOLDER, ImageReader, Piece, content_of
 from syclama.server.responses.tools import Tool, full_name
 
 _TEXT_TYPES = name_set("input_text output_text text reasoning_text summary_text refusal")
+_IMAGE_TYPES = name_set("input_image computer_screenshot image_url image")
 _SUPPORTED_TYPES = name_set(
     "message reasoning function_call function_call_output custom_tool_call custom_tool_call_output "
     "current_time_reminder configuration_update additional_tools tool_search_output"
@@ -34,6 +37,12 @@ class Content(LenientBody):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: str | ImageUrl = ""  # Some clients send the object of chat completions here too.
+
+    def image_texts(self) -> Sequence[str]:
+        if self.type not in _IMAGE_TYPES:
+            return ()
+        return [self.image_url if isinstance(self.image_url, str) else self.image_url.url]
 
 
 class Item(LenientBody):
@@ -72,7 +81,9 @@ class Item(LenientBody):
         if kind in _CLIENT_OUTPUTS:
             output = given.get("output") or given.get("status") or ""
             if kind == "computer_call_output":
-                output = NON_TEXT_PLACEHOLDER
+                screenshot = output if isinstance(output, dict) else {}
+                part = {"type": "computer_screenshot", "image_url": screenshot.get("image_url")}
+                return {"type": "function_call_output", "call_id": call_id, "output": [part]}
             text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
             return {"type": "function_call_output", "call_id": call_id, "output": text}
         return {"type": kind}
@@ -87,27 +98,38 @@ class Item(LenientBody):
         yield from super().unsupported()
 
 
-def _text(content: str | Sequence[Content], is_result: bool = False) -> str:
+def _piece(part: Content, role: str, images: ImageReader) -> Piece:
+    if part.type in _TEXT_TYPES:
+        return part.text or part.refusal
+    if urls := part.image_texts():
+        return images.read(urls[0], role, part.type)
+    if role == "tool":
+        return NON_TEXT_PLACEHOLDER
+    raise HttpError(400, f"this server reads only text and images, and no part of the type {part.type[:40]}", "input")
+
+
+def _content(content: str | Sequence[Content], role: str, images: ImageReader) -> str | list[Json]:
     if isinstance(content, str):
         return content
-    texts = []
-    for part in content:
-        if part.type not in _TEXT_TYPES and not is_result:
-            raise HttpError(400, f"this model reads only text, and no part of the type {part.type[:40]}", "input")
-        texts.append((part.text or part.refusal) if part.type in _TEXT_TYPES else NON_TEXT_PLACEHOLDER)
-    return "\n".join(texts)
+    return content_of((_piece(part, role, images) for part in content), "\n")
 
 
-def _assistant_message(items: Sequence[Item]) -> Json:
+def _assistant_text(content: str | Sequence[Content], images: ImageReader) -> str:
+    text = _content(content, "assistant", images)
+    assert isinstance(text, str)  # The reader refuses an image from the assistant.
+    return text
+
+
+def _assistant_message(items: Sequence[Item], images: ImageReader) -> Json:
     """Merge the items of one assistant turn, whose reasoning, text and calls each are an item of their own."""
     words = []
     thoughts = []
     calls = []
     for item in items:
         if item.type == "message":
-            words.append(_text(item.content))
+            words.append(_assistant_text(item.content, images))
         elif item.type == "reasoning":
-            thoughts.append(_text(item.content or item.summary))
+            thoughts.append(_assistant_text(item.content or item.summary, images))
         else:
             arguments = item.arguments if item.type == "function_call" else {"input": item.input}
             function = {"name": full_name(item.namespace, item.name), "arguments": arguments}
@@ -120,24 +142,24 @@ def _assistant_message(items: Sequence[Item]) -> Json:
     }
 
 
-def to_chat_messages(items: Sequence[Item]) -> list[Json]:
+def to_chat_messages(items: Sequence[Item], images: ImageReader) -> list[Json]:
     messages = []
     turn: list[Item] = []
     for item in items:
         if item.type in ("function_call_output", "custom_tool_call_output"):
-            message = {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output, is_result=True)}
+            message = {"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output, "tool", images)}
         elif item.type == "current_time_reminder":
             message = {"role": "system", "content": f"The current time is {item.current_time}."}
         elif item.type == "message" and item.role != "assistant":
-            message = {"role": item.role, "content": _text(item.content)}
+            message = {"role": item.role, "content": _content(item.content, item.role, images)}
         else:
             if item.type in ("message", "reasoning", "function_call", "custom_tool_call"):
                 turn.append(item)
             continue
         if turn:
-            messages.append(_assistant_message(turn))
+            messages.append(_assistant_message(turn, images))
             turn = []
         messages.append(message)
     if turn:
-        messages.append(_assistant_message(turn))
+        messages.append(_assistant_message(turn, images))
     return messages

@@ -127,7 +127,7 @@ def test_models_and_errors(server):
         ("/v1/models/other", None, headers),
         ("/v1/models", None, headers | {"x-api-key": "wrong"}),
         (MESSAGES, {}, headers),
-        (MESSAGES, b"", headers | {"Content-Length": str(9 << 20)}),
+        (MESSAGES, b"", headers | {"Content-Length": str(65 << 20)}),
     ):
         status, text = server.call(*request)
         assert status >= 400 and validated(anthropic.types.ErrorResponse, json.loads(text)).error.message

@@ -31,7 +31,7 @@ BAD = [
     (CHAT, [], 400, "object"),
     (CHAT, {"messages": []}, 400, "messages"),
     (CHAT, {"messages": [{"role": "king"}]}, 400, "messages.0.role"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "should be 'text'"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, 400, "should be 'text'"),
     (CHAT, {"messages": [{"role": "tool"}]}, 400, "a tool cannot speak first"),
     (CHAT, {"messages": HELLO, "temperature": -1}, 400, "temperature"),
     (CHAT, {"messages": HELLO, "temperature": float("nan")}, 400, "temperature"),
@@ -67,7 +67,8 @@ def test_bad_requests_get_openais_error_shape(server):
         error = json.loads(text)["error"]
         assert (found, set(error)) == (status, {"message", "type", "param", "code"}) and words in error["message"]
     headers = {"Authorization": "Bearer key", "Content-Length": str(9 << 20)}
-    assert server.call(CHAT, b"", headers)[0] == 413
+    assert server.call(COMPLETE, b"", headers)[0] == 413
+    assert server.call(CHAT, b"", headers | {"Content-Length": str(65 << 20)})[0] == 413
     assert server.call(COMPLETE, b"\xef\xbb\xbf" + json.dumps({"prompt": "a", "max_tokens": 1}).encode())[0] == 200
 
 
