@@ -11,6 +11,7 @@ import gguf_io
 import syclama
 from syclama.server.errors import HttpError
 from syclama.server.guards import Guards
+from syclama.server.images import NON_TEXT_PLACEHOLDER
 from tests.support.models import TEMPLATE, edited_copy, random_tokens
 from tests.support.server import serving
 
@@ -216,6 +217,36 @@ def test_which_pages_may_ask(guards, origin, host, allowed):
         guards.check_origin(headers)
 
 
+def test_images_for_a_model_with_no_projector(server):
+    url = "data:image/png;base64,AAAA"
+    forms = {
+        "/v1/chat/completions": ("messages", {"type": "image_url", "image_url": {"url": url}}),
+        "/v1/responses": ("input", {"type": "input_image", "image_url": url}),
+        "/v1/messages": ("messages", {"type": "image", "source": {"type": "base64", "data": "AAAA"}}),
+    }
+    for path, (key, part) in forms.items():
+        assert "no projector" in server.refusal(path, {key: [{"role": "user", "content": [part]}]})
+
+    # In a tool's result, an image counts as the note.
+    results = {
+        "/v1/chat/completions": ("/apply-template", lambda content: {"role": "tool", "content": content}),
+        "/v1/responses": (
+            "/v1/responses/input_tokens",
+            lambda output: {"type": "function_call_output", "output": output},
+        ),
+        "/v1/messages": (
+            "/v1/messages/count_tokens",
+            lambda content: {"role": "user", "content": [{"type": "tool_result", "content": content}]},
+        ),
+    }
+    for path, (key, part) in forms.items():
+        route, result = results[path]
+        with_image = server.post(route, {key: [*HELLO, result([part])]})
+        assert with_image == server.post(route, {key: [*HELLO, result(NON_TEXT_PLACEHOLDER)]})
+    assert json.loads(server.call("/props")[1])["modalities"]["vision"] is False
+    assert json.loads(server.call("/v1/models")[1])["models"][0]["capabilities"] == ["completion"]
+
+
 MARKDOWN = (
     "# Plan\n\n**Bold** `<b>` <img src=x onerror=alert(1)> [bad](javascript:alert(1)) [good](https://a.example)\n"
 )
@@ -261,6 +292,7 @@ def test_the_page_in_a_browser(server, program):
         assert not answer.locator("img, script, b").count() and "<img src=x" in answer.inner_text()
         expect(page.locator("#speed")).to_contain_text(re.compile(r"Answer: \d+ tokens at"))
         expect(page.locator("#cache")).to_contain_text("4,096 tokens")
+        expect(page.locator("#attach")).to_be_hidden()
         page.get_by_label("Message", exact=True).fill("Think")
         page.get_by_role("button", name="Send").click()
         expect(answer.last.locator("details div")).not_to_be_empty()
