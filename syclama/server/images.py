@@ -21,12 +21,12 @@ NON_TEXT_PLACEHOLDER = "[something that is not text, which this model cannot rea
 MAX_IMAGES = 500
 # A small file can have very many pixels, and it is their number that takes time.
 MAX_MEGAPIXELS = 2000
-# llama.cpp takes bare base64 in place of a URL. A path can be valid base64 too, but not that of a PNG, JPEG, GIF, WebP
-# or BMP file.
-_BARE_BASE64 = re.compile(r"\s*(?:iVBORw0KGg|/9j/|R0lGOD|UklGR|Qk[0-3][\w+/]{5}AAAA)")
+# llama.cpp takes bare base64 in place of a URL. A path can be valid base64 too, but not that of a PNG, JPEG, GIF, WebP,
+# BMP, TIFF or AVIF file.
+_BARE_BASE64 = re.compile(r"\s*(?:iVBORw0KGg|/9j/|R0lGOD|UklGR|Qk[0-3][\w+/]{5}AAAA|SUkqA|TU0AK|AAAA.GZ0eXB)")
 _SEND_THE_DATA = (
-    "this server does not fetch an image from an address, a path or a file id; send the data itself, as a URL of the "
-    "form data:image/png;base64,... or as a source of the type base64"
+    "this server does not fetch an image from an address, a path or a file id; send the data itself, as in "
+    "data:image/png;base64,... or, on /v1/messages, in a source of the type base64"
 )
 
 

@@ -6,9 +6,9 @@ A `Delta` is what is new in one generated choice since its last delta.
 from collections import abc
 from collections.abc import Iterator
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -18,10 +18,41 @@ from syclama.llm.answer import Answer, Delta
 from syclama.server import chat_completions, openai
 from syclama.server.bodies import MAX_CHOICES, Body, Json, LenientBody, ListOf, Token, name_set
 from syclama.server.formatter import Formatter, hit_context_limit, join_deltas, sse_event, timings
+from syclama.server.images import MAX_IMAGES, ImageReader
 from syclama.server.json_output import json_response, json_response_with_list
 from syclama.server.line_limits import LineLimits
 from syclama.server.service import Service
 from syclama.tokenizer import Tokenizer
+
+_MEDIA_MARKER = "<__media__>"
+
+
+class PromptWithImages(Body):
+    """A prompt whose text has a marker in the place of each image."""
+
+    prompt_string: str
+    multimodal_data: ListOf[str] = Field([], max_length=MAX_IMAGES)
+
+    @model_validator(mode="after")
+    def _has_a_marker_for_each_image(self) -> Self:
+        if self.multimodal_data and self.prompt_string.count(_MEDIA_MARKER) != len(self.multimodal_data):
+            raise ValueError(f"prompt_string must have {_MEDIA_MARKER} once for each image in multimodal_data")
+        return self
+
+    def image_texts(self) -> abc.Sequence[str]:
+        return self.multimodal_data
+
+    def to_library(self, images: ImageReader) -> str | llm_request.TextWithImages:
+        if not self.multimodal_data:
+            return self.prompt_string
+        first_text, *texts = self.prompt_string.split(_MEDIA_MARKER)
+        pieces: list[str | bytes] = [first_text]
+        for data, text in zip(self.multimodal_data, texts, strict=True):
+            pieces += [images.read(data, "user", "multimodal_data"), text]
+        return llm_request.TextWithImages(pieces)
+
+
+_PromptsWithImages = Annotated[ListOf[str | ListOf[Token] | PromptWithImages], Field(max_length=MAX_CHOICES)]
 
 
 class CompletionRequest(openai.OpenAIBody):
@@ -29,7 +60,10 @@ class CompletionRequest(openai.OpenAIBody):
 
     # Front ends send the fields of many runtimes at once, and in this protocol those of the others mean nothing.
     ACCEPTS_UNKNOWN = True
-    prompt: str | ListOf[Token] | ListOf[str | ListOf[Token]] | ListOf[str | Token] = ""
+    TAKES_IMAGES = True
+    prompt: (
+        str | ListOf[Token] | ListOf[str | ListOf[Token]] | ListOf[str | Token] | PromptWithImages | _PromptsWithImages
+    ) = ""
     n_cmpl: int | None = Field(None, ge=1, le=MAX_CHOICES)
     logprobs: int | bool = 0
     return_tokens: bool = False
@@ -52,6 +86,7 @@ class OtherFile(LenientBody):
 class InfillRequest(CompletionRequest):
     """The body of /infill."""
 
+    TAKES_IMAGES = False
     prompt: str = ""
     input_prefix: str = ""
     input_suffix: str = ""
@@ -175,10 +210,12 @@ async def complete(service: Service, request: Request) -> Response:
     body = await service.read_body(request, CompletionRequest)
 
     def prepare() -> list[Answer]:
-        prompt: Any = body.prompt
+        prompt: Any = [body.prompt] if isinstance(body.prompt, PromptWithImages) else body.prompt
         if isinstance(prompt, list) and set(map(type, prompt)) == {str, int}:
             prompt = _tokenize_mixed_prompt(service, prompt)
         prompts = openai.split_prompts(prompt, body.n_cmpl or body.n)
+        images = service.image_reader(request)
+        prompts = [each.to_library(images) if isinstance(each, PromptWithImages) else each for each in prompts]
         fields = body.completion_fields(service.tokenizer)
         return service.input_processor.complete(llm_request.CompletionRequest(prompts=prompts, **fields))
 
@@ -250,6 +287,7 @@ async def props(service: Service, request: Request) -> Response:
             "model_path": input_processor.memory_plan.network.weights.file.path.name,
             "chat_template": input_processor.template.source if input_processor.has_template else "",
             "modalities": {"vision": input_processor.sees_images, "audio": False},
+            "media_marker": _MEDIA_MARKER,
             "build_info": f"syclama {version('syclama')}",
             "device": str(service.engine.model.devices),
             "cache": cache | {"ram_bytes": service.engine.stats().host_cache_bytes},

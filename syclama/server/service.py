@@ -119,7 +119,7 @@ class Service:
         """Queue the answers that `prepare` builds, and return them as one JSON response or as a stream of events."""
         self.worker.check_capacity()  # A request that would be turned away is not worth tokenizing.
         answers = await self.in_thread(request, prepare)
-        request.state.resources.close()  # The images' files are not needed while the answers wait and run.
+        request.state.resources.close()  # The body is not needed while the answers wait and run.
         formatter.begin(answers)
         stream = DeltaStream(self.dispatcher, answers, request.receive)
         label = self.label(request)

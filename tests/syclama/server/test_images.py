@@ -147,6 +147,21 @@ def test_other_forms_of_an_image(server):
     assert count(screenshot) == count(result) > count(result | {"output": ""}) + 16
 
 
+def test_llama_cpps_completion_with_images(server):
+    marker = json.loads(server.call("/props")[1])["media_marker"]
+    text = f"User: {marker}{QUESTION}<end_of_utterance>\nAssistant:"
+    # The second file makes the body larger than text may be.
+    files = [FILES[0], FILES[1] + bytes(7 << 20)]
+    prompts = [{"prompt_string": text, "multimodal_data": [base64.b64encode(data).decode()]} for data in files]
+    answers = server.post("/completion", {"prompt": prompts})
+    for answer, data in zip(answers, FILES, strict=True):
+        assert (answer["content"].strip(), answer["tokens_evaluated"]) == ask_chat(
+            server, chat_body(url_of(data)), False
+        )
+    assert server.post("/completion", {"prompt": prompts[0]})["content"] == answers[0]["content"]
+    assert "once for each image" in server.refusal("/completion", {"prompt": prompts[0] | {"prompt_string": "a"}})
+
+
 def test_clients_can_tell_that_the_model_sees(server):
     assert json.loads(server.call("/props")[1])["modalities"]["vision"] is True
     listed = json.loads(server.call("/v1/models")[1])
@@ -164,6 +179,7 @@ def test_no_path_is_opened_and_no_address_is_fetched(server, tmp_path):
             as_in_python = [{"role": "user", "content": [{"type": "image", "image": name}]}]
             requests += [(route, {"messages": as_in_python}) for route in (CHAT, MESSAGES, "/apply-template")]
             requests += [(RESPONSES, {"input": as_in_python})]
+            requests += [("/completion", {"prompt": {"prompt_string": "<__media__>", "multimodal_data": [name]}})]
         requests += [
             (RESPONSES, {"input": [{"content": [{"type": "input_image", "file_id": str(path)}]}]}),
             (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image", "source": {"type": "file"}}]}]}),

@@ -13,6 +13,7 @@ from syclama.server import large_bodies
 from syclama.server.anthropic.body import Messages
 from syclama.server.chat_completions import ChatRequest
 from syclama.server.errors import HttpError
+from syclama.server.llama_cpp import CompletionRequest
 from syclama.server.service import Service
 
 LARGE = "ab/+" * (large_bodies.MAX_TEXT_BYTES // 4)
@@ -36,6 +37,13 @@ def test_images_are_cut_out_and_all_else_stays():
     found = [block.source.data for block in body.messages[0].content]
     assert found[:4] == texts and max(map(len, found[4:])) < 100
     assert [strings.restore(text) for text in found[4:]] == images
+
+
+def test_each_image_of_llama_cpps_list_is_cut_out():
+    images = ["short", LARGE, LARGE + "cd"]
+    data = json.dumps({"prompt": {"multimodal_data": images, "prompt_string": "<__media__>" * 3}})
+    body, strings = large_bodies.parse(CompletionRequest, bytearray(data.encode()))
+    assert [strings.restore(text) for text in body.prompt.multimodal_data] == images
 
 
 def test_large_text_is_refused_before_it_is_parsed():
