@@ -60,7 +60,7 @@ def select(files: Collection[str], selector: str) -> str | None:
 def select_projector(files: Collection[str], model: str) -> str | None:
     """Return the projector for a model, if there is any. A repository may have several types, and several models."""
     model_type = quantizations.type_of(model)
-    types = (model_type, *_PROJECTOR_TYPES_OF_FLOAT_MODELS)
+    types: tuple[str, ...] = (model_type, *_PROJECTOR_TYPES_OF_FLOAT_MODELS)
     if model_type not in _FLOAT_TYPES:
         types = _PROJECTOR_TYPES_OF_QUANTIZED_MODELS
     model_words = _words(model)

@@ -116,6 +116,9 @@ class Devices:
         self._upload(memory_plan.network)
         if memory_plan.head:  # A draft head for speculative decoding runs on rank 0 alone.
             memory_plan.head.network.weights.upload(self.device)
+        # Loading borrows some memory, which a card may no longer have once the context is allocated.
+        if (image_plan := memory_plan.own_image_plan) and not image_plan.encoder.weights.is_loaded:
+            image_plan.encoder.weights.upload(self.device)
 
     def load(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Load the weights and allocate the context, if both fit."""

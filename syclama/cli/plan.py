@@ -123,6 +123,8 @@ def _plan_rank(
     if rank == 0 and network.generates:
         longest_contexts = _longest_contexts(fit, facts, options, room)
     chosen_flags = flags_of(fit.placement, memory_plan, has_dropped_head=bool(asked.head and not memory_plan.head))
+    if asked.image_plan and not memory_plan.settings.image_plan:
+        chosen_flags += " --no-mmproj"
     margin = margins(memory_plan, room)[-1]
     return _Report(_parts(memory_plan, rank, room), shortage, chosen_flags, margin, longest_contexts)
 

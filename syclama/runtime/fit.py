@@ -73,6 +73,7 @@ def with_affordable_defaults(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
     network = memory_plan.network
     facts = memory_plan.facts
     memory_plan = with_weights_that_fit(memory_plan, room)
+    memory_plan = _with_affordable_image_encoder(memory_plan, room)
     memory_plan = with_batch_that_fits(memory_plan, room)
     settings = memory_plan.settings
     if settings.head and settings.may_drop_head and not fits(memory_plan, room):
@@ -82,6 +83,16 @@ def with_affordable_defaults(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
         memory_plan = _with_affordable_exact_ends(memory_plan, facts, room)
     _note_unused_expert_cache(memory_plan)
     return with_largest_batch(memory_plan, room)
+
+
+def _with_affordable_image_encoder(memory_plan: MemoryPlan, room: Room) -> MemoryPlan:
+    """An encoder that only came with the model's repository gives way, where the user's own sizes leave it no room."""
+    image_plan = memory_plan.own_image_plan
+    if not image_plan or not memory_plan.settings.may_drop_image_plan or fits(memory_plan, room):
+        return memory_plan
+    remedy = "--no-mmproj-offload runs it on the CPU" if memory_plan.facts.hardware.discrete else "lower -c"
+    note(f"the model takes text only: its image encoder's {format_bytes(image_plan.nbytes)} do not fit; {remedy}")
+    return MemoryPlan(memory_plan.network, memory_plan.facts, replace(memory_plan.settings, image_plan=None))
 
 
 def _note_unused_expert_cache(memory_plan: MemoryPlan) -> None:

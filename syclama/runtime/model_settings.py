@@ -53,7 +53,7 @@ def settings_for(
         return _for_encoder(network, settings)
     if image_encoder:
         image_plan = EncoderPlan(image_encoder, image_encoder.weights.facts, options.image_max_tokens)
-        settings = replace(settings, image_plan=image_plan)
+        settings = replace(settings, image_plan=image_plan, may_drop_image_plan=options.mmproj is None)
         if image_encoder.is_two_way:
             settings = settings.with_room_for_span(image_plan.max_tile_tokens)
     return _with_drafts(network, settings, options, draft_file)

@@ -59,6 +59,7 @@ class ContextSettings:
     min_n_ubatch: int = 0  # Fitting does not take `n_ubatch` below this, which a two-way span needs.
     may_drop_kv_exact: bool = False
     may_drop_head: bool = False
+    may_drop_image_plan: bool = False
     fit_target: tuple[int, ...] = ()  # These are the MiB that each card keeps free. room.py has the default.
     fit_ctx: int = DEFAULT_N_CTX  # A context that is sized to fit is at least this long, if it can be.
 
@@ -130,7 +131,8 @@ class ContextSettings:
 
     def pinned(self) -> "ContextSettings":
         """Return the settings as if the user had asked for each of their values."""
-        return replace(self, n_ctx_limit=None, n_ubatch_limit=None, may_drop_kv_exact=False, may_drop_head=False)
+        exact = replace(self, n_ctx_limit=None, n_ubatch_limit=None)
+        return replace(exact, may_drop_kv_exact=False, may_drop_head=False, may_drop_image_plan=False)
 
     def without_optional_parts(self) -> "ContextSettings":
         """Return the settings without the draft head and the exact ends, unless the user asked for them."""

@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 import syclama
+from sycl_backend import default_backend, open_device
+from sycl_backend.discovery import with_kernels
+from sycl_backend.errors import OutOfMemory
 from syclama.cli import main
 from tests.support.models import edited_copy
+from tests.support.vision import random_image
 
 
 @pytest.fixture
@@ -54,6 +58,43 @@ def test_a_card_has_the_encoder_unless_it_is_left_to_the_cpu(seeing, capsys):
     on_cpu = planned(capsys, *words, "--mmproj", seeing.projector, "--no-mmproj-offload")
     assert on_card["total_bytes"] - without["total_bytes"] == on_card["image_encoder_bytes"] > 0
     assert on_cpu["total_bytes"] == without["total_bytes"]
+
+
+@pytest.mark.filterwarnings("ignore:the context of")
+def test_on_a_card_that_is_just_too_small_the_encoder_counts(seeing, monkeypatch, caplog):
+    # Loading borrows 8 MiB, which a context of this size has to spare.
+    options = {"n_ctx": 16384, "n_ubatch": 64, "fit_target": 0, "load_mode": "none"}
+    with syclama.LLM(seeing.model, mmproj=seeing.projector, **options) as llm:
+        plan = llm._engine.memory_plan
+    cpu = open_device()
+    facts = cpu.facts.with_hardware(
+        discrete=True, memory_bytes=plan.weights_bytes + plan.kv_bytes + plan.workspace_bytes - 1
+    )
+
+    def plan_on_card(**more):
+        card = default_backend().create_device(cpu.handle, facts)
+        with syclama.LLM(seeing.model, device=card, **options, **more) as llm:
+            return llm._engine.memory_plan
+
+    fitted = plan_on_card(mmproj=seeing.projector)
+    assert fitted.host and fitted.image_encoder and "--no-mmproj-offload" in caplog.text
+    with pytest.raises(OutOfMemory, match="would free the image encoder's"):
+        plan_on_card(mmproj=seeing.projector, fit=False)
+    # A projector that only came with the repository gives way.
+    monkeypatch.setattr("syclama.model.repository_of", lambda *_: "owner/model")
+    monkeypatch.setattr("gguf_io.fetch_projector", lambda *_: seeing.projector)
+    assert plan_on_card(fit=False).image_encoder is None and "text only" in caplog.text
+
+
+def test_the_cpu_encodes_beside_a_card(seeing):
+    cpu = open_device()
+    card = default_backend().create_device(cpu.handle, with_kernels(cpu.facts, "gpu-16"))
+    embeddings = []
+    for device in (cpu, card):
+        with syclama.LLM(seeing.model, device=device, mmproj=seeing.projector, mmproj_offload=False, n_ctx=256) as llm:
+            runner = llm._engine.executor.image_encoder
+            embeddings += runner.encode([runner.plan.encoder.tile(random_image(64, 64))])
+    assert runner.device is not card and np.array_equal(*embeddings)
 
 
 def test_engines_that_share_a_model_share_its_encoder(seeing):
