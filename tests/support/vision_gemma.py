@@ -34,7 +34,7 @@ def _text_config(family, **overrides):
 
 
 def _with_image_tokens(model, input_ids):
-    """Return the keywords that mark an image's positions. Our prompts have token 0 there."""
+    """Put the model's image token where our prompts have token 0, in place, and return a mask of those places."""
     is_image = input_ids == 0
     input_ids[is_image] = model.config.image_token_id
     return is_image.long()
@@ -43,9 +43,8 @@ def _with_image_tokens(model, input_ids):
 def _make_gemma3(token_ids):
     import transformers
 
-    text_config = _text_config("gemma3", num_hidden_layers=3, sliding_window_pattern=2)
     config = transformers.Gemma3Config(
-        text_config=text_config,
+        text_config=_text_config("gemma3"),
         vision_config=_BLOCKS | {"hidden_size": 144, "image_size": 12 * PATCH_SIZE, "vision_use_head": False},
         mm_tokens_per_image=GEMMA3_PROCESSOR["image_seq_length"],
         image_token_index=token_ids["<image_soft_token>"],
@@ -93,7 +92,10 @@ def _adjust_gemma4(model):
             linear.output_min.fill_(-1.0 - 0.1 * number)
             linear.output_max.fill_(1.4 if number else np.inf)
     if tower.config.standardize:
-        tower.encoder.layers[-1].post_feedforward_layernorm.weight.mul_(8000)
+        # All that is added to the residual stream grows alike, so each part keeps its share of the result.
+        for name, weight in tower.named_parameters():
+            if name.startswith("patch_embedder.") or ".post_" in name:
+                weight.mul_(4000)
         tower.std_bias.mul_(1e5)
         tower.std_scale.mul_(1e-5)
 
