@@ -155,9 +155,8 @@ def test_llama_cpps_completion_with_images(server):
     prompts = [{"prompt_string": text, "multimodal_data": [base64.b64encode(data).decode()]} for data in files]
     answers = server.post("/completion", {"prompt": prompts})
     for answer, data in zip(answers, FILES, strict=True):
-        assert (answer["content"].strip(), answer["tokens_evaluated"]) == ask_chat(
-            server, chat_body(url_of(data)), False
-        )
+        expected = ask_chat(server, chat_body(url_of(data)), False)
+        assert (answer["content"].lstrip(), answer["tokens_evaluated"]) == expected
     assert server.post("/completion", {"prompt": prompts[0]})["content"] == answers[0]["content"]
     assert "once for each image" in server.refusal("/completion", {"prompt": prompts[0] | {"prompt_string": "a"}})
 
