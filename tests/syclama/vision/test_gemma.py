@@ -5,14 +5,17 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 import gguf_io
 import syclama
 from gguf_io.writer import LazyTensor
+from syclama.llm.request import ChatRequest
 from syclama.runtime.batch import Input
 from syclama.runtime.encoder import EncoderPlan, EncoderRunner
 from syclama.runtime.prompt import EmbeddingSpan, Prompt
@@ -81,6 +84,38 @@ def test_logits_match_transformers_wherever_batches_end(vision_model, monkeypatc
         errors = [error_in_batches(model, prompt, expected, *sizes) for sizes in ((128, 128), (7, 3))]
         print(f"{name}, {len(images)} images: NMSE", *(f"{error:.0e}" for error in errors))
         assert max(errors) <= 1e-5
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_chat_matches_transformers_with_a_batch_smaller_than_an_image(vision_model, name):
+    vision = vision_model(name)
+    options = {"type_k": "f32", "type_v": "f32", "n_ctx": 256, "n_ubatch": 16, "max_tokens": 4, "temperature": 0}
+    content = [{"type": "image", "image": TALL}, {"type": "text", "text": "and"}, {"type": "image", "image": WIDE}]
+    with syclama.LLM(vision.model, mmproj=vision.projector, image_max_tokens=MAX_TOKENS, **options) as llm:
+        engine = llm._engine
+        (answer,) = engine.input_processor.chat(ChatRequest(messages=[{"role": "user", "content": content}]))
+        sequence = answer.sequence
+        rows = []
+        sequence.on_token = lambda token, logits: rows.append(np.array(logits))
+        engine.add([sequence])
+        while engine.is_busy:
+            engine.step()
+    tiles = [span.load_tile().pixels for span in sequence.prompt.spans]
+    expected = vision.reference_logits(sequence.tokens, tiles)[sequence.n_prompt - 1 :][: len(rows)]
+    assert len(tiles) == 2
+    assert worst_nmse(np.stack(rows), expected) <= 1e-5
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4v-causal", "gemma4v"])
+def test_llama_cpp_encodes_an_image_with_our_projector(vision_model, llama_cpp, tmp_path, name):
+    """The build that CI has is older than `gemma4uv`."""
+    vision = vision_model(name)
+    WIDE.save(tmp_path / "wide.png")
+    files = ["-m", vision.model, "--mmproj", vision.projector, "--image", tmp_path / "wide.png"]
+    limits = ["-n", "1", "-t", "1", "-c", "512", "--image-min-tokens", "8", "--image-max-tokens", str(MAX_TOKENS)]
+    command = [llama_cpp("llama-mtmd-cli"), *files, *limits, "-p", "Hi", "--jinja", "--no-warmup"]
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4v-causal", "gemma4v"])
@@ -187,3 +222,22 @@ def test_an_encoder_that_the_file_cannot_express_is_not_converted(vision_model, 
     (folder / "config.json").write_text(json.dumps(config))
     assert gguf_io.convert(folder, tmp_path / "model.gguf", "f32") == [tmp_path / "model.gguf"]
     assert reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "renamed"),
+    [
+        ("gemma3", {"vision_tower.": "vision_tower.vision_model."}),
+        ("gemma4uv", {"embed_vision.": "embed_vision.multimodal_embedder.", "vision_embedder.": "embed_vision."}),
+    ],
+)
+def test_the_names_of_other_versions_of_transformers_convert_alike(vision_model, tmp_path, name, renamed):
+    vision = vision_model(name)
+    folder = shutil.copytree(vision.folder, tmp_path / "checkpoint")
+    tensors = load_file(vision.folder / "model.safetensors")
+    for old, new in renamed.items():
+        assert any(old in key for key in tensors)
+        tensors = {key.replace(old, new): values for key, values in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    _, projector = gguf_io.convert(folder, tmp_path / "model.gguf", "f32")
+    assert projector.read_bytes() == vision.projector.read_bytes()
