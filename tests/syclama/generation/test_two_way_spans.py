@@ -18,6 +18,7 @@ from syclama.runtime.settings import ContextSettings
 from syclama.sampling import Sampler
 from tests.support.families import WINDOW
 from tests.support.models import random_tokens, worst_nmse
+from tests.support.vision import random_image
 
 SPAN = 2 * WINDOW + 5  # A span's last tokens do not see its first ones in a layer with a window.
 F32 = {"type_k": "f32", "type_v": "f32"}
@@ -170,3 +171,15 @@ def test_the_executor_refuses_a_batch_that_it_would_get_wrong(new_core):
         rows = Input(prompt.tokens[start:end], range(start, end), 0, spans=prompt.spans_between(start, end))
         with pytest.raises(syclama.Error, match=message):
             executor.forward([rows])
+
+
+def test_a_small_batch_is_raised_for_an_encoders_images_and_gives_the_same_answer(vision_model, caplog):
+    files = vision_model("gemma3")
+    images = [{"type": "image", "image": random_image(70, 50, seed)} for seed in range(2)]
+    messages = [{"role": "user", "content": [*images, {"type": "text", "text": "Compare them."}]}]
+    replies = []
+    for n_ubatch in (2, 256):
+        llm = syclama.LLM(files.model, mmproj=files.projector, n_ctx=512, n_ubatch=n_ubatch, **F32)
+        replies.append(llm.chat(messages, max_tokens=8, temperature=0).text)
+    assert replies[0] and replies[0] == replies[1]
+    assert caplog.text.count("needs an image in one batch") == 1
