@@ -77,7 +77,10 @@ class ReplyParser:
         self._is_whole = True
         # White space next to a marker or a call is dropped. So trailing space waits here until more text follows it.
         self._trailing_space = ""
-        self._follows_marker = start == "reasoning"
+        # After a prompt that ends like "Assistant:", the model writes a space that the template adds again in the next
+        # turn. With two spaces there, the answer could not come from the prefix cache.
+        template_adds_space = start == "open" and not answer and syntax.around_content[0].isspace()
+        self._follows_marker = start == "reasoning" or template_adds_space
 
         self._parsing = self._parse_harmony(start) if syntax.has_headers else self._parse_reply(start)
         # Run up to the first pause, so that the first expectation is known before any token is sampled.
