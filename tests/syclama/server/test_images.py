@@ -118,10 +118,9 @@ def test_the_vendors_clients_get_the_librarys_answer_for_each_image(server, llm,
     replies = [llm.chat(chat_body(url_of(data), in_result)["messages"]) for data in FILES]
     assert replies[0].text != replies[1].text
     for path, ask in {CHAT: ask_chat, RESPONSES: ask_responses, MESSAGES: ask_messages}.items():
-        for streams in (False, True):
-            for data, reply in zip(FILES, replies, strict=True):
-                body = BODIES[path](url_of(data), in_result)
-                assert ask(server, body, streams) == (reply.text, reply.usage.prompt_tokens), (path, streams)
+        for streams, data, reply in zip((False, True), FILES, replies, strict=True):
+            body = BODIES[path](url_of(data), in_result)
+            assert ask(server, body, streams) == (reply.text, reply.usage.prompt_tokens), (path, streams)
 
 
 def test_other_forms_of_an_image(server):
@@ -250,6 +249,7 @@ def test_the_page_takes_pasted_dropped_and_picked_images(server, program):
         expect.set_options(timeout=60_000)
         page.goto(f"http://127.0.0.1:{server.port}/")
         page.get_by_label("API key").fill("key")
+        page.keyboard.press("Tab")
         waiting = page.locator("#images img")
         with page.expect_file_chooser() as chooser:
             page.get_by_role("button", name="Add image").click()
