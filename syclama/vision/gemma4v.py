@@ -51,7 +51,7 @@ class ClippedLinear(Linear):
             clamped = step.clamp(x, *group.input_bounds)
             products.update(zip(group.names, step.matmul(clamped, group.projection), strict=True))
         results = [step.clamp(products[name], *bounds, in_place=True) for name, bounds in self._output_bounds.items()]
-        return [step.add(*results, onto=onto)] if onto else results
+        return [step.add(results[0], onto)] if onto else results
 
 
 class Gemma4V(Gemma4Encoder):
