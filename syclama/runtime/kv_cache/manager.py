@@ -195,9 +195,9 @@ class KVCacheManager:
 
     # The next methods concern the prefix cache as a whole.
 
-    def keep_prefix(self, seq_id: Hashable, tokens: Sequence[int]) -> None:
-        """Hand a sequence of plain tokens, such as one that was restored from a file, to the prefix cache."""
-        self.prefixes.add(seq_id, np.array(tokens, np.int64))
+    def keep_prefix(self, seq_id: Hashable, keys: Sequence[int]) -> None:
+        """Hand a sequence with these keys, such as one that was restored from a file, to the prefix cache."""
+        self.prefixes.add(seq_id, np.array(keys, np.int64))
 
     def latest_prefix(self) -> tuple[Hashable, np.ndarray] | None:
         """Return the id and the keys of the most recently used prefix on the device."""
