@@ -19,7 +19,7 @@ from syclama.ranks.group import LeaderExecutor, RankGroup
 from syclama.ranks.wire import RankId
 from syclama.runtime.encoder import EncoderPlan, EncoderRunner
 from syclama.runtime.executor import ModelExecutor
-from syclama.runtime.first_run import checked
+from syclama.runtime.first_run import checked, checked_encoder
 from syclama.runtime.fit import require_room, room_on
 from syclama.runtime.layer_split import describe_card
 from syclama.runtime.memory_plan import MemoryPlan
@@ -123,6 +123,8 @@ class Devices:
     def load(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Load the weights and allocate the context, if both fit."""
         self.upload_for(memory_plan)
+        if memory_plan.own_image_plan:  # The check needs the room that the context is about to take.
+            checked_encoder(self.device, memory_plan.own_image_plan)
         executor = self.executor(memory_plan)
         if planned := memory_plan.settings.image_plan:
             device = self.device if memory_plan.own_image_plan else self.placement.backend.host(planned.facts)

@@ -194,6 +194,8 @@ def benchmarks_of(memory_plan: MemoryPlan) -> list[Benchmark]:
     benchmarks += [each for each in matmuls if each.case.from_tokens]
     if memory_plan.head:
         benchmarks += benchmarks_of(memory_plan.head)
+    if memory_plan.own_image_plan:
+        benchmarks += memory_plan.own_image_plan.benchmarks
     return list(dict.fromkeys(benchmarks))
 
 
