@@ -96,7 +96,7 @@ class CommandGraph:
                 kernels.append(step.kernel)
         return kernels
 
-    def _scratches_by_phase(self) -> list[list[Scratch]]:
+    def scratches_by_phase(self) -> list[list[Scratch]]:
         """List the scratch buffers of each phase, which is a series of steps that may overlap."""
         phases: list[list[Scratch]] = []
         for step in self.steps:
@@ -114,7 +114,7 @@ class CommandGraph:
 
         A buffer takes the lowest free slot, so that steps which repeat, as a model's layers do, take the same slots.
         """
-        phases = self._scratches_by_phase()
+        phases = self.scratches_by_phase()
         last_phase = {scratch: index for index, phase in enumerate(phases) for scratch in phase}
         slots: dict[Scratch, Slot] = {}
         free_indices: defaultdict[Hashable, list[int]] = defaultdict(list)

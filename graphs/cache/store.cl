@@ -25,6 +25,18 @@
 #define TASKS_PER_HEAD ((MAX(VECTORS_K, VECTORS_V) + TASK_VECTORS - 1) / TASK_VECTORS)
 #define ROPE_START (LATENT ? HEAD_V : 0)
 
+#if ROPE_DIMS
+// Loads the NeoX partners of one vector lane by lane. With a variable `vector`, that would spill a GPU's registers.
+INLINE float16 gather_partners(global const float *head, const int vector) {
+    float16 partners;
+    UNROLL
+    for (int lane = 0; lane < 16; lane++) {
+        partners[lane] = head[(16 * vector + lane + ROPE_DIMS / 2) % ROPE_DIMS];
+    }
+    return partners;
+}
+#endif
+
 // Loads a head's values from 16 * vector on, and applies RoPE to them. `rope` is null for V, which gets none.
 // `rope` holds ROPE_DIMS cosines and then ROPE_DIMS signed sines: a value becomes value * cosine + partner * sine.
 INLINE float16 load_with_rope(global const float *head, const int size, global const float *rope, int vector) {
@@ -41,14 +53,19 @@ INLINE float16 load_with_rope(global const float *head, const int size, global c
     const float16 partners = INTERLEAVED ? x.s1032547698badcfe : vload16(partner_vector, head);
     x = fma(x, vload16(vector, rope), partners * vload16(vector, rope + ROPE_DIMS));
 #else
-    UNROLL
-    for (int lane = 0; lane < 16; lane++) {
-        const int dim = 16 * vector + lane;
-        if (dim < ROPE_DIMS) {
-            const int partner = INTERLEAVED ? dim ^ 1 : (dim + ROPE_DIMS / 2) % ROPE_DIMS;
-            x[lane] = fma(x[lane], rope[dim], head[partner] * rope[ROPE_DIMS + dim]);
-        }
+    float16 partners;
+    if (INTERLEAVED) {
+        partners = x.s1032547698badcfe;
+    } else if (vector == ROPE_DIMS / 32) {  // This vector may reach into the second half.
+        partners = gather_partners(head, ROPE_DIMS / 32);
+    } else if (vector == ROPE_DIMS / 16) {  // This one reaches past the end.
+        partners = gather_partners(head, ROPE_DIMS / 16);
+    } else {
+        partners = vload16(vector, head + (vector < ROPE_DIMS / 32 ? ROPE_DIMS / 2 : -ROPE_DIMS / 2));
     }
+    // The last vector of sines ends within the padding of the table's row.
+    const float16 turned = fma(x, vload16(vector, rope), partners * vload16(vector, rope + ROPE_DIMS));
+    x = IOTA16 < ROPE_DIMS - 16 * vector ? turned : x;
 #endif
 #endif
     return x;

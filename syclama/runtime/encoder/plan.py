@@ -8,10 +8,12 @@ from graphs.matmul.multiply import MatmulCase, variants_by_scratch
 from graphs.matmul.problem import MIN_PREFILL_TOKENS
 from graphs.tuning import Benchmark, MatmulBenchmark, attention_benchmarks
 from sycl_backend import Arena, Buffer, CommandGraph, DeviceFacts, footprint, round_up
+from sycl_backend.packing import PACKED, packed
 from syclama.runtime.encoder.buffers import TileBuffers
 from syclama.runtime.encoder.forward import TileStep
 from syclama.vision import ImageEncoder
 
+_ROOM_FOR_GAPS = 6  # Other sizes and kernels may pack less tightly, so scratch gets one part in this many more.
 _SIZES_PER_OCTAVE = 16  # Tiles are padded to one of this many sizes between two powers of two, to share graphs.
 
 
@@ -34,8 +36,12 @@ class EncoderPlan:
         samples = [self.graph(n_tokens) for n_tokens in (self.max_tile_tokens, *self._small_sizes())]
         operations = dict.fromkeys(operation for sample in samples for operation in sample.tunable_ops)
         self.matmuls = [each for each in operations if isinstance(each, MatmulCase)]
-        samples += [self.graph(self.max_tile_tokens, other) for other in self._other_tuning_results()]
-        self.arena = Arena(*(sample.scratch_sizes() for sample in samples), {(WORKSPACE, 0): self._attention_bytes})
+        # If the tuner has a choice, its results so far do not count, so that they cannot change the plan's size.
+        if others := [self.graph(self.max_tile_tokens, other) for other in self._other_tuning_results()]:
+            samples[:1] = others
+        # Attention's workspace has a slot of its own, for the same reason.
+        nbytes = max(packed(sample, kept_apart=[WORKSPACE]).scratch_sizes()[PACKED, 0] for sample in samples)
+        self.arena = Arena({(PACKED, 0): nbytes + nbytes // _ROOM_FOR_GAPS, (WORKSPACE, 0): self._attention_bytes})
 
     def with_facts(self, facts: DeviceFacts) -> "EncoderPlan":
         """Plan again for other results of tuning. That needs no more memory."""
@@ -113,6 +119,10 @@ class EncoderPlan:
         return TileStep(
             self.encoder, self.buffers, facts or self.facts, n_tokens, self.attention_plan(n_tokens)
         ).record()
+
+    def packed_graph(self, n_tokens: int) -> CommandGraph:
+        """Build the same graph in the form that fits `arena`."""
+        return packed(self.graph(n_tokens), kept_apart=[WORKSPACE])
 
     @property
     def workspace_buffers(self) -> list[Buffer]:

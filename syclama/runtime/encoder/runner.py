@@ -62,10 +62,12 @@ class EncoderRunner:
     def _executable(self, n_tokens: int) -> ExecutableGraph:
         self._apply_failures()
         if n_tokens not in self._executables:
-            graph = self.plan.graph(n_tokens)
+            graph = self.plan.packed_graph(n_tokens)
             while not passes_probes(self.device, graph):
                 self._apply_failures()
-                graph = self.plan.graph(n_tokens)
+                graph = self.plan.packed_graph(n_tokens)
+            # The plan has room to spare for gaps, but only sample graphs were packed, so that is not proven.
+            self.plan.arena.grow(self.device, graph.scratch_sizes())
             self._executables[n_tokens] = ExecutableGraph(self.device, graph, self.plan.arena)
             if len(self._executables) > _MAX_CACHED_GRAPHS:
                 self._executables.popitem(last=False)

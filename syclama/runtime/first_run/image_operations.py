@@ -14,6 +14,7 @@ import numpy as np
 
 from graphs.rows import Rows
 from sycl_backend import CommandGraph, Device, ExecutableGraph
+from sycl_backend.packing import packed
 from syclama.runtime.encoder import EncoderPlan
 from syclama.runtime.encoder.forward import TileStep
 from syclama.runtime.first_run.operations import Operation, callback, launched_by, results_of
@@ -97,7 +98,7 @@ def _write_inputs(device: Device, plan: EncoderPlan, operation: Operation, seed:
     random = np.random.default_rng(seed)
     by_first_row: dict[Rows, np.ndarray] = {}
     for declared, rows in zip(operation.inputs, bound, strict=True):
-        first_column = rows.place.offset // 4 % rows.stride
+        first_column = declared.place.offset // 4 % rows.stride
         whole_rows = replace(rows, place=rows.place.at(-4 * first_column), width=rows.stride)
         values = by_first_row.setdefault(whole_rows, np.zeros((_N_DISTINCT_ROWS, rows.stride), np.float32))
         columns = random.standard_normal((_N_DISTINCT_ROWS, rows.width), np.float32)
@@ -126,6 +127,6 @@ def run_operations(
         graph.steps.append(callback(partial(_write_inputs, device, plan, operation, [seed, index]), operation.inputs))
         graph.steps += step.graph.steps[step.operations[operation]]
         graph.steps.append(callback(partial(keep, operation), operation.results))
-    ExecutableGraph(device, graph).run()
+    ExecutableGraph(device, packed(graph)).run()
     device.wait()
     return outcomes

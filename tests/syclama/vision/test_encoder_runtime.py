@@ -45,7 +45,7 @@ def test_tiles_of_all_sizes_fit_the_plan_and_share_few_graphs(vision_model, kind
     sizes = {plan.padded(n_tokens) for n_tokens in range(smallest, plan.max_tile_tokens + 1)}
     assert len(sizes) < 90
     for n_tokens in sorted(sizes)[::-3]:
-        for slot, nbytes in plan.graph(n_tokens).scratch_sizes().items():
+        for slot, nbytes in plan.packed_graph(n_tokens).scratch_sizes().items():
             assert nbytes <= plan.arena.slots[slot].nbytes
 
 
