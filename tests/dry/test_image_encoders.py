@@ -29,9 +29,11 @@ def card(request, pytestconfig):
     return request.param
 
 
-def test_a_card_runs_each_encoder_within_its_plan(card, projectors):
-    sizes, _ = dry_call(card, on_a_card.encode_images, projectors, MAX_TOKENS)
-    assert len(sizes) == len(KINDS)
+def test_a_card_runs_each_encoder_within_its_plan(card, projectors, pytestconfig):
+    # The driver compiles each kind's kernels anew, which takes seconds.
+    chosen = projectors if pytestconfig.getoption("exhaustive") else projectors[:1]
+    sizes, _ = dry_call(card, on_a_card.encode_images, chosen, MAX_TOKENS)
+    assert len(sizes) == len(chosen)
     assert all(allocated == planned for allocated, planned in sizes)
 
 
