@@ -16,6 +16,8 @@ from pathlib import Path
 
 import syclama
 from syclama.cli.console import Parser, bounded, guarded
+from syclama.options import LLMOptions
+from syclama.vision import Tile
 from syclama.vision.decode import decode
 
 _QUESTION = "What does it say?"
@@ -30,7 +32,7 @@ class _LlamaCpp:
     def __init__(self, command: list[str], log: Path) -> None:
         self._log = log
         # With -n 0 it stops at the first token's logits. With -n 1 it would evaluate that token too.
-        command = [*command, "-c", str(_N_CTX), "-n", "0", "--simple-io", "--perf", "-lv", "4"]
+        command = [*command, "-c", str(_N_CTX), "-n", "0", "-lv", "4"]
         try:
             with log.open("wb") as errors:
                 self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors)
@@ -63,15 +65,13 @@ class _LlamaCpp:
 
     def close(self) -> None:
         if self._process.returncode is None:
-            self._process.communicate()
+            self._process.communicate(b"/quit\n")
 
-    def prompt_tokens(self) -> int:
-        """End the program, and return the length of one question's prompt, from the total that it then prints."""
+    def image_tokens(self) -> int:
+        """End the program, and return the number of tokens that one image became, from its log."""
         self.close()
-        total = re.search(r"prompt eval time =.*/ *(\d+) tokens", self._log.read_text(errors="replace"))
-        if not total:
-            raise syclama.Error("llama.cpp did not say how many tokens it evaluated")
-        return int(total[1]) // self._n_questions
+        batches = re.findall(r"decoding image batch.*n_tokens_batch = (\d+)", self._log.read_text(errors="replace"))
+        return sum(map(int, batches)) // self._n_questions
 
 
 def _variants(path: Path, count: int, folder: Path) -> list[Path]:
@@ -104,12 +104,16 @@ def main() -> None:
         for index, flags in enumerate(arguments.peer or _PEER_SETTINGS):
             peer = _LlamaCpp([*command, *shlex.split(flags)], folder / f"{index}.log")
             peers[f"llama.cpp {flags}"] = stack.enter_context(closing(peer))
-        n_tokens = {}
+        encoder = llm.model.open_projector(LLMOptions(mmproj=arguments.mmproj))
+        assert encoder
+        tiles = [piece for piece in encoder.lay_out(decode(images[0])) if isinstance(piece, Tile)]
+        n_tokens = {"syclama": sum(tile.n_tokens for tile in tiles)}
 
         def ask(image: Path) -> None:
             content = [{"type": "image", "image": image}, {"type": "text", "text": _QUESTION}]
             usage = llm.chat([{"role": "user", "content": content}], max_tokens=1).usage
-            n_tokens["syclama"] = usage.prompt_tokens - usage.cached_tokens
+            if usage.prompt_tokens - usage.cached_tokens < n_tokens["syclama"]:
+                raise syclama.Error("the cache has served a part of the image; use one with more colours")
 
         # The runtimes take turns, so that a noisy moment affects them alike. The first round warms them up.
         askers = {"syclama": ask} | {name: peer.ask for name, peer in peers.items()}
@@ -119,11 +123,11 @@ def main() -> None:
                 began = time.perf_counter()
                 asker(image)
                 seconds[name].append(time.perf_counter() - began)
-        n_tokens |= {name: peer.prompt_tokens() for name, peer in peers.items()}
+        n_tokens |= {name: peer.image_tokens() for name, peer in peers.items()}
 
     medians = {name: statistics.median(samples[1:]) for name, samples in seconds.items()}
     for name, median in medians.items():
-        print(f"{name}: {n_tokens[name]} tokens in {median:.2f} s, {median / medians['syclama']:.2f} times ours")
+        print(f"{name}: {n_tokens[name]} image tokens in {median:.2f} s, {median / medians['syclama']:.2f} times ours")
 
 
 if __name__ == "__main__":
