@@ -23,7 +23,8 @@ _VISION_SIZES = {
 }
 # The base is small, so that even the last pairs turn noticeably within a small image.
 _ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [11, 11, 10]}}
-_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+# Each token goes to all experts, because a rounding error that tips the choice of one would become a large error.
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 6, "moe_intermediate_size": 256}
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -81,4 +82,4 @@ def _family(kind, text_settings, **vision_settings):
 QWEN3VL = _family("Qwen3VL", _ROPE | {"num_hidden_layers": 3}, deepstack_visual_indexes=[0, 1])
 QWEN3VLMOE = _family("Qwen3VLMoe", _ROPE | _EXPERTS, deepstack_visual_indexes=[1])
 QWEN35 = _family("Qwen3_5", FAMILIES["qwen35"][1])
-QWEN35MOE = _family("Qwen3_5Moe", FAMILIES["qwen35moe"][1])
+QWEN35MOE = _family("Qwen3_5Moe", FAMILIES["qwen35moe"][1] | _EXPERTS)

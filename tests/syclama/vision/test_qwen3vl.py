@@ -1,7 +1,11 @@
 """Compares Qwen's image encoder, M-RoPE and deepstack with `transformers`. `pytest -rP` prints the errors."""
 
+import shutil
+
 import numpy as np
 import pytest
+import safetensors.numpy
+import tokenizers
 from PIL import Image
 
 import gguf_io
@@ -15,6 +19,7 @@ from syclama.runtime.encoder import EncoderPlan, EncoderRunner
 from syclama.runtime.prompt import EmbeddingSpan, Prompt, mrope_positions
 from syclama.runtime.settings import ContextSettings
 from syclama.vision import declare_encoder
+from tests.support.drafting import EXACT, counters, with_fixed_drafts
 from tests.support.llama_cpp import llama_cpp_logits
 from tests.support.models import PROSE, random_tokens, worst_nmse
 from tests.support.vision import random_image
@@ -134,6 +139,52 @@ def test_each_device_applies_the_image_to_its_own_layers(vision_model, monkeypat
     assert len(executor.runners) == (3 if "n_gpu_layers" in placement else 2)
     assert error_in_batches(executor, prompt, expected, 32, 20) <= 1e-5
     assert bool(executor.n_streamed_batches) == ("op_offload_min_batch" in placement)
+
+
+def assert_chats_as_transformers(llm, vision):
+    """Ask about one image and then about another. Each reply must have `transformers`' likeliest tokens."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(vision.folder / "tokenizer.json"))
+    encoder = encoder_on(llm.model.device, vision)
+    messages = []
+    pixels = []
+    text = ""
+    n_reusable = 0
+    for image in (WIDE, TALL):
+        _, tile, _ = encoder.lay_out(image, MAX_TOKENS)
+        pixels.append(tile.pixels)
+        text += f"<|im_start|>user\n<|vision_start|>{'<|image_pad|>' * tile.n_tokens}<|vision_end|>Why?<|im_end|>\n"
+        text += "<|im_start|>assistant\n"
+        prompt = tokenizer.encode(text).ids
+        messages += [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "Why?"}]}]
+        reply = llm.chat(messages, max_tokens=8)
+        assert reply.usage.prompt_tokens == len(prompt) and reply.usage.cached_tokens >= n_reusable
+        expected = vision.reference_logits(prompt + reply.tokens[:-1], pixels)[len(prompt) - 1 :]
+        assert reply.tokens == expected.argmax(axis=1).tolist()
+        n_reusable = prompt.index(vision.reference.config.vision_end_token_id)
+        messages += [{"role": "assistant", "content": "So."}]
+        text += "So.<|im_end|>\n"
+
+
+def test_a_chat_goes_on_from_a_cached_image(vision_model):
+    vision = vision_model("qwen3vl")
+    with syclama.LLM(vision.model, mmproj=vision.projector, image_max_tokens=MAX_TOKENS, n_ubatch=7, **EXACT) as llm:
+        assert_chats_as_transformers(llm, vision)
+
+
+def test_a_draft_head_does_not_change_the_answer(vision_model, tmp_path):
+    vision = vision_model("qwen35")
+    checkpoint = shutil.copytree(vision.folder, tmp_path / "checkpoint")
+    tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
+    layer = "model.language_model.layers.1."  # The head is a copy of this layer, which has full attention.
+    head = {name.replace(layer, "mtp.layers.0."): each.copy() for name, each in tensors.items() if layer in name}
+    head["mtp.fc.weight"] = np.eye(256, 512, dtype=np.float32)
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        head[f"mtp.{norm}.weight"] = np.zeros(256, np.float32)
+    safetensors.numpy.save_file(tensors | head, checkpoint / "model.safetensors")
+    model, projector = gguf_io.convert(checkpoint, tmp_path / "model.gguf", "f32")
+    with syclama.LLM(model, mmproj=projector, image_max_tokens=MAX_TOKENS, draft_max=2, **EXACT) as llm:
+        assert_chats_as_transformers(with_fixed_drafts(llm), vision)
+        assert counters(llm)["drafted_tokens"] > 0
 
 
 @pytest.mark.parametrize("name", ["qwen3vl", "qwen3vlmoe"])
