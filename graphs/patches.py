@@ -5,7 +5,7 @@ A patch's `coordinates` are two ints on the device: its row and its column, coun
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphs.rope import Rope, RopeTable
 from graphs.rows import Rows
@@ -43,7 +43,7 @@ def patch_pixels(
 
     `pixels` are uint8 [height, width, 3], and `tile_width` is that width as an int on the device.
     """
-    normalization = {}
+    normalization: dict[str, Any] = {}
     for colour, colour_mean, colour_std in zip(_COLOURS, mean, std, strict=True):
         normalization[f"{colour}_scale"] = 1 / (255 * colour_std)
         normalization[f"{colour}_offset"] = -colour_mean / colour_std

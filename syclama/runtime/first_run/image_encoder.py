@@ -34,7 +34,7 @@ class _Failure(NamedTuple):
     name: str
     launched: tuple[Launched, ...]
     n_tokens: int
-    index: int  # It is this one among the pass's kinds of operation.
+    number: int  # It is this one among the pass's kinds of operation.
 
 
 def checked_encoder(device: Device, plan: EncoderPlan) -> EncoderPlan:
@@ -153,6 +153,6 @@ def _variant_behind(failure: _Failure, plan: EncoderPlan) -> str | None:
             step = WatchedTileStep(plan.with_facts(without_variants(facts, [variant])), failure.n_tokens)
         except Error:  # The user has forced this variant.
             continue
-        if step.one_of_each_kind()[failure.index].launched != failure.launched:
+        if step.one_of_each_kind()[failure.number].launched != failure.launched:
             return variant
     return None

@@ -1,5 +1,7 @@
 """Compares SmolVLM's tiles, markers and logits with those of `transformers`. `pytest -rP` prints the errors."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -88,6 +90,16 @@ def test_tiles_and_markers_are_the_processors(vision_model, tmp_path, longest_ed
 )
 def test_a_limit_on_tokens_leaves_fewer_tiles(vision_model, image, max_tokens, n_tiles):
     assert len(tiles_of(encoder_of(vision_model("idefics3").projector).lay_out(image, max_tokens))) == n_tiles
+
+
+def test_llama_cpp_encodes_an_image_with_our_projector(vision_model, llama_cpp, tmp_path):
+    vision = vision_model("idefics3")
+    SQUARE.save(tmp_path / "square.png")
+    files = ["-m", vision.model, "--mmproj", vision.projector, "--image", tmp_path / "square.png"]
+    options = ["-n", "1", "-t", "1", "-c", "512", "-p", "Hi", "--jinja", "--no-warmup"]
+    command = [llama_cpp("llama-mtmd-cli"), *files, *options]
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")
 
 
 def test_a_key_follows_the_pixels_and_the_projector(vision_model, tmp_path):
