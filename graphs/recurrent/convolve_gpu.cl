@@ -70,8 +70,10 @@ kernel void convolve_gpu(STATE_PARAMETERS, CONVOLVE_PARAMETERS, int n_tokens) {
         (prepared + first)[i] = sums[i] * factor;
     }
 
+    // The CPU's compiler may load what all lanes share before it looks at their condition, so the index must be valid.
+    const int rated_head = max(head, 0);
     if (is_value && LANE == 0) {
-        const size_t rate = (size_t)token * rate_stride + head;
-        write_rates(head, betas[rate], alphas[rate], decays, step_biases, token < n_journaled, journal, prepared);
+        const size_t rate = (size_t)token * rate_stride + rated_head;
+        write_rates(rated_head, betas[rate], alphas[rate], decays, step_biases, token < n_journaled, journal, prepared);
     }
 }

@@ -10,8 +10,6 @@ from PIL import Image
 
 import gguf_io
 import syclama
-from sycl_backend import Backend, default_backend
-from sycl_backend.backend import use_backend
 from syclama.model import open_model
 from syclama.options import PlacementOptions
 from syclama.placement import Placement
@@ -21,7 +19,6 @@ from syclama.runtime.encoder import EncoderPlan, EncoderRunner
 from syclama.runtime.prompt import EmbeddingSpan, Prompt, mrope_positions
 from syclama.runtime.settings import ContextSettings
 from syclama.vision import declare_encoder
-from tests.support.building import QuickCompiler
 from tests.support.drafting import EXACT, counters, with_fixed_drafts
 from tests.support.llama_cpp import llama_cpp_logits
 from tests.support.models import PROSE, random_tokens, worst_nmse
@@ -91,16 +88,6 @@ def error_in_batches(executor, prompt, expected, n_rows, n_logits):
     return max(errors)
 
 
-@pytest.fixture
-def unoptimized(kernel_folder):
-    """Build GPU kernels quickly even with --exhaustive. Optimized, Qwen 3.5's crash the CPU's OpenCL runtime."""
-    usual = default_backend()
-    use_backend(Backend(QuickCompiler(kernel_folder)))
-    yield
-    use_backend(usual)
-
-
-@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize("kernels", ["", "gpu-16"])
 @pytest.mark.parametrize("name", ["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"])
 def test_logits_match_transformers_wherever_batches_end(vision_model, monkeypatch, pytestconfig, name, kernels):
