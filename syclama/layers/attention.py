@@ -10,6 +10,7 @@ from graphs.rope import Rope
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows
 from syclama.layers.decoder import Decoder
+from syclama.layers.indexer import Indexer, read_indexer_shape
 from syclama.layers.network import AttentionState
 from syclama.layers.step import Step
 from syclama.weights import Selection
@@ -48,6 +49,7 @@ class Attention:
         output_gate: bool = False,
         head_dim: int | None = None,
         shared_kv: SharedKV | None = None,
+        indexed: bool = False,
     ) -> None:
         """Declare the layer's weights. Sizes come from the file's metadata, and biases are used if the file has them.
 
@@ -64,6 +66,7 @@ class Attention:
             output_gate: In Q's projection, each head is followed by a sigmoid gate for that head's output.
             head_dim: The size of all heads, if it is not the file's.
             shared_kv: The layer computes no K or V, and reads this other layer's cache.
+            indexed: An indexer chooses what each query sees, if the file gives the layer a compression ratio.
         """
         self._layer = layer
         self._rope = rope
@@ -87,9 +90,11 @@ class Attention:
             kv_source_layer=shared_kv.layer if shared_kv else None,
             causal=causal,
             two_way_spans=two_way_spans,
+            indexer=read_indexer_shape(model, layer) if indexed else None,
         )
-        if rope and rope.dims > state.head_dim:
-            raise model.weights.error(f"RoPE cannot rotate {rope.dims} of a head's {state.head_dim} values")
+        smallest_head = min(state.head_dim, (state.indexer or state).head_dim)
+        if rope and rope.dims > smallest_head:
+            raise model.weights.error(f"RoPE cannot rotate {rope.dims} of a head's {smallest_head} values")
 
         self._q_stride = 2 * state.head_dim if output_gate else state.head_dim
         outputs: dict[str, Selection] = {"attn_q": heads.times(self._q_stride)}
@@ -104,6 +109,7 @@ class Attention:
         self._q_norm = model.norm(layer, "attn_q_norm", state.head_dim) if qk_norm else None
         self._k_norm = model.norm(layer, "attn_k_norm", state.head_dim) if qk_norm and not shared_kv else None
         self._v_norm = Norm(None, model.epsilon) if v_norm else None
+        self._indexer = Indexer(model, layer, state.indexer) if state.indexer else None
         self._sinks = model.vector(layer, "attn_sinks", heads) if sinks else None
         model.sinks[layer] = self._sinks
         self.out_proj = model.projection(layer, heads.times(state.head_dim_v), attn_output=model.n_embd)
@@ -119,7 +125,11 @@ class Attention:
             # The copy also leaves out the gates that lie between the heads.
             q = step.copy(RowSlices(projected_q, n_heads, head_dim, self._q_stride), self._q_norm)
         kv = self._normalize_kv(step, projected_kv) if projected_kv else None
-        output = step.attention(self._layer, q, kv, self._rope, self._sinks)
+        if self._indexer:
+            assert kv and self._rope
+            output = step.indexed_attention(self._layer, q, kv, self._rope, self._indexer(step, x))
+        else:
+            output = step.attention(self._layer, q, kv, self._rope, self._sinks)
 
         if self._has_output_gate:
             from_first_gate = projected_q.columns(head_dim, projected_q.width - head_dim)

@@ -24,9 +24,20 @@ from graphs.rows import Rows
 from sycl_backend import Device, Place
 from syclama.layers.hparams import Hyperparameters
 from syclama.layers.norm import RMSNorm
-from syclama.layers.step import Experts, FeedForwardBlock, Step
+from syclama.layers.step import Experts, FeedForwardBlock, IndexerNorms, Step
 from syclama.weights import Projection, Weights
 from syclama.weights.streamed import StreamedWeights
+
+
+@dataclass(frozen=True)
+class IndexerShape:
+    """The sizes of the indexer that chooses what each query attends to. See `indexer.py`."""
+
+    n_heads: int
+    head_dim: int
+    block_size: int
+    n_blocks: int
+    """A query chooses this many finished blocks."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,8 @@ class AttentionState:
     """If this is False, a sequence must come in one batch, and nothing of it stays in the cache."""
     two_way_spans: bool = False
     """Whether the tokens of a span that `is_two_way` see its later ones too. Layers with one `window` must agree."""
+    indexer: IndexerShape | None = None
+    """If this is set, a query sees only the blocks of positions that the layer's indexer chooses."""
 
 
 # A layer keeps a KV cache, a recurrent state of fixed size, or nothing.
@@ -108,6 +121,7 @@ class Network(ABC):
         self.ropes: dict[int, Rope | None] = {}
         # With these too, the CPU can run just the attention or the recurrent step of a layer that a card streams.
         self.sinks: dict[int, Place | None] = {}
+        self.indexer_norms: dict[int, IndexerNorms] = {}
         self.scan_weights: dict[int, DeltaWeights] = {}
         self.feed_forwards: list[FeedForwardBlock] = []
 

@@ -32,6 +32,21 @@ class ExpertWeights(NamedTuple):
     down: Projection
 
 
+class IndexerNorms(NamedTuple):
+    """The norms of an indexer: of each head of a query, and of a block's mean key."""
+
+    q: Norm
+    k: Norm
+
+
+class IndexerInputs(NamedTuple):
+    """An indexer's projections, before their norms and RoPE."""
+
+    q: Rows  # This is [tokens, n_heads * head_dim].
+    k: Rows  # This is [tokens, head_dim].
+    norms: IndexerNorms
+
+
 class Experts(Protocol):
     """The routed experts of one MoE layer. The runtime may run them on the CPU while a GPU runs the rest."""
 
@@ -211,6 +226,10 @@ class Step(ABC):
         `q` is [tokens, n_heads * head_dim], and the result is [tokens, n_heads * head_dim_v]. `kv` is None for a layer
         that reads another layer's cache.
         """
+
+    @abstractmethod
+    def indexed_attention(self, layer: int, q: Rows, kv: tuple[Rows, Rows], rope: Rope, indexer: IndexerInputs) -> Rows:
+        """Do as `attention` does, but let each query see only the blocks of positions that the indexer chooses."""
 
     @abstractmethod
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:

@@ -26,7 +26,7 @@ from graphs.rowwise import LazyRows, RowFunction, evaluate
 from graphs.vocabulary import VocabularySubset, suppress_others
 from sycl_backend import Buffer, CommandGraph, DeviceFacts, Place, Pointer, Scratch, round_up
 from syclama.layers.network import AttentionState, Network
-from syclama.layers.step import FeedForwardBlock, Step
+from syclama.layers.step import FeedForwardBlock, IndexerInputs, Step
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch_buffers import BatchBuffers, InputList
 from syclama.runtime.expert_cache.cache import ExpertCache
@@ -400,6 +400,9 @@ class ForwardStep(Step):
         if splits_context:
             self._transfers.merge_attention(self.graph, plan.spec, call, self._shard.size)
         return out
+
+    def indexed_attention(self, layer: int, q: Rows, kv: tuple[Rows, Rows], rope: Rope, indexer: IndexerInputs) -> Rows:
+        return self.attention(layer, q, kv, rope, None)
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
         if self.mixes_on_host(layer):
