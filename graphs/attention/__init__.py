@@ -3,7 +3,8 @@
 An `AttentionSpec` describes a call's sizes and features. `plan` chooses a path for it, and needs no device. `attend`
 then adds that path's kernel launches to a command graph, for the buffers in an `AttentionCall`.
 
-The paths are `tiled` (flash attention, for prefill), `split` (flash decoding), and `fused` and `chunked` (oneDNN).
+The paths are `tiled` (flash attention, for prefill), `split` (flash decoding), `fused` and `chunked` (oneDNN), and
+`sparse`, for queries that see only their chosen blocks of keys.
 """
 
 from dataclasses import replace

@@ -21,7 +21,7 @@ class ExactParts(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """The buffers of one attention call. All but the cache's pages and the batch's index are f32."""
+    """The buffers of one attention call. All but the cache's pages, the batch's index and `blocks` are f32."""
 
     pool: PagePool
     """The pages of K and V."""
@@ -39,6 +39,8 @@ class AttentionCall:
     """All sequences' biases. `batch` says where each one lies."""
     slopes: Place | None = None
     """Each head's ALiBi slope."""
+    blocks: Place | None = None
+    """Each query's chosen blocks, as int32 [token][n_blocks]. They are distinct and in any order, and -1 is none."""
     exact: ExactParts = ExactParts()  # noqa: RUF009 - A tuple is immutable.
     """`attend` fills this in, for the last merge."""
 
@@ -50,8 +52,11 @@ class AttentionCall:
         return bool(spec.sinks or spec.cache.layout.rotation_v or self.exact.n_parts)
 
     def arguments(self, spec: AttentionSpec) -> dict[str, Argument]:
-        """Return the values of a kernel's POOL_PARAMETERS and CALL_PARAMETERS."""
-        return self.pool.arguments | self.score_arguments(spec)
+        """Return the values of a kernel's POOL_PARAMETERS and CALL_PARAMETERS, and of a sparse one's BLOCK_PARAMETERS."""
+        arguments = self.pool.arguments | self.score_arguments(spec)
+        if spec.n_blocks:
+            arguments |= {"blocks": self.blocks, "n_blocks": spec.n_blocks, "block_size": spec.block_size}
+        return arguments
 
     def score_arguments(self, spec: AttentionSpec) -> dict[str, Argument]:
         """Return the values of a kernel's CALL_PARAMETERS."""

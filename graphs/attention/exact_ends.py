@@ -1,13 +1,14 @@
 """Attention over a quantized cache's exact ends.
 
 Most of the error of a quantized cache comes from a sequence's first few keys and its latest ones. So the cache keeps
-those positions, its "exact ends", in FP16 pages too. The `split` path's kernels attend to those, and leave partial
-results for the call's last merge. Only tiled_staged.py's kernel, which covers the exact ends itself, does without.
+those positions, its "exact ends", in FP16 pages too. The kernels of the `split` or the `sparse` path attend to those,
+and leave partial results for the call's last merge. Only tiled_staged.py's kernel, which covers the exact ends itself,
+does without.
 """
 
 from dataclasses import replace
 
-from graphs.attention import split, tiled
+from graphs.attention import sparse, split, tiled
 from graphs.attention.call import AttentionCall, ExactParts
 from graphs.attention.spec import AttentionSpec, Plan
 from sycl_backend import CommandGraph, DeviceFacts, Scratch, ceil_div
@@ -40,6 +41,8 @@ def _count_splits(spec: AttentionSpec, facts: DeviceFacts) -> int:
     """Return the number of splits of the latest keys."""
     kind = facts.hardware.kind
     max_splits = max(_MAX_SPLIT_TOKENS[kind] // spec.n_rows, 1)
+    if spec.n_blocks:
+        return min(sparse.count_splits(spec, facts), max_splits)
     wanted_splits = ceil_div(spec.n_keys, _KEYS_PER_GPU_SPLIT) if kind == "gpu" else split.count_splits(spec, facts)
     return min(wanted_splits, max_splits)
 
@@ -59,7 +62,8 @@ def record(graph: CommandGraph, plan: Plan, call: AttentionCall) -> ExactParts:
     else:
         n_splits = _count_splits(spec, graph.facts)
         has_first_split = has_first_keys
-        choice = split.choose_kernel(spec, graph.facts, n_splits)
+        path = sparse if spec.n_blocks else split
+        choice = path.choose_kernel(spec, graph.facts, n_splits)
     n_parts = n_splits + 1 if has_first_split else n_splits
 
     out, lse = scratch(spec, graph.facts)

@@ -4,6 +4,7 @@
 - `tiled` is our flash attention kernel, for prefill.
 - `fused` dequantizes all of K and V, and calls oneDNN's attention once.
 - `chunked` calls oneDNN for one chunk of keys at a time, within a fixed workspace.
+- `sparse` reads only the blocks of keys that each query has chosen. It is the one path for such a call.
 
 The "gate" is the rule for when oneDNN's paths come first: the batch has at least GATE_QUERIES queries, and the cache is
 f16 or has at least GATE_KEYS keys. The mode "onednn" follows the gate alone. The mode "auto" also heeds what the tuner
@@ -18,7 +19,7 @@ from numbers import Real
 from typing import NamedTuple, Protocol
 
 from dequant import F16
-from graphs.attention import chunked, fused, split, tiled
+from graphs.attention import chunked, fused, sparse, split, tiled
 from graphs.attention.call import AttentionCall
 from graphs.attention.gpu import ScoreFeatures
 from graphs.attention.launch import split_workspace_bytes
@@ -28,7 +29,7 @@ from graphs.cache.exact_ends import FIRST_EXACT
 from graphs.int8 import Int8Prefill
 from sycl_backend import CommandGraph, DeviceFacts, Error, Place, TuningKey
 
-MODES = ("auto", "onednn", "fused", "chunked", "tiled", "split")
+MODES = ("auto", "onednn", "fused", "chunked", "tiled", "split", "sparse")
 GATE_QUERIES = 32
 GATE_KEYS = 1024
 TIMED_QUERIES = (32, 128, 512, 2048)
@@ -47,7 +48,7 @@ class Path(Protocol):
         """Add the path's steps to `graph`."""
 
 
-PATHS: dict[str, Path] = {"fused": fused, "chunked": chunked, "tiled": tiled, "split": split}
+PATHS: dict[str, Path] = {"fused": fused, "chunked": chunked, "tiled": tiled, "split": split, "sparse": sparse}
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Policy:
     """The user's settings that steer the planner."""
 
     mode: str = "auto"
-    """One of MODES. The name of a path forces that path, except that a single query always takes `split`."""
+    """One of MODES. The name of a path forces that path, except that a single query's dense path is `split`."""
     budget: int = 256 << 20
     """The most bytes of workspace that a call may use."""
     onednn_allowed: bool = True
@@ -123,6 +124,8 @@ def _why_not_onednn(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> 
 
 def may_use_onednn(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> bool:
     """Say whether the planner would try one of oneDNN's paths."""
+    if spec.n_blocks:
+        return False
     if policy.mode in PATHS:
         return policy.mode in _ONEDNN_PATHS and spec.n_queries > 1
     return _why_not_onednn(spec, facts, policy) is None
@@ -137,7 +140,30 @@ class _Shortlist(NamedTuple):
     """The reason to give for each path if it is not chosen."""
 
 
+def _check_sparse_mode(spec: AttentionSpec, policy: Policy) -> None:
+    """Refuse a dense path for chosen blocks, and the sparse path without them."""
+    if spec.n_blocks and policy.mode in PATHS and policy.mode != "sparse":
+        raise Error(
+            f"attention path {policy.mode} cannot run: it reads all keys, and each query sees only {spec.n_blocks} "
+            f"blocks of {spec.block_size}; use auto or sparse"
+        )
+    if policy.mode == "sparse" and not spec.n_blocks:
+        raise Error("attention path sparse cannot run: it needs an indexer, or blocks= in Python; use auto")
+
+
 def _shortlist(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> _Shortlist:
+    _check_sparse_mode(spec, policy)
+    if spec.n_blocks:
+        reason = f"each query has chosen up to {spec.n_blocks} blocks of {spec.block_size} keys"
+        return _Shortlist({"sparse": reason}, dict.fromkeys(PATHS, "it reads all keys"))
+    reasons_for, reasons_against = _dense_shortlist(spec, facts, policy)
+    reasons_against.pop("sparse", None)
+    if spec.block_size:
+        reasons_against["sparse"] = "each query would choose all of its keys"
+    return _Shortlist(reasons_for, reasons_against)
+
+
+def _dense_shortlist(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> _Shortlist:
     if spec.n_queries == 1:
         return _Shortlist({"split": "a single query is decode"}, dict.fromkeys(PATHS, "it is for batches of queries"))
     if policy.mode in PATHS and spec.n_queries > 1:
@@ -181,6 +207,8 @@ def _why_not_int8(spec: AttentionSpec, facts: DeviceFacts, path: str) -> str | N
     """Say why a batch that may use 8-bit integers does not. Return None if it does, if it may not, and for decode."""
     if spec.int8 == Int8Prefill.OFF or spec.n_queries == 1:
         return None
+    if path == "sparse":
+        return "only the tiled path has them"
     if reason := tiled.why_not_int8(spec, facts):
         return reason
     if path == "tiled":
@@ -205,7 +233,8 @@ def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
             budget_helps = obstacle.budget_helps
             continue
         reasons = [f"{path}: {reason}"]
-        reasons += [f"{other}: {reasons_against[other]}" for other in PATHS if other != path]
+        passed_over = [other for other in PATHS if other != path and other in reasons_against]
+        reasons += [f"{other}: {reasons_against[other]}" for other in passed_over]
         if why_not := _why_not_int8(spec, facts, path):
             reasons.append(f"8-bit integers: {why_not}")
         tiling = proposal.tiling
@@ -214,6 +243,8 @@ def plan(spec: AttentionSpec, facts: DeviceFacts, policy: Policy) -> Plan:
         detail = proposal.detail + _describe_fp16_keys(spec)
         return Plan(path, proposal.workspace_bytes, tuple(reasons), detail, spec, tiling)
 
+    if path == "sparse":
+        raise Error(f"attention path sparse cannot run: {reasons_against[path]}")
     remedy = "use chunked" if path == "fused" else "use tiled"
     if budget_helps:
         remedy = f"raise --attn-workspace (workspace_mib in Python), or {remedy}"
@@ -225,12 +256,15 @@ def max_workspace_bytes(largest: AttentionSpec, facts: DeviceFacts, policy: Poli
     """Return the workspace to set aside for `largest` and for every call with fewer queries or keys.
 
     With the result as its budget, each such call still takes the path that `policy` gives it. A path makes the largest
-    oneDNN calls that fit, so the smaller budget can only shrink those.
+    oneDNN calls that fit, so the smaller budget can only shrink those. A sparse `largest` stands only for sparse calls.
     """
     if facts.hardware.kind == "gpu":
         # A GPU's memory is planned before anything is measured on it.
         facts = facts.with_tuning(fastest=frozenset())
     budget = min(policy.budget, facts.hardware.max_allocation_bytes)
+    _check_sparse_mode(largest, policy)
+    if largest.n_blocks:
+        return sparse.max_workspace_bytes(largest, facts, budget)
     if _always_splits(largest, policy):
         return _smaller_batches_bytes(largest, facts, policy, budget)
     try:

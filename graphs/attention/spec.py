@@ -36,6 +36,10 @@ class AttentionSpec:
     """Whether prefill over a quantized cache may round Q, K, V and the softmax weights to 8 bits."""
     int16: bool = False
     """Whether a CPU's prefill may multiply an f16 cache in 16-bit integers, which round about as finely as FP16."""
+    n_blocks: int = 0
+    """The width of `AttentionCall.blocks`: the most blocks that a query has chosen. With 0, attention is dense."""
+    block_size: int = 0
+    """The keys in a block. Beside an `n_blocks` of 0, it says that the queries would have chosen every block."""
 
     @property
     def gqa_ratio(self) -> int:
@@ -80,7 +84,7 @@ class Plan:
     """The path that an attention call takes, the memory that it needs, and the reasons for the choice."""
 
     path: str
-    """One of "fused", "chunked", "tiled" and "split"."""
+    """One of "fused", "chunked", "tiled", "split" and "sparse"."""
     workspace_bytes: int
     reasons: tuple[str, ...]
     """Lines of the form "path: why". The first is for the chosen path, and the rest for those that were passed over.
