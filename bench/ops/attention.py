@@ -60,7 +60,7 @@ def _centred_values(rng: np.random.Generator, bits: int, shape: tuple[int, int, 
 
 
 @dataclass(frozen=True)
-class _Sequence:
+class CachedSequence:
     """One sequence's data. Each array is [keys, KV heads, head size]."""
 
     k: np.ndarray
@@ -163,6 +163,8 @@ class Attention(Case):
 
         options: dict[str, Any] = score_options | self._kernel_options | {"seq": counts}
         options["bias"] = None if self.bias == "none" else biases
+        key_options, biases = self._restrict_keys(rng, sequences, biases)
+        options |= key_options
         spans = [self._two_way_span(sequence) for sequence in sequences]
         options["two_way"] = dict(enumerate(spans))
         with self._staging(device):
@@ -170,7 +172,7 @@ class Attention(Case):
             options["workspace_mib"] = self._workspace_mib(q, cache, options)
             plan = syclama.plan_attention(q, cache, **options)
             out, lse = syclama.attention(q, cache, **options, return_lse=True)
-        if self.path in ("fused", "chunked", "tiled") and self.nb > 1 and plan.path != self.path:
+        if self.path in ("fused", "chunked", "tiled", "sparse") and self.nb > 1 and plan.path != self.path:
             raise Mismatch(f"{plan.path} ran in place of {self.path}")
 
         q_by_sequence = np.split(q, np.cumsum(list(counts.values()))[:-1])
@@ -184,9 +186,15 @@ class Attention(Case):
         _check_lse(lse, want_lse, lse_limit)
         return f"{plan.path}, {require_close('the output', out, want_out, limit)}"
 
-    def _two_way_span(self, sequence: _Sequence) -> range:
+    def _two_way_span(self, sequence: CachedSequence) -> range:
         """Return the positions that all see each other."""
         return range(0)
+
+    def _restrict_keys(
+        self, rng: np.random.Generator, sequences: list[CachedSequence], biases: list[np.ndarray | None]
+    ) -> tuple[dict[str, Any], list[np.ndarray | None]]:
+        """Return arguments of `attention` that hide keys, and the biases with which the reference hides the same."""
+        return {}, biases
 
     def _as_input(self, array: np.ndarray, keep_f32: bool = False) -> np.ndarray:
         """Give an array the type and the strides that this case passes in."""
@@ -218,7 +226,7 @@ class Attention(Case):
         values = self._as_input(spread * rng.standard_normal(shape, np.float32).clip(-4, 4))
         return values, blocks.dequantize(blocks.quantize(values, type_name), type_name)
 
-    def _sequences(self, rng: np.random.Generator) -> list[_Sequence]:
+    def _sequences(self, rng: np.random.Generator) -> list[CachedSequence]:
         """Return the sequences. The last has the case's sizes, and the others have random smaller ones."""
         sizes = [(self.kv, self.nb)]
         for _ in range(self.seqs - 1):
@@ -229,7 +237,7 @@ class Attention(Case):
         for n_keys, n_queries in sizes:
             k, stored_k = self._k_or_v(rng, "k", n_keys)
             v, stored_v = self._k_or_v(rng, "v", n_keys)
-            sequences.append(_Sequence(k, v, stored_k, stored_v, n_queries))
+            sequences.append(CachedSequence(k, v, stored_k, stored_v, n_queries))
         return sequences
 
     def _new_cache(self, device: Device, capacity: int) -> syclama.KVCache:
@@ -247,7 +255,7 @@ class Attention(Case):
             kv_exact=self.exact,
         )
 
-    def _filled_cache(self, device: Device, sequences: list[_Sequence]) -> syclama.KVCache:
+    def _filled_cache(self, device: Device, sequences: list[CachedSequence]) -> syclama.KVCache:
         """Return a cache that holds the sequences.
 
         They grow together in up to three appends, so that their pages are interleaved. A cache with a window gets
@@ -273,7 +281,7 @@ class Attention(Case):
                 cache.append(np.concatenate(k_parts), np.concatenate(v_parts), counts)
         return cache
 
-    def _bias(self, rng: np.random.Generator, sequence: _Sequence) -> np.ndarray | None:
+    def _bias(self, rng: np.random.Generator, sequence: CachedSequence) -> np.ndarray | None:
         """Return a bias of shape [heads or 1, queries, keys + 3]. Attention must ignore the extra columns."""
         if self.bias == "none":
             return None
@@ -319,7 +327,9 @@ class Attention(Case):
         rotated = reference.rotate(values, side, type_name).astype(np.float16)
         return reference.rotate(rotated, side, type_name)
 
-    def _expected(self, q: np.ndarray, sequence: _Sequence, options: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    def _expected(
+        self, q: np.ndarray, sequence: CachedSequence, options: dict[str, Any]
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return the reference output and log-sum-exp of one sequence."""
         if not self.exact and not self.is_centred:
             return reference.attention(q, sequence.stored_k, sequence.stored_v, **options)
@@ -389,7 +399,7 @@ class TwoWayAttention(Attention):
     after: int = 0
     """The number of queries that follow it. A sequence with fewer queries has fewer of these too."""
 
-    def _two_way_span(self, sequence: _Sequence) -> range:
+    def _two_way_span(self, sequence: CachedSequence) -> range:
         end = len(sequence.k) - self.after * sequence.n_queries // self.nb
         return range(max(end - self.two_way, 0), end)
 

@@ -12,6 +12,7 @@ from bench.ops import (
     pooling,
     recurrent,
     sampling,
+    sparse_attention,
     store,
     streaming,
     vocabulary,
@@ -39,7 +40,7 @@ class Result:
 def test_cases() -> list[Case]:
     """Return the cases of the test mode, without duplicates."""
     modules = [weights, experts, activations, store, recurrent, sampling, vocabulary, streaming, attention_grid]
-    modules += [patches, pooling]
+    modules += [patches, pooling, sparse_attention]
     return list(dict.fromkeys(case for module in modules for case in module.cases()))
 
 

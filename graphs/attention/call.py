@@ -52,7 +52,7 @@ class AttentionCall:
         return bool(spec.sinks or spec.cache.layout.rotation_v or self.exact.n_parts)
 
     def arguments(self, spec: AttentionSpec) -> dict[str, Argument]:
-        """Return the values of a kernel's POOL_PARAMETERS and CALL_PARAMETERS, and of a sparse one's BLOCK_PARAMETERS."""
+        """Return the values of a kernel's POOL_PARAMETERS and CALL_PARAMETERS, and any BLOCK_PARAMETERS."""
         arguments = self.pool.arguments | self.score_arguments(spec)
         if spec.n_blocks:
             arguments |= {"blocks": self.blocks, "n_blocks": spec.n_blocks, "block_size": spec.block_size}

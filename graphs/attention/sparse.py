@@ -1,7 +1,7 @@
 """The `sparse` path attends to the blocks of keys that each query has chosen, in prefill and in decode.
 
-Queries share no keys, so a task is one query with all heads of one KV head. Where that makes too few tasks, each query's
-list of blocks is divided into splits, which are then merged. This module counts the splits, and leaves the kernels to
+Queries share no keys, so a task is one query with all heads of one KV head. Where that makes too few tasks, each
+query's blocks are divided into splits, which are then merged. This module counts the splits, and leaves the kernels to
 sparse_cpu.py and sparse_gpu.py. A cache's exact ends take a second launch of the same kernel, over the FP16 pages.
 """
 

@@ -44,7 +44,7 @@ def _uses_tiled_kernel(spec: AttentionSpec, facts: DeviceFacts) -> bool:
     return split_gpu.leaves_to_tiled_kernel(spec, facts)
 
 
-def _cpu_decode_rows(gqa_ratio: int, lanes: int) -> int:
+def cpu_decode_rows(gqa_ratio: int, lanes: int) -> int:
     """Return the rows in a register tile in decode. A KV head's query heads are divided evenly."""
     # Each row has two accumulators, and they may take half of the vector registers. There are 16 of those with AVX2's
     # 8 lanes, and 32 with AVX-512's 16.
@@ -52,21 +52,30 @@ def _cpu_decode_rows(gqa_ratio: int, lanes: int) -> int:
     return ceil_div(gqa_ratio, ceil_div(gqa_ratio, max_rows))
 
 
+def cpu_tile_rows(decode_rows: int) -> int:
+    """A tile of one or two rows would wait for each product, so more rows are taken in larger tiles."""
+    return decode_rows if decode_rows > 2 else 4
+
+
+def cpu_step_code(layout: HeadLayout, decode_rows: int, max_rows: int, block_keys: int, scattered: bool = False) -> str:
+    """Return the code of both products and of softmax for `block_keys` keys. It follows `call_code`."""
+    sizes = constants(
+        DECODE_ROWS=decode_rows,
+        TILE_ROWS=cpu_tile_rows(decode_rows),
+        MAX_ROWS=max_rows,
+        BLOCK_N=block_keys,
+        SCATTERED=scattered,
+    )
+    readers = layout.type_k.gathered_code("k_lanes_") + layout.type_v.gathered_code("v_lanes_")
+    steps = [read_cl(__file__, f"split_{name}_cpu") for name in ("prefetch", "keys", "values", "softmax")]
+    return sizes + readers + "".join(steps)
+
+
 @cache
 def _cpu_kernel(layout: HeadLayout, decode_rows: int, block_keys: int, lanes: int) -> Kernel:
-    # A tile of one or two rows would wait for each product, so several queries are taken in larger tiles.
-    tile_rows = decode_rows if decode_rows > 2 else 4
-    max_rows = round_up(_cpu_max_rows(layout, lanes), tile_rows)
-    return Kernel(
-        "attention_split",
-        constants(DECODE_ROWS=decode_rows, TILE_ROWS=tile_rows, MAX_ROWS=max_rows, BLOCK_N=block_keys),
-        call_code(layout),
-        layout.type_k.gathered_code("k_lanes_"),
-        layout.type_v.gathered_code("v_lanes_"),
-        read_cl(__file__, "split_keys_cpu"),
-        read_cl(__file__, "split_values_cpu"),
-        read_cl(__file__, "split_cpu"),
-    )
+    max_rows = round_up(_cpu_max_rows(layout, lanes), cpu_tile_rows(decode_rows))
+    step_code = cpu_step_code(layout, decode_rows, max_rows, block_keys)
+    return Kernel("attention_split", call_code(layout), step_code, read_cl(__file__, "split_cpu"))
 
 
 def _power_of_two_below(limit: int) -> int:
@@ -100,7 +109,7 @@ def choose_kernel(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Ker
     layout = spec.cache.layout
     lanes = facts.hardware.lanes
     block_keys = min(spec.cache.page_size, _MAX_BLOCK_KEYS)  # A block of keys must lie in one page.
-    kernel = _cpu_kernel(layout, _cpu_decode_rows(spec.gqa_ratio, lanes), block_keys, lanes)
+    kernel = _cpu_kernel(layout, cpu_decode_rows(spec.gqa_ratio, lanes), block_keys, lanes)
     return KernelChoice(kernel, spec.n_sequences * spec.cache.n_kv_heads, tiled.describe_cpu_operands(layout))
 
 

@@ -7,7 +7,7 @@
 //
 // For each BLOCK_N keys, which lie together in one page:
 //   1. compute_scores, in split_keys_cpu.cl, multiplies each row's `Query` by K.
-//   2. softmax_step masks a row's scores and takes a step of online softmax, in base 2.
+//   2. softmax_step masks a row's scores and takes a step of online softmax, with split_softmax_cpu.cl.
 //   3. accumulate_values, in split_values_cpu.cl, adds the weights times V to each row's `Accumulator`.
 // A centred cache type (kv4, kv3, kv2) stores each row as levels, times the row's step, plus the mean of its page.
 // Steps 1 and 3 multiply only the levels, and the two `apply_..._centring` functions account for the rest.
@@ -20,82 +20,20 @@
 //   HEAD_V, PADDED_V       the head size of V, and the same rounded up to 16
 //   k_CENTRED, v_CENTRED   whether K and V have a centred type
 
-// One row and its softmax state.
-typedef struct {
-    float16 row_sum;  // Its 16 lanes are added up at the end.
-    float row_max;
-    int query;
-    int head;
-    KeyRange visible;
-} Row;
-
-// Returns zeros if the visible scores are all finite, and otherwise a NaN. A key that has overflowed its cache type has
-// no finite score, and exp2_16 would turn that into a plausible weight.
-INLINE float16 nan_unless_finite(const float *scores, KeyRange visible) {
-    float16 zeros = 0;
-    if (visible.end - visible.first == BLOCK_N) {
-        UNROLL
-        for (int i = 0; i < BLOCK_N / 16; i++) {
-            zeros += 0 * vload16(i, scores);
-        }
-    } else {
-        NO_UNROLL
-        for (int i = 0; i < BLOCK_N / 16; i++) {
-            const int16 keys = IOTA16 + 16 * i;
-            zeros += keys >= visible.first && keys < visible.end ? 0 * vload16(i, scores) : 0;
-        }
-    }
-    return zeros;
-}
-
-// Applies softcap, biases and the mask to the scores of a row. `visible` counts from the block's first key, `start`.
-INLINE void apply_rules(const Row *row, ScoreRules rules, Segment segment, int start, KeyRange visible, float *scores) {
-    if (rules.softcap != 0) {
-        NO_UNROLL
-        for (int i = 0; i < BLOCK_N / 16; i++) {
-            vstore16(softcap16(vload16(i, scores), rules.softcap * LOG2_E), i, scores);
-        }
-    }
+// Turns the scores of a row into weights, in place. Returns the factor by which its accumulator must be rescaled.
+INLINE float softmax_step(Row *row, ScoreRules rules, Segment segment, int start, KeyRange valid, float *scores) {
+    const KeyRange from_start = {row->visible.first - start, row->visible.end - start};
+    const KeyRange visible = intersect(from_start, valid);
+    row->row_sum += nan_unless_finite(scores, visible);
+    apply_softcap(rules, scores);
     if (rules.has_bias || rules.has_alibi) {
         NO_UNROLL
         for (int j = visible.first; j < visible.end; j++) {
             scores[j] += LOG2_E * score_bias(rules, segment, row->query, row->head, start + j);
         }
     }
-    if (visible.end - visible.first < BLOCK_N) {
-        NO_UNROLL
-        for (int i = 0; i < BLOCK_N / 16; i++) {
-            const int16 keys = IOTA16 + 16 * i;
-            vstore16(keys >= visible.first && keys < visible.end ? vload16(i, scores) : -INFINITY, i, scores);
-        }
-    }
-}
-
-// Turns the scores of a row into weights, in place. Returns the factor by which its accumulator must be rescaled.
-INLINE float softmax_step(Row *row, ScoreRules rules, Segment segment, int start, KeyRange valid, float *scores) {
-    const KeyRange from_start = {row->visible.first - start, row->visible.end - start};
-    const KeyRange visible = intersect(from_start, valid);
-    row->row_sum += nan_unless_finite(scores, visible);
-    apply_rules(row, rules, segment, start, visible, scores);
-
-    float16 maxima = row->row_max;
-    UNROLL
-    for (int i = 0; i < BLOCK_N / 16; i++) {
-        maxima = MAX(maxima, vload16(i, scores));
-    }
-    const float new_max = max16(maxima);
-    // The polynomial misses 1 by a bit, and keys that only a later query sees must leave this row as it is.
-    const float rescale = row->row_max == new_max ? 1 : exp2_8((float8)(row->row_max - new_max)).s0;
-    float16 row_sum = row->row_sum * rescale;
-    NO_UNROLL
-    for (int i = 0; i < BLOCK_N / 16; i++) {
-        const float16 weights = exp2_16(vload16(i, scores) - new_max);
-        row_sum += weights;
-        vstore16(weights, i, scores);
-    }
-    row->row_max = new_max;
-    row->row_sum = row_sum;
-    return rescale;
+    apply_mask(visible, scores);
+    return update_softmax(row, scores);
 }
 
 TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS) {
@@ -149,17 +87,6 @@ TASK void attention_split(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
 
     NO_UNROLL
     for (int r = 0; r < n_rows; r++) {
-        const Row *row = rows + r;
-        const int token = segment.first_row + row->query;
-        const float row_sum = sum16(row->row_sum);
-        const bool saw_keys = row->row_max > NO_SCORE || isnan(row_sum);
-        const float factor = saw_keys ? 1 / row_sum : 0;
-        NO_UNROLL
-        for (int i = 0; i < PADDED_V / 16; i++) {
-            const float16 values = read_accumulator(acc + r, i) * factor;
-            store_masked(values, result_row(results, work.split, token, row->head), 16 * i, HEAD_V);
-        }
-        const float row_lse = saw_keys ? (row->row_max + log2(row_sum)) * LN_2 : -INFINITY;
-        *result_lse(results, work.split, token, row->head) = row_lse;
+        write_row(rows + r, acc + r, results, work.split, segment.first_row + rows[r].query);
     }
 }

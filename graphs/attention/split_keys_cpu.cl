@@ -2,7 +2,7 @@
 // scores of all rows for BLOCK_N neighbouring keys of one page, and reads K straight from the cache. There is one
 // version for quantized keys and one for floating-point keys. In both:
 //   keys     is the first of the BLOCK_N rows of K, which are K_ROW_BYTES apart
-//   next     is the same for the keys that come next, which are prefetched
+//   next     has the rows of the keys that come next, which are prefetched
 //   valid    says which of the BLOCK_N slots hold keys. The other slots' scores are left undefined.
 //   scores   is [row][key]
 //
@@ -101,8 +101,8 @@ INLINE void add_block(const int tile_rows, const Query *q, int block, const Unpa
 }
 
 // Each block of the keys is unpacked once, and stays in registers while the tiles of rows use it.
-INLINE void score_tiles(const int tile_rows, const Query *q, int n_rows, global const uchar *keys,
-                        global const uchar *next, KeyRange valid, float scores[][BLOCK_N]) {
+INLINE void score_tiles(const int tile_rows, const Query *q, int n_rows, global const uchar *keys, NextRows next,
+                        KeyRange valid, float scores[][BLOCK_N]) {
     NO_UNROLL
     for (int j = valid.first / LANES * LANES; j < valid.end; j += LANES) {
         vfloat qk[MAX_ROWS];
@@ -117,7 +117,7 @@ INLINE void score_tiles(const int tile_rows, const Query *q, int n_rows, global 
         for (int block = 0; block < K_BLOCKS; block++) {
             UNROLL
             for (int line = 0; line < LANES * k_BLOCK_BYTES; line += 64) {
-                PREFETCH_L2(next + j * K_ROW_BYTES + block * LANES * k_BLOCK_BYTES + line);
+                prefetch_next(next, K_ROW_BYTES, j * K_ROW_BYTES + block * LANES * k_BLOCK_BYTES + line);
             }
             UnpackedKeys k;
             unpack_keys(keys + j * K_ROW_BYTES + block * k_BLOCK_BYTES, &k);
@@ -186,8 +186,8 @@ INLINE float8 sum_each_of_eight(const float8 *x) {
     return (float8)(low.lo, high.lo) + (float8)(low.hi, high.hi);
 }
 
-INLINE void score_tile(const int tile_rows, const Query *q, global const uchar *keys, global const uchar *next,
-                       KeyRange valid, float scores[][BLOCK_N]) {
+INLINE void score_tile(const int tile_rows, const Query *q, global const uchar *keys, NextRows next, KeyRange valid,
+                       float scores[][BLOCK_N]) {
     float8 partial[TILE_ROWS][BLOCK_N];
     if (valid.end - valid.first < BLOCK_N) {
         NO_UNROLL
@@ -208,7 +208,7 @@ INLINE void score_tile(const int tile_rows, const Query *q, global const uchar *
 #pragma unroll 8
         for (uint i = 0; i < PADDED_K / 16; i++) {
             if (i * 16 * k_BLOCK_BYTES % 64 == 0) {
-                PREFETCH_L2(next + j * K_ROW_BYTES + i * 16 * k_BLOCK_BYTES);
+                prefetch_next(next, K_ROW_BYTES, j * K_ROW_BYTES + i * 16 * k_BLOCK_BYTES);
             }
             const float16 k = k_dequantize16(keys + j * K_ROW_BYTES, i);
             UNROLL
@@ -231,8 +231,8 @@ INLINE void score_tile(const int tile_rows, const Query *q, global const uchar *
 }
 
 // Each tile reads the keys again, from L1. Widening them is part of the load, so there is no unpacking to share.
-INLINE void score_tiles(const int tile_rows, const Query *q, int n_rows, global const uchar *keys,
-                        global const uchar *next, KeyRange valid, float scores[][BLOCK_N]) {
+INLINE void score_tiles(const int tile_rows, const Query *q, int n_rows, global const uchar *keys, NextRows next,
+                        KeyRange valid, float scores[][BLOCK_N]) {
     NO_UNROLL
     for (long first = 0; first < n_rows; first += tile_rows) {
         score_tile(tile_rows, q + first, keys, next, valid, scores + first);
@@ -240,8 +240,8 @@ INLINE void score_tiles(const int tile_rows, const Query *q, int n_rows, global 
 }
 #endif
 
-NOINLINE void compute_scores(const Query *q, int n_rows, global const uchar *keys, global const uchar *next,
-                             KeyRange valid, float scores[][BLOCK_N]) {
+NOINLINE void compute_scores(const Query *q, int n_rows, global const uchar *keys, NextRows next, KeyRange valid,
+                             float scores[][BLOCK_N]) {
     // Decode has a loop of its own if its tile is smaller, and for quantized keys, where its sums stay in registers.
     const bool decode_differs = DECODE_ROWS != TILE_ROWS || k_CODE_BITS;
     if (decode_differs && n_rows == DECODE_ROWS) {

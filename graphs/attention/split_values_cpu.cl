@@ -3,7 +3,7 @@
 // It reads V straight from the cache, with its channels across the lanes. There is one version for quantized values and
 // one for floating-point values. In both:
 //   values    is the first of the BLOCK_N rows of V, which are V_ROW_BYTES apart
-//   next      is the same for the keys that come next, which are prefetched
+//   next      has the rows of the keys that come next, which are prefetched
 //   valid     says which of the BLOCK_N slots hold keys
 //   weights   is [row][key]
 //
@@ -205,8 +205,8 @@ INLINE void add_keys(BlockSums *rows, int n_rows, global const uchar *first_bloc
     }
 }
 
-NOINLINE void accumulate_values(Accumulator *acc, int n_rows, global const uchar *values, global const uchar *next,
-                                KeyRange valid, float weights[][BLOCK_N], const float *rescale) {
+NOINLINE void accumulate_values(Accumulator *acc, int n_rows, global const uchar *values, NextRows next, KeyRange valid,
+                                float weights[][BLOCK_N], const float *rescale) {
     Scales scales;
     read_scales(values, valid, &scales);
     float weight_scale[MAX_ROWS];
@@ -233,7 +233,7 @@ NOINLINE void accumulate_values(Accumulator *acc, int n_rows, global const uchar
         for (long j = valid.first / LANES * LANES; j < valid.end; j += LANES) {
             UNROLL
             for (int line = 0; line < LANES * v_BLOCK_BYTES; line += 64) {
-                PREFETCH_L2(next + (block * BLOCK_N + j) * v_BLOCK_BYTES + line);
+                prefetch_next(next, V_ROW_BYTES, (block * BLOCK_N + j) * v_BLOCK_BYTES + line);
             }
             add_keys(rows, n_rows, values + j * V_ROW_BYTES + block * v_BLOCK_BYTES, j / 2);
         }
@@ -271,7 +271,7 @@ INLINE float16 read_accumulator(const Accumulator *acc, int index) {
 // units enough independent work.
 #define VECTORS_AT_ONCE (LANES == 16 && PADDED_V % 32 == 0 ? 2 : 1)
 
-INLINE void accumulate_tile(const int tile_rows, Accumulator *acc, global const uchar *values, global const uchar *next,
+INLINE void accumulate_tile(const int tile_rows, Accumulator *acc, global const uchar *values, NextRows next,
                             KeyRange valid, const float weights[][BLOCK_N], const float *rescale) {
     NO_UNROLL
     for (uint first = 0; first < PADDED_V / 16; first += VECTORS_AT_ONCE) {
@@ -285,9 +285,10 @@ INLINE void accumulate_tile(const int tile_rows, Accumulator *acc, global const 
         }
         NO_UNROLL
         for (long j = valid.first; j < valid.end; j++) {
+            const long offset = (first * BLOCK_N + j * VECTORS_AT_ONCE) * 16 * v_BLOCK_BYTES;
             UNROLL
             for (int line = 0; line < VECTORS_AT_ONCE * 16 * v_BLOCK_BYTES; line += 64) {
-                PREFETCH_L2(next + (first * BLOCK_N + j * VECTORS_AT_ONCE) * 16 * v_BLOCK_BYTES + line);
+                prefetch_next(next, V_ROW_BYTES, offset + line);
             }
             UNROLL
             for (int i = 0; i < VECTORS_AT_ONCE; i++) {
@@ -309,8 +310,8 @@ INLINE void accumulate_tile(const int tile_rows, Accumulator *acc, global const 
 }
 
 // Each tile reads the values again, from L1. Widening them is part of the load, so there is no unpacking to share.
-NOINLINE void accumulate_values(Accumulator *acc, int n_rows, global const uchar *values, global const uchar *next,
-                                KeyRange valid, const float weights[][BLOCK_N], const float *rescale) {
+NOINLINE void accumulate_values(Accumulator *acc, int n_rows, global const uchar *values, NextRows next, KeyRange valid,
+                                const float weights[][BLOCK_N], const float *rescale) {
     if (DECODE_ROWS != TILE_ROWS && n_rows == DECODE_ROWS) {
         accumulate_tile(DECODE_ROWS, acc, values, next, valid, weights, rescale);
         return;

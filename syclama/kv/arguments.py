@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sycl_backend import Error
+from sycl_backend import Error, ceil_div
 from syclama.checks import whole_number
 from syclama.kv.arrays import CallerArray, is_dlpack_array, wrap_array
 
@@ -19,6 +19,7 @@ Sequences = Hashable | Mapping[Any, int]
 INPUT_FORMATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _MAX_SCALAR = 1e30
 _MAX_BIAS_VALUES = 1 << 30
+_MAX_BLOCK_SIZE = 1 << 24
 
 
 class VisibleBias(NamedTuple):
@@ -26,6 +27,13 @@ class VisibleBias(NamedTuple):
 
     values: np.ndarray  # This is [heads or 1][queries][keys].
     first_key: int
+
+
+class ChosenBlocks(NamedTuple):
+    """The blocks of keys that each query sees."""
+
+    table: np.ndarray  # This is int32 [queries][1 or more]. Each row has distinct blocks, and then any number of -1.
+    block_size: int
 
 
 def checked_heads(name: str, array: Any, n_heads: int | None, size: int) -> CallerArray:
@@ -126,6 +134,42 @@ def two_way_spans(two_way: Any, seq: Sequences, lengths: Mapping[Hashable, int])
         if not isinstance(span, range) or span.step != 1 or not 0 <= span.start <= span.stop <= lengths[name]:
             raise Error(f"two_way must be a range within the {lengths[name]} positions of {name!r}, not {span!r}")
     return dict(spans)
+
+
+def chosen_blocks(
+    blocks: Any, block_size: Any, counts: Mapping[Hashable, int], lengths: Mapping[Hashable, int]
+) -> ChosenBlocks | None:
+    """Check each query's block numbers, sort them, and drop repeats. `counts` has the sequences with any queries."""
+    if blocks is None and block_size is None:
+        return None
+    if blocks is None or block_size is None:
+        raise Error("blocks and block_size go together: give both, or neither for attention over all keys")
+    size = whole_number("block_size", block_size, 1)
+    if size > _MAX_BLOCK_SIZE:
+        raise Error(f"block_size must be at most {_MAX_BLOCK_SIZE}, not {size}")
+    array = _real_array("blocks", blocks)
+    n_rows = sum(counts.values())
+    if array.ndim != 2 or len(array) != n_rows:
+        raise Error(f"blocks has shape {array.shape}, and must be ({n_rows}, blocks): a row for each query")
+    if not array.size:
+        return ChosenBlocks(np.full((n_rows, 1), -1, np.int32), size)
+    if array.dtype.kind not in "iu":
+        raise Error(f"blocks has type {array.dtype}, and must hold integers")
+
+    for name, rows in zip(counts, np.split(array, np.cumsum(list(counts.values()))[:-1]), strict=True):
+        n_blocks = ceil_div(lengths[name], size)
+        for number in (int(rows.min()), int(rows.max())):
+            if not -1 <= number < n_blocks:
+                raise Error(
+                    f"blocks holds {number}, and the {lengths[name]} positions of sequence {name!r} make blocks 0 to "
+                    f"{n_blocks - 1} of {size}; use -1 for none"
+                )
+    # Without a sign, -1 sorts last.
+    table = array.astype(np.int32, order="C")
+    table.view(np.uint32).sort()
+    table[:, 1:][table[:, 1:] == table[:, :-1]] = -1
+    table.view(np.uint32).sort()
+    return ChosenBlocks(table, size)
 
 
 def _real_array(name: str, values: Any) -> np.ndarray:

@@ -18,9 +18,11 @@ from graphs.rows import Rows
 from graphs.tuning import attention_benchmarks, tuner_of
 from sycl_backend import CommandGraph, DeviceFacts, Error
 from syclama.kv.arguments import (
+    ChosenBlocks,
     Sequences,
     VisibleBias,
     checked_heads,
+    chosen_blocks,
     finite_number,
     per_head_values,
     row_counts,
@@ -48,6 +50,7 @@ class _Request:
         counts: The number of queries of each sequence that has any.
         biases: The bias of each of those sequences, or none.
         two_way: The positions that all see each other, in some of those sequences.
+        chosen: The blocks that each query sees, or None if attention is dense.
     """
 
     plan: Plan
@@ -58,6 +61,7 @@ class _Request:
     alibi: np.ndarray | None
     biases: list[VisibleBias]
     two_way: dict[Hashable, range]
+    chosen: ChosenBlocks | None
 
 
 def plan_attention(
@@ -75,12 +79,17 @@ def plan_attention(
     return_lse: bool = False,
     int8: bool = False,
     two_way: range | Mapping[Any, range] | None = None,
+    blocks: Any = None,
+    block_size: int | None = None,
 ) -> Plan:
     """Return what `attention` would do with the same arguments: its path, its workspace, and the reasons."""
     storage = _storage_of(cache)
     with storage.lock:
         policy = Policy.parse(path, workspace_mib)
-        return _plan_request(q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy, int8, two_way).plan
+        request = _plan_request(
+            q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy, int8, two_way, blocks, block_size
+        )
+        return request.plan
 
 
 def attention(
@@ -98,6 +107,8 @@ def attention(
     return_lse: bool = False,
     int8: bool = False,
     two_way: range | Mapping[Any, range] | None = None,
+    blocks: Any = None,
+    block_size: int | None = None,
 ) -> Any:
     """Attend from `q`, [queries, heads, head_dim] at the newest positions of `seq`, to `cache`.
 
@@ -107,11 +118,14 @@ def attention(
     For several sequences, `seq` maps each to its number of rows in `q`, in order, and `bias` is a list.
     `int8` lets prefill over a quantized cache multiply 8-bit integers, which is faster and less exact.
     The positions in `two_way`, such as an image's, see each other's keys despite `causal`.
+    With `blocks`, integers [queries, n], a query sees only those blocks of `block_size` positions. -1 is no block.
     """
     storage = _storage_of(cache)
     with storage.lock:
         policy = Policy.parse(path, workspace_mib)
-        request = _plan_request(q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy, int8, two_way)
+        request = _plan_request(
+            q, storage, seq, causal, scale, sinks, bias, softcap, alibi, policy, int8, two_way, blocks, block_size
+        )
         out, lse = _run(storage, request)
         return (out.unwrap(), lse.unwrap()) if return_lse else out.unwrap()
 
@@ -135,6 +149,8 @@ def _plan_request(
     policy: Policy,
     int8: bool,
     two_way: Any,
+    blocks: Any,
+    block_size: int | None,
 ) -> _Request:
     """Check the arguments of `attention`, and plan the call."""
     shape = storage.shape
@@ -150,7 +166,9 @@ def _plan_request(
     keys = {name: storage.table.visible(name, count, causal) for name, count in counts.items()}
 
     biases = [] if bias is None else visible_biases(bias, seq, n_heads, all_counts, keys)
-    spans = two_way_spans(two_way, seq, {name: visible.stop for name, visible in keys.items()})
+    lengths = {name: visible.stop for name, visible in keys.items()}
+    spans = two_way_spans(two_way, seq, lengths)
+    chosen = chosen_blocks(blocks, block_size, counts, lengths)
     cap = 0.0 if softcap is None else finite_number("softcap", softcap)
     if cap < 0:
         raise Error(f"softcap must be positive, not {softcap}")
@@ -173,6 +191,8 @@ def _plan_request(
         bias=bias is not None,
         alibi=alibi is not None,
         int8=Int8Prefill.ALWAYS if int8 else Int8Prefill.OFF,
+        n_blocks=chosen.table.shape[1] if chosen else 0,
+        block_size=chosen.block_size if chosen else 0,
     )
 
     # On a GPU, the tuner checks each kernel's results before its first use. Timing the kernels too would cost more
@@ -181,7 +201,7 @@ def _plan_request(
     if tuner.is_active:
         tuner.tune(attention_benchmarks(spec, tuner.facts(), policy), timing=False)
     facts = tuner.facts()
-    return _Request(plan(spec, facts, policy), facts, queries, counts, sink_logits, slopes, biases, spans)
+    return _Request(plan(spec, facts, policy), facts, queries, counts, sink_logits, slopes, biases, spans, chosen)
 
 
 def _concatenate_biases(biases: list[VisibleBias]) -> tuple[np.ndarray, list[BiasSpan]]:
@@ -217,13 +237,15 @@ def _run(storage: CacheStorage, request: _Request) -> tuple[CallerArray, CallerA
     sinks = None if request.sinks is None else upload(graph, "sinks", request.sinks)
     slopes = None if request.alibi is None else upload(graph, "alibi", request.alibi)
     bias = upload(graph, "bias", flat_bias) if bias_spans else None
+    blocks = upload(graph, "blocks", request.chosen.table) if request.chosen else None
     q_rows = input_rows(graph, device, "q", q)
     # With no K and V, this only pads Q and gives it the rotation that the keys have.
     queries = store(graph, storage.pool, q=q_rows)
     out_width = n_heads * head_dim_v
     out_rows = Rows(output_place(device, "out", out), n_rows, out_width, out_width)
     lse_place = output_place(device, "lse", lse)
-    attend(graph, request.plan, AttentionCall(storage.pool, index, queries, out_rows, lse_place, sinks, bias, slopes))
+    call = AttentionCall(storage.pool, index, queries, out_rows, lse_place, sinks, bias, slopes, blocks)
+    attend(graph, request.plan, call)
     errors = check_ranges(graph, RangeCheck(q_rows, "q holds NaN or infinity"), RangeCheck(out_rows, _OVERFLOW))
     download(graph, out_rows.place, out)
     download(graph, lse_place, lse)
