@@ -54,7 +54,7 @@ def _median_seconds(n_rounds: int, *actions: Callable[[], object]) -> list[float
 def _fill_caches(engine: Engine, head: MtpDrafter, depth: int) -> None:
     """Bring the model's and the head's KV caches to `depth`, by evaluating one page and copying it."""
     page = range(PAGE_SIZE)
-    hidden = np.ones((PAGE_SIZE, engine.memory_plan.network.n_embd), np.float32)
+    hidden = np.ones((PAGE_SIZE, engine.memory_plan.network.residual_width), np.float32)
     engine.executor.forward([Input(page, page, 0, _SEQ_ID)])
     head.executor.forward([Input(page, page, 0, _SEQ_ID, target_hidden=list(hidden))])
     for cache in (engine.cache, head.executor.cache):

@@ -59,6 +59,18 @@ _QWEN35 = {
 }
 _QWEN36_27B = _QWEN35 | {"linear_num_value_heads": 48}
 _QWEN35_35B = _QWEN35 | _experts(256, 8, 512) | {"shared_expert_intermediate_size": 512}
+_FLASH_NEXT = {
+    **_QWEN36_27B,
+    **_experts(512, 10, 640),
+    "shared_expert_intermediate_size": 640,
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+# No Qwen 4 is published under that name. Its two shapes are the defaults of its classes in `transformers`.
+_QWEN4_MOE = _QWEN35 | _experts(512, 10, 512) | {"shared_expert_intermediate_size": 512}
 _GEMMA3 = {"sliding_window": 1024}
 _GEMMA4 = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "final_logit_softcapping": 30}
 _GEMMA4_E4B = _GEMMA4 | {"sliding_window": 512, "hidden_size_per_layer_input": 256, "num_kv_shared_layers": 18}
@@ -83,6 +95,9 @@ SHAPES = {
     "qwen3.5-9b": Shape("Qwen3_5", 32, 4096, 12288, 16, 4, 256, 248320, _QWEN35, period=4),
     "qwen3.6-27b": Shape("Qwen3_5", 64, 5120, 17408, 24, 4, 256, 248320, _QWEN36_27B, period=4),
     "qwen3.5-35b-a3b": Shape("Qwen3_5Moe", 40, 2048, 512, 16, 2, 256, 248320, _QWEN35_35B, period=4),
+    "qwen3.8-flash-next": Shape("Qwen4Exp", 48, 2560, 640, 24, 2, 256, 248320, _FLASH_NEXT, period=4),
+    "qwen4": Shape("Qwen4", 40, 2048, 12288, 16, 2, 256, 248320, _QWEN35, period=4),
+    "qwen4-moe": Shape("Qwen4Moe", 40, 2048, 512, 16, 2, 256, 248320, _QWEN4_MOE, period=4),
     "gemma-3-4b": Shape("Gemma3", 34, 2560, 10240, 8, 4, 256, 262208, _GEMMA3, period=6),
     "gemma-4-e4b": Shape("Gemma4", 42, 2560, 10240, 8, 2, 256, 262144, _GEMMA4_E4B, period=6),
     "gemma-4-26b-a4b": Shape("Gemma4", 30, 2816, 2112, 16, 8, 256, 262144, _GEMMA4_26B, period=6),

@@ -186,9 +186,12 @@ class ModelConverter:
         for name, factors in self.rope().tensors.items():
             yield TensorRule(name, factors.shape, {}, factors.copy)
         yield from self.all_layers()
-        yield self.norm("output_norm", self.output_norm_source)
+        yield from self.final_norm()
         if "lm_head.weight" in self.source_names or not self.config.get("tie_word_embeddings", bool, False):
             yield copy_rule("output.weight", "lm_head.weight", embedding_shape)
+
+    def final_norm(self) -> Iterator[TensorRule]:
+        yield self.norm("output_norm", self.output_norm_source)
 
     def all_layers(self) -> Iterator[TensorRule]:
         """Yield the rules of each layer and of the MTP head, with the layer's prefix added to all names."""

@@ -1,6 +1,6 @@
 """Turns the sequences of a step into one batch for the model, and divides the results among them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -119,15 +119,23 @@ class BatchRunner:
         if n_logits > len(self._logits):
             self._logits = np.empty((n_logits, self._network.n_logits), np.float32)
         logits = self._logits[:n_logits]
-        hidden = np.empty((n_hidden, self._network.n_embd), np.float32)
+        hidden = np.empty((n_hidden, self._hidden_width(entries)), np.float32)
         self._executor.forward(batch, logits, hidden)
-        if self._network.generates:
-            logits[:, self._network.suppressed_tokens] = -np.inf
+        network = self._network
+        if network.generates:
+            logits[:, network.suppressed_tokens] = -np.inf
         hidden_states = {}
         if n_hidden:
             for sequence, rows in zip(entries, output_rows_by_input(batch), strict=True):
-                hidden_states[sequence] = hidden[rows]
+                # A sequence that generates needs them for a draft head, and any other for its embedding.
+                columns = slice(network.residual_width) if sequence.generates else slice(-network.n_embd, None)
+                hidden_states[sequence] = hidden[rows, columns]
         return RunningBatch(entries, hidden_states, logits=_by_sequence(entries, list(logits)))
+
+    def _hidden_width(self, sequences: Collection[Sequence]) -> int:
+        """A residual of several streams goes to a draft head as it is, whereas an embedding is collapsed from it."""
+        network = self._network
+        return sum({network.residual_width if sequence.generates else network.n_embd for sequence in sequences})
 
 
 def _by_sequence(entries: Mapping[Sequence, BatchEntry], rows: list[Row]) -> dict[Sequence, list[Row]]:

@@ -27,6 +27,8 @@ class Decoder(Network):
     final_logit_softcap = 0.0
     epsilon_keys: tuple[str, ...] = ("attention.layer_norm_rms_epsilon",)
     """The norms' epsilon is read from the first of these keys that the file has."""
+    first_norm = "attn_norm"
+    """Every layer has a tensor of this name."""
     has_fused_gate_up = False
     """Whether `ffn_up` holds the gate's rows too, as its first half."""
     supports_mtp = False
@@ -76,17 +78,20 @@ class Decoder(Network):
         self.weights.ignore(*(f"blk.{layer}." for layer in range(n_layers, n_blocks)))
         # A damaged block_count must fail here, before anything builds a list of that length.
         for layer in range(n_layers):
-            self.weights.tensor(f"blk.{layer}.attn_norm.weight")
+            self.weights.tensor(f"blk.{layer}.{self.first_norm}.weight")
         return n_layers
 
     def declare_layers(self) -> None:
         self.blocks = [self.make_layer(layer) for layer in range(self.n_layers)]
         self.states = [block.state for block in self.blocks]
 
+    def declare_final_norm(self) -> None:
+        self.output_norm = RMSNorm(self.weights.vector("output_norm.weight", self.n_embd), self.epsilon)
+
     def declare_output(self) -> None:
         """Declare the final norm, and then a reranker's classifier, an output matrix or the tied embeddings."""
         weights = self.weights
-        self.output_norm = RMSNorm(weights.vector("output_norm.weight", self.n_embd), self.epsilon)
+        self.declare_final_norm()
         if "cls.output.weight" in weights:
             weights.ignore("output.weight")
             self.n_scores = prod(weights.tensor("cls.output.weight").shape[:-1])

@@ -20,9 +20,12 @@ class DeltaNet:
     The result is normalized and gated. A `Selection` names the rows of a tensor that this rank loads.
     """
 
-    def __init__(self, model: Decoder, layer: int, adjacent_value_heads: bool = False) -> None:
+    def __init__(
+        self, model: Decoder, layer: int, adjacent_value_heads: bool = False, output_gate: Gating = Gating.SILU
+    ) -> None:
         """Declare the weights. The flag says that the file keeps each key head's value heads side by side."""
         self._layer = layer
+        self._output_gate = output_gate
         weights = model.weights
         prefix = f"blk.{layer}."
         shape = read_recurrent_shape(model, adjacent_value_heads)
@@ -68,7 +71,7 @@ class DeltaNet:
 
         output = step.delta_rule(self._layer, self._scan_weights, qkv, betas, alphas)
         heads = RowSlices.of(output, shape.value_size)
-        return step.gate(heads, Gating.SILU, RowSlices.of(gates, shape.value_size), self._norm)
+        return step.gate(heads, self._output_gate, RowSlices.of(gates, shape.value_size), self._norm)
 
 
 def _deinterleave(key_heads: Selection, part_sizes: list[int]) -> Selection:

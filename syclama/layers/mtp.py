@@ -6,6 +6,7 @@ token at position i + 1, it predicts the token at position i + 2.
 
 from collections.abc import Sequence
 
+from graphs.norm import Norm
 from graphs.rows import Rows
 from syclama.layers.decoder import Decoder
 from syclama.layers.network import Network
@@ -27,11 +28,14 @@ class MtpHead(Network):
         self.target = target
         self.n_vocab = target.n_vocab
         self.n_embd = target.n_embd
+        self.n_streams = target.n_streams
         self.n_ctx_train = target.n_ctx_train
         self.suppressed_tokens = target.suppressed_tokens
         # The head's layer is built like the target's, so a second instance of the target's class makes it. Given a
         # target, that class's constructor only reads sizes, and declares no layers of its own.
         builder = type(target)(weights, target)
+        if builder.n_streams != target.n_streams:
+            raise weights.error(f"this head is for another model than {target.weights.file.path.name}")
         self.experts = builder.experts
         layer = target.n_layers
         prefix = f"{mtp_prefix(target)}nextn."
@@ -44,21 +48,26 @@ class MtpHead(Network):
             self.embeddings = weights.embedding_table("token_embd", self.n_vocab, self.n_embd)
 
         self._embedding_norm = builder.norm(layer, "nextn.enorm")
-        self._hidden_norm = builder.norm(layer, "nextn.hnorm")
+        self.declare_norms(builder, prefix)
         self._input_proj = weights.projection(prefix, 2 * self.n_embd, {"eh_proj": self.n_embd})
         self._block = builder.make_layer(layer)
         # The head's layer keeps its index in the file, so the entries before it are empty.
         self.states = [*[None] * layer, self._block.state]
         self.layers = [layer]
 
-        norm_name = f"{prefix}shared_head_norm.weight"
-        if norm_name not in weights:
-            norm_name = "output_norm.weight"
-        self.output_norm = RMSNorm(weights.vector(norm_name, self.n_embd), builder.epsilon)
         if f"{prefix}shared_head_head.weight" in weights:
             self.output = weights.projection(prefix, self.n_embd, {"shared_head_head": self.n_vocab})
         else:
             self.output = target.output
+
+    def declare_norms(self, builder: Decoder, prefix: str) -> None:
+        """Declare the norm of the target's hidden state, and the one before the output layer."""
+        weights = self.weights
+        self._hidden_norm = Norm(weights.vector(f"{prefix}hnorm.weight", self.n_embd), builder.epsilon)
+        norm_name = f"{prefix}shared_head_norm.weight"
+        if norm_name not in weights:
+            norm_name = "output_norm.weight"
+        self.output_norm = RMSNorm(weights.vector(norm_name, self.n_embd), builder.epsilon)
 
     def first_layer_input(self, step: Step, x: Rows) -> Rows:
         """Concatenate the normalized embedding and the target's normalized hidden state, and project them."""

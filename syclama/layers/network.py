@@ -1,6 +1,6 @@
 """The interface between an architecture and the runtime.
 
-The runtime records a forward pass as follows, where `x` is the residual stream, [tokens, n_embd]:
+The runtime records a forward pass as follows, where `x` is the residual stream, [tokens, residual_width]:
 
     x = first_layer_input(embeddings[tokens] * embedding_factor)
     for layer in layers:
@@ -66,6 +66,21 @@ class AttentionState:
     """If this is set, a query sees only the blocks of positions that the layer's indexer chooses."""
 
 
+@dataclass(frozen=True)
+class MixerOutput(Rows):
+    """What `mix` returns if `finish` also needs some `gates` of each token. The runtime drops the same rows of both."""
+
+    gates: Rows
+
+    @classmethod
+    def of(cls, rows: Rows, gates: Rows) -> "MixerOutput":
+        return cls(rows.place, rows.count, rows.width, rows.stride, gates)
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.place, self.count, self.width, self.stride)
+
+
 # A layer keeps a KV cache, a recurrent state of fixed size, or nothing.
 DeclaredState = AttentionState | DeltaShape | None
 # These are the values of GGUF's `pooling_type`.
@@ -77,6 +92,8 @@ class Network(ABC):
 
     n_vocab: int
     n_embd: int
+    n_streams = 1
+    """The residual has this many streams of n_embd values. If there are several, a draft head is given them all."""
     n_ctx_train: int
     states: list[DeclaredState]
     """What each layer keeps between steps."""
@@ -149,6 +166,10 @@ class Network(ABC):
     def n_logits(self) -> int:
         """The width of the output layer."""
         return self.n_vocab if self.generates else self.n_scores
+
+    @property
+    def residual_width(self) -> int:
+        return self.n_streams * self.n_embd
 
     @property
     def span_width(self) -> int:

@@ -19,6 +19,7 @@ from graphs.rope import Rope
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction, gated
 from graphs.softcap import softcap
+from graphs.streams import add_to_streams, mix_streams
 from sycl_backend import CommandGraph, Place
 from syclama.weights import Projection
 
@@ -141,6 +142,15 @@ class Step(ABC):
     def add(self, x: Rows, onto: Rows) -> Rows:
         """Add `x` to `onto` in place, and return `onto`."""
         return norm_gate_add(self.graph, x, base=onto, out=onto)
+
+    def mix_streams(self, x: Rows, n_streams: int, gates: Rows | None = None, out: Rows | None = None) -> Rows:
+        """Return the sum of x * sigmoid(gates) over a residual's streams, or their mean if there are no gates."""
+        return mix_streams(self.graph, x, n_streams, gates, out)
+
+    def add_to_streams(self, x: Rows, update: Rows, gates: Rows, norm: Norm | None = None) -> list[Rows]:
+        """Add update * 2 * sigmoid(gate) to each stream of `x`. Return `x`, and with a `norm`, norm(x) / n_streams."""
+        result = add_to_streams(self.graph, x, update, gates, norm)
+        return [x, result] if norm else [x]
 
     def softcap(self, x: Rows, cap: float) -> None:
         """Replace `x` with cap * tanh(x / cap)."""

@@ -22,6 +22,7 @@ from syclama.models.qwen2 import Qwen2
 from syclama.models.qwen3 import Qwen3
 from syclama.models.qwen3next import Qwen3Next
 from syclama.models.qwen3vl import Qwen3VL
+from syclama.models.qwen4 import Qwen4, Qwen4Head
 from syclama.models.qwen35 import Qwen35
 from syclama.models.smollm3 import SmolLM3
 from syclama.weights import Shard, Weights
@@ -47,6 +48,9 @@ ARCHITECTURES: dict[str, type[Network]] = {
     "qwen3vlmoe": Qwen3VL,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
+    "qwen4": Qwen4,
+    "qwen4exp": Qwen4,
+    "qwen4moe": Qwen4,
     "smollm3": SmolLM3,
 }
 # This architecture is a draft head for Gemma 4, and cannot run alone.
@@ -100,6 +104,7 @@ def declare_draft_head(file: GGUFFile, target: Network) -> Network:
         head = Gemma4Assistant(weights, target)
         weights.check_all_used()
     else:
-        head = MtpHead(weights, target)
+        head_class = Qwen4Head if isinstance(target, Qwen4) else MtpHead
+        head = head_class(weights, target)
         weights.check_all_used(mtp_prefix(target))
     return head

@@ -15,9 +15,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from graphs.rows import Rows
+from graphs.rows import ROW_STEP, Rows
 from graphs.sampling import MAX_CANDIDATES, PICK_TYPE, result_type
-from sycl_backend import Buffer, Pointer
+from sycl_backend import Buffer, Pointer, round_up
 from syclama.layers.network import Network
 from syclama.options import MAX_BATCH
 from syclama.runtime.batch import BatchShape, Input
@@ -51,7 +51,9 @@ class BatchBuffers:
         # Given embeddings arrive in `hidden`, and the last layer leaves the output rows there. Only a CPU that runs
         # nothing but jobs for a card has no use for it.
         needs_hidden = shard.runs_layer(0) or not shard.is_host
-        self.hidden = Rows.persistent(n_ubatch if needs_hidden else 0, network.n_embd)
+        self.hidden = Rows.persistent(n_ubatch if needs_hidden else 0, network.residual_width)
+        # This is the same memory with rows of n_embd values, which are narrower than a residual of several streams.
+        self.embeddings = Rows(self.hidden.place, self.hidden.count, network.n_embd, round_up(network.n_embd, ROW_STEP))
         has_output_layer = shard.gives_logits and network.n_logits
         self.max_logit_rows = min(_MAX_LOGIT_ROWS, n_ubatch)
         self.n_logit_rows = self.max_logit_rows if has_output_layer else 0
@@ -59,9 +61,9 @@ class BatchBuffers:
         self.span_inputs = SpanInputs(network, n_ubatch)
         self.all = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer, *self.span_inputs.buffers]
         # The final hidden states leave through `hidden_out`.
-        self.hidden_out = self.hidden
+        self.hidden_out = self.embeddings
         if network.target:  # A draft head takes and gives hidden states of its target model's width.
-            self.target_hidden = Rows.persistent(n_ubatch, network.target.n_embd)
+            self.target_hidden = Rows.persistent(n_ubatch, network.target.residual_width)
             self.hidden_out = self.target_hidden
             self.all.append(self.target_hidden.place.buffer)
 
@@ -76,7 +78,7 @@ class BatchBuffers:
             self.suppressed_tokens = Buffer(_INT_BYTES * len(network.suppressed_tokens))
             self.all += [self.picks, self.candidates, self.predicted_tokens, self.suppressed_tokens]
         if self.can_sample and network.target:
-            self.hidden_pool = HiddenStatePool(settings.n_sequences, n_ubatch, network.target.n_embd)
+            self.hidden_pool = HiddenStatePool(settings.n_sequences, n_ubatch, network.target.residual_width)
             self.all += self.hidden_pool.buffers
 
     @property

@@ -80,7 +80,8 @@ class ModelExecutor:
         """Evaluate `batch`, and append it to the cache. If that fails, nothing is appended.
 
         `logits` is [rows with logits, n_vocab], in the batch's order. `hidden` is [output rows, n_embd], and gets what
-        the output layer reads: first for the rows with logits, and then for the hidden-only rows.
+        the output layer reads: first for the rows with logits, and then for the hidden-only rows. Where the residual
+        has several streams, wider rows get those, which a draft head needs, and then that state if there is room.
         """
         with self._appending(batch) as plain_batch:
             read_results = partial(pipeline.read_part, self.runners[-1].read_results, logits, hidden)

@@ -25,7 +25,7 @@ from graphs.rows import ROW_STEP, PaddedCount, Rows
 from graphs.rowwise import LazyRows, RowFunction, evaluate
 from graphs.vocabulary import VocabularySubset, suppress_others
 from sycl_backend import Buffer, CommandGraph, DeviceFacts, Place, Pointer, Scratch, round_up
-from syclama.layers.network import AttentionState, Network
+from syclama.layers.network import AttentionState, MixerOutput, Network
 from syclama.layers.step import FeedForwardBlock, IndexerInputs, Step
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch_buffers import BatchBuffers, InputList
@@ -99,7 +99,7 @@ class GraphBuilder:
             mixed = network.mix(step, layer, x)
             if layer == network.last_stateful_layer:  # No later layer keeps anything of the other rows.
                 x = step.output_rows(x, is_residual=True)
-                mixed = step.output_rows(mixed)
+                mixed = _output_rows_of_mixer(step, mixed)
                 if per_layer_input:
                     per_layer_input = step.output_rows(per_layer_input)
                 if not x.count:
@@ -121,7 +121,7 @@ class GraphBuilder:
         if network.weights.shard.runs_layer(0):
             x = network.first_layer_input(step, step.input_embeddings())
             return x, network.per_layer_input(step, x)
-        x = step.receive("x", network.n_embd)
+        x = step.receive("x", network.residual_width)
         if not network.per_layer_input_width:
             return x, None
         return x, step.receive("per-layer input", network.per_layer_input_width)
@@ -165,8 +165,10 @@ class GraphBuilder:
     def to_pool(self, facts: DeviceFacts, count: int, pool: HiddenStatePool) -> CommandGraph:
         """Build the graph that puts `count` final hidden states into those rows of `pool` that its indices name."""
         step = self.new_step(facts, GraphSizes(count, count), {})
-        states = Rows.scratch(count, pool.rows.width)
-        self.network.hidden_state(step, self.buffers.hidden.part(0, count), states)
+        states = residual = self.buffers.hidden.part(0, count)
+        if self.network.n_streams == 1:  # Several streams go to a draft head as they are.
+            states = Rows.scratch(count, pool.rows.width)
+            self.network.hidden_state(step, residual, states)
         gather(step.graph, states, pool.indices, pool.rows)
         return step.graph
 
@@ -183,6 +185,12 @@ class GraphBuilder:
         step = self.new_step(facts, GraphSizes(count, count), {})
         self.network.hidden_state(step, self.buffers.hidden.part(0, count), self.buffers.hidden_out.part(0, count))
         return step.graph
+
+
+def _output_rows_of_mixer(step: "ForwardStep", mixed: Rows) -> Rows:
+    if isinstance(mixed, MixerOutput):
+        return MixerOutput.of(step.output_rows(mixed.rows), step.output_rows(mixed.gates))
+    return step.output_rows(mixed)
 
 
 class ForwardStep(Step):
@@ -238,7 +246,7 @@ class ForwardStep(Step):
         x = self.get_rows(self._network.embeddings, self._network.embedding_factor)
         if not self._sizes.has_embeddings:
             return x
-        return gather(self.graph, self._buffers.hidden, self._input_list(InputList.EMBEDDING_ROWS), x)
+        return gather(self.graph, self._buffers.embeddings, self._input_list(InputList.EMBEDDING_ROWS), x)
 
     def output_rows(self, rows: Rows, is_residual: bool = False) -> Rows:
         """Gather the output rows. Those of the residual stream go where the output layer will read them."""

@@ -98,7 +98,7 @@ def _with_drafts(
 def _is_whole_model(draft_file: GGUFFile, network: Network) -> bool:
     """Whether a file that has a head for `network` also has layers of its own, and is not just that head."""
     is_same_architecture = draft_file.metadata["general.architecture"] == network.architecture
-    return is_same_architecture and "blk.0.attn_norm.weight" in draft_file.tensors
+    return is_same_architecture and any(name.startswith("blk.0.") for name in draft_file.tensors)
 
 
 def _for_encoder(network: Network, settings: ContextSettings) -> ContextSettings:

@@ -112,7 +112,7 @@ class DeviceRunner:
 
     def _write_embeddings(self, batch: Sequence[Input]) -> None:
         """Write each span to its rows of the hidden buffer."""
-        hidden = self._buffers.hidden
+        hidden = self._buffers.embeddings
         padding = [(0, 0), (0, hidden.stride - hidden.width)]
         for span in spans_of(batch):
             embeddings = span.embeddings[:, : hidden.width]  # Any further values are deepstack's.
@@ -190,7 +190,14 @@ class DeviceRunner:
         self.run_graph(key, lambda: self._builder.logits(self.memory_plan.facts, first, count, buffer_row, subset))
 
     def _read_hidden_states(self, hidden: np.ndarray) -> None:
-        count = len(hidden)
+        count, width = hidden.shape
+        network = self.memory_plan.network
+        if network.n_streams > 1 and width >= network.residual_width:
+            residual = self._buffers.hidden
+            hidden[:, : residual.width] = self.device.read(residual.place, (count, residual.width))
+            hidden = hidden[:, residual.width :]
+            if not hidden.size:
+                return
         self.run_graph(("hidden", count), lambda: self._builder.hidden_states(self.memory_plan.facts, count))
         buffer = self._buffers.hidden_out
         hidden[:] = self.device.read(buffer.place, (count, buffer.stride))[:, : buffer.width]

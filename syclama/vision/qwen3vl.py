@@ -29,7 +29,7 @@ _DEFAULT_MIN_PIXELS = 256 * 256
 class Qwen3VLMerger(ImageEncoder):
     """The projector type `qwen3vl_merger`."""
 
-    architectures = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
+    architectures = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4", "qwen4moe", "qwen4exp")
     placeholder = "<|image_pad|>"
     template_marker = "<|vision_start|><|image_pad|><|vision_end|>"
     n_position_terms = 4

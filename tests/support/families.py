@@ -48,6 +48,10 @@ _QWEN35 = {
     "linear_value_head_dim": 64,
     "rope_parameters": {"rope_theta": 1e3, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
 }
+_QWEN4 = _QWEN35 | {"hc_lowrank": 64, "output_gate_type": "sigmoid"}
+_QWEN4 |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 64}
+_QWEN4 |= {"indexer_budget": 1024, "indexer_compress_ratio": 4}
+_QWEN4_MOE = _QWEN4 | _EXPERTS | {"shared_expert_intermediate_size": 256}
 _ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "routed_scaling_factor": 1.5}
 _GROUPED = _ROUTED | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
 _LATENT = {"kv_lora_rank": 256, "q_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 96}
@@ -108,6 +112,12 @@ VARIANTS = {
     "nemotron-latent": ("NemotronH", _NEMOTRON | {"moe_latent_size": 128}),
     "phi3-short": ("Phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 512}),
 }
+# The llama.cpp that the tests compare with is older than these architectures.
+RECENT = {
+    "qwen4": ("Qwen4", _QWEN4 | {"num_hidden_layers": 4, "output_gate_type": None}),
+    "qwen4moe": ("Qwen4Moe", _QWEN4_MOE | {"hc_count": 3, "hc_lowrank": 40}),
+    "qwen4exp": ("Qwen4Exp", _QWEN4_MOE),
+}
 # For these, llama.cpp differs from `transformers`. docs/models.md lists the differences.
 DISPUTED = {
     "mistral-window": ("Mistral", {"sliding_window": WINDOW}),
@@ -124,7 +134,7 @@ def _randomize_vector(name, weight, model_type, generator):
         gain = 0.55 if model_type.startswith("gemma4") else 1.7
     weight.uniform_(0.7 * gain, 1.3 * gain, generator=generator)
     # These models add 1 to the weights of their norms.
-    adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4"))
     if adds_one and not name.endswith("linear_attn.norm.weight"):
         weight -= 1.0
     if name.endswith("router.scale"):
@@ -170,7 +180,7 @@ def make_family(name, **overrides):
     """Return the named `transformers` model. `overrides` change its configuration."""
     import transformers
 
-    kind, settings = (FAMILIES | VARIANTS | DISPUTED)[name]
+    kind, settings = (FAMILIES | VARIANTS | RECENT | DISPUTED)[name]
     architecture = getattr(transformers, f"{kind}ForCausalLM")
     # A configuration writes into its RoPE parameters, which several families share.
     settings = copy.deepcopy(SIZES | settings | overrides)

@@ -67,7 +67,7 @@ class MtpDrafter(Drafter):
         self.needs_all_hidden_states = self._has_cache
         self._progress: dict[Hashable, _Progress] = {}
         # This stands in for a hidden state that was not kept.
-        self._zero_hidden = np.zeros(target.memory_plan.network.n_embd, np.float32)
+        self._zero_hidden = np.zeros(target.memory_plan.network.residual_width, np.float32)
         target.cache.add_observer(self)
         if self._has_cache:
             target.cache.add_draft_head(self)

@@ -25,7 +25,7 @@ def _kind_of(memory_plan: MemoryPlan, layer: int, sizes: GraphSizes) -> Hashable
     network = memory_plan.network
     plans = memory_plan.attention.plans(BatchShape.of((1, 1, 1)))
     step = memory_plan.graph_builder.new_step(memory_plan.facts, sizes, plans)
-    x = Rows.scratch(1, network.n_embd)
+    x = Rows.scratch(1, network.residual_width)
     per_layer_input = Rows.scratch(1, network.per_layer_input_width)
     network.finish(step, layer, x, network.mix(step, layer, x), per_layer_input)
     launches = [each for each in step.graph.steps if isinstance(each, Launch)]

@@ -121,7 +121,7 @@ class Pair:
             positions %= network.n_ctx_train
         else:  # RoPE's angles are largest at the end of the user's context.
             positions += self.full_plan.settings.n_ctx - self.plan.settings.n_ctx
-        target_hidden = [np.ones(network.target.n_embd, np.float32)] * n_rows if network.target else []
+        target_hidden = [np.ones(network.target.residual_width, np.float32)] * n_rows if network.target else []
         spans = self._two_way_spans(n_rows)
         return Input(tokens, positions.tolist(), n_outputs, seq_id, spans=spans, target_hidden=target_hidden)
 

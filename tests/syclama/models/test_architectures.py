@@ -10,7 +10,7 @@ import torch
 import gguf_io
 import syclama
 from syclama.models import ARCHITECTURES
-from tests.support.families import DISPUTED, FAMILIES, VARIANTS, WINDOW, make_family, save_family
+from tests.support.families import DISPUTED, FAMILIES, RECENT, VARIANTS, WINDOW, make_family, save_family
 from tests.support.llama_cpp import llama_cpp_logits
 from tests.support.models import PROSE, random_tokens, transformers_logits, worst_nmse
 
@@ -42,7 +42,7 @@ def test_logits_match_transformers_and_llama_cpp(family, llama_cpp, name):
 
 def test_no_architecture_is_left_out():
     """Qwen3-VL has no class for text alone, and is compared in tests/syclama/vision/test_qwen3vl.py."""
-    assert set(ARCHITECTURES) - {"llama", "bert", "qwen3vl", "qwen3vlmoe"} <= set(FAMILIES)
+    assert set(ARCHITECTURES) - {"llama", "bert", "qwen3vl", "qwen3vlmoe"} <= {*FAMILIES, *RECENT}
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "nemotron_h_moe"])
