@@ -5,8 +5,8 @@
 //
 // Constants from Python:
 //   HAS_GATES  0 if there are no gates, and the result is the streams' mean
-TASK void mix_streams(int task, global const float *x, int x_stride, int size, int n_streams,
-                      global const float *gates, int gates_stride, global float *out, int out_stride) {
+TASK void mix_streams(int task, global const float *x, int x_stride, int size, int n_streams, global const float *gates,
+                      int gates_stride, global float *out, int out_stride) {
     const size_t token = task / (size / 16);
     const int column = 16 * (task % (size / 16));
     x += token * x_stride + column;
