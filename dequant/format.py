@@ -65,6 +65,8 @@ class Format:
     reference: Callable[[np.ndarray], np.ndarray] | None = field(default=None, compare=False, repr=False)
     """Kernels are checked against the `gguf` package. For a format that it cannot dequantize, this NumPy function
     takes its place. It turns uint8 [blocks, block_bytes] into float32 [blocks, block_size]."""
+    reference_quantizer: Callable[[np.ndarray], np.ndarray] | None = field(default=None, compare=False, repr=False)
+    """A floating-point format that `gguf` lacks needs this too. It turns float32 rows into uint8 [..., row bytes]."""
 
     def __str__(self) -> str:
         return self.name

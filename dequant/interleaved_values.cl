@@ -118,9 +118,11 @@ INLINE void load_block(global const uchar *start, RegisterBlock *block) {
     }
 }
 #else
-// Loads eight floating-point weights of the work-item's row. Each is a block: one word, or two extra bytes.
+// Loads eight floating-point weights of the work-item's row. Each is a block: one word, or only extra bytes.
 INLINE float8 load_values(global const uchar *start) {
-#if EXTRA_BYTES
+#if EXTRA_BYTES == 1
+    const uint8 bits = convert_uint8(intel_sub_group_block_read_uc8(start));
+#elif EXTRA_BYTES == 2
     const uint8 bits = convert_uint8(intel_sub_group_block_read_us8((global const ushort *)start));
 #else
     const uint8 bits = intel_sub_group_block_read8((global const uint *)start);

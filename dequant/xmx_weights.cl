@@ -2,7 +2,7 @@
 // Each work-item has one weight row. A result is 16 weights, in the order 0 2 1 3 within each four, because a word of
 // codes splits most cheaply into its even and its odd bytes. The matmul's activations are ordered likewise.
 //
-// Constants from format.py: CODE_BITS (0 for floating point), SIGNED_CODES, IQ4 and FP4.
+// Constants from format.py: BLOCK_BYTES, CODE_BITS (0 for floating point), SIGNED_CODES, IQ4 and FP4.
 // Constants of the device: LANES and ON_GPU. fp16_pairs.cl has the macros for assembly.
 #if CODE_BITS
 // The codes become FP16 with no conversion instruction, as in the Marlin kernels. The FP16 number 1024 has the bits
@@ -99,6 +99,31 @@ INLINE int8 dequantize_for_xmx(block_t block, int sub, int part) {
 #else
     return scale_pairs(halves, fp16_twice(scale(block, sub, part)), fp16_twice(bias(block, sub, part)));
 #endif
+}
+#elif BLOCK_BYTES == 1
+// Multiplies both halves of each word by SMALL_FP16_FACTOR: see formats/f8_e4m3.cl.
+INLINE int8 enlarge_pairs(int8 halves) {
+#if ON_GPU
+    int8 weights;
+    // clang-format off
+    __asm__("{\n"
+            AS_HALVES("OUT", HALVES_IN_8_REGISTERS, "%0")
+            AS_HALVES("SMALL", HALVES_IN_8_REGISTERS, "%1")
+            ON_8_REGISTERS("mul", "OUT", "SMALL", "0x5c00:hf")
+            "}\n"
+            : "=rw"(weights) : "rw"(halves));
+    // clang-format on
+    return weights;
+#else
+    return to_halves(convert_float16(as_half16(halves)) * SMALL_FP16_FACTOR);
+#endif
+}
+
+// Loads 16 weights of this lane's row in F8_E4M3. They become FP16 by moving their bits, and never pass through f32.
+INLINE int8 load_floats_for_xmx(global const uchar *start) {
+    const char16 bytes = as_char16(intel_sub_group_block_read_uc16(start));
+    const short16 shifted = convert_short16(bytes.s021346578a9bcedf) << (short)SMALL_FP16_SHIFT;
+    return enlarge_pairs(as_int8(shifted) & (int)(SMALL_FP16_MASK * 0x10001u));
 }
 #else
 // Loads 16 floating-point weights of this lane's row. A block is one weight here, and one block of all LANES

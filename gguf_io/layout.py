@@ -74,8 +74,12 @@ TENSOR_TYPES = {
     39: TensorType("mxfp4", 32, 17),
     40: TensorType("nvfp4", 64, 36),
     41: TensorType("q1_0", 128, 18),
+    42: TensorType("q2_0", 64, 18),
+    43: TensorType("f8_e4m3", 1, 1),
 }
 TENSOR_TYPE_IDS = {tensor_type.name: type_id for type_id, tensor_type in TENSOR_TYPES.items()}
+# These values of `general.file_type` are newer than the `gguf` package.
+NEWER_FILE_TYPES = {"MOSTLY_Q2_0": 41, "MOSTLY_F8_E4M3": 42}
 
 
 def padded(size: int, alignment: int) -> int:

@@ -119,7 +119,8 @@ def _write_header(path: Path, metadata: Mapping[str, Any], tensors: list[LazyTen
             python_value, *value_types = _gguf_value(value)
             writer.add_key_value(key, python_value, *map(gguf.GGUFValueType, value_types))
     for tensor in tensors:
-        raw_type = gguf.GGMLQuantizationType(layout.TENSOR_TYPE_IDS[tensor.type])
+        # The library's enum lacks the newest types, and it only writes the number.
+        raw_type: Any = layout.TENSOR_TYPE_IDS[tensor.type]
         # Any dtype but uint8 tells the library that the shape counts values and not bytes.
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_type)
     try:

@@ -14,8 +14,9 @@ from graphs.matmul.matrix import Slab
 from graphs.rows import ROW_STEP, Rows
 from sycl_backend import CommandGraph, Kernel, Place, ceil_div, constants, read_cl
 
-# These are the exponents' bits in a 32-bit word, which holds one f32 or two 16-bit floats.
-_EXPONENT_MASKS = {"f32": 0x7F80_0000, "bf16": 0x7F80_7F80, "f16": 0x7C00_7C00}
+# A float is NaN or infinite if all these bits of it are set. They are its exponent, and in F8_E4M3 its mantissa too. A
+# 32-bit word holds one, two or four floats.
+_NOT_FINITE_MASKS = {"f32": 0x7F80_0000, "bf16": 0x7F80_7F80, "f16": 0x7C00_7C00, "f8_e4m3": 0x7F7F_7F7F}
 _F32_SIGN_BIT = 1 << 31
 _TASK_WORDS = 64  # finite.cl has the same number.
 
@@ -75,9 +76,9 @@ def check_weights(graph: CommandGraph, slab: Slab, found: Place) -> None:
     # The order of the values does not matter. So ROW_STEP rows are checked as one long row, which always fills a whole
     # number of words.
     n_words = slab.buffer.nbytes // slab.n_rows * ROW_STEP // 4
-    # NaN and infinity have an exponent of all ones, and only that carries when 1 is added to it.
-    exponents = _EXPONENT_MASKS[format.name]
-    lowest_exponent_bits = exponents & ~(exponents << 1)
+    # Only a field of all ones carries when 1 is added to it.
+    mask = _NOT_FINITE_MASKS[format.name]
+    lowest_bits = mask & ~(mask << 1)
     _check_floats(
         graph,
         slab.buffer,
@@ -85,6 +86,6 @@ def check_weights(graph: CommandGraph, slab: Slab, found: Place) -> None:
         n_rows=slab.n_rows // ROW_STEP,
         n_words=n_words,
         stride=n_words,
-        mask=exponents,
-        addend=lowest_exponent_bits,
+        mask=mask,
+        addend=lowest_bits,
     )

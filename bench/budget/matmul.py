@@ -23,7 +23,7 @@ from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction
 from sycl_backend import Buffer, CommandGraph, DeviceFacts
 
-_FORMATS = ("q4_0", "q4_k", "q6_k", "q8_0", "mxfp4", "iq4_xs")
+_FORMATS = ("q4_0", "q4_k", "q6_k", "q8_0", "mxfp4", "iq4_xs", "q2_0", "f8_e4m3")
 _N_COLUMNS = 4096
 _N_ROWS = 14336
 _N_EXPERTS = 128
@@ -66,7 +66,8 @@ def _format_rows(facts: DeviceFacts, format: Format, routed: bool) -> Iterator[R
     yield _decode_row(facts, format, routed)
 
     small_batch = _record(facts, format, 32, routed)
-    one_block = Pass(nbytes=facts.hardware.lanes * format.block_bytes)
+    # Floating-point weights take two nested loops, and a pass stands for a single one.
+    one_block = Pass(nbytes=facts.hardware.lanes * format.block_bytes) if format.quantized else None
     yield Row(f"{label} few tokens", last_kernel(small_batch, "matmul_dot"), one_block)
 
 

@@ -13,6 +13,7 @@ from bench.speed.contexts import SyclamaContext
 from bench.speed.output import Row
 from bench.speed.peers.interface import PeerContext
 from gguf_io import GGUFFile
+from gguf_io.layout import NEWER_FILE_TYPES
 from graphs.tuning import limits
 from sycl_backend import default_backend
 from syclama.placement import Placement
@@ -25,7 +26,8 @@ def _stddev(values: np.ndarray) -> float:
 
 def _model_type(file: GGUFFile) -> str:
     """Return the model's name, followed by its quantization unless the name already has that."""
-    quantizations = {int(kind): kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+    file_types = {kind.name: int(kind) for kind in gguf.LlamaFileType} | NEWER_FILE_TYPES
+    quantizations = {number: file_type.partition("_")[2] for file_type, number in file_types.items()}
     name = file.get("general.name", str, file.path.stem)
     quantization = quantizations.get(file.get("general.file_type", int, -1), "")
     return name if quantization.lower() in name.lower() else f"{name} {quantization}"

@@ -19,6 +19,7 @@ from dequant import FORMATS
 from gguf_io.conversion.converter import TensorRule
 from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.conversion.registry import CONVERTERS
+from gguf_io.layout import NEWER_FILE_TYPES
 from graphs.tuning.blocks import random_blocks
 from sycl_backend import Error, round_up
 
@@ -127,7 +128,7 @@ def _contents(name: str, path: Path, with_head: bool, whole: bool) -> tuple[dict
     metadata = {
         "general.architecture": converter.architecture,
         "general.name": name.lower(),
-        "general.file_type": int(gguf.LlamaFileType[file_type]),
+        "general.file_type": NEWER_FILE_TYPES.get(file_type) or int(gguf.LlamaFileType[file_type]),
         "tokenizer.ggml.model": "none",
     }
     return metadata | converter.metadata(), tensors

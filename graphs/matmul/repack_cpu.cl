@@ -49,6 +49,20 @@ INLINE void repack_block(global const uchar *source, int stride, int n_real, glo
     }
 }
 
+// Interleaves `n_blocks` blocks of one byte from each of LANES rows. There must be a multiple of 16.
+INLINE void repack_bytes(global const uchar *source, int stride, global uchar *target, int n_blocks) {
+    NO_UNROLL
+    for (int done = 0; done < n_blocks; done += 16) {
+        vuint four[4];
+        transpose_words(source + done, stride, four);
+        UNROLL
+        for (int i = 0; i < 16; i++) {
+            const vuint column = four[i / 4] >> (8 * (i % 4));
+            store_lanes(__builtin_convertvector(column, CONCAT(uchar, LANES)), target + (done + i) * LANES);
+        }
+    }
+}
+
 // A task is `blocks_per_task` blocks of one group. A row has `n_blocks` in the source, and `padded_blocks` in the
 // target.
 TASK void repack(int task, global const uchar *source, int n_rows, int n_blocks, global uchar *target,
@@ -56,6 +70,12 @@ TASK void repack(int task, global const uchar *source, int n_rows, int n_blocks,
     const int tasks_per_group = padded_blocks / blocks_per_task;
     const int first_row = task / tasks_per_group * LANES;
     const int first_block = task % tasks_per_group * blocks_per_task;
+    const bool has_padding = first_row + LANES > n_rows || first_block + blocks_per_task > n_blocks;
+    if (block_bytes == 1 && !has_padding) {
+        global const uchar *from = source + (size_t)first_row * n_blocks + first_block;
+        repack_bytes(from, n_blocks, target + (size_t)task * blocks_per_task * LANES, blocks_per_task);
+        return;
+    }
     NO_UNROLL
     for (int i = 0; i < blocks_per_task; i++) {
         global const uchar *from = source + ((size_t)first_row * n_blocks + first_block + i) * block_bytes;

@@ -18,16 +18,16 @@ INLINE uint4 read_piece(global const uchar *source, size_t at) {
     return (words >> shift) | ((uint4)(words.s123, aligned[4]) << (32 - shift));
 }
 
-// Reads the first `n_bytes` of a piece, which are an even number, and leaves zeros in the rest.
+// Reads the first `n_bytes` of a piece, and leaves zeros in the rest.
 INLINE uint4 read_part_of_piece(global const uchar *from, int n_bytes) {
-    ushort8 halves = 0;
+    uchar16 bytes = 0;
     UNROLL
-    for (int i = 0; i < 7; i++) {
-        if (2 * i < n_bytes) {
-            halves[i] = ((global const ushort *)from)[i];
+    for (int i = 0; i < 15; i++) {
+        if (i < n_bytes) {
+            bytes[i] = from[i];
         }
     }
-    return as_uint4(halves);
+    return as_uint4(bytes);
 }
 
 // A row has `n_blocks` in the source, and `padded_blocks` in the target. A block's extra bytes are at `extra_at`.
@@ -55,6 +55,13 @@ TASK void repack(int task, global const uchar *source, int n_rows, int n_blocks,
         four = read_piece(source, span_at + (extra_at ? 0 : extra_bytes) + 4 * first_word);
     } else if (n_real_blocks > 0) {
         four = read_part_of_piece(source + span_at, n_real_blocks * block_bytes);
+    }
+    if (block_bytes == 1) {
+        UNROLL
+        for (int i = 0; i < 16; i++) {
+            ((global uchar *)words)[i * LANES + lane] = as_uchar16(four)[i];
+        }
+        return;
     }
     if (block_bytes == 2) {
         UNROLL

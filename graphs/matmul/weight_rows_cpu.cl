@@ -36,21 +36,29 @@ INLINE block_t as_block(const void *memory) {
 // Returns lanes that are not zero where the 32 columns at `from` hold NaN or infinity.
 INLINE vint interleave_span(global const uchar *from, int row_bytes, void *target) {
     uint *words = target;
+    vuint carries = 0;
     NO_UNROLL
     for (int word = 0; word < SPAN_BYTES / 4; word += 4) {
         vuint four[4];
         transpose_words(from + 4 * word, row_bytes, four);
         UNROLL
         for (int i = 0; i < 4; i++) {
-#if BLOCK_BYTES == 2
-            // A word has two columns, and each is a block of its own.
-            ushort *halves = (ushort *)(words + (word + i) * LANES);
-            store_lanes(__builtin_convertvector(four[i], extra_t), halves);
-            store_lanes(__builtin_convertvector(four[i] >> 16, extra_t), halves + LANES);
+#if EXTRA_BYTES
+            // A word has two or four columns, and each is a block of its own.
+            EXTRA_SCALAR *columns = (EXTRA_SCALAR *)(words + (word + i) * LANES);
+            UNROLL
+            for (int j = 0; j < 4 / BLOCK_BYTES; j++) {
+                store_lanes(__builtin_convertvector(four[i] >> (8 * BLOCK_BYTES * j), extra_t), columns + j * LANES);
+            }
 #else
             store_lanes(four[i], words + (word + i) * LANES);
 #endif
+            carries |= (four[i] & 0x7f7f7f7fu) + 0x01010101u;
         }
+    }
+    if (BLOCK_BYTES == 1) {
+        // The reader of F8_E4M3 does not know NaN. That is a magnitude of all ones, and no other carries.
+        return (carries & 0x80808080u) != 0;
     }
     // Zero times a finite number is zero, and zero times anything else is NaN.
     vfloat zero_or_nan[4] = {0};

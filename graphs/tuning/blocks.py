@@ -22,7 +22,9 @@ def _ggml_type(name: str) -> Any:
 
 def quantize(values: np.ndarray, name: str) -> np.ndarray:
     """Turn [..., width] values into uint8 [..., row bytes]."""
-    quantized = _gguf().quants.quantize(np.ascontiguousarray(values, np.float32), _ggml_type(name))
+    values = np.ascontiguousarray(values, np.float32)
+    own_quantizer = FORMATS[name].reference_quantizer
+    quantized = own_quantizer(values) if own_quantizer else _gguf().quants.quantize(values, _ggml_type(name))
     return np.ascontiguousarray(quantized).view(np.uint8)
 
 

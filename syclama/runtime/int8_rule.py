@@ -18,7 +18,7 @@ from syclama.runtime.settings import ContextSettings
 # A file may have this many `effective_bits`. That admits the 4-bit formats, up to Q4_1, and none of the 5-bit ones.
 _MOST_BITS = 5.1
 # Models are trained for these formats, which then store them exactly.
-_LOSSLESS_FORMATS = ("q1_0", "tq1_0", "tq2_0")
+_LOSSLESS_FORMATS = ("q1_0", "q2_0", "tq1_0", "tq2_0")
 # Fitting a model makes many plans of one file.
 _bits_by_file = WeakKeyDictionary[GGUFFile, float]()
 

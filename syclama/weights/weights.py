@@ -37,6 +37,8 @@ _FUSED_TENSORS = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 _F32_BYTES = 4
+# These tensors only serve a KV cache in 8-bit floats, which we do not have.
+_FP8_CACHE_SCALES = (".attn_k.k_scale", ".attn_v.v_scale")
 # A tensor's rows make one output, or a list of outputs that lie one after another.
 OutputRows = Extent | list[Extent]
 
@@ -85,7 +87,7 @@ class Weights:
         self.mapped = MappedWeights(self._matrices, is_possible=is_the_cpu and load_mode_of(file) != "none")
         # Each small tensor has its buffer, and the function that will read its values.
         self._vectors: list[tuple[Buffer, Callable[[], np.ndarray]]] = []
-        self._undeclared = dict(file.tensors)
+        self._undeclared = {name: info for name, info in file.tensors.items() if not name.endswith(_FP8_CACHE_SCALES)}
         for adapter in self._adapters:
             self._undeclared.update(adapter.file.tensors)
 
@@ -258,7 +260,7 @@ class Weights:
         if any(span.start % format.block_size or span.stop % format.block_size for span in columns.ranges):
             raise Indivisible(f"{self.shard.size} ranks would cut through the {format} blocks of {weight.name}")
 
-        # An input scale is for runtimes that round the activations to 4-bit floats too, which we do not.
+        # An input scale is for runtimes that round the activations to 4-bit or 8-bit floats too, which we do not.
         self._undeclared.pop(f"{name}.input_scale", None)
         # A tensor of either name that the architecture has declared already means something else.
         scale = None

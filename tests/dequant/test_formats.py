@@ -1,6 +1,7 @@
 """Every format's description is complete, and agrees with ggml. These tests run no kernel."""
 
 import ctypes
+import struct
 from dataclasses import replace
 
 import numpy as np
@@ -45,13 +46,24 @@ def test_random_blocks_have_values_near_one(name):
     assert 0.5 < values.std() < 2
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+# conda-forge's llama.cpp is older than Q2_0.
+@pytest.mark.parametrize("name", [name for name in QUANTIZED if name != "q2_0"])
 def test_the_reference_equals_ggmls_own_dequantizing(ggml, name):
     data = random_rows(name)
     expected = np.empty((64, 512), np.float32)
     dequantize_row = getattr(ggml, f"dequantize_row_{name.replace('_k', '_K')}")
     dequantize_row(ctypes.c_void_p(data.ctypes.data), ctypes.c_void_p(expected.ctypes.data), ctypes.c_int64(64 * 512))
     np.testing.assert_array_equal(blocks.dequantize(data, name), expected)
+
+
+def test_q2_0_has_four_levels_in_the_order_of_their_bits():
+    data = random_rows("q2_0")[0]
+    expected = []
+    for block in data.reshape(-1, 18):
+        (scale,) = struct.unpack("<e", block[:2].tobytes())
+        bits = int.from_bytes(block[2:].tobytes(), "little")
+        expected += [(-scale, 0, scale, 2 * scale)[bits >> 2 * index & 3] for index in range(64)]
+    np.testing.assert_array_equal(blocks.dequantize(data, "q2_0"), expected)
 
 
 def test_a_formats_own_reference_takes_the_place_of_the_gguf_package(monkeypatch):

@@ -150,6 +150,7 @@ def test_a_nan_in_q_k_or_v_is_refused_and_changes_nothing(name):
         ("q4_k", 2),
         ("q6_k", 208),
         ("iq2_s", 0),
+        ("f8_e4m3", -1),
     ],
 )
 def test_a_nan_in_a_weight_is_refused_at_load(family, tmp_path, name, at):

@@ -44,7 +44,7 @@ def test_rows_arrive_in_the_layout_of_the_card(host_lanes, card_lanes, monkeypat
         assert np.array_equal(arrived, interleaved(rows, format, card_lanes)[32:]), format
 
 
-@pytest.mark.parametrize(("name", "columns"), [("f16", 43), ("f32", 43), ("mxfp4", 96)])
+@pytest.mark.parametrize(("name", "columns"), [("f16", 43), ("f32", 43), ("f8_e4m3", 43), ("mxfp4", 96)])
 def test_a_card_pads_the_rows_and_columns_that_it_loads(name, columns):
     card = fresh_device()
     format = FORMATS[name]

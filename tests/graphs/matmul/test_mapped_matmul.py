@@ -13,12 +13,12 @@ from tests.support.devices import guarded_device
 N_ROWS = 96
 # Rows this long take several panels. The first has words that do not come in fours, with its extra bytes last.
 COLUMNS = 4352
-SAMPLE = [("q3_k", None), ("mxfp4", "amx-emulated"), ("f16", "plain")]
+SAMPLE = [("q3_k", None), ("mxfp4", "amx-emulated"), ("f16", "plain"), ("f8_e4m3", None)]
 TOLERANCE = 5e-4  # This is the operation suite's for a matmul.
 
 
 def pytest_generate_tests(metafunc):
-    cases = [(name, None) for name in FORMATS] + SAMPLE[1:] if metafunc.config.getoption("exhaustive") else SAMPLE
+    cases = [(name, None) for name in FORMATS] + SAMPLE[1:3] if metafunc.config.getoption("exhaustive") else SAMPLE
     metafunc.parametrize(("name", "variant"), cases)
 
 

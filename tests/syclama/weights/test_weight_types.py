@@ -15,7 +15,8 @@ from tests.support.families import FAMILIES
 from tests.support.llama_cpp import llama_cpp_importance, llama_cpp_log_probabilities, llama_cpp_quantize, native_logits
 from tests.support.models import PROSE
 
-TYPES = [name for name in FORMATS if name != "f32"]
+# conda-forge's llama-quantize is older than the last two. test_newer_types.py has them.
+TYPES = [name for name in FORMATS if name not in ("f32", "q2_0", "f8_e4m3")]
 MIXES = ["Q4_K_M", "Q3_K_L", "IQ3_M", "MXFP4_MOE"]
 SAMPLE = [
     ("gemma4", "Q4_K_M"),
