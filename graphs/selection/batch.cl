@@ -1,5 +1,5 @@
-// What the scan and the top-k share: their parameters, and which blocks a row of the batch may choose from. A row is one
-// query. This file has no kernel, and follows ../attention/call.cl, which defines Segment.
+// What the scan and the top-k share: their parameters, and which blocks a row of the batch may choose from. A row is
+// one query. This file has no kernel, and follows ../attention/call.cl, which defines Segment.
 //
 // Scores are floats without a sign, so their bits are ordered as integers are. That holds for infinity and NaN too.
 //
@@ -8,9 +8,9 @@
 
 // A launch takes a chunk of the batch's rows, from `first_row` on. `scores` is [row of the chunk][block].
 // A block has 2^block_shift positions, and a row chooses `budget` blocks.
-#define CHUNK_PARAMETERS                                                                      \
-    global const uchar *segments, int n_segments, int block_shift, int budget, int first_row, \
-        global float *scores, int scores_stride
+#define CHUNK_PARAMETERS                                                                                            \
+    global const uchar *segments, int n_segments, int block_shift, int budget, int first_row, global float *scores, \
+        int scores_stride
 
 // A page has the keys of 2^page_shift blocks. Each `task_rows` rows, up to `end_row`, are a group. Its tiles of blocks
 // are dealt out to `n_splits` splits in turn, which gives those equal work at any length.

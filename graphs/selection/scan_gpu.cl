@@ -1,7 +1,7 @@
 // Scores blocks on a GPU. A sub-group takes one split of the blocks for one group of rows (see batch.cl).
 //
-// Each lane has GROUPS blocks of a tile, and gets their products with eight heads at a time, so the sum over heads stays
-// within the lane. With XMX the keys stay in registers, as B, while the rows pass by as A. The sub-groups of a
+// Each lane has GROUPS blocks of a tile, and gets their products with eight heads at a time, so the sum over heads
+// stays within the lane. With XMX the keys stay in registers, as B, while the rows pass by as A. The sub-groups of a
 // work-group share those rows in L1. Without XMX, each slice of a key is read again for every eight heads.
 //
 // Constants from Python: GROUPS, SUB_GROUPS in a work-group, and XMX.
@@ -105,7 +105,7 @@ INLINE void score_tile(BlockKeys sequence, int first_block, global const QueryTi
     }
 }
 
-WORK_GROUP_SIZE(SUB_GROUPS * LANES)
+WORK_GROUP_SIZE(SUB_GROUPS *LANES)
 kernel void index_scan_gpu(CHUNK_PARAMETERS, SCAN_PARAMETERS) {
     const uint task = get_group_id(0) * SUB_GROUPS + SUB_GROUP;
     const int group_start = first_row + task / n_splits * task_rows;
