@@ -92,7 +92,8 @@ def _with_affordable_image_encoder(memory_plan: MemoryPlan, room: Room) -> Memor
         return memory_plan
     remedy = "--no-mmproj-offload runs it on the CPU" if memory_plan.facts.hardware.discrete else "lower -c"
     note(f"the model takes text only: its image encoder's {format_bytes(image_plan.nbytes)} do not fit; {remedy}")
-    return MemoryPlan(memory_plan.network, memory_plan.facts, replace(memory_plan.settings, image_plan=None))
+    settings = replace(memory_plan.settings, image_plan=None, min_n_ubatch=0)
+    return MemoryPlan(memory_plan.network, memory_plan.facts, settings)
 
 
 def _note_unused_expert_cache(memory_plan: MemoryPlan) -> None:
