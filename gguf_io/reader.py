@@ -126,6 +126,13 @@ class TensorInfo:
         """Tell the system that `data` is read a few scattered rows at a time, so that reading ahead is wasted."""
         host_os.advise_random_reads(self._file.contents, self._start, self.nbytes)
 
+    def request_ranges(self, offsets: np.ndarray, nbytes: int) -> None:
+        """Have the system read `nbytes` of `data` from each of the int64 `offsets` on, all at once."""
+        starts = np.unique(offsets) + self._start
+        misalignments = starts % mmap.PAGESIZE
+        ranges = zip((starts - misalignments).tolist(), (misalignments + nbytes).tolist(), strict=True)
+        host_os.request_pages(self._file.contents, ranges)
+
     def release(self) -> None:
         """Take the tensor's pages out of this process's memory. `data` stays valid, and reads them again if used."""
         host_os.release_pages(self._file.contents, self._start, self.nbytes)

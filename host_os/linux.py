@@ -117,6 +117,12 @@ def advise_random_reads(mapping: mmap.mmap, start: int, nbytes: int) -> None:
     mapping.madvise(mmap.MADV_RANDOM, start - misalignment, misalignment + nbytes)
 
 
+def request_pages(mapping: mmap.mmap, ranges: Iterable[tuple[int, int]]) -> None:
+    """Start the disk on these ranges of a mapped file, and wait for none. Each is a page's start and a length."""
+    for start, nbytes in ranges:
+        mapping.madvise(mmap.MADV_WILLNEED, start, nbytes)
+
+
 def hold_off_writers(descriptor: int) -> None:
     """Make other processes wait if they open the file for writing or truncate it, until `admit_writers`.
 

@@ -106,6 +106,16 @@ def advise_random_reads(mapping: mmap.mmap, start: int, nbytes: int) -> None:
     """Do nothing. Windows takes no such advice for a mapping."""
 
 
+def request_pages(mapping: mmap.mmap, ranges: Iterable[tuple[int, int]]) -> None:
+    """Start the disk on these ranges of a mapped file, and wait for none. Each is a page's start and a length."""
+    import numpy as np
+
+    # A WIN32_MEMORY_RANGE_ENTRY is an address and a length. The call is only a hint, so its failure is no error.
+    entries = np.array(list(ranges), np.uint64).reshape(-1, 2)
+    entries[:, 0] += np.frombuffer(mapping, np.uint8).ctypes.data
+    _kernel32.PrefetchVirtualMemory(_CURRENT_PROCESS, c_size_t(len(entries)), c_void_p(entries.ctypes.data), 0)
+
+
 def hold_off_writers(descriptor: int) -> None:
     """Do nothing. Windows refuses to truncate a file that is mapped."""
 

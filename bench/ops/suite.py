@@ -8,6 +8,7 @@ from bench.ops import (
     activations,
     attention_grid,
     experts,
+    ngram,
     patches,
     pooling,
     recurrent,
@@ -41,6 +42,7 @@ def test_cases() -> list[Case]:
     """Return the cases of the test mode, without duplicates."""
     modules = [weights, experts, activations, store, recurrent, sampling, vocabulary, streaming, attention_grid]
     modules += [patches, pooling, sparse_attention]
+    modules += [ngram]
     return list(dict.fromkeys(case for module in modules for case in module.cases()))
 
 

@@ -16,7 +16,7 @@ _NEAR_TOKENS = 64  # Checkpoints that are closer to the end than this are all wo
 class StateUpdate(NamedTuple):
     """A sequence's rows in a batch, which take its state from slot `source` to slot `target`.
 
-    A `source` of -1 is a state of zeros, and a `target` of -1 marks rows to skip. state.cl has the same fields.
+    A `source` of -1 is a state of zeros, and a `target` of -1 marks rows to skip. update.cl has the same fields.
     """
 
     first_row: int

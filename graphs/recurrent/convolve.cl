@@ -21,15 +21,6 @@ INLINE float16 load_input(global float *slots, StateUpdate update, global const 
     return has_input(update, row) ? vload16(0, input_row(slots, update, x, x_stride, row) + channel) : 0;
 }
 
-// Returns the update whose rows include `token`.
-INLINE StateUpdate find_update(global const uchar *updates, int token) {
-    int index = 0;
-    while (token >= read_update(updates, index).first_row + read_update(updates, index).n_rows) {
-        index++;
-    }
-    return read_update(updates, index);
-}
-
 INLINE float softplus(float x) {
     return x > 20 ? x : log1p(exp(x));
 }

@@ -116,7 +116,7 @@ def _state_code(shape: DeltaShape) -> str:
         ADJACENT=shape.adjacent,
         MAMBA=shape.mamba,
     )
-    return sizes + read_cl(__file__, "state")
+    return sizes + read_cl(__file__, "update") + read_cl(__file__, "state")
 
 
 @cache

@@ -1,4 +1,5 @@
 // The layouts that the kernels of a recurrent layer share: the gated delta rule (Gated DeltaNet) and Mamba-2's scan.
+// It follows update.cl. A sequence starts with a state of zeros.
 //
 // A token's channels are [queries of the key heads][keys of the key heads][values of the value heads].
 //
@@ -22,22 +23,9 @@
 #define CONV_STATE_FLOATS ((TAPS - 1) * CHANNELS)
 #define SLOT_FLOATS (CONV_STATE_FLOATS + COLUMN_TILES * KEY * 16)
 
-// One sequence's rows of a batch take its state from one slot to another, or to the same.
-// StateUpdate in checkpoints.py has the same fields.
-typedef struct {
-    int first_row;
-    int n_rows;
-    int source;  // With -1, the state starts as zeros.
-    int target;  // With -1, the rows are padding.
-} StateUpdate;
-
 #define STATE_PARAMETERS global float *slots, global const uchar *updates
 #define RECURRENCE_PARAMETERS \
     global const float *prepared, int stride, global const float *skips, global float *out, int out_stride
-
-INLINE StateUpdate read_update(global const uchar *updates, size_t index) {
-    return ((global const StateUpdate *)updates)[index];
-}
 
 INLINE global float *slot_address(global float *slots, int slot) {
     return slots + (size_t)slot * SLOT_FLOATS;

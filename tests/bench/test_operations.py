@@ -149,6 +149,14 @@ def test_recurrences(op, variant):
     assert_pass(sample_of_kinds(cases, lambda case: case.key_size, 3 if variant == BEST else 1, 4, variant), variant)
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_ngram_embeddings(variant, pytestconfig):
+    cases = [*cases_of("NGRAM_HISTORY"), *cases_of("FETCH_ROWS"), *cases_of("STREAM_GATE")]
+    if not pytestconfig.getoption("exhaustive"):
+        cases = [*cases_of("NGRAM_HISTORY")[:3], cases_of("FETCH_ROWS")[1], *cases_of("STREAM_GATE")]
+    assert_pass(cases, variant)
+
+
 @pytest.mark.parametrize("name", CACHE_FORMATS)
 def test_attention_over_each_cache_type(name):
     cases = [case for case in cases_of("FLASH_ATTN_EXT") if case.type_K == case.type_V == name and case.hsk <= 256]

@@ -18,6 +18,7 @@ from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
 from graphs.cache.fp16_pages import dequantize_pages, quantize_pages
 from graphs.clamp import clamp
 from graphs.experts import ExpertMatrices, fused_experts
+from graphs.fetched_rows import fetch_rows
 from graphs.finite import check_rows, check_weights
 from graphs.gather import gather
 from graphs.int8 import Int8Prefill
@@ -25,14 +26,16 @@ from graphs.matmul import Matrix, embed, grouped, matmul
 from graphs.matmul.host_rows import interleave_kernel
 from graphs.matmul.repack import repack_kernel
 from graphs.moe import Router, combine, route, route_to_all
-from graphs.norm import norm_gate_add
+from graphs.norm import Norm, norm_gate_add
 from graphs.patches import PatchRope, add_table_rows, patch_pixels, patch_rope_table
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
+from graphs.recurrent.ngram import BatchTokens, NgramPool, NgramShape, convolve_ngrams, hash_ngrams
 from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction
 from graphs.sampling import suppress_tokens, take_tokens, top_k
 from graphs.softcap import softcap
+from graphs.stream_gate import stream_gate
 from graphs.tuning import limits
 from graphs.vocabulary import VocabularySubset, suppress_others
 from sycl_backend import Buffer, CommandGraph
@@ -120,6 +123,17 @@ def delta_kernels(facts):
     return graph.kernels
 
 
+def ngram_kernels(facts):
+    graph = CommandGraph(facts)
+    sizes = tuple(20_000_003 + 20 * head for head in range(16))
+    pool = NgramPool(NgramShape((2**44 + 1, 2**43 + 3, 2**42 + 5), sizes, sizes, 1, 2, 10240, 4), 1)
+    x = Rows.scratch(1, 2560)
+    indices = hash_ngrams(graph, pool, ANY, 1, BatchTokens(ANY, ANY), 1)
+    fetch_rows(graph, None, FORMATS["q8_0"], indices, x, 160, 1.0)
+    convolve_ngrams(graph, pool, ANY, 1, ANY, stream_gate(graph, x, x, x, Norm(ANY, 0), Norm(ANY, 0)))
+    return graph.kernels
+
+
 def labelled_kernels(facts, everything):
     plain = facts.with_overrides(only_variant="")
     others = CommandGraph(facts)
@@ -147,6 +161,7 @@ def labelled_kernels(facts, everything):
     for columns in (96, 2880, 11008, 36864) if everything else ():
         groups[f"int8 of {columns}"] = int8_kernels(facts, "q4_0", columns, RowFunction.RMS_NORM)
     groups["recurrent"] = delta_kernels(facts)
+    groups["n-grams"] = ngram_kernels(facts)
     for size, name in product((64, 96, 128, 192, 256, 512), CACHE_FORMATS) if everything else SOME_CACHES:
         staged = [(64, "fused")] if size == 128 and (everything or name != "kv3") else []
         groups[f"{name} {size}"] = attention_kernels(
