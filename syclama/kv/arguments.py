@@ -144,9 +144,7 @@ def chosen_blocks(
         return None
     if blocks is None or block_size is None:
         raise Error("blocks and block_size go together: give both, or neither for attention over all keys")
-    size = whole_number("block_size", block_size, 1)
-    if size > _MAX_BLOCK_SIZE:
-        raise Error(f"block_size must be at most {_MAX_BLOCK_SIZE}, not {size}")
+    size = whole_number("block_size", block_size, 1, _MAX_BLOCK_SIZE)
     array = _real_array("blocks", blocks)
     n_rows = sum(counts.values())
     if array.ndim != 2 or len(array) != n_rows:

@@ -75,7 +75,7 @@ def test_each_sequence_has_its_own_blocks(cache):
         ({"block_size": None}, "go together"),
         ({"block_size": 0}, "block_size"),
         ({"block_size": 2.5}, "block_size"),
-        ({"block_size": 1 << 40}, "block_size must be at most"),
+        ({"block_size": 1 << 40}, "block_size must be 1 to 16777216"),
         ({"path": "tiled"}, "path tiled cannot run"),
         ({"blocks": None, "block_size": None, "path": "sparse"}, "path sparse cannot run"),
     ],
