@@ -200,6 +200,7 @@ def _json_fields(part: _Part) -> dict[str, Any]:
         "image_encoder_bytes": memory_plan.own_image_plan.nbytes if memory_plan.own_image_plan else 0,
         "window_saving_bytes": figures["window_saving_bytes"],
         "recurrent_bytes": figures["recurrent_bytes"],
+        "indexer_bytes": figures["indexer_bytes"],
         "exact_bytes": figures["exact_bytes"],
         "kv_exact": memory_plan.settings.kv_exact if figures["exact_bytes"] else 0,
         "n_ctx": memory_plan.settings.n_ctx,
@@ -272,6 +273,13 @@ def _cache_remarks(memory_plan: MemoryPlan) -> Iterator[str]:
     if count := figures["recurrent_layers"]:
         size = format_bytes(figures["recurrent_bytes"])
         yield f"{count} of {n_layers} layers are recurrent: {size} of the cache, at any length."
+    if count := figures["indexed_layers"]:
+        size = format_bytes(figures["indexer_bytes"])
+        n_chosen = figures["indexed_positions"]
+        yield (
+            f"{count} of {n_layers} layers attend to {n_chosen:,} positions that an indexer chooses, and densely in a "
+            f"shorter context. Its keys take {size} of the cache."
+        )
     if count := figures["borrowing_layers"]:
         yield f"{count} of {n_layers} layers read an earlier layer's cache."
     if count := figures["latent_layers"]:

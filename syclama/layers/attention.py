@@ -90,7 +90,7 @@ class Attention:
             kv_source_layer=shared_kv.layer if shared_kv else None,
             causal=causal,
             two_way_spans=two_way_spans,
-            indexer=read_indexer_shape(model, layer) if indexed else None,
+            indexer=read_indexer_shape(model, layer, rope) if indexed and rope else None,
         )
         smallest_head = min(state.head_dim, (state.indexer or state).head_dim)
         if rope and rope.dims > smallest_head:

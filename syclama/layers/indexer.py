@@ -5,7 +5,9 @@ its first position. A block's score is the sum over the heads of relu(q . key). 
 to the block that is still open. Under tensor parallelism every rank runs the whole indexer, so all choose alike.
 """
 
+from graphs.rope import Rope
 from graphs.rowwise import LazyRows
+from sycl_backend import Error
 from syclama.layers.decoder import Decoder
 from syclama.layers.network import IndexerShape
 from syclama.layers.step import IndexerInputs, IndexerNorms, Step
@@ -13,7 +15,7 @@ from syclama.layers.step import IndexerInputs, IndexerNorms, Step
 _BLOCK_SIZES = (2, 4, 8, 16)
 
 
-def read_indexer_shape(model: Decoder, layer: int) -> IndexerShape | None:
+def read_indexer_shape(model: Decoder, layer: int, rope: Rope) -> IndexerShape | None:
     """Return the sizes of a layer's indexer, or None if the file gives the layer no compression ratio."""
     hparams = model.hparams
     key = "attention.compress_ratios"
@@ -27,8 +29,13 @@ def read_indexer_shape(model: Decoder, layer: int) -> IndexerShape | None:
             f"its indexer chooses {n_positions} positions in blocks of {block_size}; "
             f"supported are whole blocks of {', '.join(map(str, _BLOCK_SIZES))}"
         )
+    if ratios and not {0, block_size}.issuperset(ratios):
+        raise model.weights.error(f"{model.architecture}.{key} gives its layers blocks of different sizes")
+    if model.weights.shard.period > 1:
+        raise Error("-sm context would divide the blocks of this model's indexer among the ranks; use -sm tensor")
     n_heads = hparams.size("attention.indexer.head_count")
-    return IndexerShape(n_heads, hparams.size("attention.indexer.key_length"), block_size, n_positions // block_size)
+    head_dim = hparams.size("attention.indexer.key_length")
+    return IndexerShape(n_heads, head_dim, rope.dims, block_size, n_positions // block_size)
 
 
 class Indexer:

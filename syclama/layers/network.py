@@ -35,9 +35,19 @@ class IndexerShape:
 
     n_heads: int
     head_dim: int
+    rope_dims: int
     block_size: int
     n_blocks: int
     """A query chooses this many finished blocks."""
+
+    @property
+    def n_positions(self) -> int:
+        return self.n_blocks * self.block_size
+
+    @property
+    def max_dense_length(self) -> int:
+        """In a sequence of up to this length every query chooses everything, since it also sees the open block."""
+        return self.n_positions + self.block_size - 1
 
 
 @dataclass(frozen=True)

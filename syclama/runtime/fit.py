@@ -189,7 +189,7 @@ def benchmarks_of(memory_plan: MemoryPlan) -> list[Benchmark]:
     benchmarks += [DeltaBenchmark(state) for state in memory_plan.network.states if isinstance(state, DeltaShape)]
     for n_tokens in (1, settings.n_ubatch):  # These are the sizes of decode and of prefill.
         batch = BatchShape.of((n_tokens, settings.n_ctx, n_tokens))
-        for spec in memory_plan.attention.specs(batch).values():
+        for spec in memory_plan.attention.specs_up_to(batch):
             benchmarks += attention_benchmarks(spec, memory_plan.facts, settings.policy, smaller_too=True)
     # Tuning may run out of time. These are many, and they only refine the batch size from which int8 runs.
     benchmarks += [each for each in matmuls if each.case.from_tokens]

@@ -15,6 +15,7 @@ from graphs import sampling
 from graphs.attention import AttentionCall, attend
 from graphs.cache import quantize_pages, store
 from graphs.cache.batch import max_filled_pages
+from graphs.cache.block_pool import store_block_keys
 from graphs.gather import gather
 from graphs.int8 import Int8Prefill
 from graphs.matmul import Matrix, embed
@@ -35,7 +36,7 @@ from syclama.runtime.host_jobs import ExpertsJob, FeedForwardJob, HostJob, LookU
 from syclama.runtime.int8_rule import Int8Rule
 from syclama.runtime.sample_layers import sample_layers
 from syclama.runtime.settings import ContextSettings
-from syclama.runtime.states import LayerState, PagedState, RecurrentState
+from syclama.runtime.states import IndexedState, LayerState, PagedState, RecurrentState
 from syclama.runtime.streaming.buffers import StreamingBuffers
 from syclama.runtime.streaming.crossing import can_stream
 from syclama.runtime.streaming.host_mixers import MixerJob
@@ -211,6 +212,11 @@ class ForwardStep(Step):
         self._rope_tables: dict[Rope, RopeTable] = {}
         self._output_rope_tables: dict[Rope, RopeTable] = {}
 
+    @property
+    def _only_fills_cache(self) -> bool:
+        """A draft head's batch without outputs has no use for the result of attention."""
+        return self._network.target is not None and not self._sizes.n_outputs
+
     def _int8_for(self, matrix: Matrix) -> Int8Prefill:
         return self._builder.int8_rule.for_matrix(matrix)
 
@@ -372,8 +378,15 @@ class ForwardStep(Step):
         return self._output_rope_tables[rope]
 
     def attention(
-        self, layer: int, q: Rows, kv: tuple[Rows, Rows] | None, rope: Rope | None, sinks: Place | None
+        self,
+        layer: int,
+        q: Rows,
+        kv: tuple[Rows, Rows] | None,
+        rope: Rope | None,
+        sinks: Place | None,
+        blocks: Rows | None = None,
     ) -> Rows:
+        """`blocks` is a table from `choose_blocks`, which the sparse path needs."""
         if kv and self.mixes_on_host(layer):
             return self._mix_on_host(layer, q, *kv)
         declared = cast(AttentionState, self._network.states[layer])
@@ -397,20 +410,50 @@ class ForwardStep(Step):
             quantize_pages(self.graph, pool, index, max_filled_pages(plan.spec.n_rows, n_sequences))
 
         out = Rows.scratch(q.count, declared.n_heads * declared.head_dim_v)
-        if self._network.target and not self._sizes.n_outputs:
-            return out  # A draft head that only fills its cache has no use for the result.
+        if self._only_fills_cache:
+            return out
         splits_context = self._shard.period > 1
         if splits_context:  # The ranks exchange their results, which must be contiguous for that.
             out = replace(out, stride=out.width)
         log_sum_exp = Scratch(("lse", declared.n_heads), 4 * q.count * declared.n_heads)
-        call = AttentionCall(pool, index, queries, out, log_sum_exp, sinks)
+        call = AttentionCall(pool, index, queries, out, log_sum_exp, sinks, blocks=blocks.place if blocks else None)
         attend(self.graph, plan, call)
         if splits_context:
             self._transfers.merge_attention(self.graph, plan.spec, call, self._shard.size)
         return out
 
     def indexed_attention(self, layer: int, q: Rows, kv: tuple[Rows, Rows], rope: Rope, indexer: IndexerInputs) -> Rows:
-        return self.attention(layer, q, kv, rope, None)
+        if self.mixes_on_host(layer):
+            return self._mix_on_host(layer, q, *kv, indexer.q, indexer.k)
+        declared = cast(AttentionState, self._network.states[layer])
+        assert declared.indexer
+        selects = self._plans[declared].spec.n_blocks and not self._only_fills_cache
+        tables = self.choose_blocks(layer, indexer, rope, (declared.indexer.n_blocks,) if selects else ())
+        return self.attention(layer, q, kv, rope, None, *tables)
+
+    def choose_blocks(self, layer: int, indexer: IndexerInputs, rope: Rope, counts: tuple[int, ...]) -> list[Rows]:
+        """Store the indexer's keys. For each of `counts`, return the int32 table of each query's best so many blocks.
+
+        A dense batch needs no table and a sparse batch one. The first-run check asks for several.
+        """
+        state = cast(IndexedState, self._builder.state_of_layer[layer])
+        n_sequences = self._plans[cast(AttentionState, self._network.states[layer])].spec.n_sequences
+        queries = store_block_keys(
+            self.graph,
+            state.block_pools[layer],
+            k=indexer.k,
+            k_norm=indexer.norms.k,
+            q=indexer.q if counts else None,
+            q_norm=indexer.norms.q,
+            table=self._rope_table(rope),
+            block_rows=state.block_rows,
+            slots=state.index.slots(n_sequences),
+        )
+        if not queries:
+            return []
+        # The scan is recorded for a full context, so that one graph serves every length.
+        n_ctx = self._builder.n_ctx
+        return [state.select(self.graph, layer, queries, n_sequences, n_ctx, n_blocks) for n_blocks in counts]
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
         if self.mixes_on_host(layer):

@@ -156,7 +156,8 @@ class MemoryPlan:
 
     def _needs_of(self, n_rows: int) -> Needs:
         """Measure the graphs of a batch with the kernels that will run."""
-        key = (self._key_of(n_rows), settings_key(self.settings), *self._sample_plans(n_rows).values())
+        plans = [plan for sample in self._sample_plans(n_rows) for plan in sample.values()]
+        key = (self._key_of(n_rows), settings_key(self.settings), *plans)
         return remembered(self.network, key, lambda: Needs.of(self._graphs_for(n_rows, self.facts)))
 
     def _needs_of_other_kernels(self, full_batch: Needs) -> Needs:
@@ -192,16 +193,24 @@ class MemoryPlan:
         if pool:
             yield builder.to_pool(self.facts, min(n_ubatch, pool.rows.count), pool)
 
-    def _sample_plans(self, n_rows: int) -> Plans:
-        length = self.settings.n_ctx if n_rows == 1 else n_rows
-        return self.attention.plans(BatchShape.of((n_rows, length, n_rows)))
+    def _sample_plans(self, n_rows: int) -> list[Plans]:
+        """Plan a batch's attention. With an indexer, a short context and a full one have different graphs."""
+        n_ctx = self.settings.n_ctx
+        plans = self.attention.plans(BatchShape.of((n_rows, n_ctx if n_rows == 1 else n_rows, n_rows)))
+        if not any(state.indexer and n_ctx > state.indexer.max_dense_length for state in plans):
+            return [plans]
+        full = self.attention.plans(BatchShape.of((n_rows, n_ctx, n_rows)))
+        return [self.attention.with_selection(plans, selects=False), full]
 
     def _graphs_for(self, n_rows: int, facts: DeviceFacts) -> Iterator[CommandGraph]:
         """Build the graphs that this device runs for a batch of `n_rows`."""
+        for plans in self._sample_plans(n_rows):
+            yield from self._graphs_with(plans, n_rows, facts)
+
+    def _graphs_with(self, plans: Plans, n_rows: int, facts: DeviceFacts) -> Iterator[CommandGraph]:
         builder = self.graph_builder
         # Of all that is given as embeddings, only deepstack's features need scratch memory.
         sizes = GraphSizes(n_rows, n_rows, has_embeddings=self.network.n_deepstack_layers > 0, is_sample=True)
-        plans = self._sample_plans(n_rows)
         if builder.layers_of(sizes):
             # A streamed graph has every matmul, so it alone shows what other tuning results would need.
             if facts is self.facts or not builder.streaming:

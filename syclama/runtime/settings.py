@@ -43,6 +43,7 @@ class ContextSettings:
     # has one sequence and keeps no other, which takes less memory than one slot.
     n_slots: int = 0
     n_draft: int = 0  # A draft has at most this many tokens.
+    n_guesses: int = 0  # A draft head takes back up to this many of its own latest positions.
     head: Network | None = None  # A draft head (MTP) runs on the same device, from the model's hidden states.
     draft: Network | None = None  # A whole smaller model may draft instead.
     image_plan: EncoderPlan | None = None  # An image encoder's memory does not depend on the other settings.
@@ -151,7 +152,7 @@ class ContextSettings:
         n_ubatch = min(self.n_ubatch, max(_HEAD_BATCH, self.n_slots))
         policy = Policy.parse("auto", _HEAD_WORKSPACE_MIB)
         drafting = replace(self, n_draft=0, head=None, image_plan=None, is_drafter=True, moe_cache_mib=0)
-        return replace(drafting, n_ubatch=n_ubatch, policy=policy)
+        return replace(drafting, n_ubatch=n_ubatch, policy=policy, n_guesses=self.n_draft)
 
     def as_plain(self) -> dict[str, Any]:
         """Return the settings as JSON for another rank. It verifies drafts but makes none, and keeps rank 0's sizes."""

@@ -49,8 +49,9 @@ _QWEN35 = {
     "rope_parameters": {"rope_theta": 1e3, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
 }
 _QWEN4 = _QWEN35 | {"hc_lowrank": 64, "output_gate_type": "sigmoid"}
-_QWEN4 |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 64}
-_QWEN4 |= {"indexer_budget": 1024, "indexer_compress_ratio": 4}
+# With few heads, ReLU gives some blocks a score of exactly 0, and `torch.topk` breaks such ties in no stated order.
+_QWEN4 |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 64}
+_QWEN4 |= {"indexer_budget": 32, "indexer_compress_ratio": 4}
 _QWEN4_MOE = _QWEN4 | _EXPERTS | {"shared_expert_intermediate_size": 256}
 _ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "routed_scaling_factor": 1.5}
 _GROUPED = _ROUTED | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}

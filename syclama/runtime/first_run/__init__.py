@@ -9,6 +9,7 @@
     operations.py   Cuts a command graph into operations, and calls back before and after each.
     comparison.py   Gives an operation its inputs, and judges its results.
     reference.py    Computes the same operation on the CPU device.
+    selection.py    Judges an indexer's choice of blocks, where near-ties may fall either way.
     replay.py       Tells which of a wrong operation's kernels is at fault.
     sampling.py     Checks the kernels that sample on the card.
     expert_cache.py Checks the card's cache of experts.

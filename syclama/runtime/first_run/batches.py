@@ -43,7 +43,22 @@ class StretchedPlanner(AttentionPlanner):
         return super().plans(batch._replace(lengths=lengths))
 
 
+def _max_dense_length(network: Network) -> int:
+    """Return the length up to which the model's indexer leaves out nothing, or 0 if it has none."""
+    indexers = [state.indexer for state in network.states if isinstance(state, AttentionState) and state.indexer]
+    return max((indexer.max_dense_length for indexer in indexers), default=0)
+
+
 def long_context(network: Network, settings: ContextSettings) -> int:
+    """Return a length at which an indexer leaves out most keys, and which is long for dense attention too."""
+    n_dense = _long_dense_context(network, settings)
+    max_dense_length = _max_dense_length(network)
+    if not 0 < max_dense_length < settings.n_ctx:
+        return n_dense
+    return max(n_dense, 2 * max_dense_length + _QUANTIZED_POSITIONS)
+
+
+def _long_dense_context(network: Network, settings: ContextSettings) -> int:
     """Return a length at which queries see quantized keys between the exact ends, and at which windows slide."""
     if network.is_encoder:  # It keeps nothing between batches.
         return 0
@@ -78,15 +93,21 @@ def _all_rows(settings: ContextSettings) -> Iterator[tuple[int, ...]]:
 def _all_batches(memory_plan: MemoryPlan) -> Iterator[Batch]:
     """Yield batches of all sizes in contexts of all lengths that the plan has room for, the longest contexts first."""
     n_ctx = memory_plan.settings.n_ctx
-    n_long = long_context(memory_plan.network, memory_plan.settings)
+    n_long = _long_dense_context(memory_plan.network, memory_plan.settings)
+    # So long a prefill is slow. With room left after it, several batches can follow the same one.
+    n_sparse = max(n_long, min(long_context(memory_plan.network, memory_plan.settings), n_ctx * 3 // 4))
+    max_dense_length = _max_dense_length(memory_plan.network)
     planned_lengths = [n_ctx]
     while planned_lengths[-1] > GATE_KEYS // 2:
         planned_lengths.append(1 << (planned_lengths[-1] - 1).bit_length() - 1)
     all_rows = list(_all_rows(memory_plan.settings))
+    if 0 < max_dense_length < n_ctx:
+        planned_lengths = sorted({*planned_lengths, max_dense_length}, reverse=True)
     for planned_length in planned_lengths:
+        n_before = n_sparse if planned_length > max_dense_length else n_long
         for rows in all_rows:
             if max(rows) <= planned_length:
-                yield Batch(rows, min(n_long, planned_length - max(rows)), planned_length)
+                yield Batch(rows, min(n_before, planned_length - max(rows)), planned_length)
     for rows in all_rows:
         n_before = min(n_long, _SHORT_CONTEXT, n_ctx - max(rows))
         yield Batch(rows, n_before, n_before + max(rows))

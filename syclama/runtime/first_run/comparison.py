@@ -8,7 +8,7 @@ once, and yet every row of every batch is compared. Attention and recurrent laye
 """
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -20,6 +20,7 @@ from sycl_backend import Buffer, Device
 from syclama.layers.network import AttentionState, Network
 from syclama.runtime.first_run.operations import Launched, Operation
 from syclama.runtime.first_run.reference import FLOAT_BYTES, Inputs, Reference, floats_per_token, read_rows
+from syclama.runtime.first_run.selection import count_wrong_rows, counts_around
 
 # In a larger batch, only an operation that launches something new is compared.
 MAX_FULLY_COMPARED_ROWS = 512
@@ -29,6 +30,7 @@ _CHUNK_FLOATS = 1 << 21
 # These operations depend on the batch or on a state. Each has this limit on its normalized mean squared error (NMSE).
 # Attention's leaves room for a key that the two devices round to neighbouring codes.
 _NMSE_LIMITS = {"attention": 1e-3, "delta_rule": 1e-6, "get_rows": 1e-10, "output_rows": 1e-10}
+_STATEFUL = {*_NMSE_LIMITS, "choose_blocks"}
 _SCORE_DEVIATION = 1.5  # With this, several keys matter to each query, and a wrong position or mask shows.
 
 # The others may be off by a few times what this much noise in their input changes on the CPU. That measure leaves out
@@ -114,8 +116,10 @@ class Comparison:
         self._is_comparing = self._is_due(operation)
         if not self._is_comparing:
             return
-        if operation.name in _NMSE_LIMITS:
+        if operation.name in _STATEFUL:
             self._batch_inputs = self._random_inputs(operation, operation.n_tokens)
+            if blocks := operation.arguments.get("blocks"):  # Both devices attend to what the card has chosen.
+                self._batch_inputs[blocks.place.buffer] = read_rows(self._card, inputs[operation.inputs.index(blocks)])
             self._write(operation, inputs, list(self._batch_inputs.values()), shift=0)
             return
         if operation.kind not in self._cases:
@@ -126,7 +130,7 @@ class Comparison:
     def after(self, operation: Operation, results: list[Rows]) -> None:
         if not self._is_comparing:
             return
-        judge = self._judge_batch if operation.name in _NMSE_LIMITS else self._judge_tokens
+        judge = self._judge_batch if operation.name in _STATEFUL else self._judge_tokens
         with np.errstate(all="ignore"):
             excess = float(np.nan_to_num(np.max(list(judge(operation, results))), nan=np.inf, posinf=np.inf))
         if excess > 1:
@@ -140,7 +144,7 @@ class Comparison:
 
     def _is_due(self, operation: Operation) -> bool:
         is_large = operation.n_tokens > MAX_FULLY_COMPARED_ROWS
-        if operation.name in _NMSE_LIMITS:
+        if operation.name in _STATEFUL:
             # The CPU's states must see every batch. A large one is the last of its sequence.
             launches = (operation.identity, operation.launched)
             is_due = not is_large or launches not in self._compared
@@ -215,6 +219,9 @@ class Comparison:
                 yield expected.excess(found.reshape(len(chunk), -1)[:, columns], tokens)
 
     def _judge_batch(self, operation: Operation, results: list[Rows]) -> Iterator[float]:
+        if operation.name == "choose_blocks":
+            yield self._judge_choice(operation, results)
+            return
         if operation.name == "get_rows":
             expected = self._reference.look_up(**operation.arguments)
         else:
@@ -225,3 +232,15 @@ class Comparison:
         limit = _NMSE_LIMITS[operation.name]
         yield nmse(found, expected) / limit
         yield worst_row_nmse(found, expected) / (ROW_ALLOWANCE * limit)
+
+    def _judge_choice(self, operation: Operation, results: list[Rows]) -> float:
+        """Have the CPU store the same keys. If the card has chosen blocks too, a single wrong row passes the limit."""
+        counts = tuple(count for n_blocks in operation.arguments["counts"] for count in counts_around(n_blocks))
+        on_cpu = replace(operation, arguments=operation.arguments | {"counts": counts})
+        n_tokens = self._without_padding(operation.n_tokens)
+        expected = self._reference.compute(on_cpu, self._batch_inputs, n_tokens)
+        self._batch_inputs = {}
+        if not results:
+            return 0.0
+        found = read_rows(self._card, results[0].part(0, n_tokens))
+        return 2.0 * count_wrong_rows(*(table.view(np.int32) for table in (found, *expected)))

@@ -24,6 +24,7 @@ from syclama.runtime.memory_plan import MemoryPlan
 # An error of less than this many times its limit may be bad luck in rounding, and counts only if other inputs fail too.
 _SURE_EXCESS = 10
 _DESCRIPTIONS = {
+    "choose_blocks": "an indexer",
     "delta_rule": "a recurrent layer",
     "get_rows": "the embeddings",
     "moe": "a mixture of experts",

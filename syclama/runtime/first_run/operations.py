@@ -28,6 +28,8 @@ from syclama.weights import Projection
 _NOT_OPERATIONS = {"input_embeddings", "target_hidden_states", "route_to_all", "send", "receive"}
 # These only decide which device does something.
 _NOT_OPERATIONS |= {"feed_forward", "needs_host", "mixes_on_host", "offloaded_table_number"}
+# This is two operations, the indexer and attention.
+_NOT_OPERATIONS |= {"indexed_attention"}
 _LEAVES = (Rows, Pointer, Buffer, Projection, Matrix, Routes, HostJob)
 
 # A launch is known by its kernel, and a step on the host or a call of oneDNN by its name.

@@ -144,7 +144,9 @@ class Reference:
 
     def compute(self, operation: Operation, inputs: Inputs, n_tokens: int) -> list[np.ndarray]:
         """Run the operation on `n_tokens` tokens of `inputs`. Return each result as [rows, width]."""
-        step = self._builder.new_step(self._cpu.facts, self._sizes, self._plans)
+        # The card may have planned for a longer context, and then chooses blocks even in a short one.
+        plans = self._planner.with_selection(self._plans, selects=operation.arguments.get("blocks") is not None)
+        step = self._builder.new_step(self._cpu.facts, self._sizes, plans)
         buffers = {buffer: self._cpu.upload(values) for buffer, values in inputs.items()}
 
         def rows_on_cpu(rows: Rows) -> Rows:

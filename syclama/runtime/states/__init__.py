@@ -11,12 +11,14 @@ from sycl_backend import DeviceFacts
 from syclama.layers.network import AttentionState, Network
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states.borrowed import BorrowedState
+from syclama.runtime.states.indexed import IndexedState
 from syclama.runtime.states.paged import PAGE_SIZE, PagedState, cache_shape
 from syclama.runtime.states.recurrent import RecurrentState
 from syclama.runtime.states.state import LayerState, PageCounts, SavedTensor, in_file_order
 
 __all__ = [
     "PAGE_SIZE",
+    "IndexedState",
     "IsExact",
     "LayerState",
     "PageCounts",
@@ -52,6 +54,8 @@ def states_for(
     for window, layers in attention_by_window.items():
         if network.uses_target_cache:
             states.append(BorrowedState(layers, target_by_window[window], settings))
+        elif any(declared.indexer for declared in layers.values()):
+            states.append(IndexedState(layers, facts, settings, shard))
         else:
             states.append(PagedState(layers, facts, settings, shard))
     if recurrent:

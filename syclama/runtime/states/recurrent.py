@@ -25,18 +25,31 @@ def _skip(first_row: int, n_rows: int) -> StateUpdate:
     return StateUpdate(first_row, n_rows, -1, -1)
 
 
+def max_cached_states(settings: ContextSettings) -> int:
+    """Return for how many finished sequences there are slots."""
+    return settings.n_slots + 1
+
+
+def _n_journaled_rows(settings: ContextSettings) -> int:
+    return min(settings.n_ubatch, settings.n_sequences * (settings.n_draft + 1)) if settings.n_draft else 0
+
+
+def new_checkpoints(settings: ContextSettings) -> Checkpoints:
+    """Return a context's table of slots. Tables that go through the same batches keep the same lengths."""
+    # A running sequence may read one slot and write another.
+    n_slots = max(1 + _N_EARLIER_STATES, 2 * settings.n_slots + max_cached_states(settings))
+    return Checkpoints(n_slots, _n_journaled_rows(settings))
+
+
 class RecurrentState(LayerState):
     """Has a pool of slots for each layer, and one table of which slot holds which sequence at which length."""
 
     def __init__(self, declared: Mapping[int, DeltaShape], settings: ContextSettings) -> None:
         self.layers = declared.keys()
-        self.max_cached_prefixes = settings.n_slots + 1
-        # A running sequence may read one slot and write another.
-        n_slots = max(1 + _N_EARLIER_STATES, 2 * settings.n_slots + self.max_cached_prefixes)
-        self._n_journaled = 0
-        if settings.n_draft:
-            self._n_journaled = min(settings.n_ubatch, settings.n_sequences * (settings.n_draft + 1))
-        self.checkpoints = Checkpoints(n_slots, self._n_journaled)
+        self.max_cached_prefixes = max_cached_states(settings)
+        self._n_journaled = _n_journaled_rows(settings)
+        self.checkpoints = new_checkpoints(settings)
+        n_slots = self.checkpoints.n_slots
         self.pools = {layer: StatePool(shape, n_slots, self._n_journaled) for layer, shape in declared.items()}
         # Building a forward graph leaves each layer's weights here, for `rollback_graph`.
         self.weights: dict[int, DeltaWeights] = {}

@@ -20,14 +20,15 @@ class SavedTensor(NamedTuple):
     """Describes one layer's part of a saved sequence, in a prompt cache file or in host memory."""
 
     layer: int
-    name: str  # This is "kv", "kv_exact" for the FP16 pages, or "state" for a recurrent state.
+    # This is "kv", "kv_exact" for the FP16 pages, "state" for a recurrent state, or "indexer_keys" or "indexer_open".
+    name: str
     shape: tuple[int, ...]  # The last dimension counts bytes.
     exact_pages: tuple[int, ...] = ()  # A "kv_exact" tensor holds these of the sequence's pages, counted from 0.
     of_draft_head: bool = False
 
 
 def in_file_order(tensors: Iterable[SavedTensor]) -> list[SavedTensor]:
-    """Sort tensors as a prompt cache file has them: all KV caches, their FP16 pages, and then all recurrent states."""
+    """Sort tensors as a prompt cache file has them: the indexers', the KV caches, FP16 pages and recurrent states."""
     return sorted(tensors, key=lambda tensor: (tensor.name, tensor.layer))
 
 

@@ -4,13 +4,15 @@ That is the core of the layer's token mixer: attention with its RoPE, or a recur
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 from graphs.matmul import Matrix
 from graphs.recurrent import DeltaShape
+from graphs.rope import Rope
 from graphs.rows import ROW_STEP, Rows
 from sycl_backend import Pointer, round_up
 from syclama.layers.network import Network
-from syclama.layers.step import Step
+from syclama.layers.step import IndexerInputs, Step
 from syclama.runtime.host_jobs import VALUE_BYTES, HostJob, dense_rows
 
 
@@ -19,7 +21,7 @@ class MixerJob(HostJob):
     """Runs attention or the recurrent step of the layer `number`, for the batch that the host was last given."""
 
     widths: tuple[int, ...]
-    """The card sends inputs of these widths, one after another: Q, K and V, or a recurrent step's three."""
+    """The card sends inputs of these widths, one after another: Q, K, V and an indexer's two, or a recurrent step's."""
 
     @classmethod
     def of(cls, network: Network, layer: int) -> "MixerJob":
@@ -32,6 +34,8 @@ class MixerJob(HostJob):
             widths = [state.n_heads * state.head_dim, state.n_kv_heads * state.head_dim]
             if not state.latent:  # A latent V is part of K.
                 widths.append(state.n_kv_heads * state.head_dim_v)
+            if state.indexer:
+                widths += [state.indexer.n_heads * state.indexer.head_dim, state.indexer.head_dim]
             out_width = state.n_heads * state.head_dim_v
         return cls(layer, sum(round_up(width, ROW_STEP) for width in widths), out_width, tuple(widths))
 
@@ -51,6 +55,10 @@ class MixerJob(HostJob):
         layer = self.number
         if layer in network.scan_weights:
             mixed = step.delta_rule(layer, network.scan_weights[layer], *inputs)
+        elif layer in network.indexer_norms:
+            q, k, v, indexer_q, indexer_k = inputs
+            indexer = IndexerInputs(indexer_q, indexer_k, network.indexer_norms[layer])
+            mixed = step.indexed_attention(layer, q, (k, v), cast(Rope, network.ropes[layer]), indexer)
         else:
             q, *kv = inputs
             mixed = step.attention(layer, q, (kv[0], kv[-1]), network.ropes[layer], network.sinks.get(layer))
