@@ -31,7 +31,7 @@ def assert_equals_all_layers(network, monkeypatch, settings=SETTINGS):
     run_layers = list(filter(network.weights.shard.runs_layer, network.layers))
     assert len(sample_layers(network)) < len(run_layers)
     quick = MemoryPlan(network, network.weights.facts, settings)
-    monkeypatch.setattr(memory_plan, "GraphSizes", lambda *sizes, is_sample: GraphSizes(*sizes))
+    monkeypatch.setattr(memory_plan, "GraphSizes", lambda *sizes, is_sample, **more: GraphSizes(*sizes, **more))
     assert needs(quick) == needs(MemoryPlan(copy(network), network.weights.facts, settings))
 
 
