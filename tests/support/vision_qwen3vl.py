@@ -1,9 +1,9 @@
-"""Small Qwen3-VL and Qwen 3.5 models. Their encoder has patches of 16, and heads of 72 as the larger real ones do."""
+"""Small Qwen3-VL, 3.5 and 4 models. Their encoder has patches of 16, and heads of 72 as the larger real ones do."""
 
 import copy
 from functools import partial
 
-from tests.support.families import FAMILIES, SIZES
+from tests.support.families import FAMILIES, RECENT, SIZES
 from tests.support.vision_family import VisionFamily
 
 TOKEN_SIZE = 32  # A token stands for a square of this many pixels a side.
@@ -61,9 +61,9 @@ def _image_inputs(model, input_ids, tiles):
 
 
 def _adjust(model):
-    """Undo what `randomize` does to all norms of Qwen 3.5: the encoder's do not add 1 to their weights."""
+    """Undo what `randomize` does to all norms of Qwen 3.5 and 4: the encoder's do not add 1 to their weights."""
     for name, weight in model.model.visual.named_parameters():
-        if model.config.model_type.startswith("qwen3_5") and "norm" in name and name.endswith("weight"):
+        if model.config.model_type.startswith(("qwen3_5", "qwen4")) and "norm" in name and name.endswith("weight"):
             weight += 1
 
 
@@ -83,3 +83,6 @@ QWEN3VL = _family("Qwen3VL", _ROPE | {"num_hidden_layers": 3}, deepstack_visual_
 QWEN3VLMOE = _family("Qwen3VLMoe", _ROPE | _EXPERTS, deepstack_visual_indexes=[1])
 QWEN35 = _family("Qwen3_5", FAMILIES["qwen35"][1])
 QWEN35MOE = _family("Qwen3_5Moe", FAMILIES["qwen35moe"][1] | _EXPERTS)
+QWEN4 = _family(*RECENT["qwen4"])
+QWEN4MOE = _family("Qwen4Moe", RECENT["qwen4moe"][1] | _EXPERTS)
+QWEN4EXP = _family("Qwen4Exp", RECENT["qwen4exp"][1] | _EXPERTS)

@@ -89,9 +89,9 @@ def error_in_batches(executor, prompt, expected, n_rows, n_logits):
 
 
 @pytest.mark.parametrize("kernels", ["", "gpu-16"])
-@pytest.mark.parametrize("name", ["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"])
+@pytest.mark.parametrize("name", ["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4", "qwen4moe", "qwen4exp"])
 def test_logits_match_transformers_wherever_batches_end(vision_model, monkeypatch, pytestconfig, name, kernels):
-    if (kernels or name.endswith("moe")) and not pytestconfig.getoption("exhaustive"):
+    if (kernels or name.endswith(("moe", "4"))) and not pytestconfig.getoption("exhaustive"):
         pytest.skip("it needs --exhaustive; each model and kernel family has programs of its own to compile")
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     vision = vision_model(name)
