@@ -70,7 +70,7 @@ def describe_xmx(facts: DeviceFacts) -> str:
 
 @cache
 def _plain_kernel(layout: HeadLayout) -> Kernel:
-    return Kernel("attention_plain", call_code(layout), read_cl(__file__, "plain"))
+    return Kernel("attention_plain", constants(SPARSE=False), call_code(layout), read_cl(__file__, "plain"))
 
 
 def choose_plain_kernel(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> KernelChoice:

@@ -5,13 +5,19 @@
 // and writes an output and a log-sum-exp. The parameters and the masking rules are those of call.cl.
 //
 // Constants from Python:
+//   SPARSE               1 if a query sees only its chosen blocks, which sparse.cl describes
 //   HEAD_V               the head size of V
 //   PADDED_K, PADDED_V   the head sizes, rounded up to 16
 
 // Splits meet at multiples of this many keys.
 #define SPLIT_STEP 4
 
+#if SPARSE
+TASK void attention_sparse_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, BLOCK_PARAMETERS, RESULT_PARAMETERS,
+                                 LAUNCH_PARAMETERS) {
+#else
 TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, LAUNCH_PARAMETERS) {
+#endif
     const ScoreRules rules = {causal, window, has_bias, has_alibi, softcap, biases, slopes};
     const Results results = {out, out_stride, lse, n_tokens, n_heads};
     const int head = task % n_heads;
@@ -25,12 +31,27 @@ TASK void attention_plain(int task, POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PAR
     const int query = token - segment.first_row;
     global const float *q = query_row(queries, n_heads, token, head);
     const KeyRange visible = visible_keys(rules, segment, query);
-    const KeyRange keys = keys_of_launch(visible, launch, n_launches, split, n_splits, SPLIT_STEP);
+#if SPARSE
+    // The keys of the query's blocks are numbered from 0, as if those lay end to end.
+    const KeyRange all = share_of_keys((KeyRange){0, n_blocks * block_size}, launch, n_launches, SPLIT_STEP);
+    const KeyRange numbers = split == n_splits ? all : share_of_keys(all, split, n_splits, SPLIT_STEP);
+#else
+    const KeyRange numbers = keys_of_launch(visible, launch, n_launches, split, n_splits, SPLIT_STEP);
+#endif
 
     float row_max = NO_SCORE;
     float row_sum = 0;
     float16 acc[PADDED_V / 16] = {0};
-    for (int key = keys.first; key < keys.end; key++) {
+    for (int number = numbers.first; number < numbers.end; number++) {
+#if SPARSE
+        const int block = max(blocks[(size_t)token * n_blocks + number / block_size], -1);
+        const int key = block * block_size + number % block_size;
+        if (key < visible.first || key >= visible.end) {
+            continue;
+        }
+#else
+        const int key = number;
+#endif
         const int kv_head = head / (n_heads / n_kv_heads);
         const KeyRows rows = rows_at(THE_POOL, pages + segment.pages_offset, kv_head, key);
         float16 qk = 0;

@@ -11,6 +11,9 @@
 //   2. softmax_step: sub-group n masks row n and takes a step of its online softmax, in base 2.
 //   3. accumulate_values: the clusters share out the keys again.
 //
+// With SPARSE, this is the kernel of the `sparse` path, for prefill too. A work-group then takes up to MAX_ROWS heads of
+// one query, and goes through the slots of sparse_slots.cl in place of a range of keys.
+//
 // Constants from Python:
 //   WORK_ITEMS, LANES      the sizes of a work-group and of a sub-group
 //   BLOCK_N                the number of keys in a step of softmax
@@ -34,10 +37,17 @@ typedef struct {
     int kv_head;
     int start;
     int n_keys;
+    // With SPARSE, these are the slots' keys. A hidden slot has the stand-in, made negative by flipping its bits.
+    local const int *slot_keys;
 } KeyBlock;
 
+INLINE int key_in_block(KeyBlock block, int j) {
+    return SPARSE ? block.slot_keys[j] : block.start + j;
+}
+
 INLINE KeyRows rows_of_key(KeyBlock block, int j) {
-    return rows_at(block.pool, block.pages, block.kv_head, block.start + j);
+    const int key = key_in_block(block, j);
+    return rows_at(block.pool, block.pages, block.kv_head, SPARSE ? max(key, ~key) : key);
 }
 
 // Returns 0, as the start of a loop over a row's vectors. The compiler would unroll a long loop in spite of NO_UNROLL,
@@ -92,7 +102,7 @@ INLINE void softmax_step(Row *row, KeyBlock block, ScoreRules rules, Segment seg
                          local float *scores, local float *rescale_out) {
     float new_max = row->row_max;
     for (int j = LANE; j < block.n_keys; j += LANES) {
-        const int key = block.start + j;
+        const int key = key_in_block(block, j);
         float score = scores[j] * score_scale;
         if (HAS_SOFTCAP) {
             score = rules.softcap * tanh(score / rules.softcap);
@@ -156,23 +166,47 @@ INLINE void accumulate_values(KeyBlock block, local const float weights[][BLOCK_
 }
 
 WORK_GROUP_SIZE(WORK_ITEMS)
+#if SPARSE
+kernel void attention_sparse_gpu(POOL_PARAMETERS, CALL_PARAMETERS, BLOCK_PARAMETERS, RESULT_PARAMETERS,
+                                 LAUNCH_PARAMETERS, QUERY_TASK_PARAMETERS) {
+#else
 kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMETERS, LAUNCH_PARAMETERS) {
+#endif
     local float scores[PADDED_ROWS][BLOCK_N];
     local float acc[PADDED_ROWS][PADDED_V];
     local float rescale[PADDED_ROWS];
     local float partial[N_CLUSTERS][16 * CLUSTER_SIZE] ALIGNED;
     const ScoreRules rules = {causal, window, has_bias, has_alibi, softcap, biases, slopes};
     const Results results = {out, out_stride, lse, n_tokens, n_heads};
-    const Work work = find_work(get_group_id(0), n_splits, has_first_split, n_kv_heads);
     const int gqa_ratio = n_heads / n_kv_heads;
+#if SPARSE
+    local int slot_keys[BLOCK_N];
+    local int slot_ends[2];
+    const int task = query_task(task_share);
+    const Work work = find_query_work(task / n_row_blocks, n_splits, has_first_split, n_tokens);
+    if (work.kv_head >= n_kv_heads) {
+        return;
+    }
+    const Segment segment = segment_of_query(segments, n_segments, work, n_splits);
+    const ChosenKeys chosen = find_chosen_keys(blocks + (size_t)work.unit * n_blocks, n_blocks, block_size,
+                                               visible_keys(rules, segment, 0), slot_ends);
+    const KeyRange keys = slots_of_launch(chosen, launch, n_launches, work.split, n_splits, N_CLUSTERS);
+    const int first_row = task % n_row_blocks * MAX_ROWS;
+    const int n_rows = min(gqa_ratio - first_row, MAX_ROWS);
+#else
+    local const int *slot_keys = 0;
+    const Work work = find_work(get_group_id(0), n_splits, has_first_split, n_kv_heads);
     const Segment segment = segment_of_split(segments, n_segments, work.unit, work.split, n_splits);
     const KeyRange all_keys = {segment.first_key, segment.length};
     const KeyRange keys = keys_of_launch(all_keys, launch, n_launches, work.split, n_splits, N_CLUSTERS);
+    const int first_row = 0;
     const int n_rows = segment.n_rows * gqa_ratio;
+#endif
+    const int first_head = work.kv_head * gqa_ratio + first_row;
 
     // Sub-group n has the softmax and the result of row n.
     const int query = SUB_GROUP / gqa_ratio;
-    const int head = work.kv_head * gqa_ratio + SUB_GROUP % gqa_ratio;
+    const int head = first_head + SUB_GROUP % gqa_ratio;
     Row row = {query, head, visible_keys(rules, segment, query), NO_SCORE, 0};
     for (int i = LOCAL_ID; i < ROUND_UP(n_rows, ROWS) * PADDED_V; i += WORK_ITEMS) {
         acc[i / PADDED_V][i % PADDED_V] = 0;
@@ -181,7 +215,15 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     NO_UNROLL
     for (int start = keys.first; start < keys.end; start += BLOCK_N) {
         const KeyBlock block = {THE_POOL, pages + segment.pages_offset, work.kv_head, start,
-                                min(BLOCK_N, keys.end - start)};
+                                min(BLOCK_N, keys.end - start), slot_keys};
+#if SPARSE
+        NO_UNROLL
+        for (int j = LOCAL_ID; j < block.n_keys; j += WORK_ITEMS) {
+            const int key = key_of_slot(chosen, start + j);
+            slot_keys[j] = are_hidden(chosen, key, 1) ? ~chosen.stand_in : key;
+        }
+        BARRIER;
+#endif
         NO_UNROLL
         for (int first = 0; first < n_rows; first += ROWS) {
             global const float *q_rows[ROWS];
@@ -189,7 +231,7 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
             for (int r = 0; r < ROWS; r++) {
                 const int number = min(first + r, n_rows - 1);  // Spare rows repeat the last one.
                 const size_t token = segment.first_row + number / gqa_ratio;
-                q_rows[r] = queries + (token * n_heads + work.kv_head * gqa_ratio + number % gqa_ratio) * PADDED_K;
+                q_rows[r] = queries + (token * n_heads + first_head + number % gqa_ratio) * PADDED_K;
             }
             compute_scores(block, q_rows, scores + first);
         }

@@ -4,7 +4,8 @@ A row is one query and one head. Each kernel and shape that fits a device is a n
 and times. Until it has, the first candidate runs.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 from dequant import F32
@@ -31,8 +32,8 @@ _LOCAL_BYTES_PER_CORE = 128 << 10
 _LOCAL_BYTES_STEP = 8 << 10
 # These limits let a GPU core hold two work-groups. The row groups leave a little local memory for what they share.
 _MAX_SUB_GROUPS = 32
-_MAX_LOCAL_BYTES = _LOCAL_BYTES_PER_CORE // 2 - 64
-_XMX_FILES = ("split_tiles", "half_pairs", "split_scores", "split_softmax", "split_values", "split_xmx")
+MAX_LOCAL_BYTES = _LOCAL_BYTES_PER_CORE // 2 - 64
+XMX_STEP_FILES = ("half_pairs", "split_scores", "split_softmax", "split_values")
 
 
 class F32Shape(NamedTuple):
@@ -43,6 +44,15 @@ class F32Shape(NamedTuple):
     rows: int = _F32_MAX_ROWS
     items: int = _F32_WORK_ITEMS
     keys: int = _F32_KEYS
+
+    @property
+    def large_registers(self) -> bool:
+        return self.rows_at_once > 2
+
+    @property
+    def code(self) -> str:
+        """The definitions of these sizes in the kernel's source."""
+        return constants(WORK_ITEMS=self.items, BLOCK_N=self.keys, ROWS=self.rows_at_once, MAX_ROWS=self.rows)
 
     def __str__(self) -> str:
         return f"for {self.rows_at_once} rows"
@@ -79,6 +89,19 @@ class XmxShape(NamedTuple):
         """The number of work-items in a work-group."""
         return self.row_groups * self.group_size * self.lanes
 
+    @property
+    def code(self) -> str:
+        """The definitions of these sizes in the kernel's source."""
+        return constants(
+            ROW_GROUPS=self.row_groups,
+            GROUP_ROWS=self.group_rows,
+            GROUP_SIZE=self.group_size,
+            BLOCK_N=self.keys,
+            SUB_BLOCKS_AT_ONCE=self.k_sub_blocks_at_once,
+            V_SHARES=self.v_shares,
+            V_TILES_AT_ONCE=self.v_tiles_at_once,
+        )
+
     def __str__(self) -> str:
         name = f"for {self.rows} rows on XMX"
         return f"{name} with prefetch" if self.prefetch else name
@@ -87,25 +110,29 @@ class XmxShape(NamedTuple):
 SplitShape = F32Shape | XmxShape
 
 
-def _group_bytes(layout: HeadLayout, shape: XmxShape) -> int:
-    """Return a close bound on the size of a row group's local memory. The kernel checks it."""
+def group_bytes(layout: HeadLayout, shape: XmxShape, slot_bytes: int = 0) -> int:
+    """Return a close bound on the size of a row group's local memory. The kernel checks it.
+
+    Only the sparse kernel has `slot_bytes`. It keeps its centres there, and not in lines.
+    """
     rows = shape.group_rows
     # A channel of Q has two parts, and a sub-block has an f32 sum.
     q_bytes = rows * ceil_div(layout.padded_k, SUB_BLOCK) * (SUB_BLOCK * (2 if layout.type_k.quantized else 4) + 4)
     # For each key, there is an f32 in each line and a weight in each row.
     n_lines = rows
     if layout.centred:
-        n_lines += 3 + ceil_div(layout.padded_k, CENTRED_PAGE_SIZE)
+        n_lines += 3 + (1 if slot_bytes else ceil_div(layout.padded_k, CENTRED_PAGE_SIZE))
     weight_bytes = 4 if layout.type_v.name == "bf16" else 2
     key_bytes = shape.keys * (4 * n_lines + weight_bytes * rows)
     # A row also has its weights' padding and a few factors, and the lines are padded for each sub-group's keys.
-    other_row_bytes = 8 * weight_bytes + (104 if layout.centred else 24)
+    other_row_bytes = 8 * weight_bytes + (104 if layout.centred and not slot_bytes else 24)
     other_bytes = rows * other_row_bytes + 16 * shape.keys // shape.lanes + 64
     sums_bytes = shape.v_shares * rows * 4 * (round_up(layout.padded_v, SUB_BLOCK) + 4)
-    return round_up(max(q_bytes + key_bytes + other_bytes, sums_bytes), 64)
+    return round_up(max(q_bytes + key_bytes + other_bytes + slot_bytes, sums_bytes), 64)
 
 
-def _xmx_shape(layout: HeadLayout, n_rows: int, lanes: int) -> XmxShape:
+def xmx_shape(layout: HeadLayout, n_rows: int, lanes: int, bytes_of: Callable[[XmxShape], int]) -> XmxShape:
+    """Return the shape for `n_rows` that fits local memory, of which a row group takes `bytes_of` its shape."""
     # Each sub-block of V needs a sub-group, and their number is a power of two.
     v_slots = 1 << (ceil_div(layout.padded_v, SUB_BLOCK) - 1).bit_length()
     # The tiles of V that are loaded together must fit the registers, which are half as large with 8 lanes.
@@ -120,29 +147,29 @@ def _xmx_shape(layout: HeadLayout, n_rows: int, lanes: int) -> XmxShape:
         return XmxShape(lanes, 1, group_rows, group_size, KEY_TILE * n_tiles, v_shares, tiles_at_once)
 
     group = one_group(min(n_rows, 8))
-    if n_rows > 8 and _group_bytes(layout, one_group(lanes)) <= _MAX_LOCAL_BYTES:
+    if n_rows > 8 and bytes_of(one_group(lanes)) <= MAX_LOCAL_BYTES:
         group = one_group(lanes)
-    max_groups = max(min(_MAX_SUB_GROUPS // group.group_size, _MAX_LOCAL_BYTES // _group_bytes(layout, group)), 1)
+    max_groups = max(min(_MAX_SUB_GROUPS // group.group_size, MAX_LOCAL_BYTES // bytes_of(group)), 1)
     # If the rows need several work-groups, those share them evenly.
     n_groups = ceil_div(n_rows, group.rows)
     n_blocks = ceil_div(n_groups, max_groups)
     return group._replace(row_groups=ceil_div(n_groups, n_blocks))
 
 
-def _f32_shape(spec: AttentionSpec, facts: DeviceFacts) -> F32Shape:
+def f32_shape(spec: AttentionSpec, facts: DeviceFacts) -> F32Shape:
     # In f32 a row takes 16 registers. Four rows need the large register file that comes with XMX.
     max_rows = 4 if facts.hardware.xmx else 2
-    n_passes = ceil_div(spec.gqa_ratio, max_rows)
-    return F32Shape(ceil_div(spec.gqa_ratio, n_passes))
+    n_heads = min(spec.gqa_ratio, _F32_MAX_ROWS)
+    n_passes = ceil_div(n_heads, max_rows)
+    return F32Shape(ceil_div(n_heads, n_passes))
 
 
 def _rows_of_sequence(spec: AttentionSpec) -> int:
     return spec.n_queries * spec.gqa_ratio
 
 
-def _block_rows(spec: AttentionSpec) -> int:
+def block_rows(n_rows: int) -> int:
     """Return the rows that a work-group should take. There are few sizes, since each needs a kernel of its own."""
-    n_rows = _rows_of_sequence(spec)
     rows_in_block = ceil_div(n_rows, ceil_div(n_rows, _BLOCK_ROWS[-1]))
     return next(size for size in _BLOCK_ROWS if size >= rows_in_block)
 
@@ -154,12 +181,12 @@ def _shapes(spec: AttentionSpec, facts: DeviceFacts) -> list[SplitShape]:
     layout = spec.cache.layout
     has_few_rows = spec.n_queries <= _XMX_MAX_QUERIES and n_rows <= _XMX_MAX_ROWS
     if facts.hardware.xmx and F32 not in (layout.type_k, layout.type_v) and has_few_rows:
-        on_xmx = _xmx_shape(layout, _block_rows(spec), facts.hardware.lanes)
+        on_xmx = xmx_shape(layout, block_rows(n_rows), facts.hardware.lanes, partial(group_bytes, layout))
         if facts.hardware.block_2d:
             shapes.append(on_xmx._replace(prefetch=True))
         shapes.append(on_xmx)
     if n_rows <= _F32_MAX_ROWS:
-        shapes.append(_f32_shape(spec, facts))
+        shapes.append(f32_shape(spec, facts))
     return shapes
 
 
@@ -171,7 +198,8 @@ def _shapes_by_name(spec: AttentionSpec, facts: DeviceFacts) -> dict[str, SplitS
 def tuning_key(spec: AttentionSpec) -> TuningKey:
     """Return the key under which the tuner stores the fastest candidate."""
     parameters = spec.cache.layout.tuning_parameters | ScoreFeatures.of(spec)._asdict()
-    return TuningKey.of("split attention", group=spec.gqa_ratio, rows=_block_rows(spec), **parameters)
+    n_rows = block_rows(_rows_of_sequence(spec))
+    return TuningKey.of("split attention", group=spec.gqa_ratio, rows=n_rows, **parameters)
 
 
 def candidates(spec: AttentionSpec, facts: DeviceFacts) -> list[str]:
@@ -191,32 +219,39 @@ def leaves_to_tiled_kernel(spec: AttentionSpec, facts: DeviceFacts) -> bool:
     return _rows_of_sequence(spec) > _F32_MAX_ROWS and chosen_shape(spec, facts) is None
 
 
+def groups_at_once(facts: DeviceFacts, n_items: int, large_registers: bool = False, local_bytes: int = 1) -> int:
+    """Return how many work-groups of `n_items` the card runs at once, by their registers and their local memory."""
+    hardware = facts.hardware
+    engines_per_core = _LANES_PER_CORE // hardware.lanes
+    threads_per_core = _THREADS_PER_ENGINE * engines_per_core
+    if large_registers:
+        threads_per_core //= 2
+    by_memory = _LOCAL_BYTES_PER_CORE // round_up(local_bytes, _LOCAL_BYTES_STEP)
+    groups_per_core = min(threads_per_core * hardware.lanes // n_items, by_memory)
+    return groups_per_core * hardware.compute_units // engines_per_core
+
+
 def splits_to_fill(spec: AttentionSpec, facts: DeviceFacts) -> int:
     """Return the most splits whose work-groups all run at once. Any more would run after them, on a card left idle.
 
     Memory is planned from this, so it follows the first candidate, whichever the tuner picks.
     """
-    hardware = facts.hardware
-    engines_per_core = _LANES_PER_CORE // hardware.lanes
-    threads_per_core = _THREADS_PER_ENGINE * engines_per_core
     tasks_per_split = spec.n_sequences * spec.cache.n_kv_heads
     shape = next(iter(_shapes(spec, facts)), None)
     if isinstance(shape, XmxShape):
-        if _needs_large_registers(spec, shape, facts):
-            threads_per_core //= 2
-        local_bytes = round_up(shape.row_groups * _group_bytes(spec.cache.layout, shape), _LOCAL_BYTES_STEP)
-        groups_per_core = min(threads_per_core * hardware.lanes // shape.items, _LOCAL_BYTES_PER_CORE // local_bytes)
+        local_bytes = shape.row_groups * group_bytes(spec.cache.layout, shape)
+        n_groups = groups_at_once(facts, shape.items, needs_large_registers(spec, shape, facts), local_bytes)
         tasks_per_split *= _count_blocks(spec, shape)
     else:
-        groups_per_core = threads_per_core * hardware.lanes // _F32_WORK_ITEMS
-    return max(groups_per_core * hardware.compute_units // engines_per_core // tasks_per_split, 1)
+        n_groups = groups_at_once(facts, _F32_WORK_ITEMS)
+    return max(n_groups // tasks_per_split, 1)
 
 
 def _count_blocks(spec: AttentionSpec, shape: SplitShape) -> int:
     return ceil_div(_rows_of_sequence(spec), shape.rows)
 
 
-def _needs_large_registers(spec: AttentionSpec, shape: XmxShape, facts: DeviceFacts) -> bool:
+def needs_large_registers(spec: AttentionSpec, shape: XmxShape, facts: DeviceFacts) -> bool:
     """Say whether the usual 128 registers would spill. Debian 12's compiler for Ponte Vecchio needs the most."""
     if ScoreFeatures.of(spec).biases or gpu.spills_easily(spec.cache.layout, facts):
         return True
@@ -230,19 +265,11 @@ def _needs_large_registers(spec: AttentionSpec, shape: XmxShape, facts: DeviceFa
 def _xmx_kernel(layout: HeadLayout, features: ScoreFeatures, shape: XmxShape, large_registers: bool) -> Kernel:
     return Kernel(
         "attention_split_xmx",
-        constants(
-            ROW_GROUPS=shape.row_groups,
-            GROUP_ROWS=shape.group_rows,
-            GROUP_SIZE=shape.group_size,
-            GROUP_BYTES=_group_bytes(layout, shape),
-            BLOCK_N=shape.keys,
-            SUB_BLOCKS_AT_ONCE=shape.k_sub_blocks_at_once,
-            V_SHARES=shape.v_shares,
-            V_TILES_AT_ONCE=shape.v_tiles_at_once,
-        ),
+        constants(SPARSE=False, GROUP_BYTES=group_bytes(layout, shape)),
+        shape.code,
         gpu.common_code(layout, features),
         gpu.matrix_code(layout, xmx=True, block_2d=shape.prefetch),
-        *(read_cl(__file__, name) for name in _XMX_FILES),
+        *(read_cl(__file__, name) for name in ("split_tiles", *XMX_STEP_FILES, "split_xmx")),
         group_size=shape.items,
         large_registers=large_registers,
     )
@@ -252,12 +279,19 @@ def _xmx_kernel(layout: HeadLayout, features: ScoreFeatures, shape: XmxShape, la
 def _f32_kernel(layout: HeadLayout, features: ScoreFeatures, shape: F32Shape) -> Kernel:
     return Kernel(
         "attention_split_gpu",
-        constants(WORK_ITEMS=shape.items, BLOCK_N=shape.keys, ROWS=shape.rows_at_once, MAX_ROWS=shape.rows),
+        constants(SPARSE=False),
+        shape.code,
         gpu.common_code(layout, features),
         read_cl(__file__, "split_gpu"),
         group_size=shape.items,
-        large_registers=shape.rows_at_once > 2,
+        large_registers=shape.large_registers,
     )
+
+
+def describe_xmx_operands(layout: HeadLayout, facts: DeviceFacts) -> str:
+    queries = "int16 queries" if layout.type_k.quantized else "queries in two halves"
+    values = "bf16 values" if layout.type_v.name == "bf16" else "f16 values"
+    return f"{queries} and {values} {gpu.describe_xmx(facts)}"
 
 
 def choose_kernel(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> KernelChoice:
@@ -270,11 +304,8 @@ def choose_kernel(spec: AttentionSpec, facts: DeviceFacts, n_splits: int) -> Ker
     n_blocks = _count_blocks(spec, shape)
     n_tasks = spec.n_sequences * spec.cache.n_kv_heads * n_blocks
     if isinstance(shape, XmxShape):
-        kernel = _xmx_kernel(layout, features, shape, _needs_large_registers(spec, shape, facts))
-        queries = "int16 queries" if layout.type_k.quantized else "queries in two halves"
-        values = "bf16 values" if layout.type_v.name == "bf16" else "f16 values"
-        detail = f"{queries} and {values} {gpu.describe_xmx(facts)}"
-        choice = KernelChoice(kernel, n_tasks, detail, ({"n_blocks": n_blocks},))
+        kernel = _xmx_kernel(layout, features, shape, needs_large_registers(spec, shape, facts))
+        choice = KernelChoice(kernel, n_tasks, describe_xmx_operands(layout, facts), ({"n_row_blocks": n_blocks},))
     else:
         choice = KernelChoice(_f32_kernel(layout, features, shape), n_tasks, "f32 operands")
     # With so few rows the kernel waits for memory, so XMX makes it no faster than the vector units would be.

@@ -16,7 +16,7 @@
 #define V_STEP_LINE (GROUP_ROWS + 2)
 // The last lines have K's centre. The tiles of a page take turns to hold 16 of its channels, in place of their keys.
 #define FIRST_CENTRE_LINE (GROUP_ROWS + 3)
-#define CENTRE_LINES (k_CENTRED ? (PADDED_K + CENTRED_PAGE_SIZE - 1) / CENTRED_PAGE_SIZE : 0)
+#define CENTRE_LINES (k_CENTRED && !SPARSE ? (PADDED_K + CENTRED_PAGE_SIZE - 1) / CENTRED_PAGE_SIZE : 0)
 #define N_LINES (IS_CENTRED ? FIRST_CENTRE_LINE + MAX(CENTRE_LINES, 1) : GROUP_ROWS)
 // The paddings put neighbouring lanes' values in different banks of local memory.
 #define LINES_PITCH (N_LINES * LANES + 4)
@@ -32,7 +32,7 @@ typedef struct {
 // What this step leaves for step 3.
 typedef struct {
     ushort of_keys[WEIGHT_PARTS][GROUP_ROWS][WEIGHTS_PITCH] ALIGNED;
-    float of_centres[GROUP_ROWS][v_CENTRED ? TILES + 4 : 1] ALIGNED;
+    float of_centres[GROUP_ROWS][v_CENTRED && !SPARSE ? TILES + 4 : 1] ALIGNED;
     float rescale[GROUP_ROWS];  // This multiplies the sums of the earlier blocks.
 } Weights;
 
@@ -95,7 +95,11 @@ INLINE void softmax_step(Row *row, ScoreRules rules, Segment segment, KeyBlock b
     const int tile = (LANE + zero) & (TILES - 1);
     const int index = row->index + zero;
     const int first_key = block.start + 16 * tile;
+#if k_CENTRED && SPARSE
+    const float16 centre_product = times_centres(block, index, tile);
+#else
     const float centre_product = k_CENTRED ? times_centre(row->q, lines, tile, zero) * row->centre_scale : 0;
+#endif
     float16 x = load_line(lines, index, tile);
     if (k_CENTRED) {
         x = fma(load_line(lines, K_HAS_CENTRE_LINE, tile), centre_product, x);
@@ -107,7 +111,10 @@ INLINE void softmax_step(Row *row, ScoreRules rules, Segment segment, KeyBlock b
     }
     if (HAS_SOFTCAP) {
         // All 16 at once would take too many registers.
-        REPEAT(i, 16, x[i] = softcap8(x[i], rules.softcap * LOG2_E).s0);
+        REPEAT(i, 16, {
+            const float capped = softcap8(x[i], rules.softcap * LOG2_E).s0;
+            x[i] = SPARSE && x[i] == -INFINITY ? -INFINITY : capped;
+        });
     }
     // Bit i says whether key i of the tile is visible.
     const uint before_first = (1u << clamp(row->visible.first - first_key, 0, 16)) - 1;
@@ -116,7 +123,7 @@ INLINE void softmax_step(Row *row, ScoreRules rules, Segment segment, KeyBlock b
     REPEAT(i, 16, {
         const bool is_visible = visible & (1u << i);
         if (HAS_BIAS && is_visible) {
-            x[i] += LOG2_E * score_bias(rules, segment, row->query, row->head, first_key + i);
+            x[i] += LOG2_E * score_bias(rules, segment, row->query, row->head, biased_key(block, first_key + i));
         }
         x[i] = is_visible ? x[i] : -INFINITY;
     });
@@ -135,9 +142,13 @@ INLINE void softmax_step(Row *row, ScoreRules rules, Segment segment, KeyBlock b
     }
     if (v_CENTRED) {
         const float16 has_centre = load_line(lines, V_HAS_CENTRE_LINE, tile);
+#if v_CENTRED && SPARSE
+        weigh_centres(block, index, tile, p, has_centre);
+#else
         float of_centre = 0;
         REPEAT(i, 16, of_centre = fma(p[i], has_centre[i], of_centre));
         weights->of_centres[index][tile] = of_centre;
+#endif
         const float16 steps = load_line(lines, V_STEP_LINE, tile);
         REPEAT(i, 16, p[i] *= steps[i]);
     }

@@ -13,7 +13,6 @@
 
 #define V_IS_FLOAT (!v_CODE_BITS)
 #define V_HAS_NIBBLES (v_CODE_BITS && (v_CODE_BITS <= 4 || v_IQ4))
-#define V_HAS_SCALES (v_CODE_BITS && !v_CENTRED)
 #define V_HAS_OFFSETS (V_HAS_SCALES && !v_SIGNED_CODES && !v_TWICE_ZERO_POINT)
 #define IN_BOTH_HALVES 0x10001u
 
@@ -113,7 +112,7 @@ INLINE void add_tile(const ValueBlock *v, KeyBlock block, int first_slot, float 
     // A slot with no key has the weight 0, which would not hide an infinity or a NaN in it.
     const bool has_first = holds_key(block, first_slot);
     const bool has_last = holds_key(block, first_slot + KEYS_PER_LANE - 1);
-#if V_IS_FLOAT
+#if V_IS_FLOAT && !SPARSE
     const pairs_t kept_bits = split_words(has_first ? UINT_MAX : 0, has_last ? UINT_MAX : 0);
 #elif V_HAS_SCALES
     const pairs_t scales = rows_of_numbers(has_first ? v_tile_scale(v, 0, 0) * factor : 0,
@@ -129,7 +128,7 @@ INLINE void add_tile(const ValueBlock *v, KeyBlock block, int first_slot, float 
         unpack_rows(v, last, operand, rows);
         UNROLL
         for (int i = 0; i < 4; i++) {
-#if V_IS_FLOAT
+#if V_IS_FLOAT && !SPARSE
             rows[i] &= kept_bits;
 #elif V_HAS_OFFSETS
             rows[i] = pairs_fma(rows[i], scales, offsets);
@@ -167,12 +166,20 @@ INLINE void add_tiles(KeyBlock block, int first_tile, int index, float factor, l
     ValueBlock v[V_TILES_AT_ONCE][KEYS_PER_LANE];
     UNROLL
     for (int n = 0; n < V_TILES_AT_ONCE; n++) {
+#if SPARSE
+        UNROLL
+        for (int i = 0; i < KEYS_PER_LANE; i++) {
+            const ValueRow found = value_row(block, 16 * (first_tile + n) + KEYS_PER_LANE * LANE + i);
+            v[n][i] = load_value_block(found.rows, found.key, index, 0);
+        }
+#else
         // The tiles of a centred page follow one another.
         const KeyRows rows = rows_of_tile(block, first_tile + (v_CENTRED ? 0 : n));
         UNROLL
         for (int i = 0; i < KEYS_PER_LANE; i++) {
             v[n][i] = load_value_block(rows.v, KEYS_PER_LANE * LANE + i, index, v_CENTRED ? n : 0);
         }
+#endif
     }
     UNROLL
     for (int n = 0; n < V_TILES_AT_ONCE; n++) {
@@ -181,15 +188,15 @@ INLINE void add_tiles(KeyBlock block, int first_tile, int index, float factor, l
         REPEAT(i, WEIGHT_PARTS, parts[i] = vload8(tile, (local const int *)weights->of_keys[i][row]));
         add_tile(v[n], block, 16 * tile + KEYS_PER_LANE * LANE, factor, parts, sums);
     }
-    if (v_CENTRED) {
-        local const float *of_centres = weights->of_centres[row] + first_tile;
-        float of_centre = of_centres[0];
-        UNROLL
-        for (int n = 1; n < V_TILES_AT_ONCE; n++) {
-            of_centre += of_centres[n];
-        }
-        add_centre(rows_of_tile(block, first_tile).v_centring.centre + 32 * index, of_centre, sums);
+#if v_CENTRED && !SPARSE
+    local const float *of_centres = weights->of_centres[row] + first_tile;
+    float of_centre = of_centres[0];
+    UNROLL
+    for (int n = 1; n < V_TILES_AT_ONCE; n++) {
+        of_centre += of_centres[n];
     }
+    add_centre(rows_of_tile(block, first_tile).v_centring.centre + 32 * index, of_centre, sums);
+#endif
 }
 
 #if V_HAS_SCALES

@@ -1,0 +1,99 @@
+// How a GPU's work-group finds the keys that a query has chosen. This file has no kernel, and follows sparse.cl.
+//
+// The sparse GPU kernels are the decode kernels, compiled with SPARSE. A work-group takes one query, with heads that
+// share a KV head. It lays the query's blocks end to end, and numbers their keys from 0: those numbers are "slots". It
+// then goes through a range of slots as a decode kernel goes through a range of keys.
+//
+// A slot is hidden if its block is none, or if the query may not see its key. Such a slot gets the weight 0, which
+// would not hide a NaN in unused memory. So it reads a stand-in instead: the key of the first slot that is not hidden.
+
+// A query's heads take `n_row_blocks` neighbouring work-groups. The watchdog may call for several launches that each
+// take a share of the work-groups, and this is number `task_share`.
+#define QUERY_TASK_PARAMETERS int n_row_blocks, int task_share
+
+INLINE int query_task(int task_share) {
+    return task_share * get_num_groups(0) + get_group_id(0);
+}
+
+// Here a unit is a token. All tokens of a KV head come before the next one's, so that L2 need hold only one head. The
+// last share may reach past the last KV head.
+INLINE Work find_query_work(int task, int n_splits, int has_first_split, int n_tokens) {
+    const uint all_splits = n_splits + has_first_split;
+    const uint unit = task / all_splits;
+    return (Work){task % all_splits, unit / n_tokens, unit % n_tokens};
+}
+
+// Returns the segment of a sequence whose only query is the work's token.
+INLINE Segment segment_of_query(global const uchar *segments, int n_segments, Work work, int n_splits) {
+    const int sequence = sequence_of_token(segments, n_segments, work.unit);
+    Segment segment = segment_of_split(segments, n_segments, sequence, work.split, n_splits);
+    const int query = work.unit - segment.first_row;
+    segment.first_row = work.unit;
+    segment.n_rows = 1;
+    segment.position += query;
+    segment.bias_origin += query * segment.bias_row_stride;
+    segment.first_two_way -= query;
+    segment.last_two_way -= query;
+    return segment;
+}
+
+typedef struct {
+    global const int *blocks;  // This is the query's row of the table.
+    int block_size;
+    KeyRange visible;
+    KeyRange slots;  // All slots outside this range are hidden.
+    int stand_in;
+} ChosenKeys;
+
+// Returns the key of a slot, which may be hidden. Any slot past the last gives the last one's key.
+INLINE int key_of_slot(ChosenKeys chosen, int slot) {
+    const uint real_slot = min(slot, chosen.slots.end - 1);
+    const uint column = real_slot / chosen.block_size;
+    return real_slot + (max(chosen.blocks[column], -1) - (int)column) * chosen.block_size;
+}
+
+// Says whether all of the `count` keys from `key` on are hidden.
+INLINE bool are_hidden(ChosenKeys chosen, int key, const int count) {
+    return key + count <= chosen.visible.first || key >= chosen.visible.end;
+}
+
+// Returns a slot's key, or the stand-in if that is hidden.
+INLINE int key_to_read(ChosenKeys chosen, int slot) {
+    const int key = key_of_slot(chosen, slot);
+    return are_hidden(chosen, key, 1) ? chosen.stand_in : key;
+}
+
+// The whole work-group looks through a query's `blocks` for the first and the last slot that is not hidden, and shares
+// them in `ends`. A launch over the exact ends then skips all but the few blocks that lie there.
+INLINE ChosenKeys find_chosen_keys(BLOCK_PARAMETERS, KeyRange visible, local int *ends) {
+    if (LOCAL_ID == 0) {
+        ends[0] = INT_MAX;
+        ends[1] = 0;
+    }
+    KeyRange slots = {INT_MAX, 0};
+    NO_UNROLL
+    for (int column = LOCAL_ID; column < n_blocks; column += get_local_size(0)) {
+        const int block = max(blocks[column], -1);
+        const KeyRange keys = keys_of_chosen_block(block, block_size, visible);
+        const int key_to_slot = (column - block) * block_size;
+        if (keys.first < keys.end) {
+            slots.first = min(slots.first, keys.first + key_to_slot);
+            slots.end = keys.end + key_to_slot;
+        }
+    }
+    BARRIER;
+    atomic_min(ends, slots.first);
+    atomic_max(ends + 1, slots.end);
+    BARRIER;
+    ChosenKeys chosen = {blocks, block_size, visible, {min(ends[0], ends[1]), ends[1]}, 0};
+    if (chosen.slots.end > 0) {
+        chosen.stand_in = key_of_slot(chosen, chosen.slots.first);
+    }
+    return chosen;
+}
+
+// Returns a split's share of the slots that fall to this launch. The extra split, of the first keys, takes them all.
+INLINE KeyRange slots_of_launch(ChosenKeys chosen, int launch, int n_launches, int split, int n_splits, int step) {
+    const bool is_extra = split == n_splits;
+    return keys_of_launch(chosen.slots, launch, n_launches, is_extra ? 0 : split, is_extra ? 1 : n_splits, step);
+}
