@@ -12,7 +12,7 @@ from sycl_backend import ceil_div
 _PARTS_AT_ONCE = 4  # The merge kernel loads this many parts together.
 
 
-def _loop_unless_single(count: int, *inner: Trips) -> list[Trips]:
+def loop_unless_single(count: int, *inner: Trips) -> list[Trips]:
     """Declare a loop with a constant count. The compiler removes one that has a single trip."""
     return [Trips(count, *inner)] if count > 1 else list(inner)
 
@@ -20,9 +20,9 @@ def _loop_unless_single(count: int, *inner: Trips) -> list[Trips]:
 def _xmx_loops(shape: XmxShape, layout: HeadLayout, n_keys: int) -> list[Trips]:
     n_tiles = ceil_div(n_keys, KEY_TILE)
     k_steps = ceil_div(layout.padded_k, SUB_BLOCK * shape.k_sub_blocks_at_once)
-    loops = [Trips(ceil_div(KEY_TILE * n_tiles, shape.lanes * shape.group_size), *_loop_unless_single(k_steps))]
+    loops = [Trips(ceil_div(KEY_TILE * n_tiles, shape.lanes * shape.group_size), *loop_unless_single(k_steps))]
     if layout.type_k.centred:
-        loops += _loop_unless_single(ceil_div(layout.padded_k, CENTRED_PAGE_SIZE))  # This is Q times the centre.
+        loops += loop_unless_single(ceil_div(layout.padded_k, CENTRED_PAGE_SIZE))  # This is Q times the centre.
     loops.append(Trips(ceil_div(n_tiles, shape.v_shares * shape.v_tiles_at_once)))
     return loops
 
@@ -33,7 +33,7 @@ def _f32_loops(shape: F32Shape, layout: HeadLayout, n_keys: int, n_rows: int, la
     over_keys = Trips(ceil_div(n_keys * cluster_size, shape.items))
     n_row_steps = ceil_div(n_rows, shape.rows_at_once)
     over_k, over_v = (
-        Trips(n_row_steps, *_loop_unless_single(ceil_div(size, 16 * cluster_size), over_keys))
+        Trips(n_row_steps, *loop_unless_single(ceil_div(size, 16 * cluster_size), over_keys))
         for size in (layout.padded_k, layout.padded_v)
     )
     softmax = Trips(ceil_div(n_keys, lanes))
@@ -61,12 +61,16 @@ def _split(call: Call, shape: SplitShape, other_trips: int) -> Work:
     return Work(AtMost(other_trips, main=Trips(n_passes, *inner)), nbytes, query_and_result_bytes(call))
 
 
-def _split_xmx(call: Call) -> Work:
+def xmx_shape_of(call: Call) -> XmxShape:
     names = ("ROW_GROUPS", "GROUP_ROWS", "GROUP_SIZE", "BLOCK_N", "V_SHARES", "V_TILES_AT_ONCE")
     row_groups, group_rows, group_size, keys, v_shares, v_tiles = map(call.constant, names)
-    shape = XmxShape(call.lanes, row_groups, group_rows, group_size, keys, v_shares, v_tiles)
+    return XmxShape(call.lanes, row_groups, group_rows, group_size, keys, v_shares, v_tiles)
+
+
+def _split_xmx(call: Call) -> Work:
+    shape = xmx_shape_of(call)
     # A row has a lane for each tile, and each lane takes four channels at a time.
-    return _split(call, shape, ceil_div(call.constant("PADDED_K"), 4 * keys // KEY_TILE))
+    return _split(call, shape, ceil_div(call.constant("PADDED_K"), 4 * shape.keys // KEY_TILE))
 
 
 def _split_f32(call: Call) -> Work:
