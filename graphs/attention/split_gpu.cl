@@ -11,8 +11,8 @@
 //   2. softmax_step: sub-group n masks row n and takes a step of its online softmax, in base 2.
 //   3. accumulate_values: the clusters share out the keys again.
 //
-// With SPARSE, this is the kernel of the `sparse` path, for prefill too. A work-group then takes up to MAX_ROWS heads of
-// one query, and goes through the slots of sparse_slots.cl in place of a range of keys.
+// With SPARSE, this is the kernel of the `sparse` path, for prefill too. A work-group then takes up to MAX_ROWS heads
+// of one query, and goes through the slots of sparse_slots.cl in place of a range of keys.
 //
 // Constants from Python:
 //   WORK_ITEMS, LANES      the sizes of a work-group and of a sub-group
@@ -214,8 +214,8 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 
     NO_UNROLL
     for (int start = keys.first; start < keys.end; start += BLOCK_N) {
-        const KeyBlock block = {THE_POOL, pages + segment.pages_offset, work.kv_head, start,
-                                min(BLOCK_N, keys.end - start), slot_keys};
+        const KeyBlock block = {THE_POOL, pages + segment.pages_offset,   work.kv_head,
+                                start,    min(BLOCK_N, keys.end - start), slot_keys};
 #if SPARSE
         NO_UNROLL
         for (int j = LOCAL_ID; j < block.n_keys; j += WORK_ITEMS) {

@@ -53,7 +53,7 @@ CHIPS = {
 SOME_WEIGHTS = ["q4_0", "q6_k", "f16"]
 SOME_EXPERTS = ["mxfp4"]
 SOME_CACHES = [(64, "f16"), (128, "q8_0"), (128, "kv3"), (256, "q4_0"), (512, "q8_0"), (96, "bf16")]
-COLD = {"matmul_plain", "attention_plain"}
+COLD = {"matmul_plain", "attention_plain", "attention_sparse_plain"}
 NEED_2D_LOADS = {"stage_tiles", "attention_tiled_staged"}  # tests/dry compiles these.
 ANY = Buffer(1 << 20)
 
@@ -79,6 +79,16 @@ def attention_kernels(facts, size, name, calls, exact=0, turned=0):
         )
     if layout.centred:
         quantize_pages(graph, pool, index, 1), dequantize_pages(graph, pool, index, 1)
+    return graph.kernels
+
+
+def sparse_attention_kernels(facts, size, name, gqa_ratio=8, block_size=4):
+    graph = CommandGraph(facts)
+    shape = CacheShape(2, HeadLayout(size, size, CACHE_FORMATS[name], CACHE_FORMATS[name]))
+    spec = AttentionSpec(shape, 2 * gqa_ratio, 512, 4096, 512, n_blocks=513, block_size=block_size)
+    out = Rows.scratch(512, spec.n_heads * size)
+    call = AttentionCall(PagePool(facts, shape, 64), BatchIndex(1, 512, 64), ANY, out, ANY, blocks=ANY)
+    attend(graph, plan(spec, facts, Policy()), call)
     return graph.kernels
 
 
@@ -174,7 +184,10 @@ def labelled_kernels(facts, everything):
     spare = facts.with_overrides(only_variant=tiled_gpu.candidates(AttentionSpec(q8, 8, 64, 2048, 64), facts)[-1])
     groups["no XMX"] = attention_kernels(spare, 128, "q8_0", [(64, "tiled")])
     groups["plain"] = matmul_kernels(plain, "q4_0") + attention_kernels(plain, 64, "f16", [(1, "split")])
-    groups["plain"] += delta_kernels(plain)
+    groups["plain"] += delta_kernels(plain) + sparse_attention_kernels(plain, 64, "f16")
+    groups["sparse"] = sparse_attention_kernels(facts, 256, "q8_0") + sparse_attention_kernels(facts, 64, "f32")
+    for name, sizes in product(CACHE_FORMATS, [(8, 4), (12, 3)]) if everything else ():
+        groups[f"sparse {name} {sizes}"] = sparse_attention_kernels(facts, 256, name, *sizes)
     groups["other"] = [*others.kernels, repack_kernel("gpu"), interleave_kernel(), convert_kernel(F16, FORMATS["f32"])]
     groups["other"] += [limits._kernel(name, "gpu") for name in ("multiply_add", "stream")]
     groups["other"] += [limits._kernel("multiply_matrices", "gpu")] * facts.hardware.xmx
