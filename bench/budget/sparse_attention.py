@@ -1,7 +1,7 @@
 """Lists attention over chosen blocks for `syclama-test-ops budget`, at Qwen 4's sizes.
 
-A "sparse decode" row counts one pass of the main loop against the bytes that it reads. A "sparse prefill" row counts all
-launches of a batch whole, with the exact ends and the merge. It divides that by the dpas that FP16 products of the
+A "sparse decode" row counts one pass of the main loop against the bytes that it reads. A "sparse prefill" row counts
+all launches of a batch whole, with the exact ends and the merge. It divides that by the dpas that FP16 products of the
 chosen keys would need, so that it compares with a "tiled" row.
 """
 

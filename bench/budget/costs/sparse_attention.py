@@ -28,8 +28,12 @@ def _xmx_loops(shape: XmxShape, layout: HeadLayout, n_slots: int, per_centre: in
     over_channels = []
     if layout.type_k.centred:
         over_channels = loop_unless_single(ceil_div(layout.padded_k, _CENTRE_CHANNELS_AT_ONCE))
-    # There are so few centres that some sub-groups get none, which makes these trips averages.
-    loops = [over_k, Trips(KEY_TILE * n_tiles / (shape.lanes * shape.group_size), *over_channels), over_v]
+    # There may be so few centres that some sub-groups get none. The compiler then removes the loop over them.
+    n_trips = KEY_TILE * n_tiles / (shape.lanes * shape.group_size)
+    over_centres = [Trips(n_trips, *over_channels)]
+    if n_trips <= 1:
+        over_centres = [Trips(n_trips * loop.count) for loop in over_channels]
+    loops = [over_k, *over_centres, over_v]
     if layout.type_v.centred:
         loops.append(Trips(n_tiles / shape.v_shares))
     return loops
