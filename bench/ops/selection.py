@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from graphs.cache.batch import Segment
 from graphs.cache.block_key import BlockKeyLayout
 from graphs.selection import SelectionSpec, select_blocks
 from graphs.tuning.limits import timed
+from graphs.tuning.reference import block_key_rows, round_index_heads
 from sycl_backend import Buffer, CommandGraph, Device, ExecutableGraph, ceil_div
 
 _MIN_AGREEMENT = 0.97
@@ -21,19 +21,6 @@ _MIN_AGREEMENT = 0.97
 _GRID = 64  # Inputs are multiples of 1 / _GRID, so that f32 rotates them exactly.
 _POISON = 0xFF
 _PAGE_TAIL_BYTES = 12  # Pages may hold more than keys.
-
-
-def _quantize(values: np.ndarray, layout: BlockKeyLayout) -> tuple[np.ndarray, np.ndarray]:
-    """Return the stored values [..., padded size] and their scales [..., 1], as `BlockKeyLayout` describes them."""
-    padding = [(0, 0)] * (values.ndim - 1) + [(0, layout.padded_dim - layout.head_dim)]
-    values = np.pad(values, padding)
-    if not layout.quantized:
-        return values, np.ones_like(values[..., :1])
-    hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * (layout.rotation.bit_length() - 1))
-    rotated = (values.reshape(-1, layout.rotation) @ hadamard).reshape(values.shape)
-    peaks = np.abs(rotated).max(axis=-1, keepdims=True)
-    factors = np.divide(127, peaks, out=np.zeros_like(peaks), where=peaks > 0)
-    return np.rint(rotated * factors).astype(np.int8), peaks / 127
 
 
 def _scores(query: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -91,6 +78,8 @@ class SelectBlocks(Case):
         queries = self._random(rng, self._spec.n_rows, self.nh)
         if self.values == "zero":
             queries[..., 0] = -100
+        if self.values == "nan":  # The table must still name only blocks that exist. All of them tie.
+            queries[:] = np.nan
         return queries
 
     def _keys(self, rng: np.random.Generator, n_blocks: int) -> tuple[np.ndarray, np.ndarray]:
@@ -112,8 +101,7 @@ class SelectBlocks(Case):
         first_row = 0
         first_page = 0
         for (depth, n_queries), n_pages, own_keys in zip(self._sequences, page_counts, keys, strict=True):
-            stored, scales = _quantize(own_keys, spec.layout)
-            rows = np.hstack([stored.view(np.uint8), scales.view(np.uint8)])[:, :key_bytes]
+            rows = block_key_rows(own_keys, spec.layout)
             page, place = np.divmod(np.arange(len(rows)), page_blocks)
             pool[pages[first_page + page], place] = rows
             segments.append(Segment(first_row, n_queries, depth + n_queries, first_page, 0, depth, 1))
@@ -134,7 +122,7 @@ class SelectBlocks(Case):
 
     def _reference(self, queries: np.ndarray, keys: list[tuple[np.ndarray, np.ndarray]], rounded: bool) -> np.ndarray:
         def operand(values: np.ndarray) -> np.ndarray:
-            stored, scales = _quantize(values, BlockKeyLayout(self.hs, quantized=rounded))
+            stored, scales = round_index_heads(values, BlockKeyLayout(self.hs, quantized=rounded))
             return stored.astype(np.float64) * scales
 
         table = np.full((len(queries), self.n_blocks + 1), -1, np.int32)
@@ -159,6 +147,8 @@ class SelectBlocks(Case):
         graph, table = self._record(device, queries, [distinct[key_of_block] for distinct, key_of_block in keys])
         run(device, graph)
         got = device.read(table, len(queries) * (self.n_blocks + 1), np.int32).reshape(len(queries), -1)
+        if self.values == "nan":
+            queries[:] = 0
         note = require_equal("the table", got, self._reference(queries, keys, rounded=self.type == "i8"))
         if self.values != "outliers":
             return note
@@ -183,6 +173,7 @@ def cases() -> Iterator[Case]:
         yield SelectBlocks(*shape, 8, "254:3+0:1+511:1+20:2+125:5", fill=3)
         yield SelectBlocks(*shape, 20, "700:3", "ties")
         yield SelectBlocks(*shape, 20, "700:3", "zero")
+        yield SelectBlocks(*shape, 20, "700:3", "nan")
         yield SelectBlocks(*shape, 5, "150:3+31:2", page=16)
         yield SelectBlocks(*shape, 5, "600:3", block=2, page=256)
         yield SelectBlocks(*shape, 1, "300:2", block=16, page=16)
@@ -193,6 +184,7 @@ def cases() -> Iterator[Case]:
         yield SelectBlocks(24, 3, "f32", 512, "24000:1", values, block=1)
     yield SelectBlocks(24, 3, "f32", 5000, "7000:1", block=1)
     yield SelectBlocks(256, 4, "i8", 8, "200:3+90:4")
+    yield SelectBlocks(128, 4, "i8", 8, "200:3+90:4")
     yield SelectBlocks(72, 6, "i8", 8, "200:3")
     yield SelectBlocks(512, 2, "i8", 8, "200:3")
 

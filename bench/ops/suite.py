@@ -13,6 +13,7 @@ from bench.ops import (
     pooling,
     recurrent,
     sampling,
+    selection,
     sparse_attention,
     store,
     streaming,
@@ -41,13 +42,13 @@ class Result:
 def test_cases() -> list[Case]:
     """Return the cases of the test mode, without duplicates."""
     modules = [weights, experts, activations, store, recurrent, sampling, vocabulary, streaming, attention_grid]
-    modules += [patches, pooling, sparse_attention]
+    modules += [patches, pooling, selection, sparse_attention]
     modules += [ngram]
     return list(dict.fromkeys(case for module in modules for case in module.cases()))
 
 
 def perf_cases() -> list[Case]:
-    modules = weights, experts, recurrent, attention_grid
+    modules = weights, experts, recurrent, attention_grid, selection
     return [case for module in modules for case in module.perf_cases()]
 
 

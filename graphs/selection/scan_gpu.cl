@@ -5,6 +5,7 @@
 // work-group share those rows in L1. Without XMX, each slice of a key is read again for every eight heads.
 //
 // Constants from Python: GROUPS, SUB_GROUPS in a work-group, and XMX.
+#define GROUP_ITEMS (SUB_GROUPS * LANES)
 #define TILE_BLOCKS (GROUPS * LANES)
 // A turn takes one row's tiles of heads, or one tile that two rows share.
 #define ROWS_PER_TURN (PADDED_HEADS == 4 ? 2 : 1)
@@ -105,7 +106,7 @@ INLINE void score_tile(BlockKeys sequence, int first_block, global const QueryTi
     }
 }
 
-WORK_GROUP_SIZE(SUB_GROUPS *LANES)
+WORK_GROUP_SIZE(GROUP_ITEMS)
 kernel void index_scan_gpu(CHUNK_PARAMETERS, SCAN_PARAMETERS) {
     const uint task = get_group_id(0) * SUB_GROUPS + SUB_GROUP;
     const int group_start = first_row + task / n_splits * task_rows;

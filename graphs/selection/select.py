@@ -50,6 +50,7 @@ def select_blocks(
     page_bytes: int,
     batch: BatchIndex,
     table: Place,
+    kept_scores: Place | None = None,
 ) -> None:
     """Choose each query's blocks.
 
@@ -61,6 +62,8 @@ def select_blocks(
         table: The result, as int32 [row][n_blocks + 1]. A row has the best of the blocks that end at or before its
             position, in ascending order and padded with -1. Ties go to the lower block. Its last entry is the block
             that is still open, or -1 if the query ends a block. A row that pads the batch is all -1.
+        kept_scores: For checking a batch of one chunk, this takes the place of the temporary scores. They are f32
+            [row][block], with rows padded to `kernels.SCORE_STEP`.
     """
     facts = graph.facts
     hardware = facts.hardware
@@ -90,7 +93,7 @@ def select_blocks(
             "block_shift": spec.block_size.bit_length() - 1,
             "budget": spec.n_blocks,
             "first_row": first_row,
-            "scores": scores,
+            "scores": kept_scores or scores,
             "scores_stride": stride,
         }
         n_row_groups = ceil_div(n_rows, max_task_rows)

@@ -6,6 +6,7 @@ from graphs.tuning.delta import DeltaBenchmark
 from graphs.tuning.experts import ExpertsBenchmark
 from graphs.tuning.matmul import MatmulBenchmark
 from graphs.tuning.results import TuningResults
+from graphs.tuning.selection import SelectionBenchmark
 from graphs.tuning.tuner import Progress, Tuner, tuner_of
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "ExpertsBenchmark",
     "MatmulBenchmark",
     "Progress",
+    "SelectionBenchmark",
     "Tuner",
     "TuningResults",
     "attention_benchmarks",

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from dequant.centred import CENTRED_FORMATS
+from graphs.cache.block_key import BlockKeyLayout
 from graphs.recurrent import DeltaShape
 
 
@@ -96,6 +97,25 @@ def rotate(x: np.ndarray, side: str, cache_type: str) -> np.ndarray:
         return x
     order = head_dim & -head_dim if side == "k" else 64
     return (x.reshape(-1, order) @ _hadamard(order)).reshape(x.shape)
+
+
+def round_index_heads(values: np.ndarray, layout: BlockKeyLayout) -> tuple[np.ndarray, np.ndarray]:
+    """Round an indexer's keys or queries as `layout` says, in f32. Return [..., padded size] and scales [..., 1]."""
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, layout.padded_dim - layout.head_dim)]
+    values = np.pad(values.astype(np.float32), padding)
+    if not layout.quantized:
+        return values, np.ones_like(values[..., :1])
+    signs = np.sign(_hadamard(layout.rotation)).astype(np.float32)
+    rotated = (values.reshape(-1, layout.rotation) @ signs).reshape(values.shape)
+    peaks = np.abs(rotated).max(axis=-1, keepdims=True)
+    factors = np.divide(127, peaks, out=np.zeros_like(peaks), where=peaks > 0)
+    return np.rint(rotated * factors).astype(np.int8), peaks / 127
+
+
+def block_key_rows(keys: np.ndarray, layout: BlockKeyLayout) -> np.ndarray:
+    """Return the stored form of an indexer's keys [blocks, head size], as uint8 [blocks, `layout.key_bytes`]."""
+    stored, scales = round_index_heads(keys, layout)
+    return np.hstack([stored.view(np.uint8), scales.view(np.uint8)])[:, : layout.key_bytes]
 
 
 def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
