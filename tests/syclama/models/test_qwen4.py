@@ -9,11 +9,13 @@ import torch
 import gguf_io
 import syclama
 from syclama.runtime import pipeline
+from syclama.runtime.first_run.trial import Passed
 from syclama.weights.derived import dequantize
 from tests.support.drafting import EXACT, watch_guesses, with_fixed_drafts
 from tests.support.families import RECENT, make_family
 from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
 from tests.support.qwen4_head import head_logits, save_with_head
+from tests.syclama.runtime.test_first_run_check import Q8_0, loaded_plan, new_card, trial_of
 
 TOKENS = random_tokens(160)
 # llama.cpp's converter writes each of these tensors in place of its two parts.
@@ -49,7 +51,7 @@ def test_logits_match_transformers(family, kernels, name):
     assert max(at_once, one_by_one) <= 1e-5
 
 
-@pytest.mark.parametrize("change", [{"output_gate_type": "silu"}])
+@pytest.mark.parametrize("change", [{"indexer_budget": 1024}, {"output_gate_type": "silu"}])
 def test_the_model_shows_dense_attention_or_a_wrong_gate(family, change):
     right = transformers_logits(family("qwen4exp")[1], TOKENS)
     assert worst_nmse(transformers_logits(make_family("qwen4exp", **change), TOKENS), right) > 1e-3
@@ -118,6 +120,17 @@ def test_an_embedding_shares_a_batch_with_drafts(with_head):
     assert worst_nmse(embedding, expected) <= 1e-5
     text, rows = drafts[n_earlier + 1]
     assert worst_nmse(rows[0], head_logits(reference, head, text, 1)[0]) <= 1e-5
+
+
+def test_the_first_run_check_compares_the_streams_of_the_model_and_its_head(with_head, tmp_path, pytestconfig):
+    if not pytestconfig.getoption("exhaustive"):
+        pytest.skip("it needs --exhaustive")
+    gguf_io.convert(with_head[0].parent, tmp_path / "model.gguf", "q8_0")
+    card = new_card()
+    plan = loaded_plan(card, tmp_path / "model.gguf", n_ctx=256, n_ubatch=16, draft_max=2, **Q8_0)
+    assert plan.head
+    outcome = trial_of(card, plan)
+    assert isinstance(outcome, Passed) and outcome.worst_excess < 0.5
 
 
 @pytest.mark.parametrize(
