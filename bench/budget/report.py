@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import cache, partial
 from pathlib import Path
 
-from bench.budget import attention, matmul, prefill_attention, sparse_attention
+from bench.budget import attention, matmul, prefill_attention, selection, sparse_attention
 from bench.budget.assembly import Assembly
 from bench.budget.cards import CYCLES_PER_DPAS, CYCLES_PER_OTHER, LIMITS
 from bench.budget.compiler import compile_kernel, find_ocloc
@@ -62,7 +62,7 @@ class Figures:
 
 def all_rows(card: str) -> list[Row]:
     dense_attention = [*prefill_attention.rows(card), *attention.rows(CARDS[card])]
-    return [*matmul.rows(CARDS[card]), *dense_attention, *sparse_attention.rows(card)]
+    return [*matmul.rows(CARDS[card]), *dense_attention, *sparse_attention.rows(card), *selection.rows(CARDS[card])]
 
 
 def _with_share_of_xmx(figures: Figures, count: Count) -> Figures:

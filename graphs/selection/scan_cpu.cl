@@ -74,11 +74,24 @@ INLINE void transpose_fours(vuint *rows) {
     }
 }
 
-NOINLINE void load_tile(global const uchar **keys, KeyTile *tile) {
+// Fetches one of `n_shares` shares of half a tile's keys. In decode, memory is the limit. So half of the next tile is
+// fetched while this one is transposed, and half while it is scored. Bursts of prefetches reach half of that speed.
+INLINE void prefetch_half(global const uchar **keys, uint share, const int n_shares) {
+    const uint n_lines = TILE_BLOCKS / 2 * LINES_PER_KEY;
+    const int lines_per_share = (n_lines + n_shares - 1) / n_shares;
+    UNROLL
+    for (int i = 0; i < lines_per_share; i++) {
+        const uint line = min(share * lines_per_share + i, n_lines - 1);
+        PREFETCH_L2(keys[line / LINES_PER_KEY] + line % LINES_PER_KEY * 64);
+    }
+}
+
+NOINLINE void load_tile(global const uchar **keys, KeyTile *tile, global const uchar **next) {
     NO_UNROLL
     for (int group = 0; group < GROUPS; group++) {
         NO_UNROLL
         for (int word = 0; word < WORDS; word += 4) {
+            prefetch_half(next, (group * WORDS + word) / 4, GROUPS * WORDS / 4);
             vuint rows[4];
             UNROLL
             for (int i = 0; i < 4; i++) {
@@ -97,11 +110,10 @@ NOINLINE void load_tile(global const uchar **keys, KeyTile *tile) {
     }
 }
 
-// Writes one row's scores for a tile. With `prefetches`, it also fetches the `next` tile's keys, a few in each turn.
+// Writes one row's scores for a tile. With `prefetches`, it also fetches the second half of the `next` tile.
 INLINE void score_row(const KeyTile *keys, global const QueryTile *tiles, int row, global float *scores,
                       const bool prefetches, global const uchar **next) {
-    const int n_turns = ROUND_UP(HEADS, 4) / 4 * SLICES;
-    const int keys_per_turn = (TILE_BLOCKS + n_turns - 1) / n_turns;
+    const int n_turns = ROUND_UP(HEADS, 4) / 4 * WORDS;
     vfloat totals[GROUPS] = {0};
     NO_UNROLL
     for (int head = 0; head < HEADS; head += 4) {
@@ -115,13 +127,11 @@ INLINE void score_row(const KeyTile *keys, global const QueryTile *tiles, int ro
         }
         NO_UNROLL
         for (long slice = 0; slice < SLICES; slice++) {
-            UNROLL
-            for (int i = 0; i < (prefetches ? keys_per_turn * LINES_PER_KEY : 0); i++) {
-                const uint key = (head / 4 * SLICES + slice) * keys_per_turn + i / LINES_PER_KEY;
-                PREFETCH_L2(next[key % TILE_BLOCKS] + i % LINES_PER_KEY * 64);
-            }
             NO_UNROLL
             for (long word = 0; word < 8; word++) {
+                if (prefetches) {
+prefetch_half(next + TILE_BLOCKS / 2, head / 4 * WORDS + 8 * slice + word, n_turns);
+}
                 UNROLL
                 for (int i = 0; i < 4 * GROUPS; i++) {
                     const vint query = queries->words[slice][place + i / GROUPS][word];
@@ -147,7 +157,9 @@ TASK void index_scan(int task, CHUNK_PARAMETERS, SCAN_PARAMETERS) {
     const int first_block = task % n_splits * TILE_BLOCKS;
     const int step = n_splits * TILE_BLOCKS;
     global const QueryTile *queries = (global const QueryTile *)tiles;
-    global const uchar *next[TILE_BLOCKS];
+    global const uchar *addresses[2][TILE_BLOCKS];
+    global const uchar **next = addresses[0];
+    global const uchar **spare = addresses[1];
     KeyTile tile;
     NO_UNROLL
     for (int run_start = group_start; run_start < group_end;) {
@@ -159,8 +171,11 @@ TASK void index_scan(int task, CHUNK_PARAMETERS, SCAN_PARAMETERS) {
         }
         NO_UNROLL
         for (int block = first_block; block < n_blocks; block += step) {
-            load_tile(next, &tile);
+            global const uchar **current = next;
+            next = spare;
+            spare = current;
             find_keys(sequence, block + step, next);
+            load_tile(current, &tile, next);
             global float *out = scores + (size_t)(run_start - first_row) * scores_stride + block;
             score_row(&tile, queries, run_start, out, true, next);
             NO_UNROLL

@@ -15,6 +15,7 @@ from dequant.convert import convert_kernel
 from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan, tiled_gpu
 from graphs.average_pool import average_pool
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
+from graphs.cache.block_key import BlockKeyLayout
 from graphs.cache.fp16_pages import dequantize_pages, quantize_pages
 from graphs.clamp import clamp
 from graphs.experts import ExpertMatrices, fused_experts
@@ -34,6 +35,7 @@ from graphs.rope import Rope, rope_table
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction
 from graphs.sampling import suppress_tokens, take_tokens, top_k
+from graphs.selection import SelectionSpec, select_blocks
 from graphs.softcap import softcap
 from graphs.stream_gate import stream_gate
 from graphs.tuning import limits
@@ -89,6 +91,13 @@ def sparse_attention_kernels(facts, size, name, gqa_ratio=8, block_size=4):
     out = Rows.scratch(512, spec.n_heads * size)
     call = AttentionCall(PagePool(facts, shape, 64), BatchIndex(1, 512, 64), ANY, out, ANY, blocks=ANY)
     attend(graph, plan(spec, facts, Policy()), call)
+    return graph.kernels
+
+
+def selection_kernels(facts, n_heads, size, quantized=True):
+    graph = CommandGraph(facts)
+    spec = SelectionSpec(BlockKeyLayout(size, quantized), n_heads, 4, 512, 64, 8192, 1)
+    select_blocks(graph, spec, Rows.scratch(1, n_heads * size), ANY, 0, BatchIndex(1, 1, 1), ANY)
     return graph.kernels
 
 
@@ -170,6 +179,8 @@ def labelled_kernels(facts, everything):
     # These rows end in part of a chunk, with Hadamard blocks of three sizes. The last is too wide for the registers.
     for columns in (96, 2880, 11008, 36864) if everything else ():
         groups[f"int8 of {columns}"] = int8_kernels(facts, "q4_0", columns, RowFunction.RMS_NORM)
+    for shape in [(16, 256), (4, 128), (2, 512), (6, 72), (4, 128, False)] if everything else [(16, 256)]:
+        groups[f"indexer {shape}"] = selection_kernels(facts, *shape)
     groups["recurrent"] = delta_kernels(facts)
     groups["n-grams"] = ngram_kernels(facts)
     for size, name in product((64, 96, 128, 192, 256, 512), CACHE_FORMATS) if everything else SOME_CACHES:
