@@ -130,8 +130,8 @@ INLINE void score_row(const KeyTile *keys, global const QueryTile *tiles, int ro
             NO_UNROLL
             for (long word = 0; word < 8; word++) {
                 if (prefetches) {
-prefetch_half(next + TILE_BLOCKS / 2, head / 4 * WORDS + 8 * slice + word, n_turns);
-}
+                    prefetch_half(next + TILE_BLOCKS / 2, head / 4 * WORDS + 8 * slice + word, n_turns);
+                }
                 UNROLL
                 for (int i = 0; i < 4 * GROUPS; i++) {
                     const vint query = queries->words[slice][place + i / GROUPS][word];
