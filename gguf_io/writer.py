@@ -20,12 +20,21 @@ _VALUE_TYPES = {np.dtype(code): value_type for value_type, code in layout.SCALAR
 
 
 class LazyTensor(NamedTuple):
-    """A tensor to write. `shape` counts values; `produce` returns them already encoded as `type`, in any dtype."""
+    """A tensor to write. `shape` counts values; `produce` returns them already encoded as `type`, in any dtype.
+
+    For a tensor that is too large to hold, `produce` returns an iterator over consecutive parts.
+    """
 
     name: str
     type: str
     shape: tuple[int, ...]
-    produce: Callable[[], np.ndarray]
+    produce: Callable[[], np.ndarray | Iterator[np.ndarray]]
+
+    def parts(self) -> Iterator[np.ndarray]:
+        """Produce the tensor, and yield its bytes as flat arrays."""
+        produced = self.produce()
+        for part in produced if isinstance(produced, Iterator) else [produced]:
+            yield np.ascontiguousarray(part).reshape(-1).view(np.uint8)
 
     @property
     def nbytes(self) -> int:
@@ -49,7 +58,7 @@ def write(
         with partial.open("ab") as file:
             for tensor in tensors:
                 _pad(file, alignment)
-                file.write(_tensor_bytes(tensor).data)
+                _write_tensor(file, tensor)
             _pad(file, alignment)
             file.flush()
             os.fsync(file.fileno())
@@ -150,8 +159,7 @@ def _gguf_value(value: Any) -> tuple[Any, ...]:
     return array.item(), value_type
 
 
-def _tensor_bytes(tensor: LazyTensor) -> np.ndarray:
-    data = np.ascontiguousarray(tensor.produce())
-    if data.nbytes != tensor.nbytes:
-        raise ValueError(f"{tensor.name} is {data.nbytes} bytes; {tensor.type} {tensor.shape} takes {tensor.nbytes}")
-    return data.reshape(-1).view(np.uint8)
+def _write_tensor(file: BinaryIO, tensor: LazyTensor) -> None:
+    nbytes = sum(file.write(part.data) for part in tensor.parts())
+    if nbytes != tensor.nbytes:
+        raise ValueError(f"{tensor.name} is {nbytes} bytes; {tensor.type} {tensor.shape} takes {tensor.nbytes}")

@@ -70,6 +70,7 @@ _FLASH_NEXT = {
     "indexer_compress_ratio": 4,
 }
 # No Qwen 4 is published under that name. Its two shapes are the defaults of its classes in `transformers`.
+_FLASH_NEXT |= {"ple_layer_ids": [2], "eos_token_id": 0}
 _QWEN4_MOE = _QWEN35 | _experts(512, 10, 512) | {"shared_expert_intermediate_size": 512}
 _GEMMA3 = {"sliding_window": 1024}
 _GEMMA4 = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "final_logit_softcapping": 30}

@@ -26,6 +26,8 @@ from sycl_backend import Error, round_up
 PREFIX = "synthetic:"
 # Speed does not depend on the values, so a tensor repeats this many random rows.
 _N_DISTINCT_ROWS = 256
+# In a file that is written, each head of an n-gram table has about this many rows, and not 20 million.
+_N_WRITTEN_NGRAMS = 1 << 14
 # These are llama-quantize's mixes, each with the type that most of its tensors have.
 _MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}
 # llama-quantize uses these types when a row is not a whole number of blocks. For other types it uses iq4_nl.
@@ -110,6 +112,10 @@ def _contents(name: str, path: Path, with_head: bool, whole: bool) -> tuple[dict
     shape, quantization, n_layers = _parse(name, whole)
     vocab_size = round_up(shape.vocab_size * n_layers // shape.n_layers, 32)
     config = JsonConfig(path, shape.config(n_layers, vocab_size))
+    if not whole:
+        config = config.with_overrides({"ngram_vocab_size_base": _N_WRITTEN_NGRAMS})
+    if any(number > n_layers for number in config.get("ple_layer_ids", list, [])):
+        config = config.with_overrides({"ple_layer_ids": []})
     converter = CONVERTERS[f"{shape.family}ForCausalLM"](config)
     if shape.family == "GptOss":
         converter.source_names = {
@@ -149,7 +155,7 @@ class _UnwrittenTensor(gguf_io.LazyTensor):
     """Stands in for a file's tensor. Declaring a model reads only a few small ones."""
 
     def read(self) -> np.ndarray:
-        return self.produce().reshape(-1).view(np.uint8)
+        return np.concatenate(list(self.parts()))
 
 
 def describe(name: str) -> gguf_io.GGUFFile:

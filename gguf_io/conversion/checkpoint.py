@@ -1,5 +1,6 @@
 """Reads the weights of a Hugging Face checkpoint, which are in one safetensors file or several."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.errors import FileError
 
+FP8_DTYPE = "F8_E4M3"
 PEFT_PREFIX = "base_model.model."
 # A multimodal model keeps its language model under one of these prefixes, and its encoders under one of the next.
 _LANGUAGE_MODEL_PREFIX = re.compile(r"^(?:model\.language_model\.|model\.text_model\.|language_model\.model\.)")
@@ -32,6 +34,25 @@ class SourceTensor(NamedTuple):
         # The file is opened for each tensor because a mapping that stayed would keep the whole model resident.
         with _open_safetensors(self.path) as file:
             return file.get_tensor(self.name)
+
+    def read_rows(self, rows_per_chunk: int) -> Iterator[np.ndarray]:
+        """Yield a floating-point matrix in chunks of rows. The library would map all of it, and cannot give FP8."""
+        import ml_dtypes
+
+        dtypes = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, FP8_DTYPE: ml_dtypes.float8_e4m3fn}
+        n_rows, row_length = self.shape
+        try:
+            with self.path.open("rb") as file:
+                # The file starts with the length of a JSON header, from whose end each tensor's offsets count.
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                file.seek(file.tell() + header[self.name]["data_offsets"][0])
+                for first in range(0, n_rows, rows_per_chunk):
+                    rows = np.empty((min(rows_per_chunk, n_rows - first), row_length), dtypes[self.dtype])
+                    if file.readinto(rows.view(np.uint8).data) < rows.nbytes:
+                        raise FileError(f"{self.path}: the file has been cut short since it was opened")
+                    yield rows
+        except (OSError, ValueError, KeyError) as error:
+            raise FileError(f"{self.path}: cannot read it as safetensors: {error}") from error
 
 
 def list_tensors(paths: list[Path]) -> dict[str, SourceTensor]:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from gguf_io.conversion.checkpoint import SourceTensor
 from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.conversion.rope import RopeMetadata, read_rope
 
@@ -31,6 +32,8 @@ class TensorRule(NamedTuple):
     """Takes the sources' values in order, and returns the tensor's. For a quantized `type` it returns bytes."""
     type: str | None = None
     """Fixes the tensor's GGUF type. With None, the tensor gets the output type that the user chose."""
+    is_stack: bool = False
+    """The tensor is its sources' rows, one source after another. It is then written a few rows at a time."""
 
 
 def copy_rule(
@@ -101,6 +104,7 @@ class ModelConverter:
         # The driver sets these from the checkpoint's tensors, once the weights have been downloaded.
         self.source_names: Collection[str] = ()
         self.source_shapes: Mapping[str, Shape] = {}
+        self.source_tensors: Mapping[str, SourceTensor] = {}
         if self.supports_mtp:
             # An incomplete MTP head is left out, and so is a second one.
             self.ignored_sources += (

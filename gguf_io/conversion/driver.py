@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -218,16 +219,16 @@ def _write_gguf(
 
 
 def _with_progress(tensors: list[LazyTensor], description: str, progress: Progress) -> list[LazyTensor]:
-    """Wrap the tensors so that each reports its bytes once it has been produced."""
+    """Wrap the tensors so that each reports its bytes as they are produced."""
     total_bytes = sum(tensor.nbytes for tensor in tensors)
     bytes_done = 0
 
-    def produce(tensor: LazyTensor) -> np.ndarray:
+    def produce(tensor: LazyTensor) -> Iterator[np.ndarray]:
         nonlocal bytes_done
-        data = tensor.produce()
-        bytes_done += tensor.nbytes
-        progress(description, bytes_done, total_bytes)
-        return data
+        for part in tensor.parts():
+            bytes_done += part.nbytes
+            progress(description, bytes_done, total_bytes)
+            yield part
 
     progress(description, 0, total_bytes)
     return [tensor._replace(produce=partial(produce, tensor)) for tensor in tensors]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gguf_io.conversion import ngram
 from gguf_io.conversion.converter import TensorRule, copy_rule
 from gguf_io.conversion.json_config import JsonConfig
 from gguf_io.conversion.qwen import check_qwen_moe
@@ -41,6 +42,7 @@ class Qwen4(Qwen35):
         self.low_rank = self.config.positive_int("hc_lowrank")
         self.n_index_heads = self.config.positive_int("indexer_n_heads")
         self.index_head_dim = self.config.positive_int("indexer_head_dim")
+        self.ignored_sources += f"|{ngram.CONSTANT_SOURCES}"
 
     def normalize_name(self, name: str) -> str:
         short_name = name.removeprefix("model.")
@@ -54,7 +56,6 @@ class Qwen4(Qwen35):
 
     def hyperparameters(self) -> dict[str, Any]:
         config = self.config
-        self.reject_option("ple_layer_ids")
         if self.n_streams < 2:
             raise config.error(f"hc_count is {self.n_streams}, and must be at least 2")
         output_gate = config.get("output_gate_type", str, "silu")
@@ -63,6 +64,7 @@ class Qwen4(Qwen35):
         keys = super().hyperparameters()
         return keys | {
             **self._indexer_keys(keys["attention.recurrent_layers"]),
+            **ngram.hyperparameters(self, self._is_recurrent),
             "hyper_connection.count": self.n_streams,
             "hyper_connection.low_rank": self.low_rank,
             "ssm.output_gate": output_gate,
@@ -82,6 +84,10 @@ class Qwen4(Qwen35):
             "attention.indexer.top_k": budget,
             "attention.compress_ratios": [0 if recurrent else block_size for recurrent in is_recurrent],
         }
+
+    def all_layers(self) -> Iterator[TensorRule]:
+        yield from super().all_layers()
+        yield from ngram.tensors(self, self.n_streams)
 
     def layer_tensors(self, layer: int) -> Iterator[TensorRule]:
         for name, source in (("hc_attn", "attn_hyper_connection"), ("hc_ffn", "mlp_hyper_connection")):

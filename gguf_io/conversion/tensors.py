@@ -4,6 +4,7 @@ A rule says how to build one GGUF tensor from tensors of the Hugging Face checkp
 """
 
 import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gguf_io import layout
-from gguf_io.conversion.checkpoint import SourceTensor
+from gguf_io.conversion.checkpoint import FP8_DTYPE, SourceTensor
 from gguf_io.conversion.converter import ModelConverter, TensorRule
 from gguf_io.conversion.projector import ProjectorConverter
 from gguf_io.errors import FileError
@@ -20,6 +21,7 @@ from gguf_io.writer import LazyTensor
 _FLOAT_DTYPES = ("F32", "F16", "BF16")
 # This many values are widened to F32 at a time, so that a large embedding table is never held in F32 whole.
 _CHUNK_VALUES = 1 << 20
+_FP8_NAN = 0x7F  # With either sign, these bits are E4M3's only value that is not finite.
 
 
 class MatchedRule(NamedTuple):
@@ -37,6 +39,7 @@ def match_rules(
     converter.source_names = tensors.keys()
     if isinstance(converter, ModelConverter):
         converter.source_shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        converter.source_tensors = tensors
 
     matched = []
     used: set[str] = set()
@@ -44,7 +47,7 @@ def match_rules(
         for name in rule.sources:
             if name not in tensors:
                 raise FileError(f"{folder}: tensor {name} is missing")
-            _check_source(tensors[name], rule.sources[name], rule.type)
+            _check_source(tensors[name], rule.sources[name], rule)
         used.update(rule.sources)
         matched.append(MatchedRule(rule, [tensors[name] for name in rule.sources]))
 
@@ -58,15 +61,22 @@ def lazy_tensor(matched: MatchedRule, outtype: str, folder: Path) -> LazyTensor:
     """Return a tensor that is loaded, built and quantized only when the writer gets to it."""
     rule, sources = matched
     tensor_type = rule.type or _default_type(rule.shape, outtype)
+    if rule.is_stack:
+        # FP8 stays as it is, unless the user's type is smaller. Any larger one would only waste the disk.
+        if tensor_type != "q4_0" and all(source.dtype == FP8_DTYPE for source in sources):
+            tensor_type = "f8_e4m3"
+        return LazyTensor(rule.name, tensor_type, rule.shape, partial(_stack_rows, sources, tensor_type))
     label = f"{sources[0].path}: tensor {sources[0].name}" if sources else f"{folder}: {rule.name}"
     return LazyTensor(rule.name, tensor_type, rule.shape, partial(_build_and_quantize, matched, tensor_type, label))
 
 
-def _check_source(source: SourceTensor, shape: tuple[int, ...], tensor_type: str | None) -> None:
+def _check_source(source: SourceTensor, shape: tuple[int, ...], rule: TensorRule) -> None:
     if source.shape != shape:
         raise FileError(f"{source.path}: {source.name} has shape {source.shape}, and config.json says {shape}")
     # A rule with a fixed quantized type repacks bytes that the checkpoint has quantized already.
-    dtypes = _FLOAT_DTYPES if tensor_type in (None, "f32", "f16") else ("U8",)
+    dtypes: tuple[str, ...] = _FLOAT_DTYPES if rule.type in (None, "f32", "f16") else ("U8",)
+    if rule.is_stack:
+        dtypes += (FP8_DTYPE,)
     if source.dtype not in dtypes:
         raise FileError(f"{source.path}: tensor {source.name} is {source.dtype}, not {' or '.join(dtypes)}")
 
@@ -94,6 +104,19 @@ def _build_and_quantize(matched: MatchedRule, tensor_type: str, label: str) -> n
         chunk = slice(start, start + rows_per_chunk)
         quantized[chunk] = _quantize(rows[chunk].astype(np.float32, order="C"), tensor_type, label)
     return quantized
+
+
+def _stack_rows(sources: list[SourceTensor], tensor_type: str) -> Iterator[np.ndarray]:
+    """Yield the bytes of the sources' rows, a chunk at a time."""
+    for source in sources:
+        label = f"{source.path}: tensor {source.name}"
+        for rows in source.read_rows(max(1, _CHUNK_VALUES // source.shape[-1])):
+            if tensor_type != "f8_e4m3":
+                yield _quantize(rows.astype(np.float32), tensor_type, label)
+            elif (rows.view(np.uint8) & _FP8_NAN == _FP8_NAN).any():
+                raise FileError(f"{label} holds infinities or NaNs")
+            else:
+                yield rows.view(np.uint8)
 
 
 def _quantize(rows: np.ndarray, tensor_type: str, label: str) -> np.ndarray:

@@ -189,12 +189,19 @@ def _print_json(report: _Report) -> None:
     print(json.dumps(_json_fields(report.parts[0]) | whole, indent=2))
 
 
+def _table_in_file_bytes(memory_plan: MemoryPlan) -> int:
+    """Return the size of the n-gram tables of this device's layers, which take none of its memory."""
+    ngrams = memory_plan.network.ngrams
+    return sum(ngrams[layer].table.tensor.nbytes for layer in ngrams if memory_plan.shard.runs_layer(layer))
+
+
 def _json_fields(part: _Part) -> dict[str, Any]:
     memory_plan = part.memory_plan
     sizes = _sizes(memory_plan)
     figures = memory_plan.cache_figures()
     return {f"{name}_bytes": size for name, size in sizes.items()} | {
         "mapped_bytes": memory_plan.network.weights.mapped.nbytes,
+        "table_in_file_bytes": _table_in_file_bytes(memory_plan),
         "attention_workspace_bytes": memory_plan.attention.workspace_bytes,
         "expert_cache_bytes": memory_plan.expert_cache_bytes,
         "image_encoder_bytes": memory_plan.own_image_plan.nbytes if memory_plan.own_image_plan else 0,
@@ -255,6 +262,10 @@ def _print_part(part: _Part) -> None:
     for name, size in sizes.items():
         label = "KV cache" if name == "kv" else name
         print(f"{label:<10}{size:>16,} bytes {format_bytes(size):>11}   {remarks.get(name, '')}".rstrip())
+    if table_bytes := _table_in_file_bytes(memory_plan):
+        print(
+            f"\nThe n-gram table, of {format_bytes(table_bytes)}, stays in the file. Each token reads a few rows of it."
+        )
     for line in _cache_remarks(memory_plan):
         print(f"\n{line}")
 

@@ -10,6 +10,7 @@ gated mean of the normalized streams, and its output is added to each stream wit
 The model divides by n_streams after `down`, after `inject` and for the mean. Dividing `normed` does all three at once.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,12 +71,16 @@ class HyperConnectedBlock:
     mixer: Mixer
     ffn_connection: HyperConnection
     ffn: FeedForwardNetwork
+    ngrams: Callable[[Step, Rows], None] | None = None
+    """It adds n-gram embeddings to the streams, before all else."""
 
     @property
     def state(self) -> DeclaredState:
         return self.mixer.state
 
     def mix(self, step: Step, x: Rows) -> Rows:
+        if self.ngrams:
+            self.ngrams(step, x)
         connection = self.mixer_connection
         mixer_input, inject_gates = connection.read(step, connection.normalize(step, x))
         return MixerOutput.of(self.mixer(step, LazyRows(mixer_input)), inject_gates)

@@ -24,7 +24,7 @@ from graphs.rows import Rows
 from sycl_backend import Device, Place
 from syclama.layers.hparams import Hyperparameters
 from syclama.layers.norm import RMSNorm
-from syclama.layers.step import Experts, FeedForwardBlock, IndexerNorms, Step
+from syclama.layers.step import Experts, FeedForwardBlock, IndexerNorms, NgramWeights, Step
 from syclama.weights import Projection, Weights
 from syclama.weights.streamed import StreamedWeights
 
@@ -150,6 +150,8 @@ class Network(ABC):
         self.sinks: dict[int, Place | None] = {}
         self.indexer_norms: dict[int, IndexerNorms] = {}
         self.scan_weights: dict[int, DeltaWeights] = {}
+        # A recurrent layer may have n-gram embeddings, whose history is kept with its state.
+        self.ngrams: dict[int, NgramWeights] = {}
         self.feed_forwards: list[FeedForwardBlock] = []
 
     def add_feed_forward(self, block: FeedForwardBlock) -> int:

@@ -15,13 +15,16 @@ from graphs.matmul.multiply import result_rows
 from graphs.moe import Router, Routes, SharedExpert, combine, route, route_to_all
 from graphs.norm import Gating, Norm, RowSlices, norm_gate_add
 from graphs.recurrent import DeltaWeights
+from graphs.recurrent.ngram import NgramShape
 from graphs.rope import Rope
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction, gated
 from graphs.softcap import softcap
+from graphs.stream_gate import stream_gate
 from graphs.streams import add_to_streams, mix_streams
 from sycl_backend import CommandGraph, Place
 from syclama.weights import Projection
+from syclama.weights.file_table import FileTable
 
 
 class ExpertWeights(NamedTuple):
@@ -46,6 +49,19 @@ class IndexerInputs(NamedTuple):
     q: Rows  # This is [tokens, n_heads * head_dim].
     k: Rows  # This is [tokens, head_dim].
     norms: IndexerNorms
+
+
+class NgramWeights(NamedTuple):
+    """A layer's n-gram embeddings: their hash, their table, and the convolution's f32 weights, [taps][channels]."""
+
+    shape: NgramShape
+    table: FileTable
+    taps: Place
+
+    @property
+    def width(self) -> int:
+        """The number of values that a token looks up."""
+        return self.shape.n_heads * self.table.row_length
 
 
 class Experts(Protocol):
@@ -152,6 +168,10 @@ class Step(ABC):
         result = add_to_streams(self.graph, x, update, gates, norm)
         return [x, result] if norm else [x]
 
+    def stream_gate(self, keys: Rows, streams: Rows, value: Rows, key_norm: Norm, stream_norm: Norm) -> Rows:
+        """Replace each residual stream's key with `value`, weighted by how well the two match. Return `keys`."""
+        return stream_gate(self.graph, keys, streams, value, key_norm, stream_norm)
+
     def softcap(self, x: Rows, cap: float) -> None:
         """Replace `x` with cap * tanh(x / cap)."""
         softcap(self.graph, x, cap)
@@ -240,6 +260,14 @@ class Step(ABC):
     @abstractmethod
     def indexed_attention(self, layer: int, q: Rows, kv: tuple[Rows, Rows], rope: Rope, indexer: IndexerInputs) -> Rows:
         """Do as `attention` does, but let each query see only the blocks of positions that the indexer chooses."""
+
+    @abstractmethod
+    def ngram_embeddings(self, layer: int, ngrams: NgramWeights) -> Rows:
+        """Hash each token with those before it, and return the table's rows for all heads, [tokens, ngrams.width]."""
+
+    @abstractmethod
+    def ngram_convolution(self, layer: int, ngrams: NgramWeights, x: Rows) -> Rows:
+        """Return SiLU of the dilated causal convolution of `x`, [tokens, channels], and update the layer's history."""
 
     @abstractmethod
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:

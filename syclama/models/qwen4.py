@@ -13,6 +13,7 @@ from syclama.layers import Attention, Decoder, DeltaNet, FeedForward, Layer, MoE
 from syclama.layers.blocks import Mixer
 from syclama.layers.hyper_connections import HyperConnectedBlock, HyperConnection, stream_norm
 from syclama.layers.mtp import MtpHead
+from syclama.layers.ngram import NgramEmbedding, ngram_layer
 from syclama.models.qwen35 import Qwen35
 
 _OUTPUT_GATES = {"sigmoid": Gating.SIGMOID, "silu": Gating.SILU}
@@ -49,6 +50,7 @@ class Qwen4(Qwen35):
             mixer=mixer,
             ffn_connection=HyperConnection(self, prefix, "hc_ffn"),
             ffn=FeedForward(self, layer) if self.architecture == "qwen4" else MoE(self, layer),
+            ngrams=NgramEmbedding(self, layer) if layer == ngram_layer(self) else None,
         )
 
     def declare_final_norm(self) -> None:

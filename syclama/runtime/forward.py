@@ -16,18 +16,20 @@ from graphs.attention import AttentionCall, attend
 from graphs.cache import quantize_pages, store
 from graphs.cache.batch import max_filled_pages
 from graphs.cache.block_pool import store_block_keys
+from graphs.fetched_rows import fetch_rows
 from graphs.gather import gather
 from graphs.int8 import Int8Prefill
 from graphs.matmul import Matrix, embed
 from graphs.moe import Routes, SharedExpert
 from graphs.recurrent import DeltaWeights, delta_rule
+from graphs.recurrent.ngram import BatchTokens, convolve_ngrams, hash_ngrams
 from graphs.rope import Rope, RopeTable, rope_table
 from graphs.rows import ROW_STEP, PaddedCount, Rows
 from graphs.rowwise import LazyRows, RowFunction, evaluate
 from graphs.vocabulary import VocabularySubset, suppress_others
 from sycl_backend import Buffer, CommandGraph, DeviceFacts, Place, Pointer, Scratch, round_up
 from syclama.layers.network import AttentionState, MixerOutput, Network
-from syclama.layers.step import FeedForwardBlock, IndexerInputs, Step
+from syclama.layers.step import FeedForwardBlock, IndexerInputs, NgramWeights, Step
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch_buffers import BatchBuffers, InputList
 from syclama.runtime.expert_cache.cache import ExpertCache
@@ -39,7 +41,7 @@ from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import IndexedState, LayerState, PagedState, RecurrentState
 from syclama.runtime.streaming.buffers import StreamingBuffers
 from syclama.runtime.streaming.crossing import can_stream
-from syclama.runtime.streaming.host_mixers import MixerJob
+from syclama.runtime.streaming.host_mixers import MixerJob, NgramConvolutionJob, NgramLookUpJob
 from syclama.runtime.transfers import Transfers
 from syclama.weights import Projection
 
@@ -279,8 +281,8 @@ class ForwardStep(Step):
         """Say whether this card runs a layer whose cache is the CPU's, as it does in a streamed batch."""
         return self._sizes.is_streamed and not self._shard.is_host and layer < self._shard.offload.n_layers
 
-    def _mix_on_host(self, layer: int, *inputs: Rows) -> Rows:
-        job = MixerJob.of(self._network, layer)
+    def _mix_on_host(self, layer: int, *inputs: Rows, kind: type[MixerJob] = MixerJob) -> Rows:
+        job = kind.of(self._network, layer)
         count = inputs[0].count
         sent = Scratch("for the host's mixer", job.sent_bytes(count)).at(0)
         for rows, sent_rows in zip(inputs, job.inputs(sent, count), strict=False):  # A latent V is not sent.
@@ -454,6 +456,26 @@ class ForwardStep(Step):
         # The scan is recorded for a full context, so that one graph serves every length.
         n_ctx = self._builder.n_ctx
         return [state.select(self.graph, layer, queries, n_sequences, n_ctx, n_blocks) for n_blocks in counts]
+
+    def ngram_embeddings(self, layer: int, ngrams: NgramWeights) -> Rows:
+        tokens = self._input_list(InputList.TOKENS)
+        out = Rows.scratch(self._n_rows, ngrams.width)
+        if self.mixes_on_host(layer):
+            self._transfers.round_trip(self.graph, NgramLookUpJob.of(self._network, layer), tokens, out)
+            return out
+        state = cast(RecurrentState, self._builder.state_of_layer[layer])
+        batch = BatchTokens(tokens, self._input_list(InputList.EMBEDDING_ROWS))
+        pool = state.ngram_pools[layer]
+        indices = hash_ngrams(self.graph, pool, state.updates, self._sizes.n_sequences, batch, out.count)
+        table = ngrams.table
+        return fetch_rows(self.graph, table.fetch, table.format, indices, out, table.row_length, table.scale)
+
+    def ngram_convolution(self, layer: int, ngrams: NgramWeights, x: Rows) -> Rows:
+        if self.mixes_on_host(layer):
+            return self._mix_on_host(layer, x, kind=NgramConvolutionJob)
+        state = cast(RecurrentState, self._builder.state_of_layer[layer])
+        pool = state.ngram_pools[layer]
+        return convolve_ngrams(self.graph, pool, state.updates, self._sizes.n_sequences, ngrams.taps, x)
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
         if self.mixes_on_host(layer):

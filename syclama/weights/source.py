@@ -12,7 +12,7 @@ from sycl_backend import Error
 from syclama.weights.selection import Selection
 
 # A tensor that is not a matrix, such as a norm's weight or a bias, must have one of these types.
-FLOAT_TYPES = {"f32": np.float32, "f16": np.float16}
+FLOAT_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16}
 
 
 def not_finite_error(path: Path, tensor_name: str) -> Error:
@@ -20,8 +20,11 @@ def not_finite_error(path: Path, tensor_name: str) -> Error:
 
 
 def read_floats(tensor: TensorInfo) -> np.ndarray:
-    """Return the values of an f32 or f16 tensor as a flat f32 array, after checking that they are finite."""
-    values = tensor.read().view(FLOAT_TYPES[tensor.type]).astype(np.float32)
+    """Return the values of such a tensor as a flat f32 array, after checking that they are finite."""
+    values = tensor.read().view(FLOAT_TYPES[tensor.type])
+    if tensor.type == "bf16":  # Its bits are the upper half of an f32.
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    values = values.astype(np.float32)
     is_valid = np.isfinite(values)
     if "attn_sinks" in tensor.name:
         is_valid |= values == -np.inf  # This turns a sink off.

@@ -53,6 +53,9 @@ _QWEN4 = _QWEN35 | {"hc_lowrank": 64, "output_gate_type": "sigmoid"}
 _QWEN4 |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 64}
 _QWEN4 |= {"indexer_budget": 32, "indexer_compress_ratio": 4}
 _QWEN4_MOE = _QWEN4 | _EXPERTS | {"shared_expert_intermediate_size": 256}
+# These n-gram embeddings have rows of 20 values, in a table of 7 parts.
+NGRAMS = {"ple_layer_ids": [3], "ple_embed_dim": 80, "heads_per_ngram": 2, "ngram_vocab_size_base": 200}
+NGRAMS |= {"split_ngram_parts": 7, "eos_token_id": 2}
 _ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "routed_scaling_factor": 1.5}
 _GROUPED = _ROUTED | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
 _LATENT = {"kv_lora_rank": 256, "q_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 96}
@@ -116,8 +119,11 @@ VARIANTS = {
 # The llama.cpp that the tests compare with is older than these architectures.
 RECENT = {
     "qwen4": ("Qwen4", _QWEN4 | {"num_hidden_layers": 4, "output_gate_type": None}),
-    "qwen4moe": ("Qwen4Moe", _QWEN4_MOE | {"hc_count": 3, "hc_lowrank": 40}),
-    "qwen4exp": ("Qwen4Exp", _QWEN4_MOE),
+    "qwen4moe": (
+        "Qwen4Moe",
+        _QWEN4_MOE | {"hc_count": 3, "hc_lowrank": 40} | NGRAMS | {"ple_layer_ids": [1], "ngram_size": 5},
+    ),
+    "qwen4exp": ("Qwen4Exp", NGRAMS | _QWEN4_MOE),
 }
 # For these, llama.cpp differs from `transformers`. docs/models.md lists the differences.
 DISPUTED = {
@@ -164,6 +170,8 @@ def randomize(model, seed=0):
 
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.requires_grad_(False).state_dict().items():
+        if not weight.is_floating_point():  # It is a constant of a hash.
+            continue
         if name.endswith("sinks"):
             weight.uniform_(3, 8, generator=generator)
         elif name.endswith("A_log"):

@@ -34,6 +34,7 @@ _DESCRIPTIONS = {
     "matmul": "a matmul",
     vocabulary.VARIANT: "a drafter's output layer",
     **dict.fromkeys(["add", "copy", "gate", "norm"], "a norm or a gate"),
+    **dict.fromkeys(["ngram_embeddings", "ngram_convolution", "stream_gate"], "the n-gram embeddings"),
 }
 
 

@@ -15,6 +15,7 @@ from syclama.runtime.batch import BatchShape
 from syclama.runtime.forward import GraphSizes
 from syclama.runtime.host_jobs import HostJob, LookUpJob
 from syclama.runtime.memory_plan import MemoryPlan
+from syclama.runtime.streaming.host_mixers import NgramLookUpJob
 from syclama.runtime.transfers import Transfers
 
 _FLOAT_BYTES = 4
@@ -87,7 +88,7 @@ class LocalTransfers(Transfers):
     def round_trip(self, graph: CommandGraph, job: HostJob, sent: Place, results: Rows) -> None:
         def run(device: Device, places: Any) -> None:
             values = np.zeros((results.count, results.stride), np.float32)
-            if not isinstance(job, LookUpJob):
+            if not isinstance(job, LookUpJob | NgramLookUpJob):
                 x = device.read(places["sent"], (results.count, round_up(job.in_width, ROW_STEP)))
                 values[:] = x[:, np.arange(results.stride) % job.in_width]
             device.write(places["results"], values)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from graphs.matmul import Matrix
 from graphs.moe import Routes
+from graphs.recurrent.ngram import NgramShape
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows
 from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, HostStep, Kernel, Pointer
@@ -30,7 +31,7 @@ _NOT_OPERATIONS = {"input_embeddings", "target_hidden_states", "route_to_all", "
 _NOT_OPERATIONS |= {"feed_forward", "needs_host", "mixes_on_host", "offloaded_table_number"}
 # This is two operations, the indexer and attention.
 _NOT_OPERATIONS |= {"indexed_attention"}
-_LEAVES = (Rows, Pointer, Buffer, Projection, Matrix, Routes, HostJob)
+_LEAVES = (Rows, Pointer, Buffer, Projection, Matrix, Routes, HostJob, NgramShape)
 
 # A launch is known by its kernel, and a step on the host or a call of oneDNN by its name.
 Launched = Kernel | str
@@ -179,7 +180,7 @@ class _WatchedStep(ForwardStep):
 
     def _is_the_hosts(self, arguments: dict[str, Any]) -> bool:
         """Say whether the CPU does this operation. The card's part of it is then an operation of its own."""
-        if "q" in arguments or "betas" in arguments:  # It is attention, or a recurrent step.
+        if "q" in arguments or "betas" in arguments or "ngrams" in arguments:  # It needs the layer's state.
             return self.mixes_on_host(arguments["layer"])
         if "table" in arguments:
             return self.offloaded_table_number(arguments["table"]) is not None

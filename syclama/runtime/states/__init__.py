@@ -59,5 +59,6 @@ def states_for(
         else:
             states.append(PagedState(layers, facts, settings, shard))
     if recurrent:
-        states.append(RecurrentState(recurrent, settings))
+        ngrams = {layer: weights.shape for layer, weights in network.ngrams.items() if layer in recurrent}
+        states.append(RecurrentState(recurrent, ngrams, settings))
     return states

@@ -3,6 +3,8 @@
 A recurrent state has a fixed size and cannot be truncated. Each layer's pool therefore has spare slots with earlier
 states, which a sequence can go back to. To undo a rejected draft, the inputs of a batch's first rows are also kept in a
 journal, and the state is recomputed from the rows that were accepted.
+
+The history of a layer's n-gram embeddings is one more pool, with the same slots and a journal of the same rows.
 """
 
 from collections import Counter
@@ -11,6 +13,7 @@ from collections.abc import Hashable, Iterator, Mapping
 import numpy as np
 
 from graphs.recurrent import Checkpoints, DeltaShape, DeltaWeights, StatePool, StateUpdate, delta_rule
+from graphs.recurrent.ngram import NgramPool, NgramShape, replay_ngram_journal
 from sycl_backend import Buffer, CommandGraph, Device, DeviceFacts, footprint
 from syclama.runtime.batch import BatchShape, max_padded_sequences
 from syclama.runtime.settings import ContextSettings
@@ -44,18 +47,25 @@ def new_checkpoints(settings: ContextSettings) -> Checkpoints:
 class RecurrentState(LayerState):
     """Has a pool of slots for each layer, and one table of which slot holds which sequence at which length."""
 
-    def __init__(self, declared: Mapping[int, DeltaShape], settings: ContextSettings) -> None:
+    def __init__(
+        self, declared: Mapping[int, DeltaShape], ngrams: Mapping[int, NgramShape], settings: ContextSettings
+    ) -> None:
         self.layers = declared.keys()
         self.max_cached_prefixes = max_cached_states(settings)
         self._n_journaled = _n_journaled_rows(settings)
         self.checkpoints = new_checkpoints(settings)
         n_slots = self.checkpoints.n_slots
         self.pools = {layer: StatePool(shape, n_slots, self._n_journaled) for layer, shape in declared.items()}
+        self.ngram_pools = {layer: NgramPool(shape, n_slots, self._n_journaled) for layer, shape in ngrams.items()}
+        # This has all pools, by the layer and the name under which a slot of each is saved.
+        self._all_pools: dict[tuple[int, str], StatePool | NgramPool] = {}
+        self._all_pools |= {(layer, "state"): pool for layer, pool in self.pools.items()}
+        self._all_pools |= {(layer, "state_ngram"): pool for layer, pool in self.ngram_pools.items()}
         # Building a forward graph leaves each layer's weights here, for `rollback_graph`.
         self.weights: dict[int, DeltaWeights] = {}
         # This holds one `StateUpdate` of int32 fields for each sequence of a batch.
         self.updates = Buffer(4 * len(StateUpdate._fields) * max_padded_sequences(settings.n_sequences))
-        self.buffers = [buffer for pool in self.pools.values() for buffer in pool.buffers]
+        self.buffers = [buffer for pool in self._all_pools.values() for buffer in pool.buffers]
         self.index_buffers = [self.updates]
 
     def attach(self, device: Device) -> None:
@@ -90,6 +100,8 @@ class RecurrentState(LayerState):
         graph = CommandGraph(facts)
         for layer, pool in self.pools.items():
             delta_rule(graph, pool, self.updates, _N_ROLLBACK_UPDATES, self.weights[layer], *pool.journal_inputs)
+        for ngram_pool in self.ngram_pools.values():
+            replay_ngram_journal(graph, ngram_pool, self.updates, _N_ROLLBACK_UPDATES)
         return graph
 
     def fork(self, source: Hashable, target: Hashable) -> None:
@@ -99,15 +111,15 @@ class RecurrentState(LayerState):
         self.checkpoints.free(seq_id)
 
     def saved_tensors(self, length: int, n_exact: int) -> Iterator[SavedTensor]:
-        """List what a prompt cache stores of a sequence, which is one state for each layer."""
-        for layer, pool in self.pools.items():
-            yield SavedTensor(layer, "state", (pool.shape.state_bytes,))
+        """List what a prompt cache stores of a sequence, which is one slot of each pool."""
+        for (layer, name), pool in self._all_pools.items():
+            yield SavedTensor(layer, name, (pool.shape.state_bytes,))
 
     def _current_slot(self, seq_id: Hashable) -> int:
         return self.checkpoints.sequences[seq_id][-1].slot
 
     def read_tensor(self, seq_id: Hashable, tensor: SavedTensor) -> np.ndarray:
-        place = self.pools[tensor.layer].slot(self._current_slot(seq_id))
+        place = self._all_pools[tensor.layer, tensor.name].slot(self._current_slot(seq_id))
         return self._device.read(place, tensor.shape, np.uint8)
 
     def can_restore(self, saved_length: int, length: int) -> bool:
@@ -118,7 +130,7 @@ class RecurrentState(LayerState):
         self.checkpoints.append({seq_id: length}, use_journal=False)
 
     def write_tensor(self, seq_id: Hashable, tensor: SavedTensor, data: np.ndarray) -> None:
-        place = self.pools[tensor.layer].slot(self._current_slot(seq_id))
+        place = self._all_pools[tensor.layer, tensor.name].slot(self._current_slot(seq_id))
         self._device.write(place, data)
 
     def repeat_end(self, seq_id: Hashable, count: int, copies: int) -> None:
@@ -129,7 +141,7 @@ class RecurrentState(LayerState):
 
     def traffic(self, first: int, count: int) -> int:
         """Return the bytes of state that decoding `count` tokens reads, for a benchmark's share of the bandwidth."""
-        return count * sum(pool.shape.state_bytes for pool in self.pools.values())
+        return count * sum(pool.shape.state_bytes for pool in self._all_pools.values())
 
     def figures(self) -> Counter[str]:
         """Return the counts of layers and bytes that `syclama plan` prints."""

@@ -1,6 +1,7 @@
 """The CPU's whole layers in a streamed batch. The card multiplies, and the CPU runs only what needs its caches.
 
-That is the core of the layer's token mixer: attention with its RoPE, or a recurrent step.
+That is the core of the layer's token mixer: attention with its RoPE, or a recurrent step. N-gram embeddings add their
+lookup and their convolution.
 """
 
 from dataclasses import dataclass
@@ -65,9 +66,39 @@ class MixerJob(HostJob):
         step.copy(mixed, out=out)
 
 
+class NgramLookUpJob(MixerJob):
+    """Looks up the n-gram embeddings of the layer `number`. The host has the batch's tokens, and reads nothing sent."""
+
+    @classmethod
+    def of(cls, network: Network, layer: int) -> "NgramLookUpJob":
+        return cls(layer, 1, network.ngrams[layer].width, ())
+
+    def sent_bytes(self, n_rows: int) -> int:
+        return VALUE_BYTES
+
+    def record(self, step: Step, network: Network, sent: Pointer, out: Rows) -> None:
+        step.copy(step.ngram_embeddings(self.number, network.ngrams[self.number]), out=out)
+
+
+class NgramConvolutionJob(MixerJob):
+    """Runs the convolution of the n-gram embeddings of the layer `number`."""
+
+    @classmethod
+    def of(cls, network: Network, layer: int) -> "NgramConvolutionJob":
+        channels = network.ngrams[layer].shape.channels
+        return cls(layer, channels, channels, (channels,))
+
+    def record(self, step: Step, network: Network, sent: Pointer, out: Rows) -> None:
+        (x,) = self.inputs(sent, out.count)
+        step.copy(step.ngram_convolution(self.number, network.ngrams[self.number], x), out=out)
+
+
 def mixer_jobs(network: Network) -> list[MixerJob]:
     """List those that a host's `network` may be given."""
     if not network.is_streamed_from:
         return []
     layers = range(network.weights.shard.offload.n_layers)
-    return [MixerJob.of(network, layer) for layer in layers if network.states[layer]]
+    jobs = [MixerJob.of(network, layer) for layer in layers if network.states[layer]]
+    for layer in filter(network.ngrams.__contains__, layers):
+        jobs += [NgramLookUpJob.of(network, layer), NgramConvolutionJob.of(network, layer)]
+    return jobs
