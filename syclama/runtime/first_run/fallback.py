@@ -30,6 +30,7 @@ _DESCRIPTIONS = {
     "moe": "a mixture of experts",
     expert_cache.VARIANT: "a mixture of experts",
     "output_rows": "selecting rows",
+    **dict.fromkeys(["add_to_streams", "mix_streams"], "the residual streams"),
     "project": "a matmul",
     "matmul": "a matmul",
     vocabulary.VARIANT: "a drafter's output layer",
