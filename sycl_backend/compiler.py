@@ -77,20 +77,24 @@ class Compiler:
         return Source(text, entry, options)
 
     def build(self, commands: Commands, facts: DeviceFacts, kernels: Sequence[Kernel]) -> Program:
-        """Load the program for `kernels` from the disk cache, or else compile it."""
-        text, entry, options = self.source(facts, kernels, commands.divides_exactly)
-        key = digest(without_layout(text), options, target_of(facts))
+        source = self.source(facts, kernels, commands.divides_exactly)
         numbers = {kernel: number for number, kernel in enumerate(kernels)}
+        return Program(self.build_source(commands, facts, source), source.entry, numbers)
+
+    def build_source(self, commands: Commands, facts: DeviceFacts, source: Source) -> Any:
+        """Load a program from the disk cache, or else compile it."""
+        text, entry, options = source
+        key = digest(without_layout(text), options, target_of(facts))
         if binary := self._disk_cache.get(key):
             # If the driver no longer accepts the binary, it is built again.
             with contextlib.suppress(BuildFailure):
-                return Program(commands.load(binary, options), entry, numbers)
+                return commands.load(binary, options)
         try:
             built, binary = commands.compile(text, options)
         except BuildFailure as failure:
             raise _build_error(facts.hardware.name, entry, str(failure)) from None
         self._disk_cache.put(key, binary)
-        return Program(built, entry, numbers)
+        return built
 
 
 class Programs:

@@ -18,6 +18,9 @@ from tests.support.families import save_family
 from tests.support.models import SMOLLM, SMOLLM_FILES, save_tiny_llama
 from tests.support.vision import make_vision_model
 
+# These start first. At the end, one of them would keep a worker busy while the other has nothing left to do.
+LONGEST_TESTS = ("tests/graphs/test_gpu_compiler.py", "tests/syclama/ranks/", "tests/test_install.py")
+
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="cross every format, model and path, not a sample")
@@ -30,6 +33,22 @@ def pytest_configure(config):
     os.environ.setdefault("SYCLAMA_ARC_DRIVER", str(host_os.cache_folder() / "arc-driver"))
     compiler = Compiler if config.getoption("exhaustive") else QuickCompiler
     use_backend(Backend(compiler(config.cache.mkdir("kernels"))))
+
+
+def _is_in_the_sample(item):
+    """Say whether a test runs without --exhaustive. Its mark's `unless` lists the parameters with which it does."""
+    mark = item.get_closest_marker("exhaustive")
+    if not mark:
+        return True
+    sample = mark.kwargs.get("unless")
+    return bool(sample) and all(item.callspec.params[name] in values for name, values in sample.items())
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if not config.getoption("exhaustive") and not _is_in_the_sample(item):
+            item.add_marker(pytest.mark.skip(reason="it needs --exhaustive"))
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST_TESTS))
 
 
 def pytest_collection_finish():

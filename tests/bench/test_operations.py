@@ -105,12 +105,16 @@ def test_streamed_rows():
 
 
 @pytest.mark.parametrize("variant", MATMUL_VARIANTS)
-def test_matmul_of_each_format(variant):
+def test_matmul_of_each_format(variant, pytestconfig):
     cases = [case for case in cases_of("MUL_MAT") if case.n < 100 or variant == BEST]
     # Each GPU kernel is built as its own program, which is slow, so each GPU variant takes half of the formats.
     if variant.startswith("gpu"):
         formats = list(FORMATS)[VARIANTS.index(variant) % 2 :: 2]
         cases = sample_of_kinds([c for c in cases if c.type_a in formats], lambda case: case.type_a, ALL, 2, variant)
+    # The plain variants differ only in their vectors' width, and are slow to build, so they divide the formats too.
+    if variant.startswith("plain") and variant != BEST and not pytestconfig.getoption("exhaustive"):
+        formats = list(FORMATS)[VARIANTS.index(variant) % 2 :: 2]
+        cases = [case for case in cases if case.type_a in formats]
     n_formats = ALL if variant in VARIANTS else 6
     cases = sample_of_kinds(cases, lambda case: case.type_a, n_formats, ALL if variant == BEST else 8, variant)
     stacked = [case for case in cases_of("MUL_MAT") if "+" in case.type_a and variant not in VARIANTS]

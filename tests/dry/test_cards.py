@@ -62,6 +62,8 @@ def comparable(hardware):
 def test_a_card_is_detected_and_runs_every_path(card, quantized, pytestconfig):
     everything = pytestconfig.getoption("exhaustive") or card == "b70"
     names = list(MODELS) if everything else [list(MODELS)[list(CHIPS).index(card) % 3]]
+    if card in ("b580", "lunar-lake") and not everything:
+        names = []  # These are only detected. They have the B70's instructions, and "two-b580" runs a B580.
     ((*gpus, cpu), ran), _ = dry_call(card, on_a_card.run_models, [quantized(name) for name in names], everything)
 
     assert cpu["kind"] == "cpu"
@@ -110,9 +112,8 @@ def test_a_32k_prompt_on_a_b70_stays_within_its_plan(tmp_path):
 
 
 @pytest.mark.parametrize("card", ["a770", "b580", "lunar-lake", "panther-lake", "a770-debian-12"])
-def test_a_card_accepts_the_launches_of_the_int8_matmul(card, quantized, pytestconfig):
-    if card != "a770" and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive; the B70's long prompt runs in int8 too")
+@pytest.mark.exhaustive(unless={"card": ["a770"]})  # The B70's long prompt runs in int8 too.
+def test_a_card_accepts_the_launches_of_the_int8_matmul(card, quantized):
     (used, n_new_bytes), _ = dry_call(card, on_a_card.int8_prompt, quantized("qwen3"))
     assert (used, n_new_bytes) == (["matmul"], 0)
 

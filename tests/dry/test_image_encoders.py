@@ -22,10 +22,8 @@ def projectors(vision_model, tmp_path_factory):
     return [gguf_io.convert(vision_model(family_of(kind)).folder, folder / f"{kind}.gguf", "f16")[1] for kind in KINDS]
 
 
-@pytest.fixture(params=["b70", "a770", "b580"])
-def card(request, pytestconfig):
-    if request.param != "b70" and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.fixture(params=["b70", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("a770", "b580"))])
+def card(request):
     return request.param
 
 

@@ -80,10 +80,9 @@ def implementations(everything):
 
 
 @pytest.mark.parametrize("card", SOME_CARDS + OTHER_CARDS)
+@pytest.mark.exhaustive(unless={"card": SOME_CARDS})
 def test_every_matmul_is_optimized_and_fits_its_scratchpad(card, pytestconfig):
     everything = pytestconfig.getoption("exhaustive")
-    if card not in SOME_CARDS and not everything:
-        pytest.skip("only with --exhaustive")
     found, _ = dry_call(card, implementations, everything)
     assert len(found) > 10
     assert {shape: name for shape, name in found.items() if not name.startswith("jit:")} == {}

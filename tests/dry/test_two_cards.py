@@ -10,11 +10,7 @@ from tests.support.cards import dry_call, dry_python
 
 MIB = 1 << 20
 
-
-@pytest.fixture(autouse=True)
-def exhaustive(pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive; compiling for a card takes long")
+pytestmark = pytest.mark.exhaustive  # Compiling for a card takes long.
 
 
 def planned(path, *flags):

@@ -1,4 +1,4 @@
-"""Intel's own GPU compiler builds each kernel for real chips. `--exhaustive` crosses formats and head sizes."""
+"""Intel's own GPU compiler builds each kernel for real chips. `--exhaustive` crosses chips, formats and head sizes."""
 
 import os
 import re
@@ -52,9 +52,12 @@ CHIPS = {
     "pvc": gpu_facts("a Max 1100", "ponte-vecchio", 448, 48 << 30, True).with_hardware(block_2d=False),
     "tgllp": INTEGRATED,
 }
-SOME_WEIGHTS = ["q4_0", "q6_k", "f16"]
+SOME_WEIGHTS = ["q4_0", "q6_k", "f16", "f8_e4m3"]
 SOME_EXPERTS = ["mxfp4"]
 SOME_CACHES = [(64, "f16"), (128, "q8_0"), (128, "kv3"), (256, "q4_0"), (512, "q8_0"), (96, "bf16")]
+# Without --exhaustive, the chips divide the groups of `labelled_kernels`. Those that are not listed go to "pvc".
+CHIP_OF_GROUP = dict.fromkeys(["q4_0", "oneDNN", "f16 64", "kv3 128", "q8_0 512", "f8_e4m3"], "acm-g10")
+CHIP_OF_GROUP |= dict.fromkeys(["q6_k", "bf16 96", "q4_0 256", "plain"], "tgllp")
 COLD = {"matmul_plain", "attention_plain", "attention_sparse_plain"}
 NEED_2D_LOADS = {"stage_tiles", "attention_tiled_staged"}  # tests/dry compiles these.
 ANY = Buffer(1 << 20)
@@ -205,6 +208,18 @@ def labelled_kernels(facts, everything):
     return {kernel: label for label, kernels in reversed(groups.items()) for kernel in kernels}
 
 
+def sample_for(chip):
+    """Return the kernels of the chip's groups, and one of each other work-group kernel, whose code differs by chip."""
+    kernels = labelled_kernels(CHIPS[chip], everything=False)
+    sample = {kernel: label for kernel, label in kernels.items() if CHIP_OF_GROUP.get(label, "pvc") == chip}
+    names = {kernel.name for kernel in sample}
+    for kernel, label in reversed(kernels.items()):
+        if kernel.group_size and kernel.name not in names | COLD:
+            sample[kernel] = label
+            names.add(kernel.name)
+    return sample
+
+
 def compile_for(ocloc, chip, kernel, folder):
     """The compiler's log, its intermediate code and private memory, and the assembly."""
     folder.mkdir()
@@ -238,7 +253,7 @@ def faults(kernel, label, assembly):
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_compile_to_xmx_without_spills_or_fp64(program, chip, tmp_path, pytestconfig):
     ocloc = program("ocloc")
-    kernels = labelled_kernels(CHIPS[chip], pytestconfig.getoption("exhaustive"))
+    kernels = labelled_kernels(CHIPS[chip], True) if pytestconfig.getoption("exhaustive") else sample_for(chip)
 
     def check(number, kernel):
         assembly = compile_for(ocloc, chip, kernel, tmp_path / str(number))
@@ -252,4 +267,4 @@ def test_no_gpu_kernel_is_left_out():
     files = [path for package in ("dequant", "graphs", "bench") for path in (ROOT / package).rglob("*.cl")]
     texts = (path.read_text(encoding="utf-8") for path in files if not path.stem.endswith("cpu"))
     written = {name for text in texts for name in re.findall(r"^(?:TASK|kernel) void (\w+)", text, re.MULTILINE)}
-    assert written - NEED_2D_LOADS == {kernel.name for kernel in labelled_kernels(CHIPS["pvc"], False)}
+    assert written - NEED_2D_LOADS == {kernel.name for chip in CHIPS for kernel in sample_for(chip)}

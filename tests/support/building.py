@@ -3,7 +3,7 @@
 import copy
 import re
 
-from sycl_backend.compiler import Compiler
+from tests.support.linking import LinkingCompiler
 
 
 def _runs_long(facts, kernel):
@@ -11,7 +11,7 @@ def _runs_long(facts, kernel):
     return kernel.name == "attention_plain" or (kernel.name == "attention_tiled_gpu" and not facts.hardware.xmx)
 
 
-class QuickCompiler(Compiler):
+class QuickCompiler(LinkingCompiler):
     """Skips optimization for GPU kernels that run on the CPU. Optimizing takes up to 30 times as long as the rest."""
 
     def source(self, facts, kernels, divides_exactly):

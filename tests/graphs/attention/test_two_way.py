@@ -12,12 +12,11 @@ BEST = MATMUL_VARIANTS[0]
 
 
 @pytest.mark.parametrize("variant", MATMUL_VARIANTS)
+@pytest.mark.exhaustive(unless={"variant": [BEST, "gpu-16"]})  # All variants share the mask's code.
 def test_the_cases_of_the_operation_suite(variant, pytestconfig):
     device = guarded_device(variant)
     cases = [case for case in attention_grid.two_way_cases() if not case.why_unsupported(device)]
     if not pytestconfig.getoption("exhaustive"):
-        if variant not in (BEST, "gpu-16"):
-            pytest.skip("all variants share the mask's code, so only --exhaustive builds their kernels for it")
         cases = [case for case in cases if (case.hsk, case.type_K) == (64, "q8_0")]
         if variant != BEST:
             cases = [case for case in cases if case.path in ("tiled", "split") and not isinstance(case, Int8Attention)]

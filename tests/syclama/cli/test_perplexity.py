@@ -28,6 +28,7 @@ def test_the_second_half_of_each_chunk_is_scored(cli, tiny, size, n_ubatch):
 
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
+@pytest.mark.exhaustive(unless={"cache": ["q8_0"]})  # test_smollm.py compares an f16 cache with llama.cpp's.
 def test_smollm_is_as_good_as_in_llama_cpp(cli, llama_cpp, smollm_gguf, cache):
     model = smollm_gguf("q8_0")
     settings = ("-c", "256", "--chunks", "4", "-ctk", cache, "-ctv", cache, "-fa", "on")

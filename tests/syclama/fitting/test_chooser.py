@@ -67,9 +67,8 @@ def whole_mib(name, **options):
 
 @pytest.mark.parametrize("card", ["a770", "b580", "b70"])
 @pytest.mark.parametrize("name", LARGE_MODELS)
-def test_large_models_fit_unasked_and_fill_the_card(plan, name, card, pytestconfig):
-    if (name, card) != (LARGE_MODELS[0], "b580") and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.mark.exhaustive(unless={"name": LARGE_MODELS[:1], "card": ["b580"]})
+def test_large_models_fit_unasked_and_fill_the_card(plan, name, card):
     figures = plan(name, f"-c 32768 {Q8_0}", card=card)
     assert (figures["status"], figures["fits"], figures["n_ctx"]) == (0, True, 32768)
     if len(figures["parts"]) > 1:

@@ -9,9 +9,8 @@ from tests.support.cards import dry_call
 from tests.support.full_shapes import write_sparse
 
 
-def test_a_fitted_model_allocates_what_was_planned(cli, tmp_path, pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive; the kernels of a real model's shapes take long to compile")
+@pytest.mark.exhaustive  # The kernels of a real model's shapes take long to compile.
+def test_a_fitted_model_allocates_what_was_planned(cli, tmp_path):
     path = write_sparse("qwen3-30b-a3b:q4_k_m", tmp_path / "model.gguf")
     flags = "-m", path, "-c", 32768, "-ctk", "q8_0", "-ctv", "q8_0", "--load-mode", "mmap", "--for", "b580", "--json"
     plan = json.loads(cli("plan", *flags).out)

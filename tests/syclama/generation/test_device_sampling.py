@@ -66,10 +66,9 @@ def run_all(core, sequences):
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma4", "kv4"])
-def test_an_unwanted_step_leaves_the_cache_as_if_it_had_not_run(load, both_ways, monkeypatch, pytestconfig, name):
+@pytest.mark.exhaustive(unless={"name": ["qwen35"]})  # Windows and exact ends go back as they do after a draft.
+def test_an_unwanted_step_leaves_the_cache_as_if_it_had_not_run(load, both_ways, monkeypatch, name):
     """The sequences end in each way, and the penalty makes the device's predictions wrong."""
-    if name != "qwen35" and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("windows and exact ends go back as they do after a draft; --exhaustive runs these too")
     monkeypatch.setattr(Sampler, "is_predictable", True)
     options = {"type_k": "kv4", "type_v": "kv4"} if name == "kv4" else {}
     n_prompt = 2 if name == "qwen35" else 62  # After 62, the steps that are taken back fill a page and start one.

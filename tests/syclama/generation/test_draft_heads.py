@@ -64,9 +64,8 @@ def test_a_head_shares_its_models_tensors_in_host_memory(model_with_head):
     assert all(name.startswith("blk.") for name in on_card)
 
 
-def test_the_assistant_looks_its_tokens_up_in_host_memory(family, assistant, pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.mark.exhaustive
+def test_the_assistant_looks_its_tokens_up_in_host_memory(family, assistant):
     path, reference = family("gemma4")
     draft, theirs = assistant
     llm = syclama.LLM(path, **EXACT, model_draft=draft, draft_max=3, override_tensor="token_embd=CPU")

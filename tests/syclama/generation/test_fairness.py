@@ -316,10 +316,17 @@ CACHES = {
 }
 
 
+def mixes():
+    """The kinds of cache differ in how they give up pages. With room to spare, only checkpoints change the steps."""
+    for cache in CACHES:
+        yield pytest.param(cache, True, id=f"{cache}-crowded")
+        marks = [] if cache in ("plain", "recurrent") else [pytest.mark.exhaustive]
+        yield pytest.param(cache, False, id=f"{cache}-roomy", marks=marks)
+
+
 @pytest.mark.filterwarnings("ignore:the context of")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("is_crowded", [False, True], ids=["roomy", "crowded"])
-@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize(("cache", "is_crowded"), mixes())
 def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, family, cache, is_crowded):
     """Two bounds follow from the order in `syclama.generation.admission`.
 

@@ -38,12 +38,6 @@ def layers_by_card(memory_plan):
 
 
 @pytest.fixture
-def exhaustive(pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive; each card's part of a model is a program of its own to compile")
-
-
-@pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(pipeline, "PART_ROWS", 8)
 
@@ -65,7 +59,8 @@ def test_three_cards_give_transformers_logits(family, tmp_path, small_parts):
         ("nemotron-latent", {"device": TWO, "tensor_split": "9,1"}, [3, 2]),
     ],
 )
-def test_other_models_and_offloading_do_so_too(family, tmp_path, small_parts, exhaustive, name, placement, layers):
+@pytest.mark.exhaustive
+def test_other_models_and_offloading_do_so_too(family, tmp_path, small_parts, name, placement, layers):
     assert_transformers_logits(family(name), placement, layers, tmp_path)
 
 
@@ -121,7 +116,8 @@ def test_a_batch_that_fails_on_the_second_card_leaves_no_trace(family, small_par
     assert worst_nmse(context.eval(TOKENS[10:50]), transformers_logits(reference, TOKENS[:50])[-1]) <= 1e-5
 
 
-def test_layers_that_share_a_cache_stay_with_the_assistant_that_reads_it(tmp_path, exhaustive):
+@pytest.mark.exhaustive
+def test_layers_that_share_a_cache_stay_with_the_assistant_that_reads_it(tmp_path):
     kinds = ["sliding_attention", "full_attention"] * 3
     reference = save_family(tmp_path / "model", "gemma4", num_hidden_layers=6, layer_types=kinds)
     gguf_io.convert(tmp_path / "model", tmp_path / "model.gguf", "f32")
@@ -151,7 +147,8 @@ def test_embeddings_are_those_of_one_device(family, small_parts):
     assert worst_nmse(on_two, on_one) <= 1e-5
 
 
-def test_each_card_streams_and_caches_the_experts_of_its_own_layers(family, exhaustive):
+@pytest.mark.exhaustive
+def test_each_card_streams_and_caches_the_experts_of_its_own_layers(family):
     path, reference = family("qwen3moe")
     model = syclama.load(path, TWO, cpu_moe=True, op_offload_min_batch=33)
     context = model.context(128, "f32", "f32", n_ubatch=40, moe_cache_mib=14)
@@ -163,7 +160,8 @@ def test_each_card_streams_and_caches_the_experts_of_its_own_layers(family, exha
         assert card.memory_plan.expert_cache.totals["hits"] and card.memory_plan.expert_cache.totals["misses"]
 
 
-def test_each_card_has_its_own_first_run_check(family, exhaustive, cli, monkeypatch):
+@pytest.mark.exhaustive
+def test_each_card_has_its_own_first_run_check(family, cli, monkeypatch):
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-plain")
     flags = "run", "-m", family("qwen2")[0], "-p", "It was", "-n", 8, "--temp", 0, "-c", 64, "-ub", 8
     expected = cli(*flags).out

@@ -143,9 +143,8 @@ def jobs(monkeypatch):
         ("deepseek2", None, r".", {"LookUp": 1, "FeedForward": 2, "Matmul": 11}),
     ],
 )
-def test_offloaded_tensors_give_transformers_logits(family, tmp_path, pytestconfig, jobs, name, layers, pattern, trips):
-    if name not in ("gemma3", "deepseek2") and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.mark.exhaustive(unless={"name": ["gemma3", "deepseek2"]})
+def test_offloaded_tensors_give_transformers_logits(family, tmp_path, jobs, name, layers, pattern, trips):
     path, reference = family(name)
     context = context_for(path, gpu_layers=layers, tensor_overrides=(f"{pattern}=CPU",))
     expected = transformers_logits(reference, TOKENS)

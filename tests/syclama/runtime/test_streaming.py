@@ -66,9 +66,8 @@ def host_jobs(monkeypatch):
         ("deepseek2", {"override_tensor": ["attn_.*weight=CPU", "ffn_(up|gate)=CPU", "token_embd=CPU"]}),
     ],
 )
-def test_streamed_batches_give_transformers_logits(family, host_jobs, name, options, pytestconfig):
-    if name not in ("gpt-oss", "qwen35moe") and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.mark.exhaustive(unless={"name": ["gpt-oss", "qwen35moe"]})
+def test_streamed_batches_give_transformers_logits(family, host_jobs, name, options):
     path, reference = family(name)
     context = context_for(path, **options)
     expected = transformers_logits(reference, TOKENS)

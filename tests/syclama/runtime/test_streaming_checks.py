@@ -76,9 +76,8 @@ def test_the_first_run_check_notices_streamed_weights_that_do_not_arrive(hybrid,
         assert isinstance(run_trial(card, plan, plan.facts, seed=0), Failed), lost.name
 
 
-def test_streaming_is_given_up_if_no_other_kernel_helps(hybrid, monkeypatch, pytestconfig):  # noqa: F811
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.mark.exhaustive
+def test_streaming_is_given_up_if_no_other_kernel_helps(hybrid, monkeypatch):  # noqa: F811
     card = new_card()
     plan = loaded_streaming_plan(card, hybrid, cpu_moe=True)
     # Streaming that was not forced may give way.

@@ -73,9 +73,8 @@ def error_in_batches(model, prompt, expected, n_ubatch, n_logits):
 
 @pytest.mark.parametrize("kernels", ["", "gpu-no-xmx", "gpu-16", "gpu-8"])
 @pytest.mark.parametrize("name", NAMES)
-def test_logits_match_transformers_wherever_batches_end(vision_model, monkeypatch, pytestconfig, name, kernels):
-    if kernels and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive; each model and kernel family has programs of its own to compile")
+@pytest.mark.exhaustive(unless={"kernels": [""]})
+def test_logits_match_transformers_wherever_batches_end(vision_model, monkeypatch, name, kernels):
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     vision = vision_model(name)
     model = syclama.load(vision.model)

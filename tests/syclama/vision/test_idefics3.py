@@ -31,9 +31,8 @@ def tiles_of(pieces):
 
 
 @pytest.mark.parametrize("kernels", ["", "gpu-16", "gpu-8", "gpu-no-xmx"])
-def test_logits_match_transformers_wherever_batches_end(vision_model, monkeypatch, pytestconfig, kernels):
-    if kernels not in ("", "gpu-16") and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.mark.exhaustive(unless={"kernels": ["", "gpu-16"]})
+def test_logits_match_transformers_wherever_batches_end(vision_model, monkeypatch, kernels):
     monkeypatch.setenv("SYCLAMA_KERNELS", kernels)
     vision = vision_model("idefics3")
     model = syclama.load(vision.model)

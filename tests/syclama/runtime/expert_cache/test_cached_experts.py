@@ -57,9 +57,8 @@ def test_a_cache_with_room_for_all_experts_ends_with_hits_only(family):
 
 # These have biases on the experts, a shared expert, a router with groups and a bias, and experts with no gate.
 @pytest.mark.parametrize("name", ["gpt-oss", "qwen35moe", "deepseek2", "nemotron-latent", "gemma4moe"])
-def test_an_evicting_cache_gives_transformers_logits(family, pytestconfig, name):
-    if name not in ("gpt-oss", "deepseek2") and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.mark.exhaustive(unless={"name": ["gpt-oss", "deepseek2"]})
+def test_an_evicting_cache_gives_transformers_logits(family, name):
     path, reference = family(name)
     context = context_for(path, 2 if name == "nemotron-latent" else EVICTING_MIB)
     cache = cache_of(context)
