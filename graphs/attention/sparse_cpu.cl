@@ -71,15 +71,27 @@ NOINLINE void list_keys(Cursor *cursor, Pool pool, global const int *pages, int 
     cursor->next_block = next_block;
 }
 
+// This goes a vector at a time, because one long copy would become a call of memcpy.
+INLINE void copy_bytes(global uchar *target, global const uchar *source, const int n_bytes) {
+    UNROLL
+    for (int at = 0; at < n_bytes; at += 4 * LANES) {
+        __builtin_memcpy(target + at, source + at, MIN(4 * LANES, n_bytes - at));
+    }
+}
+
+// Four neighbouring rows are copied as one, so that fewer vectors straddle two cache lines.
 INLINE void copy_rows(global uchar *tile, global const uchar *const *rows, int count, const int row_bytes) {
-    // A long copy of a constant size would become a call of memcpy.
-    const int step = MIN(row_bytes, 4 * LANES);
     NO_UNROLL
-    for (long j = 0; j < count; j++) {
+    for (long j = 0; j < count;) {
         global const uchar *row = rows[j];
-        UNROLL
-        for (int at = 0; at < row_bytes; at += step) {
-            __builtin_memcpy(tile + j * row_bytes + at, row + at, MIN(step, row_bytes - at));
+        const bool starts_four = j + 4 <= count && rows[j + 1] == row + row_bytes &&
+                                 rows[j + 2] == row + 2 * row_bytes && rows[j + 3] == row + 3 * row_bytes;
+        if (starts_four) {
+            copy_bytes(tile + j * row_bytes, row, 4 * row_bytes);
+            j += 4;
+        } else {
+            copy_bytes(tile + j * row_bytes, row, row_bytes);
+            j++;
         }
     }
 }

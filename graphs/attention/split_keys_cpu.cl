@@ -115,10 +115,7 @@ INLINE void score_tiles(const int tile_rows, const Query *q, int n_rows, global 
         }
         NO_UNROLL
         for (int block = 0; block < K_BLOCKS; block++) {
-            UNROLL
-            for (int line = 0; line < LANES * k_BLOCK_BYTES; line += 64) {
-                prefetch_next(next, K_ROW_BYTES, j * K_ROW_BYTES + block * LANES * k_BLOCK_BYTES + line);
-            }
+            prefetch_span(next, K_ROW_BYTES, j * K_ROW_BYTES + block * LANES * k_BLOCK_BYTES, LANES * k_BLOCK_BYTES);
             UnpackedKeys k;
             unpack_keys(keys + j * K_ROW_BYTES + block * k_BLOCK_BYTES, &k);
             NO_UNROLL
@@ -208,7 +205,7 @@ INLINE void score_tile(const int tile_rows, const Query *q, global const uchar *
 #pragma unroll 8
         for (uint i = 0; i < PADDED_K / 16; i++) {
             if (i * 16 * k_BLOCK_BYTES % 64 == 0) {
-                prefetch_next(next, K_ROW_BYTES, j * K_ROW_BYTES + i * 16 * k_BLOCK_BYTES);
+                prefetch_line(next, K_ROW_BYTES, j * K_ROW_BYTES + i * 16 * k_BLOCK_BYTES);
             }
             const float16 k = k_dequantize16(keys + j * K_ROW_BYTES, i);
             UNROLL

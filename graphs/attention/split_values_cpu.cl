@@ -231,10 +231,7 @@ NOINLINE void accumulate_values(Accumulator *acc, int n_rows, global const uchar
         }
         NO_UNROLL
         for (long j = valid.first / LANES * LANES; j < valid.end; j += LANES) {
-            UNROLL
-            for (int line = 0; line < LANES * v_BLOCK_BYTES; line += 64) {
-                prefetch_next(next, V_ROW_BYTES, (block * BLOCK_N + j) * v_BLOCK_BYTES + line);
-            }
+            prefetch_span(next, V_ROW_BYTES, (block * BLOCK_N + j) * v_BLOCK_BYTES, LANES * v_BLOCK_BYTES);
             add_keys(rows, n_rows, values + j * V_ROW_BYTES + block * v_BLOCK_BYTES, j / 2);
         }
         NO_UNROLL
@@ -288,7 +285,7 @@ INLINE void accumulate_tile(const int tile_rows, Accumulator *acc, global const 
             const long offset = (first * BLOCK_N + j * VECTORS_AT_ONCE) * 16 * v_BLOCK_BYTES;
             UNROLL
             for (int line = 0; line < VECTORS_AT_ONCE * 16 * v_BLOCK_BYTES; line += 64) {
-                prefetch_next(next, V_ROW_BYTES, offset + line);
+                prefetch_line(next, V_ROW_BYTES, offset + line);
             }
             UNROLL
             for (int i = 0; i < VECTORS_AT_ONCE; i++) {
