@@ -326,7 +326,7 @@ def mixes():
 
 @pytest.mark.filterwarnings("ignore:the context of")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize(("cache", "is_crowded"), mixes())
+@pytest.mark.parametrize(("cache", "is_crowded"), list(mixes()))
 def test_random_mixes_end_within_the_policys_bounds_and_leak_nothing(open_llm, family, cache, is_crowded):
     """Two bounds follow from the order in `syclama.generation.admission`.
 
