@@ -13,6 +13,7 @@ from gguf_io import hub
 from gguf_io.conversion.adapter import ADAPTER_CONFIG, Adapter
 from gguf_io.conversion.checkpoint import encoder_weight_files, list_encoder_tensors, list_tensors, weight_files
 from gguf_io.conversion.converter import ModelConverter
+from gguf_io.conversion.dflash import DFlash
 from gguf_io.conversion.json_config import JsonConfig, valid_unicode
 from gguf_io.conversion.pooling import pooling_metadata
 from gguf_io.conversion.registry import CONVERTERS, PROJECTOR_CONVERTERS
@@ -62,6 +63,7 @@ def convert(
 
     Return the files that were written: `output`, and for a model that takes images `projector_beside(output)`.
     A LoRA adapter needs the configuration of its `base` model, which is by default the one that it names.
+    A DFlash drafter needs that of the model that it drafts for, and its tokenizer.
     """
     outtype = outtype.lower()
     output = Path(output)
@@ -73,9 +75,7 @@ def convert(
     if checkpoint.is_adapter:
         _convert_adapter(checkpoint, base, output, outtype, progress)
         return [output]
-    if base:
-        raise FileError(f"{checkpoint.name}: this is no adapter, so it takes no base model")
-    _convert_model(checkpoint, output, outtype, progress)
+    _convert_model(checkpoint, output, outtype, progress, base)
     projector = projector_beside(output)
     try:
         if with_projector and _convert_projector(checkpoint, projector, outtype, progress):
@@ -132,17 +132,26 @@ def _converter_for(folder: Path) -> ModelConverter:
     return converter_class(config.with_overrides(config.section("text_config").values))
 
 
-def _convert_model(checkpoint: _Checkpoint, output: Path, outtype: str, progress: Progress | None) -> None:
+def _convert_model(
+    checkpoint: _Checkpoint, output: Path, outtype: str, progress: Progress | None, base: str | None = None
+) -> None:
     folder = checkpoint.folder
     # The metadata comes first, so that a model that cannot be converted is refused before its weights are downloaded.
     converter = _converter_for(folder)
+    with_vocabulary = converter
+    if isinstance(converter, DFlash):
+        if not base:
+            raise FileError(f"{checkpoint.name}: this is a DFlash drafter; convert it with --base and its model")
+        with_vocabulary = converter.target = _converter_for(_find_checkpoint(base).folder)
+    elif base:
+        raise FileError(f"{checkpoint.name}: this is no adapter or DFlash drafter, so it takes no base model")
     metadata = {
         "general.architecture": converter.architecture,
         "general.name": valid_unicode(checkpoint.model_name),
         **sampling_metadata(folder),
         **pooling_metadata(folder, converter.architecture),
         **converter.metadata(),
-        **vocabulary_metadata(folder, converter.config, converter.n_vocab),
+        **vocabulary_metadata(with_vocabulary.config.path.parent, with_vocabulary.config, converter.n_vocab),
     }
     checkpoint.download_weights(progress)
     rules = match_rules(folder, list_tensors(weight_files(folder)), converter)

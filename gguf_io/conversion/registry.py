@@ -3,6 +3,7 @@
 from gguf_io.conversion import (
     bert,
     deepseek,
+    dflash,
     gemma,
     gemma4,
     gemma_projectors,
@@ -62,6 +63,9 @@ CONVERTERS: dict[str, type[ModelConverter]] = {
     "Gemma4ForConditionalGeneration": gemma4.Gemma4,
     "Gemma4UnifiedForConditionalGeneration": gemma4.Gemma4,
     "Mistral3ForConditionalGeneration": llama.Mistral3,
+    # These are block drafters.
+    "DFlashDraftModel": dflash.DFlash,
+    "DFlash2DraftModel": dflash.DFlash,
     # These are embedding models and rerankers.
     "Qwen2Model": qwen.Qwen2,
     "Qwen3Model": qwen.Qwen3,

@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a folder, or a repository's name")
     parser.add_argument("-o", "--outfile", type=Path, required=True, metavar="FILE", help="the GGUF file to write")
     parser.add_argument("--outtype", type=str.lower, choices=gguf_io.OUTTYPES, default="f16", help="(default: f16)")
-    parser.add_argument("--base", metavar="MODEL", help="an adapter's model, as a folder or name (default: its own)")
+    base_help = "the model of an adapter (default: its own) or of a DFlash drafter, as a folder or name"
+    parser.add_argument("--base", "--target-model-dir", metavar="MODEL", help=base_help)
     parser.add_argument("--no-mmproj", action="store_true", help="write no projector for a model that takes images")
 
 

@@ -299,7 +299,11 @@ def _cache_remarks(memory_plan: MemoryPlan) -> Iterator[str]:
         yield f"The cache of experts takes {format_bytes(expert_cache_bytes)} of the workspace (--moe-cache-mib)."
     if head := memory_plan.head:
         size = format_bytes(head.weights_bytes + head.kv_bytes + head.workspace_bytes)
-        yield f"The draft head takes {size} of all this; --spec-type none leaves it out."
+        if memory_plan.settings.tapped_layers:
+            taps = format_bytes(memory_plan.graph_builder.buffers.taps.place.buffer.nbytes)
+            yield f"The DFlash drafter takes {size} of all this, and the hidden states that it reads take {taps}."
+        else:
+            yield f"The draft head takes {size} of all this; --spec-type none leaves it out."
     if image_plan := memory_plan.settings.image_plan:
         weights = format_bytes(image_plan.weights_bytes)
         workspace = format_bytes(image_plan.workspace_bytes)

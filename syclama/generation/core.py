@@ -53,7 +53,7 @@ class EngineCore:
         self.drafter = drafter
         self.draft_length: DraftLengthController | None = None
         if drafter and self._settings.n_draft:
-            self.draft_length = DraftLengthController(self._settings.n_draft)
+            self.draft_length = DraftLengthController(self._settings.n_draft, drafter.guesses_at_once)
         # The keys are prompt_tokens, cached_tokens, generated_tokens, drafted_tokens, accepted_tokens, preemptions and
         # encoded_tiles.
         self.counters = Counter[str]()

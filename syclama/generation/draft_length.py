@@ -44,7 +44,9 @@ class _Timing(NamedTuple):
 class DraftLengthController:
     """Each step calls `length`, then `record_acceptance` for each sequence, and then `record_step`."""
 
-    def __init__(self, max_length: int) -> None:
+    def __init__(self, max_length: int, guesses_at_once: bool = False) -> None:
+        """If the drafter `guesses_at_once`, a draft of any length takes one of its passes."""
+        self._guesses_at_once = guesses_at_once
         self._max_length = max_length
         self._lengths = [*(length for length in _LENGTHS if length < max_length), max_length]
         # These decaying counts start from a prior that three guesses in four are accepted.
@@ -55,7 +57,7 @@ class DraftLengthController:
         self._n_perfect_drafts = 0
         # The key is the number of sequences and the length of their drafts.
         self._timings = defaultdict[tuple[int, int], deque[_Timing]](lambda: deque(maxlen=_N_SAMPLES))
-        self._seconds_per_guess = deque[float](maxlen=_N_SAMPLES)
+        self._seconds_per_pass = deque[float](maxlen=_N_SAMPLES)
         self._probe_budget = 0.0  # This is in seconds.
         self._is_probing = False
 
@@ -104,7 +106,7 @@ class DraftLengthController:
         self._n_steps += 1
         n_sequences = len(lengths)
         if any(lengths):
-            self._seconds_per_guess.append(draft_seconds / max(lengths))
+            self._seconds_per_pass.append(draft_seconds / self._n_passes(max(lengths)))
         if self._is_probing:
             plain_seconds = self._measured_seconds(n_sequences).get(0, 0)
             self._probe_budget -= max(draft_seconds + verify_seconds - plain_seconds, 0)
@@ -140,8 +142,12 @@ class DraftLengthController:
 
     def _step_seconds(self, measured: dict[int, float], length: int) -> float:
         """Estimate the time to draft `length` tokens and verify them."""
-        seconds_per_guess = min(self._seconds_per_guess) if len(self._seconds_per_guess) > 1 else 0
-        return _verify_seconds(measured, length) + length * seconds_per_guess
+        seconds_per_pass = min(self._seconds_per_pass) if len(self._seconds_per_pass) > 1 else 0
+        return _verify_seconds(measured, length) + self._n_passes(length) * seconds_per_pass
+
+    def _n_passes(self, length: int) -> int:
+        """Return how often the drafter runs for a draft of `length`."""
+        return min(length, 1) if self._guesses_at_once else length
 
 
 def _verify_seconds(measured: dict[int, float], length: int) -> float:

@@ -23,6 +23,8 @@ class Drafter(ABC):
     # then sets `costs` before it asks for drafts, once it has measured any.
     weighs_guesses = False
     costs: DraftCosts | None = None
+    # If this is true, a draft takes about the same time to make whatever its length.
+    guesses_at_once = False
 
     @abstractmethod
     def propose(self, limits: abc.Mapping[Sequence, int]) -> dict[Sequence, list[int]]:

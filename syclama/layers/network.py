@@ -211,6 +211,10 @@ class Network(ABC):
         """Turn the token embeddings into the first layer's input."""
         return x
 
+    def tap(self, step: Step, x: Rows) -> Rows:
+        """Return what a block drafter reads of a layer's input `x`, [tokens, n_embd]. Of several streams, the mean."""
+        return step.mix_streams(x, self.n_streams) if self.n_streams > 1 else x
+
     def per_layer_input(self, step: Step, x: Rows) -> Rows | None:
         """Return extra input for `finish`, [tokens, per_layer_input_width]. Only Gemma 4 has any."""
         return None

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from graphs.block_convolution import convolve_block
 from graphs.experts import ExpertMatrices, fused_experts
 from graphs.int8 import Int8Prefill
 from graphs.matmul import Matrix, matmul
@@ -172,6 +173,14 @@ class Step(ABC):
         """Replace each residual stream's key with `value`, weighted by how well the two match. Return `keys`."""
         return stream_gate(self.graph, keys, streams, value, key_norm, stream_norm)
 
+    def scale(self, x: Rows, factor: float) -> Rows:
+        """Multiply `x` by `factor` in place, and return it."""
+        return norm_gate_add(self.graph, x, factor=factor, out=x)
+
+    def convolve_block(self, x: Rows, base: Place, dynamic: Rows, n_taps: int, block_size: int) -> Rows:
+        """Convolve each block of rows with the weights `base`, to which each row adds its own from `dynamic`."""
+        return convolve_block(self.graph, x, base, dynamic, n_taps, block_size)
+
     def softcap(self, x: Rows, cap: float) -> None:
         """Replace `x` with cap * tanh(x / cap)."""
         softcap(self.graph, x, cap)
@@ -268,6 +277,10 @@ class Step(ABC):
     @abstractmethod
     def ngram_convolution(self, layer: int, ngrams: NgramWeights, x: Rows) -> Rows:
         """Return SiLU of the dilated causal convolution of `x`, [tokens, channels], and update the layer's history."""
+
+    @abstractmethod
+    def store_kv(self, layer: int, kv: tuple[Rows, Rows], rope: Rope | None) -> None:
+        """Apply RoPE, and append K and V to the layer's cache without attending to it."""
 
     @abstractmethod
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:

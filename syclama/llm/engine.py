@@ -23,7 +23,7 @@ from syclama.devices import Devices
 from syclama.files import open_model_file
 from syclama.generation import Loop, Prompt, Sequence
 from syclama.generation.drafter import Drafter
-from syclama.generation.drafters import ModelDrafter, MtpDrafter, NgramDrafter, check_same_vocabulary
+from syclama.generation.drafters import DFlashDrafter, ModelDrafter, MtpDrafter, NgramDrafter, check_same_vocabulary
 from syclama.llm.answer import Answer, Delta
 from syclama.llm.cache_file import CacheFile
 from syclama.llm.embedder import Embedder
@@ -100,7 +100,7 @@ class Engine:
         self.executor = model.new_executor(self.memory_plan)
         self.cache = self.executor.cache
         if self.memory_plan.head:
-            drafter = MtpDrafter(self.executor)
+            drafter = DFlashDrafter(self.executor) if settings.tapped_layers else MtpDrafter(self.executor)
         self.draft_source = drafter.name if drafter else None  # This says in a word or two where drafts come from.
         self.loop = Loop(self.executor, drafter, self.max_host_cache_bytes, self.executor.image_encoder)
         warn_if_untrained(self.memory_plan, stacklevel=4)

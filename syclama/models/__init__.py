@@ -8,6 +8,7 @@ from syclama.layers.mtp import MtpHead, mtp_prefix
 from syclama.layers.network import Network
 from syclama.models.bert import Bert
 from syclama.models.deepseek2 import DeepSeek2
+from syclama.models.dflash import DFlash
 from syclama.models.gemma2 import Gemma2
 from syclama.models.gemma3 import Gemma3
 from syclama.models.gemma4 import Gemma4
@@ -55,6 +56,8 @@ ARCHITECTURES: dict[str, type[Network]] = {
 }
 # This architecture is a draft head for Gemma 4, and cannot run alone.
 _GEMMA4_ASSISTANT = "gemma4-assistant"
+# Nor can this one, which is a block drafter for any model.
+_DFLASH = "dflash"
 
 
 @file_errors()
@@ -71,6 +74,8 @@ def declare_network(file: GGUFFile, facts: DeviceFacts, shard: Shard | None = No
         raise weights.error("this is a projector; give it with --mmproj, beside its model")
     if name == _GEMMA4_ASSISTANT:
         raise weights.error("this assistant only drafts; give it with -md, beside its model")
+    if name == _DFLASH:
+        raise weights.error("this is a DFlash drafter; give it with -md, beside its model")
     if name not in ARCHITECTURES:
         raise weights.error(f"the architecture {name!r} is not supported; supported are {', '.join(ARCHITECTURES)}")
     if "prism.hadamard.version" in file.metadata:
@@ -82,6 +87,10 @@ def declare_network(file: GGUFFile, facts: DeviceFacts, shard: Shard | None = No
     if load_mode_of(file) == "mmap":
         weights.mapped.keep_all()
     return network
+
+
+def is_block_drafter(file: GGUFFile) -> bool:
+    return file.metadata.get("general.architecture") == _DFLASH
 
 
 def has_draft_head(file: GGUFFile, target: Network) -> bool:
@@ -96,11 +105,14 @@ def has_draft_head(file: GGUFFile, target: Network) -> bool:
 
 @file_errors()
 def declare_draft_head(file: GGUFFile, target: Network) -> Network:
-    """Build the draft head in `file`. It is never sharded, and runs on the device with the target's output layer."""
+    """Build the draft head or block drafter in `file`. It runs whole on the device with the target's output layer."""
     assert isinstance(target, Decoder)
     weights = Weights(file, target.weights.facts, Shard())
     head: Network
-    if file.metadata["general.architecture"] == _GEMMA4_ASSISTANT:
+    if is_block_drafter(file):
+        head = DFlash(weights, target)
+        weights.check_all_used()
+    elif file.metadata["general.architecture"] == _GEMMA4_ASSISTANT:
         head = Gemma4Assistant(weights, target)
         weights.check_all_used()
     else:

@@ -480,15 +480,15 @@ class DraftOptions(Options):
         label="the draft model",
         check=checks.path,
         flags="-md --model-draft --spec-draft-model",
-        help="a smaller model with the same vocabulary, or an assistant, to guess ahead",
+        help="a smaller model with the same vocabulary, an assistant or a DFlash drafter, to guess ahead",
     )
     spec_type: str | None = option(
         None,
         label="a kind of draft",
-        check=OneOf(("none", "ngram", "draft-mtp")),
+        check=OneOf(("none", "ngram", "draft-mtp", "draft-dflash", "draft-dflash2")),
         flags="--spec-type",
         help="draft-mtp is the model's own head, the default if it has one; ngram guesses from the text so "
-        "far; or none",
+        "far; draft-dflash is the drafter of -md, as it is by default; or none",
     )
     draft_max: int = option(
         15,

@@ -30,6 +30,8 @@ class Input:
     n_hidden_only: int = 0  # This many rows before those need hidden states alone.
     spans: Sequence[EmbeddingSpan] = ()  # These replace the embeddings of some tokens. They count from the first row.
     target_hidden: Sequence[HiddenState] = ()  # A draft head takes one of its model's hidden states for each row.
+    n_trailing: int = 0  # This many rows after those with logits need no outputs, as in a block drafter's block.
+    is_two_way: bool = False  # All rows see each other, as those of a two-way span do.
 
     def as_plain(self) -> list[Any]:
         """Convert to lists and numbers, for another rank. Draft heads run on one rank, so their input is left out."""
@@ -59,6 +61,8 @@ def two_way_positions(batch: Sequence[Input], starts: Mapping[Hashable, int]) ->
     positions = {}
     for each in batch:
         start = starts[each.seq_id]
+        if each.is_two_way:
+            positions[each.seq_id] = range(start, start + len(each.tokens))
         for span in each.spans:
             if not span.is_two_way:
                 continue

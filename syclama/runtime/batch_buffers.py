@@ -18,6 +18,7 @@ import numpy as np
 from graphs.rows import ROW_STEP, Rows
 from graphs.sampling import MAX_CANDIDATES, PICK_TYPE, result_type
 from sycl_backend import Buffer, Pointer, round_up
+from syclama.layers.block_drafter import BlockDrafter
 from syclama.layers.network import Network
 from syclama.options import MAX_BATCH
 from syclama.runtime.batch import BatchShape, Input
@@ -62,24 +63,39 @@ class BatchBuffers:
         self.all = [self.inputs, self.hidden.place.buffer, self.logits.place.buffer, *self.span_inputs.buffers]
         # The final hidden states leave through `hidden_out`.
         self.hidden_out = self.embeddings
-        if network.target:  # A draft head takes and gives hidden states of its target model's width.
+        is_block_drafter = isinstance(network, BlockDrafter)
+        if isinstance(network, BlockDrafter):
+            self.target_hidden = Rows.persistent(n_ubatch, len(network.tapped_layers) * network.n_embd)
+            self.all.append(self.target_hidden.place.buffer)
+        elif network.target:  # A draft head takes and gives hidden states of its target model's width.
             self.target_hidden = Rows.persistent(n_ubatch, network.target.residual_width)
             self.hidden_out = self.target_hidden
             self.all.append(self.target_hidden.place.buffer)
+
+        # A batch leaves the inputs of these layers side by side in `taps`, for a block drafter. Only rank 0 drafts.
+        self.tapped_layers = () if shard.rank else settings.tapped_layers
+        self._n_embd = network.n_embd
+        if self.tapped_layers and shard.is_last:
+            self.taps = Rows.persistent(n_ubatch, len(self.tapped_layers) * network.n_embd)
+            self.all.append(self.taps.place.buffer)
 
         # Only the GPU kernels sample, and keep hidden states for a draft head. A CPU reads its results in place.
         is_gpu_family = network.weights.facts.hardware.family == "gpu"
         self.can_sample = is_gpu_family and network.generates and self.n_logit_rows > 0
         self.hidden_pool: HiddenStatePool | None = None
-        if self.can_sample:
+        if self.can_sample or is_block_drafter:  # A selector works on these on a CPU too.
             self.picks = Buffer(self.n_logit_rows * PICK_TYPE.itemsize)
             self.candidates = Buffer(self.n_logit_rows * result_type(MAX_CANDIDATES).itemsize)
             self.predicted_tokens = Buffer(_INT_BYTES * N_TOKEN_SLOTS)
             self.suppressed_tokens = Buffer(_INT_BYTES * len(network.suppressed_tokens))
             self.all += [self.picks, self.candidates, self.predicted_tokens, self.suppressed_tokens]
-        if self.can_sample and network.target:
+        if self.can_sample and network.target and not is_block_drafter:
             self.hidden_pool = HiddenStatePool(settings.n_sequences, n_ubatch, network.target.residual_width)
             self.all += self.hidden_pool.buffers
+
+    def tap_columns(self, index: int, n_rows: int) -> Rows:
+        """Return the part of `taps` that belongs to `tapped_layers[index]`."""
+        return self.taps.part(0, n_rows).columns(index * self._n_embd, self._n_embd)
 
     @property
     def real_row_count(self) -> Pointer:
@@ -108,8 +124,8 @@ def pack_inputs(batch: Sequence[Input], shape: BatchShape) -> np.ndarray:
         for span in each.spans:
             rows = range(first_row + span.start, first_row + span.end)
             embedding_rows[rows.start : rows.stop] = rows
-        first_logit_row = len(tokens) - each.n_logits
-        logit_rows.extend(range(first_logit_row, len(tokens)))
+        first_logit_row = len(tokens) - each.n_trailing - each.n_logits
+        logit_rows.extend(range(first_logit_row, first_logit_row + each.n_logits))
         hidden_only_rows.extend(range(first_logit_row - each.n_hidden_only, first_logit_row))
     output_rows = logit_rows + hidden_only_rows
     padding = [0] * sum(shape.rows.fillers)

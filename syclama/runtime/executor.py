@@ -73,6 +73,8 @@ class ModelExecutor:
         self.plans: dict[_PlanKind, Plan] = {}
         self.peak_workspace_bytes = 0  # No attention plan that has run needed more.
         self.latest_paths: list[str] = []  # The latest pass took these attention paths.
+        # A block drafter sets this. It is called for each part of a batch, while the last device has its taps.
+        self.after_layers: Callable[[BatchShape], None] | None = None
 
     def forward(
         self, batch: Sequence[Input], logits: np.ndarray | None = None, hidden: np.ndarray | None = None
@@ -199,6 +201,8 @@ class ModelExecutor:
                     plans[later][stage] = runner.memory_plan.attention.plans(shapes[later])
             if after_part and runner is self.runners[-1]:
                 after_part(parts[index])
+            if self.after_layers and runner is self.runners[-1]:
+                self.after_layers(shapes[index])
 
         pipeline.run_overlapped(len(parts), len(self.runners), run)
         self.n_streamed_batches += sum(shape.is_streamed for shape in shapes)

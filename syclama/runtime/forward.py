@@ -28,6 +28,7 @@ from graphs.rows import ROW_STEP, PaddedCount, Rows
 from graphs.rowwise import LazyRows, RowFunction, evaluate
 from graphs.vocabulary import VocabularySubset, suppress_others
 from sycl_backend import Buffer, CommandGraph, DeviceFacts, Place, Pointer, Scratch, round_up
+from syclama.layers.block_drafter import BlockDrafter
 from syclama.layers.network import AttentionState, MixerOutput, Network
 from syclama.layers.step import FeedForwardBlock, IndexerInputs, NgramWeights, Step
 from syclama.runtime.attention import Plans
@@ -94,10 +95,15 @@ class GraphBuilder:
         step = self.new_step(facts, sizes, plans)
         network = self.network
         shard = network.weights.shard
+        if isinstance(network, BlockDrafter):
+            self._record_block_drafter(step, network, sizes)
+            return step.graph
+        self._receive_taps(step, sizes)
         x, per_layer_input = self._first_inputs(step)
         if network.uses_target_cache:  # No layer keeps anything, so only the output rows matter from the start.
             x = step.output_rows(x, is_residual=True)
         for layer in self.layers_of(sizes):
+            self._tap(step, sizes, layer, x)
             # `mix` is the half of a layer that mixes tokens, such as attention. `finish` treats each row separately.
             mixed = network.mix(step, layer, x)
             if layer == network.last_stateful_layer:  # No later layer keeps anything of the other rows.
@@ -117,6 +123,36 @@ class GraphBuilder:
         if sizes.is_streamed and self.streaming:
             self.streaming.stream(step.graph)
         return step.graph
+
+    def _record_block_drafter(self, step: "ForwardStep", network: BlockDrafter, sizes: GraphSizes) -> None:
+        if not sizes.n_outputs:
+            network.fill_cache(step, step.target_hidden_states())
+            return
+        x = step.input_embeddings()
+        for layer in self.layers_of(sizes):  # No row is dropped early, since DFlash2's convolutions need them all.
+            network.finish(step, layer, x, network.mix(step, layer, x), None)
+        step.output_rows(x, is_residual=True)
+
+    def _tap(self, step: "ForwardStep", sizes: GraphSizes, layer: int, x: Rows) -> None:
+        """Keep a layer's input if a block drafter reads it. That runs on the last device."""
+        indices = [index for index, tapped in enumerate(self.buffers.tapped_layers) if tapped == layer]
+        if sizes.is_sample and self.buffers.tapped_layers:  # This layer may stand for a tapped one.
+            indices = [0]
+        for index in indices:
+            rows = self.network.tap(step, x)
+            if self.network.weights.shard.is_last:
+                step.copy(rows, out=self.buffers.tap_columns(index, rows.count))
+            else:
+                step.send(f"tap {index}", rows)
+
+    def _receive_taps(self, step: "ForwardStep", sizes: GraphSizes) -> None:
+        """On the last device, take the inputs of the tapped layers that the earlier devices have run."""
+        shard = self.network.weights.shard
+        runs_here = shard.runs_streamed if sizes.is_streamed else shard.runs_layer
+        for index, layer in enumerate(self.buffers.tapped_layers):
+            if shard.is_last and not runs_here(layer):
+                rows = step.receive(f"tap {index}", self.network.n_embd)
+                step.copy(rows, out=self.buffers.tap_columns(index, rows.count))
 
     def _first_inputs(self, step: "ForwardStep") -> tuple[Rows, Rows | None]:
         """Return the residual stream before this device's first layer, and the per-layer input if there is one."""
@@ -476,6 +512,17 @@ class ForwardStep(Step):
         state = cast(RecurrentState, self._builder.state_of_layer[layer])
         pool = state.ngram_pools[layer]
         return convolve_ngrams(self.graph, pool, state.updates, self._sizes.n_sequences, ngrams.taps, x)
+
+    def store_kv(self, layer: int, kv: tuple[Rows, Rows], rope: Rope | None) -> None:
+        state = cast(PagedState, self._builder.state_of_layer[layer])
+        pool = state.pools[layer]
+        index = state.index
+        n_sequences = self._sizes.n_sequences
+        table = self._rope_table(rope) if rope else None
+        slots = index.slots(n_sequences)
+        store(self.graph, pool, kv=kv, slots=slots, fp16_slots=index.fp16_slots(n_sequences), table=table)
+        if pool.shape.layout.centred and self._sizes.quantizes_pages:
+            quantize_pages(self.graph, pool, index, max_filled_pages(self._sizes.n_rows, n_sequences))
 
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
         if self.mixes_on_host(layer):

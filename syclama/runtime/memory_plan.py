@@ -17,6 +17,7 @@ from graphs.matmul.multiply import MatmulCase, variants_by_scratch
 from graphs.matmul.problem import MIN_PREFILL_TOKENS
 from sycl_backend import Arena, Buffer, CommandGraph, DeviceFacts, footprint
 from sycl_backend.arena import Slot
+from syclama.layers.block_drafter import BlockDrafter
 from syclama.layers.network import Network
 from syclama.runtime.attention import AttentionPlanner, Plans
 from syclama.runtime.batch import BatchShape
@@ -27,6 +28,7 @@ from syclama.runtime.expert_cache.sizing import MIB, share_of
 from syclama.runtime.forward import GraphBuilder, GraphSizes
 from syclama.runtime.host_jobs import HostJob, LookUpJob, host_jobs, one_job_of_each_shape
 from syclama.runtime.samples import Needs, remembered, settings_key, without_cache_types
+from syclama.runtime.selection import selection_graph
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import latest_facts
 from syclama.runtime.states import LayerState, SavedTensor, states_for
@@ -217,6 +219,10 @@ class MemoryPlan:
                 yield builder.layers(facts, sizes, plans)
             if builder.streaming:
                 yield builder.layers(facts, sizes._replace(is_streamed=True), plans)
+        if isinstance(self.network, BlockDrafter):
+            yield builder.layers(facts, sizes._replace(n_outputs=0), plans)
+            if self.network.selector:
+                yield selection_graph(builder, facts, 0, min(n_rows, builder.buffers.n_logit_rows), 1)[0]
         for job in self._sample_jobs:
             job_sizes = sizes if isinstance(job, MixerJob) else GraphSizes(self._max_job_rows(job, n_rows), 0)
             yield builder.host_job(facts, job, job_sizes, plans)

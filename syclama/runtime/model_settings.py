@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from gguf_io import GGUFFile
 from sycl_backend import Error
+from syclama.layers.block_drafter import BlockDrafter
 from syclama.layers.network import Network
-from syclama.models import declare_draft_head, declare_network, has_draft_head
+from syclama.models import declare_draft_head, declare_network, has_draft_head, is_block_drafter
 from syclama.notices import note
 from syclama.options import DEFAULT_N_PARALLEL, DraftOptions, LLMOptions
 from syclama.runtime.encoder import EncoderPlan
@@ -17,6 +18,7 @@ from syclama.runtime.states import PAGE_SIZE
 from syclama.vision import ImageEncoder
 
 _DEFAULT_ENCODER_SLOTS = 64  # Most texts to embed are short, so many fit in one batch.
+_DFLASH_TYPES = ("draft-dflash", "draft-dflash2")
 
 
 def require_generation(network: Network) -> None:
@@ -66,13 +68,17 @@ def _with_drafts(
 
     1. There are none with `--spec-type none` or `--draft-max 0`.
     2. `--spec-type ngram` takes n-grams.
-    3. A draft file is a smaller model, unless it holds only a draft head (MTP) or `--spec-type draft-mtp` is given.
-    4. The draft file's head is used, or else the model's own. That is the default, and gives way if it cannot run.
+    3. A draft file is a block drafter (DFlash) if it says so.
+    4. Any other is a smaller model, unless it holds only a draft head (MTP) or `--spec-type draft-mtp` is given.
+    5. The draft file's head is used, or else the model's own. That is the default, and gives way if it cannot run.
     """
     spec_type = options.spec_type
     head_file = draft_file or network.weights.file
     has_head = has_draft_head(head_file, network)
-    if draft_file and spec_type not in (None, "draft-mtp"):
+    has_block_drafter = draft_file is not None and is_block_drafter(draft_file)
+    if spec_type in _DFLASH_TYPES and not has_block_drafter:
+        raise Error(f"--spec-type {spec_type} needs a DFlash drafter; give one with -md")
+    if draft_file and spec_type not in (None, "draft-mtp", *_DFLASH_TYPES):
         raise Error(f"model_draft and spec_type {spec_type} name two sources of drafts; give one")
     if spec_type == "draft-mtp" and not has_head:
         remedy = "use --spec-type ngram, or -md with a smaller model"
@@ -84,6 +90,8 @@ def _with_drafts(
     drafting = replace(settings, n_draft=options.draft_max)
     if spec_type == "ngram":
         return drafting
+    if has_block_drafter:
+        return _with_block_drafter(drafting, declare_draft_head(head_file, network), spec_type)
     if draft_file and (not has_head or (not spec_type and _is_whole_model(draft_file, network))):
         return replace(drafting, draft=declare_network(draft_file, network.weights.facts))
     if was_asked_for:
@@ -93,6 +101,23 @@ def _with_drafts(
     except Error as error:
         note(f"the model's draft head is off: {error}")
         return settings
+
+
+def _with_block_drafter(settings: ContextSettings, drafter: Network, spec_type: str | None) -> ContextSettings:
+    """As in llama.cpp, `draft-dflash` takes either version."""
+    assert isinstance(drafter, BlockDrafter)
+    if spec_type == "draft-dflash2" and not drafter.selector:
+        raise drafter.weights.error("this drafter is not DFlash2; use --spec-type draft-dflash, or leave it out")
+    size = drafter.block_size
+    if settings.n_ubatch < size:
+        raise drafter.weights.error(f"its blocks of {size} tokens must fit in a batch; raise -ub, -b or -c to that")
+    return replace(
+        settings,
+        head=drafter,
+        tapped_layers=drafter.tapped_layers,
+        n_draft=min(settings.n_draft, size - 1),
+        min_n_ubatch=max(settings.min_n_ubatch, size),
+    )
 
 
 def _is_whole_model(draft_file: GGUFFile, network: Network) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from dequant import Format, cache_format
 from graphs.attention import Policy
 from sycl_backend import ceil_div
+from syclama.layers.block_drafter import BlockDrafter
 from syclama.layers.network import Network
 from syclama.notices import note
 from syclama.options import (
@@ -23,6 +24,8 @@ from syclama.runtime.encoder import EncoderPlan
 # A draft head attends with a few queries at a time, so it needs only small batches and little workspace.
 _HEAD_BATCH = 128
 _HEAD_WORKSPACE_MIB = 16
+# Beside its rows, a block may take this much of the cache: a copy of a shared page, and the rest of its own last one.
+_ROOM_BESIDE_BLOCK = 128
 _SHARED_PREFILL_DIVISOR = 4
 
 
@@ -44,7 +47,8 @@ class ContextSettings:
     n_slots: int = 0
     n_draft: int = 0  # A draft has at most this many tokens.
     n_guesses: int = 0  # A draft head takes back up to this many of its own latest positions.
-    head: Network | None = None  # A draft head (MTP) runs on the same device, from the model's hidden states.
+    head: Network | None = None  # A draft head or a block drafter runs on the same device, from hidden states.
+    tapped_layers: tuple[int, ...] = ()  # A block drafter reads the inputs of these layers.
     draft: Network | None = None  # A whole smaller model may draft instead.
     image_plan: EncoderPlan | None = None  # An image encoder's memory does not depend on the other settings.
     is_drafter: bool = False  # This is the context of such a head or model.
@@ -152,7 +156,11 @@ class ContextSettings:
         n_ubatch = min(self.n_ubatch, max(_HEAD_BATCH, self.n_slots))
         policy = Policy.parse("auto", _HEAD_WORKSPACE_MIB)
         drafting = replace(self, n_draft=0, head=None, image_plan=None, is_drafter=True, moe_cache_mib=0)
-        return replace(drafting, n_ubatch=n_ubatch, policy=policy, n_guesses=self.n_draft)
+        n_ctx = self.n_ctx
+        if isinstance(self.head, BlockDrafter):  # Its cache holds all that the model's does, and the blocks.
+            n_ctx += self.n_sequences * (self.head.block_size + _ROOM_BESIDE_BLOCK)
+        sized = replace(drafting, n_ctx=n_ctx, n_ubatch=n_ubatch)
+        return replace(sized, policy=policy, n_guesses=self.n_draft, tapped_layers=())
 
     def as_plain(self) -> dict[str, Any]:
         """Return the settings as JSON for another rank. It verifies drafts but makes none, and keeps rank 0's sizes."""
@@ -166,4 +174,5 @@ class ContextSettings:
         fields["type_v"] = cache_format(plain["type_v"])
         fields["policy"] = Policy(**plain["policy"])
         fields["fit_target"] = tuple(plain["fit_target"])
+        fields["tapped_layers"] = tuple(plain["tapped_layers"])
         return cls(**fields)

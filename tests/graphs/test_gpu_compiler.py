@@ -14,6 +14,7 @@ from dequant import CACHE_FORMATS, F16, FORMATS
 from dequant.convert import convert_kernel
 from graphs.attention import AttentionCall, AttentionSpec, Policy, attend, plan, tiled_gpu
 from graphs.average_pool import average_pool
+from graphs.block_convolution import convolve_block
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
 from graphs.cache.block_key import BlockKeyLayout
 from graphs.cache.fp16_pages import dequantize_pages, quantize_pages
@@ -36,6 +37,7 @@ from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction
 from graphs.sampling import suppress_tokens, take_tokens, top_k
 from graphs.selection import SelectionSpec, select_blocks
+from graphs.selector import BlockCandidates, list_candidates, select
 from graphs.softcap import softcap
 from graphs.stream_gate import stream_gate
 from graphs.tuning import limits
@@ -167,6 +169,9 @@ def labelled_kernels(facts, everything):
     add_table_rows(others, patch_pixels(others, ANY, ANY, ANY, 4, [0] * 3, [1] * 3, row), ANY, ANY, ANY, 4)
     patch_rope_table(others, PatchRope(ANY, 72, columns_first=False), ANY, 1)
     average_pool(others, clamp(others, row, 0, 1), 1)
+    convolve_block(others, row, ANY, row.columns(0, row.width // 8), 2, 8)
+    candidates = BlockCandidates(ANY, 1, 16, 1)
+    list_candidates(others, candidates, ANY, 8), select(others, candidates, row, row, row, ANY, ANY)
     top_k(others, row, 64, ANY, ANY, ANY), suppress_tokens(others, row, ANY, 1), take_tokens(others, ANY, 1, ANY, 64)
     suppress_others(others, row, VocabularySubset(row.width, frozenset([0])))
     check_weights(others, Matrix(facts, 4096, [(FORMATS["q4_k"], 4096)]).slabs[0], ANY)

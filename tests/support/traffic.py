@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from unittest import mock
 
 import numpy as np
@@ -10,9 +11,10 @@ import numpy as np
 import syclama
 from sycl_backend.opencl_commands import OpenClEvent
 from syclama.context import Context
+from syclama.files import open_model_file
 from syclama.generation import Prompt, Sequence
 from syclama.generation.core import EngineCore
-from syclama.generation.drafters import ModelDrafter, MtpDrafter
+from syclama.generation.drafters import DFlashDrafter, ModelDrafter, MtpDrafter
 from syclama.options import LLMOptions
 from syclama.runtime.model_settings import settings_for
 from syclama.runtime.pending import PendingLogits
@@ -71,10 +73,10 @@ def _made_up_results(are_guesses_right):
         yield
 
 
-def _executor(model, spec_type="none"):
-    sizes = {"n_ctx": 512, "n_ubatch": 8, "draft_max": 3, "type_k": "q8_0", "type_v": "q8_0"}
+def _executor(model, spec_type="none", draft_file=None, draft_max=3):
+    sizes = {"n_ctx": 512, "n_ubatch": 8, "draft_max": draft_max, "type_k": "q8_0", "type_v": "q8_0"}
     options = LLMOptions.from_keywords(sizes | {"spec_type": spec_type})
-    return model.new_executor(model.plan_memory(settings_for(model.network, options, None)))
+    return model.new_executor(model.plan_memory(settings_for(model.network, options, draft_file)))
 
 
 def _engine_steps(executor, drafter=None, **sampling):
@@ -103,6 +105,16 @@ def _context_steps(executor):
         counts["tokens"] = 1
         counts["ahead"] = executor.cache.length() - (len(context.tokens) - 1)
         yield counts
+
+
+def block_drafter_steps(path, drafter_path):
+    """Return the counts of each decode step with a DFlash drafter that is right, and the bytes that they allocated."""
+    executor = _executor(syclama.load(path), "draft-dflash", open_model_file(drafter_path), draft_max=15)
+    drafter = DFlashDrafter(executor)
+    before = executor.device.allocated_bytes
+    with _made_up_results(True):
+        steps = list(islice(_engine_steps(executor, drafter), 20))
+    return steps, executor.device.allocated_bytes - before
 
 
 def decode_steps(path):

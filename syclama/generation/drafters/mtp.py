@@ -51,6 +51,7 @@ class MtpDrafter(Drafter):
 
     name = "its head"
     needs_hidden_states = True
+    n_entries_behind = 1
 
     def __init__(self, target: ModelExecutor) -> None:
         head_plan = target.memory_plan.head

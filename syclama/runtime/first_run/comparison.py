@@ -32,6 +32,7 @@ _CHUNK_FLOATS = 1 << 21
 _NMSE_LIMITS = {"attention": 1e-3, "delta_rule": 1e-6, "get_rows": 1e-10, "output_rows": 1e-10}
 _STATEFUL = {*_NMSE_LIMITS, "choose_blocks"}
 _NMSE_LIMITS |= {"ngram_embeddings": 1e-10, "ngram_convolution": 1e-6}
+_NMSE_LIMITS["convolve_block"] = 1e-10
 _SCORE_DEVIATION = 1.5  # With this, several keys matter to each query, and a wrong position or mask shows.
 
 # The others may be off by a few times what this much noise in their input changes on the CPU. That measure leaves out

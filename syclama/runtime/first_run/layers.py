@@ -46,6 +46,9 @@ def one_layer_of_each_kind(memory_plan: MemoryPlan) -> Network:
             first_of_kind.setdefault(_kind_of(memory_plan, layer, sizes), layer)
     layers = set(first_of_kind.values())
 
+    # One of the layers whose inputs a block drafter reads stands for them all.
+    layers.update(list(filter(memory_plan.shard.runs_layer, memory_plan.settings.tapped_layers))[:1])
+
     # A layer that reads another's cache needs that one, and so may a draft head's.
     readers = [network.states[layer] for layer in layers]
     if memory_plan.head:

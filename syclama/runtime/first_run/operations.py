@@ -27,6 +27,7 @@ from syclama.weights import Projection
 
 # These methods give no result that could be compared. What they launch counts towards the next operation.
 _NOT_OPERATIONS = {"input_embeddings", "target_hidden_states", "route_to_all", "send", "receive"}
+_NOT_OPERATIONS |= {"store_kv"}  # It launches what `attention` does before it attends.
 # These only decide which device does something.
 _NOT_OPERATIONS |= {"feed_forward", "needs_host", "mixes_on_host", "offloaded_table_number"}
 # This is two operations, the indexer and attention.

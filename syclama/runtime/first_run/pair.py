@@ -13,6 +13,7 @@ from graphs.attention import WORKSPACE
 from graphs.cache import ExactEndsTable
 from graphs.cache.fp16_pages import dequantize_pages
 from sycl_backend import Arena, CommandGraph, Device, DeviceFacts
+from syclama.layers.block_drafter import BlockDrafter
 from syclama.layers.network import AttentionState, Network
 from syclama.runtime.batch import Input
 from syclama.runtime.executor import ModelExecutor
@@ -121,6 +122,8 @@ class Pair:
             positions %= network.n_ctx_train
         else:  # RoPE's angles are largest at the end of the user's context.
             positions += self.full_plan.settings.n_ctx - self.plan.settings.n_ctx
+        if isinstance(network, BlockDrafter):
+            return Input(tokens, positions.tolist(), n_outputs, seq_id, is_two_way=True)
         target_hidden = [np.ones(network.target.residual_width, np.float32)] * n_rows if network.target else []
         spans = self._two_way_spans(n_rows)
         return Input(tokens, positions.tolist(), n_outputs, seq_id, spans=spans, target_hidden=target_hidden)

@@ -115,6 +115,9 @@ class Reference:
     def look_up(self, table: Matrix, factor: float = 1.0, by_position: bool = False) -> np.ndarray:
         """Return the batch's rows of an embedding table, of which only those are read."""
         indices = [index for each in self._batch for index in (each.positions if by_position else each.tokens)]
+        return self.table_rows(table, indices, factor)
+
+    def table_rows(self, table: Matrix, indices: Sequence[int], factor: float = 1.0) -> np.ndarray:
         matrix = self._load(table, [range(index, index + 1) for index in indices])
         graph = CommandGraph(self._cpu.facts)
         rows = embed(graph, matrix, self._cpu.upload(np.arange(len(indices), dtype=np.int32)), len(indices), factor)

@@ -4,7 +4,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from sycl_backend import Device, DeviceFacts
+from syclama.layers.block_drafter import BlockDrafter
 from syclama.runtime.first_run.batches import Batch, covering_batches, graphs_of, long_context
+from syclama.runtime.first_run.block_drafter import check_block_drafter
 from syclama.runtime.first_run.comparison import MAX_FULLY_COMPARED_ROWS, Mismatch
 from syclama.runtime.first_run.expert_cache import check_expert_cache
 from syclama.runtime.first_run.layers import one_layer_of_each_kind
@@ -75,6 +77,8 @@ def _try(pair: Pair, users_plan: MemoryPlan) -> Failed | None:
             before_batch = []
         for batch in covering_batches(pair.full_plan):
             _run_batch(pair, batch)
+        if isinstance(pair.network, BlockDrafter):
+            check_block_drafter(pair, pair.network)
         if pair.plan.uses_vocabulary_subsets:
             check_vocabulary_subsets(pair)
         if not pair.target:

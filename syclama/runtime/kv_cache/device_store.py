@@ -119,12 +119,11 @@ class DeviceKVStore:
 
 
 class DraftHeadCache(CacheObserver, Protocol):
-    """The cache of a draft head, which is saved and restored together with its model's.
-
-    The head's entry for a position needs the token after it, so a sequence of n tokens has n - 1 entries.
-    """
+    """The cache of a draft head, which is saved and restored together with its model's."""
 
     store: DeviceKVStore
+    # A sequence has this many fewer entries than tokens. An MTP head's entry for a position needs the token after it.
+    n_entries_behind: int
 
     def catch_up_fully(self, seq_id: Hashable, length: int) -> bool:
         """Make the entries that are pending, and say whether `store` then has all of the sequence's entries."""

@@ -242,7 +242,7 @@ class KVCacheManager:
         tensors = _file_tensors(self.store, length, self.store.n_exact)
         head = self.prefixes.draft_head
         if head and head.catch_up_fully(seq_id, length):
-            tensors += _file_tensors(head.store, length - 1, self.store.n_exact, of_draft_head=True)
+            tensors += _file_tensors(head.store, length - head.n_entries_behind, self.store.n_exact, of_draft_head=True)
         return tensors
 
     def read_tensor(self, seq_id: Hashable, tensor: SavedTensor) -> np.ndarray:
@@ -257,11 +257,11 @@ class KVCacheManager:
 
     def restore(self, seq_id: Hashable, length: int, saved: SavedSequence) -> None:
         """Give the empty `seq_id` the first `length` tokens of `saved`, or none if its state cannot go back there."""
-        if not _restore(self.store, seq_id, length, saved, of_draft_head=False):
+        if not _restore(self.store, seq_id, length, saved):
             return
         head = self.prefixes.draft_head
         if head:
-            _restore(head.store, seq_id, length - 1, saved, of_draft_head=True)
+            _restore(head.store, seq_id, length, saved, head)
             head.resume_at(seq_id, length)
 
 
@@ -277,11 +277,14 @@ def _file_tensors(store: DeviceKVStore, length: int, n_exact: int, of_draft_head
     return [tensor._replace(of_draft_head=of_draft_head) for tensor in tensors]
 
 
-def _restore(store: DeviceKVStore, seq_id: Hashable, length: int, saved: SavedSequence, of_draft_head: bool) -> bool:
+def _restore(
+    store: DeviceKVStore, seq_id: Hashable, length: int, saved: SavedSequence, head: DraftHeadCache | None = None
+) -> bool:
     """Restore the model's or the draft head's part of `saved`, and say whether that was possible."""
-    # A draft head has one entry fewer than its model has tokens.
-    saved_length = saved.length - 1 if of_draft_head else saved.length
-    tensors = _file_tensors(store, saved_length, saved.n_exact, of_draft_head)
+    n_behind = head.n_entries_behind if head else 0
+    length -= n_behind
+    saved_length = saved.length - n_behind
+    tensors = _file_tensors(store, saved_length, saved.n_exact, of_draft_head=head is not None)
     if not length or not all(map(saved.has_tensor, tensors)) or not store.can_restore(saved_length, length):
         return False
     store.restore(seq_id, length, ((tensor, saved.read_tensor(tensor)) for tensor in tensors))

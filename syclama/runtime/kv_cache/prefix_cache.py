@@ -217,7 +217,7 @@ class PrefixCache:
         head_copy = entry.draft_head_copy
         if not self.draft_head or not head_copy:
             return
-        # A draft head has one entry fewer than its model has tokens.
-        if head_copy.restorable_length(length - 1) and head_copy.has_room(target, length):
-            head_copy.restore(target, length - 1)
+        n_entries = length - self.draft_head.n_entries_behind
+        if head_copy.restorable_length(n_entries) and head_copy.has_room(target, length):
+            head_copy.restore(target, n_entries)
             self.draft_head.resume_at(target, length)

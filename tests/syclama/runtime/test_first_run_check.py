@@ -27,6 +27,7 @@ from syclama.runtime.first_run.trial import Failed, Passed, run_trial
 from syclama.runtime.int8_rule import Int8Rule
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.model_settings import settings_for
+from tests.support.dflash import save_drafter
 from tests.support.families import FAMILIES, save_family
 from tests.support.heads import save_assistant, save_with_head
 from tests.support.models import edited_copy, random_tokens, worst_nmse
@@ -182,6 +183,18 @@ def test_a_fault_in_any_kernel_of_a_draft_head_is_caught(exhaustive, quantized, 
     assert_each_fault_is_caught(new_card(), with_head, **SMALL)
     assistant, _ = save_assistant(tmp_path / "assistant")
     assert_each_fault_is_caught(new_card(), quantized("gemma4"), **SMALL | Q8_0, model_draft=assistant)
+
+
+def test_a_fault_in_a_kernel_of_a_block_drafter_is_caught(exhaustive, family, tmp_path):
+    path, _ = family("qwen2")
+    drafter = save_drafter(tmp_path, path.with_suffix(""), version=2, target_layer_ids=[0])
+    card = new_card("gpu-no-xmx")
+    plan = loaded_plan(card, path, n_ctx=128, n_ubatch=8, n_parallel=1, model_draft=drafter.path)
+    assert isinstance(trial_of(card, plan), Passed)
+    for name in ("convolve_block", "list_candidates", "score_candidates", "walk_candidates"):
+        with planted_fault(lambda kernel, name=name: kernel.name == name):
+            outcome = trial_of(card, plan)
+        assert isinstance(outcome, Failed) and name in [getattr(each, "name", "") for each in outcome.launched]
 
 
 def test_a_card_that_ignores_two_way_spans_is_caught(exhaustive, quantized, monkeypatch):
