@@ -137,7 +137,7 @@ class Weights:
     def _float_tensor(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
         tensor = self.tensor(name, shape)
         if tensor.type not in FLOAT_TYPES:
-            raise self.error(f"the tensor {name} has type {tensor.type}, and must be f32 or f16")
+            raise self.error(f"the tensor {name} has type {tensor.type}, and must be f32, f16 or bf16")
         return tensor
 
     # These declare small tensors, which are f32 on the device.
@@ -168,7 +168,7 @@ class Weights:
     # These declare matrices, which stay quantized on the device.
 
     def embedding_table(self, name: str, n_rows: int, n_columns: int) -> Matrix:
-        """Declare `<name>.weight` as a table to look rows up in. `mapped.keep` leaves a huge one in the file."""
+        """Declare `<name>.weight` as a table to look rows up in. A huge one is a `FileTable`."""
         return self.table_from(self.tensor(f"{name}.weight", (n_rows, n_columns)), n_rows, n_columns)
 
     def table_from(self, tensor: TensorInfo, n_rows: int, n_columns: int) -> Matrix:

@@ -79,7 +79,7 @@ def test_bad_metadata(assert_refused, tiny, tmp_path, key, value, fault):
     [
         ("output_norm.weight", None, "output_norm.weight is missing"),
         ("blk.0.ffn_down.weight", ("q8_k", (128, 256), np.zeros(128 * 292, np.uint8)), "type q8_k; supported are"),
-        ("output_norm.weight", ("i32", (128,), np.zeros(128, np.int32)), "type i32, and must be f32 or f16"),
+        ("output_norm.weight", ("i32", (128,), np.zeros(128, np.int32)), "type i32, and must be f32, f16 or bf16"),
         ("token_embd.weight", ("f32", (128,), np.zeros(128, np.float32)), r"token_embd.weight has shape \(128,\)"),
         ("blk.0.unheard_of.bias", ("f32", (8,), np.zeros(8, np.float32)), "unheard_of.bias belongs to a variant"),
     ],

@@ -21,9 +21,10 @@ from sycl_backend import default_backend
 from syclama.runtime.batch import Input
 from syclama.runtime.prompt import EmbeddingSpan
 from syclama.runtime.streaming.host_mixers import NgramConvolutionJob, NgramLookUpJob
+from syclama.weights.source import read_floats
 from tests.support.drafting import EXACT, with_fixed_drafts
 from tests.support.families import NGRAMS
-from tests.support.models import edited_copy, random_tokens, transformers_logits, worst_nmse
+from tests.support.models import edited_copy, greedy, random_tokens, transformers_logits, worst_nmse
 
 NAME = "qwen4exp"
 TABLE = "per_layer_token_embd.weight"
@@ -106,7 +107,8 @@ def test_without_an_image_token_embedding_rows_are_hashed_as_ends_of_sequence(fa
     ],
 )
 def test_every_placement_gives_the_same_logits(family, exhaustive, placement):
-    path, reference = family(NAME)
+    # One model has them in its first layer, which -ngl leaves to the CPU. The other has them in its last.
+    path, reference = family("qwen4moe" if "n_gpu_layers" in placement else NAME)
     context = context_for(path, **placement)
     assert worst_nmse(in_pieces(context, TOKENS, [40, 41, 44, 79]), transformers_logits(reference, TOKENS)) <= 1e-5
     if "n_gpu_layers" in placement:
@@ -133,6 +135,17 @@ def test_tokens_that_run_ahead_on_the_device_are_hashed(family, exhaustive, monk
     monkeypatch.delenv("SYCLAMA_KERNELS")
     with with_fixed_drafts(syclama.LLM(path, device="cpu", n_parallel=2, spec_type="ngram", **EXACT)) as llm:
         assert found == [reply.tokens for reply in llm.complete(prompts, max_tokens=12)]
+
+
+def test_a_prompt_comes_back_from_host_memory(family):
+    path, _ = family(NAME)
+    with syclama.LLM(path, n_parallel=1, spec_type="none", cache_ram=64, **EXACT) as llm:
+        prompt = TOKENS + llm.complete(TOKENS, max_tokens=3).tokens + TOKENS[:4]
+        for seed in range(1, 5):  # These take all slots on the device.
+            llm.complete(random_tokens(90, seed), max_tokens=1)
+        reply = llm.complete(prompt, max_tokens=8)
+    assert reply.usage.cached_tokens >= len(TOKENS)
+    assert reply.tokens == greedy(family(NAME)[1], prompt, 8)
 
 
 def with_huge_table(source, target, table_bytes):
@@ -255,6 +268,15 @@ def test_without_its_constants_a_checkpoint_gets_those_of_transformers(family, c
     for key in ("layer_multipliers", "head_offsets", "head_vocab_sizes"):
         found, expected = (gguf_io.read(each).require(f"{NAME}.ple.{key}", list) for each in (path, family(NAME)[0]))
         assert found == expected
+
+
+def test_taps_may_be_bf16_as_in_llama_cpps_files(family, tmp_path):
+    name = "blk.2.ple_conv1d.weight"
+    taps = gguf_io.read(family(NAME)[0]).tensors[name]
+    rounded = taps.data.view(np.float32).astype(ml_dtypes.bfloat16)
+    path = edited_copy(family(NAME)[0], tmp_path / "bf16.gguf", tensors={name: ("bf16", taps.shape, rounded)})
+    np.testing.assert_array_equal(read_floats(gguf_io.read(path).tensors[name]), rounded.astype(np.float32))
+    assert syclama.load(path).network.ngrams
 
 
 def test_a_missing_part_of_the_table_is_named(checkpoint, tmp_path):
