@@ -44,6 +44,7 @@ class Qwen4(Qwen35):
             mixer = DeltaNet(self, layer, output_gate=self._output_gate)
         else:
             mixer = Attention(self, layer, rope=self.rope, qk_norm=True, output_gate=True, indexed=True)
+            self._check_indexer(layer, mixer)
         prefix = f"blk.{layer}."
         return HyperConnectedBlock(
             mixer_connection=HyperConnection(self, prefix, "hc_attn"),
@@ -52,6 +53,14 @@ class Qwen4(Qwen35):
             ffn=FeedForward(self, layer) if self.architecture == "qwen4" else MoE(self, layer),
             ngrams=NgramEmbedding(self, layer) if layer == ngram_layer(self) else None,
         )
+
+    def _check_indexer(self, layer: int, attention: Attention) -> None:
+        """llama.cpp's converter writes ratios of 0 if `transformers` calls the layers "indexed_attention"."""
+        if self.has_tensor(layer, "indexer.q_proj") and not attention.state.indexer:
+            raise self.weights.error(
+                f"layer {layer} has an indexer, but no block size for it; give the model's indexer_compress_ratio, "
+                f"as in --override-kv {self.architecture}.attention.compress_ratios=int:4"
+            )
 
     def declare_final_norm(self) -> None:
         self._final_connection = HyperConnection(self, "", "output_hc", injects=False)

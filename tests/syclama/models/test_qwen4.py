@@ -27,10 +27,8 @@ MERGED = {
 }
 
 
-@pytest.fixture(params=["", "gpu-no-xmx"])
-def kernels(request, monkeypatch, pytestconfig):
-    if request.param and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive, since the GPU kernels take long to compile")
+@pytest.fixture(params=["", pytest.param("gpu-no-xmx", marks=pytest.mark.exhaustive)])
+def kernels(request, monkeypatch):
     monkeypatch.setenv("SYCLAMA_KERNELS", request.param)
 
 
@@ -122,15 +120,24 @@ def test_an_embedding_shares_a_batch_with_drafts(with_head):
     assert worst_nmse(rows[0], head_logits(reference, head, text, 1)[0]) <= 1e-5
 
 
-def test_the_first_run_check_compares_the_streams_of_the_model_and_its_head(with_head, tmp_path, pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.mark.exhaustive
+def test_the_first_run_check_compares_the_streams_of_the_model_and_its_head(with_head, tmp_path):
     gguf_io.convert(with_head[0].parent, tmp_path / "model.gguf", "q8_0")
     card = new_card()
     plan = loaded_plan(card, tmp_path / "model.gguf", n_ctx=256, n_ubatch=16, draft_max=2, **Q8_0)
     assert plan.head
     outcome = trial_of(card, plan)
     assert isinstance(outcome, Passed) and outcome.worst_excess < 0.5
+
+
+def test_a_missing_block_size_can_be_given(family, tmp_path):
+    path, reference = family("qwen4")
+    key = "qwen4.attention.compress_ratios"
+    edited = edited_copy(path, tmp_path / "zeros.gguf", {key: np.zeros(4, np.int32)})
+    with pytest.raises(syclama.Error, match=f"--override-kv {key}=int:4"):
+        syclama.load(edited)
+    logits = syclama.load(edited, override_kv={key: 4}).context(len(TOKENS), "f32", "f32").eval(TOKENS)
+    assert worst_nmse(logits, transformers_logits(reference, TOKENS)[-1]) <= 1e-5
 
 
 @pytest.mark.parametrize(
