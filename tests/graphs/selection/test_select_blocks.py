@@ -30,12 +30,11 @@ def scans(graph):
     return [step for step in graph.steps if step.kernel.name.startswith("index_scan")]
 
 
+@pytest.mark.exhaustive(unless={"variant": [VARIANTS[0], "avx2", "gpu-16", "gpu-8"]})
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_table_equals_float64s(variant, pytestconfig):
     cases = list(selection.cases())
     if not pytestconfig.getoption("exhaustive"):
-        if variant not in (VARIANTS[0], "avx2", "gpu-16", "gpu-8"):
-            pytest.skip("these kernels need --exhaustive")
         # Each shape needs kernels of its own, and building those takes most of the time.
         shapes = [(256, 16), (24, 3)] if variant in (VARIANTS[0], "gpu-16") else [(128, 4)]
         cases = [case for case in cases if (case.hs, case.nh) in shapes]
