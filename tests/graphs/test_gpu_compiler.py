@@ -40,6 +40,7 @@ from graphs.selection import SelectionSpec, select_blocks
 from graphs.selector import BlockCandidates, list_candidates, select
 from graphs.softcap import softcap
 from graphs.stream_gate import stream_gate
+from graphs.streams import add_to_streams, mix_streams
 from graphs.tuning import limits
 from graphs.vocabulary import VocabularySubset, suppress_others
 from sycl_backend import Buffer, CommandGraph
@@ -166,6 +167,9 @@ def labelled_kernels(facts, everything):
     route(others, row, Router(2, sigmoid=True)), route_to_all(others, 64, 20)
     matmul(others, Rows.scratch(512, 2048), Matrix(facts, 2048, [(FORMATS["f32"], 288)]))
     check_rows(others, row, ANY)
+    for is_fused in (False, True):
+        mixed = mix_streams(others, row, 2, row if is_fused else None)
+        add_to_streams(others, row, mixed, row.columns(0, 2), Norm(ANY, 0) if is_fused else None)
     add_table_rows(others, patch_pixels(others, ANY, ANY, ANY, 4, [0] * 3, [1] * 3, row), ANY, ANY, ANY, 4)
     patch_rope_table(others, PatchRope(ANY, 72, columns_first=False), ANY, 1)
     average_pool(others, clamp(others, row, 0, 1), 1)
