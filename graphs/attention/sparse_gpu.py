@@ -48,7 +48,9 @@ def _shapes(spec: AttentionSpec, facts: DeviceFacts) -> list[SplitShape]:
     layout = spec.cache.layout
     if facts.hardware.xmx and F32 not in (layout.type_k, layout.type_v):
         bytes_of = partial(_group_bytes, layout, slots_per_centre(spec))
-        on_xmx = split_gpu.xmx_shape(layout, split_gpu.block_rows(spec.gqa_ratio), facts.hardware.lanes, bytes_of)
+        # A model needs only one size, so it gets the nearest. Q times K takes four rows at a time.
+        n_rows = min(round_up(spec.gqa_ratio, 4), split_gpu.block_rows(spec.gqa_ratio))
+        on_xmx = split_gpu.xmx_shape(layout, n_rows, facts.hardware.lanes, bytes_of)
         if bytes_of(on_xmx) <= split_gpu.MAX_LOCAL_BYTES:
             shapes.append(on_xmx)
     return [*shapes, split_gpu.f32_shape(spec, facts)]

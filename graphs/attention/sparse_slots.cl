@@ -11,7 +11,7 @@
 // take a share of the work-groups, and this is number `task_share`.
 #define QUERY_TASK_PARAMETERS int n_row_blocks, int task_share
 
-INLINE int query_task(int task_share) {
+INLINE uint query_task(int task_share) {
     return task_share * get_num_groups(0) + get_group_id(0);
 }
 
@@ -20,7 +20,8 @@ INLINE int query_task(int task_share) {
 INLINE Work find_query_work(int task, int n_splits, int has_first_split, int n_tokens) {
     const uint all_splits = n_splits + has_first_split;
     const uint unit = task / all_splits;
-    return (Work){task % all_splits, unit / n_tokens, unit % n_tokens};
+    const uint kv_head = unit / n_tokens;
+    return (Work){task - unit * all_splits, kv_head, unit - kv_head * n_tokens};
 }
 
 // Returns the segment of a sequence whose only query is the work's token.
@@ -30,6 +31,7 @@ INLINE Segment segment_of_query(global const uchar *segments, int n_segments, Wo
     const int query = work.unit - segment.first_row;
     segment.first_row = work.unit;
     segment.n_rows = 1;
+    segment.period = 1;  // One device has all keys of a sparse layer. Saying so saves the divisions by this.
     segment.position += query;
     segment.bias_origin += query * segment.bias_row_stride;
     segment.first_two_way -= query;
@@ -40,6 +42,7 @@ INLINE Segment segment_of_query(global const uchar *segments, int n_segments, Wo
 typedef struct {
     global const int *blocks;  // This is the query's row of the table.
     int block_size;
+    uint reciprocal;  // This is UINT_MAX / block_size. A division in the main loop would take 35 instructions.
     KeyRange visible;
     KeyRange slots;  // All slots outside this range are hidden.
     int stand_in;
@@ -48,7 +51,10 @@ typedef struct {
 // Returns the key of a slot, which may be hidden. Any slot past the last gives the last one's key.
 INLINE int key_of_slot(ChosenKeys chosen, int slot) {
     const uint real_slot = min(slot, chosen.slots.end - 1);
-    const uint column = real_slot / chosen.block_size;
+    uint column = mul_hi(real_slot, chosen.reciprocal);
+    if (real_slot - column * chosen.block_size >= chosen.block_size) {
+        column++;
+    }
     return real_slot + (max(chosen.blocks[column], -1) - (int)column) * chosen.block_size;
 }
 
@@ -85,7 +91,7 @@ INLINE ChosenKeys find_chosen_keys(BLOCK_PARAMETERS, KeyRange visible, local int
     atomic_min(ends, slots.first);
     atomic_max(ends + 1, slots.end);
     BARRIER;
-    ChosenKeys chosen = {blocks, block_size, visible, {min(ends[0], ends[1]), ends[1]}, 0};
+    ChosenKeys chosen = {blocks, block_size, UINT_MAX / block_size, visible, {min(ends[0], ends[1]), ends[1]}, 0};
     if (chosen.slots.end > 0) {
         chosen.stand_in = key_of_slot(chosen, chosen.slots.first);
     }

@@ -182,7 +182,7 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
 #if SPARSE
     local int slot_keys[BLOCK_N];
     local int slot_ends[2];
-    const int task = query_task(task_share);
+    const uint task = query_task(task_share);
     const Work work = find_query_work(task / n_row_blocks, n_splits, has_first_split, n_tokens);
     if (work.kv_head >= n_kv_heads) {
         return;

@@ -131,10 +131,14 @@ def group_bytes(layout: HeadLayout, shape: XmxShape, slot_bytes: int = 0) -> int
     return round_up(max(q_bytes + key_bytes + other_bytes + slot_bytes, sums_bytes), 64)
 
 
+def _power_of_two_from(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
 def xmx_shape(layout: HeadLayout, n_rows: int, lanes: int, bytes_of: Callable[[XmxShape], int]) -> XmxShape:
     """Return the shape for `n_rows` that fits local memory, of which a row group takes `bytes_of` its shape."""
     # Each sub-block of V needs a sub-group, and their number is a power of two.
-    v_slots = 1 << (ceil_div(layout.padded_v, SUB_BLOCK) - 1).bit_length()
+    v_slots = _power_of_two_from(ceil_div(layout.padded_v, SUB_BLOCK))
     # The tiles of V that are loaded together must fit the registers, which are half as large with 8 lanes.
     max_tiles_at_once = lanes // 4 if layout.type_v.centred else lanes // 8
 
@@ -142,13 +146,14 @@ def xmx_shape(layout: HeadLayout, n_rows: int, lanes: int, bytes_of: Callable[[X
         group_size = max(v_slots, min(group_rows, 8))
         v_shares = group_size // v_slots
         # In softmax, each tile of each row needs a lane, and a row must lie in one sub-group.
-        n_tiles = min(lanes, group_size * lanes // group_rows)
+        n_tiles = min(lanes, group_size * lanes // _power_of_two_from(group_rows))
         tiles_at_once = min(max_tiles_at_once, n_tiles // v_shares)
         return XmxShape(lanes, 1, group_rows, group_size, KEY_TILE * n_tiles, v_shares, tiles_at_once)
 
     group = one_group(min(n_rows, 8))
-    if n_rows > 8 and bytes_of(one_group(lanes)) <= MAX_LOCAL_BYTES:
-        group = one_group(lanes)
+    widest = one_group(min(n_rows, lanes))
+    if bytes_of(widest) <= MAX_LOCAL_BYTES:
+        group = widest
     max_groups = max(min(_MAX_SUB_GROUPS // group.group_size, MAX_LOCAL_BYTES // bytes_of(group)), 1)
     # If the rows need several work-groups, those share them evenly.
     n_groups = ceil_div(n_rows, group.rows)
@@ -258,7 +263,7 @@ def needs_large_registers(spec: AttentionSpec, shape: XmxShape, facts: DeviceFac
     # IQ4_NL's levels take more registers to compute than other codes. On Alchemist, a small head's 8 rows then spill.
     if shape.lanes == 8 and shape.v_shares > 2 and spec.cache.layout.type_v.name == "iq4_nl":
         return True
-    return shape.group_rows == 16 and facts.hardware.architecture == "ponte-vecchio"
+    return shape.group_rows > 8 and facts.hardware.architecture == "ponte-vecchio"
 
 
 @cache

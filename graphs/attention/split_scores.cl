@@ -45,8 +45,8 @@ INLINE float write_channels(float4 values, int first, int row, local Queries *q)
     const int operand_channels = K_IS_FLOAT ? 16 : 32;
     local ushort *high = q->operands[first / operand_channels][HIGH_PART][row];
     local ushort *low = q->operands[first / operand_channels][LOW_PART][row];
-    const int place = first % operand_channels / 4;
 #if K_IS_FLOAT
+    const int place = first % operand_channels / 4;
     if (K_IS_HALF) {
         vstore_half4(values, place, (local half *)high);
         vstore_half4(values - vload_half4(place, (local half *)high), place, (local half *)low);
@@ -58,8 +58,20 @@ INLINE float write_channels(float4 values, int first, int row, local Queries *q)
     return 0;
 #else
     const int4 integers = convert_int4_sat_rte(values);
-    ((local char4 *)high)[place] = convert_char4((integers + 128) >> 8);
-    ((local char4 *)low)[place] = convert_char4(integers);
+    const char4 high_bytes = convert_char4((integers + 128) >> 8);
+    const char4 low_bytes = convert_char4(integers);
+#if k_tile_ROTATES_CODES
+    // Each pair of channels goes to the place at which K's codes arrive.
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        const int place = k_tile_rotate_place((first & 31) + 2 * i, -k_tile_code_rotation(first >> 5));
+        high[place >> 1] = as_ushort2(high_bytes)[i];
+        low[place >> 1] = as_ushort2(low_bytes)[i];
+    }
+#else
+    ((local char4 *)high)[first % 32 / 4] = high_bytes;
+    ((local char4 *)low)[first % 32 / 4] = low_bytes;
+#endif
     return integers.x + integers.y + integers.z + integers.w;
 #endif
 }

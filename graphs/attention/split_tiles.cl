@@ -8,7 +8,7 @@
 //   LANES        the size of a sub-group
 //   ROW_GROUPS   the number of row groups in a work-group
 //   GROUP_SIZE   the number of sub-groups in a row group, a power of two
-//   GROUP_ROWS   the number of rows in a row group, from 4 to LANES
+//   GROUP_ROWS   the number of rows in a row group, a multiple of 4 up to LANES
 //   BLOCK_N      the number of keys in a step of softmax, 128 or 16 * LANES
 //   SPARSE       1 if the keys are a query's chosen blocks, and 0 if they are a range
 //   k_..., v_... the cache's formats

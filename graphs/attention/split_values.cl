@@ -217,15 +217,24 @@ INLINE float v_bound(global uchar *rows, int key) {
 }
 #endif
 
-// Writes a lane's sums in the order of their channels.
-INLINE void store_sums(const float8 *sums, float factor, local float *channels) {
+// Writes a lane's sums for sub-block `index` of a `row`, in the order of their channels.
+INLINE void store_sums(const float8 *sums, float factor, int index, local float *row) {
+    local float *channels = row + 32 * index;
     float ordered[32];
     UNROLL
     for (int i = 0; i < 32; i++) {
         ordered[channel_in_operand(i / 8, i % 8)] = sums[i / 8][i % 8] * factor;
     }
+#if v_tile_ROTATES_CODES
+    UNROLL
+    for (int i = 0; i < 32; i += 2) {
+        const int channel = v_tile_rotate_place(i, v_tile_code_rotation(index));
+        *(local float2 *)(channels + channel) = (float2)(ordered[i], ordered[i + 1]);
+    }
+#else
     UNROLL
     for (int i = 0; i < 32; i += 4) {
         *(local float4 *)(channels + i) = (float4)(ordered[i], ordered[i + 1], ordered[i + 2], ordered[i + 3]);
     }
+#endif
 }

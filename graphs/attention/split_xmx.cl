@@ -80,7 +80,7 @@ INLINE float score_keys(KeyBlock block, int first, int zero, local GroupMemory *
     UNROLL
     for (int n = 0; n < Q_TILES; n += 2) {
         write_floats(lines + 4 * LANES * n, (float8)(products[n], products[min(n + 1, Q_TILES - 1)]),
-                     MIN(GROUP_ROWS, 8));
+                     min(GROUP_ROWS - 4 * n, 8));
     }
     return bound;
 }
@@ -127,7 +127,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     const int gqa_ratio = n_heads / n_kv_heads;
 #if SPARSE
     local int slot_ends[2];
-    const int task = query_task(task_share);
+    const uint task = query_task(task_share);
     const Work work = find_query_work(task / n_row_blocks, n_splits, has_first_split, n_tokens);
     if (work.kv_head >= n_kv_heads) {
         return;
@@ -247,7 +247,7 @@ kernel void attention_split_xmx(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     BARRIER;
     if (has_values && LANE < n_rows) {
         const float factor = V_HAS_SCALES ? power_of_two(-v_exponent) : 1;
-        store_sums(sums, factor, sums_of(memory, v_share, LANE) + 32 * v_sub_block);
+        store_sums(sums, factor, v_sub_block, sums_of(memory, v_share, LANE));
     }
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     if (row.index >= n_rows) {

@@ -87,8 +87,24 @@ INLINE SubBlock read_sub_block(global uchar *rows, Centring centring, int key, i
     return sub_block;
 }
 
+// In Q8_0, Q4_0 and IQ4_NL, the codes of every even block start in the middle of a word. Shifting them all would take
+// two instructions for each word. So `gather_block` only moves the first two bytes to the end, which rotates the codes.
+#define ROTATES_CODES (EXTRA_BYTES == 2 && CODE_BITS % 4 == 0 && ROW_BYTES % 4 == 0)
+
+// Returns by how many places `gather_block` rotates the codes of a row's block `index`.
+INLINE int code_rotation(int index) {
+    return ROTATES_CODES && !(index & 1) ? 2 : 0;
+}
+
+// Returns the place in a sub-block that lies `distance` after `place`. The low and the high nibbles rotate separately.
+INLINE int rotate_place(int place, int distance) {
+    const int last = ROTATES_CODES ? BLOCK_BYTES - 3 : 31;
+    return (place & ~last) | ((place + distance) & last);
+}
+
 // Loads the block that lies `common + offset` bytes into a tile, and leaves it packed. Loads with the same `common`
 // and constant offsets share one address. If rows are whole words, `common` must be whole words too.
+// Code number n of the result is that of channel `rotate_place(n, code_rotation(index))`.
 INLINE RegisterBlock gather_block(global uchar *rows, uint common, uint offset) {
     if (ROW_BYTES % 4) {
         offset += common;
@@ -98,7 +114,15 @@ INLINE RegisterBlock gather_block(global uchar *rows, uint common, uint offset) 
     global const uint *words = (global const uint *)(rows + (EXTRA_BYTES ? offset & ~3u : offset));
     uint loaded[LOADED_WORDS + 1] = {0};
     REPEAT(i, LOADED_WORDS, loaded[min(i, LOADED_WORDS)] = words[i]);
-    return realign_block(loaded, EXTRA_BYTES && (offset & 2));
+    const bool starts_mid_word = EXTRA_BYTES && (offset & 2);
+    if (!ROTATES_CODES) {
+        return realign_block(loaded, starts_mid_word);
+    }
+    RegisterBlock block = realign_block(loaded, true);
+    const int last = BLOCK_BYTES / 4 - 1;
+    block.extra = loaded[0] >> (starts_mid_word ? 16 : 0);
+    block.words[last] = bitselect(block.words[last], loaded[0], starts_mid_word ? 0 : 0xffff0000u);
+    return block;
 }
 
 // Returns one of four words in which a block's codes, or IQ4's indices, lie as the nibbles of Q4_0 do. A code of three

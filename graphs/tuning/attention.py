@@ -1,8 +1,8 @@
 """The tuner's benchmarks for attention: one for the kernels of each path, and one that compares the paths.
 
-The paths are `split` (flash decoding, for few queries), `tiled` (flash attention, for many), and oneDNN's `fused` and
-`chunked`. A quantized cache may keep its first and last positions in FP16. These "exact ends" are attended to as a
-small FP16 cache of their own, so they get benchmarks of their own.
+The paths are `split` (flash decoding, for few queries), `tiled` (flash attention, for many), oneDNN's `fused` and
+`chunked`, and `sparse` (over each query's chosen blocks). A quantized cache may keep its first and last positions in
+FP16. These "exact ends" are attended to as a small FP16 cache of their own, so they get benchmarks of their own.
 """
 
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from graphs.attention import (
     attend,
     onednn_layout,
     plan,
+    sparse_gpu,
     split_gpu,
     tiled_gpu,
     tiled_staged,
@@ -48,6 +49,9 @@ _TRIAL_KEYS = 300
 # The `split` path gets more keys, in only two splits, so that each work-group loops over several blocks of them.
 _TRIAL_DECODE_KEYS = 1300
 _TRIAL_SPLITS = 2
+# On the `sparse` path, it has a few queries, which choose this many blocks.
+_TRIAL_SPARSE_QUERIES = 2
+_TRIAL_BLOCKS = 256
 # A trial's sliding window hides this many of the keys.
 _TRIAL_HIDDEN_KEYS = 100
 # The scores get this standard deviation. Near zero, softmax would be an average, and would hide its errors.
@@ -57,6 +61,7 @@ _LSE_NMSE = 1e-5
 # Workloads have these sizes, by the kind of device.
 _PREFILL_QUERIES = {"gpu": 2048, "cpu": 512}
 _PREFILL_KEYS = {"gpu": 4096, "cpu": 1024}
+_SPARSE_QUERIES = {"gpu": 512, "cpu": 8}
 _DECODE_KEYS = {"gpu": 65536, "cpu": 8192}
 
 
@@ -89,6 +94,14 @@ def _random_cache_data(seed: int, format: Format, shape: tuple[int, int, int]) -
     return _CacheData(stored.reshape(n_tokens, n_heads, -1), blocks.dequantize(stored, format.name).reshape(shape))
 
 
+def _random_blocks(spec: AttentionSpec) -> np.ndarray:
+    """Return each query's chosen blocks, as [query][n_blocks]. A few are -1, and some may lie after the query."""
+    n_choices = max(ceil_div(spec.n_keys, spec.block_size), spec.n_blocks)
+    choices = np.tile(np.arange(n_choices, dtype=np.int32), (spec.n_rows, 1))
+    choices[:, 1::16] = -1
+    return np.random.default_rng(4).permuted(choices, axis=1)[:, : spec.n_blocks].copy()
+
+
 def _upload_optional(device: Device, values: np.ndarray | None) -> Buffer | None:
     return None if values is None else device.upload(values)
 
@@ -112,10 +125,12 @@ class _AttentionCase:
         self._sinks = 7 + random_normal(2, spec.n_heads) if spec.sinks else None
         self._bias = random_normal(3, 1, spec.n_rows, spec.n_keys) if spec.bias else None
         self._slopes = np.geomspace(0.5, 0.005, spec.n_heads, dtype=np.float32) if spec.alibi else None
+        self._blocks = _random_blocks(spec) if spec.n_blocks else None
 
         self._device_sinks = _upload_optional(device, self._sinks)
         self._device_bias = _upload_optional(device, self._bias)
         self._device_slopes = _upload_optional(device, self._slopes)
+        self._device_blocks = _upload_optional(device, self._blocks)
         self._device_q = upload_repeated(device, self._q.reshape(n_distinct, -1), spec.n_rows)
         self._out = upload_repeated(device, np.zeros((1, spec.n_heads * layout.head_dim_v)), spec.n_rows)
         self._lse = upload_repeated(device, np.zeros((1, spec.n_heads)), spec.n_rows, padded=False)
@@ -159,6 +174,7 @@ class _AttentionCase:
             self._device_sinks,
             self._device_bias,
             self._device_slopes,
+            self._device_blocks,
         )
         attend(graph, plan(self._spec, graph.facts, policy), call)
 
@@ -194,6 +210,10 @@ class _AttentionCase:
         positions = spec.n_keys - spec.n_rows + queries
         bias = None if self._bias is None else self._bias[:, queries]
         offsets = reference.score_offsets(positions, spec.n_keys, spec.causal, spec.cache.window, bias, self._slopes)
+        if self._blocks is not None:
+            block_of_key = np.arange(spec.n_keys) // spec.block_size
+            is_chosen = np.array([np.isin(block_of_key, self._blocks[query]) for query in queries])
+            offsets = np.where(is_chosen, offsets, -np.inf)
         n_distinct = len(self._k)
         offsets = np.pad(offsets, ((0, 0), (0, 0), (0, -spec.n_keys % n_distinct)), constant_values=-np.inf)
         return np.logaddexp.reduce(offsets.reshape(*offsets.shape[:2], -1, n_distinct), axis=2)
@@ -228,6 +248,8 @@ def _workload(device: Device, spec: AttentionSpec, n_queries: int, path: str | N
     keys_per_query = n_keys - (n_queries - 1) / 2 if spec.causal else n_keys
     if window:
         keys_per_query = min(keys_per_query, window)
+    if spec.n_blocks:
+        keys_per_query = min(keys_per_query, spec.n_blocks * spec.block_size)
     flops = 2 * n_queries * keys_per_query * spec.n_heads * (layout.head_dim + layout.head_dim_v)
 
     def record(graph: CommandGraph, variant: str) -> None:
@@ -274,7 +296,7 @@ class _KernelBenchmark(Benchmark):
         window = self.spec.n_keys - _TRIAL_HIDDEN_KEYS if self.spec.cache.window else None
         spec = _with_cache(self.spec, _TRIAL_KV_HEADS, window)
         policy = Policy(self.path)
-        if self.path == "split":
+        if self.path in ("split", "sparse"):
             policy = replace(policy, budget=split_workspace_bytes(spec, _TRIAL_SPLITS))
         case = _AttentionCase(device, spec, sampled=False)
         case.record(graph, policy)
@@ -294,6 +316,21 @@ class _UnstagedBenchmark(_KernelBenchmark):
         candidates = tiled_gpu.candidates(self.spec, facts)
         choice = facts.pick(self.key, candidates)
         return [choice] if choice else candidates
+
+
+@dataclass(frozen=True)
+class _SparseBenchmark(_KernelBenchmark):
+    """Chooses among the kernels of the `sparse` path, which serve both prefill and decode."""
+
+    @property
+    def key(self) -> TuningKey:
+        return sparse_gpu.tuning_key(self.spec)
+
+    def variants(self, facts: DeviceFacts) -> list[str]:
+        return sparse_gpu.candidates(self.spec, facts) if facts.hardware.family == "gpu" else []
+
+    def workload(self, device: Device) -> Workload:
+        return _workload(device, self.spec, _SPARSE_QUERIES[device.hardware.kind], self.path)
 
 
 @dataclass(frozen=True)
@@ -342,10 +379,22 @@ def _split_benchmarks(spec: AttentionSpec, facts: DeviceFacts, smaller_too: bool
     return [_KernelBenchmark("split", resized) for resized in spec_by_variants.values()]
 
 
+def _sparse_benchmarks(spec: AttentionSpec) -> list[Benchmark]:
+    # The kernels depend on the size of a block only as far as whether it is a multiple of 4.
+    block_size = 4 if sparse_gpu.slots_per_centre(spec) == 4 else 3
+    resized = _resized(spec, _TRIAL_SPARSE_QUERIES, _TRIAL_DECODE_KEYS)
+    benchmark = _SparseBenchmark("sparse", replace(resized, n_blocks=_TRIAL_BLOCKS, block_size=block_size))
+    if spec.cache.has_fp16_pages:
+        return [benchmark, *_sparse_benchmarks(exact_ends_spec(spec))]
+    return [benchmark]
+
+
 def attention_benchmarks(
     spec: AttentionSpec, facts: DeviceFacts, policy: Policy, smaller_too: bool = False
 ) -> list[Benchmark]:
     """List the benchmarks for all that a plan for `spec` may use. `smaller_too` covers calls with fewer queries too."""
+    if spec.n_blocks:
+        return _sparse_benchmarks(spec)
     trial_spec = _resized(spec, _TRIAL_QUERIES, _TRIAL_KEYS)
     benchmarks = _split_benchmarks(spec, facts, smaller_too)
     if spec.n_queries > 1 or not benchmarks:
