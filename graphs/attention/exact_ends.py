@@ -43,8 +43,6 @@ def _count_splits(spec: AttentionSpec, facts: DeviceFacts) -> int:
     max_splits = max(_MAX_SPLIT_TOKENS[kind] // spec.n_rows, 1)
     if spec.n_blocks and facts.hardware.family == "cpu":
         return 1  # In a sorted table, the latest keys would all fall to the last split.
-    if spec.n_blocks:
-        return min(sparse.count_splits(spec, facts), max_splits)
     wanted_splits = ceil_div(spec.n_keys, _KEYS_PER_GPU_SPLIT) if kind == "gpu" else split.count_splits(spec, facts)
     return min(wanted_splits, max_splits)
 

@@ -13,14 +13,15 @@ SAMPLE = {
     "b70": r"matmul (q4_k|q6_k) 512 tokens|matmul (q4_k|iq4_xs|mxfp4) decode|experts q4_k|quantize kv3 128|"
     r"(tiled|split) (q4_0 (64|256)|q8_0 (128|512)|kv4 128|kv3 256)|split kv2 128|staging kv4 256|unstaged q8_0 128|"
     r"index (scan 16|top-k)|"
+    r"sparse decode (q8_0 12|kv4 8)|"
     r"48 rows split kv4|matmul int8 .* 2D|int8 weights q4_k|int8 inputs swiglu 17408",
     "a770": r"matmul q6_k (512 tokens|16 tokens|decode)|(tiled|split) (q4_0 128|q8_0 256|kv4 128)|tiled kv3 512|"
-    r"8 rows split iq4_nl 64|int8 inputs swiglu 11008",
+    r"sparse decode q8_0 12|8 rows split iq4_nl 64|int8 inputs swiglu 11008",
 }
 # On a B70, these kernels may take at most this many instructions for each XMX matrix instruction (dpas).
 MAX_PER_DPAS = {r"matmul \w+ 512 tokens": 12, r"matmul int8": 4, r"tiled (q8_0|q4_0|kv4) (128|256)": 12}
 # On a B70, these kernels must be able to process what the memory delivers.
-MEMORY_BOUND = r"matmul \w+ (decode|8 tokens)|split |index scan .* decode"
+MEMORY_BOUND = r"matmul \w+ (decode|8 tokens)|split |index scan .* decode|sparse decode (?!kv[23])"
 # Without --exhaustive, only this whole model is added up. It has the most kinds of kernel.
 SAMPLE_MODEL = "35b-a3b.*4,096"
 

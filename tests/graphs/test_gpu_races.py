@@ -10,6 +10,7 @@ from bench.ops.attention import Attention
 from bench.ops.experts import MoeFfn, MulMatId
 from bench.ops.recurrent import GatedDeltaNet
 from bench.ops.sampling import TopK
+from bench.ops.sparse_attention import SparseAttention
 from bench.ops.weights import MulMat
 from sycl_backend import Pointer, read_cl, round_up
 from sycl_backend.launcher import Launcher
@@ -114,6 +115,23 @@ def complaints(program, monkeypatch, tmp_path):
 @pytest.mark.parametrize(("case", "kernels"), CASES, ids=range(len(CASES)))
 def test_no_race_and_no_access_out_of_range(complaints, case, kernels, variant):
     assert complaints(case, variant) == dict.fromkeys(kernels, "")
+
+
+@pytest.mark.parametrize(
+    ("variant", "name", "kernel"),
+    [("gpu-8", "q8_0", "attention_sparse_xmx"), ("gpu-16", "f32", "attention_sparse_gpu")],
+)
+def test_no_race_in_attention_over_chosen_blocks(complaints, variant, name, kernel):
+    """One split takes more slots than fit a step, so its local memory is used again."""
+    case = SparseAttention(64, 64, 1, 2, 301, 1, name, name, "sparse", budget=0, blocks=70)
+    assert complaints(case, variant) == {kernel: ""}
+
+
+def test_no_race_over_the_centres_of_chosen_blocks(complaints, pytestconfig):
+    if not pytestconfig.getoption("exhaustive"):
+        pytest.skip("this takes --exhaustive")
+    case = SparseAttention(64, 64, 1, 2, 701, 1, "kv4", "kv3", "sparse", budget=0, blocks=170)
+    assert complaints(case, "gpu-16") == dict.fromkeys({"attention_sparse_xmx", "merge_gpu", *CENTRING}, "")
 
 
 @pytest.mark.parametrize("head_size_v", [160, 288], ids=["two slices", "three slices"])
