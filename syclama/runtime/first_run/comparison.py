@@ -30,9 +30,9 @@ _CHUNK_FLOATS = 1 << 21
 # These operations depend on the batch or on a state. Each has this limit on its normalized mean squared error (NMSE).
 # Attention's leaves room for a key that the two devices round to neighbouring codes.
 _NMSE_LIMITS = {"attention": 1e-3, "delta_rule": 1e-6, "get_rows": 1e-10, "output_rows": 1e-10}
-_STATEFUL = {*_NMSE_LIMITS, "choose_blocks"}
 _NMSE_LIMITS |= {"ngram_embeddings": 1e-10, "ngram_convolution": 1e-6}
 _NMSE_LIMITS["convolve_block"] = 1e-10
+_STATEFUL = {*_NMSE_LIMITS, "choose_blocks"}
 _SCORE_DEVIATION = 1.5  # With this, several keys matter to each query, and a wrong position or mask shows.
 
 # The others may be off by a few times what this much noise in their input changes on the CPU. That measure leaves out
