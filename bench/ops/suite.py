@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from bench.ops import (
     activations,
     attention_grid,
+    block_keys,
     experts,
     ngram,
     patches,
@@ -44,6 +45,7 @@ def test_cases() -> list[Case]:
     modules = [weights, experts, activations, store, recurrent, sampling, vocabulary, streaming, attention_grid]
     modules += [patches, pooling, selection, sparse_attention]
     modules += [ngram]
+    modules += [block_keys]
     return list(dict.fromkeys(case for module in modules for case in module.cases()))
 
 

@@ -17,11 +17,12 @@ from graphs.tuning import (
     ExpertsBenchmark,
     MatmulBenchmark,
     Progress,
+    SelectionBenchmark,
     attention_benchmarks,
     tuner_of,
 )
 from sycl_backend import Device, DeviceFacts, Error, footprint, format_bytes
-from syclama.layers.network import Network
+from syclama.layers.network import AttentionState, Network
 from syclama.notices import note
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.batch_size import with_batch_that_fits, with_largest_batch
@@ -34,6 +35,7 @@ from syclama.runtime.room import Room, fits
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import device_of
 from syclama.runtime.states import states_for
+from syclama.runtime.states.indexed import block_key_layout
 from syclama.runtime.streaming.crossing import streaming_benchmarks
 
 
@@ -187,6 +189,9 @@ def benchmarks_of(memory_plan: MemoryPlan) -> list[Benchmark]:
     benchmarks += [each for each in matmuls if not each.case.from_tokens]
     benchmarks += [ExpertsBenchmark(case) for case in memory_plan.fused_experts]
     benchmarks += [DeltaBenchmark(state) for state in memory_plan.network.states if isinstance(state, DeltaShape)]
+    for state in memory_plan.network.states:
+        if isinstance(state, AttentionState) and state.indexer:
+            benchmarks.append(SelectionBenchmark(block_key_layout(state.indexer, settings), state.indexer.n_heads))
     for n_tokens in (1, settings.n_ubatch):  # These are the sizes of decode and of prefill.
         batch = BatchShape.of((n_tokens, settings.n_ctx, n_tokens))
         for spec in memory_plan.attention.specs_up_to(batch):
