@@ -145,13 +145,13 @@ def test_a_sequence_comes_back_from_a_file_and_from_host_memory(model, expected,
 
 def test_requests_are_preempted_and_share_prefixes(family):
     path, reference = family(NAME)
-    prompts = [TOKENS[:37], TOKENS[40:78], TOKENS[80:119]]
-    with syclama.LLM(path, **EXACT | {"n_ctx": 320}, n_parallel=3, spec_type="ngram", cache_ram=64) as llm:
+    prompts = [TOKENS[:57], TOKENS[50:108], TOKENS[100:159]]
+    with syclama.LLM(path, **EXACT | {"n_ctx": 384}, n_parallel=3, spec_type="ngram", cache_ram=64) as llm:
         replies = llm.complete(prompts, max_tokens=80)
         assert counters(llm)["preemptions"]
         prompts.append(prompts[0] + replies[0].tokens + [5])
         replies.append(llm.complete(prompts[-1], max_tokens=6))
-    assert replies[-1].usage.cached_tokens == 37 + 79
+    assert replies[-1].usage.cached_tokens == 57 + 79
     for prompt, reply in zip(prompts, replies, strict=True):
         logits = transformers_logits(reference, prompt + reply.tokens[:-1])
         assert reply.tokens == logits[len(prompt) - 1 :].argmax(axis=1).tolist()
@@ -165,7 +165,7 @@ def test_other_cache_types(exhaustive, model, expected, tmp_path, cache, kv_exac
     dense = transformers_logits(make_family(NAME, indexer_budget=len(TOKENS)), TOKENS)
     ours, of_dense = (np.median(np.square(each - expected).sum(1)[MAX_DENSE_LENGTH:]) for each in (logits, dense))
     print(f"{cache}: the median error is {ours / of_dense:.1%} of dense attention's")
-    assert ours < of_dense / 5
+    assert ours < of_dense / 50
     context.truncate(133)
     context.save(tmp_path / "saved.gguf")
     fresh = model.context(256, cache, cache, kv_exact=kv_exact)
