@@ -17,6 +17,7 @@ from graphs.average_pool import average_pool
 from graphs.block_convolution import convolve_block
 from graphs.cache import BatchIndex, CacheShape, HeadLayout, PagePool, store
 from graphs.cache.block_key import BlockKeyLayout
+from graphs.cache.block_pool import BlockPool, store_block_keys
 from graphs.cache.fp16_pages import dequantize_pages, quantize_pages
 from graphs.clamp import clamp
 from graphs.experts import ExpertMatrices, fused_experts
@@ -32,7 +33,7 @@ from graphs.norm import Norm, norm_gate_add
 from graphs.patches import PatchRope, add_table_rows, patch_pixels, patch_rope_table
 from graphs.recurrent import DeltaShape, DeltaWeights, StatePool, delta_rule
 from graphs.recurrent.ngram import BatchTokens, NgramPool, NgramShape, convolve_ngrams, hash_ngrams
-from graphs.rope import Rope, rope_table
+from graphs.rope import Rope, RopeTable, rope_table
 from graphs.rows import Rows
 from graphs.rowwise import LazyRows, RowFunction
 from graphs.sampling import suppress_tokens, take_tokens, top_k
@@ -104,6 +105,10 @@ def selection_kernels(facts, n_heads, size, quantized=True):
     graph = CommandGraph(facts)
     spec = SelectionSpec(BlockKeyLayout(size, quantized), n_heads, 4, 512, 64, 8192, 1)
     select_blocks(graph, spec, Rows.scratch(1, n_heads * size), ANY, 0, BatchIndex(1, 1, 1), ANY)
+    pool = BlockPool(spec.layout, 4, min(size, 64), 64, 1, 1)
+    table = RopeTable(Rope(ANY, min(size, 64), False), Rows.scratch(1, 129))
+    inputs = {"k": Rows.scratch(1, size), "k_norm": Norm(ANY, 0), "q": None, "q_norm": Norm(ANY, 0)}
+    store_block_keys(graph, pool, **inputs, table=table, block_rows=ANY, slots=ANY)
     return graph.kernels
 
 

@@ -1,0 +1,18 @@
+"""A dry run of a model with an indexer, in which Intel's driver simulates a card and executes nothing."""
+
+import pytest
+
+import gguf_io
+from tests.support import on_a_card
+from tests.support.cards import dry_call
+
+
+@pytest.mark.parametrize("card", ["b70", "a770"])
+def test_qwen4_runs_sparsely_within_its_plan(card, family, tmp_path, pytestconfig):
+    if not pytestconfig.getoption("exhaustive"):
+        pytest.skip("it needs --exhaustive, since it compiles a whole model's kernels")
+    path = tmp_path / "model.gguf"
+    gguf_io.convert(family("qwen4moe")[0].with_suffix(""), path, "q8_0")
+    (paths, allocated, peak), _ = dry_call(card, on_a_card.long_prompt, path, 600)
+    assert paths == ["sparse"]
+    assert peak == allocated
