@@ -197,6 +197,27 @@ def test_a_fault_in_a_kernel_of_a_block_drafter_is_caught(exhaustive, family, tm
         assert isinstance(outcome, Failed) and name in [getattr(each, "name", "") for each in outcome.launched]
 
 
+def test_a_fault_in_any_kernel_of_ngram_embeddings_is_caught(exhaustive, tmp_path):
+    save_family(tmp_path, "qwen4exp", **HYBRID, ple_layer_ids=[1])
+    gguf_io.convert(tmp_path, tmp_path / "model.gguf", "q8_0")
+    card = new_card()
+    plan = loaded_plan(card, tmp_path / "model.gguf", n_ctx=32, n_ubatch=8, spec_type="ngram", draft_max=3, **Q8_0)
+    assert isinstance(trial_of(card, plan), Passed)
+    names = {
+        "ngram_hash",
+        "ngram_save_tokens",
+        "dequantize_fetched",
+        "stream_gate",
+        "ngram_convolve",
+        "ngram_save_inputs",
+    }
+    for name in names:
+        with planted_fault(lambda kernel, name=name: kernel.name == name):
+            outcome = trial_of(card, plan)
+        assert isinstance(outcome, Failed), name
+        assert outcome.name in ("ngram_embeddings", "stream_gate", "ngram_convolution")
+
+
 def test_a_card_that_ignores_two_way_spans_is_caught(exhaustive, quantized, monkeypatch):
     card = new_card()
     plan = loaded_plan(card, quantized("gemma3"), n_ctx=128, n_ubatch=8, **Q8_0)
