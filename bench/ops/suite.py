@@ -18,6 +18,7 @@ from bench.ops import (
     sparse_attention,
     store,
     streaming,
+    streams,
     vocabulary,
     weights,
 )
@@ -43,7 +44,7 @@ class Result:
 def test_cases() -> list[Case]:
     """Return the cases of the test mode, without duplicates."""
     modules = [weights, experts, activations, store, recurrent, sampling, vocabulary, streaming, attention_grid]
-    modules += [patches, pooling, selection, sparse_attention]
+    modules += [patches, pooling, streams, selection, sparse_attention]
     modules += [ngram]
     modules += [block_keys]
     return list(dict.fromkeys(case for module in modules for case in module.cases()))
