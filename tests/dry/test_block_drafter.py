@@ -20,12 +20,11 @@ from tests.support.models import edited_copy
 N_VOCAB = 248320
 
 
-def test_a_drafted_step_waits_once_and_allocates_nothing(family, tmp_path, monkeypatch, pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive; the driver compiles two models' kernels")
-    monkeypatch.setitem(SHAPES, "narrow", Shape("Qwen3", 3, 256, 256, 4, 2, 64, N_VOCAB))
+@pytest.mark.exhaustive
+def test_a_drafted_step_waits_once_and_allocates_nothing(family, tmp_path, monkeypatch):
+    monkeypatch.setitem(SHAPES, "narrow", Shape("Qwen3", 2, 256, 256, 4, 2, 64, N_VOCAB))
     model = synthetic.build("synthetic:narrow:q8_0", tmp_path)
-    small = save_drafter(tmp_path / "drafter", family("qwen35")[0].with_suffix(""), version=2).path
+    small = save_drafter(tmp_path / "drafter", family("qwen35")[0].with_suffix(""), 2, target_layer_ids=[0]).path
     table = ("f16", (N_VOCAB, RANK), np.zeros((N_VOCAB, RANK), np.float16))
     tables = {"selector_predecessor.weight": table, "selector_successor.weight": table}
     drafter = edited_copy(small, tmp_path / "drafter.gguf", tensors=tables)

@@ -8,9 +8,12 @@ import pytest
 import gguf_io
 import syclama
 from sycl_backend import Error
+from syclama.generation import Prompt, Sequence
 from syclama.generation.draft_length import DraftLengthController
 from syclama.runtime import pipeline
 from syclama.runtime.pending import resolved
+from syclama.runtime.prompt import EmbeddingSpan
+from syclama.sampling import Sampler
 from tests.support.dflash import BLOCK, reference_draft, save_drafter, save_repeater
 from tests.support.drafting import EXACT, counters, with_fixed_drafts
 from tests.support.models import edited_copy, random_tokens, worst_nmse
@@ -18,6 +21,7 @@ from tests.support.models import edited_copy, random_tokens, worst_nmse
 PROMPT = random_tokens(150)
 PROMPTS = [PROMPT, [*PROMPT[:100], 7], [5, 6], random_tokens(40, 1), random_tokens(70, 2)]
 GPU = "gpu-no-xmx"
+TWO_CARDS = {"device": "cpu,cpu", "tensor_split": "1,1"}
 
 
 @pytest.fixture(scope="module")
@@ -30,16 +34,9 @@ def drafter(family, tmp_path_factory):
     return make
 
 
-@pytest.fixture
-def exhaustive(pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
-
-
-@pytest.fixture(params=["cpu", GPU])
+@pytest.fixture(params=["cpu", pytest.param(GPU, marks=pytest.mark.exhaustive)])
 def kernels(request, monkeypatch):
     if request.param == GPU:  # Its kernels are slow on a CPU.
-        request.getfixturevalue("exhaustive")
         monkeypatch.setenv("SYCLAMA_KERNELS", GPU)
 
 
@@ -85,6 +82,7 @@ def test_the_guesses_are_the_references(family, drafter, kernels, version):
     assert_guesses(llm, checkpoint, model, PROMPTS)
 
 
+@pytest.mark.exhaustive(unless={"version": [2]})
 @pytest.mark.parametrize("version", [1, 2])
 def test_guesses_on_the_gpu_kernels_reach_the_verifying_batch(family, drafter, tmp_path, monkeypatch, version):
     """This is the short form of what `--exhaustive` runs on these kernels."""
@@ -140,6 +138,18 @@ def test_a_prefix_comes_back_from_host_memory_with_the_drafters_cache(family, dr
     assert counters(llm)["cached_tokens"] == len(PROMPT)
 
 
+def test_it_reads_rows_that_are_given_as_embeddings_as_an_images_are(family, drafter):
+    path, model = family("qwen35")
+    llm = syclama.LLM(path, **EXACT, model_draft=drafter(2).path, n_ubatch=64)
+    drafts = watch_drafts(llm)
+    span = EmbeddingSpan(50, model.get_input_embeddings().weight.numpy()[PROMPT[50:140]])
+    sequence = Sequence(Prompt([*PROMPT[:50], *[0] * 90, *PROMPT[140:]], [span]), Sampler(), max_tokens=BLOCK + 1)
+    llm._engine.run([sequence])
+    tokens, guesses, logits = drafts[0]
+    expected, expected_logits = reference_draft(drafter(2), model, [*PROMPT, tokens[-1]])
+    assert guesses == expected and worst_nmse(logits, expected_logits) <= 1e-5
+
+
 def test_finished_texts_make_room_in_the_drafters_windows(family, drafter):
     path, model = family("qwen2")
     checkpoint = drafter(1, "qwen2", (0,))
@@ -149,18 +159,17 @@ def test_finished_texts_make_room_in_the_drafters_windows(family, drafter):
     assert_guesses(llm, checkpoint, model)
 
 
+@pytest.mark.exhaustive(unless={"placement": [TWO_CARDS]})
 @pytest.mark.parametrize(
     "placement",
     [
-        {"device": "cpu,cpu", "tensor_split": "1,1"},
+        TWO_CARDS,
         {"n_gpu_layers": 2},
         {"n_gpu_layers": 2, "op_offload_min_batch": 9},
         {"override_tensor": "token_embd|^output=CPU"},
     ],
 )
-def test_the_model_may_be_divided_or_offloaded(family, drafter, monkeypatch, request, placement):
-    if "device" not in placement:
-        request.getfixturevalue("exhaustive")
+def test_the_model_may_be_divided_or_offloaded(family, drafter, monkeypatch, placement):
     monkeypatch.setattr(pipeline, "PART_ROWS", 32)
     path, model = family("qwen35")
     llm = syclama.LLM(path, **EXACT, **placement, model_draft=drafter(2).path)
@@ -168,15 +177,17 @@ def test_the_model_may_be_divided_or_offloaded(family, drafter, monkeypatch, req
     assert_guesses(llm, drafter(2), model)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "layers"), [("gpt-oss", (0,)), ("qwen4", (0,))])
-def test_models_with_windows_or_several_streams(family, drafter, exhaustive, name, layers):
+def test_models_with_windows_or_several_streams(family, drafter, name, layers):
     path, model = family(name)
     checkpoint = drafter(1, name, layers)
     assert_guesses(syclama.LLM(path, **EXACT, model_draft=checkpoint.path), checkpoint, model)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("cache", ["q8_0", "kv4"])
-def test_it_drafts_with_a_quantized_cache(family, drafter, exhaustive, cache):
+def test_it_drafts_with_a_quantized_cache(family, drafter, cache):
     """The last positions are in FP16, and the whole prompt is within them."""
     path, model = family("qwen35")
     settings = EXACT | {"type_k": cache, "type_v": cache, "kv_exact": 256}
