@@ -91,6 +91,11 @@ def test_pooling_and_clamping(variant):
 
 
 @pytest.mark.parametrize("variant", [BEST, "gpu-16"])
+def test_residual_streams(variant):
+    assert_pass([case for op in ("HC_PRE", "HC_POST") for case in cases_of(op)], variant)
+
+
+@pytest.mark.parametrize("variant", [BEST, "gpu-16"])
 def test_pixels_and_positions_of_patches(variant):
     assert_pass([case for op in ("IM2COL", "ADD_TABLE_ROWS", "ROPE_2D") for case in cases_of(op)], variant)
 
