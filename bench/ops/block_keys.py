@@ -1,6 +1,6 @@
 """Cases for STORE_BLOCK_KEYS: an indexer pools the keys of each block of positions, and prepares its queries."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 
@@ -77,7 +77,7 @@ class StoreBlockKeys(Case):
                     table.truncate(seq, raw_keys.shape[1])
                     open_blocks.truncate(seq, raw_keys.shape[1])
                 continue
-            batch = dict.fromkeys(range(_N_SEQUENCES), count)
+            batch: dict[Hashable, int] = dict.fromkeys(range(_N_SEQUENCES), count)
             slots = table.append(batch).slots + [-1] * _N_PADDING_ROWS
             block_rows = open_blocks.append(batch, len(slots))
             new_keys, new_angles = self._store(device, rng, pool, weights, slots, block_rows)
