@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from bench.ops import (
     activations,
     attention_grid,
+    block_drafts,
     block_keys,
     experts,
     ngram,
@@ -44,7 +45,7 @@ class Result:
 def test_cases() -> list[Case]:
     """Return the cases of the test mode, without duplicates."""
     modules = [weights, experts, activations, store, recurrent, sampling, vocabulary, streaming, attention_grid]
-    modules += [patches, pooling, streams, selection, sparse_attention]
+    modules += [block_drafts, patches, pooling, streams, selection, sparse_attention]
     modules += [ngram]
     modules += [block_keys]
     return list(dict.fromkeys(case for module in modules for case in module.cases()))

@@ -91,6 +91,11 @@ def test_pooling_and_clamping(variant):
 
 
 @pytest.mark.parametrize("variant", [BEST, "gpu-16"])
+def test_the_convolution_and_the_selector_of_dflash2(variant):
+    assert_pass([case for op in ("BLOCK_CONV", "SELECTOR") for case in cases_of(op)], variant)
+
+
+@pytest.mark.parametrize("variant", [BEST, "gpu-16"])
 def test_residual_streams(variant):
     assert_pass([case for op in ("HC_PRE", "HC_POST") for case in cases_of(op)], variant)
 

@@ -57,7 +57,7 @@ class DFlashDrafter(Drafter):
         self.vocabulary.follow(limits)
         n_guesses = min(max(limits.values()), self._max_guesses)
         sequences = list(limits)
-        drafts = {}
+        drafts: dict[Sequence, list[int]] = {}
         for first in range(0, len(sequences), blocks_per_batch):
             drafts |= self._guess(sequences[first : first + blocks_per_batch], n_guesses)
         return {sequence: draft[: limits[sequence]] for sequence, draft in drafts.items()}

@@ -25,6 +25,7 @@ from syclama.runtime.memory_plan import MemoryPlan
 _SURE_EXCESS = 10
 _DESCRIPTIONS = {
     "choose_blocks": "an indexer",
+    "convolve_block": "a drafter's convolution",
     "delta_rule": "a recurrent layer",
     "get_rows": "the embeddings",
     "moe": "a mixture of experts",

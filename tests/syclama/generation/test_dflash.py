@@ -150,6 +150,12 @@ def test_it_reads_rows_that_are_given_as_embeddings_as_an_images_are(family, dra
     assert guesses == expected and worst_nmse(logits, expected_logits) <= 1e-5
 
 
+@pytest.mark.exhaustive
+def test_the_models_weights_may_stay_in_its_file(family, drafter):
+    path, model = family("qwen35")
+    assert_guesses(syclama.LLM(path, **EXACT, load_mode="mmap", model_draft=drafter(1).path), drafter(1), model)
+
+
 def test_finished_texts_make_room_in_the_drafters_windows(family, drafter):
     path, model = family("qwen2")
     checkpoint = drafter(1, "qwen2", (0,))
