@@ -5,7 +5,7 @@
 // then goes through a range of slots as a decode kernel goes through a range of keys.
 //
 // A slot is hidden if its block is none, or if the query may not see its key. Such a slot gets the weight 0, which
-// would not hide a NaN in unused memory. So it reads a stand-in instead: the key of the first slot that is not hidden.
+// would not hide a NaN in unused memory. So it reads a stand-in instead: the lowest key that is not hidden.
 
 // A query's heads take `n_row_blocks` neighbouring work-groups. The watchdog may call for several launches that each
 // take a share of the work-groups, and this is number `task_share`.
@@ -69,33 +69,37 @@ INLINE int key_to_read(ChosenKeys chosen, int slot) {
     return are_hidden(chosen, key, 1) ? chosen.stand_in : key;
 }
 
-// The whole work-group looks through a query's `blocks` for the first and the last slot that is not hidden, and shares
-// them in `ends`. A launch over the exact ends then skips all but the few blocks that lie there.
-INLINE ChosenKeys find_chosen_keys(BLOCK_PARAMETERS, KeyRange visible, local int *ends) {
+// What is not hidden: the range of its slots, and its lowest key.
+typedef struct {
+    KeyRange slots;
+    int first_key;
+} ChosenEnds;
+
+// The whole work-group looks through a query's `blocks`, and joins what it finds in `shared`. A launch over the exact
+// ends then skips all but the few blocks that lie there.
+INLINE ChosenKeys find_chosen_keys(BLOCK_PARAMETERS, KeyRange visible, local ChosenEnds *shared) {
+    ChosenEnds own = {{INT_MAX, 0}, INT_MAX};
     if (LOCAL_ID == 0) {
-        ends[0] = INT_MAX;
-        ends[1] = 0;
+        *shared = own;
     }
-    KeyRange slots = {INT_MAX, 0};
     NO_UNROLL
     for (int column = LOCAL_ID; column < n_blocks; column += get_local_size(0)) {
         const int block = max(blocks[column], -1);
         const KeyRange keys = keys_of_chosen_block(block, block_size, visible);
         const int key_to_slot = (column - block) * block_size;
         if (keys.first < keys.end) {
-            slots.first = min(slots.first, keys.first + key_to_slot);
-            slots.end = keys.end + key_to_slot;
+            own.slots.first = min(own.slots.first, keys.first + key_to_slot);
+            own.slots.end = keys.end + key_to_slot;
+            own.first_key = min(own.first_key, keys.first);
         }
     }
     BARRIER;
-    atomic_min(ends, slots.first);
-    atomic_max(ends + 1, slots.end);
+    atomic_min(&shared->slots.first, own.slots.first);
+    atomic_max(&shared->slots.end, own.slots.end);
+    atomic_min(&shared->first_key, own.first_key);
     BARRIER;
-    ChosenKeys chosen = {blocks, block_size, UINT_MAX / block_size, visible, {min(ends[0], ends[1]), ends[1]}, 0};
-    if (chosen.slots.end > 0) {
-        chosen.stand_in = key_of_slot(chosen, chosen.slots.first);
-    }
-    return chosen;
+    const KeyRange slots = {min(shared->slots.first, shared->slots.end), shared->slots.end};
+    return (ChosenKeys){blocks, block_size, UINT_MAX / block_size, visible, slots, shared->first_key};
 }
 
 // Returns a split's share of the slots that fall to this launch. The extra split, of the first keys, takes them all.

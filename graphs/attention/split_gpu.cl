@@ -181,7 +181,7 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     const int gqa_ratio = n_heads / n_kv_heads;
 #if SPARSE
     local int slot_keys[BLOCK_N];
-    local int slot_ends[2];
+    local ChosenEnds chosen_ends;
     const uint task = query_task(task_share);
     const Work work = find_query_work(task / n_row_blocks, n_splits, has_first_split, n_tokens);
     if (work.kv_head >= n_kv_heads) {
@@ -189,7 +189,7 @@ kernel void attention_split_gpu(POOL_PARAMETERS, CALL_PARAMETERS, RESULT_PARAMET
     }
     const Segment segment = segment_of_query(segments, n_segments, work, n_splits);
     const ChosenKeys chosen = find_chosen_keys(blocks + (size_t)work.unit * n_blocks, n_blocks, block_size,
-                                               visible_keys(rules, segment, 0), slot_ends);
+                                               visible_keys(rules, segment, 0), &chosen_ends);
     const KeyRange keys = slots_of_launch(chosen, launch, n_launches, work.split, n_splits, N_CLUSTERS);
     const int first_row = task % n_row_blocks * MAX_ROWS;
     const int n_rows = min(gqa_ratio - first_row, MAX_ROWS);

@@ -127,9 +127,8 @@ def test_no_race_in_attention_over_chosen_blocks(complaints, variant, name, kern
     assert complaints(case, variant) == {kernel: ""}
 
 
-def test_no_race_over_the_centres_of_chosen_blocks(complaints, pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("this takes --exhaustive")
+@pytest.mark.exhaustive
+def test_no_race_over_the_centres_of_chosen_blocks(complaints):
     case = SparseAttention(64, 64, 1, 2, 701, 1, "kv4", "kv3", "sparse", budget=0, blocks=170)
     assert complaints(case, "gpu-16") == dict.fromkeys({"attention_sparse_xmx", "merge_gpu", *CENTRING}, "")
 
