@@ -8,7 +8,6 @@ import traceback
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -22,7 +21,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from syclama.llm.engine import Engine
-from syclama.server import anthropic, chat_completions, embeddings, llama_cpp, models, openai, responses
+from syclama.server import anthropic, chat_completions, chat_page, embeddings, llama_cpp, models, openai, responses
 from syclama.server.connections import ACCEPTED_AT_ONCE, Connection
 from syclama.server.delta_stream import DeltaDispatcher
 from syclama.server.errors import HttpError
@@ -38,26 +37,6 @@ Handler = Callable[[Service, Request], Awaitable[Response]]
 _LISTEN_BACKLOG = 1024
 # An engine step takes the GIL many times. Beside a busy thread, it would by default wait 5 ms each time.
 _GIL_SWITCH_SECONDS = 2e-4
-# This maps each path of the chat page to its file and media type.
-_PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/images.js": ("images.js", "text/javascript"),
-    "/markdown.js": ("markdown.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
-
-
-async def _page(service: Service, request: Request) -> Response:
-    name, media_type = _PAGE_FILES[request.scope["path"]]
-    content = (Path(__file__).with_name("page") / name).read_bytes()
-    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
 
 async def _health(service: Service, request: Request) -> Response:
@@ -89,9 +68,9 @@ class Router:
 
     def _routes(self) -> list[Route]:
         posts = openai.POSTS | chat_completions.POSTS | responses.POSTS
-        posts |= anthropic.POSTS | embeddings.POSTS | llama_cpp.POSTS
+        posts |= anthropic.POSTS | embeddings.POSTS | llama_cpp.POSTS | chat_page.POSTS
         gets = models.GETS | llama_cpp.GETS | {"/metrics": self._report_metrics}
-        public_gets = dict.fromkeys(_PAGE_FILES, _page) | {"/health": _health, "/v1/health": _health}
+        public_gets = chat_page.PUBLIC_GETS | {"/health": _health, "/v1/health": _health}
         return [
             *(self._route("POST", path, handler, needs_key=True) for path, handler in posts.items()),
             *(self._route("GET", path, handler, needs_key=True) for path, handler in gets.items()),
