@@ -25,6 +25,8 @@ class Delta(NamedTuple):
     finish: str | None = None  # Only the last delta has a finish reason.
     tokens: abc.Sequence[int] = ()
     stop: str | None = None  # This is the stop string that ended the answer, if one did.
+    # An answer's first delta has an entry for each prompt token, if they were asked for. The first token's is None.
+    prompt_logprobs: abc.Sequence[Logprobs | None] = ()
 
 
 class Answer:

@@ -52,6 +52,8 @@ class CompletionRequest(Request):
 
     prompts: Sequence[TextOrTokens | TextWithImages]
     echo: bool = False  # If so, each answer's text starts with its prompt.
+    # If this is set, each prompt token's log probability is kept, with those of this many likeliest tokens.
+    n_prompt_logprobs: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
