@@ -53,7 +53,7 @@ def write(
     """
     tensors = list(tensors)
     alignment = int(metadata.get("general.alignment", layout.DEFAULT_ALIGNMENT))
-    with _atomic_replacement(Path(path), mode) as partial:
+    with atomic_replacement(Path(path), mode) as partial:
         _write_header(partial, metadata, tensors, alignment)
         with partial.open("ab") as file:
             for tensor in tensors:
@@ -78,7 +78,7 @@ def is_read_only(path: Path) -> bool:
 
 
 @contextmanager
-def _atomic_replacement(path: Path, mode: int) -> Iterator[Path]:
+def atomic_replacement(path: Path, mode: int) -> Iterator[Path]:
     """Yield a temporary file beside `path`, and rename it to `path` if the block ends without an error."""
     target = Path(os.path.realpath(path))
     partial = target.parent / f".syclama-{os.urandom(6).hex()}.part"

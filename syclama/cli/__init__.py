@@ -11,11 +11,11 @@ from importlib import import_module
 from types import ModuleType
 
 _MODEL_COMMANDS = ("run", "chat", "serve", "perplexity", "plan", "tune")  # These also take llama.cpp's flags.
-_COMMANDS = (*_MODEL_COMMANDS, "convert", "list", "pull", "rm", "devices")
+COMMANDS = (*_MODEL_COMMANDS, "convert", "list", "pull", "rm", "devices", "completion")
 _WITHOUT_OUTPUT = ("serve", "convert", "rm")  # These can run with standard output closed.
 
 
-def _module(name: str) -> ModuleType:
+def command_module(name: str) -> ModuleType:
     module_name = "listing" if name == "list" else name
     return import_module(f"syclama.cli.{module_name}")
 
@@ -24,15 +24,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     from syclama.cli import console, llama_cpp_flags
 
     name = argv[0] if argv else ""
-    if name not in _COMMANDS:
+    if name not in COMMANDS:
         # This prints the help or an error, and exits.
         parser = console.Parser(prog="syclama", description="Run GGUF language models on SYCL devices.")
         commands = parser.add_subparsers(metavar="COMMAND", required=True)
-        for each in _COMMANDS:
-            commands.add_parser(each, help=_module(each).HELP)
+        for each in COMMANDS:
+            commands.add_parser(each, help=command_module(each).HELP)
         parser.parse_args(argv[:1])
         parser.error("the command must come first")
-    command = _module(name)
+    command = command_module(name)
     parser = console.Parser(prog=f"syclama {name}", description=command.HELP)
     parser.set_defaults(action=command.run, has_output=name not in _WITHOUT_OUTPUT, usage_error=parser.error)
     command.add_arguments(parser)

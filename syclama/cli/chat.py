@@ -13,6 +13,7 @@ import host_os
 from sycl_backend import Error
 from syclama.chat import Message, Part
 from syclama.cli import flags, loading
+from syclama.cli.chat_commands import SavedFiles, parse_command, print_help
 from syclama.cli.console import interruptible, say, write
 from syclama.cli.paths import comma_separated, typed_paths
 from syclama.cli.repeated import Once
@@ -29,10 +30,6 @@ from syclama.runtime.kv_cache import MIN_CACHED_PREFIX
 from syclama.runtime.prompt import common_prefix_length
 
 HELP = "talk to a model, with its own chat template"
-_COMMANDS = (
-    "/clear forgets the conversation, /regen answers again,\n"
-    "/read FILE adds a text file to your next message, /image FILE adds an image"
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -164,19 +161,26 @@ def _converse(
 ) -> int:
     """Answer `first` and then each message of standard input. Return the command's exit status."""
     status = 0
+    files = SavedFiles(conversation)
     for number, line in enumerate(chain([first] if first else [], _messages())):
-        # A first message from a flag or a pipe is text, even if it looks like a command.
-        words = [] if first and number == 0 else line.strip().split(maxsplit=1)
+        files.next_line()
         try:
+            # A first message from a flag or a pipe is text, even if it looks like a command.
+            words = [] if first and number == 0 else parse_command(line)
             match words:
                 case ["/exit"]:
                     break
                 case ["/clear"]:
-                    conversation.turns = []
+                    conversation.clear()
+                    files.start_anew()
                     attachments.clear()
                     say("[the conversation is forgotten]")
-                case ["/read" | "/image" as command]:
-                    raise Error(f"{command} needs the name of a file")
+                case ["/help"]:
+                    print_help()
+                case ["/save", name]:
+                    files.save(name)
+                case ["/load", name]:
+                    files.load(name)
                 case ["/read" | "/image" as command, names]:
                     add = attachments.add_text if command == "/read" else attachments.add_image
                     for name in typed_paths(names):
@@ -192,7 +196,7 @@ def _converse(
         except Error as error:
             if is_single_turn:
                 raise
-            say(f"error: {error}")
+            say(f"error: {' '.join(str(error).splitlines())}")
             # A person has seen the error and gone on, but a script needs the status.
             status = 0 if sys.stdin.isatty() else 1
     return status
@@ -203,8 +207,7 @@ def _messages() -> Iterator[str]:
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         host_os.let_lines_be_edited()
-        say(f"{_COMMANDS},\nand /exit or {host_os.END_OF_INPUT} ends the chat. Ctrl-C stops an answer.")
-        say("End a line with \\ to go on in the next.")
+        say(f"/help lists the commands, and /exit or {host_os.END_OF_INPUT} ends the chat. Ctrl-C stops an answer.")
     lines: list[str] = []
     while True:
         marker = "  " if lines else "> "
