@@ -6,6 +6,7 @@ entry with the right checksum, or nothing.
 """
 
 import os
+import re
 import secrets
 import threading
 import time
@@ -35,7 +36,7 @@ from syclama.runtime.prefix_folder.index import Index
 
 # The user's folder may hold other things, and be open to others. All that is ours is in this directory inside it.
 _DIRECTORY = "syclama-prefixes"
-_TEMPORARY_SUFFIX = ".kv-partial"
+_TEMPORARY_NAME = re.compile(r"[0-9a-f]{16}\.kv-partial")
 _SPARE_BYTES = 4 * BLOCK_BYTES  # This covers the stamp, and the directory's growth by one name.
 _LOCK_SECONDS = 10.0
 _LOCK_POLL_SECONDS = 0.005
@@ -289,7 +290,7 @@ class PrefixFolder:
         unusable = self._index.update(names)
         if unusable:
             self._note_damage()
-        for name in unusable + [name for name in names if name.endswith(_TEMPORARY_SUFFIX)]:
+        for name in unusable + list(filter(_TEMPORARY_NAME.fullmatch, names)):
             path = self._directory / name
             if path.is_file() and not path.is_symlink():
                 path.unlink(missing_ok=True)
@@ -344,7 +345,7 @@ class PrefixFolder:
                 return False
             if not self._evict_down_to(room_for_others, entry.parent):
                 return False
-        temporary = self._directory / (secrets.token_hex(8) + _TEMPORARY_SUFFIX)
+        temporary = self._directory / f"{secrets.token_hex(8)}.kv-partial"
         try:
             write_entry(temporary, entry, label, parts)
             os.replace(temporary, path)
