@@ -25,8 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     script = shtab.complete(_whole_parser(), arguments.shell)
     if arguments.shell == "fish":
-        # shtab declares -ctk with -s, which fish reads as -c, -t and -k. Such a flag needs -o.
-        script = re.sub(r"(?<= )-s (?=[\w-]{2})", "-o ", script)
+        # shtab declares -ctk with -s, which fish reads as -c, -t and -k. With -o, each flag is a word of its own.
+        script = re.sub(r"(?m)^(complete -c .*?) -d ", lambda flags: flags[0].replace(" -s ", " -o "), script)
     write(f"{script}\n")
 
 

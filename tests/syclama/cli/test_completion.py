@@ -28,6 +28,6 @@ def test_bash_completes_commands_flags_choices_and_files(cli, tmp_path):
 
 def test_the_other_shells_get_llama_cpps_flags_in_their_own_syntax(cli):
     fish = cli("completion", "fish").out
-    assert "-o ctk -l cache-type-k" in fish and "-s m -l model" in fish
+    assert "-o ctk -l cache-type-k" in fish and "-o m -l model" in fish
     assert r":OWNER/MODEL[\:QUANT]:" in cli("completion", "zsh").out
     assert cli("completion", "dash").status == 2

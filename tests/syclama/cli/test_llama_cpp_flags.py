@@ -39,7 +39,7 @@ def test_the_table_has_every_flag_and_variable_of_llama_cpp(llama_cpp, command):
 def test_each_flag_that_works_is_some_commands_and_none_that_is_ours_is_turned_away():
     parsers = {name: Parser() for name in PROGRAMS.keys() - {"bench"}}
     for name, parser in parsers.items():
-        commands._module(name).add_arguments(parser)
+        commands.command_module(name).add_arguments(parser)
     ours = {flag for parser in parsers.values() for flag in parser._option_string_actions}
     for entry in llama_cpp_flags.table():
         if entry.verdict == "works" and entry.group.get("for") != "bench":
