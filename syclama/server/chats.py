@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from syclama.llm.input_processor import InputProcessor
+from syclama.llm.reasoning import ReasoningControls, reasoning_controls, thinks_at
 from syclama.llm.request import ChatRequest
 from syclama.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Json, name_set
 from syclama.server.errors import HttpError
@@ -99,28 +100,15 @@ class ChatBody(SamplingBody):
     def effort(self) -> str | None:
         return self.reasoning.effort or self.reasoning_effort
 
-    def _template_variables(self) -> Json:
-        """Return the chat template's variables for reasoning, from whichever of the many fields the client used."""
-        variables: Json = {}
-        if effort := self.effort():
-            variables["reasoning_effort"] = effort
+    def _reasoning_controls(self) -> ReasoningControls:
+        """Read the controls of reasoning from whichever of the many fields the client used."""
         thinks = _first_not_none(
             self.enable_thinking,
             self.thinking.is_on if self.thinking else None,
             self.reasoning.enabled,
-            self.reasoning.effort != "none" if self.reasoning.effort else None,
-            self.reasoning_effort != "none" if self.reasoning_effort else None,
+            thinks_at(self.reasoning.effort or self.reasoning_effort),
         )
-        if thinks is not None:
-            variables["enable_thinking"] = thinks
-        return variables
-
-    def _reasoning_budget(self, variables: Json) -> int | None:
-        """Return the most tokens that reasoning may take, or None if the request does not say."""
-        # Some templates have no switch for reasoning, and a budget of 0 turns it off there too.
-        if variables.get("enable_thinking") is False and not self.chat_template_kwargs.get("enable_thinking"):
-            return 0
-        return _first_not_none(
+        budget = _first_not_none(
             self.thinking.budget_tokens if self.thinking else None,
             self.reasoning.max_tokens,
             self.reasoning_budget,
@@ -128,6 +116,7 @@ class ChatBody(SamplingBody):
             self.thinking_budget_tokens,
             self.thinking_token_budget,
         )
+        return reasoning_controls(self.effort(), thinks, budget, self.chat_template_kwargs)
 
     def build_chat_request(self, messages: list[Json], tools: Sequence[Json], fields: Json) -> ChatRequest:
         """`messages` and `tools` are in OpenAI's format, and `fields` are the request's other keywords."""
@@ -146,14 +135,13 @@ class ChatBody(SamplingBody):
         if self.continue_final_message is False and ends_with_answer and self.add_generation_prompt:
             messages = [*messages, {"role": "assistant", "content": ""}]
 
-        variables = self._template_variables()
-        budget = self._reasoning_budget(variables)
+        variables, budget = self._reasoning_controls()
         if budget is not None:
             fields["generation"]["reasoning_budget"] = budget
         return ChatRequest(
             messages=messages,
             tools=tools,
-            template_variables=variables | self.chat_template_kwargs,
+            template_variables=variables,
             add_generation_prompt=self.add_generation_prompt or bool(self.continue_final_message),
             **fields,
         )

@@ -4,7 +4,6 @@ An `Answer` is one generated choice of a request, and a `Delta` is what is new i
 """
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,36 +11,24 @@ from functools import partial
 from starlette.types import Receive
 
 from syclama.llm.answer import Answer, Delta
+from syclama.llm.engine_thread import Dispatcher
 from syclama.server.errors import HttpError
 from syclama.server.worker import Worker
 
 _IDLE_SECONDS = 0.25
 
 
-class DeltaDispatcher:
-    """Collects the deltas of one engine step, and wakes the event loop once to deliver all of them."""
+class DeltaDispatcher(Dispatcher):
+    """Delivers deltas, and frees a sequence's place in the server's queue with its last one."""
 
     def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
         self.worker = worker
-        self._loop = asyncio.get_running_loop()
-        self._pending = deque[tuple[asyncio.Queue[Delta], Delta]]()
-        worker.after_step = self._wake_event_loop
 
-    def post(self, queue: asyncio.Queue[Delta], delta: Delta) -> None:
-        """Have a delta put in `queue` after this step. The engine's thread calls this, and must not touch the queue."""
-        self._pending.append((queue, delta))
-
-    def _wake_event_loop(self) -> None:
-        if self._pending:
-            self._loop.call_soon_threadsafe(self._deliver)
-
-    def _deliver(self) -> None:
-        while self._pending:
-            queue, delta = self._pending.popleft()
-            if delta.finish is not None:
-                # This frees the sequence's place in the server's queue.
-                self.worker.n_unfinished -= 1
-            queue.put_nowait(delta)
+    def _deliver(self, queue: asyncio.Queue[Delta], delta: Delta) -> None:
+        if delta.finish is not None:
+            self.worker.n_unfinished -= 1
+        super()._deliver(queue, delta)
 
 
 class DeltaStream:
