@@ -33,11 +33,12 @@ from syclama.runtime.prefix_folder.entry import (
     write_entry,
 )
 from syclama.runtime.prefix_folder.index import Index
+from syclama.runtime.prefix_folder.journal import Change, Journal
 
 # The user's folder may hold other things, and be open to others. All that is ours is in this directory inside it.
 _DIRECTORY = "syclama-prefixes"
 _TEMPORARY_NAME = re.compile(r"[0-9a-f]{16}\.kv-partial")
-_SPARE_BYTES = 4 * BLOCK_BYTES  # This covers the stamp, and the directory's growth by one name.
+_SPARE_BYTES = 4 * BLOCK_BYTES  # This covers the journal, and the directory's growth by one name.
 _LOCK_SECONDS = 10.0
 _LOCK_POLL_SECONDS = 0.005
 
@@ -67,9 +68,9 @@ class PrefixFolder:
         self._index = Index(self._directory)
         self._dropped: set[bytes] = set()  # These count as missing, and are deleted when we next hold the lock.
         self._is_writing = False
-        self._listed_stamp: bytes | None = None
-        # A listing without the lock may have caught a writer half way, so it is good for lookups and not for sizes.
-        self._locked_stamp: bytes | None = None
+        self._journal: Journal | None = None  # The index has all changes up to this state of the journal.
+        self._changes: list[Change] = []  # We have made these since we took the lock.
+        self._needs_clean_up = True
         self._was_opened = False
 
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
@@ -189,30 +190,39 @@ class PrefixFolder:
             return self._find(key)
 
     def _refresh(self) -> None:
-        """List the folder again if another process has changed it."""
+        """Bring the index up to date with what other processes have done."""
         if self._is_writing:
             return
-        stamp = sharing.read_stamp(self._directory)
-        if stamp and stamp == self._listed_stamp:
+        journal = Journal.read(self._directory)
+        if self._follow(journal):
             return
+        self._needs_clean_up = True
         try:
             if self._index.update(set(os.listdir(self._directory))):
                 self._note_damage()
-            self._listed_stamp = stamp
+            self._journal = journal
         except OSError as error:
             self._index.update(set())
-            self._listed_stamp = None
+            self._journal = None
             if not isinstance(error, FileNotFoundError):
                 self._note_once("failure", f"cannot be read ({error.strerror}), so prompts are computed again")
-        self._locked_stamp = None
-        if self.read_only:
-            self._dropped &= self._index.entries.keys()
+
+    def _follow(self, journal: Journal | None) -> bool:
+        """Apply the journal's new changes to the index. Return False if only a listing can bring that up to date."""
+        changes = journal.changes_since(self._journal) if journal and self._journal else None
+        if changes is None:
+            return False
+        self._index.apply(changes)
+        # What another process has deleted or replaced is no longer the entry that we found damaged.
+        self._dropped.difference_update(change.entry.key for change in changes)
+        self._journal = journal
+        return True
 
     def _read(self, entry: Entry, read: Callable[[Path, Entry], _Part]) -> _Part | None:
         try:
             return read(self._directory / entry.name, entry)
         except FileNotFoundError:
-            self._distrust_index()
+            self._notice_missing(entry)
         except DamagedEntryError:
             self._note_damage()
             self.drop(entry.key)
@@ -221,11 +231,13 @@ class PrefixFolder:
             self.drop(entry.key)
         return None
 
-    def _distrust_index(self) -> None:
-        """A file has gone, perhaps by the user's hand, which changes no stamp."""
+    def _notice_missing(self, entry: Entry) -> None:
+        """A file has gone. If the journal does not tell of that, it may have been the user, so we list the folder."""
         with self._index_lock:
-            self._listed_stamp = None
-            self._locked_stamp = None
+            self._refresh()
+            if entry.key in self._index.entries:
+                self._journal = None
+                self._needs_clean_up = True
 
     def _mark_used(self, entry: Entry) -> bool:
         """An entry's modification time is its last use. Return whether its file is still there."""
@@ -235,7 +247,7 @@ class PrefixFolder:
         try:
             os.utime(self._directory / entry.name, ns=(now, now))
         except FileNotFoundError:
-            self._distrust_index()
+            self._notice_missing(entry)
             return False
         except OSError:
             pass  # A folder that cannot be written evicts nothing either.
@@ -252,41 +264,44 @@ class PrefixFolder:
         sharing.require_private(self._directory)
         self._was_opened = True
         with self._file_lock.acquire(timeout=seconds, poll_interval=_LOCK_POLL_SECONDS):
+            journal = self._begin_writing()
+            # After an exception the journal stays open, so the next writer cleans up as it would after a kill.
             try:
-                self._begin_writing()
                 yield
+                self._end_writing(journal)
             finally:
-                self._end_writing()
+                self._is_writing = False
 
-    def _begin_writing(self) -> None:
+    def _begin_writing(self) -> Journal:
         with self._index_lock:
-            stamp = sharing.read_stamp(self._directory)
-            is_exact = stamp is not None and stamp == self._locked_stamp
-            self._locked_stamp = None
-            # The stamp changes first, so that others list the folder again if we are killed.
-            stamp = sharing.write_stamp(self._directory)
-            if not is_exact or self._dropped:
-                self._clean_up()
-            self._locked_stamp = stamp
+            found = Journal.read(self._directory)
+            journal = found if found and not found.is_open else Journal.new()
+            journal._replace(is_open=True).write(self._directory)
+            self._changes = []
+            is_current = self._follow(journal)
+            if not is_current or self._needs_clean_up or self._dropped:
+                must_tell_others = self._clean_up()
+                if must_tell_others:
+                    journal = Journal.new()
+            self._journal = journal
+            self._needs_clean_up = False
             self._is_writing = True
+            return journal
 
-    def _end_writing(self) -> None:
-        """The stamp changes again, for readers that listed the folder meanwhile."""
+    def _end_writing(self, journal: Journal) -> None:
         with self._index_lock:
-            self._is_writing = False
-            self._listed_stamp = None
-            was_exact = self._locked_stamp is not None
-            self._locked_stamp = None
-            with suppress(OSError):
-                stamp = sharing.write_stamp(self._directory)
-                if was_exact:
-                    self._listed_stamp = stamp
-                    self._locked_stamp = stamp
+            journal = journal.closed_with(self._changes)
+            journal.write(self._directory)
+            if self._journal:
+                self._journal = journal
 
-    def _clean_up(self) -> None:
-        """List the folder, and delete what killed writers left, what is damaged, and what has lost its parent."""
+    def _clean_up(self) -> bool:
+        """List the folder, and delete what killed writers left, what is damaged, and what has lost its parent.
+
+        Return whether there is news that the journal cannot express, so that others must list the folder too.
+        """
         names = set(os.listdir(self._directory))
-        self._limits.update(names)
+        was_announced = self._limits.update(names)
         unusable = self._index.update(names)
         if unusable:
             self._note_damage()
@@ -299,6 +314,7 @@ class PrefixFolder:
         self._dropped.clear()
         for entry in self._index.orphans():
             self._delete(entry)
+        return bool(unusable) or not was_announced
 
     def _delete_dropped_if_free(self) -> None:
         if self._dropped and not self.read_only:
@@ -308,6 +324,7 @@ class PrefixFolder:
     def _delete(self, entry: Entry) -> None:
         (self._directory / entry.name).unlink(missing_ok=True)
         self._index.remove(entry)
+        self._changes.append(Change(entry, is_added=False))
 
     def _room(self) -> int:
         """Return the disk space that all entries together may take."""
@@ -349,12 +366,13 @@ class PrefixFolder:
         try:
             write_entry(temporary, entry, label, parts)
             os.replace(temporary, path)
-        except BaseException:
-            self._distrust_index()  # If the file cannot be deleted now, the next writer must find it.
+        except OSError as error:
+            self._note_failure(error)
             temporary.unlink(missing_ok=True)
-            raise
+            return False
         with self._index_lock:
             self._index.add(entry)
+            self._changes.append(Change(entry, is_added=True))
         return self._mark_used(entry)
 
     def _note_damage(self) -> None:

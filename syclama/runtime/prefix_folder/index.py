@@ -4,10 +4,11 @@ import heapq
 import os
 import stat
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from syclama.runtime.prefix_folder.entry import NO_PARENT, Entry, parse_name
+from syclama.runtime.prefix_folder.journal import Change
 
 _CLOCK_SKEW_NS = 3600 * 10**9
 
@@ -44,6 +45,15 @@ class Index:
             del self._children[entry.parent]
             self._push(entry.parent)
 
+    def apply(self, changes: Iterable[Change]) -> None:
+        """Follow another process's changes. A listing may have shown some of them already."""
+        for entry, is_added in changes:
+            if entry.key in self.entries:
+                self.remove(self.entries[entry.key])
+            if is_added:
+                self.add(entry)
+        self._trim_heap()
+
     def update(self, names: set[str]) -> list[str]:
         """Take in a listing of the folder. Return the entries' files that have the wrong size or repeat a key."""
         for name in self._names.keys() - names:
@@ -63,10 +73,7 @@ class Index:
                 unusable.append(name)
             else:
                 self.add(entry)
-        # Keys that other processes evicted would stay in the heap for ever, if this one never evicts.
-        if len(self._leaves) > 2 * len(self.entries):
-            self._leaves = sorted(leaf for leaf in self._leaves if leaf[1] in self.entries)
-            self._in_heap = {key for _, key in self._leaves}
+        self._trim_heap()
         return unusable
 
     def children(self, key: bytes) -> list[bytes]:
@@ -111,6 +118,12 @@ class Index:
         for leaf in skipped:
             heapq.heappush(self._leaves, leaf)
         return found
+
+    def _trim_heap(self) -> None:
+        """Keys that other processes evicted would stay in the heap for ever, if this one never evicts."""
+        if len(self._leaves) > 2 * len(self.entries):
+            self._leaves = sorted(leaf for leaf in self._leaves if leaf[1] in self.entries)
+            self._in_heap = {key for _, key in self._leaves}
 
     def _push(self, key: bytes) -> None:
         if key in self.entries and key not in self._in_heap:

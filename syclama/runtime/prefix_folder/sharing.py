@@ -1,4 +1,4 @@
-"""What the processes on one prefix folder share: a private directory, a lock, a stamp and their size limits."""
+"""What the processes on one prefix folder share: a private directory, a lock and their size limits."""
 
 import os
 import re
@@ -12,10 +12,8 @@ from pathlib import Path
 import filelock
 
 from gguf_io.writer import PRIVATE_MODE
-from syclama.runtime.prefix_folder.entry import open_private
 
 _PRIVATE_FOLDER_MODE = 0o700
-_STAMP_BYTES = 16
 _LIMIT_NAME = re.compile(r"limit-([0-9]{1,30})-[0-9a-f]{16}\.lock")
 
 
@@ -47,24 +45,6 @@ def file_lock(path: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(path, mode=PRIVATE_MODE, thread_local=False)
 
 
-def read_stamp(folder: Path) -> bytes | None:
-    """Return bytes that change whenever the folder does, or None if there are none."""
-    try:
-        with open(folder / "stamp", "rb", buffering=0, opener=open_private) as file:
-            return file.read(_STAMP_BYTES) or None
-    except OSError:
-        return None
-
-
-def write_stamp(folder: Path) -> bytes:
-    """Overwrite the stamp in place, which needs no free space on most file systems."""
-    stamp = secrets.token_bytes(_STAMP_BYTES)
-    flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-    with open(open_private(str(folder / "stamp"), flags), "wb") as file:
-        file.write(stamp)
-    return stamp
-
-
 class Limits:
     """Each writer keeps a file locked whose name has its size limit. The smallest limit of a living writer holds.
 
@@ -78,14 +58,16 @@ class Limits:
         self._lock = file_lock(folder / self._name)
         self._others: dict[str, int] = {}
 
-    def update(self, names: set[str]) -> None:
-        """Take in a listing of the folder, and announce our own limit if it is not there."""
-        if self._name not in names:
+    def update(self, names: set[str]) -> bool:
+        """Take in a listing of the folder, and announce our own limit if it is not there. Return whether it was."""
+        was_announced = self._name in names
+        if not was_announced:
             self._lock.release()
             self._lock.acquire(timeout=0)
         matches = [_LIMIT_NAME.fullmatch(name) for name in names if name.startswith("limit-") and name != self._name]
         self._others = {match[0]: int(match[1]) for match in matches if match}
         self._forget_dead(list(self._others))
+        return was_announced
 
     def smallest(self) -> int:
         self._forget_dead([name for name, limit in self._others.items() if limit < self._max_bytes])

@@ -176,7 +176,7 @@ def test_a_read_only_cache_changes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, errno.EACCES, errno.EIO], ids=errno.errorcode.get)
-@pytest.mark.parametrize("step", ["write_entry", "os.replace", "sharing.write_stamp"])
+@pytest.mark.parametrize("step", ["write_entry", "os.replace", "Journal.write"])
 def test_a_failing_disk_gives_one_notice(tmp_path, monkeypatch, caplog, step, number):
     folder = PrefixFolder(tmp_path, room_for(8))
     put_chain(folder, "a", 2)
@@ -302,18 +302,35 @@ def test_a_place_that_is_not_ours_is_refused(tmp_path, monkeypatch):
 
 
 def test_work_does_not_grow_with_the_number_of_entries(tmp_path, monkeypatch):
-    folder = PrefixFolder(tmp_path, 1 << 20)
+    """Two writers take turns at a full folder, and neither lists it."""
+    folders = [PrefixFolder(tmp_path, 1 << 20) for _ in range(2)]
     keys = [key_of(index) for index in range(500)]
-    for key in keys[:400]:
-        folder.put(key, None, [b"small"])
+    for index, key in enumerate(keys[:400]):
+        folders[index % 2].put(key, None, [b"small"])
     assert 200 < len(entry_files(tmp_path)) < 256
-    monkeypatch.setattr(os, "listdir", pytest.fail)
     lstat = os.lstat
     looked_at = []
-    monkeypatch.setattr(os, "lstat", lambda path: looked_at.append(path) or lstat(path))
-    for key in keys[400:]:
-        assert key not in folder and folder.put(key, None, [b"small"]) and folder.get(key).size
-    assert len(looked_at) < 10 * 100
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", pytest.fail)
+        patch.setattr(os, "lstat", lambda path: looked_at.append(path) or lstat(path))
+        for key in keys[400:]:
+            folders.reverse()
+            assert key not in folders[0] and folders[0].put(key, None, [b"small"]) and folders[1].get(key).size
+    assert sum(str(path).endswith(".kv") for path in looked_at) < 10 * 100
+    assert folders[0].children(None) == folders[1].children(None) == sorted(keys[-len(entry_files(tmp_path)) :])
+
+
+@pytest.mark.parametrize("n_changes", [98, 99, 100, 101])
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_process_catches_up_however_far_the_journal_reaches(tmp_path, n_changes, is_damaged):
+    idle, busy = (PrefixFolder(tmp_path, 1 << 20) for _ in range(2))
+    assert not idle.children(None)
+    keys = sorted(key_of(index) for index in range(n_changes))
+    for key in keys:
+        busy.put(key, None, [])
+    if is_damaged:
+        flip(40)(tmp_path / "syclama-prefixes" / "journal")
+    assert idle.children(None) == keys
 
 
 def test_threads_share_a_folder(tmp_path, caplog):
@@ -377,4 +394,4 @@ def test_writers_that_are_killed_never_exceed_the_limit(tmp_path, caplog):
     folder.close()
     others = {file.name for file in (tmp_path / "syclama-prefixes").iterdir() if file.suffix != ".kv"}
     assert len(keys) == len(entry_files(tmp_path)) > 0
-    assert others <= {"lock", "stamp"} and not caplog.messages
+    assert others <= {"lock", "journal"} and not caplog.messages
