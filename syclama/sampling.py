@@ -20,6 +20,9 @@ from syclama.options import SamplingOptions
 
 _N_GROUPS = 1024
 _LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity.
+
+# Each pair is a token and its log probability. The chosen token comes first, and then the likeliest ones.
+Logprobs = list[tuple[int, float]]
 _FEW_CANDIDATES = 64
 # A wrong prediction wastes a whole step, and a right one saves a small share of one. So at most one in this many may be
 # wrong.
@@ -203,7 +206,7 @@ class Sampler:
         return kept[:n_kept]
 
 
-def log_probabilities(logits: Logits, token: int, n_top_logprobs: int) -> list[tuple[int, float]]:
+def log_probabilities(logits: Logits, token: int, n_top_logprobs: int) -> Logprobs:
     """Return (token, log probability) for `token`, and then for the likeliest tokens, before any sampler."""
     if isinstance(logits, Candidates) and token in logits.tokens and n_top_logprobs <= len(logits.tokens):
         places = [int((logits.tokens == token).argmax()), *range(n_top_logprobs)]

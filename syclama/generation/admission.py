@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
+from syclama.generation.prompt_scores import RecentScores
 from syclama.generation.sequence import Sequence, SequenceGroup, by_group
 from syclama.runtime.kv_cache import KVCacheManager
 from syclama.runtime.settings import ContextSettings
@@ -50,6 +51,7 @@ class Admission:
         self._next_ticket = count()
         # A sequence that did not fit beside some others is not tried again while all of them are running.
         self._blockers: dict[Sequence, set[Sequence]] = {}
+        self._recent_scores = RecentScores(settings.n_ctx)
 
     def n_pending(self, sequence: Sequence) -> int:
         """Return how many of the sequence's tokens are not in the cache."""
@@ -131,6 +133,11 @@ class Admission:
         if sequence in self._blockers and self._blockers[sequence].issubset(self.running):
             return False
         self._blockers.pop(sequence, None)
+        scores = sequence.prompt_scores
+        if scores and sequence.reuses_prefix:
+            self._recent_scores.fill(scores)
+            if any(other.prompt_scores and scores.gains_by_waiting_for(other.prompt_scores) for other in ahead):
+                return False
         if sequence.generates and self.running:
             match = self._cache.find_prefix(sequence, self.running)
             if any(self._cache.will_have_longer_prefix(sequence, match, other) for other in ahead):
@@ -153,6 +160,8 @@ class Admission:
         return self._cache.could_hold(counts)
 
     def _start(self, sequence: Sequence) -> None:
+        if sequence.prompt_scores:
+            self._recent_scores.add(sequence.prompt_scores)
         self._cache.start(sequence, self.running)
         self.waiting.remove(sequence)
         self.running.append(sequence)

@@ -15,6 +15,8 @@ from syclama.runtime.batch import Input, output_rows_by_input
 from syclama.runtime.executor import ModelExecutor
 from syclama.runtime.hidden_pool import PooledState
 from syclama.runtime.pending import PendingToken
+from syclama.runtime.scoring import Target
+from syclama.sampling import Logprobs
 
 Row = TypeVar("Row")
 
@@ -25,6 +27,12 @@ class BatchEntry(NamedTuple):
     start: int  # The cache had this many of its tokens before the batch.
     input: Input
     draft: list[int]  # These guesses are the last of the input's tokens.
+    scored: range = range(0)  # These positions are the first with logits, which only score the prompt's next tokens.
+
+    @property
+    def n_sampled(self) -> int:
+        """The number of rows whose logits go to the sequence."""
+        return self.input.n_logits - len(self.scored)
 
 
 @dataclass
@@ -37,6 +45,7 @@ class RunningBatch:
     # A batch has either whole logits, which are valid until the next batch, or the tokens that the device predicts.
     logits: dict[Sequence, list[Logits]] = field(default_factory=dict)
     predicted: dict[Sequence, list[PendingToken]] = field(default_factory=dict)
+    scores: dict[Sequence, list[Logprobs]] = field(default_factory=dict)  # These belong to the entries' `scored`.
 
     @property
     def is_on_device(self) -> bool:
@@ -64,6 +73,8 @@ class BatchRunner:
         start = self._executor.cache.length(sequence.seq_id)
         tokens = sequence.tokens[start : start + count] + draft
         n_logits, n_hidden_only = sequence.output_counts(start, start + count)
+        scored = sequence.prompt_scores.missing(start, start + count) if sequence.prompt_scores else range(0)
+        n_logits += len(scored)
         if drafter and drafter.needs_all_hidden_states and sequence.generates:
             n_hidden_only = count - n_logits
         rows = Input(
@@ -76,7 +87,7 @@ class BatchRunner:
                 start, start + count, self._images.embeddings if self._images else None
             ),
         )
-        return BatchEntry(start, rows, draft)
+        return BatchEntry(start, rows, draft, scored)
 
     def start(self, entries: dict[Sequence, BatchEntry], drafter: Drafter | None) -> RunningBatch:
         """Run the model, or only queue it if the device samples. If that raises an error, no sequence has changed."""
@@ -84,11 +95,12 @@ class BatchRunner:
         n_hidden_only = sum(entry.input.n_hidden_only for entry in entries.values())
         needs_hidden = n_hidden_only or (drafter and drafter.needs_hidden_states)
         n_hidden = n_logits + n_hidden_only if needs_hidden else 0
-        if n_logits and self._executor.samples_on_device and all(sequence.generates for sequence in entries):
+        only_samples = all(sequence.generates and not entry.scored for sequence, entry in entries.items())
+        if n_logits and self._executor.samples_on_device and only_samples:
             states = drafter.reserve_hidden_states(n_hidden) if drafter and n_hidden else []
             if states is not None:
                 return self._submit(entries, states, is_ahead=False)
-        return self._forward(entries, n_logits, n_hidden)
+        return self._forward(entries, n_hidden)
 
     def start_ahead(self, previous: RunningBatch) -> RunningBatch:
         """Queue a batch of the one token that the device predicts for each sequence of `previous`."""
@@ -114,13 +126,18 @@ class BatchRunner:
                 hidden_states[sequence] = [states[row] for row in rows]
         return RunningBatch(entries, hidden_states, predicted=_by_sequence(entries, tokens))
 
-    def _forward(self, entries: dict[Sequence, BatchEntry], n_logits: int, n_hidden: int) -> RunningBatch:
+    def _forward(self, entries: dict[Sequence, BatchEntry], n_hidden: int) -> RunningBatch:
         batch = [entry.input for entry in entries.values()]
+        n_logits = sum(entry.n_sampled for entry in entries.values())
         if n_logits > len(self._logits):
             self._logits = np.empty((n_logits, self._network.n_logits), np.float32)
         logits = self._logits[:n_logits]
         hidden = np.empty((n_hidden, self._hidden_width(entries)), np.float32)
-        self._executor.forward(batch, logits, hidden)
+        scores = {}
+        if any(entry.scored for entry in entries.values()):
+            scores = self._forward_and_score(entries, logits, hidden)
+        else:
+            self._executor.forward(batch, logits, hidden)
         network = self._network
         if network.generates:
             logits[:, network.suppressed_tokens] = -np.inf
@@ -130,7 +147,20 @@ class BatchRunner:
                 # A sequence that generates needs them for a draft head, and any other for its embedding.
                 columns = slice(network.residual_width) if sequence.generates else slice(-network.n_embd, None)
                 hidden_states[sequence] = hidden[rows, columns]
-        return RunningBatch(entries, hidden_states, logits=_by_sequence(entries, list(logits)))
+        return RunningBatch(entries, hidden_states, logits=_by_sequence(entries, list(logits)), scores=scores)
+
+    def _forward_and_score(
+        self, entries: dict[Sequence, BatchEntry], logits: np.ndarray, hidden: np.ndarray
+    ) -> dict[Sequence, list[Logprobs]]:
+        batch = [entry.input for entry in entries.values()]
+        sampled_rows = _by_sequence(entries, list(logits))
+        requests: list[Target | np.ndarray] = []
+        for sequence, entry in entries.items():
+            if scores := sequence.prompt_scores:
+                requests += [Target(sequence.tokens[position + 1], scores.n_top) for position in entry.scored]
+            requests += sampled_rows[sequence]
+        rows = iter(self._executor.forward_and_score(batch, requests, hidden))
+        return {sequence: list(islice(rows, len(entry.scored))) for sequence, entry in entries.items()}
 
     def _hidden_width(self, sequences: Collection[Sequence]) -> int:
         """A residual of several streams goes to a draft head as it is, whereas an embedding is collapsed from it."""
@@ -139,6 +169,6 @@ class BatchRunner:
 
 
 def _by_sequence(entries: Mapping[Sequence, BatchEntry], rows: list[Row]) -> dict[Sequence, list[Row]]:
-    """Divide a list with an item for each row that has logits."""
+    """Divide a list with an item for each row whose logits go to its sequence."""
     remaining = iter(rows)
-    return {sequence: list(islice(remaining, entry.input.n_logits)) for sequence, entry in entries.items()}
+    return {sequence: list(islice(remaining, entry.n_sampled)) for sequence, entry in entries.items()}

@@ -203,6 +203,9 @@ class EngineCore:
         for sequence, entry in batch.entries.items():
             self._record_progress(sequence, entry, began)
             try:
+                if sequence.prompt_scores:
+                    for row in batch.scores.get(sequence, ()):
+                        sequence.prompt_scores.append(row)
                 if sequence.generates:
                     self._sample(sequence, logits[sequence], list(map(resolved, entry.draft)))
                 else:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from syclama.generation.prompt_scores import PromptScores
 from syclama.logits import Logits
 from syclama.runtime.kv_cache import CheckpointPriority, new_seq_id
 from syclama.runtime.prompt import Prompt
@@ -78,6 +79,9 @@ class Sequence:
         self.checkpoints: dict[int, CheckpointPriority] = {}
         # This gets each new token and its logits. A true result stops the sequence.
         self.on_token: Callable[[int, Logits], object] = lambda token, logits: None
+        # An end token is not appended, and comes here instead.
+        self.on_end_token: Callable[[int, Logits], None] = lambda token, logits: None
+        self.prompt_scores: PromptScores | None = None  # If this is set, prefill fills it.
         # This is called during prefill, at the best moment to save the prompt's cache.
         self.on_prefilled: Callable[[], None] | None = None
         self.on_end: Callable[[], None] = lambda: None
@@ -120,6 +124,13 @@ class Sequence:
         return len(self.tokens) - self.n_prompt
 
     @property
+    def max_reused(self) -> int:
+        """The most tokens that may come from the cache. One that reuses no prefix still resumes where it was."""
+        if self.prompt_scores and not self.prompt_scores.is_complete:
+            return self.prompt_scores.n_done  # The cache has no logits.
+        return len(self.tokens) if self.reuses_prefix else self.n_evaluated
+
+    @property
     def n_steps(self) -> int:
         """The number of decode steps. The first token comes from prefill and is not counted, but an end token is."""
         return max(self._n_sampled - 1, 0)
@@ -154,6 +165,7 @@ class Sequence:
         self.sampler.record_prediction(logits, token)
         self._n_sampled += 1
         if token in self._end_ids:
+            self.on_end_token(token, logits)
             return "stop"
         self.tokens.append(token)
         if self.on_token(token, logits) or (self._constraint and self._constraint.is_complete):

@@ -10,10 +10,7 @@ from syclama.generation import Sequence
 from syclama.generation.sequence import Constraint
 from syclama.llm.output import OutputProcessor
 from syclama.logits import Logits
-from syclama.sampling import log_probabilities
-
-# Each pair is a token and its log probability. The chosen token comes first, and then the likeliest ones.
-Logprobs = list[tuple[int, float]]
+from syclama.sampling import Logprobs, log_probabilities
 
 
 class Delta(NamedTuple):
@@ -47,6 +44,8 @@ class Answer:
         # to go on in, or calls `finish`.
         self.is_resumable = False
         self._n_top_logprobs = n_top_logprobs
+        self._unsent_scores = sequence.prompt_scores
+        self._end_logprobs: list[Logprobs] = []
 
     @property
     def n_reasoning_tokens(self) -> int:
@@ -57,6 +56,7 @@ class Answer:
         self._choice = choice
         self._send = send
         self.sequence.on_token = self._on_token
+        self.sequence.on_end_token = self._on_end_token
         self.sequence.on_end = self._on_end
 
     def finish(self) -> list[Part]:
@@ -71,8 +71,19 @@ class Answer:
         logprobs = []
         if self._n_top_logprobs is not None:
             logprobs.append(log_probabilities(logits, token, self._n_top_logprobs))
-        self._send(Delta(self._choice, parts, logprobs, tokens=[token]))
+        self._send(Delta(self._choice, parts, logprobs, tokens=[token], prompt_logprobs=self._take_prompt_logprobs()))
         return self.output.is_done
+
+    def _on_end_token(self, token: int, logits: Logits) -> None:
+        """List the end token after a scored prompt, since lm-eval takes the last entry for a generated token's."""
+        if self.sequence.prompt_scores and self._n_top_logprobs is not None:
+            self._end_logprobs = [log_probabilities(logits, token, self._n_top_logprobs)]
+
+    def _take_prompt_logprobs(self) -> abc.Sequence[Logprobs | None]:
+        """Return the prompt's entries, unless they have been sent or the sequence ended before it had them all."""
+        scores = self._unsent_scores
+        self._unsent_scores = None
+        return scores.as_list() if scores and scores.is_complete else ()
 
     def _on_end(self) -> None:
         sequence = self.sequence
@@ -89,4 +100,5 @@ class Answer:
             reason = "stop"
         if reason == "stop" and self.output.n_calls:
             reason = "tool_calls"
-        self._send(Delta(self._choice, parts, [], reason, stop=self.output.stop))
+        delta = Delta(self._choice, parts, self._end_logprobs, reason, stop=self.output.stop)
+        self._send(delta._replace(prompt_logprobs=self._take_prompt_logprobs()))

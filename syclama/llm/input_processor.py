@@ -25,6 +25,7 @@ from syclama.chat.template import RenderedPrompt
 from syclama.checks import whole_numbers
 from syclama.files import read_text
 from syclama.generation import Prompt, Sequence
+from syclama.generation.prompt_scores import PromptScores
 from syclama.generation.sequence import Constraint
 from syclama.llm.answer import Answer
 from syclama.llm.formats import answer_format, callable_tools
@@ -269,6 +270,10 @@ class InputProcessor:
         constraint = self._constraint(rules)
         sequence = Sequence(prompt, sampler, options.max_tokens, self.tokenizer.end_ids, constraint)
         sequence.reuses_prefix = request.cache_prompt
+        if isinstance(request, CompletionRequest) and request.n_prompt_logprobs is not None:
+            if prompt.spans:
+                raise BadRequest("an image's tokens have no log probabilities; score a prompt of text alone", "prompt")
+            sequence.prompt_scores = PromptScores(prompt, min(request.n_prompt_logprobs, self._network.n_vocab))
         stops = checks.texts("stop", request.stop or self._default_stops)
         output = OutputProcessor(self.tokenizer.stream(rules.marks), stops, rules)
         return Answer(sequence, output, constraint, request.n_top_logprobs)

@@ -34,7 +34,9 @@ from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.pending import PendingToken, resolved
 from syclama.runtime.residency import guarding_mapped_weights
 from syclama.runtime.runner import DeviceRunner
+from syclama.runtime.scoring import Target, score_rows
 from syclama.runtime.stages import device_of
+from syclama.sampling import Logprobs
 
 
 class _PlanKind(NamedTuple):
@@ -88,6 +90,25 @@ class ModelExecutor:
         with self._appending(batch) as plain_batch:
             read_results = partial(pipeline.read_part, self.runners[-1].read_results, logits, hidden)
             self._run_layers(pipeline.parts_of(plain_batch, self.memory_plan), read_results)
+
+    def forward_and_score(
+        self, batch: Sequence[Input], requests: Sequence[Target | np.ndarray], hidden: np.ndarray
+    ) -> list[Logprobs]:
+        """Do as `forward` does, but return only the scores of the rows that have a `Target`, in the batch's order.
+
+        `requests` has an item for each row with logits: a target, or an array to fill with the logits, [n_vocab].
+        """
+        runner = self.runners[-1]
+        scores: list[Logprobs] = []
+
+        def read_results(part: pipeline.Part) -> None:
+            rows = part.logit_rows
+            scores.extend(score_rows(runner, requests[rows.start : rows.stop], self.samples_on_device))
+            pipeline.read_part(runner.read_results, None, hidden, part)
+
+        with self._appending(batch) as plain_batch:
+            self._run_layers(pipeline.parts_of(plain_batch, self.memory_plan), read_results)
+        return scores
 
     def limit_vocabulary(self, subset: VocabularySubset | None) -> None:
         """Give later batches minus infinity for the tokens outside `subset`, and skip their rows. None ends that."""

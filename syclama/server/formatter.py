@@ -116,7 +116,8 @@ def join_deltas(deltas: abc.Sequence[Delta]) -> Delta:
     parts = [part for delta in deltas for part in delta.parts]
     logprobs = [token_logprobs for delta in deltas for token_logprobs in delta.logprobs]
     tokens = [token for delta in deltas for token in delta.tokens]
-    return with_whole_calls(deltas[-1]._replace(parts=parts, logprobs=logprobs, tokens=tokens))
+    joined = deltas[-1]._replace(parts=parts, logprobs=logprobs, tokens=tokens)
+    return with_whole_calls(joined._replace(prompt_logprobs=deltas[0].prompt_logprobs))
 
 
 def hit_context_limit(sequence: Sequence, delta: Delta, n_ctx: int) -> bool:

@@ -5,7 +5,6 @@ A `Delta` is what is new in one generated choice: its parts are pieces of conten
 
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -14,8 +13,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from syclama.llm import request as llm_request
-from syclama.llm.answer import Answer, Delta, Logprobs
+from syclama.llm.answer import Answer, Delta
+from syclama.sampling import Logprobs
 from syclama.server.bodies import MAX_CHOICES, Body, Json, ListOf, Stops, Token, name_set
+from syclama.server.completion_logprobs import CompletionLogprobs
 from syclama.server.errors import HttpError
 from syclama.server.formatter import Formatter, join_deltas, sse_event, timings
 from syclama.server.sampling import SamplingBody
@@ -105,12 +106,15 @@ class CompletionFormatter(Formatter):
         self._tokenizer = service.tokenizer
         self._body = body
         self._has_logprobs = has_logprobs
-        self._text_offsets = Counter[int]()
         self._common_fields = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": service.name,
         }
+
+    def begin(self, answers: Sequence[Answer]) -> None:
+        super().begin(answers)
+        self._choice_logprobs = [CompletionLogprobs(self._tokenizer, answer) for answer in answers]
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
@@ -141,7 +145,7 @@ class CompletionFormatter(Formatter):
         return sse_event(self._common_fields | {"object": self.chunk_object, "choices": choices} | more)
 
     def delta_events(self, delta: Delta) -> Iterator[str]:
-        if not (delta.parts or delta.logprobs or delta.finish):
+        if not (delta.parts or delta.logprobs or delta.prompt_logprobs or delta.finish):
             return
         more = {}
         if delta.finish or self._body.timings_per_token:
@@ -171,28 +175,8 @@ class CompletionFormatter(Formatter):
         """Return the fields of a choice that hold its output."""
         return {"text": "".join(part.text for part in delta.parts)}
 
-    def _token_text(self, token: int) -> str:
-        return self._tokenizer.piece(token).decode(errors="backslashreplace")
-
     def _logprobs_field(self, delta: Delta) -> Json:
-        tokens = []
-        token_logprobs = []
-        top_logprobs = []
-        offsets = []
-        for chosen, *likeliest in delta.logprobs:
-            token, logprob = chosen
-            text = self._token_text(token)
-            tokens.append(text)
-            token_logprobs.append(logprob)
-            top_logprobs.append({self._token_text(other): value for other, value in (*likeliest, chosen)})
-            offsets.append(self._text_offsets[delta.choice])
-            self._text_offsets[delta.choice] += len(text)
-        return {
-            "tokens": tokens,
-            "token_logprobs": token_logprobs,
-            "top_logprobs": top_logprobs,
-            "text_offset": offsets,
-        }
+        return self._choice_logprobs[delta.choice].field(delta)
 
 
 def logprobs_entry(tokenizer: Tokenizer, logprobs: Logprobs, with_ids: bool = False) -> Json:
@@ -220,14 +204,13 @@ def split_prompts(prompt: Any, n_choices: int) -> list[Any]:
 
 async def complete(service: Service, request: Request) -> Response:
     body = await service.read_body(request, CompletionRequest)
-    if body.echo and body.n_top_logprobs is not None:
-        raise HttpError(
-            400, "the prompt's own log probabilities are not computed, so echo cannot have logprobs", "echo"
-        )
 
     def prepare() -> list[Answer]:
         prompts = split_prompts(body.prompt, body.n)
         fields = body.openai_fields(service.tokenizer, body.n_top_logprobs)
+        if body.echo:
+            fields["n_prompt_logprobs"] = body.n_top_logprobs
+            fields["needs_room"] = fields["generation"].get("max_tokens") != 0
         return service.input_processor.complete(
             llm_request.CompletionRequest(prompts=prompts, echo=body.echo, **fields)
         )

@@ -148,7 +148,7 @@ class KVCacheManager:
         """Give a request that starts or resumes its longest prefix, and plan its checkpoints."""
         if not request.generates:
             return
-        if not request.reuses_prefix:
+        if self.length(request.seq_id) > request.max_reused:
             self.free(request.seq_id)  # A prompt cache file may have filled it.
         self.rewind_out_of_span(request)
         match = self.find_prefix(request, running)
@@ -266,10 +266,8 @@ class KVCacheManager:
 
 
 def _reusable_keys(request: Request) -> np.ndarray:
-    """Return the keys that a prefix may match. A request that reuses none still resumes where it was preempted."""
-    if request.reuses_prefix:
-        return request.keys()
-    return request.keys()[: request.n_evaluated + 1]
+    """Return the keys that a prefix may match, and that of the first token that must be evaluated."""
+    return request.keys()[: request.max_reused + 1]
 
 
 def _file_tensors(store: DeviceKVStore, length: int, n_exact: int, of_draft_head: bool = False) -> list[SavedTensor]:

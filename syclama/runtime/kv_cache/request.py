@@ -37,12 +37,15 @@ class Request(Protocol):
     n_evaluated: int  # This many tokens were in the cache after the sequence's latest batch.
     n_cached: int | None  # This many prompt tokens came from the cache. It is None until the sequence starts.
     generates: bool  # A sequence that generates nothing, such as a text to embed, shares and keeps no prefix.
-    reuses_prefix: bool  # If this is false, the whole prompt is evaluated, whatever the cache has.
     checkpoints: dict[int, CheckpointPriority]  # The state should be copied at each of these lengths.
     on_prefilled: Callable[[], None] | None  # This is called at the best moment to save the prompt's cache.
 
     @property
     def n_generated(self) -> int: ...
+
+    @property
+    def max_reused(self) -> int:
+        """The most tokens that may come from the cache. The rest are evaluated, whatever it has."""
 
     def keys(self) -> np.ndarray:
         """Return one int64 for each token. Sequences can share a cache for as long as their keys are equal."""
