@@ -42,7 +42,7 @@ class _MappedFile:
             self._descriptor = host_os.open_to_read(path)
             closer = weakref.finalize(self, os.close, self._descriptor)
             closer.atexit = False
-            self._status_at_open = os.fstat(self._descriptor)
+            self.status_at_open = os.fstat(self._descriptor)
             self.contents = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise FileError(f"{path}: {error.strerror}") from error
@@ -63,7 +63,7 @@ class _MappedFile:
         return data
 
     def _was_modified(self, now: os.stat_result) -> bool:
-        before = self._status_at_open
+        before = self.status_at_open
         return now.st_size != before.st_size or now.st_mtime_ns != before.st_mtime_ns
 
     @contextmanager
@@ -84,7 +84,7 @@ class _MappedFile:
                     host_os.admit_writers(self._descriptor)
 
     def check_unchanged(self) -> None:
-        before = self._status_at_open
+        before = self.status_at_open
         now = os.fstat(self._descriptor)
         # A writer can set mtime back, but not ctime. Unlinking the file also moves ctime, and is harmless.
         was_touched = now.st_ctime_ns != before.st_ctime_ns and now.st_nlink == before.st_nlink
@@ -117,6 +117,10 @@ class TensorInfo:
     def check_unchanged(self) -> None:
         """Raise an error if the tensor's file has been written to since it was opened."""
         self._file.check_unchanged()
+
+    def file_status(self) -> os.stat_result:
+        """Return the status that the tensor's file had when it was opened."""
+        return self._file.status_at_open
 
     def file_in_use(self) -> AbstractContextManager[None]:
         """Guard a body that touches `data`: raise if the file has been modified, and have writers wait for its end."""
@@ -151,6 +155,11 @@ class GGUFFile:
         one_per_part = {tensor.path: tensor for tensor in self.tensors.values()}
         for tensor in one_per_part.values():
             tensor.check_unchanged()
+
+    def file_statuses(self) -> list[os.stat_result]:
+        """Return the status that each part of the model had when it was opened."""
+        one_per_part = {tensor.path: tensor for tensor in self.tensors.values()}
+        return [tensor.file_status() for tensor in one_per_part.values()]
 
     def require(self, key: str, value_type: type[Value]) -> Value:
         """Return the value of `key` as an int, float, str, bool or list."""

@@ -294,8 +294,11 @@ class EngineCore:
             self.cache.truncate(n_before + n_accepted, sequence.seq_id)
         if finish_reason:
             self.finish(sequence, finish_reason)
-        elif self._ahead and sequence.tokens[-1] != resolved(self._ahead.entries[sequence].input.tokens[0]):
+            return
+        if self._ahead and sequence.tokens[-1] != resolved(self._ahead.entries[sequence].input.tokens[0]):
             self._take_back(sequence)
+        if len(sequence.tokens) > n_before:
+            self.cache.after_decode_step(sequence)
 
     def finish_cancelled(self) -> None:
         """Finish the sequences whose callers have asked for that."""

@@ -106,6 +106,8 @@ class Scheduler:
 
     def _demand(self, sequence: Sequence) -> int:
         """Return the most tokens of a prompt that one batch could take, were it large enough."""
+        if not self._cache.continue_loading(sequence, self.running):
+            return 0
         self._cache.rewind_out_of_span(sequence)
         return self._allowed_count(sequence, self._cache.max_prefill_tokens(sequence))
 

@@ -26,6 +26,7 @@ from syclama.generation.drafter import Drafter
 from syclama.generation.drafters import DFlashDrafter, ModelDrafter, MtpDrafter, NgramDrafter, check_same_vocabulary
 from syclama.llm.answer import Answer, Delta
 from syclama.llm.cache_file import CacheFile
+from syclama.llm.cache_folder import CacheFolder, names_folder
 from syclama.llm.embedder import Embedder
 from syclama.llm.input_processor import InputProcessor
 from syclama.model import Model
@@ -88,7 +89,15 @@ class Engine:
         self._frontend.check_model(self.input_processor)
         self.max_host_cache_bytes = _host_cache_limit(options.cache_ram, self.memory_plan)
         self.cache_file: CacheFile | None = None
-        if options.prompt_cache:
+        self._cache_folder: CacheFolder | None = None
+        if options.prompt_cache and names_folder(options.prompt_cache):
+            # One folder serves all of a server's models, and an embedding model has nothing to keep in it.
+            if model.network.generates:
+                size_mib = options.prompt_cache_size
+                self._cache_folder = CacheFolder(
+                    options.prompt_cache, size_mib, options.prompt_cache_ro, self.memory_plan
+                )
+        elif options.prompt_cache:
             path = Path(options.prompt_cache)
             self.cache_file = CacheFile(path, self.memory_plan, options.prompt_cache_ro, self._frontend.tell)
         self._saves_on_close = only_prompt is None
@@ -107,6 +116,8 @@ class Engine:
         self._restored_seq_id = new_seq_id()
         if self.cache_file:
             self._restore(self.cache_file)
+        if self._cache_folder:
+            self._cache_folder.attach(self.cache, self._frontend.tell)
         self._frontend.tell(f"device: {model.devices}")
 
     def __enter__(self) -> Self:
@@ -209,6 +220,8 @@ class Engine:
     def close(self) -> None:
         """Fail all unfinished and later sequences, save the prompt cache, and wait for the devices."""
         self.loop.close(Error(CLOSED), self._save_latest)
+        if self._cache_folder:
+            self._cache_folder.close()
         for runner in self.executor.runners:
             runner.device.wait()
 

@@ -569,7 +569,14 @@ class LLMOptions(LoadOptions, AnswerOptions, DraftOptions, ImageOptions):
         label="the prompt cache",
         check=checks.path,
         flags="--prompt-cache",
-        help="reuse the prompt that this file holds, and save the new one",
+        help="keep prompts for later runs: many in a folder, which exists or ends in a slash, or else one in a file",
+    )
+    prompt_cache_size: int = option(
+        16384,
+        label="the size of the prompt cache",
+        check=Range(int, 1),
+        flags="--prompt-cache-size",
+        help="MiB that a prompt cache folder may take; the least recently used prompts make room",
     )
     prompt_cache_ro: bool = option(
         False,

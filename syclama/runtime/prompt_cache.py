@@ -3,34 +3,31 @@
 docs/prompt-cache.md describes the format. The cache manager says which tensors a sequence has, and moves their bytes.
 """
 
-import hashlib
 import os
 import zlib
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import gguf_io
-from gguf_io import GGUFFile, LazyTensor, TensorInfo
+from gguf_io import GGUFFile, LazyTensor
 from gguf_io.writer import PRIVATE_MODE
 from sycl_backend import Error
 from syclama.files import file_errors
 from syclama.runtime.executor import ModelExecutor
+from syclama.runtime.fingerprint import cache_flags, fingerprint
 from syclama.runtime.kv_cache import KVCacheManager
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.prompt import are_plain_tokens, common_prefix_length
 from syclama.runtime.states import SavedTensor, in_file_order
-from syclama.weights.adjusted import AdjustedFile
 
 _ARCHITECTURE = "syclama-prompt-cache"
 _VERSION = 3
 # Version 3 has the prefix cache's keys in place of tokens. Only images need those, so text is saved as version 2.
 _VERSION_WITH_TOKENS = 2
 _DRAFT_HEAD_PREFIX = "head."  # A draft head's tensors start with this. A reader may do without them.
-_HASHED_PIECE_BYTES = 8 << 20
 
 
 class _TensorHeader(NamedTuple):
@@ -46,44 +43,9 @@ def _tensor_name(tensor: SavedTensor) -> str:
     return f"{prefix}blk.{tensor.layer}.{tensor.name}"
 
 
-def _digest(tensor: TensorInfo) -> bytes:
-    digest = hashlib.sha256()
-    for first in range(0, tensor.nbytes, _HASHED_PIECE_BYTES):
-        digest.update(tensor.read(first, min(_HASHED_PIECE_BYTES, tensor.nbytes - first)).data)
-    return f"{tensor.name} {tensor.type} {tensor.shape}".encode() + digest.digest()
-
-
 @lru_cache(maxsize=8)
 def _fingerprint(model: GGUFFile) -> str:
-    """Hash all that the cache's values depend on: every tensor, the architecture's keys, overrides and adapters."""
-    prefix = f"{model.metadata['general.architecture']}."
-    lines = sorted(
-        f"{key}={np.asarray(value).tolist()}" for key, value in model.metadata.items() if key.startswith(prefix)
-    )
-    if isinstance(model, AdjustedFile):
-        lines += sorted(f"override {key}={value!r}" for key, value in model.overrides.items())
-        lines += sorted(f"adapter {_fingerprint(file)} {float(scale)} {alpha}" for file, scale, alpha in model.adapters)
-    try:
-        with ThreadPoolExecutor() as pool:
-            digests = sorted(pool.map(_digest, model.tensors.values()))
-        model.check_unchanged()
-    except gguf_io.FileError as error:
-        raise Error(f"{error}, so no prompt cache can be matched to the loaded weights; load it again") from None
-    return hashlib.sha256("\n".join(lines).encode() + b"".join(digests)).hexdigest()
-
-
-def _cache_flags(memory_plan: MemoryPlan) -> str:
-    """Describe the settings that the cache's bytes depend on. Files store this text, so it must not change."""
-    settings = memory_plan.settings
-    flags = f"-ctk {settings.type_k} -ctv {settings.type_v}"
-    if not settings.rotate_kv:
-        flags += " --no-kv-rotate"
-    # With LongRoPE, a context above this length rotates its keys at other frequencies.
-    threshold = memory_plan.network.long_rope_after
-    if threshold:
-        side = "above" if settings.n_ctx > threshold else "of at most"
-        flags += f" and a -c {side} {threshold}"
-    return flags
+    return fingerprint(model)
 
 
 def save(
@@ -144,7 +106,7 @@ def _write(
         "general.architecture": _ARCHITECTURE,
         f"{_ARCHITECTURE}.version": version,
         f"{_ARCHITECTURE}.length": length,
-        f"{_ARCHITECTURE}.flags": _cache_flags(memory_plan),
+        f"{_ARCHITECTURE}.flags": cache_flags(memory_plan),
         f"{_ARCHITECTURE}.exact": int(memory_plan.settings.kv_exact),
         f"{_ARCHITECTURE}.model": _fingerprint(memory_plan.network.weights.file),
     }
@@ -197,7 +159,7 @@ def _check_metadata(path: str | os.PathLike[str], file: GGUFFile, memory_plan: M
     if file.require(f"{_ARCHITECTURE}.model", str) != _fingerprint(memory_plan.network.weights.file):
         raise _refusal(path, "this prompt cache belongs to another model")
     saved_flags = file.require(f"{_ARCHITECTURE}.flags", str)
-    flags = _cache_flags(memory_plan)
+    flags = cache_flags(memory_plan)
     if saved_flags != flags:
         raise _refusal(path, f"this prompt cache was made with {saved_flags!r}, and this context has {flags!r}")
 

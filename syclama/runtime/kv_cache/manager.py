@@ -4,13 +4,14 @@ It has these parts:
 
 - `DeviceKVStore` keeps the sequences in device memory: KV pages, sliding windows and recurrent states.
 - `PrefixCache` keeps finished sequences for later prompts, on the device and then in host memory.
+- `DiskCache` writes prefixes to a prompt cache folder, and loads those that memory does not have.
 - `Checkpoints` copies a sequence during prefill, for models whose state cannot go back to an earlier length.
 
 A quantized cache also keeps each sequence's first and last positions in FP16, its "exact ends". The manager never
 offers a prefix whose reuse would be less accurate than a fresh evaluation because those are gone.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +19,8 @@ import numpy as np
 from syclama.runtime.batch import BatchShape
 from syclama.runtime.kv_cache.checkpoints import Checkpoints
 from syclama.runtime.kv_cache.device_store import CacheObserver, DeviceKVStore, DraftHeadCache
+from syclama.runtime.kv_cache.disk_cache import DiskCache, DiskMatch
+from syclama.runtime.kv_cache.disk_entries import DiskEntries
 from syclama.runtime.kv_cache.prefix_cache import PrefixCache, PrefixMatch
 from syclama.runtime.kv_cache.request import Request, new_seq_id
 from syclama.runtime.prompt import common_prefix_length
@@ -51,6 +54,7 @@ class KVCacheManager:
         self.store = DeviceKVStore(runners)
         self.prefixes = PrefixCache(self.store, caches_prefixes)
         self._checkpoints = Checkpoints(self.store, self.prefixes, caches_prefixes)
+        self._disk: DiskCache | None = None
         self.can_rewind = self.store.can_rewind  # If this is true, a sequence can go back to any earlier length.
         self.n_pages = self.store.count_pages().total
         self._usage = PageUsage(active=0, cached=0, free=self.n_pages)
@@ -68,6 +72,12 @@ class KVCacheManager:
     def add_draft_head(self, head: DraftHeadCache) -> None:
         """Save and restore a draft head's cache together with the model's."""
         self.prefixes.draft_head = head
+
+    def add_disk_tier(
+        self, entries: DiskEntries, model_id: bytes, head_id: bytes, on_loaded: Callable[[int], None]
+    ) -> None:
+        """Keep prefixes in a folder too, under these ids. `on_loaded` gets the length of each that is loaded."""
+        self._disk = DiskCache(entries, self.store, model_id, self.prefixes.draft_head, head_id, on_loaded)
 
     # The next methods work on sequences by their ids.
 
@@ -123,7 +133,8 @@ class KVCacheManager:
 
     def find_prefix(self, request: Request, running: Iterable[Request]) -> PrefixMatch:
         """Find the longest prefix that the cache or a running request can give `request`. Nothing is changed."""
-        running_keys = {other.seq_id: other.keys() for other in running if other.generates}
+        sharing = [other for other in running if other.generates and not self._is_loading(other)]
+        running_keys = {other.seq_id: other.keys() for other in sharing}
         return self.prefixes.find(_reusable_keys(request), running_keys, TwoWaySpans(request.prompt.spans))
 
     def will_have_longer_prefix(self, request: Request, match: PrefixMatch, other: Request) -> bool:
@@ -131,6 +142,8 @@ class KVCacheManager:
         if other.n_cached is None:
             return False  # It generates nothing, and shares nothing.
         n_shared = common_prefix_length(_reusable_keys(request), other.keys())
+        if self._is_loading(other):
+            return min(n_shared, other.n_cached) >= match.length + PAGE_SIZE
         n_shared = min(n_shared, self._checkpoints.last_length(other))
         return n_shared >= other.n_cached + PAGE_SIZE and n_shared > max(match.length, self.length(other.seq_id))
 
@@ -152,11 +165,44 @@ class KVCacheManager:
             self.free(request.seq_id)  # A prompt cache file may have filled it.
         self.rewind_out_of_span(request)
         match = self.find_prefix(request, running)
+        disk = self._disk if request.reuses_prefix else None
+        on_disk = DiskMatch(0, [], 0)
+        if disk:
+            n_in_memory = max(match.length, self.length(request.seq_id))
+            on_disk = disk.find(request, n_in_memory)
+            if on_disk.is_better_than(n_in_memory):
+                self._start_loading(request, disk, on_disk)
+                # Making room may have evicted the prefix in memory.
+                match = PrefixMatch() if disk.is_loading(request) else self.find_prefix(request, running)
         self._load_prefix(request, match)
         self.prefixes.touch(match.source)
         self._checkpoints.plan(request, match.source)
+        if disk:
+            disk.plan(request, on_disk)
         if request.n_cached is None:
             request.n_cached = self.length(request.seq_id)
+        self.continue_loading(request, running)
+
+    def _start_loading(self, request: Request, disk: DiskCache, match: DiskMatch) -> None:
+        """Make room for a prefix from disk. If the running sequences leave none, the request's stays empty."""
+        self.free(request.seq_id)
+        while not self.store.has_room_to_restore(request.seq_id, match.length):
+            if not self.prefixes.on_device:
+                return
+            self.prefixes.evict_oldest()
+        disk.start_loading(request, match)
+
+    def _is_loading(self, request: Request) -> bool:
+        return self._disk is not None and self._disk.is_loading(request)
+
+    def continue_loading(self, request: Request, running: Iterable[Request]) -> bool:
+        """Load more of the request's prefix, if that is coming from disk. Say whether its prefill can go on."""
+        if self._disk and self._disk.is_loading(request) and not self._disk.continue_loading(request):
+            # The damaged entry has been dropped, so starting again finds the part before it.
+            if not request.n_evaluated:
+                request.n_cached = None
+            self.start(request, [other for other in running if other is not request])
+        return not self._is_loading(request)
 
     def rewind_out_of_span(self, request: Request) -> None:
         """Go back to before a two-way span, if a truncation or a restored file has left `request` inside one."""
@@ -168,18 +214,31 @@ class KVCacheManager:
     def max_prefill_tokens(self, request: Request) -> int:
         """Return how many tokens one batch may add to `request`. Prefill pauses at each checkpoint."""
         length = self.length(request.seq_id)
-        return self._checkpoints.next_pause(request, length) - length
+        pause = self._checkpoints.next_pause(request, length)
+        if self._disk:
+            pause = min(pause, self._disk.next_pause(request, length))
+        return pause - length
 
     def after_prefill_batch(self, request: Request) -> None:
-        """Keep a checkpoint if the request has reached one."""
+        """Write the new pages to disk, and keep a checkpoint if the request has reached one."""
+        if self._disk:
+            self._disk.after_prefill_batch(request)
         self._checkpoints.keep_if_reached(request)
+
+    def after_decode_step(self, request: Request) -> None:
+        """Write the pages of a long answer to disk. Call this once any rejected draft has been taken back."""
+        if self._disk:
+            self._disk.after_decode_step(request)
 
     def preempt(self, request: Request) -> None:
         """Hand the request's sequence to the prefix cache, and give the request a new id.
 
         When it resumes, its tokens are evaluated again only if neither the device nor host memory has kept them.
         """
-        if request.generates:
+        was_loading = self._is_loading(request)
+        if self._disk:
+            self._disk.forget(request)
+        if request.generates and not was_loading:
             self._checkpoints.keep_whole(request)
             request.seq_id = new_seq_id()
         else:
@@ -187,6 +246,11 @@ class KVCacheManager:
 
     def release(self, request: Request, keeps_prefix: bool) -> None:
         """Free a finished request's sequence, or hand it to the prefix cache."""
+        keeps_prefix = keeps_prefix and not self._is_loading(request)
+        if self._disk:
+            if keeps_prefix:
+                self._disk.after_last_step(request)
+            self._disk.forget(request)
         if keeps_prefix and request.generates:
             self._checkpoints.keep_whole(request)
         else:

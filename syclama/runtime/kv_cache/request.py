@@ -37,6 +37,7 @@ class Request(Protocol):
     n_evaluated: int  # This many tokens were in the cache after the sequence's latest batch.
     n_cached: int | None  # This many prompt tokens came from the cache. It is None until the sequence starts.
     generates: bool  # A sequence that generates nothing, such as a text to embed, shares and keeps no prefix.
+    reuses_prefix: bool  # If this is false, a prompt cache folder is neither read nor written for it.
     checkpoints: dict[int, CheckpointPriority]  # The state should be copied at each of these lengths.
     on_prefilled: Callable[[], None] | None  # This is called at the best moment to save the prompt's cache.
 

@@ -136,6 +136,28 @@ class IndexedState(PagedState):
         elif (slot := self.open_blocks.current_slot(seq_id)) is not None:  # A shorter prefix ends with a block.
             self._device.write(self.block_pools[tensor.layer].slot(slot), data)
 
+    def unpaged_tensors(self, length: int) -> list[SavedTensor]:
+        return [tensor for tensor in self.saved_tensors(length, n_exact=0) if tensor.name == _OPEN_BLOCK]
+
+    def page_tensors(self, n_rows: int, is_exact: bool) -> list[SavedTensor]:
+        tensors = super().page_tensors(n_rows, is_exact)
+        n_blocks = n_rows // self._block_size
+        if n_blocks and not is_exact:
+            for layer, pool in self.block_pools.items():
+                tensors.append(SavedTensor(layer, _KEYS, (n_blocks, pool.layout.key_bytes)))
+        return tensors
+
+    def read_page(self, seq_id: Hashable, number: int, tensor: SavedTensor) -> np.ndarray:
+        if tensor.name != _KEYS:
+            return super().read_page(seq_id, number, tensor)
+        return self.block_pools[tensor.layer].read_keys(self._device, [self._page(seq_id, number)], tensor.shape[0])
+
+    def write_page(self, seq_id: Hashable, number: int, tensor: SavedTensor, data: np.ndarray) -> None:
+        if tensor.name == _KEYS:
+            self.block_pools[tensor.layer].write_keys(self._device, [self._page(seq_id, number)], data)
+        else:
+            super().write_page(seq_id, number, tensor, data)
+
     def repeat_end(self, seq_id: Hashable, count: int, copies: int) -> None:
         pages = self.table[seq_id].pages
         n_before = len(pages)

@@ -7,7 +7,7 @@ types (kv4, kv3, kv2) quantize a page around its mean, and so only once it is fu
 """
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -315,6 +315,59 @@ class PagedState(LayerState):
             return True  # A lone row is its page's mean, which is kept in FP16.
         dequantized = fp16_pool.read_tokens(self._device, [fp16_page])
         return bool(np.mean(dequantized[0] != rows[0]) > _MAX_CHANGED_BY_ROUNDING)
+
+    # The next methods save and restore one page at a time, for a prompt cache folder.
+
+    def needed_pages(self, length: int, is_exact: bool) -> Sequence[int]:
+        """Return the numbers of the pages, or of the FP16 pages, that a sequence of `length` goes on from."""
+        if is_exact:
+            return self._saved_exact_pages(length, self._ends.n_last)
+        return range(self._first_saved(length) // PAGE_SIZE, ceil_div(length, PAGE_SIZE))
+
+    def page_tensors(self, n_rows: int, is_exact: bool) -> list[SavedTensor]:
+        """List the tensors that a page of `n_rows` is saved as, or its FP16 copy."""
+        tensors = []
+        for layer, pool in self._own_pools.items():
+            layout = pool.shape.layout
+            n_heads = pool.shape.n_kv_heads
+            if not is_exact:
+                n_saved = PAGE_SIZE if layout.centred else n_rows
+                tensors.append(SavedTensor(layer, "kv", (n_saved, n_heads, layout.token_bytes)))
+            elif pool.fp16_pool:
+                tensors.append(SavedTensor(layer, "kv_exact", (n_rows, n_heads, layout.fp16_layout.token_bytes)))
+        return tensors
+
+    def has_page(self, seq_id: Hashable, number: int, n_rows: int, is_exact: bool) -> bool:
+        """Say whether the sequence has the first `n_rows` of that page, or their original FP16 rows."""
+        sequence = self.table.sequences.get(seq_id)
+        if not sequence or number < sequence.first_page or sequence.length < number * PAGE_SIZE + n_rows:
+            return False
+        return not is_exact or self.is_exact(seq_id, number)
+
+    def _page(self, seq_id: Hashable, number: int) -> int:
+        sequence = self.table[seq_id]
+        return sequence.pages[number - sequence.first_page]
+
+    def read_page(self, seq_id: Hashable, number: int, tensor: SavedTensor) -> np.ndarray:
+        """Read one of `page_tensors` from the device."""
+        pool = self._own_pools[tensor.layer]
+        if tensor.name == "kv_exact":
+            return self._read_fp16_page(seq_id, pool, number)[: tensor.shape[0]]
+        n_rows = self.table[seq_id].length - number * PAGE_SIZE
+        if n_rows < PAGE_SIZE and isinstance(self.table, ExactEndsTable):
+            self._apply(self.table.finish_last_page(seq_id))
+        rows = pool.read_tokens(self._device, [self._page(seq_id, number)])
+        if n_rows < tensor.shape[0]:
+            pool.clear_unused_rows(rows[n_rows:])
+        return rows[: tensor.shape[0]]
+
+    def write_page(self, seq_id: Hashable, number: int, tensor: SavedTensor, data: np.ndarray) -> None:
+        """Restore what `read_page` returned. All quantized pages must come before the first FP16 page."""
+        pool = self._own_pools[tensor.layer]
+        if tensor.name == "kv_exact":
+            self._write_fp16_pages(seq_id, pool, [number], data)
+        else:
+            pool.write_tokens(self._device, [self._page(seq_id, number)], data)
 
     def repeat_end(self, seq_id: Hashable, count: int, copies: int) -> None:
         pages = self.table[seq_id].pages  # The table extends this array in place.

@@ -115,6 +115,9 @@ class RecurrentState(LayerState):
         for (layer, name), pool in self._all_pools.items():
             yield SavedTensor(layer, name, (pool.shape.state_bytes,))
 
+    def unpaged_tensors(self, length: int) -> list[SavedTensor]:
+        return list(self.saved_tensors(length, n_exact=0))
+
     def _current_slot(self, seq_id: Hashable) -> int:
         return self.checkpoints.sequences[seq_id][-1].slot
 

@@ -104,6 +104,10 @@ class LayerState(ABC):
     def saved_tensors(self, length: int, n_exact: int) -> Iterator[SavedTensor]:
         """List the tensors that a sequence of `length` is saved as, by a context whose `kv_exact` is `n_exact`."""
 
+    def unpaged_tensors(self, length: int) -> list[SavedTensor]:
+        """List those of `saved_tensors` that belong to no page, and are valid at that length only."""
+        return []
+
     def without_lost_pages(self, seq_id: Hashable, tensor: SavedTensor) -> SavedTensor | None:
         """Leave out of `tensor` the FP16 pages that the sequence has lost. Return None if nothing remains."""
         return tensor
