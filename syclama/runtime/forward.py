@@ -1,7 +1,4 @@
-"""Builds the command graphs of a forward pass on one device: its layers, its output, and its exchanges with others.
-
-A model's file describes its layers as operations of a `Step`. `ForwardStep` implements those by adding kernels to a
-graph. Building needs no device, and allocates nothing.
+"""`ForwardStep` turns the operations that a model's layers name on a `Step` into the kernels of a command graph.
 
 A batch's "output rows" are those that need logits or a hidden state. When part of a model is offloaded, the "host" is
 the CPU that runs it, and the "card" is the device that runs the rest.
@@ -11,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from graphs import sampling
 from graphs.attention import AttentionCall, attend
 from graphs.cache import quantize_pages, store
 from graphs.cache.batch import max_filled_pages
@@ -26,18 +22,14 @@ from graphs.recurrent.ngram import BatchTokens, convolve_ngrams, hash_ngrams
 from graphs.rope import Rope, RopeTable, rope_table
 from graphs.rows import ROW_STEP, PaddedCount, Rows
 from graphs.rowwise import LazyRows, RowFunction, evaluate
-from graphs.vocabulary import VocabularySubset, suppress_others
-from sycl_backend import Buffer, CommandGraph, DeviceFacts, Place, Pointer, Scratch, round_up
-from syclama.layers.block_drafter import BlockDrafter
-from syclama.layers.network import AttentionState, MixerOutput, Network
+from sycl_backend import CommandGraph, DeviceFacts, Place, Pointer, Scratch, round_up
+from syclama.layers.network import AttentionState, Network
 from syclama.layers.step import FeedForwardBlock, IndexerInputs, NgramWeights, Step
 from syclama.runtime.attention import Plans
 from syclama.runtime.batch_buffers import BatchBuffers, InputList
 from syclama.runtime.expert_cache.cache import ExpertCache
-from syclama.runtime.hidden_pool import HiddenStatePool
-from syclama.runtime.host_jobs import ExpertsJob, FeedForwardJob, HostJob, LookUpJob, MatmulJob, dense_rows
+from syclama.runtime.host_jobs import ExpertsJob, FeedForwardJob, HostJob, LookUpJob, MatmulJob
 from syclama.runtime.int8_rule import Int8Rule
-from syclama.runtime.sample_layers import sample_layers
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.states import IndexedState, LayerState, PagedState, RecurrentState
 from syclama.runtime.streaming.buffers import StreamingBuffers
@@ -59,8 +51,8 @@ class GraphSizes(NamedTuple):
     is_streamed: bool = False  # The cards multiply the weights in host memory too. See streaming/.
 
 
-class GraphBuilder:
-    """Builds each kind of graph that one device runs for a context."""
+class ForwardContext:
+    """What all graphs of one context on one device share: its network, its states and its buffers."""
 
     def __init__(
         self, network: Network, states: Sequence[LayerState], transfers: Transfers, settings: ContextSettings
@@ -75,177 +67,22 @@ class GraphBuilder:
         self.streaming: StreamingBuffers | None = None
         if network.streamed and can_stream(network.streamed, settings.n_ubatch):
             self.streaming = StreamingBuffers(network.streamed, network.weights.facts.hardware)
-        self._sample_layers: dict[bool, list[int]] = {}
-
-    def layers_of(self, sizes: GraphSizes) -> list[int]:
-        """Return the layers that this device's graph has."""
-        if not sizes.is_sample:
-            shard = self.network.weights.shard
-            return list(filter(shard.runs_streamed if sizes.is_streamed else shard.runs_layer, self.network.layers))
-        if sizes.is_streamed not in self._sample_layers:
-            self._sample_layers[sizes.is_streamed] = sample_layers(self.network, sizes.is_streamed)
-        return self._sample_layers[sizes.is_streamed]
-
-    def new_step(self, facts: DeviceFacts, sizes: GraphSizes, plans: Plans) -> "ForwardStep":
-        """Start a graph. The first-run check overrides this, to watch each operation."""
-        return ForwardStep(self, facts, sizes, plans)
-
-    def layers(self, facts: DeviceFacts, sizes: GraphSizes, plans: Plans) -> CommandGraph:
-        """Build the graph of this device's layers. The last layer leaves the output rows in `buffers.hidden`."""
-        step = self.new_step(facts, sizes, plans)
-        network = self.network
-        shard = network.weights.shard
-        if isinstance(network, BlockDrafter):
-            self._record_block_drafter(step, network, sizes)
-            return step.graph
-        self._receive_taps(step, sizes)
-        x, per_layer_input = self._first_inputs(step)
-        if network.uses_target_cache:  # No layer keeps anything, so only the output rows matter from the start.
-            x = step.output_rows(x, is_residual=True)
-        for layer in self.layers_of(sizes):
-            self._tap(step, sizes, layer, x)
-            # `mix` is the half of a layer that mixes tokens, such as attention. `finish` treats each row separately.
-            mixed = network.mix(step, layer, x)
-            if layer == network.last_stateful_layer:  # No later layer keeps anything of the other rows.
-                x = step.output_rows(x, is_residual=True)
-                mixed = _output_rows_of_mixer(step, mixed)
-                if per_layer_input:
-                    per_layer_input = step.output_rows(per_layer_input)
-                if not x.count:
-                    break
-            network.finish(step, layer, x, mixed, per_layer_input)
-            if sizes.has_embeddings and layer < network.n_deepstack_layers:
-                step.add(self.buffers.span_inputs.deepstack_features(step.graph, layer, x.count), onto=x)
-        if not shard.is_last:
-            step.send("x", x)
-            if per_layer_input:
-                step.send("per-layer input", per_layer_input)
-        if sizes.is_streamed and self.streaming:
-            self.streaming.stream(step.graph)
-        return step.graph
-
-    def _record_block_drafter(self, step: "ForwardStep", network: BlockDrafter, sizes: GraphSizes) -> None:
-        if not sizes.n_outputs:
-            network.fill_cache(step, step.target_hidden_states())
-            return
-        x = step.input_embeddings()
-        for layer in self.layers_of(sizes):  # No row is dropped early, since DFlash2's convolutions need them all.
-            network.finish(step, layer, x, network.mix(step, layer, x), None)
-        step.output_rows(x, is_residual=True)
-
-    def _tap(self, step: "ForwardStep", sizes: GraphSizes, layer: int, x: Rows) -> None:
-        """Keep a layer's input if a block drafter reads it. That runs on the last device."""
-        indices = [index for index, tapped in enumerate(self.buffers.tapped_layers) if tapped == layer]
-        if sizes.is_sample and self.buffers.tapped_layers:  # This layer may stand for a tapped one.
-            indices = [0]
-        for index in indices:
-            rows = self.network.tap(step, x)
-            if self.network.weights.shard.is_last:
-                step.copy(rows, out=self.buffers.tap_columns(index, rows.count))
-            else:
-                step.send(f"tap {index}", rows)
-
-    def _receive_taps(self, step: "ForwardStep", sizes: GraphSizes) -> None:
-        """On the last device, take the inputs of the tapped layers that the earlier devices have run."""
-        shard = self.network.weights.shard
-        runs_here = shard.runs_streamed if sizes.is_streamed else shard.runs_layer
-        for index, layer in enumerate(self.buffers.tapped_layers):
-            if shard.is_last and not runs_here(layer):
-                rows = step.receive(f"tap {index}", self.network.n_embd)
-                step.copy(rows, out=self.buffers.tap_columns(index, rows.count))
-
-    def _first_inputs(self, step: "ForwardStep") -> tuple[Rows, Rows | None]:
-        """Return the residual stream before this device's first layer, and the per-layer input if there is one."""
-        network = self.network
-        if network.weights.shard.runs_layer(0):
-            x = network.first_layer_input(step, step.input_embeddings())
-            return x, network.per_layer_input(step, x)
-        x = step.receive("x", network.residual_width)
-        if not network.per_layer_input_width:
-            return x, None
-        return x, step.receive("per-layer input", network.per_layer_input_width)
-
-    def host_job(self, facts: DeviceFacts, job: HostJob, sizes: GraphSizes, plans: Plans) -> CommandGraph:
-        """Build the host's graph for a job that a card gives it. All but a `MixerJob` need only the number of rows."""
-        step = self.new_step(facts, sizes, plans)
-        out = dense_rows(self.transfers.from_host.at(0), sizes.n_rows, job.out_width)
-        job.record(step, self.network, self.transfers.to_host.at(0), out)
-        return step.graph
-
-    def logits(
-        self, facts: DeviceFacts, first: int, count: int, buffer_row: int = 0, subset: VocabularySubset | None = None
-    ) -> CommandGraph:
-        """Build the output layer's graph for `count` output rows from `first` on. Its results start at `buffer_row`.
-
-        With a `subset` of the vocabulary, all other tokens get minus infinity.
-        """
-        step = self.new_step(facts, GraphSizes(count, count), {})
-        out = self.buffers.logits.part(buffer_row, count)
-        self.network.logits(step, self.buffers.hidden.part(first, count), out, subset.ranges() if subset else None)
-        if subset:
-            suppress_others(step.graph, out, subset)
-        return step.graph
-
-    def top_k(self, facts: DeviceFacts, logits: Rows, k: int) -> CommandGraph:
-        """Build the graph that finds `k` candidates in some rows of the logits buffer, and predicts their tokens."""
-        graph = CommandGraph(facts)
-        buffers = self.buffers
-        sampling.suppress_tokens(graph, logits, buffers.suppressed_tokens, len(self.network.suppressed_tokens))
-        sampling.top_k(graph, logits, k, buffers.picks, buffers.candidates, buffers.predicted_tokens)
-        return graph
-
-    def take_tokens(self, facts: DeviceFacts, source: Buffer, n_rows: int) -> CommandGraph:
-        """Build the graph that fills a batch's pending tokens in from `source`, some model's `predicted_tokens`."""
-        graph = CommandGraph(facts)
-        tokens = self.buffers.input_list(InputList.TOKENS, n_rows)
-        sampling.take_tokens(graph, tokens, n_rows, source, self.network.n_vocab)
-        return graph
-
-    def to_pool(self, facts: DeviceFacts, count: int, pool: HiddenStatePool) -> CommandGraph:
-        """Build the graph that puts `count` final hidden states into those rows of `pool` that its indices name."""
-        step = self.new_step(facts, GraphSizes(count, count), {})
-        states = residual = self.buffers.hidden.part(0, count)
-        if self.network.n_streams == 1:  # Several streams go to a draft head as they are.
-            states = Rows.scratch(count, pool.rows.width)
-            self.network.hidden_state(step, residual, states)
-        gather(step.graph, states, pool.indices, pool.rows)
-        return step.graph
-
-    def from_pool(self, facts: DeviceFacts, n_rows: int) -> CommandGraph:
-        """Build the graph that gives a draft head's batch the hidden states that its pool's indices name."""
-        graph = CommandGraph(facts)
-        pool = self.buffers.hidden_pool
-        assert pool
-        gather(graph, pool.rows, pool.indices, self.buffers.target_hidden.part(0, n_rows))
-        return graph
-
-    def hidden_states(self, facts: DeviceFacts, count: int) -> CommandGraph:
-        """Build the final norm's graph. It may work in place, so it must run after the logits."""
-        step = self.new_step(facts, GraphSizes(count, count), {})
-        self.network.hidden_state(step, self.buffers.hidden.part(0, count), self.buffers.hidden_out.part(0, count))
-        return step.graph
-
-
-def _output_rows_of_mixer(step: "ForwardStep", mixed: Rows) -> Rows:
-    if isinstance(mixed, MixerOutput):
-        return MixerOutput.of(step.output_rows(mixed.rows), step.output_rows(mixed.gates))
-    return step.output_rows(mixed)
 
 
 class ForwardStep(Step):
     """Implements the operations that depend on the batch, the cache, or how the model is divided among devices."""
 
-    def __init__(self, builder: GraphBuilder, facts: DeviceFacts, sizes: GraphSizes, plans: Plans) -> None:
+    def __init__(self, context: ForwardContext, facts: DeviceFacts, sizes: GraphSizes, plans: Plans) -> None:
         super().__init__(CommandGraph(facts))
-        self._builder = builder
-        self._buffers = builder.buffers
-        self._network = builder.network
-        self._shard = builder.network.weights.shard
-        self._transfers = builder.transfers
+        self._context = context
+        self._buffers = context.buffers
+        self._network = context.network
+        self._shard = context.network.weights.shard
+        self._transfers = context.transfers
         self._sizes = sizes
         self._plans = plans
-        self._n_rows = PaddedCount(sizes.n_rows, builder.buffers.real_row_count)
-        self._n_outputs = PaddedCount(sizes.n_outputs, builder.buffers.real_output_count)
+        self._n_rows = PaddedCount(sizes.n_rows, context.buffers.real_row_count)
+        self._n_outputs = PaddedCount(sizes.n_outputs, context.buffers.real_output_count)
         # Layers with the same RoPE share its table of angles.
         self._rope_tables: dict[Rope, RopeTable] = {}
         self._output_rope_tables: dict[Rope, RopeTable] = {}
@@ -256,7 +93,7 @@ class ForwardStep(Step):
         return self._network.target is not None and not self._sizes.n_outputs
 
     def _int8_for(self, matrix: Matrix) -> Int8Prefill:
-        return self._builder.int8_rule.for_matrix(matrix)
+        return self._context.int8_rule.for_matrix(matrix)
 
     def _starts_of_parts(self, n_rows: int, part_size: int) -> Sequence[int]:
         starts = super()._starts_of_parts(n_rows, part_size)
@@ -309,7 +146,7 @@ class ForwardStep(Step):
 
     def needs_host(self, projection: Projection, n_rows: int) -> bool:
         """Say whether the CPU multiplies a batch of `n_rows` by a projection for this card."""
-        streaming = self._builder.streaming
+        streaming = self._context.streaming
         is_streamed = self._sizes.is_streamed and streaming is not None and projection.matrix in streaming.matrices
         return projection.is_offloaded and not is_streamed
 
@@ -385,7 +222,7 @@ class ForwardStep(Step):
         if not self.needs_host(experts.down, count):
             experts(self, x, scores, out, self._adds_residual(experts.down, onto), shared)
             return self._sum_over_ranks(experts.down, out)
-        cache = self._builder.expert_cache
+        cache = self._context.expert_cache
         if cache and cache.serves(layer, count):
             cache.record(self, layer, x, scores, out, onto is not None, shared)
             return out
@@ -404,7 +241,7 @@ class ForwardStep(Step):
     def _rope_table(self, rope: Rope) -> RopeTable:
         if rope not in self._rope_tables:
             positions = self._input_list(InputList.POSITIONS)
-            scaled_rope = rope.for_context(self._builder.n_ctx)
+            scaled_rope = rope.for_context(self._context.n_ctx)
             grid_offsets = self._buffers.span_inputs.grid_offsets if self._sizes.has_embeddings else None
             self._rope_tables[rope] = rope_table(self.graph, scaled_rope, positions, self._n_rows, grid_offsets)
         return self._rope_tables[rope]
@@ -428,7 +265,7 @@ class ForwardStep(Step):
         if kv and self.mixes_on_host(layer):
             return self._mix_on_host(layer, q, *kv)
         declared = cast(AttentionState, self._network.states[layer])
-        state = cast(PagedState, self._builder.state_of_layer[layer])
+        state = cast(PagedState, self._context.state_of_layer[layer])
         pool = state.pools[layer]
         plan = self._plans[declared]
         n_sequences = plan.spec.n_sequences
@@ -474,7 +311,7 @@ class ForwardStep(Step):
 
         A dense batch needs no table and a sparse batch one. The first-run check asks for several.
         """
-        state = cast(IndexedState, self._builder.state_of_layer[layer])
+        state = cast(IndexedState, self._context.state_of_layer[layer])
         n_sequences = self._plans[cast(AttentionState, self._network.states[layer])].spec.n_sequences
         queries = store_block_keys(
             self.graph,
@@ -490,7 +327,7 @@ class ForwardStep(Step):
         if not queries:
             return []
         # The scan is recorded for a full context, so that one graph serves every length.
-        n_ctx = self._builder.n_ctx
+        n_ctx = self._context.n_ctx
         return [state.select(self.graph, layer, queries, n_sequences, n_ctx, n_blocks) for n_blocks in counts]
 
     def ngram_embeddings(self, layer: int, ngrams: NgramWeights) -> Rows:
@@ -499,7 +336,7 @@ class ForwardStep(Step):
         if self.mixes_on_host(layer):
             self._transfers.round_trip(self.graph, NgramLookUpJob.of(self._network, layer), tokens, out)
             return out
-        state = cast(RecurrentState, self._builder.state_of_layer[layer])
+        state = cast(RecurrentState, self._context.state_of_layer[layer])
         batch = BatchTokens(tokens, self._input_list(InputList.EMBEDDING_ROWS))
         pool = state.ngram_pools[layer]
         indices = hash_ngrams(self.graph, pool, state.updates, self._sizes.n_sequences, batch, out.count)
@@ -509,12 +346,12 @@ class ForwardStep(Step):
     def ngram_convolution(self, layer: int, ngrams: NgramWeights, x: Rows) -> Rows:
         if self.mixes_on_host(layer):
             return self._mix_on_host(layer, x, kind=NgramConvolutionJob)
-        state = cast(RecurrentState, self._builder.state_of_layer[layer])
+        state = cast(RecurrentState, self._context.state_of_layer[layer])
         pool = state.ngram_pools[layer]
         return convolve_ngrams(self.graph, pool, state.updates, self._sizes.n_sequences, ngrams.taps, x)
 
     def store_kv(self, layer: int, kv: tuple[Rows, Rows], rope: Rope | None) -> None:
-        state = cast(PagedState, self._builder.state_of_layer[layer])
+        state = cast(PagedState, self._context.state_of_layer[layer])
         pool = state.pools[layer]
         index = state.index
         n_sequences = self._sizes.n_sequences
@@ -527,7 +364,7 @@ class ForwardStep(Step):
     def delta_rule(self, layer: int, weights: DeltaWeights, x: Rows, betas: Rows, alphas: Rows) -> Rows:
         if self.mixes_on_host(layer):
             return self._mix_on_host(layer, x, betas, alphas)
-        state = cast(RecurrentState, self._builder.state_of_layer[layer])
+        state = cast(RecurrentState, self._context.state_of_layer[layer])
         state.weights[layer] = weights  # Undoing a rejected draft needs them again.
         pool = state.pools[layer]
         return delta_rule(self.graph, pool, state.updates, self._sizes.n_sequences, weights, x, betas, alphas)

@@ -25,7 +25,8 @@ from syclama.runtime.encoder import EncoderPlan
 from syclama.runtime.expert_cache.cache import ExpertCache
 from syclama.runtime.expert_cache.job import MAX_CACHED_TOKENS, jobs_for_misses
 from syclama.runtime.expert_cache.sizing import MIB, share_of
-from syclama.runtime.forward import GraphBuilder, GraphSizes
+from syclama.runtime.forward import GraphSizes
+from syclama.runtime.graph_builder import GraphBuilder
 from syclama.runtime.host_jobs import HostJob, LookUpJob, host_jobs, one_job_of_each_shape
 from syclama.runtime.samples import Needs, remembered, settings_key, without_cache_types
 from syclama.runtime.selection import selection_graph

@@ -6,7 +6,8 @@ from graphs.rows import Rows
 from sycl_backend import CommandGraph, DeviceFacts
 from syclama.layers.block_drafter import BlockDrafter
 from syclama.runtime.batch_buffers import InputList
-from syclama.runtime.forward import GraphBuilder, GraphSizes
+from syclama.runtime.forward import GraphSizes
+from syclama.runtime.graph_builder import GraphBuilder
 
 
 def selection_graph(

@@ -18,7 +18,8 @@ from syclama.runtime.expert_cache.sizing import VARIANT
 from syclama.runtime.first_run.comparison import Comparison, Mismatch
 from syclama.runtime.first_run.operations import launched_by
 from syclama.runtime.first_run.reference import read_rows
-from syclama.runtime.forward import GraphBuilder, GraphSizes
+from syclama.runtime.forward import GraphSizes
+from syclama.runtime.graph_builder import GraphBuilder
 from syclama.runtime.host_jobs import ExpertsJob, HostJob
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.stages import device_of

@@ -21,7 +21,8 @@ from sycl_backend.command_graph import Step
 from syclama.layers.feed_forward import FeedForwardWeights
 from syclama.runtime.attention import Plans
 from syclama.runtime.first_run.replay import Replay
-from syclama.runtime.forward import ForwardStep, GraphBuilder, GraphSizes
+from syclama.runtime.forward import ForwardStep, GraphSizes
+from syclama.runtime.graph_builder import GraphBuilder
 from syclama.runtime.host_jobs import HostJob
 from syclama.weights import Projection
 

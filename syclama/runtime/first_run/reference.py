@@ -21,7 +21,8 @@ from syclama.runtime.batch import BatchShape, Input, RowCounts, two_way_position
 from syclama.runtime.batch_buffers import pack_inputs
 from syclama.runtime.first_run.layers import LocalTransfers
 from syclama.runtime.first_run.operations import Operation, callback, map_leaves, results_of
-from syclama.runtime.forward import ForwardStep, GraphBuilder, GraphSizes
+from syclama.runtime.forward import ForwardStep, GraphSizes
+from syclama.runtime.graph_builder import GraphBuilder
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.states import LayerState, states_for
 from syclama.weights import Projection, Selection

@@ -11,7 +11,7 @@ from syclama.model import open_model
 from syclama.options import PlacementOptions
 from syclama.placement import Placement
 from syclama.runtime.batch import Input, RowCounts, max_padded_sequences
-from syclama.runtime.forward import GraphBuilder
+from syclama.runtime.graph_builder import GraphBuilder
 from syclama.runtime.prompt import EmbeddingSpan
 from syclama.runtime.settings import ContextSettings
 from tests.support.families import make_family
