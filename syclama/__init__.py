@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from graphs.attention import Plan
     from syclama.context import Context
     from syclama.kv import KVCache, attention, plan_attention
-    from syclama.llm import LLM, Reply, ToolCall, Usage
+    from syclama.llm import LLM, Logprob, Reply, ToolCall, Usage
+    from syclama.llm.async_llm import AsyncLLM
     from syclama.model import Model, load
     from syclama.runtime.int8_report import Int8Use
 
@@ -20,10 +21,12 @@ __version__ = "0.2.0"
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "Context",
     "Error",
     "Int8Use",
     "KVCache",
+    "Logprob",
     "Model",
     "Plan",
     "Reply",
@@ -36,10 +39,12 @@ __all__ = [
 
 # Each name's module is imported at its first use, so that importing this package is quick.
 _MODULES = {
+    "AsyncLLM": "syclama.llm.async_llm",
     "Context": "syclama.context",
     "Int8Use": "syclama.runtime.int8_report",
     "KVCache": "syclama.kv",
     "LLM": "syclama.llm",
+    "Logprob": "syclama.llm",
     "Model": "syclama.model",
     "Plan": "graphs.attention",
     "Reply": "syclama.llm",

@@ -4,9 +4,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from gguf_io import Progress
+from gguf_io.progress_bars import ProgressBars
 from syclama.cli.console import say
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -18,7 +18,7 @@ def progress() -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield _progress_lines()
         return
-    bars = _Bars()
+    bars = ProgressBars()
     try:
         yield bars.update
     finally:
@@ -36,41 +36,3 @@ def _progress_lines() -> Progress:
             say(f"{what}: {100 * done // total}%")
 
     return update
-
-
-class _Bars:
-    """Progress bars that appear at the first unfinished update, so that quick work does not pay for importing rich."""
-
-    def __init__(self) -> None:
-        self._display: Any = None
-        self._tasks: dict[str, Any] = {}
-
-    def update(self, what: str, done: int, total: int) -> None:
-        if self._display is None:
-            if done >= total:
-                return
-            self._start()
-        if what not in self._tasks:
-            self._tasks[what] = self._display.add_task(what)
-        self._display.update(self._tasks[what], completed=done, total=total)
-
-    def close(self) -> None:
-        if self._display is not None:
-            self._display.stop()
-
-    def _start(self) -> None:
-        from rich import progress as bars
-        from rich.console import Console
-
-        console = Console(stderr=True)
-        self._display = bars.Progress(
-            bars.TextColumn("{task.description}", markup=False),
-            bars.BarColumn(),
-            bars.TaskProgressColumn(),
-            bars.TimeRemainingColumn(),
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-        )
-        self._display.start()
-        console.show_cursor(True)  # rich hides the cursor, and Ctrl-C leaves no time to bring it back.

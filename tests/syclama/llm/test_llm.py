@@ -200,7 +200,7 @@ def test_closing_saves_the_prompt_cache_and_gives_back_the_memory(tiny, tmp_path
         (lambda llm: llm.complete("It", schema="city"), "schema must be"),
         (lambda llm: llm.complete("It", schema={"type": "cube"}), "schema cannot be used"),
         (lambda llm: llm.chat([]), "one message or more"),
-        (lambda llm: llm.chat(["Hello"]), "role is one of"),
+        (lambda llm: llm.chat([*QUESTION, "Hello"]), "role is one of"),
         (lambda llm: llm.chat([{"role": "user", "content": 5}]), "must be text"),
         (lambda llm: llm.chat([{"role": "user", "name": object()}]), "only what JSON can"),
         (lambda llm: llm.chat("It", tools=[print]), "each tool must"),
