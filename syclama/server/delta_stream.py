@@ -4,6 +4,7 @@ An `Answer` is one generated choice of a request, and a `Delta` is what is new i
 """
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,7 @@ from starlette.types import Receive
 
 from syclama.llm.answer import Answer, Delta
 from syclama.llm.engine_thread import Dispatcher
+from syclama.server.bodies import MAX_CHOICES
 from syclama.server.errors import HttpError
 from syclama.server.worker import Worker
 
@@ -32,7 +34,10 @@ class DeltaDispatcher(Dispatcher):
 
 
 class DeltaStream:
-    """Submits one request's answers to the engine, yields their deltas, and cancels them if the client leaves."""
+    """Submits one request's answers to the engine, yields their deltas, and cancels them if the client leaves.
+
+    A request with many prompts takes only a few places in the server's queue. Each answer that ends lets the next in.
+    """
 
     def __init__(
         self, dispatcher: DeltaDispatcher, answers: Sequence[Answer], receive: Receive, is_admitted: bool = False
@@ -42,7 +47,10 @@ class DeltaStream:
         self._queue = asyncio.Queue[Delta]()
         for choice, answer in enumerate(answers):
             answer.connect(choice, partial(dispatcher.post, self._queue))
-        dispatcher.worker.submit(self.sequences, is_admitted)
+        self._worker = dispatcher.worker
+        n_places = max(MAX_CHOICES, self._worker.engine.memory_plan.settings.n_slots)
+        self._worker.submit(self.sequences[:n_places], is_admitted)
+        self._held_back = deque(self.sequences[n_places:])
         self._disconnect_watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
 
     async def deltas(self) -> AsyncGenerator[Delta | None, None]:
@@ -58,9 +66,16 @@ class DeltaStream:
                         raise HttpError(499, "the client has gone")
                     if delta.finish is not None:
                         n_unfinished -= 1
+                        self._submit_next()
                 yield delta
         finally:
             self._disconnect_watcher.cancel()
+
+    def _submit_next(self) -> None:
+        if self._held_back:
+            sequence = self._held_back.popleft()
+            sequence.group = self.sequences[0].group  # The request still gets only one share of each batch.
+            self._worker.submit([sequence], is_admitted=True)
 
     async def _next_delta(self) -> Delta | None:
         if not self._queue.empty():

@@ -24,6 +24,7 @@ from syclama.server.service import Service
 from syclama.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 20
+_MAX_ANSWERS = 256  # An evaluation harness sends a whole batch of prompts in one request.
 
 
 class StreamOptions(Body):
@@ -197,8 +198,8 @@ def split_prompts(prompt: Any, n_choices: int) -> list[Any]:
     """Return the field `prompt` as a list of prompts. It may be one text, one list of tokens, or a list of those."""
     is_one_prompt = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
     prompts = [prompt] if is_one_prompt else prompt
-    if len(prompts) * n_choices > MAX_CHOICES:
-        raise HttpError(400, f"a request may ask for at most {MAX_CHOICES} answers", "prompt")
+    if len(prompts) * n_choices > _MAX_ANSWERS:
+        raise HttpError(400, f"a request may ask for at most {_MAX_ANSWERS} answers", "prompt")
     return prompts
 
 

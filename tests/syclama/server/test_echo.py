@@ -76,3 +76,11 @@ def test_a_prompt_may_fill_the_context_if_nothing_is_generated(server):
     body = SCORE | {"prompt": [70] * N_CTX}
     assert len(server.post(COMPLETE, body)["choices"][0]["logprobs"]["tokens"]) == N_CTX
     assert "the context holds" in server.refusal(COMPLETE, body | {"max_tokens": 1})
+
+
+def test_a_batch_of_prompts_may_be_larger_than_the_queue(server, tiny):
+    prompts = [[1, 70, 80, 100 + index] for index in range(40)]
+    choices = server.post(COMPLETE, SCORE | {"prompt": prompts, "max_tokens": 1})["choices"]
+    for prompt, choice in zip(prompts, choices, strict=True):
+        assert_scores(tiny, prompt, choice["logprobs"])
+    assert "at most 256 answers" in server.refusal(COMPLETE, SCORE | {"prompt": prompts, "n": 7})
