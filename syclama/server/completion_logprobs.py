@@ -22,7 +22,7 @@ class CompletionLogprobs:
 
     def field(self, delta: Delta) -> Json:
         """Return the lists for the choice's next delta."""
-        tokens = []
+        tokens: list[int] = []
         offsets = []
         if delta.prompt_logprobs:
             tokens += self._prompt_tokens
