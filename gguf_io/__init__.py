@@ -6,6 +6,7 @@ the functions that need them import them when called.
 
 from gguf_io.conversion import OUTTYPES, convert
 from gguf_io.errors import FileError, UnsupportedFileError
+from gguf_io.hub import offline
 from gguf_io.locate import fetch, inspect, names_repository, resolve
 from gguf_io.progress import Progress
 from gguf_io.projectors import fetch_projector, inspect_projector, projector_type
@@ -27,6 +28,7 @@ __all__ = [
     "inspect",
     "inspect_projector",
     "names_repository",
+    "offline",
     "projector_type",
     "read",
     "remove",

@@ -38,6 +38,20 @@ _CONFIG_FILES = (
 )
 
 
+@contextmanager
+def offline() -> Iterator[None]:
+    """Forbid all threads to ask the hub during the body, as HF_HUB_OFFLINE does."""
+    from huggingface_hub import constants
+
+    # The library has read the variable into this constant, and looks at it before each request.
+    was_offline = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+
+
 def is_repository_name(name: str) -> bool:
     return _REPOSITORY_NAME.fullmatch(name) is not None
 

@@ -66,6 +66,7 @@ _LIBC_DECLARATIONS = """
 int sigaction(int number, const void *action, void *old_action);
 long syscall(long number, ...);
 int madvise(uintptr_t address, size_t length, int advice);
+int malloc_trim(size_t pad);
 """
 # This is more than any struct sigaction needs.
 _SIGACTION_BYTES = 256
@@ -257,6 +258,12 @@ def available_memory(root: Path = Path("/")) -> int:
         data_kib = int(_proc_field("self/status", "VmData")[0])
         limits.append(max(0, data_limit - (data_kib << 10)))
     return min(limits)
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system. glibc would keep it for this process."""
+    _, libc = _libc()
+    libc.malloc_trim(0)
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:

@@ -278,6 +278,10 @@ def available_memory() -> int:
     return int(min(available_physical, available_to_commit))
 
 
+def trim_heap() -> None:
+    """Do nothing. Windows returns large blocks to the system as they are freed."""
+
+
 def advise_huge_pages(address: int, nbytes: int) -> None:
     """Do nothing. Huge pages take a privilege that users do not have."""
 

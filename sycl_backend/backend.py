@@ -164,6 +164,16 @@ class Backend:
         context = self._separate_context(device.handle, context_number) if context_number else None
         return self.shared_device(device.handle, _with_threads(device, threads), context)
 
+    @synchronized
+    def trim(self) -> None:
+        """Have every open device free what it keeps only to speed up later work."""
+        from sycl_backend.onednn import matmul, sdpa
+
+        for device in self._opened.values():
+            device.trim()
+        matmul.matmul_primitive.cache_clear()
+        sdpa.compiled_sdpa.cache_clear()
+
     def host_facts(self, threads: int | None = None) -> DeviceFacts:
         """Describe the CPU as it runs the layers that do not fit on a GPU."""
         return with_kernels(_with_threads(self._find("cpu"), threads), "cpu")

@@ -125,6 +125,11 @@ class Programs:
         return next((self._recent[key] for key in reversed(self._recent) if kernels <= key), None)
 
     @synchronized
+    def clear(self) -> None:
+        """Forget all programs. Each is released once no graph uses it, and comes from the disk cache next time."""
+        self._recent.clear()
+
+    @synchronized
     def containing(self, kernels: Iterable[Kernel]) -> Program:
         """Return a program with all of `kernels`, and build it if need be. The gpu family takes only one kernel."""
         distinct = list(dict.fromkeys(kernels))

@@ -126,6 +126,12 @@ class CopyQueue:
             while self._running and self._running[0][0].is_complete():
                 self._running.popleft()
 
+    def trim(self) -> None:
+        """Wait for all copies, and free the pinned memory that they pass through."""
+        with self._lock:
+            self.wait()
+            vars(self).pop("_bounce", None)
+
     def wait(self) -> None:
         """Make the host wait for all copies."""
         with self._lock:

@@ -382,6 +382,16 @@ class Device:
         self._release_completed()
 
     @synchronized
+    def trim(self) -> None:
+        """Free the programs and the pinned memory that are kept for later work. They return when they are needed."""
+        self.wait()
+        if self._copy_queue:
+            self._copy_queue.trim()
+        self.programs.clear()
+        vars(self).pop("_pinned", None)
+        vars(self).pop("_transfer_queue", None)
+
+    @synchronized
     def wait(self) -> None:
         """Wait for all queued work, and raise if any of it failed. Copies that nothing has acquired may go on."""
         if self._running:

@@ -24,10 +24,22 @@ from syclama.runtime.fit import require_room, room_on
 from syclama.runtime.layer_split import describe_card
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.residency import leave_room_for_contexts
+from syclama.runtime.room import Room
 from syclama.runtime.settings import ContextSettings
 from syclama.runtime.stages import device_of
 from syclama.runtime.streaming.pinning import pinned_weights
 from syclama.weights.adjusted import AdjustedFile
+
+
+class Neighbours:
+    """The other models on a model's devices. By default none of them gives way, and a `ModelPool` changes that."""
+
+    def room(self, devices: "Devices", network: Network, settings: ContextSettings) -> Room:
+        """Return the memory that the model may be fitted into."""
+        return room_on(devices.device)
+
+    def make_room(self, devices: "Devices", memory_plan: MemoryPlan) -> None:
+        """Free as much of that memory as the plan needs."""
 
 
 class Devices:
@@ -61,7 +73,7 @@ class Devices:
         return self.placement.shard_for(file, self.device.facts)
 
     def fit(
-        self, network: Network, settings: ContextSettings, together: Together = alone
+        self, network: Network, settings: ContextSettings, together: Together = alone, room: Room | None = None
     ) -> tuple[Network, ContextSettings]:
         """Place a model that is still to load so that such a context fits, if the user has left that to syclama.
 
@@ -70,7 +82,7 @@ class Devices:
         if network.weights.is_loaded:
             return network, settings
         facts = tuner_of(self.device).facts()
-        fit = choose(self.placement, network, facts, settings, room_on(self.device), together)
+        fit = choose(self.placement, network, facts, settings, room or room_on(self.device), together)
         if fit.shortage:
             raise OutOfMemory(f"not enough memory: {fit.shortage}")
         if fit.network is not network:

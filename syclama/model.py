@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from gguf_io import Progress
 from syclama.context import Context
-from syclama.devices import Devices
+from syclama.devices import Devices, Neighbours
 from syclama.files import open_model_file, repository_of
 from syclama.fitting import Together, alone
 from syclama.layers.network import Network
@@ -36,6 +36,7 @@ class Model:
         self.network = network
         self.devices = devices
         self.device = devices.device
+        self.neighbours = Neighbours()
         self._repository = repository
         self._image_encoders: dict[tuple[object, ...], ImageEncoder | None] = {}
 
@@ -80,12 +81,15 @@ class Model:
 
     def fit(self, settings: ContextSettings, together: Together = alone) -> ContextSettings:
         """Choose what stays in host memory, unless that is settled. It may replace `network`. See `Devices.fit`."""
-        self.network, settings = self.devices.fit(self.network, settings, together)
+        room = self.neighbours.room(self.devices, self.network, settings)
+        self.network, settings = self.devices.fit(self.network, settings, together, room)
         return settings
 
     def plan_memory(self, settings: ContextSettings, progress: Progress | None = None) -> MemoryPlan:
         """Plan a context's buffers without allocating them. Kernels that are new to this device are tuned first."""
-        return plan_memory(self.device, self.network, settings, progress)
+        room = self.neighbours.room(self.devices, self.network, settings)
+        make_room = partial(self.neighbours.make_room, self.devices)
+        return plan_memory(self.device, self.network, settings, progress, room, make_room)
 
     def new_executor(self, memory_plan: MemoryPlan) -> ModelExecutor:
         """Allocate a context, and load the weights if that is still to do, once both are known to fit."""

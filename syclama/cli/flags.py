@@ -29,6 +29,7 @@ AddArgument = Callable[..., object]  # This is the `add_argument` method of a pa
 # By default, `chat` and `serve` take as much of this context as fits. A coding agent's first request fills a third.
 CONVERSATION_N_CTX = UpTo(32768)
 CONVERSATION_N_CTX_HELP = f"as much of {CONVERSATION_N_CTX.most} and the training length as fits"
+SERVER_CACHE_RAM = UpTo(8192)  # In MiB.
 
 _FLASH_ATTENTION_ON = ("on", "auto", "1", "-1", "true", "enabled")
 # These options are declared with a default of None, so the help shows the value that they usually get.
@@ -97,10 +98,10 @@ def add_source_arguments(add: AddArgument) -> None:
     add("--list-devices", action=RunInstead, const=devices.run, help="list the devices, and exit")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, **default_help: str) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, needs_model: bool = True, **default_help: str) -> None:
     """Add the flags that name a model, and those of its context and its devices."""
     model = parser.add_argument_group("model")
-    add_source = model.add_mutually_exclusive_group(required=True).add_argument
+    add_source = model.add_mutually_exclusive_group(required=needs_model).add_argument
     add_source("-m", "--model", action=Once, metavar="FILE", help="a GGUF file, or a Hugging Face repository")
     about = "a Hugging Face repository, fetched once"
     add_source("-hf", "-hfr", "--hf-repo", action=Once, metavar="OWNER/MODEL[:QUANT]", help=about)

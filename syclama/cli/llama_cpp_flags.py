@@ -15,8 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_TRUE = ("1", "on", "true", "enabled")
-_FALSE = ("0", "off", "false", "disabled")
+TRUE = ("1", "on", "true", "enabled")
+FALSE = ("0", "off", "false", "disabled")
 _OPTIONAL_VALUE = "[X]"
 
 
@@ -72,6 +72,13 @@ def parse(parser: argparse.ArgumentParser, command: str, words: Sequence[str]) -
     return arguments
 
 
+def translate(parser: argparse.ArgumentParser, command: str, words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return our words for llama.cpp's, and a notice for each flag that is ignored. No variable is read."""
+    translator = _Translator(parser, command)
+    line = list(translator.translate_line(words))
+    return line, list(translator.notices)
+
+
 class _Translator:
     """Rewrites llama.cpp's flags for one command's parser, and gathers the notices."""
 
@@ -109,9 +116,9 @@ class _Translator:
             name, value = _read_variable(entry, entry.variable)
             if not value or self._is_overruled(entry, line) or not entry_for(self._command, entry.flags[0], [value]):
                 continue
-            if not entry.values and value.lower() not in _TRUE + _FALSE:
+            if not entry.values and value.lower() not in TRUE + FALSE:
                 self._parser.error(f"{name} is {value!r}, and should be 1 or 0")
-            if entry.values or value.lower() in _TRUE:
+            if entry.values or value.lower() in TRUE:
                 yield from self._translate_flag(entry.flags[0], deque([value]), name)
 
     def _translate_flag(self, flag: str, rest: deque[str], variable: str | None = None) -> list[str]:
@@ -179,6 +186,6 @@ class _Translator:
 def _read_variable(entry: Entry, name: str) -> tuple[str, str]:
     """Return the variable that counts for an entry, and its value. X=0 also turns on the switch whose name is NO_X."""
     opposite = name.replace("_NO_", "_", 1)
-    if not entry.values and opposite != name and os.environ.get(opposite, "").strip().lower() in _FALSE:
+    if not entry.values and opposite != name and os.environ.get(opposite, "").strip().lower() in FALSE:
         return opposite, "1"
     return name, os.environ.get(name, "").strip()

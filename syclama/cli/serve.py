@@ -1,30 +1,32 @@
-"""`syclama serve` reads the server's flags, opens its socket, loads the model, and hands over to `syclama.server`."""
+"""`syclama serve` reads the server's flags, opens its socket, finds its models, and hands over to `syclama.server`."""
 
 import argparse
 import csv
 import os
 import socket
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+import gguf_io
 from sycl_backend import Error
-from syclama.cli import flags, loading
+from syclama.cli import flags
 from syclama.cli.console import bounded, interruptible, say
-from syclama.cli.summary import explain
+from syclama.cli.presets import PresetReader
 from syclama.files import read_text
-from syclama.llm.input_processor import InputProcessor
-from syclama.options import UpTo
 
-HELP = "serve a model over OpenAI's, Anthropic's and llama.cpp's APIs, and a page to chat on"
-_CACHE_RAM_MIB = UpTo(8192)
+HELP = "serve one model or several over OpenAI's, Anthropic's and llama.cpp's APIs, and a page to chat on"
+# These arguments belong to the server, so no model's preset may set them.
+_SERVER_WIDE = ("api_key", "api_key_file", "cors_origins", "max_queue")
+_OF_SEVERAL_MODELS = ("models_dir", "models_preset", "models_max", "models_autoload")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_arguments(parser, n_ctx=flags.CONVERSATION_N_CTX_HELP)
+    flags.add_model_arguments(parser, needs_model=False, n_ctx=flags.CONVERSATION_N_CTX_HELP)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=bounded(int, 0, 65535), default=8080, metavar="N", help="0 takes a free one (default: 8080)")
-    cache_ram = f"{_CACHE_RAM_MIB.most}, or a quarter of what is free"
+    cache_ram = f"{flags.SERVER_CACHE_RAM.most}, or a quarter of what is free"
     flags.add_options(add, ["n_parallel", "embeddings", "pooling", "cache_ram"], cache_ram=cache_ram)
     add("--max-queue", type=bounded(int, 0), default=64, metavar="N", help="requests that may wait (default: 64)")
     add_repeatable = partial(add, action="append", default=[])
@@ -34,6 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_repeatable("--cors-origins", metavar="ORIGIN,...", help="web pages of other origins that may ask, or *")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API (default: its file's)")
     add("--metrics", action="store_true", help="accepted: /metrics is always served")
+    about = "unload a model that has been idle this long, until its next request (default: -1, never)"
+    add("--sleep-idle-seconds", type=bounded(float, -1, 1e9), default=-1, metavar="N", help=about)
+
+    add = parser.add_argument_group("several models, without -m or -hf").add_argument
+    add("--models-dir", type=Path, metavar="DIR", help="serve this folder's models (default: those of `syclama list`)")
+    add("--models-preset", type=Path, metavar="FILE", help="an INI file with each model's flags")
+    about = "the most that are loaded at once; 0 leaves it to memory (default: 4)"
+    add("--models-max", type=bounded(int, 0), default=4, metavar="N", help=about)
+    add("--models-autoload", action="store_true", default=True, help="load a model at its first request (the default)")
+    add("--no-models-autoload", dest="models_autoload", action="store_false", help="leave that to POST /models/load")
     flags.add_generating_arguments(parser, chats=True)
 
 
@@ -43,12 +55,6 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, TypeError) as error:
         raise Error(f"cannot listen on {host} port {port}: {getattr(error, 'strerror', error)}") from None
-
-
-def _check_model(input_processor: InputProcessor) -> object:
-    """Refuse at once a file with no tokenizer, or with a template that does not compile."""
-    input_processor.tokenizer.encode("")
-    return input_processor.has_template and input_processor.template
 
 
 def _listed_keys(text: str, source: str) -> list[str]:
@@ -86,28 +92,32 @@ def _keys(arguments: argparse.Namespace) -> list[str]:
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.host:
         raise Error("--host is empty, which would let anyone in")
+    has_one_model = arguments.model is not None or arguments.hf_repo is not None
+    if has_one_model and (arguments.models_dir or arguments.models_preset):
+        arguments.usage_error("-m and -hf serve one model, and --models-dir and --models-preset several; give one kind")
+    if arguments.sleep_idle_seconds != -1 and arguments.sleep_idle_seconds <= 0:
+        arguments.usage_error("--sleep-idle-seconds must be above 0, or -1 for never")
     keys = _keys(arguments)
     origins = [origin for text in arguments.cors_origins for origin in text.replace(",", " ").split()]
     # The server's libraries are slow to import, so the flags are checked first.
-    from syclama.server import Guards, serve
+    from syclama.cli import served_models
+    from syclama.server import Guards, Hosting, HostingOptions, Log, serve
     from syclama.server.guards import is_loopback
 
     with _listen(arguments.host, arguments.port) as listener:
         guards = Guards(keys, origins, is_loopback(listener.getsockname()[0]))
-        model = loading.read_model(arguments)
-        with interruptible():
-            engine = loading.start_engine(
-                arguments,
-                model,
-                check_model=_check_model,
-                n_ctx=flags.CONVERSATION_N_CTX,
-                cache_ram=_CACHE_RAM_MIB,
-                embeddings=False,  # A client cannot see which model answers, so a chat model must be told to embed.
-            )
-        with engine:
-            if engine.cache_file:
-                engine.cache_file.tell_loaded()
-            name = arguments.alias or model.network.weights.file.path.name
-            serve(engine, name, listener, arguments.max_queue, guards, say)
-            if arguments.explain:
-                explain(engine.executor)
+        log = Log(say)
+        if has_one_model:
+            hosting = Hosting([served_models.only_model(arguments)], HostingOptions(False, arguments.max_queue), log)
+            with interruptible():
+                hosting.pool.load_now(hosting.pool.models[0])
+        else:
+            reader = PresetReader(add_arguments, _SERVER_WIDE + _OF_SEVERAL_MODELS)
+            with gguf_io.offline():
+                specs = served_models.several_models(arguments, reader)
+            options = HostingOptions(True, arguments.max_queue, arguments.models_max, arguments.models_autoload)
+            hosting = Hosting(specs, options, log)
+            log.line(f"models: {', '.join(spec.name for spec in specs)}")
+        # No request may start a download, not even by waking a model whose files have been deleted.
+        with gguf_io.offline(), closing(hosting.pool):
+            serve(hosting, listener, guards, log)

@@ -6,7 +6,7 @@ cache and the workspace.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from dequant import F16, Format
@@ -40,11 +40,20 @@ from syclama.runtime.streaming.crossing import streaming_benchmarks
 
 
 def plan_memory(
-    device: Device, network: Network, settings: ContextSettings, progress: Progress | None = None
+    device: Device,
+    network: Network,
+    settings: ContextSettings,
+    progress: Progress | None = None,
+    room: Room | None = None,
+    make_room: Callable[[MemoryPlan], None] = lambda memory_plan: None,
 ) -> MemoryPlan:
-    """Return a plan that uses the kernels which the tuner finds right and fastest on `device` and earlier cards."""
+    """Return a plan that uses the kernels which the tuner finds right and fastest on `device` and earlier cards.
+
+    If `room` counts memory that is still in use, `make_room` frees it, before the tuner needs any.
+    """
     tuner = tuner_of(device)
-    memory_plan = affordable_plan(network, tuner.facts(), settings, room_on(device))
+    memory_plan = affordable_plan(network, tuner.facts(), settings, room or room_on(device))
+    make_room(memory_plan)
     note_what_on_leaves_out(memory_plan)
     plans = [*memory_plan.earlier_cards, memory_plan]
     tuned = [_tuned_facts(device_of(plan.network, device), plan, progress) for plan in plans]
@@ -170,12 +179,12 @@ def cache_bytes_in(memory_plan: MemoryPlan, type_k: Format, type_v: Format) -> i
     return size
 
 
-def room_on(device: Device | None) -> Room:
+def room_on(device: Device | None, free_bytes: Callable[[Device], int] = lambda device: device.free_bytes()) -> Room:
     """Return the room of a model whose last stage runs on `device`. All the memory of an absent card counts as free."""
 
     def room(memory_plan: MemoryPlan) -> int:
         stage_device = device_of(memory_plan.network, device)
-        free = stage_device.free_bytes() if stage_device else memory_plan.facts.hardware.memory_bytes
+        free = free_bytes(stage_device) if stage_device else memory_plan.facts.hardware.memory_bytes
         return free - memory_plan.unloaded_bytes
 
     return room
@@ -210,10 +219,13 @@ def kernel_choices(device: Device, memory_plan: MemoryPlan) -> Iterator[str]:
     return tuner_of(device).tuning_results().explain(benchmarks_of(memory_plan), memory_plan.facts)
 
 
-def require_room(device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0, advice: str = "") -> None:
+def require_room(
+    device: Device, memory_plan: MemoryPlan, weights_bytes: int = 0, advice: str = "", free: int | None = None
+) -> None:
     """Raise an error that says what would fit, unless the plan does, beside `weights_bytes` that are still to load."""
     needed = weights_bytes + memory_plan.kv_bytes + memory_plan.workspace_bytes
-    free = device.free_bytes()
+    if free is None:
+        free = device.free_bytes()
     if needed <= free:
         return
     purpose = f"a context of {memory_plan.settings.n_ctx} tokens"

@@ -12,25 +12,24 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from syclama.llm.engine import Engine
 from syclama.server import anthropic, chat_completions, chat_page, embeddings, llama_cpp, models, openai, responses
 from syclama.server.connections import ACCEPTED_AT_ONCE, Connection
-from syclama.server.delta_stream import DeltaDispatcher
 from syclama.server.errors import HttpError
 from syclama.server.guards import Guards
+from syclama.server.hosting import Hosting
 from syclama.server.json_output import json_response
 from syclama.server.log import Log
 from syclama.server.metrics import Metrics
-from syclama.server.service import Service
-from syclama.server.worker import Worker
+from syclama.server.service import Service, Shared
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
 
@@ -46,30 +45,31 @@ async def _health(service: Service, request: Request) -> Response:
 class Router:
     """Wraps every handler in the checks of origin and API key, and turns its exceptions into error responses."""
 
-    def __init__(self, service: Service, guards: Guards) -> None:
-        self._service = service
+    def __init__(self, shared: Shared, guards: Guards) -> None:
+        self._shared = shared
         self._guards = guards
-        self._metrics = Metrics(service.worker)
+        self._metrics = Metrics(shared.hosting)
 
     def application(self, on_start: Callable[[], None]) -> Starlette:
-        """Return the application, which starts the engine's thread when it starts and joins it when it stops."""
-        service = self._service
+        """Return the application, which starts the pool's thread as it starts, and joins the engines' as it stops."""
+        hosting = self._shared.hosting
 
         @asynccontextmanager
         async def lifespan(app: Starlette) -> AsyncIterator[None]:
-            service.dispatcher = DeltaDispatcher(service.worker)
             asyncio.get_running_loop().set_exception_handler(self._on_loop_exception)
-            service.worker.start()
+            hosting.pool.start()
             on_start()
             yield
-            await run_in_threadpool(service.worker.join)
+            hosting.stop()
+            for worker in hosting.workers:
+                await run_in_threadpool(worker.join)
 
         return Starlette(routes=self._routes(), exception_handlers={HTTPException: self._no_route}, lifespan=lifespan)
 
     def _routes(self) -> list[Route]:
         posts = openai.POSTS | chat_completions.POSTS | responses.POSTS
-        posts |= anthropic.POSTS | embeddings.POSTS | llama_cpp.POSTS | chat_page.POSTS
-        gets = models.GETS | llama_cpp.GETS | {"/metrics": self._report_metrics}
+        posts |= anthropic.POSTS | embeddings.POSTS | llama_cpp.POSTS | models.POSTS | chat_page.POSTS
+        gets = models.GETS | {"/metrics": self._report_metrics}
         public_gets = chat_page.PUBLIC_GETS | {"/health": _health, "/v1/health": _health}
         return [
             *(self._route("POST", path, handler, needs_key=True) for path, handler in posts.items()),
@@ -78,7 +78,7 @@ class Router:
         ]
 
     def _route(self, method: str, path: str, handler: Handler, needs_key: bool) -> Route:
-        async def respond(request: Request) -> Response:
+        async def respond(service: Service, request: Request) -> Response:
             self._guards.check_origin(request.headers)
             if request.method == "OPTIONS":
                 return _cors_preflight_response(request)
@@ -86,11 +86,11 @@ class Router:
                 self._guards.check_key(request.headers)
             # This frees what a request holds for its body, however the request ends.
             with ExitStack() as request.state.resources:
-                return await handler(self._service, request)
+                return await handler(service, request)
 
-        async def endpoint(request: Request) -> Response:
+        async def respond_or_refuse(service: Service, request: Request) -> Response:
             try:
-                response = await respond(request)
+                response = await respond(service, request)
             except Exception as exception:
                 error = HttpError.from_exception(exception)
                 is_bug = error.status == 500 and error is not exception
@@ -104,13 +104,27 @@ class Router:
                 self._metrics.responses.labels(response.status_code).inc()
             return response
 
+        async def endpoint(request: Request) -> ASGIApp:
+            async def respond_and_send(scope: Scope, receive: Receive, send: Send) -> None:
+                """A stream needs its model until its last event has been sent."""
+                service = Service(self._shared)
+                try:
+                    response = await respond_or_refuse(service, request)
+                    await response(scope, receive, send)
+                finally:
+                    service.release()
+
+            return respond_and_send
+
         return Route(path, endpoint, methods=[method, "OPTIONS"])
 
     def _on_loop_exception(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        self._service.log.warn(f"{context['message']}: {context.get('exception')}")
+        self._shared.log.warn(f"{context['message']}: {context.get('exception')}")
 
     async def _report_metrics(self, service: Service, request: Request) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        is_for_one = bool(request.query_params.get("model"))
+        chosen = [service.named_model(request)] if is_for_one else service.hosting.pool.models
+        return Response(self._metrics.report(chosen), media_type=CONTENT_TYPE_LATEST)
 
     async def _no_route(self, request: Request, exception: Any) -> Response:
         message = f"{exception.detail}: {request.method} {request.scope['path'][:200]}"
@@ -118,7 +132,7 @@ class Router:
 
     def _error_response(self, request: Request, error: HttpError, headers: dict[str, str] | None = None) -> Response:
         """Log an error, and return it in the format of the client's protocol."""
-        self._service.log.request_failed(self._service.label(request), error)
+        self._shared.log.request_failed(Service(self._shared).label(request), error)
         is_anthropic = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
         body = anthropic.error_body(error) if is_anthropic else error.openai_body
         if error.status == 429:
@@ -137,11 +151,11 @@ def _cors_preflight_response(request: Request) -> Response:
 
 
 class _Server(uvicorn.Server):
-    """A uvicorn server that also stops the engine's thread on a signal."""
+    """A uvicorn server that also stops the models on a signal."""
 
-    def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
+    def __init__(self, config: uvicorn.Config, hosting: Hosting) -> None:
         super().__init__(config)
-        self._worker = worker
+        self._hosting = hosting
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -150,18 +164,14 @@ class _Server(uvicorn.Server):
             listener.listen(_LISTEN_BACKLOG)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._worker.stop()
+        # The signal may have interrupted the event loop inside the pool, so the loop does this at its next turn.
+        asyncio.get_running_loop().call_soon_threadsafe(self._hosting.stop)
         self.should_exit = True
         signal.signal(sig, signal.SIG_DFL)  # A second signal ends the process at once.
 
 
-def serve(
-    engine: Engine, name: str, listener: socket.socket, max_queue: int, guards: Guards, write_log: Callable[[str], None]
-) -> None:
-    """Serve the model under `name`. Return after SIGINT or SIGTERM, once every unfinished request has got an error."""
-    worker = Worker(engine, max_queue)
-    log = Log(write_log)
-    log.settings(engine, name)
+def serve(hosting: Hosting, listener: socket.socket, guards: Guards, log: Log) -> None:
+    """Serve the models. Return after SIGINT or SIGTERM, once every unfinished request has got an error."""
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     warnings.showwarning = lambda message, *_: log.warn(str(message))
     warnings.filterwarnings("always", module="syclama")
@@ -169,7 +179,7 @@ def serve(
     host, port = listener.getsockname()[:2]
     if ":" in host:
         host = f"[{host}]"
-    router = Router(Service(engine, name, worker, log), guards)
+    router = Router(Shared(hosting, log), guards)
     config = uvicorn.Config(
         router.application(on_start=lambda: log.line(f"listening on http://{host}:{port}")),
         http=Connection,
@@ -179,4 +189,4 @@ def serve(
         log_level="error",
         timeout_graceful_shutdown=10,
     )
-    _Server(config, worker).run([listener])
+    _Server(config, hosting).run([listener])

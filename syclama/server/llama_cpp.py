@@ -5,7 +5,6 @@ A `Delta` is what is new in one generated choice since its last delta.
 
 from collections import abc
 from collections.abc import Iterator
-from importlib.metadata import version
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -24,7 +23,7 @@ from syclama.server.line_limits import LineLimits
 from syclama.server.service import Service
 from syclama.tokenizer import Tokenizer
 
-_MEDIA_MARKER = "<__media__>"
+MEDIA_MARKER = "<__media__>"
 
 
 class PromptWithImages(Body):
@@ -35,8 +34,8 @@ class PromptWithImages(Body):
 
     @model_validator(mode="after")
     def _has_a_marker_for_each_image(self) -> Self:
-        if self.multimodal_data and self.prompt_string.count(_MEDIA_MARKER) != len(self.multimodal_data):
-            raise ValueError(f"prompt_string must have {_MEDIA_MARKER} once for each image in multimodal_data")
+        if self.multimodal_data and self.prompt_string.count(MEDIA_MARKER) != len(self.multimodal_data):
+            raise ValueError(f"prompt_string must have {MEDIA_MARKER} once for each image in multimodal_data")
         return self
 
     def image_texts(self) -> abc.Sequence[str]:
@@ -45,7 +44,7 @@ class PromptWithImages(Body):
     def to_library(self, images: ImageReader) -> str | llm_request.TextWithImages:
         if not self.multimodal_data:
             return self.prompt_string
-        first_text, *texts = self.prompt_string.split(_MEDIA_MARKER)
+        first_text, *texts = self.prompt_string.split(MEDIA_MARKER)
         pieces: list[str | bytes] = [first_text]
         for data, text in zip(self.multimodal_data, texts, strict=True):
             pieces += [images.read(data, "user", "multimodal_data"), text]
@@ -270,59 +269,6 @@ async def detokenize(service: Service, request: Request) -> Response:
     return json_response({"content": await service.in_thread(request, lambda: service.tokenizer.decode(body.tokens))})
 
 
-async def props(service: Service, request: Request) -> Response:
-    input_processor = service.input_processor
-    settings = input_processor.memory_plan.settings
-    defaults = {name: value for name, value in vars(input_processor.defaults).items() if name != "logit_bias"}
-    limit = defaults["max_tokens"]
-    cache = {"type_k": settings.type_k.name, "type_v": settings.type_v.name, "pages": service.worker.pages}
-    return json_response(
-        {
-            "default_generation_settings": {
-                "n_ctx": input_processor.n_ctx,
-                "params": defaults | {"n_predict": -1 if limit is None else limit},
-            },
-            "total_slots": settings.n_slots,
-            "model_alias": service.name,
-            "model_path": input_processor.memory_plan.network.weights.file.path.name,
-            "chat_template": input_processor.template.source if input_processor.has_template else "",
-            "modalities": {"vision": input_processor.sees_images, "audio": False},
-            "media_marker": _MEDIA_MARKER,
-            "build_info": f"syclama {version('syclama')}",
-            "device": str(service.engine.model.devices),
-            "cache": cache | {"ram_bytes": service.engine.stats().host_cache_bytes},
-        }
-    )
-
-
-def _slot_progress(sequence: Sequence) -> Json:
-    return {
-        "n_prompt_tokens": sequence.n_prompt,
-        "n_prompt_tokens_cache": sequence.n_cached or 0,
-        "n_prompt_tokens_processed": min(sequence.n_evaluated, sequence.n_prompt),
-        "next_token": [{"has_next_token": True, "n_decoded": sequence.n_generated}],
-    }
-
-
-async def slots(service: Service, request: Request) -> Response:
-    """List the slots. They all share one pool of cache pages, so a request's place in this list may change."""
-    running = service.engine.stats().running
-    settings = service.input_processor.memory_plan.settings
-    entries = []
-    for slot in range(settings.n_slots):
-        is_processing = slot < len(running)
-        entry = {
-            "id": slot,
-            "is_processing": is_processing,
-            "n_ctx": settings.n_ctx,
-            "speculative": bool(service.engine.draft_source),
-        }
-        if is_processing:
-            entry |= _slot_progress(running[slot])
-        entries.append(entry)
-    return json_response(entries)
-
-
 POSTS = {
     "/completion": complete,
     "/completions": complete,
@@ -331,4 +277,3 @@ POSTS = {
     "/tokenize": tokenize,
     "/detokenize": detokenize,
 }
-GETS = {"/props": props, "/slots": slots}

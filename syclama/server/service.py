@@ -8,7 +8,7 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, nullcontext
 from itertools import count
-from time import monotonic, time
+from time import monotonic
 from typing import TypeVar
 
 from starlette.concurrency import run_in_threadpool
@@ -18,19 +18,23 @@ from starlette.responses import Response, StreamingResponse
 from syclama.generation.pooling import PoolingSequence
 from syclama.llm.answer import Answer, Delta
 from syclama.llm.engine import Engine
+from syclama.llm.input_processor import InputProcessor
 from syclama.llm.output import OutputProcessor, ReplyRules
 from syclama.llm.request import ChatRequest
+from syclama.pool import Lease, PooledModel
 from syclama.server import bodies, large_bodies
 from syclama.server.chats import ChatBody
 from syclama.server.delta_stream import DeltaDispatcher, DeltaStream
 from syclama.server.errors import HttpError
 from syclama.server.formatter import Formatter, prefill_progress
+from syclama.server.hosting import Hosting, Runner, wait_for_pool
 from syclama.server.images import ImageReader
 from syclama.server.json_output import json_response
 from syclama.server.log import Log
 from syclama.server.receiver import BodyReceiver
 from syclama.server.sampling import SamplingBody
 from syclama.server.worker import Worker
+from syclama.tokenizer import Tokenizer
 
 # Requests with more text than this are prepared one at a time, since tokenizing takes 100 times its size in memory.
 _LARGE_BODY_BYTES = 1 << 20
@@ -44,34 +48,75 @@ _CODING_AGENTS = re.compile(r"claude-cli/|codex", re.IGNORECASE)
 Result = TypeVar("Result")
 
 
-class Service:
-    """The model and its queue, as the routes see them."""
+class Shared:
+    """What all requests of a server share: its models, its log, and its limits on large bodies and images."""
 
-    dispatcher: DeltaDispatcher
-    """The application sets this once the event loop runs."""
-
-    def __init__(self, engine: Engine, name: str, worker: Worker, log: Log) -> None:
-        self.engine = engine
-        self.input_processor = engine.input_processor
-        self.tokenizer = engine.input_processor.tokenizer
-        self.name = name
-        self.worker = worker
+    def __init__(self, hosting: Hosting, log: Log) -> None:
+        self.hosting = hosting
         self.log = log
-        self.started = int(time())
-        self._request_numbers = count(1)
-        self._large_request_lock = asyncio.Lock()
-        self._decode_slots = asyncio.Semaphore(_DECODES_AT_ONCE)
-        self._receiver = BodyReceiver()
+        self.request_numbers = count(1)
+        self.large_request_lock = asyncio.Lock()
+        self.decode_slots = asyncio.Semaphore(_DECODES_AT_ONCE)
+        self.receiver = BodyReceiver()
+
+
+class Service:
+    """The server as one request sees it. `read_body` finds the request's model, which stays loaded until `release`."""
+
+    name: str
+    engine: Engine
+    input_processor: InputProcessor
+    tokenizer: Tokenizer
+    worker: Worker
+    dispatcher: DeltaDispatcher
+
+    def __init__(self, shared: Shared) -> None:
+        self.hosting = shared.hosting
+        self.log = shared.log
+        self._shared = shared
+        self._lease: Lease[Runner] | None = None
+
+    def named_model(self, request: Request, body: bodies.Body | None = None) -> PooledModel[Runner]:
+        """Return the model that the body names, or else the URL's query."""
+        fields = (body.model_extra if body else None) or {}
+        return self.hosting.find(fields.get("model") or request.query_params.get("model"))
+
+    async def use_model(self, request: Request, model: PooledModel[Runner], may_load: bool) -> None:
+        """Wait until the model is loaded, and run the rest of this request on it."""
+        if self.hosting.options.routes_by_name:
+            request.state.label = f"{self.label(request)} [{model.name}]"
+        self._lease = self.hosting.lease(model, may_load)
+        await wait_for_pool(self._lease.ready, request)
+        assert model.runner
+        self.name = model.name
+        self.engine = model.runner.engine
+        self.input_processor = self.engine.input_processor
+        self.tokenizer = self.input_processor.tokenizer
+        self.worker = model.runner.worker
+        self.dispatcher = model.runner.dispatcher
+
+    def release(self) -> None:
+        if self._lease:
+            self._lease.release()
 
     def label(self, request: Request) -> str:
         """Return the name of a request in the log, such as `#7 POST /v1/messages`."""
         if not hasattr(request.state, "label"):
-            request.state.label = f"#{next(self._request_numbers)} {request.method} {request.scope['path'][:80]}"
+            request.state.label = f"#{next(self._shared.request_numbers)} {request.method} {request.scope['path'][:80]}"
         return request.state.label
 
     async def read_body(self, request: Request, body_type: type[bodies.BodyType]) -> bodies.BodyType:
+        """Return a request's body once its model is ready. A malformed body loads no model."""
+        body = await self.parse_body(request, body_type)
+        asked = request.query_params.get("autoload", "").lower()
+        may_load = asked in ("true", "1") if asked else self.hosting.options.autoloads
+        await self.use_model(request, self.named_model(request, body), may_load)
+        request.state.decodes_images = request.state.decodes_images and self.input_processor.sees_images
+        return body
+
+    async def parse_body(self, request: Request, body_type: type[bodies.BodyType]) -> bodies.BodyType:
         """Receive and validate a request's JSON body. Fields that are accepted but not honoured go to the log."""
-        data = await self._receiver.receive(request, body_type.TAKES_IMAGES)
+        data = await self._shared.receiver.receive(request, body_type.TAKES_IMAGES)
         request.state.decodes_images = False
         request.state.is_large = len(data) > _LARGE_BODY_BYTES
         is_from_agent = bool(_CODING_AGENTS.match(request.headers.get("user-agent", "")))
@@ -84,7 +129,7 @@ class Service:
             unknown_fields = bodies.check_fields(objects, tolerates_unknown=is_from_agent)
             image_sizes = [cut_strings.size_of(text) for _, part in objects for text in part.image_texts()]
             request.state.is_large = len(data) - sum(image_sizes) > _LARGE_BODY_BYTES
-            request.state.decodes_images = bool(image_sizes) and self.input_processor.sees_images
+            request.state.decodes_images = bool(image_sizes)
             hosted_tools = [f"tools.type={tool_type}" for tool_type in body.hosted_tools()]
             self.log.ignored_fields(request.scope["path"], unknown_fields + hosted_tools)
             return body
@@ -94,8 +139,8 @@ class Service:
     async def in_thread(self, request: Request, work: Callable[[], Result]) -> Result:
         """Do slow work for a request in another thread, so that the streams of other requests go on."""
         # A request waits for its turn here, where it holds none of the threads that other requests need.
-        decode_slot = self._decode_slots if request.state.decodes_images else nullcontext()
-        large_request_lock = self._large_request_lock if request.state.is_large else nullcontext()
+        decode_slot = self._shared.decode_slots if request.state.decodes_images else nullcontext()
+        large_request_lock = self._shared.large_request_lock if request.state.is_large else nullcontext()
         async with decode_slot, large_request_lock:
             return await run_in_threadpool(work)
 

@@ -14,7 +14,7 @@ from syclama.server.anthropic.body import Messages
 from syclama.server.chat_completions import ChatRequest
 from syclama.server.errors import HttpError
 from syclama.server.llama_cpp import CompletionRequest
-from syclama.server.service import Service
+from syclama.server.service import Service, Shared
 
 LARGE = "ab/+" * (large_bodies.MAX_TEXT_BYTES // 4)
 
@@ -66,7 +66,7 @@ async def read(service, part):
 
     request = Request({"type": "http", "path": "/", "headers": []}, receive)
     request.state.resources = ExitStack()
-    await service.read_body(request, ChatRequest)
+    await service.parse_body(request, ChatRequest)
     return request
 
 
@@ -79,7 +79,7 @@ def test_two_requests_decode_at_once_and_text_goes_on():
         may_finish.wait(60)
 
     async def run():
-        service = Service(mock.Mock(), "", mock.Mock(), mock.Mock())
+        service = Service(Shared(mock.Mock(), mock.Mock()))
         photo = {"type": "image", "image": "a" * (2 << 20)}
         requests = [await read(service, photo) for _ in range(3)]
         decodes = [asyncio.create_task(service.in_thread(request, decode)) for request in requests]
@@ -97,7 +97,7 @@ def test_two_requests_decode_at_once_and_text_goes_on():
 
 def test_a_fifth_large_body_waits_for_a_slot():
     async def run():
-        service = Service(mock.Mock(), "", mock.Mock(), mock.Mock())
+        service = Service(Shared(mock.Mock(), mock.Mock()))
         photo = {"type": "image", "image": LARGE}
         requests = [await read(service, photo) for _ in range(4)]
         fifth = asyncio.create_task(read(service, photo))
