@@ -124,7 +124,7 @@ def add_generating_arguments(parser: argparse.ArgumentParser, chats: bool = Fals
     default_help = {name: f"the model's, or {getattr(GenerationOptions, name)}" for name in OPTIONS_BY_KEY.values()}
     default_help["dry_sequence_breakers"] = r'\n, :, " and *'
     names = [name for name in GenerationOptions.declarations() if chats or name != "reasoning_budget"]
-    add_options(add, [*names, "stop", "prompt_cache", "prompt_cache_ro"], **default_help)
+    add_options(add, [*names, "stop", "prompt_cache", "prompt_cache_size", "prompt_cache_ro"], **default_help)
 
     add_format = group.add_mutually_exclusive_group().add_argument
     add_options(add_format, ["schema", "grammar"])

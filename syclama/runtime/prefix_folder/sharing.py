@@ -87,5 +87,6 @@ class Limits:
                         pass
                 except filelock.Timeout:
                     continue
-                path.unlink(missing_ok=True)
+                with suppress(OSError):  # Its owner may be deleting it at this moment.
+                    path.unlink()
             del self._others[name]
