@@ -62,7 +62,7 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
 
 class _Parser(MarkdownIt):
     def __init__(self) -> None:
-        super().__init__("js-default", {"html": False, "linkify": True, "breaks": True})
+        super().__init__("js-default", {"html": False, "linkify": True})
         # An image becomes a link. File names such as setup.py end like domains, so a bare address needs its scheme.
         self.disable("image")
         assert self.linkify

@@ -1,26 +1,20 @@
-// The images that wait to be sent with the next message. Each is a data URL.
-import { element } from "./markdown.js";
+// Takes images that are pasted, dropped or picked, and shows them. Each is a data URL.
+import { button, byId, element } from "./dom.js";
 
 const MOST_BYTES = 47 * 2 ** 20;  // In base64, a larger file would not fit in a request.
-const byId = (id) => document.getElementById(id);
+const shownImages = new WeakMap();
 
-export const thumbnail = (url) => Object.assign(element("img"), { src: url, alt: "Image", className: "thumbnail" });
-
-export function offerImages(sees) {
-  byId("attach").hidden = !sees;
-}
-
-export function attach(url) {
-  const remove = Object.assign(element("button", "×"), { type: "button", ariaLabel: "Remove image" });
-  const item = element("li", thumbnail(url), remove);
-  remove.addEventListener("click", () => item.remove());
-  byId("images").append(item);
-}
-
-export function takeImages() {
-  const urls = [...byId("images").querySelectorAll("img")].map((image) => image.src);
-  byId("images").replaceChildren();
-  return urls;
+// With `onChange`, each image has a button that removes it.
+export function drawImages(list, urls, onChange) {
+  if (shownImages.get(list) === urls) return;
+  shownImages.set(list, urls);
+  const items = urls.map((src, index) => {
+    const item = element("li", {}, element("img", { src, alt: "Image" }));
+    const remove = () => onChange(urls.filter((_, other) => other !== index));
+    if (onChange) item.append(Object.assign(button("×", remove), { ariaLabel: "Remove image" }));
+    return item;
+  });
+  list.replaceChildren(...items);
 }
 
 function dataUrl(file) {
@@ -30,9 +24,9 @@ function dataUrl(file) {
   });
 }
 
-export function listenForImages(complain) {
+export function listenForImages(attach, complain) {
   async function add(files) {
-    if (byId("attach").hidden) return complain("This model cannot see images. Start the server with --mmproj FILE.");
+    if (byId("attach").hidden) return complain("This model cannot see images. Choose one that can, or start the server with --mmproj FILE.");
     complain("");
     for (const file of files) {
       if (file.type && !file.type.startsWith("image/")) complain(`${file.name} is not an image.`);

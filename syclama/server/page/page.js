@@ -1,133 +1,150 @@
-import { attach, listenForImages, offerImages, takeImages, thumbnail } from "./images.js";
-import { element, markdown } from "./markdown.js";
+// Connects the page's controls to the open chat, which the address names after its "#", and draws what has changed.
+import { sendDraft } from "./asking.js";
+import { Chat, chats, deleteChat, hasUnsaved, loadChats, openChat, saveAgain, savePartialAnswers } from "./chats.js";
+import { byId, fitHeight, showMessage, submitOnEnter } from "./dom.js";
+import { drawImages, listenForImages } from "./images.js";
+import { jumpToEnd } from "./scrolling.js";
+import { refresh, server } from "./server.js";
+import { drawServer, listenForKey } from "./server_view.js";
+import { drawList, showSidebar } from "./sidebar.js";
+import { drawTurns, renderAgain } from "./turns_view.js";
 
-const STATUS_EVERY = 2000;
-const byId = (id) => document.getElementById(id), count = (number) => Math.round(number).toLocaleString("en");
-let messages = [], running = null;
+const REFRESH_EVERY_MS = 2000;
+const SAVE_AGAIN = { label: "Save again", action: saveAgain };
+const STORAGE_FULL = { text: "The browser's storage is full, so your latest changes are not saved. Delete a conversation to make room.", ...SAVE_AGAIN };
+const STORAGE_OFF = { text: "The browser does not let this page save conversations. They last until you close it.", ...SAVE_AGAIN };
+const message = byId("message");
+
+// Enter must not submit the form, and so reload the page, while the chats are being read.
+byId("ask").addEventListener("submit", (event) => event.preventDefault());
+await loadChats();
+let chat = (await openChat(location.hash.slice(1))) ?? new Chat();
+let notice = null;
+let isDrawDue = false;
+let wasReachable = true;
+
+function drawFields() {
+  if (byId("system").value !== chat.system) byId("system").value = chat.system;
+  if (message.value === chat.draft) return;
+  message.value = chat.draft;
+  fitHeight(message);
+}
+
+function draw() {
+  isDrawDue = false;
+  drawTurns(chat);
+  drawList(chat, remove);
+  drawServer(chat);
+  drawImages(byId("images"), chat.images, (images) => chat.set({ images }));
+  drawFields();
+  // Send keeps its place, so that a double click cannot hit Stop.
+  byId("send").ariaDisabled = String(Boolean(chat.running));
+  if (!chat.running && document.activeElement === byId("stop")) message.focus();
+  byId("stop").hidden = !chat.running;
+  showMessage(byId("notice"), notice);
+  showMessage(byId("problem"), chat.problem);
+  showMessage(byId("storage"), chats.storageError && (chats.storageError.name === "QuotaExceededError" ? STORAGE_FULL : STORAGE_OFF));
+  const title = chat.turns.length ? `${chat.summary.title} · syclama` : "syclama";
+  if (document.title !== title) document.title = title;
+}
+
+// The fields are drawn at once, since a keystroke in a stale one would overwrite the chat's text.
+function drawSoon() {
+  drawFields();
+  if (!isDrawDue) requestAnimationFrame(draw);
+  isDrawDue = true;
+}
+
+function show(next) {
+  chat = next;
+  if (location.hash !== `#${chat.id}`) history.pushState(null, "", `#${chat.id}`);
+  draw();
+  jumpToEnd();
+  refresh(chat.model);
+}
+
+const nextChat = () => new Chat({ system: chat.system, model: chat.model });
+
+async function remove(id) {
+  const deleted = await openChat(id);
+  if (deleted === chat) show(nextChat());
+  await deleteChat(deleted);
+  const undo = () => {
+    notice = null;
+    deleted.save();
+    show(deleted);
+  };
+  notice = { text: `Deleted “${deleted.summary.title}”.`, label: "Undo", action: undo };
+  showSidebar(false);
+  draw();
+  byId("notice").querySelector("button").focus();
+}
+
+async function keepRefreshing() {
+  if (!document.hidden) await refresh(chat.model);
+  setTimeout(keepRefreshing, REFRESH_EVERY_MS);
+}
 
 function complain(text) {
-  byId("problem").textContent = text;
-  byId("problem").hidden = !text;
+  chat.problem = text ? { text } : null;
+  draw();
 }
 
-async function call(path, options = {}) {
-  const key = byId("key").value.trim(), headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { ...options, headers: { ...headers, "Content-Type": "application/json" } });
-  if (response.status === 401) byId("needs-key").hidden = false;
-  if (!response.ok) throw Object.assign(new Error((await response.json()).error.message), { status: response.status });
-  return response;
-}
-
-let refusedKey = null;  // asking again with it would only fill the server's log
-async function showStatus() {
-  if (document.hidden || refusedKey === byId("key").value) return;
-  try {
-    const props = await (await call("props")).json(), { pages, type_k, type_v, ram_bytes } = props.cache;
-    const all = pages.active + pages.cached + pages.free || 1, share = (part) => `${count((100 * part) / all)}%`;
-    byId("model").textContent = `${props.model_alias}\n${props.device}`;
-    offerImages(props.modalities.vision);
-    byId("used").value = 1 - pages.free / all;
-    byId("cache").textContent = `${count(props.default_generation_settings.n_ctx)} tokens, ${type_k}/${type_v}
-${share(pages.active)} in use, ${share(pages.cached)} kept for reuse
-${count(ram_bytes / 2 ** 20)} MiB in host memory`;
-  } catch (error) {
-    if (error.status === 401) refusedKey = byId("key").value;
-    byId("cache").textContent = error.status === 401 ? "Enter the API key below" : "The server does not answer";
-  }
-}
-
-function showSpeed({ timings, prompt_progress: progress }) {
-  if (progress) byId("speed").textContent = `Reading: ${count(progress.processed)} of ${count(progress.total)} tokens`;
-  if (timings) byId("speed").textContent = `Prompt: ${count(timings.prompt_n)} new tokens at ${count(timings.prompt_per_second)}/s, ${count(timings.cache_n)} cached
-Answer: ${count(timings.predicted_n)} tokens at ${timings.predicted_per_second.toFixed(1)}/s`;
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
-    const lines = (rest + piece.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
-  }
-}
-
-// Returns a function that draws the answer, at most once a frame.
-function addAnswer(answer) {
-  const thought = element("div"), reasoning = element("details", element("summary", "Reasoning"), thought), text = element("div");
-  const turns = byId("turns"), article = Object.assign(element("article", reasoning, text), { className: "assistant" });
-  let waiting = false;
-  Object.assign(reasoning, { hidden: true, open: true });
-  turns.append(article);
-  const draw = () => {
-    const follows = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 80;
-    if (answer.content && !text.hasChildNodes()) reasoning.open = false;
-    reasoning.hidden = !answer.reasoning_content;
-    thought.textContent = answer.reasoning_content;
-    text.replaceChildren(...markdown(answer.content));
-    if (follows) turns.scrollTop = turns.scrollHeight;
-    waiting = false;
-  };
-  return [article, () => (waiting ||= Boolean(requestAnimationFrame(draw)))];
-}
-
-async function ask(text, images) {
-  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const question = { role: "user", content: images.length ? parts : text }, answer = { role: "assistant", content: "", reasoning_content: "" };
-  const asked = Object.assign(element("article", ...images.map(thumbnail), text), { className: "user" }), history = messages;
-  const system = byId("system").value.trim() ? [{ role: "system", content: byId("system").value }] : [];
-  byId("turns").append(asked);
-  asked.scrollIntoView();
-  const [article, draw] = addAnswer(answer);
-  const body = { messages: [...system, ...history, question], stream: true, return_progress: true, timings_per_token: true };
-  try {
-    for await (const event of events(await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal: running.signal }))) {
-      if (event.error) throw new Error(event.error.message);
-      for (const key of ["content", "reasoning_content"]) answer[key] += event.choices[0].delta[key] ?? "";
-      if (event.choices[0].finish_reason === "length") complain("The answer was cut short by a limit of tokens.");
-      showSpeed(event);
-      draw();
-    }
-  } catch (error) {
-    if (error.name !== "AbortError") complain(error.message);
-  }
-  if (answer.content || answer.reasoning_content) return history.push(question, answer);
-  asked.remove();
-  article.remove();
-  byId("message").value ||= text;
-  if (history === messages) images.forEach(attach);
-}
-
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
-}
-
-byId("ask").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (running) return;
-  const text = byId("message").value, images = takeImages();
-  if (!text.trim() && !images.length) return;
-  byId("message").value = "";
-  complain("");
-  setRunning(new AbortController());
-  await ask(text, images);
-  setRunning(null);
-  showStatus();
+chats.addEventListener("change", drawSoon);
+chats.addEventListener("fork", ({ detail: forked }) => {
+  if (forked !== chat) return;
+  history.replaceState(null, "", `#${chat.id}`);
+  notice = { text: "Another tab changed this conversation too. Both versions are in the list." };
 });
-byId("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("ask").requestSubmit();
+server.addEventListener("change", () => {
+  if (!server.error && !wasReachable) renderAgain();
+  if (!server.error && chat.problem?.status === 401) chat.problem = null;
+  wasReachable = !server.error;
+  drawSoon();
 });
-byId("stop").addEventListener("click", () => running?.abort());
-byId("clear").addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  byId("turns").replaceChildren();
-  complain("");
+addEventListener("hashchange", async () => {
+  const id = location.hash.slice(1);
+  const next = (await openChat(id)) ?? nextChat();
+  if (id !== location.hash.slice(1)) return;
+  history.replaceState(null, "", `#${next.id}`);
+  show(next);
 });
-byId("key").addEventListener("change", showStatus);
-listenForImages(complain);
-setInterval(showStatus, STATUS_EVERY);
-showStatus();
+addEventListener("beforeunload", (event) => {
+  savePartialAnswers();
+  if (hasUnsaved()) event.preventDefault();
+});
+// A phone closes a hidden page without another event.
+document.addEventListener("visibilitychange", () => (document.hidden ? savePartialAnswers() : refresh(chat.model)));
+
+byId("ask").addEventListener("submit", () => {
+  if (chat.running) return;
+  notice = null;
+  sendDraft(chat);
+  draw();
+  jumpToEnd();
+});
+message.addEventListener("input", () => {
+  chat.set({ draft: message.value });
+  fitHeight(message);
+});
+byId("system").addEventListener("input", ({ target }) => chat.set({ system: target.value }));
+byId("model").addEventListener("change", ({ target }) => {
+  chat.model = target.value;
+  if (chat.updated) chat.save("model");
+  draw();
+  refresh(chat.model);
+});
+byId("stop").addEventListener("click", () => chat.running?.controller.abort());
+byId("new").addEventListener("click", () => {
+  if (chat.updated) show(nextChat());
+  message.focus();
+});
+submitOnEnter(message);
+listenForKey(() => refresh(chat.model));
+listenForImages((url) => chat.set({ images: [...chat.images, url] }), complain);
+
+// Something may have been typed while the page was loading.
+if (message.value) chat.set({ draft: chat.draft + message.value });
+history.replaceState(null, "", `#${chat.id}`);
+show(chat);
+setTimeout(keepRefreshing, REFRESH_EVERY_MS);
