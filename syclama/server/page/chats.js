@@ -68,6 +68,8 @@ export class Chat {
         this.#historyWrites = this.#historyWrites.catch(() => {}).then(() => this.#writeHistory());
         await this.#historyWrites;
       } else {
+        // An unfinished answer names the revision that it continues, which may still be on its way.
+        if (name === "partial") await this.#historyWrites.catch(() => {});
         const value = name === "partial" ? { revision: this.#revision, turn: this.running?.answer } : this[name];
         await database.writePart(this.summary, name, value);
       }
@@ -104,10 +106,10 @@ export class Chat {
       if (value !== undefined && this[name] === before && !this.unsaved.has(name)) this[name] = value;
       return;
     }
-    const revision = this.#revision;
-    await this.#historyWrites.catch(() => {});
+    const writes = this.#historyWrites;
+    await writes.catch(() => {});
     const [history, partial] = await Promise.all(["history", "partial"].map((part) => database.readPart(this.id, part)));
-    if (!history || this.running || this.unsaved.has("history") || revision !== this.#revision) return;
+    if (!history || this.running || this.unsaved.has("history") || writes !== this.#historyWrites) return;
     this.#revision = history.revision;
     this.#isStored = true;
     this.nDropped = history.nDropped;

@@ -1,6 +1,6 @@
 // Connects the page's controls to the open chat, which the address names after its "#", and draws what has changed.
 import { sendDraft } from "./asking.js";
-import { Chat, chats, deleteChat, hasUnsaved, loadChats, openChat, saveAgain, savePartialAnswers } from "./chats.js";
+import { Chat, chats, deleteChat, hasUnsaved, listChats, loadChats, openChat, saveAgain, savePartialAnswers } from "./chats.js";
 import { byId, fitHeight, showMessage, submitOnEnter } from "./dom.js";
 import { drawImages, listenForImages } from "./images.js";
 import { jumpToEnd } from "./scrolling.js";
@@ -18,7 +18,7 @@ const message = byId("message");
 // Enter must not submit the form, and so reload the page, while the chats are being read.
 byId("ask").addEventListener("submit", (event) => event.preventDefault());
 await loadChats();
-let chat = (await openChat(location.hash.slice(1))) ?? new Chat();
+let chat = (await openChat(location.hash.slice(1))) ?? chatLike(await openChat(listChats()[0]?.id));
 let notice = null;
 let isDrawDue = false;
 let wasReachable = true;
@@ -63,11 +63,13 @@ function show(next) {
   refresh(chat.model);
 }
 
-const nextChat = () => new Chat({ system: chat.system, model: chat.model });
+function chatLike(other) {
+  return new Chat({ system: other?.system ?? "", model: other?.model ?? "" });
+}
 
 async function remove(id) {
   const deleted = await openChat(id);
-  if (deleted === chat) show(nextChat());
+  if (deleted === chat) show(chatLike(chat));
   await deleteChat(deleted);
   const undo = () => {
     notice = null;
@@ -104,7 +106,7 @@ server.addEventListener("change", () => {
 });
 addEventListener("hashchange", async () => {
   const id = location.hash.slice(1);
-  const next = (await openChat(id)) ?? nextChat();
+  const next = (await openChat(id)) ?? chatLike(chat);
   if (id !== location.hash.slice(1)) return;
   history.replaceState(null, "", `#${next.id}`);
   show(next);
@@ -136,7 +138,7 @@ byId("model").addEventListener("change", ({ target }) => {
 });
 byId("stop").addEventListener("click", () => chat.running?.controller.abort());
 byId("new").addEventListener("click", () => {
-  if (chat.updated) show(nextChat());
+  if (chat.updated) show(chatLike(chat));
   message.focus();
 });
 submitOnEnter(message);

@@ -1,7 +1,6 @@
 """Tests images in each protocol, through the vendors' own clients and the page, on a small random SmolVLM."""
 
 import base64
-import contextlib
 import io
 import json
 import socket
@@ -11,6 +10,7 @@ import pytest
 from PIL import Image
 
 import syclama
+from tests.support.browser import chromium
 from tests.support.server import serving
 from tests.support.vision import random_image
 
@@ -233,20 +233,17 @@ _HAND_OVER = """async ([kind, bytes, type]) => {
 
 
 def test_the_page_takes_pasted_dropped_and_picked_images(server, program):
-    chromium = program("chromium")
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
     def send(text):
         page.get_by_label("Message", exact=True).fill(text)
         with page.expect_request(f"**{CHAT}") as request:
             page.get_by_role("button", name="Send").click()
-        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
         return request.value.post_data_json["messages"]
 
-    with sync_playwright() as playwright, contextlib.ExitStack() as stack:
-        quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        page = stack.enter_context(playwright.chromium.launch(executable_path=chromium, args=quiet)).new_page()
-        expect.set_options(timeout=60_000)
+    with chromium(program("chromium")) as browser:
+        page = browser.new_page()
         page.goto(f"http://127.0.0.1:{server.port}/")
         page.get_by_label("API key").fill("key")
         page.keyboard.press("Tab")
@@ -265,7 +262,7 @@ def test_the_page_takes_pasted_dropped_and_picked_images(server, program):
 
         (question,) = send(QUESTION)
         assert [part["image_url"]["url"] for part in question["content"][:-1]] == [url_of(data) for data in FILES]
-        expect(page.locator(".assistant")).not_to_be_empty()
+        expect(page.locator(".assistant .text")).not_to_be_empty()
         assert (page.locator(".user img").count(), waiting.count()) == (2, 0)
 
         # A refused image comes back to be removed, and stays out of the conversation.

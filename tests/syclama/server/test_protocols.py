@@ -12,6 +12,7 @@ import syclama
 from syclama.server.errors import HttpError
 from syclama.server.guards import Guards
 from syclama.server.images import NON_TEXT_PLACEHOLDER
+from tests.support.browser import chromium
 from tests.support.models import TEMPLATE, edited_copy, random_tokens
 from tests.support.server import serving
 
@@ -254,8 +255,7 @@ MARKDOWN += "\n- one\n  1. inner\n- two\n\n| a | b |\n|--|--|\n| 1 | 2 |\n\n```h
 
 
 def test_the_page_in_a_browser(server, program):
-    chromium = program("chromium")
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
     def steer(route):
         """The random model is made to reason, to write that Markdown, or to go on without end."""
@@ -266,12 +266,10 @@ def test_the_page_in_a_browser(server, program):
         }
         route.continue_(post_data=json.dumps(body | steering[body["messages"][-1]["content"]]))
 
-    with sync_playwright() as playwright:
-        quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
+    with chromium(program("chromium")) as browser:
+        page = browser.new_page()
         address = f"http://127.0.0.1:{server.port}/"
         asked = []
-        expect.set_options(timeout=60_000)
         page.on("request", lambda request: asked.append(request.url))
         page.on("dialog", lambda dialog: asked.append("a script ran"))
         page.route("**/v1/chat/completions", steer)
@@ -290,13 +288,15 @@ def test_the_page_in_a_browser(server, program):
         }.items():
             expect(answer.locator(selector)).to_have_text(text)
         assert not answer.locator("img, script, b").count() and "<img src=x" in answer.inner_text()
-        expect(page.locator("#speed")).to_contain_text(re.compile(r"Answer: \d+ tokens at"))
+        expect(answer.locator(".note")).to_contain_text(re.compile(r"\d+ tokens at"))
         expect(page.locator("#cache")).to_contain_text("4,096 tokens")
         expect(page.locator("#attach")).to_be_hidden()
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
         page.get_by_label("Message", exact=True).fill("Think")
         page.get_by_role("button", name="Send").click()
         expect(answer.last.locator("details div")).not_to_be_empty()
         page.get_by_role("button", name="Stop").click()
-        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
         server.idle()
         assert all(url.startswith(address) for url in asked) and server.log.read_text().endswith("cancelled\n")
+        assert server.call("/render-markdown", {"text": "a"}, ())[0] == 401
