@@ -9,7 +9,11 @@ import random
 import sys
 import threading
 
+from sycl_backend import Backend
+from sycl_backend.backend import use_backend
+from syclama.cli import main
 from syclama.runtime.prefix_folder import KEY_BYTES, PrefixFolder
+from tests.support.building import QuickCompiler
 
 
 def processes():
@@ -17,7 +21,7 @@ def processes():
     if sys.platform == "win32":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload([__name__, "syclama.cli.serve", "syclama.server"])
     return context
 
 
@@ -45,6 +49,14 @@ def write_for_ever(path, max_bytes, seed, started):
             parent = key
         if count == 0:
             started.send(True)
+
+
+def serve(arguments, log, kernel_folder):
+    """Be `syclama serve`, with the tests' compiled kernels."""
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 2)
+    use_backend(Backend(QuickCompiler(kernel_folder)))
+    sys.exit(main(["serve", "--port", "0", "--api-key", "key", *map(str, arguments)]))
 
 
 def disk_usage(folder):
