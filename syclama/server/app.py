@@ -21,7 +21,17 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from syclama.server import anthropic, chat_completions, chat_page, embeddings, llama_cpp, models, openai, responses
+from syclama.server import (
+    anthropic,
+    chat_completions,
+    chat_page,
+    embeddings,
+    llama_cpp,
+    models,
+    openai,
+    responses,
+    tokenizing,
+)
 from syclama.server.connections import ACCEPTED_AT_ONCE, Connection
 from syclama.server.errors import HttpError
 from syclama.server.guards import Guards
@@ -67,9 +77,9 @@ class Router:
         return Starlette(routes=self._routes(), exception_handlers={HTTPException: self._no_route}, lifespan=lifespan)
 
     def _routes(self) -> list[Route]:
-        posts = openai.POSTS | chat_completions.POSTS | responses.POSTS
+        posts = openai.POSTS | chat_completions.POSTS | responses.POSTS | tokenizing.POSTS
         posts |= anthropic.POSTS | embeddings.POSTS | llama_cpp.POSTS | models.POSTS | chat_page.POSTS
-        gets = models.GETS | {"/metrics": self._report_metrics}
+        gets = models.GETS | tokenizing.GETS | {"/metrics": self._report_metrics}
         public_gets = chat_page.PUBLIC_GETS | {"/health": _health, "/v1/health": _health}
         return [
             *(self._route("POST", path, handler, needs_key=True) for path, handler in posts.items()),

@@ -1,4 +1,4 @@
-"""Serves the routes that only llama.cpp's server has, such as /completion, /infill, /tokenize and /props.
+"""Serves the routes that only llama.cpp's server has, such as /completion, /infill and /apply-template.
 
 A `Delta` is what is new in one generated choice since its last delta.
 """
@@ -15,10 +15,10 @@ from syclama.generation import Sequence
 from syclama.llm import request as llm_request
 from syclama.llm.answer import Answer, Delta
 from syclama.server import chat_completions, openai
-from syclama.server.bodies import MAX_CHOICES, Body, Json, LenientBody, ListOf, Token, name_set
+from syclama.server.bodies import MAX_CHOICES, Body, Json, LenientBody, ListOf, Token
 from syclama.server.formatter import Formatter, hit_context_limit, join_deltas, sse_event, timings
 from syclama.server.images import MAX_IMAGES, ImageReader
-from syclama.server.json_output import json_response, json_response_with_list
+from syclama.server.json_output import json_response
 from syclama.server.line_limits import LineLimits
 from syclama.server.service import Service
 from syclama.tokenizer import Tokenizer
@@ -94,23 +94,6 @@ class InfillRequest(CompletionRequest):
     def _no_op_samplers(self) -> frozenset[str]:
         """llama.cpp's editor plugins always list its infill sampler, which we lack, and have no setting for that."""
         return super()._no_op_samplers() | {"infill", "i"}
-
-
-class Tokenize(Body):
-    """The body of /tokenize."""
-
-    IGNORED_FIELDS = name_set("model")
-    content: str
-    add_special: bool = False
-    parse_special: bool = True
-    with_pieces: bool = False
-
-
-class Detokenize(Body):
-    """The body of /detokenize."""
-
-    IGNORED_FIELDS = name_set("model")
-    tokens: ListOf[Token]
 
 
 def _select_fields(piece: Json, paths: abc.Sequence[str]) -> Json:
@@ -242,38 +225,9 @@ async def apply_template(service: Service, request: Request) -> Response:
     return json_response({"prompt": prompt.text.replace(prompt.guard, "")})
 
 
-async def tokenize(service: Service, request: Request) -> Response:
-    body = await service.read_body(request, Tokenize)
-    tokenizer = service.tokenizer
-
-    def with_piece(token: int) -> Json:
-        """As in llama.cpp, a piece that is not valid UTF-8 is given as a list of bytes."""
-        piece = tokenizer.piece(token)
-        try:
-            return {"id": token, "piece": piece.decode()}
-        except UnicodeDecodeError:
-            return {"id": token, "piece": list(piece)}
-
-    def result() -> Response:
-        tokens = tokenizer.encode(body.content, body.parse_special, bos=None if body.add_special else False)
-        if not body.with_pieces:
-            return json_response_with_list({}, "tokens", tokens)
-        entries = {token: with_piece(token) for token in set(tokens)}
-        return json_response_with_list({}, "tokens", [entries[token] for token in tokens])
-
-    return await service.in_thread(request, result)
-
-
-async def detokenize(service: Service, request: Request) -> Response:
-    body = await service.read_body(request, Detokenize)
-    return json_response({"content": await service.in_thread(request, lambda: service.tokenizer.decode(body.tokens))})
-
-
 POSTS = {
     "/completion": complete,
     "/completions": complete,
     "/infill": infill,
     "/apply-template": apply_template,
-    "/tokenize": tokenize,
-    "/detokenize": detokenize,
 }

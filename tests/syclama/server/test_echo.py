@@ -1,5 +1,7 @@
 """/v1/completions scores a prompt as transformers does, in the shape that lm-eval reads."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -84,3 +86,14 @@ def test_a_batch_of_prompts_may_be_larger_than_the_queue(server, tiny):
     for prompt, choice in zip(prompts, choices, strict=True):
         assert_scores(tiny, prompt, choice["logprobs"])
     assert "at most 256 answers" in server.refusal(COMPLETE, SCORE | {"prompt": prompts, "n": 7})
+
+
+def test_the_routes_of_lm_evals_remote_tokenizer(server, tiny):
+    tokenizer = tiny.model.tokenizer
+    status, text = server.call("/tokenizer_info")
+    end = server.post("/tokenize", {"prompt": json.loads(text)["eos_token"], "add_special_tokens": False})
+    assert (status, end["tokens"]) == (200, [tokenizer.eos_id])
+    tokens = server.post("/tokenize", {"prompt": TEXT})["tokens"]
+    assert tokens == [tokenizer.bos_id, *server.post("/tokenize", {"content": TEXT})["tokens"]]
+    assert server.post("/detokenize", {"tokens": tokens})["prompt"] == TEXT
+    assert "either content or prompt" in server.refusal("/tokenize", {})

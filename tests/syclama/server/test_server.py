@@ -94,7 +94,7 @@ def test_the_other_routes(server, reference):
     assert [model.id for model in client.models.list()] == ["smol"] == [client.models.retrieve("smol").id]
     tokens = client.post(f"{root}/tokenize", body={"content": "héllo 🦙"}, cast_to=object)["tokens"]
     assert tokens == reference[0].encode("héllo 🦙")
-    assert client.post(f"{root}/detokenize", body={"tokens": tokens}, cast_to=object) == {"content": "héllo 🦙"}
+    assert client.post(f"{root}/detokenize", body={"tokens": tokens}, cast_to=object)["content"] == "héllo 🦙"
     assert client.get(f"{root}/health", cast_to=object) == {"status": "ok"}
     assert "syclama_generated_tokens_total" in client.get(f"{root}/metrics", cast_to=str)
     with pytest.raises(openai.AuthenticationError):
