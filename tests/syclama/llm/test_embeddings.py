@@ -1,5 +1,6 @@
 """Embeddings and reranking against transformers and llama.cpp."""
 
+import asyncio
 import functools
 import json
 from pathlib import Path
@@ -79,6 +80,12 @@ def test_the_cross_encoder_scores_as_transformers_does(published):
     found = llm.rerank(query, texts)
     assert llm.rerank(query, []).shape == (0,)
     assert np.abs(found - expected).max() < 0.01 and (np.argsort(-found)[:10] == np.argsort(-expected)[:10]).all()
+
+    async def rerank():
+        async with syclama.AsyncLLM(llm.model) as async_llm:
+            return await async_llm.rerank(query, texts)
+
+    assert np.abs(asyncio.run(rerank()) - expected).max() < 0.01
 
 
 def test_what_an_encoder_cannot_do_is_refused(published, cli):
