@@ -15,6 +15,7 @@ from syclama.cli import flags, loading
 from syclama.cli.presets import ALL_MODELS, UNSET, Preset, PresetReader
 from syclama.cli.summary import explain
 from syclama.devices import Devices
+from syclama.llm.cache_folder import names_folder
 from syclama.llm.engine import Engine
 from syclama.llm.input_processor import InputProcessor
 from syclama.model import Model
@@ -26,7 +27,7 @@ from syclama.vision import KINDS
 # Beside other models, an embedder or a reranker takes at most this context by default. Its texts are short.
 _POOLING_N_CTX = UpTo(8192)
 # Where all models are given these, only those that generate text get them. Others would refuse them.
-_FOR_GENERATING = {"type_k", "type_v", "prompt_cache", "prompt_cache_ro", "schema", "grammar", "hf_repo_draft"}
+_FOR_GENERATING = {"type_k", "type_v", "schema", "grammar", "hf_repo_draft"}
 _FOR_GENERATING |= DraftOptions.declarations().keys()
 _OF_ONE_MODEL = {"model": "model", "hf_repo": "hf-repo", "hf_file": "hf-file", "alias": "alias", "mmproj": "mmproj"}
 
@@ -73,8 +74,7 @@ def several_models(arguments: argparse.Namespace, reader: PresetReader) -> list[
         _refuse_ranks(own_arguments, "several models")
         Devices(loading.read_placement(own_arguments))  # This refuses a device that does not exist.
         models[name] = (info, own_arguments)
-    if len(models) > 1:
-        _refuse_shared_cache_file([own_arguments for _, own_arguments in models.values()])
+    _refuse_shared_cache_file([own_arguments for _, own_arguments in models.values()])
 
     n_generating = sum(info.kind == "completion" for info, _ in models.values())
     cache_ram = _share_of_cache_ram(min(n_generating, arguments.models_max or n_generating))
@@ -211,7 +211,9 @@ def _refuse_shared_cache_file(all_arguments: list[argparse.Namespace]) -> None:
     seen = set()
     for arguments in all_arguments:
         name = vars(arguments).get("prompt_cache")
-        if name and not Path(name).is_dir():
+        if name and not names_folder(name):
             if Path(name).resolve() in seen:
-                raise Error(f"--prompt-cache {name} is a single file, which serves one model; give a folder")
+                raise Error(
+                    f"--prompt-cache {name} is a single file, which serves one model; give a folder, as in cache/"
+                )
             seen.add(Path(name).resolve())

@@ -6,6 +6,7 @@ A "memory" is what models compete for: a discrete card's own, or the host's, whi
 from collections import Counter
 from collections.abc import Callable, Hashable
 
+from graphs.matmul.matrix import STAGING_BYTES
 from graphs.tuning import tuner_of
 from sycl_backend import Device
 from syclama.devices import Devices, Neighbours
@@ -42,11 +43,16 @@ def planned_bytes(memory_plan: MemoryPlan, device: Device) -> Bytes:
     return total
 
 
+def _bytes_to_load(memory_plan: MemoryPlan, device: Device) -> Bytes:
+    """Loading also borrows a staging buffer, which may be larger than a small model's whole context."""
+    return Bytes({memory: nbytes + STAGING_BYTES for memory, nbytes in planned_bytes(memory_plan, device).items()})
+
+
 def bytes_when_alone(model: Model, options: LLMOptions) -> Bytes:
     """Plan a small model, with no projector or draft model, as if its device were empty. Nothing is allocated."""
     settings = settings_for(model.network, options, draft_file=None)
     memory_plan = affordable_plan(model.network, tuner_of(model.device).facts(), settings, room_on(None))
-    return planned_bytes(memory_plan, model.device)
+    return _bytes_to_load(memory_plan, model.device)
 
 
 class Newcomer(Neighbours):
@@ -102,7 +108,7 @@ class Newcomer(Neighbours):
         return wanted if is_too_large and may_offload else 0
 
     def make_room(self, devices: Devices, memory_plan: MemoryPlan) -> None:
-        needed = planned_bytes(memory_plan, devices.device)
+        needed = _bytes_to_load(memory_plan, devices.device)
         room = room_on(devices.device, self._free_when_alone)
         lacking = Bytes()
         for plan, target in zip(memory_plan.per_device, margins(memory_plan, room), strict=True):

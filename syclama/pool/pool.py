@@ -265,6 +265,8 @@ class ModelPool(Generic[Runner]):
             traceback.print_exc()
             failure = "the server failed; its log says how"
         # Only the message is kept, since the exception's traceback refers to all that was allocated.
+        if not self._loaded:
+            default_backend().trim()
         _collect_garbage([])
         self._tell(f"{model.name}: cannot be loaded: {failure}" if failure else f"{model.name}: no longer needed")
         with self._changed:
