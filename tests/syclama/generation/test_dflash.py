@@ -239,3 +239,14 @@ def test_a_drafter_needs_its_model(drafter, tmp_path):
         syclama.LLM(path)
     with pytest.raises(gguf_io.FileError, match="convert it with --base"):
         gguf_io.convert(path.parent, tmp_path / "drafter.gguf", "f32")
+
+
+def test_a_prompt_cache_folder_has_the_drafters_cache(family, drafter, tmp_path):
+    path, model = family("qwen35")
+    checkpoint = drafter(2)
+    prompt = random_tokens(300)
+    with syclama.LLM(path, **EXACT, model_draft=checkpoint.path, prompt_cache=tmp_path) as llm:
+        llm.complete(prompt, max_tokens=1)
+    with syclama.LLM(path, **EXACT, model_draft=checkpoint.path, prompt_cache=tmp_path) as llm:
+        assert_guesses(llm, checkpoint, model, [prompt])
+        assert counters(llm)["cached_tokens"] == 292

@@ -206,3 +206,18 @@ def test_the_length_controller_loses_little_by_bad_drafts_and_gains_by_good_ones
         tokens += 1 + accepted
         seconds += drafting + verifying
     assert tokens / seconds >= least
+
+
+@pytest.mark.exhaustive(unless={"name": ["glm-flash"]})
+@pytest.mark.parametrize("name", ["glm-flash", "qwen35"])
+def test_a_prompt_cache_folder_holds_the_heads_entries(model_with_head, tmp_path, name):
+    path, reference, head = model_with_head(name)
+    prompt = random_tokens(300)
+    with syclama.LLM(path, **EXACT, prompt_cache=tmp_path) as llm:
+        expected = llm.complete(prompt, max_tokens=4).tokens
+    with with_fixed_drafts(syclama.LLM(path, **EXACT, prompt_cache=tmp_path, draft_max=1)) as llm:
+        drafts = watch_guesses(llm)
+        reply = llm.complete(prompt, max_tokens=4)
+    assert reply.tokens == expected and reply.usage.cached_tokens >= 292
+    # The folder lacks the last hidden state, so the guess is a little off.
+    assert worst_nmse(drafts[0][1][0], head_logits(reference, head, drafts[0][0], 1)[0]) < 0.02

@@ -291,3 +291,18 @@ def test_a_saved_prompt_serves_its_own_image_and_no_other(new_llm, vision_model,
     assert other.n_cached <= other.prompt.spans[0].start
     for sequence in (same, other):
         assert_as_in_transformers(files, sequence)
+
+
+@pytest.mark.exhaustive(unless={"name": ["qwen35"]})
+@pytest.mark.parametrize("name", KINDS)
+def test_a_prompt_cache_folder_serves_its_own_image_and_no_other(new_llm, vision_model, tmp_path, name):
+    document = "I took this picture on my way home from work last week. " * 12
+    with new_llm(name, prompt_cache=tmp_path) as llm:
+        ask(llm, user(png(1), f"{document}Who?"))
+    with new_llm(name, prompt_cache=tmp_path) as llm:
+        same = ask(llm, user(png(1), f"{document}Where?"))
+        assert same.n_prompt - same.n_cached < 64 and not n_encoded(llm)
+        other = ask(llm, user(png(2), f"{document}Where?"))
+    assert other.n_cached <= other.prompt.spans[0].start
+    for sequence in (same, other):
+        assert_as_in_transformers(vision_model(name), sequence)

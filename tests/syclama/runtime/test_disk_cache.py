@@ -169,9 +169,19 @@ def test_a_model_is_hashed_once_and_again_when_it_changes(family, tmp_path, monk
 
 
 def test_run_makes_a_folder_of_a_path_that_ends_in_a_slash(tiny, cli, tmp_path):
-    flags = "run", "-m", tiny.path, "-n", 4, "--temp", 0, "-c", 2048, "-p", (PROSE * 9)[:1500]
+    flags = "run", "-m", tiny.path, "-n", 4, "--temp", 0, "-c", 2048, "-p", PROSE.read_text("utf-8")[:1500]
     flags += "--prompt-cache", f"{tmp_path}/new/", "--prompt-cache-size", 64
     first = cli(*flags)
     second = cli(*flags)
     assert "restored" not in first.err and "tokens restored from" in second.err
     assert entries(tmp_path / "new") and first.out == second.out
+
+
+@pytest.mark.exhaustive
+def test_it_does_not_matter_which_device_had_which_layer(open_llm):
+    with open_llm("qwen35", device="cpu,cpu", tensor_split="1,1") as llm:
+        ask(llm, DOCUMENT + FIRST)
+    with open_llm("qwen35") as llm:
+        sequence = ask(llm, DOCUMENT + SECOND)
+        assert sequence.n_cached > len(DOCUMENT) - 32
+        assert_as_if_fresh(llm, sequence)
