@@ -65,7 +65,7 @@ class _ModelMetrics(Collector):
         if runner := record.runner:
             stats = runner.engine.stats()
             for name in _TOTALS:
-                figures[name] += stats.totals[name]
+                figures[name] += stats.totals.get(name, 0)
             figures["model_loaded"] = 1
             figures["requests_running"] = len(stats.running)
             figures["requests_waiting"] += max(runner.worker.n_unfinished - len(stats.running), 0)

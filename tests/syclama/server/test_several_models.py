@@ -82,6 +82,7 @@ def test_a_request_must_name_its_model(server):
 
 def test_a_model_that_fails_harms_no_other_and_is_tried_again(server, folder):
     assert server.post("/models/load", {"model": "first"}) == {"success": True}
+    assert server.metrics()['model_loaded{model="first"}'] == 1
     status, text = server.call("/v1/completions", GREEDY | {"model": "broken"})
     assert status == 500 and json.loads(text)["error"]["code"] == "model_load_failed"
     assert get(server, "/v1/models/broken")["status"]["failed"] and statuses(server)["first"] == "loaded"
