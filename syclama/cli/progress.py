@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gguf_io import Progress
-from gguf_io.progress_bars import ProgressBars
 from syclama.cli.console import say
+from syclama.progress_bars import ProgressBars
 
 _SECONDS_BETWEEN_LINES = 5.0
 

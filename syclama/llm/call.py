@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gguf_io.progress_bars import ProgressBars
 from sycl_backend import Error
 from syclama.generation import Sequence
 from syclama.generation.sequence import SequenceGroup
@@ -19,6 +18,7 @@ from syclama.llm.answer import Answer, Delta
 from syclama.llm.engine import CLOSED, Engine
 from syclama.llm.reply import Reply, ReplyBuilder
 from syclama.llm.request import BadRequest
+from syclama.progress_bars import ProgressBars
 
 _CHECKED_AT_ONCE = 16
 _FIELDS_OF_THE_CALL = ("schema", "grammar", "tools", "tool_choice")  # No single prompt is at fault for these.
