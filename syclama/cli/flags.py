@@ -38,6 +38,8 @@ _AUTOMATIC_DEFAULTS = {"n_ctx": DEFAULT_N_CTX, "kv_exact": DEFAULT_KV_EXACT, "n_
 _SPELLINGS: dict[str, dict[str, Any]] = {
     "n_ctx": {"type": values.context_size, "metavar": "N"},
     "cache_ram": {"type": bounded(int, -1), "metavar": "N"},
+    "prompt_cache": {"metavar": "PATH"},
+    "prompt_cache_size": {"metavar": "MiB"},
     "dry_sequence_breakers": {"type": values.unescaped, "action": "append", "metavar": "TEXT"},
     "stop": {"action": "append", "metavar": "TEXT"},
     "schema": {"type": values.json_object, "action": Once, "metavar": "JSON"},
