@@ -3,7 +3,8 @@
 Release b44ce8e converted two small random models, and saved each one's cache of 100 tokens. The logits beside them
 are those that `transformers` gives for the next token. The file of version 2 has a model of its own, whose heads are
 large enough for kv4 and kv3. The file of version 3 is that model's too. It has an image whose embeddings were those of
-the tokens that it replaces.
+the tokens that it replaces. The folder of prefixes has version 1, and a prompt of 280 tokens for each of the first two
+models.
 """
 
 import numpy as np
@@ -60,3 +61,16 @@ def test_a_prompt_cache_of_version_3():
         llm._engine.run([sequence])
         assert sequence.n_cached == 100
         assert worst_nmse(rows[0], llm.model.context(**options).eval(TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "n_cached"), [("gemma2", 280), ("qwen35", 272)], ids=["with a window", "recurrent"])
+def test_a_folder_of_prefixes_of_version_1(name, n_cached):
+    tokens = (3 * TOKENS)[:281]
+    sequence = Sequence(Prompt(tokens), Sampler(temperature=0), max_tokens=1)
+    rows = []
+    sequence.on_token = lambda token, logits: rows.append(np.array(logits))
+    options = {"n_ctx": 320, "type_k": "q8_0", "type_v": "f16", "kv_exact": 16}
+    with syclama.LLM(STORED / f"{name}.gguf", prompt_cache=STORED / "prefixes", prompt_cache_ro=True, **options) as llm:
+        llm._engine.run([sequence])
+        assert sequence.n_cached == n_cached
+        assert worst_nmse(rows[0], llm.model.context(**options).eval(tokens)) < 1e-4
