@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import gguf_io
+from gguf_io.auxiliary import is_never_a_model
 from host_os import available_memory
 from sycl_backend import Error
 from syclama.cli import flags, loading
@@ -131,14 +132,22 @@ def _share_of_cache_ram(n_models: int) -> UpTo:
 
 def _found_models(folder: Path | None) -> dict[str, Values]:
     if folder is None:
-        # A model that belongs to no repository is listed by its path, which is no name for clients.
-        stored = [model.name for model in gguf_io.stored_models()]
-        return {Path(name).stem if Path(name).is_absolute() else name: {"model": name} for name in stored}
+        return dict(_stored_models())
     found = {}
     for name, files in models_in(folder.expanduser()).items():
         paths = {"model": files.model, "mmproj": files.projector, "model_draft": files.draft}
         found[name] = {key: str(path) for key, path in paths.items() if path}
     return found
+
+
+def _stored_models() -> Iterator[tuple[str, Values]]:
+    for model in gguf_io.stored_models():
+        path = model.parts[0]
+        if is_never_a_model(path.name):
+            continue
+        # A repository's name also finds its projector. A file that belongs to none is listed by its own name.
+        is_of_repository = "/" in model.name and not Path(model.name).is_absolute()
+        yield (model.name, {"hf_repo": model.name}) if is_of_repository else (path.name, {"model": str(path)})
 
 
 def _with_presets(found: dict[str, Values], presets: dict[str, Preset]) -> dict[str, Values]:
