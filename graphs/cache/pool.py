@@ -1,6 +1,8 @@
 """The device memory of one layer's KV cache, and reading and writing its pages from the host."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -117,17 +119,20 @@ class PagePool:
         for target, source in copies:
             device.copy(self.page(target), source_pool.page(source), self.shape.page_bytes)
 
-    def _part_boundaries(self) -> np.ndarray:
-        """Return the offsets at which a token's bytes divide into the parts of K and V: blocks, step and centre."""
+    @cached_property
+    def _part_ranges(self) -> list[tuple[int, int]]:
+        """Where each part of K and V starts and ends within a token's bytes: the blocks, the step and the centre."""
         k_parts, v_parts = self.shape.layout.parts
-        return np.cumsum([*k_parts, *v_parts])[:-1]
+        return list(pairwise(accumulate([0, *k_parts, *v_parts])))
 
     def _split_tokens(self, tokens: np.ndarray) -> list[np.ndarray]:
         """Return a view [token][head][bytes] of each part of `tokens`, which is in the order of `read_tokens`."""
-        return np.split(tokens, self._part_boundaries(), axis=2)
+        return [tokens[:, :, start:end] for start, end in self._part_ranges]
 
     def _split_page(self, contents: np.ndarray) -> list[np.ndarray]:
         """Return a view [token][head][bytes] of each part of a page, which is [head][part][token][bytes]."""
-        shape = self.shape
-        parts = np.split(contents.reshape(shape.n_kv_heads, -1), shape.page_size * self._part_boundaries(), axis=1)
-        return [part.reshape(shape.n_kv_heads, shape.page_size, -1).swapaxes(0, 1) for part in parts]
+        n_heads = self.shape.n_kv_heads
+        page_size = self.shape.page_size
+        heads = contents.reshape(n_heads, -1)
+        parts = [heads[:, page_size * start : page_size * end] for start, end in self._part_ranges]
+        return [part.reshape(n_heads, page_size, -1).swapaxes(0, 1) for part in parts]

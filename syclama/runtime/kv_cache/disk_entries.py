@@ -10,7 +10,15 @@ from syclama.notices import note
 from syclama.runtime.prefix_folder import PrefixFolder
 
 _MAX_QUEUED_BYTES = 256 << 20  # The queue may exceed this by one entry.
+_MAX_JOINED_BYTES = 4 << 20
 _MAX_WAIT_SECONDS = 5  # A disk that finishes no entry in this time is not waited for until it has caught up.
+
+
+def _joined_if_small(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Summing and writing each small array would take the GIL from the engine's thread twice, which costs more."""
+    if not arrays or sum(array.nbytes for array in arrays) > _MAX_JOINED_BYTES:
+        return arrays
+    return [np.concatenate(arrays, axis=None)]
 
 
 class DiskEntries:
@@ -62,7 +70,7 @@ class DiskEntries:
 
         def put() -> None:
             try:
-                self._folder.put(key, parent, arrays, label)
+                self._folder.put(key, parent, _joined_if_small(arrays), label)
             finally:
                 arrays.clear()
                 with self._changed:
