@@ -167,12 +167,11 @@ class Backend:
     @synchronized
     def trim(self) -> None:
         """Have every open device free what it keeps only to speed up later work."""
-        from sycl_backend.onednn import matmul, sdpa
+        from sycl_backend.onednn import clear_caches
 
         for device in self._opened.values():
             device.trim()
-        matmul.matmul_primitive.cache_clear()
-        sdpa.compiled_sdpa.cache_clear()
+        clear_caches()
 
     def host_facts(self, threads: int | None = None) -> DeviceFacts:
         """Describe the CPU as it runs the layers that do not fit on a GPU."""

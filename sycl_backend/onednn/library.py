@@ -96,8 +96,12 @@ class Library:
     def __init__(self, remedy: str) -> None:
         self._remedy = remedy
         self.ffi, self._functions = _load()
-        self.call("graph_set_compiled_partition_cache_capacity", COMPILED_SHAPES)
-        self.call("set_primitive_cache_capacity", 8 * COMPILED_SHAPES)
+        self.limit_caches(COMPILED_SHAPES)
+
+    def limit_caches(self, n_shapes: int) -> None:
+        """Set the size of oneDNN's own caches. It drops at once what they hold beyond that."""
+        self.call("graph_set_compiled_partition_cache_capacity", n_shapes)
+        self.call("set_primitive_cache_capacity", 8 * n_shapes)
 
     def call_unchecked(self, name: str, *arguments: Any) -> Any:
         """Call a function, and return its result as it is."""
@@ -131,6 +135,13 @@ class Library:
 
     def pointer(self, address: int) -> Any:
         return self.ffi.cast("void *", address)
+
+
+def clear_library_caches() -> None:
+    """Have oneDNN drop the kernels that it has compiled, unless it was never loaded."""
+    if _load.cache_info().currsize:
+        library().limit_caches(0)
+        library().limit_caches(COMPILED_SHAPES)
 
 
 @cache
