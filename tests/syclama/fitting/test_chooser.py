@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from functools import cache
 
 import pytest
 
@@ -17,19 +16,13 @@ from syclama.placement import Placement
 from syclama.runtime.fit import room_on
 from syclama.runtime.memory_plan import MemoryPlan
 from syclama.runtime.settings import ContextSettings
-from tests.support.full_shapes import LARGE_MODELS, write_sparse
+from tests.support.full_shapes import LARGE_MODELS
 
 MIB = 1 << 20
 B580_MIB = CARDS["b580"].hardware.memory_bytes // MIB
 MOE = "qwen3-30b-a3b:q4_k_m:6"
 DENSE = "llama-3.1-8b:q4_k_m:6"
 Q8_0 = "-ctk q8_0 -ctv q8_0"
-
-
-@pytest.fixture(scope="module")
-def sparse(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shapes")
-    return cache(lambda name: write_sparse(name, folder / f"{name.replace(':', '-')}.gguf"))
 
 
 @pytest.fixture

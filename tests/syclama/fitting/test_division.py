@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from functools import cache
 
 import pytest
 
@@ -14,17 +13,10 @@ from syclama.placement import Placement
 from syclama.runtime.cards import Card
 from syclama.runtime.fit import room_on
 from syclama.runtime.settings import ContextSettings
-from tests.support.full_shapes import write_sparse
 
 DENSE = "qwen3.6-27b:q4_k_m"
 MOE = "qwen3.5-35b-a3b:q4_k_m"
 LONG = "-c 32768 -ctk q8_0 -ctv q8_0"
-
-
-@pytest.fixture(scope="module")
-def sparse(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shapes")
-    return cache(lambda name: write_sparse(name, folder / f"{name.replace(':', '-')}.gguf"))
 
 
 @pytest.fixture
