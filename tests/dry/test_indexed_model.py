@@ -8,9 +8,8 @@ from tests.support.cards import dry_call
 
 
 @pytest.mark.parametrize("card", ["b70", "a770"])
-def test_qwen4_runs_sparsely_within_its_plan(card, family, tmp_path, pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive, since it compiles a whole model's kernels")
+@pytest.mark.exhaustive
+def test_qwen4_runs_sparsely_within_its_plan(card, family, tmp_path):
     path = tmp_path / "model.gguf"
     gguf_io.convert(family("qwen4moe")[0].with_suffix(""), path, "q8_0")
     (paths, allocated, peak), _ = dry_call(card, on_a_card.long_prompt, path, 600)

@@ -67,9 +67,9 @@ def assert_refused(path, message):
 
 
 def test_tables_equal_the_librarys():
-    assert {
-        int(kind): (kind.name.lower(), *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.GGMLQuantizationType
-    } == layout.TENSOR_TYPES
+    theirs = {int(kind): (kind.name.lower(), *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.GGMLQuantizationType}
+    newer_than_the_library = {42: ("q2_0", 64, 18), 43: ("f8_e4m3", 1, 1)}  # These sizes are from ggml's source.
+    assert newer_than_the_library | theirs == layout.TENSOR_TYPES
     assert {kind.name: int(kind) for kind in layout.TokenType} == {kind.name: int(kind) for kind in gguf.TokenType}
 
 

@@ -43,9 +43,8 @@ def test_the_check_and_the_tuner_reach_dense_and_sparse_attention(narrow):
     assert {bool(each.spec.n_blocks) for each in benchmarks if hasattr(each, "spec")} == {False, True}
 
 
-def test_a_fault_in_the_indexer_or_in_sparse_attention_is_caught(narrow, pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
+@pytest.mark.exhaustive
+def test_a_fault_in_the_indexer_or_in_sparse_attention_is_caught(narrow):
     card = new_card()
     plan = loaded_plan(card, narrow, n_ctx=512, n_ubatch=64, kv_exact=4, **Q8_0, n_parallel=2, spec_type="ngram")
     passed = trial_of(card, plan)
