@@ -273,3 +273,10 @@ def test_importing_loads_next_to_nothing():
         "import sys, syclama; print(sorted({'numpy', 'dpctl', 'tokenizers', 'jinja2', 'graphs'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_the_commands_start_without_the_slow_libraries():
+    slow = {"ml_dtypes", "gguf", "huggingface_hub", "llguidance", "markdown_it", "PIL", "pydantic", "rich"}
+    commands = "syclama.cli.run, syclama.cli.chat, syclama.cli.plan"
+    program = f"import sys, {commands}; print(sorted({slow} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
