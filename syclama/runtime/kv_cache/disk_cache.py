@@ -195,6 +195,7 @@ class DiskCache:
     def forget(self, request: Request) -> None:
         """Stop following a request. If its prefix was only partly loaded, its sequence is emptied."""
         self._saving.pop(request, None)
+        self.entries.set_engine_busy(bool(self._saving))
         if self._loading.pop(request, None):
             self._store.free(request.seq_id)
 
@@ -220,6 +221,7 @@ class DiskCache:
         lowest = max(start + 1, match.length + _MIN_GAIN, PAGE_SIZE + 1)
         allowed = map(TwoWaySpans(request.prompt.spans).round_up, pauses if n_prompt >= _MIN_SAVED else ())
         self._saving[request] = _Saving(match.length, {pause for pause in allowed if lowest <= pause <= n_prompt})
+        self.entries.set_engine_busy(True)
 
     def next_pause(self, request: Request, length: int) -> int:
         """Return how far one batch may take a request that has `length` tokens in the cache."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from syclama.runtime.prefix_folder import PrefixFolder
 
 _MAX_QUEUED_BYTES = 256 << 20  # The queue may exceed this by one entry.
 _MAX_JOINED_BYTES = 4 << 20
+# Writing takes a core and the GIL from the engine. So an entry waits this long for the engine to go idle.
+_MAX_DELAY_SECONDS = 2
 _MAX_WAIT_SECONDS = 5  # A disk that finishes no entry in this time is not waited for until it has caught up.
 
 
@@ -31,10 +34,16 @@ class DiskEntries:
         self._queued: dict[bytes, int] = {}  # This has the bytes of each entry that has yet to be written.
         self._queued_bytes = 0
         self._is_stalled = False
+        self._is_engine_busy = False
 
     @property
     def is_read_only(self) -> bool:
         return self._folder.read_only
+
+    def set_engine_busy(self, is_busy: bool) -> None:
+        with self._changed:
+            self._is_engine_busy = is_busy
+            self._changed.notify_all()
 
     def has(self, key: bytes) -> bool:
         return key in self._folder
@@ -64,26 +73,38 @@ class DiskEntries:
         if self._is_coming(key) or (parent and not self._is_coming(parent)) or not self._wait_for_room():
             return
         arrays = read()
+        deadline = monotonic() + _MAX_DELAY_SECONDS
         with self._changed:
             self._queued[key] = sum(array.nbytes for array in arrays)
             self._queued_bytes += self._queued[key]
+            if self._is_filling_up():
+                self._changed.notify_all()
 
         def put() -> None:
             try:
+                with self._changed:
+                    self._changed.wait_for(self._should_write_now, deadline - monotonic())
                 self._folder.put(key, parent, _joined_if_small(arrays), label)
             finally:
                 arrays.clear()
                 with self._changed:
                     self._queued_bytes -= self._queued.pop(key)
                     self._is_stalled = False
-                    self._changed.notify()
+                    self._changed.notify_all()
 
         self._submit(put)
 
     def close(self) -> None:
         """Finish the writes."""
+        self.set_engine_busy(False)
         self._writer.shutdown()
         self._folder.close()
+
+    def _is_filling_up(self) -> bool:
+        return self._queued_bytes > _MAX_QUEUED_BYTES // 2
+
+    def _should_write_now(self) -> bool:
+        return not self._is_engine_busy or self._is_filling_up()
 
     def _is_coming(self, key: bytes) -> bool:
         """Say whether an entry is queued or stored. It leaves the queue only after it was stored."""
