@@ -11,6 +11,8 @@ KEY = b"k" * 16
 
 
 class WatchedFolder:
+    """Stands in for a `PrefixFolder`, and shows when the first entry arrives."""
+
     def __init__(self):
         self.was_written = threading.Event()
 
