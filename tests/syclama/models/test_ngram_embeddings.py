@@ -34,12 +34,6 @@ EOS = NGRAMS["eos_token_id"]
 TOKENS = [EOS if index in (5, 6, 20, 38, 39, 41, 70) else token for index, token in enumerate(random_tokens(90))]
 
 
-@pytest.fixture
-def exhaustive(pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive; each variant of the model is a program of its own to compile")
-
-
 def context_for(path, **options):
     return syclama.load(path, **options).context(160, "f32", "f32", n_ubatch=40)
 
@@ -106,7 +100,8 @@ def test_without_an_image_token_embedding_rows_are_hashed_as_ends_of_sequence(fa
         {"device": "cpu", "load_mode": "mmap"},
     ],
 )
-def test_every_placement_gives_the_same_logits(family, exhaustive, placement):
+@pytest.mark.exhaustive
+def test_every_placement_gives_the_same_logits(family, placement):
     # One model has them in its first layer, which -ngl leaves to the CPU. The other has them in its last.
     path, reference = family("qwen4moe" if "n_gpu_layers" in placement else NAME)
     context = context_for(path, **placement)
@@ -116,7 +111,8 @@ def test_every_placement_gives_the_same_logits(family, exhaustive, placement):
         assert {NgramLookUpJob, NgramConvolutionJob} <= set(map(type, context._memory_plan.host.jobs))
 
 
-def test_tokens_that_run_ahead_on_the_device_are_hashed(family, exhaustive, monkeypatch):
+@pytest.mark.exhaustive
+def test_tokens_that_run_ahead_on_the_device_are_hashed(family, monkeypatch):
     path, _ = family(NAME)
     monkeypatch.setenv("SYCLAMA_KERNELS", "gpu-plain")
     prompts = [TOKENS[:12], TOKENS[30:45]]
@@ -198,7 +194,8 @@ def test_a_table_of_50_gb_takes_no_memory_and_only_its_rows_are_requested(family
     assert min(start for start, _ in ranges) > 49 * 10**9
 
 
-def test_a_model_runs_from_a_table_of_50_gb(family, exhaustive, tmp_path):
+@pytest.mark.exhaustive
+def test_a_model_runs_from_a_table_of_50_gb(family, tmp_path):
     path, reference = family(NAME)
     logits = context_for(with_huge_table(path, tmp_path / "huge.gguf", 50 * 10**9)).eval(TOKENS[:40], all_logits=True)
     assert worst_nmse(logits, transformers_logits(reference, TOKENS[:40])) <= 1e-5

@@ -112,12 +112,6 @@ def hybrid(tmp_path_factory):
 
 
 @pytest.fixture
-def exhaustive(pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
-
-
-@pytest.fixture
 def checks_on(monkeypatch):
     """Turn the check on as a card has it, but leave out the tuner's own trials, which would find the faults first."""
     monkeypatch.setenv("SYCLAMA_TUNE", "on")
@@ -174,18 +168,21 @@ def test_a_fault_in_any_kernel_of_a_model_is_caught(hybrid, pytestconfig):
         ("nemotron_h_moe", "gpu-8", Q8_0),
     ],
 )
-def test_a_fault_in_any_kernel_of_other_models_is_caught(exhaustive, quantized, name, kernels, cache):
+@pytest.mark.exhaustive
+def test_a_fault_in_any_kernel_of_other_models_is_caught(quantized, name, kernels, cache):
     assert_each_fault_is_caught(new_card(kernels), quantized(name), n_ctx=1024, n_ubatch=128, **cache, **DRAFTING)
 
 
-def test_a_fault_in_any_kernel_of_a_draft_head_is_caught(exhaustive, quantized, tmp_path):
+@pytest.mark.exhaustive
+def test_a_fault_in_any_kernel_of_a_draft_head_is_caught(quantized, tmp_path):
     with_head, _, _ = save_with_head(tmp_path / "head", "qwen35")
     assert_each_fault_is_caught(new_card(), with_head, **SMALL)
     assistant, _ = save_assistant(tmp_path / "assistant")
     assert_each_fault_is_caught(new_card(), quantized("gemma4"), **SMALL | Q8_0, model_draft=assistant)
 
 
-def test_a_fault_in_a_kernel_of_a_block_drafter_is_caught(exhaustive, family, tmp_path):
+@pytest.mark.exhaustive
+def test_a_fault_in_a_kernel_of_a_block_drafter_is_caught(family, tmp_path):
     path, _ = family("qwen2")
     drafter = save_drafter(tmp_path, path.with_suffix(""), version=2, target_layer_ids=[0])
     card = new_card("gpu-no-xmx")
@@ -197,7 +194,8 @@ def test_a_fault_in_a_kernel_of_a_block_drafter_is_caught(exhaustive, family, tm
         assert isinstance(outcome, Failed) and name in [getattr(each, "name", "") for each in outcome.launched]
 
 
-def test_a_fault_in_any_kernel_of_ngram_embeddings_is_caught(exhaustive, tmp_path):
+@pytest.mark.exhaustive
+def test_a_fault_in_any_kernel_of_ngram_embeddings_is_caught(tmp_path):
     save_family(tmp_path, "qwen4exp", **HYBRID, ple_layer_ids=[1])
     gguf_io.convert(tmp_path, tmp_path / "model.gguf", "q8_0")
     card = new_card()
@@ -218,7 +216,8 @@ def test_a_fault_in_any_kernel_of_ngram_embeddings_is_caught(exhaustive, tmp_pat
         assert outcome.name in ("ngram_embeddings", "stream_gate", "ngram_convolution")
 
 
-def test_a_card_that_ignores_two_way_spans_is_caught(exhaustive, quantized, monkeypatch):
+@pytest.mark.exhaustive
+def test_a_card_that_ignores_two_way_spans_is_caught(quantized, monkeypatch):
     card = new_card()
     plan = loaded_plan(card, quantized("gemma3"), n_ctx=128, n_ubatch=8, **Q8_0)
     assert isinstance(trial_of(card, plan), Passed)
@@ -227,10 +226,9 @@ def test_a_card_that_ignores_two_way_spans_is_caught(exhaustive, quantized, monk
 
 
 @pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss", "gemma4", "deepseek2"])
-def test_the_batches_launch_all_that_a_card_ever_does(quantized, name, request):
+@pytest.mark.exhaustive(unless={"name": ["qwen3moe"]})
+def test_the_batches_launch_all_that_a_card_ever_does(quantized, name):
     """Graphs are only built here, so the card can be a real one, with its largest batch and a long context."""
-    if name != "qwen3moe":
-        request.getfixturevalue("exhaustive")
     network = declare_network(open_model_file(quantized(name)), CARDS["b70"])
     plan = plan_for(network, n_ctx=32768, n_ubatch=4096, **Q8_0, n_parallel=3)
     few_layers = watched_plan(one_layer_of_each_kind(plan), plan.facts, plan.settings)
@@ -251,10 +249,10 @@ def test_layers_whose_weights_differ_in_format_are_of_two_kinds(family, quantize
     assert one_layer_of_each_kind(plan).layers == [0, 3, 5]  # Layer 3 has no RoPE.
 
 
-@pytest.mark.parametrize("pattern", ["token_embd|exps|shexp|ssm_out|attn_q|^output", "ffn_"])
-def test_the_check_covers_a_cards_part_of_a_round_trip(hybrid, request, pattern):
-    if pattern == "ffn_":
-        request.getfixturevalue("exhaustive")
+@pytest.mark.parametrize(
+    "pattern", ["token_embd|exps|shexp|ssm_out|attn_q|^output", pytest.param("ffn_", marks=pytest.mark.exhaustive)]
+)
+def test_the_check_covers_a_cards_part_of_a_round_trip(hybrid, pattern):
     card = new_card()
     plan = loaded_plan(card, hybrid, **SMALL, override_tensor=f"{pattern}=CPU")
     outcome = trial_of(card, plan)
@@ -323,7 +321,8 @@ def test_a_wrong_kernel_that_has_no_substitute_is_an_error(hybrid, checks_on, mo
         model.context(**SMALL)
 
 
-def test_a_wrong_int8_kernel_leaves_fp16_unless_int8_was_demanded(exhaustive, hybrid, checks_on, monkeypatch):
+@pytest.mark.exhaustive
+def test_a_wrong_int8_kernel_leaves_fp16_unless_int8_was_demanded(hybrid, checks_on, monkeypatch):
     with planted_fault(lambda kernel: kernel.name == "requantize_gpu"):
         with pytest.raises(Error, match=r"requantize_gpu.* gives other results .*; use --int8-prefill auto"):
             syclama.load(hybrid, new_card()).context(**SMALL, int8_prefill="on")
@@ -337,7 +336,8 @@ def test_a_wrong_int8_kernel_leaves_fp16_unless_int8_was_demanded(exhaustive, hy
 
 @pytest.mark.parametrize("kernels", ["gpu-16", "gpu-8"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_right_kernels_stay_far_within_the_limits(exhaustive, quantized, name, kernels):
+@pytest.mark.exhaustive
+def test_right_kernels_stay_far_within_the_limits(quantized, name, kernels):
     card = new_card(kernels)
     outcome = trial_of(card, loaded_plan(card, quantized(name), n_ctx=1024, n_ubatch=128, **Q8_0))
     assert isinstance(outcome, Passed)

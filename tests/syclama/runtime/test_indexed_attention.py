@@ -45,12 +45,6 @@ def model(family):
     return syclama.load(family(NAME)[0])
 
 
-@pytest.fixture
-def exhaustive(pytestconfig):
-    if not pytestconfig.getoption("exhaustive"):
-        pytest.skip("it needs --exhaustive")
-
-
 def in_pieces(context, cuts):
     return np.concatenate([context.eval(piece, all_logits=True) for piece in np.split(TOKENS, cuts)])
 
@@ -158,7 +152,8 @@ def test_requests_are_preempted_and_share_prefixes(family):
 
 
 @pytest.mark.parametrize(("cache", "kv_exact"), [("kv4", 16), ("q8_0", 16), ("q8_0", 0), ("kv2", 0), ("f16", 0)])
-def test_other_cache_types(exhaustive, model, expected, tmp_path, cache, kv_exact):
+@pytest.mark.exhaustive
+def test_other_cache_types(model, expected, tmp_path, cache, kv_exact):
     """Rounding may tip a query's choice of a block, of only 8 here, so the error is held against attending to all."""
     context = model.context(256, cache, cache, kv_exact=kv_exact)
     logits = in_pieces(context, [3, 70, 71, 133])
@@ -182,7 +177,8 @@ def test_other_cache_types(exhaustive, model, expected, tmp_path, cache, kv_exac
         {"device": "cpu,cpu"},
     ],
 )
-def test_layers_on_the_host_and_on_several_cards(exhaustive, family, expected, monkeypatch, placement):
+@pytest.mark.exhaustive
+def test_layers_on_the_host_and_on_several_cards(family, expected, monkeypatch, placement):
     monkeypatch.setattr(pipeline, "PART_ROWS", 8)
     model = open_model(family(NAME)[0], Placement.from_options(PlacementOptions.from_keywords(placement)))
     executor = model.new_executor(model.plan_memory(ContextSettings.parse(n_ctx=256, n_ubatch=40, **F32)))
@@ -208,9 +204,8 @@ def test_the_plan_counts_the_indexers_keys(cli, family):
 
 
 @pytest.mark.parametrize(("card", "cache"), [("b70", "q8_0"), ("a770", "kv4"), (None, "q8_0")])
-def test_the_plan_has_room_for_every_batch(request, model, card, cache):
-    if card != "b70":
-        request.getfixturevalue("exhaustive")
+@pytest.mark.exhaustive(unless={"card": ["b70"]})
+def test_the_plan_has_room_for_every_batch(model, card, cache):
     facts = CARDS[card] if card else model.device.facts
     network = declare_network(describe("qwen4:q4_0:4"), facts)
     settings = ContextSettings.parse(4, n_ctx=40000, type_k=cache, type_v=cache)
